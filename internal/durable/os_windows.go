@@ -1,0 +1,24 @@
+package durable
+
+import (
+	"io/fs"
+	"os"
+)
+
+// SyncDir only checks that dir exists: Windows cannot sync a directory.
+func SyncDir(dir string) error {
+	_, err := os.Stat(dir)
+	return err
+}
+
+func ownerIn(fs.FileInfo) *Owner { return nil }
+
+// hasAccess compares the one permission bit that Windows keeps.
+func hasAccess(info fs.FileInfo, mode fs.FileMode, _ *Owner) bool {
+	const writable = 0o200
+	return info.Mode()&writable == mode&writable
+}
+
+func setAccess(f *os.File, mode fs.FileMode, _ *Owner) error { return f.Chmod(mode) }
+
+func setDirAccess(string, fs.FileMode, *Owner) error { return nil }
