@@ -1,0 +1,103 @@
+version: "2"
+
+run:
+  timeout: 10m
+  build-tags: [interop]
+
+linters:
+  default: standard
+  enable:
+    - bidichk
+    - bodyclose
+    - copyloopvar
+    - depguard
+    - durationcheck
+    - errname
+    - errorlint
+    - gocognit
+    - gocritic
+    - gosec
+    - intrange
+    - misspell
+    - nilerr
+    - nolintlint
+    - revive
+    - sloglint
+    - testifylint
+    - unconvert
+    - unparam
+    - usestdlibvars
+    - usetesting
+    - wastedassign
+
+  settings:
+    # Imports point one way: cmd, transports, authority, state, store, with the
+    # rules at the bottom. Tests may reach across to wire up a whole system.
+    depguard:
+      rules:
+        everywhere:
+          deny:
+            - pkg: github.com/smallstep/certificates/authority
+              desc: only step-ca's signing layer is used, not its server
+        rules-know-no-transport-or-database:
+          files: ["**/ca/*.go", "**/keystore/*.go", "**/rsax931/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/fleetpki/fleetpki/internal/durable
+            - github.com/fleetpki/fleetpki/internal/textfile
+            - github.com/fleetpki/fleetpki/rsax931
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/, desc: the rules are the bottom layer }
+            - { pkg: net/http, desc: the rules know no transport }
+            - { pkg: google.golang.org/grpc, desc: the rules know no transport }
+            - { pkg: google.golang.org/protobuf, desc: the rules know no wire format }
+            - { pkg: database/sql, desc: the rules know no database }
+            - { pkg: go.etcd.io/bbolt, desc: the rules know no database }
+            - { pkg: github.com/jackc/pgx, desc: the rules know no database }
+        store-is-below-state:
+          files: ["**/internal/store/**", "!$test"]
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/internal/state, desc: the store knows keys and values only }
+        state-is-below-authority:
+          files: ["**/internal/store/**", "**/internal/state/**", "!$test"]
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/internal/authority, desc: frontends share this layer }
+        core-is-below-transports:
+          files: ["**/internal/store/**", "**/internal/state/**", "**/internal/authority/**", "!$test"]
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/internal/grpcapi, desc: transports call the core }
+            - { pkg: github.com/fleetpki/fleetpki/internal/puppetapi, desc: transports call the core }
+            - { pkg: github.com/fleetpki/fleetpki/internal/saltapi, desc: transports call the core }
+            - { pkg: github.com/fleetpki/fleetpki/internal/console, desc: transports call the core }
+            - { pkg: github.com/fleetpki/fleetpki/proxy, desc: the core does not depend on the frontend }
+        frontend-never-decides:
+          files: ["**/proxy/**", "**/internal/puppetapi/**", "!$test"]
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/internal/authority, desc: a frontend asks over gRPC }
+    gocognit:
+      min-complexity: 30
+    gosec:
+      excludes:
+        - G104 # errcheck reports these
+        - G304 # reading the files that an operator names is the job
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+
+  exclusions:
+    generated: strict
+    presets: [std-error-handling]
+    rules:
+      # Tests run real programs and make weak keys and loose files on purpose.
+      - path: _test\.go$
+        linters: [gosec]
+
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/fleetpki/fleetpki]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
