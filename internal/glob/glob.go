@@ -1,0 +1,85 @@
+// Package glob matches shell patterns the way Salt does: over the whole name,
+// case-sensitive, with no special meaning for dots, slashes or backslashes.
+package glob
+
+import (
+	"slices"
+	"strings"
+)
+
+const special = "*?["
+
+// IsPattern reports whether text could match anything but itself.
+func IsPattern(text string) bool { return strings.ContainsAny(text, special) }
+
+// Prefix returns the text that every match of pattern starts with.
+func Prefix(pattern string) string {
+	if i := strings.IndexAny(pattern, special); i >= 0 {
+		return pattern[:i]
+	}
+	return pattern
+}
+
+// MatchAny reports whether name matches one of the patterns.
+func MatchAny(patterns []string, name string) bool {
+	return slices.ContainsFunc(patterns, func(pattern string) bool { return Match(pattern, name) })
+}
+
+// Match reports whether name matches pattern, which may hold *, ?, [a-c] and
+// [!a]. An unclosed [ is an ordinary character, so no pattern is malformed.
+func Match(pattern, name string) bool {
+	p, n := []rune(pattern), []rune(name)
+	// Only the latest star is ever retried, which keeps the cost quadratic at worst.
+	var afterStar, retry []rune
+	starred := false
+	for len(n) > 0 {
+		if len(p) > 0 && p[0] == '*' {
+			p, afterStar, retry, starred = p[1:], p[1:], n, true
+			continue
+		}
+		if width, ok := matchOne(p, n[0]); ok {
+			p, n = p[width:], n[1:]
+			continue
+		}
+		if !starred {
+			return false
+		}
+		retry = retry[1:]
+		p, n = afterStar, retry
+	}
+	return !slices.ContainsFunc(p, func(r rune) bool { return r != '*' })
+}
+
+// matchOne tries the first element of p on r, and returns that element's length.
+func matchOne(p []rune, r rune) (width int, ok bool) {
+	if len(p) == 0 {
+		return 0, false
+	}
+	if p[0] == '[' {
+		first, negated := 1, len(p) > 1 && p[1] == '!'
+		if negated {
+			first++
+		}
+		// A ] right after the opening is a member, not the end.
+		for end := first + 1; end < len(p); end++ {
+			if p[end] == ']' {
+				return end + 1, inSet(p[first:end], r) != negated
+			}
+		}
+	}
+	return 1, p[0] == '?' || p[0] == r
+}
+
+func inSet(set []rune, r rune) bool {
+	for len(set) > 0 {
+		low, high, width := set[0], set[0], 1
+		if len(set) >= 3 && set[1] == '-' {
+			high, width = set[2], 3
+		}
+		if low <= r && r <= high {
+			return true
+		}
+		set = set[width:]
+	}
+	return false
+}
