@@ -1,0 +1,127 @@
+// Package store provides ordered key-value transactions with group commit, and
+// the hash-chained log of changes.
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"sync"
+)
+
+const (
+	formatKey     = "meta/format"
+	formatVersion = 1
+	// maxGroup bounds how long the first change of a group waits for the last.
+	maxGroup = 256
+)
+
+// ErrClosed is returned by an Update that came after Close.
+var ErrClosed = errors.New("the store is closed")
+
+// Store adds a format version and group commit to a Backend. It is safe for concurrent use.
+type Store struct {
+	backend Backend
+	queue   chan *update
+	stop    func()
+	closing chan struct{}
+	stopped chan struct{}
+}
+
+type update struct {
+	fn   func(Writer) error
+	err  error
+	done chan struct{}
+}
+
+// Open takes over backend, which it closes on failure. It stamps an empty
+// database with the current format, and refuses one in a format it does not know.
+func Open(ctx context.Context, backend Backend) (*Store, error) {
+	if err := backend.Update(ctx, checkFormat); err != nil {
+		return nil, errors.Join(err, backend.Close())
+	}
+	s := &Store{backend: backend, queue: make(chan *update), closing: make(chan struct{}), stopped: make(chan struct{})}
+	s.stop = sync.OnceFunc(func() { close(s.closing) })
+	go s.commitLoop(context.WithoutCancel(ctx))
+	return s, nil
+}
+
+func checkFormat(w Writer) error {
+	stored := w.Get(formatKey)
+	if stored == nil {
+		for range w.Scan("", "") {
+			return errors.New("the store has data but no format version, so it is damaged or not ours; restore it from a copy")
+		}
+		w.Put(formatKey, []byte(strconv.Itoa(formatVersion)))
+		return nil
+	}
+	if version, err := strconv.Atoi(string(stored)); err != nil || version != formatVersion {
+		return fmt.Errorf("the store has format %q and this fleetpki reads format %d; run the release that wrote it, or a later one", stored, formatVersion)
+	}
+	return nil
+}
+
+// View runs fn on a consistent snapshot.
+func (s *Store) View(ctx context.Context, fn func(Reader) error) error {
+	return s.backend.View(ctx, fn)
+}
+
+// Update runs fn once, as a transaction of its own, and returns when its writes
+// are on disk. Updates that queue up during a commit share the next sync.
+// Once fn has started, ctx no longer matters: the caller learns the real result.
+func (s *Store) Update(ctx context.Context, fn func(Writer) error) error {
+	u := &update{fn: fn, done: make(chan struct{})}
+	select {
+	case s.queue <- u:
+		<-u.done
+		return u.err
+	case <-s.closing:
+		return ErrClosed
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Close waits for the commit under way and closes the backend.
+func (s *Store) Close() error {
+	s.stop()
+	<-s.stopped
+	return s.backend.Close()
+}
+
+func (s *Store) commitLoop(ctx context.Context) {
+	defer close(s.stopped)
+	for {
+		select {
+		case first := <-s.queue:
+			s.commit(ctx, first)
+		case <-s.closing:
+			return
+		}
+	}
+}
+
+func (s *Store) commit(ctx context.Context, first *update) {
+	group := []*update{first}
+	err := s.backend.Update(ctx, func(w Writer) error {
+		for i := 0; i < len(group); i++ {
+			group[i].err = undoOnError(w, group[i].fn)
+			if len(group) < maxGroup {
+				select {
+				case next := <-s.queue:
+					group = append(group, next)
+				default:
+				}
+			}
+		}
+		return nil
+	})
+	for _, u := range group {
+		// A refusal is void too, since it may rest on a neighbour's lost write.
+		if err != nil {
+			u.err = fmt.Errorf("write to the store: %w", err)
+		}
+		close(u.done)
+	}
+}
