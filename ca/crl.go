@@ -1,0 +1,65 @@
+package ca
+
+import (
+	"crypto/x509"
+	"fmt"
+	"math/big"
+	"time"
+
+	"github.com/smallstep/certificates/cas/apiv1"
+)
+
+const (
+	// CRLLifetime is long because Puppet 7 never refreshes a CRL, and an agent
+	// whose CRL has expired cannot fetch another.
+	CRLLifetime = 5 * 365 * 24 * time.Hour
+	// crlRefresh keeps the CRL that a new agent fetches good for nearly its whole lifetime.
+	crlRefresh = 30 * 24 * time.Hour
+)
+
+// Revoked is a revoked certificate.
+type Revoked struct {
+	Serial *big.Int
+	Time   time.Time
+	// Reason is an RFC 5280 reason code.
+	Reason int
+	// NotAfter is when the certificate ends, or zero if that is unknown.
+	NotAfter time.Time
+}
+
+// SignCRL signs the list that follows previous, which is nil for the first. It
+// leaves out certificates that had expired before previous was signed: each then
+// has been on one list after its end, as RFC 5280 asks.
+//
+// A root's list lasts as long as the root, whose key may be offline.
+func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
+	list := &x509.RevocationList{
+		SignatureAlgorithm: i.signatureAlgorithm(),
+		// Following the clock keeps numbers growing even after a restore.
+		Number:     big.NewInt(now.UnixMilli()),
+		ThisUpdate: now.Add(-Backdate),
+		NextUpdate: now.Add(CRLLifetime),
+	}
+	if isSelfSigned(i.cert) && i.cert.NotAfter.After(list.NextUpdate) {
+		list.NextUpdate = i.cert.NotAfter
+	}
+	if previous != nil && previous.Number != nil && previous.Number.Cmp(list.Number) >= 0 {
+		list.Number.Add(previous.Number, big.NewInt(1))
+	}
+	for _, r := range revoked {
+		if previous == nil || r.NotAfter.IsZero() || !r.NotAfter.Before(previous.ThisUpdate) {
+			list.RevokedCertificateEntries = append(list.RevokedCertificateEntries,
+				x509.RevocationListEntry{SerialNumber: r.Serial, RevocationTime: r.Time, ReasonCode: r.Reason})
+		}
+	}
+	signed, err := i.cas.CreateCRL(&apiv1.CreateCRLRequest{RevocationList: list})
+	if err != nil {
+		return nil, fmt.Errorf("sign the CRL of %q: %w", i.cert.Subject.CommonName, err)
+	}
+	return signed.CRL, nil
+}
+
+// CRLDue reports whether crl should be signed again although nothing was revoked.
+func CRLDue(crl *x509.RevocationList, now time.Time) bool {
+	return now.After(crl.ThisUpdate.Add(crlRefresh)) || now.After(crl.NextUpdate.Add(-crlRefresh))
+}

@@ -1,0 +1,39 @@
+package ca
+
+import (
+	"crypto"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"time"
+)
+
+// NewRoot makes a self-signed CA.
+func NewRoot(name string, key crypto.Signer, now time.Time, ttl time.Duration) (*Issuer, error) {
+	template := caTemplate(name, key.Public())
+	cert, err := newIssuer(template, key).sign(template, now, ttl)
+	if err != nil {
+		return nil, err
+	}
+	return newIssuer(cert, key), nil
+}
+
+// NewIntermediate makes a CA under i that can sign leaves and no further CAs.
+func (i *Issuer) NewIntermediate(name string, key crypto.Signer, now time.Time, ttl time.Duration) (*Issuer, error) {
+	template := caTemplate(name, key.Public())
+	template.MaxPathLenZero = true
+	cert, err := i.sign(template, now, ttl)
+	if err != nil {
+		return nil, err
+	}
+	return newIssuer(cert, key), nil
+}
+
+func caTemplate(name string, key crypto.PublicKey) *x509.Certificate {
+	return &x509.Certificate{
+		Subject:               pkix.Name{CommonName: name},
+		PublicKey:             key,
+		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageCRLSign | x509.KeyUsageDigitalSignature,
+		BasicConstraintsValid: true,
+		IsCA:                  true,
+	}
+}

@@ -1,0 +1,156 @@
+package ca
+
+import (
+	"crypto"
+	"crypto/rand"
+	"crypto/rsa"
+	"crypto/sha256"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
+	"fmt"
+	"math/big"
+	"net/url"
+	"time"
+
+	"github.com/smallstep/certificates/cas/apiv1"
+	"github.com/smallstep/certificates/cas/softcas"
+)
+
+// Backdate is how long before its signing a certificate or CRL becomes valid.
+// Agents tolerate no clock skew of their own accord.
+const Backdate = 24 * time.Hour
+
+// Usage is what a leaf certificate may be used for.
+type Usage int
+
+const (
+	// Node is Puppet's profile: client and server at once, with its name as an alt name.
+	Node Usage = iota
+	// Client can only call.
+	Client
+	// Server can only answer.
+	Server
+)
+
+var (
+	oidExtKeyUsage = asn1.ObjectIdentifier{2, 5, 29, 37}
+	oidServerAuth  = asn1.ObjectIdentifier{1, 3, 6, 1, 5, 5, 7, 3, 1}
+	oidClientAuth  = asn1.ObjectIdentifier{1, 3, 6, 1, 5, 5, 7, 3, 2}
+
+	purposes = map[Usage][]asn1.ObjectIdentifier{
+		Node:   {oidServerAuth, oidClientAuth},
+		Client: {oidClientAuth},
+		Server: {oidServerAuth},
+	}
+)
+
+// Issuer is a CA certificate with its key. It is safe for concurrent use if the key is.
+type Issuer struct {
+	cert *x509.Certificate
+	cas  *softcas.SoftCAS
+}
+
+// NewIssuer pairs a CA certificate with its key, which may live in a hardware token.
+func NewIssuer(cert *x509.Certificate, key crypto.Signer) (*Issuer, error) {
+	if !SameKey(cert.PublicKey, key.Public()) {
+		return nil, fmt.Errorf("the key does not belong to the CA %q; supply the key that the CA was made with", cert.Subject.CommonName)
+	}
+	return newIssuer(cert, key), nil
+}
+
+func newIssuer(cert *x509.Certificate, key crypto.Signer) *Issuer {
+	return &Issuer{cert, &softcas.SoftCAS{CertificateChain: []*x509.Certificate{cert}, Signer: key}}
+}
+
+// Certificate returns the CA's own certificate.
+func (i *Issuer) Certificate() *x509.Certificate { return i.cert }
+
+// Issue signs a leaf certificate that lasts for ttl from now, or until the CA ends.
+func (i *Issuer) Issue(s Subject, usage Usage, now time.Time, ttl time.Duration) (*x509.Certificate, error) {
+	names := s.AltNames
+	if usage == Node {
+		names = names.with(s.Name)
+	}
+	// Go cannot mark this extension critical, as Puppet does.
+	purpose, err := asn1.Marshal(purposes[usage])
+	if err != nil {
+		return nil, err
+	}
+	template := &x509.Certificate{
+		Subject:               pkix.Name{CommonName: s.Name},
+		PublicKey:             s.PublicKey,
+		DNSNames:              names.DNS,
+		IPAddresses:           names.IPs,
+		KeyUsage:              x509.KeyUsageDigitalSignature,
+		BasicConstraintsValid: true,
+		ExtraExtensions:       []pkix.Extension{{Id: oidExtKeyUsage, Critical: true, Value: purpose}},
+	}
+	if _, isRSA := s.PublicKey.(*rsa.PublicKey); isRSA || usage == Node {
+		template.KeyUsage |= x509.KeyUsageKeyEncipherment
+	}
+	if s.URI != nil {
+		template.URIs = []*url.URL{s.URI}
+	}
+	for _, extension := range s.Extensions {
+		encoded, err := extension.encode()
+		if err != nil {
+			return nil, err
+		}
+		template.ExtraExtensions = append(template.ExtraExtensions, encoded)
+	}
+	return i.sign(template, now, ttl)
+}
+
+// sign completes a template with a serial, a validity and a key identifier.
+func (i *Issuer) sign(template *x509.Certificate, now time.Time, ttl time.Duration) (*x509.Certificate, error) {
+	if ttl <= 0 {
+		return nil, fmt.Errorf("%w: a lifetime of %s has already ended; give a positive one", ErrNotAllowed, ttl)
+	}
+	template.NotBefore, template.NotAfter = now.Add(-Backdate), now.Add(ttl)
+	if template != i.cert {
+		if !now.Before(i.cert.NotAfter) {
+			return nil, fmt.Errorf("the CA %q expired on %s and can sign nothing; renew its certificate", i.cert.Subject.CommonName, i.cert.NotAfter.Format(time.DateOnly))
+		}
+		if template.NotAfter.After(i.cert.NotAfter) {
+			template.NotAfter = i.cert.NotAfter
+		}
+	}
+	template.SerialNumber = randomSerial()
+	template.SignatureAlgorithm = i.signatureAlgorithm()
+	if template.SubjectKeyId == nil {
+		spki, err := x509.MarshalPKIXPublicKey(template.PublicKey)
+		if err != nil {
+			return nil, err
+		}
+		template.SubjectKeyId = keyIdentifier(spki)
+	}
+	signed, err := i.cas.CreateCertificate(&apiv1.CreateCertificateRequest{Template: template, Lifetime: ttl})
+	if err != nil {
+		return nil, fmt.Errorf("sign with the CA %q: %w", i.cert.Subject.CommonName, err)
+	}
+	return signed.Certificate, nil
+}
+
+// signatureAlgorithm keeps an RSA CA from passing on whatever its parent used.
+// For ECDSA it leaves Go to match the hash to the curve.
+func (i *Issuer) signatureAlgorithm() x509.SignatureAlgorithm {
+	if _, isRSA := i.cert.PublicKey.(*rsa.PublicKey); isRSA {
+		return x509.SHA256WithRSA
+	}
+	return x509.UnknownSignatureAlgorithm
+}
+
+// keyIdentifier is method 4 of RFC 7093, cut to the usual 160 bits.
+func keyIdentifier(spki []byte) []byte {
+	sum := sha256.Sum256(spki)
+	return sum[:20]
+}
+
+func randomSerial() *big.Int {
+	var serial [16]byte
+	for serial[0] == 0 {
+		_, _ = rand.Read(serial[:]) // It never returns an error.
+	}
+	return new(big.Int).SetBytes(serial[:])
+}

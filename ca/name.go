@@ -1,0 +1,142 @@
+package ca
+
+import (
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+)
+
+// MaxNameLength keeps NAME.pem, and Puppet's temporary names for it, a valid file name.
+const MaxNameLength = 242
+
+// CheckName reports whether name can be a certname. Puppet's rule is looser than
+// that of DNS: underscores, one label, digits alone and long labels all work.
+func CheckName(name string) error {
+	if name == "ca" {
+		return fmt.Errorf("%w: \"ca\" stands for the CA itself; set another certname", ErrInvalidName)
+	}
+	return checkLabels(name)
+}
+
+// CheckAltName reports whether name is an IP address or a DNS name without wildcards.
+func CheckAltName(name string) error {
+	if net.ParseIP(name) != nil {
+		return nil
+	}
+	return checkDNSName(name)
+}
+
+func checkDNSName(name string) error {
+	return checkLabels(strings.Map(func(r rune) rune {
+		if 'A' <= r && r <= 'Z' {
+			return r + 'a' - 'A'
+		}
+		return r
+	}, name))
+}
+
+func checkLabels(name string) error {
+	if len(name) > MaxNameLength {
+		return fmt.Errorf("%w: it has %d bytes and the limit is %d; use a shorter one", ErrInvalidName, len(name), MaxNameLength)
+	}
+	if problem := labelProblem(name); problem != "" {
+		return fmt.Errorf("%w: %q %s; use labels of a-z, 0-9, _ and -, joined by dots", ErrInvalidName, name, problem)
+	}
+	return nil
+}
+
+func labelProblem(name string) string {
+	for _, r := range name {
+		switch {
+		case 'A' <= r && r <= 'Z':
+			return "has upper-case letters"
+		case !strings.ContainsRune("abcdefghijklmnopqrstuvwxyz0123456789_-.", r):
+			return fmt.Sprintf("holds %q", r)
+		}
+	}
+	if strings.HasPrefix(name, "-") {
+		return "starts with a hyphen"
+	}
+	for label := range strings.SplitSeq(name, ".") {
+		if label == "" {
+			return "has an empty label"
+		}
+		if strings.HasSuffix(label, "-") {
+			return "has a label that ends in a hyphen"
+		}
+	}
+	return ""
+}
+
+// AltNames are the DNS names and addresses of a subject.
+type AltNames struct {
+	DNS []string
+	IPs []net.IP
+}
+
+// SortAltNames splits names into addresses and DNS names, and drops repeats.
+func SortAltNames(names []string) AltNames {
+	var sorted AltNames
+	seen := map[string]bool{}
+	for _, name := range names {
+		name = strings.ToLower(name)
+		ip := net.ParseIP(name)
+		if ip != nil {
+			name = ip.String()
+		}
+		switch {
+		case seen[name]:
+		case ip != nil:
+			sorted.IPs = append(sorted.IPs, ip)
+		default:
+			sorted.DNS = append(sorted.DNS, name)
+		}
+		seen[name] = true
+	}
+	return sorted
+}
+
+// Plain returns every name and address as bare text.
+func (a AltNames) Plain() []string { return a.format("", "") }
+
+// Labelled returns the names as Puppet prints them: "DNS:puppet", "IP:192.0.2.1".
+func (a AltNames) Labelled() []string { return a.format("DNS:", "IP:") }
+
+func (a AltNames) format(dnsLabel, ipLabel string) []string {
+	names := make([]string, 0, len(a.DNS)+len(a.IPs))
+	for _, name := range a.DNS {
+		names = append(names, dnsLabel+name)
+	}
+	for _, ip := range a.IPs {
+		names = append(names, ipLabel+ip.String())
+	}
+	return names
+}
+
+// Besides returns the names other than the DNS name own.
+func (a AltNames) Besides(own string) AltNames {
+	others := AltNames{IPs: a.IPs}
+	for _, name := range a.DNS {
+		if !strings.EqualFold(name, own) {
+			others.DNS = append(others.DNS, name)
+		}
+	}
+	return others
+}
+
+// with returns the names and the DNS name own, each once.
+func (a AltNames) with(own string) AltNames {
+	var all AltNames
+	for _, name := range append(slices.Clip(a.DNS), own) {
+		if !slices.ContainsFunc(all.DNS, func(kept string) bool { return strings.EqualFold(kept, name) }) {
+			all.DNS = append(all.DNS, name)
+		}
+	}
+	for _, ip := range a.IPs {
+		if !slices.ContainsFunc(all.IPs, ip.Equal) {
+			all.IPs = append(all.IPs, ip)
+		}
+	}
+	return all
+}

@@ -1,0 +1,69 @@
+package ca
+
+import (
+	"crypto"
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/hex"
+	"net/url"
+	"slices"
+	"strings"
+)
+
+// Subject is what a certificate says about its holder.
+type Subject struct {
+	// Name is the common name.
+	Name       string
+	PublicKey  crypto.PublicKey
+	AltNames   AltNames
+	Extensions []Extension
+	// URI marks a role of fleetpki's own. No request can ask for one.
+	URI *url.URL
+}
+
+// SubjectOf returns the subject that a renewal of cert would have.
+func SubjectOf(cert *x509.Certificate) Subject {
+	return Subject{
+		Name:       cert.Subject.CommonName,
+		PublicKey:  cert.PublicKey,
+		AltNames:   AltNames{cert.DNSNames, cert.IPAddresses},
+		Extensions: puppetExtensions(cert.Extensions),
+	}
+}
+
+// HasCLIAuth reports whether s carries pp_cli_auth with the value "true".
+func (s Subject) HasCLIAuth() bool {
+	return slices.ContainsFunc(s.Extensions, func(e Extension) bool { return e.OID.Equal(oidCLIAuth) && e.Value == "true" })
+}
+
+// Fingerprint returns the SHA-256 of a certificate or request as Puppet prints it.
+func Fingerprint(der []byte) string {
+	sum := sha256.Sum256(der)
+	return FormatDigest(sum[:])
+}
+
+// FormatDigest returns upper-case hex pairs joined by colons.
+func FormatDigest(digest []byte) string {
+	const digits = "0123456789ABCDEF"
+	text := make([]byte, 0, 3*len(digest))
+	for i, b := range digest {
+		if i > 0 {
+			text = append(text, ':')
+		}
+		text = append(text, digits[b>>4], digits[b&0xf])
+	}
+	return string(text)
+}
+
+// SameFingerprint compares fingerprints as people paste them: in either case,
+// with or without colons and the "(SHA256)" that Puppet puts first.
+func SameFingerprint(a, b string) bool {
+	digestA, err := hex.DecodeString(bareHex(a))
+	return err == nil && len(digestA) > 0 && bareHex(a) == bareHex(b)
+}
+
+var fingerprintDecoration = strings.NewReplacer("(sha256)", "", "sha256", "", ":", "")
+
+func bareHex(fingerprint string) string {
+	return fingerprintDecoration.Replace(strings.ToLower(strings.Join(strings.Fields(fingerprint), "")))
+}
