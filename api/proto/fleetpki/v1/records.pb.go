@@ -879,7 +879,7 @@ func (x *SaltKey) GetSeenBy() []string {
 	return nil
 }
 
-// CRLSet is the latest CRL of each CA, in the order of the bundle. It is derived
+// CRLSet is the latest CRL of each CA, in no particular order. It is derived
 // from the issuances, so it travels beside the log and not in it.
 type CRLSet struct {
 	state protoimpl.MessageState `protogen:"open.v1"`

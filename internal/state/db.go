@@ -1,0 +1,206 @@
+// Package state keeps typed records and their indexes in a store. The authority
+// and each frontend's replica read them, and index them, with the same code.
+package state
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/store"
+)
+
+// ErrDamaged means that a stored record cannot be decoded.
+var ErrDamaged = errors.New("damaged record")
+
+// DB is the state of an authority or of a replica. It is safe for concurrent use.
+type DB struct {
+	store   *store.Store
+	now     func() time.Time
+	changed notify.Signal
+
+	trust        atomic.Pointer[Trust]
+	trustMu      sync.Mutex // orders reloads
+	trustStale   atomic.Bool
+	trustChanged notify.Signal
+	revoked      notify.Signal
+}
+
+// Open takes over backend, which it closes on failure.
+func Open(ctx context.Context, backend store.Backend, now func() time.Time) (*DB, error) {
+	s, err := store.Open(ctx, backend)
+	if err != nil {
+		return nil, err
+	}
+	db := &DB{store: s, now: now}
+	if err := db.reloadTrust(ctx); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return db, nil
+}
+
+// Close closes the store.
+func (db *DB) Close() error { return db.store.Close() }
+
+// Changed returns a channel that is closed after the next change to the log or the CRLs.
+func (db *DB) Changed() <-chan struct{} { return db.changed.Next() }
+
+// Revoked returns a channel that is closed after the next revocation or change of chain.
+func (db *DB) Revoked() <-chan struct{} { return db.revoked.Next() }
+
+// View runs fn on a consistent snapshot. fn must not wait for the network.
+func (db *DB) View(ctx context.Context, fn func(*View) error) error {
+	return db.store.View(ctx, func(r store.Reader) error {
+		v := &View{r: r}
+		err := fn(v)
+		return cmp.Or(v.err, err)
+	})
+}
+
+// Read returns what fn finds in a consistent snapshot.
+func Read[T any](ctx context.Context, db *DB, fn func(*View) T) (T, error) {
+	var found T
+	err := db.View(ctx, func(v *View) error {
+		found = fn(v)
+		return nil
+	})
+	if err != nil {
+		var zero T
+		return zero, err
+	}
+	return found, nil
+}
+
+// Change runs fn as one transaction and, if fn recorded any event or record,
+// appends one log entry in actor's name. It returns once that is on disk, with
+// the revision that includes it. If fn fails, nothing is written.
+func (db *DB) Change(ctx context.Context, actor *pb.Actor, fn func(*Tx) error) (revision uint64, err error) {
+	err = db.update(ctx, func(tx *Tx) error {
+		if err := fn(tx); err != nil {
+			return err
+		}
+		if len(tx.events) > 0 || len(tx.records) > 0 {
+			tx.appendEntry(&pb.Change{Time: timestamppb.New(tx.now), Actor: actor, Events: tx.events, Records: tx.records})
+		}
+		revision = tx.Head().Revision
+		return nil
+	})
+	return revision, err
+}
+
+func (db *DB) update(ctx context.Context, fn func(*Tx) error) error {
+	tx := &Tx{}
+	completed := false
+	err := db.store.Update(ctx, func(w store.Writer) error {
+		tx.r, tx.w, tx.now = w, w, db.now()
+		err := fn(tx)
+		err = cmp.Or(tx.err, err)
+		completed = err == nil
+		return err
+	})
+	if !completed {
+		return err
+	}
+	// A failed commit may have been stored all the same, so waiters hear of it too.
+	if tx.touchedTrust || db.trustStale.Load() {
+		err = errors.Join(err, db.reloadTrust(context.WithoutCancel(ctx)))
+	}
+	if tx.touchedTrust || tx.revokedSomething {
+		db.revoked.Broadcast()
+	}
+	if tx.touchedTrust || tx.advanced {
+		db.changed.Broadcast()
+	}
+	return err
+}
+
+// View reads records. A record that is absent comes back nil. So does one that
+// cannot be decoded, and the transaction then fails, so callers check no errors.
+type View struct {
+	r   store.Reader
+	err error
+}
+
+// Head returns the position of the last change.
+func (v *View) Head() store.Position { return store.Head(v.r) }
+
+func (v *View) fail(err error) { v.err = cmp.Or(v.err, err) }
+
+type message[T any] interface {
+	*T
+	proto.Message
+}
+
+func get[T any, M message[T]](v *View, key string) M {
+	return decode[T, M](v, key, v.r.Get(key))
+}
+
+func decode[T any, M message[T]](v *View, key string, value []byte) M {
+	if value == nil {
+		return nil
+	}
+	m := M(new(T))
+	if err := proto.Unmarshal(value, m); err != nil {
+		v.fail(fmt.Errorf("%w %q: %w", ErrDamaged, key, err))
+		return nil
+	}
+	return m
+}
+
+// Tx reads and writes records.
+type Tx struct {
+	View
+	w   store.Writer
+	now time.Time
+
+	events  []*pb.Event
+	records []*pb.Record
+
+	advanced, touchedTrust, revokedSomething bool
+}
+
+// Now returns the time of the change.
+func (tx *Tx) Now() time.Time { return tx.now }
+
+// Log says what the change means.
+func (tx *Tx) Log(event *pb.Event) { tx.events = append(tx.events, event) }
+
+// record writes a public record, and keeps it for the log entry.
+func (tx *Tx) record(r *pb.Record) {
+	tx.apply(r)
+	tx.records = append(tx.records, r)
+}
+
+func (tx *Tx) apply(record *pb.Record) {
+	switch r := record.GetValue().(type) {
+	case *pb.Record_Chain:
+		tx.put(chainKey, r.Chain)
+		tx.touchedTrust = true
+	case *pb.Record_Host:
+		tx.applyHost(r.Host)
+	case *pb.Record_Issuance:
+		tx.applyIssuance(r.Issuance)
+	case *pb.Record_Minion:
+		tx.applyMinion(r.Minion)
+	default:
+		tx.fail(errors.New("the authority sent a kind of record that this release does not know; upgrade this frontend"))
+	}
+}
+
+func (tx *Tx) put(key string, m proto.Message) {
+	value, err := proto.Marshal(m)
+	if err != nil {
+		tx.fail(fmt.Errorf("encode %q: %w", key, err))
+		return
+	}
+	tx.w.Put(key, value)
+}

@@ -1,0 +1,49 @@
+package state
+
+import pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+
+// Host returns what is held under a certname.
+func (v *View) Host(name string) *pb.Host { return get[pb.Host](v, hostPrefix+name) }
+
+// Hosts returns a page of hosts. r.States must be Puppet's.
+func (v *View) Hosts(r Range) []*pb.Host {
+	var hosts []*pb.Host
+	for _, name := range v.names(hostPrefix, r) {
+		hosts = append(hosts, v.Host(name))
+	}
+	return hosts
+}
+
+// HostState returns the state of a host, or none if the name is free.
+func HostState(host *pb.Host) pb.State {
+	switch {
+	case host.GetRequest() != nil:
+		return pb.State_STATE_REQUESTED
+	case host.GetRevoked():
+		return pb.State_STATE_REVOKED
+	case len(host.GetCertificate()) > 0:
+		return pb.State_STATE_SIGNED
+	default:
+		return pb.State_STATE_UNSPECIFIED
+	}
+}
+
+// PutHost replaces a host. One with nothing but a name frees the name.
+func (tx *Tx) PutHost(host *pb.Host) { tx.record(&pb.Record{Value: &pb.Record_Host{Host: host}}) }
+
+func (tx *Tx) applyHost(host *pb.Host) {
+	states := hostStates(host)
+	tx.reindex(host.GetName(), hostStates(tx.Host(host.GetName())), states)
+	if len(states) == 0 {
+		tx.w.Delete(hostPrefix + host.GetName())
+		return
+	}
+	tx.put(hostPrefix+host.GetName(), host)
+}
+
+func hostStates(host *pb.Host) []pb.State {
+	if s := HostState(host); s != pb.State_STATE_UNSPECIFIED {
+		return []pb.State{s}
+	}
+	return nil
+}

@@ -1,0 +1,92 @@
+package state
+
+import (
+	"crypto/x509"
+	"fmt"
+	"iter"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+)
+
+// NewIssuance returns the record of a certificate that issuer signed.
+func NewIssuance(cert, issuer *x509.Certificate, grant *pb.Grant) *pb.Issuance {
+	return &pb.Issuance{
+		IssuerId:  ca.IssuerID(issuer),
+		Serial:    cert.SerialNumber.Bytes(),
+		Grant:     grant,
+		NotBefore: timestamppb.New(cert.NotBefore),
+		NotAfter:  timestamppb.New(cert.NotAfter),
+	}
+}
+
+// IsLive reports whether a certificate is on record, unrevoked and unexpired.
+func IsLive(i *pb.Issuance, now time.Time) bool {
+	return i != nil && i.GetRevocation() == nil && !now.After(i.GetNotAfter().AsTime())
+}
+
+func serialKey(issuerID string, serial []byte) string { return fmt.Sprintf("%s/%x", issuerID, serial) }
+
+func holderTable(role pb.Role) string { return fmt.Sprintf("%s%d/", holderPrefix, role) }
+
+// Issuance returns the record of a certificate.
+func (v *View) Issuance(issuerID string, serial []byte) *pb.Issuance {
+	return get[pb.Issuance](v, issuancePrefix+serialKey(issuerID, serial))
+}
+
+// IssuedTo returns every certificate that a name has had in a role.
+func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
+	var all []*pb.Issuance
+	for serial := range v.suffixes(holderTable(role)+name+"\x00", "", "") {
+		all = append(all, get[pb.Issuance](v, issuancePrefix+serial))
+	}
+	return all
+}
+
+// Holders returns the names that have had a certificate in a role. It is for
+// frontends and admins, of which there are few.
+func (v *View) Holders(role pb.Role) []string {
+	var names []string
+	for entry := range v.suffixes(holderTable(role), "", "") {
+		if name, _, _ := strings.Cut(entry, "\x00"); len(names) == 0 || names[len(names)-1] != name {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// Revocations yields the revoked certificates of an issuer.
+func (v *View) Revocations(issuerID string) iter.Seq[*pb.Issuance] {
+	return func(yield func(*pb.Issuance) bool) {
+		for key, value := range v.r.Scan(revokedPrefix+issuerID+"/", "") {
+			if !yield(decode[pb.Issuance](v, key, value)) {
+				return
+			}
+		}
+	}
+}
+
+// LastRevocation returns the revision at which an issuer's revocations last changed.
+func (v *View) LastRevocation(issuerID string) uint64 { return v.number(revokedAtPrefix + issuerID) }
+
+// PutIssuance records a certificate, or its revocation, which is final.
+func (tx *Tx) PutIssuance(i *pb.Issuance) {
+	tx.record(&pb.Record{Value: &pb.Record_Issuance{Issuance: i}})
+}
+
+func (tx *Tx) applyIssuance(i *pb.Issuance) {
+	serial := serialKey(i.GetIssuerId(), i.GetSerial())
+	tx.put(issuancePrefix+serial, i)
+	tx.w.Put(holderTable(i.GetGrant().GetRole())+i.GetGrant().GetName()+"\x00"+serial, present)
+	if i.GetRevocation() == nil {
+		return
+	}
+	// A copy of what a CRL needs, so that making one is a single scan.
+	tx.put(revokedPrefix+serial, &pb.Issuance{Serial: i.GetSerial(), NotAfter: i.GetNotAfter(), Revocation: i.GetRevocation()})
+	tx.putNumber(revokedAtPrefix+i.GetIssuerId(), tx.Head().Revision+1)
+	tx.revokedSomething = true
+}

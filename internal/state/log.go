@@ -1,0 +1,67 @@
+package state
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/store"
+)
+
+func (tx *Tx) appendEntry(change *pb.Change) {
+	payload, err := proto.Marshal(change)
+	if err != nil {
+		tx.fail(fmt.Errorf("encode a change: %w", err))
+		return
+	}
+	head := store.Append(tx.w, payload)
+	for _, event := range change.GetEvents() {
+		if event.GetName() != "" {
+			tx.w.Put(fmt.Sprintf("%s%016x", historyTable(event.GetName()), head.Revision), present)
+		}
+	}
+	tx.advanced = true
+}
+
+func historyTable(name string) string { return historyPrefix + name + "\x00" }
+
+// Entries returns the log after a revision, stopping once it has maxBytes.
+func (v *View) Entries(after uint64, maxBytes int) []*pb.LogEntry {
+	var entries []*pb.LogEntry
+	for entry := range store.Entries(v.r, after) {
+		entries = append(entries, &pb.LogEntry{Revision: entry.Revision, Hash: slices.Clone(entry.Hash), Change: slices.Clone(entry.Payload)})
+		if maxBytes -= len(entry.Payload); maxBytes <= 0 {
+			break
+		}
+	}
+	if len(entries) == 0 && after < v.Head().Revision {
+		v.fail(fmt.Errorf("%w: the log lacks entry %d", ErrDamaged, after+1))
+	}
+	return entries
+}
+
+// Passed reports whether the log goes through a position.
+func (v *View) Passed(p store.Position) bool {
+	entry, _ := store.EntryAt(v.r, p.Revision)
+	return entry.Equal(p)
+}
+
+// History returns the events of a name in its latest changes, oldest first.
+func (v *View) History(name string, changes int) []*pb.HistoryItem {
+	revisions := slices.Collect(v.suffixes(historyTable(name), "", ""))
+	var items []*pb.HistoryItem
+	for _, text := range revisions[max(0, len(revisions)-changes):] {
+		revision, _ := strconv.ParseUint(text, 16, 64)
+		entry, _ := store.EntryAt(v.r, revision)
+		change := decode[pb.Change](v, "log entry "+text, entry.Payload)
+		for _, event := range change.GetEvents() {
+			if event.GetName() == name {
+				items = append(items, &pb.HistoryItem{Revision: revision, Time: change.GetTime(), Actor: change.GetActor(), Event: event})
+			}
+		}
+	}
+	return items
+}

@@ -1,0 +1,80 @@
+package state
+
+import (
+	"slices"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+var claimStates = map[pb.State]keystore.State{
+	pb.State_STATE_PENDING:  keystore.Pending,
+	pb.State_STATE_ACCEPTED: keystore.Accepted,
+	pb.State_STATE_REJECTED: keystore.Rejected,
+	pb.State_STATE_DENIED:   keystore.Denied,
+}
+
+// Minion returns the keys under a Salt id.
+func (v *View) Minion(id string) *pb.Minion { return get[pb.Minion](v, minionPrefix+id) }
+
+// Minions returns a page of minions. r.States must be Salt's.
+func (v *View) Minions(r Range) []*pb.Minion {
+	var minions []*pb.Minion
+	for _, id := range v.names(minionPrefix, r) {
+		minions = append(minions, v.Minion(id))
+	}
+	return minions
+}
+
+// Claims returns a minion's keys in the form that Salt's rules work on.
+func Claims(minion *pb.Minion) keystore.Claims {
+	var claims keystore.Claims
+	for _, key := range minion.GetKeys() {
+		claims = append(claims, keystore.Claim{Identity: key.GetIdentity(), Text: key.GetText(), State: claimStates[key.GetState()]})
+	}
+	return claims
+}
+
+// KeyState returns the stored form of a Salt state.
+func KeyState(s keystore.State) pb.State {
+	for stored, known := range claimStates {
+		if known == s {
+			return stored
+		}
+	}
+	return pb.State_STATE_UNSPECIFIED
+}
+
+// FindKey returns a minion's key with this identity, or nil.
+func FindKey(minion *pb.Minion, identity string) *pb.SaltKey {
+	for _, key := range minion.GetKeys() {
+		if key.GetIdentity() == identity {
+			return key
+		}
+	}
+	return nil
+}
+
+// PutMinion replaces a minion. One without keys frees the id.
+func (tx *Tx) PutMinion(minion *pb.Minion) {
+	tx.record(&pb.Record{Value: &pb.Record_Minion{Minion: minion}})
+}
+
+func (tx *Tx) applyMinion(minion *pb.Minion) {
+	tx.reindex(minion.GetId(), minionStates(tx.Minion(minion.GetId())), minionStates(minion))
+	if len(minion.GetKeys()) == 0 {
+		tx.w.Delete(minionPrefix + minion.GetId())
+		return
+	}
+	tx.put(minionPrefix+minion.GetId(), minion)
+}
+
+func minionStates(minion *pb.Minion) []pb.State {
+	var states []pb.State
+	for _, key := range minion.GetKeys() {
+		if !slices.Contains(states, key.GetState()) {
+			states = append(states, key.GetState())
+		}
+	}
+	return states
+}

@@ -1,0 +1,25 @@
+package state
+
+import pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+
+// Token returns the authority's half of a token.
+func (v *View) Token(id string) *pb.Token { return get[pb.Token](v, tokenPrefix+id) }
+
+// PutToken stores a token, outside the log.
+func (tx *Tx) PutToken(id string, token *pb.Token) { tx.put(tokenPrefix+id, token) }
+
+// Redemption returns the use that a holder made of a token.
+func (v *View) Redemption(tokenID, holder string) *pb.Redemption {
+	return get[pb.Redemption](v, redemptionPrefix+tokenID+"/"+holder)
+}
+
+// Redemptions returns how many holders have used a token.
+func (v *View) Redemptions(tokenID string) uint64 { return v.number(redemptionPrefix + tokenID) }
+
+// PutRedemption stores a holder's use of a token, outside the log.
+func (tx *Tx) PutRedemption(tokenID, holder string, r *pb.Redemption) {
+	if tx.Redemption(tokenID, holder) == nil {
+		tx.putNumber(redemptionPrefix+tokenID, tx.Redemptions(tokenID)+1)
+	}
+	tx.put(redemptionPrefix+tokenID+"/"+holder, r)
+}

@@ -1,0 +1,170 @@
+package state
+
+import (
+	"bytes"
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+)
+
+var errNotWhole = errors.New("a CA of the chain has no CRL")
+
+// Trust is the chain with a CRL for each of its CAs, ready to serve. It never
+// changes once made.
+type Trust struct {
+	Chain *ca.Chain
+	// Issuers are the CAs whose leaves are ours. The first signs new ones.
+	Issuers []*x509.Certificate
+	// ClientCAs holds the Issuers. A root above them may have other children.
+	ClientCAs *x509.CertPool
+	// Bundle and CRLs are PEM, in the same order.
+	Bundle, CRLs Document
+	// Lists are the CRLs by issuer id.
+	Lists      map[string]*List
+	Generation uint64
+}
+
+// Document is a text that clients fetch, with the time from which this process served it.
+type Document struct {
+	PEM   []byte
+	Since time.Time
+}
+
+// List is a CRL without its entries, which would only take up memory.
+type List struct {
+	*x509.RevocationList
+	Revoked int
+	// Revision is how far into the log the list reaches.
+	Revision uint64
+}
+
+// Trust returns the latest whole chain, or nil if there has been none.
+func (db *DB) Trust() *Trust { return db.trust.Load() }
+
+// TrustChanged returns a channel that is closed when Trust next changes.
+func (db *DB) TrustChanged() <-chan struct{} { return db.trustChanged.Next() }
+
+// Chain returns the CA certificates.
+func (v *View) Chain() *pb.Chain { return get[pb.Chain](v, chainKey) }
+
+// CRLs returns the latest CRLs.
+func (v *View) CRLs() *pb.CRLSet { return get[pb.CRLSet](v, crlsKey) }
+
+// PutChain replaces the CA certificates. Each needs a CRL by the end of the transaction.
+func (tx *Tx) PutChain(chain *pb.Chain) { tx.record(&pb.Record{Value: &pb.Record_Chain{Chain: chain}}) }
+
+// PutCRLs replaces the CRLs of their issuers, and keeps the others. It makes no log entry.
+func (tx *Tx) PutCRLs(crls ...*pb.CRL) {
+	old := tx.CRLs()
+	kept := slices.DeleteFunc(old.GetCrls(), func(stored *pb.CRL) bool {
+		return slices.ContainsFunc(crls, func(crl *pb.CRL) bool { return crl.GetIssuerId() == stored.GetIssuerId() })
+	})
+	generation := max(old.GetGeneration()+1, uint64(max(tx.now.UnixMilli(), 0)))
+	tx.putCRLSet(&pb.CRLSet{Generation: generation, Crls: append(kept, crls...)})
+}
+
+func (tx *Tx) putCRLSet(set *pb.CRLSet) {
+	tx.put(crlsKey, set)
+	tx.touchedTrust = true
+}
+
+func (db *DB) reloadTrust(ctx context.Context) (err error) {
+	db.trustMu.Lock()
+	defer db.trustMu.Unlock()
+	defer func() { db.trustStale.Store(err != nil) }()
+
+	var chain *pb.Chain
+	var crls *pb.CRLSet
+	if err := db.View(ctx, func(v *View) error {
+		chain, crls = v.Chain(), v.CRLs()
+		return nil
+	}); err != nil || chain == nil {
+		return err
+	}
+	next, err := newTrust(chain, crls, db.Trust())
+	if errors.Is(err, errNotWhole) {
+		// A replica that is catching up holds one ahead of the other for a moment.
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("%w: the CA chain: %w", ErrDamaged, err)
+	}
+	db.trust.Store(next.datedFrom(db.Trust(), db.now()))
+	db.trustChanged.Broadcast()
+	return nil
+}
+
+func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error) {
+	t := &Trust{Bundle: Document{PEM: chain.GetBundle()}, Lists: map[string]*List{}, Generation: crls.GetGeneration()}
+	if err := t.setChain(chain, previous); err != nil {
+		return nil, err
+	}
+	for _, cert := range t.Chain.Certificates() {
+		id := ca.IssuerID(cert)
+		i := slices.IndexFunc(crls.GetCrls(), func(crl *pb.CRL) bool { return crl.GetIssuerId() == id })
+		if i < 0 {
+			return nil, errNotWhole
+		}
+		crl := crls.GetCrls()[i]
+		list, err := x509.ParseRevocationList(crl.GetDer())
+		if err != nil {
+			return nil, err
+		}
+		header := &x509.RevocationList{Raw: list.Raw, Issuer: list.Issuer, Number: list.Number, ThisUpdate: list.ThisUpdate, NextUpdate: list.NextUpdate}
+		t.Lists[id] = &List{header, len(list.RevokedCertificateEntries), crl.GetRevision()}
+		t.CRLs.PEM = append(t.CRLs.PEM, ca.EncodeCRL(crl.GetDer())...)
+	}
+	return t, nil
+}
+
+// setChain keeps the parsed chain of previous if it still holds, so that users
+// of a Trust can tell by the pointer that only the CRLs changed.
+func (t *Trust) setChain(chain *pb.Chain, previous *Trust) (err error) {
+	if previous != nil && bytes.Equal(previous.Bundle.PEM, chain.GetBundle()) && slices.Equal(previous.issuerIDs(), chain.GetIssuerIds()) {
+		t.Chain, t.Issuers, t.ClientCAs = previous.Chain, previous.Issuers, previous.ClientCAs
+		return nil
+	}
+	if t.Chain, err = ca.ParseChain(chain.GetBundle()); err != nil {
+		return err
+	}
+	t.ClientCAs = x509.NewCertPool()
+	for _, id := range chain.GetIssuerIds() {
+		issuer := t.Chain.Find(id)
+		if issuer == nil {
+			return fmt.Errorf("issuer %s is not in the bundle", id)
+		}
+		t.Issuers = append(t.Issuers, issuer)
+		t.ClientCAs.AddCert(issuer)
+	}
+	if len(t.Issuers) == 0 {
+		return errors.New("it has no issuer")
+	}
+	return nil
+}
+
+func (t *Trust) issuerIDs() []string {
+	ids := make([]string, len(t.Issuers))
+	for i, issuer := range t.Issuers {
+		ids[i] = ca.IssuerID(issuer)
+	}
+	return ids
+}
+
+// datedFrom dates each text by when this process first served it. The time of
+// signing would be too early: a client may have fetched the old text since.
+func (t *Trust) datedFrom(previous *Trust, now time.Time) *Trust {
+	t.Bundle.Since, t.CRLs.Since = now, now
+	if previous != nil && bytes.Equal(previous.Bundle.PEM, t.Bundle.PEM) {
+		t.Bundle = previous.Bundle
+	}
+	if previous != nil && bytes.Equal(previous.CRLs.PEM, t.CRLs.PEM) {
+		t.CRLs = previous.CRLs
+	}
+	return t
+}
