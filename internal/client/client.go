@@ -1,0 +1,210 @@
+// Package client connects frontends and admins to the authority, with the
+// credentials that they keep in a data directory.
+package client
+
+import (
+	"bytes"
+	"context"
+	"crypto"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/textfile"
+)
+
+const (
+	maxFileSize = 1 << 20
+	// drainTime lets calls finish on a connection that a renewal has replaced.
+	drainTime = 30 * time.Second
+)
+
+// Client is a grpc.ClientConnInterface whose errors have kinds and read as plain
+// sentences. It dials on first use and reconnects with backoff.
+type Client struct {
+	dir       datadir.Dir
+	role      pb.Role
+	addresses []string
+	key       crypto.Signer
+	conn      atomic.Pointer[conn]
+
+	mu    sync.Mutex // guards the rest
+	cert  *x509.Certificate
+	chain *ca.Chain
+}
+
+// Open reads the credentials of a role from dir. With no authorities given, it
+// uses those recorded there. The error matches fs.ErrNotExist if the role has not joined.
+func Open(dir string, role pb.Role, authorities []string) (*Client, error) {
+	c := &Client{dir: datadir.Dir(dir), role: role}
+	if err := c.readCredentials(); err != nil {
+		return nil, err
+	}
+	if len(authorities) == 0 {
+		text, err := textfile.Read(c.dir.Endpoint(), maxFileSize)
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil, fmt.Errorf("the authority of %s has not been started; run `fleetpki serve` with this --dir first", dir)
+		}
+		if err != nil {
+			return nil, err
+		}
+		for _, line := range textfile.Lines(text) {
+			authorities = append(authorities, line.Text)
+		}
+	}
+	var err error
+	if c.addresses, err = parseAddresses(authorities); err != nil {
+		return nil, err
+	}
+	return c, c.connect()
+}
+
+type notJoinedError struct{ dir, role string }
+
+func (e notJoinedError) Error() string {
+	return fmt.Sprintf("%s holds no %s certificate; point --dir at the authority's data directory, or run `fleetpki init` or `fleetpki login` first", e.dir, e.role)
+}
+
+func (notJoinedError) Unwrap() error { return fs.ErrNotExist }
+
+func (c *Client) readCredentials() error {
+	certs, err := ReadCertificates(c.dir.Certificate(c.role))
+	if errors.Is(err, fs.ErrNotExist) {
+		return notJoinedError{string(c.dir), datadir.RoleName(c.role)}
+	}
+	if err != nil {
+		return err
+	}
+	c.cert = certs[0]
+	// Past this point a missing file is damage, which must not read as "not joined".
+	if c.key, err = keyfile.Read(c.dir.Key(c.role)); err != nil {
+		return errors.New(err.Error())
+	}
+	if !ca.SameKey(c.key.Public(), c.cert.PublicKey) {
+		return fmt.Errorf("%s does not belong to %s; remove both and join again with a new token", c.dir.Key(c.role), c.dir.Certificate(c.role))
+	}
+	bundle, err := textfile.Read(c.dir.Bundle(), maxFileSize)
+	if err == nil {
+		c.chain, err = ca.ParseChain(bundle)
+	}
+	if err != nil {
+		return fmt.Errorf("%s is not a usable CA bundle: %s; copy it from the authority", c.dir.Bundle(), err.Error())
+	}
+	return nil
+}
+
+// ReadCertificates reads a PEM file of certificates.
+func ReadCertificates(path string) ([]*x509.Certificate, error) {
+	text, err := textfile.Read(path, maxFileSize)
+	if err != nil {
+		return nil, err
+	}
+	certs, err := ca.ParseCertificates(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w; restore the file, or remove it to have it made again", path, err)
+	}
+	return certs, nil
+}
+
+func (c *Client) connect() error {
+	next, err := dial(c.addresses, ca.KeyHash(c.chain.Root()), &tls.Certificate{Certificate: [][]byte{c.cert.Raw}, PrivateKey: c.key})
+	if err != nil {
+		return err
+	}
+	if old := c.conn.Swap(next); old != nil {
+		time.AfterFunc(drainTime, func() { _ = old.Close() })
+	}
+	return nil
+}
+
+// Invoke makes a unary call.
+func (c *Client) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
+	return c.conn.Load().Invoke(ctx, method, request, reply, opts...)
+}
+
+// NewStream starts a streaming call.
+func (c *Client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	return c.conn.Load().NewStream(ctx, desc, method, opts...)
+}
+
+// Close ends the connection.
+func (c *Client) Close() error { return c.conn.Load().Close() }
+
+// Certificate returns the certificate that the client calls with.
+func (c *Client) Certificate() *x509.Certificate {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.cert
+}
+
+// UseChain records a newer bundle under the same root, so that RenewIfDue sees
+// a CA that was extended or replaced.
+func (c *Client) UseChain(bundle []byte) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.useChain(bundle)
+}
+
+func (c *Client) useChain(bundle []byte) error {
+	chain, err := ca.ParseChain(bundle)
+	if err != nil {
+		return err
+	}
+	if ca.KeyHash(chain.Root()) != ca.KeyHash(c.chain.Root()) {
+		return errors.New("the authority sent a bundle with another root")
+	}
+	if !bytes.Equal(ca.EncodeCertificates(chain.Certificates()...), ca.EncodeCertificates(c.chain.Certificates()...)) {
+		if err := durable.WriteFile(c.dir.Bundle(), bundle, 0o644); err != nil {
+			return err
+		}
+	}
+	c.chain = chain
+	return nil
+}
+
+// RenewIfDue renews the client's certificate once it is past the middle of its
+// life, and reports whether it did. Streams that were open then end soon.
+func (c *Client) RenewIfDue(ctx context.Context, now time.Time) (bool, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if now.After(c.cert.NotAfter) {
+		return false, fmt.Errorf("%s expired on %s; join again with a new token", c.dir.Certificate(c.role), c.cert.NotAfter.Format(time.DateOnly))
+	}
+	if !ca.RenewalDue(c.cert, c.chain.Certificates()[0], now) {
+		return false, nil
+	}
+	reply, err := pb.NewIdentityServiceClient(c).Renew(ctx, &pb.RenewRequest{})
+	if err != nil {
+		return false, err
+	}
+	if err := c.useChain(reply.GetBundle()); err != nil {
+		return false, err
+	}
+	cert, err := writeCertificate(c.dir.Certificate(c.role), reply.GetCertificate(), c.key, c.chain)
+	if err != nil {
+		return false, err
+	}
+	c.cert = cert
+	return true, c.connect()
+}
+
+// writeCertificate stores a certificate for key, followed by its issuers.
+func writeCertificate(path string, der []byte, key crypto.Signer, chain *ca.Chain) (*x509.Certificate, error) {
+	cert, err := x509.ParseCertificate(der)
+	if err != nil || !ca.SameKey(cert.PublicKey, key.Public()) || chain.IssuerOf(cert) == nil {
+		return nil, errors.New("the authority sent a certificate that does not fit the key or the CA")
+	}
+	return cert, durable.WriteFile(path, ca.EncodeCertificates(chain.Path(cert)...), 0o644)
+}

@@ -1,0 +1,135 @@
+package client
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/resolver"
+	"google.golang.org/grpc/resolver/manual"
+
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/rpcstatus"
+)
+
+const (
+	defaultPort = "8141"
+	// maxMessageSize leaves room for a CRL of a million entries.
+	maxMessageSize = 128 << 20
+)
+
+// conn is a lazy connection to the first authority that answers. Its errors
+// have kinds and read as plain sentences.
+type conn struct {
+	*grpc.ClientConn
+	addresses []string
+	// impostor is why the last server that answered was not taken for the authority.
+	impostor atomic.Pointer[error]
+}
+
+func dial(addresses []string, root [sha256.Size]byte, cert *tls.Certificate) (*conn, error) {
+	c := &conn{addresses: addresses}
+	config := &tls.Config{
+		MinVersion:         tls.VersionTLS13,
+		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection checks the pinned root and the URI instead of a host name.
+		VerifyConnection: func(state tls.ConnectionState) error {
+			err := verifyAuthority(state.PeerCertificates, root)
+			c.impostor.Store(&err)
+			return err
+		},
+	}
+	if cert != nil {
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return cert, nil }
+	}
+	var state resolver.State
+	for _, address := range addresses {
+		state.Addresses = append(state.Addresses, resolver.Address{Addr: address})
+	}
+	fixed := manual.NewBuilderWithScheme("fleetpki")
+	fixed.InitialState(state)
+
+	var err error
+	c.ClientConn, err = grpc.NewClient("fleetpki:///authority",
+		grpc.WithResolvers(fixed),
+		grpc.WithNoProxy(),
+		grpc.WithTransportCredentials(credentials.NewTLS(config)),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 2 * time.Second},
+			MinConnectTimeout: 5 * time.Second,
+		}),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 10 * time.Second}),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageSize)),
+	)
+	return c, err
+}
+
+func (c *conn) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
+	return c.explain(c.ClientConn.Invoke(ctx, method, request, reply, opts...))
+}
+
+func (c *conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	s, err := c.ClientConn.NewStream(ctx, desc, method, opts...)
+	if err != nil {
+		return nil, c.explain(err)
+	}
+	return stream{s, c}, nil
+}
+
+type stream struct {
+	grpc.ClientStream
+	conn *conn
+}
+
+func (s stream) SendMsg(m any) error { return s.conn.explain(s.ClientStream.SendMsg(m)) }
+
+func (s stream) RecvMsg(m any) error { return s.conn.explain(s.ClientStream.RecvMsg(m)) }
+
+// transportFailure finds the cause inside gRPC's own wording of a failed connection.
+var transportFailure = regexp.MustCompile(`(?:connection error: desc = "(?:transport: )?(?:Error while dialing: )?|error reading (?:from server|server preface): |^write tcp \S+ )([^"]*)`)
+
+func (c *conn) explain(err error) error {
+	err = rpcstatus.Decode(err)
+	if err == nil || errkind.Of(err) != errkind.Unavailable {
+		return err
+	}
+	cause := transportFailure.FindStringSubmatch(err.Error())
+	if cause == nil {
+		return err
+	}
+	where := strings.Join(c.addresses, " or ")
+	if impostor := c.impostor.Load(); impostor != nil && *impostor != nil && strings.Contains(cause[1], "handshake failed") {
+		return errkind.Unauthenticated.Errorf("the server at %s is not the authority: %w", where, *impostor)
+	}
+	return errkind.Unavailable.Errorf("cannot reach the authority at %s (%s); see that `fleetpki serve` runs, and that this is its gRPC port", where, cause[1])
+}
+
+// parseAddresses reads HOST:PORT lists, as flags or files give them. The port may be left out.
+func parseAddresses(lists []string) ([]string, error) {
+	var addresses []string
+	for _, address := range strings.FieldsFunc(strings.Join(lists, ","), func(r rune) bool { return r == ',' || r == ' ' }) {
+		host, port, err := net.SplitHostPort(address)
+		if err != nil {
+			host, port = strings.Trim(address, "[]"), defaultPort
+		}
+		if _, err := strconv.ParseUint(port, 10, 16); err != nil || host == "" || strings.Contains(address, "/") {
+			return nil, fmt.Errorf("%q is not an authority's address; write HOST:PORT, such as pki.example.com:%s", address, defaultPort)
+		}
+		addresses = append(addresses, net.JoinHostPort(host, port))
+	}
+	if len(addresses) == 0 {
+		return nil, errors.New("no authority was named; pass --authority HOST:PORT")
+	}
+	return addresses, nil
+}

@@ -1,0 +1,104 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"strings"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/token"
+)
+
+// Join spends a token for a role's certificate, and leaves in dir what Open
+// needs. It sends nothing to a server that is not the token's authority, and
+// is safe to repeat.
+func Join(ctx context.Context, dir string, role pb.Role, authorities []string, t token.Token) (*pb.Grant, error) {
+	addresses, err := parseAddresses(authorities)
+	if err != nil {
+		return nil, errkind.Invalid.Wrap(err)
+	}
+	d := datadir.Dir(dir)
+	if err := checkSameRoot(d, t); err != nil {
+		return nil, err
+	}
+	key, err := joinKey(d, role)
+	if err != nil {
+		return nil, err
+	}
+	reply, err := requestJoin(ctx, addresses, role, key, t)
+	if err != nil {
+		return nil, err
+	}
+	chain, err := ca.ParseChain(reply.GetBundle())
+	if err != nil || ca.KeyHash(chain.Root()) != t.Root() {
+		return nil, errors.New("the authority sent a bundle that does not end in the token's root")
+	}
+	if err := WriteEndpoint(d, addresses); err != nil {
+		return nil, err
+	}
+	if err := durable.WriteFile(d.Bundle(), reply.GetBundle(), 0o644); err != nil {
+		return nil, err
+	}
+	// The certificate comes last, because it is what marks the role as joined.
+	_, err = writeCertificate(d.Certificate(role), reply.GetCertificate(), key, chain)
+	return reply.GetGrant(), err
+}
+
+// WriteEndpoint records where Open finds the authority.
+func WriteEndpoint(d datadir.Dir, addresses []string) error {
+	return durable.WriteFile(d.Endpoint(), []byte(strings.Join(addresses, "\n")+"\n"), 0o644)
+}
+
+// checkSameRoot keeps a token of one fleet from overwriting the files of another.
+func checkSameRoot(d datadir.Dir, t token.Token) error {
+	certs, err := ReadCertificates(d.Bundle())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	for _, cert := range certs {
+		if ca.KeyHash(cert) == t.Root() {
+			return nil
+		}
+	}
+	return cmp.Or(err, fmt.Errorf("%s belongs to another CA than the token; use another --dir", string(d)))
+}
+
+// joinKey is on disk before the token is spent, so that a retry shows the same key.
+func joinKey(d datadir.Dir, role pb.Role) (crypto.Signer, error) {
+	if err := d.Prepare(); err != nil {
+		return nil, err
+	}
+	if err := durable.MkdirAll(filepath.Dir(d.Key(role)), 0o700, nil); err != nil {
+		return nil, err
+	}
+	return keyfile.ReadOrCreate(d.Key(role), ca.ECP256)
+}
+
+func requestJoin(ctx context.Context, addresses []string, role pb.Role, key crypto.Signer, t token.Token) (*pb.JoinResponse, error) {
+	csr, err := keyfile.Request(key)
+	if err != nil {
+		return nil, err
+	}
+	publicKey, err := x509.MarshalPKIXPublicKey(key.Public())
+	if err != nil {
+		return nil, err
+	}
+	anonymous, err := dial(addresses, t.Root(), nil)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = anonymous.Close() }()
+	proof := t.Prove(token.JoinClaim(role, publicKey))
+	return pb.NewIdentityServiceClient(anonymous).Join(ctx, &pb.JoinRequest{Role: role, Csr: csr, Proof: proof})
+}

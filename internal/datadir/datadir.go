@@ -1,0 +1,69 @@
+// Package datadir names the files that authorities, frontends and admins keep under --dir.
+package datadir
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/durable"
+)
+
+// Dir is a data directory.
+type Dir string
+
+func (d Dir) file(parts ...string) string { return filepath.Join(string(d), filepath.Join(parts...)) }
+
+// Bundle is the CA bundle, whose root clients pin.
+func (d Dir) Bundle() string { return d.file("ca.pem") }
+
+// Endpoint lists the authority's gRPC addresses, one a line.
+func (d Dir) Endpoint() string { return d.file("endpoint") }
+
+// Certificate is the client certificate of a role.
+func (d Dir) Certificate(role pb.Role) string { return d.file(RoleName(role), "cert.pem") }
+
+// Key is the private key of a role.
+func (d Dir) Key(role pb.Role) string { return d.file(RoleName(role), "key.pem") }
+
+// Listener holds the server certificates with their keys.
+func (d Dir) Listener() string { return d.file("tls") }
+
+// Store is an authority's embedded store.
+func (d Dir) Store() string { return d.file("store.db") }
+
+// SigningKeys holds the keys that an authority signs with.
+func (d Dir) SigningKeys() string { return d.file("keys") }
+
+// RootKey is the key of a root that has an intermediate. Serving does not need it.
+func (d Dir) RootKey() string { return d.file("root-key.pem") }
+
+// Names lists the names of an authority's server certificate, one a line.
+func (d Dir) Names() string { return d.file("names") }
+
+// RoleName returns a role as users write it, such as "admin".
+func RoleName(role pb.Role) string {
+	return strings.ToLower(strings.TrimPrefix(role.String(), "ROLE_"))
+}
+
+// Prepare creates the directory if need be, for its owner alone, and checks that it can be written.
+func (d Dir) Prepare() error {
+	if d == "" {
+		return errors.New("no data directory was given; pass --dir")
+	}
+	err := durable.MkdirAll(string(d), 0o700, nil)
+	if err == nil {
+		var probe *os.File
+		if probe, err = os.CreateTemp(string(d), ".probe"); err == nil {
+			return errors.Join(probe.Close(), os.Remove(probe.Name()))
+		}
+	}
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		err = pathErr.Err
+	}
+	return fmt.Errorf("cannot write to the data directory %s: %w; run as its owner, or choose another with --dir", string(d), err)
+}
