@@ -1,0 +1,57 @@
+package listener
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"syscall"
+	"time"
+)
+
+// StopTimeout is how long requests under way may take once a server is told to stop.
+const StopTimeout = 10 * time.Second
+
+// Listen opens a TCP port. Its errors name the flag that gave the address.
+func Listen(ctx context.Context, address, flag string) (net.Listener, error) {
+	l, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	switch {
+	case err == nil:
+		return l, nil
+	case errors.Is(err, syscall.EADDRINUSE):
+		return nil, fmt.Errorf("cannot listen on %s: the port is already in use; stop what holds it, or choose another with %s", address, flag)
+	case errors.Is(err, os.ErrPermission):
+		return nil, fmt.Errorf("cannot listen on %s: permission denied; choose a port above 1023 with %s", address, flag)
+	default:
+		return nil, fmt.Errorf("cannot listen on %s: %w; give %s as HOST:PORT or :PORT, with an address of this machine", address, err, flag)
+	}
+}
+
+// ServeHTTPS serves HTTP/1.1 on l until ctx ends, and then lets open requests finish.
+func ServeHTTPS(ctx context.Context, l net.Listener, config *tls.Config, handler http.Handler, logger *slog.Logger) error {
+	server := &http.Server{
+		Handler:           handler,
+		ReadHeaderTimeout: 10 * time.Second,
+		IdleTimeout:       2 * time.Minute,
+		MaxHeaderBytes:    32 << 10,
+		// Mostly failed handshakes, which any port scan causes.
+		ErrorLog: slog.NewLogLogger(logger.Handler(), slog.LevelDebug),
+	}
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(tls.NewListener(l, config)) }()
+	select {
+	case err := <-failed:
+		return err
+	case <-ctx.Done():
+	}
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), StopTimeout)
+	defer cancel()
+	if server.Shutdown(grace) != nil {
+		return server.Close()
+	}
+	return nil
+}

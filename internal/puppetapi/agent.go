@@ -1,0 +1,98 @@
+package puppetapi
+
+import (
+	"net/http"
+	"regexp"
+	"strings"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+var errStarting = errkind.Unavailable.Errorf("the CA is starting; try again shortly")
+
+// oldAgent matches agents before Puppet 8. They date their copy by their last
+// attempt to refresh it, failed or not, so a 304 could hide a change for good.
+var oldAgent = regexp.MustCompile(`^Puppet/[0-7]\.`)
+
+func (h *Handler) getCertificate(c *call) error {
+	if c.key == "ca" {
+		return h.getTrust(c, func(t *state.Trust) state.Document { return t.Bundle })
+	}
+	host, err := h.host(c)
+	if err != nil {
+		return err
+	}
+	if len(host.GetCertificate()) == 0 {
+		return errkind.NotFound.Errorf("the request of %s waits to be signed; an admin runs `fleetpki sign %[1]s`", c.key)
+	}
+	c.document(state.Document{PEM: ca.EncodeCertificate(host.GetCertificate()), Since: host.GetSince().AsTime()})
+	return nil
+}
+
+func (h *Handler) getCRLs(c *call) error {
+	if c.key != "ca" {
+		return forbidden(c)
+	}
+	return h.getTrust(c, func(t *state.Trust) state.Document { return t.CRLs })
+}
+
+func (h *Handler) getTrust(c *call, pick func(*state.Trust) state.Document) error {
+	trust := h.Backend.Trust()
+	if trust == nil {
+		return errStarting
+	}
+	c.document(pick(trust))
+	return nil
+}
+
+// document answers a conditional GET. It compares at full precision: rounded to
+// the second, a change would be hidden from a client that fetched just before it.
+func (c *call) document(d state.Document) {
+	if header := c.request.Header.Get("If-Modified-Since"); header != "" && !oldAgent.MatchString(c.request.UserAgent()) {
+		// A date in the future comes from a wrong clock and proves nothing.
+		if held, err := http.ParseTime(header); err == nil && !d.Since.After(held) && held.Before(time.Now().Add(5*time.Minute)) {
+			c.WriteHeader(http.StatusNotModified)
+			return
+		}
+	}
+	c.text(http.StatusOK, d.PEM)
+}
+
+func (h *Handler) getRequest(c *call) error {
+	host, err := h.host(c)
+	if err != nil {
+		return err
+	}
+	if host.GetRequest() == nil {
+		return errkind.NotFound.Errorf("%s has a certificate, and no request waits", c.key)
+	}
+	c.text(http.StatusOK, ca.EncodeRequest(host.GetRequest().GetDer()))
+	return nil
+}
+
+func (h *Handler) host(c *call) (*pb.Host, error) {
+	if err := ca.CheckName(c.key); err != nil {
+		return nil, errkind.NotFound.Wrap(err)
+	}
+	return h.Backend.Host(c.context(), c.key)
+}
+
+func (h *Handler) putRequest(c *call) error {
+	csr, err := c.body(ca.MaxRequestSize)
+	if err != nil {
+		return err
+	}
+	err = h.Backend.Submit(c.context(), c.source(), strings.ToValidUTF8(c.key, "\uFFFD"), csr)
+	// Agents send their request again on every attempt, and go on only after a 200 or a 400.
+	if err != nil && errkind.Of(err) == errkind.Conflict {
+		return errkind.Invalid.Wrap(err)
+	}
+	if err == nil {
+		c.text(http.StatusOK, nil)
+	}
+	return err
+}

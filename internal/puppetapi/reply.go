@@ -1,0 +1,69 @@
+package puppetapi
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"strconv"
+
+	"github.com/fleetpki/fleetpki/internal/errkind"
+)
+
+// retryAfter is in seconds. Agents sleep that long and try again by themselves.
+const retryAfter = "15"
+
+var statusOf = map[errkind.Kind]int{
+	errkind.Internal:        http.StatusInternalServerError,
+	errkind.Invalid:         http.StatusBadRequest,
+	errkind.NotFound:        http.StatusNotFound,
+	errkind.Conflict:        http.StatusConflict,
+	errkind.Unauthenticated: http.StatusForbidden,
+	errkind.Forbidden:       http.StatusForbidden,
+	errkind.Unavailable:     http.StatusServiceUnavailable,
+	errkind.Exhausted:       http.StatusTooManyRequests,
+}
+
+func (h *Handler) fail(c *call, err error) {
+	kind, message := errkind.Of(err), err.Error()
+	if kind == errkind.Internal {
+		h.Logger.Error("a Puppet request failed", "method", c.request.Method, "path", c.request.URL.Path, "error", err)
+		message = "the CA could not do this; its log has the cause"
+	}
+	if kind == errkind.Unavailable || kind == errkind.Exhausted {
+		c.Header().Set("Retry-After", retryAfter)
+	}
+	c.text(statusOf[kind], []byte(message+"\n"))
+}
+
+// text replies in plain text. Even an empty reply needs a type, for Puppet 3.
+func (c *call) text(status int, body []byte) { c.reply(status, "text/plain", body) }
+
+func (c *call) reply(status int, mediaType string, body []byte) {
+	header := c.Header()
+	header.Set("Content-Type", mediaType)
+	header.Set("X-Content-Type-Options", "nosniff")
+	header.Set("Content-Length", strconv.Itoa(len(body)))
+	c.WriteHeader(status)
+	_, _ = c.Write(body) // A client that has gone needs no answer.
+}
+
+func replyJSON[T any](c *call, status int, value T) error {
+	body, err := json.Marshal(value)
+	if err == nil {
+		c.reply(status, "application/json", body)
+	}
+	return err
+}
+
+// body reads the request's body, and stops as soon as it passes limit.
+func (c *call) body(limit int64) ([]byte, error) {
+	body, err := io.ReadAll(http.MaxBytesReader(c.ResponseWriter, c.request.Body, limit))
+	if _, tooLong := errors.AsType[*http.MaxBytesError](err); tooLong {
+		return nil, errkind.Invalid.Errorf("the body is over the limit of %d KiB; send less", limit>>10)
+	}
+	if err != nil {
+		return nil, errkind.Invalid.Errorf("the body did not arrive whole; send it again")
+	}
+	return body, nil
+}
