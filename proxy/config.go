@@ -1,0 +1,49 @@
+package proxy
+
+import (
+	"cmp"
+	"log/slog"
+	"time"
+)
+
+// Config describes a frontend.
+type Config struct {
+	// Dir holds the frontend's keys and replica. It is created if need be.
+	Dir string
+	// Authorities are gRPC addresses, as HOST:PORT. A frontend that has joined
+	// defaults to those that it joined through.
+	Authorities []string
+	// TokenFile holds the token to join with, or is "-" for standard input. A
+	// frontend that has joined does not read it.
+	TokenFile string
+	// Listen is the address of the Puppet CA API, by default ":8140".
+	Listen string
+
+	// SaltPKIDir, if set, is the pki_dir of the Salt master to keep in step.
+	SaltPKIDir string
+	// SaltCacheDir is that master's cachedir. Without it, a revoked minion that
+	// is already connected is not cut off.
+	SaltCacheDir string
+	// SaltMasterID is that master's id, by default the host's name plus "_master".
+	SaltMasterID string
+
+	// Logger defaults to [slog.Default].
+	Logger *slog.Logger
+	// OnReady, if set, is called once with the listener's address, when the
+	// replica is in place and every mirror is written.
+	OnReady func(address string)
+
+	// now and renewEvery decide when certificates are renewed.
+	now        func() time.Time
+	renewEvery time.Duration
+}
+
+func (c Config) withDefaults() Config {
+	c.Listen = cmp.Or(c.Listen, ":8140")
+	c.Logger = cmp.Or(c.Logger, slog.Default())
+	c.renewEvery = cmp.Or(c.renewEvery, time.Hour)
+	if c.now == nil {
+		c.now = time.Now
+	}
+	return c
+}
