@@ -1,0 +1,68 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"os/signal"
+	"strconv"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
+)
+
+var logLevels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
+
+func logFlags() []cli.Flag {
+	return []cli.Flag{
+		cmdline.ChoiceFlag("log-level", "info", "the lowest `LEVEL` to log", "debug", "info", "warn", "error"),
+		cmdline.ChoiceFlag("log-format", "text", "the log's `FORMAT`", "text", "json"),
+	}
+}
+
+func newLogger(c *cli.Context) *slog.Logger {
+	options := &slog.HandlerOptions{Level: logLevels[cmdline.Value[string](c, "log-level")]}
+	if cmdline.Value[string](c, "log-format") == "json" {
+		return slog.New(slog.NewJSONHandler(jsonLog{c.App.ErrWriter}, options))
+	}
+	return slog.New(slog.NewTextHandler(c.App.ErrWriter, options))
+}
+
+// jsonLog escapes what the JSON handler does not. Each write is a whole record.
+type jsonLog struct{ to io.Writer }
+
+func (l jsonLog) Write(record []byte) (int, error) {
+	if _, err := l.to.Write(display.JSON(record)); err != nil {
+		return 0, err
+	}
+	return len(record), nil
+}
+
+func listenFlag(name, fallback, usage string) cli.Flag {
+	return cmdline.Flag(name, fallback, usage, func(address string) (string, error) {
+		_, port, splitErr := net.SplitHostPort(address)
+		if _, err := strconv.ParseUint(port, 10, 16); splitErr != nil || err != nil {
+			return "", errors.New("write :PORT or HOST:PORT, such as " + fallback)
+		}
+		return address, nil
+	})
+}
+
+// untilSignal runs a server until SIGINT or SIGTERM asks it to stop, which is a
+// success. A second signal ends the process at once.
+func untilSignal(ctx context.Context, serve func(context.Context) error) error {
+	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	context.AfterFunc(ctx, stop)
+	err := serve(ctx)
+	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
+		return nil
+	}
+	return err
+}

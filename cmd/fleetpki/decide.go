@@ -1,0 +1,185 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
+)
+
+// maxTargets is the most that the authority takes in one call.
+const maxTargets = 1000
+
+// verb is what sets one deciding command apart from the others.
+type verb struct {
+	done string
+	// kind is unspecified where --kind chooses.
+	kind pb.Kind
+	// A glob selects the entries that the verb changes, and those where it holds already.
+	changes, holds []pb.State
+	// withdraws makes a glob ask first.
+	withdraws bool
+	// picksWinner says that a fingerprint settles a conflict between Salt keys.
+	picksWinner bool
+	call        func(*cli.Context, pb.AdminServiceClient, *pb.Selection) (decided, error)
+}
+
+type decided interface{ GetDecision() *pb.Decision }
+
+type decisionJSON struct {
+	Action   string        `json:"action"`
+	DryRun   bool          `json:"dry_run"`
+	Revision uint64        `json:"revision,omitempty"`
+	Outcomes []outcomeJSON `json:"outcomes"`
+	Wait     *waitJSON     `json:"wait,omitempty"`
+}
+
+type outcomeJSON struct {
+	Name        string `json:"name"`
+	Kind        string `json:"kind,omitempty"`
+	Result      string `json:"result"`
+	Message     string `json:"message,omitempty"`
+	Fingerprint string `json:"fingerprint,omitempty"`
+	Serial      string `json:"serial,omitempty"`
+}
+
+// command adds to a command what all verbs share.
+func (v verb) command(command *cli.Command) *cli.Command {
+	command.Description += `
+
+A name that is no host's may be a glob, with *, ? and [a-z]. A name that fails
+does not stop the others, and a state that holds already is a success.`
+	command.Flags = append(command.Flags,
+		cmdline.Flag("fingerprint", "", "decide only on the request, certificate or key with this `FINGERPRINT`",
+			func(text string) (string, error) { return text, nil }),
+		&cli.BoolFlag{Name: "dry-run", Usage: "show what would change, and change nothing"},
+		// Verbs that never ask take it too, so that a script can always pass it.
+		&cli.BoolFlag{Name: "yes", Aliases: []string{"y"}, Usage: "do not ask before acting on a glob", Hidden: !v.withdraws},
+		&cli.BoolFlag{Name: "wait", Usage: "return once every frontend has enforced the decision"},
+		cmdline.Flag("timeout", "150s", "make --wait fail after `DURATION`", cmdline.ParseDuration),
+	)
+	command.Action = func(c *cli.Context) error {
+		if err := checkDecisionUsage(c); err != nil {
+			return err
+		}
+		return asAdmin(c, func(admin pb.AdminServiceClient) error { return v.run(c, admin) })
+	}
+	return command
+}
+
+func checkDecisionUsage(c *cli.Context) error {
+	switch all := c.Bool("all"); {
+	case all && c.NArg() > 0:
+		return cmdline.Usagef("give names or --all, not both")
+	case !all && c.NArg() == 0:
+		return cmdline.Usagef("say what to %s: %s", c.Command.Name, c.Command.ArgsUsage)
+	case slices.Contains(c.Args().Slice(), ""):
+		return cmdline.Usagef("a name is empty; is a shell variable unset?")
+	case c.IsSet("fingerprint") && c.NArg() != 1:
+		return cmdline.Usagef("--fingerprint belongs to one host; give exactly one name")
+	case c.IsSet("timeout") && !c.Bool("wait"):
+		return cmdline.Usagef("--timeout limits --wait; give both")
+	}
+	return nil
+}
+
+func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
+	plan, err := v.resolve(c, admin)
+	if err != nil {
+		return err
+	}
+	dryRun := c.Bool("dry-run")
+	if v.withdraws && len(plan.globbed) > 0 && !dryRun && !c.Bool("yes") {
+		if err := confirm(c, plan.globbed); err != nil {
+			return err
+		}
+	}
+	// What earlier calls did is reported even if a later one fails.
+	decision, callErr := v.send(c, admin, plan.targets)
+	if callErr != nil && len(decision.Outcomes) == 0 {
+		return callErr
+	}
+	outcomes := slices.Concat(decision.Outcomes, plan.unmatched)
+	if !c.Bool("json") {
+		v.printOutcomes(c, outcomes)
+	}
+	report := decisionJSON{Action: c.Command.Name, DryRun: dryRun, Revision: decision.Revision, Outcomes: convert(outcomes, newOutcomeJSON)}
+	var waitErr, printErr error
+	if c.Bool("wait") && !dryRun && callErr == nil && slices.ContainsFunc(outcomes, succeeded) {
+		report.Wait, waitErr = await(c, admin, decision.Revision)
+	}
+	if c.Bool("json") {
+		printErr = printJSON(c, report)
+	}
+	return errors.Join(failures(outcomes), callErr, waitErr, printErr)
+}
+
+// send makes as few calls as it can, since each is one transaction and signs one CRL.
+func (v verb) send(c *cli.Context, admin pb.AdminServiceClient, targets []*pb.Target) (*pb.Decision, error) {
+	all, sent := &pb.Decision{}, 0
+	for batch := range slices.Chunk(targets, maxTargets) {
+		reply, err := v.call(c, admin, &pb.Selection{Targets: batch, DryRun: c.Bool("dry-run")})
+		if err != nil && sent > 0 {
+			err = fmt.Errorf("stopped after %d of %d: %w; run the command again for the rest", sent, len(targets), err)
+		}
+		if err != nil {
+			return all, err
+		}
+		all.Outcomes = append(all.Outcomes, reply.GetDecision().GetOutcomes()...)
+		all.Revision = reply.GetDecision().GetRevision()
+		sent += len(batch)
+	}
+	return all, nil
+}
+
+func succeeded(o *pb.Outcome) bool {
+	return o.GetResult() == pb.Result_RESULT_CHANGED || o.GetResult() == pb.Result_RESULT_UNCHANGED
+}
+
+func failures(outcomes []*pb.Outcome) error {
+	var errs []error
+	for _, o := range outcomes {
+		if !succeeded(o) {
+			subject := display.Name(o.GetName())
+			if o.GetKind() != pb.Kind_KIND_UNSPECIFIED {
+				subject += " (" + word(o.GetKind()) + ")"
+			}
+			errs = append(errs, fmt.Errorf("%s: %s", subject, display.Text(cmp.Or(o.GetMessage(), word(o.GetResult())))))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (v verb) printOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
+	if len(outcomes) == 0 {
+		notef(c, "Nothing waits to be %s.", v.done)
+	}
+	var table display.Table
+	for _, o := range outcomes {
+		result := v.done
+		switch {
+		case !succeeded(o):
+			continue
+		case o.GetResult() == pb.Result_RESULT_UNCHANGED:
+			result = "already " + v.done
+		case c.Bool("dry-run"):
+			result = "would " + c.Command.Name
+		}
+		subject := cmp.Or(labelled("serial", o.GetSerial()), o.GetFingerprint())
+		table.Row(result, word(o.GetKind()), display.Name(o.GetName()), clauses(subject, o.GetMessage()))
+	}
+	printf(c, "%s", &table)
+}
+
+func newOutcomeJSON(o *pb.Outcome) outcomeJSON {
+	return outcomeJSON{
+		Name: o.GetName(), Kind: word(o.GetKind()), Result: word(o.GetResult()),
+		Message: o.GetMessage(), Fingerprint: o.GetFingerprint(), Serial: o.GetSerial(),
+	}
+}

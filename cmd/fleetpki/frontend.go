@@ -1,0 +1,78 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/proxy"
+)
+
+type frontendJSON struct {
+	Dir    string `json:"dir"`
+	Listen string `json:"listen"`
+}
+
+func frontendCommand() *cli.Command {
+	return cmdline.Configurable(&cli.Command{
+		Name:  "frontend",
+		Usage: "run a frontend beside a Puppet or Salt master",
+		Description: `A frontend answers from its replica, forwards requests to the authority and
+mirrors its decisions. The first start needs a token from "fleetpki token create".
+
+Examples:
+  fleetpki frontend --authority ca.example.com:8141 --token-file token
+  fleetpki frontend --authority ca.example.com:8141 --token-file token \
+    --salt-pki-dir /etc/salt/pki/master --salt-cache-dir /var/cache/salt/master`,
+		Flags: append([]cli.Flag{
+			authorityFlag(),
+			&cli.StringFlag{Name: "token-file", Usage: "the `FILE` that holds the token, or - for stdin; ignored once joined"},
+			listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
+			&cli.StringFlag{Name: "salt-pki-dir", Usage: "the Salt master's pki_dir, `DIR`"},
+			&cli.StringFlag{Name: "salt-cache-dir", Usage: "the Salt master's cachedir, `DIR`"},
+			&cli.StringFlag{Name: "salt-master-id", Usage: "the Salt master's own `ID`", DefaultText: "HOSTNAME_master"},
+		}, logFlags()...),
+		Action: runFrontend,
+	})
+}
+
+func authorityFlag() cli.Flag {
+	return &cli.StringSliceFlag{Name: "authority", Usage: "the authority's gRPC address, `HOST:PORT`, or several with commas"}
+}
+
+func runFrontend(c *cli.Context) error {
+	config := proxy.Config{
+		Dir:          dataDir(c),
+		Authorities:  cmdline.List(c, "authority"),
+		TokenFile:    c.String("token-file"),
+		Listen:       cmdline.Value[string](c, "listen"),
+		SaltPKIDir:   c.String("salt-pki-dir"),
+		SaltCacheDir: c.String("salt-cache-dir"),
+		SaltMasterID: c.String("salt-master-id"),
+		Logger:       newLogger(c),
+		OnReady: func(address string) {
+			if c.Bool("json") {
+				// A failed write is no reason to stop serving; it is reported at exit.
+				_ = printJSON(c, frontendJSON{absolute(dataDir(c)), address})
+				return
+			}
+			printf(c, "The frontend is ready.\n  Puppet CA API  %s\n", address)
+		},
+	}
+	// A frontend that has joined remembers its authority.
+	_, endpointErr := os.Stat(datadir.Dir(config.Dir).Endpoint())
+	switch {
+	case len(config.Authorities) == 0 && errors.Is(endpointErr, fs.ErrNotExist):
+		return cmdline.Usagef("say where the authority is, with --authority HOST:PORT")
+	case (config.SaltPKIDir == "") != (config.SaltCacheDir == ""):
+		return cmdline.Usagef("give both --salt-pki-dir and --salt-cache-dir: a revocation needs both to take effect")
+	case config.SaltMasterID != "" && config.SaltPKIDir == "":
+		return cmdline.Usagef("--salt-master-id needs --salt-pki-dir and --salt-cache-dir")
+	}
+	return untilSignal(c.Context, func(ctx context.Context) error { return proxy.Run(ctx, config) })
+}

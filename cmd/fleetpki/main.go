@@ -1,0 +1,108 @@
+// Command fleetpki is one certificate authority and key store for a Puppet and
+// Salt fleet: the authority, its frontends, and the operator's commands.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
+)
+
+const (
+	exitSuccess = iota
+	exitFailure
+	exitUsage
+)
+
+func main() {
+	os.Exit(run(os.Args[1:], os.Stdout, os.Stderr))
+}
+
+func rootCommand() *cli.Command {
+	root := &cli.Command{
+		Name:  "fleetpki",
+		Usage: "one certificate authority and key store for Puppet and Salt",
+		Description: `Flags may come before or after arguments, and "--" ends them. The exit status is
+0 on success, 1 on failure and 2 on wrong usage. Each command has its own --help.
+
+Examples:
+  fleetpki serve --init
+  fleetpki list
+  fleetpki sign web1.example.com`,
+		Subcommands: []*cli.Command{
+			initCommand(),
+			serveCommand(),
+			frontendCommand(),
+			tokenCommand(),
+			loginCommand(),
+			listCommand(),
+			showCommand(),
+			signCommand(),
+			acceptCommand(),
+			rejectCommand(),
+			revokeCommand(),
+			cleanCommand(),
+			statusCommand(),
+			versionCommand(),
+		},
+	}
+	addCommonFlags(root)
+	return root
+}
+
+func addCommonFlags(command *cli.Command) {
+	for _, child := range command.Subcommands {
+		addCommonFlags(child)
+	}
+	if len(command.Subcommands) == 0 {
+		command.Flags = append(command.Flags,
+			&cli.StringFlag{Name: "dir", Usage: "the data directory, `DIR`; also FLEETPKI_DIR", DefaultText: defaultDir(command)},
+			&cli.BoolFlag{Name: "json", Usage: "print the result as JSON"},
+		)
+	}
+}
+
+func run(args []string, stdout, stderr io.Writer) int {
+	results := &resultWriter{to: stdout}
+	err := cmdline.Run(context.Background(), rootCommand(), args, results, stderr)
+	if results.err != nil && !errors.Is(err, results.err) {
+		err = errors.Join(err, results.err)
+	}
+	if err == nil {
+		return exitSuccess
+	}
+	for line := range strings.SplitSeq(err.Error(), "\n") {
+		fmt.Fprintln(stderr, "fleetpki:", display.Text(line))
+	}
+	if usage, ok := errors.AsType[*cmdline.UsageError](err); ok {
+		fmt.Fprintf(stderr, "See `%s --help`.\n", usage.Command)
+		return exitUsage
+	}
+	return exitFailure
+}
+
+// resultWriter remembers the first failed write, so that no command can succeed
+// with its result lost, and none has to check each line that it prints.
+type resultWriter struct {
+	to  io.Writer
+	err error
+}
+
+func (w *resultWriter) Write(p []byte) (int, error) {
+	if w.err != nil {
+		return 0, w.err
+	}
+	n, err := w.to.Write(p)
+	if err != nil {
+		w.err = fmt.Errorf("the result was not printed: %w", err)
+	}
+	return n, w.err
+}

@@ -1,0 +1,143 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/server"
+)
+
+type serveJSON struct {
+	Dir        string `json:"dir"`
+	Listen     string `json:"listen"`
+	GRPCListen string `json:"grpc_listen"`
+	// Created is set if this start made the CA.
+	Created *initJSON `json:"created,omitempty"`
+}
+
+func serveCommand() *cli.Command {
+	return cmdline.Configurable(&cli.Command{
+		Name:  "serve",
+		Usage: "run the authority",
+		Description: `The authority alone decides and signs. It runs until SIGINT or SIGTERM.
+
+Examples:
+  fleetpki serve --init --name ca.example.com
+  fleetpki serve --config /etc/fleetpki/authority.yaml`,
+		Flags: slices.Concat(
+			[]cli.Flag{&cli.BoolFlag{Name: "init", Usage: "create a CA first, unless the data directory has one"}},
+			initFlags(),
+			[]cli.Flag{
+				listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
+				listenFlag("grpc-listen", ":8141", "the `ADDRESS` for frontends and admins"),
+				&cli.BoolFlag{Name: "allow-alt-names", Usage: "let requests with alt names be signed without approving them each time"},
+				&cli.BoolFlag{Name: "allow-authorization-extensions", Usage: "let requests with Puppet's authorization extensions be signed"},
+				cmdline.Flag("cert-ttl", "5y", "the `DURATION` of a host's certificate", cmdline.ParseDuration),
+				cmdline.Flag("request-rate", strconv.Itoa(authority.DefaultRequestRate), "allow each source `N` requests a minute; 0 lifts the limits", parseRate),
+			},
+			logFlags(),
+		),
+		Action: func(c *cli.Context) error {
+			return untilSignal(c.Context, func(ctx context.Context) error { return serve(ctx, c) })
+		},
+	})
+}
+
+func parseRate(text string) (int, error) {
+	rate, err := strconv.Atoi(text)
+	if err != nil || rate < 0 {
+		return 0, errors.New("write a whole number, or 0 for no limit")
+	}
+	return rate, nil
+}
+
+func serve(ctx context.Context, c *cli.Context) error {
+	created, err := initIfAsked(c)
+	if err != nil {
+		return err
+	}
+	return server.Run(ctx, server.Config{
+		Authority: authority.Options{
+			Dir:                          dataDir(c),
+			Names:                        cmdline.List(c, "name"),
+			AllowAltNames:                c.Bool("allow-alt-names"),
+			AllowAuthorizationExtensions: c.Bool("allow-authorization-extensions"),
+			CertTTL:                      cmdline.Value[time.Duration](c, "cert-ttl"),
+			RequestRate:                  cmdline.Value[int](c, "request-rate"),
+			Logger:                       newLogger(c),
+		},
+		Listen:     cmdline.Value[string](c, "listen"),
+		GRPCListen: cmdline.Value[string](c, "grpc-listen"),
+		OnReady: func(addresses server.Addresses) {
+			if c.Bool("json") {
+				// A failed write is no reason to stop serving; it is reported at exit.
+				_ = printJSON(c, serveJSON{absolute(dataDir(c)), addresses.Puppet, addresses.GRPC, created})
+				return
+			}
+			printReady(c, addresses)
+		},
+	})
+}
+
+func initIfAsked(c *cli.Context) (*initJSON, error) {
+	if !c.Bool("init") {
+		return nil, nil
+	}
+	if done, err := authority.Initialized(dataDir(c)); done || err != nil {
+		return nil, err
+	}
+	created, err := createCA(c)
+	if err != nil {
+		return nil, err
+	}
+	if !c.Bool("json") {
+		printCreated(c, created)
+	}
+	return &created, nil
+}
+
+func printReady(c *cli.Context, addresses server.Addresses) {
+	host, port := reachable(addresses.Puppet)
+	printf(c, `The authority is ready.
+  Puppet CA API  %s
+  gRPC           %s
+
+Next, enrol a Puppet agent. On the agent:
+  %s
+And here:
+  %s
+  %s
+
+To add a frontend beside a Puppet or Salt master, make it a token here:
+  %s > token
+And on that master:
+  %s
+`,
+		addresses.Puppet, addresses.GRPC,
+		display.Shell("puppet", "ssl", "bootstrap", "--ca_server", host, "--ca_port", port),
+		commandLine(c, "list"), commandLine(c, "sign", "NAME"),
+		commandLine(c, "token", "create", "--role", "frontend", "--name", "master1.example.com"),
+		display.Shell("fleetpki", "frontend", "--authority", net.JoinHostPort(reachable(addresses.GRPC)), "--token-file", "token"))
+}
+
+// reachable splits a listener's address, with this machine's name for a wildcard.
+func reachable(address string) (host, port string) {
+	host, port, _ = net.SplitHostPort(address)
+	if host != "" && !net.ParseIP(host).IsUnspecified() {
+		return host, port
+	}
+	if name, err := os.Hostname(); err == nil {
+		return name, port
+	}
+	return "localhost", port
+}

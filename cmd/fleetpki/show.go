@@ -1,0 +1,188 @@
+package main
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/textfile"
+)
+
+type showJSON struct {
+	Name    string        `json:"name"`
+	Entries []entryJSON   `json:"entries"`
+	History []historyJSON `json:"history"`
+}
+
+type historyJSON struct {
+	Time   string `json:"time"`
+	Action string `json:"action"`
+	Kind   string `json:"kind"`
+	// Revision is absent for a refusal, which is not in the log.
+	Revision    uint64    `json:"revision,omitempty"`
+	Actor       actorJSON `json:"actor"`
+	Fingerprint string    `json:"fingerprint,omitempty"`
+	Serial      string    `json:"serial,omitempty"`
+	Detail      string    `json:"detail,omitempty"`
+}
+
+type actorJSON struct {
+	Role     string `json:"role,omitempty"`
+	Name     string `json:"name,omitempty"`
+	Source   string `json:"source,omitempty"`
+	Frontend string `json:"frontend,omitempty"`
+}
+
+func showCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "show",
+		Usage:     "show a host's certificate, Salt keys and history",
+		ArgsUsage: "NAME",
+		Description: `The history says when each thing happened, who did it, through which frontend,
+and why a request was refused.
+
+Examples:
+  fleetpki show web1.example.com
+  fleetpki show web1.example.com --kind puppet --pem | openssl x509 -noout -text`,
+		Flags: []cli.Flag{
+			kindFlag(),
+			&cli.BoolFlag{Name: "pem", Usage: "print only the request, certificate or keys, in PEM; the JSON always has them"},
+		},
+		Action: show,
+	}
+}
+
+func show(c *cli.Context) error {
+	name := c.Args().First()
+	if c.NArg() != 1 || name == "" {
+		return cmdline.Usagef("show takes one name")
+	}
+	return asAdmin(c, func(admin pb.AdminServiceClient) error {
+		known, err := admin.Show(c.Context, &pb.ShowRequest{Name: name, Kind: chosenKind(c)})
+		switch {
+		case err != nil:
+			return err
+		case c.Bool("json"):
+			return printJSON(c, showJSON{name, convert(known.GetEntries(), newEntryJSON), convert(known.GetHistory(), newHistoryJSON)})
+		case c.Bool("pem"):
+			return printPEM(c, name, known.GetEntries())
+		}
+		printf(c, "%s\n", display.Name(name))
+		if len(known.GetEntries()) == 0 {
+			printf(c, "\nIt has no request, certificate or key now.\n")
+		}
+		for _, entry := range known.GetEntries() {
+			printEntry(c, entry)
+		}
+		printHistory(c, known.GetHistory())
+		if slices.ContainsFunc(known.GetEntries(), (*pb.Entry).GetConflict) {
+			adviseOnConflict(c, name)
+		}
+		return nil
+	})
+}
+
+// printPEM escapes like all other output: a Salt key is the minion's own text,
+// which may have anything around its PEM block.
+func printPEM(c *cli.Context, name string, entries []*pb.Entry) error {
+	if len(entries) == 0 {
+		return errkind.NotFound.Errorf("%q has no request, certificate or key now; leave out --pem to see its history", name)
+	}
+	for _, entry := range entries {
+		text := strings.TrimSpace(string(textfile.Normalize([]byte(entry.GetPem()))))
+		for line := range strings.SplitSeq(text, "\n") {
+			printf(c, "%s\n", display.Text(strings.TrimSpace(line)))
+		}
+	}
+	return nil
+}
+
+func entryTitle(e *pb.Entry) string {
+	switch kind := e.GetKind(); {
+	case kind == pb.Kind_KIND_SALT:
+		return "Salt key"
+	case kind == pb.Kind_KIND_FRONTEND:
+		return "Frontend certificate"
+	case kind == pb.Kind_KIND_ADMIN:
+		return "Admin certificate"
+	case e.GetState() == pb.State_STATE_REQUESTED:
+		return "Puppet request"
+	default:
+		return "Puppet certificate"
+	}
+}
+
+func printEntry(c *cli.Context, e *pb.Entry) {
+	facts := display.Table{Indent: "  "}
+	fact := func(label, value string) {
+		if value != "" {
+			facts.Row(label, value)
+		}
+	}
+	fact("State", word(e.GetState()))
+	fact("Since", timeText(e.GetSince()))
+	fact("Fingerprint", e.GetFingerprint())
+	fact("Identity", e.GetIdentity())
+	fact("Serial", e.GetSerial())
+	fact("Valid from", timeText(e.GetNotBefore()))
+	fact("Valid until", timeText(e.GetNotAfter()))
+	fact("Alt names", display.Names(e.GetAltNames()))
+	for _, name := range slices.Sorted(maps.Keys(e.GetExtensions())) {
+		fact("Extension", display.Name(name)+" = "+display.Name(e.GetExtensions()[name]))
+	}
+	fact("Seen by", display.Names(e.GetSeenBy()))
+	fact("Source", e.GetSource())
+	fact("Note", e.GetNote())
+	if e.GetConflict() {
+		fact("Conflict", "another key claims this id")
+	}
+	printf(c, "\n%s\n%s", entryTitle(e), &facts)
+}
+
+func printHistory(c *cli.Context, history []*pb.HistoryItem) {
+	if len(history) == 0 {
+		return
+	}
+	table := display.Table{Indent: "  "}
+	table.Row("TIME", "KIND", "EVENT", "BY", "THROUGH", "FROM", "DETAIL")
+	for _, item := range convert(history, newHistoryJSON) {
+		by := nameCell(item.Actor.Name)
+		if item.Actor.Role != "" && item.Actor.Name != "" {
+			by = item.Actor.Role + ":" + by
+		}
+		subject := labelled("serial", item.Serial)
+		if subject == "" {
+			subject = item.Fingerprint
+		}
+		table.Row(item.Time, nameCell(item.Kind), item.Action, by,
+			nameCell(item.Actor.Frontend), nameCell(item.Actor.Source), clauses(item.Detail, subject))
+	}
+	printf(c, "\nHistory\n%s", &table)
+}
+
+func nameCell(name string) string {
+	if name == "" {
+		return "-"
+	}
+	return display.Name(name)
+}
+
+func newHistoryJSON(item *pb.HistoryItem) historyJSON {
+	actor, event := item.GetActor(), item.GetEvent()
+	return historyJSON{
+		Time:        timeText(item.GetTime()),
+		Action:      word(event.GetAction()),
+		Kind:        word(event.GetKind()),
+		Revision:    item.GetRevision(),
+		Actor:       actorJSON{word(actor.GetRole()), actor.GetName(), actor.GetSource(), actor.GetFrontend()},
+		Fingerprint: event.GetFingerprint(),
+		Serial:      event.GetSerial(),
+		Detail:      event.GetDetail(),
+	}
+}

@@ -1,0 +1,169 @@
+package main
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
+)
+
+type statusJSON struct {
+	Version         string               `json:"version"`
+	Time            string               `json:"time"`
+	Revision        uint64               `json:"revision"`
+	RootFingerprint string               `json:"root_fingerprint"`
+	Issuers         []issuerJSON         `json:"issuers"`
+	Counts          []countJSON          `json:"counts"`
+	Frontends       []frontendStatusJSON `json:"frontends"`
+	Warnings        []string             `json:"warnings"`
+}
+
+type issuerJSON struct {
+	ID            string `json:"id"`
+	Subject       string `json:"subject"`
+	KeyType       string `json:"key_type"`
+	Root          bool   `json:"root"`
+	Active        bool   `json:"active"`
+	NotAfter      string `json:"not_after"`
+	CRLNumber     string `json:"crl_number"`
+	CRLNextUpdate string `json:"crl_next_update"`
+	Revoked       uint32 `json:"revoked"`
+}
+
+type countJSON struct {
+	Kind  string `json:"kind"`
+	State string `json:"state"`
+	Names uint64 `json:"names"`
+}
+
+type frontendStatusJSON struct {
+	Name      string   `json:"name"`
+	Connected bool     `json:"connected"`
+	Lag       uint64   `json:"lag"`
+	LastSeen  string   `json:"last_seen,omitempty"`
+	Source    string   `json:"source,omitempty"`
+	Version   string   `json:"version,omitempty"`
+	Problems  []string `json:"problems"`
+}
+
+func statusCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "status",
+		Usage: "describe the authority, its CAs, and each frontend with its lag",
+		Description: `A frontend's lag is the number of changes that it has yet to enforce.
+
+Examples:
+  fleetpki status
+  fleetpki status --json | jq '.frontends[] | select(.lag > 0)'`,
+		Action: func(c *cli.Context) error {
+			return asAdmin(c, func(admin pb.AdminServiceClient) error {
+				status, err := admin.Status(c.Context, &pb.StatusRequest{})
+				if err != nil {
+					return err
+				}
+				if c.Bool("json") {
+					return printJSON(c, newStatusJSON(status))
+				}
+				printStatus(c, newStatusJSON(status))
+				return nil
+			})
+		},
+	}
+}
+
+func newStatusJSON(s *pb.StatusResponse) statusJSON {
+	return statusJSON{
+		Version:         s.GetVersion(),
+		Time:            timeText(s.GetTime()),
+		Revision:        s.GetRevision(),
+		RootFingerprint: s.GetRootFingerprint(),
+		Issuers: convert(s.GetIssuers(), func(i *pb.IssuerStatus) issuerJSON {
+			return issuerJSON{
+				ID: i.GetId(), Subject: i.GetSubject(), KeyType: i.GetKeyType(), Root: i.GetRoot(), Active: i.GetActive(),
+				NotAfter: timeText(i.GetNotAfter()), CRLNumber: i.GetCrlNumber(), CRLNextUpdate: timeText(i.GetCrlNextUpdate()),
+				Revoked: i.GetRevoked(),
+			}
+		}),
+		Counts: convert(s.GetCounts(), func(n *pb.Count) countJSON {
+			return countJSON{word(n.GetKind()), word(n.GetState()), n.GetNames()}
+		}),
+		Frontends: convert(s.GetFrontends(), func(f *pb.FrontendStatus) frontendStatusJSON {
+			return frontendStatusJSON{
+				Name: f.GetName(), Connected: f.GetConnected(), Lag: f.GetLag(), LastSeen: timeText(f.GetLastSeen()),
+				Source: f.GetSource(), Version: f.GetReport().GetVersion(), Problems: orEmpty(f.GetReport().GetProblems()),
+			}
+		}),
+		Warnings: orEmpty(s.GetWarnings()),
+	}
+}
+
+func printStatus(c *cli.Context, s statusJSON) {
+	facts := display.Table{Indent: "  "}
+	facts.Row("Version", s.Version)
+	facts.Row("Time", s.Time)
+	facts.Row("Revision", strconv.FormatUint(s.Revision, 10))
+	facts.Row("Root fingerprint", s.RootFingerprint)
+	byKind := map[string][]string{}
+	for _, n := range s.Counts {
+		byKind[n.Kind] = append(byKind[n.Kind], fmt.Sprintf("%d %s", n.Names, n.State))
+	}
+	for _, title := range []string{"Puppet", "Salt"} {
+		if counts := byKind[strings.ToLower(title)]; len(counts) > 0 {
+			facts.Row(title, strings.Join(counts, ", "))
+		}
+	}
+	printf(c, "Authority\n%s", &facts)
+	printIssuers(c, s.Issuers)
+	printFrontends(c, s.Frontends)
+
+	warnings := display.Table{Indent: "  "}
+	for _, warning := range s.Warnings {
+		warnings.Row(warning)
+	}
+	for _, f := range s.Frontends {
+		for _, problem := range f.Problems {
+			warnings.Row(display.Name(f.Name) + ": " + problem)
+		}
+	}
+	if text := warnings.String(); text != "" {
+		printf(c, "\nWarnings\n%s", text)
+	}
+}
+
+func printIssuers(c *cli.Context, issuers []issuerJSON) {
+	table := display.Table{Indent: "  "}
+	table.Row("SUBJECT", "ROLE", "SIGNS", "KEY", "EXPIRES", "REVOKED", "CRL EXPIRES")
+	for _, i := range issuers {
+		role := "intermediate"
+		if i.Root {
+			role = "root"
+		}
+		table.Row(i.Subject, role, yesNo(i.Active), i.KeyType, i.NotAfter, fmt.Sprint(i.Revoked), i.CRLNextUpdate)
+	}
+	printf(c, "\nIssuers\n%s", &table)
+}
+
+func printFrontends(c *cli.Context, frontends []frontendStatusJSON) {
+	if len(frontends) == 0 {
+		printf(c, "\nFrontends\n  none\n")
+		return
+	}
+	table := display.Table{Indent: "  "}
+	table.Row("NAME", "CONNECTED", "LAG", "LAST SEEN", "ADDRESS", "VERSION")
+	for _, f := range frontends {
+		table.Row(display.Name(f.Name), yesNo(f.Connected), strconv.FormatUint(f.Lag, 10),
+			nameCell(f.LastSeen), nameCell(f.Source), nameCell(f.Version))
+	}
+	printf(c, "\nFrontends\n%s", &table)
+}
+
+func yesNo(yes bool) string {
+	if yes {
+		return "yes"
+	}
+	return "no"
+}

@@ -1,0 +1,113 @@
+package main
+
+import (
+	"errors"
+	"strconv"
+	"time"
+
+	"github.com/urfave/cli/v2"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
+)
+
+type tokenJSON struct {
+	Token   string `json:"token"`
+	ID      string `json:"id"`
+	Role    string `json:"role"`
+	Name    string `json:"name"`
+	Expires string `json:"expires"`
+	Uses    uint32 `json:"uses"`
+	Warning string `json:"warning,omitempty"`
+}
+
+func tokenCommand() *cli.Command {
+	const description = `A token admits one frontend or admin, and tells it which CA to trust. It is a
+secret, and is printed once and alone, so that it can be redirected to a file.
+
+Examples:
+  fleetpki token create --role frontend --name master1.example.com --alt-name puppet > token
+  fleetpki token create --role admin --name alice --pattern '*.web.example.com' --ttl 1d`
+	return &cli.Command{
+		Name:        "token",
+		Usage:       "make tokens for frontends and admins",
+		Description: description,
+		Subcommands: []*cli.Command{{
+			Name:        "create",
+			Usage:       "make a token and print it",
+			Description: description,
+			Flags: []cli.Flag{
+				cmdline.ChoiceFlag("role", "", "the holder's `ROLE`", "frontend", "admin"),
+				&cli.StringFlag{Name: "name", Usage: "the holder's `NAME`; for a frontend, the one that agents connect to"},
+				&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address that agents reach the frontend by"},
+				&cli.StringSliceFlag{Name: "pattern", Usage: "limit an admin to the hosts that match `GLOB`"},
+				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", cmdline.ParseDuration),
+				cmdline.Flag("uses", "1", "the token works `N` times", parseUses),
+				&cli.BoolFlag{Name: "replace", Usage: "when the token is used, revoke whoever holds the name"},
+			},
+			Action: createToken,
+		}},
+	}
+}
+
+func parseUses(text string) (uint32, error) {
+	uses, err := strconv.ParseUint(text, 10, 32)
+	if err != nil || uses == 0 {
+		return 0, errors.New("write a whole number, 1 or more")
+	}
+	return uint32(uses), nil
+}
+
+func createToken(c *cli.Context) error {
+	grant := &pb.Grant{
+		Role:     enumOf[pb.Role](pb.Role_value, "ROLE_", cmdline.Value[string](c, "role")),
+		Name:     c.String("name"),
+		AltNames: cmdline.List(c, "alt-name"),
+		Patterns: c.StringSlice("pattern"),
+	}
+	switch {
+	case grant.Role == pb.Role_ROLE_UNSPECIFIED:
+		return cmdline.Usagef("say what the token is for, with --role frontend or --role admin")
+	case grant.Name == "":
+		return cmdline.Usagef("say who the token is for, with --name NAME")
+	case len(grant.Patterns) > 0 && grant.Role != pb.Role_ROLE_ADMIN:
+		return cmdline.Usagef("--pattern limits an admin; a frontend's further names go in --alt-name")
+	}
+	request := &pb.CreateTokenRequest{
+		Grant:   grant,
+		Ttl:     durationpb.New(cmdline.Value[time.Duration](c, "ttl")),
+		Uses:    cmdline.Value[uint32](c, "uses"),
+		Replace: c.Bool("replace"),
+	}
+	return asAdmin(c, func(admin pb.AdminServiceClient) error {
+		made, err := admin.CreateToken(c.Context, request)
+		if err != nil {
+			return err
+		}
+		return printToken(c, request, made)
+	})
+}
+
+func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateTokenResponse) error {
+	grant, expires := request.GetGrant(), timeText(made.GetExpires())
+	if made.GetWarning() != "" {
+		notef(c, "warning: %s", made.GetWarning())
+	}
+	if c.Bool("json") {
+		return printJSON(c, tokenJSON{
+			Token: made.GetToken(), ID: made.GetId(), Role: word(grant.GetRole()), Name: grant.GetName(),
+			Expires: expires, Uses: request.GetUses(), Warning: made.GetWarning(),
+		})
+	}
+	printf(c, "%s\n", made.GetToken())
+	next := "login"
+	if grant.GetRole() == pb.Role_ROLE_FRONTEND {
+		next = "frontend"
+	}
+	notef(c, "Token %s admits the %s %s until %s. Save it to a file on that machine, and run there:",
+		made.GetId(), word(grant.GetRole()), display.Name(grant.GetName()), expires)
+	notef(c, "  fleetpki %s --authority HOST:PORT --token-file FILE", next)
+	return nil
+}
