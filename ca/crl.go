@@ -29,7 +29,8 @@ type Revoked struct {
 
 // SignCRL signs the list that follows previous, which is nil for the first. It
 // leaves out certificates that had expired before previous was signed: each then
-// has been on one list after its end, as RFC 5280 asks.
+// has been on one list after its end, as RFC 5280 asks. Of repeats of a
+// serial, the first counts.
 //
 // A root's list lasts as long as the root, whose key may be offline.
 func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
@@ -46,8 +47,16 @@ func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now t
 	if previous != nil && previous.Number != nil && previous.Number.Cmp(list.Number) >= 0 {
 		list.Number.Add(previous.Number, big.NewInt(1))
 	}
+	listed := make(map[string]bool, len(revoked))
 	for _, r := range revoked {
-		if previous == nil || r.NotAfter.IsZero() || !r.NotAfter.Before(previous.ThisUpdate) {
+		expired := previous != nil && !r.NotAfter.IsZero() && r.NotAfter.Before(previous.ThisUpdate)
+		if serial := r.Serial.Text(16); !expired && !listed[serial] {
+			listed[serial] = true
+			// A list cannot know of anything after its own date, and a reader whose
+			// clock is behind may take a later revocation as not yet in force.
+			if r.Time.After(list.ThisUpdate) {
+				r.Time = list.ThisUpdate
+			}
 			list.RevokedCertificateEntries = append(list.RevokedCertificateEntries,
 				x509.RevocationListEntry{SerialNumber: r.Serial, RevocationTime: r.Time, ReasonCode: r.Reason})
 		}

@@ -4,6 +4,7 @@ import (
 	"crypto"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"fmt"
 	"time"
 )
 
@@ -19,6 +20,9 @@ func NewRoot(name string, key crypto.Signer, now time.Time, ttl time.Duration) (
 
 // NewIntermediate makes a CA under i that can sign leaves and no further CAs.
 func (i *Issuer) NewIntermediate(name string, key crypto.Signer, now time.Time, ttl time.Duration) (*Issuer, error) {
+	if i.cert.MaxPathLenZero {
+		return nil, fmt.Errorf("%w: clients would refuse a CA under %q; sign with the root", ErrNotAllowed, i.cert.Subject.CommonName)
+	}
 	template := caTemplate(name, key.Public())
 	template.MaxPathLenZero = true
 	cert, err := i.sign(template, now, ttl)

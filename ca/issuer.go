@@ -86,7 +86,7 @@ func (i *Issuer) Issue(s Subject, usage Usage, now time.Time, ttl time.Duration)
 		BasicConstraintsValid: true,
 		ExtraExtensions:       []pkix.Extension{{Id: oidExtKeyUsage, Critical: true, Value: purpose}},
 	}
-	if _, isRSA := s.PublicKey.(*rsa.PublicKey); isRSA || usage == Node {
+	if _, isRSA := s.PublicKey.(*rsa.PublicKey); usage == Node || isRSA && usage == Server {
 		template.KeyUsage |= x509.KeyUsageKeyEncipherment
 	}
 	if s.URI != nil {

@@ -96,7 +96,10 @@ func ParseKeyRequest(der []byte) (*x509.CertificateRequest, error) {
 	if err != nil {
 		return nil, err
 	}
-	return request.csr, request.vetKey()
+	if err := request.vetKey(); err != nil {
+		return nil, err
+	}
+	return request.csr, nil
 }
 
 func invalidRequest(format string, args ...any) error {

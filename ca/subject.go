@@ -21,7 +21,8 @@ type Subject struct {
 	URI *url.URL
 }
 
-// SubjectOf returns the subject that a renewal of cert would have.
+// SubjectOf returns the subject that a renewal of cert would have. It leaves
+// out the URI: a role is granted afresh, never copied.
 func SubjectOf(cert *x509.Certificate) Subject {
 	return Subject{
 		Name:       cert.Subject.CommonName,
@@ -56,13 +57,13 @@ func FormatDigest(digest []byte) string {
 }
 
 // SameFingerprint compares fingerprints as people paste them: in either case,
-// with or without colons and the "(SHA256)" that Puppet puts first.
+// with or without colons and the label that Puppet or OpenSSL puts first.
 func SameFingerprint(a, b string) bool {
 	digestA, err := hex.DecodeString(bareHex(a))
 	return err == nil && len(digestA) > 0 && bareHex(a) == bareHex(b)
 }
 
-var fingerprintDecoration = strings.NewReplacer("(sha256)", "", "sha256", "", ":", "")
+var fingerprintDecoration = strings.NewReplacer("(sha256)", "", "sha256", "", "fingerprint=", "", ":", "")
 
 func bareHex(fingerprint string) string {
 	return fingerprintDecoration.Replace(strings.ToLower(strings.Join(strings.Fields(fingerprint), "")))
