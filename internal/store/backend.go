@@ -5,16 +5,21 @@ import (
 	"iter"
 )
 
+// MaxKeySize is the longest key, in bytes, that every Backend can index.
+const MaxKeySize = 2048
+
 // Backend is an ordered key-value database.
 type Backend interface {
-	// View runs fn on a consistent snapshot. fn must not wait for the network:
-	// an open reader can stall a writer.
+	// View runs fn on a consistent snapshot, which shows no commit that is still
+	// on its way to the disk. fn must not wait for the network: an open reader
+	// can stall a writer.
 	View(ctx context.Context, fn func(Reader) error) error
 	// Update runs fn with no other writer at work, and commits all of its writes
 	// or, if it fails, none. A nil result means that they are on disk. After an
 	// error from the commit itself they may or may not be. A transaction that
 	// wrote nothing costs no sync.
 	Update(ctx context.Context, fn func(Writer) error) error
+	// Close may be called more than once.
 	Close() error
 }
 
@@ -33,6 +38,7 @@ type Reader interface {
 type Writer interface {
 	Reader
 	// Put keeps value, which must not be empty, until the transaction ends.
+	// A key has from 1 to MaxKeySize bytes, of any value.
 	Put(key string, value []byte)
 	Delete(key string)
 }

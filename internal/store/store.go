@@ -71,6 +71,9 @@ func (s *Store) View(ctx context.Context, fn func(Reader) error) error {
 // are on disk. Updates that queue up during a commit share the next sync.
 // Once fn has started, ctx no longer matters: the caller learns the real result.
 func (s *Store) Update(ctx context.Context, fn func(Writer) error) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
 	u := &update{fn: fn, done: make(chan struct{})}
 	select {
 	case s.queue <- u:

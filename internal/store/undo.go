@@ -1,12 +1,17 @@
 package store
 
-import "slices"
+import (
+	"cmp"
+	"fmt"
+	"slices"
+)
 
 // undoOnError runs fn and takes its writes back if it fails, so that one failed
 // update does not spoil the others in its group.
 func undoOnError(w Writer, fn func(Writer) error) error {
 	journal := &undoWriter{Writer: w}
 	err := fn(journal)
+	err = cmp.Or(journal.err, err)
 	if err != nil {
 		for _, old := range slices.Backward(journal.overwritten) {
 			if old.value == nil {
@@ -22,6 +27,7 @@ func undoOnError(w Writer, fn func(Writer) error) error {
 type undoWriter struct {
 	Writer
 	overwritten []pair
+	err         error
 }
 
 type pair struct {
@@ -30,6 +36,11 @@ type pair struct {
 }
 
 func (u *undoWriter) Put(key string, value []byte) {
+	// Left to the backend, this would fail the whole group.
+	if key == "" || len(key) > MaxKeySize || len(value) == 0 {
+		u.err = fmt.Errorf("the store cannot hold a value of %d bytes under the key %.64q, of %d bytes", len(value), key, len(key))
+		return
+	}
 	u.overwritten = append(u.overwritten, pair{key, u.Get(key)})
 	u.Writer.Put(key, value)
 }

@@ -9,6 +9,8 @@ import (
 	"iter"
 	"os"
 	"path/filepath"
+	"sync/atomic"
+	"syscall"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -31,7 +33,17 @@ var (
 	errUnchanged = errors.New("nothing to commit")
 )
 
-type backend struct{ db *bbolt.DB }
+type backend struct {
+	db     *bbolt.DB
+	latest atomic.Pointer[commit]
+}
+
+// commit is a write transaction. bbolt shows it to readers before its last sync
+// has returned, when a power cut could still take it back.
+type commit struct {
+	id    int
+	ended chan struct{}
+}
 
 // Open opens the file at path, and creates it if there is none.
 func Open(path string) (store.Backend, error) {
@@ -41,11 +53,14 @@ func Open(path string) (store.Backend, error) {
 		return err
 	})
 	_, fromSystem := errors.AsType[*os.PathError](err)
+	_, fromKernel := errors.AsType[syscall.Errno](err)
 	switch {
 	case errors.Is(err, bolterrors.ErrTimeout):
 		return nil, fmt.Errorf("%s is %w; stop that one first, or use another --dir", path, ErrLocked)
 	case fromSystem:
 		return nil, fmt.Errorf("%w; run as the user who owns the directory, and see that it can be written", err)
+	case fromKernel:
+		return nil, fmt.Errorf("lock and map %s: %w; keep it on a local file system", path, err)
 	case errors.Is(err, ErrDamaged):
 		return nil, fmt.Errorf("%s is %w", path, err)
 	case err != nil:
@@ -54,28 +69,35 @@ func Open(path string) (store.Backend, error) {
 	if err := durable.SyncDir(filepath.Dir(path)); err != nil {
 		return nil, errors.Join(err, db.Close())
 	}
-	return backend{db}, nil
+	return &backend{db: db}, nil
 }
 
-func (b backend) Close() error { return b.db.Close() }
+func (b *backend) Close() error { return b.db.Close() }
 
-func (b backend) View(ctx context.Context, fn func(store.Reader) error) error {
+func (b *backend) View(ctx context.Context, fn func(store.Reader) error) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	return catchDamage(func() error {
 		return b.db.View(func(tx *bbolt.Tx) error {
+			// By then the commit needs no lock that this reader holds.
+			if c := b.latest.Load(); c != nil && c.id == tx.ID() {
+				<-c.ended
+			}
 			return fn(&transaction{bucket: tx.Bucket(bucketName)})
 		})
 	})
 }
 
-func (b backend) Update(ctx context.Context, fn func(store.Writer) error) error {
+func (b *backend) Update(ctx context.Context, fn func(store.Writer) error) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	ended := make(chan struct{})
+	defer close(ended)
 	err := catchDamage(func() error {
 		return b.db.Update(func(tx *bbolt.Tx) error {
+			b.latest.Store(&commit{tx.ID(), ended})
 			bucket, err := tx.CreateBucketIfNotExists(bucketName)
 			if err != nil {
 				return err
