@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"strings"
 
 	"go.step.sm/crypto/pemutil"
@@ -75,10 +76,16 @@ func ReadOrCreate(path string, keyType ca.KeyType) (crypto.Signer, error) {
 	if !errors.Is(err, fs.ErrNotExist) {
 		return key, err
 	}
+	if target, err := os.Readlink(path); err == nil {
+		return nil, fmt.Errorf("%s is a link to %s, which is missing; bring that file back, or remove the link to get a new key", path, target)
+	}
 	if key, err = keyType.Generate(); err != nil {
 		return nil, err
 	}
-	return key, Write(path, key)
+	if err := Write(path, key); err != nil {
+		return nil, err
+	}
+	return key, nil
 }
 
 // Request returns a PKCS#10 request in DER that only proves possession of key.

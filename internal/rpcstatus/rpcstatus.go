@@ -19,12 +19,14 @@ var codeOf = map[errkind.Kind]codes.Code{
 	errkind.Exhausted:       codes.ResourceExhausted,
 }
 
-// Encode turns a server's error into a gRPC status.
+// Encode turns a server's error into a gRPC status. One that holds a status
+// already passes through, unless it has been given a kind since.
 func Encode(err error) error {
-	if _, already := status.FromError(err); already {
+	kind := errkind.Of(err)
+	if _, already := status.FromError(err); already && kind == errkind.Internal {
 		return err
 	}
-	return status.Error(codeOf[errkind.Of(err)], err.Error())
+	return status.Error(codeOf[kind], err.Error())
 }
 
 // Decode turns a gRPC status back into an error with a kind and a plain text.

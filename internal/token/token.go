@@ -16,6 +16,7 @@ import (
 	"hash/crc32"
 	"io"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -28,6 +29,9 @@ const (
 	payloadSize = sha256.Size + ed25519.SeedSize
 	maxFileSize = 4 << 10
 )
+
+// pasted matches a token, whole or not, but no file name such as "fleetpki1.token".
+var pasted = regexp.MustCompile(regexp.QuoteMeta(prefix) + `[\w-]{40}`)
 
 // Token is a secret. It prints as its id, so that it cannot reach a log by accident.
 type Token struct {
@@ -65,7 +69,7 @@ func Read(path string) (Token, error) {
 	} else {
 		text, err = textfile.Read(path, maxFileSize)
 	}
-	if err != nil && strings.Contains(path, prefix) {
+	if err != nil && pasted.MatchString(path) {
 		return Token{}, errors.New("--token-file takes a file's name, not the token; save the token to a file, or pipe it to `--token-file -`")
 	}
 	if err != nil {
@@ -93,11 +97,14 @@ func (t Token) Reveal() string {
 
 func (t Token) String() string { return "token " + ID(t.PublicKey()) }
 
+// Format keeps verbs that pass over String, such as %#v, from printing the seed.
+func (t Token) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, t.String()) }
+
 // Root returns the hash of the public key of the root to trust.
 func (t Token) Root() [sha256.Size]byte { return t.root }
 
 // PublicKey returns the half that the authority keeps.
-func (t Token) PublicKey() []byte { return t.key[ed25519.SeedSize:] }
+func (t Token) PublicKey() []byte { return slices.Clone(t.key[ed25519.SeedSize:]) }
 
 // ID returns the short, harmless name of the token with this public key.
 func ID(publicKey []byte) string {
