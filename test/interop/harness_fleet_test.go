@@ -1,0 +1,81 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"encoding/json"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// server is an authority or a frontend. It keeps its directory and ports across restarts.
+type server struct {
+	*daemon
+	name, dir string
+	port      int
+	args      []string
+	// bundle is the file that clients trust.
+	bundle string
+}
+
+// start starts the server, for the first time or again, and waits until it is ready.
+func (s *server) start(t *testing.T) {
+	t.Helper()
+	s.daemon = startDaemon(t, s.name, os.Getenv(binaryVariable), append(s.args, "--dir", s.dir, "--listen", loopback(s.port))...)
+	waitFor(t, s.name+" to be ready", func() bool {
+		reply, err := s.try(t, http.MethodGet, "/status/v1/simple", "")
+		return err == nil && reply.body == "running"
+	}, s.daemon)
+}
+
+// fleet is an authority, and the admin's command line to it.
+type fleet struct {
+	authority *server
+	grpc      string
+}
+
+// startFleet makes a CA and starts its authority, with these flags added to `serve`.
+func startFleet(t *testing.T, flags ...string) *fleet {
+	t.Helper()
+	dir, grpc := filepath.Join(t.TempDir(), "authority"), loopback(freePort(t))
+	authority := &server{
+		name: "authority", dir: dir, port: freePort(t), bundle: filepath.Join(dir, "ca.pem"),
+		args: slices.Concat([]string{"serve", "--init", "--grpc-listen", grpc}, flags),
+	}
+	authority.start(t)
+	return &fleet{authority, grpc}
+}
+
+// addFrontend joins a frontend that agents reach as "localhost".
+func (f *fleet) addFrontend(t *testing.T, name string, flags ...string) *server {
+	t.Helper()
+	dir := t.TempDir()
+	token := f.cli(t, "token", "create", "--role", "frontend", "--name", name, "--alt-name", "localhost").ok(t)
+	frontend := &server{
+		name: name, dir: filepath.Join(dir, "frontend"), port: freePort(t), bundle: f.authority.bundle,
+		args: slices.Concat([]string{"frontend", "--authority", f.grpc, "--token-file", writeFile(t, dir, "token", token)}, flags),
+	}
+	frontend.start(t)
+	return frontend
+}
+
+// cli runs a fleetpki command as the admin.
+func (f *fleet) cli(t *testing.T, args ...string) result {
+	t.Helper()
+	return run(t, os.Getenv(binaryVariable), slices.Concat(args, []string{"--dir", f.authority.dir})...)
+}
+
+// row is an element of `list --json`.
+type row struct{ Name, Kind, State, Fingerprint string }
+
+func (f *fleet) list(t *testing.T, args ...string) []row {
+	t.Helper()
+	var rows []row
+	require.NoError(t, json.Unmarshal([]byte(f.cli(t, append([]string{"list", "--json"}, args...)...).ok(t)), &rows))
+	return rows
+}

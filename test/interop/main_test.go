@@ -1,0 +1,69 @@
+//go:build interop && linux
+
+// Package interop drives real Puppet and Salt against the fleetpki binary, as
+// separate processes and through the command line alone. Run it with
+// `make interop`. The files named harness_* hold what the tests share.
+//
+// A program that is not on PATH skips its tests, unless
+// FLEETPKI_INTEROP_REQUIRE lists it: "puppet", "salt" or "puppet,salt".
+// FLEETPKI_INTEROP_BINARY names a binary to test instead of a fresh build.
+package interop
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+)
+
+const binaryVariable = "FLEETPKI_INTEROP_BINARY"
+
+func TestMain(m *testing.M) {
+	code, err := runSuite(m)
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "interop:", err)
+		code = 1
+	}
+	os.Exit(code)
+}
+
+func runSuite(m *testing.M) (int, error) {
+	if err := checkRequired(); err != nil {
+		return 0, err
+	}
+	if os.Getenv(namespaceVariable) != "" {
+		if err := raiseLoopback(); err != nil {
+			return 0, fmt.Errorf("bring up loopback: %w", err)
+		}
+	} else {
+		dir, err := os.MkdirTemp("", "fleetpki-interop")
+		if err != nil {
+			return 0, err
+		}
+		defer os.RemoveAll(dir)
+		// The build comes first, since it may have to download modules.
+		if err := provideBinary(dir); err != nil {
+			return 0, err
+		}
+		code, err := rerunInNamespace()
+		if !errors.Is(err, errNoNamespace) {
+			return code, err
+		}
+		fmt.Printf("interop: %v; running on this machine's loopback\n", err)
+	}
+	defer reportSkipped()
+	return m.Run(), nil
+}
+
+func provideBinary(dir string) error {
+	if os.Getenv(binaryVariable) != "" {
+		return nil
+	}
+	binary := filepath.Join(dir, "fleetpki")
+	if output, err := exec.Command("go", "build", "-o", binary, "../../cmd/fleetpki").CombinedOutput(); err != nil {
+		return fmt.Errorf("build fleetpki: %w\n%s", err, output)
+	}
+	return os.Setenv(binaryVariable, binary)
+}
