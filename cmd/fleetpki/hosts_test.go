@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/rogpeppe/go-internal/testscript"
 
@@ -76,4 +77,21 @@ func cmdKnock(ts *testscript.TestScript, _ bool, args []string) {
 	der, err := x509.MarshalPKIXPublicKey(key.Public())
 	ts.Check(err)
 	ts.Check(os.WriteFile(filepath.Join(ts.MkAbs(args[0]), id), pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: der}), 0o644))
+}
+
+// consumeDropfile plays a Salt master's maintenance loop, which removes the
+// dropfile once it has cut off the minions whose keys are gone.
+func consumeDropfile(ts *testscript.TestScript, cacheDir string) {
+	dropfile, ended := filepath.Join(ts.MkAbs(cacheDir), ".dfn"), make(chan struct{})
+	ts.Defer(func() { close(ended) })
+	go func() {
+		for {
+			select {
+			case <-ended:
+				return
+			case <-time.After(50 * time.Millisecond):
+				_ = os.Remove(dropfile)
+			}
+		}
+	}()
 }

@@ -107,7 +107,7 @@ func listTable(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequ
 			contested[e.GetName()] = true
 		}
 		table.Row(display.Name(e.GetName()), word(e.GetKind()), word(e.GetState()),
-			dateCell(e.GetSince()), dateCell(e.GetNotAfter()), e.GetFingerprint(), remark(e))
+			dateCell(e.GetSince()), dateCell(e.GetNotAfter()), nameCell(e.GetFingerprint()), remark(e))
 		return nil
 	})
 	switch {
@@ -139,11 +139,8 @@ func dateCell(t *timestamppb.Timestamp) string {
 // remark holds what an operator should know before deciding on an entry.
 func remark(e *pb.Entry) string {
 	var warning, extensions string
-	switch {
-	case e.GetConflict():
+	if e.GetConflict() {
 		warning = "conflict"
-	case e.GetState() == pb.State_STATE_SIGNED && e.GetNotAfter().AsTime().Before(time.Now()):
-		warning = "expired"
 	}
 	if e.GetState() == pb.State_STATE_REQUESTED {
 		extensions = labelled("extensions", slices.Sorted(maps.Keys(e.GetExtensions()))...)

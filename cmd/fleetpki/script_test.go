@@ -149,6 +149,7 @@ func cmdFrontend(ts *testscript.TestScript, _ bool, args []string) {
 	for _, dir := range []string{"-pki/minions", "-pki/minions_pre", "-pki/minions_denied", "-pki/minions_rejected", "-cache"} {
 		ts.Check(os.MkdirAll(ts.MkAbs(name+dir), 0o700))
 	}
+	consumeDropfile(ts, name+"-cache")
 	cmdStart(ts, false, []string{
 		name, "frontend", "--dir", name + "-data", "--authority", ts.Getenv("GRPC"), "--token-file", name + ".token",
 		"--listen", "127.0.0.1:0", "--salt-pki-dir", name + "-pki", "--salt-cache-dir", name + "-cache",
