@@ -45,6 +45,9 @@ func (d Dir) RootKey() string { return d.file("root-key.pem") }
 // Names lists the names of an authority's server certificate, one a line.
 func (d Dir) Names() string { return d.file("names") }
 
+// SetAside holds files that were in the way.
+func (d Dir) SetAside() string { return d.file("set-aside") }
+
 // RoleName returns a role as users write it, such as "admin".
 func RoleName(role pb.Role) string {
 	return strings.ToLower(strings.TrimPrefix(role.String(), "ROLE_"))

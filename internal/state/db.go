@@ -174,6 +174,9 @@ func (tx *Tx) Now() time.Time { return tx.now }
 // Log says what the change means.
 func (tx *Tx) Log(event *pb.Event) { tx.events = append(tx.events, event) }
 
+// Events returns what has been logged so far.
+func (tx *Tx) Events() []*pb.Event { return tx.events }
+
 // record writes a public record, and keeps it for the log entry.
 func (tx *Tx) record(r *pb.Record) {
 	tx.apply(r)

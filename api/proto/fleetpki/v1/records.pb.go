@@ -383,7 +383,9 @@ type Host struct {
 	Certificate []byte `protobuf:"bytes,3,opt,name=certificate,proto3" json:"certificate,omitempty"`
 	Revoked     bool   `protobuf:"varint,4,opt,name=revoked,proto3" json:"revoked,omitempty"`
 	// When the host reached its state.
-	Since         *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=since,proto3" json:"since,omitempty"`
+	Since *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=since,proto3" json:"since,omitempty"`
+	// The SHA-256 of the request that the certificate answers, if it is known.
+	RequestDigest []byte `protobuf:"bytes,6,opt,name=request_digest,json=requestDigest,proto3" json:"request_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -449,6 +451,13 @@ func (x *Host) GetRevoked() bool {
 func (x *Host) GetSince() *timestamppb.Timestamp {
 	if x != nil {
 		return x.Since
+	}
+	return nil
+}
+
+func (x *Host) GetRequestDigest() []byte {
+	if x != nil {
+		return x.RequestDigest
 	}
 	return nil
 }
@@ -1010,13 +1019,14 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x05Chain\x12\x16\n" +
 	"\x06bundle\x18\x01 \x01(\fR\x06bundle\x12\x1d\n" +
 	"\n" +
-	"issuer_ids\x18\x02 \x03(\tR\tissuerIds\"\xb8\x01\n" +
+	"issuer_ids\x18\x02 \x03(\tR\tissuerIds\"\xdf\x01\n" +
 	"\x04Host\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
 	"\arequest\x18\x02 \x01(\v2\x14.fleetpki.v1.RequestR\arequest\x12 \n" +
 	"\vcertificate\x18\x03 \x01(\fR\vcertificate\x12\x18\n" +
 	"\arevoked\x18\x04 \x01(\bR\arevoked\x120\n" +
-	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"r\n" +
+	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12%\n" +
+	"\x0erequest_digest\x18\x06 \x01(\fR\rrequestDigest\"r\n" +
 	"\aRequest\x12\x10\n" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +

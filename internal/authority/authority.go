@@ -1,0 +1,141 @@
+// Package authority is where everything is decided. Each use case is one
+// method, which authorizes the caller, applies the rules of ca or keystore, and
+// commits one change. Errors have kinds.
+package authority
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store/bolt"
+)
+
+const (
+	year = 365 * 24 * time.Hour
+	// DefaultCertTTL is how long a host's certificate lasts, as in Puppet.
+	DefaultCertTTL = 5 * year
+	// memberTTL is for the certificates of authorities, frontends and admins, which renew themselves.
+	memberTTL = year
+)
+
+// Options configure a running authority.
+type Options struct {
+	Dir string
+	// Names are added to those given at Init, for the authority's own certificate.
+	Names                        []string
+	AllowAltNames                bool
+	AllowAuthorizationExtensions bool
+	// CertTTL defaults to DefaultCertTTL.
+	CertTTL time.Duration
+	// RequestRate is how many requests one address may submit in a minute. Zero
+	// lifts that limit, and the one on how many may wait.
+	RequestRate int
+	// Logger and Now default to silence and the system clock.
+	Logger *slog.Logger
+	Now    func() time.Time
+}
+
+// Authority is a CA and a Salt key store. It is safe for concurrent use.
+type Authority struct {
+	opts  Options
+	dir   datadir.Dir
+	lock  io.Closer
+	db    *state.DB
+	log   *slog.Logger
+	now   func() time.Time
+	names []string
+
+	keys      *keyring
+	listener  *listener.Certificates
+	limiter   *limiter
+	frontends frontendBoard
+	crlMu     sync.Mutex // one CRL signing at a time, so that waiters share the next
+}
+
+// Open starts on an existing CA, and never creates one. It brings the CRLs and
+// the authority's own files up to date; Maintain keeps them so.
+func Open(ctx context.Context, opts Options) (*Authority, error) {
+	found, err := Initialized(opts.Dir)
+	if err != nil {
+		return nil, err
+	}
+	if !found {
+		return nil, fmt.Errorf("there is no CA in %s; check --dir, or make a new CA with `fleetpki init` or `fleetpki serve --init`", opts.Dir)
+	}
+	lock, err := datadir.Dir(opts.Dir).Lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	a, err := open(ctx, opts, lock)
+	if err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	if err := a.upkeep(ctx); err != nil {
+		return nil, errors.Join(err, a.Close())
+	}
+	return a, nil
+}
+
+func open(ctx context.Context, opts Options, lock io.Closer) (_ *Authority, err error) {
+	opts.CertTTL = cmp.Or(opts.CertTTL, DefaultCertTTL)
+	a := &Authority{opts: opts, dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now, limiter: newLimiter(opts.RequestRate)}
+	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
+	if a.now == nil {
+		a.now = time.Now
+	}
+	if a.names, err = ownNames(a.dir, opts.Names); err != nil {
+		return nil, err
+	}
+	if a.db, err = openState(ctx, a.dir.Store(), a.now); err != nil {
+		return nil, err
+	}
+	if a.db.Trust() == nil {
+		err = fmt.Errorf("%s holds no CA; restore it from a copy", a.dir.Store())
+	} else {
+		a.keys, err = openKeyring(ctx, a.dir, a.db.Trust())
+	}
+	if err != nil {
+		return nil, errors.Join(err, a.db.Close())
+	}
+	a.listener = listener.OpenCertificates(a.dir.Listener(), a.db.Trust)
+	return a, nil
+}
+
+func openState(ctx context.Context, path string, now func() time.Time) (*state.DB, error) {
+	var db *state.DB
+	backend, err := bolt.Open(path)
+	if err == nil {
+		db, err = state.Open(ctx, backend, now)
+	}
+	if errors.Is(err, bolt.ErrDamaged) || errors.Is(err, state.ErrDamaged) {
+		return nil, fmt.Errorf("%w; restore the store from a copy", err)
+	}
+	return db, err
+}
+
+// Close releases the store and the directory.
+func (a *Authority) Close() error { return errors.Join(a.db.Close(), a.lock.Close()) }
+
+// Trust returns the chain and its CRLs.
+func (a *Authority) Trust() *state.Trust { return a.db.Trust() }
+
+// TLSConfig returns the configuration for the authority's listeners.
+func (a *Authority) TLSConfig() *tls.Config { return a.listener.TLSConfig() }
+
+// Logger returns the authority's log.
+func (a *Authority) Logger() *slog.Logger { return a.log }
+
+func (a *Authority) policy() ca.Policy {
+	return ca.Policy{AltNames: a.opts.AllowAltNames, AuthorizationExtensions: a.opts.AllowAuthorizationExtensions}
+}

@@ -1,0 +1,82 @@
+package authority
+
+import (
+	"context"
+	"crypto/x509"
+	"math/big"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// refreshCRLs returns once the served CRLs hold every revocation committed
+// before the call. Callers that arrive during one signing share the next.
+func (a *Authority) refreshCRLs(ctx context.Context) error {
+	// A revocation that is committed gets its CRL even if its caller has left.
+	ctx = context.WithoutCancel(ctx)
+	for _, issuer := range a.Trust().Issuers {
+		id := ca.IssuerID(issuer)
+		needed, err := state.Read(ctx, a.db, func(v *state.View) uint64 { return v.LastRevocation(id) })
+		if err != nil {
+			return err
+		}
+		if err := a.refreshCRL(ctx, issuer, needed); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (a *Authority) crlReaches(issuerID string, revision uint64) bool {
+	list := a.Trust().Lists[issuerID]
+	return list == nil || list.Revision >= revision && !ca.CRLDue(list.RevocationList, a.now())
+}
+
+func (a *Authority) refreshCRL(ctx context.Context, cert *x509.Certificate, needed uint64) error {
+	id := ca.IssuerID(cert)
+	if a.crlReaches(id, needed) {
+		return nil
+	}
+	a.crlMu.Lock()
+	defer a.crlMu.Unlock()
+	if a.crlReaches(id, needed) {
+		return nil
+	}
+	issuer, err := a.keys.issuer(cert)
+	if err != nil {
+		return err
+	}
+	crl := &pb.CRL{IssuerId: id}
+	var revoked []ca.Revoked
+	if err := a.db.View(ctx, func(v *state.View) error {
+		crl.Revision, revoked = v.Head().Revision, revokedUnder(v, id)
+		return nil
+	}); err != nil {
+		return err
+	}
+	if crl.Der, err = issuer.SignCRL(revoked, a.Trust().Lists[id].RevocationList, a.now()); err != nil {
+		return err
+	}
+	_, err = a.change(ctx, itself, func(tx *state.Tx) error {
+		tx.PutCRLs(crl)
+		return nil
+	})
+	return err
+}
+
+func revokedUnder(v *state.View, issuerID string) []ca.Revoked {
+	var revoked []ca.Revoked
+	for issuance := range v.Revocations(issuerID) {
+		r := ca.Revoked{
+			Serial: new(big.Int).SetBytes(issuance.GetSerial()),
+			Time:   issuance.GetRevocation().GetTime().AsTime(),
+			Reason: int(issuance.GetRevocation().GetReason()),
+		}
+		if issuance.GetNotAfter() != nil {
+			r.NotAfter = issuance.GetNotAfter().AsTime()
+		}
+		revoked = append(revoked, r)
+	}
+	return revoked
+}

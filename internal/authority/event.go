@@ -1,0 +1,55 @@
+package authority
+
+import (
+	"context"
+	"log/slog"
+	"strings"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// logEvent copies an event to the process log. The store's log is the record.
+func (a *Authority) logEvent(c Caller, event *pb.Event) {
+	var attrs []slog.Attr
+	for _, attr := range []slog.Attr{
+		slog.String("kind", word(event.GetKind().String())), slog.String("name", event.GetName()),
+		slog.String("by", c.grant.GetName()), slog.String("source", c.source), slog.String("frontend", c.frontend),
+		slog.String("detail", event.GetDetail()),
+	} {
+		if attr.Value.String() != "" {
+			attrs = append(attrs, attr)
+		}
+	}
+	a.log.LogAttrs(context.Background(), slog.LevelInfo, word(event.GetAction().String()), attrs...) //nolint:sloglint // The actions are a fixed set.
+}
+
+// word turns the name of an enum value, such as "KIND_SALT", into "salt".
+func word(enum string) string {
+	_, name, _ := strings.Cut(strings.ToLower(enum), "_")
+	return strings.TrimPrefix(name, "unspecified")
+}
+
+// refusal describes why a stranger's request was turned down, within fixed bounds.
+func refusal(kind pb.Kind, name string, cause error) *pb.Event {
+	return &pb.Event{Action: pb.Action_ACTION_REFUSED, Kind: kind, Name: clip(name, 255), Detail: clip(cause.Error(), 600)}
+}
+
+// refuse records a refusal for `show`, since agents hide the text of one, and returns its cause.
+func (a *Authority) refuse(ctx context.Context, c Caller, kind pb.Kind, name string, cause error) error {
+	event := refusal(kind, name, cause)
+	if _, err := a.db.Change(ctx, c.actor(), func(tx *state.Tx) error {
+		tx.PutRefusal(c.actor(), event)
+		return nil
+	}); err != nil && ctx.Err() == nil {
+		a.log.Error("could not record a refusal", "error", err)
+	}
+	a.logEvent(c, event)
+	return cause
+}
+
+// clip makes a stranger's text valid UTF-8 of at most limit bytes.
+func clip(text string, limit int) string {
+	text = strings.ToValidUTF8(text, "?")
+	return strings.ToValidUTF8(text[:min(len(text), limit)], "")
+}

@@ -1,0 +1,154 @@
+package authority
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+const maxProblems = 20
+
+// frontendBoard holds what each frontend last reported. It is not stored:
+// frontends report again as soon as they connect.
+type frontendBoard struct {
+	mu      sync.Mutex
+	rows    map[string]*frontendRow
+	changed notify.Signal
+}
+
+type frontendRow struct {
+	streams  int
+	source   string
+	lastSeen *timestamppb.Timestamp
+	report   *pb.Report
+}
+
+func (b *frontendBoard) update(name string, fn func(*frontendRow)) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.rows == nil {
+		b.rows = map[string]*frontendRow{}
+	}
+	if b.rows[name] == nil {
+		b.rows[name] = &frontendRow{}
+	}
+	fn(b.rows[name])
+	b.changed.Broadcast()
+}
+
+func (b *frontendBoard) status(name string) *pb.FrontendStatus {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	row := b.rows[name]
+	if row == nil {
+		return &pb.FrontendStatus{Name: name}
+	}
+	return &pb.FrontendStatus{Name: name, Connected: row.streams > 0, LastSeen: row.lastSeen, Source: row.source, Report: row.report}
+}
+
+// Attach counts a frontend as connected until detach is called.
+func (a *Authority) Attach(c Caller) (detach func()) {
+	count := func(n int) {
+		a.frontends.update(c.grant.GetName(), func(row *frontendRow) {
+			row.streams, row.source, row.lastSeen = row.streams+n, c.source, timestamppb.New(a.now())
+		})
+	}
+	count(1)
+	return func() { count(-1) }
+}
+
+// Report takes a frontend's word for how far it has got.
+func (a *Authority) Report(c Caller, report *pb.Report) {
+	if report == nil {
+		return
+	}
+	report.Version, report.Problems = clip(report.GetVersion(), 100), report.GetProblems()[:min(len(report.GetProblems()), maxProblems)]
+	for i, problem := range report.GetProblems() {
+		report.Problems[i] = clip(problem, 1000)
+	}
+	a.frontends.update(c.grant.GetName(), func(row *frontendRow) { row.report, row.lastSeen = report, timestamppb.New(a.now()) })
+}
+
+func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
+	var statuses []*pb.FrontendStatus
+	head := v.Head().Revision
+	for _, name := range a.liveMembers(v, pb.Role_ROLE_FRONTEND) {
+		status := a.frontends.status(name)
+		enforced := status.GetReport().GetRevision()
+		if report := status.GetReport(); report != nil && report.SaltRevision != nil {
+			enforced = min(enforced, report.GetSaltRevision())
+		}
+		status.Lag = head - min(head, enforced)
+		if status.GetConnected() {
+			status.LastSeen = timestamppb.New(a.now())
+		}
+		statuses = append(statuses, status)
+	}
+	return statuses
+}
+
+// Await sends the frontends that have yet to enforce a revision, whenever that
+// changes, and returns after sending none.
+func (a *Authority) Await(ctx context.Context, c Caller, revision uint64, send func(*pb.AwaitResponse) error) error {
+	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+		return err
+	}
+	if err := a.refreshCRLs(ctx); err != nil {
+		return err
+	}
+	generation := a.Trust().Generation
+	for sent := (*pb.AwaitResponse)(nil); ; {
+		reported, revoked := a.frontends.changed.Next(), a.db.Revoked()
+		statuses, err := state.Read(ctx, a.db, a.frontendStatuses)
+		if err != nil {
+			return err
+		}
+		next := &pb.AwaitResponse{}
+		for _, status := range statuses {
+			next.Frontends++
+			if reason := whyBehind(status, revision, generation); reason != "" {
+				next.Stragglers = append(next.Stragglers, &pb.Straggler{Name: status.GetName(), Reason: reason})
+			}
+		}
+		if !proto.Equal(next, sent) {
+			if err := send(next); err != nil || len(next.GetStragglers()) == 0 {
+				return err
+			}
+			sent = next
+		}
+		select {
+		case <-reported:
+		case <-revoked:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// whyBehind is empty for a frontend that has enforced a revision and its CRLs.
+func whyBehind(status *pb.FrontendStatus, revision, generation uint64) string {
+	var reason string
+	switch report := status.GetReport(); {
+	case report == nil || report.GetRevision() < revision:
+		reason = "it has not received the change"
+	case report.GetCrlGeneration() < generation:
+		reason = "it has not installed the new CRL"
+	case report.SaltRevision != nil && report.GetSaltRevision() < revision:
+		reason = "its Salt master has not enforced the change; a master looks for its dropfile once per loop_interval"
+	default:
+		return ""
+	}
+	if !status.GetConnected() {
+		return fmt.Sprintf("it is not connected; start it, or if it is gone for good run `fleetpki revoke --kind frontend %s`", status.GetName())
+	}
+	return strings.Join(slices.Concat([]string{reason}, status.GetReport().GetProblems()), "; ")
+}

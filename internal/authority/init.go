@@ -1,0 +1,191 @@
+package authority
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+const (
+	rootTTL         = 20 * year
+	intermediateTTL = 15 * year
+)
+
+// InitOptions describe a new CA.
+type InitOptions struct {
+	Dir string
+	// Names are what clients dial, besides the host's own name and loopback.
+	Names []string
+	// KeyType defaults to ca.DefaultKeyType.
+	KeyType ca.KeyType
+	// SingleRoot makes no intermediate, for agents before Puppet 6.
+	SingleRoot bool
+}
+
+// InitResult describes the CA that Init made.
+type InitResult struct {
+	RootFingerprint string
+	// RootKeyFile may be taken offline. It is empty for a single root.
+	RootKeyFile string
+	// Names are all those of the authority's certificate.
+	Names []string
+}
+
+// Initialized reports whether dir holds a CA.
+func Initialized(dir string) (bool, error) {
+	_, err := os.Stat(datadir.Dir(dir).Store())
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		return err == nil, nil
+	}
+	return false, fmt.Errorf("cannot read the data directory %s: %w; run as its owner, or choose another with --dir", dir, errors.Unwrap(err))
+}
+
+// Init makes a new CA in a directory that has none.
+func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
+	dir := datadir.Dir(opts.Dir)
+	if err := checkOwnNames(opts.Names); err != nil {
+		return InitResult{}, err
+	}
+	lock, err := dir.Lock(ctx)
+	if err != nil {
+		return InitResult{}, err
+	}
+	defer lock.Close()
+	if err := checkUnused(dir); err != nil {
+		return InitResult{}, err
+	}
+	if err := writeOwnNames(dir, opts.Names); err != nil {
+		return InitResult{}, err
+	}
+	issuers, err := makeHierarchy(dir, cmp.Or(opts.KeyType, ca.DefaultKeyType), opts.SingleRoot)
+	if err != nil {
+		return InitResult{}, err
+	}
+	if err := createStore(ctx, dir, func(db *state.DB) error { return recordHierarchy(ctx, db, issuers) }); err != nil {
+		return InitResult{}, err
+	}
+	result, err := finishInit(ctx, dir)
+	if !opts.SingleRoot {
+		result.RootKeyFile = dir.RootKey()
+	}
+	return result, err
+}
+
+// checkUnused keeps a new CA from burying one whose store went missing, or a
+// frontend's or an admin's directory.
+func checkUnused(dir datadir.Dir) error {
+	found, err := Initialized(string(dir))
+	if err != nil {
+		return err
+	}
+	if found {
+		return fmt.Errorf("%s already holds a CA; start it with `fleetpki serve`, or use another --dir for a new one", string(dir))
+	}
+	if _, err := os.Lstat(dir.Bundle()); err == nil {
+		return fmt.Errorf("%s belongs to an existing CA, but %s is missing; restore that file, or use another --dir for a new CA", dir.Bundle(), dir.Store())
+	}
+	// Keys without a bundle are most likely from an attempt that was cut short.
+	for _, path := range []string{dir.SigningKeys(), dir.RootKey()} {
+		if _, err := durable.SetAside(path, dir.SetAside()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+// makeHierarchy returns the new CAs, signer first, with their keys on disk.
+func makeHierarchy(dir datadir.Dir, keyType ca.KeyType, singleRoot bool) ([]*ca.Issuer, error) {
+	now := time.Now()
+	rootKey, err := keyType.Generate()
+	if err != nil {
+		return nil, err
+	}
+	root, err := ca.NewRoot(caName("root"), rootKey, now, rootTTL)
+	if err != nil {
+		return nil, err
+	}
+	if singleRoot {
+		return []*ca.Issuer{root}, writeSigningKey(dir, root.Certificate(), rootKey)
+	}
+	key, err := keyType.Generate()
+	if err != nil {
+		return nil, err
+	}
+	intermediate, err := root.NewIntermediate(caName("issuer"), key, now, intermediateTTL)
+	if err != nil {
+		return nil, err
+	}
+	return []*ca.Issuer{intermediate, root}, errors.Join(keyfile.Write(dir.RootKey(), rootKey), writeSigningKey(dir, intermediate.Certificate(), key))
+}
+
+// caName is unique, so that an error message tells two CAs apart.
+func caName(role string) string { return "fleetpki " + role + " " + strings.ToLower(rand.Text()[:8]) }
+
+func recordHierarchy(ctx context.Context, db *state.DB, issuers []*ca.Issuer) error {
+	chain := &pb.Chain{IssuerIds: []string{ca.IssuerID(issuers[0].Certificate())}}
+	var crls []*pb.CRL
+	for _, issuer := range issuers {
+		der, err := issuer.SignCRL(nil, nil, time.Now())
+		if err != nil {
+			return err
+		}
+		chain.Bundle = append(chain.Bundle, ca.EncodeCertificates(issuer.Certificate())...)
+		crls = append(crls, &pb.CRL{IssuerId: ca.IssuerID(issuer.Certificate()), Der: der})
+	}
+	_, err := db.Change(ctx, itself.actor(), func(tx *state.Tx) error {
+		tx.PutChain(chain)
+		tx.PutCRLs(crls...)
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_INITIALIZED, Detail: issuers[0].Certificate().Subject.CommonName})
+		return nil
+	})
+	return err
+}
+
+// createStore fills a store under another name and then renames it, so that a
+// directory has a whole CA or none.
+func createStore(ctx context.Context, dir datadir.Dir, fill func(*state.DB) error) error {
+	draft := dir.Store() + ".new"
+	if err := os.Remove(draft); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	db, err := openState(ctx, draft, time.Now)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(fill(db), db.Close()); err != nil {
+		return errors.Join(err, os.Remove(draft))
+	}
+	if err := os.Rename(draft, dir.Store()); err != nil {
+		return err
+	}
+	return durable.SyncDir(string(dir))
+}
+
+// finishInit writes the bundle and the first admin certificate. The caller holds the lock.
+func finishInit(ctx context.Context, dir datadir.Dir) (InitResult, error) {
+	a, err := open(ctx, Options{Dir: string(dir)}, nil)
+	if err != nil {
+		return InitResult{}, err
+	}
+	result := InitResult{RootFingerprint: rootFingerprint(a.Trust()), Names: a.names}
+	return result, errors.Join(a.upkeep(ctx), a.db.Close())
+}
+
+func rootFingerprint(trust *state.Trust) string {
+	hash := ca.KeyHash(trust.Chain.Root())
+	return hex.EncodeToString(hash[:])
+}

@@ -1,0 +1,98 @@
+package authority
+
+import (
+	"crypto/x509"
+	"encoding/hex"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// RFC 5280 reason codes.
+const (
+	reasonSuperseded           = 4
+	reasonCessationOfOperation = 5
+)
+
+var kindOfRole = map[pb.Role]pb.Kind{
+	pb.Role_ROLE_AGENT:    pb.Kind_KIND_PUPPET,
+	pb.Role_ROLE_FRONTEND: pb.Kind_KIND_FRONTEND,
+	pb.Role_ROLE_ADMIN:    pb.Kind_KIND_ADMIN,
+}
+
+// draft is a certificate that is signed but not yet on record. Signing happens
+// outside the write lock; a draft leaves the process only once it is committed.
+type draft struct {
+	cert     *x509.Certificate
+	issuance *pb.Issuance
+}
+
+func (a *Authority) draft(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl time.Duration) (draft, error) {
+	issuer, err := a.keys.issuer(a.Trust().Issuers[0])
+	if err != nil {
+		return draft{}, err
+	}
+	cert, err := issuer.Issue(subject, usage, a.now(), ttl)
+	if err != nil {
+		return draft{}, err
+	}
+	issuance := state.NewIssuance(cert, issuer.Certificate(), grant)
+	issuance.Listener = usage == ca.Server
+	return draft{cert, issuance}, nil
+}
+
+func (a *Authority) draftHost(subject ca.Subject, ttl time.Duration) (draft, error) {
+	return a.draft(subject, ca.Node, &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: subject.Name}, ttl)
+}
+
+// record puts the certificate on record, and logs why it was issued.
+func (d draft) record(tx *state.Tx, action pb.Action, detail string) {
+	tx.PutIssuance(d.issuance)
+	grant := d.issuance.GetGrant()
+	tx.Log(&pb.Event{
+		Action: action, Kind: kindOfRole[grant.GetRole()], Name: grant.GetName(),
+		Fingerprint: ca.Fingerprint(d.cert.Raw), Serial: formatSerial(d.issuance.GetSerial()), Detail: detail,
+	})
+}
+
+// recordHost also makes the certificate the one that is served for its name.
+func (d draft) recordHost(tx *state.Tx, requestDigest []byte, action pb.Action, detail string) {
+	d.record(tx, action, detail)
+	tx.PutHost(&pb.Host{Name: d.issuance.GetGrant().GetName(), Certificate: d.cert.Raw, Since: timestamppb.New(tx.Now()), RequestDigest: requestDigest})
+}
+
+// liveCertificates returns the unexpired, unrevoked certificates of a name.
+func liveCertificates(v *state.View, role pb.Role, name string, now time.Time) []*pb.Issuance {
+	var live []*pb.Issuance
+	for _, issuance := range v.IssuedTo(role, name) {
+		if state.IsLive(issuance, now) {
+			live = append(live, issuance)
+		}
+	}
+	return live
+}
+
+// revokeAll revokes every live certificate of a name, and returns how many there were.
+func revokeAll(tx *state.Tx, role pb.Role, name string, reason int32) int {
+	live := liveCertificates(&tx.View, role, name, tx.Now())
+	for _, issuance := range live {
+		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reason}
+		tx.PutIssuance(issuance)
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: kindOfRole[role], Name: name, Serial: formatSerial(issuance.GetSerial()), Detail: revocationReasons[reason]})
+	}
+	return len(live)
+}
+
+// revocationReasons are those that fit a leaf certificate and are final.
+var revocationReasons = map[int32]string{
+	0: "", 1: "key compromise", 3: "affiliation changed", reasonSuperseded: "superseded",
+	reasonCessationOfOperation: "cessation of operation", 9: "privilege withdrawn",
+}
+
+// formatSerial writes a serial as OpenSSL does.
+func formatSerial(serial []byte) string { return strings.ToUpper(hex.EncodeToString(serial)) }

@@ -1,0 +1,141 @@
+package authority
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/hex"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/token"
+)
+
+// joining is one attempt to spend a token on a key.
+type joining struct {
+	role    pb.Role
+	tokenID string
+	holder  string
+	token   *pb.Token
+	// earlier is the certificate that the same token already gave this key.
+	earlier []byte
+}
+
+// Join spends a token on a frontend's or an admin's certificate. A retry with
+// the same key gets the same certificate.
+func (a *Authority) Join(ctx context.Context, c Caller, r *pb.JoinRequest) (*pb.JoinResponse, error) {
+	if err := a.limiter.allow(c.source, a.now()); err != nil {
+		return nil, err
+	}
+	request, err := ca.ParseKeyRequest(r.GetCsr())
+	if err != nil {
+		return nil, errkind.Invalid.Wrap(err)
+	}
+	j, err := a.findJoin(ctx, r, request.RawSubjectPublicKeyInfo)
+	if err != nil {
+		return nil, err
+	}
+	cert, err := a.join(ctx, c, j, request)
+	grant := j.token.GetGrant()
+	if kind := errkind.Of(err); kind == errkind.Unauthenticated || kind == errkind.Conflict {
+		return nil, a.refuse(ctx, c, kindOfRole[grant.GetRole()], grant.GetName(), err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &pb.JoinResponse{Certificate: cert, Bundle: a.Trust().Bundle.PEM, Grant: grant}, nil
+}
+
+func (a *Authority) findJoin(ctx context.Context, r *pb.JoinRequest, publicKey []byte) (*joining, error) {
+	holder := sha256.Sum256(publicKey)
+	j := &joining{role: r.GetRole(), tokenID: token.ID(r.GetProof().GetTokenKey()), holder: hex.EncodeToString(holder[:])}
+	var err error
+	if j.token, err = state.Read(ctx, a.db, func(v *state.View) *pb.Token { return v.Token(j.tokenID) }); err != nil {
+		return nil, err
+	}
+	if !bytes.Equal(j.token.GetPublicKey(), r.GetProof().GetTokenKey()) || !token.JoinClaim(j.role, publicKey).ProvedBy(r.GetProof()) {
+		return nil, errkind.Unauthenticated.Errorf("this authority does not know the token; make one with `fleetpki token create`")
+	}
+	return j, nil
+}
+
+func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x509.CertificateRequest) ([]byte, error) {
+	if err := a.db.View(ctx, func(v *state.View) error { return a.checkJoin(v, j) }); err != nil || j.earlier != nil {
+		return j.earlier, err
+	}
+	grant := j.token.GetGrant()
+	d, err := a.draftMember(grant, request.PublicKey)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := a.change(ctx, Caller{grant: grant, source: c.source}, func(tx *state.Tx) error {
+		if err := a.checkJoin(&tx.View, j); err != nil || j.earlier != nil {
+			return err
+		}
+		if j.token.GetReplace() && tx.Redemptions(j.tokenID) == 0 {
+			revokeAll(tx, grant.GetRole(), grant.GetName(), reasonSuperseded)
+		}
+		d.record(tx, pb.Action_ACTION_JOINED, "with token "+j.tokenID+" from "+j.token.GetCreatedBy())
+		tx.PutRedemption(j.tokenID, j.holder, &pb.Redemption{Certificate: d.cert.Raw})
+		j.earlier = d.cert.Raw
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	return j.earlier, a.refreshCRLs(ctx)
+}
+
+// checkJoin says why the token cannot be used now, or else looks for an earlier use by this key.
+func (a *Authority) checkJoin(v *state.View, j *joining) error {
+	if role := j.token.GetGrant().GetRole(); role != j.role {
+		return errkind.Unauthenticated.Errorf("this token is for the role %s, not %s; make one with `fleetpki token create --role %[2]s`", datadir.RoleName(role), datadir.RoleName(j.role))
+	}
+	if earlier := v.Redemption(j.tokenID, j.holder).GetCertificate(); a.stillHolds(v, earlier) {
+		j.earlier = earlier
+		return nil
+	} else if earlier != nil {
+		return errkind.Unauthenticated.Errorf("the token is spent, and the certificate that it gave no longer holds; make a new one with `fleetpki token create`")
+	}
+	if err := a.checkUnspent(v, j.tokenID, j.token); err != nil {
+		return err
+	}
+	return a.checkNameFree(v, j.token)
+}
+
+func (a *Authority) checkUnspent(v *state.View, id string, t *pb.Token) error {
+	if v.Redemptions(id) >= uint64(t.GetUses()) {
+		return errkind.Unauthenticated.Errorf("the token has already been used; make a new one with `fleetpki token create`")
+	}
+	if expires := t.GetExpires().AsTime(); a.now().After(expires) {
+		return errkind.Unauthenticated.Errorf("the token expired at %s; make a new one with `fleetpki token create`", expires.Format(time.RFC3339))
+	}
+	return nil
+}
+
+// checkNameFree keeps one name to one frontend. An admin may have several machines.
+func (a *Authority) checkNameFree(v *state.View, t *pb.Token) error {
+	grant := t.GetGrant()
+	if grant.GetRole() != pb.Role_ROLE_FRONTEND || t.GetReplace() || !a.isMember(v, grant.GetRole(), grant.GetName()) {
+		return nil
+	}
+	return errkind.Conflict.Errorf("a frontend named %s has already joined; to put a new one in its place, make the token with --replace", grant.GetName())
+}
+
+// issuanceOf returns the record of a certificate of ours, or nil.
+func (a *Authority) issuanceOf(v *state.View, cert *x509.Certificate) *pb.Issuance {
+	issuer := a.Trust().Chain.IssuerOf(cert)
+	if issuer == nil {
+		return nil
+	}
+	return v.Issuance(ca.IssuerID(issuer), cert.SerialNumber.Bytes())
+}
+
+func (a *Authority) stillHolds(v *state.View, der []byte) bool {
+	cert, err := x509.ParseCertificate(der)
+	return err == nil && state.IsLive(a.issuanceOf(v, cert), a.now())
+}

@@ -1,0 +1,134 @@
+package authority
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"fmt"
+	"net/url"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+const (
+	maxCommonName = 64
+	// maxDailyIssues stops a holder that renews in a loop from filling the store and the CRL.
+	maxDailyIssues = 24
+)
+
+// memberRoles are the kinds of the authority's own members: frontends and admins.
+var memberRoles = map[pb.Kind]pb.Role{pb.Kind_KIND_FRONTEND: pb.Role_ROLE_FRONTEND, pb.Kind_KIND_ADMIN: pb.Role_ROLE_ADMIN}
+
+// memberName has spaces, so that no compiler can take it for a certname.
+func memberName(grant *pb.Grant) string {
+	return clip("fleetpki "+datadir.RoleName(grant.GetRole())+" "+grant.GetName(), maxCommonName)
+}
+
+func (a *Authority) draftMember(grant *pb.Grant, key crypto.PublicKey) (draft, error) {
+	subject := ca.Subject{
+		Name:      memberName(grant),
+		PublicKey: key,
+		URI:       &url.URL{Scheme: "fleetpki", Host: datadir.RoleName(grant.GetRole()), Path: "/" + grant.GetName()},
+	}
+	if grant.GetRole() == pb.Role_ROLE_ADMIN && len(grant.GetPatterns()) == 0 {
+		subject.Extensions = []ca.Extension{ca.CLIAuth()}
+	}
+	return a.draft(subject, ca.Client, grant, memberTTL)
+}
+
+// Renew issues a frontend's or an admin's certificate again, for the same key and grant.
+func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, error) {
+	if err := c.require(pb.Role_ROLE_ADMIN, pb.Role_ROLE_FRONTEND); err != nil {
+		return nil, err
+	}
+	d, err := a.draftMember(c.grant, c.peer.Certificate.PublicKey)
+	if err != nil {
+		return nil, err
+	}
+	if err := a.commitOwn(ctx, c, d, pb.Action_ACTION_RENEWED, ""); err != nil {
+		return nil, err
+	}
+	return &pb.RenewResponse{Certificate: d.cert.Raw, Bundle: a.Trust().Bundle.PEM}, nil
+}
+
+// CertifyListener issues a server certificate for the names that a frontend's token gave it.
+func (a *Authority) CertifyListener(ctx context.Context, c Caller, csr []byte) (*x509.Certificate, error) {
+	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+		return nil, err
+	}
+	request, err := ca.ParseKeyRequest(csr)
+	if err != nil {
+		return nil, errkind.Invalid.Wrap(err)
+	}
+	names := append([]string{c.grant.GetName()}, c.grant.GetAltNames()...)
+	return a.certifyListener(ctx, c, ca.Subject{Name: c.grant.GetName(), PublicKey: request.PublicKey, AltNames: ca.SortAltNames(names)})
+}
+
+func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Subject) (*x509.Certificate, error) {
+	d, err := a.draft(subject, ca.Server, c.grant, memberTTL)
+	if err != nil {
+		return nil, err
+	}
+	if err := a.commitOwn(ctx, c, d, pb.Action_ACTION_SIGNED, fmt.Sprintf("a server certificate (%s)", ca.KeyTypeOf(subject.PublicKey))); err != nil {
+		return nil, err
+	}
+	return d.cert, nil
+}
+
+// commitOwn records a certificate that its holder asked for, with no admin involved.
+func (a *Authority) commitOwn(ctx context.Context, c Caller, d draft, action pb.Action, detail string) error {
+	_, err := a.change(ctx, c, func(tx *state.Tx) error {
+		if c.Role() != pb.Role_ROLE_AUTHORITY {
+			if err := checkPace(tx, d.issuance.GetGrant()); err != nil {
+				return err
+			}
+		}
+		d.record(tx, action, detail)
+		return nil
+	})
+	return err
+}
+
+func checkPace(tx *state.Tx, grant *pb.Grant) error {
+	today := 0
+	for _, issuance := range liveCertificates(&tx.View, grant.GetRole(), grant.GetName(), tx.Now()) {
+		if tx.Now().Sub(issuance.GetNotBefore().AsTime()) < 2*ca.Backdate {
+			today++
+		}
+	}
+	if today >= maxDailyIssues {
+		return errkind.Exhausted.Errorf("%s has had %d certificates in a day; see that it can save the one it gets", grant.GetName(), today)
+	}
+	return nil
+}
+
+func revokeMember(role pb.Role, reason int32) rule {
+	return func(tx *state.Tx, target *pb.Target) verdict {
+		if len(tx.IssuedTo(role, target.GetName())) == 0 {
+			return notFound
+		}
+		if target.GetFingerprint() != "" {
+			return misses("every certificate of the %s %s is revoked together; leave out --fingerprint", datadir.RoleName(role), target.GetName())
+		}
+		return done(revokeAll(tx, role, target.GetName(), reason) > 0, "", "")
+	}
+}
+
+// liveMembers returns the names that can still call in a role.
+func (a *Authority) liveMembers(v *state.View, role pb.Role) []string {
+	var names []string
+	for _, name := range v.Holders(role) {
+		if a.isMember(v, role, name) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+func (a *Authority) isMember(v *state.View, role pb.Role, name string) bool {
+	return len(liveCertificates(v, role, name, a.now())) > 0
+}

@@ -1,0 +1,51 @@
+package authority
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/textfile"
+)
+
+// ownNames returns the names of the authority's server certificate.
+func ownNames(dir datadir.Dir, extra []string) ([]string, error) {
+	text, err := textfile.Read(dir.Names(), 64<<10)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var names []string
+	for _, line := range textfile.Lines(text) {
+		if err := ca.CheckAltName(line.Text); err != nil {
+			return nil, fmt.Errorf("%s line %d: %w", dir.Names(), line.Number, err)
+		}
+		names = append(names, line.Text)
+	}
+	if err := checkOwnNames(extra); err != nil {
+		return nil, err
+	}
+	names = append(names, extra...)
+	if host, err := os.Hostname(); err == nil && ca.CheckAltName(host) == nil {
+		names = append(names, host)
+	}
+	return ca.SortAltNames(append(names, "localhost", "127.0.0.1", "::1")).Plain(), nil
+}
+
+func checkOwnNames(names []string) error {
+	for _, name := range names {
+		if err := ca.CheckAltName(name); err != nil {
+			return fmt.Errorf("--name: %w", err)
+		}
+	}
+	return nil
+}
+
+func writeOwnNames(dir datadir.Dir, names []string) error {
+	lines := append([]string{"# The names that clients dial this authority by, one a line. It reads them when it starts."}, names...)
+	return durable.WriteFile(dir.Names(), []byte(strings.Join(lines, "\n")+"\n"), 0o644)
+}

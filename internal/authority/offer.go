@@ -1,0 +1,86 @@
+package authority
+
+import (
+	"context"
+	"slices"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+const maxOffers = 500
+
+// offer is one key that a minion showed to a master, or why it is none.
+type offer struct {
+	id      string
+	key     keystore.Key
+	refusal error
+}
+
+// Offer records the keys that minions showed to a frontend's master, in one
+// transaction. A bad one is refused alone.
+func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) ([]*pb.OfferResult, error) {
+	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+		return nil, err
+	}
+	if len(keys) > maxOffers {
+		return nil, errkind.Invalid.Errorf("one call offers %d keys at most; send them in batches", maxOffers)
+	}
+	offers := make([]offer, len(keys))
+	for i, key := range keys {
+		o := &offers[i]
+		o.id = string(key.GetId())
+		if o.refusal = keystore.CheckID(o.id); o.refusal == nil {
+			o.key, o.refusal = keystore.ParseKey(key.GetText())
+		}
+	}
+	// The key comes from a minion: the frontend only passes it on.
+	minion := Caller{peer: c.peer, frontend: c.grant.GetName()}
+	results := make([]*pb.OfferResult, len(offers))
+	_, err := a.change(ctx, minion, func(tx *state.Tx) error {
+		for i, o := range offers {
+			if o.refusal == nil {
+				o.refusal = a.takeOffer(tx, o, minion.frontend)
+			}
+			results[i] = &pb.OfferResult{}
+			if o.refusal != nil {
+				event := refusal(pb.Kind_KIND_SALT, o.id, o.refusal)
+				tx.PutRefusal(minion.actor(), event)
+				results[i].Refusal, results[i].Retry = event.GetDetail(), errkind.Of(o.refusal) == errkind.Exhausted
+			}
+		}
+		return nil
+	})
+	return results, err
+}
+
+func (a *Authority) takeOffer(tx *state.Tx, o offer, frontend string) error {
+	old := tx.Minion(o.id)
+	claims, err := state.Claims(old).Offer(o.key)
+	if err != nil {
+		return err
+	}
+	next := withClaims(tx, o.id, old, claims)
+	key := state.FindKey(next, o.key.Identity)
+	if state.FindKey(old, o.key.Identity) == nil {
+		if err := a.limiter.checkRoom(&tx.View, key.GetState()); err != nil {
+			return err
+		}
+	}
+	events := keyEvents(old, next)
+	if !slices.Contains(key.GetSeenBy(), frontend) {
+		key.SeenBy = append(slices.Clip(key.GetSeenBy()), frontend)
+		if len(events) == 0 {
+			events = append(events, keyEvent(pb.Action_ACTION_OFFERED, o.id, key, "already "+word(key.GetState().String())))
+		}
+	}
+	if len(events) > 0 {
+		tx.PutMinion(next)
+	}
+	for _, event := range events {
+		tx.Log(event)
+	}
+	return nil
+}

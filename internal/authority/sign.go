@@ -1,0 +1,131 @@
+package authority
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"runtime"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// signing is the work for one waiting request.
+type signing struct {
+	request []byte
+	draft   draft
+	refusal error
+}
+
+// Sign issues certificates for waiting requests.
+func (a *Authority) Sign(ctx context.Context, c Caller, r *pb.SignRequest) (*pb.Decision, error) {
+	if err := checkSelection(c, r.GetSelection()); err != nil {
+		return nil, err
+	}
+	if r.GetTtl() != nil && r.GetTtl().AsDuration() <= 0 {
+		return nil, errkind.Invalid.Errorf("a certificate's lifetime must be positive")
+	}
+	signings, err := a.prepareSignings(ctx, c, r)
+	if err != nil {
+		return nil, err
+	}
+	return a.decide(ctx, c, r.GetSelection(), rules{pb.Kind_KIND_PUPPET: func(tx *state.Tx, target *pb.Target) verdict {
+		return signings[target.GetName()].commit(tx, target)
+	}})
+}
+
+// prepareSignings does the slow part on every core, outside the write lock.
+func (a *Authority) prepareSignings(ctx context.Context, c Caller, r *pb.SignRequest) (map[string]*signing, error) {
+	signings := map[string]*signing{}
+	if err := a.db.View(ctx, func(v *state.View) error {
+		for _, target := range r.GetSelection().GetTargets() {
+			if request := v.Host(target.GetName()).GetRequest(); request != nil && fits(target, request.GetDer()) {
+				signings[target.GetName()] = &signing{request: request.GetDer()}
+			}
+		}
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for _, s := range signings {
+		group.Go(func() (err error) {
+			var request *ca.Request
+			if request, s.refusal = a.approve(c, s.request, r.GetAllowAltNames()); s.refusal != nil || r.GetSelection().GetDryRun() {
+				return nil
+			}
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			s.draft, err = a.draftHost(request.Subject, a.lifetime(request, r.GetTtl().AsDuration()))
+			return err
+		})
+	}
+	return signings, group.Wait()
+}
+
+// approve checks that this admin may have a stored request signed.
+func (a *Authority) approve(c Caller, der []byte, allowAltNames bool) (*ca.Request, error) {
+	request, err := ca.DecodeRequest(der)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.requireSubject(request.Subject); err != nil {
+		return nil, err
+	}
+	policy := a.policy()
+	policy.AltNames = policy.AltNames || allowAltNames
+	if err := policy.Check(request.Subject); err != nil {
+		return nil, err
+	}
+	// Such an extension could grant more than the admin itself has.
+	if (ca.Policy{AltNames: true}).Check(request.Subject) != nil {
+		return request, c.requireFullAdmin()
+	}
+	return request, nil
+}
+
+func (c Caller) requireSubject(s ca.Subject) error {
+	return c.requireNames(append(ca.SortAltNames(s.AltNames.Plain()).Plain(), s.Name)...)
+}
+
+// lifetime returns how long the certificate for a request lasts. asked is zero for the default.
+func (a *Authority) lifetime(_ *ca.Request, asked time.Duration) time.Duration {
+	return cmp.Or(asked, a.opts.CertTTL)
+}
+
+// commit checks again, inside the write lock, that the request is the one that was signed.
+func (s *signing) commit(tx *state.Tx, target *pb.Target) verdict {
+	host := tx.Host(target.GetName())
+	switch state.HostState(host) {
+	case pb.State_STATE_UNSPECIFIED:
+		return notFound
+	case pb.State_STATE_REVOKED:
+		return misses("the certificate of %s is revoked; run `fleetpki clean %[1]s` and let it ask again", host.GetName())
+	case pb.State_STATE_SIGNED:
+		if !fitsHost(target, host) {
+			return wrongFingerprint(target, host)
+		}
+		return hostDone(false, host)
+	}
+	switch der := host.GetRequest().GetDer(); {
+	case !fits(target, der):
+		return wrongFingerprint(target, host)
+	case s == nil || !bytes.Equal(s.request, der):
+		return misses("the request of %s changed while it was being signed; look at it again with `fleetpki show %[1]s`", host.GetName())
+	case s.refusal != nil:
+		return refused(s.refusal)
+	case s.draft.cert == nil: // a dry run signs nothing
+		return hostDone(true, host)
+	}
+	digest := sha256.Sum256(s.request)
+	s.draft.recordHost(tx, digest[:], pb.Action_ACTION_SIGNED, "")
+	return hostDone(true, tx.Host(host.GetName()))
+}

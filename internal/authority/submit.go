@@ -1,0 +1,89 @@
+package authority
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// errRepeat marks the request that a waiting agent sends again on every attempt.
+var errRepeat = errors.New("the same key has asked before")
+
+// Host returns the request or certificate of a certname. Anyone may ask.
+func (a *Authority) Host(ctx context.Context, name string) (*pb.Host, error) {
+	host, err := state.Read(ctx, a.db, func(v *state.View) *pb.Host { return v.Host(name) })
+	if err == nil && host == nil {
+		return nil, errkind.NotFound.Errorf("%.300q has neither a request nor a certificate", name)
+	}
+	return host, err
+}
+
+// Submit takes a Puppet request in PEM from anyone. A name that is taken gives a Conflict.
+func (a *Authority) Submit(ctx context.Context, c Caller, name string, csr []byte) error {
+	if err := a.limiter.allow(c.source, a.now()); err != nil {
+		return err
+	}
+	request, err := ca.ParseRequest(name, csr)
+	if err != nil {
+		return a.refuse(ctx, c, pb.Kind_KIND_PUPPET, name, errkind.Invalid.Wrap(err))
+	}
+	err = a.db.View(ctx, func(v *state.View) error { return checkFree(v.Host(name), request) })
+	if err == nil {
+		err = a.hold(ctx, c, request, "")
+	}
+	if err != nil && errkind.Of(err) == errkind.Conflict && !errors.Is(err, errRepeat) {
+		return a.refuse(ctx, c, pb.Kind_KIND_PUPPET, name, err)
+	}
+	return err
+}
+
+// hold stores a request for an admin to decide.
+func (a *Authority) hold(ctx context.Context, c Caller, request *ca.Request, because string) error {
+	_, err := a.change(ctx, c, func(tx *state.Tx) error {
+		if err := checkFree(tx.Host(request.Name), request); err != nil {
+			return err
+		}
+		if err := a.limiter.checkRoom(&tx.View, pb.State_STATE_REQUESTED); err != nil {
+			return err
+		}
+		tx.PutHost(&pb.Host{
+			Name:    request.Name,
+			Request: &pb.Request{Der: request.DER, Frontend: c.frontend, Source: c.source, HeldBecause: because},
+			Since:   timestamppb.New(tx.Now()),
+		})
+		tx.Log(requestEvent(pb.Action_ACTION_REQUESTED, request.Name, request.DER, because))
+		return nil
+	})
+	return err
+}
+
+func requestEvent(action pb.Action, name string, der []byte, detail string) *pb.Event {
+	return &pb.Event{Action: action, Kind: pb.Kind_KIND_PUPPET, Name: name, Fingerprint: ca.Fingerprint(der), Detail: detail}
+}
+
+// checkFree says why a name cannot take a new request, if it cannot.
+func checkFree(host *pb.Host, request *ca.Request) error {
+	switch state.HostState(host) {
+	case pb.State_STATE_REQUESTED:
+		if held, err := ca.DecodeRequest(host.GetRequest().GetDer()); err == nil && ca.SameKey(held.PublicKey, request.PublicKey) {
+			return errkind.Conflict.Errorf("%s already has a requested certificate (%w); it waits for `fleetpki sign %[1]s`", request.Name, errRepeat)
+		}
+		return errkind.Conflict.Errorf("%s already has a requested certificate, for another key; if the host was rebuilt, run `fleetpki reject --kind puppet %[1]s` and let it ask again", request.Name)
+	case pb.State_STATE_SIGNED:
+		if held, err := x509.ParseCertificate(host.GetCertificate()); err == nil && ca.SameKey(held.PublicKey, request.PublicKey) {
+			return errkind.Conflict.Errorf("%s already has a signed certificate (%w); fetch it", request.Name, errRepeat)
+		}
+		return errkind.Conflict.Errorf("%s already has a signed certificate, for another key; if the host was rebuilt, run `fleetpki clean %[1]s` and let it ask again", request.Name)
+	case pb.State_STATE_REVOKED:
+		return errkind.Conflict.Errorf("%s already has a revoked certificate; to let it enrol again, run `fleetpki clean %[1]s`", request.Name)
+	default:
+		return nil
+	}
+}

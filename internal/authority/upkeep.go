@@ -1,0 +1,110 @@
+package authority
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"path/filepath"
+	"slices"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+const (
+	upkeepInterval = time.Minute
+	// localAdmin is the admin whose certificate lives in the data directory.
+	localAdmin = "local"
+)
+
+// Maintain renews the CRLs and the authority's own certificates until ctx ends.
+func (a *Authority) Maintain(ctx context.Context) {
+	ticker := time.NewTicker(upkeepInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+			return
+		}
+		if err := a.upkeep(ctx); err != nil && ctx.Err() == nil {
+			a.log.Error("upkeep failed, and will be tried again in a minute", "error", err)
+		}
+	}
+}
+
+func (a *Authority) upkeep(ctx context.Context) error {
+	return errors.Join(a.refreshCRLs(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx))
+}
+
+func (a *Authority) keepBundle() error {
+	file := durable.File{Path: a.dir.Bundle(), Data: a.Trust().Bundle.PEM, Mode: 0o644}
+	if current, err := file.Current(); current || err != nil {
+		return err
+	}
+	return file.Write()
+}
+
+func (a *Authority) keepListener(ctx context.Context) error {
+	return a.listener.Refresh(ctx, listener.Source{
+		Outdated: func(cert *x509.Certificate) bool {
+			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), a.names)
+		},
+		Certify: func(ctx context.Context, key crypto.Signer) (*x509.Certificate, error) {
+			subject := ca.Subject{Name: "fleetpki authority", PublicKey: key.Public(), AltNames: ca.SortAltNames(a.names), URI: client.AuthorityURI()}
+			return a.certifyListener(ctx, itself, subject)
+		},
+	}, a.now())
+}
+
+// keepLocalAdmin sees that whoever can read the data directory is an admin.
+func (a *Authority) keepLocalAdmin(ctx context.Context) error {
+	const role = pb.Role_ROLE_ADMIN
+	key, keyErr := keyfile.Read(a.dir.Key(role))
+	certs, certErr := client.ReadCertificates(a.dir.Certificate(role))
+	sound := false
+	if keyErr == nil && certErr == nil && ca.SameKey(key.Public(), certs[0].PublicKey) {
+		issuance, err := state.Read(ctx, a.db, func(v *state.View) *pb.Issuance { return a.issuanceOf(v, certs[0]) })
+		if err != nil {
+			return err
+		}
+		sound = issuance != nil && issuance.GetRevocation() == nil
+	}
+	if sound && !ca.RenewalDue(certs[0], a.Trust().Issuers[0], a.now()) {
+		return nil
+	}
+	if !sound {
+		var err error
+		if key, err = a.newLocalAdminKey(); err != nil {
+			return err
+		}
+	}
+	d, err := a.draftMember(&pb.Grant{Role: role, Name: localAdmin}, key.Public())
+	if err != nil {
+		return err
+	}
+	if err := a.commitOwn(ctx, itself, d, pb.Action_ACTION_SIGNED, "for the data directory"); err != nil {
+		return err
+	}
+	return durable.WriteFile(a.dir.Certificate(role), ca.EncodeCertificates(a.Trust().Chain.Path(d.cert)...), 0o644)
+}
+
+// newLocalAdminKey makes an RSA key, because Foreman and older Puppet tools read no other.
+func (a *Authority) newLocalAdminKey() (crypto.Signer, error) {
+	path := a.dir.Key(pb.Role_ROLE_ADMIN)
+	key, err := ca.RSA2048.Generate()
+	if err != nil {
+		return nil, err
+	}
+	if err := durable.MkdirAll(filepath.Dir(path), 0o700, nil); err != nil {
+		return nil, err
+	}
+	return key, keyfile.Write(path, key)
+}
