@@ -1,0 +1,60 @@
+package grpcapi
+
+import (
+	"context"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+)
+
+type adminService struct {
+	pb.UnimplementedAdminServiceServer
+	authority *authority.Authority
+}
+
+func (s adminService) List(r *pb.ListRequest, stream pb.AdminService_ListServer) error {
+	return s.authority.List(stream.Context(), callerOf(stream.Context()), r, func(entries []*pb.Entry) error {
+		return stream.Send(&pb.ListResponse{Entries: entries})
+	})
+}
+
+func (s adminService) Show(ctx context.Context, r *pb.ShowRequest) (*pb.ShowResponse, error) {
+	return s.authority.Show(ctx, callerOf(ctx), r)
+}
+
+func (s adminService) Sign(ctx context.Context, r *pb.SignRequest) (*pb.SignResponse, error) {
+	decision, err := s.authority.Sign(ctx, callerOf(ctx), r)
+	return &pb.SignResponse{Decision: decision}, err
+}
+
+func (s adminService) Accept(ctx context.Context, r *pb.AcceptRequest) (*pb.AcceptResponse, error) {
+	decision, err := s.authority.Accept(ctx, callerOf(ctx), r.GetSelection())
+	return &pb.AcceptResponse{Decision: decision}, err
+}
+
+func (s adminService) Reject(ctx context.Context, r *pb.RejectRequest) (*pb.RejectResponse, error) {
+	decision, err := s.authority.Reject(ctx, callerOf(ctx), r.GetSelection())
+	return &pb.RejectResponse{Decision: decision}, err
+}
+
+func (s adminService) Revoke(ctx context.Context, r *pb.RevokeRequest) (*pb.RevokeResponse, error) {
+	decision, err := s.authority.Revoke(ctx, callerOf(ctx), r.GetSelection(), r.GetReason())
+	return &pb.RevokeResponse{Decision: decision}, err
+}
+
+func (s adminService) Clean(ctx context.Context, r *pb.CleanRequest) (*pb.CleanResponse, error) {
+	decision, err := s.authority.Clean(ctx, callerOf(ctx), r.GetSelection())
+	return &pb.CleanResponse{Decision: decision}, err
+}
+
+func (s adminService) Await(r *pb.AwaitRequest, stream pb.AdminService_AwaitServer) error {
+	return s.authority.Await(stream.Context(), callerOf(stream.Context()), r.GetRevision(), stream.Send)
+}
+
+func (s adminService) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.StatusResponse, error) {
+	return s.authority.Status(ctx, callerOf(ctx))
+}
+
+func (s adminService) CreateToken(ctx context.Context, r *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
+	return s.authority.CreateToken(ctx, callerOf(ctx), r)
+}

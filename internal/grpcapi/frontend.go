@@ -1,0 +1,66 @@
+package grpcapi
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+)
+
+type frontendService struct {
+	pb.UnimplementedFrontendServiceServer
+	authority *authority.Authority
+}
+
+func (s frontendService) Snapshot(_ *pb.SnapshotRequest, stream pb.FrontendService_SnapshotServer) error {
+	return s.authority.Snapshot(stream.Context(), callerOf(stream.Context()), stream.Send)
+}
+
+func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
+	ctx := stream.Context()
+	caller := callerOf(ctx)
+	first, err := stream.Recv()
+	if errors.Is(err, io.EOF) {
+		return errkind.Invalid.Errorf("a watch starts with a position")
+	}
+	if err != nil {
+		return err
+	}
+	// Only the reports of a frontend on this history count.
+	if err := s.authority.CheckPosition(ctx, first.GetAfter()); err != nil {
+		s.authority.Report(caller, &pb.Report{Version: first.GetReport().GetVersion(), Problems: []string{err.Error()}})
+		return err
+	}
+	defer s.authority.Attach(caller)()
+	go func() {
+		for message, err := first, error(nil); err == nil; message, err = stream.Recv() {
+			s.authority.Report(caller, message.GetReport())
+		}
+	}()
+	return s.authority.Follow(ctx, caller, first.GetAfter().GetRevision(), stream.Send)
+}
+
+func (s frontendService) GetHost(ctx context.Context, r *pb.GetHostRequest) (*pb.GetHostResponse, error) {
+	host, err := s.authority.Host(ctx, r.GetName())
+	return &pb.GetHostResponse{Host: host}, err
+}
+
+func (s frontendService) Submit(ctx context.Context, r *pb.SubmitRequest) (*pb.SubmitResponse, error) {
+	return &pb.SubmitResponse{}, s.authority.Submit(ctx, callerOf(ctx).Forwarding(r.GetSource()), r.GetName(), r.GetCsr())
+}
+
+func (s frontendService) Offer(ctx context.Context, r *pb.OfferRequest) (*pb.OfferResponse, error) {
+	results, err := s.authority.Offer(ctx, callerOf(ctx), r.GetKeys())
+	return &pb.OfferResponse{Results: results}, err
+}
+
+func (s frontendService) CertifyListener(ctx context.Context, r *pb.CertifyListenerRequest) (*pb.CertifyListenerResponse, error) {
+	cert, err := s.authority.CertifyListener(ctx, callerOf(ctx), r.GetCsr())
+	if err != nil {
+		return nil, err
+	}
+	return &pb.CertifyListenerResponse{Certificate: cert.Raw}, nil
+}

@@ -1,0 +1,66 @@
+// Package grpcapi serves the authority over gRPC, under mutual TLS. Each method
+// decodes, calls one use case, and encodes.
+package grpcapi
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/health"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/reflection"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/listener"
+)
+
+const (
+	// maxRequestSize fits a full batch of the largest Salt keys.
+	maxRequestSize = 9 << 20
+	maxStreams     = 256
+)
+
+var errStopping = errkind.Unavailable.Errorf("the authority is stopping; try again shortly")
+
+// Serve answers on l until ctx ends. It then ends the streams and lets other calls finish.
+func Serve(ctx context.Context, l net.Listener, a *authority.Authority) error {
+	server := newServer(ctx, a)
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(l) }()
+	select {
+	case err := <-failed:
+		return err
+	case <-ctx.Done():
+	}
+	impatient := time.AfterFunc(listener.StopTimeout, server.Stop)
+	defer impatient.Stop()
+	server.GracefulStop()
+	return nil
+}
+
+func newServer(running context.Context, a *authority.Authority) *grpc.Server {
+	g := gate{authority: a, running: running}
+	server := grpc.NewServer(
+		grpc.Creds(credentials.NewTLS(a.TLSConfig())),
+		grpc.UnaryInterceptor(g.unary),
+		grpc.StreamInterceptor(g.stream),
+		grpc.MaxRecvMsgSize(maxRequestSize),
+		grpc.MaxConcurrentStreams(maxStreams),
+		grpc.ConnectionTimeout(10*time.Second),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 30 * time.Second, Timeout: 10 * time.Second, MaxConnectionIdle: 5 * time.Minute}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second}),
+		grpc.WaitForHandlers(true),
+	)
+	pb.RegisterIdentityServiceServer(server, identityService{authority: a})
+	pb.RegisterFrontendServiceServer(server, frontendService{authority: a})
+	pb.RegisterAdminServiceServer(server, adminService{authority: a})
+	healthpb.RegisterHealthServer(server, health.NewServer())
+	reflection.RegisterV1(server)
+	return server
+}

@@ -1,0 +1,73 @@
+// Package server runs an authority behind its listeners.
+package server
+
+import (
+	"context"
+	"errors"
+	"net"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/grpcapi"
+	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/puppetapi"
+)
+
+// Config describes an authority and its ports.
+type Config struct {
+	Authority authority.Options
+	// Listen is for the Puppet CA API, and GRPCListen for frontends and admins.
+	Listen, GRPCListen string
+	// OnReady, if set, is called once both ports answer.
+	OnReady func(Addresses)
+}
+
+// Addresses are the ports that were taken.
+type Addresses struct{ Puppet, GRPC string }
+
+// Run serves until ctx ends, and then stops gracefully and returns nil.
+func Run(ctx context.Context, config Config) (err error) {
+	a, err := authority.Open(ctx, config.Authority)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, a.Close()) }()
+
+	puppetPort, err := listener.Listen(ctx, config.Listen, "--listen")
+	if err != nil {
+		return err
+	}
+	defer puppetPort.Close()
+	grpcPort, err := listener.Listen(ctx, config.GRPCListen, "--grpc-listen")
+	if err != nil {
+		return err
+	}
+	defer grpcPort.Close()
+	if err := client.WriteEndpoint(datadir.Dir(config.Authority.Dir), []string{localAddress(grpcPort.Addr())}); err != nil {
+		return err
+	}
+
+	group, ctx := errgroup.WithContext(ctx)
+	handler := &puppetapi.Handler{Backend: puppetBackend{a}, Logger: a.Logger()}
+	group.Go(func() error { return listener.ServeHTTPS(ctx, puppetPort, a.TLSConfig(), handler, a.Logger()) })
+	group.Go(func() error { return grpcapi.Serve(ctx, grpcPort, a) })
+	group.Go(func() error {
+		a.Maintain(ctx)
+		return nil
+	})
+	if config.OnReady != nil {
+		config.OnReady(Addresses{puppetPort.Addr().String(), grpcPort.Addr().String()})
+	}
+	return group.Wait()
+}
+
+// localAddress returns what a program on this machine dials to reach addr.
+func localAddress(addr net.Addr) string {
+	if tcp, ok := addr.(*net.TCPAddr); ok && tcp.IP.IsUnspecified() {
+		addr = &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: tcp.Port}
+	}
+	return addr.String()
+}
