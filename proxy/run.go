@@ -3,10 +3,117 @@ package proxy
 import (
 	"context"
 	"errors"
+	"fmt"
+	"net"
+	"os"
+
+	"golang.org/x/sync/errgroup"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/puppetapi"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"
 )
 
-// Run runs a frontend until ctx ends, and then returns nil.
-func Run(_ context.Context, config Config) error {
-	config.withDefaults().Logger.Debug("starting the frontend")
-	return errors.New("this build has no frontend")
+// Run runs a frontend until ctx ends, and then returns nil. It checks all that
+// is local before it joins, so that a mistake there spends no token. An
+// authority that cannot be reached is no error: Run keeps trying.
+func Run(ctx context.Context, config Config) error {
+	err := run(ctx, config.withDefaults())
+	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+		return nil
+	}
+	return err
+}
+
+func run(ctx context.Context, config Config) error {
+	lock, err := claimDir(datadir.Dir(config.Dir))
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	port, err := listener.Listen(ctx, config.Listen, "--listen")
+	if err != nil {
+		return err
+	}
+	defer port.Close()
+	master, err := findSaltMaster(config)
+	if err != nil {
+		return err
+	}
+
+	conn, err := connect(ctx, config)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return serve(ctx, config, conn, port, master)
+}
+
+func findSaltMaster(config Config) (*saltmirror.Master, error) {
+	if config.SaltPKIDir != "" {
+		return saltmirror.FindMaster(config.SaltPKIDir, config.SaltCacheDir, config.SaltMasterID)
+	}
+	if config.SaltCacheDir != "" || config.SaltMasterID != "" {
+		return nil, errors.New("a Salt master's cache directory or id is of no use without its keys; pass --salt-pki-dir too")
+	}
+	return nil, nil
+}
+
+// claimDir makes dir this frontend's alone, until the returned file is closed.
+func claimDir(dir datadir.Dir) (*os.File, error) {
+	for _, path := range []string{dir.Store(), dir.SigningKeys()} {
+		if _, err := os.Lstat(path); err == nil && dir != "" {
+			return nil, fmt.Errorf("%s is an authority's data directory; give the frontend one of its own with --dir", dir)
+		}
+	}
+	if err := dir.Prepare(); err != nil {
+		return nil, err
+	}
+	return lockDir(string(dir))
+}
+
+// serve wires the parts of a frontend that has joined, and runs them.
+func serve(ctx context.Context, config Config, conn *client.Client, port net.Listener, master *saltmirror.Master) error {
+	name, authority := conn.Certificate().Subject.CommonName, pb.NewFrontendServiceClient(conn)
+	health := &health{}
+	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now})
+	if err != nil {
+		return err
+	}
+	defer local.Close()
+	health.replica = local
+	local.Observe(func(replica.Update) { health.changed.Broadcast() })
+
+	credentials := newCredentials(config, conn, local, health.changed.Broadcast)
+	health.components = append(health.components, credentials)
+	if master != nil {
+		health.components = append(health.components, saltmirror.New(saltmirror.Options{
+			Master: master, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,
+			Logger: config.Logger, OnChange: health.changed.Broadcast,
+		}))
+	}
+	backend := newPuppetBackend(name, authority, health)
+	handler := &puppetapi.Handler{Backend: backend, Logger: config.Logger}
+
+	group, ctx := errgroup.WithContext(ctx)
+	for _, c := range health.components {
+		local.Observe(c.Observe)
+		group.Go(func() error { return c.Run(ctx) })
+	}
+	group.Go(func() error { return local.Run(ctx) })
+	group.Go(func() error { return backend.probeStalls(ctx) })
+	group.Go(func() error {
+		return listener.ServeHTTPS(ctx, port, credentials.server.TLSConfig(), handler, config.Logger)
+	})
+	if health.awaitReady(ctx) {
+		config.Logger.Info("the frontend is ready", "name", name, "address", port.Addr().String())
+		if config.OnReady != nil {
+			config.OnReady(port.Addr().String())
+		}
+	}
+	return group.Wait()
 }

@@ -1,0 +1,176 @@
+package proxy
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	"github.com/fleetpki/fleetpki/proxy/internal/retry"
+)
+
+// credentials is the component that renews the frontend's own certificates: the
+// one that it calls the authority with, and those that it shows to agents.
+type credentials struct {
+	config   Config
+	conn     *client.Client
+	server   *listener.Certificates
+	replica  *replica.Replica
+	onChange func()
+	recheck  chan struct{}
+
+	mu      sync.Mutex
+	checked bool
+	failure error
+}
+
+func newCredentials(config Config, conn *client.Client, r *replica.Replica, onChange func()) *credentials {
+	return &credentials{
+		config: config, conn: conn, replica: r, onChange: onChange, recheck: make(chan struct{}, 1),
+		server: listener.OpenCertificates(datadir.Dir(config.Dir).Listener(), r.Trust),
+	}
+}
+
+func (c *credentials) Observe(update replica.Update) {
+	if update.Reset || slices.ContainsFunc(update.Changes, concernsFrontends) {
+		select {
+		case c.recheck <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// concernsFrontends leaves out new certificates, so that no renewal sets off another.
+func concernsFrontends(change *pb.Change) bool {
+	return slices.ContainsFunc(change.GetRecords(), func(record *pb.Record) bool {
+		issuance := record.GetIssuance()
+		return record.GetChain() != nil || issuance.GetRevocation() != nil && issuance.GetGrant().GetRole() == pb.Role_ROLE_FRONTEND
+	})
+}
+
+func (c *credentials) Ready() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.checked && c.server.Ready()
+}
+
+func (c *credentials) Amend(report *pb.Report) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.failure != nil {
+		report.Problems = append(report.Problems, "cannot renew its certificates: "+c.failure.Error())
+	}
+}
+
+func (c *credentials) Run(ctx context.Context) error {
+	backoff := retry.Backoff{Max: time.Minute}
+	for c.replica.Settle(ctx) {
+		linkChanged := c.replica.LinkChanged()
+		err := c.renew(ctx)
+		if ctx.Err() != nil {
+			break
+		}
+		c.record(err)
+		delay := c.config.renewEvery
+		if err != nil {
+			delay = min(delay, backoff.Next())
+		} else {
+			backoff.Reset()
+		}
+		select {
+		case <-linkChanged:
+		case <-c.recheck:
+		case <-time.After(delay):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+	return nil
+}
+
+func (c *credentials) record(err error) {
+	defer c.onChange()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if errkind.Of(err) == errkind.Unavailable {
+		err = nil // The replica has told of the outage.
+	}
+	if err != nil && c.failure == nil {
+		c.config.Logger.Error("cannot renew this frontend's certificates; trying again", "cause", err)
+	}
+	c.checked, c.failure = true, err
+}
+
+func (c *credentials) renew(ctx context.Context) error {
+	now := c.config.now()
+	// An expired certificate looks like an outage, so that is looked for even in one.
+	if !c.replica.Link().Up() && !now.After(c.conn.Certificate().NotAfter) {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	grant := c.issuance(ctx, c.conn.Certificate()).GetGrant()
+	source := listener.Source{
+		Certify: c.certify,
+		Outdated: func(cert *x509.Certificate) bool {
+			return c.issuance(ctx, cert).GetRevocation() != nil || grant != nil && !hasNames(cert, grant)
+		},
+	}
+	return errors.Join(c.renewClient(ctx, now), c.server.Refresh(ctx, source, now))
+}
+
+func (c *credentials) renewClient(ctx context.Context, now time.Time) error {
+	if err := c.conn.UseChain(c.replica.Trust().Bundle.PEM); err != nil {
+		return fmt.Errorf("store the CA bundle: %w", err)
+	}
+	renewed, err := c.conn.RenewIfDue(ctx, now)
+	if renewed {
+		c.config.Logger.Info("renewed this frontend's certificate", "not_after", c.conn.Certificate().NotAfter)
+	}
+	return err
+}
+
+// issuance returns nil if the replica cannot tell, as for a certificate that is a moment old.
+func (c *credentials) issuance(ctx context.Context, cert *x509.Certificate) (issuance *pb.Issuance) {
+	if issuer := c.replica.Trust().Chain.IssuerOf(cert); issuer != nil {
+		_ = c.replica.View(ctx, func(v *state.View) error {
+			issuance = v.Issuance(ca.IssuerID(issuer), cert.SerialNumber.Bytes())
+			return nil
+		})
+	}
+	return issuance
+}
+
+func (c *credentials) certify(ctx context.Context, key crypto.Signer) (*x509.Certificate, error) {
+	csr, err := keyfile.Request(key)
+	if err != nil {
+		return nil, err
+	}
+	reply, err := pb.NewFrontendServiceClient(c.conn).CertifyListener(ctx, &pb.CertifyListenerRequest{Csr: csr})
+	if err != nil {
+		return nil, err
+	}
+	return x509.ParseCertificate(reply.GetCertificate())
+}
+
+// hasNames reports whether cert is for exactly the names of grant.
+func hasNames(cert *x509.Certificate, grant *pb.Grant) bool {
+	sorted := func(own string, others []string) []string {
+		return slices.Sorted(slices.Values(ca.SortAltNames(append([]string{own}, others...)).Plain()))
+	}
+	held := ca.SubjectOf(cert)
+	return slices.Equal(sorted(held.Name, held.AltNames.Plain()), sorted(grant.GetName(), grant.GetAltNames()))
+}

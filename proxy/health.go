@@ -1,0 +1,68 @@
+package proxy
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/version"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+)
+
+// component keeps something on this machine in step with the replica. It is
+// given a function to call whenever Ready or Amend would give another answer.
+type component interface {
+	// Run works until ctx ends. An error stops the frontend.
+	Run(ctx context.Context) error
+	// Observe hears of each update, perhaps before Run starts. It must not block.
+	Observe(replica.Update)
+	// Ready reports whether its first round of work is done.
+	Ready() bool
+	// Amend adds its problems to a report, and holds back what it has yet to enforce.
+	Amend(*pb.Report)
+}
+
+// health sums up the replica and the components, for load balancers and for the authority.
+type health struct {
+	replica    *replica.Replica
+	components []component
+	changed    notify.Signal
+}
+
+func (h *health) Ready() bool {
+	return h.replica.Present() && !slices.ContainsFunc(h.components, func(c component) bool { return !c.Ready() })
+}
+
+func (h *health) Changed() <-chan struct{} { return h.changed.Next() }
+
+func (h *health) Report() *pb.Report {
+	report := &pb.Report{Revision: h.replica.Revision(), Version: version.String()}
+	if trust := h.replica.Trust(); trust != nil {
+		report.CrlGeneration = trust.Generation
+	}
+	for _, c := range h.components {
+		c.Amend(report)
+	}
+	// One file name that is not UTF-8 would make the whole report unsendable.
+	for i, problem := range report.Problems {
+		report.Problems[i] = strings.ToValidUTF8(problem, "\uFFFD")
+	}
+	return report
+}
+
+// awaitReady reports false if ctx ended first.
+func (h *health) awaitReady(ctx context.Context) bool {
+	for {
+		changed := h.Changed()
+		if h.Ready() {
+			return true
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return false
+		}
+	}
+}

@@ -1,0 +1,129 @@
+package replica
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"path/filepath"
+	"sync"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/notify"
+)
+
+// How long after its start a frontend prefers waiting to acting on old state.
+const (
+	answerWait  = 3 * time.Second
+	catchUpWait = 30 * time.Second
+)
+
+// Link is how a replica stands with the authority.
+type Link int
+
+// The states of the link.
+const (
+	Connecting Link = iota // the first attempt is under way
+	CatchingUp
+	Live
+	Down // the authority is unreachable, or cannot be followed
+)
+
+// Up reports whether the authority's log is being followed.
+func (l Link) Up() bool { return l == CatchingUp || l == Live }
+
+// link logs each change of state once, however many attempts an outage takes.
+type link struct {
+	logger    *slog.Logger
+	file, dir string
+	started   time.Time
+	changed   notify.Signal
+
+	mu      sync.Mutex
+	state   Link
+	failure errkind.Kind // why it is Down
+}
+
+func newLink(logger *slog.Logger, file, dir string) *link {
+	return &link{logger: logger, file: file, dir: dir, started: time.Now()}
+}
+
+func (l *link) followed(revision, head uint64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	next := CatchingUp
+	if revision >= head {
+		next = Live
+	}
+	if l.state == Live || l.state == next {
+		return
+	}
+	if l.state = next; next == Live {
+		l.logger.Info("in step with the authority", "revision", revision)
+	}
+	l.changed.Broadcast()
+}
+
+func (l *link) failed(err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	kind := errkind.Of(err)
+	if l.state == Down && l.failure == kind {
+		return
+	}
+	l.state, l.failure = Down, kind
+	switch kind {
+	case errkind.Unavailable:
+		l.logger.Warn("the authority is unreachable; serving what the replica holds, and trying again", "cause", err)
+	case errkind.Conflict:
+		l.logger.Error("the authority's history is not the one this frontend followed, so it is ignored; serving what the replica holds", "cause", err,
+			"fix", fmt.Sprintf("give the authority its latest data back; or, to forget every later decision, revocations too, stop this frontend and move %s away", l.file))
+	case errkind.Unauthenticated, errkind.Forbidden:
+		l.logger.Error("this frontend and the authority no longer trust each other; serving what the replica holds, which gets no further changes", "cause", err,
+			"fix", fmt.Sprintf("if the frontend was revoked, stop it, remove %s, and start it with a new token", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND))))
+	default:
+		l.logger.Error("cannot follow the authority; serving what the replica holds, and trying again", "cause", err)
+	}
+	l.changed.Broadcast()
+}
+
+// Link returns the state of the link.
+func (r *Replica) Link() Link {
+	r.link.mu.Lock()
+	defer r.link.mu.Unlock()
+	return r.link.state
+}
+
+// LinkChanged returns a channel that is closed when Link next changes, or a new copy is put in place.
+func (r *Replica) LinkChanged() <-chan struct{} { return r.link.changed.Next() }
+
+// Settle waits until there is a whole copy that is as fresh as can be had: it
+// has caught up, or the authority is down or has taken too long. It reports
+// false if ctx ended first.
+func (r *Replica) Settle(ctx context.Context) bool {
+	for {
+		changed := r.LinkChanged()
+		var patience time.Duration
+		switch r.Link() {
+		case Connecting:
+			patience = time.Until(r.link.started.Add(answerWait))
+		case CatchingUp:
+			patience = time.Until(r.link.started.Add(catchUpWait))
+		case Live, Down:
+		}
+		var timeout <-chan time.Time
+		if patience > 0 {
+			timeout = time.After(patience)
+		} else if r.Present() {
+			return true
+		}
+		select {
+		case <-changed:
+		case <-timeout:
+		case <-ctx.Done():
+			return false
+		}
+	}
+}

@@ -1,0 +1,198 @@
+// Package replica keeps a frontend's copy of the authority's public state.
+package replica
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store/bolt"
+)
+
+const (
+	fileName     = "replica.db"
+	asideDirName = "set-aside"
+)
+
+var errAbsent = errkind.Unavailable.Errorf("this frontend has yet to copy the authority's state; try again shortly")
+
+// Options say where a replica lives and what it follows.
+type Options struct {
+	// Dir is the frontend's directory, which the caller has locked.
+	Dir      string
+	Upstream pb.FrontendServiceClient
+	Reporter Reporter
+	Logger   *slog.Logger
+	Now      func() time.Time
+}
+
+// Reporter supplies what the frontend tells the authority about itself.
+type Reporter interface {
+	Report() *pb.Report
+	// Changed returns a channel that is closed when Report may have changed.
+	Changed() <-chan struct{}
+}
+
+// Update tells an observer that the replica has moved on.
+type Update struct {
+	Revision uint64
+	Changes  []*pb.Change
+	// Reset means that Changes is incomplete, so anything may be different.
+	Reset bool
+}
+
+// Replica is safe for concurrent use. It outlives its database file, which it
+// replaces when that turns out to be damaged.
+type Replica struct {
+	opts      Options
+	observers []func(Update)
+	link      *link
+	damage    chan error
+
+	trust    atomic.Pointer[state.Trust]
+	revision atomic.Uint64
+
+	mu sync.RWMutex
+	db *state.DB // nil until there is a whole copy; only Run replaces it
+}
+
+// Open opens the stored replica if there is a sound one, and needs no network.
+func Open(ctx context.Context, opts Options) (*Replica, error) {
+	r := &Replica{opts: opts, link: newLink(opts.Logger, filepath.Join(opts.Dir, fileName), opts.Dir), damage: make(chan error, 1)}
+	if _, err := os.Lstat(r.path()); errors.Is(err, fs.ErrNotExist) {
+		return r, nil
+	}
+	err := r.load(ctx)
+	if isDamage(err) {
+		err = r.setAside(err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+func (r *Replica) path() string { return filepath.Join(r.opts.Dir, fileName) }
+
+func (r *Replica) openFile(ctx context.Context, path string) (*state.DB, error) {
+	backend, err := bolt.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	db, err := state.Open(ctx, backend, r.opts.Now)
+	if err != nil && ctx.Err() == nil {
+		// Even a file in another release's format can simply be copied again.
+		return nil, fmt.Errorf("%w: %w", bolt.ErrDamaged, err)
+	}
+	return db, err
+}
+
+// load starts to serve from the replica's file.
+func (r *Replica) load(ctx context.Context) error {
+	db, err := r.openFile(ctx, r.path())
+	if err != nil {
+		return err
+	}
+	head, err := state.Read(ctx, db, (*state.View).Head)
+	if err == nil && db.Trust() == nil {
+		err = fmt.Errorf("%w: it holds no whole CA chain", bolt.ErrDamaged)
+	}
+	if err != nil {
+		return errors.Join(err, db.Close())
+	}
+	r.mu.Lock()
+	r.db = db
+	r.mu.Unlock()
+	r.publish(Update{Revision: head.Revision, Reset: true})
+	return nil
+}
+
+func isDamage(err error) bool {
+	return errors.Is(err, bolt.ErrDamaged) || errors.Is(err, state.ErrDamaged)
+}
+
+func (r *Replica) setAside(cause error) error {
+	_ = r.Close() // A damaged file may well fail to close.
+	moved, err := durable.SetAside(r.path(), filepath.Join(r.opts.Dir, asideDirName))
+	if err != nil {
+		return fmt.Errorf("the replica is unusable (%s): %w", cause.Error(), err)
+	}
+	select {
+	case <-r.damage: // A reader's complaint about the same file.
+	default:
+	}
+	r.opts.Logger.Warn("the replica is damaged, so it was set aside and will be copied from the authority again", "cause", cause, "moved_to", moved)
+	return nil
+}
+
+// Close closes the file. Run must have returned.
+func (r *Replica) Close() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	db := r.db
+	if r.db = nil; db == nil {
+		return nil
+	}
+	return db.Close()
+}
+
+// Observe has fn told of each update, once it can be read. It must be called
+// before Run, and fn must not block.
+func (r *Replica) Observe(fn func(Update)) { r.observers = append(r.observers, fn) }
+
+func (r *Replica) publish(update Update) {
+	r.trust.Store(r.db.Trust())
+	r.revision.Store(update.Revision)
+	for _, observe := range r.observers {
+		observe(update)
+	}
+}
+
+// Revision returns the last change in the replica.
+func (r *Replica) Revision() uint64 { return r.revision.Load() }
+
+// Trust returns the chain and CRLs, or nil if there have been none. They stay
+// while a damaged replica is being replaced.
+func (r *Replica) Trust() *state.Trust { return r.trust.Load() }
+
+// Present reports whether there is a whole copy to read.
+func (r *Replica) Present() bool {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return r.db != nil
+}
+
+// Use lends the database to fn, which must only read. It fails with Unavailable
+// while there is none, and has one replaced in which fn meets damage.
+func (r *Replica) Use(fn func(*state.DB) error) error {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	if r.db == nil {
+		return errAbsent
+	}
+	err := fn(r.db)
+	if !isDamage(err) {
+		return err
+	}
+	select {
+	case r.damage <- err:
+	default:
+	}
+	return errAbsent
+}
+
+// View runs fn on a consistent snapshot, as Use would.
+func (r *Replica) View(ctx context.Context, fn func(*state.View) error) error {
+	return r.Use(func(db *state.DB) error { return db.View(ctx, fn) })
+}

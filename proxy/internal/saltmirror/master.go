@@ -1,0 +1,92 @@
+package saltmirror
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// Master is the salt-master on this machine, which need not be running.
+type Master struct {
+	keys *keystore.PKIDir
+	// cacheDir is empty if the operator named none.
+	cacheDir   string
+	cacheOwner *durable.Owner
+	id         string
+}
+
+// FindMaster checks that a master's directories can be written, and leaves them
+// as they are. cacheDir and id may be empty.
+func FindMaster(pkiDir, cacheDir, id string) (*Master, error) {
+	pkiDir, err := filepath.Abs(pkiDir)
+	if err != nil {
+		return nil, err
+	}
+	m := &Master{cacheDir: cacheDir, id: id}
+	if m.keys, err = keystore.OpenPKIDir(pkiDir); err != nil {
+		return nil, err
+	}
+	if err := checkWritable(pkiDir); err != nil {
+		return nil, fmt.Errorf("cannot write to Salt's key directory %s: %w; run as root or the master's user", pkiDir, err)
+	}
+	if cacheDir == "" {
+		return m, nil
+	}
+	if err := checkWritable(cacheDir); err != nil {
+		return nil, fmt.Errorf("cannot write to Salt's cache directory %s: %w; give --salt-cache-dir the master's cachedir, usually /var/cache/salt/master, and run as root or the master's user", cacheDir, err)
+	}
+	// Only root can give files away.
+	if os.Geteuid() == 0 {
+		if m.cacheOwner, err = durable.OwnerOf(cacheDir); err != nil {
+			return nil, err
+		}
+	}
+	if id == "" {
+		host, err := os.Hostname()
+		if err != nil {
+			return nil, fmt.Errorf("cannot tell the Salt master's id: %w; pass --salt-master-id", err)
+		}
+		hosts, _ := os.ReadFile("/etc/hosts") // Without it, the plain name has to do.
+		m.id = qualify(host, string(hosts)) + "_master"
+	}
+	return m, nil
+}
+
+func checkWritable(dir string) error {
+	probe, err := os.CreateTemp(dir, ".fleetpki-probe-*")
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		return pathErr.Err
+	}
+	if err != nil {
+		return err
+	}
+	return errors.Join(probe.Close(), os.Remove(probe.Name()))
+}
+
+// qualify finds a host's full name as Salt would, but in the text of a hosts
+// file only: a start must not wait for DNS.
+func qualify(host, hosts string) string {
+	if strings.Contains(host, ".") {
+		return host
+	}
+	for line := range strings.Lines(hosts) {
+		line, _, _ = strings.Cut(line, "#")
+		fields := strings.Fields(line)
+		if len(fields) < 2 || !slices.Contains(fields[1:], host) {
+			continue
+		}
+		for _, name := range fields[1:] {
+			if strings.Contains(name, ".") && !strings.HasPrefix(name, "localhost") {
+				return name
+			}
+		}
+	}
+	return host
+}

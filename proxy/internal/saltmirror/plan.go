@@ -1,0 +1,74 @@
+package saltmirror
+
+import (
+	"slices"
+
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// plan compares the three accounts of one id.
+type plan struct {
+	id string
+	// claims is what the authority holds, and want the file that follows from it.
+	claims keystore.Claims
+	want   mark
+	// had is what was mirrored last.
+	had mark
+	// files is what the disk has among the decided keys.
+	files []*keyFile
+}
+
+func (p *plan) file(state keystore.State) *keyFile {
+	if i := slices.IndexFunc(p.files, func(f *keyFile) bool { return f.state == state }); i >= 0 {
+		return p.files[i]
+	}
+	return nil
+}
+
+// ours reports whether f is what we wrote, or would write. The second covers a
+// kill between writing the file and the ledger, and keys that were imported.
+func (p *plan) ours(f *keyFile) bool { return f.is(p.had) || f.is(p.want) }
+
+func (p *plan) wantsAccepted(identity string) bool {
+	return p.want.state == keystore.Accepted && p.want.identity == identity
+}
+
+// cutsOff reports whether a key that the master may have admitted is about to leave.
+func (p *plan) cutsOff() bool {
+	if p.had.state == keystore.Accepted && !p.wantsAccepted(p.had.identity) {
+		return true
+	}
+	f := p.file(keystore.Accepted)
+	if f == nil || p.ours(f) || f.text == "" && f.unreadable == nil {
+		return false
+	}
+	// Salt admits some keys that we refuse, such as short ones.
+	key, err := f.key()
+	return err != nil || !p.wantsAccepted(key.Identity)
+}
+
+// acceptedLocally returns the text of a key that the master admitted on its own.
+func (p *plan) acceptedLocally() (string, bool) {
+	f := p.file(keystore.Accepted)
+	if f == nil || p.ours(f) {
+		return "", false
+	}
+	key, err := f.key()
+	return key.Text, err == nil && !p.wantsAccepted(key.Identity)
+}
+
+// drift describes a change that was made on the master, or is empty.
+func (p *plan) drift() string {
+	if _, local := p.acceptedLocally(); local {
+		return "was accepted locally, and has been set aside and offered to the authority"
+	}
+	for _, f := range p.files {
+		if !p.ours(f) {
+			return "was written locally as " + string(f.state) + ", and has been set aside"
+		}
+	}
+	if p.want != (mark{}) && p.had == p.want && p.file(p.want.state) == nil {
+		return "was removed locally, and has been put back"
+	}
+	return ""
+}

@@ -1,0 +1,206 @@
+package saltmirror
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// outcome is what a round left undone. Those ids are back in the queue.
+type outcome struct {
+	failure   error
+	unsettled bool
+}
+
+func (o *outcome) fail(err error) { o.failure = cmp.Or(o.failure, err) }
+
+// reconcile makes the files of these ids what the replica says. One that fails does not stop the others.
+func (m *Mirror) reconcile(ctx context.Context, ids []string, result *outcome) {
+	for batch := range slices.Chunk(ids, batchSize) {
+		if err := m.reconcileBatch(ctx, batch, result); err != nil {
+			result.fail(err)
+			m.decided.keep(batch...)
+		}
+	}
+}
+
+func (m *Mirror) reconcileBatch(ctx context.Context, ids []string, result *outcome) error {
+	plans, err := m.plans(ctx, ids)
+	if err != nil {
+		return err
+	}
+	// attempt keeps the plans for which a step succeeds.
+	attempt := func(step func(*plan) error) {
+		plans = slices.DeleteFunc(plans, func(p *plan) bool {
+			err := step(p)
+			if errors.Is(err, errUnfinished) {
+				result.unsettled = true
+			} else if err != nil {
+				result.fail(err)
+			}
+			if err != nil {
+				m.decided.keep(p.id)
+			}
+			return err != nil
+		})
+	}
+	attempt(m.readFiles)
+	if err := m.recordDebts(ctx, plans); err != nil {
+		return err
+	}
+	attempt(func(p *plan) error { return m.apply(ctx, p) })
+	// Files that were written are put on record even during a stop.
+	return m.ledger.update(context.WithoutCancel(ctx), func(w store.Writer) {
+		for _, p := range plans {
+			if p.had != p.want {
+				writeMark(w, p.id, p.want)
+			}
+		}
+	})
+}
+
+func (m *Mirror) plans(ctx context.Context, ids []string) ([]*plan, error) {
+	plans := make([]*plan, len(ids))
+	err := m.opts.Replica.View(ctx, func(v *state.View) error {
+		for i, id := range ids {
+			claims := state.Claims(v.Minion(id))
+			claim, _ := claims.Mirror()
+			plans[i] = &plan{id: id, claims: claims, want: markOf(claim)}
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return plans, m.ledger.view(ctx, func(r store.Reader) {
+		for _, p := range plans {
+			p.had = readMark(r, p.id)
+		}
+	})
+}
+
+var errUnfinished = errors.New("the master may still be writing the file")
+
+func (m *Mirror) readFiles(p *plan) error {
+	for _, state := range decidedStates {
+		f, err := m.opts.Master.read(state, p.id)
+		if err != nil {
+			return err
+		}
+		if f == nil {
+			continue
+		}
+		// No decision ever waits for the master.
+		if p.want == (mark{}) && p.had == (mark{}) && m.unfinished(f) {
+			return errUnfinished
+		}
+		p.files = append(p.files, f)
+	}
+	return nil
+}
+
+// recordDebts stores what must follow from the plans before any file is
+// touched, because afterwards the disk no longer shows it.
+func (m *Mirror) recordDebts(ctx context.Context, plans []*plan) error {
+	local := false
+	err := m.ledger.update(ctx, func(w store.Writer) {
+		for _, p := range plans {
+			if p.cutsOff() {
+				m.cutoff.owe(w, p.id)
+			}
+			if text, ok := p.acceptedLocally(); ok {
+				w.Put(localTable+p.id, []byte(text))
+				local = true
+			}
+		}
+	})
+	if local {
+		m.offered.addAll()
+	}
+	return err
+}
+
+func (m *Mirror) apply(ctx context.Context, p *plan) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	// A key leaves even if the disk is too full to bar its id.
+	writeErr := m.write(ctx, p)
+	if writeErr != nil && p.want.state == keystore.Accepted && !p.cutsOff() {
+		return writeErr
+	}
+	for _, f := range p.files {
+		if f.state == p.want.state && writeErr == nil {
+			continue
+		}
+		if err := m.clear(ctx, p, f); err != nil {
+			return errors.Join(writeErr, err)
+		}
+	}
+	// While a write keeps failing, only the attempt that removed the key counts.
+	if p.cutsOff() && (writeErr == nil || p.file(keystore.Accepted) != nil) {
+		m.cutoff.keyLeft()
+	}
+	if what := p.drift(); what != "" && writeErr == nil {
+		m.problems.drifted(p.id, what, m.timing.fade)
+	}
+	return writeErr
+}
+
+func (m *Mirror) clear(ctx context.Context, p *plan, f *keyFile) error {
+	if p.ours(f) {
+		return m.opts.Master.keys.Remove(f.state, f.id)
+	}
+	return m.setAside(ctx, f)
+}
+
+func (m *Mirror) write(ctx context.Context, p *plan) error {
+	claim, ok := p.claims.Mirror()
+	if !ok {
+		return nil
+	}
+	if f := p.file(claim.State); f != nil && !p.ours(f) {
+		if err := m.setAside(ctx, f); err != nil {
+			return err
+		}
+	}
+	changed, err := m.opts.Master.keys.Write(claim.State, p.id, claim.Text)
+	if err != nil || !changed {
+		return err
+	}
+	return m.clearOffers(ctx, p)
+}
+
+// clearOffers removes what a decision has made obsolete, since on newer masters
+// a pending file hides the accepted one. A key that is news is left to be offered.
+func (m *Mirror) clearOffers(ctx context.Context, p *plan) error {
+	for _, state := range offeredStates {
+		f, err := m.opts.Master.read(state, p.id)
+		if err != nil {
+			return err
+		}
+		if f == nil || m.unfinished(f) {
+			continue
+		}
+		if key, keyErr := f.key(); keyErr != nil {
+			err = m.setAside(ctx, f)
+		} else if holds(p.claims, key) {
+			err = m.opts.Master.removeIfUnchanged(f)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// holds reports whether offering key would change nothing in claims.
+func holds(claims keystore.Claims, key keystore.Key) bool {
+	next, err := claims.Offer(key)
+	return err == nil && slices.Equal(next, claims)
+}
