@@ -21,7 +21,7 @@ func (a *Authority) logEvent(c Caller, event *pb.Event) {
 			attrs = append(attrs, attr)
 		}
 	}
-	a.log.LogAttrs(context.Background(), slog.LevelInfo, word(event.GetAction().String()), attrs...) //nolint:sloglint // The actions are a fixed set.
+	a.log.LogAttrs(context.Background(), slog.LevelInfo, word(event.GetAction().String()), attrs...)
 }
 
 // word turns the name of an enum value, such as "KIND_SALT", into "salt".

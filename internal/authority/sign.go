@@ -59,7 +59,7 @@ func (a *Authority) prepareSignings(ctx context.Context, c Caller, r *pb.SignReq
 		group.Go(func() (err error) {
 			var request *ca.Request
 			if request, s.refusal = a.approve(c, s.request, r.GetAllowAltNames()); s.refusal != nil || r.GetSelection().GetDryRun() {
-				return nil
+				return nil //nolint:nilerr // A refusal is this request's outcome, and must not stop the others.
 			}
 			if err := ctx.Err(); err != nil {
 				return err
