@@ -95,7 +95,9 @@ func (a *Authority) memberEntries(v *state.View, kind pb.Kind, name string) []*p
 		if revocation := issuance.GetRevocation(); revocation != nil {
 			e.State, e.Since = pb.State_STATE_REVOKED, revocation.GetTime()
 		}
-		if len(grant.GetPatterns()) > 0 {
+		if a.now().After(issuance.GetNotAfter().AsTime()) {
+			e.Note = "expired"
+		} else if len(grant.GetPatterns()) > 0 {
 			e.Note = "limited to " + strings.Join(grant.GetPatterns(), " ")
 		}
 		entries = append(entries, e)

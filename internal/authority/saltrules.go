@@ -20,7 +20,7 @@ func saltRule(decision func(claims keystore.Claims, fingerprint string) (keystor
 		}
 		claims, err := decision(state.Claims(minion), target.GetFingerprint())
 		if err != nil {
-			v := misses("Salt id %q: %v", minion.GetId(), err)
+			v := refused(err)
 			v.beside = errors.Is(err, keystore.ErrNoKey) || errors.Is(err, keystore.ErrKeyChanged)
 			return v
 		}

@@ -66,7 +66,7 @@ func (d Dir) Prepare() error {
 		}
 	}
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-		err = pathErr.Err
+		err = fmt.Errorf("%w; run as its owner, or choose another with --dir", pathErr.Err)
 	}
-	return fmt.Errorf("cannot write to the data directory %s: %w; run as its owner, or choose another with --dir", string(d), err)
+	return fmt.Errorf("cannot write to the data directory %s: %w", string(d), err)
 }
