@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -80,9 +81,6 @@ func (c *credentials) Run(ctx context.Context) error {
 	for c.replica.Settle(ctx) {
 		linkChanged := c.replica.LinkChanged()
 		err := c.renew(ctx)
-		if ctx.Err() != nil {
-			break
-		}
 		c.record(err)
 		delay := c.config.renewEvery
 		if err != nil {
@@ -164,6 +162,14 @@ func (c *credentials) certify(ctx context.Context, key crypto.Signer) (*x509.Cer
 		return nil, err
 	}
 	return x509.ParseCertificate(reply.GetCertificate())
+}
+
+// nameIn returns the name under which the authority knows the holder of a client certificate.
+func nameIn(cert *x509.Certificate) string {
+	if len(cert.URIs) == 0 {
+		return cert.Subject.CommonName
+	}
+	return strings.TrimPrefix(cert.URIs[0].Path, "/")
 }
 
 // hasNames reports whether cert is for exactly the names of grant.

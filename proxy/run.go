@@ -78,7 +78,7 @@ func claimDir(dir datadir.Dir) (*os.File, error) {
 
 // serve wires the parts of a frontend that has joined, and runs them.
 func serve(ctx context.Context, config Config, conn *client.Client, port net.Listener, master *saltmirror.Master) error {
-	name, authority := conn.Certificate().Subject.CommonName, pb.NewFrontendServiceClient(conn)
+	name, authority := nameIn(conn.Certificate()), pb.NewFrontendServiceClient(conn)
 	health := &health{}
 	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now})
 	if err != nil {

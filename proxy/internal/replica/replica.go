@@ -128,9 +128,9 @@ func (r *Replica) setAside(cause error) error {
 	if err != nil {
 		return fmt.Errorf("the replica is unusable (%s): %w", cause.Error(), err)
 	}
-	select {
-	case <-r.damage: // A reader's complaint about the same file.
-	default:
+	// No reader is left, so what waits is a complaint about the same file.
+	if len(r.damage) > 0 {
+		cause = errors.Join(cause, <-r.damage)
 	}
 	r.opts.Logger.Warn("the replica is damaged, so it was set aside and will be copied from the authority again", "cause", cause, "moved_to", moved)
 	return nil

@@ -61,6 +61,15 @@ func (m *Master) read(state keystore.State, id string) (*keyFile, error) {
 
 func (m *Master) path(f *keyFile) string { return filepath.Join(m.keys.Dir(f.state), f.id) }
 
+// isGone reports whether a file that was read has since been removed or replaced.
+func (m *Master) isGone(f *keyFile) bool {
+	if f == nil {
+		return false
+	}
+	now, err := m.read(f.state, f.id)
+	return err == nil && (now == nil || now.text != f.text)
+}
+
 // removeIfUnchanged spares a key that another minion has left there since f was read.
 func (m *Master) removeIfUnchanged(f *keyFile) error {
 	now, err := m.read(f.state, f.id)

@@ -25,7 +25,6 @@ const (
 	// A sweep is followed by a rest this many times as long, so that an idle
 	// frontend costs the same share of a core beside any number of keys.
 	restPerSweep = 1000
-	maxRest      = time.Hour
 )
 
 // Replica is the state to mirror.
@@ -50,8 +49,8 @@ type Options struct {
 
 // timing is how patient a mirror is.
 type timing struct {
-	// rescan is the least time between looks for what no event told of.
-	rescan time.Duration
+	// rescan and maxRest bound the time between looks for what no event told of.
+	rescan, maxRest time.Duration
 	// settle is how long a file may be Salt's unfinished work.
 	settle time.Duration
 	// stuck is how long a dropfile may stay: over two of the master's rounds.
@@ -85,7 +84,7 @@ type Mirror struct {
 func New(opts Options) *Mirror {
 	return &Mirror{
 		opts:     opts,
-		timing:   timing{rescan: 10 * time.Second, settle: 2 * time.Second, stuck: 150 * time.Second, fade: time.Hour},
+		timing:   timing{rescan: 10 * time.Second, maxRest: time.Hour, settle: 2 * time.Second, stuck: 150 * time.Second, fade: time.Hour},
 		events:   true,
 		decided:  newQueue(),
 		offered:  newQueue(),
@@ -163,7 +162,7 @@ func (m *Mirror) applyDecisions(ctx context.Context) {
 		m.reconcile(ctx, work.ids, &result)
 		if work.all {
 			m.sweep(ctx, &result)
-			sweep = time.After(min(max(restPerSweep*time.Since(began), m.timing.rescan), maxRest))
+			sweep = time.After(min(max(restPerSweep*time.Since(began), m.timing.rescan), m.timing.maxRest))
 		}
 		if ctx.Err() != nil {
 			return

@@ -129,27 +129,30 @@ func (m *Mirror) apply(ctx context.Context, p *plan) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	// A key leaves even if the disk is too full to bar its id.
-	writeErr := m.write(ctx, p)
-	if writeErr != nil && p.want.state == keystore.Accepted && !p.cutsOff() {
-		return writeErr
-	}
-	for _, f := range p.files {
-		if f.state == p.want.state && writeErr == nil {
-			continue
-		}
-		if err := m.clear(ctx, p, f); err != nil {
-			return errors.Join(writeErr, err)
-		}
-	}
-	// While a write keeps failing, only the attempt that removed the key counts.
-	if p.cutsOff() && (writeErr == nil || p.file(keystore.Accepted) != nil) {
+	err := m.changeFiles(ctx, p)
+	// Of attempts that keep failing, only the one that removed the key rotates.
+	if p.cutsOff() && (err == nil || m.opts.Master.isGone(p.file(keystore.Accepted))) {
 		m.cutoff.keyLeft()
 	}
-	if what := p.drift(); what != "" && writeErr == nil {
+	if what := p.drift(); what != "" && err == nil {
 		m.problems.drifted(p.id, what, m.timing.fade)
 	}
-	return writeErr
+	return err
+}
+
+func (m *Mirror) changeFiles(ctx context.Context, p *plan) error {
+	writeErr := m.write(ctx, p)
+	if writeErr != nil && !p.cutsOff() {
+		return writeErr
+	}
+	// A withdrawn key leaves even if the disk is too full for what replaces it.
+	err := writeErr
+	for _, f := range p.files {
+		if f.state != p.want.state || writeErr != nil && !m.opts.Master.isGone(f) {
+			err = cmp.Or(err, m.clear(ctx, p, f))
+		}
+	}
+	return err
 }
 
 func (m *Mirror) clear(ctx context.Context, p *plan, f *keyFile) error {

@@ -53,7 +53,8 @@ func (m *Mirror) forwardEvents(ctx context.Context, w *fsnotify.Watcher) {
 		select {
 		case event := <-w.Events:
 			m.route(event)
-		case <-w.Errors: // Events were lost.
+		case err := <-w.Errors:
+			m.opts.Logger.Debug("file events were lost, so Salt's key directories are read again", "cause", err)
 			m.decided.addAll()
 			m.offered.addAll()
 		case <-rewatch.C:

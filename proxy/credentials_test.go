@@ -1,0 +1,74 @@
+package proxy_test
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"net/http"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+)
+
+func (f *frontend) serverCertificate() *x509.Certificate {
+	f.t.Helper()
+	conn, err := tls.Dial("tcp", f.address, f.authority.TLS())
+	require.NoError(f.t, err)
+	defer conn.Close()
+	return conn.ConnectionState().PeerCertificates[0]
+}
+
+func TestCertificatesRenewThemselves(t *testing.T) {
+	t.Parallel()
+	var ahead atomic.Int64
+	now := func() time.Time { return time.Now().Add(time.Duration(ahead.Load())) }
+	a := fleettest.StartAuthority(t)
+	f := newFrontend(t, a, "fe1")
+	f.config = f.config.WithClock(now, 50*time.Millisecond)
+	f.start()
+	own := func() *x509.Certificate { return fleettest.Credentials(t, f.config.Dir, pb.Role_ROLE_FRONTEND).Leaf }
+	client, server := own(), f.serverCertificate()
+
+	ahead.Store(int64(time.Until(client.NotAfter) * 3 / 4))
+	eventually(t, "both are renewed", func() bool { return !own().Equal(client) && !f.serverCertificate().Equal(server) })
+	ahead.Store(0)
+
+	f.stop()
+	f.start()
+	assert.Equal(t, http.StatusOK, f.Submit("web1", fleettest.CSR(t, "web1", fleettest.NewKey(t))).Status)
+
+	ahead.Store(int64(2 * time.Until(client.NotAfter)))
+	f.awaitProblem("join again with a new token")
+}
+
+func TestJoiningAgainReplacesTheServerCertificates(t *testing.T) {
+	t.Parallel()
+	for name, grant := range map[string]*pb.Grant{
+		"the old ones are revoked": {Role: pb.Role_ROLE_FRONTEND, Name: "fe1", AltNames: []string{"127.0.0.1"}},
+		"the names differ":         {Role: pb.Role_ROLE_FRONTEND, Name: "fe2", AltNames: []string{"127.0.0.1", "Puppet.example.test"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			a := fleettest.StartAuthority(t)
+			f := startFrontend(t, a, "fe1")
+			old := f.serverCertificate()
+			f.stop()
+			require.NoError(t, os.RemoveAll(filepath.Join(f.config.Dir, "frontend")))
+			writeFile(t, f.config.TokenFile, a.Token(&pb.CreateTokenRequest{Grant: grant, Replace: true}).Reveal())
+
+			f.start()
+			cert := f.serverCertificate()
+			assert.False(t, cert.Equal(old))
+			for _, name := range append(grant.GetAltNames(), grant.GetName()) {
+				assert.NoError(t, cert.VerifyHostname(name))
+			}
+		})
+	}
+}

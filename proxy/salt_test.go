@@ -1,0 +1,310 @@
+package proxy_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+func (f *frontend) awaitDropfile() {
+	f.t.Helper()
+	eventually(f.t, "there is a dropfile", func() bool { return exists(f.dropfile()) })
+}
+
+func TestARevocationIsInForceOnceTheDropfileIsConsumed(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	cache := func(id string) string { return filepath.Join(f.config.SaltCacheDir, "minions", id, "data.p") }
+	for i, id := range []string{"web1", "web2", "db1"} {
+		f.enrolMinion(id, fleettest.SaltKey(t, i))
+		writeFile(t, cache(id), "grains")
+	}
+	f.knock("waiting1", fleettest.SaltKey(t, 9))
+	clean(t, a, "waiting1")
+	assert.Zero(t, f.awaitEnforced(), "no accepted key has left")
+
+	revision := revoke(t, a, fleettest.Names("web1", "web2"))
+	f.awaitDropfile()
+	assert.Equal(t, "fe1_master", readFile(t, f.dropfile()))
+	if info, err := os.Stat(f.dropfile()); assert.NoError(t, err) && runtime.GOOS != "windows" {
+		assert.Equal(t, os.FileMode(0o400), info.Mode())
+	}
+	for _, id := range []string{"web1", "web2"} {
+		assert.NoFileExists(t, f.pki("minions/"+id))
+		assert.NoFileExists(t, cache(id))
+	}
+	assert.FileExists(t, cache("db1"))
+	f.awaitReplica()
+	report, _ := f.report()
+	assert.Less(t, report.GetSaltRevision(), revision)
+	assert.Equal(t, 1, f.awaitEnforced())
+
+	f.stop()
+	f.start()
+	assert.NoFileExists(t, f.dropfile(), "the debt was paid")
+}
+
+func TestADropfileThatWasAlreadyThereDoesNotCount(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
+	writeFile(t, f.dropfile(), "invalid")
+
+	revoke(t, a, fleettest.Names("web1"))
+	eventually(t, "the dropfile is valid", func() bool { return readFile(t, f.dropfile()) == "fe1_master" })
+	assert.Equal(t, 2, f.awaitEnforced())
+}
+
+func TestARotationIsStillOwedAfterARestart(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
+	revoke(t, a, fleettest.Names("web1"))
+	f.awaitDropfile()
+	f.stop()
+	// This leaves what a kill just before the dropfile would.
+	require.NoError(t, os.Remove(f.dropfile()))
+
+	f.start()
+	assert.FileExists(t, f.dropfile())
+}
+
+func TestReplacingAKeyRotatesAndRespellingDoesNot(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	key, rebuilt := fleettest.SaltKey(t, 1), fleettest.SaltKey(t, 2)
+	crlf := strings.ReplaceAll(key, "\n", "\r\n")
+	f.knock("web1", crlf)
+	accept(t, a, fleettest.Names("web1"))
+	f.awaitKey("minions/web1", string(keystore.FileText(crlf)))
+
+	writeFile(t, f.pki("minions_denied/web1"), key)
+	f.awaitKey("minions/web1", key)
+	f.awaitGone("minions_denied/web1")
+	assert.Zero(t, f.awaitEnforced())
+
+	writeFile(t, f.pki("minions_denied/web1"), rebuilt)
+	f.awaitGone("minions_denied/web1")
+	assert.ElementsMatch(t, []pb.State{pb.State_STATE_ACCEPTED, pb.State_STATE_DENIED}, states(t, a, "web1"))
+	accept(t, a, &pb.Selection{Targets: []*pb.Target{{Name: "web1", Fingerprint: keystore.Fingerprint(rebuilt)}}})
+	f.awaitKey("minions/web1", rebuilt)
+	assert.Equal(t, 1, f.awaitEnforced())
+	assert.NoFileExists(t, f.pki("minions_rejected/web1"), "it would bar the new key too")
+	assert.Empty(t, f.setAside("web1"))
+}
+
+func TestWithoutACacheDirTheReportWarns(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := newFrontend(t, a, "fe1")
+	f.config.SaltCacheDir = ""
+	f.start()
+	assert.Equal(t, 1, f.log.count("is not cut off"))
+	f.awaitProblem("pass --salt-cache-dir")
+
+	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
+	revoke(t, a, fleettest.Names("web1"))
+	assert.Zero(t, f.awaitEnforced())
+	assert.NoFileExists(t, f.pki("minions/web1"))
+}
+
+func TestAKnownKeyIsNotOfferedAgain(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	one, two, key := startFrontend(t, a, "fe1"), startFrontend(t, a, "fe2"), fleettest.SaltKey(t, 1)
+	one.knock("web1", key)
+	two.awaitReplica()
+	two.knock("web1", key)
+	assert.ElementsMatch(t, []string{"fe1", "fe2"}, show(t, a, "web1").GetEntries()[0].GetSeenBy())
+
+	one.awaitReplica()
+	a.Stop()
+	one.knock("web1", key)
+}
+
+func TestBadEntriesBlockNothing(t *testing.T) {
+	t.Parallel()
+	if runtime.GOOS == "windows" {
+		t.Skip("the bad names cannot exist on Windows")
+	}
+	a := fleettest.StartAuthority(t)
+	f := newFrontend(t, a, "fe1")
+	bad := map[string]string{
+		"garbage":    "no key",
+		"empty":      "",
+		"huge":       strings.Repeat("x", 1<<20),
+		`back\slash`: fleettest.SaltKey(t, 1),
+		"dir/inside": "",
+	}
+	for name, text := range bad {
+		writeFile(t, f.pki("minions_pre/"+name), text)
+	}
+	writeFile(t, f.pki("minions/.key_cache"), "Salt's own")
+	f.start()
+	f.enrolMinion("web1", fleettest.SaltKey(t, 2))
+	refusals := func() int { return f.log.count("the authority refused a Salt key") }
+	eventually(t, "each is logged", func() bool { return refusals() == len(bad) })
+	require.Len(t, show(t, a, "garbage").GetHistory(), 1)
+	assert.Contains(t, show(t, a, "garbage").GetHistory()[0].GetEvent().GetDetail(), "invalid minion key")
+	assert.Contains(t, show(t, a, "huge").GetHistory()[0].GetEvent().GetDetail(), "longer than")
+
+	writeFile(t, f.pki("minions_pre/garbage"), "no key")
+	writeFile(t, f.pki("minions_pre/later"), "no key")
+	f.awaitLog("id=later")
+	assert.Equal(t, len(bad)+1, refusals())
+	assert.FileExists(t, f.pki("minions/.key_cache"))
+
+	// Once the minion is mended, its old file must not hide the accepted one.
+	mended := fleettest.SaltKey(t, 3)
+	writeFile(t, f.pki("minions_denied/garbage"), mended)
+	f.awaitGone("minions_denied/garbage")
+	accept(t, a, fleettest.Names("garbage"))
+	f.awaitKey("minions/garbage", mended)
+	f.awaitGone("minions_pre/garbage")
+	assert.Equal(t, []string{"no key"}, f.setAside("garbage"))
+}
+
+func TestAPKIDirWithUnknownKeysIsRefusedAtFirst(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f, key := newFrontend(t, a, "fe1"), fleettest.SaltKey(t, 1)
+	writeFile(t, f.pki("minions/web1"), key)
+	writeFile(t, f.pki("minions_pre/new1"), fleettest.SaltKey(t, 2))
+	for range 2 {
+		require.ErrorContains(t, f.try(), "`fleetpki import salt "+f.config.SaltPKIDir+"`")
+	}
+	entries, err := os.ReadDir(f.config.SaltPKIDir)
+	require.NoError(t, err)
+	assert.Len(t, entries, 2)
+	assert.FileExists(t, f.pki("minions_pre/new1"))
+
+	startFrontend(t, a, "fe2").enrolMinion("web1", key)
+	f.start()
+	assert.Equal(t, key, readFile(t, f.pki("minions/web1")))
+	assert.Empty(t, f.setAside("web1"))
+	assert.Zero(t, f.awaitEnforced())
+}
+
+func TestLocalChangesAreUndone(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f, key, stranger := startFrontend(t, a, "fe1"), fleettest.SaltKey(t, 1), fleettest.SaltKey(t, 2)
+	f.enrolMinion("web1", key)
+	f.awaitEnforced()
+
+	require.NoError(t, os.Remove(f.pki("minions/web1")))
+	f.awaitKey("minions/web1", key)
+	f.awaitProblem(`"web1" was removed locally`)
+
+	require.NoError(t, os.Rename(f.pki("minions/web1"), f.pki("minions_rejected/web1")))
+	f.awaitProblem(`"web1" was written locally as rejected`)
+	f.awaitKey("minions/web1", key)
+	assert.NoFileExists(t, f.pki("minions_rejected/web1"))
+	assert.NoFileExists(t, f.dropfile())
+
+	// As auto_accept would, each time that the minion signs in.
+	for range 3 {
+		writeFile(t, f.pki("minions/rogue1"), stranger)
+		f.awaitGone("minions/rogue1")
+	}
+	f.awaitProblem(`"rogue1" was accepted locally`)
+	f.awaitDropfile()
+	assert.Equal(t, []string{stranger}, f.setAside("rogue1"))
+	eventually(t, "the key is a request", func() bool { return len(states(t, a, "rogue1")) > 0 })
+	assert.Equal(t, []pb.State{pb.State_STATE_PENDING}, states(t, a, "rogue1"))
+}
+
+func TestAKeyAcceptedLocallyInAnOutageIsOfferedAfterIt(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	f.stop()
+	a.Stop()
+	writeFile(t, f.pki("minions/rogue1"), fleettest.SaltKey(t, 1))
+	f.start()
+	assert.NoFileExists(t, f.pki("minions/rogue1"))
+	f.stop()
+
+	a.Start()
+	f.start()
+	eventually(t, "the key is a request", func() bool { return len(states(t, a, "rogue1")) > 0 })
+}
+
+func TestADamagedLedgerCostsOneRotation(t *testing.T) {
+	t.Parallel()
+	f := startFrontend(t, fleettest.StartAuthority(t), "fe1")
+	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
+	f.stop()
+	writeFile(t, filepath.Join(f.config.Dir, "salt-mirror.db"), strings.Repeat("?", 1<<16))
+
+	f.start()
+	assert.FileExists(t, f.pki("minions/web1"))
+	assert.FileExists(t, f.dropfile())
+}
+
+func TestOneMinionEnrolsAgainAndAgain(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	one, two := startFrontend(t, a, "fe1"), startFrontend(t, a, "fe2")
+	const rounds = 50
+	for i := range rounds {
+		one.enrolMinion("web1", fleettest.SaltKey(t, i/2))
+		clean(t, a, "web1")
+		one.awaitGone("minions/web1")
+		if i%10 == 0 {
+			two.stop()
+			two.start()
+		}
+	}
+	last := fleettest.SaltKey(t, rounds)
+	one.enrolMinion("web1", last)
+	for _, f := range []*frontend{one, two} {
+		f.awaitEnforced()
+		files, err := filepath.Glob(f.pki("minions*/*"))
+		require.NoError(t, err)
+		assert.Equal(t, []string{f.pki("minions/web1")}, files)
+		assert.Equal(t, last, readFile(t, f.pki("minions/web1")))
+		assert.Empty(t, f.setAside("web1"))
+		assert.Zero(t, f.log.count("drift"))
+	}
+}
+
+func TestMoreKeysThanOneBatch(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	one := newFrontend(t, a, "fe1")
+	ids := make([]string, 520)
+	for i := range ids {
+		ids[i] = fmt.Sprintf("web%d", i)
+		writeFile(t, one.pki("minions_pre/"+ids[i]), fleettest.SaltKey(t, i))
+	}
+	count := func(f *frontend, dir string) int {
+		entries, err := os.ReadDir(f.pki(dir))
+		require.NoError(t, err)
+		return len(entries)
+	}
+	one.start()
+	eventually(t, "all are offered", func() bool { return count(one, "minions_pre") == 0 })
+	one.stop()
+	accept(t, a, fleettest.Names(ids...))
+
+	two := startFrontend(t, a, "fe2")
+	assert.Equal(t, len(ids), count(two, "minions"))
+	clean(t, a, ids...)
+	assert.Equal(t, 1, two.awaitEnforced())
+	assert.Zero(t, count(two, "minions"))
+}
