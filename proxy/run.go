@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 
@@ -30,7 +31,7 @@ func Run(ctx context.Context, config Config) error {
 }
 
 func run(ctx context.Context, config Config) error {
-	lock, err := claimDir(datadir.Dir(config.Dir))
+	lock, err := claimDir(ctx, datadir.Dir(config.Dir))
 	if err != nil {
 		return err
 	}
@@ -63,17 +64,14 @@ func findSaltMaster(config Config) (*saltmirror.Master, error) {
 	return nil, nil
 }
 
-// claimDir makes dir this frontend's alone, until the returned file is closed.
-func claimDir(dir datadir.Dir) (*os.File, error) {
+// claimDir makes dir this frontend's alone, until the result is closed.
+func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 	for _, path := range []string{dir.Store(), dir.SigningKeys()} {
 		if _, err := os.Lstat(path); err == nil && dir != "" {
 			return nil, fmt.Errorf("%s is an authority's data directory; give the frontend one of its own with --dir", dir)
 		}
 	}
-	if err := dir.Prepare(); err != nil {
-		return nil, err
-	}
-	return lockDir(string(dir))
+	return dir.Lock(ctx)
 }
 
 // serve wires the parts of a frontend that has joined, and runs them.

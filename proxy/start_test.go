@@ -32,7 +32,7 @@ func TestLocalMistakesSpendNoToken(t *testing.T) {
 		{"no directory", func(c *proxy.Config) { c.Dir = "" }, "pass --dir"},
 		{"unwritable directory", func(c *proxy.Config) { c.Dir = filepath.Join(file, "dir") }, "cannot write to the data directory"},
 		{"the authority's directory", func(c *proxy.Config) { c.Dir = a.Dir }, "is an authority's data directory"},
-		{"another frontend's directory", func(c *proxy.Config) { c.Dir = running.config.Dir }, "in use by another frontend"},
+		{"another frontend's directory", func(c *proxy.Config) { c.Dir = running.config.Dir }, "in use by another fleetpki process"},
 		{"port in use", func(c *proxy.Config) { c.Listen = running.address }, "--listen"},
 		{"missing pki_dir", func(c *proxy.Config) { c.SaltPKIDir = missing }, "give the master's pki_dir"},
 		{"missing cachedir", func(c *proxy.Config) { c.SaltCacheDir = missing }, "--salt-cache-dir"},
