@@ -33,6 +33,8 @@ const (
 	Result_RESULT_UNCHANGED Result = 2
 	Result_RESULT_NOT_FOUND Result = 3
 	Result_RESULT_REFUSED   Result = 4
+	// The name is outside the admin's patterns.
+	Result_RESULT_FORBIDDEN Result = 5
 )
 
 // Enum value maps for Result.
@@ -43,6 +45,7 @@ var (
 		2: "RESULT_UNCHANGED",
 		3: "RESULT_NOT_FOUND",
 		4: "RESULT_REFUSED",
+		5: "RESULT_FORBIDDEN",
 	}
 	Result_value = map[string]int32{
 		"RESULT_UNSPECIFIED": 0,
@@ -50,6 +53,7 @@ var (
 		"RESULT_UNCHANGED":   2,
 		"RESULT_NOT_FOUND":   3,
 		"RESULT_REFUSED":     4,
+		"RESULT_FORBIDDEN":   5,
 	}
 )
 
@@ -1902,6 +1906,115 @@ func (x *CreateTokenResponse) GetWarning() string {
 	return ""
 }
 
+type ExportRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Puppet or Salt.
+	Kind          Kind `protobuf:"varint,1,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportRequest) Reset() {
+	*x = ExportRequest{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportRequest) ProtoMessage() {}
+
+func (x *ExportRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
+func (*ExportRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *ExportRequest) GetKind() Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Kind_KIND_UNSPECIFIED
+}
+
+type ExportResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// For Puppet the chain, then hosts, then issuances; for Salt, minions.
+	Records []*Record `protobuf:"bytes,1,rep,name=records,proto3" json:"records,omitempty"`
+	// In the last message of a Puppet export.
+	Crls *CRLSet `protobuf:"bytes,2,opt,name=crls,proto3" json:"crls,omitempty"`
+	// The head of the log just before these records were read. If it differs
+	// between messages, the fleet changed during the export.
+	Revision      uint64 `protobuf:"varint,3,opt,name=revision,proto3" json:"revision,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportResponse) Reset() {
+	*x = ExportResponse{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportResponse) ProtoMessage() {}
+
+func (x *ExportResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
+func (*ExportResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *ExportResponse) GetRecords() []*Record {
+	if x != nil {
+		return x.Records
+	}
+	return nil
+}
+
+func (x *ExportResponse) GetCrls() *CRLSet {
+	if x != nil {
+		return x.Crls
+	}
+	return nil
+}
+
+func (x *ExportResponse) GetRevision() uint64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
 var File_fleetpki_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_admin_proto_rawDesc = "" +
@@ -2036,13 +2149,20 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x124\n" +
 	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x18\n" +
-	"\awarning\x18\x04 \x01(\tR\awarning*t\n" +
+	"\awarning\x18\x04 \x01(\tR\awarning\"6\n" +
+	"\rExportRequest\x12%\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"\x84\x01\n" +
+	"\x0eExportResponse\x12-\n" +
+	"\arecords\x18\x01 \x03(\v2\x13.fleetpki.v1.RecordR\arecords\x12'\n" +
+	"\x04crls\x18\x02 \x01(\v2\x13.fleetpki.v1.CRLSetR\x04crls\x12\x1a\n" +
+	"\brevision\x18\x03 \x01(\x04R\brevision*\x8a\x01\n" +
 	"\x06Result\x12\x16\n" +
 	"\x12RESULT_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eRESULT_CHANGED\x10\x01\x12\x14\n" +
 	"\x10RESULT_UNCHANGED\x10\x02\x12\x14\n" +
 	"\x10RESULT_NOT_FOUND\x10\x03\x12\x12\n" +
-	"\x0eRESULT_REFUSED\x10\x042\xa7\x05\n" +
+	"\x0eRESULT_REFUSED\x10\x04\x12\x14\n" +
+	"\x10RESULT_FORBIDDEN\x10\x052\xec\x05\n" +
 	"\fAdminService\x12=\n" +
 	"\x04List\x12\x18.fleetpki.v1.ListRequest\x1a\x19.fleetpki.v1.ListResponse0\x01\x12;\n" +
 	"\x04Show\x12\x18.fleetpki.v1.ShowRequest\x1a\x19.fleetpki.v1.ShowResponse\x12;\n" +
@@ -2053,7 +2173,8 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05Clean\x12\x19.fleetpki.v1.CleanRequest\x1a\x1a.fleetpki.v1.CleanResponse\x12@\n" +
 	"\x05Await\x12\x19.fleetpki.v1.AwaitRequest\x1a\x1a.fleetpki.v1.AwaitResponse0\x01\x12A\n" +
 	"\x06Status\x12\x1a.fleetpki.v1.StatusRequest\x1a\x1b.fleetpki.v1.StatusResponse\x12P\n" +
-	"\vCreateToken\x12\x1f.fleetpki.v1.CreateTokenRequest\x1a .fleetpki.v1.CreateTokenResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\vCreateToken\x12\x1f.fleetpki.v1.CreateTokenRequest\x1a .fleetpki.v1.CreateTokenResponse\x12C\n" +
+	"\x06Export\x12\x1a.fleetpki.v1.ExportRequest\x1a\x1b.fleetpki.v1.ExportResponse0\x01B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_admin_proto_rawDescOnce sync.Once
@@ -2068,7 +2189,7 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(Result)(0),                   // 0: fleetpki.v1.Result
 	(*Entry)(nil),                 // 1: fleetpki.v1.Entry
@@ -2100,36 +2221,40 @@ var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(*FrontendStatus)(nil),        // 27: fleetpki.v1.FrontendStatus
 	(*CreateTokenRequest)(nil),    // 28: fleetpki.v1.CreateTokenRequest
 	(*CreateTokenResponse)(nil),   // 29: fleetpki.v1.CreateTokenResponse
-	nil,                           // 30: fleetpki.v1.Entry.ExtensionsEntry
-	(Kind)(0),                     // 31: fleetpki.v1.Kind
-	(State)(0),                    // 32: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil), // 33: google.protobuf.Timestamp
-	(*HistoryItem)(nil),           // 34: fleetpki.v1.HistoryItem
-	(*durationpb.Duration)(nil),   // 35: google.protobuf.Duration
-	(*Report)(nil),                // 36: fleetpki.v1.Report
-	(*Grant)(nil),                 // 37: fleetpki.v1.Grant
+	(*ExportRequest)(nil),         // 30: fleetpki.v1.ExportRequest
+	(*ExportResponse)(nil),        // 31: fleetpki.v1.ExportResponse
+	nil,                           // 32: fleetpki.v1.Entry.ExtensionsEntry
+	(Kind)(0),                     // 33: fleetpki.v1.Kind
+	(State)(0),                    // 34: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil), // 35: google.protobuf.Timestamp
+	(*HistoryItem)(nil),           // 36: fleetpki.v1.HistoryItem
+	(*durationpb.Duration)(nil),   // 37: google.protobuf.Duration
+	(*Report)(nil),                // 38: fleetpki.v1.Report
+	(*Grant)(nil),                 // 39: fleetpki.v1.Grant
+	(*Record)(nil),                // 40: fleetpki.v1.Record
+	(*CRLSet)(nil),                // 41: fleetpki.v1.CRLSet
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	31, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	32, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	33, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	33, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	33, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	30, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	31, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	32, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	33, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	33, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	34, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	35, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	35, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	35, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	32, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	33, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	34, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	35, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
 	1,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	31, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	33, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
 	1,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	34, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	36, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
 	7,  // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	31, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	33, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
 	9,  // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	31, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	33, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
 	0,  // 17: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
 	6,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	35, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	37, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
 	8,  // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
 	6,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
 	8,  // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
@@ -2140,44 +2265,49 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	6,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
 	8,  // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
 	22, // 29: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	33, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	35, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
 	25, // 31: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
 	26, // 32: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
 	27, // 33: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	33, // 34: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	33, // 35: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	31, // 36: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	32, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	33, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	36, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	37, // 40: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	35, // 41: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	33, // 42: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	2,  // 43: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	4,  // 44: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	10, // 45: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	12, // 46: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	14, // 47: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	16, // 48: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	18, // 49: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	20, // 50: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	23, // 51: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	28, // 52: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	3,  // 53: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	5,  // 54: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	11, // 55: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	13, // 56: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	15, // 57: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	17, // 58: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	19, // 59: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	21, // 60: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	24, // 61: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	29, // 62: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	53, // [53:63] is the sub-list for method output_type
-	43, // [43:53] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	35, // 34: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	35, // 35: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	33, // 36: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	34, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	35, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	38, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	39, // 40: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	37, // 41: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	35, // 42: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	33, // 43: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	40, // 44: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	41, // 45: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	2,  // 46: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	4,  // 47: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	10, // 48: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	12, // 49: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	14, // 50: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	16, // 51: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	18, // 52: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	20, // 53: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	23, // 54: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	28, // 55: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	30, // 56: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	3,  // 57: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	5,  // 58: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	11, // 59: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	13, // 60: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	15, // 61: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	17, // 62: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	19, // 63: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	21, // 64: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	24, // 65: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	29, // 66: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	31, // 67: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	57, // [57:68] is the sub-list for method output_type
+	46, // [46:57] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -2194,7 +2324,7 @@ func file_fleetpki_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   30,
+			NumMessages:   32,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

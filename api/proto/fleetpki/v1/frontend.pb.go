@@ -836,6 +836,195 @@ func (x *CertifyListenerResponse) GetCertificate() []byte {
 	return nil
 }
 
+type RenewHostRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// DER.
+	Certificate []byte `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	// The agent's address.
+	Source        string `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RenewHostRequest) Reset() {
+	*x = RenewHostRequest{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RenewHostRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RenewHostRequest) ProtoMessage() {}
+
+func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RenewHostRequest.ProtoReflect.Descriptor instead.
+func (*RenewHostRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *RenewHostRequest) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
+func (x *RenewHostRequest) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+type RenewHostResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// DER.
+	Certificate   []byte `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RenewHostResponse) Reset() {
+	*x = RenewHostResponse{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RenewHostResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RenewHostResponse) ProtoMessage() {}
+
+func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RenewHostResponse.ProtoReflect.Descriptor instead.
+func (*RenewHostResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *RenewHostResponse) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
+type CertifyCompilerRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A PKCS#10 request in DER. Only its key is used.
+	Csr           []byte `protobuf:"bytes,1,opt,name=csr,proto3" json:"csr,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CertifyCompilerRequest) Reset() {
+	*x = CertifyCompilerRequest{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CertifyCompilerRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CertifyCompilerRequest) ProtoMessage() {}
+
+func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CertifyCompilerRequest.ProtoReflect.Descriptor instead.
+func (*CertifyCompilerRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *CertifyCompilerRequest) GetCsr() []byte {
+	if x != nil {
+		return x.Csr
+	}
+	return nil
+}
+
+type CertifyCompilerResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// DER.
+	Certificate   []byte `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CertifyCompilerResponse) Reset() {
+	*x = CertifyCompilerResponse{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CertifyCompilerResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CertifyCompilerResponse) ProtoMessage() {}
+
+func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CertifyCompilerResponse.ProtoReflect.Descriptor instead.
+func (*CertifyCompilerResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *CertifyCompilerResponse) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
 var File_fleetpki_v1_frontend_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_frontend_proto_rawDesc = "" +
@@ -885,14 +1074,25 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x16CertifyListenerRequest\x12\x10\n" +
 	"\x03csr\x18\x01 \x01(\fR\x03csr\";\n" +
 	"\x17CertifyListenerResponse\x12 \n" +
-	"\vcertificate\x18\x01 \x01(\fR\vcertificate2\xc7\x03\n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"L\n" +
+	"\x10RenewHostRequest\x12 \n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x16\n" +
+	"\x06source\x18\x02 \x01(\tR\x06source\"5\n" +
+	"\x11RenewHostResponse\x12 \n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"*\n" +
+	"\x16CertifyCompilerRequest\x12\x10\n" +
+	"\x03csr\x18\x01 \x01(\fR\x03csr\";\n" +
+	"\x17CertifyCompilerResponse\x12 \n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate2\xf1\x04\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12D\n" +
 	"\aGetHost\x12\x1b.fleetpki.v1.GetHostRequest\x1a\x1c.fleetpki.v1.GetHostResponse\x12A\n" +
 	"\x06Submit\x12\x1a.fleetpki.v1.SubmitRequest\x1a\x1b.fleetpki.v1.SubmitResponse\x12>\n" +
 	"\x05Offer\x12\x19.fleetpki.v1.OfferRequest\x1a\x1a.fleetpki.v1.OfferResponse\x12\\\n" +
-	"\x0fCertifyListener\x12#.fleetpki.v1.CertifyListenerRequest\x1a$.fleetpki.v1.CertifyListenerResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x0fCertifyListener\x12#.fleetpki.v1.CertifyListenerRequest\x1a$.fleetpki.v1.CertifyListenerResponse\x12J\n" +
+	"\tRenewHost\x12\x1d.fleetpki.v1.RenewHostRequest\x1a\x1e.fleetpki.v1.RenewHostResponse\x12\\\n" +
+	"\x0fCertifyCompiler\x12#.fleetpki.v1.CertifyCompilerRequest\x1a$.fleetpki.v1.CertifyCompilerResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_frontend_proto_rawDescOnce sync.Once
@@ -906,7 +1106,7 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_frontend_proto_rawDescData
 }
 
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*Position)(nil),                // 0: fleetpki.v1.Position
 	(*SnapshotRequest)(nil),         // 1: fleetpki.v1.SnapshotRequest
@@ -924,19 +1124,23 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*OfferResult)(nil),             // 13: fleetpki.v1.OfferResult
 	(*CertifyListenerRequest)(nil),  // 14: fleetpki.v1.CertifyListenerRequest
 	(*CertifyListenerResponse)(nil), // 15: fleetpki.v1.CertifyListenerResponse
-	(*Record)(nil),                  // 16: fleetpki.v1.Record
-	(*LogEntry)(nil),                // 17: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 18: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 19: fleetpki.v1.Host
+	(*RenewHostRequest)(nil),        // 16: fleetpki.v1.RenewHostRequest
+	(*RenewHostResponse)(nil),       // 17: fleetpki.v1.RenewHostResponse
+	(*CertifyCompilerRequest)(nil),  // 18: fleetpki.v1.CertifyCompilerRequest
+	(*CertifyCompilerResponse)(nil), // 19: fleetpki.v1.CertifyCompilerResponse
+	(*Record)(nil),                  // 20: fleetpki.v1.Record
+	(*LogEntry)(nil),                // 21: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 22: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 23: fleetpki.v1.Host
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	0,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	16, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	20, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	0,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
 	4,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	17, // 4: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	18, // 5: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	19, // 6: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	21, // 4: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	22, // 5: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	23, // 6: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
 	11, // 7: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
 	13, // 8: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
 	1,  // 9: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
@@ -945,14 +1149,18 @@ var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	8,  // 12: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
 	10, // 13: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
 	14, // 14: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	2,  // 15: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	5,  // 16: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	7,  // 17: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	9,  // 18: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	12, // 19: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	15, // 20: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	15, // [15:21] is the sub-list for method output_type
-	9,  // [9:15] is the sub-list for method input_type
+	16, // 15: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	18, // 16: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	2,  // 17: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	5,  // 18: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	7,  // 19: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	9,  // 20: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	12, // 21: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	15, // 22: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	17, // 23: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	19, // 24: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	17, // [17:25] is the sub-list for method output_type
+	9,  // [9:17] is the sub-list for method input_type
 	9,  // [9:9] is the sub-list for extension type_name
 	9,  // [9:9] is the sub-list for extension extendee
 	0,  // [0:9] is the sub-list for field type_name
@@ -972,7 +1180,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

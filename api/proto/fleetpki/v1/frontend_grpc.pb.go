@@ -25,6 +25,8 @@ const (
 	FrontendService_Submit_FullMethodName          = "/fleetpki.v1.FrontendService/Submit"
 	FrontendService_Offer_FullMethodName           = "/fleetpki.v1.FrontendService/Offer"
 	FrontendService_CertifyListener_FullMethodName = "/fleetpki.v1.FrontendService/CertifyListener"
+	FrontendService_RenewHost_FullMethodName       = "/fleetpki.v1.FrontendService/RenewHost"
+	FrontendService_CertifyCompiler_FullMethodName = "/fleetpki.v1.FrontendService/CertifyCompiler"
 )
 
 // FrontendServiceClient is the client API for FrontendService service.
@@ -48,6 +50,13 @@ type FrontendServiceClient interface {
 	Offer(ctx context.Context, in *OfferRequest, opts ...grpc.CallOption) (*OfferResponse, error)
 	// CertifyListener issues a server certificate for the frontend's own names.
 	CertifyListener(ctx context.Context, in *CertifyListenerRequest, opts ...grpc.CallOption) (*CertifyListenerResponse, error)
+	// RenewHost forwards the renewal of a certificate that an agent showed.
+	RenewHost(ctx context.Context, in *RenewHostRequest, opts ...grpc.CallOption) (*RenewHostResponse, error)
+	// CertifyCompiler returns a host certificate under the frontend's own name and
+	// alt names, for the compiler beside it. For the key of the name's current
+	// certificate it returns that one, or a renewal once it is due. It fails with
+	// FAILED_PRECONDITION if the name is revoked or is certified for another key.
+	CertifyCompiler(ctx context.Context, in *CertifyCompilerRequest, opts ...grpc.CallOption) (*CertifyCompilerResponse, error)
 }
 
 type frontendServiceClient struct {
@@ -130,6 +139,26 @@ func (c *frontendServiceClient) CertifyListener(ctx context.Context, in *Certify
 	return out, nil
 }
 
+func (c *frontendServiceClient) RenewHost(ctx context.Context, in *RenewHostRequest, opts ...grpc.CallOption) (*RenewHostResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RenewHostResponse)
+	err := c.cc.Invoke(ctx, FrontendService_RenewHost_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *frontendServiceClient) CertifyCompiler(ctx context.Context, in *CertifyCompilerRequest, opts ...grpc.CallOption) (*CertifyCompilerResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CertifyCompilerResponse)
+	err := c.cc.Invoke(ctx, FrontendService_CertifyCompiler_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // FrontendServiceServer is the server API for FrontendService service.
 // All implementations must embed UnimplementedFrontendServiceServer
 // for forward compatibility.
@@ -151,6 +180,13 @@ type FrontendServiceServer interface {
 	Offer(context.Context, *OfferRequest) (*OfferResponse, error)
 	// CertifyListener issues a server certificate for the frontend's own names.
 	CertifyListener(context.Context, *CertifyListenerRequest) (*CertifyListenerResponse, error)
+	// RenewHost forwards the renewal of a certificate that an agent showed.
+	RenewHost(context.Context, *RenewHostRequest) (*RenewHostResponse, error)
+	// CertifyCompiler returns a host certificate under the frontend's own name and
+	// alt names, for the compiler beside it. For the key of the name's current
+	// certificate it returns that one, or a renewal once it is due. It fails with
+	// FAILED_PRECONDITION if the name is revoked or is certified for another key.
+	CertifyCompiler(context.Context, *CertifyCompilerRequest) (*CertifyCompilerResponse, error)
 	mustEmbedUnimplementedFrontendServiceServer()
 }
 
@@ -178,6 +214,12 @@ func (UnimplementedFrontendServiceServer) Offer(context.Context, *OfferRequest) 
 }
 func (UnimplementedFrontendServiceServer) CertifyListener(context.Context, *CertifyListenerRequest) (*CertifyListenerResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CertifyListener not implemented")
+}
+func (UnimplementedFrontendServiceServer) RenewHost(context.Context, *RenewHostRequest) (*RenewHostResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RenewHost not implemented")
+}
+func (UnimplementedFrontendServiceServer) CertifyCompiler(context.Context, *CertifyCompilerRequest) (*CertifyCompilerResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CertifyCompiler not implemented")
 }
 func (UnimplementedFrontendServiceServer) mustEmbedUnimplementedFrontendServiceServer() {}
 func (UnimplementedFrontendServiceServer) testEmbeddedByValue()                         {}
@@ -290,6 +332,42 @@ func _FrontendService_CertifyListener_Handler(srv interface{}, ctx context.Conte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FrontendService_RenewHost_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RenewHostRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).RenewHost(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_RenewHost_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).RenewHost(ctx, req.(*RenewHostRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _FrontendService_CertifyCompiler_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CertifyCompilerRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).CertifyCompiler(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_CertifyCompiler_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).CertifyCompiler(ctx, req.(*CertifyCompilerRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // FrontendService_ServiceDesc is the grpc.ServiceDesc for FrontendService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -312,6 +390,14 @@ var FrontendService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CertifyListener",
 			Handler:    _FrontendService_CertifyListener_Handler,
+		},
+		{
+			MethodName: "RenewHost",
+			Handler:    _FrontendService_RenewHost_Handler,
+		},
+		{
+			MethodName: "CertifyCompiler",
+			Handler:    _FrontendService_CertifyCompiler_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

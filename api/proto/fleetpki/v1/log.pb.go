@@ -40,6 +40,9 @@ const (
 	Action_ACTION_JOINED        Action = 11
 	Action_ACTION_TOKEN_CREATED Action = 12
 	Action_ACTION_RESPELLED     Action = 13
+	Action_ACTION_IMPORTED      Action = 14
+	Action_ACTION_EXPORTED      Action = 15
+	Action_ACTION_CRL_UPLOADED  Action = 16
 )
 
 // Enum value maps for Action.
@@ -59,6 +62,9 @@ var (
 		11: "ACTION_JOINED",
 		12: "ACTION_TOKEN_CREATED",
 		13: "ACTION_RESPELLED",
+		14: "ACTION_IMPORTED",
+		15: "ACTION_EXPORTED",
+		16: "ACTION_CRL_UPLOADED",
 	}
 	Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":   0,
@@ -75,6 +81,9 @@ var (
 		"ACTION_JOINED":        11,
 		"ACTION_TOKEN_CREATED": 12,
 		"ACTION_RESPELLED":     13,
+		"ACTION_IMPORTED":      14,
+		"ACTION_EXPORTED":      15,
+		"ACTION_CRL_UPLOADED":  16,
 	}
 )
 
@@ -494,7 +503,7 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12(\n" +
 	"\x05actor\x18\x03 \x01(\v2\x12.fleetpki.v1.ActorR\x05actor\x12(\n" +
-	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\xb2\x02\n" +
+	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\xf5\x02\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -510,7 +519,10 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x12\x11\n" +
 	"\rACTION_JOINED\x10\v\x12\x18\n" +
 	"\x14ACTION_TOKEN_CREATED\x10\f\x12\x14\n" +
-	"\x10ACTION_RESPELLED\x10\rB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x10ACTION_RESPELLED\x10\r\x12\x13\n" +
+	"\x0fACTION_IMPORTED\x10\x0e\x12\x13\n" +
+	"\x0fACTION_EXPORTED\x10\x0f\x12\x17\n" +
+	"\x13ACTION_CRL_UPLOADED\x10\x10B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_log_proto_rawDescOnce sync.Once

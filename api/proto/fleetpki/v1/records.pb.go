@@ -545,7 +545,9 @@ type Issuance struct {
 	NotAfter   *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=not_after,json=notAfter,proto3" json:"not_after,omitempty"`
 	Revocation *Revocation            `protobuf:"bytes,6,opt,name=revocation,proto3" json:"revocation,omitempty"`
 	// A listener's certificate proves a server's name and can call nothing.
-	Listener      bool `protobuf:"varint,7,opt,name=listener,proto3" json:"listener,omitempty"`
+	Listener bool `protobuf:"varint,7,opt,name=listener,proto3" json:"listener,omitempty"`
+	// A frontend obtained this host certificate for its compiler, so it ends with the frontend.
+	ForFrontend   bool `protobuf:"varint,8,opt,name=for_frontend,json=forFrontend,proto3" json:"for_frontend,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -625,6 +627,13 @@ func (x *Issuance) GetRevocation() *Revocation {
 func (x *Issuance) GetListener() bool {
 	if x != nil {
 		return x.Listener
+	}
+	return false
+}
+
+func (x *Issuance) GetForFrontend() bool {
+	if x != nil {
+		return x.ForFrontend
 	}
 	return false
 }
@@ -1031,7 +1040,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xb2\x02\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xd5\x02\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -1042,7 +1051,8 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
 	"revocation\x18\x06 \x01(\v2\x17.fleetpki.v1.RevocationR\n" +
 	"revocation\x12\x1a\n" +
-	"\blistener\x18\a \x01(\bR\blistener\"{\n" +
+	"\blistener\x18\a \x01(\bR\blistener\x12!\n" +
+	"\ffor_frontend\x18\b \x01(\bR\vforFrontend\"{\n" +
 	"\x05Grant\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
