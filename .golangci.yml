@@ -44,6 +44,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/fleetpki/fleetpki/internal/durable
+            - github.com/fleetpki/fleetpki/internal/subprocess
             - github.com/fleetpki/fleetpki/internal/textfile
             - github.com/fleetpki/fleetpki/rsax931
           deny:

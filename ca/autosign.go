@@ -1,0 +1,171 @@
+package ca
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/fleetpki/fleetpki/internal/subprocess"
+	"github.com/fleetpki/fleetpki/internal/textfile"
+)
+
+const (
+	maxPatternFile = 16 << 20
+	// maxPolicyPrograms keeps a flood of requests from becoming a flood of processes.
+	maxPolicyPrograms = 16
+)
+
+// Autosign is Puppet's autosign setting: true, false, or the path of a pattern
+// file or a policy program. The path is examined afresh for each request. A nil
+// Autosign is off. It is safe for concurrent use.
+type Autosign struct {
+	path    string // empty to sign all
+	timeout time.Duration
+	running chan struct{}
+}
+
+// Verdict is what an Autosign makes of a request.
+type Verdict struct {
+	Sign bool
+	// Reason says which rule signed it, or why none did.
+	Reason string
+	// Output is what a policy program printed. It is for the log alone.
+	Output string
+}
+
+// NewAutosign reads the setting, and returns nil if it is off. A policy program
+// is killed after timeout.
+func NewAutosign(setting string, timeout time.Duration) (*Autosign, error) {
+	switch strings.ToLower(setting) {
+	case "", "false":
+		return nil, nil
+	case "true":
+		return &Autosign{}, nil
+	}
+	path, err := filepath.Abs(setting)
+	if err != nil {
+		return nil, err
+	}
+	return &Autosign{path, timeout, make(chan struct{}, maxPolicyPrograms)}, nil
+}
+
+// Decide judges a request that ParseRequest has passed. It does not apply a
+// Policy. Whatever goes wrong, the verdict is not to sign.
+func (a *Autosign) Decide(ctx context.Context, r *Request) Verdict {
+	if a == nil {
+		return Verdict{Reason: "autosign is off"}
+	}
+	if a.path == "" {
+		return Verdict{Sign: true, Reason: "autosign is true"}
+	}
+	isProgram, err := a.examine()
+	if err != nil {
+		return Verdict{Reason: err.Error()}
+	}
+	if isProgram {
+		return a.ask(ctx, r)
+	}
+	lines, err := a.patterns()
+	if err != nil {
+		return Verdict{Reason: err.Error()}
+	}
+	for _, line := range lines {
+		if matchesPattern(line.Text, r.Name) {
+			return Verdict{Sign: true, Reason: fmt.Sprintf("autosign line %d, %s", line.Number, line.Text)}
+		}
+	}
+	return Verdict{Reason: "no line of " + a.path + " matches the name"}
+}
+
+// Problems returns what an operator should know about the setting as it stands.
+func (a *Autosign) Problems() []string {
+	if a == nil {
+		return nil
+	}
+	if a.path == "" {
+		return []string{"autosign is true, so whoever can reach the CA gets a certificate; outside a closed network, use a pattern file or a policy program"}
+	}
+	isProgram, err := a.examine()
+	var lines []textfile.Line
+	if err == nil && !isProgram {
+		lines, err = a.patterns()
+	}
+	if err != nil {
+		return []string{err.Error()}
+	}
+	var problems []string
+	for _, line := range lines {
+		if !isPattern(line.Text) && len(problems) < 10 {
+			problems = append(problems, fmt.Sprintf("%s line %d, %.100q, is ignored; write one certname, *.DOMAIN or * alone on a line", a.path, line.Number, line.Text))
+		}
+	}
+	return problems
+}
+
+func (a *Autosign) examine() (isProgram bool, err error) {
+	info, err := os.Stat(a.path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return false, fmt.Errorf("the autosign file %s does not exist, so nothing is autosigned; create it, or correct --autosign", a.path)
+	case err != nil:
+		return false, fmt.Errorf("the autosign file cannot be read: %w", err)
+	case !info.Mode().IsRegular():
+		return false, fmt.Errorf("%s is not a file, so nothing is autosigned; correct --autosign", a.path)
+	case info.Mode()&0o002 != 0 && runtime.GOOS != "windows":
+		return false, fmt.Errorf("anyone may write to %s, so nothing is autosigned; run `chmod o-w` on it", a.path)
+	}
+	return info.Mode()&0o111 != 0, nil
+}
+
+func (a *Autosign) patterns() ([]textfile.Line, error) {
+	text, err := textfile.Read(a.path, maxPatternFile)
+	return textfile.Lines(text), err
+}
+
+// isPattern refuses the likes of "*-db.example.com", which Puppet reads as all of example.com.
+func isPattern(line string) bool {
+	return line == "*" || checkDNSName(strings.TrimPrefix(line, "*.")) == nil
+}
+
+func matchesPattern(line, name string) bool {
+	domain, wild := strings.CutPrefix(strings.ToLower(line), "*.")
+	return (line == "*" || name == domain || wild && strings.HasSuffix(name, "."+domain)) && isPattern(line)
+}
+
+// ask runs the policy program, with the certname as its argument and the request on its input.
+func (a *Autosign) ask(ctx context.Context, r *Request) Verdict {
+	select {
+	case a.running <- struct{}{}:
+		defer func() { <-a.running }()
+	case <-time.After(a.timeout):
+		return Verdict{Reason: "the policy program was busy with other requests"}
+	case <-ctx.Done():
+		return Verdict{Reason: ctx.Err().Error()}
+	}
+	output, err := subprocess.Run(ctx, a.timeout, EncodeRequest(r.DER), a.path, r.Name)
+	v := Verdict{Sign: err == nil, Reason: "the policy program agreed", Output: output}
+	if r.ChallengePassword != "" {
+		v.Output = strings.ReplaceAll(output, r.ChallengePassword, "[challengePassword]")
+	}
+	_, declined := errors.AsType[*exec.ExitError](err)
+	switch {
+	case err == nil:
+	case declined:
+		v.Reason = "the policy program declined: " + err.Error()
+	case errors.Is(err, subprocess.ErrTimeout):
+		v.Reason = fmt.Sprintf("the policy program was killed, because %v; make it faster, or raise --autosign-timeout", err)
+	case errors.Is(err, syscall.ENOEXEC), errors.Is(err, fs.ErrNotExist):
+		v.Reason = a.path + " is executable but does not run; a script needs a #! line that names an installed interpreter and ends in LF, and a pattern file needs `chmod a-x`"
+	default:
+		v.Reason = "the policy program did not run: " + err.Error()
+	}
+	return v
+}

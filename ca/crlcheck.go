@@ -1,0 +1,39 @@
+package ca
+
+import (
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+)
+
+// crlSkew is how far in their future agents let a CRL begin.
+const crlSkew = 5 * time.Minute
+
+var oidDeltaCRL = asn1.ObjectIdentifier{2, 5, 29, 27}
+
+// CheckCRL refuses a CRL from elsewhere that would stop the fleet if it were
+// served with this chain. Its errors complete the sentence "The CRL ...".
+func (c *Chain) CheckCRL(crl *x509.RevocationList, now time.Time) error {
+	issuer := c.IssuerOfCRL(crl)
+	switch {
+	case issuer == nil:
+		return errors.New("was not signed by a CA of the chain; leave it out")
+	case slices.ContainsFunc(crl.Extensions, func(e pkix.Extension) bool { return e.Id.Equal(oidDeltaCRL) }):
+		return errors.New("is a delta CRL; send a full one")
+	case crl.ThisUpdate.After(now.Add(crlSkew)):
+		return fmt.Errorf("is not valid until %s; check the clocks, or send it then", crl.ThisUpdate.Format(time.RFC3339))
+	case !crl.NextUpdate.After(now):
+		return errors.New("has expired or has no end date; have its CA sign a new one")
+	}
+	for _, cert := range c.certs {
+		listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(cert.SerialNumber) == 0 }
+		if signedBy(cert, issuer) && slices.ContainsFunc(crl.RevokedCertificateEntries, listed) {
+			return fmt.Errorf("revokes %q, a CA of this chain; replace that CA first", cert.Subject.CommonName)
+		}
+	}
+	return nil
+}
