@@ -3,11 +3,14 @@ package proxy
 import (
 	"context"
 	"crypto/tls"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
@@ -24,6 +27,8 @@ type puppetBackend struct {
 	*health
 	name      string
 	authority pb.FrontendServiceClient
+	// authorityHosts are where admins are sent.
+	authorityHosts []string
 
 	// stalled is set from a call that timed out until the authority answers
 	// again. The stream takes far longer to notice that packets are being lost.
@@ -31,8 +36,8 @@ type puppetBackend struct {
 	stalls  chan struct{}
 }
 
-func newPuppetBackend(name string, authority pb.FrontendServiceClient, h *health) *puppetBackend {
-	return &puppetBackend{health: h, name: name, authority: authority, stalls: make(chan struct{}, 1)}
+func newPuppetBackend(name string, conn *client.Client, h *health) *puppetBackend {
+	return &puppetBackend{health: h, name: name, authority: pb.NewFrontendServiceClient(conn), authorityHosts: conn.Hosts(), stalls: make(chan struct{}, 1)}
 }
 
 func (b *puppetBackend) Trust() *state.Trust { return b.replica.Trust() }
@@ -72,6 +77,21 @@ func (b *puppetBackend) Submit(ctx context.Context, source, name string, csr []b
 		_, err := b.authority.Submit(ctx, &pb.SubmitRequest{Name: name, Csr: csr, Source: source})
 		return err
 	})
+}
+
+func (b *puppetBackend) Renew(ctx context.Context, source string, der []byte) (renewed []byte, err error) {
+	err = b.forward(ctx, callTimeout, func(ctx context.Context) error {
+		reply, err := b.authority.RenewHost(ctx, &pb.RenewHostRequest{Certificate: der, Source: source})
+		renewed = reply.GetCertificate()
+		return err
+	})
+	return renewed, err
+}
+
+// Admin refuses everyone, since a frontend's word for who called must decide nothing.
+func (b *puppetBackend) Admin(context.Context, state.Peer, string) (puppetapi.Admin, error) {
+	return nil, errkind.Forbidden.Errorf("this server is the frontend %s and takes no administration; send it to the authority, %s (for `puppetserver ca`, set ca_server to that)",
+		b.name, strings.Join(b.authorityHosts, " or "))
 }
 
 // forward makes a call for an agent, unless it is known to be hopeless.

@@ -94,7 +94,7 @@ func serve(ctx context.Context, config Config, conn *client.Client, port net.Lis
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		}))
 	}
-	backend := newPuppetBackend(name, authority, health)
+	backend := newPuppetBackend(name, conn, health)
 	handler := &puppetapi.Handler{Backend: backend, Logger: config.Logger}
 
 	group, ctx := errgroup.WithContext(ctx)

@@ -11,6 +11,8 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -38,12 +40,35 @@ type Options struct {
 	AllowAuthorizationExtensions bool
 	// CertTTL defaults to DefaultCertTTL.
 	CertTTL time.Duration
+	// RenewalTTL, by default DefaultRenewalTTL, is for agents that renew their certificate.
+	RenewalTTL time.Duration
+	NoRenewal  bool
+	// Autosign is true, false, or the path of a pattern file or a policy program.
+	Autosign string
+	// AutosignTimeout defaults to DefaultAutosignTimeout.
+	AutosignTimeout time.Duration
+	// PuppetAdmins are the certnames that may administer through the Puppet CA API.
+	PuppetAdmins []string
 	// RequestRate is how many requests one address may submit in a minute. Zero
 	// lifts that limit, and the one on how many may wait.
 	RequestRate int
 	// Logger and Now default to silence and the system clock.
 	Logger *slog.Logger
 	Now    func() time.Time
+}
+
+func (o Options) normalized() (Options, error) {
+	o.CertTTL = cmp.Or(o.CertTTL, DefaultCertTTL)
+	o.RenewalTTL = cmp.Or(o.RenewalTTL, DefaultRenewalTTL)
+	o.AutosignTimeout = cmp.Or(o.AutosignTimeout, DefaultAutosignTimeout)
+	o.PuppetAdmins = slices.Clone(o.PuppetAdmins)
+	for i, name := range o.PuppetAdmins {
+		o.PuppetAdmins[i] = strings.ToLower(name)
+		if err := ca.CheckName(o.PuppetAdmins[i]); err != nil {
+			return o, fmt.Errorf("--puppet-admin: %w", err)
+		}
+	}
+	return o, nil
 }
 
 // Authority is a CA and a Salt key store. It is safe for concurrent use.
@@ -57,6 +82,7 @@ type Authority struct {
 	names []string
 
 	keys      *keyring
+	autosign  *ca.Autosign
 	listener  *listener.Certificates
 	limiter   *limiter
 	frontends frontendBoard
@@ -88,11 +114,19 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 }
 
 func open(ctx context.Context, opts Options, lock io.Closer) (_ *Authority, err error) {
-	opts.CertTTL = cmp.Or(opts.CertTTL, DefaultCertTTL)
+	if opts, err = opts.normalized(); err != nil {
+		return nil, err
+	}
 	a := &Authority{opts: opts, dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now, limiter: newLimiter(opts.RequestRate)}
 	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	if a.now == nil {
 		a.now = time.Now
+	}
+	if a.autosign, err = ca.NewAutosign(opts.Autosign, opts.AutosignTimeout); err != nil {
+		return nil, err
+	}
+	for _, problem := range a.autosign.Problems() {
+		a.log.Warn(problem)
 	}
 	if a.names, err = ownNames(a.dir, opts.Names); err != nil {
 		return nil, err

@@ -43,6 +43,9 @@ func done(changed bool, fingerprint, serial string) verdict {
 }
 
 func refused(cause error) verdict {
+	if errkind.Of(cause) == errkind.Forbidden {
+		return verdict{result: pb.Result_RESULT_FORBIDDEN, message: cause.Error()}
+	}
 	return verdict{result: pb.Result_RESULT_REFUSED, message: cause.Error()}
 }
 

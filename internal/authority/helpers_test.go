@@ -20,6 +20,7 @@ const (
 	unchanged = pb.Result_RESULT_UNCHANGED
 	missing   = pb.Result_RESULT_NOT_FOUND
 	refused   = pb.Result_RESULT_REFUSED
+	forbidden = pb.Result_RESULT_FORBIDDEN
 	day       = 24 * time.Hour
 )
 

@@ -108,11 +108,17 @@ func cleanHost(c Caller) rule {
 		if obstacle != nil {
 			return *obstacle
 		}
-		revokeAll(tx, pb.Role_ROLE_AGENT, target.GetName(), reasonCessationOfOperation)
-		if host != nil {
-			tx.PutHost(&pb.Host{Name: host.GetName()})
-			tx.Log(requestEvent(pb.Action_ACTION_CLEANED, host.GetName(), hostDER(host), ""))
-		}
+		freeHost(tx, target.GetName(), reasonCessationOfOperation)
 		return hostDone(true, host)
 	}
+}
+
+// freeHost revokes the certificates of a name, returns how many there were, and frees the name.
+func freeHost(tx *state.Tx, name string, reason int32) int {
+	revoked := revokeAll(tx, pb.Role_ROLE_AGENT, name, reason)
+	if host := tx.Host(name); host != nil {
+		tx.PutHost(&pb.Host{Name: name})
+		tx.Log(requestEvent(pb.Action_ACTION_CLEANED, name, hostDER(host), ""))
+	}
+	return revoked
 }

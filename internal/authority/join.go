@@ -78,7 +78,7 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 			return err
 		}
 		if j.token.GetReplace() && tx.Redemptions(j.tokenID) == 0 {
-			revokeAll(tx, grant.GetRole(), grant.GetName(), reasonSuperseded)
+			retireMember(tx, grant.GetRole(), grant.GetName(), reasonSuperseded)
 		}
 		d.record(tx, pb.Action_ACTION_JOINED, "with token "+j.tokenID+" from "+j.token.GetCreatedBy())
 		tx.PutRedemption(j.tokenID, j.holder, &pb.Redemption{Certificate: d.cert.Raw})

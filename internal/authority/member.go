@@ -69,7 +69,8 @@ func (a *Authority) CertifyListener(ctx context.Context, c Caller, csr []byte) (
 }
 
 func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Subject) (*x509.Certificate, error) {
-	d, err := a.draft(subject, ca.Server, c.grant, memberTTL)
+	grant := &pb.Grant{Role: c.Role(), Name: c.grant.GetName(), AltNames: subject.AltNames.Besides(c.grant.GetName()).Plain()}
+	d, err := a.draft(subject, ca.Server, grant, memberTTL)
 	if err != nil {
 		return nil, err
 	}
@@ -114,7 +115,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 		if target.GetFingerprint() != "" {
 			return misses("every certificate of the %s %s is revoked together; leave out --fingerprint", datadir.RoleName(role), target.GetName())
 		}
-		return done(revokeAll(tx, role, target.GetName(), reason) > 0, "", "")
+		return done(retireMember(tx, role, target.GetName(), reason) > 0, "", "")
 	}
 }
 

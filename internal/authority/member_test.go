@@ -126,11 +126,11 @@ func TestLimitedAdmin(t *testing.T) {
 	assert.False(t, ca.SubjectOf(conn.Certificate()).HasCLIAuth())
 	assert.Equal(t, []string{"web1 REQUESTED", "web2 REQUESTED"}, rows(list(t, limited, &pb.ListRequest{})))
 	signed := outcomes(t)(limited.Sign(t.Context(), &pb.SignRequest{Selection: fleettest.Names("web1", "web2", "db1"), AllowAltNames: true}))
-	assert.Equal(t, []pb.Result{changed, refused, refused}, results(signed))
+	assert.Equal(t, []pb.Result{changed, forbidden, forbidden}, results(signed))
 
 	frontend(a, "web-fe")
 	member := &pb.Selection{Targets: []*pb.Target{{Name: "web-fe", Kind: pb.Kind_KIND_FRONTEND}}}
-	assert.Equal(t, []pb.Result{refused}, results(outcomes(t)(limited.Revoke(t.Context(), &pb.RevokeRequest{Selection: member}))))
+	assert.Equal(t, []pb.Result{forbidden}, results(outcomes(t)(limited.Revoke(t.Context(), &pb.RevokeRequest{Selection: member}))))
 	_, err := limited.Show(t.Context(), &pb.ShowRequest{Name: "db1"})
 	requireKind(t, err, errkind.Forbidden, "outside the patterns")
 	_, err = limited.CreateToken(t.Context(), &pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "web-root"}})

@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"runtime"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -85,19 +86,22 @@ func (a *Authority) approve(c Caller, der []byte, allowAltNames bool) (*ca.Reque
 	if err := policy.Check(request.Subject); err != nil {
 		return nil, err
 	}
-	// Such an extension could grant more than the admin itself has.
-	if (ca.Policy{AltNames: true}).Check(request.Subject) != nil {
+	// Such a certificate could grant more than the admin itself has.
+	if slices.ContainsFunc(request.Extensions, ca.Extension.IsAuthorization) || slices.Contains(a.opts.PuppetAdmins, request.Name) {
 		return request, c.requireFullAdmin()
 	}
 	return request, nil
 }
 
 func (c Caller) requireSubject(s ca.Subject) error {
-	return c.requireNames(append(ca.SortAltNames(s.AltNames.Plain()).Plain(), s.Name)...)
+	return c.requireNames(namesOf(s)...)
 }
 
 // lifetime returns how long the certificate for a request lasts. asked is zero for the default.
-func (a *Authority) lifetime(_ *ca.Request, asked time.Duration) time.Duration {
+func (a *Authority) lifetime(request *ca.Request, asked time.Duration) time.Duration {
+	if request.AutoRenew && !a.opts.NoRenewal {
+		return min(a.opts.RenewalTTL, cmp.Or(asked, a.opts.RenewalTTL))
+	}
 	return cmp.Or(asked, a.opts.CertTTL)
 }
 

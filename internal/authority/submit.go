@@ -36,7 +36,7 @@ func (a *Authority) Submit(ctx context.Context, c Caller, name string, csr []byt
 	}
 	err = a.db.View(ctx, func(v *state.View) error { return checkFree(v.Host(name), request) })
 	if err == nil {
-		err = a.hold(ctx, c, request, "")
+		err = a.autosignOrHold(ctx, c, request)
 	}
 	if err != nil && errkind.Of(err) == errkind.Conflict && !errors.Is(err, errRepeat) {
 		return a.refuse(ctx, c, pb.Kind_KIND_PUPPET, name, err)
@@ -46,22 +46,24 @@ func (a *Authority) Submit(ctx context.Context, c Caller, name string, csr []byt
 
 // hold stores a request for an admin to decide.
 func (a *Authority) hold(ctx context.Context, c Caller, request *ca.Request, because string) error {
-	_, err := a.change(ctx, c, func(tx *state.Tx) error {
-		if err := checkFree(tx.Host(request.Name), request); err != nil {
-			return err
-		}
-		if err := a.limiter.checkRoom(&tx.View, pb.State_STATE_REQUESTED); err != nil {
-			return err
-		}
-		tx.PutHost(&pb.Host{
-			Name:    request.Name,
-			Request: &pb.Request{Der: request.DER, Frontend: c.frontend, Source: c.source, HeldBecause: because},
-			Since:   timestamppb.New(tx.Now()),
-		})
-		tx.Log(requestEvent(pb.Action_ACTION_REQUESTED, request.Name, request.DER, because))
-		return nil
-	})
+	_, err := a.change(ctx, c, func(tx *state.Tx) error { return a.putRequest(tx, c, request, because) })
 	return err
+}
+
+func (a *Authority) putRequest(tx *state.Tx, c Caller, request *ca.Request, because string) error {
+	if err := checkFree(tx.Host(request.Name), request); err != nil {
+		return err
+	}
+	if err := a.limiter.checkRoom(&tx.View, pb.State_STATE_REQUESTED); err != nil {
+		return err
+	}
+	tx.PutHost(&pb.Host{
+		Name:    request.Name,
+		Request: &pb.Request{Der: request.DER, Frontend: c.frontend, Source: c.source, HeldBecause: because},
+		Since:   timestamppb.New(tx.Now()),
+	})
+	tx.Log(requestEvent(pb.Action_ACTION_REQUESTED, request.Name, request.DER, because))
+	return nil
 }
 
 func requestEvent(action pb.Action, name string, der []byte, detail string) *pb.Event {

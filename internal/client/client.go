@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -141,6 +142,15 @@ func (c *Client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method st
 
 // Close ends the connection.
 func (c *Client) Close() error { return c.conn.Load().Close() }
+
+// Hosts returns the authority's host names, without ports.
+func (c *Client) Hosts() []string {
+	hosts := make([]string, len(c.addresses))
+	for i, address := range c.addresses {
+		hosts[i], _, _ = net.SplitHostPort(address)
+	}
+	return hosts
+}
 
 // Certificate returns the certificate that the client calls with.
 func (c *Client) Certificate() *x509.Certificate {

@@ -31,6 +31,8 @@ var access = map[string][]pb.Role{
 	pb.FrontendService_Submit_FullMethodName:          frontends,
 	pb.FrontendService_Offer_FullMethodName:           frontends,
 	pb.FrontendService_CertifyListener_FullMethodName: frontends,
+	pb.FrontendService_CertifyCompiler_FullMethodName: frontends,
+	pb.FrontendService_RenewHost_FullMethodName:       frontends,
 
 	pb.AdminService_List_FullMethodName:        admins,
 	pb.AdminService_Show_FullMethodName:        admins,
@@ -42,6 +44,7 @@ var access = map[string][]pb.Role{
 	pb.AdminService_Await_FullMethodName:       admins,
 	pb.AdminService_Status_FullMethodName:      admins,
 	pb.AdminService_CreateToken_FullMethodName: admins,
+	pb.AdminService_Export_FullMethodName:      admins,
 
 	reflectionpb.ServerReflection_ServerReflectionInfo_FullMethodName: admins,
 }

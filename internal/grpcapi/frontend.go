@@ -64,3 +64,19 @@ func (s frontendService) CertifyListener(ctx context.Context, r *pb.CertifyListe
 	}
 	return &pb.CertifyListenerResponse{Certificate: cert.Raw}, nil
 }
+
+func (s frontendService) CertifyCompiler(ctx context.Context, r *pb.CertifyCompilerRequest) (*pb.CertifyCompilerResponse, error) {
+	cert, err := s.authority.CertifyCompiler(ctx, callerOf(ctx), r.GetCsr())
+	if err != nil {
+		return nil, err
+	}
+	return &pb.CertifyCompilerResponse{Certificate: cert.Raw}, nil
+}
+
+func (s frontendService) RenewHost(ctx context.Context, r *pb.RenewHostRequest) (*pb.RenewHostResponse, error) {
+	cert, err := s.authority.RenewHost(ctx, callerOf(ctx).Forwarding(r.GetSource()), r.GetCertificate())
+	if err != nil {
+		return nil, err
+	}
+	return &pb.RenewHostResponse{Certificate: cert.Raw}, nil
+}

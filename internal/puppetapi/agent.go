@@ -3,7 +3,6 @@ package puppetapi
 import (
 	"net/http"
 	"regexp"
-	"strings"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -86,7 +85,7 @@ func (h *Handler) putRequest(c *call) error {
 	if err != nil {
 		return err
 	}
-	err = h.Backend.Submit(c.context(), c.source(), strings.ToValidUTF8(c.key, "\uFFFD"), csr)
+	err = h.Backend.Submit(c.context(), c.source(), c.key, csr)
 	// Agents send their request again on every attempt, and go on only after a 200 or a 400.
 	if err != nil && errkind.Of(err) == errkind.Conflict {
 		return errkind.Invalid.Wrap(err)

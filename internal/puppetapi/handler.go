@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -19,8 +20,8 @@ const (
 	// The releases whose API this is. Clients choose formats and endpoints by them.
 	puppetVersion = "8.10.0"
 	serverVersion = "8.7.0"
-	// bodyTimeout keeps a slow sender from holding a connection.
-	bodyTimeout = 30 * time.Second
+	// transferTimeout keeps a slow sender or reader from holding a connection.
+	transferTimeout = 30 * time.Second
 )
 
 // Backend is the CA as agents see it. Its errors have kinds.
@@ -35,12 +36,18 @@ type Backend interface {
 	Host(ctx context.Context, name string) (*pb.Host, error)
 	// Submit takes a request in PEM from the agent at source. A nil result means that it is stored.
 	Submit(ctx context.Context, source, name string, csr []byte) error
+	// Renew returns a new certificate for the one that the agent at source showed, both in DER.
+	Renew(ctx context.Context, source string, der []byte) ([]byte, error)
+	// Admin returns the CA as the peer may administer it, or a Forbidden.
+	Admin(ctx context.Context, peer state.Peer, source string) (Admin, error)
 }
 
-// Handler serves /puppet-ca and /status.
+// Handler serves /puppet-ca, its Puppet 3 URLs, and the CA's status.
 type Handler struct {
 	Backend Backend
 	Logger  *slog.Logger
+	// Next, if set, serves every other path, once the peer has been identified.
+	Next func(http.ResponseWriter, *http.Request, state.Peer)
 }
 
 // call is one request that has passed authorization.
@@ -48,6 +55,7 @@ type call struct {
 	http.ResponseWriter
 	request *http.Request
 	peer    state.Peer
+	admin   Admin // set on routes for admins
 	// key is the rest of the path after the endpoint, such as a certname.
 	key string
 }
@@ -64,33 +72,28 @@ func (c *call) source() string {
 }
 
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	peer, err := h.Backend.Identify(r.Context(), r.TLS)
+	endpoint, key, isCA := cutCAPath(r.URL.Path)
+	if err == nil && h.Next != nil && !isCA && !isStatusPath(r.URL.Path) {
+		h.Next(w, r, peer)
+		return
+	}
 	w.Header().Set("X-Puppet-Version", puppetVersion)
 	if r.ContentLength != 0 {
-		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(transferTimeout))
 	}
-	c := &call{ResponseWriter: w, request: r}
-	if err := h.serve(c); err != nil {
+	c := &call{ResponseWriter: w, request: r, peer: peer, key: strings.ToValidUTF8(key, "\uFFFD")}
+	switch {
+	case err != nil:
+		w.Header().Set("Connection", "close")
+	case isCA:
+		err = h.dispatch(c, endpoint)
+	case strings.HasPrefix(r.URL.Path, statusPrefix):
+		err = h.serveStatus(c)
+	default:
+		err = errkind.NotFound.Errorf("this server is a certificate authority and has no %.100q; point the agent's `server` at a compiler, and its `ca_server` here", r.URL.Path)
+	}
+	if err != nil {
 		h.fail(c, err)
 	}
-}
-
-func (h *Handler) serve(c *call) (err error) {
-	if c.peer, err = h.Backend.Identify(c.context(), c.request.TLS); err != nil {
-		c.Header().Set("Connection", "close")
-		return err
-	}
-	path := c.request.URL.Path
-	if service, ok := cutStatusPath(path); ok {
-		return h.serveStatus(c, service)
-	}
-	endpoint, key, ok := cutCAPath(path)
-	if !ok {
-		return errkind.NotFound.Errorf("this server is a certificate authority and has no %.100q; point the agent's `server` at a compiler, and its `ca_server` here", path)
-	}
-	c.key = key
-	serve, err := h.route(c, endpoint)
-	if err != nil {
-		return err
-	}
-	return serve(h, c)
 }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"strconv"
+	"time"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
@@ -45,7 +46,17 @@ func (c *call) reply(status int, mediaType string, body []byte) {
 	header.Set("X-Content-Type-Options", "nosniff")
 	header.Set("Content-Length", strconv.Itoa(len(body)))
 	c.WriteHeader(status)
-	_, _ = c.Write(body) // A client that has gone needs no answer.
+	_ = c.stream(body) // A client that has gone needs no answer.
+}
+
+// stream writes part of a reply, and gives the client a limited time to take it.
+func (c *call) stream(part []byte) error {
+	if len(part) == 0 {
+		return nil
+	}
+	_ = http.NewResponseController(c.ResponseWriter).SetWriteDeadline(time.Now().Add(transferTimeout))
+	_, err := c.Write(part)
+	return err
 }
 
 func replyJSON[T any](c *call, status int, value T) error {
@@ -65,5 +76,7 @@ func (c *call) body(limit int64) ([]byte, error) {
 	if err != nil {
 		return nil, errkind.Invalid.Errorf("the body did not arrive whole; send it again")
 	}
+	// Left in place, the deadline would cancel a request that takes long to serve.
+	_ = http.NewResponseController(c.ResponseWriter).SetReadDeadline(time.Time{})
 	return body, nil
 }

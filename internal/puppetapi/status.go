@@ -2,19 +2,29 @@ package puppetapi
 
 import (
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
+
+const statusPrefix = "/status/v1/"
 
 type serviceStatus struct {
 	Version string `json:"service_version"`
 	State   string `json:"state"`
 }
 
-func cutStatusPath(path string) (string, bool) { return strings.CutPrefix(path, "/status/v1/") }
+func statusName(path string) string {
+	return strings.TrimSuffix(strings.TrimPrefix(path, statusPrefix), "/")
+}
 
-func (h *Handler) serveStatus(c *call, path string) error {
+// isStatusPath reports whether a path asks about the CA, and not some other service.
+func isStatusPath(path string) bool {
+	return slices.Contains([]string{"simple", "simple/ca", "services", "services/ca"}, statusName(path))
+}
+
+func (h *Handler) serveStatus(c *call) error {
 	if c.request.Method != http.MethodGet && c.request.Method != http.MethodHead {
 		return forbidden(c)
 	}
@@ -23,7 +33,7 @@ func (h *Handler) serveStatus(c *call, path string) error {
 		status, service.State = http.StatusServiceUnavailable, "starting"
 		c.Header().Set("Retry-After", retryAfter)
 	}
-	switch strings.TrimSuffix(path, "/") {
+	switch statusName(c.request.URL.Path) {
 	case "simple", "simple/ca":
 		c.text(status, []byte(service.State))
 		return nil

@@ -2,8 +2,15 @@ package server
 
 import (
 	"context"
+	"slices"
+	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // puppetBackend fits the authority to the Puppet CA API.
@@ -13,4 +20,68 @@ func (puppetBackend) Ready() bool { return true }
 
 func (b puppetBackend) Submit(ctx context.Context, source, name string, csr []byte) error {
 	return b.Authority.Submit(ctx, authority.Anyone(source), name, csr)
+}
+
+func (b puppetBackend) Renew(ctx context.Context, source string, der []byte) ([]byte, error) {
+	cert, err := b.RenewHost(ctx, authority.Anyone(source), der)
+	if err != nil {
+		return nil, err
+	}
+	return cert.Raw, nil
+}
+
+func (b puppetBackend) Admin(ctx context.Context, peer state.Peer, source string) (puppetapi.Admin, error) {
+	caller, err := b.PuppetAdmin(ctx, peer, source)
+	if err != nil {
+		return nil, err
+	}
+	return puppetAdmin{b.Authority, caller}, nil
+}
+
+// puppetAdmin calls the authority in one admin's name.
+type puppetAdmin struct {
+	authority *authority.Authority
+	caller    authority.Caller
+}
+
+func (p puppetAdmin) Host(ctx context.Context, name string) (*pb.Host, error) {
+	return p.authority.HostAs(ctx, p.caller, name)
+}
+
+func (p puppetAdmin) Hosts(ctx context.Context, states []pb.State, send func([]*pb.Host) error) error {
+	return p.authority.Hosts(ctx, p.caller, states, send)
+}
+
+func (p puppetAdmin) Sign(ctx context.Context, targets []*pb.Target, ttl time.Duration) ([]*pb.Outcome, error) {
+	return inBatches(targets, func(s *pb.Selection) (*pb.Decision, error) {
+		request := &pb.SignRequest{Selection: s}
+		if ttl != 0 {
+			request.Ttl = durationpb.New(ttl)
+		}
+		return p.authority.Sign(ctx, p.caller, request)
+	})
+}
+
+func (p puppetAdmin) Revoke(ctx context.Context, targets []*pb.Target) ([]*pb.Outcome, error) {
+	return inBatches(targets, func(s *pb.Selection) (*pb.Decision, error) { return p.authority.Revoke(ctx, p.caller, s, 0) })
+}
+
+func (p puppetAdmin) Clean(ctx context.Context, targets []*pb.Target) ([]*pb.Outcome, error) {
+	return inBatches(targets, func(s *pb.Selection) (*pb.Decision, error) { return p.authority.Clean(ctx, p.caller, s) })
+}
+
+func (p puppetAdmin) UploadCRLs(ctx context.Context, pem []byte) error {
+	return p.authority.UploadCRLs(ctx, p.caller, pem)
+}
+
+func inBatches(targets []*pb.Target, decide func(*pb.Selection) (*pb.Decision, error)) ([]*pb.Outcome, error) {
+	var outcomes []*pb.Outcome
+	for batch := range slices.Chunk(targets, authority.MaxTargets) {
+		decision, err := decide(&pb.Selection{Targets: batch})
+		if err != nil {
+			return nil, err
+		}
+		outcomes = append(outcomes, decision.GetOutcomes()...)
+	}
+	return outcomes, nil
 }

@@ -59,6 +59,16 @@ func (v *View) Holders(role pb.Role) []string {
 	return names
 }
 
+// IsServerName reports whether clients may dial an authority or a frontend by a name or address.
+func (v *View) IsServerName(name string, now time.Time) bool {
+	for serial := range v.suffixes(serverPrefix+name+"\x00", "", "") {
+		if IsLive(get[pb.Issuance](v, issuancePrefix+serial), now) {
+			return true
+		}
+	}
+	return false
+}
+
 // Revocations yields the revoked certificates of an issuer.
 func (v *View) Revocations(issuerID string) iter.Seq[*pb.Issuance] {
 	return func(yield func(*pb.Issuance) bool) {
@@ -82,6 +92,11 @@ func (tx *Tx) applyIssuance(i *pb.Issuance) {
 	serial := serialKey(i.GetIssuerId(), i.GetSerial())
 	tx.put(issuancePrefix+serial, i)
 	tx.w.Put(holderTable(i.GetGrant().GetRole())+i.GetGrant().GetName()+"\x00"+serial, present)
+	if grant := i.GetGrant(); grant.GetRole() == pb.Role_ROLE_FRONTEND || grant.GetRole() == pb.Role_ROLE_AUTHORITY {
+		for _, name := range append([]string{grant.GetName()}, grant.GetAltNames()...) {
+			tx.w.Put(serverPrefix+name+"\x00"+serial, present)
+		}
+	}
 	if i.GetRevocation() == nil {
 		return
 	}

@@ -24,6 +24,7 @@ const (
 	statePrefix     = "state/"      // state / name
 	countPrefix     = "count/"      // state
 	holderPrefix    = "holder/"     // role / name NUL issuer id / serial
+	serverPrefix    = "server/"     // name or address NUL issuer id / serial
 	revokedPrefix   = "revoked/"    // issuer id / serial
 	revokedAtPrefix = "revoked-at/" // issuer id
 

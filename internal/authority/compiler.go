@@ -1,0 +1,97 @@
+package authority
+
+import (
+	"bytes"
+	"context"
+	"crypto"
+	"crypto/x509"
+	"slices"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// CertifyCompiler returns a host certificate under a frontend's own name, for
+// the compiler beside it. The frontend's token is what authorizes that name.
+func (a *Authority) CertifyCompiler(ctx context.Context, c Caller, csr []byte) (*x509.Certificate, error) {
+	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+		return nil, err
+	}
+	request, err := ca.ParseKeyRequest(csr)
+	if err != nil {
+		return nil, errkind.Invalid.Wrap(err)
+	}
+	cert, err := a.certifyCompiler(ctx, c, request.PublicKey)
+	if errkind.Of(err) == errkind.Conflict {
+		return nil, a.refuse(ctx, c, pb.Kind_KIND_PUPPET, c.grant.GetName(), err)
+	}
+	return cert, err
+}
+
+func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.PublicKey) (*x509.Certificate, error) {
+	name := c.grant.GetName()
+	host, err := state.Read(ctx, a.db, func(v *state.View) *pb.Host { return v.Host(name) })
+	if err != nil {
+		return nil, err
+	}
+	current, err := compilerCertificate(host, key)
+	if err != nil || current != nil && !ca.RenewalDue(current, a.Trust().Issuers[0], a.now()) {
+		return current, err
+	}
+	subject := ca.Subject{Name: name, PublicKey: key}
+	if current != nil {
+		subject = ca.SubjectOf(current)
+	}
+	subject.AltNames = ca.SortAltNames(slices.Concat(subject.AltNames.Plain(), c.grant.GetAltNames()))
+	d, err := a.draftHost(subject, a.opts.CertTTL)
+	if err != nil {
+		return nil, err
+	}
+	d.issuance.ForFrontend = true
+	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+		latest := tx.Host(name)
+		if latest.GetRevoked() || !bytes.Equal(latest.GetCertificate(), host.GetCertificate()) {
+			return errkind.Unavailable.Errorf("the certificate of %s changed just now; try again", name)
+		}
+		if current != nil {
+			return d.recordRenewal(tx, "for its compiler")
+		}
+		// Anyone can leave a request under a name; that must not lock the compiler out.
+		if waiting := latest.GetRequest(); waiting != nil {
+			tx.Log(requestEvent(pb.Action_ACTION_REJECTED, name, waiting.GetDer(), "the name is a frontend's"))
+		}
+		d.recordHost(tx, nil, pb.Action_ACTION_SIGNED, "for its compiler")
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	return d.cert, nil
+}
+
+// compilerCertificate returns the certificate that a name has for key, or nil if it has none at all.
+func compilerCertificate(host *pb.Host, key crypto.PublicKey) (*x509.Certificate, error) {
+	switch state.HostState(host) {
+	case pb.State_STATE_REVOKED:
+		return nil, errkind.Conflict.Errorf("the certificate of %s is revoked; to give the compiler a new key and certificate, run `fleetpki clean --kind puppet %[1]s`", host.GetName())
+	case pb.State_STATE_SIGNED:
+		cert, err := x509.ParseCertificate(host.GetCertificate())
+		if err != nil || !ca.SameKey(cert.PublicKey, key) {
+			return nil, errkind.Conflict.Errorf("%s is certified for another key than the one in the compiler's ssldir; put that key back, or run `fleetpki clean --kind puppet %[1]s`", host.GetName())
+		}
+		return cert, nil
+	default:
+		return nil, nil
+	}
+}
+
+// retireMember revokes all that a frontend or admin holds, and returns how many
+// certificates that was. A compiler's goes too if its frontend obtained it.
+func retireMember(tx *state.Tx, role pb.Role, name string, reason int32) int {
+	revoked := revokeAll(tx, role, name, reason)
+	if role == pb.Role_ROLE_FRONTEND && slices.ContainsFunc(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Now()), (*pb.Issuance).GetForFrontend) {
+		revoked += freeHost(tx, name, reason)
+	}
+	return revoked
+}

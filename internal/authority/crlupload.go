@@ -1,0 +1,71 @@
+package authority
+
+import (
+	"context"
+	"crypto/x509"
+	"fmt"
+	"slices"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// UploadCRLs takes newer CRLs for the CAs above our own, whose keys are elsewhere.
+// Our own lists, and older ones, are ignored. One bad list refuses them all.
+func (a *Authority) UploadCRLs(ctx context.Context, c Caller, text []byte) error {
+	if err := c.requireFullAdmin(); err != nil {
+		return err
+	}
+	uploads, err := ca.ParseCRLs(text)
+	if err != nil {
+		return errkind.Invalid.Errorf("the upload cannot be read: %w; send CRLs in PEM", err)
+	}
+	trust := a.Trust()
+	newest := map[*x509.Certificate]*x509.RevocationList{}
+	for _, crl := range uploads {
+		issuer := trust.Chain.IssuerOfCRL(crl)
+		switch {
+		case issuer == nil:
+			return errkind.Invalid.Errorf("the CRL of %q was not signed by a CA of this chain; leave it out", crl.Issuer.CommonName)
+		case slices.Contains(trust.Issuers, issuer):
+		case crl.Number == nil:
+			return errkind.Invalid.Errorf("the CRL of %q has no number, so its age cannot be told; have its CA add one", crl.Issuer.CommonName)
+		case newest[issuer] == nil || crl.Number.Cmp(newest[issuer].Number) > 0:
+			newest[issuer] = crl
+		}
+	}
+	_, err = a.change(ctx, c, func(tx *state.Tx) error {
+		for _, issuer := range trust.Chain.Certificates() {
+			if crl := newest[issuer]; crl != nil {
+				if err := putAncestorCRL(tx, trust.Chain, issuer, crl); err != nil {
+					return errkind.Invalid.Errorf("the CRL of %q %w", issuer.Subject.CommonName, err)
+				}
+			}
+		}
+		return nil
+	})
+	return err
+}
+
+func putAncestorCRL(tx *state.Tx, chain *ca.Chain, issuer *x509.Certificate, crl *x509.RevocationList) error {
+	id := ca.IssuerID(issuer)
+	for _, stored := range tx.CRLs().GetCrls() {
+		if stored.GetIssuerId() != id {
+			continue
+		}
+		if held, err := x509.ParseRevocationList(stored.GetDer()); err == nil && held.Number != nil && held.Number.Cmp(crl.Number) >= 0 {
+			if held.Number.Cmp(crl.Number) == 0 {
+				return fmt.Errorf("has number %s, which is the one already served; send a later one", crl.Number)
+			}
+			return nil
+		}
+	}
+	if err := chain.CheckCRL(crl, tx.Now()); err != nil {
+		return err
+	}
+	tx.PutCRLs(&pb.CRL{IssuerId: id, Der: crl.Raw})
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_CRL_UPLOADED, Detail: fmt.Sprintf("number %s of %q", crl.Number, issuer.Subject.CommonName)})
+	return nil
+}

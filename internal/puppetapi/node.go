@@ -1,0 +1,37 @@
+package puppetapi
+
+import (
+	"net/http"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+)
+
+type expirations struct {
+	Certificates map[string]string `json:"ca-certs"`
+	CRLs         map[string]string `json:"crls"`
+}
+
+func (h *Handler) getExpirations(c *call) error {
+	trust := h.Backend.Trust()
+	if trust == nil {
+		return errStarting
+	}
+	reply := expirations{map[string]string{}, map[string]string{}}
+	for _, cert := range trust.Chain.Certificates() {
+		reply.Certificates[cert.Subject.CommonName] = formatTime(cert.NotAfter)
+		reply.CRLs[cert.Subject.CommonName] = formatTime(trust.Lists[ca.IssuerID(cert)].NextUpdate)
+	}
+	return replyJSON(c, http.StatusOK, reply)
+}
+
+func (h *Handler) postRenewal(c *call) error {
+	der, err := h.Backend.Renew(c.context(), c.source(), c.peer.Certificate.Raw)
+	if errkind.Of(err) == errkind.Conflict {
+		return errkind.Forbidden.Wrap(err)
+	}
+	if err == nil {
+		c.text(http.StatusOK, ca.EncodeCertificate(der))
+	}
+	return err
+}
