@@ -1,0 +1,58 @@
+package authority_test
+
+import (
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+)
+
+func TestAutosignNeverAdmitsServersOrAdmins(t *testing.T) {
+	a := fleettest.StartAuthority(t, func(o *authority.Options) {
+		o.Autosign, o.AllowAltNames, o.Names, o.PuppetAdmins = "true", true, []string{"ca.example.test"}, []string{"Foreman"}
+	})
+	a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "c1", AltNames: []string{"puppet"}})
+	for _, name := range []string{"ca.example.test", "localhost", "c1", "puppet", "foreman"} {
+		submit(t, a, name)
+	}
+	submit(t, a, "sly", withAltNames("PUPPET"))
+	before := revision(t, a)
+	submit(t, a, "web1", withAltNames("www"))
+
+	assert.Equal(t, []string{"web1 SIGNED"}, rows(list(t, a.Admin, &pb.ListRequest{States: []pb.State{pb.State_STATE_SIGNED}})))
+	assert.Equal(t, before+1, revision(t, a))
+	assert.Contains(t, show(t, a, "sly").GetEntries()[0].GetNote(), "puppet is a name of an authority or a frontend")
+}
+
+func TestAutosignHoldsAltNamesForApproval(t *testing.T) {
+	a := fleettest.StartAuthority(t, func(o *authority.Options) { o.Autosign = "true" })
+	submit(t, a, "lb1", withAltNames("www"))
+	assert.Contains(t, show(t, a, "lb1").GetEntries()[0].GetNote(), "fleetpki sign --allow-alt-names lb1")
+	assert.Equal(t, http.StatusNotFound, a.Puppet().Get("certificate/lb1").Status)
+}
+
+func TestAutosignRaceIssuesOneCertificate(t *testing.T) {
+	a := fleettest.StartAuthority(t, func(o *authority.Options) { o.Autosign = "true" })
+	agent := a.Puppet()
+	var admitted atomic.Int32
+	var wg sync.WaitGroup
+	for range 20 {
+		csr := fleettest.CSR(t, "web1", fleettest.NewKey(t))
+		wg.Go(func() {
+			if agent.Submit("web1", csr).Status == http.StatusOK {
+				admitted.Add(1)
+			}
+		})
+	}
+	wg.Wait()
+	require.EqualValues(t, 1, admitted.Load())
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
+	assert.Len(t, agent.CRLs()[0].RevokedCertificateEntries, 1)
+}

@@ -1,0 +1,129 @@
+package authority_test
+
+import (
+	"crypto"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+)
+
+func renew(t *testing.T, via pb.FrontendServiceClient, cert *x509.Certificate) (*x509.Certificate, error) {
+	reply, err := via.RenewHost(t.Context(), &pb.RenewHostRequest{Certificate: cert.Raw})
+	if err != nil {
+		return nil, err
+	}
+	return x509.ParseCertificate(reply.GetCertificate())
+}
+
+func certifyCompiler(t *testing.T, via pb.FrontendServiceClient, key crypto.Signer) (*x509.Certificate, error) {
+	csr, err := keyfile.Request(key)
+	require.NoError(t, err)
+	reply, err := via.CertifyCompiler(t.Context(), &pb.CertifyCompilerRequest{Csr: csr})
+	if err != nil {
+		return nil, err
+	}
+	return x509.ParseCertificate(reply.GetCertificate())
+}
+
+func TestRenewalKeepsTheSubjectAndRevocationCoversBoth(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	via := frontend(a, "fe1")
+	old := a.Enrol("web1", withAltNames("www"), func(r *x509.CertificateRequest) {
+		r.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{1, 3, 6, 1, 4, 1, 34380, 1, 1, 13}, Value: []byte("web")}}
+	}).Leaf
+
+	renewed, err := renew(t, via, old)
+	require.NoError(t, err)
+	assert.Equal(t, ca.SubjectOf(old), ca.SubjectOf(renewed))
+	assert.NotEqual(t, old.SerialNumber, renewed.SerialNumber)
+	assert.WithinDuration(t, time.Now().Add(authority.DefaultRenewalTTL), renewed.NotAfter, time.Hour)
+
+	retried, err := renew(t, via, old)
+	require.NoError(t, err)
+	assert.Equal(t, renewed.Raw, retried.Raw, "a retry signs nothing new")
+
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
+	assert.True(t, a.Puppet().Lists(old))
+	assert.True(t, a.Puppet().Lists(renewed))
+}
+
+func TestWhatCannotBeRenewed(t *testing.T) {
+	var c clock
+	a := fleettest.StartAuthority(t, c.install, func(o *authority.Options) { o.CertTTL = day })
+	via := frontend(a, "fe1")
+	expired := a.Enrol("old1").Leaf
+	c.advance(36 * time.Hour)
+	cleaned := a.Enrol("web1").Leaf
+	outcomes(t)(a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: fleettest.Names("web1")}))
+
+	for want, cert := range map[string]*x509.Certificate{
+		"expired":       expired,
+		"revoked":       cleaned,
+		"not issued by": fleettest.StartAuthority(t).Enrol("web2").Leaf,
+		"not on record": fleettest.Credentials(t, a.Dir, pb.Role_ROLE_ADMIN).Leaf,
+		"current CA":    a.Puppet().Certificate("ca"),
+	} {
+		_, err := renew(t, via, cert)
+		requireKind(t, err, errkind.Conflict, want)
+	}
+	assert.Equal(t, []string{"old1 SIGNED"}, rows(list(t, a.Admin, &pb.ListRequest{})))
+}
+
+func TestExpiredEntriesLeaveTheCRL(t *testing.T) {
+	var c clock
+	a := fleettest.StartAuthority(t, c.install, func(o *authority.Options) { o.CertTTL = day })
+	cert := a.Enrol("web1").Leaf
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
+	for _, listed := range []bool{true, false} {
+		c.advance(31 * day)
+		a.Stop()
+		a.Start()
+		assert.Equal(t, listed, a.Puppet().Lists(cert))
+	}
+}
+
+func TestCompilerCertificate(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	submit(t, a, "c1")
+	conn, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "c1", AltNames: []string{"puppet"}})
+	via, key := pb.NewFrontendServiceClient(conn), fleettest.NewKey(t)
+
+	cert, err := certifyCompiler(t, via, key)
+	require.NoError(t, err, "a stranger's request does not hold the name")
+	assert.ElementsMatch(t, []string{"c1", "puppet"}, cert.DNSNames)
+	again, err := certifyCompiler(t, via, key)
+	require.NoError(t, err)
+	assert.Equal(t, cert.Raw, again.Raw)
+	_, err = certifyCompiler(t, via, fleettest.NewKey(t))
+	requireKind(t, err, errkind.Conflict, "another key")
+
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("c1")}))
+	_, err = certifyCompiler(t, via, key)
+	requireKind(t, err, errkind.Conflict, "revoked")
+}
+
+func TestRevokedFrontendLosesOnlyWhatItObtained(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	obtained, err := certifyCompiler(t, frontend(a, "c1"), fleettest.NewKey(t))
+	require.NoError(t, err)
+	brought := a.Enrol("c2").Leaf
+	frontend(a, "c2")
+
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{
+		{Name: "c1", Kind: pb.Kind_KIND_FRONTEND}, {Name: "c2", Kind: pb.Kind_KIND_FRONTEND},
+	}}}))
+	assert.True(t, a.Puppet().Lists(obtained))
+	assert.False(t, a.Puppet().Lists(brought))
+}
