@@ -79,7 +79,7 @@ func (c Claims) Reject(fingerprint string) (Claims, error) {
 	if err != nil {
 		return nil, err
 	}
-	if chosen.count(Pending, Denied, Rejected) == 0 {
+	if chosen.count(Pending, Denied) == 0 && chosen.count(Accepted) > 0 {
 		return nil, fmt.Errorf("%w: the key is accepted, not waiting; withdraw it with `fleetpki revoke`", ErrNoKey)
 	}
 	return c.rejecting(chosen, Pending, Denied), nil

@@ -74,7 +74,8 @@ func TestDecisions(t *testing.T) {
 		{"reject all that wait", "PD", by(reject, ""), "RR", nil},
 		{"reject an impostor", "AD", by(reject, ""), "AR", nil},
 		{"reject one of two", "PD", by(reject, second), "PR", nil},
-		{"reject twice", "AR", by(reject, ""), "AR", nil},
+		{"reject twice", "AR", by(reject, second), "AR", nil},
+		{"reject an accepted minion that once had a rival", "AR", by(reject, ""), "fleetpki revoke", keystore.ErrNoKey},
 		{"reject an accepted minion", "A", by(reject, ""), "fleetpki revoke", keystore.ErrNoKey},
 		{"reject the accepted key", "AD", by(reject, first), "fleetpki revoke", keystore.ErrNoKey},
 

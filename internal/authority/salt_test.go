@@ -30,6 +30,8 @@ func TestRivalKeysAreNeverChosenAutomatically(t *testing.T) {
 	settled := outcomes(t)(a.Admin.Accept(t.Context(), &pb.AcceptRequest{Selection: pinned(keystore.Fingerprint(second))}))[0]
 	assert.Equal(t, keystore.Fingerprint(second), settled.GetFingerprint())
 	assert.Equal(t, []string{"web1 REJECTED", "web1 ACCEPTED"}, rows(list(t, a.Admin, &pb.ListRequest{})))
+	assert.Equal(t, []pb.Result{refused}, results(outcomes(t)(a.Admin.Reject(t.Context(), &pb.RejectRequest{Selection: fleettest.Names("web1")}))),
+		"the rejected rival must not make the accepted key read as rejected")
 }
 
 func TestKeyIsKeptAsTextAndComparedByIdentity(t *testing.T) {

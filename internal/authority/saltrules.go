@@ -1,6 +1,7 @@
 package authority
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 
@@ -27,8 +28,7 @@ func saltRule(decision func(claims keystore.Claims, fingerprint string) (keystor
 		next := withClaims(tx, minion.GetId(), minion, claims)
 		events := keyEvents(minion, next)
 		if len(events) == 0 {
-			held, _ := claims.Mirror()
-			return done(false, saltFingerprint(held.Text), "")
+			return done(false, cmp.Or(target.GetFingerprint(), heldFingerprint(claims)), "")
 		}
 		tx.PutMinion(next)
 		for _, event := range events {
@@ -40,11 +40,11 @@ func saltRule(decision func(claims keystore.Claims, fingerprint string) (keystor
 	}
 }
 
-func saltFingerprint(text string) string {
-	if text == "" {
-		return ""
+func heldFingerprint(claims keystore.Claims) string {
+	if held, ok := claims.Mirror(); ok {
+		return keystore.Fingerprint(held.Text)
 	}
-	return keystore.Fingerprint(text)
+	return ""
 }
 
 // withClaims returns the record for new claims, keeping what old knows of each key.
