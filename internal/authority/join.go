@@ -6,7 +6,6 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/hex"
-	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -101,20 +100,10 @@ func (a *Authority) checkJoin(v *state.View, j *joining) error {
 	} else if earlier != nil {
 		return errkind.Unauthenticated.Errorf("the token is spent, and the certificate that it gave no longer holds; make a new one with `fleetpki token create`")
 	}
-	if err := a.checkUnspent(v, j.tokenID, j.token); err != nil {
+	if err := checkUsable(v, v.Token(j.tokenID), a.now()); err != nil {
 		return err
 	}
 	return a.checkNameFree(v, j.token)
-}
-
-func (a *Authority) checkUnspent(v *state.View, id string, t *pb.Token) error {
-	if v.Redemptions(id) >= uint64(t.GetUses()) {
-		return errkind.Unauthenticated.Errorf("the token has already been used; make a new one with `fleetpki token create`")
-	}
-	if expires := t.GetExpires().AsTime(); a.now().After(expires) {
-		return errkind.Unauthenticated.Errorf("the token expired at %s; make a new one with `fleetpki token create`", expires.Format(time.RFC3339))
-	}
-	return nil
 }
 
 // checkNameFree keeps one name to one frontend. An admin may have several machines.

@@ -109,13 +109,21 @@ func checkPace(tx *state.Tx, grant *pb.Grant) error {
 
 func revokeMember(role pb.Role, reason int32) rule {
 	return func(tx *state.Tx, target *pb.Target) verdict {
-		if len(tx.IssuedTo(role, target.GetName())) == 0 {
+		name := target.GetName()
+		// With a token of its own, or one that it made, a revoked admin would be back at once.
+		tokens := usableTokens(tx, func(t *pb.Token) bool {
+			return t.GetGrant().GetRole() == role && t.GetGrant().GetName() == name || role == pb.Role_ROLE_ADMIN && t.GetCreatedBy() == name
+		})
+		if len(tx.IssuedTo(role, name))+len(tokens) == 0 {
 			return notFound
 		}
 		if target.GetFingerprint() != "" {
 			return misses("every certificate of the %s %s is revoked together; leave out --fingerprint", datadir.RoleName(role), target.GetName())
 		}
-		return done(retireMember(tx, role, target.GetName(), reason) > 0, "", "")
+		for _, t := range tokens {
+			revokeToken(tx, t)
+		}
+		return done(retireMember(tx, role, name, reason)+len(tokens) > 0, "", "")
 	}
 }
 

@@ -163,3 +163,19 @@ func TestRenewingInALoopIsStopped(t *testing.T) {
 	}
 	requireKind(t, err, errkind.Exhausted, "in a day")
 }
+
+func TestRevokedAdminKeepsNoWayBackIn(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	grant := &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice"}
+	alice, _ := a.Join(grant)
+	own, unrelated := a.Token(&pb.CreateTokenRequest{Grant: grant}), frontendToken(a, "fe1")
+	reply, err := pb.NewAdminServiceClient(alice).CreateToken(t.Context(), &pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "bob"}})
+	require.NoError(t, err)
+	made, err := token.Parse(reply.GetToken())
+	require.NoError(t, err)
+
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "alice", Kind: pb.Kind_KIND_ADMIN}}}}))
+	requireKind(t, join(t, a, t.TempDir(), pb.Role_ROLE_ADMIN, own), errkind.Unauthenticated, "revoked")
+	requireKind(t, join(t, a, t.TempDir(), pb.Role_ROLE_ADMIN, made), errkind.Unauthenticated, "revoked")
+	require.NoError(t, join(t, a, t.TempDir(), pb.Role_ROLE_FRONTEND, unrelated))
+}

@@ -111,3 +111,36 @@ func describeToken(t *pb.Token) string {
 	}
 	return text
 }
+
+// checkUsable says why a token can admit nobody else, if it cannot.
+func checkUsable(v *state.View, t *pb.Token, now time.Time) error {
+	var cause string
+	switch expires := t.GetExpires().AsTime(); {
+	case t.GetRevoked():
+		cause = "has been revoked"
+	case v.Redemptions(token.ID(t.GetPublicKey())) >= uint64(t.GetUses()):
+		cause = "has already been used"
+	case now.After(expires):
+		cause = "expired at " + expires.Format(time.RFC3339)
+	default:
+		return nil
+	}
+	return errkind.Unauthenticated.Errorf("the token %s; make a new one with `fleetpki token create`", cause)
+}
+
+func usableTokens(tx *state.Tx, wanted func(*pb.Token) bool) []*pb.Token {
+	var usable []*pb.Token
+	for _, t := range tx.Tokens() {
+		if wanted(t) && checkUsable(&tx.View, t, tx.Now()) == nil {
+			usable = append(usable, t)
+		}
+	}
+	return usable
+}
+
+func revokeToken(tx *state.Tx, t *pb.Token) {
+	id, grant := token.ID(t.GetPublicKey()), t.GetGrant()
+	t.Revoked = true
+	tx.PutToken(id, t)
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_REVOKED, Kind: kindOfRole[grant.GetRole()], Name: grant.GetName(), Detail: "token " + id})
+}

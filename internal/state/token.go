@@ -1,9 +1,25 @@
 package state
 
-import pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+import (
+	"iter"
+	"strings"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+)
 
 // Token returns the authority's half of a token.
 func (v *View) Token(id string) *pb.Token { return get[pb.Token](v, tokenPrefix+id) }
+
+// Tokens yields every token with its id.
+func (v *View) Tokens() iter.Seq2[string, *pb.Token] {
+	return func(yield func(string, *pb.Token) bool) {
+		for key, value := range v.r.Scan(tokenPrefix, "") {
+			if !yield(strings.TrimPrefix(key, tokenPrefix), decode[pb.Token](v, key, value)) {
+				return
+			}
+		}
+	}
+}
 
 // PutToken stores a token, outside the log.
 func (tx *Tx) PutToken(id string, token *pb.Token) { tx.put(tokenPrefix+id, token) }

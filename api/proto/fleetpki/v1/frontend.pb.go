@@ -549,7 +549,7 @@ func (*SubmitResponse) Descriptor() ([]byte, []int) {
 
 type OfferRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most 500.
+	// At most 500, and 2 MiB in all.
 	Keys          []*OfferedKey `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -43,6 +43,7 @@ const (
 	Action_ACTION_IMPORTED      Action = 14
 	Action_ACTION_EXPORTED      Action = 15
 	Action_ACTION_CRL_UPLOADED  Action = 16
+	Action_ACTION_TOKEN_REVOKED Action = 17
 )
 
 // Enum value maps for Action.
@@ -65,6 +66,7 @@ var (
 		14: "ACTION_IMPORTED",
 		15: "ACTION_EXPORTED",
 		16: "ACTION_CRL_UPLOADED",
+		17: "ACTION_TOKEN_REVOKED",
 	}
 	Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":   0,
@@ -84,6 +86,7 @@ var (
 		"ACTION_IMPORTED":      14,
 		"ACTION_EXPORTED":      15,
 		"ACTION_CRL_UPLOADED":  16,
+		"ACTION_TOKEN_REVOKED": 17,
 	}
 )
 
@@ -503,7 +506,7 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12(\n" +
 	"\x05actor\x18\x03 \x01(\v2\x12.fleetpki.v1.ActorR\x05actor\x12(\n" +
-	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\xf5\x02\n" +
+	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\x8f\x03\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -522,7 +525,8 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x10ACTION_RESPELLED\x10\r\x12\x13\n" +
 	"\x0fACTION_IMPORTED\x10\x0e\x12\x13\n" +
 	"\x0fACTION_EXPORTED\x10\x0f\x12\x17\n" +
-	"\x13ACTION_CRL_UPLOADED\x10\x10B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x13ACTION_CRL_UPLOADED\x10\x10\x12\x18\n" +
+	"\x14ACTION_TOKEN_REVOKED\x10\x11B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_log_proto_rawDescOnce sync.Once
