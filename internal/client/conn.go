@@ -30,6 +30,9 @@ const (
 	maxMessageSize = 128 << 20
 )
 
+// ErrImpostor means that a server answered, and could not prove that it is the authority.
+var ErrImpostor = errors.New("not the authority")
+
 // conn is a lazy connection to the first authority that answers. Its errors
 // have kinds and read as plain sentences.
 type conn struct {
@@ -110,7 +113,7 @@ func (c *conn) explain(err error) error {
 	}
 	where := strings.Join(c.addresses, " or ")
 	if impostor := c.impostor.Load(); impostor != nil && *impostor != nil && strings.Contains(cause[1], "handshake failed") {
-		return errkind.Unauthenticated.Errorf("the server at %s is not the authority: %w", where, *impostor)
+		return errkind.Unauthenticated.Errorf("the server at %s is %w: %w", where, ErrImpostor, *impostor)
 	}
 	return errkind.Unavailable.Errorf("cannot reach the authority at %s (%s); see that `fleetpki serve` runs, and that this is its gRPC port", where, cause[1])
 }

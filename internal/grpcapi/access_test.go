@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -141,4 +142,22 @@ func TestOnlyTheAuthorityPassesForIt(t *testing.T) {
 			assert.Zero(t, calls.Load())
 		})
 	}
+}
+
+func TestStrangersCannotHoldManyCallsOpen(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	conn := dial(t, a)
+	ctx, release := context.WithCancel(t.Context())
+	defer release()
+	for range 32 {
+		// Each call sends its headers, and then never its message.
+		_, err := conn.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true}, pb.IdentityService_Join_FullMethodName)
+		require.NoError(t, err)
+	}
+	assert.Equal(t, codes.ResourceExhausted, call(t, conn, pb.IdentityService_Join_FullMethodName))
+	_, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+	require.NoError(t, err, "admins are not held up")
+
+	release()
+	require.Eventually(t, func() bool { return call(t, conn, healthpb.Health_Check_FullMethodName) == codes.OK }, time.Minute, 10*time.Millisecond)
 }

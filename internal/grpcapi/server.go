@@ -21,8 +21,7 @@ import (
 )
 
 const (
-	// maxRequestSize fits a full batch of the largest Salt keys.
-	maxRequestSize = 9 << 20
+	maxRequestSize = 2 << 20
 	maxStreams     = 256
 )
 
@@ -48,6 +47,7 @@ func newServer(running context.Context, a *authority.Authority) *grpc.Server {
 	g := gate{authority: a, running: running}
 	server := grpc.NewServer(
 		grpc.Creds(credentials.NewTLS(a.TLSConfig())),
+		grpc.InTapHandle(new(strangers).screen),
 		grpc.UnaryInterceptor(g.unary),
 		grpc.StreamInterceptor(g.stream),
 		grpc.MaxRecvMsgSize(maxRequestSize),
