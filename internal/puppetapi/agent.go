@@ -2,7 +2,7 @@ package puppetapi
 
 import (
 	"net/http"
-	"regexp"
+	"strings"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -12,10 +12,6 @@ import (
 )
 
 var errStarting = errkind.Unavailable.Errorf("the CA is starting; try again shortly")
-
-// oldAgent matches agents before Puppet 8. They date their copy by their last
-// attempt to refresh it, failed or not, so a 304 could hide a change for good.
-var oldAgent = regexp.MustCompile(`^Puppet/[0-7]\.`)
 
 func (h *Handler) getCertificate(c *call) error {
 	if c.key == "ca" {
@@ -51,7 +47,7 @@ func (h *Handler) getTrust(c *call, pick func(*state.Trust) state.Document) erro
 // document answers a conditional GET. It compares at full precision: rounded to
 // the second, a change would be hidden from a client that fetched just before it.
 func (c *call) document(d state.Document) {
-	if header := c.request.Header.Get("If-Modified-Since"); header != "" && !oldAgent.MatchString(c.request.UserAgent()) {
+	if header := c.request.Header.Get("If-Modified-Since"); header != "" && !isAgent(c.request) {
 		// A date in the future comes from a wrong clock and proves nothing.
 		if held, err := http.ParseTime(header); err == nil && !d.Since.After(held) && held.Before(time.Now().Add(5*time.Minute)) {
 			c.WriteHeader(http.StatusNotModified)
@@ -60,6 +56,11 @@ func (c *call) document(d state.Document) {
 	}
 	c.text(http.StatusOK, d.PEM)
 }
+
+// isAgent picks out the clients whose date proves nothing. An agent dates its copy
+// by its last attempt, which may have failed or reached a frontend that lagged,
+// so a 304 could hide a revocation from it for good.
+func isAgent(r *http.Request) bool { return strings.HasPrefix(r.UserAgent(), "Puppet/") }
 
 func (h *Handler) getRequest(c *call) error {
 	host, err := h.host(c)

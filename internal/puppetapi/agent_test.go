@@ -74,11 +74,11 @@ func TestConditionalGetNeverHidesAChange(t *testing.T) {
 		name, since, userAgent string
 		status                 int
 	}{
-		{"fetched later", date(changedAt.Add(time.Second)), "Puppet/8.10.0", 304},
-		{"fetched earlier in the same second", date(changedAt), "Puppet/8.10.0", 200},
-		{"an agent that dates failed fetches too", date(changedAt.Add(time.Second)), "Puppet/7.23.0 Ruby/3.1", 200},
-		{"a clock that ran ahead", date(time.Now().Add(24 * time.Hour)), "Puppet/8.10.0", 200},
-		{"no date", "yesterday", "Puppet/8.10.0", 200},
+		{"fetched later", date(changedAt.Add(time.Second)), "curl", 304},
+		{"fetched earlier in the same second", date(changedAt), "curl", 200},
+		{"an agent, whose last fetch may have missed it", date(changedAt.Add(time.Second)), "Puppet/8.10.0 Ruby/3.1", 200},
+		{"a clock that ran ahead", date(time.Now().Add(24 * time.Hour)), "curl", 200},
+		{"no date", "yesterday", "curl", 200},
 	} {
 		for _, path := range []string{"certificate/ca", "certificate_revocation_list/ca"} {
 			assert.Equal(t, tt.status, agent.Get(path, "If-Modified-Since", tt.since, "User-Agent", tt.userAgent).Status, "%s: %s", tt.name, path)

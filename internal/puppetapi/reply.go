@@ -55,7 +55,7 @@ func (c *call) stream(part []byte) error {
 		return nil
 	}
 	_ = http.NewResponseController(c.ResponseWriter).SetWriteDeadline(time.Now().Add(transferTimeout))
-	_, err := c.Write(part)
+	_, err := c.Write(part) //nolint:gosec // Replies are plain text or JSON, never HTML.
 	return err
 }
 
