@@ -19,6 +19,21 @@ type Config struct {
 	// Listen is the address of the Puppet CA API, by default ":8140".
 	Listen string
 
+	// PuppetUpstream, if set, is the plain HTTP URL of a compiler, which then
+	// gets every request that is not the CA's.
+	PuppetUpstream string
+	// PuppetSSLDir, if set, is the ssldir in which to keep a compiler's CA bundle,
+	// CRLs, certificate and key. Its certname is the frontend's name.
+	PuppetSSLDir string
+	// PuppetOwner is the USER[:GROUP] of those files. It defaults to the ssldir's
+	// owner, or to the user puppet where that would be root.
+	PuppetOwner string
+	// PuppetReload is the shell command that has the compiler read a new bundle,
+	// certificate or key.
+	PuppetReload string
+	// PuppetReloadOnCRL runs that command for a new CRL too, as Apache and nginx need.
+	PuppetReloadOnCRL bool
+
 	// SaltPKIDir, if set, is the pki_dir of the Salt master to keep in step.
 	SaltPKIDir string
 	// SaltCacheDir is that master's cachedir. Without it, a revoked minion that

@@ -3,7 +3,7 @@
 //
 // A frontend joins once with a token, and from then on keeps a replica of the
 // authority's public state. It serves the agent's side of the Puppet CA API,
-// forwards requests, and mirrors decisions into a Salt master's pki_dir. While
-// the authority is down it goes on serving from the replica, also after a
-// restart of its own.
+// forwards requests, ends TLS for a compiler or keeps its ssldir, and mirrors
+// decisions into a Salt master's pki_dir. While the authority is down it goes on
+// serving from the replica, also after a restart of its own.
 package proxy

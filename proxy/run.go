@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"os"
 
 	"golang.org/x/sync/errgroup"
@@ -15,6 +16,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/puppetapi"
+	"github.com/fleetpki/fleetpki/proxy/internal/puppetfront"
+	"github.com/fleetpki/fleetpki/proxy/internal/puppetmirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"
 )
@@ -45,13 +48,17 @@ func run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
+	puppet, err := findCompiler(config)
+	if err != nil {
+		return err
+	}
 
 	conn, err := connect(ctx, config)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	return serve(ctx, config, conn, port, master)
+	return serve(ctx, config, conn, port, master, puppet)
 }
 
 func findSaltMaster(config Config) (*saltmirror.Master, error) {
@@ -75,7 +82,7 @@ func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 }
 
 // serve wires the parts of a frontend that has joined, and runs them.
-func serve(ctx context.Context, config Config, conn *client.Client, port net.Listener, master *saltmirror.Master) error {
+func serve(ctx context.Context, config Config, conn *client.Client, port net.Listener, master *saltmirror.Master, puppet compiler) error {
 	name, authority := nameIn(conn.Certificate()), pb.NewFrontendServiceClient(conn)
 	health := &health{}
 	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now})
@@ -94,8 +101,27 @@ func serve(ctx context.Context, config Config, conn *client.Client, port net.Lis
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		}))
 	}
+	if puppet.ssldir != nil {
+		health.components = append(health.components, puppetmirror.New(puppetmirror.Options{
+			SSLDir: puppet.ssldir, Name: name, Reload: config.PuppetReload, ReloadOnCRL: config.PuppetReloadOnCRL,
+			AltNames: func(ctx context.Context) []string {
+				return credentials.issuance(ctx, conn.Certificate()).GetGrant().GetAltNames()
+			},
+			Dir: config.Dir, Replica: local, Upstream: authority,
+			Logger: config.Logger, OnChange: health.changed.Broadcast, Now: config.now, RenewEvery: config.renewEvery,
+		}))
+	}
 	backend := newPuppetBackend(name, conn, health)
 	handler := &puppetapi.Handler{Backend: backend, Logger: config.Logger}
+	var track func(net.Conn, http.ConnState)
+	if puppet.upstream != nil {
+		front := puppetfront.New(puppetfront.Options{
+			Upstream: puppet.upstream, Identify: backend.Identify, Revision: local.Revision(),
+			Logger: config.Logger, OnChange: health.changed.Broadcast,
+		})
+		health.components = append(health.components, front)
+		handler.Next, track = front.Forward, front.Track
+	}
 
 	group, ctx := errgroup.WithContext(ctx)
 	for _, c := range health.components {
@@ -105,7 +131,7 @@ func serve(ctx context.Context, config Config, conn *client.Client, port net.Lis
 	group.Go(func() error { return local.Run(ctx) })
 	group.Go(func() error { return backend.probeStalls(ctx) })
 	group.Go(func() error {
-		return listener.ServeHTTPS(ctx, port, credentials.server.TLSConfig(), handler, config.Logger)
+		return listener.ServeHTTPS(ctx, port, credentials.server.TLSConfig(), handler, config.Logger, listener.WithConnState(track))
 	})
 	if health.awaitReady(ctx) {
 		config.Logger.Info("the frontend is ready", "name", name, "address", port.Addr().String())

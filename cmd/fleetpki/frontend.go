@@ -28,11 +28,20 @@ mirrors its decisions. The first start needs a token from "fleetpki token create
 Examples:
   fleetpki frontend --authority ca.example.com:8141 --token-file token
   fleetpki frontend --authority ca.example.com:8141 --token-file token \
+    --puppet-ssldir /etc/puppetlabs/puppet/ssl --puppet-upstream http://127.0.0.1:18140
+  fleetpki frontend --authority ca.example.com:8141 --token-file token --listen :8142 \
+    --puppet-ssldir /etc/puppetlabs/puppet/ssl --puppet-reload 'systemctl reload puppetserver'
+  fleetpki frontend --authority ca.example.com:8141 --token-file token \
     --salt-pki-dir /etc/salt/pki/master --salt-cache-dir /var/cache/salt/master`,
 		Flags: append([]cli.Flag{
 			authorityFlag(),
 			&cli.StringFlag{Name: "token-file", Usage: "the `FILE` that holds the token, or - for stdin; ignored once joined"},
 			listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
+			&cli.StringFlag{Name: "puppet-upstream", Usage: "end TLS for the compiler at this plain HTTP `URL`"},
+			&cli.StringFlag{Name: "puppet-ssldir", Usage: "keep the compiler's CA bundle, CRLs, certificate and key in `DIR`"},
+			&cli.StringFlag{Name: "puppet-owner", Usage: "the `USER[:GROUP]` that owns those files", DefaultText: "the ssldir's owner, or puppet if that is root"},
+			&cli.StringFlag{Name: "puppet-reload", Usage: "the shell `COMMAND` to run after a new bundle, certificate or key"},
+			&cli.BoolFlag{Name: "puppet-reload-on-crl", Usage: "run that command after a new CRL too, for Apache and nginx"},
 			&cli.StringFlag{Name: "salt-pki-dir", Usage: "the Salt master's pki_dir, `DIR`"},
 			&cli.StringFlag{Name: "salt-cache-dir", Usage: "the Salt master's cachedir, `DIR`"},
 			&cli.StringFlag{Name: "salt-master-id", Usage: "the Salt master's own `ID`", DefaultText: "HOSTNAME_master"},
@@ -47,14 +56,19 @@ func authorityFlag() cli.Flag {
 
 func runFrontend(c *cli.Context) error {
 	config := proxy.Config{
-		Dir:          dataDir(c),
-		Authorities:  cmdline.List(c, "authority"),
-		TokenFile:    c.String("token-file"),
-		Listen:       cmdline.Value[string](c, "listen"),
-		SaltPKIDir:   c.String("salt-pki-dir"),
-		SaltCacheDir: c.String("salt-cache-dir"),
-		SaltMasterID: c.String("salt-master-id"),
-		Logger:       newLogger(c),
+		Dir:               dataDir(c),
+		Authorities:       cmdline.List(c, "authority"),
+		TokenFile:         c.String("token-file"),
+		Listen:            cmdline.Value[string](c, "listen"),
+		PuppetUpstream:    c.String("puppet-upstream"),
+		PuppetSSLDir:      c.String("puppet-ssldir"),
+		PuppetOwner:       c.String("puppet-owner"),
+		PuppetReload:      c.String("puppet-reload"),
+		PuppetReloadOnCRL: c.Bool("puppet-reload-on-crl"),
+		SaltPKIDir:        c.String("salt-pki-dir"),
+		SaltCacheDir:      c.String("salt-cache-dir"),
+		SaltMasterID:      c.String("salt-master-id"),
+		Logger:            newLogger(c),
 		OnReady: func(address string) {
 			if c.Bool("json") {
 				// A failed write is no reason to stop serving; it is reported at exit.
@@ -69,6 +83,10 @@ func runFrontend(c *cli.Context) error {
 	switch {
 	case len(config.Authorities) == 0 && errors.Is(endpointErr, fs.ErrNotExist):
 		return cmdline.Usagef("say where the authority is, with --authority HOST:PORT")
+	case config.PuppetSSLDir == "" && (config.PuppetReload != "" || config.PuppetOwner != ""):
+		return cmdline.Usagef("--puppet-reload and --puppet-owner need --puppet-ssldir")
+	case config.PuppetReloadOnCRL && config.PuppetReload == "":
+		return cmdline.Usagef("--puppet-reload-on-crl needs --puppet-reload")
 	case (config.SaltPKIDir == "") != (config.SaltCacheDir == ""):
 		return cmdline.Usagef("give both --salt-pki-dir and --salt-cache-dir: a revocation needs both to take effect")
 	case config.SaltMasterID != "" && config.SaltPKIDir == "":

@@ -31,8 +31,16 @@ func Listen(ctx context.Context, address, flag string) (net.Listener, error) {
 	}
 }
 
+// Option adjusts the server of ServeHTTPS.
+type Option func(*http.Server)
+
+// WithConnState has hook, unless it is nil, told of each connection's changes of state.
+func WithConnState(hook func(net.Conn, http.ConnState)) Option {
+	return func(server *http.Server) { server.ConnState = hook }
+}
+
 // ServeHTTPS serves HTTP/1.1 on l until ctx ends, and then lets open requests finish.
-func ServeHTTPS(ctx context.Context, l net.Listener, config *tls.Config, handler http.Handler, logger *slog.Logger) error {
+func ServeHTTPS(ctx context.Context, l net.Listener, config *tls.Config, handler http.Handler, logger *slog.Logger, options ...Option) error {
 	server := &http.Server{
 		Handler:           handler,
 		ReadHeaderTimeout: 10 * time.Second,
@@ -40,6 +48,9 @@ func ServeHTTPS(ctx context.Context, l net.Listener, config *tls.Config, handler
 		MaxHeaderBytes:    32 << 10,
 		// Mostly failed handshakes, which any port scan causes.
 		ErrorLog: slog.NewLogLogger(logger.Handler(), slog.LevelDebug),
+	}
+	for _, apply := range options {
+		apply(server)
 	}
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(tls.NewListener(l, config)) }()

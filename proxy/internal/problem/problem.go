@@ -1,0 +1,71 @@
+// Package problem keeps the list of what an operator should look at.
+package problem
+
+import (
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+)
+
+// Board holds one problem for each topic. It is safe for concurrent use.
+type Board struct {
+	logger   *slog.Logger
+	onChange func()
+
+	mu       sync.Mutex
+	standing map[string]string
+	fading   map[string]*time.Timer
+}
+
+// NewBoard returns a board that calls onChange whenever List would give another answer.
+func NewBoard(logger *slog.Logger, onChange func()) *Board {
+	return &Board{logger: logger, onChange: onChange, standing: map[string]string{}, fading: map[string]*time.Timer{}}
+}
+
+// Set records what is wrong with a topic, or with nil that nothing is. Retries
+// word their failures differently, so only the beginning and the end are logged.
+func (b *Board) Set(topic string, err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	old, stands := b.standing[topic]
+	switch {
+	case err == nil && stands:
+		b.logger.Info("a problem is over", "with", topic)
+		delete(b.standing, topic)
+	case err == nil || err.Error() == old:
+		return
+	default:
+		if !stands {
+			b.logger.Warn("there is a problem", "with", topic, "problem", err)
+		}
+		b.standing[topic] = err.Error()
+	}
+	b.onChange()
+}
+
+// Note records something that was put right, and lists it until it has not recurred for fade.
+func (b *Board) Note(topic, text string, fade time.Duration) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if timer := b.fading[topic]; timer != nil {
+		timer.Stop()
+	}
+	b.fading[topic] = time.AfterFunc(fade, func() { b.Set(topic, nil) })
+	if b.standing[topic] != text {
+		b.logger.Warn("undid a local change", "to", topic, "problem", text)
+		b.standing[topic] = text
+		b.onChange()
+	}
+}
+
+// List returns the problems in the order of their topics.
+func (b *Board) List() (texts []string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, topic := range slices.Sorted(maps.Keys(b.standing)) {
+		texts = append(texts, b.standing[topic])
+	}
+	return texts
+}

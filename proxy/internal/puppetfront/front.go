@@ -1,0 +1,92 @@
+// Package puppetfront stands in front of a Puppet compiler that speaks plain
+// HTTP: it vouches for agents in headers, and cuts off those that are revoked.
+package puppetfront
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"net/url"
+	"sync"
+	"sync/atomic"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/proxy/internal/problem"
+)
+
+// Options say where the compiler is, and how to tell who may reach it.
+type Options struct {
+	// Upstream comes from ParseUpstream.
+	Upstream *url.URL
+	// Identify fails for a connection whose certificate no longer holds.
+	Identify func(context.Context, *tls.ConnectionState) (state.Peer, error)
+	// Revision is where the replica stands before the first update.
+	Revision uint64
+	Logger   *slog.Logger
+	// OnChange is called whenever Amend would give another answer.
+	OnChange func()
+}
+
+// Front is safe for concurrent use.
+type Front struct {
+	opts             Options
+	transport        *http.Transport
+	problems         *problem.Board
+	updates, outages chan struct{}
+	// enforced is the last revision whose revoked connections are closed.
+	enforced atomic.Uint64
+
+	mu       sync.Mutex
+	conns    map[*tls.Conn]*tls.ConnectionState
+	seen     uint64
+	sweepDue bool
+}
+
+// New returns a front that forwards at once, and cuts connections off while Run runs.
+func New(opts Options) *Front {
+	f := &Front{
+		opts: opts, transport: newTransport(), problems: problem.NewBoard(opts.Logger, opts.OnChange),
+		updates: make(chan struct{}, 1), outages: make(chan struct{}, 1),
+		conns: map[*tls.Conn]*tls.ConnectionState{},
+	}
+	f.enforced.Store(opts.Revision)
+	if !isLoopback(opts.Upstream.Hostname()) {
+		f.problems.Set("the compiler's address", fmt.Errorf("the compiler at %s is not on loopback, so catalogs travel unencrypted and whoever reaches that port can pass for any agent; run the frontend beside it and bind it to 127.0.0.1", opts.Upstream))
+	}
+	return f
+}
+
+// Ready is always true: agents can enrol while the compiler is down.
+func (f *Front) Ready() bool { return true }
+
+// Amend holds a revision back until the connections that it revokes are closed.
+func (f *Front) Amend(report *pb.Report) {
+	report.Revision = min(report.GetRevision(), f.enforced.Load())
+	report.Problems = append(report.Problems, f.problems.List()...)
+}
+
+// Run works until ctx ends, and never fails.
+func (f *Front) Run(ctx context.Context) error {
+	defer f.transport.CloseIdleConnections()
+	var prober sync.WaitGroup
+	defer prober.Wait()
+	prober.Go(func() { f.probeOutages(ctx) })
+	for {
+		select {
+		case <-f.updates:
+			f.sweep(ctx)
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+func wake(pending chan<- struct{}) {
+	select {
+	case pending <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,86 @@
+package puppetfront
+
+import (
+	"crypto/x509"
+	"io"
+	"log/slog"
+	"net/url"
+	"os"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+)
+
+// reportOf starts nothing, so no address is ever dialled.
+func reportOf(t *testing.T, text string, updates ...replica.Update) *pb.Report {
+	t.Helper()
+	upstream, err := ParseUpstream(text)
+	require.NoError(t, err)
+	f := New(Options{Upstream: upstream, Revision: 1, Logger: slog.New(slog.DiscardHandler), OnChange: func() {}})
+	report := &pb.Report{Revision: 1}
+	for _, update := range updates {
+		f.Observe(update)
+		report.Revision = update.Revision
+	}
+	f.Amend(report)
+	return report
+}
+
+func TestMalformedUpstreamsAreRefused(t *testing.T) {
+	for _, text := range []string{"localhost:8140", "http://", "https://localhost", "http://a@localhost", "http://localhost:0", "http://localhost:65536", "http://localhost/puppet", "http://localhost?a", "http://[::1"} {
+		_, err := ParseUpstream(text)
+		assert.ErrorContains(t, err, "--puppet-upstream", text)
+	}
+}
+
+func TestOnlyAnUpstreamOffLoopbackIsAProblem(t *testing.T) {
+	for text, problems := range map[string]int{"http://127.0.0.2:1/": 0, "http://[::1]:1": 0, "http://LOCALHOST": 0, "http://192.0.2.1": 1, "http://localhost.example.test": 1} {
+		assert.Len(t, reportOf(t, text).GetProblems(), problems, text)
+	}
+}
+
+func TestARevisionIsHeldBackUntilItsSweep(t *testing.T) {
+	assert.EqualValues(t, 1, reportOf(t, "http://localhost", replica.Update{Revision: 2, Reset: true}).GetRevision())
+}
+
+func TestACertificateOffTheRecordIsAnAgentsUnlessItNamesARole(t *testing.T) {
+	assert.True(t, isAgent(state.Peer{Certificate: &x509.Certificate{}}))
+	assert.False(t, isAgent(state.Peer{Certificate: &x509.Certificate{URIs: []*url.URL{{Scheme: "fleetpki", Host: "admin"}}}}))
+}
+
+// trickle sends a piece each second, and keeps to a deadline as a connection would.
+type trickle struct {
+	text     io.Reader
+	piece    int
+	deadline time.Time
+}
+
+func (r *trickle) Read(p []byte) (int, error) {
+	if time.Sleep(time.Second); time.Now().After(r.deadline) {
+		return 0, os.ErrDeadlineExceeded
+	}
+	return r.text.Read(p[:min(len(p), r.piece)])
+}
+
+func TestAnUploadMayBeLongButNotATrickle(t *testing.T) {
+	for piece, want := range map[int]error{2000: nil, 10: os.ErrDeadlineExceeded} {
+		synctest.Test(t, func(t *testing.T) {
+			client := &trickle{text: strings.NewReader(strings.Repeat("x", 1<<20)), piece: piece}
+			body := &pacedBody{ReadCloser: io.NopCloser(client), credit: clientPatience, setDeadline: func(at time.Time) error {
+				client.deadline = at
+				return nil
+			}}
+			_, err := io.Copy(io.Discard, body)
+			require.ErrorIs(t, err, want)
+			assert.Equal(t, want != nil, body.broken.Load())
+		})
+	}
+}

@@ -1,0 +1,174 @@
+package puppetmirror
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// pair is a key with its certificate. Either may be nil.
+type pair struct {
+	key  crypto.Signer
+	cert *x509.Certificate
+}
+
+func (p pair) matches() bool {
+	return p.key != nil && p.cert != nil && ca.SameKey(p.key.Public(), p.cert.PublicKey)
+}
+
+// identity is what there is to make the compiler's key and certificate from.
+type identity struct {
+	// held is in the ssldir, with these texts.
+	held              pair
+	keyText, certText []byte
+	// usable is the pair to install, or has no certificate if one must be asked for.
+	// If it has no key either, the spare is asked for.
+	usable pair
+	// spareRevoked means that the spare key must be made anew.
+	spareRevoked bool
+}
+
+// spareKey holds a new key until it is in the ssldir, so that a retry asks for the same one.
+func (m *Mirror) spareKey() string { return filepath.Join(m.opts.Dir, "compiler-key.pem") }
+
+// lastCertificate tells of a key's revocation even after the ssldir's certificate is deleted.
+func (m *Mirror) lastCertificate() string { return filepath.Join(m.opts.Dir, "compiler-cert.pem") }
+
+func firstCertificate(text []byte) *x509.Certificate {
+	if certs, err := ca.ParseCertificates(text); err == nil {
+		return certs[0]
+	}
+	return nil
+}
+
+// readIdentity chooses a pair. It prefers what is in place, and needs no authority.
+func (m *Mirror) readIdentity(ctx context.Context, trust *state.Trust) (id identity, err error) {
+	if id.keyText, err = read(m.dir.key(m.opts.Name)); err != nil {
+		return id, err
+	}
+	if id.certText, err = read(m.dir.certificate(m.opts.Name)); err != nil {
+		return id, err
+	}
+	id.held.key, _ = keyfile.Parse(id.keyText)
+	id.held.cert = firstCertificate(id.certText)
+	spare, _ := keyfile.Read(m.spareKey())
+	live, revoked, err := m.sortCertificates(ctx, trust, id.held.cert)
+	if err != nil {
+		return id, err
+	}
+
+	isRevoked := func(key crypto.Signer) bool {
+		return slices.ContainsFunc(revoked, func(cert *x509.Certificate) bool { return pair{key, cert}.matches() })
+	}
+	id.spareRevoked = isRevoked(spare)
+	for _, key := range []crypto.Signer{id.held.key, spare} {
+		for _, cert := range live {
+			if candidate := (pair{key, cert}); candidate.matches() && !isRevoked(key) {
+				id.usable = candidate
+				return id, nil
+			}
+		}
+	}
+	if id.held.key != nil && !isRevoked(id.held.key) && certifiable(id.held.key) {
+		id.usable.key = id.held.key
+	}
+	return id, nil
+}
+
+// sortCertificates returns the known certificates of our CA that could serve, best first, and the revoked ones.
+func (m *Mirror) sortCertificates(ctx context.Context, trust *state.Trust, held *x509.Certificate) (live, revoked []*x509.Certificate, err error) {
+	last, _ := read(m.lastCertificate())
+	err = m.opts.Replica.View(ctx, func(v *state.View) error {
+		current, _ := x509.ParseCertificate(v.Host(m.opts.Name).GetCertificate())
+		for _, cert := range []*x509.Certificate{held, m.granted, current, firstCertificate(last)} {
+			if cert == nil {
+				continue
+			}
+			switch issuer := trust.Chain.IssuerOf(cert); {
+			case issuer == nil:
+			case v.Issuance(ca.IssuerID(issuer), cert.SerialNumber.Bytes()).GetRevocation() != nil:
+				revoked = append(revoked, cert)
+			case cert.Subject.CommonName == m.opts.Name && m.opts.Now().Before(cert.NotAfter):
+				live = append(live, cert)
+			}
+		}
+		return nil
+	})
+	// What the authority has just granted replaces what it renews.
+	if i := slices.Index(live, m.granted); i > 0 && !m.granted.NotAfter.Before(live[0].NotAfter) {
+		live[0], live[i] = live[i], live[0]
+	}
+	return live, revoked, err
+}
+
+func certifiable(key crypto.Signer) bool {
+	request, err := keyfile.Request(key)
+	if err == nil {
+		_, err = ca.ParseKeyRequest(request)
+	}
+	return err == nil
+}
+
+// installPair writes the key and then the certificate. The spare key is dropped
+// last, so that a start after a kill can finish the job.
+func (m *Mirror) installPair(id identity, chain *ca.Chain) (err error) {
+	keyText, sameKey := id.keyText, pair{id.held.key, id.usable.cert}.matches()
+	if !sameKey {
+		if keyText, err = keyfile.Encode(id.usable.key); err != nil {
+			return err
+		}
+	}
+	// The compiler sends this file as it is, and never completes the chain from ca.pem.
+	path := chain.Path(id.usable.cert)
+	certText := ca.EncodeCertificates(path[:max(1, len(path)-1)]...)
+	if certs, _ := ca.ParseCertificates(id.certText); slices.EqualFunc(certs, path, (*x509.Certificate).Equal) {
+		certText = id.certText // The root at its end does no harm.
+	}
+	// A file may hold the key as well, and then is precious for that.
+	_, bareErr := keyfile.Parse(id.certText)
+	renewal := sameKey && id.held.matches() && chain.IssuerOf(id.held.cert) != nil && bareErr != nil
+
+	if err := m.replace(m.dir.key(m.opts.Name), id.keyText, keyText, keyMode, true); err != nil {
+		return err
+	}
+	if err := m.replace(m.dir.certificate(m.opts.Name), id.certText, certText, publicMode, !renewal); err != nil {
+		return err
+	}
+	m.granted = nil
+	last := durable.File{Path: m.lastCertificate(), Data: certText, Mode: publicMode}
+	if current, _ := last.Current(); !current {
+		if err := last.Write(); err != nil {
+			return err
+		}
+	}
+	return m.dropSpareKey()
+}
+
+func (m *Mirror) dropSpareKey() error {
+	if err := os.Remove(m.spareKey()); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// checkNames tells of the token's names that a certificate from before the frontend lacks.
+func (m *Mirror) checkNames(ctx context.Context, cert *x509.Certificate) error {
+	missing := slices.DeleteFunc(slices.Clone(m.opts.AltNames(ctx)), func(name string) bool { return cert.VerifyHostname(name) == nil })
+	if len(missing) == 0 {
+		return nil
+	}
+	return fmt.Errorf("the compiler's certificate lacks the token's alt names %s, so agents that dial those refuse it; its renewal adds them, or run `fleetpki clean --kind puppet %s` to have it replaced now",
+		strings.Join(missing, ", "), m.opts.Name)
+}

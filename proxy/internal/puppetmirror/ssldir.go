@@ -1,0 +1,173 @@
+package puppetmirror
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+
+	"github.com/fleetpki/fleetpki/internal/durable"
+)
+
+const (
+	certsDir = "certs"
+	keysDir  = "private_keys"
+	asideDir = "fleetpki-set-aside"
+
+	// Puppet Server insists on these modes, and exits if it cannot set them.
+	publicMode fs.FileMode = 0o644
+	keyMode    fs.FileMode = 0o640
+)
+
+// errOvertaken means that a file must be judged again, since its new text may be worth keeping.
+var errOvertaken = errors.New("another program has just changed the file")
+
+var directories = []struct {
+	name string
+	mode fs.FileMode
+}{{".", 0o771}, {certsDir, 0o755}, {keysDir, 0o750}}
+
+// SSLDir is a compiler's ssldir.
+type SSLDir struct {
+	path string
+	// owner is nil for this process's. Unless it is fixed, prepare looks it up
+	// anew, since Puppet Server may be installed after the frontend.
+	owner *durable.Owner
+	fixed bool
+}
+
+// OpenSSLDir creates the directory if need be, and checks that files can be
+// written there. owner is USER[:GROUP], or empty to go by the directory.
+func OpenSSLDir(path, owner string) (dir *SSLDir, err error) {
+	dir = &SSLDir{fixed: owner != ""}
+	if dir.fixed {
+		if dir.owner, err = parseOwner(owner); err != nil {
+			return nil, err
+		}
+	}
+	if dir.path, err = filepath.Abs(path); err == nil {
+		err = dir.probe()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot use %s as --puppet-ssldir: %w", path, err)
+	}
+	return dir, nil
+}
+
+func (d *SSLDir) probe() error {
+	if err := d.prepare(); err != nil {
+		return err
+	}
+	probe := d.file(d.join(keysDir, ".fleetpki-probe"), nil, keyMode)
+	if err := probe.Write(); err != nil {
+		return err
+	}
+	return os.Remove(probe.Path)
+}
+
+func (d *SSLDir) join(names ...string) string {
+	return filepath.Join(append([]string{d.path}, names...)...)
+}
+
+func (d *SSLDir) bundle() string                 { return d.join(certsDir, "ca.pem") }
+func (d *SSLDir) crls() string                   { return d.join("crl.pem") }
+func (d *SSLDir) certificate(name string) string { return d.join(certsDir, name+".pem") }
+func (d *SSLDir) key(name string) string         { return d.join(keysDir, name+".pem") }
+
+func (d *SSLDir) file(path string, data []byte, mode fs.FileMode) durable.File {
+	return durable.File{Path: path, Data: data, Mode: mode, Owner: d.owner}
+}
+
+// prepare gives the directories their owner and modes.
+func (d *SSLDir) prepare() (err error) {
+	if !d.fixed {
+		if d.owner, err = findOwner(d.path); err != nil {
+			return err
+		}
+	}
+	if err := durable.MkdirAll(filepath.Dir(d.path), 0o755, nil); err != nil {
+		return err
+	}
+	for _, dir := range directories {
+		if err := durable.MkdirAll(d.join(dir.name), dir.mode, d.owner); err != nil {
+			return err
+		}
+		if err := d.setAccess(dir.name, dir.mode); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// setAccess follows no link out of the ssldir, whose owner must not be able to have root give other directories away.
+func (d *SSLDir) setAccess(name string, mode fs.FileMode) error {
+	root, err := os.OpenRoot(d.path)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	info, err := root.Lstat(name)
+	if err != nil || !info.IsDir() || runtime.GOOS == "windows" {
+		return err
+	}
+	if held, _ := durable.OwnerOf(d.join(name)); d.owner != nil && held != nil && *held != *d.owner {
+		if err := root.Chown(name, d.owner.UID, d.owner.GID); err != nil {
+			return err
+		}
+	}
+	if info.Mode().Perm() != mode {
+		return root.Chmod(name, mode)
+	}
+	return nil
+}
+
+// read returns nothing for what is missing or is no file. An unreadable file is
+// an error, since it could not be set aside.
+func read(path string) ([]byte, error) {
+	info, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && !info.Mode().IsRegular() {
+		return nil, nil
+	}
+	return os.ReadFile(path)
+}
+
+// install makes a file current, and reports whether it had to. held is what read gave.
+func (d *SSLDir) install(file durable.File, held []byte) (changed bool, err error) {
+	if info, err := os.Lstat(file.Path); err == nil && !info.Mode().IsRegular() {
+		if bytes.Equal(held, file.Data) {
+			return false, nil // A link to the right text is the operator's choice.
+		}
+		if info.Mode()&fs.ModeSymlink == 0 {
+			if _, err := durable.SetAside(file.Path, d.join(asideDir)); err != nil {
+				return false, err
+			}
+		}
+	}
+	if current, err := file.Current(); current || err != nil {
+		return false, err
+	}
+	if text, err := read(file.Path); err != nil || !bytes.Equal(text, held) {
+		return false, cmp.Or(err, errOvertaken)
+	}
+	return true, file.Write()
+}
+
+// keep copies a file's text aside. It does not move the file, which the compiler
+// must never find missing. The copy is named by its text, so repeats share one.
+func (d *SSLDir) keep(path string, text []byte) (string, error) {
+	digest := sha256.Sum256(text)
+	slot := d.join(asideDir, fmt.Sprintf("%x", digest[:8]))
+	kept := durable.File{Path: filepath.Join(slot, filepath.Base(path)), Data: text, Mode: 0o600}
+	if current, _ := kept.Current(); current {
+		return kept.Path, nil
+	}
+	if err := durable.MkdirAll(slot, 0o700, nil); err != nil {
+		return "", err
+	}
+	return kept.Path, kept.Write()
+}
