@@ -2,20 +2,17 @@ package puppetmirror
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
-	"os"
 	"strings"
 	"time"
+
+	"github.com/fleetpki/fleetpki/internal/subprocess"
 )
 
 const (
 	reloadTopic = "the compiler's reload"
 	// reloadTimeout allows for `systemctl reload`, which waits until Puppet Server is up again.
 	reloadTimeout = 5 * time.Minute
-	// maxOutput is how much of a failed command's last words is reported.
-	maxOutput = 300
 )
 
 // reloadIfDue needs files that fit together, and that hold the CRLs of generation.
@@ -33,7 +30,7 @@ func (m *Mirror) reloadIfDue(ctx context.Context, generation uint64) {
 	case m.opts.Reload == "":
 		m.problems.Set(reloadTopic, fmt.Errorf("a reload of the compiler is due, since its CA bundle, certificate or key changed; reload it and delete %s to clear this, or pass --puppet-reload", m.ledger()))
 	default:
-		m.start(&m.reloading, func() error { return runCommand(ctx, m.opts.Reload, m.opts.Dir, reloadTimeout) }, func(err error) {
+		m.start(&m.reloading, func() error { return runCommand(ctx, m.opts.Reload, reloadTimeout) }, func(err error) {
 			if err != nil {
 				m.problems.Set(reloadTopic, fmt.Errorf("the --puppet-reload command failed, and will be tried again: %w; start the compiler, or correct the command", err))
 				return
@@ -47,30 +44,11 @@ func (m *Mirror) reloadIfDue(ctx context.Context, generation uint64) {
 	}
 }
 
-// runCommand collects the output in a file, since a server that the command
-// starts would hold a pipe open, and die of its closing.
-func runCommand(ctx context.Context, command, scratchDir string, limit time.Duration) error {
-	output, err := os.CreateTemp(scratchDir, ".reload-*.tmp")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(output.Name())
-	defer output.Close()
-
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	cmd := shell(ctx, command)
-	cmd.Stdout, cmd.Stderr = output, output
-	if err = cmd.Run(); err == nil {
-		return nil
-	}
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		err = fmt.Errorf("it was stopped after %s", limit)
-	}
-	size, _ := output.Seek(0, io.SeekEnd)
-	tail, _ := io.ReadAll(io.NewSectionReader(output, max(0, size-maxOutput), maxOutput))
-	if words := strings.Fields(string(tail)); len(words) > 0 {
-		return fmt.Errorf("%w: %s", err, strings.Join(words, " "))
+// runCommand puts a failed command's first words in its error, on one line.
+func runCommand(ctx context.Context, command string, limit time.Duration) error {
+	output, err := subprocess.Run(ctx, limit, nil, "sh", "-c", command)
+	if err != nil && output != "" {
+		return fmt.Errorf("%w: %.300s", err, strings.Join(strings.Fields(output), " "))
 	}
 	return err
 }

@@ -54,8 +54,9 @@ func (m *Mirror) forwardEvents(ctx context.Context, watcher *fsnotify.Watcher) {
 		select {
 		case event := <-watcher.Events:
 			relevant = slices.Contains(ours, event.Name)
-		case <-watcher.Errors:
-			relevant = true // Events were lost.
+		case err := <-watcher.Errors:
+			m.opts.Logger.Debug("file events were lost, so the ssldir is read again", "cause", err)
+			relevant = true
 		case <-due:
 			due = nil
 			m.wake()
