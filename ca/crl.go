@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/smallstep/certificates/cas/apiv1"
+	"github.com/smallstep/certificates/cas/softcas"
 )
 
 const (
@@ -61,11 +62,22 @@ func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now t
 				x509.RevocationListEntry{SerialNumber: r.Serial, RevocationTime: r.Time, ReasonCode: r.Reason})
 		}
 	}
-	signed, err := i.cas.CreateCRL(&apiv1.CreateCRLRequest{RevocationList: list})
+	signed, err := i.crlSigner().CreateCRL(&apiv1.CreateCRLRequest{RevocationList: list})
 	if err != nil {
 		return nil, fmt.Errorf("sign the CRL of %q: %w", i.cert.Subject.CommonName, err)
 	}
 	return signed.CRL, nil
+}
+
+// crlSigner supplies the key usage and key identifier that Go demands of a CRL's
+// issuer. An old CA may have neither, and OpenSSL asks for neither.
+func (i *Issuer) crlSigner() *softcas.SoftCAS {
+	cert := *i.cert
+	cert.KeyUsage |= x509.KeyUsageCRLSign
+	if len(cert.SubjectKeyId) == 0 {
+		cert.SubjectKeyId = keyIdentifier(cert.RawSubjectPublicKeyInfo)
+	}
+	return newIssuer(&cert, i.cas.Signer).cas
 }
 
 // CRLDue reports whether crl should be signed again although nothing was revoked.
