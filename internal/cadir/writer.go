@@ -1,0 +1,203 @@
+package cadir
+
+import (
+	"bufio"
+	"bytes"
+	"crypto"
+	"crypto/rsa"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math/big"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/durable"
+)
+
+const (
+	dirMode    = 0o750
+	keyMode    = 0o640
+	publicMode = 0o644
+	// counterBits keeps the next serial well inside the 32-bit integer that Puppet
+	// Server reads it into. Its counter never reaches a longer serial.
+	counterBits = 30
+	// serialGap clears the serials that an earlier Puppet CA used and left no trace of.
+	serialGap = 0x10000
+	// parallelWrites lets the disk serve many syncs at once.
+	parallelWrites = 16
+)
+
+// Writer builds a CA directory beside its destination, which appears whole at
+// Commit or not at all. PutCA comes first.
+type Writer struct {
+	path, stage string
+	files       errgroup.Group
+	inventory   *os.File
+	lines       *bufio.Writer
+	order       []*x509.Certificate // the CAs, signer first
+	highest     int64
+}
+
+// Create starts a CA directory at path, which must be new or empty. The caller must Close the Writer.
+func Create(path string) (*Writer, error) {
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return nil, err
+	}
+	if resolved, err := filepath.EvalSymlinks(path); err == nil {
+		path = resolved
+	}
+	if err := checkVacant(path); err != nil {
+		return nil, err
+	}
+	w := &Writer{path: path}
+	w.files.SetLimit(parallelWrites)
+	if err := w.prepare(); err != nil {
+		return nil, errors.Join(fmt.Errorf("cannot write beside %q: %w; choose a place that this user may write to", path, err), w.Close())
+	}
+	return w, nil
+}
+
+func checkVacant(path string) error {
+	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if entries, err := os.ReadDir(path); err != nil || len(entries) > 0 {
+		return fmt.Errorf("%q is not an empty directory, and an export overwrites nothing; move it away, or name a new one", path)
+	}
+	return nil
+}
+
+func (w *Writer) prepare() (err error) {
+	if err = durable.MkdirAll(filepath.Dir(w.path), 0o755, nil); err != nil {
+		return err
+	}
+	if w.stage, err = os.MkdirTemp(filepath.Dir(w.path), ".fleetpki-export-"); err != nil {
+		return err
+	}
+	if w.inventory, err = os.Create(w.file(InventoryFile)); err != nil {
+		return err
+	}
+	w.lines = bufio.NewWriter(w.inventory)
+	return errors.Join(durable.MkdirAll(w.file(SignedDir), dirMode, nil), durable.MkdirAll(w.file(RequestsDir), dirMode, nil))
+}
+
+func (w *Writer) file(parts ...string) string { return filepath.Join(w.stage, filepath.Join(parts...)) }
+
+func (w *Writer) put(name string, data []byte, mode fs.FileMode) {
+	w.files.Go(func() error { return durable.WriteFile(w.file(name), data, mode) })
+}
+
+// PutCA writes the bundle, and the key of the CA in it that signs.
+func (w *Writer) PutCA(bundle []byte, key crypto.Signer) error {
+	rsaKey, ok := key.(*rsa.PrivateKey)
+	if !ok {
+		return fmt.Errorf("this CA's key is %s, and Puppet Server signs only with RSA, so it cannot take this CA over; its agents would have to enrol with a new one", ca.KeyTypeOf(key.Public()))
+	}
+	certs, err := ca.ParseCertificates(bundle)
+	if err != nil {
+		return err
+	}
+	signer := slices.IndexFunc(certs, func(cert *x509.Certificate) bool { return ca.SameKey(cert.PublicKey, key.Public()) })
+	if signer < 0 {
+		return errors.New("the signing key fits no certificate of the bundle")
+	}
+	w.order = slices.Concat(certs[signer:signer+1], certs[:signer], certs[signer+1:])
+	// Puppet Server takes the first certificate for its own, and Java stumbles over a byte order mark.
+	if signer > 0 || bytes.HasPrefix(bundle, []byte("\ufeff")) {
+		bundle = ca.EncodeCertificates(w.order...)
+	}
+	for _, cert := range certs {
+		w.Reserve(cert.SerialNumber)
+	}
+	w.put(BundleFile, bundle, publicMode)
+	w.put(KeyFile, pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(rsaKey)}), keyMode)
+	w.put("ca_pub.pem", pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: certs[signer].RawSubjectPublicKeyInfo}), publicMode)
+	return nil
+}
+
+// PutCertificate writes a host's certificate, given in DER.
+func (w *Writer) PutCertificate(name string, der []byte, since time.Time) error {
+	return w.putHost(SignedDir, name, ca.EncodeCertificate(der), since)
+}
+
+// PutRequest writes a waiting request, given in DER.
+func (w *Writer) PutRequest(name string, der []byte, arrived time.Time) error {
+	return w.putHost(RequestsDir, name, ca.EncodeRequest(der), arrived)
+}
+
+func (w *Writer) putHost(dir, name string, text []byte, written time.Time) error {
+	if err := ca.CheckName(name); err != nil {
+		return err
+	}
+	path := w.file(dir, name+".pem")
+	w.files.Go(func() error {
+		if err := durable.WriteFile(path, text, publicMode); err != nil {
+			return err
+		}
+		// Nothing else says exactly when the host reached its state.
+		return os.Chtimes(path, written, written)
+	})
+	return nil
+}
+
+// PutLine adds to the inventory, and reserves the line's serial.
+func (w *Writer) PutLine(line Line) {
+	w.Reserve(line.Serial)
+	fmt.Fprintln(w.lines, line) // Commit's Flush reports a failure.
+}
+
+// Reserve keeps Puppet Server from using a serial again.
+func (w *Writer) Reserve(serial *big.Int) {
+	if serial.BitLen() <= counterBits {
+		w.highest = max(w.highest, serial.Int64())
+	}
+}
+
+// Commit writes the CRLs, given in DER by ca.IssuerID, and moves the directory into place.
+func (w *Writer) Commit(crls map[string][]byte) error {
+	var lists []byte
+	for _, cert := range w.order {
+		der := crls[ca.IssuerID(cert)]
+		if der == nil {
+			return fmt.Errorf("there is no CRL for the CA %q", cert.Subject.CommonName)
+		}
+		lists = append(lists, ca.EncodeCRL(der)...)
+	}
+	w.put(CRLFile, lists, publicMode)
+	// A server with enable-infra-crl does not start without these. The full list is a safe short one.
+	w.put("infra_crl.pem", lists, publicMode)
+	w.put("infra_inventory.txt", nil, publicMode)
+	w.put("infra_serials", nil, publicMode)
+	w.put(SerialFile, fmt.Appendf(nil, "%04X", w.highest+serialGap), publicMode)
+	err := errors.Join(w.files.Wait(), w.lines.Flush(), w.inventory.Chmod(publicMode), w.inventory.Sync(), w.inventory.Close(), os.Chmod(w.stage, dirMode))
+	if err != nil {
+		return err
+	}
+	if err := checkVacant(w.path); err != nil {
+		return err
+	}
+	if err := os.Remove(w.path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%w; name a new directory inside it", err)
+	}
+	if err := os.Rename(w.stage, w.path); err != nil {
+		return err
+	}
+	w.stage = ""
+	return durable.SyncDir(filepath.Dir(w.path))
+}
+
+// Close removes whatever was not committed, the key included.
+func (w *Writer) Close() error {
+	_ = w.files.Wait() // Commit has reported these, or they no longer matter.
+	_ = w.inventory.Close()
+	return os.RemoveAll(w.stage)
+}
