@@ -51,6 +51,8 @@ Examples:
 			revokeCommand(),
 			cleanCommand(),
 			statusCommand(),
+			importCommand(),
+			exportCommand(),
 			versionCommand(),
 		},
 	}

@@ -68,6 +68,9 @@ func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 	if err := checkUnused(dir); err != nil {
 		return InitResult{}, err
 	}
+	if err := setStrayKeysAside(dir); err != nil {
+		return InitResult{}, err
+	}
 	if err := writeOwnNames(dir, opts.Names); err != nil {
 		return InitResult{}, err
 	}
@@ -98,7 +101,12 @@ func checkUnused(dir datadir.Dir) error {
 	if _, err := os.Lstat(dir.Bundle()); err == nil {
 		return fmt.Errorf("%s belongs to an existing CA, but %s is missing; restore that file, or use another --dir for a new CA", dir.Bundle(), dir.Store())
 	}
-	// Keys without a bundle are most likely from an attempt that was cut short.
+	return nil
+}
+
+// setStrayKeysAside clears away keys without a bundle, which are most likely
+// from an attempt that was cut short.
+func setStrayKeysAside(dir datadir.Dir) error {
 	for _, path := range []string{dir.SigningKeys(), dir.RootKey()} {
 		if _, err := durable.SetAside(path, dir.SetAside()); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
@@ -155,24 +163,16 @@ func recordHierarchy(ctx context.Context, db *state.DB, issuers []*ca.Issuer) er
 	return err
 }
 
-// createStore fills a store under another name and then renames it, so that a
-// directory has a whole CA or none.
 func createStore(ctx context.Context, dir datadir.Dir, fill func(*state.DB) error) error {
-	draft := dir.Store() + ".new"
-	if err := os.Remove(draft); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	next := &storeDraft{dir: dir}
+	db, err := next.open(ctx)
+	if err == nil {
+		err = fill(db)
 	}
-	db, err := openState(ctx, draft, time.Now)
 	if err != nil {
-		return err
+		return errors.Join(err, next.discard())
 	}
-	if err := errors.Join(fill(db), db.Close()); err != nil {
-		return errors.Join(err, os.Remove(draft))
-	}
-	if err := os.Rename(draft, dir.Store()); err != nil {
-		return err
-	}
-	return durable.SyncDir(string(dir))
+	return next.commit()
 }
 
 // finishInit writes the bundle and the first admin certificate. The caller holds the lock.

@@ -28,17 +28,25 @@ func writeSigningKey(dir datadir.Dir, cert *x509.Certificate, key crypto.Signer)
 	return keyfile.Write(signingKeyPath(dir, cert), key)
 }
 
-// openKeyring loads the keys, and checks each against the stored certificate.
+// readSigningKey checks the key against the certificate.
+func readSigningKey(dir datadir.Dir, cert *x509.Certificate) (crypto.Signer, error) {
+	path := signingKeyPath(dir, cert)
+	key, err := keyfile.Read(path)
+	if err != nil {
+		return nil, fmt.Errorf("the CA %q cannot sign without its key, so restore that from a copy: %w", cert.Subject.CommonName, err)
+	}
+	if _, err := ca.NewIssuer(cert, key); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return key, nil
+}
+
 func openKeyring(_ context.Context, dir datadir.Dir, trust *state.Trust) (*keyring, error) {
 	k := &keyring{keys: map[string]crypto.Signer{}}
 	for _, cert := range trust.Issuers {
-		path := signingKeyPath(dir, cert)
-		key, err := keyfile.Read(path)
+		key, err := readSigningKey(dir, cert)
 		if err != nil {
-			return nil, fmt.Errorf("the CA %q cannot sign without its key, so restore that from a copy: %w", cert.Subject.CommonName, err)
-		}
-		if _, err := ca.NewIssuer(cert, key); err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
+			return nil, err
 		}
 		k.keys[ca.IssuerID(cert)] = key
 	}

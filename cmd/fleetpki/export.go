@@ -1,0 +1,86 @@
+package main
+
+import (
+	"os"
+	"os/signal"
+	"strconv"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
+)
+
+type puppetExportJSON struct {
+	Dir string `json:"dir"`
+	hostCountsJSON
+	Serials   int  `json:"serials"`
+	Overtaken bool `json:"changed_meanwhile"`
+}
+
+func exportCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "export",
+		Usage: "write the CA back in the form that it came from",
+		Description: `Examples:
+  fleetpki export puppet ./cadir`,
+		Subcommands: []*cli.Command{exportPuppetCommand()},
+	}
+}
+
+func exportPuppetCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "puppet",
+		Usage:     "write a CA directory that Puppet Server starts on and signs from",
+		ArgsUsage: "DIR",
+		Description: `DIR must be new or empty. It gets the CA's signing key, which never crosses the
+network, so run this on the authority's machine while the authority runs.
+
+Examples:
+  fleetpki export puppet /etc/puppetlabs/puppetserver/ca.new`,
+		Action: exportPuppet,
+	}
+}
+
+func exportPuppet(c *cli.Context) error {
+	if c.NArg() != 1 || c.Args().First() == "" {
+		return cmdline.Usagef("export puppet takes one directory, which must be new or empty")
+	}
+	if err := authority.CheckKeyIsLocal(dataDir(c)); err != nil {
+		return err
+	}
+	// An interrupted export must still remove its copy of the key.
+	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	return asAdmin(c, func(admin pb.AdminServiceClient) error {
+		bar := newProgressBar(c.App.ErrWriter)
+		result, err := authority.ExportPuppet(ctx, admin, authority.PuppetExportOptions{Dir: dataDir(c), Destination: c.Args().First(), Progress: bar.update})
+		bar.clear()
+		if err != nil {
+			return err
+		}
+		return printPuppetExport(c, puppetExportJSON{
+			Dir: absolute(c.Args().First()), hostCountsJSON: hostCountsJSON{result.Signed, result.Revoked, result.Requested},
+			Serials: result.Serials, Overtaken: result.Overtaken,
+		})
+	})
+}
+
+func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
+	if report.Overtaken {
+		notef(c, "warning: the authority changed during the export, which may lack those changes; export again once nothing enrols")
+	}
+	notef(c, "note: the certificates of admins and frontends stay valid under Puppet Server. Those of full admins, the data directory's too, have pp_cli_auth.")
+	if c.Bool("json") {
+		return printJSON(c, report)
+	}
+	facts := display.Table{Indent: "  "}
+	facts.Row("Hosts", report.text())
+	facts.Row("Serials", strconv.Itoa(report.Serials))
+	printf(c, "Exported the CA, with its signing key, to %s.\n%s\n", display.Name(report.Dir), &facts)
+	printf(c, "Next, stop the authority, and make this Puppet Server's cadir:\n  %s\n", display.Shell("chown", "-R", "puppet:puppet", report.Dir))
+	return nil
+}

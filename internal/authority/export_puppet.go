@@ -1,0 +1,147 @@
+package authority
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/big"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// PuppetExportOptions describe an export to a CA directory for Puppet Server.
+type PuppetExportOptions struct {
+	// Dir is the authority's data directory, where the signing key is.
+	Dir string
+	// Destination must be new or empty.
+	Destination string
+	// Progress, if set, hears of each page. A total of zero is unknown.
+	Progress func(stage string, done, total int)
+}
+
+// PuppetExport says what an export wrote.
+type PuppetExport struct {
+	// Signed, Revoked and Requested count hosts, and Serials the lines of the inventory.
+	Signed, Revoked, Requested, Serials int
+	// Overtaken is set if the authority changed during the export, which may then lack that change.
+	Overtaken bool
+}
+
+// CheckKeyIsLocal says why dir is not one that ExportPuppet can take the signing key from.
+func CheckKeyIsLocal(dir string) error {
+	found, err := Initialized(dir)
+	if err == nil && !found {
+		return fmt.Errorf("%s is not the authority's data directory, and the CA's key never crosses the network; run this on the authority's machine, with its --dir", dir)
+	}
+	return err
+}
+
+// ExportPuppet writes a directory that Puppet Server can sign from. It runs in
+// the admin's process: the records come from the authority, and the key from the disk.
+func ExportPuppet(ctx context.Context, admin pb.AdminServiceClient, opts PuppetExportOptions) (_ PuppetExport, err error) {
+	out, err := cadir.Create(opts.Destination)
+	if err != nil {
+		return PuppetExport{}, err
+	}
+	defer func() { err = errors.Join(err, out.Close()) }()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := admin.Export(ctx, &pb.ExportRequest{Kind: pb.Kind_KIND_PUPPET})
+	if err != nil {
+		return PuppetExport{}, err
+	}
+	e := &puppetExporter{opts: opts, out: out, crls: map[string][]byte{}}
+	for {
+		page, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			return e.result, out.Commit(e.crls)
+		}
+		if err == nil {
+			err = e.putPage(page)
+		}
+		if err != nil {
+			return PuppetExport{}, err
+		}
+	}
+}
+
+type puppetExporter struct {
+	opts     PuppetExportOptions
+	out      *cadir.Writer
+	issuerID string
+	crls     map[string][]byte
+	revision uint64
+	records  int
+	result   PuppetExport
+}
+
+func (e *puppetExporter) putPage(page *pb.ExportResponse) (err error) {
+	e.revision = cmp.Or(e.revision, page.GetRevision())
+	e.result.Overtaken = page.GetRevision() != e.revision
+	for _, record := range page.GetRecords() {
+		switch r := record.GetValue().(type) {
+		case *pb.Record_Chain:
+			err = e.putChain(r.Chain)
+		case *pb.Record_Host:
+			err = e.putHost(r.Host)
+		case *pb.Record_Issuance:
+			e.putIssuance(r.Issuance)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	for _, crl := range page.GetCrls().GetCrls() {
+		e.crls[crl.GetIssuerId()] = crl.GetDer()
+	}
+	if e.records += len(page.GetRecords()); e.opts.Progress != nil {
+		e.opts.Progress("records", e.records, 0)
+	}
+	return nil
+}
+
+func (e *puppetExporter) putChain(stored *pb.Chain) error {
+	chain, err := ca.ParseChain(stored.GetBundle())
+	if err != nil {
+		return err
+	}
+	if n := len(stored.GetIssuerIds()); n != 1 {
+		return fmt.Errorf("this authority has %d issuing CAs, and Puppet Server can revoke under only one; retire the others first", n)
+	}
+	e.issuerID = stored.GetIssuerIds()[0]
+	key, err := readSigningKey(datadir.Dir(e.opts.Dir), chain.Find(e.issuerID))
+	if err != nil {
+		return err
+	}
+	return e.out.PutCA(stored.GetBundle(), key)
+}
+
+func (e *puppetExporter) putHost(host *pb.Host) error {
+	switch state.HostState(host) {
+	case pb.State_STATE_REQUESTED:
+		e.result.Requested++
+		return e.out.PutRequest(host.GetName(), host.GetRequest().GetDer(), host.GetSince().AsTime())
+	case pb.State_STATE_REVOKED:
+		e.result.Revoked++
+	default:
+		e.result.Signed++
+	}
+	return e.out.PutCertificate(host.GetName(), host.GetCertificate(), host.GetSince().AsTime())
+}
+
+// putIssuance gives lines to hosts alone: an import would take any other for a host's.
+func (e *puppetExporter) putIssuance(i *pb.Issuance) {
+	serial := new(big.Int).SetBytes(i.GetSerial())
+	if i.GetIssuerId() != e.issuerID || i.GetGrant().GetRole() != pb.Role_ROLE_AGENT {
+		e.out.Reserve(serial)
+		return
+	}
+	e.result.Serials++
+	e.out.PutLine(cadir.Line{Serial: serial, NotBefore: i.GetNotBefore().AsTime(), NotAfter: i.GetNotAfter().AsTime(), Name: i.GetGrant().GetName()})
+}

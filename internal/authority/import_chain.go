@@ -1,0 +1,241 @@
+package authority
+
+import (
+	"bytes"
+	"context"
+	"crypto/x509"
+	"fmt"
+	"slices"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+func (m *puppetImporter) checkSameCA() error {
+	trust := m.before.trust
+	if trust == nil {
+		return fmt.Errorf("%s holds no CA; restore it from a copy", m.next.dir.Store())
+	}
+	if !issuesLeaves(trust, m.issuerID) || ca.KeyHash(trust.Chain.Root()) != ca.KeyHash(m.source.Chain.Root()) {
+		return fmt.Errorf("%s already holds another CA, %q, and this one is %q; import into an empty --dir",
+			m.opts.Dir, trust.Issuers[0].Subject.CommonName, m.source.Signer.Subject.CommonName)
+	}
+	return nil
+}
+
+func issuesLeaves(trust *state.Trust, id string) bool {
+	return slices.ContainsFunc(trust.Issuers, func(cert *x509.Certificate) bool { return ca.IssuerID(cert) == id })
+}
+
+// importCA takes over the bundle, unless the directory has one already.
+func (m *puppetImporter) importCA() (err error) {
+	source := m.source
+	if m.rootKey, err = source.RootKey(); err != nil {
+		m.note("root-key", cadir.RootKeyFile, err.Error(), "left out, as serving does not need it")
+	}
+	if !m.result.Adopted {
+		if !bytes.Equal(source.Bundle, m.before.trust.Bundle.PEM) {
+			m.note("bundle-differs", cadir.BundleFile, "it differs from the bundle of the same CA here", "kept the one here")
+		}
+		return nil
+	}
+	for _, cert := range source.Chain.Path(source.Signer) {
+		if err := m.checkCA(cert); err != nil {
+			return err
+		}
+	}
+	if source.Recoded {
+		m.note("bundle-recoded", cadir.BundleFile, "agents cannot read its encoding or line endings", "served as plain text")
+	}
+	if source.Chain.Certificates()[0] != source.Signer {
+		m.note("bundle-order", cadir.BundleFile, "the signing CA is not first, and agents before Puppet 6 read only the first CRL",
+			"served as it is, with the CRLs in the same order")
+	}
+	if m.rootKey != nil {
+		m.result.RootKeyFile = m.next.dir.RootKey()
+	}
+	m.write(func(tx *state.Tx) {
+		tx.PutChain(&pb.Chain{Bundle: source.Bundle, IssuerIds: []string{m.issuerID}})
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_IMPORTED, Detail: clip(source.Signer.Subject.CommonName, 255)})
+	})
+	return nil
+}
+
+func (m *puppetImporter) checkCA(cert *x509.Certificate) error {
+	name := cert.Subject.CommonName
+	if !m.now.Before(cert.NotAfter) {
+		return fmt.Errorf("the CA %q expired on %s, so no agent or admin could connect; sign its certificate again for the same key and subject, put that in %s, and import again",
+			name, cert.NotAfter.Format(time.DateOnly), cadir.BundleFile)
+	}
+	if m.now.Before(cert.NotBefore) {
+		m.note("not-yet-valid", cadir.BundleFile, fmt.Sprintf("the CA %q is valid only from %s", name, cert.NotBefore.Format(time.RFC3339)), "imported; check this machine's clock")
+	}
+	if cert.KeyUsage != 0 && cert.KeyUsage&x509.KeyUsageCRLSign == 0 {
+		m.note("no-crl-sign", cadir.BundleFile, fmt.Sprintf("the key usage of the CA %q leaves out cRLSign, so OpenSSL refuses its CRLs, whoever makes them", name),
+			"imported; agents can check revocation once that certificate is signed again with cRLSign")
+	}
+	return nil
+}
+
+// readCRLs notes the signer's revocations, and returns the CRLs to store for the other CAs.
+func (m *puppetImporter) readCRLs() ([]*pb.CRL, error) {
+	lists, err := m.source.CRLs()
+	if err != nil {
+		return nil, err
+	}
+	newest := m.sortCRLs(lists)
+	switch m.ownCRL = newest[m.issuerID]; {
+	case len(lists) == 0:
+		m.note("no-crl", cadir.CRLFile, "it is empty", "taken to mean that nothing is revoked")
+	case m.ownCRL == nil:
+		return nil, fmt.Errorf("%s has no CRL signed by %q, and only that says what is revoked; restore the file from a copy, such as the crl.pem of a compiler",
+			cadir.CRLFile, m.source.Signer.Subject.CommonName)
+	case m.crlExpired(m.ownCRL):
+		m.note("crl-expired", cadir.CRLFile, "the signing CA's CRL has expired", "its revocations go into a new one")
+	}
+	chain, seen := m.source.Chain, map[string]bool{m.issuerID: true}
+	if !m.result.Adopted {
+		chain = m.before.trust.Chain
+	}
+	var crls []*pb.CRL
+	for _, cert := range chain.Certificates() {
+		id := ca.IssuerID(cert)
+		if seen[id] || !m.result.Adopted && !m.replacesCRL(id, newest[id]) {
+			continue
+		}
+		seen[id] = true
+		der, err := m.ancestorCRL(cert, newest[id])
+		if err != nil {
+			return nil, err
+		}
+		crls = append(crls, &pb.CRL{IssuerId: id, Der: der})
+	}
+	return crls, nil
+}
+
+// sortCRLs returns each CA's newest list. Every list of the signer counts for revocations.
+func (m *puppetImporter) sortCRLs(lists []*x509.RevocationList) map[string]*x509.RevocationList {
+	newest := map[string]*x509.RevocationList{}
+	for _, list := range lists {
+		issuer := m.source.Chain.IssuerOfCRL(list)
+		if issuer == nil {
+			m.note("foreign", cadir.CRLFile, fmt.Sprintf("no CA of the bundle signed the CRL of %q", list.Issuer.CommonName), "skipped")
+			continue
+		}
+		id := ca.IssuerID(issuer)
+		if newest[id] == nil || crlFollows(list, newest[id]) {
+			newest[id] = list
+		}
+		for i := range list.RevokedCertificateEntries {
+			entry := &list.RevokedCertificateEntries[i]
+			if serial := string(entry.SerialNumber.Bytes()); id == m.issuerID && m.revoked[serial] == nil && entry.SerialNumber.BitLen() <= cadir.MaxSerialBits {
+				m.revoked[serial] = entry
+			}
+		}
+	}
+	return newest
+}
+
+func crlFollows(list, previous *x509.RevocationList) bool {
+	if list.Number != nil && previous.Number != nil {
+		return list.Number.Cmp(previous.Number) > 0
+	}
+	return list.ThisUpdate.After(previous.ThisUpdate)
+}
+
+func (m *puppetImporter) crlExpired(list *x509.RevocationList) bool {
+	return !list.NextUpdate.IsZero() && m.now.After(list.NextUpdate)
+}
+
+// crlFault says why a list cannot be served as it is, if it cannot.
+func (m *puppetImporter) crlFault(list *x509.RevocationList) string {
+	if list == nil {
+		return "is missing"
+	}
+	if m.crlExpired(list) {
+		return "expired on " + list.NextUpdate.Format(time.DateOnly)
+	}
+	if _, err := x509.ParseRevocationList(list.Raw); err != nil {
+		return "is of version 1"
+	}
+	return ""
+}
+
+func (m *puppetImporter) replacesCRL(id string, list *x509.RevocationList) bool {
+	trust := m.before.trust
+	return !issuesLeaves(trust, id) && m.crlFault(list) == "" && crlFollows(list, trust.Lists[id].RevocationList)
+}
+
+// ancestorCRL returns a list that agents accept: they check every link of the chain.
+func (m *puppetImporter) ancestorCRL(cert *x509.Certificate, list *x509.RevocationList) ([]byte, error) {
+	subject, fault := fmt.Sprintf("the CRL of %q", cert.Subject.CommonName), m.crlFault(list)
+	if fault == "" {
+		if m.now.Before(list.ThisUpdate) {
+			m.note("not-yet-valid", cadir.CRLFile, subject+" is valid only from "+list.ThisUpdate.Format(time.RFC3339), "imported; check this machine's clock")
+		}
+		return list.Raw, nil
+	}
+	if m.rootKey == nil || !ca.SameKey(cert.PublicKey, m.rootKey.Public()) {
+		return nil, fmt.Errorf("%s %s, and agents need one for every CA; append a current one of version 2 to %s, or, for the root, supply its key as %s",
+			subject, fault, cadir.CRLFile, cadir.RootKeyFile)
+	}
+	root, err := ca.NewIssuer(cert, m.rootKey)
+	if err != nil {
+		return nil, err
+	}
+	var revoked []ca.Revoked
+	if list != nil {
+		for _, entry := range list.RevokedCertificateEntries {
+			revoked = append(revoked, ca.Revoked{Serial: entry.SerialNumber, Time: entry.RevocationTime, Reason: entry.ReasonCode})
+		}
+	}
+	m.note("ancestor-crl", cadir.CRLFile, subject+" "+fault, "signed a new one with "+cadir.RootKeyFile)
+	return root.SignCRL(revoked, list, m.now)
+}
+
+// importCRLs stores the ancestors' lists, and signs the signer's so that it follows both histories.
+func (m *puppetImporter) importCRLs(ctx context.Context, crls []*pb.CRL) error {
+	previous, due := m.ownCRL, m.result.Adopted || m.result.Revocations > 0
+	if !m.result.Adopted {
+		held := m.before.trust.Lists[m.issuerID].RevocationList
+		if previous != nil && previous.Number != nil && crlFollows(previous, held) {
+			due = true
+		} else {
+			previous = held
+		}
+	}
+	if err := m.next.flush(ctx); err != nil {
+		return err
+	}
+	if due && !m.opts.DryRun {
+		own, err := m.signOwnCRL(ctx, previous)
+		if err != nil {
+			return err
+		}
+		crls = append(crls, own)
+	}
+	if due || len(crls) > 0 {
+		m.write(func(tx *state.Tx) { tx.PutCRLs(crls...) })
+	}
+	return m.next.flush(ctx)
+}
+
+func (m *puppetImporter) signOwnCRL(ctx context.Context, previous *x509.RevocationList) (*pb.CRL, error) {
+	issuer, err := ca.NewIssuer(m.source.Signer, m.source.Key)
+	if err != nil {
+		return nil, err
+	}
+	db, err := m.next.open(ctx)
+	if err != nil {
+		return nil, err
+	}
+	crl := &pb.CRL{IssuerId: m.issuerID}
+	return crl, db.View(ctx, func(v *state.View) (err error) {
+		crl.Revision = v.Head().Revision
+		crl.Der, err = issuer.SignCRL(revokedUnder(v, m.issuerID), previous, m.now)
+		return err
+	})
+}

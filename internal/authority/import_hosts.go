@@ -1,0 +1,272 @@
+package authority
+
+import (
+	"bytes"
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/url"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// importCertificates leaves misnamed files to the end, so that a spare copy never displaces the real one.
+func (m *puppetImporter) importCertificates(ctx context.Context) error {
+	files, err := m.source.Files(cadir.SignedDir)
+	if err != nil {
+		return err
+	}
+	total, done := len(files), 0
+	for i := 0; i < len(files); i++ {
+		cert, written, err := m.source.Certificate(files[i])
+		switch {
+		case err != nil:
+			err = m.skipFile(files[i], "unreadable", err)
+		case i < total && cert.Subject.CommonName != files[i].Name():
+			files = append(files, files[i])
+			continue
+		default:
+			err = m.importCertificate(files[i], cert, written)
+		}
+		if done++; err == nil {
+			err = m.advance(ctx, "certificates", done, total)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// skipFile reports a bad file. One that this user may not read is not bad, and stops the import.
+func (m *puppetImporter) skipFile(file cadir.File, code string, cause error) error {
+	if errors.Is(cause, fs.ErrPermission) {
+		return fmt.Errorf("%s: %w", file, cause)
+	}
+	m.note(code, string(file), cause.Error(), "skipped")
+	return nil
+}
+
+func (m *puppetImporter) importCertificate(file cadir.File, cert *x509.Certificate, written time.Time) error {
+	subject, name, serial := string(file), cert.Subject.CommonName, cert.SerialNumber.Bytes()
+	issuer := m.source.Chain.IssuerOf(cert)
+	own := issuer != nil && ca.IssuerID(issuer) == m.issuerID
+	if issuer != nil && slices.ContainsFunc(cert.URIs, isRoleURI) {
+		if err := m.checkRoleClaim(subject, cert, own); err != nil || !own || m.isMemberSerial(serial) {
+			return err
+		}
+	}
+	if !own || m.source.Chain.Find(ca.IssuerID(cert)) != nil {
+		m.note("foreign", subject, fmt.Sprintf("it is not a host's certificate with a sound signature of this CA; it names %q as its issuer", cert.Issuer.CommonName), "skipped")
+		return nil
+	}
+	issuance := state.NewIssuance(cert, issuer, holderGrant(name))
+	issuance.Revocation = m.revocationOf(serial)
+	barred := m.bar(subject, issuance)
+	if m.canBeHost(file, cert) && !barred {
+		m.remarkOn(subject, cert, issuance)
+		m.mergeCertificate(subject, cert, issuance.GetRevocation(), written)
+	}
+	m.putSerial(subject, issuance)
+	return nil
+}
+
+func isRoleURI(uri *url.URL) bool { return uri.Scheme == client.AuthorityURI().Scheme }
+
+func (m *puppetImporter) isMemberSerial(serial []byte) bool {
+	grant := m.before.issuance(serial).GetGrant()
+	return grant != nil && grant.GetRole() != pb.Role_ROLE_AGENT
+}
+
+// checkRoleClaim stops at a certificate that could pass for the authority.
+// Revoking it quietly would not do: a client that is yet to join has no CRL.
+func (m *puppetImporter) checkRoleClaim(subject string, cert *x509.Certificate, own bool) error {
+	const cause = "it has a URI name that is reserved for fleetpki's own certificates"
+	serial := cert.SerialNumber.Bytes()
+	switch {
+	case own && m.isMemberSerial(serial):
+		m.note("reserved-uri", subject, cause, "skipped, as this authority issued it")
+	case m.now.After(cert.NotAfter) || own && m.revocationOf(serial) != nil:
+		m.note("reserved-uri", subject, cause, "it is expired or revoked; see that its key is destroyed")
+	default:
+		return fmt.Errorf("%s: %s, so its holder could pass for the authority; destroy its key, revoke it with `puppetserver ca clean`, and import again", subject, cause)
+	}
+	return nil
+}
+
+// canBeHost reports whether a certificate may be the one that is served for its name.
+func (m *puppetImporter) canBeHost(file cadir.File, cert *x509.Certificate) bool {
+	const serialOnly = "not listed as a host, but revoking its name reaches it"
+	subject, name := string(file), cert.Subject.CommonName
+	if err := ca.CheckName(name); err != nil {
+		m.note("invalid-name", subject, err.Error(), serialOnly)
+		return false
+	}
+	if cert.IsCA {
+		m.note("subordinate-ca", subject, "it is a CA, and can sign certificates that the whole fleet trusts", serialOnly)
+		return false
+	}
+	if m.signed[name] {
+		m.note("name-mismatch", subject, "it certifies "+name+", which has another file", serialOnly)
+		return false
+	}
+	if name != file.Name() {
+		m.note("name-mismatch", subject, "it certifies "+name, "imported under that name")
+	}
+	m.signed[name] = true
+	return true
+}
+
+// remarkOn reports what an operator should know of a certificate that is not revoked.
+func (m *puppetImporter) remarkOn(subject string, cert *x509.Certificate, issuance *pb.Issuance) {
+	switch {
+	case issuance.GetRevocation() != nil:
+		return
+	case m.now.After(cert.NotAfter):
+		m.note("expired", subject, "it expired on "+cert.NotAfter.Format(time.DateOnly), "imported; clean the name to let it enrol again")
+		return
+	case m.now.Before(cert.NotBefore):
+		m.note("not-yet-valid", subject, "it is valid only from "+cert.NotBefore.Format(time.RFC3339), "imported; check this machine's clock")
+	}
+	if cert.SignatureAlgorithm == x509.SHA1WithRSA || cert.SignatureAlgorithm == x509.ECDSAWithSHA1 {
+		m.note("sha1", subject, "it is signed with SHA-1, which fleetpki's listeners refuse from a client", "imported; enrol the host again")
+	}
+	holder := ca.SubjectOf(cert)
+	if holder.HasCLIAuth() {
+		m.note("cli-auth", subject, "it has pp_cli_auth", "imported; its holder is an admin of the Puppet CA API until it is revoked")
+	}
+	if m.source.Signer.Subject.CommonName == "Puppet CA: "+holder.Name || holder.HasCLIAuth() && slices.Contains(cert.DNSNames, "puppet") {
+		names := slices.Concat(m.result.ServerNames, []string{holder.Name}, holder.AltNames.Plain())
+		m.result.ServerNames = missingNames(m.result.Names, slices.DeleteFunc(names, func(name string) bool { return ca.CheckAltName(name) != nil }))
+	}
+}
+
+// mergeCertificate makes cert its name's current one, unless that would undo a decision made here.
+func (m *puppetImporter) mergeCertificate(subject string, cert *x509.Certificate, revocation *pb.Revocation, written time.Time) {
+	name := cert.Subject.CommonName
+	held := m.before.host(name)
+	switch {
+	case bytes.Equal(held.GetCertificate(), cert.Raw):
+		if revocation == nil || held.GetRevoked() {
+			return
+		}
+	case len(m.before.actionsOn(name, cert.Raw)) > 0 || m.before.issuance(cert.SerialNumber.Bytes()).GetRevocation() != nil:
+		m.note("decided-here", subject, "it has been revoked, cleaned or replaced here", "kept the decision")
+		m.keepHeld(held)
+		return
+	case !m.givesWay(held, cert):
+		m.note("decided-here", subject, name+" has a certificate here that is newer, or was signed here", "kept that one; revoking the name reaches both")
+		m.keepHeld(held)
+		return
+	}
+	m.putHost(cert, revocation, written)
+}
+
+// keepHeld still lets the source revoke the certificate that stays.
+func (m *puppetImporter) keepHeld(held *pb.Host) {
+	cert, err := x509.ParseCertificate(held.GetCertificate())
+	if err == nil && !held.GetRevoked() && m.revoked[string(cert.SerialNumber.Bytes())] != nil {
+		m.putHost(cert, m.revocationOf(cert.SerialNumber.Bytes()), time.Time{})
+	}
+}
+
+// givesWay reports whether the source has the last word on what a name holds here.
+func (m *puppetImporter) givesWay(held *pb.Host, cert *x509.Certificate) bool {
+	current, err := x509.ParseCertificate(held.GetCertificate())
+	if err != nil || m.revoked[string(current.SerialNumber.Bytes())] != nil {
+		return true
+	}
+	return !cert.NotBefore.Before(current.NotBefore) && slices.Contains(m.before.actionsOn(held.GetName(), current.Raw), pb.Action_ACTION_IMPORTED)
+}
+
+// since returns when a host reached its state. A file's time is the more exact,
+// but counts only where it fits the signed one, since copying changes it.
+func (m *puppetImporter) since(cert *x509.Certificate, revocation *pb.Revocation, written time.Time) *timestamppb.Timestamp {
+	stated, slack := cert.NotBefore.Add(ca.Backdate), time.Minute
+	if revocation != nil {
+		// A backdated CRL gives its own date to every later revocation.
+		if stated = revocation.GetTime().AsTime(); m.ownCRL != nil && stated.Equal(m.ownCRL.ThisUpdate) {
+			slack += ca.Backdate
+		}
+	}
+	if written.After(stated) && written.Sub(stated) < slack {
+		return timestamppb.New(written)
+	}
+	return timestamppb.New(stated)
+}
+
+func (m *puppetImporter) putHost(cert *x509.Certificate, revocation *pb.Revocation, written time.Time) {
+	name := cert.Subject.CommonName
+	host := &pb.Host{Name: name, Certificate: cert.Raw, Revoked: revocation != nil, Since: m.since(cert, revocation, written)}
+	if host.GetRevoked() {
+		m.result.Revoked++
+	} else {
+		m.result.Signed++
+	}
+	event := importEvent(name, cert.Raw)
+	event.Serial = formatSerial(cert.SerialNumber.Bytes())
+	held := m.before.host(name)
+	known := bytes.Equal(held.GetCertificate(), cert.Raw)
+	if known {
+		host.RequestDigest = held.GetRequestDigest()
+	}
+	m.write(func(tx *state.Tx) {
+		if tx.PutHost(host); !known {
+			tx.Log(event)
+		}
+	})
+}
+
+func (m *puppetImporter) importRequests(ctx context.Context) error {
+	files, err := m.source.Files(cadir.RequestsDir)
+	if err != nil {
+		return err
+	}
+	for i, file := range files {
+		request, arrived, err := m.source.Request(file)
+		if err != nil {
+			err = m.skipFile(file, "bad-request", err)
+		} else {
+			m.mergeRequest(string(file), request, arrived)
+		}
+		if err == nil {
+			err = m.advance(ctx, "requests", i+1, len(files))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m *puppetImporter) mergeRequest(subject string, request *ca.Request, arrived time.Time) {
+	name := request.Name
+	held := m.before.host(name)
+	// The source has cleaned a name if it has revoked the certificate and has no file for it.
+	cleaned := len(held.GetCertificate()) > 0 && m.revoked[string(m.before.latest(name).GetSerial())] != nil
+	switch {
+	case m.signed[name]:
+		m.note("signed-and-requested", subject, name+" also has a certificate", "kept the certificate; to let the host ask again, clean the name")
+	case bytes.Equal(held.GetRequest().GetDer(), request.DER):
+	case len(m.before.actionsOn(name, request.DER)) > 0:
+		m.note("decided-here", subject, "it has been signed, rejected or cleaned here", "kept the decision")
+	case held != nil && !cleaned:
+		m.note("decided-here", subject, name+" has another request or a certificate here", "kept that one")
+	default:
+		m.result.Requested++
+		m.write(func(tx *state.Tx) {
+			tx.PutHost(&pb.Host{Name: name, Request: &pb.Request{Der: request.DER}, Since: timestamppb.New(arrived)})
+			tx.Log(importEvent(name, request.DER))
+		})
+	}
+}

@@ -1,0 +1,238 @@
+package authority
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math/big"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/textfile"
+)
+
+// PuppetImportOptions describe an import of Puppet Server's CA directory.
+type PuppetImportOptions struct {
+	Dir, Source string
+	// Names are added to those that clients may dial the authority by.
+	Names []string
+	// DryRun reports the same result and writes nothing.
+	DryRun bool
+	// Progress, if set, hears of each item. A total of zero is unknown.
+	Progress func(stage string, done, total int)
+}
+
+// PuppetImport says what an import brought in.
+type PuppetImport struct {
+	InitResult
+	// Adopted is set if the directory had no CA before, and Changed unless its store stays as it was.
+	Adopted, Changed bool
+	// Signed, Revoked and Requested count the hosts that are new in each state.
+	Signed, Revoked, Requested int
+	// Serials and Revocations count what is new on record, with or without a host.
+	Serials, Revocations int
+	// ServerNames are the old CA server's, as far as the authority lacks them.
+	ServerNames []string
+	Findings    []Finding
+}
+
+// Finding is something odd about the source of an import.
+type Finding struct {
+	// Code names the sort of finding, for scripts.
+	Code string
+	// Subject is a file or line of the source.
+	Subject string
+	Cause   string
+	// Action is what the import did about it.
+	Action string
+}
+
+// puppetImporter decides from the source and from the store as it was, and never
+// reads its own writes. So a dry run is the same run with the writes dropped.
+type puppetImporter struct {
+	opts     PuppetImportOptions
+	source   *cadir.Source
+	issuerID string
+	rootKey  crypto.Signer
+	now      time.Time
+	before   priorState
+	next     *storeDraft
+	result   PuppetImport
+
+	ownCRL  *x509.RevocationList                 // nil for a CA that has none
+	revoked map[string]*x509.RevocationListEntry // by serial
+	serials map[string]serialUse
+	highest *big.Int        // of the serials that a counter gave out
+	signed  map[string]bool // the names that have a certificate at the source
+}
+
+// ImportPuppet adopts the CA of a Puppet CA directory, or merges the directory
+// into an authority that has the same CA. It changes all or nothing.
+func ImportPuppet(ctx context.Context, opts PuppetImportOptions) (PuppetImport, error) {
+	dir := datadir.Dir(opts.Dir)
+	names, err := ownNames(dir, opts.Names)
+	if err != nil {
+		return PuppetImport{}, err
+	}
+	source, err := cadir.Open(opts.Source)
+	if err != nil {
+		return PuppetImport{}, err
+	}
+	if source.Holds(opts.Dir) {
+		return PuppetImport{}, fmt.Errorf("the data directory %s is inside %s, which an import never writes to; choose another --dir", opts.Dir, opts.Source)
+	}
+	m := &puppetImporter{
+		opts: opts, source: source, issuerID: ca.IssuerID(source.Signer), now: time.Now(), next: &storeDraft{dir: dir},
+		revoked: map[string]*x509.RevocationListEntry{}, serials: map[string]serialUse{}, highest: new(big.Int), signed: map[string]bool{},
+	}
+	m.result.Names, m.result.RootFingerprint = names, rootFingerprint(&state.Trust{Chain: source.Chain})
+	if opts.DryRun {
+		err = m.run(ctx)
+	} else {
+		err = m.runAndCommit(ctx)
+	}
+	if err != nil {
+		return PuppetImport{}, err
+	}
+	return m.result, nil
+}
+
+func (m *puppetImporter) runAndCommit(ctx context.Context) error {
+	dir := m.next.dir
+	lock, err := dir.Lock(ctx)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if err = m.run(ctx); err == nil {
+		err = m.writeFiles()
+	}
+	if err != nil {
+		return errors.Join(err, m.next.discard())
+	}
+	if err := m.next.commit(); err != nil {
+		return err
+	}
+	if _, err := finishInit(context.WithoutCancel(ctx), dir); err != nil {
+		return fmt.Errorf("the import is stored, and running it again will finish it: %w", err)
+	}
+	return nil
+}
+
+func (m *puppetImporter) run(ctx context.Context) error {
+	found, err := Initialized(m.opts.Dir)
+	if err != nil {
+		return err
+	}
+	if m.result.Adopted = !found; m.result.Adopted {
+		if err := checkUnused(m.next.dir); err != nil {
+			return err
+		}
+		return m.readSource(ctx)
+	}
+	db, err := openState(ctx, m.next.dir.Store(), time.Now)
+	if err != nil {
+		return err
+	}
+	err = db.View(ctx, func(v *state.View) error {
+		m.before = priorState{view: v, trust: db.Trust(), issuerID: m.issuerID}
+		if err := m.checkSameCA(); err != nil {
+			return err
+		}
+		return m.readSource(ctx)
+	})
+	return errors.Join(err, db.Close())
+}
+
+// readSource takes certificates first, as they know more than the inventory,
+// which in turn knows more than the CRL.
+func (m *puppetImporter) readSource(ctx context.Context) error {
+	if err := m.importCA(); err != nil {
+		return err
+	}
+	ancestors, err := m.readCRLs()
+	if err != nil {
+		return err
+	}
+	for _, stage := range []func(context.Context) error{m.importCertificates, m.importInventory, m.importRevocations, m.importRequests} {
+		if err := stage(ctx); err != nil {
+			return err
+		}
+	}
+	m.checkSerialFile()
+	return m.importCRLs(ctx, ancestors)
+}
+
+func (m *puppetImporter) write(change func(*state.Tx)) {
+	if m.result.Changed = true; !m.opts.DryRun {
+		m.next.queue(change)
+	}
+}
+
+// advance follows each item of a stage.
+func (m *puppetImporter) advance(ctx context.Context, stage string, done, total int) error {
+	if m.opts.Progress != nil {
+		m.opts.Progress(stage, done, total)
+	}
+	if len(m.next.queued) >= draftBatch {
+		return m.next.flush(ctx)
+	}
+	return ctx.Err()
+}
+
+func (m *puppetImporter) note(code, subject, cause, action string) {
+	m.result.Findings = append(m.result.Findings, Finding{code, subject, cause, action})
+}
+
+// importEvent has a fingerprint so that a later import can tell what it has seen.
+func importEvent(name string, der []byte) *pb.Event {
+	return requestEvent(pb.Action_ACTION_IMPORTED, name, der, "from a Puppet CA directory")
+}
+
+// writeFiles comes before the store's rename: a store is of no use without its key.
+func (m *puppetImporter) writeFiles() error {
+	dir := m.next.dir
+	if !m.result.Adopted {
+		return addOwnNames(dir, m.opts.Names)
+	}
+	if err := setStrayKeysAside(dir); err != nil {
+		return err
+	}
+	err := errors.Join(writeOwnNames(dir, m.opts.Names), writeSigningKey(dir, m.source.Signer, m.source.Key))
+	if err == nil && m.rootKey != nil {
+		err = keyfile.Write(dir.RootKey(), m.rootKey)
+	}
+	return err
+}
+
+func addOwnNames(dir datadir.Dir, names []string) error {
+	held, err := ownNames(dir, nil)
+	if err != nil {
+		return err
+	}
+	if names = missingNames(held, names); len(names) == 0 {
+		return nil
+	}
+	text, err := os.ReadFile(dir.Names())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	lines := append([]string{strings.TrimSpace(string(textfile.Normalize(text)))}, names...)
+	return durable.WriteFile(dir.Names(), []byte(strings.Join(lines, "\n")+"\n"), 0o644)
+}
+
+func missingNames(held, names []string) []string {
+	return slices.DeleteFunc(ca.SortAltNames(names).Plain(), func(name string) bool { return slices.Contains(held, name) })
+}
