@@ -211,6 +211,20 @@ func TestARevokedFrontendDoesNotBlameAgents(t *testing.T) {
 	a.Enrol("web1")
 	f := startFrontend(t, a, "fe1")
 	revoke(t, a, &pb.Selection{Targets: []*pb.Target{{Name: "fe1", Kind: pb.Kind_KIND_FRONTEND}}})
-	assertOutage(t, f)
 	f.awaitLog("start it with a new token")
+	f.awaitStatus("/status/v1/simple", http.StatusServiceUnavailable)
+	f.awaitStatus("certificate/web1", http.StatusOK)
+	f.awaitStatus("certificate/unknown", http.StatusServiceUnavailable)
+}
+
+func TestMirrorLeftOutEnforcesNothing(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	f.stop()
+	f.config.SaltPKIDir, f.config.SaltCacheDir, f.config.SaltMasterID = "", "", ""
+	f.start()
+	f.awaitProblem("started without --salt-pki-dir")
+	report, _ := f.report()
+	require.NotNil(t, report.SaltRevision)
+	assert.Zero(t, report.GetSaltRevision())
 }

@@ -40,6 +40,9 @@ func newPuppetBackend(name string, conn *client.Client, h *health) *puppetBacken
 	return &puppetBackend{health: h, name: name, authority: pb.NewFrontendServiceClient(conn), authorityHosts: conn.Hosts(), stalls: make(chan struct{}, 1)}
 }
 
+// Ready takes a revoked frontend out of its load balancer. An outage does not.
+func (b *puppetBackend) Ready() bool { return b.health.Ready() && !b.replica.Disowned() }
+
 func (b *puppetBackend) Trust() *state.Trust { return b.replica.Trust() }
 
 func (b *puppetBackend) Identify(ctx context.Context, conn *tls.ConnectionState) (peer state.Peer, err error) {

@@ -82,3 +82,18 @@ func TestAgentsLearnWhyARequestIsRefused(t *testing.T) {
 	}
 	assert.Equal(t, http.StatusOK, f.Submit("web1", fleettest.CSR(t, "web1", fleettest.NewKey(t))).Status)
 }
+
+func TestRenewalIsForwardedAndAdministrationIsNot(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	host := a.Enrol("web1")
+	f := startFrontend(t, a, "fe1")
+
+	reply := a.Puppet(host).At(f.address).Do(http.MethodPost, "certificate_renewal", nil)
+	require.Equal(t, http.StatusOK, reply.Status, reply.Body)
+	assert.Equal(t, a.Puppet().Get("certificate/web1").Body, reply.Body)
+	assert.NotEqual(t, host.Leaf.Raw, a.Puppet().Certificate("web1").Raw)
+
+	reply = a.Puppet(fleettest.Credentials(t, a.Dir, pb.Role_ROLE_ADMIN)).At(f.address).Do(http.MethodDelete, "certificate_status/web1", nil)
+	assert.Equal(t, http.StatusForbidden, reply.Status)
+	assert.Contains(t, reply.Body, "the authority, 127.0.0.1")
+}

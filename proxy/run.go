@@ -94,7 +94,7 @@ func serve(ctx context.Context, config Config, conn *client.Client, port net.Lis
 	local.Observe(func(replica.Update) { health.changed.Broadcast() })
 
 	credentials := newCredentials(config, conn, local, health.changed.Broadcast)
-	health.components = append(health.components, credentials)
+	health.components = append(health.components, credentials, findAbandoned(config))
 	if master != nil {
 		health.components = append(health.components, saltmirror.New(saltmirror.Options{
 			Master: master, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,

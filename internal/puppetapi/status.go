@@ -30,7 +30,7 @@ func (h *Handler) serveStatus(c *call) error {
 	}
 	status, service := http.StatusOK, serviceStatus{serverVersion, "running"}
 	if !h.Backend.Ready() {
-		status, service.State = http.StatusServiceUnavailable, "starting"
+		status, service.State = http.StatusServiceUnavailable, "not ready"
 		c.Header().Set("Retry-After", retryAfter)
 	}
 	switch statusName(c.request.URL.Path) {

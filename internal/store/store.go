@@ -17,6 +17,9 @@ const (
 	maxGroup = 256
 )
 
+// ErrFormat means that a database is not in the format of this release.
+var ErrFormat = errors.New("the store cannot be read")
+
 // ErrClosed is returned by an Update that came after Close.
 var ErrClosed = errors.New("the store is closed")
 
@@ -51,13 +54,13 @@ func checkFormat(w Writer) error {
 	stored := w.Get(formatKey)
 	if stored == nil {
 		for range w.Scan("", "") {
-			return errors.New("the store has data but no format version, so it is damaged or not ours; restore it from a copy")
+			return fmt.Errorf("%w: it has data but no format version, so it is damaged or not ours; restore it from a copy", ErrFormat)
 		}
 		w.Put(formatKey, []byte(strconv.Itoa(formatVersion)))
 		return nil
 	}
 	if version, err := strconv.Atoi(string(stored)); err != nil || version != formatVersion {
-		return fmt.Errorf("the store has format %q and this fleetpki reads format %d; run the release that wrote it, or a later one", stored, formatVersion)
+		return fmt.Errorf("%w: it has format %q and this fleetpki reads format %d; run the release that wrote it, or a later one", ErrFormat, stored, formatVersion)
 	}
 	return nil
 }

@@ -25,7 +25,10 @@ type substance struct {
 	CRLs     string `json:"crls"`
 }
 
-func (m *Mirror) ledger() string { return filepath.Join(m.opts.Dir, "compiler-loaded.json") }
+// LedgerPath is where a mirror keeps what the compiler has loaded, in a frontend's directory.
+func LedgerPath(dir string) string { return filepath.Join(dir, "compiler-loaded.json") }
+
+func (m *Mirror) ledger() string { return LedgerPath(m.opts.Dir) }
 
 // measure counts a file that cannot be read as empty.
 func (m *Mirror) measure() substance {

@@ -2,6 +2,7 @@ package replica
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"path/filepath"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/notify"
@@ -44,6 +46,8 @@ type link struct {
 	mu      sync.Mutex
 	state   Link
 	failure errkind.Kind // why it is Down
+	// disowned is set from when the true authority refuses this frontend until it is followed again.
+	disowned bool
 }
 
 func newLink(logger *slog.Logger, file, dir string) *link {
@@ -53,6 +57,7 @@ func newLink(logger *slog.Logger, file, dir string) *link {
 func (l *link) followed(revision, head uint64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.disowned = false
 	next := CatchingUp
 	if revision >= head {
 		next = Live
@@ -70,6 +75,9 @@ func (l *link) failed(err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	kind := errkind.Of(err)
+	if kind == errkind.Unauthenticated && !errors.Is(err, client.ErrImpostor) {
+		l.disowned = true
+	}
 	if l.state == Down && l.failure == kind {
 		return
 	}
@@ -94,6 +102,14 @@ func (r *Replica) Link() Link {
 	r.link.mu.Lock()
 	defer r.link.mu.Unlock()
 	return r.link.state
+}
+
+// Disowned reports whether the authority has revoked this frontend, whose
+// replica then stays as it is for good.
+func (r *Replica) Disowned() bool {
+	r.link.mu.Lock()
+	defer r.link.mu.Unlock()
+	return r.link.disowned
 }
 
 // LinkChanged returns a channel that is closed when Link next changes, or a new copy is put in place.

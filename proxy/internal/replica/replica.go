@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
 )
 
@@ -91,7 +92,7 @@ func (r *Replica) openFile(ctx context.Context, path string) (*state.DB, error) 
 		return nil, err
 	}
 	db, err := state.Open(ctx, backend, r.opts.Now)
-	if err != nil && ctx.Err() == nil {
+	if errors.Is(err, store.ErrFormat) {
 		// Even a file in another release's format can simply be copied again.
 		return nil, fmt.Errorf("%w: %w", bolt.ErrDamaged, err)
 	}

@@ -62,8 +62,11 @@ type ledger struct {
 	backend store.Backend
 }
 
+// LedgerPath is where a mirror keeps its memory, in a frontend's directory.
+func LedgerPath(dir string) string { return filepath.Join(dir, "salt-mirror.db") }
+
 func openLedger(ctx context.Context, dir string, logger *slog.Logger) (*ledger, error) {
-	l := &ledger{path: filepath.Join(dir, "salt-mirror.db")}
+	l := &ledger{path: LedgerPath(dir)}
 	damage := l.open(ctx)
 	if !errors.Is(damage, bolt.ErrDamaged) {
 		return l, damage

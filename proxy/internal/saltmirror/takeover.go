@@ -56,7 +56,7 @@ func (m *Mirror) checkImported(ctx context.Context) error {
 		return nil
 	}
 	return fmt.Errorf("%s holds accepted keys that the authority lacks (%d, such as %s), and mirroring would lock those minions out; "+
-		"run `fleetpki import salt %[1]s`, or move the keys away, then start the frontend again: it has joined and needs no new token",
+		"if they are still wanted (`fleetpki show ID` tells whether one was cleaned), run `fleetpki import salt %[1]s`, or else move them away; then start the frontend again: it has joined and needs no new token",
 		keys.Path(), lacking, strings.Join(examples, ", "))
 }
 

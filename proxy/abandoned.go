@@ -1,0 +1,52 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/proxy/internal/puppetmirror"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"
+)
+
+// abandoned stands in for the mirrors that this frontend once kept and was now
+// started without, as after a lost config file. Their masters hear of no
+// revocation, so none may count as enforced.
+type abandoned struct {
+	salt, puppet bool
+	problems     []string
+}
+
+func findAbandoned(config Config) *abandoned {
+	a := &abandoned{}
+	check := func(setting, flag, ledger string) bool {
+		if _, err := os.Lstat(ledger); setting != "" || err != nil {
+			return false
+		}
+		problem := fmt.Sprintf("it was started without %s, so the master that it used to keep in step gets no revocations; pass the flag again, or if that master is gone, remove %s and restart", flag, ledger)
+		config.Logger.Warn("a mirror was left out", "problem", problem)
+		a.problems = append(a.problems, problem)
+		return true
+	}
+	a.salt = check(config.SaltPKIDir, "--salt-pki-dir", saltmirror.LedgerPath(config.Dir))
+	a.puppet = check(config.PuppetSSLDir, "--puppet-ssldir", puppetmirror.LedgerPath(config.Dir))
+	return a
+}
+
+func (*abandoned) Run(context.Context) error { return nil }
+
+func (*abandoned) Observe(replica.Update) {}
+
+func (*abandoned) Ready() bool { return true }
+
+func (a *abandoned) Amend(report *pb.Report) {
+	report.Problems = append(report.Problems, a.problems...)
+	if a.salt {
+		report.SaltRevision = new(uint64)
+	}
+	if a.puppet {
+		report.CrlGeneration = 0
+	}
+}
