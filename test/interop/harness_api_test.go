@@ -47,6 +47,7 @@ func (s *server) try(t *testing.T, method, path, body string) (reply, error) {
 
 	request, err := http.NewRequestWithContext(t.Context(), method, "https://"+loopback(s.port)+path, strings.NewReader(body))
 	require.NoError(t, err)
+	request.Host = config.ServerName // Puppet Server refuses any other.
 	response, err := client.Do(request)
 	if err != nil {
 		return reply{}, err
@@ -94,13 +95,19 @@ func (f *fleet) enrol(t *testing.T, through *server, name string) string {
 // revokes reports whether the signer's CRL, as s serves it, lists a PEM certificate.
 func (s *server) revokes(t *testing.T, certificate string) bool {
 	t.Helper()
-	cert, err := x509.ParseCertificate(firstBlock(t, certificate))
-	require.NoError(t, err)
+	cert := parseCertificate(t, certificate)
 	crl, err := x509.ParseRevocationList(firstBlock(t, s.get(t, crlPath)))
 	require.NoError(t, err)
 	return slices.ContainsFunc(crl.RevokedCertificateEntries, func(entry x509.RevocationListEntry) bool {
 		return entry.SerialNumber.Cmp(cert.SerialNumber) == 0
 	})
+}
+
+func parseCertificate(t *testing.T, text string) *x509.Certificate {
+	t.Helper()
+	cert, err := x509.ParseCertificate(firstBlock(t, text))
+	require.NoError(t, err)
+	return cert
 }
 
 func firstBlock(t *testing.T, text string) []byte {

@@ -23,12 +23,12 @@ var (
 
 // guardFacter fails the test if Puppet could dial a cloud's metadata address,
 // as Facter does by default.
-func guardFacter(t *testing.T) {
+func guardFacter(t *testing.T, program string) {
 	t.Helper()
 	if isolated() {
 		return
 	}
-	puppet, err := exec.LookPath("puppet")
+	puppet, err := exec.LookPath(program)
 	require.NoError(t, err)
 	puppet, err = filepath.EvalSymlinks(puppet)
 	require.NoError(t, err)

@@ -42,10 +42,15 @@ type fleet struct {
 // startFleet makes a CA and starts its authority, with these flags added to `serve`.
 func startFleet(t *testing.T, flags ...string) *fleet {
 	t.Helper()
-	dir, grpc := filepath.Join(t.TempDir(), "authority"), loopback(freePort(t))
+	return serveFleet(t, filepath.Join(t.TempDir(), "authority"), append([]string{"--init"}, flags...)...)
+}
+
+func serveFleet(t *testing.T, dir string, flags ...string) *fleet {
+	t.Helper()
+	grpc := loopback(freePort(t))
 	authority := &server{
 		name: "authority", dir: dir, port: freePort(t), bundle: filepath.Join(dir, "ca.pem"),
-		args: slices.Concat([]string{"serve", "--init", "--grpc-listen", grpc}, flags),
+		args: slices.Concat([]string{"serve", "--grpc-listen", grpc}, flags),
 	}
 	authority.start(t)
 	return &fleet{authority, grpc}
@@ -54,10 +59,15 @@ func startFleet(t *testing.T, flags ...string) *fleet {
 // addFrontend joins a frontend that agents reach as "localhost".
 func (f *fleet) addFrontend(t *testing.T, name string, flags ...string) *server {
 	t.Helper()
+	return f.addFrontendOn(t, freePort(t), name, flags...)
+}
+
+func (f *fleet) addFrontendOn(t *testing.T, port int, name string, flags ...string) *server {
+	t.Helper()
 	dir := t.TempDir()
 	token := f.cli(t, "token", "create", "--role", "frontend", "--name", name, "--alt-name", "localhost").ok(t)
 	frontend := &server{
-		name: name, dir: filepath.Join(dir, "frontend"), port: freePort(t), bundle: f.authority.bundle,
+		name: name, dir: filepath.Join(dir, "frontend"), port: port, bundle: f.authority.bundle,
 		args: slices.Concat([]string{"frontend", "--authority", f.grpc, "--token-file", writeFile(t, dir, "token", token)}, flags),
 	}
 	frontend.start(t)
@@ -67,7 +77,12 @@ func (f *fleet) addFrontend(t *testing.T, name string, flags ...string) *server 
 // cli runs a fleetpki command as the admin.
 func (f *fleet) cli(t *testing.T, args ...string) result {
 	t.Helper()
-	return run(t, os.Getenv(binaryVariable), slices.Concat(args, []string{"--dir", f.authority.dir})...)
+	return fleetpki(t, f.authority.dir, args...)
+}
+
+func fleetpki(t *testing.T, dir string, args ...string) result {
+	t.Helper()
+	return run(t, os.Getenv(binaryVariable), slices.Concat(args, []string{"--dir", dir})...)
 }
 
 // row is an element of `list --json`.
@@ -78,4 +93,14 @@ func (f *fleet) list(t *testing.T, args ...string) []row {
 	var rows []row
 	require.NoError(t, json.Unmarshal([]byte(f.cli(t, append([]string{"list", "--json"}, args...)...).ok(t)), &rows))
 	return rows
+}
+
+// states maps every host to its state.
+func (f *fleet) states(t *testing.T) map[string]string {
+	t.Helper()
+	states := map[string]string{}
+	for _, r := range f.list(t, "--all") {
+		states[r.Name] = r.State
+	}
+	return states
 }

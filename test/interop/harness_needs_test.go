@@ -6,21 +6,28 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
+
+	"github.com/stretchr/testify/require"
 )
 
-const requireVariable = "FLEETPKI_INTEROP_REQUIRE"
+const (
+	requireVariable = "FLEETPKI_INTEROP_REQUIRE"
+	checksVariable  = "FLEETPKI_CHECKS"
+)
 
 // programs lists what the tests of each product run. The first tells its version.
 var programs = map[string][]string{
-	"puppet": {"puppet", "openssl"},
-	"salt":   {"salt-master", "salt-minion", "salt", "salt-call"},
+	"puppet":       {"puppet", "openssl"},
+	"puppetserver": {"puppetserver", "java", "keytool"},
+	"salt":         {"salt-master", "salt-minion", "salt", "salt-call"},
 }
 
-// skipped maps the name of a test to what it lacked.
+// skipped maps the name of a test to the reason.
 var skipped sync.Map
 
 func required() []string {
@@ -31,13 +38,13 @@ func required() []string {
 func checkRequired() error {
 	for _, product := range required() {
 		if programs[product] == nil {
-			return fmt.Errorf("%s lists %q; use puppet, salt or both", requireVariable, product)
+			return fmt.Errorf("%s lists %q; use puppet, puppetserver or salt", requireVariable, product)
 		}
 	}
 	return nil
 }
 
-// need ends the test unless "puppet" or "salt" is installed and safe to run.
+// need ends the test unless a product is installed and safe to run.
 func need(t *testing.T, product string) {
 	t.Helper()
 	for _, program := range programs[product] {
@@ -47,17 +54,39 @@ func need(t *testing.T, product string) {
 		if slices.Contains(required(), product) {
 			t.Fatalf("%s is not on PATH, and %s lists %s", program, requireVariable, product)
 		}
-		skipped.Store(t.Name(), program)
-		t.Skipf("%s is not on PATH", program)
+		skipLoudly(t, program+" is not on PATH")
 	}
-	if product == "puppet" {
-		guardFacter(t)
+	if product != "salt" {
+		guardFacter(t, "puppet")
 	}
 	t.Logf("%s: %s", product, strings.TrimSpace(run(t, programs[product][0], "--version").ok(t)))
 }
 
+// outsideCheck returns the path of a script that is kept outside the project, if
+// their directory is named. The script must then be there.
+func outsideCheck(t *testing.T, name string) (path string, ok bool) {
+	t.Helper()
+	dir := os.Getenv(checksVariable)
+	if dir == "" {
+		return "", false
+	}
+	if !filepath.IsAbs(dir) {
+		dir = filepath.Join("..", "..", dir)
+	}
+	path, err := filepath.Abs(filepath.Join(dir, name))
+	require.NoError(t, err)
+	require.FileExists(t, path, "%s is set", checksVariable)
+	return path, true
+}
+
+func skipLoudly(t *testing.T, reason string) {
+	t.Helper()
+	skipped.Store(t.Name(), reason)
+	t.Skip(reason)
+}
+
 func reportSkipped() {
-	for test, program := range skipped.Range {
-		fmt.Printf("!!! NOT TESTED: %s, because %s is not on PATH\n", test, program)
+	for test, reason := range skipped.Range {
+		fmt.Printf("!!! NOT TESTED: %s, because %s\n", test, reason)
 	}
 }

@@ -3,19 +3,23 @@
 package interop
 
 import (
+	"crypto/x509"
 	"fmt"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
+
+	"github.com/stretchr/testify/require"
 )
 
 // agent is a Puppet agent that keeps all of its files in one directory.
-type agent struct{ name, dir string }
+type agent struct{ name, dir, program string }
 
-// newAgent sets up an agent that knows of one server only.
-func newAgent(t *testing.T, name string, s *server) *agent {
+// newAgent sets up an agent of the server on a port, with more lines for its puppet.conf.
+func newAgent(t *testing.T, name string, port int, lines ...string) *agent {
 	t.Helper()
-	a := &agent{name, t.TempDir()}
+	a := &agent{name, t.TempDir(), "puppet"}
 	writeFile(t, a.dir, "puppet.conf", fmt.Sprintf(`[main]
 certname = %s
 server = localhost
@@ -23,25 +27,87 @@ serverport = %d
 ssldir = $confdir/ssl
 publicdir = $confdir/public
 color = false
-`, name, s.port))
+%s
+`, name, port, strings.Join(lines, "\n")))
 	return a
+}
+
+// shortKey spares the seconds that a 4096-bit key takes to make.
+const shortKey = "keylength = 2048"
+
+// caAt sends an agent's CA traffic to another server than its compiler.
+func caAt(s *server) string { return fmt.Sprintf("ca_server = localhost\nca_port = %d", s.port) }
+
+// withRole has the agent ask for the extension pp_role.
+func (a *agent) withRole(t *testing.T, role string) *agent {
+	t.Helper()
+	writeFile(t, a.dir, "csr_attributes.yaml", "extension_requests: {pp_role: "+role+"}\n")
+	return a
+}
+
+// bootstrap fetches whatever the agent's ssldir lacks, without waiting for an admin.
+func (a *agent) bootstrap(t *testing.T) result {
+	t.Helper()
+	return a.puppet(t, "ssl", "bootstrap", "--waitforcert", "0")
+}
+
+// enrolAgent takes a real agent through request, signature and download.
+func (f *fleet) enrolAgent(t *testing.T, a *agent) *agent {
+	t.Helper()
+	a.puppet(t, "ssl", "submit_request").ok(t)
+	f.cli(t, "sign", a.name).ok(t)
+	a.bootstrap(t).ok(t)
+	return a
+}
+
+// run is one whole agent run, which never falls back on a cached catalog.
+func (a *agent) run(t *testing.T) result {
+	t.Helper()
+	return a.puppet(t, "agent", "--test", "--waitforcert", "0")
+}
+
+// appliesCatalog checks a run from plugin sync to report, and who the compiler took the agent for.
+func (a *agent) appliesCatalog(t *testing.T, role string) {
+	t.Helper()
+	r := a.run(t)
+	const changesApplied = 2
+	require.Equal(t, changesApplied, r.code, r)
+	require.Contains(t, r.stdout, identity(a.name, role), r)
+	require.Contains(t, r.stdout, "plugin=downloaded", r)
+	require.NotContains(t, r.stderr, "Could not send report", r)
+}
+
+// isRefused checks that a run got no catalog, for a reason that matches a pattern.
+func (a *agent) isRefused(t *testing.T, pattern string) {
+	t.Helper()
+	r := a.run(t)
+	require.Equal(t, 1, r.code, r)
+	require.Regexp(t, pattern, r.stderr, r)
+	require.NotContains(t, r.stdout, "Applied catalog", r)
 }
 
 // puppet runs a subcommand, such as "ssl bootstrap", as this agent.
 func (a *agent) puppet(t *testing.T, args ...string) result {
 	t.Helper()
-	guardFacter(t)
+	guardFacter(t, a.program)
 	args = slices.Concat(args, []string{"--confdir", a.dir})
 	for _, setting := range []string{"vardir", "codedir", "logdir", "rundir"} {
 		args = append(args, "--"+setting, filepath.Join(a.dir, setting))
 	}
-	return run(t, "puppet", args...)
+	return run(t, a.program, args...)
 }
 
 // ssl returns the path of a file in the agent's ssldir.
 func (a *agent) ssl(name string) string { return filepath.Join(a.dir, "ssl", name) }
 
 func (a *agent) certificateFile() string { return a.ssl("certs/" + a.name + ".pem") }
+
+func (a *agent) certificate(t *testing.T) *x509.Certificate {
+	t.Helper()
+	return parseCertificate(t, readFile(t, a.certificateFile()))
+}
+
+func (a *agent) keyFile() string { return a.ssl("private_keys/" + a.name + ".pem") }
 
 // opensslVerify checks a certificate, and every link above it, against the
 // bundle and CRLs that s serves now.

@@ -4,9 +4,15 @@
 // separate processes and through the command line alone. Run it with
 // `make interop`. The files named harness_* hold what the tests share.
 //
-// A program that is not on PATH skips its tests, unless
-// FLEETPKI_INTEROP_REQUIRE lists it: "puppet", "salt" or "puppet,salt".
-// FLEETPKI_INTEROP_BINARY names a binary to test instead of a fresh build.
+// A program that is not on PATH skips its tests. These variables change what runs:
+//
+//   - FLEETPKI_INTEROP_REQUIRE lists, with commas, the products that may not be
+//     skipped: puppet, puppetserver, salt.
+//   - FLEETPKI_INTEROP_BINARY names a binary to test instead of a fresh build.
+//   - FLEETPKI_INTEROP_PUPPET8 names a Puppet 8 agent, if the one on PATH is older.
+//   - FLEETPKI_CHECKS names a directory, absolute or from the project's root, of
+//     independent scripts: puppet-ca, which checks the wire contract, and
+//     start-compiler, which then starts the compilers that have no CA.
 package interop
 
 import (

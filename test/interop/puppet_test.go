@@ -14,10 +14,9 @@ func TestPuppetAgentEnrolsThroughAFrontend(t *testing.T) {
 	need(t, "puppet")
 	f := startFleet(t)
 	near, far := f.addFrontend(t, "a.example.test"), f.addFrontend(t, "b.example.test")
-	web := newAgent(t, "web1.example.test", near)
-	bootstrap := func() result { return web.puppet(t, "ssl", "bootstrap", "--waitforcert", "0") }
+	web := newAgent(t, "web1.example.test", near.port)
 
-	bootstrap().fails(t, "Couldn't fetch certificate from CA server")
+	web.bootstrap(t).fails(t, "Couldn't fetch certificate from CA server")
 	waiting := f.list(t)
 	require.Len(t, waiting, 1)
 	assert.Equal(t, row{web.name, "puppet", "requested", waiting[0].Fingerprint}, waiting[0])
@@ -25,7 +24,7 @@ func TestPuppetAgentEnrolsThroughAFrontend(t *testing.T) {
 	assert.Contains(t, web.puppet(t, "agent", "--fingerprint").ok(t), "(SHA256) "+waiting[0].Fingerprint+"\n")
 
 	f.cli(t, "sign", web.name, "--fingerprint", waiting[0].Fingerprint).ok(t)
-	bootstrap().ok(t)
+	web.bootstrap(t).ok(t)
 	web.puppet(t, "ssl", "verify").ok(t)
 	opensslVerify(t, web.certificateFile(), far).ok(t)
 	certificate := readFile(t, web.certificateFile())
@@ -36,5 +35,5 @@ func TestPuppetAgentEnrolsThroughAFrontend(t *testing.T) {
 	opensslVerify(t, web.certificateFile(), far).fails(t, "certificate revoked")
 	// Puppet 7 fetches a CRL only when it has none.
 	require.NoError(t, os.Remove(web.ssl("crl.pem")))
-	bootstrap().fails(t, "is revoked")
+	web.bootstrap(t).fails(t, "is revoked")
 }

@@ -1,0 +1,58 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"net/http"
+	"net/url"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// A compiler behind a frontend believes any fleet, so these tests share one JVM.
+func TestCompilerBehindAFrontend(t *testing.T) {
+	need(t, "puppet")
+	need(t, "puppetserver")
+	f := startFleet(t)
+	compiler := newPuppetServer(t, "c1.example.test")
+	upstream := []string{"--puppet-upstream", "http://" + loopback(compiler.port)}
+	// Puppet Server wants an ssldir even when it terminates no TLS.
+	front := f.addFrontendBeside(t, compiler, upstream...)
+	compiler.startAsCompiler(t, true)
+
+	t.Run("front mode", func(t *testing.T) { testFrontMode(t, f, front, compiler) })
+	t.Run("import and export", func(t *testing.T) { testImportAndExport(t, upstream) })
+}
+
+func testFrontMode(t *testing.T, f *fleet, front *server, compiler *puppetServer) {
+	web := f.enrolAgent(t, newAgent(t, "web1.example.test", front.port, shortKey).withRole(t, "web"))
+	db := f.enrolAgent(t, newAgent(t, "db1.example.test", front.port, shortKey).withRole(t, "db"))
+	web.appliesCatalog(t, "web")
+
+	forged := http.Header{
+		"X-Client-Verify": {"SUCCESS"},
+		"X-Client-DN":     {"CN=" + db.name},
+		"X-Client-Cert":   {url.PathEscape(readFile(t, db.certificateFile()))},
+	}
+	// The compiler does believe these headers, so what follows is the frontend's doing.
+	require.Contains(t, newConn(t, dialPort(t, compiler.port)).catalog(t, db.name, forged, http.StatusOK), identity(db.name, "db"))
+	front.dial(t, nil).catalog(t, db.name, forged, http.StatusForbidden)
+	front.dial(t, web).catalog(t, db.name, forged, http.StatusForbidden)
+	open := front.dial(t, web)
+	assert.Contains(t, open.catalog(t, web.name, forged, http.StatusOK), identity(web.name, "web"))
+	open.catalog(t, web.name, nil, http.StatusOK)
+
+	f.cli(t, "revoke", web.name, "--wait").ok(t)
+	// The frontend may close the connection at once, or refuse its next request first.
+	if r, err := open.tryCatalog(t, web.name, nil); err == nil {
+		assert.Equal(t, http.StatusForbidden, r.status, r.body)
+	}
+	_, err := open.tryCatalog(t, web.name, nil)
+	require.Error(t, err, "the connection is still open")
+	require.NotErrorIs(t, err, os.ErrDeadlineExceeded)
+	web.isRefused(t, "revoked")
+	front.dial(t, db).catalog(t, db.name, nil, http.StatusOK)
+}
