@@ -46,6 +46,7 @@ Examples:
 				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", cmdline.ParseDuration),
 				cmdline.Flag("uses", "1", "the token works `N` times", parseUses),
 				&cli.BoolFlag{Name: "replace", Usage: "when the token is used, revoke whoever holds the name"},
+				&cli.BoolFlag{Name: "salt-master", Usage: "let the frontend have its Salt master's key signed, which cannot be undone"},
 			},
 			Action: createToken,
 		}},
@@ -62,10 +63,11 @@ func parseUses(text string) (uint32, error) {
 
 func createToken(c *cli.Context) error {
 	grant := &pb.Grant{
-		Role:     enumOf[pb.Role](pb.Role_value, "ROLE_", cmdline.Value[string](c, "role")),
-		Name:     c.String("name"),
-		AltNames: cmdline.List(c, "alt-name"),
-		Patterns: c.StringSlice("pattern"),
+		Role:       enumOf[pb.Role](pb.Role_value, "ROLE_", cmdline.Value[string](c, "role")),
+		Name:       c.String("name"),
+		AltNames:   cmdline.List(c, "alt-name"),
+		Patterns:   c.StringSlice("pattern"),
+		SaltMaster: c.Bool("salt-master"),
 	}
 	switch {
 	case grant.Role == pb.Role_ROLE_UNSPECIFIED:

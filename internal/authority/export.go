@@ -60,10 +60,12 @@ func (a *Authority) exportPages(ctx context.Context, read func(*state.View, stri
 	}
 }
 
-// puppetPage relies on minions being the last of the records.
+// puppetPage relies on Salt's being the last of the records.
 func puppetPage(v *state.View, cursor string) ([]*pb.Record, string) {
 	records, next := v.Records(cursor, pageBytes)
-	return slices.DeleteFunc(records, func(r *pb.Record) bool { return r.GetMinion() != nil }), next
+	return slices.DeleteFunc(records, func(r *pb.Record) bool {
+		return r.GetChain() == nil && r.GetHost() == nil && r.GetIssuance() == nil
+	}), next
 }
 
 func minionPage(v *state.View, after string) (records []*pb.Record, next string) {

@@ -79,6 +79,9 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 		if j.token.GetReplace() && tx.Redemptions(j.tokenID) == 0 {
 			retireMember(tx, grant.GetRole(), grant.GetName(), reasonSuperseded)
 		}
+		if grant.GetRole() == pb.Role_ROLE_FRONTEND && tx.Master(grant.GetName()) != nil {
+			tx.PutMaster(&pb.Master{Frontend: grant.GetName()})
+		}
 		d.record(tx, pb.Action_ACTION_JOINED, "with token "+j.tokenID+" from "+j.token.GetCreatedBy())
 		tx.PutRedemption(j.tokenID, j.holder, &pb.Redemption{Certificate: d.cert.Raw})
 		j.earlier = d.cert.Raw

@@ -39,6 +39,12 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
 	}
+	if grant.GetSaltMaster() {
+		// Made now, so that minions can be given its public half before any master needs it.
+		if err := a.ensureMasterSigning(ctx, c); err != nil {
+			return nil, err
+		}
+	}
 	secret, err := token.New(ca.KeyHash(a.Trust().Chain.Root()))
 	if err != nil {
 		return nil, err
@@ -65,7 +71,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 func vetGrant(asked *pb.Grant, uses uint32) (*pb.Grant, error) {
 	grant := &pb.Grant{
 		Role: asked.GetRole(), Name: strings.ToLower(asked.GetName()),
-		AltNames: ca.SortAltNames(asked.GetAltNames()).Plain(), Patterns: asked.GetPatterns(),
+		AltNames: ca.SortAltNames(asked.GetAltNames()).Plain(), Patterns: asked.GetPatterns(), SaltMaster: asked.GetSaltMaster(),
 	}
 	name := grant.GetName()
 	switch isAdmin := grant.GetRole() == pb.Role_ROLE_ADMIN; {
@@ -73,6 +79,8 @@ func vetGrant(asked *pb.Grant, uses uint32) (*pb.Grant, error) {
 		return nil, errors.New("a token is for a frontend or an admin; set --role")
 	case isAdmin && len(grant.GetAltNames()) > 0:
 		return nil, errors.New("an admin serves no names; leave out --alt-name")
+	case isAdmin && grant.GetSaltMaster():
+		return nil, errors.New("only a frontend has a Salt master; leave out --salt-master")
 	case !isAdmin && len(grant.GetPatterns()) > 0:
 		return nil, errors.New("patterns limit an admin; leave out --pattern")
 	case !isAdmin && uses > 1:
@@ -105,6 +113,9 @@ func describeToken(t *pb.Token) string {
 	}
 	if patterns := t.GetGrant().GetPatterns(); len(patterns) > 0 {
 		text += ", limited to " + strings.Join(patterns, " ")
+	}
+	if t.GetGrant().GetSaltMaster() {
+		text += ", with one Salt master key to be signed"
 	}
 	if t.GetReplace() {
 		text += ", replacing the holder"

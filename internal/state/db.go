@@ -194,6 +194,10 @@ func (tx *Tx) apply(record *pb.Record) {
 		tx.applyIssuance(r.Issuance)
 	case *pb.Record_Minion:
 		tx.applyMinion(r.Minion)
+	case *pb.Record_Master:
+		tx.applyMaster(r.Master)
+	case *pb.Record_MasterSigning:
+		tx.put(masterSigningKey, r.MasterSigning)
 	default:
 		tx.fail(errors.New("the authority sent a kind of record that this release does not know; upgrade this frontend"))
 	}

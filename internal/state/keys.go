@@ -14,10 +14,12 @@ import (
 // name can hold one. Changing any of this needs a new format version.
 const (
 	// Public records.
-	chainKey       = "chain"
-	hostPrefix     = "host/"     // name
-	issuancePrefix = "issuance/" // issuer id / serial
-	minionPrefix   = "minion/"   // id
+	chainKey         = "chain"
+	hostPrefix       = "host/"        // name
+	issuancePrefix   = "issuance/"    // issuer id / serial
+	minionPrefix     = "minion/"      // id
+	masterPrefix     = "salt-master/" // frontend
+	masterSigningKey = "salt-signing"
 
 	// Derived from the public records, on the authority and on replicas.
 	crlsKey         = "crls"

@@ -29,6 +29,12 @@ var recordTables = []struct {
 	{minionPrefix, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Minion{Minion: decode[pb.Minion](v, key, value)}}
 	}},
+	{masterPrefix, func(v *View, key string, value []byte) *pb.Record {
+		return &pb.Record{Value: &pb.Record_Master{Master: decode[pb.Master](v, key, value)}}
+	}},
+	{masterSigningKey, func(v *View, key string, value []byte) *pb.Record {
+		return &pb.Record{Value: &pb.Record_MasterSigning{MasterSigning: decode[pb.MasterSigning](v, key, value)}}
+	}},
 }
 
 // Records returns about maxBytes of public records after a cursor, which is

@@ -2015,6 +2015,391 @@ func (x *ExportResponse) GetRevision() uint64 {
 	return 0
 }
 
+// Finding is something that an import met and an operator should know.
+type Finding struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A stable word for scripts.
+	Code    string `protobuf:"bytes,1,opt,name=code,proto3" json:"code,omitempty"`
+	Subject string `protobuf:"bytes,2,opt,name=subject,proto3" json:"subject,omitempty"`
+	Cause   string `protobuf:"bytes,3,opt,name=cause,proto3" json:"cause,omitempty"`
+	// What the import did about it, and what is left to do.
+	Action        string `protobuf:"bytes,4,opt,name=action,proto3" json:"action,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Finding) Reset() {
+	*x = Finding{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Finding) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Finding) ProtoMessage() {}
+
+func (x *Finding) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Finding.ProtoReflect.Descriptor instead.
+func (*Finding) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *Finding) GetCode() string {
+	if x != nil {
+		return x.Code
+	}
+	return ""
+}
+
+func (x *Finding) GetSubject() string {
+	if x != nil {
+		return x.Subject
+	}
+	return ""
+}
+
+func (x *Finding) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
+func (x *Finding) GetAction() string {
+	if x != nil {
+		return x.Action
+	}
+	return ""
+}
+
+type ImportMinionsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At most 500, and 2 MiB in all. Each key needs text and state, and seen_by
+	// says where it was found. An id may have several accepted keys.
+	Minions []*Minion `protobuf:"bytes,1,rep,name=minions,proto3" json:"minions,omitempty"`
+	// Report the outcome and change nothing.
+	DryRun        bool `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ImportMinionsRequest) Reset() {
+	*x = ImportMinionsRequest{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ImportMinionsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ImportMinionsRequest) ProtoMessage() {}
+
+func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ImportMinionsRequest.ProtoReflect.Descriptor instead.
+func (*ImportMinionsRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *ImportMinionsRequest) GetMinions() []*Minion {
+	if x != nil {
+		return x.Minions
+	}
+	return nil
+}
+
+func (x *ImportMinionsRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
+type ImportMinionsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The keys that were added or changed, by the state that they are now in.
+	Imported []*Count `protobuf:"bytes,1,rep,name=imported,proto3" json:"imported,omitempty"`
+	// The keys that were already there.
+	Unchanged     uint64     `protobuf:"varint,2,opt,name=unchanged,proto3" json:"unchanged,omitempty"`
+	Findings      []*Finding `protobuf:"bytes,3,rep,name=findings,proto3" json:"findings,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ImportMinionsResponse) Reset() {
+	*x = ImportMinionsResponse{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ImportMinionsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ImportMinionsResponse) ProtoMessage() {}
+
+func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ImportMinionsResponse.ProtoReflect.Descriptor instead.
+func (*ImportMinionsResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
+}
+
+func (x *ImportMinionsResponse) GetImported() []*Count {
+	if x != nil {
+		return x.Imported
+	}
+	return nil
+}
+
+func (x *ImportMinionsResponse) GetUnchanged() uint64 {
+	if x != nil {
+		return x.Unchanged
+	}
+	return 0
+}
+
+func (x *ImportMinionsResponse) GetFindings() []*Finding {
+	if x != nil {
+		return x.Findings
+	}
+	return nil
+}
+
+type ImportMasterSigningRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The content of master_sign.pem.
+	PrivateKey []byte `protobuf:"bytes,1,opt,name=private_key,json=privateKey,proto3" json:"private_key,omitempty"`
+	// Report the outcome and change nothing.
+	DryRun        bool `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ImportMasterSigningRequest) Reset() {
+	*x = ImportMasterSigningRequest{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ImportMasterSigningRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ImportMasterSigningRequest) ProtoMessage() {}
+
+func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ImportMasterSigningRequest.ProtoReflect.Descriptor instead.
+func (*ImportMasterSigningRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *ImportMasterSigningRequest) GetPrivateKey() []byte {
+	if x != nil {
+		return x.PrivateKey
+	}
+	return nil
+}
+
+func (x *ImportMasterSigningRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
+type ImportMasterSigningResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// False if the authority already had this key.
+	Changed       bool           `protobuf:"varint,1,opt,name=changed,proto3" json:"changed,omitempty"`
+	Signing       *MasterSigning `protobuf:"bytes,2,opt,name=signing,proto3" json:"signing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ImportMasterSigningResponse) Reset() {
+	*x = ImportMasterSigningResponse{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ImportMasterSigningResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ImportMasterSigningResponse) ProtoMessage() {}
+
+func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ImportMasterSigningResponse.ProtoReflect.Descriptor instead.
+func (*ImportMasterSigningResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *ImportMasterSigningResponse) GetChanged() bool {
+	if x != nil {
+		return x.Changed
+	}
+	return false
+}
+
+func (x *ImportMasterSigningResponse) GetSigning() *MasterSigning {
+	if x != nil {
+		return x.Signing
+	}
+	return nil
+}
+
+type ListMastersRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListMastersRequest) Reset() {
+	*x = ListMastersRequest{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListMastersRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListMastersRequest) ProtoMessage() {}
+
+func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListMastersRequest.ProtoReflect.Descriptor instead.
+func (*ListMastersRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
+}
+
+type ListMastersResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Of the frontends that are not revoked, by name.
+	Masters []*Master `protobuf:"bytes,1,rep,name=masters,proto3" json:"masters,omitempty"`
+	// Absent until a token asks for a master's key to be signed, or a key is imported.
+	Signing       *MasterSigning `protobuf:"bytes,2,opt,name=signing,proto3" json:"signing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListMastersResponse) Reset() {
+	*x = ListMastersResponse{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListMastersResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListMastersResponse) ProtoMessage() {}
+
+func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListMastersResponse.ProtoReflect.Descriptor instead.
+func (*ListMastersResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *ListMastersResponse) GetMasters() []*Master {
+	if x != nil {
+		return x.Masters
+	}
+	return nil
+}
+
+func (x *ListMastersResponse) GetSigning() *MasterSigning {
+	if x != nil {
+		return x.Signing
+	}
+	return nil
+}
+
 var File_fleetpki_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_admin_proto_rawDesc = "" +
@@ -2155,14 +2540,37 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x0eExportResponse\x12-\n" +
 	"\arecords\x18\x01 \x03(\v2\x13.fleetpki.v1.RecordR\arecords\x12'\n" +
 	"\x04crls\x18\x02 \x01(\v2\x13.fleetpki.v1.CRLSetR\x04crls\x12\x1a\n" +
-	"\brevision\x18\x03 \x01(\x04R\brevision*\x8a\x01\n" +
+	"\brevision\x18\x03 \x01(\x04R\brevision\"e\n" +
+	"\aFinding\x12\x12\n" +
+	"\x04code\x18\x01 \x01(\tR\x04code\x12\x18\n" +
+	"\asubject\x18\x02 \x01(\tR\asubject\x12\x14\n" +
+	"\x05cause\x18\x03 \x01(\tR\x05cause\x12\x16\n" +
+	"\x06action\x18\x04 \x01(\tR\x06action\"^\n" +
+	"\x14ImportMinionsRequest\x12-\n" +
+	"\aminions\x18\x01 \x03(\v2\x13.fleetpki.v1.MinionR\aminions\x12\x17\n" +
+	"\adry_run\x18\x02 \x01(\bR\x06dryRun\"\x97\x01\n" +
+	"\x15ImportMinionsResponse\x12.\n" +
+	"\bimported\x18\x01 \x03(\v2\x12.fleetpki.v1.CountR\bimported\x12\x1c\n" +
+	"\tunchanged\x18\x02 \x01(\x04R\tunchanged\x120\n" +
+	"\bfindings\x18\x03 \x03(\v2\x14.fleetpki.v1.FindingR\bfindings\"V\n" +
+	"\x1aImportMasterSigningRequest\x12\x1f\n" +
+	"\vprivate_key\x18\x01 \x01(\fR\n" +
+	"privateKey\x12\x17\n" +
+	"\adry_run\x18\x02 \x01(\bR\x06dryRun\"m\n" +
+	"\x1bImportMasterSigningResponse\x12\x18\n" +
+	"\achanged\x18\x01 \x01(\bR\achanged\x124\n" +
+	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning\"\x14\n" +
+	"\x12ListMastersRequest\"z\n" +
+	"\x13ListMastersResponse\x12-\n" +
+	"\amasters\x18\x01 \x03(\v2\x13.fleetpki.v1.MasterR\amasters\x124\n" +
+	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning*\x8a\x01\n" +
 	"\x06Result\x12\x16\n" +
 	"\x12RESULT_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eRESULT_CHANGED\x10\x01\x12\x14\n" +
 	"\x10RESULT_UNCHANGED\x10\x02\x12\x14\n" +
 	"\x10RESULT_NOT_FOUND\x10\x03\x12\x12\n" +
 	"\x0eRESULT_REFUSED\x10\x04\x12\x14\n" +
-	"\x10RESULT_FORBIDDEN\x10\x052\xec\x05\n" +
+	"\x10RESULT_FORBIDDEN\x10\x052\x80\b\n" +
 	"\fAdminService\x12=\n" +
 	"\x04List\x12\x18.fleetpki.v1.ListRequest\x1a\x19.fleetpki.v1.ListResponse0\x01\x12;\n" +
 	"\x04Show\x12\x18.fleetpki.v1.ShowRequest\x1a\x19.fleetpki.v1.ShowResponse\x12;\n" +
@@ -2174,7 +2582,10 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05Await\x12\x19.fleetpki.v1.AwaitRequest\x1a\x1a.fleetpki.v1.AwaitResponse0\x01\x12A\n" +
 	"\x06Status\x12\x1a.fleetpki.v1.StatusRequest\x1a\x1b.fleetpki.v1.StatusResponse\x12P\n" +
 	"\vCreateToken\x12\x1f.fleetpki.v1.CreateTokenRequest\x1a .fleetpki.v1.CreateTokenResponse\x12C\n" +
-	"\x06Export\x12\x1a.fleetpki.v1.ExportRequest\x1a\x1b.fleetpki.v1.ExportResponse0\x01B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x06Export\x12\x1a.fleetpki.v1.ExportRequest\x1a\x1b.fleetpki.v1.ExportResponse0\x01\x12V\n" +
+	"\rImportMinions\x12!.fleetpki.v1.ImportMinionsRequest\x1a\".fleetpki.v1.ImportMinionsResponse\x12h\n" +
+	"\x13ImportMasterSigning\x12'.fleetpki.v1.ImportMasterSigningRequest\x1a(.fleetpki.v1.ImportMasterSigningResponse\x12P\n" +
+	"\vListMasters\x12\x1f.fleetpki.v1.ListMastersRequest\x1a .fleetpki.v1.ListMastersResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_admin_proto_rawDescOnce sync.Once
@@ -2189,72 +2600,82 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
-	(Result)(0),                   // 0: fleetpki.v1.Result
-	(*Entry)(nil),                 // 1: fleetpki.v1.Entry
-	(*ListRequest)(nil),           // 2: fleetpki.v1.ListRequest
-	(*ListResponse)(nil),          // 3: fleetpki.v1.ListResponse
-	(*ShowRequest)(nil),           // 4: fleetpki.v1.ShowRequest
-	(*ShowResponse)(nil),          // 5: fleetpki.v1.ShowResponse
-	(*Selection)(nil),             // 6: fleetpki.v1.Selection
-	(*Target)(nil),                // 7: fleetpki.v1.Target
-	(*Decision)(nil),              // 8: fleetpki.v1.Decision
-	(*Outcome)(nil),               // 9: fleetpki.v1.Outcome
-	(*SignRequest)(nil),           // 10: fleetpki.v1.SignRequest
-	(*SignResponse)(nil),          // 11: fleetpki.v1.SignResponse
-	(*AcceptRequest)(nil),         // 12: fleetpki.v1.AcceptRequest
-	(*AcceptResponse)(nil),        // 13: fleetpki.v1.AcceptResponse
-	(*RejectRequest)(nil),         // 14: fleetpki.v1.RejectRequest
-	(*RejectResponse)(nil),        // 15: fleetpki.v1.RejectResponse
-	(*RevokeRequest)(nil),         // 16: fleetpki.v1.RevokeRequest
-	(*RevokeResponse)(nil),        // 17: fleetpki.v1.RevokeResponse
-	(*CleanRequest)(nil),          // 18: fleetpki.v1.CleanRequest
-	(*CleanResponse)(nil),         // 19: fleetpki.v1.CleanResponse
-	(*AwaitRequest)(nil),          // 20: fleetpki.v1.AwaitRequest
-	(*AwaitResponse)(nil),         // 21: fleetpki.v1.AwaitResponse
-	(*Straggler)(nil),             // 22: fleetpki.v1.Straggler
-	(*StatusRequest)(nil),         // 23: fleetpki.v1.StatusRequest
-	(*StatusResponse)(nil),        // 24: fleetpki.v1.StatusResponse
-	(*IssuerStatus)(nil),          // 25: fleetpki.v1.IssuerStatus
-	(*Count)(nil),                 // 26: fleetpki.v1.Count
-	(*FrontendStatus)(nil),        // 27: fleetpki.v1.FrontendStatus
-	(*CreateTokenRequest)(nil),    // 28: fleetpki.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),   // 29: fleetpki.v1.CreateTokenResponse
-	(*ExportRequest)(nil),         // 30: fleetpki.v1.ExportRequest
-	(*ExportResponse)(nil),        // 31: fleetpki.v1.ExportResponse
-	nil,                           // 32: fleetpki.v1.Entry.ExtensionsEntry
-	(Kind)(0),                     // 33: fleetpki.v1.Kind
-	(State)(0),                    // 34: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil), // 35: google.protobuf.Timestamp
-	(*HistoryItem)(nil),           // 36: fleetpki.v1.HistoryItem
-	(*durationpb.Duration)(nil),   // 37: google.protobuf.Duration
-	(*Report)(nil),                // 38: fleetpki.v1.Report
-	(*Grant)(nil),                 // 39: fleetpki.v1.Grant
-	(*Record)(nil),                // 40: fleetpki.v1.Record
-	(*CRLSet)(nil),                // 41: fleetpki.v1.CRLSet
+	(Result)(0),                         // 0: fleetpki.v1.Result
+	(*Entry)(nil),                       // 1: fleetpki.v1.Entry
+	(*ListRequest)(nil),                 // 2: fleetpki.v1.ListRequest
+	(*ListResponse)(nil),                // 3: fleetpki.v1.ListResponse
+	(*ShowRequest)(nil),                 // 4: fleetpki.v1.ShowRequest
+	(*ShowResponse)(nil),                // 5: fleetpki.v1.ShowResponse
+	(*Selection)(nil),                   // 6: fleetpki.v1.Selection
+	(*Target)(nil),                      // 7: fleetpki.v1.Target
+	(*Decision)(nil),                    // 8: fleetpki.v1.Decision
+	(*Outcome)(nil),                     // 9: fleetpki.v1.Outcome
+	(*SignRequest)(nil),                 // 10: fleetpki.v1.SignRequest
+	(*SignResponse)(nil),                // 11: fleetpki.v1.SignResponse
+	(*AcceptRequest)(nil),               // 12: fleetpki.v1.AcceptRequest
+	(*AcceptResponse)(nil),              // 13: fleetpki.v1.AcceptResponse
+	(*RejectRequest)(nil),               // 14: fleetpki.v1.RejectRequest
+	(*RejectResponse)(nil),              // 15: fleetpki.v1.RejectResponse
+	(*RevokeRequest)(nil),               // 16: fleetpki.v1.RevokeRequest
+	(*RevokeResponse)(nil),              // 17: fleetpki.v1.RevokeResponse
+	(*CleanRequest)(nil),                // 18: fleetpki.v1.CleanRequest
+	(*CleanResponse)(nil),               // 19: fleetpki.v1.CleanResponse
+	(*AwaitRequest)(nil),                // 20: fleetpki.v1.AwaitRequest
+	(*AwaitResponse)(nil),               // 21: fleetpki.v1.AwaitResponse
+	(*Straggler)(nil),                   // 22: fleetpki.v1.Straggler
+	(*StatusRequest)(nil),               // 23: fleetpki.v1.StatusRequest
+	(*StatusResponse)(nil),              // 24: fleetpki.v1.StatusResponse
+	(*IssuerStatus)(nil),                // 25: fleetpki.v1.IssuerStatus
+	(*Count)(nil),                       // 26: fleetpki.v1.Count
+	(*FrontendStatus)(nil),              // 27: fleetpki.v1.FrontendStatus
+	(*CreateTokenRequest)(nil),          // 28: fleetpki.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),         // 29: fleetpki.v1.CreateTokenResponse
+	(*ExportRequest)(nil),               // 30: fleetpki.v1.ExportRequest
+	(*ExportResponse)(nil),              // 31: fleetpki.v1.ExportResponse
+	(*Finding)(nil),                     // 32: fleetpki.v1.Finding
+	(*ImportMinionsRequest)(nil),        // 33: fleetpki.v1.ImportMinionsRequest
+	(*ImportMinionsResponse)(nil),       // 34: fleetpki.v1.ImportMinionsResponse
+	(*ImportMasterSigningRequest)(nil),  // 35: fleetpki.v1.ImportMasterSigningRequest
+	(*ImportMasterSigningResponse)(nil), // 36: fleetpki.v1.ImportMasterSigningResponse
+	(*ListMastersRequest)(nil),          // 37: fleetpki.v1.ListMastersRequest
+	(*ListMastersResponse)(nil),         // 38: fleetpki.v1.ListMastersResponse
+	nil,                                 // 39: fleetpki.v1.Entry.ExtensionsEntry
+	(Kind)(0),                           // 40: fleetpki.v1.Kind
+	(State)(0),                          // 41: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 42: google.protobuf.Timestamp
+	(*HistoryItem)(nil),                 // 43: fleetpki.v1.HistoryItem
+	(*durationpb.Duration)(nil),         // 44: google.protobuf.Duration
+	(*Report)(nil),                      // 45: fleetpki.v1.Report
+	(*Grant)(nil),                       // 46: fleetpki.v1.Grant
+	(*Record)(nil),                      // 47: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 48: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 49: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 50: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 51: fleetpki.v1.Master
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	33, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	34, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	35, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	35, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	35, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	32, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	33, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	34, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	35, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	40, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	41, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	42, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	42, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	42, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	39, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	40, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	41, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	42, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
 	1,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	33, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	40, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
 	1,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	36, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	43, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
 	7,  // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	33, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	40, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
 	9,  // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	33, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	40, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
 	0,  // 17: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
 	6,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	37, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	44, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
 	8,  // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
 	6,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
 	8,  // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
@@ -2265,49 +2686,61 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	6,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
 	8,  // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
 	22, // 29: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	35, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	42, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
 	25, // 31: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
 	26, // 32: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
 	27, // 33: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	35, // 34: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	35, // 35: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	33, // 36: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	34, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	35, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	38, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	39, // 40: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	37, // 41: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	35, // 42: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	33, // 43: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	40, // 44: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	41, // 45: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	2,  // 46: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	4,  // 47: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	10, // 48: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	12, // 49: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	14, // 50: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	16, // 51: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	18, // 52: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	20, // 53: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	23, // 54: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	28, // 55: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	30, // 56: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	3,  // 57: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	5,  // 58: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	11, // 59: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	13, // 60: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	15, // 61: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	17, // 62: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	19, // 63: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	21, // 64: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	24, // 65: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	29, // 66: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	31, // 67: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	57, // [57:68] is the sub-list for method output_type
-	46, // [46:57] is the sub-list for method input_type
-	46, // [46:46] is the sub-list for extension type_name
-	46, // [46:46] is the sub-list for extension extendee
-	0,  // [0:46] is the sub-list for field type_name
+	42, // 34: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	42, // 35: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	40, // 36: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	41, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	42, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	45, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	46, // 40: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	44, // 41: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	42, // 42: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	40, // 43: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	47, // 44: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	48, // 45: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	49, // 46: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	26, // 47: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	32, // 48: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	50, // 49: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	51, // 50: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	50, // 51: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	2,  // 52: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	4,  // 53: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	10, // 54: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	12, // 55: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	14, // 56: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	16, // 57: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	18, // 58: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	20, // 59: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	23, // 60: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	28, // 61: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	30, // 62: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	33, // 63: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	35, // 64: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	37, // 65: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	3,  // 66: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	5,  // 67: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	11, // 68: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	13, // 69: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	15, // 70: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	17, // 71: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	19, // 72: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	21, // 73: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	24, // 74: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	29, // 75: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	31, // 76: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	34, // 77: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	36, // 78: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	38, // 79: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	66, // [66:80] is the sub-list for method output_type
+	52, // [52:66] is the sub-list for method input_type
+	52, // [52:52] is the sub-list for extension type_name
+	52, // [52:52] is the sub-list for extension extendee
+	0,  // [0:52] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -2324,7 +2757,7 @@ func file_fleetpki_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   32,
+			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

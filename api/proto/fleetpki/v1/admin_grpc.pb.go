@@ -19,17 +19,20 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	AdminService_List_FullMethodName        = "/fleetpki.v1.AdminService/List"
-	AdminService_Show_FullMethodName        = "/fleetpki.v1.AdminService/Show"
-	AdminService_Sign_FullMethodName        = "/fleetpki.v1.AdminService/Sign"
-	AdminService_Accept_FullMethodName      = "/fleetpki.v1.AdminService/Accept"
-	AdminService_Reject_FullMethodName      = "/fleetpki.v1.AdminService/Reject"
-	AdminService_Revoke_FullMethodName      = "/fleetpki.v1.AdminService/Revoke"
-	AdminService_Clean_FullMethodName       = "/fleetpki.v1.AdminService/Clean"
-	AdminService_Await_FullMethodName       = "/fleetpki.v1.AdminService/Await"
-	AdminService_Status_FullMethodName      = "/fleetpki.v1.AdminService/Status"
-	AdminService_CreateToken_FullMethodName = "/fleetpki.v1.AdminService/CreateToken"
-	AdminService_Export_FullMethodName      = "/fleetpki.v1.AdminService/Export"
+	AdminService_List_FullMethodName                = "/fleetpki.v1.AdminService/List"
+	AdminService_Show_FullMethodName                = "/fleetpki.v1.AdminService/Show"
+	AdminService_Sign_FullMethodName                = "/fleetpki.v1.AdminService/Sign"
+	AdminService_Accept_FullMethodName              = "/fleetpki.v1.AdminService/Accept"
+	AdminService_Reject_FullMethodName              = "/fleetpki.v1.AdminService/Reject"
+	AdminService_Revoke_FullMethodName              = "/fleetpki.v1.AdminService/Revoke"
+	AdminService_Clean_FullMethodName               = "/fleetpki.v1.AdminService/Clean"
+	AdminService_Await_FullMethodName               = "/fleetpki.v1.AdminService/Await"
+	AdminService_Status_FullMethodName              = "/fleetpki.v1.AdminService/Status"
+	AdminService_CreateToken_FullMethodName         = "/fleetpki.v1.AdminService/CreateToken"
+	AdminService_Export_FullMethodName              = "/fleetpki.v1.AdminService/Export"
+	AdminService_ImportMinions_FullMethodName       = "/fleetpki.v1.AdminService/ImportMinions"
+	AdminService_ImportMasterSigning_FullMethodName = "/fleetpki.v1.AdminService/ImportMasterSigning"
+	AdminService_ListMasters_FullMethodName         = "/fleetpki.v1.AdminService/ListMasters"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -61,6 +64,14 @@ type AdminServiceClient interface {
 	// Export streams the public records of one kind, and logs that it did. It
 	// carries no private key: those never leave the authority's machine.
 	Export(ctx context.Context, in *ExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportResponse], error)
+	// ImportMinions adds the keys of existing Salt masters, in one transaction. It
+	// never admits a key that was withdrawn here, and never chooses between rivals.
+	ImportMinions(ctx context.Context, in *ImportMinionsRequest, opts ...grpc.CallOption) (*ImportMinionsResponse, error)
+	// ImportMasterSigning adopts an existing master_sign key. It fails with
+	// FAILED_PRECONDITION if a master's key has been signed with another.
+	ImportMasterSigning(ctx context.Context, in *ImportMasterSigningRequest, opts ...grpc.CallOption) (*ImportMasterSigningResponse, error)
+	// ListMasters returns the keys that frontends registered for their Salt masters.
+	ListMasters(ctx context.Context, in *ListMastersRequest, opts ...grpc.CallOption) (*ListMastersResponse, error)
 }
 
 type adminServiceClient struct {
@@ -208,6 +219,36 @@ func (c *adminServiceClient) Export(ctx context.Context, in *ExportRequest, opts
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type AdminService_ExportClient = grpc.ServerStreamingClient[ExportResponse]
 
+func (c *adminServiceClient) ImportMinions(ctx context.Context, in *ImportMinionsRequest, opts ...grpc.CallOption) (*ImportMinionsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ImportMinionsResponse)
+	err := c.cc.Invoke(ctx, AdminService_ImportMinions_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) ImportMasterSigning(ctx context.Context, in *ImportMasterSigningRequest, opts ...grpc.CallOption) (*ImportMasterSigningResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ImportMasterSigningResponse)
+	err := c.cc.Invoke(ctx, AdminService_ImportMasterSigning_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) ListMasters(ctx context.Context, in *ListMastersRequest, opts ...grpc.CallOption) (*ListMastersResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListMastersResponse)
+	err := c.cc.Invoke(ctx, AdminService_ListMasters_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AdminServiceServer is the server API for AdminService service.
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
@@ -237,6 +278,14 @@ type AdminServiceServer interface {
 	// Export streams the public records of one kind, and logs that it did. It
 	// carries no private key: those never leave the authority's machine.
 	Export(*ExportRequest, grpc.ServerStreamingServer[ExportResponse]) error
+	// ImportMinions adds the keys of existing Salt masters, in one transaction. It
+	// never admits a key that was withdrawn here, and never chooses between rivals.
+	ImportMinions(context.Context, *ImportMinionsRequest) (*ImportMinionsResponse, error)
+	// ImportMasterSigning adopts an existing master_sign key. It fails with
+	// FAILED_PRECONDITION if a master's key has been signed with another.
+	ImportMasterSigning(context.Context, *ImportMasterSigningRequest) (*ImportMasterSigningResponse, error)
+	// ListMasters returns the keys that frontends registered for their Salt masters.
+	ListMasters(context.Context, *ListMastersRequest) (*ListMastersResponse, error)
 	mustEmbedUnimplementedAdminServiceServer()
 }
 
@@ -279,6 +328,15 @@ func (UnimplementedAdminServiceServer) CreateToken(context.Context, *CreateToken
 }
 func (UnimplementedAdminServiceServer) Export(*ExportRequest, grpc.ServerStreamingServer[ExportResponse]) error {
 	return status.Error(codes.Unimplemented, "method Export not implemented")
+}
+func (UnimplementedAdminServiceServer) ImportMinions(context.Context, *ImportMinionsRequest) (*ImportMinionsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ImportMinions not implemented")
+}
+func (UnimplementedAdminServiceServer) ImportMasterSigning(context.Context, *ImportMasterSigningRequest) (*ImportMasterSigningResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ImportMasterSigning not implemented")
+}
+func (UnimplementedAdminServiceServer) ListMasters(context.Context, *ListMastersRequest) (*ListMastersResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListMasters not implemented")
 }
 func (UnimplementedAdminServiceServer) mustEmbedUnimplementedAdminServiceServer() {}
 func (UnimplementedAdminServiceServer) testEmbeddedByValue()                      {}
@@ -478,6 +536,60 @@ func _AdminService_Export_Handler(srv interface{}, stream grpc.ServerStream) err
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type AdminService_ExportServer = grpc.ServerStreamingServer[ExportResponse]
 
+func _AdminService_ImportMinions_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ImportMinionsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ImportMinions(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ImportMinions_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ImportMinions(ctx, req.(*ImportMinionsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_ImportMasterSigning_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ImportMasterSigningRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ImportMasterSigning(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ImportMasterSigning_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ImportMasterSigning(ctx, req.(*ImportMasterSigningRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_ListMasters_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListMastersRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ListMasters(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ListMasters_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ListMasters(ctx, req.(*ListMastersRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AdminService_ServiceDesc is the grpc.ServiceDesc for AdminService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -516,6 +628,18 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CreateToken",
 			Handler:    _AdminService_CreateToken_Handler,
+		},
+		{
+			MethodName: "ImportMinions",
+			Handler:    _AdminService_ImportMinions_Handler,
+		},
+		{
+			MethodName: "ImportMasterSigning",
+			Handler:    _AdminService_ImportMasterSigning_Handler,
+		},
+		{
+			MethodName: "ListMasters",
+			Handler:    _AdminService_ListMasters_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -1025,6 +1025,104 @@ func (x *CertifyCompilerResponse) GetCertificate() []byte {
 	return nil
 }
 
+type RegisterMasterRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The content of master.pub.
+	PublicKey     []byte `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RegisterMasterRequest) Reset() {
+	*x = RegisterMasterRequest{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RegisterMasterRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RegisterMasterRequest) ProtoMessage() {}
+
+func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RegisterMasterRequest.ProtoReflect.Descriptor instead.
+func (*RegisterMasterRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *RegisterMasterRequest) GetPublicKey() []byte {
+	if x != nil {
+		return x.PublicKey
+	}
+	return nil
+}
+
+type RegisterMasterResponse struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Master *Master                `protobuf:"bytes,1,opt,name=master,proto3" json:"master,omitempty"`
+	// Present if the key is signed.
+	Signing       *MasterSigning `protobuf:"bytes,2,opt,name=signing,proto3" json:"signing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RegisterMasterResponse) Reset() {
+	*x = RegisterMasterResponse{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RegisterMasterResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RegisterMasterResponse) ProtoMessage() {}
+
+func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RegisterMasterResponse.ProtoReflect.Descriptor instead.
+func (*RegisterMasterResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *RegisterMasterResponse) GetMaster() *Master {
+	if x != nil {
+		return x.Master
+	}
+	return nil
+}
+
+func (x *RegisterMasterResponse) GetSigning() *MasterSigning {
+	if x != nil {
+		return x.Signing
+	}
+	return nil
+}
+
 var File_fleetpki_v1_frontend_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_frontend_proto_rawDesc = "" +
@@ -1083,7 +1181,13 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x16CertifyCompilerRequest\x12\x10\n" +
 	"\x03csr\x18\x01 \x01(\fR\x03csr\";\n" +
 	"\x17CertifyCompilerResponse\x12 \n" +
-	"\vcertificate\x18\x01 \x01(\fR\vcertificate2\xf1\x04\n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"6\n" +
+	"\x15RegisterMasterRequest\x12\x1d\n" +
+	"\n" +
+	"public_key\x18\x01 \x01(\fR\tpublicKey\"{\n" +
+	"\x16RegisterMasterResponse\x12+\n" +
+	"\x06master\x18\x01 \x01(\v2\x13.fleetpki.v1.MasterR\x06master\x124\n" +
+	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning2\xcc\x05\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12D\n" +
@@ -1092,7 +1196,8 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x05Offer\x12\x19.fleetpki.v1.OfferRequest\x1a\x1a.fleetpki.v1.OfferResponse\x12\\\n" +
 	"\x0fCertifyListener\x12#.fleetpki.v1.CertifyListenerRequest\x1a$.fleetpki.v1.CertifyListenerResponse\x12J\n" +
 	"\tRenewHost\x12\x1d.fleetpki.v1.RenewHostRequest\x1a\x1e.fleetpki.v1.RenewHostResponse\x12\\\n" +
-	"\x0fCertifyCompiler\x12#.fleetpki.v1.CertifyCompilerRequest\x1a$.fleetpki.v1.CertifyCompilerResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x0fCertifyCompiler\x12#.fleetpki.v1.CertifyCompilerRequest\x1a$.fleetpki.v1.CertifyCompilerResponse\x12Y\n" +
+	"\x0eRegisterMaster\x12\".fleetpki.v1.RegisterMasterRequest\x1a#.fleetpki.v1.RegisterMasterResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_frontend_proto_rawDescOnce sync.Once
@@ -1106,7 +1211,7 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_frontend_proto_rawDescData
 }
 
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*Position)(nil),                // 0: fleetpki.v1.Position
 	(*SnapshotRequest)(nil),         // 1: fleetpki.v1.SnapshotRequest
@@ -1128,42 +1233,50 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*RenewHostResponse)(nil),       // 17: fleetpki.v1.RenewHostResponse
 	(*CertifyCompilerRequest)(nil),  // 18: fleetpki.v1.CertifyCompilerRequest
 	(*CertifyCompilerResponse)(nil), // 19: fleetpki.v1.CertifyCompilerResponse
-	(*Record)(nil),                  // 20: fleetpki.v1.Record
-	(*LogEntry)(nil),                // 21: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 22: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 23: fleetpki.v1.Host
+	(*RegisterMasterRequest)(nil),   // 20: fleetpki.v1.RegisterMasterRequest
+	(*RegisterMasterResponse)(nil),  // 21: fleetpki.v1.RegisterMasterResponse
+	(*Record)(nil),                  // 22: fleetpki.v1.Record
+	(*LogEntry)(nil),                // 23: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 24: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 25: fleetpki.v1.Host
+	(*Master)(nil),                  // 26: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 27: fleetpki.v1.MasterSigning
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	0,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	20, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	22, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	0,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
 	4,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	21, // 4: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	22, // 5: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	23, // 6: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	23, // 4: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	24, // 5: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	25, // 6: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
 	11, // 7: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
 	13, // 8: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	1,  // 9: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	3,  // 10: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	6,  // 11: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	8,  // 12: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	10, // 13: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	14, // 14: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	16, // 15: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	18, // 16: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	2,  // 17: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	5,  // 18: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	7,  // 19: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	9,  // 20: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	12, // 21: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	15, // 22: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	17, // 23: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	19, // 24: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	17, // [17:25] is the sub-list for method output_type
-	9,  // [9:17] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	26, // 9: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	27, // 10: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	1,  // 11: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	3,  // 12: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	6,  // 13: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	8,  // 14: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	10, // 15: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	14, // 16: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	16, // 17: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	18, // 18: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	20, // 19: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	2,  // 20: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	5,  // 21: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	7,  // 22: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	9,  // 23: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	12, // 24: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	15, // 25: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	17, // 26: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	19, // 27: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	21, // 28: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	20, // [20:29] is the sub-list for method output_type
+	11, // [11:20] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
@@ -1180,7 +1293,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

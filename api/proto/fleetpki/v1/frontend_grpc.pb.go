@@ -27,6 +27,7 @@ const (
 	FrontendService_CertifyListener_FullMethodName = "/fleetpki.v1.FrontendService/CertifyListener"
 	FrontendService_RenewHost_FullMethodName       = "/fleetpki.v1.FrontendService/RenewHost"
 	FrontendService_CertifyCompiler_FullMethodName = "/fleetpki.v1.FrontendService/CertifyCompiler"
+	FrontendService_RegisterMaster_FullMethodName  = "/fleetpki.v1.FrontendService/RegisterMaster"
 )
 
 // FrontendServiceClient is the client API for FrontendService service.
@@ -57,6 +58,10 @@ type FrontendServiceClient interface {
 	// certificate it returns that one, or a renewal once it is due. It fails with
 	// FAILED_PRECONDITION if the name is revoked or is certified for another key.
 	CertifyCompiler(ctx context.Context, in *CertifyCompilerRequest, opts ...grpc.CallOption) (*CertifyCompilerResponse, error)
+	// RegisterMaster records the public key of the frontend's Salt master, and
+	// signs it if the frontend's grant allows. A signature cannot be withdrawn, so
+	// another key then fails with FAILED_PRECONDITION until the frontend joins again.
+	RegisterMaster(ctx context.Context, in *RegisterMasterRequest, opts ...grpc.CallOption) (*RegisterMasterResponse, error)
 }
 
 type frontendServiceClient struct {
@@ -159,6 +164,16 @@ func (c *frontendServiceClient) CertifyCompiler(ctx context.Context, in *Certify
 	return out, nil
 }
 
+func (c *frontendServiceClient) RegisterMaster(ctx context.Context, in *RegisterMasterRequest, opts ...grpc.CallOption) (*RegisterMasterResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RegisterMasterResponse)
+	err := c.cc.Invoke(ctx, FrontendService_RegisterMaster_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // FrontendServiceServer is the server API for FrontendService service.
 // All implementations must embed UnimplementedFrontendServiceServer
 // for forward compatibility.
@@ -187,6 +202,10 @@ type FrontendServiceServer interface {
 	// certificate it returns that one, or a renewal once it is due. It fails with
 	// FAILED_PRECONDITION if the name is revoked or is certified for another key.
 	CertifyCompiler(context.Context, *CertifyCompilerRequest) (*CertifyCompilerResponse, error)
+	// RegisterMaster records the public key of the frontend's Salt master, and
+	// signs it if the frontend's grant allows. A signature cannot be withdrawn, so
+	// another key then fails with FAILED_PRECONDITION until the frontend joins again.
+	RegisterMaster(context.Context, *RegisterMasterRequest) (*RegisterMasterResponse, error)
 	mustEmbedUnimplementedFrontendServiceServer()
 }
 
@@ -220,6 +239,9 @@ func (UnimplementedFrontendServiceServer) RenewHost(context.Context, *RenewHostR
 }
 func (UnimplementedFrontendServiceServer) CertifyCompiler(context.Context, *CertifyCompilerRequest) (*CertifyCompilerResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CertifyCompiler not implemented")
+}
+func (UnimplementedFrontendServiceServer) RegisterMaster(context.Context, *RegisterMasterRequest) (*RegisterMasterResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RegisterMaster not implemented")
 }
 func (UnimplementedFrontendServiceServer) mustEmbedUnimplementedFrontendServiceServer() {}
 func (UnimplementedFrontendServiceServer) testEmbeddedByValue()                         {}
@@ -368,6 +390,24 @@ func _FrontendService_CertifyCompiler_Handler(srv interface{}, ctx context.Conte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FrontendService_RegisterMaster_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RegisterMasterRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).RegisterMaster(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_RegisterMaster_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).RegisterMaster(ctx, req.(*RegisterMasterRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // FrontendService_ServiceDesc is the grpc.ServiceDesc for FrontendService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -398,6 +438,10 @@ var FrontendService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CertifyCompiler",
 			Handler:    _FrontendService_CertifyCompiler_Handler,
+		},
+		{
+			MethodName: "RegisterMaster",
+			Handler:    _FrontendService_RegisterMaster_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -26,24 +26,26 @@ const (
 type Action int32
 
 const (
-	Action_ACTION_UNSPECIFIED   Action = 0
-	Action_ACTION_INITIALIZED   Action = 1
-	Action_ACTION_REQUESTED     Action = 2
-	Action_ACTION_OFFERED       Action = 3
-	Action_ACTION_REFUSED       Action = 4
-	Action_ACTION_SIGNED        Action = 5
-	Action_ACTION_ACCEPTED      Action = 6
-	Action_ACTION_REJECTED      Action = 7
-	Action_ACTION_REVOKED       Action = 8
-	Action_ACTION_CLEANED       Action = 9
-	Action_ACTION_RENEWED       Action = 10
-	Action_ACTION_JOINED        Action = 11
-	Action_ACTION_TOKEN_CREATED Action = 12
-	Action_ACTION_RESPELLED     Action = 13
-	Action_ACTION_IMPORTED      Action = 14
-	Action_ACTION_EXPORTED      Action = 15
-	Action_ACTION_CRL_UPLOADED  Action = 16
-	Action_ACTION_TOKEN_REVOKED Action = 17
+	Action_ACTION_UNSPECIFIED       Action = 0
+	Action_ACTION_INITIALIZED       Action = 1
+	Action_ACTION_REQUESTED         Action = 2
+	Action_ACTION_OFFERED           Action = 3
+	Action_ACTION_REFUSED           Action = 4
+	Action_ACTION_SIGNED            Action = 5
+	Action_ACTION_ACCEPTED          Action = 6
+	Action_ACTION_REJECTED          Action = 7
+	Action_ACTION_REVOKED           Action = 8
+	Action_ACTION_CLEANED           Action = 9
+	Action_ACTION_RENEWED           Action = 10
+	Action_ACTION_JOINED            Action = 11
+	Action_ACTION_TOKEN_CREATED     Action = 12
+	Action_ACTION_RESPELLED         Action = 13
+	Action_ACTION_IMPORTED          Action = 14
+	Action_ACTION_EXPORTED          Action = 15
+	Action_ACTION_CRL_UPLOADED      Action = 16
+	Action_ACTION_TOKEN_REVOKED     Action = 17
+	Action_ACTION_MASTER_REGISTERED Action = 18
+	Action_ACTION_MASTER_SIGNED     Action = 19
 )
 
 // Enum value maps for Action.
@@ -67,26 +69,30 @@ var (
 		15: "ACTION_EXPORTED",
 		16: "ACTION_CRL_UPLOADED",
 		17: "ACTION_TOKEN_REVOKED",
+		18: "ACTION_MASTER_REGISTERED",
+		19: "ACTION_MASTER_SIGNED",
 	}
 	Action_value = map[string]int32{
-		"ACTION_UNSPECIFIED":   0,
-		"ACTION_INITIALIZED":   1,
-		"ACTION_REQUESTED":     2,
-		"ACTION_OFFERED":       3,
-		"ACTION_REFUSED":       4,
-		"ACTION_SIGNED":        5,
-		"ACTION_ACCEPTED":      6,
-		"ACTION_REJECTED":      7,
-		"ACTION_REVOKED":       8,
-		"ACTION_CLEANED":       9,
-		"ACTION_RENEWED":       10,
-		"ACTION_JOINED":        11,
-		"ACTION_TOKEN_CREATED": 12,
-		"ACTION_RESPELLED":     13,
-		"ACTION_IMPORTED":      14,
-		"ACTION_EXPORTED":      15,
-		"ACTION_CRL_UPLOADED":  16,
-		"ACTION_TOKEN_REVOKED": 17,
+		"ACTION_UNSPECIFIED":       0,
+		"ACTION_INITIALIZED":       1,
+		"ACTION_REQUESTED":         2,
+		"ACTION_OFFERED":           3,
+		"ACTION_REFUSED":           4,
+		"ACTION_SIGNED":            5,
+		"ACTION_ACCEPTED":          6,
+		"ACTION_REJECTED":          7,
+		"ACTION_REVOKED":           8,
+		"ACTION_CLEANED":           9,
+		"ACTION_RENEWED":           10,
+		"ACTION_JOINED":            11,
+		"ACTION_TOKEN_CREATED":     12,
+		"ACTION_RESPELLED":         13,
+		"ACTION_IMPORTED":          14,
+		"ACTION_EXPORTED":          15,
+		"ACTION_CRL_UPLOADED":      16,
+		"ACTION_TOKEN_REVOKED":     17,
+		"ACTION_MASTER_REGISTERED": 18,
+		"ACTION_MASTER_SIGNED":     19,
 	}
 )
 
@@ -506,7 +512,7 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12(\n" +
 	"\x05actor\x18\x03 \x01(\v2\x12.fleetpki.v1.ActorR\x05actor\x12(\n" +
-	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\x8f\x03\n" +
+	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\xc7\x03\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -526,7 +532,9 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x0fACTION_IMPORTED\x10\x0e\x12\x13\n" +
 	"\x0fACTION_EXPORTED\x10\x0f\x12\x17\n" +
 	"\x13ACTION_CRL_UPLOADED\x10\x10\x12\x18\n" +
-	"\x14ACTION_TOKEN_REVOKED\x10\x11B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x14ACTION_TOKEN_REVOKED\x10\x11\x12\x1c\n" +
+	"\x18ACTION_MASTER_REGISTERED\x10\x12\x12\x18\n" +
+	"\x14ACTION_MASTER_SIGNED\x10\x13B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_log_proto_rawDescOnce sync.Once

@@ -203,7 +203,8 @@ func (Role) EnumDescriptor() ([]byte, []int) {
 
 // Record is one piece of public state, in the one form that it has on disk, on
 // the wire and in a replica. It replaces the record with the same key. A Host
-// with neither request nor certificate, and a Minion with no keys, delete it.
+// with neither request nor certificate, a Minion with no keys, and a Master
+// with no text, delete it.
 type Record struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Value:
@@ -212,6 +213,8 @@ type Record struct {
 	//	*Record_Host
 	//	*Record_Issuance
 	//	*Record_Minion
+	//	*Record_Master
+	//	*Record_MasterSigning
 	Value         isRecord_Value `protobuf_oneof:"value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -290,6 +293,24 @@ func (x *Record) GetMinion() *Minion {
 	return nil
 }
 
+func (x *Record) GetMaster() *Master {
+	if x != nil {
+		if x, ok := x.Value.(*Record_Master); ok {
+			return x.Master
+		}
+	}
+	return nil
+}
+
+func (x *Record) GetMasterSigning() *MasterSigning {
+	if x != nil {
+		if x, ok := x.Value.(*Record_MasterSigning); ok {
+			return x.MasterSigning
+		}
+	}
+	return nil
+}
+
 type isRecord_Value interface {
 	isRecord_Value()
 }
@@ -310,6 +331,14 @@ type Record_Minion struct {
 	Minion *Minion `protobuf:"bytes,4,opt,name=minion,proto3,oneof"`
 }
 
+type Record_Master struct {
+	Master *Master `protobuf:"bytes,5,opt,name=master,proto3,oneof"`
+}
+
+type Record_MasterSigning struct {
+	MasterSigning *MasterSigning `protobuf:"bytes,6,opt,name=master_signing,json=masterSigning,proto3,oneof"`
+}
+
 func (*Record_Chain) isRecord_Value() {}
 
 func (*Record_Host) isRecord_Value() {}
@@ -317,6 +346,10 @@ func (*Record_Host) isRecord_Value() {}
 func (*Record_Issuance) isRecord_Value() {}
 
 func (*Record_Minion) isRecord_Value() {}
+
+func (*Record_Master) isRecord_Value() {}
+
+func (*Record_MasterSigning) isRecord_Value() {}
 
 // Chain is the set of CA certificates.
 type Chain struct {
@@ -646,7 +679,9 @@ type Grant struct {
 	// Further DNS names and addresses that the holder may be certified for.
 	AltNames []string `protobuf:"bytes,3,rep,name=alt_names,json=altNames,proto3" json:"alt_names,omitempty"`
 	// For an admin: the globs that limit which names it may see and decide.
-	Patterns      []string `protobuf:"bytes,4,rep,name=patterns,proto3" json:"patterns,omitempty"`
+	Patterns []string `protobuf:"bytes,4,rep,name=patterns,proto3" json:"patterns,omitempty"`
+	// For a frontend: it may have one key of its Salt master signed.
+	SaltMaster    bool `protobuf:"varint,5,opt,name=salt_master,json=saltMaster,proto3" json:"salt_master,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -707,6 +742,13 @@ func (x *Grant) GetPatterns() []string {
 		return x.Patterns
 	}
 	return nil
+}
+
+func (x *Grant) GetSaltMaster() bool {
+	if x != nil {
+		return x.SaltMaster
+	}
+	return false
 }
 
 // Revocation is one CRL entry.
@@ -897,6 +939,149 @@ func (x *SaltKey) GetSeenBy() []string {
 	return nil
 }
 
+// Master is the public key of the Salt master beside a frontend.
+type Master struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Frontend string                 `protobuf:"bytes,1,opt,name=frontend,proto3" json:"frontend,omitempty"`
+	// What master.pub must hold: the standard PEM without its final newline, which the signatures cover.
+	Text string `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
+	// The SHA-256 of the key's SubjectPublicKeyInfo, in hex.
+	Identity string `protobuf:"bytes,3,opt,name=identity,proto3" json:"identity,omitempty"`
+	// Lines for master_pubkey_signature. Both are empty unless the frontend's grant has salt_master.
+	SignatureSha1   string                 `protobuf:"bytes,4,opt,name=signature_sha1,json=signatureSha1,proto3" json:"signature_sha1,omitempty"`
+	SignatureSha224 string                 `protobuf:"bytes,5,opt,name=signature_sha224,json=signatureSha224,proto3" json:"signature_sha224,omitempty"`
+	Since           *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=since,proto3" json:"since,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *Master) Reset() {
+	*x = Master{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Master) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Master) ProtoMessage() {}
+
+func (x *Master) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Master.ProtoReflect.Descriptor instead.
+func (*Master) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Master) GetFrontend() string {
+	if x != nil {
+		return x.Frontend
+	}
+	return ""
+}
+
+func (x *Master) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
+func (x *Master) GetIdentity() string {
+	if x != nil {
+		return x.Identity
+	}
+	return ""
+}
+
+func (x *Master) GetSignatureSha1() string {
+	if x != nil {
+		return x.SignatureSha1
+	}
+	return ""
+}
+
+func (x *Master) GetSignatureSha224() string {
+	if x != nil {
+		return x.SignatureSha224
+	}
+	return ""
+}
+
+func (x *Master) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+// MasterSigning is the public half of the key that signs the keys of Salt masters.
+type MasterSigning struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The content of a minion's master_sign.pub.
+	PublicKey string `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	// It has signed a master's key, so minions may rely on it.
+	Used          bool `protobuf:"varint,2,opt,name=used,proto3" json:"used,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MasterSigning) Reset() {
+	*x = MasterSigning{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MasterSigning) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MasterSigning) ProtoMessage() {}
+
+func (x *MasterSigning) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MasterSigning.ProtoReflect.Descriptor instead.
+func (*MasterSigning) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *MasterSigning) GetPublicKey() string {
+	if x != nil {
+		return x.PublicKey
+	}
+	return ""
+}
+
+func (x *MasterSigning) GetUsed() bool {
+	if x != nil {
+		return x.Used
+	}
+	return false
+}
+
 // CRLSet is the latest CRL of each CA, in no particular order. It is derived
 // from the issuances, so it travels beside the log and not in it.
 type CRLSet struct {
@@ -910,7 +1095,7 @@ type CRLSet struct {
 
 func (x *CRLSet) Reset() {
 	*x = CRLSet{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -922,7 +1107,7 @@ func (x *CRLSet) String() string {
 func (*CRLSet) ProtoMessage() {}
 
 func (x *CRLSet) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -935,7 +1120,7 @@ func (x *CRLSet) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CRLSet.ProtoReflect.Descriptor instead.
 func (*CRLSet) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *CRLSet) GetGeneration() uint64 {
@@ -965,7 +1150,7 @@ type CRL struct {
 
 func (x *CRL) Reset() {
 	*x = CRL{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -977,7 +1162,7 @@ func (x *CRL) String() string {
 func (*CRL) ProtoMessage() {}
 
 func (x *CRL) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -990,7 +1175,7 @@ func (x *CRL) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CRL.ProtoReflect.Descriptor instead.
 func (*CRL) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *CRL) GetIssuerId() string {
@@ -1018,12 +1203,14 @@ var File_fleetpki_v1_records_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\x01\n" +
+	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbe\x02\n" +
 	"\x06Record\x12*\n" +
 	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainH\x00R\x05chain\x12'\n" +
 	"\x04host\x18\x02 \x01(\v2\x11.fleetpki.v1.HostH\x00R\x04host\x123\n" +
 	"\bissuance\x18\x03 \x01(\v2\x15.fleetpki.v1.IssuanceH\x00R\bissuance\x12-\n" +
-	"\x06minion\x18\x04 \x01(\v2\x13.fleetpki.v1.MinionH\x00R\x06minionB\a\n" +
+	"\x06minion\x18\x04 \x01(\v2\x13.fleetpki.v1.MinionH\x00R\x06minion\x12-\n" +
+	"\x06master\x18\x05 \x01(\v2\x13.fleetpki.v1.MasterH\x00R\x06master\x12C\n" +
+	"\x0emaster_signing\x18\x06 \x01(\v2\x1a.fleetpki.v1.MasterSigningH\x00R\rmasterSigningB\a\n" +
 	"\x05value\">\n" +
 	"\x05Chain\x12\x16\n" +
 	"\x06bundle\x18\x01 \x01(\fR\x06bundle\x12\x1d\n" +
@@ -1052,12 +1239,14 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"revocation\x18\x06 \x01(\v2\x17.fleetpki.v1.RevocationR\n" +
 	"revocation\x12\x1a\n" +
 	"\blistener\x18\a \x01(\bR\blistener\x12!\n" +
-	"\ffor_frontend\x18\b \x01(\bR\vforFrontend\"{\n" +
+	"\ffor_frontend\x18\b \x01(\bR\vforFrontend\"\x9c\x01\n" +
 	"\x05Grant\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
 	"\talt_names\x18\x03 \x03(\tR\baltNames\x12\x1a\n" +
-	"\bpatterns\x18\x04 \x03(\tR\bpatterns\"T\n" +
+	"\bpatterns\x18\x04 \x03(\tR\bpatterns\x12\x1f\n" +
+	"\vsalt_master\x18\x05 \x01(\bR\n" +
+	"saltMaster\"T\n" +
 	"\n" +
 	"Revocation\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
@@ -1070,7 +1259,18 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12(\n" +
 	"\x05state\x18\x03 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\x120\n" +
 	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x17\n" +
-	"\aseen_by\x18\x05 \x03(\tR\x06seenBy\"N\n" +
+	"\aseen_by\x18\x05 \x03(\tR\x06seenBy\"\xd8\x01\n" +
+	"\x06Master\x12\x1a\n" +
+	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x12\x12\n" +
+	"\x04text\x18\x02 \x01(\tR\x04text\x12\x1a\n" +
+	"\bidentity\x18\x03 \x01(\tR\bidentity\x12%\n" +
+	"\x0esignature_sha1\x18\x04 \x01(\tR\rsignatureSha1\x12)\n" +
+	"\x10signature_sha224\x18\x05 \x01(\tR\x0fsignatureSha224\x120\n" +
+	"\x05since\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"B\n" +
+	"\rMasterSigning\x12\x1d\n" +
+	"\n" +
+	"public_key\x18\x01 \x01(\tR\tpublicKey\x12\x12\n" +
+	"\x04used\x18\x02 \x01(\bR\x04used\"N\n" +
 	"\x06CRLSet\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +
@@ -1118,7 +1318,7 @@ func file_fleetpki_v1_records_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_records_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_fleetpki_v1_records_proto_goTypes = []any{
 	(Kind)(0),                     // 0: fleetpki.v1.Kind
 	(State)(0),                    // 1: fleetpki.v1.State
@@ -1132,32 +1332,37 @@ var file_fleetpki_v1_records_proto_goTypes = []any{
 	(*Revocation)(nil),            // 9: fleetpki.v1.Revocation
 	(*Minion)(nil),                // 10: fleetpki.v1.Minion
 	(*SaltKey)(nil),               // 11: fleetpki.v1.SaltKey
-	(*CRLSet)(nil),                // 12: fleetpki.v1.CRLSet
-	(*CRL)(nil),                   // 13: fleetpki.v1.CRL
-	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
+	(*Master)(nil),                // 12: fleetpki.v1.Master
+	(*MasterSigning)(nil),         // 13: fleetpki.v1.MasterSigning
+	(*CRLSet)(nil),                // 14: fleetpki.v1.CRLSet
+	(*CRL)(nil),                   // 15: fleetpki.v1.CRL
+	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
 }
 var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	4,  // 0: fleetpki.v1.Record.chain:type_name -> fleetpki.v1.Chain
 	5,  // 1: fleetpki.v1.Record.host:type_name -> fleetpki.v1.Host
 	7,  // 2: fleetpki.v1.Record.issuance:type_name -> fleetpki.v1.Issuance
 	10, // 3: fleetpki.v1.Record.minion:type_name -> fleetpki.v1.Minion
-	6,  // 4: fleetpki.v1.Host.request:type_name -> fleetpki.v1.Request
-	14, // 5: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
-	8,  // 6: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
-	14, // 7: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
-	14, // 8: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
-	9,  // 9: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
-	2,  // 10: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
-	14, // 11: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
-	11, // 12: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
-	1,  // 13: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
-	14, // 14: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
-	13, // 15: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	12, // 4: fleetpki.v1.Record.master:type_name -> fleetpki.v1.Master
+	13, // 5: fleetpki.v1.Record.master_signing:type_name -> fleetpki.v1.MasterSigning
+	6,  // 6: fleetpki.v1.Host.request:type_name -> fleetpki.v1.Request
+	16, // 7: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
+	8,  // 8: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
+	16, // 9: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
+	16, // 10: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
+	9,  // 11: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
+	2,  // 12: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
+	16, // 13: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
+	11, // 14: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
+	1,  // 15: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
+	16, // 16: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
+	16, // 17: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
+	15, // 18: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }
@@ -1170,6 +1375,8 @@ func file_fleetpki_v1_records_proto_init() {
 		(*Record_Host)(nil),
 		(*Record_Issuance)(nil),
 		(*Record_Minion)(nil),
+		(*Record_Master)(nil),
+		(*Record_MasterSigning)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1177,7 +1384,7 @@ func file_fleetpki_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_records_proto_rawDesc), len(file_fleetpki_v1_records_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
