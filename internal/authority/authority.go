@@ -18,6 +18,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/idlist"
 	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
@@ -47,6 +48,8 @@ type Options struct {
 	Autosign string
 	// AutosignTimeout defaults to DefaultAutosignTimeout.
 	AutosignTimeout time.Duration
+	// SaltAutosign and SaltAutoreject are paths of lists of minion ids, in Salt's syntax.
+	SaltAutosign, SaltAutoreject string
 	// PuppetAdmins are the certnames that may administer through the Puppet CA API.
 	PuppetAdmins []string
 	// RequestRate is how many requests one address may submit in a minute. Zero
@@ -81,12 +84,13 @@ type Authority struct {
 	now   func() time.Time
 	names []string
 
-	keys      *keyring
-	autosign  *ca.Autosign
-	listener  *listener.Certificates
-	limiter   *limiter
-	frontends frontendBoard
-	crlMu     sync.Mutex // one CRL signing at a time, so that waiters share the next
+	keys                         *keyring
+	autosign                     *ca.Autosign
+	saltAutosign, saltAutoreject idlist.File
+	listener                     *listener.Certificates
+	limiter                      *limiter
+	frontends                    frontendBoard
+	crlMu                        sync.Mutex // one CRL signing at a time, so that waiters share the next
 }
 
 // Open starts on an existing CA, and never creates one. It brings the CRLs and
@@ -125,7 +129,8 @@ func open(ctx context.Context, opts Options, lock io.Closer) (_ *Authority, err 
 	if a.autosign, err = ca.NewAutosign(opts.Autosign, opts.AutosignTimeout); err != nil {
 		return nil, err
 	}
-	for _, problem := range a.autosign.Problems() {
+	a.saltAutosign.Path, a.saltAutoreject.Path = opts.SaltAutosign, opts.SaltAutoreject
+	for _, problem := range a.policyProblems() {
 		a.log.Warn(problem)
 	}
 	if a.names, err = ownNames(a.dir, opts.Names); err != nil {
@@ -172,4 +177,8 @@ func (a *Authority) Logger() *slog.Logger { return a.log }
 
 func (a *Authority) policy() ca.Policy {
 	return ca.Policy{AltNames: a.opts.AllowAltNames, AuthorizationExtensions: a.opts.AllowAuthorizationExtensions}
+}
+
+func (a *Authority) policyProblems() []string {
+	return append(a.autosign.Problems(), a.loadSaltLists().problems()...)
 }

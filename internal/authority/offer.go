@@ -17,6 +17,7 @@ type offer struct {
 	id      string
 	key     keystore.Key
 	refusal error
+	verdict listVerdict
 }
 
 // Offer records the keys that minions showed to a frontend's master, in one
@@ -28,12 +29,13 @@ func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) 
 	if len(keys) > maxOffers {
 		return nil, errkind.Invalid.Errorf("one call offers %d keys at most; send them in batches", maxOffers)
 	}
-	offers := make([]offer, len(keys))
+	offers, lists := make([]offer, len(keys)), a.loadSaltLists()
 	for i, key := range keys {
 		o := &offers[i]
 		o.id = string(key.GetId())
 		if o.refusal = keystore.CheckID(o.id); o.refusal == nil {
 			o.key, o.refusal = keystore.ParseKey(key.GetText())
+			o.verdict = lists.judge(o.id)
 		}
 	}
 	// The key comes from a minion: the frontend only passes it on.
@@ -82,5 +84,5 @@ func (a *Authority) takeOffer(tx *state.Tx, o offer, frontend string) error {
 	for _, event := range events {
 		tx.Log(event)
 	}
-	return nil
+	return a.applyLists(tx, o)
 }

@@ -25,7 +25,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	trust := a.Trust()
 	reply := &pb.StatusResponse{
 		Version: version.String(), Time: timestamppb.New(a.now()),
-		RootFingerprint: rootFingerprint(trust), Issuers: issuerStatuses(trust), Warnings: a.autosign.Problems(),
+		RootFingerprint: rootFingerprint(trust), Issuers: issuerStatuses(trust), Warnings: a.policyProblems(),
 	}
 	for _, issuer := range reply.GetIssuers() {
 		reply.Warnings = append(reply.Warnings, expiryWarnings(issuer, a.now())...)

@@ -1,0 +1,106 @@
+// Package idlist reads Salt's autosign_file and autoreject_file: a minion id,
+// a glob or a regular expression on each line, matched against the whole id.
+package idlist
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"regexp"
+	"regexp/syntax"
+	"runtime"
+	"sync"
+
+	"github.com/fleetpki/fleetpki/internal/glob"
+	"github.com/fleetpki/fleetpki/internal/textfile"
+)
+
+const maxFileSize = 4 << 20
+
+// File is a list on disk, which may change at any time. It is safe for concurrent use.
+type File struct {
+	Path string
+
+	mu     sync.Mutex
+	text   []byte
+	parsed List
+}
+
+// List is a file as it stood at one moment.
+type List struct {
+	entries []entry
+	// Problem is set if the file, or a line of it, could not be used.
+	Problem error
+}
+
+type entry struct {
+	textfile.Line
+	regexp *regexp.Regexp // nil for a line that is only a glob
+}
+
+// Load returns the list as it stands. It is empty if there is no Path.
+func (f *File) Load() List {
+	if f.Path == "" {
+		return List{}
+	}
+	text, err := read(f.Path)
+	if err != nil {
+		return List{Problem: err}
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !bytes.Equal(text, f.text) {
+		f.text, f.parsed = text, parse(f.Path, text)
+	}
+	return f.parsed
+}
+
+func read(path string) ([]byte, error) {
+	info, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, fmt.Errorf("%s does not exist; create it, or correct the path", path)
+	case err != nil:
+		return nil, err
+	case !info.Mode().IsRegular():
+		return nil, fmt.Errorf("%s is not a file; correct the path", path)
+	case info.Mode()&0o022 != 0 && runtime.GOOS != "windows":
+		return nil, fmt.Errorf("others may write to %s; run `chmod go-w` on it", path)
+	}
+	return textfile.Read(path, maxFileSize)
+}
+
+func parse(path string, text []byte) List {
+	var list List
+	for _, line := range textfile.Lines(text) {
+		// Compiled alone first, so that a stray ")" cannot escape the anchors.
+		_, err := syntax.Parse(line.Text, syntax.Perl)
+		e := entry{Line: line}
+		if err == nil {
+			e.regexp, err = regexp.Compile(`\A(?:` + line.Text + `)\z`)
+		}
+		if needsPython(err) && list.Problem == nil {
+			list.Problem = fmt.Errorf("%s line %d, %.100q, needs look-around or a back-reference; rewrite it in RE2 syntax", path, line.Number, line.Text)
+		}
+		list.entries = append(list.entries, e)
+	}
+	return list
+}
+
+// needsPython tells an expression that Salt would read from a glob such as "*.example.com", which is none.
+func needsPython(err error) bool {
+	failure, ok := errors.AsType[*syntax.Error](err)
+	return ok && (failure.Code == syntax.ErrInvalidPerlOp || failure.Code == syntax.ErrInvalidEscape || failure.Code == syntax.ErrInvalidNamedCapture)
+}
+
+// Match returns the first line that matches id.
+func (l List) Match(id string) (textfile.Line, bool) {
+	for _, e := range l.entries {
+		if e.Text == id || glob.Match(e.Text, id) || e.regexp != nil && e.regexp.MatchString(id) {
+			return e.Line, true
+		}
+	}
+	return textfile.Line{}, false
+}
