@@ -51,6 +51,7 @@ Examples:
 			revokeCommand(),
 			cleanCommand(),
 			statusCommand(),
+			masterCommand(),
 			importCommand(),
 			exportCommand(),
 			versionCommand(),

@@ -1,0 +1,121 @@
+package authority_test
+
+import (
+	"crypto"
+	"crypto/rsa"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+func signingFrontend(a *fleettest.Authority, name string) pb.FrontendServiceClient {
+	conn, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: name, SaltMaster: true})
+	return pb.NewFrontendServiceClient(conn)
+}
+
+func register(t *testing.T, via pb.FrontendServiceClient, text string) (*pb.RegisterMasterResponse, error) {
+	t.Helper()
+	return via.RegisterMaster(t.Context(), &pb.RegisterMasterRequest{PublicKey: []byte(text)})
+}
+
+func importSigning(t *testing.T, a *fleettest.Authority, keyType ca.KeyType) (crypto.PublicKey, error) {
+	t.Helper()
+	key, err := keyType.Generate()
+	require.NoError(t, err)
+	text, err := keyfile.Encode(key)
+	require.NoError(t, err)
+	_, err = a.Admin.ImportMasterSigning(t.Context(), &pb.ImportMasterSigningRequest{PrivateKey: text})
+	return key.Public(), err
+}
+
+func TestEachJoinBuysOneMasterSignature(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	_, err := importSigning(t, a, ca.ECP256)
+	requireKind(t, err, errkind.Invalid, "not an RSA key")
+	_, err = importSigning(t, a, ca.RSA2048)
+	require.NoError(t, err)
+	signing, err := importSigning(t, a, ca.RSA2048)
+	require.NoError(t, err, "a key that has signed nothing may be replaced")
+
+	via, first, second := signingFrontend(a, "fe1"), fleettest.SaltKey(t, 1), fleettest.SaltKey(t, 2)
+	reply, err := register(t, via, "\n\n"+first)
+	require.NoError(t, err)
+	master := reply.GetMaster()
+	assert.Equal(t, strings.TrimSpace(first), master.GetText(), "only the key is signed")
+	require.NoError(t, keystore.VerifyMaster(signing.(*rsa.PublicKey), master.GetText(), master.GetSignatureSha1(), crypto.SHA1))
+	require.NoError(t, keystore.VerifyMaster(signing.(*rsa.PublicKey), master.GetText(), master.GetSignatureSha224(), crypto.SHA224))
+	require.ErrorIs(t, keystore.VerifyMaster(signing.(*rsa.PublicKey), first, master.GetSignatureSha1(), crypto.SHA1), keystore.ErrSignature)
+
+	before := revision(t, a)
+	again, err := register(t, via, strings.ReplaceAll(first, "\n", "\r\n"))
+	require.NoError(t, err)
+	assert.Equal(t, master.GetSignatureSha1(), again.GetMaster().GetSignatureSha1())
+	_, err = register(t, via, second)
+	requireKind(t, err, errkind.Conflict, "--salt-master --replace")
+	assert.Equal(t, before, revision(t, a))
+
+	_, err = a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "fe1", Kind: pb.Kind_KIND_FRONTEND}}}})
+	require.NoError(t, err)
+	via = signingFrontend(a, "fe1")
+	_, err = importSigning(t, a, ca.RSA2048)
+	requireKind(t, err, errkind.Conflict, "minions trust only one")
+	reply, err = register(t, via, second)
+	require.NoError(t, err)
+	assert.NotEmpty(t, reply.GetMaster().GetSignatureSha1())
+}
+
+func TestMasterIsNotSignedWithoutTheGrant(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	signingFrontend(a, "other")
+	via := frontend(a, "fe1")
+	for seed := 1; seed <= 2; seed++ {
+		reply, err := register(t, via, fleettest.SaltKey(t, seed))
+		require.NoError(t, err)
+		assert.Empty(t, reply.GetMaster().GetSignatureSha1()+reply.GetMaster().GetSignatureSha224())
+	}
+	masters, err := a.Admin.ListMasters(t.Context(), &pb.ListMastersRequest{})
+	require.NoError(t, err)
+	require.Len(t, masters.GetMasters(), 1)
+	assert.Equal(t, strings.TrimSpace(fleettest.SaltKey(t, 2)), masters.GetMasters()[0].GetText())
+	assert.Contains(t, masters.GetSigning().GetPublicKey(), "BEGIN PUBLIC KEY")
+}
+
+func TestSaltLists(t *testing.T) {
+	autosign, autoreject := filepath.Join(t.TempDir(), "autosign"), filepath.Join(t.TempDir(), "autoreject")
+	require.NoError(t, os.WriteFile(autosign, []byte("web*\n"), 0o600))
+	a := fleettest.StartAuthority(t, func(o *authority.Options) { o.SaltAutosign, o.SaltAutoreject = autosign, autoreject })
+	via, key, rival := frontend(a, "fe1"), fleettest.SaltKey(t, 1), fleettest.SaltKey(t, 2)
+
+	offer(t, via, "web1", key)
+	offer(t, via, "web2", key)
+	offer(t, via, "web2", rival)
+	assert.Equal(t, []string{"web1 PENDING"}, rows(show(t, a, "web1").GetEntries()), "the autoreject list is missing")
+	status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+	require.NoError(t, err)
+	assert.Contains(t, strings.Join(status.GetWarnings(), "\n"), "no Salt key is autosigned")
+
+	require.NoError(t, os.WriteFile(autoreject, []byte(`web\d\d`), 0o600))
+	for _, id := range []string{"web1", "web2", "web33", "db1"} {
+		offer(t, via, id, key)
+	}
+	offer(t, via, "web1", rival)
+	assert.Equal(t, []string{"db1 PENDING", "web1 ACCEPTED", "web1 DENIED", "web2 PENDING", "web2 DENIED", "web33 REJECTED"}, rows(list(t, a.Admin, &pb.ListRequest{})))
+	assert.Equal(t, "autosign line 1, web*", show(t, a, "web1").GetHistory()[1].GetEvent().GetDetail())
+
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
+	offer(t, via, "web1", key)
+	offer(t, via, "web1", rival)
+	assert.Equal(t, []string{"web1 REJECTED", "web1 DENIED"}, rows(show(t, a, "web1").GetEntries()), "a list does not undo a revocation")
+}
