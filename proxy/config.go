@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"cmp"
+	"crypto"
 	"log/slog"
 	"time"
 )
@@ -41,6 +42,9 @@ type Config struct {
 	SaltCacheDir string
 	// SaltMasterID is that master's id, by default the host's name plus "_master".
 	SaltMasterID string
+	// SaltSigningHash is what the minions verify that master's signature with:
+	// SHA-1 by default, or SHA-224.
+	SaltSigningHash crypto.Hash
 
 	// Logger defaults to [slog.Default].
 	Logger *slog.Logger
@@ -56,6 +60,7 @@ type Config struct {
 func (c Config) withDefaults() Config {
 	c.Listen = cmp.Or(c.Listen, ":8140")
 	c.Logger = cmp.Or(c.Logger, slog.Default())
+	c.SaltSigningHash = cmp.Or(c.SaltSigningHash, crypto.SHA1)
 	c.renewEvery = cmp.Or(c.renewEvery, time.Hour)
 	if c.now == nil {
 		c.now = time.Now

@@ -20,6 +20,7 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/puppetmirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"
+	"github.com/fleetpki/fleetpki/proxy/internal/saltsign"
 )
 
 // Run runs a frontend until ctx ends, and then returns nil. It checks all that
@@ -61,16 +62,6 @@ func run(ctx context.Context, config Config) error {
 	return serve(ctx, config, conn, port, master, puppet)
 }
 
-func findSaltMaster(config Config) (*saltmirror.Master, error) {
-	if config.SaltPKIDir != "" {
-		return saltmirror.FindMaster(config.SaltPKIDir, config.SaltCacheDir, config.SaltMasterID)
-	}
-	if config.SaltCacheDir != "" || config.SaltMasterID != "" {
-		return nil, errors.New("a Salt master's cache directory or id is of no use without its keys; pass --salt-pki-dir too")
-	}
-	return nil, nil
-}
-
 // claimDir makes dir this frontend's alone, until the result is closed.
 func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 	for _, path := range []string{dir.Store(), dir.SigningKeys()} {
@@ -82,7 +73,7 @@ func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 }
 
 // serve wires the parts of a frontend that has joined, and runs them.
-func serve(ctx context.Context, config Config, conn *client.Client, port net.Listener, master *saltmirror.Master, puppet compiler) error {
+func serve(ctx context.Context, config Config, conn *client.Client, port net.Listener, master *saltMaster, puppet compiler) error {
 	name, authority := nameIn(conn.Certificate()), pb.NewFrontendServiceClient(conn)
 	health := &health{}
 	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now})
@@ -95,19 +86,21 @@ func serve(ctx context.Context, config Config, conn *client.Client, port net.Lis
 
 	credentials := newCredentials(config, conn, local, health.changed.Broadcast)
 	health.components = append(health.components, credentials, findAbandoned(config))
+	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
 	if master != nil {
 		health.components = append(health.components, saltmirror.New(saltmirror.Options{
-			Master: master, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,
+			Master: master.mirrored, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,
+			Logger: config.Logger, OnChange: health.changed.Broadcast,
+		}), saltsign.New(saltsign.Options{
+			Files: master.files, Hash: config.SaltSigningHash, Frontend: name, Grant: grant, Replica: local, Upstream: authority,
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		}))
 	}
 	if puppet.ssldir != nil {
 		health.components = append(health.components, puppetmirror.New(puppetmirror.Options{
 			SSLDir: puppet.ssldir, Name: name, Reload: config.PuppetReload, ReloadOnCRL: config.PuppetReloadOnCRL,
-			AltNames: func(ctx context.Context) []string {
-				return credentials.issuance(ctx, conn.Certificate()).GetGrant().GetAltNames()
-			},
-			Dir: config.Dir, Replica: local, Upstream: authority,
+			AltNames: func(ctx context.Context) []string { return grant(ctx).GetAltNames() },
+			Dir:      config.Dir, Replica: local, Upstream: authority,
 			Logger: config.Logger, OnChange: health.changed.Broadcast, Now: config.now, RenewEvery: config.renewEvery,
 		}))
 	}

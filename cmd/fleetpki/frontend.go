@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto"
 	"errors"
 	"io/fs"
 	"os"
@@ -45,6 +46,7 @@ Examples:
 			&cli.StringFlag{Name: "salt-pki-dir", Usage: "the Salt master's pki_dir, `DIR`"},
 			&cli.StringFlag{Name: "salt-cache-dir", Usage: "the Salt master's cachedir, `DIR`"},
 			&cli.StringFlag{Name: "salt-master-id", Usage: "the Salt master's own `ID`", DefaultText: "HOSTNAME_master"},
+			cmdline.ChoiceFlag("salt-signing-algorithm", "sha1", "the `HASH` with which minions verify the master's signature", "sha1", "sha224"),
 		}, logFlags()...),
 		Action: runFrontend,
 	})
@@ -77,6 +79,9 @@ func runFrontend(c *cli.Context) error {
 			}
 			printf(c, "The frontend is ready.\n  Puppet CA API  %s\n", address)
 		},
+	}
+	if cmdline.Value[string](c, "salt-signing-algorithm") == "sha224" {
+		config.SaltSigningHash = crypto.SHA224
 	}
 	// A frontend that has joined remembers its authority.
 	_, endpointErr := os.Stat(datadir.Dir(config.Dir).Endpoint())

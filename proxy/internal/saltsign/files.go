@@ -1,0 +1,195 @@
+package saltsign
+
+import (
+	"bytes"
+	"crypto"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// Files are a master's own keys and its signature.
+type Files struct {
+	// Pair and SigningPair are the paths of master and master_sign, without .pem or .pub.
+	Pair, SigningPair string
+	Signature         string
+	// KeySize is that of a key that has to be made.
+	KeySize int
+	// Owner is nil to leave files to this process's user.
+	Owner *durable.Owner
+
+	// kept is the text last set aside from each path, so that a program which
+	// keeps writing it back cannot fill the disk.
+	kept map[string]string
+}
+
+// read follows links, and does not wait for a pipe.
+func read(path string) ([]byte, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > keystore.MaxKeySize {
+		return nil, fmt.Errorf("%s is not a file of at most %d bytes; move it away", path, keystore.MaxKeySize)
+	}
+	return io.ReadAll(io.LimitReader(file, keystore.MaxKeySize))
+}
+
+func readKey(path string) (keystore.Key, error) {
+	text, err := read(path)
+	if err != nil {
+		return keystore.Key{}, err
+	}
+	key, err := keystore.ParseKey(text)
+	if err != nil {
+		return key, fmt.Errorf("%s: %w", path, err)
+	}
+	return key, nil
+}
+
+func verify(signing []byte, text, line string, hash crypto.Hash) error {
+	key, err := keystore.ParseKey(signing)
+	if err != nil {
+		return err
+	}
+	return keystore.VerifyMaster(key.Public(), text, line, hash)
+}
+
+// signed reports whether a minion with this master_sign.pub would trust the master.
+func (f *Files) signed(hash crypto.Hash) bool {
+	text, textErr := read(f.public())
+	line, lineErr := read(f.Signature)
+	signing, signingErr := read(f.SigningPair + ".pub")
+	return errors.Join(textErr, lineErr, signingErr) == nil && verify(signing, string(text), string(line), hash) == nil
+}
+
+func (f *Files) checkNoSigningKey() error {
+	if path := f.SigningPair + ".pem"; !absent(path) {
+		return fmt.Errorf("%s is still on the Salt master, and whoever takes it can pose as any master to the minions that trust it; "+
+			"if yours do, see that the authority has it (`fleetpki import salt`), then remove it", path)
+	}
+	return nil
+}
+
+// install writes a signed key's files, and reports whether a running master has to restart.
+func (f *Files) install(reply *pb.RegisterMasterResponse, hash crypto.Hash, logger *slog.Logger) (bool, error) {
+	master, signing := reply.GetMaster(), reply.GetSigning().GetPublicKey()
+	line := master.GetSignatureSha1()
+	if hash == crypto.SHA224 {
+		line = master.GetSignatureSha224()
+	}
+	if err := verify([]byte(signing), master.GetText(), line, hash); err != nil {
+		return false, fmt.Errorf("the authority's signature of the Salt master's key is not written: %w", err)
+	}
+	public, err := f.resolvePublic(master.GetText())
+	if err != nil {
+		return false, err
+	}
+	if _, err := f.put(logger, f.SigningPair+".pub", signing); err != nil {
+		return false, err
+	}
+	var newText bool
+	if public != "" {
+		if newText, err = f.put(logger, public, master.GetText()); err != nil {
+			return false, err
+		}
+	}
+	// The signature comes last, because a master that finds it starts.
+	newLine, err := f.put(logger, f.Signature, line+"\n", master.GetSignatureSha1(), master.GetSignatureSha224())
+	return newText || newLine, err
+}
+
+// resolvePublic returns the file behind master.pub, which Salt 3008 makes a link.
+// The master's user controls that link and we may be root, so a file in another
+// directory is never written: the result is empty if it holds text already.
+func (f *Files) resolvePublic(text string) (string, error) {
+	path, err := filepath.EvalSymlinks(f.public())
+	if err != nil {
+		return "", err
+	}
+	dir, err := filepath.EvalSymlinks(filepath.Dir(f.Pair))
+	if err != nil || filepath.Dir(path) == dir {
+		return path, err
+	}
+	if held, err := read(path); err != nil || string(held) == text {
+		return "", err
+	}
+	return "", fmt.Errorf("%s leads out of its directory, to %s, which is not rewritten; remove that file's final newline, or put a copy in place of the link", f.public(), path)
+}
+
+// put reports whether the content changed. What was there is set aside, unless it is one of ours.
+func (f *Files) put(logger *slog.Logger, path, text string, ours ...string) (bool, error) {
+	file := durable.File{Path: path, Data: []byte(text), Mode: 0o644, Owner: f.Owner}
+	if current, err := file.Current(); err == nil && current {
+		return false, nil
+	}
+	old, readErr := read(path)
+	changed := readErr != nil || !bytes.Equal(old, file.Data)
+	info, err := os.Lstat(path)
+	var moved string
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		err = nil
+	case err != nil:
+	case readErr != nil || !info.Mode().IsRegular():
+		moved, err = f.moveAside(path)
+	case changed && f.kept[path] != string(old) && !slices.Contains(ours, strings.TrimSpace(string(old))):
+		moved, err = f.copyAside(path, old)
+	}
+	if moved != "" {
+		logger.Info("set a file of the Salt master aside", "file", path, "moved_to", moved)
+	}
+	if err == nil {
+		err = file.Write()
+	}
+	if err != nil {
+		return false, fmt.Errorf("cannot write %s: %w", path, err)
+	}
+	return changed, nil
+}
+
+func (f *Files) asideDir(path string) (string, error) {
+	dir := filepath.Join(filepath.Dir(path), "fleetpki-set-aside", "master")
+	return dir, durable.MkdirAll(dir, 0o700, f.Owner)
+}
+
+func (f *Files) moveAside(path string) (string, error) {
+	dir, err := f.asideDir(path)
+	if err != nil {
+		return "", err
+	}
+	return durable.SetAside(path, dir)
+}
+
+// copyAside leaves the file in place, since a running master reads master.pub at every sign-in.
+func (f *Files) copyAside(path string, text []byte) (string, error) {
+	dir, err := f.asideDir(path)
+	if err != nil {
+		return "", err
+	}
+	staged := durable.File{Path: filepath.Join(dir, filepath.Base(path)), Data: text, Mode: 0o600, Owner: f.Owner}
+	if err := staged.Write(); err != nil {
+		return "", err
+	}
+	moved, err := durable.SetAside(staged.Path, dir)
+	if err != nil {
+		return "", err
+	}
+	if f.kept == nil {
+		f.kept = map[string]string{}
+	}
+	f.kept[path] = string(text)
+	return moved, nil
+}

@@ -1,0 +1,216 @@
+// Package saltsign registers a Salt master's key with the authority, and keeps
+// the signature that lets minions fail over to that master in its pki_dir.
+package saltsign
+
+import (
+	"context"
+	"crypto"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
+	"github.com/fleetpki/fleetpki/proxy/internal/problem"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	"github.com/fleetpki/fleetpki/proxy/internal/retry"
+)
+
+const (
+	callTimeout = 20 * time.Second
+	// rescan bounds the time until a change that no event told of is noticed.
+	rescan = time.Minute
+
+	keyTopic     = "the Salt master's key"
+	signingTopic = "the Salt master's signing key"
+)
+
+// Options say whose key to register, and where its files are.
+type Options struct {
+	Files *Files
+	// Hash is the one that the minions verify with.
+	Hash     crypto.Hash
+	Frontend string
+	// Grant returns the frontend's own, or nil while the replica cannot tell.
+	Grant    func(context.Context) *pb.Grant
+	Replica  *replica.Replica
+	Upstream pb.FrontendServiceClient
+	Logger   *slog.Logger
+	// OnChange is called when Ready or Amend may give another answer.
+	OnChange func()
+}
+
+// Signer keeps one master's key registered, and signed if the grant allows.
+type Signer struct {
+	opts     Options
+	problems *problem.Board
+	wake     chan struct{}
+	ready    atomic.Bool
+	// outdated means that the authority may now give another answer than last.
+	outdated atomic.Bool
+	last     answer
+}
+
+// answer is the authority's last word on the key with an identity.
+type answer struct {
+	identity string
+	reply    *pb.RegisterMasterResponse
+	refusal  error
+}
+
+// New returns a signer that does nothing until Run.
+func New(opts Options) *Signer {
+	return &Signer{opts: opts, problems: problem.NewBoard(opts.Logger, opts.OnChange), wake: make(chan struct{}, 1)}
+}
+
+// Observe notes a change to this master's record, or to the key that signs it.
+func (s *Signer) Observe(update replica.Update) {
+	touched := update.Reset
+	for _, change := range update.Changes {
+		for _, record := range change.GetRecords() {
+			touched = touched || record.GetMasterSigning() != nil || record.GetMaster().GetFrontend() == s.opts.Frontend
+		}
+	}
+	if touched {
+		s.outdated.Store(true)
+		s.signal()
+	}
+}
+
+func (s *Signer) signal() {
+	select {
+	case s.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Ready reports whether the master has had a valid signature, or is to get none.
+func (s *Signer) Ready() bool { return s.ready.Load() }
+
+// Amend says what is wrong with the master's key.
+func (s *Signer) Amend(report *pb.Report) {
+	report.Problems = append(report.Problems, s.problems.List()...)
+}
+
+// Run works until ctx ends.
+func (s *Signer) Run(ctx context.Context) error {
+	if !s.opts.Replica.Settle(ctx) {
+		return nil
+	}
+	defer s.watch()()
+	backoff := retry.Backoff{Max: rescan}
+	for {
+		linkChanged, delay := s.opts.Replica.LinkChanged(), rescan
+		if s.round(ctx) {
+			backoff.Reset()
+		} else {
+			delay = backoff.Next()
+		}
+		select {
+		case <-s.wake:
+		case <-linkChanged:
+		case <-time.After(delay):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// round reports false if it should be tried again soon.
+func (s *Signer) round(ctx context.Context) bool {
+	grant := s.opts.Grant(ctx)
+	signs := grant.GetSaltMaster()
+	if grant != nil && !signs {
+		s.becomeReady()
+	}
+	if signs {
+		s.problems.Set(signingTopic, s.opts.Files.checkNoSigningKey())
+	}
+	err := s.update(ctx, signs)
+	if ctx.Err() != nil {
+		return true
+	}
+	// The replica tells of an outage, and of a frontend that is no longer trusted.
+	if kind := errkind.Of(err); kind != errkind.Unavailable && kind != errkind.Unauthenticated {
+		s.problems.Set(keyTopic, err)
+	}
+	if !s.Ready() && s.opts.Files.signed(s.opts.Hash) {
+		s.becomeReady()
+	}
+	return err == nil && grant != nil
+}
+
+func (s *Signer) becomeReady() {
+	if !s.ready.Swap(true) {
+		s.opts.OnChange()
+	}
+}
+
+func (s *Signer) update(ctx context.Context, signs bool) error {
+	files := s.opts.Files
+	known := &pb.RegisterMasterResponse{}
+	if err := s.opts.Replica.View(ctx, func(v *state.View) error {
+		known.Master, known.Signing = v.Master(s.opts.Frontend), v.MasterSigning()
+		return nil
+	}); err != nil {
+		return err
+	}
+	if signs {
+		if err := files.completePair(known.GetMaster().GetSignatureSha1() == "", s.opts.Logger); err != nil {
+			return err
+		}
+	}
+	key, err := readKey(files.public())
+	if errors.Is(err, fs.ErrNotExist) && !signs {
+		return nil // The master makes it at its first start.
+	}
+	if err != nil {
+		return err
+	}
+	if signs {
+		if err := files.checkPair(key); err != nil {
+			return err
+		}
+	}
+	reply, err := s.register(ctx, key)
+	if errkind.Of(err) == errkind.Unavailable && known.GetMaster().GetIdentity() == key.Identity {
+		reply, err = known, nil
+	}
+	if err != nil || !signs {
+		return err
+	}
+	changed, err := files.install(reply, s.opts.Hash, s.opts.Logger)
+	if changed {
+		s.opts.Logger.Warn("the Salt master's signature was written; if salt-master is running it must be restarted, as it reads the signature only at its start",
+			"file", files.Signature)
+	}
+	return err
+}
+
+// register asks only if the answer may differ from the last.
+func (s *Signer) register(ctx context.Context, key keystore.Key) (*pb.RegisterMasterResponse, error) {
+	if s.outdated.Swap(false) {
+		s.last = answer{}
+	}
+	if s.last.identity == key.Identity {
+		return s.last.reply, s.last.refusal
+	}
+	if !s.opts.Replica.Link().Up() {
+		return nil, errkind.Unavailable.Errorf("the authority is unreachable")
+	}
+	limited, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	reply, err := s.opts.Upstream.RegisterMaster(limited, &pb.RegisterMasterRequest{PublicKey: []byte(key.Text)})
+	if err != nil {
+		err = fmt.Errorf("the authority did not take the Salt master's key: %w", err)
+	}
+	if err == nil || errkind.Of(err) == errkind.Conflict {
+		s.last = answer{key.Identity, reply, err}
+	}
+	return reply, err
+}
