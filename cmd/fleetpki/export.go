@@ -14,6 +14,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/display"
 )
 
+const overtakenWarning = "warning: the authority changed during the export, which may lack those changes; export again once nothing enrols"
+
 type puppetExportJSON struct {
 	Dir string `json:"dir"`
 	hostCountsJSON
@@ -24,10 +26,11 @@ type puppetExportJSON struct {
 func exportCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "export",
-		Usage: "write the CA back in the form that it came from",
+		Usage: "write the Puppet CA or the Salt keys back in the form that they came from",
 		Description: `Examples:
-  fleetpki export puppet ./cadir`,
-		Subcommands: []*cli.Command{exportPuppetCommand()},
+  fleetpki export puppet ./cadir
+  fleetpki export salt ./pki`,
+		Subcommands: []*cli.Command{exportPuppetCommand(), exportSaltCommand()},
 	}
 }
 
@@ -71,7 +74,7 @@ func exportPuppet(c *cli.Context) error {
 
 func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
 	if report.Overtaken {
-		notef(c, "warning: the authority changed during the export, which may lack those changes; export again once nothing enrols")
+		notef(c, overtakenWarning)
 	}
 	notef(c, "note: the certificates of admins and frontends stay valid under Puppet Server. Those of full admins, the data directory's too, have pp_cli_auth.")
 	if c.Bool("json") {

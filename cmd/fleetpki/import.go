@@ -17,10 +17,11 @@ type findingJSON struct {
 func importCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "import",
-		Usage: "take over an existing CA",
+		Usage: "take over an existing Puppet CA, or the keys of Salt masters",
 		Description: `Examples:
-  fleetpki import puppet /etc/puppetlabs/puppetserver/ca --name puppet`,
-		Subcommands: []*cli.Command{importPuppetCommand()},
+  fleetpki import puppet /etc/puppetlabs/puppetserver/ca --name puppet
+  fleetpki import salt /etc/salt/pki/master`,
+		Subcommands: []*cli.Command{importPuppetCommand(), importSaltCommand()},
 	}
 }
 

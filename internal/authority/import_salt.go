@@ -1,0 +1,162 @@
+package authority
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+const maxImportedMinions = 500
+
+// ImportMinions merges the keys of existing Salt masters, in one transaction.
+func (a *Authority) ImportMinions(ctx context.Context, c Caller, r *pb.ImportMinionsRequest) (*pb.ImportMinionsResponse, error) {
+	if err := c.requireFullAdmin(); err != nil {
+		return nil, err
+	}
+	if len(r.GetMinions()) > maxImportedMinions {
+		return nil, errkind.Invalid.Errorf("one call imports %d ids at most; send them in batches", maxImportedMinions)
+	}
+	var ids []string
+	seen := map[string][]keystore.Sighting{}
+	for _, minion := range r.GetMinions() {
+		id := minion.GetId()
+		sightings, err := sightingsOf(minion)
+		if err != nil {
+			return nil, errkind.Invalid.Errorf("%.255q: %w", id, err)
+		}
+		if _, repeated := seen[id]; !repeated {
+			ids = append(ids, id)
+		}
+		seen[id] = append(seen[id], sightings...)
+	}
+	reply := &pb.ImportMinionsResponse{}
+	_, err := a.change(ctx, c, func(tx *state.Tx) error {
+		for _, id := range ids {
+			if err := importMinion(tx, id, seen[id], reply); err != nil {
+				return err
+			}
+		}
+		if r.GetDryRun() {
+			return errDryRun
+		}
+		return nil
+	})
+	if err != nil && !errors.Is(err, errDryRun) {
+		return nil, err
+	}
+	return reply, nil
+}
+
+func sightingsOf(minion *pb.Minion) ([]keystore.Sighting, error) {
+	if err := keystore.CheckID(minion.GetId()); err != nil {
+		return nil, err
+	}
+	var seen []keystore.Sighting
+	for i, claim := range state.Claims(minion) {
+		if claim.State == "" {
+			return nil, errors.New("each key needs a state: pending, accepted, rejected or denied")
+		}
+		key, err := keystore.ParseKey([]byte(claim.Text))
+		if err != nil {
+			return nil, err
+		}
+		seen = append(seen, keystore.Sighting{Key: key, State: claim.State, Master: clip(strings.Join(minion.GetKeys()[i].GetSeenBy(), ", "), 1024)})
+	}
+	return seen, nil
+}
+
+func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.ImportMinionsResponse) error {
+	old := tx.Minion(id)
+	var historyErr error
+	claims, disputes := state.Claims(old).Merge(seen, func(identity string) bool {
+		cleaned, err := wasCleaned(&tx.View, id, identity)
+		historyErr = errors.Join(historyErr, err)
+		return cleaned
+	})
+	if historyErr != nil {
+		return historyErr
+	}
+	for _, d := range disputes {
+		reply.Findings = append(reply.Findings, &pb.Finding{Code: d.Code, Subject: id, Cause: d.Cause, Action: d.Action})
+	}
+	next, changed := withClaims(tx, id, old, claims), false
+	for _, key := range next.GetKeys() {
+		masters := mastersOf(seen, key.GetIdentity())
+		if was := state.FindKey(old, key.GetIdentity()); was.GetState() == key.GetState() && was.GetText() == key.GetText() {
+			if len(masters) > 0 {
+				reply.Unchanged++
+			}
+			continue
+		}
+		changed = true
+		for _, master := range masters {
+			if master != "" && !slices.Contains(key.GetSeenBy(), master) {
+				key.SeenBy = append(slices.Clip(key.GetSeenBy()), master)
+			}
+		}
+		tx.Log(keyEvent(pb.Action_ACTION_IMPORTED, id, key, "as "+word(key.GetState().String())))
+		countImported(reply, key.GetState())
+	}
+	if changed {
+		tx.PutMinion(next)
+	}
+	return nil
+}
+
+func mastersOf(seen []keystore.Sighting, identity string) (masters []string) {
+	for _, s := range seen {
+		if s.Key.Identity == identity {
+			masters = append(masters, s.Master)
+		}
+	}
+	return masters
+}
+
+func countImported(reply *pb.ImportMinionsResponse, s pb.State) {
+	for _, count := range reply.GetImported() {
+		if count.GetState() == s {
+			count.Names++
+			return
+		}
+	}
+	reply.Imported = append(reply.Imported, &pb.Count{Kind: pb.Kind_KIND_SALT, State: s, Names: 1})
+}
+
+// wasCleaned reports whether a key was ever removed from an id. It reads the
+// logged records, because an event's fingerprint would miss another spelling.
+func wasCleaned(v *state.View, id, identity string) (bool, error) {
+	history := slices.DeleteFunc(v.History(id, math.MaxInt), func(item *pb.HistoryItem) bool { return item.GetEvent().GetKind() != pb.Kind_KIND_SALT })
+	if !slices.ContainsFunc(history, func(item *pb.HistoryItem) bool { return item.GetEvent().GetAction() == pb.Action_ACTION_CLEANED }) {
+		return false, nil
+	}
+	held := false
+	for _, item := range slices.CompactFunc(history, func(a, b *pb.HistoryItem) bool { return a.GetRevision() == b.GetRevision() }) {
+		var change pb.Change
+		for _, entry := range v.Entries(item.GetRevision()-1, 1) {
+			if err := proto.Unmarshal(entry.GetChange(), &change); err != nil {
+				return false, fmt.Errorf("%w: log entry %d: %w", state.ErrDamaged, entry.GetRevision(), err)
+			}
+		}
+		for _, record := range change.GetRecords() {
+			if record.GetMinion().GetId() != id {
+				continue
+			}
+			holds := state.FindKey(record.GetMinion(), identity) != nil
+			if held && !holds {
+				return true, nil
+			}
+			held = holds
+		}
+	}
+	return false, nil
+}
