@@ -112,7 +112,7 @@ func (m *merge) judge(accepted, rejected []Sighting) State {
 	case m.here.count(Rejected) > 0:
 		m.dispute("conflict", "a master accepts an id that is rejected or revoked here", noneAccepted)
 	case m.wasRemoved(accepted[0].Key.Identity):
-		m.dispute("withdrawn", "a master accepts a key that was cleaned here", "it is rejected, which bars the id; `fleetpki clean` frees that again once the master has a frontend")
+		m.dispute("withdrawn", "a master accepts a key that was cleaned here", "it is rejected; once that master has a frontend, `fleetpki clean --fingerprint` forgets it again")
 		return Rejected
 	default:
 		return Accepted
@@ -126,7 +126,10 @@ func anyFrom(seen []Sighting, master string) bool {
 
 // mergeWaiting keeps Salt's rule that a key is pending only while its id is free.
 func (m *merge) mergeWaiting() {
-	if i := slices.IndexFunc(m.next, func(c Claim) bool { return c.State == Pending }); i >= 0 && m.next.count(Accepted, Rejected) > m.here.count(Accepted, Rejected) {
+	// A cleaned key that turns up again takes nothing from its successor.
+	stale := slices.ContainsFunc(m.disputes, func(d Dispute) bool { return d.Code == "withdrawn" })
+	taken := !stale && m.next.count(Accepted, Rejected) > m.here.count(Accepted, Rejected)
+	if i := slices.IndexFunc(m.next, func(c Claim) bool { return c.State == Pending }); i >= 0 && taken {
 		m.next[i].State = Denied
 	}
 	for _, s := range slices.Concat(m.sightings(Pending), m.sightings(Denied)) {

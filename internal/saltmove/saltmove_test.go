@@ -1,0 +1,192 @@
+package saltmove_test
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/saltmove"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+const realMaster = "../../keystore/testdata/pki-master"
+
+func quiet(string, int, int) {}
+
+func options(t *testing.T, dirs ...string) saltmove.ImportOptions {
+	t.Helper()
+	sources, err := saltmove.OpenSources(dirs)
+	require.NoError(t, err)
+	return saltmove.ImportOptions{Sources: sources, Progress: quiet}
+}
+
+func importDirs(t *testing.T, a *fleettest.Authority, dirs ...string) *saltmove.Imported {
+	t.Helper()
+	result, err := saltmove.Import(t.Context(), a.Admin, options(t, dirs...))
+	require.NoError(t, err)
+	return result
+}
+
+func master(t *testing.T, files map[string]string) string {
+	t.Helper()
+	dir := t.TempDir()
+	for _, sub := range []string{"minions", "minions_rejected"} {
+		require.NoError(t, os.Mkdir(filepath.Join(dir, sub), 0o755))
+	}
+	for name, text := range files {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+	}
+	return dir
+}
+
+// held lists each key as "ID STATE IDENTITY FINGERPRINT".
+func held(t *testing.T, a *fleettest.Authority) (rows []string) {
+	t.Helper()
+	stream, err := a.Admin.List(t.Context(), &pb.ListRequest{Kind: pb.Kind_KIND_SALT})
+	require.NoError(t, err)
+	for {
+		page, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			return rows
+		}
+		require.NoError(t, err)
+		for _, e := range page.GetEntries() {
+			rows = append(rows, fmt.Sprintf("%s %s %s %s", e.GetName(), strings.ToLower(e.GetState().String()[len("STATE_"):]), e.GetIdentity(), e.GetFingerprint()))
+		}
+	}
+}
+
+func codes(result *saltmove.Imported) (all []string) {
+	for _, f := range result.Findings {
+		all = append(all, f.GetCode()+" "+filepath.Base(f.GetSubject()))
+	}
+	return all
+}
+
+func TestRealMasterImportsAndRoundTrips(t *testing.T) {
+	var expected struct {
+		Entries []struct {
+			Dir, ID, State string
+			Identity       string `json:"spki_der_sha256"`
+			Fingerprint    string `json:"salt_key_fingerprint"`
+		}
+	}
+	data, err := os.ReadFile(realMaster + "/expected.json")
+	require.NoError(t, err)
+	require.NoError(t, json.Unmarshal(data, &expected))
+	var want []string
+	for _, e := range expected.Entries {
+		if e.Fingerprint == "" { // salt-key hides dot-files.
+			text, err := os.ReadFile(filepath.Join(realMaster, "pki", e.Dir, e.ID))
+			require.NoError(t, err)
+			e.Fingerprint = keystore.Fingerprint(string(text))
+		}
+		if e.Identity != "" {
+			want = append(want, strings.Join([]string{e.ID, e.State, e.Identity, e.Fingerprint}, " "))
+		}
+	}
+	a := fleettest.StartAuthority(t)
+	assert.Contains(t, codes(importDirs(t, a, realMaster+"/pki")), "skipped garbage1")
+	assert.ElementsMatch(t, want, held(t, a))
+
+	again := importDirs(t, a, realMaster+"/pki")
+	assert.Empty(t, again.Keys)
+	assert.Equal(t, len(want), again.Unchanged)
+
+	out, b := t.TempDir(), fleettest.StartAuthority(t)
+	_, err = saltmove.Export(t.Context(), a.Admin, out, quiet)
+	require.NoError(t, err)
+	importDirs(t, b, out)
+	assert.ElementsMatch(t, want, held(t, b))
+}
+
+func TestCleanedKeyStaysOutInAnySpelling(t *testing.T) {
+	a, key := fleettest.StartAuthority(t), fleettest.SaltKey(t, 1)
+	importDirs(t, a, master(t, map[string]string{"minions/web1": key}))
+	_, err := a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: fleettest.Names("web1")})
+	require.NoError(t, err)
+
+	rewrapped := key[:40] + "\n" + key[40:]
+	require.NotEqual(t, keystore.Fingerprint(key), keystore.Fingerprint(rewrapped))
+	result := importDirs(t, a, master(t, map[string]string{"minions/web1": rewrapped}))
+	assert.Equal(t, []string{"withdrawn web1"}, codes(result))
+	assert.Equal(t, map[pb.State]int{pb.State_STATE_REJECTED: 1}, result.Keys)
+}
+
+func TestOddFilesAreSkippedAndAnyRejectedOneBars(t *testing.T) {
+	key := fleettest.SaltKey(t, 1)
+	dir := master(t, map[string]string{
+		"minions/barred": key, "minions_rejected/barred": "", "minions/huge": strings.Repeat(key, 100), "minions/web1": key,
+	})
+	require.NoError(t, os.Symlink("web1", filepath.Join(dir, "minions/link")))
+	require.NoError(t, os.Mkdir(filepath.Join(dir, "minions/sub"), 0o755))
+	result := importDirs(t, fleettest.StartAuthority(t), dir)
+	assert.ElementsMatch(t, []string{"skipped barred", "barred barred", "skipped huge", "skipped link", "skipped sub"}, codes(result))
+	assert.Equal(t, map[pb.State]int{pb.State_STATE_ACCEPTED: 1, pb.State_STATE_REJECTED: 1}, result.Keys)
+}
+
+func TestImportSpansBatches(t *testing.T) {
+	files := map[string]string{}
+	for i := range 1100 {
+		files[fmt.Sprint("minions/web", i)] = fleettest.SaltKey(t, i)
+	}
+	a := fleettest.StartAuthority(t)
+	importDirs(t, a, master(t, files))
+	assert.Len(t, held(t, a), len(files))
+}
+
+func TestLimitedAdminMayNotImportOrExport(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	conn, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "webteam", Patterns: []string{"web*"}})
+	limited, parent := pb.NewAdminServiceClient(conn), t.TempDir()
+	_, err := saltmove.Import(t.Context(), limited, options(t, master(t, map[string]string{"minions/web1": fleettest.SaltKey(t, 1)})))
+	assert.Equal(t, errkind.Forbidden, errkind.Of(err))
+	_, err = saltmove.Export(t.Context(), limited, filepath.Join(parent, "out"), quiet)
+	assert.Equal(t, errkind.Forbidden, errkind.Of(err))
+	left, err := os.ReadDir(parent)
+	require.NoError(t, err)
+	assert.Empty(t, left)
+}
+
+func TestSigningKeyIsNeverGuessed(t *testing.T) {
+	signingMaster := func() string {
+		key, err := ca.RSA2048.Generate()
+		require.NoError(t, err)
+		dir := master(t, nil)
+		require.NoError(t, keyfile.Write(filepath.Join(dir, "master_sign.pem"), key))
+		return dir
+	}
+	a, first, second := fleettest.StartAuthority(t), signingMaster(), signingMaster()
+	both := importDirs(t, a, first, second)
+	assert.Equal(t, []string{"conflict master_sign.pem"}, codes(both))
+	assert.Empty(t, both.SigningKey)
+	assert.Equal(t, []string{"skipped master_sign.pem"}, codes(importDirs(t, a, master(t, map[string]string{"master_sign.pem": "no key"}))))
+	assert.True(t, importDirs(t, a, first).SigningKeyChanged)
+	assert.Equal(t, []string{"conflict master_sign.pem"}, codes(importDirs(t, a, second)))
+
+	named := options(t, first)
+	named.SigningKeyFile = filepath.Join(second, "master_sign.pem")
+	result, err := saltmove.Import(t.Context(), a.Admin, named)
+	require.NoError(t, err)
+	assert.True(t, result.SigningKeyChanged)
+
+	out := t.TempDir()
+	_, err = saltmove.Export(t.Context(), a.Admin, out, quiet)
+	require.NoError(t, err)
+	public, err := os.ReadFile(filepath.Join(out, "master_sign.pub"))
+	require.NoError(t, err)
+	assert.Equal(t, result.SigningKey, keystore.Fingerprint(string(public)))
+}
