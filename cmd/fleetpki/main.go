@@ -20,10 +20,15 @@ const (
 	exitSuccess = iota
 	exitFailure
 	exitUsage
+	exitSaltUsage = 64
 )
 
 func main() {
-	os.Exit(run(os.Args[1:], os.Stdout, os.Stderr))
+	args := os.Args[1:]
+	if calledAsSaltKey(os.Args[0]) {
+		args = append([]string{saltKeyName}, args...)
+	}
+	os.Exit(run(args, os.Stdout, os.Stderr))
 }
 
 func rootCommand() *cli.Command {
@@ -54,6 +59,7 @@ Examples:
 			masterCommand(),
 			importCommand(),
 			exportCommand(),
+			saltKeyCommand(),
 			versionCommand(),
 		},
 	}
@@ -81,6 +87,10 @@ func run(args []string, stdout, stderr io.Writer) int {
 	}
 	if err == nil {
 		return exitSuccess
+	}
+	if _, ok := errors.AsType[saltKeyUsageError](err); ok {
+		fmt.Fprintf(stderr, "%ssalt-key: error: %s\n", saltKeyUsage, display.Text(err.Error()))
+		return exitSaltUsage
 	}
 	for line := range strings.SplitSeq(err.Error(), "\n") {
 		fmt.Fprintln(stderr, "fleetpki:", display.Text(line))

@@ -18,7 +18,7 @@ import (
 const patience = time.Minute
 
 func TestMain(m *testing.M) {
-	testscript.Main(m, map[string]func(){"fleetpki": main})
+	testscript.Main(m, map[string]func(){"fleetpki": main, "salt-key": main})
 }
 
 func TestScripts(t *testing.T) {

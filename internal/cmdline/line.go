@@ -25,7 +25,7 @@ func (l *line) parse(args []string) error {
 	for len(args) > 0 {
 		var err error
 		switch arg := args[0]; {
-		case flagsEnded || arg == "-" || !strings.HasPrefix(arg, "-"):
+		case l.command.SkipFlagParsing || flagsEnded || arg == "-" || !strings.HasPrefix(arg, "-"):
 			args, err = args[1:], l.addWord(arg)
 		case arg == "--":
 			args, flagsEnded = args[1:], true

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 
 	"github.com/urfave/cli/v2"
@@ -30,6 +29,7 @@ func Usagef(format string, args ...any) error {
 
 // Run runs the subcommand of root that args name, or prints its help. Flags may
 // stand anywhere before "--". A command takes arguments only if it has ArgsUsage.
+// One with SkipFlagParsing gets its flags as arguments, to read by its own rules.
 func Run(ctx context.Context, root *cli.Command, args []string, stdout, stderr io.Writer) error {
 	line := &line{path: []string{root.Name}, command: root}
 	err := line.parse(args)
@@ -73,5 +73,8 @@ func (l *line) run(ctx context.Context, root *cli.Command, stdout, stderr io.Wri
 	for _, flag := range l.flags {
 		args = append(args, "--"+flag.name+"="+flag.value)
 	}
-	return app.RunContext(ctx, slices.Concat(args, []string{"--"}, l.arguments))
+	if !l.command.SkipFlagParsing {
+		args = append(args, "--")
+	}
+	return app.RunContext(ctx, append(args, l.arguments...))
 }

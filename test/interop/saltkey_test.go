@@ -1,0 +1,54 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"fmt"
+	"os"
+	"os/user"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+)
+
+func TestSaltKeyPrintsWhatSaltDoes(t *testing.T) {
+	need(t, "salt")
+	me, err := user.Current()
+	require.NoError(t, err)
+	root := shortTempDir(t)
+	writeFile(t, root, "master", fmt.Sprintf("{user: %q, root_dir: %q, pki_dir: /pki}", me.Username, root))
+	for n, file := range []string{
+		"minions/web1", "minions/Web2", "minions/rebuilt", "minions/10.0.0.1", "minions/1.5", "minions/узел 1", "minions/it's",
+		"minions_pre/123", "minions_pre/yes", "minions_pre/db1", "minions_pre/DB2", "minions_pre/a: b", "minions_pre/.hidden",
+		"minions_rejected/old", "minions_rejected/2020-01-01", "minions_denied/rebuilt",
+	} {
+		writeFile(t, root, "pki/"+file, fleettest.SaltKey(t, n))
+	}
+	f := startFleet(t)
+	f.cli(t, "import", "salt", filepath.Join(root, "pki")).ok(t)
+	link := filepath.Join(t.TempDir(), "salt-key")
+	require.NoError(t, os.Symlink(os.Getenv(binaryVariable), link))
+
+	// Each line meets the keys that those before it left.
+	for _, line := range []string{
+		"-L", "-L --out json", "-L --out=yaml", "-L --force-color", "-L --out txt", "-L --out nested",
+		"-l un --out json --out-indent -1", "-l rej --out json --out-indent 2",
+		"-F", "--finger-all --output=json", "-F --out yaml --out-indent 4", "-f web?,db* --out nested", "-f nothing --out json",
+		"-P", "-P --out json", "-P --out yaml",
+		"-ya db1,123", "-ya nothing --include-all --include-denied", "-yr DB* --out json",
+		"--include-accepted --yes -r web1", "--include-rejected --yes -a web1 --out yaml", "-ya rebuilt --include-denied",
+		"-F --out json", "--yes -d old,Web2,yes", "-yd old", "-Ay", "-Ry --include-all --out json", "-L --out json",
+		"-Dy", "-L --out yaml", "-l pending",
+	} {
+		args := strings.Fields(line)
+		want := run(t, "salt-key", append(args, "-c", root)...)
+		got := run(t, link, append(args, "--dir", f.authority.dir)...)
+		assert.Equal(t, want.stdout, got.stdout, "%s\n%s%s", line, want.stderr, got.stderr)
+		assert.Equal(t, want.code, got.code, line)
+	}
+}
