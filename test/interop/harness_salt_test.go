@@ -4,13 +4,19 @@ package interop
 
 import (
 	"encoding/json"
+	"fmt"
 	"maps"
 	"net"
 	"os/user"
 	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/internal/fleettest"
 )
 
 // settings are options of a Salt configuration file.
@@ -19,11 +25,19 @@ type settings map[string]any
 // saltDaemon is a master or a minion that keeps all of its files in one directory.
 type saltDaemon struct {
 	*daemon
-	id, dir string
+	role, id, dir string
 }
 
 // startSalt starts salt-master or salt-minion. Later settings override earlier ones.
 func startSalt(t *testing.T, role, id string, all ...settings) saltDaemon {
+	t.Helper()
+	d := configureSalt(t, role, id, all...)
+	d.start(t)
+	return d
+}
+
+// configureSalt is startSalt without the start.
+func configureSalt(t *testing.T, role, id string, all ...settings) saltDaemon {
 	t.Helper()
 	me, err := user.Current()
 	require.NoError(t, err)
@@ -31,6 +45,7 @@ func startSalt(t *testing.T, role, id string, all ...settings) saltDaemon {
 	config := settings{
 		"id": id, "user": me.Username, "root_dir": dir,
 		"pki_dir": filepath.Join(dir, "pki"), "cachedir": filepath.Join(dir, "cache"), "sock_dir": filepath.Join(dir, "sock"),
+		"log_file": filepath.Join(dir, "log"), "log_level_logfile": "info",
 		// These grains are slow, or ask other machines.
 		"enable_fqdns_grains": false, "enable_gpu_grains": false, "metadata_server_grains": false,
 	}
@@ -40,7 +55,24 @@ func startSalt(t *testing.T, role, id string, all ...settings) saltDaemon {
 	text, err := json.Marshal(config) // JSON is YAML.
 	require.NoError(t, err)
 	writeFile(t, dir, role, string(text))
-	return saltDaemon{startDaemon(t, role+" "+id, "salt-"+role, "-c", dir, "-l", "info"), id, dir}
+	return saltDaemon{role: role, id: id, dir: dir}
+}
+
+func (d *saltDaemon) start(t *testing.T) {
+	t.Helper()
+	d.daemon = startDaemon(t, d.role+" "+d.id, "salt-"+d.role, "-c", d.dir, "-l", "info")
+}
+
+// logged counts how often the daemon has logged a text.
+func (d saltDaemon) logged(t *testing.T, text string) int {
+	t.Helper()
+	return strings.Count(readFile(t, filepath.Join(d.dir, "log")), text)
+}
+
+// fingerprint is what a minion tells an admin who is about to accept it.
+func (d saltDaemon) fingerprint(t *testing.T) string {
+	t.Helper()
+	return strings.TrimSpace(run(t, "salt-call", "-c", d.dir, "--local", "--out", "newline_values_only", "key.finger").ok(t))
 }
 
 // pki returns a path in pki_dir.
@@ -50,22 +82,38 @@ func (d saltDaemon) pki(parts ...string) string {
 
 type master struct {
 	saltDaemon
+	host string
 	port int
 }
 
 // startMaster returns once the master listens, by when it has made its pki_dir.
 func startMaster(t *testing.T, id string, more settings) *master {
 	t.Helper()
-	port := freePort(t)
-	m := &master{startSalt(t, "master", id, settings{
-		"interface": "127.0.0.1", "ret_port": port, "publish_port": freePort(t),
-		"worker_threads": 1, "loop_interval": 1,
-	}, more), port}
+	m := configureMaster(t, id, "127.0.0.1", freePort(t), settings{"publish_port": freePort(t)}, more)
+	m.start(t)
+	return m
+}
+
+func configureMaster(t *testing.T, id, host string, port int, more ...settings) *master {
+	t.Helper()
+	own := settings{"interface": host, "ret_port": port, "worker_threads": 1, "loop_interval": 1}
+	return &master{configureSalt(t, "master", id, append([]settings{own}, more...)...), host, port}
+}
+
+// start starts the master, for the first time or again, and waits until it listens.
+func (m *master) start(t *testing.T) {
+	t.Helper()
+	m.saltDaemon.start(t)
 	waitFor(t, m.name+" to listen", func() bool {
-		conn, err := net.Dial("tcp", loopback(port))
+		conn, err := net.Dial("tcp", net.JoinHostPort(m.host, strconv.Itoa(m.port)))
 		return err == nil && conn.Close() == nil
 	}, m.daemon)
-	return m
+}
+
+// rotations counts the changes of the key that the master encrypts jobs with.
+func (m *master) rotations(t *testing.T) int {
+	t.Helper()
+	return m.logged(t, "Rotating master AES key")
 }
 
 // frontendFlags put a frontend beside this master.
@@ -77,17 +125,75 @@ func (m *master) frontendFlags() []string {
 // yet misses the job, so callers that expect an answer retry.
 func (m *master) ping(t *testing.T, id string) bool {
 	t.Helper()
-	r := run(t, "salt", "-c", m.dir, "-t", "5", "--static", "--out", "json", id, "test.ping")
-	var answers map[string]bool
-	return json.Unmarshal([]byte(r.stdout), &answers) == nil && answers[id]
+	return m.ask(t, id, "test.ping") == "true"
+}
+
+// ask returns a minion's answer to a job as JSON, and is retried like ping.
+func (m *master) ask(t *testing.T, id string, job ...string) string {
+	t.Helper()
+	r := run(t, "salt", append([]string{"-c", m.dir, "-t", "5", "--static", "--out", "json", id}, job...)...)
+	var answers map[string]json.RawMessage
+	if json.Unmarshal([]byte(r.stdout), &answers) != nil {
+		return ""
+	}
+	return string(answers[id])
 }
 
 // startMinion starts a minion that knocks at m every second until it is let in.
 func startMinion(t *testing.T, id string, m *master, more settings) saltDaemon {
 	t.Helper()
-	return startSalt(t, "minion", id, settings{
-		"master": "127.0.0.1", "master_port": m.port, "master_tries": -1, "auth_timeout": 5,
+	return startSalt(t, "minion", id, m.minionSettings(), more)
+}
+
+func (m *master) minionSettings() settings {
+	return settings{
+		"master": m.host, "master_port": m.port, "master_tries": -1, "auth_timeout": 5,
 		"acceptance_wait_time": 1, "acceptance_wait_time_max": 1, "random_reauth_delay": 1,
 		"mine_enabled": false, "multiprocessing": false,
-	}, more)
+	}
+}
+
+// leaveKeys puts the keys of new minions into a pki_dir, as a master does, and returns their ids.
+func leaveKeys(t *testing.T, pkiDir string, count int) []string {
+	t.Helper()
+	ids := make([]string, count)
+	for i := range ids {
+		ids[i] = fmt.Sprintf("bulk%04d", i)
+		writeFile(t, pkiDir, filepath.Join("minions_pre", ids[i]), fleettest.SaltKey(t, i))
+	}
+	return ids
+}
+
+// awaitPending waits until that many keys wait for a decision.
+func (f *fleet) awaitPending(t *testing.T, count int, daemons ...*daemon) {
+	t.Helper()
+	waitFor(t, fmt.Sprint(count, " pending keys"), func() bool { return len(f.list(t, "--state", "pending")) == count }, daemons...)
+}
+
+// frontendStatus is an element of the frontends in `status --json`.
+type frontendStatus struct {
+	Name      string
+	Connected bool
+	Lag       int
+	Problems  []string
+}
+
+func (f *fleet) frontendStatus(t *testing.T, frontend *server) frontendStatus {
+	t.Helper()
+	var status struct{ Frontends []frontendStatus }
+	require.NoError(t, json.Unmarshal([]byte(f.cli(t, "status", "--json").ok(t)), &status))
+	i := slices.IndexFunc(status.Frontends, func(s frontendStatus) bool { return s.Name == frontend.name })
+	require.NotEqual(t, -1, i, "status lacks %s", frontend.name)
+	return status.Frontends[i]
+}
+
+// awaitEnforced waits until these frontends have no lag.
+func (f *fleet) awaitEnforced(t *testing.T, frontends ...*server) {
+	t.Helper()
+	for _, frontend := range frontends {
+		waitFor(t, frontend.name+" to catch up", func() bool {
+			status := f.frontendStatus(t, frontend)
+			return status.Connected && status.Lag == 0
+		}, frontend.daemon)
+	}
 }

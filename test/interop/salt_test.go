@@ -27,7 +27,7 @@ func TestOneDecisionReachesEverySaltMaster(t *testing.T) {
 	}, minion.daemon, frontA.daemon)
 	require.Equal(t, []row{{name, "salt", "pending", waiting[0].Fingerprint}}, waiting)
 	// The admin holds the listing against what the minion shows.
-	assert.Contains(t, run(t, "salt-call", "-c", minion.dir, "--local", "key.finger").ok(t), " "+waiting[0].Fingerprint+"\n")
+	assert.Equal(t, minion.fingerprint(t), waiting[0].Fingerprint)
 	assert.NoFileExists(t, a.pki("minions", name))
 
 	began := time.Now()
