@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 
 	"github.com/fleetpki/fleetpki/internal/durable"
 )
@@ -31,6 +32,9 @@ var directories = []struct {
 	name string
 	mode fs.FileMode
 }{{".", 0o771}, {certsDir, 0o755}, {keysDir, 0o750}}
+
+// innocentNames may be in an ssldir that has neither keys nor a bundle.
+var innocentNames = []string{certsDir, asideDir, "crl.pem", "ca", "certificate_requests", "public_keys", "private", "lost+found"}
 
 // SSLDir is a compiler's ssldir.
 type SSLDir struct {
@@ -59,7 +63,26 @@ func OpenSSLDir(path, owner string) (dir *SSLDir, err error) {
 	return dir, nil
 }
 
+// checkPurpose refuses the likes of /etc/ssl and Puppet's confdir, which prepare would give to another owner.
+func (d *SSLDir) checkPurpose() error {
+	for _, mark := range []string{d.join(keysDir), d.bundle()} {
+		if _, err := os.Lstat(mark); err == nil {
+			return nil
+		}
+	}
+	entries, _ := os.ReadDir(d.path) // prepare says what is wrong with the path.
+	for _, entry := range entries {
+		if name := entry.Name(); name[0] != '.' && !slices.Contains(innocentNames, name) {
+			return fmt.Errorf("it holds %q and no %s, so it is not an ssldir; name the one that `puppet config print ssldir --section server` prints, or an empty directory", name, keysDir)
+		}
+	}
+	return nil
+}
+
 func (d *SSLDir) probe() error {
+	if err := d.checkPurpose(); err != nil {
+		return err
+	}
 	if err := d.prepare(); err != nil {
 		return err
 	}
