@@ -14,6 +14,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 const (
@@ -101,7 +102,7 @@ func isJSON(contentType string) bool {
 func decodeBody[T any](c *call, form string) (T, error) {
 	var value T
 	body, err := c.body(maxJSONBody)
-	if err == nil && json.Unmarshal(body, &value) != nil {
+	if err == nil && json.Unmarshal(textfile.Normalize(body), &value) != nil {
 		err = errkind.Invalid.Errorf("the body must be %s", form)
 	}
 	return value, err

@@ -186,3 +186,20 @@ func TestCRLUpload(t *testing.T) {
 	require.Equal(t, http.StatusOK, admin.Do(http.MethodPut, "certificate_revocation_list", append(ca.EncodeCRL(newer), ca.EncodeCRL(served[1].Raw)...)).Status)
 	assert.Equal(t, newer, admin.CRLs()[1].Raw)
 }
+
+func TestBodiesSavedOnWindows(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	request(t, a, "web1")
+	for _, tt := range []struct {
+		method, path, body string
+		want               int
+	}{
+		{http.MethodPost, "sign", `{"certnames":["web1"]}`, http.StatusOK},
+		{http.MethodPut, "certificate_status/web1", revokeBody, http.StatusNoContent},
+		{http.MethodPut, "clean", `{"certnames":["web1"]}`, http.StatusOK},
+	} {
+		reply := asAdmin(t, a).Do(tt.method, tt.path, []byte("\ufeff"+tt.body+"\r\n"))
+		assert.Equal(t, tt.want, reply.Status, reply.Body)
+	}
+	assert.Equal(t, http.StatusNotFound, a.Puppet().Get("certificate/web1").Status)
+}

@@ -8,6 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // signReport has all three lists, even when they are empty.
@@ -43,6 +44,7 @@ func (h *Handler) postSign(c *call) error {
 	if err != nil {
 		return err
 	}
+	body = textfile.Normalize(body)
 	var request struct {
 		Certnames []string `json:"certnames"`
 	}
