@@ -226,3 +226,15 @@ func TestARevocationEndsOpenConnections(t *testing.T) {
 	assert.Equal(t, http.StatusForbidden, f.dial(agent).ask(get("/")))
 	assert.Equal(t, http.StatusOK, bystander.ask(get("/")))
 }
+
+func TestTheCompilersHealthCheckFailsWithItsFrontend(t *testing.T) {
+	t.Parallel()
+	const check = "/status/v1/simple/server"
+	a := fleettest.StartAuthority(t)
+	f := startFront(t, a, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "the compiler runs") })
+	assert.Equal(t, "the compiler runs", f.Get(check).Body)
+
+	revoke(t, a, &pb.Selection{Targets: []*pb.Target{{Name: "c1", Kind: pb.Kind_KIND_FRONTEND}}})
+	f.awaitStatus("/status/v1/simple", http.StatusServiceUnavailable)
+	assert.Equal(t, http.StatusServiceUnavailable, f.Get(check).Status)
+}

@@ -74,7 +74,7 @@ func (c *call) source() string {
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	peer, err := h.Backend.Identify(r.Context(), r.TLS)
 	endpoint, key, isCA := cutCAPath(r.URL.Path)
-	if err == nil && h.Next != nil && !isCA && !isStatusPath(r.URL.Path) {
+	if err == nil && h.Next != nil && !isCA && !h.answersStatus(r.URL.Path) {
 		h.Next(w, r, peer)
 		return
 	}

@@ -19,9 +19,11 @@ func statusName(path string) string {
 	return strings.TrimSuffix(strings.TrimPrefix(path, statusPrefix), "/")
 }
 
-// isStatusPath reports whether a path asks about the CA, and not some other service.
-func isStatusPath(path string) bool {
-	return slices.Contains([]string{"simple", "simple/ca", "services", "services/ca"}, statusName(path))
+// answersStatus reports whether a path asks about the CA, or is any health check while
+// the CA is not ready: a compiler that runs must not keep its frontend in a load balancer.
+func (h *Handler) answersStatus(path string) bool {
+	return slices.Contains([]string{"simple", "simple/ca", "services", "services/ca"}, statusName(path)) ||
+		strings.HasPrefix(path, statusPrefix+"simple/") && !h.Backend.Ready()
 }
 
 func (h *Handler) serveStatus(c *call) error {
@@ -33,13 +35,13 @@ func (h *Handler) serveStatus(c *call) error {
 		status, service.State = http.StatusServiceUnavailable, "not ready"
 		c.Header().Set("Retry-After", retryAfter)
 	}
-	switch statusName(c.request.URL.Path) {
-	case "simple", "simple/ca":
+	switch name := statusName(c.request.URL.Path); {
+	case name == "simple", name == "simple/ca", strings.HasPrefix(name, "simple/") && status != http.StatusOK:
 		c.text(status, []byte(service.State))
 		return nil
-	case "services":
+	case name == "services":
 		return replyJSON(c, status, map[string]serviceStatus{"ca": service})
-	case "services/ca":
+	case name == "services/ca":
 		return replyJSON(c, status, service)
 	default:
 		return errkind.NotFound.Errorf("no such service; ask for /status/v1/simple")
