@@ -30,7 +30,7 @@ func findAbandoned(config Config) *abandoned {
 		a.problems = append(a.problems, problem)
 		return true
 	}
-	a.salt = check(config.SaltPKIDir, "--salt-pki-dir", saltmirror.LedgerPath(config.Dir))
+	a.salt = check(config.SaltPKIDir+config.SaltConfig, "--salt-pki-dir or --salt-config", saltmirror.LedgerPath(config.Dir))
 	a.puppet = check(config.PuppetSSLDir, "--puppet-ssldir", puppetmirror.LedgerPath(config.Dir))
 	return a
 }

@@ -35,6 +35,9 @@ type Config struct {
 	// PuppetReloadOnCRL runs that command for a new CRL too, as Apache and nginx need.
 	PuppetReloadOnCRL bool
 
+	// SaltConfig, if set, is the main configuration file of the Salt master to
+	// keep in step. It takes the place of SaltPKIDir and SaltCacheDir.
+	SaltConfig string
 	// SaltPKIDir, if set, is the pki_dir of the Salt master to keep in step.
 	SaltPKIDir string
 	// SaltCacheDir is that master's cachedir. Without it, a revoked minion that

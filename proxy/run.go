@@ -92,7 +92,8 @@ func serve(ctx context.Context, config Config, conn *client.Client, port net.Lis
 			Master: master.mirrored, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		}), saltsign.New(saltsign.Options{
-			Files: master.files, Hash: config.SaltSigningHash, Frontend: name, Grant: grant, Replica: local, Upstream: authority,
+			Files: master.files, Hash: config.SaltSigningHash, SendsSignature: master.sendsSignature,
+			Frontend: name, Grant: grant, Replica: local, Upstream: authority,
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		}))
 	}

@@ -4,10 +4,8 @@ import (
 	"crypto"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 
-	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltsign"
 )
@@ -16,27 +14,56 @@ import (
 type saltMaster struct {
 	mirrored *saltmirror.Master
 	files    *saltsign.Files
+	// sendsSignature is nil if its configuration was not read.
+	sendsSignature *bool
 }
 
 // findSaltMaster returns nil if there is none.
 func findSaltMaster(config Config) (*saltMaster, error) {
-	if config.SaltPKIDir == "" {
-		if config.SaltCacheDir != "" || config.SaltMasterID != "" {
-			return nil, errors.New("a Salt master's cache directory or id is of no use without its keys; pass --salt-pki-dir too")
-		}
-		return nil, nil
+	settings, err := saltSettings(config)
+	if settings == nil {
+		return nil, err
 	}
 	if hash := config.SaltSigningHash; hash != crypto.SHA1 && hash != crypto.SHA224 {
 		return nil, fmt.Errorf("minions verify SHA-1 and SHA-224, not %v", hash)
 	}
-	mirrored, err := saltmirror.FindMaster(config.SaltPKIDir, config.SaltCacheDir, config.SaltMasterID)
-	if err != nil {
+	for _, warning := range settings.Warnings {
+		config.Logger.Warn("a setting of the Salt master is doubtful", "setting", warning)
+	}
+	master := &saltMaster{}
+	if config.SaltConfig != "" {
+		master.sendsSignature = &settings.SendsSignature
+		if err := saltmirror.MakeDirs(settings); err != nil {
+			return nil, fmt.Errorf("%s: %w", config.SaltConfig, err)
+		}
+	}
+	if master.mirrored, err = saltmirror.FindMaster(settings); err != nil {
 		return nil, err
 	}
-	in := func(name string) string { return filepath.Join(config.SaltPKIDir, name) }
-	files := &saltsign.Files{Pair: in("master"), SigningPair: in("master_sign"), Signature: in("master_pubkey_signature"), KeySize: 2048}
-	if os.Geteuid() == 0 {
-		files.Owner, err = durable.OwnerOf(config.SaltPKIDir)
+	master.files = &saltsign.Files{
+		Pair: settings.Pair, SigningPair: settings.SigningPair, Signature: settings.Signature,
+		KeySize: settings.KeySize, Owner: master.mirrored.Owner(),
 	}
-	return &saltMaster{mirrored, files}, err
+	return master, nil
+}
+
+func saltSettings(config Config) (*saltconfig.Master, error) {
+	switch details := config.SaltCacheDir != "" || config.SaltMasterID != ""; {
+	case config.SaltConfig != "" && (config.SaltPKIDir != "" || config.SaltCacheDir != ""):
+		return nil, errors.New("--salt-config names the master's directories; leave out --salt-pki-dir and --salt-cache-dir")
+	case config.SaltConfig != "":
+		settings, err := saltconfig.ReadMaster(config.SaltConfig)
+		if err == nil && config.SaltMasterID != "" {
+			settings.ID = config.SaltMasterID
+		}
+		return settings, err
+	case config.SaltPKIDir != "":
+		settings := saltconfig.DefaultMaster(config.SaltPKIDir, config.SaltCacheDir)
+		settings.ID = config.SaltMasterID
+		return settings, nil
+	case details:
+		return nil, errors.New("a Salt master's cache directory or id is of no use without its keys; pass --salt-pki-dir too")
+	default:
+		return nil, nil
+	}
 }

@@ -32,6 +32,7 @@ Examples:
     --puppet-ssldir /etc/puppetlabs/puppet/ssl --puppet-upstream http://127.0.0.1:18140
   fleetpki frontend --authority ca.example.com:8141 --token-file token --listen :8142 \
     --puppet-ssldir /etc/puppetlabs/puppet/ssl --puppet-reload 'systemctl reload puppetserver'
+  fleetpki frontend --authority ca.example.com:8141 --token-file token --salt-config /etc/salt/master
   fleetpki frontend --authority ca.example.com:8141 --token-file token \
     --salt-pki-dir /etc/salt/pki/master --salt-cache-dir /var/cache/salt/master`,
 		Flags: append([]cli.Flag{
@@ -43,6 +44,7 @@ Examples:
 			&cli.StringFlag{Name: "puppet-owner", Usage: "the `USER[:GROUP]` that owns those files", DefaultText: "the ssldir's owner, or puppet if that is root"},
 			&cli.StringFlag{Name: "puppet-reload", Usage: "the shell `COMMAND` to run after a new bundle, certificate or key"},
 			&cli.BoolFlag{Name: "puppet-reload-on-crl", Usage: "run that command after a new CRL too, for Apache and nginx"},
+			&cli.StringFlag{Name: "salt-config", Usage: "read the Salt master's directories, id and user from its `FILE`"},
 			&cli.StringFlag{Name: "salt-pki-dir", Usage: "the Salt master's pki_dir, `DIR`"},
 			&cli.StringFlag{Name: "salt-cache-dir", Usage: "the Salt master's cachedir, `DIR`"},
 			&cli.StringFlag{Name: "salt-master-id", Usage: "the Salt master's own `ID`", DefaultText: "HOSTNAME_master"},
@@ -67,6 +69,7 @@ func runFrontend(c *cli.Context) error {
 		PuppetOwner:       c.String("puppet-owner"),
 		PuppetReload:      c.String("puppet-reload"),
 		PuppetReloadOnCRL: c.Bool("puppet-reload-on-crl"),
+		SaltConfig:        c.String("salt-config"),
 		SaltPKIDir:        c.String("salt-pki-dir"),
 		SaltCacheDir:      c.String("salt-cache-dir"),
 		SaltMasterID:      c.String("salt-master-id"),
@@ -92,10 +95,12 @@ func runFrontend(c *cli.Context) error {
 		return cmdline.Usagef("--puppet-reload and --puppet-owner need --puppet-ssldir")
 	case config.PuppetReloadOnCRL && config.PuppetReload == "":
 		return cmdline.Usagef("--puppet-reload-on-crl needs --puppet-reload")
+	case config.SaltConfig != "" && (config.SaltPKIDir != "" || config.SaltCacheDir != ""):
+		return cmdline.Usagef("give either --salt-config, or --salt-pki-dir and --salt-cache-dir")
 	case (config.SaltPKIDir == "") != (config.SaltCacheDir == ""):
 		return cmdline.Usagef("give both --salt-pki-dir and --salt-cache-dir: a revocation needs both to take effect")
-	case config.SaltMasterID != "" && config.SaltPKIDir == "":
-		return cmdline.Usagef("--salt-master-id needs --salt-pki-dir and --salt-cache-dir")
+	case config.SaltMasterID != "" && config.SaltPKIDir == "" && config.SaltConfig == "":
+		return cmdline.Usagef("--salt-master-id needs --salt-config, or --salt-pki-dir and --salt-cache-dir")
 	}
 	return untilSignal(c.Context, func(ctx context.Context) error { return proxy.Run(ctx, config) })
 }

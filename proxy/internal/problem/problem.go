@@ -9,6 +9,9 @@ import (
 	"time"
 )
 
+// maxNotes is how many local changes a board tells of. The log has them all.
+const maxNotes = 5
+
 // Board holds one problem for each topic. It is safe for concurrent use.
 type Board struct {
 	logger   *slog.Logger
@@ -16,12 +19,17 @@ type Board struct {
 
 	mu       sync.Mutex
 	standing map[string]string
-	fading   map[string]*time.Timer
+	notes    []note
+}
+
+type note struct {
+	topic  string
+	fading *time.Timer
 }
 
 // NewBoard returns a board that calls onChange whenever List would give another answer.
 func NewBoard(logger *slog.Logger, onChange func()) *Board {
-	return &Board{logger: logger, onChange: onChange, standing: map[string]string{}, fading: map[string]*time.Timer{}}
+	return &Board{logger: logger, onChange: onChange, standing: map[string]string{}}
 }
 
 // Set records what is wrong with a topic, or with nil that nothing is. Retries
@@ -49,10 +57,15 @@ func (b *Board) Set(topic string, err error) {
 func (b *Board) Note(topic, text string, fade time.Duration) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if timer := b.fading[topic]; timer != nil {
-		timer.Stop()
+	if i := slices.IndexFunc(b.notes, func(n note) bool { return n.topic == topic }); i >= 0 {
+		b.notes[i].fading.Stop()
+		b.notes = slices.Delete(b.notes, i, i+1)
+	} else if len(b.notes) == maxNotes {
+		b.notes[0].fading.Stop()
+		delete(b.standing, b.notes[0].topic)
+		b.notes = b.notes[1:]
 	}
-	b.fading[topic] = time.AfterFunc(fade, func() { b.Set(topic, nil) })
+	b.notes = append(b.notes, note{topic, time.AfterFunc(fade, func() { b.Set(topic, nil) })})
 	if b.standing[topic] != text {
 		b.logger.Warn("undid a local change", "to", topic, "problem", text)
 		b.standing[topic] = text

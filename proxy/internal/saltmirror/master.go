@@ -8,33 +8,47 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
 // Master is the salt-master on this machine, which need not be running.
 type Master struct {
-	keys *keystore.PKIDir
+	keys  *keystore.PKIDir
+	owner *durable.Owner
 	// cacheDir is empty if the operator named none.
-	cacheDir   string
-	cacheOwner *durable.Owner
-	id         string
+	cacheDir     string
+	cacheOwner   *durable.Owner
+	id           string
+	loopInterval time.Duration
 }
 
+// Owner is that of the files in the pki_dir, or nil for this process's user.
+func (m *Master) Owner() *durable.Owner { return m.owner }
+
 // FindMaster checks that a master's directories can be written, and leaves them
-// as they are. cacheDir and id may be empty.
-func FindMaster(pkiDir, cacheDir, id string) (*Master, error) {
-	pkiDir, err := filepath.Abs(pkiDir)
+// as they are. The cache directory and id may be empty.
+func FindMaster(settings *saltconfig.Master) (*Master, error) {
+	cacheDir := settings.CacheDir
+	pkiDir, err := filepath.Abs(settings.PKIDir)
 	if err != nil {
 		return nil, err
 	}
-	m := &Master{cacheDir: cacheDir, id: id}
+	m := &Master{cacheDir: cacheDir, id: settings.ID, loopInterval: settings.LoopInterval}
 	if m.keys, err = keystore.OpenPKIDir(pkiDir); err != nil {
 		return nil, err
 	}
 	if err := checkWritable(pkiDir); err != nil {
 		return nil, fmt.Errorf("cannot write to Salt's key directory %s: %w; run as root or the master's user", pkiDir, err)
+	}
+	if m.owner, err = ownerIn(pkiDir, settings.User); err != nil {
+		return nil, err
+	}
+	if m.owner != nil {
+		m.keys = m.keys.OwnedBy(m.owner.UID, m.owner.GID)
 	}
 	if cacheDir == "" {
 		return m, nil
@@ -42,19 +56,16 @@ func FindMaster(pkiDir, cacheDir, id string) (*Master, error) {
 	if err := checkWritable(cacheDir); err != nil {
 		return nil, fmt.Errorf("cannot write to Salt's cache directory %s: %w; give --salt-cache-dir the master's cachedir, usually /var/cache/salt/master, and run as root or the master's user", cacheDir, err)
 	}
-	// Only root can give files away.
-	if os.Geteuid() == 0 {
-		if m.cacheOwner, err = durable.OwnerOf(cacheDir); err != nil {
-			return nil, err
-		}
+	if m.cacheOwner, err = ownerIn(cacheDir, settings.User); err != nil {
+		return nil, err
 	}
-	if id == "" {
+	if m.id == "" {
 		host, err := os.Hostname()
 		if err != nil {
 			return nil, fmt.Errorf("cannot tell the Salt master's id: %w; pass --salt-master-id", err)
 		}
 		hosts, _ := os.ReadFile("/etc/hosts") // Without it, the plain name has to do.
-		m.id = qualify(host, string(hosts)) + "_master"
+		m.id = saltconfig.AppendDomain(qualify(host, string(hosts)), settings.Domain) + "_master"
 	}
 	return m, nil
 }

@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
@@ -25,6 +26,15 @@ const (
 	// A sweep is followed by a rest this many times as long, so that an idle
 	// frontend costs the same share of a core beside any number of keys.
 	restPerSweep = 1000
+)
+
+// The topics of problems.
+const (
+	noCutoff = "the Salt master's cache directory"
+	keyFiles = "the Salt master's key files"
+	rotation = "the Salt master's session key"
+	offers   = "the keys offered to the Salt master"
+	permits  = "the Salt master's autosign permits"
 )
 
 // Replica is the state to mirror.
@@ -69,7 +79,7 @@ type Mirror struct {
 
 	// The ids to look at among the decided keys, and among the offered ones.
 	decided, offered *queue
-	problems         *problems
+	problems         *problem.Board
 	ready            atomic.Bool
 	enforced         atomic.Uint64
 
@@ -84,11 +94,11 @@ type Mirror struct {
 func New(opts Options) *Mirror {
 	return &Mirror{
 		opts:     opts,
-		timing:   timing{rescan: 10 * time.Second, maxRest: time.Hour, settle: 2 * time.Second, stuck: 150 * time.Second, fade: time.Hour},
+		timing:   timing{rescan: 10 * time.Second, maxRest: time.Hour, settle: 2 * time.Second, stuck: 2*opts.Master.loopInterval + 30*time.Second, fade: time.Hour},
 		events:   true,
 		decided:  newQueue(),
 		offered:  newQueue(),
-		problems: &problems{logger: opts.Logger, onChange: opts.OnChange},
+		problems: problem.NewBoard(opts.Logger, opts.OnChange),
 	}
 }
 
@@ -119,13 +129,13 @@ func (m *Mirror) Ready() bool { return m.ready.Load() }
 // Amend says how far the master has enforced the log, and what is wrong with it.
 func (m *Mirror) Amend(report *pb.Report) {
 	report.SaltRevision = new(m.enforced.Load())
-	report.Problems = append(report.Problems, m.problems.list()...)
+	report.Problems = append(report.Problems, m.problems.List()...)
 }
 
 // Run mirrors until ctx ends. It fails only at its start.
 func (m *Mirror) Run(ctx context.Context) (err error) {
 	if m.opts.Master.cacheDir == "" {
-		m.problems.set(noCutoff, errors.New("a revoked minion that is connected to the Salt master is not cut off; pass --salt-cache-dir"))
+		m.problems.Set(noCutoff, errors.New("a revoked minion that is connected to the Salt master is not cut off; pass --salt-cache-dir"))
 	}
 	if !m.opts.Replica.Settle(ctx) {
 		return nil
@@ -158,6 +168,7 @@ func (m *Mirror) applyDecisions(ctx context.Context) {
 	var sweep <-chan time.Time
 	for {
 		work, began := m.decided.take(), time.Now()
+		m.withdrawPermits()
 		var result outcome
 		m.reconcile(ctx, work.ids, &result)
 		if work.all {
@@ -189,9 +200,9 @@ func (m *Mirror) applyDecisions(ctx context.Context) {
 func (m *Mirror) conclude(ctx context.Context, revision uint64, result *outcome, backoff *retry.Backoff) (delay time.Duration) {
 	if result.failure == nil {
 		m.applied = revision
-		m.problems.set(keyFiles, nil)
+		m.problems.Set(keyFiles, nil)
 	} else {
-		m.problems.set(keyFiles, fmt.Errorf("the Salt master's keys are not in step: %w", result.failure))
+		m.problems.Set(keyFiles, fmt.Errorf("the Salt master's keys are not in step: %w", result.failure))
 	}
 	err := m.enforce(ctx)
 	if !m.ready.Swap(true) {
@@ -214,7 +225,7 @@ func (m *Mirror) conclude(ctx context.Context, revision uint64, result *outcome,
 func (m *Mirror) enforce(ctx context.Context) error {
 	enforced, err := m.cutoff.advance(ctx, m.applied)
 	if ctx.Err() == nil {
-		m.problems.set(rotation, err)
+		m.problems.Set(rotation, err)
 	}
 	if m.enforced.Swap(enforced) != enforced {
 		m.opts.OnChange()

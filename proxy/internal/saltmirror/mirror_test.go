@@ -18,6 +18,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -47,7 +48,9 @@ func newBench(t *testing.T) *bench {
 	b.DB, err = state.Open(t.Context(), backend, time.Now)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, b.Close()) })
-	master, err := FindMaster(b.pki, b.cache, "salt_master")
+	settings := saltconfig.DefaultMaster(b.pki, b.cache)
+	settings.ID = "salt_master"
+	master, err := FindMaster(settings)
 	require.NoError(t, err)
 	b.mirror = New(Options{
 		Master: master, Dir: dir, Frontend: "fe1", Replica: b, Upstream: b,
@@ -229,18 +232,6 @@ func TestAKeyThatCannotBeWrittenHoldsTheRevisionBack(t *testing.T) {
 	require.NoError(t, os.Remove(filepath.Join(b.pki, "fleetpki-set-aside")))
 	b.await(func() bool { return b.report().GetSaltRevision() == revision })
 	assert.True(t, b.holds("minions_rejected/web1", key)())
-}
-
-func TestDriftIsBoundedAndFades(t *testing.T) {
-	p := &problems{logger: slog.New(slog.DiscardHandler), onChange: func() {}}
-	for i := range 3 * maxDrift {
-		p.drifted(fmt.Sprint("web", i), "was removed locally", time.Hour)
-	}
-	require.Len(t, p.list(), maxDrift)
-	assert.Contains(t, p.list()[maxDrift-1], "web14")
-
-	p.drifted("web1", "was removed locally", time.Millisecond)
-	assert.Eventually(t, func() bool { return len(p.list()) == 0 }, time.Minute, time.Millisecond)
 }
 
 func TestAFullQueueAsksForASweep(t *testing.T) {

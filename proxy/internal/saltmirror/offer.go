@@ -99,9 +99,9 @@ func (o *offerer) round(ctx context.Context, w work) error {
 	case kind == errkind.Unavailable || kind == errkind.Unauthenticated:
 		// The replica tells of these.
 	case failure != nil:
-		o.problems.set(offers, fmt.Errorf("cannot offer the Salt master's new keys: %w", failure))
+		o.problems.Set(offers, fmt.Errorf("cannot offer the Salt master's new keys: %w", failure))
 	case w.all:
-		o.problems.set(offers, nil)
+		o.problems.Set(offers, nil)
 	}
 	return err
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -135,9 +136,15 @@ func (m *Mirror) apply(ctx context.Context, p *plan) error {
 		m.cutoff.keyLeft()
 	}
 	if what := p.drift(); what != "" && err == nil {
-		m.problems.drifted(p.id, what, m.timing.fade)
+		m.drifted(p.id, what)
 	}
 	return err
+}
+
+// drifted reports a local change that was undone.
+func (m *Mirror) drifted(id, what string) {
+	text := fmt.Sprintf("drift on the Salt master: the key of %q %s; decide with fleetpki instead of salt-key, and turn auto_accept and autosign off", id, what)
+	m.problems.Note(fmt.Sprintf("the Salt key of %q", id), text, m.timing.fade)
 }
 
 func (m *Mirror) changeFiles(ctx context.Context, p *plan) error {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"strings"
 
-	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -60,7 +59,8 @@ func (m *Mirror) checkImported(ctx context.Context) error {
 		keys.Path(), lacking, strings.Join(examples, ", "))
 }
 
-// authorityLacks reports whether the authority has yet to decide on an accepted file's key.
+// authorityLacks reports whether the authority has never heard of an accepted file's key.
+// One that it holds in another state, as after an import of rival keys, is an admin's to settle.
 func (m *Mirror) authorityLacks(ctx context.Context, id string) (lacks bool, err error) {
 	file, err := m.opts.Master.read(keystore.Accepted, id)
 	if err != nil || file == nil {
@@ -72,8 +72,7 @@ func (m *Mirror) authorityLacks(ctx context.Context, id string) (lacks bool, err
 		return file.unreadable != nil, nil //nolint:nilerr // The error is the answer.
 	}
 	err = m.opts.Replica.View(ctx, func(v *state.View) error {
-		held := state.FindKey(v.Minion(id), key.Identity).GetState()
-		lacks = held != pb.State_STATE_ACCEPTED && held != pb.State_STATE_REJECTED
+		lacks = state.FindKey(v.Minion(id), key.Identity) == nil
 		return nil
 	})
 	return lacks, err

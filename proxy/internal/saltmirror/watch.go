@@ -42,6 +42,10 @@ func (m *Mirror) watchDirs(w *fsnotify.Watcher) (err error) {
 			}
 		}
 	}
+	// The master makes this one at its first start.
+	if dir := m.opts.Master.permitDir(); !slices.Contains(watched, dir) && w.Add(dir) == nil {
+		m.decided.signal()
+	}
 	return err
 }
 
@@ -74,6 +78,8 @@ func (m *Mirror) route(event fsnotify.Event) {
 		if event.Has(fsnotify.Create) || event.Has(fsnotify.Write) {
 			m.offered.add(id)
 		}
+	case m.opts.Master.permitDir():
+		m.decided.signal()
 	default: // A whole directory was moved or removed.
 		m.decided.addAll()
 	}

@@ -24,7 +24,7 @@ type Files struct {
 	// Pair and SigningPair are the paths of master and master_sign, without .pem or .pub.
 	Pair, SigningPair string
 	Signature         string
-	// KeySize is that of a key that has to be made.
+	// KeySize is that of a key that has to be made, or zero if only Salt can make it.
 	KeySize int
 	// Owner is nil to leave files to this process's user.
 	Owner *durable.Owner

@@ -51,6 +51,9 @@ func (f *Files) completePair(mayGenerate bool, logger *slog.Logger) error {
 }
 
 func (f *Files) generate() error {
+	if f.KeySize == 0 {
+		return errors.New("key_pass asks for an encrypted one; start the master once, and it makes its own")
+	}
 	key, err := rsa.GenerateKey(rand.Reader, f.KeySize)
 	if err != nil {
 		return err

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -34,8 +35,10 @@ const (
 type Options struct {
 	Files *Files
 	// Hash is the one that the minions verify with.
-	Hash     crypto.Hash
-	Frontend string
+	Hash crypto.Hash
+	// SendsSignature is what the master's configuration says, or nil if that is not known.
+	SendsSignature *bool
+	Frontend       string
 	// Grant returns the frontend's own, or nil while the replica cannot tell.
 	Grant    func(context.Context) *pb.Grant
 	Replica  *replica.Replica
@@ -54,6 +57,7 @@ type Signer struct {
 	// outdated means that the authority may now give another answer than last.
 	outdated atomic.Bool
 	last     answer
+	compared sync.Once
 }
 
 // answer is the authority's last word on the key with an identity.
@@ -125,6 +129,9 @@ func (s *Signer) Run(ctx context.Context) error {
 func (s *Signer) round(ctx context.Context) bool {
 	grant := s.opts.Grant(ctx)
 	signs := grant.GetSaltMaster()
+	if grant != nil {
+		s.compared.Do(func() { s.warnOfMismatch(signs) })
+	}
 	if grant != nil && !signs {
 		s.becomeReady()
 	}
@@ -143,6 +150,18 @@ func (s *Signer) round(ctx context.Context) bool {
 		s.becomeReady()
 	}
 	return err == nil && grant != nil
+}
+
+func (s *Signer) warnOfMismatch(signs bool) {
+	switch sends := s.opts.SendsSignature; {
+	case sends == nil || *sends == signs:
+	case signs:
+		s.opts.Logger.Warn("the Salt master's key is signed, but the master does not send that signature",
+			"fix", "once its minions verify signatures, set master_sign_pubkey and master_use_pubkey_signature to True")
+	default:
+		s.opts.Logger.Warn("the Salt master needs a signature file, but this frontend may not have its key signed",
+			"fix", "join again with a token from `fleetpki token create --role frontend --name "+s.opts.Frontend+" --salt-master --replace`")
+	}
 }
 
 func (s *Signer) becomeReady() {
