@@ -100,7 +100,7 @@ func modulus(key *rsa.PublicKey) (*bigmod.Modulus, error) {
 
 // power is the public operation.
 func power(x *bigmod.Nat, key *rsa.PublicKey, n *bigmod.Modulus) *bigmod.Nat {
-	return bigmod.NewNat().ExpShortVarTime(x, uint(key.E), n) //nolint:gosec // modulus refuses a negative exponent.
+	return bigmod.NewNat().ExpShortVarTime(x, uint(key.E), n)
 }
 
 func negate(x *bigmod.Nat, n *bigmod.Modulus) *bigmod.Nat {

@@ -9,6 +9,7 @@ import (
 	"crypto/x509"
 	"encoding/pem"
 	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -81,12 +82,15 @@ func TestSaltwireVerifiesARealSignedMaster(t *testing.T) {
 	require.NoError(t, err)
 	signature, err := keystore.SignMaster(signer, text, crypto.SHA1)
 	require.NoError(t, err)
-	pki := shortTempDir(t)
+	root := shortTempDir(t)
+	pki := filepath.Join(root, "pki")
+	require.NoError(t, os.Mkdir(pki, 0o700))
 	writeFile(t, pki, "master.pem", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(masterPrivate)})))
 	writeFile(t, pki, "master.pub", text)
 	writeFile(t, pki, "master_pubkey_signature", signature)
 	m := startMaster(t, "master-a", settings{
-		"pki_dir": pki, "auto_accept": true, "master_sign_pubkey": true, "master_use_pubkey_signature": true,
+		"root_dir": root, "pki_dir": pki, // Salt moves a pki_dir that is not below root_dir.
+		"auto_accept": true, "master_sign_pubkey": true, "master_use_pubkey_signature": true,
 	})
 
 	_, other := newWirePair(t)

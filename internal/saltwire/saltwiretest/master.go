@@ -131,7 +131,8 @@ func (m *Master) serve(t testing.TB, conn net.Conn) {
 	var request struct {
 		Load Request `msgpack:"load"`
 	}
-	if !assert.NoError(t, msgpack.Unmarshal(message.Frames[1], &request)) {
+	if err := msgpack.Unmarshal(message.Frames[1], &request); err != nil {
+		t.Errorf("decode a sign-in: %v", err)
 		return
 	}
 	m.mu.Lock()
