@@ -110,7 +110,7 @@ func readMinion(sources []Source, id string) (*pb.Minion, []*pb.Finding, error) 
 			switch {
 			case errors.Is(err, fs.ErrNotExist):
 			case errors.Is(err, keystore.ErrInvalidKey), errors.Is(err, keystore.ErrInvalidID):
-				findings = append(findings, &pb.Finding{Code: "skipped", Subject: path, Cause: err.Error(), Action: skipAction(s)})
+				findings = append(findings, &pb.Finding{Code: "skipped", Subject: path, Cause: err.Error(), Action: skipAction(s, err)})
 				if s == keystore.Rejected {
 					barredBy = append(barredBy, source.label)
 				}
@@ -144,11 +144,13 @@ func (s Source) read(in keystore.State, id string) (keystore.Key, error) {
 	return keystore.ParseKey(text)
 }
 
-func skipAction(s keystore.State) string {
-	switch s {
-	case keystore.Accepted:
+func skipAction(s keystore.State, cause error) string {
+	switch {
+	case errors.Is(cause, keystore.ErrInvalidID):
+		return "skipped"
+	case s == keystore.Accepted:
 		return "skipped; put the minion's key there as a regular file and import again, or move it away before a frontend starts"
-	case keystore.Rejected:
+	case s == keystore.Rejected:
 		return "skipped; it counts against this id's other keys in this import, but cannot bar the id by itself"
 	default:
 		return "skipped"
