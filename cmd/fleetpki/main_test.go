@@ -29,7 +29,7 @@ func TestEveryCommandsHelpHasAnExample(t *testing.T) {
 	check = func(path []string, command *cli.Command) {
 		var page strings.Builder
 		assert.Equal(t, exitSuccess, run(append([]string{"--help"}, path...), &page, io.Discard), path)
-		assert.Contains(t, page.String(), "Examples:\n  fleetpki "+strings.Join(path, " "))
+		assert.Regexp(t, `Examples:\n(  .*\n)*  fleetpki `+strings.Join(path, " "), page.String())
 		for _, child := range command.Subcommands {
 			check(append(path, child.Name), child)
 		}

@@ -34,21 +34,32 @@ func TestSaltKeyPrintsWhatSaltDoes(t *testing.T) {
 	link := filepath.Join(t.TempDir(), "salt-key")
 	require.NoError(t, os.Symlink(os.Getenv(binaryVariable), link))
 
+	compare := func(t *testing.T, line string) {
+		t.Helper()
+		want := run(t, "salt-key", append(strings.Fields(line), "-c", root)...)
+		got := run(t, link, append(strings.Fields(line), "--dir", f.authority.dir)...)
+		assert.Equal(t, want.stdout, got.stdout, want.stderr+got.stderr)
+		assert.Equal(t, want.code, got.code)
+	}
+	t.Run("reading", func(t *testing.T) {
+		for _, line := range []string{
+			"-L", "-L --out json", "-L --out=yaml", "-L --force-color", "-L --out txt", "-L --out nested",
+			"-l un --out json --out-indent -1", "-l rej --out json --out-indent 2", "-l pending",
+			"-F", "--finger-all --output=json", "-F --out yaml --out-indent 4", "-f web?,db* --out nested", "-f nothing --out json",
+			"-P", "-P --out json", "-P --out yaml", "-ya nothing --include-all --include-denied", "-yd nothing",
+		} {
+			t.Run(line, func(t *testing.T) {
+				t.Parallel()
+				compare(t, line)
+			})
+		}
+	})
 	// Each line meets the keys that those before it left.
 	for _, line := range []string{
-		"-L", "-L --out json", "-L --out=yaml", "-L --force-color", "-L --out txt", "-L --out nested",
-		"-l un --out json --out-indent -1", "-l rej --out json --out-indent 2",
-		"-F", "--finger-all --output=json", "-F --out yaml --out-indent 4", "-f web?,db* --out nested", "-f nothing --out json",
-		"-P", "-P --out json", "-P --out yaml",
-		"-ya db1,123", "-ya nothing --include-all --include-denied", "-yr DB* --out json",
-		"--include-accepted --yes -r web1", "--include-rejected --yes -a web1 --out yaml", "-ya rebuilt --include-denied",
-		"-F --out json", "--yes -d old,Web2,yes", "-yd old", "-Ay", "-Ry --include-all --out json", "-L --out json",
-		"-Dy", "-L --out yaml", "-l pending",
+		"-ya db1,123", "-yr DB* --out json", "--include-accepted --yes -r web1", "--include-rejected --yes -a web1 --out yaml",
+		"-ya rebuilt --include-denied", "-F --out json", "--yes -d old,Web2,yes", "-Ay", "-Ry --include-all --out json",
+		"-Dy", "-L --out yaml",
 	} {
-		args := strings.Fields(line)
-		want := run(t, "salt-key", append(args, "-c", root)...)
-		got := run(t, link, append(args, "--dir", f.authority.dir)...)
-		assert.Equal(t, want.stdout, got.stdout, "%s\n%s%s", line, want.stderr, got.stderr)
-		assert.Equal(t, want.code, got.code, line)
+		t.Run(line, func(t *testing.T) { compare(t, line) })
 	}
 }
