@@ -33,17 +33,20 @@ func (s *saltKeyCall) yamlText(value saltValue) (string, error) {
 	var out bytes.Buffer
 	encoder, root := yaml.NewEncoder(&out), value.yamlNode()
 	encoder.CompactSeqIndent()
-	encoder.SetIndent(2)
+	indent := 2
 	switch {
 	case s.indent < 0:
 		root.Style = yaml.FlowStyle
 	// Salt indents no list, whatever it is asked.
-	case s.has("out-indent") && len(value.items) > 0 && value.items[0].shape == saltMap:
-		encoder.SetIndent(s.indent)
+	case s.has("out-indent") && len(value.items) > 0 && value.items[0].shape == saltMap && s.indent > 1 && s.indent < 10:
+		indent = s.indent
 	}
+	encoder.SetIndent(indent)
 	err := errors.Join(encoder.Encode(root), encoder.Close())
 	// Hidden characters stand in double quotes, where JSON's escapes are YAML's too.
-	return string(display.JSON(out.Bytes())), err
+	text := string(display.JSON(out.Bytes()))
+	// The library leaves the quote after a key's final newline in the margin, which strict readers refuse.
+	return strings.ReplaceAll(text, "\n'", "\n"+strings.Repeat(" ", 2*indent)+"'"), err
 }
 
 func (v saltValue) yamlNode() *yaml.Node {

@@ -21,7 +21,7 @@ func TestSaltKeyPrintsWhatSaltDoes(t *testing.T) {
 	me, err := user.Current()
 	require.NoError(t, err)
 	root := shortTempDir(t)
-	writeFile(t, root, "master", fmt.Sprintf("{user: %q, root_dir: %q, pki_dir: /pki}", me.Username, root))
+	writeFile(t, root, "master", fmt.Sprintf("{user: %q, root_dir: %q, pki_dir: /pki, cachedir: /pki}", me.Username, root))
 	for n, file := range []string{
 		"minions/web1", "minions/Web2", "minions/rebuilt", "minions/10.0.0.1", "minions/1.5", "minions/узел 1", "minions/it's",
 		"minions_pre/123", "minions_pre/yes", "minions_pre/db1", "minions_pre/DB2", "minions_pre/a: b", "minions_pre/.hidden",
