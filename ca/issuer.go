@@ -89,6 +89,9 @@ func (i *Issuer) Issue(s Subject, usage Usage, now time.Time, ttl time.Duration)
 	if _, isRSA := s.PublicKey.(*rsa.PublicKey); usage == Node || isRSA && usage == Server {
 		template.KeyUsage |= x509.KeyUsageKeyEncipherment
 	}
+	if s.OCSPURL != "" {
+		template.OCSPServer = []string{s.OCSPURL}
+	}
 	if s.URI != nil {
 		template.URIs = []*url.URL{s.URI}
 	}

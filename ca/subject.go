@@ -19,6 +19,8 @@ type Subject struct {
 	Extensions []Extension
 	// URI marks a role of fleetpki's own. No request can ask for one.
 	URI *url.URL
+	// OCSPURL, if set, is where others may ask whether the certificate still holds.
+	OCSPURL string
 }
 
 // SubjectOf returns the subject that a renewal of cert would have. It leaves

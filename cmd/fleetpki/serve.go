@@ -40,6 +40,8 @@ Examples:
 			[]cli.Flag{
 				listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
 				listenFlag("grpc-listen", ":8141", "the `ADDRESS` for frontends and admins"),
+				ocspListenFlag(),
+				&cli.StringFlag{Name: "ocsp-url", Usage: "name this OCSP responder `URL` in the certificates of hosts"},
 				&cli.BoolFlag{Name: "allow-alt-names", Usage: "let requests with alt names be signed without approving them each time"},
 				&cli.BoolFlag{Name: "allow-authorization-extensions", Usage: "let requests with Puppet's authorization extensions be signed"},
 				cmdline.Flag("cert-ttl", "5y", "the `DURATION` of a host's certificate", cmdline.ParseDuration),
@@ -58,6 +60,10 @@ Examples:
 			return untilSignal(c.Context, func(ctx context.Context) error { return serve(ctx, c) })
 		},
 	})
+}
+
+func ocspListenFlag() cli.Flag {
+	return &cli.StringFlag{Name: "ocsp-listen", Usage: "also answer OCSP over plain HTTP at `ADDRESS`"}
 }
 
 func parseRate(text string) (int, error) {
@@ -86,12 +92,14 @@ func serve(ctx context.Context, c *cli.Context) error {
 			AutosignTimeout:              cmdline.Value[time.Duration](c, "autosign-timeout"),
 			SaltAutosign:                 c.String("salt-autosign"),
 			SaltAutoreject:               c.String("salt-autoreject"),
+			OCSPURL:                      c.String("ocsp-url"),
 			PuppetAdmins:                 cmdline.List(c, "puppet-admin"),
 			RequestRate:                  cmdline.Value[int](c, "request-rate"),
 			Logger:                       newLogger(c),
 		},
 		Listen:     cmdline.Value[string](c, "listen"),
 		GRPCListen: cmdline.Value[string](c, "grpc-listen"),
+		OCSPListen: c.String("ocsp-listen"),
 		OnReady: func(addresses server.Addresses) {
 			if c.Bool("json") {
 				// A failed write is no reason to stop serving; it is reported at exit.

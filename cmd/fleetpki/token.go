@@ -23,25 +23,35 @@ type tokenJSON struct {
 	Warning string `json:"warning,omitempty"`
 }
 
+var tokenUses = map[pb.Role][]string{
+	pb.Role_ROLE_AGENT:    {"bootstrap puppet --server HOST:PORT --ssldir DIR --name NAME", "bootstrap salt --server HOST:PORT --pki-dir DIR --name ID"},
+	pb.Role_ROLE_FRONTEND: {"frontend --authority HOST:PORT"},
+	pb.Role_ROLE_ADMIN:    {"login --authority HOST:PORT"},
+}
+
 func tokenCommand() *cli.Command {
-	const description = `A token admits one frontend or admin, and tells it which CA to trust. It is a
-secret, and is printed once and alone, so that it can be redirected to a file.
+	const description = `A token admits a host, a frontend or an admin, and tells it which CA to trust. It
+is a secret, and is printed once and alone, so that it can be redirected to a file.
+One use of an agent's token admits one name, to both Puppet and Salt.
 
 Examples:
+  fleetpki token create --role agent --name web1.example.com > token
+  fleetpki token create --role agent --name 'web*.example.com' --uses 50 --ttl 1d
+  fleetpki token create --role agent --name db1.example.com --replace
   fleetpki token create --role frontend --name master1.example.com --alt-name puppet > token
   fleetpki token create --role admin --name alice --pattern '*.web.example.com' --ttl 1d`
 	return &cli.Command{
 		Name:        "token",
-		Usage:       "make tokens for frontends and admins",
+		Usage:       "make, list and revoke tokens for hosts, frontends and admins",
 		Description: description,
 		Subcommands: []*cli.Command{{
 			Name:        "create",
 			Usage:       "make a token and print it",
 			Description: description,
 			Flags: []cli.Flag{
-				cmdline.ChoiceFlag("role", "", "the holder's `ROLE`", "frontend", "admin"),
-				&cli.StringFlag{Name: "name", Usage: "the holder's `NAME`; for a frontend, the one that agents connect to"},
-				&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address that agents reach the frontend by"},
+				cmdline.ChoiceFlag("role", "", "the holder's `ROLE`", "agent", "frontend", "admin"),
+				&cli.StringFlag{Name: "name", Usage: "the holder's `NAME`; for an agent it may be a glob, and for a frontend it is what agents dial"},
+				&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address that the holder may be certified for"},
 				&cli.StringSliceFlag{Name: "pattern", Usage: "limit an admin to the hosts that match `GLOB`"},
 				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", cmdline.ParseDuration),
 				cmdline.Flag("uses", "1", "the token works `N` times", parseUses),
@@ -49,7 +59,7 @@ Examples:
 				&cli.BoolFlag{Name: "salt-master", Usage: "let the frontend have its Salt master's key signed, which cannot be undone"},
 			},
 			Action: createToken,
-		}},
+		}, tokenListCommand(), tokenRevokeCommand()},
 	}
 }
 
@@ -71,11 +81,11 @@ func createToken(c *cli.Context) error {
 	}
 	switch {
 	case grant.Role == pb.Role_ROLE_UNSPECIFIED:
-		return cmdline.Usagef("say what the token is for, with --role frontend or --role admin")
+		return cmdline.Usagef("say what the token is for, with --role agent, --role frontend or --role admin")
 	case grant.Name == "":
 		return cmdline.Usagef("say who the token is for, with --name NAME")
 	case len(grant.Patterns) > 0 && grant.Role != pb.Role_ROLE_ADMIN:
-		return cmdline.Usagef("--pattern limits an admin; a frontend's further names go in --alt-name")
+		return cmdline.Usagef("--pattern limits an admin; an agent's glob goes in --name, and further names in --alt-name")
 	}
 	request := &pb.CreateTokenRequest{
 		Grant:   grant,
@@ -104,12 +114,10 @@ func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateT
 		})
 	}
 	printf(c, "%s\n", made.GetToken())
-	next := "login"
-	if grant.GetRole() == pb.Role_ROLE_FRONTEND {
-		next = "frontend"
-	}
 	notef(c, "Token %s admits the %s %s until %s. Save it to a file on that machine, and run there:",
 		made.GetId(), word(grant.GetRole()), display.Name(grant.GetName()), expires)
-	notef(c, "  fleetpki %s --authority HOST:PORT --token-file FILE", next)
+	for _, next := range tokenUses[grant.GetRole()] {
+		notef(c, "  fleetpki %s --token-file FILE", next)
+	}
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net/url"
 	"slices"
 	"strings"
 	"sync"
@@ -50,6 +51,8 @@ type Options struct {
 	AutosignTimeout time.Duration
 	// SaltAutosign and SaltAutoreject are paths of lists of minion ids, in Salt's syntax.
 	SaltAutosign, SaltAutoreject string
+	// OCSPURL, if set, goes into the certificates of hosts.
+	OCSPURL string
 	// PuppetAdmins are the certnames that may administer through the Puppet CA API.
 	PuppetAdmins []string
 	// RequestRate is how many requests one address may submit in a minute. Zero
@@ -64,6 +67,9 @@ func (o Options) normalized() (Options, error) {
 	o.CertTTL = cmp.Or(o.CertTTL, DefaultCertTTL)
 	o.RenewalTTL = cmp.Or(o.RenewalTTL, DefaultRenewalTTL)
 	o.AutosignTimeout = cmp.Or(o.AutosignTimeout, DefaultAutosignTimeout)
+	if u, err := url.Parse(o.OCSPURL); o.OCSPURL != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || u.String() != o.OCSPURL) {
+		return o, errors.New("--ocsp-url must be a URL such as http://ca.example.com:8142/ocsp")
+	}
 	o.PuppetAdmins = slices.Clone(o.PuppetAdmins)
 	for i, name := range o.PuppetAdmins {
 		o.PuppetAdmins[i] = strings.ToLower(name)
@@ -88,6 +94,7 @@ type Authority struct {
 	autosign                     *ca.Autosign
 	saltAutosign, saltAutoreject idlist.File
 	listener                     *listener.Certificates
+	ocsp                         *ocspResponder
 	limiter                      *limiter
 	frontends                    frontendBoard
 	crlMu                        sync.Mutex // one CRL signing at a time, so that waiters share the next
@@ -122,6 +129,7 @@ func open(ctx context.Context, opts Options, lock io.Closer) (_ *Authority, err 
 		return nil, err
 	}
 	a := &Authority{opts: opts, dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now, limiter: newLimiter(opts.RequestRate)}
+	a.ocsp = newOCSPResponder(opts.RequestRate)
 	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	if a.now == nil {
 		a.now = time.Now

@@ -2,12 +2,10 @@ package authority
 
 import (
 	"context"
-	"crypto/sha256"
 	"fmt"
 	"slices"
 	"time"
 
-	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -16,7 +14,7 @@ import (
 const DefaultAutosignTimeout = 8 * time.Second
 
 // autosignOrHold signs a new request if the operator's rule allows, and else stores it with the reason.
-func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request *ca.Request) error {
+func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request submission) error {
 	if a.autosign == nil {
 		return a.hold(ctx, c, request, "")
 	}
@@ -29,7 +27,7 @@ func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request *ca.Re
 	}
 	verdict := ca.Verdict{Reason: reserved}
 	if reserved == "" {
-		verdict = a.autosign.Decide(ctx, request)
+		verdict = a.autosign.Decide(ctx, request.Request)
 	}
 	if verdict.Output != "" {
 		a.log.Info("the policy program printed", "name", request.Name, "output", verdict.Output)
@@ -37,7 +35,7 @@ func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request *ca.Re
 	if !verdict.Sign {
 		return a.hold(ctx, c, request, clip("not autosigned: "+verdict.Reason, 600))
 	}
-	d, err := a.draftHost(request.Subject, a.lifetime(request, 0))
+	d, err := a.draftHost(request.Subject, a.lifetime(request.Request, 0))
 	if err != nil {
 		return err
 	}
@@ -45,12 +43,10 @@ func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request *ca.Re
 		if reserved := a.whyReserved(&tx.View, request.Subject); reserved != "" {
 			return a.putRequest(tx, c, request, "not autosigned: "+reserved)
 		}
-		if err := checkFree(tx.Host(request.Name), request); err != nil {
+		if err := checkFree(tx.Host(request.Name), request.Request); err != nil {
 			return err
 		}
-		digest := sha256.Sum256(request.DER)
-		tx.Log(requestEvent(pb.Action_ACTION_REQUESTED, request.Name, request.DER, ""))
-		d.recordHost(tx, digest[:], pb.Action_ACTION_SIGNED, clip(verdict.Reason, 600))
+		request.recordSigned(tx, d, clip(verdict.Reason, 600))
 		return nil
 	})
 	return err

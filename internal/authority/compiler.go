@@ -59,8 +59,8 @@ func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.Pu
 			return d.recordRenewal(tx, "for its compiler")
 		}
 		// Anyone can leave a request under a name; that must not lock the compiler out.
-		if waiting := latest.GetRequest(); waiting != nil {
-			tx.Log(requestEvent(pb.Action_ACTION_REJECTED, name, waiting.GetDer(), "the name is a frontend's"))
+		if latest.GetRequest() != nil {
+			tx.Log(hostEvent(pb.Action_ACTION_REJECTED, latest, "the name is a frontend's"))
 		}
 		d.recordHost(tx, nil, pb.Action_ACTION_SIGNED, "for its compiler")
 		return nil

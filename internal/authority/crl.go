@@ -68,15 +68,19 @@ func (a *Authority) refreshCRL(ctx context.Context, cert *x509.Certificate, need
 func revokedUnder(v *state.View, issuerID string) []ca.Revoked {
 	var revoked []ca.Revoked
 	for issuance := range v.Revocations(issuerID) {
-		r := ca.Revoked{
-			Serial: new(big.Int).SetBytes(issuance.GetSerial()),
-			Time:   issuance.GetRevocation().GetTime().AsTime(),
-			Reason: int(issuance.GetRevocation().GetReason()),
-		}
-		if issuance.GetNotAfter() != nil {
-			r.NotAfter = issuance.GetNotAfter().AsTime()
-		}
-		revoked = append(revoked, r)
+		revoked = append(revoked, revokedEntry(issuance))
 	}
 	return revoked
+}
+
+func revokedEntry(issuance *pb.Issuance) ca.Revoked {
+	r := ca.Revoked{
+		Serial: new(big.Int).SetBytes(issuance.GetSerial()),
+		Time:   issuance.GetRevocation().GetTime().AsTime(),
+		Reason: int(issuance.GetRevocation().GetReason()),
+	}
+	if issuance.GetNotAfter() != nil {
+		r.NotAfter = issuance.GetNotAfter().AsTime()
+	}
+	return r
 }

@@ -17,7 +17,7 @@ import (
 func (a *Authority) hostEntry(host *pb.Host) *pb.Entry {
 	e := &pb.Entry{
 		Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, State: state.HostState(host),
-		Fingerprint: ca.Fingerprint(hostDER(host)), Since: host.GetSince(),
+		Fingerprint: state.HostFingerprint(host), Since: host.GetSince(),
 	}
 	subject, err := a.describeDER(e, host)
 	if err != nil {

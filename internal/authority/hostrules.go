@@ -18,6 +18,10 @@ func hostDER(host *pb.Host) []byte {
 	return host.GetCertificate()
 }
 
+func hostEvent(action pb.Action, host *pb.Host, detail string) *pb.Event {
+	return &pb.Event{Action: action, Kind: pb.Kind_KIND_PUPPET, Name: host.GetName(), Fingerprint: state.HostFingerprint(host), Detail: detail}
+}
+
 func fits(target *pb.Target, der []byte) bool {
 	return target.GetFingerprint() == "" || ca.SameFingerprint(target.GetFingerprint(), ca.Fingerprint(der))
 }
@@ -30,7 +34,7 @@ func fitsHost(target *pb.Target, host *pb.Host) bool {
 
 func wrongFingerprint(target *pb.Target, host *pb.Host) verdict {
 	return misses("%s now has the fingerprint %s, not %q; compare with `puppet agent --fingerprint` on that host",
-		host.GetName(), ca.Fingerprint(hostDER(host)), target.GetFingerprint())
+		host.GetName(), state.HostFingerprint(host), target.GetFingerprint())
 }
 
 func hostDone(changed bool, host *pb.Host) verdict {
@@ -41,7 +45,7 @@ func hostDone(changed bool, host *pb.Host) verdict {
 	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
 		serial = formatSerial(cert.SerialNumber.Bytes())
 	}
-	return done(changed, ca.Fingerprint(hostDER(host)), serial)
+	return done(changed, state.HostFingerprint(host), serial)
 }
 
 func rejectHost(tx *state.Tx, target *pb.Target) verdict {
@@ -55,7 +59,7 @@ func rejectHost(tx *state.Tx, target *pb.Target) verdict {
 		return wrongFingerprint(target, host)
 	}
 	tx.PutHost(&pb.Host{Name: host.GetName()})
-	tx.Log(requestEvent(pb.Action_ACTION_REJECTED, host.GetName(), hostDER(host), ""))
+	tx.Log(hostEvent(pb.Action_ACTION_REJECTED, host, ""))
 	return hostDone(true, host)
 }
 
@@ -96,7 +100,7 @@ func revokeHost(c Caller, reason int32) rule {
 			tx.PutHost(host)
 		}
 		if signed && revoked == 0 {
-			tx.Log(requestEvent(pb.Action_ACTION_REVOKED, host.GetName(), hostDER(host), "it had already expired"))
+			tx.Log(hostEvent(pb.Action_ACTION_REVOKED, host, "it had already expired"))
 		}
 		return hostDone(signed || revoked > 0, host)
 	}
@@ -118,7 +122,7 @@ func freeHost(tx *state.Tx, name string, reason int32) int {
 	revoked := revokeAll(tx, pb.Role_ROLE_AGENT, name, reason)
 	if host := tx.Host(name); host != nil {
 		tx.PutHost(&pb.Host{Name: name})
-		tx.Log(requestEvent(pb.Action_ACTION_CLEANED, name, hostDER(host), ""))
+		tx.Log(hostEvent(pb.Action_ACTION_CLEANED, host, ""))
 	}
 	return revoked
 }

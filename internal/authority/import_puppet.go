@@ -198,7 +198,7 @@ func (m *puppetImporter) note(code, subject, cause, action string) {
 
 // importEvent has a fingerprint so that a later import can tell what it has seen.
 func importEvent(name string, der []byte) *pb.Event {
-	return requestEvent(pb.Action_ACTION_IMPORTED, name, der, "from a Puppet CA directory")
+	return &pb.Event{Action: pb.Action_ACTION_IMPORTED, Kind: pb.Kind_KIND_PUPPET, Name: name, Fingerprint: ca.Fingerprint(der), Detail: "from a Puppet CA directory"}
 }
 
 // writeFiles comes before the store's rename: a store is of no use without its key.

@@ -49,7 +49,7 @@ func (a *Authority) RegisterMaster(ctx context.Context, c Caller, text []byte) (
 
 // signMaster fills in the signatures, and returns the key that made them.
 func (a *Authority) signMaster(ctx context.Context, master *pb.Master) (*pb.MasterSigning, error) {
-	signing, err := state.Read(ctx, a.db, (*state.View).MasterSigning)
+	signing, err := a.MasterSigning(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -82,8 +82,9 @@ func putMaster(tx *state.Tx, next *pb.Master, signing *pb.MasterSigning) (*pb.Ma
 	}
 	if signing != nil {
 		event.Action, event.Detail = pb.Action_ACTION_MASTER_SIGNED, "by the master_sign key "+keystore.Fingerprint(signing.GetPublicKey())
-		tx.PutMasterSigning(&pb.MasterSigning{PublicKey: signing.GetPublicKey(), Used: true})
-		signing.Used = true
+		held := tx.MasterSigning()
+		held.Used, signing.Used = true, true
+		tx.PutMasterSigning(held)
 	}
 	tx.PutMaster(next)
 	tx.Log(event)

@@ -50,7 +50,7 @@ func (a *Authority) readMasterSigningKey(signing *pb.MasterSigning) (crypto.Sign
 }
 
 func (a *Authority) ensureMasterSigning(ctx context.Context, c Caller) error {
-	if held, err := state.Read(ctx, a.db, (*state.View).MasterSigning); held != nil || err != nil {
+	if held, err := a.MasterSigning(ctx); held != nil || err != nil {
 		return err
 	}
 	signer, err := ca.RSA3072.Generate()
@@ -70,10 +70,14 @@ func (a *Authority) ensureMasterSigning(ctx context.Context, c Caller) error {
 		}
 		return nil
 	})
-	return err
+	if err != nil {
+		return err
+	}
+	return a.keepEndorsement(ctx)
 }
 
 func putMasterSigning(tx *state.Tx, action pb.Action, public keystore.Key) {
+	revokeAll(tx, pb.Role_ROLE_AUTHORITY, endorsementHolder, reasonSuperseded)
 	tx.PutMasterSigning(&pb.MasterSigning{PublicKey: public.Text})
 	tx.Log(&pb.Event{Action: action, Kind: pb.Kind_KIND_SALT, Fingerprint: keystore.Fingerprint(public.Text), Detail: "the master_sign key"})
 }
@@ -116,5 +120,8 @@ func (a *Authority) ImportMasterSigning(ctx context.Context, c Caller, r *pb.Imp
 		}
 		return err
 	})
-	return reply, err
+	if err != nil {
+		return nil, err
+	}
+	return reply, errors.Join(a.refreshCRLs(ctx), a.keepEndorsement(ctx))
 }

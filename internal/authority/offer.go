@@ -20,6 +20,15 @@ type offer struct {
 	verdict listVerdict
 }
 
+func newOffer(id string, text []byte, lists saltLists) offer {
+	o := offer{id: id, refusal: keystore.CheckID(id)}
+	if o.refusal == nil {
+		o.key, o.refusal = keystore.ParseKey(text)
+		o.verdict = lists.judge(id)
+	}
+	return o
+}
+
 // Offer records the keys that minions showed to a frontend's master, in one
 // transaction. A bad one is refused alone.
 func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) ([]*pb.OfferResult, error) {
@@ -31,12 +40,7 @@ func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) 
 	}
 	offers, lists := make([]offer, len(keys)), a.loadSaltLists()
 	for i, key := range keys {
-		o := &offers[i]
-		o.id = string(key.GetId())
-		if o.refusal = keystore.CheckID(o.id); o.refusal == nil {
-			o.key, o.refusal = keystore.ParseKey(key.GetText())
-			o.verdict = lists.judge(o.id)
-		}
+		offers[i] = newOffer(string(key.GetId()), key.GetText(), lists)
 	}
 	// The key comes from a minion: the frontend only passes it on.
 	minion := Caller{peer: c.peer, frontend: c.grant.GetName()}
@@ -72,7 +76,7 @@ func (a *Authority) takeOffer(tx *state.Tx, o offer, frontend string) error {
 		}
 	}
 	events := keyEvents(old, next)
-	if !slices.Contains(key.GetSeenBy(), frontend) {
+	if frontend != "" && !slices.Contains(key.GetSeenBy(), frontend) {
 		key.SeenBy = append(slices.Clip(key.GetSeenBy()), frontend)
 		if len(events) == 0 {
 			events = append(events, keyEvent(pb.Action_ACTION_OFFERED, o.id, key, "already "+word(key.GetState().String())))

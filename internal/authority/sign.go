@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"runtime"
 	"slices"
 	"time"
@@ -46,8 +45,8 @@ func (a *Authority) prepareSignings(ctx context.Context, c Caller, r *pb.SignReq
 	signings := map[string]*signing{}
 	if err := a.db.View(ctx, func(v *state.View) error {
 		for _, target := range r.GetSelection().GetTargets() {
-			if request := v.Host(target.GetName()).GetRequest(); request != nil && fits(target, request.GetDer()) {
-				signings[target.GetName()] = &signing{request: request.GetDer()}
+			if host := v.Host(target.GetName()); host.GetRequest() != nil && fitsHost(target, host) {
+				signings[target.GetName()] = &signing{request: host.GetRequest().GetDer()}
 			}
 		}
 		return nil
@@ -120,7 +119,7 @@ func (s *signing) commit(tx *state.Tx, target *pb.Target) verdict {
 		return hostDone(false, host)
 	}
 	switch der := host.GetRequest().GetDer(); {
-	case !fits(target, der):
+	case !fitsHost(target, host):
 		return wrongFingerprint(target, host)
 	case s == nil || !bytes.Equal(s.request, der):
 		return misses("the request of %s changed while it was being signed; look at it again with `fleetpki show %[1]s`", host.GetName())
@@ -129,7 +128,10 @@ func (s *signing) commit(tx *state.Tx, target *pb.Target) verdict {
 	case s.draft.cert == nil: // a dry run signs nothing
 		return hostDone(true, host)
 	}
-	digest := sha256.Sum256(s.request)
-	s.draft.recordHost(tx, digest[:], pb.Action_ACTION_SIGNED, "")
+	digest := host.GetRequestDigest()
+	if digest == nil {
+		digest = digestOf(s.request)
+	}
+	s.draft.recordHost(tx, digest, pb.Action_ACTION_SIGNED, "")
 	return hostDone(true, tx.Host(host.GetName()))
 }

@@ -1,9 +1,10 @@
 package authority
 
 import (
+	"cmp"
 	"context"
-	"crypto/x509"
 	"errors"
+	"fmt"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -30,56 +31,73 @@ func (a *Authority) Submit(ctx context.Context, c Caller, name string, csr []byt
 	if err := a.limiter.allow(c.source, a.now()); err != nil {
 		return err
 	}
-	request, err := ca.ParseRequest(name, csr)
+	request, err := readSubmission(name, csr)
 	if err != nil {
 		return a.refuse(ctx, c, pb.Kind_KIND_PUPPET, name, errkind.Invalid.Wrap(err))
 	}
-	err = a.db.View(ctx, func(v *state.View) error { return checkFree(v.Host(name), request) })
-	if err == nil {
-		err = a.autosignOrHold(ctx, c, request)
-	}
+	err = a.submit(ctx, c, request)
 	if err != nil && errkind.Of(err) == errkind.Conflict && !errors.Is(err, errRepeat) {
 		return a.refuse(ctx, c, pb.Kind_KIND_PUPPET, name, err)
 	}
 	return err
 }
 
+func (a *Authority) submit(ctx context.Context, c Caller, request submission) error {
+	if request.showsToken() {
+		err := a.signByToken(ctx, c, request)
+		// Our own client shows a refusal to its user. A stock agent would hide it, so its request waits with the reason.
+		if !errors.Is(err, errToken) || !request.blanked {
+			return err
+		}
+		request.tokenRefusal = err.Error()
+	}
+	err := a.db.View(ctx, func(v *state.View) error { return checkFree(v.Host(request.Name), request.Request) })
+	if err == nil {
+		return a.autosignOrHold(ctx, c, request)
+	}
+	if request.tokenRefusal != "" {
+		return fmt.Errorf("%w; %s", err, request.tokenRefusal)
+	}
+	return err
+}
+
 // hold stores a request for an admin to decide.
-func (a *Authority) hold(ctx context.Context, c Caller, request *ca.Request, because string) error {
+func (a *Authority) hold(ctx context.Context, c Caller, request submission, because string) error {
 	_, err := a.change(ctx, c, func(tx *state.Tx) error { return a.putRequest(tx, c, request, because) })
 	return err
 }
 
-func (a *Authority) putRequest(tx *state.Tx, c Caller, request *ca.Request, because string) error {
-	if err := checkFree(tx.Host(request.Name), request); err != nil {
+func (a *Authority) putRequest(tx *state.Tx, c Caller, request submission, because string) error {
+	if err := checkFree(tx.Host(request.Name), request.Request); err != nil {
 		return err
 	}
 	if err := a.limiter.checkRoom(&tx.View, pb.State_STATE_REQUESTED); err != nil {
 		return err
 	}
-	tx.PutHost(&pb.Host{
+	because = cmp.Or(request.tokenRefusal, because)
+	host := &pb.Host{
 		Name:    request.Name,
 		Request: &pb.Request{Der: request.DER, Frontend: c.frontend, Source: c.source, HeldBecause: because},
 		Since:   timestamppb.New(tx.Now()),
-	})
-	tx.Log(requestEvent(pb.Action_ACTION_REQUESTED, request.Name, request.DER, because))
+	}
+	if request.blanked {
+		host.RequestDigest = request.digest
+	}
+	tx.PutHost(host)
+	tx.Log(hostEvent(pb.Action_ACTION_REQUESTED, host, because))
 	return nil
-}
-
-func requestEvent(action pb.Action, name string, der []byte, detail string) *pb.Event {
-	return &pb.Event{Action: action, Kind: pb.Kind_KIND_PUPPET, Name: name, Fingerprint: ca.Fingerprint(der), Detail: detail}
 }
 
 // checkFree says why a name cannot take a new request, if it cannot.
 func checkFree(host *pb.Host, request *ca.Request) error {
 	switch state.HostState(host) {
 	case pb.State_STATE_REQUESTED:
-		if held, err := ca.DecodeRequest(host.GetRequest().GetDer()); err == nil && ca.SameKey(held.PublicKey, request.PublicKey) {
+		if holdsKey(host, request) {
 			return errkind.Conflict.Errorf("%s already has a requested certificate (%w); it waits for `fleetpki sign %[1]s`", request.Name, errRepeat)
 		}
 		return errkind.Conflict.Errorf("%s already has a requested certificate, for another key; if the host was rebuilt, run `fleetpki reject --kind puppet %[1]s` and let it ask again", request.Name)
 	case pb.State_STATE_SIGNED:
-		if held, err := x509.ParseCertificate(host.GetCertificate()); err == nil && ca.SameKey(held.PublicKey, request.PublicKey) {
+		if holdsKey(host, request) {
 			return errkind.Conflict.Errorf("%s already has a signed certificate (%w); fetch it", request.Name, errRepeat)
 		}
 		return errkind.Conflict.Errorf("%s already has a signed certificate, for another key; if the host was rebuilt, run `fleetpki clean %[1]s` and let it ask again", request.Name)

@@ -3,9 +3,7 @@ package authority
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -25,7 +23,7 @@ const (
 
 // CreateToken makes a token, of which the authority keeps only the public half.
 func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.mayHandleToken(r.GetGrant()); err != nil {
 		return nil, err
 	}
 	ttl := defaultTokenTTL
@@ -38,6 +36,10 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	grant, err := vetGrant(r.GetGrant(), r.GetUses())
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
+	}
+	if grant.GetRole() == pb.Role_ROLE_AGENT {
+		// One glob can match the text of another that is wider, so the limit is checked again on use.
+		grant.Patterns = c.grant.GetPatterns()
 	}
 	if grant.GetSaltMaster() {
 		// Made now, so that minions can be given its public half before any master needs it.
@@ -67,42 +69,6 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	return reply, nil
 }
 
-// vetGrant returns a grant in its stored form. Host names are not case-sensitive, so it folds them.
-func vetGrant(asked *pb.Grant, uses uint32) (*pb.Grant, error) {
-	grant := &pb.Grant{
-		Role: asked.GetRole(), Name: strings.ToLower(asked.GetName()),
-		AltNames: ca.SortAltNames(asked.GetAltNames()).Plain(), Patterns: asked.GetPatterns(), SaltMaster: asked.GetSaltMaster(),
-	}
-	name := grant.GetName()
-	switch isAdmin := grant.GetRole() == pb.Role_ROLE_ADMIN; {
-	case !isAdmin && grant.GetRole() != pb.Role_ROLE_FRONTEND:
-		return nil, errors.New("a token is for a frontend or an admin; set --role")
-	case isAdmin && len(grant.GetAltNames()) > 0:
-		return nil, errors.New("an admin serves no names; leave out --alt-name")
-	case isAdmin && grant.GetSaltMaster():
-		return nil, errors.New("only a frontend has a Salt master; leave out --salt-master")
-	case !isAdmin && len(grant.GetPatterns()) > 0:
-		return nil, errors.New("patterns limit an admin; leave out --pattern")
-	case !isAdmin && uses > 1:
-		return nil, errors.New("a frontend's token names that one frontend; make a token for each")
-	case len(grant.GetAltNames())+len(grant.GetPatterns()) > ca.MaxAltNames:
-		return nil, fmt.Errorf("a token takes %d alt names or patterns at most", ca.MaxAltNames)
-	case slices.ContainsFunc(grant.GetPatterns(), func(p string) bool { return p == "" || len(p) > 255 }):
-		return nil, errors.New("a pattern must have 1 to 255 bytes")
-	case isAdmin:
-		name = strings.Replace(name, "@", ".", 1) // people go by their e-mail address
-	}
-	if err := ca.CheckName(name); err != nil {
-		return nil, err
-	}
-	for _, name := range grant.GetAltNames() {
-		if err := ca.CheckAltName(name); err != nil {
-			return nil, err
-		}
-	}
-	return grant, nil
-}
-
 func describeToken(t *pb.Token) string {
 	text := fmt.Sprintf("token %s, until %s", token.ID(t.GetPublicKey()), t.GetExpires().AsTime().Format(time.RFC3339))
 	if t.GetUses() > 1 {
@@ -123,26 +89,45 @@ func describeToken(t *pb.Token) string {
 	return text
 }
 
+func tokenState(v *state.View, t *pb.Token, now time.Time) pb.TokenState {
+	switch {
+	case t.GetRevoked():
+		return pb.TokenState_TOKEN_STATE_REVOKED
+	case v.Redemptions(token.ID(t.GetPublicKey())) >= uint64(t.GetUses()):
+		return pb.TokenState_TOKEN_STATE_SPENT
+	case now.After(t.GetExpires().AsTime()):
+		return pb.TokenState_TOKEN_STATE_EXPIRED
+	default:
+		return pb.TokenState_TOKEN_STATE_USABLE
+	}
+}
+
+// whyUnusable completes "the token ...", for a state that is not usable.
+func whyUnusable(t *pb.Token, s pb.TokenState) string {
+	cause := "expired at " + t.GetExpires().AsTime().Format(time.RFC3339)
+	switch s {
+	case pb.TokenState_TOKEN_STATE_REVOKED:
+		cause = "has been revoked"
+	case pb.TokenState_TOKEN_STATE_SPENT:
+		cause = "has already been used"
+	}
+	return cause + "; make a new one with `fleetpki token create`"
+}
+
 // checkUsable says why a token can admit nobody else, if it cannot.
 func checkUsable(v *state.View, t *pb.Token, now time.Time) error {
-	var cause string
-	switch expires := t.GetExpires().AsTime(); {
-	case t.GetRevoked():
-		cause = "has been revoked"
-	case v.Redemptions(token.ID(t.GetPublicKey())) >= uint64(t.GetUses()):
-		cause = "has already been used"
-	case now.After(expires):
-		cause = "expired at " + expires.Format(time.RFC3339)
-	default:
-		return nil
+	if s := tokenState(v, t, now); s != pb.TokenState_TOKEN_STATE_USABLE {
+		return errkind.Unauthenticated.Errorf("the token %s", whyUnusable(t, s))
 	}
-	return errkind.Unauthenticated.Errorf("the token %s; make a new one with `fleetpki token create`", cause)
+	return nil
 }
 
 func usableTokens(tx *state.Tx, wanted func(*pb.Token) bool) []*pb.Token {
 	var usable []*pb.Token
-	for _, t := range tx.Tokens() {
-		if wanted(t) && checkUsable(&tx.View, t, tx.Now()) == nil {
+	for _, t := range tx.Tokens("") {
+		// A host's spent token may still admit its other key.
+		halfSpent := t.GetGrant().GetRole() == pb.Role_ROLE_AGENT && !t.GetRevoked() && !tx.Now().After(t.GetExpires().AsTime())
+		if wanted(t) && (halfSpent || checkUsable(&tx.View, t, tx.Now()) == nil) {
 			usable = append(usable, t)
 		}
 	}

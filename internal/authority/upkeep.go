@@ -41,7 +41,7 @@ func (a *Authority) Maintain(ctx context.Context) {
 }
 
 func (a *Authority) upkeep(ctx context.Context) error {
-	return errors.Join(a.refreshCRLs(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx))
+	return errors.Join(a.refreshCRLs(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
 }
 
 func (a *Authority) keepBundle() error {

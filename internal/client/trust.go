@@ -15,6 +15,9 @@ import (
 // would prove nothing, since any node certificate can front a server.
 func AuthorityURI() *url.URL { return &url.URL{Scheme: "fleetpki", Host: "authority"} }
 
+// MasterSignURI is the name in the certificate that vouches for Salt's master_sign key.
+func MasterSignURI() *url.URL { return &url.URL{Scheme: "fleetpki", Host: "master-sign"} }
+
 // verifyAuthority checks that presented leads from an authority's certificate to the pinned root.
 func verifyAuthority(presented []*x509.Certificate, root [sha256.Size]byte) error {
 	roots, intermediates := x509.NewCertPool(), x509.NewCertPool()

@@ -34,6 +34,8 @@ var access = map[string][]pb.Role{
 	pb.FrontendService_CertifyCompiler_FullMethodName: frontends,
 	pb.FrontendService_RenewHost_FullMethodName:       frontends,
 	pb.FrontendService_RegisterMaster_FullMethodName:  frontends,
+	pb.FrontendService_EnrolMinion_FullMethodName:     frontends,
+	pb.FrontendService_AnswerOCSP_FullMethodName:      frontends,
 
 	pb.AdminService_List_FullMethodName:                admins,
 	pb.AdminService_Show_FullMethodName:                admins,
@@ -45,6 +47,8 @@ var access = map[string][]pb.Role{
 	pb.AdminService_Await_FullMethodName:               admins,
 	pb.AdminService_Status_FullMethodName:              admins,
 	pb.AdminService_CreateToken_FullMethodName:         admins,
+	pb.AdminService_ListTokens_FullMethodName:          admins,
+	pb.AdminService_RevokeToken_FullMethodName:         admins,
 	pb.AdminService_Export_FullMethodName:              admins,
 	pb.AdminService_ImportMinions_FullMethodName:       admins,
 	pb.AdminService_ImportMasterSigning_FullMethodName: admins,

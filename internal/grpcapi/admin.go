@@ -58,3 +58,13 @@ func (s adminService) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.Stat
 func (s adminService) CreateToken(ctx context.Context, r *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
 	return s.authority.CreateToken(ctx, callerOf(ctx), r)
 }
+
+func (s adminService) ListTokens(r *pb.ListTokensRequest, stream pb.AdminService_ListTokensServer) error {
+	return s.authority.Tokens(stream.Context(), callerOf(stream.Context()), r.GetAll(), func(tokens []*pb.TokenInfo) error {
+		return stream.Send(&pb.ListTokensResponse{Tokens: tokens})
+	})
+}
+
+func (s adminService) RevokeToken(ctx context.Context, r *pb.RevokeTokenRequest) (*pb.RevokeTokenResponse, error) {
+	return s.authority.RevokeToken(ctx, callerOf(ctx), r.GetId())
+}

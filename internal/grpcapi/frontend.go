@@ -80,3 +80,12 @@ func (s frontendService) RenewHost(ctx context.Context, r *pb.RenewHostRequest) 
 	}
 	return &pb.RenewHostResponse{Certificate: cert.Raw}, nil
 }
+
+func (s frontendService) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
+	return s.authority.EnrolMinion(ctx, callerOf(ctx).Forwarding(r.GetSource()), r)
+}
+
+func (s frontendService) AnswerOCSP(ctx context.Context, r *pb.AnswerOCSPRequest) (*pb.AnswerOCSPResponse, error) {
+	response, err := s.authority.AnswerOCSP(ctx, callerOf(ctx).Forwarding(r.GetSource()), r.GetRequest())
+	return &pb.AnswerOCSPResponse{Response: response}, err
+}

@@ -31,7 +31,17 @@ func Listen(ctx context.Context, address, flag string) (net.Listener, error) {
 	}
 }
 
-// Option adjusts the server of ServeHTTPS.
+// ListenIfAsked is Listen for a port that is off while its address is empty. The
+// listener is then nil. The caller calls release in either case.
+func ListenIfAsked(ctx context.Context, address, flag string) (l net.Listener, release func(), err error) {
+	if address == "" {
+		return nil, func() {}, nil
+	}
+	l, err = Listen(ctx, address, flag)
+	return l, func() { _ = l.Close() }, err
+}
+
+// Option adjusts the server of ServeHTTP.
 type Option func(*http.Server)
 
 // WithConnState has hook, unless it is nil, told of each connection's changes of state.
@@ -39,8 +49,13 @@ func WithConnState(hook func(net.Conn, http.ConnState)) Option {
 	return func(server *http.Server) { server.ConnState = hook }
 }
 
-// ServeHTTPS serves HTTP/1.1 on l until ctx ends, and then lets open requests finish.
+// ServeHTTPS is ServeHTTP under TLS.
 func ServeHTTPS(ctx context.Context, l net.Listener, config *tls.Config, handler http.Handler, logger *slog.Logger, options ...Option) error {
+	return ServeHTTP(ctx, tls.NewListener(l, config), handler, logger, options...)
+}
+
+// ServeHTTP serves HTTP/1.1 on l until ctx ends, and then lets open requests finish.
+func ServeHTTP(ctx context.Context, l net.Listener, handler http.Handler, logger *slog.Logger, options ...Option) error {
 	server := &http.Server{
 		Handler:           handler,
 		ReadHeaderTimeout: 10 * time.Second,
@@ -53,7 +68,7 @@ func ServeHTTPS(ctx context.Context, l net.Listener, config *tls.Config, handler
 		apply(server)
 	}
 	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(tls.NewListener(l, config)) }()
+	go func() { failed <- server.Serve(l) }()
 	select {
 	case err := <-failed:
 		return err

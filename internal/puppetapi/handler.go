@@ -38,11 +38,18 @@ type Backend interface {
 	Submit(ctx context.Context, source, name string, csr []byte) error
 	// Renew returns a new certificate for the one that the agent at source showed, both in DER.
 	Renew(ctx context.Context, source string, der []byte) ([]byte, error)
+	// EnrolMinion takes the Salt key of a host that bootstraps, and returns where it stands.
+	EnrolMinion(context.Context, *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error)
+	// MasterSigning returns the key that signs the keys of Salt masters, or nil.
+	MasterSigning(context.Context) (*pb.MasterSigning, error)
+	// AnswerOCSP answers a request from the client at source, both in DER.
+	AnswerOCSP(ctx context.Context, source string, request []byte) ([]byte, error)
 	// Admin returns the CA as the peer may administer it, or a Forbidden.
 	Admin(ctx context.Context, peer state.Peer, source string) (Admin, error)
 }
 
-// Handler serves /puppet-ca, its Puppet 3 URLs, and the CA's status.
+// Handler serves /puppet-ca, its Puppet 3 URLs, the CA's status, /ocsp, and
+// what `fleetpki bootstrap` calls.
 type Handler struct {
 	Backend Backend
 	Logger  *slog.Logger
@@ -74,7 +81,8 @@ func (c *call) source() string {
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	peer, err := h.Backend.Identify(r.Context(), r.TLS)
 	endpoint, key, isCA := cutCAPath(r.URL.Path)
-	if err == nil && h.Next != nil && !isCA && !h.answersStatus(r.URL.Path) {
+	own := ownRoute(r.URL.Path)
+	if err == nil && h.Next != nil && !isCA && own == nil && !h.answersStatus(r.URL.Path) {
 		h.Next(w, r, peer)
 		return
 	}
@@ -86,6 +94,8 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case err != nil:
 		w.Header().Set("Connection", "close")
+	case own != nil:
+		err = own(h, c)
 	case isCA:
 		err = h.dispatch(c, endpoint)
 	case strings.HasPrefix(r.URL.Path, statusPrefix):

@@ -62,7 +62,7 @@ func statusOfHost(host *pb.Host) hostStatus {
 	}
 
 	short, long := sha1.Sum(der), sha512.Sum512(der) //nolint:gosec // As above.
-	status.Fingerprint = ca.Fingerprint(der)
+	status.Fingerprint = state.HostFingerprint(host)
 	status.Fingerprints = fingerprints{ca.FormatDigest(short[:]), status.Fingerprint, ca.FormatDigest(long[:]), status.Fingerprint}
 
 	status.DNSAltNames = ca.AltNames{DNS: subject.AltNames.DNS}.Labelled()

@@ -30,6 +30,14 @@ func (b puppetBackend) Renew(ctx context.Context, source string, der []byte) ([]
 	return cert.Raw, nil
 }
 
+func (b puppetBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
+	return b.Authority.EnrolMinion(ctx, authority.Anyone(r.GetSource()), r)
+}
+
+func (b puppetBackend) AnswerOCSP(ctx context.Context, source string, request []byte) ([]byte, error) {
+	return b.Authority.AnswerOCSP(ctx, authority.Anyone(source), request)
+}
+
 func (b puppetBackend) Admin(ctx context.Context, peer state.Peer, source string) (puppetapi.Admin, error) {
 	caller, err := b.PuppetAdmin(ctx, peer, source)
 	if err != nil {

@@ -21,6 +21,8 @@ type Config struct {
 	Authority authority.Options
 	// Listen is for the Puppet CA API, and GRPCListen for frontends and admins.
 	Listen, GRPCListen string
+	// OCSPListen, if set, is for OCSP over plain HTTP.
+	OCSPListen string
 	// OnReady, if set, is called once both ports answer.
 	OnReady func(Addresses)
 }
@@ -46,6 +48,11 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	defer grpcPort.Close()
+	ocspPort, release, err := listener.ListenIfAsked(ctx, config.OCSPListen, "--ocsp-listen")
+	if err != nil {
+		return err
+	}
+	defer release()
 	if err := client.WriteEndpoint(datadir.Dir(config.Authority.Dir), []string{localAddress(grpcPort.Addr())}); err != nil {
 		return err
 	}
@@ -53,6 +60,9 @@ func Run(ctx context.Context, config Config) (err error) {
 	group, ctx := errgroup.WithContext(ctx)
 	handler := &puppetapi.Handler{Backend: puppetBackend{a}, Logger: a.Logger()}
 	group.Go(func() error { return listener.ServeHTTPS(ctx, puppetPort, a.TLSConfig(), handler, a.Logger()) })
+	if ocspPort != nil {
+		group.Go(func() error { return listener.ServeHTTP(ctx, ocspPort, handler.OCSP(), a.Logger()) })
+	}
 	group.Go(func() error { return grpcapi.Serve(ctx, grpcPort, a) })
 	group.Go(func() error {
 		a.Maintain(ctx)

@@ -1,6 +1,9 @@
 package state
 
-import pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+import (
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+)
 
 // Host returns what is held under a certname.
 func (v *View) Host(name string) *pb.Host { return get[pb.Host](v, hostPrefix+name) }
@@ -25,6 +28,18 @@ func HostState(host *pb.Host) pb.State {
 		return pb.State_STATE_SIGNED
 	default:
 		return pb.State_STATE_UNSPECIFIED
+	}
+}
+
+// HostFingerprint returns the fingerprint of the request as its agent prints it, or else the certificate's.
+func HostFingerprint(host *pb.Host) string {
+	switch {
+	case host.GetRequest() == nil:
+		return ca.Fingerprint(host.GetCertificate())
+	case host.GetRequestDigest() != nil:
+		return ca.FormatDigest(host.GetRequestDigest())
+	default:
+		return ca.Fingerprint(host.GetRequest().GetDer())
 	}
 }
 

@@ -10,10 +10,10 @@ import (
 // Token returns the authority's half of a token.
 func (v *View) Token(id string) *pb.Token { return get[pb.Token](v, tokenPrefix+id) }
 
-// Tokens yields every token with its id.
-func (v *View) Tokens() iter.Seq2[string, *pb.Token] {
+// Tokens yields the tokens whose id sorts after this one, with their ids.
+func (v *View) Tokens(after string) iter.Seq2[string, *pb.Token] {
 	return func(yield func(string, *pb.Token) bool) {
-		for key, value := range v.r.Scan(tokenPrefix, "") {
+		for key, value := range v.r.Scan(tokenPrefix, tokenPrefix+after) {
 			if !yield(strings.TrimPrefix(key, tokenPrefix), decode[pb.Token](v, key, value)) {
 				return
 			}

@@ -84,6 +84,62 @@ func (Result) EnumDescriptor() ([]byte, []int) {
 	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{0}
 }
 
+// TokenState says whether a token can still admit anyone.
+type TokenState int32
+
+const (
+	TokenState_TOKEN_STATE_UNSPECIFIED TokenState = 0
+	TokenState_TOKEN_STATE_USABLE      TokenState = 1
+	TokenState_TOKEN_STATE_SPENT       TokenState = 2
+	TokenState_TOKEN_STATE_EXPIRED     TokenState = 3
+	TokenState_TOKEN_STATE_REVOKED     TokenState = 4
+)
+
+// Enum value maps for TokenState.
+var (
+	TokenState_name = map[int32]string{
+		0: "TOKEN_STATE_UNSPECIFIED",
+		1: "TOKEN_STATE_USABLE",
+		2: "TOKEN_STATE_SPENT",
+		3: "TOKEN_STATE_EXPIRED",
+		4: "TOKEN_STATE_REVOKED",
+	}
+	TokenState_value = map[string]int32{
+		"TOKEN_STATE_UNSPECIFIED": 0,
+		"TOKEN_STATE_USABLE":      1,
+		"TOKEN_STATE_SPENT":       2,
+		"TOKEN_STATE_EXPIRED":     3,
+		"TOKEN_STATE_REVOKED":     4,
+	}
+)
+
+func (x TokenState) Enum() *TokenState {
+	p := new(TokenState)
+	*p = x
+	return p
+}
+
+func (x TokenState) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (TokenState) Descriptor() protoreflect.EnumDescriptor {
+	return file_fleetpki_v1_admin_proto_enumTypes[1].Descriptor()
+}
+
+func (TokenState) Type() protoreflect.EnumType {
+	return &file_fleetpki_v1_admin_proto_enumTypes[1]
+}
+
+func (x TokenState) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use TokenState.Descriptor instead.
+func (TokenState) EnumDescriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{1}
+}
+
 // Entry is one request, certificate or Salt key, as an operator sees it.
 type Entry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1906,6 +1962,293 @@ func (x *CreateTokenResponse) GetWarning() string {
 	return ""
 }
 
+// TokenInfo describes a token.
+type TokenInfo struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Grant         *Grant                 `protobuf:"bytes,2,opt,name=grant,proto3" json:"grant,omitempty"`
+	State         TokenState             `protobuf:"varint,3,opt,name=state,proto3,enum=fleetpki.v1.TokenState" json:"state,omitempty"`
+	Expires       *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=expires,proto3" json:"expires,omitempty"`
+	Uses          uint32                 `protobuf:"varint,5,opt,name=uses,proto3" json:"uses,omitempty"`
+	Used          uint64                 `protobuf:"varint,6,opt,name=used,proto3" json:"used,omitempty"`
+	Replace       bool                   `protobuf:"varint,7,opt,name=replace,proto3" json:"replace,omitempty"`
+	CreatedBy     string                 `protobuf:"bytes,8,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TokenInfo) Reset() {
+	*x = TokenInfo{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TokenInfo) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TokenInfo) ProtoMessage() {}
+
+func (x *TokenInfo) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TokenInfo.ProtoReflect.Descriptor instead.
+func (*TokenInfo) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *TokenInfo) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *TokenInfo) GetGrant() *Grant {
+	if x != nil {
+		return x.Grant
+	}
+	return nil
+}
+
+func (x *TokenInfo) GetState() TokenState {
+	if x != nil {
+		return x.State
+	}
+	return TokenState_TOKEN_STATE_UNSPECIFIED
+}
+
+func (x *TokenInfo) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
+func (x *TokenInfo) GetUses() uint32 {
+	if x != nil {
+		return x.Uses
+	}
+	return 0
+}
+
+func (x *TokenInfo) GetUsed() uint64 {
+	if x != nil {
+		return x.Used
+	}
+	return 0
+}
+
+func (x *TokenInfo) GetReplace() bool {
+	if x != nil {
+		return x.Replace
+	}
+	return false
+}
+
+func (x *TokenInfo) GetCreatedBy() string {
+	if x != nil {
+		return x.CreatedBy
+	}
+	return ""
+}
+
+type ListTokensRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Also those that are spent, expired or revoked.
+	All           bool `protobuf:"varint,1,opt,name=all,proto3" json:"all,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTokensRequest) Reset() {
+	*x = ListTokensRequest{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTokensRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTokensRequest) ProtoMessage() {}
+
+func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
+func (*ListTokensRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *ListTokensRequest) GetAll() bool {
+	if x != nil {
+		return x.All
+	}
+	return false
+}
+
+type ListTokensResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tokens        []*TokenInfo           `protobuf:"bytes,1,rep,name=tokens,proto3" json:"tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTokensResponse) Reset() {
+	*x = ListTokensResponse{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTokensResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTokensResponse) ProtoMessage() {}
+
+func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
+func (*ListTokensResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *ListTokensResponse) GetTokens() []*TokenInfo {
+	if x != nil {
+		return x.Tokens
+	}
+	return nil
+}
+
+type RevokeTokenRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeTokenRequest) Reset() {
+	*x = RevokeTokenRequest{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeTokenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeTokenRequest) ProtoMessage() {}
+
+func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
+func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *RevokeTokenRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type RevokeTokenResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// False if it was already revoked.
+	Changed       bool       `protobuf:"varint,1,opt,name=changed,proto3" json:"changed,omitempty"`
+	Token         *TokenInfo `protobuf:"bytes,2,opt,name=token,proto3" json:"token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeTokenResponse) Reset() {
+	*x = RevokeTokenResponse{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeTokenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeTokenResponse) ProtoMessage() {}
+
+func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
+func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
+}
+
+func (x *RevokeTokenResponse) GetChanged() bool {
+	if x != nil {
+		return x.Changed
+	}
+	return false
+}
+
+func (x *RevokeTokenResponse) GetToken() *TokenInfo {
+	if x != nil {
+		return x.Token
+	}
+	return nil
+}
+
 type ExportRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Puppet or Salt.
@@ -1916,7 +2259,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1928,7 +2271,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1941,7 +2284,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ExportRequest) GetKind() Kind {
@@ -1966,7 +2309,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1978,7 +2321,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1991,7 +2334,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ExportResponse) GetRecords() []*Record {
@@ -2030,7 +2373,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2042,7 +2385,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2055,7 +2398,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *Finding) GetCode() string {
@@ -2099,7 +2442,7 @@ type ImportMinionsRequest struct {
 
 func (x *ImportMinionsRequest) Reset() {
 	*x = ImportMinionsRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2111,7 +2454,7 @@ func (x *ImportMinionsRequest) String() string {
 func (*ImportMinionsRequest) ProtoMessage() {}
 
 func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2124,7 +2467,7 @@ func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsRequest.ProtoReflect.Descriptor instead.
 func (*ImportMinionsRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ImportMinionsRequest) GetMinions() []*Minion {
@@ -2154,7 +2497,7 @@ type ImportMinionsResponse struct {
 
 func (x *ImportMinionsResponse) Reset() {
 	*x = ImportMinionsResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2166,7 +2509,7 @@ func (x *ImportMinionsResponse) String() string {
 func (*ImportMinionsResponse) ProtoMessage() {}
 
 func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2179,7 +2522,7 @@ func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsResponse.ProtoReflect.Descriptor instead.
 func (*ImportMinionsResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ImportMinionsResponse) GetImported() []*Count {
@@ -2215,7 +2558,7 @@ type ImportMasterSigningRequest struct {
 
 func (x *ImportMasterSigningRequest) Reset() {
 	*x = ImportMasterSigningRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2227,7 +2570,7 @@ func (x *ImportMasterSigningRequest) String() string {
 func (*ImportMasterSigningRequest) ProtoMessage() {}
 
 func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2240,7 +2583,7 @@ func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningRequest.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ImportMasterSigningRequest) GetPrivateKey() []byte {
@@ -2268,7 +2611,7 @@ type ImportMasterSigningResponse struct {
 
 func (x *ImportMasterSigningResponse) Reset() {
 	*x = ImportMasterSigningResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2280,7 +2623,7 @@ func (x *ImportMasterSigningResponse) String() string {
 func (*ImportMasterSigningResponse) ProtoMessage() {}
 
 func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2293,7 +2636,7 @@ func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningResponse.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ImportMasterSigningResponse) GetChanged() bool {
@@ -2318,7 +2661,7 @@ type ListMastersRequest struct {
 
 func (x *ListMastersRequest) Reset() {
 	*x = ListMastersRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2330,7 +2673,7 @@ func (x *ListMastersRequest) String() string {
 func (*ListMastersRequest) ProtoMessage() {}
 
 func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2343,7 +2686,7 @@ func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersRequest.ProtoReflect.Descriptor instead.
 func (*ListMastersRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{41}
 }
 
 type ListMastersResponse struct {
@@ -2358,7 +2701,7 @@ type ListMastersResponse struct {
 
 func (x *ListMastersResponse) Reset() {
 	*x = ListMastersResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2370,7 +2713,7 @@ func (x *ListMastersResponse) String() string {
 func (*ListMastersResponse) ProtoMessage() {}
 
 func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2383,7 +2726,7 @@ func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersResponse.ProtoReflect.Descriptor instead.
 func (*ListMastersResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ListMastersResponse) GetMasters() []*Master {
@@ -2534,7 +2877,26 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x124\n" +
 	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x18\n" +
-	"\awarning\x18\x04 \x01(\tR\awarning\"6\n" +
+	"\awarning\x18\x04 \x01(\tR\awarning\"\x8b\x02\n" +
+	"\tTokenInfo\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12(\n" +
+	"\x05grant\x18\x02 \x01(\v2\x12.fleetpki.v1.GrantR\x05grant\x12-\n" +
+	"\x05state\x18\x03 \x01(\x0e2\x17.fleetpki.v1.TokenStateR\x05state\x124\n" +
+	"\aexpires\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x12\n" +
+	"\x04uses\x18\x05 \x01(\rR\x04uses\x12\x12\n" +
+	"\x04used\x18\x06 \x01(\x04R\x04used\x12\x18\n" +
+	"\areplace\x18\a \x01(\bR\areplace\x12\x1d\n" +
+	"\n" +
+	"created_by\x18\b \x01(\tR\tcreatedBy\"%\n" +
+	"\x11ListTokensRequest\x12\x10\n" +
+	"\x03all\x18\x01 \x01(\bR\x03all\"D\n" +
+	"\x12ListTokensResponse\x12.\n" +
+	"\x06tokens\x18\x01 \x03(\v2\x16.fleetpki.v1.TokenInfoR\x06tokens\"$\n" +
+	"\x12RevokeTokenRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"]\n" +
+	"\x13RevokeTokenResponse\x12\x18\n" +
+	"\achanged\x18\x01 \x01(\bR\achanged\x12,\n" +
+	"\x05token\x18\x02 \x01(\v2\x16.fleetpki.v1.TokenInfoR\x05token\"6\n" +
 	"\rExportRequest\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"\x84\x01\n" +
 	"\x0eExportResponse\x12-\n" +
@@ -2570,7 +2932,14 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x10RESULT_UNCHANGED\x10\x02\x12\x14\n" +
 	"\x10RESULT_NOT_FOUND\x10\x03\x12\x12\n" +
 	"\x0eRESULT_REFUSED\x10\x04\x12\x14\n" +
-	"\x10RESULT_FORBIDDEN\x10\x052\x80\b\n" +
+	"\x10RESULT_FORBIDDEN\x10\x05*\x8a\x01\n" +
+	"\n" +
+	"TokenState\x12\x1b\n" +
+	"\x17TOKEN_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
+	"\x12TOKEN_STATE_USABLE\x10\x01\x12\x15\n" +
+	"\x11TOKEN_STATE_SPENT\x10\x02\x12\x17\n" +
+	"\x13TOKEN_STATE_EXPIRED\x10\x03\x12\x17\n" +
+	"\x13TOKEN_STATE_REVOKED\x10\x042\xa3\t\n" +
 	"\fAdminService\x12=\n" +
 	"\x04List\x12\x18.fleetpki.v1.ListRequest\x1a\x19.fleetpki.v1.ListResponse0\x01\x12;\n" +
 	"\x04Show\x12\x18.fleetpki.v1.ShowRequest\x1a\x19.fleetpki.v1.ShowResponse\x12;\n" +
@@ -2581,7 +2950,10 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05Clean\x12\x19.fleetpki.v1.CleanRequest\x1a\x1a.fleetpki.v1.CleanResponse\x12@\n" +
 	"\x05Await\x12\x19.fleetpki.v1.AwaitRequest\x1a\x1a.fleetpki.v1.AwaitResponse0\x01\x12A\n" +
 	"\x06Status\x12\x1a.fleetpki.v1.StatusRequest\x1a\x1b.fleetpki.v1.StatusResponse\x12P\n" +
-	"\vCreateToken\x12\x1f.fleetpki.v1.CreateTokenRequest\x1a .fleetpki.v1.CreateTokenResponse\x12C\n" +
+	"\vCreateToken\x12\x1f.fleetpki.v1.CreateTokenRequest\x1a .fleetpki.v1.CreateTokenResponse\x12O\n" +
+	"\n" +
+	"ListTokens\x12\x1e.fleetpki.v1.ListTokensRequest\x1a\x1f.fleetpki.v1.ListTokensResponse0\x01\x12P\n" +
+	"\vRevokeToken\x12\x1f.fleetpki.v1.RevokeTokenRequest\x1a .fleetpki.v1.RevokeTokenResponse\x12C\n" +
 	"\x06Export\x12\x1a.fleetpki.v1.ExportRequest\x1a\x1b.fleetpki.v1.ExportResponse0\x01\x12V\n" +
 	"\rImportMinions\x12!.fleetpki.v1.ImportMinionsRequest\x1a\".fleetpki.v1.ImportMinionsResponse\x12h\n" +
 	"\x13ImportMasterSigning\x12'.fleetpki.v1.ImportMasterSigningRequest\x1a(.fleetpki.v1.ImportMasterSigningResponse\x12P\n" +
@@ -2599,148 +2971,163 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_admin_proto_rawDescData
 }
 
-var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
+var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(Result)(0),                         // 0: fleetpki.v1.Result
-	(*Entry)(nil),                       // 1: fleetpki.v1.Entry
-	(*ListRequest)(nil),                 // 2: fleetpki.v1.ListRequest
-	(*ListResponse)(nil),                // 3: fleetpki.v1.ListResponse
-	(*ShowRequest)(nil),                 // 4: fleetpki.v1.ShowRequest
-	(*ShowResponse)(nil),                // 5: fleetpki.v1.ShowResponse
-	(*Selection)(nil),                   // 6: fleetpki.v1.Selection
-	(*Target)(nil),                      // 7: fleetpki.v1.Target
-	(*Decision)(nil),                    // 8: fleetpki.v1.Decision
-	(*Outcome)(nil),                     // 9: fleetpki.v1.Outcome
-	(*SignRequest)(nil),                 // 10: fleetpki.v1.SignRequest
-	(*SignResponse)(nil),                // 11: fleetpki.v1.SignResponse
-	(*AcceptRequest)(nil),               // 12: fleetpki.v1.AcceptRequest
-	(*AcceptResponse)(nil),              // 13: fleetpki.v1.AcceptResponse
-	(*RejectRequest)(nil),               // 14: fleetpki.v1.RejectRequest
-	(*RejectResponse)(nil),              // 15: fleetpki.v1.RejectResponse
-	(*RevokeRequest)(nil),               // 16: fleetpki.v1.RevokeRequest
-	(*RevokeResponse)(nil),              // 17: fleetpki.v1.RevokeResponse
-	(*CleanRequest)(nil),                // 18: fleetpki.v1.CleanRequest
-	(*CleanResponse)(nil),               // 19: fleetpki.v1.CleanResponse
-	(*AwaitRequest)(nil),                // 20: fleetpki.v1.AwaitRequest
-	(*AwaitResponse)(nil),               // 21: fleetpki.v1.AwaitResponse
-	(*Straggler)(nil),                   // 22: fleetpki.v1.Straggler
-	(*StatusRequest)(nil),               // 23: fleetpki.v1.StatusRequest
-	(*StatusResponse)(nil),              // 24: fleetpki.v1.StatusResponse
-	(*IssuerStatus)(nil),                // 25: fleetpki.v1.IssuerStatus
-	(*Count)(nil),                       // 26: fleetpki.v1.Count
-	(*FrontendStatus)(nil),              // 27: fleetpki.v1.FrontendStatus
-	(*CreateTokenRequest)(nil),          // 28: fleetpki.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),         // 29: fleetpki.v1.CreateTokenResponse
-	(*ExportRequest)(nil),               // 30: fleetpki.v1.ExportRequest
-	(*ExportResponse)(nil),              // 31: fleetpki.v1.ExportResponse
-	(*Finding)(nil),                     // 32: fleetpki.v1.Finding
-	(*ImportMinionsRequest)(nil),        // 33: fleetpki.v1.ImportMinionsRequest
-	(*ImportMinionsResponse)(nil),       // 34: fleetpki.v1.ImportMinionsResponse
-	(*ImportMasterSigningRequest)(nil),  // 35: fleetpki.v1.ImportMasterSigningRequest
-	(*ImportMasterSigningResponse)(nil), // 36: fleetpki.v1.ImportMasterSigningResponse
-	(*ListMastersRequest)(nil),          // 37: fleetpki.v1.ListMastersRequest
-	(*ListMastersResponse)(nil),         // 38: fleetpki.v1.ListMastersResponse
-	nil,                                 // 39: fleetpki.v1.Entry.ExtensionsEntry
-	(Kind)(0),                           // 40: fleetpki.v1.Kind
-	(State)(0),                          // 41: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil),       // 42: google.protobuf.Timestamp
-	(*HistoryItem)(nil),                 // 43: fleetpki.v1.HistoryItem
-	(*durationpb.Duration)(nil),         // 44: google.protobuf.Duration
-	(*Report)(nil),                      // 45: fleetpki.v1.Report
-	(*Grant)(nil),                       // 46: fleetpki.v1.Grant
-	(*Record)(nil),                      // 47: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 48: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 49: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 50: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 51: fleetpki.v1.Master
+	(TokenState)(0),                     // 1: fleetpki.v1.TokenState
+	(*Entry)(nil),                       // 2: fleetpki.v1.Entry
+	(*ListRequest)(nil),                 // 3: fleetpki.v1.ListRequest
+	(*ListResponse)(nil),                // 4: fleetpki.v1.ListResponse
+	(*ShowRequest)(nil),                 // 5: fleetpki.v1.ShowRequest
+	(*ShowResponse)(nil),                // 6: fleetpki.v1.ShowResponse
+	(*Selection)(nil),                   // 7: fleetpki.v1.Selection
+	(*Target)(nil),                      // 8: fleetpki.v1.Target
+	(*Decision)(nil),                    // 9: fleetpki.v1.Decision
+	(*Outcome)(nil),                     // 10: fleetpki.v1.Outcome
+	(*SignRequest)(nil),                 // 11: fleetpki.v1.SignRequest
+	(*SignResponse)(nil),                // 12: fleetpki.v1.SignResponse
+	(*AcceptRequest)(nil),               // 13: fleetpki.v1.AcceptRequest
+	(*AcceptResponse)(nil),              // 14: fleetpki.v1.AcceptResponse
+	(*RejectRequest)(nil),               // 15: fleetpki.v1.RejectRequest
+	(*RejectResponse)(nil),              // 16: fleetpki.v1.RejectResponse
+	(*RevokeRequest)(nil),               // 17: fleetpki.v1.RevokeRequest
+	(*RevokeResponse)(nil),              // 18: fleetpki.v1.RevokeResponse
+	(*CleanRequest)(nil),                // 19: fleetpki.v1.CleanRequest
+	(*CleanResponse)(nil),               // 20: fleetpki.v1.CleanResponse
+	(*AwaitRequest)(nil),                // 21: fleetpki.v1.AwaitRequest
+	(*AwaitResponse)(nil),               // 22: fleetpki.v1.AwaitResponse
+	(*Straggler)(nil),                   // 23: fleetpki.v1.Straggler
+	(*StatusRequest)(nil),               // 24: fleetpki.v1.StatusRequest
+	(*StatusResponse)(nil),              // 25: fleetpki.v1.StatusResponse
+	(*IssuerStatus)(nil),                // 26: fleetpki.v1.IssuerStatus
+	(*Count)(nil),                       // 27: fleetpki.v1.Count
+	(*FrontendStatus)(nil),              // 28: fleetpki.v1.FrontendStatus
+	(*CreateTokenRequest)(nil),          // 29: fleetpki.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),         // 30: fleetpki.v1.CreateTokenResponse
+	(*TokenInfo)(nil),                   // 31: fleetpki.v1.TokenInfo
+	(*ListTokensRequest)(nil),           // 32: fleetpki.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),          // 33: fleetpki.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),          // 34: fleetpki.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),         // 35: fleetpki.v1.RevokeTokenResponse
+	(*ExportRequest)(nil),               // 36: fleetpki.v1.ExportRequest
+	(*ExportResponse)(nil),              // 37: fleetpki.v1.ExportResponse
+	(*Finding)(nil),                     // 38: fleetpki.v1.Finding
+	(*ImportMinionsRequest)(nil),        // 39: fleetpki.v1.ImportMinionsRequest
+	(*ImportMinionsResponse)(nil),       // 40: fleetpki.v1.ImportMinionsResponse
+	(*ImportMasterSigningRequest)(nil),  // 41: fleetpki.v1.ImportMasterSigningRequest
+	(*ImportMasterSigningResponse)(nil), // 42: fleetpki.v1.ImportMasterSigningResponse
+	(*ListMastersRequest)(nil),          // 43: fleetpki.v1.ListMastersRequest
+	(*ListMastersResponse)(nil),         // 44: fleetpki.v1.ListMastersResponse
+	nil,                                 // 45: fleetpki.v1.Entry.ExtensionsEntry
+	(Kind)(0),                           // 46: fleetpki.v1.Kind
+	(State)(0),                          // 47: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 48: google.protobuf.Timestamp
+	(*HistoryItem)(nil),                 // 49: fleetpki.v1.HistoryItem
+	(*durationpb.Duration)(nil),         // 50: google.protobuf.Duration
+	(*Report)(nil),                      // 51: fleetpki.v1.Report
+	(*Grant)(nil),                       // 52: fleetpki.v1.Grant
+	(*Record)(nil),                      // 53: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 54: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 55: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 56: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 57: fleetpki.v1.Master
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	40, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	41, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	42, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	42, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	42, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	39, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	40, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	41, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	42, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
-	1,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	40, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
-	1,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	43, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
-	7,  // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	40, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
-	9,  // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	40, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	46, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	47, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	48, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	48, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	48, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	45, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	46, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	47, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	48, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	2,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
+	46, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	2,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
+	49, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	8,  // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
+	46, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	10, // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
+	46, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
 	0,  // 17: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
-	6,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	44, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
-	8,  // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
-	6,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
-	8,  // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
-	6,  // 23: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
-	8,  // 24: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
-	6,  // 25: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
-	8,  // 26: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
-	6,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
-	8,  // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
-	22, // 29: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	42, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
-	25, // 31: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
-	26, // 32: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
-	27, // 33: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	42, // 34: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	42, // 35: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	40, // 36: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	41, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	42, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	45, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	46, // 40: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	44, // 41: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	42, // 42: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	40, // 43: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	47, // 44: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	48, // 45: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	49, // 46: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	26, // 47: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	32, // 48: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	50, // 49: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	51, // 50: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	50, // 51: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	2,  // 52: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	4,  // 53: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	10, // 54: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	12, // 55: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	14, // 56: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	16, // 57: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	18, // 58: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	20, // 59: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	23, // 60: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	28, // 61: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	30, // 62: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	33, // 63: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	35, // 64: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	37, // 65: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	3,  // 66: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	5,  // 67: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	11, // 68: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	13, // 69: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	15, // 70: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	17, // 71: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	19, // 72: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	21, // 73: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	24, // 74: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	29, // 75: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	31, // 76: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	34, // 77: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	36, // 78: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	38, // 79: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	66, // [66:80] is the sub-list for method output_type
-	52, // [52:66] is the sub-list for method input_type
-	52, // [52:52] is the sub-list for extension type_name
-	52, // [52:52] is the sub-list for extension extendee
-	0,  // [0:52] is the sub-list for field type_name
+	7,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
+	50, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	9,  // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
+	7,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
+	9,  // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
+	7,  // 23: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
+	9,  // 24: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
+	7,  // 25: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
+	9,  // 26: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
+	7,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
+	9,  // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
+	23, // 29: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
+	48, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	26, // 31: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
+	27, // 32: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
+	28, // 33: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
+	48, // 34: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	48, // 35: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	46, // 36: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	47, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	48, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	51, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	52, // 40: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	50, // 41: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	48, // 42: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	52, // 43: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	1,  // 44: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	48, // 45: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	31, // 46: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	31, // 47: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	46, // 48: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	53, // 49: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	54, // 50: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	55, // 51: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	27, // 52: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	38, // 53: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	56, // 54: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	57, // 55: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	56, // 56: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	3,  // 57: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	5,  // 58: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	11, // 59: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	13, // 60: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	15, // 61: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	17, // 62: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	19, // 63: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	21, // 64: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	24, // 65: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	29, // 66: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	32, // 67: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	34, // 68: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	36, // 69: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	39, // 70: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	41, // 71: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	43, // 72: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	4,  // 73: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	6,  // 74: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	12, // 75: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	14, // 76: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	16, // 77: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	18, // 78: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	20, // 79: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	22, // 80: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	25, // 81: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	30, // 82: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	33, // 83: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	35, // 84: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	37, // 85: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	40, // 86: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	42, // 87: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	44, // 88: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	73, // [73:89] is the sub-list for method output_type
+	57, // [57:73] is the sub-list for method input_type
+	57, // [57:57] is the sub-list for extension type_name
+	57, // [57:57] is the sub-list for extension extendee
+	0,  // [0:57] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -2756,8 +3143,8 @@ func file_fleetpki_v1_admin_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   39,
+			NumEnums:      2,
+			NumMessages:   44,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

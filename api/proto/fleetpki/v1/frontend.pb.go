@@ -1123,11 +1123,227 @@ func (x *RegisterMasterResponse) GetSigning() *MasterSigning {
 	return nil
 }
 
+// EnrolMinionRequest is also the JSON body of POST /fleetpki/v1/minion_key.
+type EnrolMinionRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The content of minion.pub.
+	PublicKey string `protobuf:"bytes,2,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	// Without one, the key waits for an admin.
+	Proof *TokenProof `protobuf:"bytes,3,opt,name=proof,proto3" json:"proof,omitempty"`
+	// The host's address. The server that the host called sets it.
+	Source        string `protobuf:"bytes,4,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EnrolMinionRequest) Reset() {
+	*x = EnrolMinionRequest{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EnrolMinionRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EnrolMinionRequest) ProtoMessage() {}
+
+func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EnrolMinionRequest.ProtoReflect.Descriptor instead.
+func (*EnrolMinionRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *EnrolMinionRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *EnrolMinionRequest) GetPublicKey() string {
+	if x != nil {
+		return x.PublicKey
+	}
+	return ""
+}
+
+func (x *EnrolMinionRequest) GetProof() *TokenProof {
+	if x != nil {
+		return x.Proof
+	}
+	return nil
+}
+
+func (x *EnrolMinionRequest) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+type EnrolMinionResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Where the key stands. To wait for a decision, send the request again.
+	State         State `protobuf:"varint,1,opt,name=state,proto3,enum=fleetpki.v1.State" json:"state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EnrolMinionResponse) Reset() {
+	*x = EnrolMinionResponse{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EnrolMinionResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EnrolMinionResponse) ProtoMessage() {}
+
+func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EnrolMinionResponse.ProtoReflect.Descriptor instead.
+func (*EnrolMinionResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *EnrolMinionResponse) GetState() State {
+	if x != nil {
+		return x.State
+	}
+	return State_STATE_UNSPECIFIED
+}
+
+type AnswerOCSPRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// DER.
+	Request []byte `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
+	// The client's address.
+	Source        string `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AnswerOCSPRequest) Reset() {
+	*x = AnswerOCSPRequest{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AnswerOCSPRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AnswerOCSPRequest) ProtoMessage() {}
+
+func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AnswerOCSPRequest.ProtoReflect.Descriptor instead.
+func (*AnswerOCSPRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *AnswerOCSPRequest) GetRequest() []byte {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+func (x *AnswerOCSPRequest) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+type AnswerOCSPResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// DER.
+	Response      []byte `protobuf:"bytes,1,opt,name=response,proto3" json:"response,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AnswerOCSPResponse) Reset() {
+	*x = AnswerOCSPResponse{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AnswerOCSPResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AnswerOCSPResponse) ProtoMessage() {}
+
+func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AnswerOCSPResponse.ProtoReflect.Descriptor instead.
+func (*AnswerOCSPResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *AnswerOCSPResponse) GetResponse() []byte {
+	if x != nil {
+		return x.Response
+	}
+	return nil
+}
+
 var File_fleetpki_v1_frontend_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\n" +
-	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\":\n" +
+	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/identity.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\":\n" +
 	"\bPosition\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x12\n" +
 	"\x04hash\x18\x02 \x01(\fR\x04hash\"\x11\n" +
@@ -1187,7 +1403,20 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"{\n" +
 	"\x16RegisterMasterResponse\x12+\n" +
 	"\x06master\x18\x01 \x01(\v2\x13.fleetpki.v1.MasterR\x06master\x124\n" +
-	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning2\xcc\x05\n" +
+	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning\"\x8a\x01\n" +
+	"\x12EnrolMinionRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1d\n" +
+	"\n" +
+	"public_key\x18\x02 \x01(\tR\tpublicKey\x12-\n" +
+	"\x05proof\x18\x03 \x01(\v2\x17.fleetpki.v1.TokenProofR\x05proof\x12\x16\n" +
+	"\x06source\x18\x04 \x01(\tR\x06source\"?\n" +
+	"\x13EnrolMinionResponse\x12(\n" +
+	"\x05state\x18\x01 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\"E\n" +
+	"\x11AnswerOCSPRequest\x12\x18\n" +
+	"\arequest\x18\x01 \x01(\fR\arequest\x12\x16\n" +
+	"\x06source\x18\x02 \x01(\tR\x06source\"0\n" +
+	"\x12AnswerOCSPResponse\x12\x1a\n" +
+	"\bresponse\x18\x01 \x01(\fR\bresponse2\xed\x06\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12D\n" +
@@ -1197,7 +1426,10 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x0fCertifyListener\x12#.fleetpki.v1.CertifyListenerRequest\x1a$.fleetpki.v1.CertifyListenerResponse\x12J\n" +
 	"\tRenewHost\x12\x1d.fleetpki.v1.RenewHostRequest\x1a\x1e.fleetpki.v1.RenewHostResponse\x12\\\n" +
 	"\x0fCertifyCompiler\x12#.fleetpki.v1.CertifyCompilerRequest\x1a$.fleetpki.v1.CertifyCompilerResponse\x12Y\n" +
-	"\x0eRegisterMaster\x12\".fleetpki.v1.RegisterMasterRequest\x1a#.fleetpki.v1.RegisterMasterResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x0eRegisterMaster\x12\".fleetpki.v1.RegisterMasterRequest\x1a#.fleetpki.v1.RegisterMasterResponse\x12P\n" +
+	"\vEnrolMinion\x12\x1f.fleetpki.v1.EnrolMinionRequest\x1a .fleetpki.v1.EnrolMinionResponse\x12M\n" +
+	"\n" +
+	"AnswerOCSP\x12\x1e.fleetpki.v1.AnswerOCSPRequest\x1a\x1f.fleetpki.v1.AnswerOCSPResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_frontend_proto_rawDescOnce sync.Once
@@ -1211,7 +1443,7 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_frontend_proto_rawDescData
 }
 
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*Position)(nil),                // 0: fleetpki.v1.Position
 	(*SnapshotRequest)(nil),         // 1: fleetpki.v1.SnapshotRequest
@@ -1235,48 +1467,60 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*CertifyCompilerResponse)(nil), // 19: fleetpki.v1.CertifyCompilerResponse
 	(*RegisterMasterRequest)(nil),   // 20: fleetpki.v1.RegisterMasterRequest
 	(*RegisterMasterResponse)(nil),  // 21: fleetpki.v1.RegisterMasterResponse
-	(*Record)(nil),                  // 22: fleetpki.v1.Record
-	(*LogEntry)(nil),                // 23: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 24: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 25: fleetpki.v1.Host
-	(*Master)(nil),                  // 26: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 27: fleetpki.v1.MasterSigning
+	(*EnrolMinionRequest)(nil),      // 22: fleetpki.v1.EnrolMinionRequest
+	(*EnrolMinionResponse)(nil),     // 23: fleetpki.v1.EnrolMinionResponse
+	(*AnswerOCSPRequest)(nil),       // 24: fleetpki.v1.AnswerOCSPRequest
+	(*AnswerOCSPResponse)(nil),      // 25: fleetpki.v1.AnswerOCSPResponse
+	(*Record)(nil),                  // 26: fleetpki.v1.Record
+	(*LogEntry)(nil),                // 27: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 28: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 29: fleetpki.v1.Host
+	(*Master)(nil),                  // 30: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 31: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 32: fleetpki.v1.TokenProof
+	(State)(0),                      // 33: fleetpki.v1.State
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	0,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	22, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	26, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	0,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
 	4,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	23, // 4: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	24, // 5: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	25, // 6: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	27, // 4: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	28, // 5: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	29, // 6: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
 	11, // 7: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
 	13, // 8: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	26, // 9: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	27, // 10: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	1,  // 11: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	3,  // 12: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	6,  // 13: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	8,  // 14: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	10, // 15: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	14, // 16: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	16, // 17: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	18, // 18: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	20, // 19: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	2,  // 20: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	5,  // 21: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	7,  // 22: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	9,  // 23: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	12, // 24: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	15, // 25: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	17, // 26: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	19, // 27: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	21, // 28: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	20, // [20:29] is the sub-list for method output_type
-	11, // [11:20] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	30, // 9: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	31, // 10: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	32, // 11: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	33, // 12: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	1,  // 13: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	3,  // 14: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	6,  // 15: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	8,  // 16: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	10, // 17: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	14, // 18: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	16, // 19: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	18, // 20: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	20, // 21: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	22, // 22: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	24, // 23: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	2,  // 24: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	5,  // 25: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	7,  // 26: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	9,  // 27: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	12, // 28: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	15, // 29: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	17, // 30: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	19, // 31: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	21, // 32: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	23, // 33: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	25, // 34: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	24, // [24:35] is the sub-list for method output_type
+	13, // [13:24] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
@@ -1284,6 +1528,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 	if File_fleetpki_v1_frontend_proto != nil {
 		return
 	}
+	file_fleetpki_v1_identity_proto_init()
 	file_fleetpki_v1_log_proto_init()
 	file_fleetpki_v1_records_proto_init()
 	file_fleetpki_v1_frontend_proto_msgTypes[4].OneofWrappers = []any{}
@@ -1293,7 +1538,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   22,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

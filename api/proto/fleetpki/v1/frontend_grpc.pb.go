@@ -28,6 +28,8 @@ const (
 	FrontendService_RenewHost_FullMethodName       = "/fleetpki.v1.FrontendService/RenewHost"
 	FrontendService_CertifyCompiler_FullMethodName = "/fleetpki.v1.FrontendService/CertifyCompiler"
 	FrontendService_RegisterMaster_FullMethodName  = "/fleetpki.v1.FrontendService/RegisterMaster"
+	FrontendService_EnrolMinion_FullMethodName     = "/fleetpki.v1.FrontendService/EnrolMinion"
+	FrontendService_AnswerOCSP_FullMethodName      = "/fleetpki.v1.FrontendService/AnswerOCSP"
 )
 
 // FrontendServiceClient is the client API for FrontendService service.
@@ -62,6 +64,10 @@ type FrontendServiceClient interface {
 	// signs it if the frontend's grant allows. A signature cannot be withdrawn, so
 	// another key then fails with FAILED_PRECONDITION until the frontend joins again.
 	RegisterMaster(ctx context.Context, in *RegisterMasterRequest, opts ...grpc.CallOption) (*RegisterMasterResponse, error)
+	// EnrolMinion forwards the key of a host that runs `fleetpki bootstrap salt`.
+	EnrolMinion(ctx context.Context, in *EnrolMinionRequest, opts ...grpc.CallOption) (*EnrolMinionResponse, error)
+	// AnswerOCSP forwards an OCSP request.
+	AnswerOCSP(ctx context.Context, in *AnswerOCSPRequest, opts ...grpc.CallOption) (*AnswerOCSPResponse, error)
 }
 
 type frontendServiceClient struct {
@@ -174,6 +180,26 @@ func (c *frontendServiceClient) RegisterMaster(ctx context.Context, in *Register
 	return out, nil
 }
 
+func (c *frontendServiceClient) EnrolMinion(ctx context.Context, in *EnrolMinionRequest, opts ...grpc.CallOption) (*EnrolMinionResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EnrolMinionResponse)
+	err := c.cc.Invoke(ctx, FrontendService_EnrolMinion_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *frontendServiceClient) AnswerOCSP(ctx context.Context, in *AnswerOCSPRequest, opts ...grpc.CallOption) (*AnswerOCSPResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AnswerOCSPResponse)
+	err := c.cc.Invoke(ctx, FrontendService_AnswerOCSP_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // FrontendServiceServer is the server API for FrontendService service.
 // All implementations must embed UnimplementedFrontendServiceServer
 // for forward compatibility.
@@ -206,6 +232,10 @@ type FrontendServiceServer interface {
 	// signs it if the frontend's grant allows. A signature cannot be withdrawn, so
 	// another key then fails with FAILED_PRECONDITION until the frontend joins again.
 	RegisterMaster(context.Context, *RegisterMasterRequest) (*RegisterMasterResponse, error)
+	// EnrolMinion forwards the key of a host that runs `fleetpki bootstrap salt`.
+	EnrolMinion(context.Context, *EnrolMinionRequest) (*EnrolMinionResponse, error)
+	// AnswerOCSP forwards an OCSP request.
+	AnswerOCSP(context.Context, *AnswerOCSPRequest) (*AnswerOCSPResponse, error)
 	mustEmbedUnimplementedFrontendServiceServer()
 }
 
@@ -242,6 +272,12 @@ func (UnimplementedFrontendServiceServer) CertifyCompiler(context.Context, *Cert
 }
 func (UnimplementedFrontendServiceServer) RegisterMaster(context.Context, *RegisterMasterRequest) (*RegisterMasterResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RegisterMaster not implemented")
+}
+func (UnimplementedFrontendServiceServer) EnrolMinion(context.Context, *EnrolMinionRequest) (*EnrolMinionResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method EnrolMinion not implemented")
+}
+func (UnimplementedFrontendServiceServer) AnswerOCSP(context.Context, *AnswerOCSPRequest) (*AnswerOCSPResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method AnswerOCSP not implemented")
 }
 func (UnimplementedFrontendServiceServer) mustEmbedUnimplementedFrontendServiceServer() {}
 func (UnimplementedFrontendServiceServer) testEmbeddedByValue()                         {}
@@ -408,6 +444,42 @@ func _FrontendService_RegisterMaster_Handler(srv interface{}, ctx context.Contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FrontendService_EnrolMinion_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(EnrolMinionRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).EnrolMinion(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_EnrolMinion_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).EnrolMinion(ctx, req.(*EnrolMinionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _FrontendService_AnswerOCSP_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AnswerOCSPRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).AnswerOCSP(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_AnswerOCSP_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).AnswerOCSP(ctx, req.(*AnswerOCSPRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // FrontendService_ServiceDesc is the grpc.ServiceDesc for FrontendService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -442,6 +514,14 @@ var FrontendService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RegisterMaster",
 			Handler:    _FrontendService_RegisterMaster_Handler,
+		},
+		{
+			MethodName: "EnrolMinion",
+			Handler:    _FrontendService_EnrolMinion_Handler,
+		},
+		{
+			MethodName: "AnswerOCSP",
+			Handler:    _FrontendService_AnswerOCSP_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -119,10 +119,12 @@ func (x *Token) GetRevoked() bool {
 }
 
 // Redemption is one use of a token, kept so that a retry gets the same answer.
+// A host's one use covers a Puppet key and a Salt key.
 type Redemption struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// DER.
 	Certificate   []byte `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	SaltIdentity  string `protobuf:"bytes,2,opt,name=salt_identity,json=saltIdentity,proto3" json:"salt_identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -162,6 +164,13 @@ func (x *Redemption) GetCertificate() []byte {
 		return x.Certificate
 	}
 	return nil
+}
+
+func (x *Redemption) GetSaltIdentity() string {
+	if x != nil {
+		return x.SaltIdentity
+	}
+	return ""
 }
 
 // Refusals is one slot of the bounded table of refused requests, oldest first.
@@ -223,10 +232,11 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\areplace\x18\x05 \x01(\bR\areplace\x12\x1d\n" +
 	"\n" +
 	"created_by\x18\x06 \x01(\tR\tcreatedBy\x12\x18\n" +
-	"\arevoked\x18\a \x01(\bR\arevoked\".\n" +
+	"\arevoked\x18\a \x01(\bR\arevoked\"S\n" +
 	"\n" +
 	"Redemption\x12 \n" +
-	"\vcertificate\x18\x01 \x01(\fR\vcertificate\":\n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12#\n" +
+	"\rsalt_identity\x18\x02 \x01(\tR\fsaltIdentity\":\n" +
 	"\bRefusals\x12.\n" +
 	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05itemsB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 

@@ -417,7 +417,8 @@ type Host struct {
 	Revoked     bool   `protobuf:"varint,4,opt,name=revoked,proto3" json:"revoked,omitempty"`
 	// When the host reached its state.
 	Since *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=since,proto3" json:"since,omitempty"`
-	// The SHA-256 of the request that the certificate answers, if it is known.
+	// The SHA-256 of the request as the agent sent it. For a waiting request it
+	// is set only if a token was blanked out of it.
 	RequestDigest []byte `protobuf:"bytes,6,opt,name=request_digest,json=requestDigest,proto3" json:"request_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -675,10 +676,12 @@ func (x *Issuance) GetForFrontend() bool {
 type Grant struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Role  Role                   `protobuf:"varint,1,opt,name=role,proto3,enum=fleetpki.v1.Role" json:"role,omitempty"`
-	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// In an agent's token it may be a glob.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// Further DNS names and addresses that the holder may be certified for.
 	AltNames []string `protobuf:"bytes,3,rep,name=alt_names,json=altNames,proto3" json:"alt_names,omitempty"`
-	// For an admin: the globs that limit which names it may see and decide.
+	// For an admin: the globs that limit which names it may see and decide. An
+	// agent's token has those of the admin that made it.
 	Patterns []string `protobuf:"bytes,4,rep,name=patterns,proto3" json:"patterns,omitempty"`
 	// For a frontend: it may have one key of its Salt master signed.
 	SaltMaster    bool `protobuf:"varint,5,opt,name=salt_master,json=saltMaster,proto3" json:"salt_master,omitempty"`
@@ -1033,7 +1036,10 @@ type MasterSigning struct {
 	// The content of a minion's master_sign.pub.
 	PublicKey string `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
 	// It has signed a master's key, so minions may rely on it.
-	Used          bool `protobuf:"varint,2,opt,name=used,proto3" json:"used,omitempty"`
+	Used bool `protobuf:"varint,2,opt,name=used,proto3" json:"used,omitempty"`
+	// A certificate in DER for this key and the URI fleetpki://master-sign, so that
+	// a new host can take the key from any server.
+	Certificate   []byte `protobuf:"bytes,3,opt,name=certificate,proto3" json:"certificate,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1080,6 +1086,13 @@ func (x *MasterSigning) GetUsed() bool {
 		return x.Used
 	}
 	return false
+}
+
+func (x *MasterSigning) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
 }
 
 // CRLSet is the latest CRL of each CA, in no particular order. It is derived
@@ -1266,11 +1279,12 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\bidentity\x18\x03 \x01(\tR\bidentity\x12%\n" +
 	"\x0esignature_sha1\x18\x04 \x01(\tR\rsignatureSha1\x12)\n" +
 	"\x10signature_sha224\x18\x05 \x01(\tR\x0fsignatureSha224\x120\n" +
-	"\x05since\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"B\n" +
+	"\x05since\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"d\n" +
 	"\rMasterSigning\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\tR\tpublicKey\x12\x12\n" +
-	"\x04used\x18\x02 \x01(\bR\x04used\"N\n" +
+	"\x04used\x18\x02 \x01(\bR\x04used\x12 \n" +
+	"\vcertificate\x18\x03 \x01(\fR\vcertificate\"N\n" +
 	"\x06CRLSet\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +

@@ -1,0 +1,80 @@
+package authority
+
+import (
+	"context"
+	"crypto/x509"
+	"slices"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/token"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// EnrolMinion takes a Salt key from anyone, as a master would, and returns where
+// it stands. With the proof of a token, the key is accepted or the call fails.
+func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
+	if err := a.limiter.allow(c.source, a.now()); err != nil {
+		return nil, err
+	}
+	o := newOffer(r.GetId(), []byte(r.GetPublicKey()), a.loadSaltLists())
+	if o.refusal != nil {
+		return nil, a.refuse(ctx, c, pb.Kind_KIND_SALT, o.id, errkind.Invalid.Wrap(o.refusal))
+	}
+	reply := &pb.EnrolMinionResponse{}
+	_, err := a.change(ctx, c, func(tx *state.Tx) (err error) {
+		if r.GetProof() != nil {
+			err = acceptByToken(tx, o, r.GetProof())
+		} else if err = a.takeOffer(tx, o, c.frontend); err != nil && errkind.Of(err) != errkind.Exhausted {
+			err = errkind.Conflict.Wrap(err)
+		}
+		reply.State = state.FindKey(tx.Minion(o.id), o.key.Identity).GetState()
+		return err
+	})
+	if errkind.Of(err) == errkind.Conflict {
+		return nil, a.refuse(ctx, c, pb.Kind_KIND_SALT, o.id, err)
+	}
+	return reply, err
+}
+
+func acceptByToken(tx *state.Tx, o offer, proof *pb.TokenProof) error {
+	publicKey, err := x509.MarshalPKIXPublicKey(o.key.Public())
+	if err != nil {
+		return err
+	}
+	use, err := findHostUse(&tx.View, pb.Kind_KIND_SALT, token.SaltClaim(o.id, publicKey), proof)
+	if err != nil {
+		return err
+	}
+	old := tx.Minion(o.id)
+	if state.FindKey(old, o.key.Identity).GetState() == pb.State_STATE_ACCEPTED {
+		return nil
+	}
+	if err := use.checkOpen(&tx.View, use.redemption.GetSaltIdentity() != "", tx.Now()); err != nil {
+		return err
+	}
+	// Strangers' waiting keys must not keep the token's holder out, even if they fill the id.
+	decided := slices.DeleteFunc(state.Claims(old), func(c keystore.Claim) bool {
+		return c.State == keystore.Pending || c.State == keystore.Denied
+	})
+	if len(decided) > 0 && !use.token.GetReplace() {
+		return use.needsReplace(o.id)
+	}
+	// Of the old keys only the one that is being revoked is kept, so that rebuilds never fill the id.
+	claims, err := slices.DeleteFunc(decided, func(c keystore.Claim) bool { return c.State != keystore.Accepted }).Offer(o.key)
+	if err == nil {
+		claims, err = claims.Accept(o.key.Identity)
+	}
+	if err != nil {
+		return err
+	}
+	next := withClaims(tx, o.id, old, claims)
+	tx.PutMinion(next)
+	for _, event := range keyEvents(old, next) {
+		event.Detail = use.detail()
+		tx.Log(event)
+	}
+	tx.PutRedemption(use.id, use.holder, &pb.Redemption{Certificate: use.redemption.GetCertificate(), SaltIdentity: o.key.Identity})
+	return nil
+}

@@ -1,0 +1,197 @@
+package authority_test
+
+import (
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/encoding/protojson"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/token"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+func agentToken(name string, altNames ...string) *pb.CreateTokenRequest {
+	return &pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: name, AltNames: altNames}}
+}
+
+// knockWith submits a new key as a stock agent does, with the whole token.
+func knockWith(t *testing.T, a *fleettest.Authority, name, password string, altNames ...string) fleettest.Reply {
+	t.Helper()
+	return a.Puppet().Submit(name, fleettest.CSRWithPassword(t, name, fleettest.NewKey(t), password, altNames...))
+}
+
+func enrolMinion(t *testing.T, a *fleettest.Authority, id string, seed int, secret token.Token) fleettest.Reply {
+	t.Helper()
+	key, err := keystore.ParseKey([]byte(fleettest.SaltKey(t, seed)))
+	require.NoError(t, err)
+	spki, err := x509.MarshalPKIXPublicKey(key.Public())
+	require.NoError(t, err)
+	body, err := protojson.Marshal(&pb.EnrolMinionRequest{Id: id, PublicKey: key.Text, Proof: secret.Prove(token.SaltClaim(id, spki))})
+	require.NoError(t, err)
+	return a.Puppet().Do(http.MethodPost, puppetapi.MinionKeyPath, body)
+}
+
+func TestOneUseAdmitsOneNameToBoth(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	secret := a.Token(agentToken("web*"))
+	require.Equal(t, http.StatusOK, a.Puppet().Submit("web1", fleettest.CSR(t, "web1", fleettest.NewKey(t))).Status, "a squatter")
+	offer(t, frontend(a, "fe1"), "web1", fleettest.SaltKey(t, 9))
+
+	require.Equal(t, http.StatusOK, knockWith(t, a, "web1", secret.Reveal()).Status)
+	assert.Contains(t, enrolMinion(t, a, "web2", 1, secret).Body, "has already been used")
+	for range 2 {
+		assert.Contains(t, enrolMinion(t, a, "web1", 1, secret).Body, "STATE_ACCEPTED")
+	}
+	assert.Contains(t, enrolMinion(t, a, "web1", 2, secret).Body, "has already been used")
+	assert.Equal(t, []string{"web1 SIGNED", "web1 ACCEPTED"}, rows(list(t, a.Admin, &pb.ListRequest{})))
+
+	outcomes(t)(a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: fleettest.Names("web1")}))
+	knockWith(t, a, "web1", secret.Reveal())
+	enrolMinion(t, a, "web1", 1, secret)
+	assert.Equal(t, []string{"web1 REQUESTED"}, rows(list(t, a.Admin, &pb.ListRequest{})), "a spent token does not bring a cleaned host back")
+}
+
+func TestExactlyOneOfTheRacersGetsIn(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	request := agentToken("*")
+	request.Replace = true
+	secret := a.Token(request)
+	var group sync.WaitGroup
+	var admitted atomic.Int32
+	for i := range 16 {
+		name, key := fmt.Sprint("web", i%4), fleettest.NewKey(t)
+		spki, err := x509.MarshalPKIXPublicKey(key.Public())
+		require.NoError(t, err)
+		csr := fleettest.CSRWithPassword(t, name, key, token.EncodeProof(secret.Prove(token.PuppetClaim(name, spki))))
+		group.Go(func() {
+			if a.Puppet().Submit(name, csr).Status == http.StatusOK {
+				admitted.Add(1)
+			}
+		})
+	}
+	group.Wait()
+	assert.EqualValues(t, 1, admitted.Load())
+	assert.Len(t, list(t, a.Admin, &pb.ListRequest{}), 1)
+}
+
+func TestAProofFitsOneKeyOnly(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	spki, err := x509.MarshalPKIXPublicKey(fleettest.NewKey(t).Public())
+	require.NoError(t, err)
+	stolen := token.EncodeProof(a.Token(agentToken("web1")).Prove(token.PuppetClaim("web1", spki)))
+	assert.Equal(t, http.StatusBadRequest, knockWith(t, a, "web1", stolen).Status)
+	assert.Empty(t, list(t, a.Admin, &pb.ListRequest{}))
+}
+
+func TestAWaitingRequestSaysWhyAndKeepsNoToken(t *testing.T) {
+	var now clock
+	a := fleettest.StartAuthority(t, now.install)
+	frontend(a, "fe1")
+	expired := a.Token(agentToken("expired")).Reveal()
+	now.advance(2 * day)
+	revoked := a.Token(agentToken("revoked"))
+	_, err := a.Admin.RevokeToken(t.Context(), &pb.RevokeTokenRequest{Id: token.ID(revoked.PublicKey())})
+	require.NoError(t, err)
+	wide := a.Token(agentToken("*")).Reveal()
+	tests := []struct {
+		name, password, altName, want string
+	}{
+		{"expired", expired, "expired", "expired at"},
+		{"revoked", revoked.Reveal(), "revoked", "has been revoked"},
+		{"other", a.Token(agentToken("web*")).Reveal(), "other", "does not cover"},
+		{"cut", wide[:len(wide)-3], "cut", "mistyped"},
+		{"alt", wide, "puppet", "does not allow the alt name"},
+		{"fe1", wide, "fe1", "a name of an authority or a frontend"},
+		{"admin", a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "admin"}}).Reveal(), "admin", "for the role admin"},
+	}
+	for _, tt := range tests {
+		t.Run(tt.name, func(t *testing.T) {
+			csr := fleettest.CSRWithPassword(t, tt.name, fleettest.NewKey(t), tt.password, tt.altName)
+			require.Equal(t, http.StatusOK, a.Puppet().Submit(tt.name, csr).Status)
+			entry := show(t, a, tt.name).GetEntries()[0]
+			assert.Equal(t, pb.State_STATE_REQUESTED, entry.GetState())
+			assert.Contains(t, entry.GetNote(), tt.want)
+			sent, _ := pem.Decode(csr)
+			assert.Equal(t, ca.Fingerprint(sent.Bytes), entry.GetFingerprint(), "the agent prints this one")
+
+			stored, err := os.ReadFile(filepath.Join(a.Dir, "store.db"))
+			require.NoError(t, err)
+			assert.NotContains(t, string(stored), tt.password[50:90])
+
+			selection := &pb.Selection{Targets: []*pb.Target{{Name: tt.name, Fingerprint: entry.GetFingerprint()}}}
+			assert.Equal(t, []pb.Result{changed}, results(outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: selection, AllowAltNames: true}))))
+		})
+	}
+}
+
+func TestReplaceSwapsTheKeysInOneChange(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	old, first := a.Enrol("web1"), a.Token(agentToken("web1", "www"))
+	require.Equal(t, http.StatusOK, enrolMinion(t, a, "web1", 1, first).Status)
+	plain := a.Token(agentToken("web1"))
+	assert.Contains(t, knockWith(t, a, "web1", plain.Reveal()).Body, "--replace")
+	assert.Contains(t, enrolMinion(t, a, "web1", 2, plain).Body, "--replace")
+
+	for rebuild := range 10 {
+		request := agentToken("web1", "www")
+		request.Replace = true
+		secret := a.Token(request)
+		before := revision(t, a)
+		require.Equal(t, http.StatusOK, knockWith(t, a, "web1", secret.Reveal()+"\n", "www").Status)
+		require.Equal(t, http.StatusOK, enrolMinion(t, a, "web1", 2+rebuild, secret).Status)
+		assert.Equal(t, before+2, revision(t, a))
+	}
+	assert.True(t, a.Puppet().Lists(old.Leaf))
+	assert.False(t, a.Puppet().Lists(a.Puppet().Certificate("web1")))
+	assert.Equal(t, []string{"web1 SIGNED", "web1 REJECTED", "web1 ACCEPTED"}, rows(list(t, a.Admin, &pb.ListRequest{})))
+}
+
+func TestALimitedAdminsTokensStayWithinItsPatterns(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	conn, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "limited", Patterns: []string{"web?"}})
+	limited := pb.NewAdminServiceClient(conn)
+	for _, request := range []*pb.CreateTokenRequest{agentToken("db1"), agentToken("web1", "puppet")} {
+		_, err := limited.CreateToken(t.Context(), request)
+		requireKind(t, err, errkind.Forbidden, "outside the patterns")
+	}
+	made, err := limited.CreateToken(t.Context(), agentToken("web*"))
+	require.NoError(t, err)
+	knockWith(t, a, "web-admin", made.GetToken())
+	knockWith(t, a, "web1", made.GetToken())
+	assert.Equal(t, []string{"web-admin REQUESTED", "web1 SIGNED"}, rows(list(t, a.Admin, &pb.ListRequest{})))
+
+	_, err = limited.RevokeToken(t.Context(), &pb.RevokeTokenRequest{Id: token.ID(a.Token(agentToken("db1")).PublicKey())})
+	requireKind(t, err, errkind.NotFound, "no token has this id")
+}
+
+func TestTheCAVouchesForMasterSign(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	assert.Equal(t, http.StatusNotFound, a.Puppet().Get(puppetapi.MasterSignPath).Status)
+	var certs []*x509.Certificate
+	for range 2 {
+		public, err := importSigning(t, a, ca.RSA2048)
+		require.NoError(t, err)
+		served, err := ca.ParseCertificates([]byte(a.Puppet().Get(puppetapi.MasterSignPath).Body))
+		require.NoError(t, err)
+		assert.True(t, ca.SameKey(public, served[0].PublicKey))
+		assert.True(t, strings.HasSuffix(served[0].URIs[0].String(), "master-sign"))
+		certs = append(certs, served[0])
+	}
+	assert.True(t, a.Puppet().Lists(certs[0]), "the replaced key's certificate is revoked")
+	assert.False(t, a.Puppet().Lists(certs[1]))
+}

@@ -1,0 +1,105 @@
+package authority
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/crypto/ocsp"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+const (
+	// ocspTTL is how long a client may rely on a response, and ocspReuse how long we serve it.
+	ocspTTL, ocspReuse = time.Hour, 10 * time.Minute
+	maxOCSPResponses   = 10_000
+	// maxSerialSize is in bytes, by RFC 5280.
+	maxSerialSize = 20
+)
+
+// ocspResponder keeps strangers from occupying the CA's key: it reuses
+// responses, limits each source, and signs one at a time.
+type ocspResponder struct {
+	limiter *limiter
+	signing sync.Mutex
+
+	mu        sync.Mutex
+	since     time.Time
+	responses map[ocspQuestion][]byte
+}
+
+// ocspQuestion includes the answer, so that a revocation misses the cache at once.
+type ocspQuestion struct {
+	issuerID, serial string
+	hash             crypto.Hash
+	known, revoked   bool
+}
+
+func newOCSPResponder(perMinute int) *ocspResponder {
+	return &ocspResponder{limiter: newLimiter(perMinute), responses: map[ocspQuestion][]byte{}}
+}
+
+func (r *ocspResponder) recall(q ocspQuestion, now time.Time) []byte {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if now.Sub(r.since).Abs() > ocspReuse || len(r.responses) >= maxOCSPResponses {
+		r.since = now
+		clear(r.responses)
+	}
+	return r.responses[q]
+}
+
+func (r *ocspResponder) keep(q ocspQuestion, response []byte) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.responses[q] = response
+}
+
+// AnswerOCSP answers anyone's request about a leaf certificate, both in DER.
+func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byte, error) {
+	request, err := ocsp.ParseRequest(der)
+	if err != nil || request.SerialNumber.Sign() < 0 || len(request.SerialNumber.Bytes()) > maxSerialSize {
+		return ocsp.MalformedRequestErrorResponse, nil //nolint:nilerr // The protocol has a reply for this.
+	}
+	issuers := a.Trust().Issuers
+	i := slices.IndexFunc(issuers, func(cert *x509.Certificate) bool { return ca.AsksAbout(request, cert) })
+	if i < 0 {
+		return ocsp.UnauthorizedErrorResponse, nil
+	}
+	id, serial := ca.IssuerID(issuers[i]), request.SerialNumber.Bytes()
+	issuance, err := state.Read(ctx, a.db, func(v *state.View) *pb.Issuance { return v.Issuance(id, serial) })
+	if err != nil {
+		return nil, err
+	}
+	q := ocspQuestion{id, string(serial), request.HashAlgorithm, issuance != nil, issuance.GetRevocation() != nil}
+	if response := a.ocsp.recall(q, a.now()); response != nil {
+		return response, nil
+	}
+	if err := a.ocsp.limiter.allow(c.source, a.now()); err != nil {
+		return nil, err
+	}
+	issuer, err := a.keys.issuer(issuers[i])
+	if err != nil {
+		return nil, err
+	}
+	var revoked *ca.Revoked
+	if q.revoked {
+		revoked = new(revokedEntry(issuance))
+	}
+	a.ocsp.signing.Lock()
+	defer a.ocsp.signing.Unlock()
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	response, err := issuer.SignOCSP(request, q.known, revoked, a.now(), ocspTTL)
+	if err == nil {
+		a.ocsp.keep(q, response)
+	}
+	return response, err
+}

@@ -1,0 +1,68 @@
+package authority
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/token"
+)
+
+// Tokens sends the caller's tokens a page at a time: all, or only those that can still admit someone.
+func (a *Authority) Tokens(ctx context.Context, c Caller, all bool, send func([]*pb.TokenInfo) error) error {
+	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+		return err
+	}
+	for after := ""; ; {
+		page, err := state.Read(ctx, a.db, func(v *state.View) (page []*pb.TokenInfo) {
+			for _, t := range v.Tokens(after) {
+				if page = append(page, a.tokenInfo(v, t)); len(page) == listPage {
+					break
+				}
+			}
+			return page
+		})
+		if err != nil || len(page) == 0 {
+			return err
+		}
+		after = page[len(page)-1].GetId()
+		page = slices.DeleteFunc(page, func(t *pb.TokenInfo) bool {
+			return c.mayHandleToken(t.GetGrant()) != nil || !all && t.GetState() != pb.TokenState_TOKEN_STATE_USABLE
+		})
+		if err := send(page); err != nil {
+			return err
+		}
+	}
+}
+
+// RevokeToken withdraws a token. What it has already admitted stays.
+func (a *Authority) RevokeToken(ctx context.Context, c Caller, id string) (*pb.RevokeTokenResponse, error) {
+	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+		return nil, err
+	}
+	reply := &pb.RevokeTokenResponse{}
+	_, err := a.change(ctx, c, func(tx *state.Tx) error {
+		t := tx.Token(strings.ToLower(clip(id, 64)))
+		if t == nil || c.mayHandleToken(t.GetGrant()) != nil {
+			// Not quoted: it may be a token that was pasted in its place.
+			return errkind.NotFound.Errorf("no token has this id; `fleetpki token list --all` shows the ids")
+		}
+		if reply.Changed = !t.GetRevoked(); reply.GetChanged() {
+			revokeToken(tx, t)
+		}
+		reply.Token = a.tokenInfo(&tx.View, t)
+		return nil
+	})
+	return reply, err
+}
+
+func (a *Authority) tokenInfo(v *state.View, t *pb.Token) *pb.TokenInfo {
+	id := token.ID(t.GetPublicKey())
+	return &pb.TokenInfo{
+		Id: id, Grant: t.GetGrant(), State: tokenState(v, t, a.now()), Expires: t.GetExpires(),
+		Uses: t.GetUses(), Used: v.Redemptions(id), Replace: t.GetReplace(), CreatedBy: t.GetCreatedBy(),
+	}
+}
