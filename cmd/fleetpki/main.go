@@ -57,6 +57,9 @@ Examples:
 			cleanCommand(),
 			statusCommand(),
 			masterCommand(),
+			bootstrapCommand(),
+			doctorCommand(),
+			caCommand(),
 			importCommand(),
 			exportCommand(),
 			saltKeyCommand(),
@@ -71,7 +74,7 @@ func addCommonFlags(command *cli.Command) {
 	for _, child := range command.Subcommands {
 		addCommonFlags(child)
 	}
-	if len(command.Subcommands) == 0 {
+	if command.Action != nil {
 		command.Flags = append(command.Flags,
 			&cli.StringFlag{Name: "dir", Usage: "the data directory, `DIR`; also FLEETPKI_DIR", DefaultText: defaultDir(command)},
 			&cli.BoolFlag{Name: "json", Usage: "print the result as JSON"},

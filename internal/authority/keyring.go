@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"path/filepath"
+	"sync"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/datadir"
@@ -15,7 +16,10 @@ import (
 )
 
 // keyring holds the key of each CA that issues leaves.
-type keyring struct{ keys map[string]crypto.Signer }
+type keyring struct {
+	dir  datadir.Dir
+	keys sync.Map
+}
 
 func signingKeyPath(dir datadir.Dir, cert *x509.Certificate) string {
 	return filepath.Join(dir.SigningKeys(), ca.IssuerID(cert)+".pem")
@@ -42,21 +46,49 @@ func readSigningKey(dir datadir.Dir, cert *x509.Certificate) (crypto.Signer, err
 }
 
 func openKeyring(_ context.Context, dir datadir.Dir, trust *state.Trust) (*keyring, error) {
-	k := &keyring{keys: map[string]crypto.Signer{}}
+	k := &keyring{dir: dir}
 	for _, cert := range trust.Issuers {
-		key, err := readSigningKey(dir, cert)
-		if err != nil {
+		if _, err := k.issuer(cert); err != nil {
 			return nil, err
 		}
-		k.keys[ca.IssuerID(cert)] = key
 	}
 	return k, nil
 }
 
-func (k *keyring) issuer(cert *x509.Certificate) (*ca.Issuer, error) {
-	key := k.keys[ca.IssuerID(cert)]
-	if key == nil {
-		return nil, fmt.Errorf("this authority has no key for the CA %q; supply it and restart", cert.Subject.CommonName)
+// generate makes the key of a future CA, and returns it with its issuer id once it is durable.
+func (k *keyring) generate(keyType ca.KeyType) (crypto.Signer, string, error) {
+	key, err := keyType.Generate()
+	if err != nil {
+		return nil, "", err
 	}
-	return ca.NewIssuer(cert, key)
+	spki, err := x509.MarshalPKIXPublicKey(key.Public())
+	if err != nil {
+		return nil, "", err
+	}
+	future := &x509.Certificate{RawSubjectPublicKeyInfo: spki}
+	return key, ca.IssuerID(future), writeSigningKey(k.dir, future, key)
+}
+
+// signer returns the key with an issuer id, which the caller has checked to be hex.
+func (k *keyring) signer(id string) (crypto.Signer, error) {
+	if key, ok := k.keys.Load(id); ok {
+		return key.(crypto.Signer), nil
+	}
+	key, err := keyfile.Read(filepath.Join(k.dir.SigningKeys(), id+".pem"))
+	if err == nil {
+		k.keys.Store(id, key)
+	}
+	return key, err
+}
+
+func (k *keyring) issuer(cert *x509.Certificate) (*ca.Issuer, error) {
+	key, err := k.signer(ca.IssuerID(cert))
+	if err != nil {
+		return nil, fmt.Errorf("the CA %q cannot sign without its key, so restore that from a copy: %w", cert.Subject.CommonName, err)
+	}
+	issuer, err := ca.NewIssuer(cert, key)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", signingKeyPath(k.dir, cert), err)
+	}
+	return issuer, nil
 }

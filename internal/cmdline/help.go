@@ -14,8 +14,10 @@ func help(name string, command *cli.Command) string {
 	var page strings.Builder
 	table := display.Table{Indent: "  "}
 	heading, synopsis := "Flags", strings.TrimSpace("[flags] "+command.ArgsUsage)
-	if len(command.Subcommands) > 0 {
+	if command.Action == nil {
 		heading, synopsis = "Commands", "COMMAND [flags]"
+	} else if len(command.Subcommands) > 0 {
+		heading, synopsis = "Commands and flags", "[COMMAND] "+synopsis
 	}
 	for _, child := range command.VisibleCommands() {
 		table.Row(child.Name, child.Usage)

@@ -51,7 +51,7 @@ func (l *line) parse(args []string) error {
 
 func (l *line) addWord(word string) error {
 	switch next := l.command.Command(word); {
-	case len(l.command.Subcommands) == 0:
+	case len(l.command.Subcommands) == 0 || l.command.ArgsUsage != "" && (next == nil || len(l.arguments) > 0):
 		l.arguments = append(l.arguments, word)
 	case next != nil:
 		l.path, l.command = append(l.path, next.Name), next

@@ -47,7 +47,7 @@ func (l *line) run(ctx context.Context, root *cli.Command, stdout, stderr io.Wri
 	case l.help:
 		_, err := io.WriteString(stdout, help(l.name(), l.command))
 		return err
-	case len(l.command.Subcommands) > 0:
+	case l.command.Action == nil:
 		fmt.Fprintln(stderr, help(l.name(), l.command))
 		return Usagef("name a command")
 	case l.command.ArgsUsage == "" && len(l.arguments) > 0:

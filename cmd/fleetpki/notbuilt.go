@@ -1,0 +1,9 @@
+package main
+
+import (
+	"errors"
+
+	"github.com/urfave/cli/v2"
+)
+
+func notBuilt(*cli.Context) error { return errors.New("this command is not built yet") }
