@@ -69,11 +69,12 @@ func (f *frontend) differences(want map[string]string) []string {
 // soon as its frontend claims to have enforced them. It returns each one's rotations.
 func requireInStep(t *testing.T, a *fleettest.Authority, keys int, frontends ...*frontend) (rotations []int) {
 	t.Helper()
-	want := storedKeys(t, a)
-	require.Equal(t, keys, len(want), "decided keys in the store")
+	stored := storedKeys(t, a)
+	decided := len(stored) // require.Len would print every key.
+	require.Equal(t, keys, decided, "decided keys in the store")
 	for _, f := range frontends {
 		rotations = append(rotations, f.awaitEnforced())
-		require.Empty(t, f.differences(want), "on %s", f.name)
+		require.Empty(t, f.differences(stored), "on %s", f.name)
 	}
 	return rotations
 }

@@ -80,7 +80,7 @@ func TestAFrontendKilledMidwayEndsEqualToTheStore(t *testing.T) {
 	crash("minions", 0, keys)
 	f.cli(t, "clean", "bulk*[05]", "--yes").ok(t)
 	const kept = keys * 4 / 5
-	require.Equal(t, kept, len(f.list(t, "--state", "accepted")))
+	require.Len(t, f.list(t, "--state", "accepted"), kept)
 	crashing.start(t)
 	crashing.requireInStep(t, f)
 	steady.requireInStep(t, f)
@@ -90,6 +90,6 @@ func TestAFrontendKilledMidwayEndsEqualToTheStore(t *testing.T) {
 	crashing.start(t)
 	assert.Positive(t, crashing.requireInStep(t, f), "the rotation was lost in the crash")
 	assert.Equal(t, 1, steady.requireInStep(t, f))
-	assert.Equal(t, kept, len(crashing.keyFiles(t, "minions_rejected")))
+	assert.Len(t, crashing.keyFiles(t, "minions_rejected"), kept)
 	assert.Positive(t, midway, "no kill interrupted anything")
 }
