@@ -8,8 +8,8 @@ import (
 )
 
 // disputed is the state of a key that some master accepts and a merge will not.
-// It counts as decided, so a frontend may take over that master's directory.
-const disputed = Rejected
+// It lists as a conflict until an admin settles it.
+const disputed = Denied
 
 // Sighting is a key as one master holds it.
 type Sighting struct {

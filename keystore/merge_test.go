@@ -35,14 +35,14 @@ func TestMerge(t *testing.T) {
 	tests := []struct{ name, here, seen, want, dispute string }{
 		{"masters agree", "", "a1X a1Y", "a1", ""},
 		{"one master has yet to accept", "", "p1X a1Y", "a1", ""},
-		{"two accepted keys", "", "a1X a2Y", "r1 r2", "conflict"},
+		{"two accepted keys", "", "a1X a2Y", "d1 d2", "conflict"},
 		{"two pending keys", "", "p1X p2Y", "p1 d2", "rival"},
 		{"rejected beats accepted on one master", "", "a1X r2X", "r1 r2", "barred"},
 		{"rejected on another master", "", "a1X r1Y", "r1", "conflict"},
 		{"accepted here, rejected there", "a1", "r1X", "a1", "conflict"},
-		{"accepted here, another key there", "a1", "a2X", "a1 r2", "conflict"},
+		{"accepted here, another key there", "a1", "a2X", "a1 d2", "conflict"},
 		{"revoked here", "r1", "a1X", "r1", "conflict"},
-		{"id barred here", "r1", "a2X", "r1 r2", "conflict"},
+		{"id barred here", "r1", "a2X", "r1 d2", "conflict"},
 		{"a stranger waits here", "p2", "a1X", "d2 a1", "rival"},
 		{"cleaned here", "", "a9X", "r9", "withdrawn"},
 		{"cleaned here, and its successor waits", "p1", "a9X", "p1 r9", "withdrawn"},
@@ -97,11 +97,10 @@ func TestMergeKeepsDecisionsAndIsSafeToRepeat(t *testing.T) {
 					require.NotEqual(t, cleaned, claim.Identity, words)
 					require.Equal(t, 1, admitted, words)
 				}
-				if slices.ContainsFunc(seen, func(s keystore.Sighting) bool {
-					return s.State == keystore.Accepted && s.Key.Identity == claim.Identity
-				}) {
-					require.Contains(t, []keystore.State{keystore.Accepted, keystore.Rejected}, claim.State, "a frontend starts only on decided keys: %s", words)
-				}
+			}
+			for _, s := range seen {
+				known := slices.ContainsFunc(next, func(c keystore.Claim) bool { return c.Identity == s.Key.Identity })
+				require.True(t, known || s.State != keystore.Accepted, "a frontend starts only on known keys: %s", words)
 			}
 			here = next
 		}

@@ -88,8 +88,6 @@ func (m *puppetImporter) readCRLs() ([]*pb.CRL, error) {
 	}
 	newest := m.sortCRLs(lists)
 	switch m.ownCRL = newest[m.issuerID]; {
-	case len(lists) == 0:
-		m.note("no-crl", cadir.CRLFile, "it is empty", "taken to mean that nothing is revoked")
 	case m.ownCRL == nil:
 		return nil, fmt.Errorf("%s has no CRL signed by %q, and only that says what is revoked; restore the file from a copy, such as the crl.pem of a compiler",
 			cadir.CRLFile, m.source.Signer.Subject.CommonName)
