@@ -19,6 +19,8 @@ type Config struct {
 	TokenFile string
 	// Listen is the address of the Puppet CA API, by default ":8140".
 	Listen string
+	// OCSPListen, if set, is an address at which OCSP is also answered over plain HTTP.
+	OCSPListen string
 
 	// PuppetUpstream, if set, is the plain HTTP URL of a compiler, which then
 	// gets every request that is not the CA's.

@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/version"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 )
@@ -40,8 +41,13 @@ func (h *health) Changed() <-chan struct{} { return h.changed.Next() }
 func (h *health) Report() *pb.Report {
 	report := &pb.Report{Revision: h.replica.Revision(), Version: version.String()}
 	if trust := h.replica.Trust(); trust != nil {
-		report.CrlGeneration = trust.Generation
+		report.CrlGeneration, report.BundleDigest, report.CrlsDigest = trust.Generation, trust.Bundle.Digest(), trust.CRLs.Digest()
 	}
+	// A replica that cannot be read has no digest, and so differs from the authority.
+	_ = h.replica.View(context.Background(), func(v *state.View) error {
+		report.KeysDigest = v.KeysDigest()
+		return nil
+	})
 	for _, c := range h.components {
 		c.Amend(report)
 	}

@@ -45,6 +45,11 @@ func run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer port.Close()
+	ocspPort, release, err := listener.ListenIfAsked(ctx, config.OCSPListen, "--ocsp-listen")
+	if err != nil {
+		return err
+	}
+	defer release()
 	master, err := findSaltMaster(config)
 	if err != nil {
 		return err
@@ -59,7 +64,7 @@ func run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer conn.Close()
-	return serve(ctx, config, conn, port, master, puppet)
+	return serve(ctx, config, conn, port, ocspPort, master, puppet)
 }
 
 // claimDir makes dir this frontend's alone, until the result is closed.
@@ -73,7 +78,7 @@ func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 }
 
 // serve wires the parts of a frontend that has joined, and runs them.
-func serve(ctx context.Context, config Config, conn *client.Client, port net.Listener, master *saltMaster, puppet compiler) error {
+func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPort net.Listener, master *saltMaster, puppet compiler) error {
 	name, authority := nameIn(conn.Certificate()), pb.NewFrontendServiceClient(conn)
 	health := &health{}
 	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now})
@@ -127,6 +132,9 @@ func serve(ctx context.Context, config Config, conn *client.Client, port net.Lis
 	group.Go(func() error {
 		return listener.ServeHTTPS(ctx, port, credentials.server.TLSConfig(), handler, config.Logger, listener.WithConnState(track))
 	})
+	if ocspPort != nil {
+		group.Go(func() error { return listener.ServeHTTP(ctx, ocspPort, handler.OCSP(), config.Logger) })
+	}
 	if health.awaitReady(ctx) {
 		config.Logger.Info("the frontend is ready", "name", name, "address", port.Addr().String())
 		if config.OnReady != nil {

@@ -1,6 +1,7 @@
 package authority
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"slices"
@@ -8,6 +9,7 @@ import (
 	"sync"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -30,6 +32,7 @@ type frontendRow struct {
 	source   string
 	lastSeen *timestamppb.Timestamp
 	report   *pb.Report
+	skew     *durationpb.Duration
 }
 
 func (b *frontendBoard) update(name string, fn func(*frontendRow)) {
@@ -52,7 +55,7 @@ func (b *frontendBoard) status(name string) *pb.FrontendStatus {
 	if row == nil {
 		return &pb.FrontendStatus{Name: name}
 	}
-	return &pb.FrontendStatus{Name: name, Connected: row.streams > 0, LastSeen: row.lastSeen, Source: row.source, Report: row.report}
+	return &pb.FrontendStatus{Name: name, Connected: row.streams > 0, LastSeen: row.lastSeen, Source: row.source, Report: row.report, ClockSkew: row.skew}
 }
 
 // Attach counts a frontend as connected until detach is called.
@@ -75,12 +78,18 @@ func (a *Authority) Report(c Caller, report *pb.Report) {
 	for i, problem := range report.GetProblems() {
 		report.Problems[i] = clip(problem, 1000)
 	}
-	a.frontends.update(c.grant.GetName(), func(row *frontendRow) { row.report, row.lastSeen = report, timestamppb.New(a.now()) })
+	a.frontends.update(c.grant.GetName(), func(row *frontendRow) {
+		row.report, row.lastSeen = report, timestamppb.New(a.now())
+		if report.GetTime() != nil {
+			row.skew = durationpb.New(report.GetTime().AsTime().Sub(a.now()))
+		}
+	})
 }
 
 func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
 	var statuses []*pb.FrontendStatus
-	head := v.Head().Revision
+	head, keys := v.Head().Revision, v.KeysDigest()
+	bundle, crls := a.Trust().Bundle.Digest(), a.Trust().CRLs.Digest()
 	for _, name := range a.liveMembers(v, pb.Role_ROLE_FRONTEND) {
 		status := a.frontends.status(name)
 		enforced := status.GetReport().GetRevision()
@@ -88,6 +97,14 @@ func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
 			enforced = min(enforced, report.GetSaltRevision())
 		}
 		status.Lag = head - min(head, enforced)
+		status.SameChain = bytes.Equal(status.GetReport().GetBundleDigest(), bundle)
+		status.SameCrls = bytes.Equal(status.GetReport().GetCrlsDigest(), crls)
+		status.SameKeys = bytes.Equal(status.GetReport().GetKeysDigest(), keys)
+		for _, issuance := range liveCertificates(v, pb.Role_ROLE_FRONTEND, name, a.now()) {
+			if !issuance.GetListener() && issuance.GetNotAfter().AsTime().After(status.GetNotAfter().AsTime()) {
+				status.NotAfter = issuance.GetNotAfter()
+			}
+		}
 		if status.GetConnected() {
 			status.LastSeen = timestamppb.New(a.now())
 		}

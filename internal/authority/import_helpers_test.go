@@ -42,7 +42,7 @@ func newOldCA(t *testing.T, key crypto.Signer, change ...func(*x509.Certificate)
 		c.IsCA, c.BasicConstraintsValid, c.NotAfter = true, true, time.Now().AddDate(10, 0, 0)
 	}}, change...)...)
 	o.put(cadir.BundleFile, ca.EncodeCertificates(o.cert))
-	o.put(cadir.CRLFile, nil)
+	o.signCRL()
 	require.NoError(t, keyfile.Write(filepath.Join(o.path, cadir.KeyFile), key))
 	return o
 }
@@ -89,6 +89,10 @@ func (o *oldCA) request(name string) {
 
 func (o *oldCA) revoke(serial *big.Int) {
 	o.revoked = append(o.revoked, x509.RevocationListEntry{SerialNumber: serial, RevocationTime: time.Now().AddDate(0, 0, -2), ReasonCode: 1})
+	o.signCRL()
+}
+
+func (o *oldCA) signCRL() {
 	issuer := *o.cert
 	issuer.KeyUsage = x509.KeyUsageCRLSign
 	der, err := x509.CreateRevocationList(rand.Reader, &x509.RevocationList{

@@ -233,6 +233,7 @@ func TestImportRefusals(t *testing.T) {
 		{"key of another CA", "fits no certificate", func(o *oldCA, _ *authority.PuppetImportOptions) {
 			o.put(cadir.BundleFile, ca.EncodeCertificates(newOldCA(o.t, fleettest.NewKey(o.t)).cert))
 		}},
+		{"CRL emptied", "has no CRL", func(o *oldCA, _ *authority.PuppetImportOptions) { o.put(cadir.CRLFile, nil) }},
 		{"CRL lost", "is missing", func(o *oldCA, _ *authority.PuppetImportOptions) { o.remove(cadir.CRLFile) }},
 		{"CRL cut short", "cut short", func(o *oldCA, _ *authority.PuppetImportOptions) {
 			o.put(cadir.CRLFile, []byte("-----BEGIN X509 CRL-----\nMIIC"))

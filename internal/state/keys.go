@@ -23,6 +23,7 @@ const (
 
 	// Derived from the public records, on the authority and on replicas.
 	crlsKey         = "crls"
+	keysDigestKey   = "keys-digest"
 	statePrefix     = "state/"      // state / name
 	countPrefix     = "count/"      // state
 	holderPrefix    = "holder/"     // role / name NUL issuer id / serial

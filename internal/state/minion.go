@@ -1,6 +1,9 @@
 package state
 
 import (
+	"crypto/sha256"
+	"crypto/subtle"
+	"fmt"
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -61,12 +64,33 @@ func (tx *Tx) PutMinion(minion *pb.Minion) {
 }
 
 func (tx *Tx) applyMinion(minion *pb.Minion) {
-	tx.reindex(minion.GetId(), minionStates(tx.Minion(minion.GetId())), minionStates(minion))
+	old := tx.Minion(minion.GetId())
+	tx.reindex(minion.GetId(), minionStates(old), minionStates(minion))
+	digest := tx.KeysDigest()
+	toggleKeys(digest, old)
+	toggleKeys(digest, minion)
+	tx.w.Put(keysDigestKey, digest)
 	if len(minion.GetKeys()) == 0 {
 		tx.w.Delete(minionPrefix + minion.GetId())
 		return
 	}
 	tx.put(minionPrefix+minion.GetId(), minion)
+}
+
+// KeysDigest sums up every Salt key and its state, so that a replica can be compared
+// with the authority. It shows accidents, and is no proof against an attacker.
+func (v *View) KeysDigest() []byte {
+	digest := make([]byte, sha256.Size)
+	copy(digest, v.r.Get(keysDigestKey))
+	return digest
+}
+
+// toggleKeys adds a minion's keys to a digest, or takes them out again.
+func toggleKeys(digest []byte, minion *pb.Minion) {
+	for _, key := range minion.GetKeys() {
+		sum := sha256.Sum256(fmt.Appendf(nil, "%s\x00%d\x00%s", minion.GetId(), key.GetState(), key.GetText()))
+		subtle.XORBytes(digest, digest, sum[:])
+	}
 }
 
 func minionStates(minion *pb.Minion) []pb.State {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -16,8 +17,12 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 
-// reportGap lets a burst of changes share one report.
-const reportGap = 20 * time.Millisecond
+const (
+	// reportGap lets a burst of changes share one report.
+	reportGap = 20 * time.Millisecond
+	// heartbeat keeps the authority's idea of this frontend's clock fresh.
+	heartbeat = time.Minute
+)
 
 // stream is one Watch call: the log comes down, and reports go up.
 type stream struct {
@@ -49,14 +54,18 @@ func sendReports(ctx context.Context, call pb.FrontendService_WatchClient, repor
 	for {
 		changed := reporter.Changed()
 		if report := reporter.Report(); !proto.Equal(report, sent) {
+			dated := proto.CloneOf(report)
+			dated.Time = timestamppb.Now()
 			// The receiving side learns why a send failed.
-			if call.Send(&pb.WatchRequest{After: after, Report: report}) != nil || !retry.Sleep(ctx, reportGap) {
+			if call.Send(&pb.WatchRequest{After: after, Report: dated}) != nil || !retry.Sleep(ctx, reportGap) {
 				return
 			}
 			sent, after = report, nil
 		}
 		select {
 		case <-changed:
+		case <-time.After(heartbeat):
+			sent = nil
 		case <-ctx.Done():
 			return
 		}

@@ -166,6 +166,7 @@ func (m *Mirror) Run(ctx context.Context) (err error) {
 func (m *Mirror) applyDecisions(ctx context.Context) {
 	backoff := retry.Backoff{Max: m.timing.rescan}
 	var sweep <-chan time.Time
+	var lastSweep time.Duration
 	for {
 		work, began := m.decided.take(), time.Now()
 		m.withdrawPermits()
@@ -173,7 +174,9 @@ func (m *Mirror) applyDecisions(ctx context.Context) {
 		m.reconcile(ctx, work.ids, &result)
 		if work.all {
 			m.sweep(ctx, &result)
-			sweep = time.After(min(max(restPerSweep*time.Since(began), m.timing.rescan), m.timing.maxRest))
+			// The shorter of two, so that one sweep with much to write does not put off the next.
+			took := time.Since(began)
+			sweep, lastSweep = time.After(min(max(restPerSweep*min(took, lastSweep), m.timing.rescan), m.timing.maxRest)), took
 		}
 		if ctx.Err() != nil {
 			return

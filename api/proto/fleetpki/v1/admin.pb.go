@@ -1745,8 +1745,16 @@ type FrontendStatus struct {
 	LastSeen *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=last_seen,json=lastSeen,proto3" json:"last_seen,omitempty"`
 	Source   string                 `protobuf:"bytes,4,opt,name=source,proto3" json:"source,omitempty"`
 	// How many changes it has yet to enforce.
-	Lag           uint64  `protobuf:"varint,5,opt,name=lag,proto3" json:"lag,omitempty"`
-	Report        *Report `protobuf:"bytes,6,opt,name=report,proto3" json:"report,omitempty"`
+	Lag    uint64  `protobuf:"varint,5,opt,name=lag,proto3" json:"lag,omitempty"`
+	Report *Report `protobuf:"bytes,6,opt,name=report,proto3" json:"report,omitempty"`
+	// How far its clock is ahead of the authority's.
+	ClockSkew *durationpb.Duration `protobuf:"bytes,7,opt,name=clock_skew,json=clockSkew,proto3" json:"clock_skew,omitempty"`
+	// Whether what it last reported is what the authority has now.
+	SameChain bool `protobuf:"varint,8,opt,name=same_chain,json=sameChain,proto3" json:"same_chain,omitempty"`
+	SameCrls  bool `protobuf:"varint,9,opt,name=same_crls,json=sameCrls,proto3" json:"same_crls,omitempty"`
+	SameKeys  bool `protobuf:"varint,10,opt,name=same_keys,json=sameKeys,proto3" json:"same_keys,omitempty"`
+	// When its certificate for calling the authority ends.
+	NotAfter      *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=not_after,json=notAfter,proto3" json:"not_after,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1819,6 +1827,41 @@ func (x *FrontendStatus) GetLag() uint64 {
 func (x *FrontendStatus) GetReport() *Report {
 	if x != nil {
 		return x.Report
+	}
+	return nil
+}
+
+func (x *FrontendStatus) GetClockSkew() *durationpb.Duration {
+	if x != nil {
+		return x.ClockSkew
+	}
+	return nil
+}
+
+func (x *FrontendStatus) GetSameChain() bool {
+	if x != nil {
+		return x.SameChain
+	}
+	return false
+}
+
+func (x *FrontendStatus) GetSameCrls() bool {
+	if x != nil {
+		return x.SameCrls
+	}
+	return false
+}
+
+func (x *FrontendStatus) GetSameKeys() bool {
+	if x != nil {
+		return x.SameKeys
+	}
+	return false
+}
+
+func (x *FrontendStatus) GetNotAfter() *timestamppb.Timestamp {
+	if x != nil {
+		return x.NotAfter
 	}
 	return nil
 }
@@ -2860,14 +2903,22 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05Count\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\x12\x14\n" +
-	"\x05names\x18\x03 \x01(\x04R\x05names\"\xd2\x01\n" +
+	"\x05names\x18\x03 \x01(\x04R\x05names\"\x9e\x03\n" +
 	"\x0eFrontendStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
 	"\tconnected\x18\x02 \x01(\bR\tconnected\x127\n" +
 	"\tlast_seen\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\blastSeen\x12\x16\n" +
 	"\x06source\x18\x04 \x01(\tR\x06source\x12\x10\n" +
 	"\x03lag\x18\x05 \x01(\x04R\x03lag\x12+\n" +
-	"\x06report\x18\x06 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\x99\x01\n" +
+	"\x06report\x18\x06 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\x128\n" +
+	"\n" +
+	"clock_skew\x18\a \x01(\v2\x19.google.protobuf.DurationR\tclockSkew\x12\x1d\n" +
+	"\n" +
+	"same_chain\x18\b \x01(\bR\tsameChain\x12\x1b\n" +
+	"\tsame_crls\x18\t \x01(\bR\bsameCrls\x12\x1b\n" +
+	"\tsame_keys\x18\n" +
+	" \x01(\bR\bsameKeys\x127\n" +
+	"\tnot_after\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\x99\x01\n" +
 	"\x12CreateTokenRequest\x12(\n" +
 	"\x05grant\x18\x01 \x01(\v2\x12.fleetpki.v1.GrantR\x05grant\x12+\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x12\n" +
@@ -3074,60 +3125,62 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	47, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
 	48, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
 	51, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	52, // 40: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	50, // 41: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	48, // 42: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	52, // 43: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	1,  // 44: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	48, // 45: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	31, // 46: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	31, // 47: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	46, // 48: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	53, // 49: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	54, // 50: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	55, // 51: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	27, // 52: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	38, // 53: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	56, // 54: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	57, // 55: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	56, // 56: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	3,  // 57: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	5,  // 58: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	11, // 59: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	13, // 60: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	15, // 61: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	17, // 62: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	19, // 63: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	21, // 64: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	24, // 65: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	29, // 66: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	32, // 67: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	34, // 68: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	36, // 69: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	39, // 70: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	41, // 71: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	43, // 72: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	4,  // 73: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	6,  // 74: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	12, // 75: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	14, // 76: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	16, // 77: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	18, // 78: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	20, // 79: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	22, // 80: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	25, // 81: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	30, // 82: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	33, // 83: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	35, // 84: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	37, // 85: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	40, // 86: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	42, // 87: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	44, // 88: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	73, // [73:89] is the sub-list for method output_type
-	57, // [57:73] is the sub-list for method input_type
-	57, // [57:57] is the sub-list for extension type_name
-	57, // [57:57] is the sub-list for extension extendee
-	0,  // [0:57] is the sub-list for field type_name
+	50, // 40: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	48, // 41: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	52, // 42: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	50, // 43: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	48, // 44: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	52, // 45: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	1,  // 46: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	48, // 47: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	31, // 48: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	31, // 49: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	46, // 50: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	53, // 51: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	54, // 52: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	55, // 53: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	27, // 54: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	38, // 55: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	56, // 56: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	57, // 57: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	56, // 58: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	3,  // 59: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	5,  // 60: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	11, // 61: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	13, // 62: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	15, // 63: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	17, // 64: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	19, // 65: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	21, // 66: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	24, // 67: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	29, // 68: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	32, // 69: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	34, // 70: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	36, // 71: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	39, // 72: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	41, // 73: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	43, // 74: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	4,  // 75: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	6,  // 76: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	12, // 77: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	14, // 78: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	16, // 79: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	18, // 80: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	20, // 81: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	22, // 82: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	25, // 83: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	30, // 84: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	33, // 85: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	35, // 86: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	37, // 87: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	40, // 88: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	42, // 89: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	44, // 90: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	75, // [75:91] is the sub-list for method output_type
+	59, // [59:75] is the sub-list for method input_type
+	59, // [59:59] is the sub-list for extension type_name
+	59, // [59:59] is the sub-list for extension extendee
+	0,  // [0:59] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }

@@ -9,6 +9,7 @@ package fleetpkiv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -228,8 +229,15 @@ type Report struct {
 	// The last change in force on its Salt master; absent without one.
 	SaltRevision *uint64 `protobuf:"varint,3,opt,name=salt_revision,json=saltRevision,proto3,oneof" json:"salt_revision,omitempty"`
 	// What an operator should look at, each with its cause and fix.
-	Problems      []string `protobuf:"bytes,4,rep,name=problems,proto3" json:"problems,omitempty"`
-	Version       string   `protobuf:"bytes,5,opt,name=version,proto3" json:"version,omitempty"`
+	Problems []string `protobuf:"bytes,4,rep,name=problems,proto3" json:"problems,omitempty"`
+	Version  string   `protobuf:"bytes,5,opt,name=version,proto3" json:"version,omitempty"`
+	// The frontend's clock when it sent this, which it does at least once a minute.
+	Time *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=time,proto3" json:"time,omitempty"`
+	// The SHA-256 of the bundle and of the CRLs that it serves.
+	BundleDigest []byte `protobuf:"bytes,7,opt,name=bundle_digest,json=bundleDigest,proto3" json:"bundle_digest,omitempty"`
+	CrlsDigest   []byte `protobuf:"bytes,8,opt,name=crls_digest,json=crlsDigest,proto3" json:"crls_digest,omitempty"`
+	// A digest of the Salt keys in its replica, at revision.
+	KeysDigest    []byte `protobuf:"bytes,9,opt,name=keys_digest,json=keysDigest,proto3" json:"keys_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -297,6 +305,34 @@ func (x *Report) GetVersion() string {
 		return x.Version
 	}
 	return ""
+}
+
+func (x *Report) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Report) GetBundleDigest() []byte {
+	if x != nil {
+		return x.BundleDigest
+	}
+	return nil
+}
+
+func (x *Report) GetCrlsDigest() []byte {
+	if x != nil {
+		return x.CrlsDigest
+	}
+	return nil
+}
+
+func (x *Report) GetKeysDigest() []byte {
+	if x != nil {
+		return x.KeysDigest
+	}
+	return nil
 }
 
 type WatchResponse struct {
@@ -1343,7 +1379,7 @@ var File_fleetpki_v1_frontend_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\n" +
-	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/identity.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\":\n" +
+	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/identity.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
 	"\bPosition\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x12\n" +
 	"\x04hash\x18\x02 \x01(\fR\x04hash\"\x11\n" +
@@ -1353,13 +1389,19 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\arecords\x18\x02 \x03(\v2\x13.fleetpki.v1.RecordR\arecords\"h\n" +
 	"\fWatchRequest\x12+\n" +
 	"\x05after\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\x05after\x12+\n" +
-	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xbd\x01\n" +
+	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xd4\x02\n" +
 	"\x06Report\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12%\n" +
 	"\x0ecrl_generation\x18\x02 \x01(\x04R\rcrlGeneration\x12(\n" +
 	"\rsalt_revision\x18\x03 \x01(\x04H\x00R\fsaltRevision\x88\x01\x01\x12\x1a\n" +
 	"\bproblems\x18\x04 \x03(\tR\bproblems\x12\x18\n" +
-	"\aversion\x18\x05 \x01(\tR\aversionB\x10\n" +
+	"\aversion\x18\x05 \x01(\tR\aversion\x12.\n" +
+	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12#\n" +
+	"\rbundle_digest\x18\a \x01(\fR\fbundleDigest\x12\x1f\n" +
+	"\vcrls_digest\x18\b \x01(\fR\n" +
+	"crlsDigest\x12\x1f\n" +
+	"\vkeys_digest\x18\t \x01(\fR\n" +
+	"keysDigestB\x10\n" +
 	"\x0e_salt_revision\"\x8e\x01\n" +
 	"\rWatchResponse\x12/\n" +
 	"\aentries\x18\x01 \x03(\v2\x15.fleetpki.v1.LogEntryR\aentries\x12'\n" +
@@ -1472,55 +1514,57 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*AnswerOCSPRequest)(nil),       // 24: fleetpki.v1.AnswerOCSPRequest
 	(*AnswerOCSPResponse)(nil),      // 25: fleetpki.v1.AnswerOCSPResponse
 	(*Record)(nil),                  // 26: fleetpki.v1.Record
-	(*LogEntry)(nil),                // 27: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 28: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 29: fleetpki.v1.Host
-	(*Master)(nil),                  // 30: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 31: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 32: fleetpki.v1.TokenProof
-	(State)(0),                      // 33: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),   // 27: google.protobuf.Timestamp
+	(*LogEntry)(nil),                // 28: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 29: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 30: fleetpki.v1.Host
+	(*Master)(nil),                  // 31: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 32: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 33: fleetpki.v1.TokenProof
+	(State)(0),                      // 34: fleetpki.v1.State
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	0,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
 	26, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	0,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
 	4,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	27, // 4: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	28, // 5: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	29, // 6: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
-	11, // 7: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
-	13, // 8: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	30, // 9: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	31, // 10: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	32, // 11: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	33, // 12: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	1,  // 13: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	3,  // 14: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	6,  // 15: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	8,  // 16: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	10, // 17: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	14, // 18: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	16, // 19: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	18, // 20: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	20, // 21: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	22, // 22: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	24, // 23: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	2,  // 24: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	5,  // 25: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	7,  // 26: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	9,  // 27: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	12, // 28: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	15, // 29: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	17, // 30: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	19, // 31: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	21, // 32: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	23, // 33: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	25, // 34: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	24, // [24:35] is the sub-list for method output_type
-	13, // [13:24] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	27, // 4: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	28, // 5: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	29, // 6: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	30, // 7: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	11, // 8: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
+	13, // 9: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
+	31, // 10: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	32, // 11: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	33, // 12: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	34, // 13: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	1,  // 14: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	3,  // 15: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	6,  // 16: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	8,  // 17: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	10, // 18: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	14, // 19: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	16, // 20: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	18, // 21: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	20, // 22: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	22, // 23: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	24, // 24: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	2,  // 25: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	5,  // 26: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	7,  // 27: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	9,  // 28: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	12, // 29: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	15, // 30: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	17, // 31: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	19, // 32: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	21, // 33: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	23, // 34: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	25, // 35: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	25, // [25:36] is the sub-list for method output_type
+	14, // [14:25] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
