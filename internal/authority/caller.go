@@ -19,6 +19,8 @@ type Caller struct {
 	grant    *pb.Grant
 	source   string
 	frontend string
+	// user marks a salt-api login, which has an admin's grant once its ACL has allowed the call.
+	user bool
 }
 
 // itself is the caller of what the authority does of its own accord.
@@ -26,6 +28,11 @@ var itself = Caller{grant: &pb.Grant{Role: pb.Role_ROLE_AUTHORITY}}
 
 // Anyone returns a caller that has proved nothing.
 func Anyone(source string) Caller { return Caller{source: source} }
+
+// User returns the caller for a call that a salt-api user's ACL has allowed.
+func User(login *pb.Login, source string) Caller {
+	return Caller{grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: clip(login.GetName(), 255)}, source: source, user: true}
+}
 
 // CallerOf returns the caller that a peer is by the record of its certificate.
 func CallerOf(peer state.Peer, source string) Caller {
@@ -68,7 +75,11 @@ func (c Caller) Forwarding(source string) Caller {
 }
 
 func (c Caller) actor() *pb.Actor {
-	return &pb.Actor{Role: c.Role(), Name: c.grant.GetName(), Source: c.source, Frontend: c.frontend}
+	actor := &pb.Actor{Role: c.Role(), Name: c.grant.GetName(), Source: c.source, Frontend: c.frontend}
+	if c.user {
+		actor.Role = pb.Role_ROLE_USER
+	}
+	return actor
 }
 
 func (c Caller) require(roles ...pb.Role) error {

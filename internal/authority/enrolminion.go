@@ -3,6 +3,7 @@ package authority
 import (
 	"context"
 	"crypto/x509"
+	"errors"
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -54,15 +55,41 @@ func acceptByToken(tx *state.Tx, o offer, proof *pb.TokenProof) error {
 	if err := use.checkOpen(&tx.View, use.redemption.GetSaltIdentity() != "", tx.Now()); err != nil {
 		return err
 	}
-	// Strangers' waiting keys must not keep the token's holder out, even if they fill the id.
-	decided := slices.DeleteFunc(state.Claims(old), func(c keystore.Claim) bool {
-		return c.State == keystore.Pending || c.State == keystore.Denied
-	})
-	if len(decided) > 0 && !use.token.GetReplace() {
+	// Strangers' waiting keys must not keep the token's holder out.
+	if !use.token.GetReplace() && slices.ContainsFunc(state.Claims(old), func(c keystore.Claim) bool {
+		return c.State == keystore.Accepted || c.State == keystore.Rejected
+	}) {
 		return use.needsReplace(o.id)
 	}
-	// Of the old keys only the one that is being revoked is kept, so that rebuilds never fill the id.
-	claims, err := slices.DeleteFunc(decided, func(c keystore.Claim) bool { return c.State != keystore.Accepted }).Offer(o.key)
+	tx.PutRedemption(use.id, use.holder, &pb.Redemption{Certificate: use.redemption.GetCertificate(), SaltIdentity: o.key.Identity})
+	return installKey(tx, o, use.detail())
+}
+
+// AcceptNewKey accepts a key that an admin brings. It reports false, and changes
+// nothing, if the id has an accepted key that it was not told to replace.
+func (a *Authority) AcceptNewKey(ctx context.Context, c Caller, id, text string, replace bool) (stored bool, err error) {
+	if err := errors.Join(c.require(pb.Role_ROLE_ADMIN), c.requireNames(id)); err != nil {
+		return false, err
+	}
+	o := newOffer(id, []byte(text), saltLists{})
+	if o.refusal != nil {
+		return false, errkind.Invalid.Wrap(o.refusal)
+	}
+	_, err = a.change(ctx, c, func(tx *state.Tx) error {
+		if _, taken := state.Claims(tx.Minion(id)).Accepted(); taken && !replace {
+			return nil
+		}
+		stored = true
+		return installKey(tx, o, "a new key")
+	})
+	return stored && err == nil, err
+}
+
+// installKey makes a key the accepted one. Of the id's other keys it keeps only
+// the one that this revokes, so that neither strangers nor rebuilds fill the id.
+func installKey(tx *state.Tx, o offer, detail string) error {
+	old := tx.Minion(o.id)
+	claims, err := slices.DeleteFunc(state.Claims(old), func(c keystore.Claim) bool { return c.State != keystore.Accepted }).Offer(o.key)
 	if err == nil {
 		claims, err = claims.Accept(o.key.Identity)
 	}
@@ -72,9 +99,10 @@ func acceptByToken(tx *state.Tx, o offer, proof *pb.TokenProof) error {
 	next := withClaims(tx, o.id, old, claims)
 	tx.PutMinion(next)
 	for _, event := range keyEvents(old, next) {
-		event.Detail = use.detail()
+		if event.GetAction() != pb.Action_ACTION_CLEANED {
+			event.Detail = detail
+		}
 		tx.Log(event)
 	}
-	tx.PutRedemption(use.id, use.holder, &pb.Redemption{Certificate: use.redemption.GetCertificate(), SaltIdentity: o.key.Identity})
 	return nil
 }

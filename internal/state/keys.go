@@ -35,6 +35,9 @@ const (
 	historyPrefix    = "history/"    // name NUL revision
 	tokenPrefix      = "token/"      // token id
 	redemptionPrefix = "redemption/" // token id / holder
+	sessionPrefix    = "session/"    // SHA-256 of a salt-api token
+	jobPrefix        = "job/"        // jid
+	lapsePrefix      = "lapse/"      // Unix time / the key to delete then
 	refusalsPrefix   = "refusals/"   // slot
 )
 
@@ -117,4 +120,9 @@ func (v *View) suffixes(table, prefix, after string) iter.Seq[string] {
 			}
 		}
 	}
+}
+
+// NamesIn returns every name that has something in a state.
+func (v *View) NamesIn(s pb.State) []string {
+	return slices.Collect(v.suffixes(stateKey(s, ""), "", ""))
 }

@@ -218,6 +218,128 @@ func (x *Refusals) GetItems() []*HistoryItem {
 	return nil
 }
 
+// Login is a user of the salt-api, as an eauth backend vouched for it.
+type Login struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Eauth         string                 `protobuf:"bytes,1,opt,name=eauth,proto3" json:"eauth,omitempty"`
+	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Groups        []string               `protobuf:"bytes,3,rep,name=groups,proto3" json:"groups,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Login) Reset() {
+	*x = Login{}
+	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Login) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Login) ProtoMessage() {}
+
+func (x *Login) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Login.ProtoReflect.Descriptor instead.
+func (*Login) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Login) GetEauth() string {
+	if x != nil {
+		return x.Eauth
+	}
+	return ""
+}
+
+func (x *Login) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Login) GetGroups() []string {
+	if x != nil {
+		return x.Groups
+	}
+	return nil
+}
+
+// Session is stored under the SHA-256 of its salt-api token.
+type Session struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Login         *Login                 `protobuf:"bytes,1,opt,name=login,proto3" json:"login,omitempty"`
+	Start         *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=start,proto3" json:"start,omitempty"`
+	Expires       *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=expires,proto3" json:"expires,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Session) Reset() {
+	*x = Session{}
+	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Session) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Session) ProtoMessage() {}
+
+func (x *Session) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Session.ProtoReflect.Descriptor instead.
+func (*Session) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Session) GetLogin() *Login {
+	if x != nil {
+		return x.Login
+	}
+	return nil
+}
+
+func (x *Session) GetStart() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Start
+	}
+	return nil
+}
+
+func (x *Session) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
 var File_fleetpki_v1_private_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_private_proto_rawDesc = "" +
@@ -238,7 +360,15 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12#\n" +
 	"\rsalt_identity\x18\x02 \x01(\tR\fsaltIdentity\":\n" +
 	"\bRefusals\x12.\n" +
-	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05itemsB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05items\"I\n" +
+	"\x05Login\x12\x14\n" +
+	"\x05eauth\x18\x01 \x01(\tR\x05eauth\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
+	"\x06groups\x18\x03 \x03(\tR\x06groups\"\x9b\x01\n" +
+	"\aSession\x12(\n" +
+	"\x05login\x18\x01 \x01(\v2\x12.fleetpki.v1.LoginR\x05login\x120\n" +
+	"\x05start\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x124\n" +
+	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpiresB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_private_proto_rawDescOnce sync.Once
@@ -252,24 +382,29 @@ func file_fleetpki_v1_private_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_private_proto_rawDescData
 }
 
-var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_fleetpki_v1_private_proto_goTypes = []any{
 	(*Token)(nil),                 // 0: fleetpki.v1.Token
 	(*Redemption)(nil),            // 1: fleetpki.v1.Redemption
 	(*Refusals)(nil),              // 2: fleetpki.v1.Refusals
-	(*Grant)(nil),                 // 3: fleetpki.v1.Grant
-	(*timestamppb.Timestamp)(nil), // 4: google.protobuf.Timestamp
-	(*HistoryItem)(nil),           // 5: fleetpki.v1.HistoryItem
+	(*Login)(nil),                 // 3: fleetpki.v1.Login
+	(*Session)(nil),               // 4: fleetpki.v1.Session
+	(*Grant)(nil),                 // 5: fleetpki.v1.Grant
+	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
+	(*HistoryItem)(nil),           // 7: fleetpki.v1.HistoryItem
 }
 var file_fleetpki_v1_private_proto_depIdxs = []int32{
-	3, // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
-	4, // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	5, // 2: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	5, // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
+	6, // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	7, // 2: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
+	3, // 3: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
+	6, // 4: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
+	6, // 5: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
+	6, // [6:6] is the sub-list for method output_type
+	6, // [6:6] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_private_proto_init() }
@@ -285,7 +420,7 @@ func file_fleetpki_v1_private_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_private_proto_rawDesc), len(file_fleetpki_v1_private_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -154,6 +154,8 @@ const (
 	Role_ROLE_FRONTEND    Role = 2
 	Role_ROLE_ADMIN       Role = 3
 	Role_ROLE_AUTHORITY   Role = 4
+	// Someone who logged in to the salt-api. No certificate has this role.
+	Role_ROLE_USER Role = 5
 )
 
 // Enum value maps for Role.
@@ -164,6 +166,7 @@ var (
 		2: "ROLE_FRONTEND",
 		3: "ROLE_ADMIN",
 		4: "ROLE_AUTHORITY",
+		5: "ROLE_USER",
 	}
 	Role_value = map[string]int32{
 		"ROLE_UNSPECIFIED": 0,
@@ -171,6 +174,7 @@ var (
 		"ROLE_FRONTEND":    2,
 		"ROLE_ADMIN":       3,
 		"ROLE_AUTHORITY":   4,
+		"ROLE_USER":        5,
 	}
 )
 
@@ -1309,7 +1313,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\rSTATE_PENDING\x10\x04\x12\x12\n" +
 	"\x0eSTATE_ACCEPTED\x10\x05\x12\x12\n" +
 	"\x0eSTATE_REJECTED\x10\x06\x12\x10\n" +
-	"\fSTATE_DENIED\x10\a*c\n" +
+	"\fSTATE_DENIED\x10\a*r\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -1317,7 +1321,8 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\rROLE_FRONTEND\x10\x02\x12\x0e\n" +
 	"\n" +
 	"ROLE_ADMIN\x10\x03\x12\x12\n" +
-	"\x0eROLE_AUTHORITY\x10\x04B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x0eROLE_AUTHORITY\x10\x04\x12\r\n" +
+	"\tROLE_USER\x10\x05B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_records_proto_rawDescOnce sync.Once
