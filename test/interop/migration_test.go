@@ -63,7 +63,9 @@ func testImportAndExport(t *testing.T, upstream []string) {
 
 func (p *puppetServer) enrolAgent(t *testing.T, a *agent) *agent {
 	t.Helper()
-	a.puppet(t, "ssl", "submit_request").ok(t)
+	// On a connection that is kept open, the agent stalls for half a minute after
+	// Puppet Server has taken its request.
+	a.puppet(t, "ssl", "submit_request", "--http_keepalive_timeout", "0").ok(t)
 	p.administer(t, http.MethodPut, "certificate_status/"+a.name, `{"desired_state":"signed"}`)
 	a.bootstrap(t).ok(t)
 	return a
