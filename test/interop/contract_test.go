@@ -10,6 +10,7 @@ import (
 )
 
 func TestPuppetCAContract(t *testing.T) {
+	t.Parallel()
 	script, ok := outsideCheck(t, "puppet-ca")
 	if !ok {
 		skipLoudly(t, checksVariable+" is not set")

@@ -13,6 +13,7 @@ import (
 )
 
 func TestOpenSSLAndJavaReadOurCRLs(t *testing.T) {
+	t.Parallel()
 	need(t, "puppet")
 	need(t, "puppetserver")
 	for _, keyType := range []string{"rsa-3072", "ec-p256"} {

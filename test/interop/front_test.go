@@ -14,6 +14,7 @@ import (
 
 // A compiler behind a frontend believes any fleet, so these tests share one JVM.
 func TestCompilerBehindAFrontend(t *testing.T) {
+	t.Parallel()
 	need(t, "puppet")
 	need(t, "puppetserver")
 	f := startFleet(t)
@@ -44,15 +45,13 @@ func testFrontMode(t *testing.T, f *fleet, front *server, compiler *puppetServer
 	open := front.dial(t, web)
 	assert.Contains(t, open.catalog(t, web.name, forged, http.StatusOK), identity(web.name, "web"))
 	open.catalog(t, web.name, nil, http.StatusOK)
+	bystander := front.dial(t, db)
+	bystander.catalog(t, db.name, nil, http.StatusOK)
 
 	f.cli(t, "revoke", web.name, "--wait").ok(t)
-	// The frontend may close the connection at once, or refuse its next request first.
-	if r, err := open.tryCatalog(t, web.name, nil); err == nil {
-		assert.Equal(t, http.StatusForbidden, r.status, r.body)
-	}
-	_, err := open.tryCatalog(t, web.name, nil)
-	require.Error(t, err, "the connection is still open")
+	r, err := open.tryCatalog(t, web.name, nil)
+	require.Error(t, err, "the connection is still open, and answered %d", r.status)
 	require.NotErrorIs(t, err, os.ErrDeadlineExceeded)
+	bystander.catalog(t, db.name, nil, http.StatusOK)
 	web.isRefused(t, "revoked")
-	front.dial(t, db).catalog(t, db.name, nil, http.StatusOK)
 }

@@ -2,7 +2,8 @@
 
 // Package interop drives real Puppet and Salt against the fleetpki binary, as
 // separate processes and through the command line alone. Run it with
-// `make interop`. The files named harness_* hold what the tests share.
+// `make interop`. The files named harness_* hold what the tests share. A JVM or an
+// agent keeps one core busy while it starts, so the Puppet tests run in parallel.
 //
 // A program that is not on PATH skips its tests. These variables change what runs:
 //

@@ -15,6 +15,7 @@ import (
 const handshakeRefused = "alert certificate unknown"
 
 func TestMirrorMode(t *testing.T) {
+	t.Parallel()
 	need(t, "puppet")
 	need(t, "puppetserver")
 	f := startFleet(t)
@@ -36,6 +37,7 @@ func TestMirrorMode(t *testing.T) {
 }
 
 func TestFrontendCuresACompilerThatMadeItsOwnCA(t *testing.T) {
+	t.Parallel()
 	need(t, "puppet")
 	need(t, "puppetserver")
 	f := startFleet(t)

@@ -18,6 +18,7 @@ import (
 const puppet8Variable = "FLEETPKI_INTEROP_PUPPET8"
 
 func TestPuppet8RenewsAndRefreshesThroughAFrontend(t *testing.T) {
+	t.Parallel()
 	program := needPuppet8(t)
 	const day = 24 * time.Hour
 	f := startFleet(t, "--renewal-ttl", "240h")

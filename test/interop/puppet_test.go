@@ -11,6 +11,7 @@ import (
 )
 
 func TestPuppetAgentEnrolsThroughAFrontend(t *testing.T) {
+	t.Parallel()
 	need(t, "puppet")
 	f := startFleet(t)
 	near, far := f.addFrontend(t, "a.example.test"), f.addFrontend(t, "b.example.test")

@@ -12,6 +12,7 @@ import (
 )
 
 func TestStockCACommands(t *testing.T) {
+	t.Parallel()
 	need(t, "puppet")
 	need(t, "puppetserver")
 	const adminName = "admin.example.test"
