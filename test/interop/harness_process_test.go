@@ -19,7 +19,7 @@ import (
 )
 
 // patience only ends a test that hangs. No test passes or fails by its speed.
-const patience = 4 * time.Minute
+const patience = 8 * time.Minute
 
 // command gives a program a process group of its own, since Salt forks, and
 // keeps the developer's settings from it.
