@@ -21,7 +21,9 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
+	"syscall"
 	"testing"
 )
 
@@ -59,6 +61,10 @@ func runSuite(m *testing.M) (int, error) {
 			return code, err
 		}
 		fmt.Printf("interop: %v; running on this machine's loopback\n", err)
+	}
+	// Under nohup a JVM would inherit the ignored signal and never reload. A caught one is not inherited.
+	if signal.Ignored(syscall.SIGHUP) {
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
 	}
 	defer reportSkipped()
 	return m.Run(), nil
