@@ -1,0 +1,72 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"encoding/json"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/internal/doctor"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+)
+
+func TestDoctorSaltCuresAStaleMasterKey(t *testing.T) {
+	need(t, "salt")
+	m := startMaster(t, "master-a", settings{"auto_accept": true})
+	minion := startMinion(t, "web1", m, nil)
+	const ready = "Minion is ready to receive requests"
+	awaitLog := func(text string, count int) {
+		t.Helper()
+		waitFor(t, "the minion to log "+text, func() bool {
+			return exists(filepath.Join(minion.dir, "log")) && minion.logged(t, text) >= count
+		}, m.daemon)
+	}
+	diagnose := func(flags ...string) []doctor.Finding {
+		t.Helper()
+		own, masters := digests(t, minion.pki()), digests(t, m.pki())
+		r := fleetpki(t, t.TempDir(), append([]string{"doctor", "salt", "--json", "--timeout", "3m", "--master", loopback(m.port)}, flags...)...)
+		assert.Equal(t, own, digests(t, minion.pki()))
+		assert.Equal(t, masters, digests(t, m.pki()))
+		var findings []doctor.Finding
+		require.NoError(t, json.Unmarshal([]byte(r.stdout), &findings), r)
+		faults := slices.DeleteFunc(findings, func(f doctor.Finding) bool { return f.OK })
+		require.Equal(t, min(len(faults), 1), r.code, r)
+		assert.Equal(t, len(faults) == 0, strings.Contains(r.stdout, "crypto library"), r)
+		return faults
+	}
+	flags := []string{"--pki-dir", minion.pki(), "--name", "web1"}
+
+	awaitLog(ready, 1)
+	require.Empty(t, diagnose(flags...))
+	require.Empty(t, diagnose("--config", filepath.Join(minion.dir, "minion")))
+
+	minion.kill(t)
+	writeFile(t, minion.pki(), "minion_master.pub", fleettest.SaltKey(t, 1))
+	minion.start(t)
+	awaitLog("The master key has changed", 1)
+	awaitLog("The Salt Master server's public key did not authenticate!", 1)
+	faults := diagnose(flags...)
+	require.Len(t, faults, 1)
+	require.Equal(t, "master-key-stale", faults[0].Check)
+
+	select {
+	case <-minion.ended:
+	default:
+		minion.kill(t)
+	}
+	for line := range strings.Lines(faults[0].Fix) {
+		if strings.HasPrefix(line, " ") {
+			run(t, "sh", "-c", line).ok(t)
+		}
+	}
+	minion.start(t)
+	awaitLog(ready, 2)
+	waitFor(t, "the minion to answer", func() bool { return m.ping(t, "web1") }, m.daemon, minion.daemon)
+	require.Empty(t, diagnose(flags...))
+}
