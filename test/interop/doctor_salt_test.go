@@ -4,6 +4,7 @@ package interop
 
 import (
 	"encoding/json"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -20,6 +21,18 @@ func TestDoctorSaltCuresAStaleMasterKey(t *testing.T) {
 	need(t, "salt")
 	m := startMaster(t, "master-a", settings{"auto_accept": true})
 	minion := startMinion(t, "web1", m, nil)
+	restartAfter := func(change func()) {
+		t.Helper()
+		select {
+		case <-minion.ended:
+		default:
+			minion.kill(t)
+		}
+		// Salt takes a killed process that nobody has reaped yet for a running one.
+		require.NoError(t, os.RemoveAll(filepath.Join(minion.dir, "var", "run", "salt-minion.pid")))
+		change()
+		minion.start(t)
+	}
 	const ready = "Minion is ready to receive requests"
 	awaitLog := func(text string, count int) {
 		t.Helper()
@@ -46,26 +59,20 @@ func TestDoctorSaltCuresAStaleMasterKey(t *testing.T) {
 	require.Empty(t, diagnose(flags...))
 	require.Empty(t, diagnose("--config", filepath.Join(minion.dir, "minion")))
 
-	minion.kill(t)
-	writeFile(t, minion.pki(), "minion_master.pub", fleettest.SaltKey(t, 1))
-	minion.start(t)
+	restartAfter(func() { writeFile(t, minion.pki(), "minion_master.pub", fleettest.SaltKey(t, 1)) })
 	awaitLog("The master key has changed", 1)
 	awaitLog("The Salt Master server's public key did not authenticate!", 1)
 	faults := diagnose(flags...)
 	require.Len(t, faults, 1)
 	require.Equal(t, "master-key-stale", faults[0].Check)
 
-	select {
-	case <-minion.ended:
-	default:
-		minion.kill(t)
-	}
-	for line := range strings.Lines(faults[0].Fix) {
-		if strings.HasPrefix(line, " ") {
-			run(t, "sh", "-c", line).ok(t)
+	restartAfter(func() {
+		for line := range strings.Lines(faults[0].Fix) {
+			if strings.HasPrefix(line, " ") {
+				run(t, "sh", "-c", line).ok(t)
+			}
 		}
-	}
-	minion.start(t)
+	})
 	awaitLog(ready, 2)
 	waitFor(t, "the minion to answer", func() bool { return m.ping(t, "web1") }, m.daemon, minion.daemon)
 	require.Empty(t, diagnose(flags...))
