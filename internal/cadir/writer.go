@@ -12,11 +12,8 @@ import (
 	"io/fs"
 	"math/big"
 	"os"
-	"path/filepath"
 	"slices"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/durable"
@@ -31,69 +28,41 @@ const (
 	counterBits = 30
 	// serialGap clears the serials that an earlier Puppet CA used and left no trace of.
 	serialGap = 0x10000
-	// parallelWrites lets the disk serve many syncs at once.
-	parallelWrites = 16
 )
 
 // Writer builds a CA directory beside its destination, which appears whole at
 // Commit or not at all. PutCA comes first.
 type Writer struct {
-	path, stage string
-	files       errgroup.Group
-	inventory   *os.File
-	lines       *bufio.Writer
-	order       []*x509.Certificate // the CAs, signer first
-	highest     int64
+	tree      *durable.Tree
+	inventory *os.File
+	lines     *bufio.Writer
+	order     []*x509.Certificate // the CAs, signer first
+	highest   int64
 }
 
 // Create starts a CA directory at path, which must be new or empty. The caller must Close the Writer.
 func Create(path string) (*Writer, error) {
-	path, err := filepath.Abs(path)
+	tree, err := durable.NewTree(path)
 	if err != nil {
 		return nil, err
 	}
-	if resolved, err := filepath.EvalSymlinks(path); err == nil {
-		path = resolved
-	}
-	if err := checkVacant(path); err != nil {
-		return nil, err
-	}
-	w := &Writer{path: path}
-	w.files.SetLimit(parallelWrites)
+	w := &Writer{tree: tree}
 	if err := w.prepare(); err != nil {
-		return nil, errors.Join(fmt.Errorf("cannot write beside %q: %w; choose a place that this user may write to", path, err), w.Close())
+		return nil, errors.Join(err, w.Close())
 	}
 	return w, nil
 }
 
-func checkVacant(path string) error {
-	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if entries, err := os.ReadDir(path); err != nil || len(entries) > 0 {
-		return fmt.Errorf("%q is not an empty directory, and an export overwrites nothing; move it away, or name a new one", path)
-	}
-	return nil
-}
-
 func (w *Writer) prepare() (err error) {
-	if err = durable.MkdirAll(filepath.Dir(w.path), 0o755, nil); err != nil {
-		return err
-	}
-	if w.stage, err = os.MkdirTemp(filepath.Dir(w.path), ".fleetpki-export-"); err != nil {
-		return err
-	}
-	if w.inventory, err = os.Create(w.file(InventoryFile)); err != nil {
+	if w.inventory, err = os.Create(w.tree.Path(InventoryFile)); err != nil {
 		return err
 	}
 	w.lines = bufio.NewWriter(w.inventory)
-	return errors.Join(durable.MkdirAll(w.file(SignedDir), dirMode, nil), durable.MkdirAll(w.file(RequestsDir), dirMode, nil))
+	return errors.Join(durable.MkdirAll(w.tree.Path(SignedDir), dirMode, nil), durable.MkdirAll(w.tree.Path(RequestsDir), dirMode, nil))
 }
 
-func (w *Writer) file(parts ...string) string { return filepath.Join(w.stage, filepath.Join(parts...)) }
-
 func (w *Writer) put(name string, data []byte, mode fs.FileMode) {
-	w.files.Go(func() error { return durable.WriteFile(w.file(name), data, mode) })
+	w.tree.Put(w.tree.Path(name), data, mode, time.Time{})
 }
 
 // PutCA writes the bundle, and the key of the CA in it that signs.
@@ -138,14 +107,8 @@ func (w *Writer) putHost(dir, name string, text []byte, written time.Time) error
 	if err := ca.CheckName(name); err != nil {
 		return err
 	}
-	path := w.file(dir, name+".pem")
-	w.files.Go(func() error {
-		if err := durable.WriteFile(path, text, publicMode); err != nil {
-			return err
-		}
-		// Nothing else says exactly when the host reached its state.
-		return os.Chtimes(path, written, written)
-	})
+	// Nothing but the file's time says exactly when the host reached its state.
+	w.tree.Put(w.tree.Path(dir, name+".pem"), text, publicMode, written)
 	return nil
 }
 
@@ -178,26 +141,14 @@ func (w *Writer) Commit(crls map[string][]byte) error {
 	w.put("infra_inventory.txt", nil, publicMode)
 	w.put("infra_serials", nil, publicMode)
 	w.put(SerialFile, fmt.Appendf(nil, "%04X", w.highest+serialGap), publicMode)
-	err := errors.Join(w.files.Wait(), w.lines.Flush(), w.inventory.Chmod(publicMode), w.inventory.Sync(), w.inventory.Close(), os.Chmod(w.stage, dirMode))
-	if err != nil {
+	if err := errors.Join(w.lines.Flush(), w.inventory.Chmod(publicMode), w.inventory.Sync(), w.inventory.Close()); err != nil {
 		return err
 	}
-	if err := checkVacant(w.path); err != nil {
-		return err
-	}
-	if err := os.Remove(w.path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%w; name a new directory inside it", err)
-	}
-	if err := os.Rename(w.stage, w.path); err != nil {
-		return err
-	}
-	w.stage = ""
-	return durable.SyncDir(filepath.Dir(w.path))
+	return w.tree.Commit(dirMode)
 }
 
 // Close removes whatever was not committed, the key included.
 func (w *Writer) Close() error {
-	_ = w.files.Wait() // Commit has reported these, or they no longer matter.
 	_ = w.inventory.Close()
-	return os.RemoveAll(w.stage)
+	return w.tree.Close()
 }

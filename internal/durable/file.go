@@ -4,6 +4,7 @@ package durable
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -33,17 +34,25 @@ func WriteFile(path string, data []byte, mode fs.FileMode) error {
 // Write replaces the file atomically, and returns once the change is on disk.
 // A symbolic link at Path is replaced, not followed.
 func (f File) Write() error {
-	if err := f.replace(); err != nil {
-		return fmt.Errorf("cannot write %q: %w", f.Path, err)
+	if err := f.Place(); err != nil {
+		return err
 	}
-	return nil
+	return f.explain(SyncDir(filepath.Dir(f.Path)))
+}
+
+// Place is Write for one of many files in a directory. Until the caller's
+// [SyncDir], a power cut may bring the old file back, though never part of one.
+func (f File) Place() error { return f.explain(f.replace()) }
+
+func (f File) explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("cannot write %q: %w", f.Path, err)
 }
 
 func (f File) replace() error {
-	dir, stageDir := filepath.Dir(f.Path), f.StageDir
-	if stageDir == "" {
-		stageDir = dir
-	}
+	stageDir := cmp.Or(f.StageDir, filepath.Dir(f.Path))
 	// The staged name leaves out the final one, which may be as long as a name can be.
 	staged, err := os.CreateTemp(stageDir, ".fleetpki-*.tmp")
 	if err != nil {
@@ -56,7 +65,7 @@ func (f File) replace() error {
 	if err != nil {
 		return errors.Join(err, os.Remove(staged.Name()))
 	}
-	return SyncDir(dir)
+	return nil
 }
 
 func (f File) fill(staged *os.File) error {
