@@ -1,6 +1,7 @@
 package keystore
 
 import (
+	"crypto"
 	"crypto/rsa"
 	"crypto/sha256"
 	"crypto/x509"
@@ -86,18 +87,22 @@ func (k Key) Warning() string {
 // Fingerprint returns what "salt-key -f" prints for a file holding text. It
 // hashes the lines between the first and the last, so it depends on the
 // spelling, and all keys written on one line share it. Compare keys by identity.
-func Fingerprint(text string) string {
+func Fingerprint(text string) string { return FingerprintWith(crypto.SHA256, text) }
+
+// FingerprintWith is [Fingerprint] for a master with another hash_type. The
+// hash must be linked into the program.
+func FingerprintWith(hash crypto.Hash, text string) string {
 	var lines []string
 	for line := range strings.Lines(text) {
 		if trim(line) != "" {
 			lines = append(lines, line)
 		}
 	}
-	var inner string
+	digest := hash.New()
 	if len(lines) > 2 {
-		inner = withLF(strings.Join(lines[1:len(lines)-1], ""))
+		digest.Write([]byte(withLF(strings.Join(lines[1:len(lines)-1], ""))))
 	}
-	return strings.ReplaceAll(fmt.Sprintf("% x", sha256.Sum256([]byte(inner))), " ", ":")
+	return strings.ReplaceAll(fmt.Sprintf("% x", digest.Sum(nil)), " ", ":")
 }
 
 // FileText returns the content of a master's file for a key sent as text. Only

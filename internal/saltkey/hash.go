@@ -6,12 +6,12 @@ import (
 	_ "crypto/sha1" //nolint:gosec // As above.
 	_ "crypto/sha256"
 	_ "crypto/sha512"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/keystore"
 )
 
 // Hash is a value of Salt's hash_type.
@@ -34,14 +34,5 @@ func ParseHash(name string) (Hash, error) {
 	return Hash(hash), nil
 }
 
-// Fingerprint is keystore.Fingerprint for any hash.
-func (h Hash) Fingerprint(text string) string {
-	lines := slices.DeleteFunc(strings.SplitAfter(strings.ReplaceAll(text, "\r\n", "\n"), "\n"), func(line string) bool {
-		return strings.Trim(line, " \t\r\n\v\f") == ""
-	})
-	digest := crypto.Hash(h).New()
-	for i := 1; i < len(lines)-1; i++ {
-		digest.Write([]byte(lines[i]))
-	}
-	return strings.ReplaceAll(fmt.Sprintf("% x", digest.Sum(nil)), " ", ":")
-}
+// Fingerprint returns what "salt-key -f" prints with this hash_type.
+func (h Hash) Fingerprint(text string) string { return keystore.FingerprintWith(crypto.Hash(h), text) }

@@ -3,7 +3,6 @@ package saltkey_test
 import (
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -12,7 +11,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/saltkey"
-	"github.com/fleetpki/fleetpki/keystore"
 )
 
 const (
@@ -147,9 +145,9 @@ func TestMoreKeysThanOneCallTakes(t *testing.T) {
 	assert.Len(t, done[0].Keys, len(minions))
 }
 
-func TestDefaultHashAgreesWithTheAuthority(t *testing.T) {
-	key := fleettest.SaltKey(t, 1)
-	for _, text := range []string{key, strings.TrimSpace(key), strings.ReplaceAll(key, "\n", "\r\n\r\n"), "one line"} {
-		assert.Equal(t, keystore.Fingerprint(text), saltkey.DefaultHash.Fingerprint(text))
-	}
+func TestAnotherHashType(t *testing.T) {
+	hash, err := saltkey.ParseHash("MD5")
+	require.NoError(t, err)
+	// The MD5 of "abc" and a newline.
+	assert.Equal(t, "0b:ee:89:b0:7a:24:8e:27:c8:3f:c3:d5:95:12:13:c1", hash.Fingerprint("first\r\nabc\r\n\r\nlast\r\n"))
 }
