@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"regexp/syntax"
 	"runtime"
+	"strings"
 	"sync"
 
 	"github.com/fleetpki/fleetpki/internal/glob"
@@ -75,11 +76,12 @@ func read(path string) ([]byte, error) {
 func parse(path string, text []byte) List {
 	var list List
 	for _, line := range textfile.Lines(text) {
+		expression := inRE2(line.Text)
 		// Compiled alone first, so that a stray ")" cannot escape the anchors.
-		_, err := syntax.Parse(line.Text, syntax.Perl)
+		_, err := syntax.Parse(expression, syntax.Perl)
 		e := entry{Line: line}
 		if err == nil {
-			e.regexp, err = regexp.Compile(`\A(?:` + line.Text + `)\z`)
+			e.regexp, err = regexp.Compile(`\A(?:` + expression + `)\z`)
 		}
 		if needsPython(err) && list.Problem == nil {
 			list.Problem = fmt.Errorf("%s line %d, %.100q, needs look-around or a back-reference; rewrite it in RE2 syntax", path, line.Number, line.Text)
@@ -87,6 +89,19 @@ func parse(path string, text []byte) List {
 		list.entries = append(list.entries, e)
 	}
 	return list
+}
+
+// escapeOrOpenRepeat takes in every escape, so that an escaped brace is passed over.
+var escapeOrOpenRepeat = regexp.MustCompile(`\\.|\{,\d*\}`)
+
+// inRE2 respells Python's {,n}, which RE2 would take for plain text, and its \Z.
+func inRE2(expression string) string {
+	return escapeOrOpenRepeat.ReplaceAllStringFunc(expression, func(token string) string {
+		if token == `\Z` {
+			return `\z`
+		}
+		return strings.Replace(token, "{,", "{0,", 1)
+	})
 }
 
 // needsPython tells an expression that Salt would read from a glob such as "*.example.com", which is none.
