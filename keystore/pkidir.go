@@ -158,6 +158,7 @@ func checkRegular(path string, stat func() (fs.FileInfo, error)) error {
 // Write atomically stores [FileText] of text as the accepted or rejected key of
 // id, and reports whether content, mode or owner had to change. It replaces
 // what is there: use [PKIDir.SetAside] first on a file that should be kept.
+// The change outlasts a power cut after [PKIDir.Sync].
 func (d *PKIDir) Write(state State, id, text string) (bool, error) {
 	if state != Accepted && state != Rejected {
 		return false, fmt.Errorf("cannot write a %s key for %q: only Salt writes those", state, id)
@@ -176,29 +177,34 @@ func (d *PKIDir) Write(state State, id, text string) (bool, error) {
 	if err := d.makeDirs(state); err != nil {
 		return false, d.unwritable(err)
 	}
-	if err := file.Write(); err != nil {
+	if err := file.Place(); err != nil {
 		return false, d.unwritable(err)
 	}
 	return true, nil
 }
 
 // Remove deletes a key file. One that is already gone is not an error.
+// The change outlasts a power cut after [PKIDir.Sync].
 func (d *PKIDir) Remove(state State, id string) error {
 	path, err := d.entry(state, id)
 	if err != nil {
 		return err
 	}
-	err = os.Remove(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if err != nil {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 		return d.unwritable(err)
 	}
-	if state == Pending || state == Denied {
-		return nil // An offer that returns after a power cut admits nobody.
+	return nil
+}
+
+// Sync puts all changes to the accepted and rejected keys on disk, also those of
+// a process that was killed. An offer that returns after a power cut admits nobody.
+func (d *PKIDir) Sync() error {
+	for _, state := range []State{Accepted, Rejected} {
+		if err := durable.SyncDir(d.Dir(state)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
 	}
-	return durable.SyncDir(d.Dir(state))
+	return nil
 }
 
 // SetAside moves an entry of any type to where Salt does not look, under

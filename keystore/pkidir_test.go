@@ -71,6 +71,7 @@ func TestOpenPKIDirCreatesNothing(t *testing.T) {
 	dir, err := keystore.OpenPKIDir(path)
 	require.NoError(t, err)
 	require.Empty(t, ids(t, dir, keystore.Accepted))
+	require.NoError(t, dir.Sync())
 	entries, err := os.ReadDir(path)
 	require.NoError(t, err)
 	require.Empty(t, entries)

@@ -70,8 +70,9 @@ func (f *frontend) differences(want map[string]string) []string {
 func requireInStep(t *testing.T, a *fleettest.Authority, keys int, frontends ...*frontend) (rotations []int) {
 	t.Helper()
 	stored := storedKeys(t, a)
-	decided := len(stored) // require.Len would print every key.
-	require.Equal(t, keys, decided, "decided keys in the store")
+	if len(stored) != keys { // require.Len would print every key.
+		t.Fatalf("the store has %d decided keys, not %d", len(stored), keys)
+	}
 	for _, f := range frontends {
 		rotations = append(rotations, f.awaitEnforced())
 		require.Empty(t, f.differences(stored), "on %s", f.name)

@@ -76,6 +76,8 @@ type Mirror struct {
 	timing timing
 	// events is false to rely on rescans alone.
 	events bool
+	// syncKeys puts the changes to key files on disk.
+	syncKeys func() error
 
 	// The ids to look at among the decided keys, and among the offered ones.
 	decided, offered *queue
@@ -96,6 +98,7 @@ func New(opts Options) *Mirror {
 		opts:     opts,
 		timing:   timing{rescan: 10 * time.Second, maxRest: time.Hour, settle: 2 * time.Second, stuck: 2*opts.Master.loopInterval + 30*time.Second, fade: time.Hour},
 		events:   true,
+		syncKeys: opts.Master.keys.Sync,
 		decided:  newQueue(),
 		offered:  newQueue(),
 		problems: problem.NewBoard(opts.Logger, opts.OnChange),

@@ -2,6 +2,7 @@ package saltmirror
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -232,6 +234,25 @@ func TestAKeyThatCannotBeWrittenHoldsTheRevisionBack(t *testing.T) {
 	require.NoError(t, os.Remove(filepath.Join(b.pki, "fleetpki-set-aside")))
 	b.await(func() bool { return b.report().GetSaltRevision() == revision })
 	assert.True(t, b.holds("minions_rejected/web1", key)())
+}
+
+func TestNothingIsInForceBeforeItIsOnDisk(t *testing.T) {
+	b, key := newBench(t), fleettest.SaltKey(t, 1)
+	var mended atomic.Bool
+	b.mirror.syncKeys = func() error {
+		if mended.Load() {
+			return nil
+		}
+		return errors.New("the disk failed")
+	}
+	b.start()
+	revision := b.decide("web1", key, pb.State_STATE_ACCEPTED)
+	b.await(b.reports("the disk failed"))
+	assert.True(t, b.holds("minions/web1", key)())
+	assert.Zero(t, b.report().GetSaltRevision())
+
+	mended.Store(true)
+	b.await(b.enforces(revision))
 }
 
 func TestAFullQueueAsksForASweep(t *testing.T) {

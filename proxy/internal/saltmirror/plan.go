@@ -16,6 +16,8 @@ type plan struct {
 	had mark
 	// files is what the disk has among the decided keys.
 	files []*keyFile
+	// failure is why the files could not be changed.
+	failure error
 }
 
 func (p *plan) file(state keystore.State) *keyFile {

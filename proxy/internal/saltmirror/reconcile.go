@@ -7,6 +7,9 @@ import (
 	"fmt"
 	"slices"
 
+	"golang.org/x/sync/errgroup"
+
+	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -54,7 +57,12 @@ func (m *Mirror) reconcileBatch(ctx context.Context, ids []string, result *outco
 	if err := m.recordDebts(ctx, plans); err != nil {
 		return err
 	}
-	attempt(func(p *plan) error { return m.apply(ctx, p) })
+	m.applyAll(ctx, plans)
+	attempt(m.noteApplied)
+	// Even if nothing changed: the last run may have been killed just before this.
+	if err := m.syncKeys(); err != nil {
+		return err
+	}
 	// Files that were written are put on record even during a stop.
 	return m.ledger.update(context.WithoutCancel(ctx), func(w store.Writer) {
 		for _, p := range plans {
@@ -126,11 +134,22 @@ func (m *Mirror) recordDebts(ctx context.Context, plans []*plan) error {
 	return err
 }
 
-func (m *Mirror) apply(ctx context.Context, p *plan) error {
-	if err := ctx.Err(); err != nil {
-		return err
+func (m *Mirror) applyAll(ctx context.Context, plans []*plan) {
+	var writers errgroup.Group
+	writers.SetLimit(durable.ParallelWrites)
+	for _, p := range plans {
+		writers.Go(func() error {
+			if p.failure = ctx.Err(); p.failure == nil {
+				p.failure = m.changeFiles(ctx, p)
+			}
+			return nil
+		})
 	}
-	err := m.changeFiles(ctx, p)
+	_ = writers.Wait() // Each plan holds its own failure.
+}
+
+func (m *Mirror) noteApplied(p *plan) error {
+	err := p.failure
 	// Of attempts that keep failing, only the one that removed the key rotates.
 	if p.cutsOff() && (err == nil || m.opts.Master.isGone(p.file(keystore.Accepted))) {
 		m.cutoff.keyLeft()
