@@ -82,6 +82,10 @@ func importSalt(c *cli.Context) error {
 		if err != nil {
 			return err
 		}
+		if result.SignedElsewhere != "" {
+			notef(c, "warning: %q suggests that minions trust a master_sign key which the authority lacks; "+
+				"import it with --master-sign-key before a frontend joins with --salt-master, or they will refuse that master", result.SignedElsewhere)
+		}
 		return printSaltImport(c, result)
 	})
 }

@@ -32,7 +32,9 @@ type Imported struct {
 	// SigningKey is the fingerprint of the master_sign key that was taken, if any.
 	SigningKey        string
 	SigningKeyChanged bool
-	Findings          []*pb.Finding
+	// SignedElsewhere names a file which shows that minions trust a master_sign key, while the authority has none.
+	SignedElsewhere string
+	Findings        []*pb.Finding
 }
 
 // Import merges the sources into the authority. All that they hold under one id

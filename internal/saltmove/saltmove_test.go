@@ -190,3 +190,24 @@ func TestSigningKeyIsNeverGuessed(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, result.SigningKey, keystore.Fingerprint(string(public)))
 }
+
+func TestASigningKeyThatIsKeptOfflineIsAskedFor(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	assert.Empty(t, importDirs(t, a, master(t, nil)).SignedElsewhere)
+	signed := master(t, map[string]string{"master_sign.pub": fleettest.SaltKey(t, 1)})
+	public := filepath.Join(signed, "master_sign.pub")
+	assert.Equal(t, public, importDirs(t, a, signed).SignedElsewhere)
+
+	named := options(t, signed)
+	named.SigningKeyFile = public
+	_, err := saltmove.Import(t.Context(), a.Admin, named)
+	require.ErrorContains(t, err, "it is a public key")
+
+	key, err := ca.RSA2048.Generate()
+	require.NoError(t, err)
+	named.SigningKeyFile = filepath.Join(t.TempDir(), "master_sign.pem")
+	require.NoError(t, keyfile.Write(named.SigningKeyFile, key))
+	_, err = saltmove.Import(t.Context(), a.Admin, named)
+	require.NoError(t, err)
+	assert.Empty(t, importDirs(t, a, signed).SignedElsewhere)
+}

@@ -36,6 +36,9 @@ func sendSigningKey(ctx context.Context, admin pb.AdminServiceClient, path strin
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
 	}
+	if _, err := keystore.ParseKey(text); err == nil {
+		return nil, errkind.Invalid.Errorf("it is a public key; signing takes the private one, master_sign.pem")
+	}
 	return admin.ImportMasterSigning(ctx, &pb.ImportMasterSigningRequest{PrivateKey: text, DryRun: dryRun})
 }
 
@@ -73,5 +76,20 @@ func (r *Imported) findSigningKey(ctx context.Context, admin pb.AdminServiceClie
 			found, public, holder = path, reply.GetSigning().GetPublicKey(), path
 		}
 	}
+	if public == "" {
+		r.SignedElsewhere = traceOfSigning(sources)
+	}
 	return found, nil
+}
+
+func traceOfSigning(sources []Source) string {
+	for _, source := range sources {
+		for _, name := range []string{"master_sign.pub", "master_pubkey_signature"} {
+			path := filepath.Join(source.dir.Path(), name)
+			if _, err := os.Stat(path); err == nil {
+				return path
+			}
+		}
+	}
+	return ""
 }
