@@ -29,7 +29,7 @@ func TestDoctorSaltCuresAStaleMasterKey(t *testing.T) {
 			minion.kill(t)
 		}
 		// Salt takes a killed process that nobody has reaped yet for a running one.
-		require.NoError(t, os.RemoveAll(filepath.Join(minion.dir, "var", "run", "salt-minion.pid")))
+		require.NoError(t, os.RemoveAll(filepath.Join(minion.dir, "var", "run")))
 		change()
 		minion.start(t)
 	}
