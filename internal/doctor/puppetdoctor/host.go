@@ -1,0 +1,153 @@
+package puppetdoctor
+
+import (
+	"crypto"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/doctor"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/textfile"
+)
+
+const (
+	maxPEMSize = 1 << 20
+	maxCRLSize = 64 << 20
+)
+
+// host is an ssldir. What it lacks is nil.
+type host struct {
+	dir, name     string
+	bundle, chain pool
+	crls          crlSet
+	key           crypto.Signer
+	// problem is the first thing that could not be read.
+	problem *doctor.Finding
+}
+
+func (h *host) bundleFile() string { return filepath.Join(h.dir, "certs", "ca.pem") }
+func (h *host) crlFile() string    { return filepath.Join(h.dir, "crl.pem") }
+func (h *host) certFile() string   { return filepath.Join(h.dir, "certs", h.name+".pem") }
+func (h *host) keyFile() string    { return filepath.Join(h.dir, "private_keys", h.name+".pem") }
+
+func (h *host) leaf() *x509.Certificate {
+	if len(h.chain) == 0 {
+		return nil
+	}
+	return h.chain[0]
+}
+
+func readHost(dir, name string) *host {
+	h := &host{dir: dir, name: name}
+	if dir == "" {
+		return h
+	}
+	if problem := notAnSSLDir(dir); problem != "" {
+		h.problem = fault("ssldir", problem, "Pass as --ssldir what this prints, run as root: puppet config print ssldir",
+			"On a host that has never enrolled: "+enrol)
+		return h
+	}
+	const restore = "Restore it from a backup, or enrol afresh: puppet ssl clean && " + enrol
+	h.bundle = readFile(h, h.bundleFile(), maxPEMSize, ca.ParseCertificates, h.replaceBundle())
+	h.crls = readFile(h, h.crlFile(), maxCRLSize, ca.ParseCRLs, h.refetchCRLs())
+	if name == "" {
+		h.findName()
+	}
+	if h.name != "" {
+		h.chain = readFile(h, h.certFile(), maxPEMSize, ca.ParseCertificates, restore)
+		h.key = readFile(h, h.keyFile(), maxPEMSize, keyfile.Parse, restore)
+	}
+	return h
+}
+
+func notAnSSLDir(dir string) string {
+	info, err := os.Stat(dir)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return "there is no ssldir at " + dir
+	case err != nil:
+		return "cannot read the ssldir: " + err.Error()
+	case !info.IsDir():
+		return dir + " is a file, not an ssldir"
+	}
+	if _, err := os.Stat(filepath.Join(dir, "puppet.conf")); err == nil {
+		return dir + " is Puppet's confdir, not its ssldir"
+	}
+	return ""
+}
+
+func readFile[T any](h *host, path string, limit int64, parse func([]byte) (T, error), fix string) (parsed T) {
+	info, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) || h.problem != nil {
+		return parsed
+	}
+	if err == nil && !info.Mode().IsRegular() {
+		err = errors.New("it is not a regular file") // A pipe would never end.
+	}
+	var text []byte
+	if err == nil {
+		text, err = textfile.Read(path, limit)
+	}
+	if err == nil {
+		parsed, err = parse(text)
+	}
+	if errors.Is(err, fs.ErrPermission) {
+		fix = "Run this as root, or as the owner of the ssldir."
+	}
+	if err != nil {
+		h.problem = fault("ssldir", fmt.Sprintf("cannot read %s: %v", path, err), fix)
+	}
+	return parsed
+}
+
+// findName takes the one name that has a certificate, or failing that, a key.
+func (h *host) findName() {
+	for _, sub := range []string{"certs", "private_keys"} {
+		entries, _ := os.ReadDir(filepath.Join(h.dir, sub)) // No directory, no names.
+		var names []string
+		for _, entry := range entries {
+			if name, ok := strings.CutSuffix(entry.Name(), ".pem"); ok && name != "ca" && ca.CheckName(name) == nil {
+				names = append(names, name)
+			}
+		}
+		if len(names) == 1 {
+			h.name = names[0]
+			return
+		}
+		if len(names) > 1 && h.problem == nil {
+			h.problem = fault("ssldir", h.dir+" holds the files of several names: "+display.Names(names),
+				"Pass as --name what this prints: puppet config print certname")
+		}
+	}
+}
+
+// identity returns what the agent would present, or nil if it has no pair.
+func (h *host) identity() *tls.Certificate {
+	if h.leaf() == nil || h.key == nil {
+		return nil
+	}
+	identity := &tls.Certificate{PrivateKey: h.key}
+	for _, cert := range h.chain {
+		identity.Certificate = append(identity.Certificate, cert.Raw)
+	}
+	return identity
+}
+
+func (e *exam) checkSSLDir() *doctor.Finding {
+	switch {
+	case e.host.problem != nil:
+		return e.host.problem
+	case e.SSLDir == "":
+		return sound("ssldir", "none was given, so the CA's word is taken; pass --ssldir to judge by a host's own files")
+	default:
+		return sound("ssldir", "read %s", e.SSLDir)
+	}
+}

@@ -1,0 +1,105 @@
+package puppetdoctor
+
+import (
+	"bytes"
+	"crypto/x509"
+	"slices"
+	"time"
+
+	"github.com/fleetpki/fleetpki/ca"
+)
+
+// maxPath ends the search in CAs that have signed one another.
+const maxPath = 10
+
+// pool is a set of certificates. Unlike a ca.Chain it may be broken in any way.
+type pool []*x509.Certificate
+
+// signedBy takes SHA-1, as the CAs of old fleets need.
+func signedBy(cert, issuer *x509.Certificate) bool {
+	return bytes.Equal(cert.RawIssuer, issuer.RawSubject) &&
+		issuer.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature) == nil
+}
+
+func isRoot(cert *x509.Certificate) bool { return signedBy(cert, cert) }
+
+func current(cert *x509.Certificate, now time.Time) bool {
+	return !now.Before(cert.NotBefore) && !now.After(cert.NotAfter)
+}
+
+// issuerOf prefers a current certificate, since a bundle may hold a CA both expired and extended.
+func (p pool) issuerOf(cert *x509.Certificate, now time.Time) (issuer *x509.Certificate) {
+	for _, candidate := range p {
+		keyIDDiffers := len(cert.AuthorityKeyId) > 0 && len(candidate.SubjectKeyId) > 0 && !bytes.Equal(cert.AuthorityKeyId, candidate.SubjectKeyId)
+		if candidate.IsCA && !keyIDDiffers && signedBy(cert, candidate) && (issuer == nil || !current(issuer, now)) {
+			issuer = candidate
+		}
+	}
+	return issuer
+}
+
+func (p pool) holdsKeyOf(cert *x509.Certificate) bool {
+	return slices.ContainsFunc(p, func(held *x509.Certificate) bool { return ca.SameKey(held.PublicKey, cert.PublicKey) })
+}
+
+// related reports whether two bundles are of one CA, at whatever stage of its life.
+func (p pool) related(other pool) bool {
+	for _, a := range p {
+		if slices.ContainsFunc(other, func(b *x509.Certificate) bool {
+			return ca.SameKey(a.PublicKey, b.PublicKey) || signedBy(a, b) || signedBy(b, a)
+		}) {
+			return true
+		}
+	}
+	return false
+}
+
+// anchors reports whether a path ends at a root of p.
+func (p pool) anchors(path []*x509.Certificate) bool {
+	return len(path) > 0 && isRoot(top(path)) && p.holdsKeyOf(top(path))
+}
+
+func top(path []*x509.Certificate) *x509.Certificate { return path[len(path)-1] }
+
+// pathOf returns cert and its issuers. Like OpenSSL, it takes each from the first pool that has one.
+func pathOf(cert *x509.Certificate, now time.Time, pools ...pool) (path []*x509.Certificate) {
+	for cert != nil && len(path) < maxPath {
+		path = append(path, cert)
+		if isRoot(cert) {
+			break
+		}
+		cert = nil
+		for _, p := range pools {
+			if cert = p.issuerOf(top(path), now); cert != nil {
+				break
+			}
+		}
+	}
+	return path
+}
+
+type crlSet []*x509.RevocationList
+
+// of returns the newest CRL that issuer signed, or nil.
+func (s crlSet) of(issuer *x509.Certificate) (newest *x509.RevocationList) {
+	for _, crl := range s {
+		if issuer.CheckSignature(crl.SignatureAlgorithm, crl.RawTBSRevocationList, crl.Signature) == nil &&
+			(newest == nil || crl.ThisUpdate.After(newest.ThisUpdate)) {
+			newest = crl
+		}
+	}
+	return newest
+}
+
+// revokedIn returns the first certificate of a path that a CRL of any set lists, or nil.
+func revokedIn(path []*x509.Certificate, sets ...crlSet) *x509.Certificate {
+	for i := 1; i < len(path); i++ {
+		listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(path[i-1].SerialNumber) == 0 }
+		for _, set := range sets {
+			if crl := set.of(path[i]); crl != nil && slices.ContainsFunc(crl.RevokedCertificateEntries, listed) {
+				return path[i-1]
+			}
+		}
+	}
+	return nil
+}
