@@ -55,10 +55,6 @@ func doctorPuppet(c *cli.Context) error {
 		return cmdline.Usagef("doctor puppet needs --server HOST:PORT, as agents dial it")
 	}
 	if c.IsSet("ssldir") {
-		// A failed "$(puppet config print ssldir)" must not pass for a sound host.
-		if c.String("ssldir") == "" {
-			return cmdline.Usagef("--ssldir is empty; name the directory, or leave the flag out")
-		}
 		opts.SSLDir = absolute(c.String("ssldir"))
 	}
 	return printDiagnosis(c, puppetdoctor.Diagnose(c.Context, opts))

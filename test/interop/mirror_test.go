@@ -28,9 +28,11 @@ func TestMirrorMode(t *testing.T) {
 	mirror.stop(t)
 	mirror.start(t)
 	web.appliesCatalog(t, "web")
+	assert.Empty(t, web.puppetFaults(t, compiler.port, mirror))
 
 	f.cli(t, "revoke", web.name, "--wait").ok(t)
 	web.isRefused(t, handshakeRefused)
+	web.puppetFault(t, compiler.port, mirror, "host-revoked")
 	// A CRL that the compiler cannot use would shut out everyone.
 	compiler.api().dial(t, db).catalog(t, db.name, nil, http.StatusOK)
 	assert.Equal(t, 1, compiler.reloads(t), "neither a new CRL nor a restart of the frontend needs a reload")
@@ -45,6 +47,7 @@ func TestFrontendCuresACompilerThatMadeItsOwnCA(t *testing.T) {
 	compiler.startAsCA(t, compiler.path("ca"))
 	web := f.enrolAgent(t, newAgent(t, "web1.example.test", compiler.port, caAt(f.authority), shortKey).withRole(t, "web"))
 	web.isRefused(t, `unable to get local issuer certificate for CN=c1\.example\.test`)
+	assert.Contains(t, web.puppetFault(t, compiler.port, f.authority, "own-ca").Cause, "unable to get local issuer certificate for CN="+compiler.name)
 	strayCertificate, agentFiles := digest(t, compiler.path("ssl/certs/"+compiler.name+".pem")), digests(t, web.ssl(""))
 
 	// The compiler's CA service stays on, so its reload overwrites crl.pem once more.
@@ -53,6 +56,8 @@ func TestFrontendCuresACompilerThatMadeItsOwnCA(t *testing.T) {
 	compiler.waitUntilServed(t, web, true)
 
 	web.appliesCatalog(t, "web")
+	// Agents run again, and only the step that is the operator's remains.
+	web.puppetFault(t, compiler.port, f.authority, "ca-service")
 	assert.Equal(t, agentFiles, digests(t, web.ssl("")))
 	assert.Contains(t, slices.Collect(maps.Values(digests(t, compiler.dir))), strayCertificate, "the old certificate is set aside")
 }

@@ -102,7 +102,9 @@ func (e *exam) checkCAAnswers() *doctor.Finding {
 		return nil
 	case s.bundleReply.status >= http.StatusInternalServerError:
 		return fault("ca-server", fmt.Sprintf("the CA at %s is not working: %s", s.address, s.bundleReply), "On the CA: fleetpki status (Puppet Server: systemctl status puppetserver)")
-	case e.CAServer == "" && (enrolled || e.host.problem != nil && e.host.bundle != nil):
+	case e.CAServer == "" && e.host.problem != nil:
+		return nil // Whether this host needs a CA here is unknown until its ssldir can be read.
+	case e.CAServer == "" && enrolled:
 		return sound("ca-server", "%s is a compiler without a CA; pass --ca-server to learn of recent revocations too", s.address)
 	case !s.isPuppet && s.err == nil:
 		return notPuppet(s, "answers none of Puppet's paths")
