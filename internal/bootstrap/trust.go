@@ -1,0 +1,116 @@
+package bootstrap
+
+import (
+	"crypto/sha256"
+	"crypto/x509"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/fleetpki/fleetpki/ca"
+)
+
+// trust is a chain that leads to the pinned root, with a current CRL for each CA.
+type trust struct {
+	chain *ca.Chain
+	// crls are keyed by ca.IssuerID.
+	crls map[string]*x509.RevocationList
+}
+
+func pinnedChain(bundle []byte, root [sha256.Size]byte) (*ca.Chain, error) {
+	chain, err := ca.ParseChain(bundle)
+	if err != nil {
+		return nil, fmt.Errorf("its CA bundle is unsound: %w", err)
+	}
+	// The error leaves out the server's fingerprint, which would be pasted unchecked.
+	if ca.KeyHash(chain.Root()) != root {
+		return nil, fmt.Errorf("its root, %.100q, does not have the expected fingerprint; check --server, "+
+			"and that the token or the output of `fleetpki ca fingerprint` comes from this fleet's authority", chain.Root().Subject.CommonName)
+	}
+	return chain, nil
+}
+
+// newTrust checks the served CRLs. One that the host knows already wins if it is
+// newer, so that no server can take a revocation back.
+func newTrust(chain *ca.Chain, served []byte, known []*x509.RevocationList) (*trust, error) {
+	crls, err := ca.ParseCRLs(served)
+	if err != nil {
+		return nil, fmt.Errorf("its CRLs cannot be read: %w", err)
+	}
+	t := &trust{chain, map[string]*x509.RevocationList{}}
+	for _, crl := range crls {
+		if err := t.add(crl); err != nil {
+			return nil, fmt.Errorf("its CRL from %.100q %w", crl.Issuer.CommonName, err)
+		}
+	}
+	for _, cert := range chain.Certificates() {
+		if t.crls[ca.IssuerID(cert)] == nil {
+			return nil, fmt.Errorf("it serves no CRL for %q; see `fleetpki status` on the authority", cert.Subject.CommonName)
+		}
+	}
+	for _, crl := range known {
+		_ = t.add(crl) // It may have expired, or be another fleet's.
+	}
+	return t, nil
+}
+
+func (t *trust) add(crl *x509.RevocationList) error {
+	if err := t.chain.CheckCRL(crl, time.Now()); err != nil {
+		return err
+	}
+	id := ca.IssuerID(t.chain.IssuerOfCRL(crl))
+	if held := t.crls[id]; held == nil || isNewer(crl, held) {
+		t.crls[id] = crl
+	}
+	return nil
+}
+
+func isNewer(a, b *x509.RevocationList) bool {
+	if a.Number == nil || b.Number == nil {
+		return a.ThisUpdate.After(b.ThisUpdate)
+	}
+	return a.Number.Cmp(b.Number) > 0
+}
+
+// verify checks that cert is current, leads to the root and is not revoked.
+// Its errors complete the sentence "The certificate ...".
+func (t *trust) verify(cert *x509.Certificate, usage x509.ExtKeyUsage) error {
+	options := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{usage}}
+	options.Roots.AddCert(t.chain.Root())
+	for _, issuer := range t.chain.Certificates() {
+		options.Intermediates.AddCert(issuer)
+	}
+	issuer := t.chain.IssuerOf(cert)
+	if issuer == nil {
+		return fmt.Errorf("comes from %.100q, which is not a CA of this fleet", cert.Issuer.CommonName)
+	}
+	if _, err := cert.Verify(options); err != nil {
+		return fmt.Errorf("does not verify on this host's clock (%w)", err)
+	}
+	listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(cert.SerialNumber) == 0 }
+	if slices.ContainsFunc(t.crls[ca.IssuerID(issuer)].RevokedCertificateEntries, listed) {
+		return fmt.Errorf("is revoked (serial %X)", cert.SerialNumber)
+	}
+	return nil
+}
+
+func (t *trust) verifyServer(cert *x509.Certificate, host string) error {
+	if err := t.verify(cert, x509.ExtKeyUsageServerAuth); err != nil {
+		return fmt.Errorf("its certificate %w; check --server, or use another frontend", err)
+	}
+	if cert.VerifyHostname(host) != nil {
+		return fmt.Errorf("its certificate is for %q, not %q; give --server one of those names", ca.SubjectOf(cert).AltNames.Plain(), host)
+	}
+	return nil
+}
+
+// orderedCRLs returns the CRLs in the order of the bundle, each once.
+func (t *trust) orderedCRLs() []*x509.RevocationList {
+	var crls []*x509.RevocationList
+	for _, cert := range t.chain.Certificates() {
+		if crl := t.crls[ca.IssuerID(cert)]; !slices.Contains(crls, crl) {
+			crls = append(crls, crl)
+		}
+	}
+	return crls
+}
