@@ -29,7 +29,6 @@ require (
 	github.com/ThalesGroup/crypto11 v1.6.2 // indirect
 	github.com/miekg/pkcs11 v1.1.2 // indirect
 	github.com/thales-e-security/pool v0.0.2 // indirect
-	github.com/youmark/pkcs8 v0.0.0-20240726163527-a2c0da244d78 // indirect
 )
 
 require (

@@ -44,6 +44,7 @@ network, so run this on the authority's machine while the authority runs.
 
 Examples:
   fleetpki export puppet /etc/puppetlabs/puppetserver/ca.new`,
+		Flags:  []cli.Flag{passphraseFlag()},
 		Action: exportPuppet,
 	}
 }
@@ -55,12 +56,18 @@ func exportPuppet(c *cli.Context) error {
 	if err := authority.CheckKeyIsLocal(dataDir(c)); err != nil {
 		return err
 	}
+	secrets, err := keySecrets(c)
+	if err != nil {
+		return err
+	}
 	// An interrupted export must still remove its copy of the key.
 	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
 		bar := newProgressBar(c.App.ErrWriter)
-		result, err := authority.ExportPuppet(ctx, admin, authority.PuppetExportOptions{Dir: dataDir(c), Destination: c.Args().First(), Progress: bar.update})
+		result, err := authority.ExportPuppet(ctx, admin, authority.PuppetExportOptions{
+			Dir: dataDir(c), Secrets: secrets, Destination: c.Args().First(), Progress: bar.update,
+		})
 		bar.clear()
 		if err != nil {
 			return err
@@ -83,7 +90,7 @@ func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
 	facts := display.Table{Indent: "  "}
 	facts.Row("Hosts", report.text())
 	facts.Row("Serials", strconv.Itoa(report.Serials))
-	printf(c, "Exported the CA, with its signing key, to %s.\n%s\n", display.Name(report.Dir), &facts)
+	printf(c, "Exported the CA, with its signing key unencrypted, to %s.\n%s\n", display.Name(report.Dir), &facts)
 	printf(c, "Next, stop the authority, and make this Puppet Server's cadir:\n  %s\n", display.Shell("chown", "-R", "puppet:puppet", report.Dir))
 	return nil
 }

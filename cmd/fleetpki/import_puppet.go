@@ -49,6 +49,7 @@ Examples:
 		Flags: []cli.Flag{
 			&cli.StringSliceFlag{Name: "name", Usage: "another `HOST` name or address that clients reach the authority by"},
 			&cli.BoolFlag{Name: "dry-run", Usage: "report what would be imported, and write nothing"},
+			passphraseFlag(), askPassphraseFlag(),
 		},
 		Action: importPuppet,
 	}
@@ -58,13 +59,23 @@ func importPuppet(c *cli.Context) error {
 	if c.NArg() != 1 || c.Args().First() == "" {
 		return cmdline.Usagef("import puppet takes one directory, such as /etc/puppetlabs/puppetserver/ca")
 	}
+	secrets, err := keySecrets(c)
+	if err != nil {
+		return err
+	}
+	if err := choosePassphraseIfAsked(c, secrets); err != nil {
+		return err
+	}
 	bar := newProgressBar(c.App.ErrWriter)
 	result, err := authority.ImportPuppet(c.Context, authority.PuppetImportOptions{
-		Dir: dataDir(c), Source: c.Args().First(), Names: cmdline.List(c, "name"), DryRun: c.Bool("dry-run"), Progress: bar.update,
+		Dir: dataDir(c), Secrets: secrets, Source: c.Args().First(), Names: cmdline.List(c, "name"), DryRun: c.Bool("dry-run"), Progress: bar.update,
 	})
 	bar.clear()
 	if err != nil {
 		return err
+	}
+	if !result.Adopted {
+		warnIfPassphraseIsIdle(c, secrets)
 	}
 	dir := absolute(dataDir(c))
 	report := puppetImportJSON{

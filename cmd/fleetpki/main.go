@@ -60,6 +60,7 @@ Examples:
 			bootstrapCommand(),
 			doctorCommand(),
 			caCommand(),
+			passphraseCommand(),
 			importCommand(),
 			exportCommand(),
 			saltKeyCommand(),

@@ -1,26 +1,40 @@
 package main
 
 import (
-	"cmp"
 	"crypto"
-	"fmt"
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
 
 // rootKeyFlags are for the commands that call openRootKey.
 func rootKeyFlags() []cli.Flag {
-	return []cli.Flag{&cli.StringFlag{Name: "root-key", Usage: "the `FILE` that holds the root's key", DefaultText: "DIR/root-key.pem"}}
+	return []cli.Flag{
+		&cli.StringFlag{Name: "root-key", Usage: "the `FILE` that holds the root's key", DefaultText: "DIR/root-key.pem"},
+		kmsFlag(), passphraseFlag(),
+	}
+}
+
+// rootKeyPath keeps a URI, which may hold a PIN, out of errors about files.
+func rootKeyPath(c *cli.Context) (string, error) {
+	if custody.IsURI(c.String("root-key")) {
+		return "", cmdline.Usagef("--root-key takes a file; name a token with --kms")
+	}
+	return c.String("root-key"), nil
 }
 
 // openRootKey returns the root's key, which is used here and never sent to the authority.
 func openRootKey(c *cli.Context) (crypto.Signer, error) {
-	key, err := keyfile.Read(cmp.Or(c.String("root-key"), datadir.Dir(dataDir(c)).RootKey()))
+	path, err := rootKeyPath(c)
 	if err != nil {
-		return nil, fmt.Errorf("this needs the root's key; if it is kept offline, bring it here and name it with --root-key: %w", err)
+		return nil, err
 	}
-	return key, nil
+	secrets, err := keySecrets(c)
+	if err != nil {
+		return nil, err
+	}
+	return custody.OpenRoot(c.Context, datadir.Dir(dataDir(c)), path, secrets)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/server"
 )
@@ -75,13 +76,21 @@ func parseRate(text string) (int, error) {
 }
 
 func serve(ctx context.Context, c *cli.Context) error {
-	created, err := initIfAsked(c)
+	secrets, err := keySecrets(c)
+	if err != nil {
+		return err
+	}
+	if err := hideSecretsFromChildren(); err != nil {
+		return err
+	}
+	created, err := initIfAsked(c, secrets)
 	if err != nil {
 		return err
 	}
 	return server.Run(ctx, server.Config{
 		Authority: authority.Options{
 			Dir:                          dataDir(c),
+			Secrets:                      secrets,
 			Names:                        cmdline.List(c, "name"),
 			AllowAltNames:                c.Bool("allow-alt-names"),
 			AllowAuthorizationExtensions: c.Bool("allow-authorization-extensions"),
@@ -101,6 +110,7 @@ func serve(ctx context.Context, c *cli.Context) error {
 		GRPCListen: cmdline.Value[string](c, "grpc-listen"),
 		OCSPListen: c.String("ocsp-listen"),
 		OnReady: func(addresses server.Addresses) {
+			warnIfPassphraseIsIdle(c, secrets)
 			if c.Bool("json") {
 				// A failed write is no reason to stop serving; it is reported at exit.
 				_ = printJSON(c, serveJSON{absolute(dataDir(c)), addresses.Puppet, addresses.GRPC, created})
@@ -111,14 +121,14 @@ func serve(ctx context.Context, c *cli.Context) error {
 	})
 }
 
-func initIfAsked(c *cli.Context) (*initJSON, error) {
+func initIfAsked(c *cli.Context, secrets *custody.Secrets) (*initJSON, error) {
 	if !c.Bool("init") {
 		return nil, nil
 	}
 	if done, err := authority.Initialized(dataDir(c)); done || err != nil {
 		return nil, err
 	}
-	created, err := createCA(c)
+	created, err := createCA(c, secrets)
 	if err != nil {
 		return nil, err
 	}

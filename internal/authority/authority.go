@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/idlist"
 	"github.com/fleetpki/fleetpki/internal/listener"
@@ -36,6 +37,8 @@ const (
 // Options configure a running authority.
 type Options struct {
 	Dir string
+	// Secrets unlock the signing keys.
+	Secrets *custody.Secrets
 	// Names are added to those given at Init, for the authority's own certificate.
 	Names                        []string
 	AllowAltNames                bool
@@ -108,15 +111,20 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 		return nil, err
 	}
 	if !found {
-		return nil, fmt.Errorf("there is no CA in %s; check --dir, or make a new CA with `fleetpki init` or `fleetpki serve --init`", opts.Dir)
+		return nil, cmp.Or(checkNoRequest(datadir.Dir(opts.Dir)),
+			fmt.Errorf("there is no CA in %s; check --dir, or make a new CA with `fleetpki init` or `fleetpki serve --init`", opts.Dir))
 	}
 	lock, err := datadir.Dir(opts.Dir).Lock(ctx)
 	if err != nil {
 		return nil, err
 	}
-	a, err := open(ctx, opts, lock)
+	keys, err := custody.Open(ctx, datadir.Dir(opts.Dir), opts.Secrets)
 	if err != nil {
 		return nil, errors.Join(err, lock.Close())
+	}
+	a, err := open(ctx, opts, lock, keys)
+	if err != nil {
+		return nil, errors.Join(err, keys.Close(), lock.Close())
 	}
 	if err := a.upkeep(ctx); err != nil {
 		return nil, errors.Join(err, a.Close())
@@ -124,11 +132,12 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 	return a, nil
 }
 
-func open(ctx context.Context, opts Options, lock io.Closer) (_ *Authority, err error) {
+func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys) (_ *Authority, err error) {
 	if opts, err = opts.normalized(); err != nil {
 		return nil, err
 	}
 	a := &Authority{opts: opts, dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now, limiter: newLimiter(opts.RequestRate)}
+	a.keys = &keyring{dir: a.dir, store: keys}
 	a.ocsp = newOCSPResponder(opts.RequestRate)
 	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	if a.now == nil {
@@ -150,7 +159,7 @@ func open(ctx context.Context, opts Options, lock io.Closer) (_ *Authority, err 
 	if a.db.Trust() == nil {
 		err = fmt.Errorf("%s holds no CA; restore it from a copy", a.dir.Store())
 	} else {
-		a.keys, err = openKeyring(ctx, a.dir, a.db.Trust())
+		err = a.keys.check(a.db.Trust())
 	}
 	if err != nil {
 		return nil, errors.Join(err, a.db.Close())
@@ -171,8 +180,10 @@ func openState(ctx context.Context, path string, now func() time.Time) (*state.D
 	return db, err
 }
 
-// Close releases the store and the directory.
-func (a *Authority) Close() error { return errors.Join(a.db.Close(), a.lock.Close()) }
+// Close releases the store, the keys and the directory.
+func (a *Authority) Close() error {
+	return errors.Join(a.db.Close(), a.keys.store.Close(), a.lock.Close())
+}
 
 // Trust returns the chain and its CRLs.
 func (a *Authority) Trust() *state.Trust { return a.db.Trust() }

@@ -11,6 +11,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -19,6 +20,8 @@ import (
 type PuppetExportOptions struct {
 	// Dir is the authority's data directory, where the signing key is.
 	Dir string
+	// Secrets unlock that key. The export holds it unencrypted, as Puppet Server needs.
+	Secrets *custody.Secrets
 	// Destination must be new or empty.
 	Destination string
 	// Progress, if set, hears of each page. A total of zero is unknown.
@@ -39,12 +42,21 @@ func CheckKeyIsLocal(dir string) error {
 	if err == nil && !found {
 		return fmt.Errorf("%s is not the authority's data directory, and the CA's key never crosses the network; run this on the authority's machine, with its --dir", dir)
 	}
+	if err == nil && custody.InToken(datadir.Dir(dir)) {
+		return errors.New("the CA's key is in a PKCS#11 token and cannot leave it, and Puppet Server signs only with a key file; going back to it takes a new CA")
+	}
 	return err
 }
 
 // ExportPuppet writes a directory that Puppet Server can sign from. It runs in
 // the admin's process: the records come from the authority, and the key from the disk.
 func ExportPuppet(ctx context.Context, admin pb.AdminServiceClient, opts PuppetExportOptions) (_ PuppetExport, err error) {
+	dir := datadir.Dir(opts.Dir)
+	keys, err := custody.OpenShared(ctx, dir, opts.Secrets)
+	if err != nil {
+		return PuppetExport{}, err
+	}
+	defer keys.Close()
 	out, err := cadir.Create(opts.Destination)
 	if err != nil {
 		return PuppetExport{}, err
@@ -56,7 +68,7 @@ func ExportPuppet(ctx context.Context, admin pb.AdminServiceClient, opts PuppetE
 	if err != nil {
 		return PuppetExport{}, err
 	}
-	e := &puppetExporter{opts: opts, out: out, crls: map[string][]byte{}}
+	e := &puppetExporter{opts: opts, out: out, keys: &keyring{dir: dir, store: keys}, crls: map[string][]byte{}}
 	for {
 		page, err := stream.Recv()
 		if errors.Is(err, io.EOF) {
@@ -74,6 +86,7 @@ func ExportPuppet(ctx context.Context, admin pb.AdminServiceClient, opts PuppetE
 type puppetExporter struct {
 	opts     PuppetExportOptions
 	out      *cadir.Writer
+	keys     *keyring
 	issuerID string
 	crls     map[string][]byte
 	revision uint64
@@ -115,7 +128,10 @@ func (e *puppetExporter) putChain(stored *pb.Chain) error {
 		return fmt.Errorf("this authority has %d issuing CAs, and Puppet Server can revoke under only one; retire the others first", n)
 	}
 	e.issuerID = stored.GetIssuerIds()[0]
-	key, err := readSigningKey(datadir.Dir(e.opts.Dir), chain.Find(e.issuerID))
+	if _, err := e.keys.issuer(chain.Find(e.issuerID)); err != nil {
+		return err
+	}
+	key, err := e.keys.signer(e.issuerID)
 	if err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package authority
 
 import (
+	"cmp"
 	"context"
 	"crypto"
 	"crypto/x509"
@@ -16,9 +17,9 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
@@ -28,6 +29,8 @@ type PuppetImportOptions struct {
 	Dir, Source string
 	// Names are added to those that clients may dial the authority by.
 	Names []string
+	// Secrets unlock the keys of a directory that has a CA, and give one that has none its passphrase.
+	Secrets *custody.Secrets
 	// DryRun reports the same result and writes nothing.
 	DryRun bool
 	// Progress, if set, hears of each item. A total of zero is unknown.
@@ -116,8 +119,13 @@ func (m *puppetImporter) runAndCommit(ctx context.Context) error {
 		return err
 	}
 	defer lock.Close()
+	var keys *custody.Keys
 	if err = m.run(ctx); err == nil {
-		err = m.writeFiles()
+		keys, err = m.openKeys(ctx)
+	}
+	if err == nil {
+		defer keys.Close()
+		err = m.writeFiles(keys)
 	}
 	if err != nil {
 		return errors.Join(err, m.next.discard())
@@ -125,7 +133,7 @@ func (m *puppetImporter) runAndCommit(ctx context.Context) error {
 	if err := m.next.commit(); err != nil {
 		return err
 	}
-	if _, err := finishInit(context.WithoutCancel(ctx), dir); err != nil {
+	if _, err := finishInit(context.WithoutCancel(ctx), dir, keys); err != nil {
 		return fmt.Errorf("the import is stored, and running it again will finish it: %w", err)
 	}
 	return nil
@@ -137,7 +145,7 @@ func (m *puppetImporter) run(ctx context.Context) error {
 		return err
 	}
 	if m.result.Adopted = !found; m.result.Adopted {
-		if err := checkUnused(m.next.dir); err != nil {
+		if err := cmp.Or(checkUnused(m.next.dir), checkNoRequest(m.next.dir)); err != nil {
 			return err
 		}
 		return m.readSource(ctx)
@@ -201,18 +209,25 @@ func importEvent(name string, der []byte) *pb.Event {
 	return &pb.Event{Action: pb.Action_ACTION_IMPORTED, Kind: pb.Kind_KIND_PUPPET, Name: name, Fingerprint: ca.Fingerprint(der), Detail: "from a Puppet CA directory"}
 }
 
+func (m *puppetImporter) openKeys(ctx context.Context) (*custody.Keys, error) {
+	if !m.result.Adopted {
+		return custody.Open(ctx, m.next.dir, m.opts.Secrets)
+	}
+	if m.opts.Secrets != nil && m.opts.Secrets.Token != nil {
+		return nil, errors.New("an imported CA's key stays a file, and cannot move into a token; unset FLEETPKI_KMS")
+	}
+	return custody.Create(ctx, m.next.dir, m.opts.Secrets)
+}
+
 // writeFiles comes before the store's rename: a store is of no use without its key.
-func (m *puppetImporter) writeFiles() error {
+func (m *puppetImporter) writeFiles(keys *custody.Keys) error {
 	dir := m.next.dir
 	if !m.result.Adopted {
 		return addOwnNames(dir, m.opts.Names)
 	}
-	if err := setStrayKeysAside(dir); err != nil {
-		return err
-	}
-	err := errors.Join(writeOwnNames(dir, m.opts.Names), writeSigningKey(dir, m.source.Signer, m.source.Key))
+	err := errors.Join(writeOwnNames(dir, m.opts.Names), keys.Save(m.issuerID, m.source.Key))
 	if err == nil && m.rootKey != nil {
-		err = keyfile.Write(dir.RootKey(), m.rootKey)
+		_, err = keys.SaveRoot("", m.rootKey)
 	}
 	return err
 }

@@ -3,10 +3,12 @@ package authority
 import (
 	"cmp"
 	"context"
+	"crypto"
 	"crypto/rand"
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"strings"
@@ -14,9 +16,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -34,6 +35,10 @@ type InitOptions struct {
 	KeyType ca.KeyType
 	// SingleRoot makes no intermediate, for agents before Puppet 6.
 	SingleRoot bool
+	// RootKeyFile, if set, is a new file outside Dir for the root's key, which then is in no token.
+	RootKeyFile string
+	// Secrets say which token and passphrase guard the keys.
+	Secrets *custody.Secrets
 }
 
 // InitResult describes the CA that Init made.
@@ -43,6 +48,8 @@ type InitResult struct {
 	RootKeyFile string
 	// Names are all those of the authority's certificate.
 	Names []string
+	// OutsideCRLsEnd is when the first CRL of an outside CA expires, if there is one.
+	OutsideCRLsEnd time.Time
 }
 
 // Initialized reports whether dir holds a CA.
@@ -57,35 +64,53 @@ func Initialized(dir string) (bool, error) {
 // Init makes a new CA in a directory that has none.
 func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 	dir := datadir.Dir(opts.Dir)
-	if err := checkOwnNames(opts.Names); err != nil {
-		return InitResult{}, err
-	}
-	lock, err := dir.Lock(ctx)
+	lock, err := lockUnused(ctx, opts)
 	if err != nil {
 		return InitResult{}, err
 	}
 	defer lock.Close()
-	if err := checkUnused(dir); err != nil {
+	if err := checkNoRequest(dir); err != nil {
 		return InitResult{}, err
 	}
-	if err := setStrayKeysAside(dir); err != nil {
-		return InitResult{}, err
+	if opts.RootKeyFile != "" {
+		if err := custody.CheckRootPath(dir, opts.RootKeyFile); err != nil {
+			return InitResult{}, err
+		}
 	}
-	if err := writeOwnNames(dir, opts.Names); err != nil {
-		return InitResult{}, err
-	}
-	issuers, err := makeHierarchy(dir, cmp.Or(opts.KeyType, ca.DefaultKeyType), opts.SingleRoot)
+	keys, err := custody.Create(ctx, dir, opts.Secrets)
 	if err != nil {
 		return InitResult{}, err
 	}
-	if err := createStore(ctx, dir, func(db *state.DB) error { return recordHierarchy(ctx, db, issuers) }); err != nil {
+	defer keys.Close()
+	if err := writeOwnNames(dir, opts.Names); err != nil {
 		return InitResult{}, err
 	}
-	result, err := finishInit(ctx, dir)
-	if !opts.SingleRoot {
-		result.RootKeyFile = dir.RootKey()
+	issuers, rootKeyFile, err := makeHierarchy(keys, opts)
+	if err != nil {
+		return InitResult{}, err
 	}
+	if err := createStore(ctx, dir, func(db *state.DB) error { return recordHierarchy(ctx, db, issuers, outsideCAs{}) }); err != nil {
+		return InitResult{}, err
+	}
+	result, err := finishInit(ctx, dir, keys)
+	result.RootKeyFile = rootKeyFile
 	return result, err
+}
+
+// lockUnused claims a directory for a new CA.
+func lockUnused(ctx context.Context, opts InitOptions) (io.Closer, error) {
+	dir := datadir.Dir(opts.Dir)
+	if err := checkOwnNames(opts.Names); err != nil {
+		return nil, err
+	}
+	lock, err := dir.Lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkUnused(dir); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return lock, nil
 }
 
 // checkUnused keeps a new CA from burying one whose store went missing, or a
@@ -104,46 +129,42 @@ func checkUnused(dir datadir.Dir) error {
 	return nil
 }
 
-// setStrayKeysAside clears away keys without a bundle, which are most likely
-// from an attempt that was cut short.
-func setStrayKeysAside(dir datadir.Dir) error {
-	for _, path := range []string{dir.SigningKeys(), dir.RootKey()} {
-		if _, err := durable.SetAside(path, dir.SetAside()); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
+// makeHierarchy returns the new CAs, signer first, with their keys stored.
+func makeHierarchy(keys *custody.Keys, opts InitOptions) (_ []*ca.Issuer, rootKeyFile string, err error) {
+	now, keyType, generateRoot := time.Now(), cmp.Or(opts.KeyType, ca.DefaultKeyType), keys.Generate
+	if opts.RootKeyFile != "" {
+		generateRoot = func(keyType ca.KeyType, _ string) (crypto.Signer, error) { return keyType.Generate() }
 	}
-	return nil
-}
-
-// makeHierarchy returns the new CAs, signer first, with their keys on disk.
-func makeHierarchy(dir datadir.Dir, keyType ca.KeyType, singleRoot bool) ([]*ca.Issuer, error) {
-	now := time.Now()
-	rootKey, err := keyType.Generate()
+	rootKey, err := generateRoot(keyType, "root")
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	root, err := ca.NewRoot(caName("root"), rootKey, now, rootTTL)
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
-	if singleRoot {
-		return []*ca.Issuer{root}, writeSigningKey(dir, root.Certificate(), rootKey)
+	if opts.SingleRoot {
+		return []*ca.Issuer{root}, "", keys.Save(ca.IssuerID(root.Certificate()), rootKey)
 	}
-	key, err := keyType.Generate()
+	key, err := keys.Generate(keyType, "issuer")
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	intermediate, err := root.NewIntermediate(caName("issuer"), key, now, intermediateTTL)
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
-	return []*ca.Issuer{intermediate, root}, errors.Join(keyfile.Write(dir.RootKey(), rootKey), writeSigningKey(dir, intermediate.Certificate(), key))
+	if err := keys.Save(ca.IssuerID(intermediate.Certificate()), key); err != nil {
+		return nil, "", err
+	}
+	rootKeyFile, err = keys.SaveRoot(opts.RootKeyFile, rootKey)
+	return []*ca.Issuer{intermediate, root}, rootKeyFile, err
 }
 
 // caName is unique, so that an error message tells two CAs apart.
 func caName(role string) string { return "fleetpki " + role + " " + strings.ToLower(rand.Text()[:8]) }
 
-func recordHierarchy(ctx context.Context, db *state.DB, issuers []*ca.Issuer) error {
+func recordHierarchy(ctx context.Context, db *state.DB, issuers []*ca.Issuer, above outsideCAs) error {
 	chain := &pb.Chain{IssuerIds: []string{ca.IssuerID(issuers[0].Certificate())}}
 	var crls []*pb.CRL
 	for _, issuer := range issuers {
@@ -154,6 +175,7 @@ func recordHierarchy(ctx context.Context, db *state.DB, issuers []*ca.Issuer) er
 		chain.Bundle = append(chain.Bundle, ca.EncodeCertificates(issuer.Certificate())...)
 		crls = append(crls, &pb.CRL{IssuerId: ca.IssuerID(issuer.Certificate()), Der: der})
 	}
+	chain.Bundle, crls = append(chain.Bundle, above.bundle...), append(crls, above.crls...)
 	_, err := db.Change(ctx, itself.actor(), func(tx *state.Tx) error {
 		tx.PutChain(chain)
 		tx.PutCRLs(crls...)
@@ -176,8 +198,8 @@ func createStore(ctx context.Context, dir datadir.Dir, fill func(*state.DB) erro
 }
 
 // finishInit writes the bundle and the first admin certificate. The caller holds the lock.
-func finishInit(ctx context.Context, dir datadir.Dir) (InitResult, error) {
-	a, err := open(ctx, Options{Dir: string(dir)}, nil)
+func finishInit(ctx context.Context, dir datadir.Dir, keys *custody.Keys) (InitResult, error) {
+	a, err := open(ctx, Options{Dir: string(dir)}, nil, keys)
 	if err != nil {
 		return InitResult{}, err
 	}

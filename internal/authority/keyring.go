@@ -1,72 +1,50 @@
 package authority
 
 import (
-	"context"
 	"crypto"
 	"crypto/x509"
 	"fmt"
-	"path/filepath"
 	"sync"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // keyring holds the key of each CA that issues leaves.
 type keyring struct {
-	dir  datadir.Dir
-	keys sync.Map
+	dir   datadir.Dir
+	store *custody.Keys
+	keys  sync.Map
 }
 
-func signingKeyPath(dir datadir.Dir, cert *x509.Certificate) string {
-	return filepath.Join(dir.SigningKeys(), ca.IssuerID(cert)+".pem")
-}
-
-func writeSigningKey(dir datadir.Dir, cert *x509.Certificate, key crypto.Signer) error {
-	if err := durable.MkdirAll(dir.SigningKeys(), 0o700, nil); err != nil {
-		return err
-	}
-	return keyfile.Write(signingKeyPath(dir, cert), key)
-}
-
-// readSigningKey checks the key against the certificate.
-func readSigningKey(dir datadir.Dir, cert *x509.Certificate) (crypto.Signer, error) {
-	path := signingKeyPath(dir, cert)
-	key, err := keyfile.Read(path)
-	if err != nil {
-		return nil, fmt.Errorf("the CA %q cannot sign without its key, so restore that from a copy: %w", cert.Subject.CommonName, err)
-	}
-	if _, err := ca.NewIssuer(cert, key); err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
-	return key, nil
-}
-
-func openKeyring(_ context.Context, dir datadir.Dir, trust *state.Trust) (*keyring, error) {
-	k := &keyring{dir: dir}
+// check fails unless every issuer can sign.
+func (k *keyring) check(trust *state.Trust) error {
 	for _, cert := range trust.Issuers {
 		if _, err := k.issuer(cert); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	return k, nil
+	return nil
 }
 
 // generate makes the key of a future CA, and returns it with its issuer id once it is durable.
 func (k *keyring) generate(keyType ca.KeyType) (crypto.Signer, string, error) {
-	key, err := keyType.Generate()
+	key, err := k.store.Generate(keyType, "issuer")
 	if err != nil {
 		return nil, "", err
 	}
+	id, err := futureIssuerID(key)
+	if err != nil {
+		return nil, "", err
+	}
+	return key, id, k.store.Save(id, key)
+}
+
+func futureIssuerID(key crypto.Signer) (string, error) {
 	spki, err := x509.MarshalPKIXPublicKey(key.Public())
-	if err != nil {
-		return nil, "", err
-	}
-	future := &x509.Certificate{RawSubjectPublicKeyInfo: spki}
-	return key, ca.IssuerID(future), writeSigningKey(k.dir, future, key)
+	return ca.IssuerID(&x509.Certificate{RawSubjectPublicKeyInfo: spki}), err
 }
 
 // signer returns the key with an issuer id, which the caller has checked to be hex.
@@ -74,7 +52,7 @@ func (k *keyring) signer(id string) (crypto.Signer, error) {
 	if key, ok := k.keys.Load(id); ok {
 		return key.(crypto.Signer), nil
 	}
-	key, err := keyfile.Read(filepath.Join(k.dir.SigningKeys(), id+".pem"))
+	key, err := k.store.Load(id)
 	if err == nil {
 		k.keys.Store(id, key)
 	}
@@ -82,13 +60,14 @@ func (k *keyring) signer(id string) (crypto.Signer, error) {
 }
 
 func (k *keyring) issuer(cert *x509.Certificate) (*ca.Issuer, error) {
-	key, err := k.signer(ca.IssuerID(cert))
+	id := ca.IssuerID(cert)
+	key, err := k.signer(id)
 	if err != nil {
 		return nil, fmt.Errorf("the CA %q cannot sign without its key, so restore that from a copy: %w", cert.Subject.CommonName, err)
 	}
 	issuer, err := ca.NewIssuer(cert, key)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", signingKeyPath(k.dir, cert), err)
+		return nil, fmt.Errorf("%s: %w", custody.Path(k.dir, id), err)
 	}
 	return issuer, nil
 }

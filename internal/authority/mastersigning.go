@@ -6,20 +6,18 @@ import (
 	"crypto/rsa"
 	"errors"
 	"fmt"
-	"path/filepath"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
-// masterSigningPath names the file after its key, so that none is ever overwritten.
-func (a *Authority) masterSigningPath(public keystore.Key) string {
-	return filepath.Join(a.dir.SigningKeys(), "master_sign-"+public.Identity[:32]+".pem")
-}
+// masterSigningName comes from the key, so that none is ever overwritten.
+func masterSigningName(public keystore.Key) string { return "master_sign-" + public.Identity[:32] }
 
 func masterSigningKey(signer crypto.Signer) (keystore.Key, error) {
 	public, ok := signer.Public().(*rsa.PublicKey)
@@ -38,13 +36,13 @@ func (a *Authority) readMasterSigningKey(signing *pb.MasterSigning) (crypto.Sign
 	if err != nil {
 		return nil, fmt.Errorf("the stored master_sign key: %w", err)
 	}
-	path := a.masterSigningPath(public)
-	signer, err := keyfile.Read(path)
+	name := masterSigningName(public)
+	signer, err := a.keys.store.Load(name)
 	if err != nil {
 		return nil, fmt.Errorf("no Salt master's key can be signed without the master_sign key, so restore that from a copy: %w", err)
 	}
 	if !ca.SameKey(signer.Public(), public.Public()) {
-		return nil, fmt.Errorf("%s is not the master_sign key that minions trust; restore it from a copy", path)
+		return nil, fmt.Errorf("%s is not the master_sign key that minions trust; restore it from a copy", custody.Path(a.dir, name))
 	}
 	return signer, nil
 }
@@ -53,7 +51,7 @@ func (a *Authority) ensureMasterSigning(ctx context.Context, c Caller) error {
 	if held, err := a.MasterSigning(ctx); held != nil || err != nil {
 		return err
 	}
-	signer, err := ca.RSA3072.Generate()
+	signer, err := a.keys.store.Generate(ca.RSA3072, "master_sign")
 	if err != nil {
 		return err
 	}
@@ -61,7 +59,7 @@ func (a *Authority) ensureMasterSigning(ctx context.Context, c Caller) error {
 	if err != nil {
 		return err
 	}
-	if err := keyfile.Write(a.masterSigningPath(public), signer); err != nil {
+	if err := a.keys.store.Save(masterSigningName(public), signer); err != nil {
 		return err
 	}
 	_, err = a.change(ctx, c, func(tx *state.Tx) error {
@@ -110,7 +108,7 @@ func (a *Authority) ImportMasterSigning(ctx context.Context, c Caller, r *pb.Imp
 		return reply, err
 	}
 	// Written even if the record stands, so that an import also mends a lost file.
-	if err := keyfile.Write(a.masterSigningPath(public), signer); err != nil {
+	if err := a.keys.store.Save(masterSigningName(public), signer); err != nil {
 		return nil, err
 	}
 	_, err = a.change(ctx, c, func(tx *state.Tx) error {

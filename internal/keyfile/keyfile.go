@@ -1,4 +1,4 @@
-// Package keyfile reads and writes unencrypted private keys.
+// Package keyfile reads and writes private keys.
 package keyfile
 
 import (
@@ -21,19 +21,40 @@ import (
 
 const maxSize = 64 << 10
 
+var (
+	// ErrEncrypted is for a key that needs a passphrase where none is taken.
+	ErrEncrypted = errors.New("the key is encrypted; decrypt a copy with `openssl pkey`")
+	// ErrPassphrase is for a key that a passphrase does not open. The format
+	// cannot tell that from damage.
+	ErrPassphrase = errors.New("the passphrase is wrong, or the file is damaged")
+)
+
 // Parse reads the first private key of a PEM text: PKCS#1, PKCS#8 or SEC 1.
 // Its errors never quote the text.
-func Parse(text []byte) (crypto.Signer, error) {
+func Parse(text []byte) (crypto.Signer, error) { return Decrypt(text, "") }
+
+// Decrypt is Parse for a key that may be encrypted.
+func Decrypt(text []byte, passphrase string) (crypto.Signer, error) {
 	for block, rest := pem.Decode(textfile.Normalize(text)); block != nil; block, rest = pem.Decode(rest) {
 		if !strings.HasSuffix(block.Type, "PRIVATE KEY") {
 			continue
 		}
-		if strings.HasPrefix(block.Type, "ENCRYPTED") || len(block.Headers) > 0 {
-			return nil, errors.New("the key is encrypted; decrypt a copy with `openssl pkey`")
+		var options []pemutil.Options
+		encrypted := strings.HasPrefix(block.Type, "ENCRYPTED") || len(block.Headers) > 0
+		if encrypted {
+			if passphrase == "" {
+				return nil, ErrEncrypted
+			}
+			options = append(options, pemutil.WithPassword([]byte(passphrase)))
 		}
-		key, err := pemutil.Parse(pem.EncodeToMemory(block))
-		if signer, ok := key.(crypto.Signer); ok && err == nil {
+		key, err := pemutil.Parse(pem.EncodeToMemory(block), options...)
+		switch signer, ok := key.(crypto.Signer); {
+		case ok && err == nil:
 			return signer, nil
+		case encrypted && err != nil && strings.Contains(err.Error(), "unsupported encrypted PEM"):
+			return nil, errors.New("its kind of encryption is not supported; convert it with `openssl pkcs8 -topk8 -v2 aes256`")
+		case encrypted:
+			return nil, ErrPassphrase
 		}
 	}
 	return nil, errors.New("it holds no readable private key in PEM; restore the file from a copy")
@@ -59,6 +80,18 @@ func Encode(key crypto.Signer) ([]byte, error) {
 		return nil, err
 	}
 	return pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}), nil
+}
+
+// Encrypt is Encode with PBKDF2 and AES-256, unless the passphrase is empty.
+func Encrypt(key crypto.Signer, passphrase string) ([]byte, error) {
+	if passphrase == "" {
+		return Encode(key)
+	}
+	block, err := pemutil.Serialize(key, pemutil.WithPKCS8(true), pemutil.WithPassword([]byte(passphrase)))
+	if err != nil {
+		return nil, err
+	}
+	return pem.EncodeToMemory(block), nil
 }
 
 // Write stores a key that only its owner can read.

@@ -24,6 +24,7 @@ const (
 var programs = map[string][]string{
 	"puppet":       {"puppet", "openssl"},
 	"puppetserver": {"puppetserver", "java", "keytool"},
+	"softhsm":      {"softhsm2-util", "openssl"},
 	"salt":         {"salt-master", "salt-minion", "salt", "salt-call"},
 }
 
@@ -38,7 +39,7 @@ func required() []string {
 func checkRequired() error {
 	for _, product := range required() {
 		if programs[product] == nil {
-			return fmt.Errorf("%s lists %q; use puppet, puppetserver or salt", requireVariable, product)
+			return fmt.Errorf("%s lists %q; use puppet, puppetserver, salt or softhsm", requireVariable, product)
 		}
 	}
 	return nil
@@ -56,7 +57,7 @@ func need(t *testing.T, product string) {
 		}
 		skipLoudly(t, program+" is not on PATH")
 	}
-	if product != "salt" {
+	if strings.HasPrefix(product, "puppet") {
 		guardFacter(t, "puppet")
 	}
 	t.Logf("%s: %s", product, strings.TrimSpace(run(t, programs[product][0], "--version").ok(t)))

@@ -1,0 +1,161 @@
+package authority
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/custody"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/outsideca"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/textfile"
+)
+
+// requestedKey names the key that waits for its certificate from an outside CA.
+const requestedKey = "requested"
+
+// RequestCA writes a request for an outside CA to sign, and returns its
+// fingerprint. It makes a key unless one waits already, and makes no CA.
+func RequestCA(ctx context.Context, opts InitOptions, path string) (string, error) {
+	if err := checkRequestPath(path); err != nil {
+		return "", err
+	}
+	lock, err := lockUnused(ctx, opts)
+	if err != nil {
+		return "", err
+	}
+	defer lock.Close()
+	dir, open := datadir.Dir(opts.Dir), custody.Create
+	if custody.Holds(dir, requestedKey) {
+		open = custody.Open
+	}
+	keys, err := open(ctx, dir, opts.Secrets)
+	if err != nil {
+		return "", err
+	}
+	defer keys.Close()
+	key, err := keyToCertify(dir, keys, opts.KeyType)
+	if err != nil {
+		return "", err
+	}
+	id, err := futureIssuerID(key)
+	if err != nil {
+		return "", err
+	}
+	der, err := outsideca.Request("fleetpki issuer "+id[:8], key)
+	if err != nil {
+		return "", err
+	}
+	return ca.Fingerprint(der), errors.Join(keepOwnNames(dir, opts.Names), durable.WriteFile(path, ca.EncodeRequest(der), 0o644))
+}
+
+// checkNoRequest keeps another CA from burying a key that is being certified.
+func checkNoRequest(dir datadir.Dir) error {
+	if custody.Holds(dir, requestedKey) {
+		return fmt.Errorf("%s waits for a certificate from an outside CA; finish with `fleetpki init --chain FILE --crl FILE`, or remove %s to give that up",
+			string(dir), custody.Path(dir, requestedKey))
+	}
+	return nil
+}
+
+// checkRequestPath lets a request replace only an earlier one.
+func checkRequestPath(path string) error {
+	info, err := os.Lstat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err == nil && info.Mode().IsRegular() {
+		text, err := textfile.Read(path, 64<<10)
+		if err == nil && (len(text) == 0 || bytes.HasPrefix(text, []byte("-----BEGIN CERTIFICATE REQUEST"))) {
+			return nil
+		}
+	}
+	return cmp.Or(err, fmt.Errorf("%s exists and is not a request; name a new file", path))
+}
+
+func keyToCertify(dir datadir.Dir, keys *custody.Keys, keyType ca.KeyType) (crypto.Signer, error) {
+	key, err := keys.Load(requestedKey)
+	if errors.Is(err, fs.ErrNotExist) {
+		if key, err = keys.Generate(cmp.Or(keyType, ca.DefaultKeyType), "issuer"); err != nil {
+			return nil, err
+		}
+		return key, keys.Save(requestedKey, key)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if held := ca.KeyTypeOf(key.Public()); keyType != "" && keyType != held {
+		return nil, fmt.Errorf("a key of type %s already waits for its certificate; leave out --key-type, or remove %s to start again", held, custody.Path(dir, requestedKey))
+	}
+	return key, nil
+}
+
+// keepOwnNames adds to the names of an earlier step.
+func keepOwnNames(dir datadir.Dir, names []string) error {
+	if _, err := os.Stat(dir.Names()); err == nil {
+		return addOwnNames(dir, names)
+	}
+	return writeOwnNames(dir, names)
+}
+
+// InitFromChain makes the CA that RequestCA asked for, from files of
+// certificates and of CRLs. If they fail a check, nothing changes.
+func InitFromChain(ctx context.Context, opts InitOptions, chainFiles, crlFiles []string) (InitResult, error) {
+	dir := datadir.Dir(opts.Dir)
+	if !custody.Holds(dir, requestedKey) {
+		return InitResult{}, cmp.Or(checkUnused(dir), fmt.Errorf("no key in %s waits for a certificate; check --dir, or begin with `fleetpki init --csr FILE`", opts.Dir))
+	}
+	lock, err := lockUnused(ctx, opts)
+	if err != nil {
+		return InitResult{}, err
+	}
+	defer lock.Close()
+	keys, err := custody.Open(ctx, dir, opts.Secrets)
+	if err != nil {
+		return InitResult{}, err
+	}
+	defer keys.Close()
+	key, err := keyToCertify(dir, keys, opts.KeyType)
+	if err != nil {
+		return InitResult{}, err
+	}
+	names, err := ownNames(dir, opts.Names)
+	if err != nil {
+		return InitResult{}, err
+	}
+	own := ca.Subject{Name: "fleetpki authority", PublicKey: key.Public(), AltNames: ca.SortAltNames(names), URI: client.AuthorityURI()}
+	answer, err := outsideca.Read(chainFiles, crlFiles, key, own, time.Now())
+	if err != nil {
+		return InitResult{}, err
+	}
+	if err := errors.Join(keepOwnNames(dir, opts.Names), keys.Save(ca.IssuerID(answer.Issuer.Certificate()), key)); err != nil {
+		return InitResult{}, err
+	}
+	above := outsideCAs{bundle: ca.EncodeCertificates(answer.Ancestors...)}
+	for i, cert := range answer.Ancestors {
+		above.crls = append(above.crls, &pb.CRL{IssuerId: ca.IssuerID(cert), Der: answer.CRLs[i].Raw})
+	}
+	if err := createStore(ctx, dir, func(db *state.DB) error { return recordHierarchy(ctx, db, []*ca.Issuer{answer.Issuer}, above) }); err != nil {
+		return InitResult{}, err
+	}
+	result, err := finishInit(ctx, dir, keys)
+	result.OutsideCRLsEnd = answer.CRLsEnd()
+	return result, errors.Join(err, keys.Forget(requestedKey))
+}
+
+// outsideCAs stand above ours, and their keys are not ours.
+type outsideCAs struct {
+	bundle []byte
+	crls   []*pb.CRL
+}

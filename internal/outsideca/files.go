@@ -1,0 +1,119 @@
+package outsideca
+
+import (
+	"bytes"
+	"crypto/x509"
+	"encoding/asn1"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/textfile"
+)
+
+const maxFileSize = 16 << 20
+
+// readAll parses files of PEM or of DER, which it tells apart by their content.
+func readAll[T any](paths []string, fromPEM, fromDER func([]byte) ([]T, error)) (all []T, err error) {
+	for _, path := range paths {
+		data, err := readFile(path)
+		if err != nil {
+			return nil, err
+		}
+		parse := fromDER
+		if bytes.Contains(textfile.Normalize(data), []byte("-----BEGIN ")) {
+			parse = fromPEM
+		}
+		items, err := parse(data)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", path, err)
+		}
+		all = append(all, items...)
+	}
+	return all, nil
+}
+
+// readFile leaves line endings alone, unlike textfile.Read, which would spoil DER.
+func readFile(path string) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	if len(data) > maxFileSize {
+		return nil, fmt.Errorf("%s is larger than %d bytes; check that it is the right file", path, maxFileSize)
+	}
+	return data, err
+}
+
+func readCertificates(paths []string) ([]*x509.Certificate, error) {
+	certs, err := readAll(paths, certificatesFromPEM, certificatesFromDER)
+	if err != nil {
+		return nil, fmt.Errorf("%w; --chain takes certificates in PEM, DER or PKCS#7", err)
+	}
+	return certs, nil
+}
+
+func certificatesFromPEM(text []byte) ([]*x509.Certificate, error) {
+	// Windows labels PKCS#7 as a certificate, so the label tells nothing.
+	if block, _ := pem.Decode(textfile.Normalize(text)); block != nil {
+		if certs := unwrapPKCS7(block.Bytes); certs != nil {
+			return x509.ParseCertificates(certs)
+		}
+	}
+	return ca.ParseCertificates(text)
+}
+
+func certificatesFromDER(der []byte) ([]*x509.Certificate, error) {
+	if certs := unwrapPKCS7(der); certs != nil {
+		der = certs
+	}
+	return x509.ParseCertificates(der)
+}
+
+// unwrapPKCS7 returns the certificates of a .p7b file, or nil if der is not one.
+func unwrapPKCS7(der []byte) []byte {
+	var file struct {
+		Type   asn1.ObjectIdentifier
+		Signed struct {
+			Version          int
+			Digests, Content asn1.RawValue
+			Certificates     asn1.RawValue `asn1:"tag:0"`
+		} `asn1:"explicit,tag:0"`
+	}
+	if _, err := asn1.Unmarshal(der, &file); err != nil {
+		return nil
+	}
+	return file.Signed.Certificates.Bytes
+}
+
+func readCRLs(paths []string) ([]*x509.RevocationList, error) {
+	crls, err := readAll(paths, ca.ParseCRLs, crlsFromDER)
+	switch {
+	case err == nil:
+		return crls, nil
+	case strings.Contains(err.Error(), "unsupported crl version"):
+		return nil, fmt.Errorf("%w; have the CA sign one of version 2, as OpenSSL does once crlnumber is set in its configuration", err)
+	default:
+		return nil, fmt.Errorf("%w; --crl takes CRLs in PEM or DER", err)
+	}
+}
+
+func crlsFromDER(der []byte) (crls []*x509.RevocationList, err error) {
+	if len(der) == 0 {
+		return nil, errors.New("it is empty")
+	}
+	for len(bytes.TrimSpace(der)) > 0 {
+		crl, err := x509.ParseRevocationList(der)
+		if err != nil {
+			return nil, err
+		}
+		crls, der = append(crls, crl), der[len(crl.Raw):]
+	}
+	return crls, nil
+}

@@ -1,0 +1,160 @@
+// Package outsideca asks a CA outside fleetpki for an intermediate, and checks what comes back.
+package outsideca
+
+import (
+	"cmp"
+	"crypto"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/fleetpki/fleetpki/ca"
+)
+
+// requested are in DER: CA:TRUE with pathlen:0, and digitalSignature (for OCSP), keyCertSign and cRLSign.
+var requested = []pkix.Extension{
+	{Id: asn1.ObjectIdentifier{2, 5, 29, 19}, Critical: true, Value: []byte{0x30, 6, 1, 1, 0xff, 2, 1, 0}},
+	{Id: asn1.ObjectIdentifier{2, 5, 29, 15}, Critical: true, Value: []byte{3, 2, 1, 0x86}},
+}
+
+// Request returns a PKCS#10 request, in DER, for a CA that issues only leaves.
+func Request(name string, key crypto.Signer) ([]byte, error) {
+	return x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: pkix.Name{CommonName: name}, ExtraExtensions: requested}, key)
+}
+
+// Answer is a CA of ours with all that stands above it.
+type Answer struct {
+	Issuer *ca.Issuer
+	// Ancestors end with the root, and CRLs has the list of each.
+	Ancestors []*x509.Certificate
+	CRLs      []*x509.RevocationList
+}
+
+// CRLsEnd returns when the first of the CRLs expires.
+func (a Answer) CRLsEnd() time.Time {
+	return slices.MinFunc(a.CRLs, func(a, b *x509.RevocationList) int { return a.NextUpdate.Compare(b.NextUpdate) }).NextUpdate
+}
+
+// Read takes certificates and CRLs in any order, and returns them only if a
+// fleet would work under them, with key as its CA and leaf as its authority.
+func Read(chainFiles, crlFiles []string, key crypto.Signer, leaf ca.Subject, now time.Time) (Answer, error) {
+	certs, err := readCertificates(chainFiles)
+	if err != nil {
+		return Answer{}, err
+	}
+	path, err := pathOf(key, certs, now)
+	if err != nil {
+		return Answer{}, err
+	}
+	answer := Answer{Ancestors: path[1:]}
+	if answer.Issuer, err = ca.NewIssuer(path[0], key); err != nil {
+		return Answer{}, err
+	}
+	if err := answer.tryLeaf(leaf, now); err != nil {
+		return Answer{}, err
+	}
+	crls, err := readCRLs(crlFiles)
+	if err != nil {
+		return Answer{}, err
+	}
+	answer.CRLs, err = chooseCRLs(path, crls, now)
+	return answer, err
+}
+
+// pathOf returns the certificate of key, and then its issuers.
+func pathOf(key crypto.Signer, certs []*x509.Certificate, now time.Time) ([]*x509.Certificate, error) {
+	// Of a CA that was renewed, the latest certificate counts.
+	slices.SortStableFunc(certs, func(a, b *x509.Certificate) int { return b.NotAfter.Compare(a.NotAfter) })
+	i := slices.IndexFunc(certs, func(cert *x509.Certificate) bool { return ca.SameKey(cert.PublicKey, key.Public()) })
+	if i < 0 {
+		return nil, errors.New("no certificate of --chain is for the key that waits here; add the one that was signed from this directory's request")
+	}
+	if err := checkCA(certs[i], now); err != nil {
+		return nil, err
+	}
+	chain, err := ca.ParseChain(ca.EncodeCertificates(certs...))
+	if err != nil {
+		return nil, err
+	}
+	path := chain.Path(certs[i])
+	if len(path) == 1 {
+		return nil, errors.New("the certificate for this key is self-signed; have the outside CA sign the request")
+	}
+	for _, cert := range path[1:] {
+		if err := checkCA(cert, now); err != nil {
+			return nil, err
+		}
+	}
+	return path, nil
+}
+
+func checkCA(cert *x509.Certificate, now time.Time) error {
+	const usage = x509.KeyUsageCertSign | x509.KeyUsageCRLSign
+	switch name := cert.Subject.CommonName; {
+	case !cert.IsCA:
+		return fmt.Errorf("the certificate of %q is not a CA's; have it signed again with basicConstraints=critical,CA:TRUE", name)
+	case cert.KeyUsage != 0 && cert.KeyUsage&usage != usage:
+		return fmt.Errorf("the CA %q may not sign both certificates and CRLs; have it signed again with keyUsage=critical,digitalSignature,keyCertSign,cRLSign", name)
+	case now.Before(cert.NotBefore):
+		return fmt.Errorf("the CA %q is not valid until %s; check the clocks, or try again then", name, cert.NotBefore.Format(time.RFC3339))
+	case !now.Before(cert.NotAfter):
+		return fmt.Errorf("the CA %q expired on %s; have it signed again", name, cert.NotAfter.Format(time.DateOnly))
+	}
+	return nil
+}
+
+// tryLeaf verifies a certificate that is then dropped. That finds whatever in the
+// chain forbids ours: path lengths, name constraints, purposes, weak signatures.
+func (a Answer) tryLeaf(subject ca.Subject, now time.Time) error {
+	leaf, err := a.Issuer.Issue(subject, ca.Server, now, time.Minute)
+	if err != nil {
+		return err
+	}
+	leaf.ExtKeyUsage = nil // Only the CAs' purposes are in question.
+	opts := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool(), CurrentTime: now}
+	opts.Roots.AddCert(a.Ancestors[len(a.Ancestors)-1])
+	opts.Intermediates.AddCert(a.Issuer.Certificate())
+	for _, cert := range a.Ancestors[:len(a.Ancestors)-1] {
+		opts.Intermediates.AddCert(cert)
+	}
+	for _, purpose := range []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth} {
+		opts.KeyUsages = []x509.ExtKeyUsage{purpose}
+		if _, err := leaf.Verify(opts); err != nil {
+			return fmt.Errorf("certificates under this chain would not verify: %w; it must allow one more CA, TLS servers and clients, and the authority's names", err)
+		}
+	}
+	return nil
+}
+
+// chooseCRLs returns the newest list of each CA above the first.
+func chooseCRLs(path []*x509.Certificate, crls []*x509.RevocationList, now time.Time) (chosen []*x509.RevocationList, err error) {
+	chain, err := ca.ParseChain(ca.EncodeCertificates(path...))
+	if err != nil {
+		return nil, err
+	}
+	for _, cert := range chain.Certificates()[1:] {
+		own := slices.DeleteFunc(slices.Clone(crls), func(crl *x509.RevocationList) bool { return chain.IssuerOfCRL(crl) != cert })
+		if len(own) == 0 {
+			return nil, fmt.Errorf("no CRL of --crl was signed by %q, and agents need one for every CA; add a current one", cert.Subject.CommonName)
+		}
+		newest := slices.MaxFunc(own, compareAge)
+		if err := chain.CheckCRL(newest, now); err != nil {
+			return nil, fmt.Errorf("the CRL of %q %w", cert.Subject.CommonName, err)
+		}
+		chosen = append(chosen, newest)
+	}
+	return chosen, nil
+}
+
+func compareAge(a, b *x509.RevocationList) int {
+	byDate := a.ThisUpdate.Compare(b.ThisUpdate)
+	if a.Number == nil || b.Number == nil {
+		return byDate
+	}
+	return cmp.Or(a.Number.Cmp(b.Number), byDate)
+}

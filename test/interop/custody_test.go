@@ -1,0 +1,163 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const (
+	softHSMModule = "/usr/lib/softhsm/libsofthsm2.so"
+	tokenURI      = "pkcs11:module-path=" + softHSMModule + ";token=fleet"
+	tokenPIN      = "pin-of-the-test"
+)
+
+// newToken makes a SoftHSM token for this test alone, and returns its URI with a pin-source.
+func newToken(t *testing.T) string {
+	t.Helper()
+	need(t, "softhsm")
+	dir := t.TempDir()
+	t.Setenv("SOFTHSM2_CONF", writeFile(t, dir, "softhsm2.conf", "directories.tokendir = "+t.TempDir()+"\n"))
+	run(t, "softhsm2-util", "--init-token", "--free", "--label", "fleet", "--pin", tokenPIN, "--so-pin", "officer").ok(t)
+	return tokenURI + "?pin-source=" + writeFile(t, dir, "pin", tokenPIN+"\r\n")
+}
+
+// assertNoSigningSecret allows only the keys of the local admin and of the listeners.
+func assertNoSigningSecret(t *testing.T, dir string) {
+	t.Helper()
+	for path := range digests(t, dir) {
+		text := readFile(t, filepath.Join(dir, path))
+		isPeerKey := path == "admin/key.pem" || filepath.Dir(path) == "tls"
+		assert.Equal(t, isPeerKey, strings.Contains(text, "PRIVATE KEY"), path)
+		assert.Zero(t, strings.Count(text, tokenPIN), path)
+	}
+}
+
+func TestPuppetCAContractWithTheKeyInAToken(t *testing.T) {
+	script, ok := outsideCheck(t, "puppet-ca")
+	if !ok {
+		skipLoudly(t, checksVariable+" is not set")
+	}
+	dir := filepath.Join(t.TempDir(), "authority")
+	fleetpki(t, dir, "init", "--kms", newToken(t), "--key-type", "rsa-2048").ok(t)
+	a := serveFleet(t, dir, "--allow-alt-names", "--request-rate", "0").authority
+	t.Log(strings.TrimSpace(run(t, script, "--puppet8", "--legacy", "--url", fmt.Sprintf("https://localhost:%d", a.port), "--ca", a.bundle,
+		"--cert", filepath.Join(dir, "admin", "cert.pem"), "--key", filepath.Join(dir, "admin", "key.pem")).ok(t)))
+	assertNoSigningSecret(t, dir)
+}
+
+func TestTokenKeepsItsKeysAndItsPIN(t *testing.T) {
+	newToken(t)
+	withPIN := tokenURI + "?pin-value=" + tokenPIN
+	f := startFleet(t, "--kms", withPIN, "--key-type", "ec-p384", "--autosign", "true", "--request-rate", "0")
+	dir := f.authority.dir
+
+	var hosts sync.WaitGroup
+	for i := range 32 {
+		hosts.Go(func() { f.authority.submit(t, fmt.Sprintf("web%d", i)) })
+	}
+	hosts.Wait()
+	for i := range 32 {
+		cert := writeFile(t, t.TempDir(), "cert.pem", f.authority.get(t, fmt.Sprintf("%sweb%d", certificatePath, i)))
+		run(t, "openssl", "verify", "-CAfile", f.authority.bundle, cert).ok(t)
+	}
+	signSaltMaster(t, f)
+	f.cli(t, "export", "puppet", filepath.Join(t.TempDir(), "out")).fails(t, "cannot leave")
+	f.authority.stop(t)
+	assertNoSigningSecret(t, dir)
+
+	serve := []string{"serve", "--listen", loopback(0), "--grpc-listen", loopback(0)}
+	fleetpki(t, dir, serve...).fails(t, "FLEETPKI_KMS_PIN")
+	wrong := fleetpki(t, dir, append(serve, "--kms", withPIN+"x")...)
+	wrong.fails(t, "the PIN is wrong")
+	assert.NotContains(t, wrong.stdout+wrong.stderr, tokenPIN)
+	f.authority.start(t)
+	f.cli(t, "revoke", "web1").ok(t)
+
+	t.Run("no key can be extracted", func(t *testing.T) {
+		if !exists("/usr/bin/pkcs11-tool") {
+			skipLoudly(t, "pkcs11-tool is not installed")
+		}
+		keys := run(t, "pkcs11-tool", "--module", softHSMModule, "--token-label", "fleet", "--pin", tokenPIN, "--list-objects", "--type", "privkey").ok(t)
+		assert.Equal(t, 3, strings.Count(keys, "Private Key Object"), keys)
+		assert.Equal(t, 3, strings.Count(keys, "never extractable"), keys)
+	})
+}
+
+// signSaltMaster has the master_sign key made and used.
+func signSaltMaster(t *testing.T, f *fleet) {
+	t.Helper()
+	pki, dir := t.TempDir(), t.TempDir()
+	for _, name := range []string{"minions", "minions_pre", "minions_denied", "minions_rejected"} {
+		require.NoError(t, os.Mkdir(filepath.Join(pki, name), 0o700))
+	}
+	openssl(t, pki, "genrsa -out @master.pem 2048")
+	openssl(t, pki, "rsa -in @master.pem -pubout -out @master.pub")
+	token := f.cli(t, "token", "create", "--role", "frontend", "--name", "salt1", "--alt-name", "localhost", "--salt-master").ok(t)
+	frontend := &server{name: "salt1", dir: filepath.Join(dir, "frontend"), port: freePort(t), bundle: f.authority.bundle, args: []string{
+		"frontend", "--authority", f.grpc, "--token-file", writeFile(t, dir, "token", token), "--salt-pki-dir", pki, "--salt-cache-dir", t.TempDir(),
+	}}
+	frontend.start(t)
+	waitFor(t, "the master's key to be signed", func() bool {
+		return strings.Contains(f.cli(t, "master", "list", "--json").ok(t), `"signed":true`)
+	}, frontend.daemon)
+}
+
+// openssl runs a command in which @ stands for dir.
+func openssl(t *testing.T, dir, line string) string {
+	t.Helper()
+	args := strings.Fields(line)
+	for i := range args {
+		args[i] = strings.ReplaceAll(args[i], "@", dir+"/")
+	}
+	return run(t, "openssl", args...).ok(t)
+}
+
+func TestOCSPWithTheKeyInAToken(t *testing.T) {
+	direct, forwarded, dir := loopback(freePort(t)), loopback(freePort(t)), t.TempDir()
+	f := startFleet(t, "--kms", newToken(t), "--key-type", "ec-p256", "--ocsp-listen", direct)
+	frontend := f.addFrontend(t, "front1", "--ocsp-listen", forwarded)
+	good := writeFile(t, dir, "good.pem", f.enrol(t, frontend, "good"))
+	doomed := writeFile(t, dir, "doomed.pem", f.enrol(t, frontend, "doomed"))
+	expect := func(status string, question ...string) {
+		t.Helper()
+		for _, url := range []string{
+			"http://" + direct + "/ocsp", "http://" + forwarded + "/ocsp",
+			fmt.Sprintf("https://localhost:%d/ocsp", f.authority.port), fmt.Sprintf("https://localhost:%d/ocsp", frontend.port),
+		} {
+			r := run(t, "openssl", slices.Concat([]string{"ocsp", "-issuer", f.authority.bundle, "-CAfile", f.authority.bundle, "-url", url}, question)...)
+			assert.Contains(t, r.ok(t), question[1]+": "+status, r)
+			assert.Contains(t, r.stderr, "Response verify OK", r)
+		}
+	}
+	expect("good", "-cert", doomed)
+	f.cli(t, "revoke", "doomed").ok(t)
+	expect("revoked", "-cert", doomed)
+	expect("good", "-cert", good)
+	expect("unknown", "-serial", "0x1234")
+}
+
+func TestOpenSSLReadsKeysUnderAPassphrase(t *testing.T) {
+	need(t, "puppet")
+	dir, files := filepath.Join(t.TempDir(), "authority"), t.TempDir()
+	passphrase := writeFile(t, files, "passphrase", "sésame ouvre-toi\n")
+	fleetpki(t, dir, "init", "--key-type", "ec-p256").ok(t)
+	fleetpki(t, dir, "passphrase", "--new-passphrase-file", passphrase).ok(t)
+	signSaltMaster(t, serveFleet(t, dir, "--key-passphrase-file", passphrase))
+	keys, err := filepath.Glob(filepath.Join(dir, "keys", "*"))
+	require.NoError(t, err)
+	require.Len(t, keys, 3, "the CA's, master_sign and the check")
+	for _, key := range append(keys, filepath.Join(dir, "root-key.pem")) {
+		run(t, "openssl", "pkey", "-in", key, "-noout", "-passin", "file:"+passphrase).ok(t)
+		assert.NotZero(t, run(t, "openssl", "pkey", "-in", key, "-noout", "-passin", "pass:other").code, key)
+	}
+}
