@@ -48,6 +48,7 @@ Examples:
 			frontendCommand(),
 			tokenCommand(),
 			loginCommand(),
+			userCommand(),
 			listCommand(),
 			showCommand(),
 			signCommand(),
