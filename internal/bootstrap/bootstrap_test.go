@@ -78,8 +78,9 @@ func (r *relay) transcript() string {
 
 func onLoopback(r *x509.CertificateRequest) { r.IPAddresses = []net.IP{net.IPv4(127, 0, 0, 1)} }
 
-func withToken(t *testing.T, a *fleettest.Authority, server, name string) Options {
+func withToken(t *testing.T, a *fleettest.Authority, server string) Options {
 	t.Helper()
+	const name = "web1"
 	secret := a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: name}})
 	return Options{
 		Server: server, Root: secret.Root(), Token: &secret, Name: name, Dir: filepath.Join(t.TempDir(), "new", "dir"),
@@ -120,7 +121,7 @@ func TestAnUnsoundServerLearnsNothingAndLeavesNothing(t *testing.T) {
 	} {
 		t.Run(tt.name, func(t *testing.T) {
 			r := startRelay(t, a, tt.cert, tt.replies)
-			o := withToken(t, a, r.address, "web1")
+			o := withToken(t, a, r.address)
 			_, err := Puppet(t.Context(), PuppetOptions{Options: o})
 			require.ErrorContains(t, err, tt.want)
 			_, err = Salt(t.Context(), o)
@@ -140,7 +141,7 @@ func TestANodeCertificatePassesForNeitherOursNorMasterSign(t *testing.T) {
 	require.NoError(t, err)
 	wrong := served(a, "certificate/rsa")
 	r := startRelay(t, a, a.Enrol("node", onLoopback), map[string]string{puppetCA + "certificate/web1": wrong, puppetapi.MasterSignPath: wrong})
-	o := withToken(t, a, r.address, "web1")
+	o := withToken(t, a, r.address)
 
 	_, err = Puppet(t.Context(), PuppetOptions{Options: o})
 	require.ErrorContains(t, err, "for another key or name")
@@ -155,7 +156,7 @@ func TestAHostWithAPastLosesNothing(t *testing.T) {
 	node := a.Enrol("node", onLoopback)
 	staleCRLs := served(a, crlPath)
 	r := startRelay(t, a, node, nil, http.StatusServiceUnavailable, http.StatusTooManyRequests)
-	o := PuppetOptions{Options: withToken(t, a, r.address, "web1"), AttributesFile: filepath.Join(t.TempDir(), "attributes")}
+	o := PuppetOptions{Options: withToken(t, a, r.address), AttributesFile: filepath.Join(t.TempDir(), "attributes")}
 	secret := o.Token.Reveal()
 	o.Token = nil
 	require.NoError(t, os.WriteFile(o.AttributesFile, []byte("\ufeffcustom_attributes:\r\n  challengePassword: "+secret+"\r\n"), 0o600))
@@ -188,7 +189,7 @@ func TestRootGivesFilesToTheDirectorysOwner(t *testing.T) {
 		t.Skip("needs root")
 	}
 	a := fleettest.StartAuthority(t)
-	o := withToken(t, a, a.PuppetAddress, "web1")
+	o := withToken(t, a, a.PuppetAddress)
 	require.NoError(t, os.Mkdir(filepath.Dir(o.Dir), 0o700))
 	require.NoError(t, os.Chown(filepath.Dir(o.Dir), 1234, 5678))
 	_, err := Salt(t.Context(), o)
