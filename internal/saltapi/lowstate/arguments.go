@@ -1,0 +1,138 @@
+package lowstate
+
+import (
+	"encoding/json"
+	"maps"
+	"regexp"
+	"strings"
+
+	"github.com/fleetpki/fleetpki/internal/errkind"
+)
+
+const keywordMark = "__kwarg__"
+
+var (
+	// keywordWord takes all that Salt's KWARG_REGEX does, also with a later Unicode than ours.
+	keywordWord = regexp.MustCompile(`^([\p{L}\p{Nl}\p{No}\p{Cn}_][\p{L}\p{N}\p{Cn}_.-]*)=([^=\n].*|)\n?$`)
+	// verbatimWord is a jid, or a word that YAML would turn into something that nobody meant.
+	verbatimWord = regexp.MustCompile(`^\s*(|---|\.\.\.|\||!|\d{20})\s*$|[\t\r\n]`)
+)
+
+// typeWord reads a word as Salt's command line does: as YAML, if that gives what it looks like.
+func typeWord(value Value) Value {
+	word, ok := value.(string)
+	if !ok || verbatimWord.MatchString(word) {
+		return value
+	}
+	if word == "None" {
+		return nil
+	}
+	typed, err := parseYAML(word)
+	switch typed.(type) {
+	case map[string]Value:
+		ok = strings.HasPrefix(word, "{")
+	case []Value:
+		ok = strings.HasPrefix(word, "[")
+	case string, nil:
+		ok = !strings.Contains(word, "#")
+	}
+	if err != nil || !ok {
+		return word
+	}
+	return typed
+}
+
+// newFunction sorts arguments as Salt would. Of two values for a keyword, the later wins.
+func newFunction(client Client, name Value, args []Value, keywords ...map[string]Value) (Function, error) {
+	text, _ := name.(string)
+	if !functionName.MatchString(text) {
+		return Function{}, errkind.Invalid.Errorf(`"fun" must name a function as MODULE.NAME, such as test.ping or key.list_all`)
+	}
+	f := Function{Name: text, Args: []Value{}, Kwargs: map[string]Value{}}
+	for _, arg := range args {
+		if f.takeKeywords(arg) {
+			continue
+		}
+		// Salt reads a runner's words as YAML, and then looks for keywords once more.
+		if client == Runner {
+			if arg = typeWord(arg); f.takeKeywords(arg) {
+				continue
+			}
+		}
+		f.Args = append(f.Args, arg)
+	}
+	for _, more := range keywords {
+		maps.Copy(f.Kwargs, more)
+	}
+	delete(f.Kwargs, keywordMark)
+	for keyword := range f.Kwargs {
+		if strings.HasPrefix(keyword, "__") {
+			return Function{}, errkind.Invalid.Errorf("the argument %.40q is Salt's own; leave out names that start with __", keyword)
+		}
+	}
+	return f, nil
+}
+
+// takeKeywords reports whether arg stands for keywords, and adds them.
+func (f *Function) takeKeywords(arg Value) bool {
+	switch arg := arg.(type) {
+	case string:
+		if part := keywordWord.FindStringSubmatch(arg); part != nil {
+			f.Kwargs[part[1]] = typeWord(part[2])
+			return true
+		}
+	case map[string]Value:
+		marked := arg[keywordMark] == true
+		delete(arg, keywordMark)
+		if marked {
+			maps.Copy(f.Kwargs, arg)
+		}
+		return marked
+	}
+	return false
+}
+
+// Text returns a string, or a number as it was written.
+func Text(value Value) (text string, ok bool) {
+	if number, ok := value.(json.Number); ok {
+		return number.String(), true
+	}
+	text, ok = value.(string)
+	return text, ok
+}
+
+// Texts is Text for one value or a list of them.
+func Texts(value Value) ([]string, bool) {
+	items := asList(value)
+	texts := make([]string, len(items))
+	for i, item := range items {
+		var ok bool
+		if texts[i], ok = Text(item); !ok {
+			return nil, false
+		}
+	}
+	return texts, value != nil
+}
+
+// Flag reads a truth value, which forms and pepper send as text. An absent one is false.
+func Flag(name string, value Value) (bool, error) {
+	if flag, ok := value.(bool); ok || value == nil {
+		return flag, nil
+	}
+	text, _ := Text(value)
+	switch strings.ToLower(text) {
+	case "true", "yes", "on", "1":
+		return true, nil
+	case "false", "no", "off", "0":
+		return false, nil
+	default:
+		return false, errkind.Invalid.Errorf("%q must be true or false", name)
+	}
+}
+
+func asList(value Value) []Value {
+	if list, ok := value.([]Value); ok || value == nil {
+		return list
+	}
+	return []Value{value}
+}

@@ -1,0 +1,107 @@
+package lowstate
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"math/big"
+	"regexp"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/fleetpki/fleetpki/internal/errkind"
+)
+
+const (
+	maxYAMLDepth = 64
+	// maxYAMLGrowth is how many times its own size a text may become through aliases.
+	maxYAMLGrowth = 10
+)
+
+// Salt reads YAML 1.1, but takes digits after a zero as decimal.
+var (
+	yamlNull    = regexp.MustCompile(`^(|~|null|Null|NULL)$`)
+	yamlTrue    = regexp.MustCompile(`^(true|True|TRUE|yes|Yes|YES|on|On|ON)$`)
+	yamlFalse   = regexp.MustCompile(`^(false|False|FALSE|no|No|NO|off|Off|OFF)$`)
+	yamlDecimal = regexp.MustCompile(`^(?:\+|(-))?(?:0+([0-7]+)|(0|[1-9][0-9]*))$`)
+	yamlBased   = regexp.MustCompile(`^[-+]?0(x[0-9a-fA-F]{1,64}|b[01]{1,256})$`)
+	yamlFloat   = regexp.MustCompile(`^(?:\+|(-))?0*([0-9]+)\.([0-9]*)([eE][-+][0-9]{1,2})?$`)
+)
+
+func parseYAML(text string) (Value, error) {
+	decoder := yaml.NewDecoder(strings.NewReader(text))
+	var document, next yaml.Node
+	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+		return nil, nil //nolint:nilnil // An empty document is null.
+	} else if err != nil {
+		return nil, errkind.Invalid.Errorf("the body is not valid YAML: %w", err)
+	}
+	if !errors.Is(decoder.Decode(&next), io.EOF) {
+		return nil, errkind.Invalid.Errorf("the body goes on after its YAML document; put several calls in a list")
+	}
+	reader := yamlReader{budget: maxYAMLGrowth * (len(text) + 1)}
+	return reader.value(document.Content[0], 0)
+}
+
+type yamlReader struct{ budget int }
+
+func (r *yamlReader) value(node *yaml.Node, depth int) (Value, error) {
+	if r.budget -= len(node.Value) + 1; r.budget < 0 || depth > maxYAMLDepth {
+		return nil, errkind.Invalid.Errorf("the YAML nests or repeats too much; write it without aliases, at most %d levels deep", maxYAMLDepth)
+	}
+	if node.Kind == yaml.AliasNode {
+		return r.value(node.Alias, depth+1)
+	}
+	if node.Style&yaml.TaggedStyle != 0 && node.Tag != "!!str" {
+		return nil, errkind.Invalid.Errorf("line %d of the YAML has a tag; write a plain value", node.Line)
+	}
+	if node.Kind == yaml.ScalarNode {
+		return yamlScalar(node), nil
+	}
+	items := make([]Value, len(node.Content))
+	for i, child := range node.Content {
+		var err error
+		if items[i], err = r.value(child, depth+1); err != nil {
+			return nil, err
+		}
+	}
+	if node.Kind == yaml.SequenceNode {
+		return items, nil
+	}
+	object := map[string]Value{}
+	for i := 0; i < len(items); i += 2 {
+		key := node.Content[i]
+		if _, twice := object[key.Value]; twice || key.Kind != yaml.ScalarNode || key.Tag == "!!merge" {
+			return nil, errkind.Invalid.Errorf("line %d of the YAML has a key that is repeated, merged or not a name; write each key once", key.Line)
+		}
+		object[key.Value] = items[i+1]
+	}
+	return object, nil
+}
+
+func yamlScalar(node *yaml.Node) Value {
+	switch text := node.Value; {
+	case node.Style != 0:
+		return text
+	case yamlNull.MatchString(text):
+		return nil
+	case yamlTrue.MatchString(text):
+		return true
+	case yamlFalse.MatchString(text):
+		return false
+	case yamlDecimal.MatchString(text):
+		return json.Number(yamlDecimal.ReplaceAllString(text, "$1$2$3"))
+	case yamlBased.MatchString(text):
+		number, _ := new(big.Int).SetString(text, 0)
+		return json.Number(number.String())
+	case yamlFloat.MatchString(text):
+		part := yamlFloat.FindStringSubmatch(text)
+		if part[3] == "" {
+			part[3] = "0"
+		}
+		return json.Number(part[1] + part[2] + "." + part[3] + part[4])
+	default:
+		return text
+	}
+}
