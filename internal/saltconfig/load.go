@@ -79,7 +79,7 @@ func readFile(path string) (options, error) {
 	}
 	text, err := textfile.Read(path, maxFileSize)
 	if err != nil {
-		return nil, fmt.Errorf("cannot read Salt's configuration: %w; check the path, and run as root or as Salt's user", err)
+		return nil, fmt.Errorf("cannot read Salt's configuration: %w; it must be readable by root or by Salt's user, whichever runs this", err)
 	}
 	var nodes map[string]yaml.Node
 	decoder := yaml.NewDecoder(bytes.NewReader(text))
