@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/urfave/cli/v2"
+	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/client"
@@ -17,6 +18,10 @@ import (
 // asAdmin calls use with a connection to the authority that --dir leads to.
 // Check the usage first, so that a mistake is reported as one even in an outage.
 func asAdmin(c *cli.Context, use func(pb.AdminServiceClient) error) error {
+	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error { return use(pb.NewAdminServiceClient(conn)) })
+}
+
+func connectAsAdmin(c *cli.Context, use func(grpc.ClientConnInterface) error) error {
 	conn, err := client.Open(dataDir(c), pb.Role_ROLE_ADMIN, nil)
 	if err != nil {
 		return err
@@ -26,7 +31,7 @@ func asAdmin(c *cli.Context, use func(pb.AdminServiceClient) error) error {
 	if _, err := conn.RenewIfDue(c.Context, time.Now()); err != nil && errkind.Of(err) != errkind.Unavailable {
 		notef(c, "warning: this admin certificate is due for renewal, which failed: %v", err)
 	}
-	return use(pb.NewAdminServiceClient(conn))
+	return use(conn)
 }
 
 // eachEntry visits the entries of a listing as they arrive.

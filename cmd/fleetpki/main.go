@@ -65,6 +65,7 @@ Examples:
 			importCommand(),
 			exportCommand(),
 			saltKeyCommand(),
+			auditCommand(),
 			versionCommand(),
 		},
 	}

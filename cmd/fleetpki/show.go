@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -152,19 +153,20 @@ func printHistory(c *cli.Context, history []*pb.HistoryItem) {
 	table := display.Table{Indent: "  "}
 	table.Row("TIME", "KIND", "EVENT", "BY", "THROUGH", "FROM", "DETAIL")
 	for _, item := range convert(history, newHistoryJSON) {
-		by := nameCell(item.Actor.Name)
-		if item.Actor.Role != "" && item.Actor.Name != "" {
-			by = item.Actor.Role + ":" + by
-		}
-		subject := labelled("serial", item.Serial)
-		if subject == "" {
-			subject = item.Fingerprint
-		}
-		table.Row(item.Time, nameCell(item.Kind), item.Action, by,
-			nameCell(item.Actor.Frontend), nameCell(item.Actor.Source), clauses(item.Detail, subject))
+		table.Row(item.Time, nameCell(item.Kind), item.Action, item.Actor.label(),
+			nameCell(item.Actor.Frontend), nameCell(item.Actor.Source), clauses(item.Detail, item.subject()))
 	}
 	printf(c, "\nHistory\n%s", &table)
 }
+
+func (a actorJSON) label() string {
+	if a.Role != "" && a.Name != "" {
+		return a.Role + ":" + nameCell(a.Name)
+	}
+	return nameCell(cmp.Or(a.Name, a.Role))
+}
+
+func (h historyJSON) subject() string { return cmp.Or(labelled("serial", h.Serial), h.Fingerprint) }
 
 func nameCell(name string) string {
 	if name == "" {

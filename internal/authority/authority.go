@@ -100,6 +100,7 @@ type Authority struct {
 	ocsp                         *ocspResponder
 	limiter                      *limiter
 	frontends                    frontendBoard
+	verifying                    sync.Mutex // there is one scratch file
 	crlMu                        sync.Mutex // one CRL signing at a time, so that waiters share the next
 }
 

@@ -54,6 +54,9 @@ var access = map[string][]pb.Role{
 	pb.AdminService_ImportMasterSigning_FullMethodName: admins,
 	pb.AdminService_ListMasters_FullMethodName:         admins,
 
+	pb.AuditService_Trail_FullMethodName:  admins,
+	pb.AuditService_Verify_FullMethodName: admins,
+
 	reflectionpb.ServerReflection_ServerReflectionInfo_FullMethodName: admins,
 }
 

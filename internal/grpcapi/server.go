@@ -60,6 +60,7 @@ func newServer(running context.Context, a *authority.Authority) *grpc.Server {
 	pb.RegisterIdentityServiceServer(server, identityService{authority: a})
 	pb.RegisterFrontendServiceServer(server, frontendService{authority: a})
 	pb.RegisterAdminServiceServer(server, adminService{authority: a})
+	pb.RegisterAuditServiceServer(server, auditService{authority: a})
 	healthpb.RegisterHealthServer(server, health.NewServer())
 	reflection.RegisterV1(server)
 	return server

@@ -20,13 +20,17 @@ func (tx *Tx) appendEntry(change *pb.Change) {
 	head := store.Append(tx.w, payload)
 	for _, event := range change.GetEvents() {
 		if event.GetName() != "" {
-			tx.w.Put(fmt.Sprintf("%s%016x", historyTable(event.GetName()), head.Revision), present)
+			tx.w.Put(historyKey(event.GetName(), head.Revision), present)
 		}
 	}
 	tx.advanced = true
 }
 
 func historyTable(name string) string { return historyPrefix + name + "\x00" }
+
+func historyKey(name string, revision uint64) string {
+	return fmt.Sprintf("%s%016x", historyTable(name), revision)
+}
 
 // Entries returns the log after a revision, stopping once it has maxBytes.
 func (v *View) Entries(after uint64, maxBytes int) []*pb.LogEntry {

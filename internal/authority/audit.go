@@ -1,0 +1,122 @@
+package authority
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/glob"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store"
+)
+
+var errEndOfTrail = errors.New("the end of the trail")
+
+// Trail sends the events that match, oldest first.
+func (a *Authority) Trail(ctx context.Context, c Caller, r *pb.TrailRequest, send func([]*pb.HistoryItem) error) error {
+	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+		return err
+	}
+	head, err := a.Revision(ctx)
+	if err != nil || head <= r.GetAfterRevision() && !r.GetFollow() {
+		return err
+	}
+	var page []*pb.HistoryItem
+	err = a.FollowChanges(ctx, r.GetAfterRevision(), func(revision uint64, change *pb.Change) error {
+		for _, event := range change.GetEvents() {
+			item := &pb.HistoryItem{Revision: revision, Time: change.GetTime(), Actor: change.GetActor(), Event: event}
+			if onTrail(r, item) && c.maySee(event) {
+				page = append(page, item)
+			}
+		}
+		if len(page) >= listPage || revision >= head && len(page) > 0 {
+			if err := send(page); err != nil {
+				return err
+			}
+			page = nil
+		}
+		if revision >= head && !r.GetFollow() {
+			return errEndOfTrail
+		}
+		return nil
+	})
+	if errors.Is(err, errEndOfTrail) {
+		return nil
+	}
+	return err
+}
+
+func (c Caller) maySee(event *pb.Event) bool {
+	return !c.limited() || event.GetName() != "" && event.GetKind() != pb.Kind_KIND_UNSPECIFIED && c.mayReach(event.GetKind(), event.GetName()) == nil
+}
+
+func onTrail(r *pb.TrailRequest, item *pb.HistoryItem) bool {
+	name, at := item.GetEvent().GetName(), item.GetTime().AsTime()
+	return (r.GetPattern() == "" || name == r.GetPattern() || name != "" && glob.Match(r.GetPattern(), name)) &&
+		(r.GetKind() == pb.Kind_KIND_UNSPECIFIED || r.GetKind() == item.GetEvent().GetKind()) &&
+		(r.GetActor() == "" || r.GetActor() == item.GetActor().GetName()) &&
+		(r.GetSince() == nil || !at.Before(r.GetSince().AsTime())) &&
+		(r.GetUntil() == nil || at.Before(r.GetUntil().AsTime()))
+}
+
+// Verify checks the hash chain and the store's invariants, while changes go on.
+func (a *Authority) Verify(ctx context.Context, c Caller, anchor *pb.Position) (*pb.VerifyResponse, error) {
+	if err := c.requireFullAdmin(); err != nil {
+		return nil, err
+	}
+	if !a.verifying.TryLock() {
+		return nil, errkind.Exhausted.Errorf("the store is already being verified; try again when that has ended")
+	}
+	defer a.verifying.Unlock()
+	return verify(ctx, a.dir, a.db, anchor)
+}
+
+// VerifyStopped is Verify for a directory whose authority does not run, or cannot. It needs no key.
+func VerifyStopped(ctx context.Context, path string, anchor *pb.Position) (_ *pb.VerifyResponse, err error) {
+	dir := datadir.Dir(path)
+	lock, err := dir.Lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+	db, err := openState(ctx, dir.Store(), time.Now)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, db.Close()) }()
+	return verify(ctx, dir, db, anchor)
+}
+
+func verify(ctx context.Context, dir datadir.Dir, db *state.DB, anchor *pb.Position) (_ *pb.VerifyResponse, err error) {
+	path := filepath.Join(string(dir), "verify.tmp")
+	if err := os.RemoveAll(path); err != nil {
+		return nil, err
+	}
+	scratch, err := openState(ctx, path, time.Now)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, scratch.Close(), os.Remove(path)) }()
+	head, err := db.Verify(ctx, scratch)
+	reply := &pb.VerifyResponse{Head: &pb.Position{Revision: head.Revision, Hash: head.Hash}}
+	if fault, ok := errors.AsType[*state.Fault](err); ok {
+		reply.Fault, reply.BadRevision = fault.Error(), fault.Revision
+		return reply, nil
+	}
+	if err != nil || anchor == nil {
+		return reply, err
+	}
+	return reply, db.View(ctx, func(v *state.View) error {
+		if !v.Passed(store.Position{Revision: anchor.GetRevision(), Hash: anchor.GetHash()}) {
+			reply.BadRevision = anchor.GetRevision()
+			reply.Fault = fmt.Sprintf("entry %d is not the anchor's, so the log up to it was rewritten, cut short or restored from a backup", anchor.GetRevision())
+		}
+		return nil
+	})
+}
