@@ -23,8 +23,12 @@ RUN_BUF = cd api/proto && PATH="$(TOOLS):$$PATH" buf
 # The race detector needs cgo, which Go turns off where it finds no C compiler.
 RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 
+# The pam tag needs cgo and PAM's headers, so it is linted only where they are.
+PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/dev/null 2>&1 && go env CGO_ENABLED)
+PAM_PACKAGE := ./internal/saltapi/eauth
+
 .DEFAULT_GOAL := build
-.PHONY: build run test interop lint generate check-generated tools help
+.PHONY: build run test test-pam interop lint generate check-generated tools help
 
 build: ## Build bin/fleetpki
 	go build -trimpath -o bin/fleetpki ./cmd/fleetpki
@@ -35,12 +39,16 @@ run: build ## Start an authority on loopback, with its data in .run
 test: ## Run the tests that need only Go
 	go test $(RACE) ./...
 
+test-pam: ## Run the login tests against the PAM library, whose headers they need
+	CGO_ENABLED=1 go test -race -tags pam $(PAM_PACKAGE)
+
 interop: ## Run the tests against the Puppet and Salt found on PATH
 	go test -tags interop -count=1 -v -timeout 18m ./test/interop/...
 
 lint: $(GOLANGCI_LINT) $(BUF) ## Run go vet, golangci-lint and buf lint
 	go vet -tags interop ./...
 	.tools/golangci-lint run --build-tags interop ./...
+	$(if $(filter 1,$(PAM_HEADERS)),.tools/golangci-lint run --build-tags pam $(PAM_PACKAGE),@echo "no PAM headers or no cgo: the pam tag is not linted" >&2)
 	$(RUN_BUF) lint
 
 generate: $(BUF) $(GEN_GO) $(GEN_GRPC) ## Regenerate the Go code in api/proto

@@ -1,0 +1,43 @@
+//go:build pam && cgo && linux
+
+package eauth
+
+import (
+	"os/user"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// The service is a private one, whose script knows one password for everyone.
+func TestPAM(t *testing.T) {
+	f := newFixture(t)
+	f.write("check", `[ "$PAM_RHOST" = 192.0.2.1 ] && [ "$(tr -d '\0')" = '`+password+`' ]`)
+	f.write("salt", "auth required pam_exec.so quiet expose_authtok /bin/sh "+f.dir+"/check\n"+
+		"account required pam_exec.so quiet /bin/sh "+f.dir+"/account\n")
+	f.write("account", `[ "$PAM_USER" != expired ]`)
+	f.write("other", "")
+	require.ErrorContains(t, f.open("pam", "confdir: ., service: slat"), `no service "slat"`)
+	require.NoError(t, f.open("pam", "confdir: ., service: salt"))
+
+	me, err := user.Current()
+	require.NoError(t, err)
+	group, err := user.LookupGroupId(me.Gid)
+	require.NoError(t, err)
+	login, err := f.Login(t.Context(), "pam", me.Username, password, home)
+	require.NoError(t, err, &f.log)
+	require.Equal(t, me.Username, login.GetName())
+	require.Contains(t, login.GetGroups(), group.Name)
+
+	login, err = f.Login(t.Context(), "pam", "only-in-pam", password, home)
+	require.NoError(t, err, &f.log)
+	require.Empty(t, login.GetGroups())
+
+	_, err = f.Login(t.Context(), "pam", me.Username, "wrong", home)
+	require.Equal(t, errRefused, err)
+	require.Contains(t, f.log.String(), "PAM refused the password")
+
+	_, err = f.Login(t.Context(), "pam", "expired", password, home)
+	require.Equal(t, errRefused, err)
+	require.Contains(t, f.log.String(), "PAM refused the account")
+}
