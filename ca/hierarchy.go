@@ -20,16 +20,21 @@ func NewRoot(name string, key crypto.Signer, now time.Time, ttl time.Duration) (
 
 // NewIntermediate makes a CA under i that can sign leaves and no further CAs.
 func (i *Issuer) NewIntermediate(name string, key crypto.Signer, now time.Time, ttl time.Duration) (*Issuer, error) {
-	if i.cert.MaxPathLenZero {
-		return nil, fmt.Errorf("%w: clients would refuse a CA under %q; sign with the root", ErrNotAllowed, i.cert.Subject.CommonName)
-	}
-	template := caTemplate(name, key.Public())
-	template.MaxPathLenZero = true
-	cert, err := i.sign(template, now, ttl)
+	cert, err := i.SignIntermediate(name, key.Public(), now, ttl)
 	if err != nil {
 		return nil, err
 	}
 	return newIssuer(cert, key), nil
+}
+
+// SignIntermediate is NewIntermediate for a key that is elsewhere.
+func (i *Issuer) SignIntermediate(name string, key crypto.PublicKey, now time.Time, ttl time.Duration) (*x509.Certificate, error) {
+	if i.cert.MaxPathLenZero {
+		return nil, fmt.Errorf("%w: clients would refuse a CA under %q; sign with the root", ErrNotAllowed, i.cert.Subject.CommonName)
+	}
+	template := caTemplate(name, key)
+	template.MaxPathLenZero = true
+	return i.sign(template, now, ttl)
 }
 
 func caTemplate(name string, key crypto.PublicKey) *x509.Certificate {

@@ -131,7 +131,8 @@ func (c *credentials) renew(ctx context.Context) error {
 }
 
 func (c *credentials) renewClient(ctx context.Context, now time.Time) error {
-	if err := c.conn.UseChain(c.replica.Trust().Bundle.PEM); err != nil {
+	trust := c.replica.Trust()
+	if err := c.conn.UseChain(trust.Bundle.PEM, ca.IssuerID(trust.Issuers[0])); err != nil {
 		return fmt.Errorf("store the CA bundle: %w", err)
 	}
 	renewed, err := c.conn.RenewIfDue(ctx, now)

@@ -1,7 +1,152 @@
 package main
 
-import "github.com/urfave/cli/v2"
+import (
+	"encoding/hex"
+	"fmt"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+)
 
 func caCommand() *cli.Command {
-	return &cli.Command{Name: "ca", Hidden: true, Action: notBuilt}
+	return &cli.Command{
+		Name:  "ca",
+		Usage: "show, extend and rotate the CA",
+		Description: `Tokens and the root's fingerprint survive all of these.
+
+Examples:
+  fleetpki ca show
+  fleetpki ca extend --root-key /media/safe/root-key.pem
+  fleetpki ca rotate publish`,
+		Subcommands: []*cli.Command{caShowCommand(), caFingerprintCommand(), caExtendCommand(), caRotateCommand(), caCRLCommand()},
+	}
+}
+
+// asCAAdmin is asAdmin for the CA's own service.
+func asCAAdmin(c *cli.Context, use func(pb.CAServiceClient) error) error {
+	conn, err := client.Open(dataDir(c), pb.Role_ROLE_ADMIN, nil)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if _, err := conn.RenewIfDue(c.Context, time.Now()); err != nil && errkind.Of(err) != errkind.Unavailable {
+		notef(c, "warning: %v", err)
+	}
+	return use(pb.NewCAServiceClient(conn))
+}
+
+func describeCA(c *cli.Context, service pb.CAServiceClient) (*pb.CADescription, error) {
+	reply, err := service.DescribeCA(c.Context, &pb.DescribeCARequest{})
+	return reply.GetDescription(), err
+}
+
+type fingerprintJSON struct {
+	Root   string `json:"root_fingerprint"`
+	Bundle string `json:"bundle_fingerprint"`
+}
+
+func fingerprintsOf(bundle []byte) (fingerprintJSON, error) {
+	chain, err := ca.ParseChain(bundle)
+	if err != nil {
+		return fingerprintJSON{}, err
+	}
+	hash := ca.KeyHash(chain.Root())
+	return fingerprintJSON{Root: hex.EncodeToString(hash[:]), Bundle: ca.Fingerprint(bundle)}, nil
+}
+
+func caFingerprintCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "fingerprint",
+		Usage: "print the hash by which a new host knows this CA",
+		Description: `The root's is for bootstrap, and never changes. The bundle's is for Puppet's
+ca_fingerprint, and changes with the bundle. Without the authority, both come from DIR/ca.pem.
+
+Examples:
+  fleetpki ca fingerprint
+  fleetpki ca fingerprint --bundle`,
+		Flags:  []cli.Flag{&cli.BoolFlag{Name: "bundle", Usage: "print the value for Puppet's ca_fingerprint"}},
+		Action: printFingerprint,
+	}
+}
+
+func printFingerprint(c *cli.Context) error {
+	bundle, err := currentBundle(c)
+	if err != nil {
+		return err
+	}
+	prints, err := fingerprintsOf(bundle)
+	switch {
+	case err != nil:
+		return fmt.Errorf("%s is not a usable CA bundle: %w", datadir.Dir(dataDir(c)).Bundle(), err)
+	case c.Bool("json"):
+		return printJSON(c, prints)
+	case c.Bool("bundle"):
+		printf(c, "%s\n", prints.Bundle)
+	default:
+		printf(c, "%s\n", prints.Root)
+	}
+	return nil
+}
+
+func currentBundle(c *cli.Context) (bundle []byte, err error) {
+	unreachable := asCAAdmin(c, func(service pb.CAServiceClient) error {
+		reply, err := service.GetChain(c.Context, &pb.GetChainRequest{})
+		bundle = reply.GetChain().GetBundle()
+		return err
+	})
+	if unreachable == nil {
+		return bundle, nil
+	}
+	path := datadir.Dir(dataDir(c)).Bundle()
+	if bundle, err = readSmallFile(path); err != nil {
+		return nil, unreachable
+	}
+	if c.Bool("bundle") {
+		notef(c, "The authority was not reached, so this is the hash of %s.", path)
+	}
+	return bundle, nil
+}
+
+func caCRLCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "crl",
+		Usage:     "install newer CRLs of the CAs whose keys are elsewhere",
+		ArgsUsage: "FILE...",
+		Description: `Each file is PEM or DER. One bad CRL refuses them all; an older one is ignored.
+
+Examples:
+  fleetpki ca crl corporate-root.crl`,
+		Action: installCRLs,
+	}
+}
+
+func installCRLs(c *cli.Context) error {
+	if c.NArg() == 0 {
+		return cmdline.Usagef("name the files that hold the CRLs")
+	}
+	crls, err := readCRLFiles(c.Args().Slice())
+	if err != nil {
+		return err
+	}
+	return asCAAdmin(c, func(service pb.CAServiceClient) error {
+		reply, err := service.InstallCRLs(c.Context, &pb.InstallCRLsRequest{Crls: crls})
+		if err != nil {
+			return err
+		}
+		d, err := describeCA(c, service)
+		if err != nil {
+			return err
+		}
+		if !reply.GetChanged() {
+			return printCA(c, d, caOutcome{said: "No CRL given is newer than the one served."})
+		}
+		return printCA(c, d, caOutcome{true, "Installed the newer CRLs.", []string{"See that every agent fetches crl.pem again before its copy ends."}})
+	})
 }

@@ -29,8 +29,9 @@ func (a *Authority) refreshCRLs(ctx context.Context) error {
 }
 
 func (a *Authority) crlReaches(issuerID string, revision uint64) bool {
-	list := a.Trust().Lists[issuerID]
-	return list == nil || list.Revision >= revision && !ca.CRLDue(list.RevocationList, a.now())
+	trust := a.Trust()
+	list := trust.Lists[issuerID]
+	return !issuesLeaves(trust, issuerID) || list.Revision >= revision && !ca.CRLDue(list.RevocationList, a.now())
 }
 
 func (a *Authority) refreshCRL(ctx context.Context, cert *x509.Certificate, needed uint64) error {
@@ -43,19 +44,8 @@ func (a *Authority) refreshCRL(ctx context.Context, cert *x509.Certificate, need
 	if a.crlReaches(id, needed) {
 		return nil
 	}
-	issuer, err := a.keys.issuer(cert)
+	crl, err := a.signCRL(ctx, a.Trust().Chain.Find(id))
 	if err != nil {
-		return err
-	}
-	crl := &pb.CRL{IssuerId: id}
-	var revoked []ca.Revoked
-	if err := a.db.View(ctx, func(v *state.View) error {
-		crl.Revision, revoked = v.Head().Revision, revokedUnder(v, id)
-		return nil
-	}); err != nil {
-		return err
-	}
-	if crl.Der, err = issuer.SignCRL(revoked, a.Trust().Lists[id].RevocationList, a.now()); err != nil {
 		return err
 	}
 	_, err = a.change(ctx, itself, func(tx *state.Tx) error {
@@ -63,6 +53,28 @@ func (a *Authority) refreshCRL(ctx context.Context, cert *x509.Certificate, need
 		return nil
 	})
 	return err
+}
+
+// signCRL signs the next list of an issuer. The caller holds crlMu until that is stored.
+func (a *Authority) signCRL(ctx context.Context, cert *x509.Certificate) (*pb.CRL, error) {
+	issuer, err := a.keys.issuer(cert)
+	if err != nil {
+		return nil, err
+	}
+	crl := &pb.CRL{IssuerId: ca.IssuerID(cert)}
+	var revoked []ca.Revoked
+	if err := a.db.View(ctx, func(v *state.View) error {
+		crl.Revision, revoked = v.Head().Revision, revokedUnder(v, crl.GetIssuerId())
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	var previous *x509.RevocationList
+	if list := a.Trust().Lists[crl.GetIssuerId()]; list != nil {
+		previous = list.RevocationList
+	}
+	crl.Der, err = issuer.SignCRL(revoked, previous, a.now())
+	return crl, err
 }
 
 func revokedUnder(v *state.View, issuerID string) []ca.Revoked {

@@ -22,31 +22,44 @@ func (a *Authority) UploadCRLs(ctx context.Context, c Caller, text []byte) error
 	if err != nil {
 		return errkind.Invalid.Errorf("the upload cannot be read: %w; send CRLs in PEM", err)
 	}
+	a.crlMu.Lock()
+	defer a.crlMu.Unlock()
 	trust := a.Trust()
+	newest, err := newestUploads(trust.Chain, chainRecord(nil, trust.Issuers...).GetIssuerIds(), uploads)
+	if err != nil {
+		return err
+	}
+	_, err = a.change(ctx, c, func(tx *state.Tx) error { return putAncestorCRLs(tx, trust.Chain, newest) })
+	return err
+}
+
+// newestUploads returns the latest list of each CA that is not among our own.
+func newestUploads(chain *ca.Chain, ownIDs []string, uploads []*x509.RevocationList) (map[*x509.Certificate]*x509.RevocationList, error) {
 	newest := map[*x509.Certificate]*x509.RevocationList{}
 	for _, crl := range uploads {
-		issuer := trust.Chain.IssuerOfCRL(crl)
+		issuer := chain.IssuerOfCRL(crl)
 		switch {
 		case issuer == nil:
-			return errkind.Invalid.Errorf("the CRL of %q was not signed by a CA of this chain; leave it out", crl.Issuer.CommonName)
-		case slices.Contains(trust.Issuers, issuer):
+			return nil, errkind.Invalid.Errorf("the CRL of %q was not signed by a CA of this chain; leave it out", crl.Issuer.CommonName)
+		case slices.Contains(ownIDs, ca.IssuerID(issuer)):
 		case crl.Number == nil:
-			return errkind.Invalid.Errorf("the CRL of %q has no number, so its age cannot be told; have its CA add one", crl.Issuer.CommonName)
+			return nil, errkind.Invalid.Errorf("the CRL of %q has no number, so its age cannot be told; have its CA add one", crl.Issuer.CommonName)
 		case newest[issuer] == nil || crl.Number.Cmp(newest[issuer].Number) > 0:
 			newest[issuer] = crl
 		}
 	}
-	_, err = a.change(ctx, c, func(tx *state.Tx) error {
-		for _, issuer := range trust.Chain.Certificates() {
-			if crl := newest[issuer]; crl != nil {
-				if err := putAncestorCRL(tx, trust.Chain, issuer, crl); err != nil {
-					return errkind.Invalid.Errorf("the CRL of %q %w", issuer.Subject.CommonName, err)
-				}
+	return newest, nil
+}
+
+func putAncestorCRLs(tx *state.Tx, chain *ca.Chain, newest map[*x509.Certificate]*x509.RevocationList) error {
+	for _, issuer := range chain.Certificates() {
+		if crl := newest[issuer]; crl != nil {
+			if err := putAncestorCRL(tx, chain, issuer, crl); err != nil {
+				return errkind.Invalid.Errorf("the CRL of %q %w", issuer.Subject.CommonName, err)
 			}
 		}
-		return nil
-	})
-	return err
+	}
+	return nil
 }
 
 func putAncestorCRL(tx *state.Tx, chain *ca.Chain, issuer *x509.Certificate, crl *x509.RevocationList) error {

@@ -14,8 +14,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/version"
 )
 
-// expiryWarning is long, because agents must fetch a successor before the end.
-const expiryWarning = year
+// The warnings come early, because agents must fetch a successor before the end.
+const caWarning, crlWarning = 2 * year, year
 
 // Status describes the authority, its CAs and its frontends.
 func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, error) {
@@ -27,9 +27,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 		Version: version.String(), Time: timestamppb.New(a.now()),
 		RootFingerprint: rootFingerprint(trust), Issuers: issuerStatuses(trust), Warnings: a.policyProblems(),
 	}
-	for _, issuer := range reply.GetIssuers() {
-		reply.Warnings = append(reply.Warnings, expiryWarnings(issuer, a.now())...)
-	}
+	reply.Warnings = append(reply.Warnings, expiryWarnings(trust, a.now())...)
 	err := a.db.View(ctx, func(v *state.View) error {
 		reply.Revision, reply.Frontends = v.Head().Revision, a.frontendStatuses(v)
 		if !c.limited() {
@@ -69,13 +67,22 @@ func issuerStatuses(trust *state.Trust) []*pb.IssuerStatus {
 	return statuses
 }
 
-func expiryWarnings(issuer *pb.IssuerStatus, now time.Time) []string {
+func expiryWarnings(trust *state.Trust, now time.Time) []string {
 	var warnings []string
-	if end := issuer.GetNotAfter().AsTime(); end.Sub(now) < expiryWarning {
-		warnings = append(warnings, fmt.Sprintf("the CA %q ends on %s, and every certificate under it with it", issuer.GetSubject(), end.Format(time.DateOnly)))
-	}
-	if end := issuer.GetCrlNextUpdate().AsTime(); end.Sub(now) < expiryWarning {
-		warnings = append(warnings, fmt.Sprintf("the CRL of %q ends on %s, and agents that hold it stop then; upload a newer one", issuer.GetSubject(), end.Format(time.DateOnly)))
+	for _, cert := range trust.Chain.Certificates() {
+		id, name := ca.IssuerID(cert), cert.Subject.CommonName
+		if cert.NotAfter.Sub(now) < caWarning {
+			warnings = append(warnings, fmt.Sprintf("the CA %q ends on %s, and every certificate under it with it; run `fleetpki ca extend`", name, cert.NotAfter.Format(time.DateOnly)))
+		}
+		fix := "get a newer one from that CA, and run `fleetpki ca crl FILE`"
+		if issuesLeaves(trust, id) {
+			fix = "the authority's log says why it cannot sign a new one"
+		} else if cert == trust.Chain.Root() {
+			fix = "run `fleetpki ca extend` with the root's key, or `fleetpki ca crl FILE` with a newer one"
+		}
+		if end := trust.Lists[id].NextUpdate; !end.IsZero() && end.Sub(now) < crlWarning {
+			warnings = append(warnings, fmt.Sprintf("the CRL of %q ends on %s, and agents that hold it stop then; %s", name, end.Format(time.DateOnly), fix))
+		}
 	}
 	return warnings
 }

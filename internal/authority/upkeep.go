@@ -25,17 +25,24 @@ const (
 )
 
 // Maintain renews the CRLs and the authority's own certificates until ctx ends.
+// It follows a change of the chain at once.
 func (a *Authority) Maintain(ctx context.Context) {
 	ticker := time.NewTicker(upkeepInterval)
 	defer ticker.Stop()
-	for {
+	var kept *ca.Chain
+	for ctx.Err() == nil {
+		changed := a.db.TrustChanged()
+		if chain := a.Trust().Chain; chain != kept {
+			kept = chain
+			if err := a.upkeep(ctx); err != nil && ctx.Err() == nil {
+				a.log.Error("upkeep failed, and will be tried again in a minute", "error", err)
+			}
+		}
 		select {
 		case <-ticker.C:
+			kept = nil
+		case <-changed:
 		case <-ctx.Done():
-			return
-		}
-		if err := a.upkeep(ctx); err != nil && ctx.Err() == nil {
-			a.log.Error("upkeep failed, and will be tried again in a minute", "error", err)
 		}
 	}
 }
@@ -58,10 +65,13 @@ func (a *Authority) keepListener(ctx context.Context) error {
 			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), a.names)
 		},
 		Certify: func(ctx context.Context, key crypto.Signer) (*x509.Certificate, error) {
-			subject := ca.Subject{Name: "fleetpki authority", PublicKey: key.Public(), AltNames: ca.SortAltNames(a.names), URI: client.AuthorityURI()}
-			return a.certifyListener(ctx, itself, subject)
+			return a.certifyListener(ctx, itself, a.listenerSubject(key.Public()))
 		},
 	}, a.now())
+}
+
+func (a *Authority) listenerSubject(key crypto.PublicKey) ca.Subject {
+	return ca.Subject{Name: "fleetpki authority", PublicKey: key, AltNames: ca.SortAltNames(a.names), URI: client.AuthorityURI()}
 }
 
 // keepLocalAdmin sees that whoever can read the data directory is an admin.

@@ -4,6 +4,7 @@ package client
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto"
 	"crypto/tls"
@@ -44,6 +45,8 @@ type Client struct {
 	mu    sync.Mutex // guards the rest
 	cert  *x509.Certificate
 	chain *ca.Chain
+	// signerID names the CA that issues now, once that is known.
+	signerID string
 }
 
 // Open reads the credentials of a role from dir. With no authorities given, it
@@ -125,6 +128,7 @@ func (c *Client) connect() error {
 		return err
 	}
 	if old := c.conn.Swap(next); old != nil {
+		old.replaced.Store(true)
 		time.AfterFunc(drainTime, func() { _ = old.Close() })
 	}
 	return nil
@@ -159,12 +163,23 @@ func (c *Client) Certificate() *x509.Certificate {
 	return c.cert
 }
 
-// UseChain records a newer bundle under the same root, so that RenewIfDue sees
-// a CA that was extended or replaced.
-func (c *Client) UseChain(bundle []byte) error {
+// UseChain records a newer bundle under the same root, and the CA in it that
+// signs, so that RenewIfDue sees one that was extended or replaced.
+func (c *Client) UseChain(bundle []byte, signerID string) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.signerID = signerID
 	return c.useChain(bundle)
+}
+
+// askForChain is for an admin, which has no replica to tell it. If the call
+// fails, so will the admin's own, which then says why.
+func (c *Client) askForChain(ctx context.Context) error {
+	reply, _ := pb.NewCAServiceClient(c).GetChain(ctx, &pb.GetChainRequest{})
+	if ids := reply.GetChain().GetIssuerIds(); len(ids) > 0 {
+		return c.UseChain(reply.GetChain().GetBundle(), ids[0])
+	}
+	return nil
 }
 
 func (c *Client) useChain(bundle []byte) error {
@@ -185,14 +200,19 @@ func (c *Client) useChain(bundle []byte) error {
 }
 
 // RenewIfDue renews the client's certificate once it is past the middle of its
-// life, and reports whether it did. Streams that were open then end soon.
+// life or another CA signs, and reports whether it did. Streams that were open then end soon.
 func (c *Client) RenewIfDue(ctx context.Context, now time.Time) (bool, error) {
+	if c.role == pb.Role_ROLE_ADMIN {
+		if err := c.askForChain(ctx); err != nil {
+			return false, err
+		}
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if now.After(c.cert.NotAfter) {
 		return false, fmt.Errorf("%s expired on %s; join again with a new token", c.dir.Certificate(c.role), c.cert.NotAfter.Format(time.DateOnly))
 	}
-	if !ca.RenewalDue(c.cert, c.chain.Certificates()[0], now) {
+	if signer := cmp.Or(c.chain.Find(c.signerID), c.chain.IssuerOf(c.cert)); signer != nil && !ca.RenewalDue(c.cert, signer, now) {
 		return false, nil
 	}
 	reply, err := pb.NewIdentityServiceClient(c).Renew(ctx, &pb.RenewRequest{})

@@ -40,6 +40,8 @@ type conn struct {
 	addresses []string
 	// impostor is why the last server that answered was not taken for the authority.
 	impostor atomic.Pointer[error]
+	// replaced is set once a renewal has made another connection.
+	replaced atomic.Bool
 }
 
 func dial(addresses []string, root [sha256.Size]byte, cert *tls.Certificate) (*conn, error) {
@@ -104,6 +106,10 @@ var transportFailure = regexp.MustCompile(`(?:connection error: desc = "(?:trans
 
 func (c *conn) explain(err error) error {
 	err = rpcstatus.Decode(err)
+	if c.replaced.Load() && errkind.Of(err) == errkind.Unauthenticated {
+		// The old certificate's issuer may be retired, which says nothing of the new one.
+		return errkind.Unavailable.Errorf("the certificate was renewed during the call; try again")
+	}
 	if err == nil || errkind.Of(err) != errkind.Unavailable {
 		return err
 	}

@@ -57,6 +57,13 @@ var access = map[string][]pb.Role{
 	pb.AuditService_Trail_FullMethodName:  admins,
 	pb.AuditService_Verify_FullMethodName: admins,
 
+	pb.CAService_GetChain_FullMethodName:    admins,
+	pb.CAService_DescribeCA_FullMethodName:  admins,
+	pb.CAService_RequestCA_FullMethodName:   admins,
+	pb.CAService_ExtendCA_FullMethodName:    admins,
+	pb.CAService_RotateCA_FullMethodName:    admins,
+	pb.CAService_InstallCRLs_FullMethodName: admins,
+
 	reflectionpb.ServerReflection_ServerReflectionInfo_FullMethodName: admins,
 }
 

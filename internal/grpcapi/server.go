@@ -61,6 +61,7 @@ func newServer(running context.Context, a *authority.Authority) *grpc.Server {
 	pb.RegisterFrontendServiceServer(server, frontendService{authority: a})
 	pb.RegisterAdminServiceServer(server, adminService{authority: a})
 	pb.RegisterAuditServiceServer(server, auditService{authority: a})
+	pb.RegisterCAServiceServer(server, caService{authority: a})
 	healthpb.RegisterHealthServer(server, health.NewServer())
 	reflection.RegisterV1(server)
 	return server

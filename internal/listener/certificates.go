@@ -75,14 +75,14 @@ func (c *Certificates) Ready() bool {
 }
 
 // Refresh replaces, with a new key, each certificate that is missing, outdated,
-// foreign or past the middle of its life. It needs a chain, and one caller at a time.
+// from another issuer, or past the middle of its life. It needs a chain, and one caller at a time.
 func (c *Certificates) Refresh(ctx context.Context, source Source, now time.Time) error {
 	trust := c.trust()
 	for _, keyType := range keyTypes {
 		c.mu.Lock()
 		cert := c.held[keyType].cert
 		c.mu.Unlock()
-		if cert != nil && trust.Chain.IssuerOf(cert) != nil && !ca.RenewalDue(cert, trust.Issuers[0], now) && !source.Outdated(cert) {
+		if cert != nil && !ca.RenewalDue(cert, trust.Issuers[0], now) && !source.Outdated(cert) {
 			continue
 		}
 		if err := c.replace(ctx, source, keyType); err != nil {

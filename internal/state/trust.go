@@ -6,7 +6,9 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
+	"strings"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -67,6 +69,30 @@ func (tx *Tx) PutCRLs(crls ...*pb.CRL) {
 	})
 	generation := max(old.GetGeneration()+1, uint64(max(tx.now.UnixMilli(), 0)))
 	tx.putCRLSet(&pb.CRLSet{Generation: generation, Crls: append(kept, crls...)})
+}
+
+// KeepCRLsOf drops the CRLs of the CAs that have left the chain.
+func (tx *Tx) KeepCRLsOf(chain *ca.Chain) {
+	set := tx.CRLs()
+	set.Crls = slices.DeleteFunc(set.GetCrls(), func(crl *pb.CRL) bool { return chain.Find(crl.GetIssuerId()) == nil })
+	set.Generation++
+	tx.putCRLSet(set)
+}
+
+// HoldersUnder yields, in order, the names that have had a certificate of an issuer in a role.
+func (v *View) HoldersUnder(role pb.Role, issuerID string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		var last *string
+		for entry := range v.suffixes(holderTable(role), "", "") {
+			name, serial, _ := strings.Cut(entry, "\x00")
+			if !strings.HasPrefix(serial, issuerID) || last != nil && *last == name {
+				continue
+			}
+			if last = &name; !yield(name) {
+				return
+			}
+		}
+	}
 }
 
 func (tx *Tx) putCRLSet(set *pb.CRLSet) {

@@ -30,7 +30,7 @@ func (m *Mirror) certifyIfDue(ctx context.Context, id identity, trust *state.Tru
 	case cert != nil && !ca.RenewalDue(cert, trust.Issuers[0], m.opts.Now()):
 		m.problems.Set(certifyTopic, nil)
 		return
-	case cert != nil && time.Since(m.grantedAt) < m.opts.RenewEvery:
+	case cert != nil && ca.IssuedBy(cert, trust.Issuers[0]) && time.Since(m.grantedAt) < m.opts.RenewEvery:
 		return // The authority's clock may not agree that it is due.
 	case m.opts.Replica.Link() != replica.Live:
 		return // A replica that lags might not know that the key was revoked.

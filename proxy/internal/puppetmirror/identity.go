@@ -107,7 +107,7 @@ func (m *Mirror) sortCertificates(ctx context.Context, trust *state.Trust, held 
 		return nil
 	})
 	// What the authority has just granted replaces what it renews.
-	if i := slices.Index(live, m.granted); i > 0 && !m.granted.NotAfter.Before(live[0].NotAfter) {
+	if i := slices.Index(live, m.granted); i > 0 && (!m.granted.NotAfter.Before(live[0].NotAfter) || !ca.IssuedBy(live[0], trust.Issuers[0])) {
 		live[0], live[i] = live[i], live[0]
 	}
 	return live, revoked, err

@@ -1,0 +1,147 @@
+package main
+
+import (
+	"bytes"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/durable"
+)
+
+const maxCAFile = 1 << 20
+
+// signingFlags choose between the root's key here, and a root that is elsewhere.
+func signingFlags(ttl string) []cli.Flag {
+	return append(rootKeyFlags(),
+		cmdline.Flag("ttl", ttl, "what is signed here lasts for `DURATION` from now", cmdline.ParseDuration),
+		&cli.StringFlag{Name: "csr", Usage: "only write a request to `FILE`, for a root that is elsewhere"},
+		&cli.StringFlag{Name: "chain", Usage: "install the certificates in `FILE`, which that root signed"},
+		&cli.StringSliceFlag{Name: "crl", Usage: "with --chain, also install the CRLs in `FILE`"},
+	)
+}
+
+// readSigned checks the use of signingFlags, and returns nil without --chain.
+func readSigned(c *cli.Context) (signed *pb.Signed, err error) {
+	elsewhere := c.IsSet("csr") || c.IsSet("chain")
+	switch {
+	case c.IsSet("csr") && c.IsSet("chain"):
+		return nil, cmdline.Usagef("give --csr first, and --chain once the request is signed")
+	case elsewhere && c.String("csr")+c.String("chain") == "":
+		return nil, cmdline.Usagef("--csr and --chain need the name of a file")
+	case elsewhere && (c.IsSet("root-key") || c.IsSet("ttl")):
+		return nil, cmdline.Usagef("with --csr or --chain nothing is signed here; leave out --root-key and --ttl")
+	case c.IsSet("crl") && !c.IsSet("chain"):
+		return nil, cmdline.Usagef("--crl goes with --chain; for CRLs alone, use `fleetpki ca crl FILE`")
+	case !c.IsSet("chain"):
+		return nil, nil
+	}
+	signed = &pb.Signed{}
+	certs, err := readPEMOrDER(c.String("chain"), ca.ParseCertificates, x509.ParseCertificate)
+	if err != nil {
+		return nil, err
+	}
+	signed.Certificates = rawCertificates(certs...)
+	signed.Crls, err = readCRLFiles(c.StringSlice("crl"))
+	return signed, err
+}
+
+func rawCertificates(certs ...*x509.Certificate) [][]byte {
+	return convert(certs, func(cert *x509.Certificate) []byte { return cert.Raw })
+}
+
+func readCRLFiles(paths []string) (ders [][]byte, err error) {
+	for _, path := range paths {
+		crls, err := readPEMOrDER(path, ca.ParseCRLs, x509.ParseRevocationList)
+		if err != nil {
+			return nil, err
+		}
+		for _, crl := range crls {
+			ders = append(ders, crl.Raw)
+		}
+	}
+	return ders, nil
+}
+
+// readPEMOrDER returns only what it parsed, so that a key in the same file goes nowhere.
+func readPEMOrDER[T any](path string, fromPEM func([]byte) ([]T, error), fromDER func([]byte) (T, error)) ([]T, error) {
+	text, err := readSmallFile(path)
+	if err != nil {
+		return nil, err
+	}
+	if one, err := fromDER(text); err == nil {
+		return []T{one}, nil
+	}
+	all, err := fromPEM(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w; give a file in PEM or DER", path, err)
+	}
+	return all, nil
+}
+
+// readSmallFile keeps every byte, unlike textfile.Read.
+func readSmallFile(path string) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxCAFile+1))
+	if len(data) > maxCAFile {
+		return nil, fmt.Errorf("%s is larger than 1 MiB; see that it is the right file", path)
+	}
+	return data, err
+}
+
+// writeRequest replaces nothing but an earlier request.
+func writeRequest(c *cli.Context, request func() ([]byte, error), then ...string) error {
+	path := c.String("csr")
+	if held, err := readSmallFile(path); !errors.Is(err, os.ErrNotExist) &&
+		(err != nil || len(held) > 0 && !bytes.HasPrefix(held, []byte("-----BEGIN CERTIFICATE REQUEST")) || bytes.Count(held, []byte("-----BEGIN")) > 1) {
+		return fmt.Errorf("%s exists and is not a certificate request; give --csr a new file", path)
+	}
+	der, err := request()
+	if err != nil {
+		return err
+	}
+	if err := durable.WriteFile(path, ca.EncodeRequest(der), 0o644); err != nil {
+		return err
+	}
+	next := []string{
+		"Have the root sign it as a CA, with the subject and extensions that it asks for.",
+		"Then run: " + commandLine(c, append(then, "--chain", "FILE", "--crl", "FILE")...),
+	}
+	if c.Bool("json") {
+		return printJSON(c, struct {
+			CSR  string   `json:"csr"`
+			Next []string `json:"next"`
+		}{absolute(path), next})
+	}
+	printf(c, "Wrote a request to %s.\n", display.Name(path))
+	printCASection(c, "Next", [][]string{next[:1], next[1:]})
+	return nil
+}
+
+// signsAtAuthority reports whether the root issues leaves, so that the authority has its key.
+func signsAtAuthority(d *pb.CADescription) bool { return len(d.GetRootCrl()) == 0 }
+
+func openRoot(c *cli.Context, d *pb.CADescription) (*ca.Issuer, *ca.Chain, error) {
+	chain, err := ca.ParseChain(d.GetChain().GetBundle())
+	if err != nil {
+		return nil, nil, err
+	}
+	key, err := openRootKey(c)
+	if err != nil {
+		return nil, nil, fmt.Errorf("%w; if it cannot be brought here, use --csr", err)
+	}
+	root, err := ca.NewIssuer(chain.Root(), key)
+	return root, chain, err
+}

@@ -1,0 +1,136 @@
+package authority
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/custody"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// RequestCA returns a request in DER, for a new issuer or to extend the one that signs.
+func (a *Authority) RequestCA(c Caller, r *pb.RequestCARequest) ([]byte, error) {
+	if err := c.requireFullAdmin(); err != nil {
+		return nil, err
+	}
+	trust := a.Trust()
+	if r.GetNewKey() {
+		if err := checkSteady(trust); err != nil {
+			return nil, err
+		}
+		key, err := a.newIssuerKey(r.GetKeyType())
+		if err != nil {
+			return nil, err
+		}
+		return ca.IntermediateRequest(caName("issuer"), key)
+	}
+	if trust.Issuers[0] == trust.Chain.Root() {
+		return nil, errkind.Conflict.Errorf("the CA that signs is the root, so nobody else can extend it; leave out --csr")
+	}
+	issuer, err := a.keys.issuer(trust.Issuers[0])
+	if err != nil {
+		return nil, err
+	}
+	return issuer.ExtensionRequest()
+}
+
+// ExtendCA replaces CA certificates by later ones with the same key, subject and constraints.
+func (a *Authority) ExtendCA(ctx context.Context, c Caller, r *pb.ExtendCARequest) (changed bool, err error) {
+	if err := c.requireFullAdmin(); err != nil {
+		return false, err
+	}
+	certs, crls, err := parseSigned(r.GetSigned())
+	if err != nil {
+		return false, err
+	}
+	a.crlMu.Lock()
+	defer a.crlMu.Unlock()
+	trust := a.Trust()
+	if r.GetSigned() == nil {
+		if certs, err = a.extendWithOwnRoot(trust, r.GetTtl().AsDuration()); err != nil {
+			return false, err
+		}
+	}
+	next := chainChange{uploads: crls}
+	if next.chain, err = withSuccessors(trust.Chain, certs); err != nil {
+		return false, err
+	}
+	for i, old := range trust.Issuers {
+		issuer := next.chain.Find(ca.IssuerID(old))
+		if i == 0 || !issuer.Equal(old) {
+			if err := a.checkIssuer(next.chain, issuer); err != nil {
+				return false, err
+			}
+		}
+		crl, err := a.signCRL(ctx, issuer)
+		if err != nil {
+			return false, err
+		}
+		next.issuers, next.own = append(next.issuers, issuer), append(next.own, crl)
+	}
+	next.detail = fmt.Sprintf("extended the chain of %q, which ends on %s", next.issuers[0].Subject.CommonName, next.issuers[0].NotAfter.Format(time.DateOnly))
+	return a.installChain(ctx, c, next)
+}
+
+func (a *Authority) ownRoot(trust *state.Trust) (*ca.Issuer, error) {
+	if !holdsRootKey(trust) {
+		return nil, errkind.Invalid.Errorf("the authority does not have the root's key; send what that key has signed")
+	}
+	return a.keys.issuer(trust.Chain.Root())
+}
+
+func (a *Authority) extendWithOwnRoot(trust *state.Trust, ttl time.Duration) ([]*x509.Certificate, error) {
+	root, err := a.ownRoot(trust)
+	if err != nil {
+		return nil, err
+	}
+	root, others, err := root.Extend(trust.Issuers, a.now(), ttl)
+	if err != nil {
+		return nil, err
+	}
+	return append(others, root.Certificate()), nil
+}
+
+// withSuccessors puts each certificate in the place of every one with its key.
+func withSuccessors(chain *ca.Chain, successors []*x509.Certificate) (*ca.Chain, error) {
+	certs := slices.Clone(chain.Certificates())
+	for _, next := range successors {
+		sameKey := func(cert *x509.Certificate) bool { return ca.IssuerID(cert) == ca.IssuerID(next) }
+		i := slices.IndexFunc(certs, sameKey)
+		if i < 0 {
+			return nil, errkind.Invalid.Errorf("%q has the key of no CA in this chain; leave it out, or for a new key use `fleetpki ca rotate publish`", next.Subject.CommonName)
+		}
+		if err := ca.CheckSuccessor(certs[i], next); err != nil {
+			return nil, errkind.Invalid.Errorf("the new certificate of %q %w", certs[i].Subject.CommonName, err)
+		}
+		certs = slices.Insert(slices.DeleteFunc(certs, sameKey), i, next)
+	}
+	return chainOf(certs)
+}
+
+// WhileStopped calls use with an authority that serves nobody, as the admin of
+// its data directory. It is the way in once the CA has expired and TLS fails.
+func WhileStopped(ctx context.Context, opts Options, use func(*Authority, Caller) error) error {
+	dir := datadir.Dir(opts.Dir)
+	lock, err := dir.Lock(ctx)
+	if err != nil {
+		return err
+	}
+	keys, err := custody.Open(ctx, dir, opts.Secrets)
+	if err != nil {
+		return errors.Join(err, lock.Close())
+	}
+	a, err := open(ctx, opts, lock, keys)
+	if err != nil {
+		return errors.Join(err, keys.Close(), lock.Close())
+	}
+	return errors.Join(use(a, Caller{grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: localAdmin}}), a.Close())
+}

@@ -1,0 +1,133 @@
+package authority
+
+import (
+	"bytes"
+	"context"
+	"crypto/x509"
+	"slices"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// chainChange is the chain as it is to be. Whoever makes and installs one holds
+// crlMu throughout, which keeps other changes of the chain and its CRLs out.
+type chainChange struct {
+	chain *ca.Chain
+	// issuers are as in state.Trust.
+	issuers []*x509.Certificate
+	// uploads are CRLs from outside, and own those that the authority has just signed.
+	uploads []*x509.RevocationList
+	own     []*pb.CRL
+	// detail is for the log.
+	detail string
+}
+
+func chainRecord(bundle []byte, issuers ...*x509.Certificate) *pb.Chain {
+	record := &pb.Chain{Bundle: bundle}
+	for _, issuer := range issuers {
+		record.IssuerIds = append(record.IssuerIds, ca.IssuerID(issuer))
+	}
+	return record
+}
+
+func chainOf(certs []*x509.Certificate) (*ca.Chain, error) {
+	chain, err := ca.ParseChain(ca.EncodeCertificates(certs...))
+	return chain, errkind.Invalid.Wrap(err)
+}
+
+func parseEach[T any](what string, ders [][]byte, parse func([]byte) (T, error)) ([]T, error) {
+	parsed := make([]T, len(ders))
+	for i, der := range ders {
+		var err error
+		if parsed[i], err = parse(der); err != nil {
+			return nil, errkind.Invalid.Errorf("%s %d cannot be read: %w", what, i+1, err)
+		}
+	}
+	return parsed, nil
+}
+
+func parseSigned(signed *pb.Signed) ([]*x509.Certificate, []*x509.RevocationList, error) {
+	certs, err := parseEach("certificate", signed.GetCertificates(), x509.ParseCertificate)
+	if err != nil {
+		return nil, nil, err
+	}
+	crls, err := parseEach("CRL", signed.GetCrls(), x509.ParseRevocationList)
+	return certs, crls, err
+}
+
+// checkIssuer refuses a CA under which the authority itself could not be reached.
+func (a *Authority) checkIssuer(chain *ca.Chain, issuer *x509.Certificate) error {
+	if err := chain.CheckIssuer(issuer, a.listenerSubject(nil), a.now()); err != nil {
+		return errkind.Invalid.Errorf("clients would refuse what %q issues (%w); have it, and each CA above it, signed so that they are valid now and allow that", issuer.Subject.CommonName, err)
+	}
+	return nil
+}
+
+// installChain commits a chain together with its CRLs, and reports whether anything changed.
+func (a *Authority) installChain(ctx context.Context, c Caller, next chainChange) (changed bool, err error) {
+	trust := a.Trust()
+	record := chainRecord(trust.Bundle.PEM, next.issuers...)
+	// Provisioned values of ca_fingerprint hang on the bundle's very bytes.
+	if !slices.EqualFunc(next.chain.Certificates(), trust.Chain.Certificates(), (*x509.Certificate).Equal) {
+		record.Bundle = ca.EncodeCertificates(next.chain.Certificates()...)
+	}
+	newest, err := newestUploads(next.chain, record.GetIssuerIds(), withoutServed(next.uploads, trust))
+	if err != nil {
+		return false, err
+	}
+	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+		if err := putAncestorCRLs(tx, next.chain, newest); err != nil {
+			return err
+		}
+		if held := tx.Chain(); !bytes.Equal(held.GetBundle(), record.GetBundle()) || !slices.Equal(held.GetIssuerIds(), record.GetIssuerIds()) {
+			tx.PutChain(record)
+			tx.Log(&pb.Event{Action: pb.Action_ACTION_RENEWED, Detail: clip(next.detail, 600)})
+		}
+		if changed = len(tx.Events()) > 0; !changed {
+			return nil
+		}
+		tx.PutCRLs(next.own...)
+		tx.KeepCRLsOf(next.chain)
+		return checkWhole(tx, next.chain, trust)
+	}); err != nil {
+		return false, err
+	}
+	return changed, a.keepBundle()
+}
+
+// withoutServed lets the same files be given twice.
+func withoutServed(crls []*x509.RevocationList, trust *state.Trust) []*x509.RevocationList {
+	return slices.DeleteFunc(crls, func(crl *x509.RevocationList) bool {
+		issuer := trust.Chain.IssuerOfCRL(crl)
+		return issuer != nil && bytes.Equal(trust.Lists[ca.IssuerID(issuer)].Raw, crl.Raw)
+	})
+}
+
+func checkWhole(tx *state.Tx, chain *ca.Chain, before *state.Trust) error {
+	crls := tx.CRLs().GetCrls()
+	for _, cert := range chain.Certificates() {
+		id := ca.IssuerID(cert)
+		if before.Lists[id] == nil && !slices.ContainsFunc(crls, func(crl *pb.CRL) bool { return crl.GetIssuerId() == id }) {
+			return errkind.Invalid.Errorf("agents need a CRL of each CA, and that of %q is missing; add it with --crl", cert.Subject.CommonName)
+		}
+	}
+	return nil
+}
+
+// InstallCRLs is UploadCRLs for lists in DER, and may be repeated.
+func (a *Authority) InstallCRLs(ctx context.Context, c Caller, ders [][]byte) (changed bool, err error) {
+	if err := c.requireFullAdmin(); err != nil {
+		return false, err
+	}
+	_, crls, err := parseSigned(&pb.Signed{Crls: ders})
+	if err != nil {
+		return false, err
+	}
+	a.crlMu.Lock()
+	defer a.crlMu.Unlock()
+	trust := a.Trust()
+	return a.installChain(ctx, c, chainChange{chain: trust.Chain, issuers: trust.Issuers, uploads: crls})
+}

@@ -1,0 +1,208 @@
+package authority_test
+
+import (
+	"crypto/rand"
+	"crypto/x509"
+	"errors"
+	"math/big"
+	"net/http"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store/bolt"
+)
+
+var thirtyYears = durationpb.New(30 * 365 * day)
+
+func caService(t *testing.T, a *fleettest.Authority) pb.CAServiceClient {
+	t.Helper()
+	conn, err := client.Open(a.Dir, pb.Role_ROLE_ADMIN, nil)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	_, err = conn.RenewIfDue(t.Context(), time.Now())
+	require.NoError(t, err)
+	return pb.NewCAServiceClient(conn)
+}
+
+func chainIn(t *testing.T, dir string) []*x509.Certificate {
+	t.Helper()
+	certs, err := client.ReadCertificates(datadir.Dir(dir).Bundle())
+	require.NoError(t, err)
+	return certs
+}
+
+func rotate(t *testing.T, a *fleettest.Authority, step pb.Step) {
+	t.Helper()
+	reply, err := caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, Ttl: thirtyYears, Force: true})
+	require.NoError(t, err)
+	require.True(t, reply.GetChanged())
+}
+
+// outsideRoot signs an authority's request as another CA's software would.
+func outsideRoot(t *testing.T, a *fleettest.Authority, newKey bool, change func(*x509.Certificate)) *pb.Signed {
+	t.Helper()
+	reply, err := caService(t, a).RequestCA(t.Context(), &pb.RequestCARequest{NewKey: newKey})
+	require.NoError(t, err)
+	csr, err := x509.ParseCertificateRequest(reply.GetCsr())
+	require.NoError(t, err)
+	require.NoError(t, csr.CheckSignature())
+	key, err := keyfile.Read(datadir.Dir(a.Dir).RootKey())
+	require.NoError(t, err)
+	root := chainIn(t, a.Dir)[1]
+	template := &x509.Certificate{SerialNumber: big.NewInt(7), RawSubject: csr.RawSubject, ExtraExtensions: csr.Extensions, NotBefore: time.Now().Add(-day), NotAfter: root.NotAfter}
+	change(template)
+	der, err := x509.CreateCertificate(rand.Reader, template, root, csr.PublicKey, key)
+	require.NoError(t, err)
+	return &pb.Signed{Certificates: [][]byte{der}}
+}
+
+func TestWhatAnOutsideRootSignedIsChecked(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	before := chainIn(t, a.Dir)
+	ownProfile := func(c *x509.Certificate) { c.ExtraExtensions, c.IsCA, c.BasicConstraintsValid = nil, true, true }
+	for _, tt := range []struct {
+		name            string
+		change          func(*x509.Certificate)
+		extend, publish string
+	}{
+		{"renamed", func(c *x509.Certificate) { c.RawSubject = before[1].RawSubject }, "another subject", "named"},
+		{"own identifier", ownProfile, "subjectKeyIdentifier=", ""},
+		{"no CA", func(c *x509.Certificate) { c.ExtraExtensions, c.SubjectKeyId = nil, before[0].SubjectKeyId }, "other constraints", "not a CA"},
+		{"expired", func(c *x509.Certificate) { c.NotAfter = time.Now().Add(-time.Hour) }, "before the present one", "expired"},
+		{"not yet valid", func(c *x509.Certificate) { c.NotBefore = time.Now().Add(day) }, "not yet valid", "not yet valid"},
+		{"other names only", func(c *x509.Certificate) { c.PermittedDNSDomains = []string{"example.org"} }, "other constraints", "not permitted"},
+		{"servers only", func(c *x509.Certificate) { c.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth} }, "other constraints", "key usage"},
+	} {
+		t.Run(tt.name, func(t *testing.T) {
+			_, err := caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: outsideRoot(t, a, false, tt.change)})
+			requireKind(t, err, errkind.Invalid, tt.extend)
+			if tt.publish != "" {
+				_, err = caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Signed: outsideRoot(t, a, true, tt.change)})
+				requireKind(t, err, errkind.Invalid, tt.publish)
+			}
+			assert.Equal(t, before, chainIn(t, a.Dir))
+		})
+	}
+
+	_, err := caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: outsideRoot(t, a, false, func(*x509.Certificate) {})})
+	require.NoError(t, err)
+	assert.Equal(t, before[1].NotAfter, chainIn(t, a.Dir)[0].NotAfter)
+
+	host := a.Enrol("web1")
+	_, err = caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Signed: outsideRoot(t, a, true, ownProfile)})
+	require.NoError(t, err)
+	rotate(t, a, pb.Step_STEP_ACTIVATE)
+	reply := a.Puppet(host).Do(http.MethodPost, "certificate_renewal", nil)
+	require.Equal(t, http.StatusOK, reply.Status, reply.Body)
+	assert.True(t, ca.IssuedBy(a.Puppet().Certificate("web1"), chainIn(t, a.Dir)[0]), "a renewal moves a host")
+}
+
+func TestExtendKeepsAnImportedCAsIdentity(t *testing.T) {
+	dir, old := filepath.Join(t.TempDir(), "authority"), copyOfFixture(t)
+	importChecked(t, old.options(dir))
+	before := chainIn(t, dir)
+	a := fleettest.ServeAuthority(t, dir)
+	described, err := caService(t, a).DescribeCA(t.Context(), &pb.DescribeCARequest{})
+	require.NoError(t, err)
+	key, err := keyfile.Read(datadir.Dir(dir).RootKey())
+	require.NoError(t, err)
+	root, err := ca.NewIssuer(before[1], key)
+	require.NoError(t, err)
+	root, under, err := root.Extend(before[:1], time.Now(), thirtyYears.AsDuration())
+	require.NoError(t, err)
+	previous, err := x509.ParseRevocationList(described.GetDescription().GetRootCrl())
+	require.NoError(t, err)
+	crl, err := root.ResignCRL(previous, time.Now())
+	require.NoError(t, err)
+
+	signed := &pb.Signed{Certificates: [][]byte{under[0].Raw, root.Certificate().Raw}, Crls: [][]byte{crl}}
+	for _, want := range []bool{true, false} {
+		reply, err := caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: signed})
+		require.NoError(t, err)
+		assert.Equal(t, want, reply.GetChanged())
+	}
+	for i, cert := range chainIn(t, dir) {
+		assert.Equal(t, before[i].RawSubject, cert.RawSubject)
+		assert.Equal(t, before[i].SubjectKeyId, cert.SubjectKeyId)
+		assert.True(t, cert.NotAfter.After(before[i].NotAfter))
+		assert.Equal(t, cert.NotAfter, a.Puppet().CRLs()[1].NextUpdate)
+	}
+}
+
+// expiredCA returns the directory of a single root that ended a month ago, as did its CRL.
+func expiredCA(t *testing.T) string {
+	t.Helper()
+	dir, then := datadir.Dir(filepath.Join(t.TempDir(), "authority")), time.Now().AddDate(-6, -1, 0)
+	_, err := authority.Init(t.Context(), authority.InitOptions{Dir: string(dir), KeyType: ca.ECP256, SingleRoot: true})
+	require.NoError(t, err)
+	cert := chainIn(t, string(dir))[0]
+	id := ca.IssuerID(cert)
+	key, err := keyfile.Read(filepath.Join(dir.SigningKeys(), id+".pem"))
+	require.NoError(t, err)
+	root, err := ca.NewRoot(cert.Subject.CommonName, key, then, 6*365*day)
+	require.NoError(t, err)
+	crl, err := root.SignCRL(nil, nil, then)
+	require.NoError(t, err)
+
+	backend, err := bolt.Open(dir.Store())
+	require.NoError(t, err)
+	db, err := state.Open(t.Context(), backend, time.Now)
+	require.NoError(t, err)
+	_, err = db.Change(t.Context(), nil, func(tx *state.Tx) error {
+		tx.PutChain(&pb.Chain{Bundle: ca.EncodeCertificates(root.Certificate()), IssuerIds: []string{id}})
+		tx.PutCRLs(&pb.CRL{IssuerId: id, Der: crl})
+		return nil
+	})
+	require.NoError(t, errors.Join(err, db.Close()))
+	return string(dir)
+}
+
+func TestExtendBringsAnExpiredCABack(t *testing.T) {
+	dir := expiredCA(t)
+	require.NoError(t, authority.WhileStopped(t.Context(), authority.Options{Dir: dir}, func(a *authority.Authority, admin authority.Caller) error {
+		described, err := a.DescribeCA(t.Context(), admin)
+		require.NoError(t, err)
+		assert.Contains(t, described.GetWarnings()[0], "`fleetpki ca extend`")
+		_, err = a.ExtendCA(t.Context(), admin, &pb.ExtendCARequest{Ttl: thirtyYears})
+		return err
+	}))
+	a := fleettest.ServeAuthority(t, dir)
+	a.Enrol("web1")
+	status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+	require.NoError(t, err)
+	assert.Empty(t, status.GetWarnings())
+}
+
+func TestRetiringASingleRootRevokesItsLeaves(t *testing.T) {
+	dir := filepath.Join(t.TempDir(), "authority")
+	_, err := authority.Init(t.Context(), authority.InitOptions{Dir: dir, KeyType: ca.ECP256, SingleRoot: true})
+	require.NoError(t, err)
+	a := fleettest.ServeAuthority(t, dir)
+	host := a.Enrol("web1")
+	rotate(t, a, pb.Step_STEP_PUBLISH)
+	rotate(t, a, pb.Step_STEP_ACTIVATE)
+	rotate(t, a, pb.Step_STEP_RETIRE)
+
+	var listed []*big.Int
+	for _, entry := range a.Puppet().CRLs()[1].RevokedCertificateEntries {
+		listed = append(listed, entry.SerialNumber)
+	}
+	assert.Contains(t, listed, host.Leaf.SerialNumber, "compilers go on trusting the root")
+	a.Stop()
+	a.Start()
+	assert.Equal(t, pb.State_STATE_REVOKED, hostStates(t, a)["web1"])
+}

@@ -1,0 +1,100 @@
+package authority
+
+import (
+	"context"
+	"crypto/x509"
+	"fmt"
+	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+const namesInRefusal = 10
+
+func (a *Authority) retire(ctx context.Context, c Caller, force bool) (bool, error) {
+	trust := a.Trust()
+	r := rotationOf(trust)
+	if r.stage == pb.Stage_STAGE_STEADY {
+		return false, nil
+	}
+	if r.stage == pb.Stage_STAGE_PUBLISHED {
+		return false, errkind.Conflict.Errorf("%q still signs; run `fleetpki ca rotate activate` first", r.old.Subject.CommonName)
+	}
+	dependents, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Dependents { return a.dependents(v, c, r) })
+	if err != nil {
+		return false, err
+	}
+	if len(dependents) > 0 && !force {
+		return false, errkind.Conflict.Errorf("certificates still hang on %q (%s); renew or revoke them, or pass --force to cut them off", r.old.Subject.CommonName, listDependents(dependents))
+	}
+	if !slices.Contains(trust.Chain.Path(r.new), r.old) {
+		return a.dropIssuer(ctx, c, r.old, r.new, "retired")
+	}
+	// A root stays trusted, and its CRL will follow no later revocation.
+	if err := a.revokeAllUnder(ctx, c, r.old); err != nil {
+		return false, err
+	}
+	last, err := a.signCRL(ctx, r.old)
+	if err != nil {
+		return false, err
+	}
+	return a.dropIssuer(ctx, c, r.old, r.new, "retired", last)
+}
+
+func listDependents(dependents []*pb.Dependents) string {
+	var parts []string
+	for _, d := range dependents {
+		part := fmt.Sprintf("%s: %d", datadir.RoleName(d.GetRole()), d.GetCount())
+		if d.GetRole() != pb.Role_ROLE_AUTHORITY {
+			part += ", " + strings.Join(d.GetNames()[:min(len(d.GetNames()), namesInRefusal)], " ")
+		}
+		if d.GetCount() > namesInRefusal {
+			part += " ..."
+		}
+		parts = append(parts, part)
+	}
+	return strings.Join(parts, "; ")
+}
+
+func (a *Authority) revokeAllUnder(ctx context.Context, c Caller, issuer *x509.Certificate) error {
+	id := ca.IssuerID(issuer)
+	for _, role := range holderRoles {
+		names, err := state.Read(ctx, a.db, func(v *state.View) []string { return slices.Collect(v.HoldersUnder(role, id)) })
+		if err != nil {
+			return err
+		}
+		for batch := range slices.Chunk(names, MaxTargets) {
+			// As itself, since the caller's own certificate may be among them.
+			if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+				for _, name := range batch {
+					revokeUnder(tx, id, role, name, c.grant.GetName())
+				}
+				return nil
+			}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func revokeUnder(tx *state.Tx, issuerID string, role pb.Role, name, admin string) {
+	live := liveCertificates(&tx.View, role, name, tx.Now())
+	old := slices.DeleteFunc(slices.Clone(live), func(i *pb.Issuance) bool { return i.GetIssuerId() != issuerID })
+	for _, issuance := range old {
+		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reasonSuperseded}
+		tx.PutIssuance(issuance)
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: kindOfRole[role], Name: name, Serial: formatSerial(issuance.GetSerial()), Detail: admin + " retired its issuer"})
+	}
+	if host := tx.Host(name); role == pb.Role_ROLE_AGENT && len(old) > 0 && len(old) == len(live) && state.HostState(host) == pb.State_STATE_SIGNED {
+		host.Revoked, host.Since = true, timestamppb.New(tx.Now())
+		tx.PutHost(host)
+	}
+}

@@ -1,0 +1,187 @@
+package authority
+
+import (
+	"bytes"
+	"context"
+	"crypto"
+	"crypto/x509"
+	"fmt"
+	"slices"
+	"strings"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// RotateCA takes one step towards a new issuer under the same root.
+func (a *Authority) RotateCA(ctx context.Context, c Caller, r *pb.RotateCARequest) (changed bool, err error) {
+	if err := c.requireFullAdmin(); err != nil {
+		return false, err
+	}
+	a.crlMu.Lock()
+	defer a.crlMu.Unlock()
+	switch r.GetStep() {
+	case pb.Step_STEP_PUBLISH:
+		return a.publish(ctx, c, r)
+	case pb.Step_STEP_ACTIVATE:
+		return a.activate(ctx, c, r.GetForce())
+	case pb.Step_STEP_RETIRE:
+		return a.retire(ctx, c, r.GetForce())
+	case pb.Step_STEP_ABANDON:
+		return a.abandon(ctx, c)
+	default:
+		return false, errkind.Invalid.Errorf("this authority knows no such step of a rotation; upgrade it")
+	}
+}
+
+func checkSteady(trust *state.Trust) error {
+	switch r := rotationOf(trust); r.stage {
+	case pb.Stage_STAGE_PUBLISHED:
+		return errkind.Conflict.Errorf("%q is published already; go on with `fleetpki ca rotate activate`, or take it back with `fleetpki ca rotate abandon`", r.new.Subject.CommonName)
+	case pb.Stage_STAGE_ACTIVATED:
+		return errkind.Conflict.Errorf("%q signs already; finish that rotation with `fleetpki ca rotate retire` first", r.new.Subject.CommonName)
+	default:
+		return nil
+	}
+}
+
+// newIssuerKey follows the present issuer, unless no new key can be of its type.
+func (a *Authority) newIssuerKey(wanted string) (crypto.Signer, error) {
+	keyType, err := ca.ParseKeyType(wanted)
+	if wanted == "" {
+		if keyType, err = ca.ParseKeyType(string(ca.KeyTypeOf(a.Trust().Issuers[0].PublicKey))); err != nil {
+			keyType, err = ca.DefaultKeyType, nil
+		}
+	}
+	if err != nil {
+		return nil, errkind.Invalid.Wrap(err)
+	}
+	key, _, err := a.keys.generate(keyType)
+	return key, err
+}
+
+func (a *Authority) publish(ctx context.Context, c Caller, request *pb.RotateCARequest) (bool, error) {
+	certs, crls, err := parseSigned(request.GetSigned())
+	if err != nil {
+		return false, err
+	}
+	trust := a.Trust()
+	certs = slices.DeleteFunc(certs, func(cert *x509.Certificate) bool { return trust.Chain.Find(ca.IssuerID(cert)) != nil })
+	if rotationOf(trust).stage == pb.Stage_STAGE_PUBLISHED && len(certs) == 0 {
+		return false, nil
+	}
+	if err := checkSteady(trust); err != nil {
+		return false, err
+	}
+	if request.GetSigned() == nil {
+		if certs, err = a.intermediateOfOwnRoot(trust, request); err != nil {
+			return false, err
+		}
+	}
+	chain, err := a.withNewIssuer(trust.Chain, certs)
+	if err != nil {
+		return false, err
+	}
+	issuer := chain.Certificates()[0]
+	crl, err := a.signCRL(ctx, issuer)
+	if err != nil {
+		return false, err
+	}
+	return a.installChain(ctx, c, chainChange{
+		chain: chain, issuers: []*x509.Certificate{trust.Issuers[0], issuer}, uploads: crls, own: []*pb.CRL{crl},
+		detail: fmt.Sprintf("published the CA %q", issuer.Subject.CommonName),
+	})
+}
+
+func (a *Authority) intermediateOfOwnRoot(trust *state.Trust, request *pb.RotateCARequest) ([]*x509.Certificate, error) {
+	root, err := a.ownRoot(trust)
+	if err != nil {
+		return nil, err
+	}
+	key, err := a.newIssuerKey(request.GetKeyType())
+	if err != nil {
+		return nil, err
+	}
+	cert, err := root.SignIntermediate(caName("issuer"), key.Public(), a.now(), request.GetTtl().AsDuration())
+	return []*x509.Certificate{cert}, errkind.Invalid.Wrap(err)
+}
+
+// withNewIssuer finds, among certificates that the chain lacks, the one whose key
+// the authority made, and returns a chain that begins with it.
+func (a *Authority) withNewIssuer(held *ca.Chain, certs []*x509.Certificate) (*ca.Chain, error) {
+	i := slices.IndexFunc(certs, func(cert *x509.Certificate) bool {
+		_, err := a.keys.issuer(cert)
+		return err == nil
+	})
+	if i < 0 {
+		return nil, errkind.Invalid.Errorf("no certificate given is for a new key of this authority; have a request from `fleetpki ca rotate publish --csr FILE` signed")
+	}
+	issuer := certs[i]
+	if slices.ContainsFunc(held.Certificates(), func(cert *x509.Certificate) bool { return bytes.Equal(cert.RawSubject, issuer.RawSubject) }) {
+		return nil, errkind.Invalid.Errorf("the chain has a CA named %q already, and no error message could tell the two apart; have the request's subject kept", issuer.Subject.CommonName)
+	}
+	all, err := chainOf(slices.Concat(held.Certificates(), certs))
+	if err != nil {
+		return nil, err
+	}
+	added := slices.DeleteFunc(all.Path(issuer), func(cert *x509.Certificate) bool { return held.Find(ca.IssuerID(cert)) != nil })
+	chain, err := chainOf(slices.Concat(added, held.Certificates()))
+	if err != nil {
+		return nil, err
+	}
+	return chain, a.checkIssuer(chain, issuer)
+}
+
+func (a *Authority) activate(ctx context.Context, c Caller, force bool) (bool, error) {
+	trust := a.Trust()
+	r := rotationOf(trust)
+	if r.stage == pb.Stage_STAGE_STEADY {
+		return false, errkind.Conflict.Errorf("no new CA is published; run `fleetpki ca rotate publish` first")
+	}
+	if r.stage == pb.Stage_STAGE_ACTIVATED {
+		return false, nil
+	}
+	if err := a.checkIssuer(trust.Chain, r.new); err != nil {
+		return false, err
+	}
+	stragglers, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Straggler { return a.lackingBundle(v, trust) })
+	if err != nil {
+		return false, err
+	}
+	if len(stragglers) > 0 && !force {
+		var reasons []string
+		for _, s := range stragglers {
+			reasons = append(reasons, s.GetName()+": "+s.GetReason())
+		}
+		return false, errkind.Conflict.Errorf("a frontend without the new bundle would refuse the new CA's hosts (%s); see to that, or pass --force", clip(strings.Join(reasons, "; "), 2000))
+	}
+	return a.installChain(ctx, c, chainChange{
+		chain: trust.Chain, issuers: []*x509.Certificate{r.new, r.old}, detail: fmt.Sprintf("activated the CA %q", r.new.Subject.CommonName),
+	})
+}
+
+func (a *Authority) abandon(ctx context.Context, c Caller) (bool, error) {
+	trust := a.Trust()
+	r := rotationOf(trust)
+	if r.stage != pb.Stage_STAGE_PUBLISHED {
+		return false, checkSteady(trust)
+	}
+	return a.dropIssuer(ctx, c, r.new, r.old, "abandoned")
+}
+
+// dropIssuer takes gone out of the bundle, with the CAs that were there for it alone.
+func (a *Authority) dropIssuer(ctx context.Context, c Caller, gone, stays *x509.Certificate, verb string, own ...*pb.CRL) (bool, error) {
+	held := a.Trust().Chain
+	among := func(path []*x509.Certificate, cert *x509.Certificate) bool {
+		return slices.ContainsFunc(path, func(link *x509.Certificate) bool { return ca.IssuerID(link) == ca.IssuerID(cert) })
+	}
+	chain, err := chainOf(slices.DeleteFunc(slices.Clone(held.Certificates()), func(cert *x509.Certificate) bool {
+		return among(held.Path(gone), cert) && !among(held.Path(stays), cert)
+	}))
+	if err != nil {
+		return false, err
+	}
+	return a.installChain(ctx, c, chainChange{chain: chain, issuers: []*x509.Certificate{stays}, own: own, detail: fmt.Sprintf("%s the CA %q", verb, gone.Subject.CommonName)})
+}

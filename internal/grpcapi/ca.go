@@ -1,0 +1,43 @@
+package grpcapi
+
+import (
+	"context"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+)
+
+type caService struct {
+	pb.UnimplementedCAServiceServer
+	authority *authority.Authority
+}
+
+func (s caService) GetChain(ctx context.Context, _ *pb.GetChainRequest) (*pb.GetChainResponse, error) {
+	chain, err := s.authority.Chain(ctx, callerOf(ctx))
+	return &pb.GetChainResponse{Chain: chain}, err
+}
+
+func (s caService) DescribeCA(ctx context.Context, _ *pb.DescribeCARequest) (*pb.DescribeCAResponse, error) {
+	description, err := s.authority.DescribeCA(ctx, callerOf(ctx))
+	return &pb.DescribeCAResponse{Description: description}, err
+}
+
+func (s caService) RequestCA(ctx context.Context, r *pb.RequestCARequest) (*pb.RequestCAResponse, error) {
+	csr, err := s.authority.RequestCA(callerOf(ctx), r)
+	return &pb.RequestCAResponse{Csr: csr}, err
+}
+
+func (s caService) ExtendCA(ctx context.Context, r *pb.ExtendCARequest) (*pb.ExtendCAResponse, error) {
+	changed, err := s.authority.ExtendCA(ctx, callerOf(ctx), r)
+	return &pb.ExtendCAResponse{Changed: changed}, err
+}
+
+func (s caService) RotateCA(ctx context.Context, r *pb.RotateCARequest) (*pb.RotateCAResponse, error) {
+	changed, err := s.authority.RotateCA(ctx, callerOf(ctx), r)
+	return &pb.RotateCAResponse{Changed: changed}, err
+}
+
+func (s caService) InstallCRLs(ctx context.Context, r *pb.InstallCRLsRequest) (*pb.InstallCRLsResponse, error) {
+	changed, err := s.authority.InstallCRLs(ctx, callerOf(ctx), r.GetCrls())
+	return &pb.InstallCRLsResponse{Changed: changed}, err
+}
