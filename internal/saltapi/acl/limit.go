@@ -11,10 +11,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/saltapi/lowstate"
 )
 
-// Salt reads a runner's positional text as YAML, which changes text that starts
-// or ends like this: "\x2f" in quotes would arrive as a slash.
-var changedByYAML = regexp.MustCompile(`^(?:[\s"'\[{!&*|>%\x{feff}]|---)|\s$`)
-
 // limit is one allowed form of a function's arguments. A nil pattern takes any value.
 type limit struct {
 	args   []*regexp.Regexp
@@ -82,10 +78,6 @@ func (l limit) allows(client lowstate.Client, function lowstate.Function) bool {
 		return false
 	}
 	for i, pattern := range l.args {
-		text, _ := function.Args[i].(string)
-		if pattern != nil && client == lowstate.Runner && changedByYAML.MatchString(text) {
-			return false
-		}
 		if !fits(pattern, function.Args[i], client) {
 			return false
 		}

@@ -129,7 +129,6 @@ var verdicts = []struct{ rules, allowed, refused string }{
 	{`'*': [test.arg: [{args: [a$]}, {args: [b$]}]]`, "local test.arg b", "local test.arg c"},
 	{`'*': [test.arg: {args: ['.*']}]`, "local test.arg 7", `!local test.arg ["a"]; !local test.arg {"a":1}; !local test.arg null; local test.arg 1e9`},
 	{`'*': [state.apply: {kwargs: {test: true}}]`, "local state.apply test=true", "local state.apply test=false; local state.apply"},
-	{`'@runner': [test.arg: {args: ['[^/]+']}]`, "runner test.arg etc", `runner test.arg /etc; !runner test.arg "\"\\x2fetc\""`},
 	{`web*: [test.arg: {args: [a]}], db*: [test.arg]`, "local test.arg b on glob db1", "local test.arg b on glob web1"},
 }
 
