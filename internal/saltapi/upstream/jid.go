@@ -1,0 +1,72 @@
+package upstream
+
+import (
+	"context"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+// maxHold is the longest that one call holds back the events of a bus.
+const maxHold = 10 * time.Second
+
+// A master with unique_jid set adds its process id.
+const jidPattern = `(\d{20}(?:_\d{1,10})?)`
+
+var (
+	wholeJID = regexp.MustCompile(`^` + jidPattern + `$`)
+	jobTag   = regexp.MustCompile(`^(?:salt/(?:job|run|wheel)/)?` + jidPattern + `(?:/|$)`)
+)
+
+// JobOf returns the jid of the job that an event's tag belongs to, or "".
+func JobOf(tag string) string {
+	if match := jobTag.FindStringSubmatch(tag); match != nil {
+		return match[1]
+	}
+	return ""
+}
+
+// jidClock makes jids as Salt does, from the time, and never the same one twice.
+type jidClock struct {
+	mu   sync.Mutex
+	last int64
+}
+
+func (c *jidClock) next() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.last = max(c.last+1, time.Now().UnixMicro())
+	return strings.Replace(time.UnixMicro(c.last).UTC().Format("20060102150405.000000"), ".", "", 1)
+}
+
+// unnamedJobs are the calls under way whose jid, and so whose owner, is not recorded yet.
+type unnamedJobs struct {
+	mu    sync.Mutex
+	calls map[<-chan struct{}]bool
+}
+
+func (u *unnamedJobs) add() (named func()) {
+	hold, release := context.WithTimeout(context.Background(), maxHold)
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.calls == nil {
+		u.calls = map[<-chan struct{}]bool{}
+	}
+	u.calls[hold.Done()] = true
+	return func() {
+		release()
+		u.mu.Lock()
+		defer u.mu.Unlock()
+		delete(u.calls, hold.Done())
+	}
+}
+
+// now returns a channel for each call, which closes once it is named or has taken too long.
+func (u *unnamedJobs) now() []<-chan struct{} {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return slices.Collect(maps.Keys(u.calls))
+}
