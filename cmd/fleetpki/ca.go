@@ -1,6 +1,7 @@
 package main
 
 import (
+	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
 	"time"
@@ -57,8 +58,9 @@ func fingerprintsOf(bundle []byte) (fingerprintJSON, error) {
 	if err != nil {
 		return fingerprintJSON{}, err
 	}
-	hash := ca.KeyHash(chain.Root())
-	return fingerprintJSON{Root: hex.EncodeToString(hash[:]), Bundle: ca.Fingerprint(bundle)}, nil
+	// Puppet puts colons into ca_fingerprint itself, and one that has them never matches.
+	root, whole := ca.KeyHash(chain.Root()), sha256.Sum256(bundle)
+	return fingerprintJSON{Root: hex.EncodeToString(root[:]), Bundle: hex.EncodeToString(whole[:])}, nil
 }
 
 func caFingerprintCommand() *cli.Command {
