@@ -11,6 +11,9 @@ import (
 	"github.com/fleetpki/fleetpki/internal/token"
 )
 
+var errStrayToken = errors.New("the request holds a token outside its challengePassword; " +
+	"in csr_attributes.yaml put it under custom_attributes, as 1.2.840.113549.1.9.7, then run `puppet ssl clean`")
+
 // submission is a Puppet request that no longer holds any token.
 type submission struct {
 	*ca.Request
@@ -33,6 +36,10 @@ func digestOf(der []byte) []byte {
 func readSubmission(name string, csr []byte) (submission, error) {
 	request, err := ca.ParseRequest(name, csr)
 	if err != nil {
+		// The cause quotes the name at fault, and refusals are recorded.
+		if token.Within(err.Error()) {
+			err = errStrayToken
+		}
 		return submission{}, err
 	}
 	publicKey, err := x509.MarshalPKIXPublicKey(request.PublicKey)
@@ -51,8 +58,7 @@ func readSubmission(name string, csr []byte) (submission, error) {
 	}
 	// Anywhere else a token would be published, and in an extension it would enter the certificate.
 	if token.Within(string(s.DER)) {
-		return submission{}, errors.New("the request holds a token outside its challengePassword; " +
-			"in csr_attributes.yaml put it under custom_attributes, as 1.2.840.113549.1.9.7, then run `puppet ssl clean`")
+		return submission{}, errStrayToken
 	}
 	return s, nil
 }
