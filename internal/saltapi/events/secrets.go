@@ -65,7 +65,10 @@ func (s *stripper) value(value lowstate.Value) lowstate.Value {
 }
 
 func (s *stripper) text(text string) string {
-	clean := privateKey.ReplaceAllLiteralString(text, redacted)
+	clean := text
+	if strings.Contains(text, "PRIVATE KEY") {
+		clean = privateKey.ReplaceAllLiteralString(text, redacted)
+	}
 	if word := keyword.FindStringSubmatch(text); word != nil && IsSecret(word[1]) {
 		clean = word[0] + redacted
 	}
