@@ -22,6 +22,7 @@ type serveJSON struct {
 	Dir        string `json:"dir"`
 	Listen     string `json:"listen"`
 	GRPCListen string `json:"grpc_listen"`
+	SaltAPI    string `json:"salt_api_listen,omitempty"`
 	// Created is set if this start made the CA.
 	Created *initJSON `json:"created,omitempty"`
 }
@@ -55,6 +56,7 @@ Examples:
 				&cli.StringSliceFlag{Name: "puppet-admin", Usage: "let the host `CERTNAME` administer through the Puppet CA API, as a Foreman proxy does"},
 				cmdline.Flag("request-rate", strconv.Itoa(authority.DefaultRequestRate), "allow each source `N` requests a minute; 0 lifts the limits", parseRate),
 			},
+			saltAPIFlags(),
 			logFlags(),
 		),
 		Action: func(c *cli.Context) error {
@@ -76,6 +78,10 @@ func parseRate(text string) (int, error) {
 }
 
 func serve(ctx context.Context, c *cli.Context) error {
+	saltAPI, err := saltAPIConfig(c)
+	if err != nil {
+		return err
+	}
 	secrets, err := keySecrets(c)
 	if err != nil {
 		return err
@@ -109,11 +115,12 @@ func serve(ctx context.Context, c *cli.Context) error {
 		Listen:     cmdline.Value[string](c, "listen"),
 		GRPCListen: cmdline.Value[string](c, "grpc-listen"),
 		OCSPListen: c.String("ocsp-listen"),
+		SaltAPI:    saltAPI,
 		OnReady: func(addresses server.Addresses) {
 			warnIfPassphraseIsIdle(c, secrets)
 			if c.Bool("json") {
 				// A failed write is no reason to stop serving; it is reported at exit.
-				_ = printJSON(c, serveJSON{absolute(dataDir(c)), addresses.Puppet, addresses.GRPC, created})
+				_ = printJSON(c, serveJSON{absolute(dataDir(c)), addresses.Puppet, addresses.GRPC, addresses.SaltAPI, created})
 				return
 			}
 			printReady(c, addresses)
@@ -143,7 +150,7 @@ func printReady(c *cli.Context, addresses server.Addresses) {
 	printf(c, `The authority is ready.
   Puppet CA API  %s
   gRPC           %s
-
+%s
 Next, enrol a Puppet agent. On the agent:
   %s
 And here:
@@ -155,7 +162,7 @@ To add a frontend beside a Puppet or Salt master, make it a token here:
 And on that master:
   %s
 `,
-		addresses.Puppet, addresses.GRPC,
+		addresses.Puppet, addresses.GRPC, saltAPILine(addresses.SaltAPI),
 		display.Shell("puppet", "ssl", "bootstrap", "--ca_server", host, "--ca_port", port),
 		commandLine(c, "list"), commandLine(c, "sign", "NAME"),
 		commandLine(c, "token", "create", "--role", "frontend", "--name", "master1.example.com"),

@@ -14,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/grpcapi"
 	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/saltapi"
 )
 
 // Config describes an authority and its ports.
@@ -23,12 +24,13 @@ type Config struct {
 	Listen, GRPCListen string
 	// OCSPListen, if set, is for OCSP over plain HTTP.
 	OCSPListen string
-	// OnReady, if set, is called once both ports answer.
+	SaltAPI    SaltAPI
+	// OnReady, if set, is called once all ports answer.
 	OnReady func(Addresses)
 }
 
 // Addresses are the ports that were taken.
-type Addresses struct{ Puppet, GRPC string }
+type Addresses struct{ Puppet, GRPC, SaltAPI string }
 
 // Run serves until ctx ends, and then stops gracefully and returns nil.
 func Run(ctx context.Context, config Config) (err error) {
@@ -53,6 +55,16 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	defer release()
+	addresses := Addresses{Puppet: puppetPort.Addr().String(), GRPC: grpcPort.Addr().String()}
+	var saltAPI *saltapi.Server
+	var saltPort net.Listener
+	if config.SaltAPI.Listen != "" {
+		if saltAPI, saltPort, err = config.SaltAPI.open(ctx, a); err != nil {
+			return err
+		}
+		defer saltPort.Close()
+		addresses.SaltAPI = saltPort.Addr().String()
+	}
 	if err := client.WriteEndpoint(datadir.Dir(config.Authority.Dir), []string{localAddress(grpcPort.Addr())}); err != nil {
 		return err
 	}
@@ -63,13 +75,16 @@ func Run(ctx context.Context, config Config) (err error) {
 	if ocspPort != nil {
 		group.Go(func() error { return listener.ServeHTTP(ctx, ocspPort, handler.OCSP(), a.Logger()) })
 	}
+	if saltAPI != nil {
+		group.Go(func() error { return saltAPI.Serve(ctx, saltPort) })
+	}
 	group.Go(func() error { return grpcapi.Serve(ctx, grpcPort, a) })
 	group.Go(func() error {
 		a.Maintain(ctx)
 		return nil
 	})
 	if config.OnReady != nil {
-		config.OnReady(Addresses{puppetPort.Addr().String(), grpcPort.Addr().String()})
+		config.OnReady(addresses)
 	}
 	return group.Wait()
 }

@@ -1,0 +1,95 @@
+package saltapi
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"mime"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/fleetpki/fleetpki/internal/saltapi/lowstate"
+)
+
+type (
+	object = map[string]lowstate.Value
+	list   = []lowstate.Value
+)
+
+// format is the media type of a reply.
+type format string
+
+const (
+	jsonFormat format = "application/json"
+	yamlFormat format = "application/x-yaml"
+)
+
+func negotiate(headers []string) (format, error) {
+	accept := strings.Join(headers, ",")
+	forJSON, forYAML := jsonFormat.quality(accept), yamlFormat.quality(accept)
+	switch {
+	case forYAML > forJSON:
+		return yamlFormat, nil
+	case forJSON > 0 || strings.TrimSpace(accept) == "":
+		return jsonFormat, nil
+	default:
+		return "", statusErrorf(http.StatusNotAcceptable, "set Accept to %s or %s", jsonFormat, yamlFormat)
+	}
+}
+
+// quality returns the q-value of the most specific range that covers f.
+func (f format) quality(accept string) (quality float64) {
+	ranges, best := []string{"*/*", "application/*", string(f)}, -1
+	for item := range strings.SplitSeq(accept, ",") {
+		name, parameters, _ := mime.ParseMediaType(item)
+		if rank := slices.Index(ranges, name); rank > best {
+			best, quality = rank, 1
+			if q, err := strconv.ParseFloat(parameters["q"], 64); err == nil {
+				quality = q
+			}
+		}
+	}
+	return quality
+}
+
+func (f format) encode(value lowstate.Value) ([]byte, error) {
+	var out bytes.Buffer
+	var err error
+	if f == jsonFormat {
+		encoder := json.NewEncoder(&out)
+		encoder.SetEscapeHTML(false)
+		err = encoder.Encode(value)
+	} else {
+		encoder := yaml.NewEncoder(&out)
+		encoder.SetIndent(2)
+		encoder.CompactSeqIndent()
+		err = errors.Join(encoder.Encode(withYAMLNumbers(value)), encoder.Close())
+	}
+	return out.Bytes(), err
+}
+
+// withYAMLNumbers keeps the encoder from quoting or rounding numbers.
+func withYAMLNumbers(value lowstate.Value) lowstate.Value {
+	switch value := value.(type) {
+	case json.Number:
+		return &yaml.Node{Kind: yaml.ScalarNode, Value: value.String()}
+	case list:
+		items := make(list, len(value))
+		for i, item := range value {
+			items[i] = withYAMLNumbers(item)
+		}
+		return items
+	case object:
+		fields := make(object, len(value))
+		for name, field := range value {
+			fields[name] = withYAMLNumbers(field)
+		}
+		return fields
+	default:
+		return value
+	}
+}

@@ -1,0 +1,134 @@
+package saltapi_test
+
+import (
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestRefusalsAreJSONAndChangeNothing(t *testing.T) {
+	a := startAPI(t, rules)
+	a.offer("web1")
+	alice, bob := a.login("alice"), a.login("bob")
+	const accept = `{"client": "wheel", "fun": "key.accept", "match": "web1"}`
+	for _, tt := range []struct {
+		name, line, token, body string
+		headers                 []string
+		status                  int
+		says                    string
+	}{
+		{"a later call is refused", "POST /", bob, "[" + accept + "," + listAll + "]", nil, 401, "key.list_all"},
+		{"a later call is malformed", "POST /", alice, "[" + accept + ", {}]", nil, 400, "client"},
+		{"a later call has no upstream", "POST /", alice, "[" + accept + `, {"client": "local", "tgt": "*", "fun": "test.ping"}]`, nil, 400, "no upstream"},
+		{"a later call has no credentials", "POST /run", alice, `[{"client": "wheel", "fun": "key.accept", "match": "*", "token": "` + alice + `"},` + listAll + "]", nil, 401, "username"},
+		{"one of a list of functions", "POST /", bob, `{"client": "local", "tgt": "*", "fun": ["test.ping", "test.echo"]}`, nil, 401, "test.echo"},
+		{"a longer name than the rule's", "POST /keys", "", `{"mid": "db1", ` + credentials("bob") + "}", nil, 401, "key.gen_accept"},
+		{"a second pattern", "POST /", bob, `{"client": "wheel", "fun": "key.accept", "match": "web1,*"}`, nil, 401, "key.accept"},
+		{"a decoy argument", "POST /", bob, `{"client": "wheel", "fun": "key.accept", "match": "*", "kwarg": {"match": "web1"}}`, nil, 401, "key.accept"},
+		{"a refused background call", "POST /", bob, `{"client": "wheel_async", "fun": "key.delete", "match": "*"}`, nil, 401, "key.delete"},
+		{"a key that nobody would get", "POST /", alice, `{"client": "wheel_async", "fun": "key.gen_accept", "id_": "db1"}`, nil, 400, "only into the reply"},
+		{"a token in the body", "POST /", "", `{"client": "wheel", "fun": "key.accept", "match": "*", "token": "` + alice + `"}`, nil, 401, "/login"},
+		{"a token in the query", "GET /keys?token=" + alice, "", "", nil, 401, "/login"},
+		{"an unknown Accept", "POST /", alice, accept, []string{"Accept", "text/html"}, 406, "Accept"},
+		{"an unknown Content-Type", "POST /", alice, accept, []string{"Content-Type", "text/xml"}, 415, "Content-Type"},
+		{"broken YAML", "POST /", alice, "[", []string{"Content-Type", "text/yaml"}, 400, "YAML"},
+		{"a large body", "POST /", alice, accept + strings.Repeat(" ", 1<<20), nil, 413, "larger"},
+		{"no target", "POST /minions", alice, `{"fun": "test.ping"}`, nil, 400, "tgt"},
+		{"an empty login", "POST /login", "", "", nil, 400, "username"},
+		{"a user without rules", "POST /login", "", "{" + credentials("carol") + "}", nil, 401, "the login was refused"},
+		{"an unknown user", "POST /login", "", "{" + credentials("dave") + "}", nil, 401, "the login was refused"},
+		{"a token without the right", "POST /token", "", "{" + credentials("bob") + "}", nil, 401, "auth.mk_token"},
+		{"another site's post", "POST /", "", accept, []string{"Cookie", "session_id=" + alice, "Origin", "https://other.example"}, 403, "cors_origins"},
+		{"another site's preflight", "OPTIONS /", "", "", []string{"Origin", "https://other.example"}, 403, "cors_origins"},
+		{"a hook without a token", "POST /hook/a", "", "{}", nil, 401, ""},
+		{"a WebSocket without a token", "GET /ws/0", "", "", nil, 401, "log in"},
+		{"stats without a token", "GET /stats", "", "", nil, 401, "/login"},
+		{"a wrong method", "DELETE /keys/web1", alice, "", nil, 405, "GET"},
+		{"a wrong path", "GET /login/x", alice, "", nil, 404, "path"},
+	} {
+		r := a.send(tt.line, tt.token, tt.body, tt.headers...)
+		assert.Equal(t, tt.status, r.status, "%s: %s", tt.name, r.body)
+		assert.Regexp(t, `^\{"return":".*`+tt.says+`.*","status":\d+\}\n$`, r.body, tt.name)
+		assert.Empty(t, r.header.Get("Access-Control-Allow-Origin"), tt.name)
+		require.JSONEq(t, `{"minions_pre": ["web1"]}`, a.keys(alice), tt.name)
+	}
+	a.send("POST /", bob, accept)
+	assert.JSONEq(t, `{"minions": ["web1"]}`, a.keys(alice))
+}
+
+func TestBrowsers(t *testing.T) {
+	a := startAPI(t, rules)
+	cookie := a.send("POST /login", "", "{"+credentials("alice")+"}").header.Get("Set-Cookie")
+	assert.Regexp(t, `^session_id=[0-9a-f]{40}; Path=/; HttpOnly; Secure; SameSite=Strict$`, cookie)
+	cookie, _, _ = strings.Cut(cookie, ";")
+	for _, origin := range []string{"https://portal.example", "https://" + a.address} {
+		assert.Equal(t, http.StatusOK, a.send("POST /", "", listAll, "Cookie", cookie, "Origin", origin).status)
+	}
+	preflight := a.send("OPTIONS /", "", "", "Origin", "https://portal.example")
+	assert.Equal(t, http.StatusNoContent, preflight.status)
+	assert.Equal(t, "https://portal.example", preflight.header.Get("Access-Control-Allow-Origin"))
+	assert.Contains(t, a.send("GET /stats", "", "", "Cookie", cookie).body, `"Total Requests":5`)
+}
+
+func TestAccept(t *testing.T) {
+	a := startAPI(t, rules)
+	for accept, want := range map[string]string{
+		"": "json", "*/*": "json", "text/html, */*;q=0.8": "json", "application/x-yaml, */*": "json",
+		"Application/X-YAML": "x-yaml", "application/json;q=0.5, application/x-yaml": "x-yaml", "application/json;q=0, */*": "x-yaml",
+	} {
+		assert.Equal(t, "application/"+want, a.send("GET /", "", "", "Accept", accept).header.Get("Content-Type"), accept)
+	}
+	assert.Regexp(t, `^return:\n- eauth: file\n  expire: \d+\.\d+\n`, a.send("POST /login", "", "{"+credentials("bob")+"}", "Accept", "application/x-yaml").body)
+}
+
+func TestGuessingIsThrottled(t *testing.T) {
+	a := startAPI(t, rules)
+	r := reply{status: http.StatusUnauthorized}
+	for tries := 0; r.status == http.StatusUnauthorized && tries < 100; tries++ {
+		r = a.send("POST /run", "", `{"eauth": "file", "username": "alice", "password": "wrong"}`)
+	}
+	assert.Equal(t, http.StatusTooManyRequests, r.status)
+	assert.NotEmpty(t, r.header.Get("Retry-After"))
+}
+
+func TestSessionsSurviveARestartAndAreStoredHashed(t *testing.T) {
+	a := startAPI(t, rules)
+	kept, ended := a.login("alice"), a.login("alice")
+	_, stream := a.open("GET /events", ended, "")
+	require.Equal(t, http.StatusOK, a.send("POST /logout", ended, "").status)
+	_, err := io.ReadAll(stream)
+	require.NoError(t, err, "a logout ends the stream")
+	assert.False(t, strings.Contains(a.stored(), kept), "the token is in the store")
+	a.start()
+	assert.Equal(t, http.StatusOK, a.send("GET /keys", kept, "").status)
+	assert.Equal(t, http.StatusUnauthorized, a.send("GET /keys", ended, "").status)
+}
+
+func TestReload(t *testing.T) {
+	a := startAPI(t, rules)
+	alice := a.login("alice")
+	for text, says := range map[string]string{
+		"":                                       "is empty",
+		rules + "hoks: {}":                       `line 10: unknown key "hoks"; did you mean hooks?`,
+		rules + "upstream: {url: x}":             "did you mean urls?",
+		rules + "hooks: {a: {secret-file: x}}":   "did you mean secret_file?",
+		rules + "---\nhooks: {}":                 "join the parts",
+		rules + "    carol: ['.*']":              "allow_unsafe_rules",
+		strings.Replace(rules, "portal", "*", 1): "not one site",
+	} {
+		write(t, a.authFile, text)
+		require.ErrorContains(t, a.Reload(), says)
+		require.Equal(t, http.StatusOK, a.send("GET /keys", alice, "").status)
+	}
+	_, stream := a.open("GET /events", alice, "")
+	write(t, a.authFile, "\ufeff"+strings.NewReplacer("alice", "carol", "\n", "\r\n").Replace(rules))
+	require.NoError(t, a.Reload())
+	_, err := io.ReadAll(stream)
+	require.NoError(t, err, "losing all rights ends the stream")
+	assert.Equal(t, http.StatusUnauthorized, a.send("GET /stats", alice, "").status)
+	assert.Equal(t, http.StatusOK, a.send("GET /keys", a.login("carol"), "").status)
+}

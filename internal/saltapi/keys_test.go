@@ -1,0 +1,75 @@
+package saltapi_test
+
+import (
+	"bufio"
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestWrongWheelCallsFailAndChangeNothing(t *testing.T) {
+	a := startAPI(t, rules)
+	a.offer("web1")
+	alice := a.login("alice")
+	for fields, says := range map[string]string{
+		"fun: key.accept":                                       "match",
+		"fun: key.accept, match: {a: b}":                        "pattern",
+		"fun: key.accept, match: web1, include_denied: perhaps": "true or false",
+		"fun: key.accept, match: web1, all: true":               "no argument",
+		"fun: key.accept, match: web1, arg: ['*']":              "give it once",
+		"fun: key.delete, arg: ['*', b]":                        "too many",
+		"fun: key.delete_dict, match: {../minions_pre: [web1]}": "the states are",
+		"fun: key.gen_accept, id_: ../db1":                      "db1",
+		"fun: key.gen_accept, id_: db1, keysize: 1024":          "from 2048",
+		"fun: key.gen_keys":                                     "no wheel function",
+		"fun: key.finger, match: web1, hash_type: crc":          "hash type",
+		"fun: key.finger_master":                                "no master has registered",
+	} {
+		value, success := a.wheel(alice, fields)
+		assert.False(t, success, fields)
+		assert.Contains(t, value, says)
+		require.JSONEq(t, `{"minions_pre": ["web1"]}`, a.keys(alice), fields)
+	}
+}
+
+func TestWheelTransitions(t *testing.T) {
+	a := startAPI(t, rules)
+	a.offer("web1", "123")
+	alice := a.login("alice")
+	for _, step := range [][2]string{
+		{"fun: key.accept, arg: [match=123]", `{"minions": ["123"]}`},
+		{"fun: key.reject, match: '123', include_accepted: 'false'", `{"minions": ["123"]}`},
+		{"fun: key.gen_accept, id_: '123', force: 'False', keysize: '2048'", `{}`},
+		{"fun: key.reject, arg: ['123'], kwarg: {include_accepted: 'True'}", `{"minions_rejected": ["123"]}`},
+		{"fun: key.delete_dict, match: {minions: [web1], minions_pre: ['*', ../minions_rejected/123]}", `{"minions_pre": ["web1"]}`},
+		{"fun: key.accept_dict, match: {minions_pre: [absent, web1]}", `{"minions": ["web1"]}`},
+		{"fun: key.list_all, match: x", `{"local": [], "minions": ["web1"], "minions_pre": [], "minions_rejected": ["123"], "minions_denied": []}`},
+	} {
+		value, success := a.wheel(alice, step[0])
+		require.True(t, success, value)
+		assert.JSONEq(t, step[1], value, step[0])
+	}
+}
+
+func TestGeneratedKeyGoesOnlyIntoTheReply(t *testing.T) {
+	a := startAPI(t, rules)
+	a.offer("x-a_b")
+	alice := a.login("alice")
+	_, stream := a.open("GET /events", alice, "")
+	value, _ := a.wheel(alice, "fun: key.gen_accept, id_: x-a_b")
+	var pair struct{ Priv string }
+	require.NoError(t, json.Unmarshal([]byte(value), &pair))
+	require.Contains(t, pair.Priv, "RSA PRIVATE KEY")
+	secret := strings.Split(pair.Priv, "\n")[20]
+	assert.JSONEq(t, `{"minions": ["x-a_b"]}`, a.keys(alice))
+
+	lines, seen := bufio.NewScanner(stream), ""
+	for !strings.Contains(seen, `"act":"accept"`) || !strings.Contains(seen, `"success":true`) {
+		require.True(t, lines.Scan(), seen)
+		seen += lines.Text()
+	}
+	assert.False(t, strings.Contains(seen+a.stored(), secret), "the private key is in an event or in the store")
+}

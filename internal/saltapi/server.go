@@ -1,0 +1,120 @@
+// Package saltapi serves Salt's REST API (rest_cherrypy) from the authority. It
+// answers for keys itself, and passes other calls to a stock salt-api.
+package saltapi
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/saltapi/events"
+)
+
+// maxBackground is how many wheel_async calls run at once. The next one waits.
+const maxBackground = 16
+
+// Server is the salt-api of one authority.
+type Server struct {
+	authority *authority.Authority
+	authFile  string
+	hub       *events.Hub
+	// settings is replaced whole, so that a request sees one version of the auth file.
+	settings atomic.Pointer[settings]
+	reloaded chan struct{}
+
+	background errgroup.Group
+	jids       jidSource
+
+	started          time.Time
+	requests, active atomic.Int64
+}
+
+// New reads the auth file.
+func New(a *authority.Authority, authFile string) (*Server, error) {
+	s := &Server{authority: a, authFile: authFile, hub: events.NewHub(a, a.Logger()), reloaded: make(chan struct{}, 1), started: time.Now()}
+	s.background.SetLimit(maxBackground)
+	return s, s.load()
+}
+
+func (s *Server) load() error {
+	loaded, err := loadSettings(s.authFile, s.authority.Logger())
+	if err == nil {
+		s.settings.Store(loaded)
+	}
+	return err
+}
+
+// Reload reads the auth file again, and applies it to open sessions and streams
+// too. If it fails, what was read before stays in force.
+func (s *Server) Reload() error {
+	if err := s.load(); err != nil {
+		return err
+	}
+	s.hub.Recheck()
+	select {
+	case s.reloaded <- struct{}{}:
+	default:
+	}
+	return nil
+}
+
+// Serve answers on l, under TLS, until ctx ends and the calls under way are done.
+func (s *Server) Serve(ctx context.Context, l net.Listener) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		if err := s.hub.Run(ctx); ctx.Err() == nil {
+			return err
+		}
+		return nil
+	})
+	group.Go(func() error {
+		s.relayEvents(ctx)
+		return nil
+	})
+	group.Go(func() error {
+		return listener.ServeHTTPS(ctx, l, withoutClientCertificates(s.authority.TLSConfig()), http.HandlerFunc(s.handle), s.authority.Logger())
+	})
+	err := group.Wait()
+	_ = s.background.Wait() // Their failures went into their events.
+	return err
+}
+
+// relayEvents follows the bus of whichever upstream the auth file names at the time.
+func (s *Server) relayEvents(ctx context.Context) {
+	for ctx.Err() == nil {
+		current, cancel := context.WithCancel(ctx)
+		go func() {
+			defer cancel()
+			select {
+			case <-s.reloaded:
+			case <-current.Done():
+			}
+		}()
+		if up := s.settings.Load().upstream; up != nil {
+			up.Events(current, s.hub.Relay)
+		}
+		<-current.Done()
+	}
+}
+
+// withoutClientCertificates keeps browsers from asking their user for a certificate that would mean nothing here.
+func withoutClientCertificates(config *tls.Config) *tls.Config {
+	current := config.GetConfigForClient
+	config.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+		shared, err := current(hello)
+		if err != nil {
+			return nil, err
+		}
+		own := shared.Clone()
+		own.ClientAuth = tls.NoClientCert
+		return own, nil
+	}
+	return config
+}
