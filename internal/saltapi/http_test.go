@@ -102,7 +102,7 @@ func TestSessionsSurviveARestartAndAreStoredHashed(t *testing.T) {
 	require.Equal(t, http.StatusOK, a.send("POST /logout", ended, "").status)
 	_, err := io.ReadAll(stream)
 	require.NoError(t, err, "a logout ends the stream")
-	assert.False(t, strings.Contains(a.stored(), kept), "the token is in the store")
+	assert.Zero(t, strings.Count(a.stored(), kept), "the token is in the store")
 	a.start()
 	assert.Equal(t, http.StatusOK, a.send("GET /keys", kept, "").status)
 	assert.Equal(t, http.StatusUnauthorized, a.send("GET /keys", ended, "").status)

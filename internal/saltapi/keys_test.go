@@ -71,5 +71,5 @@ func TestGeneratedKeyGoesOnlyIntoTheReply(t *testing.T) {
 		require.True(t, lines.Scan(), seen)
 		seen += lines.Text()
 	}
-	assert.False(t, strings.Contains(seen+a.stored(), secret), "the private key is in an event or in the store")
+	assert.Zero(t, strings.Count(seen+a.stored(), secret), "the private key is in an event or in the store")
 }

@@ -53,7 +53,9 @@ func Handles(call lowstate.Call) bool {
 }
 
 // ReturnsSecret reports whether a function's value holds a private key.
-func ReturnsSecret(f lowstate.Function) bool { return f.Name == "key.gen" || f.Name == "key.gen_accept" }
+func ReturnsSecret(f lowstate.Function) bool {
+	return f.Name == "key.gen" || f.Name == "key.gen_accept"
+}
 
 // Parts yields f once for each pattern of its match, reusing one value. A rule
 // must allow each, or else one for "web.*" would let "web1,*" through.
