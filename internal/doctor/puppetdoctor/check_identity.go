@@ -41,6 +41,10 @@ func (e *exam) checkIdentity(ctx context.Context) *doctor.Finding {
 	case e.authority.bundle != nil && !e.bundle.anchors(path):
 		return fault("host-issuer", fmt.Sprintf("the certificate of %s is from %s, which is not, or no longer, a CA of this fleet", h.name, cert.Issuer)+
 			says("The issuer '%s' of certificate '%s' cannot be found locally", cert.Issuer, cert.Subject), enrolAfresh(h.name)...)
+	case e.issuerRetired(cert):
+		return fault("host-issuer", fmt.Sprintf("the certificate of %s is from %s, which the CA has retired", h.name, cert.Issuer)+
+			says(alertUnknown)+fmt.Sprintf(`, or with a new CRL, "The CRL issued by '%s' is missing"`, cert.Issuer),
+			append([]string{h.replaceBundle()}, enrolAfresh(h.name)...)...)
 	case revokedIn(path, e.authority.crls, h.crls) != nil:
 		return fault("host-revoked", "the certificate of "+h.name+" is revoked"+says(alertUnknown)+
 			fmt.Sprintf(`, or with a new CRL, "Certificate '%s' is revoked"`, cert.Subject), append([]string{"If the host should be let back in:"}, enrolAfresh(h.name)...)...)
@@ -55,6 +59,12 @@ func (e *exam) checkIdentity(ctx context.Context) *doctor.Finding {
 	default:
 		return sound("host-certificate", "that of %s lasts until %s", h.name, date(cert.NotAfter))
 	}
+}
+
+// issuerRetired reports whether the CA has dropped the issuer of cert, and its CRL, while this host still trusts it.
+func (e *exam) issuerRetired(cert *x509.Certificate) bool {
+	issuer := e.bundle.issuerOf(cert, e.now)
+	return issuer != nil && e.authority.crls != nil && !e.authority.bundle.holdsKeyOf(issuer) && e.authority.crls.of(issuer) == nil
 }
 
 func (e *exam) holdsKey(key crypto.PublicKey) bool {

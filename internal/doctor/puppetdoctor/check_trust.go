@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/doctor"
 )
 
@@ -132,6 +133,9 @@ func (e *exam) checkCRLs() (finding *doctor.Finding) {
 		}
 	}
 	for _, path := range e.trustedPaths() {
+		if path[0] == e.host.leaf() && e.issuerRetired(path[0]) {
+			continue // No CRL will come, and checkIdentity names the cause.
+		}
 		for _, issuer := range e.crlIssuers(path) {
 			if f := e.checkCRLOf(issuer, path[0]); f != nil {
 				return f
@@ -147,7 +151,7 @@ func (e *exam) checkCRLs() (finding *doctor.Finding) {
 // checkCompilerCRLs follows Puppet Server, which needs the CRL of each client's issuer and of no other.
 func (e *exam) checkCompilerCRLs() *doctor.Finding {
 	for _, issuer := range e.bundle {
-		if e.expired(issuer) || isRoot(issuer) && !signedBy(e.host.leaf(), issuer) {
+		if e.expired(issuer) || isRoot(issuer) && !ca.IssuedBy(e.host.leaf(), issuer) {
 			continue
 		}
 		if flaw, _ := e.crlFlaw(e.host.crls, issuer); flaw != "" {

@@ -94,6 +94,13 @@ var faultTests = []struct {
 		"compiler-crl", alertUnknown, "replace crl.pem", func(f *fleet) { f.fetchCRLs(); f.compiler.refuses = false }},
 	{"agent revoked", []view{agent}, func(f *fleet) { f.authority.crls, f.compiler.refuses = f.interCRL(-day, f.a1), true },
 		"host-revoked", alertUnknown, "fleetpki clean --kind puppet a1", (*fleet).enrolAfresh},
+	{"agent left behind by a rotation", []view{agent}, func(f *fleet) {
+		next := f.publishNext()
+		f.authority.bundle, f.authority.crls = []pair{next, f.root}, f.crls(next, f.root)
+		f.inter, f.authority.chain = next, []pair{f.issue(next, "authority"), next}
+		f.reissueServer()
+		f.write("crl.pem", f.authority.crls)
+	}, "host-issuer", "which the CA has retired", "puppet ssl clean", (*fleet).enrolAfresh},
 	{"CA expired", everywhere, func(f *fleet) {
 		f.authority.bundle[0] = f.certify(f.root, "Int", f.inter.key, asCA, ended)
 		f.fetchBundle()

@@ -15,13 +15,7 @@ const maxPath = 10
 // pool is a set of certificates. Unlike a ca.Chain it may be broken in any way.
 type pool []*x509.Certificate
 
-// signedBy takes SHA-1, as the CAs of old fleets need.
-func signedBy(cert, issuer *x509.Certificate) bool {
-	return bytes.Equal(cert.RawIssuer, issuer.RawSubject) &&
-		issuer.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature) == nil
-}
-
-func isRoot(cert *x509.Certificate) bool { return signedBy(cert, cert) }
+func isRoot(cert *x509.Certificate) bool { return ca.IssuedBy(cert, cert) }
 
 func current(cert *x509.Certificate, now time.Time) bool {
 	return !now.Before(cert.NotBefore) && !now.After(cert.NotAfter)
@@ -31,7 +25,7 @@ func current(cert *x509.Certificate, now time.Time) bool {
 func (p pool) issuerOf(cert *x509.Certificate, now time.Time) (issuer *x509.Certificate) {
 	for _, candidate := range p {
 		keyIDDiffers := len(cert.AuthorityKeyId) > 0 && len(candidate.SubjectKeyId) > 0 && !bytes.Equal(cert.AuthorityKeyId, candidate.SubjectKeyId)
-		if candidate.IsCA && !keyIDDiffers && signedBy(cert, candidate) && (issuer == nil || !current(issuer, now)) {
+		if candidate.IsCA && !keyIDDiffers && ca.IssuedBy(cert, candidate) && (issuer == nil || !current(issuer, now)) {
 			issuer = candidate
 		}
 	}
@@ -46,7 +40,7 @@ func (p pool) holdsKeyOf(cert *x509.Certificate) bool {
 func (p pool) related(other pool) bool {
 	for _, a := range p {
 		if slices.ContainsFunc(other, func(b *x509.Certificate) bool {
-			return ca.SameKey(a.PublicKey, b.PublicKey) || signedBy(a, b) || signedBy(b, a)
+			return ca.SameKey(a.PublicKey, b.PublicKey) || ca.IssuedBy(a, b) || ca.IssuedBy(b, a)
 		}) {
 			return true
 		}
