@@ -151,6 +151,18 @@ func TestANodeCertificatePassesForNeitherOursNorMasterSign(t *testing.T) {
 	assert.NoFileExists(t, filepath.Join(o.Dir, "master_sign.pub"))
 }
 
+func TestAFrontendWithoutItsCertificateIsWaitedFor(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	s := httptest.NewUnstartedServer(nil)
+	s.TLS = &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return nil, io.ErrNoProgress }}
+	s.StartTLS()
+	t.Cleanup(s.Close)
+	o := withToken(t, a, s.Listener.Addr().String())
+	o.Timeout = time.Millisecond
+	_, err := Salt(t.Context(), o)
+	require.ErrorContains(t, err, "it was waiting for "+o.Server+": remote error: tls: internal error")
+}
+
 func TestAHostWithAPastLosesNothing(t *testing.T) {
 	a, old := fleettest.StartAuthority(t), fleettest.StartAuthority(t)
 	node := a.Enrol("node", onLoopback)

@@ -26,6 +26,8 @@ const (
 	maxReply = 1 << 20
 	maxCRLs  = 64 << 20
 
+	alertInternalError = tls.AlertError(80)
+
 	// A call gets the time that is left, within these bounds.
 	shortestCall, longestCall = 10 * time.Second, time.Minute
 )
@@ -125,7 +127,9 @@ func (s *server) persist(ctx context.Context, method, path string, body []byte, 
 // isPassing picks out the faults of a network that is coming up, or a server that is restarting.
 func isPassing(err error) bool {
 	if op, ok := errors.AsType[*net.OpError](err); ok {
-		return op.Op == "dial" || op.Op == "read" || op.Op == "write"
+		// A frontend that has yet to get its certificate sends this alert, whose type Go does not export.
+		starting := op.Op == "remote error" && op.Err.Error() == alertInternalError.Error()
+		return starting || op.Op == "dial" || op.Op == "read" || op.Op == "write"
 	}
 	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, context.DeadlineExceeded)
 }
