@@ -60,7 +60,7 @@ func findHostUse(v *state.View, kind pb.Kind, claim token.Claim, proof *pb.Token
 func (u hostUse) checkOpen(v *state.View, taken bool, now time.Time) error {
 	s := tokenState(v, u.token, now)
 	switch {
-	case taken:
+	case taken, u.firstKeyWithdrawn(v):
 		s = pb.TokenState_TOKEN_STATE_SPENT
 	case s == pb.TokenState_TOKEN_STATE_SPENT && u.redemption != nil && now.After(u.token.GetExpires().AsTime()):
 		s = pb.TokenState_TOKEN_STATE_EXPIRED
@@ -68,6 +68,19 @@ func (u hostUse) checkOpen(v *state.View, taken bool, now time.Time) error {
 		return nil
 	}
 	return tokenRefusal("%s %s", u.id, whyUnusable(u.token, s))
+}
+
+// firstKeyWithdrawn keeps a host that was cut off from coming back by the other half of its use.
+func (u hostUse) firstKeyWithdrawn(v *state.View) bool {
+	if first, err := x509.ParseCertificate(u.redemption.GetCertificate()); err == nil {
+		host := v.Host(u.holder)
+		held, err := x509.ParseCertificate(host.GetCertificate())
+		return err != nil || host.GetRevoked() || !ca.SameKey(held.PublicKey, first.PublicKey)
+	}
+	// A use does not record the letter case of its Salt id, so a key that is not found proves nothing.
+	return slices.ContainsFunc([]string{u.holder, u.token.GetGrant().GetName()}, func(id string) bool {
+		return state.FindKey(v.Minion(id), u.redemption.GetSaltIdentity()).GetState() == pb.State_STATE_REJECTED
+	})
 }
 
 func (u hostUse) needsReplace(name string) error {

@@ -66,6 +66,18 @@ func TestOneUseAdmitsOneNameToBoth(t *testing.T) {
 	assert.Equal(t, []string{"web1 REQUESTED"}, rows(list(t, a.Admin, &pb.ListRequest{})), "a spent token does not bring a cleaned host back")
 }
 
+func TestARevokedHostCannotUseTheRestOfItsToken(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	agent, minion := a.Token(agentToken("agent")), a.Token(agentToken("minion"))
+	require.Equal(t, http.StatusOK, knockWith(t, a, "agent", agent.Reveal()).Status)
+	require.Equal(t, http.StatusOK, enrolMinion(t, a, "minion", 1, minion).Status)
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("agent", "minion")}))
+
+	assert.Contains(t, enrolMinion(t, a, "agent", 2, agent).Body, "has already been used")
+	knockWith(t, a, "minion", minion.Reveal())
+	assert.ElementsMatch(t, []string{"agent REVOKED", "minion REJECTED", "minion REQUESTED"}, rows(list(t, a.Admin, &pb.ListRequest{})))
+}
+
 func TestExactlyOneOfTheRacersGetsIn(t *testing.T) {
 	a := fleettest.StartAuthority(t)
 	request := agentToken("*")
