@@ -206,3 +206,16 @@ func TestRetiringASingleRootRevokesItsLeaves(t *testing.T) {
 	a.Start()
 	assert.Equal(t, pb.State_STATE_REVOKED, hostStates(t, a)["web1"])
 }
+
+func TestARetiredCAIsNotPublishedAgain(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	old := &pb.Signed{Certificates: [][]byte{chainIn(t, a.Dir)[0].Raw}}
+	_, err := caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Signed: outsideRoot(t, a, true, func(*x509.Certificate) {})})
+	require.NoError(t, err)
+	rotate(t, a, pb.Step_STEP_ACTIVATE)
+	rotate(t, a, pb.Step_STEP_RETIRE)
+	a.Stop()
+	a.Start()
+	_, err = caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Signed: old})
+	requireKind(t, err, errkind.Invalid, "was retired")
+}

@@ -85,6 +85,9 @@ func (a *Authority) publish(ctx context.Context, c Caller, request *pb.RotateCAR
 		return false, err
 	}
 	issuer := chain.Certificates()[0]
+	if err := a.db.View(ctx, func(v *state.View) error { return checkNotRetired(v, issuer) }); err != nil {
+		return false, err
+	}
 	crl, err := a.signCRL(ctx, issuer)
 	if err != nil {
 		return false, err
@@ -93,6 +96,16 @@ func (a *Authority) publish(ctx context.Context, c Caller, request *pb.RotateCAR
 		chain: chain, issuers: []*x509.Certificate{trust.Issuers[0], issuer}, uploads: crls, own: []*pb.CRL{crl},
 		detail: fmt.Sprintf("published the CA %q", issuer.Subject.CommonName),
 	})
+}
+
+// checkNotRetired keeps an old file from bringing a retired CA back, and with it all that was cut off.
+func checkNotRetired(v *state.View, issuer *x509.Certificate) error {
+	for _, role := range holderRoles {
+		for range v.HoldersUnder(role, ca.IssuerID(issuer)) {
+			return errkind.Invalid.Errorf("%q was retired; give --chain only what was signed from a new `fleetpki ca rotate publish --csr FILE`", issuer.Subject.CommonName)
+		}
+	}
+	return nil
 }
 
 func (a *Authority) intermediateOfOwnRoot(trust *state.Trust, request *pb.RotateCARequest) ([]*x509.Certificate, error) {

@@ -65,7 +65,7 @@ func (r *ocspResponder) keep(q ocspQuestion, response []byte) {
 func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byte, error) {
 	request, err := ocsp.ParseRequest(der)
 	if err != nil || request.SerialNumber.Sign() < 0 || len(request.SerialNumber.Bytes()) > maxSerialSize {
-		return ocsp.MalformedRequestErrorResponse, nil //nolint:nilerr // The protocol has a reply for this.
+		return ocsp.MalformedRequestErrorResponse, nil
 	}
 	issuers := a.Trust().Issuers
 	i := slices.IndexFunc(issuers, func(cert *x509.Certificate) bool { return ca.AsksAbout(request, cert) })
