@@ -4,16 +4,15 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
-	"time"
 
 	"github.com/urfave/cli/v2"
+	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/outsideca"
 )
 
 func caCommand() *cli.Command {
@@ -32,15 +31,7 @@ Examples:
 
 // asCAAdmin is asAdmin for the CA's own service.
 func asCAAdmin(c *cli.Context, use func(pb.CAServiceClient) error) error {
-	conn, err := client.Open(dataDir(c), pb.Role_ROLE_ADMIN, nil)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	if _, err := conn.RenewIfDue(c.Context, time.Now()); err != nil && errkind.Of(err) != errkind.Unavailable {
-		notef(c, "warning: %v", err)
-	}
-	return use(pb.NewCAServiceClient(conn))
+	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error { return use(pb.NewCAServiceClient(conn)) })
 }
 
 func describeCA(c *cli.Context, service pb.CAServiceClient) (*pb.CADescription, error) {
@@ -107,7 +98,7 @@ func currentBundle(c *cli.Context) (bundle []byte, err error) {
 		return bundle, nil
 	}
 	path := datadir.Dir(dataDir(c)).Bundle()
-	if bundle, err = readSmallFile(path); err != nil {
+	if bundle, err = outsideca.ReadFile(path); err != nil {
 		return nil, unreachable
 	}
 	if c.Bool("bundle") {

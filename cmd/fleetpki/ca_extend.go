@@ -116,8 +116,11 @@ func (e extender) run(c *cli.Context, signed *pb.Signed) error {
 	}}
 	if string(before.GetChain().GetBundle()) == string(after.GetChain().GetBundle()) {
 		outcome.said, outcome.next = "The CAs last that long already.", nil
+		if c.IsSet("chain") {
+			outcome.said = "Nothing was extended: the bundle already has every certificate of --chain."
+		}
 		if changed {
-			outcome.said += " Their CRLs were renewed."
+			outcome.said += " The CRLs were renewed."
 		}
 	}
 	return printCA(c, after, outcome)

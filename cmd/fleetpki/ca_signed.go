@@ -5,8 +5,8 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"io"
 	"os"
+	"slices"
 
 	"github.com/urfave/cli/v2"
 
@@ -15,16 +15,15 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/outsideca"
 )
-
-const maxCAFile = 1 << 20
 
 // signingFlags choose between the root's key here, and a root that is elsewhere.
 func signingFlags(ttl string) []cli.Flag {
 	return append(rootKeyFlags(),
 		cmdline.Flag("ttl", ttl, "what is signed here lasts for `DURATION` from now", cmdline.ParseDuration),
 		&cli.StringFlag{Name: "csr", Usage: "only write a request to `FILE`, for a root that is elsewhere"},
-		&cli.StringFlag{Name: "chain", Usage: "install the certificates in `FILE`, which that root signed"},
+		&cli.StringSliceFlag{Name: "chain", Usage: "install the certificates in `FILE`, which that root signed"},
 		&cli.StringSliceFlag{Name: "crl", Usage: "with --chain, also install the CRLs in `FILE`"},
 	)
 }
@@ -35,7 +34,7 @@ func readSigned(c *cli.Context) (signed *pb.Signed, err error) {
 	switch {
 	case c.IsSet("csr") && c.IsSet("chain"):
 		return nil, cmdline.Usagef("give --csr first, and --chain once the request is signed")
-	case elsewhere && c.String("csr")+c.String("chain") == "":
+	case c.IsSet("csr") && c.String("csr") == "", slices.Contains(c.StringSlice("chain"), ""):
 		return nil, cmdline.Usagef("--csr and --chain need the name of a file")
 	case elsewhere && (c.IsSet("root-key") || c.IsSet("ttl")):
 		return nil, cmdline.Usagef("with --csr or --chain nothing is signed here; leave out --root-key and --ttl")
@@ -45,7 +44,7 @@ func readSigned(c *cli.Context) (signed *pb.Signed, err error) {
 		return nil, nil
 	}
 	signed = &pb.Signed{}
-	certs, err := readPEMOrDER(c.String("chain"), ca.ParseCertificates, x509.ParseCertificate)
+	certs, err := outsideca.ReadCertificates(c.StringSlice("chain"))
 	if err != nil {
 		return nil, err
 	}
@@ -58,53 +57,15 @@ func rawCertificates(certs ...*x509.Certificate) [][]byte {
 	return convert(certs, func(cert *x509.Certificate) []byte { return cert.Raw })
 }
 
-func readCRLFiles(paths []string) (ders [][]byte, err error) {
-	for _, path := range paths {
-		crls, err := readPEMOrDER(path, ca.ParseCRLs, x509.ParseRevocationList)
-		if err != nil {
-			return nil, err
-		}
-		for _, crl := range crls {
-			ders = append(ders, crl.Raw)
-		}
-	}
-	return ders, nil
-}
-
-// readPEMOrDER returns only what it parsed, so that a key in the same file goes nowhere.
-func readPEMOrDER[T any](path string, fromPEM func([]byte) ([]T, error), fromDER func([]byte) (T, error)) ([]T, error) {
-	text, err := readSmallFile(path)
-	if err != nil {
-		return nil, err
-	}
-	if one, err := fromDER(text); err == nil {
-		return []T{one}, nil
-	}
-	all, err := fromPEM(text)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w; give a file in PEM or DER", path, err)
-	}
-	return all, nil
-}
-
-// readSmallFile keeps every byte, unlike textfile.Read.
-func readSmallFile(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxCAFile+1))
-	if len(data) > maxCAFile {
-		return nil, fmt.Errorf("%s is larger than 1 MiB; see that it is the right file", path)
-	}
-	return data, err
+func readCRLFiles(paths []string) ([][]byte, error) {
+	crls, err := outsideca.ReadCRLs(paths)
+	return convert(crls, func(crl *x509.RevocationList) []byte { return crl.Raw }), err
 }
 
 // writeRequest replaces nothing but an earlier request.
 func writeRequest(c *cli.Context, request func() ([]byte, error), then ...string) error {
 	path := c.String("csr")
-	if held, err := readSmallFile(path); !errors.Is(err, os.ErrNotExist) &&
+	if held, err := outsideca.ReadFile(path); !errors.Is(err, os.ErrNotExist) &&
 		(err != nil || len(held) > 0 && !bytes.HasPrefix(held, []byte("-----BEGIN CERTIFICATE REQUEST")) || bytes.Count(held, []byte("-----BEGIN")) > 1) {
 		return fmt.Errorf("%s exists and is not a certificate request; give --csr a new file", path)
 	}

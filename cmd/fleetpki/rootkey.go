@@ -2,6 +2,7 @@ package main
 
 import (
 	"crypto"
+	"fmt"
 
 	"github.com/urfave/cli/v2"
 
@@ -14,6 +15,7 @@ import (
 func rootKeyFlags() []cli.Flag {
 	return []cli.Flag{
 		&cli.StringFlag{Name: "root-key", Usage: "the `FILE` that holds the root's key", DefaultText: "DIR/root-key.pem"},
+		&cli.StringFlag{Name: "root-passphrase-file", Usage: "the `FILE` with the passphrase of the root's key", DefaultText: "that of the key files"},
 		kmsFlag(), passphraseFlag(),
 	}
 }
@@ -35,6 +37,11 @@ func openRootKey(c *cli.Context) (crypto.Signer, error) {
 	secrets, err := keySecrets(c)
 	if err != nil {
 		return nil, err
+	}
+	if c.IsSet("root-passphrase-file") {
+		if secrets.Passphrase, err = custody.ReadSecret(c.String("root-passphrase-file")); err != nil {
+			return nil, fmt.Errorf("--root-passphrase-file: %w", err)
+		}
 	}
 	return custody.OpenRoot(c.Context, datadir.Dir(dataDir(c)), path, secrets)
 }

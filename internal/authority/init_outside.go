@@ -53,7 +53,7 @@ func RequestCA(ctx context.Context, opts InitOptions, path string) (string, erro
 	if err != nil {
 		return "", err
 	}
-	der, err := outsideca.Request("fleetpki issuer "+id[:8], key)
+	der, err := ca.IntermediateRequest("fleetpki issuer "+id[:8], key)
 	if err != nil {
 		return "", err
 	}

@@ -17,10 +17,12 @@ import (
 
 const maxFileSize = 16 << 20
 
+var errEmpty = errors.New("it is empty")
+
 // readAll parses files of PEM or of DER, which it tells apart by their content.
 func readAll[T any](paths []string, fromPEM, fromDER func([]byte) ([]T, error)) (all []T, err error) {
 	for _, path := range paths {
-		data, err := readFile(path)
+		data, err := ReadFile(path)
 		if err != nil {
 			return nil, err
 		}
@@ -37,8 +39,8 @@ func readAll[T any](paths []string, fromPEM, fromDER func([]byte) ([]T, error)) 
 	return all, nil
 }
 
-// readFile leaves line endings alone, unlike textfile.Read, which would spoil DER.
-func readFile(path string) ([]byte, error) {
+// ReadFile leaves line endings alone, unlike textfile.Read, which would spoil DER.
+func ReadFile(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -51,7 +53,8 @@ func readFile(path string) ([]byte, error) {
 	return data, err
 }
 
-func readCertificates(paths []string) ([]*x509.Certificate, error) {
+// ReadCertificates returns only what it parsed, so that a key in the same file goes nowhere.
+func ReadCertificates(paths []string) ([]*x509.Certificate, error) {
 	certs, err := readAll(paths, certificatesFromPEM, certificatesFromDER)
 	if err != nil {
 		return nil, fmt.Errorf("%w; --chain takes certificates in PEM, DER or PKCS#7", err)
@@ -70,6 +73,9 @@ func certificatesFromPEM(text []byte) ([]*x509.Certificate, error) {
 }
 
 func certificatesFromDER(der []byte) ([]*x509.Certificate, error) {
+	if len(der) == 0 {
+		return nil, errEmpty
+	}
 	if certs := unwrapPKCS7(der); certs != nil {
 		der = certs
 	}
@@ -92,7 +98,8 @@ func unwrapPKCS7(der []byte) []byte {
 	return file.Signed.Certificates.Bytes
 }
 
-func readCRLs(paths []string) ([]*x509.RevocationList, error) {
+// ReadCRLs reads the lists in files of PEM or DER.
+func ReadCRLs(paths []string) ([]*x509.RevocationList, error) {
 	crls, err := readAll(paths, ca.ParseCRLs, crlsFromDER)
 	switch {
 	case err == nil:
@@ -100,13 +107,13 @@ func readCRLs(paths []string) ([]*x509.RevocationList, error) {
 	case strings.Contains(err.Error(), "unsupported crl version"):
 		return nil, fmt.Errorf("%w; have the CA sign one of version 2, as OpenSSL does once crlnumber is set in its configuration", err)
 	default:
-		return nil, fmt.Errorf("%w; --crl takes CRLs in PEM or DER", err)
+		return nil, fmt.Errorf("%w; give CRLs in PEM or DER", err)
 	}
 }
 
 func crlsFromDER(der []byte) (crls []*x509.RevocationList, err error) {
 	if len(der) == 0 {
-		return nil, errors.New("it is empty")
+		return nil, errEmpty
 	}
 	for len(bytes.TrimSpace(der)) > 0 {
 		crl, err := x509.ParseRevocationList(der)

@@ -1,13 +1,10 @@
-// Package outsideca asks a CA outside fleetpki for an intermediate, and checks what comes back.
+// Package outsideca reads and checks what a CA outside fleetpki has signed.
 package outsideca
 
 import (
 	"cmp"
 	"crypto"
-	"crypto/rand"
 	"crypto/x509"
-	"crypto/x509/pkix"
-	"encoding/asn1"
 	"errors"
 	"fmt"
 	"slices"
@@ -15,17 +12,6 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 )
-
-// requested are in DER: CA:TRUE with pathlen:0, and digitalSignature (for OCSP), keyCertSign and cRLSign.
-var requested = []pkix.Extension{
-	{Id: asn1.ObjectIdentifier{2, 5, 29, 19}, Critical: true, Value: []byte{0x30, 6, 1, 1, 0xff, 2, 1, 0}},
-	{Id: asn1.ObjectIdentifier{2, 5, 29, 15}, Critical: true, Value: []byte{3, 2, 1, 0x86}},
-}
-
-// Request returns a PKCS#10 request, in DER, for a CA that issues only leaves.
-func Request(name string, key crypto.Signer) ([]byte, error) {
-	return x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: pkix.Name{CommonName: name}, ExtraExtensions: requested}, key)
-}
 
 // Answer is a CA of ours with all that stands above it.
 type Answer struct {
@@ -43,7 +29,7 @@ func (a Answer) CRLsEnd() time.Time {
 // Read takes certificates and CRLs in any order, and returns them only if a
 // fleet would work under them, with key as its CA and leaf as its authority.
 func Read(chainFiles, crlFiles []string, key crypto.Signer, leaf ca.Subject, now time.Time) (Answer, error) {
-	certs, err := readCertificates(chainFiles)
+	certs, err := ReadCertificates(chainFiles)
 	if err != nil {
 		return Answer{}, err
 	}
@@ -55,14 +41,18 @@ func Read(chainFiles, crlFiles []string, key crypto.Signer, leaf ca.Subject, now
 	if answer.Issuer, err = ca.NewIssuer(path[0], key); err != nil {
 		return Answer{}, err
 	}
-	if err := answer.tryLeaf(leaf, now); err != nil {
-		return Answer{}, err
-	}
-	crls, err := readCRLs(crlFiles)
+	chain, err := ca.ParseChain(ca.EncodeCertificates(path...))
 	if err != nil {
 		return Answer{}, err
 	}
-	answer.CRLs, err = chooseCRLs(path, crls, now)
+	if err := chain.CheckIssuer(path[0], leaf, now); err != nil {
+		return Answer{}, fmt.Errorf("certificates under this chain would not verify: %w; it must allow one more CA, TLS servers and clients, and the authority's names", err)
+	}
+	crls, err := ReadCRLs(crlFiles)
+	if err != nil {
+		return Answer{}, err
+	}
+	answer.CRLs, err = chooseCRLs(chain, crls, now)
 	return answer, err
 }
 
@@ -108,35 +98,8 @@ func checkCA(cert *x509.Certificate, now time.Time) error {
 	return nil
 }
 
-// tryLeaf verifies a certificate that is then dropped. That finds whatever in the
-// chain forbids ours: path lengths, name constraints, purposes, weak signatures.
-func (a Answer) tryLeaf(subject ca.Subject, now time.Time) error {
-	leaf, err := a.Issuer.Issue(subject, ca.Server, now, time.Minute)
-	if err != nil {
-		return err
-	}
-	leaf.ExtKeyUsage = nil // Only the CAs' purposes are in question.
-	opts := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool(), CurrentTime: now}
-	opts.Roots.AddCert(a.Ancestors[len(a.Ancestors)-1])
-	opts.Intermediates.AddCert(a.Issuer.Certificate())
-	for _, cert := range a.Ancestors[:len(a.Ancestors)-1] {
-		opts.Intermediates.AddCert(cert)
-	}
-	for _, purpose := range []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth} {
-		opts.KeyUsages = []x509.ExtKeyUsage{purpose}
-		if _, err := leaf.Verify(opts); err != nil {
-			return fmt.Errorf("certificates under this chain would not verify: %w; it must allow one more CA, TLS servers and clients, and the authority's names", err)
-		}
-	}
-	return nil
-}
-
 // chooseCRLs returns the newest list of each CA above the first.
-func chooseCRLs(path []*x509.Certificate, crls []*x509.RevocationList, now time.Time) (chosen []*x509.RevocationList, err error) {
-	chain, err := ca.ParseChain(ca.EncodeCertificates(path...))
-	if err != nil {
-		return nil, err
-	}
+func chooseCRLs(chain *ca.Chain, crls []*x509.RevocationList, now time.Time) (chosen []*x509.RevocationList, err error) {
 	for _, cert := range chain.Certificates()[1:] {
 		own := slices.DeleteFunc(slices.Clone(crls), func(crl *x509.RevocationList) bool { return chain.IssuerOfCRL(crl) != cert })
 		if len(own) == 0 {
