@@ -84,9 +84,7 @@ func TestTokenKeepsItsKeysAndItsPIN(t *testing.T) {
 	f.cli(t, "revoke", "web1").ok(t)
 
 	t.Run("no key can be extracted", func(t *testing.T) {
-		if !exists("/usr/bin/pkcs11-tool") {
-			skipLoudly(t, "pkcs11-tool is not installed")
-		}
+		need(t, "opensc")
 		keys := run(t, "pkcs11-tool", "--module", softHSMModule, "--token-label", "fleet", "--pin", tokenPIN, "--list-objects", "--type", "privkey").ok(t)
 		assert.Equal(t, 3, strings.Count(keys, "Private Key Object"), keys)
 		assert.Equal(t, 3, strings.Count(keys, "never extractable"), keys)
@@ -144,6 +142,23 @@ func TestOCSPWithTheKeyInAToken(t *testing.T) {
 	expect("revoked", "-cert", doomed)
 	expect("good", "-cert", good)
 	expect("unknown", "-serial", "0x1234")
+}
+
+func TestExtendAndRotateWithTheKeysInAToken(t *testing.T) {
+	f := startFleet(t, "--kms", newToken(t), "--key-type", "ec-p256")
+	f.cli(t, "ca", "extend", "--ttl", "30y").ok(t)
+	f.cli(t, "ca", "rotate", "publish").ok(t)
+	f.cli(t, "ca", "rotate", "activate").ok(t)
+	waitFor(t, "the old CA to be retired", func() bool {
+		return strings.Contains(f.cli(t, "ca", "rotate", "retire").stdout, "Retired")
+	}, f.authority.daemon)
+	f.authority.stop(t)
+	assertNoSigningSecret(t, f.authority.dir)
+
+	f.authority.start(t)
+	cert := writeFile(t, t.TempDir(), "cert.pem", f.enrol(t, f.authority, "web1"))
+	run(t, "openssl", "verify", "-CAfile", f.authority.bundle, cert).ok(t)
+	f.cli(t, "audit", "verify").ok(t)
 }
 
 func TestOpenSSLReadsKeysUnderAPassphrase(t *testing.T) {

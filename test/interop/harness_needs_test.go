@@ -3,7 +3,9 @@
 package interop
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -25,8 +27,13 @@ var programs = map[string][]string{
 	"puppet":       {"puppet", "openssl"},
 	"puppetserver": {"puppetserver", "java", "keytool"},
 	"softhsm":      {"softhsm2-util", "openssl"},
+	"opensc":       {"opensc-tool", "pkcs11-tool"},
+	"slapd":        {"slapd", "slapadd", "openssl"},
 	"salt":         {"salt-master", "salt-minion", "salt", "salt-call"},
 }
+
+// versionFlags are for the products that do not know --version.
+var versionFlags = map[string]string{"opensc": "--info", "slapd": "-VV"}
 
 // skipped maps the name of a test to the reason.
 var skipped sync.Map
@@ -39,7 +46,7 @@ func required() []string {
 func checkRequired() error {
 	for _, product := range required() {
 		if programs[product] == nil {
-			return fmt.Errorf("%s lists %q; use puppet, puppetserver, salt or softhsm", requireVariable, product)
+			return fmt.Errorf("%s lists %q; use one of %s", requireVariable, product, slices.Sorted(maps.Keys(programs)))
 		}
 	}
 	return nil
@@ -60,7 +67,8 @@ func need(t *testing.T, product string) {
 	if strings.HasPrefix(product, "puppet") {
 		guardFacter(t, "puppet")
 	}
-	t.Logf("%s: %s", product, strings.TrimSpace(run(t, programs[product][0], "--version").ok(t)))
+	version := run(t, programs[product][0], cmp.Or(versionFlags[product], "--version"))
+	t.Logf("%s: %s", product, strings.TrimSpace(version.ok(t)+version.stderr))
 }
 
 // outsideCheck returns the path of a script that is kept outside the project, if

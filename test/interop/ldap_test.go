@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -58,11 +57,7 @@ func ldapEntries() string {
 
 func startSlapd(t *testing.T, dir string) (plain, secure int) {
 	t.Helper()
-	for _, program := range []string{"slapd", "slapadd", "openssl"} {
-		if _, err := exec.LookPath(program); err != nil {
-			skipLoudly(t, program+" is not on PATH")
-		}
-	}
+	need(t, "slapd")
 	run(t, "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=slapd", "-addext", "subjectAltName=IP:127.0.0.1",
 		"-keyout", filepath.Join(dir, "key.pem"), "-out", filepath.Join(dir, "cert.pem")).ok(t)
 	conf := writeFile(t, dir, "slapd.conf", fmt.Sprintf(slapdConf, dir))
