@@ -127,9 +127,13 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 		local.Observe(c.Observe)
 		group.Go(func() error { return c.Run(ctx) })
 	}
-	group.Go(func() error { return local.Run(ctx) })
+	// Requests that finish during a stop still need the link to the authority.
+	following, stopFollowing := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopFollowing()
+	group.Go(func() error { return local.Run(following) })
 	group.Go(func() error { return backend.probeStalls(ctx) })
 	group.Go(func() error {
+		defer stopFollowing()
 		return listener.ServeHTTPS(ctx, port, credentials.server.TLSConfig(), handler, config.Logger, listener.WithConnState(track))
 	})
 	if ocspPort != nil {

@@ -10,17 +10,20 @@ import (
 	"os/signal"
 	"strconv"
 	"syscall"
+	"time"
 
 	"github.com/urfave/cli/v2"
 
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/listener"
 )
 
 var logLevels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
 
-func logFlags() []cli.Flag {
+func daemonFlags() []cli.Flag {
 	return []cli.Flag{
+		cmdline.Flag("stop-delay", "", "when told to stop, fail the health check but go on serving for `DURATION`", cmdline.ParseDuration),
 		cmdline.ChoiceFlag("log-level", "info", "the lowest `LEVEL` to log", "debug", "info", "warn", "error"),
 		cmdline.ChoiceFlag("log-format", "text", "the log's `FORMAT`", "text", "json"),
 	}
@@ -51,6 +54,17 @@ func listenFlag(name, fallback, usage string) cli.Flag {
 			return "", errors.New("write :PORT or HOST:PORT, such as " + fallback)
 		}
 		return address, nil
+	})
+}
+
+// runDaemon is untilSignal for a server that outlives SIGHUP, and that leaves its load balancer before it stops.
+func runDaemon(c *cli.Context, serve func(context.Context, hangups) error) error {
+	hangup := make(chan os.Signal, 1)
+	signal.Notify(hangup, syscall.SIGHUP)
+	return untilSignal(c.Context, func(ctx context.Context) error {
+		ctx, cancel := listener.DelayStop(ctx, cmdline.Value[time.Duration](c, "stop-delay"))
+		defer cancel()
+		return serve(ctx, hangup)
 	})
 }
 

@@ -50,7 +50,7 @@ Examples:
 			&cli.StringFlag{Name: "salt-cache-dir", Usage: "the Salt master's cachedir, `DIR`"},
 			&cli.StringFlag{Name: "salt-master-id", Usage: "the Salt master's own `ID`", DefaultText: "HOSTNAME_master"},
 			cmdline.ChoiceFlag("salt-signing-algorithm", "sha1", "the `HASH` with which minions verify the master's signature", "sha1", "sha224"),
-		}, logFlags()...),
+		}, daemonFlags()...),
 		Action: runFrontend,
 	})
 }
@@ -104,5 +104,9 @@ func runFrontend(c *cli.Context) error {
 	case config.SaltMasterID != "" && config.SaltPKIDir == "" && config.SaltConfig == "":
 		return cmdline.Usagef("--salt-master-id needs --salt-config, or --salt-pki-dir and --salt-cache-dir")
 	}
-	return untilSignal(c.Context, func(ctx context.Context) error { return proxy.Run(ctx, config) })
+	return runDaemon(c, func(ctx context.Context, hangup hangups) error {
+		// Policy is the authority's, so a frontend only says what needs a restart.
+		go hangup.each(ctx, c, nil, func(*cli.Context) error { return nil })
+		return proxy.Run(ctx, config)
+	})
 }

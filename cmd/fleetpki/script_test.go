@@ -44,6 +44,7 @@ func TestScripts(t *testing.T) {
 			"authority":  cmdAuthority,
 			"frontend":   cmdFrontend,
 			"halt":       cmdHalt,
+			"hangup":     cmdHangup,
 			"submit":     cmdSubmit,
 			"get":        cmdGet,
 			"knock":      cmdKnock,

@@ -7,7 +7,6 @@ import (
 	"os"
 	"slices"
 	"strconv"
-	"time"
 
 	"github.com/urfave/cli/v2"
 
@@ -32,6 +31,7 @@ func serveCommand() *cli.Command {
 		Name:  "serve",
 		Usage: "run the authority",
 		Description: `The authority alone decides and signs. It runs until SIGINT or SIGTERM.
+SIGHUP reloads its policy.
 
 Examples:
   fleetpki serve --init --name ca.example.com
@@ -57,10 +57,10 @@ Examples:
 				cmdline.Flag("request-rate", strconv.Itoa(authority.DefaultRequestRate), "allow each source `N` requests a minute; 0 lifts the limits", parseRate),
 			},
 			saltAPIFlags(),
-			logFlags(),
+			daemonFlags(),
 		),
 		Action: func(c *cli.Context) error {
-			return untilSignal(c.Context, func(ctx context.Context) error { return serve(ctx, c) })
+			return runDaemon(c, func(ctx context.Context, hangup hangups) error { return serve(ctx, c, hangup) })
 		},
 	})
 }
@@ -77,7 +77,7 @@ func parseRate(text string) (int, error) {
 	return rate, nil
 }
 
-func serve(ctx context.Context, c *cli.Context) error {
+func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 	saltAPI, err := saltAPIConfig(c)
 	if err != nil {
 		return err
@@ -94,24 +94,13 @@ func serve(ctx context.Context, c *cli.Context) error {
 		return err
 	}
 	return server.Run(ctx, server.Config{
-		Authority: authority.Options{
-			Dir:                          dataDir(c),
-			Secrets:                      secrets,
-			Names:                        cmdline.List(c, "name"),
-			AllowAltNames:                c.Bool("allow-alt-names"),
-			AllowAuthorizationExtensions: c.Bool("allow-authorization-extensions"),
-			CertTTL:                      cmdline.Value[time.Duration](c, "cert-ttl"),
-			RenewalTTL:                   cmdline.Value[time.Duration](c, "renewal-ttl"),
-			NoRenewal:                    c.Bool("no-renewal"),
-			Autosign:                     c.String("autosign"),
-			AutosignTimeout:              cmdline.Value[time.Duration](c, "autosign-timeout"),
-			SaltAutosign:                 c.String("salt-autosign"),
-			SaltAutoreject:               c.String("salt-autoreject"),
-			OCSPURL:                      c.String("ocsp-url"),
-			PuppetAdmins:                 cmdline.List(c, "puppet-admin"),
-			RequestRate:                  cmdline.Value[int](c, "request-rate"),
-			Logger:                       newLogger(c),
-		},
+		Authority: withPolicy(c, authority.Options{
+			Dir:     dataDir(c),
+			Secrets: secrets,
+			Names:   cmdline.List(c, "name"),
+			Logger:  newLogger(c),
+		}),
+		Reloader:   hangup.reloadPolicy(c),
 		Listen:     cmdline.Value[string](c, "listen"),
 		GRPCListen: cmdline.Value[string](c, "grpc-listen"),
 		OCSPListen: c.String("ocsp-listen"),

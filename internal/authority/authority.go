@@ -15,13 +15,14 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/idlist"
 	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/logquota"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
 )
@@ -85,7 +86,6 @@ func (o Options) normalized() (Options, error) {
 
 // Authority is a CA and a Salt key store. It is safe for concurrent use.
 type Authority struct {
-	opts  Options
 	dir   datadir.Dir
 	lock  io.Closer
 	db    *state.DB
@@ -93,15 +93,14 @@ type Authority struct {
 	now   func() time.Time
 	names []string
 
-	keys                         *keyring
-	autosign                     *ca.Autosign
-	saltAutosign, saltAutoreject idlist.File
-	listener                     *listener.Certificates
-	ocsp                         *ocspResponder
-	limiter                      *limiter
-	frontends                    frontendBoard
-	verifying                    sync.Mutex // there is one scratch file
-	crlMu                        sync.Mutex // one CRL signing at a time, so that waiters share the next
+	keys          *keyring
+	inForce       atomic.Pointer[settings]
+	listener      *listener.Certificates
+	ocsp          *ocspResponder
+	strangerLines logquota.Quota
+	frontends     frontendBoard
+	verifying     sync.Mutex // there is one scratch file
+	crlMu         sync.Mutex // one CRL signing at a time, so that waiters share the next
 }
 
 // Open starts on an existing CA, and never creates one. It brings the CRLs and
@@ -137,20 +136,18 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if opts, err = opts.normalized(); err != nil {
 		return nil, err
 	}
-	a := &Authority{opts: opts, dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now, limiter: newLimiter(opts.RequestRate)}
+	a := &Authority{dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now}
 	a.keys = &keyring{dir: a.dir, store: keys}
-	a.ocsp = newOCSPResponder(opts.RequestRate)
+	a.ocsp = newOCSPResponder()
 	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	if a.now == nil {
 		a.now = time.Now
 	}
-	if a.autosign, err = ca.NewAutosign(opts.Autosign, opts.AutosignTimeout); err != nil {
+	policy, err := newSettings(opts)
+	if err != nil {
 		return nil, err
 	}
-	a.saltAutosign.Path, a.saltAutoreject.Path = opts.SaltAutosign, opts.SaltAutoreject
-	for _, problem := range a.policyProblems() {
-		a.log.Warn(problem)
-	}
+	a.enforce(policy)
 	if a.names, err = ownNames(a.dir, opts.Names); err != nil {
 		return nil, err
 	}
@@ -196,9 +193,9 @@ func (a *Authority) TLSConfig() *tls.Config { return a.listener.TLSConfig() }
 func (a *Authority) Logger() *slog.Logger { return a.log }
 
 func (a *Authority) policy() ca.Policy {
-	return ca.Policy{AltNames: a.opts.AllowAltNames, AuthorizationExtensions: a.opts.AllowAuthorizationExtensions}
+	return ca.Policy{AltNames: a.settings().AllowAltNames, AuthorizationExtensions: a.settings().AllowAuthorizationExtensions}
 }
 
 func (a *Authority) policyProblems() []string {
-	return append(a.autosign.Problems(), a.loadSaltLists().problems()...)
+	return append(a.settings().autosign.Problems(), a.loadSaltLists().problems()...)
 }

@@ -15,7 +15,8 @@ const DefaultAutosignTimeout = 8 * time.Second
 
 // autosignOrHold signs a new request if the operator's rule allows, and else stores it with the reason.
 func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request submission) error {
-	if a.autosign == nil {
+	autosign := a.settings().autosign
+	if autosign == nil {
 		return a.hold(ctx, c, request, "")
 	}
 	if err := a.policy().Check(request.Subject); err != nil {
@@ -27,10 +28,10 @@ func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request submis
 	}
 	verdict := ca.Verdict{Reason: reserved}
 	if reserved == "" {
-		verdict = a.autosign.Decide(ctx, request.Request)
+		verdict = autosign.Decide(ctx, request.Request)
 	}
 	if verdict.Output != "" {
-		a.log.Info("the policy program printed", "name", request.Name, "output", verdict.Output)
+		a.strangerLines.Spend(a.log).Info("the policy program printed", "name", request.Name, "output", verdict.Output)
 	}
 	if !verdict.Sign {
 		return a.hold(ctx, c, request, clip("not autosigned: "+verdict.Reason, 600))
@@ -54,7 +55,7 @@ func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request submis
 
 // whyReserved is empty unless a certificate for s could pass for one of our servers or for an admin.
 func (a *Authority) whyReserved(v *state.View, s ca.Subject) string {
-	if slices.Contains(a.opts.PuppetAdmins, s.Name) {
+	if slices.Contains(a.settings().PuppetAdmins, s.Name) {
 		return s.Name + " is listed as an admin, so only an admin signs it"
 	}
 	for _, name := range namesOf(s) {

@@ -115,17 +115,19 @@ func (c Caller) requireNames(names ...string) error {
 // the call was under way.
 func (a *Authority) change(ctx context.Context, c Caller, fn func(*state.Tx) error) (uint64, error) {
 	var events []*pb.Event
-	revision, err := a.db.Change(ctx, c.actor(), func(tx *state.Tx) error {
+	revision, err := a.db.Change(ctx, c.actor(), func(tx *state.Tx) (err error) {
+		// This runs on the store's goroutine, where a panic would end the process.
+		defer errkind.Recover(&err)
 		if shown := c.peer.Issuance; shown != nil && tx.Issuance(shown.GetIssuerId(), shown.GetSerial()).GetRevocation() != nil {
 			return errkind.Unauthenticated.Errorf("the certificate of %q has just been revoked", c.grant.GetName())
 		}
-		err := fn(tx)
+		err = fn(tx)
 		events = tx.Events()
 		return err
 	})
 	if err == nil {
 		for _, event := range events {
-			a.logEvent(c, event)
+			logEvent(a.log, c, event)
 		}
 	}
 	return revision, err

@@ -45,7 +45,7 @@ func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.Pu
 		subject = ca.SubjectOf(current)
 	}
 	subject.AltNames = ca.SortAltNames(slices.Concat(subject.AltNames.Plain(), c.grant.GetAltNames()))
-	d, err := a.draftHost(subject, a.opts.CertTTL)
+	d, err := a.draftHost(subject, a.settings().CertTTL)
 	if err != nil {
 		return nil, err
 	}

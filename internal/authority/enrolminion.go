@@ -16,15 +16,17 @@ import (
 // EnrolMinion takes a Salt key from anyone, as a master would, and returns where
 // it stands. With the proof of a token, the key is accepted or the call fails.
 func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
-	if err := a.limiter.allow(c.source, a.now()); err != nil {
+	done, err := a.settings().limiter.admit(ctx, c, a.now())
+	if err != nil {
 		return nil, err
 	}
+	defer done()
 	o := newOffer(r.GetId(), []byte(r.GetPublicKey()), a.loadSaltLists())
 	if o.refusal != nil {
 		return nil, a.refuse(ctx, c, pb.Kind_KIND_SALT, o.id, errkind.Invalid.Wrap(o.refusal))
 	}
 	reply := &pb.EnrolMinionResponse{}
-	_, err := a.change(ctx, c, func(tx *state.Tx) (err error) {
+	_, err = a.change(ctx, c, func(tx *state.Tx) (err error) {
 		if r.GetProof() != nil {
 			err = acceptByToken(tx, o, r.GetProof())
 		} else if err = a.takeOffer(tx, o, c.frontend); err != nil && errkind.Of(err) != errkind.Exhausted {

@@ -6,11 +6,12 @@ import (
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // logEvent copies an event to the process log. The store's log is the record.
-func (a *Authority) logEvent(c Caller, event *pb.Event) {
+func logEvent(logger *slog.Logger, c Caller, event *pb.Event) {
 	var attrs []slog.Attr
 	for _, attr := range []slog.Attr{
 		slog.String("kind", word(event.GetKind().String())), slog.String("name", event.GetName()),
@@ -21,7 +22,7 @@ func (a *Authority) logEvent(c Caller, event *pb.Event) {
 			attrs = append(attrs, attr)
 		}
 	}
-	a.log.LogAttrs(context.Background(), slog.LevelInfo, word(event.GetAction().String()), attrs...)
+	logger.LogAttrs(context.Background(), slog.LevelInfo, word(event.GetAction().String()), attrs...)
 }
 
 // word turns the name of an enum value, such as "KIND_SALT", into "salt".
@@ -38,13 +39,14 @@ func refusal(kind pb.Kind, name string, cause error) *pb.Event {
 // refuse records a refusal for `show`, since agents hide the text of one, and returns its cause.
 func (a *Authority) refuse(ctx context.Context, c Caller, kind pb.Kind, name string, cause error) error {
 	event := refusal(kind, name, cause)
-	if _, err := a.db.Change(ctx, c.actor(), func(tx *state.Tx) error {
+	if _, err := a.db.Change(ctx, c.actor(), func(tx *state.Tx) (err error) {
+		defer errkind.Recover(&err)
 		tx.PutRefusal(c.actor(), event)
 		return nil
 	}); err != nil && ctx.Err() == nil {
-		a.log.Error("could not record a refusal", "error", err)
+		a.strangerLines.Spend(a.log).Error("could not record a refusal", "error", err)
 	}
-	a.logEvent(c, event)
+	logEvent(a.strangerLines.Spend(a.log), c, event)
 	return cause
 }
 

@@ -19,7 +19,7 @@ import (
 )
 
 // errToken marks the reasons why a token does not admit a host.
-var errToken = errors.New("the token")
+var errToken = errors.New(errkind.TokenWords)
 
 // tokenRefusal is a Conflict, since Unauthenticated would read as a fault of the frontend that forwards it.
 func tokenRefusal(format string, args ...any) error {
@@ -150,7 +150,7 @@ func (a *Authority) checkTokenSubject(v *state.View, use hostUse, s ca.Subject) 
 		}
 	}
 	limited := len(grant.GetPatterns()) > 0
-	if err := (ca.Policy{AltNames: true, AuthorizationExtensions: a.opts.AllowAuthorizationExtensions && !limited}).Check(s); err != nil {
+	if err := (ca.Policy{AltNames: true, AuthorizationExtensions: a.settings().AllowAuthorizationExtensions && !limited}).Check(s); err != nil {
 		return tokenRefusal("%s does not cover this: %v", use.id, err)
 	}
 	if reserved := a.whyReserved(v, ca.Subject{Name: s.Name}); reserved != "" && (limited || !strings.EqualFold(grant.GetName(), s.Name)) {

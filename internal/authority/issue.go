@@ -47,7 +47,7 @@ func (a *Authority) draft(subject ca.Subject, usage ca.Usage, grant *pb.Grant, t
 }
 
 func (a *Authority) draftHost(subject ca.Subject, ttl time.Duration) (draft, error) {
-	subject.OCSPURL = a.opts.OCSPURL
+	subject.OCSPURL = a.settings().OCSPURL
 	return a.draft(subject, ca.Node, &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: subject.Name}, ttl)
 }
 

@@ -28,9 +28,11 @@ type joining struct {
 // Join spends a token on a frontend's or an admin's certificate. A retry with
 // the same key gets the same certificate.
 func (a *Authority) Join(ctx context.Context, c Caller, r *pb.JoinRequest) (*pb.JoinResponse, error) {
-	if err := a.limiter.allow(c.source, a.now()); err != nil {
+	done, err := a.settings().limiter.admit(ctx, c, a.now())
+	if err != nil {
 		return nil, err
 	}
+	defer done()
 	request, err := ca.ParseKeyRequest(r.GetCsr())
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)

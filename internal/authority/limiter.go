@@ -1,78 +1,115 @@
 package authority
 
 import (
-	"net/netip"
+	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
 
-	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/listener"
 )
 
 const (
 	// DefaultRequestRate is per address and minute. It leaves room for a site behind one NAT.
 	DefaultRequestRate = 1200
-	// maxWaiting is how many names may wait in one state.
-	maxWaiting = 20_000
+	// sourcesPerFrontend is how many full allowances one frontend may pass on, whatever sources it names.
+	sourcesPerFrontend = 10
 	// maxSources bounds the limiter's memory.
 	maxSources = 32_768
+
+	// Strangers take turns, so that the processors and the store's queue stay open to others.
+	maxAtWork, maxQueued = 32, 1024
+	maxQueueTime         = 5 * time.Second
 )
 
-// limiter gives each source an allowance of anonymous requests. A nil limiter allows all.
-type limiter struct {
-	perMinute int
+var errBusy = errkind.Exhausted.Errorf("the authority is busy with other requests from hosts that are not enrolled; try again shortly")
 
-	mu sync.Mutex
-	// When recent fills up it replaces older, which forgets the idle sources.
-	recent, older map[string]*rate.Limiter
+// limiter bounds the anonymous requests of each source, and the work on all. A nil limiter allows all.
+type limiter struct {
+	sources, frontends allowances
+	atWork             chan struct{}
+	queued             atomic.Int32
 }
 
 func newLimiter(perMinute int) *limiter {
 	if perMinute <= 0 {
 		return nil
 	}
-	return &limiter{perMinute: perMinute, recent: map[string]*rate.Limiter{}}
+	return &limiter{
+		sources:   allowances{perMinute: perMinute},
+		frontends: allowances{perMinute: max(perMinute, perMinute*sourcesPerFrontend)},
+		atWork:    make(chan struct{}, maxAtWork),
+	}
 }
 
-func (l *limiter) allow(source string, now time.Time) error {
-	if l == nil || l.allowance(network(source)).AllowN(now, 1) {
+// admit charges a request to its source and waits for its turn, which lasts until done is called.
+func (l *limiter) admit(ctx context.Context, c Caller, now time.Time) (done func(), err error) {
+	if l == nil {
+		return func() {}, nil
+	}
+	// The source comes first, so that one over its limit costs its frontend nothing.
+	if err := l.sources.spend(listener.Network(c.source), c.source, now); err != nil {
+		return nil, err
+	}
+	if c.frontend != "" {
+		if err := l.frontends.spend("requests "+c.frontend, "the frontend "+c.frontend, now); err != nil {
+			return nil, err
+		}
+	}
+	defer l.queued.Add(-1)
+	if l.queued.Add(1) > maxQueued {
+		return nil, errBusy
+	}
+	select {
+	case l.atWork <- struct{}{}:
+		return func() { <-l.atWork }, nil
+	case <-time.After(maxQueueTime):
+		return nil, errBusy
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// allowOffers charges a batch of Salt keys, whose sources a master does not tell, to its frontend.
+func (l *limiter) allowOffers(frontend string, now time.Time) error {
+	if l == nil {
 		return nil
 	}
-	return errkind.Exhausted.Errorf("%s sent more than %d requests in a minute; wait, or raise the authority's --request-rate", source, l.perMinute)
+	return l.frontends.spend("offers "+frontend, "the frontend "+frontend, now)
 }
 
-func (l *limiter) allowance(source string) *rate.Limiter {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	allowance := l.recent[source]
+// allowances are so many requests a minute for each key.
+type allowances struct {
+	perMinute int
+
+	mu sync.Mutex
+	// When recent fills up it replaces older, which forgets the idle keys.
+	recent, older map[string]*rate.Limiter
+}
+
+func (a *allowances) spend(key, who string, now time.Time) error {
+	if a.of(key).AllowN(now, 1) {
+		return nil
+	}
+	return errkind.Exhausted.Errorf("%s sent more than %d requests in a minute; wait, or raise the authority's --request-rate", who, a.perMinute)
+}
+
+func (a *allowances) of(key string) *rate.Limiter {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	allowance := a.recent[key]
 	if allowance != nil {
 		return allowance
 	}
-	if allowance = l.older[source]; allowance == nil {
-		allowance = rate.NewLimiter(rate.Limit(l.perMinute)/60, l.perMinute)
+	if allowance = a.older[key]; allowance == nil {
+		allowance = rate.NewLimiter(rate.Limit(a.perMinute)/60, a.perMinute)
 	}
-	if len(l.recent) >= maxSources {
-		l.older, l.recent = l.recent, map[string]*rate.Limiter{}
+	if a.recent == nil || len(a.recent) >= maxSources {
+		a.older, a.recent = a.recent, map[string]*rate.Limiter{}
 	}
-	l.recent[source] = allowance
+	a.recent[key] = allowance
 	return allowance
-}
-
-// network counts an IPv6 /64 as one source, since one machine can use all of it.
-func network(source string) string {
-	if addr, err := netip.ParseAddr(source); err == nil && addr.Unmap().Is6() {
-		return netip.PrefixFrom(addr, 64).Masked().String()
-	}
-	return source
-}
-
-// checkRoom refuses one more waiting name when too many are in that state.
-func (l *limiter) checkRoom(v *state.View, s pb.State) error {
-	if l == nil || v.Count(s) < maxWaiting {
-		return nil
-	}
-	return errkind.Exhausted.Errorf("%d names are already %s; an admin must decide or clean some (`fleetpki list`)", maxWaiting, word(s.String()))
 }

@@ -24,9 +24,8 @@ const (
 )
 
 // ocspResponder keeps strangers from occupying the CA's key: it reuses
-// responses, limits each source, and signs one at a time.
+// responses, and signs one at a time.
 type ocspResponder struct {
-	limiter *limiter
 	signing sync.Mutex
 
 	mu        sync.Mutex
@@ -41,8 +40,8 @@ type ocspQuestion struct {
 	known, revoked   bool
 }
 
-func newOCSPResponder(perMinute int) *ocspResponder {
-	return &ocspResponder{limiter: newLimiter(perMinute), responses: map[ocspQuestion][]byte{}}
+func newOCSPResponder() *ocspResponder {
+	return &ocspResponder{responses: map[ocspQuestion][]byte{}}
 }
 
 func (r *ocspResponder) recall(q ocspQuestion, now time.Time) []byte {
@@ -81,9 +80,11 @@ func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byt
 	if response := a.ocsp.recall(q, a.now()); response != nil {
 		return response, nil
 	}
-	if err := a.ocsp.limiter.allow(c.source, a.now()); err != nil {
+	done, err := a.settings().ocspLimiter.admit(ctx, c, a.now())
+	if err != nil {
 		return nil, err
 	}
+	defer done()
 	issuer, err := a.keys.issuer(issuers[i])
 	if err != nil {
 		return nil, err

@@ -38,6 +38,9 @@ func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) 
 	if len(keys) > maxOffers {
 		return nil, errkind.Invalid.Errorf("one call offers %d keys at most; send them in batches", maxOffers)
 	}
+	if err := a.settings().limiter.allowOffers(c.grant.GetName(), a.now()); err != nil {
+		return nil, err
+	}
 	offers, lists := make([]offer, len(keys)), a.loadSaltLists()
 	for i, key := range keys {
 		offers[i] = newOffer(string(key.GetId()), key.GetText(), lists)
@@ -70,10 +73,8 @@ func (a *Authority) takeOffer(tx *state.Tx, o offer, frontend string) error {
 	}
 	next := withClaims(tx, o.id, old, claims)
 	key := state.FindKey(next, o.key.Identity)
-	if state.FindKey(old, o.key.Identity) == nil {
-		if err := a.limiter.checkRoom(&tx.View, key.GetState()); err != nil {
-			return err
-		}
+	if err := a.settings().limiter.checkKeyRoom(tx, key.GetState(), old, next); err != nil {
+		return err
 	}
 	events := keyEvents(old, next)
 	if frontend != "" && !slices.Contains(key.GetSeenBy(), frontend) {

@@ -21,7 +21,7 @@ func (a *Authority) PuppetAdmin(ctx context.Context, peer state.Peer, source str
 		return c, errkind.Forbidden.Errorf("this needs an admin's client certificate")
 	}
 	name := peer.Certificate.Subject.CommonName
-	if !ca.SubjectOf(peer.Certificate).HasCLIAuth() && !slices.Contains(a.opts.PuppetAdmins, name) {
+	if !ca.SubjectOf(peer.Certificate).HasCLIAuth() && !slices.Contains(a.settings().PuppetAdmins, name) {
 		return c, errkind.Forbidden.Errorf("%q is not an admin; use an admin's certificate, or list this certname with `fleetpki serve --puppet-admin`", name)
 	}
 	// Off the record, a certificate could not be revoked by name.

@@ -21,7 +21,7 @@ const (
 // RenewHost issues an agent's certificate again, with the same key and
 // extensions. The old one stays valid. The transport has seen the agent use it.
 func (a *Authority) RenewHost(ctx context.Context, c Caller, der []byte) (*x509.Certificate, error) {
-	if a.opts.NoRenewal {
+	if a.settings().NoRenewal {
 		return nil, errkind.NotFound.Errorf("renewal is off on this authority")
 	}
 	shown, err := x509.ParseCertificate(der)
@@ -56,7 +56,7 @@ func (a *Authority) renewHost(ctx context.Context, c Caller) (*x509.Certificate,
 	if !current.Equal(shown) && a.now().Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && a.now().Before(current.NotAfter) {
 		return current, nil
 	}
-	d, err := a.draftHost(ca.SubjectOf(shown), a.opts.RenewalTTL)
+	d, err := a.draftHost(ca.SubjectOf(shown), a.settings().RenewalTTL)
 	if err != nil {
 		return nil, err
 	}

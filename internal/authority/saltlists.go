@@ -13,7 +13,8 @@ import (
 type saltLists struct{ autosign, autoreject idlist.List }
 
 func (a *Authority) loadSaltLists() saltLists {
-	return saltLists{a.saltAutosign.Load(), a.saltAutoreject.Load()}
+	r := a.settings()
+	return saltLists{r.saltAutosign.Load(), r.saltAutoreject.Load()}
 }
 
 func (l saltLists) problems() []string {
@@ -55,7 +56,7 @@ func (a *Authority) applyLists(tx *state.Tx, o offer) error {
 		return nil
 	}
 	// Strangers must not be able to grow every master's minions_rejected without limit.
-	if o.verdict.rejects && a.limiter.checkRoom(&tx.View, pb.State_STATE_REJECTED) != nil {
+	if o.verdict.rejects && a.settings().limiter.checkRoom(tx, pb.State_STATE_REJECTED, isBulky(minion)) != nil {
 		return nil //nolint:nilerr // The key is held, and goes on waiting.
 	}
 	claims, err := o.verdict.decision(state.Claims(minion), o.key.Identity)

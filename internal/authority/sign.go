@@ -86,7 +86,7 @@ func (a *Authority) approve(c Caller, der []byte, allowAltNames bool) (*ca.Reque
 		return nil, err
 	}
 	// Such a certificate could grant more than the admin itself has.
-	if slices.ContainsFunc(request.Extensions, ca.Extension.IsAuthorization) || slices.Contains(a.opts.PuppetAdmins, request.Name) {
+	if slices.ContainsFunc(request.Extensions, ca.Extension.IsAuthorization) || slices.Contains(a.settings().PuppetAdmins, request.Name) {
 		return request, c.requireFullAdmin()
 	}
 	return request, nil
@@ -98,10 +98,10 @@ func (c Caller) requireSubject(s ca.Subject) error {
 
 // lifetime returns how long the certificate for a request lasts. asked is zero for the default.
 func (a *Authority) lifetime(request *ca.Request, asked time.Duration) time.Duration {
-	if request.AutoRenew && !a.opts.NoRenewal {
-		return min(a.opts.RenewalTTL, cmp.Or(asked, a.opts.RenewalTTL))
+	if request.AutoRenew && !a.settings().NoRenewal {
+		return min(a.settings().RenewalTTL, cmp.Or(asked, a.settings().RenewalTTL))
 	}
-	return cmp.Or(asked, a.opts.CertTTL)
+	return cmp.Or(asked, a.settings().CertTTL)
 }
 
 // commit checks again, inside the write lock, that the request is the one that was signed.

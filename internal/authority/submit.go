@@ -15,7 +15,7 @@ import (
 )
 
 // errRepeat marks the request that a waiting agent sends again on every attempt.
-var errRepeat = errors.New("the same key has asked before")
+var errRepeat = errors.New(errkind.RepeatWords)
 
 // Host returns the request or certificate of a certname. Anyone may ask.
 func (a *Authority) Host(ctx context.Context, name string) (*pb.Host, error) {
@@ -28,9 +28,11 @@ func (a *Authority) Host(ctx context.Context, name string) (*pb.Host, error) {
 
 // Submit takes a Puppet request in PEM from anyone. A name that is taken gives a Conflict.
 func (a *Authority) Submit(ctx context.Context, c Caller, name string, csr []byte) error {
-	if err := a.limiter.allow(c.source, a.now()); err != nil {
+	done, err := a.settings().limiter.admit(ctx, c, a.now())
+	if err != nil {
 		return err
 	}
+	defer done()
 	request, err := readSubmission(name, csr)
 	if err != nil {
 		return a.refuse(ctx, c, pb.Kind_KIND_PUPPET, name, errkind.Invalid.Wrap(err))
@@ -71,7 +73,7 @@ func (a *Authority) putRequest(tx *state.Tx, c Caller, request submission, becau
 	if err := checkFree(tx.Host(request.Name), request.Request); err != nil {
 		return err
 	}
-	if err := a.limiter.checkRoom(&tx.View, pb.State_STATE_REQUESTED); err != nil {
+	if err := a.settings().limiter.checkRoom(tx, pb.State_STATE_REQUESTED, len(request.DER) > bulkyRequestSize); err != nil {
 		return err
 	}
 	because = cmp.Or(request.tokenRefusal, because)

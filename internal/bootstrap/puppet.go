@@ -11,13 +11,8 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/token"
-)
-
-// Puppet's API has one status for every refusal, so these are told by their words.
-const (
-	repeatWords = "the same key has asked before"
-	tokenWords  = "the token "
 )
 
 // PuppetOptions describe an agent's request.
@@ -110,8 +105,8 @@ func (a *agent) enrol(ctx context.Context) (*x509.Certificate, error) {
 	case r.status == http.StatusOK:
 	case r.status != http.StatusBadRequest:
 		return nil, r.unexpected()
-	case strings.Contains(r.text(), repeatWords):
-	case enrolled && strings.HasPrefix(r.text(), tokenWords):
+	case strings.Contains(r.text(), errkind.RepeatWords):
+	case enrolled && strings.HasPrefix(r.text(), errkind.TokenWords+" "):
 		a.Notef("warning: the host keeps the certificate that it has, as %s", r.text())
 		return held, nil
 	default:

@@ -41,10 +41,15 @@ func variable(flag string) string {
 	return "FLEETPKI_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
 }
 
+// ConfigFile returns the file that a [Configurable] command reads, if any.
+func ConfigFile(c *cli.Context) string {
+	return cmp.Or(c.String("config"), os.Getenv(variable("config")))
+}
+
 func configure(c *cli.Context) error {
 	flags := slices.DeleteFunc(slices.Clone(c.Command.Flags), func(flag cli.Flag) bool { return flag.Names()[0] == "config" })
 	settings := map[string]setting{}
-	if path := cmp.Or(c.String("config"), os.Getenv(variable("config"))); path != "" {
+	if path := ConfigFile(c); path != "" {
 		data, err := textfile.Read(path, maxConfigSize)
 		if err != nil {
 			return err

@@ -13,6 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/logquota"
 	"github.com/fleetpki/fleetpki/internal/rpcstatus"
 )
 
@@ -20,6 +21,7 @@ import (
 type gate struct {
 	authority *authority.Authority
 	running   context.Context
+	faults    *logquota.Quota
 }
 
 type callerKey struct{}
@@ -55,7 +57,11 @@ func (g gate) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo
 	if err != nil {
 		return nil, g.encode(ctx, info.FullMethod, err)
 	}
-	reply, err := handler(ctx, request)
+	var reply any
+	err = guarded(func() (err error) {
+		reply, err = handler(ctx, request)
+		return err
+	})
 	return reply, g.encode(ctx, info.FullMethod, err)
 }
 
@@ -71,11 +77,17 @@ func (g gate) stream(service any, s grpc.ServerStream, info *grpc.StreamServerIn
 	conn, _ := connection(ctx)
 	go func() { cancel(g.authority.AwaitDistrust(ctx, conn)) }()
 
-	err = handler(service, scopedStream{s, ctx})
+	err = guarded(func() error { return handler(service, scopedStream{s, ctx}) })
 	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 	return g.encode(ctx, info.FullMethod, err)
+}
+
+// guarded makes a panic fail its call. Left to gRPC, it would end the process.
+func guarded(call func() error) (err error) {
+	defer errkind.Recover(&err)
+	return call()
 }
 
 type scopedStream struct {
@@ -91,7 +103,7 @@ func (g gate) encode(ctx context.Context, method string, err error) error {
 		return err
 	}
 	if errkind.Of(err) == errkind.Internal {
-		g.authority.Logger().Error("a gRPC call failed", "method", method, "error", err)
+		g.faults.Spend(g.authority.Logger()).Error("a gRPC call failed", "method", method, "error", err)
 		if callerOf(ctx).Role() != pb.Role_ROLE_ADMIN {
 			err = errkind.Internal.Errorf("the authority could not do this; its log has the cause")
 		}

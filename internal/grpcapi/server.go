@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
@@ -18,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/logquota"
 )
 
 const (
@@ -44,9 +44,9 @@ func Serve(ctx context.Context, l net.Listener, a *authority.Authority) error {
 }
 
 func newServer(running context.Context, a *authority.Authority) *grpc.Server {
-	g := gate{authority: a, running: running}
+	g := gate{authority: a, running: running, faults: new(logquota.Quota)}
 	server := grpc.NewServer(
-		grpc.Creds(credentials.NewTLS(a.TLSConfig())),
+		grpc.Creds(newCountedTLS(a.TLSConfig())),
 		grpc.InTapHandle(new(strangers).screen),
 		grpc.UnaryInterceptor(g.unary),
 		grpc.StreamInterceptor(g.stream),

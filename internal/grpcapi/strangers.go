@@ -2,12 +2,14 @@ package grpcapi
 
 import (
 	"context"
+	"crypto/tls"
 	"sync"
 	"time"
 
 	"google.golang.org/grpc/tap"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/rpcstatus"
 )
 
@@ -26,13 +28,18 @@ type strangers struct {
 	bySource map[string]int
 }
 
-// screen runs on a call's headers and must not block, so it goes by the
-// certificate alone: of those that the handshake verifies, only members' have a URI.
+// showsMember goes by the certificate alone: of those that the handshake verifies, only members' have a URI.
+func showsMember(conn *tls.ConnectionState) bool {
+	return conn != nil && len(conn.PeerCertificates) > 0 && len(conn.PeerCertificates[0].URIs) > 0
+}
+
+// screen runs on a call's headers, and must not block.
 func (s *strangers) screen(ctx context.Context, _ *tap.Info) (context.Context, error) {
 	conn, source := connection(ctx)
-	if conn != nil && len(conn.PeerCertificates) > 0 && len(conn.PeerCertificates[0].URIs) > 0 {
+	if showsMember(conn) {
 		return ctx, nil
 	}
+	source = listener.Network(source)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.total >= maxStrangerCalls || s.bySource[source] >= maxStrangerCallsPerSource {

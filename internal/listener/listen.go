@@ -57,7 +57,8 @@ func ServeHTTPS(ctx context.Context, l net.Listener, config *tls.Config, handler
 // ServeHTTP serves HTTP/1.1 on l until ctx ends, and then lets open requests finish.
 func ServeHTTP(ctx context.Context, l net.Listener, handler http.Handler, logger *slog.Logger, options ...Option) error {
 	server := &http.Server{
-		Handler:           handler,
+		Handler:           logPanics(handler, logger),
+		BaseContext:       func(net.Listener) context.Context { return context.WithoutCancel(ctx) },
 		ReadHeaderTimeout: 10 * time.Second,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    32 << 10,
@@ -67,6 +68,7 @@ func ServeHTTP(ctx context.Context, l net.Listener, handler http.Handler, logger
 	for _, apply := range options {
 		apply(server)
 	}
+	server.ConnState = new(Connections).track(server.ConnState)
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(l) }()
 	select {

@@ -50,7 +50,7 @@ func (c *call) document(d state.Document) {
 	if header := c.request.Header.Get("If-Modified-Since"); header != "" && !isAgent(c.request) {
 		// A date in the future comes from a wrong clock and proves nothing.
 		if held, err := http.ParseTime(header); err == nil && !d.Since.After(held) && held.Before(time.Now().Add(5*time.Minute)) {
-			c.WriteHeader(http.StatusNotModified)
+			c.begin(http.StatusNotModified)
 			return
 		}
 	}

@@ -13,6 +13,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/logquota"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -55,6 +56,8 @@ type Handler struct {
 	Logger  *slog.Logger
 	// Next, if set, serves every other path, once the peer has been identified.
 	Next func(http.ResponseWriter, *http.Request, state.Peer)
+
+	faults logquota.Quota
 }
 
 // call is one request that has passed authorization.
@@ -82,7 +85,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	peer, err := h.Backend.Identify(r.Context(), r.TLS)
 	endpoint, key, isCA := cutCAPath(r.URL.Path)
 	own := ownRoute(r.URL.Path)
-	if err == nil && h.Next != nil && !isCA && own == nil && !h.answersStatus(r.URL.Path) {
+	if err == nil && h.Next != nil && !isCA && own == nil && !h.answersStatus(r) {
 		h.Next(w, r, peer)
 		return
 	}

@@ -3,6 +3,7 @@ package puppetapi
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"strconv"
@@ -28,7 +29,7 @@ var statusOf = map[errkind.Kind]int{
 func (h *Handler) fail(c *call, err error) {
 	kind, message := errkind.Of(err), err.Error()
 	if kind == errkind.Internal {
-		h.Logger.Error("a Puppet request failed", "method", c.request.Method, "path", c.request.URL.Path, "error", err)
+		h.faults.Spend(h.Logger).Error("a Puppet request failed", "method", c.request.Method, "path", fmt.Sprintf("%.300s", c.request.URL.Path), "error", err)
 		message = "the CA could not do this; its log has the cause"
 	}
 	if kind == errkind.Unavailable || kind == errkind.Exhausted {
@@ -45,8 +46,18 @@ func (c *call) reply(status int, mediaType string, body []byte) {
 	header.Set("Content-Type", mediaType)
 	header.Set("X-Content-Type-Options", "nosniff")
 	header.Set("Content-Length", strconv.Itoa(len(body)))
-	c.WriteHeader(status)
+	c.begin(status)
 	_ = c.stream(body) // A client that has gone needs no answer.
+}
+
+// begin sends the status. Even without a body, a client that does not read could hold the connection.
+func (c *call) begin(status int) {
+	c.limitWrite()
+	c.WriteHeader(status)
+}
+
+func (c *call) limitWrite() {
+	_ = http.NewResponseController(c.ResponseWriter).SetWriteDeadline(time.Now().Add(transferTimeout))
 }
 
 // stream writes part of a reply, and gives the client a limited time to take it.
@@ -54,7 +65,7 @@ func (c *call) stream(part []byte) error {
 	if len(part) == 0 {
 		return nil
 	}
-	_ = http.NewResponseController(c.ResponseWriter).SetWriteDeadline(time.Now().Add(transferTimeout))
+	c.limitWrite()
 	_, err := c.Write(part) //nolint:gosec // Replies are plain text or JSON, never HTML.
 	return err
 }

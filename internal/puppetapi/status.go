@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/listener"
 )
 
 const statusPrefix = "/status/v1/"
@@ -21,9 +22,14 @@ func statusName(path string) string {
 
 // answersStatus reports whether a path asks about the CA, or is any health check while
 // the CA is not ready: a compiler that runs must not keep its frontend in a load balancer.
-func (h *Handler) answersStatus(path string) bool {
+func (h *Handler) answersStatus(r *http.Request) bool {
+	path := r.URL.Path
 	return slices.Contains([]string{"simple", "simple/ca", "services", "services/ca"}, statusName(path)) ||
-		strings.HasPrefix(path, statusPrefix+"simple/") && !h.Backend.Ready()
+		strings.HasPrefix(path, statusPrefix+"simple/") && !h.ready(r)
+}
+
+func (h *Handler) ready(r *http.Request) bool {
+	return h.Backend.Ready() && !listener.Stopping(r.Context())
 }
 
 func (h *Handler) serveStatus(c *call) error {
@@ -31,7 +37,7 @@ func (h *Handler) serveStatus(c *call) error {
 		return forbidden(c)
 	}
 	status, service := http.StatusOK, serviceStatus{serverVersion, "running"}
-	if !h.Backend.Ready() {
+	if !h.ready(c.request) {
 		status, service.State = http.StatusServiceUnavailable, "not ready"
 		c.Header().Set("Retry-After", retryAfter)
 	}

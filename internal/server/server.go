@@ -27,6 +27,8 @@ type Config struct {
 	SaltAPI    SaltAPI
 	// OnReady, if set, is called once all ports answer.
 	OnReady func(Addresses)
+	// Reloader is optional.
+	Reloader Reloader
 }
 
 // Addresses are the ports that were taken.
@@ -83,6 +85,7 @@ func Run(ctx context.Context, config Config) (err error) {
 		a.Maintain(ctx)
 		return nil
 	})
+	group.Go(func() error { return config.Reloader.run(ctx, a, saltAPI) })
 	if config.OnReady != nil {
 		config.OnReady(addresses)
 	}

@@ -1,0 +1,10 @@
+package errkind
+
+import "runtime/debug"
+
+// Recover, when deferred, turns a panic into an Internal error that holds the stack.
+func Recover(err *error) {
+	if cause := recover(); cause != nil {
+		*err = Internal.Errorf("panic: %v\n%s", cause, debug.Stack())
+	}
+}
