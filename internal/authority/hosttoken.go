@@ -2,6 +2,7 @@ package authority
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -95,7 +96,10 @@ func (a *Authority) signByToken(ctx context.Context, c Caller, request submissio
 	if err := a.db.View(ctx, func(v *state.View) error {
 		_, err := a.admitHost(v, request)
 		return err
-	}); err != nil {
+	}); errors.Is(err, errRepeat) {
+		// The first attempt may have failed between revoking the old holder and the CRL.
+		return cmp.Or(a.refreshCRLs(ctx), err)
+	} else if err != nil {
 		return err
 	}
 	d, err := a.draftHost(request.Subject, a.lifetime(request.Request, 0))

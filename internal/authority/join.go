@@ -66,8 +66,12 @@ func (a *Authority) findJoin(ctx context.Context, r *pb.JoinRequest, publicKey [
 }
 
 func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x509.CertificateRequest) ([]byte, error) {
-	if err := a.db.View(ctx, func(v *state.View) error { return a.checkJoin(v, j) }); err != nil || j.earlier != nil {
-		return j.earlier, err
+	if err := a.db.View(ctx, func(v *state.View) error { return a.checkJoin(v, j) }); err != nil {
+		return nil, err
+	}
+	if j.earlier != nil {
+		// The first attempt may have failed between revoking the old holder and the CRL.
+		return j.earlier, a.refreshCRLs(ctx)
 	}
 	grant := j.token.GetGrant()
 	d, err := a.draftMember(grant, request.PublicKey)

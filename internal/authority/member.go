@@ -40,7 +40,8 @@ func (a *Authority) draftMember(grant *pb.Grant, key crypto.PublicKey) (draft, e
 	return a.draft(subject, ca.Client, grant, memberTTL)
 }
 
-// Renew issues a frontend's or an admin's certificate again, for the same key and grant.
+// Renew issues a frontend's or an admin's certificate again, for the same
+// key and grant. A retry with the same certificate gets the same renewal.
 func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, error) {
 	if err := c.require(pb.Role_ROLE_ADMIN, pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
@@ -49,10 +50,23 @@ func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, err
 	if err != nil {
 		return nil, err
 	}
-	if err := a.commitOwn(ctx, c, d, pb.Action_ACTION_RENEWED, ""); err != nil {
+	renewed := d.cert
+	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+		earlier, err := x509.ParseCertificate(tx.Renewal(c.peer.Issuance))
+		if err == nil && a.stillHolds(&tx.View, earlier.Raw) && !ca.RenewalDue(earlier, a.Trust().Issuers[0], tx.Now()) {
+			renewed = earlier
+			return nil
+		}
+		if err := checkPace(tx, c.grant); err != nil {
+			return err
+		}
+		d.record(tx, pb.Action_ACTION_RENEWED, "")
+		tx.PutRenewal(c.peer.Issuance, d.cert.Raw)
+		return nil
+	}); err != nil {
 		return nil, err
 	}
-	return &pb.RenewResponse{Certificate: d.cert.Raw, Bundle: a.Trust().Bundle.PEM}, nil
+	return &pb.RenewResponse{Certificate: renewed.Raw, Bundle: a.Trust().Bundle.PEM}, nil
 }
 
 // CertifyListener issues a server certificate for the names that a frontend's token gave it.
@@ -74,21 +88,21 @@ func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Su
 	if err != nil {
 		return nil, err
 	}
-	if err := a.commitOwn(ctx, c, d, pb.Action_ACTION_SIGNED, fmt.Sprintf("a server certificate (%s)", ca.KeyTypeOf(subject.PublicKey))); err != nil {
+	if err := a.commitOwn(ctx, c, d, fmt.Sprintf("a server certificate (%s)", ca.KeyTypeOf(subject.PublicKey))); err != nil {
 		return nil, err
 	}
 	return d.cert, nil
 }
 
 // commitOwn records a certificate that its holder asked for, with no admin involved.
-func (a *Authority) commitOwn(ctx context.Context, c Caller, d draft, action pb.Action, detail string) error {
+func (a *Authority) commitOwn(ctx context.Context, c Caller, d draft, detail string) error {
 	_, err := a.change(ctx, c, func(tx *state.Tx) error {
 		if c.Role() != pb.Role_ROLE_AUTHORITY {
 			if err := checkPace(tx, d.issuance.GetGrant()); err != nil {
 				return err
 			}
 		}
-		d.record(tx, action, detail)
+		d.record(tx, pb.Action_ACTION_SIGNED, detail)
 		return nil
 	})
 	return err

@@ -159,7 +159,7 @@ func TestRenewingInALoopIsStopped(t *testing.T) {
 	conn, _ := fleettest.StartAuthority(t).Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1"})
 	var err error
 	for i := 0; i < 50 && err == nil; i++ {
-		_, err = pb.NewIdentityServiceClient(conn).Renew(t.Context(), &pb.RenewRequest{})
+		_, err = conn.RenewIfDue(t.Context(), time.Now().Add(200*day))
 	}
 	requireKind(t, err, errkind.Exhausted, "in a day")
 }

@@ -100,7 +100,7 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := a.commitOwn(ctx, itself, d, pb.Action_ACTION_SIGNED, "for the data directory"); err != nil {
+	if err := a.commitOwn(ctx, itself, d, "for the data directory"); err != nil {
 		return err
 	}
 	return durable.WriteFile(a.dir.Certificate(role), ca.EncodeCertificates(a.Trust().Chain.Path(d.cert)...), 0o644)

@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"iter"
+	"slices"
 	"strings"
 	"time"
 
@@ -82,6 +83,16 @@ func (v *View) Revocations(issuerID string) iter.Seq[*pb.Issuance] {
 
 // LastRevocation returns the revision at which an issuer's revocations last changed.
 func (v *View) LastRevocation(issuerID string) uint64 { return v.number(revokedAtPrefix + issuerID) }
+
+// Renewal returns, in DER, the certificate that a member last got for this one.
+func (v *View) Renewal(old *pb.Issuance) []byte {
+	return slices.Clone(v.r.Get(renewalPrefix + serialKey(old.GetIssuerId(), old.GetSerial())))
+}
+
+// PutRenewal keeps, outside the log, what a retry of a member's renewal is to get.
+func (tx *Tx) PutRenewal(old *pb.Issuance, der []byte) {
+	tx.w.Put(renewalPrefix+serialKey(old.GetIssuerId(), old.GetSerial()), der)
+}
 
 // PutIssuance records a certificate, or its revocation, which is final.
 func (tx *Tx) PutIssuance(i *pb.Issuance) {

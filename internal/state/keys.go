@@ -35,6 +35,7 @@ const (
 	historyPrefix    = "history/"    // name NUL revision
 	tokenPrefix      = "token/"      // token id
 	redemptionPrefix = "redemption/" // token id / holder
+	renewalPrefix    = "renewal/"    // issuer id / serial of the certificate that was renewed
 	sessionPrefix    = "session/"    // SHA-256 of a salt-api token
 	jobPrefix        = "job/"        // jid
 	lapsePrefix      = "lapse/"      // Unix time / the key to delete then
