@@ -1,0 +1,32 @@
+package authority
+
+import (
+	"context"
+
+	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/store/bolt"
+)
+
+// WrapStore opens the embedded store again, behind wrap. Nothing may be using the authority.
+func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) store.Backend) (*state.DB, error) {
+	if err := a.db.Close(); err != nil {
+		return nil, err
+	}
+	backend, err := bolt.Open(a.dir.Store())
+	if err != nil {
+		return nil, err
+	}
+	if a.db, err = state.Open(ctx, wrap(backend), a.now); err != nil {
+		return nil, err
+	}
+	a.listener = listener.OpenCertificates(a.dir.Listener(), a.db.Trust)
+	return a.db, nil
+}
+
+// Upkeep is one round of Maintain.
+func (a *Authority) Upkeep(ctx context.Context) error { return a.upkeep(ctx) }
+
+// ErrRepeat is in the refusal of a request whose key has asked before.
+var ErrRepeat = errRepeat
