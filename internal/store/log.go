@@ -10,7 +10,8 @@ import (
 )
 
 const (
-	headKey   = "meta/head"
+	// HeadKey is written with every entry of the log.
+	HeadKey   = "meta/head"
 	logPrefix = "log/"
 )
 
@@ -42,7 +43,7 @@ type Entry struct {
 
 // Head returns the position of the last entry.
 func Head(r Reader) Position {
-	value := r.Get(headKey)
+	value := r.Get(HeadKey)
 	if len(value) < 8 {
 		return Position{}
 	}
@@ -51,7 +52,7 @@ func Head(r Reader) Position {
 
 // SetHead moves the head without storing an entry. A replica keeps its place so.
 func SetHead(w Writer, head Position) {
-	w.Put(headKey, append(binary.BigEndian.AppendUint64(nil, head.Revision), head.Hash...))
+	w.Put(HeadKey, append(binary.BigEndian.AppendUint64(nil, head.Revision), head.Hash...))
 }
 
 // Append adds an entry to the log and returns its position.
@@ -64,7 +65,10 @@ func Append(w Writer, payload []byte) Position {
 
 // EntryAt returns the entry with this revision, if there is one.
 func EntryAt(r Reader, revision uint64) (Entry, bool) {
-	value := r.Get(logKey(revision))
+	return entryOf(revision, r.Get(logKey(revision)))
+}
+
+func entryOf(revision uint64, value []byte) (Entry, bool) {
 	if len(value) < sha256.Size {
 		return Entry{}, false
 	}
@@ -74,8 +78,10 @@ func EntryAt(r Reader, revision uint64) (Entry, bool) {
 // Entries yields the entries after a revision, up to the head or the first gap.
 func Entries(r Reader, after uint64) iter.Seq[Entry] {
 	return func(yield func(Entry) bool) {
-		for revision := after + 1; ; revision++ {
-			if entry, ok := EntryAt(r, revision); !ok || !yield(entry) {
+		revision := after
+		for key, value := range r.Scan(logPrefix, logKey(after)) {
+			revision++
+			if entry, ok := entryOf(revision, value); !ok || key != logKey(revision) || !yield(entry) {
 				return
 			}
 		}

@@ -13,6 +13,8 @@ import (
 const (
 	formatKey     = "meta/format"
 	formatVersion = 1
+	// movedFormat stands for the version in a store whose contents live on elsewhere.
+	movedFormat = "moved"
 	// maxGroup bounds how long the first change of a group waits for the last.
 	maxGroup = 256
 )
@@ -59,9 +61,18 @@ func checkFormat(w Writer) error {
 		w.Put(formatKey, []byte(strconv.Itoa(formatVersion)))
 		return nil
 	}
+	if string(stored) == movedFormat {
+		return fmt.Errorf("%w: it was moved to PostgreSQL and lacks what was revoked since; serve that database with --store", ErrFormat)
+	}
 	if version, err := strconv.Atoi(string(stored)); err != nil || version != formatVersion {
 		return fmt.Errorf("%w: it has format %q and this fleetpki reads format %d; run the release that wrote it, or a later one", ErrFormat, stored, formatVersion)
 	}
+	return nil
+}
+
+// MarkMoved is an update after which Open refuses the database.
+func MarkMoved(w Writer) error {
+	w.Put(formatKey, []byte(movedFormat))
 	return nil
 }
 
@@ -112,7 +123,7 @@ func (s *Store) commit(ctx context.Context, first *update) {
 	group := []*update{first}
 	err := s.backend.Update(ctx, func(w Writer) error {
 		for i := 0; i < len(group); i++ {
-			group[i].err = undoOnError(w, group[i].fn)
+			group[i].err = allOrNothing(w, group[i].fn)
 			if len(group) < maxGroup {
 				select {
 				case next := <-s.queue:

@@ -1,0 +1,89 @@
+package postgres
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+const connectTimeout = 5 * time.Second
+
+// These quote nothing, since a URL that cannot be read may have its password anywhere.
+var (
+	errNotURL   = errors.New("write a URL such as postgres://fleetpki@db.example.com/fleetpki?sslmode=verify-full")
+	errEscaping = errors.New("the URL has a character that must be percent-encoded; leave the password out, and give it in PGPASSWORD or a passfile")
+)
+
+// Location names a database, and holds what it takes to log in there.
+type Location struct {
+	url         string
+	hadPassword bool
+	config      *pgxpool.Config
+}
+
+// Parse reads a URL, and with it libpq's environment and password file.
+func Parse(text string) (*Location, error) {
+	public, password, err := withoutPassword(strings.TrimSpace(text))
+	if err != nil {
+		return nil, err
+	}
+	config, err := pgxpool.ParseConfig(public)
+	if err != nil {
+		return nil, fmt.Errorf("%w; correct the URL", err)
+	}
+	conn := config.ConnConfig
+	conn.Password = cmp.Or(password, strings.TrimRight(conn.Password, "\r\n"))
+	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, connectTimeout)
+	conn.RuntimeParams["application_name"] = cmp.Or(conn.RuntimeParams["application_name"], "fleetpki")
+	// A standby may not have heard of a revocation yet.
+	conn.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
+	return &Location{public, password != "", config}, nil
+}
+
+func withoutPassword(text string) (public, password string, err error) {
+	scheme, rest, _ := strings.Cut(text, "://")
+	if scheme = strings.ToLower(scheme); scheme != "postgres" && scheme != "postgresql" {
+		return "", "", errNotURL
+	}
+	var user string
+	if at := strings.LastIndex(rest, "@"); at >= 0 {
+		if strings.ContainsAny(rest[:at], "/?") {
+			return "", "", errEscaping
+		}
+		user, password, _ = strings.Cut(rest[:at], ":")
+		user, rest = user+"@", rest[at+1:]
+	}
+	address, query, _ := strings.Cut(rest, "?")
+	var kept []string
+	for parameter := range strings.SplitSeq(query, "&") {
+		name, value, paired := strings.Cut(parameter, "=")
+		name, err := url.PathUnescape(name)
+		switch name = strings.ToLower(strings.TrimSpace(name)); {
+		case parameter == "":
+		case err != nil || !paired:
+			return "", "", errEscaping
+		case name == "password":
+			password = value
+		case name == "sslpassword":
+			return "", "", errors.New("the URL is stored, so it cannot hold sslpassword; set PGSSLPASSWORD")
+		default:
+			kept = append(kept, parameter)
+		}
+	}
+	if password, err = url.PathUnescape(password); err != nil {
+		return "", "", errEscaping
+	}
+	return strings.TrimSuffix(scheme+"://"+user+address+"?"+strings.Join(kept, "&"), "?"), password, nil
+}
+
+// String returns the URL without its password.
+func (l *Location) String() string { return l.url }
+
+// HadPassword reports whether the URL itself held a password.
+func (l *Location) HadPassword() bool { return l.hadPassword }

@@ -1,0 +1,144 @@
+// Package pgtest runs the machine's PostgreSQL inside a test, on a socket in a
+// directory of its own.
+package pgtest
+
+import (
+	"context"
+	"fmt"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const (
+	// User is the superuser in every URL. The URL's passfile gives any user this Password.
+	User     = "fleetpki"
+	Password = "pgtest-s3cret" //nolint:gosec // For a server that lasts one test.
+
+	requireVariable = "FLEETPKI_INTEROP_REQUIRE"
+)
+
+// Server is a PostgreSQL server that stops when its test ends. Its default is
+// asynchronous commit, so that Stop loses what a client did not have synced.
+type Server struct {
+	t         testing.TB
+	bin, dir  string
+	account   *syscall.SysProcAttr
+	databases atomic.Int32
+	running   *exec.Cmd
+}
+
+// Start makes and starts a server. If none is installed it skips the test, or
+// fails it if FLEETPKI_INTEROP_REQUIRE lists postgres.
+func Start(t testing.TB) *Server {
+	t.Helper()
+	s := &Server{t: t, bin: findPrograms(t)}
+	// The path of t.TempDir is too long for a socket, and closed to other users.
+	dir, err := os.MkdirTemp("", "pgtest") //nolint:usetesting // See above.
+	require.NoError(t, err)
+	s.dir = dir
+	t.Cleanup(func() {
+		s.Stop()
+		assert.NoError(t, os.RemoveAll(dir))
+	})
+	require.NoError(t, os.WriteFile(s.path("password"), []byte(Password), 0o600))
+	require.NoError(t, os.WriteFile(s.path("passfile"), []byte("*:*:*:*:"+Password+"\n"), 0o600))
+	s.account, err = unprivileged(dir, s.path("password"))
+	require.NoError(t, err)
+	output, err := s.command("initdb", "--no-sync", "--no-locale", "--encoding=UTF8", "--auth=scram-sha-256", "--username", User, "--pwfile", s.path("password")).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	s.Restart()
+	return s
+}
+
+func findPrograms(t testing.TB) string {
+	t.Helper()
+	if found, _ := filepath.Glob("/usr/lib/postgresql/*/bin/initdb"); len(found) > 0 {
+		return filepath.Dir(found[len(found)-1])
+	}
+	if found, err := exec.LookPath("initdb"); err == nil {
+		return filepath.Dir(found)
+	}
+	const reason = "PostgreSQL's initdb is neither in /usr/lib/postgresql nor on PATH; install the postgresql package"
+	if slices.Contains(strings.Fields(strings.ReplaceAll(os.Getenv(requireVariable), ",", " ")), "postgres") {
+		t.Fatalf("%s lists postgres, but %s", requireVariable, reason)
+	}
+	fmt.Fprintf(os.Stderr, "SKIPPED %s: %s\n", t.Name(), reason)
+	t.Skip(reason)
+	return ""
+}
+
+func (s *Server) path(name string) string { return filepath.Join(s.dir, name) }
+
+func (s *Server) command(program string, args ...string) *exec.Cmd {
+	cmd := exec.Command(filepath.Join(s.bin, program), append([]string{"-D", s.path("data")}, args...)...) //nolint:gosec,noctx // PostgreSQL's own programs, which Stop ends.
+	cmd.Dir, cmd.SysProcAttr = s.dir, s.account
+	return cmd
+}
+
+// Stop ends the server as a crash would, if it runs.
+func (s *Server) Stop() {
+	if cmd := s.running; cmd != nil {
+		s.running = nil
+		assert.NoError(s.t, cmd.Process.Signal(syscall.SIGQUIT))
+		_ = cmd.Wait() // Its status says only that it was told to quit.
+	}
+}
+
+// Restart stops the server if it runs, and returns once it answers again at the same URLs.
+func (s *Server) Restart() {
+	s.t.Helper()
+	s.Stop()
+	log, err := os.Create(s.path("log"))
+	require.NoError(s.t, err)
+	defer log.Close()
+	cmd := s.command("postgres", "-k", s.dir, "-p", "5432", "-c", "listen_addresses=", "-c", "shared_buffers=32MB",
+		"-c", "synchronous_commit=off", "-c", "wal_writer_delay=10s")
+	cmd.Stderr = log
+	require.NoError(s.t, cmd.Start())
+	s.running = cmd
+	if !assert.Eventually(s.t, func() bool { return s.exec("SELECT") == nil }, 2*time.Minute, 50*time.Millisecond) {
+		output, _ := os.ReadFile(log.Name())
+		require.FailNow(s.t, "PostgreSQL did not start", "%s", output)
+	}
+}
+
+// NewDatabase returns the URL of a new, empty database.
+func (s *Server) NewDatabase() string {
+	s.t.Helper()
+	name := fmt.Sprint("test", s.databases.Add(1))
+	s.Exec("CREATE DATABASE " + name)
+	return s.url(name)
+}
+
+func (s *Server) url(database string) string {
+	return "postgres://" + User + "@/" + database + "?" + url.Values{"host": {s.dir}, "port": {"5432"}, "passfile": {s.path("passfile")}}.Encode()
+}
+
+// Exec runs SQL as the superuser, outside the databases of NewDatabase.
+func (s *Server) Exec(sql string) {
+	s.t.Helper()
+	require.NoError(s.t, s.exec(sql))
+}
+
+func (s *Server) exec(sql string) error {
+	ctx := context.WithoutCancel(s.t.Context())
+	conn, err := pgx.Connect(ctx, s.url("postgres")+"&synchronous_commit=on")
+	if err != nil {
+		return err
+	}
+	defer conn.Close(ctx)
+	_, err = conn.Exec(ctx, sql)
+	return err
+}

@@ -1,0 +1,173 @@
+package postgres
+
+import (
+	"fmt"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/store/bolt"
+	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
+	"github.com/fleetpki/fleetpki/internal/store/storetest"
+)
+
+func parse(t *testing.T, url string) *Location {
+	t.Helper()
+	at, err := Parse(url)
+	require.NoError(t, err)
+	return at
+}
+
+func open(t *testing.T, url string) *DB {
+	t.Helper()
+	db, err := Open(t.Context(), parse(t, url))
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, db.Close()) })
+	return db
+}
+
+func TestOnServer(t *testing.T) {
+	server := pgtest.Start(t)
+	t.Run("conformance", func(t *testing.T) {
+		storetest.Run(t, func(t *testing.T) storetest.Database {
+			at := parse(t, server.NewDatabase())
+			return func() (store.Backend, error) { return Open(t.Context(), at) }
+		})
+	})
+	t.Run("writers take turns", func(t *testing.T) { testTurns(t, server.NewDatabase()) })
+	t.Run("hung writer", func(t *testing.T) { testHungWriter(t, server.NewDatabase()) })
+	t.Run("publish", func(t *testing.T) { testPublish(t, server.NewDatabase()) })
+	t.Run("passwords", func(t *testing.T) { testPasswords(t, server.NewDatabase()) })
+	t.Run("crash", func(t *testing.T) { testCrash(t, server) })
+}
+
+func testTurns(t *testing.T, url string) {
+	// Snapshot isolation by default would let a writer that waited read what was there before.
+	at := parse(t, url+"&default_transaction_isolation=serializable")
+	var writers sync.WaitGroup
+	for range 3 {
+		writers.Go(func() {
+			db, err := Open(t.Context(), at)
+			if !assert.NoError(t, err) {
+				return
+			}
+			defer db.Close()
+			for range 20 {
+				assert.NoError(t, db.Update(t.Context(), func(w store.Writer) error {
+					n, _ := strconv.Atoi(string(w.Get("n")))
+					return storetest.Put("n", strconv.Itoa(n+1))(w)
+				}))
+			}
+		})
+	}
+	writers.Wait()
+	assert.Equal(t, "60", storetest.Contents(t, open(t, url), "")["n"])
+}
+
+func testHungWriter(t *testing.T, url string) {
+	hung, other := open(t, url), open(t, url)
+	hung.patience = 200 * time.Millisecond
+	err := hung.Update(t.Context(), func(w store.Writer) error {
+		require.NoError(t, other.Update(t.Context(), storetest.Put("k", "other")))
+		return storetest.Put("k", "hung")(w)
+	})
+	assert.Equal(t, errkind.Unavailable, errkind.Of(err))
+	assert.Equal(t, "other", storetest.Contents(t, hung, "")["k"])
+
+	// This one is beyond the server's timeout, as is a writer that stops in mid-message.
+	conn, err := pgx.Connect(t.Context(), url)
+	require.NoError(t, err)
+	defer conn.Close(t.Context())
+	_, err = conn.Exec(t.Context(), `BEGIN; SELECT FROM fleetpki_head FOR UPDATE`)
+	require.NoError(t, err)
+	other.patience = time.Second
+	assert.NoError(t, other.Update(t.Context(), storetest.Put("k", "again")))
+}
+
+func testPublish(t *testing.T, url string) {
+	source, err := bolt.Open(filepath.Join(t.TempDir(), "store.db"))
+	require.NoError(t, err)
+	defer source.Close()
+	require.NoError(t, source.Update(t.Context(), func(w store.Writer) error {
+		for i := range 3000 {
+			w.Put(fmt.Sprintf("k/%04d", i), []byte(strings.Repeat("v", 2*batchBytes/3000)))
+		}
+		return nil
+	}))
+	db := open(t, url)
+	require.NoError(t, db.Publish(t.Context(), source))
+	require.Equal(t, storetest.Contents(t, source, ""), storetest.Contents(t, db, ""))
+	require.ErrorIs(t, db.Publish(t.Context(), source), ErrNotEmpty)
+
+	copied, err := db.Commits(t.Context())
+	require.NoError(t, err)
+	require.NoError(t, db.Update(t.Context(), storetest.Put("later", "1")))
+	require.ErrorIs(t, db.Replace(t.Context(), source, copied), ErrChanged)
+	require.Len(t, storetest.Contents(t, db, "later"), 1)
+	require.NoError(t, db.Replace(t.Context(), source, copied+1))
+	assert.Empty(t, storetest.Contents(t, db, "later"))
+}
+
+func testPasswords(t *testing.T, url string) {
+	url = strings.Replace(url, "passfile=", "passfile=/missing", 1)
+	open(t, strings.Replace(url, "@", ":"+pgtest.Password+"@", 1))
+	_, err := Open(t.Context(), parse(t, url+"&password=hunter2"))
+	require.ErrorContains(t, err, "PGPASSWORD")
+	assert.NotContains(t, err.Error(), "hunter2")
+	t.Setenv("PGPASSWORD", pgtest.Password+"\r\n")
+	open(t, url)
+}
+
+func testCrash(t *testing.T, server *pgtest.Server) {
+	db := open(t, server.NewDatabase())
+	require.NoError(t, db.Update(t.Context(), storetest.Put("k", "acknowledged")))
+	err := db.View(t.Context(), func(r store.Reader) error {
+		server.Stop()
+		assert.Nil(t, r.Get("k"))
+		return nil
+	})
+	assert.Equal(t, errkind.Unavailable, errkind.Of(err), "a failed read is not an absent key")
+	err = db.Update(t.Context(), storetest.Put("k", "lost"))
+	assert.Equal(t, errkind.Unavailable, errkind.Of(err))
+	assert.NotContains(t, err.Error(), "pgtest", "strangers may see this")
+
+	server.Restart()
+	assert.Equal(t, "acknowledged", storetest.Contents(t, db, "")["k"])
+	server.Restart()
+	assert.NoError(t, db.Update(t.Context(), storetest.Put("k", "recovered")))
+}
+
+func TestParseKeepsThePasswordApart(t *testing.T) {
+	for _, tt := range []struct{ text, public, password string }{
+		{"postgres://u:hunter2@db/pki", "postgres://u@db/pki", "hunter2"},
+		{" PostgreSQL://u:hunter2@%2F@a:1,b:2/pki?sslmode=disable\r\n", "postgresql://u@a:1,b:2/pki?sslmode=disable", "hunter2@/"},
+		{"postgres://db/pki?Password=hunter2&user=u", "postgres://db/pki?user=u", "hunter2"},
+		{text: "postgres://u:12/hunter2@db/pki"},
+		{text: "postgres://u:hunter2%zz@db/pki"},
+		{text: "postgres://db/pki?password=a&hunter2"},
+		{text: "postgres://db/pki?sslpassword=hunter2"},
+		{text: "postgres://u:hunter2@db:port/pki"},
+		{text: "host=db password=hunter2"},
+		{text: "mysql://u:hunter2@db/pki"},
+	} {
+		at, err := Parse(tt.text)
+		if tt.public == "" {
+			require.Error(t, err, tt.text)
+			assert.NotContains(t, err.Error(), "hunter2")
+			continue
+		}
+		require.NoError(t, err, tt.text)
+		assert.Equal(t, tt.public, at.String())
+		assert.Equal(t, tt.password, at.config.ConnConfig.Password)
+		assert.True(t, at.HadPassword())
+	}
+}
