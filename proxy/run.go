@@ -111,7 +111,7 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 		}))
 	}
 	backend := newPuppetBackend(name, conn, health)
-	handler := &puppetapi.Handler{Backend: backend, Logger: config.Logger}
+	handler := &puppetapi.Handler{Backend: takingTurns(backend), Logger: config.Logger}
 	var track func(net.Conn, http.ConnState)
 	if puppet.upstream != nil {
 		front := puppetfront.New(puppetfront.Options{
