@@ -134,7 +134,8 @@ func TestADamagedReplicaIsRebuilt(t *testing.T) {
 	for i, damage := range []func(whole string) string{
 		func(string) string { return "" },
 		func(whole string) string { return strings.Repeat("?", len(whole)) },
-		// Only the minion's record, so that the file opens and the damage shows in use.
+		// One letter of a key, which leaves its record readable.
+		func(whole string) string { return strings.ReplaceAll(whole, "-----\nMIIB", "-----\nMIIC") },
 		func(whole string) string {
 			return strings.ReplaceAll(whole, "\n\x07minion1", "\xff\xff\xff\xff\xff\xff\xff\xff\xff")
 		},
@@ -150,6 +151,38 @@ func TestADamagedReplicaIsRebuilt(t *testing.T) {
 		kept, err := filepath.Glob(filepath.Join(f.config.Dir, "set-aside", "*", "replica.db"))
 		require.NoError(t, err)
 		assert.Len(t, kept, i+1)
+	}
+}
+
+func TestAnOlderCopyOfTheReplicaIsNotServed(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"web1", "minion1"} {
+		t.Run(name, func(t *testing.T) {
+			a := fleettest.StartAuthority(t)
+			host, f := a.Enrol("web1"), startFrontend(t, a, "fe1")
+			f.enrolMinion("minion1", fleettest.SaltKey(t, 1))
+			enforced := func() bool {
+				_, err := os.Stat(f.pki("minions/minion1"))
+				return f.Lists(host.Leaf) || err != nil
+			}
+			path := filepath.Join(f.config.Dir, "replica.db")
+			f.stop()
+			older := readFile(t, path)
+			f.start()
+			revoke(t, a, fleettest.Names(name))
+			eventually(t, "the revocation is enforced", enforced)
+			f.stop()
+			a.Stop()
+
+			writeFile(t, path, older)
+			f.launch()
+			f.awaitLog("older than what this frontend has served")
+			f.awaitLog("the authority is unreachable")
+			assert.Empty(t, f.ready)
+			a.Start()
+			require.NoError(t, f.await())
+			assert.True(t, enforced())
+		})
 	}
 }
 

@@ -60,6 +60,7 @@ type Replica struct {
 	observers []func(Update)
 	link      *link
 	damage    chan error
+	mark      mark // only Open and Run use it
 
 	trust    atomic.Pointer[state.Trust]
 	revision atomic.Uint64
@@ -72,9 +73,13 @@ type Replica struct {
 func Open(ctx context.Context, opts Options) (*Replica, error) {
 	r := &Replica{opts: opts, link: newLink(opts.Logger, filepath.Join(opts.Dir, fileName), opts.Dir), damage: make(chan error, 1)}
 	if _, err := os.Lstat(r.path()); errors.Is(err, fs.ErrNotExist) {
-		return r, nil
+		// Removing the replica is how an operator has a frontend forget.
+		return r, os.RemoveAll(r.markPath())
 	}
-	err := r.load(ctx)
+	err := r.readMark()
+	if err == nil {
+		err = r.load(ctx)
+	}
 	if isDamage(err) {
 		err = r.setAside(err)
 	}
@@ -88,6 +93,9 @@ func (r *Replica) path() string { return filepath.Join(r.opts.Dir, fileName) }
 
 func (r *Replica) openFile(ctx context.Context, path string) (*state.DB, error) {
 	backend, err := bolt.Open(path)
+	if err == nil {
+		backend, err = withChecksum(ctx, backend)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -108,6 +116,9 @@ func (r *Replica) load(ctx context.Context) error {
 	head, err := state.Read(ctx, db, (*state.View).Head)
 	if err == nil && db.Trust() == nil {
 		err = fmt.Errorf("%w: it holds no whole CA chain", bolt.ErrDamaged)
+	}
+	if err == nil && (mark{db.Trust().Generation, head.Revision}).before(r.mark) {
+		err = errBehindMark
 	}
 	if err != nil {
 		return errors.Join(err, db.Close())
@@ -153,6 +164,7 @@ func (r *Replica) Close() error {
 func (r *Replica) Observe(fn func(Update)) { r.observers = append(r.observers, fn) }
 
 func (r *Replica) publish(update Update) {
+	r.raiseMark(update)
 	r.trust.Store(r.db.Trust())
 	r.revision.Store(update.Revision)
 	for _, observe := range r.observers {
