@@ -3,7 +3,7 @@ version: "2"
 run:
   timeout: 10m
   # `make lint` runs again with the pam tag, which needs headers that not every machine has.
-  build-tags: [interop]
+  build-tags: [interop, faults]
 
 linters:
   default: standard

@@ -28,7 +28,7 @@ PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/d
 PAM_PACKAGE := ./internal/saltapi/eauth
 
 .DEFAULT_GOAL := build
-.PHONY: build run test test-pam interop lint generate check-generated tools help
+.PHONY: build run test test-pam interop faults-short faults lint generate check-generated tools help
 
 build: ## Build bin/fleetpki
 	go build -trimpath -o bin/fleetpki ./cmd/fleetpki
@@ -45,9 +45,15 @@ test-pam: ## Run the login tests against the PAM library, whose headers they nee
 interop: ## Run the tests against the Puppet and Salt found on PATH
 	go test -tags interop -count=1 -v -timeout 18m ./test/interop/...
 
+faults-short: ## Kill, starve and damage the binary a few times
+	go test -tags faults -count=1 -v ./test/faults
+
+faults: ## The same at length, for the figures in docs/faults.md
+	go test -tags faults -count=1 -v -timeout 45m ./test/faults -long
+
 lint: $(GOLANGCI_LINT) $(BUF) ## Run go vet, golangci-lint and buf lint
-	go vet -tags interop ./...
-	.tools/golangci-lint run --build-tags interop ./...
+	go vet -tags interop,faults ./...
+	.tools/golangci-lint run --build-tags interop,faults ./...
 	$(if $(filter 1,$(PAM_HEADERS)),.tools/golangci-lint run --build-tags pam $(PAM_PACKAGE),@echo "no PAM headers or no cgo: the pam tag is not linted" >&2)
 	$(RUN_BUF) lint
 

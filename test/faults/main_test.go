@@ -1,0 +1,65 @@
+//go:build faults && linux
+
+// Package faults kills, starves and damages the fleetpki binary on loopback, and
+// holds it to what it had acknowledged. Run it with `make faults-short`, or with
+// `make faults` for the figures in docs/faults.md.
+//
+// FLEETPKI_CHECKS names a directory, absolute or from the project's root, that
+// holds the source of caload. That independent client then adds its load and its verdict.
+package faults
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+)
+
+var long = flag.Bool("long", false, "repeat each fault as often as the manual says")
+
+// The programs under test. caload is empty unless FLEETPKI_CHECKS is set.
+var binary, caload string
+
+func TestMain(m *testing.M) {
+	dir, err := os.MkdirTemp("", "fleetpki-faults")
+	if err == nil {
+		defer os.RemoveAll(dir)
+		err = buildPrograms(dir)
+	}
+	if err != nil {
+		panic(err)
+	}
+	m.Run()
+}
+
+func buildPrograms(dir string) error {
+	const root = "../.."
+	if checks := os.Getenv("FLEETPKI_CHECKS"); checks != "" {
+		if !filepath.IsAbs(checks) {
+			checks = filepath.Join(root, checks)
+		}
+		caload = filepath.Join(dir, "caload")
+		if err := build(filepath.Join(checks, "caload"), caload); err != nil {
+			return err
+		}
+	}
+	binary = filepath.Join(dir, "fleetpki")
+	return build(filepath.Join(root, "cmd", "fleetpki"), binary)
+}
+
+func build(source, program string) error {
+	if output, err := exec.Command("go", "build", "-C", source, "-buildvcs=false", "-o", program).CombinedOutput(); err != nil {
+		return fmt.Errorf("build %s: %w\n%s", source, err, output)
+	}
+	return nil
+}
+
+// times says how often to repeat something.
+func times(inShort, inLong int) int {
+	if *long {
+		return inLong
+	}
+	return inShort
+}

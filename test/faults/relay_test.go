@@ -1,0 +1,66 @@
+//go:build faults && linux
+
+package faults
+
+import (
+	"context"
+	"io"
+	"net"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// relay is a network between two servers that a test can cut.
+type relay struct {
+	t               *testing.T
+	address, target string
+	// cut closes every connection, and refuses new ones until mend.
+	cut func()
+}
+
+func startRelay(t *testing.T, target string) *relay {
+	t.Helper()
+	r := &relay{t: t, address: freeAddress(t), target: target}
+	r.mend()
+	t.Cleanup(func() { r.cut() })
+	return r
+}
+
+func (r *relay) mend() {
+	r.t.Helper()
+	listener, err := net.Listen("tcp", r.address)
+	require.NoError(r.t, err)
+	ctx, cancel := context.WithCancel(r.t.Context())
+	r.cut = func() {
+		cancel()
+		_ = listener.Close()
+	}
+	go func() {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			go r.carry(ctx, conn)
+		}
+	}()
+}
+
+func (r *relay) carry(ctx context.Context, near net.Conn) {
+	defer near.Close()
+	far, err := net.Dial("tcp", r.target)
+	if err != nil {
+		return
+	}
+	defer far.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	pour := func(to, from net.Conn) {
+		_, _ = io.Copy(to, from)
+		cancel()
+	}
+	go pour(near, far)
+	go pour(far, near)
+	<-ctx.Done()
+}
