@@ -26,7 +26,7 @@ const (
 	maxReply = 1 << 20
 	maxCRLs  = 64 << 20
 
-	alertInternalError = tls.AlertError(80)
+	errInternalAlert = tls.AlertError(80)
 
 	// A call gets the time that is left, within these bounds.
 	shortestCall, longestCall = 10 * time.Second, time.Minute
@@ -128,7 +128,7 @@ func (s *server) persist(ctx context.Context, method, path string, body []byte, 
 func isPassing(err error) bool {
 	if op, ok := errors.AsType[*net.OpError](err); ok {
 		// A frontend that has yet to get its certificate sends this alert, whose type Go does not export.
-		starting := op.Op == "remote error" && op.Err.Error() == alertInternalError.Error()
+		starting := op.Op == "remote error" && op.Err.Error() == errInternalAlert.Error()
 		return starting || op.Op == "dial" || op.Op == "read" || op.Op == "write"
 	}
 	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, context.DeadlineExceeded)
