@@ -122,8 +122,15 @@ func ReadCertificates(path string) ([]*x509.Certificate, error) {
 	return certs, nil
 }
 
+func (c *Client) verifier() func([]*x509.Certificate) error {
+	root := ca.KeyHash(c.chain.Root())
+	return func(presented []*x509.Certificate) error {
+		return cmp.Or(verifyAuthority(presented, root), refuseRetired(c.dir, presented))
+	}
+}
+
 func (c *Client) connect() error {
-	next, err := dial(c.addresses, ca.KeyHash(c.chain.Root()), &tls.Certificate{Certificate: [][]byte{c.cert.Raw}, PrivateKey: c.key})
+	next, err := dial(c.addresses, c.verifier(), &tls.Certificate{Certificate: [][]byte{c.cert.Raw}, PrivateKey: c.key})
 	if err != nil {
 		return err
 	}
@@ -191,6 +198,9 @@ func (c *Client) useChain(bundle []byte) error {
 		return errors.New("the authority sent a bundle with another root")
 	}
 	if !bytes.Equal(ca.EncodeCertificates(chain.Certificates()...), ca.EncodeCertificates(c.chain.Certificates()...)) {
+		if err := noteRetired(c.dir, c.chain, chain); err != nil {
+			return err
+		}
 		if err := durable.WriteFile(c.dir.Bundle(), bundle, 0o644); err != nil {
 			return err
 		}

@@ -2,8 +2,8 @@ package client
 
 import (
 	"context"
-	"crypto/sha256"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -44,13 +44,13 @@ type conn struct {
 	replaced atomic.Bool
 }
 
-func dial(addresses []string, root [sha256.Size]byte, cert *tls.Certificate) (*conn, error) {
+func dial(addresses []string, verify func(presented []*x509.Certificate) error, cert *tls.Certificate) (*conn, error) {
 	c := &conn{addresses: addresses}
 	config := &tls.Config{
 		MinVersion:         tls.VersionTLS13,
 		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection checks the pinned root and the URI instead of a host name.
 		VerifyConnection: func(state tls.ConnectionState) error {
-			err := verifyAuthority(state.PeerCertificates, root)
+			err := verify(state.PeerCertificates)
 			c.impostor.Store(&err)
 			return err
 		},

@@ -94,7 +94,7 @@ func requestJoin(ctx context.Context, addresses []string, role pb.Role, key cryp
 	if err != nil {
 		return nil, err
 	}
-	anonymous, err := dial(addresses, t.Root(), nil)
+	anonymous, err := dial(addresses, func(presented []*x509.Certificate) error { return verifyAuthority(presented, t.Root()) }, nil)
 	if err != nil {
 		return nil, err
 	}

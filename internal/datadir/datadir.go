@@ -21,6 +21,9 @@ func (d Dir) file(parts ...string) string { return filepath.Join(string(d), file
 // Bundle is the CA bundle, whose root clients pin.
 func (d Dir) Bundle() string { return d.file("ca.pem") }
 
+// Retired holds the CAs that a client has seen leave the bundle.
+func (d Dir) Retired() string { return d.file("retired.pem") }
+
 // Endpoint lists the authority's gRPC addresses, one a line.
 func (d Dir) Endpoint() string { return d.file("endpoint") }
 
