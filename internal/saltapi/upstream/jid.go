@@ -13,13 +13,8 @@ import (
 // maxHold is the longest that one call holds back the events of a bus.
 const maxHold = 10 * time.Second
 
-// A master with unique_jid set adds its process id.
-const jidPattern = `(\d{20}(?:_\d{1,10})?)`
-
-var (
-	wholeJID = regexp.MustCompile(`^` + jidPattern + `$`)
-	jobTag   = regexp.MustCompile(`^(?:salt/(?:job|run|wheel)/)?` + jidPattern + `(?:/|$)`)
-)
+// jobTag allows for the process id that a master with unique_jid set adds.
+var jobTag = regexp.MustCompile(`^(?:salt/(?:job|run|wheel)/)?(\d{20}(?:_\d{1,10})?)(?:/|$)`)
 
 // JobOf returns the jid of the job that an event's tag belongs to, or "".
 func JobOf(tag string) string {

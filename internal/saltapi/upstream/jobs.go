@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"regexp"
 	"slices"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -16,9 +17,12 @@ var (
 	jobListings = []string{"jobs.list_jobs", "jobs.active"}
 )
 
+// plainWord is what may go into a path as a jid. Whether it is one, the master says.
+var plainWord = regexp.MustCompile(`^[A-Za-z0-9][\w-]{0,63}$`)
+
 // Job returns the body of GET /jobs/JID from the server that ran the job.
 func (c *Client) Job(ctx context.Context, jid string) (lowstate.Value, error) {
-	if !wholeJID.MatchString(jid) {
+	if !plainWord.MatchString(jid) {
 		return nil, errkind.Invalid.Errorf("%.40q is not a jid, which has 20 digits", jid)
 	}
 	_, job, err := c.findJob(ctx, jid)
@@ -57,7 +61,7 @@ func (c *Client) serversFor(ctx context.Context, call lowstate.Call) ([]*server,
 		argument = function.Args[0]
 	}
 	jid := fmt.Sprint(argument)
-	if !wholeJID.MatchString(jid) {
+	if !plainWord.MatchString(jid) {
 		return c.inOrder(), nil
 	}
 	s, _, err := c.findJob(ctx, jid)

@@ -181,7 +181,7 @@ func TestJobIsFoundWhereItRan(t *testing.T) {
 	const first, second = "20260000000000000001", "20260000000000000002"
 	a, b := startCache(t, first), startCache(t, second)
 	c := connect(t, a, b)
-	for jid, want := range map[string]object{first: {"web1": true}, second: {"web1": true}, someJID: {}} {
+	for jid, want := range map[string]object{first: {"web1": true}, second: {"web1": true}, someJID: {}, "nosuch": {}} {
 		job, err := c.Job(t.Context(), jid)
 		require.NoError(t, err)
 		require.Equal(t, []lowstate.Value{want}, job.(object)["return"])
