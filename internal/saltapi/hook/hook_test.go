@@ -147,7 +147,9 @@ func TestHookIsPassedOnWithoutCredentials(t *testing.T) {
 	require.ErrorContains(t, hooks.Receive(r, "lost", nil, nil, as(alice), hub, up), "could not put the hook on its bus")
 	require.NoError(t, hooks.Receive(r, "ci/7", []byte("the text"), "the text", as(alice), hub, up))
 	lines := bufio.NewScanner(stream.Body)
-	require.True(t, lines.Scan() && lines.Scan())
+	require.True(t, lines.Scan())
+	require.Equal(t, "retry: 400", lines.Text())
+	require.True(t, lines.Scan())
 	require.Equal(t, "tag: salt/netapi/hook/ci/7", lines.Text())
 	require.True(t, lines.Scan())
 	for _, passed := range []string{lines.Text(), <-forwarded} {
