@@ -13,6 +13,21 @@ import (
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
+// bareHostEntries and bareMinionEntries parse nothing, for a listing of names and states.
+func bareHostEntries(host *pb.Host) []*pb.Entry {
+	return []*pb.Entry{{Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, State: state.HostState(host)}}
+}
+
+func bareMinionEntries(minion *pb.Minion) []*pb.Entry {
+	var entries []*pb.Entry
+	for _, key := range minion.GetKeys() {
+		entries = append(entries, &pb.Entry{Name: minion.GetId(), Kind: pb.Kind_KIND_SALT, State: key.GetState()})
+	}
+	return entries
+}
+
+func (a *Authority) hostEntries(host *pb.Host) []*pb.Entry { return []*pb.Entry{a.hostEntry(host)} }
+
 // hostEntry describes a host. One that cannot be parsed is still listed, so that it can be cleaned.
 func (a *Authority) hostEntry(host *pb.Host) *pb.Entry {
 	e := &pb.Entry{

@@ -3,6 +3,7 @@ package authority
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -21,46 +22,51 @@ var statesOfKind = map[pb.Kind][]pb.State{
 	pb.Kind_KIND_SALT:   {pb.State_STATE_PENDING, pb.State_STATE_ACCEPTED, pb.State_STATE_REJECTED, pb.State_STATE_DENIED},
 }
 
+// errPageFull ends the listing of a kind that has reached the request's limit.
+var errPageFull = errors.New("page full")
+
 // List sends the matching entries a page at a time. No transaction is open during send.
 func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send func([]*pb.Entry) error) error {
 	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
-	wanted := func(name string) bool {
-		return c.covers(name) && (r.GetPattern() == "" || name == r.GetPattern() || glob.Match(r.GetPattern(), name))
-	}
-	emit := func(entries []*pb.Entry) error {
-		if entries = filterEntries(r, entries); len(entries) == 0 {
-			return nil
-		}
-		return send(entries)
+	if r.GetAfter() != "" && r.GetKind() == pb.Kind_KIND_UNSPECIFIED {
+		return errkind.Invalid.Errorf("each kind is listed in an order of its own; give the kind in which to go on after a name")
 	}
 	for _, kind := range hostKinds(r.GetKind()) {
-		span, possible := rangeOf(kind, r)
-		var err error
-		switch {
-		case !possible:
-		case kind == pb.Kind_KIND_PUPPET:
-			err = eachPage(ctx, a.db, span, (*state.View).Hosts, (*pb.Host).GetName, wanted, func(hosts []*pb.Host) error {
-				return emit(flatMap(hosts, func(host *pb.Host) []*pb.Entry { return []*pb.Entry{a.hostEntry(host)} }))
-			})
-		case kind == pb.Kind_KIND_SALT:
-			err = eachPage(ctx, a.db, span, (*state.View).Minions, (*pb.Minion).GetId, wanted, func(minions []*pb.Minion) error {
-				return emit(flatMap(minions, minionEntries))
-			})
-		default:
-			err = a.listMembers(ctx, c, kind, wanted, emit)
-		}
-		if err != nil {
+		l := &listing{caller: c, request: r, send: send}
+		if err := a.listKind(ctx, kind, l); err != nil && !errors.Is(err, errPageFull) {
 			return err
 		}
 	}
 	return nil
 }
 
+func (a *Authority) listKind(ctx context.Context, kind pb.Kind, l *listing) error {
+	span, possible := rangeOf(kind, l.request)
+	describeHost, describeMinion := a.hostEntries, minionEntries
+	if l.request.GetNamesOnly() && l.request.GetExpiresBefore() == nil {
+		describeHost, describeMinion = bareHostEntries, bareMinionEntries
+	}
+	switch {
+	case !possible:
+		return nil
+	case kind == pb.Kind_KIND_PUPPET:
+		return eachPage(ctx, a.db, span, (*state.View).Hosts, (*pb.Host).GetName, l.wants, func(hosts []*pb.Host) error {
+			return l.emit(flatMap(hosts, describeHost))
+		})
+	case kind == pb.Kind_KIND_SALT:
+		return eachPage(ctx, a.db, span, (*state.View).Minions, (*pb.Minion).GetId, l.wants, func(minions []*pb.Minion) error {
+			return l.emit(flatMap(minions, describeMinion))
+		})
+	default:
+		return a.listMembers(ctx, kind, l)
+	}
+}
+
 // rangeOf narrows a listing to what the indexes can find, and reports whether a kind can match at all.
 func rangeOf(kind pb.Kind, r *pb.ListRequest) (state.Range, bool) {
-	span := state.Range{Prefix: glob.Prefix(r.GetPattern()), Limit: listPage}
+	span := state.Range{Prefix: glob.Prefix(r.GetPattern()), After: r.GetAfter(), Limit: listPage}
 	for _, s := range statesOfKind[kind] {
 		if slices.Contains(r.GetStates(), s) {
 			span.States = append(span.States, s)
@@ -72,21 +78,6 @@ func rangeOf(kind pb.Kind, r *pb.ListRequest) (state.Range, bool) {
 	return span, len(r.GetStates()) == 0 || len(span.States) > 0 || statesOfKind[kind] == nil
 }
 
-func filterEntries(r *pb.ListRequest, entries []*pb.Entry) []*pb.Entry {
-	entries = slices.DeleteFunc(entries, func(e *pb.Entry) bool {
-		if limit := r.GetExpiresBefore(); limit != nil && (e.GetState() != pb.State_STATE_SIGNED || !e.GetNotAfter().AsTime().Before(limit.AsTime())) {
-			return true
-		}
-		return len(r.GetStates()) > 0 && !slices.Contains(r.GetStates(), e.GetState())
-	})
-	if !r.GetWithPem() {
-		for _, e := range entries {
-			e.Pem = ""
-		}
-	}
-	return entries
-}
-
 // eachPage reads a range one short transaction at a time, and hands on the wanted records.
 func eachPage[T any](ctx context.Context, db *state.DB, span state.Range,
 	read func(*state.View, state.Range) []T, name func(T) string, wanted func(string) bool, fn func([]T) error,
@@ -96,33 +87,34 @@ func eachPage[T any](ctx context.Context, db *state.DB, span state.Range,
 		if err != nil || len(page) == 0 {
 			return err
 		}
+		last := len(page) < span.Limit
 		span.After = name(page[len(page)-1])
-		if err := fn(slices.DeleteFunc(page, func(record T) bool { return !wanted(name(record)) })); err != nil {
+		if err := fn(slices.DeleteFunc(page, func(record T) bool { return !wanted(name(record)) })); err != nil || last {
 			return err
 		}
 	}
 }
 
 func flatMap[T any](records []T, entries func(T) []*pb.Entry) []*pb.Entry {
-	var all []*pb.Entry
+	all := make([]*pb.Entry, 0, len(records))
 	for _, record := range records {
 		all = append(all, entries(record)...)
 	}
 	return all
 }
 
-func (a *Authority) listMembers(ctx context.Context, c Caller, kind pb.Kind, wanted func(string) bool, emit func([]*pb.Entry) error) error {
-	if err := c.requireFullAdmin(); err != nil {
+func (a *Authority) listMembers(ctx context.Context, kind pb.Kind, l *listing) error {
+	if err := l.caller.requireFullAdmin(); err != nil {
 		return err
 	}
 	entries, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Entry {
-		names := slices.DeleteFunc(v.Holders(memberRoles[kind]), func(name string) bool { return !wanted(name) })
+		names := slices.DeleteFunc(v.Holders(memberRoles[kind]), func(name string) bool { return !l.wants(name) })
 		return flatMap(names, func(name string) []*pb.Entry { return a.memberEntries(v, kind, name) })
 	})
 	if err != nil {
 		return err
 	}
-	return emit(entries)
+	return l.emit(entries)
 }
 
 // Show returns what is held under a name, and what has happened to it.
@@ -151,7 +143,7 @@ func (a *Authority) entriesOf(v *state.View, kind pb.Kind, name string) []*pb.En
 	switch kind {
 	case pb.Kind_KIND_PUPPET:
 		if host := v.Host(name); host != nil {
-			return []*pb.Entry{a.hostEntry(host)}
+			return a.hostEntries(host)
 		}
 		return nil
 	case pb.Kind_KIND_SALT:

@@ -326,6 +326,13 @@ type ListRequest struct {
 	// Only unrevoked certificates that end before this time.
 	ExpiresBefore *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=expires_before,json=expiresBefore,proto3" json:"expires_before,omitempty"`
 	WithPem       bool                   `protobuf:"varint,5,opt,name=with_pem,json=withPem,proto3" json:"with_pem,omitempty"`
+	// Go on after this name, the last of the page before. It needs a kind.
+	After string `protobuf:"bytes,6,opt,name=after,proto3" json:"after,omitempty"`
+	// Stop after this many names of each kind; 0 means all. The keys of one Salt
+	// id are never split, so there may be more entries than names.
+	Limit uint32 `protobuf:"varint,7,opt,name=limit,proto3" json:"limit,omitempty"`
+	// Set only the name, kind and state of each entry, which is much faster.
+	NamesOnly     bool `protobuf:"varint,8,opt,name=names_only,json=namesOnly,proto3" json:"names_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -391,6 +398,27 @@ func (x *ListRequest) GetExpiresBefore() *timestamppb.Timestamp {
 func (x *ListRequest) GetWithPem() bool {
 	if x != nil {
 		return x.WithPem
+	}
+	return false
+}
+
+func (x *ListRequest) GetAfter() string {
+	if x != nil {
+		return x.After
+	}
+	return ""
+}
+
+func (x *ListRequest) GetLimit() uint32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListRequest) GetNamesOnly() bool {
+	if x != nil {
+		return x.NamesOnly
 	}
 	return false
 }
@@ -2814,13 +2842,17 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x03pem\x18\x10 \x01(\tR\x03pem\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd8\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa3\x02\n" +
 	"\vListRequest\x12\x18\n" +
 	"\apattern\x18\x01 \x01(\tR\apattern\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12*\n" +
 	"\x06states\x18\x03 \x03(\x0e2\x12.fleetpki.v1.StateR\x06states\x12A\n" +
 	"\x0eexpires_before\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\rexpiresBefore\x12\x19\n" +
-	"\bwith_pem\x18\x05 \x01(\bR\awithPem\"<\n" +
+	"\bwith_pem\x18\x05 \x01(\bR\awithPem\x12\x14\n" +
+	"\x05after\x18\x06 \x01(\tR\x05after\x12\x14\n" +
+	"\x05limit\x18\a \x01(\rR\x05limit\x12\x1d\n" +
+	"\n" +
+	"names_only\x18\b \x01(\bR\tnamesOnly\"<\n" +
 	"\fListResponse\x12,\n" +
 	"\aentries\x18\x01 \x03(\v2\x12.fleetpki.v1.EntryR\aentries\"H\n" +
 	"\vShowRequest\x12\x12\n" +
