@@ -49,7 +49,7 @@ Examples:
 		Flags: []cli.Flag{
 			&cli.StringSliceFlag{Name: "name", Usage: "another `HOST` name or address that clients reach the authority by"},
 			&cli.BoolFlag{Name: "dry-run", Usage: "report what would be imported, and write nothing"},
-			passphraseFlag(), askPassphraseFlag(),
+			storeFlag(), passphraseFlag(), askPassphraseFlag(),
 		},
 		Action: importPuppet,
 	}
@@ -66,9 +66,17 @@ func importPuppet(c *cli.Context) error {
 	if err := choosePassphraseIfAsked(c, secrets); err != nil {
 		return err
 	}
+	database, err := storeLocation(c)
+	if err != nil {
+		return err
+	}
 	bar := newProgressBar(c.App.ErrWriter)
-	result, err := authority.ImportPuppet(c.Context, authority.PuppetImportOptions{
-		Dir: dataDir(c), Secrets: secrets, Source: c.Args().First(), Names: cmdline.List(c, "name"), DryRun: c.Bool("dry-run"), Progress: bar.update,
+	var result authority.PuppetImport
+	err = adoptInto(c, database, func() (err error) {
+		result, err = authority.ImportPuppet(c.Context, authority.PuppetImportOptions{
+			Dir: dataDir(c), Secrets: secrets, Source: c.Args().First(), Names: cmdline.List(c, "name"), DryRun: c.Bool("dry-run"), Progress: bar.update,
+		})
+		return err
 	})
 	bar.clear()
 	if err != nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 )
 
 type initJSON struct {
@@ -42,6 +43,7 @@ Examples:
   fleetpki init --dir ./trial --key-type ec-p256
   fleetpki init --root-key /media/safe/root-key.pem --ask-key-passphrase
   fleetpki init --kms 'pkcs11:token=fleet?module-path=/usr/lib/hsm.so&pin-source=/etc/fleetpki/pin'
+  fleetpki init --store 'postgres://fleetpki@db.example.com/fleetpki?sslmode=verify-full'
   fleetpki init --csr fleet.csr
   fleetpki init --chain fleet.crt --chain root.crt --crl root.crl`,
 		Flags: append(initFlags(),
@@ -59,7 +61,7 @@ func initFlags() []cli.Flag {
 		cmdline.Flag("key-type", string(ca.DefaultKeyType), "the key `TYPE` of a new CA: ec-p256, ec-p384, rsa-2048, rsa-3072, rsa-4096", ca.ParseKeyType),
 		&cli.BoolFlag{Name: "single-root", Usage: "give a new CA no intermediate, for agents before Puppet 6"},
 		&cli.StringFlag{Name: "root-key", Usage: "write the key of a new root to this new `FILE`, outside the data directory"},
-		kmsFlag(), passphraseFlag(), askPassphraseFlag(),
+		storeFlag(), kmsFlag(), passphraseFlag(), askPassphraseFlag(),
 	}
 }
 
@@ -71,7 +73,11 @@ func runInit(c *cli.Context) error {
 	if c.IsSet("csr") {
 		return requestCA(c, secrets)
 	}
-	created, err := createCA(c, secrets)
+	database, err := storeLocation(c)
+	if err != nil {
+		return err
+	}
+	created, err := createCA(c, secrets, database)
 	if err != nil {
 		return err
 	}
@@ -110,6 +116,9 @@ func checkInitFlags(c *cli.Context) error {
 	if len(shapes) > 1 {
 		return cmdline.Usagef("%s and %s do not go together; give one of them", shapes[0], shapes[1])
 	}
+	if c.IsSet("csr") && c.IsSet("store") {
+		return cmdline.Usagef("--csr makes no store yet; give --store later, with --chain")
+	}
 	if c.IsSet("chain") != c.IsSet("crl") {
 		return cmdline.Usagef("--chain and --crl go together, since agents need a CRL for every CA")
 	}
@@ -135,15 +144,19 @@ func requestCA(c *cli.Context, secrets *custody.Secrets) error {
 	return nil
 }
 
-func createCA(c *cli.Context, secrets *custody.Secrets) (initJSON, error) {
+func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.Location) (initJSON, error) {
 	opts, err := initOptions(c, secrets)
 	if err != nil {
 		return initJSON{}, err
 	}
 	var result authority.InitResult
 	if c.IsSet("chain") {
-		result, err = authority.InitFromChain(c.Context, opts, c.StringSlice("chain"), c.StringSlice("crl"))
+		err = adoptInto(c, database, func() (err error) {
+			result, err = authority.InitFromChain(c.Context, opts, c.StringSlice("chain"), c.StringSlice("crl"))
+			return err
+		})
 	} else {
+		opts.Store = database
 		result, err = authority.Init(c.Context, opts)
 	}
 	if err != nil {

@@ -15,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/server"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 )
 
 type serveJSON struct {
@@ -89,13 +90,18 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 	if err := hideSecretsFromChildren(); err != nil {
 		return err
 	}
-	created, err := initIfAsked(c, secrets)
+	database, err := serverStoreLocation(c)
+	if err != nil {
+		return err
+	}
+	created, err := initIfAsked(c, secrets, database)
 	if err != nil {
 		return err
 	}
 	return server.Run(ctx, server.Config{
 		Authority: withPolicy(c, authority.Options{
 			Dir:     dataDir(c),
+			Store:   database,
 			Secrets: secrets,
 			Names:   cmdline.List(c, "name"),
 			Logger:  newLogger(c),
@@ -117,14 +123,14 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 	})
 }
 
-func initIfAsked(c *cli.Context, secrets *custody.Secrets) (*initJSON, error) {
+func initIfAsked(c *cli.Context, secrets *custody.Secrets, database *postgres.Location) (*initJSON, error) {
 	if !c.Bool("init") {
 		return nil, nil
 	}
-	if done, err := authority.Initialized(dataDir(c)); done || err != nil {
+	if done, err := authority.HasCA(c.Context, dataDir(c), database); done || err != nil {
 		return nil, err
 	}
-	created, err := createCA(c, secrets)
+	created, err := createCA(c, secrets, database)
 	if err != nil {
 		return nil, err
 	}

@@ -12,6 +12,7 @@ import (
 	"io"
 	"log/slog"
 	"net/url"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -25,6 +26,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/logquota"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 )
 
 const (
@@ -38,6 +40,8 @@ const (
 // Options configure a running authority.
 type Options struct {
 	Dir string
+	// Store, if set, is the database to use and remember in place of the directory's own.
+	Store *postgres.Location
 	// Secrets unlock the signing keys.
 	Secrets *custody.Secrets
 	// Names are added to those given at Init, for the authority's own certificate.
@@ -99,8 +103,8 @@ type Authority struct {
 	ocsp          *ocspResponder
 	strangerLines logquota.Quota
 	frontends     frontendBoard
-	verifying     sync.Mutex // there is one scratch file
-	crlMu         sync.Mutex // one CRL signing at a time, so that waiters share the next
+	verifying     sync.Mutex  // there is one scratch file
+	crlMu         sync.Locker // one CRL signing at a time, so that waiters share the next
 }
 
 // Open starts on an existing CA, and never creates one. It brings the CRLs and
@@ -110,7 +114,10 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !found {
+	if !found && opts.Store != nil && !exists(datadir.Dir(opts.Dir).SigningKeys()) {
+		return nil, fmt.Errorf("%s has no signing keys; copy keys/ there from another authority of this database, or make a new CA with `fleetpki init --store URL`", opts.Dir)
+	}
+	if !found && opts.Store == nil {
 		return nil, cmp.Or(checkNoRequest(datadir.Dir(opts.Dir)),
 			fmt.Errorf("there is no CA in %s; check --dir, or make a new CA with `fleetpki init` or `fleetpki serve --init`", opts.Dir))
 	}
@@ -151,22 +158,50 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if a.names, err = ownNames(a.dir, opts.Names); err != nil {
 		return nil, err
 	}
-	if a.db, err = openState(ctx, a.dir.Store(), a.now); err != nil {
+	if a.db, err = openStore(ctx, a.dir, opts.Store, a.now); err != nil {
 		return nil, err
 	}
-	if a.db.Trust() == nil {
-		err = fmt.Errorf("%s holds no CA; restore it from a copy", a.dir.Store())
-	} else {
-		err = a.keys.check(a.db.Trust())
-	}
-	if err != nil {
+	if err := a.takeUpStore(ctx, opts.Store); err != nil {
 		return nil, errors.Join(err, a.db.Close())
 	}
+	a.crlMu = a.db.TrustLock()
 	a.listener = listener.OpenCertificates(a.dir.Listener(), a.db.Trust)
 	return a, nil
 }
 
+// takeUpStore checks that the store is that of these keys, before the directory remembers it.
+func (a *Authority) takeUpStore(ctx context.Context, given *postgres.Location) error {
+	if a.db.Trust() == nil {
+		return errNoCA(a.dir.Store())
+	}
+	if err := a.keys.check(a.db.Trust()); err != nil || a.db.Shared() == nil {
+		return err
+	}
+	return errors.Join(rememberDatabase(a.dir, given), a.fetchNotes(ctx))
+}
+
+func errNoCA(path string) error { return fmt.Errorf("%s holds no CA; restore it from a copy", path) }
+
+// openState opens the embedded store at path. A directory's own store may have moved to a database, and is then opened there.
 func openState(ctx context.Context, path string, now func() time.Time) (*state.DB, error) {
+	if dir := datadir.Dir(filepath.Dir(path)); path == dir.Store() {
+		return openStore(ctx, dir, nil, now)
+	}
+	return openEmbedded(ctx, path, now)
+}
+
+func openStore(ctx context.Context, dir datadir.Dir, given *postgres.Location, now func() time.Time) (*state.DB, error) {
+	at, err := Locate(dir, given)
+	if err != nil {
+		return nil, err
+	}
+	if at != nil {
+		return openDatabase(ctx, at, now)
+	}
+	return openEmbedded(ctx, dir.Store(), now)
+}
+
+func openEmbedded(ctx context.Context, path string, now func() time.Time) (*state.DB, error) {
 	var db *state.DB
 	backend, err := bolt.Open(path)
 	if err == nil {

@@ -3,6 +3,7 @@ package authority
 import (
 	"context"
 	"crypto/x509"
+	"errors"
 	"math/big"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -10,12 +11,27 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
+// crlAttempts is ample: any list that another authority began after our call serves as well as ours.
+const crlAttempts = 10
+
 // refreshCRLs returns once the served CRLs hold every revocation committed
 // before the call. Callers that arrive during one signing share the next.
 func (a *Authority) refreshCRLs(ctx context.Context) error {
 	// A revocation that is committed gets its CRL even if its caller has left.
 	ctx = context.WithoutCancel(ctx)
-	for _, issuer := range a.Trust().Issuers {
+	for attempt := 1; ; attempt++ {
+		if err := a.tryCRLs(ctx); !errors.Is(err, state.ErrOvertaken) || attempt == crlAttempts {
+			return err
+		}
+	}
+}
+
+func (a *Authority) tryCRLs(ctx context.Context) error {
+	trust, err := a.CurrentTrust(ctx)
+	if err != nil {
+		return err
+	}
+	for _, issuer := range trust.Issuers {
 		id := ca.IssuerID(issuer)
 		needed, err := state.Read(ctx, a.db, func(v *state.View) uint64 { return v.LastRevocation(id) })
 		if err != nil {

@@ -6,57 +6,16 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 const maxProblems = 20
-
-// frontendBoard holds what each frontend last reported. It is not stored:
-// frontends report again as soon as they connect.
-type frontendBoard struct {
-	mu      sync.Mutex
-	rows    map[string]*frontendRow
-	changed notify.Signal
-}
-
-type frontendRow struct {
-	streams  int
-	source   string
-	lastSeen *timestamppb.Timestamp
-	report   *pb.Report
-	skew     *durationpb.Duration
-}
-
-func (b *frontendBoard) update(name string, fn func(*frontendRow)) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.rows == nil {
-		b.rows = map[string]*frontendRow{}
-	}
-	if b.rows[name] == nil {
-		b.rows[name] = &frontendRow{}
-	}
-	fn(b.rows[name])
-	b.changed.Broadcast()
-}
-
-func (b *frontendBoard) status(name string) *pb.FrontendStatus {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	row := b.rows[name]
-	if row == nil {
-		return &pb.FrontendStatus{Name: name}
-	}
-	return &pb.FrontendStatus{Name: name, Connected: row.streams > 0, LastSeen: row.lastSeen, Source: row.source, Report: row.report, ClockSkew: row.skew}
-}
 
 // Attach counts a frontend as connected until detach is called.
 func (a *Authority) Attach(c Caller) (detach func()) {

@@ -12,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 )
 
 // draftBatch bounds both the memory of a bulk change and the size of its log entries.
@@ -22,9 +23,12 @@ const draftBatch = 200
 // It starts as a copy of the store, if there is one, and so continues its log.
 // Nothing is written until the first change.
 type storeDraft struct {
-	dir    datadir.Dir
-	db     *state.DB
-	queued []func(*state.Tx)
+	dir datadir.Dir
+	// database, if set, is an empty one that a new store is published to, and that dir then remembers.
+	database *postgres.Location
+	origin   *draftOrigin
+	db       *state.DB
+	queued   []func(*state.Tx)
 }
 
 func (d *storeDraft) path() string { return d.dir.Store() + ".new" }
@@ -36,14 +40,43 @@ func (d *storeDraft) open(ctx context.Context) (_ *state.DB, err error) {
 	if err := d.discard(); err != nil {
 		return nil, err
 	}
-	if err := d.copyStore(); err != nil {
-		return nil, fmt.Errorf("copy the store, which needs as much free space again: %w", err)
+	if err := d.copyStore(ctx); err != nil {
+		return nil, err
 	}
 	d.db, err = openState(ctx, d.path(), time.Now)
 	return d.db, err
 }
 
-func (d *storeDraft) copyStore() error {
+// create makes a whole store in one step.
+func (d *storeDraft) create(ctx context.Context, fill func(*state.DB) error) error {
+	db, err := d.open(ctx)
+	if err == nil {
+		err = fill(db)
+	}
+	if err != nil {
+		return errors.Join(err, d.discard())
+	}
+	return d.commit()
+}
+
+func (d *storeDraft) copyStore(ctx context.Context) error {
+	if d.database != nil {
+		return nil
+	}
+	held, err := rememberedDatabase(d.dir)
+	if err != nil {
+		return err
+	}
+	if held != nil {
+		return d.copyDatabase(ctx, held)
+	}
+	if err := d.copyFile(); err != nil {
+		return fmt.Errorf("copy the store, which needs as much free space again: %w", err)
+	}
+	return nil
+}
+
+func (d *storeDraft) copyFile() error {
 	from, err := os.Open(d.dir.Store())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -96,10 +129,24 @@ func (d *storeDraft) commit() error {
 	}
 	err := d.db.Close()
 	if d.db = nil; err == nil {
-		err = os.Rename(d.path(), d.dir.Store())
+		// Like a rename, this is not given up halfway.
+		err = d.install(context.Background())
 	}
-	if err != nil {
-		return errors.Join(err, d.discard())
+	return errors.Join(err, d.discard())
+}
+
+func (d *storeDraft) install(ctx context.Context) error {
+	switch {
+	case d.database != nil:
+		if err := publishStore(ctx, d.path(), d.database); err != nil {
+			return err
+		}
+		return rememberDatabase(d.dir, d.database)
+	case d.origin != nil:
+		return d.replaceOrigin(ctx)
+	}
+	if err := os.Rename(d.path(), d.dir.Store()); err != nil {
+		return err
 	}
 	return durable.SyncDir(string(d.dir))
 }

@@ -18,7 +18,9 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 )
 
 const (
@@ -29,6 +31,8 @@ const (
 // InitOptions describe a new CA.
 type InitOptions struct {
 	Dir string
+	// Store, if set, is the empty database in which Init makes the store.
+	Store *postgres.Location
 	// Names are what clients dial, besides the host's own name and loopback.
 	Names []string
 	// KeyType defaults to ca.DefaultKeyType.
@@ -56,7 +60,7 @@ type InitResult struct {
 func Initialized(dir string) (bool, error) {
 	_, err := os.Stat(datadir.Dir(dir).Store())
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
-		return err == nil, nil
+		return err == nil || exists(datadir.Dir(dir).StoreURL()), nil
 	}
 	return false, fmt.Errorf("cannot read the data directory %s: %w; run as its owner, or choose another with --dir", dir, errors.Unwrap(err))
 }
@@ -69,7 +73,7 @@ func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 		return InitResult{}, err
 	}
 	defer lock.Close()
-	if err := checkNoRequest(dir); err != nil {
+	if err := cmp.Or(checkNoRequest(dir), CheckEmpty(ctx, opts.Store)); err != nil {
 		return InitResult{}, err
 	}
 	if opts.RootKeyFile != "" {
@@ -89,12 +93,27 @@ func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 	if err != nil {
 		return InitResult{}, err
 	}
-	if err := createStore(ctx, dir, func(db *state.DB) error { return recordHierarchy(ctx, db, issuers, outsideCAs{}) }); err != nil {
+	next := &storeDraft{dir: dir, database: opts.Store}
+	err = next.create(ctx, func(db *state.DB) error { return recordHierarchy(ctx, db, issuers, outsideCAs{}) })
+	if errors.Is(err, postgres.ErrNotEmpty) {
+		err = errors.Join(err, setKeysAside(dir))
+	}
+	if err != nil {
 		return InitResult{}, err
 	}
-	result, err := finishInit(ctx, dir, keys)
+	result, err := firstUpkeep(ctx, Options{Dir: opts.Dir, Store: opts.Store}, keys)
 	result.RootKeyFile = rootKeyFile
 	return result, err
+}
+
+// setKeysAside is for the loser of a race for a database, whose keys are those of no CA.
+func setKeysAside(dir datadir.Dir) error {
+	for _, path := range []string{dir.SigningKeys(), dir.RootKey()} {
+		if _, err := durable.SetAside(path, dir.SetAside()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
 }
 
 // lockUnused claims a directory for a new CA.
@@ -186,20 +205,16 @@ func recordHierarchy(ctx context.Context, db *state.DB, issuers []*ca.Issuer, ab
 }
 
 func createStore(ctx context.Context, dir datadir.Dir, fill func(*state.DB) error) error {
-	next := &storeDraft{dir: dir}
-	db, err := next.open(ctx)
-	if err == nil {
-		err = fill(db)
-	}
-	if err != nil {
-		return errors.Join(err, next.discard())
-	}
-	return next.commit()
+	return (&storeDraft{dir: dir}).create(ctx, fill)
 }
 
 // finishInit writes the bundle and the first admin certificate. The caller holds the lock.
 func finishInit(ctx context.Context, dir datadir.Dir, keys *custody.Keys) (InitResult, error) {
-	a, err := open(ctx, Options{Dir: string(dir)}, nil, keys)
+	return firstUpkeep(ctx, Options{Dir: string(dir)}, keys)
+}
+
+func firstUpkeep(ctx context.Context, opts Options, keys *custody.Keys) (InitResult, error) {
+	a, err := open(ctx, opts, nil, keys)
 	if err != nil {
 		return InitResult{}, err
 	}

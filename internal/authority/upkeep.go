@@ -7,6 +7,7 @@ import (
 	"errors"
 	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -27,6 +28,13 @@ const (
 // Maintain renews the CRLs and the authority's own certificates until ctx ends.
 // It follows a change of the chain at once.
 func (a *Authority) Maintain(ctx context.Context) {
+	var withPeers sync.WaitGroup
+	defer withPeers.Wait()
+	if a.db.Shared() != nil {
+		withPeers.Go(func() { a.postNotes(ctx) })
+		withPeers.Go(func() { a.followNotes(ctx) })
+		withPeers.Go(func() { a.coverCRLs(ctx) })
+	}
 	ticker := time.NewTicker(upkeepInterval)
 	defer ticker.Stop()
 	var kept *ca.Chain
@@ -48,7 +56,8 @@ func (a *Authority) Maintain(ctx context.Context) {
 }
 
 func (a *Authority) upkeep(ctx context.Context) error {
-	return errors.Join(a.refreshCRLs(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
+	// Another authority may have published a CA whose key has yet to be copied here.
+	return errors.Join(a.keys.check(a.Trust()), a.refreshCRLs(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
 }
 
 func (a *Authority) keepBundle() error {

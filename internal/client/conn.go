@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -36,7 +37,7 @@ var ErrImpostor = errors.New("not the authority")
 // conn is a lazy connection to the first authority that answers. Its errors
 // have kinds and read as plain sentences.
 type conn struct {
-	*grpc.ClientConn
+	failover
 	addresses []string
 	// impostor is why the last server that answered was not taken for the authority.
 	impostor atomic.Pointer[error]
@@ -58,15 +59,20 @@ func dial(addresses []string, verify func(presented []*x509.Certificate) error, 
 	if cert != nil {
 		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return cert, nil }
 	}
-	var state resolver.State
 	for _, address := range addresses {
-		state.Addresses = append(state.Addresses, resolver.Address{Addr: address})
+		authority, err := dialOne(address, config)
+		if err != nil {
+			return nil, errors.Join(err, c.Close())
+		}
+		c.authorities = append(c.authorities, authority)
 	}
-	fixed := manual.NewBuilderWithScheme("fleetpki")
-	fixed.InitialState(state)
+	return c, nil
+}
 
-	var err error
-	c.ClientConn, err = grpc.NewClient("fleetpki:///authority",
+func dialOne(address string, config *tls.Config) (*grpc.ClientConn, error) {
+	fixed := manual.NewBuilderWithScheme("fleetpki")
+	fixed.InitialState(resolver.State{Addresses: []resolver.Address{{Addr: address}}})
+	return grpc.NewClient("fleetpki:///authority",
 		grpc.WithResolvers(fixed),
 		grpc.WithNoProxy(),
 		grpc.WithTransportCredentials(credentials.NewTLS(config)),
@@ -77,29 +83,39 @@ func dial(addresses []string, verify func(presented []*x509.Certificate) error, 
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 10 * time.Second}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageSize)),
 	)
-	return c, err
 }
 
 func (c *conn) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
-	return c.explain(c.ClientConn.Invoke(ctx, method, request, reply, opts...))
+	return c.explain(c.invoke(ctx, func(authority *grpc.ClientConn) error {
+		return authority.Invoke(ctx, method, request, reply, opts...)
+	}))
 }
 
 func (c *conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	s, err := c.ClientConn.NewStream(ctx, desc, method, opts...)
-	if err != nil {
+	s := stream{conn: c}
+	if err := c.invoke(ctx, func(authority *grpc.ClientConn) (err error) {
+		s.authority = slices.Index(c.authorities, authority)
+		s.ClientStream, err = authority.NewStream(ctx, desc, method, opts...)
+		return err
+	}); err != nil {
 		return nil, c.explain(err)
 	}
-	return stream{s, c}, nil
+	return s, nil
 }
 
 type stream struct {
 	grpc.ClientStream
-	conn *conn
+	conn      *conn
+	authority int
 }
 
 func (s stream) SendMsg(m any) error { return s.conn.explain(s.ClientStream.SendMsg(m)) }
 
-func (s stream) RecvMsg(m any) error { return s.conn.explain(s.ClientStream.RecvMsg(m)) }
+func (s stream) RecvMsg(m any) error {
+	err := s.ClientStream.RecvMsg(m)
+	s.conn.note(s.authority, err)
+	return s.conn.explain(err)
+}
 
 // transportFailure finds the cause inside gRPC's own wording of a failed connection.
 var transportFailure = regexp.MustCompile(`(?:connection error: desc = "(?:transport: )?(?:Error while dialing: )?|error reading (?:from server|server preface): |^write tcp \S+ )([^"]*)`)

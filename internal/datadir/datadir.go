@@ -39,6 +39,9 @@ func (d Dir) Listener() string { return d.file("tls") }
 // Store is an authority's embedded store.
 func (d Dir) Store() string { return d.file("store.db") }
 
+// StoreURL names the database of an authority whose store is not embedded. It holds no password.
+func (d Dir) StoreURL() string { return d.file("store.url") }
+
 // SigningKeys holds the keys that an authority signs with.
 func (d Dir) SigningKeys() string { return d.file("keys") }
 

@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/server"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 	"github.com/fleetpki/fleetpki/internal/token"
 )
 
@@ -41,6 +42,27 @@ func StartAuthority(t testing.TB, configure ...func(*authority.Options)) *Author
 	_, err := authority.Init(t.Context(), authority.InitOptions{Dir: dir, KeyType: ca.ECP256})
 	require.NoError(t, err)
 	return ServeAuthority(t, dir, configure...)
+}
+
+// StartAuthorityOn is StartAuthority with the store in the empty database at url.
+func StartAuthorityOn(t testing.TB, url string, configure ...func(*authority.Options)) *Authority {
+	t.Helper()
+	dir := filepath.Join(t.TempDir(), "authority")
+	at, err := postgres.Parse(url)
+	require.NoError(t, err)
+	_, err = authority.Init(t.Context(), authority.InitOptions{Dir: dir, Store: at, KeyType: ca.ECP256})
+	require.NoError(t, err)
+	return ServeAuthority(t, dir, configure...)
+}
+
+// StartPeer serves another authority on a's database, which it reaches at url, from a copy of a's keys.
+func (a *Authority) StartPeer(url string, configure ...func(*authority.Options)) *Authority {
+	a.t.Helper()
+	dir := datadir.Dir(filepath.Join(a.t.TempDir(), "peer"))
+	require.NoError(a.t, os.CopyFS(dir.SigningKeys(), os.DirFS(datadir.Dir(a.Dir).SigningKeys())))
+	at, err := postgres.Parse(url)
+	require.NoError(a.t, err)
+	return ServeAuthority(a.t, string(dir), append(configure, func(o *authority.Options) { o.Store = at })...)
 }
 
 // ServeAuthority serves the CA in dir.

@@ -33,6 +33,15 @@ type DB struct {
 	trustStale   atomic.Bool
 	trustChanged notify.Signal
 	revoked      notify.Signal
+
+	preparing sync.Mutex
+	basis     atomic.Pointer[Trust] // what the holder of TrustLock builds on, in a shared store
+
+	shared       store.Shared
+	seenMu       sync.Mutex
+	seen         versions
+	stopWatching context.CancelFunc
+	watching     sync.WaitGroup
 }
 
 // Open takes over backend, which it closes on failure.
@@ -45,11 +54,20 @@ func Open(ctx context.Context, backend store.Backend, now func() time.Time) (*DB
 	if err := db.reloadTrust(ctx); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
+	ctx, db.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
+	if shared, ok := backend.(store.Shared); ok {
+		db.shared = shared
+		db.watching.Go(func() { db.watchOthers(ctx) })
+	}
 	return db, nil
 }
 
 // Close closes the store.
-func (db *DB) Close() error { return db.store.Close() }
+func (db *DB) Close() error {
+	db.stopWatching()
+	db.watching.Wait()
+	return db.store.Close()
+}
 
 // Changed returns a channel that is closed after the next change to the log or the CRLs.
 func (db *DB) Changed() <-chan struct{} { return db.changed.Next() }
@@ -98,7 +116,7 @@ func (db *DB) Change(ctx context.Context, actor *pb.Actor, fn func(*Tx) error) (
 }
 
 func (db *DB) update(ctx context.Context, fn func(*Tx) error) error {
-	tx := &Tx{}
+	tx := &Tx{basis: db.basis.Load()}
 	completed := false
 	err := db.store.Update(ctx, func(w store.Writer) error {
 		tx.r, tx.w, tx.now = w, w, db.now()
@@ -161,6 +179,8 @@ type Tx struct {
 	View
 	w   store.Writer
 	now time.Time
+	// basis is set if another authority could have changed the chain or the CRLs.
+	basis *Trust
 
 	events  []*pb.Event
 	records []*pb.Record
@@ -186,8 +206,8 @@ func (tx *Tx) record(r *pb.Record) {
 func (tx *Tx) apply(record *pb.Record) {
 	switch r := record.GetValue().(type) {
 	case *pb.Record_Chain:
+		tx.touchTrust()
 		tx.put(chainKey, r.Chain)
-		tx.touchedTrust = true
 	case *pb.Record_Host:
 		tx.applyHost(r.Host)
 	case *pb.Record_Issuance:

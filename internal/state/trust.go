@@ -64,6 +64,9 @@ func (tx *Tx) PutChain(chain *pb.Chain) { tx.record(&pb.Record{Value: &pb.Record
 // PutCRLs replaces the CRLs of their issuers, and keeps the others. It makes no log entry.
 func (tx *Tx) PutCRLs(crls ...*pb.CRL) {
 	old := tx.CRLs()
+	if tx.basis != nil {
+		tx.checkLater(old.GetCrls(), crls)
+	}
 	kept := slices.DeleteFunc(old.GetCrls(), func(stored *pb.CRL) bool {
 		return slices.ContainsFunc(crls, func(crl *pb.CRL) bool { return crl.GetIssuerId() == stored.GetIssuerId() })
 	})
@@ -96,8 +99,8 @@ func (v *View) HoldersUnder(role pb.Role, issuerID string) iter.Seq[string] {
 }
 
 func (tx *Tx) putCRLSet(set *pb.CRLSet) {
+	tx.touchTrust()
 	tx.put(crlsKey, set)
-	tx.touchedTrust = true
 }
 
 func (db *DB) reloadTrust(ctx context.Context) (err error) {
@@ -152,7 +155,7 @@ func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error)
 // setChain keeps the parsed chain of previous if it still holds, so that users
 // of a Trust can tell by the pointer that only the CRLs changed.
 func (t *Trust) setChain(chain *pb.Chain, previous *Trust) (err error) {
-	if previous != nil && bytes.Equal(previous.Bundle.PEM, chain.GetBundle()) && slices.Equal(previous.issuerIDs(), chain.GetIssuerIds()) {
+	if previous != nil && previous.hasChain(chain) {
 		t.Chain, t.Issuers, t.ClientCAs = previous.Chain, previous.Issuers, previous.ClientCAs
 		return nil
 	}
@@ -172,6 +175,10 @@ func (t *Trust) setChain(chain *pb.Chain, previous *Trust) (err error) {
 		return errors.New("it has no issuer")
 	}
 	return nil
+}
+
+func (t *Trust) hasChain(chain *pb.Chain) bool {
+	return bytes.Equal(t.Bundle.PEM, chain.GetBundle()) && slices.Equal(t.issuerIDs(), chain.GetIssuerIds())
 }
 
 func (t *Trust) issuerIDs() []string {

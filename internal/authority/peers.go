@@ -1,0 +1,104 @@
+package authority
+
+import (
+	"context"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
+)
+
+const (
+	// An authority posts a note at least every heartbeat, and counts as dead after peerSilence.
+	heartbeat   = 2 * time.Second
+	peerSilence = 5 * heartbeat
+	// notePause lets a burst of reports share one note.
+	notePause = 50 * time.Millisecond
+)
+
+// peerNote is what another authority on the same database knows of frontends.
+// It travels as a StatusResponse, which has a time while its author serves.
+type peerNote struct {
+	serving   bool
+	frontends []*pb.FrontendStatus
+}
+
+func readNotes(notes []store.Note) []peerNote {
+	var read []peerNote
+	for _, note := range notes {
+		status := &pb.StatusResponse{}
+		if proto.Unmarshal(note.Text, status) == nil {
+			read = append(read, peerNote{status.GetTime() != nil && note.AgeSeconds < peerSilence.Seconds(), status.GetFrontends()})
+		}
+	}
+	return read
+}
+
+// CurrentTrust is Trust with all that any authority acknowledged before the call.
+func (a *Authority) CurrentTrust(ctx context.Context) (*state.Trust, error) {
+	if err := a.db.CatchUp(ctx); err != nil {
+		return nil, err
+	}
+	return a.Trust(), nil
+}
+
+// repeat calls step whenever wake fires and at least every heartbeat, until ctx
+// ends. It logs when step begins to fail, and when it works again.
+func (a *Authority) repeat(ctx context.Context, job string, wake func() <-chan struct{}, step func(context.Context) error) {
+	for failing := false; ctx.Err() == nil; time.Sleep(notePause) {
+		woken := wake()
+		err := step(ctx)
+		switch {
+		case err != nil && !failing && ctx.Err() == nil:
+			a.log.Error("cannot "+job+", and will keep trying", "error", postgres.Cause(err))
+		case err == nil && failing:
+			a.log.Info("can " + job + " again")
+		}
+		failing = err != nil
+		select {
+		case <-woken:
+		case <-time.After(heartbeat):
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (a *Authority) postNotes(ctx context.Context) {
+	a.repeat(ctx, "report to the database", a.frontends.reported.Next, func(ctx context.Context) error { return a.postNote(ctx, timestamppb.New(a.now())) })
+	parting, cancel := context.WithTimeout(context.WithoutCancel(ctx), heartbeat)
+	defer cancel()
+	// Without this note, the others learn of the stop from the silence.
+	_ = a.postNote(parting, nil)
+}
+
+func (a *Authority) postNote(ctx context.Context, servingAt *timestamppb.Timestamp) error {
+	text, err := proto.Marshal(&pb.StatusResponse{Time: servingAt, Frontends: a.frontends.own()})
+	if err != nil {
+		return err
+	}
+	// An empty message must not become SQL's NULL.
+	return a.db.Shared().PostNote(ctx, append([]byte{}, text...))
+}
+
+func (a *Authority) fetchNotes(ctx context.Context) error {
+	notes, err := a.db.Shared().Notes(ctx)
+	if err == nil {
+		a.frontends.learn(readNotes(notes))
+	}
+	return err
+}
+
+func (a *Authority) followNotes(ctx context.Context) {
+	a.repeat(ctx, "hear from other authorities", a.db.Shared().Noted, a.fetchNotes)
+}
+
+// coverCRLs signs what an authority left undone when it died. It does not wake
+// on a revocation, since the authority that made one is signing already.
+func (a *Authority) coverCRLs(ctx context.Context) {
+	a.repeat(ctx, "keep the CRLs current", func() <-chan struct{} { return nil }, a.refreshCRLs)
+}

@@ -1,0 +1,310 @@
+package authority_test
+
+import (
+	"context"
+	"crypto/x509"
+	"fmt"
+	"net/http"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
+	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
+	"github.com/fleetpki/fleetpki/proxy"
+)
+
+func TestOnPostgreSQL(t *testing.T) {
+	server := pgtest.Start(t)
+	for _, test := range []struct {
+		name string
+		run  func(*testing.T, *pgtest.Server)
+	}{
+		{"revocations at both", testRevocationsAtBoth},
+		{"a CRL that is owed", testOwedCRL},
+		{"an overtaken change", testOvertaken},
+		{"reports and streams", testSharedReports},
+		{"one loses its database", testLostDatabase},
+		{"racing inits", testRacingInits},
+		{"import", testImportIntoDatabase},
+		{"restart", testDatabaseRestart},
+	} {
+		t.Run(test.name, func(t *testing.T) { test.run(t, server) })
+	}
+}
+
+func startPair(t *testing.T, url string) (a, b *fleettest.Authority) {
+	t.Helper()
+	a = fleettest.StartAuthorityOn(t, url)
+	return a, a.StartPeer(url)
+}
+
+func location(t *testing.T, url string) *postgres.Location {
+	t.Helper()
+	at, err := postgres.Parse(url)
+	require.NoError(t, err)
+	return at
+}
+
+func stateAt(t *testing.T, url string) *state.DB {
+	t.Helper()
+	backend, err := postgres.Open(t.Context(), location(t, url))
+	require.NoError(t, err)
+	db, err := state.Open(t.Context(), backend, time.Now)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, db.Close()) })
+	return db
+}
+
+func soon(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(50 * time.Second); !holds(); time.Sleep(20 * time.Millisecond) {
+		require.True(t, time.Now().Before(deadline), "gave up waiting until %s", what)
+	}
+}
+
+func connected(t *testing.T, at *fleettest.Authority, name string) bool {
+	t.Helper()
+	status, err := at.Admin.Status(t.Context(), &pb.StatusRequest{})
+	require.NoError(t, err)
+	for _, f := range status.GetFrontends() {
+		if f.GetName() == name {
+			return f.GetConnected()
+		}
+	}
+	return false
+}
+
+// watch connects a new frontend, which then reports only what the test sends.
+func watch(t *testing.T, at *fleettest.Authority, name string) pb.FrontendService_WatchClient {
+	t.Helper()
+	stream, err := frontend(at, name).Watch(t.Context())
+	require.NoError(t, err)
+	require.NoError(t, stream.Send(&pb.WatchRequest{Report: &pb.Report{}}))
+	return stream
+}
+
+func endOf(stream pb.FrontendService_WatchClient) error {
+	for {
+		if _, err := stream.Recv(); err != nil {
+			return err
+		}
+	}
+}
+
+func testRevocationsAtBoth(t *testing.T, server *pgtest.Server) {
+	a, b := startPair(t, server.NewDatabase())
+	pair, certs := []*fleettest.Authority{a, b}, make([]*x509.Certificate, 24)
+	for i := range certs {
+		certs[i] = pair[i/2%2].Enrol(fmt.Sprint("web", i)).Leaf
+	}
+	var lists sync.Map
+	var revokers sync.WaitGroup
+	for side := range 4 {
+		revokers.Go(func() {
+			other := pair[1-side%2].Puppet()
+			for i := side; i < len(certs); i += 4 {
+				_, err := pair[side%2].Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names(fmt.Sprint("web", i))})
+				assert.NoError(t, err)
+				assert.True(t, other.Lists(certs[i]), "web%d", i)
+				crl := other.CRLs()[0]
+				first, _ := lists.LoadOrStore(crl.Number.String(), crl.Raw)
+				assert.Equal(t, first, crl.Raw, "two lists with one number")
+			}
+		})
+	}
+	revokers.Wait()
+	assert.Len(t, a.Puppet().CRLs()[0].RevokedCertificateEntries, len(certs))
+	assert.Equal(t, a.Puppet().CRLs()[0].Raw, b.Puppet().CRLs()[0].Raw)
+}
+
+func testOwedCRL(t *testing.T, server *pgtest.Server) {
+	url := server.NewDatabase()
+	a := fleettest.StartAuthorityOn(t, url)
+	cert, dying := a.Enrol("web1").Leaf, stateAt(t, url)
+	_, err := dying.Change(t.Context(), &pb.Actor{}, func(tx *state.Tx) error {
+		issuance := tx.Issuance(ca.IssuerID(dying.Trust().Issuers[0]), cert.SerialNumber.Bytes())
+		issuance.Revocation = &pb.Revocation{Time: timestamppb.Now()}
+		tx.PutIssuance(issuance)
+		return nil
+	})
+	require.NoError(t, err)
+	agent := a.Puppet()
+	soon(t, "the CRL lists it", func() bool { return agent.Lists(cert) })
+}
+
+func testOvertaken(t *testing.T, server *pgtest.Server) {
+	url := server.NewDatabase()
+	a := fleettest.StartAuthorityOn(t, url)
+	slow := stateAt(t, url)
+	slow.TrustLock().Lock()
+	defer slow.TrustLock().Unlock()
+	held := func() []*pb.CRL {
+		set, err := state.Read(t.Context(), slow, (*state.View).CRLs)
+		require.NoError(t, err)
+		return set.GetCrls()
+	}
+	put := func(crls []*pb.CRL) error {
+		_, err := slow.Change(t.Context(), &pb.Actor{}, func(tx *state.Tx) error {
+			tx.PutCRLs(crls...)
+			return nil
+		})
+		return err
+	}
+	older := held()
+	a.Enrol("web1")
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
+	require.ErrorIs(t, put(older), state.ErrOvertaken)
+	require.NoError(t, put(held()))
+
+	_, err := stateAt(t, url).Change(t.Context(), &pb.Actor{}, func(tx *state.Tx) error {
+		chain := tx.Chain()
+		chain.Bundle = append(chain.GetBundle(), '\n')
+		tx.PutChain(chain)
+		return nil
+	})
+	require.NoError(t, err)
+	require.ErrorIs(t, put(held()), state.ErrOvertaken, "the chain is no longer the one that it built on")
+}
+
+func testSharedReports(t *testing.T, server *pgtest.Server) {
+	a, b := startPair(t, server.NewDatabase())
+	stream := watch(t, b, "m1")
+	soon(t, "the other authority sees it", func() bool { return connected(t, a, "m1") })
+
+	a.Enrol("web1")
+	head := revision(t, a)
+	waiting, err := a.Admin.Await(t.Context(), &pb.AwaitRequest{Revision: head})
+	require.NoError(t, err)
+	progress, err := waiting.Recv()
+	require.NoError(t, err)
+	require.Len(t, progress.GetStragglers(), 1)
+	report := &pb.Report{}
+	for report.GetRevision() < head {
+		page, err := stream.Recv()
+		require.NoError(t, err)
+		report.Revision += uint64(len(page.GetEntries()))
+		report.CrlGeneration = max(report.GetCrlGeneration(), page.GetCrls().GetGeneration())
+	}
+	require.NoError(t, stream.Send(&pb.WatchRequest{Report: report}))
+	progress, err = waiting.Recv()
+	require.NoError(t, err)
+	require.Empty(t, progress.GetStragglers())
+
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "m1", Kind: pb.Kind_KIND_FRONTEND}}}}))
+	requireKind(t, endOf(stream), errkind.Unauthenticated, "revoked")
+}
+
+func testLostDatabase(t *testing.T, server *pgtest.Server) {
+	url := server.NewDatabase()
+	server.Exec("CREATE ROLE second LOGIN SUPERUSER PASSWORD '" + pgtest.Password + "'")
+	a := fleettest.StartAuthorityOn(t, url)
+	b := a.StartPeer(strings.Replace(url, pgtest.User+"@", "second@", 1))
+	both := []string{b.GRPCAddress, a.GRPCAddress}
+
+	ctx, stop := context.WithCancel(t.Context())
+	config := proxy.Config{Dir: t.TempDir(), Authorities: both, TokenFile: a.TokenFile(pb.Role_ROLE_FRONTEND, "roams"), Listen: "127.0.0.1:0"}
+	var running sync.WaitGroup
+	running.Go(func() { assert.NoError(t, proxy.Run(ctx, config)) })
+	defer running.Wait()
+	defer stop()
+	stranded := watch(t, b, "stranded")
+	soon(t, "both are connected", func() bool { return connected(t, a, "roams") && connected(t, a, "stranded") })
+	admin := func() pb.AdminServiceClient {
+		conn, err := client.Open(a.Dir, pb.Role_ROLE_ADMIN, both)
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = conn.Close() })
+		return pb.NewAdminServiceClient(conn)
+	}
+	early := admin()
+	require.Empty(t, list(t, early, &pb.ListRequest{}))
+
+	server.Exec("ALTER ROLE second NOLOGIN")
+	server.Exec("SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE usename = 'second'")
+	requireKind(t, endOf(stranded), errkind.Unavailable, "database")
+	assert.Equal(t, http.StatusServiceUnavailable, b.Puppet().Get("certificate_revocation_list/ca").Status)
+	a.Enrol("web1")
+	decision, err := early.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")})
+	require.NoError(t, err)
+	waiting, err := admin().Await(t.Context(), &pb.AwaitRequest{Revision: decision.GetDecision().GetRevision()})
+	require.NoError(t, err)
+	soon(t, "only the frontend with one address is behind", func() bool {
+		progress, err := waiting.Recv()
+		require.NoError(t, err)
+		behind := progress.GetStragglers()
+		return len(behind) == 1 && behind[0].GetName() == "stranded" && strings.Contains(behind[0].GetReason(), "not connected")
+	})
+
+	server.Exec("ALTER ROLE second LOGIN")
+	assert.Len(t, b.Puppet().CRLs()[0].RevokedCertificateEntries, 1)
+}
+
+func testRacingInits(t *testing.T, server *pgtest.Server) {
+	at := location(t, server.NewDatabase())
+	dirs, errs := []string{t.TempDir(), t.TempDir()}, make([]error, 2)
+	var racers sync.WaitGroup
+	for i, dir := range dirs {
+		racers.Go(func() {
+			_, errs[i] = authority.Init(t.Context(), authority.InitOptions{Dir: dir, Store: at, KeyType: ca.ECP256})
+		})
+	}
+	racers.Wait()
+	winner, loser := 0, 1
+	if errs[0] != nil {
+		winner, loser = 1, 0
+	}
+	require.NoError(t, errs[winner])
+	require.ErrorIs(t, errs[loser], postgres.ErrNotEmpty)
+	assert.NoDirExists(t, datadir.Dir(dirs[loser]).SigningKeys())
+	fleettest.ServeAuthority(t, dirs[winner]).Enrol("web1")
+}
+
+func testImportIntoDatabase(t *testing.T, server *pgtest.Server) {
+	old, dir, url := newOldCA(t, fleettest.NewKey(t)), filepath.Join(t.TempDir(), "new"), server.NewDatabase()
+	old.sign("web1")
+	_, err := authority.ImportPuppet(t.Context(), old.options(dir))
+	require.NoError(t, err)
+	_, err = authority.MoveStore(t.Context(), dir, location(t, url))
+	require.NoError(t, err)
+
+	a := fleettest.ServeAuthority(t, dir)
+	b := a.StartPeer(url)
+	watch(t, b, "m1")
+	soon(t, "the peer has been heard of", func() bool { return connected(t, a, "m1") })
+	a.Stop()
+	old.sign("web2")
+	_, err = authority.ImportPuppet(t.Context(), old.options(dir))
+	require.ErrorContains(t, err, "stop every one")
+	b.Stop()
+	_, err = authority.ImportPuppet(t.Context(), old.options(dir))
+	require.NoError(t, err)
+	assert.NoFileExists(t, datadir.Dir(dir).Store())
+	b.Start()
+	assert.Equal(t, map[string]pb.State{"web1": pb.State_STATE_SIGNED, "web2": pb.State_STATE_SIGNED}, hostStates(t, b))
+}
+
+func testDatabaseRestart(t *testing.T, server *pgtest.Server) {
+	a, b := startPair(t, server.NewDatabase())
+	cert := a.Enrol("web1").Leaf
+	server.Stop()
+	revoke := &pb.RevokeRequest{Selection: fleettest.Names("web1")}
+	_, err := b.Admin.Revoke(t.Context(), revoke)
+	requireKind(t, err, errkind.Unavailable, "database")
+	server.Restart()
+	assert.Equal(t, []pb.Result{changed}, results(outcomes(t)(b.Admin.Revoke(t.Context(), revoke))))
+	assert.True(t, a.Puppet().Lists(cert))
+}

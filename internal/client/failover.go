@@ -1,0 +1,92 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
+)
+
+// probeTimeout is how long a silent authority keeps a caller from the next.
+const probeTimeout = 3 * time.Second
+
+// failover stays with one authority until that is unavailable. A connection that
+// stands is not enough to go by, since an authority can lose its database.
+type failover struct {
+	authorities []*grpc.ClientConn
+
+	mu      sync.Mutex
+	current int
+	proven  bool
+}
+
+// choose returns the authority in use, or else the next that answers. The health
+// check reads the store, as does every call with a certificate.
+func (f *failover) choose(ctx context.Context) int {
+	f.mu.Lock()
+	first, proven := f.current, f.proven
+	f.mu.Unlock()
+	if proven || len(f.authorities) == 1 {
+		return first
+	}
+	for step := range f.authorities {
+		i := (first + step) % len(f.authorities)
+		probe, cancel := context.WithTimeout(ctx, probeTimeout)
+		_, err := healthpb.NewHealthClient(f.authorities[i]).Check(probe, &healthpb.HealthCheckRequest{})
+		cancel()
+		if status.Code(err) == codes.Canceled {
+			break
+		}
+		if !f.note(i, err) {
+			f.mu.Lock()
+			f.current, f.proven = i, true
+			f.mu.Unlock()
+			return i
+		}
+		if ctx.Err() != nil {
+			break
+		}
+	}
+	return first
+}
+
+// note reports whether err means that an authority is unavailable, and then moves on from it.
+func (f *failover) note(authority int, err error) bool {
+	if code := status.Code(err); code != codes.Unavailable && code != codes.DeadlineExceeded {
+		return false
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.current == authority {
+		f.current, f.proven = (authority+1)%len(f.authorities), false
+	}
+	return true
+}
+
+// invoke repeats a call at another authority, as its caller would: a state that already holds is a success.
+func (f *failover) invoke(ctx context.Context, call func(*grpc.ClientConn) error) error {
+	chosen := f.choose(ctx)
+	for left := len(f.authorities) - 1; ; left-- {
+		err := call(f.authorities[chosen])
+		if !f.note(chosen, err) || left == 0 || ctx.Err() != nil {
+			return err
+		}
+		failed := chosen
+		if chosen = f.choose(ctx); chosen == failed {
+			return err
+		}
+	}
+}
+
+// Close ends the connections.
+func (f *failover) Close() (err error) {
+	for _, authority := range f.authorities {
+		err = errors.Join(err, authority.Close())
+	}
+	return err
+}
