@@ -3,6 +3,7 @@ package saltapi_test
 import (
 	"bufio"
 	"encoding/json"
+	"net/http"
 	"strings"
 	"testing"
 
@@ -72,4 +73,16 @@ func TestGeneratedKeyGoesOnlyIntoTheReply(t *testing.T) {
 		seen += lines.Text()
 	}
 	assert.Zero(t, strings.Count(seen+a.stored(), secret), "the private key is in an event or in the store")
+}
+
+func TestAStrayMatchPassesNoLimit(t *testing.T) {
+	a := startAPI(t, rules+"    carol: ['@key': ['.*': {kwargs: {match: 'web.*'}}]]")
+	carol := a.login("carol")
+	for _, call := range []string{`"key.gen_accept", "id_": "db1", "force": true`, `"key.list_all"`} {
+		r := a.send("POST /", carol, `{"client": "wheel", "match": "web1", "fun": `+call+"}")
+		assert.Equal(t, http.StatusUnauthorized, r.status, call)
+	}
+	_, success := a.wheel(carol, "fun: key.finger, match: web1")
+	assert.True(t, success)
+	assert.JSONEq(t, `{}`, a.keys(a.login("alice")))
 }

@@ -19,8 +19,7 @@ func bind(f lowstate.Function, parameters []string) (arguments, error) {
 	args := arguments{}
 	maps.Copy(args, f.Kwargs)
 	for name := range args {
-		// SaltGUI adds a match to every call.
-		if name != matchParameter && !slices.Contains(parameters, name) {
+		if !slices.Contains(parameters, name) {
 			return nil, errkind.Invalid.Errorf("%s has no argument %.40q; it takes %v", f.Name, name, parameters)
 		}
 	}

@@ -57,11 +57,26 @@ func ReturnsSecret(f lowstate.Function) bool {
 	return f.Name == "key.gen" || f.Name == "key.gen_accept"
 }
 
+func takesMatch(f lowstate.Function) bool {
+	return slices.Contains(functions[f.Name].parameters, matchParameter)
+}
+
+// withoutStrayMatch drops the match that SaltGUI adds to every call. No rule may
+// see it, or gen_accept with match=web1 would pass a limit whatever its id_.
+func withoutStrayMatch(f lowstate.Function) lowstate.Function {
+	if !takesMatch(f) {
+		f.Kwargs = maps.Clone(f.Kwargs)
+		delete(f.Kwargs, matchParameter)
+	}
+	return f
+}
+
 // Parts yields f once for each pattern of its match, reusing one value. A rule
 // must allow each, or else one for "web.*" would let "web1,*" through.
 func Parts(f lowstate.Function) iter.Seq[lowstate.Function] {
+	f = withoutStrayMatch(f)
 	match, named := f.Kwargs[matchParameter]
-	if !named && len(f.Args) > 0 && slices.Contains(functions[f.Name].parameters, matchParameter) {
+	if !named && len(f.Args) > 0 && takesMatch(f) {
 		match = f.Args[0]
 	}
 	texts, _ := lowstate.Texts(match)
@@ -95,7 +110,7 @@ func (k Keys) Run(ctx context.Context, f lowstate.Function) (lowstate.Value, err
 	if !ok {
 		return nil, errkind.Invalid.Errorf("there is no wheel function %s; use one of %s", f.Name, strings.Join(slices.Sorted(maps.Keys(functions)), ", "))
 	}
-	args, err := bind(f, known.parameters)
+	args, err := bind(withoutStrayMatch(f), known.parameters)
 	if err != nil {
 		return nil, err
 	}
