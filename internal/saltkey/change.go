@@ -71,6 +71,7 @@ func Plan(ctx context.Context, a Authority, verb Verb, s Selector, include Inclu
 // Apply decides on the planned keys, each by its identity, and returns the part
 // of Keys for which that is done. An id that fails does not stop the others;
 // the error names each. One whose keys have changed since the plan is left alone.
+// The error is a Conflict, unless a call failed: then it has that call's kind.
 func (c *Change) Apply(ctx context.Context) (Listing, error) {
 	keys, failures, err := c.choose(ctx)
 	if err != nil {
@@ -91,7 +92,11 @@ func (c *Change) Apply(ctx context.Context) (Listing, error) {
 		left, sent := undecided[id]
 		return sent && left == 0 && c.selector.selects(id, dir)
 	}}
-	return done.narrow(arrange(c.minions, c.dirs)), errors.Join(append(failures, err)...)
+	kind := errkind.Conflict
+	if err != nil {
+		kind = errkind.Of(err)
+	}
+	return done.narrow(arrange(c.minions, c.dirs)), kind.Wrap(errors.Join(append(failures, err)...))
 }
 
 // choose returns the keys to decide on, and the reason for each id that it leaves out.

@@ -1,6 +1,8 @@
 package saltkey_test
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
@@ -9,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/saltkey"
 )
@@ -150,4 +153,20 @@ func TestAnotherHashType(t *testing.T) {
 	require.NoError(t, err)
 	// The MD5 of "abc" and a newline.
 	assert.Equal(t, "0b:ee:89:b0:7a:24:8e:27:c8:3f:c3:d5:95:12:13:c1", hash.Fingerprint("first\r\nabc\r\n\r\nlast\r\n"))
+}
+
+type brokenDisk struct{ saltkey.Authority }
+
+func (brokenDisk) Accept(context.Context, *pb.Selection) (*pb.Decision, error) {
+	return nil, errors.New("write /var/lib/fleetpki: input/output error")
+}
+
+// The salt-api shows a Conflict to its caller, and keeps an Internal error for the log.
+func TestAFaultOfTheStoreIsNoConflict(t *testing.T) {
+	a := brokenDisk{holding(t, minion(t, "rivals", pending, denied), minion(t, "web1", pending))}
+	for pattern, want := range map[string]errkind.Kind{"rivals": errkind.Conflict, "web1": errkind.Internal, "*": errkind.Internal} {
+		_, err := plan(t, a, saltkey.Accept, saltkey.Match(pattern), saltkey.Include{}).Apply(t.Context())
+		require.Error(t, err)
+		assert.Equal(t, want, errkind.Of(err), pattern)
+	}
 }

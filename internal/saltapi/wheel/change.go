@@ -25,8 +25,7 @@ func change(verb saltkey.Verb, choose func(arguments) (selection, error)) func(K
 			return nil, err
 		}
 		if _, err := plan.Apply(ctx); err != nil {
-			// It names each id that failed, which the caller must learn.
-			return nil, errkind.Conflict.Wrap(err)
+			return nil, err
 		}
 		listing, err := saltkey.Print(ctx, k.store, selected.after)
 		return names(listing), err
