@@ -25,7 +25,8 @@ const (
 	ownPrefix   = "fleetpki/"
 	certTag     = ownPrefix + "cert"
 	// heartbeat is well below the minute after which proxies commonly drop an idle stream.
-	heartbeat = 15 * time.Second
+	heartbeat  = 15 * time.Second
+	retryPause = time.Second
 )
 
 // Event is something that happened.
@@ -49,7 +50,7 @@ type Hub struct {
 	authority *authority.Authority
 	log       *slog.Logger
 	heartbeat time.Duration
-	// since is the revision at which the hub was made, so that Run misses nothing by starting late.
+	// since begins as the revision at which the hub was made, so that Run misses nothing by starting late.
 	since    uint64
 	sinceErr error
 	stopped  chan struct{}
@@ -74,17 +75,23 @@ func (h *Hub) Run(ctx context.Context) error {
 	if h.sinceErr != nil {
 		return h.sinceErr
 	}
-	err := h.authority.FollowChanges(ctx, h.since, func(_ uint64, change *pb.Change) error {
-		for _, event := range eventsOf(change) {
-			h.Publish(event)
+	for failing := false; ; failing = true {
+		err := h.authority.FollowChanges(ctx, h.since, func(revision uint64, change *pb.Change) error {
+			for _, event := range eventsOf(change) {
+				h.Publish(event)
+			}
+			h.since, failing = revision, false
+			return nil
+		})
+		// Returning would stop the authority, which must outlast an outage of its database.
+		if !failing && ctx.Err() == nil {
+			h.log.Error("events of keys and certificates wait until the store can be read", "error", err)
 		}
-		return nil
-	})
-	select {
-	case <-ctx.Done():
-		return nil
-	default:
-		return err
+		select {
+		case <-time.After(retryPause):
+		case <-ctx.Done():
+			return nil
+		}
 	}
 }
 
