@@ -93,6 +93,8 @@ func TestGuessingIsThrottled(t *testing.T) {
 	}
 	assert.Equal(t, http.StatusTooManyRequests, r.status)
 	assert.NotEmpty(t, r.header.Get("Retry-After"))
+	require.NoError(t, a.Reload())
+	assert.Equal(t, http.StatusTooManyRequests, a.send("POST /login", "", "{"+credentials("alice")+"}").status, "after a reload")
 }
 
 func TestSessionsSurviveARestartAndAreStoredHashed(t *testing.T) {
@@ -116,6 +118,8 @@ func TestReload(t *testing.T) {
 		rules + "hoks: {}":                       `line 10: unknown key "hoks"; did you mean hooks?`,
 		rules + "upstream: {url: x}":             "did you mean urls?",
 		rules + "hooks: {a: {secret-file: x}}":   "did you mean secret_file?",
+		rules + "upstream: {urls: x}":            "line 10: a list belongs here",
+		rules + "hooks: {a: a-secret}":           "line 10: keys belong here",
 		rules + "---\nhooks: {}":                 "join the parts",
 		rules + "    carol: ['.*']":              "allow_unsafe_rules",
 		strings.Replace(rules, "portal", "*", 1): "not one site",
@@ -125,7 +129,7 @@ func TestReload(t *testing.T) {
 		require.Equal(t, http.StatusOK, a.send("GET /keys", alice, "").status)
 	}
 	_, stream := a.open("GET /events", alice, "")
-	write(t, a.authFile, "\ufeff"+strings.NewReplacer("alice", "carol", "\n", "\r\n").Replace(rules))
+	write(t, a.authFile, "\ufeff"+strings.NewReplacer("alice", "carol", "\n", "\r\n").Replace("---"+rules+"hooks:\n---\n"))
 	require.NoError(t, a.Reload())
 	_, err := io.ReadAll(stream)
 	require.NoError(t, err, "losing all rights ends the stream")

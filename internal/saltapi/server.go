@@ -45,10 +45,14 @@ func New(a *authority.Authority, authFile string) (*Server, error) {
 
 func (s *Server) load() error {
 	loaded, err := loadSettings(s.authFile, s.authority.Logger())
-	if err == nil {
-		s.settings.Store(loaded)
+	if err != nil {
+		return err
 	}
-	return err
+	if earlier := s.settings.Load(); earlier != nil {
+		loaded.backends.KeepFailuresOf(earlier.backends)
+	}
+	s.settings.Store(loaded)
+	return nil
 }
 
 // Reload reads the auth file again, and applies it to open sessions and streams
@@ -68,12 +72,7 @@ func (s *Server) Reload() error {
 // Serve answers on l, under TLS, until ctx ends and the calls under way are done.
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error {
-		if err := s.hub.Run(ctx); ctx.Err() == nil {
-			return err
-		}
-		return nil
-	})
+	group.Go(func() error { return s.hub.Run(ctx) })
 	group.Go(func() error {
 		s.relayEvents(ctx)
 		return nil

@@ -20,7 +20,10 @@ import (
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
-const maxAuthFile = 4 << 20
+const (
+	maxAuthFile = 4 << 20
+	nullTag     = "!!null"
+)
 
 type authFile struct {
 	ExternalAuth     yaml.Node        `yaml:"external_auth"`
@@ -61,13 +64,13 @@ func loadSettings(path string, logger *slog.Logger) (*settings, error) {
 
 func parseAuthFile(data []byte) (*authFile, error) {
 	decoder := yaml.NewDecoder(bytes.NewReader(data))
-	var document, next yaml.Node
+	var document yaml.Node
 	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 		return nil, errors.New("it is empty; add an external_auth section")
 	} else if err != nil {
 		return nil, fmt.Errorf("%w; indent with spaces, and quote a value that starts with @ or *", err)
 	}
-	if !errors.Is(decoder.Decode(&next), io.EOF) {
+	if goesOn(decoder) {
 		return nil, errors.New("it goes on after a line of ---; join the parts")
 	}
 	root := document.Content[0]
@@ -81,12 +84,30 @@ func parseAuthFile(data []byte) (*authFile, error) {
 	return file, root.Decode(file)
 }
 
-// checkKeys refuses a key that decoding into shape would pass over.
+// goesOn reports whether more than empty documents are left.
+func goesOn(decoder *yaml.Decoder) bool {
+	for {
+		var next yaml.Node
+		if err := decoder.Decode(&next); err != nil || next.Content[0].Tag != nullTag {
+			return !errors.Is(err, io.EOF)
+		}
+	}
+}
+
+// checkKeys refuses a key that decoding into shape would pass over, and a value of
+// the wrong form. Unlike the decoder it quotes no value, which may be a secret.
 func checkKeys(node *yaml.Node, shape reflect.Type) error {
 	if shape.Kind() == reflect.Pointer {
 		shape = shape.Elem()
 	}
-	if node.Kind != yaml.MappingNode || shape == reflect.TypeFor[yaml.Node]() {
+	switch kind := shape.Kind(); {
+	case shape == reflect.TypeFor[yaml.Node](), node.Tag == nullTag, node.Kind == yaml.AliasNode:
+		return nil
+	case kind == reflect.Slice && node.Kind != yaml.SequenceNode:
+		return fmt.Errorf("line %d: a list belongs here; write [FIRST, SECOND], also for one item", node.Line)
+	case (kind == reflect.Struct || kind == reflect.Map) && node.Kind != yaml.MappingNode:
+		return fmt.Errorf("line %d: keys belong here, not a value or a list; write {KEY: VALUE}", node.Line)
+	case node.Kind != yaml.MappingNode:
 		return nil
 	}
 	for pair := range slices.Chunk(node.Content, 2) {

@@ -71,6 +71,10 @@ func Open(backends map[string]map[string]*yaml.Node, baseDir string, logger *slo
 	return b, nil
 }
 
+// KeepFailuresOf goes on with the counts of the backends that b replaces, so that
+// a reload buys no guesses. Call it before b is used.
+func (b *Backends) KeepFailuresOf(earlier *Backends) { b.throttle = earlier.throttle }
+
 func openBackend(name string, s settings) (b backend, err error) {
 	turns := remoteChecks
 	switch name {

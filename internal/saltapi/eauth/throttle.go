@@ -3,7 +3,6 @@ package eauth
 import (
 	"hash/maphash"
 	"net"
-	"net/netip"
 	"strings"
 	"sync"
 	"time"
@@ -13,6 +12,7 @@ import (
 	"golang.org/x/text/unicode/norm"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/listener"
 )
 
 const (
@@ -57,14 +57,7 @@ func network(source string) string {
 	if host, _, err := net.SplitHostPort(source); err == nil {
 		source = host
 	}
-	address, err := netip.ParseAddr(source)
-	if err != nil {
-		return source
-	}
-	if address = address.Unmap(); address.Is4() {
-		return address.String()
-	}
-	return netip.PrefixFrom(address, 64).Masked().String()
+	return listener.Network(source)
 }
 
 func (t *throttle) current(key uint64) tally {
