@@ -38,11 +38,17 @@ func slowMaster(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func TestJobsBelongToTheirUsers(t *testing.T) {
-	master, dir := httptest.NewTLSServer(http.HandlerFunc(slowMaster)), t.TempDir()
+// upstreamAt starts a master, and returns the part of an auth file that names it.
+func upstreamAt(t *testing.T, handler http.HandlerFunc) string {
+	t.Helper()
+	master, dir := httptest.NewTLSServer(handler), t.TempDir()
 	t.Cleanup(master.Close)
-	a := startAPI(t, rules+fmt.Sprintf("upstream: {urls: [%q], ca_file: %q, eauth: pam, username: service, password_file: %q}", master.URL,
-		write(t, filepath.Join(dir, "ca.pem"), string(ca.EncodeCertificates(master.Certificate()))), write(t, filepath.Join(dir, "password"), password)))
+	return fmt.Sprintf("upstream: {urls: [%q], ca_file: %q, eauth: pam, username: service, password_file: %q}", master.URL,
+		write(t, filepath.Join(dir, "ca.pem"), string(ca.EncodeCertificates(master.Certificate()))), write(t, filepath.Join(dir, "password"), password))
+}
+
+func TestJobsBelongToTheirUsers(t *testing.T) {
+	a := startAPI(t, rules+upstreamAt(t, slowMaster))
 	alice, bob := a.login("alice"), a.login("bob")
 	link := func(r reply, status int) string {
 		require.Equal(t, status, r.status, r.body)
