@@ -8,7 +8,6 @@ import (
 	"crypto/x509"
 	"fmt"
 	"net/http"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -84,9 +83,7 @@ func TestSaltAPIContract(t *testing.T) {
 
 func TestPepperListsAndAcceptsKeys(t *testing.T) {
 	t.Parallel()
-	if _, err := exec.LookPath("salt-pepper"); err != nil {
-		skipLoudly(t, "salt-pepper is not on PATH")
-	}
+	need(t, "pepper")
 	f := startRESTFleet(t)
 	home := t.TempDir()
 	writeFile(t, home, ".pepperrc", fmt.Sprintf("[main]\nSALTAPI_URL=%s\nSALTAPI_USER=bob\nSALTAPI_PASS=%s\nSALTAPI_EAUTH=file\n", f.url, restPassword))
