@@ -114,8 +114,7 @@ func parseConfig(path string, data []byte, known []string) (map[string]setting, 
 		for pair := range slices.Chunk(top.Content, 2) {
 			origin, name := fmt.Sprintf("%s:%d", path, pair[0].Line), canonical(pair[0].Value)
 			if !slices.Contains(known, name) {
-				hint := cmp.Or(didYouMean(name, "", known), "; the keys are "+strings.Join(known, ", "))
-				return nil, Usagef("%s: unknown key %q%s", origin, pair[0].Value, hint)
+				return nil, Usagef("%s: unknown key %q%s", origin, pair[0].Value, KeyHint(name, known))
 			}
 			if earlier, ok := settings[name]; ok {
 				return nil, Usagef("%s: %s is also set at %s; keep one", origin, name, earlier.origin)
