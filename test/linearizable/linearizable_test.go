@@ -18,6 +18,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
 )
 
 var (
@@ -37,6 +38,12 @@ var mix = []verb{submit, submit, submit, sign, sign, sign, revoke, revoke, clean
 
 func TestOneAuthority(t *testing.T) {
 	check(t, fleettest.StartAuthority(t))
+}
+
+func TestTwoAuthoritiesOnPostgreSQL(t *testing.T) {
+	url := pgtest.Start(t).NewDatabase()
+	first := fleettest.StartAuthorityOn(t, url)
+	check(t, first, first.StartPeer(url))
 }
 
 // record is a call with its place in time.
@@ -140,7 +147,7 @@ func describe(history []porcupine.Operation) string {
 	slices.SortFunc(history, func(a, b porcupine.Operation) int { return cmp.Compare(a.Call, b.Call) })
 	var text strings.Builder
 	for _, op := range history {
-		fmt.Fprintf(&text, "%d-%d %.16v\n", op.Call, op.Return, op.Input)
+		fmt.Fprintf(&text, "%d-%d %+.16v\n", op.Call, op.Return, op.Input)
 	}
 	return text.String()
 }
