@@ -21,6 +21,7 @@ func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) stor
 	if a.db, err = state.Open(ctx, wrap(backend), a.now); err != nil {
 		return nil, err
 	}
+	a.crlMu = a.db.TrustLock()
 	a.listener = listener.OpenCertificates(a.dir.Listener(), a.db.Trust)
 	return a.db, nil
 }
