@@ -1,0 +1,128 @@
+//go:build linux
+
+package main
+
+import (
+	"crypto"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/json"
+	"errors"
+	"math/big"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+)
+
+// fakeCA signs whatever it is told to.
+type fakeCA struct {
+	*server
+	t   *testing.T
+	key crypto.Signer
+}
+
+func newFakeCA(t *testing.T) fakeCA {
+	t.Helper()
+	dir, err := (&bench{work: t.TempDir()}).fleetSource(1)
+	require.NoError(t, err)
+	source, err := cadir.Open(dir)
+	require.NoError(t, err)
+	return fakeCA{&server{keyType: ca.ECP256, issuers: []*x509.Certificate{source.Signer}}, t, source.Key}
+}
+
+func (f fakeCA) issue(name string, key crypto.PublicKey, serial int64) []byte {
+	template := &x509.Certificate{SerialNumber: big.NewInt(serial), Subject: pkix.Name{CommonName: name}}
+	der, err := x509.CreateCertificate(rand.Reader, template, f.issuers[0], key, f.key)
+	require.NoError(f.t, err)
+	return ca.EncodeCertificate(der)
+}
+
+func (f fakeCA) crl(serials ...int64) string {
+	now := time.Now()
+	template := &x509.RevocationList{Number: big.NewInt(1), ThisUpdate: now, NextUpdate: now.Add(time.Hour)}
+	for _, serial := range serials {
+		template.RevokedCertificateEntries = append(template.RevokedCertificateEntries, x509.RevocationListEntry{SerialNumber: big.NewInt(serial), RevocationTime: now})
+	}
+	der, err := x509.CreateRevocationList(rand.Reader, template, f.issuers[0], f.key)
+	require.NoError(f.t, err)
+	return string(ca.EncodeCRL(der))
+}
+
+func TestWrongCertificatesAreCaught(t *testing.T) {
+	f := newFakeCA(t)
+	a, b := host{name: "a", key: fleettest.NewKey(t).Public()}, host{name: "b", key: fleettest.NewKey(t).Public()}
+	check := func(second []byte) error {
+		_, err := f.checkIssued([]host{a, b}, [][]byte{f.issue("a", a.key, 1), second})
+		return err
+	}
+	require.NoError(t, check(f.issue("b", b.key, 2)))
+	require.ErrorContains(t, check(f.issue("a", b.key, 2)), `the certificate of "a"`)
+	require.ErrorContains(t, check(f.issue("b", a.key, 2)), "another key")
+	require.ErrorContains(t, check(f.issue("b", b.key, 1)), "same serial")
+	require.ErrorContains(t, check(newFakeCA(t).issue("b", b.key, 2)), "not from this CA")
+	require.Error(t, check(nil))
+	f.keyType = ca.RSA4096
+	require.ErrorContains(t, check(f.issue("b", b.key, 2)), "no rsa-4096 key")
+}
+
+func TestLateRevocationsAreCaught(t *testing.T) {
+	f, serials := newFakeCA(t), []*big.Int{big.NewInt(1), big.NewInt(2)}
+	require.NoError(t, f.checkRevoked(serials, []string{f.crl(1), f.crl(1, 2)}))
+	require.ErrorContains(t, f.checkRevoked(serials, []string{f.crl(1, 2), f.crl(1)}), "serial 2 was acknowledged")
+	require.ErrorContains(t, f.checkRevoked(serials, []string{f.crl(1), newFakeCA(t).crl(2)}), "not from this CA")
+	require.Error(t, f.checkRevoked(serials, []string{f.crl(1), ""}))
+}
+
+func TestWrongStatusesAreCaught(t *testing.T) {
+	const a, b = `{"name":"a","state":"signed"}`, `{"name":"b","state":"signed"}`
+	require.NoError(t, checkStatus([]byte(a), status{"a", "signed"}))
+	require.Error(t, checkStatus([]byte(b), status{"a", "signed"}))
+	require.NoError(t, checkList([]byte("["+a+","+b+"]"), []string{"a"}, "signed", 1))
+	require.ErrorContains(t, checkList([]byte("["+a+","+b+"]"), []string{"a"}, "signed", 0), "2 hosts are listed")
+	require.ErrorContains(t, checkList([]byte("["+a+","+a+"]"), []string{"a"}, "signed", 1), "2 times")
+	require.ErrorContains(t, checkList([]byte("["+a+"]"), []string{"a"}, "requested", 1), "0 times")
+}
+
+func TestAMissIsNoFailure(t *testing.T) {
+	var r report
+	fast, slow := figure{Of: "fast", Value: 3000, Unit: "/s", ServerCPU: 0.25}, figure{Of: "slow", Value: 1000, Unit: "/s"}
+	r.compare(1, "a", goal{AtLeast: 3}, fast, slow, fast, figure{})
+	r.compare(2, "b", goal{AtMost: 1}, figure{}, slow)
+	r.limit(3, "c", slow, 1000)
+	r.limit(3, "c", fast, 1000)
+	var text strings.Builder
+	file := filepath.Join(t.TempDir(), "report.json")
+	require.NoError(t, r.publish(&text, file))
+	assert.Contains(t, text.String(), "| 1 | a | fast: 3000 /s (0.250 CPU-ms each) | slow: 1000 /s | 3.00 | ≥ 3 | met |\n")
+
+	saved, err := os.ReadFile(file)
+	require.NoError(t, err)
+	var read report
+	require.NoError(t, json.Unmarshal(saved, &read))
+	var verdicts []string
+	for _, row := range read.Rows {
+		verdicts = append(verdicts, row.Verdict)
+	}
+	assert.Equal(t, []string{met, missed, notMeasured, notMeasured, met, missed}, verdicts)
+
+	r.fail(errors.New("wrong answer"))
+	require.ErrorContains(t, r.publish(&text, ""), "wrong answer")
+}
+
+func TestPeakHeap(t *testing.T) {
+	const trace = `gc 7 @0.5s 2%: 0.02+3.1+0.01 ms clock, 0.04+0.1/1.2/0+0.02 ms cpu, 110->123->60 MB, 130 MB goal, 0 MB stacks, 0 MB globals, 2 P
+level=INFO msg=ready
+gc 8 @0.9s 2%: 0.02+3.1+0.01 ms clock, 0.04+0.1/1.2/0+0.02 ms cpu, 90->95->5 MB, 120 MB goal, 0 MB stacks, 0 MB globals, 2 P
+`
+	assert.InDelta(t, 123, peakHeap("", []byte(trace)).Value, 0)
+}
