@@ -51,6 +51,9 @@ faults-short: ## Kill, starve and damage the binary a few times
 faults: ## The same at length, for the figures in docs/faults.md
 	go test -tags faults -count=1 -v -timeout 45m ./test/faults -long
 
+bench: build ## Measure the speed targets, also into bin/bench.json; BENCHFLAGS=--help lists the options
+	go run ./test/bench --json bin/bench.json $(BENCHFLAGS)
+
 lint: $(GOLANGCI_LINT) $(BUF) ## Run go vet, golangci-lint and buf lint
 	go vet -tags interop,faults ./...
 	.tools/golangci-lint run --build-tags interop,faults ./...
