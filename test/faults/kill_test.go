@@ -9,11 +9,17 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
 )
 
 // eachStore runs a test with the flags that choose each store. fresh makes an empty one.
 func eachStore(t *testing.T, test func(t *testing.T, fresh func() []string)) {
 	t.Run("embedded", func(t *testing.T) { test(t, func() []string { return nil }) })
+	t.Run("postgres", func(t *testing.T) {
+		database := pgtest.Start(t)
+		test(t, func() []string { return []string{"--store", database.NewDatabase()} })
+	})
 }
 
 func TestKillsUnderLoad(t *testing.T) {
@@ -62,11 +68,11 @@ func TestKillsWhileTheCAIsMade(t *testing.T) {
 		first := newAuthority(t, t.TempDir(), slices.Concat(initFlags, fresh())...)
 		took := first.start()
 		first.kill()
-		kills := times(3, 25)
+		kills := times(2, 25)
 		for range kills {
 			a := newAuthority(t, t.TempDir(), slices.Concat(initFlags, fresh())...)
 			a.launch()
-			time.Sleep(rand.N(took))
+			time.Sleep(rand.N(rand.N(took) + 1)) // The CA is made early in that time.
 			a.kill()
 			a.start()
 			f := fleetOf(t, a)

@@ -44,7 +44,7 @@ func (w *worker) hangUp() {
 	}
 }
 
-// enrol returns a new host, and whether its certificate was served.
+// enrol returns a new host, and an error unless its certificate was served.
 func (w *worker) enrol(through *server) (name string, err error) {
 	change := frontendEnrolment
 	if through == w.authority.server {
