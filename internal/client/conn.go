@@ -86,14 +86,14 @@ func dialOne(address string, config *tls.Config) (*grpc.ClientConn, error) {
 }
 
 func (c *conn) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
-	return c.explain(c.invoke(ctx, func(authority *grpc.ClientConn) error {
+	return c.explain(c.invoke(ctx, method, func(authority *grpc.ClientConn) error {
 		return authority.Invoke(ctx, method, request, reply, opts...)
 	}))
 }
 
 func (c *conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	s := stream{conn: c}
-	if err := c.invoke(ctx, func(authority *grpc.ClientConn) (err error) {
+	if err := c.invoke(ctx, method, func(authority *grpc.ClientConn) (err error) {
 		s.authority = slices.Index(c.authorities, authority)
 		s.ClientStream, err = authority.NewStream(ctx, desc, method, opts...)
 		return err

@@ -10,6 +10,8 @@ import (
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
 
 // probeTimeout is how long a silent authority keeps a caller from the next.
@@ -69,11 +71,11 @@ func (f *failover) note(authority int, err error) bool {
 }
 
 // invoke repeats a call at another authority, as its caller would: a state that already holds is a success.
-func (f *failover) invoke(ctx context.Context, call func(*grpc.ClientConn) error) error {
+func (f *failover) invoke(ctx context.Context, method string, call func(*grpc.ClientConn) error) error {
 	chosen := f.choose(ctx)
 	for left := len(f.authorities) - 1; ; left-- {
 		err := call(f.authorities[chosen])
-		if !f.note(chosen, err) || left == 0 || ctx.Err() != nil {
+		if !f.note(chosen, err) || left == 0 || freesNames(method) || ctx.Err() != nil {
 			return err
 		}
 		failed := chosen
@@ -81,6 +83,12 @@ func (f *failover) invoke(ctx context.Context, call func(*grpc.ClientConn) error
 			return err
 		}
 	}
+}
+
+// freesNames reports a call that is not safe to repeat. If the first was stored, the
+// second finds no such name and fails, or hits a host that has since taken it.
+func freesNames(method string) bool {
+	return method == pb.AdminService_Clean_FullMethodName || method == pb.AdminService_Reject_FullMethodName
 }
 
 // Close ends the connections.
