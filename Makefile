@@ -49,7 +49,7 @@ faults-short: ## Kill, starve and damage the binary a few times
 	go test -tags faults -count=1 -v ./test/faults
 
 faults: ## The same at length, for the figures in docs/faults.md
-	go test -tags faults -count=1 -v -timeout 45m ./test/faults -long
+	go test -tags faults -count=1 -v -parallel 8 -timeout 45m ./test/faults -long
 
 bench: build ## Measure the speed targets, also into bin/bench.json; BENCHFLAGS=--help lists the options
 	go run ./test/bench --json bin/bench.json $(BENCHFLAGS)

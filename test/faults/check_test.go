@@ -144,6 +144,7 @@ func (f *fleet) verify() {
 }
 
 func TestTheChecksCatchAStoreThatForgets(t *testing.T) {
+	t.Parallel()
 	f := startFleet(t, t.TempDir())
 	front := f.addFrontend(f.authority.grpc)
 	toRevoke, toClean := f.host(), f.host()

@@ -46,6 +46,7 @@ func (s *server) limitFiles(offset uint64) (lift func()) {
 }
 
 func TestAFullDisk(t *testing.T) {
+	t.Parallel()
 	t.Run("tmpfs", func(t *testing.T) {
 		disk := smallDisk(t)
 		ballast := filepath.Join(disk, "ballast")

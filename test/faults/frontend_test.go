@@ -17,6 +17,7 @@ import (
 )
 
 func TestAFrontendThatFallsBehind(t *testing.T) {
+	t.Parallel()
 	f := startFleet(t, t.TempDir())
 	network := startRelay(t, f.authority.grpc)
 	front := f.addFrontend(network.address)
@@ -64,6 +65,7 @@ func flipIn(t *testing.T, file, part []byte) []byte {
 }
 
 func TestACorruptReplica(t *testing.T) {
+	t.Parallel()
 	damages := []struct {
 		name   string
 		rounds int
@@ -84,6 +86,7 @@ func TestACorruptReplica(t *testing.T) {
 	}
 	for _, damage := range damages {
 		t.Run(damage.name, func(t *testing.T) {
+			t.Parallel()
 			f := startFleet(t, t.TempDir())
 			network := startRelay(t, f.authority.grpc)
 			f.addFrontend(network.address)

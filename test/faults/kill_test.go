@@ -15,14 +15,19 @@ import (
 
 // eachStore runs a test with the flags that choose each store. fresh makes an empty one.
 func eachStore(t *testing.T, test func(t *testing.T, fresh func() []string)) {
-	t.Run("embedded", func(t *testing.T) { test(t, func() []string { return nil }) })
+	t.Run("embedded", func(t *testing.T) {
+		t.Parallel()
+		test(t, func() []string { return nil })
+	})
 	t.Run("postgres", func(t *testing.T) {
+		t.Parallel()
 		database := pgtest.Start(t)
 		test(t, func() []string { return []string{"--store", database.NewDatabase()} })
 	})
 }
 
 func TestKillsUnderLoad(t *testing.T) {
+	t.Parallel()
 	eachStore(t, func(t *testing.T, fresh func() []string) {
 		f := startFleet(t, t.TempDir(), fresh()...)
 		a, front := f.authority, f.addFrontend(f.authority.grpc)
@@ -64,6 +69,7 @@ func TestKillsUnderLoad(t *testing.T) {
 }
 
 func TestKillsWhileTheCAIsMade(t *testing.T) {
+	t.Parallel()
 	eachStore(t, func(t *testing.T, fresh func() []string) {
 		first := newAuthority(t, t.TempDir(), slices.Concat(initFlags, fresh())...)
 		took := first.start()

@@ -99,7 +99,8 @@ func (w *worker) decide(name, state string) (err error) {
 			return err
 		}
 		outcome := reply.GetDecision().GetOutcomes()[0]
-		assert.Equal(w.t, pb.Result_RESULT_CHANGED, outcome.GetResult(), "make %s %s: %s", name, state, outcome.GetMessage())
+		// A call that failed over may find its own work done.
+		assert.Contains(w.t, []pb.Result{pb.Result_RESULT_CHANGED, pb.Result_RESULT_UNCHANGED}, outcome.GetResult(), "make %s %s: %s", name, state, outcome.GetMessage())
 		return nil
 	})
 }

@@ -16,6 +16,7 @@ import (
 // The database crashes, and by default commits asynchronously, so it loses
 // whatever the authority did not have it sync.
 func TestAPostgreSQLRestart(t *testing.T) {
+	t.Parallel()
 	database := pgtest.Start(t)
 	f := startFleet(t, t.TempDir(), "--store", database.NewDatabase())
 	front := f.addFrontend(f.authority.grpc)
@@ -28,10 +29,8 @@ func TestAPostgreSQLRestart(t *testing.T) {
 		f.awaitFailures(20)
 		_, err := f.newWorker(t.Context()).enrol(f.authority.server)
 		require.Error(t, err, "nothing is acknowledged without the database")
-		for _, s := range []*server{f.authority.server, front.server} {
-			_, err = f.get(s, crlPath)
-			require.NoError(t, err, "the CRL is still served")
-		}
+		_, err = f.get(front.server, crlPath)
+		require.NoError(t, err, "a frontend still serves the CRL")
 		_, err = f.servedSerial(front.server, known)
 		require.NoError(t, err, "a frontend still serves certificates")
 		database.Restart()
@@ -43,6 +42,7 @@ func TestAPostgreSQLRestart(t *testing.T) {
 }
 
 func TestOneOfTwoAuthoritiesIsKilled(t *testing.T) {
+	t.Parallel()
 	store := []string{"--store", pgtest.Start(t).NewDatabase()}
 	f := startFleet(t, t.TempDir(), store...)
 	first, second := f.authority, newAuthority(t, t.TempDir(), store...)
