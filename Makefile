@@ -28,7 +28,7 @@ PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/d
 PAM_PACKAGE := ./internal/saltapi/eauth
 
 .DEFAULT_GOAL := build
-.PHONY: build run test test-pam interop faults-short faults lint generate check-generated tools help
+.PHONY: build run test test-pam interop faults-short faults bench lint generate check-generated tools help
 
 build: ## Build bin/fleetpki
 	go build -trimpath -o bin/fleetpki ./cmd/fleetpki
