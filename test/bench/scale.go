@@ -61,7 +61,7 @@ func (b *bench) measureScale(ctx context.Context) error {
 
 func (b *bench) importFleet(ctx context.Context, f *fleet) error {
 	f.label = fmt.Sprint(f.size, " hosts")
-	for _, n := range mathrand.Perm(f.size) {
+	for _, n := range mathrand.Perm(f.size) { //nolint:gosec // Only an order of reads.
 		f.names = append(f.names, fleetName(n))
 	}
 	source, err := b.fleetSource(f.size)
