@@ -52,6 +52,7 @@ var access = map[string][]pb.Role{
 	pb.AdminService_Export_FullMethodName:              admins,
 	pb.AdminService_ImportMinions_FullMethodName:       admins,
 	pb.AdminService_ImportMasterSigning_FullMethodName: admins,
+	pb.AdminService_CountExpiries_FullMethodName:       admins,
 	pb.AdminService_ListMasters_FullMethodName:         admins,
 
 	pb.AuditService_Trail_FullMethodName:  admins,

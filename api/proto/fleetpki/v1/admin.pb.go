@@ -2814,6 +2814,150 @@ func (x *ListMastersResponse) GetSigning() *MasterSigning {
 	return nil
 }
 
+type CountExpiriesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CountExpiriesRequest) Reset() {
+	*x = CountExpiriesRequest{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CountExpiriesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CountExpiriesRequest) ProtoMessage() {}
+
+func (x *CountExpiriesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CountExpiriesRequest.ProtoReflect.Descriptor instead.
+func (*CountExpiriesRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{43}
+}
+
+type CountExpiriesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The hosts whose certificates have ended.
+	Expired uint64 `protobuf:"varint,1,opt,name=expired,proto3" json:"expired,omitempty"`
+	// The others, earliest first. A month without any is left out.
+	Months        []*MonthCount `protobuf:"bytes,2,rep,name=months,proto3" json:"months,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CountExpiriesResponse) Reset() {
+	*x = CountExpiriesResponse{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CountExpiriesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CountExpiriesResponse) ProtoMessage() {}
+
+func (x *CountExpiriesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CountExpiriesResponse.ProtoReflect.Descriptor instead.
+func (*CountExpiriesResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *CountExpiriesResponse) GetExpired() uint64 {
+	if x != nil {
+		return x.Expired
+	}
+	return 0
+}
+
+func (x *CountExpiriesResponse) GetMonths() []*MonthCount {
+	if x != nil {
+		return x.Months
+	}
+	return nil
+}
+
+// MonthCount is the number of hosts whose certificates end in one month.
+type MonthCount struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The first instant of the month, in UTC.
+	Start         *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=start,proto3" json:"start,omitempty"`
+	Hosts         uint64                 `protobuf:"varint,2,opt,name=hosts,proto3" json:"hosts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MonthCount) Reset() {
+	*x = MonthCount{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MonthCount) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MonthCount) ProtoMessage() {}
+
+func (x *MonthCount) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MonthCount.ProtoReflect.Descriptor instead.
+func (*MonthCount) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{45}
+}
+
+func (x *MonthCount) GetStart() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Start
+	}
+	return nil
+}
+
+func (x *MonthCount) GetHosts() uint64 {
+	if x != nil {
+		return x.Hosts
+	}
+	return 0
+}
+
 var File_fleetpki_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_admin_proto_rawDesc = "" +
@@ -3008,7 +3152,15 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x12ListMastersRequest\"z\n" +
 	"\x13ListMastersResponse\x12-\n" +
 	"\amasters\x18\x01 \x03(\v2\x13.fleetpki.v1.MasterR\amasters\x124\n" +
-	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning*\x8a\x01\n" +
+	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning\"\x16\n" +
+	"\x14CountExpiriesRequest\"b\n" +
+	"\x15CountExpiriesResponse\x12\x18\n" +
+	"\aexpired\x18\x01 \x01(\x04R\aexpired\x12/\n" +
+	"\x06months\x18\x02 \x03(\v2\x17.fleetpki.v1.MonthCountR\x06months\"T\n" +
+	"\n" +
+	"MonthCount\x120\n" +
+	"\x05start\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x12\x14\n" +
+	"\x05hosts\x18\x02 \x01(\x04R\x05hosts*\x8a\x01\n" +
 	"\x06Result\x12\x16\n" +
 	"\x12RESULT_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eRESULT_CHANGED\x10\x01\x12\x14\n" +
@@ -3022,7 +3174,7 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x12TOKEN_STATE_USABLE\x10\x01\x12\x15\n" +
 	"\x11TOKEN_STATE_SPENT\x10\x02\x12\x17\n" +
 	"\x13TOKEN_STATE_EXPIRED\x10\x03\x12\x17\n" +
-	"\x13TOKEN_STATE_REVOKED\x10\x042\xa3\t\n" +
+	"\x13TOKEN_STATE_REVOKED\x10\x042\xfb\t\n" +
 	"\fAdminService\x12=\n" +
 	"\x04List\x12\x18.fleetpki.v1.ListRequest\x1a\x19.fleetpki.v1.ListResponse0\x01\x12;\n" +
 	"\x04Show\x12\x18.fleetpki.v1.ShowRequest\x1a\x19.fleetpki.v1.ShowResponse\x12;\n" +
@@ -3040,7 +3192,8 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x06Export\x12\x1a.fleetpki.v1.ExportRequest\x1a\x1b.fleetpki.v1.ExportResponse0\x01\x12V\n" +
 	"\rImportMinions\x12!.fleetpki.v1.ImportMinionsRequest\x1a\".fleetpki.v1.ImportMinionsResponse\x12h\n" +
 	"\x13ImportMasterSigning\x12'.fleetpki.v1.ImportMasterSigningRequest\x1a(.fleetpki.v1.ImportMasterSigningResponse\x12P\n" +
-	"\vListMasters\x12\x1f.fleetpki.v1.ListMastersRequest\x1a .fleetpki.v1.ListMastersResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\vListMasters\x12\x1f.fleetpki.v1.ListMastersRequest\x1a .fleetpki.v1.ListMastersResponse\x12V\n" +
+	"\rCountExpiries\x12!.fleetpki.v1.CountExpiriesRequest\x1a\".fleetpki.v1.CountExpiriesResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_admin_proto_rawDescOnce sync.Once
@@ -3055,7 +3208,7 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 47)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(Result)(0),                         // 0: fleetpki.v1.Result
 	(TokenState)(0),                     // 1: fleetpki.v1.TokenState
@@ -3102,41 +3255,44 @@ var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(*ImportMasterSigningResponse)(nil), // 42: fleetpki.v1.ImportMasterSigningResponse
 	(*ListMastersRequest)(nil),          // 43: fleetpki.v1.ListMastersRequest
 	(*ListMastersResponse)(nil),         // 44: fleetpki.v1.ListMastersResponse
-	nil,                                 // 45: fleetpki.v1.Entry.ExtensionsEntry
-	(Kind)(0),                           // 46: fleetpki.v1.Kind
-	(State)(0),                          // 47: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil),       // 48: google.protobuf.Timestamp
-	(*HistoryItem)(nil),                 // 49: fleetpki.v1.HistoryItem
-	(*durationpb.Duration)(nil),         // 50: google.protobuf.Duration
-	(*Report)(nil),                      // 51: fleetpki.v1.Report
-	(*Grant)(nil),                       // 52: fleetpki.v1.Grant
-	(*Record)(nil),                      // 53: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 54: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 55: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 56: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 57: fleetpki.v1.Master
+	(*CountExpiriesRequest)(nil),        // 45: fleetpki.v1.CountExpiriesRequest
+	(*CountExpiriesResponse)(nil),       // 46: fleetpki.v1.CountExpiriesResponse
+	(*MonthCount)(nil),                  // 47: fleetpki.v1.MonthCount
+	nil,                                 // 48: fleetpki.v1.Entry.ExtensionsEntry
+	(Kind)(0),                           // 49: fleetpki.v1.Kind
+	(State)(0),                          // 50: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 51: google.protobuf.Timestamp
+	(*HistoryItem)(nil),                 // 52: fleetpki.v1.HistoryItem
+	(*durationpb.Duration)(nil),         // 53: google.protobuf.Duration
+	(*Report)(nil),                      // 54: fleetpki.v1.Report
+	(*Grant)(nil),                       // 55: fleetpki.v1.Grant
+	(*Record)(nil),                      // 56: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 57: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 58: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 59: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 60: fleetpki.v1.Master
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	46, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	47, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	48, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	48, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	48, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	45, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	46, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	47, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	48, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	49, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	50, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	51, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	51, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	51, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	48, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	49, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	50, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	51, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
 	2,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	46, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	49, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
 	2,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	49, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	52, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
 	8,  // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	46, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	49, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
 	10, // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	46, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	49, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
 	0,  // 17: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
 	7,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	50, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	53, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
 	9,  // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
 	7,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
 	9,  // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
@@ -3147,72 +3303,76 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	7,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
 	9,  // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
 	23, // 29: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	48, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	51, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
 	26, // 31: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
 	27, // 32: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
 	28, // 33: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	48, // 34: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	48, // 35: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	46, // 36: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	47, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	48, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	51, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	50, // 40: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	48, // 41: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	52, // 42: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	50, // 43: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	48, // 44: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	52, // 45: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	51, // 34: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	51, // 35: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	49, // 36: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	50, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	51, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	54, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	53, // 40: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	51, // 41: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	55, // 42: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	53, // 43: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	51, // 44: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	55, // 45: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
 	1,  // 46: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	48, // 47: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	51, // 47: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
 	31, // 48: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
 	31, // 49: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	46, // 50: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	53, // 51: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	54, // 52: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	55, // 53: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	49, // 50: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	56, // 51: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	57, // 52: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	58, // 53: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
 	27, // 54: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
 	38, // 55: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	56, // 56: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	57, // 57: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	56, // 58: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	3,  // 59: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	5,  // 60: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	11, // 61: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	13, // 62: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	15, // 63: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	17, // 64: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	19, // 65: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	21, // 66: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	24, // 67: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	29, // 68: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	32, // 69: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	34, // 70: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	36, // 71: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	39, // 72: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	41, // 73: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	43, // 74: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	4,  // 75: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	6,  // 76: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	12, // 77: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	14, // 78: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	16, // 79: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	18, // 80: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	20, // 81: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	22, // 82: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	25, // 83: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	30, // 84: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	33, // 85: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	35, // 86: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	37, // 87: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	40, // 88: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	42, // 89: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	44, // 90: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	75, // [75:91] is the sub-list for method output_type
-	59, // [59:75] is the sub-list for method input_type
-	59, // [59:59] is the sub-list for extension type_name
-	59, // [59:59] is the sub-list for extension extendee
-	0,  // [0:59] is the sub-list for field type_name
+	59, // 56: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	60, // 57: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	59, // 58: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	47, // 59: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	51, // 60: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	3,  // 61: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	5,  // 62: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	11, // 63: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	13, // 64: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	15, // 65: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	17, // 66: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	19, // 67: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	21, // 68: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	24, // 69: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	29, // 70: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	32, // 71: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	34, // 72: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	36, // 73: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	39, // 74: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	41, // 75: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	43, // 76: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	45, // 77: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	4,  // 78: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	6,  // 79: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	12, // 80: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	14, // 81: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	16, // 82: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	18, // 83: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	20, // 84: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	22, // 85: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	25, // 86: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	30, // 87: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	33, // 88: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	35, // 89: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	37, // 90: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	40, // 91: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	42, // 92: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	44, // 93: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	46, // 94: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	78, // [78:95] is the sub-list for method output_type
+	61, // [61:78] is the sub-list for method input_type
+	61, // [61:61] is the sub-list for extension type_name
+	61, // [61:61] is the sub-list for extension extendee
+	0,  // [0:61] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -3229,7 +3389,7 @@ func file_fleetpki_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   44,
+			NumMessages:   47,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

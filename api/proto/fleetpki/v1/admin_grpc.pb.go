@@ -35,6 +35,7 @@ const (
 	AdminService_ImportMinions_FullMethodName       = "/fleetpki.v1.AdminService/ImportMinions"
 	AdminService_ImportMasterSigning_FullMethodName = "/fleetpki.v1.AdminService/ImportMasterSigning"
 	AdminService_ListMasters_FullMethodName         = "/fleetpki.v1.AdminService/ListMasters"
+	AdminService_CountExpiries_FullMethodName       = "/fleetpki.v1.AdminService/CountExpiries"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -78,6 +79,8 @@ type AdminServiceClient interface {
 	ImportMasterSigning(ctx context.Context, in *ImportMasterSigningRequest, opts ...grpc.CallOption) (*ImportMasterSigningResponse, error)
 	// ListMasters returns the keys that frontends registered for their Salt masters.
 	ListMasters(ctx context.Context, in *ListMastersRequest, opts ...grpc.CallOption) (*ListMastersResponse, error)
+	// CountExpiries counts the signed Puppet hosts that the admin may see, by when their certificates end.
+	CountExpiries(ctx context.Context, in *CountExpiriesRequest, opts ...grpc.CallOption) (*CountExpiriesResponse, error)
 }
 
 type adminServiceClient struct {
@@ -284,6 +287,16 @@ func (c *adminServiceClient) ListMasters(ctx context.Context, in *ListMastersReq
 	return out, nil
 }
 
+func (c *adminServiceClient) CountExpiries(ctx context.Context, in *CountExpiriesRequest, opts ...grpc.CallOption) (*CountExpiriesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CountExpiriesResponse)
+	err := c.cc.Invoke(ctx, AdminService_CountExpiries_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AdminServiceServer is the server API for AdminService service.
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
@@ -325,6 +338,8 @@ type AdminServiceServer interface {
 	ImportMasterSigning(context.Context, *ImportMasterSigningRequest) (*ImportMasterSigningResponse, error)
 	// ListMasters returns the keys that frontends registered for their Salt masters.
 	ListMasters(context.Context, *ListMastersRequest) (*ListMastersResponse, error)
+	// CountExpiries counts the signed Puppet hosts that the admin may see, by when their certificates end.
+	CountExpiries(context.Context, *CountExpiriesRequest) (*CountExpiriesResponse, error)
 	mustEmbedUnimplementedAdminServiceServer()
 }
 
@@ -382,6 +397,9 @@ func (UnimplementedAdminServiceServer) ImportMasterSigning(context.Context, *Imp
 }
 func (UnimplementedAdminServiceServer) ListMasters(context.Context, *ListMastersRequest) (*ListMastersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListMasters not implemented")
+}
+func (UnimplementedAdminServiceServer) CountExpiries(context.Context, *CountExpiriesRequest) (*CountExpiriesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CountExpiries not implemented")
 }
 func (UnimplementedAdminServiceServer) mustEmbedUnimplementedAdminServiceServer() {}
 func (UnimplementedAdminServiceServer) testEmbeddedByValue()                      {}
@@ -664,6 +682,24 @@ func _AdminService_ListMasters_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_CountExpiries_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CountExpiriesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).CountExpiries(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_CountExpiries_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).CountExpiries(ctx, req.(*CountExpiriesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AdminService_ServiceDesc is the grpc.ServiceDesc for AdminService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -718,6 +754,10 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListMasters",
 			Handler:    _AdminService_ListMasters_Handler,
+		},
+		{
+			MethodName: "CountExpiries",
+			Handler:    _AdminService_CountExpiries_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{
