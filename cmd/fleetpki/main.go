@@ -66,6 +66,7 @@ Examples:
 			exportCommand(),
 			saltKeyCommand(),
 			auditCommand(),
+			consoleCommand(),
 			storeCommand(),
 			versionCommand(),
 		},

@@ -1,0 +1,110 @@
+package console
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+)
+
+func names(page string) []string { return find(page, `<bdi>([^<]*)</bdi></a>`) }
+
+func TestPagesShowEveryHostOnce(t *testing.T) {
+	s := signedIn(t)
+	var want []string
+	for i := range 2*namesPerPage + 1 {
+		name := fmt.Sprintf("host%03d", i)
+		s.offer(1, name)
+		if want = append(want, name); i%7 == 0 {
+			s.ask(name)
+			want = append(want, name)
+		}
+	}
+	for _, list := range []string{"hosts", "./"} {
+		var got []string
+		pages := 0
+		for next := []string{""}; len(next) > 0; pages++ {
+			page := s.page(list + next[0])
+			got, next = append(got, names(page)...), find(page, `href="([^"]*)" rel="next"`)
+		}
+		assert.Equal(t, want, got)
+		assert.Equal(t, 3, pages)
+	}
+}
+
+func TestSearch(t *testing.T) {
+	s := signedIn(t)
+	s.Enrol("web1.example.com")
+	s.offer(1, "WEB2", "db-web")
+	for query, want := range map[string][]string{
+		"q=+wEb+": {"WEB2", "db-web", "web1.example.com"}, "q=web*": {"web1.example.com"}, "q=mail": nil,
+		"q=web&show=waiting": {"WEB2", "db-web"}, "show=trusted": {"web1.example.com"}, "show=expiring": nil,
+	} {
+		assert.Equal(t, want, names(s.page("hosts?"+query)), query)
+	}
+	for address, want := range map[string]int{
+		"hosts?q=%ff": http.StatusBadRequest, "hosts?q=" + strings.Repeat("x", 256): http.StatusBadRequest,
+		"host?name=..": http.StatusNotFound, "outcome?id=-1": http.StatusNotFound, "revoke?name=operator&kind=KIND_ADMIN": http.StatusBadRequest,
+	} {
+		assert.Equal(t, want, s.get(address).Status, address)
+	}
+}
+
+func TestFrontendsAndExpiries(t *testing.T) {
+	s := signedIn(t)
+	assert.Contains(t, s.page("expiries"), "No host holds")
+	end := s.Enrol("web1").Leaf.NotAfter
+	assert.Contains(t, s.page("expiries"), "<dt>"+end.Format("Jan 2006")+"</dt><dd>1</dd>")
+	assert.Regexp(t, `(?s)fe1.*Not connected`, s.page("frontends"))
+}
+
+func TestChart(t *testing.T) {
+	in := func(year int, month time.Month, hosts uint64) *pb.MonthCount {
+		return &pb.MonthCount{Start: timestamppb.New(time.Date(year, month, 1, 0, 0, 0, 0, time.UTC)), Hosts: hosts}
+	}
+	counts := &pb.CountExpiriesResponse{Months: []*pb.MonthCount{in(2031, 1, 1), in(2032, 2, 100000), in(9999, 12, 7)}}
+	c := newChart(counts, time.Date(2031, 1, 31, 0, 0, 0, 0, time.UTC))
+	require.Len(t, c.Bars, 14)
+	assert.Equal(t, time.February, c.Bars[1].Month.Month())
+	assert.Equal(t, []float64{1.5, 0, 100}, []float64{c.Bars[0].Height, c.Bars[1].Height, c.Bars[13].Height})
+	assert.Equal(t, []string{"100,008", "7"}, []string{number(c.Total), number(c.Later)})
+}
+
+func TestAPageIsToldOfAChangeSinceItWasMade(t *testing.T) {
+	s := signedIn(t)
+	changes := find(s.page("./"), `data-changes="([^"]*)"`)[0]
+	quiet, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	_, err := s.browser.Do(s.request(quiet, http.MethodGet, changes, nil)) //nolint:bodyclose // There is no reply.
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+
+	s.ask("web1")
+	beforeTheLongestWait, cancel := context.WithTimeout(t.Context(), longestWait-time.Second)
+	defer cancel()
+	assert.Equal(t, http.StatusNoContent, s.do(s.browser, s.request(beforeTheLongestWait, http.MethodGet, changes, nil)).Status)
+}
+
+func TestTheConsoleOutlivesTheAuthority(t *testing.T) {
+	s := signedIn(t)
+	s.ask("web1")
+	f := s.forms("./")[0]
+	s.Stop()
+	down := s.get("./")
+	assert.Equal(t, http.StatusServiceUnavailable, down.Status)
+	assert.Contains(t, down.Body, "The authority is not answering")
+	assert.Contains(t, s.press(f, "sign"), "Not signed")
+
+	s.Start()
+	for s.get("./").Status != http.StatusOK {
+		s.get(find(down.Body, `data-changes="([^"]*)"`)[0])
+	}
+	assert.Contains(t, s.press(f, "sign"), "Signed: ")
+}
