@@ -8,28 +8,14 @@ import (
 	"maps"
 	"mime"
 	"net/http"
-	"strings"
-	"sync"
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/saltapi/events"
 	"github.com/fleetpki/fleetpki/internal/saltapi/lowstate"
+	"github.com/fleetpki/fleetpki/internal/saltapi/upstream"
 	"github.com/fleetpki/fleetpki/internal/saltapi/wheel"
 )
-
-// jidSource hands out Salt's job ids, which are times, and never one twice.
-type jidSource struct {
-	mu   sync.Mutex
-	last int64
-}
-
-func (s *jidSource) next() string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.last = max(s.last+1, time.Now().UnixMicro())
-	return strings.Replace(time.UnixMicro(s.last).UTC().Format("20060102150405.000000"), ".", "", 1)
-}
 
 // wheelJob is a call of key.*.
 type wheelJob struct {
@@ -39,7 +25,7 @@ type wheelJob struct {
 }
 
 func (x *exchange) newWheelJob(j job) wheelJob {
-	jid := x.server.jids.next()
+	jid := upstream.NewJID()
 	return wheelJob{job: j, server: x.server, jid: jid, tag: "salt/wheel/" + jid, source: x.source()}
 }
 
@@ -55,7 +41,7 @@ func (x *exchange) runWheel(j job) lowstate.Value {
 		return object{"tag": w.tag, "jid": w.jid}
 	}
 	data, _ := w.run(x.context())
-	data["_stamp"] = time.Now().UTC().Format("2006-01-02T15:04:05.000000")
+	data["_stamp"] = events.Stamp(time.Now())
 	return object{"tag": w.tag, "data": data}
 }
 

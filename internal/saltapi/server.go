@@ -30,7 +30,6 @@ type Server struct {
 	reloaded chan struct{}
 
 	background errgroup.Group
-	jids       jidSource
 
 	started          time.Time
 	requests, active atomic.Int64

@@ -36,7 +36,7 @@ func eventsOf(change *pb.Change) []Event {
 		}
 		if event.Tag != "" {
 			event.Data["id"] = logged.GetName()
-			event.Data["_stamp"] = change.GetTime().AsTime().Format(stampLayout)
+			event.Data["_stamp"] = Stamp(change.GetTime().AsTime())
 			events = append(events, event)
 		}
 	}

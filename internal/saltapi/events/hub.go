@@ -19,15 +19,17 @@ import (
 )
 
 const (
-	stampLayout = "2006-01-02T15:04:05.000000"
-	keyTag      = "salt/key"
-	authTag     = "salt/auth"
-	ownPrefix   = "fleetpki/"
-	certTag     = ownPrefix + "cert"
+	keyTag    = "salt/key"
+	authTag   = "salt/auth"
+	ownPrefix = "fleetpki/"
+	certTag   = ownPrefix + "cert"
 	// heartbeat is well below the minute after which proxies commonly drop an idle stream.
 	heartbeat  = 15 * time.Second
 	retryPause = time.Second
 )
+
+// Stamp writes a time as Salt does in _stamp.
+func Stamp(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.000000") }
 
 // Event is something that happened.
 type Event struct {
@@ -99,7 +101,7 @@ func (h *Hub) Run(ctx context.Context) error {
 func (h *Hub) Publish(event Event) {
 	data := withoutSecrets(event.Data)
 	if _, stamped := data["_stamp"]; !stamped {
-		data["_stamp"] = time.Now().UTC().Format(stampLayout)
+		data["_stamp"] = Stamp(time.Now())
 	}
 	if _, named := data["user"]; named && event.Owner != nil {
 		data["user"] = event.Owner.GetName()

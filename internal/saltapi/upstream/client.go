@@ -53,7 +53,6 @@ type Client struct {
 	log     *slog.Logger
 	// mark tells the hooks that this client sent from the others on a bus.
 	mark    string
-	jids    jidClock
 	unnamed unnamedJobs
 }
 

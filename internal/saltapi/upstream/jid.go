@@ -24,17 +24,18 @@ func JobOf(tag string) string {
 	return ""
 }
 
-// jidClock makes jids as Salt does, from the time, and never the same one twice.
-type jidClock struct {
-	mu   sync.Mutex
+// jidClock is one for the process, so that no reload or other kind of job repeats a jid.
+var jidClock struct {
+	sync.Mutex
 	last int64
 }
 
-func (c *jidClock) next() string {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.last = max(c.last+1, time.Now().UnixMicro())
-	return strings.Replace(time.UnixMicro(c.last).UTC().Format("20060102150405.000000"), ".", "", 1)
+// NewJID makes a jid as Salt does, from the time, and never the same one twice.
+func NewJID() string {
+	jidClock.Lock()
+	defer jidClock.Unlock()
+	jidClock.last = max(jidClock.last+1, time.Now().UnixMicro())
+	return strings.Replace(time.UnixMicro(jidClock.last).UTC().Format("20060102150405.000000"), ".", "", 1)
 }
 
 // unnamedJobs are the calls under way whose jid, and so whose owner, is not recorded yet.

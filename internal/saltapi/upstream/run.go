@@ -36,7 +36,7 @@ func (c *Client) Run(ctx context.Context, call lowstate.Call, started func(jid s
 	}
 	var jid string
 	if call.Client == lowstate.Local && call.Batch == "" {
-		jid = c.jids.next()
+		jid = NewJID()
 		if err := started(jid); err != nil {
 			return nil, err
 		}
