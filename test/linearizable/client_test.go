@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -62,7 +63,7 @@ func (c client) do(v verb, name string) call {
 func (c client) submit(name string) call {
 	key := fleettest.NewKey(c.t)
 	spki, err := x509.MarshalPKIXPublicKey(key.Public())
-	assert.NoError(c.t, err)
+	require.NoError(c.t, err)
 	reply := c.puppet.Submit(name, fleettest.CSR(c.t, name, key))
 	if reply.Status == http.StatusOK {
 		return call{answer: changed, key: ca.Fingerprint(spki)}
@@ -78,9 +79,9 @@ var answers = map[pb.Result]string{
 
 func (c client) decided(reply interface{ GetDecision() *pb.Decision }, err error) call {
 	outcomes := reply.GetDecision().GetOutcomes()
-	if !assert.NoError(c.t, err) || !assert.Len(c.t, outcomes, 1) || !assert.Contains(c.t, answers, outcomes[0].GetResult()) {
-		return call{}
-	}
+	require.NoError(c.t, err)
+	require.Len(c.t, outcomes, 1)
+	require.Contains(c.t, answers, outcomes[0].GetResult())
 	if strings.Contains(outcomes[0].GetMessage(), "changed while it was being signed") {
 		return call{answer: overtaken}
 	}
@@ -98,7 +99,7 @@ func (c client) status(name string) call {
 		Serial *big.Int `json:"serial_number"`
 	}
 	if body, found := c.get("certificate_status/" + name); found {
-		assert.NoError(c.t, json.Unmarshal(body, &status))
+		require.NoError(c.t, json.Unmarshal(body, &status))
 	}
 	return call{answer: status.State, serial: serialText(status.Serial)}
 }
@@ -109,8 +110,6 @@ func (c client) certificate(name string) call {
 		return call{}
 	}
 	certs, err := ca.ParseCertificates(body)
-	if !assert.NoError(c.t, err) {
-		return call{}
-	}
+	require.NoError(c.t, err)
 	return call{key: ca.Fingerprint(certs[0].RawSubjectPublicKeyInfo), serial: serialText(certs[0].SerialNumber)}
 }
