@@ -3,6 +3,7 @@ package cmdline
 import (
 	"strings"
 	"testing"
+	"unicode/utf8"
 
 	"github.com/stretchr/testify/require"
 
@@ -23,7 +24,7 @@ func FuzzConfig(f *testing.F) {
 			require.Contains(t, known, name)
 			require.NotContains(t, s.values, "")
 		}
-		if !strings.ContainsAny(text, "\r\ufeff\xff") {
+		if utf8.ValidString(text) && !strings.ContainsAny(text, "\r\ufeff") {
 			saved, savedErr := parseConfig("file", textfile.Normalize([]byte("\ufeff"+strings.ReplaceAll(text, "\n", "\r\n"))), known)
 			require.Equal(t, err == nil, savedErr == nil)
 			require.Equal(t, settings, saved)

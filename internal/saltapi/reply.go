@@ -79,7 +79,7 @@ func (x *exchange) fail(err error) {
 	switch body["status"] = status; status {
 	case http.StatusUnauthorized:
 		x.writer.Header().Set("WWW-Authenticate", "Session")
-	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
+	case http.StatusTooManyRequests: // Not 503, after which a job may have run.
 		x.writer.Header().Set("Retry-After", retryAfterSeconds)
 	}
 	x.format = jsonFormat

@@ -164,9 +164,7 @@ func TestSaltAPIInFrontOfRealSalt(t *testing.T) {
 }
 
 func (g *gateway) testPepper(t *testing.T) {
-	if _, err := exec.LookPath("salt-pepper"); err != nil {
-		skipLoudly(t, "salt-pepper is not on PATH")
-	}
+	need(t, "pepper")
 	home := t.TempDir()
 	writeFile(t, home, ".pepperrc", fmt.Sprintf("[main]\nSALTAPI_URL=%s\nSALTAPI_USER=bob\nSALTAPI_PASS=%s\nSALTAPI_EAUTH=file\n", g.url, restPassword))
 	pepper := func(args ...string) string {
