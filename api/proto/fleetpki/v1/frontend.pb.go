@@ -115,8 +115,10 @@ type SnapshotResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The head of the log just before these records were read. The last message
 	// has no records, so its position is past every record sent.
-	Position      *Position `protobuf:"bytes,1,opt,name=position,proto3" json:"position,omitempty"`
-	Records       []*Record `protobuf:"bytes,2,rep,name=records,proto3" json:"records,omitempty"`
+	Position *Position `protobuf:"bytes,1,opt,name=position,proto3" json:"position,omitempty"`
+	Records  []*Record `protobuf:"bytes,2,rep,name=records,proto3" json:"records,omitempty"`
+	// A frontend leaves its own history only for an epoch that is new to it.
+	EpochId       string `protobuf:"bytes,3,opt,name=epoch_id,json=epochId,proto3" json:"epoch_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -163,6 +165,13 @@ func (x *SnapshotResponse) GetRecords() []*Record {
 		return x.Records
 	}
 	return nil
+}
+
+func (x *SnapshotResponse) GetEpochId() string {
+	if x != nil {
+		return x.EpochId
+	}
+	return ""
 }
 
 type WatchRequest struct {
@@ -237,9 +246,17 @@ type Report struct {
 	BundleDigest []byte `protobuf:"bytes,7,opt,name=bundle_digest,json=bundleDigest,proto3" json:"bundle_digest,omitempty"`
 	CrlsDigest   []byte `protobuf:"bytes,8,opt,name=crls_digest,json=crlsDigest,proto3" json:"crls_digest,omitempty"`
 	// A digest of the Salt keys in its replica, at revision.
-	KeysDigest    []byte `protobuf:"bytes,9,opt,name=keys_digest,json=keysDigest,proto3" json:"keys_digest,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	KeysDigest []byte `protobuf:"bytes,9,opt,name=keys_digest,json=keysDigest,proto3" json:"keys_digest,omitempty"`
+	// The first of the losses that it holds, revocations before the rest.
+	Losses []*Loss `protobuf:"bytes,10,rep,name=losses,proto3" json:"losses,omitempty"`
+	// How many more it holds.
+	MoreLosses uint64 `protobuf:"varint,11,opt,name=more_losses,json=moreLosses,proto3" json:"more_losses,omitempty"`
+	// The numbers of the CRLs that it serves, big-endian, by issuer id, and the
+	// generation of its set. A restored authority goes on from above them.
+	CrlNumbers        map[string][]byte `protobuf:"bytes,12,rep,name=crl_numbers,json=crlNumbers,proto3" json:"crl_numbers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	CrlGenerationSeen uint64            `protobuf:"varint,13,opt,name=crl_generation_seen,json=crlGenerationSeen,proto3" json:"crl_generation_seen,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
@@ -335,6 +352,96 @@ func (x *Report) GetKeysDigest() []byte {
 	return nil
 }
 
+func (x *Report) GetLosses() []*Loss {
+	if x != nil {
+		return x.Losses
+	}
+	return nil
+}
+
+func (x *Report) GetMoreLosses() uint64 {
+	if x != nil {
+		return x.MoreLosses
+	}
+	return 0
+}
+
+func (x *Report) GetCrlNumbers() map[string][]byte {
+	if x != nil {
+		return x.CrlNumbers
+	}
+	return nil
+}
+
+func (x *Report) GetCrlGenerationSeen() uint64 {
+	if x != nil {
+		return x.CrlGenerationSeen
+	}
+	return 0
+}
+
+// Holdover is what a frontend keeps on its disk of histories that a restore ended.
+type Holdover struct {
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	LeftEpochIds []string               `protobuf:"bytes,1,rep,name=left_epoch_ids,json=leftEpochIds,proto3" json:"left_epoch_ids,omitempty"`
+	Losses       []*Loss                `protobuf:"bytes,2,rep,name=losses,proto3" json:"losses,omitempty"`
+	// The last CRLs of that history, until newer ones may take their place.
+	Crls          []*CRL `protobuf:"bytes,3,rep,name=crls,proto3" json:"crls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Holdover) Reset() {
+	*x = Holdover{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Holdover) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Holdover) ProtoMessage() {}
+
+func (x *Holdover) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Holdover.ProtoReflect.Descriptor instead.
+func (*Holdover) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Holdover) GetLeftEpochIds() []string {
+	if x != nil {
+		return x.LeftEpochIds
+	}
+	return nil
+}
+
+func (x *Holdover) GetLosses() []*Loss {
+	if x != nil {
+		return x.Losses
+	}
+	return nil
+}
+
+func (x *Holdover) GetCrls() []*CRL {
+	if x != nil {
+		return x.Crls
+	}
+	return nil
+}
+
 type WatchResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Entries []*LogEntry            `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
@@ -348,7 +455,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -360,7 +467,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -373,7 +480,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{5}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *WatchResponse) GetEntries() []*LogEntry {
@@ -406,7 +513,7 @@ type GetHostRequest struct {
 
 func (x *GetHostRequest) Reset() {
 	*x = GetHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -418,7 +525,7 @@ func (x *GetHostRequest) String() string {
 func (*GetHostRequest) ProtoMessage() {}
 
 func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -431,7 +538,7 @@ func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostRequest.ProtoReflect.Descriptor instead.
 func (*GetHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *GetHostRequest) GetName() string {
@@ -450,7 +557,7 @@ type GetHostResponse struct {
 
 func (x *GetHostResponse) Reset() {
 	*x = GetHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -462,7 +569,7 @@ func (x *GetHostResponse) String() string {
 func (*GetHostResponse) ProtoMessage() {}
 
 func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -475,7 +582,7 @@ func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostResponse.ProtoReflect.Descriptor instead.
 func (*GetHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetHostResponse) GetHost() *Host {
@@ -498,7 +605,7 @@ type SubmitRequest struct {
 
 func (x *SubmitRequest) Reset() {
 	*x = SubmitRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -510,7 +617,7 @@ func (x *SubmitRequest) String() string {
 func (*SubmitRequest) ProtoMessage() {}
 
 func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -523,7 +630,7 @@ func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitRequest.ProtoReflect.Descriptor instead.
 func (*SubmitRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *SubmitRequest) GetName() string {
@@ -555,7 +662,7 @@ type SubmitResponse struct {
 
 func (x *SubmitResponse) Reset() {
 	*x = SubmitResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -567,7 +674,7 @@ func (x *SubmitResponse) String() string {
 func (*SubmitResponse) ProtoMessage() {}
 
 func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -580,7 +687,7 @@ func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitResponse.ProtoReflect.Descriptor instead.
 func (*SubmitResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
 }
 
 type OfferRequest struct {
@@ -593,7 +700,7 @@ type OfferRequest struct {
 
 func (x *OfferRequest) Reset() {
 	*x = OfferRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -605,7 +712,7 @@ func (x *OfferRequest) String() string {
 func (*OfferRequest) ProtoMessage() {}
 
 func (x *OfferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -618,7 +725,7 @@ func (x *OfferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferRequest.ProtoReflect.Descriptor instead.
 func (*OfferRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *OfferRequest) GetKeys() []*OfferedKey {
@@ -640,7 +747,7 @@ type OfferedKey struct {
 
 func (x *OfferedKey) Reset() {
 	*x = OfferedKey{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -652,7 +759,7 @@ func (x *OfferedKey) String() string {
 func (*OfferedKey) ProtoMessage() {}
 
 func (x *OfferedKey) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -665,7 +772,7 @@ func (x *OfferedKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferedKey.ProtoReflect.Descriptor instead.
 func (*OfferedKey) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *OfferedKey) GetId() []byte {
@@ -692,7 +799,7 @@ type OfferResponse struct {
 
 func (x *OfferResponse) Reset() {
 	*x = OfferResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -704,7 +811,7 @@ func (x *OfferResponse) String() string {
 func (*OfferResponse) ProtoMessage() {}
 
 func (x *OfferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -717,7 +824,7 @@ func (x *OfferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResponse.ProtoReflect.Descriptor instead.
 func (*OfferResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *OfferResponse) GetResults() []*OfferResult {
@@ -740,7 +847,7 @@ type OfferResult struct {
 
 func (x *OfferResult) Reset() {
 	*x = OfferResult{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -752,7 +859,7 @@ func (x *OfferResult) String() string {
 func (*OfferResult) ProtoMessage() {}
 
 func (x *OfferResult) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -765,7 +872,7 @@ func (x *OfferResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResult.ProtoReflect.Descriptor instead.
 func (*OfferResult) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *OfferResult) GetRefusal() string {
@@ -792,7 +899,7 @@ type CertifyListenerRequest struct {
 
 func (x *CertifyListenerRequest) Reset() {
 	*x = CertifyListenerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -804,7 +911,7 @@ func (x *CertifyListenerRequest) String() string {
 func (*CertifyListenerRequest) ProtoMessage() {}
 
 func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -817,7 +924,7 @@ func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyListenerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CertifyListenerRequest) GetCsr() []byte {
@@ -837,7 +944,7 @@ type CertifyListenerResponse struct {
 
 func (x *CertifyListenerResponse) Reset() {
 	*x = CertifyListenerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -849,7 +956,7 @@ func (x *CertifyListenerResponse) String() string {
 func (*CertifyListenerResponse) ProtoMessage() {}
 
 func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -862,7 +969,7 @@ func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyListenerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *CertifyListenerResponse) GetCertificate() []byte {
@@ -884,7 +991,7 @@ type RenewHostRequest struct {
 
 func (x *RenewHostRequest) Reset() {
 	*x = RenewHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -896,7 +1003,7 @@ func (x *RenewHostRequest) String() string {
 func (*RenewHostRequest) ProtoMessage() {}
 
 func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -909,7 +1016,7 @@ func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostRequest.ProtoReflect.Descriptor instead.
 func (*RenewHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RenewHostRequest) GetCertificate() []byte {
@@ -936,7 +1043,7 @@ type RenewHostResponse struct {
 
 func (x *RenewHostResponse) Reset() {
 	*x = RenewHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -948,7 +1055,7 @@ func (x *RenewHostResponse) String() string {
 func (*RenewHostResponse) ProtoMessage() {}
 
 func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -961,7 +1068,7 @@ func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostResponse.ProtoReflect.Descriptor instead.
 func (*RenewHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RenewHostResponse) GetCertificate() []byte {
@@ -981,7 +1088,7 @@ type CertifyCompilerRequest struct {
 
 func (x *CertifyCompilerRequest) Reset() {
 	*x = CertifyCompilerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -993,7 +1100,7 @@ func (x *CertifyCompilerRequest) String() string {
 func (*CertifyCompilerRequest) ProtoMessage() {}
 
 func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1006,7 +1113,7 @@ func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CertifyCompilerRequest) GetCsr() []byte {
@@ -1026,7 +1133,7 @@ type CertifyCompilerResponse struct {
 
 func (x *CertifyCompilerResponse) Reset() {
 	*x = CertifyCompilerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1038,7 +1145,7 @@ func (x *CertifyCompilerResponse) String() string {
 func (*CertifyCompilerResponse) ProtoMessage() {}
 
 func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1051,7 +1158,7 @@ func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *CertifyCompilerResponse) GetCertificate() []byte {
@@ -1071,7 +1178,7 @@ type RegisterMasterRequest struct {
 
 func (x *RegisterMasterRequest) Reset() {
 	*x = RegisterMasterRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1083,7 +1190,7 @@ func (x *RegisterMasterRequest) String() string {
 func (*RegisterMasterRequest) ProtoMessage() {}
 
 func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1096,7 +1203,7 @@ func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterRequest.ProtoReflect.Descriptor instead.
 func (*RegisterMasterRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *RegisterMasterRequest) GetPublicKey() []byte {
@@ -1117,7 +1224,7 @@ type RegisterMasterResponse struct {
 
 func (x *RegisterMasterResponse) Reset() {
 	*x = RegisterMasterResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1129,7 +1236,7 @@ func (x *RegisterMasterResponse) String() string {
 func (*RegisterMasterResponse) ProtoMessage() {}
 
 func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1142,7 +1249,7 @@ func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterResponse.ProtoReflect.Descriptor instead.
 func (*RegisterMasterResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *RegisterMasterResponse) GetMaster() *Master {
@@ -1175,7 +1282,7 @@ type EnrolMinionRequest struct {
 
 func (x *EnrolMinionRequest) Reset() {
 	*x = EnrolMinionRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1187,7 +1294,7 @@ func (x *EnrolMinionRequest) String() string {
 func (*EnrolMinionRequest) ProtoMessage() {}
 
 func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1200,7 +1307,7 @@ func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionRequest.ProtoReflect.Descriptor instead.
 func (*EnrolMinionRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *EnrolMinionRequest) GetId() string {
@@ -1241,7 +1348,7 @@ type EnrolMinionResponse struct {
 
 func (x *EnrolMinionResponse) Reset() {
 	*x = EnrolMinionResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1253,7 +1360,7 @@ func (x *EnrolMinionResponse) String() string {
 func (*EnrolMinionResponse) ProtoMessage() {}
 
 func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1266,7 +1373,7 @@ func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionResponse.ProtoReflect.Descriptor instead.
 func (*EnrolMinionResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *EnrolMinionResponse) GetState() State {
@@ -1288,7 +1395,7 @@ type AnswerOCSPRequest struct {
 
 func (x *AnswerOCSPRequest) Reset() {
 	*x = AnswerOCSPRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1300,7 +1407,7 @@ func (x *AnswerOCSPRequest) String() string {
 func (*AnswerOCSPRequest) ProtoMessage() {}
 
 func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1313,7 +1420,7 @@ func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPRequest.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *AnswerOCSPRequest) GetRequest() []byte {
@@ -1340,7 +1447,7 @@ type AnswerOCSPResponse struct {
 
 func (x *AnswerOCSPResponse) Reset() {
 	*x = AnswerOCSPResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1352,7 +1459,7 @@ func (x *AnswerOCSPResponse) String() string {
 func (*AnswerOCSPResponse) ProtoMessage() {}
 
 func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1365,7 +1472,7 @@ func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPResponse.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *AnswerOCSPResponse) GetResponse() []byte {
@@ -1383,13 +1490,14 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\bPosition\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x12\n" +
 	"\x04hash\x18\x02 \x01(\fR\x04hash\"\x11\n" +
-	"\x0fSnapshotRequest\"t\n" +
+	"\x0fSnapshotRequest\"\x8f\x01\n" +
 	"\x10SnapshotResponse\x121\n" +
 	"\bposition\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\bposition\x12-\n" +
-	"\arecords\x18\x02 \x03(\v2\x13.fleetpki.v1.RecordR\arecords\"h\n" +
+	"\arecords\x18\x02 \x03(\v2\x13.fleetpki.v1.RecordR\arecords\x12\x19\n" +
+	"\bepoch_id\x18\x03 \x01(\tR\aepochId\"h\n" +
 	"\fWatchRequest\x12+\n" +
 	"\x05after\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\x05after\x12+\n" +
-	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xd4\x02\n" +
+	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xd5\x04\n" +
 	"\x06Report\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12%\n" +
 	"\x0ecrl_generation\x18\x02 \x01(\x04R\rcrlGeneration\x12(\n" +
@@ -1401,8 +1509,22 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\vcrls_digest\x18\b \x01(\fR\n" +
 	"crlsDigest\x12\x1f\n" +
 	"\vkeys_digest\x18\t \x01(\fR\n" +
-	"keysDigestB\x10\n" +
-	"\x0e_salt_revision\"\x8e\x01\n" +
+	"keysDigest\x12)\n" +
+	"\x06losses\x18\n" +
+	" \x03(\v2\x11.fleetpki.v1.LossR\x06losses\x12\x1f\n" +
+	"\vmore_losses\x18\v \x01(\x04R\n" +
+	"moreLosses\x12D\n" +
+	"\vcrl_numbers\x18\f \x03(\v2#.fleetpki.v1.Report.CrlNumbersEntryR\n" +
+	"crlNumbers\x12.\n" +
+	"\x13crl_generation_seen\x18\r \x01(\x04R\x11crlGenerationSeen\x1a=\n" +
+	"\x0fCrlNumbersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\x10\n" +
+	"\x0e_salt_revision\"\x81\x01\n" +
+	"\bHoldover\x12$\n" +
+	"\x0eleft_epoch_ids\x18\x01 \x03(\tR\fleftEpochIds\x12)\n" +
+	"\x06losses\x18\x02 \x03(\v2\x11.fleetpki.v1.LossR\x06losses\x12$\n" +
+	"\x04crls\x18\x03 \x03(\v2\x10.fleetpki.v1.CRLR\x04crls\"\x8e\x01\n" +
 	"\rWatchResponse\x12/\n" +
 	"\aentries\x18\x01 \x03(\v2\x15.fleetpki.v1.LogEntryR\aentries\x12'\n" +
 	"\x04crls\x18\x02 \x01(\v2\x13.fleetpki.v1.CRLSetR\x04crls\x12#\n" +
@@ -1485,86 +1607,94 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_frontend_proto_rawDescData
 }
 
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*Position)(nil),                // 0: fleetpki.v1.Position
 	(*SnapshotRequest)(nil),         // 1: fleetpki.v1.SnapshotRequest
 	(*SnapshotResponse)(nil),        // 2: fleetpki.v1.SnapshotResponse
 	(*WatchRequest)(nil),            // 3: fleetpki.v1.WatchRequest
 	(*Report)(nil),                  // 4: fleetpki.v1.Report
-	(*WatchResponse)(nil),           // 5: fleetpki.v1.WatchResponse
-	(*GetHostRequest)(nil),          // 6: fleetpki.v1.GetHostRequest
-	(*GetHostResponse)(nil),         // 7: fleetpki.v1.GetHostResponse
-	(*SubmitRequest)(nil),           // 8: fleetpki.v1.SubmitRequest
-	(*SubmitResponse)(nil),          // 9: fleetpki.v1.SubmitResponse
-	(*OfferRequest)(nil),            // 10: fleetpki.v1.OfferRequest
-	(*OfferedKey)(nil),              // 11: fleetpki.v1.OfferedKey
-	(*OfferResponse)(nil),           // 12: fleetpki.v1.OfferResponse
-	(*OfferResult)(nil),             // 13: fleetpki.v1.OfferResult
-	(*CertifyListenerRequest)(nil),  // 14: fleetpki.v1.CertifyListenerRequest
-	(*CertifyListenerResponse)(nil), // 15: fleetpki.v1.CertifyListenerResponse
-	(*RenewHostRequest)(nil),        // 16: fleetpki.v1.RenewHostRequest
-	(*RenewHostResponse)(nil),       // 17: fleetpki.v1.RenewHostResponse
-	(*CertifyCompilerRequest)(nil),  // 18: fleetpki.v1.CertifyCompilerRequest
-	(*CertifyCompilerResponse)(nil), // 19: fleetpki.v1.CertifyCompilerResponse
-	(*RegisterMasterRequest)(nil),   // 20: fleetpki.v1.RegisterMasterRequest
-	(*RegisterMasterResponse)(nil),  // 21: fleetpki.v1.RegisterMasterResponse
-	(*EnrolMinionRequest)(nil),      // 22: fleetpki.v1.EnrolMinionRequest
-	(*EnrolMinionResponse)(nil),     // 23: fleetpki.v1.EnrolMinionResponse
-	(*AnswerOCSPRequest)(nil),       // 24: fleetpki.v1.AnswerOCSPRequest
-	(*AnswerOCSPResponse)(nil),      // 25: fleetpki.v1.AnswerOCSPResponse
-	(*Record)(nil),                  // 26: fleetpki.v1.Record
-	(*timestamppb.Timestamp)(nil),   // 27: google.protobuf.Timestamp
-	(*LogEntry)(nil),                // 28: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 29: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 30: fleetpki.v1.Host
-	(*Master)(nil),                  // 31: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 32: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 33: fleetpki.v1.TokenProof
-	(State)(0),                      // 34: fleetpki.v1.State
+	(*Holdover)(nil),                // 5: fleetpki.v1.Holdover
+	(*WatchResponse)(nil),           // 6: fleetpki.v1.WatchResponse
+	(*GetHostRequest)(nil),          // 7: fleetpki.v1.GetHostRequest
+	(*GetHostResponse)(nil),         // 8: fleetpki.v1.GetHostResponse
+	(*SubmitRequest)(nil),           // 9: fleetpki.v1.SubmitRequest
+	(*SubmitResponse)(nil),          // 10: fleetpki.v1.SubmitResponse
+	(*OfferRequest)(nil),            // 11: fleetpki.v1.OfferRequest
+	(*OfferedKey)(nil),              // 12: fleetpki.v1.OfferedKey
+	(*OfferResponse)(nil),           // 13: fleetpki.v1.OfferResponse
+	(*OfferResult)(nil),             // 14: fleetpki.v1.OfferResult
+	(*CertifyListenerRequest)(nil),  // 15: fleetpki.v1.CertifyListenerRequest
+	(*CertifyListenerResponse)(nil), // 16: fleetpki.v1.CertifyListenerResponse
+	(*RenewHostRequest)(nil),        // 17: fleetpki.v1.RenewHostRequest
+	(*RenewHostResponse)(nil),       // 18: fleetpki.v1.RenewHostResponse
+	(*CertifyCompilerRequest)(nil),  // 19: fleetpki.v1.CertifyCompilerRequest
+	(*CertifyCompilerResponse)(nil), // 20: fleetpki.v1.CertifyCompilerResponse
+	(*RegisterMasterRequest)(nil),   // 21: fleetpki.v1.RegisterMasterRequest
+	(*RegisterMasterResponse)(nil),  // 22: fleetpki.v1.RegisterMasterResponse
+	(*EnrolMinionRequest)(nil),      // 23: fleetpki.v1.EnrolMinionRequest
+	(*EnrolMinionResponse)(nil),     // 24: fleetpki.v1.EnrolMinionResponse
+	(*AnswerOCSPRequest)(nil),       // 25: fleetpki.v1.AnswerOCSPRequest
+	(*AnswerOCSPResponse)(nil),      // 26: fleetpki.v1.AnswerOCSPResponse
+	nil,                             // 27: fleetpki.v1.Report.CrlNumbersEntry
+	(*Record)(nil),                  // 28: fleetpki.v1.Record
+	(*timestamppb.Timestamp)(nil),   // 29: google.protobuf.Timestamp
+	(*Loss)(nil),                    // 30: fleetpki.v1.Loss
+	(*CRL)(nil),                     // 31: fleetpki.v1.CRL
+	(*LogEntry)(nil),                // 32: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 33: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 34: fleetpki.v1.Host
+	(*Master)(nil),                  // 35: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 36: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 37: fleetpki.v1.TokenProof
+	(State)(0),                      // 38: fleetpki.v1.State
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	0,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	26, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	28, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	0,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
 	4,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	27, // 4: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
-	28, // 5: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	29, // 6: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	30, // 7: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
-	11, // 8: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
-	13, // 9: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	31, // 10: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	32, // 11: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	33, // 12: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	34, // 13: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	1,  // 14: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	3,  // 15: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	6,  // 16: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	8,  // 17: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	10, // 18: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	14, // 19: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	16, // 20: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	18, // 21: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	20, // 22: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	22, // 23: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	24, // 24: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	2,  // 25: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	5,  // 26: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	7,  // 27: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	9,  // 28: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	12, // 29: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	15, // 30: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	17, // 31: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	19, // 32: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	21, // 33: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	23, // 34: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	25, // 35: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	25, // [25:36] is the sub-list for method output_type
-	14, // [14:25] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	29, // 4: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	30, // 5: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
+	27, // 6: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
+	30, // 7: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
+	31, // 8: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
+	32, // 9: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	33, // 10: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	34, // 11: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	12, // 12: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
+	14, // 13: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
+	35, // 14: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	36, // 15: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	37, // 16: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	38, // 17: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	1,  // 18: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	3,  // 19: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	7,  // 20: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	9,  // 21: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	11, // 22: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	15, // 23: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	17, // 24: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	19, // 25: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	21, // 26: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	23, // 27: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	25, // 28: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	2,  // 29: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	6,  // 30: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	8,  // 31: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	10, // 32: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	13, // 33: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	16, // 34: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	18, // 35: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	20, // 36: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	22, // 37: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	24, // 38: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	26, // 39: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	29, // [29:40] is the sub-list for method output_type
+	18, // [18:29] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
@@ -1582,7 +1712,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   26,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -46,6 +46,9 @@ const (
 	Action_ACTION_TOKEN_REVOKED     Action = 17
 	Action_ACTION_MASTER_REGISTERED Action = 18
 	Action_ACTION_MASTER_SIGNED     Action = 19
+	Action_ACTION_BACKED_UP         Action = 20
+	Action_ACTION_RESTORED          Action = 21
+	Action_ACTION_SETTLED           Action = 22
 )
 
 // Enum value maps for Action.
@@ -71,6 +74,9 @@ var (
 		17: "ACTION_TOKEN_REVOKED",
 		18: "ACTION_MASTER_REGISTERED",
 		19: "ACTION_MASTER_SIGNED",
+		20: "ACTION_BACKED_UP",
+		21: "ACTION_RESTORED",
+		22: "ACTION_SETTLED",
 	}
 	Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":       0,
@@ -93,6 +99,9 @@ var (
 		"ACTION_TOKEN_REVOKED":     17,
 		"ACTION_MASTER_REGISTERED": 18,
 		"ACTION_MASTER_SIGNED":     19,
+		"ACTION_BACKED_UP":         20,
+		"ACTION_RESTORED":          21,
+		"ACTION_SETTLED":           22,
 	}
 )
 
@@ -512,7 +521,7 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12(\n" +
 	"\x05actor\x18\x03 \x01(\v2\x12.fleetpki.v1.ActorR\x05actor\x12(\n" +
-	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\xc7\x03\n" +
+	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\x86\x04\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -534,7 +543,10 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x13ACTION_CRL_UPLOADED\x10\x10\x12\x18\n" +
 	"\x14ACTION_TOKEN_REVOKED\x10\x11\x12\x1c\n" +
 	"\x18ACTION_MASTER_REGISTERED\x10\x12\x12\x18\n" +
-	"\x14ACTION_MASTER_SIGNED\x10\x13B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x14ACTION_MASTER_SIGNED\x10\x13\x12\x14\n" +
+	"\x10ACTION_BACKED_UP\x10\x14\x12\x13\n" +
+	"\x0fACTION_RESTORED\x10\x15\x12\x12\n" +
+	"\x0eACTION_SETTLED\x10\x16B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_log_proto_rawDescOnce sync.Once

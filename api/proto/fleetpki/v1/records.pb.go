@@ -219,6 +219,8 @@ type Record struct {
 	//	*Record_Minion
 	//	*Record_Master
 	//	*Record_MasterSigning
+	//	*Record_Epoch
+	//	*Record_Waiver
 	Value         isRecord_Value `protobuf_oneof:"value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -315,6 +317,24 @@ func (x *Record) GetMasterSigning() *MasterSigning {
 	return nil
 }
 
+func (x *Record) GetEpoch() *Epoch {
+	if x != nil {
+		if x, ok := x.Value.(*Record_Epoch); ok {
+			return x.Epoch
+		}
+	}
+	return nil
+}
+
+func (x *Record) GetWaiver() *Waiver {
+	if x != nil {
+		if x, ok := x.Value.(*Record_Waiver); ok {
+			return x.Waiver
+		}
+	}
+	return nil
+}
+
 type isRecord_Value interface {
 	isRecord_Value()
 }
@@ -343,6 +363,14 @@ type Record_MasterSigning struct {
 	MasterSigning *MasterSigning `protobuf:"bytes,6,opt,name=master_signing,json=masterSigning,proto3,oneof"`
 }
 
+type Record_Epoch struct {
+	Epoch *Epoch `protobuf:"bytes,7,opt,name=epoch,proto3,oneof"`
+}
+
+type Record_Waiver struct {
+	Waiver *Waiver `protobuf:"bytes,8,opt,name=waiver,proto3,oneof"`
+}
+
 func (*Record_Chain) isRecord_Value() {}
 
 func (*Record_Host) isRecord_Value() {}
@@ -354,6 +382,10 @@ func (*Record_Minion) isRecord_Value() {}
 func (*Record_Master) isRecord_Value() {}
 
 func (*Record_MasterSigning) isRecord_Value() {}
+
+func (*Record_Epoch) isRecord_Value() {}
+
+func (*Record_Waiver) isRecord_Value() {}
 
 // Chain is the set of CA certificates.
 type Chain struct {
@@ -1216,18 +1248,236 @@ func (x *CRL) GetRevision() uint64 {
 	return 0
 }
 
+// Epoch is the stretch of the log since the latest restore. A store that was never restored has none.
+type Epoch struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Random, so that two restores of one backup differ.
+	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The epochs that the backup had been through.
+	EarlierIds []string               `protobuf:"bytes,2,rep,name=earlier_ids,json=earlierIds,proto3" json:"earlier_ids,omitempty"`
+	Began      *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=began,proto3" json:"began,omitempty"`
+	// What was decided from here until began is lost.
+	BackupTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=backup_time,json=backupTime,proto3" json:"backup_time,omitempty"`
+	// Big-endian. Every CRL signed from now on has a higher number.
+	CrlFloor      []byte `protobuf:"bytes,5,opt,name=crl_floor,json=crlFloor,proto3" json:"crl_floor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Epoch) Reset() {
+	*x = Epoch{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Epoch) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Epoch) ProtoMessage() {}
+
+func (x *Epoch) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Epoch.ProtoReflect.Descriptor instead.
+func (*Epoch) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Epoch) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Epoch) GetEarlierIds() []string {
+	if x != nil {
+		return x.EarlierIds
+	}
+	return nil
+}
+
+func (x *Epoch) GetBegan() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Began
+	}
+	return nil
+}
+
+func (x *Epoch) GetBackupTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.BackupTime
+	}
+	return nil
+}
+
+func (x *Epoch) GetCrlFloor() []byte {
+	if x != nil {
+		return x.CrlFloor
+	}
+	return nil
+}
+
+// Waiver is an admin's word that something a restore lost shall stay lost.
+type Waiver struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	EpochId       string                 `protobuf:"bytes,1,opt,name=epoch_id,json=epochId,proto3" json:"epoch_id,omitempty"`
+	LossId        string                 `protobuf:"bytes,2,opt,name=loss_id,json=lossId,proto3" json:"loss_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Waiver) Reset() {
+	*x = Waiver{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Waiver) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Waiver) ProtoMessage() {}
+
+func (x *Waiver) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Waiver.ProtoReflect.Descriptor instead.
+func (*Waiver) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Waiver) GetEpochId() string {
+	if x != nil {
+		return x.EpochId
+	}
+	return ""
+}
+
+func (x *Waiver) GetLossId() string {
+	if x != nil {
+		return x.LossId
+	}
+	return ""
+}
+
+// Loss is a decision that a frontend had heard of and a restored store lacks.
+// It is about a certificate, or else a Salt key.
+type Loss struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// With a revocation, that was lost. Without, the certificate's record was.
+	Issuance *Issuance `protobuf:"bytes,1,opt,name=issuance,proto3" json:"issuance,omitempty"`
+	// DER, if the certificate was the latest of its host.
+	Certificate []byte `protobuf:"bytes,2,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	MinionId    string `protobuf:"bytes,3,opt,name=minion_id,json=minionId,proto3" json:"minion_id,omitempty"`
+	// As it was before the restore. A key that had been cleaned has no state.
+	Key *SaltKey `protobuf:"bytes,4,opt,name=key,proto3" json:"key,omitempty"`
+	// The restored store knew the certificate or key.
+	OnRecord      bool `protobuf:"varint,5,opt,name=on_record,json=onRecord,proto3" json:"on_record,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Loss) Reset() {
+	*x = Loss{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Loss) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Loss) ProtoMessage() {}
+
+func (x *Loss) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Loss.ProtoReflect.Descriptor instead.
+func (*Loss) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *Loss) GetIssuance() *Issuance {
+	if x != nil {
+		return x.Issuance
+	}
+	return nil
+}
+
+func (x *Loss) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
+func (x *Loss) GetMinionId() string {
+	if x != nil {
+		return x.MinionId
+	}
+	return ""
+}
+
+func (x *Loss) GetKey() *SaltKey {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Loss) GetOnRecord() bool {
+	if x != nil {
+		return x.OnRecord
+	}
+	return false
+}
+
 var File_fleetpki_v1_records_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbe\x02\n" +
+	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x99\x03\n" +
 	"\x06Record\x12*\n" +
 	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainH\x00R\x05chain\x12'\n" +
 	"\x04host\x18\x02 \x01(\v2\x11.fleetpki.v1.HostH\x00R\x04host\x123\n" +
 	"\bissuance\x18\x03 \x01(\v2\x15.fleetpki.v1.IssuanceH\x00R\bissuance\x12-\n" +
 	"\x06minion\x18\x04 \x01(\v2\x13.fleetpki.v1.MinionH\x00R\x06minion\x12-\n" +
 	"\x06master\x18\x05 \x01(\v2\x13.fleetpki.v1.MasterH\x00R\x06master\x12C\n" +
-	"\x0emaster_signing\x18\x06 \x01(\v2\x1a.fleetpki.v1.MasterSigningH\x00R\rmasterSigningB\a\n" +
+	"\x0emaster_signing\x18\x06 \x01(\v2\x1a.fleetpki.v1.MasterSigningH\x00R\rmasterSigning\x12*\n" +
+	"\x05epoch\x18\a \x01(\v2\x12.fleetpki.v1.EpochH\x00R\x05epoch\x12-\n" +
+	"\x06waiver\x18\b \x01(\v2\x13.fleetpki.v1.WaiverH\x00R\x06waiverB\a\n" +
 	"\x05value\">\n" +
 	"\x05Chain\x12\x16\n" +
 	"\x06bundle\x18\x01 \x01(\fR\x06bundle\x12\x1d\n" +
@@ -1297,7 +1547,24 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03CRL\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x10\n" +
 	"\x03der\x18\x02 \x01(\fR\x03der\x12\x1a\n" +
-	"\brevision\x18\x03 \x01(\x04R\brevision*_\n" +
+	"\brevision\x18\x03 \x01(\x04R\brevision\"\xc4\x01\n" +
+	"\x05Epoch\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1f\n" +
+	"\vearlier_ids\x18\x02 \x03(\tR\n" +
+	"earlierIds\x120\n" +
+	"\x05began\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05began\x12;\n" +
+	"\vbackup_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"backupTime\x12\x1b\n" +
+	"\tcrl_floor\x18\x05 \x01(\fR\bcrlFloor\"<\n" +
+	"\x06Waiver\x12\x19\n" +
+	"\bepoch_id\x18\x01 \x01(\tR\aepochId\x12\x17\n" +
+	"\aloss_id\x18\x02 \x01(\tR\x06lossId\"\xbd\x01\n" +
+	"\x04Loss\x121\n" +
+	"\bissuance\x18\x01 \x01(\v2\x15.fleetpki.v1.IssuanceR\bissuance\x12 \n" +
+	"\vcertificate\x18\x02 \x01(\fR\vcertificate\x12\x1b\n" +
+	"\tminion_id\x18\x03 \x01(\tR\bminionId\x12&\n" +
+	"\x03key\x18\x04 \x01(\v2\x14.fleetpki.v1.SaltKeyR\x03key\x12\x1b\n" +
+	"\ton_record\x18\x05 \x01(\bR\bonRecord*_\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vKIND_PUPPET\x10\x01\x12\r\n" +
@@ -1337,7 +1604,7 @@ func file_fleetpki_v1_records_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_records_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_fleetpki_v1_records_proto_goTypes = []any{
 	(Kind)(0),                     // 0: fleetpki.v1.Kind
 	(State)(0),                    // 1: fleetpki.v1.State
@@ -1355,7 +1622,10 @@ var file_fleetpki_v1_records_proto_goTypes = []any{
 	(*MasterSigning)(nil),         // 13: fleetpki.v1.MasterSigning
 	(*CRLSet)(nil),                // 14: fleetpki.v1.CRLSet
 	(*CRL)(nil),                   // 15: fleetpki.v1.CRL
-	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
+	(*Epoch)(nil),                 // 16: fleetpki.v1.Epoch
+	(*Waiver)(nil),                // 17: fleetpki.v1.Waiver
+	(*Loss)(nil),                  // 18: fleetpki.v1.Loss
+	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
 }
 var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	4,  // 0: fleetpki.v1.Record.chain:type_name -> fleetpki.v1.Chain
@@ -1364,24 +1634,30 @@ var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	10, // 3: fleetpki.v1.Record.minion:type_name -> fleetpki.v1.Minion
 	12, // 4: fleetpki.v1.Record.master:type_name -> fleetpki.v1.Master
 	13, // 5: fleetpki.v1.Record.master_signing:type_name -> fleetpki.v1.MasterSigning
-	6,  // 6: fleetpki.v1.Host.request:type_name -> fleetpki.v1.Request
-	16, // 7: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
-	8,  // 8: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
-	16, // 9: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
-	16, // 10: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
-	9,  // 11: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
-	2,  // 12: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
-	16, // 13: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
-	11, // 14: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
-	1,  // 15: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
-	16, // 16: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
-	16, // 17: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
-	15, // 18: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	16, // 6: fleetpki.v1.Record.epoch:type_name -> fleetpki.v1.Epoch
+	17, // 7: fleetpki.v1.Record.waiver:type_name -> fleetpki.v1.Waiver
+	6,  // 8: fleetpki.v1.Host.request:type_name -> fleetpki.v1.Request
+	19, // 9: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
+	8,  // 10: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
+	19, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
+	19, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
+	9,  // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
+	2,  // 14: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
+	19, // 15: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
+	11, // 16: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
+	1,  // 17: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
+	19, // 18: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
+	19, // 19: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
+	15, // 20: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
+	19, // 21: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
+	19, // 22: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
+	7,  // 23: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
+	11, // 24: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
+	25, // [25:25] is the sub-list for method output_type
+	25, // [25:25] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }
@@ -1396,6 +1672,8 @@ func file_fleetpki_v1_records_proto_init() {
 		(*Record_Minion)(nil),
 		(*Record_Master)(nil),
 		(*Record_MasterSigning)(nil),
+		(*Record_Epoch)(nil),
+		(*Record_Waiver)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1403,7 +1681,7 @@ func file_fleetpki_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_records_proto_rawDesc), len(file_fleetpki_v1_records_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   13,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
