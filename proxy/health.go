@@ -51,6 +51,7 @@ func (h *health) Report() *pb.Report {
 	for _, c := range h.components {
 		c.Amend(report)
 	}
+	h.replica.Amend(report)
 	// One file name that is not UTF-8 would make the whole report unsendable.
 	for i, problem := range report.Problems {
 		report.Problems[i] = strings.ToValidUTF8(problem, "\uFFFD")

@@ -45,15 +45,11 @@ func (b *puppetBackend) Ready() bool { return b.health.Ready() && !b.replica.Dis
 
 func (b *puppetBackend) Trust() *state.Trust { return b.replica.Trust() }
 
-func (b *puppetBackend) Identify(ctx context.Context, conn *tls.ConnectionState) (peer state.Peer, err error) {
+func (b *puppetBackend) Identify(ctx context.Context, conn *tls.ConnectionState) (state.Peer, error) {
 	if conn == nil || len(conn.PeerCertificates) == 0 {
 		return state.Peer{}, nil
 	}
-	err = b.replica.Use(func(db *state.DB) (err error) {
-		peer, err = db.Identify(ctx, conn)
-		return err
-	})
-	return peer, err
+	return b.replica.Identify(ctx, conn)
 }
 
 // Host asks the authority first, so that a rebuilt host never gets its old certificate.

@@ -79,8 +79,9 @@ func (a *Authority) signCRL(ctx context.Context, cert *x509.Certificate) (*pb.CR
 	}
 	crl := &pb.CRL{IssuerId: ca.IssuerID(cert)}
 	var revoked []ca.Revoked
+	var epoch *pb.Epoch
 	if err := a.db.View(ctx, func(v *state.View) error {
-		crl.Revision, revoked = v.Head().Revision, revokedUnder(v, crl.GetIssuerId())
+		crl.Revision, revoked, epoch = v.Head().Revision, revokedUnder(v, crl.GetIssuerId()), v.Epoch()
 		return nil
 	}); err != nil {
 		return nil, err
@@ -89,7 +90,7 @@ func (a *Authority) signCRL(ctx context.Context, cert *x509.Certificate) (*pb.CR
 	if list := a.Trust().Lists[crl.GetIssuerId()]; list != nil {
 		previous = list.RevocationList
 	}
-	crl.Der, err = issuer.SignCRL(revoked, previous, a.now())
+	crl.Der, err = issuer.SignCRL(revoked, state.AboveFloor(previous, epoch), a.now())
 	return crl, err
 }
 

@@ -22,6 +22,7 @@ func (a *Authority) Snapshot(ctx context.Context, c Caller, send func(*pb.Snapsh
 		if err := a.db.View(ctx, func(v *state.View) error {
 			head := v.Head()
 			page.Position = &pb.Position{Revision: head.Revision, Hash: head.Hash}
+			page.EpochId = v.Epoch().GetId()
 			page.Records, cursor = v.Records(cursor, pageBytes)
 			return nil
 		}); err != nil {
@@ -75,6 +76,6 @@ func (a *Authority) CheckPosition(ctx context.Context, p *pb.Position) error {
 			return nil
 		}
 		return errkind.Conflict.Errorf("the replica is at change %d of a history that this authority, now at change %d, does not have; "+
-			"if the authority's store was put back from a copy, put the newer one back", p.GetRevision(), v.Head().Revision)
+			"if the authority's store was put back from a copy, put the newer one back, or use `fleetpki restore`, which frontends follow", p.GetRevision(), v.Head().Revision)
 	})
 }

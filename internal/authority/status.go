@@ -30,6 +30,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	reply.Warnings = append(reply.Warnings, expiryWarnings(trust, a.now())...)
 	err := a.db.View(ctx, func(v *state.View) error {
 		reply.Revision, reply.Frontends = v.Head().Revision, a.frontendStatuses(v)
+		reply.Warnings = append(reply.Warnings, a.lossWarnings(v, c, reply.GetFrontends())...)
 		if !c.limited() {
 			reply.Counts = counts(v)
 		}

@@ -55,6 +55,10 @@ var access = map[string][]pb.Role{
 	pb.AdminService_CountExpiries_FullMethodName:       admins,
 	pb.AdminService_ListMasters_FullMethodName:         admins,
 
+	pb.BackupService_Dump_FullMethodName:       admins,
+	pb.BackupService_ListLosses_FullMethodName: admins,
+	pb.BackupService_Settle_FullMethodName:     admins,
+
 	pb.AuditService_Trail_FullMethodName:  admins,
 	pb.AuditService_Verify_FullMethodName: admins,
 

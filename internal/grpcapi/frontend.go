@@ -34,6 +34,9 @@ func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
 		s.authority.Report(caller, &pb.Report{Version: first.GetReport().GetVersion(), Problems: []string{err.Error()}})
 		return err
 	}
+	if err := s.authority.OutrunCRLs(ctx, caller, first.GetReport()); err != nil {
+		return err
+	}
 	defer s.authority.Attach(caller)()
 	go func() {
 		for message, err := first, error(nil); err == nil; message, err = stream.Recv() {

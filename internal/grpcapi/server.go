@@ -62,6 +62,7 @@ func newServer(running context.Context, a *authority.Authority) *grpc.Server {
 	pb.RegisterAdminServiceServer(server, adminService{authority: a})
 	pb.RegisterAuditServiceServer(server, auditService{authority: a})
 	pb.RegisterCAServiceServer(server, caService{authority: a})
+	pb.RegisterBackupServiceServer(server, backupService{authority: a})
 	healthpb.RegisterHealthServer(server, health.NewServer())
 	reflection.RegisterV1(server)
 	return server

@@ -218,6 +218,10 @@ func (tx *Tx) apply(record *pb.Record) {
 		tx.applyMaster(r.Master)
 	case *pb.Record_MasterSigning:
 		tx.put(masterSigningKey, r.MasterSigning)
+	case *pb.Record_Epoch:
+		tx.applyEpoch(r.Epoch)
+	case *pb.Record_Waiver:
+		tx.put(waiverKey(r.Waiver.GetEpochId(), r.Waiver.GetLossId()), r.Waiver)
 	default:
 		tx.fail(errors.New("the authority sent a kind of record that this release does not know; upgrade this frontend"))
 	}

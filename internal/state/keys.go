@@ -20,6 +20,8 @@ const (
 	minionPrefix     = "minion/"      // id
 	masterPrefix     = "salt-master/" // frontend
 	masterSigningKey = "salt-signing"
+	epochKey         = "epoch"
+	waiverPrefix     = "waiver/" // epoch id / loss id
 
 	// Derived from the public records, on the authority and on replicas.
 	crlsKey         = "crls"

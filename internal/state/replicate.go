@@ -20,6 +20,9 @@ var recordTables = []struct {
 	{chainKey, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Chain{Chain: decode[pb.Chain](v, key, value)}}
 	}},
+	{epochKey, func(v *View, key string, value []byte) *pb.Record {
+		return &pb.Record{Value: &pb.Record_Epoch{Epoch: decode[pb.Epoch](v, key, value)}}
+	}},
 	{hostPrefix, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Host{Host: decode[pb.Host](v, key, value)}}
 	}},
@@ -34,6 +37,9 @@ var recordTables = []struct {
 	}},
 	{masterSigningKey, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_MasterSigning{MasterSigning: decode[pb.MasterSigning](v, key, value)}}
+	}},
+	{waiverPrefix, func(v *View, key string, value []byte) *pb.Record {
+		return &pb.Record{Value: &pb.Record_Waiver{Waiver: decode[pb.Waiver](v, key, value)}}
 	}},
 }
 

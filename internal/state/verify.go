@@ -19,7 +19,7 @@ const replayPage = 2 << 20
 
 // replayedTables are all that follows from the log alone.
 var replayedTables = []string{
-	chainKey, hostPrefix, issuancePrefix, minionPrefix, masterPrefix, masterSigningKey,
+	chainKey, hostPrefix, issuancePrefix, minionPrefix, masterPrefix, masterSigningKey, epochKey, waiverPrefix,
 	keysDigestKey, statePrefix, countPrefix, holderPrefix, serverPrefix, revokedPrefix, revokedAtPrefix,
 }
 

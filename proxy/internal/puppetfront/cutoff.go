@@ -36,6 +36,9 @@ func (f *Front) Observe(update replica.Update) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.seen = update.Revision
+	if update.Reset {
+		f.enforced.Store(0) // A new copy of the log may end before the old one did.
+	}
 	f.sweepDue = f.sweepDue || update.Reset || slices.ContainsFunc(update.Changes, withdrawsTrust)
 	wake(f.updates)
 }

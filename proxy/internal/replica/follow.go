@@ -44,6 +44,11 @@ func (r *Replica) followUntilDamaged(ctx context.Context) error {
 	for {
 		began := time.Now()
 		followed, err := r.connect(ctx)
+		if errkind.Of(err) == errkind.Conflict && r.Present() {
+			if err = r.changeEpoch(ctx, err); err == nil {
+				continue
+			}
+		}
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
@@ -81,7 +86,7 @@ func (r *Replica) connect(ctx context.Context) (followed bool, err error) {
 	}
 	if head.Revision != r.Revision() {
 		// A commit that failed was stored all the same.
-		r.publish(Update{Revision: head.Revision, Reset: true})
+		r.publish(ctx, Update{Revision: head.Revision, Reset: true})
 	}
 	stream, err := r.watch(ctx, head)
 	if err != nil {
@@ -94,7 +99,7 @@ func (r *Replica) connect(ctx context.Context) (followed bool, err error) {
 			return followed, err
 		}
 		followed = true
-		r.publish(Update{Revision: stream.revision, Changes: changes})
+		r.publish(ctx, Update{Revision: stream.revision, Changes: changes})
 		r.link.followed(stream.revision, stream.head)
 	}
 }

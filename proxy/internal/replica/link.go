@@ -90,7 +90,7 @@ func (l *link) failed(err error) {
 			"fix", fmt.Sprintf("give the authority its latest data back; or, to forget every later decision, revocations too, stop this frontend and move %s away", l.file))
 	case errkind.Unauthenticated, errkind.Forbidden:
 		l.logger.Error("this frontend and the authority no longer trust each other; serving what the replica holds, which gets no further changes", "cause", err,
-			"fix", fmt.Sprintf("if the frontend was revoked, stop it, remove %s, and start it with a new token", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND))))
+			"fix", fmt.Sprintf("if the frontend was revoked, or is unknown after a restore, stop it, remove %s, and start it with a new token", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND))))
 	default:
 		l.logger.Error("cannot follow the authority; serving what the replica holds, and trying again", "cause", err)
 	}

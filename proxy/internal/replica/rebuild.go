@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/durable"
@@ -15,17 +16,14 @@ import (
 // rebuild copies the authority's state under another name, and puts it in place
 // only when it is whole: a mirror of half a copy would remove accepted keys.
 func (r *Replica) rebuild(ctx context.Context) error {
-	partial := r.path() + ".partial"
+	partial := r.partialPath()
 	if err := os.RemoveAll(partial); err != nil {
 		return err
 	}
-	if err := r.copyTo(ctx, partial); err != nil {
+	if err := r.copyTo(ctx, partial, nil); err != nil {
 		return errors.Join(err, os.RemoveAll(partial))
 	}
-	if err := os.Rename(partial, r.path()); err != nil {
-		return err
-	}
-	if err := durable.SyncDir(r.opts.Dir); err != nil {
+	if err := r.install(partial); err != nil {
 		return err
 	}
 	if err := r.load(ctx); err != nil {
@@ -35,7 +33,17 @@ func (r *Replica) rebuild(ctx context.Context) error {
 	return nil
 }
 
-func (r *Replica) copyTo(ctx context.Context, path string) (err error) {
+func (r *Replica) partialPath() string { return r.path() + ".partial" }
+
+func (r *Replica) install(partial string) error {
+	if err := os.Rename(partial, r.path()); err != nil {
+		return err
+	}
+	return durable.SyncDir(r.opts.Dir)
+}
+
+// copyTo fails with errOldEpoch if the authority is in one of the epochs that were left.
+func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	// Asked first, so that attempts during an outage write nothing.
@@ -49,7 +57,7 @@ func (r *Replica) copyTo(ctx context.Context, path string) (err error) {
 	}
 	defer func() { err = errors.Join(err, db.Close()) }()
 
-	first, last, err := loadPages(ctx, db, snapshot)
+	first, last, err := loadPages(ctx, db, snapshot, left)
 	if err != nil {
 		return err
 	}
@@ -71,7 +79,7 @@ func (r *Replica) copyTo(ctx context.Context, path string) (err error) {
 	return nil
 }
 
-func loadPages(ctx context.Context, db *state.DB, snapshot pb.FrontendService_SnapshotClient) (first, last *pb.Position, err error) {
+func loadPages(ctx context.Context, db *state.DB, snapshot pb.FrontendService_SnapshotClient, left []string) (first, last *pb.Position, err error) {
 	for {
 		page, err := snapshot.Recv()
 		if errors.Is(err, io.EOF) {
@@ -79,6 +87,9 @@ func loadPages(ctx context.Context, db *state.DB, snapshot pb.FrontendService_Sn
 		}
 		if err != nil {
 			return nil, nil, err
+		}
+		if slices.Contains(left, page.GetEpochId()) {
+			return nil, nil, errOldEpoch
 		}
 		if last = page.GetPosition(); first == nil {
 			first = last

@@ -65,6 +65,11 @@ type Replica struct {
 	trust    atomic.Pointer[state.Trust]
 	revision atomic.Uint64
 
+	holdover atomic.Pointer[holdover]
+	// servedFrom is what trust was made of, and changing is set during a change of epoch.
+	servedFrom trustSource
+	changing   atomic.Bool
+
 	mu sync.RWMutex
 	db *state.DB // nil until there is a whole copy; only Run replaces it
 }
@@ -72,6 +77,9 @@ type Replica struct {
 // Open opens the stored replica if there is a sound one, and needs no network.
 func Open(ctx context.Context, opts Options) (*Replica, error) {
 	r := &Replica{opts: opts, link: newLink(opts.Logger, filepath.Join(opts.Dir, fileName), opts.Dir), damage: make(chan error, 1)}
+	if err := r.loadHoldover(); err != nil {
+		return nil, err
+	}
 	if _, err := os.Lstat(r.path()); errors.Is(err, fs.ErrNotExist) {
 		// Removing the replica is how an operator has a frontend forget.
 		return r, os.RemoveAll(r.markPath())
@@ -109,9 +117,21 @@ func (r *Replica) openFile(ctx context.Context, path string) (*state.DB, error) 
 
 // load starts to serve from the replica's file.
 func (r *Replica) load(ctx context.Context) error {
-	db, err := r.openFile(ctx, r.path())
+	db, head, err := r.openWhole(ctx)
 	if err != nil {
 		return err
+	}
+	r.mu.Lock()
+	r.db = db
+	r.mu.Unlock()
+	r.publish(ctx, Update{Revision: head, Reset: true})
+	return nil
+}
+
+func (r *Replica) openWhole(ctx context.Context) (_ *state.DB, revision uint64, err error) {
+	db, err := r.openFile(ctx, r.path())
+	if err != nil {
+		return nil, 0, err
 	}
 	head, err := state.Read(ctx, db, (*state.View).Head)
 	if err == nil && db.Trust() == nil {
@@ -121,13 +141,9 @@ func (r *Replica) load(ctx context.Context) error {
 		err = errBehindMark
 	}
 	if err != nil {
-		return errors.Join(err, db.Close())
+		return nil, 0, errors.Join(err, db.Close())
 	}
-	r.mu.Lock()
-	r.db = db
-	r.mu.Unlock()
-	r.publish(Update{Revision: head.Revision, Reset: true})
-	return nil
+	return db, head.Revision, nil
 }
 
 func isDamage(err error) bool {
@@ -163,9 +179,10 @@ func (r *Replica) Close() error {
 // before Run, and fn must not block.
 func (r *Replica) Observe(fn func(Update)) { r.observers = append(r.observers, fn) }
 
-func (r *Replica) publish(update Update) {
+func (r *Replica) publish(ctx context.Context, update Update) {
 	r.raiseMark(update)
-	r.trust.Store(r.db.Trust())
+	update.Reset = r.release(ctx) || update.Reset
+	r.trust.Store(r.servedTrust())
 	r.revision.Store(update.Revision)
 	for _, observe := range r.observers {
 		observe(update)
@@ -205,7 +222,15 @@ func (r *Replica) Use(fn func(*state.DB) error) error {
 	return errAbsent
 }
 
-// View runs fn on a consistent snapshot, as Use would.
+// View runs fn on a consistent snapshot, as Use would. A Salt key whose
+// revocation a restore lost reads as rejected.
 func (r *Replica) View(ctx context.Context, fn func(*state.View) error) error {
-	return r.Use(func(db *state.DB) error { return db.View(ctx, fn) })
+	return r.Use(func(db *state.DB) error {
+		// Taken first: a bar is lifted only after the replica has what settles it.
+		bar := r.holdover.Load().bar
+		return db.View(ctx, func(v *state.View) error {
+			bar.Cover(v)
+			return fn(v)
+		})
+	})
 }

@@ -84,6 +84,8 @@ type Mirror struct {
 	problems         *problem.Board
 	ready            atomic.Bool
 	enforced         atomic.Uint64
+	// While these differ, enforced may count in a history that has been left.
+	resets, resetsSeen atomic.Uint64
 
 	// The rest is set up by Run.
 	ledger *ledger
@@ -109,6 +111,7 @@ func New(opts Options) *Mirror {
 func (m *Mirror) Observe(update replica.Update) {
 	if update.Reset {
 		m.decided.restart()
+		m.resets.Add(1)
 	}
 	// Queued together, the ids of one decision share one rotation.
 	var ids []string
@@ -131,7 +134,10 @@ func (m *Mirror) Ready() bool { return m.ready.Load() }
 
 // Amend says how far the master has enforced the log, and what is wrong with it.
 func (m *Mirror) Amend(report *pb.Report) {
-	report.SaltRevision = new(m.enforced.Load())
+	report.SaltRevision = new(uint64)
+	if m.resets.Load() == m.resetsSeen.Load() {
+		report.SaltRevision = new(m.enforced.Load())
+	}
 	report.Problems = append(report.Problems, m.problems.List()...)
 }
 
@@ -171,6 +177,11 @@ func (m *Mirror) applyDecisions(ctx context.Context) {
 	var sweep <-chan time.Time
 	var lastSweep time.Duration
 	for {
+		if resets := m.resets.Load(); resets != m.resetsSeen.Load() {
+			m.applied, m.cutoff.covered, m.cutoff.enforced = 0, 0, 0
+			m.enforced.Store(0)
+			m.resetsSeen.Store(resets)
+		}
 		work, began := m.decided.take(), time.Now()
 		m.withdrawPermits()
 		var result outcome

@@ -1,0 +1,168 @@
+package authority
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/backup"
+	"github.com/fleetpki/fleetpki/internal/custody"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// RestoreOptions say what to restore, and where.
+type RestoreOptions struct {
+	File, Dir string
+	// Passphrase is called if the backup has keys.
+	Passphrase func() (string, error)
+	// DryRun restores into a temporary directory, without the keys, and leaves Dir alone.
+	DryRun bool
+	// Now defaults to the system clock.
+	Now func() time.Time
+}
+
+// Restored describes a backup that proved sound.
+type Restored struct {
+	Header *pb.BackupHeader
+	// Keys is empty if they were left out.
+	Keys custody.Archive
+}
+
+type restoration struct {
+	Restored
+	opts     RestoreOptions
+	checksum []byte
+}
+
+// Restore makes a directory that has no CA into the authority of a backup, in a new epoch.
+func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
+	if opts.Now == nil {
+		opts.Now = time.Now
+	}
+	r := &restoration{opts: opts}
+	if err := r.check(); err != nil {
+		return Restored{}, err
+	}
+	if opts.DryRun {
+		if opts.Dir, err = os.MkdirTemp("", "fleetpki-restore-"); err != nil {
+			return Restored{}, err
+		}
+		defer func() { err = errors.Join(err, os.RemoveAll(opts.Dir)) }()
+	}
+	dir := datadir.Dir(opts.Dir)
+	lock, err := dir.Lock(ctx)
+	if err != nil {
+		return Restored{}, err
+	}
+	defer lock.Close()
+	for _, path := range []string{dir.Store(), dir.Bundle()} {
+		if _, err := os.Lstat(path); err == nil {
+			return Restored{}, fmt.Errorf("%s belongs to an existing CA, and a restore overwrites nothing; use a new --dir, or move %s away", path, string(dir))
+		}
+	}
+	if err := checkNoRequest(dir); err != nil {
+		return Restored{}, err
+	}
+	next := &storeDraft{dir: dir}
+	defer func() { err = errors.Join(err, next.discard()) }()
+	if err := r.build(ctx, next); err != nil || opts.DryRun {
+		return r.Restored, err
+	}
+	return r.Restored, r.install(next)
+}
+
+func (r *restoration) read(load func([]*pb.StoreEntry) error) (*backup.Contents, error) {
+	file, err := os.Open(r.opts.File)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a plain file; a backup is read twice, so save it as one first", r.opts.File)
+	}
+	contents, err := backup.Read(file, load)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", r.opts.File, err)
+	}
+	return contents, nil
+}
+
+// check reads the whole file before anything is written.
+func (r *restoration) check() error {
+	contents, err := r.read(func([]*pb.StoreEntry) error { return nil })
+	if err != nil {
+		return err
+	}
+	r.Header, r.checksum = contents.Header, contents.Checksum
+	if err := checkOwnNames(r.Header.GetNames()); err != nil || !contents.HasKeys() {
+		return err
+	}
+	passphrase, err := r.opts.Passphrase()
+	if err != nil {
+		return err
+	}
+	if r.Keys, err = contents.Keys(passphrase); err == nil {
+		err = r.Keys.Check(r.Header.GetIssuerIds())
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", r.opts.File, err)
+	}
+	return nil
+}
+
+func (r *restoration) build(ctx context.Context, next *storeDraft) error {
+	db, err := next.open(ctx)
+	if err != nil {
+		return err
+	}
+	contents, err := r.read(func(entries []*pb.StoreEntry) error { return db.LoadDump(ctx, entries) })
+	if err != nil {
+		return err
+	}
+	if !bytes.Equal(contents.Checksum, r.checksum) {
+		return fmt.Errorf("%s changed while it was read; try again", r.opts.File)
+	}
+	// Opening checks the store's format, and reads its chain.
+	next.db = nil
+	if err := db.Close(); err != nil {
+		return err
+	}
+	if next.db, err = openState(ctx, next.path(), r.opts.Now); err != nil {
+		return err
+	}
+	verdict, err := verify(ctx, next.dir, next.db, nil)
+	if err != nil {
+		return err
+	}
+	if verdict.GetFault() != "" {
+		return fmt.Errorf("%s is a copy of a store that was not sound: %s; use an earlier backup", r.opts.File, verdict.GetFault())
+	}
+	trust := next.db.Trust()
+	_, err = next.db.Change(ctx, itself.actor(), func(tx *state.Tx) error {
+		beginEpoch(tx, trust)
+		return nil
+	})
+	return err
+}
+
+// install writes the store last: until then the directory holds no CA, and the restore can be repeated.
+func (r *restoration) install(next *storeDraft) error {
+	bundle := next.db.Trust().Bundle.PEM
+	undo, err := r.Keys.Install(next.dir)
+	if err == nil {
+		err = writeOwnNames(next.dir, r.Header.GetNames())
+	}
+	if err != nil {
+		return errors.Join(err, undo())
+	}
+	if err := next.commit(); err != nil {
+		return err
+	}
+	return durable.WriteFile(next.dir.Bundle(), bundle, 0o644)
+}

@@ -1,0 +1,222 @@
+package proxy_test
+
+import (
+	"crypto/tls"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/backup"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/custody"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+)
+
+func backupService(t *testing.T, a *fleettest.Authority) pb.BackupServiceClient {
+	t.Helper()
+	conn, err := client.Open(a.Dir, pb.Role_ROLE_ADMIN, nil)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	return pb.NewBackupServiceClient(conn)
+}
+
+func takeBackup(t *testing.T, a *fleettest.Authority) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "backup")
+	_, err := backup.Take(t.Context(), backupService(t, a), path, func(*pb.BackupHeader) (*backup.Keys, error) {
+		files, err := custody.ReadArchive(datadir.Dir(a.Dir))
+		return &backup.Keys{Files: files, Passphrase: "secret", WorkFactor: 4}, err
+	})
+	require.NoError(t, err)
+	return path
+}
+
+// restore puts a backup in the authority's place, and returns the directory that it had.
+func restore(t *testing.T, a *fleettest.Authority, path string) (old string) {
+	t.Helper()
+	a.Stop()
+	old = filepath.Join(t.TempDir(), "old")
+	require.NoError(t, os.Rename(a.Dir, old))
+	_, err := authority.Restore(t.Context(), authority.RestoreOptions{File: path, Dir: a.Dir, Passphrase: func() (string, error) { return "secret", nil }})
+	require.NoError(t, err)
+	a.Start()
+	return old
+}
+
+func awaitLosses(t *testing.T, a *fleettest.Authority, n int) (losses []*pb.ReportedLoss) {
+	t.Helper()
+	service := backupService(t, a)
+	eventually(t, "the losses are reported", func() bool {
+		reply, err := service.ListLosses(t.Context(), &pb.ListLossesRequest{})
+		require.NoError(t, err)
+		losses = reply.GetLosses()
+		return len(losses) == n
+	})
+	return losses
+}
+
+func settle(t *testing.T, a *fleettest.Authority, letStand bool, losses ...*pb.ReportedLoss) {
+	t.Helper()
+	request := &pb.SettleRequest{LetStand: letStand}
+	for _, loss := range losses {
+		request.Ids = append(request.Ids, loss.GetId())
+	}
+	reply, err := backupService(t, a).Settle(t.Context(), request)
+	require.NoError(t, err)
+	require.Empty(t, reply.GetRefusals())
+}
+
+func (f *frontend) admits(cert tls.Certificate) bool {
+	return f.authority.Puppet(cert).At(f.address).Get("certificate/ca").Status == http.StatusOK
+}
+
+func (f *frontend) awaitSameCRLs() {
+	f.t.Helper()
+	const path = "certificate_revocation_list/ca"
+	eventually(f.t, "the frontend serves the authority's CRLs", func() bool { return f.Get(path).Body == f.authority.Puppet().Get(path).Body })
+}
+
+func TestARestoreUndoesNoRevocation(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	stolen := a.Enrol("stolen")
+	_, adminDir := a.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "leaver"})
+	leaver := fleettest.Credentials(t, adminDir, pb.Role_ROLE_ADMIN)
+	for n, id := range []string{"revoked", "cleaned", "replaced", "kept"} {
+		f.enrolMinion(id, fleettest.SaltKey(t, n))
+	}
+	path := takeBackup(t, a)
+
+	brief, late := a.Enrol("brief"), a.Enrol("late")
+	revoke(t, a, fleettest.Names("stolen", "brief", "revoked"))
+	revoke(t, a, &pb.Selection{Targets: []*pb.Target{{Name: "leaver", Kind: pb.Kind_KIND_ADMIN}}})
+	clean(t, a, "cleaned", "replaced")
+	f.awaitEnforced()
+	f.enrolMinion("replaced", fleettest.SaltKey(t, 9))
+	f.awaitSameCRLs()
+	served := f.CRLs()[0]
+
+	restore(t, a, path)
+	require.Positive(t, a.Puppet().CRLs()[0].Number.Cmp(served.Number))
+	require.False(t, a.Puppet().Lists(stolen.Leaf))
+	// The second round is after a restart, and the third after the same backup was restored again.
+	for round := range 3 {
+		losses := awaitLosses(t, a, 8)
+		f.awaitEnforced()
+		require.False(t, f.admits(stolen) || f.admits(brief) || f.admits(leaver))
+		require.True(t, f.admits(late))
+		require.Equal(t, served.Raw, f.CRLs()[0].Raw)
+		for _, id := range []string{"revoked", "cleaned", "replaced"} {
+			require.NoFileExists(t, f.pki("minions/"+id))
+		}
+		require.FileExists(t, f.pki("minions/kept"))
+		status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+		require.NoError(t, err)
+		for _, loss := range losses {
+			require.Contains(t, strings.Join(status.GetWarnings(), "\n"), "settle --redo -- "+loss.GetName())
+		}
+		require.Zero(t, status.GetFrontends()[0].GetReport().GetCrlGeneration(), "--wait must not count a CRL that is held back")
+		switch round {
+		case 0:
+			f.stop()
+			f.start()
+		case 1:
+			restore(t, a, path)
+		}
+	}
+
+	revoke(t, a, fleettest.Names("stolen", "revoked"))
+	settle(t, a, false, awaitLosses(t, a, 6)...)
+	awaitLosses(t, a, 0)
+	f.awaitSameCRLs()
+	require.True(t, f.Lists(stolen.Leaf) && f.Lists(brief.Leaf) && f.Lists(leaver.Leaf))
+	f.awaitKey("minions/replaced", fleettest.SaltKey(t, 9))
+	require.Empty(t, states(t, a, "cleaned"))
+	require.Equal(t, late.Leaf.Raw, f.Certificate("late").Raw)
+	revoke(t, a, fleettest.Names("late"))
+	require.True(t, a.Puppet().Lists(late.Leaf))
+
+	a.Stop()
+	verdict, err := authority.VerifyStopped(t.Context(), a.Dir, nil)
+	require.NoError(t, err)
+	require.Empty(t, verdict.GetFault())
+}
+
+func TestALostRevocationIsLiftedOnlyByAnAdmin(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	host := a.Enrol("web1")
+	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
+	path := takeBackup(t, a)
+	revoke(t, a, fleettest.Names("web1"))
+	f.awaitSameCRLs()
+	old := restore(t, a, path)
+	losses := awaitLosses(t, a, 2)
+
+	require.Equal(t, http.StatusOK, a.Puppet(host).Do(http.MethodPost, "certificate_renewal", nil).Status)
+	renewed := tls.Certificate{Certificate: [][]byte{a.Puppet().Certificate("web1").Raw}, PrivateKey: host.PrivateKey}
+	f.awaitReplica()
+	require.False(t, f.admits(renewed))
+
+	settle(t, a, true, losses...)
+	f.awaitSameCRLs()
+	f.awaitKey("minions/web1", fleettest.SaltKey(t, 1))
+	require.True(t, f.admits(host))
+
+	// The history that was left is not followed again.
+	a.Stop()
+	require.NoError(t, os.RemoveAll(a.Dir))
+	require.NoError(t, os.Rename(old, a.Dir))
+	a.Start()
+	f.awaitLog("history is not the one this frontend followed")
+	require.True(t, f.admits(host))
+}
+
+func TestCRLNumbersGrowAcrossARestoreWhoseClockIsFarBehind(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	f.awaitReplica()
+	path := takeBackup(t, a)
+	a.Stop()
+	// Past the leap that every restore makes, and short of the CA's end.
+	ahead, err := authority.Open(t.Context(), authority.Options{Dir: a.Dir, Now: func() time.Time { return time.Now().AddDate(12, 0, 0) }})
+	require.NoError(t, err)
+	require.NoError(t, ahead.Close())
+	// The certificates that it made for itself are not valid yet.
+	require.NoError(t, os.RemoveAll(datadir.Dir(a.Dir).Listener()))
+	require.NoError(t, os.Remove(datadir.Dir(a.Dir).Certificate(pb.Role_ROLE_ADMIN)))
+	a.Start()
+	f.awaitSameCRLs()
+	served := f.CRLs()[0].Number
+
+	restore(t, a, path)
+	f.awaitSameCRLs()
+	require.Positive(t, f.CRLs()[0].Number.Cmp(served))
+}
+
+func TestAFrontendNewerThanTheBackupSaysHowToJoinAgain(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	host := a.Enrol("web1")
+	path := takeBackup(t, a)
+	f := startFrontend(t, a, "fe1")
+	revoke(t, a, fleettest.Names("web1"))
+	f.awaitSameCRLs()
+	restore(t, a, path)
+	f.awaitLog("newer than the backup")
+	require.Equal(t, http.StatusOK, f.Get("/status/v1/simple").Status)
+
+	f.stop()
+	require.NoError(t, os.RemoveAll(filepath.Join(f.config.Dir, "frontend")))
+	f.config.TokenFile = a.TokenFile(pb.Role_ROLE_FRONTEND, "fe1", "127.0.0.1")
+	f.start()
+	require.Equal(t, "web1", awaitLosses(t, a, 1)[0].GetName())
+	require.False(t, f.admits(host))
+}
