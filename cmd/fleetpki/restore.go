@@ -26,8 +26,9 @@ had, until "fleetpki settle".
 
 Examples:
   fleetpki restore --dry-run fleetpki.backup
-  fleetpki restore fleetpki.backup --passphrase-file /root/backup.pass`,
-		Flags:  []cli.Flag{backupPassphraseFlag(), &cli.BoolFlag{Name: "dry-run", Usage: "only check the backup, in a temporary directory"}},
+  fleetpki restore fleetpki.backup --passphrase-file /root/backup.pass
+  fleetpki restore fleetpki.backup --store postgres://fleetpki@db.example.com/fleetpki`,
+		Flags:  []cli.Flag{backupPassphraseFlag(), storeFlag(), &cli.BoolFlag{Name: "dry-run", Usage: "only check the backup, in a temporary directory"}},
 		Action: restoreBackup,
 	}
 }
@@ -36,10 +37,14 @@ func restoreBackup(c *cli.Context) error {
 	if c.NArg() != 1 || c.Args().First() == "" {
 		return cmdline.Usagef("restore takes the name of one file")
 	}
+	database, err := storeLocation(c)
+	if err != nil && !c.Bool("dry-run") {
+		return err
+	}
 	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	restored, err := authority.Restore(ctx, authority.RestoreOptions{
-		File: c.Args().First(), Dir: dataDir(c), DryRun: c.Bool("dry-run"),
+		File: c.Args().First(), Dir: dataDir(c), Store: database, DryRun: c.Bool("dry-run"),
 		Passphrase: func() (string, error) {
 			passphrase, _, err := backupPassphrase(c, "")
 			return passphrase, err

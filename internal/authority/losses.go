@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -130,8 +129,7 @@ func (a *Authority) lossWarnings(v *state.View, c Caller, frontends []*pb.Fronte
 		warnings = append(warnings, fmt.Sprintf("the restore lost at least %d more decisions; they are listed as these are settled, which `fleetpki settle --redo --all` does for all", more))
 	}
 	for _, frontend := range frontends {
-		if len(frontend.GetReport().GetLosses()) > 0 {
-			frontend.Report = proto.CloneOf(frontend.GetReport())
+		if frontend.GetReport() != nil {
 			frontend.Report.Losses = nil
 		}
 	}

@@ -14,14 +14,17 @@ import (
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 )
 
 // RestoreOptions say what to restore, and where.
 type RestoreOptions struct {
 	File, Dir string
+	// Store, if set, is an empty database to restore into.
+	Store *postgres.Location
 	// Passphrase is called if the backup has keys.
 	Passphrase func() (string, error)
-	// DryRun restores into a temporary directory, without the keys, and leaves Dir alone.
+	// DryRun restores into a temporary directory, without the keys, and leaves Dir and Store alone.
 	DryRun bool
 	// Now defaults to the system clock.
 	Now func() time.Time
@@ -50,6 +53,7 @@ func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
 		return Restored{}, err
 	}
 	if opts.DryRun {
+		opts.Store = nil
 		if opts.Dir, err = os.MkdirTemp("", "fleetpki-restore-"); err != nil {
 			return Restored{}, err
 		}
@@ -61,15 +65,15 @@ func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
 		return Restored{}, err
 	}
 	defer lock.Close()
-	for _, path := range []string{dir.Store(), dir.Bundle()} {
-		if _, err := os.Lstat(path); err == nil {
+	for _, path := range []string{dir.Store(), dir.StoreURL(), dir.Bundle()} {
+		if exists(path) {
 			return Restored{}, fmt.Errorf("%s belongs to an existing CA, and a restore overwrites nothing; use a new --dir, or move %s away", path, string(dir))
 		}
 	}
-	if err := checkNoRequest(dir); err != nil {
+	if err := errors.Join(checkNoRequest(dir), CheckEmpty(ctx, opts.Store)); err != nil {
 		return Restored{}, err
 	}
-	next := &storeDraft{dir: dir}
+	next := &storeDraft{dir: dir, database: opts.Store}
 	defer func() { err = errors.Join(err, next.discard()) }()
 	if err := r.build(ctx, next); err != nil || opts.DryRun {
 		return r.Restored, err
