@@ -35,10 +35,10 @@ func (f *Front) Track(conn net.Conn, phase http.ConnState) {
 func (f *Front) Observe(update replica.Update) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.seen = update.Revision
-	if update.Reset {
-		f.enforced.Store(0) // A new copy of the log may end before the old one did.
+	if update.Revision < f.seen {
+		f.enforced.Store(0) // After a restore, the new log may end before the old one did.
 	}
+	f.seen = update.Revision
 	f.sweepDue = f.sweepDue || update.Reset || slices.ContainsFunc(update.Changes, withdrawsTrust)
 	wake(f.updates)
 }
