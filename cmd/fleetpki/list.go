@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"cmp"
 	"fmt"
 	"maps"
@@ -14,6 +15,9 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/display"
 )
+
+// alignedRows is how many rows of a table are aligned, and so held in memory, together.
+const alignedRows = 10_000
 
 var waitingStates = []pb.State{pb.State_STATE_REQUESTED, pb.State_STATE_PENDING, pb.State_STATE_DENIED}
 
@@ -81,42 +85,46 @@ func listsWaiting(c *cli.Context) bool {
 // streamJSON leaves the array open after a failure, so that no reader can take
 // part of a listing for the whole.
 func streamJSON(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequest) error {
+	out := bufio.NewWriterSize(c.App.Writer, 64<<10)
 	before, end := "[\n", "[]\n"
 	err := eachEntry(c.Context, admin, request, func(entry *pb.Entry) error {
 		row, err := encodeJSON(newEntryJSON(entry))
 		if err != nil {
 			return err
 		}
-		_, err = fmt.Fprintf(c.App.Writer, "%s%s", before, row)
+		_, err = fmt.Fprintf(out, "%s%s", before, row)
 		before, end = ",\n", "\n]\n"
 		return err
 	})
 	if err == nil {
-		printf(c, "%s", end)
+		_, err = out.WriteString(end)
 	}
-	return err
+	return cmp.Or(err, out.Flush())
 }
 
 func listTable(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequest) error {
 	var table display.Table
 	table.Row("NAME", "KIND", "STATE", "SINCE", "EXPIRES", "FINGERPRINT", "NOTE")
-	empty, contested := true, map[string]bool{}
+	rows, contested := 0, map[string]bool{}
 	err := eachEntry(c.Context, admin, request, func(e *pb.Entry) error {
-		empty = false
 		if e.GetConflict() {
 			contested[e.GetName()] = true
 		}
 		table.Row(display.Name(e.GetName()), word(e.GetKind()), word(e.GetState()),
 			dateCell(e.GetSince()), dateCell(e.GetNotAfter()), nameCell(e.GetFingerprint()), remark(e))
+		if rows++; rows%alignedRows == 0 {
+			printf(c, "%s", &table)
+			table = display.Table{}
+		}
 		return nil
 	})
 	switch {
 	case err != nil:
 		return err
-	case empty && listsWaiting(c):
+	case rows == 0 && listsWaiting(c):
 		notef(c, "Nothing waits for a decision. Add --all to list every state.")
 		return nil
-	case empty:
+	case rows == 0:
 		notef(c, "Nothing matches.")
 		return nil
 	}

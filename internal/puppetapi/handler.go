@@ -57,7 +57,8 @@ type Handler struct {
 	// Next, if set, serves every other path, once the peer has been identified.
 	Next func(http.ResponseWriter, *http.Request, state.Peer)
 
-	faults logquota.Quota
+	faults   logquota.Quota
+	statuses statusCache
 }
 
 // call is one request that has passed authorization.

@@ -5,7 +5,6 @@ import (
 	"crypto/sha512"
 	"crypto/x509"
 	"encoding/binary"
-	"encoding/json"
 	"fmt"
 	"math/big"
 	"net"
@@ -49,10 +48,9 @@ type fingerprints struct {
 // statusOfHost never fails: one entry that cannot be parsed must not break a listing.
 func statusOfHost(host *pb.Host) hostStatus {
 	status := hostStatus{Name: host.GetName(), State: stateNames[state.HostState(host)], AuthorizationExtensions: map[string]string{}}
-	der := host.GetCertificate()
+	der := describedDER(host)
 	var subject ca.Subject
 	if host.GetRequest() != nil {
-		der = host.GetRequest().GetDer()
 		if request, err := ca.DecodeRequest(der); err == nil {
 			subject = request.Subject
 		}
@@ -76,6 +74,14 @@ func statusOfHost(host *pb.Host) hostStatus {
 		}
 	}
 	return status
+}
+
+// describedDER returns the request if one waits, and else the certificate.
+func describedDER(host *pb.Host) []byte {
+	if host.GetRequest() != nil {
+		return host.GetRequest().GetDer()
+	}
+	return host.GetCertificate()
 }
 
 // formatTime is Puppet's own layout, which is not RFC 3339.
@@ -118,10 +124,11 @@ func (h *Handler) getStatuses(c *call) error {
 	}
 	c.Header().Set("Content-Type", "application/json")
 	separator := "["
+	var page []byte
 	err := c.admin.Hosts(c.context(), states, func(hosts []*pb.Host) error {
-		var page []byte
+		page = page[:0]
 		for _, host := range hosts {
-			object, err := json.Marshal(statusOfHost(host))
+			object, err := h.statuses.encode(host)
 			if err != nil {
 				return err
 			}

@@ -25,7 +25,7 @@ func DirsNamed(word string) []Dir {
 
 // List returns the ids in each of the minions' directories named, even an empty one.
 func List(ctx context.Context, a Authority, dirs []Dir) (Listing, error) {
-	request := &pb.ListRequest{}
+	request := &pb.ListRequest{NamesOnly: true}
 	// Whether a rejected key is shown depends on the other keys of its id.
 	for state, dir := range dirOfState {
 		if slices.Contains(dirs, dir) && !slices.Contains(dirs, Rejected) {

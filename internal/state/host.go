@@ -9,13 +9,7 @@ import (
 func (v *View) Host(name string) *pb.Host { return get[pb.Host](v, hostPrefix+name) }
 
 // Hosts returns a page of hosts. r.States must be Puppet's.
-func (v *View) Hosts(r Range) []*pb.Host {
-	var hosts []*pb.Host
-	for _, name := range v.names(hostPrefix, r) {
-		hosts = append(hosts, v.Host(name))
-	}
-	return hosts
-}
+func (v *View) Hosts(r Range) []*pb.Host { return readRange[pb.Host](v, hostPrefix, r) }
 
 // HostState returns the state of a host, or none if the name is free.
 func HostState(host *pb.Host) pb.State {

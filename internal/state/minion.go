@@ -21,13 +21,7 @@ var claimStates = map[pb.State]keystore.State{
 func (v *View) Minion(id string) *pb.Minion { return get[pb.Minion](v, minionPrefix+id) }
 
 // Minions returns a page of minions. r.States must be Salt's.
-func (v *View) Minions(r Range) []*pb.Minion {
-	var minions []*pb.Minion
-	for _, id := range v.names(minionPrefix, r) {
-		minions = append(minions, v.Minion(id))
-	}
-	return minions
-}
+func (v *View) Minions(r Range) []*pb.Minion { return readRange[pb.Minion](v, minionPrefix, r) }
 
 // Claims returns a minion's keys in the form that Salt's rules work on.
 func Claims(minion *pb.Minion) keystore.Claims {
