@@ -17,7 +17,7 @@ import (
 )
 
 // alignedRows is how many rows of a table are aligned, and so held in memory, together.
-const alignedRows = 10_000
+const alignedRows = 2_000
 
 var waitingStates = []pb.State{pb.State_STATE_REQUESTED, pb.State_STATE_PENDING, pb.State_STATE_DENIED}
 
