@@ -21,6 +21,8 @@ type Config struct {
 	Listen string
 	// OCSPListen, if set, is an address at which OCSP is also answered over plain HTTP.
 	OCSPListen string
+	// MetricsListen, if set, is an address for /metrics, /healthz and /readyz, over plain HTTP.
+	MetricsListen string
 
 	// PuppetUpstream, if set, is the plain HTTP URL of a compiler, which then
 	// gets every request that is not the CA's.

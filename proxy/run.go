@@ -15,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/metrics"
 	"github.com/fleetpki/fleetpki/internal/puppetapi"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppetfront"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppetmirror"
@@ -50,6 +51,11 @@ func run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer release()
+	monitor, err := metrics.Start(ctx, config.MetricsListen, "frontend", config.Logger)
+	if err != nil {
+		return err
+	}
+	defer monitor.Close()
 	master, err := findSaltMaster(config)
 	if err != nil {
 		return err
@@ -64,7 +70,7 @@ func run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer conn.Close()
-	return serve(ctx, config, conn, port, ocspPort, master, puppet)
+	return serve(ctx, config, conn, port, ocspPort, master, puppet, monitor)
 }
 
 // claimDir makes dir this frontend's alone, until the result is closed.
@@ -78,7 +84,7 @@ func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 }
 
 // serve wires the parts of a frontend that has joined, and runs them.
-func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPort net.Listener, master *saltMaster, puppet compiler) error {
+func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPort net.Listener, master *saltMaster, puppet compiler, monitor *metrics.Monitor) error {
 	name, authority := nameIn(conn.Certificate()), pb.NewFrontendServiceClient(conn)
 	health := &health{}
 	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now})
@@ -134,11 +140,14 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	group.Go(func() error { return backend.probeStalls(ctx) })
 	group.Go(func() error {
 		defer stopFollowing()
-		return listener.ServeHTTPS(ctx, port, credentials.server.TLSConfig(), handler, config.Logger, listener.WithConnState(track))
+		return listener.ServeHTTPS(ctx, port, credentials.server.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), config.Logger, listener.WithConnState(track))
 	})
 	if ocspPort != nil {
-		group.Go(func() error { return listener.ServeHTTP(ctx, ocspPort, handler.OCSP(), config.Logger) })
+		group.Go(func() error {
+			return listener.ServeHTTP(ctx, ocspPort, monitor.HTTP("ocsp", puppetapi.OCSPRouteName, handler.OCSP()), config.Logger)
+		})
 	}
+	monitor.WatchFrontend(health)
 	if health.awaitReady(ctx) {
 		config.Logger.Info("the frontend is ready", "name", name, "address", port.Addr().String())
 		if config.OnReady != nil {

@@ -40,6 +40,7 @@ Examples:
 			&cli.StringFlag{Name: "token-file", Usage: "the `FILE` that holds the token, or - for stdin; ignored once joined"},
 			listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
 			ocspListenFlag(),
+			metricsListenFlag(),
 			&cli.StringFlag{Name: "puppet-upstream", Usage: "end TLS for the compiler at this plain HTTP `URL`"},
 			&cli.StringFlag{Name: "puppet-ssldir", Usage: "keep the compiler's CA bundle, CRLs, certificate and key in `DIR`"},
 			&cli.StringFlag{Name: "puppet-owner", Usage: "the `USER[:GROUP]` that owns those files", DefaultText: "the ssldir's owner, or puppet if that is root"},
@@ -51,7 +52,7 @@ Examples:
 			&cli.StringFlag{Name: "salt-master-id", Usage: "the Salt master's own `ID`", DefaultText: "HOSTNAME_master"},
 			cmdline.ChoiceFlag("salt-signing-algorithm", "sha1", "the `HASH` with which minions verify the master's signature", "sha1", "sha224"),
 		}, daemonFlags()...),
-		Action: runFrontend,
+		Action: withOneLog(runFrontend),
 	})
 }
 
@@ -66,6 +67,7 @@ func runFrontend(c *cli.Context) error {
 		TokenFile:         c.String("token-file"),
 		Listen:            cmdline.Value[string](c, "listen"),
 		OCSPListen:        c.String("ocsp-listen"),
+		MetricsListen:     c.String("metrics-listen"),
 		PuppetUpstream:    c.String("puppet-upstream"),
 		PuppetSSLDir:      c.String("puppet-ssldir"),
 		PuppetOwner:       c.String("puppet-owner"),
@@ -77,6 +79,7 @@ func runFrontend(c *cli.Context) error {
 		SaltMasterID:      c.String("salt-master-id"),
 		Logger:            newLogger(c),
 		OnReady: func(address string) {
+			announceReady(c)
 			if c.Bool("json") {
 				// A failed write is no reason to stop serving; it is reported at exit.
 				_ = printJSON(c, frontendJSON{absolute(dataDir(c)), address})
@@ -105,6 +108,7 @@ func runFrontend(c *cli.Context) error {
 		return cmdline.Usagef("--salt-master-id needs --salt-config, or --salt-pki-dir and --salt-cache-dir")
 	}
 	return runDaemon(c, func(ctx context.Context, hangup hangups) error {
+		defer announceStop(c)()
 		// Policy is the authority's, so a frontend only says what needs a restart.
 		go hangup.each(ctx, c, nil, func(*cli.Context) error { return nil })
 		return proxy.Run(ctx, config)

@@ -44,6 +44,7 @@ Examples:
 				listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
 				listenFlag("grpc-listen", ":8141", "the `ADDRESS` for frontends and admins"),
 				ocspListenFlag(),
+				metricsListenFlag(),
 				&cli.StringFlag{Name: "ocsp-url", Usage: "name this OCSP responder `URL` in the certificates of hosts"},
 				&cli.BoolFlag{Name: "allow-alt-names", Usage: "let requests with alt names be signed without approving them each time"},
 				&cli.BoolFlag{Name: "allow-authorization-extensions", Usage: "let requests with Puppet's authorization extensions be signed"},
@@ -60,9 +61,9 @@ Examples:
 			saltAPIFlags(),
 			daemonFlags(),
 		),
-		Action: func(c *cli.Context) error {
+		Action: withOneLog(func(c *cli.Context) error {
 			return runDaemon(c, func(ctx context.Context, hangup hangups) error { return serve(ctx, c, hangup) })
-		},
+		}),
 	})
 }
 
@@ -79,6 +80,7 @@ func parseRate(text string) (int, error) {
 }
 
 func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
+	defer announceStop(c)()
 	saltAPI, err := saltAPIConfig(c)
 	if err != nil {
 		return err
@@ -106,12 +108,14 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 			Names:   cmdline.List(c, "name"),
 			Logger:  newLogger(c),
 		}),
-		Reloader:   hangup.reloadPolicy(c),
-		Listen:     cmdline.Value[string](c, "listen"),
-		GRPCListen: cmdline.Value[string](c, "grpc-listen"),
-		OCSPListen: c.String("ocsp-listen"),
-		SaltAPI:    saltAPI,
+		Reloader:      hangup.reloadPolicy(c),
+		Listen:        cmdline.Value[string](c, "listen"),
+		GRPCListen:    cmdline.Value[string](c, "grpc-listen"),
+		OCSPListen:    c.String("ocsp-listen"),
+		MetricsListen: c.String("metrics-listen"),
+		SaltAPI:       saltAPI,
 		OnReady: func(addresses server.Addresses) {
+			announceReady(c)
 			warnIfPassphraseIsIdle(c, secrets)
 			if c.Bool("json") {
 				// A failed write is no reason to stop serving; it is reported at exit.

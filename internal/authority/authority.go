@@ -66,6 +66,8 @@ type Options struct {
 	// RequestRate is how many requests one address may submit in a minute. Zero
 	// lifts that limit, and the one on how many may wait.
 	RequestRate int
+	// OnSigned and OnCommitted, if set, time each signature by a CA's key and each change.
+	OnSigned, OnCommitted Timer
 	// Logger and Now default to silence and the system clock.
 	Logger *slog.Logger
 	Now    func() time.Time
@@ -101,6 +103,7 @@ type Authority struct {
 	inForce       atomic.Pointer[settings]
 	listener      *listener.Certificates
 	ocsp          *ocspResponder
+	onCommitted   Timer
 	strangerLines logquota.Quota
 	frontends     frontendBoard
 	verifying     sync.Mutex  // there is one scratch file
@@ -143,8 +146,8 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if opts, err = opts.normalized(); err != nil {
 		return nil, err
 	}
-	a := &Authority{dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now}
-	a.keys = &keyring{dir: a.dir, store: keys}
+	a := &Authority{dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now, onCommitted: opts.OnCommitted}
+	a.keys = &keyring{dir: a.dir, store: keys, onSigned: opts.OnSigned}
 	a.ocsp = newOCSPResponder()
 	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	if a.now == nil {

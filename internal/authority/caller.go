@@ -114,6 +114,9 @@ func (c Caller) requireNames(names ...string) error {
 // change commits fn in the caller's name, unless the caller was revoked while
 // the call was under way.
 func (a *Authority) change(ctx context.Context, c Caller, fn func(*state.Tx) error) (uint64, error) {
+	if a.onCommitted != nil {
+		defer a.onCommitted.since(time.Now())
+	}
 	var events []*pb.Event
 	revision, err := a.db.Change(ctx, c.actor(), func(tx *state.Tx) (err error) {
 		// This runs on the store's goroutine, where a panic would end the process.

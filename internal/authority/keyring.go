@@ -14,9 +14,10 @@ import (
 
 // keyring holds the key of each CA that issues leaves.
 type keyring struct {
-	dir   datadir.Dir
-	store *custody.Keys
-	keys  sync.Map
+	dir      datadir.Dir
+	store    *custody.Keys
+	onSigned Timer
+	keys     sync.Map
 }
 
 // check fails unless every issuer can sign.
@@ -65,7 +66,7 @@ func (k *keyring) issuer(cert *x509.Certificate) (*ca.Issuer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the CA %q cannot sign without its key, so restore that from a copy: %w", cert.Subject.CommonName, err)
 	}
-	issuer, err := ca.NewIssuer(cert, key)
+	issuer, err := ca.NewIssuer(cert, k.onSigned.around(key))
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", custody.Path(k.dir, id), err)
 	}

@@ -28,8 +28,8 @@ const (
 var errStopping = errkind.Unavailable.Errorf("the authority is stopping; try again shortly")
 
 // Serve answers on l until ctx ends. It then ends the streams and lets other calls finish.
-func Serve(ctx context.Context, l net.Listener, a *authority.Authority) error {
-	server := newServer(ctx, a)
+func Serve(ctx context.Context, l net.Listener, a *authority.Authority, options ...grpc.ServerOption) error {
+	server := newServer(ctx, a, options)
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(l) }()
 	select {
@@ -43,20 +43,20 @@ func Serve(ctx context.Context, l net.Listener, a *authority.Authority) error {
 	return nil
 }
 
-func newServer(running context.Context, a *authority.Authority) *grpc.Server {
+func newServer(running context.Context, a *authority.Authority, options []grpc.ServerOption) *grpc.Server {
 	g := gate{authority: a, running: running, faults: new(logquota.Quota)}
-	server := grpc.NewServer(
+	server := grpc.NewServer(append(options,
 		grpc.Creds(newCountedTLS(a.TLSConfig())),
 		grpc.InTapHandle(new(strangers).screen),
-		grpc.UnaryInterceptor(g.unary),
-		grpc.StreamInterceptor(g.stream),
+		grpc.ChainUnaryInterceptor(g.unary),
+		grpc.ChainStreamInterceptor(g.stream),
 		grpc.MaxRecvMsgSize(maxRequestSize),
 		grpc.MaxConcurrentStreams(maxStreams),
 		grpc.ConnectionTimeout(10*time.Second),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 30 * time.Second, Timeout: 10 * time.Second, MaxConnectionIdle: 5 * time.Minute}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second}),
 		grpc.WaitForHandlers(true),
-	)
+	)...)
 	pb.RegisterIdentityServiceServer(server, identityService{authority: a})
 	pb.RegisterFrontendServiceServer(server, frontendService{authority: a})
 	pb.RegisterAdminServiceServer(server, adminService{authority: a})

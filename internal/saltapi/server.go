@@ -25,6 +25,7 @@ type Server struct {
 	authority *authority.Authority
 	authFile  string
 	hub       *events.Hub
+	handler   http.Handler
 	// settings is replaced whole, so that a request sees one version of the auth file.
 	settings atomic.Pointer[settings]
 	reloaded chan struct{}
@@ -38,6 +39,7 @@ type Server struct {
 // New reads the auth file.
 func New(a *authority.Authority, authFile string) (*Server, error) {
 	s := &Server{authority: a, authFile: authFile, hub: events.NewHub(a, a.Logger()), reloaded: make(chan struct{}, 1), started: time.Now()}
+	s.handler = http.HandlerFunc(s.handle)
 	s.background.SetLimit(maxBackground)
 	return s, s.load()
 }
@@ -77,7 +79,7 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 		return nil
 	})
 	group.Go(func() error {
-		return listener.ServeHTTPS(ctx, l, withoutClientCertificates(s.authority.TLSConfig()), http.HandlerFunc(s.handle), s.authority.Logger())
+		return listener.ServeHTTPS(ctx, l, withoutClientCertificates(s.authority.TLSConfig()), s.handler, s.authority.Logger())
 	})
 	err := group.Wait()
 	_ = s.background.Wait() // Their failures went into their events.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/http"
 
 	"golang.org/x/sync/errgroup"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/grpcapi"
 	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/metrics"
 	"github.com/fleetpki/fleetpki/internal/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/saltapi"
 )
@@ -24,7 +26,9 @@ type Config struct {
 	Listen, GRPCListen string
 	// OCSPListen, if set, is for OCSP over plain HTTP.
 	OCSPListen string
-	SaltAPI    SaltAPI
+	// MetricsListen, if set, is for metrics, liveness and readiness over plain HTTP.
+	MetricsListen string
+	SaltAPI       SaltAPI
 	// OnReady, if set, is called once all ports answer.
 	OnReady func(Addresses)
 	// Reloader is optional.
@@ -36,6 +40,12 @@ type Addresses struct{ Puppet, GRPC, SaltAPI string }
 
 // Run serves until ctx ends, and then stops gracefully and returns nil.
 func Run(ctx context.Context, config Config) (err error) {
+	monitor, err := metrics.Start(ctx, config.MetricsListen, "authority", config.Authority.Logger)
+	if err != nil {
+		return err
+	}
+	defer monitor.Close()
+	config.Authority.OnSigned, config.Authority.OnCommitted = monitor.Timers()
 	a, err := authority.Open(ctx, config.Authority)
 	if err != nil {
 		return err
@@ -73,19 +83,25 @@ func Run(ctx context.Context, config Config) (err error) {
 
 	group, ctx := errgroup.WithContext(ctx)
 	handler := &puppetapi.Handler{Backend: puppetBackend{a}, Logger: a.Logger()}
-	group.Go(func() error { return listener.ServeHTTPS(ctx, puppetPort, a.TLSConfig(), handler, a.Logger()) })
+	group.Go(func() error {
+		return listener.ServeHTTPS(ctx, puppetPort, a.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), a.Logger())
+	})
 	if ocspPort != nil {
-		group.Go(func() error { return listener.ServeHTTP(ctx, ocspPort, handler.OCSP(), a.Logger()) })
+		group.Go(func() error {
+			return listener.ServeHTTP(ctx, ocspPort, monitor.HTTP("ocsp", puppetapi.OCSPRouteName, handler.OCSP()), a.Logger())
+		})
 	}
 	if saltAPI != nil {
+		saltAPI.Wrap(func(next http.Handler) http.Handler { return monitor.HTTP("salt-api", saltapi.RouteName, next) })
 		group.Go(func() error { return saltAPI.Serve(ctx, saltPort) })
 	}
-	group.Go(func() error { return grpcapi.Serve(ctx, grpcPort, a) })
+	group.Go(func() error { return grpcapi.Serve(ctx, grpcPort, a, monitor.GRPC()...) })
 	group.Go(func() error {
 		a.Maintain(ctx)
 		return nil
 	})
 	group.Go(func() error { return config.Reloader.run(ctx, a, saltAPI) })
+	monitor.WatchAuthority(handler.Backend.Ready, a.OwnStatus)
 	if config.OnReady != nil {
 		config.OnReady(addresses)
 	}

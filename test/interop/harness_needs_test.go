@@ -29,6 +29,7 @@ var programs = map[string][]string{
 	"softhsm":      {"softhsm2-util", "openssl"},
 	"opensc":       {"opensc-tool", "pkcs11-tool"},
 	"slapd":        {"slapd", "slapadd", "openssl"},
+	"promtool":     {"promtool"},
 	"pepper":       {"salt-pepper"},
 	"salt":         {"salt-master", "salt-minion", "salt", "salt-call"},
 }

@@ -1,0 +1,60 @@
+package main
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"log/slog"
+	"os"
+
+	"github.com/urfave/cli/v2"
+	"google.golang.org/grpc/grpclog"
+
+	"github.com/fleetpki/fleetpki/internal/cmdline"
+)
+
+// withOneLog has a server's libraries write to its log. If that is JSON, so do its notes and the error that ends it.
+func withOneLog(serve cli.ActionFunc) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		logger := newLogger(c)
+		slog.SetDefault(logger)
+		logGRPC(c, logger.With("library", "grpc").Handler())
+		if cmdline.Value[string](c, "log-format") != "json" {
+			return serve(c)
+		}
+		c.App.ErrWriter = notesAsRecords{c.App.ErrWriter, logger}
+		if err := serve(c); err != nil {
+			logger.Error("cannot go on", "error", err)
+			// Returned, the error would be printed again as text.
+			if _, ok := errors.AsType[*cmdline.UsageError](err); ok {
+				os.Exit(exitUsage)
+			}
+			os.Exit(exitFailure)
+		}
+		return nil
+	}
+}
+
+func logGRPC(c *cli.Context, handler slog.Handler) {
+	details := io.Discard
+	if handler.Enabled(c.Context, slog.LevelDebug) {
+		details = slog.NewLogLogger(handler, slog.LevelDebug).Writer()
+	}
+	grpclog.SetLoggerV2(grpclog.NewLoggerV2(details, io.Discard, slog.NewLogLogger(handler, slog.LevelError).Writer()))
+}
+
+// notesAsRecords passes the log's own records on, and makes a warning of any other text.
+type notesAsRecords struct {
+	to     io.Writer
+	logger *slog.Logger
+}
+
+func (n notesAsRecords) Write(text []byte) (int, error) {
+	if bytes.HasPrefix(text, []byte(`{"`+slog.TimeKey+`":`)) {
+		return n.to.Write(text)
+	}
+	if note := bytes.TrimSpace(bytes.TrimPrefix(text, []byte("warning:"))); len(note) > 0 {
+		n.logger.Warn(string(note))
+	}
+	return len(text), nil
+}
