@@ -28,13 +28,16 @@ PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/d
 PAM_PACKAGE := ./internal/saltapi/eauth
 
 .DEFAULT_GOAL := build
-.PHONY: build run test test-pam interop faults-short faults bench lint generate check-generated tools help
+.PHONY: build run demo test test-pam interop faults-short faults bench lint generate check-generated tools help
 
 build: ## Build bin/fleetpki
 	go build -trimpath -o bin/fleetpki ./cmd/fleetpki
 
 run: build ## Start an authority on loopback, with its data in .run
 	bin/fleetpki serve --init --dir ./.run --listen 127.0.0.1:8140 --grpc-listen 127.0.0.1:8141
+
+demo: build ## Take a small fleet on loopback from request to revocation
+	@PATH="$(CURDIR)/bin:$$PATH" demo/demo.sh
 
 test: ## Run the tests that need only Go
 	go test $(RACE) ./...
