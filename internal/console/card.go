@@ -79,6 +79,15 @@ type credential struct {
 // Pin is what a decision names. Two Salt keys can share a fingerprint, but not an identity.
 func (c credential) Pin() string { return cmp.Or(c.GetIdentity(), c.GetFingerprint()) }
 
+// Remark is the authority's note without its advice for the command line, whose place a tick box takes.
+func (c credential) Remark() string {
+	remark, _, advised := strings.Cut(c.GetNote(), "; if that is right, run `fleetpki sign --allow-alt-names")
+	if advised {
+		return strings.TrimPrefix(remark, "not allowed: ")
+	}
+	return remark
+}
+
 func (c credential) Waits() bool { return slices.Contains(waitingStates, c.GetState()) }
 
 func (c credential) Trusted() bool { return slices.Contains(statesShown["trusted"], c.GetState()) }

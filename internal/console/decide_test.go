@@ -17,6 +17,7 @@ func TestAltNamesAreShownAndNeedApproval(t *testing.T) {
 	s := signedIn(t)
 	s.Puppet().Submit("web1", fleettest.CSR(t, "web1", fleettest.NewKey(t), func(r *x509.CertificateRequest) { r.DNSNames = []string{"www.example.com"} }))
 	assert.Contains(t, s.page("./"), "DNS:www.example.com")
+	assert.NotContains(t, s.page("./"), "--allow-alt-names")
 	f := s.forms("./")[0]
 	assert.Contains(t, s.press(f, "sign"), "Tick the box")
 	assert.Equal(t, []string{"requested"}, s.states("web1"))
