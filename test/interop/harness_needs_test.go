@@ -28,6 +28,7 @@ var programs = map[string][]string{
 	"puppetserver": {"puppetserver", "java", "keytool"},
 	"softhsm":      {"softhsm2-util", "openssl"},
 	"opensc":       {"opensc-tool", "pkcs11-tool"},
+	"chromium":     {"chromium"},
 	"slapd":        {"slapd", "slapadd", "openssl"},
 	"promtool":     {"promtool"},
 	"pepper":       {"salt-pepper"},

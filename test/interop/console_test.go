@@ -1,0 +1,164 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"bufio"
+	"crypto/x509"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/chromedp/cdproto/emulation"
+	"github.com/chromedp/chromedp"
+	"github.com/chromedp/chromedp/kb"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+)
+
+// screenshotsVariable names a directory for pictures of the pages. docs/console.png is one.
+const screenshotsVariable = "FLEETPKI_INTEROP_SCREENSHOTS"
+
+func TestConsoleInChromium(t *testing.T) {
+	need(t, "chromium")
+	f := startFleet(t, "--key-type", "ec-p256", "--request-rate", "0")
+	frontend := f.addFrontend(t, "master1.example.com")
+	offer := populate(t, f, frontend)
+	b := startBrowser(t)
+	b.do(chromedp.EmulateViewport(1180, 900), chromedp.Navigate(startConsole(t, f)))
+	b.await(`document.querySelectorAll("article").length == 3`)
+	home := evaluate[string](b, `location.href`)
+	b.checkLayout(home)
+
+	t.Log("a server on another port is sent no cookie")
+	neighbour := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { fmt.Fprintf(w, "cookie=%q", r.Header.Get("Cookie")) }))
+	defer neighbour.Close()
+	b.do(chromedp.Navigate(neighbour.URL))
+	assert.Equal(t, `cookie=""`, evaluate[string](b, `document.body.textContent`))
+
+	t.Log("a live update moves neither the focus nor a button")
+	b.do(chromedp.Navigate(home))
+	b.tabTo("Sign web7.example.com")
+	const place = `JSON.stringify([document.activeElement.ariaLabel, document.activeElement.getBoundingClientRect()])`
+	before := evaluate[string](b, place)
+	offer("aaa.example.com", 10)
+	f.cli(t, "reject", "api1.example.com").ok(t)
+	b.await(`document.querySelector("article").matches(".stale") && document.querySelector("article:last-child h2").textContent == "aaa.example.com"`)
+	assert.Equal(t, before, evaluate[string](b, place))
+	assert.Equal(t, "Signed: web7.example.com", b.enter())
+	b.shoot("outcome")
+
+	t.Log("hostile ids stay text, and are decided by keyboard")
+	// They sort before the other names, so the first button is always one of theirs.
+	hostile := []string{`"><img src=x onerror=alert(1)>`, "1\u202emoc.elpmaxe", "2\nlines\r", "...", "3w\u0435b", strings.Repeat("4", 255)}
+	for _, id := range hostile {
+		offer(id, 11)
+	}
+	b.do(chromedp.Navigate(home))
+	b.shoot("hostile")
+	assert.False(t, evaluate[bool](b, `document.querySelector("main img") != null || /\u202e/.test(document.body.textContent) || `+overflows))
+	for range hostile {
+		b.do(chromedp.Navigate(home))
+		b.tabTo("Accept ")
+		assert.Contains(t, b.enter(), "Accepted: ")
+	}
+	states := f.states(t)
+	for _, id := range hostile {
+		assert.Equal(t, "accepted", states[id], "%q", id)
+	}
+
+	t.Log("an open page follows the authority down and up")
+	b.do(chromedp.Navigate(home))
+	f.authority.stop(t)
+	b.await(`document.getElementById("connection").textContent == "No authority"`)
+	b.do(chromedp.Navigate(home + "hosts"))
+	b.shoot("down")
+	f.authority.start(t)
+	b.await(`document.querySelector("h1").textContent == "Hosts"`)
+
+	t.Log("revoking works without JavaScript")
+	call(b, emulation.SetScriptExecutionDisabled, emulation.SetScriptExecutionDisabledParams{Value: true})
+	b.do(chromedp.Navigate(home + "host?name=web7.example.com"))
+	b.tabTo("Revoke web7")
+	assert.Equal(t, "Revoke web7.example.com?", b.enter())
+	b.tabTo("approved")
+	// Enter in the tick box must not press the button.
+	b.do(chromedp.KeyEvent(" "), chromedp.KeyEvent(kb.Enter), chromedp.KeyEvent(kb.Tab))
+	b.shoot("revoke")
+	assert.Equal(t, "Revoked: web7.example.com", b.enter())
+	assert.Equal(t, "revoked", f.states(t)["web7.example.com"])
+}
+
+// populate gives a fleet hosts in each state, and returns a way to offer Salt keys.
+func populate(t *testing.T, f *fleet, frontend *server) (offer func(id string, key int)) {
+	t.Helper()
+	open := func(dir string, role pb.Role) *client.Client {
+		conn, err := client.Open(dir, role, []string{f.grpc})
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = conn.Close() })
+		return conn
+	}
+	master, admin := pb.NewFrontendServiceClient(open(frontend.dir, pb.Role_ROLE_FRONTEND)), pb.NewAdminServiceClient(open(f.authority.dir, pb.Role_ROLE_ADMIN))
+	offer = func(id string, key int) {
+		_, err := master.Offer(t.Context(), &pb.OfferRequest{Keys: []*pb.OfferedKey{{Id: []byte(id), Text: []byte(fleettest.SaltKey(t, key))}}})
+		require.NoError(t, err)
+	}
+	for i := range 40 {
+		name := fmt.Sprintf("app%02d.example.com", i)
+		frontend.submit(t, name)
+		offer(name, 100+i)
+		ttl := durationpb.New(time.Duration(1+i*i%23) * 30 * 24 * time.Hour)
+		_, err := admin.Sign(t.Context(), &pb.SignRequest{Selection: fleettest.Names(name), Ttl: ttl})
+		require.NoError(t, err)
+	}
+	offer("db2.example.com", 1)
+	f.cli(t, "accept", "--all").ok(t)
+	offer("db2.example.com", 2)
+	frontend.submit(t, "web7.example.com")
+	csr := fleettest.CSR(t, "api1.example.com", fleettest.NewKey(t), func(r *x509.CertificateRequest) { r.DNSNames = []string{"api.example.com"} })
+	frontend.call(t, http.MethodPut, requestPath+"api1.example.com", string(csr))
+	return offer
+}
+
+// startConsole returns the link.
+func startConsole(t *testing.T, f *fleet) string {
+	t.Helper()
+	console := command(t.Context(), os.Getenv(binaryVariable), "console", "--dir", f.authority.dir)
+	stdout, err := console.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, console.Start())
+	t.Cleanup(func() { _ = console.Wait() })
+	link, err := bufio.NewReader(stdout).ReadString('\n')
+	require.NoError(t, err)
+	return strings.TrimSpace(link)
+}
+
+const overflows = `document.documentElement.scrollWidth > document.documentElement.clientWidth`
+
+// checkLayout visits each page in light and dark, wide and narrow.
+func (b browser) checkLayout(home string) {
+	b.t.Helper()
+	backgrounds := map[string]bool{}
+	for _, look := range []struct {
+		scheme string
+		width  int64
+	}{{"dark", 360}, {"dark", 1180}, {"light", 1180}} {
+		call(b, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: look.scheme}}})
+		for name, page := range map[string]string{"waiting": "", "hosts": "hosts?q=app0", "host": "host?name=app01.example.com", "frontends": "frontends", "expiries": "expiries"} {
+			b.do(chromedp.EmulateViewport(look.width, 900), chromedp.Navigate(home+page))
+			b.shoot(fmt.Sprintf("%s-%s-%d", name, look.scheme, look.width))
+			assert.False(b.t, evaluate[bool](b, `document.getElementById("problem") != null || `+overflows), "%s at %d", name, look.width)
+		}
+		backgrounds[evaluate[string](b, `getComputedStyle(document.documentElement).backgroundColor`)] = true
+	}
+	assert.Len(b.t, backgrounds, 2)
+}
