@@ -53,7 +53,7 @@ func (a *Authority) listKind(ctx context.Context, kind pb.Kind, l *listing) erro
 		return nil
 	case kind == pb.Kind_KIND_PUPPET:
 		return eachPage(ctx, a.db, span, (*state.View).Hosts, (*pb.Host).GetName, l.wants, func(hosts []*pb.Host) error {
-			return l.emit(flatMap(hosts, describeHost))
+			return l.emit(flatMap(slices.DeleteFunc(hosts, l.endsLater), describeHost))
 		})
 	case kind == pb.Kind_KIND_SALT:
 		return eachPage(ctx, a.db, span, (*state.View).Minions, (*pb.Minion).GetId, l.wants, func(minions []*pb.Minion) error {

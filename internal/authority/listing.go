@@ -39,6 +39,16 @@ func (l *listing) emit(entries []*pb.Entry) error {
 	return errPageFull
 }
 
+// endsLater spares a search by expiry from parsing every certificate.
+func (l *listing) endsLater(host *pb.Host) bool {
+	limit := l.request.GetExpiresBefore()
+	if limit == nil {
+		return false
+	}
+	end, ok := endOfValidity(host.GetCertificate())
+	return ok && !end.Before(limit.AsTime())
+}
+
 func (l *listing) excludes(e *pb.Entry) bool {
 	if end := l.request.GetExpiresBefore(); end != nil && (e.GetState() != pb.State_STATE_SIGNED || !e.GetNotAfter().AsTime().Before(end.AsTime())) {
 		return true

@@ -11,7 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
-var errStarting = errkind.Unavailable.Errorf("the CA is starting; try again shortly")
+var errStarting = errkind.Unavailable.Errorf("the CA is starting, or cannot reach its database; try again shortly")
 
 func (h *Handler) getCertificate(c *call) error {
 	if c.key == "ca" {

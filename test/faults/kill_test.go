@@ -37,7 +37,7 @@ func TestKillsUnderLoad(t *testing.T) {
 		var starts []time.Duration
 		kills, early, frontendKills := times(8, 200), 0, 0
 		for killed := 0; killed < kills; {
-			f.awaitMore(1, directEnrolment)
+			f.awaitMore(1, everyChange[killed%len(everyChange)])
 			time.Sleep(rand.N(400 * time.Millisecond))
 			a.kill()
 			killed++
