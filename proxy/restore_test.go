@@ -180,6 +180,47 @@ func TestALostRevocationIsLiftedOnlyByAnAdmin(t *testing.T) {
 	require.True(t, f.admits(host))
 }
 
+func TestSettlingUndoesNothingDecidedSinceTheRestore(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	renew := func(host tls.Certificate) tls.Certificate {
+		require.Equal(t, http.StatusOK, a.Puppet(host).Do(http.MethodPost, "certificate_renewal", nil).Status)
+		leaf := a.Puppet().Certificate(host.Leaf.Subject.CommonName)
+		return tls.Certificate{Certificate: [][]byte{leaf.Raw}, PrivateKey: host.PrivateKey, Leaf: leaf}
+	}
+	revoked, cleaned, replaced := a.Enrol("revoked"), a.Enrol("cleaned"), a.Enrol("replaced")
+	a.Enrol("rebuilt")
+	path := takeBackup(t, a)
+	revoked = renew(revoked)
+	lost := []tls.Certificate{revoked, renew(revoked), renew(cleaned), renew(replaced)}
+	a.Enrol("brief")
+	clean(t, a, "rebuilt", "brief")
+	kept := []tls.Certificate{a.Enrol("rebuilt"), a.Enrol("brief")}
+	f.awaitReplica()
+	restore(t, a, path)
+	losses := awaitLosses(t, a, 8)
+
+	revoke(t, a, fleettest.Names("revoked"))
+	clean(t, a, "cleaned", "replaced")
+	kept = append(kept, a.Enrol("replaced"))
+	for _, loss := range losses {
+		settle(t, a, false, loss)
+	}
+	for _, cert := range lost {
+		require.True(t, a.Puppet().Lists(cert.Leaf), cert.Leaf.Subject.CommonName)
+	}
+	require.Empty(t, states(t, a, "cleaned"))
+	for _, cert := range kept {
+		name := cert.Leaf.Subject.CommonName
+		require.False(t, a.Puppet().Lists(cert.Leaf), name)
+		require.Equal(t, cert.Leaf.Raw, a.Puppet().Certificate(name).Raw, name)
+	}
+	a.Stop()
+	verdict, err := authority.VerifyStopped(t.Context(), a.Dir, nil)
+	require.NoError(t, err)
+	require.Empty(t, verdict.GetFault())
+}
+
 func TestCRLNumbersGrowAcrossARestoreWhoseClockIsFarBehind(t *testing.T) {
 	a := fleettest.StartAuthority(t)
 	f := startFrontend(t, a, "fe1")

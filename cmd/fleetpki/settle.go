@@ -57,6 +57,9 @@ func settle(c *cli.Context) error {
 		return cmdline.Usagef("give either the names to settle or --all")
 	}
 	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error {
+		if err := noteAbsentFrontends(c, pb.NewAdminServiceClient(conn)); err != nil {
+			return err
+		}
 		service := pb.NewBackupServiceClient(conn)
 		if deciding {
 			settled, err := settleLosses(c, service)
@@ -74,6 +77,17 @@ func settle(c *cli.Context) error {
 		}
 		return printLosses(c, losses)
 	})
+}
+
+// noteAbsentFrontends keeps a part of the losses from passing for all of them.
+func noteAbsentFrontends(c *cli.Context, admin pb.AdminServiceClient) error {
+	status, err := admin.Status(c.Context, &pb.StatusRequest{})
+	absent := slices.DeleteFunc(status.GetFrontends(), (*pb.FrontendStatus).GetConnected)
+	if len(absent) > 0 {
+		notef(c, "warning: not connected: %s. What only these remember is missing here, so repeat this once they are back.",
+			display.Names(convert(absent, (*pb.FrontendStatus).GetName)))
+	}
+	return err
 }
 
 func chosenLosses(c *cli.Context, service pb.BackupServiceClient) (losses []*pb.ReportedLoss, more uint64, err error) {
@@ -124,7 +138,7 @@ func printLosses(c *cli.Context, losses []*pb.ReportedLoss) error {
 		return printJSON(c, rows)
 	}
 	if len(rows) == 0 {
-		notef(c, "No frontend reports anything to settle. One that is not connected may yet: see `fleetpki status`.")
+		notef(c, "No frontend reports anything to settle.")
 		return nil
 	}
 	outcome := "unsettled"

@@ -86,15 +86,42 @@ func (l loss) revokeAgain(tx *state.Tx, c Caller) {
 	switch {
 	case !tx.Knows(l.Loss) || role == pb.Role_ROLE_AUTHORITY:
 	case role == pb.Role_ROLE_AGENT:
-		revokeHost(c, reason)(tx, target)
+		revokeHostAgain(tx, c, target, reason)
 	case role != pb.Role_ROLE_ADMIN || target.GetName() != localAdmin: // The restored directory has a new one of that name.
 		revokeMember(role, reason)(tx, target)
 	}
 	if !tx.Settled(l.Loss, tx.Now()) {
-		issuance.Revocation.Time = timestamppb.New(tx.Now())
-		tx.PutIssuance(issuance)
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: l.view.GetKind(), Name: l.view.GetName(), Serial: l.view.GetSerial(), Detail: revocationReasons[reason]})
+		l.putRevoked(tx, reason)
+		tx.PutWaiver(l.Loss)
 	}
+}
+
+// revokeHostAgain waives what it revokes, so that revokedAnew can tell it from a new decision.
+func revokeHostAgain(tx *state.Tx, c Caller, target *pb.Target, reason int32) {
+	before := tx.IssuedTo(pb.Role_ROLE_AGENT, target.GetName())
+	revokeHost(c, reason)(tx, target)
+	for _, i := range before {
+		if after := tx.Issuance(i.GetIssuerId(), i.GetSerial()); i.GetRevocation() == nil && after.GetRevocation() != nil {
+			tx.PutWaiver(&pb.Loss{Issuance: after})
+		}
+	}
+}
+
+// revokedAnew returns a revocation of a host that was decided since the restore, or nil.
+func revokedAnew(tx *state.Tx, name string) *pb.Revocation {
+	began := tx.Epoch().GetBegan().AsTime()
+	for _, i := range tx.IssuedTo(pb.Role_ROLE_AGENT, name) {
+		if r := i.GetRevocation(); r != nil && !r.GetTime().AsTime().Before(began) && !tx.Waived(&pb.Loss{Issuance: i}) {
+			return r
+		}
+	}
+	return nil
+}
+
+func (l loss) putRevoked(tx *state.Tx, reason int32) {
+	l.Issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reason}
+	tx.PutIssuance(l.GetIssuance())
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: l.view.GetKind(), Name: l.view.GetName(), Serial: l.view.GetSerial(), Detail: revocationReasons[reason]})
 }
 
 // putOnRecord also serves the certificate for its name, unless a newer one is.
@@ -102,11 +129,16 @@ func (l loss) putOnRecord(tx *state.Tx) {
 	issuance, host := l.GetIssuance(), tx.Host(l.view.GetName())
 	cert, certErr := x509.ParseCertificate(l.GetCertificate())
 	held, heldErr := x509.ParseCertificate(host.GetCertificate())
-	switch {
+	switch anew := revokedAnew(tx, l.view.GetName()); {
+	case anew != nil:
+		// That revocation missed this certificate only because the restore had lost it.
+		l.putRevoked(tx, anew.GetReason())
+		return
 	case certErr != nil:
 	case heldErr == nil && host.GetRevoked() && ca.SameKey(held.PublicKey, cert.PublicKey):
 		// It is a renewal of what has been revoked since.
-		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now())}
+		l.putRevoked(tx, 0)
+		return
 	case heldErr != nil || !held.NotBefore.After(cert.NotBefore):
 		tx.PutHost(&pb.Host{Name: l.view.GetName(), Certificate: cert.Raw, Since: timestamppb.New(tx.Now())})
 	}

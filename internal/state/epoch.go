@@ -44,7 +44,12 @@ func AboveFloor(previous *x509.RevocationList, epoch *pb.Epoch) *x509.Revocation
 
 func waiverKey(epochID, lossID string) string { return waiverPrefix + epochID + "/" + lossID }
 
-// PutWaiver lets a loss stand in the current epoch.
+// Waived reports whether a loss was closed with PutWaiver.
+func (v *View) Waived(loss *pb.Loss) bool {
+	return v.r.Get(waiverKey(v.Epoch().GetId(), LossID(loss))) != nil
+}
+
+// PutWaiver closes a loss for the current epoch, whatever the records say.
 func (tx *Tx) PutWaiver(loss *pb.Loss) {
 	tx.record(&pb.Record{Value: &pb.Record_Waiver{Waiver: &pb.Waiver{EpochId: tx.Epoch().GetId(), LossId: LossID(loss)}}})
 }

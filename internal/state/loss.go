@@ -45,7 +45,7 @@ func (v *View) Knows(loss *pb.Loss) bool {
 
 // Settled reports whether a loss was decided again, was let stand, or no longer matters.
 func (v *View) Settled(loss *pb.Loss, now time.Time) bool {
-	if v.r.Get(waiverKey(v.Epoch().GetId(), LossID(loss))) != nil {
+	if v.Waived(loss) {
 		return true
 	}
 	if lost := loss.GetIssuance(); lost != nil {

@@ -1329,7 +1329,7 @@ func (x *Epoch) GetCrlFloor() []byte {
 	return nil
 }
 
-// Waiver is an admin's word that something a restore lost shall stay lost.
+// Waiver is an admin's word that something a restore lost needs no more settling.
 type Waiver struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	EpochId       string                 `protobuf:"bytes,1,opt,name=epoch_id,json=epochId,proto3" json:"epoch_id,omitempty"`
