@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"regexp"
 	"strings"
 	"time"
 
@@ -16,9 +17,13 @@ const connectTimeout = 5 * time.Second
 
 // These quote nothing, since a URL that cannot be read may have its password anywhere.
 var (
-	errNotURL   = errors.New("write a URL such as postgres://fleetpki@db.example.com/fleetpki?sslmode=verify-full")
-	errEscaping = errors.New("the URL has a character that must be percent-encoded; leave the password out, and give it in PGPASSWORD or a passfile")
+	errNotURL    = errors.New("write a URL such as postgres://fleetpki@db.example.com/fleetpki?sslmode=verify-full")
+	errEscaping  = errors.New("the URL has a character that must be percent-encoded; leave the password out, and give it in PGPASSWORD or a passfile")
+	errMisplaced = errors.New("write USER@HOST:PORT with a number for the port, ? before the first parameter and & between them; give the password in PGPASSWORD or a passfile")
 )
+
+// hostList is what may stand between the user and the database. A port that is no number may be a password.
+var hostList = regexp.MustCompile(`^((\[[^]]*]|[^:,]*)(:\d*)?(,|$))+$`)
 
 // Location names a database, and holds what it takes to log in there.
 type Location struct {
@@ -79,7 +84,11 @@ func withoutPassword(text string) (public, password string, err error) {
 	if password, err = url.PathUnescape(password); err != nil {
 		return "", "", errEscaping
 	}
-	return strings.TrimSuffix(scheme+"://"+user+address+"?"+strings.Join(kept, "&"), "?"), password, nil
+	public = strings.TrimSuffix(scheme+"://"+user+address+"?"+strings.Join(kept, "&"), "?")
+	if hosts, _, _ := strings.Cut(address, "/"); !hostList.MatchString(hosts) || strings.Contains(strings.ToLower(public), "password=") {
+		return "", "", errMisplaced
+	}
+	return public, password, nil
 }
 
 // String returns the URL without its password.

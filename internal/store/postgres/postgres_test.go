@@ -171,3 +171,18 @@ func TestParseKeepsThePasswordApart(t *testing.T) {
 		assert.True(t, at.HadPassword())
 	}
 }
+
+func TestAMisplacedPasswordIsNotQuoted(t *testing.T) {
+	for _, rest := range []string{
+		"u@db/ca&password=hunter2", "u@db/ca Password=hunter2", "u@db/ca?sslmode=disable;password=hunter2",
+		"u@db/ca?sslmode=disable?password=hunter2", "u:hunter2/ca", "u:hunter2:db:5432/ca",
+	} {
+		_, err := Parse("postgres://" + rest)
+		require.Error(t, err, rest)
+		require.NotContains(t, err.Error(), "hunter2")
+	}
+	for _, rest := range []string{"/ca?host=/run/postgresql", "u@[::1]:5432,db2:5433,db3/ca", "u@%2Frun%2Fpostgresql/ca"} {
+		_, err := Parse("postgres://" + rest)
+		require.NoError(t, err, rest)
+	}
+}
