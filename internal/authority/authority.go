@@ -183,7 +183,10 @@ func (a *Authority) takeUpStore(ctx context.Context, given *postgres.Location) e
 	return errors.Join(rememberDatabase(a.dir, given), a.fetchNotes(ctx))
 }
 
-func errNoCA(path string) error { return fmt.Errorf("%s holds no CA; restore it from a copy", path) }
+// fixRestore names no file copy, which would undo later revocations unnoticed.
+const fixRestore = "move the data directory away, and make it again from a backup with `fleetpki restore`"
+
+func errNoCA(path string) error { return fmt.Errorf("%s holds no CA; %s", path, fixRestore) }
 
 // openState opens the embedded store at path. A directory's own store may have moved to a database, and is then opened there.
 func openState(ctx context.Context, path string, now func() time.Time) (*state.DB, error) {
@@ -211,7 +214,7 @@ func openEmbedded(ctx context.Context, path string, now func() time.Time) (*stat
 		db, err = state.Open(ctx, backend, now)
 	}
 	if errors.Is(err, bolt.ErrDamaged) || errors.Is(err, state.ErrDamaged) {
-		return nil, fmt.Errorf("%w; restore the store from a copy", err)
+		return nil, fmt.Errorf("%w; %s", err, fixRestore)
 	}
 	return db, err
 }

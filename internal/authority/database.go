@@ -105,7 +105,7 @@ func openDatabase(ctx context.Context, at *postgres.Location, now func() time.Ti
 	}
 	empty, err := db.Empty(ctx)
 	if empty && err == nil {
-		err = fmt.Errorf("there is no CA in %s; check --store, or restore the database", at)
+		err = fmt.Errorf("there is no CA in %s; check --store, or fill it from a backup with `fleetpki restore --store` and a new --dir", at)
 	}
 	if err != nil {
 		return nil, errors.Join(err, db.Close())

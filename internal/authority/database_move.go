@@ -89,7 +89,7 @@ func checkSound(ctx context.Context, dir datadir.Dir) error {
 	}
 	result, err := verify(ctx, dir, db, nil)
 	if err == nil && result.GetFault() != "" {
-		err = fmt.Errorf("nothing was moved, since %s; restore a sound store first", result.GetFault())
+		err = fmt.Errorf("nothing was moved, since %s; %s", result.GetFault(), fixRestore)
 	}
 	return errors.Join(err, db.Close())
 }

@@ -17,7 +17,7 @@ import (
 func (m *puppetImporter) checkSameCA() error {
 	trust := m.before.trust
 	if trust == nil {
-		return fmt.Errorf("%s holds no CA; restore it from a copy", m.next.dir.Store())
+		return errNoCA(m.next.dir.Store())
 	}
 	if !issuesLeaves(trust, m.issuerID) || ca.KeyHash(trust.Chain.Root()) != ca.KeyHash(m.source.Chain.Root()) {
 		return fmt.Errorf("%s already holds another CA, %q, and this one is %q; import into an empty --dir",

@@ -143,7 +143,7 @@ func checkUnused(dir datadir.Dir) error {
 		return fmt.Errorf("%s already holds a CA; start it with `fleetpki serve`, or use another --dir for a new one", string(dir))
 	}
 	if _, err := os.Lstat(dir.Bundle()); err == nil {
-		return fmt.Errorf("%s belongs to an existing CA, but %s is missing; restore that file, or use another --dir for a new CA", dir.Bundle(), dir.Store())
+		return fmt.Errorf("%s belongs to an existing CA, but %s is missing; %s, or use another --dir for a new CA", dir.Bundle(), dir.Store(), fixRestore)
 	}
 	return nil
 }

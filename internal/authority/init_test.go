@@ -68,7 +68,7 @@ func TestOpenNamesWhatIsWrong(t *testing.T) {
 		"key is no key":   {func(d datadir.Dir) error { return os.WriteFile(signingKey(d), []byte("junk"), 0o600) }, "no readable private key"},
 		"another key":     {func(d datadir.Dir) error { return keyfile.Write(signingKey(d), fleettest.NewKey(t)) }, "does not belong to the CA"},
 		"store emptied":   {func(d datadir.Dir) error { return os.Truncate(d.Store(), 0) }, "holds no CA"},
-		"store cut short": {func(d datadir.Dir) error { return os.Truncate(d.Store(), 100) }, "restore the store"},
+		"store cut short": {func(d datadir.Dir) error { return os.Truncate(d.Store(), 100) }, "`fleetpki restore`"},
 		"bad name":        {func(d datadir.Dir) error { return os.WriteFile(d.Names(), []byte("ok\r\n\r\nnot ok\r\n"), 0o600) }, "line 3"},
 	} {
 		t.Run(name, func(t *testing.T) {

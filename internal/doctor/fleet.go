@@ -78,7 +78,7 @@ func (f Fleet) frontendFaults(frontend *pb.FrontendStatus) []Finding {
 			Fix: "start `fleetpki frontend` there and read its log; if it is gone for good, run `" + display.Shell("fleetpki", "revoke", "--kind", "frontend", frontend.GetName()) + "`",
 		})
 	}
-	const fixReplica = "read its log; if it stays so, stop that frontend, delete replica.db in its --dir, and start it again"
+	fixReplica := f.replicaFix(frontend)
 	for _, part := range []struct {
 		same        bool
 		check, what string
@@ -101,6 +101,16 @@ func (f Fleet) frontendFaults(frontend *pb.FrontendStatus) []Finding {
 		})
 	}
 	return faults
+}
+
+// replicaFix never has a replica destroyed: it may be the only memory of what the authority lost.
+func (f Fleet) replicaFix(frontend *pb.FrontendStatus) string {
+	report := frontend.GetReport()
+	ofRestore := func(message string) bool { return strings.Contains(message, "the restore") }
+	if report.GetRevision() > f.Status.GetRevision() || slices.ContainsFunc(slices.Concat(f.Status.GetWarnings(), report.GetProblems()), ofRestore) {
+		return "leave its --dir as it is, since it may hold the only record of revocations that the authority lost; read its log and `fleetpki settle`"
+	}
+	return "read its log; if it stays so, and the authority was neither restored nor put back from a copy, stop that frontend, move replica.db out of its --dir, and start it again"
 }
 
 // worded splits a message in our usual form, "cause; fix".

@@ -43,3 +43,24 @@ func TestEachFaultOfAFleetGivesOneFinding(t *testing.T) {
 		assert.Equal(t, want, faults)
 	}
 }
+
+func TestAReplicaIsKeptWhileItMayKnowMoreThanTheAuthority(t *testing.T) {
+	tests := map[string]struct {
+		warnings []string
+		report   *pb.Report
+		want     string
+	}{
+		"behind":        {nil, &pb.Report{Revision: 3}, "move replica.db"},
+		"ahead":         {nil, &pb.Report{Revision: 9}, "leave its --dir"},
+		"unsettled":     {[]string{"the restore of 2026-01-01 lost the revocation of web1; revoke it again"}, nil, "leave its --dir"},
+		"CRL held over": {nil, &pb.Report{Problems: []string{"it serves the CRL from before the restore; settle"}}, "leave its --dir"},
+	}
+	for name, tt := range tests {
+		frontend := &pb.FrontendStatus{Name: "a", Connected: true, SameChain: true, SameKeys: true, Report: tt.report}
+		fixes := map[string]string{}
+		for _, finding := range (doctor.Fleet{Status: &pb.StatusResponse{Revision: 5, Warnings: tt.warnings, Frontends: []*pb.FrontendStatus{frontend}}}).Findings() {
+			fixes[finding.Check] = finding.Fix
+		}
+		assert.Contains(t, fixes["frontend-crl"], tt.want, name)
+	}
+}

@@ -56,7 +56,7 @@ func checkFormat(w Writer) error {
 	stored := w.Get(formatKey)
 	if stored == nil {
 		for range w.Scan("", "") {
-			return fmt.Errorf("%w: it has data but no format version, so it is damaged or not ours; restore it from a copy", ErrFormat)
+			return fmt.Errorf("%w: it has data but no format version, so it is damaged or not ours; make a new data directory from a backup with `fleetpki restore`", ErrFormat)
 		}
 		w.Put(formatKey, []byte(strconv.Itoa(formatVersion)))
 		return nil
