@@ -53,6 +53,7 @@ faults-short: ## Kill, starve and damage the binary a few times
 
 faults: ## The same at length, for the figures in docs/faults.md
 	go test -tags faults -count=1 -v -parallel 8 -timeout 45m ./test/faults -long
+	go test -timeout 30m ./test/linearizable -rounds 60 -seed 2
 
 bench: build ## Measure the speed targets, also into bin/bench.json; BENCHFLAGS=--help lists the options
 	go run ./test/bench --json bin/bench.json $(BENCHFLAGS)
