@@ -1,7 +1,9 @@
 package proxy_test
 
 import (
+	"crypto/rand"
 	"crypto/tls"
+	"crypto/x509"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -18,14 +20,22 @@ import (
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
 
-func backupService(t *testing.T, a *fleettest.Authority) pb.BackupServiceClient {
+func localAdmin(t *testing.T, a *fleettest.Authority) *client.Client {
 	t.Helper()
 	conn, err := client.Open(a.Dir, pb.Role_ROLE_ADMIN, nil)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	return pb.NewBackupServiceClient(conn)
+	_, err = conn.RenewIfDue(t.Context(), time.Now())
+	require.NoError(t, err)
+	return conn
+}
+
+func backupService(t *testing.T, a *fleettest.Authority) pb.BackupServiceClient {
+	t.Helper()
+	return pb.NewBackupServiceClient(localAdmin(t, a))
 }
 
 func takeBackup(t *testing.T, a *fleettest.Authority) string {
@@ -219,6 +229,46 @@ func TestSettlingUndoesNothingDecidedSinceTheRestore(t *testing.T) {
 	verdict, err := authority.VerifyStopped(t.Context(), a.Dir, nil)
 	require.NoError(t, err)
 	require.Empty(t, verdict.GetFault())
+}
+
+func TestARetirementThatARestoreUndidIsReported(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	service := func() pb.CAServiceClient { return pb.NewCAServiceClient(localAdmin(t, a)) }
+	rotate := func(step pb.Step, signed *pb.Signed) {
+		_, err := service().RotateCA(t.Context(), &pb.RotateCARequest{Step: step, Signed: signed, Force: true})
+		require.NoError(t, err)
+	}
+	request, err := service().RequestCA(t.Context(), &pb.RequestCARequest{NewKey: true})
+	require.NoError(t, err)
+	csr, err := x509.ParseCertificateRequest(request.GetCsr())
+	require.NoError(t, err)
+	key, err := keyfile.Read(datadir.Dir(a.Dir).RootKey())
+	require.NoError(t, err)
+	chain, err := client.ReadCertificates(datadir.Dir(a.Dir).Bundle())
+	require.NoError(t, err)
+	next, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{
+		RawSubject: csr.RawSubject, ExtraExtensions: csr.Extensions, NotBefore: chain[0].NotBefore.Add(time.Second), NotAfter: chain[1].NotAfter,
+	}, chain[1], csr.PublicKey, key)
+	require.NoError(t, err)
+	rotate(pb.Step_STEP_PUBLISH, &pb.Signed{Certificates: [][]byte{next}})
+	rotate(pb.Step_STEP_ACTIVATE, nil)
+	f := startFrontend(t, a, "fe1")
+	path := takeBackup(t, a)
+	rotate(pb.Step_STEP_RETIRE, nil)
+	eventually(t, "the frontend notes the retirement", func() bool {
+		_, err := os.Stat(datadir.Dir(f.config.Dir).Retired())
+		return err == nil
+	})
+	restore(t, a, path)
+	admin := pb.NewAdminServiceClient(localAdmin(t, a))
+	reported := func() bool {
+		status, err := admin.Status(t.Context(), &pb.StatusRequest{})
+		require.NoError(t, err)
+		return strings.Contains(strings.Join(status.GetFrontends()[0].GetReport().GetProblems(), "\n"), "brought back the retired CA")
+	}
+	eventually(t, "the retirement is missed", reported)
+	rotate(pb.Step_STEP_RETIRE, nil)
+	eventually(t, "it is made good", func() bool { return !reported() })
 }
 
 func TestCRLNumbersGrowAcrossARestoreWhoseClockIsFarBehind(t *testing.T) {

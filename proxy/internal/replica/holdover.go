@@ -16,6 +16,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -174,6 +176,9 @@ func (r *Replica) Amend(report *pb.Report) {
 	if trust == nil {
 		return
 	}
+	if len(h.GetLeftEpochIds()) > 0 {
+		report.Problems = append(report.Problems, r.revivedCAs(trust.Chain)...)
+	}
 	report.CrlGenerationSeen, report.CrlNumbers = trust.Generation, map[string][]byte{}
 	for _, cert := range trust.Chain.Certificates() {
 		id := ca.IssuerID(cert)
@@ -190,4 +195,19 @@ func (r *Replica) Amend(report *pb.Report) {
 		}
 		report.Problems = append(report.Problems, fmt.Sprintf("it serves the CRL of %q from before the restore; %s", cert.Subject.CommonName, fix))
 	}
+}
+
+// revivedCAs words each retirement that a restore undid. It revoked no certificate, so no loss tells of it.
+func (r *Replica) revivedCAs(chain *ca.Chain) (problems []string) {
+	retired, err := client.ReadCertificates(datadir.Dir(r.opts.Dir).Retired())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return []string{err.Error()}
+	}
+	for _, cert := range chain.Certificates() {
+		if slices.ContainsFunc(retired, func(old *x509.Certificate) bool { return ca.SameKey(old.PublicKey, cert.PublicKey) }) {
+			problems = append(problems, fmt.Sprintf("the restore brought back the retired CA %q, so all that it certified works again; "+
+				"finish the rotation again, up to `fleetpki ca rotate retire`", cert.Subject.CommonName))
+		}
+	}
+	return problems
 }
