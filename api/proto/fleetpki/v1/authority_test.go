@@ -1,0 +1,9 @@
+package fleetpkiv1_test
+
+import "github.com/fleetpki/fleetpki/internal/fleettest"
+
+// startAuthority stands apart so that the example's file imports public packages only.
+func startAuthority() (dir, address string, stop func()) {
+	sample := fleettest.StartSample()
+	return sample.Dir, sample.GRPCAddress, sample.Stop
+}
