@@ -1,0 +1,62 @@
+// Package manualtest reads the README and the guides, so that tests can run and
+// check what they say.
+package manualtest
+
+import (
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+)
+
+var (
+	fenced    = regexp.MustCompile("(?ms)^ *```(\\w*)\n(.*?)^ *```$")
+	continued = regexp.MustCompile(`\\\n\s*`)
+)
+
+// Page is a Markdown file.
+type Page struct {
+	// Prose is all that stands outside the fenced blocks.
+	Prose  string
+	Blocks []Block
+}
+
+// Block is a fenced block. Its lines are trimmed, and joined where they were continued.
+type Block struct {
+	Language string
+	Lines    []string
+}
+
+// Read reads the page at path.
+func Read(path string) (Page, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return Page{}, err
+	}
+	text := strings.ReplaceAll(string(data), "\r\n", "\n")
+	page := Page{Prose: fenced.ReplaceAllString(text, "")}
+	for _, match := range fenced.FindAllStringSubmatch(text, -1) {
+		block := Block{Language: match[1]}
+		for line := range strings.Lines(continued.ReplaceAllString(match[2], "")) {
+			if line = strings.TrimSpace(line); line != "" {
+				block.Lines = append(block.Lines, line)
+			}
+		}
+		page.Blocks = append(page.Blocks, block)
+	}
+	return page, nil
+}
+
+// Script returns the first sh block of the page at path that holds text.
+func Script(path, text string) (string, error) {
+	page, err := Read(path)
+	if err != nil {
+		return "", err
+	}
+	for _, block := range page.Blocks {
+		if script := strings.Join(block.Lines, "\n"); block.Language == "sh" && strings.Contains(script, text) {
+			return script, nil
+		}
+	}
+	return "", fmt.Errorf("no sh block of %s holds %q; change the test along with the page", path, text)
+}
