@@ -48,6 +48,7 @@ func TestReadmeEnrolsARealAgent(t *testing.T) {
 	require.Regexp(t, `(?m)^web1 +puppet `, run(t, "sh", terminal("fleetpki sign", "")...).ok(t))
 	waitFor(t, "the agent to finish", exists("enrolled"), first, second)
 	require.Equal(t, "web1", parseCertificate(t, readFile(t, filepath.Join(dir, "web1/ssl/certs/web1.pem"))).Subject.CommonName)
+	require.DirExists(t, filepath.Join(dir, "web1/public"), "a user who is not root cannot make the default one")
 
 	run(t, "sh", terminal("fleetpki revoke", "")...).ok(t)
 	require.Regexp(t, `(?m)^web1 +puppet +revoked `, fleetpki(t, dir, "list", "--all").ok(t))
