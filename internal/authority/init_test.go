@@ -48,7 +48,7 @@ func TestNoCAIsMadeByAccident(t *testing.T) {
 
 	require.NoError(t, os.Remove(dir.Store()))
 	_, err = authority.Init(t.Context(), again)
-	require.ErrorContains(t, err, "is missing; restore")
+	require.ErrorContains(t, err, "is missing; move the data directory away, and make it again from a backup with `fleetpki restore`")
 	after, err := os.ReadFile(dir.RootKey())
 	require.NoError(t, err)
 	assert.Equal(t, rootKey, after)
