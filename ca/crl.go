@@ -48,10 +48,11 @@ func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now t
 	if previous != nil && previous.Number != nil && previous.Number.Cmp(list.Number) >= 0 {
 		list.Number.Add(previous.Number, big.NewInt(1))
 	}
+	list.RevokedCertificateEntries = make([]x509.RevocationListEntry, 0, len(revoked))
 	listed := make(map[string]bool, len(revoked))
 	for _, r := range revoked {
 		expired := previous != nil && !r.NotAfter.IsZero() && r.NotAfter.Before(previous.ThisUpdate)
-		if serial := r.Serial.Text(16); !expired && !listed[serial] {
+		if serial := string(r.Serial.Bytes()); !expired && !listed[serial] {
 			listed[serial] = true
 			// A list cannot know of anything after its own date, and a reader whose
 			// clock is behind may take a later revocation as not yet in force.

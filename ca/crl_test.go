@@ -1,6 +1,7 @@
 package ca_test
 
 import (
+	"bytes"
 	"crypto/x509"
 	"math/big"
 	"testing"
@@ -66,5 +67,35 @@ func TestCRLDropsAnExpiredCertificateOneListLater(t *testing.T) {
 	for month, want := range [][]int64{{1, 2, 3}, {1, 2, 3}, {2, 3}} {
 		crl = signCRL(t, signer, crl, now.AddDate(0, month, 0), revoked...)
 		assert.Equal(t, want, serials(crl), "month %d", month)
+	}
+}
+
+func TestOutlineAgreesWithTheWholeCRL(t *testing.T) {
+	signer := newHierarchy(t, ca.ECP256).signer
+	for _, count := range []int{0, 1, 300} {
+		var revoked []ca.Revoked
+		for n := range count {
+			revoked = append(revoked, ca.Revoked{Serial: big.NewInt(int64(n + 1)), Time: now, Reason: n % 2})
+		}
+		crl := signCRL(t, signer, nil, now, revoked...)
+		outline, entries, err := ca.OutlineCRL(crl.Raw)
+		require.NoError(t, err)
+		assert.Equal(t, count, entries)
+		assert.Equal(t, &x509.RevocationList{Raw: crl.Raw, Issuer: crl.Issuer, Number: crl.Number, ThisUpdate: crl.ThisUpdate, NextUpdate: crl.NextUpdate}, outline)
+	}
+}
+
+func TestOutlineRefusesWhatIsNoCRL(t *testing.T) {
+	signer := newHierarchy(t, ca.ECP256).signer
+	crl := signCRL(t, signer, nil, now, ca.Revoked{Serial: big.NewInt(7), Time: now})
+	entry := crl.RevokedCertificateEntries[0].Raw
+	for name, der := range map[string][]byte{
+		"empty":           nil,
+		"cut short":       crl.Raw[:len(crl.Raw)-1],
+		"a certificate":   signer.Certificate().Raw,
+		"a mangled entry": bytes.Replace(crl.Raw, entry, make([]byte, len(entry)), 1),
+	} {
+		_, _, err := ca.OutlineCRL(der)
+		assert.Error(t, err, name)
 	}
 }

@@ -2,12 +2,12 @@ package state
 
 import (
 	"context"
-	"crypto/x509"
 	"fmt"
 
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/store"
 )
@@ -113,8 +113,11 @@ func (tx *Tx) follow(entry *pb.LogEntry, change *pb.Change) error {
 }
 
 func (tx *Tx) followCRLs(next *pb.CRLSet) error {
+	if next == nil {
+		return nil
+	}
 	held := tx.CRLs()
-	if next == nil || next.GetGeneration() == held.GetGeneration() {
+	if next.GetGeneration() == held.GetGeneration() {
 		return nil
 	}
 	if next.GetGeneration() < held.GetGeneration() {
@@ -122,7 +125,7 @@ func (tx *Tx) followCRLs(next *pb.CRLSet) error {
 	}
 	// Stored, an unreadable list would keep the replica from opening again.
 	for _, crl := range next.GetCrls() {
-		if _, err := x509.ParseRevocationList(crl.GetDer()); err != nil {
+		if _, _, err := ca.OutlineCRL(crl.GetDer()); err != nil {
 			return fmt.Errorf("the authority sent an unreadable CRL: %w", err)
 		}
 	}

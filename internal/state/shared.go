@@ -3,12 +3,12 @@ package state
 import (
 	"bytes"
 	"context"
-	"crypto/x509"
 	"slices"
 	"sync"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/store"
 )
@@ -107,8 +107,8 @@ func (tx *Tx) checkLater(stored, next []*pb.CRL) {
 		if i < 0 || bytes.Equal(stored[i].GetDer(), crl.GetDer()) {
 			continue
 		}
-		old, oldErr := x509.ParseRevocationList(stored[i].GetDer())
-		list, err := x509.ParseRevocationList(crl.GetDer())
+		old, _, oldErr := ca.OutlineCRL(stored[i].GetDer())
+		list, _, err := ca.OutlineCRL(crl.GetDer())
 		numbered := oldErr == nil && err == nil && old.Number != nil && list.Number != nil
 		// The list of an outside CA has no revision.
 		behind := crl.GetRevision() != 0 && crl.GetRevision() < stored[i].GetRevision()

@@ -32,12 +32,6 @@ type Trust struct {
 	Generation uint64
 }
 
-// Document is a text that clients fetch, with the time from which this process served it.
-type Document struct {
-	PEM   []byte
-	Since time.Time
-}
-
 // List is a CRL without its entries, which would only take up memory.
 type List struct {
 	*x509.RevocationList
@@ -130,10 +124,11 @@ func (db *DB) reloadTrust(ctx context.Context) (err error) {
 }
 
 func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error) {
-	t := &Trust{Bundle: Document{PEM: chain.GetBundle()}, Lists: map[string]*List{}, Generation: crls.GetGeneration()}
+	t := &Trust{Bundle: newDocument(chain.GetBundle()), Lists: map[string]*List{}, Generation: crls.GetGeneration()}
 	if err := t.setChain(chain, previous); err != nil {
 		return nil, err
 	}
+	var texts [][]byte
 	for _, cert := range t.Chain.Certificates() {
 		id := ca.IssuerID(cert)
 		i := slices.IndexFunc(crls.GetCrls(), func(crl *pb.CRL) bool { return crl.GetIssuerId() == id })
@@ -141,14 +136,14 @@ func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error)
 			return nil, errNotWhole
 		}
 		crl := crls.GetCrls()[i]
-		list, err := x509.ParseRevocationList(crl.GetDer())
+		list, entries, err := ca.OutlineCRL(crl.GetDer())
 		if err != nil {
 			return nil, err
 		}
-		header := &x509.RevocationList{Raw: list.Raw, Issuer: list.Issuer, Number: list.Number, ThisUpdate: list.ThisUpdate, NextUpdate: list.NextUpdate}
-		t.Lists[id] = &List{header, len(list.RevokedCertificateEntries), crl.GetRevision()}
-		t.CRLs.PEM = append(t.CRLs.PEM, ca.EncodeCRL(crl.GetDer())...)
+		t.Lists[id] = &List{list, entries, crl.GetRevision()}
+		texts = append(texts, ca.EncodeCRL(crl.GetDer()))
 	}
+	t.CRLs = newDocument(slices.Concat(texts...))
 	return t, nil
 }
 
