@@ -128,7 +128,10 @@ func (t *transaction) Get(key string) []byte {
 	if t.bucket == nil {
 		return nil
 	}
-	return t.bucket.Get([]byte(key))
+	if k, v := t.bucket.Cursor().Seek([]byte(key)); k != nil && string(k) == key {
+		return valueOf(t.bucket, k, v)
+	}
+	return nil
 }
 
 func (t *transaction) Scan(prefix, after string) iter.Seq2[string, []byte] {
@@ -138,16 +141,16 @@ func (t *transaction) Scan(prefix, after string) iter.Seq2[string, []byte] {
 		}
 		cursor, start := t.bucket.Cursor(), []byte(prefix)
 		for k, v := cursor.Seek([]byte(max(prefix, after))); k != nil && bytes.HasPrefix(k, start); k, v = cursor.Next() {
-			if key := string(k); key != after && !yield(key, v) {
+			if key := string(k); key != after && !yield(key, valueOf(t.bucket, k, v)) {
 				return
 			}
 		}
 	}
 }
 
-func (t *transaction) Put(key string, value []byte) { t.note(t.bucket.Put([]byte(key), value)) }
+func (t *transaction) Put(key string, value []byte) { t.note(put(t.bucket, []byte(key), value)) }
 
-func (t *transaction) Delete(key string) { t.note(t.bucket.Delete([]byte(key))) }
+func (t *transaction) Delete(key string) { t.note(remove(t.bucket, []byte(key))) }
 
 func (t *transaction) note(err error) {
 	t.written = true

@@ -126,3 +126,13 @@ func TestOurOwnPanicIsNotCalledDamage(t *testing.T) {
 	})
 	assert.Equal(t, map[string]string{"k": "1"}, storetest.Contents(t, b, ""))
 }
+
+func TestLargeValueIsNotWrittenAgainWithItsNeighbours(t *testing.T) {
+	b, _ := openNew(t)
+	large := strings.Repeat("x", 1<<20)
+	require.NoError(t, b.Update(t.Context(), storetest.Put("l", large, "m", "1")))
+	before := b.db.Stats()
+	require.NoError(t, b.Update(t.Context(), storetest.Put("k", "2", "m", "2")))
+	after := b.db.Stats()
+	assert.Less(t, after.TxStats.GetPageAlloc()-before.TxStats.GetPageAlloc(), int64(len(large)))
+}

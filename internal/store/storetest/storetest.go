@@ -21,6 +21,7 @@ func Run(t *testing.T, newDatabase func(t *testing.T) Database) {
 		run  func(*testing.T, Database)
 	}{
 		{"scans", testScans},
+		{"values that grow and shrink", testSizes},
 		{"rollback", testRollback},
 		{"uncommitted writes are hidden", testIsolation},
 		{"cancelled and closed", testCancelledAndClosed},

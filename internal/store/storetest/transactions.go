@@ -122,3 +122,22 @@ func testFormat(t *testing.T, db Database) {
 		require.NoError(t, backend.Close())
 	}
 }
+
+func testSizes(t *testing.T, db Database) {
+	backend := db.backend(t)
+	require.NoError(t, backend.Update(t.Context(), Put("a", "1", "c", "3")))
+	for _, size := range []int{1 << 20, 100_000, 1, 100_000, 0, 1} {
+		want := map[string]string{"a": "1", "b": strings.Repeat("x", size), "c": "3"}
+		require.NoError(t, backend.Update(t.Context(), func(w store.Writer) error {
+			if size == 0 {
+				w.Delete("b")
+				delete(want, "b")
+			} else {
+				w.Put("b", []byte(want["b"]))
+			}
+			assert.Len(t, w.Get("b"), size)
+			return nil
+		}))
+		require.Equal(t, want, Contents(t, backend, ""), "%d bytes", size)
+	}
+}
