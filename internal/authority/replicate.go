@@ -2,6 +2,7 @@ package authority
 
 import (
 	"context"
+	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -9,8 +10,14 @@ import (
 	"github.com/fleetpki/fleetpki/internal/store"
 )
 
-// pageBytes bounds how much one message of a stream holds in memory.
-const pageBytes = 512 << 10
+const (
+	// pageBytes bounds how much one message of a stream holds in memory.
+	pageBytes = 512 << 10
+	// gatherTime is how long a change waits for others to share its message, since
+	// each message costs each frontend a sync. A new CRL ends the wait, so a
+	// revocation mostly travels with its CRL.
+	gatherTime = 50 * time.Millisecond
+)
 
 // Snapshot sends a frontend every public record. No transaction is open during send.
 func (a *Authority) Snapshot(ctx context.Context, c Caller, send func(*pb.SnapshotResponse) error) error {
@@ -41,7 +48,7 @@ func (a *Authority) Follow(ctx context.Context, c Caller, revision uint64, send 
 	}
 	var generation uint64
 	for {
-		changed := a.db.Changed()
+		changed, trustChanged := a.db.Changed(), a.db.TrustChanged()
 		page := &pb.WatchResponse{}
 		if err := a.db.View(ctx, func(v *state.View) error {
 			page.Entries, page.HeadRevision = v.Entries(revision, pageBytes), v.Head().Revision
@@ -63,6 +70,12 @@ func (a *Authority) Follow(ctx context.Context, c Caller, revision uint64, send 
 		}
 		select {
 		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+		select {
+		case <-trustChanged:
+		case <-time.After(gatherTime):
 		case <-ctx.Done():
 			return ctx.Err()
 		}

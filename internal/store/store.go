@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"strconv"
 	"sync"
 )
@@ -112,6 +113,8 @@ func (s *Store) commitLoop(ctx context.Context) {
 	for {
 		select {
 		case first := <-s.queue:
+			// On busy processors this lets more updates join the group. On idle ones it takes no time.
+			runtime.Gosched()
 			s.commit(ctx, first)
 		case <-s.closing:
 			return
