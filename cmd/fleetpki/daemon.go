@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"os/signal"
+	"runtime"
 	"strconv"
 	"syscall"
 	"time"
@@ -18,6 +19,12 @@ import (
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/listener"
 )
+
+// ballastSize is heap that a server holds and never touches, so it takes no memory.
+// The collector runs whenever the heap has doubled, which for the little that a
+// server really keeps would be every few dozen requests. A higher GOGC would
+// also multiply the peaks.
+const ballastSize = 12 << 20
 
 var logLevels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
 
@@ -59,6 +66,7 @@ func listenFlag(name, fallback, usage string) cli.Flag {
 
 // runDaemon is untilSignal for a server that outlives SIGHUP, and that leaves its load balancer before it stops.
 func runDaemon(c *cli.Context, serve func(context.Context, hangups) error) error {
+	defer runtime.KeepAlive(make([]byte, ballastSize))
 	hangup := make(chan os.Signal, 1)
 	signal.Notify(hangup, syscall.SIGHUP)
 	return untilSignal(c.Context, func(ctx context.Context) error {

@@ -29,6 +29,8 @@ const (
 	defaultPort = "8141"
 	// maxMessageSize leaves room for a CRL of a million entries.
 	maxMessageSize = 128 << 20
+	// window holds a few pages of a stream. A fixed one spares the pings by which gRPC would size it.
+	window = 4 << 20
 )
 
 // ErrImpostor means that a server answered, and could not prove that it is the authority.
@@ -81,6 +83,8 @@ func dialOne(address string, config *tls.Config) (*grpc.ClientConn, error) {
 			MinConnectTimeout: 5 * time.Second,
 		}),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 10 * time.Second}),
+		grpc.WithStaticStreamWindowSize(window),
+		grpc.WithStaticConnWindowSize(window),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageSize)),
 	)
 }

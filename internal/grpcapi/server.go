@@ -23,6 +23,9 @@ import (
 const (
 	maxRequestSize = 2 << 20
 	maxStreams     = 256
+	streamWorkers  = 64
+
+	streamWindow, connectionWindow = 64 << 10, 1 << 20
 )
 
 var errStopping = errkind.Unavailable.Errorf("the authority is stopping; try again shortly")
@@ -52,6 +55,11 @@ func newServer(running context.Context, a *authority.Authority, options []grpc.S
 		grpc.ChainStreamInterceptor(g.stream),
 		grpc.MaxRecvMsgSize(maxRequestSize),
 		grpc.MaxConcurrentStreams(maxStreams),
+		// Workers keep their stacks, which a new goroutine would grow for each call.
+		grpc.NumStreamWorkers(streamWorkers),
+		// Fixed windows spare the pings by which gRPC would size them. Requests are small.
+		grpc.StaticStreamWindowSize(streamWindow),
+		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.ConnectionTimeout(10*time.Second),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 30 * time.Second, Timeout: 10 * time.Second, MaxConnectionIdle: 5 * time.Minute}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second}),
