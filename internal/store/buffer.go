@@ -12,6 +12,7 @@ import (
 type Buffer struct {
 	under  Reader
 	keys   []string          // sorted
+	added  []string          // not yet among keys
 	values map[string][]byte // nil for a deletion
 	err    error
 }
@@ -25,7 +26,7 @@ func (b *Buffer) Err() error { return b.err }
 // Writes yields what was written, in the order of the keys. A deletion has a nil value.
 func (b *Buffer) Writes() iter.Seq2[string, []byte] {
 	return func(yield func(string, []byte) bool) {
-		for _, key := range b.keys {
+		for _, key := range b.sortedKeys() {
 			if !yield(key, b.values[key]) {
 				return
 			}
@@ -69,12 +70,24 @@ func (b *Buffer) Scan(prefix, after string) iter.Seq2[string, []byte] {
 }
 
 func (b *Buffer) keysUnder(prefix, after string) []string {
-	start, _ := slices.BinarySearch(b.keys, max(prefix, after+"\x00"))
+	keys := b.sortedKeys()
+	start, _ := slices.BinarySearch(keys, max(prefix, after+"\x00"))
 	end := start
-	for end < len(b.keys) && strings.HasPrefix(b.keys[end], prefix) {
+	for end < len(keys) && strings.HasPrefix(keys[end], prefix) {
 		end++
 	}
-	return slices.Clone(b.keys[start:end])
+	return slices.Clone(keys[start:end])
+}
+
+// sortedKeys sorts only when asked, so that a bulk write without scans moves no keys about.
+func (b *Buffer) sortedKeys() []string {
+	slices.Sort(b.added)
+	for _, key := range b.added {
+		i, _ := slices.BinarySearch(b.keys, key)
+		b.keys = slices.Insert(b.keys, i, key)
+	}
+	b.added = b.added[:0]
+	return b.keys
 }
 
 // Put implements Writer.
@@ -94,8 +107,8 @@ func (b *Buffer) Delete(key string) {
 }
 
 func (b *Buffer) set(key string, value []byte) {
-	if i, found := slices.BinarySearch(b.keys, key); !found {
-		b.keys = slices.Insert(b.keys, i, key)
+	if _, written := b.values[key]; !written {
+		b.added = append(b.added, key)
 	}
 	b.values[key] = value
 }
