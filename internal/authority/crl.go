@@ -78,24 +78,23 @@ func (a *Authority) signCRL(ctx context.Context, cert *x509.Certificate) (*pb.CR
 		return nil, err
 	}
 	crl := &pb.CRL{IssuerId: ca.IssuerID(cert)}
+	var previous *x509.RevocationList
 	var revoked []ca.Revoked
+	if list := a.Trust().Lists[crl.GetIssuerId()]; list != nil {
+		previous, revoked = list.RevocationList, make([]ca.Revoked, 0, list.Revoked+MaxTargets)
+	}
 	var epoch *pb.Epoch
 	if err := a.db.View(ctx, func(v *state.View) error {
-		crl.Revision, revoked, epoch = v.Head().Revision, revokedUnder(v, crl.GetIssuerId()), v.Epoch()
+		crl.Revision, revoked, epoch = v.Head().Revision, appendRevoked(revoked, v, crl.GetIssuerId()), v.Epoch()
 		return nil
 	}); err != nil {
 		return nil, err
-	}
-	var previous *x509.RevocationList
-	if list := a.Trust().Lists[crl.GetIssuerId()]; list != nil {
-		previous = list.RevocationList
 	}
 	crl.Der, err = issuer.SignCRL(revoked, state.AboveFloor(previous, epoch), a.now())
 	return crl, err
 }
 
-func revokedUnder(v *state.View, issuerID string) []ca.Revoked {
-	var revoked []ca.Revoked
+func appendRevoked(revoked []ca.Revoked, v *state.View, issuerID string) []ca.Revoked {
 	for issuance := range v.Revocations(issuerID) {
 		revoked = append(revoked, revokedEntry(issuance))
 	}

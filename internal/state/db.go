@@ -167,11 +167,19 @@ func decode[T any, M message[T]](v *View, key string, value []byte) M {
 		return nil
 	}
 	m := M(new(T))
-	if err := proto.Unmarshal(value, m); err != nil {
-		v.fail(fmt.Errorf("%w %q: %w", ErrDamaged, key, err))
+	if !v.decodeInto(m, key, value) {
 		return nil
 	}
 	return m
+}
+
+// decodeInto fills m, and the messages that it already holds.
+func (v *View) decodeInto(m proto.Message, key string, value []byte) bool {
+	err := proto.UnmarshalOptions{Merge: true}.Unmarshal(value, m)
+	if err != nil {
+		v.fail(fmt.Errorf("%w %q: %w", ErrDamaged, key, err))
+	}
+	return err == nil
 }
 
 // Tx reads and writes records.

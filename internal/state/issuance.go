@@ -70,11 +70,23 @@ func (v *View) IsServerName(name string, now time.Time) bool {
 	return false
 }
 
-// Revocations yields the revoked certificates of an issuer.
+// Revocations yields the revoked certificates of an issuer. Each is valid until
+// the next: a CRL reads them all, and new messages would double what that costs.
 func (v *View) Revocations(issuerID string) iter.Seq[*pb.Issuance] {
 	return func(yield func(*pb.Issuance) bool) {
+		issuance, revocation, revokedAt, notAfter := &pb.Issuance{}, &pb.Revocation{}, &timestamppb.Timestamp{}, &timestamppb.Timestamp{}
 		for key, value := range v.r.Scan(revokedPrefix+issuerID+"/", "") {
-			if !yield(decode[pb.Issuance](v, key, value)) {
+			revokedAt.Reset()
+			notAfter.Reset()
+			*revocation = pb.Revocation{Time: revokedAt}
+			*issuance = pb.Issuance{NotAfter: notAfter, Revocation: revocation}
+			if !v.decodeInto(issuance, key, value) {
+				return
+			}
+			if notAfter.GetSeconds() == 0 {
+				issuance.NotAfter = nil
+			}
+			if !yield(issuance) {
 				return
 			}
 		}

@@ -39,11 +39,10 @@ type holdover struct {
 func newHoldover(stored *pb.Holdover) (*holdover, error) {
 	h := &holdover{stored, state.NewBar(stored.GetLosses()), map[string]*x509.RevocationList{}}
 	for _, crl := range stored.GetCrls() {
-		list, err := x509.ParseRevocationList(crl.GetDer())
+		list, _, err := ca.OutlineCRL(crl.GetDer())
 		if err != nil {
 			return nil, err
 		}
-		list.RevokedCertificateEntries = nil
 		h.lists[crl.GetIssuerId()] = list
 	}
 	return h, nil
