@@ -1,22 +1,27 @@
 package state
 
 import (
+	"bytes"
 	"crypto/sha256"
-	"sync"
 	"time"
 )
 
 // Document is a text that clients fetch, with the time from which this process served it.
 type Document struct {
-	PEM   []byte
-	Since time.Time
-	// Digest returns the SHA-256 of the text, which it works out once. Only the documents of a Trust have it.
-	Digest func() []byte
+	PEM    []byte
+	Since  time.Time
+	digest []byte
 }
 
-func newDocument(text []byte) Document {
-	return Document{PEM: text, Digest: sync.OnceValue(func() []byte {
-		sum := sha256.Sum256(text)
-		return sum[:]
-	})}
+// Digest returns the SHA-256 of a text of a Trust.
+func (d Document) Digest() []byte { return d.digest }
+
+// after readies a text to be served from now on, unless it is the same as previous.
+// The time of signing would be too early: a client may have fetched the old text since.
+func (d Document) after(previous Document, now time.Time) Document {
+	if bytes.Equal(previous.PEM, d.PEM) {
+		return previous
+	}
+	digest := sha256.Sum256(d.PEM)
+	return Document{d.PEM, now, digest[:]}
 }

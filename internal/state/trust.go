@@ -2,6 +2,7 @@ package state
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -124,7 +125,7 @@ func (db *DB) reloadTrust(ctx context.Context) (err error) {
 }
 
 func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error) {
-	t := &Trust{Bundle: newDocument(chain.GetBundle()), Lists: map[string]*List{}, Generation: crls.GetGeneration()}
+	t := &Trust{Bundle: Document{PEM: chain.GetBundle()}, Lists: map[string]*List{}, Generation: crls.GetGeneration()}
 	if err := t.setChain(chain, previous); err != nil {
 		return nil, err
 	}
@@ -143,7 +144,7 @@ func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error)
 		t.Lists[id] = &List{list, entries, crl.GetRevision()}
 		texts = append(texts, ca.EncodeCRL(crl.GetDer()))
 	}
-	t.CRLs = newDocument(slices.Concat(texts...))
+	t.CRLs.PEM = slices.Concat(texts...)
 	return t, nil
 }
 
@@ -184,15 +185,9 @@ func (t *Trust) issuerIDs() []string {
 	return ids
 }
 
-// datedFrom dates each text by when this process first served it. The time of
-// signing would be too early: a client may have fetched the old text since.
+// datedFrom dates each text by when this process first served it.
 func (t *Trust) datedFrom(previous *Trust, now time.Time) *Trust {
-	t.Bundle.Since, t.CRLs.Since = now, now
-	if previous != nil && bytes.Equal(previous.Bundle.PEM, t.Bundle.PEM) {
-		t.Bundle = previous.Bundle
-	}
-	if previous != nil && bytes.Equal(previous.CRLs.PEM, t.CRLs.PEM) {
-		t.CRLs = previous.CRLs
-	}
+	previous = cmp.Or(previous, &Trust{})
+	t.Bundle, t.CRLs = t.Bundle.after(previous.Bundle, now), t.CRLs.after(previous.CRLs, now)
 	return t
 }
