@@ -7,6 +7,8 @@ import (
 	"github.com/urfave/cli/v2"
 )
 
+const maxCommandSize = 24
+
 // line is a command line, sorted into its parts.
 type line struct {
 	path      []string
@@ -61,6 +63,10 @@ func (l *line) addWord(word string) error {
 		var known []string
 		for _, command := range l.command.Subcommands {
 			known = append(known, command.Name)
+		}
+		if len(word) > maxCommandSize || strings.ContainsAny(word, ":=") {
+			// Not repeated, because it may be a misplaced token or a URL with a password.
+			return Usagef("name a command before the argument: %s", strings.Join(known, ", "))
 		}
 		return Usagef("unknown command %q%s", word, didYouMean(word, "", known))
 	}
