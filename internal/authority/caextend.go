@@ -59,7 +59,7 @@ func (a *Authority) ExtendCA(ctx context.Context, c Caller, r *pb.ExtendCAReques
 			return false, err
 		}
 	}
-	next := chainChange{uploads: crls}
+	next := chainChange{uploads: crls, action: pb.Action_ACTION_CA_EXTENDED}
 	if next.chain, err = withSuccessors(trust.Chain, certs); err != nil {
 		return false, err
 	}

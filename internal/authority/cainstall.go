@@ -21,7 +21,8 @@ type chainChange struct {
 	// uploads are CRLs from outside, and own those that the authority has just signed.
 	uploads []*x509.RevocationList
 	own     []*pb.CRL
-	// detail is for the log.
+	// action and detail are logged if the chain changes.
+	action pb.Action
 	detail string
 }
 
@@ -84,7 +85,7 @@ func (a *Authority) installChain(ctx context.Context, c Caller, next chainChange
 		}
 		if held := tx.Chain(); !bytes.Equal(held.GetBundle(), record.GetBundle()) || !slices.Equal(held.GetIssuerIds(), record.GetIssuerIds()) {
 			tx.PutChain(record)
-			tx.Log(&pb.Event{Action: pb.Action_ACTION_RENEWED, Detail: clip(next.detail, 600)})
+			tx.Log(&pb.Event{Action: next.action, Detail: clip(next.detail, 600)})
 		}
 		if changed = len(tx.Events()) > 0; !changed {
 			return nil

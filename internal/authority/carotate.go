@@ -94,7 +94,7 @@ func (a *Authority) publish(ctx context.Context, c Caller, request *pb.RotateCAR
 	}
 	return a.installChain(ctx, c, chainChange{
 		chain: chain, issuers: []*x509.Certificate{trust.Issuers[0], issuer}, uploads: crls, own: []*pb.CRL{crl},
-		detail: fmt.Sprintf("published the CA %q", issuer.Subject.CommonName),
+		action: pb.Action_ACTION_CA_ROTATED, detail: fmt.Sprintf("published the CA %q", issuer.Subject.CommonName),
 	})
 }
 
@@ -171,7 +171,8 @@ func (a *Authority) activate(ctx context.Context, c Caller, force bool) (bool, e
 		return false, errkind.Conflict.Errorf("a frontend without the new bundle would refuse the new CA's hosts (%s); see to that, or pass --force", clip(strings.Join(reasons, "; "), 2000))
 	}
 	return a.installChain(ctx, c, chainChange{
-		chain: trust.Chain, issuers: []*x509.Certificate{r.new, r.old}, detail: fmt.Sprintf("activated the CA %q", r.new.Subject.CommonName),
+		chain: trust.Chain, issuers: []*x509.Certificate{r.new, r.old},
+		action: pb.Action_ACTION_CA_ROTATED, detail: fmt.Sprintf("activated the CA %q", r.new.Subject.CommonName),
 	})
 }
 
@@ -196,5 +197,8 @@ func (a *Authority) dropIssuer(ctx context.Context, c Caller, gone, stays *x509.
 	if err != nil {
 		return false, err
 	}
-	return a.installChain(ctx, c, chainChange{chain: chain, issuers: []*x509.Certificate{stays}, own: own, detail: fmt.Sprintf("%s the CA %q", verb, gone.Subject.CommonName)})
+	return a.installChain(ctx, c, chainChange{
+		chain: chain, issuers: []*x509.Certificate{stays}, own: own,
+		action: pb.Action_ACTION_CA_ROTATED, detail: fmt.Sprintf("%s the CA %q", verb, gone.Subject.CommonName),
+	})
 }

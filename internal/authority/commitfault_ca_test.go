@@ -62,7 +62,7 @@ func (r *rig) extending(request *pb.ExtendCARequest) attempt {
 }
 
 func caWrites() []writeCase {
-	newChain := []string{"RENEWED"}
+	rotated := []string{"CA_ROTATED"}
 	return []writeCase{
 		{name: "upload a CRL", events: []string{"CRL_UPLOADED"}, prepare: func(r *rig) attempt {
 			text := ca.EncodeCRL(r.nextCRL(r.offlineRoot()))
@@ -79,26 +79,26 @@ func caWrites() []writeCase {
 			crls := [][]byte{r.nextCRL(r.offlineRoot())}
 			return func() (*x509.Certificate, error) { return failure(r.InstallCRLs(r.ctx, r.admin, crls)) }
 		}},
-		{name: "extend", events: []string{"CRL_UPLOADED", "RENEWED"}, prepare: func(r *rig) attempt {
+		{name: "extend", events: []string{"CRL_UPLOADED", "CA_EXTENDED"}, prepare: func(r *rig) attempt {
 			root, under, err := r.offlineRoot().Extend(r.Trust().Issuers, time.Now(), thirtyYears.AsDuration())
 			require.NoError(r.t, err)
 			return r.extending(&pb.ExtendCARequest{Signed: &pb.Signed{Certificates: [][]byte{under[0].Raw, root.Certificate().Raw}, Crls: [][]byte{r.nextCRL(root)}}})
 		}},
 		// Each call asks for a lifetime from now, and its certificate takes the place of the last.
-		{name: "extend a single root", singleRoot: true, events: newChain, startsOver: true, prepare: func(r *rig) attempt {
+		{name: "extend a single root", singleRoot: true, events: []string{"CA_EXTENDED"}, startsOver: true, prepare: func(r *rig) attempt {
 			return r.extending(&pb.ExtendCARequest{Ttl: thirtyYears})
 		}},
-		{name: "publish", events: newChain, prepare: (*rig).publishing},
-		{name: "publish under a single root", singleRoot: true, events: newChain, prepare: (*rig).publishing},
-		{name: "abandon", events: newChain, prepare: func(r *rig) attempt {
+		{name: "publish", events: rotated, prepare: (*rig).publishing},
+		{name: "publish under a single root", singleRoot: true, events: rotated, prepare: (*rig).publishing},
+		{name: "abandon", events: rotated, prepare: func(r *rig) attempt {
 			r.must(r.publishing())
 			return r.rotating(pb.Step_STEP_ABANDON, nil)
 		}},
-		{name: "activate", events: newChain, prepare: (*rig).activating},
-		{name: "retire", events: newChain, prepare: (*rig).retiring},
+		{name: "activate", events: rotated, prepare: (*rig).activating},
+		{name: "retire", events: rotated, prepare: (*rig).retiring},
 		{
 			name: "retire a single root", singleRoot: true, prepare: (*rig).retiring,
-			events: []string{"REVOKED auto1", "REVOKED local", "REVOKED", "REVOKED", "RENEWED"}, live: -4,
+			events: []string{"REVOKED auto1", "REVOKED local", "REVOKED", "REVOKED", "CA_ROTATED"}, live: -4,
 		},
 		// The certificate of a failed attempt is written to no file.
 		{name: "renew its own certificates", events: []string{"SIGNED", "SIGNED", "SIGNED local"}, live: 3, startsOver: true, prepare: func(r *rig) attempt {

@@ -49,6 +49,9 @@ const (
 	Action_ACTION_BACKED_UP         Action = 20
 	Action_ACTION_RESTORED          Action = 21
 	Action_ACTION_SETTLED           Action = 22
+	Action_ACTION_CA_EXTENDED       Action = 23
+	// One step of a rotation, which the detail names.
+	Action_ACTION_CA_ROTATED Action = 24
 )
 
 // Enum value maps for Action.
@@ -77,6 +80,8 @@ var (
 		20: "ACTION_BACKED_UP",
 		21: "ACTION_RESTORED",
 		22: "ACTION_SETTLED",
+		23: "ACTION_CA_EXTENDED",
+		24: "ACTION_CA_ROTATED",
 	}
 	Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":       0,
@@ -102,6 +107,8 @@ var (
 		"ACTION_BACKED_UP":         20,
 		"ACTION_RESTORED":          21,
 		"ACTION_SETTLED":           22,
+		"ACTION_CA_EXTENDED":       23,
+		"ACTION_CA_ROTATED":        24,
 	}
 )
 
@@ -521,7 +528,7 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12(\n" +
 	"\x05actor\x18\x03 \x01(\v2\x12.fleetpki.v1.ActorR\x05actor\x12(\n" +
-	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\x86\x04\n" +
+	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\xb5\x04\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -546,7 +553,9 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x14ACTION_MASTER_SIGNED\x10\x13\x12\x14\n" +
 	"\x10ACTION_BACKED_UP\x10\x14\x12\x13\n" +
 	"\x0fACTION_RESTORED\x10\x15\x12\x12\n" +
-	"\x0eACTION_SETTLED\x10\x16B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x0eACTION_SETTLED\x10\x16\x12\x16\n" +
+	"\x12ACTION_CA_EXTENDED\x10\x17\x12\x15\n" +
+	"\x11ACTION_CA_ROTATED\x10\x18B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_log_proto_rawDescOnce sync.Once
