@@ -10,6 +10,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
 )
 
 // stepOutcomes say what each step did, and what it found if it had been taken before.
@@ -36,7 +37,7 @@ Examples:
   fleetpki ca rotate retire
   fleetpki ca rotate abandon`
 	step := func(step pb.Step, usage string, flags ...cli.Flag) *cli.Command {
-		return &cli.Command{Name: word(step), Usage: usage, Description: description, Flags: flags, Action: func(c *cli.Context) error {
+		return &cli.Command{Name: display.Word(step), Usage: usage, Description: description, Flags: flags, Action: func(c *cli.Context) error {
 			return asCAAdmin(c, func(service pb.CAServiceClient) error {
 				return takeStep(c, service, &pb.RotateCARequest{Step: step, Force: c.Bool("force")})
 			})

@@ -88,11 +88,11 @@ func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
 		return err
 	}
 	shown := caJSON{
-		fingerprintJSON: prints, Changed: outcome.changed, Stage: word(d.GetStage()),
+		fingerprintJSON: prints, Changed: outcome.changed, Stage: display.Word(d.GetStage()),
 		Issuers: newStatusJSON(&pb.StatusResponse{Issuers: d.GetIssuers()}).Issuers,
 		Behind:  convert(d.GetStragglers(), func(s *pb.Straggler) behindJSON { return behindJSON{s.GetName(), s.GetReason()} }),
 		Dependents: convert(d.GetDependents(), func(n *pb.Dependents) dependentsJSON {
-			return dependentsJSON{word(n.GetRole()), n.GetCount(), slices.DeleteFunc(orEmpty(n.GetNames()), func(name string) bool { return name == "" })}
+			return dependentsJSON{display.Word(n.GetRole()), n.GetCount(), slices.DeleteFunc(orEmpty(n.GetNames()), func(name string) bool { return name == "" })}
 		}),
 		Warnings: orEmpty(d.GetWarnings()), Next: orEmpty(slices.Concat(outcome.next, nextInRotation(c, d.GetStage()))),
 	}

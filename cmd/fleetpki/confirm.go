@@ -19,7 +19,7 @@ import (
 func confirm(c *cli.Context, entries []*pb.Entry) error {
 	table, names := display.Table{Indent: "  "}, map[string]bool{}
 	for _, entry := range entries {
-		table.Row(display.Name(entry.GetName()), word(entry.GetKind()), word(entry.GetState()))
+		table.Row(display.Name(entry.GetName()), display.Word(entry.GetKind()), display.Word(entry.GetState()))
 		names[entry.GetName()] = true
 	}
 	action := c.Command.Name + " " + plural(len(names), "name")

@@ -148,9 +148,9 @@ func failures(outcomes []*pb.Outcome) error {
 		if !succeeded(o) {
 			subject := display.Name(o.GetName())
 			if o.GetKind() != pb.Kind_KIND_UNSPECIFIED {
-				subject += " (" + word(o.GetKind()) + ")"
+				subject += " (" + display.Word(o.GetKind()) + ")"
 			}
-			errs = append(errs, fmt.Errorf("%s: %s", subject, display.Text(cmp.Or(o.GetMessage(), word(o.GetResult())))))
+			errs = append(errs, fmt.Errorf("%s: %s", subject, display.Text(cmp.Or(o.GetMessage(), display.Word(o.GetResult())))))
 		}
 	}
 	return errors.Join(errs...)
@@ -172,14 +172,14 @@ func (v verb) printOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
 			result = "would " + c.Command.Name
 		}
 		subject := cmp.Or(labelled("serial", o.GetSerial()), o.GetFingerprint())
-		table.Row(result, word(o.GetKind()), display.Name(o.GetName()), clauses(subject, o.GetMessage()))
+		table.Row(result, display.Word(o.GetKind()), display.Name(o.GetName()), clauses(subject, o.GetMessage()))
 	}
 	printf(c, "%s", &table)
 }
 
 func newOutcomeJSON(o *pb.Outcome) outcomeJSON {
 	return outcomeJSON{
-		Name: o.GetName(), Kind: word(o.GetKind()), Result: word(o.GetResult()),
+		Name: o.GetName(), Kind: display.Word(o.GetKind()), Result: display.Word(o.GetResult()),
 		Message: o.GetMessage(), Fingerprint: o.GetFingerprint(), Serial: o.GetSerial(),
 	}
 }

@@ -16,6 +16,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/doctor/saltdoctor"
 	"github.com/fleetpki/fleetpki/internal/saltconfig"
 )
@@ -134,7 +135,7 @@ func (a saltAuthority) Claims(ctx context.Context, id string) (claims []saltdoct
 	defer cancel()
 	err = eachEntry(ctx, a.admin, &pb.ListRequest{Pattern: id, Kind: pb.Kind_KIND_SALT}, func(e *pb.Entry) error {
 		if e.GetName() == id {
-			claims = append(claims, saltdoctor.Claim{State: word(e.GetState()), Identity: e.GetIdentity(), Fingerprint: e.GetFingerprint()})
+			claims = append(claims, saltdoctor.Claim{State: display.Word(e.GetState()), Identity: e.GetIdentity(), Fingerprint: e.GetFingerprint()})
 		}
 		return nil
 	})

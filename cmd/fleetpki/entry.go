@@ -32,8 +32,8 @@ type entryJSON struct {
 func newEntryJSON(e *pb.Entry) entryJSON {
 	return entryJSON{
 		Name:        e.GetName(),
-		Kind:        word(e.GetKind()),
-		State:       word(e.GetState()),
+		Kind:        display.Word(e.GetKind()),
+		State:       display.Word(e.GetState()),
 		Fingerprint: e.GetFingerprint(),
 		Since:       timeText(e.GetSince()),
 		Serial:      e.GetSerial(),

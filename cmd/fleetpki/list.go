@@ -110,7 +110,7 @@ func listTable(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequ
 		if e.GetConflict() {
 			contested[e.GetName()] = true
 		}
-		table.Row(display.Name(e.GetName()), word(e.GetKind()), word(e.GetState()),
+		table.Row(display.Name(e.GetName()), display.Word(e.GetKind()), display.Word(e.GetState()),
 			dateCell(e.GetSince()), dateCell(e.GetNotAfter()), nameCell(e.GetFingerprint()), remark(e))
 		if rows++; rows%alignedRows == 0 {
 			printf(c, "%s", &table)
@@ -162,7 +162,7 @@ func printRivals(c *cli.Context, admin pb.AdminServiceClient, id string) error {
 	keys := display.Table{Indent: "  "}
 	err := eachEntry(c.Context, admin, &pb.ListRequest{Pattern: id, Kind: pb.Kind_KIND_SALT}, func(e *pb.Entry) error {
 		if e.GetName() == id {
-			keys.Row(word(e.GetState()), e.GetFingerprint(), cmp.Or(labelled("seen by", e.GetSeenBy()...), "seen by no frontend"))
+			keys.Row(display.Word(e.GetState()), e.GetFingerprint(), cmp.Or(labelled("seen by", e.GetSeenBy()...), "seen by no frontend"))
 		}
 		return nil
 	})

@@ -55,21 +55,7 @@ func convert[From, To any](items []From, to func(From) To) []To {
 
 func orEmpty(items []string) []string { return append([]string{}, items...) }
 
-// word turns an enum value such as ACTION_TOKEN_CREATED into "token_created".
-// The unspecified value is empty, and one from a newer authority is its number.
-func word(value fmt.Stringer) string {
-	_, name, known := strings.Cut(value.String(), "_")
-	switch {
-	case !known:
-		return value.String()
-	case name == "UNSPECIFIED":
-		return ""
-	default:
-		return strings.ToLower(name)
-	}
-}
-
-// enumOf is the inverse of word, given the enum's generated map of values.
+// enumOf is the inverse of display.Word, given the enum's generated map of values.
 func enumOf[E ~int32](values map[string]int32, prefix, name string) E {
 	return E(values[prefix+strings.ToUpper(name)])
 }

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/glob"
 )
 
@@ -106,7 +107,7 @@ func (v verb) pin(entry *pb.Entry) targetKey {
 func (v verb) noMatch(c *cli.Context, pattern string) *pb.Outcome {
 	words := []string{"list", "--all"}
 	if c.IsSet("kind") {
-		words = append(words, "--kind", word(chosenKind(c)))
+		words = append(words, "--kind", display.Word(chosenKind(c)))
 	}
 	if strings.HasPrefix(pattern, "-") {
 		words = append(words, "--")

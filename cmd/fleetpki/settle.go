@@ -132,7 +132,7 @@ func settleLosses(c *cli.Context, service pb.BackupServiceClient) (settled []*pb
 
 func printLosses(c *cli.Context, losses []*pb.ReportedLoss) error {
 	rows := convert(losses, func(l *pb.ReportedLoss) lossJSON {
-		return lossJSON{l.GetName(), word(l.GetKind()), word(l.GetState()), l.GetSerial(), l.GetFingerprint(), l.GetFrontends()}
+		return lossJSON{l.GetName(), display.Word(l.GetKind()), display.Word(l.GetState()), l.GetSerial(), l.GetFingerprint(), l.GetFrontends()}
 	})
 	if c.Bool("json") {
 		return printJSON(c, rows)

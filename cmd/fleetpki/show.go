@@ -126,7 +126,7 @@ func printEntry(c *cli.Context, e *pb.Entry) {
 			facts.Row(label, value)
 		}
 	}
-	fact("State", word(e.GetState()))
+	fact("State", display.Word(e.GetState()))
 	fact("Since", timeText(e.GetSince()))
 	fact("Fingerprint", e.GetFingerprint())
 	fact("Identity", e.GetIdentity())
@@ -179,10 +179,10 @@ func newHistoryJSON(item *pb.HistoryItem) historyJSON {
 	actor, event := item.GetActor(), item.GetEvent()
 	return historyJSON{
 		Time:        timeText(item.GetTime()),
-		Action:      word(event.GetAction()),
-		Kind:        word(event.GetKind()),
+		Action:      display.Word(event.GetAction()),
+		Kind:        display.Word(event.GetKind()),
 		Revision:    item.GetRevision(),
-		Actor:       actorJSON{word(actor.GetRole()), actor.GetName(), actor.GetSource(), actor.GetFrontend()},
+		Actor:       actorJSON{display.Word(actor.GetRole()), actor.GetName(), actor.GetSource(), actor.GetFrontend()},
 		Fingerprint: event.GetFingerprint(),
 		Serial:      event.GetSerial(),
 		Detail:      event.GetDetail(),

@@ -89,7 +89,7 @@ func newStatusJSON(s *pb.StatusResponse) statusJSON {
 			}
 		}),
 		Counts: convert(s.GetCounts(), func(n *pb.Count) countJSON {
-			return countJSON{word(n.GetKind()), word(n.GetState()), n.GetNames()}
+			return countJSON{display.Word(n.GetKind()), display.Word(n.GetState()), n.GetNames()}
 		}),
 		Frontends: convert(s.GetFrontends(), func(f *pb.FrontendStatus) frontendStatusJSON {
 			return frontendStatusJSON{

@@ -109,13 +109,13 @@ func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateT
 	}
 	if c.Bool("json") {
 		return printJSON(c, tokenJSON{
-			Token: made.GetToken(), ID: made.GetId(), Role: word(grant.GetRole()), Name: grant.GetName(),
+			Token: made.GetToken(), ID: made.GetId(), Role: display.Word(grant.GetRole()), Name: grant.GetName(),
 			Expires: expires, Uses: request.GetUses(), Warning: made.GetWarning(),
 		})
 	}
 	printf(c, "%s\n", made.GetToken())
 	notef(c, "Token %s admits the %s %s until %s. Save it to a file on that machine, and run there:",
-		made.GetId(), word(grant.GetRole()), display.Name(grant.GetName()), expires)
+		made.GetId(), display.Word(grant.GetRole()), display.Name(grant.GetName()), expires)
 	for _, next := range tokenUses[grant.GetRole()] {
 		notef(c, "  fleetpki %s --token-file FILE", next)
 	}

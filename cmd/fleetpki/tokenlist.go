@@ -33,7 +33,7 @@ type tokenInfoJSON struct {
 func newTokenInfoJSON(t *pb.TokenInfo) tokenInfoJSON {
 	grant := t.GetGrant()
 	return tokenInfoJSON{
-		ID: t.GetId(), Role: word(grant.GetRole()), Name: grant.GetName(), State: strings.TrimPrefix(word(t.GetState()), "state_"),
+		ID: t.GetId(), Role: display.Word(grant.GetRole()), Name: grant.GetName(), State: strings.TrimPrefix(display.Word(t.GetState()), "state_"),
 		Expires: timeText(t.GetExpires()), Uses: t.GetUses(), Used: t.GetUsed(), AltNames: orEmpty(grant.GetAltNames()),
 		Patterns: orEmpty(grant.GetPatterns()), Replace: t.GetReplace(), SaltMaster: grant.GetSaltMaster(), CreatedBy: t.GetCreatedBy(),
 	}

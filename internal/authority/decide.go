@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -111,7 +112,7 @@ func (r rules) apply(tx *state.Tx, c Caller, target *pb.Target) []*pb.Outcome {
 	}
 	kinds := slices.DeleteFunc(hostKinds(target.GetKind()), func(kind pb.Kind) bool { return r[kind] == nil })
 	if len(kinds) == 0 {
-		return []*pb.Outcome{outcome(target.GetKind(), refused(fmt.Errorf("this decision does not apply to the kind %s", word(target.GetKind().String()))))}
+		return []*pb.Outcome{outcome(target.GetKind(), refused(fmt.Errorf("this decision does not apply to the kind %s", display.Word(target.GetKind()))))}
 	}
 	var outcomes, beside []*pb.Outcome
 	succeeded := false

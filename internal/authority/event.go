@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -14,7 +15,7 @@ import (
 func logEvent(logger *slog.Logger, c Caller, event *pb.Event) {
 	var attrs []slog.Attr
 	for _, attr := range []slog.Attr{
-		slog.String("kind", word(event.GetKind().String())), slog.String("name", event.GetName()),
+		slog.String("kind", display.Word(event.GetKind())), slog.String("name", event.GetName()),
 		slog.String("by", c.grant.GetName()), slog.String("source", c.source), slog.String("frontend", c.frontend),
 		slog.String("detail", event.GetDetail()),
 	} {
@@ -22,13 +23,7 @@ func logEvent(logger *slog.Logger, c Caller, event *pb.Event) {
 			attrs = append(attrs, attr)
 		}
 	}
-	logger.LogAttrs(context.Background(), slog.LevelInfo, word(event.GetAction().String()), attrs...)
-}
-
-// word turns the name of an enum value, such as "KIND_SALT", into "salt".
-func word(enum string) string {
-	_, name, _ := strings.Cut(strings.ToLower(enum), "_")
-	return strings.TrimPrefix(name, "unspecified")
+	logger.LogAttrs(context.Background(), slog.LevelInfo, display.Word(event.GetAction()), attrs...)
 }
 
 // refusal describes why a stranger's request was turned down, within fixed bounds.

@@ -13,6 +13,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/glob"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -49,7 +50,7 @@ func findHostUse(v *state.View, kind pb.Kind, claim token.Claim, proof *pb.Token
 	}
 	switch {
 	case grant.GetRole() != pb.Role_ROLE_AGENT:
-		return u, tokenRefusal("%s is for the role %s; make one with `fleetpki token create --role agent`", u.id, word(grant.GetRole().String()))
+		return u, tokenRefusal("%s is for the role %s; make one with `fleetpki token create --role agent`", u.id, display.Word(grant.GetRole()))
 	case claim.Name != pattern && !glob.Match(pattern, claim.Name), !(Caller{grant: grant}).covers(claim.Name):
 		return u, tokenRefusal("%s is for %q, which does not cover %q; correct the name, or make a token for it", u.id, grant.GetName(), claim.Name)
 	}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -104,7 +105,7 @@ func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.I
 				key.SeenBy = append(slices.Clip(key.GetSeenBy()), master)
 			}
 		}
-		tx.Log(keyEvent(pb.Action_ACTION_IMPORTED, id, key, "as "+word(key.GetState().String())))
+		tx.Log(keyEvent(pb.Action_ACTION_IMPORTED, id, key, "as "+display.Word(key.GetState())))
 		countImported(reply, key.GetState())
 	}
 	if changed {

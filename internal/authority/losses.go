@@ -137,7 +137,7 @@ func (a *Authority) lossWarnings(v *state.View, c Caller, frontends []*pb.Fronte
 }
 
 func (l loss) warning(restored time.Time) string {
-	subject := fmt.Sprintf("the %s certificate %s of %s", word(l.view.GetKind().String()), l.view.GetSerial(), display.Name(l.view.GetName()))
+	subject := fmt.Sprintf("the %s certificate %s of %s", display.Word(l.view.GetKind()), l.view.GetSerial(), display.Name(l.view.GetName()))
 	if l.GetIssuance() == nil {
 		subject = fmt.Sprintf("the Salt key %s of %s", l.view.GetFingerprint(), display.Name(l.view.GetName()))
 	}

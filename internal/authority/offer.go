@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -80,7 +81,7 @@ func (a *Authority) takeOffer(tx *state.Tx, o offer, frontend string) error {
 	if frontend != "" && !slices.Contains(key.GetSeenBy(), frontend) {
 		key.SeenBy = append(slices.Clip(key.GetSeenBy()), frontend)
 		if len(events) == 0 {
-			events = append(events, keyEvent(pb.Action_ACTION_OFFERED, o.id, key, "already "+word(key.GetState().String())))
+			events = append(events, keyEvent(pb.Action_ACTION_OFFERED, o.id, key, "already "+display.Word(key.GetState())))
 		}
 	}
 	if len(events) > 0 {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -29,10 +30,10 @@ func (l *limiter) checkRoom(v census, s pb.State, bulky bool) error {
 	case l == nil:
 		return nil
 	case v.Count(s) >= maxWaiting:
-		return errkind.Exhausted.Errorf("%d names are already %s; an admin must decide or clean some (`fleetpki list`)", maxWaiting, word(s.String()))
+		return errkind.Exhausted.Errorf("%d names are already %s; an admin must decide or clean some (`fleetpki list`)", maxWaiting, display.Word(s))
 	case bulky && v.Count(s) >= maxWaitingBulky:
 		return errkind.Exhausted.Errorf("an unusually large request or key, or a third key of one id, waits only while fewer than %d names are %s; "+
-			"an admin must decide or clean some (`fleetpki list`), or enrol it with a token", maxWaitingBulky, word(s.String()))
+			"an admin must decide or clean some (`fleetpki list`), or enrol it with a token", maxWaitingBulky, display.Word(s))
 	default:
 		return nil
 	}

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -69,7 +70,7 @@ func keyEvents(old, next *pb.Minion) []*pb.Event {
 	}
 	for _, was := range old.GetKeys() {
 		if state.FindKey(next, was.GetIdentity()) == nil {
-			add(pb.Action_ACTION_CLEANED, was, "it was "+word(was.GetState().String()))
+			add(pb.Action_ACTION_CLEANED, was, "it was "+display.Word(was.GetState()))
 		}
 	}
 	for _, key := range next.GetKeys() {

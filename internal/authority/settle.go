@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -65,7 +66,7 @@ func (l loss) settle(tx *state.Tx, c Caller, letStand bool) (err error) {
 	if err == nil {
 		tx.Log(&pb.Event{
 			Action: pb.Action_ACTION_SETTLED, Kind: l.view.GetKind(), Name: l.view.GetName(), Serial: l.view.GetSerial(), Fingerprint: l.view.GetFingerprint(),
-			Detail: fmt.Sprintf("a restore lost that it was %s; %s", word(l.view.GetState().String()), detail),
+			Detail: fmt.Sprintf("a restore lost that it was %s; %s", display.Word(l.view.GetState()), detail),
 		})
 	}
 	return err

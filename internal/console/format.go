@@ -22,11 +22,8 @@ var formats = template.FuncMap{
 	"time":   formatTime("2006-01-02 15:04:05 UTC"),
 }
 
-// word turns an enum value such as ACTION_TOKEN_CREATED into "token created".
-func word(value fmt.Stringer) string {
-	_, name, _ := strings.Cut(strings.TrimSuffix(value.String(), "_UNSPECIFIED"), "_")
-	return strings.ToLower(strings.ReplaceAll(name, "_", " "))
-}
+// word is display.Word as prose, such as "token created".
+func word(value fmt.Stringer) string { return strings.ReplaceAll(display.Word(value), "_", " ") }
 
 func number(n uint64) string {
 	digits := strconv.FormatUint(n, 10)
