@@ -16,10 +16,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/paging"
 )
-
-// maxTargets is how many names one decision takes.
-const maxTargets = 1000
 
 func startPair(t *testing.T) (a *fleettest.Authority, one, two *frontend) {
 	t.Helper()
@@ -176,8 +174,8 @@ func TestPKIDirsConvergeOnTenThousandKeys(t *testing.T) {
 	a, one, two := startPair(t)
 	const keys = 10_000
 	var ids []string
-	for first := 0; first < keys; first += maxTargets {
-		ids = []*frontend{one, two}[first/maxTargets%2].knockAll(first, maxTargets)
+	for first := 0; first < keys; first += paging.MaxTargets {
+		ids = []*frontend{one, two}[first/paging.MaxTargets%2].knockAll(first, paging.MaxTargets)
 		accept(t, a, fleettest.Names(ids...))
 		assert.Zero(t, one.awaitEnforced()+two.awaitEnforced(), "no accepted key has left")
 	}

@@ -2,8 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
-	"io"
 	"time"
 
 	"github.com/urfave/cli/v2"
@@ -13,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/paging"
 )
 
 // asAdmin calls use with a connection to the authority that --dir leads to.
@@ -42,20 +41,14 @@ func eachEntry(ctx context.Context, admin pb.AdminServiceClient, request *pb.Lis
 	if err != nil {
 		return err
 	}
-	for {
-		page, err := stream.Recv()
-		if errors.Is(err, io.EOF) {
-			return nil
-		}
-		if err != nil {
-			return err
-		}
+	return paging.Each(stream, func(page *pb.ListResponse) error {
 		for _, entry := range page.GetEntries() {
 			if err := visit(entry); err != nil {
 				return err
 			}
 		}
-	}
+		return nil
+	})
 }
 
 func listEntries(ctx context.Context, admin pb.AdminServiceClient, request *pb.ListRequest) ([]*pb.Entry, error) {

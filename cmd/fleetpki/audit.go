@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"io"
 	"time"
 
 	"github.com/urfave/cli/v2"
@@ -14,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/paging"
 )
 
 type auditJSON struct {
@@ -104,20 +104,18 @@ func followTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClien
 // printTrail moves the request on past what it has printed.
 func printTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClient, request *pb.TrailRequest) error {
 	stream, err := trail.Trail(ctx, request)
-	for err == nil {
-		var page *pb.TrailResponse
-		page, err = stream.Recv()
+	if err != nil {
+		return err
+	}
+	return paging.Each(stream, func(page *pb.TrailResponse) error {
 		for _, item := range page.GetItems() {
 			if err := printAudited(c, auditJSON{item.GetEvent().GetName(), newHistoryJSON(item)}); err != nil {
 				return err
 			}
 			request.AfterRevision = item.GetRevision()
 		}
-	}
-	if errors.Is(err, io.EOF) {
 		return nil
-	}
-	return err
+	})
 }
 
 // printAudited writes a line that stands alone, since no table can be laid out for a stream.

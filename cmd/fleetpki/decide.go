@@ -11,10 +11,8 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/paging"
 )
-
-// maxTargets is the most that the authority takes in one call.
-const maxTargets = 1000
 
 // verb is what sets one deciding command apart from the others.
 type verb struct {
@@ -123,7 +121,7 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 // send makes as few calls as it can, since each is one transaction and signs one CRL.
 func (v verb) send(c *cli.Context, admin pb.AdminServiceClient, targets []*pb.Target) (*pb.Decision, error) {
 	all, sent := &pb.Decision{}, 0
-	for batch := range slices.Chunk(targets, maxTargets) {
+	for batch := range slices.Chunk(targets, paging.MaxTargets) {
 		reply, err := v.call(c, admin, &pb.Selection{Targets: batch, DryRun: c.Bool("dry-run")})
 		if err != nil && sent > 0 {
 			err = fmt.Errorf("stopped after %d of %d: %w; run the command again for the rest", sent, len(targets), err)

@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"io"
 	"strings"
 
 	"github.com/urfave/cli/v2"
@@ -12,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/token"
 )
 
@@ -55,14 +55,16 @@ func tokenListCommand() *cli.Command {
 
 func listTokens(c *cli.Context, admin pb.AdminServiceClient) error {
 	stream, err := admin.ListTokens(c.Context, &pb.ListTokensRequest{All: c.Bool("all")})
-	tokens := []tokenInfoJSON{}
-	for err == nil {
-		var page *pb.ListTokensResponse
-		page, err = stream.Recv()
-		tokens = append(tokens, convert(page.GetTokens(), newTokenInfoJSON)...)
+	if err != nil {
+		return err
 	}
+	tokens := []tokenInfoJSON{}
+	err = paging.Each(stream, func(page *pb.ListTokensResponse) error {
+		tokens = append(tokens, convert(page.GetTokens(), newTokenInfoJSON)...)
+		return nil
+	})
 	switch {
-	case !errors.Is(err, io.EOF):
+	case err != nil:
 		return err
 	case c.Bool("json"):
 		return printJSON(c, tokens)

@@ -18,6 +18,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
 )
@@ -35,9 +36,9 @@ func openWithRevoked(b *testing.B, revoked int) *authority.Authority {
 	db, err := state.Open(b.Context(), backend, time.Now)
 	require.NoError(b, err)
 	issuerID := ca.IssuerID(db.Trust().Issuers[0])
-	for first := 0; first < revoked; first += authority.MaxTargets {
+	for first := 0; first < revoked; first += paging.MaxTargets {
 		_, err := db.Change(b.Context(), nil, func(tx *state.Tx) error {
-			for n := first; n < min(first+authority.MaxTargets, revoked); n++ {
+			for n := first; n < min(first+paging.MaxTargets, revoked); n++ {
 				tx.PutIssuance(&pb.Issuance{
 					IssuerId: issuerID, Serial: fmt.Appendf(nil, "%016d", n), NotAfter: timestamppb.New(tx.Now().Add(day)),
 					Revocation: &pb.Revocation{Time: timestamppb.New(tx.Now())},

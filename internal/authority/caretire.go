@@ -13,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -70,7 +71,7 @@ func (a *Authority) revokeAllUnder(ctx context.Context, c Caller, issuer *x509.C
 		if err != nil {
 			return err
 		}
-		for batch := range slices.Chunk(names, MaxTargets) {
+		for batch := range slices.Chunk(names, paging.MaxTargets) {
 			// As itself, since the caller's own certificate may be among them.
 			if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
 				for _, name := range batch {

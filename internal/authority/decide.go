@@ -10,11 +10,9 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
-
-// MaxTargets is the most names that one decision takes, which bounds its log entry.
-const MaxTargets = 1000
 
 var errDryRun = errors.New("dry run")
 
@@ -60,8 +58,8 @@ func (v verdict) succeeded() bool {
 }
 
 func checkSelection(c Caller, s *pb.Selection) error {
-	if len(s.GetTargets()) > MaxTargets {
-		return errkind.Invalid.Errorf("a decision takes %d names at most; send them in batches", MaxTargets)
+	if len(s.GetTargets()) > paging.MaxTargets {
+		return errkind.Invalid.Errorf("a decision takes %d names at most; send them in batches", paging.MaxTargets)
 	}
 	return c.require(pb.Role_ROLE_ADMIN)
 }

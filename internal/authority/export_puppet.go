@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"math/big"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -13,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cadir"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -69,18 +69,10 @@ func ExportPuppet(ctx context.Context, admin pb.AdminServiceClient, opts PuppetE
 		return PuppetExport{}, err
 	}
 	e := &puppetExporter{opts: opts, out: out, keys: &keyring{dir: dir, store: keys}, crls: map[string][]byte{}}
-	for {
-		page, err := stream.Recv()
-		if errors.Is(err, io.EOF) {
-			return e.result, out.Commit(e.crls)
-		}
-		if err == nil {
-			err = e.putPage(page)
-		}
-		if err != nil {
-			return PuppetExport{}, err
-		}
+	if err := paging.Each(stream, e.putPage); err != nil {
+		return PuppetExport{}, err
 	}
+	return e.result, out.Commit(e.crls)
 }
 
 type puppetExporter struct {

@@ -13,6 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -61,7 +62,7 @@ func (a *Authority) losses(v *state.View, frontends []*pb.FrontendStatus) (losse
 		}
 	}
 	for _, id := range slices.Sorted(maps.Keys(byID)) {
-		if len(losses) == MaxTargets {
+		if len(losses) == paging.MaxTargets {
 			return losses, more + 1
 		}
 		losses = append(losses, byID[id])

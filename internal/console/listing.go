@@ -2,8 +2,6 @@ package console
 
 import (
 	"context"
-	"errors"
-	"io"
 	"maps"
 	"net/url"
 	"slices"
@@ -15,6 +13,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/glob"
+	"github.com/fleetpki/fleetpki/internal/paging"
 )
 
 const (
@@ -50,14 +49,15 @@ func (c *Console) list(ctx context.Context, query url.Values, show string) (list
 			request.ExpiresBefore = timestamppb.New(time.Now().Add(expiringSoon))
 		}
 		stream, err := c.admin.List(ctx, request)
-		for err == nil {
-			var reply *pb.ListResponse
-			reply, err = stream.Recv()
-			for _, entry := range reply.GetEntries() {
+		if err != nil {
+			return l, err
+		}
+		if err := paging.Each(stream, func(page *pb.ListResponse) error {
+			for _, entry := range page.GetEntries() {
 				byName[entry.GetName()] = append(byName[entry.GetName()], entry)
 			}
-		}
-		if !errors.Is(err, io.EOF) {
+			return nil
+		}); err != nil {
 			return l, err
 		}
 	}

@@ -5,10 +5,9 @@ package saltkey
 
 import (
 	"context"
-	"errors"
-	"io"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/paging"
 )
 
 // Authority is the part of the admin API that this package calls, on behalf of one caller.
@@ -31,15 +30,10 @@ func (r remote) List(ctx context.Context, request *pb.ListRequest, send func([]*
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := r.admin.List(ctx, request)
-	for err == nil {
-		var page *pb.ListResponse
-		if page, err = stream.Recv(); errors.Is(err, io.EOF) {
-			return nil
-		} else if err == nil {
-			err = send(page.GetEntries())
-		}
+	if err != nil {
+		return err
 	}
-	return err
+	return paging.Each(stream, func(page *pb.ListResponse) error { return send(page.GetEntries()) })
 }
 
 func (r remote) Masters(ctx context.Context) (*pb.ListMastersResponse, error) {

@@ -10,10 +10,8 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/paging"
 )
-
-// maxTargets is the most that the authority takes in one call.
-const maxTargets = 1000
 
 // Verb is a kind of change.
 type Verb int
@@ -171,7 +169,7 @@ func (c *Change) send(ctx context.Context, keys []*pb.Entry, record func(*pb.Out
 type decider func(context.Context, *pb.Selection) (*pb.Decision, error)
 
 func inBatches(ctx context.Context, decide decider, targets []*pb.Target, record func(*pb.Outcome)) error {
-	for batch := range slices.Chunk(targets, maxTargets) {
+	for batch := range slices.Chunk(targets, paging.MaxTargets) {
 		decision, err := decide(ctx, &pb.Selection{Targets: batch})
 		if err != nil {
 			return err

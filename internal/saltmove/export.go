@@ -3,13 +3,13 @@ package saltmove
 import (
 	"context"
 	"errors"
-	"io"
 	"path/filepath"
 	"slices"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -71,21 +71,16 @@ func (r *Exported) writeKeys(ctx context.Context, admin pb.AdminServiceClient, t
 		return err
 	}
 	var revision uint64
-	for done := 0; ; {
-		page, err := stream.Recv()
-		if errors.Is(err, io.EOF) {
-			return nil
-		}
-		if err != nil {
-			return err
-		}
+	var done int
+	return paging.Each(stream, func(page *pb.ExportResponse) error {
 		r.Overtaken = r.Overtaken || done > 0 && page.GetRevision() != revision
 		if err := r.writePage(tree, dir, page.GetRecords()); err != nil {
 			return err
 		}
 		revision, done = page.GetRevision(), done+len(page.GetRecords())
 		progress("Exporting", done, 0)
-	}
+		return nil
+	})
 }
 
 func (r *Exported) writePage(tree *durable.Tree, dir *keystore.PKIDir, records []*pb.Record) error {

@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -85,7 +86,7 @@ func (p puppetAdmin) UploadCRLs(ctx context.Context, pem []byte) error {
 
 func inBatches(targets []*pb.Target, decide func(*pb.Selection) (*pb.Decision, error)) ([]*pb.Outcome, error) {
 	var outcomes []*pb.Outcome
-	for batch := range slices.Chunk(targets, authority.MaxTargets) {
+	for batch := range slices.Chunk(targets, paging.MaxTargets) {
 		decision, err := decide(&pb.Selection{Targets: batch})
 		if err != nil {
 			return nil, err

@@ -3,12 +3,12 @@ package replica
 import (
 	"context"
 	"errors"
-	"io"
 	"os"
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store"
 )
@@ -80,22 +80,16 @@ func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err e
 }
 
 func loadPages(ctx context.Context, db *state.DB, snapshot pb.FrontendService_SnapshotClient, left []string) (first, last *pb.Position, err error) {
-	for {
-		page, err := snapshot.Recv()
-		if errors.Is(err, io.EOF) {
-			return first, last, nil
-		}
-		if err != nil {
-			return nil, nil, err
-		}
+	if err := paging.Each(snapshot, func(page *pb.SnapshotResponse) error {
 		if slices.Contains(left, page.GetEpochId()) {
-			return nil, nil, errOldEpoch
+			return errOldEpoch
 		}
 		if last = page.GetPosition(); first == nil {
 			first = last
 		}
-		if err := db.Load(ctx, page.GetRecords()); err != nil {
-			return nil, nil, err
-		}
+		return db.Load(ctx, page.GetRecords())
+	}); err != nil {
+		return nil, nil, err
 	}
+	return first, last, nil
 }
