@@ -3,7 +3,6 @@ package lowstate
 import (
 	"encoding/json"
 	"maps"
-	"regexp"
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -13,15 +12,15 @@ const keywordMark = "__kwarg__"
 
 var (
 	// keywordWord takes all that Salt's KWARG_REGEX does, also with a later Unicode than ours.
-	keywordWord = regexp.MustCompile(`^([\p{L}\p{Nl}\p{No}\p{Cn}_][\p{L}\p{N}\p{Cn}_.-]*)=([^=\n].*|)\n?$`)
+	keywordWord = onFirstUse(`^([\p{L}\p{Nl}\p{No}\p{Cn}_][\p{L}\p{N}\p{Cn}_.-]*)=([^=\n].*|)\n?$`)
 	// verbatimWord is a jid, or a word that YAML would turn into something that nobody meant.
-	verbatimWord = regexp.MustCompile(`^\s*(|---|\.\.\.|\||!|\d{20})\s*$|[\t\r\n]`)
+	verbatimWord = onFirstUse(`^\s*(|---|\.\.\.|\||!|\d{20})\s*$|[\t\r\n]`)
 )
 
 // typeWord reads a word as Salt's command line does: as YAML, if that gives what it looks like.
 func typeWord(value Value) Value {
 	word, ok := value.(string)
-	if !ok || verbatimWord.MatchString(word) {
+	if !ok || verbatimWord().MatchString(word) {
 		return value
 	}
 	if word == "None" {
@@ -45,7 +44,7 @@ func typeWord(value Value) Value {
 // newFunction sorts arguments as Salt would. Of two values for a keyword, the later wins.
 func newFunction(client Client, name Value, args []Value, keywords ...map[string]Value) (Function, error) {
 	text, _ := name.(string)
-	if !functionName.MatchString(text) {
+	if !functionName().MatchString(text) {
 		return Function{}, errkind.Invalid.Errorf(`"fun" must name a function as MODULE.NAME, such as test.ping or key.list_all`)
 	}
 	f := Function{Name: text, Args: []Value{}, Kwargs: map[string]Value{}}
@@ -77,7 +76,7 @@ func newFunction(client Client, name Value, args []Value, keywords ...map[string
 func (f *Function) takeKeywords(arg Value) bool {
 	switch arg := arg.(type) {
 	case string:
-		if part := keywordWord.FindStringSubmatch(arg); part != nil {
+		if part := keywordWord().FindStringSubmatch(arg); part != nil {
 			f.Kwargs[part[1]] = typeWord(part[2])
 			return true
 		}

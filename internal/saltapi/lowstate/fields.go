@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
@@ -19,9 +20,14 @@ const (
 	maxTimeout   = 24 * 60 * 60
 )
 
+// onFirstUse puts off compiling a pattern. Some here are costly, and every command would pay at its start.
+func onFirstUse(pattern string) func() *regexp.Regexp {
+	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(pattern) })
+}
+
 var (
-	functionName = regexp.MustCompile(`^[\w-]{1,128}(\.[\w-]{1,128}){1,4}$`)
-	batchSize    = regexp.MustCompile(`^[1-9][0-9]{0,8}%?$`)
+	functionName = onFirstUse(`^[\w-]{1,128}(\.[\w-]{1,128}){1,4}$`)
+	batchSize    = onFirstUse(`^[1-9][0-9]{0,8}%?$`)
 	targetTypes  = []string{
 		"compound", "compound_pillar_exact", "glob", "grain", "grain_pcre", "ipcidr", listTarget,
 		"nodegroup", "pcre", "pillar", "pillar_exact", "pillar_pcre", "range",
@@ -148,7 +154,7 @@ func (f Fields) readBatch(call *Call) error {
 	if call.Batch = f.Text("batch"); f["batch"] == nil {
 		call.Batch = defaultBatch
 	}
-	if !batchSize.MatchString(call.Batch) {
+	if !batchSize().MatchString(call.Batch) {
 		return errkind.Invalid.Errorf(`"batch" must be a number of minions or a share, such as 10 or "25%%"`)
 	}
 	return nil

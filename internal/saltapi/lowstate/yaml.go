@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"math/big"
-	"regexp"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -21,12 +20,12 @@ const (
 
 // Salt reads YAML 1.1, but takes digits after a zero as decimal.
 var (
-	yamlNull    = regexp.MustCompile(`^(|~|null|Null|NULL)$`)
-	yamlTrue    = regexp.MustCompile(`^(true|True|TRUE|yes|Yes|YES|on|On|ON)$`)
-	yamlFalse   = regexp.MustCompile(`^(false|False|FALSE|no|No|NO|off|Off|OFF)$`)
-	yamlDecimal = regexp.MustCompile(`^(?:\+|(-))?(?:0+([0-7]+)|(0|[1-9][0-9]*))$`)
-	yamlBased   = regexp.MustCompile(`^[-+]?0(x[0-9a-fA-F]{1,64}|b[01]{1,256})$`)
-	yamlFloat   = regexp.MustCompile(`^(?:\+|(-))?0*([0-9]+)\.([0-9]*)([eE][-+][0-9]{1,2})?$`)
+	yamlNull    = onFirstUse(`^(|~|null|Null|NULL)$`)
+	yamlTrue    = onFirstUse(`^(true|True|TRUE|yes|Yes|YES|on|On|ON)$`)
+	yamlFalse   = onFirstUse(`^(false|False|FALSE|no|No|NO|off|Off|OFF)$`)
+	yamlDecimal = onFirstUse(`^(?:\+|(-))?(?:0+([0-7]+)|(0|[1-9][0-9]*))$`)
+	yamlBased   = onFirstUse(`^[-+]?0(x[0-9a-fA-F]{1,64}|b[01]{1,256})$`)
+	yamlFloat   = onFirstUse(`^(?:\+|(-))?0*([0-9]+)\.([0-9]*)([eE][-+][0-9]{1,2})?$`)
 )
 
 func parseYAML(text string) (Value, error) {
@@ -84,19 +83,19 @@ func yamlScalar(node *yaml.Node) Value {
 	switch text := node.Value; {
 	case node.Style != 0:
 		return text
-	case yamlNull.MatchString(text):
+	case yamlNull().MatchString(text):
 		return nil
-	case yamlTrue.MatchString(text):
+	case yamlTrue().MatchString(text):
 		return true
-	case yamlFalse.MatchString(text):
+	case yamlFalse().MatchString(text):
 		return false
-	case yamlDecimal.MatchString(text):
-		return json.Number(yamlDecimal.ReplaceAllString(text, "$1$2$3"))
-	case yamlBased.MatchString(text):
+	case yamlDecimal().MatchString(text):
+		return json.Number(yamlDecimal().ReplaceAllString(text, "$1$2$3"))
+	case yamlBased().MatchString(text):
 		number, _ := new(big.Int).SetString(text, 0)
 		return json.Number(number.String())
-	case yamlFloat.MatchString(text):
-		part := yamlFloat.FindStringSubmatch(text)
+	case yamlFloat().MatchString(text):
+		part := yamlFloat().FindStringSubmatch(text)
 		if part[3] == "" {
 			part[3] = "0"
 		}
