@@ -8,9 +8,11 @@
 // A program that is not on PATH skips its tests. These variables change what runs:
 //
 //   - FLEETPKI_INTEROP_REQUIRE lists, with commas, the products that may not be
-//     skipped: puppet, puppetserver, salt, pepper, softhsm, opensc, slapd.
+//     skipped: puppet, puppetserver, salt, pepper, softhsm, opensc, slapd,
+//     chromium, promtool.
 //   - FLEETPKI_INTEROP_BINARY names a binary to test instead of a fresh build.
 //   - FLEETPKI_INTEROP_PUPPET8 names a Puppet 8 agent, if the one on PATH is older.
+//   - FLEETPKI_INTEROP_SCREENSHOTS names a directory for pictures of the console.
 //   - FLEETPKI_CHECKS names a directory, absolute or from the project's root, of
 //     independent scripts: puppet-ca, which checks the wire contract, and
 //     start-compiler, which then starts the compilers that have no CA.
