@@ -103,6 +103,9 @@ func run(args []string, stdout, stderr io.Writer) int {
 		fmt.Fprintf(stderr, "%ssalt-key: error: %s\n", saltKeyUsage, display.Text(err.Error()))
 		return exitSaltUsage
 	}
+	if _, ok := errors.AsType[loggedError](err); ok {
+		stderr = io.Discard
+	}
 	for line := range strings.SplitSeq(err.Error(), "\n") {
 		fmt.Fprintln(stderr, "fleetpki:", display.Text(line))
 	}

@@ -2,10 +2,8 @@ package main
 
 import (
 	"bytes"
-	"errors"
 	"io"
 	"log/slog"
-	"os"
 
 	"github.com/urfave/cli/v2"
 	"google.golang.org/grpc/grpclog"
@@ -25,15 +23,16 @@ func withOneLog(serve cli.ActionFunc) cli.ActionFunc {
 		c.App.ErrWriter = notesAsRecords{c.App.ErrWriter, logger}
 		if err := serve(c); err != nil {
 			logger.Error("cannot go on", "error", err)
-			// Returned, the error would be printed again as text.
-			if _, ok := errors.AsType[*cmdline.UsageError](err); ok {
-				os.Exit(exitUsage)
-			}
-			os.Exit(exitFailure)
+			return loggedError{err}
 		}
 		return nil
 	}
 }
+
+// loggedError is in the log already, and sets only the exit status.
+type loggedError struct{ error }
+
+func (e loggedError) Unwrap() error { return e.error }
 
 func logGRPC(c *cli.Context, handler slog.Handler) {
 	details := io.Discard
