@@ -59,7 +59,7 @@ func (c *Chain) Find(id string) *x509.Certificate {
 
 // IssuerOf returns the CA whose key signed cert, or nil. It does not look at dates.
 func (c *Chain) IssuerOf(cert *x509.Certificate) *x509.Certificate {
-	return c.find(func(ca *x509.Certificate) bool { return signedBy(cert, ca) })
+	return c.find(func(ca *x509.Certificate) bool { return IssuedBy(cert, ca) })
 }
 
 // IssuerOfCRL returns the CA whose key signed crl, or nil.
@@ -88,13 +88,14 @@ func (c *Chain) Path(cert *x509.Certificate) []*x509.Certificate {
 	return path
 }
 
-// signedBy takes SHA-1, unlike CheckSignatureFrom: old Puppet CAs signed with it.
-func signedBy(cert, ca *x509.Certificate) bool {
+// IssuedBy reports whether ca's key signed cert. It takes SHA-1, unlike
+// CheckSignatureFrom: old Puppet CAs signed with it.
+func IssuedBy(cert, ca *x509.Certificate) bool {
 	return bytes.Equal(cert.RawIssuer, ca.RawSubject) &&
 		ca.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature) == nil
 }
 
-func isSelfSigned(cert *x509.Certificate) bool { return signedBy(cert, cert) }
+func isSelfSigned(cert *x509.Certificate) bool { return IssuedBy(cert, cert) }
 
 // KeyHash returns the SHA-256 of a certificate's public key. Unlike a
 // fingerprint, it survives the certificate's renewal.

@@ -11,9 +11,9 @@ import (
 )
 
 const (
-	// CRLLifetime is long because Puppet 7 never refreshes a CRL, and an agent
+	// crlLifetime is long because Puppet 7 never refreshes a CRL, and an agent
 	// whose CRL has expired cannot fetch another.
-	CRLLifetime = 5 * 365 * 24 * time.Hour
+	crlLifetime = 5 * 365 * 24 * time.Hour
 	// crlRefresh keeps the CRL that a new agent fetches good for nearly its whole lifetime.
 	crlRefresh = 30 * 24 * time.Hour
 )
@@ -40,7 +40,7 @@ func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now t
 		// Following the clock keeps numbers growing even after a restore.
 		Number:     big.NewInt(now.UnixMilli()),
 		ThisUpdate: now.Add(-Backdate),
-		NextUpdate: now.Add(CRLLifetime),
+		NextUpdate: now.Add(crlLifetime),
 	}
 	if isSelfSigned(i.cert) && i.cert.NotAfter.After(list.NextUpdate) {
 		list.NextUpdate = i.cert.NotAfter

@@ -31,7 +31,7 @@ func (c *Chain) CheckCRL(crl *x509.RevocationList, now time.Time) error {
 	}
 	for _, cert := range c.certs {
 		listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(cert.SerialNumber) == 0 }
-		if signedBy(cert, issuer) && slices.ContainsFunc(crl.RevokedCertificateEntries, listed) {
+		if IssuedBy(cert, issuer) && slices.ContainsFunc(crl.RevokedCertificateEntries, listed) {
 			return fmt.Errorf("revokes %q, a CA of this chain; replace that CA first", cert.Subject.CommonName)
 		}
 	}

@@ -40,7 +40,7 @@ func (i *Issuer) Extend(under []*x509.Certificate, now time.Time, ttl time.Durat
 		if isSelfSigned(cert) || !cert.NotAfter.Before(now.Add(ttl)) {
 			continue
 		}
-		if !signedBy(cert, root.cert) {
+		if !IssuedBy(cert, root.cert) {
 			return nil, nil, fmt.Errorf("%q was signed by %q and not by the root; send that CA a request made with --csr", cert.Subject.CommonName, cert.Issuer.CommonName)
 		}
 		next, err := root.sign(successor(cert), now, ttl)

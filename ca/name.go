@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// MaxNameLength keeps NAME.pem, and Puppet's temporary names for it, a valid file name.
-const MaxNameLength = 242
+// maxNameLength keeps NAME.pem, and Puppet's temporary names for it, a valid file name.
+const maxNameLength = 242
 
 // CheckName reports whether name can be a certname. Puppet's rule is looser than
 // that of DNS: underscores, one label, digits alone and long labels all work.
@@ -37,8 +37,8 @@ func checkDNSName(name string) error {
 }
 
 func checkLabels(name string) error {
-	if len(name) > MaxNameLength {
-		return fmt.Errorf("%w: it has %d bytes and the limit is %d; use a shorter one", ErrInvalidName, len(name), MaxNameLength)
+	if len(name) > maxNameLength {
+		return fmt.Errorf("%w: it has %d bytes and the limit is %d; use a shorter one", ErrInvalidName, len(name), maxNameLength)
 	}
 	if problem := labelProblem(name); problem != "" {
 		return fmt.Errorf("%w: %q %s; use labels of a-z, 0-9, _ and -, joined by dots", ErrInvalidName, name, problem)

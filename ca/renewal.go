@@ -5,14 +5,11 @@ import (
 	"time"
 )
 
-// IssuedBy reports whether issuer's key signed cert.
-func IssuedBy(cert, issuer *x509.Certificate) bool { return signedBy(cert, issuer) }
-
 // RenewalDue reports whether cert comes from another CA than issuer, which signs
 // now; or has passed the middle of its life, and a new one would last longer.
 // The second half is the margin for outages.
 func RenewalDue(cert, issuer *x509.Certificate, now time.Time) bool {
-	if !signedBy(cert, issuer) {
+	if !IssuedBy(cert, issuer) {
 		return true
 	}
 	signed := cert.NotBefore.Add(Backdate)

@@ -31,8 +31,8 @@ import (
 
 const (
 	year = 365 * 24 * time.Hour
-	// DefaultCertTTL is how long a host's certificate lasts, as in Puppet.
-	DefaultCertTTL = 5 * year
+	// defaultCertTTL is how long a host's certificate lasts, as in Puppet.
+	defaultCertTTL = 5 * year
 	// memberTTL is for the certificates of authorities, frontends and admins, which renew themselves.
 	memberTTL = year
 )
@@ -48,7 +48,7 @@ type Options struct {
 	Names                        []string
 	AllowAltNames                bool
 	AllowAuthorizationExtensions bool
-	// CertTTL defaults to DefaultCertTTL.
+	// CertTTL defaults to defaultCertTTL.
 	CertTTL time.Duration
 	// RenewalTTL, by default DefaultRenewalTTL, is for agents that renew their certificate.
 	RenewalTTL time.Duration
@@ -74,7 +74,7 @@ type Options struct {
 }
 
 func (o Options) normalized() (Options, error) {
-	o.CertTTL = cmp.Or(o.CertTTL, DefaultCertTTL)
+	o.CertTTL = cmp.Or(o.CertTTL, defaultCertTTL)
 	o.RenewalTTL = cmp.Or(o.RenewalTTL, DefaultRenewalTTL)
 	o.AutosignTimeout = cmp.Or(o.AutosignTimeout, DefaultAutosignTimeout)
 	if u, err := url.Parse(o.OCSPURL); o.OCSPURL != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || u.String() != o.OCSPURL) {

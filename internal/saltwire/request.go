@@ -78,7 +78,7 @@ type attempt struct {
 
 func newAttempt(master Master, minion Minion) (attempt, error) {
 	master.Hash = cmp.Or(master.Hash, crypto.SHA1)
-	master.Timeout = cmp.Or(master.Timeout, DefaultTimeout)
+	master.Timeout = cmp.Or(master.Timeout, defaultTimeout)
 	if err := master.check(); err != nil {
 		return attempt{}, err
 	}

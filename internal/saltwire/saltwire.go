@@ -14,8 +14,8 @@ import (
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
-// DefaultTimeout is the limit for a [Master] that sets none.
-const DefaultTimeout = 10 * time.Second
+// defaultTimeout is the limit for a [Master] that sets none.
+const defaultTimeout = 10 * time.Second
 
 // Master is a master as one minion knows it.
 type Master struct {

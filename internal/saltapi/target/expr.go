@@ -34,8 +34,8 @@ func (e *Expr) NeedsFacts() bool {
 	return slices.ContainsFunc(e.operands, (*Expr).NeedsFacts)
 }
 
-// MayMatch reports whether e could match id, whatever facts that minion has.
-func (e *Expr) MayMatch(id string) bool { return e.decide(id, true) }
+// mayMatch reports whether e could match id, whatever facts that minion has.
+func (e *Expr) mayMatch(id string) bool { return e.decide(id, true) }
 
 // decide takes each undecidable term as unknown, which flips under a "not".
 func (e *Expr) decide(id string, unknown bool) bool {
@@ -55,7 +55,7 @@ func (e *Expr) decide(id string, unknown bool) bool {
 
 // Expand returns those of accepted that e may match.
 func (e *Expr) Expand(accepted []string) []string {
-	return slices.DeleteFunc(slices.Clone(accepted), func(id string) bool { return !e.MayMatch(id) })
+	return slices.DeleteFunc(slices.Clone(accepted), func(id string) bool { return !e.mayMatch(id) })
 }
 
 // Confine returns a compound target that matches what e does, but no minion

@@ -62,9 +62,9 @@ func List(ids []string) *Expr {
 	return &Expr{matches: func(id string) bool { return listed[id] }}
 }
 
-// CompileStart compiles a Python regular expression that is tied to the start
+// compileStart compiles a Python regular expression that is tied to the start
 // of the text, as in re.match.
-func CompileStart(pattern string) (*regexp.Regexp, error) { return compile(pattern, "") }
+func compileStart(pattern string) (*regexp.Regexp, error) { return compile(pattern, "") }
 
 // CompileWhole compiles a Python regular expression that must match all the text.
 func CompileWhole(pattern string) (*regexp.Regexp, error) { return compile(pattern, `\z`) }
@@ -98,7 +98,7 @@ func globTerm(pattern string) (*Expr, error) {
 }
 
 func regexpTerm(pattern string) (*Expr, error) {
-	re, err := CompileStart(pattern)
+	re, err := compileStart(pattern)
 	if err != nil {
 		return nil, err
 	}
