@@ -54,6 +54,12 @@ func OpenPKIDir(path string) (*PKIDir, error) {
 	return d, nil
 }
 
+// OwnedBy returns the same directory, with what is written there given to this
+// user and group instead of the directory's own.
+func (d *PKIDir) OwnedBy(uid, gid int) *PKIDir {
+	return &PKIDir{path: d.path, owner: &durable.Owner{UID: uid, GID: gid}}
+}
+
 // Path returns the path of the pki_dir.
 func (d *PKIDir) Path() string { return d.path }
 

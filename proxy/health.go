@@ -36,6 +36,9 @@ func (h *health) Ready() bool {
 	return h.replica.Present() && !slices.ContainsFunc(h.components, func(c component) bool { return !c.Ready() })
 }
 
+// LinkUp reports whether the authority's log is being followed.
+func (h *health) LinkUp() bool { return h.replica.Link().Up() }
+
 func (h *health) Changed() <-chan struct{} { return h.changed.Next() }
 
 func (h *health) Report() *pb.Report {

@@ -1,6 +1,9 @@
 package cmdline
 
-import "strings"
+import (
+	"cmp"
+	"strings"
+)
 
 // didYouMean returns a clause that offers the known word nearest to typed, or
 // nothing if none is near: a wild guess would mislead.
@@ -44,4 +47,9 @@ func distance(a, b string) int {
 		}
 	}
 	return d[len(a)][len(b)]
+}
+
+// KeyHint returns a clause to follow "unknown key": the nearest known key, or else all of them.
+func KeyHint(typed string, known []string) string {
+	return cmp.Or(didYouMean(typed, "", known), "; the keys are "+strings.Join(known, ", "))
 }

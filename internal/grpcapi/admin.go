@@ -68,3 +68,23 @@ func (s adminService) ListTokens(r *pb.ListTokensRequest, stream pb.AdminService
 func (s adminService) RevokeToken(ctx context.Context, r *pb.RevokeTokenRequest) (*pb.RevokeTokenResponse, error) {
 	return s.authority.RevokeToken(ctx, callerOf(ctx), r.GetId())
 }
+
+func (s adminService) CountExpiries(ctx context.Context, _ *pb.CountExpiriesRequest) (*pb.CountExpiriesResponse, error) {
+	return s.authority.CountExpiries(ctx, callerOf(ctx))
+}
+
+func (s adminService) Export(r *pb.ExportRequest, stream pb.AdminService_ExportServer) error {
+	return s.authority.Export(stream.Context(), callerOf(stream.Context()), r.GetKind(), stream.Send)
+}
+
+func (s adminService) ImportMinions(ctx context.Context, r *pb.ImportMinionsRequest) (*pb.ImportMinionsResponse, error) {
+	return s.authority.ImportMinions(ctx, callerOf(ctx), r)
+}
+
+func (s adminService) ListMasters(ctx context.Context, _ *pb.ListMastersRequest) (*pb.ListMastersResponse, error) {
+	return s.authority.Masters(ctx, callerOf(ctx))
+}
+
+func (s adminService) ImportMasterSigning(ctx context.Context, r *pb.ImportMasterSigningRequest) (*pb.ImportMasterSigningResponse, error) {
+	return s.authority.ImportMasterSigning(ctx, callerOf(ctx), r)
+}

@@ -92,3 +92,7 @@ func (s frontendService) AnswerOCSP(ctx context.Context, r *pb.AnswerOCSPRequest
 	response, err := s.authority.AnswerOCSP(ctx, callerOf(ctx).Forwarding(r.GetSource()), r.GetRequest())
 	return &pb.AnswerOCSPResponse{Response: response}, err
 }
+
+func (s frontendService) RegisterMaster(ctx context.Context, r *pb.RegisterMasterRequest) (*pb.RegisterMasterResponse, error) {
+	return s.authority.RegisterMaster(ctx, callerOf(ctx), r.GetPublicKey())
+}

@@ -95,3 +95,10 @@ func inBatches(targets []*pb.Target, decide func(*pb.Selection) (*pb.Decision, e
 	}
 	return outcomes, nil
 }
+
+// Trust is nil, which means 503, while the database is away: another authority
+// may have acknowledged a revocation that this one's CRL lacks.
+func (b puppetBackend) Trust() *state.Trust {
+	trust, _ := b.CurrentTrust(context.Background())
+	return trust
+}
