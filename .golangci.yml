@@ -60,22 +60,54 @@ linters:
           files: ["**/internal/store/**", "!$test"]
           deny:
             - { pkg: github.com/fleetpki/fleetpki/internal/state, desc: the store knows keys and values only }
-        state-is-below-authority:
-          files: ["**/internal/store/**", "**/internal/state/**", "!$test"]
-          deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/authority, desc: frontends share this layer }
         core-is-below-transports:
           files: ["**/internal/store/**", "**/internal/state/**", "**/internal/authority/**", "!$test"]
           deny:
             - { pkg: github.com/fleetpki/fleetpki/internal/grpcapi, desc: transports call the core }
             - { pkg: github.com/fleetpki/fleetpki/internal/puppetapi, desc: transports call the core }
             - { pkg: github.com/fleetpki/fleetpki/internal/saltapi, desc: transports call the core }
-            - { pkg: github.com/fleetpki/fleetpki/internal/console, desc: transports call the core }
-            - { pkg: github.com/fleetpki/fleetpki/proxy, desc: the core does not depend on the frontend }
-        frontend-never-decides:
-          files: ["**/proxy/**", "**/internal/puppetapi/**", "!$test"]
+        only-the-authority-decides:
+          files:
+            - $all
+            - "!$test"
+            - "!**/cmd/fleetpki/**"
+            - "!**/internal/authority/**"
+            - "!**/internal/fleettest/**"
+            - "!**/internal/grpcapi/**"
+            - "!**/internal/saltapi/**"
+            - "!**/internal/server/**"
           deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/authority, desc: a frontend asks over gRPC }
+            - { pkg: github.com/fleetpki/fleetpki/internal/authority, desc: frontends and commands ask over gRPC }
+            - { pkg: github.com/fleetpki/fleetpki/internal/custody, desc: only the authority holds a signing key }
+            - { pkg: github.com/fleetpki/fleetpki/internal/grpcapi, desc: it would bring the authority with it }
+            - { pkg: github.com/fleetpki/fleetpki/internal/saltapi, desc: it would bring the authority with it }
+            - { pkg: github.com/fleetpki/fleetpki/internal/server, desc: it would bring the authority with it }
+        formats-are-below-the-core:
+          files:
+            - "**/internal/backup/**"
+            - "**/internal/cadir/**"
+            - "**/internal/custody/**"
+            - "**/internal/outsideca/**"
+            - "**/internal/saltconfig/**"
+            - "**/internal/saltwire/**"
+            - "**/internal/token/**"
+            - "!$test"
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/internal/client, desc: keys and file formats call no server }
+            - { pkg: github.com/fleetpki/fleetpki/internal/listener, desc: keys and file formats serve nothing }
+            - { pkg: github.com/fleetpki/fleetpki/internal/puppetapi, desc: keys and file formats serve nothing }
+        only-the-command-imports-the-top:
+          files: [$all, "!$test", "!**/cmd/fleetpki/**", "!**/internal/doctor/**", "!**/proxy/**"]
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/internal/bootstrap, desc: this is the work of one command }
+            - { pkg: github.com/fleetpki/fleetpki/internal/console, desc: this is the work of one command }
+            - { pkg: github.com/fleetpki/fleetpki/internal/doctor, desc: this is the work of one command }
+            - { pkg: github.com/fleetpki/fleetpki/internal/saltmove, desc: this is the work of one command }
+            - { pkg: github.com/fleetpki/fleetpki/proxy, desc: only the command runs a frontend }
+        only-wiring-imports-metrics:
+          files: [$all, "!$test", "!**/cmd/fleetpki/**", "!**/internal/server/**", "!**/proxy/*.go"]
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/internal/metrics, desc: what is measured does not know of it }
     gocognit:
       min-complexity: 30
     gosec:
