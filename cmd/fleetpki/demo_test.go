@@ -33,7 +33,7 @@ func runDemo(t *testing.T, interrupt func(pid int) error) (string, int) {
 	var output strings.Builder
 	for lines := bufio.NewScanner(io.TeeReader(pipe, &output)); lines.Scan(); {
 		if interrupt != nil && lines.Text() == "$ fleetpki list" {
-			assert.NoError(t, interrupt(demo.Process.Pid))
+			require.NoError(t, interrupt(demo.Process.Pid))
 		}
 	}
 	_ = demo.Wait()
