@@ -2,6 +2,7 @@
 # dependencies never become the product's.
 BUF_VERSION                := v1.75.0
 GOLANGCI_LINT_VERSION      := v2.15.0
+NFPM_VERSION               := v2.48.0
 PROTOC_GEN_GO_VERSION      := v1.36.12
 PROTOC_GEN_GO_GRPC_VERSION := v1.6.2
 
@@ -12,11 +13,26 @@ BUF           := .tools/buf@$(BUF_VERSION)
 GOLANGCI_LINT := .tools/golangci-lint@$(GOLANGCI_LINT_VERSION)
 GEN_GO        := .tools/protoc-gen-go@$(PROTOC_GEN_GO_VERSION)
 GEN_GRPC      := .tools/protoc-gen-go-grpc@$(PROTOC_GEN_GO_GRPC_VERSION)
+PINNED_NFPM   := .tools/nfpm@$(NFPM_VERSION)
 
 $(BUF):           PACKAGE := github.com/bufbuild/buf/cmd/buf
 $(GOLANGCI_LINT): PACKAGE := github.com/golangci/golangci-lint/v2/cmd/golangci-lint
 $(GEN_GO):        PACKAGE := google.golang.org/protobuf/cmd/protoc-gen-go
 $(GEN_GRPC):      PACKAGE := google.golang.org/grpc/cmd/protoc-gen-go-grpc
+$(PINNED_NFPM):   PACKAGE := github.com/goreleaser/nfpm/v2/cmd/nfpm
+
+# Go takes the version from Git itself, except in a linked work tree, where .git is a file.
+GIT_VERSION = $(shell git describe --tags --exact-match --match 'v[0-9]*' 2>/dev/null || \
+	TZ=UTC git log -1 --abbrev=12 --date=format-local:%Y%m%d%H%M%S --format=v0.0.0-%cd-%h)$(if $(shell git status --porcelain),+dirty)
+RELEASE := $(if $(shell test -f .git && echo linked),$(GIT_VERSION))
+STAMP   := -X github.com/fleetpki/fleetpki/internal/version.release=$(RELEASE)
+
+# What `make dist` builds, and where. NFPM replaces the pinned tool, by an absolute path or a name on PATH.
+FORMATS   := deb rpm
+PLATFORMS := linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64
+DIST      := dist
+NFPM      ?=
+NEED_NFPM := $(if $(NFPM),,$(if $(FORMATS),$(PINNED_NFPM)))
 
 RUN_BUF = cd api/proto && PATH="$(TOOLS):$$PATH" buf
 
@@ -28,10 +44,14 @@ PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/d
 PAM_PACKAGE := ./internal/saltapi/eauth
 
 .DEFAULT_GOAL := build
-.PHONY: build run demo test test-pam interop faults-short faults bench lint generate check-generated tools help
+.PHONY: build dist manual reference run demo test test-pam interop faults-short faults bench lint generate check-generated tools help
 
 build: ## Build bin/fleetpki
-	go build -trimpath -o bin/fleetpki ./cmd/fleetpki
+	go build -trimpath -ldflags '$(STAMP)' -o bin/fleetpki ./cmd/fleetpki
+
+dist: $(NEED_NFPM) ## Build packages and static archives into dist; FORMATS and PLATFORMS narrow them
+	FORMATS="$(FORMATS)" PLATFORMS="$(PLATFORMS)" DIST="$(DIST)" STAMP="$(STAMP)" \
+	NFPM="$(or $(NFPM),$(TOOLS)/nfpm)" PAM_HEADERS="$(PAM_HEADERS)" packaging/dist.sh
 
 run: build ## Start an authority on loopback, with its data in .run
 	bin/fleetpki serve --init --dir ./.run --listen 127.0.0.1:8140 --grpc-listen 127.0.0.1:8141
@@ -45,7 +65,7 @@ test: ## Run the tests that need only Go
 test-pam: ## Run the login tests against the PAM library, whose headers they need
 	CGO_ENABLED=1 go test -race -tags pam $(PAM_PACKAGE)
 
-interop: ## Run the tests against the Puppet and Salt found on PATH
+interop: $(NEED_NFPM) ## Run the tests against the Puppet and Salt found on PATH
 	go test -tags interop -count=1 -v -timeout 18m ./test/interop/...
 
 faults-short: ## Kill, starve and damage the binary a few times
@@ -64,21 +84,29 @@ lint: $(GOLANGCI_LINT) $(BUF) ## Run go vet, golangci-lint and buf lint
 	$(if $(filter 1,$(PAM_HEADERS)),.tools/golangci-lint run --build-tags pam $(PAM_PACKAGE),@echo "no PAM headers or no cgo: the pam tag is not linted" >&2)
 	$(RUN_BUF) lint
 
-generate: $(BUF) $(GEN_GO) $(GEN_GRPC) ## Regenerate the Go code in api/proto
+manual: build ## Write the man pages, completions and reference into bin/manual
+	rm -rf bin/manual && bin/fleetpki manual bin/manual
+
+reference: manual ## Regenerate docs/reference.md
+	cp bin/manual/reference.md docs/reference.md
+
+generate: reference $(BUF) $(GEN_GO) $(GEN_GRPC) ## Regenerate all that, and the Go code in api/proto
 	$(RUN_BUF) generate
 
-check-generated: $(BUF) $(GEN_GO) $(GEN_GRPC) ## Fail if the generated code is out of date
+check-generated: manual $(BUF) $(GEN_GO) $(GEN_GRPC) ## Fail if the reference or the generated code is out of date
+	@diff -u docs/reference.md bin/manual/reference.md || \
+		{ echo "docs/reference.md is out of date; run 'make reference' and commit the result" >&2; exit 1; }
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
 	$(RUN_BUF) generate --output "$$fresh" && \
 	if ! diff -ru -x '*.proto' -x '*_test.go' -x doc.go fleetpki "$$fresh/fleetpki"; then \
 		echo "api/proto is out of date; run 'make generate' and commit the result" >&2; exit 1; \
 	fi
 
-tools: $(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC) ## Install the pinned tools into .tools
+tools: $(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC) $(PINNED_NFPM) ## Install the pinned tools into .tools
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-$(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC):
+$(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC) $(PINNED_NFPM):
 	GOBIN="$(TOOLS)" go install $(PACKAGE)@$(lastword $(subst @, ,$@))
 	@rm -f $(firstword $(subst @, ,$@))@* && touch $@

@@ -71,10 +71,13 @@ Examples:
 			auditCommand(),
 			consoleCommand(),
 			storeCommand(),
+			completionCommand(),
+			manualCommand(),
 			versionCommand(),
 		},
 	}
 	addCommonFlags(root)
+	respectDirOwner(root)
 	return root
 }
 

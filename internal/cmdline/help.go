@@ -13,21 +13,19 @@ import (
 func help(name string, command *cli.Command) string {
 	var page strings.Builder
 	table := display.Table{Indent: "  "}
-	heading, synopsis := "Flags", strings.TrimSpace("[flags] "+command.ArgsUsage)
+	n, heading := node{name, command}, "Flags"
 	if command.Action == nil {
-		heading, synopsis = "Commands", "COMMAND [flags]"
+		heading = "Commands"
 	} else if len(command.Subcommands) > 0 {
-		heading, synopsis = "Commands and flags", "[COMMAND] "+synopsis
+		heading = "Commands and flags"
 	}
 	for _, child := range command.VisibleCommands() {
 		table.Row(child.Name, child.Usage)
 	}
-	for _, flag := range command.VisibleFlags() {
-		if documented, ok := flag.(cli.DocGenerationFlag); ok {
-			table.Row(describeFlag(documented))
-		}
+	for _, flag := range n.flags() {
+		table.Row(describeFlag(flag))
 	}
-	fmt.Fprintf(&page, "%s: %s\n\nUsage:\n  %s %s\n\n", name, command.Usage, name, synopsis)
+	fmt.Fprintf(&page, "%s: %s\n\nUsage:\n  %s\n\n", name, command.Usage, n.synopsis())
 	fmt.Fprintf(&page, "%s\n\n%s:\n%s", command.Description, heading, &table)
 	return page.String()
 }

@@ -1,7 +1,10 @@
 // Package version says which build is running.
 package version
 
-import "runtime/debug"
+import (
+	"runtime/debug"
+	"strings"
+)
 
 // release is for packagers, whose source tree has no Git history to derive a
 // version from:
@@ -10,22 +13,17 @@ import "runtime/debug"
 var release string
 
 // String returns the release set at link time, or else the version that the Go
-// toolchain recorded. A build that has neither is "devel".
+// toolchain recorded. A build that has neither is "devel". Whichever it is ends
+// in "+dirty" if the checkout held changes that were not committed.
 func String() string {
-	if release != "" {
-		return release
-	}
 	info, ok := debug.ReadBuildInfo()
 	if !ok {
-		return "devel"
+		info = &debug.BuildInfo{}
 	}
-	return describe(info)
+	return describe(release, info)
 }
 
-func describe(info *debug.BuildInfo) string {
-	if v := info.Main.Version; v != "" && v != "(devel)" {
-		return v
-	}
+func describe(release string, info *debug.BuildInfo) string {
 	var commit, dirty string
 	for _, setting := range info.Settings {
 		switch {
@@ -35,5 +33,12 @@ func describe(info *debug.BuildInfo) string {
 			dirty = "+dirty"
 		}
 	}
-	return "devel" + commit + dirty
+	switch recorded := info.Main.Version; {
+	case release != "":
+		return strings.TrimSuffix(release, dirty) + dirty
+	case recorded != "" && recorded != "(devel)":
+		return recorded
+	default:
+		return "devel" + commit + dirty
+	}
 }

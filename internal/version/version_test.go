@@ -19,7 +19,7 @@ func TestDescribe(t *testing.T) {
 		{"unpacked archive", debug.BuildInfo{}, "devel"},
 	}
 	for _, tt := range tests {
-		t.Run(tt.name, func(t *testing.T) { assert.Equal(t, tt.want, describe(&tt.info)) })
+		t.Run(tt.name, func(t *testing.T) { assert.Equal(t, tt.want, describe("", &tt.info)) })
 	}
 }
 
@@ -27,4 +27,10 @@ func TestReleaseWins(t *testing.T) {
 	release = "v9.9.9"
 	t.Cleanup(func() { release = "" })
 	assert.Equal(t, "v9.9.9", String())
+}
+
+func TestAReleaseDoesNotHideEdits(t *testing.T) {
+	edited := &debug.BuildInfo{Settings: []debug.BuildSetting{{Key: "vcs.modified", Value: "true"}}}
+	assert.Equal(t, "v1.2.3+dirty", describe("v1.2.3", edited))
+	assert.Equal(t, "v1.2.3+dirty", describe("v1.2.3+dirty", edited))
 }

@@ -1,0 +1,8 @@
+//go:build !unix
+
+package main
+
+import "github.com/urfave/cli/v2"
+
+// respectDirOwner has nothing to do where files inherit their access from the directory.
+func respectDirOwner(*cli.Command) {}

@@ -1,0 +1,25 @@
+# Settings of fleetpki-authority.service. Each flag in fleetpki-serve(1) is a key.
+# `systemctl reload fleetpki-authority` applies policy; the rest needs a restart.
+# The user fleetpki must be able to read every file that is named here.
+
+# Other names that agents and frontends reach this machine by.
+#name: [puppet, ca.example.com]
+#listen: ":8140"
+#grpc-listen: ":8141"
+
+# Policy. Without these, every request waits for an admin.
+#autosign: /etc/fleetpki/autosign.conf
+#salt-autosign: /etc/fleetpki/salt-autosign.conf
+#cert-ttl: 5y
+#puppet-admin: [foreman.example.com]
+
+# If the key files are encrypted.
+#key-passphrase-file: /etc/fleetpki/key-passphrase
+
+# Salt's REST API for keys.
+#salt-api-listen: ":8000"
+#salt-api-auth: /etc/fleetpki/salt-api.yaml
+
+#metrics-listen: 127.0.0.1:9140
+#log-level: debug
+#log-format: json

@@ -1,0 +1,20 @@
+# Settings of fleetpki-frontend.service. Each flag in fleetpki-frontend(1) is a key.
+# A change needs `systemctl restart fleetpki-frontend`.
+
+# The first start needs the authority, and a token made there with
+# `fleetpki token create --role frontend --name THIS-HOST`.
+#authority: [ca.example.com:8141]
+token-file: /etc/fleetpki/frontend.token
+#listen: ":8140"
+
+# Beside a Puppet compiler: end TLS for it, or have it reloaded for new files.
+#puppet-ssldir: /etc/puppetlabs/puppet/ssl
+#puppet-upstream: http://127.0.0.1:18140
+#puppet-reload: systemctl reload puppetserver
+
+# Beside a Salt master.
+#salt-config: /etc/salt/master
+
+#metrics-listen: 127.0.0.1:9141
+#log-level: debug
+#log-format: json
