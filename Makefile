@@ -44,7 +44,7 @@ PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/d
 PAM_PACKAGE := ./internal/saltapi/eauth
 
 .DEFAULT_GOAL := build
-.PHONY: build dist manual reference run demo test test-pam interop faults-short faults bench lint generate check-generated tools help
+.PHONY: build dist manual reference run demo test test-pam interop faults-short faults fuzz bench lint generate check-generated tools help
 
 build: ## Build bin/fleetpki
 	go build -trimpath -ldflags '$(STAMP)' -o bin/fleetpki ./cmd/fleetpki
@@ -74,6 +74,12 @@ faults-short: ## Kill, starve and damage the binary a few times
 faults: ## The same at length, for the figures in docs/faults.md
 	go test -tags faults -count=1 -v -parallel 8 -timeout 45m ./test/faults -long
 	go test -timeout 30m ./test/linearizable -rounds 60 -seed 2
+
+FUZZTIME := 10m
+fuzz: ## Run each fuzz target for FUZZTIME
+	@git grep '^func Fuzz' -- '*_test.go' | sed -E 's|^(.*)/[^/]*:func ([A-Za-z0-9]+).*|./\1 \2|' | while read -r package target; do \
+		go test "$$package" -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) || exit; \
+	done
 
 bench: build ## Measure the speed targets, also into bin/bench.json; BENCHFLAGS=--help lists the options
 	go run ./test/bench --json bin/bench.json $(BENCHFLAGS)

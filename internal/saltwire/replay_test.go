@@ -161,3 +161,10 @@ func FuzzReply(f *testing.F) {
 		}
 	})
 }
+
+func TestAnnouncedLengthsMustBeThere(t *testing.T) {
+	for _, data := range []string{"\x81\xa1k\xc9\x89\xc9\x89\xa80", "\x81\xa1k\xdb\xff\xff\xff\xff", "\xdd\xff\xff\xff\xff", "\x82\xa1k\x01", ""} {
+		require.False(t, isWhole([]byte(data)), "%q", data)
+	}
+	require.True(t, isWhole([]byte("\x82\xa1k\x92\xcd\x01\x00\xc4\x01x\xa1l\xd4\x01\x02")))
+}

@@ -8,8 +8,7 @@ import (
 	"github.com/vmihailenco/msgpack/v5"
 )
 
-// Binary fields are strings here. Those decode from both str and bin, and the
-// decoder allocates them as their bytes arrive, not by the announced length.
+// Binary fields are strings here, which decode from both str and bin.
 type envelope struct {
 	Load msgpack.RawMessage `msgpack:"load"`
 	Sig  string             `msgpack:"sig"`
@@ -95,8 +94,8 @@ func (l replyLoad) port() int {
 }
 
 func decodeAs[T bool | int | string | envelope | replyLoad](data []byte) (value T, ok bool) {
-	err := msgpack.Unmarshal(data, &value)
-	return value, err == nil
+	ok = isWhole(data) && msgpack.Unmarshal(data, &value) == nil
+	return value, ok
 }
 
 func malformed(cause string) error {
