@@ -105,7 +105,7 @@ func verify(ctx context.Context, dir datadir.Dir, db *state.DB, anchor *pb.Posit
 	defer func() { err = errors.Join(err, scratch.Close(), os.Remove(path)) }()
 	head, err := db.Verify(ctx, scratch)
 	reply := &pb.VerifyResponse{Head: &pb.Position{Revision: head.Revision, Hash: head.Hash}}
-	if fault, ok := errors.AsType[*state.Fault](err); ok {
+	if fault, ok := errors.AsType[*state.FaultError](err); ok {
 		reply.Fault, reply.BadRevision = fault.Error(), fault.Revision
 		return reply, nil
 	}

@@ -119,7 +119,7 @@ func testRevocationsAtBoth(t *testing.T, server *pgtest.Server) {
 			other := pair[1-side%2].Puppet()
 			for i := side; i < len(certs); i += 4 {
 				_, err := pair[side%2].Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names(fmt.Sprint("web", i))})
-				assert.NoError(t, err)
+				assert.NoError(t, err) //nolint:testifylint // require must not run outside the test's goroutine.
 				assert.True(t, other.Lists(certs[i]), "web%d", i)
 				crl := other.CRLs()[0]
 				first, _ := lists.LoadOrStore(crl.Number.String(), crl.Raw)

@@ -40,7 +40,8 @@ func (a *Authority) CountExpiries(ctx context.Context, c Caller) (*pb.CountExpir
 
 // endOfValidity skips to a certificate's notAfter, since parsing a whole fleet's would take seconds.
 func endOfValidity(der cryptobyte.String) (end time.Time, ok bool) {
-	ok = der.ReadASN1(&der, asn1.SEQUENCE) && der.ReadASN1(&der, asn1.SEQUENCE) &&
+	var certificate cryptobyte.String
+	ok = der.ReadASN1(&certificate, asn1.SEQUENCE) && certificate.ReadASN1(&der, asn1.SEQUENCE) &&
 		der.SkipOptionalASN1(asn1.Tag(0).Constructed().ContextSpecific()) && // version
 		der.SkipASN1(asn1.INTEGER) && der.SkipASN1(asn1.SEQUENCE) && der.SkipASN1(asn1.SEQUENCE) && // serial, algorithm, issuer
 		der.ReadASN1(&der, asn1.SEQUENCE) && readTime(&der, &end) && readTime(&der, &end)

@@ -101,9 +101,9 @@ func TestRoomForWaitingKeys(t *testing.T) {
 	} {
 		err := newLimiter(1).checkKeyRoom(tt.waiting, pb.State_STATE_PENDING, tt.old, tt.next)
 		if tt.refusal == "" {
-			assert.NoError(t, err, name)
+			require.NoError(t, err, name)
 		} else {
-			assert.ErrorContains(t, err, tt.refusal, name)
+			require.ErrorContains(t, err, tt.refusal, name)
 		}
 		assert.NoError(t, newLimiter(0).checkKeyRoom(tt.waiting, pb.State_STATE_PENDING, tt.old, tt.next), name)
 	}
@@ -128,7 +128,7 @@ func TestALargeRequestDoesNotJoinALongQueue(t *testing.T) {
 			return a.putRequest(tx, Caller{}, submission{Request: request}, "")
 		}
 		for i := range 100 {
-			assert.NoError(t, put(i, 9<<10))
+			require.NoError(t, put(i, 9<<10))
 		}
 		assert.Equal(t, errkind.Exhausted, errkind.Of(put(100, 9<<10)))
 		return put(100, 8<<10)

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
+	"unicode/utf8"
 
 	"github.com/stretchr/testify/require"
 
@@ -16,7 +17,7 @@ func FuzzInventory(f *testing.F) {
 	f.Add("0x0a Jan  2 03:04:05 2024 GMT Jan  2 03:04:05 2029 GMT /O=x/CN=Puppet CA: a/OU=y\n")
 	f.Add("1F 2024-01-02 03:04:05 +0100 2029-01-02 03:04:05 +0100 CN = a, O = b")
 	f.Fuzz(func(t *testing.T, text string) {
-		if len(text) >= maxLineSize || strings.ContainsAny(text, "\ufeff\xff") {
+		if len(text) >= maxLineSize || !utf8.ValidString(text) || strings.Contains(text, "\ufeff") {
 			return
 		}
 		lines := bufio.NewScanner(iotest.OneByteReader(strings.NewReader(text)))

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"unicode/utf8"
 
 	"github.com/stretchr/testify/require"
 )
@@ -29,7 +30,7 @@ func FuzzOptions(f *testing.F) {
 			require.Error(t, opts.refusals())
 		}
 		master, minion := opts.master("/pki", "/cache"), opts.minion("/pki")
-		if strings.ContainsAny(text, "\r\ufeff\xff") {
+		if !utf8.ValidString(text) || strings.ContainsAny(text, "\r\ufeff") {
 			return
 		}
 		saved, err := read(t, "\ufeff"+strings.ReplaceAll(text, "\n", "\r\n"))

@@ -23,22 +23,22 @@ var replayedTables = []string{
 	keysDigestKey, statePrefix, countPrefix, holderPrefix, serverPrefix, revokedPrefix, revokedAtPrefix,
 }
 
-// Fault is something that no sound store has.
-type Fault struct {
+// FaultError is something that no sound store has.
+type FaultError struct {
 	// Revision is the log entry at fault, or zero.
 	Revision uint64
 	cause    string
 }
 
-func (f *Fault) Error() string { return f.cause }
+func (f *FaultError) Error() string { return f.cause }
 
 func faultf(revision uint64, format string, args ...any) error {
-	return &Fault{revision, fmt.Sprintf(format, args...)}
+	return &FaultError{revision, fmt.Sprintf(format, args...)}
 }
 
 // Verify replays the log into scratch, which must be empty, and checks that the
 // result is this store and keeps every invariant. It returns the last sound
-// position, and the first [Fault] if there is one. Changes may go on meanwhile.
+// position, and the first [FaultError] if there is one. Changes may go on meanwhile.
 func (db *DB) Verify(ctx context.Context, scratch *DB) (head store.Position, err error) {
 	var crls *pb.CRLSet
 	for done := false; !done && err == nil; {

@@ -58,7 +58,7 @@ func (w *worker) enrol(through *server) (name string, err error) {
 		return name, err
 	}
 	serial, err := w.servedSerial(through, name)
-	assert.NotErrorIs(w.t, err, errNotFound, "%s was acknowledged a moment ago", name)
+	assert.NotErrorIs(w.t, err, errNotFound, "%s was acknowledged a moment ago", name) //nolint:testifylint // require must not run outside the test's goroutine.
 	w.ledger.edit(name, func(r *record) { r.serial = serial })
 	return name, err
 }

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -91,7 +92,7 @@ type server struct {
 func newServer(t *testing.T, dir string, args ...string) *server {
 	t.Helper()
 	s := &server{t: t, dir: dir, address: freeAddress(t)}
-	s.args = append(args, "--json", "--dir", dir, "--listen", s.address)
+	s.args = slices.Concat(args, []string{"--json", "--dir", dir, "--listen", s.address})
 	t.Cleanup(func() {
 		if s.cmd == nil {
 			return

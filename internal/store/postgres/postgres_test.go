@@ -57,7 +57,7 @@ func testTurns(t *testing.T, url string) {
 	for range 3 {
 		writers.Go(func() {
 			db, err := Open(t.Context(), at)
-			if !assert.NoError(t, err) {
+			if !assert.NoError(t, err) { //nolint:testifylint // require must not run outside the test's goroutine.
 				return
 			}
 			defer db.Close()

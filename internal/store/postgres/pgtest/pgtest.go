@@ -22,8 +22,9 @@ import (
 )
 
 const (
-	// User is the superuser in every URL. The URL's passfile gives any user this Password.
-	User     = "fleetpki"
+	// User is the superuser in every URL.
+	User = "fleetpki"
+	// Password is what the URL's passfile gives any user.
 	Password = "pgtest-s3cret" //nolint:gosec // For a server that lasts one test.
 
 	requireVariable = "FLEETPKI_INTEROP_REQUIRE"
@@ -91,7 +92,7 @@ func (s *Server) command(program string, args ...string) *exec.Cmd {
 func (s *Server) Stop() {
 	if cmd := s.running; cmd != nil {
 		s.running = nil
-		assert.NoError(s.t, cmd.Process.Signal(syscall.SIGQUIT))
+		require.NoError(s.t, cmd.Process.Signal(syscall.SIGQUIT))
 		_ = cmd.Wait() // Its status says only that it was told to quit.
 	}
 }
