@@ -24,7 +24,7 @@ import (
 // The collector runs whenever the heap has doubled, which for the little that a
 // server really keeps would be every few dozen requests. A higher GOGC would
 // also multiply the peaks.
-const ballastSize = 12 << 20
+const ballastSize = 18 << 20
 
 var logLevels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
 

@@ -23,9 +23,9 @@ import (
 const (
 	// batchSize bounds the ids in memory, in a transaction and in an offer.
 	batchSize = 500
-	// A sweep is followed by a rest this many times as long, so that an idle
-	// frontend costs the same share of a core beside any number of keys.
-	restPerSweep = 1000
+	// A sweep is followed by a rest of this much for each key, which is over a thousand
+	// times what the key took. An idle frontend so costs the same beside any number of keys.
+	restPerKey = 150 * time.Millisecond
 )
 
 // The topics of problems.
@@ -98,7 +98,7 @@ type Mirror struct {
 func New(opts Options) *Mirror {
 	return &Mirror{
 		opts:     opts,
-		timing:   timing{rescan: 10 * time.Second, maxRest: time.Hour, settle: 2 * time.Second, stuck: 2*opts.Master.loopInterval + 30*time.Second, fade: time.Hour},
+		timing:   timing{rescan: 10 * time.Second, maxRest: 24 * time.Hour, settle: 2 * time.Second, stuck: 2*opts.Master.loopInterval + 30*time.Second, fade: time.Hour},
 		events:   true,
 		syncKeys: opts.Master.keys.Sync,
 		decided:  newQueue(),
@@ -175,22 +175,19 @@ func (m *Mirror) Run(ctx context.Context) (err error) {
 func (m *Mirror) applyDecisions(ctx context.Context) {
 	backoff := retry.Backoff{Max: m.timing.rescan}
 	var sweep <-chan time.Time
-	var lastSweep time.Duration
 	for {
 		if resets := m.resets.Load(); resets != m.resetsSeen.Load() {
 			m.applied, m.cutoff.covered, m.cutoff.enforced = 0, 0, 0
 			m.enforced.Store(0)
 			m.resetsSeen.Store(resets)
 		}
-		work, began := m.decided.take(), time.Now()
+		work := m.decided.take()
 		m.withdrawPermits()
 		var result outcome
 		m.reconcile(ctx, work.ids, &result)
 		if work.all {
-			m.sweep(ctx, &result)
-			// The shorter of two, so that one sweep with much to write does not put off the next.
-			took := time.Since(began)
-			sweep, lastSweep = time.After(min(max(restPerSweep*min(took, lastSweep), m.timing.rescan), m.timing.maxRest)), took
+			keys := m.sweep(ctx, &result)
+			sweep = time.After(min(max(time.Duration(keys)*restPerKey, m.timing.rescan), m.timing.maxRest))
 		}
 		if ctx.Err() != nil {
 			return

@@ -9,9 +9,11 @@ import (
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
-// sweep reconciles every id that the replica, the ledger or the disk knows, a batch at a time.
-func (m *Mirror) sweep(ctx context.Context, result *outcome) {
+// sweep reconciles every id that the replica, the ledger or the disk knows, a batch
+// at a time, and returns how many there were.
+func (m *Mirror) sweep(ctx context.Context, result *outcome) (visited int) {
 	visit := func(ids []string) {
+		visited += len(ids)
 		m.reconcile(ctx, ids, result)
 		// A revocation does not wait for the end of a long sweep.
 		if urgent := m.decided.takeIDs(); len(urgent) > 0 {
@@ -43,6 +45,7 @@ func (m *Mirror) sweep(ctx context.Context, result *outcome) {
 			m.decided.keepAll()
 		}
 	}
+	return visited
 }
 
 func (m *Mirror) eachDecided(ctx context.Context, visit func([]string)) error {
