@@ -25,7 +25,7 @@ const (
 	// User is the superuser in every URL.
 	User = "fleetpki"
 	// Password is what the URL's passfile gives any user.
-	Password = "pgtest-s3cret" //nolint:gosec // For a server that lasts one test.
+	Password = "pgtest-s3cret"
 
 	requireVariable = "FLEETPKI_INTEROP_REQUIRE"
 )
