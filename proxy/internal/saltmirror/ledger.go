@@ -19,6 +19,7 @@ const (
 	pkiDirKey     = "pki-dir"   // the directory that was taken over
 	rotationKey   = "rotation"  // present while a rotation is owed
 	mirroredTable = "mirrored/" // id: a mark
+	begunTable    = "begun/"    // id: the mark of a file that may have been written since
 	cacheTable    = "cache/"    // id: its cache has yet to be cleared
 	localTable    = "local/"    // id: the text of a key accepted locally, yet to be offered
 	asideTable    = "aside/"    // state / id: where its last foreign file went
@@ -39,20 +40,20 @@ func markOf(claim keystore.Claim) mark {
 	return mark{claim.State, claim.Identity, digest(claim.Text)}
 }
 
-func readMark(r store.Reader, id string) mark {
-	fields := strings.Fields(string(r.Get(mirroredTable + id)))
+func readMark(r store.Reader, table, id string) mark {
+	fields := strings.Fields(string(r.Get(table + id)))
 	if len(fields) != 3 {
 		return mark{}
 	}
 	return mark{keystore.State(fields[0]), fields[1], fields[2]}
 }
 
-func writeMark(w store.Writer, id string, m mark) {
+func writeMark(w store.Writer, table, id string, m mark) {
 	if m == (mark{}) {
-		w.Delete(mirroredTable + id)
+		w.Delete(table + id)
 		return
 	}
-	w.Put(mirroredTable+id, fmt.Appendf(nil, "%s %s %s", m.state, m.identity, m.digest))
+	w.Put(table+id, fmt.Appendf(nil, "%s %s %s", m.state, m.identity, m.digest))
 }
 
 // ledger is the mirror's memory across restarts: which files are its own, and

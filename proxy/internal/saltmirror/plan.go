@@ -12,8 +12,8 @@ type plan struct {
 	// claims is what the authority holds, and want the file that follows from it.
 	claims keystore.Claims
 	want   mark
-	// had is what was mirrored last.
-	had mark
+	// had is what was mirrored last, and begun what a run that was killed may have written since.
+	had, begun mark
 	// files is what the disk has among the decided keys.
 	files []*keyFile
 	// failure is why the files could not be changed.
@@ -27,9 +27,13 @@ func (p *plan) file(state keystore.State) *keyFile {
 	return nil
 }
 
-// ours reports whether f is what we wrote, or would write. The second covers a
-// kill between writing the file and the ledger, and keys that were imported.
-func (p *plan) ours(f *keyFile) bool { return f.is(p.had) || f.is(p.want) }
+// ours reports whether f is what we wrote, or would write, as with keys that were imported.
+func (p *plan) ours(f *keyFile) bool { return f.is(p.had) || f.is(p.begun) || f.is(p.want) }
+
+// begunOnDisk reports whether the run that was killed got as far as writing its file.
+func (p *plan) begunOnDisk() bool {
+	return slices.ContainsFunc(p.files, func(f *keyFile) bool { return f.is(p.begun) })
+}
 
 func (p *plan) wantsAccepted(identity string) bool {
 	return p.want.state == keystore.Accepted && p.want.identity == identity
@@ -38,6 +42,9 @@ func (p *plan) wantsAccepted(identity string) bool {
 // cutsOff reports whether a key that the master may have admitted is about to leave.
 func (p *plan) cutsOff() bool {
 	if p.had.state == keystore.Accepted && !p.wantsAccepted(p.had.identity) {
+		return true
+	}
+	if p.begun.state == keystore.Accepted && p.begunOnDisk() && !p.wantsAccepted(p.begun.identity) {
 		return true
 	}
 	f := p.file(keystore.Accepted)

@@ -67,7 +67,10 @@ func (m *Mirror) reconcileBatch(ctx context.Context, ids []string, result *outco
 	return m.ledger.update(context.WithoutCancel(ctx), func(w store.Writer) {
 		for _, p := range plans {
 			if p.had != p.want {
-				writeMark(w, p.id, p.want)
+				writeMark(w, mirroredTable, p.id, p.want)
+			}
+			if p.had != p.want || p.begun != (mark{}) {
+				writeMark(w, begunTable, p.id, mark{})
 			}
 		}
 	})
@@ -88,7 +91,7 @@ func (m *Mirror) plans(ctx context.Context, ids []string) ([]*plan, error) {
 	}
 	return plans, m.ledger.view(ctx, func(r store.Reader) {
 		for _, p := range plans {
-			p.had = readMark(r, p.id)
+			p.had, p.begun = readMark(r, mirroredTable, p.id), readMark(r, begunTable, p.id)
 		}
 	})
 }
@@ -119,6 +122,10 @@ func (m *Mirror) recordDebts(ctx context.Context, plans []*plan) error {
 	local := false
 	err := m.ledger.update(ctx, func(w store.Writer) {
 		for _, p := range plans {
+			// Else after a kill, a key that was cleaned meanwhile would pass for one accepted locally.
+			if p.had != p.want && p.want != (mark{}) && !p.begunOnDisk() {
+				writeMark(w, begunTable, p.id, p.want)
+			}
 			if p.cutsOff() {
 				m.cutoff.owe(w, p.id)
 			}
