@@ -159,24 +159,9 @@ func (c *Change) send(ctx context.Context, keys []*pb.Entry, record func(*pb.Out
 			others = append(others, target)
 		}
 	}
-	if err := inBatches(ctx, c.authority.Revoke, revocations, record); err != nil {
+	if err := paging.Decide(ctx, c.authority.Revoke, revocations, record); err != nil {
 		return err
 	}
-	calls := map[Verb]decider{Accept: c.authority.Accept, Reject: c.authority.Reject, Delete: c.authority.Clean}
-	return inBatches(ctx, calls[c.verb], others, record)
-}
-
-type decider func(context.Context, *pb.Selection) (*pb.Decision, error)
-
-func inBatches(ctx context.Context, decide decider, targets []*pb.Target, record func(*pb.Outcome)) error {
-	for batch := range slices.Chunk(targets, paging.MaxTargets) {
-		decision, err := decide(ctx, &pb.Selection{Targets: batch})
-		if err != nil {
-			return err
-		}
-		for _, outcome := range decision.GetOutcomes() {
-			record(outcome)
-		}
-	}
-	return nil
+	calls := map[Verb]paging.Decider{Accept: c.authority.Accept, Reject: c.authority.Reject, Delete: c.authority.Clean}
+	return paging.Decide(ctx, calls[c.verb], others, record)
 }

@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -63,7 +62,7 @@ func (p puppetAdmin) Hosts(ctx context.Context, states []pb.State, send func([]*
 }
 
 func (p puppetAdmin) Sign(ctx context.Context, targets []*pb.Target, ttl time.Duration) ([]*pb.Outcome, error) {
-	return inBatches(targets, func(s *pb.Selection) (*pb.Decision, error) {
+	return outcomesOf(ctx, targets, func(ctx context.Context, s *pb.Selection) (*pb.Decision, error) {
 		request := &pb.SignRequest{Selection: s}
 		if ttl != 0 {
 			request.Ttl = durationpb.New(ttl)
@@ -73,25 +72,25 @@ func (p puppetAdmin) Sign(ctx context.Context, targets []*pb.Target, ttl time.Du
 }
 
 func (p puppetAdmin) Revoke(ctx context.Context, targets []*pb.Target) ([]*pb.Outcome, error) {
-	return inBatches(targets, func(s *pb.Selection) (*pb.Decision, error) { return p.authority.Revoke(ctx, p.caller, s, 0) })
+	return outcomesOf(ctx, targets, func(ctx context.Context, s *pb.Selection) (*pb.Decision, error) {
+		return p.authority.Revoke(ctx, p.caller, s, 0)
+	})
 }
 
 func (p puppetAdmin) Clean(ctx context.Context, targets []*pb.Target) ([]*pb.Outcome, error) {
-	return inBatches(targets, func(s *pb.Selection) (*pb.Decision, error) { return p.authority.Clean(ctx, p.caller, s) })
+	return outcomesOf(ctx, targets, func(ctx context.Context, s *pb.Selection) (*pb.Decision, error) {
+		return p.authority.Clean(ctx, p.caller, s)
+	})
 }
 
 func (p puppetAdmin) UploadCRLs(ctx context.Context, pem []byte) error {
 	return p.authority.UploadCRLs(ctx, p.caller, pem)
 }
 
-func inBatches(targets []*pb.Target, decide func(*pb.Selection) (*pb.Decision, error)) ([]*pb.Outcome, error) {
+func outcomesOf(ctx context.Context, targets []*pb.Target, decide paging.Decider) ([]*pb.Outcome, error) {
 	var outcomes []*pb.Outcome
-	for batch := range slices.Chunk(targets, paging.MaxTargets) {
-		decision, err := decide(&pb.Selection{Targets: batch})
-		if err != nil {
-			return nil, err
-		}
-		outcomes = append(outcomes, decision.GetOutcomes()...)
+	if err := paging.Decide(ctx, decide, targets, func(o *pb.Outcome) { outcomes = append(outcomes, o) }); err != nil {
+		return nil, err
 	}
 	return outcomes, nil
 }
