@@ -63,6 +63,8 @@ linters:
         core-is-below-transports:
           files: ["**/internal/store/**", "**/internal/state/**", "**/internal/authority/**", "!$test"]
           deny:
+            - { pkg: github.com/fleetpki/fleetpki/internal/client, desc: the core calls no server }
+            - { pkg: github.com/fleetpki/fleetpki/internal/listener, desc: the core opens no port }
             - { pkg: github.com/fleetpki/fleetpki/internal/grpcapi, desc: transports call the core }
             - { pkg: github.com/fleetpki/fleetpki/internal/puppetapi, desc: transports call the core }
             - { pkg: github.com/fleetpki/fleetpki/internal/saltapi, desc: transports call the core }
@@ -90,6 +92,7 @@ linters:
             - "**/internal/outsideca/**"
             - "**/internal/saltconfig/**"
             - "**/internal/saltwire/**"
+            - "**/internal/servercert/**"
             - "**/internal/token/**"
             - "!$test"
           deny:

@@ -17,7 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
-	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
@@ -28,7 +28,7 @@ import (
 type credentials struct {
 	config   Config
 	conn     *client.Client
-	server   *listener.Certificates
+	server   *servercert.Certificates
 	replica  *replica.Replica
 	onChange func()
 	recheck  chan struct{}
@@ -41,7 +41,7 @@ type credentials struct {
 func newCredentials(config Config, conn *client.Client, r *replica.Replica, onChange func()) *credentials {
 	return &credentials{
 		config: config, conn: conn, replica: r, onChange: onChange, recheck: make(chan struct{}, 1),
-		server: listener.OpenCertificates(datadir.Dir(config.Dir).Listener(), r.Trust),
+		server: servercert.Open(datadir.Dir(config.Dir).Listener(), r.Trust),
 	}
 }
 
@@ -121,7 +121,7 @@ func (c *credentials) renew(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	grant := c.issuance(ctx, c.conn.Certificate()).GetGrant()
-	source := listener.Source{
+	source := servercert.Source{
 		Certify: c.certify,
 		Outdated: func(cert *x509.Certificate) bool {
 			return c.issuance(ctx, cert).GetRevocation() != nil || grant != nil && !hasNames(cert, grant)

@@ -244,7 +244,7 @@ func TestARetirementThatARestoreUndidIsReported(t *testing.T) {
 	require.NoError(t, err)
 	key, err := keyfile.Read(datadir.Dir(a.Dir).RootKey())
 	require.NoError(t, err)
-	chain, err := client.ReadCertificates(datadir.Dir(a.Dir).Bundle())
+	chain, err := keyfile.ReadCertificates(datadir.Dir(a.Dir).Bundle())
 	require.NoError(t, err)
 	next, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{
 		RawSubject: csr.RawSubject, ExtraExtensions: csr.Extensions, NotBefore: chain[0].NotBefore.Add(time.Second), NotAfter: chain[1].NotAfter,

@@ -22,8 +22,8 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/logquota"
+	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
 	"github.com/fleetpki/fleetpki/internal/store/postgres"
@@ -101,7 +101,7 @@ type Authority struct {
 
 	keys          *keyring
 	inForce       atomic.Pointer[settings]
-	listener      *listener.Certificates
+	listener      *servercert.Certificates
 	ocsp          *ocspResponder
 	onCommitted   Timer
 	strangerLines logquota.Quota
@@ -168,7 +168,7 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 		return nil, errors.Join(err, a.db.Close())
 	}
 	a.crlMu = a.db.TrustLock()
-	a.listener = listener.OpenCertificates(a.dir.Listener(), a.db.Trust)
+	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
 	return a, nil
 }
 

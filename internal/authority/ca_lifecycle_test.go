@@ -40,7 +40,7 @@ func caService(t *testing.T, a *fleettest.Authority) pb.CAServiceClient {
 
 func chainIn(t *testing.T, dir string) []*x509.Certificate {
 	t.Helper()
-	certs, err := client.ReadCertificates(datadir.Dir(dir).Bundle())
+	certs, err := keyfile.ReadCertificates(datadir.Dir(dir).Bundle())
 	require.NoError(t, err)
 	return certs
 }

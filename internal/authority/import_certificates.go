@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/url"
 	"slices"
 	"time"
 
@@ -16,7 +15,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/cadir"
-	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -61,7 +60,7 @@ func (m *puppetImporter) importCertificate(file cadir.File, cert *x509.Certifica
 	subject, name, serial := string(file), cert.Subject.CommonName, cert.SerialNumber.Bytes()
 	issuer := m.source.Chain.IssuerOf(cert)
 	own := issuer != nil && ca.IssuerID(issuer) == m.issuerID
-	if issuer != nil && slices.ContainsFunc(cert.URIs, isRoleURI) {
+	if issuer != nil && slices.ContainsFunc(cert.URIs, certuri.Reserved) {
 		if err := m.checkRoleClaim(subject, cert, own); err != nil || !own || m.isMemberSerial(serial) {
 			return err
 		}
@@ -80,8 +79,6 @@ func (m *puppetImporter) importCertificate(file cadir.File, cert *x509.Certifica
 	m.putSerial(subject, issuance)
 	return nil
 }
-
-func isRoleURI(uri *url.URL) bool { return uri.Scheme == client.AuthorityURI().Scheme }
 
 func (m *puppetImporter) isMemberSerial(serial []byte) bool {
 	grant := m.before.issuance(serial).GetGrant()

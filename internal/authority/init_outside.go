@@ -13,7 +13,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/durable"
@@ -134,7 +134,7 @@ func InitFromChain(ctx context.Context, opts InitOptions, chainFiles, crlFiles [
 	if err != nil {
 		return InitResult{}, err
 	}
-	own := ca.Subject{Name: "fleetpki authority", PublicKey: key.Public(), AltNames: ca.SortAltNames(names), URI: client.AuthorityURI()}
+	own := ca.Subject{Name: "fleetpki authority", PublicKey: key.Public(), AltNames: ca.SortAltNames(names), URI: certuri.Authority()}
 	answer, err := outsideca.Read(chainFiles, crlFiles, key, own, time.Now())
 	if err != nil {
 		return InitResult{}, err

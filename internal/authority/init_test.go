@@ -12,7 +12,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
@@ -28,7 +27,7 @@ func initDir(t *testing.T, opts authority.InitOptions) datadir.Dir {
 
 func readCertificate(t *testing.T, path string) *x509.Certificate {
 	t.Helper()
-	certs, err := client.ReadCertificates(path)
+	certs, err := keyfile.ReadCertificates(path)
 	require.NoError(t, err)
 	return certs[0]
 }

@@ -6,7 +6,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -35,7 +35,7 @@ func (a *Authority) keepEndorsement(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	subject := ca.Subject{Name: endorsementHolder, PublicKey: public.Public(), URI: client.MasterSignURI()}
+	subject := ca.Subject{Name: endorsementHolder, PublicKey: public.Public(), URI: certuri.MasterSign()}
 	d, err := a.draft(subject, ca.Server, &pb.Grant{Role: pb.Role_ROLE_AUTHORITY, Name: endorsementHolder}, memberTTL)
 	if err != nil {
 		return err

@@ -3,7 +3,7 @@ package authority
 import (
 	"context"
 
-	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
@@ -22,7 +22,7 @@ func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) stor
 		return nil, err
 	}
 	a.crlMu = a.db.TrustLock()
-	a.listener = listener.OpenCertificates(a.dir.Listener(), a.db.Trust)
+	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
 	return a.db, nil
 }
 

@@ -12,10 +12,10 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
-	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -69,7 +69,7 @@ func (a *Authority) keepBundle() error {
 }
 
 func (a *Authority) keepListener(ctx context.Context) error {
-	return a.listener.Refresh(ctx, listener.Source{
+	return a.listener.Refresh(ctx, servercert.Source{
 		Outdated: func(cert *x509.Certificate) bool {
 			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), a.names)
 		},
@@ -80,14 +80,14 @@ func (a *Authority) keepListener(ctx context.Context) error {
 }
 
 func (a *Authority) listenerSubject(key crypto.PublicKey) ca.Subject {
-	return ca.Subject{Name: "fleetpki authority", PublicKey: key, AltNames: ca.SortAltNames(a.names), URI: client.AuthorityURI()}
+	return ca.Subject{Name: "fleetpki authority", PublicKey: key, AltNames: ca.SortAltNames(a.names), URI: certuri.Authority()}
 }
 
 // keepLocalAdmin sees that whoever can read the data directory is an admin.
 func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 	const role = pb.Role_ROLE_ADMIN
 	key, keyErr := keyfile.Read(a.dir.Key(role))
-	certs, certErr := client.ReadCertificates(a.dir.Certificate(role))
+	certs, certErr := keyfile.ReadCertificates(a.dir.Certificate(role))
 	sound := false
 	if keyErr == nil && certErr == nil && ca.SameKey(key.Public(), certs[0].PublicKey) {
 		issuance, err := state.Read(ctx, a.db, func(v *state.View) *pb.Issuance { return a.issuanceOf(v, certs[0]) })

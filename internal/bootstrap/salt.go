@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 
@@ -15,7 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/token"
@@ -169,7 +168,7 @@ func (t *trust) endorsedKey(text []byte) (*rsa.PublicKey, error) {
 		return nil, err
 	}
 	key, isRSA := certs[0].PublicKey.(*rsa.PublicKey)
-	if !isRSA || !slices.ContainsFunc(certs[0].URIs, func(uri *url.URL) bool { return uri.String() == client.MasterSignURI().String() }) {
+	if !isRSA || !certuri.Has(certs[0], certuri.MasterSign()) {
 		return nil, errors.New("was not issued for that purpose")
 	}
 	return key, nil

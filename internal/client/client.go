@@ -84,7 +84,7 @@ func (e notJoinedError) Error() string {
 func (notJoinedError) Unwrap() error { return fs.ErrNotExist }
 
 func (c *Client) readCredentials() error {
-	certs, err := ReadCertificates(c.dir.Certificate(c.role))
+	certs, err := keyfile.ReadCertificates(c.dir.Certificate(c.role))
 	if errors.Is(err, fs.ErrNotExist) {
 		return notJoinedError{string(c.dir), datadir.RoleName(c.role)}
 	}
@@ -107,19 +107,6 @@ func (c *Client) readCredentials() error {
 		return fmt.Errorf("%s is not a usable CA bundle: %s; copy it from the authority", c.dir.Bundle(), err.Error())
 	}
 	return nil
-}
-
-// ReadCertificates reads a PEM file of certificates.
-func ReadCertificates(path string) ([]*x509.Certificate, error) {
-	text, err := textfile.Read(path, maxFileSize)
-	if err != nil {
-		return nil, err
-	}
-	certs, err := ca.ParseCertificates(text)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w; restore the file, or remove it to have it made again", path, err)
-	}
-	return certs, nil
 }
 
 func (c *Client) verifier() func([]*x509.Certificate) error {

@@ -62,7 +62,7 @@ func WriteEndpoint(d datadir.Dir, addresses []string) error {
 
 // checkSameRoot keeps a token of one fleet from overwriting the files of another.
 func checkSameRoot(d datadir.Dir, t token.Token) error {
-	certs, err := ReadCertificates(d.Bundle())
+	certs, err := keyfile.ReadCertificates(d.Bundle())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}

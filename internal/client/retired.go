@@ -10,13 +10,14 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
 
 // A retired CA still chains to the pinned root, so whoever has its key could pass
 // for the authority. Clients therefore remember each that they saw leave the bundle.
 
 func readRetired(dir datadir.Dir) ([]*x509.Certificate, error) {
-	certs, err := ReadCertificates(dir.Retired())
+	certs, err := keyfile.ReadCertificates(dir.Retired())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}

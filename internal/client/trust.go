@@ -5,18 +5,10 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"net/url"
-	"slices"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 )
-
-// AuthorityURI is the name that only an authority's certificate has. A host name
-// would prove nothing, since any node certificate can front a server.
-func AuthorityURI() *url.URL { return &url.URL{Scheme: "fleetpki", Host: "authority"} }
-
-// MasterSignURI is the name in the certificate that vouches for Salt's master_sign key.
-func MasterSignURI() *url.URL { return &url.URL{Scheme: "fleetpki", Host: "master-sign"} }
 
 // verifyAuthority checks that presented leads from an authority's certificate to the pinned root.
 func verifyAuthority(presented []*x509.Certificate, root [sha256.Size]byte) error {
@@ -37,7 +29,7 @@ func verifyAuthority(presented []*x509.Certificate, root [sha256.Size]byte) erro
 	if _, err := leaf.Verify(x509.VerifyOptions{Roots: roots, Intermediates: intermediates}); err != nil {
 		return fmt.Errorf("its certificate does not verify (%w); check the address, and the clocks of both machines", err)
 	}
-	if !slices.ContainsFunc(leaf.URIs, func(uri *url.URL) bool { return uri.String() == AuthorityURI().String() }) {
+	if !certuri.Has(leaf, certuri.Authority()) {
 		return fmt.Errorf("its certificate, for %q, is not an authority's; give the address of the authority's --grpc-listen", leaf.Subject.CommonName)
 	}
 	return nil

@@ -8,8 +8,8 @@ import (
 
 	"google.golang.org/grpc/tap"
 
+	"github.com/fleetpki/fleetpki/internal/clientaddr"
 	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/rpcstatus"
 )
 
@@ -39,7 +39,7 @@ func (s *strangers) screen(ctx context.Context, _ *tap.Info) (context.Context, e
 	if showsMember(conn) {
 		return ctx, nil
 	}
-	source = listener.Network(source)
+	source = clientaddr.Network(source)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.total >= maxStrangerCalls || s.bySource[source] >= maxStrangerCallsPerSource {

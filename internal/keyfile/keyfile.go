@@ -1,4 +1,4 @@
-// Package keyfile reads and writes private keys.
+// Package keyfile reads and writes private keys, and reads the certificates kept beside them.
 package keyfile
 
 import (
@@ -19,7 +19,10 @@ import (
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
-const maxSize = 64 << 10
+const (
+	maxSize             = 64 << 10
+	maxCertificatesSize = 1 << 20
+)
 
 var (
 	// ErrEncrypted is for a key that needs a passphrase where none is taken.
@@ -124,4 +127,17 @@ func ReadOrCreate(path string, keyType ca.KeyType) (crypto.Signer, error) {
 // Request returns a PKCS#10 request in DER that only proves possession of key.
 func Request(key crypto.Signer) ([]byte, error) {
 	return x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, key)
+}
+
+// ReadCertificates reads a PEM file of certificates.
+func ReadCertificates(path string) ([]*x509.Certificate, error) {
+	text, err := textfile.Read(path, maxCertificatesSize)
+	if err != nil {
+		return nil, err
+	}
+	certs, err := ca.ParseCertificates(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w; restore the file, or remove it to have it made again", path, err)
+	}
+	return certs, nil
 }

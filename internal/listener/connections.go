@@ -5,28 +5,15 @@ import (
 	"crypto/tls"
 	"net"
 	"net/http"
-	"net/netip"
 	"sync"
+
+	"github.com/fleetpki/fleetpki/internal/clientaddr"
 )
 
 const (
 	maxConnections          = 8192
 	maxConnectionsPerSource = 2048
 )
-
-// Network returns what a limit counts an address as. An IPv6 /64 is one source,
-// since one machine can use all of it, and so is all that is no address.
-func Network(address string) string {
-	addr, err := netip.ParseAddr(address)
-	switch addr = addr.Unmap(); {
-	case err != nil:
-		return ""
-	case addr.Is6():
-		return netip.PrefixFrom(addr, 64).Masked().String()
-	default:
-		return addr.String()
-	}
-}
 
 // Connections bounds the open connections of one port. A full port drops the
 // oldest that has shown no certificate, so that strangers cannot keep others
@@ -46,7 +33,7 @@ type connection struct {
 // Admit counts a new connection until Release, or else closes it and reports false.
 func (c *Connections) Admit(conn net.Conn) bool {
 	host, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
-	dropped := c.add(conn, Network(host))
+	dropped := c.add(conn, clientaddr.Network(host))
 	if dropped != nil {
 		_ = dropped.Close()
 	}

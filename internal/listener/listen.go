@@ -1,3 +1,4 @@
+// Package listener opens the ports of authorities and frontends, and bounds their connections.
 package listener
 
 import (

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/text/cases"
 	"golang.org/x/text/unicode/norm"
 
+	"github.com/fleetpki/fleetpki/internal/clientaddr"
 	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/listener"
 )
 
 const (
@@ -57,7 +57,7 @@ func network(source string) string {
 	if host, _, err := net.SplitHostPort(source); err == nil {
 		source = host
 	}
-	return listener.Network(source)
+	return clientaddr.Network(source)
 }
 
 func (t *throttle) current(key uint64) tally {

@@ -16,9 +16,9 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -198,7 +198,7 @@ func (r *Replica) Amend(report *pb.Report) {
 
 // revivedCAs words each retirement that a restore undid. It revoked no certificate, so no loss tells of it.
 func (r *Replica) revivedCAs(chain *ca.Chain) (problems []string) {
-	retired, err := client.ReadCertificates(datadir.Dir(r.opts.Dir).Retired())
+	retired, err := keyfile.ReadCertificates(datadir.Dir(r.opts.Dir).Retired())
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return []string{err.Error()}
 	}

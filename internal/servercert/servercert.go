@@ -1,6 +1,5 @@
-// Package listener opens the ports of authorities and frontends, and keeps
-// their server certificates fresh.
-package listener
+// Package servercert keeps the server certificates of authorities and frontends fresh.
+package servercert
 
 import (
 	"context"
@@ -49,9 +48,9 @@ type Source struct {
 	Certify func(context.Context, crypto.Signer) (*x509.Certificate, error)
 }
 
-// OpenCertificates reads the certificates in dir. One that is missing or
+// Open reads the certificates in dir. One that is missing or
 // unreadable is left for Refresh to make. trust may return nil until there is a chain.
-func OpenCertificates(dir string, trust func() *state.Trust) *Certificates {
+func Open(dir string, trust func() *state.Trust) *Certificates {
 	c := &Certificates{dir: dir, trust: trust, held: map[ca.KeyType]pair{}}
 	for _, keyType := range keyTypes {
 		text, _ := os.ReadFile(c.path(keyType))
