@@ -63,7 +63,7 @@ func (a *Autosign) Decide(ctx context.Context, r *Request) Verdict {
 	if a == nil {
 		return Verdict{Reason: "autosign is off"}
 	}
-	if a.path == "" {
+	if a.SignsAll() {
 		return Verdict{Sign: true, Reason: "autosign is true"}
 	}
 	isProgram, err := a.examine()
@@ -85,13 +85,13 @@ func (a *Autosign) Decide(ctx context.Context, r *Request) Verdict {
 	return Verdict{Reason: "no line of " + a.path + " matches the name"}
 }
 
-// Problems returns what an operator should know about the setting as it stands.
-func (a *Autosign) Problems() []string {
-	if a == nil {
+// SignsAll reports whether the setting is true.
+func (a *Autosign) SignsAll() bool { return a != nil && a.path == "" }
+
+// Problems returns what is wrong with the setting's file as it stands.
+func (a *Autosign) Problems() []error {
+	if a == nil || a.SignsAll() {
 		return nil
-	}
-	if a.path == "" {
-		return []string{"autosign is true, so whoever can reach the CA gets a certificate; outside a closed network, use a pattern file or a policy program"}
 	}
 	isProgram, err := a.examine()
 	var lines []textfile.Line
@@ -99,12 +99,12 @@ func (a *Autosign) Problems() []string {
 		lines, err = a.patterns()
 	}
 	if err != nil {
-		return []string{err.Error()}
+		return []error{err}
 	}
-	var problems []string
+	var problems []error
 	for _, line := range lines {
 		if !isPattern(line.Text) && len(problems) < 10 {
-			problems = append(problems, fmt.Sprintf("%s line %d, %.100q, is ignored; write one certname, *.DOMAIN or * alone on a line", a.path, line.Number, line.Text))
+			problems = append(problems, textfile.Faultf("write one certname, *.DOMAIN or * alone on a line", "%s line %d, %.100q, is ignored", a.path, line.Number, line.Text))
 		}
 	}
 	return problems
@@ -114,13 +114,13 @@ func (a *Autosign) examine() (isProgram bool, err error) {
 	info, err := os.Stat(a.path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return false, fmt.Errorf("the autosign file %s does not exist, so nothing is autosigned; create it, or correct --autosign", a.path)
+		return false, textfile.Faultf("create it, or correct --autosign", "the autosign file %s does not exist, so nothing is autosigned", a.path)
 	case err != nil:
 		return false, fmt.Errorf("the autosign file cannot be read: %w", err)
 	case !info.Mode().IsRegular():
-		return false, fmt.Errorf("%s is not a file, so nothing is autosigned; correct --autosign", a.path)
+		return false, textfile.Faultf("correct --autosign", "%s is not a file, so nothing is autosigned", a.path)
 	case info.Mode()&0o002 != 0 && runtime.GOOS != "windows":
-		return false, fmt.Errorf("anyone may write to %s, so nothing is autosigned; run `chmod o-w` on it", a.path)
+		return false, textfile.Faultf("run `chmod o-w` on it", "anyone may write to %s, so nothing is autosigned", a.path)
 	}
 	return info.Mode()&0o111 != 0, nil
 }

@@ -15,24 +15,23 @@ import (
 // started without, as after a lost config file. Their masters hear of no
 // revocation, so none may count as enforced.
 type abandoned struct {
-	salt, puppet bool
-	problems     []string
+	// Each is the problem to report, or empty.
+	salt, puppet string
 }
 
 func findAbandoned(config Config) *abandoned {
-	a := &abandoned{}
-	check := func(setting, flag, ledger string) bool {
+	check := func(setting, flag, ledger string) string {
 		if _, err := os.Lstat(ledger); setting != "" || err != nil {
-			return false
+			return ""
 		}
 		problem := fmt.Sprintf("it was started without %s, so the master that it used to keep in step gets no revocations; pass the flag again, or if that master is gone, remove %s and restart", flag, ledger)
 		config.Logger.Warn("a mirror was left out", "problem", problem)
-		a.problems = append(a.problems, problem)
-		return true
+		return problem
 	}
-	a.salt = check(config.SaltPKIDir+config.SaltConfig, "--salt-pki-dir or --salt-config", saltmirror.LedgerPath(config.Dir))
-	a.puppet = check(config.PuppetSSLDir, "--puppet-ssldir", puppetmirror.LedgerPath(config.Dir))
-	return a
+	return &abandoned{
+		salt:   check(config.SaltPKIDir+config.SaltConfig, "--salt-pki-dir or --salt-config", saltmirror.LedgerPath(config.Dir)),
+		puppet: check(config.PuppetSSLDir, "--puppet-ssldir", puppetmirror.LedgerPath(config.Dir)),
+	}
 }
 
 func (*abandoned) Run(context.Context) error { return nil }
@@ -42,11 +41,12 @@ func (*abandoned) Observe(replica.Update) {}
 func (*abandoned) Ready() bool { return true }
 
 func (a *abandoned) Amend(report *pb.Report) {
-	report.Problems = append(report.Problems, a.problems...)
-	if a.salt {
+	if a.salt != "" {
 		report.SaltRevision = new(uint64)
+		report.Problems = append(report.Problems, &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, Text: a.salt})
 	}
-	if a.puppet {
+	if a.puppet != "" {
 		report.CrlGeneration = 0
+		report.Problems = append(report.Problems, &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, Text: a.puppet})
 	}
 }

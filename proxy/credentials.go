@@ -72,7 +72,7 @@ func (c *credentials) Amend(report *pb.Report) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.failure != nil {
-		report.Problems = append(report.Problems, "cannot renew its certificates: "+c.failure.Error())
+		report.Problems = append(report.Problems, &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_CREDENTIALS, Text: "cannot renew its certificates: " + c.failure.Error()})
 	}
 }
 

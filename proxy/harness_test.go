@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -171,8 +172,12 @@ func (f *frontend) awaitProblem(text string) {
 	f.t.Helper()
 	eventually(f.t, "the report says "+text, func() bool {
 		report, _ := f.report()
-		return strings.Contains(strings.Join(report.GetProblems(), "\n"), text)
+		return tellsOf(report, text)
 	})
+}
+
+func tellsOf(report *pb.Report, text string) bool {
+	return slices.ContainsFunc(report.GetProblems(), func(p *pb.Problem) bool { return strings.Contains(p.GetText(), text) })
 }
 
 func (f *frontend) awaitStatus(path string, status int) {

@@ -56,8 +56,8 @@ func (h *health) Report() *pb.Report {
 	}
 	h.replica.Amend(report)
 	// One file name that is not UTF-8 would make the whole report unsendable.
-	for i, problem := range report.Problems {
-		report.Problems[i] = strings.ToValidUTF8(problem, "\uFFFD")
+	for _, problem := range report.GetProblems() {
+		problem.Text = strings.ToValidUTF8(problem.GetText(), "\uFFFD")
 	}
 	return report
 }

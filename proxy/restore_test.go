@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -131,7 +132,9 @@ func TestARestoreUndoesNoRevocation(t *testing.T) {
 		status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
 		require.NoError(t, err)
 		for _, loss := range losses {
-			require.Contains(t, strings.Join(status.GetWarnings(), "\n"), "settle --redo -- "+loss.GetName())
+			require.True(t, slices.ContainsFunc(status.GetWarnings(), func(w *pb.Warning) bool {
+				return w.GetKind() == pb.WarningKind_WARNING_KIND_LOSS && strings.Contains(w.GetFix(), "settle --redo -- "+loss.GetName())
+			}), status.GetWarnings())
 		}
 		require.Zero(t, status.GetFrontends()[0].GetReport().GetCrlGeneration(), "--wait must not count a CRL that is held back")
 		switch round {
@@ -264,7 +267,7 @@ func TestARetirementThatARestoreUndidIsReported(t *testing.T) {
 	reported := func() bool {
 		status, err := admin.Status(t.Context(), &pb.StatusRequest{})
 		require.NoError(t, err)
-		return strings.Contains(strings.Join(status.GetFrontends()[0].GetReport().GetProblems(), "\n"), "brought back the retired CA")
+		return tellsOf(status.GetFrontends()[0].GetReport(), "brought back the retired CA")
 	}
 	eventually(t, "the retirement is missed", reported)
 	rotate(pb.Step_STEP_RETIRE, nil)

@@ -94,7 +94,7 @@ func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
 		Dependents: convert(d.GetDependents(), func(n *pb.Dependents) dependentsJSON {
 			return dependentsJSON{display.Word(n.GetRole()), n.GetCount(), slices.DeleteFunc(orEmpty(n.GetNames()), func(name string) bool { return name == "" })}
 		}),
-		Warnings: orEmpty(d.GetWarnings()), Next: orEmpty(slices.Concat(outcome.next, nextInRotation(c, d.GetStage()))),
+		Warnings: convert(d.GetWarnings(), warningText), Next: orEmpty(slices.Concat(outcome.next, nextInRotation(c, d.GetStage()))),
 	}
 	if c.Bool("json") {
 		return printJSON(c, shown)

@@ -94,12 +94,14 @@ func newStatusJSON(s *pb.StatusResponse) statusJSON {
 		Frontends: convert(s.GetFrontends(), func(f *pb.FrontendStatus) frontendStatusJSON {
 			return frontendStatusJSON{
 				Name: f.GetName(), Connected: f.GetConnected(), Lag: f.GetLag(), LastSeen: timeText(f.GetLastSeen()),
-				Source: f.GetSource(), Version: f.GetReport().GetVersion(), Problems: orEmpty(f.GetReport().GetProblems()),
+				Source: f.GetSource(), Version: f.GetReport().GetVersion(), Problems: convert(f.GetReport().GetProblems(), (*pb.Problem).GetText),
 			}
 		}),
-		Warnings: orEmpty(s.GetWarnings()),
+		Warnings: convert(s.GetWarnings(), warningText),
 	}
 }
+
+func warningText(w *pb.Warning) string { return clauses(w.GetCause(), w.GetFix()) }
 
 func printStatus(c *cli.Context, s statusJSON) {
 	facts := display.Table{Indent: "  "}

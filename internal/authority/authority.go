@@ -236,7 +236,3 @@ func (a *Authority) Logger() *slog.Logger { return a.log }
 func (a *Authority) policy() ca.Policy {
 	return ca.Policy{AltNames: a.settings().AllowAltNames, AuthorizationExtensions: a.settings().AllowAuthorizationExtensions}
 }
-
-func (a *Authority) policyProblems() []string {
-	return append(a.settings().autosign.Problems(), a.loadSaltLists().problems()...)
-}

@@ -176,7 +176,7 @@ func TestExtendBringsAnExpiredCABack(t *testing.T) {
 	require.NoError(t, authority.WhileStopped(t.Context(), authority.Options{Dir: dir}, func(a *authority.Authority, admin authority.Caller) error {
 		described, err := a.DescribeCA(t.Context(), admin)
 		require.NoError(t, err)
-		assert.Contains(t, described.GetWarnings()[0], "`fleetpki ca extend`")
+		assert.Contains(t, described.GetWarnings()[0].GetFix(), "`fleetpki ca extend`")
 		_, err = a.ExtendCA(t.Context(), admin, &pb.ExtendCARequest{Ttl: thirtyYears})
 		return err
 	}))

@@ -119,7 +119,7 @@ func certifiesHost(cert, issuer *x509.Certificate, said *pb.Issuance) bool {
 }
 
 // lossWarnings words the losses that the caller may see, and takes their bulk out of the frontends' reports.
-func (a *Authority) lossWarnings(v *state.View, c Caller, frontends []*pb.FrontendStatus) (warnings []string) {
+func (a *Authority) lossWarnings(v *state.View, c Caller, frontends []*pb.FrontendStatus) (warnings []*pb.Warning) {
 	losses, more := a.losses(v, frontends)
 	for _, l := range losses {
 		if c.mayReach(l.view.GetKind(), l.view.GetName()) == nil {
@@ -127,7 +127,11 @@ func (a *Authority) lossWarnings(v *state.View, c Caller, frontends []*pb.Fronte
 		}
 	}
 	if more > 0 {
-		warnings = append(warnings, fmt.Sprintf("the restore lost at least %d more decisions; they are listed as these are settled, which `fleetpki settle --redo --all` does for all", more))
+		warnings = append(warnings, &pb.Warning{
+			Kind:  pb.WarningKind_WARNING_KIND_LOSS,
+			Cause: fmt.Sprintf("the restore lost at least %d more decisions", more),
+			Fix:   "they are listed as these are settled, which `fleetpki settle --redo --all` does for all",
+		})
 	}
 	for _, frontend := range frontends {
 		if frontend.GetReport() != nil {
@@ -137,7 +141,7 @@ func (a *Authority) lossWarnings(v *state.View, c Caller, frontends []*pb.Fronte
 	return warnings
 }
 
-func (l loss) warning(restored time.Time) string {
+func (l loss) warning(restored time.Time) *pb.Warning {
 	subject := fmt.Sprintf("the %s certificate %s of %s", display.Word(l.view.GetKind()), l.view.GetSerial(), display.Name(l.view.GetName()))
 	if l.GetIssuance() == nil {
 		subject = fmt.Sprintf("the Salt key %s of %s", l.view.GetFingerprint(), display.Name(l.view.GetName()))
@@ -149,6 +153,9 @@ func (l loss) warning(restored time.Time) string {
 			what, effect, redo = "acceptance", "that minion is shut out", "accept it again"
 		}
 	}
-	return fmt.Sprintf("the restore of %s lost the %s of %s (says %s), so %s; %s with `%s`, or settle it with --let-stand",
-		restored.Format(time.DateOnly), what, subject, display.Names(l.view.GetFrontends()), effect, redo, display.Shell("fleetpki", "settle", "--redo", "--", l.view.GetName()))
+	return &pb.Warning{
+		Kind:  pb.WarningKind_WARNING_KIND_LOSS,
+		Cause: fmt.Sprintf("the restore of %s lost the %s of %s (says %s), so %s", restored.Format(time.DateOnly), what, subject, display.Names(l.view.GetFrontends()), effect),
+		Fix:   fmt.Sprintf("%s with `%s`, or settle it with --let-stand", redo, display.Shell("fleetpki", "settle", "--redo", "--", l.view.GetName())),
+	}
 }

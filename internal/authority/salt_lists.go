@@ -17,17 +17,6 @@ func (a *Authority) loadSaltLists() saltLists {
 	return saltLists{r.saltAutosign.Load(), r.saltAutoreject.Load()}
 }
 
-func (l saltLists) problems() []string {
-	var problems []string
-	if err := l.autosign.Problem; err != nil {
-		problems = append(problems, "--salt-autosign: "+err.Error())
-	}
-	if err := l.autoreject.Problem; err != nil {
-		problems = append(problems, "--salt-autoreject: "+err.Error()+"; until then no Salt key is autosigned")
-	}
-	return problems
-}
-
 // listVerdict is what the lists make of an id. Its decision is nil if they leave it to an admin.
 type listVerdict struct {
 	decision func(keystore.Claims, string) (keystore.Claims, error)

@@ -104,7 +104,11 @@ func TestSaltLists(t *testing.T) {
 	assert.Equal(t, []string{"web1 PENDING"}, rows(show(t, a, "web1").GetEntries()), "the autoreject list is missing")
 	status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
 	require.NoError(t, err)
-	assert.Contains(t, strings.Join(status.GetWarnings(), "\n"), "no Salt key is autosigned")
+	require.Len(t, status.GetWarnings(), 1)
+	warning := status.GetWarnings()[0]
+	assert.Equal(t, pb.WarningKind_WARNING_KIND_POLICY_FILE, warning.GetKind())
+	assert.Contains(t, warning.GetCause(), "no Salt key is autosigned")
+	assert.Equal(t, "create it, or correct the path", warning.GetFix())
 
 	require.NoError(t, os.WriteFile(autoreject, []byte(`web\d\d`), 0o600))
 	for _, id := range []string{"web1", "web2", "web33", "db1"} {

@@ -31,8 +31,8 @@ func (a *Authority) settings() *settings { return a.inForce.Load() }
 
 func (a *Authority) enforce(r *settings) {
 	a.inForce.Store(r)
-	for _, problem := range a.policyProblems() {
-		a.log.Warn(problem)
+	for _, warning := range a.policyWarnings() {
+		a.log.Warn("check the autosign policy", "cause", warning.GetCause(), "fix", warning.GetFix())
 	}
 }
 

@@ -2,9 +2,7 @@ package authority
 
 import (
 	"context"
-	"fmt"
 	"math"
-	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -14,9 +12,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/version"
 )
 
-// The warnings come early, because agents must fetch a successor before the end.
-const caWarning, crlWarning = 2 * year, year
-
 // Status describes the authority, its CAs and its frontends.
 func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, error) {
 	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
@@ -25,7 +20,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	trust := a.Trust()
 	reply := &pb.StatusResponse{
 		Version: version.String(), Time: timestamppb.New(a.now()),
-		RootFingerprint: rootFingerprint(trust), Issuers: issuerStatuses(trust), Warnings: a.policyProblems(),
+		RootFingerprint: rootFingerprint(trust), Issuers: issuerStatuses(trust), Warnings: a.policyWarnings(),
 	}
 	reply.Warnings = append(reply.Warnings, expiryWarnings(trust, a.now())...)
 	err := a.db.View(ctx, func(v *state.View) error {
@@ -66,24 +61,4 @@ func issuerStatuses(trust *state.Trust) []*pb.IssuerStatus {
 		statuses = append(statuses, status)
 	}
 	return statuses
-}
-
-func expiryWarnings(trust *state.Trust, now time.Time) []string {
-	var warnings []string
-	for _, cert := range trust.Chain.Certificates() {
-		id, name := ca.IssuerID(cert), cert.Subject.CommonName
-		if cert.NotAfter.Sub(now) < caWarning {
-			warnings = append(warnings, fmt.Sprintf("the CA %q ends on %s, and every certificate under it with it; run `fleetpki ca extend`", name, cert.NotAfter.Format(time.DateOnly)))
-		}
-		fix := "get a newer one from that CA, and run `fleetpki ca crl FILE`"
-		if issuesLeaves(trust, id) {
-			fix = "the authority's log says why it cannot sign a new one"
-		} else if cert == trust.Chain.Root() {
-			fix = "run `fleetpki ca extend` with the root's key, or `fleetpki ca crl FILE` with a newer one"
-		}
-		if end := trust.Lists[id].NextUpdate; !end.IsZero() && end.Sub(now) < crlWarning {
-			warnings = append(warnings, fmt.Sprintf("the CRL of %q ends on %s, and agents that hold it stop then; %s", name, end.Format(time.DateOnly), fix))
-		}
-	}
-	return warnings
 }

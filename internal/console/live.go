@@ -29,7 +29,10 @@ func health(status *pb.StatusResponse) string {
 	}
 	sum := sha256.New()
 	for _, f := range status.GetFrontends() {
-		fmt.Fprintf(sum, "%q %t %d %q\n", f.GetName(), f.GetConnected(), f.GetLag(), f.GetReport().GetProblems())
+		fmt.Fprintf(sum, "%q %t %d\n", f.GetName(), f.GetConnected(), f.GetLag())
+		for _, problem := range f.GetReport().GetProblems() {
+			fmt.Fprintf(sum, "%q\n", problem.GetText())
+		}
 	}
 	return hex.EncodeToString(sum.Sum(nil))
 }

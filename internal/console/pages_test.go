@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -64,6 +65,18 @@ func TestFrontendsAndExpiries(t *testing.T) {
 	end := s.Enrol("web1").Leaf.NotAfter
 	assert.Contains(t, s.page("expiries"), "<dt>"+end.Format("Jan 2006")+"</dt><dd>1</dd>")
 	assert.Regexp(t, `(?s)fe1.*Not connected`, s.page("frontends"))
+}
+
+func TestWarningsAndProblemsAreShown(t *testing.T) {
+	s := signedIn(t)
+	s.Stop()
+	s.Options.Autosign = "true"
+	s.Start()
+	stream, err := s.frontend.Watch(t.Context(), grpc.WaitForReady(true))
+	require.NoError(t, err)
+	require.NoError(t, stream.Send(&pb.WatchRequest{Report: &pb.Report{Problems: []*pb.Problem{{Text: "the disk is full"}}}}))
+	require.Eventually(t, func() bool { return strings.Contains(s.get("frontends").Body, "fe1:</b> the disk is full") }, time.Minute, 10*time.Millisecond)
+	assert.Contains(t, s.page("frontends"), "gets a certificate; outside a closed network")
 }
 
 func TestChart(t *testing.T) {

@@ -50,10 +50,9 @@ func (f Fleet) Findings() []Finding {
 func (f Fleet) authorityFindings() []Finding {
 	findings := []Finding{{Check: "authority", OK: true, Cause: fmt.Sprintf("it answers, at change %d", f.Status.GetRevision())}}
 	for _, warning := range f.Status.GetWarnings() {
-		finding := worded("authority", warning)
 		// That is the operator's choice, and no fault.
-		finding.OK = strings.HasPrefix(warning, "autosign is true")
-		findings = append(findings, finding)
+		chosen := warning.GetKind() == pb.WarningKind_WARNING_KIND_AUTOSIGN_ALL
+		findings = append(findings, Finding{Check: "authority", OK: chosen, Cause: warning.GetCause(), Fix: warning.GetFix()})
 	}
 	if skew := f.Now.Sub(f.Status.GetTime().AsTime()); skew.Abs() > maxSkew {
 		findings = append(findings, Finding{Check: "clock", Cause: "this machine's clock is " + describeSkew(skew), Fix: fixClock})
@@ -70,7 +69,7 @@ func (f Fleet) frontendFaults(frontend *pb.FrontendStatus) []Finding {
 	name := display.Name(frontend.GetName())
 	var faults []Finding
 	for _, problem := range frontend.GetReport().GetProblems() {
-		faults = append(faults, worded("frontend-problem", name+": "+problem))
+		faults = append(faults, problemFinding(name, problem))
 	}
 	if !frontend.GetConnected() {
 		return append(faults, Finding{
@@ -106,20 +105,21 @@ func (f Fleet) frontendFaults(frontend *pb.FrontendStatus) []Finding {
 // replicaFix never has a replica destroyed: it may be the only memory of what the authority lost.
 func (f Fleet) replicaFix(frontend *pb.FrontendStatus) string {
 	report := frontend.GetReport()
-	ofRestore := func(message string) bool { return strings.Contains(message, "the restore") }
-	if report.GetRevision() > f.Status.GetRevision() || slices.ContainsFunc(slices.Concat(f.Status.GetWarnings(), report.GetProblems()), ofRestore) {
+	unsettled := slices.ContainsFunc(f.Status.GetWarnings(), func(w *pb.Warning) bool { return w.GetKind() == pb.WarningKind_WARNING_KIND_LOSS })
+	knowsMore := slices.ContainsFunc(report.GetProblems(), func(p *pb.Problem) bool { return p.GetKind() == pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY })
+	if report.GetRevision() > f.Status.GetRevision() || unsettled || knowsMore {
 		return "leave its --dir as it is, since it may hold the only record of revocations that the authority lost; read its log and `fleetpki settle`"
 	}
 	return "read its log; if it stays so, and the authority was neither restored nor put back from a copy, stop that frontend, move replica.db out of its --dir, and start it again"
 }
 
-// worded splits a message in our usual form, "cause; fix".
-func worded(check, message string) Finding {
-	cause, fix, found := strings.Cut(message, "; ")
+// problemFinding splits a frontend's error, which reads "cause; fix" if it knows a fix.
+func problemFinding(frontend string, problem *pb.Problem) Finding {
+	cause, fix, found := strings.Cut(problem.GetText(), "; ")
 	if !found {
 		fix = "read the log on that machine"
 	}
-	return Finding{Check: check, Cause: cause, Fix: fix}
+	return Finding{Check: "frontend-problem", Cause: frontend + ": " + cause, Fix: fix}
 }
 
 func describeSkew(skew time.Duration) string {

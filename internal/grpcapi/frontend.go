@@ -31,7 +31,8 @@ func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
 	}
 	// Only the reports of a frontend on this history count.
 	if err := s.authority.CheckPosition(ctx, first.GetAfter()); err != nil {
-		s.authority.Report(caller, &pb.Report{Version: first.GetReport().GetVersion(), Problems: []string{err.Error()}})
+		problem := &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, Text: err.Error()}
+		s.authority.Report(caller, &pb.Report{Version: first.GetReport().GetVersion(), Problems: []*pb.Problem{problem}})
 		return err
 	}
 	if err := s.authority.OutrunCRLs(ctx, caller, first.GetReport()); err != nil {

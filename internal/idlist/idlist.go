@@ -5,7 +5,6 @@ package idlist
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"regexp"
@@ -62,13 +61,13 @@ func read(path string) ([]byte, error) {
 	info, err := os.Stat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return nil, fmt.Errorf("%s does not exist; create it, or correct the path", path)
+		return nil, textfile.Faultf("create it, or correct the path", "%s does not exist", path)
 	case err != nil:
 		return nil, err
 	case !info.Mode().IsRegular():
-		return nil, fmt.Errorf("%s is not a file; correct the path", path)
+		return nil, textfile.Faultf("correct the path", "%s is not a file", path)
 	case info.Mode()&0o022 != 0 && runtime.GOOS != "windows":
-		return nil, fmt.Errorf("others may write to %s; run `chmod go-w` on it", path)
+		return nil, textfile.Faultf("run `chmod go-w` on it", "others may write to %s", path)
 	}
 	return textfile.Read(path, maxFileSize)
 }
@@ -84,7 +83,7 @@ func parse(path string, text []byte) List {
 			e.regexp, err = regexp.Compile(`\A(?:` + expression + `)\z`)
 		}
 		if needsPython(err) && list.Problem == nil {
-			list.Problem = fmt.Errorf("%s line %d, %.100q, needs look-around or a back-reference; rewrite it in RE2 syntax", path, line.Number, line.Text)
+			list.Problem = textfile.Faultf("rewrite it in RE2 syntax", "%s line %d, %.100q, needs look-around or a back-reference", path, line.Number, line.Text)
 		}
 		list.entries = append(list.entries, e)
 	}

@@ -51,14 +51,14 @@ func Read(path string, limit int64) ([]byte, error) {
 	}
 	defer f.Close()
 	if info, err := f.Stat(); err == nil && info.IsDir() {
-		return nil, fmt.Errorf("%q is a directory; name a file", path)
+		return nil, Faultf("name a file", "%q is a directory", path)
 	}
 	data, err := io.ReadAll(io.LimitReader(f, limit+1))
 	if err != nil {
 		return nil, readError(path, err)
 	}
 	if int64(len(data)) > limit {
-		return nil, fmt.Errorf("%q is larger than %d bytes; check that it is the right file", path, limit)
+		return nil, Faultf("check that it is the right file", "%q is larger than %d bytes", path, limit)
 	}
 	return Normalize(data), nil
 }
@@ -69,9 +69,9 @@ func readError(path string, err error) error {
 	}
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return fmt.Errorf("cannot read %q: %w; check the path", path, err)
+		return Faultf("check the path", "cannot read %q: %w", path, err)
 	case errors.Is(err, fs.ErrPermission):
-		return fmt.Errorf("cannot read %q: %w; run as a user who may read it", path, err)
+		return Faultf("run as a user who may read it", "cannot read %q: %w", path, err)
 	default:
 		return fmt.Errorf("cannot read %q: %w", path, err)
 	}

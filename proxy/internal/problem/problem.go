@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
 
 // maxNotes is how many local changes a board tells of. The log has them all.
@@ -14,6 +16,7 @@ const maxNotes = 5
 
 // Board holds one problem for each topic. It is safe for concurrent use.
 type Board struct {
+	kind     pb.ProblemKind
 	logger   *slog.Logger
 	onChange func()
 
@@ -27,9 +30,10 @@ type note struct {
 	fading *time.Timer
 }
 
-// NewBoard returns a board that calls onChange whenever List would give another answer.
-func NewBoard(logger *slog.Logger, onChange func()) *Board {
-	return &Board{logger: logger, onChange: onChange, standing: map[string]string{}}
+// NewBoard returns a board for one kind of problem. It calls onChange whenever
+// List would give another answer.
+func NewBoard(kind pb.ProblemKind, logger *slog.Logger, onChange func()) *Board {
+	return &Board{kind: kind, logger: logger, onChange: onChange, standing: map[string]string{}}
 }
 
 // Set records what is wrong with a topic, or with nil that nothing is. Retries
@@ -57,7 +61,7 @@ func (b *Board) Set(topic string, err error) {
 func (b *Board) Note(topic, text string, fade time.Duration) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if i := slices.IndexFunc(b.notes, func(n note) bool { return n.topic == topic }); i >= 0 {
+	if i := b.noteOf(topic); i >= 0 {
 		b.notes[i].fading.Stop()
 		b.notes = slices.Delete(b.notes, i, i+1)
 	} else if len(b.notes) == maxNotes {
@@ -73,12 +77,20 @@ func (b *Board) Note(topic, text string, fade time.Duration) {
 	}
 }
 
-// List returns the problems in the order of their topics.
-func (b *Board) List() (texts []string) {
+func (b *Board) noteOf(topic string) int {
+	return slices.IndexFunc(b.notes, func(n note) bool { return n.topic == topic })
+}
+
+// List returns the problems in the order of their topics. Notes count as drift.
+func (b *Board) List() (problems []*pb.Problem) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, topic := range slices.Sorted(maps.Keys(b.standing)) {
-		texts = append(texts, b.standing[topic])
+		kind := b.kind
+		if b.noteOf(topic) >= 0 {
+			kind = pb.ProblemKind_PROBLEM_KIND_DRIFT
+		}
+		problems = append(problems, &pb.Problem{Kind: kind, Text: b.standing[topic]})
 	}
-	return texts
+	return problems
 }

@@ -1,21 +1,39 @@
 package problem
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
 
 func TestNotesAreBoundedAndFade(t *testing.T) {
-	b := NewBoard(slog.New(slog.DiscardHandler), func() {})
+	b := NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, slog.New(slog.DiscardHandler), func() {})
 	for i := range 3 * maxNotes {
 		b.Note(fmt.Sprint("web", i), fmt.Sprint("web", i), time.Hour)
 	}
-	assert.Equal(t, []string{"web10", "web11", "web12", "web13", "web14"}, b.List())
+	var texts []string
+	for _, problem := range b.List() {
+		texts = append(texts, problem.GetText())
+	}
+	assert.Equal(t, []string{"web10", "web11", "web12", "web13", "web14"}, texts)
 
 	b.Note("web12", "again", time.Millisecond)
 	assert.Eventually(t, func() bool { return len(b.List()) == maxNotes-1 }, time.Minute, time.Millisecond)
+}
+
+func TestANoteIsDriftAndNoFaultOfTheMirror(t *testing.T) {
+	b := NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, slog.New(slog.DiscardHandler), func() {})
+	b.Set("the key files", errors.New("the disk is full"))
+	b.Note("web1", "it was accepted locally", time.Hour)
+	problems := b.List()
+	require.Len(t, problems, 2)
+	assert.Equal(t, pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, problems[0].GetKind())
+	assert.Equal(t, pb.ProblemKind_PROBLEM_KIND_DRIFT, problems[1].GetKind())
 }

@@ -48,7 +48,7 @@ type Front struct {
 // New returns a front that forwards at once, and cuts connections off while Run runs.
 func New(opts Options) *Front {
 	f := &Front{
-		opts: opts, transport: newTransport(), problems: problem.NewBoard(opts.Logger, opts.OnChange),
+		opts: opts, transport: newTransport(), problems: problem.NewBoard(pb.ProblemKind_PROBLEM_KIND_PUPPET_FRONT, opts.Logger, opts.OnChange),
 		updates: make(chan struct{}, 1), outages: make(chan struct{}, 1),
 		conns: map[*tls.Conn]*tls.ConnectionState{},
 	}

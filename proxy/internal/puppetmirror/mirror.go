@@ -83,7 +83,7 @@ type Mirror struct {
 func New(opts Options) *Mirror {
 	slow := job{backoff: retry.Backoff{Max: time.Minute}}
 	return &Mirror{
-		opts: opts, dir: opts.SSLDir, problems: problem.NewBoard(opts.Logger, opts.OnChange),
+		opts: opts, dir: opts.SSLDir, problems: problem.NewBoard(pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, opts.Logger, opts.OnChange),
 		wakeups: make(chan struct{}, 1), newest: map[string]*x509.RevocationList{},
 		// Room for both jobs, so that neither blocks once the loop has ended.
 		results: make(chan func(), 2), certifying: slow, reloading: slow,

@@ -192,21 +192,25 @@ func (r *Replica) Amend(report *pb.Report) {
 		if slices.ContainsFunc(trust.Issuers, cert.Equal) {
 			report.CrlGeneration, fix = 0, "run `fleetpki settle`, since no new revocation reaches its CRL until each lost one is settled"
 		}
-		report.Problems = append(report.Problems, fmt.Sprintf("it serves the CRL of %q from before the restore; %s", cert.Subject.CommonName, fix))
+		report.Problems = append(report.Problems, lostHistory("it serves the CRL of %q from before the restore; %s", cert.Subject.CommonName, fix))
 	}
 }
 
 // revivedCAs words each retirement that a restore undid. It revoked no certificate, so no loss tells of it.
-func (r *Replica) revivedCAs(chain *ca.Chain) (problems []string) {
+func (r *Replica) revivedCAs(chain *ca.Chain) (problems []*pb.Problem) {
 	retired, err := keyfile.ReadCertificates(datadir.Dir(r.opts.Dir).Retired())
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return []string{err.Error()}
+		return []*pb.Problem{lostHistory("%v", err)}
 	}
 	for _, cert := range chain.Certificates() {
 		if slices.ContainsFunc(retired, func(old *x509.Certificate) bool { return ca.SameKey(old.PublicKey, cert.PublicKey) }) {
-			problems = append(problems, fmt.Sprintf("the restore brought back the retired CA %q, so all that it certified works again; "+
+			problems = append(problems, lostHistory("the restore brought back the retired CA %q, so all that it certified works again; "+
 				"finish the rotation again, up to `fleetpki ca rotate retire`", cert.Subject.CommonName))
 		}
 	}
 	return problems
+}
+
+func lostHistory(format string, args ...any) *pb.Problem {
+	return &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, Text: fmt.Sprintf(format, args...)}
 }

@@ -103,7 +103,7 @@ func New(opts Options) *Mirror {
 		syncKeys: opts.Master.keys.Sync,
 		decided:  newQueue(),
 		offered:  newQueue(),
-		problems: problem.NewBoard(opts.Logger, opts.OnChange),
+		problems: problem.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, opts.Logger, opts.OnChange),
 	}
 }
 

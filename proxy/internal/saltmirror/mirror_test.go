@@ -135,7 +135,9 @@ func (b *bench) report() *pb.Report {
 }
 
 func (b *bench) reports(text string) func() bool {
-	return func() bool { return strings.Contains(strings.Join(b.report().GetProblems(), "\n"), text) }
+	return func() bool {
+		return slices.ContainsFunc(b.report().GetProblems(), func(p *pb.Problem) bool { return strings.Contains(p.GetText(), text) })
+	}
 }
 
 func (b *bench) enforces(revision uint64) func() bool {

@@ -69,7 +69,7 @@ type answer struct {
 
 // New returns a signer that does nothing until Run.
 func New(opts Options) *Signer {
-	return &Signer{opts: opts, problems: problem.NewBoard(opts.Logger, opts.OnChange), wake: make(chan struct{}, 1)}
+	return &Signer{opts: opts, problems: problem.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_SIGNING, opts.Logger, opts.OnChange), wake: make(chan struct{}, 1)}
 }
 
 // Observe notes a change to this master's record, or to the key that signs it.

@@ -84,6 +84,68 @@ func (Result) EnumDescriptor() ([]byte, []int) {
 	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{0}
 }
 
+// WarningKind lets a program tell warnings apart without reading their words.
+type WarningKind int32
+
+const (
+	WarningKind_WARNING_KIND_UNSPECIFIED WarningKind = 0
+	// Every Puppet request is signed. That is the operator's choice, and no fault.
+	WarningKind_WARNING_KIND_AUTOSIGN_ALL WarningKind = 1
+	// An autosign or autoreject file, or a line of one, cannot be used.
+	WarningKind_WARNING_KIND_POLICY_FILE WarningKind = 2
+	WarningKind_WARNING_KIND_CA_EXPIRY   WarningKind = 3
+	WarningKind_WARNING_KIND_CRL_EXPIRY  WarningKind = 4
+	// A restore lost a decision, which is yet to be settled.
+	WarningKind_WARNING_KIND_LOSS WarningKind = 5
+)
+
+// Enum value maps for WarningKind.
+var (
+	WarningKind_name = map[int32]string{
+		0: "WARNING_KIND_UNSPECIFIED",
+		1: "WARNING_KIND_AUTOSIGN_ALL",
+		2: "WARNING_KIND_POLICY_FILE",
+		3: "WARNING_KIND_CA_EXPIRY",
+		4: "WARNING_KIND_CRL_EXPIRY",
+		5: "WARNING_KIND_LOSS",
+	}
+	WarningKind_value = map[string]int32{
+		"WARNING_KIND_UNSPECIFIED":  0,
+		"WARNING_KIND_AUTOSIGN_ALL": 1,
+		"WARNING_KIND_POLICY_FILE":  2,
+		"WARNING_KIND_CA_EXPIRY":    3,
+		"WARNING_KIND_CRL_EXPIRY":   4,
+		"WARNING_KIND_LOSS":         5,
+	}
+)
+
+func (x WarningKind) Enum() *WarningKind {
+	p := new(WarningKind)
+	*p = x
+	return p
+}
+
+func (x WarningKind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (WarningKind) Descriptor() protoreflect.EnumDescriptor {
+	return file_fleetpki_v1_admin_proto_enumTypes[1].Descriptor()
+}
+
+func (WarningKind) Type() protoreflect.EnumType {
+	return &file_fleetpki_v1_admin_proto_enumTypes[1]
+}
+
+func (x WarningKind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use WarningKind.Descriptor instead.
+func (WarningKind) EnumDescriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{1}
+}
+
 // TokenState says whether a token can still admit anyone.
 type TokenState int32
 
@@ -124,11 +186,11 @@ func (x TokenState) String() string {
 }
 
 func (TokenState) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[1].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[2].Descriptor()
 }
 
 func (TokenState) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[1]
+	return &file_fleetpki_v1_admin_proto_enumTypes[2]
 }
 
 func (x TokenState) Number() protoreflect.EnumNumber {
@@ -137,7 +199,7 @@ func (x TokenState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use TokenState.Descriptor instead.
 func (TokenState) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{1}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{2}
 }
 
 // Entry is one request, certificate or Salt key, as an operator sees it.
@@ -1501,7 +1563,7 @@ type StatusResponse struct {
 	// Left out for an admin that is limited to some names.
 	Counts        []*Count          `protobuf:"bytes,6,rep,name=counts,proto3" json:"counts,omitempty"`
 	Frontends     []*FrontendStatus `protobuf:"bytes,7,rep,name=frontends,proto3" json:"frontends,omitempty"`
-	Warnings      []string          `protobuf:"bytes,8,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Warnings      []*Warning        `protobuf:"bytes,8,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1585,11 +1647,72 @@ func (x *StatusResponse) GetFrontends() []*FrontendStatus {
 	return nil
 }
 
-func (x *StatusResponse) GetWarnings() []string {
+func (x *StatusResponse) GetWarnings() []*Warning {
 	if x != nil {
 		return x.Warnings
 	}
 	return nil
+}
+
+// Warning is something about the authority that an operator should look at.
+type Warning struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Kind          WarningKind            `protobuf:"varint,1,opt,name=kind,proto3,enum=fleetpki.v1.WarningKind" json:"kind,omitempty"`
+	Cause         string                 `protobuf:"bytes,2,opt,name=cause,proto3" json:"cause,omitempty"`
+	Fix           string                 `protobuf:"bytes,3,opt,name=fix,proto3" json:"fix,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Warning) Reset() {
+	*x = Warning{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Warning) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Warning) ProtoMessage() {}
+
+func (x *Warning) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Warning.ProtoReflect.Descriptor instead.
+func (*Warning) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *Warning) GetKind() WarningKind {
+	if x != nil {
+		return x.Kind
+	}
+	return WarningKind_WARNING_KIND_UNSPECIFIED
+}
+
+func (x *Warning) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
+func (x *Warning) GetFix() string {
+	if x != nil {
+		return x.Fix
+	}
+	return ""
 }
 
 // IssuerStatus describes one CA of the bundle.
@@ -1612,7 +1735,7 @@ type IssuerStatus struct {
 
 func (x *IssuerStatus) Reset() {
 	*x = IssuerStatus{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1624,7 +1747,7 @@ func (x *IssuerStatus) String() string {
 func (*IssuerStatus) ProtoMessage() {}
 
 func (x *IssuerStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1637,7 +1760,7 @@ func (x *IssuerStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssuerStatus.ProtoReflect.Descriptor instead.
 func (*IssuerStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *IssuerStatus) GetId() string {
@@ -1715,7 +1838,7 @@ type Count struct {
 
 func (x *Count) Reset() {
 	*x = Count{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1727,7 +1850,7 @@ func (x *Count) String() string {
 func (*Count) ProtoMessage() {}
 
 func (x *Count) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1740,7 +1863,7 @@ func (x *Count) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Count.ProtoReflect.Descriptor instead.
 func (*Count) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Count) GetKind() Kind {
@@ -1789,7 +1912,7 @@ type FrontendStatus struct {
 
 func (x *FrontendStatus) Reset() {
 	*x = FrontendStatus{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1801,7 +1924,7 @@ func (x *FrontendStatus) String() string {
 func (*FrontendStatus) ProtoMessage() {}
 
 func (x *FrontendStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1814,7 +1937,7 @@ func (x *FrontendStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FrontendStatus.ProtoReflect.Descriptor instead.
 func (*FrontendStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *FrontendStatus) GetName() string {
@@ -1908,7 +2031,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1920,7 +2043,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1933,7 +2056,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *CreateTokenRequest) GetGrant() *Grant {
@@ -1977,7 +2100,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1989,7 +2112,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2002,7 +2125,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *CreateTokenResponse) GetToken() string {
@@ -2050,7 +2173,7 @@ type TokenInfo struct {
 
 func (x *TokenInfo) Reset() {
 	*x = TokenInfo{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2062,7 +2185,7 @@ func (x *TokenInfo) String() string {
 func (*TokenInfo) ProtoMessage() {}
 
 func (x *TokenInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2075,7 +2198,7 @@ func (x *TokenInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenInfo.ProtoReflect.Descriptor instead.
 func (*TokenInfo) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *TokenInfo) GetId() string {
@@ -2144,7 +2267,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2156,7 +2279,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2169,7 +2292,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ListTokensRequest) GetAll() bool {
@@ -2188,7 +2311,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2200,7 +2323,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2213,7 +2336,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ListTokensResponse) GetTokens() []*TokenInfo {
@@ -2232,7 +2355,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2244,7 +2367,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2257,7 +2380,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -2278,7 +2401,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2290,7 +2413,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2303,7 +2426,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *RevokeTokenResponse) GetChanged() bool {
@@ -2330,7 +2453,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2342,7 +2465,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2355,7 +2478,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ExportRequest) GetKind() Kind {
@@ -2380,7 +2503,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2392,7 +2515,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2405,7 +2528,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ExportResponse) GetRecords() []*Record {
@@ -2444,7 +2567,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2456,7 +2579,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2469,7 +2592,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *Finding) GetCode() string {
@@ -2513,7 +2636,7 @@ type ImportMinionsRequest struct {
 
 func (x *ImportMinionsRequest) Reset() {
 	*x = ImportMinionsRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2525,7 +2648,7 @@ func (x *ImportMinionsRequest) String() string {
 func (*ImportMinionsRequest) ProtoMessage() {}
 
 func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2538,7 +2661,7 @@ func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsRequest.ProtoReflect.Descriptor instead.
 func (*ImportMinionsRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ImportMinionsRequest) GetMinions() []*Minion {
@@ -2568,7 +2691,7 @@ type ImportMinionsResponse struct {
 
 func (x *ImportMinionsResponse) Reset() {
 	*x = ImportMinionsResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2580,7 +2703,7 @@ func (x *ImportMinionsResponse) String() string {
 func (*ImportMinionsResponse) ProtoMessage() {}
 
 func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2593,7 +2716,7 @@ func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsResponse.ProtoReflect.Descriptor instead.
 func (*ImportMinionsResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{38}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ImportMinionsResponse) GetImported() []*Count {
@@ -2629,7 +2752,7 @@ type ImportMasterSigningRequest struct {
 
 func (x *ImportMasterSigningRequest) Reset() {
 	*x = ImportMasterSigningRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2641,7 +2764,7 @@ func (x *ImportMasterSigningRequest) String() string {
 func (*ImportMasterSigningRequest) ProtoMessage() {}
 
 func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2654,7 +2777,7 @@ func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningRequest.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{39}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ImportMasterSigningRequest) GetPrivateKey() []byte {
@@ -2682,7 +2805,7 @@ type ImportMasterSigningResponse struct {
 
 func (x *ImportMasterSigningResponse) Reset() {
 	*x = ImportMasterSigningResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2694,7 +2817,7 @@ func (x *ImportMasterSigningResponse) String() string {
 func (*ImportMasterSigningResponse) ProtoMessage() {}
 
 func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2707,7 +2830,7 @@ func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningResponse.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{40}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ImportMasterSigningResponse) GetChanged() bool {
@@ -2732,7 +2855,7 @@ type ListMastersRequest struct {
 
 func (x *ListMastersRequest) Reset() {
 	*x = ListMastersRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2744,7 +2867,7 @@ func (x *ListMastersRequest) String() string {
 func (*ListMastersRequest) ProtoMessage() {}
 
 func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2757,7 +2880,7 @@ func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersRequest.ProtoReflect.Descriptor instead.
 func (*ListMastersRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{41}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{42}
 }
 
 type ListMastersResponse struct {
@@ -2772,7 +2895,7 @@ type ListMastersResponse struct {
 
 func (x *ListMastersResponse) Reset() {
 	*x = ListMastersResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2784,7 +2907,7 @@ func (x *ListMastersResponse) String() string {
 func (*ListMastersResponse) ProtoMessage() {}
 
 func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2797,7 +2920,7 @@ func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersResponse.ProtoReflect.Descriptor instead.
 func (*ListMastersResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{42}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ListMastersResponse) GetMasters() []*Master {
@@ -2822,7 +2945,7 @@ type CountExpiriesRequest struct {
 
 func (x *CountExpiriesRequest) Reset() {
 	*x = CountExpiriesRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2834,7 +2957,7 @@ func (x *CountExpiriesRequest) String() string {
 func (*CountExpiriesRequest) ProtoMessage() {}
 
 func (x *CountExpiriesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2847,7 +2970,7 @@ func (x *CountExpiriesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CountExpiriesRequest.ProtoReflect.Descriptor instead.
 func (*CountExpiriesRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{43}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{44}
 }
 
 type CountExpiriesResponse struct {
@@ -2862,7 +2985,7 @@ type CountExpiriesResponse struct {
 
 func (x *CountExpiriesResponse) Reset() {
 	*x = CountExpiriesResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2874,7 +2997,7 @@ func (x *CountExpiriesResponse) String() string {
 func (*CountExpiriesResponse) ProtoMessage() {}
 
 func (x *CountExpiriesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2887,7 +3010,7 @@ func (x *CountExpiriesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CountExpiriesResponse.ProtoReflect.Descriptor instead.
 func (*CountExpiriesResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{44}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *CountExpiriesResponse) GetExpired() uint64 {
@@ -2916,7 +3039,7 @@ type MonthCount struct {
 
 func (x *MonthCount) Reset() {
 	*x = MonthCount{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2928,7 +3051,7 @@ func (x *MonthCount) String() string {
 func (*MonthCount) ProtoMessage() {}
 
 func (x *MonthCount) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2941,7 +3064,7 @@ func (x *MonthCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MonthCount.ProtoReflect.Descriptor instead.
 func (*MonthCount) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{45}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *MonthCount) GetStart() *timestamppb.Timestamp {
@@ -3055,7 +3178,7 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\tStraggler\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x0f\n" +
-	"\rStatusRequest\"\xd9\x02\n" +
+	"\rStatusRequest\"\xef\x02\n" +
 	"\x0eStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n" +
@@ -3063,8 +3186,12 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x10root_fingerprint\x18\x04 \x01(\tR\x0frootFingerprint\x123\n" +
 	"\aissuers\x18\x05 \x03(\v2\x19.fleetpki.v1.IssuerStatusR\aissuers\x12*\n" +
 	"\x06counts\x18\x06 \x03(\v2\x12.fleetpki.v1.CountR\x06counts\x129\n" +
-	"\tfrontends\x18\a \x03(\v2\x1b.fleetpki.v1.FrontendStatusR\tfrontends\x12\x1a\n" +
-	"\bwarnings\x18\b \x03(\tR\bwarnings\"\xb5\x02\n" +
+	"\tfrontends\x18\a \x03(\v2\x1b.fleetpki.v1.FrontendStatusR\tfrontends\x120\n" +
+	"\bwarnings\x18\b \x03(\v2\x14.fleetpki.v1.WarningR\bwarnings\"_\n" +
+	"\aWarning\x12,\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x18.fleetpki.v1.WarningKindR\x04kind\x12\x14\n" +
+	"\x05cause\x18\x02 \x01(\tR\x05cause\x12\x10\n" +
+	"\x03fix\x18\x03 \x01(\tR\x03fix\"\xb5\x02\n" +
 	"\fIssuerStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12\x19\n" +
@@ -3167,7 +3294,14 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x10RESULT_UNCHANGED\x10\x02\x12\x14\n" +
 	"\x10RESULT_NOT_FOUND\x10\x03\x12\x12\n" +
 	"\x0eRESULT_REFUSED\x10\x04\x12\x14\n" +
-	"\x10RESULT_FORBIDDEN\x10\x05*\x8a\x01\n" +
+	"\x10RESULT_FORBIDDEN\x10\x05*\xb8\x01\n" +
+	"\vWarningKind\x12\x1c\n" +
+	"\x18WARNING_KIND_UNSPECIFIED\x10\x00\x12\x1d\n" +
+	"\x19WARNING_KIND_AUTOSIGN_ALL\x10\x01\x12\x1c\n" +
+	"\x18WARNING_KIND_POLICY_FILE\x10\x02\x12\x1a\n" +
+	"\x16WARNING_KIND_CA_EXPIRY\x10\x03\x12\x1b\n" +
+	"\x17WARNING_KIND_CRL_EXPIRY\x10\x04\x12\x15\n" +
+	"\x11WARNING_KIND_LOSS\x10\x05*\x8a\x01\n" +
 	"\n" +
 	"TokenState\x12\x1b\n" +
 	"\x17TOKEN_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
@@ -3207,172 +3341,176 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_admin_proto_rawDescData
 }
 
-var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 47)
+var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 48)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(Result)(0),                         // 0: fleetpki.v1.Result
-	(TokenState)(0),                     // 1: fleetpki.v1.TokenState
-	(*Entry)(nil),                       // 2: fleetpki.v1.Entry
-	(*ListRequest)(nil),                 // 3: fleetpki.v1.ListRequest
-	(*ListResponse)(nil),                // 4: fleetpki.v1.ListResponse
-	(*ShowRequest)(nil),                 // 5: fleetpki.v1.ShowRequest
-	(*ShowResponse)(nil),                // 6: fleetpki.v1.ShowResponse
-	(*Selection)(nil),                   // 7: fleetpki.v1.Selection
-	(*Target)(nil),                      // 8: fleetpki.v1.Target
-	(*Decision)(nil),                    // 9: fleetpki.v1.Decision
-	(*Outcome)(nil),                     // 10: fleetpki.v1.Outcome
-	(*SignRequest)(nil),                 // 11: fleetpki.v1.SignRequest
-	(*SignResponse)(nil),                // 12: fleetpki.v1.SignResponse
-	(*AcceptRequest)(nil),               // 13: fleetpki.v1.AcceptRequest
-	(*AcceptResponse)(nil),              // 14: fleetpki.v1.AcceptResponse
-	(*RejectRequest)(nil),               // 15: fleetpki.v1.RejectRequest
-	(*RejectResponse)(nil),              // 16: fleetpki.v1.RejectResponse
-	(*RevokeRequest)(nil),               // 17: fleetpki.v1.RevokeRequest
-	(*RevokeResponse)(nil),              // 18: fleetpki.v1.RevokeResponse
-	(*CleanRequest)(nil),                // 19: fleetpki.v1.CleanRequest
-	(*CleanResponse)(nil),               // 20: fleetpki.v1.CleanResponse
-	(*AwaitRequest)(nil),                // 21: fleetpki.v1.AwaitRequest
-	(*AwaitResponse)(nil),               // 22: fleetpki.v1.AwaitResponse
-	(*Straggler)(nil),                   // 23: fleetpki.v1.Straggler
-	(*StatusRequest)(nil),               // 24: fleetpki.v1.StatusRequest
-	(*StatusResponse)(nil),              // 25: fleetpki.v1.StatusResponse
-	(*IssuerStatus)(nil),                // 26: fleetpki.v1.IssuerStatus
-	(*Count)(nil),                       // 27: fleetpki.v1.Count
-	(*FrontendStatus)(nil),              // 28: fleetpki.v1.FrontendStatus
-	(*CreateTokenRequest)(nil),          // 29: fleetpki.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),         // 30: fleetpki.v1.CreateTokenResponse
-	(*TokenInfo)(nil),                   // 31: fleetpki.v1.TokenInfo
-	(*ListTokensRequest)(nil),           // 32: fleetpki.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),          // 33: fleetpki.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),          // 34: fleetpki.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),         // 35: fleetpki.v1.RevokeTokenResponse
-	(*ExportRequest)(nil),               // 36: fleetpki.v1.ExportRequest
-	(*ExportResponse)(nil),              // 37: fleetpki.v1.ExportResponse
-	(*Finding)(nil),                     // 38: fleetpki.v1.Finding
-	(*ImportMinionsRequest)(nil),        // 39: fleetpki.v1.ImportMinionsRequest
-	(*ImportMinionsResponse)(nil),       // 40: fleetpki.v1.ImportMinionsResponse
-	(*ImportMasterSigningRequest)(nil),  // 41: fleetpki.v1.ImportMasterSigningRequest
-	(*ImportMasterSigningResponse)(nil), // 42: fleetpki.v1.ImportMasterSigningResponse
-	(*ListMastersRequest)(nil),          // 43: fleetpki.v1.ListMastersRequest
-	(*ListMastersResponse)(nil),         // 44: fleetpki.v1.ListMastersResponse
-	(*CountExpiriesRequest)(nil),        // 45: fleetpki.v1.CountExpiriesRequest
-	(*CountExpiriesResponse)(nil),       // 46: fleetpki.v1.CountExpiriesResponse
-	(*MonthCount)(nil),                  // 47: fleetpki.v1.MonthCount
-	nil,                                 // 48: fleetpki.v1.Entry.ExtensionsEntry
-	(Kind)(0),                           // 49: fleetpki.v1.Kind
-	(State)(0),                          // 50: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil),       // 51: google.protobuf.Timestamp
-	(*HistoryItem)(nil),                 // 52: fleetpki.v1.HistoryItem
-	(*durationpb.Duration)(nil),         // 53: google.protobuf.Duration
-	(*Report)(nil),                      // 54: fleetpki.v1.Report
-	(*Grant)(nil),                       // 55: fleetpki.v1.Grant
-	(*Record)(nil),                      // 56: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 57: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 58: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 59: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 60: fleetpki.v1.Master
+	(WarningKind)(0),                    // 1: fleetpki.v1.WarningKind
+	(TokenState)(0),                     // 2: fleetpki.v1.TokenState
+	(*Entry)(nil),                       // 3: fleetpki.v1.Entry
+	(*ListRequest)(nil),                 // 4: fleetpki.v1.ListRequest
+	(*ListResponse)(nil),                // 5: fleetpki.v1.ListResponse
+	(*ShowRequest)(nil),                 // 6: fleetpki.v1.ShowRequest
+	(*ShowResponse)(nil),                // 7: fleetpki.v1.ShowResponse
+	(*Selection)(nil),                   // 8: fleetpki.v1.Selection
+	(*Target)(nil),                      // 9: fleetpki.v1.Target
+	(*Decision)(nil),                    // 10: fleetpki.v1.Decision
+	(*Outcome)(nil),                     // 11: fleetpki.v1.Outcome
+	(*SignRequest)(nil),                 // 12: fleetpki.v1.SignRequest
+	(*SignResponse)(nil),                // 13: fleetpki.v1.SignResponse
+	(*AcceptRequest)(nil),               // 14: fleetpki.v1.AcceptRequest
+	(*AcceptResponse)(nil),              // 15: fleetpki.v1.AcceptResponse
+	(*RejectRequest)(nil),               // 16: fleetpki.v1.RejectRequest
+	(*RejectResponse)(nil),              // 17: fleetpki.v1.RejectResponse
+	(*RevokeRequest)(nil),               // 18: fleetpki.v1.RevokeRequest
+	(*RevokeResponse)(nil),              // 19: fleetpki.v1.RevokeResponse
+	(*CleanRequest)(nil),                // 20: fleetpki.v1.CleanRequest
+	(*CleanResponse)(nil),               // 21: fleetpki.v1.CleanResponse
+	(*AwaitRequest)(nil),                // 22: fleetpki.v1.AwaitRequest
+	(*AwaitResponse)(nil),               // 23: fleetpki.v1.AwaitResponse
+	(*Straggler)(nil),                   // 24: fleetpki.v1.Straggler
+	(*StatusRequest)(nil),               // 25: fleetpki.v1.StatusRequest
+	(*StatusResponse)(nil),              // 26: fleetpki.v1.StatusResponse
+	(*Warning)(nil),                     // 27: fleetpki.v1.Warning
+	(*IssuerStatus)(nil),                // 28: fleetpki.v1.IssuerStatus
+	(*Count)(nil),                       // 29: fleetpki.v1.Count
+	(*FrontendStatus)(nil),              // 30: fleetpki.v1.FrontendStatus
+	(*CreateTokenRequest)(nil),          // 31: fleetpki.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),         // 32: fleetpki.v1.CreateTokenResponse
+	(*TokenInfo)(nil),                   // 33: fleetpki.v1.TokenInfo
+	(*ListTokensRequest)(nil),           // 34: fleetpki.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),          // 35: fleetpki.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),          // 36: fleetpki.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),         // 37: fleetpki.v1.RevokeTokenResponse
+	(*ExportRequest)(nil),               // 38: fleetpki.v1.ExportRequest
+	(*ExportResponse)(nil),              // 39: fleetpki.v1.ExportResponse
+	(*Finding)(nil),                     // 40: fleetpki.v1.Finding
+	(*ImportMinionsRequest)(nil),        // 41: fleetpki.v1.ImportMinionsRequest
+	(*ImportMinionsResponse)(nil),       // 42: fleetpki.v1.ImportMinionsResponse
+	(*ImportMasterSigningRequest)(nil),  // 43: fleetpki.v1.ImportMasterSigningRequest
+	(*ImportMasterSigningResponse)(nil), // 44: fleetpki.v1.ImportMasterSigningResponse
+	(*ListMastersRequest)(nil),          // 45: fleetpki.v1.ListMastersRequest
+	(*ListMastersResponse)(nil),         // 46: fleetpki.v1.ListMastersResponse
+	(*CountExpiriesRequest)(nil),        // 47: fleetpki.v1.CountExpiriesRequest
+	(*CountExpiriesResponse)(nil),       // 48: fleetpki.v1.CountExpiriesResponse
+	(*MonthCount)(nil),                  // 49: fleetpki.v1.MonthCount
+	nil,                                 // 50: fleetpki.v1.Entry.ExtensionsEntry
+	(Kind)(0),                           // 51: fleetpki.v1.Kind
+	(State)(0),                          // 52: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 53: google.protobuf.Timestamp
+	(*HistoryItem)(nil),                 // 54: fleetpki.v1.HistoryItem
+	(*durationpb.Duration)(nil),         // 55: google.protobuf.Duration
+	(*Report)(nil),                      // 56: fleetpki.v1.Report
+	(*Grant)(nil),                       // 57: fleetpki.v1.Grant
+	(*Record)(nil),                      // 58: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 59: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 60: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 61: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 62: fleetpki.v1.Master
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	49, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	50, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	51, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	51, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	51, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	48, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	49, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	50, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	51, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
-	2,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	49, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
-	2,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	52, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
-	8,  // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	49, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
-	10, // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	49, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	51, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	52, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	53, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	53, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	53, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	50, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	51, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	52, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	53, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	3,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
+	51, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	3,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
+	54, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	9,  // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
+	51, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	11, // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
+	51, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
 	0,  // 17: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
-	7,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	53, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
-	9,  // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
-	7,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
-	9,  // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
-	7,  // 23: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
-	9,  // 24: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
-	7,  // 25: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
-	9,  // 26: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
-	7,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
-	9,  // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
-	23, // 29: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	51, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
-	26, // 31: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
-	27, // 32: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
-	28, // 33: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	51, // 34: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	51, // 35: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	49, // 36: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	50, // 37: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	51, // 38: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	54, // 39: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	53, // 40: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	51, // 41: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	55, // 42: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	53, // 43: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	51, // 44: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	55, // 45: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	1,  // 46: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	51, // 47: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	31, // 48: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	31, // 49: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	49, // 50: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	56, // 51: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	57, // 52: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	58, // 53: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	27, // 54: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	38, // 55: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	59, // 56: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	60, // 57: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	59, // 58: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	47, // 59: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	51, // 60: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	3,  // 61: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	5,  // 62: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	11, // 63: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	13, // 64: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	15, // 65: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	17, // 66: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	19, // 67: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	21, // 68: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	24, // 69: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	29, // 70: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	32, // 71: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	34, // 72: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	36, // 73: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	39, // 74: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	41, // 75: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	43, // 76: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	45, // 77: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	4,  // 78: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	6,  // 79: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	12, // 80: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	14, // 81: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	16, // 82: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	18, // 83: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	20, // 84: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	22, // 85: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	25, // 86: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	30, // 87: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	33, // 88: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	35, // 89: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	37, // 90: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	40, // 91: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	42, // 92: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	44, // 93: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	46, // 94: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	78, // [78:95] is the sub-list for method output_type
-	61, // [61:78] is the sub-list for method input_type
-	61, // [61:61] is the sub-list for extension type_name
-	61, // [61:61] is the sub-list for extension extendee
-	0,  // [0:61] is the sub-list for field type_name
+	8,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
+	55, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	10, // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
+	8,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
+	10, // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
+	8,  // 23: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
+	10, // 24: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
+	8,  // 25: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
+	10, // 26: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
+	8,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
+	10, // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
+	24, // 29: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
+	53, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	28, // 31: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
+	29, // 32: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
+	30, // 33: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
+	27, // 34: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
+	1,  // 35: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
+	53, // 36: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	53, // 37: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	51, // 38: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	52, // 39: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	53, // 40: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	56, // 41: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	55, // 42: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	53, // 43: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	57, // 44: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	55, // 45: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	53, // 46: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	57, // 47: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	2,  // 48: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	53, // 49: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	33, // 50: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	33, // 51: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	51, // 52: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	58, // 53: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	59, // 54: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	60, // 55: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	29, // 56: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	40, // 57: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	61, // 58: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	62, // 59: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	61, // 60: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	49, // 61: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	53, // 62: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	4,  // 63: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	6,  // 64: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	12, // 65: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	14, // 66: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	16, // 67: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	18, // 68: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	20, // 69: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	22, // 70: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	25, // 71: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	31, // 72: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	34, // 73: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	36, // 74: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	38, // 75: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	41, // 76: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	43, // 77: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	45, // 78: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	47, // 79: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	5,  // 80: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	7,  // 81: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	13, // 82: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	15, // 83: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	17, // 84: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	19, // 85: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	21, // 86: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	23, // 87: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	26, // 88: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	32, // 89: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	35, // 90: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	37, // 91: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	39, // 92: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	42, // 93: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	44, // 94: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	46, // 95: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	48, // 96: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	80, // [80:97] is the sub-list for method output_type
+	63, // [63:80] is the sub-list for method input_type
+	63, // [63:63] is the sub-list for extension type_name
+	63, // [63:63] is the sub-list for extension extendee
+	0,  // [0:63] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -3388,8 +3526,8 @@ func file_fleetpki_v1_admin_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   47,
+			NumEnums:      3,
+			NumMessages:   48,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

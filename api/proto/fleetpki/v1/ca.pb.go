@@ -147,7 +147,7 @@ type CADescription struct {
 	Stragglers []*Straggler `protobuf:"bytes,5,rep,name=stragglers,proto3" json:"stragglers,omitempty"`
 	// During a rotation: who has certificates of the old issuer alone.
 	Dependents    []*Dependents `protobuf:"bytes,6,rep,name=dependents,proto3" json:"dependents,omitempty"`
-	Warnings      []string      `protobuf:"bytes,7,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Warnings      []*Warning    `protobuf:"bytes,7,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -224,7 +224,7 @@ func (x *CADescription) GetDependents() []*Dependents {
 	return nil
 }
 
-func (x *CADescription) GetWarnings() []string {
+func (x *CADescription) GetWarnings() []*Warning {
 	if x != nil {
 		return x.Warnings
 	}
@@ -917,7 +917,7 @@ var File_fleetpki_v1_ca_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\n" +
-	"\x14fleetpki/v1/ca.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\"\xc0\x02\n" +
+	"\x14fleetpki/v1/ca.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\"\xd6\x02\n" +
 	"\rCADescription\x12(\n" +
 	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainR\x05chain\x123\n" +
 	"\aissuers\x18\x02 \x03(\v2\x19.fleetpki.v1.IssuerStatusR\aissuers\x12(\n" +
@@ -928,8 +928,8 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"stragglers\x127\n" +
 	"\n" +
 	"dependents\x18\x06 \x03(\v2\x17.fleetpki.v1.DependentsR\n" +
-	"dependents\x12\x1a\n" +
-	"\bwarnings\x18\a \x03(\tR\bwarnings\"_\n" +
+	"dependents\x120\n" +
+	"\bwarnings\x18\a \x03(\v2\x14.fleetpki.v1.WarningR\bwarnings\"_\n" +
 	"\n" +
 	"Dependents\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x14\n" +
@@ -1021,8 +1021,9 @@ var file_fleetpki_v1_ca_proto_goTypes = []any{
 	(*Chain)(nil),               // 17: fleetpki.v1.Chain
 	(*IssuerStatus)(nil),        // 18: fleetpki.v1.IssuerStatus
 	(*Straggler)(nil),           // 19: fleetpki.v1.Straggler
-	(Role)(0),                   // 20: fleetpki.v1.Role
-	(*durationpb.Duration)(nil), // 21: google.protobuf.Duration
+	(*Warning)(nil),             // 20: fleetpki.v1.Warning
+	(Role)(0),                   // 21: fleetpki.v1.Role
+	(*durationpb.Duration)(nil), // 22: google.protobuf.Duration
 }
 var file_fleetpki_v1_ca_proto_depIdxs = []int32{
 	17, // 0: fleetpki.v1.CADescription.chain:type_name -> fleetpki.v1.Chain
@@ -1030,31 +1031,32 @@ var file_fleetpki_v1_ca_proto_depIdxs = []int32{
 	0,  // 2: fleetpki.v1.CADescription.stage:type_name -> fleetpki.v1.Stage
 	19, // 3: fleetpki.v1.CADescription.stragglers:type_name -> fleetpki.v1.Straggler
 	3,  // 4: fleetpki.v1.CADescription.dependents:type_name -> fleetpki.v1.Dependents
-	20, // 5: fleetpki.v1.Dependents.role:type_name -> fleetpki.v1.Role
-	17, // 6: fleetpki.v1.GetChainResponse.chain:type_name -> fleetpki.v1.Chain
-	2,  // 7: fleetpki.v1.DescribeCAResponse.description:type_name -> fleetpki.v1.CADescription
-	4,  // 8: fleetpki.v1.ExtendCARequest.signed:type_name -> fleetpki.v1.Signed
-	21, // 9: fleetpki.v1.ExtendCARequest.ttl:type_name -> google.protobuf.Duration
-	1,  // 10: fleetpki.v1.RotateCARequest.step:type_name -> fleetpki.v1.Step
-	4,  // 11: fleetpki.v1.RotateCARequest.signed:type_name -> fleetpki.v1.Signed
-	21, // 12: fleetpki.v1.RotateCARequest.ttl:type_name -> google.protobuf.Duration
-	5,  // 13: fleetpki.v1.CAService.GetChain:input_type -> fleetpki.v1.GetChainRequest
-	7,  // 14: fleetpki.v1.CAService.DescribeCA:input_type -> fleetpki.v1.DescribeCARequest
-	9,  // 15: fleetpki.v1.CAService.RequestCA:input_type -> fleetpki.v1.RequestCARequest
-	11, // 16: fleetpki.v1.CAService.ExtendCA:input_type -> fleetpki.v1.ExtendCARequest
-	13, // 17: fleetpki.v1.CAService.RotateCA:input_type -> fleetpki.v1.RotateCARequest
-	15, // 18: fleetpki.v1.CAService.InstallCRLs:input_type -> fleetpki.v1.InstallCRLsRequest
-	6,  // 19: fleetpki.v1.CAService.GetChain:output_type -> fleetpki.v1.GetChainResponse
-	8,  // 20: fleetpki.v1.CAService.DescribeCA:output_type -> fleetpki.v1.DescribeCAResponse
-	10, // 21: fleetpki.v1.CAService.RequestCA:output_type -> fleetpki.v1.RequestCAResponse
-	12, // 22: fleetpki.v1.CAService.ExtendCA:output_type -> fleetpki.v1.ExtendCAResponse
-	14, // 23: fleetpki.v1.CAService.RotateCA:output_type -> fleetpki.v1.RotateCAResponse
-	16, // 24: fleetpki.v1.CAService.InstallCRLs:output_type -> fleetpki.v1.InstallCRLsResponse
-	19, // [19:25] is the sub-list for method output_type
-	13, // [13:19] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	20, // 5: fleetpki.v1.CADescription.warnings:type_name -> fleetpki.v1.Warning
+	21, // 6: fleetpki.v1.Dependents.role:type_name -> fleetpki.v1.Role
+	17, // 7: fleetpki.v1.GetChainResponse.chain:type_name -> fleetpki.v1.Chain
+	2,  // 8: fleetpki.v1.DescribeCAResponse.description:type_name -> fleetpki.v1.CADescription
+	4,  // 9: fleetpki.v1.ExtendCARequest.signed:type_name -> fleetpki.v1.Signed
+	22, // 10: fleetpki.v1.ExtendCARequest.ttl:type_name -> google.protobuf.Duration
+	1,  // 11: fleetpki.v1.RotateCARequest.step:type_name -> fleetpki.v1.Step
+	4,  // 12: fleetpki.v1.RotateCARequest.signed:type_name -> fleetpki.v1.Signed
+	22, // 13: fleetpki.v1.RotateCARequest.ttl:type_name -> google.protobuf.Duration
+	5,  // 14: fleetpki.v1.CAService.GetChain:input_type -> fleetpki.v1.GetChainRequest
+	7,  // 15: fleetpki.v1.CAService.DescribeCA:input_type -> fleetpki.v1.DescribeCARequest
+	9,  // 16: fleetpki.v1.CAService.RequestCA:input_type -> fleetpki.v1.RequestCARequest
+	11, // 17: fleetpki.v1.CAService.ExtendCA:input_type -> fleetpki.v1.ExtendCARequest
+	13, // 18: fleetpki.v1.CAService.RotateCA:input_type -> fleetpki.v1.RotateCARequest
+	15, // 19: fleetpki.v1.CAService.InstallCRLs:input_type -> fleetpki.v1.InstallCRLsRequest
+	6,  // 20: fleetpki.v1.CAService.GetChain:output_type -> fleetpki.v1.GetChainResponse
+	8,  // 21: fleetpki.v1.CAService.DescribeCA:output_type -> fleetpki.v1.DescribeCAResponse
+	10, // 22: fleetpki.v1.CAService.RequestCA:output_type -> fleetpki.v1.RequestCAResponse
+	12, // 23: fleetpki.v1.CAService.ExtendCA:output_type -> fleetpki.v1.ExtendCAResponse
+	14, // 24: fleetpki.v1.CAService.RotateCA:output_type -> fleetpki.v1.RotateCAResponse
+	16, // 25: fleetpki.v1.CAService.InstallCRLs:output_type -> fleetpki.v1.InstallCRLsResponse
+	20, // [20:26] is the sub-list for method output_type
+	14, // [14:20] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_ca_proto_init() }

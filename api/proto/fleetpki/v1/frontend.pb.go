@@ -22,6 +22,78 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// ProblemKind says which part of a frontend has a problem.
+type ProblemKind int32
+
+const (
+	ProblemKind_PROBLEM_KIND_UNSPECIFIED ProblemKind = 0
+	// With the compiler's ssldir, so it may hold crl_generation back.
+	ProblemKind_PROBLEM_KIND_PUPPET_MIRROR ProblemKind = 1
+	// With the Salt master's keys, so it may hold salt_revision back.
+	ProblemKind_PROBLEM_KIND_SALT_MIRROR ProblemKind = 2
+	// The replica knows of changes that the authority has lost.
+	ProblemKind_PROBLEM_KIND_LOST_HISTORY ProblemKind = 3
+	// A local change, which was undone.
+	ProblemKind_PROBLEM_KIND_DRIFT ProblemKind = 4
+	// With forwarding to the compiler.
+	ProblemKind_PROBLEM_KIND_PUPPET_FRONT ProblemKind = 5
+	// With the signature of the Salt master's key.
+	ProblemKind_PROBLEM_KIND_SALT_SIGNING ProblemKind = 6
+	// With the frontend's own certificates.
+	ProblemKind_PROBLEM_KIND_CREDENTIALS ProblemKind = 7
+)
+
+// Enum value maps for ProblemKind.
+var (
+	ProblemKind_name = map[int32]string{
+		0: "PROBLEM_KIND_UNSPECIFIED",
+		1: "PROBLEM_KIND_PUPPET_MIRROR",
+		2: "PROBLEM_KIND_SALT_MIRROR",
+		3: "PROBLEM_KIND_LOST_HISTORY",
+		4: "PROBLEM_KIND_DRIFT",
+		5: "PROBLEM_KIND_PUPPET_FRONT",
+		6: "PROBLEM_KIND_SALT_SIGNING",
+		7: "PROBLEM_KIND_CREDENTIALS",
+	}
+	ProblemKind_value = map[string]int32{
+		"PROBLEM_KIND_UNSPECIFIED":   0,
+		"PROBLEM_KIND_PUPPET_MIRROR": 1,
+		"PROBLEM_KIND_SALT_MIRROR":   2,
+		"PROBLEM_KIND_LOST_HISTORY":  3,
+		"PROBLEM_KIND_DRIFT":         4,
+		"PROBLEM_KIND_PUPPET_FRONT":  5,
+		"PROBLEM_KIND_SALT_SIGNING":  6,
+		"PROBLEM_KIND_CREDENTIALS":   7,
+	}
+)
+
+func (x ProblemKind) Enum() *ProblemKind {
+	p := new(ProblemKind)
+	*p = x
+	return p
+}
+
+func (x ProblemKind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ProblemKind) Descriptor() protoreflect.EnumDescriptor {
+	return file_fleetpki_v1_frontend_proto_enumTypes[0].Descriptor()
+}
+
+func (ProblemKind) Type() protoreflect.EnumType {
+	return &file_fleetpki_v1_frontend_proto_enumTypes[0]
+}
+
+func (x ProblemKind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ProblemKind.Descriptor instead.
+func (ProblemKind) EnumDescriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{0}
+}
+
 // Position is a point in the log.
 type Position struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -236,10 +308,9 @@ type Report struct {
 	// The CRL set that it serves, and has installed wherever it mirrors one.
 	CrlGeneration uint64 `protobuf:"varint,2,opt,name=crl_generation,json=crlGeneration,proto3" json:"crl_generation,omitempty"`
 	// The last change in force on its Salt master; absent without one.
-	SaltRevision *uint64 `protobuf:"varint,3,opt,name=salt_revision,json=saltRevision,proto3,oneof" json:"salt_revision,omitempty"`
-	// What an operator should look at, each with its cause and fix.
-	Problems []string `protobuf:"bytes,4,rep,name=problems,proto3" json:"problems,omitempty"`
-	Version  string   `protobuf:"bytes,5,opt,name=version,proto3" json:"version,omitempty"`
+	SaltRevision *uint64    `protobuf:"varint,3,opt,name=salt_revision,json=saltRevision,proto3,oneof" json:"salt_revision,omitempty"`
+	Problems     []*Problem `protobuf:"bytes,4,rep,name=problems,proto3" json:"problems,omitempty"`
+	Version      string     `protobuf:"bytes,5,opt,name=version,proto3" json:"version,omitempty"`
 	// The frontend's clock when it sent this, which it does at least once a minute.
 	Time *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=time,proto3" json:"time,omitempty"`
 	// The SHA-256 of the bundle and of the CRLs that it serves.
@@ -310,7 +381,7 @@ func (x *Report) GetSaltRevision() uint64 {
 	return 0
 }
 
-func (x *Report) GetProblems() []string {
+func (x *Report) GetProblems() []*Problem {
 	if x != nil {
 		return x.Problems
 	}
@@ -380,6 +451,60 @@ func (x *Report) GetCrlGenerationSeen() uint64 {
 	return 0
 }
 
+// Problem is something about a frontend that an operator should look at.
+type Problem struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Kind  ProblemKind            `protobuf:"varint,1,opt,name=kind,proto3,enum=fleetpki.v1.ProblemKind" json:"kind,omitempty"`
+	// The error, which names the cause, and the fix where one is known.
+	Text          string `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Problem) Reset() {
+	*x = Problem{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Problem) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Problem) ProtoMessage() {}
+
+func (x *Problem) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Problem.ProtoReflect.Descriptor instead.
+func (*Problem) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Problem) GetKind() ProblemKind {
+	if x != nil {
+		return x.Kind
+	}
+	return ProblemKind_PROBLEM_KIND_UNSPECIFIED
+}
+
+func (x *Problem) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
 // Holdover is what a frontend keeps on its disk of histories that a restore ended.
 type Holdover struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
@@ -393,7 +518,7 @@ type Holdover struct {
 
 func (x *Holdover) Reset() {
 	*x = Holdover{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -405,7 +530,7 @@ func (x *Holdover) String() string {
 func (*Holdover) ProtoMessage() {}
 
 func (x *Holdover) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -418,7 +543,7 @@ func (x *Holdover) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holdover.ProtoReflect.Descriptor instead.
 func (*Holdover) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{5}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Holdover) GetLeftEpochIds() []string {
@@ -455,7 +580,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -467,7 +592,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -480,7 +605,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *WatchResponse) GetEntries() []*LogEntry {
@@ -513,7 +638,7 @@ type GetHostRequest struct {
 
 func (x *GetHostRequest) Reset() {
 	*x = GetHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +650,7 @@ func (x *GetHostRequest) String() string {
 func (*GetHostRequest) ProtoMessage() {}
 
 func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +663,7 @@ func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostRequest.ProtoReflect.Descriptor instead.
 func (*GetHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetHostRequest) GetName() string {
@@ -557,7 +682,7 @@ type GetHostResponse struct {
 
 func (x *GetHostResponse) Reset() {
 	*x = GetHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -569,7 +694,7 @@ func (x *GetHostResponse) String() string {
 func (*GetHostResponse) ProtoMessage() {}
 
 func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -582,7 +707,7 @@ func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostResponse.ProtoReflect.Descriptor instead.
 func (*GetHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetHostResponse) GetHost() *Host {
@@ -605,7 +730,7 @@ type SubmitRequest struct {
 
 func (x *SubmitRequest) Reset() {
 	*x = SubmitRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -617,7 +742,7 @@ func (x *SubmitRequest) String() string {
 func (*SubmitRequest) ProtoMessage() {}
 
 func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -630,7 +755,7 @@ func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitRequest.ProtoReflect.Descriptor instead.
 func (*SubmitRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SubmitRequest) GetName() string {
@@ -662,7 +787,7 @@ type SubmitResponse struct {
 
 func (x *SubmitResponse) Reset() {
 	*x = SubmitResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -674,7 +799,7 @@ func (x *SubmitResponse) String() string {
 func (*SubmitResponse) ProtoMessage() {}
 
 func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -687,7 +812,7 @@ func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitResponse.ProtoReflect.Descriptor instead.
 func (*SubmitResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
 }
 
 type OfferRequest struct {
@@ -700,7 +825,7 @@ type OfferRequest struct {
 
 func (x *OfferRequest) Reset() {
 	*x = OfferRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -712,7 +837,7 @@ func (x *OfferRequest) String() string {
 func (*OfferRequest) ProtoMessage() {}
 
 func (x *OfferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -725,7 +850,7 @@ func (x *OfferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferRequest.ProtoReflect.Descriptor instead.
 func (*OfferRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *OfferRequest) GetKeys() []*OfferedKey {
@@ -747,7 +872,7 @@ type OfferedKey struct {
 
 func (x *OfferedKey) Reset() {
 	*x = OfferedKey{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -759,7 +884,7 @@ func (x *OfferedKey) String() string {
 func (*OfferedKey) ProtoMessage() {}
 
 func (x *OfferedKey) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -772,7 +897,7 @@ func (x *OfferedKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferedKey.ProtoReflect.Descriptor instead.
 func (*OfferedKey) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *OfferedKey) GetId() []byte {
@@ -799,7 +924,7 @@ type OfferResponse struct {
 
 func (x *OfferResponse) Reset() {
 	*x = OfferResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -811,7 +936,7 @@ func (x *OfferResponse) String() string {
 func (*OfferResponse) ProtoMessage() {}
 
 func (x *OfferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -824,7 +949,7 @@ func (x *OfferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResponse.ProtoReflect.Descriptor instead.
 func (*OfferResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *OfferResponse) GetResults() []*OfferResult {
@@ -847,7 +972,7 @@ type OfferResult struct {
 
 func (x *OfferResult) Reset() {
 	*x = OfferResult{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -859,7 +984,7 @@ func (x *OfferResult) String() string {
 func (*OfferResult) ProtoMessage() {}
 
 func (x *OfferResult) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -872,7 +997,7 @@ func (x *OfferResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResult.ProtoReflect.Descriptor instead.
 func (*OfferResult) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *OfferResult) GetRefusal() string {
@@ -899,7 +1024,7 @@ type CertifyListenerRequest struct {
 
 func (x *CertifyListenerRequest) Reset() {
 	*x = CertifyListenerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -911,7 +1036,7 @@ func (x *CertifyListenerRequest) String() string {
 func (*CertifyListenerRequest) ProtoMessage() {}
 
 func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -924,7 +1049,7 @@ func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyListenerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *CertifyListenerRequest) GetCsr() []byte {
@@ -944,7 +1069,7 @@ type CertifyListenerResponse struct {
 
 func (x *CertifyListenerResponse) Reset() {
 	*x = CertifyListenerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -956,7 +1081,7 @@ func (x *CertifyListenerResponse) String() string {
 func (*CertifyListenerResponse) ProtoMessage() {}
 
 func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -969,7 +1094,7 @@ func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyListenerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *CertifyListenerResponse) GetCertificate() []byte {
@@ -991,7 +1116,7 @@ type RenewHostRequest struct {
 
 func (x *RenewHostRequest) Reset() {
 	*x = RenewHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1003,7 +1128,7 @@ func (x *RenewHostRequest) String() string {
 func (*RenewHostRequest) ProtoMessage() {}
 
 func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1016,7 +1141,7 @@ func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostRequest.ProtoReflect.Descriptor instead.
 func (*RenewHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RenewHostRequest) GetCertificate() []byte {
@@ -1043,7 +1168,7 @@ type RenewHostResponse struct {
 
 func (x *RenewHostResponse) Reset() {
 	*x = RenewHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1055,7 +1180,7 @@ func (x *RenewHostResponse) String() string {
 func (*RenewHostResponse) ProtoMessage() {}
 
 func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1068,7 +1193,7 @@ func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostResponse.ProtoReflect.Descriptor instead.
 func (*RenewHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *RenewHostResponse) GetCertificate() []byte {
@@ -1088,7 +1213,7 @@ type CertifyCompilerRequest struct {
 
 func (x *CertifyCompilerRequest) Reset() {
 	*x = CertifyCompilerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1100,7 +1225,7 @@ func (x *CertifyCompilerRequest) String() string {
 func (*CertifyCompilerRequest) ProtoMessage() {}
 
 func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1113,7 +1238,7 @@ func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *CertifyCompilerRequest) GetCsr() []byte {
@@ -1133,7 +1258,7 @@ type CertifyCompilerResponse struct {
 
 func (x *CertifyCompilerResponse) Reset() {
 	*x = CertifyCompilerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1145,7 +1270,7 @@ func (x *CertifyCompilerResponse) String() string {
 func (*CertifyCompilerResponse) ProtoMessage() {}
 
 func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1158,7 +1283,7 @@ func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *CertifyCompilerResponse) GetCertificate() []byte {
@@ -1178,7 +1303,7 @@ type RegisterMasterRequest struct {
 
 func (x *RegisterMasterRequest) Reset() {
 	*x = RegisterMasterRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1190,7 +1315,7 @@ func (x *RegisterMasterRequest) String() string {
 func (*RegisterMasterRequest) ProtoMessage() {}
 
 func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1203,7 +1328,7 @@ func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterRequest.ProtoReflect.Descriptor instead.
 func (*RegisterMasterRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *RegisterMasterRequest) GetPublicKey() []byte {
@@ -1224,7 +1349,7 @@ type RegisterMasterResponse struct {
 
 func (x *RegisterMasterResponse) Reset() {
 	*x = RegisterMasterResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1236,7 +1361,7 @@ func (x *RegisterMasterResponse) String() string {
 func (*RegisterMasterResponse) ProtoMessage() {}
 
 func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1249,7 +1374,7 @@ func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterResponse.ProtoReflect.Descriptor instead.
 func (*RegisterMasterResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *RegisterMasterResponse) GetMaster() *Master {
@@ -1282,7 +1407,7 @@ type EnrolMinionRequest struct {
 
 func (x *EnrolMinionRequest) Reset() {
 	*x = EnrolMinionRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1294,7 +1419,7 @@ func (x *EnrolMinionRequest) String() string {
 func (*EnrolMinionRequest) ProtoMessage() {}
 
 func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1307,7 +1432,7 @@ func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionRequest.ProtoReflect.Descriptor instead.
 func (*EnrolMinionRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *EnrolMinionRequest) GetId() string {
@@ -1348,7 +1473,7 @@ type EnrolMinionResponse struct {
 
 func (x *EnrolMinionResponse) Reset() {
 	*x = EnrolMinionResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1360,7 +1485,7 @@ func (x *EnrolMinionResponse) String() string {
 func (*EnrolMinionResponse) ProtoMessage() {}
 
 func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1373,7 +1498,7 @@ func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionResponse.ProtoReflect.Descriptor instead.
 func (*EnrolMinionResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *EnrolMinionResponse) GetState() State {
@@ -1395,7 +1520,7 @@ type AnswerOCSPRequest struct {
 
 func (x *AnswerOCSPRequest) Reset() {
 	*x = AnswerOCSPRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1407,7 +1532,7 @@ func (x *AnswerOCSPRequest) String() string {
 func (*AnswerOCSPRequest) ProtoMessage() {}
 
 func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1420,7 +1545,7 @@ func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPRequest.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *AnswerOCSPRequest) GetRequest() []byte {
@@ -1447,7 +1572,7 @@ type AnswerOCSPResponse struct {
 
 func (x *AnswerOCSPResponse) Reset() {
 	*x = AnswerOCSPResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1459,7 +1584,7 @@ func (x *AnswerOCSPResponse) String() string {
 func (*AnswerOCSPResponse) ProtoMessage() {}
 
 func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1472,7 +1597,7 @@ func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPResponse.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *AnswerOCSPResponse) GetResponse() []byte {
@@ -1497,12 +1622,12 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\bepoch_id\x18\x03 \x01(\tR\aepochId\"h\n" +
 	"\fWatchRequest\x12+\n" +
 	"\x05after\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\x05after\x12+\n" +
-	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xd5\x04\n" +
+	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xeb\x04\n" +
 	"\x06Report\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12%\n" +
 	"\x0ecrl_generation\x18\x02 \x01(\x04R\rcrlGeneration\x12(\n" +
-	"\rsalt_revision\x18\x03 \x01(\x04H\x00R\fsaltRevision\x88\x01\x01\x12\x1a\n" +
-	"\bproblems\x18\x04 \x03(\tR\bproblems\x12\x18\n" +
+	"\rsalt_revision\x18\x03 \x01(\x04H\x00R\fsaltRevision\x88\x01\x01\x120\n" +
+	"\bproblems\x18\x04 \x03(\v2\x14.fleetpki.v1.ProblemR\bproblems\x12\x18\n" +
 	"\aversion\x18\x05 \x01(\tR\aversion\x12.\n" +
 	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12#\n" +
 	"\rbundle_digest\x18\a \x01(\fR\fbundleDigest\x12\x1f\n" +
@@ -1520,7 +1645,10 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x0fCrlNumbersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\x10\n" +
-	"\x0e_salt_revision\"\x81\x01\n" +
+	"\x0e_salt_revision\"K\n" +
+	"\aProblem\x12,\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x18.fleetpki.v1.ProblemKindR\x04kind\x12\x12\n" +
+	"\x04text\x18\x02 \x01(\tR\x04text\"\x81\x01\n" +
 	"\bHoldover\x12$\n" +
 	"\x0eleft_epoch_ids\x18\x01 \x03(\tR\fleftEpochIds\x12)\n" +
 	"\x06losses\x18\x02 \x03(\v2\x11.fleetpki.v1.LossR\x06losses\x12$\n" +
@@ -1580,7 +1708,16 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\fR\arequest\x12\x16\n" +
 	"\x06source\x18\x02 \x01(\tR\x06source\"0\n" +
 	"\x12AnswerOCSPResponse\x12\x1a\n" +
-	"\bresponse\x18\x01 \x01(\fR\bresponse2\xed\x06\n" +
+	"\bresponse\x18\x01 \x01(\fR\bresponse*\xfc\x01\n" +
+	"\vProblemKind\x12\x1c\n" +
+	"\x18PROBLEM_KIND_UNSPECIFIED\x10\x00\x12\x1e\n" +
+	"\x1aPROBLEM_KIND_PUPPET_MIRROR\x10\x01\x12\x1c\n" +
+	"\x18PROBLEM_KIND_SALT_MIRROR\x10\x02\x12\x1d\n" +
+	"\x19PROBLEM_KIND_LOST_HISTORY\x10\x03\x12\x16\n" +
+	"\x12PROBLEM_KIND_DRIFT\x10\x04\x12\x1d\n" +
+	"\x19PROBLEM_KIND_PUPPET_FRONT\x10\x05\x12\x1d\n" +
+	"\x19PROBLEM_KIND_SALT_SIGNING\x10\x06\x12\x1c\n" +
+	"\x18PROBLEM_KIND_CREDENTIALS\x10\a2\xed\x06\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12D\n" +
@@ -1607,94 +1744,99 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_frontend_proto_rawDescData
 }
 
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_fleetpki_v1_frontend_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
-	(*Position)(nil),                // 0: fleetpki.v1.Position
-	(*SnapshotRequest)(nil),         // 1: fleetpki.v1.SnapshotRequest
-	(*SnapshotResponse)(nil),        // 2: fleetpki.v1.SnapshotResponse
-	(*WatchRequest)(nil),            // 3: fleetpki.v1.WatchRequest
-	(*Report)(nil),                  // 4: fleetpki.v1.Report
-	(*Holdover)(nil),                // 5: fleetpki.v1.Holdover
-	(*WatchResponse)(nil),           // 6: fleetpki.v1.WatchResponse
-	(*GetHostRequest)(nil),          // 7: fleetpki.v1.GetHostRequest
-	(*GetHostResponse)(nil),         // 8: fleetpki.v1.GetHostResponse
-	(*SubmitRequest)(nil),           // 9: fleetpki.v1.SubmitRequest
-	(*SubmitResponse)(nil),          // 10: fleetpki.v1.SubmitResponse
-	(*OfferRequest)(nil),            // 11: fleetpki.v1.OfferRequest
-	(*OfferedKey)(nil),              // 12: fleetpki.v1.OfferedKey
-	(*OfferResponse)(nil),           // 13: fleetpki.v1.OfferResponse
-	(*OfferResult)(nil),             // 14: fleetpki.v1.OfferResult
-	(*CertifyListenerRequest)(nil),  // 15: fleetpki.v1.CertifyListenerRequest
-	(*CertifyListenerResponse)(nil), // 16: fleetpki.v1.CertifyListenerResponse
-	(*RenewHostRequest)(nil),        // 17: fleetpki.v1.RenewHostRequest
-	(*RenewHostResponse)(nil),       // 18: fleetpki.v1.RenewHostResponse
-	(*CertifyCompilerRequest)(nil),  // 19: fleetpki.v1.CertifyCompilerRequest
-	(*CertifyCompilerResponse)(nil), // 20: fleetpki.v1.CertifyCompilerResponse
-	(*RegisterMasterRequest)(nil),   // 21: fleetpki.v1.RegisterMasterRequest
-	(*RegisterMasterResponse)(nil),  // 22: fleetpki.v1.RegisterMasterResponse
-	(*EnrolMinionRequest)(nil),      // 23: fleetpki.v1.EnrolMinionRequest
-	(*EnrolMinionResponse)(nil),     // 24: fleetpki.v1.EnrolMinionResponse
-	(*AnswerOCSPRequest)(nil),       // 25: fleetpki.v1.AnswerOCSPRequest
-	(*AnswerOCSPResponse)(nil),      // 26: fleetpki.v1.AnswerOCSPResponse
-	nil,                             // 27: fleetpki.v1.Report.CrlNumbersEntry
-	(*Record)(nil),                  // 28: fleetpki.v1.Record
-	(*timestamppb.Timestamp)(nil),   // 29: google.protobuf.Timestamp
-	(*Loss)(nil),                    // 30: fleetpki.v1.Loss
-	(*CRL)(nil),                     // 31: fleetpki.v1.CRL
-	(*LogEntry)(nil),                // 32: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 33: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 34: fleetpki.v1.Host
-	(*Master)(nil),                  // 35: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 36: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 37: fleetpki.v1.TokenProof
-	(State)(0),                      // 38: fleetpki.v1.State
+	(ProblemKind)(0),                // 0: fleetpki.v1.ProblemKind
+	(*Position)(nil),                // 1: fleetpki.v1.Position
+	(*SnapshotRequest)(nil),         // 2: fleetpki.v1.SnapshotRequest
+	(*SnapshotResponse)(nil),        // 3: fleetpki.v1.SnapshotResponse
+	(*WatchRequest)(nil),            // 4: fleetpki.v1.WatchRequest
+	(*Report)(nil),                  // 5: fleetpki.v1.Report
+	(*Problem)(nil),                 // 6: fleetpki.v1.Problem
+	(*Holdover)(nil),                // 7: fleetpki.v1.Holdover
+	(*WatchResponse)(nil),           // 8: fleetpki.v1.WatchResponse
+	(*GetHostRequest)(nil),          // 9: fleetpki.v1.GetHostRequest
+	(*GetHostResponse)(nil),         // 10: fleetpki.v1.GetHostResponse
+	(*SubmitRequest)(nil),           // 11: fleetpki.v1.SubmitRequest
+	(*SubmitResponse)(nil),          // 12: fleetpki.v1.SubmitResponse
+	(*OfferRequest)(nil),            // 13: fleetpki.v1.OfferRequest
+	(*OfferedKey)(nil),              // 14: fleetpki.v1.OfferedKey
+	(*OfferResponse)(nil),           // 15: fleetpki.v1.OfferResponse
+	(*OfferResult)(nil),             // 16: fleetpki.v1.OfferResult
+	(*CertifyListenerRequest)(nil),  // 17: fleetpki.v1.CertifyListenerRequest
+	(*CertifyListenerResponse)(nil), // 18: fleetpki.v1.CertifyListenerResponse
+	(*RenewHostRequest)(nil),        // 19: fleetpki.v1.RenewHostRequest
+	(*RenewHostResponse)(nil),       // 20: fleetpki.v1.RenewHostResponse
+	(*CertifyCompilerRequest)(nil),  // 21: fleetpki.v1.CertifyCompilerRequest
+	(*CertifyCompilerResponse)(nil), // 22: fleetpki.v1.CertifyCompilerResponse
+	(*RegisterMasterRequest)(nil),   // 23: fleetpki.v1.RegisterMasterRequest
+	(*RegisterMasterResponse)(nil),  // 24: fleetpki.v1.RegisterMasterResponse
+	(*EnrolMinionRequest)(nil),      // 25: fleetpki.v1.EnrolMinionRequest
+	(*EnrolMinionResponse)(nil),     // 26: fleetpki.v1.EnrolMinionResponse
+	(*AnswerOCSPRequest)(nil),       // 27: fleetpki.v1.AnswerOCSPRequest
+	(*AnswerOCSPResponse)(nil),      // 28: fleetpki.v1.AnswerOCSPResponse
+	nil,                             // 29: fleetpki.v1.Report.CrlNumbersEntry
+	(*Record)(nil),                  // 30: fleetpki.v1.Record
+	(*timestamppb.Timestamp)(nil),   // 31: google.protobuf.Timestamp
+	(*Loss)(nil),                    // 32: fleetpki.v1.Loss
+	(*CRL)(nil),                     // 33: fleetpki.v1.CRL
+	(*LogEntry)(nil),                // 34: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 35: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 36: fleetpki.v1.Host
+	(*Master)(nil),                  // 37: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 38: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 39: fleetpki.v1.TokenProof
+	(State)(0),                      // 40: fleetpki.v1.State
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
-	0,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	28, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
-	0,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
-	4,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	29, // 4: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
-	30, // 5: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
-	27, // 6: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
-	30, // 7: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
-	31, // 8: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
-	32, // 9: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	33, // 10: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	34, // 11: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
-	12, // 12: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
-	14, // 13: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	35, // 14: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	36, // 15: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	37, // 16: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	38, // 17: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	1,  // 18: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	3,  // 19: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	7,  // 20: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	9,  // 21: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	11, // 22: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	15, // 23: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	17, // 24: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	19, // 25: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	21, // 26: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	23, // 27: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	25, // 28: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	2,  // 29: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	6,  // 30: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	8,  // 31: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	10, // 32: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	13, // 33: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	16, // 34: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	18, // 35: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	20, // 36: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	22, // 37: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	24, // 38: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	26, // 39: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	29, // [29:40] is the sub-list for method output_type
-	18, // [18:29] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	1,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
+	30, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	1,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
+	5,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
+	6,  // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
+	31, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	32, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
+	29, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
+	0,  // 8: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
+	32, // 9: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
+	33, // 10: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
+	34, // 11: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	35, // 12: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	36, // 13: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	14, // 14: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
+	16, // 15: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
+	37, // 16: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	38, // 17: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	39, // 18: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	40, // 19: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	2,  // 20: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	4,  // 21: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	9,  // 22: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	11, // 23: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	13, // 24: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	17, // 25: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	19, // 26: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	21, // 27: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	23, // 28: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	25, // 29: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	27, // 30: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	3,  // 31: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	8,  // 32: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	10, // 33: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	12, // 34: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	15, // 35: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	18, // 36: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	20, // 37: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	22, // 38: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	24, // 39: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	26, // 40: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	28, // 41: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	31, // [31:42] is the sub-list for method output_type
+	20, // [20:31] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
@@ -1711,13 +1853,14 @@ func file_fleetpki_v1_frontend_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   28,
+			NumEnums:      1,
+			NumMessages:   29,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
 		GoTypes:           file_fleetpki_v1_frontend_proto_goTypes,
 		DependencyIndexes: file_fleetpki_v1_frontend_proto_depIdxs,
+		EnumInfos:         file_fleetpki_v1_frontend_proto_enumTypes,
 		MessageInfos:      file_fleetpki_v1_frontend_proto_msgTypes,
 	}.Build()
 	File_fleetpki_v1_frontend_proto = out.File
