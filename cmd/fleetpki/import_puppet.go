@@ -140,5 +140,5 @@ func printPuppetImport(c *cli.Context, report puppetImportJSON) {
 		printf(c, "Nothing was written.\n")
 		return
 	}
-	printf(c, "Next, stop Puppet Server's CA and start the authority:\n  %s\n", commandLine(c, "serve"))
+	printf(c, "Next, stop Puppet Server's CA and start the authority:\n  %s\n", startLine(c))
 }

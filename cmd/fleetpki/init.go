@@ -85,7 +85,7 @@ func runInit(c *cli.Context) error {
 		return printJSON(c, created)
 	}
 	printCreated(c, created)
-	printf(c, "Next, start the authority:\n  %s\n", commandLine(c, "serve"))
+	printf(c, "Next, start the authority:\n  %s\n", startLine(c))
 	return nil
 }
 

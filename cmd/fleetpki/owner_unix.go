@@ -20,6 +20,9 @@ import (
 	"github.com/fleetpki/fleetpki/internal/durable"
 )
 
+// authorityUnit is where the packages install the service.
+const authorityUnit = "/usr/lib/systemd/system/fleetpki-authority.service"
+
 // respectDirOwner keeps root from leaving files in a service user's data
 // directory that the service cannot open. A command stays root, since it may
 // read what only root can (a cadir, a backup), and then hands over what it made.
@@ -34,13 +37,13 @@ func respectDirOwner(command *cli.Command) {
 	}
 	command.Action = func(c *cli.Context) error {
 		dir := absolute(dataDir(c))
-		owner, err := durable.OwnerOf(dir)
-		if err != nil || owner.UID == 0 {
+		owner := serviceOwner(c)
+		if owner == nil {
 			return action(c)
 		}
 		if command.Name == "serve" || command.Name == "frontend" {
-			return fmt.Errorf("%s belongs to %s, who could not use the files that root would leave there\nstart the service with systemctl, or run this with the same flags: %s %s",
-				dir, userName(owner), display.Shell("sudo", "-u", userName(owner)), commandLine(c, command.Name))
+			return fmt.Errorf("%s belongs to %s, who could not use the files that root would leave there\nstart the service with systemctl, or run this with the same flags: %s",
+				dir, userName(owner), asDirOwner(c, command.Name))
 		}
 		root, err := os.OpenRoot(dir)
 		if err != nil {
@@ -50,6 +53,32 @@ func respectDirOwner(command *cli.Command) {
 		earlier := filesOfRoot(root)
 		return errors.Join(action(c), handOver(c, root, owner, earlier))
 	}
+}
+
+// serviceOwner is nil unless root works on another user's data directory.
+func serviceOwner(c *cli.Context) *durable.Owner {
+	owner, err := durable.OwnerOf(absolute(dataDir(c)))
+	if os.Geteuid() != 0 || err != nil || owner.UID == 0 {
+		return nil
+	}
+	return owner
+}
+
+// asDirOwner is commandLine for a server, which must run as the directory's owner.
+func asDirOwner(c *cli.Context, command string) string {
+	if owner := serviceOwner(c); owner != nil {
+		return display.Shell("sudo", "-u", userName(owner)) + " " + commandLine(c, command)
+	}
+	return commandLine(c, command)
+}
+
+// startLine returns the command that starts the authority of the data directory.
+func startLine(c *cli.Context) string {
+	_, err := os.Stat(authorityUnit)
+	if err == nil && serviceOwner(c) != nil && absolute(dataDir(c)) == defaultDir(c.Command) {
+		return "sudo systemctl enable --now fleetpki-authority"
+	}
+	return asDirOwner(c, "serve")
 }
 
 func userName(owner *durable.Owner) string {

@@ -68,9 +68,9 @@ func restoreBackup(c *cli.Context) error {
 	notef(c, "  - All tokens and salt-api sessions are void. Frontends and admins that joined or renewed since must join again with a new token.")
 	notef(c, "  - The old authority must never run again.")
 	if len(restored.Keys) == 0 {
-		notef(c, "Next, copy the keys to %s, and run `%s`.", datadir.Dir(absolute(dataDir(c))).SigningKeys(), commandLine(c, "serve"))
+		notef(c, "Next, copy the keys to %s, and run `%s`.", datadir.Dir(absolute(dataDir(c))).SigningKeys(), startLine(c))
 	} else {
-		notef(c, "Next, run `%s`.", commandLine(c, "serve"))
+		notef(c, "Next, run `%s`.", startLine(c))
 	}
 	return printBackup(c, "Restored the authority into "+display.Name(absolute(dataDir(c)))+".", restored.Header, restored.Keys)
 }

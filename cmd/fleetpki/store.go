@@ -121,7 +121,7 @@ func moveStore(c *cli.Context) error {
 		printf(c, "The store is in %s already.\n", display.Text(at.String()))
 	default:
 		printf(c, "Moved the store to %s.\nThe old file is %s, and can never serve again.\n\nNext, start the authority:\n  %s\n",
-			display.Text(at.String()), display.Name(old), commandLine(c, "serve"))
+			display.Text(at.String()), display.Name(old), startLine(c))
 	}
 	return nil
 }
