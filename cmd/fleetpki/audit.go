@@ -123,8 +123,13 @@ func printAudited(c *cli.Context, item auditJSON) error {
 	if c.Bool("json") {
 		return printJSON(c, item)
 	}
+	var by string
+	// An agent or a minion that asks for the first time has proved no name.
+	if item.Actor.Role != "" || item.Actor.Name != "" {
+		by = "by " + item.Actor.label()
+	}
 	printf(c, "%s  %d  %s  %s  %s  %s\n", item.Time, item.Revision, item.Action, nameCell(item.Kind), nameCell(item.Name), clauses(
-		"by "+item.Actor.label(), labelled("through", item.Actor.Frontend), labelled("from", item.Actor.Source),
+		by, labelled("through", item.Actor.Frontend), labelled("from", item.Actor.Source),
 		display.Text(item.Detail), item.subject()))
 	return nil
 }
