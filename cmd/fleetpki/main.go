@@ -110,6 +110,10 @@ func run(args []string, stdout, stderr io.Writer) int {
 		stderr = io.Discard
 	}
 	for line := range strings.SplitSeq(err.Error(), "\n") {
+		// The PostgreSQL driver indents each attempt with a tab, which would be escaped.
+		if rest, indented := strings.CutPrefix(line, "\t"); indented {
+			line = "  " + rest
+		}
 		fmt.Fprintln(stderr, "fleetpki:", display.Text(line))
 	}
 	if usage, ok := errors.AsType[*cmdline.UsageError](err); ok {

@@ -2,11 +2,13 @@ package main
 
 import (
 	"io"
+	"net"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"github.com/urfave/cli/v2"
 )
 
@@ -22,6 +24,18 @@ func TestLostResultIsAFailure(t *testing.T) {
 			assert.Equal(t, 1, strings.Count(stderr.String(), "the result was not printed"))
 		})
 	}
+}
+
+func TestEachFailedAttemptAtADatabaseIsAPlainLine(t *testing.T) {
+	closed, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	require.NoError(t, closed.Close())
+	url := "postgres://pki@" + closed.Addr().String() + "/pki?sslmode=prefer"
+
+	var stderr strings.Builder
+	assert.Equal(t, exitFailure, run([]string{"init", "--dir", t.TempDir(), "--key-type", "ec-p256", "--store", url}, io.Discard, &stderr))
+	assert.Contains(t, stderr.String(), "\nfleetpki:   "+closed.Addr().String())
+	assert.NotContains(t, stderr.String(), `\t`)
 }
 
 func TestEveryCommandsHelpHasAnExample(t *testing.T) {
