@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// DefaultRenewalTTL is how long the certificate of an agent that renews lasts, as in Puppet.
-	DefaultRenewalTTL = 60 * 24 * time.Hour
+	// defaultRenewalTTL is how long the certificate of an agent that renews lasts, as in Puppet.
+	defaultRenewalTTL = 60 * 24 * time.Hour
 	// retryWindow is how long a renewal that its agent never received is given out again.
 	retryWindow = 24 * time.Hour
 )

@@ -48,7 +48,7 @@ func TestRenewalKeepsTheSubjectAndRevocationCoversBoth(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, ca.SubjectOf(old), ca.SubjectOf(renewed))
 	assert.NotEqual(t, old.SerialNumber, renewed.SerialNumber)
-	assert.WithinDuration(t, time.Now().Add(authority.DefaultRenewalTTL), renewed.NotAfter, time.Hour)
+	assert.WithinDuration(t, time.Now().Add(60*24*time.Hour), renewed.NotAfter, time.Hour)
 
 	retried, err := renew(t, via, old)
 	require.NoError(t, err)

@@ -1,4 +1,4 @@
-package backup_test
+package backup
 
 import (
 	"bytes"
@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/backup"
 )
 
 const (
@@ -20,21 +19,21 @@ const (
 func sample(t testing.TB, withKeys bool) []byte {
 	t.Helper()
 	var file bytes.Buffer
-	w, err := backup.NewWriter(&file, &pb.BackupHeader{Revision: 7})
+	w, err := newWriter(&file, &pb.BackupHeader{Revision: 7})
 	require.NoError(t, err)
 	for _, key := range []string{"host/a", "host/b"} {
-		require.NoError(t, w.Add([]*pb.StoreEntry{{Key: []byte(key), Value: []byte("revoked")}}))
+		require.NoError(t, w.add([]*pb.StoreEntry{{Key: []byte(key), Value: []byte("revoked")}}))
 	}
-	var keys *backup.Keys
+	var keys *Keys
 	if withKeys {
-		keys = &backup.Keys{Files: map[string][]byte{"keys/a.pem": []byte("top secret")}, Passphrase: passphrase, WorkFactor: quickWork}
+		keys = &Keys{Files: map[string][]byte{"keys/a.pem": []byte("top secret")}, Passphrase: passphrase, WorkFactor: quickWork}
 	}
-	require.NoError(t, w.Finish(keys))
+	require.NoError(t, w.finish(keys))
 	return file.Bytes()
 }
 
-func read(file []byte) (*backup.Contents, error) {
-	return backup.Read(bytes.NewReader(file), func([]*pb.StoreEntry) error { return nil })
+func read(file []byte) (*Contents, error) {
+	return Read(bytes.NewReader(file), func([]*pb.StoreEntry) error { return nil })
 }
 
 func withChecksum(body []byte) []byte {
@@ -55,7 +54,7 @@ func TestEveryCutAndEveryAlteredByteIsNoticed(t *testing.T) {
 			require.Error(t, err, "altered at %d", i)
 		}
 		_, err = read(append(file, 0))
-		require.ErrorIs(t, err, backup.ErrDamaged)
+		require.ErrorIs(t, err, errDamaged)
 	}
 }
 
@@ -65,7 +64,7 @@ func TestThePassphraseGuardsTheKeysAndVouchesForTheStore(t *testing.T) {
 	contents, err := read(file)
 	require.NoError(t, err)
 	_, err = contents.Keys("wrong")
-	require.ErrorIs(t, err, backup.ErrPassphrase)
+	require.ErrorIs(t, err, errPassphrase)
 	keys, err := contents.Keys(passphrase)
 	require.NoError(t, err)
 	require.Equal(t, "top secret", string(keys["keys/a.pem"]))
@@ -88,7 +87,7 @@ func FuzzRead(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, body []byte) {
 		var keys []string
-		contents, err := backup.Read(bytes.NewReader(withChecksum(body)), func(entries []*pb.StoreEntry) error {
+		contents, err := Read(bytes.NewReader(withChecksum(body)), func(entries []*pb.StoreEntry) error {
 			for _, entry := range entries {
 				require.NotEmpty(t, entry.GetValue())
 				keys = append(keys, string(entry.GetKey()))

@@ -2,6 +2,7 @@ package backup_test
 
 import (
 	"archive/zip"
+	"bytes"
 	"flag"
 	"os"
 	"path/filepath"
@@ -21,6 +22,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
+const fixturePassphrase = "correct horse"
+
 var update = flag.String("update", "", "write the fixtures testdata/`NAME`.backup and testdata/NAME.zip with this build")
 
 // Each fixture is a backup and a zipped data directory of one small fleet. They
@@ -35,12 +38,12 @@ func TestEveryFixtureOpens(t *testing.T) {
 	for _, path := range paths {
 		file, err := os.ReadFile(path)
 		require.NoError(t, err)
-		contents, err := read(file)
+		contents, err := backup.Read(bytes.NewReader(file), func([]*pb.StoreEntry) error { return nil })
 		require.NoError(t, err, path)
 		then := func() time.Time { return contents.Header.GetTime().AsTime().Add(time.Hour) }
 
 		restored := filepath.Join(t.TempDir(), "restored")
-		_, err = authority.Restore(t.Context(), authority.RestoreOptions{File: path, Dir: restored, Now: then, Passphrase: func() (string, error) { return passphrase, nil }})
+		_, err = authority.Restore(t.Context(), authority.RestoreOptions{File: path, Dir: restored, Now: then, Passphrase: func() (string, error) { return fixturePassphrase, nil }})
 		require.NoError(t, err, path)
 		checkFleet(t, restored, then)
 
@@ -98,7 +101,7 @@ func writeFixtures(t *testing.T, stem string) {
 	require.NoError(t, os.MkdirAll(filepath.Dir(stem), 0o755))
 	_, err = backup.Take(t.Context(), pb.NewBackupServiceClient(conn), stem+".backup", func(*pb.BackupHeader) (*backup.Keys, error) {
 		files, err := custody.ReadArchive(datadir.Dir(a.Dir))
-		return &backup.Keys{Files: files, Passphrase: passphrase, WorkFactor: quickWork}, err
+		return &backup.Keys{Files: files, Passphrase: fixturePassphrase, WorkFactor: 4}, err
 	})
 	require.NoError(t, err)
 	require.NoError(t, conn.Close())

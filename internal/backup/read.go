@@ -21,15 +21,12 @@ import (
 const maxWorkFactor = 20
 
 var (
-	// ErrForeign means that a file does not begin as a backup does.
-	ErrForeign = errors.New("it is not a fleetpki backup; if it is compressed, unpack it first")
-	// ErrDamaged means that a backup is not as it was written.
-	ErrDamaged = errors.New("the backup is damaged")
-	// ErrPassphrase means that a passphrase is not the backup's.
-	ErrPassphrase = errors.New("the passphrase is not the one that this backup was made with")
+	errForeign    = errors.New("it is not a fleetpki backup; if it is compressed, unpack it first")
+	errDamaged    = errors.New("the backup is damaged")
+	errPassphrase = errors.New("the passphrase is not the one that this backup was made with")
 )
 
-func damaged(how string) error { return fmt.Errorf("%w: %s; use another copy", ErrDamaged, how) }
+func damaged(how string) error { return fmt.Errorf("%w: %s; use another copy", errDamaged, how) }
 
 // Contents is what a sound backup holds besides the store.
 type Contents struct {
@@ -87,7 +84,7 @@ func readVersion(r *bufio.Reader) ([]byte, error) {
 	}
 	switch found, ours := strings.CutPrefix(string(line), magic); {
 	case !ours:
-		return nil, ErrForeign
+		return nil, errForeign
 	case found == version+"\r\n":
 		return nil, damaged("its line endings were converted, as by a transfer in text mode")
 	case err != nil:
@@ -156,12 +153,12 @@ func (c *Contents) HasKeys() bool { return c.sealed != nil }
 func (c *Contents) Keys(passphrase string) (map[string][]byte, error) {
 	identity, err := age.NewScryptIdentity(passphrase)
 	if err != nil {
-		return nil, ErrPassphrase
+		return nil, errPassphrase
 	}
 	identity.SetMaxWorkFactor(maxWorkFactor)
 	r, err := age.Decrypt(bytes.NewReader(c.sealed), identity)
 	if _, wrong := errors.AsType[*age.NoIdentityMatchError](err); wrong {
-		return nil, ErrPassphrase
+		return nil, errPassphrase
 	}
 	var plain []byte
 	if err == nil {

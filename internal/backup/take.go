@@ -73,9 +73,9 @@ func receive(ctx context.Context, from pb.BackupServiceClient, to io.Writer, key
 		return nil, err
 	}
 	header := page.GetHeader()
-	w, err := NewWriter(to, header)
+	w, err := newWriter(to, header)
 	for err == nil {
-		if err = w.Add(page.GetEntries()); err == nil {
+		if err = w.add(page.GetEntries()); err == nil {
 			page, err = stream.Recv()
 		}
 	}
@@ -86,5 +86,5 @@ func receive(ctx context.Context, from pb.BackupServiceClient, to io.Writer, key
 	if err != nil {
 		return nil, err
 	}
-	return header, w.Finish(sealed)
+	return header, w.finish(sealed)
 }

@@ -37,28 +37,28 @@ type Keys struct {
 	WorkFactor int
 }
 
-// Writer writes one backup. It is whole only after Finish.
-type Writer struct {
+// writer writes one backup. It is whole only after finish.
+type writer struct {
 	to  *bufio.Writer // keeps the first error for Flush
 	sum hash.Hash
 }
 
-// NewWriter starts a backup.
-func NewWriter(to io.Writer, header *pb.BackupHeader) (*Writer, error) {
-	w := &Writer{to: bufio.NewWriter(to), sum: sha256.New()}
+// newWriter starts a backup.
+func newWriter(to io.Writer, header *pb.BackupHeader) (*writer, error) {
+	w := &writer{to: bufio.NewWriter(to), sum: sha256.New()}
 	return w, errors.Join(w.write([]byte(magic+version+"\n")), w.frame(&pb.BackupFrame{Header: header}))
 }
 
-// Add writes the next entries of the store.
-func (w *Writer) Add(entries []*pb.StoreEntry) error {
+// add writes the next entries of the store.
+func (w *writer) add(entries []*pb.StoreEntry) error {
 	if len(entries) == 0 {
 		return nil
 	}
 	return w.frame(&pb.BackupFrame{Entries: entries})
 }
 
-// Finish ends the backup, with keys unless they are nil.
-func (w *Writer) Finish(keys *Keys) error {
+// finish ends the backup, with keys unless they are nil.
+func (w *writer) finish(keys *Keys) error {
 	if keys != nil {
 		sealed, err := keys.seal(w.sum.Sum(nil))
 		if err != nil {
@@ -77,7 +77,7 @@ func (w *Writer) Finish(keys *Keys) error {
 	return w.to.Flush()
 }
 
-func (w *Writer) frame(frame *pb.BackupFrame) error {
+func (w *writer) frame(frame *pb.BackupFrame) error {
 	data, err := proto.Marshal(frame)
 	if err != nil {
 		return err
@@ -89,7 +89,7 @@ func (w *Writer) frame(frame *pb.BackupFrame) error {
 	return w.write(append(binary.BigEndian.AppendUint32(nil, uint32(size)), data...))
 }
 
-func (w *Writer) write(data []byte) error {
+func (w *writer) write(data []byte) error {
 	w.sum.Write(data)
 	_, err := w.to.Write(data)
 	return err

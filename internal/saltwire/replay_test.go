@@ -84,9 +84,9 @@ func TestCapturedReplies(t *testing.T) {
 			a, data := c.attempt(t), fixture(t, c.Name+".reply.bin")
 			var want error
 			if !c.Signed {
-				want = ErrUnsigned
+				want = errUnsigned
 			} else if c.Token != "" && !c.TokenEchoed {
-				want = ErrTokenMissing
+				want = errTokenMissing
 			}
 			result, err := a.verify(data)
 			require.ErrorIs(t, err, want)
@@ -106,7 +106,7 @@ func TestCapturedReplies(t *testing.T) {
 			if c.Signed {
 				a.nonce = strings.Repeat("0", 32)
 				_, err = a.verify(data)
-				require.ErrorIs(t, err, ErrNonce, "replayed to another request")
+				require.ErrorIs(t, err, errNonce, "replayed to another request")
 			}
 		})
 	}

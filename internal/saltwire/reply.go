@@ -99,5 +99,5 @@ func decodeAs[T bool | int | string | envelope | replyLoad](data []byte) (value 
 }
 
 func malformed(cause string) error {
-	return fmt.Errorf("%w: %s; check that the address is a Salt master's ret_port", ErrMalformed, cause)
+	return fmt.Errorf("%w: %s; check that the address is a Salt master's ret_port", errMalformed, cause)
 }

@@ -55,7 +55,7 @@ func (m Minion) check() error {
 		return err
 	}
 	if m.Key == nil || m.Key.N == nil || !public.Public().Equal(&m.Key.PublicKey) {
-		return fmt.Errorf("%w; restore the pair, or write minion.pub again from minion.pem", ErrKeyPair)
+		return fmt.Errorf("%w; restore the pair, or write minion.pub again from minion.pem", errKeyPair)
 	}
 	return nil
 }
@@ -91,17 +91,17 @@ func newAttempt(master Master, minion Minion) (attempt, error) {
 
 func (m Master) check() error {
 	if host, port, err := net.SplitHostPort(m.Address); err != nil || host == "" || port == "" {
-		return fmt.Errorf("%w: the address %q is not HOST:PORT, such as salt:4506", ErrSettings, m.Address)
+		return fmt.Errorf("%w: the address %q is not HOST:PORT, such as salt:4506", errSettings, m.Address)
 	}
 	if hashNames[m.Hash] == "" {
-		return fmt.Errorf("%w: Salt knows SHA-1 and SHA-224, not %v", ErrSettings, m.Hash)
+		return fmt.Errorf("%w: Salt knows SHA-1 and SHA-224, not %v", errSettings, m.Hash)
 	}
 	if m.Timeout < 0 {
-		return fmt.Errorf("%w: the timeout is negative", ErrSettings)
+		return fmt.Errorf("%w: the timeout is negative", errSettings)
 	}
 	for _, key := range []*keystore.Key{m.CachedKey, m.SigningKey} {
 		if key != nil && key.Public() == nil {
-			return fmt.Errorf("%w: a key is empty", ErrSettings)
+			return fmt.Errorf("%w: a key is empty", errSettings)
 		}
 	}
 	return nil
@@ -117,7 +117,7 @@ func (a attempt) request() ([]byte, error) {
 		var err error
 		load.Token, err = rsa.EncryptOAEP(a.master.Hash.New(), rand.Reader, a.master.CachedKey.Public(), []byte(a.token), nil)
 		if err != nil {
-			return nil, fmt.Errorf("%w: cannot encrypt to the cached key: %w", ErrSettings, err)
+			return nil, fmt.Errorf("%w: cannot encrypt to the cached key: %w", errSettings, err)
 		}
 	}
 	return msgpack.Marshal(request{Enc: "clear", Version: protocolVersion, Load: load})

@@ -74,7 +74,7 @@ type Result struct {
 	TokenReturned bool
 	// PublishPort comes only with Accepted.
 	PublishPort int
-	// Notice is what the master said in place of a decision; see [ErrDeclined].
+	// Notice is what the master said in place of a decision, such as "bad load".
 	Notice string
 }
 

@@ -49,7 +49,7 @@ func TestSignIn(t *testing.T) {
 		{"rejected", fake.Config{State: fake.Rejected}, cached, Refused, true, nil},
 		{"full", fake.Config{State: fake.Full}, cached, Full, true, nil},
 
-		{"broken master.pub", fake.Config{KeyText: "junk"}, cached, Accepted, false, ErrMasterKeyInvalid},
+		{"broken master.pub", fake.Config{KeyText: "junk"}, cached, Accepted, false, errMasterKeyInvalid},
 		{"only the minion verifies", fake.Config{}, verifying, Accepted, false, ErrMasterSignatureMissing},
 		{"only the master signs", signed, cached, Accepted, false, ErrMasterSignatureUnexpected},
 		{"other signing key", signed, Master{SigningKey: other}, Accepted, false, ErrMasterSignature},
@@ -62,19 +62,19 @@ func TestSignIn(t *testing.T) {
 		{"master shows a key that it lacks", fake.Config{KeyText: other.Text}, Master{CachedKey: other}, Accepted, false, ErrReplySignature},
 
 		// Each of these also breaks the later checks, which shows their order.
-		{"nonce", edit(func(l *fake.Load) { l.Nonce, l.AES, l.Sig, l.Token = "", nil, nil, nil }), cached, Accepted, false, ErrNonce},
-		{"session key", edit(func(l *fake.Load) { l.AES, l.Sig, l.Token = nil, nil, nil }), cached, Accepted, false, ErrSessionKey},
-		{"session key swapped", edit(func(l *fake.Load) { l.AES, l.Token = l.Token, nil }), cached, Accepted, false, ErrSessionSignature},
-		{"no token", edit(func(l *fake.Load) { l.Token = nil }), cached, Accepted, false, ErrTokenMissing},
-		{"other token", edit(func(l *fake.Load) { l.Token = l.AES }), cached, Accepted, false, ErrToken},
+		{"nonce", edit(func(l *fake.Load) { l.Nonce, l.AES, l.Sig, l.Token = "", nil, nil, nil }), cached, Accepted, false, errNonce},
+		{"session key", edit(func(l *fake.Load) { l.AES, l.Sig, l.Token = nil, nil, nil }), cached, Accepted, false, errSessionKey},
+		{"session key swapped", edit(func(l *fake.Load) { l.AES, l.Token = l.Token, nil }), cached, Accepted, false, errSessionSignature},
+		{"no token", edit(func(l *fake.Load) { l.Token = nil }), cached, Accepted, false, errTokenMissing},
+		{"other token", edit(func(l *fake.Load) { l.Token = l.AES }), cached, Accepted, false, errToken},
 
-		{"bare notice", raw("\xa8bad load"), cached, "", false, ErrDeclined},
-		{"unsigned notice", raw("\x81\xa4load\x81\xa3ret\xacbad enc algo"), cached, "", false, ErrDeclined},
-		{"unsigned decision", raw("\x81\xa4load\x81\xa3ret\xc3"), cached, Pending, false, ErrUnsigned},
-		{"null decision", raw("\x81\xa4load\x81\xa3ret\xc0"), cached, "", false, ErrMalformed},
-		{"empty map", raw("\x80"), cached, "", false, ErrMalformed},
-		{"not msgpack", raw("\xc1"), cached, "", false, ErrMalformed},
-		{"oversized", raw(strings.Repeat("x", maxReceived)), cached, "", false, ErrTooLarge},
+		{"bare notice", raw("\xa8bad load"), cached, "", false, errDeclined},
+		{"unsigned notice", raw("\x81\xa4load\x81\xa3ret\xacbad enc algo"), cached, "", false, errDeclined},
+		{"unsigned decision", raw("\x81\xa4load\x81\xa3ret\xc3"), cached, Pending, false, errUnsigned},
+		{"null decision", raw("\x81\xa4load\x81\xa3ret\xc0"), cached, "", false, errMalformed},
+		{"empty map", raw("\x80"), cached, "", false, errMalformed},
+		{"not msgpack", raw("\xc1"), cached, "", false, errMalformed},
+		{"oversized", raw(strings.Repeat("x", maxReceived)), cached, "", false, errTooLarge},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
@@ -109,12 +109,12 @@ func TestBadRequestsAreNeverSent(t *testing.T) {
 		{"id of 256 bytes", Master{}, minionOf(t, strings.Repeat("a", 256), "minion"), keystore.ErrInvalidID},
 		{"id that is not UTF-8", Master{}, minionOf(t, "\xff", "minion"), keystore.ErrInvalidID},
 		{"empty minion.pub", Master{}, Minion{"web1", "", good.Key}, keystore.ErrInvalidKey},
-		{"no minion.pem", Master{}, Minion{"web1", good.PublicText, nil}, ErrKeyPair},
-		{"other minion.pem", Master{}, Minion{"web1", good.PublicText, privateKey(t, "minion-other")}, ErrKeyPair},
-		{"no port", Master{Address: "127.0.0.1"}, good, ErrSettings},
-		{"unknown hash", Master{Hash: crypto.SHA256}, good, ErrSettings},
-		{"negative timeout", Master{Timeout: -1}, good, ErrSettings},
-		{"unparsed key", Master{CachedKey: &keystore.Key{}}, good, ErrSettings},
+		{"no minion.pem", Master{}, Minion{"web1", good.PublicText, nil}, errKeyPair},
+		{"other minion.pem", Master{}, Minion{"web1", good.PublicText, privateKey(t, "minion-other")}, errKeyPair},
+		{"no port", Master{Address: "127.0.0.1"}, good, errSettings},
+		{"unknown hash", Master{Hash: crypto.SHA256}, good, errSettings},
+		{"negative timeout", Master{Timeout: -1}, good, errSettings},
+		{"unparsed key", Master{CachedKey: &keystore.Key{}}, good, errSettings},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
@@ -148,5 +148,5 @@ func TestProbe(t *testing.T) {
 
 	master.Address = fake.Start(t, fake.Config{Key: key, Raw: fixture(t, "dev-accepted-token.reply.bin")}).Address
 	_, err = Probe(t.Context(), master)
-	require.ErrorIs(t, err, ErrMalformed, "a probe cannot be admitted")
+	require.ErrorIs(t, err, errMalformed, "a probe cannot be admitted")
 }

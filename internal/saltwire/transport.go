@@ -29,8 +29,8 @@ func exchange(ctx context.Context, master Master, request []byte) ([]byte, error
 		switch {
 		case errors.Is(ctx.Err(), context.Canceled):
 			return ctx.Err()
-		case errors.Is(cause, ErrTooLarge):
-			return fmt.Errorf("%w: %s announced over %d bytes; check that it is a Salt master", ErrTooLarge, master.Address, maxReceived)
+		case errors.Is(cause, errTooLarge):
+			return fmt.Errorf("%w: %s announced over %d bytes; check that it is a Salt master", errTooLarge, master.Address, maxReceived)
 		case limited.Err() != nil:
 			cause = limited.Err()
 		}
@@ -46,7 +46,7 @@ func exchange(ctx context.Context, master Master, request []byte) ([]byte, error
 
 	peer, err := handshake(conn)
 	if err != nil {
-		return nil, failed(ErrHandshake, err, "check that this is ret_port, and that the master's transport is zeromq")
+		return nil, failed(errHandshake, err, "check that this is ret_port, and that the master's transport is zeromq")
 	}
 	// A REQ socket puts an empty frame before the body, and gets one back.
 	var answer zmq4.Msg
@@ -112,7 +112,7 @@ func (c *boundedConn) checkFrame() error {
 	// The first test keeps the sum from overflowing.
 	total := size + uint64(len(header))
 	if size > c.allowance || total > c.allowance {
-		return ErrTooLarge
+		return errTooLarge
 	}
 	c.checked, c.allowance = total, c.allowance-total
 	return nil

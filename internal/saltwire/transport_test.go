@@ -27,15 +27,15 @@ func TestPeersThatAreNoMaster(t *testing.T) {
 		name, sends string
 		err         error
 	}{
-		{"web server", strings.Repeat("HTTP/1.1 400 Bad Request\r\n", 4), ErrHandshake},
-		{"publish port", ready("PUB"), ErrHandshake},
-		{"unknown socket type", ready("XYZ"), ErrHandshake},
-		{"truncated metadata", greeting + "\x04\x08\x05READY\x01a", ErrHandshake},
-		{"huge handshake", greeting + "\x06\x00\x00\x01\x00\x00\x00\x00\x00", ErrTooLarge},
-		{"largest frame", ready("REP") + "\x02" + strings.Repeat("\xff", 8), ErrTooLarge},
-		{"endless empty frames", ready("REP") + strings.Repeat("\x01\x00", maxReceived), ErrTooLarge},
-		{"no delimiter", ready("REP") + "\x00\x01\x80", ErrMalformed},
-		{"heartbeat, then a notice", ready("REP") + "\x04\x07\x04PING\x00\x00\x01\x00\x00\x03\xa2no", ErrDeclined},
+		{"web server", strings.Repeat("HTTP/1.1 400 Bad Request\r\n", 4), errHandshake},
+		{"publish port", ready("PUB"), errHandshake},
+		{"unknown socket type", ready("XYZ"), errHandshake},
+		{"truncated metadata", greeting + "\x04\x08\x05READY\x01a", errHandshake},
+		{"huge handshake", greeting + "\x06\x00\x00\x01\x00\x00\x00\x00\x00", errTooLarge},
+		{"largest frame", ready("REP") + "\x02" + strings.Repeat("\xff", 8), errTooLarge},
+		{"endless empty frames", ready("REP") + strings.Repeat("\x01\x00", maxReceived), errTooLarge},
+		{"no delimiter", ready("REP") + "\x00\x01\x80", errMalformed},
+		{"heartbeat, then a notice", ready("REP") + "\x04\x07\x04PING\x00\x00\x01\x00\x00\x03\xa2no", errDeclined},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
@@ -60,7 +60,7 @@ func TestStoppedMaster(t *testing.T) {
 func TestSilenceBeforeTheHandshakeTimesOut(t *testing.T) {
 	address := fake.Listen(t, func(conn net.Conn) { _, _ = io.Copy(io.Discard, conn) })
 	_, err := Probe(t.Context(), Master{Address: address, Timeout: time.Second})
-	require.ErrorIs(t, err, ErrHandshake)
+	require.ErrorIs(t, err, errHandshake)
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 }
 

@@ -29,9 +29,9 @@ func (a attempt) verify(data []byte) (Result, error) {
 	switch {
 	case err != nil:
 	case r.notice != "":
-		err = fmt.Errorf("%w: it said %.80q; its log has the reason", ErrDeclined, r.notice)
+		err = fmt.Errorf("%w: it said %.80q; its log has the reason", errDeclined, r.notice)
 	case r.signature == "":
-		err = fmt.Errorf("%w; upgrade the master to a release that signs its replies", ErrUnsigned)
+		err = fmt.Errorf("%w; upgrade the master to a release that signs its replies", errUnsigned)
 	case a.minion.ID == probeID && r.outcome != Refused:
 		err = malformed("it does not refuse an invalid id")
 	case r.outcome == Accepted:
@@ -47,7 +47,7 @@ func (a attempt) verify(data []byte) (Result, error) {
 func (a attempt) verifyAdmission(r reply) error {
 	key, err := keystore.ParseKey([]byte(r.load.PubKey))
 	if err != nil {
-		return fmt.Errorf("%w; check that master.pub holds an RSA key of 2048 bits or more", ErrMasterKeyInvalid)
+		return fmt.Errorf("%w; check that master.pub holds an RSA key of 2048 bits or more", errMasterKeyInvalid)
 	}
 	if err := a.master.trust(key, r.load.PubSig); err != nil {
 		return err
@@ -92,7 +92,7 @@ func (a attempt) verifyEnvelope(r reply, key *keystore.Key, fix string) error {
 		return fmt.Errorf("%w; %s", ErrReplySignature, fix)
 	}
 	if r.load.Nonce != a.nonce {
-		return fmt.Errorf("%w; look for something that replays traffic on the way to the master", ErrNonce)
+		return fmt.Errorf("%w; look for something that replays traffic on the way to the master", errNonce)
 	}
 	return nil
 }
@@ -108,12 +108,12 @@ func (a attempt) openSession(load replyLoad, master keystore.Key) ([]byte, error
 	session, err := a.decrypt(load.AES)
 	raw, formErr := base64.StdEncoding.DecodeString(string(session))
 	if err != nil || formErr != nil || len(raw) != secretSize {
-		return nil, fmt.Errorf("%w; check that the key that the master accepted is this minion's", ErrSessionKey)
+		return nil, fmt.Errorf("%w; check that the key that the master accepted is this minion's", errSessionKey)
 	}
 	digest := sha256.Sum256(session)
 	signed, err := rsax931.Recover(master.Public(), []byte(load.Sig))
 	if err != nil || string(signed) != hex.EncodeToString(digest[:]) {
-		return nil, fmt.Errorf("%w; %s", ErrSessionSignature, fixMasterPair)
+		return nil, fmt.Errorf("%w; %s", errSessionSignature, fixMasterPair)
 	}
 	return session, nil
 }
@@ -124,11 +124,11 @@ func (a attempt) verifyToken(returned string, master keystore.Key) error {
 		return nil
 	}
 	if returned == "" {
-		return fmt.Errorf("%w; %s", ErrTokenMissing, fixMasterPair)
+		return fmt.Errorf("%w; %s", errTokenMissing, fixMasterPair)
 	}
 	token, err := a.decrypt(returned)
 	if err != nil || subtle.ConstantTimeCompare(token, []byte(a.token)) != 1 {
-		return fmt.Errorf("%w; %s", ErrToken, fixMasterPair)
+		return fmt.Errorf("%w; %s", errToken, fixMasterPair)
 	}
 	return nil
 }

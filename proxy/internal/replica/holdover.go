@@ -145,7 +145,7 @@ type trustSource struct {
 
 // Identify returns the peer of a connection, unless its certificate no longer holds.
 func (r *Replica) Identify(ctx context.Context, conn *tls.ConnectionState) (peer state.Peer, err error) {
-	if err = r.Use(func(db *state.DB) (err error) {
+	if err = r.use(func(db *state.DB) (err error) {
 		bar := r.holdover.Load().bar
 		if peer, err = db.Identify(ctx, conn); err != nil {
 			return err

@@ -27,14 +27,14 @@ type Link int
 
 // The states of the link.
 const (
-	Connecting Link = iota // the first attempt is under way
-	CatchingUp
+	connecting Link = iota // the first attempt is under way
+	catchingUp
 	Live
 	Down // the authority is unreachable, or cannot be followed
 )
 
 // Up reports whether the authority's log is being followed.
-func (l Link) Up() bool { return l == CatchingUp || l == Live }
+func (l Link) Up() bool { return l == catchingUp || l == Live }
 
 // link logs each change of state once, however many attempts an outage takes.
 type link struct {
@@ -58,7 +58,7 @@ func (l *link) followed(revision, head uint64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.disowned = false
-	next := CatchingUp
+	next := catchingUp
 	if revision >= head {
 		next = Live
 	}
@@ -123,9 +123,9 @@ func (r *Replica) Settle(ctx context.Context) bool {
 		changed := r.LinkChanged()
 		var patience time.Duration
 		switch r.Link() {
-		case Connecting:
+		case connecting:
 			patience = time.Until(r.link.started.Add(answerWait))
-		case CatchingUp:
+		case catchingUp:
 			patience = time.Until(r.link.started.Add(catchUpWait))
 		case Live, Down:
 		}

@@ -203,9 +203,9 @@ func (r *Replica) Present() bool {
 	return r.db != nil
 }
 
-// Use lends the database to fn, which must only read. It fails with Unavailable
+// use lends the database to fn, which must only read. It fails with Unavailable
 // while there is none, and has one replaced in which fn meets damage.
-func (r *Replica) Use(fn func(*state.DB) error) error {
+func (r *Replica) use(fn func(*state.DB) error) error {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	if r.db == nil {
@@ -222,10 +222,10 @@ func (r *Replica) Use(fn func(*state.DB) error) error {
 	return errAbsent
 }
 
-// View runs fn on a consistent snapshot, as Use would. A Salt key whose
+// View runs fn on a consistent snapshot, through use. A Salt key whose
 // revocation a restore lost reads as rejected.
 func (r *Replica) View(ctx context.Context, fn func(*state.View) error) error {
-	return r.Use(func(db *state.DB) error {
+	return r.use(func(db *state.DB) error {
 		// Taken first: a bar is lifted only after the replica has what settles it.
 		bar := r.holdover.Load().bar
 		return db.View(ctx, func(v *state.View) error {
