@@ -45,6 +45,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/fleetpki/fleetpki/internal/durable
+            - github.com/fleetpki/fleetpki/internal/hexdigest
             - github.com/fleetpki/fleetpki/internal/subprocess
             - github.com/fleetpki/fleetpki/internal/textfile
             - github.com/fleetpki/fleetpki/rsax931

@@ -7,7 +7,8 @@ import (
 	"encoding/hex"
 	"net/url"
 	"slices"
-	"strings"
+
+	"github.com/fleetpki/fleetpki/internal/hexdigest"
 )
 
 // Subject is what a certificate says about its holder.
@@ -61,12 +62,6 @@ func FormatDigest(digest []byte) string {
 // SameFingerprint compares fingerprints as people paste them: in either case,
 // with or without colons and the label that Puppet or OpenSSL puts first.
 func SameFingerprint(a, b string) bool {
-	digestA, err := hex.DecodeString(bareHex(a))
-	return err == nil && len(digestA) > 0 && bareHex(a) == bareHex(b)
-}
-
-var fingerprintDecoration = strings.NewReplacer("(sha256)", "", "sha256", "", "fingerprint=", "", ":", "")
-
-func bareHex(fingerprint string) string {
-	return fingerprintDecoration.Replace(strings.ToLower(strings.Join(strings.Fields(fingerprint), "")))
+	digestA, err := hex.DecodeString(hexdigest.Bare(a))
+	return err == nil && len(digestA) > 0 && hexdigest.Bare(a) == hexdigest.Bare(b)
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/fleetpki/fleetpki/internal/hexdigest"
 )
 
 // State is where a key stands, in Salt's words.
@@ -81,10 +83,10 @@ func (c Claims) choose(fingerprint string) (Claims, error) {
 	if fingerprint == "" {
 		return c, nil
 	}
-	want := bareHex(fingerprint)
+	want := hexdigest.Bare(fingerprint)
 	var chosen Claims
 	for _, claim := range c {
-		if want == claim.Identity || want == bareHex(claim.fingerprint()) {
+		if want == claim.Identity || want == hexdigest.Bare(claim.fingerprint()) {
 			chosen = append(chosen, claim)
 		}
 	}
@@ -115,7 +117,3 @@ func (c Claims) describe(name func(Claim) string) string {
 func (c Claim) fingerprint() string { return Fingerprint(c.Text) }
 
 func (c Claim) identity() string { return c.Identity }
-
-func bareHex(fingerprint string) string {
-	return strings.ToLower(strings.ReplaceAll(trim(fingerprint), ":", ""))
-}

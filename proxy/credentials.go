@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -47,10 +48,7 @@ func newCredentials(config Config, conn *client.Client, r *replica.Replica, onCh
 
 func (c *credentials) Observe(update replica.Update) {
 	if update.Reset || slices.ContainsFunc(update.Changes, concernsFrontends) {
-		select {
-		case c.recheck <- struct{}{}:
-		default:
-		}
+		notify.Wake(c.recheck)
 	}
 }
 

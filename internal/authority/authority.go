@@ -22,6 +22,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/logquota"
 	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -117,7 +118,7 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !found && opts.Store != nil && !exists(datadir.Dir(opts.Dir).SigningKeys()) {
+	if !found && opts.Store != nil && !durable.Exists(datadir.Dir(opts.Dir).SigningKeys()) {
 		return nil, fmt.Errorf("%s has no signing keys; copy keys/ there from another authority of this database, or make a new CA with `fleetpki init --store URL`", opts.Dir)
 	}
 	if !found && opts.Store == nil {

@@ -23,20 +23,15 @@ func Locate(dir datadir.Dir, given *postgres.Location) (*postgres.Location, erro
 	if given == nil {
 		return rememberedDatabase(dir)
 	}
-	if exists(dir.Store()) && !exists(dir.StoreURL()) {
+	if durable.Exists(dir.Store()) && !durable.Exists(dir.StoreURL()) {
 		return nil, fmt.Errorf("%s has an embedded store; leave out --store, or first run `fleetpki store move`", string(dir))
 	}
 	return given, nil
 }
 
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return err == nil
-}
-
 func rememberedDatabase(dir datadir.Dir) (*postgres.Location, error) {
-	if !exists(dir.StoreURL()) {
-		return nil, nil //nolint:nilnil // The embedded store has no location.
+	if _, err := os.Lstat(dir.StoreURL()); err != nil {
+		return nil, nil //nolint:nilerr,nilnil // The embedded store has no location, and opening it reports an unreadable directory.
 	}
 	text, err := textfile.Read(dir.StoreURL(), maxStoreURL)
 	if err != nil {

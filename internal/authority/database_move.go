@@ -42,7 +42,7 @@ func MoveStore(ctx context.Context, path string, to *postgres.Location) (setAsid
 		}
 	case held.String() != to.String():
 		return "", fmt.Errorf("the store is in %s already; move that with PostgreSQL's own tools, and give the new URL to `fleetpki serve --store`", held)
-	case !exists(dir.Store()):
+	case !durable.Exists(dir.Store()):
 		return "", nil
 	}
 	old, err := bolt.Open(dir.Store())

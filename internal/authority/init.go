@@ -60,7 +60,7 @@ type InitResult struct {
 func Initialized(dir string) (bool, error) {
 	_, err := os.Stat(datadir.Dir(dir).Store())
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
-		return err == nil || exists(datadir.Dir(dir).StoreURL()), nil
+		return err == nil || durable.Exists(datadir.Dir(dir).StoreURL()), nil
 	}
 	return false, fmt.Errorf("cannot read the data directory %s: %w; run as its owner, or choose another with --dir", dir, errors.Unwrap(err))
 }

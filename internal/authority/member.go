@@ -5,10 +5,10 @@ import (
 	"crypto"
 	"crypto/x509"
 	"fmt"
-	"net/url"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -32,7 +32,7 @@ func (a *Authority) draftMember(grant *pb.Grant, key crypto.PublicKey) (draft, e
 	subject := ca.Subject{
 		Name:      memberName(grant),
 		PublicKey: key,
-		URI:       &url.URL{Scheme: "fleetpki", Host: datadir.RoleName(grant.GetRole()), Path: "/" + grant.GetName()},
+		URI:       certuri.Member(datadir.RoleName(grant.GetRole()), grant.GetName()),
 	}
 	if grant.GetRole() == pb.Role_ROLE_ADMIN && len(grant.GetPatterns()) == 0 {
 		subject.Extensions = []ca.Extension{ca.CLIAuth()}

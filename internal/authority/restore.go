@@ -66,7 +66,7 @@ func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
 	}
 	defer lock.Close()
 	for _, path := range []string{dir.Store(), dir.StoreURL(), dir.Bundle()} {
-		if exists(path) {
+		if durable.Exists(path) {
 			return Restored{}, fmt.Errorf("%s belongs to an existing CA, and a restore overwrites nothing; use a new --dir, or move %s away", path, string(dir))
 		}
 	}

@@ -1,5 +1,5 @@
-// Package certuri defines the URI names that mark the authority's own
-// certificates. No request or token can obtain one.
+// Package certuri defines the URI names that mark the certificates of
+// fleetpki's own parts. No host's request or token can obtain one.
 package certuri
 
 import (
@@ -16,6 +16,11 @@ func Authority() *url.URL { return &url.URL{Scheme: scheme, Host: "authority"} }
 
 // MasterSign is the name in the certificate that vouches for Salt's master_sign key.
 func MasterSign() *url.URL { return &url.URL{Scheme: scheme, Host: "master-sign"} }
+
+// Member is the name in the certificate of an admin or a frontend.
+func Member(role, name string) *url.URL {
+	return &url.URL{Scheme: scheme, Host: role, Path: "/" + name}
+}
 
 // Reserved reports whether uri has the scheme of these names.
 func Reserved(uri *url.URL) bool { return uri.Scheme == scheme }

@@ -151,13 +151,13 @@ func (k *Keys) Close() error {
 }
 
 // InToken reports whether the directory's keys are made in a token.
-func InToken(dir datadir.Dir) bool { return exists(tokenPath(dir)) }
+func InToken(dir datadir.Dir) bool { return durable.Exists(tokenPath(dir)) }
 
 // Encrypted reports whether the directory's key files have a passphrase.
 func Encrypted(dir datadir.Dir) bool { return Holds(dir, checkName) }
 
 // Holds reports whether a key was saved under this name.
-func Holds(dir datadir.Dir, name string) bool { return exists(Path(dir, name)) }
+func Holds(dir datadir.Dir, name string) bool { return durable.Exists(Path(dir, name)) }
 
 // Path is the file of a key, for messages.
 func Path(dir datadir.Dir, name string) string {
@@ -165,12 +165,6 @@ func Path(dir datadir.Dir, name string) string {
 }
 
 func tokenPath(dir datadir.Dir) string { return filepath.Join(dir.SigningKeys(), tokenFile) }
-
-// exists is true when in doubt, so that reading the file reports the fault.
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return !errors.Is(err, fs.ErrNotExist)
-}
 
 // Generate makes a key for Save, in the token if there is one. The label, a
 // word, tells the token's operator what it is for.

@@ -27,7 +27,7 @@ const (
 // their paths. It calls choose for the new passphrase, which is empty for none,
 // once the old one has proved right.
 func ChangePassphrase(ctx context.Context, dir datadir.Dir, secrets *Secrets, choose func() (string, error)) ([]string, error) {
-	if !exists(dir.SigningKeys()) {
+	if !durable.Exists(dir.SigningKeys()) {
 		return nil, fmt.Errorf("%s holds no signing keys; run this on the authority's machine, with its --dir", string(dir))
 	}
 	lock, err := dir.Lock(ctx)
@@ -120,7 +120,7 @@ func finishChange(dir datadir.Dir) error {
 	change := filepath.Join(keys, changeDir)
 	entries, err := os.ReadDir(change)
 	if errors.Is(err, fs.ErrNotExist) {
-		if draft := filepath.Join(keys, draftDir); exists(draft) {
+		if draft := filepath.Join(keys, draftDir); durable.Exists(draft) {
 			return os.RemoveAll(draft)
 		}
 		return nil
@@ -154,7 +154,7 @@ func install(dir datadir.Dir, staged string) error {
 	// A copy, since the keys directory may be a filesystem of its own.
 	if len(text) > 0 {
 		err = writeLike(staged, target, text)
-	} else if exists(target) {
+	} else if durable.Exists(target) {
 		err = errors.Join(os.Remove(target), durable.SyncDir(dir.SigningKeys()))
 	}
 	if err != nil {

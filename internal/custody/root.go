@@ -10,13 +10,14 @@ import (
 	"path/filepath"
 
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // CheckRootPath says why a new root's key cannot be kept offline at path.
 func CheckRootPath(dir datadir.Dir, path string) error {
-	if exists(path) {
+	if durable.Exists(path) {
 		return fmt.Errorf("%s exists, and a new root's key replaces nothing; name a new file", path)
 	}
 	parent, err := os.Stat(filepath.Dir(path))

@@ -100,3 +100,10 @@ func (f File) Current() (bool, error) {
 	}
 	return bytes.Equal(data, f.Data), nil
 }
+
+// Exists reports whether anything is at path. It is true when in doubt, so that
+// nothing is overwritten and reading the file reports the fault.
+func Exists(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}

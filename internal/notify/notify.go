@@ -29,3 +29,12 @@ func (s *Signal) Broadcast() {
 		s.next = nil
 	}
 }
+
+// Wake tells the one goroutine that reads pending to look again, and never
+// blocks. The channel needs room for one, which stands for any number of calls.
+func Wake(pending chan<- struct{}) {
+	select {
+	case pending <- struct{}{}:
+	default:
+	}
+}

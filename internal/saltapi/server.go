@@ -14,6 +14,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/saltapi/events"
 )
 
@@ -63,10 +64,7 @@ func (s *Server) Reload() error {
 		return err
 	}
 	s.hub.Recheck()
-	select {
-	case s.reloaded <- struct{}{}:
-	default:
-	}
+	notify.Wake(s.reloaded)
 	return nil
 }
 

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/saltapi/acl"
 	"github.com/fleetpki/fleetpki/internal/saltapi/lowstate"
 )
@@ -111,12 +112,7 @@ func (s *stream) offer(m *message) {
 	s.wakeUp()
 }
 
-func (s *stream) wakeUp() {
-	select {
-	case s.wake <- struct{}{}:
-	default:
-	}
-}
+func (s *stream) wakeUp() { notify.Wake(s.wake) }
 
 // take empties the backlog, and returns what the reader may see of it by today's rules.
 func (s *stream) take(ctx context.Context) ([]*message, error) {

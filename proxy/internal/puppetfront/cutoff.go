@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 )
 
@@ -40,7 +41,7 @@ func (f *Front) Observe(update replica.Update) {
 	}
 	f.seen = update.Revision
 	f.sweepDue = f.sweepDue || update.Reset || slices.ContainsFunc(update.Changes, withdrawsTrust)
-	wake(f.updates)
+	notify.Wake(f.updates)
 }
 
 func withdrawsTrust(change *pb.Change) bool {

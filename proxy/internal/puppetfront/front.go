@@ -83,10 +83,3 @@ func (f *Front) Run(ctx context.Context) error {
 		}
 	}
 }
-
-func wake(pending chan<- struct{}) {
-	select {
-	case pending <- struct{}{}:
-	default:
-	}
-}

@@ -8,6 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -45,6 +46,6 @@ func isAgent(peer state.Peer) bool {
 		return peer.Issuance.GetGrant().GetRole() == pb.Role_ROLE_AGENT
 	default:
 		// The record of a new admin may not have reached the replica yet.
-		return !slices.ContainsFunc(peer.Certificate.URIs, func(uri *url.URL) bool { return uri.Scheme == "fleetpki" })
+		return !slices.ContainsFunc(peer.Certificate.URIs, certuri.Reserved)
 	}
 }

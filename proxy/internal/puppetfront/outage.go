@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 
@@ -13,7 +14,7 @@ const outageTopic = "the compiler"
 
 func (f *Front) failed(cause error) {
 	f.problems.Set(outageTopic, fmt.Errorf("the compiler at %s does not answer, so agents get 503: %w; start it with plain HTTP on that port, or correct --puppet-upstream", f.opts.Upstream, cause))
-	wake(f.outages)
+	notify.Wake(f.outages)
 }
 
 func (f *Front) answered() { f.problems.Set(outageTopic, nil) }

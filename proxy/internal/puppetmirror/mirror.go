@@ -16,6 +16,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -103,12 +104,7 @@ func (m *Mirror) Observe(update replica.Update) {
 	}
 }
 
-func (m *Mirror) wake() {
-	select {
-	case m.wakeups <- struct{}{}:
-	default:
-	}
-}
+func (m *Mirror) wake() { notify.Wake(m.wakeups) }
 
 // Ready reports whether a compiler could serve with the files. It does not wait
 // for a reload, since the compiler may be started only afterwards.

@@ -4,6 +4,8 @@ import (
 	"maps"
 	"slices"
 	"sync"
+
+	"github.com/fleetpki/fleetpki/internal/notify"
 )
 
 // maxQueued keeps memory flat: past it, the queue only remembers that everything is due.
@@ -73,12 +75,7 @@ func (q *queue) restart() {
 	q.all, q.revision = true, 0
 }
 
-func (q *queue) signal() {
-	select {
-	case q.wake <- struct{}{}:
-	default:
-	}
-}
+func (q *queue) signal() { notify.Wake(q.wake) }
 
 func (q *queue) take() work {
 	q.mu.Lock()

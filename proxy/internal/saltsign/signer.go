@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
@@ -86,12 +87,7 @@ func (s *Signer) Observe(update replica.Update) {
 	}
 }
 
-func (s *Signer) signal() {
-	select {
-	case s.wake <- struct{}{}:
-	default:
-	}
-}
+func (s *Signer) signal() { notify.Wake(s.wake) }
 
 // Ready reports whether the master has had a valid signature, or is to get none.
 func (s *Signer) Ready() bool { return s.ready.Load() }
