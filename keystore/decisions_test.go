@@ -55,6 +55,7 @@ func TestDecisions(t *testing.T) {
 		{"known key under a full id", "ADDDDDDD", offer(0), "ADDDDDDD", nil},
 
 		{"accept", "P", by(accept, ""), "A", nil},
+		{"accept by a fingerprint with a label", "P", by(accept, "(SHA256) "+strings.ToUpper(first)), "A", nil},
 		{"accept twice", "RA", by(accept, ""), "RA", nil},
 		{"accept after the rival was rejected", "PR", by(accept, ""), "AR", nil},
 		{"accept among rivals", "PD", by(accept, ""), second + " (denied)", keystore.ErrConflict},
