@@ -93,3 +93,10 @@ func labelled(label string, names ...string) string {
 	}
 	return label + " " + display.Names(names)
 }
+
+func nameCell(name string) string {
+	if name == "" {
+		return "-"
+	}
+	return display.Name(name)
+}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -19,25 +18,6 @@ type showJSON struct {
 	Name    string        `json:"name"`
 	Entries []entryJSON   `json:"entries"`
 	History []historyJSON `json:"history"`
-}
-
-type historyJSON struct {
-	Time   string `json:"time"`
-	Action string `json:"action"`
-	Kind   string `json:"kind"`
-	// Revision is absent for a refusal, which is not in the log.
-	Revision    uint64    `json:"revision,omitempty"`
-	Actor       actorJSON `json:"actor"`
-	Fingerprint string    `json:"fingerprint,omitempty"`
-	Serial      string    `json:"serial,omitempty"`
-	Detail      string    `json:"detail,omitempty"`
-}
-
-type actorJSON struct {
-	Role     string `json:"role,omitempty"`
-	Name     string `json:"name,omitempty"`
-	Source   string `json:"source,omitempty"`
-	Frontend string `json:"frontend,omitempty"`
 }
 
 func showCommand() *cli.Command {
@@ -157,34 +137,4 @@ func printHistory(c *cli.Context, history []*pb.HistoryItem) {
 			nameCell(item.Actor.Frontend), nameCell(item.Actor.Source), clauses(item.Detail, item.subject()))
 	}
 	printf(c, "\nHistory\n%s", &table)
-}
-
-func (a actorJSON) label() string {
-	if a.Role != "" && a.Name != "" {
-		return a.Role + ":" + nameCell(a.Name)
-	}
-	return nameCell(cmp.Or(a.Name, a.Role))
-}
-
-func (h historyJSON) subject() string { return cmp.Or(labelled("serial", h.Serial), h.Fingerprint) }
-
-func nameCell(name string) string {
-	if name == "" {
-		return "-"
-	}
-	return display.Name(name)
-}
-
-func newHistoryJSON(item *pb.HistoryItem) historyJSON {
-	actor, event := item.GetActor(), item.GetEvent()
-	return historyJSON{
-		Time:        timeText(item.GetTime()),
-		Action:      display.Word(event.GetAction()),
-		Kind:        display.Word(event.GetKind()),
-		Revision:    item.GetRevision(),
-		Actor:       actorJSON{display.Word(actor.GetRole()), actor.GetName(), actor.GetSource(), actor.GetFrontend()},
-		Fingerprint: event.GetFingerprint(),
-		Serial:      event.GetSerial(),
-		Detail:      event.GetDetail(),
-	}
 }

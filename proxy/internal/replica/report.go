@@ -1,0 +1,77 @@
+package replica
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+)
+
+// maxReported bounds the bytes of losses in a report.
+const maxReported = 256 << 10
+
+// Amend adds to a report what a restored authority has to know. It comes last.
+func (r *Replica) Amend(report *pb.Report) {
+	h, trust := r.holdover.Load(), r.Trust()
+	size := 0
+	for _, loss := range h.GetLosses() {
+		if size += proto.Size(loss); size > maxReported {
+			report.MoreLosses++
+		} else {
+			report.Losses = append(report.Losses, loss)
+		}
+	}
+	if r.changing.Load() {
+		// Progress in one history is none in another.
+		report.Revision, report.CrlGeneration = 0, 0
+	}
+	if trust == nil {
+		return
+	}
+	if len(h.GetLeftEpochIds()) > 0 {
+		report.Problems = append(report.Problems, r.revivedCAs(trust.Chain)...)
+	}
+	report.CrlGenerationSeen, report.CrlNumbers = trust.Generation, map[string][]byte{}
+	for _, cert := range trust.Chain.Certificates() {
+		id := ca.IssuerID(cert)
+		if number := trust.Lists[id].Number; number != nil {
+			report.CrlNumbers[id] = number.Bytes()
+		}
+		if h.lists[id] == nil {
+			continue
+		}
+		report.CrlGenerationSeen = trust.Generation + 1 // The replica's own set is one ahead of what is served.
+		fix := "give the authority the newer one with `fleetpki ca crl FILE`"
+		if slices.ContainsFunc(trust.Issuers, cert.Equal) {
+			report.CrlGeneration, fix = 0, "run `fleetpki settle`, since no new revocation reaches its CRL until each lost one is settled"
+		}
+		report.Problems = append(report.Problems, lostHistory("it serves the CRL of %q from before the restore; %s", cert.Subject.CommonName, fix))
+	}
+}
+
+// revivedCAs words each retirement that a restore undid. It revoked no certificate, so no loss tells of it.
+func (r *Replica) revivedCAs(chain *ca.Chain) (problems []*pb.Problem) {
+	retired, err := keyfile.ReadCertificates(datadir.Dir(r.opts.Dir).Retired())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return []*pb.Problem{lostHistory("%v", err)}
+	}
+	for _, cert := range chain.Certificates() {
+		if slices.ContainsFunc(retired, func(old *x509.Certificate) bool { return ca.SameKey(old.PublicKey, cert.PublicKey) }) {
+			problems = append(problems, lostHistory("the restore brought back the retired CA %q, so all that it certified works again; "+
+				"finish the rotation again, up to `fleetpki ca rotate retire`", cert.Subject.CommonName))
+		}
+	}
+	return problems
+}
+
+func lostHistory(format string, args ...any) *pb.Problem {
+	return &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, Text: fmt.Sprintf(format, args...)}
+}
