@@ -34,6 +34,7 @@ linters:
   settings:
     # Imports point one way: cmd, transports, authority, state, store, with the
     # rules at the bottom. Tests may reach across to wire up a whole system.
+    # A pkg is a prefix unless it ends in $.
     depguard:
       rules:
         everywhere:
@@ -64,7 +65,7 @@ linters:
         core-is-below-transports:
           files: ["**/internal/store/**", "**/internal/state/**", "**/internal/authority/**", "!$test"]
           deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/client, desc: the core calls no server }
+            - { pkg: github.com/fleetpki/fleetpki/internal/client$, desc: the core calls no server }
             - { pkg: github.com/fleetpki/fleetpki/internal/listener, desc: the core opens no port }
             - { pkg: github.com/fleetpki/fleetpki/internal/grpcapi, desc: transports call the core }
             - { pkg: github.com/fleetpki/fleetpki/internal/puppetapi, desc: transports call the core }
@@ -84,7 +85,7 @@ linters:
             - { pkg: github.com/fleetpki/fleetpki/internal/custody, desc: only the authority holds a signing key }
             - { pkg: github.com/fleetpki/fleetpki/internal/grpcapi, desc: it would bring the authority with it }
             - { pkg: github.com/fleetpki/fleetpki/internal/saltapi, desc: it would bring the authority with it }
-            - { pkg: github.com/fleetpki/fleetpki/internal/server, desc: it would bring the authority with it }
+            - { pkg: github.com/fleetpki/fleetpki/internal/server$, desc: it would bring the authority with it }
         formats-are-below-the-core:
           files:
             - "**/internal/backup/**"
@@ -97,7 +98,7 @@ linters:
             - "**/internal/token/**"
             - "!$test"
           deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/client, desc: keys and file formats call no server }
+            - { pkg: github.com/fleetpki/fleetpki/internal/client$, desc: keys and file formats call no server }
             - { pkg: github.com/fleetpki/fleetpki/internal/listener, desc: keys and file formats serve nothing }
             - { pkg: github.com/fleetpki/fleetpki/internal/puppetapi, desc: keys and file formats serve nothing }
         only-the-command-imports-the-top:
