@@ -19,7 +19,7 @@ var errRepeat = errors.New(errkind.RepeatWords)
 
 // Host returns the request or certificate of a certname. Anyone may ask.
 func (a *Authority) Host(ctx context.Context, name string) (*pb.Host, error) {
-	host, err := state.Read(ctx, a.db, func(v *state.View) *pb.Host { return v.Host(name) })
+	host, err := a.db.Host(ctx, name)
 	if err == nil && host == nil {
 		return nil, errkind.NotFound.Errorf("%.300q has neither a request nor a certificate", name)
 	}
@@ -53,8 +53,11 @@ func (a *Authority) submit(ctx context.Context, c Caller, request submission) er
 		}
 		request.tokenRefusal = err.Error()
 	}
-	err := a.db.View(ctx, func(v *state.View) error { return checkFree(v.Host(request.Name), request.Request) })
-	if err == nil {
+	host, err := a.db.Host(ctx, request.Name)
+	if err != nil {
+		return err
+	}
+	if err = checkFree(host, request.Request); err == nil {
 		return a.autosignOrHold(ctx, c, request)
 	}
 	if request.tokenRefusal != "" {

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/gather"
 	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/store"
 )
@@ -38,8 +39,8 @@ type DB struct {
 	basis     atomic.Pointer[Trust] // what the holder of TrustLock builds on, in a shared store
 
 	shared       store.Shared
-	seenMu       sync.Mutex
-	seen         versions
+	catchingUp   *gather.Group[struct{}, struct{}]
+	seen         versions // belongs to catchingUp's work
 	stopWatching context.CancelFunc
 	watching     sync.WaitGroup
 }
@@ -57,6 +58,7 @@ func Open(ctx context.Context, backend store.Backend, now func() time.Time) (*DB
 	ctx, db.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
 	if shared, ok := backend.(store.Shared); ok {
 		db.shared = shared
+		db.catchingUp = gather.New(func([]struct{}) (struct{}, error) { return struct{}{}, db.catchUp(ctx) })
 		db.watching.Go(func() { db.watchOthers(ctx) })
 	}
 	return db, nil
@@ -96,6 +98,17 @@ func Read[T any](ctx context.Context, db *DB, fn func(*View) T) (T, error) {
 		return zero, err
 	}
 	return found, nil
+}
+
+// lookUp reads one record, which on a shared store needs no transaction.
+func lookUp[T any, M message[T]](ctx context.Context, db *DB, key string) (M, error) {
+	if db.shared == nil {
+		return Read(ctx, db, func(v *View) M { return get[T, M](v, key) })
+	}
+	value, err := db.shared.Get(ctx, key)
+	v := &View{err: err}
+	record := decode[T, M](v, key, value)
+	return record, v.err
 }
 
 // Change runs fn as one transaction and, if fn recorded any event or record,

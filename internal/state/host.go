@@ -1,12 +1,19 @@
 package state
 
 import (
+	"context"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 )
 
 // Host returns what is held under a certname.
 func (v *View) Host(name string) *pb.Host { return get[pb.Host](v, hostPrefix+name) }
+
+// Host is View.Host for a caller that reads nothing else.
+func (db *DB) Host(ctx context.Context, name string) (*pb.Host, error) {
+	return lookUp[pb.Host](ctx, db, hostPrefix+name)
+}
 
 // Hosts returns a page of hosts. r.States must be Puppet's.
 func (v *View) Hosts(r Range) []*pb.Host { return readRange[pb.Host](v, hostPrefix, r) }

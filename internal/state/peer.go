@@ -54,13 +54,16 @@ func (db *DB) standing(ctx context.Context, cert, issuer *x509.Certificate) (Pee
 	if db.now().After(cert.NotAfter) {
 		return Peer{}, errkind.Unauthenticated.Errorf("the certificate of %q expired on %s; enrol again", cert.Subject.CommonName, cert.NotAfter.Format(time.DateOnly))
 	}
-	var issuance *pb.Issuance
-	if err := db.View(ctx, func(v *View) error {
-		if issuance = v.Issuance(issuerID, cert.SerialNumber.Bytes()); issuance == nil {
-			return v.checkNotForgotten(cert)
-		}
-		return nil
-	}); err != nil {
+	issuance, err := lookUp[pb.Issuance](ctx, db, issuancePrefix+serialKey(issuerID, cert.SerialNumber.Bytes()))
+	if err == nil && issuance == nil {
+		err = db.View(ctx, func(v *View) error {
+			if issuance = v.Issuance(issuerID, cert.SerialNumber.Bytes()); issuance == nil {
+				return v.checkNotForgotten(cert)
+			}
+			return nil
+		})
+	}
+	if err != nil {
 		return Peer{}, err
 	}
 	if revocation := issuance.GetRevocation(); revocation != nil {

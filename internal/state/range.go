@@ -1,12 +1,20 @@
 package state
 
-// readRange returns a page of the records in a table. Unless an index picks them,
-// they come from one scan, which spares PostgreSQL a query for each.
+import "github.com/fleetpki/fleetpki/internal/store"
+
+// readRange returns a page of the records in a table, without a query for each.
 func readRange[T any, M message[T]](v *View, table string, r Range) []M {
 	var records []M
 	if len(r.States) > 0 {
-		for _, name := range v.names(table, r) {
-			records = append(records, get[T, M](v, table+name))
+		keys := v.names(table, r)
+		for i, name := range keys {
+			keys[i] = table + name
+		}
+		if remote, ok := v.r.(store.Prefetcher); ok {
+			remote.Prefetch(keys)
+		}
+		for _, key := range keys {
+			records = append(records, get[T, M](v, key))
 		}
 		return records
 	}

@@ -31,13 +31,16 @@ func (db *DB) CatchUp(ctx context.Context) error {
 	if db.shared == nil {
 		return nil
 	}
+	_, err := db.catchingUp.Do(ctx, struct{}{})
+	return err
+}
+
+func (db *DB) catchUp(ctx context.Context) error {
 	found, err := db.shared.Versions(ctx, store.HeadKey, revokedAtPrefix, chainKey, crlsKey)
 	if err != nil {
 		return err
 	}
 	now := versions{found[0], found[1], found[2], found[3]}
-	db.seenMu.Lock()
-	defer db.seenMu.Unlock()
 	newTrust := now.chain != db.seen.chain || now.crls != db.seen.crls
 	if newTrust {
 		if err := db.reloadTrust(ctx); err != nil {

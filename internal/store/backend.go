@@ -42,3 +42,9 @@ type Writer interface {
 	Put(key string, value []byte)
 	Delete(key string)
 }
+
+// Prefetcher is a Reader for which each Get is a round trip.
+type Prefetcher interface {
+	// Prefetch reads in one trip the keys that Get is about to be asked for.
+	Prefetch(keys []string)
+}

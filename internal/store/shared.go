@@ -5,7 +5,9 @@ import "context"
 // Shared is a Backend that other processes write to as well.
 type Shared interface {
 	Backend
-	// Committed returns a channel that is closed after anyone's next commit.
+	// Get is a View that reads one key, at a fraction of the cost. The value must not be changed.
+	Get(ctx context.Context, key string) ([]byte, error)
+	// Committed returns a channel that is closed after another process's next commit.
 	// It can miss one, so poll as well.
 	Committed() <-chan struct{}
 	// Versions returns a number for each prefix, which changes with every Put

@@ -63,9 +63,10 @@ func (db *DB) relayRound(round context.Context, conn *pgx.Conn) error {
 			return nil
 		case err != nil:
 			return err
+		case heard.Payload == db.author:
 		case heard.Channel == commitChannel:
 			db.committed.Broadcast()
-		case heard.Payload != db.author:
+		default:
 			db.noted.Broadcast()
 		}
 	}

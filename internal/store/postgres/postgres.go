@@ -11,10 +11,12 @@ import (
 	"sync"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/gather"
 	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/store"
 )
@@ -41,9 +43,11 @@ type DB struct {
 	// patience is how long a writer that has the lock may stay silent.
 	patience time.Duration
 	author   string
+	lookups  *gather.Group[string, map[string][]byte]
 
 	committed, noted notify.Signal
-	stopListening    context.CancelFunc
+	closed           <-chan struct{}
+	stop             context.CancelFunc
 	listening        sync.WaitGroup
 }
 
@@ -51,7 +55,8 @@ type DB struct {
 func Open(ctx context.Context, at *Location) (_ *DB, err error) {
 	db := &DB{patience: 10 * time.Second, author: rand.Text()}
 	background, stop := context.WithCancel(context.WithoutCancel(ctx))
-	db.stopListening = stop
+	db.closed, db.stop = background.Done(), stop
+	db.lookups = gather.New(func(keys []string) (map[string][]byte, error) { return db.lookUp(background, keys) })
 	if db.readers, err = pgxpool.NewWithConfig(background, at.config.Copy()); err != nil {
 		return nil, err
 	}
@@ -129,7 +134,7 @@ func unavailable(ctx context.Context, err error) error {
 
 // Close implements store.Backend.
 func (db *DB) Close() error {
-	db.stopListening()
+	db.stop()
 	db.listening.Wait()
 	db.readers.Close()
 	db.writer.Close()
@@ -138,16 +143,35 @@ func (db *DB) Close() error {
 
 // View implements store.Backend.
 func (db *DB) View(ctx context.Context, fn func(store.Reader) error) error {
-	t, err := begin(ctx, db.readers, readTimeout, func(ctx context.Context, conn *pgxpool.Conn) error {
-		_, err := conn.Exec(ctx, `BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY`)
+	select {
+	case <-db.closed:
+		return unavailable(ctx, store.ErrClosed)
+	case <-ctx.Done():
+		return ctx.Err()
+	default:
+	}
+	t := &transaction{ctx: ctx, pool: db.readers, cache: map[string][]byte{}}
+	defer t.end()
+	err := fn(t)
+	return cmp.Or(t.err, err)
+}
+
+// Get implements store.Shared. Those who ask during one query share the next.
+func (db *DB) Get(ctx context.Context, key string) ([]byte, error) {
+	values, err := db.lookups.Do(ctx, key)
+	return values[key], err
+}
+
+func (db *DB) lookUp(ctx context.Context, keys []string) (map[string][]byte, error) {
+	values := make(map[string][]byte, len(keys))
+	err := db.ask(ctx, func(ctx context.Context, conn *pgxpool.Conn) error {
+		pairs, err := selectKeys(keys).run(ctx, conn, &pgx.Batch{})
+		for _, p := range pairs {
+			values[p.key] = p.value
+		}
 		return err
 	})
-	if err != nil {
-		return err
-	}
-	defer t.end()
-	err = fn(t)
-	return cmp.Or(t.err, err)
+	return values, err
 }
 
 // Update implements store.Backend.
@@ -162,5 +186,5 @@ func (db *DB) Update(ctx context.Context, fn func(store.Writer) error) error {
 	if err = cmp.Or(t.err, buffer.Err(), err); err != nil {
 		return err
 	}
-	return t.commit(buffer.Writes())
+	return t.commit(db.author, buffer.Writes())
 }

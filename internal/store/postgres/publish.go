@@ -82,5 +82,5 @@ func (db *DB) fill(ctx context.Context, from store.Backend, makeRoom func(*trans
 	if err := t.send(batch); err != nil {
 		return err
 	}
-	return from.View(ctx, func(r store.Reader) error { return t.commit(r.Scan("", "")) })
+	return from.View(ctx, func(r store.Reader) error { return t.commit(db.author, r.Scan("", "")) })
 }

@@ -7,8 +7,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
-
-	"github.com/fleetpki/fleetpki/internal/store"
 )
 
 const (
@@ -22,7 +20,9 @@ const (
 
 // transaction is a store.Reader. After its first failure it reads nothing.
 type transaction struct {
-	ctx    context.Context
+	ctx context.Context
+	// A view has no connection until its first read, which takes one from pool.
+	pool   *pgxpool.Pool
 	conn   *pgxpool.Conn
 	cache  map[string][]byte
 	cached int
@@ -61,6 +61,9 @@ func begin(ctx context.Context, pool *pgxpool.Pool, limit time.Duration, start f
 
 // end rolls back what was not committed.
 func (t *transaction) end() {
+	if t.conn == nil {
+		return
+	}
 	defer t.conn.Release()
 	if t.conn.Conn().PgConn().TxStatus() != 'I' {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(t.ctx), readTimeout)
@@ -70,23 +73,29 @@ func (t *transaction) end() {
 	}
 }
 
-type pair struct{ Key, Value []byte }
-
-// read runs a query for pairs, and caches them.
-func (t *transaction) read(sql string, args ...any) (pairs []pair, size int) {
+// read runs a query, and caches what it finds.
+func (t *transaction) read(q query) (pairs []pair, size int) {
+	switch {
+	case t.err != nil:
+	case t.conn == nil:
+		t.conn, t.err = acquire(t.ctx, t.pool, readTimeout, func(ctx context.Context, conn *pgxpool.Conn) (err error) {
+			opening := &pgx.Batch{}
+			opening.Queue(`BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY`)
+			pairs, err = q.run(ctx, conn, opening)
+			return err
+		})
+	default:
+		ctx, cancel := context.WithTimeout(t.ctx, readTimeout)
+		defer cancel()
+		pairs, t.err = q.run(ctx, t.conn, &pgx.Batch{})
+		t.err = unavailable(t.ctx, t.err)
+	}
 	if t.err != nil {
 		return nil, 0
 	}
-	ctx, cancel := context.WithTimeout(t.ctx, readTimeout)
-	defer cancel()
-	rows, _ := t.conn.Query(ctx, sql, args...) // CollectRows returns its error.
-	pairs, err := pgx.CollectRows(rows, pgx.RowToStructByPos[pair])
-	if t.err = unavailable(t.ctx, err); t.err != nil {
-		return nil, 0
-	}
 	for _, p := range pairs {
-		t.remember(string(p.Key), p.Value)
-		size += len(p.Value)
+		t.remember(p.key, p.value)
+		size += len(p.value)
 	}
 	return pairs, size
 }
@@ -104,43 +113,35 @@ func (t *transaction) Get(key string) []byte {
 	if value, known := t.cache[key]; known {
 		return value
 	}
-	if found, _ := t.read(`SELECT key, value FROM fleetpki_data WHERE key = $1`, []byte(key)); len(found) > 0 {
-		return found[0].Value
+	if found, _ := t.read(selectKeys([]string{key})); len(found) > 0 {
+		return found[0].value
 	}
 	t.remember(key, nil)
 	return nil
+}
+
+// Prefetch implements store.Prefetcher.
+func (t *transaction) Prefetch(keys []string) {
+	if len(keys) > 0 {
+		t.read(selectKeys(keys))
+	}
 }
 
 func (t *transaction) Scan(prefix, after string) iter.Seq2[string, []byte] {
 	return func(yield func(string, []byte) bool) {
 		from, end := max(prefix, after+"\x00"), beyond(prefix)
 		for limit := firstPage; ; {
-			page, size := t.read(`SELECT key, value FROM fleetpki_data WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3`, []byte(from), end, limit)
+			page, size := t.read(selectRange(from, end, limit))
 			for _, p := range page {
-				if !yield(string(p.Key), p.Value) {
+				if !yield(p.key, p.value) {
 					return
 				}
 			}
 			if len(page) < limit {
 				return
 			}
-			from = string(page[limit-1].Key) + "\x00"
+			from = page[limit-1].key + "\x00"
 			limit = min(8*limit, largestPage, 1+limit*pageBytes/(size+1))
 		}
 	}
-}
-
-// beyond returns a bound above the keys that have a prefix, and above no later key.
-func beyond(prefix string) []byte {
-	bound := []byte(prefix)
-	for i := len(bound) - 1; i >= 0; i-- {
-		if bound[i] < 0xff {
-			bound[i]++
-			return bound[:i+1]
-		}
-	}
-	for len(bound) <= store.MaxKeySize {
-		bound = append(bound, 0xff)
-	}
-	return bound
 }

@@ -77,7 +77,7 @@ func (w *writes) batch() *pgx.Batch {
 }
 
 // commit sends all but the largest transactions in one round trip, and an empty one not at all.
-func (t *transaction) commit(pairs iter.Seq2[string, []byte]) error {
+func (t *transaction) commit(author string, pairs iter.Seq2[string, []byte]) error {
 	var next writes
 	for key, value := range pairs {
 		if next.size >= batchBytes {
@@ -92,8 +92,7 @@ func (t *transaction) commit(pairs iter.Seq2[string, []byte]) error {
 		return nil
 	}
 	last := next.batch()
-	last.Queue(`UPDATE fleetpki_head SET commits = commits + 1`)
-	last.Queue(`NOTIFY ` + commitChannel)
+	last.Queue(`UPDATE fleetpki_head SET commits = commits + 1 RETURNING pg_notify($1, $2)`, commitChannel, author)
 	last.Queue(`COMMIT`)
 	return t.send(last)
 }

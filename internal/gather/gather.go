@@ -1,0 +1,72 @@
+// Package gather lets the calls that arrive during one piece of work share the next.
+package gather
+
+import (
+	"context"
+	"sync"
+)
+
+// Group does its work for one round of callers at a time. Nobody joins a round
+// that has begun, so an answer is never older than its question.
+type Group[In, Out any] struct {
+	work func([]In) (Out, error)
+
+	mu      sync.Mutex
+	next    *round[In, Out]
+	working bool
+}
+
+type round[In, Out any] struct {
+	inputs []In
+	output Out
+	err    error
+	done   chan struct{}
+}
+
+// New returns a group whose work gets the inputs of a round, and answers them all with one output.
+func New[In, Out any](work func([]In) (Out, error)) *Group[In, Out] {
+	return &Group[In, Out]{work: work}
+}
+
+// Do waits for the next round, or until ctx ends. The round goes on for the others.
+func (g *Group[In, Out]) Do(ctx context.Context, input In) (none Out, err error) {
+	if err := ctx.Err(); err != nil {
+		return none, err
+	}
+	r := g.join(input)
+	select {
+	case <-r.done:
+		return r.output, r.err
+	case <-ctx.Done():
+		return none, ctx.Err()
+	}
+}
+
+func (g *Group[In, Out]) join(input In) *round[In, Out] {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.next == nil {
+		g.next = &round[In, Out]{done: make(chan struct{})}
+	}
+	g.next.inputs = append(g.next.inputs, input)
+	if !g.working {
+		g.working = true
+		go g.run()
+	}
+	return g.next
+}
+
+func (g *Group[In, Out]) run() {
+	for r := g.take(); r != nil; r = g.take() {
+		r.output, r.err = g.work(r.inputs)
+		close(r.done)
+	}
+}
+
+func (g *Group[In, Out]) take() *round[In, Out] {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	r := g.next
+	g.next, g.working = nil, r != nil
+	return r
+}

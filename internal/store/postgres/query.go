@@ -1,0 +1,68 @@
+package postgres
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/fleetpki/fleetpki/internal/store"
+)
+
+// query selects keys with their values.
+type query struct {
+	sql  string
+	args []any
+}
+
+type pair struct {
+	key   string
+	value []byte
+}
+
+func selectKeys(keys []string) query {
+	if len(keys) == 1 {
+		return query{`SELECT key, value FROM fleetpki_data WHERE key = $1`, []any{[]byte(keys[0])}}
+	}
+	raw := make([][]byte, len(keys))
+	for i, key := range keys {
+		raw[i] = []byte(key)
+	}
+	// The LIMIT holds the planner to the index. A plan made while the table was small would go on scanning it.
+	return query{`SELECT found.* FROM unnest($1::bytea[]) AS wanted, LATERAL (SELECT key, value FROM fleetpki_data WHERE key = wanted LIMIT 1) AS found`, []any{raw}}
+}
+
+func selectRange(from string, end []byte, limit int) query {
+	return query{`SELECT key, value FROM fleetpki_data WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3`, []any{[]byte(from), end, limit}}
+}
+
+// run sends the query in one round trip with the statements before it.
+func (q query) run(ctx context.Context, conn *pgxpool.Conn, before *pgx.Batch) (pairs []pair, err error) {
+	before.Queue(q.sql, q.args...).Query(func(rows pgx.Rows) error {
+		var key, value []byte
+		_, err := pgx.ForEachRow(rows, []any{&key, &value}, func() error {
+			pairs = append(pairs, pair{string(key), value})
+			return nil
+		})
+		return err
+	})
+	if err := conn.SendBatch(ctx, before).Close(); err != nil {
+		return nil, err
+	}
+	return pairs, nil
+}
+
+// beyond returns a bound above the keys that have a prefix, and above no later key.
+func beyond(prefix string) []byte {
+	bound := []byte(prefix)
+	for i := len(bound) - 1; i >= 0; i-- {
+		if bound[i] < 0xff {
+			bound[i]++
+			return bound[:i+1]
+		}
+	}
+	for len(bound) <= store.MaxKeySize {
+		bound = append(bound, 0xff)
+	}
+	return bound
+}
