@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"math/big"
+	"slices"
 	"time"
 
 	"github.com/smallstep/certificates/cas/apiv1"
@@ -30,8 +31,8 @@ type Revoked struct {
 
 // SignCRL signs the list that follows previous, which is nil for the first. It
 // leaves out certificates that had expired before previous was signed: each then
-// has been on one list after its end, as RFC 5280 asks. Of repeats of a
-// serial, the first counts.
+// has been on one list after its end, as RFC 5280 asks. The list is in the order
+// of the serials, and of repeats the first counts.
 //
 // A root's list lasts as long as the root, whose key may be offline.
 func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
@@ -48,26 +49,33 @@ func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now t
 	if previous != nil && previous.Number != nil && previous.Number.Cmp(list.Number) >= 0 {
 		list.Number.Add(previous.Number, big.NewInt(1))
 	}
-	list.RevokedCertificateEntries = make([]x509.RevocationListEntry, 0, len(revoked))
-	listed := make(map[string]bool, len(revoked))
-	for _, r := range revoked {
-		expired := previous != nil && !r.NotAfter.IsZero() && r.NotAfter.Before(previous.ThisUpdate)
-		if serial := string(r.Serial.Bytes()); !expired && !listed[serial] {
-			listed[serial] = true
-			// A list cannot know of anything after its own date, and a reader whose
-			// clock is behind may take a later revocation as not yet in force.
-			if r.Time.After(list.ThisUpdate) {
-				r.Time = list.ThisUpdate
-			}
-			list.RevokedCertificateEntries = append(list.RevokedCertificateEntries,
-				x509.RevocationListEntry{SerialNumber: r.Serial, RevocationTime: r.Time, ReasonCode: r.Reason})
-		}
-	}
+	list.RevokedCertificateEntries = crlEntries(revoked, previous, list.ThisUpdate)
 	signed, err := i.crlSigner().CreateCRL(&apiv1.CreateCRLRequest{RevocationList: list})
 	if err != nil {
 		return nil, fmt.Errorf("sign the CRL of %q: %w", i.cert.Subject.CommonName, err)
 	}
 	return signed.CRL, nil
+}
+
+func crlEntries(revoked []Revoked, previous *x509.RevocationList, thisUpdate time.Time) []x509.RevocationListEntry {
+	bySerial := func(a, b Revoked) int { return a.Serial.Cmp(b.Serial) }
+	if !slices.IsSortedFunc(revoked, bySerial) {
+		revoked = slices.SortedStableFunc(slices.Values(revoked), bySerial)
+	}
+	entries := make([]x509.RevocationListEntry, 0, len(revoked))
+	for _, r := range revoked {
+		expired := previous != nil && !r.NotAfter.IsZero() && r.NotAfter.Before(previous.ThisUpdate)
+		if expired || len(entries) > 0 && entries[len(entries)-1].SerialNumber.Cmp(r.Serial) == 0 {
+			continue
+		}
+		// A list cannot know of anything after its own date, and a reader whose
+		// clock is behind may take a later revocation as not yet in force.
+		if r.Time.After(thisUpdate) {
+			r.Time = thisUpdate
+		}
+		entries = append(entries, x509.RevocationListEntry{SerialNumber: r.Serial, RevocationTime: r.Time, ReasonCode: r.Reason})
+	}
+	return entries
 }
 
 // crlSigner supplies the key usage and key identifier that Go demands of a CRL's

@@ -148,8 +148,8 @@ func (r *rig) checkServedCRLs() {
 		assert.Equal(r.t, string(v.Chain().GetBundle()), string(trust.Bundle.PEM), "the served bundle is the stored one")
 		for _, crl := range crls {
 			var stored, served [][]byte
-			for issuance := range v.Revocations(ca.IssuerID(trust.Chain.IssuerOfCRL(crl))) {
-				stored = append(stored, issuance.GetSerial())
+			for revoked := range v.Revocations(ca.IssuerID(trust.Chain.IssuerOfCRL(crl))) {
+				stored = append(stored, revoked.Serial.Bytes())
 			}
 			for _, entry := range crl.RevokedCertificateEntries {
 				served = append(served, entry.SerialNumber.Bytes())

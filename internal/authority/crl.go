@@ -4,7 +4,7 @@ import (
 	"context"
 	"crypto/x509"
 	"errors"
-	"math/big"
+	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -86,30 +86,11 @@ func (a *Authority) signCRL(ctx context.Context, cert *x509.Certificate) (*pb.CR
 	}
 	var epoch *pb.Epoch
 	if err := a.db.View(ctx, func(v *state.View) error {
-		crl.Revision, revoked, epoch = v.Head().Revision, appendRevoked(revoked, v, crl.GetIssuerId()), v.Epoch()
+		crl.Revision, revoked, epoch = v.Head().Revision, slices.AppendSeq(revoked, v.Revocations(crl.GetIssuerId())), v.Epoch()
 		return nil
 	}); err != nil {
 		return nil, err
 	}
 	crl.Der, err = issuer.SignCRL(revoked, state.AboveFloor(previous, epoch), a.now())
 	return crl, err
-}
-
-func appendRevoked(revoked []ca.Revoked, v *state.View, issuerID string) []ca.Revoked {
-	for issuance := range v.Revocations(issuerID) {
-		revoked = append(revoked, revokedEntry(issuance))
-	}
-	return revoked
-}
-
-func revokedEntry(issuance *pb.Issuance) ca.Revoked {
-	r := ca.Revoked{
-		Serial: new(big.Int).SetBytes(issuance.GetSerial()),
-		Time:   issuance.GetRevocation().GetTime().AsTime(),
-		Reason: int(issuance.GetRevocation().GetReason()),
-	}
-	if issuance.GetNotAfter() != nil {
-		r.NotAfter = issuance.GetNotAfter().AsTime()
-	}
-	return r
 }

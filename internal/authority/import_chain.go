@@ -233,7 +233,7 @@ func (m *puppetImporter) signOwnCRL(ctx context.Context, previous *x509.Revocati
 	crl := &pb.CRL{IssuerId: m.issuerID}
 	return crl, db.View(ctx, func(v *state.View) (err error) {
 		crl.Revision = v.Head().Revision
-		crl.Der, err = issuer.SignCRL(appendRevoked(nil, v, m.issuerID), previous, m.now)
+		crl.Der, err = issuer.SignCRL(slices.Collect(v.Revocations(m.issuerID)), previous, m.now)
 		return err
 	})
 }

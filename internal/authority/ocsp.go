@@ -91,7 +91,7 @@ func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byt
 	}
 	var revoked *ca.Revoked
 	if q.revoked {
-		revoked = new(revokedEntry(issuance))
+		revoked = new(state.RevokedEntry(issuance))
 	}
 	a.ocsp.signing.Lock()
 	defer a.ocsp.signing.Unlock()

@@ -73,9 +73,9 @@ func (v *View) checkCRL(chain *ca.Chain, cert *x509.Certificate, held *List, our
 	for _, entry := range list.RevokedCertificateEntries {
 		listed[string(entry.SerialNumber.Bytes())] = true
 	}
-	for issuance := range v.Revocations(id) {
-		expired := issuance.GetNotAfter() != nil && now.After(issuance.GetNotAfter().AsTime())
-		if serial := issuance.GetSerial(); !expired && !listed[string(serial)] {
+	for r := range v.Revocations(id) {
+		expired := !r.NotAfter.IsZero() && now.After(r.NotAfter)
+		if serial := r.Serial.Bytes(); !expired && !listed[string(serial)] {
 			return faultf(0, "the CRL of %q lacks the revoked serial %X", name, serial)
 		}
 	}

@@ -3,7 +3,6 @@ package state
 import (
 	"crypto/x509"
 	"fmt"
-	"iter"
 	"slices"
 	"strings"
 	"time"
@@ -70,32 +69,6 @@ func (v *View) IsServerName(name string, now time.Time) bool {
 	return false
 }
 
-// Revocations yields the revoked certificates of an issuer. Each is valid until
-// the next: a CRL reads them all, and new messages would double what that costs.
-func (v *View) Revocations(issuerID string) iter.Seq[*pb.Issuance] {
-	return func(yield func(*pb.Issuance) bool) {
-		issuance, revocation, revokedAt, notAfter := &pb.Issuance{}, &pb.Revocation{}, &timestamppb.Timestamp{}, &timestamppb.Timestamp{}
-		for key, value := range v.r.Scan(revokedPrefix+issuerID+"/", "") {
-			revokedAt.Reset()
-			notAfter.Reset()
-			*revocation = pb.Revocation{Time: revokedAt}
-			*issuance = pb.Issuance{NotAfter: notAfter, Revocation: revocation}
-			if !v.decodeInto(issuance, key, value) {
-				return
-			}
-			if notAfter.GetSeconds() == 0 {
-				issuance.NotAfter = nil
-			}
-			if !yield(issuance) {
-				return
-			}
-		}
-	}
-}
-
-// LastRevocation returns the revision at which an issuer's revocations last changed.
-func (v *View) LastRevocation(issuerID string) uint64 { return v.number(revokedAtPrefix + issuerID) }
-
 // Renewal returns, in DER, the certificate that a member last got for this one.
 func (v *View) Renewal(old *pb.Issuance) []byte {
 	return slices.Clone(v.r.Get(renewalPrefix + serialKey(old.GetIssuerId(), old.GetSerial())))
@@ -120,11 +93,7 @@ func (tx *Tx) applyIssuance(i *pb.Issuance) {
 			tx.w.Put(serverPrefix+name+"\x00"+serial, present)
 		}
 	}
-	if i.GetRevocation() == nil {
-		return
+	if i.GetRevocation() != nil {
+		tx.indexRevocation(i)
 	}
-	// A copy of what a CRL needs, so that making one is a single scan.
-	tx.put(revokedPrefix+serial, &pb.Issuance{Serial: i.GetSerial(), NotAfter: i.GetNotAfter(), Revocation: i.GetRevocation()})
-	tx.putNumber(revokedAtPrefix+i.GetIssuerId(), tx.Head().Revision+1)
-	tx.revokedSomething = true
 }

@@ -30,7 +30,7 @@ const (
 	countPrefix     = "count/"      // state
 	holderPrefix    = "holder/"     // role / name NUL issuer id / serial
 	serverPrefix    = "server/"     // name or address NUL issuer id / serial
-	revokedPrefix   = "revoked/"    // issuer id / serial
+	revokedPrefix   = "revoked/"    // issuer id / length of the serial / serial
 	revokedAtPrefix = "revoked-at/" // issuer id
 
 	// The authority's alone.

@@ -44,6 +44,8 @@ func TestOnServer(t *testing.T) {
 		})
 	})
 	t.Run("writers take turns", func(t *testing.T) { testTurns(t, server.NewDatabase()) })
+	t.Run("single reads", func(t *testing.T) { testSingleReads(t, server.NewDatabase()) })
+	t.Run("a view is one snapshot", func(t *testing.T) { testSnapshot(t, server.NewDatabase()) })
 	t.Run("hung writer", func(t *testing.T) { testHungWriter(t, server.NewDatabase()) })
 	t.Run("publish", func(t *testing.T) { testPublish(t, server.NewDatabase()) })
 	t.Run("passwords", func(t *testing.T) { testPasswords(t, server.NewDatabase()) })
@@ -71,6 +73,39 @@ func testTurns(t *testing.T, url string) {
 	}
 	writers.Wait()
 	assert.Equal(t, "60", storetest.Contents(t, open(t, url), "")["n"])
+}
+
+func testSingleReads(t *testing.T, url string) {
+	writer, reader := open(t, url), open(t, url)
+	var clients sync.WaitGroup
+	for client := range 8 {
+		clients.Go(func() {
+			key := fmt.Sprint("k\x00\xff", client)
+			var want []byte
+			for n := range 10 {
+				got, err := reader.Get(t.Context(), key)
+				assert.NoError(t, err)
+				assert.Equal(t, want, got, "a read sees what was acknowledged before it")
+				want = fmt.Append(nil, key, n)
+				assert.NoError(t, writer.Update(t.Context(), storetest.Put(key, string(want))))
+			}
+		})
+	}
+	clients.Wait()
+}
+
+func testSnapshot(t *testing.T, url string) {
+	db := open(t, url+"&default_transaction_isolation=read%20committed")
+	require.NoError(t, db.Update(t.Context(), storetest.Put("a", "a1", "b", "b1", "c", "c1", "d", "d1")))
+	require.NoError(t, db.View(t.Context(), func(r store.Reader) error {
+		assert.Equal(t, "a1", string(r.Get("a")))
+		require.NoError(t, db.Update(t.Context(), storetest.Put("b", "b2", "c", "c2", "d", "d2", "e", "e2")))
+		r.(store.Prefetcher).Prefetch([]string{"b", "c", "e"})
+		for key, want := range map[string]string{"b": "b1", "c": "c1", "d": "d1", "e": ""} {
+			assert.Equal(t, want, string(r.Get(key)))
+		}
+		return nil
+	}))
 }
 
 func testHungWriter(t *testing.T, url string) {
@@ -136,6 +171,8 @@ func testCrash(t *testing.T, server *pgtest.Server) {
 		return nil
 	})
 	assert.Equal(t, errkind.Unavailable, errkind.Of(err), "a failed read is not an absent key")
+	_, err = db.Get(t.Context(), "k")
+	assert.Equal(t, errkind.Unavailable, errkind.Of(err))
 	err = db.Update(t.Context(), storetest.Put("k", "lost"))
 	assert.Equal(t, errkind.Unavailable, errkind.Of(err))
 	assert.NotContains(t, err.Error(), "pgtest", "strangers may see this")

@@ -28,7 +28,7 @@ func selectKeys(keys []string) query {
 	for i, key := range keys {
 		raw[i] = []byte(key)
 	}
-	// The LIMIT holds the planner to the index. A plan made while the table was small would go on scanning it.
+	// The LIMIT keeps the planner from a join that scans the table, which it would pick while that is small.
 	return query{`SELECT found.* FROM unnest($1::bytea[]) AS wanted, LATERAL (SELECT key, value FROM fleetpki_data WHERE key = wanted LIMIT 1) AS found`, []any{raw}}
 }
 
