@@ -126,12 +126,12 @@ func (h *Handler) getStatuses(c *call) error {
 	separator := "["
 	var page []byte
 	err := c.admin.Hosts(c.context(), states, func(hosts []*pb.Host) error {
+		objects, err := h.statuses.encode(hosts)
+		if err != nil {
+			return err
+		}
 		page = page[:0]
-		for _, host := range hosts {
-			object, err := h.statuses.encode(host)
-			if err != nil {
-				return err
-			}
+		for _, object := range objects {
 			page, separator = append(append(page, separator...), object...), ","
 		}
 		return c.stream(page)

@@ -3,9 +3,14 @@ package puppetapi
 import (
 	"crypto/sha256"
 	"encoding/json"
+	"runtime"
+	"slices"
 	"sync"
 
+	"golang.org/x/sync/errgroup"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -14,6 +19,9 @@ const (
 	maxCachedStatuses = 1 << 13
 	maxCachedSize     = 2 << 10
 )
+
+// minShare is the fewest statuses that are worth a goroutine.
+const minShare = 16
 
 // statusCache spares a listing the parsing of certificates that an earlier one
 // described. Each host is still read from the store, and the key covers all that
@@ -30,20 +38,39 @@ type statusKey struct {
 	requestDigest string
 }
 
-// encode returns a host's status as JSON, which the caller must not change.
-func (s *statusCache) encode(host *pb.Host) ([]byte, error) {
-	key := statusKey{host.GetName(), state.HostState(host), sha256.Sum256(describedDER(host)), string(host.GetRequestDigest())}
+func statusKeyOf(host *pb.Host) statusKey {
+	return statusKey{host.GetName(), state.HostState(host), sha256.Sum256(describedDER(host)), string(host.GetRequestDigest())}
+}
+
+// encode returns each host's status as JSON, which the caller must not change.
+// Those that it lacks it makes on all processors.
+func (s *statusCache) encode(hosts []*pb.Host) ([][]byte, error) {
+	objects := make([][]byte, len(hosts))
+	var missing []int
 	s.mu.RLock()
-	object, found := s.objects[key]
+	for i, host := range hosts {
+		if objects[i] = s.objects[statusKeyOf(host)]; objects[i] == nil {
+			missing = append(missing, i)
+		}
+	}
 	s.mu.RUnlock()
-	if found {
-		return object, nil
+
+	var workers errgroup.Group
+	for share := range slices.Chunk(missing, max(minShare, 1+len(missing)/runtime.GOMAXPROCS(0))) {
+		workers.Go(func() (err error) {
+			defer errkind.Recover(&err)
+			for _, i := range share {
+				if objects[i], err = json.Marshal(statusOfHost(hosts[i])); err != nil {
+					return err
+				}
+				if len(objects[i]) <= maxCachedSize {
+					s.add(statusKeyOf(hosts[i]), objects[i])
+				}
+			}
+			return nil
+		})
 	}
-	object, err := json.Marshal(statusOfHost(host))
-	if err == nil && len(object) <= maxCachedSize {
-		s.add(key, object)
-	}
-	return object, err
+	return objects, workers.Wait()
 }
 
 // add makes room by dropping any one object. Dropping the oldest would leave a

@@ -28,22 +28,30 @@ func TestCachedStatusFollowsEveryChangeOfAHost(t *testing.T) {
 		for _, host := range life {
 			want, err := json.Marshal(statusOfHost(host))
 			require.NoError(t, err)
-			got, err := cache.encode(host)
+			got, err := cache.encode([]*pb.Host{host})
 			require.NoError(t, err)
-			assert.Equal(t, string(want), string(got))
+			assert.Equal(t, string(want), string(got[0]))
 		}
 	}
 	assert.Len(t, cache.objects, len(life))
 }
 
-func TestStatusCacheIsBounded(t *testing.T) {
+func TestStatusCacheIsBoundedAndKeepsTheOrder(t *testing.T) {
 	var cache statusCache
-	_, err := cache.encode(&pb.Host{Name: strings.Repeat("a", maxCachedSize)})
+	_, err := cache.encode([]*pb.Host{{Name: strings.Repeat("a", maxCachedSize)}})
 	require.NoError(t, err)
 	assert.Empty(t, cache.objects)
-	for i := range maxCachedStatuses + 10 {
-		_, err := cache.encode(&pb.Host{Name: fmt.Sprint("web", i)})
-		require.NoError(t, err)
+
+	hosts := make([]*pb.Host, maxCachedStatuses+100)
+	for i := range hosts {
+		hosts[i] = &pb.Host{Name: fmt.Sprint("web", i)}
 	}
-	assert.Len(t, cache.objects, maxCachedStatuses)
+	for range 2 {
+		objects, err := cache.encode(hosts)
+		require.NoError(t, err)
+		for i, host := range hosts {
+			require.Contains(t, string(objects[i]), `"`+host.GetName()+`"`)
+		}
+		assert.Len(t, cache.objects, maxCachedStatuses)
+	}
 }

@@ -138,7 +138,7 @@ func run(o options) (err error) {
 	for _, section := range []struct {
 		targets string
 		measure func(context.Context) error
-	}{{"134", b.measureRSA}, {"2", b.measureP256}, {"5", b.measureScale}, {"6", b.measureFrontends}, {"6", b.measureIdleSalt}, {"7", b.measureSaltKey}} {
+	}{{"134", b.measureRSA}, {"24", b.measureP256}, {"5", b.measureScale}, {"6", b.measureFrontends}, {"6", b.measureIdleSalt}, {"7", b.measureSaltKey}} {
 		if o.wants(section.targets) && ctx.Err() == nil {
 			b.fail(section.measure(ctx))
 		}

@@ -140,3 +140,25 @@ func (b *bench) listAll(s *server, names []string) (figure, error) {
 		return checkList(body, names, "signed", ownHosts)
 	})
 }
+
+// listOnce times a list that no earlier one has filled a cache for.
+func (s *server) listOnce(names []string) (figure, error) {
+	const what = "first list"
+	p, err := s.connect(s.admin, 1)
+	if err != nil {
+		return figure{}, err
+	}
+	defer p.close()
+	var body []byte
+	f, err := rate(what, s.name, s.pids, func() (_ int, err error) {
+		body, err = p[0].do(s.getJSON("certificate_statuses/any"))
+		return 1, err
+	})
+	if err != nil {
+		return figure{}, err
+	}
+	if err := checkList(body, names, "signed", ownHosts); err != nil {
+		return figure{}, s.wrong(what, err)
+	}
+	return f, nil
+}

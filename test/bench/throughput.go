@@ -7,17 +7,22 @@ import (
 	"crypto"
 	"crypto/rand"
 	"crypto/sha256"
+	"fmt"
 	"math"
 	"runtime"
 
 	"github.com/fleetpki/fleetpki/ca"
 )
 
-// p256Fleets is how many fleets a P-256 CA enrols: one is over too soon to time.
-const p256Fleets = 5
+const (
+	// p256Fleets is how many fleets a P-256 CA enrols: one is over too soon to time.
+	p256Fleets = 5
+	// listedFleets is how many it holds for the long list. An RSA CA would take minutes to enrol them.
+	listedFleets = 10
+)
 
-// figures are those of one RSA-4096 CA.
-type figures struct{ enrol, crl, status, list, revoke figure }
+// figures are those of one CA.
+type figures struct{ enrol, crl, status, firstList, list, revoke figure }
 
 // measureRSA covers targets 1, 3 and 4.
 func (b *bench) measureRSA(ctx context.Context) error {
@@ -46,7 +51,7 @@ func (b *bench) measureRSA(ctx context.Context) error {
 		if b.wants("4") {
 			b.compare(4, "CRL fetches", goal{AtLeast: 1}, ours.crl, peer.crl)
 			b.compare(4, "Status reads", goal{AtLeast: 1.5}, ours.status, peer.status)
-			b.compare(4, "List all, one client", goal{AtLeast: 1.5}, ours.list, peer.list)
+			b.compareLists(b.fleet, ours, peer)
 		}
 	}
 	if b.wants("1") {
@@ -56,7 +61,6 @@ func (b *bench) measureRSA(ctx context.Context) error {
 	return nil
 }
 
-// measureRSAPeers returns empty figures if there is no peer, so that ours are still shown.
 func (b *bench) measureRSAPeers(ctx context.Context, hosts []host) []figures {
 	var all []figures
 	for _, peer := range b.peers {
@@ -71,10 +75,15 @@ func (b *bench) measureRSAPeers(ctx context.Context, hosts []host) []figures {
 			all = append(all, b.measureCA(s, hosts))
 		}
 	}
-	if len(all) == 0 {
+	return orNoPeer(all)
+}
+
+// orNoPeer returns empty figures if there is no peer, so that ours are still shown.
+func orNoPeer(peers []figures) []figures {
+	if len(peers) == 0 {
 		return []figures{{}}
 	}
-	return all
+	return peers
 }
 
 func (b *bench) measureCA(s *server, hosts []host) figures {
@@ -86,7 +95,7 @@ func (b *bench) measureCA(s *server, hosts []host) figures {
 	if b.wants("4") {
 		f.crl = b.keepFigure(b.readCRL(s))
 		f.status = b.keepFigure(b.readStatus(s, names))
-		f.list = b.keepFigure(b.listAll(s, names))
+		f.firstList, f.list = b.keepFigure(s.listOnce(names)), b.keepFigure(b.listAll(s, names))
 	}
 	if b.wants("3") {
 		f.revoke, _, err = s.revoke(b.clients, names, serials)
@@ -95,38 +104,60 @@ func (b *bench) measureCA(s *server, hosts []host) figures {
 	return f
 }
 
+func (b *bench) compareLists(hosts int, ours, theirs figures) {
+	b.compare(4, fmt.Sprintf("First list of %d hosts", hosts), goal{}, ours.firstList, theirs.firstList)
+	b.compare(4, fmt.Sprintf("Repeated list of %d hosts", hosts), goal{AtLeast: 1.5}, ours.list, theirs.list)
+}
+
 // keepFigure lets the run go on after a measurement that failed.
 func (b *bench) keepFigure(f figure, err error) figure {
 	b.fail(err)
 	return f
 }
 
-// measureP256 covers target 2.
+// measureP256 covers target 2, and target 4's long list.
 func (b *bench) measureP256(ctx context.Context) error {
-	hosts, err := b.newHosts(p256Fleets * b.fleet)
+	hosts, err := b.newHosts(listedFleets * b.fleet)
 	if err != nil {
 		return err
 	}
+	timed := hosts[:p256Fleets*b.fleet]
 	authority, err := b.newAuthority(ctx, ca.ECP256)
 	if err != nil {
 		return err
 	}
-	ours, _, err := b.enrol(authority.server, hosts)
+	ours := b.measureP256CA(authority.server, hosts, len(timed))
 	authority.stop()
-	if err != nil {
-		return err
-	}
-	var theirs []figure
+	var peers []figures
 	for _, peer := range b.peers {
 		if peer.keyType == ca.ECP256 && ctx.Err() == nil {
-			f, _, err := b.enrol(peer, hosts)
-			theirs = append(theirs, b.keepFigure(f, err))
+			peers = append(peers, b.measureP256CA(peer, hosts, len(timed)))
 		}
 	}
-	b.compare(2, "P-256 enrolment", goal{AtLeast: 6}, ours, theirs...)
-	b.compare(2, "P-256 enrolment", goal{}, ours, b.keepFigure(b.bareSigning(ca.ECP256)))
-	b.compare(2, "P-256 enrolment through a frontend", goal{AtLeast: 0.5}, b.keepFigure(b.enrolThroughFrontend(ctx, ca.ECP256, hosts)), ours)
+	for _, peer := range orNoPeer(peers) {
+		if b.wants("2") {
+			b.compare(2, "P-256 enrolment", goal{AtLeast: 6}, ours.enrol, peer.enrol)
+		}
+		if b.wants("4") {
+			b.compareLists(len(hosts), ours, peer)
+		}
+	}
+	if b.wants("2") {
+		b.compare(2, "P-256 enrolment", goal{}, ours.enrol, b.keepFigure(b.bareSigning(ca.ECP256)))
+		b.compare(2, "P-256 enrolment through a frontend", goal{AtLeast: 0.5}, b.keepFigure(b.enrolThroughFrontend(ctx, ca.ECP256, timed)), ours.enrol)
+	}
 	return nil
+}
+
+func (b *bench) measureP256CA(s *server, hosts []host, timed int) (f figures) {
+	var err error
+	if f.enrol, _, err = b.enrol(s, hosts[:timed]); err == nil && b.wants("4") {
+		if _, _, err = b.enrol(s, hosts[timed:]); err == nil {
+			f.firstList, f.list = b.keepFigure(s.listOnce(namesOf(hosts))), b.keepFigure(b.listAll(s, namesOf(hosts)))
+		}
+	}
+	b.fail(err)
+	return f
 }
 
 // enrolThroughFrontend counts the CPU of both processes.
