@@ -6,11 +6,10 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/crypto/cryptobyte"
-	"golang.org/x/crypto/cryptobyte/asn1"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/skim"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -24,7 +23,7 @@ func (a *Authority) CountExpiries(ctx context.Context, c Caller) (*pb.CountExpir
 	signed := state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: listPage}
 	err := eachPage(ctx, a.db, signed, (*state.View).Hosts, (*pb.Host).GetName, c.covers, func(hosts []*pb.Host) error {
 		for _, host := range hosts {
-			if end, ok := endOfValidity(host.GetCertificate()); !ok || now.After(end) {
+			if end, ok := skim.NotAfter(host.GetCertificate()); !ok || now.After(end) {
 				reply.Expired++
 			} else {
 				byMonth[time.Date(end.Year(), end.Month(), 1, 0, 0, 0, 0, time.UTC)]++
@@ -36,21 +35,4 @@ func (a *Authority) CountExpiries(ctx context.Context, c Caller) (*pb.CountExpir
 		reply.Months = append(reply.Months, &pb.MonthCount{Start: timestamppb.New(start), Hosts: byMonth[start]})
 	}
 	return reply, err
-}
-
-// endOfValidity skips to a certificate's notAfter, since parsing a whole fleet's would take seconds.
-func endOfValidity(der cryptobyte.String) (end time.Time, ok bool) {
-	var certificate cryptobyte.String
-	ok = der.ReadASN1(&certificate, asn1.SEQUENCE) && certificate.ReadASN1(&der, asn1.SEQUENCE) &&
-		der.SkipOptionalASN1(asn1.Tag(0).Constructed().ContextSpecific()) && // version
-		der.SkipASN1(asn1.INTEGER) && der.SkipASN1(asn1.SEQUENCE) && der.SkipASN1(asn1.SEQUENCE) && // serial, algorithm, issuer
-		der.ReadASN1(&der, asn1.SEQUENCE) && readTime(&der, &end) && readTime(&der, &end)
-	return end.UTC(), ok
-}
-
-func readTime(der *cryptobyte.String, t *time.Time) bool {
-	if der.PeekASN1Tag(asn1.UTCTime) {
-		return der.ReadASN1UTCTime(t)
-	}
-	return der.ReadASN1GeneralizedTime(t)
 }

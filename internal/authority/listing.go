@@ -5,6 +5,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/glob"
+	"github.com/fleetpki/fleetpki/internal/skim"
 )
 
 // listing applies a request's filters and limit to the entries of one kind, in order of name.
@@ -45,7 +46,7 @@ func (l *listing) endsLater(host *pb.Host) bool {
 	if limit == nil {
 		return false
 	}
-	end, ok := endOfValidity(host.GetCertificate())
+	end, ok := skim.NotAfter(host.GetCertificate())
 	return ok && !end.Before(limit.AsTime())
 }
 

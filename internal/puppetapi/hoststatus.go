@@ -15,6 +15,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/skim"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -54,8 +55,8 @@ func statusOfHost(host *pb.Host) hostStatus {
 		if request, err := ca.DecodeRequest(der); err == nil {
 			subject = request.Subject
 		}
-	} else if cert, err := x509.ParseCertificate(der); err == nil {
-		subject = ca.SubjectOf(cert)
+	} else if cert := (x509.Certificate{}); skim.Certificate(der, &cert) {
+		subject = ca.SubjectOf(&cert)
 		status.Serial, status.NotBefore, status.NotAfter = cert.SerialNumber, formatTime(cert.NotBefore), formatTime(cert.NotAfter)
 	}
 

@@ -20,15 +20,19 @@ const (
 	maxCachedSize     = 2 << 10
 )
 
-// minShare is the fewest statuses that are worth a goroutine.
-const minShare = 16
+const (
+	// minShare is the fewest statuses that are worth a goroutine.
+	minShare   = 16
+	admitOneIn = 16
+)
 
 // statusCache spares a listing the parsing of certificates that an earlier one
 // described. Each host is still read from the store, and the key covers all that
 // its status is made from, so no answer can be stale. The zero value is ready.
 type statusCache struct {
-	mu      sync.RWMutex
-	objects map[statusKey][]byte
+	mu         sync.RWMutex
+	objects    map[statusKey][]byte
+	turnedAway int
 }
 
 type statusKey struct {
@@ -73,13 +77,18 @@ func (s *statusCache) encode(hosts []*pb.Host) ([][]byte, error) {
 	return objects, workers.Wait()
 }
 
-// add makes room by dropping any one object. Dropping the oldest would leave a
-// listing of a larger fleet without a single hit.
+// add makes room only now and then, by dropping any one object. A listing of a
+// larger fleet would else push out what the next is about to ask for.
 func (s *statusCache) add(key statusKey, object []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.objects == nil {
 		s.objects = map[statusKey][]byte{}
+	}
+	if len(s.objects) == maxCachedStatuses {
+		if s.turnedAway++; s.turnedAway%admitOneIn != 0 {
+			return
+		}
 	}
 	for other := range s.objects {
 		if len(s.objects) < maxCachedStatuses {
