@@ -79,41 +79,6 @@ func (tx *Tx) reindex(name string, was, is []pb.State) {
 	}
 }
 
-// Range selects names in order, for reading a page at a time.
-type Range struct {
-	// Prefix is what the names start with.
-	Prefix string
-	// After is the last name of the page before.
-	After string
-	// States, unless empty, keeps the names that have something in one of them.
-	States []pb.State
-	Limit  int
-}
-
-// names returns the names of a range among the records under a prefix.
-func (v *View) names(records string, r Range) []string {
-	if len(r.States) == 0 {
-		return v.page(records, r)
-	}
-	var names []string
-	for _, s := range r.States {
-		names = append(names, v.page(stateKey(s, ""), r)...)
-	}
-	slices.Sort(names)
-	names = slices.Compact(names)
-	return names[:min(len(names), r.Limit)]
-}
-
-func (v *View) page(table string, r Range) []string {
-	var names []string
-	for name := range v.suffixes(table, r.Prefix, r.After) {
-		if names = append(names, name); len(names) == r.Limit {
-			break
-		}
-	}
-	return names
-}
-
 // suffixes yields the keys of a table, without the table's own prefix.
 func (v *View) suffixes(table, prefix, after string) iter.Seq[string] {
 	return func(yield func(string) bool) {

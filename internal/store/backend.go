@@ -43,8 +43,10 @@ type Writer interface {
 	Delete(key string)
 }
 
-// Prefetcher is a Reader for which each Get is a round trip.
+// Prefetcher is a Reader for which each read is a round trip.
 type Prefetcher interface {
 	// Prefetch reads in one trip the keys that Get is about to be asked for.
 	Prefetch(keys []string)
+	// Expect says how many keys the next Scan is to yield at most, so that it reads no more.
+	Expect(keys int)
 }

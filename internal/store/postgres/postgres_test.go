@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"fmt"
+	"maps"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -104,6 +105,8 @@ func testSnapshot(t *testing.T, url string) {
 		for key, want := range map[string]string{"b": "b1", "c": "c1", "d": "d1", "e": ""} {
 			assert.Equal(t, want, string(r.Get(key)))
 		}
+		r.(store.Prefetcher).Expect(1)
+		assert.Len(t, maps.Collect(r.Scan("", "")), 4, "a scan goes on past what was expected")
 		return nil
 	}))
 }

@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"iter"
 	"time"
@@ -26,7 +27,9 @@ type transaction struct {
 	conn   *pgxpool.Conn
 	cache  map[string][]byte
 	cached int
-	err    error
+	// expected is the size of the next scan's first page, if that is known.
+	expected int
+	err      error
 }
 
 // acquire returns a connection on which first has succeeded. It tries twice,
@@ -127,10 +130,15 @@ func (t *transaction) Prefetch(keys []string) {
 	}
 }
 
+// Expect implements store.Prefetcher.
+func (t *transaction) Expect(keys int) { t.expected = min(keys, largestPage) }
+
 func (t *transaction) Scan(prefix, after string) iter.Seq2[string, []byte] {
+	first := cmp.Or(t.expected, firstPage)
+	t.expected = 0
 	return func(yield func(string, []byte) bool) {
 		from, end := max(prefix, after+"\x00"), beyond(prefix)
-		for limit := firstPage; ; {
+		for limit := first; ; {
 			page, size := t.read(selectRange(from, end, limit))
 			for _, p := range page {
 				if !yield(p.key, p.value) {

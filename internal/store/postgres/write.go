@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	batchBytes       = 4 << 20
+	batchBytes       = 1 << 20
 	lockNotAvailable = "55P03"
 )
 
