@@ -3,8 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"io"
-	"log/slog"
 	"net"
 	"os"
 	"os/signal"
@@ -16,7 +14,6 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/fleetpki/fleetpki/internal/cmdline"
-	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/listener"
 )
 
@@ -26,32 +23,12 @@ import (
 // also multiply the peaks.
 const ballastSize = 18 << 20
 
-var logLevels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
-
 func daemonFlags() []cli.Flag {
 	return []cli.Flag{
 		cmdline.Flag("stop-delay", "", "when told to stop, fail the health check but go on serving for `DURATION`", cmdline.ParseDuration),
 		cmdline.ChoiceFlag("log-level", "info", "the lowest `LEVEL` to log", "debug", "info", "warn", "error"),
 		cmdline.ChoiceFlag("log-format", "text", "the log's `FORMAT`", "text", "json"),
 	}
-}
-
-func newLogger(c *cli.Context) *slog.Logger {
-	options := &slog.HandlerOptions{Level: logLevels[cmdline.Value[string](c, "log-level")]}
-	if cmdline.Value[string](c, "log-format") == "json" {
-		return slog.New(slog.NewJSONHandler(jsonLog{c.App.ErrWriter}, options))
-	}
-	return slog.New(slog.NewTextHandler(c.App.ErrWriter, options))
-}
-
-// jsonLog escapes what the JSON handler does not. Each write is a whole record.
-type jsonLog struct{ to io.Writer }
-
-func (l jsonLog) Write(record []byte) (int, error) {
-	if _, err := l.to.Write(display.JSON(record)); err != nil {
-		return 0, err
-	}
-	return len(record), nil
 }
 
 func listenFlag(name, fallback, usage string) cli.Flag {

@@ -9,7 +9,28 @@ import (
 	"google.golang.org/grpc/grpclog"
 
 	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/display"
 )
+
+var logLevels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
+
+func newLogger(c *cli.Context) *slog.Logger {
+	options := &slog.HandlerOptions{Level: logLevels[cmdline.Value[string](c, "log-level")]}
+	if cmdline.Value[string](c, "log-format") == "json" {
+		return slog.New(slog.NewJSONHandler(jsonLog{c.App.ErrWriter}, options))
+	}
+	return slog.New(slog.NewTextHandler(c.App.ErrWriter, options))
+}
+
+// jsonLog escapes what the JSON handler does not. Each write is a whole record.
+type jsonLog struct{ to io.Writer }
+
+func (l jsonLog) Write(record []byte) (int, error) {
+	if _, err := l.to.Write(display.JSON(record)); err != nil {
+		return 0, err
+	}
+	return len(record), nil
+}
 
 // withOneLog has a server's libraries write to its log. If that is JSON, so do its notes and the error that ends it.
 func withOneLog(serve cli.ActionFunc) cli.ActionFunc {

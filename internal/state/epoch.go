@@ -3,10 +3,10 @@ package state
 import (
 	"crypto/x509"
 	"math/big"
-	"net/url"
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
@@ -57,8 +57,7 @@ func (tx *Tx) PutWaiver(loss *pb.Loss) {
 // checkNotForgotten tells a frontend or an admin whose record a restore lost how
 // to come back. It is no revocation, so a frontend goes on serving meanwhile.
 func (v *View) checkNotForgotten(cert *x509.Certificate) error {
-	isMember := func(uri *url.URL) bool { return uri.Scheme == "fleetpki" }
-	if !slices.ContainsFunc(cert.URIs, isMember) || v.Epoch() == nil {
+	if !slices.ContainsFunc(cert.URIs, certuri.Reserved) || v.Epoch() == nil {
 		return nil
 	}
 	return errkind.Forbidden.Errorf("the certificate of %q is newer than the backup that the authority was restored from, so it has no role; "+
