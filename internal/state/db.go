@@ -143,7 +143,12 @@ func (db *DB) update(ctx context.Context, fn func(*Tx) error) error {
 	}
 	// A failed commit may have been stored all the same, so waiters hear of it too.
 	if tx.touchedTrust || db.trustStale.Load() {
-		err = errors.Join(err, db.reloadTrust(context.WithoutCancel(ctx)))
+		reload := db.reloadTrust
+		if db.shared != nil {
+			// Or the next reader would load the same CRLs again.
+			reload = db.CatchUp
+		}
+		err = errors.Join(err, reload(context.WithoutCancel(ctx)))
 	}
 	if tx.touchedTrust || tx.revokedSomething {
 		db.revoked.Broadcast()

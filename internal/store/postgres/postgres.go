@@ -28,10 +28,12 @@ const (
 )
 
 // The advisory lock is there because two CREATEs of one table collide, even with IF NOT EXISTS.
+// Values are stored uncompressed: compressing a long CRL takes as long as signing it.
 const createTables = `BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT pg_advisory_xact_lock(hashtext('fleetpki'));
 CREATE TABLE IF NOT EXISTS fleetpki_head (single boolean PRIMARY KEY DEFAULT true CHECK (single), commits bigint NOT NULL);
 CREATE TABLE IF NOT EXISTS fleetpki_data (key bytea PRIMARY KEY, value bytea NOT NULL, version bigint NOT NULL);
+ALTER TABLE fleetpki_data ALTER value SET STORAGE EXTERNAL;
 CREATE UNLOGGED TABLE IF NOT EXISTS fleetpki_notes (author text PRIMARY KEY, note bytea NOT NULL, posted timestamptz NOT NULL);
 INSERT INTO fleetpki_head (commits) VALUES (0) ON CONFLICT DO NOTHING;
 COMMIT`

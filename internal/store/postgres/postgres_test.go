@@ -47,6 +47,7 @@ func TestOnServer(t *testing.T) {
 	t.Run("writers take turns", func(t *testing.T) { testTurns(t, server.NewDatabase()) })
 	t.Run("single reads", func(t *testing.T) { testSingleReads(t, server.NewDatabase()) })
 	t.Run("a view is one snapshot", func(t *testing.T) { testSnapshot(t, server.NewDatabase()) })
+	t.Run("large values among small ones", func(t *testing.T) { testUnevenPages(t, server.NewDatabase()) })
 	t.Run("hung writer", func(t *testing.T) { testHungWriter(t, server.NewDatabase()) })
 	t.Run("publish", func(t *testing.T) { testPublish(t, server.NewDatabase()) })
 	t.Run("passwords", func(t *testing.T) { testPasswords(t, server.NewDatabase()) })
@@ -107,6 +108,30 @@ func testSnapshot(t *testing.T, url string) {
 		}
 		r.(store.Prefetcher).Expect(1)
 		assert.Len(t, maps.Collect(r.Scan("", "")), 4, "a scan goes on past what was expected")
+		return nil
+	}))
+}
+
+func testUnevenPages(t *testing.T, url string) {
+	db, want := open(t, url), map[string]int{}
+	require.NoError(t, db.Update(t.Context(), func(w store.Writer) error {
+		for i := range 3 * firstPage {
+			key := fmt.Sprintf("k/%02d", i)
+			if want[key] = 1; i/firstPage == 1 {
+				want[key] = maxPageBytes / 4
+			}
+			w.Put(key, make([]byte, want[key]))
+		}
+		return nil
+	}))
+	require.NoError(t, db.View(t.Context(), func(r store.Reader) error {
+		_, size := r.(*transaction).read(selectRange("k/", beyond("k/"), largestPage))
+		assert.Less(t, size, 2*maxPageBytes, "a page is bounded in memory")
+		got := map[string]int{}
+		for key, value := range r.Scan("k/", "") {
+			got[key] += len(value)
+		}
+		assert.Equal(t, want, got)
 		return nil
 	}))
 }

@@ -13,6 +13,8 @@ import (
 type query struct {
 	sql  string
 	args []any
+	// maxBytes, unless zero, drops the rows after the one that reaches it.
+	maxBytes int
 }
 
 type pair struct {
@@ -22,29 +24,32 @@ type pair struct {
 
 func selectKeys(keys []string) query {
 	if len(keys) == 1 {
-		return query{`SELECT key, value FROM fleetpki_data WHERE key = $1`, []any{[]byte(keys[0])}}
+		return query{`SELECT key, value FROM fleetpki_data WHERE key = $1`, []any{[]byte(keys[0])}, 0}
 	}
 	raw := make([][]byte, len(keys))
 	for i, key := range keys {
 		raw[i] = []byte(key)
 	}
 	// The LIMIT keeps the planner from a join that scans the table, which it would pick while that is small.
-	return query{`SELECT found.* FROM unnest($1::bytea[]) AS wanted, LATERAL (SELECT key, value FROM fleetpki_data WHERE key = wanted LIMIT 1) AS found`, []any{raw}}
+	return query{`SELECT found.* FROM unnest($1::bytea[]) AS wanted, LATERAL (SELECT key, value FROM fleetpki_data WHERE key = wanted LIMIT 1) AS found`, []any{raw}, 0}
 }
 
 func selectRange(from string, end []byte, limit int) query {
-	return query{`SELECT key, value FROM fleetpki_data WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3`, []any{[]byte(from), end, limit}}
+	return query{`SELECT key, value FROM fleetpki_data WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3`, []any{[]byte(from), end, limit}, maxPageBytes}
 }
 
 // run sends the query in one round trip with the statements before it.
 func (q query) run(ctx context.Context, conn *pgxpool.Conn, before *pgx.Batch) (pairs []pair, err error) {
 	before.Queue(q.sql, q.args...).Query(func(rows pgx.Rows) error {
-		var key, value []byte
-		_, err := pgx.ForEachRow(rows, []any{&key, &value}, func() error {
-			pairs = append(pairs, pair{string(key), value})
-			return nil
-		})
-		return err
+		for size := 0; (q.maxBytes == 0 || size < q.maxBytes) && rows.Next(); {
+			var key, value []byte
+			if err := rows.Scan(&key, &value); err != nil {
+				return err
+			}
+			pairs, size = append(pairs, pair{string(key), value}), size+len(value)
+		}
+		rows.Close()
+		return rows.Err()
 	})
 	if err := conn.SendBatch(ctx, before).Close(); err != nil {
 		return nil, err

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"iter"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -13,8 +14,11 @@ import (
 const (
 	// Most scans end early, so the first page is small.
 	firstPage, largestPage = 16, 2048
-	pageBytes              = 1 << 20
-	cacheBytes             = 8 << 20
+	// A page aims at pageBytes by the sizes in the page before, and is cut if its values are far larger.
+	pageBytes, maxPageBytes = 1 << 20, 4 << 20
+	cacheBytes              = 8 << 20
+	// maxCachedPairs keeps long scans, whose keys nobody asks for again, out of the cache.
+	maxCachedPairs = 256
 	// cacheOverhead is roughly what a map spends on an entry.
 	cacheOverhead = 64
 )
@@ -97,7 +101,9 @@ func (t *transaction) read(q query) (pairs []pair, size int) {
 		return nil, 0
 	}
 	for _, p := range pairs {
-		t.remember(p.key, p.value)
+		if len(pairs) <= maxCachedPairs {
+			t.remember(p.key, p.value)
+		}
 		size += len(p.value)
 	}
 	return pairs, size
@@ -125,8 +131,8 @@ func (t *transaction) Get(key string) []byte {
 
 // Prefetch implements store.Prefetcher.
 func (t *transaction) Prefetch(keys []string) {
-	if len(keys) > 0 {
-		t.read(selectKeys(keys))
+	for some := range slices.Chunk(keys, maxCachedPairs) {
+		t.read(selectKeys(some))
 	}
 }
 
@@ -145,11 +151,11 @@ func (t *transaction) Scan(prefix, after string) iter.Seq2[string, []byte] {
 					return
 				}
 			}
-			if len(page) < limit {
+			if len(page) < limit && size < maxPageBytes {
 				return
 			}
-			from = page[limit-1].key + "\x00"
-			limit = min(8*limit, largestPage, 1+limit*pageBytes/(size+1))
+			from = page[len(page)-1].key + "\x00"
+			limit = min(8*limit, largestPage, 1+len(page)*pageBytes/(size+1))
 		}
 	}
 }
