@@ -126,3 +126,15 @@ gc 8 @0.9s 2%: 0.02+3.1+0.01 ms clock, 0.04+0.1/1.2/0+0.02 ms cpu, 90->95->5 MB,
 `
 	assert.InDelta(t, 123, peakHeap("", []byte(trace)).Value, 0)
 }
+
+func TestTurnsAlternateAndGiveTheMedian(t *testing.T) {
+	rates := map[string][turns]float64{"a": {9, 1, 5, 7, 2}, "b": {10, 90, 30, 20, 40}}
+	order := ""
+	medians, err := inTurns([]string{"a", "b"}, func(subject string, turn int) (figure, error) {
+		order += subject
+		return figure{Value: rates[subject][turn]}, nil
+	})
+	require.NoError(t, err)
+	require.Equal(t, "ababababab", order)
+	require.Equal(t, []figure{{Value: 5}, {Value: 30}}, medians)
+}

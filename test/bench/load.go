@@ -4,6 +4,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/tls"
 	"fmt"
 	"log"
@@ -63,6 +64,29 @@ func rate(what, of string, pids []int, work func() (int, error)) (figure, error)
 	f := figure{of, n / elapsed.Seconds(), "/s", milliseconds(cpuTime(pids)-serverBefore) / n, milliseconds(client) / n}
 	log.Printf("%s, %s", what, f)
 	return f, nil
+}
+
+// turns is how often inTurns measures each subject.
+const turns = 5
+
+// inTurns measures the subjects one after another, several times over, and returns the
+// median figure of each. A machine's speed drifts, and so all meet the same.
+func inTurns[T any](subjects []T, measure func(subject T, turn int) (figure, error)) ([]figure, error) {
+	taken, medians := make([][]figure, len(subjects)), make([]figure, len(subjects))
+	for turn := range turns {
+		for i, subject := range subjects {
+			f, err := measure(subject, turn)
+			if err != nil {
+				return medians, err
+			}
+			taken[i] = append(taken[i], f)
+		}
+	}
+	for i, figures := range taken {
+		slices.SortFunc(figures, func(a, b figure) int { return cmp.Compare(a.Value, b.Value) })
+		medians[i] = figures[turns/2]
+	}
+	return medians, nil
 }
 
 // timeEach turns a rate into the time that one operation takes.

@@ -108,6 +108,8 @@ func (o options) check() error {
 		return errors.New("--store takes bbolt or postgres")
 	case min(o.clients, o.fleet, o.frontends, o.revocations, o.minions) < 1 || min(o.duration, o.idle) <= 0:
 		return errors.New("sizes and durations must be above zero")
+	case o.fleet < turns:
+		return fmt.Errorf("--fleet must be at least %d", turns)
 	case o.wants("5") && (o.bigFleet <= o.fleet || o.fleet < 2*o.revocations):
 		return errors.New("target 5 needs --big-fleet above --fleet, and --fleet at least twice --revocations")
 	}

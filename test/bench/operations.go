@@ -12,6 +12,7 @@ import (
 	"math/big"
 	"net/http"
 	"runtime"
+	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
 )
@@ -55,6 +56,14 @@ func namesOf(hosts []host) []string {
 		names[n] = h.name
 	}
 	return names
+}
+
+// enrolInTurns has each server enrol the hosts, a share at a time.
+func (b *bench) enrolInTurns(servers []*server, hosts []host) ([]figure, error) {
+	return inTurns(servers, func(s *server, turn int) (figure, error) {
+		f, _, err := b.enrol(s, hosts[turn*len(hosts)/turns:(turn+1)*len(hosts)/turns])
+		return f, err
+	})
 }
 
 // enrol submits each host's request and fetches its certificate.
@@ -124,12 +133,12 @@ func (b *bench) readCRL(s *server) (figure, error) {
 	})
 }
 
-func (b *bench) readStatus(s *server, names []string) (figure, error) {
+func (b *bench) readStatus(s *server, names []string, duration time.Duration) (figure, error) {
 	requests := make([][]byte, len(names))
 	for n, name := range names {
 		requests[n] = s.getJSON("certificate_status/" + name)
 	}
-	return s.read("status reads", s.admin, b.clients, b.duration, requests, func(n int, body []byte) error {
+	return s.read("status reads", s.admin, b.clients, duration, requests, func(n int, body []byte) error {
 		return checkStatus(body, status{names[n], "signed"})
 	})
 }

@@ -6,11 +6,13 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"log"
 	"math"
 	"math/big"
 	mathrand "math/rand/v2"
+	"slices"
 	"syscall"
 	"time"
 
@@ -38,11 +40,13 @@ type fleet struct {
 func (b *bench) measureScale(ctx context.Context) error {
 	small, large := &fleet{size: b.fleet}, &fleet{size: b.bigFleet}
 	// Each step takes both fleets in turn, so that both meet the same machine.
-	for _, step := range []func(context.Context, *fleet) error{b.importFleet, b.timeStartUp, b.traceFleet, b.loadFleet, b.revokeInFleet} {
-		for _, f := range []*fleet{small, large} {
-			if err := step(ctx, f); err != nil {
-				return err
-			}
+	both := func(step func(context.Context, *fleet) error) func() error {
+		return func() error { return errors.Join(step(ctx, small), step(ctx, large)) }
+	}
+	load := func() error { return b.loadFleets(ctx, small, large) }
+	for _, step := range []func() error{both(b.importFleet), both(b.timeStartUp), both(b.traceFleet), load, both(b.revokeInFleet)} {
+		if err := step(); err != nil {
+			return err
 		}
 	}
 	flat := goal{AtMost: 1.5}
@@ -144,19 +148,33 @@ func (b *bench) traceFleet(ctx context.Context, f *fleet) error {
 	})
 }
 
-func (b *bench) loadFleet(ctx context.Context, f *fleet) error {
+func (b *bench) loadFleets(ctx context.Context, small, large *fleet) error {
 	hosts, err := b.newHosts(b.fleet)
 	if err != nil {
 		return err
 	}
-	return b.withFleet(ctx, f, nil, func(authority *node) (err error) {
-		f.status = b.keepFigure(b.readStatus(authority.server, f.names))
-		requests := [][]byte{authority.getJSON("certificate_statuses/any?state=requested")}
-		f.waiting = b.keepFigure(authority.read("list waiting", authority.admin, 1, b.duration, requests, func(_ int, body []byte) error {
-			return checkList(body, waitingNames, "requested", 0)
-		}))
-		f.enrol, _, err = b.enrol(authority.server, hosts)
-		return err
+	return b.withFleet(ctx, small, nil, func(first *node) error {
+		return b.withFleet(ctx, large, nil, func(second *node) error {
+			servers, names := []*server{first.server, second.server}, map[*server][]string{first.server: small.names, second.server: large.names}
+			status, statusErr := inTurns(servers, func(s *server, turn int) (figure, error) {
+				// Each turn starts elsewhere, or a large fleet would be read only in part.
+				all, start := names[s], turn*len(names[s])/turns
+				return b.readStatus(s, slices.Concat(all[start:], all[:start]), b.duration/3)
+			})
+			waiting, waitingErr := inTurns(servers, func(s *server, _ int) (figure, error) { return b.listWaiting(s) })
+			enrol, enrolErr := b.enrolInTurns(servers, hosts)
+			for i, f := range []*fleet{small, large} {
+				f.status, f.waiting, f.enrol = status[i], waiting[i], enrol[i]
+			}
+			return errors.Join(statusErr, waitingErr, enrolErr)
+		})
+	})
+}
+
+func (b *bench) listWaiting(s *server) (figure, error) {
+	requests := [][]byte{s.getJSON("certificate_statuses/any?state=requested")}
+	return s.read("list waiting", s.admin, 1, b.duration/3, requests, func(_ int, body []byte) error {
+		return checkList(body, waitingNames, "requested", 0)
 	})
 }
 

@@ -14,12 +14,8 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 )
 
-const (
-	// p256Fleets is how many fleets a P-256 CA enrols: one is over too soon to time.
-	p256Fleets = 5
-	// listedFleets is how many it holds for the long list. An RSA CA would take minutes to enrol them.
-	listedFleets = 10
-)
+// p256Fleets is how many fleets a P-256 CA enrols, which gives target 4 its long list.
+const p256Fleets = 10
 
 // figures are those of one CA.
 type figures struct{ enrol, crl, status, firstList, list, revoke figure }
@@ -54,11 +50,15 @@ func (b *bench) measureRSA(ctx context.Context) error {
 			b.compareLists(b.fleet, ours, peer)
 		}
 	}
-	if b.wants("1") {
-		b.compare(1, "RSA-4096 enrolment", goal{AtLeast: 0.8}, ours.enrol, bare)
-		b.compare(1, "RSA-4096 enrolment through a frontend", goal{}, b.keepFigure(b.enrolThroughFrontend(ctx, ca.RSA4096, hosts)), ours.enrol)
+	if !b.wants("1") {
+		return nil
 	}
-	return nil
+	b.compare(1, "RSA-4096 enrolment", goal{AtLeast: 0.8}, ours.enrol, bare)
+	return b.withFrontend(ctx, ca.RSA4096, func(frontend *server) error {
+		forwarded, _, err := b.enrol(frontend, hosts)
+		b.compare(1, "RSA-4096 enrolment through a frontend", goal{}, forwarded, ours.enrol)
+		return err
+	})
 }
 
 func (b *bench) measureRSAPeers(ctx context.Context, hosts []host) []figures {
@@ -94,7 +94,7 @@ func (b *bench) measureCA(s *server, hosts []host) figures {
 	}
 	if b.wants("4") {
 		f.crl = b.keepFigure(b.readCRL(s))
-		f.status = b.keepFigure(b.readStatus(s, names))
+		f.status = b.keepFigure(b.readStatus(s, names, b.duration))
 		f.firstList, f.list = b.keepFigure(s.listOnce(names)), b.keepFigure(b.listAll(s, names))
 	}
 	if b.wants("3") {
@@ -117,64 +117,63 @@ func (b *bench) keepFigure(f figure, err error) figure {
 
 // measureP256 covers target 2, and target 4's long list.
 func (b *bench) measureP256(ctx context.Context) error {
-	hosts, err := b.newHosts(listedFleets * b.fleet)
+	hosts, err := b.newHosts(p256Fleets * b.fleet)
 	if err != nil {
 		return err
 	}
-	timed := hosts[:p256Fleets*b.fleet]
 	authority, err := b.newAuthority(ctx, ca.ECP256)
 	if err != nil {
 		return err
 	}
-	ours := b.measureP256CA(authority.server, hosts, len(timed))
-	authority.stop()
-	var peers []figures
-	for _, peer := range b.peers {
-		if peer.keyType == ca.ECP256 && ctx.Err() == nil {
-			peers = append(peers, b.measureP256CA(peer, hosts, len(timed)))
+	defer authority.stop()
+	return b.withFrontend(ctx, ca.ECP256, func(frontend *server) error {
+		servers := []*server{frontend, authority.server}
+		for _, peer := range b.peers {
+			if peer.keyType == ca.ECP256 {
+				servers = append(servers, peer)
+			}
 		}
-	}
-	for _, peer := range orNoPeer(peers) {
-		if b.wants("2") {
-			b.compare(2, "P-256 enrolment", goal{AtLeast: 6}, ours.enrol, peer.enrol)
+		rates, err := b.enrolInTurns(servers, hosts)
+		if err != nil {
+			return err
+		}
+		if forwarded, ours := rates[0], rates[1]; b.wants("2") {
+			b.compare(2, "P-256 enrolment", goal{AtLeast: 6}, ours, rates[2:]...)
+			b.compare(2, "P-256 enrolment", goal{}, ours, b.keepFigure(b.bareSigning(ca.ECP256)))
+			b.compare(2, "P-256 enrolment through a frontend", goal{AtLeast: 0.5}, forwarded, ours)
 		}
 		if b.wants("4") {
-			b.compareLists(len(hosts), ours, peer)
+			b.measureLongLists(servers[1:], namesOf(hosts))
 		}
-	}
-	if b.wants("2") {
-		b.compare(2, "P-256 enrolment", goal{}, ours.enrol, b.keepFigure(b.bareSigning(ca.ECP256)))
-		b.compare(2, "P-256 enrolment through a frontend", goal{AtLeast: 0.5}, b.keepFigure(b.enrolThroughFrontend(ctx, ca.ECP256, timed)), ours.enrol)
-	}
-	return nil
+		return nil
+	})
 }
 
-func (b *bench) measureP256CA(s *server, hosts []host, timed int) (f figures) {
-	var err error
-	if f.enrol, _, err = b.enrol(s, hosts[:timed]); err == nil && b.wants("4") {
-		if _, _, err = b.enrol(s, hosts[timed:]); err == nil {
-			f.firstList, f.list = b.keepFigure(s.listOnce(namesOf(hosts))), b.keepFigure(b.listAll(s, namesOf(hosts)))
-		}
+// measureLongLists compares the first of the servers with the others.
+func (b *bench) measureLongLists(servers []*server, names []string) {
+	lists := make([]figures, len(servers))
+	for i, s := range servers {
+		lists[i] = figures{firstList: b.keepFigure(s.listOnce(names)), list: b.keepFigure(b.listAll(s, names))}
 	}
-	b.fail(err)
-	return f
+	for _, peer := range orNoPeer(lists[1:]) {
+		b.compareLists(len(names), lists[0], peer)
+	}
 }
 
-// enrolThroughFrontend counts the CPU of both processes.
-func (b *bench) enrolThroughFrontend(ctx context.Context, keyType ca.KeyType, hosts []host) (figure, error) {
+// withFrontend runs a new authority and its frontend for as long as use takes. The CPU is that of both.
+func (b *bench) withFrontend(ctx context.Context, keyType ca.KeyType, use func(*server) error) error {
 	authority, err := b.newAuthority(ctx, keyType)
 	if err != nil {
-		return figure{}, err
+		return err
 	}
 	defer authority.stop()
 	frontend, err := b.newFrontend(ctx, authority, nil)
 	if err != nil {
-		return figure{}, err
+		return err
 	}
 	defer frontend.stop()
 	frontend.pids = append(frontend.pids, authority.pids...)
-	f, _, err := b.enrol(frontend.server, hosts)
-	return f, err
+	return use(frontend.server)
 }
 
 // bareSigning signs a digest on all cores, and does nothing else.
