@@ -3,12 +3,10 @@ package ca
 import (
 	"crypto/x509"
 	"fmt"
+	"iter"
 	"math/big"
 	"slices"
 	"time"
-
-	"github.com/smallstep/certificates/cas/apiv1"
-	"github.com/smallstep/certificates/cas/softcas"
 )
 
 const (
@@ -36,57 +34,44 @@ type Revoked struct {
 //
 // A root's list lasts as long as the root, whose key may be offline.
 func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
-	list := &x509.RevocationList{
-		SignatureAlgorithm: i.signatureAlgorithm(),
-		// Following the clock keeps numbers growing even after a restore.
-		Number:     big.NewInt(now.UnixMilli()),
-		ThisUpdate: now.Add(-Backdate),
-		NextUpdate: now.Add(crlLifetime),
+	// Following the clock keeps numbers growing even after a restore.
+	list := unsignedCRL{number: big.NewInt(now.UnixMilli()), thisUpdate: now.Add(-Backdate), nextUpdate: now.Add(crlLifetime)}
+	if isSelfSigned(i.cert) && i.cert.NotAfter.After(list.nextUpdate) {
+		list.nextUpdate = i.cert.NotAfter
 	}
-	if isSelfSigned(i.cert) && i.cert.NotAfter.After(list.NextUpdate) {
-		list.NextUpdate = i.cert.NotAfter
+	if previous != nil && previous.Number != nil && previous.Number.Cmp(list.number) >= 0 {
+		list.number.Add(previous.Number, big.NewInt(1))
 	}
-	if previous != nil && previous.Number != nil && previous.Number.Cmp(list.Number) >= 0 {
-		list.Number.Add(previous.Number, big.NewInt(1))
-	}
-	list.RevokedCertificateEntries = crlEntries(revoked, previous, list.ThisUpdate)
-	signed, err := i.crlSigner().CreateCRL(&apiv1.CreateCRLRequest{RevocationList: list})
+	list.entries = crlEntries(revoked, previous, list.thisUpdate)
+	der, err := i.signList(list)
 	if err != nil {
 		return nil, fmt.Errorf("sign the CRL of %q: %w", i.cert.Subject.CommonName, err)
 	}
-	return signed.CRL, nil
+	return der, nil
 }
 
-func crlEntries(revoked []Revoked, previous *x509.RevocationList, thisUpdate time.Time) []x509.RevocationListEntry {
+func crlEntries(revoked []Revoked, previous *x509.RevocationList, thisUpdate time.Time) iter.Seq[Revoked] {
 	bySerial := func(a, b Revoked) int { return a.Serial.Cmp(b.Serial) }
 	if !slices.IsSortedFunc(revoked, bySerial) {
 		revoked = slices.SortedStableFunc(slices.Values(revoked), bySerial)
 	}
-	entries := make([]x509.RevocationListEntry, 0, len(revoked))
-	for _, r := range revoked {
-		expired := previous != nil && !r.NotAfter.IsZero() && r.NotAfter.Before(previous.ThisUpdate)
-		if expired || len(entries) > 0 && entries[len(entries)-1].SerialNumber.Cmp(r.Serial) == 0 {
-			continue
+	return func(yield func(Revoked) bool) {
+		var last *big.Int
+		for _, r := range revoked {
+			expired := previous != nil && !r.NotAfter.IsZero() && r.NotAfter.Before(previous.ThisUpdate)
+			if expired || last != nil && last.Cmp(r.Serial) == 0 {
+				continue
+			}
+			// A list cannot know of anything after its own date, and a reader whose
+			// clock is behind may take a later revocation as not yet in force.
+			if r.Time.After(thisUpdate) {
+				r.Time = thisUpdate
+			}
+			if last = r.Serial; !yield(r) {
+				return
+			}
 		}
-		// A list cannot know of anything after its own date, and a reader whose
-		// clock is behind may take a later revocation as not yet in force.
-		if r.Time.After(thisUpdate) {
-			r.Time = thisUpdate
-		}
-		entries = append(entries, x509.RevocationListEntry{SerialNumber: r.Serial, RevocationTime: r.Time, ReasonCode: r.Reason})
 	}
-	return entries
-}
-
-// crlSigner supplies the key usage and key identifier that Go demands of a CRL's
-// issuer. An old CA may have neither, and OpenSSL asks for neither.
-func (i *Issuer) crlSigner() *softcas.SoftCAS {
-	cert := *i.cert
-	cert.KeyUsage |= x509.KeyUsageCRLSign
-	if len(cert.SubjectKeyId) == 0 {
-		cert.SubjectKeyId = keyIdentifier(cert.RawSubjectPublicKeyInfo)
-	}
-	return newIssuer(&cert, i.cas.Signer).cas
 }
 
 // CRLDue reports whether crl should be signed again although nothing was revoked.

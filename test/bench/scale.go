@@ -32,8 +32,8 @@ type fleet struct {
 	// names are shuffled, so that reads jump about the store.
 	names []string
 
-	startUp, status, waiting, enrol, revoke, bareCRL, growth figure
-	importHeap, listHeap, snapshotHeap, frontendHeap         figure
+	startUp, status, waiting, enrol, revoke, bareCRL, growth     figure
+	importHeap, listHeap, snapshotHeap, frontendHeap, revokeHeap figure
 }
 
 // measureScale covers target 5.
@@ -58,6 +58,7 @@ func (b *bench) measureScale(ctx context.Context) error {
 	b.limit(5, "Peak heap, full list", large.listHeap, heapLimitMB)
 	b.limit(5, "Peak heap, first sync: frontend", large.frontendHeap, heapLimitMB)
 	b.limit(5, "Peak heap, first sync: authority", large.snapshotHeap, heapLimitMB)
+	b.limit(5, "Peak heap, revoking half", large.revokeHeap, heapLimitMB)
 	b.compare(5, "One more revocation and its CRL, with half revoked", flat, large.revoke.timeEach(), large.bareCRL.timeEach())
 	b.compare(5, "Store growth per revocation, with half revoked", flat, large.growth, small.growth)
 	return nil
@@ -181,8 +182,9 @@ func (b *bench) listWaiting(s *server) (figure, error) {
 // revokeInFleet revokes half of the fleet at once, and then a few more one by one.
 func (b *bench) revokeInFleet(ctx context.Context, f *fleet) error {
 	log.Print("revoking half of ", f.label)
-	err := b.withFleet(ctx, f, nil, func(authority *node) error {
+	err := b.withFleet(ctx, f, traceHeap, func(authority *node) error {
 		_, err := b.cli(ctx, authority, "revoke", "--kind", "puppet", "--yes", retiredHosts)
+		f.revokeHeap = peakHeap(f.label, authority.logged())
 		return err
 	})
 	if err != nil {
