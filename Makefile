@@ -21,7 +21,8 @@ $(GEN_GO):        PACKAGE := google.golang.org/protobuf/cmd/protoc-gen-go
 $(GEN_GRPC):      PACKAGE := google.golang.org/grpc/cmd/protoc-gen-go-grpc
 $(PINNED_NFPM):   PACKAGE := github.com/goreleaser/nfpm/v2/cmd/nfpm
 
-# Go takes the version from Git itself, except in a linked work tree, where .git is a file.
+# Go takes the version from Git itself (-buildvcs=auto, which GOFLAGS may have turned off),
+# except in a linked work tree, where .git is a file.
 GIT_VERSION = $(shell git describe --tags --exact-match --match 'v[0-9]*' 2>/dev/null || \
 	TZ=UTC git log -1 --abbrev=12 --date=format-local:%Y%m%d%H%M%S --format=v0.0.0-%cd-%h)$(if $(shell git status --porcelain),+dirty)
 RELEASE := $(if $(shell test -f .git && echo linked),$(GIT_VERSION))
@@ -47,14 +48,15 @@ PAM_PACKAGE := ./internal/saltapi/eauth
 .PHONY: build dist manual reference run demo test test-pam interop faults-short faults fuzz bench lint generate check-generated tools help
 
 build: ## Build bin/fleetpki
-	go build -trimpath -ldflags '$(STAMP)' -o bin/fleetpki ./cmd/fleetpki
+	go build -trimpath -buildvcs=auto -ldflags '$(STAMP)' -o bin/fleetpki ./cmd/fleetpki
 
 dist: $(NEED_NFPM) ## Build packages and static archives into dist; FORMATS and PLATFORMS narrow them
 	FORMATS="$(FORMATS)" PLATFORMS="$(PLATFORMS)" DIST="$(DIST)" STAMP="$(STAMP)" \
 	NFPM="$(or $(NFPM),$(TOOLS)/nfpm)" PAM_HEADERS="$(PAM_HEADERS)" packaging/dist.sh
 
-run: build ## Start an authority on loopback, with its data in .run
-	bin/fleetpki serve --init --dir ./.run --listen 127.0.0.1:8140 --grpc-listen 127.0.0.1:8141
+PORT := 8140
+run: build ## Start an authority on loopback, with its data in .run; PORT is for agents
+	bin/fleetpki serve --init --dir ./.run --listen 127.0.0.1:$(PORT) --grpc-listen 127.0.0.1:8141
 
 demo: build ## Take a small fleet on loopback from request to revocation
 	@PATH="$(CURDIR)/bin:$$PATH" demo/demo.sh

@@ -10,7 +10,7 @@ die() {
 
 # build OUTPUT [FLAG]...
 build() {
-  go build -trimpath -o "$1" "${@:2}" -ldflags "-s -w $STAMP" ./cmd/fleetpki
+  go build -trimpath -buildvcs=auto -o "$1" "${@:2}" -ldflags "-s -w $STAMP" ./cmd/fleetpki
 }
 
 # package FORMAT

@@ -90,7 +90,7 @@ func TestGoInstall(t *testing.T) {
 	clone, bin := t.TempDir(), publicDir(t)
 	run(t, "git", "clone", "--quiet", "file://"+origin, clone).ok(t)
 	install := func() {
-		run(t, "env", "GOBIN="+bin, "go", "-C", clone, "install", "./cmd/fleetpki").ok(t)
+		run(t, "env", "GOBIN="+bin, "go", "-C", clone, "install", "-buildvcs=auto", "./cmd/fleetpki").ok(t)
 		checkVersion(t, bin+"/fleetpki", clone)
 	}
 	install()
