@@ -28,7 +28,7 @@ archive() (
   echo "building $name" >&2
   mkdir "$work/$name"
   build "$work/$name/fleetpki$(go env GOEXE)"
-  cp -R "$stage"/{LICENSE,README.md,docs,man1,completions} "$work/$name"
+  cp -R "$stage"/{LICENSE,*.md,docs,packaging,man1,completions} "$work/$name"
   cd "$work"
   if [[ $GOOS == windows ]]; then
     zip -qrX "$out/$name.zip" "$name"
@@ -59,7 +59,10 @@ fi
 read -r _ version _ < <("$stage/fleetpki" version)
 [[ $version == v[0-9]* ]] || die "the version would be $version; build in a Git clone, or pass one such as RELEASE=v1.2.3"
 
-cp -R LICENSE README.md docs packaging/{nfpm.yaml,config,scripts,systemd} "$stage"
+cp -R LICENSE README.md CONTRIBUTING.md SECURITY.md docs packaging/{nfpm.yaml,config,scripts,systemd} "$stage"
+# The manual links to the rules by this path.
+mkdir -p "$stage/packaging/prometheus"
+cp packaging/prometheus/alerts.yml "$stage/packaging/prometheus"
 "$stage/fleetpki" manual "$stage"
 gzip -9n "$stage"/man1/*
 chmod -R u=rwX,go=rX "$stage"

@@ -21,7 +21,8 @@ contents:
   - { src: completions/fleetpki.fish, dst: /usr/share/fish/vendor_completions.d/fleetpki.fish }
   - { src: completions/fleetpki.zsh, dst: /usr/share/zsh/vendor-completions/_fleetpki, packager: deb }
   - { src: completions/fleetpki.zsh, dst: /usr/share/zsh/site-functions/_fleetpki, packager: rpm }
-  - { src: README.md, dst: /usr/share/doc/fleetpki/README.md }
+  - { src: "*.md", dst: /usr/share/doc/fleetpki/ }
+  - { src: packaging, dst: /usr/share/doc/fleetpki/packaging, type: tree }
   - { src: docs, dst: /usr/share/doc/fleetpki/docs, type: tree }
   - { src: LICENSE, dst: /usr/share/doc/fleetpki/copyright, packager: deb }
   - { src: LICENSE, dst: /usr/share/licenses/fleetpki/LICENSE, type: license, packager: rpm }

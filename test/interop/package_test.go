@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -61,6 +62,16 @@ func TestPackage(t *testing.T) {
 		assert.NoDirExists(t, root+"/var")
 		assert.FileExists(t, root+"/usr/share/man/man1/fleetpki-serve.1.gz")
 		assert.FileExists(t, root+"/usr/share/bash-completion/completions/fleetpki")
+	})
+	t.Run("has every file that its manual links to", func(t *testing.T) {
+		top, _ := filepath.Glob(root + "/usr/share/doc/fleetpki/*.md")
+		guides, _ := filepath.Glob(root + "/usr/share/doc/fleetpki/docs/*.md")
+		require.NotEmpty(t, guides)
+		for _, page := range append(top, guides...) {
+			for _, link := range regexp.MustCompile(`]\(([^):#]+\.\w+)[#)]`).FindAllStringSubmatch(readFile(t, page), -1) {
+				assert.FileExists(t, filepath.Join(filepath.Dir(page), link[1]), page)
+			}
+		}
 	})
 	t.Run("has units that systemd accepts", func(t *testing.T) {
 		needPrograms(t, "systemd-analyze")
