@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -124,7 +125,7 @@ func RemoveUser(path, name string) error {
 }
 
 // rewrite puts entry in place of a user's lines, or at the end, if allow agrees.
-// The file keeps its owner, or root's edit would shut the server out.
+// The file keeps its owner and mode, or root's edit would shut the server out.
 func rewrite(path, name, entry string, allow func(found bool) error) error {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
@@ -139,6 +140,10 @@ func rewrite(path, name, entry string, allow func(found bool) error) error {
 	old, err := textfile.Read(path, maxFileSize)
 	if err == nil {
 		file.Owner, err = durable.OwnerOf(path)
+	}
+	if info, err := os.Stat(path); err == nil {
+		// The group may be the server's. Others have no need of the hashes.
+		file.Mode = info.Mode().Perm() &^ 0o007
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
