@@ -13,6 +13,7 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/fleetpki/fleetpki/internal/cmdline"
+	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/display"
 )
 
@@ -118,6 +119,10 @@ func run(args []string, stdout, stderr io.Writer) int {
 	}
 	if usage, ok := errors.AsType[*cmdline.UsageError](err); ok {
 		fmt.Fprintf(stderr, "See `%s --help`.\n", usage.Command)
+		return exitUsage
+	}
+	// systemd restarts the unit after a failure, until the token locks, but not after wrong usage.
+	if errors.Is(err, custody.ErrWrongPIN) && os.Getenv("NOTIFY_SOCKET") != "" {
 		return exitUsage
 	}
 	return exitFailure

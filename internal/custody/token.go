@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"regexp"
 	"strings"
@@ -15,6 +16,9 @@ import (
 )
 
 const referenceFormat = "# This key is in the PKCS#11 token, as this object:\n%s\n"
+
+// ErrWrongPIN means that a token refused the PIN, which must not be tried again and again.
+var ErrWrongPIN = errors.New("the PIN is wrong, and a token may lock after a few tries")
 
 // reference finds the object in a key file that stands for a key in the token.
 var reference = regexp.MustCompile(`(?m)^pkcs11:id=[0-9a-f]+;object=[\w-]+$`)
@@ -46,22 +50,22 @@ func openToken(ctx context.Context, uri *TokenURI, secrets *Secrets) (*token, er
 	// The library quotes its URI in errors, so the PIN goes beside it.
 	kms, err := pkcs11.New(ctx, apiv1.Options{URI: uri.address(), Pin: pin})
 	if err != nil {
-		return nil, fmt.Errorf("cannot open the token %s: %w; %s", uri.address(), err, tokenAdvice(err))
+		return nil, fmt.Errorf("cannot open the token %s: %w; %w", uri.address(), err, tokenAdvice(err))
 	}
 	return &token{uri, kms}, nil
 }
 
 // tokenAdvice goes by the text, as the library's error types exist only with cgo.
-func tokenAdvice(err error) string {
+func tokenAdvice(err error) error {
 	switch text := err.Error(); {
 	case strings.Contains(text, "without cgo"):
-		return "use a fleetpki that was built with CGO_ENABLED=1"
+		return errors.New("use a fleetpki that was built with CGO_ENABLED=1")
 	case strings.Contains(text, "CKR_PIN_LOCKED"):
-		return "have the token's security officer unlock the PIN"
+		return errors.New("have the token's security officer unlock the PIN")
 	case strings.Contains(text, "CKR_PIN_"):
-		return "the PIN is wrong, and a token may lock after a few tries"
+		return ErrWrongPIN
 	default:
-		return "check module-path and the token's name, and that this user may use the token"
+		return errors.New("check module-path and the token's name, and that this user may use the token")
 	}
 }
 
@@ -84,7 +88,7 @@ func (t *token) generate(keyType ca.KeyType, label string) (crypto.Signer, error
 func (t *token) find(object string) (crypto.Signer, error) {
 	key, err := t.kms.CreateSigner(&apiv1.CreateSignerRequest{SigningKey: object})
 	if err != nil {
-		return nil, fmt.Errorf("the token %s does not yield %s: %w; check that it is the token that the key was made in", t.uri.address(), object, err)
+		return nil, fmt.Errorf("the token %s does not yield %s: %w; check that it is the token that the key was made in, and that this user may read its objects", t.uri.address(), object, err)
 	}
 	return tokenKey{key, object}, nil
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/internal/manualtest"
 )
 
 const (
@@ -55,6 +57,21 @@ func TestPuppetCAContractWithTheKeyInAToken(t *testing.T) {
 	assertNoSigningSecret(t, dir)
 }
 
+func TestTheTokenGuide(t *testing.T) {
+	_, pinFile, _ := strings.Cut(newToken(t), "pin-source=")
+	script, err := manualtest.Script(checkout+"/docs/key-custody.md", "init --kms")
+	require.NoError(t, err)
+	initLine, serveLine, _ := strings.Cut(script, "\n")
+	require.Equal(t, "fleetpki serve", serveLine)
+	dir := filepath.Join(t.TempDir(), "authority")
+	initLine = strings.Replace(strings.TrimPrefix(initLine, "fleetpki"), "/etc/fleetpki/pin", pinFile, 1)
+	run(t, "sh", "-ec", `"$0"`+initLine+` --dir "$1" --key-type ec-p256`, os.Getenv(binaryVariable), dir).ok(t)
+	f := serveFleet(t, dir)
+	f.authority.submit(t, "web1")
+	f.cli(t, "sign", "web1").ok(t)
+	assertNoSigningSecret(t, dir)
+}
+
 func TestTokenKeepsItsKeysAndItsPIN(t *testing.T) {
 	newToken(t)
 	withPIN := tokenURI + "?pin-value=" + tokenPIN
@@ -80,6 +97,10 @@ func TestTokenKeepsItsKeysAndItsPIN(t *testing.T) {
 	wrong := fleetpki(t, dir, append(serve, "--kms", withPIN+"x")...)
 	wrong.fails(t, "the PIN is wrong")
 	assert.NotContains(t, wrong.stdout+wrong.stderr, tokenPIN)
+	assert.Equal(t, 1, wrong.status)
+	supervised := run(t, "env", slices.Concat([]string{"NOTIFY_SOCKET=" + dir + "/notify", os.Getenv(binaryVariable)}, serve, []string{"--dir", dir, "--kms", withPIN + "x"})...)
+	assert.Equal(t, 2, supervised.status, "the unit must not try the PIN again")
+	assert.Contains(t, supervised.stderr, "the PIN is wrong")
 	f.authority.start(t)
 	f.cli(t, "revoke", "web1").ok(t)
 
