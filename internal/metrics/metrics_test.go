@@ -9,6 +9,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
@@ -49,6 +51,16 @@ func TestHTTPOutcomes(t *testing.T) {
 			assert.NoError(t, http.NewResponseController(w).Flush())
 		})), "/")
 		assert.Contains(t, get(m.handler(t.Context()), "/metrics").Body.String(), want+`,route="r"} 1`)
+	}
+}
+
+func TestACallerWhoLeavesIsNoOutage(t *testing.T) {
+	left, leave := context.WithCancel(t.Context())
+	leave()
+	for want, ctx := range map[string]context.Context{"aborted": left, "unavailable": t.Context()} {
+		m := newMonitor(t.Context(), "authority", nil)
+		m.countCall(ctx, "/fleetpki.v1.AuditService/Trail", status.Error(codes.Unavailable, "it ended"))
+		assert.Contains(t, get(m.handler(t.Context()), "/metrics").Body.String(), `outcome="`+want+`",route="AuditService/Trail"} 1`)
 	}
 }
 

@@ -3,6 +3,7 @@ package metrics
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net/http"
 	"strconv"
 	"strings"
@@ -82,18 +83,22 @@ func (m *Monitor) unary(ctx context.Context, request any, info *grpc.UnaryServer
 	start := time.Now()
 	reply, err := handler(ctx, request)
 	m.durations.WithLabelValues("grpc", grpcRoute(info.FullMethod)).Observe(time.Since(start).Seconds())
-	m.countCall(info.FullMethod, err)
+	m.countCall(ctx, info.FullMethod, err)
 	return reply, err
 }
 
 func (m *Monitor) stream(service any, s grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 	err := handler(service, s)
-	m.countCall(info.FullMethod, err)
+	m.countCall(s.Context(), info.FullMethod, err)
 	return err
 }
 
-func (m *Monitor) countCall(method string, err error) {
+func (m *Monitor) countCall(ctx context.Context, method string, err error) {
 	code := status.Code(err)
+	// A use case reports that its caller has left as it reports an outage.
+	if code == codes.Unavailable && errors.Is(ctx.Err(), context.Canceled) {
+		code = codes.Canceled
+	}
 	m.requests.WithLabelValues("grpc", grpcRoute(method), grpcOutcome(code), code.String()).Inc()
 }
 
