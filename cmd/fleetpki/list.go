@@ -146,14 +146,17 @@ func dateCell(t *timestamppb.Timestamp) string {
 
 // remark holds what an operator should know before deciding on an entry.
 func remark(e *pb.Entry) string {
-	var warning, extensions string
+	var warning, spelling, extensions string
 	if e.GetConflict() {
 		warning = "conflict"
+	}
+	if display.Foreign(e.GetName()) {
+		spelling = fmt.Sprintf("not ASCII: %+q", e.GetName())
 	}
 	if e.GetState() == pb.State_STATE_REQUESTED {
 		extensions = labelled("extensions", slices.Sorted(maps.Keys(e.GetExtensions()))...)
 	}
-	return clauses(warning, labelled("alt names", e.GetAltNames()...), extensions, e.GetNote())
+	return clauses(warning, spelling, labelled("alt names", e.GetAltNames()...), extensions, e.GetNote())
 }
 
 // printRivals asks again, because the listing's filter may have left out the

@@ -48,3 +48,8 @@ func BenchmarkSaltKeyList(b *testing.B) {
 		}
 	}
 }
+
+func TestALookAlikeNameIsSpeltOut(t *testing.T) {
+	require.Empty(t, remark(&pb.Entry{Name: "web1"}))
+	require.Equal(t, `not ASCII: "w\u0435b1"`, remark(&pb.Entry{Name: "w\u0435b1"}))
+}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"unicode"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
@@ -17,7 +16,9 @@ type card struct {
 	Name      string
 	Kind      pb.Kind
 	FormToken string
-	entries   []*pb.Entry
+	// From is the page of what waits that shows the card, if one does.
+	From    place
+	entries []*pb.Entry
 }
 
 // cards groups entries that come by name and then by kind.
@@ -47,11 +48,6 @@ func (c *card) Seen() string {
 }
 
 func (c *card) Contested() bool { return slices.ContainsFunc(c.entries, (*pb.Entry).GetConflict) }
-
-// Foreign reports whether the name could pass for another by its look-alike letters.
-func (c *card) Foreign() bool {
-	return strings.ContainsFunc(c.Name, func(r rune) bool { return r > unicode.MaxASCII })
-}
 
 func (c *card) Credentials() []credential {
 	credentials := make([]credential, len(c.entries))

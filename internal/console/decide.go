@@ -25,7 +25,7 @@ func (c *Console) decide(w http.ResponseWriter, r *http.Request) {
 
 func (c *Console) attempt(ctx context.Context, r *http.Request) outcome {
 	verb := r.PostFormValue("verb")
-	o := outcome{Name: r.URL.Query().Get("name"), Title: "Not " + cmp.Or(pastTense[verb], "done")}
+	o := outcome{Name: r.URL.Query().Get("name"), From: placeOf(r.URL.Query()), Title: "Not " + cmp.Or(pastTense[verb], "done")}
 	shown, err := c.review(ctx, r)
 	if err != nil {
 		o.Message = err.Error()

@@ -102,3 +102,18 @@ func TestHostileIDsStayTextAndCanBeDecided(t *testing.T) {
 	}
 	assert.Equal(t, []string{"pending"}, s.states("bystander"))
 }
+
+func TestADecisionLeadsBackToTheSameSearchAndPage(t *testing.T) {
+	s := signedIn(t)
+	s.offer(1, "a&b1", "a&b2", "a&b3", "other")
+	outcome := s.press(s.forms("./?q=a%26b&after=a%26b1")[0], "accept")
+	back := find(outcome, `href="([^"]*)" autofocus`)[0]
+	assert.Equal(t, []string{"host?name=a%26b3"}, find(s.page(back), `href="(host\?[^"]*)"`))
+}
+
+func TestALookAlikeNameIsMarkedWhereverItIsListed(t *testing.T) {
+	s := signedIn(t)
+	s.offer(1, "web1", "w\u0435b1")
+	assert.Equal(t, 1, strings.Count(s.page("./"), "outside ASCII"))
+	assert.Equal(t, 1, strings.Count(s.page("hosts"), "not ASCII"))
+}

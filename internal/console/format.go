@@ -14,12 +14,13 @@ import (
 // formats are the templates' functions. Escaping markup is not enough for
 // strangers' text: name and text also spell out what would hide or reorder it.
 var formats = template.FuncMap{
-	"name":   display.Name,
-	"text":   display.Text,
-	"word":   word,
-	"number": number,
-	"date":   formatTime("2006-01-02"),
-	"time":   formatTime("2006-01-02 15:04:05 UTC"),
+	"name":    display.Name,
+	"text":    display.Text,
+	"foreign": display.Foreign,
+	"word":    word,
+	"number":  number,
+	"date":    formatTime("2006-01-02"),
+	"time":    formatTime("2006-01-02 15:04:05 UTC"),
 }
 
 // word is display.Word as prose, such as "token created".

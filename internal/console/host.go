@@ -28,6 +28,7 @@ func (c *Console) waiting(ctx context.Context, query url.Values, v *view) error 
 				return err
 			}
 		}
+		cards[i].From = placeOf(query)
 	}
 	v.Title, v.Content = "Waiting", waitingPage{l, cards}
 	return nil

@@ -39,6 +39,11 @@ type listing struct {
 	First, Next string
 }
 
+// place is where an admin is in a listing, and comes back to after a decision.
+type place struct{ Search, After string }
+
+func placeOf(query url.Values) place { return place{query.Get("q"), query.Get("after")} }
+
 // list asks each kind for one name more than a page, which tells whether another follows.
 func (c *Console) list(ctx context.Context, query url.Values, show string) (listing, error) {
 	l := listing{Search: strings.TrimSpace(query.Get("q")), Show: show}

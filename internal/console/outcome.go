@@ -15,6 +15,7 @@ type outcome struct {
 	Name, Title, Message string
 	Fingerprint, Serial  string
 	Done                 bool
+	From                 place
 }
 
 // outcomes keeps the latest, so that reloading a page repeats no decision.

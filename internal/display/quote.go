@@ -53,6 +53,11 @@ func Name(name string) string {
 	return Text(strconv.Quote(name))
 }
 
+// Foreign reports whether a name has characters outside ASCII, by which it could pass for another.
+func Foreign(name string) bool {
+	return strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII })
+}
+
 // Names returns the names, each as [Name] does, with commas between.
 func Names(names []string) string { return join(names, Name, ", ") }
 
