@@ -29,7 +29,7 @@ The session ends with the command.
 
 Examples:
   fleetpki console
-  fleetpki console --listen 127.0.0.1:8142`,
+  fleetpki console --listen 127.0.0.1:8180`,
 		Flags: []cli.Flag{
 			cmdline.Flag("listen", "127.0.0.1:0", "the loopback `ADDRESS` to listen on; port 0 is any free one", console.ParseAddress),
 		},

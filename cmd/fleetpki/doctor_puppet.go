@@ -33,7 +33,7 @@ Examples:
 				name := strings.ToLower(text)
 				return name, ca.CheckName(name)
 			}),
-			&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` by which agents dial the server, such as a load balancer's; repeatable"},
+			&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` by which agents dial the server, such as a load balancer's"},
 			cmdline.ChoiceFlag("certificate-revocation", puppetdoctor.RevocationChain, "the agent's `SETTING` of this name",
 				puppetdoctor.RevocationChain, puppetdoctor.RevocationLeaf, puppetdoctor.RevocationOff),
 			cmdline.Flag("timeout", "10s", "how long to wait for each answer, a `DURATION`", cmdline.ParseDuration),

@@ -79,7 +79,7 @@ func (o Options) normalized() (Options, error) {
 	o.RenewalTTL = cmp.Or(o.RenewalTTL, defaultRenewalTTL)
 	o.AutosignTimeout = cmp.Or(o.AutosignTimeout, DefaultAutosignTimeout)
 	if u, err := url.Parse(o.OCSPURL); o.OCSPURL != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || u.String() != o.OCSPURL) {
-		return o, errors.New("--ocsp-url must be a URL such as http://ca.example.com:8142/ocsp")
+		return o, errors.New("--ocsp-url must be a URL such as http://ca.example.com:8888/ocsp")
 	}
 	o.PuppetAdmins = slices.Clone(o.PuppetAdmins)
 	for i, name := range o.PuppetAdmins {

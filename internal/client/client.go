@@ -76,7 +76,7 @@ func Open(dir string, role pb.Role, authorities []string) (*Client, error) {
 type notJoinedError struct{ dir, role string }
 
 func (e notJoinedError) Error() string {
-	return fmt.Sprintf("%s holds no %s certificate; point --dir at the authority's data directory, or run `fleetpki init` or `fleetpki login` first", e.dir, e.role)
+	return fmt.Sprintf("%s holds no %s certificate; on the authority, point --dir at its data directory (with a package, use sudo); elsewhere run `fleetpki login`; for a new CA, run `fleetpki init`", e.dir, e.role)
 }
 
 func (notJoinedError) Unwrap() error { return fs.ErrNotExist }

@@ -20,6 +20,7 @@
 #salt-api-listen: ":8000"
 #salt-api-auth: /etc/fleetpki/salt-api.yaml
 
-#metrics-listen: 127.0.0.1:9140
+# Plain HTTP without a login: let only your monitoring reach it.
+#metrics-listen: ":9140"
 #log-level: debug
 #log-format: json

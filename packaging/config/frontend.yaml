@@ -15,6 +15,7 @@ token-file: /etc/fleetpki/frontend.token
 # Beside a Salt master.
 #salt-config: /etc/salt/master
 
-#metrics-listen: 127.0.0.1:9141
+# Plain HTTP without a login: let only your monitoring reach it.
+#metrics-listen: ":9141"
 #log-level: debug
 #log-format: json

@@ -96,7 +96,7 @@ func sqlState(err error) string {
 func advice(err error) string {
 	switch sqlState(err) {
 	case "28P01", "28000":
-		return "check the user and pg_hba.conf, and give the password in PGPASSWORD, or in the file that passfile= in the URL names"
+		return "check the user and pg_hba.conf, and give the password in PGPASSWORD, or in the file that passfile= in the URL names, which this user must be able to read"
 	case "3D000":
 		return "create the database first, with `createdb --owner USER NAME`"
 	case "42501", "3F000":
