@@ -13,24 +13,36 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/fleetpki/fleetpki/internal/manualtest"
+	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
 )
 
 // TestGuides runs the guides' own sh blocks. The scripts only set the scene, and check the outcome.
 func TestGuides(t *testing.T) {
 	compiler := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	t.Cleanup(compiler.Close)
+	runGuides(t, "testdata/guides", func(env *testscript.Env) { env.Setenv("COMPILER", compiler.URL) })
+}
+
+func TestGuidesOnPostgreSQL(t *testing.T) {
+	server := pgtest.Start(t)
+	runGuides(t, "testdata/guides/postgres", func(env *testscript.Env) { env.Setenv("URL", server.NewDatabase()) })
+}
+
+func runGuides(t *testing.T, dir string, prepare func(*testscript.Env)) {
+	t.Helper()
 	testscript.Run(t, testscript.Params{
-		Dir:                 "testdata/guides",
+		Dir:                 dir,
 		RequireExplicitExec: true,
 		Setup: func(env *testscript.Env) error {
 			env.Setenv("FLEETPKI_DIR", "ca")
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
-			env.Setenv("COMPILER", compiler.URL)
+			prepare(env)
 			return nil
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"guide":     cmdGuide,
 			"authority": cmdAuthority,
+			"start":     cmdStart,
 			"frontend":  cmdFrontend,
 			"halt":      cmdHalt,
 			"submit":    cmdSubmit,
@@ -53,6 +65,7 @@ func cmdGuide(ts *testscript.TestScript, _ bool, args []string) {
 	script = strings.NewReplacer(
 		"ca.example.com:8140", "$CA",
 		"puppet.example.com:8140", "$CA",
+		"http://ca.example.com:8888", "https://$CA",
 		"ca.example.com:8141", "$GRPC",
 		"http://127.0.0.1:18140", "$COMPILER",
 		"listen :8142", "listen 127.0.0.1:0",
