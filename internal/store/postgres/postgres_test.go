@@ -86,7 +86,7 @@ func testSingleReads(t *testing.T, url string) {
 			var want []byte
 			for n := range 10 {
 				got, err := reader.Get(t.Context(), key)
-				assert.NoError(t, err)
+				assert.NoError(t, err) //nolint:testifylint // require must not run outside the test's goroutine.
 				assert.Equal(t, want, got, "a read sees what was acknowledged before it")
 				want = fmt.Append(nil, key, n)
 				assert.NoError(t, writer.Update(t.Context(), storetest.Put(key, string(want))))
