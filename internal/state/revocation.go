@@ -2,6 +2,7 @@ package state
 
 import (
 	"encoding/binary"
+	"encoding/hex"
 	"fmt"
 	"iter"
 	"math/big"
@@ -35,9 +36,13 @@ func RevokedEntry(i *pb.Issuance) ca.Revoked {
 // Revocations yields the revoked certificates of an issuer, in the order of their serials.
 func (v *View) Revocations(issuerID string) iter.Seq[ca.Revoked] {
 	return func(yield func(ca.Revoked) bool) {
-		for key, value := range v.r.Scan(revokedPrefix+issuerID+"/", "") {
-			if len(value) < serialOffset {
-				v.fail(fmt.Errorf("%w %q: it is cut short", ErrDamaged, key))
+		table := revokedPrefix + issuerID + "/"
+		var wanted []byte
+		for key, value := range v.r.Scan(table, "") {
+			// Any bytes would decode, and a wrong serial would take a certificate off the CRL.
+			wanted = appendSerial(wanted[:0], value[min(serialOffset, len(value)):])
+			if len(value) < serialOffset || key[len(table):] != string(wanted) {
+				v.fail(fmt.Errorf("%w %q: its value is not of that serial", ErrDamaged, key))
 				return
 			}
 			field := func(n int) int64 { return int64(binary.BigEndian.Uint64(value[n*word:])) } //nolint:gosec // It was stored as signed.
@@ -60,7 +65,14 @@ func (tx *Tx) indexRevocation(i *pb.Issuance) {
 	for _, field := range []int64{r.Time.Unix(), r.NotAfter.Unix(), int64(r.Reason)} {
 		value = binary.BigEndian.AppendUint64(value, uint64(field)) //nolint:gosec // It is read back as signed.
 	}
-	tx.w.Put(fmt.Sprintf("%s%s/%04x/%x", revokedPrefix, i.GetIssuerId(), len(serial), serial), append(value, serial...))
+	tx.w.Put(revokedPrefix+i.GetIssuerId()+"/"+string(appendSerial(nil, serial)), append(value, serial...))
 	tx.putNumber(revokedAtPrefix+i.GetIssuerId(), tx.Head().Revision+1)
 	tx.revokedSomething = true
+}
+
+// appendSerial puts the length first, so that keys sort as the numbers do.
+func appendSerial(key, serial []byte) []byte {
+	length := uint16(len(serial)) //nolint:gosec // No store holds a key that long.
+	key = hex.AppendEncode(key, binary.BigEndian.AppendUint16(nil, length))
+	return hex.AppendEncode(append(key, '/'), serial)
 }

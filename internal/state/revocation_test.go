@@ -36,7 +36,9 @@ func TestRevocationsComeBackWholeAndInOrder(t *testing.T) {
 	all := func(v *View) []ca.Revoked { return slices.Collect(v.Revocations("ours")) }
 	assert.Equal(t, want, read(t, db, all))
 
-	write(t, db, func(tx *Tx) { tx.w.Put(revokedPrefix+"ours/0001/05", []byte("short")) })
-	_, err := Read(t.Context(), db, all)
-	require.ErrorIs(t, err, ErrDamaged, "a CRL must not be signed without an entry")
+	for _, damaged := range [][]byte{[]byte("short"), make([]byte, serialOffset), append(make([]byte, serialOffset), 6)} {
+		write(t, db, func(tx *Tx) { tx.w.Put(revokedPrefix+"ours/0001/05", damaged) })
+		_, err := Read(t.Context(), db, all)
+		require.ErrorIs(t, err, ErrDamaged, "a CRL must not be signed without an entry")
+	}
 }
