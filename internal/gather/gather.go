@@ -4,10 +4,14 @@ package gather
 import (
 	"context"
 	"sync"
+	"time"
 )
 
-// Group does its work for one round of callers at a time. Nobody joins a round
-// that has begun, so an answer is never older than its question.
+// patience is how long a round may hold up the next, as one on a dead connection would.
+const patience = 250 * time.Millisecond
+
+// Group does its work for one round of callers at a time, unless a round is overdue.
+// Nobody joins a round that has begun, so an answer is never older than its question.
 type Group[In, Out any] struct {
 	work func([]In) (Out, error)
 
@@ -17,28 +21,36 @@ type Group[In, Out any] struct {
 }
 
 type round[In, Out any] struct {
-	inputs []In
-	output Out
-	err    error
-	done   chan struct{}
+	inputs        []In
+	output        Out
+	err           error
+	done, overdue chan struct{}
 }
 
-// New returns a group whose work gets the inputs of a round, and answers them all with one output.
+// New returns a group whose work gets the inputs of a round, and answers them all with
+// one output. It must be safe to repeat, and to run beside itself.
 func New[In, Out any](work func([]In) (Out, error)) *Group[In, Out] {
 	return &Group[In, Out]{work: work}
 }
 
-// Do waits for the next round, or until ctx ends. The round goes on for the others.
+// Do waits for the next round, or until ctx ends. If that round is overdue it joins
+// one more, and takes the first answer. A round goes on for the others.
 func (g *Group[In, Out]) Do(ctx context.Context, input In) (none Out, err error) {
 	if err := ctx.Err(); err != nil {
 		return none, err
 	}
-	r := g.join(input)
-	select {
-	case <-r.done:
-		return r.output, r.err
-	case <-ctx.Done():
-		return none, ctx.Err()
+	first := g.join(input)
+	for second, overdue := first, first.overdue; ; {
+		select {
+		case <-first.done:
+			return first.output, first.err
+		case <-second.done:
+			return second.output, second.err
+		case <-overdue:
+			second, overdue = g.join(input), nil
+		case <-ctx.Done():
+			return none, ctx.Err()
+		}
 	}
 }
 
@@ -46,7 +58,7 @@ func (g *Group[In, Out]) join(input In) *round[In, Out] {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.next == nil {
-		g.next = &round[In, Out]{done: make(chan struct{})}
+		g.next = &round[In, Out]{done: make(chan struct{}), overdue: make(chan struct{})}
 	}
 	g.next.inputs = append(g.next.inputs, input)
 	if !g.working {
@@ -58,8 +70,15 @@ func (g *Group[In, Out]) join(input In) *round[In, Out] {
 
 func (g *Group[In, Out]) run() {
 	for r := g.take(); r != nil; r = g.take() {
+		relief := time.AfterFunc(patience, func() {
+			close(r.overdue)
+			g.run()
+		})
 		r.output, r.err = g.work(r.inputs)
 		close(r.done)
+		if !relief.Stop() {
+			return
+		}
 	}
 }
 

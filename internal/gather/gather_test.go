@@ -3,8 +3,11 @@ package gather_test
 import (
 	"context"
 	"errors"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
@@ -39,5 +42,33 @@ func TestLatecomersShareTheNextRound(t *testing.T) {
 		shared := []string{"leaves", "late", "later"}
 		assert.Equal(t, [][]string{{"first"}, nil, shared, shared, {"after a pause"}}, rounds)
 		assert.Equal(t, []error{errDown, context.Canceled, nil, nil, nil}, failures)
+	})
+}
+
+func TestARoundThatHangsHoldsNobodyUpForLong(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var rounds atomic.Int32
+		group := gather.New(func([]string) (string, error) {
+			if rounds.Add(1) == 1 {
+				time.Sleep(time.Minute)
+				return "", errors.New("timed out")
+			}
+			return "answer", nil
+		})
+		start := time.Now()
+		var callers sync.WaitGroup
+		for _, input := range []string{"in that round", "behind it"} {
+			callers.Go(func() {
+				answer, _ := group.Do(t.Context(), input)
+				assert.Equal(t, "answer", answer, input)
+			})
+			synctest.Wait()
+		}
+		callers.Wait()
+		assert.Less(t, time.Since(start), time.Second, "by the test's own clock")
+
+		time.Sleep(time.Hour)
+		answer, _ := group.Do(t.Context(), "after it has ended")
+		assert.Equal(t, "answer", answer)
 	})
 }

@@ -40,7 +40,8 @@ type DB struct {
 
 	shared       store.Shared
 	catchingUp   *gather.Group[struct{}, struct{}]
-	seen         versions // belongs to catchingUp's work
+	seenMu       sync.Mutex
+	seen         versions
 	stopWatching context.CancelFunc
 	watching     sync.WaitGroup
 }

@@ -41,6 +41,8 @@ func (db *DB) catchUp(ctx context.Context) error {
 		return err
 	}
 	now := versions{found[0], found[1], found[2], found[3]}
+	db.seenMu.Lock()
+	defer db.seenMu.Unlock()
 	newTrust := now.chain != db.seen.chain || now.crls != db.seen.crls
 	if newTrust {
 		if err := db.reloadTrust(ctx); err != nil {
