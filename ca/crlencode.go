@@ -61,7 +61,7 @@ func (s scheme) add(b *cryptobyte.Builder) {
 
 // unsignedCRL is a TBSCertList (RFC 5280, section 5.1). It encodes to the same bytes
 // as x509.CreateRevocationList, which reflects on each entry, and for a long list takes
-// several times the time and memory.
+// more than twice as long.
 type unsignedCRL struct {
 	number                 *big.Int
 	thisUpdate, nextUpdate time.Time

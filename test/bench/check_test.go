@@ -125,6 +125,7 @@ level=INFO msg=ready
 gc 8 @0.9s 2%: 0.02+3.1+0.01 ms clock, 0.04+0.1/1.2/0+0.02 ms cpu, 90->95->5 MB, 120 MB goal, 0 MB stacks, 0 MB globals, 2 P
 `
 	assert.InDelta(t, 123, peakHeap("", []byte(trace)).Value, 0)
+	assert.Zero(t, peakHeap("", []byte("level=INFO msg=ready\n")))
 }
 
 func TestTurnsAlternateAndGiveTheMedian(t *testing.T) {

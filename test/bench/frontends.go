@@ -57,11 +57,11 @@ func (b *bench) measureFrontends(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		delays = append(delays, more...)
+		delays = append(delays, slices.Max(more))
 	}
 	watchers.close()
 	label := fmt.Sprint(b.frontends, " frontends")
-	b.limit(6, "From asking for a revocation to a frontend's CRL, p99", figure{Of: label, Value: milliseconds(percentile(delays, 99)), Unit: "ms"}, spreadLimitMS)
+	b.limit(6, "From asking for a revocation to the last frontend's CRL, p99", figure{Of: label, Value: milliseconds(percentile(delays, 99)), Unit: "ms"}, spreadLimitMS)
 	return b.watchIdle(ctx, label, frontends...)
 }
 

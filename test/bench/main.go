@@ -77,7 +77,7 @@ func parseFlags() options {
 	flag.IntVar(&o.fleet, "fleet", 1000, "hosts in the small fleet")
 	flag.IntVar(&o.bigFleet, "big-fleet", 100_000, "hosts in the big fleet, and Salt keys beside an idle frontend")
 	flag.IntVar(&o.frontends, "frontends", 50, "frontends for target 6")
-	flag.IntVar(&o.revocations, "revocations", 30, "revocations made one by one for targets 5 and 6")
+	flag.IntVar(&o.revocations, "revocations", 100, "revocations made one by one for targets 5 and 6")
 	flag.IntVar(&o.minions, "minions", 10_000, "Salt keys for target 7")
 	flag.DurationVar(&o.duration, "duration", 3*time.Second, "how long to measure each read, and bare signing")
 	flag.DurationVar(&o.idle, "idle", 15*time.Second, "how long to watch idle frontends")

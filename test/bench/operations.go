@@ -61,9 +61,13 @@ func namesOf(hosts []host) []string {
 // enrolInTurns has each server enrol the hosts, a share at a time.
 func (b *bench) enrolInTurns(servers []*server, hosts []host) ([]figure, error) {
 	return inTurns(servers, func(s *server, turn int) (figure, error) {
-		f, _, err := b.enrol(s, hosts[turn*len(hosts)/turns:(turn+1)*len(hosts)/turns])
+		f, _, err := b.enrol(s, shareOf(hosts, turn))
 		return f, err
 	})
+}
+
+func shareOf(hosts []host, turn int) []host {
+	return hosts[turn*len(hosts)/turns : (turn+1)*len(hosts)/turns]
 }
 
 // enrol submits each host's request and fetches its certificate.

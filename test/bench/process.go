@@ -96,8 +96,12 @@ func (d *daemon) failedToStart(cause error) error {
 var heapAtCollection = regexp.MustCompile(`(?m)^gc \d+ @.* \d+->(\d+)->\d+ MB`)
 
 // peakHeap reads the largest heap, garbage included, from a log made with traceHeap.
+// Without a collection in the log, nothing was measured.
 func peakHeap(of string, log []byte) figure {
-	peak := 4 // Go does not collect a smaller heap.
+	if !heapAtCollection.Match(log) {
+		return figure{}
+	}
+	peak := 0
 	for _, match := range heapAtCollection.FindAllSubmatch(log, -1) {
 		size, _ := strconv.Atoi(string(match[1]))
 		peak = max(peak, size)

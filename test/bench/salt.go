@@ -70,8 +70,24 @@ func (b *bench) measureIdleSalt(ctx context.Context) error {
 		if len(keys) != b.bigFleet {
 			return frontend.wrong("Salt mirror", fmt.Errorf("%d of %d keys are left", len(keys), b.bigFleet))
 		}
-		return b.watchIdle(ctx, fmt.Sprintf("beside %d Salt keys", b.bigFleet), frontend)
+		if err := b.watchIdle(ctx, fmt.Sprintf("beside %d Salt keys", b.bigFleet), frontend); err != nil {
+			return err
+		}
+		return checkWatched(ctx, filepath.Join(root, "pki/minions", keys[0].Name()))
 	})
+}
+
+// checkWatched fails unless a frontend puts a deleted key back. One that mirrors nothing is idle too.
+func checkWatched(ctx context.Context, key string) error {
+	if err := os.Remove(key); err != nil {
+		return err
+	}
+	for start := time.Now(); time.Since(start) < time.Minute && ctx.Err() == nil; sleep(ctx, pollInterval) {
+		if _, err := os.Stat(key); err == nil {
+			return nil
+		}
+	}
+	return errors.New("the idle frontend did not put a deleted Salt key back")
 }
 
 // measureSaltKey covers target 7.

@@ -32,8 +32,8 @@ type fleet struct {
 	// names are shuffled, so that reads jump about the store.
 	names []string
 
-	startUp, status, waiting, enrol, revoke, bareCRL, growth     figure
-	importHeap, listHeap, snapshotHeap, frontendHeap, revokeHeap figure
+	startUp, status, waiting, enrol, revoke, bareCRL, ownCRL, growth figure
+	importHeap, listHeap, snapshotHeap, frontendHeap, revokeHeap     figure
 }
 
 // measureScale covers target 5.
@@ -60,6 +60,7 @@ func (b *bench) measureScale(ctx context.Context) error {
 	b.limit(5, "Peak heap, first sync: authority", large.snapshotHeap, heapLimitMB)
 	b.limit(5, "Peak heap, revoking half", large.revokeHeap, heapLimitMB)
 	b.compare(5, "One more revocation and its CRL, with half revoked", flat, large.revoke.timeEach(), large.bareCRL.timeEach())
+	b.compare(5, "One more revocation and its CRL, with half revoked", goal{}, large.revoke.timeEach(), large.ownCRL.timeEach())
 	b.compare(5, "Store growth per revocation, with half revoked", flat, large.growth, small.growth)
 	return nil
 }
@@ -219,22 +220,41 @@ func (b *bench) revokeOneByOne(s *server, f *fleet) error {
 		return s.wrong("revocation", fmt.Errorf("the CRL has %d entries, not %d", len(entries), want))
 	}
 	f.revoke = revocation
-	f.bareCRL, err = b.bareCRLSigning(s, entries)
+	f.bareCRL, f.ownCRL, err = b.bareCRLSigning(s.keyType, entries)
 	return err
 }
 
-// bareCRLSigning encodes and signs a CRL with the standard library, one at a time.
-func (b *bench) bareCRLSigning(s *server, entries []x509.RevocationListEntry) (figure, error) {
-	key, err := s.keyType.Generate()
+// bareCRLSigning encodes and signs a CRL in memory: with the standard library, and with package ca.
+func (b *bench) bareCRLSigning(keyType ca.KeyType, entries []x509.RevocationListEntry) (standard, own figure, err error) {
+	key, err := keyType.Generate()
 	if err != nil {
-		return figure{}, err
+		return figure{}, figure{}, err
 	}
-	template := &x509.RevocationList{Number: big.NewInt(1), ThisUpdate: time.Now(), NextUpdate: time.Now().Add(time.Hour), RevokedCertificateEntries: entries}
-	f, err := rate(fmt.Sprint("CRL of ", len(entries)), "bare CRL signing", nil, func() (int, error) {
-		return parallel(1, math.MaxInt, b.duration/3, func(_, _ int) error {
-			_, err := x509.CreateRevocationList(rand.Reader, template, s.issuers[0], key)
-			return err
+	now := time.Now()
+	issuer, err := ca.NewRoot("bench", key, now, time.Hour)
+	if err != nil {
+		return figure{}, figure{}, err
+	}
+	template := &x509.RevocationList{Number: big.NewInt(1), ThisUpdate: now, NextUpdate: now.Add(time.Hour), RevokedCertificateEntries: entries}
+	revoked := make([]ca.Revoked, len(entries))
+	for i, entry := range entries {
+		revoked[i] = ca.Revoked{Serial: entry.SerialNumber, Time: entry.RevocationTime, Reason: entry.ReasonCode}
+	}
+	const goEncoder, ourEncoder = "signing by crypto/x509", "signing by package ca"
+	signers := map[string]func() ([]byte, error){
+		goEncoder: func() ([]byte, error) {
+			return x509.CreateRevocationList(rand.Reader, template, issuer.Certificate(), key)
+		},
+		ourEncoder: func() ([]byte, error) { return issuer.SignCRL(revoked, nil, now) },
+	}
+	rates, err := inTurns([]string{goEncoder, ourEncoder}, func(name string, _ int) (figure, error) {
+		f, err := rate(fmt.Sprint("CRL of ", len(entries)), name, nil, func() (int, error) {
+			return parallel(1, math.MaxInt, b.duration/10, func(_, _ int) error {
+				_, err := signers[name]()
+				return err
+			})
 		})
+		return f.inProcess(), err
 	})
-	return f.inProcess(), err
+	return rates[0], rates[1], err
 }

@@ -9,7 +9,9 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"math"
+	"math/big"
 	"runtime"
+	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
 )
@@ -18,7 +20,7 @@ import (
 const p256Fleets = 10
 
 // figures are those of one CA.
-type figures struct{ enrol, crl, status, firstList, list, revoke figure }
+type figures struct{ enrol, bare, crl, longCRL, status, firstList, list, revoke figure }
 
 // measureRSA covers targets 1, 3 and 4.
 func (b *bench) measureRSA(ctx context.Context) error {
@@ -26,15 +28,15 @@ func (b *bench) measureRSA(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	key, err := ca.RSA4096.Generate()
+	if err != nil {
+		return err
+	}
 	authority, err := b.newAuthority(ctx, ca.RSA4096)
 	if err != nil {
 		return err
 	}
-	var bare figure
-	if b.wants("1") {
-		bare = b.keepFigure(b.bareSigning(ca.RSA4096))
-	}
-	ours := b.measureCA(authority.server, hosts)
+	ours := b.measureCA(authority.server, hosts, key)
 	authority.stop()
 	peers := b.measureRSAPeers(ctx, hosts)
 	for _, peer := range peers {
@@ -45,7 +47,8 @@ func (b *bench) measureRSA(ctx context.Context) error {
 			b.compare(3, "Revocation, each with the next CRL", goal{AtLeast: 10}, ours.revoke, peer.revoke)
 		}
 		if b.wants("4") {
-			b.compare(4, "CRL fetches", goal{AtLeast: 1}, ours.crl, peer.crl)
+			b.compare(4, "CRL fetches, none revoked", goal{AtLeast: 1}, ours.crl, peer.crl)
+			b.compare(4, "CRL fetches, all revoked", goal{AtLeast: 1}, ours.longCRL, peer.longCRL)
 			b.compare(4, "Status reads", goal{AtLeast: 1.5}, ours.status, peer.status)
 			b.compareLists(b.fleet, ours, peer)
 		}
@@ -53,7 +56,7 @@ func (b *bench) measureRSA(ctx context.Context) error {
 	if !b.wants("1") {
 		return nil
 	}
-	b.compare(1, "RSA-4096 enrolment", goal{AtLeast: 0.8}, ours.enrol, bare)
+	b.compare(1, "RSA-4096 enrolment", goal{AtLeast: 0.8}, ours.enrol, ours.bare)
 	return b.withFrontend(ctx, ca.RSA4096, func(frontend *server) error {
 		forwarded, _, err := b.enrol(frontend, hosts)
 		b.compare(1, "RSA-4096 enrolment through a frontend", goal{}, forwarded, ours.enrol)
@@ -65,14 +68,14 @@ func (b *bench) measureRSAPeers(ctx context.Context, hosts []host) []figures {
 	var all []figures
 	for _, peer := range b.peers {
 		if peer.keyType == ca.RSA4096 && ctx.Err() == nil {
-			all = append(all, b.measureCA(peer, hosts))
+			all = append(all, b.measureCA(peer, hosts, nil))
 		}
 	}
 	if b.puppetServer && hasPuppetServer() {
 		s, d, err := b.startPuppetServer(ctx)
 		if b.fail(err); err == nil {
 			defer d.stop()
-			all = append(all, b.measureCA(s, hosts))
+			all = append(all, b.measureCA(s, hosts, nil))
 		}
 	}
 	return orNoPeer(all)
@@ -86,9 +89,22 @@ func orNoPeer(peers []figures) []figures {
 	return peers
 }
 
-func (b *bench) measureCA(s *server, hosts []host) figures {
-	enrolment, serials, err := b.enrol(s, hosts)
-	f, names := figures{enrol: enrolment}, namesOf(hosts)
+// measureCA lets a key, if given, take turns with the enrolment at bare signing.
+func (b *bench) measureCA(s *server, hosts []host, key crypto.Signer) figures {
+	var serials []*big.Int
+	rates, err := inTurns([]*server{s, nil}, func(s *server, turn int) (figure, error) {
+		switch {
+		case s != nil:
+			f, more, err := b.enrol(s, shareOf(hosts, turn))
+			serials = append(serials, more...)
+			return f, err
+		case key != nil:
+			return bareSigning(key, b.duration/3)
+		default:
+			return figure{}, nil
+		}
+	})
+	f, names := figures{enrol: rates[0], bare: rates[1]}, namesOf(hosts)
 	if b.fail(err); err != nil {
 		return f
 	}
@@ -97,9 +113,12 @@ func (b *bench) measureCA(s *server, hosts []host) figures {
 		f.status = b.keepFigure(b.readStatus(s, names, b.duration))
 		f.firstList, f.list = b.keepFigure(s.listOnce(names)), b.keepFigure(b.listAll(s, names))
 	}
-	if b.wants("3") {
+	if b.wants("34") {
 		f.revoke, _, err = s.revoke(b.clients, names, serials)
 		b.fail(err)
+	}
+	if b.wants("4") {
+		f.longCRL = b.keepFigure(b.readCRL(s))
 	}
 	return f
 }
@@ -139,7 +158,6 @@ func (b *bench) measureP256(ctx context.Context) error {
 		}
 		if forwarded, ours := rates[0], rates[1]; b.wants("2") {
 			b.compare(2, "P-256 enrolment", goal{AtLeast: 6}, ours, rates[2:]...)
-			b.compare(2, "P-256 enrolment", goal{}, ours, b.keepFigure(b.bareSigning(ca.ECP256)))
 			b.compare(2, "P-256 enrolment through a frontend", goal{AtLeast: 0.5}, forwarded, ours)
 		}
 		if b.wants("4") {
@@ -177,14 +195,10 @@ func (b *bench) withFrontend(ctx context.Context, keyType ca.KeyType, use func(*
 }
 
 // bareSigning signs a digest on all cores, and does nothing else.
-func (b *bench) bareSigning(keyType ca.KeyType) (figure, error) {
-	key, err := keyType.Generate()
-	if err != nil {
-		return figure{}, err
-	}
+func bareSigning(key crypto.Signer, duration time.Duration) (figure, error) {
 	digest := sha256.Sum256(nil)
-	f, err := rate(string(keyType), "bare signing", nil, func() (int, error) {
-		return parallel(runtime.GOMAXPROCS(0), math.MaxInt, b.duration, func(_, _ int) error {
+	f, err := rate(string(ca.KeyTypeOf(key.Public())), "bare signing", nil, func() (int, error) {
+		return parallel(runtime.GOMAXPROCS(0), math.MaxInt, duration, func(_, _ int) error {
 			_, err := key.Sign(rand.Reader, digest[:], crypto.SHA256)
 			return err
 		})
