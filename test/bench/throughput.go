@@ -11,6 +11,7 @@ import (
 	"math"
 	"math/big"
 	"runtime"
+	"slices"
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
@@ -36,9 +37,11 @@ func (b *bench) measureRSA(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	ours := b.measureCA(authority.server, hosts, key)
+	all := b.measureCAs(append([]*server{authority.server}, b.peersWith(ca.RSA4096)...), hosts, key)
 	authority.stop()
-	peers := b.measureRSAPeers(ctx, hosts)
+	// It runs alone, since a JVM goes on compiling after its turn.
+	all = append(all, b.measurePuppetServer(ctx, hosts, key)...)
+	ours, peers := all[0], orNoPeer(all[1:])
 	for _, peer := range peers {
 		if b.wants("1") {
 			b.compare(1, "RSA-4096 enrolment", goal{AtLeast: 2.5}, ours.enrol, peer.enrol)
@@ -64,21 +67,20 @@ func (b *bench) measureRSA(ctx context.Context) error {
 	})
 }
 
-func (b *bench) measureRSAPeers(ctx context.Context, hosts []host) []figures {
-	var all []figures
-	for _, peer := range b.peers {
-		if peer.keyType == ca.RSA4096 && ctx.Err() == nil {
-			all = append(all, b.measureCA(peer, hosts, nil))
-		}
+func (b *bench) peersWith(keyType ca.KeyType) []*server {
+	return slices.DeleteFunc(slices.Clone(b.peers), func(peer *server) bool { return peer.keyType != keyType })
+}
+
+func (b *bench) measurePuppetServer(ctx context.Context, hosts []host, key crypto.Signer) []figures {
+	if !b.puppetServer || !hasPuppetServer() {
+		return nil
 	}
-	if b.puppetServer && hasPuppetServer() {
-		s, d, err := b.startPuppetServer(ctx)
-		if b.fail(err); err == nil {
-			defer d.stop()
-			all = append(all, b.measureCA(s, hosts, nil))
-		}
+	s, d, err := b.startPuppetServer(ctx)
+	if b.fail(err); err != nil {
+		return nil
 	}
-	return orNoPeer(all)
+	defer d.stop()
+	return b.measureCAs([]*server{s}, hosts, key)
 }
 
 // orNoPeer returns empty figures if there is no peer, so that ours are still shown.
@@ -89,33 +91,36 @@ func orNoPeer(peers []figures) []figures {
 	return peers
 }
 
-// measureCA lets a key, if given, take turns with the enrolment at bare signing.
-func (b *bench) measureCA(s *server, hosts []host, key crypto.Signer) figures {
-	var serials []*big.Int
-	rates, err := inTurns([]*server{s, nil}, func(s *server, turn int) (figure, error) {
-		switch {
-		case s != nil:
-			f, more, err := b.enrol(s, shareOf(hosts, turn))
-			serials = append(serials, more...)
-			return f, err
-		case key != nil:
+// measureCAs has the servers enrol in turns, with each other and with bare signing by key.
+func (b *bench) measureCAs(servers []*server, hosts []host, key crypto.Signer) []figures {
+	serials, all := map[*server][]*big.Int{}, make([]figures, len(servers))
+	rates, err := inTurns(append([]*server{nil}, servers...), func(s *server, turn int) (figure, error) {
+		if s == nil {
 			return bareSigning(key, b.duration/3)
-		default:
-			return figure{}, nil
 		}
+		f, more, err := b.enrol(s, shareOf(hosts, turn))
+		serials[s] = append(serials[s], more...)
+		return f, err
 	})
-	f, names := figures{enrol: rates[0], bare: rates[1]}, namesOf(hosts)
 	if b.fail(err); err != nil {
-		return f
+		return all
 	}
+	for i, s := range servers {
+		all[i] = b.measureEnrolled(s, namesOf(hosts), serials[s])
+		all[i].bare, all[i].enrol = rates[0], rates[i+1]
+	}
+	return all
+}
+
+func (b *bench) measureEnrolled(s *server, names []string, serials []*big.Int) (f figures) {
 	if b.wants("4") {
 		f.crl = b.keepFigure(b.readCRL(s))
 		f.status = b.keepFigure(b.readStatus(s, names, b.duration))
 		f.firstList, f.list = b.keepFigure(s.listOnce(names)), b.keepFigure(b.listAll(s, names))
 	}
 	if b.wants("34") {
-		f.revoke, _, err = s.revoke(b.clients, names, serials)
-		b.fail(err)
+		revocation, _, err := s.revoke(b.clients, names, serials)
+		f.revoke = b.keepFigure(revocation, err)
 	}
 	if b.wants("4") {
 		f.longCRL = b.keepFigure(b.readCRL(s))
@@ -146,12 +151,7 @@ func (b *bench) measureP256(ctx context.Context) error {
 	}
 	defer authority.stop()
 	return b.withFrontend(ctx, ca.ECP256, func(frontend *server) error {
-		servers := []*server{frontend, authority.server}
-		for _, peer := range b.peers {
-			if peer.keyType == ca.ECP256 {
-				servers = append(servers, peer)
-			}
-		}
+		servers := append([]*server{frontend, authority.server}, b.peersWith(ca.ECP256)...)
 		rates, err := b.enrolInTurns(servers, hosts)
 		if err != nil {
 			return err
