@@ -45,14 +45,21 @@ func (v saltValue) sorted() []saltValue {
 	return slices.SortedStableFunc(slices.Values(v.items), func(a, b saltValue) int { return strings.Compare(a.name, b.name) })
 }
 
+type saltFormat func(*saltKeyCall, saltValue) (string, error)
+
 // saltFormats are Salt's outputters.
-var saltFormats = map[string]func(*saltKeyCall, saltValue) (string, error){
+var saltFormats = map[string]saltFormat{
 	"key":    (*saltKeyCall).keyText,
 	"json":   (*saltKeyCall).jsonText,
 	"yaml":   (*saltKeyCall).yamlText,
-	"nested": func(_ *saltKeyCall, v saltValue) (string, error) { return v.nested(""), nil },
-	"txt":    func(_ *saltKeyCall, v saltValue) (string, error) { return v.txt(), nil },
-	"quiet":  func(*saltKeyCall, saltValue) (string, error) { return "", nil },
+	"nested": plainFormat(func(v saltValue) string { return v.nested("") }),
+	"txt":    plainFormat(saltValue.txt),
+	"quiet":  plainFormat(func(saltValue) string { return "" }),
+}
+
+// plainFormat adapts an outputter that has no options and cannot fail.
+func plainFormat(render func(saltValue) string) saltFormat {
+	return func(_ *saltKeyCall, v saltValue) (string, error) { return render(v), nil }
 }
 
 func (s *saltKeyCall) show(c *cli.Context, value saltValue) error {

@@ -2,7 +2,6 @@ package authority
 
 import (
 	"context"
-	"math"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -53,7 +52,7 @@ func issuerStatuses(trust *state.Trust) []*pb.IssuerStatus {
 			Id: id, Subject: cert.Subject.CommonName, KeyType: string(ca.KeyTypeOf(cert.PublicKey)),
 			Root: id == ca.IssuerID(trust.Chain.Root()), Active: cert == trust.Issuers[0],
 			NotAfter: timestamppb.New(cert.NotAfter), CrlNextUpdate: timestamppb.New(list.NextUpdate),
-			Revoked: uint32(min(max(list.Revoked, 0), math.MaxInt32)),
+			Revoked: uint32(list.Revoked), //nolint:gosec // The length of a list that fits in memory.
 		}
 		if list.Number != nil {
 			status.CrlNumber = list.Number.String()

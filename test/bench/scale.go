@@ -67,7 +67,7 @@ func (b *bench) measureScale(ctx context.Context) error {
 
 func (b *bench) importFleet(ctx context.Context, f *fleet) error {
 	f.label = fmt.Sprint(f.size, " hosts")
-	for _, n := range mathrand.Perm(f.size) { //nolint:gosec // Only an order of reads.
+	for _, n := range mathrand.Perm(f.size) {
 		f.names = append(f.names, fleetName(n))
 	}
 	source, err := b.fleetSource(f.size)

@@ -94,8 +94,7 @@ func (l *ledger) open(ctx context.Context) (err error) {
 		return err
 	}
 	err = l.backend.View(ctx, func(r store.Reader) error {
-		for range r.Scan("", "") {
-			// Visiting each page is the check.
+		for range r.Scan("", "") { //nolint:revive // Visiting each page is the check.
 		}
 		return nil
 	})
