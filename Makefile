@@ -1,7 +1,8 @@
 # Tools are installed into .tools rather than listed in go.mod, so that their
-# dependencies never become the product's.
-BUF_VERSION                := v1.75.0
-GOLANGCI_LINT_VERSION      := v2.15.0
+# dependencies never become the product's. Keep the first two at versions that
+# conda-forge has: .ci/run takes them from there.
+BUF_VERSION                := v1.66.0
+GOLANGCI_LINT_VERSION      := v2.12.2
 NFPM_VERSION               := v2.48.0
 PROTOC_GEN_GO_VERSION      := v1.36.12
 PROTOC_GEN_GO_GRPC_VERSION := v1.6.2
@@ -38,7 +39,9 @@ NEED_NFPM := $(if $(NFPM),,$(if $(FORMATS),$(PINNED_NFPM)))
 RUN_BUF = cd api/proto && PATH="$(TOOLS):$$PATH" buf
 
 # The race detector needs cgo, which Go turns off where it finds no C compiler.
-RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
+RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race $(ARITHMETIC:%=-gcflags=%=-race=false))
+# Watching these inner loops would make RSA and passphrases many times slower.
+ARITHMETIC := crypto/internal/fips140/bigmod crypto/internal/fips140/nistec/fiat golang.org/x/crypto/scrypt golang.org/x/crypto/blowfish
 
 # The pam tag needs cgo and PAM's headers, so it is linted only where they are.
 PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/dev/null 2>&1 && go env CGO_ENABLED)
@@ -65,7 +68,7 @@ test: ## Run the tests that need only Go
 	go test $(RACE) ./...
 
 test-pam: ## Run the login tests against the PAM library, whose headers they need
-	CGO_ENABLED=1 go test -race -tags pam $(PAM_PACKAGE)
+	CGO_ENABLED=1 go test $(RACE) -tags pam $(PAM_PACKAGE)
 
 interop: $(NEED_NFPM) ## Run the tests against the Puppet and Salt found on PATH
 	go test -tags interop -count=1 -v -timeout 18m ./test/interop/...

@@ -16,6 +16,7 @@ import (
 
 // Every step here is one of docs/ca-life-cycle.md.
 func TestAgentsOutliveExtensionAndRotation(t *testing.T) {
+	t.Parallel()
 	need(t, "puppet")
 	need(t, "puppetserver")
 	f := startFleet(t, "--key-type", "rsa-2048")
