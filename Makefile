@@ -38,10 +38,11 @@ NEED_NFPM := $(if $(NFPM),,$(if $(FORMATS),$(PINNED_NFPM)))
 
 RUN_BUF = cd api/proto && PATH="$(TOOLS):$$PATH" buf
 
-# The race detector needs cgo, which Go turns off where it finds no C compiler.
-RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race $(ARITHMETIC:%=-gcflags=%=-race=false))
 # Watching these inner loops would make RSA and passphrases many times slower.
 ARITHMETIC := crypto/internal/fips140/bigmod crypto/internal/fips140/nistec/fiat golang.org/x/crypto/scrypt golang.org/x/crypto/blowfish
+RACE_FLAGS := -race $(ARITHMETIC:%=-gcflags=%=-race=false)
+# The race detector needs cgo, which Go turns off where it finds no C compiler.
+RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),$(RACE_FLAGS))
 
 # The pam tag needs cgo and PAM's headers, so it is linted only where they are.
 PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/dev/null 2>&1 && go env CGO_ENABLED)
@@ -68,7 +69,7 @@ test: ## Run the tests that need only Go
 	go test $(RACE) ./...
 
 test-pam: ## Run the login tests against the PAM library, whose headers they need
-	CGO_ENABLED=1 go test $(RACE) -tags pam $(PAM_PACKAGE)
+	CGO_ENABLED=1 go test $(RACE_FLAGS) -tags pam $(PAM_PACKAGE)
 
 interop: $(NEED_NFPM) ## Run the tests against the Puppet and Salt found on PATH
 	go test -tags interop -count=1 -v -timeout 18m ./test/interop/...
