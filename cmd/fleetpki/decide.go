@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,7 +9,6 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
-	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/paging"
 )
 
@@ -36,15 +34,6 @@ type decisionJSON struct {
 	Revision uint64        `json:"revision,omitempty"`
 	Outcomes []outcomeJSON `json:"outcomes"`
 	Wait     *waitJSON     `json:"wait,omitempty"`
-}
-
-type outcomeJSON struct {
-	Name        string `json:"name"`
-	Kind        string `json:"kind,omitempty"`
-	Result      string `json:"result"`
-	Message     string `json:"message,omitempty"`
-	Fingerprint string `json:"fingerprint,omitempty"`
-	Serial      string `json:"serial,omitempty"`
 }
 
 // command adds to a command what all verbs share.
@@ -134,50 +123,4 @@ func (v verb) send(c *cli.Context, admin pb.AdminServiceClient, targets []*pb.Ta
 		sent += len(batch)
 	}
 	return all, nil
-}
-
-func succeeded(o *pb.Outcome) bool {
-	return o.GetResult() == pb.Result_RESULT_CHANGED || o.GetResult() == pb.Result_RESULT_UNCHANGED
-}
-
-func failures(outcomes []*pb.Outcome) error {
-	var errs []error
-	for _, o := range outcomes {
-		if !succeeded(o) {
-			subject := display.Name(o.GetName())
-			if o.GetKind() != pb.Kind_KIND_UNSPECIFIED {
-				subject += " (" + display.Word(o.GetKind()) + ")"
-			}
-			errs = append(errs, fmt.Errorf("%s: %s", subject, display.Text(cmp.Or(o.GetMessage(), display.Word(o.GetResult())))))
-		}
-	}
-	return errors.Join(errs...)
-}
-
-func (v verb) printOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
-	if len(outcomes) == 0 {
-		notef(c, "Nothing waits to be %s.", v.done)
-	}
-	var table display.Table
-	for _, o := range outcomes {
-		result := v.done
-		switch {
-		case !succeeded(o):
-			continue
-		case o.GetResult() == pb.Result_RESULT_UNCHANGED:
-			result = "already " + v.done
-		case c.Bool("dry-run"):
-			result = "would " + c.Command.Name
-		}
-		subject := cmp.Or(labelled("serial", o.GetSerial()), o.GetFingerprint())
-		table.Row(result, display.Word(o.GetKind()), display.Name(o.GetName()), clauses(subject, o.GetMessage()))
-	}
-	printf(c, "%s", &table)
-}
-
-func newOutcomeJSON(o *pb.Outcome) outcomeJSON {
-	return outcomeJSON{
-		Name: o.GetName(), Kind: display.Word(o.GetKind()), Result: display.Word(o.GetResult()),
-		Message: o.GetMessage(), Fingerprint: o.GetFingerprint(), Serial: o.GetSerial(),
-	}
 }
