@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/saltapi/events"
 	"github.com/fleetpki/fleetpki/internal/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/saltapi/upstream"
@@ -112,6 +113,10 @@ func (x *exchange) sendNewKey() error {
 	pair, err := x.callKeys(u, "key.gen_accept", arguments)
 	if err != nil {
 		return err
+	}
+	// The wheel's way to say that the id is taken is an empty value.
+	if len(pair) == 0 {
+		return errkind.Conflict.Errorf("%q already has an accepted key, so no new one was made; to replace it and cut off the minion that holds it, add force=true", id)
 	}
 	archive, err := tarOf(pair)
 	if err != nil {
