@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
 
@@ -67,26 +68,40 @@ func (f format) encode(value lowstate.Value) ([]byte, error) {
 		encoder := yaml.NewEncoder(&out)
 		encoder.SetIndent(2)
 		encoder.CompactSeqIndent()
-		err = errors.Join(encoder.Encode(withYAMLNumbers(value)), encoder.Close())
+		err = errors.Join(encoder.Encode(withYAMLTypes(value)), encoder.Close())
 	}
 	return out.Bytes(), err
 }
 
-// withYAMLNumbers keeps the encoder from quoting or rounding numbers.
-func withYAMLNumbers(value lowstate.Value) lowstate.Value {
+// yamlText is a string that every reader takes for one. The encoder quotes only what Go would
+// misread, while Python also reads long hexadecimal numbers, more forms of dates, = and <<.
+type yamlText string
+
+func (t yamlText) MarshalYAML() (any, error) {
+	text := string(t)
+	if strings.IndexAny(text, "0123456789+-.=<") == 0 && !strings.Contains(text, "\n") && utf8.ValidString(text) {
+		return &yaml.Node{Kind: yaml.ScalarNode, Style: yaml.DoubleQuotedStyle, Value: text}, nil
+	}
+	return text, nil
+}
+
+// withYAMLTypes keeps text as text, and keeps the encoder from quoting or rounding numbers.
+func withYAMLTypes(value lowstate.Value) lowstate.Value {
 	switch value := value.(type) {
+	case string:
+		return yamlText(value)
 	case json.Number:
 		return &yaml.Node{Kind: yaml.ScalarNode, Value: value.String()}
 	case list:
 		items := make(list, len(value))
 		for i, item := range value {
-			items[i] = withYAMLNumbers(item)
+			items[i] = withYAMLTypes(item)
 		}
 		return items
 	case object:
-		fields := make(object, len(value))
+		fields := make(map[yamlText]lowstate.Value, len(value))
 		for name, field := range value {
-			fields[name] = withYAMLNumbers(field)
+			fields[yamlText(name)] = withYAMLTypes(field)
 		}
 		return fields
 	default:

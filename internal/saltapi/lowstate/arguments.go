@@ -24,10 +24,11 @@ func typeWord(value Value) Value {
 		return value
 	}
 	if word == "None" {
-		return nil
+		return literal{word, nil}
 	}
 	typed, err := parseYAML(word)
-	switch typed.(type) {
+	meant := asData(typed)
+	switch meant.(type) {
 	case map[string]Value:
 		ok = strings.HasPrefix(word, "{")
 	case []Value:
@@ -35,10 +36,14 @@ func typeWord(value Value) Value {
 	case string, nil:
 		ok = !strings.Contains(word, "#")
 	}
-	if err != nil || !ok {
+	switch {
+	case err != nil || !ok || meant == value:
 		return word
+	case strings.ContainsAny(word[:1], `{["'`):
+		return typed
+	default:
+		return literal{word, meant}
 	}
-	return typed
 }
 
 // newFunction sorts arguments as Salt would. Of two values for a keyword, the later wins.
@@ -64,10 +69,18 @@ func newFunction(client Client, name Value, args []Value, keywords ...map[string
 		maps.Copy(f.Kwargs, more)
 	}
 	delete(f.Kwargs, keywordMark)
-	for keyword := range f.Kwargs {
+	for i, arg := range f.Args {
+		// The wheel's key functions take their ids first.
+		if i == 0 && client == Wheel && strings.HasPrefix(f.Name, KeyModule) {
+			arg = asIDs(arg)
+		}
+		f.Args[i] = asArgument(arg)
+	}
+	for keyword, value := range f.Kwargs {
 		if strings.HasPrefix(keyword, "__") {
 			return Function{}, errkind.Invalid.Errorf("the argument %.40q is Salt's own; leave out names that start with __", keyword)
 		}
+		f.Kwargs[keyword] = resolveKeyword(client, keyword, value)
 	}
 	return f, nil
 }
@@ -75,13 +88,15 @@ func newFunction(client Client, name Value, args []Value, keywords ...map[string
 // takeKeywords reports whether arg stands for keywords, and adds them.
 func (f *Function) takeKeywords(arg Value) bool {
 	switch arg := arg.(type) {
+	case literal:
+		return f.takeKeywords(arg.value)
 	case string:
 		if part := keywordWord().FindStringSubmatch(arg); part != nil {
 			f.Kwargs[part[1]] = typeWord(part[2])
 			return true
 		}
 	case map[string]Value:
-		marked := arg[keywordMark] == true
+		marked := asData(arg[keywordMark]) == true
 		delete(arg, keywordMark)
 		if marked {
 			maps.Copy(f.Kwargs, arg)
@@ -129,8 +144,9 @@ func Flag(name string, value Value) (bool, error) {
 	}
 }
 
+// asList takes null for no items, and any other single value for one.
 func asList(value Value) []Value {
-	if list, ok := value.([]Value); ok || value == nil {
+	if list, ok := value.([]Value); ok || asData(value) == nil {
 		return list
 	}
 	return []Value{value}

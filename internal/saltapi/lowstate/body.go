@@ -22,11 +22,17 @@ const (
 // ErrMediaType means that the Content-Type is none that we read.
 var ErrMediaType = errors.New("set Content-Type to application/json, application/x-yaml or " + formType)
 
-// Fields is one object of a body as it was sent, credentials included.
+// Fields is one object of a body as it was sent, credentials included. Only Call can read
+// "arg" and "kwarg", since the meaning of their words depends on the function.
 type Fields map[string]Value
 
 // Decode reads any body. An empty one is an empty map, and plain text that is not JSON stays a string.
 func Decode(contentType string, body []byte) (Value, error) {
+	value, err := parse(contentType, body)
+	return asData(value), err
+}
+
+func parse(contentType string, body []byte) (Value, error) {
 	if len(bytes.TrimSpace(body)) == 0 {
 		return map[string]Value{}, nil
 	}
@@ -49,7 +55,7 @@ func Decode(contentType string, body []byte) (Value, error) {
 
 // Read reads a body that holds one object or a list of them.
 func Read(contentType string, body []byte) ([]Fields, error) {
-	value, err := Decode(contentType, body)
+	value, err := parse(contentType, body)
 	if err != nil {
 		return nil, err
 	}
@@ -67,8 +73,22 @@ func Read(contentType string, body []byte) ([]Fields, error) {
 		if mediaType(contentType) == formType {
 			all[i].typeFormArguments()
 		}
+		all[i].resolve()
 	}
 	return all, nil
+}
+
+// resolve leaves literals only in the arguments. Fields beside those of the envelope are
+// keywords of a runner or a wheel function.
+func (f Fields) resolve() {
+	for name, value := range f {
+		switch {
+		case name != "arg" && name != "kwarg":
+			f[name] = resolveKeyword(Wheel, name, value)
+		case name == "kwarg" && asData(value) == nil:
+			f[name] = nil
+		}
+	}
 }
 
 func (f Fields) typeFormArguments() {
@@ -80,8 +100,10 @@ func (f Fields) typeFormArguments() {
 		f["arg"] = args
 	}
 	if text, ok := f["kwarg"].(string); ok {
-		// Text that does not parse stays, and is refused as no map.
-		if value, err := parseYAML(text); err == nil {
+		// JSON comes first, since it says what is a number. Text that does not parse stays, and is refused as no map.
+		if value, err := parseJSON([]byte(text)); err == nil {
+			f["kwarg"] = value
+		} else if value, err := parseYAML(text); err == nil {
 			f["kwarg"] = value
 		}
 	}

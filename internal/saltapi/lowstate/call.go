@@ -12,6 +12,9 @@ const (
 	Wheel  Client = "wheel"
 )
 
+// KeyModule starts the names of the wheel's functions for minion keys.
+const KeyModule = "key."
+
 // Value is a JSON value: nil, bool, json.Number, string, []Value or map[string]Value.
 type Value = any
 

@@ -28,6 +28,7 @@ var (
 	yamlFloat   = onFirstUse(`^(?:\+|(-))?0*([0-9]+)\.([0-9]*)([eE][-+][0-9]{1,2})?$`)
 )
 
+// parseYAML leaves a literal for each unquoted word that Salt would not take for text.
 func parseYAML(text string) (Value, error) {
 	decoder := yaml.NewDecoder(strings.NewReader(text))
 	var document, next yaml.Node
@@ -80,9 +81,18 @@ func (r *yamlReader) value(node *yaml.Node, depth int) (Value, error) {
 }
 
 func yamlScalar(node *yaml.Node) Value {
-	switch text := node.Value; {
-	case node.Style != 0:
-		return text
+	if node.Style != 0 {
+		return node.Value
+	}
+	value := yamlWord(node.Value)
+	if _, isText := value.(string); isText || node.Value == "" {
+		return value
+	}
+	return literal{node.Value, value}
+}
+
+func yamlWord(text string) Value {
+	switch {
 	case yamlNull().MatchString(text):
 		return nil
 	case yamlTrue().MatchString(text):

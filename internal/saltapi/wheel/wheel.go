@@ -49,7 +49,7 @@ var (
 
 // Handles reports whether a call is ours. No key.* call may reach a master, whose keys we overrule.
 func Handles(call lowstate.Call) bool {
-	return call.Client == lowstate.Wheel && strings.HasPrefix(call.Functions[0].Name, "key.")
+	return call.Client == lowstate.Wheel && strings.HasPrefix(call.Functions[0].Name, lowstate.KeyModule)
 }
 
 // ReturnsSecret reports whether a function's value holds a private key.
