@@ -46,6 +46,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/fleetpki/fleetpki/internal/durable
+            - github.com/fleetpki/fleetpki/internal/errkind
             - github.com/fleetpki/fleetpki/internal/hexdigest
             - github.com/fleetpki/fleetpki/internal/subprocess
             - github.com/fleetpki/fleetpki/internal/textfile

@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/subprocess"
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
@@ -104,7 +105,7 @@ func (a *Autosign) Problems() []error {
 	var problems []error
 	for _, line := range lines {
 		if !isPattern(line.Text) && len(problems) < 10 {
-			problems = append(problems, textfile.Faultf("write one certname, *.DOMAIN or * alone on a line", "%s line %d, %.100q, is ignored", a.path, line.Number, line.Text))
+			problems = append(problems, errkind.WithFix("write one certname, *.DOMAIN or * alone on a line", "%s line %d, %.100q, is ignored", a.path, line.Number, line.Text))
 		}
 	}
 	return problems
@@ -114,13 +115,13 @@ func (a *Autosign) examine() (isProgram bool, err error) {
 	info, err := os.Stat(a.path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return false, textfile.Faultf("create it, or correct --autosign", "the autosign file %s does not exist, so nothing is autosigned", a.path)
+		return false, errkind.WithFix("create it, or correct --autosign", "the autosign file %s does not exist, so nothing is autosigned", a.path)
 	case err != nil:
 		return false, fmt.Errorf("the autosign file cannot be read: %w", err)
 	case !info.Mode().IsRegular():
-		return false, textfile.Faultf("correct --autosign", "%s is not a file, so nothing is autosigned", a.path)
+		return false, errkind.WithFix("correct --autosign", "%s is not a file, so nothing is autosigned", a.path)
 	case info.Mode()&0o002 != 0 && runtime.GOOS != "windows":
-		return false, textfile.Faultf("run `chmod o-w` on it", "anyone may write to %s, so nothing is autosigned", a.path)
+		return false, errkind.WithFix("run `chmod o-w` on it", "anyone may write to %s, so nothing is autosigned", a.path)
 	}
 	return info.Mode()&0o111 != 0, nil
 }

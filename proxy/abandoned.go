@@ -2,10 +2,11 @@ package proxy
 
 import (
 	"context"
-	"fmt"
 	"os"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppetmirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"
@@ -15,22 +16,25 @@ import (
 // started without, as after a lost config file. Their masters hear of no
 // revocation, so none may count as enforced.
 type abandoned struct {
-	// Each is the problem to report, or empty.
-	salt, puppet string
+	// Each is nil unless that mirror was left out.
+	salt, puppet *pb.Problem
 }
 
+var abandonedCheck = finding.Check{Code: "mirror-left-out", Level: finding.Fault, Hold: finding.Blocks}
+
 func findAbandoned(config Config) *abandoned {
-	check := func(setting, flag, ledger string) string {
+	check := func(kind pb.ProblemKind, setting, flag, ledger string) *pb.Problem {
 		if _, err := os.Lstat(ledger); setting != "" || err != nil {
-			return ""
+			return nil
 		}
-		problem := fmt.Sprintf("it was started without %s, so the master that it used to keep in step gets no revocations; pass the flag again, or if that master is gone, remove %s and restart", flag, ledger)
-		config.Logger.Warn("a mirror was left out", "problem", problem)
+		problem := abandonedCheck.Problem(kind, errkind.WithFix("pass the flag again, or if that master is gone, remove "+ledger+" and restart",
+			"it was started without %s, so the master that it used to keep in step gets no revocations", flag))
+		config.Logger.Warn("a mirror was left out", "problem", problem.GetText())
 		return problem
 	}
 	return &abandoned{
-		salt:   check(config.SaltPKIDir+config.SaltConfig, "--salt-pki-dir or --salt-config", saltmirror.LedgerPath(config.Dir)),
-		puppet: check(config.PuppetSSLDir, "--puppet-ssldir", puppetmirror.LedgerPath(config.Dir)),
+		salt:   check(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, config.SaltPKIDir+config.SaltConfig, "--salt-pki-dir or --salt-config", saltmirror.LedgerPath(config.Dir)),
+		puppet: check(pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, config.PuppetSSLDir, "--puppet-ssldir", puppetmirror.LedgerPath(config.Dir)),
 	}
 }
 
@@ -41,12 +45,12 @@ func (*abandoned) Observe(replica.Update) {}
 func (*abandoned) Ready() bool { return true }
 
 func (a *abandoned) Amend(report *pb.Report) {
-	if a.salt != "" {
+	if a.salt != nil {
 		report.SaltRevision = new(uint64)
-		report.Problems = append(report.Problems, &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, Text: a.salt})
+		report.Problems = append(report.Problems, a.salt)
 	}
-	if a.puppet != "" {
+	if a.puppet != nil {
 		report.CrlGeneration = 0
-		report.Problems = append(report.Problems, &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, Text: a.puppet})
+		report.Problems = append(report.Problems, a.puppet)
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/servercert"
@@ -23,6 +24,11 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
+
+var renewalCheck = finding.Check{
+	Code: "frontend-renewal", Level: finding.Fault,
+	Fix: "see that its --dir can be written and that the authority can sign; if its certificate has ended, join again with a new token",
+}
 
 // credentials is the component that renews the frontend's own certificates: the
 // one that it calls the authority with, and those that it shows to agents.
@@ -70,7 +76,7 @@ func (c *credentials) Amend(report *pb.Report) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.failure != nil {
-		report.Problems = append(report.Problems, &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_CREDENTIALS, Text: "cannot renew its certificates: " + c.failure.Error()})
+		report.Problems = append(report.Problems, renewalCheck.Problem(pb.ProblemKind_PROBLEM_KIND_CREDENTIALS, fmt.Errorf("cannot renew its certificates: %w", c.failure)))
 	}
 }
 

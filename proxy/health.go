@@ -3,7 +3,6 @@ package proxy
 import (
 	"context"
 	"slices"
-	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/notify"
@@ -55,10 +54,6 @@ func (h *health) Report() *pb.Report {
 		c.Amend(report)
 	}
 	h.replica.Amend(report)
-	// One file name that is not UTF-8 would make the whole report unsendable.
-	for _, problem := range report.GetProblems() {
-		problem.Text = strings.ToValidUTF8(problem.GetText(), "\uFFFD")
-	}
 	return report
 }
 

@@ -5,41 +5,33 @@ import (
 	"time"
 
 	"github.com/urfave/cli/v2"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/doctor"
 )
 
-// settleTime is how long frontends get to take in a change before they count as different.
-const settleTime = 3 * time.Second
+// settleTime outlasts the seconds for which the authority takes a change to be on its way.
+const settleTime = 4 * time.Second
 
 func doctorFleet(c *cli.Context) error {
-	var fleet doctor.Fleet
-	if err := asAdmin(c, func(admin pb.AdminServiceClient) error { return examineFleet(c.Context, admin, &fleet) }); err != nil {
+	var status *pb.StatusResponse
+	if err := asAdmin(c, func(admin pb.AdminServiceClient) (err error) {
+		status, err = settledStatus(c.Context, admin)
+		return err
+	}); err != nil {
 		return printDiagnosis(c, []doctor.Finding{{
 			Check: "authority", Cause: err.Error(),
 			Fix: "see that `fleetpki serve` runs and that --dir is an admin's; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`",
 		}})
 	}
-	return printDiagnosis(c, fleet.Findings())
+	return printDiagnosis(c, doctor.Fleet(status, time.Now()))
 }
 
-func examineFleet(ctx context.Context, admin pb.AdminServiceClient, fleet *doctor.Fleet) (err error) {
+func settledStatus(ctx context.Context, admin pb.AdminServiceClient) (*pb.StatusResponse, error) {
 	for deadline := time.Now().Add(settleTime); ; time.Sleep(50 * time.Millisecond) {
-		if fleet.Status, err = admin.Status(ctx, &pb.StatusRequest{}); err != nil {
-			return err
-		}
-		if fleet.Now = time.Now(); doctor.Settled(fleet.Status) || fleet.Now.After(deadline) {
-			break
+		status, err := admin.Status(ctx, &pb.StatusRequest{})
+		if err != nil || doctor.Settled(status) || time.Now().After(deadline) {
+			return status, err
 		}
 	}
-	now := fleet.Status.GetTime().AsTime()
-	soon := &pb.ListRequest{Kind: pb.Kind_KIND_PUPPET, ExpiresBefore: timestamppb.New(now.Add(doctor.ExpiryHorizon))}
-	return eachEntry(ctx, admin, soon, func(e *pb.Entry) error {
-		if e.GetNotAfter().AsTime().After(now) {
-			fleet.Expiring = append(fleet.Expiring, e.GetName())
-		}
-		return nil
-	})
 }

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -20,6 +22,24 @@ type statusJSON struct {
 	Counts          []countJSON          `json:"counts"`
 	Frontends       []frontendStatusJSON `json:"frontends"`
 	Warnings        []string             `json:"warnings"`
+	Findings        []healthFindingJSON  `json:"findings"`
+}
+
+type healthFindingJSON struct {
+	Code    string `json:"code"`
+	Subject string `json:"subject"`
+	Level   string `json:"level"`
+	Cause   string `json:"cause"`
+	Fix     string `json:"fix"`
+}
+
+type saltMasterJSON struct {
+	ID      string `json:"id"`
+	Alive   bool   `json:"alive"`
+	Version string `json:"version,omitempty"`
+	// Signing is null if it is not known.
+	Signing      *bool  `json:"signing"`
+	LastRotation string `json:"last_rotation,omitempty"`
 }
 
 type issuerJSON struct {
@@ -48,6 +68,8 @@ type frontendStatusJSON struct {
 	Source    string   `json:"source,omitempty"`
 	Version   string   `json:"version,omitempty"`
 	Problems  []string `json:"problems"`
+	// SaltMaster is absent if there is none, and while the frontend is away.
+	SaltMaster *saltMasterJSON `json:"salt_master,omitempty"`
 }
 
 func statusCommand() *cli.Command {
@@ -91,14 +113,32 @@ func newStatusJSON(s *pb.StatusResponse) statusJSON {
 		Counts: convert(s.GetCounts(), func(n *pb.Count) countJSON {
 			return countJSON{display.Word(n.GetKind()), display.Word(n.GetState()), n.GetNames()}
 		}),
-		Frontends: convert(s.GetFrontends(), func(f *pb.FrontendStatus) frontendStatusJSON {
-			return frontendStatusJSON{
-				Name: f.GetName(), Connected: f.GetConnected(), Lag: f.GetLag(), LastSeen: timeText(f.GetLastSeen()),
-				Source: f.GetSource(), Version: f.GetReport().GetVersion(), Problems: convert(f.GetReport().GetProblems(), (*pb.Problem).GetText),
-			}
-		}),
-		Warnings: convert(s.GetWarnings(), warningText),
+		Frontends: convert(s.GetFrontends(), newFrontendStatusJSON),
+		Warnings:  convert(s.GetWarnings(), warningText),
+		Findings:  convert(s.GetFindings(), newHealthFindingJSON),
 	}
+}
+
+func newFrontendStatusJSON(f *pb.FrontendStatus) frontendStatusJSON {
+	status := frontendStatusJSON{
+		Name: f.GetName(), Connected: f.GetConnected(), Lag: f.GetLag(), LastSeen: timeText(f.GetLastSeen()),
+		Source: f.GetSource(), Version: f.GetReport().GetVersion(), Problems: convert(f.GetReport().GetProblems(), (*pb.Problem).GetText),
+	}
+	if f.GetConnected() {
+		status.SaltMaster = newSaltMasterJSON(f.GetReport().GetSaltMaster())
+	}
+	return status
+}
+
+func newSaltMasterJSON(m *pb.SaltMasterStatus) *saltMasterJSON {
+	if m == nil {
+		return nil
+	}
+	return &saltMasterJSON{ID: m.GetId(), Alive: m.GetAlive(), Version: m.GetVersion(), Signing: m.Signing, LastRotation: timeText(m.GetLastRotation())}
+}
+
+func newHealthFindingJSON(f *pb.HealthFinding) healthFindingJSON {
+	return healthFindingJSON{f.GetCode(), f.GetSubject(), display.Word(f.GetLevel()), f.GetCause(), f.GetFix()}
 }
 
 func warningText(w *pb.Warning) string { return clauses(w.GetCause(), w.GetFix()) }
@@ -121,19 +161,35 @@ func printStatus(c *cli.Context, s statusJSON) {
 	printf(c, "Authority\n%s", &facts)
 	printIssuers(c, s.Issuers)
 	printFrontends(c, s.Frontends)
+	printSaltMasters(c, s.Frontends)
+	printHealthFindings(c, s.Findings)
+}
 
-	warnings := display.Table{Indent: "  "}
-	for _, warning := range s.Warnings {
-		warnings.Row(warning)
+func printHealthFindings(c *cli.Context, findings []healthFindingJSON) {
+	table := display.Table{Indent: "  "}
+	for _, f := range findings {
+		table.Row(f.Level, f.Code, display.Name(f.Subject)+": "+clauses(f.Cause, f.Fix))
 	}
-	for _, f := range s.Frontends {
-		for _, problem := range f.Problems {
-			warnings.Row(display.Name(f.Name) + ": " + problem)
+	if len(findings) > 0 {
+		printf(c, "\nFindings\n%s", &table)
+	}
+}
+
+func printSaltMasters(c *cli.Context, frontends []frontendStatusJSON) {
+	frontends = slices.DeleteFunc(slices.Clone(frontends), func(f frontendStatusJSON) bool { return f.SaltMaster == nil })
+	if len(frontends) == 0 {
+		return
+	}
+	table := display.Table{Indent: "  "}
+	table.Row("FRONTEND", "ID", "ALIVE", "VERSION", "SIGNING", "LAST ROTATION")
+	for _, f := range frontends {
+		m, signing := f.SaltMaster, "unknown"
+		if m.Signing != nil {
+			signing = yesNo(*m.Signing)
 		}
+		table.Row(display.Name(f.Name), nameCell(m.ID), yesNo(m.Alive), cmp.Or(m.Version, "unknown"), signing, nameCell(m.LastRotation))
 	}
-	if text := warnings.String(); text != "" {
-		printf(c, "\nWarnings\n%s", text)
-	}
+	printf(c, "\nSalt masters\n%s", &table)
 }
 
 func printIssuers(c *cli.Context, issuers []issuerJSON) {

@@ -107,6 +107,8 @@ type Authority struct {
 	onCommitted   Timer
 	strangerLines logquota.Quota
 	frontends     frontendBoard
+	parts         findingSources
+	expiryCounts  expiryCounts
 	verifying     sync.Mutex  // there is one scratch file
 	crlMu         sync.Locker // one CRL signing at a time, so that waiters share the next
 }

@@ -3,23 +3,29 @@ package authority
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // Await sends the frontends that have yet to enforce a revision, whenever that
 // changes, and returns after sending none.
-func (a *Authority) Await(ctx context.Context, c Caller, revision uint64, send func(*pb.AwaitResponse) error) error {
+func (a *Authority) Await(ctx context.Context, c Caller, r *pb.AwaitRequest, send func(*pb.AwaitResponse) error) error {
 	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
-	if err := a.refreshCRLs(ctx); err != nil {
-		return err
+	wanted := goal{revision: r.GetRevision(), by: r.GetEnforcement()}
+	if wanted.needsCRLs() {
+		if err := a.refreshCRLs(ctx); err != nil {
+			return err
+		}
+		wanted.generation = a.Trust().Generation
 	}
-	generation := a.Trust().Generation
 	for sent := (*pb.AwaitResponse)(nil); ; {
 		reported, revoked := a.frontends.changed.Next(), a.db.Revoked()
 		statuses, err := state.Read(ctx, a.db, a.frontendStatuses)
@@ -27,10 +33,10 @@ func (a *Authority) Await(ctx context.Context, c Caller, revision uint64, send f
 			return err
 		}
 		next := &pb.AwaitResponse{}
-		for _, status := range statuses {
+		for _, status := range slices.DeleteFunc(statuses, wanted.spares) {
 			next.Frontends++
-			if reason := whyBehind(status, revision, generation); reason != "" {
-				next.Stragglers = append(next.Stragglers, &pb.Straggler{Name: status.GetName(), Reason: reason})
+			if straggler := wanted.straggler(status); straggler != nil {
+				next.Stragglers = append(next.Stragglers, straggler)
 			}
 		}
 		if !proto.Equal(next, sent) {
@@ -48,30 +54,64 @@ func (a *Authority) Await(ctx context.Context, c Caller, revision uint64, send f
 	}
 }
 
-// whyBehind is empty for a frontend that has enforced a revision and its CRLs.
-// It adds those of the frontend's problems that can explain the delay.
-func whyBehind(status *pb.FrontendStatus, revision, generation uint64) string {
-	var reason string
-	var obstacle pb.ProblemKind
+// goal is how far a frontend, and the masters beside it, must have come.
+type goal struct {
+	// generation is that of the CRLs, or zero if they do not matter.
+	revision, generation uint64
+	by                   pb.Enforcement
+}
+
+func (g goal) needsCRLs() bool {
+	return g.by != pb.Enforcement_ENFORCEMENT_SALT_KEYS && g.by != pb.Enforcement_ENFORCEMENT_SALT_FILES
+}
+
+// spares reports whether only Salt masters count, and a frontend has said that it has none.
+func (g goal) spares(status *pb.FrontendStatus) bool {
+	report := status.GetReport()
+	return g.by == pb.Enforcement_ENFORCEMENT_SALT_FILES && report.GetRevision() > 0 && report.SaltRevision == nil
+}
+
+// lack says what a frontend is missing, and which of its parts that is up to. It is empty if nothing is.
+func (g goal) lack(status *pb.FrontendStatus) (what string, part pb.ProblemKind) {
 	switch report := status.GetReport(); {
-	case report == nil || report.GetRevision() < revision:
-		reason, obstacle = "it has not received the change", pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY
-	case report.GetCrlGeneration() < generation && !status.GetSameCrls():
-		reason, obstacle = "it does not serve the new CRL yet", pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY
-	case report.GetCrlGeneration() < generation:
-		reason, obstacle = "the new CRL is not yet in force on its compiler", pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR
-	case report.SaltRevision != nil && report.GetSaltRevision() < revision:
-		reason, obstacle = "its Salt master has not enforced the change; a master looks for its dropfile once per loop_interval", pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR
+	case report == nil || report.GetRevision() < g.revision:
+		return "it has not received the change", pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY
+	case report.GetCrlGeneration() < g.generation && !status.GetSameCrls():
+		return "it does not serve the new CRL yet", pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY
+	case report.GetCrlGeneration() < g.generation:
+		return "the new CRL is not yet in force on its compiler", pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR
+	case report.SaltRevision == nil || report.GetSaltRevision() >= g.revision || g.by == pb.Enforcement_ENFORCEMENT_CERTIFICATES:
+		return "", 0
+	case report.GetSaltFilesRevision() < g.revision:
+		return "the change has not reached its Salt master", pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR
+	case g.by != pb.Enforcement_ENFORCEMENT_SALT_FILES:
+		return "its Salt master has not changed its session key, so a minion that is connected still gets jobs", pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR
 	default:
-		return ""
+		return "", 0
 	}
-	if !status.GetConnected() {
-		return fmt.Sprintf("it is not connected; start it, or if it is gone for good run `fleetpki revoke --kind frontend %s`", status.GetName())
+}
+
+// straggler is nil for a frontend that has reached the goal. Its reason holds
+// those of the frontend's problems that explain the delay, with their fixes.
+func (g goal) straggler(status *pb.FrontendStatus) *pb.Straggler {
+	what, part := g.lack(status)
+	if what == "" {
+		return nil
 	}
+	s := &pb.Straggler{Name: status.GetName(), Reason: what}
 	for _, problem := range status.GetReport().GetProblems() {
-		if problem.GetKind() == obstacle {
-			reason += "; " + problem.GetText()
+		if problem.GetKind() == part && problem.GetHold() != pb.Hold_HOLD_UNSPECIFIED {
+			s.Reason += "; " + problem.GetText()
+			s.Blocked = s.GetBlocked() || problem.GetHold() == finding.Blocks
 		}
 	}
-	return reason
+	// A frontend that was turned away for its history runs, so starting it would not help.
+	if turnedAway := part == pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY && s.GetBlocked(); !status.GetConnected() && !turnedAway {
+		s.Reason, s.Blocked = fmt.Sprintf("it is not connected; %s", fixAway(status.GetName())), true
+	}
+	return s
+}
+
+func fixAway(frontend string) string {
+	return "start `fleetpki frontend` there and read its log, or if it is gone for good run `" + display.Shell("fleetpki", "revoke", "--kind", "frontend", frontend) + "`"
 }

@@ -12,24 +12,39 @@ func TestAStragglerIsGivenOnlyWhatHoldsItBack(t *testing.T) {
 	const revision, generation = 7, 3
 	problems := []*pb.Problem{
 		{Kind: pb.ProblemKind_PROBLEM_KIND_DRIFT, Text: "a key was put back"},
-		{Kind: pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, Text: "the ssldir is full"},
-		{Kind: pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, Text: "the pki_dir is full"},
+		{Kind: pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, Text: "an old CA is there"},
+		{Kind: pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, Text: "it waits its turn", Hold: pb.Hold_HOLD_DELAYS},
+		{Kind: pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, Text: "the master is down", Hold: pb.Hold_HOLD_BLOCKS},
+	}
+	const (
+		all          = pb.Enforcement_ENFORCEMENT_UNSPECIFIED
+		certificates = pb.Enforcement_ENFORCEMENT_CERTIFICATES
+		files        = pb.Enforcement_ENFORCEMENT_SALT_FILES
+	)
+	salt := func(files uint64) *pb.Report {
+		return &pb.Report{Revision: 7, CrlGeneration: 3, SaltRevision: new(uint64(6)), SaltFilesRevision: &files}
 	}
 	tests := []struct {
 		name     string
+		by       pb.Enforcement
 		report   *pb.Report
 		sameCRLs bool
 		want     string
+		blocked  bool
 	}{
-		{"the change is on its way", &pb.Report{Revision: 6}, false, "^it has not received the change$"},
-		{"the CRL is on its way", &pb.Report{Revision: 7, CrlGeneration: 2}, false, "^it does not serve the new CRL yet$"},
-		{"the compiler lacks the CRL", &pb.Report{Revision: 7, CrlGeneration: 2}, true, "on its compiler; the ssldir is full$"},
-		{"the master has the key", &pb.Report{Revision: 7, CrlGeneration: 3, SaltRevision: new(uint64(6))}, true, "loop_interval; the pki_dir is full$"},
-		{"in force", &pb.Report{Revision: 7, CrlGeneration: 3}, true, "^$"},
+		{"the change is on its way", all, &pb.Report{Revision: 6}, false, "^it has not received the change$", false},
+		{"the CRL is on its way", all, &pb.Report{Revision: 7, CrlGeneration: 2}, false, "^it does not serve the new CRL yet$", false},
+		{"the compiler lacks the CRL", all, &pb.Report{Revision: 7, CrlGeneration: 2}, true, "on its compiler; it waits its turn$", false},
+		{"the master has the key", files, salt(6), true, "has not reached its Salt master; the master is down$", true},
+		{"the master has its old session key", all, salt(7), true, "still gets jobs; the master is down$", true},
+		{"salt-key asks for no more than the files", files, salt(7), true, "^$", false},
+		{"a certificate is nothing to the master", certificates, salt(6), true, "^$", false},
+		{"in force", all, &pb.Report{Revision: 7, CrlGeneration: 3}, true, "^$", false},
 	}
 	for _, tt := range tests {
 		tt.report.Problems = problems
-		status := &pb.FrontendStatus{Connected: true, SameCrls: tt.sameCRLs, Report: tt.report}
-		assert.Regexp(t, tt.want, whyBehind(status, revision, generation), tt.name)
+		got := goal{revision, generation, tt.by}.straggler(&pb.FrontendStatus{Connected: true, SameCrls: tt.sameCRLs, Report: tt.report})
+		assert.Regexp(t, tt.want, got.GetReason(), tt.name)
+		assert.Equal(t, tt.blocked, got.GetBlocked(), tt.name)
 	}
 }

@@ -75,12 +75,8 @@ func (a *Authority) lackingBundle(v *state.View, trust *state.Trust) []*pb.Strag
 	published := min(trust.Lists[ca.IssuerID(rotationOf(trust).new)].Revision+1, v.Head().Revision)
 	var stragglers []*pb.Straggler
 	for _, status := range a.frontendStatuses(v) {
-		if report := status.GetReport(); report != nil {
-			// Salt has no part in this.
-			status.Report = &pb.Report{Revision: report.GetRevision(), CrlGeneration: report.GetCrlGeneration(), Problems: report.GetProblems()}
-		}
-		if reason := whyBehind(status, published, trust.Generation); reason != "" {
-			stragglers = append(stragglers, &pb.Straggler{Name: status.GetName(), Reason: reason})
+		if straggler := (goal{published, trust.Generation, pb.Enforcement_ENFORCEMENT_CERTIFICATES}).straggler(status); straggler != nil {
+			stragglers = append(stragglers, straggler)
 		}
 	}
 	return stragglers

@@ -2,6 +2,8 @@ package authority
 
 import (
 	"context"
+	"fmt"
+	"os"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -21,11 +23,12 @@ const (
 	notePause = 50 * time.Millisecond
 )
 
-// peerNote is what another authority on the same database knows of frontends.
+// peerNote is what another authority on the same database knows of frontends and of itself.
 // It travels as a StatusResponse, which has a time while its author serves.
 type peerNote struct {
 	serving   bool
 	frontends []*pb.FrontendStatus
+	findings  []*pb.HealthFinding
 }
 
 func readNotes(notes []store.Note) []peerNote {
@@ -33,7 +36,7 @@ func readNotes(notes []store.Note) []peerNote {
 	for _, note := range notes {
 		status := &pb.StatusResponse{}
 		if proto.Unmarshal(note.Text, status) == nil {
-			read = append(read, peerNote{status.GetTime() != nil && note.AgeSeconds < peerSilence.Seconds(), status.GetFrontends()})
+			read = append(read, peerNote{status.GetTime() != nil && note.AgeSeconds < peerSilence.Seconds(), status.GetFrontends(), status.GetFindings()})
 		}
 	}
 	return read
@@ -77,7 +80,13 @@ func (a *Authority) postNotes(ctx context.Context) {
 }
 
 func (a *Authority) postNote(ctx context.Context, servingAt *timestamppb.Timestamp) error {
-	text, err := proto.Marshal(&pb.StatusResponse{Time: servingAt, Frontends: a.frontends.own()})
+	// Policy files and upstreams are each authority's own, so the others cannot check them.
+	findings := append(warningFindings(a.policyWarnings()), a.parts.findings()...)
+	machine, _ := os.Hostname() // Without it, the finding still says that it is another's.
+	for _, f := range findings {
+		f.Cause = fmt.Sprintf("at the other authority on %q, %s", machine, f.GetCause())
+	}
+	text, err := proto.Marshal(&pb.StatusResponse{Time: servingAt, Frontends: a.frontends.own(), Findings: findings})
 	if err != nil {
 		return err
 	}

@@ -17,6 +17,8 @@ type frontendBoard struct {
 	mu        sync.Mutex
 	rows      map[string]*frontendRow
 	elsewhere map[string]*pb.FrontendStatus
+	// peers is what the other authorities that serve have found about themselves.
+	peers []*pb.HealthFinding
 	// reported is for news at this authority, and changed for news at any.
 	reported, changed notify.Signal
 }
@@ -61,16 +63,29 @@ func (b *frontendBoard) own() []*pb.FrontendStatus {
 // learn replaces what is known from other authorities.
 func (b *frontendBoard) learn(notes []peerNote) {
 	elsewhere := map[string]*pb.FrontendStatus{}
+	var peers []*pb.HealthFinding
 	for _, note := range notes {
+		if note.serving {
+			peers = append(peers, note.findings...)
+		}
 		for _, status := range note.frontends {
+			if status.GetReport() != nil {
+				vetReport(status.GetName(), status.GetReport())
+			}
 			status.Connected = status.GetConnected() && note.serving
 			elsewhere[status.GetName()] = fresher(status, elsewhere[status.GetName()])
 		}
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.elsewhere = elsewhere
+	b.elsewhere, b.peers = elsewhere, peers
 	b.changed.Broadcast()
+}
+
+func (b *frontendBoard) peerFindings() []*pb.HealthFinding {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.peers
 }
 
 // fresher chooses between two views of a frontend, of which other may be nil.

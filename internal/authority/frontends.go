@@ -2,15 +2,23 @@ package authority
 
 import (
 	"bytes"
+	"regexp"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 const maxProblems = 20
+
+// untypedCheck stands in where a frontend gave a problem no proper code.
+var (
+	untypedCheck = finding.Check{Code: "frontend-problem", Level: finding.Fault, Fix: "read the log on that machine"}
+	properCode   = regexp.MustCompile(`^[a-z][a-z0-9-]{0,39}$`)
+)
 
 // Attach counts a frontend as connected until detach is called.
 func (a *Authority) Attach(c Caller) (detach func()) {
@@ -28,16 +36,34 @@ func (a *Authority) Report(c Caller, report *pb.Report) {
 	if report == nil {
 		return
 	}
-	report.Version, report.Problems = clip(report.GetVersion(), 100), report.GetProblems()[:min(len(report.GetProblems()), maxProblems)]
-	for _, problem := range report.GetProblems() {
-		problem.Text = clip(problem.GetText(), 1000)
-	}
+	vetReport(c.grant.GetName(), report)
 	a.frontends.update(c.grant.GetName(), func(row *frontendRow) {
 		row.report, row.lastSeen = report, timestamppb.New(a.now())
 		if report.GetTime() != nil {
 			row.skew = durationpb.New(report.GetTime().AsTime().Sub(a.now()))
 		}
 	})
+}
+
+// vetReport bounds what a frontend says, and makes every finding one about that
+// frontend. Codes become labels of metrics, so they are not free text.
+func vetReport(frontend string, report *pb.Report) {
+	report.Version, report.Problems = clip(report.GetVersion(), 100), report.GetProblems()[:min(len(report.GetProblems()), maxProblems)]
+	if master := report.GetSaltMaster(); master != nil {
+		master.Id, master.Version = clip(master.GetId(), 300), clip(master.GetVersion(), 100)
+	}
+	for _, problem := range report.GetProblems() {
+		problem.Text = clip(problem.GetText(), 2000)
+		f := problem.GetFinding()
+		if !properCode.MatchString(f.GetCode()) {
+			f, problem.Hold = untypedCheck.Foundf(frontend, "%s", problem.GetText()), finding.Delays
+		}
+		if f.GetLevel() != finding.Warning && f.GetLevel() != finding.Unknown {
+			f.Level = finding.Fault
+		}
+		f.Subject, f.Cause, f.Fix = frontend, clip(f.GetCause(), 1000), clip(f.GetFix(), 1000)
+		problem.Finding = f
+	}
 }
 
 func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {

@@ -2,11 +2,13 @@ package authority
 
 import (
 	"context"
+	"slices"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/version"
 )
@@ -22,14 +24,18 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 		RootFingerprint: rootFingerprint(trust), Issuers: issuerStatuses(trust), Warnings: a.policyWarnings(),
 	}
 	reply.Warnings = append(reply.Warnings, expiryWarnings(trust, a.now())...)
+	counted, findings := a.hostFindings(ctx, c)
+	reply.HostExpiry = counted
 	err := a.db.View(ctx, func(v *state.View) error {
 		reply.Revision, reply.Frontends = v.Head().Revision, a.frontendStatuses(v)
 		reply.Warnings = append(reply.Warnings, a.lossWarnings(v, c, reply.GetFrontends())...)
 		if !c.limited() {
 			reply.Counts = counts(v)
 		}
+		reply.Findings = slices.Concat(warningFindings(reply.GetWarnings()), a.parts.findings(), a.frontends.peerFindings(), a.fleetFindings(v, reply), findings)
 		return nil
 	})
+	finding.Sort(reply.GetFindings())
 	return reply, err
 }
 

@@ -1,14 +1,14 @@
 package authority
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // The warnings of an expiry come early, because agents must fetch a successor before the end.
@@ -64,9 +64,6 @@ func (a *Authority) policyWarnings() (warnings []*pb.Warning) {
 }
 
 func fileWarning(prefix string, err error) *pb.Warning {
-	fix := "see that the authority's user can read that file"
-	if fault, ok := errors.AsType[*textfile.FaultError](err); ok {
-		err, fix = fault.Cause, fault.Fix
-	}
-	return &pb.Warning{Kind: pb.WarningKind_WARNING_KIND_POLICY_FILE, Cause: prefix + err.Error(), Fix: fix}
+	cause, fix := errkind.CauseAndFix(err)
+	return &pb.Warning{Kind: pb.WarningKind_WARNING_KIND_POLICY_FILE, Cause: prefix + cause, Fix: cmp.Or(fix, "see that the authority's user can read that file")}
 }

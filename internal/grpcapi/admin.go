@@ -48,7 +48,7 @@ func (s adminService) Clean(ctx context.Context, r *pb.CleanRequest) (*pb.CleanR
 }
 
 func (s adminService) Await(r *pb.AwaitRequest, stream pb.AdminService_AwaitServer) error {
-	return s.authority.Await(stream.Context(), callerOf(stream.Context()), r.GetRevision(), stream.Send)
+	return s.authority.Await(stream.Context(), callerOf(stream.Context()), r, stream.Send)
 }
 
 func (s adminService) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.StatusResponse, error) {

@@ -8,7 +8,13 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/finding"
 )
+
+var historyCheck = finding.Check{
+	Code: "frontend-history", Level: finding.Fault, Hold: finding.Blocks,
+	Fix: "give the authority its latest data back, or put it back with `fleetpki restore`, which frontends follow",
+}
 
 type frontendService struct {
 	pb.UnimplementedFrontendServiceServer
@@ -31,7 +37,7 @@ func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
 	}
 	// Only the reports of a frontend on this history count.
 	if err := s.authority.CheckPosition(ctx, first.GetAfter()); err != nil {
-		problem := &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, Text: err.Error()}
+		problem := historyCheck.Problem(pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, err)
 		s.authority.Report(caller, &pb.Report{Version: first.GetReport().GetVersion(), Problems: []*pb.Problem{problem}})
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/glob"
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
@@ -61,13 +62,13 @@ func read(path string) ([]byte, error) {
 	info, err := os.Stat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return nil, textfile.Faultf("create it, or correct the path", "%s does not exist", path)
+		return nil, errkind.WithFix("create it, or correct the path", "%s does not exist", path)
 	case err != nil:
 		return nil, err
 	case !info.Mode().IsRegular():
-		return nil, textfile.Faultf("correct the path", "%s is not a file", path)
+		return nil, errkind.WithFix("correct the path", "%s is not a file", path)
 	case info.Mode()&0o022 != 0 && runtime.GOOS != "windows":
-		return nil, textfile.Faultf("run `chmod go-w` on it", "others may write to %s", path)
+		return nil, errkind.WithFix("run `chmod go-w` on it", "others may write to %s", path)
 	}
 	return textfile.Read(path, maxFileSize)
 }
@@ -83,7 +84,7 @@ func parse(path string, text []byte) List {
 			e.regexp, err = regexp.Compile(`\A(?:` + expression + `)\z`)
 		}
 		if needsPython(err) && list.Problem == nil {
-			list.Problem = textfile.Faultf("rewrite it in RE2 syntax", "%s line %d, %.100q, needs look-around or a back-reference", path, line.Number, line.Text)
+			list.Problem = errkind.WithFix("rewrite it in RE2 syntax", "%s line %d, %.100q, needs look-around or a back-reference", path, line.Number, line.Text)
 		}
 		list.entries = append(list.entries, e)
 	}

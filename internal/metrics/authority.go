@@ -2,12 +2,14 @@ package metrics
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/logquota"
 )
 
@@ -17,6 +19,10 @@ var (
 	warnings = newGauge("warnings", "The authority's own warnings in `fleetpki status`.")
 	hosts    = newGauge("hosts", "Names in each state.", "kind", "state")
 	waiting  = newGauge("waiting", "Names that wait for a decision.", "kind")
+
+	findings    = newGauge("findings", "Findings in `fleetpki status`.", "code", "level", "frontend")
+	hostsEnding = newGauge("hosts_expiring", "Signed hosts whose certificates end within three weeks.")
+	hostsEnded  = newGauge("hosts_expired", "Signed hosts whose certificates have ended.")
 
 	caExpiry   = newGauge("ca_expiry_timestamp_seconds", "When a CA's certificate ends.", "issuer", "position")
 	crlExpiry  = newGauge("crl_expiry_timestamp_seconds", "The nextUpdate of a CA's CRL.", "issuer", "position")
@@ -64,6 +70,11 @@ func (m *Monitor) WatchAuthority(isReady func() bool, status func(context.Contex
 		s.counts(current.GetCounts())
 		s.issuers(current.GetIssuers())
 		s.frontends(current.GetFrontends())
+		s.findings(current.GetFindings(), current.GetFrontends()...)
+		if expiry := current.GetHostExpiry(); expiry != nil {
+			s.set(hostsEnding, float64(expiry.GetEnding()))
+			s.set(hostsEnded, float64(expiry.GetEnded()))
+		}
 	}))
 	m.isReady.Store(&isReady)
 }
@@ -76,6 +87,21 @@ func (s scrape) counts(counts []*pb.Count) {
 		if count.GetState() == pb.State_STATE_REQUESTED || count.GetState() == pb.State_STATE_PENDING {
 			s.set(waiting, float64(count.GetNames()), kind)
 		}
+	}
+}
+
+// findings have their subject as a label only if it is one of the frontends.
+func (s scrape) findings(found []*pb.HealthFinding, frontends ...*pb.FrontendStatus) {
+	counts := map[[3]string]int{}
+	for _, f := range found {
+		labels := [3]string{f.GetCode(), display.Word(f.GetLevel())}
+		if slices.ContainsFunc(frontends, func(frontend *pb.FrontendStatus) bool { return frontend.GetName() == f.GetSubject() }) {
+			labels[2] = f.GetSubject()
+		}
+		counts[labels]++
+	}
+	for labels, count := range counts {
+		s.set(findings, float64(count), labels[:]...)
 	}
 }
 

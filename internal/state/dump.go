@@ -34,9 +34,12 @@ func (v *View) Dump(maxBytes int, write func([]*pb.StoreEntry) error) error {
 }
 
 // HeadTime returns when the last change was made.
-func (v *View) HeadTime() time.Time {
-	entry, _ := store.EntryAt(v.r, v.Head().Revision)
-	return decode[pb.Change](v, "the last log entry", entry.Payload).GetTime().AsTime()
+func (v *View) HeadTime() time.Time { return v.TimeOf(v.Head().Revision) }
+
+// TimeOf is when the change with a revision was made.
+func (v *View) TimeOf(revision uint64) time.Time {
+	entry, _ := store.EntryAt(v.r, revision)
+	return decode[pb.Change](v, "a log entry", entry.Payload).GetTime().AsTime()
 }
 
 // LoadDump writes one page of a dump into a new store, without tokens and

@@ -13,6 +13,8 @@ import (
 	"strings"
 	"unicode/utf16"
 	"unicode/utf8"
+
+	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
 // Normalize returns data without a byte order mark and with LF line endings.
@@ -51,14 +53,14 @@ func Read(path string, limit int64) ([]byte, error) {
 	}
 	defer f.Close()
 	if info, err := f.Stat(); err == nil && info.IsDir() {
-		return nil, Faultf("name a file", "%q is a directory", path)
+		return nil, errkind.WithFix("name a file", "%q is a directory", path)
 	}
 	data, err := io.ReadAll(io.LimitReader(f, limit+1))
 	if err != nil {
 		return nil, readError(path, err)
 	}
 	if int64(len(data)) > limit {
-		return nil, Faultf("check that it is the right file", "%q is larger than %d bytes", path, limit)
+		return nil, errkind.WithFix("check that it is the right file", "%q is larger than %d bytes", path, limit)
 	}
 	return Normalize(data), nil
 }
@@ -69,9 +71,9 @@ func readError(path string, err error) error {
 	}
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return Faultf("check the path", "cannot read %q: %w", path, err)
+		return errkind.WithFix("check the path", "cannot read %q: %w", path, err)
 	case errors.Is(err, fs.ErrPermission):
-		return Faultf("run as a user who may read it", "cannot read %q: %w", path, err)
+		return errkind.WithFix("run as a user who may read it", "cannot read %q: %w", path, err)
 	default:
 		return fmt.Errorf("cannot read %q: %w", path, err)
 	}

@@ -11,12 +11,15 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/finding"
 )
+
+var drift = finding.Check{Code: "drift"}
 
 func TestNotesAreBoundedAndFade(t *testing.T) {
 	b := NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, slog.New(slog.DiscardHandler), func() {})
 	for i := range 3 * maxNotes {
-		b.Note(fmt.Sprint("web", i), fmt.Sprint("web", i), time.Hour)
+		b.Note(drift, fmt.Sprint("web", i), fmt.Errorf("web%d", i), time.Hour)
 	}
 	var texts []string
 	for _, problem := range b.List() {
@@ -24,14 +27,14 @@ func TestNotesAreBoundedAndFade(t *testing.T) {
 	}
 	assert.Equal(t, []string{"web10", "web11", "web12", "web13", "web14"}, texts)
 
-	b.Note("web12", "again", time.Millisecond)
+	b.Note(drift, "web12", errors.New("again"), time.Millisecond)
 	assert.Eventually(t, func() bool { return len(b.List()) == maxNotes-1 }, time.Minute, time.Millisecond)
 }
 
 func TestANoteIsDriftAndNoFaultOfTheMirror(t *testing.T) {
 	b := NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, slog.New(slog.DiscardHandler), func() {})
-	b.Set("the key files", errors.New("the disk is full"))
-	b.Note("web1", "it was accepted locally", time.Hour)
+	b.Set(finding.Check{Code: "disk"}, errors.New("the disk is full"))
+	b.Note(drift, "web1", errors.New("it was accepted locally"), time.Hour)
 	problems := b.List()
 	require.Len(t, problems, 2)
 	assert.Equal(t, pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, problems[0].GetKind())

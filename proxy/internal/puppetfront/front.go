@@ -13,9 +13,12 @@ import (
 	"sync/atomic"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 )
+
+var addressCheck = finding.Check{Code: "puppet-upstream-exposed", Level: finding.Fault, Fix: "run the frontend beside it and bind it to 127.0.0.1"}
 
 // Options say where the compiler is, and how to tell who may reach it.
 type Options struct {
@@ -54,7 +57,7 @@ func New(opts Options) *Front {
 	}
 	f.enforced.Store(opts.Revision)
 	if !isLoopback(opts.Upstream.Hostname()) {
-		f.problems.Set("the compiler's address", fmt.Errorf("the compiler at %s is not on loopback, so catalogs travel unencrypted and whoever reaches that port can pass for any agent; run the frontend beside it and bind it to 127.0.0.1", opts.Upstream))
+		f.problems.Set(addressCheck, fmt.Errorf("the compiler at %s is not on loopback, so catalogs travel unencrypted and whoever reaches that port can pass for any agent", opts.Upstream))
 	}
 	return f
 }

@@ -6,18 +6,19 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 
-const outageTopic = "the compiler"
+var outageCheck = finding.Check{Code: "puppet-upstream-down", Level: finding.Fault, Fix: "start it with plain HTTP on that port, or correct --puppet-upstream"}
 
 func (f *Front) failed(cause error) {
-	f.problems.Set(outageTopic, fmt.Errorf("the compiler at %s does not answer, so agents get 503: %w; start it with plain HTTP on that port, or correct --puppet-upstream", f.opts.Upstream, cause))
+	f.problems.Set(outageCheck, fmt.Errorf("the compiler at %s does not answer, so agents get 503: %w", f.opts.Upstream, cause))
 	notify.Wake(f.outages)
 }
 
-func (f *Front) answered() { f.problems.Set(outageTopic, nil) }
+func (f *Front) answered() { f.problems.Set(outageCheck, nil) }
 
 // probeOutages notices the end of an outage even if a load balancer has sent the agents elsewhere.
 func (f *Front) probeOutages(ctx context.Context) {

@@ -17,7 +17,6 @@ import (
 )
 
 const (
-	certifyTopic   = "the compiler's certificate"
 	certifyTimeout = 20 * time.Second
 	// keyType is RSA because Foreman's report processor and Choria read no other.
 	keyType = ca.RSA3072
@@ -28,7 +27,7 @@ func (m *Mirror) certifyIfDue(ctx context.Context, id identity, trust *state.Tru
 	cert := id.usable.cert
 	switch {
 	case cert != nil && !ca.RenewalDue(cert, trust.Issuers[0], m.opts.Now()):
-		m.problems.Set(certifyTopic, nil)
+		m.problems.Set(certifyCheck, nil)
 		return
 	case cert != nil && ca.IssuedBy(cert, trust.Issuers[0]) && time.Since(m.grantedAt) < m.opts.RenewEvery:
 		return // The authority's clock may not agree that it is due.
@@ -43,7 +42,7 @@ func (m *Mirror) certifyIfDue(ctx context.Context, id identity, trust *state.Tru
 		if err == nil {
 			m.granted, m.grantedAt = granted, time.Now()
 		}
-		m.problems.Set(certifyTopic, explain(err))
+		m.problems.Set(certifyCheck, explain(err))
 	})
 }
 

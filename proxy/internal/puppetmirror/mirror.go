@@ -161,7 +161,7 @@ func (m *Mirror) Run(ctx context.Context) error {
 		default:
 			backoff.Reset()
 		}
-		m.problems.Set("the ssldir", err)
+		m.problems.Set(ssldirCheck, err)
 		select {
 		case finish := <-m.results:
 			if ctx.Err() == nil {
@@ -192,7 +192,7 @@ func (m *Mirror) sync(ctx context.Context) error {
 	serves := idErr == nil && id.usable.cert != nil
 	if idErr == nil {
 		m.certifyIfDue(ctx, id, trust)
-		m.problems.Set("the compiler's enrolment", m.checkOutage(id))
+		m.problems.Set(enrolmentCheck, m.checkOutage(id))
 	}
 	if !serves {
 		m.setReady(false)
@@ -209,7 +209,7 @@ func (m *Mirror) sync(ctx context.Context) error {
 	if !m.opts.ReloadOnCRL {
 		m.confirm(trust.Generation)
 	}
-	m.problems.Set("the old CA directory", m.checkCADir(trust.Chain, starting))
+	m.problems.Set(caDirCheck, m.checkCADir(trust.Chain, starting))
 	return errors.Join(idErr, m.syncPair(ctx, id, trust))
 }
 
@@ -228,7 +228,7 @@ func (m *Mirror) syncPair(ctx context.Context, id identity, trust *state.Trust) 
 	if err := m.installPair(id, trust.Chain); err != nil {
 		return err
 	}
-	m.problems.Set("the compiler's names", m.checkNames(ctx, id.usable.cert))
+	m.problems.Set(namesCheck, m.checkNames(ctx, id.usable.cert))
 	// A renewal that is under way shares the reload.
 	if !m.certifying.running {
 		m.reloadIfDue(ctx, trust.Generation)

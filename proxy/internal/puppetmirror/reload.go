@@ -10,7 +10,6 @@ import (
 )
 
 const (
-	reloadTopic = "the compiler's reload"
 	// reloadTimeout allows for `systemctl reload`, which waits until Puppet Server is up again.
 	reloadTimeout = 5 * time.Minute
 )
@@ -23,22 +22,22 @@ func (m *Mirror) reloadIfDue(ctx context.Context, generation uint64) {
 	found := m.measure()
 	switch {
 	case found.Identity == m.loaded.Identity && (found.CRLs == m.loaded.CRLs || !m.opts.ReloadOnCRL):
-		m.problems.Set(reloadTopic, nil)
+		m.problems.Set(reloadCheck, nil)
 		if m.opts.ReloadOnCRL {
 			m.confirm(generation)
 		}
 	case m.opts.Reload == "":
-		m.problems.Set(reloadTopic, fmt.Errorf("a reload of the compiler is due, since its CA bundle, certificate or key changed; reload it and delete %s to clear this, or pass --puppet-reload", m.ledger()))
+		m.problems.Set(reloadCheck, fmt.Errorf("a reload of the compiler is due, since its CA bundle, certificate or key changed; reload it and delete %s to clear this, or pass --puppet-reload", m.ledger()))
 	default:
 		m.start(&m.reloading, func() error { return runCommand(ctx, m.opts.Reload, reloadTimeout) }, func(err error) {
 			if err != nil {
-				m.problems.Set(reloadTopic, fmt.Errorf("the --puppet-reload command failed, and will be tried again: %w; start the compiler, or correct the command", err))
+				m.problems.Set(reloadCheck, fmt.Errorf("the --puppet-reload command failed, and will be tried again: %w; start the compiler, or correct the command", err))
 				return
 			}
 			m.opts.Logger.Info("reloaded the compiler")
 			// Even if the ledger cannot be written, this reload is not to be repeated.
 			m.loaded = &found
-			m.problems.Set(reloadTopic, m.record(found))
+			m.problems.Set(reloadCheck, m.record(found))
 			m.confirm(generation)
 		})
 	}

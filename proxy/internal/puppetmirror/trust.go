@@ -83,7 +83,7 @@ func (m *Mirror) syncTrust(trust *state.Trust, bundle bundleFile) error {
 	}
 	// At the start, only another CA's list beside our own bundle is a surprise.
 	if held.fault != "" && (m.installed != nil || held.precious && !bundle.stray()) {
-		m.problems.Note("crl.pem", fmt.Sprintf("%s %s, and was repaired; most likely the compiler's own CA service is still on: disable it in services.d/ca.cfg, and let nothing else manage that file", m.dir.crls(), held.fault), driftFade)
+		m.problems.Note(driftCheck, "crl.pem", fmt.Errorf("%s %s, and was repaired; most likely the compiler's own CA service is still on: disable it in services.d/ca.cfg, and let nothing else manage that file", m.dir.crls(), held.fault), driftFade)
 	}
 	m.installed = want
 	return nil

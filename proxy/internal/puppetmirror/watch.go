@@ -12,8 +12,6 @@ import (
 // writerGrace lets a program that writes in place finish, and paces a contest with one.
 const writerGrace = 100 * time.Millisecond
 
-const watchTopic = "watching the ssldir"
-
 func errUnwatched(cause error) error {
 	return fmt.Errorf("cannot watch the ssldir, so changes there are noticed late: %w; on Linux, raise the fs.inotify limits", cause)
 }
@@ -22,7 +20,7 @@ func errUnwatched(cause error) error {
 func (m *Mirror) startWatcher(ctx context.Context) *fsnotify.Watcher {
 	watcher, err := fsnotify.NewWatcher()
 	if err != nil {
-		m.problems.Set(watchTopic, errUnwatched(err))
+		m.problems.Set(watchCheck, errUnwatched(err))
 		return nil
 	}
 	m.workers.Go(func() { m.forwardEvents(ctx, watcher) })
@@ -40,7 +38,7 @@ func (m *Mirror) rewatch() {
 			failure = errUnwatched(err)
 		}
 	}
-	m.problems.Set(watchTopic, failure)
+	m.problems.Set(watchCheck, failure)
 }
 
 func (m *Mirror) forwardEvents(ctx context.Context, watcher *fsnotify.Watcher) {

@@ -12,11 +12,22 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
 
 // maxReported bounds the bytes of losses in a report.
 const maxReported = 256 << 10
+
+const lostHistory = pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY
+
+// What a restore can leave behind.
+var (
+	heldCRLCheck       = finding.Check{Code: "restore-crl", Level: finding.Fault, Hold: finding.Blocks}
+	revivedCheck       = finding.Check{Code: "restore-retired-ca", Level: finding.Fault, Fix: "finish the rotation again, up to `fleetpki ca rotate retire`"}
+	retiredUnreadCheck = finding.Check{Code: "restore-retired-ca", Level: finding.Unknown, Fix: "put that file back from a backup, or remove it if no rotation was undone"}
+)
 
 // Amend adds to a report what a restored authority has to know. It comes last.
 func (r *Replica) Amend(report *pb.Report) {
@@ -53,7 +64,7 @@ func (r *Replica) Amend(report *pb.Report) {
 		if slices.ContainsFunc(trust.Issuers, cert.Equal) {
 			report.CrlGeneration, fix = 0, "run `fleetpki settle`, since no new revocation reaches its CRL until each lost one is settled"
 		}
-		report.Problems = append(report.Problems, lostHistory("it serves the CRL of %q from before the restore; %s", cert.Subject.CommonName, fix))
+		report.Problems = append(report.Problems, heldCRLCheck.Problem(lostHistory, errkind.WithFix(fix, "it serves the CRL of %q from before the restore", cert.Subject.CommonName)))
 	}
 }
 
@@ -61,17 +72,13 @@ func (r *Replica) Amend(report *pb.Report) {
 func (r *Replica) revivedCAs(chain *ca.Chain) (problems []*pb.Problem) {
 	retired, err := keyfile.ReadCertificates(datadir.Dir(r.opts.Dir).Retired())
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return []*pb.Problem{lostHistory("%v", err)}
+		return []*pb.Problem{retiredUnreadCheck.Problem(lostHistory, err)}
 	}
 	for _, cert := range chain.Certificates() {
 		if slices.ContainsFunc(retired, func(old *x509.Certificate) bool { return ca.SameKey(old.PublicKey, cert.PublicKey) }) {
-			problems = append(problems, lostHistory("the restore brought back the retired CA %q, so all that it certified works again; "+
-				"finish the rotation again, up to `fleetpki ca rotate retire`", cert.Subject.CommonName))
+			problems = append(problems, revivedCheck.Problem(lostHistory,
+				fmt.Errorf("the restore brought back the retired CA %q, so all that it certified works again", cert.Subject.CommonName)))
 		}
 	}
 	return problems
-}
-
-func lostHistory(format string, args ...any) *pb.Problem {
-	return &pb.Problem{Kind: pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, Text: fmt.Sprintf(format, args...)}
 }

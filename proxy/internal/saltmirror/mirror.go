@@ -14,6 +14,7 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -26,15 +27,6 @@ const (
 	// A sweep is followed by a rest of this much for each key, which is over a thousand
 	// times what the key took. An idle frontend so costs the same beside any number of keys.
 	restPerKey = 150 * time.Millisecond
-)
-
-// The topics of problems.
-const (
-	noCutoff = "the Salt master's cache directory"
-	keyFiles = "the Salt master's key files"
-	rotation = "the Salt master's session key"
-	offers   = "the keys offered to the Salt master"
-	permits  = "the Salt master's autosign permits"
 )
 
 // Replica is the state to mirror.
@@ -138,13 +130,14 @@ func (m *Mirror) Amend(report *pb.Report) {
 	if m.resets.Load() == m.resetsSeen.Load() {
 		report.SaltRevision = new(m.enforced.Load())
 	}
+	report.SaltFilesRevision, report.SaltMaster = report.SaltRevision, &pb.SaltMasterStatus{Id: m.opts.Master.id}
 	report.Problems = append(report.Problems, m.problems.List()...)
 }
 
 // Run mirrors until ctx ends. It fails only at its start.
 func (m *Mirror) Run(ctx context.Context) (err error) {
 	if m.opts.Master.cacheDir == "" {
-		m.problems.Set(noCutoff, errors.New("a revoked minion that is connected to the Salt master is not cut off; pass --salt-cache-dir"))
+		m.problems.Set(finding.Check{Code: "salt-no-cachedir", Level: finding.Fault}, errors.New("a revoked minion that is connected to the Salt master is not cut off; pass --salt-cache-dir"))
 	}
 	if !m.opts.Replica.Settle(ctx) {
 		return nil
@@ -214,9 +207,9 @@ func (m *Mirror) applyDecisions(ctx context.Context) {
 func (m *Mirror) conclude(ctx context.Context, revision uint64, result *outcome, backoff *retry.Backoff) (delay time.Duration) {
 	if result.failure == nil {
 		m.applied = revision
-		m.problems.Set(keyFiles, nil)
+		m.problems.Set(keyFilesCheck, nil)
 	} else {
-		m.problems.Set(keyFiles, fmt.Errorf("the Salt master's keys are not in step: %w", result.failure))
+		m.problems.Set(keyFilesCheck, fmt.Errorf("the Salt master's keys are not in step: %w", result.failure))
 	}
 	err := m.enforce(ctx)
 	if !m.ready.Swap(true) {
@@ -239,7 +232,7 @@ func (m *Mirror) conclude(ctx context.Context, revision uint64, result *outcome,
 func (m *Mirror) enforce(ctx context.Context) error {
 	enforced, err := m.cutoff.advance(ctx, m.applied)
 	if ctx.Err() == nil {
-		m.problems.Set(rotation, err)
+		m.problems.Set(cutoffCheck, err)
 	}
 	if m.enforced.Swap(enforced) != enforced {
 		m.opts.OnChange()

@@ -99,9 +99,9 @@ func (o *offerer) round(ctx context.Context, w work) error {
 	case kind == errkind.Unavailable || kind == errkind.Unauthenticated:
 		// The replica tells of these.
 	case failure != nil:
-		o.problems.Set(offers, fmt.Errorf("cannot offer the Salt master's new keys: %w", failure))
+		o.problems.Set(offersCheck, fmt.Errorf("cannot offer the Salt master's new keys: %w", failure))
 	case w.all:
-		o.problems.Set(offers, nil)
+		o.problems.Set(offersCheck, nil)
 	}
 	return err
 }

@@ -33,9 +33,9 @@ func (m *Mirror) withdrawPermits() {
 		}
 	}
 	if err != nil {
-		err = fmt.Errorf("permits in %s may admit keys that the authority never saw: %w; empty that directory", master.permitDir(), err)
+		err = fmt.Errorf("permits in %s may admit keys that the authority never saw: %w", master.permitDir(), err)
 	}
-	m.problems.Set(permits, err)
+	m.problems.Set(permitsCheck, err)
 }
 
 func (m *Master) permits() (paths []string, err error) {

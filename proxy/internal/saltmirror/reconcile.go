@@ -169,8 +169,7 @@ func (m *Mirror) noteApplied(p *plan) error {
 
 // drifted reports a local change that was undone.
 func (m *Mirror) drifted(id, what string) {
-	text := fmt.Sprintf("drift on the Salt master: the key of %q %s; decide with fleetpki instead of salt-key, and turn auto_accept and autosign off", id, what)
-	m.problems.Note(fmt.Sprintf("the Salt key of %q", id), text, m.timing.fade)
+	m.problems.Note(driftCheck, fmt.Sprintf("the Salt key of %q", id), fmt.Errorf("drift on the Salt master: the key of %q %s", id, what), m.timing.fade)
 }
 
 func (m *Mirror) changeFiles(ctx context.Context, p *plan) error {

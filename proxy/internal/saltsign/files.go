@@ -77,8 +77,7 @@ func (f *Files) signed(hash crypto.Hash) bool {
 
 func (f *Files) checkNoSigningKey() error {
 	if path := f.SigningPair + ".pem"; !absent(path) {
-		return fmt.Errorf("%s is still on the Salt master, and whoever takes it can pose as any master to the minions that trust it; "+
-			"if yours do, see that the authority has it (`fleetpki import salt`), then remove it", path)
+		return fmt.Errorf("%s is still on the Salt master, and whoever takes it can pose as any master to the minions that trust it", path)
 	}
 	return nil
 }

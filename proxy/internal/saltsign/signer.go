@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -27,9 +28,12 @@ const (
 	callTimeout = 20 * time.Second
 	// rescan bounds the time until a change that no event told of is noticed.
 	rescan = time.Minute
+)
 
-	keyTopic     = "the Salt master's key"
-	signingTopic = "the Salt master's signing key"
+// What can be wrong with a master's own keys.
+var (
+	keyCheck        = finding.Check{Code: "salt-master-key", Level: finding.Fault, Fix: "see that the frontend's user may read and write master.pub and the files beside it"}
+	signingKeyCheck = finding.Check{Code: "salt-signing-key-exposed", Level: finding.Fault, Fix: "if yours do, see that the authority has it (`fleetpki import salt`), then remove it"}
 )
 
 // Options say whose key to register, and where its files are.
@@ -132,7 +136,7 @@ func (s *Signer) round(ctx context.Context) bool {
 		s.becomeReady()
 	}
 	if signs {
-		s.problems.Set(signingTopic, s.opts.Files.checkNoSigningKey())
+		s.problems.Set(signingKeyCheck, s.opts.Files.checkNoSigningKey())
 	}
 	err := s.update(ctx, signs)
 	if ctx.Err() != nil {
@@ -140,7 +144,7 @@ func (s *Signer) round(ctx context.Context) bool {
 	}
 	// The replica tells of an outage, and of a frontend that is no longer trusted.
 	if kind := errkind.Of(err); kind != errkind.Unavailable && kind != errkind.Unauthenticated {
-		s.problems.Set(keyTopic, err)
+		s.problems.Set(keyCheck, err)
 	}
 	if !s.Ready() && s.opts.Files.signed(s.opts.Hash) {
 		s.becomeReady()

@@ -84,6 +84,64 @@ func (Result) EnumDescriptor() ([]byte, []int) {
 	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{0}
 }
 
+// Enforcement says who must have acted on a change for it to be in force, so
+// that a broken compiler does not hold up a Salt key, nor the other way round.
+type Enforcement int32
+
+const (
+	// Frontends, compilers and Salt masters.
+	Enforcement_ENFORCEMENT_UNSPECIFIED Enforcement = 0
+	// Frontends and compilers.
+	Enforcement_ENFORCEMENT_CERTIFICATES Enforcement = 1
+	// Frontends and Salt masters.
+	Enforcement_ENFORCEMENT_SALT_KEYS Enforcement = 2
+	// Each Salt master's key files and dropfile, whether or not it has looked at them.
+	Enforcement_ENFORCEMENT_SALT_FILES Enforcement = 3
+)
+
+// Enum value maps for Enforcement.
+var (
+	Enforcement_name = map[int32]string{
+		0: "ENFORCEMENT_UNSPECIFIED",
+		1: "ENFORCEMENT_CERTIFICATES",
+		2: "ENFORCEMENT_SALT_KEYS",
+		3: "ENFORCEMENT_SALT_FILES",
+	}
+	Enforcement_value = map[string]int32{
+		"ENFORCEMENT_UNSPECIFIED":  0,
+		"ENFORCEMENT_CERTIFICATES": 1,
+		"ENFORCEMENT_SALT_KEYS":    2,
+		"ENFORCEMENT_SALT_FILES":   3,
+	}
+)
+
+func (x Enforcement) Enum() *Enforcement {
+	p := new(Enforcement)
+	*p = x
+	return p
+}
+
+func (x Enforcement) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Enforcement) Descriptor() protoreflect.EnumDescriptor {
+	return file_fleetpki_v1_admin_proto_enumTypes[1].Descriptor()
+}
+
+func (Enforcement) Type() protoreflect.EnumType {
+	return &file_fleetpki_v1_admin_proto_enumTypes[1]
+}
+
+func (x Enforcement) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Enforcement.Descriptor instead.
+func (Enforcement) EnumDescriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{1}
+}
+
 // WarningKind lets a program tell warnings apart without reading their words.
 type WarningKind int32
 
@@ -130,11 +188,11 @@ func (x WarningKind) String() string {
 }
 
 func (WarningKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[1].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[2].Descriptor()
 }
 
 func (WarningKind) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[1]
+	return &file_fleetpki_v1_admin_proto_enumTypes[2]
 }
 
 func (x WarningKind) Number() protoreflect.EnumNumber {
@@ -143,7 +201,7 @@ func (x WarningKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use WarningKind.Descriptor instead.
 func (WarningKind) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{1}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{2}
 }
 
 // TokenState says whether a token can still admit anyone.
@@ -186,11 +244,11 @@ func (x TokenState) String() string {
 }
 
 func (TokenState) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[2].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[3].Descriptor()
 }
 
 func (TokenState) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[2]
+	return &file_fleetpki_v1_admin_proto_enumTypes[3]
 }
 
 func (x TokenState) Number() protoreflect.EnumNumber {
@@ -199,7 +257,7 @@ func (x TokenState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use TokenState.Descriptor instead.
 func (TokenState) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 // Entry is one request, certificate or Salt key, as an operator sees it.
@@ -1368,6 +1426,7 @@ func (x *CleanResponse) GetDecision() *Decision {
 type AwaitRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      uint64                 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
+	Enforcement   Enforcement            `protobuf:"varint,2,opt,name=enforcement,proto3,enum=fleetpki.v1.Enforcement" json:"enforcement,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1407,6 +1466,13 @@ func (x *AwaitRequest) GetRevision() uint64 {
 		return x.Revision
 	}
 	return 0
+}
+
+func (x *AwaitRequest) GetEnforcement() Enforcement {
+	if x != nil {
+		return x.Enforcement
+	}
+	return Enforcement_ENFORCEMENT_UNSPECIFIED
 }
 
 type AwaitResponse struct {
@@ -1465,9 +1531,11 @@ func (x *AwaitResponse) GetStragglers() []*Straggler {
 
 // Straggler is a frontend that has yet to enforce a change.
 type Straggler struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Reason        string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Name   string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Reason string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	// It is away, or has a fault that waiting does not cure.
+	Blocked       bool `protobuf:"varint,3,opt,name=blocked,proto3" json:"blocked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1516,6 +1584,13 @@ func (x *Straggler) GetReason() string {
 	return ""
 }
 
+func (x *Straggler) GetBlocked() bool {
+	if x != nil {
+		return x.Blocked
+	}
+	return false
+}
+
 type StatusRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1561,9 +1636,14 @@ type StatusResponse struct {
 	RootFingerprint string          `protobuf:"bytes,4,opt,name=root_fingerprint,json=rootFingerprint,proto3" json:"root_fingerprint,omitempty"`
 	Issuers         []*IssuerStatus `protobuf:"bytes,5,rep,name=issuers,proto3" json:"issuers,omitempty"`
 	// Left out for an admin that is limited to some names.
-	Counts        []*Count          `protobuf:"bytes,6,rep,name=counts,proto3" json:"counts,omitempty"`
-	Frontends     []*FrontendStatus `protobuf:"bytes,7,rep,name=frontends,proto3" json:"frontends,omitempty"`
-	Warnings      []*Warning        `protobuf:"bytes,8,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Counts    []*Count          `protobuf:"bytes,6,rep,name=counts,proto3" json:"counts,omitempty"`
+	Frontends []*FrontendStatus `protobuf:"bytes,7,rep,name=frontends,proto3" json:"frontends,omitempty"`
+	// Those of the findings that concern the CA, its policy files and a restore.
+	Warnings []*Warning `protobuf:"bytes,8,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	// All that is wrong or unknown in the fleet, faults first.
+	Findings []*HealthFinding `protobuf:"bytes,9,rep,name=findings,proto3" json:"findings,omitempty"`
+	// Absent until the hosts have been counted.
+	HostExpiry    *HostExpiry `protobuf:"bytes,10,opt,name=host_expiry,json=hostExpiry,proto3" json:"host_expiry,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1654,6 +1734,74 @@ func (x *StatusResponse) GetWarnings() []*Warning {
 	return nil
 }
 
+func (x *StatusResponse) GetFindings() []*HealthFinding {
+	if x != nil {
+		return x.Findings
+	}
+	return nil
+}
+
+func (x *StatusResponse) GetHostExpiry() *HostExpiry {
+	if x != nil {
+		return x.HostExpiry
+	}
+	return nil
+}
+
+// HostExpiry counts the signed hosts that the caller covers.
+type HostExpiry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Their certificates end within three weeks.
+	Ending        uint64 `protobuf:"varint,1,opt,name=ending,proto3" json:"ending,omitempty"`
+	Ended         uint64 `protobuf:"varint,2,opt,name=ended,proto3" json:"ended,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HostExpiry) Reset() {
+	*x = HostExpiry{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HostExpiry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HostExpiry) ProtoMessage() {}
+
+func (x *HostExpiry) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HostExpiry.ProtoReflect.Descriptor instead.
+func (*HostExpiry) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *HostExpiry) GetEnding() uint64 {
+	if x != nil {
+		return x.Ending
+	}
+	return 0
+}
+
+func (x *HostExpiry) GetEnded() uint64 {
+	if x != nil {
+		return x.Ended
+	}
+	return 0
+}
+
 // Warning is something about the authority that an operator should look at.
 type Warning struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1666,7 +1814,7 @@ type Warning struct {
 
 func (x *Warning) Reset() {
 	*x = Warning{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1678,7 +1826,7 @@ func (x *Warning) String() string {
 func (*Warning) ProtoMessage() {}
 
 func (x *Warning) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1691,7 +1839,7 @@ func (x *Warning) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Warning.ProtoReflect.Descriptor instead.
 func (*Warning) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Warning) GetKind() WarningKind {
@@ -1735,7 +1883,7 @@ type IssuerStatus struct {
 
 func (x *IssuerStatus) Reset() {
 	*x = IssuerStatus{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1747,7 +1895,7 @@ func (x *IssuerStatus) String() string {
 func (*IssuerStatus) ProtoMessage() {}
 
 func (x *IssuerStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1760,7 +1908,7 @@ func (x *IssuerStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssuerStatus.ProtoReflect.Descriptor instead.
 func (*IssuerStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *IssuerStatus) GetId() string {
@@ -1838,7 +1986,7 @@ type Count struct {
 
 func (x *Count) Reset() {
 	*x = Count{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1850,7 +1998,7 @@ func (x *Count) String() string {
 func (*Count) ProtoMessage() {}
 
 func (x *Count) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1863,7 +2011,7 @@ func (x *Count) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Count.ProtoReflect.Descriptor instead.
 func (*Count) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Count) GetKind() Kind {
@@ -1912,7 +2060,7 @@ type FrontendStatus struct {
 
 func (x *FrontendStatus) Reset() {
 	*x = FrontendStatus{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1924,7 +2072,7 @@ func (x *FrontendStatus) String() string {
 func (*FrontendStatus) ProtoMessage() {}
 
 func (x *FrontendStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1937,7 +2085,7 @@ func (x *FrontendStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FrontendStatus.ProtoReflect.Descriptor instead.
 func (*FrontendStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *FrontendStatus) GetName() string {
@@ -2031,7 +2179,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2043,7 +2191,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2056,7 +2204,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *CreateTokenRequest) GetGrant() *Grant {
@@ -2100,7 +2248,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2112,7 +2260,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2125,7 +2273,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *CreateTokenResponse) GetToken() string {
@@ -2173,7 +2321,7 @@ type TokenInfo struct {
 
 func (x *TokenInfo) Reset() {
 	*x = TokenInfo{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2185,7 +2333,7 @@ func (x *TokenInfo) String() string {
 func (*TokenInfo) ProtoMessage() {}
 
 func (x *TokenInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2198,7 +2346,7 @@ func (x *TokenInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenInfo.ProtoReflect.Descriptor instead.
 func (*TokenInfo) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *TokenInfo) GetId() string {
@@ -2267,7 +2415,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2279,7 +2427,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2292,7 +2440,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ListTokensRequest) GetAll() bool {
@@ -2311,7 +2459,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2323,7 +2471,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2336,7 +2484,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ListTokensResponse) GetTokens() []*TokenInfo {
@@ -2355,7 +2503,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2367,7 +2515,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2380,7 +2528,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -2401,7 +2549,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2413,7 +2561,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2426,7 +2574,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *RevokeTokenResponse) GetChanged() bool {
@@ -2453,7 +2601,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2465,7 +2613,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2478,7 +2626,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ExportRequest) GetKind() Kind {
@@ -2503,7 +2651,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2515,7 +2663,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2528,7 +2676,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ExportResponse) GetRecords() []*Record {
@@ -2567,7 +2715,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2579,7 +2727,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2592,7 +2740,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Finding) GetCode() string {
@@ -2636,7 +2784,7 @@ type ImportMinionsRequest struct {
 
 func (x *ImportMinionsRequest) Reset() {
 	*x = ImportMinionsRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2648,7 +2796,7 @@ func (x *ImportMinionsRequest) String() string {
 func (*ImportMinionsRequest) ProtoMessage() {}
 
 func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2661,7 +2809,7 @@ func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsRequest.ProtoReflect.Descriptor instead.
 func (*ImportMinionsRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{38}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ImportMinionsRequest) GetMinions() []*Minion {
@@ -2691,7 +2839,7 @@ type ImportMinionsResponse struct {
 
 func (x *ImportMinionsResponse) Reset() {
 	*x = ImportMinionsResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2703,7 +2851,7 @@ func (x *ImportMinionsResponse) String() string {
 func (*ImportMinionsResponse) ProtoMessage() {}
 
 func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2716,7 +2864,7 @@ func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsResponse.ProtoReflect.Descriptor instead.
 func (*ImportMinionsResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{39}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ImportMinionsResponse) GetImported() []*Count {
@@ -2752,7 +2900,7 @@ type ImportMasterSigningRequest struct {
 
 func (x *ImportMasterSigningRequest) Reset() {
 	*x = ImportMasterSigningRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2764,7 +2912,7 @@ func (x *ImportMasterSigningRequest) String() string {
 func (*ImportMasterSigningRequest) ProtoMessage() {}
 
 func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2777,7 +2925,7 @@ func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningRequest.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{40}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ImportMasterSigningRequest) GetPrivateKey() []byte {
@@ -2805,7 +2953,7 @@ type ImportMasterSigningResponse struct {
 
 func (x *ImportMasterSigningResponse) Reset() {
 	*x = ImportMasterSigningResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2817,7 +2965,7 @@ func (x *ImportMasterSigningResponse) String() string {
 func (*ImportMasterSigningResponse) ProtoMessage() {}
 
 func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2830,7 +2978,7 @@ func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningResponse.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{41}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ImportMasterSigningResponse) GetChanged() bool {
@@ -2855,7 +3003,7 @@ type ListMastersRequest struct {
 
 func (x *ListMastersRequest) Reset() {
 	*x = ListMastersRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2867,7 +3015,7 @@ func (x *ListMastersRequest) String() string {
 func (*ListMastersRequest) ProtoMessage() {}
 
 func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2880,7 +3028,7 @@ func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersRequest.ProtoReflect.Descriptor instead.
 func (*ListMastersRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{42}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{43}
 }
 
 type ListMastersResponse struct {
@@ -2895,7 +3043,7 @@ type ListMastersResponse struct {
 
 func (x *ListMastersResponse) Reset() {
 	*x = ListMastersResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2907,7 +3055,7 @@ func (x *ListMastersResponse) String() string {
 func (*ListMastersResponse) ProtoMessage() {}
 
 func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2920,7 +3068,7 @@ func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersResponse.ProtoReflect.Descriptor instead.
 func (*ListMastersResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{43}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ListMastersResponse) GetMasters() []*Master {
@@ -2945,7 +3093,7 @@ type CountExpiriesRequest struct {
 
 func (x *CountExpiriesRequest) Reset() {
 	*x = CountExpiriesRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2957,7 +3105,7 @@ func (x *CountExpiriesRequest) String() string {
 func (*CountExpiriesRequest) ProtoMessage() {}
 
 func (x *CountExpiriesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2970,7 +3118,7 @@ func (x *CountExpiriesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CountExpiriesRequest.ProtoReflect.Descriptor instead.
 func (*CountExpiriesRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{44}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{45}
 }
 
 type CountExpiriesResponse struct {
@@ -2985,7 +3133,7 @@ type CountExpiriesResponse struct {
 
 func (x *CountExpiriesResponse) Reset() {
 	*x = CountExpiriesResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2997,7 +3145,7 @@ func (x *CountExpiriesResponse) String() string {
 func (*CountExpiriesResponse) ProtoMessage() {}
 
 func (x *CountExpiriesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3010,7 +3158,7 @@ func (x *CountExpiriesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CountExpiriesResponse.ProtoReflect.Descriptor instead.
 func (*CountExpiriesResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{45}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *CountExpiriesResponse) GetExpired() uint64 {
@@ -3039,7 +3187,7 @@ type MonthCount struct {
 
 func (x *MonthCount) Reset() {
 	*x = MonthCount{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3051,7 +3199,7 @@ func (x *MonthCount) String() string {
 func (*MonthCount) ProtoMessage() {}
 
 func (x *MonthCount) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3064,7 +3212,7 @@ func (x *MonthCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MonthCount.ProtoReflect.Descriptor instead.
 func (*MonthCount) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{46}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *MonthCount) GetStart() *timestamppb.Timestamp {
@@ -3085,7 +3233,7 @@ var File_fleetpki_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\x04\n" +
+	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\x04\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
@@ -3167,18 +3315,20 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\fCleanRequest\x124\n" +
 	"\tselection\x18\x01 \x01(\v2\x16.fleetpki.v1.SelectionR\tselection\"B\n" +
 	"\rCleanResponse\x121\n" +
-	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"*\n" +
+	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"f\n" +
 	"\fAwaitRequest\x12\x1a\n" +
-	"\brevision\x18\x01 \x01(\x04R\brevision\"e\n" +
+	"\brevision\x18\x01 \x01(\x04R\brevision\x12:\n" +
+	"\venforcement\x18\x02 \x01(\x0e2\x18.fleetpki.v1.EnforcementR\venforcement\"e\n" +
 	"\rAwaitResponse\x12\x1c\n" +
 	"\tfrontends\x18\x01 \x01(\rR\tfrontends\x126\n" +
 	"\n" +
 	"stragglers\x18\x02 \x03(\v2\x16.fleetpki.v1.StragglerR\n" +
-	"stragglers\"7\n" +
+	"stragglers\"Q\n" +
 	"\tStraggler\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x0f\n" +
-	"\rStatusRequest\"\xef\x02\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x18\n" +
+	"\ablocked\x18\x03 \x01(\bR\ablocked\"\x0f\n" +
+	"\rStatusRequest\"\xe1\x03\n" +
 	"\x0eStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n" +
@@ -3187,7 +3337,15 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\aissuers\x18\x05 \x03(\v2\x19.fleetpki.v1.IssuerStatusR\aissuers\x12*\n" +
 	"\x06counts\x18\x06 \x03(\v2\x12.fleetpki.v1.CountR\x06counts\x129\n" +
 	"\tfrontends\x18\a \x03(\v2\x1b.fleetpki.v1.FrontendStatusR\tfrontends\x120\n" +
-	"\bwarnings\x18\b \x03(\v2\x14.fleetpki.v1.WarningR\bwarnings\"_\n" +
+	"\bwarnings\x18\b \x03(\v2\x14.fleetpki.v1.WarningR\bwarnings\x126\n" +
+	"\bfindings\x18\t \x03(\v2\x1a.fleetpki.v1.HealthFindingR\bfindings\x128\n" +
+	"\vhost_expiry\x18\n" +
+	" \x01(\v2\x17.fleetpki.v1.HostExpiryR\n" +
+	"hostExpiry\":\n" +
+	"\n" +
+	"HostExpiry\x12\x16\n" +
+	"\x06ending\x18\x01 \x01(\x04R\x06ending\x12\x14\n" +
+	"\x05ended\x18\x02 \x01(\x04R\x05ended\"_\n" +
 	"\aWarning\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.fleetpki.v1.WarningKindR\x04kind\x12\x14\n" +
 	"\x05cause\x18\x02 \x01(\tR\x05cause\x12\x10\n" +
@@ -3294,7 +3452,12 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x10RESULT_UNCHANGED\x10\x02\x12\x14\n" +
 	"\x10RESULT_NOT_FOUND\x10\x03\x12\x12\n" +
 	"\x0eRESULT_REFUSED\x10\x04\x12\x14\n" +
-	"\x10RESULT_FORBIDDEN\x10\x05*\xb8\x01\n" +
+	"\x10RESULT_FORBIDDEN\x10\x05*\x7f\n" +
+	"\vEnforcement\x12\x1b\n" +
+	"\x17ENFORCEMENT_UNSPECIFIED\x10\x00\x12\x1c\n" +
+	"\x18ENFORCEMENT_CERTIFICATES\x10\x01\x12\x19\n" +
+	"\x15ENFORCEMENT_SALT_KEYS\x10\x02\x12\x1a\n" +
+	"\x16ENFORCEMENT_SALT_FILES\x10\x03*\xb8\x01\n" +
 	"\vWarningKind\x12\x1c\n" +
 	"\x18WARNING_KIND_UNSPECIFIED\x10\x00\x12\x1d\n" +
 	"\x19WARNING_KIND_AUTOSIGN_ALL\x10\x01\x12\x1c\n" +
@@ -3341,176 +3504,182 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_admin_proto_rawDescData
 }
 
-var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 48)
+var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 49)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(Result)(0),                         // 0: fleetpki.v1.Result
-	(WarningKind)(0),                    // 1: fleetpki.v1.WarningKind
-	(TokenState)(0),                     // 2: fleetpki.v1.TokenState
-	(*Entry)(nil),                       // 3: fleetpki.v1.Entry
-	(*ListRequest)(nil),                 // 4: fleetpki.v1.ListRequest
-	(*ListResponse)(nil),                // 5: fleetpki.v1.ListResponse
-	(*ShowRequest)(nil),                 // 6: fleetpki.v1.ShowRequest
-	(*ShowResponse)(nil),                // 7: fleetpki.v1.ShowResponse
-	(*Selection)(nil),                   // 8: fleetpki.v1.Selection
-	(*Target)(nil),                      // 9: fleetpki.v1.Target
-	(*Decision)(nil),                    // 10: fleetpki.v1.Decision
-	(*Outcome)(nil),                     // 11: fleetpki.v1.Outcome
-	(*SignRequest)(nil),                 // 12: fleetpki.v1.SignRequest
-	(*SignResponse)(nil),                // 13: fleetpki.v1.SignResponse
-	(*AcceptRequest)(nil),               // 14: fleetpki.v1.AcceptRequest
-	(*AcceptResponse)(nil),              // 15: fleetpki.v1.AcceptResponse
-	(*RejectRequest)(nil),               // 16: fleetpki.v1.RejectRequest
-	(*RejectResponse)(nil),              // 17: fleetpki.v1.RejectResponse
-	(*RevokeRequest)(nil),               // 18: fleetpki.v1.RevokeRequest
-	(*RevokeResponse)(nil),              // 19: fleetpki.v1.RevokeResponse
-	(*CleanRequest)(nil),                // 20: fleetpki.v1.CleanRequest
-	(*CleanResponse)(nil),               // 21: fleetpki.v1.CleanResponse
-	(*AwaitRequest)(nil),                // 22: fleetpki.v1.AwaitRequest
-	(*AwaitResponse)(nil),               // 23: fleetpki.v1.AwaitResponse
-	(*Straggler)(nil),                   // 24: fleetpki.v1.Straggler
-	(*StatusRequest)(nil),               // 25: fleetpki.v1.StatusRequest
-	(*StatusResponse)(nil),              // 26: fleetpki.v1.StatusResponse
-	(*Warning)(nil),                     // 27: fleetpki.v1.Warning
-	(*IssuerStatus)(nil),                // 28: fleetpki.v1.IssuerStatus
-	(*Count)(nil),                       // 29: fleetpki.v1.Count
-	(*FrontendStatus)(nil),              // 30: fleetpki.v1.FrontendStatus
-	(*CreateTokenRequest)(nil),          // 31: fleetpki.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),         // 32: fleetpki.v1.CreateTokenResponse
-	(*TokenInfo)(nil),                   // 33: fleetpki.v1.TokenInfo
-	(*ListTokensRequest)(nil),           // 34: fleetpki.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),          // 35: fleetpki.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),          // 36: fleetpki.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),         // 37: fleetpki.v1.RevokeTokenResponse
-	(*ExportRequest)(nil),               // 38: fleetpki.v1.ExportRequest
-	(*ExportResponse)(nil),              // 39: fleetpki.v1.ExportResponse
-	(*Finding)(nil),                     // 40: fleetpki.v1.Finding
-	(*ImportMinionsRequest)(nil),        // 41: fleetpki.v1.ImportMinionsRequest
-	(*ImportMinionsResponse)(nil),       // 42: fleetpki.v1.ImportMinionsResponse
-	(*ImportMasterSigningRequest)(nil),  // 43: fleetpki.v1.ImportMasterSigningRequest
-	(*ImportMasterSigningResponse)(nil), // 44: fleetpki.v1.ImportMasterSigningResponse
-	(*ListMastersRequest)(nil),          // 45: fleetpki.v1.ListMastersRequest
-	(*ListMastersResponse)(nil),         // 46: fleetpki.v1.ListMastersResponse
-	(*CountExpiriesRequest)(nil),        // 47: fleetpki.v1.CountExpiriesRequest
-	(*CountExpiriesResponse)(nil),       // 48: fleetpki.v1.CountExpiriesResponse
-	(*MonthCount)(nil),                  // 49: fleetpki.v1.MonthCount
-	nil,                                 // 50: fleetpki.v1.Entry.ExtensionsEntry
-	(Kind)(0),                           // 51: fleetpki.v1.Kind
-	(State)(0),                          // 52: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil),       // 53: google.protobuf.Timestamp
-	(*HistoryItem)(nil),                 // 54: fleetpki.v1.HistoryItem
-	(*durationpb.Duration)(nil),         // 55: google.protobuf.Duration
-	(*Report)(nil),                      // 56: fleetpki.v1.Report
-	(*Grant)(nil),                       // 57: fleetpki.v1.Grant
-	(*Record)(nil),                      // 58: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 59: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 60: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 61: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 62: fleetpki.v1.Master
+	(Enforcement)(0),                    // 1: fleetpki.v1.Enforcement
+	(WarningKind)(0),                    // 2: fleetpki.v1.WarningKind
+	(TokenState)(0),                     // 3: fleetpki.v1.TokenState
+	(*Entry)(nil),                       // 4: fleetpki.v1.Entry
+	(*ListRequest)(nil),                 // 5: fleetpki.v1.ListRequest
+	(*ListResponse)(nil),                // 6: fleetpki.v1.ListResponse
+	(*ShowRequest)(nil),                 // 7: fleetpki.v1.ShowRequest
+	(*ShowResponse)(nil),                // 8: fleetpki.v1.ShowResponse
+	(*Selection)(nil),                   // 9: fleetpki.v1.Selection
+	(*Target)(nil),                      // 10: fleetpki.v1.Target
+	(*Decision)(nil),                    // 11: fleetpki.v1.Decision
+	(*Outcome)(nil),                     // 12: fleetpki.v1.Outcome
+	(*SignRequest)(nil),                 // 13: fleetpki.v1.SignRequest
+	(*SignResponse)(nil),                // 14: fleetpki.v1.SignResponse
+	(*AcceptRequest)(nil),               // 15: fleetpki.v1.AcceptRequest
+	(*AcceptResponse)(nil),              // 16: fleetpki.v1.AcceptResponse
+	(*RejectRequest)(nil),               // 17: fleetpki.v1.RejectRequest
+	(*RejectResponse)(nil),              // 18: fleetpki.v1.RejectResponse
+	(*RevokeRequest)(nil),               // 19: fleetpki.v1.RevokeRequest
+	(*RevokeResponse)(nil),              // 20: fleetpki.v1.RevokeResponse
+	(*CleanRequest)(nil),                // 21: fleetpki.v1.CleanRequest
+	(*CleanResponse)(nil),               // 22: fleetpki.v1.CleanResponse
+	(*AwaitRequest)(nil),                // 23: fleetpki.v1.AwaitRequest
+	(*AwaitResponse)(nil),               // 24: fleetpki.v1.AwaitResponse
+	(*Straggler)(nil),                   // 25: fleetpki.v1.Straggler
+	(*StatusRequest)(nil),               // 26: fleetpki.v1.StatusRequest
+	(*StatusResponse)(nil),              // 27: fleetpki.v1.StatusResponse
+	(*HostExpiry)(nil),                  // 28: fleetpki.v1.HostExpiry
+	(*Warning)(nil),                     // 29: fleetpki.v1.Warning
+	(*IssuerStatus)(nil),                // 30: fleetpki.v1.IssuerStatus
+	(*Count)(nil),                       // 31: fleetpki.v1.Count
+	(*FrontendStatus)(nil),              // 32: fleetpki.v1.FrontendStatus
+	(*CreateTokenRequest)(nil),          // 33: fleetpki.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),         // 34: fleetpki.v1.CreateTokenResponse
+	(*TokenInfo)(nil),                   // 35: fleetpki.v1.TokenInfo
+	(*ListTokensRequest)(nil),           // 36: fleetpki.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),          // 37: fleetpki.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),          // 38: fleetpki.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),         // 39: fleetpki.v1.RevokeTokenResponse
+	(*ExportRequest)(nil),               // 40: fleetpki.v1.ExportRequest
+	(*ExportResponse)(nil),              // 41: fleetpki.v1.ExportResponse
+	(*Finding)(nil),                     // 42: fleetpki.v1.Finding
+	(*ImportMinionsRequest)(nil),        // 43: fleetpki.v1.ImportMinionsRequest
+	(*ImportMinionsResponse)(nil),       // 44: fleetpki.v1.ImportMinionsResponse
+	(*ImportMasterSigningRequest)(nil),  // 45: fleetpki.v1.ImportMasterSigningRequest
+	(*ImportMasterSigningResponse)(nil), // 46: fleetpki.v1.ImportMasterSigningResponse
+	(*ListMastersRequest)(nil),          // 47: fleetpki.v1.ListMastersRequest
+	(*ListMastersResponse)(nil),         // 48: fleetpki.v1.ListMastersResponse
+	(*CountExpiriesRequest)(nil),        // 49: fleetpki.v1.CountExpiriesRequest
+	(*CountExpiriesResponse)(nil),       // 50: fleetpki.v1.CountExpiriesResponse
+	(*MonthCount)(nil),                  // 51: fleetpki.v1.MonthCount
+	nil,                                 // 52: fleetpki.v1.Entry.ExtensionsEntry
+	(Kind)(0),                           // 53: fleetpki.v1.Kind
+	(State)(0),                          // 54: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 55: google.protobuf.Timestamp
+	(*HistoryItem)(nil),                 // 56: fleetpki.v1.HistoryItem
+	(*durationpb.Duration)(nil),         // 57: google.protobuf.Duration
+	(*HealthFinding)(nil),               // 58: fleetpki.v1.HealthFinding
+	(*Report)(nil),                      // 59: fleetpki.v1.Report
+	(*Grant)(nil),                       // 60: fleetpki.v1.Grant
+	(*Record)(nil),                      // 61: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 62: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 63: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 64: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 65: fleetpki.v1.Master
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	51, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	52, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	53, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	53, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	53, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	50, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	51, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	52, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	53, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
-	3,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	51, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
-	3,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	54, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
-	9,  // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	51, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
-	11, // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	51, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	53, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	54, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	55, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	55, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	55, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	52, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	53, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	54, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	55, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	4,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
+	53, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	4,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
+	56, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	10, // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
+	53, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	12, // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
+	53, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
 	0,  // 17: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
-	8,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	55, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
-	10, // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
-	8,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
-	10, // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
-	8,  // 23: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
-	10, // 24: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
-	8,  // 25: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
-	10, // 26: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
-	8,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
-	10, // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
-	24, // 29: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	53, // 30: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
-	28, // 31: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
-	29, // 32: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
-	30, // 33: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	27, // 34: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
-	1,  // 35: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
-	53, // 36: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	53, // 37: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	51, // 38: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	52, // 39: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	53, // 40: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	56, // 41: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	55, // 42: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	53, // 43: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	57, // 44: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	55, // 45: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	53, // 46: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	57, // 47: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	2,  // 48: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	53, // 49: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	33, // 50: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	33, // 51: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	51, // 52: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	58, // 53: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	59, // 54: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	60, // 55: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	29, // 56: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	40, // 57: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	61, // 58: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	62, // 59: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	61, // 60: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	49, // 61: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	53, // 62: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	4,  // 63: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	6,  // 64: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	12, // 65: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	14, // 66: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	16, // 67: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	18, // 68: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	20, // 69: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	22, // 70: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	25, // 71: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	31, // 72: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	34, // 73: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	36, // 74: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	38, // 75: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	41, // 76: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	43, // 77: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	45, // 78: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	47, // 79: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	5,  // 80: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	7,  // 81: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	13, // 82: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	15, // 83: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	17, // 84: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	19, // 85: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	21, // 86: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	23, // 87: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	26, // 88: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	32, // 89: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	35, // 90: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	37, // 91: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	39, // 92: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	42, // 93: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	44, // 94: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	46, // 95: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	48, // 96: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	80, // [80:97] is the sub-list for method output_type
-	63, // [63:80] is the sub-list for method input_type
-	63, // [63:63] is the sub-list for extension type_name
-	63, // [63:63] is the sub-list for extension extendee
-	0,  // [0:63] is the sub-list for field type_name
+	9,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
+	57, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	11, // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
+	9,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
+	11, // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
+	9,  // 23: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
+	11, // 24: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
+	9,  // 25: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
+	11, // 26: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
+	9,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
+	11, // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
+	1,  // 29: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
+	25, // 30: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
+	55, // 31: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	30, // 32: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
+	31, // 33: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
+	32, // 34: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
+	29, // 35: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
+	58, // 36: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
+	28, // 37: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
+	2,  // 38: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
+	55, // 39: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	55, // 40: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	53, // 41: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	54, // 42: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	55, // 43: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	59, // 44: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	57, // 45: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	55, // 46: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	60, // 47: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	57, // 48: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	55, // 49: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	60, // 50: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	3,  // 51: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	55, // 52: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	35, // 53: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	35, // 54: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	53, // 55: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	61, // 56: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	62, // 57: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	63, // 58: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	31, // 59: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	42, // 60: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	64, // 61: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	65, // 62: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	64, // 63: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	51, // 64: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	55, // 65: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	5,  // 66: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	7,  // 67: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	13, // 68: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	15, // 69: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	17, // 70: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	19, // 71: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	21, // 72: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	23, // 73: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	26, // 74: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	33, // 75: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	36, // 76: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	38, // 77: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	40, // 78: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	43, // 79: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	45, // 80: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	47, // 81: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	49, // 82: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	6,  // 83: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	8,  // 84: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	14, // 85: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	16, // 86: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	18, // 87: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	20, // 88: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	22, // 89: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	24, // 90: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	27, // 91: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	34, // 92: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	37, // 93: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	39, // 94: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	41, // 95: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	44, // 96: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	46, // 97: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	48, // 98: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	50, // 99: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	83, // [83:100] is the sub-list for method output_type
+	66, // [66:83] is the sub-list for method input_type
+	66, // [66:66] is the sub-list for extension type_name
+	66, // [66:66] is the sub-list for extension extendee
+	0,  // [0:66] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -3519,6 +3688,7 @@ func file_fleetpki_v1_admin_proto_init() {
 		return
 	}
 	file_fleetpki_v1_frontend_proto_init()
+	file_fleetpki_v1_health_proto_init()
 	file_fleetpki_v1_log_proto_init()
 	file_fleetpki_v1_records_proto_init()
 	type x struct{}
@@ -3526,8 +3696,8 @@ func file_fleetpki_v1_admin_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   48,
+			NumEnums:      4,
+			NumMessages:   49,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -94,6 +94,59 @@ func (ProblemKind) EnumDescriptor() ([]byte, []int) {
 	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{0}
 }
 
+// Hold says what a problem means for a decision that its part has yet to enforce.
+type Hold int32
+
+const (
+	// It has no bearing on that.
+	Hold_HOLD_UNSPECIFIED Hold = 0
+	// It explains the delay, and may pass by itself.
+	Hold_HOLD_DELAYS Hold = 1
+	// Waiting does not help: an operator has to act.
+	Hold_HOLD_BLOCKS Hold = 2
+)
+
+// Enum value maps for Hold.
+var (
+	Hold_name = map[int32]string{
+		0: "HOLD_UNSPECIFIED",
+		1: "HOLD_DELAYS",
+		2: "HOLD_BLOCKS",
+	}
+	Hold_value = map[string]int32{
+		"HOLD_UNSPECIFIED": 0,
+		"HOLD_DELAYS":      1,
+		"HOLD_BLOCKS":      2,
+	}
+)
+
+func (x Hold) Enum() *Hold {
+	p := new(Hold)
+	*p = x
+	return p
+}
+
+func (x Hold) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Hold) Descriptor() protoreflect.EnumDescriptor {
+	return file_fleetpki_v1_frontend_proto_enumTypes[1].Descriptor()
+}
+
+func (Hold) Type() protoreflect.EnumType {
+	return &file_fleetpki_v1_frontend_proto_enumTypes[1]
+}
+
+func (x Hold) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Hold.Descriptor instead.
+func (Hold) EnumDescriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{1}
+}
+
 // Position is a point in the log.
 type Position struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -326,6 +379,10 @@ type Report struct {
 	// generation of its set. A restored authority goes on from above them.
 	CrlNumbers        map[string][]byte `protobuf:"bytes,12,rep,name=crl_numbers,json=crlNumbers,proto3" json:"crl_numbers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	CrlGenerationSeen uint64            `protobuf:"varint,13,opt,name=crl_generation_seen,json=crlGenerationSeen,proto3" json:"crl_generation_seen,omitempty"`
+	// The last change that its Salt master's key files and dropfile reflect, which
+	// is as far as the stock salt-key goes. It is never behind salt_revision.
+	SaltFilesRevision *uint64           `protobuf:"varint,14,opt,name=salt_files_revision,json=saltFilesRevision,proto3,oneof" json:"salt_files_revision,omitempty"`
+	SaltMaster        *SaltMasterStatus `protobuf:"bytes,15,opt,name=salt_master,json=saltMaster,proto3" json:"salt_master,omitempty"`
 	unknownFields     protoimpl.UnknownFields
 	sizeCache         protoimpl.SizeCache
 }
@@ -451,12 +508,29 @@ func (x *Report) GetCrlGenerationSeen() uint64 {
 	return 0
 }
 
+func (x *Report) GetSaltFilesRevision() uint64 {
+	if x != nil && x.SaltFilesRevision != nil {
+		return *x.SaltFilesRevision
+	}
+	return 0
+}
+
+func (x *Report) GetSaltMaster() *SaltMasterStatus {
+	if x != nil {
+		return x.SaltMaster
+	}
+	return nil
+}
+
 // Problem is something about a frontend that an operator should look at.
 type Problem struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Kind  ProblemKind            `protobuf:"varint,1,opt,name=kind,proto3,enum=fleetpki.v1.ProblemKind" json:"kind,omitempty"`
-	// The error, which names the cause, and the fix where one is known.
-	Text          string `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
+	// The cause and the fix as one line.
+	Text string `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
+	// The authority sets its subject to the frontend's name.
+	Finding       *HealthFinding `protobuf:"bytes,3,opt,name=finding,proto3" json:"finding,omitempty"`
+	Hold          Hold           `protobuf:"varint,4,opt,name=hold,proto3,enum=fleetpki.v1.Hold" json:"hold,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -503,6 +577,20 @@ func (x *Problem) GetText() string {
 		return x.Text
 	}
 	return ""
+}
+
+func (x *Problem) GetFinding() *HealthFinding {
+	if x != nil {
+		return x.Finding
+	}
+	return nil
+}
+
+func (x *Problem) GetHold() Hold {
+	if x != nil {
+		return x.Hold
+	}
+	return Hold_HOLD_UNSPECIFIED
 }
 
 // Holdover is what a frontend keeps on its disk of histories that a restore ended.
@@ -1611,7 +1699,7 @@ var File_fleetpki_v1_frontend_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\n" +
-	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/identity.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
+	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/identity.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
 	"\bPosition\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x12\n" +
 	"\x04hash\x18\x02 \x01(\fR\x04hash\"\x11\n" +
@@ -1622,7 +1710,7 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\bepoch_id\x18\x03 \x01(\tR\aepochId\"h\n" +
 	"\fWatchRequest\x12+\n" +
 	"\x05after\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\x05after\x12+\n" +
-	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xeb\x04\n" +
+	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xf8\x05\n" +
 	"\x06Report\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12%\n" +
 	"\x0ecrl_generation\x18\x02 \x01(\x04R\rcrlGeneration\x12(\n" +
@@ -1641,14 +1729,20 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"moreLosses\x12D\n" +
 	"\vcrl_numbers\x18\f \x03(\v2#.fleetpki.v1.Report.CrlNumbersEntryR\n" +
 	"crlNumbers\x12.\n" +
-	"\x13crl_generation_seen\x18\r \x01(\x04R\x11crlGenerationSeen\x1a=\n" +
+	"\x13crl_generation_seen\x18\r \x01(\x04R\x11crlGenerationSeen\x123\n" +
+	"\x13salt_files_revision\x18\x0e \x01(\x04H\x01R\x11saltFilesRevision\x88\x01\x01\x12>\n" +
+	"\vsalt_master\x18\x0f \x01(\v2\x1d.fleetpki.v1.SaltMasterStatusR\n" +
+	"saltMaster\x1a=\n" +
 	"\x0fCrlNumbersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\x10\n" +
-	"\x0e_salt_revision\"K\n" +
+	"\x0e_salt_revisionB\x16\n" +
+	"\x14_salt_files_revision\"\xa8\x01\n" +
 	"\aProblem\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.fleetpki.v1.ProblemKindR\x04kind\x12\x12\n" +
-	"\x04text\x18\x02 \x01(\tR\x04text\"\x81\x01\n" +
+	"\x04text\x18\x02 \x01(\tR\x04text\x124\n" +
+	"\afinding\x18\x03 \x01(\v2\x1a.fleetpki.v1.HealthFindingR\afinding\x12%\n" +
+	"\x04hold\x18\x04 \x01(\x0e2\x11.fleetpki.v1.HoldR\x04hold\"\x81\x01\n" +
 	"\bHoldover\x12$\n" +
 	"\x0eleft_epoch_ids\x18\x01 \x03(\tR\fleftEpochIds\x12)\n" +
 	"\x06losses\x18\x02 \x03(\v2\x11.fleetpki.v1.LossR\x06losses\x12$\n" +
@@ -1717,7 +1811,11 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x12PROBLEM_KIND_DRIFT\x10\x04\x12\x1d\n" +
 	"\x19PROBLEM_KIND_PUPPET_FRONT\x10\x05\x12\x1d\n" +
 	"\x19PROBLEM_KIND_SALT_SIGNING\x10\x06\x12\x1c\n" +
-	"\x18PROBLEM_KIND_CREDENTIALS\x10\a2\xed\x06\n" +
+	"\x18PROBLEM_KIND_CREDENTIALS\x10\a*>\n" +
+	"\x04Hold\x12\x14\n" +
+	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
+	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +
+	"\vHOLD_BLOCKS\x10\x022\xed\x06\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12D\n" +
@@ -1744,99 +1842,105 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_frontend_proto_rawDescData
 }
 
-var file_fleetpki_v1_frontend_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_fleetpki_v1_frontend_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(ProblemKind)(0),                // 0: fleetpki.v1.ProblemKind
-	(*Position)(nil),                // 1: fleetpki.v1.Position
-	(*SnapshotRequest)(nil),         // 2: fleetpki.v1.SnapshotRequest
-	(*SnapshotResponse)(nil),        // 3: fleetpki.v1.SnapshotResponse
-	(*WatchRequest)(nil),            // 4: fleetpki.v1.WatchRequest
-	(*Report)(nil),                  // 5: fleetpki.v1.Report
-	(*Problem)(nil),                 // 6: fleetpki.v1.Problem
-	(*Holdover)(nil),                // 7: fleetpki.v1.Holdover
-	(*WatchResponse)(nil),           // 8: fleetpki.v1.WatchResponse
-	(*GetHostRequest)(nil),          // 9: fleetpki.v1.GetHostRequest
-	(*GetHostResponse)(nil),         // 10: fleetpki.v1.GetHostResponse
-	(*SubmitRequest)(nil),           // 11: fleetpki.v1.SubmitRequest
-	(*SubmitResponse)(nil),          // 12: fleetpki.v1.SubmitResponse
-	(*OfferRequest)(nil),            // 13: fleetpki.v1.OfferRequest
-	(*OfferedKey)(nil),              // 14: fleetpki.v1.OfferedKey
-	(*OfferResponse)(nil),           // 15: fleetpki.v1.OfferResponse
-	(*OfferResult)(nil),             // 16: fleetpki.v1.OfferResult
-	(*CertifyListenerRequest)(nil),  // 17: fleetpki.v1.CertifyListenerRequest
-	(*CertifyListenerResponse)(nil), // 18: fleetpki.v1.CertifyListenerResponse
-	(*RenewHostRequest)(nil),        // 19: fleetpki.v1.RenewHostRequest
-	(*RenewHostResponse)(nil),       // 20: fleetpki.v1.RenewHostResponse
-	(*CertifyCompilerRequest)(nil),  // 21: fleetpki.v1.CertifyCompilerRequest
-	(*CertifyCompilerResponse)(nil), // 22: fleetpki.v1.CertifyCompilerResponse
-	(*RegisterMasterRequest)(nil),   // 23: fleetpki.v1.RegisterMasterRequest
-	(*RegisterMasterResponse)(nil),  // 24: fleetpki.v1.RegisterMasterResponse
-	(*EnrolMinionRequest)(nil),      // 25: fleetpki.v1.EnrolMinionRequest
-	(*EnrolMinionResponse)(nil),     // 26: fleetpki.v1.EnrolMinionResponse
-	(*AnswerOCSPRequest)(nil),       // 27: fleetpki.v1.AnswerOCSPRequest
-	(*AnswerOCSPResponse)(nil),      // 28: fleetpki.v1.AnswerOCSPResponse
-	nil,                             // 29: fleetpki.v1.Report.CrlNumbersEntry
-	(*Record)(nil),                  // 30: fleetpki.v1.Record
-	(*timestamppb.Timestamp)(nil),   // 31: google.protobuf.Timestamp
-	(*Loss)(nil),                    // 32: fleetpki.v1.Loss
-	(*CRL)(nil),                     // 33: fleetpki.v1.CRL
-	(*LogEntry)(nil),                // 34: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 35: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 36: fleetpki.v1.Host
-	(*Master)(nil),                  // 37: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 38: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 39: fleetpki.v1.TokenProof
-	(State)(0),                      // 40: fleetpki.v1.State
+	(Hold)(0),                       // 1: fleetpki.v1.Hold
+	(*Position)(nil),                // 2: fleetpki.v1.Position
+	(*SnapshotRequest)(nil),         // 3: fleetpki.v1.SnapshotRequest
+	(*SnapshotResponse)(nil),        // 4: fleetpki.v1.SnapshotResponse
+	(*WatchRequest)(nil),            // 5: fleetpki.v1.WatchRequest
+	(*Report)(nil),                  // 6: fleetpki.v1.Report
+	(*Problem)(nil),                 // 7: fleetpki.v1.Problem
+	(*Holdover)(nil),                // 8: fleetpki.v1.Holdover
+	(*WatchResponse)(nil),           // 9: fleetpki.v1.WatchResponse
+	(*GetHostRequest)(nil),          // 10: fleetpki.v1.GetHostRequest
+	(*GetHostResponse)(nil),         // 11: fleetpki.v1.GetHostResponse
+	(*SubmitRequest)(nil),           // 12: fleetpki.v1.SubmitRequest
+	(*SubmitResponse)(nil),          // 13: fleetpki.v1.SubmitResponse
+	(*OfferRequest)(nil),            // 14: fleetpki.v1.OfferRequest
+	(*OfferedKey)(nil),              // 15: fleetpki.v1.OfferedKey
+	(*OfferResponse)(nil),           // 16: fleetpki.v1.OfferResponse
+	(*OfferResult)(nil),             // 17: fleetpki.v1.OfferResult
+	(*CertifyListenerRequest)(nil),  // 18: fleetpki.v1.CertifyListenerRequest
+	(*CertifyListenerResponse)(nil), // 19: fleetpki.v1.CertifyListenerResponse
+	(*RenewHostRequest)(nil),        // 20: fleetpki.v1.RenewHostRequest
+	(*RenewHostResponse)(nil),       // 21: fleetpki.v1.RenewHostResponse
+	(*CertifyCompilerRequest)(nil),  // 22: fleetpki.v1.CertifyCompilerRequest
+	(*CertifyCompilerResponse)(nil), // 23: fleetpki.v1.CertifyCompilerResponse
+	(*RegisterMasterRequest)(nil),   // 24: fleetpki.v1.RegisterMasterRequest
+	(*RegisterMasterResponse)(nil),  // 25: fleetpki.v1.RegisterMasterResponse
+	(*EnrolMinionRequest)(nil),      // 26: fleetpki.v1.EnrolMinionRequest
+	(*EnrolMinionResponse)(nil),     // 27: fleetpki.v1.EnrolMinionResponse
+	(*AnswerOCSPRequest)(nil),       // 28: fleetpki.v1.AnswerOCSPRequest
+	(*AnswerOCSPResponse)(nil),      // 29: fleetpki.v1.AnswerOCSPResponse
+	nil,                             // 30: fleetpki.v1.Report.CrlNumbersEntry
+	(*Record)(nil),                  // 31: fleetpki.v1.Record
+	(*timestamppb.Timestamp)(nil),   // 32: google.protobuf.Timestamp
+	(*Loss)(nil),                    // 33: fleetpki.v1.Loss
+	(*SaltMasterStatus)(nil),        // 34: fleetpki.v1.SaltMasterStatus
+	(*HealthFinding)(nil),           // 35: fleetpki.v1.HealthFinding
+	(*CRL)(nil),                     // 36: fleetpki.v1.CRL
+	(*LogEntry)(nil),                // 37: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 38: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 39: fleetpki.v1.Host
+	(*Master)(nil),                  // 40: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 41: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 42: fleetpki.v1.TokenProof
+	(State)(0),                      // 43: fleetpki.v1.State
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
-	1,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	30, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
-	1,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
-	5,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	6,  // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
-	31, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
-	32, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
-	29, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
-	0,  // 8: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
-	32, // 9: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
-	33, // 10: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
-	34, // 11: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	35, // 12: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	36, // 13: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
-	14, // 14: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
-	16, // 15: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	37, // 16: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	38, // 17: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	39, // 18: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	40, // 19: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	2,  // 20: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	4,  // 21: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	9,  // 22: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	11, // 23: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	13, // 24: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	17, // 25: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	19, // 26: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	21, // 27: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	23, // 28: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	25, // 29: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	27, // 30: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	3,  // 31: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	8,  // 32: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	10, // 33: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	12, // 34: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	15, // 35: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	18, // 36: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	20, // 37: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	22, // 38: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	24, // 39: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	26, // 40: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	28, // 41: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	31, // [31:42] is the sub-list for method output_type
-	20, // [20:31] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	2,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
+	31, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	2,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
+	6,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
+	7,  // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
+	32, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	33, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
+	30, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
+	34, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
+	0,  // 9: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
+	35, // 10: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
+	1,  // 11: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
+	33, // 12: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
+	36, // 13: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
+	37, // 14: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	38, // 15: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	39, // 16: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	15, // 17: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
+	17, // 18: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
+	40, // 19: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	41, // 20: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	42, // 21: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	43, // 22: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	3,  // 23: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	5,  // 24: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	10, // 25: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	12, // 26: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	14, // 27: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	18, // 28: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	20, // 29: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	22, // 30: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	24, // 31: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	26, // 32: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	28, // 33: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	4,  // 34: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	9,  // 35: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	11, // 36: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	13, // 37: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	16, // 38: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	19, // 39: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	21, // 40: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	23, // 41: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	25, // 42: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	27, // 43: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	29, // 44: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	34, // [34:45] is the sub-list for method output_type
+	23, // [23:34] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
@@ -1844,6 +1948,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 	if File_fleetpki_v1_frontend_proto != nil {
 		return
 	}
+	file_fleetpki_v1_health_proto_init()
 	file_fleetpki_v1_identity_proto_init()
 	file_fleetpki_v1_log_proto_init()
 	file_fleetpki_v1_records_proto_init()
@@ -1853,7 +1958,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
-			NumEnums:      1,
+			NumEnums:      2,
 			NumMessages:   29,
 			NumExtensions: 0,
 			NumServices:   1,

@@ -1,0 +1,17 @@
+package saltmirror
+
+import "github.com/fleetpki/fleetpki/internal/finding"
+
+const fixFiles = "see that the disk has room, and that the frontend's user may write to the pki_dir and the folders in it"
+
+// What can be wrong with a master.
+var (
+	keyFilesCheck = finding.Check{Code: "salt-key-files", Level: finding.Fault, Hold: finding.Blocks, Fix: fixFiles}
+	offersCheck   = finding.Check{Code: "salt-offers", Level: finding.Fault, Fix: fixFiles}
+	permitsCheck  = finding.Check{Code: "salt-permits", Level: finding.Fault, Fix: "empty that directory"}
+	driftCheck    = finding.Check{
+		Code: "salt-drift", Level: finding.Fault,
+		Fix: "decide with fleetpki instead of salt-key, and turn auto_accept and autosign off; this is listed for an hour, or until the frontend restarts",
+	}
+	cutoffCheck = finding.Check{Code: "salt-cutoff", Level: finding.Fault, Hold: finding.Blocks, Fix: "see that --salt-cache-dir is the master's cachedir, and that the frontend's user may write there"}
+)
