@@ -12,6 +12,20 @@ const special = "*?["
 // IsPattern reports whether text could match anything but itself.
 func IsPattern(text string) bool { return strings.ContainsAny(text, special) }
 
+var (
+	escaper   = strings.NewReplacer("*", "[*]", "?", "[?]", "[", "[[]")
+	unescaper = strings.NewReplacer("[*]", "*", "[?]", "?", "[[]", "[")
+)
+
+// Escape returns the pattern that matches name and nothing else.
+func Escape(name string) string { return escaper.Replace(name) }
+
+// Unescape returns the name from which [Escape] makes pattern, if there is one.
+func Unescape(pattern string) (name string, ok bool) {
+	name = unescaper.Replace(pattern)
+	return name, Escape(name) == pattern
+}
+
 // Prefix returns the text that every match of pattern starts with.
 func Prefix(pattern string) string {
 	if i := strings.IndexAny(pattern, special); i >= 0 {

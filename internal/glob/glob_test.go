@@ -63,3 +63,20 @@ func TestMatchAgreesWithRegexp(t *testing.T) {
 		}
 	})
 }
+
+func TestAnEscapedNameMatchesItselfAlone(t *testing.T) {
+	names := rapid.StringOfN(rapid.RuneFrom([]rune("a*?[]!-")), 0, 5, -1)
+	rapid.Check(t, func(t *rapid.T) {
+		name, other := names.Draw(t, "name"), names.Draw(t, "other")
+		pattern := glob.Escape(name)
+		require.True(t, glob.Match(pattern, name))
+		require.Equal(t, name == other, glob.Match(pattern, other))
+		back, ok := glob.Unescape(pattern)
+		require.True(t, ok)
+		require.Equal(t, name, back)
+	})
+	for _, pattern := range []string{"web*", "web[1]", "web[*]?", "web["} {
+		_, ok := glob.Unescape(pattern)
+		assert.False(t, ok, pattern)
+	}
+}

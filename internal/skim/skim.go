@@ -35,6 +35,14 @@ func NotAfter(der []byte) (end time.Time, ok bool) {
 	return end, ok
 }
 
+// PublicKey returns a certificate's SubjectPublicKeyInfo, as a part of der.
+func PublicKey(der []byte) (key []byte, ok bool) {
+	_, _, rest, ok := cut(der)
+	var info cryptobyte.String
+	ok = ok && rest.SkipASN1(asn1.SEQUENCE) && rest.ReadASN1Element(&info, asn1.SEQUENCE) // subject, key
+	return info, ok
+}
+
 // Certificate fills in cert's serial, validity, DNS names and addresses, and the
 // extensions that X.509 itself does not define.
 func Certificate(der []byte, cert *x509.Certificate) (ok bool) {

@@ -55,6 +55,9 @@ func FuzzSkimmingAgreesWithParsing(f *testing.F) {
 		require.True(t, whole && dated)
 		require.Zero(t, want.SerialNumber.Cmp(got.SerialNumber))
 		require.Equal(t, []time.Time{want.NotBefore.UTC(), want.NotAfter.UTC(), want.NotAfter.UTC()}, []time.Time{got.NotBefore, got.NotAfter, end})
+		key, ok := skim.PublicKey(der)
+		require.True(t, ok)
+		require.Equal(t, want.RawSubjectPublicKeyInfo, key)
 		require.Equal(t, want.DNSNames, got.DNSNames)
 		require.Equal(t, want.IPAddresses, got.IPAddresses)
 		var others []pkix.Extension

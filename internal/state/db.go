@@ -163,8 +163,9 @@ func (db *DB) update(ctx context.Context, fn func(*Tx) error) error {
 // View reads records. A record that is absent comes back nil. So does one that
 // cannot be decoded, and the transaction then fails, so callers check no errors.
 type View struct {
-	r   store.Reader
-	err error
+	r       store.Reader
+	err     error
+	decoded map[uint64]*pb.Change // by revision
 }
 
 // Head returns the position of the last change.

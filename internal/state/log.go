@@ -3,7 +3,6 @@ package state
 import (
 	"fmt"
 	"slices"
-	"strconv"
 
 	"google.golang.org/protobuf/proto"
 
@@ -51,21 +50,4 @@ func (v *View) Entries(after uint64, maxBytes int) []*pb.LogEntry {
 func (v *View) Passed(p store.Position) bool {
 	entry, _ := store.EntryAt(v.r, p.Revision)
 	return entry.Equal(p)
-}
-
-// History returns the events of a name in its latest changes, oldest first.
-func (v *View) History(name string, changes int) []*pb.HistoryItem {
-	revisions := slices.Collect(v.suffixes(historyTable(name), "", ""))
-	var items []*pb.HistoryItem
-	for _, text := range revisions[max(0, len(revisions)-changes):] {
-		revision, _ := strconv.ParseUint(text, 16, 64)
-		entry, _ := store.EntryAt(v.r, revision)
-		change := decode[pb.Change](v, "log entry "+text, entry.Payload)
-		for _, event := range change.GetEvents() {
-			if event.GetName() == name {
-				items = append(items, &pb.HistoryItem{Revision: revision, Time: change.GetTime(), Actor: change.GetActor(), Event: event})
-			}
-		}
-	}
-	return items
 }

@@ -51,9 +51,7 @@ func readRange[T any, M message[T]](v *View, table string, r Range) []M {
 		for i, name := range keys {
 			keys[i] = table + name
 		}
-		if remote, ok := v.r.(store.Prefetcher); ok {
-			remote.Prefetch(keys)
-		}
+		v.prefetch(keys)
 		for _, key := range keys {
 			records = append(records, get[T, M](v, key))
 		}
@@ -66,6 +64,12 @@ func readRange[T any, M message[T]](v *View, table string, r Range) []M {
 		}
 	}
 	return records
+}
+
+func (v *View) prefetch(keys []string) {
+	if remote, ok := v.r.(store.Prefetcher); ok {
+		remote.Prefetch(keys)
+	}
 }
 
 func (v *View) expect(keys int) {

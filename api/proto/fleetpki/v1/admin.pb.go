@@ -23,6 +23,62 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Relation is what ties a Remainder to the name of its Outcome.
+type Relation int32
+
+const (
+	Relation_RELATION_UNSPECIFIED Relation = 0
+	// It has that name, perhaps in another letter case.
+	Relation_RELATION_NAME Relation = 1
+	// It is a frontend that may show certificates for that name.
+	Relation_RELATION_FRONTEND Relation = 2
+	// It has the same public key.
+	Relation_RELATION_KEY Relation = 3
+)
+
+// Enum value maps for Relation.
+var (
+	Relation_name = map[int32]string{
+		0: "RELATION_UNSPECIFIED",
+		1: "RELATION_NAME",
+		2: "RELATION_FRONTEND",
+		3: "RELATION_KEY",
+	}
+	Relation_value = map[string]int32{
+		"RELATION_UNSPECIFIED": 0,
+		"RELATION_NAME":        1,
+		"RELATION_FRONTEND":    2,
+		"RELATION_KEY":         3,
+	}
+)
+
+func (x Relation) Enum() *Relation {
+	p := new(Relation)
+	*p = x
+	return p
+}
+
+func (x Relation) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Relation) Descriptor() protoreflect.EnumDescriptor {
+	return file_fleetpki_v1_admin_proto_enumTypes[0].Descriptor()
+}
+
+func (Relation) Type() protoreflect.EnumType {
+	return &file_fleetpki_v1_admin_proto_enumTypes[0]
+}
+
+func (x Relation) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Relation.Descriptor instead.
+func (Relation) EnumDescriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{0}
+}
+
 // Result sorts outcomes. The first two are successes.
 type Result int32
 
@@ -68,11 +124,11 @@ func (x Result) String() string {
 }
 
 func (Result) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[0].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[1].Descriptor()
 }
 
 func (Result) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[0]
+	return &file_fleetpki_v1_admin_proto_enumTypes[1]
 }
 
 func (x Result) Number() protoreflect.EnumNumber {
@@ -81,7 +137,7 @@ func (x Result) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Result.Descriptor instead.
 func (Result) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{0}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{1}
 }
 
 // Enforcement says who must have acted on a change for it to be in force, so
@@ -126,11 +182,11 @@ func (x Enforcement) String() string {
 }
 
 func (Enforcement) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[1].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[2].Descriptor()
 }
 
 func (Enforcement) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[1]
+	return &file_fleetpki_v1_admin_proto_enumTypes[2]
 }
 
 func (x Enforcement) Number() protoreflect.EnumNumber {
@@ -139,7 +195,7 @@ func (x Enforcement) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Enforcement.Descriptor instead.
 func (Enforcement) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{1}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{2}
 }
 
 // WarningKind lets a program tell warnings apart without reading their words.
@@ -188,11 +244,11 @@ func (x WarningKind) String() string {
 }
 
 func (WarningKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[2].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[3].Descriptor()
 }
 
 func (WarningKind) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[2]
+	return &file_fleetpki_v1_admin_proto_enumTypes[3]
 }
 
 func (x WarningKind) Number() protoreflect.EnumNumber {
@@ -201,7 +257,7 @@ func (x WarningKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use WarningKind.Descriptor instead.
 func (WarningKind) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 // TokenState says whether a token can still admit anyone.
@@ -244,11 +300,11 @@ func (x TokenState) String() string {
 }
 
 func (TokenState) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[3].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[4].Descriptor()
 }
 
 func (TokenState) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[3]
+	return &file_fleetpki_v1_admin_proto_enumTypes[4]
 }
 
 func (x TokenState) Number() protoreflect.EnumNumber {
@@ -257,7 +313,7 @@ func (x TokenState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use TokenState.Descriptor instead.
 func (TokenState) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 // Entry is one request, certificate or Salt key, as an operator sees it.
@@ -288,7 +344,10 @@ type Entry struct {
 	// A Salt key's identity, which stays the same when the key is respelled.
 	Identity string `protobuf:"bytes,15,opt,name=identity,proto3" json:"identity,omitempty"`
 	// The request, certificate or key. Show sets it; List does when asked.
-	Pem           string `protobuf:"bytes,16,opt,name=pem,proto3" json:"pem,omitempty"`
+	Pem string `protobuf:"bytes,16,opt,name=pem,proto3" json:"pem,omitempty"`
+	// A live certificate of which only the serial and the dates are on record, as
+	// from an imported inventory. It has no fingerprint, and is revoked by its name.
+	SerialOnly    bool `protobuf:"varint,17,opt,name=serial_only,json=serialOnly,proto3" json:"serial_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -433,6 +492,13 @@ func (x *Entry) GetPem() string {
 		return x.Pem
 	}
 	return ""
+}
+
+func (x *Entry) GetSerialOnly() bool {
+	if x != nil {
+		return x.SerialOnly
+	}
+	return false
 }
 
 type ListRequest struct {
@@ -700,7 +766,12 @@ type Selection struct {
 	// At most 1,000.
 	Targets []*Target `protobuf:"bytes,1,rep,name=targets,proto3" json:"targets,omitempty"`
 	// Report the outcomes and change nothing.
-	DryRun        bool `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	DryRun bool `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	// For Revoke and Clean: each name stands for a machine. A target with neither
+	// kind nor fingerprint then also reaches the name in another letter case and,
+	// in an unlimited admin's Revoke, the frontend of that name. Outcomes say what
+	// remains, which takes one pass over all keys and certificates for each call.
+	WholeMachine  bool `protobuf:"varint,3,opt,name=whole_machine,json=wholeMachine,proto3" json:"whole_machine,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -745,6 +816,13 @@ func (x *Selection) GetTargets() []*Target {
 func (x *Selection) GetDryRun() bool {
 	if x != nil {
 		return x.DryRun
+	}
+	return false
+}
+
+func (x *Selection) GetWholeMachine() bool {
+	if x != nil {
+		return x.WholeMachine
 	}
 	return false
 }
@@ -879,7 +957,12 @@ type Outcome struct {
 	// Of the request, certificate or key that the decision was about.
 	Fingerprint string `protobuf:"bytes,5,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
 	// In hex.
-	Serial        string `protobuf:"bytes,6,opt,name=serial,proto3" json:"serial,omitempty"`
+	Serial string `protobuf:"bytes,6,opt,name=serial,proto3" json:"serial,omitempty"`
+	// Set only for a Selection with whole_machine. Each remainder comes once in a
+	// Decision. A dry run includes those that its other outcomes would end.
+	Remains []*Remainder `protobuf:"bytes,7,rep,name=remains,proto3" json:"remains,omitempty"`
+	// More names hold this outcome's key than the 1,000 in remains.
+	MoreRemain    bool `protobuf:"varint,8,opt,name=more_remain,json=moreRemain,proto3" json:"more_remain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -956,6 +1039,109 @@ func (x *Outcome) GetSerial() string {
 	return ""
 }
 
+func (x *Outcome) GetRemains() []*Remainder {
+	if x != nil {
+		return x.Remains
+	}
+	return nil
+}
+
+func (x *Outcome) GetMoreRemain() bool {
+	if x != nil {
+		return x.MoreRemain
+	}
+	return false
+}
+
+// Remainder is something that a decision left standing, and that may let the
+// same machine in or let it pose as a master.
+type Remainder struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty if it is outside the admin's patterns. It then stands for one or more.
+	Name  string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Kind  Kind   `protobuf:"varint,2,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	State State  `protobuf:"varint,3,opt,name=state,proto3,enum=fleetpki.v1.State" json:"state,omitempty"`
+	// Of a Puppet request or certificate; for a Salt key, its identity.
+	Fingerprint string   `protobuf:"bytes,4,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	Relation    Relation `protobuf:"varint,5,opt,name=relation,proto3,enum=fleetpki.v1.Relation" json:"relation,omitempty"`
+	// It takes an admin with fewer limits to end it.
+	Forbidden     bool `protobuf:"varint,6,opt,name=forbidden,proto3" json:"forbidden,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Remainder) Reset() {
+	*x = Remainder{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Remainder) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Remainder) ProtoMessage() {}
+
+func (x *Remainder) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Remainder.ProtoReflect.Descriptor instead.
+func (*Remainder) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Remainder) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Remainder) GetKind() Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Kind_KIND_UNSPECIFIED
+}
+
+func (x *Remainder) GetState() State {
+	if x != nil {
+		return x.State
+	}
+	return State_STATE_UNSPECIFIED
+}
+
+func (x *Remainder) GetFingerprint() string {
+	if x != nil {
+		return x.Fingerprint
+	}
+	return ""
+}
+
+func (x *Remainder) GetRelation() Relation {
+	if x != nil {
+		return x.Relation
+	}
+	return Relation_RELATION_UNSPECIFIED
+}
+
+func (x *Remainder) GetForbidden() bool {
+	if x != nil {
+		return x.Forbidden
+	}
+	return false
+}
+
 type SignRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Selection *Selection             `protobuf:"bytes,1,opt,name=selection,proto3" json:"selection,omitempty"`
@@ -969,7 +1155,7 @@ type SignRequest struct {
 
 func (x *SignRequest) Reset() {
 	*x = SignRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -981,7 +1167,7 @@ func (x *SignRequest) String() string {
 func (*SignRequest) ProtoMessage() {}
 
 func (x *SignRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -994,7 +1180,7 @@ func (x *SignRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignRequest.ProtoReflect.Descriptor instead.
 func (*SignRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SignRequest) GetSelection() *Selection {
@@ -1027,7 +1213,7 @@ type SignResponse struct {
 
 func (x *SignResponse) Reset() {
 	*x = SignResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1039,7 +1225,7 @@ func (x *SignResponse) String() string {
 func (*SignResponse) ProtoMessage() {}
 
 func (x *SignResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1052,7 +1238,7 @@ func (x *SignResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignResponse.ProtoReflect.Descriptor instead.
 func (*SignResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SignResponse) GetDecision() *Decision {
@@ -1071,7 +1257,7 @@ type AcceptRequest struct {
 
 func (x *AcceptRequest) Reset() {
 	*x = AcceptRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1083,7 +1269,7 @@ func (x *AcceptRequest) String() string {
 func (*AcceptRequest) ProtoMessage() {}
 
 func (x *AcceptRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1096,7 +1282,7 @@ func (x *AcceptRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AcceptRequest.ProtoReflect.Descriptor instead.
 func (*AcceptRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *AcceptRequest) GetSelection() *Selection {
@@ -1115,7 +1301,7 @@ type AcceptResponse struct {
 
 func (x *AcceptResponse) Reset() {
 	*x = AcceptResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1127,7 +1313,7 @@ func (x *AcceptResponse) String() string {
 func (*AcceptResponse) ProtoMessage() {}
 
 func (x *AcceptResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1140,7 +1326,7 @@ func (x *AcceptResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AcceptResponse.ProtoReflect.Descriptor instead.
 func (*AcceptResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *AcceptResponse) GetDecision() *Decision {
@@ -1159,7 +1345,7 @@ type RejectRequest struct {
 
 func (x *RejectRequest) Reset() {
 	*x = RejectRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1171,7 +1357,7 @@ func (x *RejectRequest) String() string {
 func (*RejectRequest) ProtoMessage() {}
 
 func (x *RejectRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1184,7 +1370,7 @@ func (x *RejectRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RejectRequest.ProtoReflect.Descriptor instead.
 func (*RejectRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *RejectRequest) GetSelection() *Selection {
@@ -1203,7 +1389,7 @@ type RejectResponse struct {
 
 func (x *RejectResponse) Reset() {
 	*x = RejectResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1215,7 +1401,7 @@ func (x *RejectResponse) String() string {
 func (*RejectResponse) ProtoMessage() {}
 
 func (x *RejectResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1228,7 +1414,7 @@ func (x *RejectResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RejectResponse.ProtoReflect.Descriptor instead.
 func (*RejectResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *RejectResponse) GetDecision() *Decision {
@@ -1249,7 +1435,7 @@ type RevokeRequest struct {
 
 func (x *RevokeRequest) Reset() {
 	*x = RevokeRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1261,7 +1447,7 @@ func (x *RevokeRequest) String() string {
 func (*RevokeRequest) ProtoMessage() {}
 
 func (x *RevokeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1274,7 +1460,7 @@ func (x *RevokeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeRequest.ProtoReflect.Descriptor instead.
 func (*RevokeRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RevokeRequest) GetSelection() *Selection {
@@ -1300,7 +1486,7 @@ type RevokeResponse struct {
 
 func (x *RevokeResponse) Reset() {
 	*x = RevokeResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1312,7 +1498,7 @@ func (x *RevokeResponse) String() string {
 func (*RevokeResponse) ProtoMessage() {}
 
 func (x *RevokeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1325,7 +1511,7 @@ func (x *RevokeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeResponse.ProtoReflect.Descriptor instead.
 func (*RevokeResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RevokeResponse) GetDecision() *Decision {
@@ -1344,7 +1530,7 @@ type CleanRequest struct {
 
 func (x *CleanRequest) Reset() {
 	*x = CleanRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1356,7 +1542,7 @@ func (x *CleanRequest) String() string {
 func (*CleanRequest) ProtoMessage() {}
 
 func (x *CleanRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1369,7 +1555,7 @@ func (x *CleanRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CleanRequest.ProtoReflect.Descriptor instead.
 func (*CleanRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *CleanRequest) GetSelection() *Selection {
@@ -1388,7 +1574,7 @@ type CleanResponse struct {
 
 func (x *CleanResponse) Reset() {
 	*x = CleanResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1400,7 +1586,7 @@ func (x *CleanResponse) String() string {
 func (*CleanResponse) ProtoMessage() {}
 
 func (x *CleanResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1413,7 +1599,7 @@ func (x *CleanResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CleanResponse.ProtoReflect.Descriptor instead.
 func (*CleanResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CleanResponse) GetDecision() *Decision {
@@ -1433,7 +1619,7 @@ type AwaitRequest struct {
 
 func (x *AwaitRequest) Reset() {
 	*x = AwaitRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1445,7 +1631,7 @@ func (x *AwaitRequest) String() string {
 func (*AwaitRequest) ProtoMessage() {}
 
 func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1458,7 +1644,7 @@ func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitRequest.ProtoReflect.Descriptor instead.
 func (*AwaitRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *AwaitRequest) GetRevision() uint64 {
@@ -1487,7 +1673,7 @@ type AwaitResponse struct {
 
 func (x *AwaitResponse) Reset() {
 	*x = AwaitResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1499,7 +1685,7 @@ func (x *AwaitResponse) String() string {
 func (*AwaitResponse) ProtoMessage() {}
 
 func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1512,7 +1698,7 @@ func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitResponse.ProtoReflect.Descriptor instead.
 func (*AwaitResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *AwaitResponse) GetFrontends() uint32 {
@@ -1542,7 +1728,7 @@ type Straggler struct {
 
 func (x *Straggler) Reset() {
 	*x = Straggler{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1554,7 +1740,7 @@ func (x *Straggler) String() string {
 func (*Straggler) ProtoMessage() {}
 
 func (x *Straggler) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1567,7 +1753,7 @@ func (x *Straggler) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Straggler.ProtoReflect.Descriptor instead.
 func (*Straggler) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Straggler) GetName() string {
@@ -1599,7 +1785,7 @@ type StatusRequest struct {
 
 func (x *StatusRequest) Reset() {
 	*x = StatusRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1611,7 +1797,7 @@ func (x *StatusRequest) String() string {
 func (*StatusRequest) ProtoMessage() {}
 
 func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1624,7 +1810,7 @@ func (x *StatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
 func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 type StatusResponse struct {
@@ -1650,7 +1836,7 @@ type StatusResponse struct {
 
 func (x *StatusResponse) Reset() {
 	*x = StatusResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1662,7 +1848,7 @@ func (x *StatusResponse) String() string {
 func (*StatusResponse) ProtoMessage() {}
 
 func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1675,7 +1861,7 @@ func (x *StatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
 func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *StatusResponse) GetVersion() string {
@@ -1760,7 +1946,7 @@ type HostExpiry struct {
 
 func (x *HostExpiry) Reset() {
 	*x = HostExpiry{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1772,7 +1958,7 @@ func (x *HostExpiry) String() string {
 func (*HostExpiry) ProtoMessage() {}
 
 func (x *HostExpiry) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1785,7 +1971,7 @@ func (x *HostExpiry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostExpiry.ProtoReflect.Descriptor instead.
 func (*HostExpiry) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *HostExpiry) GetEnding() uint64 {
@@ -1814,7 +2000,7 @@ type Warning struct {
 
 func (x *Warning) Reset() {
 	*x = Warning{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1826,7 +2012,7 @@ func (x *Warning) String() string {
 func (*Warning) ProtoMessage() {}
 
 func (x *Warning) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1839,7 +2025,7 @@ func (x *Warning) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Warning.ProtoReflect.Descriptor instead.
 func (*Warning) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Warning) GetKind() WarningKind {
@@ -1883,7 +2069,7 @@ type IssuerStatus struct {
 
 func (x *IssuerStatus) Reset() {
 	*x = IssuerStatus{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1895,7 +2081,7 @@ func (x *IssuerStatus) String() string {
 func (*IssuerStatus) ProtoMessage() {}
 
 func (x *IssuerStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1908,7 +2094,7 @@ func (x *IssuerStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssuerStatus.ProtoReflect.Descriptor instead.
 func (*IssuerStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *IssuerStatus) GetId() string {
@@ -1986,7 +2172,7 @@ type Count struct {
 
 func (x *Count) Reset() {
 	*x = Count{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1998,7 +2184,7 @@ func (x *Count) String() string {
 func (*Count) ProtoMessage() {}
 
 func (x *Count) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2011,7 +2197,7 @@ func (x *Count) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Count.ProtoReflect.Descriptor instead.
 func (*Count) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Count) GetKind() Kind {
@@ -2060,7 +2246,7 @@ type FrontendStatus struct {
 
 func (x *FrontendStatus) Reset() {
 	*x = FrontendStatus{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2072,7 +2258,7 @@ func (x *FrontendStatus) String() string {
 func (*FrontendStatus) ProtoMessage() {}
 
 func (x *FrontendStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2085,7 +2271,7 @@ func (x *FrontendStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FrontendStatus.ProtoReflect.Descriptor instead.
 func (*FrontendStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *FrontendStatus) GetName() string {
@@ -2179,7 +2365,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2191,7 +2377,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2204,7 +2390,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *CreateTokenRequest) GetGrant() *Grant {
@@ -2248,7 +2434,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2260,7 +2446,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2273,7 +2459,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *CreateTokenResponse) GetToken() string {
@@ -2321,7 +2507,7 @@ type TokenInfo struct {
 
 func (x *TokenInfo) Reset() {
 	*x = TokenInfo{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2333,7 +2519,7 @@ func (x *TokenInfo) String() string {
 func (*TokenInfo) ProtoMessage() {}
 
 func (x *TokenInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2346,7 +2532,7 @@ func (x *TokenInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenInfo.ProtoReflect.Descriptor instead.
 func (*TokenInfo) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *TokenInfo) GetId() string {
@@ -2415,7 +2601,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2427,7 +2613,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2440,7 +2626,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ListTokensRequest) GetAll() bool {
@@ -2459,7 +2645,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2471,7 +2657,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2484,7 +2670,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ListTokensResponse) GetTokens() []*TokenInfo {
@@ -2503,7 +2689,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2515,7 +2701,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2528,7 +2714,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -2549,7 +2735,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2561,7 +2747,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2574,7 +2760,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *RevokeTokenResponse) GetChanged() bool {
@@ -2601,7 +2787,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2613,7 +2799,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2626,7 +2812,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ExportRequest) GetKind() Kind {
@@ -2651,7 +2837,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2663,7 +2849,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2676,7 +2862,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ExportResponse) GetRecords() []*Record {
@@ -2715,7 +2901,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2727,7 +2913,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2740,7 +2926,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{38}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Finding) GetCode() string {
@@ -2784,7 +2970,7 @@ type ImportMinionsRequest struct {
 
 func (x *ImportMinionsRequest) Reset() {
 	*x = ImportMinionsRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2796,7 +2982,7 @@ func (x *ImportMinionsRequest) String() string {
 func (*ImportMinionsRequest) ProtoMessage() {}
 
 func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2809,7 +2995,7 @@ func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsRequest.ProtoReflect.Descriptor instead.
 func (*ImportMinionsRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{39}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ImportMinionsRequest) GetMinions() []*Minion {
@@ -2839,7 +3025,7 @@ type ImportMinionsResponse struct {
 
 func (x *ImportMinionsResponse) Reset() {
 	*x = ImportMinionsResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2851,7 +3037,7 @@ func (x *ImportMinionsResponse) String() string {
 func (*ImportMinionsResponse) ProtoMessage() {}
 
 func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2864,7 +3050,7 @@ func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsResponse.ProtoReflect.Descriptor instead.
 func (*ImportMinionsResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{40}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ImportMinionsResponse) GetImported() []*Count {
@@ -2900,7 +3086,7 @@ type ImportMasterSigningRequest struct {
 
 func (x *ImportMasterSigningRequest) Reset() {
 	*x = ImportMasterSigningRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2912,7 +3098,7 @@ func (x *ImportMasterSigningRequest) String() string {
 func (*ImportMasterSigningRequest) ProtoMessage() {}
 
 func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2925,7 +3111,7 @@ func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningRequest.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{41}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ImportMasterSigningRequest) GetPrivateKey() []byte {
@@ -2953,7 +3139,7 @@ type ImportMasterSigningResponse struct {
 
 func (x *ImportMasterSigningResponse) Reset() {
 	*x = ImportMasterSigningResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2965,7 +3151,7 @@ func (x *ImportMasterSigningResponse) String() string {
 func (*ImportMasterSigningResponse) ProtoMessage() {}
 
 func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2978,7 +3164,7 @@ func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningResponse.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{42}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ImportMasterSigningResponse) GetChanged() bool {
@@ -3003,7 +3189,7 @@ type ListMastersRequest struct {
 
 func (x *ListMastersRequest) Reset() {
 	*x = ListMastersRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3015,7 +3201,7 @@ func (x *ListMastersRequest) String() string {
 func (*ListMastersRequest) ProtoMessage() {}
 
 func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3028,7 +3214,7 @@ func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersRequest.ProtoReflect.Descriptor instead.
 func (*ListMastersRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{43}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{44}
 }
 
 type ListMastersResponse struct {
@@ -3043,7 +3229,7 @@ type ListMastersResponse struct {
 
 func (x *ListMastersResponse) Reset() {
 	*x = ListMastersResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3055,7 +3241,7 @@ func (x *ListMastersResponse) String() string {
 func (*ListMastersResponse) ProtoMessage() {}
 
 func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3068,7 +3254,7 @@ func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersResponse.ProtoReflect.Descriptor instead.
 func (*ListMastersResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{44}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *ListMastersResponse) GetMasters() []*Master {
@@ -3093,7 +3279,7 @@ type CountExpiriesRequest struct {
 
 func (x *CountExpiriesRequest) Reset() {
 	*x = CountExpiriesRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3105,7 +3291,7 @@ func (x *CountExpiriesRequest) String() string {
 func (*CountExpiriesRequest) ProtoMessage() {}
 
 func (x *CountExpiriesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3118,7 +3304,7 @@ func (x *CountExpiriesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CountExpiriesRequest.ProtoReflect.Descriptor instead.
 func (*CountExpiriesRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{45}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{46}
 }
 
 type CountExpiriesResponse struct {
@@ -3133,7 +3319,7 @@ type CountExpiriesResponse struct {
 
 func (x *CountExpiriesResponse) Reset() {
 	*x = CountExpiriesResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3145,7 +3331,7 @@ func (x *CountExpiriesResponse) String() string {
 func (*CountExpiriesResponse) ProtoMessage() {}
 
 func (x *CountExpiriesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3158,7 +3344,7 @@ func (x *CountExpiriesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CountExpiriesResponse.ProtoReflect.Descriptor instead.
 func (*CountExpiriesResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{46}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *CountExpiriesResponse) GetExpired() uint64 {
@@ -3187,7 +3373,7 @@ type MonthCount struct {
 
 func (x *MonthCount) Reset() {
 	*x = MonthCount{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3199,7 +3385,7 @@ func (x *MonthCount) String() string {
 func (*MonthCount) ProtoMessage() {}
 
 func (x *MonthCount) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3212,7 +3398,7 @@ func (x *MonthCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MonthCount.ProtoReflect.Descriptor instead.
 func (*MonthCount) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{47}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *MonthCount) GetStart() *timestamppb.Timestamp {
@@ -3233,7 +3419,7 @@ var File_fleetpki_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\x04\n" +
+	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9c\x05\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
@@ -3254,7 +3440,9 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x04note\x18\r \x01(\tR\x04note\x12\x1a\n" +
 	"\bconflict\x18\x0e \x01(\bR\bconflict\x12\x1a\n" +
 	"\bidentity\x18\x0f \x01(\tR\bidentity\x12\x10\n" +
-	"\x03pem\x18\x10 \x01(\tR\x03pem\x1a=\n" +
+	"\x03pem\x18\x10 \x01(\tR\x03pem\x12\x1f\n" +
+	"\vserial_only\x18\x11 \x01(\bR\n" +
+	"serialOnly\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa3\x02\n" +
@@ -3275,24 +3463,35 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"p\n" +
 	"\fShowResponse\x12,\n" +
 	"\aentries\x18\x01 \x03(\v2\x12.fleetpki.v1.EntryR\aentries\x122\n" +
-	"\ahistory\x18\x02 \x03(\v2\x18.fleetpki.v1.HistoryItemR\ahistory\"S\n" +
+	"\ahistory\x18\x02 \x03(\v2\x18.fleetpki.v1.HistoryItemR\ahistory\"x\n" +
 	"\tSelection\x12-\n" +
 	"\atargets\x18\x01 \x03(\v2\x13.fleetpki.v1.TargetR\atargets\x12\x17\n" +
-	"\adry_run\x18\x02 \x01(\bR\x06dryRun\"e\n" +
+	"\adry_run\x18\x02 \x01(\bR\x06dryRun\x12#\n" +
+	"\rwhole_machine\x18\x03 \x01(\bR\fwholeMachine\"e\n" +
 	"\x06Target\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12 \n" +
 	"\vfingerprint\x18\x03 \x01(\tR\vfingerprint\"X\n" +
 	"\bDecision\x120\n" +
 	"\boutcomes\x18\x01 \x03(\v2\x14.fleetpki.v1.OutcomeR\boutcomes\x12\x1a\n" +
-	"\brevision\x18\x02 \x01(\x04R\brevision\"\xc5\x01\n" +
+	"\brevision\x18\x02 \x01(\x04R\brevision\"\x98\x02\n" +
 	"\aOutcome\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12+\n" +
 	"\x06result\x18\x03 \x01(\x0e2\x13.fleetpki.v1.ResultR\x06result\x12\x18\n" +
 	"\amessage\x18\x04 \x01(\tR\amessage\x12 \n" +
 	"\vfingerprint\x18\x05 \x01(\tR\vfingerprint\x12\x16\n" +
-	"\x06serial\x18\x06 \x01(\tR\x06serial\"\x98\x01\n" +
+	"\x06serial\x18\x06 \x01(\tR\x06serial\x120\n" +
+	"\aremains\x18\a \x03(\v2\x16.fleetpki.v1.RemainderR\aremains\x12\x1f\n" +
+	"\vmore_remain\x18\b \x01(\bR\n" +
+	"moreRemain\"\xe3\x01\n" +
+	"\tRemainder\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
+	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
+	"\x05state\x18\x03 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\x12 \n" +
+	"\vfingerprint\x18\x04 \x01(\tR\vfingerprint\x121\n" +
+	"\brelation\x18\x05 \x01(\x0e2\x15.fleetpki.v1.RelationR\brelation\x12\x1c\n" +
+	"\tforbidden\x18\x06 \x01(\bR\tforbidden\"\x98\x01\n" +
 	"\vSignRequest\x124\n" +
 	"\tselection\x18\x01 \x01(\v2\x16.fleetpki.v1.SelectionR\tselection\x12&\n" +
 	"\x0fallow_alt_names\x18\x02 \x01(\bR\rallowAltNames\x12+\n" +
@@ -3445,7 +3644,12 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"MonthCount\x120\n" +
 	"\x05start\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x12\x14\n" +
-	"\x05hosts\x18\x02 \x01(\x04R\x05hosts*\x8a\x01\n" +
+	"\x05hosts\x18\x02 \x01(\x04R\x05hosts*`\n" +
+	"\bRelation\x12\x18\n" +
+	"\x14RELATION_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rRELATION_NAME\x10\x01\x12\x15\n" +
+	"\x11RELATION_FRONTEND\x10\x02\x12\x10\n" +
+	"\fRELATION_KEY\x10\x03*\x8a\x01\n" +
 	"\x06Result\x12\x16\n" +
 	"\x12RESULT_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eRESULT_CHANGED\x10\x01\x12\x14\n" +
@@ -3504,182 +3708,188 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_admin_proto_rawDescData
 }
 
-var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 49)
+var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 50)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
-	(Result)(0),                         // 0: fleetpki.v1.Result
-	(Enforcement)(0),                    // 1: fleetpki.v1.Enforcement
-	(WarningKind)(0),                    // 2: fleetpki.v1.WarningKind
-	(TokenState)(0),                     // 3: fleetpki.v1.TokenState
-	(*Entry)(nil),                       // 4: fleetpki.v1.Entry
-	(*ListRequest)(nil),                 // 5: fleetpki.v1.ListRequest
-	(*ListResponse)(nil),                // 6: fleetpki.v1.ListResponse
-	(*ShowRequest)(nil),                 // 7: fleetpki.v1.ShowRequest
-	(*ShowResponse)(nil),                // 8: fleetpki.v1.ShowResponse
-	(*Selection)(nil),                   // 9: fleetpki.v1.Selection
-	(*Target)(nil),                      // 10: fleetpki.v1.Target
-	(*Decision)(nil),                    // 11: fleetpki.v1.Decision
-	(*Outcome)(nil),                     // 12: fleetpki.v1.Outcome
-	(*SignRequest)(nil),                 // 13: fleetpki.v1.SignRequest
-	(*SignResponse)(nil),                // 14: fleetpki.v1.SignResponse
-	(*AcceptRequest)(nil),               // 15: fleetpki.v1.AcceptRequest
-	(*AcceptResponse)(nil),              // 16: fleetpki.v1.AcceptResponse
-	(*RejectRequest)(nil),               // 17: fleetpki.v1.RejectRequest
-	(*RejectResponse)(nil),              // 18: fleetpki.v1.RejectResponse
-	(*RevokeRequest)(nil),               // 19: fleetpki.v1.RevokeRequest
-	(*RevokeResponse)(nil),              // 20: fleetpki.v1.RevokeResponse
-	(*CleanRequest)(nil),                // 21: fleetpki.v1.CleanRequest
-	(*CleanResponse)(nil),               // 22: fleetpki.v1.CleanResponse
-	(*AwaitRequest)(nil),                // 23: fleetpki.v1.AwaitRequest
-	(*AwaitResponse)(nil),               // 24: fleetpki.v1.AwaitResponse
-	(*Straggler)(nil),                   // 25: fleetpki.v1.Straggler
-	(*StatusRequest)(nil),               // 26: fleetpki.v1.StatusRequest
-	(*StatusResponse)(nil),              // 27: fleetpki.v1.StatusResponse
-	(*HostExpiry)(nil),                  // 28: fleetpki.v1.HostExpiry
-	(*Warning)(nil),                     // 29: fleetpki.v1.Warning
-	(*IssuerStatus)(nil),                // 30: fleetpki.v1.IssuerStatus
-	(*Count)(nil),                       // 31: fleetpki.v1.Count
-	(*FrontendStatus)(nil),              // 32: fleetpki.v1.FrontendStatus
-	(*CreateTokenRequest)(nil),          // 33: fleetpki.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),         // 34: fleetpki.v1.CreateTokenResponse
-	(*TokenInfo)(nil),                   // 35: fleetpki.v1.TokenInfo
-	(*ListTokensRequest)(nil),           // 36: fleetpki.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),          // 37: fleetpki.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),          // 38: fleetpki.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),         // 39: fleetpki.v1.RevokeTokenResponse
-	(*ExportRequest)(nil),               // 40: fleetpki.v1.ExportRequest
-	(*ExportResponse)(nil),              // 41: fleetpki.v1.ExportResponse
-	(*Finding)(nil),                     // 42: fleetpki.v1.Finding
-	(*ImportMinionsRequest)(nil),        // 43: fleetpki.v1.ImportMinionsRequest
-	(*ImportMinionsResponse)(nil),       // 44: fleetpki.v1.ImportMinionsResponse
-	(*ImportMasterSigningRequest)(nil),  // 45: fleetpki.v1.ImportMasterSigningRequest
-	(*ImportMasterSigningResponse)(nil), // 46: fleetpki.v1.ImportMasterSigningResponse
-	(*ListMastersRequest)(nil),          // 47: fleetpki.v1.ListMastersRequest
-	(*ListMastersResponse)(nil),         // 48: fleetpki.v1.ListMastersResponse
-	(*CountExpiriesRequest)(nil),        // 49: fleetpki.v1.CountExpiriesRequest
-	(*CountExpiriesResponse)(nil),       // 50: fleetpki.v1.CountExpiriesResponse
-	(*MonthCount)(nil),                  // 51: fleetpki.v1.MonthCount
-	nil,                                 // 52: fleetpki.v1.Entry.ExtensionsEntry
-	(Kind)(0),                           // 53: fleetpki.v1.Kind
-	(State)(0),                          // 54: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil),       // 55: google.protobuf.Timestamp
-	(*HistoryItem)(nil),                 // 56: fleetpki.v1.HistoryItem
-	(*durationpb.Duration)(nil),         // 57: google.protobuf.Duration
-	(*HealthFinding)(nil),               // 58: fleetpki.v1.HealthFinding
-	(*Report)(nil),                      // 59: fleetpki.v1.Report
-	(*Grant)(nil),                       // 60: fleetpki.v1.Grant
-	(*Record)(nil),                      // 61: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 62: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 63: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 64: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 65: fleetpki.v1.Master
+	(Relation)(0),                       // 0: fleetpki.v1.Relation
+	(Result)(0),                         // 1: fleetpki.v1.Result
+	(Enforcement)(0),                    // 2: fleetpki.v1.Enforcement
+	(WarningKind)(0),                    // 3: fleetpki.v1.WarningKind
+	(TokenState)(0),                     // 4: fleetpki.v1.TokenState
+	(*Entry)(nil),                       // 5: fleetpki.v1.Entry
+	(*ListRequest)(nil),                 // 6: fleetpki.v1.ListRequest
+	(*ListResponse)(nil),                // 7: fleetpki.v1.ListResponse
+	(*ShowRequest)(nil),                 // 8: fleetpki.v1.ShowRequest
+	(*ShowResponse)(nil),                // 9: fleetpki.v1.ShowResponse
+	(*Selection)(nil),                   // 10: fleetpki.v1.Selection
+	(*Target)(nil),                      // 11: fleetpki.v1.Target
+	(*Decision)(nil),                    // 12: fleetpki.v1.Decision
+	(*Outcome)(nil),                     // 13: fleetpki.v1.Outcome
+	(*Remainder)(nil),                   // 14: fleetpki.v1.Remainder
+	(*SignRequest)(nil),                 // 15: fleetpki.v1.SignRequest
+	(*SignResponse)(nil),                // 16: fleetpki.v1.SignResponse
+	(*AcceptRequest)(nil),               // 17: fleetpki.v1.AcceptRequest
+	(*AcceptResponse)(nil),              // 18: fleetpki.v1.AcceptResponse
+	(*RejectRequest)(nil),               // 19: fleetpki.v1.RejectRequest
+	(*RejectResponse)(nil),              // 20: fleetpki.v1.RejectResponse
+	(*RevokeRequest)(nil),               // 21: fleetpki.v1.RevokeRequest
+	(*RevokeResponse)(nil),              // 22: fleetpki.v1.RevokeResponse
+	(*CleanRequest)(nil),                // 23: fleetpki.v1.CleanRequest
+	(*CleanResponse)(nil),               // 24: fleetpki.v1.CleanResponse
+	(*AwaitRequest)(nil),                // 25: fleetpki.v1.AwaitRequest
+	(*AwaitResponse)(nil),               // 26: fleetpki.v1.AwaitResponse
+	(*Straggler)(nil),                   // 27: fleetpki.v1.Straggler
+	(*StatusRequest)(nil),               // 28: fleetpki.v1.StatusRequest
+	(*StatusResponse)(nil),              // 29: fleetpki.v1.StatusResponse
+	(*HostExpiry)(nil),                  // 30: fleetpki.v1.HostExpiry
+	(*Warning)(nil),                     // 31: fleetpki.v1.Warning
+	(*IssuerStatus)(nil),                // 32: fleetpki.v1.IssuerStatus
+	(*Count)(nil),                       // 33: fleetpki.v1.Count
+	(*FrontendStatus)(nil),              // 34: fleetpki.v1.FrontendStatus
+	(*CreateTokenRequest)(nil),          // 35: fleetpki.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),         // 36: fleetpki.v1.CreateTokenResponse
+	(*TokenInfo)(nil),                   // 37: fleetpki.v1.TokenInfo
+	(*ListTokensRequest)(nil),           // 38: fleetpki.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),          // 39: fleetpki.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),          // 40: fleetpki.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),         // 41: fleetpki.v1.RevokeTokenResponse
+	(*ExportRequest)(nil),               // 42: fleetpki.v1.ExportRequest
+	(*ExportResponse)(nil),              // 43: fleetpki.v1.ExportResponse
+	(*Finding)(nil),                     // 44: fleetpki.v1.Finding
+	(*ImportMinionsRequest)(nil),        // 45: fleetpki.v1.ImportMinionsRequest
+	(*ImportMinionsResponse)(nil),       // 46: fleetpki.v1.ImportMinionsResponse
+	(*ImportMasterSigningRequest)(nil),  // 47: fleetpki.v1.ImportMasterSigningRequest
+	(*ImportMasterSigningResponse)(nil), // 48: fleetpki.v1.ImportMasterSigningResponse
+	(*ListMastersRequest)(nil),          // 49: fleetpki.v1.ListMastersRequest
+	(*ListMastersResponse)(nil),         // 50: fleetpki.v1.ListMastersResponse
+	(*CountExpiriesRequest)(nil),        // 51: fleetpki.v1.CountExpiriesRequest
+	(*CountExpiriesResponse)(nil),       // 52: fleetpki.v1.CountExpiriesResponse
+	(*MonthCount)(nil),                  // 53: fleetpki.v1.MonthCount
+	nil,                                 // 54: fleetpki.v1.Entry.ExtensionsEntry
+	(Kind)(0),                           // 55: fleetpki.v1.Kind
+	(State)(0),                          // 56: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 57: google.protobuf.Timestamp
+	(*HistoryItem)(nil),                 // 58: fleetpki.v1.HistoryItem
+	(*durationpb.Duration)(nil),         // 59: google.protobuf.Duration
+	(*HealthFinding)(nil),               // 60: fleetpki.v1.HealthFinding
+	(*Report)(nil),                      // 61: fleetpki.v1.Report
+	(*Grant)(nil),                       // 62: fleetpki.v1.Grant
+	(*Record)(nil),                      // 63: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 64: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 65: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 66: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 67: fleetpki.v1.Master
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	53, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	54, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	55, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	55, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	55, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	52, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	53, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	54, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	55, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
-	4,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	53, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
-	4,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	56, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
-	10, // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	53, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
-	12, // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	53, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
-	0,  // 17: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
-	9,  // 18: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	57, // 19: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
-	11, // 20: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
-	9,  // 21: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
-	11, // 22: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
-	9,  // 23: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
-	11, // 24: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
-	9,  // 25: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
-	11, // 26: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
-	9,  // 27: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
-	11, // 28: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
-	1,  // 29: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
-	25, // 30: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	55, // 31: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
-	30, // 32: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
-	31, // 33: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
-	32, // 34: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	29, // 35: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
-	58, // 36: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
-	28, // 37: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
-	2,  // 38: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
-	55, // 39: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	55, // 40: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	53, // 41: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	54, // 42: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	55, // 43: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	59, // 44: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	57, // 45: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	55, // 46: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	60, // 47: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	57, // 48: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	55, // 49: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	60, // 50: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	3,  // 51: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	55, // 52: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	35, // 53: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	35, // 54: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	53, // 55: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	61, // 56: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	62, // 57: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	63, // 58: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	31, // 59: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	42, // 60: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	64, // 61: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	65, // 62: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	64, // 63: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	51, // 64: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	55, // 65: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	5,  // 66: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	7,  // 67: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	13, // 68: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	15, // 69: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	17, // 70: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	19, // 71: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	21, // 72: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	23, // 73: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	26, // 74: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	33, // 75: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	36, // 76: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	38, // 77: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	40, // 78: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	43, // 79: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	45, // 80: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	47, // 81: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	49, // 82: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	6,  // 83: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	8,  // 84: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	14, // 85: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	16, // 86: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	18, // 87: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	20, // 88: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	22, // 89: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	24, // 90: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	27, // 91: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	34, // 92: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	37, // 93: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	39, // 94: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	41, // 95: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	44, // 96: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	46, // 97: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	48, // 98: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	50, // 99: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	83, // [83:100] is the sub-list for method output_type
-	66, // [66:83] is the sub-list for method input_type
-	66, // [66:66] is the sub-list for extension type_name
-	66, // [66:66] is the sub-list for extension extendee
-	0,  // [0:66] is the sub-list for field type_name
+	55, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	56, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	57, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	57, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	57, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	54, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	55, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	56, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	57, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	5,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
+	55, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	5,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
+	58, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	11, // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
+	55, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	13, // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
+	55, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	1,  // 17: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
+	14, // 18: fleetpki.v1.Outcome.remains:type_name -> fleetpki.v1.Remainder
+	55, // 19: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
+	56, // 20: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
+	0,  // 21: fleetpki.v1.Remainder.relation:type_name -> fleetpki.v1.Relation
+	10, // 22: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
+	59, // 23: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	12, // 24: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
+	10, // 25: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
+	12, // 26: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
+	10, // 27: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
+	12, // 28: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
+	10, // 29: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
+	12, // 30: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
+	10, // 31: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
+	12, // 32: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
+	2,  // 33: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
+	27, // 34: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
+	57, // 35: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	32, // 36: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
+	33, // 37: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
+	34, // 38: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
+	31, // 39: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
+	60, // 40: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
+	30, // 41: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
+	3,  // 42: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
+	57, // 43: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	57, // 44: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	55, // 45: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	56, // 46: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	57, // 47: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	61, // 48: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	59, // 49: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	57, // 50: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	62, // 51: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	59, // 52: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	57, // 53: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	62, // 54: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	4,  // 55: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	57, // 56: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	37, // 57: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	37, // 58: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	55, // 59: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	63, // 60: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	64, // 61: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	65, // 62: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	33, // 63: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	44, // 64: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	66, // 65: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	67, // 66: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	66, // 67: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	53, // 68: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	57, // 69: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	6,  // 70: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	8,  // 71: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	15, // 72: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	17, // 73: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	19, // 74: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	21, // 75: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	23, // 76: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	25, // 77: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	28, // 78: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	35, // 79: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	38, // 80: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	40, // 81: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	42, // 82: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	45, // 83: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	47, // 84: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	49, // 85: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	51, // 86: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	7,  // 87: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	9,  // 88: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	16, // 89: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	18, // 90: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	20, // 91: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	22, // 92: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	24, // 93: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	26, // 94: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	29, // 95: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	36, // 96: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	39, // 97: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	41, // 98: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	43, // 99: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	46, // 100: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	48, // 101: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	50, // 102: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	52, // 103: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	87, // [87:104] is the sub-list for method output_type
+	70, // [70:87] is the sub-list for method input_type
+	70, // [70:70] is the sub-list for extension type_name
+	70, // [70:70] is the sub-list for extension extendee
+	0,  // [0:70] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -3696,8 +3906,8 @@ func file_fleetpki_v1_admin_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
-			NumEnums:      4,
-			NumMessages:   49,
+			NumEnums:      5,
+			NumMessages:   50,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -432,10 +432,12 @@ func (x *Event) GetDetail() string {
 type HistoryItem struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Zero for a refusal: those are kept in a bounded table, outside the log.
-	Revision      uint64                 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	Time          *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
-	Actor         *Actor                 `protobuf:"bytes,3,opt,name=actor,proto3" json:"actor,omitempty"`
-	Event         *Event                 `protobuf:"bytes,4,opt,name=event,proto3" json:"event,omitempty"`
+	Revision uint64                 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
+	Time     *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
+	Actor    *Actor                 `protobuf:"bytes,3,opt,name=actor,proto3" json:"actor,omitempty"`
+	Event    *Event                 `protobuf:"bytes,4,opt,name=event,proto3" json:"event,omitempty"`
+	// Set if the event put a certificate on record.
+	Granted       *Granted `protobuf:"bytes,5,opt,name=granted,proto3" json:"granted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -498,6 +500,94 @@ func (x *HistoryItem) GetEvent() *Event {
 	return nil
 }
 
+func (x *HistoryItem) GetGranted() *Granted {
+	if x != nil {
+		return x.Granted
+	}
+	return nil
+}
+
+// Granted is what a certificate allows its holder. It is read from the records
+// of a change, and is not stored apart.
+type Granted struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Such as "DNS:puppet" and "IP:192.0.2.1", without the holder's own name.
+	AltNames []string `protobuf:"bytes,1,rep,name=alt_names,json=altNames,proto3" json:"alt_names,omitempty"`
+	// Puppet extensions by short name, or else by OID.
+	Extensions map[string]string      `protobuf:"bytes,2,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	NotAfter   *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=not_after,json=notAfter,proto3" json:"not_after,omitempty"`
+	// As in Grant.
+	Patterns      []string `protobuf:"bytes,4,rep,name=patterns,proto3" json:"patterns,omitempty"`
+	SaltMaster    bool     `protobuf:"varint,5,opt,name=salt_master,json=saltMaster,proto3" json:"salt_master,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Granted) Reset() {
+	*x = Granted{}
+	mi := &file_fleetpki_v1_log_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Granted) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Granted) ProtoMessage() {}
+
+func (x *Granted) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_log_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Granted.ProtoReflect.Descriptor instead.
+func (*Granted) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_log_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Granted) GetAltNames() []string {
+	if x != nil {
+		return x.AltNames
+	}
+	return nil
+}
+
+func (x *Granted) GetExtensions() map[string]string {
+	if x != nil {
+		return x.Extensions
+	}
+	return nil
+}
+
+func (x *Granted) GetNotAfter() *timestamppb.Timestamp {
+	if x != nil {
+		return x.NotAfter
+	}
+	return nil
+}
+
+func (x *Granted) GetPatterns() []string {
+	if x != nil {
+		return x.Patterns
+	}
+	return nil
+}
+
+func (x *Granted) GetSaltMaster() bool {
+	if x != nil {
+		return x.SaltMaster
+	}
+	return false
+}
+
 var File_fleetpki_v1_log_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_log_proto_rawDesc = "" +
@@ -523,12 +613,25 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12 \n" +
 	"\vfingerprint\x18\x04 \x01(\tR\vfingerprint\x12\x16\n" +
 	"\x06serial\x18\x05 \x01(\tR\x06serial\x12\x16\n" +
-	"\x06detail\x18\x06 \x01(\tR\x06detail\"\xad\x01\n" +
+	"\x06detail\x18\x06 \x01(\tR\x06detail\"\xdd\x01\n" +
 	"\vHistoryItem\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12(\n" +
 	"\x05actor\x18\x03 \x01(\v2\x12.fleetpki.v1.ActorR\x05actor\x12(\n" +
-	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event*\xb5\x04\n" +
+	"\x05event\x18\x04 \x01(\v2\x12.fleetpki.v1.EventR\x05event\x12.\n" +
+	"\agranted\x18\x05 \x01(\v2\x14.fleetpki.v1.GrantedR\agranted\"\xa1\x02\n" +
+	"\aGranted\x12\x1b\n" +
+	"\talt_names\x18\x01 \x03(\tR\baltNames\x12D\n" +
+	"\n" +
+	"extensions\x18\x02 \x03(\v2$.fleetpki.v1.Granted.ExtensionsEntryR\n" +
+	"extensions\x127\n" +
+	"\tnot_after\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\x12\x1a\n" +
+	"\bpatterns\x18\x04 \x03(\tR\bpatterns\x12\x1f\n" +
+	"\vsalt_master\x18\x05 \x01(\bR\n" +
+	"saltMaster\x1a=\n" +
+	"\x0fExtensionsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xb5\x04\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -570,7 +673,7 @@ func file_fleetpki_v1_log_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_log_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_fleetpki_v1_log_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_fleetpki_v1_log_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_fleetpki_v1_log_proto_goTypes = []any{
 	(Action)(0),                   // 0: fleetpki.v1.Action
 	(*LogEntry)(nil),              // 1: fleetpki.v1.LogEntry
@@ -578,27 +681,32 @@ var file_fleetpki_v1_log_proto_goTypes = []any{
 	(*Actor)(nil),                 // 3: fleetpki.v1.Actor
 	(*Event)(nil),                 // 4: fleetpki.v1.Event
 	(*HistoryItem)(nil),           // 5: fleetpki.v1.HistoryItem
-	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
-	(*Record)(nil),                // 7: fleetpki.v1.Record
-	(Role)(0),                     // 8: fleetpki.v1.Role
-	(Kind)(0),                     // 9: fleetpki.v1.Kind
+	(*Granted)(nil),               // 6: fleetpki.v1.Granted
+	nil,                           // 7: fleetpki.v1.Granted.ExtensionsEntry
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	(*Record)(nil),                // 9: fleetpki.v1.Record
+	(Role)(0),                     // 10: fleetpki.v1.Role
+	(Kind)(0),                     // 11: fleetpki.v1.Kind
 }
 var file_fleetpki_v1_log_proto_depIdxs = []int32{
-	6,  // 0: fleetpki.v1.Change.time:type_name -> google.protobuf.Timestamp
+	8,  // 0: fleetpki.v1.Change.time:type_name -> google.protobuf.Timestamp
 	3,  // 1: fleetpki.v1.Change.actor:type_name -> fleetpki.v1.Actor
 	4,  // 2: fleetpki.v1.Change.events:type_name -> fleetpki.v1.Event
-	7,  // 3: fleetpki.v1.Change.records:type_name -> fleetpki.v1.Record
-	8,  // 4: fleetpki.v1.Actor.role:type_name -> fleetpki.v1.Role
+	9,  // 3: fleetpki.v1.Change.records:type_name -> fleetpki.v1.Record
+	10, // 4: fleetpki.v1.Actor.role:type_name -> fleetpki.v1.Role
 	0,  // 5: fleetpki.v1.Event.action:type_name -> fleetpki.v1.Action
-	9,  // 6: fleetpki.v1.Event.kind:type_name -> fleetpki.v1.Kind
-	6,  // 7: fleetpki.v1.HistoryItem.time:type_name -> google.protobuf.Timestamp
+	11, // 6: fleetpki.v1.Event.kind:type_name -> fleetpki.v1.Kind
+	8,  // 7: fleetpki.v1.HistoryItem.time:type_name -> google.protobuf.Timestamp
 	3,  // 8: fleetpki.v1.HistoryItem.actor:type_name -> fleetpki.v1.Actor
 	4,  // 9: fleetpki.v1.HistoryItem.event:type_name -> fleetpki.v1.Event
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	6,  // 10: fleetpki.v1.HistoryItem.granted:type_name -> fleetpki.v1.Granted
+	7,  // 11: fleetpki.v1.Granted.extensions:type_name -> fleetpki.v1.Granted.ExtensionsEntry
+	8,  // 12: fleetpki.v1.Granted.not_after:type_name -> google.protobuf.Timestamp
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_log_proto_init() }
@@ -613,7 +721,7 @@ func file_fleetpki_v1_log_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_log_proto_rawDesc), len(file_fleetpki_v1_log_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   5,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -616,7 +616,7 @@ type Issuance struct {
 	Revocation *Revocation            `protobuf:"bytes,6,opt,name=revocation,proto3" json:"revocation,omitempty"`
 	// A listener's certificate proves a server's name and can call nothing.
 	Listener bool `protobuf:"varint,7,opt,name=listener,proto3" json:"listener,omitempty"`
-	// A frontend obtained this host certificate for its compiler, so it ends with the frontend.
+	// A frontend obtained this host certificate for its compiler, so a frontend that takes its place frees the name.
 	ForFrontend   bool `protobuf:"varint,8,opt,name=for_frontend,json=forFrontend,proto3" json:"for_frontend,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
