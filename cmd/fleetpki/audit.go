@@ -130,6 +130,6 @@ func printAudited(c *cli.Context, item auditJSON) error {
 	}
 	printf(c, "%s  %d  %s  %s  %s  %s\n", item.Time, item.Revision, item.Action, nameCell(item.Kind), nameCell(item.Name), clauses(
 		by, labelled("through", item.Actor.Frontend), labelled("from", item.Actor.Source),
-		display.Text(item.Detail), item.subject()))
+		display.Text(item.Detail), item.subject(), item.Granted.label()))
 	return nil
 }

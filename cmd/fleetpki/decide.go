@@ -40,8 +40,8 @@ type decisionJSON struct {
 func (v verb) command(command *cli.Command) *cli.Command {
 	command.Description += `
 
-A name that is no host's may be a glob, with *, ? and [a-z]. A name that fails
-does not stop the others, and a state that holds already is a success.`
+A name may be a glob, with *, ? and [a-z]; write 'web[*]' for the id web*. A name
+that fails does not stop the others, and a state that holds already is a success.`
 	command.Flags = append(command.Flags,
 		cmdline.Flag("fingerprint", "", "decide only on the request, certificate or key with this `FINGERPRINT`",
 			func(text string) (string, error) { return text, nil }),
@@ -93,10 +93,11 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 		return callErr
 	}
 	outcomes := slices.Concat(decision.Outcomes, plan.unmatched)
+	pruneRemains(c, chosenKind(c), outcomes)
 	if !c.Bool("json") {
 		v.printOutcomes(c, outcomes)
 	}
-	report := decisionJSON{Action: c.Command.Name, DryRun: dryRun, Revision: decision.Revision, Outcomes: convert(outcomes, newOutcomeJSON)}
+	report := decisionJSON{Action: c.Command.Name, DryRun: dryRun, Revision: decision.Revision, Outcomes: outcomesJSON(c, outcomes)}
 	var waitErr, printErr error
 	if c.Bool("wait") && !dryRun && callErr == nil && slices.ContainsFunc(outcomes, succeeded) {
 		report.Wait, waitErr = await(c, admin, decision.Revision)
@@ -111,7 +112,7 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 func (v verb) send(c *cli.Context, admin pb.AdminServiceClient, targets []*pb.Target) (*pb.Decision, error) {
 	all, sent := &pb.Decision{}, 0
 	for batch := range slices.Chunk(targets, paging.MaxTargets) {
-		reply, err := v.call(c, admin, &pb.Selection{Targets: batch, DryRun: c.Bool("dry-run")})
+		reply, err := v.call(c, admin, &pb.Selection{Targets: batch, DryRun: c.Bool("dry-run"), WholeMachine: v.withdraws})
 		if err != nil && sent > 0 {
 			err = fmt.Errorf("stopped after %d of %d: %w; run the command again for the rest", sent, len(targets), err)
 		}

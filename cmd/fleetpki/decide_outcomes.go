@@ -18,6 +18,9 @@ type outcomeJSON struct {
 	Message     string `json:"message,omitempty"`
 	Fingerprint string `json:"fingerprint,omitempty"`
 	Serial      string `json:"serial,omitempty"`
+	// Remains is what may still let the same machine in, and MoreRemain says that the list was cut.
+	Remains    []remainderJSON `json:"remains,omitempty"`
+	MoreRemain bool            `json:"more_remain,omitempty"`
 }
 
 func succeeded(o *pb.Outcome) bool {
@@ -57,11 +60,15 @@ func (v verb) printOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
 		table.Row(result, display.Word(o.GetKind()), display.Name(o.GetName()), clauses(subject, o.GetMessage()))
 	}
 	printf(c, "%s", &table)
+	printRemains(c, outcomes)
 }
 
-func newOutcomeJSON(o *pb.Outcome) outcomeJSON {
-	return outcomeJSON{
-		Name: o.GetName(), Kind: display.Word(o.GetKind()), Result: display.Word(o.GetResult()),
-		Message: o.GetMessage(), Fingerprint: o.GetFingerprint(), Serial: o.GetSerial(),
-	}
+func outcomesJSON(c *cli.Context, outcomes []*pb.Outcome) []outcomeJSON {
+	return convert(outcomes, func(o *pb.Outcome) outcomeJSON {
+		return outcomeJSON{
+			Name: o.GetName(), Kind: display.Word(o.GetKind()), Result: display.Word(o.GetResult()),
+			Message: o.GetMessage(), Fingerprint: o.GetFingerprint(), Serial: o.GetSerial(),
+			Remains: remaindersJSON(c, o), MoreRemain: o.GetMoreRemain(),
+		}
+	})
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/urfave/cli/v2"
 
@@ -19,7 +18,7 @@ type plan struct {
 	targets []*pb.Target
 	// globbed is what the decision would change although nobody named it.
 	globbed []*pb.Entry
-	// unmatched has a failure for each glob that selected nothing.
+	// unmatched has the failures of the globs that led to no target.
 	unmatched []*pb.Outcome
 	seen      map[targetKey]bool
 }
@@ -52,45 +51,88 @@ func (v verb) resolve(c *cli.Context, admin pb.AdminServiceClient) (*plan, error
 		}
 	}
 	for _, name := range c.Args().Slice() {
-		entries, exact, err := v.expand(c, admin, name, kind)
+		exact, entries, err := v.expand(c, admin, name, kind)
 		switch {
 		case err != nil:
 			return nil, err
-		case exact:
-			p.add(targetKey{name, kind, cmdline.Value[string](c, "fingerprint")})
+		case exact != "":
+			p.add(targetKey{exact, kind, cmdline.Value[string](c, "fingerprint")})
 		case c.IsSet("fingerprint"):
 			return nil, cmdline.Usagef("--fingerprint belongs to one host, and %q is a glob; give the exact name", name)
 		case len(entries) == 0:
 			p.unmatched = append(p.unmatched, v.noMatch(c, name))
-		}
-		matches = append(matches, entries...)
-	}
-	for _, entry := range matches {
-		named := p.seen[targetKey{name: entry.GetName(), kind: kind}]
-		if !named && p.add(v.pin(entry)) && slices.Contains(v.changes, entry.GetState()) {
-			p.globbed = append(p.globbed, entry)
+		case kind == pb.Kind_KIND_FRONTEND && v.withdraws:
+			p.unmatched = append(p.unmatched, refuseFrontends(c, entries)...)
+		default:
+			matches = append(matches, entries...)
 		}
 	}
+	v.addMatches(p, slices.DeleteFunc(matches, func(entry *pb.Entry) bool { return p.seen[targetKey{name: entry.GetName(), kind: kind}] }))
 	return p, nil
 }
 
-// expand returns the entries that a glob selects. A name that a host has is
-// exact, whatever its characters: a Salt id may well be "web*".
-func (v verb) expand(c *cli.Context, admin pb.AdminServiceClient, name string, kind pb.Kind) (entries []*pb.Entry, exact bool, err error) {
-	if !glob.IsPattern(name) {
-		return nil, true, nil
+// addMatches adds what globs selected, and nobody named.
+func (v verb) addMatches(p *plan, matches []*pb.Entry) {
+	// A name's certificates are withdrawn together, so its first entry stands for all.
+	certnames := map[string]bool{}
+	for _, entry := range matches {
+		covered := entry.GetSerialOnly() && certnames[entry.GetName()]
+		if (covered || p.add(v.pin(entry))) && slices.Contains(v.changes, entry.GetState()) {
+			p.globbed = append(p.globbed, entry)
+		}
+		if entry.GetKind() == pb.Kind_KIND_PUPPET {
+			certnames[entry.GetName()] = true
+		}
 	}
-	err = eachEntry(c.Context, admin, &pb.ListRequest{Pattern: name, Kind: kind}, func(entry *pb.Entry) error {
-		exact = exact || entry.GetName() == name
-		if slices.Contains(v.changes, entry.GetState()) || slices.Contains(v.holds, entry.GetState()) {
+}
+
+// expand returns the one name that an argument means, or else the entries that it selects as a glob.
+//
+// Anyone can offer a Salt key under the id "web*", so such an id never takes the
+// glob's place. It is meant only if the glob matches nothing else, or if
+// --fingerprint shows that one key is. Written "web[*]", it is always meant.
+func (v verb) expand(c *cli.Context, admin pb.AdminServiceClient, text string, kind pb.Kind) (exact string, entries []*pb.Entry, err error) {
+	if !glob.IsPattern(text) {
+		return text, nil, nil
+	}
+	var isID, matchesOthers bool
+	err = eachEntry(c.Context, admin, &pb.ListRequest{Pattern: text, Kind: kind}, func(entry *pb.Entry) error {
+		isID, matchesOthers = isID || entry.GetName() == text, matchesOthers || entry.GetName() != text
+		if v.selects(entry) && glob.Match(text, entry.GetName()) {
 			entries = append(entries, entry)
 		}
 		return nil
 	})
-	if exact {
-		return nil, true, err
+	switch name, escaped := glob.Unescape(text); {
+	case err != nil:
+		return "", nil, err
+	case escaped && (matchesOthers || !isID):
+		return name, nil, nil
+	case isID && (!matchesOthers || c.IsSet("fingerprint")):
+		return text, nil, nil
+	case isID:
+		notef(c, "%s is taken as a glob. For the host of that very name, write %s.", display.Shell(text), display.Shell(glob.Escape(text)))
 	}
-	return entries, false, err
+	return "", entries, nil
+}
+
+// selects reports whether a glob takes an entry that it matches.
+func (v verb) selects(entry *pb.Entry) bool {
+	if entry.GetSerialOnly() && !v.withdraws {
+		return false
+	}
+	return slices.Contains(v.changes, entry.GetState()) || slices.Contains(v.holds, entry.GetState())
+}
+
+// refuseFrontends keeps a slip in a glob from cutting off every master and its compiler.
+func refuseFrontends(c *cli.Context, entries []*pb.Entry) []*pb.Outcome {
+	var outcomes []*pb.Outcome
+	for _, entry := range slices.CompactFunc(entries, func(x, y *pb.Entry) bool { return x.GetName() == y.GetName() }) {
+		outcome := &pb.Outcome{Name: entry.GetName(), Kind: entry.GetKind(), Result: pb.Result_RESULT_REFUSED}
+		outcome.Message = fmt.Sprintf("a glob never reaches a frontend; run `%s`", decisionLine(c, entry.GetName(), c.Command.Name, "--kind", "frontend"))
+		outcomes = append(outcomes, outcome)
+	}
+	return outcomes
 }
 
 // pin ties a target to what was listed, in case the host enrols anew meanwhile.
@@ -109,12 +151,9 @@ func (v verb) noMatch(c *cli.Context, pattern string) *pb.Outcome {
 	if c.IsSet("kind") {
 		words = append(words, "--kind", display.Word(chosenKind(c)))
 	}
-	if strings.HasPrefix(pattern, "-") {
-		words = append(words, "--")
-	}
 	return &pb.Outcome{
 		Name:    pattern,
 		Result:  pb.Result_RESULT_NOT_FOUND,
-		Message: fmt.Sprintf("nothing that can be %s matches; see `%s`", v.done, commandLine(c, append(words, pattern)...)),
+		Message: fmt.Sprintf("nothing that can be %s matches; see `%s`", v.done, decisionLine(c, pattern, words...)),
 	}
 }

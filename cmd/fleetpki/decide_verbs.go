@@ -110,7 +110,9 @@ func revokeCommand() *cli.Command {
 		Name:      "revoke",
 		Usage:     "revoke a host's certificates and reject its Salt key, everywhere",
 		ArgsUsage: "NAME...",
-		Description: `The name stays taken; "fleetpki clean" frees it.
+		Description: `The name stays taken; "fleetpki clean" frees it. An exact name also reaches its
+Salt id in another letter case, and a frontend of that name. What may still let
+the machine in, such as a clone with its key, is named with the command to end it.
 
 Examples:
   fleetpki revoke web1.example.com --reason key-compromise --wait

@@ -56,5 +56,9 @@ func commandLine(c *cli.Context, words ...string) string {
 		}
 		words = slices.Concat(words[:end], []string{"--dir", dir}, words[end:])
 	}
-	return display.Shell(slices.Concat(os.Args[:1], words)...)
+	program := os.Args[0]
+	if calledAsSaltKey(program) {
+		program = "fleetpki"
+	}
+	return display.Shell(append([]string{program}, words...)...)
 }

@@ -1,12 +1,15 @@
 package main
 
 import (
+	"maps"
+	"slices"
 	"strings"
 
 	"github.com/urfave/cli/v2"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/glob"
 )
 
 // entryJSON always has its first four keys, and the rest where they fit the kind.
@@ -26,6 +29,7 @@ type entryJSON struct {
 	Note        string            `json:"note,omitempty"`
 	Conflict    bool              `json:"conflict,omitempty"`
 	Identity    string            `json:"identity,omitempty"`
+	SerialOnly  bool              `json:"serial_only,omitempty"`
 	PEM         string            `json:"pem,omitempty"`
 }
 
@@ -46,16 +50,33 @@ func newEntryJSON(e *pb.Entry) entryJSON {
 		Note:        e.GetNote(),
 		Conflict:    e.GetConflict(),
 		Identity:    e.GetIdentity(),
+		SerialOnly:  e.GetSerialOnly(),
 		PEM:         e.GetPem(),
 	}
 }
 
 // adviseOnConflict never fills in a fingerprint: only the minion knows which is its own.
 func adviseOnConflict(c *cli.Context, id string) {
-	words := []string{"accept", "--fingerprint", "FINGERPRINT", id}
-	if strings.HasPrefix(id, "-") {
-		words = append(words[:3], "--", id)
-	}
 	notef(c, "To settle %s, run `salt-call --local key.finger` on the minion, then here:", display.Name(id))
-	notef(c, "  %s", commandLine(c, words...))
+	notef(c, "  %s", decisionLine(c, glob.Escape(id), "accept", "--fingerprint", "FINGERPRINT"))
+}
+
+// decisionLine is commandLine for a command that ends in a name, which may look like a flag.
+func decisionLine(c *cli.Context, name string, words ...string) string {
+	if strings.HasPrefix(name, "-") {
+		words = append(words, "--")
+	}
+	return commandLine(c, append(words, name)...)
+}
+
+// extensionList returns each extension as NAME=VALUE, in the order of their names.
+func extensionList(extensions map[string]string) string {
+	var pairs []string
+	for _, name := range slices.Sorted(maps.Keys(extensions)) {
+		pairs = append(pairs, display.Name(name)+"="+display.Name(extensions[name]))
+	}
+	if len(pairs) == 0 {
+		return ""
+	}
+	return "extensions " + strings.Join(pairs, ", ")
 }

@@ -12,11 +12,20 @@ type historyJSON struct {
 	Action string `json:"action"`
 	Kind   string `json:"kind"`
 	// Revision is absent for a refusal, which is not in the log.
-	Revision    uint64    `json:"revision,omitempty"`
-	Actor       actorJSON `json:"actor"`
-	Fingerprint string    `json:"fingerprint,omitempty"`
-	Serial      string    `json:"serial,omitempty"`
-	Detail      string    `json:"detail,omitempty"`
+	Revision    uint64       `json:"revision,omitempty"`
+	Actor       actorJSON    `json:"actor"`
+	Fingerprint string       `json:"fingerprint,omitempty"`
+	Serial      string       `json:"serial,omitempty"`
+	Detail      string       `json:"detail,omitempty"`
+	Granted     *grantedJSON `json:"granted,omitempty"`
+}
+
+type grantedJSON struct {
+	NotAfter   string            `json:"not_after"`
+	AltNames   []string          `json:"alt_names,omitempty"`
+	Extensions map[string]string `json:"extensions,omitempty"`
+	Patterns   []string          `json:"patterns,omitempty"`
+	SaltMaster bool              `json:"salt_master,omitempty"`
 }
 
 type actorJSON struct {
@@ -37,7 +46,26 @@ func newHistoryJSON(item *pb.HistoryItem) historyJSON {
 		Fingerprint: event.GetFingerprint(),
 		Serial:      event.GetSerial(),
 		Detail:      event.GetDetail(),
+		Granted:     newGrantedJSON(item.GetGranted()),
 	}
+}
+
+func newGrantedJSON(g *pb.Granted) *grantedJSON {
+	if g == nil {
+		return nil
+	}
+	return &grantedJSON{timeText(g.GetNotAfter()), g.GetAltNames(), g.GetExtensions(), g.GetPatterns(), g.GetSaltMaster()}
+}
+
+func (g *grantedJSON) label() string {
+	if g == nil {
+		return ""
+	}
+	var master string
+	if g.SaltMaster {
+		master = "may have a Salt master's key signed"
+	}
+	return clauses("valid until "+g.NotAfter, labelled("alt names", g.AltNames...), extensionList(g.Extensions), labelled("limited to", g.Patterns...), master)
 }
 
 func (a actorJSON) label() string {

@@ -146,7 +146,7 @@ func dateCell(t *timestamppb.Timestamp) string {
 
 // remark holds what an operator should know before deciding on an entry.
 func remark(e *pb.Entry) string {
-	var warning, spelling, extensions string
+	var warning, spelling, extensions, serial string
 	if e.GetConflict() {
 		warning = "conflict"
 	}
@@ -154,9 +154,12 @@ func remark(e *pb.Entry) string {
 		spelling = fmt.Sprintf("not ASCII: %+q", e.GetName())
 	}
 	if e.GetState() == pb.State_STATE_REQUESTED {
-		extensions = labelled("extensions", slices.Sorted(maps.Keys(e.GetExtensions()))...)
+		extensions = extensionList(e.GetExtensions())
 	}
-	return clauses(warning, spelling, labelled("alt names", e.GetAltNames()...), extensions, e.GetNote())
+	if e.GetSerialOnly() {
+		serial = labelled("serial", e.GetSerial())
+	}
+	return clauses(warning, spelling, labelled("alt names", e.GetAltNames()...), extensions, labelled("seen by", e.GetSeenBy()...), serial, e.GetNote())
 }
 
 // printRivals asks again, because the listing's filter may have left out the

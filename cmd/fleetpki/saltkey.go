@@ -79,7 +79,9 @@ func runSaltKey(c *cli.Context) error {
 	}
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
 		if verb, changes := saltKeyVerbs[call.action]; changes {
-			return call.change(c, saltkey.Remote(admin), verb)
+			authority := &remainsCollector{Authority: saltkey.Remote(admin)}
+			defer authority.warn(c)
+			return call.change(c, authority, verb)
 		}
 		return call.query(c, saltkey.Remote(admin))
 	})

@@ -48,6 +48,7 @@ func TestScripts(t *testing.T) {
 			"submit":     cmdSubmit,
 			"get":        cmdGet,
 			"knock":      cmdKnock,
+			"obey":       cmdObey,
 		},
 	})
 }
@@ -67,6 +68,17 @@ func cmdCapture(ts *testscript.TestScript, _ bool, args []string) {
 		ts.Fatalf("no match for %s in stdout", args[1])
 	}
 	ts.Setenv(args[0], match[1])
+}
+
+// obey has a shell run each command that the last one's stderr suggested on a line of its own.
+func cmdObey(ts *testscript.TestScript, _ bool, _ []string) {
+	commands := regexp.MustCompile(`(?m)^  (\S*fleetpki .*)$`).FindAllStringSubmatch(ts.ReadFile("stderr"), -1)
+	if len(commands) == 0 {
+		ts.Fatalf("no command was suggested")
+	}
+	for _, command := range commands {
+		ts.Check(ts.Exec("sh", "-c", command[1]))
+	}
 }
 
 // eventually REGEXP ARG... runs fleetpki until its stdout matches.

@@ -72,8 +72,8 @@ func show(c *cli.Context) error {
 // printPEM escapes like all other output: a Salt key is the minion's own text,
 // which may have anything around its PEM block.
 func printPEM(c *cli.Context, name string, entries []*pb.Entry) error {
-	if len(entries) == 0 {
-		return errkind.NotFound.Errorf("%q has no request, certificate or key now; leave out --pem to see its history", name)
+	if entries = slices.DeleteFunc(entries, (*pb.Entry).GetSerialOnly); len(entries) == 0 {
+		return errkind.NotFound.Errorf("no request, certificate or key of %q is kept; leave out --pem to see what is known of it", name)
 	}
 	for _, entry := range entries {
 		text := strings.TrimSpace(string(textfile.Normalize([]byte(entry.GetPem()))))
@@ -134,7 +134,7 @@ func printHistory(c *cli.Context, history []*pb.HistoryItem) {
 	table.Row("TIME", "KIND", "EVENT", "BY", "THROUGH", "FROM", "DETAIL")
 	for _, item := range convert(history, newHistoryJSON) {
 		table.Row(item.Time, nameCell(item.Kind), item.Action, item.Actor.label(),
-			nameCell(item.Actor.Frontend), nameCell(item.Actor.Source), clauses(item.Detail, item.subject()))
+			nameCell(item.Actor.Frontend), nameCell(item.Actor.Source), clauses(item.Detail, item.subject(), item.Granted.label()))
 	}
 	printf(c, "\nHistory\n%s", &table)
 }

@@ -29,12 +29,7 @@ func (a *Authority) Trail(ctx context.Context, c Caller, r *pb.TrailRequest, sen
 	}
 	var page []*pb.HistoryItem
 	err = a.FollowChanges(ctx, r.GetAfterRevision(), func(revision uint64, change *pb.Change) error {
-		for _, event := range change.GetEvents() {
-			item := &pb.HistoryItem{Revision: revision, Time: change.GetTime(), Actor: change.GetActor(), Event: event}
-			if onTrail(r, item) && c.maySee(event) {
-				page = append(page, item)
-			}
-		}
+		page = append(page, state.HistoryItems(revision, change, func(event *pb.Event) bool { return onTrail(r, change, event) && c.maySee(event) })...)
 		if len(page) >= listPage || revision >= head && len(page) > 0 {
 			if err := send(page); err != nil {
 				return err
@@ -56,11 +51,11 @@ func (c Caller) maySee(event *pb.Event) bool {
 	return !c.limited() || event.GetName() != "" && event.GetKind() != pb.Kind_KIND_UNSPECIFIED && c.mayReach(event.GetKind(), event.GetName()) == nil
 }
 
-func onTrail(r *pb.TrailRequest, item *pb.HistoryItem) bool {
-	name, at := item.GetEvent().GetName(), item.GetTime().AsTime()
+func onTrail(r *pb.TrailRequest, change *pb.Change, event *pb.Event) bool {
+	name, at := event.GetName(), change.GetTime().AsTime()
 	return (r.GetPattern() == "" || name == r.GetPattern() || name != "" && glob.Match(r.GetPattern(), name)) &&
-		(r.GetKind() == pb.Kind_KIND_UNSPECIFIED || r.GetKind() == item.GetEvent().GetKind()) &&
-		(r.GetActor() == "" || r.GetActor() == item.GetActor().GetName()) &&
+		(r.GetKind() == pb.Kind_KIND_UNSPECIFIED || r.GetKind() == event.GetKind()) &&
+		(r.GetActor() == "" || r.GetActor() == change.GetActor().GetName()) &&
 		(r.GetSince() == nil || !at.Before(r.GetSince().AsTime())) &&
 		(r.GetUntil() == nil || at.Before(r.GetUntil().AsTime()))
 }

@@ -86,12 +86,27 @@ func compilerCertificate(host *pb.Host, key crypto.PublicKey) (*x509.Certificate
 	}
 }
 
-// retireMember revokes all that a frontend or admin holds, and returns how many
-// certificates that was. A compiler's goes too if its frontend obtained it.
-func retireMember(tx *state.Tx, role pb.Role, name string, reason int32) int {
-	revoked := revokeAll(tx, role, name, reason)
-	if role == pb.Role_ROLE_FRONTEND && slices.ContainsFunc(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Now()), (*pb.Issuance).GetForFrontend) {
-		revoked += freeHost(tx, name, reason)
+// freeCompiler revokes the certificates of a frontend's compiler and frees its
+// name, if a frontend obtained them. The next frontend then obtains new ones.
+// A certificate that the compiler had by itself is left alone.
+func freeCompiler(tx *state.Tx, name string, reason int32) {
+	if slices.ContainsFunc(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Now()), (*pb.Issuance).GetForFrontend) {
+		freeHost(tx, name, reason)
 	}
-	return revoked
+}
+
+// succeedFrontend clears what earlier frontends left under the name of one that joins.
+func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
+	if tx.Master(name) != nil {
+		tx.PutMaster(&pb.Master{Frontend: name})
+	}
+	if replaces {
+		freeCompiler(tx, name, reasonSuperseded)
+	}
+	// Revoking a frontend keeps its compiler's name taken, or autosign could give it to the thief.
+	host := tx.Host(name)
+	cert, err := x509.ParseCertificate(host.GetCertificate())
+	if err == nil && host.GetRevoked() && a.issuanceOf(&tx.View, cert).GetForFrontend() && !a.isMember(&tx.View, pb.Role_ROLE_FRONTEND, name) {
+		freeHost(tx, name, reasonSuperseded)
+	}
 }

@@ -22,6 +22,12 @@ type rule func(tx *state.Tx, target *pb.Target) verdict
 // rules are the kinds that a decision applies to.
 type rules map[pb.Kind]rule
 
+// part is one name of one kind that a target stands for.
+type part struct {
+	kind pb.Kind
+	name string
+}
+
 // verdict is an outcome before the kinds of a name are put together.
 type verdict struct {
 	result              pb.Result
@@ -53,8 +59,8 @@ func misses(format string, args ...any) verdict {
 	return verdict{result: pb.Result_RESULT_REFUSED, message: fmt.Sprintf(format, args...), beside: true}
 }
 
-func (v verdict) succeeded() bool {
-	return v.result == pb.Result_RESULT_CHANGED || v.result == pb.Result_RESULT_UNCHANGED
+func isSuccess(result pb.Result) bool {
+	return result == pb.Result_RESULT_CHANGED || result == pb.Result_RESULT_UNCHANGED
 }
 
 func checkSelection(c Caller, s *pb.Selection) error {
@@ -64,16 +70,21 @@ func checkSelection(c Caller, s *pb.Selection) error {
 	return c.require(pb.Role_ROLE_ADMIN)
 }
 
-// decide applies rules to a selection in one transaction. When it returns, every
-// revocation is in the CRL.
+// decide applies rules to each name of a selection, as it is written.
 func (a *Authority) decide(ctx context.Context, c Caller, s *pb.Selection, r rules) (*pb.Decision, error) {
 	if err := checkSelection(c, s); err != nil {
 		return nil, err
 	}
+	return a.decideEach(ctx, c, s, func(tx *state.Tx, target *pb.Target) []*pb.Outcome { return r.apply(tx, c, target, nil) })
+}
+
+// decideEach decides on a selection in one transaction. When it returns, every
+// revocation is in the CRL.
+func (a *Authority) decideEach(ctx context.Context, c Caller, s *pb.Selection, decide func(*state.Tx, *pb.Target) []*pb.Outcome) (*pb.Decision, error) {
 	var outcomes []*pb.Outcome
 	revision, err := a.change(ctx, c, func(tx *state.Tx) error {
 		for _, target := range s.GetTargets() {
-			outcomes = append(outcomes, r.apply(tx, c, target)...)
+			outcomes = append(outcomes, decide(tx, target)...)
 		}
 		if s.GetDryRun() {
 			return errDryRun
@@ -93,7 +104,7 @@ func (a *Authority) decide(ctx context.Context, c Caller, s *pb.Selection, r rul
 }
 
 // hostKinds returns the kinds that a request means. Frontends and admins are
-// reached only by naming their kind.
+// among them only if their kind is named.
 func hostKinds(kind pb.Kind) []pb.Kind {
 	if kind == pb.Kind_KIND_UNSPECIFIED {
 		return []pb.Kind{pb.Kind_KIND_PUPPET, pb.Kind_KIND_SALT}
@@ -101,25 +112,33 @@ func hostKinds(kind pb.Kind) []pb.Kind {
 	return []pb.Kind{kind}
 }
 
-func (r rules) apply(tx *state.Tx, c Caller, target *pb.Target) []*pb.Outcome {
-	outcome := func(kind pb.Kind, v verdict) *pb.Outcome {
-		return &pb.Outcome{Name: target.GetName(), Kind: kind, Result: v.result, Message: v.message, Fingerprint: v.fingerprint, Serial: v.serial}
-	}
+func (p part) outcome(v verdict) *pb.Outcome {
+	return &pb.Outcome{Name: p.name, Kind: p.kind, Result: v.result, Message: v.message, Fingerprint: v.fingerprint, Serial: v.serial}
+}
+
+// apply decides on a target, and then on the further parts of the same machine,
+// which the caller must be allowed to reach.
+func (r rules) apply(tx *state.Tx, c Caller, target *pb.Target, further []part) []*pb.Outcome {
+	asked := part{target.GetKind(), target.GetName()}
 	if err := c.mayReach(target.GetKind(), target.GetName()); err != nil {
-		return []*pb.Outcome{outcome(target.GetKind(), refused(err))}
+		return []*pb.Outcome{asked.outcome(refused(err))}
 	}
 	kinds := slices.DeleteFunc(hostKinds(target.GetKind()), func(kind pb.Kind) bool { return r[kind] == nil })
 	if len(kinds) == 0 {
-		return []*pb.Outcome{outcome(target.GetKind(), refused(fmt.Errorf("this decision does not apply to the kind %s", display.Word(target.GetKind()))))}
+		return []*pb.Outcome{asked.outcome(refused(fmt.Errorf("this decision does not apply to the kind %s", display.Word(target.GetKind()))))}
+	}
+	var parts []part
+	for _, kind := range kinds {
+		parts = append(parts, part{kind, target.GetName()})
 	}
 	var outcomes, beside []*pb.Outcome
 	succeeded := false
-	for _, kind := range kinds {
-		switch v := r[kind](tx, target); {
+	for _, p := range append(parts, further...) {
+		switch v := r[p.kind](tx, &pb.Target{Name: p.name, Kind: p.kind, Fingerprint: target.GetFingerprint()}); {
 		case v.beside:
-			beside = append(beside, outcome(kind, v))
+			beside = append(beside, p.outcome(v))
 		case v.result != pb.Result_RESULT_NOT_FOUND:
-			outcomes, succeeded = append(outcomes, outcome(kind, v)), succeeded || v.succeeded()
+			outcomes, succeeded = append(outcomes, p.outcome(v)), succeeded || isSuccess(v.result)
 		}
 	}
 	if !succeeded {
@@ -128,7 +147,7 @@ func (r rules) apply(tx *state.Tx, c Caller, target *pb.Target) []*pb.Outcome {
 	if len(outcomes) == 0 {
 		missing := notFound
 		missing.message = unknownName(&tx.View, c, kinds, target.GetName())
-		return []*pb.Outcome{outcome(target.GetKind(), missing)}
+		return []*pb.Outcome{asked.outcome(missing)}
 	}
 	return outcomes
 }

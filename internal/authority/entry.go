@@ -13,9 +13,9 @@ import (
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
-// bareHostEntries and bareMinionEntries parse nothing, for a listing of names and states.
-func bareHostEntries(host *pb.Host) []*pb.Entry {
-	return []*pb.Entry{{Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, State: state.HostState(host)}}
+// bareHostEntry and bareMinionEntries parse nothing, for a listing of names and states.
+func bareHostEntry(host *pb.Host) *pb.Entry {
+	return &pb.Entry{Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, State: state.HostState(host)}
 }
 
 func bareMinionEntries(minion *pb.Minion) []*pb.Entry {
@@ -26,7 +26,21 @@ func bareMinionEntries(minion *pb.Minion) []*pb.Entry {
 	return entries
 }
 
-func (a *Authority) hostEntries(host *pb.Host) []*pb.Entry { return []*pb.Entry{a.hostEntry(host)} }
+// certnameEntries describes a name's host, and then each certificate that has none.
+func certnameEntries(n state.Certname, describe func(*pb.Host) *pb.Entry) []*pb.Entry {
+	var entries []*pb.Entry
+	if n.Host != nil {
+		entries = append(entries, describe(n.Host))
+	}
+	for _, issuance := range n.SerialOnly {
+		entries = append(entries, &pb.Entry{
+			Name: n.Name, Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_SIGNED, Serial: formatSerial(issuance.GetSerial()), SerialOnly: true,
+			Since: issuance.GetNotBefore(), NotBefore: issuance.GetNotBefore(), NotAfter: issuance.GetNotAfter(),
+			Note: "only its serial is on record",
+		})
+	}
+	return entries
+}
 
 // hostEntry describes a host. One that cannot be parsed is still listed, so that it can be cleaned.
 func (a *Authority) hostEntry(host *pb.Host) *pb.Entry {
@@ -39,13 +53,7 @@ func (a *Authority) hostEntry(host *pb.Host) *pb.Entry {
 		e.Note = "it cannot be read: " + err.Error()
 		return e
 	}
-	e.AltNames = subject.AltNames.Besides(host.GetName()).Labelled()
-	for _, extension := range subject.Extensions {
-		if e.Extensions == nil {
-			e.Extensions = map[string]string{}
-		}
-		e.Extensions[extension.Name()] = strings.ToValidUTF8(extension.Value, "?")
-	}
+	e.AltNames, e.Extensions = subject.AltNames.Besides(host.GetName()).Labelled(), state.ExtensionValues(subject)
 	return e
 }
 

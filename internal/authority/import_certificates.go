@@ -103,7 +103,7 @@ func (m *puppetImporter) checkRoleClaim(subject string, cert *x509.Certificate, 
 
 // canBeHost reports whether a certificate may be the one that is served for its name.
 func (m *puppetImporter) canBeHost(file cadir.File, cert *x509.Certificate) bool {
-	const serialOnly = "not listed as a host, but revoking its name reaches it"
+	const serialOnly = "only its serial is recorded, and revoking its name reaches it"
 	subject, name := string(file), cert.Subject.CommonName
 	if err := ca.CheckName(name); err != nil {
 		m.note("invalid-name", subject, err.Error(), serialOnly)

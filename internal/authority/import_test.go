@@ -123,7 +123,7 @@ func TestImportReportsEachInconsistencyAndGoesOn(t *testing.T) {
 	}, findingCodes(importChecked(t, o.options(dir))))
 
 	a := fleettest.ServeAuthority(t, dir)
-	require.Len(t, puppetHosts(t, a), 6)
+	require.Len(t, puppetHosts(t, a), 8)
 	_, err := a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: exactly("web", "deleted", "Upper", "twin2")})
 	require.NoError(t, err)
 	for _, cert := range []*x509.Certificate{superseded, deleted, upper, twin, {SerialNumber: big.NewInt(900)}} {

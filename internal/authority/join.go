@@ -82,11 +82,12 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 		if err := a.checkJoin(&tx.View, j); err != nil || j.earlier != nil {
 			return err
 		}
-		if j.token.GetReplace() && tx.Redemptions(j.tokenID) == 0 {
-			retireMember(tx, grant.GetRole(), grant.GetName(), reasonSuperseded)
+		replaces := j.token.GetReplace() && tx.Redemptions(j.tokenID) == 0
+		if grant.GetRole() == pb.Role_ROLE_FRONTEND {
+			a.succeedFrontend(tx, grant.GetName(), replaces)
 		}
-		if grant.GetRole() == pb.Role_ROLE_FRONTEND && tx.Master(grant.GetName()) != nil {
-			tx.PutMaster(&pb.Master{Frontend: grant.GetName()})
+		if replaces {
+			revokeAll(tx, grant.GetRole(), grant.GetName(), reasonSuperseded)
 		}
 		d.record(tx, pb.Action_ACTION_JOINED, "with token "+j.tokenID+" from "+j.token.GetCreatedBy())
 		tx.PutRedemption(j.tokenID, j.holder, &pb.Redemption{Certificate: d.cert.Raw})

@@ -44,16 +44,17 @@ func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send 
 
 func (a *Authority) listKind(ctx context.Context, kind pb.Kind, l *listing) error {
 	span, possible := rangeOf(kind, l.request)
-	describeHost, describeMinion := a.hostEntries, minionEntries
+	describeHost, describeMinion := a.hostEntry, minionEntries
 	if l.request.GetNamesOnly() && l.request.GetExpiresBefore() == nil {
-		describeHost, describeMinion = bareHostEntries, bareMinionEntries
+		describeHost, describeMinion = bareHostEntry, bareMinionEntries
 	}
 	switch {
 	case !possible:
 		return nil
 	case kind == pb.Kind_KIND_PUPPET:
-		return eachPage(ctx, a.db, span, (*state.View).Hosts, (*pb.Host).GetName, l.wants, func(hosts []*pb.Host) error {
-			return l.emit(flatMap(slices.DeleteFunc(hosts, l.endsLater), describeHost))
+		read := func(v *state.View, r state.Range) []state.Certname { return v.Certnames(r, a.now()) }
+		return eachPage(ctx, a.db, span, read, func(n state.Certname) string { return n.Name }, l.wants, func(names []state.Certname) error {
+			return l.emit(flatMap(slices.DeleteFunc(names, l.endsLater), func(n state.Certname) []*pb.Entry { return certnameEntries(n, describeHost) }))
 		})
 	case kind == pb.Kind_KIND_SALT:
 		return eachPage(ctx, a.db, span, (*state.View).Minions, (*pb.Minion).GetId, l.wants, func(minions []*pb.Minion) error {
@@ -142,10 +143,7 @@ func (a *Authority) Show(ctx context.Context, c Caller, r *pb.ShowRequest) (*pb.
 func (a *Authority) entriesOf(v *state.View, kind pb.Kind, name string) []*pb.Entry {
 	switch kind {
 	case pb.Kind_KIND_PUPPET:
-		if host := v.Host(name); host != nil {
-			return a.hostEntries(host)
-		}
-		return nil
+		return certnameEntries(v.Certname(name, a.now()), a.hostEntry)
 	case pb.Kind_KIND_SALT:
 		return minionEntries(v.Minion(name))
 	default:

@@ -6,6 +6,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/glob"
 	"github.com/fleetpki/fleetpki/internal/skim"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // listing applies a request's filters and limit to the entries of one kind, in order of name.
@@ -41,12 +42,12 @@ func (l *listing) emit(entries []*pb.Entry) error {
 }
 
 // endsLater spares a search by expiry from parsing every certificate.
-func (l *listing) endsLater(host *pb.Host) bool {
+func (l *listing) endsLater(n state.Certname) bool {
 	limit := l.request.GetExpiresBefore()
-	if limit == nil {
+	if limit == nil || len(n.SerialOnly) > 0 {
 		return false
 	}
-	end, ok := skim.NotAfter(host.GetCertificate())
+	end, ok := skim.NotAfter(n.Host.GetCertificate())
 	return ok && !end.Before(limit.AsTime())
 }
 

@@ -137,7 +137,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 		for _, t := range tokens {
 			revokeToken(tx, t)
 		}
-		return done(retireMember(tx, role, name, reason)+len(tokens) > 0, "", "")
+		return done(revokeAll(tx, role, name, reason)+len(tokens) > 0, "", "")
 	}
 }
 

@@ -114,16 +114,46 @@ func TestCompilerCertificate(t *testing.T) {
 	requireKind(t, err, errkind.Conflict, "revoked")
 }
 
-func TestRevokedFrontendLosesOnlyWhatItObtained(t *testing.T) {
+func TestRevokedFrontendTakesItsCompilerAlong(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	obtained, err := certifyCompiler(t, frontend(a, "c1"), fleettest.NewKey(t))
+	require.NoError(t, err)
+	brought := a.Enrol("c2").Leaf
+	frontend(a, "c2")
+	neverJoined := a.Enrol("c3").Leaf
+	frontendToken(a, "c3")
+
+	selection := fleettest.Names("c1", "c2", "c3")
+	for _, target := range selection.GetTargets() {
+		target.Kind = pb.Kind_KIND_FRONTEND
+	}
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: selection}))
+	assert.True(t, a.Puppet().Lists(obtained))
+	assert.True(t, a.Puppet().Lists(brought))
+	assert.False(t, a.Puppet().Lists(neverJoined))
+	assert.Equal(t, []string{"c1 REVOKED", "c2 REVOKED", "c3 SIGNED"}, rows(list(t, a.Admin, &pb.ListRequest{})), "the names stay taken")
+
+	_, err = certifyCompiler(t, frontend(a, "c1"), fleettest.NewKey(t))
+	require.NoError(t, err, "the next frontend obtains a new certificate")
+	next := frontend(a, "c2")
+	_, err = certifyCompiler(t, next, fleettest.NewKey(t))
+	requireKind(t, err, errkind.Conflict, "fleetpki clean --kind puppet c2")
+	outcomes(t)(a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: machines(&pb.Target{Name: "c2", Kind: pb.Kind_KIND_PUPPET})}))
+	_, err = certifyCompiler(t, next, fleettest.NewKey(t))
+	require.NoError(t, err)
+}
+
+func TestReplacedFrontendLosesOnlyWhatItObtained(t *testing.T) {
 	a := fleettest.StartAuthority(t)
 	obtained, err := certifyCompiler(t, frontend(a, "c1"), fleettest.NewKey(t))
 	require.NoError(t, err)
 	brought := a.Enrol("c2").Leaf
 	frontend(a, "c2")
 
-	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{
-		{Name: "c1", Kind: pb.Kind_KIND_FRONTEND}, {Name: "c2", Kind: pb.Kind_KIND_FRONTEND},
-	}}}))
+	for _, name := range []string{"c1", "c2"} {
+		replacing := a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: name}, Replace: true})
+		require.NoError(t, join(t, a, t.TempDir(), pb.Role_ROLE_FRONTEND, replacing))
+	}
 	assert.True(t, a.Puppet().Lists(obtained))
 	assert.False(t, a.Puppet().Lists(brought))
 }

@@ -2,6 +2,7 @@ package authority
 
 import (
 	"crypto/x509"
+	"slices"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -9,6 +10,9 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
+
+// latestChanges bounds how much of a name's history is read inside the write lock.
+const latestChanges = 16
 
 // hostDER returns the request or else the certificate.
 func hostDER(host *pb.Host) []byte {
@@ -68,7 +72,7 @@ func rejectHost(tx *state.Tx, target *pb.Target) verdict {
 func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstacle *verdict) {
 	host = tx.Host(target.GetName())
 	if host == nil {
-		if target.GetFingerprint() != "" || len(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, target.GetName(), tx.Now())) == 0 {
+		if target.GetFingerprint() != "" || !holdsSerials(tx, target.GetName()) {
 			return nil, &notFound
 		}
 		return nil, nil
@@ -82,6 +86,25 @@ func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstac
 		}
 	}
 	return host, nil
+}
+
+// holdsSerials reports whether a name without a host has a live certificate, or
+// had one until an admin revoked it. So such a revocation can be repeated, and
+// followed by a clean, like any other.
+func holdsSerials(tx *state.Tx, name string) bool {
+	issued := tx.IssuedTo(pb.Role_ROLE_AGENT, name)
+	if len(issued) == 0 {
+		return false
+	}
+	if slices.ContainsFunc(issued, func(i *pb.Issuance) bool { return state.IsLive(i, tx.Now()) }) {
+		return true
+	}
+	for _, item := range slices.Backward(tx.History(name, latestChanges)) {
+		if event := item.GetEvent(); event.GetKind() == pb.Kind_KIND_PUPPET {
+			return event.GetAction() == pb.Action_ACTION_REVOKED && item.GetActor().GetRole() == pb.Role_ROLE_ADMIN
+		}
+	}
+	return false
 }
 
 func revokeHost(c Caller, reason int32) rule {
@@ -117,12 +140,14 @@ func cleanHost(c Caller) rule {
 	}
 }
 
-// freeHost revokes the certificates of a name, returns how many there were, and frees the name.
-func freeHost(tx *state.Tx, name string, reason int32) int {
-	revoked := revokeAll(tx, pb.Role_ROLE_AGENT, name, reason)
-	if host := tx.Host(name); host != nil {
-		tx.PutHost(&pb.Host{Name: name})
-		tx.Log(hostEvent(pb.Action_ACTION_CLEANED, host, ""))
+// freeHost revokes the certificates of a name, and frees the name.
+func freeHost(tx *state.Tx, name string, reason int32) {
+	revokeAll(tx, pb.Role_ROLE_AGENT, name, reason)
+	host := tx.Host(name)
+	if host == nil {
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_CLEANED, Kind: pb.Kind_KIND_PUPPET, Name: name})
+		return
 	}
-	return revoked
+	tx.PutHost(&pb.Host{Name: name})
+	tx.Log(hostEvent(pb.Action_ACTION_CLEANED, host, ""))
 }

@@ -88,6 +88,9 @@ func (l loss) revokeAgain(tx *state.Tx, c Caller) {
 	case !tx.Knows(l.Loss) || role == pb.Role_ROLE_AUTHORITY:
 	case role == pb.Role_ROLE_AGENT:
 		revokeHostAgain(tx, c, target, reason)
+	case role == pb.Role_ROLE_FRONTEND:
+		revokeMember(role, reason)(tx, target)
+		freeCompiler(tx, target.GetName(), reason)
 	case role != pb.Role_ROLE_ADMIN || target.GetName() != localAdmin: // The restored directory has a new one of that name.
 		revokeMember(role, reason)(tx, target)
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/glob"
 	"github.com/fleetpki/fleetpki/internal/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/token"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -117,7 +118,7 @@ func (s *server) adminCommand(verb string, flags ...string) string {
 	if strings.HasPrefix(s.Name, "-") {
 		flags = append(flags, "--")
 	}
-	return display.Shell(slices.Concat([]string{"fleetpki", verb}, flags, []string{s.Name})...)
+	return display.Shell(slices.Concat([]string{"fleetpki", verb}, flags, []string{glob.Escape(s.Name)})...)
 }
 
 func (s *server) offer(ctx context.Context, request *pb.EnrolMinionRequest) (pb.State, error) {

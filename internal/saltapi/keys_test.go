@@ -36,6 +36,17 @@ func TestWrongWheelCallsFailAndChangeNothing(t *testing.T) {
 	}
 }
 
+func TestAnIDThatLooksLikeAGlobShadowsNothing(t *testing.T) {
+	a := startAPI(t, rules)
+	a.offer("web1", "web*", "db1", "db*")
+	alice := a.login("alice")
+	for _, fields := range []string{"fun: key.accept, match: 'web*'", "fun: key.delete, match: 'db[*]'"} {
+		_, success := a.wheel(alice, fields)
+		require.True(t, success, fields)
+	}
+	assert.JSONEq(t, `{"minions": ["web*", "web1"], "minions_pre": ["db1"]}`, a.keys(alice))
+}
+
 func TestWheelTransitions(t *testing.T) {
 	a := startAPI(t, rules)
 	a.offer("web1", "123")

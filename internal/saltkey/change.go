@@ -10,6 +10,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/glob"
 	"github.com/fleetpki/fleetpki/internal/paging"
 )
 
@@ -146,7 +147,7 @@ func (m minion) rivalsError() error {
 		rivals = append(rivals, fmt.Sprintf("%s (%s)", key.GetFingerprint(), dirOf(key)))
 	}
 	return errkind.Conflict.Errorf("%s has rival keys: %s; run `salt-call --local key.finger` on the minion, then `%s`", display.Name(m.id()),
-		strings.Join(rivals, ", "), display.Shell("fleetpki", "accept", "--fingerprint", "FINGERPRINT", "--", m.id()))
+		strings.Join(rivals, ", "), display.Shell("fleetpki", "accept", "--fingerprint", "FINGERPRINT", "--", glob.Escape(m.id())))
 }
 
 func (c *Change) send(ctx context.Context, keys []*pb.Entry, record func(*pb.Outcome)) error {

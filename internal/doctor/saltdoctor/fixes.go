@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/glob"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
@@ -19,22 +20,20 @@ const (
 func command(words ...string) string { return indent + display.Shell(words...) }
 
 // salt-key takes globs, split at commas. It lists the matches and asks before it acts.
-var literalGlob = strings.NewReplacer("*", "[*]", "?", "[?]", "[", "[[]", ",", "?")
-
 func (e *exam) saltKey(flag string) string {
-	pattern := literalGlob.Replace(e.ID)
+	pattern := strings.ReplaceAll(glob.Escape(e.ID), ",", "?")
 	if rest, ok := strings.CutPrefix(pattern, "-"); ok {
 		pattern = "[-]" + rest
 	}
 	return command("salt-key", flag, pattern)
 }
 
-// fleetpki returns a command that ends in the minion's id.
-func (e *exam) fleetpki(words ...string) string {
-	if strings.HasPrefix(e.ID, "-") {
+// fleetpki returns a command that ends in the minion's id, or in a glob for it.
+func (e *exam) fleetpki(id string, words ...string) string {
+	if strings.HasPrefix(id, "-") {
 		words = append(words, "--")
 	}
-	words = append(words, e.ID)
+	words = append(words, id)
 	if e.Authority == nil {
 		return command(slices.Concat([]string{"fleetpki"}, words)...)
 	}
@@ -43,9 +42,9 @@ func (e *exam) fleetpki(words ...string) string {
 
 func (e *exam) fingerprint() string { return keystore.Fingerprint(e.public.Text) }
 
-func (e *exam) acceptOwnKey() string { return e.fleetpki("accept", "--fingerprint", e.fingerprint()) }
+func (e *exam) acceptOwnKey() string { return e.fleetpki(e.ID, "accept", "--fingerprint", e.fingerprint()) }
 
-func (e *exam) cleanID() string { return e.fleetpki("clean", "--kind", "salt") }
+func (e *exam) cleanID() string { return e.fleetpki(glob.Escape(e.ID), "clean", "--kind", "salt") }
 
 // enrolAgain follows a change of minion.pub, which a master compares as text.
 func (e *exam) enrolAgain() []string {

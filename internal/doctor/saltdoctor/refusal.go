@@ -40,7 +40,7 @@ func (e *exam) failRefused(ctx context.Context) {
 	e.fail("key-refused", fmt.Sprintf("the master refuses %q: the id is rejected, another key holds it, "+
 		"or the master's copy of the key is damaged or spelled differently%s", e.ID, unasked),
 		"This minion's fingerprint is "+e.fingerprint()+". See what is held, on the master or on a fleetpki authority:",
-		e.saltKey("-f"), e.fleetpki("show"),
+		e.saltKey("-f"), e.fleetpki(e.ID, "show"),
 		"If it is rejected, find out why first. If a host that still runs holds the id, give this minion another.",
 		"Otherwise free the id, with one of:", e.saltKey("-d"), e.cleanID(),
 		"Then restart the minion, and accept the key that it offers.")
@@ -71,7 +71,7 @@ func (e *exam) failByClaims(claims []Claim) bool {
 	switch {
 	case barred:
 		e.fail("key-rejected", fmt.Sprintf("%q was rejected or revoked at the authority", e.ID),
-			append([]string{"See what is held:", e.fleetpki("show"), "If this host should be let in, and its key has not leaked, free the id:"}, again...)...)
+			append([]string{"See what is held:", e.fleetpki(e.ID, "show"), "If this host should be let in, and its key has not leaked, free the id:"}, again...)...)
 	case !held:
 		return false
 	case holder.Identity != e.public.Identity:

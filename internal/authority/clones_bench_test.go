@@ -1,0 +1,96 @@
+package authority_test
+
+import (
+	"bytes"
+	"crypto/x509"
+	"encoding/binary"
+	"flag"
+	"fmt"
+	"math/big"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/paging"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store/bolt"
+)
+
+var benchMachines = flag.Int("machines", 100_000, "the size of BenchmarkRevokeMachines' fleet")
+
+func machineName(n int) string { return fmt.Sprintf("web%07d.example.test", n) }
+
+// openWithMachines opens an authority whose hosts each have a certificate and a
+// Salt key of their own. The certificates are copies of one with the key changed,
+// which is quick and breaks only their signatures.
+func openWithMachines(b *testing.B, machines int) *authority.Authority {
+	b.Helper()
+	key, err := ca.RSA4096.Generate()
+	require.NoError(b, err)
+	der, err := x509.CreateCertificate(nil, &x509.Certificate{SerialNumber: big.NewInt(1), NotAfter: time.Now().Add(day)}, &x509.Certificate{}, key.Public(), key)
+	require.NoError(b, err)
+	publicKey, err := x509.MarshalPKIXPublicKey(key.Public())
+	require.NoError(b, err)
+	inModulus, saltKey := bytes.Index(der, publicKey)+len(publicKey)/2, fleettest.SaltKey(b, 1)
+
+	dir := filepath.Join(b.TempDir(), "authority")
+	_, err = authority.Init(b.Context(), authority.InitOptions{Dir: dir, KeyType: ca.ECP256})
+	require.NoError(b, err)
+	backend, err := bolt.Open(datadir.Dir(dir).Store())
+	require.NoError(b, err)
+	db, err := state.Open(b.Context(), backend, time.Now)
+	require.NoError(b, err)
+	for first := 0; first < machines; first += paging.MaxTargets {
+		var records []*pb.Record
+		for n := first; n < min(first+paging.MaxTargets, machines); n++ {
+			name, cert := machineName(n), slices.Clone(der)
+			binary.BigEndian.PutUint64(cert[inModulus:], uint64(n))
+			records = append(records,
+				&pb.Record{Value: &pb.Record_Host{Host: &pb.Host{Name: name, Certificate: cert}}},
+				&pb.Record{Value: &pb.Record_Issuance{Issuance: &pb.Issuance{
+					IssuerId: ca.IssuerID(db.Trust().Issuers[0]), Serial: fmt.Appendf(nil, "%016d", n),
+					Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: name}, NotAfter: timestamppb.New(time.Now().Add(day)),
+				}}},
+				&pb.Record{Value: &pb.Record_Minion{Minion: &pb.Minion{
+					Id: name, Keys: []*pb.SaltKey{{Identity: fmt.Sprintf("%064x", n), Text: saltKey, State: pb.State_STATE_ACCEPTED}},
+				}}})
+		}
+		require.NoError(b, db.Load(b.Context(), records))
+	}
+	require.NoError(b, db.Close())
+	a, err := authority.Open(b.Context(), authority.Options{Dir: dir})
+	require.NoError(b, err)
+	b.Cleanup(func() { require.NoError(b, a.Close()) })
+	return a
+}
+
+// BenchmarkRevokeMachines shows what the search for other spellings and clones adds to a call.
+func BenchmarkRevokeMachines(b *testing.B) {
+	a, admin := openWithMachines(b, *benchMachines), authority.User(&pb.Login{Name: "admin"}, "192.0.2.1")
+	next := 0
+	for _, names := range []int{1, paging.MaxTargets} {
+		for _, whole := range []bool{false, true} {
+			b.Run(fmt.Sprintf("names=%d/whole=%t", names, whole), func(b *testing.B) {
+				for b.Loop() {
+					selection := &pb.Selection{WholeMachine: whole}
+					for range names {
+						selection.Targets = append(selection.Targets, &pb.Target{Name: machineName(next % *benchMachines)})
+						next++
+					}
+					decision, err := a.Revoke(b.Context(), admin, selection, 0)
+					require.NoError(b, err)
+					require.Len(b, lines(decision.GetOutcomes()), 2*names)
+				}
+			})
+		}
+	}
+}

@@ -1,0 +1,201 @@
+package authority
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// withdrawalVerb tells Revoke from Clean, which reaches less far.
+type withdrawalVerb int
+
+const (
+	revoking withdrawalVerb = iota
+	cleaning
+)
+
+// withdrawal is one call of Revoke or Clean.
+//
+// One machine can be on record several times. Salt keeps the letter case of a
+// host's name and Puppet lowers it, and a compiler shares its name with the
+// frontend beside it. A withdrawal ends the parts that surely belong together,
+// and leaves the rest for a [survey] to name.
+type withdrawal struct {
+	caller Caller
+	verb   withdrawalVerb
+	rules  rules
+	// wholeMachine is the selection's, and the rest is unused without it.
+	wholeMachine bool
+	// spellings are the parts that each name has in any letter case, by the folded name.
+	spellings map[string][]part
+	// keys are the public keys that each part held until it was decided on.
+	keys map[part][]heldKey
+}
+
+func (a *Authority) withdraw(ctx context.Context, c Caller, s *pb.Selection, verb withdrawalVerb, r rules) (*pb.Decision, error) {
+	if err := checkSelection(c, s); err != nil {
+		return nil, err
+	}
+	w := &withdrawal{caller: c, verb: verb, rules: r, wholeMachine: s.GetWholeMachine(), spellings: map[string][]part{}, keys: map[part][]heldKey{}}
+	if !w.wholeMachine {
+		return a.decideEach(ctx, c, s, w.decide)
+	}
+	for _, kind := range hostKinds(pb.Kind_KIND_UNSPECIFIED) {
+		r[kind] = w.notingKeys(r[kind])
+	}
+	// Only the names are looked up outside the write lock. What they hold is read inside.
+	for _, target := range s.GetTargets() {
+		if err := a.db.View(ctx, func(v *state.View) error {
+			w.spellings[state.FoldCase(target.GetName())] = spellingsOf(v, target.GetName())
+			return nil
+		}); err != nil {
+			return nil, err
+		}
+	}
+	decision, err := a.decideEach(ctx, c, s, w.decide)
+	if err != nil {
+		return nil, err
+	}
+	// The search comes second, so that no revocation waits for it.
+	if err = a.findRemains(ctx, w, decision.GetOutcomes()); err != nil && !s.GetDryRun() {
+		err = fmt.Errorf("the decision is stored, but the search for what it leaves standing failed: %w", err)
+	}
+	return decision, err
+}
+
+func spellingsOf(v *state.View, name string) []part {
+	// A waiting request is in lower case, and has no certificate to be found by.
+	parts := []part{{pb.Kind_KIND_PUPPET, state.FoldCase(name)}}
+	for _, certname := range v.CertnameSpellings(name) {
+		if certname != parts[0].name {
+			parts = append(parts, part{pb.Kind_KIND_PUPPET, certname})
+		}
+	}
+	for _, id := range v.MinionSpellings(name) {
+		parts = append(parts, part{pb.Kind_KIND_SALT, id})
+	}
+	return parts
+}
+
+func (w *withdrawal) decide(tx *state.Tx, target *pb.Target) []*pb.Outcome {
+	name, kind := target.GetName(), target.GetKind()
+	var further []part
+	guess := false
+	switch {
+	case target.GetFingerprint() != "" || w.caller.mayReach(kind, name) != nil:
+	case kind == pb.Kind_KIND_FRONTEND && hasJoined(tx, name):
+		// The frontend can read its compiler's key, whoever had that certified.
+		further = []part{{pb.Kind_KIND_PUPPET, name}}
+	case kind == pb.Kind_KIND_UNSPECIFIED && w.wholeMachine:
+		further, guess = w.otherSpellings(tx, name)
+		if w.verb == revoking && !w.caller.limited() && hasJoined(tx, name) {
+			further = append(further, part{pb.Kind_KIND_FRONTEND, name})
+		}
+	}
+	outcomes := w.rules.apply(tx, w.caller, target, further)
+	if guess {
+		outcomes = slices.DeleteFunc(outcomes, func(o *pb.Outcome) bool { return o.GetResult() == pb.Result_RESULT_NOT_FOUND })
+		outcomes = append(outcomes, part{pb.Kind_KIND_SALT, name}.outcome(verdict{
+			result:  pb.Result_RESULT_REFUSED,
+			message: "several Salt ids differ from this name only in letter case, so none was chosen; give the machine's id as it is spelled",
+		}))
+	}
+	return outcomes
+}
+
+func hasJoined(tx *state.Tx, frontend string) bool {
+	return len(tx.IssuedTo(pb.Role_ROLE_FRONTEND, frontend)) > 0
+}
+
+// otherSpellings returns the parts that are surely the named machine's, though
+// in another letter case. guess means that it has an accepted Salt key under one
+// of several ids, and nothing says which.
+func (w *withdrawal) otherSpellings(tx *state.Tx, name string) (parts []part, guess bool) {
+	all := w.spellings[state.FoldCase(name)]
+	others := slices.DeleteFunc(slices.Clone(all), func(p part) bool { return p.name == name })
+	if len(others) == 0 {
+		return nil, false
+	}
+	ids, anyAccepted := admittedIDs(&tx.View, all)
+	if !slices.Contains(ids, name) && !w.namesMachine(tx, name) {
+		return nil, false
+	}
+	if len(ids) > 1 {
+		// Two machines share the spelling, so neither a Salt id nor a certname can be told to be this one's.
+		return nil, anyAccepted && !slices.Contains(ids, name)
+	}
+	return slices.DeleteFunc(others, func(p part) bool {
+		return !w.caller.covers(p.name) || p.kind == pb.Kind_KIND_SALT && !slices.Contains(ids, p.name)
+	}), false
+}
+
+// namesMachine reports whether a name that is no admitted Salt id may stand for
+// its other spellings. Anyone can leave a request or a key under "WEB1", and
+// cleaning that away, once or twice, must not cost web1 its certificate.
+func (w *withdrawal) namesMachine(tx *state.Tx, name string) bool {
+	n := tx.Certname(name, tx.Now())
+	if n.Host.GetCertificate() != nil || len(n.SerialOnly) > 0 {
+		return true
+	}
+	return w.verb == revoking && n.Host == nil && tx.Minion(name) == nil
+}
+
+// admittedIDs returns the Salt ids among parts that are machines: those with an
+// accepted key, and those that were revoked while such a key was accepted, or
+// with none accepted, at any time. So a stranger's offer shadows nothing, a host
+// may be rebuilt under another spelling, and a repeated command does not move
+// on to the next machine.
+func admittedIDs(v *state.View, parts []part) (ids []string, anyAccepted bool) {
+	var since time.Time
+	var withdrawn []string
+	for _, p := range parts {
+		if p.kind != pb.Kind_KIND_SALT {
+			continue
+		}
+		key := acceptedKey(v.Minion(p.name))
+		if key == nil {
+			withdrawn = append(withdrawn, p.name)
+			continue
+		}
+		if accepted := key.GetSince().AsTime(); !anyAccepted || accepted.Before(since) {
+			since = accepted
+		}
+		ids, anyAccepted = append(ids, p.name), true
+	}
+	for _, id := range withdrawn {
+		if slices.ContainsFunc(saltRevocations(v, id), func(item *pb.HistoryItem) bool { return !item.GetTime().AsTime().Before(since) }) {
+			ids = append(ids, id)
+		}
+	}
+	return ids, anyAccepted
+}
+
+func acceptedKey(minion *pb.Minion) *pb.SaltKey {
+	accepted, _ := state.Claims(minion).Accepted()
+	return state.FindKey(minion, accepted.Identity)
+}
+
+// saltRevocations returns the recent revocations of an id's keys. Only these
+// tell a key that was once accepted from a stranger's, as both end up rejected.
+func saltRevocations(v *state.View, id string) []*pb.HistoryItem {
+	return slices.DeleteFunc(v.History(id, latestChanges), func(item *pb.HistoryItem) bool {
+		return item.GetEvent().GetKind() != pb.Kind_KIND_SALT || item.GetEvent().GetAction() != pb.Action_ACTION_REVOKED
+	})
+}
+
+// notingKeys makes a rule remember the keys that it withdraws, which a clean forgets.
+func (w *withdrawal) notingKeys(decide rule) rule {
+	return func(tx *state.Tx, target *pb.Target) verdict {
+		p := part{target.GetKind(), target.GetName()}
+		held := heldKeys(&tx.View, target)
+		v := decide(tx, target)
+		if isSuccess(v.result) {
+			w.keys[p] = append(w.keys[p], held...)
+		}
+		return v
+	}
+}
