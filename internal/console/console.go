@@ -28,6 +28,7 @@ type Console struct {
 	listener net.Listener
 	session  *session
 	outcomes outcomes
+	lastSent lastSent
 }
 
 // New returns a console that calls the authority over conn. It refuses a listener that is not on loopback.
@@ -69,13 +70,7 @@ func (c *Console) Serve(ctx context.Context, logger *slog.Logger) error {
 	pages.Handle("GET /expiries", c.page("expiries", c.expiries))
 	pages.HandleFunc("POST /decide", c.decide)
 	pages.HandleFunc("GET /outcome", c.showOutcome)
-	pages.HandleFunc("GET /changes", func(w http.ResponseWriter, r *http.Request) {
-		// A waiting browser must not hold up the stop.
-		waiting, cancel := context.WithCancel(r.Context())
-		defer cancel()
-		defer context.AfterFunc(ctx, cancel)()
-		c.awaitChange(w, r.WithContext(waiting))
-	})
+	pages.HandleFunc("GET /edition", c.showEdition)
 
 	public := http.NewServeMux()
 	public.Handle("GET /static/{file}", http.FileServerFS(files))

@@ -5,49 +5,87 @@ import (
 	"context"
 	"net/http"
 	"strconv"
+	"sync"
+	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
+// repeatWithin is how long the same form counts as another click of one decision.
+const repeatWithin = 10 * time.Second
+
 var pastTense = map[string]string{"sign": "signed", "accept": "accepted", "reject": "rejected", "revoke": "revoked"}
 
 type decided interface{ GetDecision() *pb.Decision }
 
-// decide takes the name from the address, because a form's fields have their line breaks rewritten.
-// The outcome gets a page of its own, where the second half of a double click finds no button.
-func (c *Console) decide(w http.ResponseWriter, r *http.Request) {
-	ctx, cancel := context.WithTimeout(r.Context(), callTimeout)
-	defer cancel()
-	id := c.outcomes.add(c.attempt(ctx, r))
-	http.Redirect(w, r, c.session.path+"outcome?id="+strconv.Itoa(id), http.StatusSeeOther)
+// lastSent is the latest form that reached the authority, or may have. Its lock makes decisions
+// take turns, so that a form that comes twice finds the first one settled.
+type lastSent struct {
+	sync.Mutex
+	form    string
+	at      time.Time
+	outcome int
 }
 
-func (c *Console) attempt(ctx context.Context, r *http.Request) outcome {
-	verb := r.PostFormValue("verb")
+// decide takes the name from the address, because a form's fields have their line breaks rewritten.
+// The outcome gets a page of its own, so that a reload sends nothing.
+func (c *Console) decide(w http.ResponseWriter, r *http.Request) {
+	// On a double click the browser drops the first request, whose decision may be on its way
+	// by then. It is seen through, since the second request has to report it.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), callTimeout)
+	defer cancel()
+	http.Redirect(w, r, c.session.path+"outcome?id="+strconv.Itoa(c.attempt(ctx, r)), http.StatusSeeOther)
+}
+
+// attempt returns the id of the outcome.
+func (c *Console) attempt(ctx context.Context, r *http.Request) int {
+	last := &c.lastSent
+	last.Lock()
+	defer last.Unlock()
+	verb, form := r.PostFormValue("verb"), r.URL.RawQuery+" "+r.PostForm.Encode()
 	o := outcome{Name: r.URL.Query().Get("name"), From: placeOf(r.URL.Query()), Title: "Not " + cmp.Or(pastTense[verb], "done")}
 	shown, err := c.review(ctx, r)
 	if err != nil {
-		o.Message = err.Error()
-		return o
+		if form == last.form && time.Since(last.at) < repeatWithin {
+			return last.outcome
+		}
+		if errkind.Of(err) == errkind.Conflict {
+			o.Title = "Nothing was done" // It may well be signed, by someone else.
+		}
+		o.Messages = []string{err.Error()}
+		return c.outcomes.add(o)
 	}
 	reply, err := c.send(ctx, r, shown)
-	if err != nil {
-		o.Message = err.Error()
-		if kind := errkind.Of(err); kind == errkind.Unavailable || kind == errkind.Internal {
-			o.Title, o.Message = "The outcome is not known", o.Message+". The decision may have been stored, so look at the host."
-		}
-		return o
+	switch kind := errkind.Of(err); {
+	case err == nil:
+		o.take(reply.GetDecision(), verb, shown)
+	case kind == errkind.Unavailable || kind == errkind.Internal:
+		o.Title, o.Messages = "The outcome is not known", []string{err.Error() + ". The decision may have been stored, so look at the host."}
+	default:
+		o.Messages = []string{err.Error()}
 	}
-	for _, result := range reply.GetDecision().GetOutcomes() {
-		o.Message, o.Fingerprint, o.Serial = result.GetMessage(), shown.GetFingerprint(), result.GetSerial()
+	last.form, last.at, last.outcome = form, time.Now(), c.outcomes.add(o)
+	return last.outcome
+}
+
+// take fills in what the authority answered.
+func (o *outcome) take(decision *pb.Decision, verb string, shown credential) {
+	o.await = &pb.AwaitRequest{Revision: decision.GetRevision()}
+	for _, result := range decision.GetOutcomes() {
+		if message := result.GetMessage(); message != "" {
+			o.Messages = append(o.Messages, message)
+		}
+		if result.GetName() != shown.GetName() || result.GetKind() != shown.GetKind() {
+			continue
+		}
+		o.Fingerprint, o.Serial = shown.GetFingerprint(), result.GetSerial()
 		if result.GetResult() == pb.Result_RESULT_CHANGED {
-			o.Done, o.Title = true, pastTense[verb]
-		} else if result.GetResult() == pb.Result_RESULT_UNCHANGED {
-			o.Done, o.Title = true, "Already "+pastTense[verb]
+			o.Recorded, o.Title = true, pastTense[verb]
+		} else if result.GetResult() == pb.Result_RESULT_UNCHANGED && !o.Recorded {
+			o.Recorded, o.Title = true, "Already "+pastTense[verb]
 		}
 	}
-	return o
 }
 
 // review returns the credential that a form is about, if the host still is as

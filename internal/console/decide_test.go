@@ -117,3 +117,35 @@ func TestALookAlikeNameIsMarkedWhereverItIsListed(t *testing.T) {
 	assert.Equal(t, 1, strings.Count(s.page("./"), "outside ASCII"))
 	assert.Equal(t, 1, strings.Count(s.page("hosts"), "not ASCII"))
 }
+
+func TestAFormThatComesTwiceIsOneDecision(t *testing.T) {
+	s := signedIn(t)
+	s.ask("web1")
+	f := s.forms("./")[0]
+	assert.Contains(t, s.press(f, "sign"), "Signed: ")
+	assert.Contains(t, s.press(f, "sign"), "Signed: ")
+	assert.Contains(t, s.press(f, "reject"), "Nothing was done: ")
+	assert.Equal(t, []string{"signed"}, s.states("web1"))
+	s.Stop()
+	assert.Regexp(t, `(?s)Signed: .*Whether it is in force is not known`, s.press(f, "sign"))
+}
+
+func TestARequestThatCameBackIsDecidedAgain(t *testing.T) {
+	s := signedIn(t)
+	request := fleettest.CSR(t, "web1", fleettest.NewKey(t))
+	for range 2 {
+		s.Puppet().Submit("web1", request)
+		assert.Contains(t, s.press(s.forms("./")[0], "reject"), "Rejected: ")
+		assert.Empty(t, s.forms("./"))
+	}
+}
+
+func TestARevocationIsOnlyRecordedWhileAFrontendLacksIt(t *testing.T) {
+	s := signedIn(t)
+	s.Enrol("web1")
+	f := s.forms(find(s.page("host?name=web1"), `href="(revoke[^"]*)"`)[0])[0]
+	assert.Regexp(t, `(?s)message warn.*recorded, but not yet in force.*fe1:`, s.press(f.approved(), "revoke"))
+	_, err := s.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "fe1", Kind: pb.Kind_KIND_FRONTEND}}}})
+	require.NoError(t, err)
+	assert.Regexp(t, `(?s)message good.*only the authority enforces it`, s.page("outcome?id=0"))
+}

@@ -6,28 +6,23 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net/http"
-	"strconv"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
 
-const (
-	// longestWait renews what no change announces, such as when a frontend was last seen.
-	longestWait = time.Minute
-	statusEvery = 2 * time.Second
-)
+// probeTimeout is for calls whose silence is itself something to show. It is shorter than the
+// patience of static/live.js, so that a page can tell a hanging authority from a hanging console.
+const probeTimeout = 4 * time.Second
 
-func changesAddress(status *pb.StatusResponse) string {
-	return fmt.Sprintf("changes?revision=%d&health=%s", status.GetRevision(), health(status))
-}
-
-// health sums up what changes without an entry in the log. It is empty if the authority did not answer.
-func health(status *pb.StatusResponse) string {
+// edition is a digest that changes whenever a page may have: with the log, and with the health
+// of the fleet, which changes without an entry in the log. It is empty without a status.
+func edition(status *pb.StatusResponse) string {
 	if status == nil {
 		return ""
 	}
 	sum := sha256.New()
+	fmt.Fprintln(sum, status.GetRevision())
 	for _, f := range status.GetFrontends() {
 		fmt.Fprintf(sum, "%q %t %d\n", f.GetName(), f.GetConnected(), f.GetLag())
 		for _, problem := range f.GetReport().GetProblems() {
@@ -37,28 +32,16 @@ func health(status *pb.StatusResponse) string {
 	return hex.EncodeToString(sum.Sum(nil))
 }
 
-// awaitChange answers once the page that asks may be out of date.
-func (c *Console) awaitChange(w http.ResponseWriter, r *http.Request) {
-	ctx, cancel := context.WithTimeout(r.Context(), longestWait)
+// showEdition is polled by each visible page. An answer is the page's evidence that the console
+// and the authority are both alive, and tells it whether to fetch itself again.
+func (c *Console) showEdition(w http.ResponseWriter, r *http.Request) {
+	ctx, cancel := context.WithTimeout(r.Context(), probeTimeout)
 	defer cancel()
-	shown := r.URL.Query().Get("health")
-	if revision, err := strconv.ParseUint(r.URL.Query().Get("revision"), 10, 64); err == nil && shown != "" {
-		go func() {
-			// An event and a broken stream are both news.
-			defer cancel()
-			if trail, err := c.audit.Trail(ctx, &pb.TrailRequest{AfterRevision: revision, Follow: true}); err == nil {
-				_, _ = trail.Recv()
-			}
-		}()
+	status, err := c.admin.Status(ctx, &pb.StatusRequest{})
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		return
 	}
-	for ctx.Err() == nil {
-		if status, _ := c.admin.Status(ctx, &pb.StatusRequest{}); health(status) != shown {
-			break
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(statusEvery):
-		}
-	}
-	w.WriteHeader(http.StatusNoContent)
+	w.Header().Set("Content-Type", "text/plain")
+	fmt.Fprint(w, edition(status))
 }

@@ -7,15 +7,20 @@ import (
 	"strings"
 	"sync"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
 // outcome is what came of one decision.
 type outcome struct {
-	Name, Title, Message string
-	Fingerprint, Serial  string
-	Done                 bool
-	From                 place
+	Name, Title         string
+	Messages            []string
+	Fingerprint, Serial string
+	From                place
+	// Recorded means that the authority has stored the decision. Whether it is in force is
+	// another matter, which await asks.
+	Recorded bool
+	await    *pb.AwaitRequest
 }
 
 // outcomes keeps the latest, so that reloading a page repeats no decision.
@@ -42,9 +47,17 @@ func (o *outcomes) get(id int) (outcome, bool) {
 	return o.latest[id%len(o.latest)], true
 }
 
+type outcomePage struct {
+	outcome
+	// Progress is nil if nothing was recorded, or if the authority did not say how far it has got.
+	Progress *pb.AwaitResponse
+}
+
+func (p outcomePage) InForce() bool { return p.Progress != nil && len(p.Progress.GetStragglers()) == 0 }
+
 // showOutcome works while the authority is down, which may be just what it has to say.
 func (c *Console) showOutcome(w http.ResponseWriter, r *http.Request) {
-	ctx, cancel := context.WithTimeout(r.Context(), callTimeout)
+	ctx, cancel := context.WithTimeout(r.Context(), probeTimeout)
 	defer cancel()
 	v, _ := c.newView(ctx, "outcome")
 	id, err := strconv.Atoi(r.URL.Query().Get("id"))
@@ -53,6 +66,16 @@ func (c *Console) showOutcome(w http.ResponseWriter, r *http.Request) {
 		renderProblem(w, v, errkind.NotFound.Errorf("this outcome is no longer kept; the host's history has every decision"))
 		return
 	}
-	v.Title, v.Content = strings.ToUpper(o.Title[:1])+o.Title[1:], o
+	page := outcomePage{outcome: o}
+	if o.Recorded {
+		// The first message says how things stand now.
+		if progress, err := c.admin.Await(ctx, o.await); err == nil {
+			page.Progress, _ = progress.Recv()
+		}
+		if !page.InForce() {
+			v.Edition = "" // The page fetches itself until it is.
+		}
+	}
+	v.Title, v.Content = strings.ToUpper(o.Title[:1])+o.Title[1:], page
 	render(w, http.StatusOK, "outcome", v)
 }

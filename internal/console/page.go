@@ -28,8 +28,8 @@ type view struct {
 	Page string
 	// Fleet is nil if the authority did not answer.
 	Fleet *fleet
-	// Changes is the address that answers once the page is out of date.
-	Changes string
+	// Edition is that of the status. The page fetches itself again while the authority's differs.
+	Edition string
 	// Content has a type of its own for each template.
 	Content any
 }
@@ -61,7 +61,7 @@ func (c *Console) page(name string, fill filler) http.Handler {
 // newView returns a usable view even with an error.
 func (c *Console) newView(ctx context.Context, page string) (view, error) {
 	status, err := c.admin.Status(ctx, &pb.StatusRequest{})
-	v := view{Page: page, Changes: changesAddress(status)}
+	v := view{Page: page, Edition: edition(status)}
 	if err == nil {
 		v.Fleet = &fleet{status}
 	}

@@ -1,7 +1,6 @@
 package console
 
 import (
-	"context"
 	"fmt"
 	"net/http"
 	"strings"
@@ -91,18 +90,14 @@ func TestChart(t *testing.T) {
 	assert.Equal(t, []string{"100,008", "7"}, []string{number(c.Total), number(c.Later)})
 }
 
-func TestAPageIsToldOfAChangeSinceItWasMade(t *testing.T) {
+func TestAPageCanTellWhetherItIsOutOfDate(t *testing.T) {
 	s := signedIn(t)
-	changes := find(s.page("./"), `data-changes="([^"]*)"`)[0]
-	quiet, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
-	defer cancel()
-	_, err := s.browser.Do(s.request(quiet, http.MethodGet, changes, nil)) //nolint:bodyclose // There is no reply.
-	require.ErrorIs(t, err, context.DeadlineExceeded)
-
+	shown := find(s.page("./"), `data-edition="([^"]+)"`)[0]
+	assert.Equal(t, shown, s.page("edition"))
 	s.ask("web1")
-	beforeTheLongestWait, cancel := context.WithTimeout(t.Context(), longestWait-time.Second)
-	defer cancel()
-	assert.Equal(t, http.StatusNoContent, s.do(s.browser, s.request(beforeTheLongestWait, http.MethodGet, changes, nil)).Status)
+	assert.NotEqual(t, shown, s.page("edition"))
+	s.Stop()
+	assert.Equal(t, http.StatusServiceUnavailable, s.get("edition").Status)
 }
 
 func TestTheConsoleOutlivesTheAuthority(t *testing.T) {
@@ -116,8 +111,6 @@ func TestTheConsoleOutlivesTheAuthority(t *testing.T) {
 	assert.Contains(t, s.press(f, "sign"), "Not signed")
 
 	s.Start()
-	for s.get("./").Status != http.StatusOK {
-		s.get(find(down.Body, `data-changes="([^"]*)"`)[0])
-	}
+	require.Eventually(t, func() bool { return s.get("edition").Status == http.StatusOK }, time.Minute, 10*time.Millisecond)
 	assert.Contains(t, s.press(f, "sign"), "Signed: ")
 }

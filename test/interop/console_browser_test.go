@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/chromedp/cdproto/cdp"
 	"github.com/chromedp/chromedp"
@@ -67,6 +68,15 @@ func (b browser) await(condition string) {
 		holds, err := chromedp.Run(b.ctx, chromedp.Evaluate[bool](condition))
 		return err == nil && holds
 	})
+}
+
+// notices is await for what a page must show in time to be of use.
+func (b browser) notices(condition string) {
+	b.t.Helper()
+	require.Eventually(b.t, func() bool {
+		holds, err := chromedp.Run(b.ctx, chromedp.Evaluate[bool](condition))
+		return err == nil && holds
+	}, noticeWithin, 50*time.Millisecond, condition)
 }
 
 // tabTo presses Tab until the focus is on a control whose label or name starts so.

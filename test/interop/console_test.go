@@ -33,10 +33,8 @@ func TestConsoleInChromium(t *testing.T) {
 	f := startFleet(t, "--key-type", "ec-p256", "--request-rate", "0")
 	frontend := f.addFrontend(t, "master1.example.com")
 	offer := populate(t, f, frontend)
-	b := startBrowser(t)
-	b.do(chromedp.EmulateViewport(1180, 900), chromedp.Navigate(startConsole(t, f)))
+	b, home, _ := openConsole(t, f.authority.dir)
 	b.await(`document.querySelectorAll("article").length == 3`)
-	home := evaluate[string](b, `location.href`)
 	b.checkLayout(home)
 
 	t.Log("a server on another port is sent no cookie")
@@ -98,20 +96,29 @@ func TestConsoleInChromium(t *testing.T) {
 	assert.Equal(t, "revoked", f.states(t)["web7.example.com"])
 }
 
-// populate gives a fleet hosts in each state, and returns a way to offer Salt keys.
-func populate(t *testing.T, f *fleet, frontend *server) (offer func(id string, key int)) {
+func (f *fleet) connectAs(t *testing.T, s *server, role pb.Role) *client.Client {
 	t.Helper()
-	open := func(dir string, role pb.Role) *client.Client {
-		conn, err := client.Open(dir, role, []string{f.grpc})
-		require.NoError(t, err)
-		t.Cleanup(func() { _ = conn.Close() })
-		return conn
-	}
-	master, admin := pb.NewFrontendServiceClient(open(frontend.dir, pb.Role_ROLE_FRONTEND)), pb.NewAdminServiceClient(open(f.authority.dir, pb.Role_ROLE_ADMIN))
-	offer = func(id string, key int) {
+	conn, err := client.Open(s.dir, role, []string{f.grpc})
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+// offerThrough returns a way to offer Salt keys in a frontend's name.
+func offerThrough(t *testing.T, f *fleet, frontend *server) func(id string, key int) {
+	t.Helper()
+	master := pb.NewFrontendServiceClient(f.connectAs(t, frontend, pb.Role_ROLE_FRONTEND))
+	return func(id string, key int) {
 		_, err := master.Offer(t.Context(), &pb.OfferRequest{Keys: []*pb.OfferedKey{{Id: []byte(id), Text: []byte(fleettest.SaltKey(t, key))}}})
 		require.NoError(t, err)
 	}
+}
+
+// populate gives a fleet hosts in each state, and returns a way to offer Salt keys.
+func populate(t *testing.T, f *fleet, frontend *server) (offer func(id string, key int)) {
+	t.Helper()
+	offer = offerThrough(t, f, frontend)
+	admin := pb.NewAdminServiceClient(f.connectAs(t, f.authority, pb.Role_ROLE_ADMIN))
 	for i := range 40 {
 		name := fmt.Sprintf("app%02d.example.com", i)
 		frontend.submit(t, name)
@@ -129,17 +136,21 @@ func populate(t *testing.T, f *fleet, frontend *server) (offer func(id string, k
 	return offer
 }
 
-// startConsole returns the link.
-func startConsole(t *testing.T, f *fleet) string {
+// openConsole starts a console as the admin of dir, and signs a browser in. It returns the
+// address of the first page, and the console's process id.
+func openConsole(t *testing.T, dir string) (b browser, home string, pid int) {
 	t.Helper()
-	console := command(t.Context(), os.Getenv(binaryVariable), "console", "--dir", f.authority.dir)
+	console := command(t.Context(), os.Getenv(binaryVariable), "console", "--dir", dir)
 	stdout, err := console.StdoutPipe()
 	require.NoError(t, err)
 	require.NoError(t, console.Start())
 	t.Cleanup(func() { _ = console.Wait() })
 	link, err := bufio.NewReader(stdout).ReadString('\n')
 	require.NoError(t, err)
-	return strings.TrimSpace(link)
+	b = startBrowser(t)
+	b.do(chromedp.EmulateViewport(1180, 900), chromedp.Navigate(strings.TrimSpace(link)))
+	b.await(`document.getElementById("summary") != null`)
+	return b, evaluate[string](b, `location.href`), console.Process.Pid
 }
 
 const overflows = `document.documentElement.scrollWidth > document.documentElement.clientWidth`

@@ -1,9 +1,22 @@
 // @ts-check
-// Keeps a page up to date without moving anything that can be decided: a card
-// never changes or leaves, and a new one goes to the end.
+// Keeps a page true. Once a second it asks the console whether anything has changed. Tables and
+// figures are then patched in place, but nothing that can be decided moves: a card never changes
+// or leaves, and a new one goes to the end. Without an answer, the page withdraws its claims.
 
+const pollMilliseconds = 1000;
+// A page that has had no answer for so long is out of date, whatever it is still waiting for.
+const patienceMilliseconds = 6000;
+// The console gives the authority 30 seconds for a page.
+const pageMilliseconds = 35000;
+// Some things change unannounced, such as when a frontend was last seen.
+const renewMilliseconds = 60000;
 const settleMilliseconds = 1500;
 const mostCards = 200;
+
+let edition = document.body.dataset.edition;
+let heardAt = Date.now();
+let fetchedAt = Date.now();
+let restUntil = 0;
 
 /** @param {number} milliseconds */
 const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
@@ -32,80 +45,108 @@ function updateCards(fresh) {
 }
 
 /**
- * Replaces the parts that hold no decision, and reports whether one was in use and must wait.
+ * Makes shown like next by changing only what differs, so that a selection, the focus and the
+ * scroll position survive.
+ * @param {ChildNode} shown
+ * @param {Node} next
+ */
+function patch(shown, next) {
+  if (shown.isEqualNode(next)) return;
+  if (!(shown instanceof Element && next instanceof Element) || shown.nodeName !== next.nodeName) {
+    shown.replaceWith(next.cloneNode(true));
+    return;
+  }
+  for (const name of new Set([...shown.getAttributeNames(), ...next.getAttributeNames()])) {
+    const value = next.getAttribute(name);
+    if (value === null) shown.removeAttribute(name);
+    else shown.setAttribute(name, value);
+  }
+  const children = [...shown.childNodes];
+  next.childNodes.forEach((child, i) => (children[i] ? patch(children[i], child) : shown.append(child.cloneNode(true))));
+  children.slice(next.childNodes.length).forEach((child) => child.remove());
+}
+
+/**
+ * Updates the parts that hold no decision.
  * @param {Document} fresh
  */
 function updateParts(fresh) {
-  let postponed = false;
   for (const part of document.querySelectorAll("[data-live]")) {
     const next = fresh.getElementById(part.id);
-    if (!next || next.innerHTML === part.innerHTML) continue;
-    if (part.matches(":focus-within, :has(a:hover)") || getSelection()?.containsNode(part, true)) {
-      postponed = true;
-    } else {
-      part.replaceChildren(...next.cloneNode(true).childNodes);
-    }
+    const focused = part.querySelector("a:focus")?.getAttribute("href");
+    if (next) patch(part, next);
+    // The focus follows a link whose row has moved.
+    [...part.querySelectorAll("a")].find((link) => link.getAttribute("href") === focused)?.focus({ preventScroll: true });
   }
-  return postponed;
 }
 
-/** @param {Element} dot */
-function showConnection(dot) {
-  const connection = document.getElementById("connection");
-  if (connection?.textContent !== dot.textContent) connection?.replaceChildren(dot);
+/**
+ * Withdraws what the page says about the present, which is marked data-now, and greys the rest.
+ * @param {string} label is for the masthead.
+ * @param {string} cause
+ */
+function showOutdated(label, cause) {
+  edition = "";
+  document.body.classList.add("outdated");
+  document.querySelectorAll("[data-now]").forEach((claim) => say(claim, "Unknown"));
+  const dot = document.querySelector("#connection > *");
+  dot?.setAttribute("class", "dot bad");
+  say(dot, label);
+  const time = new Date(fetchedAt).toISOString().slice(0, 19).replace("T", " ");
+  // A page that is itself about a problem has no figures.
+  if (!document.getElementById("problem")) say(document.getElementById("outdated"), `This page is from ${time} UTC and may be out of date. ${cause}`);
 }
 
-/** Returns the page as it is now, or null if there is nothing to merge. */
-async function fetchPage() {
-  const reply = await fetch(location.href);
+/**
+ * Leaves the same text alone, which a screen reader would otherwise read out again.
+ * @param {Element | null} element
+ * @param {string} text
+ */
+function say(element, text) {
+  if (element && element.textContent !== text) element.textContent = text;
+}
+
+async function refresh() {
+  const start = Date.now();
+  const reply = await fetch(location.href, { signal: AbortSignal.timeout(pageMilliseconds) });
   const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
-  const dot = fresh.querySelector("#connection > *");
+  // A page that is costly for the authority is asked for less often.
+  restUntil = Date.now() + Math.min(10 * (Date.now() - start), 10000);
   const main = fresh.querySelector("main");
-  if (!dot || !main || !fresh.body.dataset.changes) throw new Error("the session has ended");
-  showConnection(dot);
-  document.body.dataset.changes = fresh.body.dataset.changes;
-  if (!reply.ok) return null;
+  if (!reply.ok || !main) {
+    showOutdated("Out of date", fresh.querySelector("#problem p")?.textContent ?? "It could not be made again.");
+    return;
+  }
+  edition = fresh.body.dataset.edition;
+  heardAt = fetchedAt = Date.now();
   if (document.getElementById("problem")) {
     document.title = fresh.title;
     document.querySelector("main")?.replaceWith(settle(main));
-    return null;
   }
-  return fresh;
+  updateCards(fresh);
+  updateParts(fresh);
+  document.body.classList.remove("outdated");
+  say(document.getElementById("outdated"), "");
 }
 
-/** A hidden tab gives up its connection, since a browser opens only six to one server. */
-async function awaitChange() {
-  while (document.hidden) await pause(500);
-  const hiding = new AbortController();
-  document.addEventListener("visibilitychange", () => hiding.abort(), { signal: hiding.signal });
-  try {
-    await fetch(document.body.dataset.changes ?? "", { signal: hiding.signal });
-  } catch (error) {
-    if (!hiding.signal.aborted) throw error;
-  } finally {
-    hiding.abort();
-  }
+async function poll() {
+  const reply = await fetch("edition", { signal: AbortSignal.timeout(patienceMilliseconds) });
+  const text = await reply.text();
+  if (reply.status === 503) return showOutdated("No authority", text.trim());
+  if (!reply.ok) return showOutdated("Signed out", "The session has ended: open the link that fleetpki console printed last.");
+  heardAt = Date.now();
+  if ((text !== edition || heardAt - fetchedAt > renewMilliseconds) && heardAt >= restUntil) await refresh();
 }
 
-let retry = 0;
+// This also covers a tab that was hidden and a machine that slept, neither of which has asked.
+setInterval(() => {
+  if (Date.now() - heardAt > patienceMilliseconds && !document.body.classList.contains("outdated")) {
+    showOutdated("No answer", "It is waiting for the console and the authority.");
+  }
+}, 250);
+
 for (;;) {
-  let rest = 1000;
-  try {
-    await awaitChange();
-    const start = performance.now();
-    const fresh = await fetchPage();
-    if (fresh) {
-      clearInterval(retry);
-      updateCards(fresh);
-      if (updateParts(fresh)) retry = setInterval(() => updateParts(fresh) || clearInterval(retry), 500);
-    }
-    // A page that is costly for the authority is asked for less often.
-    rest = Math.min(Math.max(rest, 10 * (performance.now() - start)), 30000);
-  } catch {
-    showConnection(Object.assign(document.createElement("span"), { className: "dot bad", textContent: "No console" }));
-    // A tunnel may come back.
-    rest = 5000;
-    document.body.dataset.changes = "changes";
-  }
-  await pause(rest);
+  await pause(pollMilliseconds);
+  if (document.hidden) continue;
+  await poll().catch(() => showOutdated("No console", "The command fleetpki console has ended or hangs, or its tunnel is down."));
 }
