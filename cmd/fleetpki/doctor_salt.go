@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
@@ -98,7 +99,7 @@ func saltDoctorOptions(c *cli.Context) (o saltdoctor.Options, err error) {
 	case o.PKIDir == "":
 		return o, cmdline.Usagef("name the minion's keys with --pki-dir DIR, or its configuration with --config FILE")
 	default:
-		o.Config = minionConfigAbove(absolute(o.PKIDir))
+		o.Config, o.ConfigError = minionConfigAbove(absolute(o.PKIDir))
 	}
 	if o.Config != nil {
 		o.PKIDir, o.ID = cmp.Or(o.PKIDir, o.Config.PKIDir), cmp.Or(o.ID, o.Config.ID)
@@ -111,17 +112,24 @@ func saltDoctorOptions(c *cli.Context) (o saltdoctor.Options, err error) {
 }
 
 // minionConfigAbove finds /etc/salt/minion from /etc/salt/pki/minion, or returns nil.
-func minionConfigAbove(pkiDir string) *saltconfig.Minion {
-	config, err := saltconfig.ReadMinion(filepath.Join(pkiDir, "..", "..", "minion"))
-	if err != nil {
-		return nil
+// It fails if there is a configuration that cannot be read.
+func minionConfigAbove(pkiDir string) (*saltconfig.Minion, error) {
+	path := filepath.Join(pkiDir, "..", "..", "minion")
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		return nil, nil
+	}
+	config, err := saltconfig.ReadMinion(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
 	}
 	given, givenErr := os.Stat(pkiDir)
 	named, namedErr := os.Stat(config.PKIDir)
 	if givenErr != nil || namedErr != nil || !os.SameFile(given, named) {
-		return nil
+		return nil, nil
 	}
-	return config
+	return config, nil
 }
 
 type saltAuthority struct {

@@ -65,7 +65,8 @@ func (o options) minion(pkiDir string) *Minion {
 		opts:       o,
 	}
 	if finger := o["master_finger"]; finger.truthy() {
-		m.MasterFinger = finger.text("")
+		// Salt compares a list too, and it equals no fingerprint.
+		m.MasterFinger = cmp.Or(finger.text(""), "["+strings.Join(finger.list(), ", ")+"]")
 	}
 	return m
 }

@@ -20,10 +20,18 @@ func (e *exam) checkIdentity(ctx context.Context) *doctor.Finding {
 		return fault("enrolment", e.SSLDir+" holds no key or certificate, so this host has never enrolled", "On the host: "+enrol)
 	}
 	var atCA *x509.Certificate
-	if signed := parsed(e.askCA(ctx, "certificate/"), ca.ParseCertificates); signed != nil {
+	var unanswered *doctor.Finding
+	r := e.askCA(ctx, "certificate/")
+	if signed := parsed(r, ca.ParseCertificates); signed != nil {
 		atCA = signed[0]
+	} else if e.authority.usable && r.status != http.StatusNotFound {
+		unanswered = unknown("host-certificate", fmt.Sprintf("the CA at %s does not say which certificate it has for %s: %s", e.authority.address, h.name, r),
+			"On the CA: fleetpki status (Puppet Server: see that auth.conf allows everyone "+caPrefix+"certificate/)")
 	}
 	cert := h.leaf()
+	if cert == nil && unanswered != nil {
+		return unanswered
+	}
 	if cert == nil {
 		if cert = atCA; cert == nil {
 			return e.checkRequest(ctx)
@@ -56,6 +64,8 @@ func (e *exam) checkIdentity(ctx context.Context) *doctor.Finding {
 			append([]string{"If this is the host that should have the name:"}, enrolAfresh(h.name)...)...)
 	case e.SSLDir != "" && h.leaf() == nil:
 		return fault("enrolment", "the CA has signed the request of "+h.name+", and the host has yet to fetch the certificate", "On the host: "+enrol)
+	case unanswered != nil:
+		return unanswered
 	default:
 		return sound("host-certificate", "that of %s lasts until %s", h.name, date(cert.NotAfter))
 	}

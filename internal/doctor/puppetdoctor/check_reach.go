@@ -1,6 +1,7 @@
 package puppetdoctor
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -50,10 +51,18 @@ func notPuppet(s *server, why string) *doctor.Finding {
 
 const fixClock = "On whichever host is wrong: timedatectl set-ntp true (Windows: w32tm /resync)"
 
-func (e *exam) checkClock() (finding *doctor.Finding) {
+// checkClock compares with each server that tells the time. It is unknown if none does.
+func (e *exam) checkClock(ctx context.Context) (finding *doctor.Finding) {
 	for _, s := range e.servers() {
-		switch r := s.bundleReply; {
-		case !s.usable || !r.dated:
+		r := s.bundleReply
+		if identity := e.host.identity(); s.usable && s.err != nil && identity != nil {
+			r = s.get(ctx, pluginsPath, maxPEMSize, identity) // It answers only clients with a certificate.
+		}
+		switch {
+		case !s.usable:
+		case !r.dated:
+			finding = cmp.Or(finding, unknown("clock", s.address+" has not told the time, so this host's clock was compared with none",
+				"Pass a CA that does: --ca-server CA_HOST:PORT", "Or have the server, or the proxy before it, send a Date header."))
 		case r.ahead > maxSkew:
 			return fault("clock", fmt.Sprintf("this host's clock is %s behind that of %s", r.ahead.Round(time.Second), s.address)+
 				says("is not yet valid, verify time is synchronized")+" of anything signed in that time", fixClock)
@@ -61,7 +70,7 @@ func (e *exam) checkClock() (finding *doctor.Finding) {
 			return fault("clock", fmt.Sprintf("this host's clock is %s ahead of that of %s", -r.ahead.Round(time.Second), s.address)+
 				says("has expired, verify time is synchronized")+" of anything that ends in that time", fixClock)
 		default:
-			finding = sound("clock", "this host and the server agree on the time")
+			finding = sound("clock", "this host and %s agree on the time", s.address)
 		}
 	}
 	if future := e.checkFutureDates(); future != nil {
@@ -144,7 +153,13 @@ func (e *exam) checkAccess(ctx context.Context) *doctor.Finding {
 		return fault("access", fmt.Sprintf("%s does not take %s for an agent: %s", s.address, e.host.name, r)+says("Forbidden request"),
 			"Behind a frontend or web server, set allow-header-cert-info: true in the compiler's auth.conf; without one, false. Then: "+reload,
 			"On the CA, see that the host is not revoked: fleetpki show "+e.host.name)
-	default:
+	// Puppet itself answers 404 only after it has let the client in.
+	case r.status == http.StatusOK, r.status == http.StatusNotFound && r.puppet:
 		return sound("access", "%s accepts the certificate of %s", s.address, e.host.name)
+	case r.status == http.StatusNotFound && s.bundle != nil:
+		return nil // It is a CA alone, with no compiler to have access to.
+	default:
+		return unknown("access", fmt.Sprintf("the answer of %s does not show whether it accepts the certificate of %s: %s", s.address, e.host.name, r),
+			"On the server, look for this request in the log of Puppet Server, and of any proxy before it: "+pluginsPath)
 	}
 }

@@ -28,6 +28,9 @@ func (e *exam) checkBundle() *doctor.Finding {
 				says("The issuer '%s' of certificate '%s' is missing", top(path).Issuer, top(path).Subject), fix...)
 		}
 	}
+	if e.SSLDir == "" && !e.onAnotherCA() {
+		return sound("bundle", "%s leads to a root, and a new agent would take its word; pass --ssldir to judge by a host's own files", where)
+	}
 	if !e.onAnotherCA() {
 		return sound("bundle", "%s leads to a root", where)
 	}
@@ -142,6 +145,9 @@ func (e *exam) checkCRLs() (finding *doctor.Finding) {
 			}
 			if e.agentCRLs() != nil {
 				finding = sound("crl", "each CA in use has a current CRL")
+			} else if e.caServer.usable {
+				return unknown("crl", "this host has no crl.pem, and "+e.caServer.address+" serves none, so nothing shows what is revoked",
+					"If agents set ca_server or ca_port, pass it here too: --ca-server CA_HOST:PORT", "Otherwise set that, and on the host: "+enrol)
 			}
 		}
 	}

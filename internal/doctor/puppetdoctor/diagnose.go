@@ -40,7 +40,7 @@ type Options struct {
 	Timeout time.Duration
 }
 
-// exam holds what was seen. Its checks return nil if they had nothing to judge.
+// exam holds what was seen. Its checks return nil if they do not apply.
 type exam struct {
 	Options
 	now  time.Time
@@ -56,8 +56,8 @@ type exam struct {
 	findings   []doctor.Finding
 }
 
-// Diagnose returns one finding for each fault, and one for each check that
-// passed. A check that an earlier fault would mislead is left out.
+// Diagnose returns one finding for each fault, for each check that passed, and for each that
+// could not be made. A check that does not apply, or that an earlier finding would mislead, is left out.
 func Diagnose(ctx context.Context, opts Options) []doctor.Finding {
 	e := &exam{Options: opts, host: readHost(opts.SSLDir, opts.Name), authority: &server{}}
 	e.server = visit(ctx, opts.Server, opts.Timeout)
@@ -71,8 +71,8 @@ func Diagnose(ctx context.Context, opts Options) []doctor.Finding {
 	for _, s := range e.servers() {
 		s.usable = e.passes(e.checkReached(s))
 	}
-	e.datesCount = e.passes(e.checkClock())
-	if !e.passes(e.checkCAAnswers()) || !e.passes(e.checkSSLDir()) || e.bundle == nil ||
+	e.datesCount = e.passes(e.checkClock(ctx))
+	if !e.passes(e.checkCAAnswers()) || !e.passes(e.checkSSLDir()) || e.host.problem != nil || e.bundle == nil ||
 		!e.passes(e.checkBundle()) || !e.passes(e.checkCADates()) {
 		return e.findings
 	}
@@ -86,7 +86,7 @@ func Diagnose(ctx context.Context, opts Options) []doctor.Finding {
 		e.passes(e.checkCRLs())
 	}
 	e.passes(e.checkIdentity(ctx))
-	if !slices.ContainsFunc(e.findings, func(f doctor.Finding) bool { return !f.OK }) {
+	if !slices.ContainsFunc(e.findings, func(f doctor.Finding) bool { return f.Verdict() == doctor.LevelFault }) {
 		e.passes(e.checkAccess(ctx))
 	}
 	return e.findings
@@ -123,12 +123,13 @@ func (e *exam) trustedPaths() [][]*x509.Certificate {
 		func(path []*x509.Certificate) bool { return !e.bundle.anchors(path) })
 }
 
+// passes adds a finding, and reports whether the checks that build on it can go ahead.
 func (e *exam) passes(f *doctor.Finding) bool {
 	if f == nil {
 		return true
 	}
 	e.findings = append(e.findings, *f)
-	return f.OK
+	return f.Verdict() != doctor.LevelFault
 }
 
 func sound(check, format string, args ...any) *doctor.Finding {
@@ -142,4 +143,11 @@ func fault(check, cause string, steps ...string) *doctor.Finding {
 		lines[i] = display.Text(step)
 	}
 	return &doctor.Finding{Check: check, Cause: display.Text(cause), Fix: strings.Join(lines, "\n")}
+}
+
+// unknown is for a check that applies, but could not be made.
+func unknown(check, cause string, steps ...string) *doctor.Finding {
+	f := fault(check, cause, steps...)
+	f.Level = doctor.LevelUnknown
+	return f
 }

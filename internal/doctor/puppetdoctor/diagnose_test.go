@@ -6,11 +6,15 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/internal/doctor"
 )
 
 // A view is where the doctor runs, and what it is told.
@@ -87,7 +91,7 @@ var faultTests = []struct {
 	{"agent lacks the CRL of the compiler's issuer", agents, func(f *fleet) { next := f.publishNext(); f.serve(f.issue(next, "c1"), next) },
 		"crl", "[unable to get certificate CRL for CN=c1]", "rm -- ", (*fleet).fetchCRLs},
 	{"agent's CRL expired", agents, func(f *fleet) { f.write("crl.pem", f.interCRL(-3*day)) },
-		"crl-expiry", "The CRL issued by 'CN=Int' has expired, verify time is synchronized", "rm -- ", func(f *fleet) { f.remove("crl.pem") }},
+		"crl-expiry", "The CRL issued by 'CN=Int' has expired, verify time is synchronized", "rm -- ", (*fleet).fetchCRLs},
 	{"compiler refuses a sound agent", agents, func(f *fleet) { f.compiler.refuses = true },
 		"access", alertUnknown, "replace crl.pem", func(f *fleet) { f.compiler.refuses = false }},
 	{"compiler's CRL expired", []view{compiler}, func(f *fleet) { f.write("crl.pem", f.interCRL(-3*day)); f.compiler.refuses = true },
@@ -192,6 +196,50 @@ func TestEachFaultGivesOneFindingWhoseFixCuresIt(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestACheckThatCouldNotBeMadeIsUnknown(t *testing.T) {
+	for _, tt := range []struct {
+		name, check, fix string
+		build, cure      step
+	}{
+		{"no server tells the time", "clock", "--ca-server",
+			func(f *fleet) { f.compiler.undated, f.opts.CAServer = true, "" }, dialCompiler},
+		{"no CRL anywhere", "crl", "--ca-server",
+			func(f *fleet) { f.remove("crl.pem"); f.opts.CAServer = "" }, dialCompiler},
+		{"the CA fails when asked about the host", "host-certificate", "fleetpki status",
+			func(f *fleet) { f.authority.broken = caPrefix + "certificate/a1" }, func(f *fleet) { f.authority.broken = "" }},
+		{"the CA fails when asked about a host without its certificate", "host-certificate", "fleetpki status",
+			func(f *fleet) { f.remove("certs/a1.pem"); f.authority.broken = caPrefix + "certificate/a1" },
+			func(f *fleet) { f.authority.broken = ""; f.enrol(f.a1) }},
+		{"the compiler fails", "access", "log of Puppet Server",
+			func(f *fleet) { f.compiler.status = http.StatusInternalServerError }, func(f *fleet) { f.compiler.status = http.StatusNotFound }},
+		{"a proxy redirects", "access", "any proxy",
+			func(f *fleet) { f.compiler.status = http.StatusFound }, func(f *fleet) { f.compiler.status = http.StatusOK }},
+	} {
+		t.Run(tt.name, func(t *testing.T) {
+			f := newFleet(t)
+			tt.build(f)
+			found := f.faults()
+			require.Len(t, found, 1)
+			assert.Equal(t, tt.check, found[0].Check, found[0])
+			assert.Equal(t, doctor.LevelUnknown, found[0].Verdict())
+			assert.Contains(t, found[0].Fix, tt.fix)
+			tt.cure(f)
+			assert.Empty(t, f.faults())
+		})
+	}
+}
+
+func TestAnSSLDirThatIsClosedToUsIsUnknown(t *testing.T) {
+	if os.Geteuid() <= 0 {
+		t.Skip("no file mode keeps this user out")
+	}
+	f := newFleet(t)
+	require.NoError(t, os.Chmod(filepath.Join(f.opts.SSLDir, "private_keys", "a1.pem"), 0))
+	found := f.faults()
+	require.Len(t, found, 1)
+	assert.Equal(t, doctor.LevelUnknown, found[0].Verdict())
 }
 
 func TestHealthyFleetsHaveNoFault(t *testing.T) {

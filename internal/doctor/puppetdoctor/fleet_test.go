@@ -57,16 +57,25 @@ type puppetd struct {
 	refuses   bool
 	status    int
 	ahead     time.Duration
+	undated   bool
+	// broken is a path that fails.
+	broken string
 }
 
 func (p *puppetd) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	p.Lock()
 	defer p.Unlock()
 	w.Header().Set("Date", time.Now().Add(p.ahead).UTC().Format(http.TimeFormat))
+	if p.undated {
+		w.Header()["Date"] = nil
+	}
 	body := p.documents[r.URL.Path]
 	switch {
 	case r.Method != http.MethodGet:
 		panic("the doctor must only read")
+	case r.URL.Path == p.broken:
+		w.WriteHeader(http.StatusInternalServerError)
+		return
 	case r.URL.RequestURI() == pluginsPath:
 		w.Header().Set("X-Puppet-Version", "7.23.0")
 		w.WriteHeader(p.status)

@@ -1,6 +1,7 @@
 package puppetdoctor
 
 import (
+	"cmp"
 	"crypto"
 	"crypto/tls"
 	"crypto/x509"
@@ -50,6 +51,9 @@ func readHost(dir, name string) *host {
 	if dir == "" {
 		return h
 	}
+	if _, err := os.Stat(dir); h.closed(dir, err) {
+		return h
+	}
 	if problem := notAnSSLDir(dir); problem != "" {
 		h.problem = fault("ssldir", problem, "Pass as --ssldir what this prints, run as root: puppet config print ssldir",
 			"On a host that has never enrolled: "+enrol)
@@ -84,6 +88,15 @@ func notAnSSLDir(dir string) string {
 	return ""
 }
 
+// closed reports whether err only means that we may not look, which says nothing about the host.
+func (h *host) closed(path string, err error) bool {
+	if !errors.Is(err, fs.ErrPermission) {
+		return false
+	}
+	h.problem = cmp.Or(h.problem, unknown("ssldir", fmt.Sprintf("cannot read %s: %v", path, err), "Run this as root, or as the owner of the ssldir."))
+	return true
+}
+
 func readFile[T any](h *host, path string, limit int64, parse func([]byte) (T, error), fix string) (parsed T) {
 	info, err := os.Stat(path)
 	if errors.Is(err, fs.ErrNotExist) || h.problem != nil {
@@ -99,10 +112,7 @@ func readFile[T any](h *host, path string, limit int64, parse func([]byte) (T, e
 	if err == nil {
 		parsed, err = parse(text)
 	}
-	if errors.Is(err, fs.ErrPermission) {
-		fix = "Run this as root, or as the owner of the ssldir."
-	}
-	if err != nil {
+	if err != nil && !h.closed(path, err) {
 		h.problem = fault("ssldir", fmt.Sprintf("cannot read %s: %v", path, err), fix)
 	}
 	return parsed
@@ -111,7 +121,11 @@ func readFile[T any](h *host, path string, limit int64, parse func([]byte) (T, e
 // findName takes the one name that has a certificate, or failing that, a key.
 func (h *host) findName() {
 	for _, sub := range []string{"certs", "private_keys"} {
-		entries, _ := os.ReadDir(filepath.Join(h.dir, sub)) // No directory, no names.
+		path := filepath.Join(h.dir, sub)
+		entries, err := os.ReadDir(path) // No directory, no names.
+		if h.closed(path, err) {
+			return
+		}
 		var names []string
 		for _, entry := range entries {
 			if name, ok := strings.CutSuffix(entry.Name(), ".pem"); ok && name != "ca" && ca.CheckName(name) == nil {
@@ -146,7 +160,7 @@ func (e *exam) checkSSLDir() *doctor.Finding {
 	case e.host.problem != nil:
 		return e.host.problem
 	case e.SSLDir == "":
-		return sound("ssldir", "none was given, so the CA's word is taken; pass --ssldir to judge by a host's own files")
+		return nil
 	default:
 		return sound("ssldir", "read %s", e.SSLDir)
 	}

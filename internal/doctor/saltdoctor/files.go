@@ -61,7 +61,7 @@ func (e *exam) checkMinionKey() bool {
 			`Check --pki-dir against "salt-call --local config.get pki_dir", or start the minion, which makes its key.`)
 		return false
 	case errors.Is(err, fs.ErrPermission):
-		e.fail(check, withoutAdvice(err.Error()), runAsRoot)
+		e.unknown(check, withoutAdvice(err.Error()), runAsRoot)
 		return false
 	}
 	var isRSA bool
@@ -76,7 +76,7 @@ func (e *exam) checkMinionKey() bool {
 	e.public, err = readKey(e.path("minion.pub"))
 	switch {
 	case errors.Is(err, fs.ErrPermission):
-		e.fail(check, err.Error(), runAsRoot)
+		e.unknown(check, err.Error(), runAsRoot)
 	case err != nil:
 		e.fail(check, "minion.pub is unusable: "+withoutAdvice(err.Error()), e.rewritePublicKey()...)
 	case !e.public.Public().Equal(&e.private.PublicKey):
@@ -86,7 +86,7 @@ func (e *exam) checkMinionKey() bool {
 		// Whether this master reads any other odd spelling, only a sign-in shows.
 		e.failSpelling(e.public.Warning())
 	default:
-		e.pass(check, "minion.pem matches minion.pub, whose fingerprint is "+e.fingerprint())
+		e.pass(check, "minion.pem matches minion.pub, whose fingerprint is "+e.fingerprints(e.public.Text))
 	}
 	return true
 }
@@ -110,7 +110,7 @@ func (e *exam) checkSigningKey() {
 	e.settings.Verifies = true
 	switch {
 	case errors.Is(err, fs.ErrPermission):
-		e.fail(check, err.Error(), runAsRoot)
+		e.unknown(check, err.Error(), runAsRoot)
 	case errors.Is(err, fs.ErrNotExist):
 		e.fail(check, "verify_master_pubkey_sign is on, but "+path+" does not exist", e.fetchSigningKey(), restartMinion)
 	case err != nil:
@@ -130,7 +130,7 @@ func (e *exam) checkCachedKey() {
 		e.master.CachedKey = &key
 	case errors.Is(err, fs.ErrNotExist):
 	case errors.Is(err, fs.ErrPermission):
-		e.fail(check, err.Error(), runAsRoot)
+		e.unknown(check, err.Error(), runAsRoot)
 	case e.settings.Verifies:
 		// The minion overwrites the file with the next signed key.
 	default:

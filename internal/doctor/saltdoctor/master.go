@@ -5,10 +5,8 @@ import (
 	"crypto"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/saltwire"
-	"github.com/fleetpki/fleetpki/keystore"
 )
 
 // probe asks once for each worker, since they take requests in turn. It stops at
@@ -55,7 +53,7 @@ func (e *exam) failStaleKey() {
 	e.fail("master-key-stale", fmt.Sprintf("%s is stale: it holds the key %s, and %s signs with another. "+
 		"The master was rebuilt or replaced, or this is another machine. "+
 		`The minion logs "The master key has changed" or "The payload signature did not validate"`,
-		e.path(cachedKeyFile), keystore.Fingerprint(e.master.CachedKey.Text), e.Master),
+		e.path(cachedKeyFile), e.fingerprints(e.master.CachedKey.Text), e.Master),
 		e.forgetMaster(`Make sure that this is your master and that its key was meant to change ("salt-key -F master" there). If so:`)...)
 }
 
@@ -82,7 +80,7 @@ func (e *exam) signIn(ctx context.Context) {
 			"Raise max_minions in the master's configuration, or set it to 0.", restartMaster)
 	default:
 		e.pass("sign-in", fmt.Sprintf("the master admits %q, and its X9.31 signature of the session key verifies. Its fingerprint is %s",
-			e.ID, keystore.Fingerprint(result.MasterKey)))
+			e.ID, e.fingerprints(result.MasterKey)))
 		e.checkMasterFinger(result.MasterKey)
 	}
 }
@@ -120,24 +118,5 @@ func (e *exam) failSignIn(result saltwire.Result, err error) {
 		e.failSignature(result)
 	default:
 		e.failWith("master-reply", err)
-	}
-}
-
-func (e *exam) checkMasterFinger(masterKey string) {
-	const check = "master-finger"
-	// The minion hashes its own copy, which it replaces only with a signed key.
-	if e.master.CachedKey != nil && !e.settings.Verifies {
-		masterKey = e.master.CachedKey.Text
-	}
-	switch want, got := e.settings.MasterFinger, keystore.Fingerprint(masterKey); {
-	case want == "":
-	case !strings.EqualFold(e.settings.FingerHash, "sha256"):
-		e.pass(check, fmt.Sprintf("not checked, since hash_type is %q and not sha256", e.settings.FingerHash))
-	case want == got:
-		e.pass(check, "master_finger matches the master's key")
-	default:
-		e.fail(check, fmt.Sprintf("master_finger is %q, but the master's key has %s, so the minion exits", want, got),
-			`If "salt-key -F master" on your master shows that too, `+e.set("master_finger", got)+".",
-			"Remove the option if the minion's masters have different keys.", restartMinion)
 	}
 }

@@ -18,7 +18,7 @@ func (e *exam) failPending() {
 	}
 	e.fail("key-pending", cause,
 		"On a fleetpki authority:", e.acceptOwnKey(),
-		"Or on a stock master, if the first command shows "+e.fingerprint()+":", e.saltKey("-f"), e.saltKey("-a"))
+		"Or on a stock master, if the first command shows "+e.fingerprints(e.public.Text)+":", e.saltKey("-f"), e.saltKey("-a"))
 }
 
 // failRefused has one reply for a rejected id, a denied key and a key that the
@@ -39,7 +39,7 @@ func (e *exam) failRefused(ctx context.Context) {
 	}
 	e.fail("key-refused", fmt.Sprintf("the master refuses %q: the id is rejected, another key holds it, "+
 		"or the master's copy of the key is damaged or spelled differently%s", e.ID, unasked),
-		"This minion's fingerprint is "+e.fingerprint()+". See what is held, on the master or on a fleetpki authority:",
+		"This minion's fingerprint is "+e.fingerprints(e.public.Text)+". See what is held, on the master or on a fleetpki authority:",
 		e.saltKey("-f"), e.fleetpki(e.ID, "show"),
 		"If it is rejected, find out why first. If a host that still runs holds the id, give this minion another.",
 		"Otherwise free the id, with one of:", e.saltKey("-d"), e.cleanID(),

@@ -28,6 +28,8 @@ type Options struct {
 	PKIDir, ID string
 	// Config is nil if the minion's settings have to be inferred.
 	Config *saltconfig.Minion
+	// ConfigError says why, if the minion has settings that could not be read.
+	ConfigError error
 	// Workers is the master's worker_threads. Each gets a probe.
 	Workers int
 	// Timeout limits each request.
@@ -63,8 +65,8 @@ type exam struct {
 	findings    []doctor.Finding
 }
 
-// Diagnose returns a finding for each check that it could make. A check that
-// depends on a failed one is left out. It fails only if ctx ends.
+// Diagnose returns a finding for each check that applies, which is unknown if it could not be made.
+// A check that depends on a failed or an unknown one is left out. It fails only if ctx ends.
 func Diagnose(ctx context.Context, options Options) ([]doctor.Finding, error) {
 	e := &exam{Options: options, settings: *saltconfig.DefaultMinion(options.PKIDir)}
 	if e.Config != nil {
@@ -82,7 +84,7 @@ func Diagnose(ctx context.Context, options Options) ([]doctor.Finding, error) {
 		e.signIn(ctx)
 	}
 	if e.sound() {
-		e.pass("crypto-library", `the keys and the master are sound. If the minion still logs "invalid RSA public key" or `+
+		e.pass("summary", `the keys and the master are sound. If the minion still logs "invalid RSA public key" or `+
 			`"The master failed to decrypt the random minion token", the fault is in the minion's crypto library, `+
 			`and new keys will not help: see what "salt-call --versions-report" lists, and upgrade it or Salt`)
 	}
@@ -93,13 +95,20 @@ func (e *exam) sound() bool {
 	return !slices.ContainsFunc(e.findings, func(f doctor.Finding) bool { return !f.OK })
 }
 
-func (e *exam) pass(check, seen string) {
-	e.findings = append(e.findings, doctor.Finding{Check: check, OK: true, Cause: seen})
+// add takes the fix line by line. Text from the network belongs in the cause alone.
+func (e *exam) add(level doctor.Level, check, cause string, fix ...string) {
+	ok := level == doctor.LevelOK || level == doctor.LevelWarning
+	e.findings = append(e.findings, doctor.Finding{Check: check, OK: ok, Level: level, Cause: cause, Fix: strings.Join(fix, "\n")})
 }
 
-// fail takes the fix line by line. Text from the network belongs in the cause alone.
+func (e *exam) pass(check, seen string) { e.add(doctor.LevelOK, check, seen) }
+
 func (e *exam) fail(check, cause string, fix ...string) {
-	e.findings = append(e.findings, doctor.Finding{Check: check, Cause: cause, Fix: strings.Join(fix, "\n")})
+	e.add(doctor.LevelFault, check, cause, fix...)
+}
+
+func (e *exam) unknown(check, cause string, fix ...string) {
+	e.add(doctor.LevelUnknown, check, cause, fix...)
 }
 
 // failWith takes an error that ends in its advice.

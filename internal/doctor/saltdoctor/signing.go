@@ -57,7 +57,7 @@ func (e *exam) failSignature(result saltwire.Result) {
 	default:
 		e.fail("signature-key", fmt.Sprintf("%s does not verify the master's key %s. It is not the key that signed it, "+
 			"or master.pub changed after it was signed, or this master is not yours%s",
-			e.path(e.settings.SigningKey), keystore.Fingerprint(result.MasterKey), logged),
+			e.path(e.settings.SigningKey), e.fingerprints(result.MasterKey), logged),
 			append([]string{e.fetchSigningKey(), restartMinion, "If that file was right already, and the master is yours:"}, e.signAgain()...)...)
 	}
 }

@@ -54,6 +54,8 @@ type site struct {
 	fake    saltwiretest.Config
 	master  *saltwiretest.Master
 	claims  []Claim
+
+	configError error
 }
 
 func newSite(t *testing.T) *site {
@@ -119,7 +121,7 @@ func (s *site) minionFiles() map[string]string {
 func (s *site) diagnose() []doctor.Finding {
 	s.fake.KeyText, s.fake.Signature = s.read("master.pub"), s.read("master_pubkey_signature")
 	s.master = saltwiretest.Start(s.t, s.fake)
-	options := Options{Master: s.master.Address, PKIDir: s.path("pki"), ID: s.id, Workers: workers, Timeout: time.Minute}
+	options := Options{Master: s.master.Address, PKIDir: s.path("pki"), ID: s.id, Workers: workers, Timeout: time.Minute, ConfigError: s.configError}
 	if s.read("minion") != "" {
 		var err error
 		options.Config, err = saltconfig.ReadMinion(s.path("minion"))
