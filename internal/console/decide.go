@@ -71,7 +71,10 @@ func (c *Console) attempt(ctx context.Context, r *http.Request) int {
 
 // take fills in what the authority answered.
 func (o *outcome) take(decision *pb.Decision, verb string, shown credential) {
-	o.await = &pb.AwaitRequest{Revision: decision.GetRevision()}
+	o.await = &pb.AwaitRequest{Revision: decision.GetRevision(), Enforcement: pb.Enforcement_ENFORCEMENT_CERTIFICATES}
+	if shown.GetKind() == pb.Kind_KIND_SALT {
+		o.await.Enforcement = pb.Enforcement_ENFORCEMENT_SALT_KEYS
+	}
 	for _, result := range decision.GetOutcomes() {
 		if message := result.GetMessage(); message != "" {
 			o.Messages = append(o.Messages, message)

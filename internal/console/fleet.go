@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/finding"
 )
 
 // fleet is the authority's status, with the sums that pages show.
@@ -26,10 +27,40 @@ func (f fleet) count(states ...pb.State) (names uint64) {
 	return names
 }
 
-// InStep counts the frontends that are connected and have enforced every change.
+// Examined is false for an authority of an earlier release, whose empty list of findings says nothing.
+func (f fleet) Examined() bool { return f.GetHostExpiry() != nil || len(f.GetFindings()) > 0 }
+
+// standing is a frontend's state in a word, and the class that colours it.
+type standing struct{ Word, Tone string }
+
+var inStep = standing{"In step", "good"}
+
+// Standing is inStep only for a frontend that is connected, has no lag, and is the subject of no finding.
+func (f fleet) Standing(frontend *pb.FrontendStatus) standing {
+	// The findings come worst first.
+	i := slices.IndexFunc(f.GetFindings(), func(found *pb.HealthFinding) bool { return found.GetSubject() == frontend.GetName() })
+	switch {
+	case !frontend.GetConnected():
+		return standing{"Not connected", "bad"}
+	case frontend.GetLag() > 0:
+		return standing{"Behind", "warn"}
+	case !f.Examined():
+		return standing{"Unknown", "warn"}
+	case i < 0:
+		return inStep
+	case f.GetFindings()[i].GetLevel() == finding.Fault:
+		return standing{"Has a fault", "bad"}
+	case f.GetFindings()[i].GetLevel() == finding.Warning:
+		return standing{"Has a warning", "warn"}
+	default:
+		return standing{"Unknown", "warn"}
+	}
+}
+
+// InStep counts the frontends that are.
 func (f fleet) InStep() (n int) {
 	for _, frontend := range f.GetFrontends() {
-		if frontend.GetConnected() && frontend.GetLag() == 0 {
+		if f.Standing(frontend) == inStep {
 			n++
 		}
 	}

@@ -25,9 +25,9 @@ func edition(status *pb.StatusResponse) string {
 	fmt.Fprintln(sum, status.GetRevision())
 	for _, f := range status.GetFrontends() {
 		fmt.Fprintf(sum, "%q %t %d\n", f.GetName(), f.GetConnected(), f.GetLag())
-		for _, problem := range f.GetReport().GetProblems() {
-			fmt.Fprintf(sum, "%q\n", problem.GetText())
-		}
+	}
+	for _, f := range status.GetFindings() {
+		fmt.Fprintf(sum, "%q %d %q %q\n", f.GetSubject(), f.GetLevel(), f.GetCause(), f.GetFix())
 	}
 	return hex.EncodeToString(sum.Sum(nil))
 }

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/finding"
 )
 
 func names(page string) []string { return find(page, `<bdi>([^<]*)</bdi></a>`) }
@@ -66,16 +68,47 @@ func TestFrontendsAndExpiries(t *testing.T) {
 	assert.Regexp(t, `(?s)fe1.*Not connected`, s.page("frontends"))
 }
 
-func TestWarningsAndProblemsAreShown(t *testing.T) {
+func TestFindingsAreShown(t *testing.T) {
 	s := signedIn(t)
 	s.Stop()
 	s.Options.Autosign = "true"
 	s.Start()
 	stream, err := s.frontend.Watch(t.Context(), grpc.WaitForReady(true))
 	require.NoError(t, err)
-	require.NoError(t, stream.Send(&pb.WatchRequest{Report: &pb.Report{Problems: []*pb.Problem{{Text: "the disk is full"}}}}))
-	require.Eventually(t, func() bool { return strings.Contains(s.get("frontends").Body, "fe1:</b> the disk is full") }, time.Minute, 10*time.Millisecond)
-	assert.Contains(t, s.page("frontends"), "gets a certificate; outside a closed network")
+	full := finding.Check{Code: "disk", Level: finding.Fault, Fix: "free <some> space"}.Problem(pb.ProblemKind_PROBLEM_KIND_DRIFT, errors.New("the disk is full"))
+	require.NoError(t, stream.Send(&pb.WatchRequest{Report: &pb.Report{Problems: []*pb.Problem{full}}}))
+	require.Eventually(t, func() bool { return strings.Contains(s.get("frontends").Body, "the disk is full") }, time.Minute, 10*time.Millisecond)
+	page := s.page("frontends")
+	assert.Regexp(t, `>fault<.*>fe1<.*\s.*the disk is full.*free &lt;some&gt; space`, page)
+	assert.Regexp(t, `>warning<.*>authority<.*\s.*gets a certificate.*outside a closed network`, page)
+}
+
+func TestAFrontendIsInStepOnlyWithoutLagOrFindings(t *testing.T) {
+	f := fleet{&pb.StatusResponse{
+		Frontends: []*pb.FrontendStatus{
+			{Name: "sound", Connected: true},
+			{Name: "away"},
+			{Name: "slow", Connected: true, Lag: 1},
+			{Name: "broken", Connected: true},
+			{Name: "blind", Connected: true},
+			{Name: "odd", Connected: true},
+		},
+		Findings: []*pb.HealthFinding{
+			{Subject: "broken", Level: finding.Fault},
+			{Subject: "hosts", Level: finding.Fault},
+			{Subject: "blind", Level: finding.Unknown},
+			{Subject: "broken", Level: finding.Warning},
+			{Subject: "odd", Level: finding.Warning},
+		},
+	}}
+	var words []string
+	for _, frontend := range f.GetFrontends() {
+		words = append(words, f.Standing(frontend).Word)
+	}
+	assert.Equal(t, []string{"In step", "Not connected", "Behind", "Has a fault", "Unknown", "Has a warning"}, words)
+	assert.Equal(t, 1, f.InStep())
+	f.Findings = nil
+	assert.Zero(t, f.InStep(), "an authority that keeps no findings vouches for nothing")
 }
 
 func TestChart(t *testing.T) {
