@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -71,4 +72,24 @@ func TestJobsBelongToTheirUsers(t *testing.T) {
 	assert.Regexp(t, `"completed":\[.*key.list_all.*"jid":"\d{20}"`, late.body)
 	assert.Contains(t, a.send(alices, alice, "").body, `"User":"alice"`)
 	assert.Equal(t, http.StatusUnauthorized, a.send(alices, bob, "").status)
+}
+
+func TestTheAuthoritysStatusFollowsTheUpstreamOfTheAuthFile(t *testing.T) {
+	a := startAPI(t, rules+upstreamAt(t, http.NotFound))
+	awaitCodes := func(want ...string) {
+		t.Helper()
+		require.EventuallyWithT(t, func(c *assert.CollectT) {
+			status, err := a.authority.OwnStatus(t.Context())
+			require.NoError(c, err)
+			var codes []string
+			for _, found := range status.GetFindings() {
+				codes = append(codes, found.GetCode())
+			}
+			assert.Equal(c, want, codes)
+		}, time.Minute, 10*time.Millisecond)
+	}
+	awaitCodes("upstream-reply")
+	write(t, a.authFile, rules+upstreamAt(t, slowMaster))
+	require.NoError(t, a.Reload())
+	awaitCodes()
 }

@@ -7,15 +7,18 @@ import (
 	"crypto/tls"
 	"net"
 	"net/http"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/saltapi/events"
+	"github.com/fleetpki/fleetpki/internal/saltapi/upstream"
 )
 
 // maxBackground is how many wheel_async calls run at once. The next one waits.
@@ -37,12 +40,23 @@ type Server struct {
 	requests, active atomic.Int64
 }
 
-// New reads the auth file.
+// New reads the auth file, and adds the findings of its upstream to the authority's.
 func New(a *authority.Authority, authFile string) (*Server, error) {
 	s := &Server{authority: a, authFile: authFile, hub: events.NewHub(a, a.Logger()), reloaded: make(chan struct{}, 1), started: time.Now()}
 	s.handler = http.HandlerFunc(s.handle)
 	s.background.SetLimit(maxBackground)
-	return s, s.load()
+	if err := s.load(); err != nil {
+		return nil, err
+	}
+	a.AddFindings(s.findings)
+	return s, nil
+}
+
+func (s *Server) findings() []*pb.HealthFinding {
+	if up := s.settings.Load().upstream; up != nil {
+		return up.Findings()
+	}
+	return nil
 }
 
 func (s *Server) load() error {
@@ -73,7 +87,7 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return s.hub.Run(ctx) })
 	group.Go(func() error {
-		s.relayEvents(ctx)
+		s.followUpstream(ctx)
 		return nil
 	})
 	group.Go(func() error {
@@ -84,8 +98,8 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	return err
 }
 
-// relayEvents follows the bus of whichever upstream the auth file names at the time.
-func (s *Server) relayEvents(ctx context.Context) {
+// followUpstream probes whichever upstream the auth file names at the time, and relays its events.
+func (s *Server) followUpstream(ctx context.Context) {
 	for ctx.Err() == nil {
 		current, cancel := context.WithCancel(ctx)
 		go func() {
@@ -96,7 +110,10 @@ func (s *Server) relayEvents(ctx context.Context) {
 			}
 		}()
 		if up := s.settings.Load().upstream; up != nil {
+			var probes sync.WaitGroup
+			probes.Go(func() { up.Watch(current, upstream.ProbeEvery) })
 			up.Events(current, s.hub.Relay)
+			probes.Wait()
 		}
 		<-current.Done()
 	}

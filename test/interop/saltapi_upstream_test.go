@@ -40,9 +40,9 @@ hooks: {deploy: {secret_file: secret}}
 // gateway is our salt-api in front of a stock master, minion and salt-api.
 type gateway struct {
 	*fleet
-	url, deployed string
-	client        *http.Client
-	daemons       []*daemon
+	url, deployed, passwordFile string
+	client                      *http.Client
+	daemons                     []*daemon
 }
 
 func startGateway(t *testing.T) *gateway {
@@ -69,7 +69,7 @@ func startGateway(t *testing.T) *gateway {
 		_, err := eauth.AddUser(filepath.Join(dir, "users"), name, restPassword, false)
 		require.NoError(t, err)
 	}
-	writeFile(t, dir, "password", servicePassword)
+	g.passwordFile = writeFile(t, dir, "password", servicePassword)
 	writeFile(t, dir, "secret", hookSecret)
 	waitFor(t, "the stock salt-api to listen", func() bool {
 		conn, err := net.Dial("tcp", loopback(stockPort))
@@ -145,6 +145,7 @@ func TestSaltAPIInFrontOfRealSalt(t *testing.T) {
 		skipLoudly(t, "salt-api is not on PATH")
 	}
 	g := startGateway(t)
+	t.Run("a refused login is a finding", g.testRefusedLogin)
 	t.Run("pepper", g.testPepper)
 	t.Run("signed hook fires a reactor", g.testReactor)
 	t.Run("batch", func(t *testing.T) {
@@ -210,4 +211,18 @@ func (g *gateway) testTimeout(t *testing.T) {
 	assert.NotContains(t, seen, "test.ping")
 	job := g.send(t, "/jobs/"+jid, "", carol, http.StatusOK)
 	assert.Contains(t, job, "runner.test.sleep")
+}
+
+func (g *gateway) testRefusedLogin(t *testing.T) {
+	awaitFinding := func(code string, present bool) {
+		t.Helper()
+		waitFor(t, "the findings to change", func() bool { return strings.Contains(g.cli(t, "doctor", "--json").stdout, code) == present }, g.daemons...)
+	}
+	awaitFinding("upstream-", false)
+	writeFile(t, filepath.Dir(g.passwordFile), filepath.Base(g.passwordFile), "an earlier password")
+	awaitFinding("upstream-login", true)
+	g.cli(t, "doctor").fails(t, "upstream.password_file")
+	assert.Equal(t, "running", g.authority.call(t, http.MethodGet, "/status/v1/simple", "").body)
+	writeFile(t, filepath.Dir(g.passwordFile), filepath.Base(g.passwordFile), servicePassword)
+	awaitFinding("upstream-", false)
 }

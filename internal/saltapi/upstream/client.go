@@ -1,5 +1,5 @@
 // Package upstream passes checked calls to stock salt-api servers under a service
-// account, and reads their event buses. It never sends a job that may have run again.
+// account, reads their event buses, and probes them. It never sends a job that may have run again.
 package upstream
 
 import (
@@ -89,9 +89,9 @@ func newClient(config Config, baseDir string, logger *slog.Logger) (*Client, err
 			// The text is not quoted, since it may hold a password.
 			return nil, fmt.Errorf("entry %d of urls must read https://HOST[:PORT][/PATH], without credentials or a query", i+1)
 		}
-		c.servers = append(c.servers, &server{
-			url: strings.TrimRight(u.String(), "/"), transport: transport, account: service, loginTurn: make(chan struct{}, 1),
-		})
+		s := &server{url: strings.TrimRight(u.String(), "/"), transport: transport, account: service, loginTurn: make(chan struct{}, 1)}
+		s.finding.Store(untriedCheck.Foundf(s.url, "the salt-api has not answered its first probe yet"))
+		c.servers = append(c.servers, s)
 	}
 	return c, nil
 }

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/saltapi/lowstate"
 )
@@ -28,6 +29,8 @@ type server struct {
 	account   account
 	session   atomic.Pointer[session]
 	failedAt  atomic.Pointer[time.Time]
+	// finding is nil if the latest probe passed.
+	finding atomic.Pointer[pb.HealthFinding]
 
 	// loginTurn is a lock that a caller can stop waiting for. It guards refusedAt.
 	loginTurn chan struct{}
@@ -159,8 +162,10 @@ func (s *server) readReply(body io.ReadCloser, token string) (map[string]lowstat
 	return reply, nil
 }
 
+var errOddReply = errors.New("is not salt-api's")
+
 func (s *server) oddReply() error {
-	return errkind.Unavailable.Errorf("the reply from %s is not salt-api's; check that rest_cherrypy serves that URL", s.url)
+	return errkind.Unavailable.Errorf("the reply from %s %w; check that rest_cherrypy serves that URL", s.url, errOddReply)
 }
 
 var stringOrNonNumber = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|-?Infinity|NaN`)

@@ -35,8 +35,10 @@ func (a account) password() (string, error) {
 }
 
 type session struct {
-	token   string
-	renewAt time.Time
+	token string
+	// password is the one that it was opened with.
+	password string
+	renewAt  time.Time
 }
 
 // currentSession returns the cached session, or logs in and says so.
@@ -90,7 +92,7 @@ func (s *server) login(ctx context.Context) (*session, error) {
 	}
 	// Both times are the master's, so its clock need not agree with ours.
 	life := seconds(number(granted["expire"]) - number(granted["start"]))
-	return &session{token, time.Now().Add(life / 2)}, nil
+	return &session{token, password, time.Now().Add(life / 2)}, nil
 }
 
 func number(value lowstate.Value) float64 {
