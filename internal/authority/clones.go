@@ -2,9 +2,6 @@ package authority
 
 import (
 	"context"
-	"crypto/sha256"
-	"crypto/x509"
-	"encoding/hex"
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -15,11 +12,8 @@ import (
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
-const (
-	// maxClones bounds a reply where a whole fleet came from one image.
-	maxClones = 1000
-	clonePage = 1000
-)
+// maxClones bounds a reply where a whole fleet came from one image.
+const maxClones = 1000
 
 // heldKey is a public key that a name held when it was withdrawn.
 type heldKey struct {
@@ -32,8 +26,9 @@ type heldKey struct {
 // heldKeys returns the keys of a target that are admitted, or may have been.
 func heldKeys(v *state.View, target *pb.Target) []heldKey {
 	if target.GetKind() == pb.Kind_KIND_PUPPET {
-		if key, ok := skim.PublicKey(v.Host(target.GetName()).GetCertificate()); ok {
-			return []heldKey{{identity: identityOf(key)}}
+		host := v.Host(target.GetName())
+		if identity := state.HostIdentity(host); identity != "" && host.GetRequest() == nil {
+			return []heldKey{{identity: identity}}
 		}
 		return nil
 	}
@@ -51,11 +46,6 @@ func heldKeys(v *state.View, target *pb.Target) []heldKey {
 	return keys
 }
 
-func identityOf(publicKeyInfo []byte) string {
-	sum := sha256.Sum256(publicKeyInfo)
-	return hex.EncodeToString(sum[:])
-}
-
 // clones are the names that still hold a withdrawn key.
 type clones struct {
 	found []*pb.Remainder
@@ -69,8 +59,7 @@ func (c *clones) add(r *pb.Remainder) {
 }
 
 // findClones reports the names that hold a key of the outcomes, as machines
-// from one image do. The store has no index of keys, so this reads every host
-// and minion, once for the whole call and a short transaction at a time.
+// from one image do. That reads every host and minion, once for the whole call.
 func (a *Authority) findClones(ctx context.Context, s *survey, outcomes []*pb.Outcome) error {
 	byKey := map[string]*clones{}
 	for _, keys := range s.keys {
@@ -122,42 +111,27 @@ func (a *Authority) reportClones(s *survey, o *pb.Outcome, c *clones) {
 
 // scanKeys fills in the clones of each key: what is admitted with it, and what waits to be.
 func (a *Authority) scanKeys(ctx context.Context, s *survey, byKey map[string]*clones) error {
-	span, anyName := state.Range{Limit: clonePage}, func(string) bool { return true }
-	if err := eachPage(ctx, a.db, span, (*state.View).Hosts, (*pb.Host).GetName, anyName, func(hosts []*pb.Host) error {
-		for _, host := range hosts {
-			if c := byKey[hostIdentity(host)]; c != nil && !c.more && !s.hasEnded(host) {
-				c.add(&pb.Remainder{
-					Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, State: state.HostState(host), Fingerprint: state.HostFingerprint(host),
-					Relation: pb.Relation_RELATION_KEY, Forbidden: !s.mayWithdraw(host),
-				})
-			}
+	identities := map[string]bool{}
+	for identity := range byKey {
+		identities[identity] = true
+	}
+	if err := a.db.HostsWithKeys(ctx, identities, func(host *pb.Host) {
+		if c := byKey[state.HostIdentity(host)]; !c.more && !s.hasEnded(host) {
+			c.add(&pb.Remainder{
+				Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, State: state.HostState(host), Fingerprint: state.HostFingerprint(host),
+				Relation: pb.Relation_RELATION_KEY, Forbidden: !s.mayWithdraw(host),
+			})
 		}
-		return ctx.Err()
 	}); err != nil {
 		return err
 	}
-	return eachPage(ctx, a.db, span, (*state.View).Minions, (*pb.Minion).GetId, anyName, func(minions []*pb.Minion) error {
-		for _, minion := range minions {
-			for _, key := range minion.GetKeys() {
-				if c := byKey[key.GetIdentity()]; c != nil && key.GetState() != pb.State_STATE_REJECTED {
-					c.add(minionRemainder(minion.GetId(), key, pb.Relation_RELATION_KEY))
-				}
+	return a.db.MinionsWithKeys(ctx, identities, func(minion *pb.Minion) {
+		for _, key := range minion.GetKeys() {
+			if c := byKey[key.GetIdentity()]; c != nil && key.GetState() != pb.State_STATE_REJECTED {
+				c.add(minionRemainder(minion.GetId(), key, pb.Relation_RELATION_KEY))
 			}
 		}
-		return ctx.Err()
 	})
-}
-
-// hostIdentity returns the identity of a host's key, or nothing if that cannot be read.
-func hostIdentity(host *pb.Host) string {
-	if key, ok := skim.PublicKey(host.GetCertificate()); ok {
-		return identityOf(key)
-	}
-	request, err := x509.ParseCertificateRequest(host.GetRequest().GetDer())
-	if err != nil {
-		return ""
-	}
-	return identityOf(request.RawSubjectPublicKeyInfo)
 }
 
 func (s *survey) hasEnded(host *pb.Host) bool {

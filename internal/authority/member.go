@@ -137,7 +137,11 @@ func revokeMember(role pb.Role, reason int32) rule {
 		for _, t := range tokens {
 			revokeToken(tx, t)
 		}
-		return done(revokeAll(tx, role, name, reason)+len(tokens) > 0, "", "")
+		v := done(revokeAll(tx, role, name, reason)+len(tokens) > 0, "", "")
+		if role == pb.Role_ROLE_FRONTEND && tx.Master(name).GetSignatureSha1() != "" {
+			v.message = "the signature on its Salt master's key cannot be revoked; if that key is stolen, set master_finger on every minion"
+		}
+		return v
 	}
 }
 

@@ -193,6 +193,17 @@ func TestFrontendWithTheHostAsAnAltNameRemains(t *testing.T) {
 	assert.Equal(t, []string{"unchanged puppet c1", "remains by frontend: signed frontend (forbidden)"}, withdraw(t, limitedTo(a, "c*"), "revoke c1"))
 }
 
+func TestASignedMasterKeyOutlastsItsFrontend(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	for name, signed := range map[string]bool{"m1": true, "m2": false} {
+		conn, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: name, SaltMaster: signed})
+		_, err := pb.NewFrontendServiceClient(conn).RegisterMaster(t.Context(), &pb.RegisterMasterRequest{PublicKey: []byte(fleettest.SaltKey(t, 1))})
+		require.NoError(t, err)
+		all := outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: machines(&pb.Target{Name: name})}))
+		assert.Equal(t, signed, strings.Contains(all[0].GetMessage(), "master_finger"), name)
+	}
+}
+
 func TestClonesAreNamed(t *testing.T) {
 	for store, start := range map[string]func(*testing.T) *fleettest.Authority{
 		"file": func(t *testing.T) *fleettest.Authority { return fleettest.StartAuthority(t) },
@@ -237,7 +248,7 @@ func TestClonesAreNamed(t *testing.T) {
 func TestAFleetOfClonesIsNamedOnceAndInPart(t *testing.T) {
 	a := fleettest.StartAuthority(t)
 	var minions []*pb.Minion
-	for n := range 1100 {
+	for n := range 2100 {
 		minions = append(minions, &pb.Minion{Id: fmt.Sprint("asg-", n), Keys: []*pb.SaltKey{{Text: fleettest.SaltKey(t, 1), State: pb.State_STATE_ACCEPTED}}})
 	}
 	for batch := range slices.Chunk(minions, 500) {

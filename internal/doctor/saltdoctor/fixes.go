@@ -42,7 +42,9 @@ func (e *exam) fleetpki(id string, words ...string) string {
 
 func (e *exam) fingerprint() string { return keystore.Fingerprint(e.public.Text) }
 
-func (e *exam) acceptOwnKey() string { return e.fleetpki(e.ID, "accept", "--fingerprint", e.fingerprint()) }
+func (e *exam) acceptOwnKey() string {
+	return e.fleetpki(e.ID, "accept", "--fingerprint", e.fingerprint())
+}
 
 func (e *exam) cleanID() string { return e.fleetpki(glob.Escape(e.ID), "clean", "--kind", "salt") }
 

@@ -952,7 +952,7 @@ type Outcome struct {
 	// Unspecified if neither kind knows the name.
 	Kind   Kind   `protobuf:"varint,2,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
 	Result Result `protobuf:"varint,3,opt,name=result,proto3,enum=fleetpki.v1.Result" json:"result,omitempty"`
-	// For a failure, the cause and the fix.
+	// For a failure, the cause and the fix. A success may have a caveat.
 	Message string `protobuf:"bytes,4,opt,name=message,proto3" json:"message,omitempty"`
 	// Of the request, certificate or key that the decision was about.
 	Fingerprint string `protobuf:"bytes,5,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
