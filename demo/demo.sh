@@ -80,11 +80,6 @@ request() {
   await "$2" fleetpki show "$2"
 }
 
-# A salt-master takes this file as the order to cut off revoked minions, and removes it.
-play_salt_masters() {
-  while sleep 0.1; do rm -f master?/cache/.dfn; done
-}
-
 say "An authority, with a new CA, on free ports."
 serve authority gRPC fleetpki serve --init --key-type ec-p256 --listen 127.0.0.1:0 --grpc-listen 127.0.0.1:0
 root=$(fleetpki ca fingerprint)
@@ -94,9 +89,8 @@ for master in master1 master2; do
   mkdir -p "$master"/pki/minions{,_pre,_denied,_rejected} "$master/cache"
   into "$master.token" fleetpki token create --role frontend --name "$master" --alt-name localhost
   serve "$master" 'Puppet CA API' fleetpki frontend --dir "$master/frontend" --authority "127.0.0.1:$(port authority gRPC)" \
-    --token-file "$master.token" --listen 127.0.0.1:0 --salt-pki-dir "$master/pki" --salt-cache-dir "$master/cache"
+    --token-file "$master.token" --listen 127.0.0.1:0 --salt-pki-dir "$master/pki" --salt-cache-dir "$master/cache" --salt-sock-dir "$master/sock"
 done
-play_salt_masters >/dev/null 2>&1 &
 
 say "Three hosts ask, through either frontend: web1 and web2 for Puppet, db1 for Salt."
 hosts=()
@@ -115,7 +109,10 @@ for host in "${hosts[@]}"; do wait "$host"; done
 cat web1.out web2.out db1.out
 
 say "A revocation returns once both frontends enforce it."
-run fleetpki revoke web2 db1 --wait
+run fleetpki revoke web2
+
+say "No Salt master runs here to cut db1 off. So this one is recorded and mirrored, but fails, and says why."
+run fleetpki revoke db1 --timeout 2s && exit 1
 run ls master1/pki/minions_rejected master2/pki/minions_rejected
 run fleetpki list --all
 run fleetpki status

@@ -45,9 +45,12 @@ type Config struct {
 	// SaltPKIDir, if set, is the pki_dir of the Salt master to keep in step.
 	SaltPKIDir string
 	// SaltCacheDir is that master's cachedir. Without it, a revoked minion that
-	// is already connected is not cut off.
+	// is already connected is not cut off, so no such revocation counts as in force.
 	SaltCacheDir string
-	// SaltMasterID is that master's id, by default the host's name plus "_master".
+	// SaltSockDir is that master's sock_dir, which holds its event bus. It defaults
+	// to what its configuration says, or else to /var/run/salt/master.
+	SaltSockDir string
+	// SaltMasterID is that master's id, by default the one that Salt would find.
 	SaltMasterID string
 	// SaltSigningHash is what the minions verify that master's signature with:
 	// SHA-1 by default, or SHA-224.

@@ -57,6 +57,7 @@ type frontend struct {
 	address   string
 	config    proxy.Config
 	log       *logBuffer
+	master    *fleettest.SaltMaster
 
 	ready  chan string
 	ended  chan error
@@ -76,6 +77,7 @@ func newFrontend(t *testing.T, a *fleettest.Authority, name string) *frontend {
 		SaltMasterID: name + "_master",
 		Logger:       slog.New(slog.NewTextHandler(io.MultiWriter(f.log, t.Output()), nil)).With("frontend", name),
 	}
+	f.master = fleettest.StartSaltMaster(t, f.config.SaltCacheDir)
 	t.Cleanup(f.stop)
 	return f
 }
@@ -90,6 +92,9 @@ func startFrontend(t *testing.T, a *fleettest.Authority, name string) *frontend 
 func (f *frontend) launch() {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(f.t.Context()))
 	config, ready, ended := f.config, make(chan string, 1), make(chan error, 1)
+	if config.SaltPKIDir+config.SaltConfig != "" {
+		config.SaltSockDir = f.master.SockDir
+	}
 	config.OnReady = func(address string) { ready <- address }
 	f.ready, f.ended, f.cancel = ready, ended, cancel
 	go func() { ended <- proxy.Run(ctx, config) }()
@@ -159,7 +164,7 @@ func (f *frontend) awaitReplica() {
 func (f *frontend) awaitEnforced() (rotations int) {
 	f.t.Helper()
 	eventually(f.t, "the Salt master has caught up", func() bool {
-		if os.Remove(f.dropfile()) == nil {
+		if f.master.Maintain() {
 			rotations++
 		}
 		report, head := f.report()

@@ -4,7 +4,10 @@ import (
 	"context"
 	"slices"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/version"
@@ -24,14 +27,25 @@ type component interface {
 	Amend(*pb.Report)
 }
 
+var (
+	linkCheck     = finding.Check{Code: "frontend-connection", Level: finding.Fault}
+	startingCheck = finding.Check{Code: "frontend-starting", Level: finding.Unknown, Fix: "ask again in a moment; if it stays so, read its log"}
+	pendingCheck  = finding.Check{Code: finding.NotInForce, Level: finding.Fault, Fix: "cure this frontend's other findings; if it has none, wait"}
+)
+
 // health sums up the replica and the components, for load balancers and for the authority.
 type health struct {
+	name       string
 	replica    *replica.Replica
 	components []component
 	changed    notify.Signal
 }
 
-func (h *health) Ready() bool {
+// Ready reports whether this process can serve. An outage of the authority, a master or
+// a compiler does not end that. Being revoked does, since the replica then stays as it is.
+func (h *health) Ready() bool { return h.started() && !h.replica.Disowned() }
+
+func (h *health) started() bool {
 	return h.replica.Present() && !slices.ContainsFunc(h.components, func(c component) bool { return !c.Ready() })
 }
 
@@ -57,11 +71,36 @@ func (h *health) Report() *pb.Report {
 	return report
 }
 
+// Own adds to the report what the authority would find out by itself, if it were there to be asked.
+func (h *health) Own() *pb.OwnStatus {
+	report := h.Report()
+	report.Losses = nil
+	own := &pb.OwnStatus{Name: h.name, Ready: h.Ready(), Connected: h.LinkUp(), Report: report}
+	if err := h.replica.LinkFailure(); err != nil {
+		own.Findings = append(own.Findings, linkCheck.Found(h.name, err))
+	} else if !h.started() || !h.LinkUp() {
+		own.Findings = append(own.Findings, startingCheck.Foundf(h.name, "it is still starting"))
+	}
+	for _, problem := range report.GetProblems() {
+		found := proto.CloneOf(problem.GetFinding())
+		found.Subject = h.name
+		own.Findings = append(own.Findings, found)
+	}
+	if trust := h.replica.Trust(); trust != nil && report.GetCrlGeneration() < trust.Generation {
+		own.Findings = append(own.Findings, pendingCheck.Foundf(h.name, "the newest CRL that it holds is not yet in force on its compiler"))
+	}
+	if report.SaltRevision != nil && report.GetSaltRevision() < report.GetRevision() {
+		own.Findings = append(own.Findings, pendingCheck.Foundf(h.name, "a decision that it holds is not yet in force on its Salt master"))
+	}
+	finding.Sort(own.GetFindings())
+	return own
+}
+
 // awaitReady reports false if ctx ended first.
 func (h *health) awaitReady(ctx context.Context) bool {
 	for {
 		changed := h.Changed()
-		if h.Ready() {
+		if h.started() {
 			return true
 		}
 		select {

@@ -25,7 +25,6 @@ var errOutage = errkind.Unavailable.Errorf("this server cannot reach the certifi
 // puppetBackend is the CA as this frontend's agents see it.
 type puppetBackend struct {
 	*health
-	name      string
 	authority pb.FrontendServiceClient
 	// authorityHosts are where admins are sent.
 	authorityHosts []string
@@ -36,12 +35,9 @@ type puppetBackend struct {
 	stalls  chan struct{}
 }
 
-func newPuppetBackend(name string, conn *client.Client, h *health) *puppetBackend {
-	return &puppetBackend{health: h, name: name, authority: pb.NewFrontendServiceClient(conn), authorityHosts: conn.Hosts(), stalls: make(chan struct{}, 1)}
+func newPuppetBackend(conn *client.Client, h *health) *puppetBackend {
+	return &puppetBackend{health: h, authority: pb.NewFrontendServiceClient(conn), authorityHosts: conn.Hosts(), stalls: make(chan struct{}, 1)}
 }
-
-// Ready takes a revoked frontend out of its load balancer. An outage does not.
-func (b *puppetBackend) Ready() bool { return b.health.Ready() && !b.replica.Disowned() }
 
 func (b *puppetBackend) Trust() *state.Trust { return b.replica.Trust() }
 

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -17,11 +18,13 @@ import (
 	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/metrics"
 	"github.com/fleetpki/fleetpki/internal/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppetfront"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppetmirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltsign"
+	"github.com/fleetpki/fleetpki/proxy/internal/saltwatch"
 )
 
 // Run runs a frontend until ctx ends, and then returns nil. It checks all that
@@ -56,7 +59,7 @@ func run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer monitor.Close()
-	master, err := findSaltMaster(config)
+	master, err := findSaltMaster(ctx, config)
 	if err != nil {
 		return err
 	}
@@ -86,7 +89,7 @@ func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 // serve wires the parts of a frontend that has joined, and runs them.
 func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPort net.Listener, master *saltMaster, puppet compiler, monitor *metrics.Monitor) error {
 	name, authority := nameIn(conn.Certificate()), pb.NewFrontendServiceClient(conn)
-	health := &health{}
+	health := &health{name: name}
 	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now})
 	if err != nil {
 		return err
@@ -99,11 +102,15 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	health.components = append(health.components, credentials, findAbandoned(config))
 	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
 	if master != nil {
+		watcher := saltwatch.New(saltwatch.Options{
+			Settings: master.settings, Reread: func() (*saltconfig.Master, error) { return saltSettings(config) },
+			Logger: config.Logger, OnChange: health.changed.Broadcast,
+		})
 		health.components = append(health.components, saltmirror.New(saltmirror.Options{
 			Master: master.mirrored, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,
-			Logger: config.Logger, OnChange: health.changed.Broadcast,
-		}), saltsign.New(saltsign.Options{
-			Files: master.files, Hash: config.SaltSigningHash, SendsSignature: master.sendsSignature,
+			Rotated: func() time.Time { return watcher.State().Rotated }, Logger: config.Logger, OnChange: health.changed.Broadcast,
+		}), watcher, saltsign.New(saltsign.Options{
+			Files: master.files, Hash: config.SaltSigningHash, Master: watcher,
 			Frontend: name, Grant: grant, Replica: local, Upstream: authority,
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		}))
@@ -116,7 +123,7 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 			Logger: config.Logger, OnChange: health.changed.Broadcast, Now: config.now, RenewEvery: config.renewEvery,
 		}))
 	}
-	backend := newPuppetBackend(name, conn, health)
+	backend := newPuppetBackend(conn, health)
 	handler := &puppetapi.Handler{Backend: takingTurns(backend), Logger: config.Logger}
 	var track func(net.Conn, http.ConnState)
 	if puppet.upstream != nil {
@@ -138,6 +145,10 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	defer stopFollowing()
 	group.Go(func() error { return local.Run(following) })
 	group.Go(func() error { return backend.probeStalls(ctx) })
+	group.Go(func() error {
+		answerLocally(ctx, config, health)
+		return nil
+	})
 	group.Go(func() error {
 		defer stopFollowing()
 		return listener.ServeHTTPS(ctx, port, credentials.server.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), config.Logger, listener.WithConnState(track))

@@ -55,7 +55,7 @@ func TestARevocationIsInForceOnceTheDropfileIsConsumed(t *testing.T) {
 	assert.NoFileExists(t, f.dropfile(), "the debt was paid")
 }
 
-func TestADropfileThatWasAlreadyThereDoesNotCount(t *testing.T) {
+func TestAnInvalidDropfileIsReplaced(t *testing.T) {
 	t.Parallel()
 	a := fleettest.StartAuthority(t)
 	f := startFrontend(t, a, "fe1")
@@ -64,7 +64,7 @@ func TestADropfileThatWasAlreadyThereDoesNotCount(t *testing.T) {
 
 	revoke(t, a, fleettest.Names("web1"))
 	eventually(t, "the dropfile is valid", func() bool { return readFile(t, f.dropfile()) == "fe1_master" })
-	assert.Equal(t, 2, f.awaitEnforced())
+	assert.Equal(t, 1, f.awaitEnforced())
 }
 
 func TestARotationIsStillOwedAfterARestart(t *testing.T) {
@@ -107,19 +107,27 @@ func TestReplacingAKeyRotatesAndRespellingDoesNot(t *testing.T) {
 	assert.Empty(t, f.setAside("web1"))
 }
 
-func TestWithoutACacheDirTheReportWarns(t *testing.T) {
+func TestWithoutACacheDirNoRevocationIsInForce(t *testing.T) {
 	t.Parallel()
 	a := fleettest.StartAuthority(t)
 	f := newFrontend(t, a, "fe1")
+	cacheDir := f.config.SaltCacheDir
 	f.config.SaltCacheDir = ""
 	f.start()
 	assert.Equal(t, 1, f.log.count("is not cut off"))
 	f.awaitProblem("pass --salt-cache-dir")
 
 	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
-	revoke(t, a, fleettest.Names("web1"))
-	assert.Zero(t, f.awaitEnforced())
-	assert.NoFileExists(t, f.pki("minions/web1"))
+	revision := revoke(t, a, fleettest.Names("web1"))
+	f.awaitGone("minions/web1")
+	f.awaitReplica()
+	report, _ := f.report()
+	assert.Less(t, report.GetSaltRevision(), revision)
+
+	f.stop()
+	f.config.SaltCacheDir = cacheDir
+	f.start()
+	assert.Equal(t, 1, f.awaitEnforced())
 }
 
 func TestAKnownKeyIsNotOfferedAgain(t *testing.T) {

@@ -53,14 +53,6 @@ func TestAMastersConfigGivesPathsIDAndUser(t *testing.T) {
 	}
 }
 
-func TestAMasterThatNeedsASignatureWarnsWithoutTheGrant(t *testing.T) {
-	t.Parallel()
-	f := newFrontend(t, fleettest.StartAuthority(t), "fe1")
-	f.startConfigured(t.TempDir(), "master_sign_pubkey: yes\nmaster_use_pubkey_signature: yes")
-	f.awaitLog("--salt-master")
-	assert.NoFileExists(t, f.pki("master.pem"))
-}
-
 func TestAnAutosignPermitIsSetAsideAndReported(t *testing.T) {
 	t.Parallel()
 	f := newFrontend(t, fleettest.StartAuthority(t), "fe1")

@@ -99,12 +99,11 @@ func TestTheTokenIsNotSpentOnAStaleMasterPub(t *testing.T) {
 	_, err := keyfile.ReadOrCreate(f.pki("master.pem"), "rsa-2048")
 	require.NoError(t, err)
 	writeFile(t, f.pki("master.pub"), fleettest.SaltKey(t, 1))
-	f.launch()
+	f.start()
 	f.awaitProblem("is not the public half")
-	assert.Empty(t, f.ready)
 
 	require.NoError(t, os.Remove(f.pki("master.pub")))
-	require.NoError(t, f.await())
+	eventually(t, "the key is signed", func() bool { return exists(f.pki(signatureFile)) })
 	f.requireSigned(signatureFile, crypto.SHA1)
 }
 

@@ -7,13 +7,18 @@ import (
 	"github.com/urfave/cli/v2"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/doctor"
+	"github.com/fleetpki/fleetpki/internal/finding"
 )
 
 // settleTime outlasts the seconds for which the authority takes a change to be on its way.
 const settleTime = 4 * time.Second
 
 func doctorFleet(c *cli.Context) error {
+	if dir, ok := frontendDir(c); ok {
+		return doctorFrontend(c, dir)
+	}
 	var status *pb.StatusResponse
 	if err := asAdmin(c, func(admin pb.AdminServiceClient) (err error) {
 		status, err = settledStatus(c.Context, admin)
@@ -32,6 +37,19 @@ func settledStatus(ctx context.Context, admin pb.AdminServiceClient) (*pb.Status
 		status, err := admin.Status(ctx, &pb.StatusRequest{})
 		if err != nil || doctor.Settled(status) || time.Now().After(deadline) {
 			return status, err
+		}
+	}
+}
+
+func doctorFrontend(c *cli.Context, dir datadir.Dir) error {
+	for deadline := time.Now().Add(settleTime); ; time.Sleep(50 * time.Millisecond) {
+		own, failure := askFrontend(c, dir)
+		if failure != nil {
+			return printDiagnosis(c, doctor.Verdicts(failure))
+		}
+		// A frontend cannot tell for how long a change has been on its way.
+		if found := own.GetFindings(); len(found) == 0 || found[0].GetCode() != finding.NotInForce || time.Now().After(deadline) {
+			return printDiagnosis(c, doctor.Frontend(own))
 		}
 	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/proxy"
 )
 
@@ -49,7 +50,8 @@ Examples:
 			&cli.StringFlag{Name: "salt-config", Usage: "read the Salt master's directories, id and user from its `FILE`"},
 			&cli.StringFlag{Name: "salt-pki-dir", Usage: "the Salt master's pki_dir, `DIR`"},
 			&cli.StringFlag{Name: "salt-cache-dir", Usage: "the Salt master's cachedir, `DIR`"},
-			&cli.StringFlag{Name: "salt-master-id", Usage: "the Salt master's own `ID`", DefaultText: "HOSTNAME_master"},
+			&cli.StringFlag{Name: "salt-sock-dir", Usage: "the Salt master's sock_dir, `DIR`, which holds its event bus", DefaultText: "as in its config, or " + saltconfig.DefaultSockDir},
+			&cli.StringFlag{Name: "salt-master-id", Usage: "the Salt master's own `ID`", DefaultText: "the one that Salt finds"},
 			cmdline.ChoiceFlag("salt-signing-algorithm", "sha1", "the `HASH` with which minions verify the master's signature", "sha1", "sha224"),
 		}, daemonFlags()...),
 		Action: withOneLog(runFrontend),
@@ -76,6 +78,7 @@ func runFrontend(c *cli.Context) error {
 		SaltConfig:        c.String("salt-config"),
 		SaltPKIDir:        c.String("salt-pki-dir"),
 		SaltCacheDir:      c.String("salt-cache-dir"),
+		SaltSockDir:       c.String("salt-sock-dir"),
 		SaltMasterID:      c.String("salt-master-id"),
 		Logger:            newLogger(c),
 		OnReady: func(address string) {
@@ -104,8 +107,8 @@ func runFrontend(c *cli.Context) error {
 		return cmdline.Usagef("give either --salt-config, or --salt-pki-dir and --salt-cache-dir")
 	case (config.SaltPKIDir == "") != (config.SaltCacheDir == ""):
 		return cmdline.Usagef("give both --salt-pki-dir and --salt-cache-dir: a revocation needs both to take effect")
-	case config.SaltMasterID != "" && config.SaltPKIDir == "" && config.SaltConfig == "":
-		return cmdline.Usagef("--salt-master-id needs --salt-config, or --salt-pki-dir and --salt-cache-dir")
+	case config.SaltMasterID+config.SaltSockDir != "" && config.SaltPKIDir == "" && config.SaltConfig == "":
+		return cmdline.Usagef("--salt-master-id and --salt-sock-dir need --salt-config, or --salt-pki-dir and --salt-cache-dir")
 	}
 	return runDaemon(c, func(ctx context.Context, hangup hangups) error {
 		defer announceStop(c)()

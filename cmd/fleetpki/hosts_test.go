@@ -20,6 +20,7 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
 )
 
 // submit ADDRESS NAME [ALT_NAME... | @FILE] sends a Puppet agent's request for a
@@ -79,10 +80,9 @@ func cmdKnock(ts *testscript.TestScript, _ bool, args []string) {
 	ts.Check(os.WriteFile(filepath.Join(ts.MkAbs(args[0]), id), pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: der}), 0o644))
 }
 
-// consumeDropfile plays a Salt master's maintenance loop, which removes the
-// dropfile once it has cut off the minions whose keys are gone.
-func consumeDropfile(ts *testscript.TestScript, cacheDir string) {
-	dropfile, ended := filepath.Join(ts.MkAbs(cacheDir), ".dfn"), make(chan struct{})
+// playSaltMaster runs a master's event bus and maintenance loop until the script ends, and returns its sock_dir.
+func playSaltMaster(ts *testscript.TestScript, cacheDir string) string {
+	master, ended := fleettest.StartSaltMaster(scriptT{ts}, ts.MkAbs(cacheDir)), make(chan struct{})
 	ts.Defer(func() { close(ended) })
 	go func() {
 		for {
@@ -90,8 +90,16 @@ func consumeDropfile(ts *testscript.TestScript, cacheDir string) {
 			case <-ended:
 				return
 			case <-time.After(50 * time.Millisecond):
-				_ = os.Remove(dropfile)
+				master.Maintain()
 			}
 		}
 	}()
+	return master.SockDir
 }
+
+// scriptT lets a helper that was made for tests fail a script.
+type scriptT struct{ *testscript.TestScript }
+
+func (t scriptT) Errorf(format string, args ...any) { t.Fatalf(format, args...) }
+func (t scriptT) FailNow()                          { t.Fatalf("a helper failed") }
+func (t scriptT) Cleanup(f func())                  { t.Defer(f) }

@@ -154,7 +154,7 @@ func cmdAuthority(ts *testscript.TestScript, _ bool, args []string) {
 	cmdStart(ts, false, append(strings.Fields("CA serve --init --key-type ec-p256 --listen 127.0.0.1:0 --grpc-listen 127.0.0.1:0"), args...))
 }
 
-// frontend NAME joins and starts a frontend beside the pki_dir NAME-pki.
+// frontend NAME joins and starts a frontend beside the pki_dir NAME-pki, whose master has the sock_dir $NAME_SOCK.
 func cmdFrontend(ts *testscript.TestScript, _ bool, args []string) {
 	name := args[0]
 	ts.Check(ts.Exec("fleetpki", "token", "create", "--role", "frontend", "--name", name, "--alt-name", "localhost"))
@@ -162,10 +162,10 @@ func cmdFrontend(ts *testscript.TestScript, _ bool, args []string) {
 	for _, dir := range []string{"-pki/minions", "-pki/minions_pre", "-pki/minions_denied", "-pki/minions_rejected", "-cache"} {
 		ts.Check(os.MkdirAll(ts.MkAbs(name+dir), 0o700))
 	}
-	consumeDropfile(ts, name+"-cache")
+	ts.Setenv(name+"_SOCK", playSaltMaster(ts, name+"-cache"))
 	cmdStart(ts, false, []string{
 		name, "frontend", "--dir", name + "-data", "--authority", ts.Getenv("GRPC"), "--token-file", name + ".token",
-		"--listen", "127.0.0.1:0", "--salt-pki-dir", name + "-pki", "--salt-cache-dir", name + "-cache",
+		"--listen", "127.0.0.1:0", "--salt-pki-dir", name + "-pki", "--salt-cache-dir", name + "-cache", "--salt-sock-dir", ts.Getenv(name + "_SOCK"),
 	})
 }
 

@@ -75,13 +75,18 @@ type frontendStatusJSON struct {
 func statusCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "status",
-		Usage: "describe the authority, its CAs, and each frontend with its lag",
-		Description: `A frontend's lag is the number of changes that it has yet to enforce.
+		Usage: "describe the authority, its CAs, its frontends and their masters, and list the findings",
+		Description: `A frontend's lag is the number of changes that it has yet to enforce. With a
+frontend's --dir it asks that frontend, and needs no authority. It exits 0 whatever
+the findings are; "fleetpki doctor" turns them into an exit status.
 
 Examples:
   fleetpki status
   fleetpki status --json | jq '.frontends[] | select(.lag > 0)'`,
 		Action: func(c *cli.Context) error {
+			if dir, ok := frontendDir(c); ok {
+				return printOwnStatus(c, dir)
+			}
 			return asAdmin(c, func(admin pb.AdminServiceClient) error {
 				status, err := admin.Status(c.Context, &pb.StatusRequest{})
 				if err != nil {

@@ -85,7 +85,8 @@ func (g goal) lack(status *pb.FrontendStatus) (what string, part pb.ProblemKind)
 	case report.GetSaltFilesRevision() < g.revision:
 		return "the change has not reached its Salt master", pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR
 	case g.by != pb.Enforcement_ENFORCEMENT_SALT_FILES:
-		return "its Salt master has not changed its session key, so a minion that is connected still gets jobs", pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR
+		return "its Salt master has not changed its session key, so a minion that is connected still gets jobs (a master looks for its dropfile once per loop_interval)",
+			pb.ProblemKind_PROBLEM_KIND_SALT_MASTER
 	default:
 		return "", 0
 	}

@@ -14,7 +14,8 @@ func TestAStragglerIsGivenOnlyWhatHoldsItBack(t *testing.T) {
 		{Kind: pb.ProblemKind_PROBLEM_KIND_DRIFT, Text: "a key was put back"},
 		{Kind: pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, Text: "an old CA is there"},
 		{Kind: pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, Text: "it waits its turn", Hold: pb.Hold_HOLD_DELAYS},
-		{Kind: pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, Text: "the master is down", Hold: pb.Hold_HOLD_BLOCKS},
+		{Kind: pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, Text: "the disk is full", Hold: pb.Hold_HOLD_BLOCKS},
+		{Kind: pb.ProblemKind_PROBLEM_KIND_SALT_MASTER, Text: "the master is down", Hold: pb.Hold_HOLD_BLOCKS},
 	}
 	const (
 		all          = pb.Enforcement_ENFORCEMENT_UNSPECIFIED
@@ -35,8 +36,8 @@ func TestAStragglerIsGivenOnlyWhatHoldsItBack(t *testing.T) {
 		{"the change is on its way", all, &pb.Report{Revision: 6}, false, "^it has not received the change$", false},
 		{"the CRL is on its way", all, &pb.Report{Revision: 7, CrlGeneration: 2}, false, "^it does not serve the new CRL yet$", false},
 		{"the compiler lacks the CRL", all, &pb.Report{Revision: 7, CrlGeneration: 2}, true, "on its compiler; it waits its turn$", false},
-		{"the master has the key", files, salt(6), true, "has not reached its Salt master; the master is down$", true},
-		{"the master has its old session key", all, salt(7), true, "still gets jobs; the master is down$", true},
+		{"the master has the key", files, salt(6), true, "has not reached its Salt master; the disk is full$", true},
+		{"the master has its old session key", all, salt(7), true, "still gets jobs [^;]*; the master is down$", true},
 		{"salt-key asks for no more than the files", files, salt(7), true, "^$", false},
 		{"a certificate is nothing to the master", certificates, salt(6), true, "^$", false},
 		{"in force", all, &pb.Report{Revision: 7, CrlGeneration: 3}, true, "^$", false},

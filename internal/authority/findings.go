@@ -36,7 +36,7 @@ var (
 	awayCheck    = finding.Check{Code: "frontend-connection", Level: finding.Fault}
 	pendingCheck = finding.Check{
 		Code: finding.NotInForce, Level: finding.Fault,
-		Fix: "cure this frontend's other findings; if it has none, wait, since a Salt master looks for its dropfile once per loop_interval",
+		Fix: "cure this frontend's other findings; if it has none, wait",
 	}
 	chainCheck  = finding.Check{Code: "frontend-chain", Level: finding.Fault}
 	crlCheck    = finding.Check{Code: "frontend-crl", Level: finding.Fault}

@@ -51,6 +51,9 @@ func (d Dir) RootKey() string { return d.file("root-key.pem") }
 // Names lists the names of an authority's server certificate, one a line.
 func (d Dir) Names() string { return d.file("names") }
 
+// StatusSocket is where a frontend that runs says how it is.
+func (d Dir) StatusSocket() string { return d.file("status.sock") }
+
 // SetAside holds files that were in the way.
 func (d Dir) SetAside() string { return d.file("set-aside") }
 

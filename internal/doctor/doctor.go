@@ -22,16 +22,16 @@ const (
 type Finding struct {
 	// Check is a stable name for scripts.
 	Check string `json:"check"`
-	// Subject is the frontend or upstream that was checked, if it is not clear from Check.
-	Subject string `json:"subject,omitempty"`
 	// OK is false for a fault and for an unknown.
 	OK bool `json:"ok"`
-	// Level may be left empty where OK says it all.
-	Level Level `json:"level"`
 	// Cause says what is wrong, or for a check that passed, what was seen.
 	Cause string `json:"cause"`
 	// Fix is what cures it, with the commands to run.
 	Fix string `json:"fix"`
+	// Level may be left empty where OK says it all.
+	Level Level `json:"level"`
+	// Subject is the frontend or upstream that was checked, if it is not clear from Check.
+	Subject string `json:"subject,omitempty"`
 }
 
 // Verdict is Level, or else what follows from OK.

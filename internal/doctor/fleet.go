@@ -35,29 +35,30 @@ func Fleet(status *pb.StatusResponse, now time.Time) []Finding {
 	}
 	for _, frontend := range status.GetFrontends() {
 		if !slices.ContainsFunc(found, func(f *pb.HealthFinding) bool { return f.GetSubject() == frontend.GetName() }) {
-			findings = append(findings, Finding{Check: "frontend", Subject: frontend.GetName(), OK: true, Cause: "it has the authority's chain, CRLs, keys and time" + masterRuns(frontend)})
+			findings = append(findings, Finding{Check: "frontend", Subject: frontend.GetName(), OK: true, Cause: "it has the authority's chain, CRLs, keys and time" + masterRuns(frontend.GetReport())})
 		}
 	}
-	return append(findings, verdicts(found)...)
+	return append(findings, Verdicts(found...)...)
 }
 
 // Frontend returns the findings of a frontend that was asked on its own machine.
-func Frontend(status *pb.FrontendStatus, found []*pb.HealthFinding) []Finding {
-	if len(found) > 0 {
-		return verdicts(found)
+func Frontend(own *pb.OwnStatus) []Finding {
+	if len(own.GetFindings()) > 0 {
+		return Verdicts(own.GetFindings()...)
 	}
-	cause := fmt.Sprintf("it follows the authority, at change %d%s", status.GetReport().GetRevision(), masterRuns(status))
-	return []Finding{{Check: "frontend", Subject: status.GetName(), OK: true, Cause: cause}}
+	cause := fmt.Sprintf("it follows the authority, at change %d%s", own.GetReport().GetRevision(), masterRuns(own.GetReport()))
+	return []Finding{{Check: "frontend", Subject: own.GetName(), OK: true, Cause: cause}}
 }
 
-func masterRuns(frontend *pb.FrontendStatus) string {
-	if master := frontend.GetReport().GetSaltMaster(); master.GetAlive() {
+func masterRuns(report *pb.Report) string {
+	if master := report.GetSaltMaster(); master.GetAlive() {
 		return ", and the Salt master " + display.Name(master.GetId()) + " runs"
 	}
 	return ""
 }
 
-func verdicts(found []*pb.HealthFinding) (findings []Finding) {
+// Verdicts returns findings as the doctor prints them.
+func Verdicts(found ...*pb.HealthFinding) (findings []Finding) {
 	for _, f := range found {
 		findings = append(findings, Finding{
 			Check: f.GetCode(), Subject: f.GetSubject(), OK: f.GetLevel() == finding.Warning, Level: Level(display.Word(f.GetLevel())),

@@ -31,7 +31,7 @@ func (o options) refusals() error {
 	refuse("keysize", func(opt option) bool { size, _ := opt.integer(); return size > maxKeySize },
 		"no key of this size can be made", "set it to 4096")
 
-	for _, name := range []string{"root_dir", "pki_dir", "cachedir", "user", "append_domain", "master_sign_key_name", "master_pubkey_signature"} {
+	for _, name := range []string{"root_dir", "pki_dir", "cachedir", "sock_dir", "user", "append_domain", "master_sign_key_name", "master_pubkey_signature"} {
 		refuse(name, func(opt option) bool {
 			return opt.node.Kind != yaml.ScalarNode || opt.isOneOf(nullWords) || opt.isTrue() || opt.isOneOf(falseWords)
 		}, "it is not a name or a path", "give it one, or remove it")

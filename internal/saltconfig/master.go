@@ -1,66 +1,185 @@
 package saltconfig
 
 import (
+	"cmp"
+	"net"
+	"os"
 	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 	"time"
+
+	"github.com/fleetpki/fleetpki/internal/errkind"
 )
+
+// DefaultSockDir is the sock_dir of a master that sets none.
+const DefaultSockDir = "/var/run/salt/master"
+
+// builtInPKIDirs are the default pki_dir of Salt's own packages, and of Debian's
+// and Ubuntu's. It is fixed when Salt is built, so no configuration says which applies.
+var builtInPKIDirs = []string{"/etc/salt/pki/master", "/var/lib/salt/pki/master"}
 
 // Master is what a frontend needs of a master's configuration. Its paths are absolute.
 type Master struct {
+	// File is the main configuration file, or empty if none was found.
+	File string
 	// PKIDir holds the minions' keys. In a cluster, it is cluster_pki_dir.
 	PKIDir, CacheDir string
+	Bus              Bus
 	// Pair is the key that minions are shown, and SigningPair is master_sign,
 	// each without .pem or .pub.
 	Pair, SigningPair string
-	Signature         string
-	// SendsSignature means that the master hands minions the content of Signature.
-	SendsSignature bool
+	// Signs is master_sign_pubkey. SendsSignature means that the master hands minions
+	// the content of a signature file, and so needs no signing key of its own.
+	Signs, SendsSignature bool
+	// SigningSince is when a file that sets those was last changed.
+	SigningSince time.Time
 	// KeySize is that of a new Pair, or zero if it has to be encrypted.
 	KeySize int
-	// ID is empty if Salt derives it from the host's name, and User if it stays whoever starts it.
-	ID, User string
-	// Domain is append_domain, which a derived id has yet to be given.
-	Domain       string
+	// ID is empty if Salt derives it from the host's name: see [Master.DeriveID].
+	// User is empty if the master stays whoever starts it.
+	ID, User     string
 	LoopInterval time.Duration
 	// Warnings tell of settings that work, but perhaps not as meant.
 	Warnings []error
+	// Refusals tell of settings with which the authority could not decide who is
+	// admitted. With IgnoresKeys, removing a key file does not even shut a minion out.
+	Refusals    error
+	IgnoresKeys bool
+
+	opts   options
+	ownDir string // pki_dir, also in a cluster
 }
 
-// DefaultMaster describes a master that sets nothing but its directories.
-func DefaultMaster(pkiDir, cacheDir string) *Master { return options{}.master(pkiDir, cacheDir) }
+// Bus is where a master publishes its events, as net.Dial takes it.
+type Bus struct{ Network, Address string }
 
-// ReadMaster reads a master's main file and all that it includes. It fails for
-// settings with which the authority could not decide who is admitted.
+// BusIn is the bus of a master with this sock_dir.
+func BusIn(sockDir string) Bus { return Bus{"unix", filepath.Join(sockDir, "master_event_pub.ipc")} }
+
+// ReadMaster reads a master's main file and all that it includes.
 func ReadMaster(path string) (*Master, error) {
-	path, err := filepath.Abs(path)
+	opts, path, err := loadMaster(path)
 	if err != nil {
 		return nil, err
 	}
-	opts, err := load(path, "master.d/*.conf")
+	pkiDir, err := opts.pkiDir()
 	if err != nil {
 		return nil, err
 	}
-	if err := opts.refusals(); err != nil {
-		return nil, err
-	}
-	return opts.master(opts.rooted("pki_dir", "/etc/salt/pki/master"), opts.rooted("cachedir", "/var/cache/salt/master")), nil
+	return opts.master(path, pkiDir, opts.rooted("cachedir", "/var/cache/salt/master")), nil
 }
 
-func (o options) master(pkiDir, cacheDir string) *Master {
+// MasterAt describes the master with these directories. If the configuration in
+// Salt's usual place leads to the same pki_dir it is that master's, and is used
+// for the rest. Otherwise the master is taken to set nothing else.
+func MasterAt(pkiDir, cacheDir string) (*Master, error) {
+	pkiDir, err := filepath.Abs(pkiDir)
+	if err != nil {
+		return nil, err
+	}
+	root := "/"
+	for _, builtIn := range builtInPKIDirs {
+		if prefix, ok := strings.CutSuffix(filepath.ToSlash(pkiDir), builtIn); ok {
+			root = cmp.Or(prefix, root)
+		}
+	}
+	opts, path, err := loadMaster(filepath.Join(root, "etc/salt/master"))
+	if err != nil {
+		return options{}.master("", pkiDir, cacheDir), nil //nolint:nilerr // Nobody asked for that file.
+	}
+	configured, err := opts.pkiDir()
+	switch unset := !opts["pki_dir"].truthy() && slices.Contains(opts.underRoot(builtInPKIDirs), pkiDir); {
+	case err == nil && sameDir(configured, pkiDir), unset && (inUse(pkiDir) || err != nil):
+		return opts.master(path, pkiDir, cacheDir), nil
+	case unset && inUse(configured):
+		return nil, errkind.WithFix("pass that to --salt-pki-dir", "%s holds no keys, and the Salt master has its own in %s", pkiDir, configured)
+	default:
+		return options{}.master("", pkiDir, cacheDir), nil
+	}
+}
+
+func loadMaster(path string) (opts options, absolute string, err error) {
+	if absolute, err = filepath.Abs(path); err == nil {
+		opts, err = load(absolute, "master.d/*.conf")
+	}
+	return opts, absolute, err
+}
+
+func sameDir(one, other string) bool {
+	a, errA := os.Stat(one)
+	b, errB := os.Stat(other)
+	return one == other || errA == nil && errB == nil && os.SameFile(a, b)
+}
+
+// pkiDir goes by the disk where the configuration names none: a frontend that
+// took the wrong folder would remove revoked keys from where no master looks.
+func (o options) pkiDir() (string, error) {
+	if _, set := o["pki_dir"]; set {
+		return o.rooted("pki_dir", ""), nil
+	}
+	both := o.underRoot(builtInPKIDirs)
+	if sameDir(both[0], both[1]) {
+		return both[0], nil
+	}
+	for _, evidence := range []func(string) bool{inUse, exists, func(dir string) bool { return exists(filepath.Dir(dir)) }} {
+		switch found := slices.DeleteFunc(slices.Clone(both), func(dir string) bool { return !evidence(dir) }); len(found) {
+		case 1:
+			return found[0], nil
+		case 2:
+			return "", errkind.WithFix("set pki_dir in its config to the one that `salt-run config.get pki_dir` prints",
+				"the Salt master's config sets no pki_dir, and it may be %s or %s", both[0], both[1])
+		}
+	}
+	return both[0], nil // No master has run here. If one then takes the other folder, both are in use.
+}
+
+func (o options) underRoot(paths []string) (rooted []string) {
+	for _, path := range paths {
+		rooted = append(rooted, o.rooted("", path))
+	}
+	return rooted
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// inUse reports whether a pki_dir holds a master's key, or an accepted one.
+func inUse(dir string) bool {
+	if exists(filepath.Join(dir, "master.pem")) || exists(filepath.Join(dir, "master.pub")) {
+		return true
+	}
+	accepted, err := os.Open(filepath.Join(dir, "minions"))
+	if err != nil {
+		return false
+	}
+	defer accepted.Close()
+	names, _ := accepted.Readdirnames(1)
+	return len(names) > 0
+}
+
+func (o options) master(file, pkiDir, cacheDir string) *Master {
 	m := &Master{
-		PKIDir: pkiDir, CacheDir: cacheDir,
+		File: file, PKIDir: pkiDir, CacheDir: cacheDir, Bus: o.bus(),
 		Pair:           filepath.Join(pkiDir, "master"),
 		SigningPair:    within(pkiDir, o["master_sign_key_name"].text("master_sign")),
-		Signature:      within(pkiDir, o["master_pubkey_signature"].text("master_pubkey_signature")),
+		Signs:          o["master_sign_pubkey"].truthy(),
 		SendsSignature: o["master_sign_pubkey"].truthy() && o["master_use_pubkey_signature"].truthy(),
+		ID:             o.masterID(),
 		User:           o["user"].text(""),
-		Domain:         o["append_domain"].text(""),
 		LoopInterval:   time.Minute,
 		Warnings:       o.warnings(),
+		Refusals:       o.refusals(),
+		IgnoresKeys:    o["open_mode"].isTrue() || o["keys.cache_driver"].text("localfs_key") != "localfs_key",
+		opts:           o, ownDir: pkiDir,
 	}
-	if id := o["id"].text(""); id != "" {
-		m.ID = AppendDomain(id, m.Domain)
+	for _, name := range []string{"master_sign_pubkey", "master_use_pubkey_signature"} {
+		if info, err := os.Stat(o[name].file); err == nil && info.ModTime().After(m.SigningSince) {
+			m.SigningSince = info.ModTime()
+		}
 	}
 	if seconds, ok := o["loop_interval"].integer(); ok && seconds > 0 {
 		m.LoopInterval = time.Duration(seconds) * time.Second
@@ -81,12 +200,29 @@ func (o options) master(pkiDir, cacheDir string) *Master {
 	return m
 }
 
-// AppendDomain applies append_domain to an id.
-func AppendDomain(id, domain string) string {
-	if strings.HasSuffix(id, domain) || strings.HasSuffix(id, ".") {
-		return id
+func (o options) bus() Bus {
+	if o["ipc_mode"].text("") == "tcp" {
+		port, _ := o["tcp_master_pub_port"].integer()
+		return Bus{"tcp", net.JoinHostPort("127.0.0.1", strconv.Itoa(cmp.Or(port, 4512)))}
 	}
-	return id + "." + domain
+	// Salt moves a long sock_dir, since the path of a socket is limited.
+	if cacheDir := o["cachedir"].text("/var/cache/salt/master"); len(o["sock_dir"].text(DefaultSockDir)) > len(cacheDir)+10 {
+		return BusIn(o.rooted("", filepath.Join(cacheDir, ".salt-unix")))
+	}
+	return BusIn(o.rooted("sock_dir", DefaultSockDir))
+}
+
+// Signatures are the files in which the master may look for the signature of its key.
+// Unless it is told one, that depends on its release: from 3008 the name holds its id.
+func (m *Master) Signatures() []string {
+	if name := m.opts["master_pubkey_signature"]; name.truthy() {
+		return []string{within(m.ownDir, name.text(""))}
+	}
+	paths := []string{filepath.Join(m.ownDir, "master_pubkey_signature")}
+	if name := m.ID + "_pubkey_signature"; m.ID != "" && m.ID != "master" && filepath.Base(name) == name {
+		paths = append(paths, filepath.Join(m.ownDir, name))
+	}
+	return paths
 }
 
 // rooted puts a path under root_dir, even an absolute one, unless it is there already.

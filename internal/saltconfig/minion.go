@@ -5,8 +5,6 @@ import (
 	"crypto"
 	"path/filepath"
 	"strings"
-
-	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // Minion is what decides how a minion signs in.
@@ -73,21 +71,12 @@ func (o options) minion(pkiDir string) *Minion {
 
 // minionID falls back on minion_id, where Salt keeps the id that it derived.
 func (o options) minionID(configDir string) string {
-	const maxIDFile = 4 << 10
 	id := o["id"].text("")
 	if !o["id"].truthy() {
-		if caching, set := o["minion_id_caching"]; set && !caching.truthy() {
-			return ""
-		}
-		text, err := textfile.Read(filepath.Join(configDir, "minion_id"), maxIDFile)
-		if err != nil {
-			return ""
-		}
-		id, _, _ = strings.Cut(string(text), "\n")
-		id = strings.TrimSpace(id)
+		id = o.cachedID(configDir)
 	}
 	if id == "" || strings.HasPrefix(id, "sdb://") {
 		return ""
 	}
-	return AppendDomain(id, o["append_domain"].text(""))
+	return o.appendDomain(id)
 }

@@ -1,13 +1,14 @@
 package saltconfig
 
 import (
-	"fmt"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
 // Salt reads YAML 1.1, except that a leading zero does not make a number octal.
@@ -98,5 +99,5 @@ func (o option) list() (texts []string) {
 
 // finding names the file and option, what follows from it, and what to do.
 func (o option) finding(reason, fix string) error {
-	return fmt.Errorf("%s:%d: %s: %s; %s", o.file, o.node.Line, o.name, reason, fix)
+	return errkind.WithFix(fix, "%s:%d: %s: %s", o.file, o.node.Line, o.name, reason)
 }

@@ -1,6 +1,7 @@
-// Package saltwire is the minion's side of Salt's sign-in over ZeroMQ.
+// Package saltwire is the minion's side of Salt's sign-in over ZeroMQ, and a reader
+// of a master's event bus.
 //
-// It refuses the replies that a minion with the same files would refuse, with
+// A sign-in refuses the replies that a minion with the same files would refuse, with
 // one sentinel error for each check, and reports what it saw also when a check
 // fails. It never retries: silence can mean that the request cost the master a worker.
 package saltwire

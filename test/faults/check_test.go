@@ -86,7 +86,7 @@ func (f *fleet) breaches() (found []string) {
 
 // differences says how a frontend differs from the authority, by doctor and by looking.
 func (f *fleet) differences(front *frontend) error {
-	front.consumeDropfile()
+	front.master.Maintain()
 	if _, err := f.tryCLI("doctor"); err != nil {
 		return err
 	}

@@ -22,6 +22,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
 )
 
 const (
@@ -52,6 +53,7 @@ type authority struct {
 type frontend struct {
 	*server
 	pkiDir, cacheDir string
+	master           *fleettest.SaltMaster
 }
 
 func newAuthority(t *testing.T, dir string, flags ...string) *authority {
@@ -87,18 +89,14 @@ func (f *fleet) addFrontend(authorities ...string) *frontend {
 	f.t.Helper()
 	name := fmt.Sprintf("master%d.test", len(f.frontends))
 	front := &frontend{pkiDir: f.t.TempDir(), cacheDir: f.t.TempDir()}
+	front.master = fleettest.StartSaltMaster(f.t, front.cacheDir)
 	require.NoError(f.t, os.Mkdir(filepath.Join(front.pkiDir, "minions_pre"), 0o700))
 	front.server = newServer(f.t, f.t.TempDir(), "frontend", "--authority", strings.Join(authorities, ","),
 		"--token-file", f.tokenFile("--role", "frontend", "--name", name, "--alt-name", "localhost"),
-		"--salt-pki-dir", front.pkiDir, "--salt-cache-dir", front.cacheDir)
+		"--salt-pki-dir", front.pkiDir, "--salt-cache-dir", front.cacheDir, "--salt-sock-dir", front.master.SockDir)
 	front.start()
 	f.frontends = append(f.frontends, front)
 	return front
-}
-
-// consumeDropfile is what a Salt master does once it has changed its session key.
-func (front *frontend) consumeDropfile() {
-	_ = os.Remove(filepath.Join(front.cacheDir, ".dfn")) // Mostly there is none.
 }
 
 func (f *fleet) tokenFile(flags ...string) string {

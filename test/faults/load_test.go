@@ -154,7 +154,7 @@ func (f *fleet) startLoad() (stop func()) {
 	for _, front := range f.frontends {
 		servers = append(servers, front.server)
 		repeat(func(w *worker) {
-			front.consumeDropfile()
+			front.master.Maintain()
 			id, err := w.offer(front)
 			w.live(id, err, nil, []string{accepted}, []string{accepted, rejected}, []string{accepted, absent})
 		})

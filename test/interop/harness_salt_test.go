@@ -118,7 +118,7 @@ func (m *master) rotations(t *testing.T) int {
 
 // frontendFlags put a frontend beside this master.
 func (m *master) frontendFlags() []string {
-	return []string{"--salt-pki-dir", m.pki(), "--salt-cache-dir", filepath.Join(m.dir, "cache"), "--salt-master-id", m.id}
+	return []string{"--salt-pki-dir", m.pki(), "--salt-cache-dir", filepath.Join(m.dir, "cache"), "--salt-sock-dir", filepath.Join(m.dir, "sock"), "--salt-master-id", m.id}
 }
 
 // ping reports whether a minion answers test.ping. One that has not signed in

@@ -90,6 +90,9 @@ func (b *Board) Note(check finding.Check, file string, err error, fade time.Dura
 	}
 }
 
+// Forget takes back a note before it has faded.
+func (b *Board) Forget(check finding.Check, file string) { b.clear(check.Code + " " + file) }
+
 // List returns the problems in the order of their codes. Notes count as drift.
 func (b *Board) List() (problems []*pb.Problem) {
 	b.mu.Lock()

@@ -43,9 +43,11 @@ type link struct {
 	started   time.Time
 	changed   notify.Signal
 
-	mu      sync.Mutex
-	state   Link
-	failure errkind.Kind // why it is Down
+	mu    sync.Mutex
+	state Link
+	// failure is the kind of error for which it is Down, and cause the latest one in words.
+	failure errkind.Kind
+	cause   error
 	// disowned is set from when the true authority refuses this frontend until it is followed again.
 	disowned bool
 }
@@ -78,23 +80,35 @@ func (l *link) failed(err error) {
 	if kind == errkind.Unauthenticated && !errors.Is(err, client.ErrImpostor) {
 		l.disowned = true
 	}
+	level, what, fix := slog.LevelError, "cannot follow the authority", "read the logs of this frontend and of the authority"
+	switch kind {
+	case errkind.Unavailable:
+		level, what, fix = slog.LevelWarn, "the authority is unreachable", "start `fleetpki serve`, and see that this machine reaches the address of --authority"
+	case errkind.Conflict:
+		what = "the authority's history is not the one this frontend followed, so it is ignored"
+		fix = fmt.Sprintf("give the authority its latest data back; or, to forget every later decision, revocations too, stop this frontend and move %s away", l.file)
+	case errkind.Unauthenticated, errkind.Forbidden:
+		what = "this frontend and the authority no longer trust each other"
+		fix = fmt.Sprintf("if the frontend was revoked, or is unknown after a restore, stop it, remove %s, and start it with a new token", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND)))
+	default:
+	}
+	l.cause = errkind.WithFix(fix, "%s, and it learns of no revocation: %w", what, err)
 	if l.state == Down && l.failure == kind {
 		return
 	}
 	l.state, l.failure = Down, kind
-	switch kind {
-	case errkind.Unavailable:
-		l.logger.Warn("the authority is unreachable; serving what the replica holds, and trying again", "cause", err)
-	case errkind.Conflict:
-		l.logger.Error("the authority's history is not the one this frontend followed, so it is ignored; serving what the replica holds", "cause", err,
-			"fix", fmt.Sprintf("give the authority its latest data back; or, to forget every later decision, revocations too, stop this frontend and move %s away", l.file))
-	case errkind.Unauthenticated, errkind.Forbidden:
-		l.logger.Error("this frontend and the authority no longer trust each other; serving what the replica holds, which gets no further changes", "cause", err,
-			"fix", fmt.Sprintf("if the frontend was revoked, or is unknown after a restore, stop it, remove %s, and start it with a new token", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND))))
-	default:
-		l.logger.Error("cannot follow the authority; serving what the replica holds, and trying again", "cause", err)
-	}
+	l.logger.Log(context.Background(), level, what+"; serving what the replica holds, and trying again", "cause", err, "fix", fix)
 	l.changed.Broadcast()
+}
+
+// LinkFailure says why the link is Down, with the fix, and is nil in any other state.
+func (r *Replica) LinkFailure() error {
+	r.link.mu.Lock()
+	defer r.link.mu.Unlock()
+	if r.link.state != Down {
+		return nil
+	}
+	return r.link.cause
 }
 
 // Link returns the state of the link.

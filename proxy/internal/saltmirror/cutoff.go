@@ -16,34 +16,52 @@ import (
 
 const dropfilePoll = 200 * time.Millisecond
 
-// cutoff has the master rotate its session key after an accepted key has left.
+// cutoff has the master change its session key after an accepted key has left.
 // Until then, a minion that is connected still gets every job sent to '*'.
+//
+// It asks by a dropfile, and takes two things together as the answer: the master's
+// event of a new session key, fired after the key left, and the dropfile's going.
+// Anyone can remove a file. An event alone may be that of another master on this
+// machine, or one that a minion sent.
 type cutoff struct {
-	master     *Master
-	ledger     *ledger
-	stuckAfter time.Duration
+	master *Master
+	ledger *ledger
+	timing timing
+	// rotated returns when the master was last seen to change its session key.
+	rotated func() time.Time
 
-	// onRecord means that the ledger may hold a debt, and staleCaches that it lists caches.
+	// onRecord means that the ledger may say that a rotation is owed, and staleCaches that it lists caches.
 	onRecord, staleCaches bool
-	// due means that a key has left since the last dropfile that counts.
-	due bool
-	// dropped is when the dropfile that is out was written, or zero.
-	dropped time.Time
-	// covered is the revision that will be in force once that one is consumed.
-	covered, enforced uint64
+	// owed holds the removals that no rotation has followed, oldest first.
+	owed []removal
+	// dropped is when a dropfile was last written for them, and vanished when it
+	// was then found gone. asked is when the first was. Each may be zero.
+	asked, dropped, vanished time.Time
+	// filed is the revision that key files and dropfile reflect, and enforced the one in force.
+	filed, enforced uint64
 }
 
-func newCutoff(ctx context.Context, master *Master, l *ledger, stuckAfter time.Duration) (*cutoff, error) {
-	debt, err := l.get(ctx, rotationKey)
-	owed := debt != ""
-	return &cutoff{master: master, ledger: l, stuckAfter: stuckAfter, onRecord: owed, due: owed, staleCaches: true}, err
+// removal is the leaving of accepted keys.
+type removal struct {
+	at time.Time
+	// before is the revision that the key files reflected until then.
+	before uint64
+}
+
+// maxRemovals bounds what is kept while a master is down. Later ones are merged.
+const maxRemovals = 1000
+
+func newCutoff(ctx context.Context, m *Mirror) (*cutoff, error) {
+	owed, err := m.ledger.get(ctx, rotationKey)
+	c := &cutoff{master: m.opts.Master, ledger: m.ledger, timing: m.timing, rotated: m.opts.Rotated, onRecord: owed != "", staleCaches: true}
+	if c.onRecord {
+		c.keyLeft(0)
+	}
+	return c, err
 }
 
 // owe records that the accepted key of id is about to leave.
 func (c *cutoff) owe(w store.Writer, id string) {
-	if c.master.cacheDir == "" {
-		return
-	}
 	w.Put(rotationKey, present)
 	c.onRecord = true
 	// The id becomes part of a path that is removed.
@@ -53,116 +71,98 @@ func (c *cutoff) owe(w store.Writer, id string) {
 	}
 }
 
-// keyLeft says that a key for which owe was called is gone.
-func (c *cutoff) keyLeft() { c.due = true }
-
-func (c *cutoff) waiting() bool { return !c.dropped.IsZero() }
-
-// advance does what is owed, given that the key files reflect the revision
-// applied, and returns the revision that is in force on the master.
-func (c *cutoff) advance(ctx context.Context, applied uint64) (uint64, error) {
-	if c.master.cacheDir == "" {
-		return applied, nil
+// keyLeft says that a key for which owe was called is gone. Until now the key files reflected the revision applied.
+func (c *cutoff) keyLeft(applied uint64) {
+	if last := len(c.owed) - 1; last >= 0 && (c.owed[last].before == applied || len(c.owed) == maxRemovals) {
+		c.owed[last].at = time.Now()
+	} else {
+		c.owed = append(c.owed, removal{time.Now(), applied})
 	}
-	cacheErr, rotateErr := c.clearCaches(ctx), c.rotate()
-	if c.due {
-		return c.enforced, errors.Join(rotateErr, cacheErr)
-	}
-	c.covered = applied
-	if !c.waiting() {
-		c.enforced = applied
-		rotateErr = c.discharge(ctx)
-	}
-	return c.enforced, errors.Join(rotateErr, cacheErr)
 }
 
-func (c *cutoff) discharge(ctx context.Context) error {
-	if !c.onRecord {
-		return nil
+// forget is for when revisions begin to count in another history.
+func (c *cutoff) forget() {
+	c.filed, c.enforced = 0, 0
+	for i := range c.owed {
+		c.owed[i].before = 0
 	}
-	err := c.ledger.update(ctx, func(w store.Writer) { w.Delete(rotationKey) })
-	c.onRecord = err != nil
+}
+
+func (c *cutoff) waiting() bool { return len(c.owed) > 0 }
+
+func (c *cutoff) dropfile() durable.File {
+	// Masters ignore or discard a dropfile with any other mode, owner or content.
+	return durable.File{Path: filepath.Join(c.master.cacheDir, ".dfn"), Data: []byte(c.master.id), Mode: 0o400, Owner: c.master.cacheOwner}
+}
+
+// advance does what is owed, given that the key files reflect the revision applied.
+func (c *cutoff) advance(ctx context.Context, applied uint64) error {
+	err := c.rotate()
+	if err == nil && c.vanished.IsZero() {
+		c.filed = applied
+	}
+	if c.waiting() {
+		c.enforced = c.owed[0].before
+		c.filed = max(c.filed, c.enforced)
+		return err
+	}
+	c.enforced = applied
+	if c.onRecord {
+		err = c.ledger.update(ctx, func(w store.Writer) { w.Delete(rotationKey) })
+		c.onRecord = err != nil
+	}
 	return err
 }
 
+// rotate strikes off the removals that a rotation has followed, and sees to a dropfile for the rest.
 func (c *cutoff) rotate() error {
-	if !c.due && !c.waiting() {
+	if !c.waiting() {
 		return nil
 	}
-	// Masters ignore or discard a dropfile with any other mode, owner or content.
-	dropfile := durable.File{Path: filepath.Join(c.master.cacheDir, ".dfn"), Data: []byte(c.master.id), Mode: 0o400, Owner: c.master.cacheOwner}
-	_, err := os.Lstat(dropfile.Path)
-	exists := err == nil
-	if !exists && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	if c.master.cacheDir == "" {
+		return errNoCacheDir
 	}
-	if exists && c.waiting() {
-		return c.checkStuck(dropfile)
-	}
-	if c.waiting() {
-		c.dropped, c.enforced = time.Time{}, c.covered
-	}
-	if !c.due {
-		return nil
+	dropfile := c.dropfile()
+	if !c.dropped.IsZero() {
+		if current, _ := dropfile.Current(); current {
+			c.vanished = time.Time{}
+			return nil
+		}
+		if _, err := os.Lstat(dropfile.Path); errors.Is(err, fs.ErrNotExist) && (!c.settle() || !c.waiting()) {
+			return nil
+		}
 	}
 	if err := dropfile.Write(); err != nil {
-		return fmt.Errorf("cannot have the Salt master cut off revoked minions: %w; see that --salt-cache-dir is its cachedir", err)
+		return fmt.Errorf("cannot have the Salt master cut off revoked minions: %w", err)
 	}
-	// If one was there, the master may have rotated before the key left and be
-	// about to remove it. So this one proves nothing, and another follows it.
-	c.dropped, c.due = time.Now(), exists
+	c.dropped, c.vanished = time.Now(), time.Time{}
+	if c.asked.IsZero() {
+		c.asked = c.dropped
+	}
 	return nil
 }
 
-func (c *cutoff) checkStuck(dropfile durable.File) error {
-	if time.Since(c.dropped) < c.stuckAfter {
-		return nil
-	}
-	if current, err := dropfile.Current(); err == nil && !current {
-		if err := dropfile.Write(); err != nil {
-			return err
+// settle is for a dropfile that is gone. The master removes it just before it
+// rotates, so this reports false while the event may be on its way.
+func (c *cutoff) settle() bool {
+	rotated := c.rotated()
+	if !rotated.After(c.owed[0].at) {
+		if c.vanished.IsZero() {
+			c.vanished = time.Now()
 		}
+		return time.Since(c.vanished) > c.timing.event
 	}
-	return fmt.Errorf("the Salt master has not consumed %s, so revoked minions that are connected still get jobs; see that salt-master runs, "+
-		"that this is its cachedir and its user owns it, that its id is %q (or else pass --salt-master-id), and that key_cache is off",
-		dropfile.Path, c.master.id)
+	for c.waiting() && rotated.After(c.owed[0].at) {
+		c.owed = c.owed[1:]
+	}
+	c.asked, c.dropped, c.vanished = time.Time{}, time.Time{}, time.Time{}
+	return true
 }
 
-// clearCaches keeps the next key under an id from inheriting its grains and pillar.
-func (c *cutoff) clearCaches(ctx context.Context) (failure error) {
-	if !c.staleCaches {
+// stuck says why the master is overdue, if it is.
+func (c *cutoff) stuck() error {
+	if c.asked.IsZero() || time.Since(c.asked) < c.timing.stuck {
 		return nil
 	}
-	// The master's user owns this tree and we may be root, so no link may lead out of it.
-	root, err := os.OpenRoot(c.master.cacheDir)
-	if err != nil {
-		return fmt.Errorf("%w; see that --salt-cache-dir is the master's cachedir", err)
-	}
-	defer root.Close()
-	for after := ""; ; {
-		ids, err := c.ledger.page(ctx, cacheTable, after)
-		if err != nil {
-			return err
-		}
-		if len(ids) == 0 {
-			c.staleCaches = failure != nil
-			return failure
-		}
-		after = ids[len(ids)-1]
-		var cleared []string
-		for _, id := range ids {
-			if err := root.RemoveAll(filepath.Join("minions", id)); err != nil {
-				failure = fmt.Errorf("cannot clear the cache of minion %q in %s: %w; remove it by hand", id, c.master.cacheDir, err)
-				continue
-			}
-			cleared = append(cleared, id)
-		}
-		if err := c.ledger.update(ctx, func(w store.Writer) {
-			for _, id := range cleared {
-				w.Delete(cacheTable + id)
-			}
-		}); err != nil {
-			return err
-		}
-	}
+	return fmt.Errorf("the Salt master has not answered %s, which holds the id %q, with a new session key, so revoked minions that are connected still get jobs", c.dropfile().Path, c.master.id)
 }

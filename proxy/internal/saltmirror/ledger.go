@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/store"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -126,7 +127,7 @@ func (l *ledger) explain(err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("%s: %w; see that its disk has room, then restart the frontend", l.path, err)
+	return errkind.WithFix("see that its disk has room, then restart the frontend", "%s: %w", l.path, err)
 }
 
 func (l *ledger) get(ctx context.Context, key string) (value string, err error) {

@@ -6,8 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/durable"
@@ -30,7 +28,7 @@ type Master struct {
 func (m *Master) Owner() *durable.Owner { return m.owner }
 
 // FindMaster checks that a master's directories can be written, and leaves them
-// as they are. The cache directory and id may be empty.
+// as they are. The cache directory may be empty.
 func FindMaster(settings *saltconfig.Master) (*Master, error) {
 	cacheDir := settings.CacheDir
 	pkiDir, err := filepath.Abs(settings.PKIDir)
@@ -59,14 +57,6 @@ func FindMaster(settings *saltconfig.Master) (*Master, error) {
 	if m.cacheOwner, err = ownerIn(cacheDir, settings.User); err != nil {
 		return nil, err
 	}
-	if m.id == "" {
-		host, err := os.Hostname()
-		if err != nil {
-			return nil, fmt.Errorf("cannot tell the Salt master's id: %w; pass --salt-master-id", err)
-		}
-		hosts, _ := os.ReadFile("/etc/hosts") // Without it, the plain name has to do.
-		m.id = saltconfig.AppendDomain(qualify(host, string(hosts)), settings.Domain) + "_master"
-	}
 	return m, nil
 }
 
@@ -79,25 +69,4 @@ func checkWritable(dir string) error {
 		return err
 	}
 	return errors.Join(probe.Close(), os.Remove(probe.Name()))
-}
-
-// qualify finds a host's full name as Salt would, but in the text of a hosts
-// file only: a start must not wait for DNS.
-func qualify(host, hosts string) string {
-	if strings.Contains(host, ".") {
-		return host
-	}
-	for line := range strings.Lines(hosts) {
-		line, _, _ = strings.Cut(line, "#")
-		fields := strings.Fields(line)
-		if len(fields) < 2 || !slices.Contains(fields[1:], host) {
-			continue
-		}
-		for _, name := range fields[1:] {
-			if strings.Contains(name, ".") && !strings.HasPrefix(name, "localhost") {
-				return name
-			}
-		}
-	}
-	return host
 }

@@ -6,15 +6,14 @@ package saltmirror
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -44,7 +43,9 @@ type Options struct {
 	Dir, Frontend string
 	Replica       Replica
 	Upstream      pb.FrontendServiceClient
-	Logger        *slog.Logger
+	// Rotated returns when the master was last seen to change its session key.
+	Rotated func() time.Time
+	Logger  *slog.Logger
 	// OnChange is called when Ready or Amend may give another answer.
 	OnChange func()
 }
@@ -55,8 +56,10 @@ type timing struct {
 	rescan, maxRest time.Duration
 	// settle is how long a file may be Salt's unfinished work.
 	settle time.Duration
-	// stuck is how long a dropfile may stay: over two of the master's rounds.
+	// stuck is how long a rotation may take: well over one of the master's rounds.
 	stuck time.Duration
+	// event is how long after a dropfile has gone the master may tell of its rotation.
+	event time.Duration
 	// fade is how long drift is reported.
 	fade time.Duration
 }
@@ -73,10 +76,11 @@ type Mirror struct {
 
 	// The ids to look at among the decided keys, and among the offered ones.
 	decided, offered *queue
-	problems         *problem.Board
-	ready            atomic.Bool
-	enforced         atomic.Uint64
-	// While these differ, enforced may count in a history that has been left.
+	// overdue is apart from the other problems, since it does not concern the files.
+	problems, overdue *problem.Board
+	ready             atomic.Bool
+	filed, enforced   atomic.Uint64
+	// While these differ, those two may count in a history that has been left.
 	resets, resetsSeen atomic.Uint64
 
 	// The rest is set up by Run.
@@ -90,12 +94,13 @@ type Mirror struct {
 func New(opts Options) *Mirror {
 	return &Mirror{
 		opts:     opts,
-		timing:   timing{rescan: 10 * time.Second, maxRest: 24 * time.Hour, settle: 2 * time.Second, stuck: 2*opts.Master.loopInterval + 30*time.Second, fade: time.Hour},
+		timing:   timing{rescan: 10 * time.Second, maxRest: 24 * time.Hour, settle: 2 * time.Second, stuck: opts.Master.loopInterval + 30*time.Second, event: 3 * time.Second, fade: time.Hour},
 		events:   true,
 		syncKeys: opts.Master.keys.Sync,
 		decided:  newQueue(),
 		offered:  newQueue(),
 		problems: problem.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, opts.Logger, opts.OnChange),
+		overdue:  problem.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MASTER, opts.Logger, opts.OnChange),
 	}
 }
 
@@ -126,19 +131,15 @@ func (m *Mirror) Ready() bool { return m.ready.Load() }
 
 // Amend says how far the master has enforced the log, and what is wrong with it.
 func (m *Mirror) Amend(report *pb.Report) {
-	report.SaltRevision = new(uint64)
+	report.SaltRevision, report.SaltFilesRevision = new(uint64), new(uint64)
 	if m.resets.Load() == m.resetsSeen.Load() {
-		report.SaltRevision = new(m.enforced.Load())
+		report.SaltRevision, report.SaltFilesRevision = new(m.enforced.Load()), new(m.filed.Load())
 	}
-	report.SaltFilesRevision, report.SaltMaster = report.SaltRevision, &pb.SaltMasterStatus{Id: m.opts.Master.id}
-	report.Problems = append(report.Problems, m.problems.List()...)
+	report.Problems = slices.Concat(report.Problems, m.problems.List(), m.overdue.List())
 }
 
 // Run mirrors until ctx ends. It fails only at its start.
 func (m *Mirror) Run(ctx context.Context) (err error) {
-	if m.opts.Master.cacheDir == "" {
-		m.problems.Set(finding.Check{Code: "salt-no-cachedir", Level: finding.Fault}, errors.New("a revoked minion that is connected to the Salt master is not cut off; pass --salt-cache-dir"))
-	}
 	if !m.opts.Replica.Settle(ctx) {
 		return nil
 	}
@@ -149,7 +150,7 @@ func (m *Mirror) Run(ctx context.Context) (err error) {
 	if err := m.takeOver(ctx); err != nil {
 		return err
 	}
-	if m.cutoff, err = newCutoff(ctx, m.opts.Master, m.ledger, m.timing.stuck); err != nil {
+	if m.cutoff, err = newCutoff(ctx, m); err != nil {
 		return err
 	}
 
@@ -170,7 +171,9 @@ func (m *Mirror) applyDecisions(ctx context.Context) {
 	var sweep <-chan time.Time
 	for {
 		if resets := m.resets.Load(); resets != m.resetsSeen.Load() {
-			m.applied, m.cutoff.covered, m.cutoff.enforced = 0, 0, 0
+			m.applied = 0
+			m.cutoff.forget()
+			m.filed.Store(0)
 			m.enforced.Store(0)
 			m.resetsSeen.Store(resets)
 		}
@@ -230,12 +233,17 @@ func (m *Mirror) conclude(ctx context.Context, revision uint64, result *outcome,
 
 // enforce cuts off the minions whose keys have left, and reports how far that has come.
 func (m *Mirror) enforce(ctx context.Context) error {
-	enforced, err := m.cutoff.advance(ctx, m.applied)
-	if ctx.Err() == nil {
+	cacheErr, err := m.cutoff.clearCaches(ctx), m.cutoff.advance(ctx, m.applied)
+	if m.opts.Master.cacheDir == "" {
+		m.problems.Set(cutoffCheck, errNoCacheDir)
+	} else if ctx.Err() == nil {
 		m.problems.Set(cutoffCheck, err)
+		m.problems.Set(cacheCheck, cacheErr)
+		m.overdue.Set(stuckCheck, m.cutoff.stuck())
 	}
-	if m.enforced.Swap(enforced) != enforced {
+	filed, enforced := m.filed.Swap(m.cutoff.filed), m.enforced.Swap(m.cutoff.enforced)
+	if filed != m.cutoff.filed || enforced != m.cutoff.enforced {
 		m.opts.OnChange()
 	}
-	return err
+	return cmp.Or(err, cacheErr)
 }

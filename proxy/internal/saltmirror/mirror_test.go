@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -37,6 +38,9 @@ type bench struct {
 	// answer is the authority's; by default it holds every key.
 	answer func(*pb.OfferedKey) *pb.OfferResult
 
+	// rotated is the master's last rotation, in nanoseconds.
+	rotated atomic.Int64
+
 	mu      sync.Mutex
 	offered []string
 }
@@ -50,12 +54,13 @@ func newBench(t *testing.T) *bench {
 	b.DB, err = state.Open(t.Context(), backend, time.Now)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, b.Close()) })
-	settings := saltconfig.DefaultMaster(b.pki, b.cache)
+	settings, err := saltconfig.MasterAt(b.pki, b.cache)
+	require.NoError(t, err)
 	settings.ID = "salt_master"
 	master, err := FindMaster(settings)
 	require.NoError(t, err)
 	b.mirror = New(Options{
-		Master: master, Dir: dir, Frontend: "fe1", Replica: b, Upstream: b,
+		Master: master, Dir: dir, Frontend: "fe1", Replica: b, Upstream: b, Rotated: func() time.Time { return time.Unix(0, b.rotated.Load()) },
 		Logger: slog.New(slog.NewTextHandler(t.Output(), nil)), OnChange: func() {},
 	})
 	b.mirror.timing.rescan, b.mirror.timing.maxRest = 20*time.Millisecond, 20*time.Millisecond
@@ -207,18 +212,83 @@ func TestUnfinishedFilesAreLeftToSalt(t *testing.T) {
 	assert.Equal(t, []string{key, staged}, b.offers())
 }
 
-func TestAStuckDropfileIsReported(t *testing.T) {
-	b, key := newBench(t), fleettest.SaltKey(t, 1)
-	b.mirror.timing.stuck = time.Millisecond
-	b.start()
-	accepted := b.decide("web1", key, pb.State_STATE_ACCEPTED)
-	b.await(b.enforces(accepted))
-	revoked := b.decide("web1", key, pb.State_STATE_REJECTED)
-	b.await(b.reports(`its id is "salt_master"`))
-	assert.Equal(t, accepted, b.report().GetSaltRevision())
+func (b *bench) dropfile() string { return filepath.Join(b.cache, ".dfn") }
 
-	require.NoError(t, os.Remove(filepath.Join(b.cache, ".dfn")))
+func (b *bench) dropped() bool { return durable.Exists(b.dropfile()) }
+
+// rotate is the master's answer to a dropfile, with a session key that was made at a time.
+func (b *bench) rotate(at time.Time) {
+	b.t.Helper()
+	b.await(b.dropped)
+	require.NoError(b.t, os.Remove(b.dropfile()))
+	b.rotated.Store(at.UnixNano())
+}
+
+// revoke accepts and revokes a key, and returns both revisions once the files have them.
+func (b *bench) revoke(id string) (accepted, revoked uint64) {
+	b.t.Helper()
+	filed := func(s pb.State) uint64 {
+		revision := b.decide(id, fleettest.SaltKey(b.t, 1), s)
+		b.await(func() bool { return b.report().GetSaltFilesRevision() == revision })
+		return revision
+	}
+	return filed(pb.State_STATE_ACCEPTED), filed(pb.State_STATE_REJECTED)
+}
+
+func TestOnlyARotationThatAnswersTheDropfileCutsAMinionOff(t *testing.T) {
+	for name, mislead := range map[string]func(b *bench, before time.Time){
+		"the dropfile is removed by hand":          func(b *bench, _ time.Time) { b.rotate(time.Unix(0, 0)) },
+		"the rotation is from before the key left": func(b *bench, before time.Time) { b.rotate(before) },
+		"another master rotates":                   func(b *bench, _ time.Time) { b.rotated.Store(time.Now().UnixNano()) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			b := newBench(t)
+			b.mirror.timing.stuck, b.mirror.timing.event = time.Second, 0
+			b.start()
+			before := time.Now()
+			accepted, revoked := b.revoke("web1")
+			assert.True(t, b.dropped(), "the files count only with the dropfile")
+			mislead(b, before)
+			b.await(b.reports(`holds the id "salt_master"`))
+			assert.Equal(t, accepted, b.report().GetSaltRevision())
+
+			b.await(b.dropped)
+			b.rotate(time.Now())
+			b.await(b.enforces(revoked))
+		})
+	}
+}
+
+func TestAKeyThatLeavesAfterARotationNeedsAnother(t *testing.T) {
+	b := newBench(t)
+	b.start()
+	b.revoke("web1")
+	between := time.Now()
+	accepted, revoked := b.revoke("web2")
+	b.rotate(between)
+	b.await(b.enforces(accepted))
+	b.await(b.dropped)
+	b.rotate(time.Now())
 	b.await(b.enforces(revoked))
+}
+
+func TestTheCachesOfEveryReleaseAreCleared(t *testing.T) {
+	b := newBench(t)
+	paths := func(id string) (paths []string) {
+		for _, path := range []string{"minions/ID/data.p", "grains/ID.p", "pillar/ID.p", "pillar/ID:prod.p", "mine/ID.p", "sessions/ID", "pillar_cache/ID"} {
+			paths = append(paths, filepath.Join(b.cache, strings.Replace(path, "ID", id, 1)))
+		}
+		return paths
+	}
+	for _, path := range append(paths("web*"), paths("web1")...) {
+		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
+		require.NoError(t, os.WriteFile(path, nil, 0o644))
+	}
+	b.start()
+	b.revoke("web*")
+	assert.Empty(t, slices.DeleteFunc(paths("web*"), func(path string) bool { return !durable.Exists(path) }))
+	assert.Empty(t, slices.DeleteFunc(paths("web1"), durable.Exists))
 }
 
 func TestAKeyThatCannotBeWrittenHoldsTheRevisionBack(t *testing.T) {
@@ -266,15 +336,4 @@ func TestAFullQueueAsksForASweep(t *testing.T) {
 	assert.True(t, work.all)
 	assert.Len(t, work.ids, maxQueued)
 	assert.False(t, q.take().all)
-}
-
-func TestQualify(t *testing.T) {
-	for _, tt := range []struct{ name, host, hosts, want string }{
-		{"already qualified", "salt.example.test", "127.0.1.1 other.example.test salt.example.test", "salt.example.test"},
-		{"Debian's layout", "salt", "127.0.0.1 localhost\n127.0.1.1 salt.example.test salt\n", "salt.example.test"},
-		{"only an alias of localhost", "salt", "127.0.0.1 localhost.localdomain salt", "salt"},
-		{"commented out", "salt", "# 127.0.1.1 salt.example.test salt", "salt"},
-	} {
-		assert.Equal(t, tt.want, qualify(tt.host, tt.hosts), tt.name)
-	}
 }

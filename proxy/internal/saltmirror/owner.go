@@ -52,7 +52,7 @@ func MakeDirs(settings *saltconfig.Master) error {
 	for _, dir := range []struct {
 		path string
 		mode os.FileMode
-	}{{settings.PKIDir, 0o700}, {filepath.Dir(settings.Signature), 0o700}, {settings.CacheDir, 0o755}} {
+	}{{settings.PKIDir, 0o700}, {filepath.Dir(settings.Signatures()[0]), 0o700}, {settings.CacheDir, 0o755}} {
 		err := durable.MkdirAll(filepath.Dir(dir.path), 0o755, nil)
 		if err == nil {
 			err = durable.MkdirAll(dir.path, dir.mode, owner)

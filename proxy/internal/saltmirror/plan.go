@@ -66,6 +66,17 @@ func (p *plan) acceptedLocally() (string, bool) {
 	return key.Text, err == nil && !p.wantsAccepted(key.Identity)
 }
 
+// unusable says why a key that the master had accepted can never be the authority's,
+// which is why an import left it out. It is nil for a file that replaced one of ours.
+func (p *plan) unusable() error {
+	f := p.file(keystore.Accepted)
+	if f == nil || p.ours(f) || p.had != (mark{}) || p.want != (mark{}) {
+		return nil
+	}
+	_, err := f.key()
+	return err
+}
+
 // drift describes a change that was made on the master, or is empty.
 func (p *plan) drift() string {
 	if _, local := p.acceptedLocally(); local {

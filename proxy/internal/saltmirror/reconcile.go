@@ -159,17 +159,25 @@ func (m *Mirror) noteApplied(p *plan) error {
 	err := p.failure
 	// Of attempts that keep failing, only the one that removed the key rotates.
 	if p.cutsOff() && (err == nil || m.opts.Master.isGone(p.file(keystore.Accepted))) {
-		m.cutoff.keyLeft()
+		m.cutoff.keyLeft(m.applied)
 	}
-	if what := p.drift(); what != "" && err == nil {
+	if p.want != p.had {
+		m.problems.Forget(unusableCheck, keyOf(p.id))
+	}
+	if cause := p.unusable(); cause != nil && err == nil {
+		m.problems.Note(unusableCheck, keyOf(p.id),
+			fmt.Errorf("the accepted key of %q has been set aside, since the authority cannot take it: %w", p.id, cause), m.timing.fade)
+	} else if what := p.drift(); what != "" && err == nil {
 		m.drifted(p.id, what)
 	}
 	return err
 }
 
+func keyOf(id string) string { return fmt.Sprintf("the Salt key of %q", id) }
+
 // drifted reports a local change that was undone.
 func (m *Mirror) drifted(id, what string) {
-	m.problems.Note(driftCheck, fmt.Sprintf("the Salt key of %q", id), fmt.Errorf("drift on the Salt master: the key of %q %s", id, what), m.timing.fade)
+	m.problems.Note(driftCheck, keyOf(id), fmt.Errorf("drift on the Salt master: the key of %q %s", id, what), m.timing.fade)
 }
 
 func (m *Mirror) changeFiles(ctx context.Context, p *plan) error {

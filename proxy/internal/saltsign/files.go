@@ -16,6 +16,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
@@ -23,7 +24,8 @@ import (
 type Files struct {
 	// Pair and SigningPair are the paths of master and master_sign, without .pem or .pub.
 	Pair, SigningPair string
-	Signature         string
+	// Signatures are the files in which one release of Salt or another looks for it.
+	Signatures []string
 	// KeySize is that of a key that has to be made, or zero if only Salt can make it.
 	KeySize int
 	// Owner is nil to leave files to this process's user.
@@ -42,7 +44,7 @@ func read(path string) ([]byte, error) {
 	}
 	defer file.Close()
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > keystore.MaxKeySize {
-		return nil, fmt.Errorf("%s is not a file of at most %d bytes; move it away", path, keystore.MaxKeySize)
+		return nil, errkind.WithFix("move it away", "%s is not a file of at most %d bytes", path, keystore.MaxKeySize)
 	}
 	return io.ReadAll(io.LimitReader(file, keystore.MaxKeySize))
 }
@@ -70,9 +72,11 @@ func verify(signing []byte, text, line string, hash crypto.Hash) error {
 // signed reports whether a minion with this master_sign.pub would trust the master.
 func (f *Files) signed(hash crypto.Hash) bool {
 	text, textErr := read(f.public())
-	line, lineErr := read(f.Signature)
 	signing, signingErr := read(f.SigningPair + ".pub")
-	return errors.Join(textErr, lineErr, signingErr) == nil && verify(signing, string(text), string(line), hash) == nil
+	return textErr == nil && signingErr == nil && !slices.ContainsFunc(f.Signatures, func(path string) bool {
+		line, err := read(path)
+		return err != nil || verify(signing, string(text), string(line), hash) != nil
+	})
 }
 
 func (f *Files) checkNoSigningKey() error {
@@ -99,15 +103,20 @@ func (f *Files) install(reply *pb.RegisterMasterResponse, hash crypto.Hash, logg
 	if _, err := f.put(logger, f.SigningPair+".pub", signing); err != nil {
 		return false, err
 	}
-	var newText bool
+	var changed bool
 	if public != "" {
-		if newText, err = f.put(logger, public, master.GetText()); err != nil {
+		if changed, err = f.put(logger, public, master.GetText()); err != nil {
 			return false, err
 		}
 	}
 	// The signature comes last, because a master that finds it starts.
-	newLine, err := f.put(logger, f.Signature, line+"\n", master.GetSignatureSha1(), master.GetSignatureSha224())
-	return newText || newLine, err
+	for _, path := range f.Signatures {
+		newLine, err := f.put(logger, path, line+"\n", master.GetSignatureSha1(), master.GetSignatureSha224())
+		if changed = changed || newLine; err != nil {
+			return changed, err
+		}
+	}
+	return changed, nil
 }
 
 // resolvePublic returns the file behind master.pub, which Salt 3008 makes a link.
@@ -125,7 +134,7 @@ func (f *Files) resolvePublic(text string) (string, error) {
 	if held, err := read(path); err != nil || string(held) == text {
 		return "", err
 	}
-	return "", fmt.Errorf("%s leads out of its directory, to %s, which is not rewritten; remove that file's final newline, or put a copy in place of the link", f.public(), path)
+	return "", errkind.WithFix("remove that file's final newline, or put a copy in place of the link", "%s leads out of its directory, to %s, which is not rewritten", f.public(), path)
 }
 
 // put reports whether the content changed. What was there is set aside, unless it is one of ours.

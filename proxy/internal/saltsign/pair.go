@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -35,8 +36,8 @@ func (f *Files) completePair(mayGenerate bool, logger *slog.Logger) error {
 	}
 	if absent(f.private()) {
 		if !mayGenerate {
-			return fmt.Errorf("%s is gone, and this frontend's token was spent on that key; put it back, "+
-				"or join again with a token from `fleetpki token create --role frontend --name NAME --salt-master --replace`", f.private())
+			return errkind.WithFix("put it back, or join again with a token from `fleetpki token create --role frontend --name NAME --salt-master --replace`",
+				"%s is gone, and this frontend's token was spent on that key", f.private())
 		}
 		if err := f.generate(); err != nil {
 			return fmt.Errorf("cannot make the Salt master's key: %w", err)
@@ -45,14 +46,14 @@ func (f *Files) completePair(mayGenerate bool, logger *slog.Logger) error {
 	}
 	text, err := f.publicOfPrivate()
 	if err != nil {
-		return fmt.Errorf("%s is missing and cannot be derived: %w; put it back", f.public(), err)
+		return errkind.WithFix("put it back", "%s is missing and cannot be derived: %w", f.public(), err)
 	}
 	return durable.File{Path: f.public(), Data: []byte(text), Mode: 0o644, Owner: f.Owner}.Write()
 }
 
 func (f *Files) generate() error {
 	if f.KeySize == 0 {
-		return errors.New("key_pass asks for an encrypted one; start the master once, and it makes its own")
+		return errkind.WithFix("start the master once, and it makes its own", "key_pass asks for an encrypted one")
 	}
 	key, err := rsa.GenerateKey(rand.Reader, f.KeySize)
 	if err != nil {
@@ -96,7 +97,7 @@ func (f *Files) checkPair(key keystore.Key) error {
 	}
 	held, err := keystore.MasterText(key)
 	if err == nil && held != want {
-		return fmt.Errorf("%s is not the public half of %s, so it is not signed; move it away, and the right one is written", f.public(), f.private())
+		return errkind.WithFix("move it away, and the right one is written", "%s is not the public half of %s, so it is not signed", f.public(), f.private())
 	}
 	return err
 }

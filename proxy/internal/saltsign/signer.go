@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -22,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
+	"github.com/fleetpki/fleetpki/proxy/internal/saltwatch"
 )
 
 const (
@@ -40,10 +40,9 @@ var (
 type Options struct {
 	Files *Files
 	// Hash is the one that the minions verify with.
-	Hash crypto.Hash
-	// SendsSignature is what the master's configuration says, or nil if that is not known.
-	SendsSignature *bool
-	Frontend       string
+	Hash     crypto.Hash
+	Master   *saltwatch.Watcher
+	Frontend string
 	// Grant returns the frontend's own, or nil while the replica cannot tell.
 	Grant    func(context.Context) *pb.Grant
 	Replica  *replica.Replica
@@ -62,7 +61,8 @@ type Signer struct {
 	// outdated means that the authority may now give another answer than last.
 	outdated atomic.Bool
 	last     answer
-	compared sync.Once
+	// signing is whether the master sends its signature, or nil if that is not known.
+	signing atomic.Pointer[bool]
 }
 
 // answer is the authority's last word on the key with an identity.
@@ -93,11 +93,12 @@ func (s *Signer) Observe(update replica.Update) {
 
 func (s *Signer) signal() { notify.Wake(s.wake) }
 
-// Ready reports whether the master has had a valid signature, or is to get none.
+// Ready reports whether it has tried once to give the master a signature, or is to give none.
 func (s *Signer) Ready() bool { return s.ready.Load() }
 
-// Amend says what is wrong with the master's key.
+// Amend says what is wrong with the master's key. It comes after the watcher's.
 func (s *Signer) Amend(report *pb.Report) {
+	report.SaltMaster.Signing = s.signing.Load()
 	report.Problems = append(report.Problems, s.problems.List()...)
 }
 
@@ -109,7 +110,7 @@ func (s *Signer) Run(ctx context.Context) error {
 	defer s.watch()()
 	backoff := retry.Backoff{Max: rescan}
 	for {
-		linkChanged, delay := s.opts.Replica.LinkChanged(), rescan
+		linkChanged, masterChanged, delay := s.opts.Replica.LinkChanged(), s.opts.Master.Changed(), rescan
 		if s.round(ctx) {
 			backoff.Reset()
 		} else {
@@ -118,6 +119,7 @@ func (s *Signer) Run(ctx context.Context) error {
 		select {
 		case <-s.wake:
 		case <-linkChanged:
+		case <-masterChanged:
 		case <-time.After(delay):
 		case <-ctx.Done():
 			return nil
@@ -129,9 +131,6 @@ func (s *Signer) Run(ctx context.Context) error {
 func (s *Signer) round(ctx context.Context) bool {
 	grant := s.opts.Grant(ctx)
 	signs := grant.GetSaltMaster()
-	if grant != nil {
-		s.compared.Do(func() { s.warnOfMismatch(signs) })
-	}
 	if grant != nil && !signs {
 		s.becomeReady()
 	}
@@ -146,22 +145,13 @@ func (s *Signer) round(ctx context.Context) bool {
 	if kind := errkind.Of(err); kind != errkind.Unavailable && kind != errkind.Unauthenticated {
 		s.problems.Set(keyCheck, err)
 	}
-	if !s.Ready() && s.opts.Files.signed(s.opts.Hash) {
+	if grant != nil {
+		s.checkServing(signs)
+	}
+	if grant != nil || !s.opts.Replica.Link().Up() {
 		s.becomeReady()
 	}
 	return err == nil && grant != nil
-}
-
-func (s *Signer) warnOfMismatch(signs bool) {
-	switch sends := s.opts.SendsSignature; {
-	case sends == nil || *sends == signs:
-	case signs:
-		s.opts.Logger.Warn("the Salt master's key is signed, but the master does not send that signature",
-			"fix", "once its minions verify signatures, set master_sign_pubkey and master_use_pubkey_signature to True")
-	default:
-		s.opts.Logger.Warn("the Salt master needs a signature file, but this frontend may not have its key signed",
-			"fix", "join again with a token from `fleetpki token create --role frontend --name "+s.opts.Frontend+" --salt-master --replace`")
-	}
 }
 
 func (s *Signer) becomeReady() {
@@ -206,7 +196,7 @@ func (s *Signer) update(ctx context.Context, signs bool) error {
 	changed, err := files.install(reply, s.opts.Hash, s.opts.Logger)
 	if changed {
 		s.opts.Logger.Warn("the Salt master's signature was written; if salt-master is running it must be restarted, as it reads the signature only at its start",
-			"file", files.Signature)
+			"files", files.Signatures)
 	}
 	return err
 }

@@ -21,7 +21,7 @@ func (s *Signer) watch() (stop func()) {
 		return func() {}
 	}
 	files := s.opts.Files
-	if err := errors.Join(watcher.Add(filepath.Dir(files.Pair)), watcher.Add(filepath.Dir(files.Signature))); err != nil {
+	if err := errors.Join(watcher.Add(filepath.Dir(files.Pair)), watcher.Add(filepath.Dir(files.Signatures[0]))); err != nil {
 		s.opts.Logger.Warn(late, "cause", err)
 	}
 	var forwarding sync.WaitGroup

@@ -41,6 +41,8 @@ const (
 	ProblemKind_PROBLEM_KIND_SALT_SIGNING ProblemKind = 6
 	// With the frontend's own certificates.
 	ProblemKind_PROBLEM_KIND_CREDENTIALS ProblemKind = 7
+	// With the running Salt master, so it may hold salt_revision back but not salt_files_revision.
+	ProblemKind_PROBLEM_KIND_SALT_MASTER ProblemKind = 8
 )
 
 // Enum value maps for ProblemKind.
@@ -54,6 +56,7 @@ var (
 		5: "PROBLEM_KIND_PUPPET_FRONT",
 		6: "PROBLEM_KIND_SALT_SIGNING",
 		7: "PROBLEM_KIND_CREDENTIALS",
+		8: "PROBLEM_KIND_SALT_MASTER",
 	}
 	ProblemKind_value = map[string]int32{
 		"PROBLEM_KIND_UNSPECIFIED":   0,
@@ -64,6 +67,7 @@ var (
 		"PROBLEM_KIND_PUPPET_FRONT":  5,
 		"PROBLEM_KIND_SALT_SIGNING":  6,
 		"PROBLEM_KIND_CREDENTIALS":   7,
+		"PROBLEM_KIND_SALT_MASTER":   8,
 	}
 )
 
@@ -522,6 +526,84 @@ func (x *Report) GetSaltMaster() *SaltMasterStatus {
 	return nil
 }
 
+// OwnStatus is what a frontend tells `status` and `doctor` on its own machine.
+type OwnStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Ready bool                   `protobuf:"varint,2,opt,name=ready,proto3" json:"ready,omitempty"`
+	// It follows the authority's log.
+	Connected     bool             `protobuf:"varint,3,opt,name=connected,proto3" json:"connected,omitempty"`
+	Findings      []*HealthFinding `protobuf:"bytes,4,rep,name=findings,proto3" json:"findings,omitempty"`
+	Report        *Report          `protobuf:"bytes,5,opt,name=report,proto3" json:"report,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OwnStatus) Reset() {
+	*x = OwnStatus{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OwnStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OwnStatus) ProtoMessage() {}
+
+func (x *OwnStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OwnStatus.ProtoReflect.Descriptor instead.
+func (*OwnStatus) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *OwnStatus) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *OwnStatus) GetReady() bool {
+	if x != nil {
+		return x.Ready
+	}
+	return false
+}
+
+func (x *OwnStatus) GetConnected() bool {
+	if x != nil {
+		return x.Connected
+	}
+	return false
+}
+
+func (x *OwnStatus) GetFindings() []*HealthFinding {
+	if x != nil {
+		return x.Findings
+	}
+	return nil
+}
+
+func (x *OwnStatus) GetReport() *Report {
+	if x != nil {
+		return x.Report
+	}
+	return nil
+}
+
 // Problem is something about a frontend that an operator should look at.
 type Problem struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -537,7 +619,7 @@ type Problem struct {
 
 func (x *Problem) Reset() {
 	*x = Problem{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -549,7 +631,7 @@ func (x *Problem) String() string {
 func (*Problem) ProtoMessage() {}
 
 func (x *Problem) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -562,7 +644,7 @@ func (x *Problem) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Problem.ProtoReflect.Descriptor instead.
 func (*Problem) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{5}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Problem) GetKind() ProblemKind {
@@ -606,7 +688,7 @@ type Holdover struct {
 
 func (x *Holdover) Reset() {
 	*x = Holdover{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -618,7 +700,7 @@ func (x *Holdover) String() string {
 func (*Holdover) ProtoMessage() {}
 
 func (x *Holdover) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -631,7 +713,7 @@ func (x *Holdover) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holdover.ProtoReflect.Descriptor instead.
 func (*Holdover) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Holdover) GetLeftEpochIds() []string {
@@ -668,7 +750,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -680,7 +762,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -693,7 +775,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *WatchResponse) GetEntries() []*LogEntry {
@@ -726,7 +808,7 @@ type GetHostRequest struct {
 
 func (x *GetHostRequest) Reset() {
 	*x = GetHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -738,7 +820,7 @@ func (x *GetHostRequest) String() string {
 func (*GetHostRequest) ProtoMessage() {}
 
 func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -751,7 +833,7 @@ func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostRequest.ProtoReflect.Descriptor instead.
 func (*GetHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetHostRequest) GetName() string {
@@ -770,7 +852,7 @@ type GetHostResponse struct {
 
 func (x *GetHostResponse) Reset() {
 	*x = GetHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -782,7 +864,7 @@ func (x *GetHostResponse) String() string {
 func (*GetHostResponse) ProtoMessage() {}
 
 func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -795,7 +877,7 @@ func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostResponse.ProtoReflect.Descriptor instead.
 func (*GetHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetHostResponse) GetHost() *Host {
@@ -818,7 +900,7 @@ type SubmitRequest struct {
 
 func (x *SubmitRequest) Reset() {
 	*x = SubmitRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -830,7 +912,7 @@ func (x *SubmitRequest) String() string {
 func (*SubmitRequest) ProtoMessage() {}
 
 func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -843,7 +925,7 @@ func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitRequest.ProtoReflect.Descriptor instead.
 func (*SubmitRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SubmitRequest) GetName() string {
@@ -875,7 +957,7 @@ type SubmitResponse struct {
 
 func (x *SubmitResponse) Reset() {
 	*x = SubmitResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -887,7 +969,7 @@ func (x *SubmitResponse) String() string {
 func (*SubmitResponse) ProtoMessage() {}
 
 func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -900,7 +982,7 @@ func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitResponse.ProtoReflect.Descriptor instead.
 func (*SubmitResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
 }
 
 type OfferRequest struct {
@@ -913,7 +995,7 @@ type OfferRequest struct {
 
 func (x *OfferRequest) Reset() {
 	*x = OfferRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -925,7 +1007,7 @@ func (x *OfferRequest) String() string {
 func (*OfferRequest) ProtoMessage() {}
 
 func (x *OfferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -938,7 +1020,7 @@ func (x *OfferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferRequest.ProtoReflect.Descriptor instead.
 func (*OfferRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *OfferRequest) GetKeys() []*OfferedKey {
@@ -960,7 +1042,7 @@ type OfferedKey struct {
 
 func (x *OfferedKey) Reset() {
 	*x = OfferedKey{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -972,7 +1054,7 @@ func (x *OfferedKey) String() string {
 func (*OfferedKey) ProtoMessage() {}
 
 func (x *OfferedKey) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -985,7 +1067,7 @@ func (x *OfferedKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferedKey.ProtoReflect.Descriptor instead.
 func (*OfferedKey) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *OfferedKey) GetId() []byte {
@@ -1012,7 +1094,7 @@ type OfferResponse struct {
 
 func (x *OfferResponse) Reset() {
 	*x = OfferResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1024,7 +1106,7 @@ func (x *OfferResponse) String() string {
 func (*OfferResponse) ProtoMessage() {}
 
 func (x *OfferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1037,7 +1119,7 @@ func (x *OfferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResponse.ProtoReflect.Descriptor instead.
 func (*OfferResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *OfferResponse) GetResults() []*OfferResult {
@@ -1060,7 +1142,7 @@ type OfferResult struct {
 
 func (x *OfferResult) Reset() {
 	*x = OfferResult{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1072,7 +1154,7 @@ func (x *OfferResult) String() string {
 func (*OfferResult) ProtoMessage() {}
 
 func (x *OfferResult) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1085,7 +1167,7 @@ func (x *OfferResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResult.ProtoReflect.Descriptor instead.
 func (*OfferResult) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *OfferResult) GetRefusal() string {
@@ -1112,7 +1194,7 @@ type CertifyListenerRequest struct {
 
 func (x *CertifyListenerRequest) Reset() {
 	*x = CertifyListenerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1124,7 +1206,7 @@ func (x *CertifyListenerRequest) String() string {
 func (*CertifyListenerRequest) ProtoMessage() {}
 
 func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1137,7 +1219,7 @@ func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyListenerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *CertifyListenerRequest) GetCsr() []byte {
@@ -1157,7 +1239,7 @@ type CertifyListenerResponse struct {
 
 func (x *CertifyListenerResponse) Reset() {
 	*x = CertifyListenerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1169,7 +1251,7 @@ func (x *CertifyListenerResponse) String() string {
 func (*CertifyListenerResponse) ProtoMessage() {}
 
 func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1182,7 +1264,7 @@ func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyListenerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *CertifyListenerResponse) GetCertificate() []byte {
@@ -1204,7 +1286,7 @@ type RenewHostRequest struct {
 
 func (x *RenewHostRequest) Reset() {
 	*x = RenewHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1216,7 +1298,7 @@ func (x *RenewHostRequest) String() string {
 func (*RenewHostRequest) ProtoMessage() {}
 
 func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1229,7 +1311,7 @@ func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostRequest.ProtoReflect.Descriptor instead.
 func (*RenewHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *RenewHostRequest) GetCertificate() []byte {
@@ -1256,7 +1338,7 @@ type RenewHostResponse struct {
 
 func (x *RenewHostResponse) Reset() {
 	*x = RenewHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1268,7 +1350,7 @@ func (x *RenewHostResponse) String() string {
 func (*RenewHostResponse) ProtoMessage() {}
 
 func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1281,7 +1363,7 @@ func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostResponse.ProtoReflect.Descriptor instead.
 func (*RenewHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *RenewHostResponse) GetCertificate() []byte {
@@ -1301,7 +1383,7 @@ type CertifyCompilerRequest struct {
 
 func (x *CertifyCompilerRequest) Reset() {
 	*x = CertifyCompilerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1313,7 +1395,7 @@ func (x *CertifyCompilerRequest) String() string {
 func (*CertifyCompilerRequest) ProtoMessage() {}
 
 func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1326,7 +1408,7 @@ func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *CertifyCompilerRequest) GetCsr() []byte {
@@ -1346,7 +1428,7 @@ type CertifyCompilerResponse struct {
 
 func (x *CertifyCompilerResponse) Reset() {
 	*x = CertifyCompilerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1358,7 +1440,7 @@ func (x *CertifyCompilerResponse) String() string {
 func (*CertifyCompilerResponse) ProtoMessage() {}
 
 func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1371,7 +1453,7 @@ func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *CertifyCompilerResponse) GetCertificate() []byte {
@@ -1391,7 +1473,7 @@ type RegisterMasterRequest struct {
 
 func (x *RegisterMasterRequest) Reset() {
 	*x = RegisterMasterRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1403,7 +1485,7 @@ func (x *RegisterMasterRequest) String() string {
 func (*RegisterMasterRequest) ProtoMessage() {}
 
 func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1416,7 +1498,7 @@ func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterRequest.ProtoReflect.Descriptor instead.
 func (*RegisterMasterRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *RegisterMasterRequest) GetPublicKey() []byte {
@@ -1437,7 +1519,7 @@ type RegisterMasterResponse struct {
 
 func (x *RegisterMasterResponse) Reset() {
 	*x = RegisterMasterResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1449,7 +1531,7 @@ func (x *RegisterMasterResponse) String() string {
 func (*RegisterMasterResponse) ProtoMessage() {}
 
 func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1462,7 +1544,7 @@ func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterResponse.ProtoReflect.Descriptor instead.
 func (*RegisterMasterResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *RegisterMasterResponse) GetMaster() *Master {
@@ -1495,7 +1577,7 @@ type EnrolMinionRequest struct {
 
 func (x *EnrolMinionRequest) Reset() {
 	*x = EnrolMinionRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1507,7 +1589,7 @@ func (x *EnrolMinionRequest) String() string {
 func (*EnrolMinionRequest) ProtoMessage() {}
 
 func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1520,7 +1602,7 @@ func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionRequest.ProtoReflect.Descriptor instead.
 func (*EnrolMinionRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *EnrolMinionRequest) GetId() string {
@@ -1561,7 +1643,7 @@ type EnrolMinionResponse struct {
 
 func (x *EnrolMinionResponse) Reset() {
 	*x = EnrolMinionResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1573,7 +1655,7 @@ func (x *EnrolMinionResponse) String() string {
 func (*EnrolMinionResponse) ProtoMessage() {}
 
 func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1586,7 +1668,7 @@ func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionResponse.ProtoReflect.Descriptor instead.
 func (*EnrolMinionResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *EnrolMinionResponse) GetState() State {
@@ -1608,7 +1690,7 @@ type AnswerOCSPRequest struct {
 
 func (x *AnswerOCSPRequest) Reset() {
 	*x = AnswerOCSPRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1620,7 +1702,7 @@ func (x *AnswerOCSPRequest) String() string {
 func (*AnswerOCSPRequest) ProtoMessage() {}
 
 func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1633,7 +1715,7 @@ func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPRequest.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *AnswerOCSPRequest) GetRequest() []byte {
@@ -1660,7 +1742,7 @@ type AnswerOCSPResponse struct {
 
 func (x *AnswerOCSPResponse) Reset() {
 	*x = AnswerOCSPResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1672,7 +1754,7 @@ func (x *AnswerOCSPResponse) String() string {
 func (*AnswerOCSPResponse) ProtoMessage() {}
 
 func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1685,7 +1767,7 @@ func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPResponse.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *AnswerOCSPResponse) GetResponse() []byte {
@@ -1737,7 +1819,13 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\x10\n" +
 	"\x0e_salt_revisionB\x16\n" +
-	"\x14_salt_files_revision\"\xa8\x01\n" +
+	"\x14_salt_files_revision\"\xb8\x01\n" +
+	"\tOwnStatus\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05ready\x18\x02 \x01(\bR\x05ready\x12\x1c\n" +
+	"\tconnected\x18\x03 \x01(\bR\tconnected\x126\n" +
+	"\bfindings\x18\x04 \x03(\v2\x1a.fleetpki.v1.HealthFindingR\bfindings\x12+\n" +
+	"\x06report\x18\x05 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xa8\x01\n" +
 	"\aProblem\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.fleetpki.v1.ProblemKindR\x04kind\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x124\n" +
@@ -1802,7 +1890,7 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\fR\arequest\x12\x16\n" +
 	"\x06source\x18\x02 \x01(\tR\x06source\"0\n" +
 	"\x12AnswerOCSPResponse\x12\x1a\n" +
-	"\bresponse\x18\x01 \x01(\fR\bresponse*\xfc\x01\n" +
+	"\bresponse\x18\x01 \x01(\fR\bresponse*\x9a\x02\n" +
 	"\vProblemKind\x12\x1c\n" +
 	"\x18PROBLEM_KIND_UNSPECIFIED\x10\x00\x12\x1e\n" +
 	"\x1aPROBLEM_KIND_PUPPET_MIRROR\x10\x01\x12\x1c\n" +
@@ -1811,7 +1899,8 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x12PROBLEM_KIND_DRIFT\x10\x04\x12\x1d\n" +
 	"\x19PROBLEM_KIND_PUPPET_FRONT\x10\x05\x12\x1d\n" +
 	"\x19PROBLEM_KIND_SALT_SIGNING\x10\x06\x12\x1c\n" +
-	"\x18PROBLEM_KIND_CREDENTIALS\x10\a*>\n" +
+	"\x18PROBLEM_KIND_CREDENTIALS\x10\a\x12\x1c\n" +
+	"\x18PROBLEM_KIND_SALT_MASTER\x10\b*>\n" +
 	"\x04Hold\x12\x14\n" +
 	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +
@@ -1843,7 +1932,7 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_frontend_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(ProblemKind)(0),                // 0: fleetpki.v1.ProblemKind
 	(Hold)(0),                       // 1: fleetpki.v1.Hold
@@ -1852,95 +1941,98 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*SnapshotResponse)(nil),        // 4: fleetpki.v1.SnapshotResponse
 	(*WatchRequest)(nil),            // 5: fleetpki.v1.WatchRequest
 	(*Report)(nil),                  // 6: fleetpki.v1.Report
-	(*Problem)(nil),                 // 7: fleetpki.v1.Problem
-	(*Holdover)(nil),                // 8: fleetpki.v1.Holdover
-	(*WatchResponse)(nil),           // 9: fleetpki.v1.WatchResponse
-	(*GetHostRequest)(nil),          // 10: fleetpki.v1.GetHostRequest
-	(*GetHostResponse)(nil),         // 11: fleetpki.v1.GetHostResponse
-	(*SubmitRequest)(nil),           // 12: fleetpki.v1.SubmitRequest
-	(*SubmitResponse)(nil),          // 13: fleetpki.v1.SubmitResponse
-	(*OfferRequest)(nil),            // 14: fleetpki.v1.OfferRequest
-	(*OfferedKey)(nil),              // 15: fleetpki.v1.OfferedKey
-	(*OfferResponse)(nil),           // 16: fleetpki.v1.OfferResponse
-	(*OfferResult)(nil),             // 17: fleetpki.v1.OfferResult
-	(*CertifyListenerRequest)(nil),  // 18: fleetpki.v1.CertifyListenerRequest
-	(*CertifyListenerResponse)(nil), // 19: fleetpki.v1.CertifyListenerResponse
-	(*RenewHostRequest)(nil),        // 20: fleetpki.v1.RenewHostRequest
-	(*RenewHostResponse)(nil),       // 21: fleetpki.v1.RenewHostResponse
-	(*CertifyCompilerRequest)(nil),  // 22: fleetpki.v1.CertifyCompilerRequest
-	(*CertifyCompilerResponse)(nil), // 23: fleetpki.v1.CertifyCompilerResponse
-	(*RegisterMasterRequest)(nil),   // 24: fleetpki.v1.RegisterMasterRequest
-	(*RegisterMasterResponse)(nil),  // 25: fleetpki.v1.RegisterMasterResponse
-	(*EnrolMinionRequest)(nil),      // 26: fleetpki.v1.EnrolMinionRequest
-	(*EnrolMinionResponse)(nil),     // 27: fleetpki.v1.EnrolMinionResponse
-	(*AnswerOCSPRequest)(nil),       // 28: fleetpki.v1.AnswerOCSPRequest
-	(*AnswerOCSPResponse)(nil),      // 29: fleetpki.v1.AnswerOCSPResponse
-	nil,                             // 30: fleetpki.v1.Report.CrlNumbersEntry
-	(*Record)(nil),                  // 31: fleetpki.v1.Record
-	(*timestamppb.Timestamp)(nil),   // 32: google.protobuf.Timestamp
-	(*Loss)(nil),                    // 33: fleetpki.v1.Loss
-	(*SaltMasterStatus)(nil),        // 34: fleetpki.v1.SaltMasterStatus
-	(*HealthFinding)(nil),           // 35: fleetpki.v1.HealthFinding
-	(*CRL)(nil),                     // 36: fleetpki.v1.CRL
-	(*LogEntry)(nil),                // 37: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 38: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 39: fleetpki.v1.Host
-	(*Master)(nil),                  // 40: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 41: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 42: fleetpki.v1.TokenProof
-	(State)(0),                      // 43: fleetpki.v1.State
+	(*OwnStatus)(nil),               // 7: fleetpki.v1.OwnStatus
+	(*Problem)(nil),                 // 8: fleetpki.v1.Problem
+	(*Holdover)(nil),                // 9: fleetpki.v1.Holdover
+	(*WatchResponse)(nil),           // 10: fleetpki.v1.WatchResponse
+	(*GetHostRequest)(nil),          // 11: fleetpki.v1.GetHostRequest
+	(*GetHostResponse)(nil),         // 12: fleetpki.v1.GetHostResponse
+	(*SubmitRequest)(nil),           // 13: fleetpki.v1.SubmitRequest
+	(*SubmitResponse)(nil),          // 14: fleetpki.v1.SubmitResponse
+	(*OfferRequest)(nil),            // 15: fleetpki.v1.OfferRequest
+	(*OfferedKey)(nil),              // 16: fleetpki.v1.OfferedKey
+	(*OfferResponse)(nil),           // 17: fleetpki.v1.OfferResponse
+	(*OfferResult)(nil),             // 18: fleetpki.v1.OfferResult
+	(*CertifyListenerRequest)(nil),  // 19: fleetpki.v1.CertifyListenerRequest
+	(*CertifyListenerResponse)(nil), // 20: fleetpki.v1.CertifyListenerResponse
+	(*RenewHostRequest)(nil),        // 21: fleetpki.v1.RenewHostRequest
+	(*RenewHostResponse)(nil),       // 22: fleetpki.v1.RenewHostResponse
+	(*CertifyCompilerRequest)(nil),  // 23: fleetpki.v1.CertifyCompilerRequest
+	(*CertifyCompilerResponse)(nil), // 24: fleetpki.v1.CertifyCompilerResponse
+	(*RegisterMasterRequest)(nil),   // 25: fleetpki.v1.RegisterMasterRequest
+	(*RegisterMasterResponse)(nil),  // 26: fleetpki.v1.RegisterMasterResponse
+	(*EnrolMinionRequest)(nil),      // 27: fleetpki.v1.EnrolMinionRequest
+	(*EnrolMinionResponse)(nil),     // 28: fleetpki.v1.EnrolMinionResponse
+	(*AnswerOCSPRequest)(nil),       // 29: fleetpki.v1.AnswerOCSPRequest
+	(*AnswerOCSPResponse)(nil),      // 30: fleetpki.v1.AnswerOCSPResponse
+	nil,                             // 31: fleetpki.v1.Report.CrlNumbersEntry
+	(*Record)(nil),                  // 32: fleetpki.v1.Record
+	(*timestamppb.Timestamp)(nil),   // 33: google.protobuf.Timestamp
+	(*Loss)(nil),                    // 34: fleetpki.v1.Loss
+	(*SaltMasterStatus)(nil),        // 35: fleetpki.v1.SaltMasterStatus
+	(*HealthFinding)(nil),           // 36: fleetpki.v1.HealthFinding
+	(*CRL)(nil),                     // 37: fleetpki.v1.CRL
+	(*LogEntry)(nil),                // 38: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 39: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 40: fleetpki.v1.Host
+	(*Master)(nil),                  // 41: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 42: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 43: fleetpki.v1.TokenProof
+	(State)(0),                      // 44: fleetpki.v1.State
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	2,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	31, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	32, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	2,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
 	6,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	7,  // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
-	32, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
-	33, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
-	30, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
-	34, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
-	0,  // 9: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
-	35, // 10: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
-	1,  // 11: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
-	33, // 12: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
-	36, // 13: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
-	37, // 14: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	38, // 15: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	39, // 16: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
-	15, // 17: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
-	17, // 18: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	40, // 19: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	41, // 20: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	42, // 21: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	43, // 22: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	3,  // 23: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	5,  // 24: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	10, // 25: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	12, // 26: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	14, // 27: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	18, // 28: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	20, // 29: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	22, // 30: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	24, // 31: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	26, // 32: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	28, // 33: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	4,  // 34: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	9,  // 35: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	11, // 36: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	13, // 37: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	16, // 38: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	19, // 39: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	21, // 40: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	23, // 41: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	25, // 42: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	27, // 43: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	29, // 44: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	34, // [34:45] is the sub-list for method output_type
-	23, // [23:34] is the sub-list for method input_type
-	23, // [23:23] is the sub-list for extension type_name
-	23, // [23:23] is the sub-list for extension extendee
-	0,  // [0:23] is the sub-list for field type_name
+	8,  // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
+	33, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	34, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
+	31, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
+	35, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
+	36, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
+	6,  // 10: fleetpki.v1.OwnStatus.report:type_name -> fleetpki.v1.Report
+	0,  // 11: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
+	36, // 12: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
+	1,  // 13: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
+	34, // 14: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
+	37, // 15: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
+	38, // 16: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	39, // 17: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	40, // 18: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	16, // 19: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
+	18, // 20: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
+	41, // 21: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	42, // 22: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	43, // 23: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	44, // 24: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	3,  // 25: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	5,  // 26: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	11, // 27: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	13, // 28: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	15, // 29: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	19, // 30: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	21, // 31: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	23, // 32: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	25, // 33: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	27, // 34: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	29, // 35: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	4,  // 36: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	10, // 37: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	12, // 38: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	14, // 39: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	17, // 40: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	20, // 41: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	22, // 42: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	24, // 43: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	26, // 44: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	28, // 45: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	30, // 46: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	36, // [36:47] is the sub-list for method output_type
+	25, // [25:36] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
@@ -1959,7 +2051,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   29,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -1,0 +1,109 @@
+package fleettest
+
+import (
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"github.com/vmihailenco/msgpack/v5"
+)
+
+// SaltMaster plays the two parts of a salt-master that a frontend observes: its
+// event bus, and the loop that takes dropfiles.
+type SaltMaster struct {
+	// SockDir is short enough for the path of a socket, which a test's own directory may not be.
+	SockDir string
+
+	t        SaltMasterT
+	mu       sync.Mutex
+	port     net.Listener
+	readers  map[net.Conn]bool
+	hung     sync.RWMutex
+	cacheDir string
+}
+
+// SaltMasterT is what a SaltMaster needs of a test.
+type SaltMasterT interface {
+	require.TestingT
+	Cleanup(func())
+}
+
+// StartSaltMaster opens a bus, which is closed when the test ends.
+func StartSaltMaster(t SaltMasterT, cacheDir string) *SaltMaster {
+	sockDir, err := os.MkdirTemp("", "sock")
+	require.NoError(t, err)
+	m := &SaltMaster{SockDir: sockDir, t: t, cacheDir: cacheDir, readers: map[net.Conn]bool{}}
+	t.Cleanup(func() {
+		m.Stop()
+		_ = os.RemoveAll(sockDir)
+	})
+	m.Start()
+	return m
+}
+
+// Start opens the bus after Stop.
+func (m *SaltMaster) Start() {
+	port, err := net.Listen("unix", filepath.Join(m.SockDir, "master_event_pub.ipc"))
+	require.NoError(m.t, err)
+	m.port = port
+	go func() {
+		for conn, err := port.Accept(); err == nil; conn, err = port.Accept() {
+			go m.serve(conn)
+		}
+	}()
+}
+
+func (m *SaltMaster) serve(conn net.Conn) {
+	m.mu.Lock()
+	m.readers[conn] = true
+	m.mu.Unlock()
+	_, _ = io.Copy(io.Discard, conn)
+	m.hung.RLock()
+	defer m.hung.RUnlock()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.readers, conn)
+	_ = conn.Close()
+}
+
+// Stop closes the bus, as a master that ends does.
+func (m *SaltMaster) Stop() {
+	_ = m.port.Close()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for conn := range m.readers {
+		_ = conn.Close()
+	}
+}
+
+// Hang keeps the bus open but has it answer nothing, until resume is called.
+func (m *SaltMaster) Hang() (resume func()) {
+	m.hung.Lock()
+	return m.hung.Unlock
+}
+
+// Rotate tells of a session key that was made at a time.
+func (m *SaltMaster) Rotate(at time.Time) {
+	data, err := msgpack.Marshal(map[string]any{"rotate_aes_key": true, "_stamp": at.UTC().Format("2006-01-02T15:04:05.000000000")})
+	require.NoError(m.t, err)
+	message, err := msgpack.Marshal(map[string]any{"head": struct{}{}, "body": append([]byte("key\n\n"), data...)})
+	require.NoError(m.t, err)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for conn := range m.readers {
+		_, _ = conn.Write(message) // That reader may have left.
+	}
+}
+
+// Maintain is one round of the master's loop. It reports whether there was a dropfile, and so a rotation.
+func (m *SaltMaster) Maintain() bool {
+	if os.Remove(filepath.Join(m.cacheDir, ".dfn")) != nil {
+		return false
+	}
+	m.Rotate(time.Now())
+	return true
+}

@@ -1,0 +1,118 @@
+package saltwatch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/fleetpki/fleetpki/internal/finding"
+	"github.com/fleetpki/fleetpki/internal/saltconfig"
+	"github.com/fleetpki/fleetpki/internal/subprocess"
+)
+
+// The releases of Salt whose files and events a frontend is tested with.
+const oldestRelease, newestRelease = 3006, 3008
+
+var (
+	unreadCheck = finding.Check{Code: "salt-config-unread", Level: finding.Unknown, Hold: finding.Blocks, Fix: "correct the Salt master's config"}
+	movedCheck  = finding.Check{
+		Code: "salt-config-changed", Level: finding.Fault, Hold: finding.Blocks,
+		Fix: "restart the frontend, and salt-master too unless it has read that change",
+	}
+	openCheck     = finding.Check{Code: "salt-keys-ignored", Level: finding.Fault, Hold: finding.Blocks, Fix: "remove that setting and restart salt-master"}
+	admitsCheck   = finding.Check{Code: "salt-admits-alone", Level: finding.Fault, Fix: "remove that setting and restart salt-master"}
+	doubtfulCheck = finding.Check{Code: "salt-setting", Level: finding.Warning, Fix: "remove that setting and restart salt-master"}
+	idCheck       = finding.Check{
+		Code: "salt-master-id", Level: finding.Fault, Hold: finding.Delays,
+		Fix: "pass what `salt-run config.get id` prints to --salt-master-id, and restart the frontend",
+	}
+	versionCheck = finding.Check{Code: "salt-version", Level: finding.Warning, Fix: "run a release of Salt from 3006 to 3008, or upgrade fleetpki"}
+)
+
+var versionLine = regexp.MustCompile(`(?m)^salt-master ((\d{4})\S*)`)
+
+// checkSettings compares the master's configuration with the one that the frontend works by.
+func (w *Watcher) checkSettings() {
+	w.checking.Lock()
+	defer w.checking.Unlock()
+	now, err := w.opts.Reread()
+	w.settingsProblems.Set(unreadCheck, err)
+	if err != nil {
+		w.update(func(s *State) { s.astray = true })
+		return
+	}
+	moved := differences(w.opts.Settings, now)
+	w.settingsProblems.Set(movedCheck, moved)
+	open, admits := error(nil), now.Refusals
+	if now.IgnoresKeys {
+		open, admits = admits, nil
+	}
+	w.settingsProblems.Set(openCheck, open)
+	w.settingsProblems.Set(admitsCheck, admits)
+	w.settingsProblems.Set(doubtfulCheck, errors.Join(now.Warnings...))
+	w.update(func(s *State) {
+		s.astray = moved != nil || now.IgnoresKeys
+		if old := s.Settings; old.File != now.File || old.Signs != now.Signs || old.SendsSignature != now.SendsSignature || !old.SigningSince.Equal(now.SigningSince) {
+			s.Settings = now
+		}
+	})
+	w.busProblems.Set(idCheck, w.compareID())
+}
+
+func differences(then, now *saltconfig.Master) error {
+	var changes []string
+	for _, setting := range [][3]string{
+		{"pki_dir", then.PKIDir, now.PKIDir}, {"cachedir", then.CacheDir, now.CacheDir},
+		{"event bus", then.Bus.Address, now.Bus.Address}, {"id", then.ID, now.ID},
+	} {
+		if name, was, is := setting[0], setting[1], setting[2]; is != was && is != "" {
+			changes = append(changes, fmt.Sprintf("its %s is now %q, not %q", name, is, was))
+		}
+	}
+	if len(changes) == 0 {
+		return nil
+	}
+	return fmt.Errorf("the Salt master's config has changed since the frontend started: %s", strings.Join(changes, ", and "))
+}
+
+// compareID finds a wrong id before a dropfile is stuck on it. From 3008, a master
+// names its key after its id, and makes master.pub a link to that.
+func (w *Watcher) compareID() error {
+	settings := w.opts.Settings
+	target, err := os.Readlink(settings.Pair + ".pub")
+	own := strings.TrimSuffix(filepath.Base(target), ".pub")
+	if err != nil || release(w.State().Version) < 3008 || filepath.Dir(target) != settings.PKIDir || own == strings.TrimSuffix(settings.ID, "_master") {
+		return nil
+	}
+	return fmt.Errorf("the Salt master names its key after the id %q, so it ignores dropfiles for %q", own, settings.ID)
+}
+
+// checkVersion asks the installed program, since a running master does not tell.
+func (w *Watcher) checkVersion(ctx context.Context) {
+	output, _ := subprocess.Run(ctx, time.Minute, nil, "salt-master", "--version") // Without it, the version stays unknown.
+	if ctx.Err() != nil {
+		return
+	}
+	var version string
+	var untested error
+	if match := versionLine.FindStringSubmatch(output); match != nil {
+		if version = match[1]; release(version) < oldestRelease || release(version) > newestRelease {
+			untested = fmt.Errorf("fleetpki has not been tested with Salt %s", version)
+		}
+	}
+	w.update(func(s *State) { s.Version = version })
+	w.busProblems.Set(versionCheck, untested)
+	w.checkSettings()
+}
+
+// release is the number that a version begins with, or zero.
+func release(version string) int {
+	number, _ := strconv.Atoi(version[:min(len(version), 4)])
+	return number
+}

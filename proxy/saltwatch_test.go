@@ -1,0 +1,268 @@
+//go:build unix
+
+package proxy_test
+
+import (
+	"crypto/rand"
+	"crypto/rsa"
+	"errors"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// awaitFindings waits until the authority's findings are exactly these, each as "level code", and returns the first.
+func (f *frontend) awaitFindings(want ...string) (first *pb.HealthFinding) {
+	f.t.Helper()
+	var got []string
+	defer func() { assert.Equal(f.t, strings.Join(want, ", "), strings.Join(got, ", ")) }()
+	eventually(f.t, "the findings are as expected", func() bool {
+		status, err := f.authority.Admin.Status(f.t.Context(), &pb.StatusRequest{})
+		require.NoError(f.t, err)
+		got = nil
+		for i, found := range status.GetFindings() {
+			if got = append(got, display.Word(found.GetLevel())+" "+found.GetCode()); i == 0 {
+				first = found
+			}
+			require.NotEmpty(f.t, found.GetFix(), found.GetCode())
+		}
+		return strings.Join(got, ", ") == strings.Join(want, ", ")
+	})
+	return first
+}
+
+func (f *frontend) saltMaster() *pb.SaltMasterStatus {
+	report, _ := f.report()
+	return report.GetSaltMaster()
+}
+
+// restartMaster leaves time for the clock of the file system, which is coarse.
+func (f *frontend) restartMaster() {
+	f.master.Stop()
+	time.Sleep(20 * time.Millisecond)
+	f.master.Start()
+}
+
+func (f *frontend) restart() {
+	f.t.Helper()
+	f.stop()
+	if f.config.SaltConfig != "" {
+		f.config.SaltPKIDir, f.config.SaltCacheDir = "", ""
+	}
+	f.start()
+}
+
+func TestAMasterThatIsDownIsAFaultButTheFrontendIsReady(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
+	f.awaitFindings()
+	assert.True(t, f.saltMaster().GetAlive())
+
+	f.master.Stop()
+	assert.Contains(t, f.awaitFindings("fault salt-master-down").GetFix(), "start salt-master")
+	assert.False(t, f.saltMaster().GetAlive())
+	f.awaitStatus("/status/v1/simple", 200)
+	revoke(t, a, fleettest.Names("web1"))
+	f.awaitFindings("fault salt-master-down", "fault not-in-force")
+
+	f.master.Start()
+	f.awaitFindings("fault not-in-force")
+	f.awaitEnforced()
+	f.awaitFindings()
+	assert.NotNil(t, f.saltMaster().GetLastRotation())
+}
+
+func TestAMasterThatHangsIsAFault(t *testing.T) {
+	t.Parallel()
+	f := startFrontend(t, fleettest.StartAuthority(t), "fe1")
+	resume := f.master.Hang()
+	assert.Equal(t, "restart salt-master", f.awaitFindings("fault salt-master-hung").GetFix())
+	resume()
+	f.restartMaster()
+	f.awaitFindings()
+}
+
+func TestABusThatIsNotSaltsIsUnknown(t *testing.T) {
+	t.Parallel()
+	f := newFrontend(t, fleettest.StartAuthority(t), "fe1")
+	other := fleettest.StartSaltMaster(t, "")
+	other.Stop()
+	port, err := net.Listen("unix", filepath.Join(other.SockDir, "master_event_pub.ipc"))
+	require.NoError(t, err)
+	defer port.Close()
+	go func() {
+		for conn, err := port.Accept(); err == nil; conn, err = port.Accept() {
+			_, _ = conn.Write([]byte("220 ready\r\n"))
+			_ = conn.Close()
+		}
+	}()
+	own := f.master
+	f.master = other
+	f.start()
+	assert.Contains(t, f.awaitFindings("unknown salt-bus").GetFix(), "--salt-sock-dir")
+	f.master = own
+	f.restart()
+	f.awaitFindings()
+}
+
+func TestAConfigThatChangesUnderTheFrontend(t *testing.T) {
+	t.Parallel()
+	for setting, want := range map[string]string{
+		"pki_dir: other":    "fault salt-config-changed, fault not-in-force",
+		"id: other":         "fault salt-config-changed, fault not-in-force",
+		"open_mode: true":   "fault salt-keys-ignored, fault not-in-force",
+		"a: [":              "fault not-in-force, unknown salt-config-unread",
+		"auto_accept: true": "fault salt-admits-alone",
+		"key_cache: sched":  "warning salt-setting",
+	} {
+		t.Run(setting, func(t *testing.T) {
+			t.Parallel()
+			f, root := newFrontend(t, fleettest.StartAuthority(t), "fe1"), t.TempDir()
+			f.startConfigured(root, "id: salt7")
+			f.awaitFindings()
+			added := filepath.Join(root, "master.d", "added.conf")
+			writeFile(t, added, setting)
+			f.restartMaster()
+			f.awaitFindings(strings.Split(want, ", ")...)
+
+			if strings.Contains(want, "salt-config-changed") {
+				f.restart()
+			} else {
+				require.NoError(t, os.Remove(added))
+				f.restartMaster()
+			}
+			f.awaitFindings()
+		})
+	}
+}
+
+func TestAMasterCountsAsSigningOnlyOnceItHasReadItsSignature(t *testing.T) {
+	t.Parallel()
+	f, root := newSigningFrontend(t, fleettest.StartAuthority(t)), t.TempDir()
+	f.start()
+	assert.Contains(t, f.awaitFindings("unknown salt-signing").GetFix(), "--salt-config")
+	assert.Nil(t, f.saltMaster().Signing)
+
+	f.stop()
+	require.NoError(t, os.Rename(f.config.SaltPKIDir, filepath.Join(root, "pki")))
+	f.startConfigured(root, "id: salt7")
+	assert.Contains(t, f.awaitFindings("fault salt-not-signing").GetFix(), "master_use_pubkey_signature")
+	assert.Equal(t, readFile(t, f.pki(signatureFile)), readFile(t, f.pki("salt7_pubkey_signature")), "3008 looks for that one")
+
+	signing := filepath.Join(root, "master.d", "signing.conf")
+	writeFile(t, signing, "master_sign_pubkey: true")
+	f.restartMaster()
+	f.awaitProblem("makes a new one")
+	writeFile(t, signing, "master_sign_pubkey: true\nmaster_use_pubkey_signature: true")
+	f.restartMaster()
+	f.awaitFindings()
+	assert.True(t, f.saltMaster().GetSigning())
+
+	time.Sleep(20 * time.Millisecond)
+	writeFile(t, signing, "master_sign_pubkey: yes\nmaster_use_pubkey_signature: yes")
+	assert.Equal(t, "restart salt-master", f.awaitFindings("unknown salt-signing").GetFix())
+	require.NoError(t, os.Remove(f.pki(signatureFile)))
+	assert.Equal(t, "restart salt-master", f.awaitFindings("fault salt-restart-due").GetFix())
+	assert.False(t, f.saltMaster().GetSigning())
+	f.restartMaster()
+	f.awaitFindings()
+
+	writeFile(t, f.pki("master_sign.pem"), "a key")
+	assert.Contains(t, f.awaitFindings("fault salt-signing-key-exposed").GetFix(), "remove it")
+	require.NoError(t, os.Remove(f.pki("master_sign.pem")))
+	f.awaitFindings()
+}
+
+func TestAMasterThatNeedsASignatureIsAFaultWithoutTheGrant(t *testing.T) {
+	t.Parallel()
+	a, root := fleettest.StartAuthority(t), t.TempDir()
+	const config = "master_sign_pubkey: yes\nmaster_use_pubkey_signature: yes"
+	f := newFrontend(t, a, "fe1")
+	f.startConfigured(root, config)
+	assert.Contains(t, f.awaitFindings("fault salt-signature-missing").GetFix(), "--name fe1 --salt-master --replace")
+	assert.NoFileExists(t, f.pki("master.pem"))
+
+	f.stop()
+	token, err := a.Admin.CreateToken(t.Context(), &pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1", SaltMaster: true}, Replace: true})
+	require.NoError(t, err)
+	f.config.Dir = t.TempDir()
+	writeFile(t, f.config.TokenFile, token.GetToken())
+	f.restart()
+	f.restartMaster()
+	f.awaitFindings()
+}
+
+func TestAKeyThatTheAuthorityCannotTakeIsNoDrift(t *testing.T) {
+	t.Parallel()
+	f := newFrontend(t, fleettest.StartAuthority(t), "fe1")
+	short, err := keystore.PublicText(shortKey(t))
+	require.NoError(t, err)
+	writeFile(t, f.pki("minions/old1"), short)
+	f.start()
+	f.awaitGone("minions/old1")
+	f.awaitDropfile()
+	f.master.Maintain()
+	assert.Regexp(t, `"old1".*1024`, f.awaitFindings("fault salt-key-unusable").GetCause())
+
+	f.enrolMinion("old1", fleettest.SaltKey(t, 1))
+	f.awaitFindings()
+}
+
+func shortKey(t *testing.T) *rsa.PublicKey {
+	key, err := rsa.GenerateKey(rand.Reader, 1024)
+	require.NoError(t, err)
+	return &key.PublicKey
+}
+
+func TestWhatIsInTheWayOfTheMirrorIsAFaultUntilItGoes(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
+	// No link is followed out of the cachedir, and no file can replace a directory.
+	link := filepath.Join(f.config.SaltCacheDir, "grains")
+	require.NoError(t, os.Symlink(t.TempDir(), link))
+	writeFile(t, filepath.Join(f.dropfile(), "file"), "")
+	revoke(t, a, fleettest.Names("web1"))
+	f.awaitFindings("fault salt-cache", "fault salt-cutoff", "fault not-in-force")
+
+	require.NoError(t, errors.Join(os.Remove(link), os.RemoveAll(f.dropfile())))
+	f.awaitEnforced()
+	f.awaitFindings()
+}
+
+func TestTheInstalledSaltIsAskedForItsVersion(t *testing.T) {
+	bin := t.TempDir()
+	t.Setenv("PATH", bin+string(os.PathListSeparator)+os.Getenv("PATH"))
+	install := func(version string) {
+		require.NoError(t, os.WriteFile(filepath.Join(bin, "salt-master"), []byte("#!/bin/sh\necho 'salt-master "+version+"'\n"), 0o755))
+	}
+	install("3004.2")
+	f := newFrontend(t, fleettest.StartAuthority(t), "fe1")
+	writeFile(t, f.pki("salt2.pub"), fleettest.SaltKey(t, 1))
+	require.NoError(t, os.Symlink(f.pki("salt2.pub"), f.pki("master.pub")))
+	f.start()
+	assert.Contains(t, f.awaitFindings("warning salt-version").GetCause(), "3004.2")
+
+	install("3008.0 (Argon)")
+	f.restartMaster()
+	assert.Contains(t, f.awaitFindings("fault salt-master-id").GetFix(), "--salt-master-id")
+	assert.Equal(t, "3008.0", f.saltMaster().GetVersion())
+	f.config.SaltMasterID = "salt2_master"
+	f.restart()
+	eventually(t, "the version is known", func() bool { return f.saltMaster().GetVersion() != "" })
+	f.awaitFindings()
+}
