@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/urfave/cli/v2"
 
@@ -19,7 +20,7 @@ type verb struct {
 	kind pb.Kind
 	// A glob selects the entries that the verb changes, and those where it holds already.
 	changes, holds []pb.State
-	// withdraws makes a glob ask first.
+	// withdraws makes a glob ask first, and the command wait unless it is told not to.
 	withdraws bool
 	// picksWinner says that a fingerprint settles a conflict between Salt keys.
 	picksWinner bool
@@ -48,9 +49,18 @@ that fails does not stop the others, and a state that holds already is a success
 		&cli.BoolFlag{Name: "dry-run", Usage: "show what would change, and change nothing"},
 		// Verbs that never ask take it too, so that a script can always pass it.
 		&cli.BoolFlag{Name: "yes", Aliases: []string{"y"}, Usage: "do not ask before acting on a glob", Hidden: !v.withdraws},
-		&cli.BoolFlag{Name: "wait", Usage: "return once every frontend has enforced the decision"},
-		cmdline.Flag("timeout", "150s", "make --wait fail after `DURATION`", cmdline.ParseDuration),
+		&cli.BoolFlag{Name: "wait", Usage: "return once the decision is in force everywhere", Value: v.withdraws},
+		&cli.BoolFlag{Name: "no-wait", Usage: "only record the decision", Hidden: !v.withdraws},
+		cmdline.Flag("timeout", fmt.Sprint(defaultWait.Seconds(), "s"), "stop waiting, and fail, after `DURATION`", cmdline.ParseDuration),
 	)
+	if v.withdraws {
+		command.Description += `
+
+It exits 0 only once the decision is in force on every frontend, and on the
+compilers and Salt masters beside them. Otherwise the decision is recorded all
+the same, and it names each place that lacks it. A place that is away or has a
+fault is waited for only a few seconds.`
+	}
 	command.Action = func(c *cli.Context) error {
 		if err := checkDecisionUsage(c); err != nil {
 			return err
@@ -70,6 +80,8 @@ func checkDecisionUsage(c *cli.Context) error {
 		return cmdline.Usagef("a name is empty; is a shell variable unset?")
 	case c.IsSet("fingerprint") && c.NArg() != 1:
 		return cmdline.Usagef("--fingerprint belongs to one host; give exactly one name")
+	case c.Bool("no-wait") && (c.IsSet("wait") && c.Bool("wait") || c.IsSet("timeout")):
+		return cmdline.Usagef("--no-wait goes with neither --wait nor --timeout")
 	case c.IsSet("timeout") && !c.Bool("wait"):
 		return cmdline.Usagef("--timeout limits --wait; give both")
 	}
@@ -99,8 +111,8 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 	}
 	report := decisionJSON{Action: c.Command.Name, DryRun: dryRun, Revision: decision.Revision, Outcomes: outcomesJSON(c, outcomes)}
 	var waitErr, printErr error
-	if c.Bool("wait") && !dryRun && callErr == nil && slices.ContainsFunc(outcomes, succeeded) {
-		report.Wait, waitErr = await(c, admin, decision.Revision)
+	if c.Bool("wait") && !c.Bool("no-wait") && !dryRun && callErr == nil && slices.ContainsFunc(outcomes, succeeded) {
+		report.Wait, waitErr = awaitOutcomes(c, admin, decision.Revision, outcomes, cmdline.Value[time.Duration](c, "timeout"))
 	}
 	if c.Bool("json") {
 		printErr = printJSON(c, report)

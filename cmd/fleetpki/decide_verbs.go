@@ -115,7 +115,7 @@ Salt id in another letter case, and a frontend of that name. What may still let
 the machine in, such as a clone with its key, is named with the command to end it.
 
 Examples:
-  fleetpki revoke web1.example.com --reason key-compromise --wait
+  fleetpki revoke web1.example.com --reason key-compromise
   fleetpki revoke '*.lab.example.com' --dry-run
   fleetpki revoke alice --kind admin`,
 		Flags: []cli.Flag{
@@ -144,8 +144,8 @@ func cleanCommand() *cli.Command {
 		Description: `Use it before a host is rebuilt, so that its new keys can enrol. The history stays.
 
 Examples:
-  fleetpki clean web1.example.com --wait
-  fleetpki clean 'ci-*' --kind salt --yes`,
+  fleetpki clean web1.example.com
+  fleetpki clean 'ci-*' --kind salt --yes --no-wait`,
 		Flags: []cli.Flag{kindFlag()},
 	})
 }

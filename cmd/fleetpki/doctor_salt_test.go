@@ -58,7 +58,11 @@ func TestDoctorSaltAsksTheAuthorityWhyAKeyIsRefused(t *testing.T) {
 		t.Helper()
 		for line := range strings.Lines(f.Fix) {
 			if strings.HasPrefix(line, " ") {
-				fleetpki(0, strings.Fields(line)[1:]...)
+				args := strings.Fields(line)[1:]
+				if args[0] == "clean" || args[0] == "revoke" {
+					args = append(args, "--no-wait") // The frontend here follows nothing.
+				}
+				fleetpki(0, args...)
 			} else if strings.HasPrefix(line, "Restart the minion") {
 				offer(own)
 			}
@@ -74,7 +78,7 @@ func TestDoctorSaltAsksTheAuthorityWhyAKeyIsRefused(t *testing.T) {
 	follow(fault("key-denied"))
 	fault("master-copy") // The fake master follows no authority.
 
-	fleetpki(0, "revoke", "web1", "--dir", a.Dir)
+	fleetpki(0, "revoke", "web1", "--no-wait", "--dir", a.Dir)
 	follow(fault("key-rejected"))
 
 	a.Stop()

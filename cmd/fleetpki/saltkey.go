@@ -39,6 +39,7 @@ func saltKeyCommand() *cli.Command {
 		SkipFlagParsing: true,
 		Description: `A link named salt-key to this program runs this command. As in Salt, a GLOB may
 be several with commas between, no match is a success, and wrong usage exits 64.
+A change returns once every master's key files and dropfile have it.
 
 Examples:
   fleetpki salt-key -L
@@ -81,7 +82,7 @@ func runSaltKey(c *cli.Context) error {
 		if verb, changes := saltKeyVerbs[call.action]; changes {
 			authority := &remainsCollector{Authority: saltkey.Remote(admin)}
 			defer authority.warn(c)
-			return call.change(c, authority, verb)
+			return call.change(c, admin, authority, verb)
 		}
 		return call.query(c, saltkey.Remote(admin))
 	})
@@ -103,7 +104,7 @@ func (s *saltKeyCall) query(c *cli.Context, authority saltkey.Authority) (err er
 	return s.show(c, saltListingValue(listing, s.action != "list"))
 }
 
-func (s *saltKeyCall) change(c *cli.Context, authority saltkey.Authority, verb saltkey.Verb) error {
+func (s *saltKeyCall) change(c *cli.Context, admin pb.AdminServiceClient, authority saltkey.Authority, verb saltkey.Verb) error {
 	include := saltkey.Include{
 		Accepted: s.has("include-accepted") || s.has("include-all") && verb == saltkey.Reject,
 		Rejected: s.has("include-rejected") || s.has("include-all") && verb == saltkey.Accept,
@@ -132,7 +133,16 @@ func (s *saltKeyCall) change(c *cli.Context, authority saltkey.Authority, verb s
 			printf(c, "Key for minion %s %s.\n", display.Text(key.Name), saltKeyDone[verb])
 		}
 	}
-	return err
+	if len(done) == 0 {
+		return err
+	}
+	waitErr := awaitSaltFiles(c.Context, admin, change.Revision)
+	// A master that has yet to admit a minion is no danger, so provisioning goes on.
+	if waitErr != nil && verb == saltkey.Accept && !include.Denied {
+		notef(c, "warning: %v", waitErr)
+		return err
+	}
+	return errors.Join(err, waitErr)
 }
 
 // searchedStates follows Salt, which says "unaccepted" of a deletion too.

@@ -49,6 +49,8 @@ func (v Verb) Dirs(include Include) []Dir {
 type Change struct {
 	// Keys are those that it is about.
 	Keys Listing
+	// Revision is the place in the log that Apply reached.
+	Revision uint64
 
 	authority Authority
 	verb      Verb
@@ -160,9 +162,18 @@ func (c *Change) send(ctx context.Context, keys []*pb.Entry, record func(*pb.Out
 			others = append(others, target)
 		}
 	}
-	if err := paging.Decide(ctx, c.authority.Revoke, revocations, record); err != nil {
+	if err := paging.Decide(ctx, c.noting(c.authority.Revoke), revocations, record); err != nil {
 		return err
 	}
 	calls := map[Verb]paging.Decider{Accept: c.authority.Accept, Reject: c.authority.Reject, Delete: c.authority.Clean}
-	return paging.Decide(ctx, calls[c.verb], others, record)
+	return paging.Decide(ctx, c.noting(calls[c.verb]), others, record)
+}
+
+// noting keeps the revision of each decision.
+func (c *Change) noting(decide paging.Decider) paging.Decider {
+	return func(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
+		decision, err := decide(ctx, selection)
+		c.Revision = max(c.Revision, decision.GetRevision())
+		return decision, err
+	}
 }
