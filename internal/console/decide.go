@@ -79,6 +79,8 @@ func (o *outcome) take(decision *pb.Decision, verb string, shown credential) {
 		if message := result.GetMessage(); message != "" {
 			o.Messages = append(o.Messages, message)
 		}
+		o.Remains = append(o.Remains, result.GetRemains()...)
+		o.MoreRemain = o.MoreRemain || result.GetMoreRemain()
 		if result.GetName() != shown.GetName() || result.GetKind() != shown.GetKind() {
 			continue
 		}
@@ -135,6 +137,7 @@ func (c *Console) send(ctx context.Context, r *http.Request, shown credential) (
 		if err != nil {
 			return nil, errkind.Invalid.Errorf("Choose a reason from the list.")
 		}
+		selection.WholeMachine = true // With a pin this revokes no more, but names what remains.
 		return c.admin.Revoke(ctx, &pb.RevokeRequest{Selection: selection, Reason: int32(reason)})
 	default:
 		return nil, errkind.Invalid.Errorf("%q is no decision; use the buttons of the page", verb)

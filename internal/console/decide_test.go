@@ -149,3 +149,15 @@ func TestARevocationIsOnlyRecordedWhileAFrontendLacksIt(t *testing.T) {
 	require.NoError(t, err)
 	assert.Regexp(t, `(?s)message good.*only the authority enforces it`, s.page("outcome?id=0"))
 }
+
+func TestARevocationNamesWhatMayStillLetTheMachineIn(t *testing.T) {
+	s := signedIn(t)
+	s.offer(1, "web1", "clone")
+	s.offer(2, "WEB1")
+	_, err := s.Admin.Accept(t.Context(), &pb.AcceptRequest{Selection: fleettest.Names("web1", "clone", "WEB1")})
+	require.NoError(t, err)
+	page := s.press(s.forms(find(s.page("host?name=web1"), `href="(revoke[^"]*)"`)[0])[0].approved(), "revoke")
+	assert.Regexp(t, `>clone<.*\shas the same key`, page)
+	assert.Regexp(t, `>WEB1<.*\shas this name in another letter case`, page)
+	assert.Equal(t, []string{"accepted"}, s.states("WEB1"))
+}

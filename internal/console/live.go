@@ -39,7 +39,11 @@ func (c *Console) showEdition(w http.ResponseWriter, r *http.Request) {
 	defer cancel()
 	status, err := c.admin.Status(ctx, &pb.StatusRequest{})
 	if err != nil {
-		http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		cause := "The authority did not answer: " + err.Error()
+		if ctx.Err() != nil {
+			cause = fmt.Sprintf("The authority did not answer within %.0f seconds.", probeTimeout.Seconds())
+		}
+		http.Error(w, cause, http.StatusServiceUnavailable)
 		return
 	}
 	w.Header().Set("Content-Type", "text/plain")

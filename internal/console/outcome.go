@@ -21,6 +21,9 @@ type outcome struct {
 	// another matter, which await asks.
 	Recorded bool
 	await    *pb.AwaitRequest
+	// Remains are what a revocation left standing that may let the same machine in.
+	Remains    []*pb.Remainder
+	MoreRemain bool
 }
 
 // outcomes keeps the latest, so that reloading a page repeats no decision.
