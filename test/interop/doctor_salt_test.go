@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -76,4 +77,35 @@ func TestDoctorSaltCuresAStaleMasterKey(t *testing.T) {
 	awaitLog(ready, 2)
 	waitFor(t, "the minion to answer", func() bool { return m.ping(t, "web1") }, m.daemon, minion.daemon)
 	require.Empty(t, diagnose(flags...))
+}
+
+func TestDoctorSaltJudgesMasterFingerAsTheMinionDoes(t *testing.T) {
+	need(t, "salt")
+	m := startMaster(t, "master-a", settings{"auto_accept": true, "hash_type": "sha512"})
+	fingerprint := regexp.MustCompile(`([0-9a-f]{2}:){15,}[0-9a-f]{2}`)
+	// try returns the doctor's advice, which must be empty just if the minion gets in.
+	try := func(id, hashType, finger string) (advised string) {
+		t.Helper()
+		minion := startMinion(t, id, m, settings{"hash_type": hashType, "master_finger": finger})
+		var admitted bool
+		waitFor(t, id+" to get in or give up", func() bool {
+			if !exists(filepath.Join(minion.dir, "log")) {
+				return false
+			}
+			admitted = minion.logged(t, "Minion is ready to receive requests") > 0
+			return admitted || minion.logged(t, "Does not match the authenticating master's key") > 0
+		}, m.daemon)
+		r := fleetpki(t, t.TempDir(), "doctor", "salt", "--timeout", "3m", "--master", loopback(m.port), "--config", filepath.Join(minion.dir, "minion"))
+		require.Equal(t, admitted, r.code == 0, r)
+		_, fix, _ := strings.Cut(r.stdout, `set "master_finger: `)
+		return fingerprint.FindString(fix)
+	}
+	// Salt 3008 names the key after the master.
+	printed := fingerprint.FindString(run(t, "salt-key", "-c", m.dir, "-f", "*.pub", "--out", "txt").ok(t))
+	require.NotEmpty(t, printed)
+	t.Logf("the doctor's advice on what salt-key printed: %q", try("web1", "sha512", printed))
+
+	advised := try("web2", "blake2b", printed)
+	require.NotEmpty(t, advised)
+	assert.Empty(t, try("web3", "blake2b", advised))
 }

@@ -1,7 +1,9 @@
 package saltdoctor
 
 import (
+	"crypto"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/doctor"
@@ -22,6 +24,12 @@ func (e *exam) fingerprints(key string) string {
 		return fmt.Sprintf("%s (by hash_type %s, %s)", keystore.Fingerprint(key), e.settings.FingerHash, hash.Fingerprint(key))
 	}
 	return keystore.Fingerprint(key)
+}
+
+func wholeFileFinger(hash saltkey.Hash, text string) string {
+	digest := crypto.Hash(hash).New()
+	digest.Write([]byte(text))
+	return strings.ReplaceAll(fmt.Sprintf("% x", digest.Sum(nil)), " ", ":")
 }
 
 func (e *exam) checkMasterFinger(masterKey string) {
@@ -48,10 +56,15 @@ func (e *exam) checkMasterFinger(masterKey string) {
 			"Use the master's hash_type, in lower case. For Salt's default, "+e.set("hash_type", "sha256")+".", restartMinion)
 	case want == hash.Fingerprint(masterKey):
 		e.pass(check, "master_finger matches the master's key")
+	case slices.ContainsFunc(respellings(masterKey), func(text string) bool { return want == wholeFileFinger(hash, text) }):
+		e.fail(check, "master_finger is a hash of the right key, but with its first and last lines, as salt-key prints it on some builds of Salt 3008. "+
+			"A minion leaves those lines out, finds another fingerprint, and exits",
+			"Instead, "+e.set("master_finger", hash.Fingerprint(masterKey))+".", restartMinion)
 	default:
 		got := hash.Fingerprint(masterKey)
 		e.fail(check, fmt.Sprintf("master_finger is %q, but by hash_type %s the master's key has %s, so the minion exits", want, name, got),
 			fmt.Sprintf(`If "salt-key -F master" on your master shows %s, %s.`, e.fingerprints(masterKey), e.set("master_finger", got)),
+			"If it shows another on Salt 3008, set that one and run this command again, which tells whether it is of this key.",
 			"Remove the option if the minion's masters have different keys.", restartMinion)
 	}
 }

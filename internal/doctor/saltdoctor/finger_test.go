@@ -1,9 +1,12 @@
 package saltdoctor
 
 import (
+	"crypto/sha256"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -51,6 +54,15 @@ func TestMasterFingerIsCheckedWithEveryHashType(t *testing.T) {
 			assert.Contains(t, e.fingerprints(text), start)
 		})
 	}
+}
+
+func TestAFingerprintOfTheWholeFileIsExplained(t *testing.T) {
+	s := newSite(t)
+	s.write("minion", "master_finger: "+strings.ReplaceAll(fmt.Sprintf("% x", sha256.Sum256([]byte(s.read("master.pub")))), " ", ":"))
+	fault := s.onlyFault("master-finger")
+	assert.Contains(t, fault.Cause, "Salt 3008")
+	s.write("minion", settingIn.FindStringSubmatch(fault.Fix)[1])
+	assert.Equal(t, doctor.LevelOK, s.level("master-finger"))
 }
 
 func TestAHashTypeThatSaltCannotUseIsAFault(t *testing.T) {

@@ -39,11 +39,16 @@ func (e *exam) verifies(text, signature string, hash crypto.Hash) bool {
 	return keystore.VerifyMaster(e.master.SigningKey.Public(), text, signature, hash) == nil
 }
 
+// respellings returns a key as it was sent, and as its file on the master may have it.
+func respellings(key string) []string {
+	bare := strings.TrimSpace(strings.ReplaceAll(key, "\r\n", "\n"))
+	return []string{key, bare, bare + "\n", strings.ReplaceAll(bare+"\n", "\n", "\r\n")}
+}
+
 // failSignature tries what the signer may have been given, to tell a slip from a stranger's key.
 func (e *exam) failSignature(result saltwire.Result) {
 	const logged = `. When the minion next checks it, it logs "but signature verification failed!"`
-	bare := strings.TrimSpace(strings.ReplaceAll(result.MasterKey, "\r\n", "\n"))
-	texts := []string{result.MasterKey, bare, bare + "\n", strings.ReplaceAll(bare+"\n", "\n", "\r\n")}
+	texts := respellings(result.MasterKey)
 	signedWith := func(hash crypto.Hash) bool {
 		return slices.ContainsFunc(texts, func(text string) bool { return e.verifies(text, result.MasterSignature, hash) })
 	}
