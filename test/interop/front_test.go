@@ -32,6 +32,7 @@ func testFrontMode(t *testing.T, f *fleet, front *server, compiler *puppetServer
 	web := f.enrolAgent(t, newAgent(t, "web1.example.test", front.port, shortKey).withRole(t, "web"))
 	db := f.enrolAgent(t, newAgent(t, "db1.example.test", front.port, shortKey).withRole(t, "db"))
 	web.appliesCatalog(t, "web")
+	assert.Empty(t, web.puppetFaults(t, front.port, front))
 
 	forged := http.Header{
 		"X-Client-Verify": {"SUCCESS"},
