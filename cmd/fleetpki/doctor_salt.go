@@ -124,12 +124,16 @@ func minionConfigAbove(pkiDir string) (*saltconfig.Minion, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	given, givenErr := os.Stat(pkiDir)
-	named, namedErr := os.Stat(config.PKIDir)
-	if givenErr != nil || namedErr != nil || !os.SameFile(given, named) {
+	if !isSameDir(pkiDir, config.PKIDir) {
 		return nil, nil
 	}
 	return config, nil
+}
+
+func isSameDir(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
 
 type saltAuthority struct {
