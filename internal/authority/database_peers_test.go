@@ -38,6 +38,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"a CRL that is owed", testOwedCRL},
 		{"an overtaken change", testOvertaken},
 		{"reports and streams", testSharedReports},
+		{"turns to reload", testTurnsAtBoth},
 		{"one loses its database", testLostDatabase},
 		{"racing inits", testRacingInits},
 		{"import", testImportIntoDatabase},

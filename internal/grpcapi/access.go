@@ -32,6 +32,7 @@ var access = map[string][]pb.Role{
 	pb.FrontendService_Offer_FullMethodName:           frontends,
 	pb.FrontendService_CertifyListener_FullMethodName: frontends,
 	pb.FrontendService_CertifyCompiler_FullMethodName: frontends,
+	pb.FrontendService_QueueReload_FullMethodName:     frontends,
 	pb.FrontendService_RenewHost_FullMethodName:       frontends,
 	pb.FrontendService_RegisterMaster_FullMethodName:  frontends,
 	pb.FrontendService_EnrolMinion_FullMethodName:     frontends,

@@ -83,6 +83,11 @@ func (s frontendService) CertifyCompiler(ctx context.Context, r *pb.CertifyCompi
 	return &pb.CertifyCompilerResponse{Certificate: cert.Raw}, nil
 }
 
+func (s frontendService) QueueReload(ctx context.Context, r *pb.QueueReloadRequest) (*pb.QueueReloadResponse, error) {
+	ahead, err := s.authority.QueueReload(ctx, callerOf(ctx), r.GetLeave())
+	return &pb.QueueReloadResponse{Ahead: ahead}, err
+}
+
 func (s frontendService) RenewHost(ctx context.Context, r *pb.RenewHostRequest) (*pb.RenewHostResponse, error) {
 	cert, err := s.authority.RenewHost(ctx, callerOf(ctx).Forwarding(r.GetSource()), r.GetCertificate())
 	if err != nil {

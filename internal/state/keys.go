@@ -42,6 +42,7 @@ const (
 	jobPrefix        = "job/"        // jid
 	lapsePrefix      = "lapse/"      // Unix time / the key to delete then
 	refusalsPrefix   = "refusals/"   // slot
+	reloadQueueKey   = "reload-queue"
 )
 
 // present is the value of an index entry.

@@ -1463,6 +1463,141 @@ func (x *CertifyCompilerResponse) GetCertificate() []byte {
 	return nil
 }
 
+type QueueReloadRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Give the place up, because the compiler answers again or needs no reload.
+	Leave         bool `protobuf:"varint,1,opt,name=leave,proto3" json:"leave,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *QueueReloadRequest) Reset() {
+	*x = QueueReloadRequest{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *QueueReloadRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*QueueReloadRequest) ProtoMessage() {}
+
+func (x *QueueReloadRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use QueueReloadRequest.ProtoReflect.Descriptor instead.
+func (*QueueReloadRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *QueueReloadRequest) GetLeave() bool {
+	if x != nil {
+		return x.Leave
+	}
+	return false
+}
+
+type QueueReloadResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The frontends that come first, in order. With none, it is the caller's turn.
+	Ahead         []string `protobuf:"bytes,1,rep,name=ahead,proto3" json:"ahead,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *QueueReloadResponse) Reset() {
+	*x = QueueReloadResponse{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *QueueReloadResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*QueueReloadResponse) ProtoMessage() {}
+
+func (x *QueueReloadResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use QueueReloadResponse.ProtoReflect.Descriptor instead.
+func (*QueueReloadResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *QueueReloadResponse) GetAhead() []string {
+	if x != nil {
+		return x.Ahead
+	}
+	return nil
+}
+
+// ReloadQueue is what the authority stores of QueueReload, outside the log.
+type ReloadQueue struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Places        []*ReloadQueue_Place   `protobuf:"bytes,1,rep,name=places,proto3" json:"places,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReloadQueue) Reset() {
+	*x = ReloadQueue{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReloadQueue) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReloadQueue) ProtoMessage() {}
+
+func (x *ReloadQueue) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReloadQueue.ProtoReflect.Descriptor instead.
+func (*ReloadQueue) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *ReloadQueue) GetPlaces() []*ReloadQueue_Place {
+	if x != nil {
+		return x.Places
+	}
+	return nil
+}
+
 type RegisterMasterRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The content of master.pub.
@@ -1473,7 +1608,7 @@ type RegisterMasterRequest struct {
 
 func (x *RegisterMasterRequest) Reset() {
 	*x = RegisterMasterRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1485,7 +1620,7 @@ func (x *RegisterMasterRequest) String() string {
 func (*RegisterMasterRequest) ProtoMessage() {}
 
 func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1498,7 +1633,7 @@ func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterRequest.ProtoReflect.Descriptor instead.
 func (*RegisterMasterRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RegisterMasterRequest) GetPublicKey() []byte {
@@ -1519,7 +1654,7 @@ type RegisterMasterResponse struct {
 
 func (x *RegisterMasterResponse) Reset() {
 	*x = RegisterMasterResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1531,7 +1666,7 @@ func (x *RegisterMasterResponse) String() string {
 func (*RegisterMasterResponse) ProtoMessage() {}
 
 func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1544,7 +1679,7 @@ func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterResponse.ProtoReflect.Descriptor instead.
 func (*RegisterMasterResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RegisterMasterResponse) GetMaster() *Master {
@@ -1577,7 +1712,7 @@ type EnrolMinionRequest struct {
 
 func (x *EnrolMinionRequest) Reset() {
 	*x = EnrolMinionRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1589,7 +1724,7 @@ func (x *EnrolMinionRequest) String() string {
 func (*EnrolMinionRequest) ProtoMessage() {}
 
 func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1602,7 +1737,7 @@ func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionRequest.ProtoReflect.Descriptor instead.
 func (*EnrolMinionRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *EnrolMinionRequest) GetId() string {
@@ -1643,7 +1778,7 @@ type EnrolMinionResponse struct {
 
 func (x *EnrolMinionResponse) Reset() {
 	*x = EnrolMinionResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1655,7 +1790,7 @@ func (x *EnrolMinionResponse) String() string {
 func (*EnrolMinionResponse) ProtoMessage() {}
 
 func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1668,7 +1803,7 @@ func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionResponse.ProtoReflect.Descriptor instead.
 func (*EnrolMinionResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *EnrolMinionResponse) GetState() State {
@@ -1690,7 +1825,7 @@ type AnswerOCSPRequest struct {
 
 func (x *AnswerOCSPRequest) Reset() {
 	*x = AnswerOCSPRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1702,7 +1837,7 @@ func (x *AnswerOCSPRequest) String() string {
 func (*AnswerOCSPRequest) ProtoMessage() {}
 
 func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1715,7 +1850,7 @@ func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPRequest.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *AnswerOCSPRequest) GetRequest() []byte {
@@ -1742,7 +1877,7 @@ type AnswerOCSPResponse struct {
 
 func (x *AnswerOCSPResponse) Reset() {
 	*x = AnswerOCSPResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1754,7 +1889,7 @@ func (x *AnswerOCSPResponse) String() string {
 func (*AnswerOCSPResponse) ProtoMessage() {}
 
 func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1767,12 +1902,74 @@ func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPResponse.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *AnswerOCSPResponse) GetResponse() []byte {
 	if x != nil {
 		return x.Response
+	}
+	return nil
+}
+
+type ReloadQueue_Place struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Frontend string                 `protobuf:"bytes,1,opt,name=frontend,proto3" json:"frontend,omitempty"`
+	// When the frontend last asked.
+	Renewed *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=renewed,proto3" json:"renewed,omitempty"`
+	// When it came to be first; absent while it waits.
+	TurnBegan     *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=turn_began,json=turnBegan,proto3" json:"turn_began,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReloadQueue_Place) Reset() {
+	*x = ReloadQueue_Place{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReloadQueue_Place) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReloadQueue_Place) ProtoMessage() {}
+
+func (x *ReloadQueue_Place) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReloadQueue_Place.ProtoReflect.Descriptor instead.
+func (*ReloadQueue_Place) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25, 0}
+}
+
+func (x *ReloadQueue_Place) GetFrontend() string {
+	if x != nil {
+		return x.Frontend
+	}
+	return ""
+}
+
+func (x *ReloadQueue_Place) GetRenewed() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Renewed
+	}
+	return nil
+}
+
+func (x *ReloadQueue_Place) GetTurnBegan() *timestamppb.Timestamp {
+	if x != nil {
+		return x.TurnBegan
 	}
 	return nil
 }
@@ -1871,7 +2068,18 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x16CertifyCompilerRequest\x12\x10\n" +
 	"\x03csr\x18\x01 \x01(\fR\x03csr\";\n" +
 	"\x17CertifyCompilerResponse\x12 \n" +
-	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"6\n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"*\n" +
+	"\x12QueueReloadRequest\x12\x14\n" +
+	"\x05leave\x18\x01 \x01(\bR\x05leave\"+\n" +
+	"\x13QueueReloadResponse\x12\x14\n" +
+	"\x05ahead\x18\x01 \x03(\tR\x05ahead\"\xdc\x01\n" +
+	"\vReloadQueue\x126\n" +
+	"\x06places\x18\x01 \x03(\v2\x1e.fleetpki.v1.ReloadQueue.PlaceR\x06places\x1a\x94\x01\n" +
+	"\x05Place\x12\x1a\n" +
+	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x124\n" +
+	"\arenewed\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\arenewed\x129\n" +
+	"\n" +
+	"turn_began\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\tturnBegan\"6\n" +
 	"\x15RegisterMasterRequest\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"{\n" +
@@ -1904,7 +2112,7 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x04Hold\x12\x14\n" +
 	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +
-	"\vHOLD_BLOCKS\x10\x022\xed\x06\n" +
+	"\vHOLD_BLOCKS\x10\x022\xbf\a\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12D\n" +
@@ -1913,7 +2121,8 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x05Offer\x12\x19.fleetpki.v1.OfferRequest\x1a\x1a.fleetpki.v1.OfferResponse\x12\\\n" +
 	"\x0fCertifyListener\x12#.fleetpki.v1.CertifyListenerRequest\x1a$.fleetpki.v1.CertifyListenerResponse\x12J\n" +
 	"\tRenewHost\x12\x1d.fleetpki.v1.RenewHostRequest\x1a\x1e.fleetpki.v1.RenewHostResponse\x12\\\n" +
-	"\x0fCertifyCompiler\x12#.fleetpki.v1.CertifyCompilerRequest\x1a$.fleetpki.v1.CertifyCompilerResponse\x12Y\n" +
+	"\x0fCertifyCompiler\x12#.fleetpki.v1.CertifyCompilerRequest\x1a$.fleetpki.v1.CertifyCompilerResponse\x12P\n" +
+	"\vQueueReload\x12\x1f.fleetpki.v1.QueueReloadRequest\x1a .fleetpki.v1.QueueReloadResponse\x12Y\n" +
 	"\x0eRegisterMaster\x12\".fleetpki.v1.RegisterMasterRequest\x1a#.fleetpki.v1.RegisterMasterResponse\x12P\n" +
 	"\vEnrolMinion\x12\x1f.fleetpki.v1.EnrolMinionRequest\x1a .fleetpki.v1.EnrolMinionResponse\x12M\n" +
 	"\n" +
@@ -1932,7 +2141,7 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_frontend_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(ProblemKind)(0),                // 0: fleetpki.v1.ProblemKind
 	(Hold)(0),                       // 1: fleetpki.v1.Hold
@@ -1959,80 +2168,89 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*RenewHostResponse)(nil),       // 22: fleetpki.v1.RenewHostResponse
 	(*CertifyCompilerRequest)(nil),  // 23: fleetpki.v1.CertifyCompilerRequest
 	(*CertifyCompilerResponse)(nil), // 24: fleetpki.v1.CertifyCompilerResponse
-	(*RegisterMasterRequest)(nil),   // 25: fleetpki.v1.RegisterMasterRequest
-	(*RegisterMasterResponse)(nil),  // 26: fleetpki.v1.RegisterMasterResponse
-	(*EnrolMinionRequest)(nil),      // 27: fleetpki.v1.EnrolMinionRequest
-	(*EnrolMinionResponse)(nil),     // 28: fleetpki.v1.EnrolMinionResponse
-	(*AnswerOCSPRequest)(nil),       // 29: fleetpki.v1.AnswerOCSPRequest
-	(*AnswerOCSPResponse)(nil),      // 30: fleetpki.v1.AnswerOCSPResponse
-	nil,                             // 31: fleetpki.v1.Report.CrlNumbersEntry
-	(*Record)(nil),                  // 32: fleetpki.v1.Record
-	(*timestamppb.Timestamp)(nil),   // 33: google.protobuf.Timestamp
-	(*Loss)(nil),                    // 34: fleetpki.v1.Loss
-	(*SaltMasterStatus)(nil),        // 35: fleetpki.v1.SaltMasterStatus
-	(*HealthFinding)(nil),           // 36: fleetpki.v1.HealthFinding
-	(*CRL)(nil),                     // 37: fleetpki.v1.CRL
-	(*LogEntry)(nil),                // 38: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 39: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 40: fleetpki.v1.Host
-	(*Master)(nil),                  // 41: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 42: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 43: fleetpki.v1.TokenProof
-	(State)(0),                      // 44: fleetpki.v1.State
+	(*QueueReloadRequest)(nil),      // 25: fleetpki.v1.QueueReloadRequest
+	(*QueueReloadResponse)(nil),     // 26: fleetpki.v1.QueueReloadResponse
+	(*ReloadQueue)(nil),             // 27: fleetpki.v1.ReloadQueue
+	(*RegisterMasterRequest)(nil),   // 28: fleetpki.v1.RegisterMasterRequest
+	(*RegisterMasterResponse)(nil),  // 29: fleetpki.v1.RegisterMasterResponse
+	(*EnrolMinionRequest)(nil),      // 30: fleetpki.v1.EnrolMinionRequest
+	(*EnrolMinionResponse)(nil),     // 31: fleetpki.v1.EnrolMinionResponse
+	(*AnswerOCSPRequest)(nil),       // 32: fleetpki.v1.AnswerOCSPRequest
+	(*AnswerOCSPResponse)(nil),      // 33: fleetpki.v1.AnswerOCSPResponse
+	nil,                             // 34: fleetpki.v1.Report.CrlNumbersEntry
+	(*ReloadQueue_Place)(nil),       // 35: fleetpki.v1.ReloadQueue.Place
+	(*Record)(nil),                  // 36: fleetpki.v1.Record
+	(*timestamppb.Timestamp)(nil),   // 37: google.protobuf.Timestamp
+	(*Loss)(nil),                    // 38: fleetpki.v1.Loss
+	(*SaltMasterStatus)(nil),        // 39: fleetpki.v1.SaltMasterStatus
+	(*HealthFinding)(nil),           // 40: fleetpki.v1.HealthFinding
+	(*CRL)(nil),                     // 41: fleetpki.v1.CRL
+	(*LogEntry)(nil),                // 42: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 43: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 44: fleetpki.v1.Host
+	(*Master)(nil),                  // 45: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 46: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 47: fleetpki.v1.TokenProof
+	(State)(0),                      // 48: fleetpki.v1.State
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	2,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	32, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	36, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	2,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
 	6,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
 	8,  // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
-	33, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
-	34, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
-	31, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
-	35, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
-	36, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
+	37, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	38, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
+	34, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
+	39, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
+	40, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
 	6,  // 10: fleetpki.v1.OwnStatus.report:type_name -> fleetpki.v1.Report
 	0,  // 11: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
-	36, // 12: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
+	40, // 12: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
 	1,  // 13: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
-	34, // 14: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
-	37, // 15: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
-	38, // 16: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	39, // 17: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	40, // 18: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	38, // 14: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
+	41, // 15: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
+	42, // 16: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	43, // 17: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	44, // 18: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
 	16, // 19: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
 	18, // 20: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	41, // 21: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	42, // 22: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	43, // 23: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	44, // 24: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	3,  // 25: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	5,  // 26: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	11, // 27: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	13, // 28: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	15, // 29: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	19, // 30: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	21, // 31: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	23, // 32: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	25, // 33: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	27, // 34: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	29, // 35: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	4,  // 36: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	10, // 37: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	12, // 38: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	14, // 39: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	17, // 40: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	20, // 41: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	22, // 42: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	24, // 43: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	26, // 44: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	28, // 45: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	30, // 46: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	36, // [36:47] is the sub-list for method output_type
-	25, // [25:36] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	35, // 21: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
+	45, // 22: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	46, // 23: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	47, // 24: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	48, // 25: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	37, // 26: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
+	37, // 27: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
+	3,  // 28: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	5,  // 29: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	11, // 30: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	13, // 31: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	15, // 32: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	19, // 33: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	21, // 34: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	23, // 35: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	25, // 36: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
+	28, // 37: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	30, // 38: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	32, // 39: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	4,  // 40: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	10, // 41: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	12, // 42: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	14, // 43: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	17, // 44: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	20, // 45: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	22, // 46: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	24, // 47: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	26, // 48: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
+	29, // 49: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	31, // 50: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	33, // 51: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	40, // [40:52] is the sub-list for method output_type
+	28, // [28:40] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
@@ -2051,7 +2269,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   30,
+			NumMessages:   34,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

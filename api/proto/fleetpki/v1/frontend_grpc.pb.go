@@ -27,6 +27,7 @@ const (
 	FrontendService_CertifyListener_FullMethodName = "/fleetpki.v1.FrontendService/CertifyListener"
 	FrontendService_RenewHost_FullMethodName       = "/fleetpki.v1.FrontendService/RenewHost"
 	FrontendService_CertifyCompiler_FullMethodName = "/fleetpki.v1.FrontendService/CertifyCompiler"
+	FrontendService_QueueReload_FullMethodName     = "/fleetpki.v1.FrontendService/QueueReload"
 	FrontendService_RegisterMaster_FullMethodName  = "/fleetpki.v1.FrontendService/RegisterMaster"
 	FrontendService_EnrolMinion_FullMethodName     = "/fleetpki.v1.FrontendService/EnrolMinion"
 	FrontendService_AnswerOCSP_FullMethodName      = "/fleetpki.v1.FrontendService/AnswerOCSP"
@@ -60,6 +61,10 @@ type FrontendServiceClient interface {
 	// certificate it returns that one, or a renewal once it is due. It fails with
 	// FAILED_PRECONDITION if the name is revoked or is certified for another key.
 	CertifyCompiler(ctx context.Context, in *CertifyCompilerRequest, opts ...grpc.CallOption) (*CertifyCompilerResponse, error)
+	// QueueReload keeps the frontend's place among those that want to reload their
+	// compiler, of which only the first may. A place lapses unless the call is
+	// repeated every few seconds.
+	QueueReload(ctx context.Context, in *QueueReloadRequest, opts ...grpc.CallOption) (*QueueReloadResponse, error)
 	// RegisterMaster records the public key of the frontend's Salt master, and
 	// signs it if the frontend's grant allows. A signature cannot be withdrawn, so
 	// another key then fails with FAILED_PRECONDITION until the frontend joins again.
@@ -170,6 +175,16 @@ func (c *frontendServiceClient) CertifyCompiler(ctx context.Context, in *Certify
 	return out, nil
 }
 
+func (c *frontendServiceClient) QueueReload(ctx context.Context, in *QueueReloadRequest, opts ...grpc.CallOption) (*QueueReloadResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(QueueReloadResponse)
+	err := c.cc.Invoke(ctx, FrontendService_QueueReload_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *frontendServiceClient) RegisterMaster(ctx context.Context, in *RegisterMasterRequest, opts ...grpc.CallOption) (*RegisterMasterResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(RegisterMasterResponse)
@@ -228,6 +243,10 @@ type FrontendServiceServer interface {
 	// certificate it returns that one, or a renewal once it is due. It fails with
 	// FAILED_PRECONDITION if the name is revoked or is certified for another key.
 	CertifyCompiler(context.Context, *CertifyCompilerRequest) (*CertifyCompilerResponse, error)
+	// QueueReload keeps the frontend's place among those that want to reload their
+	// compiler, of which only the first may. A place lapses unless the call is
+	// repeated every few seconds.
+	QueueReload(context.Context, *QueueReloadRequest) (*QueueReloadResponse, error)
 	// RegisterMaster records the public key of the frontend's Salt master, and
 	// signs it if the frontend's grant allows. A signature cannot be withdrawn, so
 	// another key then fails with FAILED_PRECONDITION until the frontend joins again.
@@ -269,6 +288,9 @@ func (UnimplementedFrontendServiceServer) RenewHost(context.Context, *RenewHostR
 }
 func (UnimplementedFrontendServiceServer) CertifyCompiler(context.Context, *CertifyCompilerRequest) (*CertifyCompilerResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CertifyCompiler not implemented")
+}
+func (UnimplementedFrontendServiceServer) QueueReload(context.Context, *QueueReloadRequest) (*QueueReloadResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method QueueReload not implemented")
 }
 func (UnimplementedFrontendServiceServer) RegisterMaster(context.Context, *RegisterMasterRequest) (*RegisterMasterResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RegisterMaster not implemented")
@@ -426,6 +448,24 @@ func _FrontendService_CertifyCompiler_Handler(srv interface{}, ctx context.Conte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FrontendService_QueueReload_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(QueueReloadRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).QueueReload(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_QueueReload_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).QueueReload(ctx, req.(*QueueReloadRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _FrontendService_RegisterMaster_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(RegisterMasterRequest)
 	if err := dec(in); err != nil {
@@ -510,6 +550,10 @@ var FrontendService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CertifyCompiler",
 			Handler:    _FrontendService_CertifyCompiler_Handler,
+		},
+		{
+			MethodName: "QueueReload",
+			Handler:    _FrontendService_QueueReload_Handler,
 		},
 		{
 			MethodName: "RegisterMaster",
