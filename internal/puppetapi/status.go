@@ -22,10 +22,11 @@ func statusName(path string) string {
 
 // answersStatus reports whether a path asks about the CA, or is any health check while
 // the CA is not ready: a compiler that runs must not keep its frontend in a load balancer.
+// Otherwise the list of services is the compiler's, where there is one.
 func (h *Handler) answersStatus(r *http.Request) bool {
 	path := r.URL.Path
-	return slices.Contains([]string{"simple", "simple/ca", "services", "services/ca"}, statusName(path)) ||
-		strings.HasPrefix(path, statusPrefix+"simple/") && !h.ready(r)
+	return slices.Contains([]string{"simple", "simple/ca", "services/ca"}, statusName(path)) ||
+		(strings.HasPrefix(path, statusPrefix+"simple/") || statusName(path) == "services") && !h.ready(r)
 }
 
 func (h *Handler) ready(r *http.Request) bool {

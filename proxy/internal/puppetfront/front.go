@@ -18,7 +18,7 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 )
 
-var addressCheck = finding.Check{Code: "puppet-upstream-exposed", Level: finding.Fault, Fix: "run the frontend beside it and bind it to 127.0.0.1"}
+var addressCheck = finding.Check{Code: "puppet-upstream-exposed", Level: finding.Warning, Fix: "run the frontend beside it and bind it to 127.0.0.1"}
 
 // Options say where the compiler is, and how to tell who may reach it.
 type Options struct {

@@ -11,6 +11,9 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 
+// idlePoll is how often a compiler that seems well is looked at.
+const idlePoll = 5 * time.Second
+
 var outageCheck = finding.Check{Code: "puppet-upstream-down", Level: finding.Fault, Fix: "start it with plain HTTP on that port, or correct --puppet-upstream"}
 
 func (f *Front) failed(cause error) {
@@ -20,11 +23,14 @@ func (f *Front) failed(cause error) {
 
 func (f *Front) answered() { f.problems.Set(outageCheck, nil) }
 
-// probeOutages notices the end of an outage even if a load balancer has sent the agents elsewhere.
+// probeOutages notices an outage, and its end, even if a load balancer has sent the agents elsewhere.
 func (f *Front) probeOutages(ctx context.Context) {
-	for {
+	for pause := time.Duration(0); ; pause = idlePoll {
 		select {
 		case <-f.outages:
+		case <-time.After(pause):
+			f.dial(ctx)
+			continue
 		case <-ctx.Done():
 			return
 		}
@@ -35,6 +41,16 @@ func (f *Front) probeOutages(ctx context.Context) {
 			}
 		}
 		f.answered()
+	}
+}
+
+// dial makes no request, which would only fill the compiler's access log.
+func (f *Front) dial(ctx context.Context) {
+	conn, err := f.transport.DialContext(ctx, "tcp", Address(f.opts.Upstream))
+	if err == nil {
+		_ = conn.Close()
+	} else if ctx.Err() == nil {
+		f.failed(err)
 	}
 }
 

@@ -1,8 +1,10 @@
 package puppetfront
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"net/url"
 	"strconv"
@@ -21,6 +23,11 @@ func ParseUpstream(text string) (*url.URL, error) {
 		return nil, fmt.Errorf("--puppet-upstream %w; give the compiler's plain HTTP port, as in http://127.0.0.1:18140", err)
 	}
 	return &url.URL{Scheme: upstream.Scheme, Host: upstream.Host}, nil
+}
+
+// Address returns the HOST:PORT of an upstream.
+func Address(upstream *url.URL) string {
+	return net.JoinHostPort(upstream.Hostname(), cmp.Or(upstream.Port(), "80"))
 }
 
 func checkUpstream(u *url.URL) error {
