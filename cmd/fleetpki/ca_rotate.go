@@ -52,9 +52,9 @@ Examples:
 				Action: runPublish,
 			},
 			step(pb.Step_STEP_ACTIVATE, "sign with the new intermediate, and move the servers to it",
-				&cli.BoolFlag{Name: "force", Usage: "even if a frontend lacks the new bundle"}),
+				&cli.BoolFlag{Name: "force", Usage: "even if a frontend or its compiler lacks the new bundle"}),
 			step(pb.Step_STEP_RETIRE, "stop trusting the old intermediate",
-				&cli.BoolFlag{Name: "force", Usage: "cut off whatever still hangs on it"}),
+				&cli.BoolFlag{Name: "force", Usage: "cut off whatever still hangs on it, compilers that have not reloaded too"}),
 			step(pb.Step_STEP_ABANDON, "take back an intermediate that was published and never activated"),
 		},
 	}

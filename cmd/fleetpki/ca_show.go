@@ -108,7 +108,7 @@ func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
 	facts.Row("Stage", shown.Stage)
 	printf(c, "CA\n%s", &facts)
 	printIssuers(c, shown.Issuers)
-	printCASection(c, "Frontends without the new bundle", convert(shown.Behind, func(b behindJSON) []string { return []string{display.Name(b.Name), b.Reason} }))
+	printCASection(c, "Frontends that have yet to take the last step", convert(shown.Behind, func(b behindJSON) []string { return []string{display.Name(b.Name), b.Reason} }))
 	printCASection(c, "Still on the old CA", convert(shown.Dependents, dependentsRow))
 	line := func(text string) []string { return []string{text} }
 	printCASection(c, "Warnings", convert(shown.Warnings, line))

@@ -59,19 +59,17 @@ func (a *Authority) DescribeCA(ctx context.Context, c Caller) (*pb.CADescription
 		d.RootCrl = trust.Lists[ca.IssuerID(trust.Chain.Root())].Raw
 	}
 	return d, a.db.View(ctx, func(v *state.View) error {
-		if r.stage == pb.Stage_STAGE_PUBLISHED {
-			d.Stragglers = a.lackingBundle(v, trust)
-		}
 		if r.old != nil {
-			d.Dependents = a.dependents(v, c, r)
+			d.Stragglers, d.Dependents = a.behindRotation(v, trust), a.dependents(v, c, r)
 		}
 		return nil
 	})
 }
 
-// lackingBundle returns the frontends that have yet to enforce a publication.
-func (a *Authority) lackingBundle(v *state.View, trust *state.Trust) []*pb.Straggler {
-	// The new issuer's first CRL was signed just before the change that published it.
+// behindRotation returns the frontends that have yet to enforce a rotation's last step. Each
+// step makes a generation of CRLs, which a frontend holds back while its compiler is due a reload.
+func (a *Authority) behindRotation(v *state.View, trust *state.Trust) []*pb.Straggler {
+	// The new issuer's CRL was signed just before the change that published it, or later.
 	published := min(trust.Lists[ca.IssuerID(rotationOf(trust).new)].Revision+1, v.Head().Revision)
 	var stragglers []*pb.Straggler
 	for _, status := range a.frontendStatuses(v) {

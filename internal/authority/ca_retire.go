@@ -35,6 +35,9 @@ func (a *Authority) retire(ctx context.Context, c Caller, force bool) (bool, err
 	if len(dependents) > 0 && !force {
 		return false, errkind.Conflict.Errorf("certificates still hang on %q (%s); renew or revoke them, or pass --force to cut them off", r.old.Subject.CommonName, listDependents(dependents))
 	}
+	if err := a.checkFrontends(ctx, trust, force, "a compiler that has not reloaded may still show a certificate of the old CA"); err != nil {
+		return false, err
+	}
 	if !slices.Contains(trust.Chain.Path(r.new), r.old) {
 		return a.dropIssuer(ctx, c, r.old, r.new, "retired")
 	}

@@ -159,21 +159,26 @@ func (a *Authority) activate(ctx context.Context, c Caller, force bool) (bool, e
 	if err := a.checkIssuer(trust.Chain, r.new); err != nil {
 		return false, err
 	}
-	stragglers, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Straggler { return a.lackingBundle(v, trust) })
-	if err != nil {
+	if err := a.checkFrontends(ctx, trust, force, "a frontend or compiler without the new bundle would refuse the new CA's hosts"); err != nil {
 		return false, err
-	}
-	if len(stragglers) > 0 && !force {
-		var reasons []string
-		for _, s := range stragglers {
-			reasons = append(reasons, s.GetName()+": "+s.GetReason())
-		}
-		return false, errkind.Conflict.Errorf("a frontend without the new bundle would refuse the new CA's hosts (%s); see to that, or pass --force", clip(strings.Join(reasons, "; "), 2000))
 	}
 	return a.installChain(ctx, c, chainChange{
 		chain: trust.Chain, issuers: []*x509.Certificate{r.new, r.old},
 		action: pb.Action_ACTION_CA_ROTATED, detail: fmt.Sprintf("activated the CA %q", r.new.Subject.CommonName),
 	})
+}
+
+// checkFrontends refuses a step while a frontend, or the compiler beside it, has not taken the last one.
+func (a *Authority) checkFrontends(ctx context.Context, trust *state.Trust, force bool, danger string) error {
+	stragglers, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Straggler { return a.behindRotation(v, trust) })
+	if err != nil || len(stragglers) == 0 || force {
+		return err
+	}
+	var reasons []string
+	for _, s := range stragglers {
+		reasons = append(reasons, s.GetName()+": "+s.GetReason())
+	}
+	return errkind.Conflict.Errorf("%s (%s); see to that, or pass --force", danger, clip(strings.Join(reasons, "; "), 2000))
 }
 
 func (a *Authority) abandon(ctx context.Context, c Caller) (bool, error) {

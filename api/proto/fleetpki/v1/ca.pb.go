@@ -143,7 +143,7 @@ type CADescription struct {
 	Stage   Stage                  `protobuf:"varint,3,opt,name=stage,proto3,enum=fleetpki.v1.Stage" json:"stage,omitempty"`
 	// In DER. Absent if the root issues leaves, so that the authority has its key.
 	RootCrl []byte `protobuf:"bytes,4,opt,name=root_crl,json=rootCrl,proto3" json:"root_crl,omitempty"`
-	// While published: the frontends that lack the new bundle.
+	// During a rotation: the frontends that, with their compilers, have yet to take its last step.
 	Stragglers []*Straggler `protobuf:"bytes,5,rep,name=stragglers,proto3" json:"stragglers,omitempty"`
 	// During a rotation: who has certificates of the old issuer alone.
 	Dependents    []*Dependents `protobuf:"bytes,6,rep,name=dependents,proto3" json:"dependents,omitempty"`
