@@ -1,30 +1,41 @@
 package proxy
 
 import (
+	"cmp"
 	"errors"
+	"net"
 	"net/url"
 
 	"github.com/fleetpki/fleetpki/proxy/internal/puppetfront"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppetmirror"
 )
 
-// compiler is the Puppet compiler beside a frontend. Each field is nil without its mode.
+// compiler is the Puppet compiler beside a frontend. Each field is empty without its mode.
 type compiler struct {
 	upstream *url.URL
 	ssldir   *puppetmirror.SSLDir
+	probe    puppetmirror.Probe
 }
 
-func findCompiler(config Config) (c compiler, err error) {
+// findCompiler takes the address of the frontend's own listener.
+func findCompiler(config Config, own net.Addr) (c compiler, err error) {
 	switch {
 	case config.PuppetSSLDir == "" && (config.PuppetReload != "" || config.PuppetOwner != ""):
 		return c, errors.New("--puppet-reload and --puppet-owner concern a compiler's files; pass --puppet-ssldir too")
 	case config.PuppetReloadOnCRL && config.PuppetReload == "":
 		return c, errors.New("--puppet-reload-on-crl has no command to run; pass --puppet-reload too")
+	case config.PuppetProbe != "" && (config.PuppetSSLDir == "" || config.PuppetUpstream != ""):
+		return c, errors.New("--puppet-probe is for a compiler that ends TLS itself; pass it with --puppet-ssldir, and without --puppet-upstream")
+	}
+	c.probe.Own = own
+	if c.probe.Address, err = puppetmirror.ParseProbe(cmp.Or(config.PuppetProbe, puppetmirror.DefaultProbe)); err != nil {
+		return c, err
 	}
 	if config.PuppetUpstream != "" {
 		if c.upstream, err = puppetfront.ParseUpstream(config.PuppetUpstream); err != nil {
 			return c, err
 		}
+		c.probe.Address, c.probe.Plain = puppetfront.Address(c.upstream), true
 	}
 	if config.PuppetSSLDir != "" {
 		c.ssldir, err = puppetmirror.OpenSSLDir(config.PuppetSSLDir, config.PuppetOwner)

@@ -1,6 +1,7 @@
 package proxy_test
 
 import (
+	"context"
 	"io"
 	"path/filepath"
 	"testing"
@@ -16,7 +17,12 @@ import (
 // newPuppetFrontend is named c1, and has no Salt master.
 func newPuppetFrontend(t *testing.T, a *fleettest.Authority) *frontend {
 	t.Helper()
-	f := newFrontend(t, a, "c1")
+	return newNamedPuppetFrontend(t, a, "c1")
+}
+
+func newNamedPuppetFrontend(t *testing.T, a *fleettest.Authority, name string) *frontend {
+	t.Helper()
+	f := newFrontend(t, a, name)
 	f.config.SaltPKIDir, f.config.SaltCacheDir, f.config.SaltMasterID = "", "", ""
 	return f
 }
@@ -24,7 +30,9 @@ func newPuppetFrontend(t *testing.T, a *fleettest.Authority) *frontend {
 // awaitInForce waits as `revoke --wait` does.
 func (f *frontend) awaitInForce(revision uint64) {
 	f.t.Helper()
-	stream, err := f.authority.Admin.Await(f.t.Context(), &pb.AwaitRequest{Revision: revision})
+	ctx, cancel := context.WithTimeout(f.t.Context(), patience)
+	defer cancel()
+	stream, err := f.authority.Admin.Await(ctx, &pb.AwaitRequest{Revision: revision})
 	for err == nil {
 		_, err = stream.Recv()
 	}
@@ -39,6 +47,23 @@ func (f *frontend) awaitNoProblem() {
 	})
 }
 
+// awaitFinding checks the level of a finding, and that its fix has the words that the test goes on to follow.
+func (f *frontend) awaitFinding(code string, level pb.Level, fix string) {
+	f.t.Helper()
+	var found *pb.HealthFinding
+	eventually(f.t, "the report has "+code, func() bool {
+		report, _ := f.report()
+		for _, problem := range report.GetProblems() {
+			if found = problem.GetFinding(); found.GetCode() == code {
+				return true
+			}
+		}
+		return false
+	})
+	assert.Equal(f.t, level, found.GetLevel(), code)
+	assert.Contains(f.t, found.GetFix(), fix, code)
+}
+
 func TestMistakesAboutTheCompilerSpendNoToken(t *testing.T) {
 	t.Parallel()
 	f, file := newPuppetFrontend(t, fleettest.StartAuthority(t)), filepath.Join(t.TempDir(), "file")
@@ -51,6 +76,8 @@ func TestMistakesAboutTheCompilerSpendNoToken(t *testing.T) {
 		"names no user":             func(c *proxy.Config) { c.PuppetSSLDir, c.PuppetOwner = t.TempDir(), "no such user" },
 		"pass --puppet-ssldir":      func(c *proxy.Config) { c.PuppetReload = "true" },
 		"pass --puppet-reload":      func(c *proxy.Config) { c.PuppetReloadOnCRL = true },
+		"ends TLS itself":           func(c *proxy.Config) { c.PuppetProbe = "127.0.0.1:1" },
+		"must be the HOST:PORT":     func(c *proxy.Config) { c.PuppetSSLDir, c.PuppetProbe = t.TempDir(), "https://c1:8140" },
 	} {
 		mistake(&f.config)
 		err := f.try()

@@ -34,10 +34,13 @@ type Config struct {
 	// owner, or to the user puppet where that would be root.
 	PuppetOwner string
 	// PuppetReload is the shell command that has the compiler read a new bundle,
-	// certificate or key.
+	// certificate or key, and a new CRL unless it is seen to reread that by itself.
 	PuppetReload string
-	// PuppetReloadOnCRL runs that command for a new CRL too, as Apache and nginx need.
+	// PuppetReloadOnCRL runs that command for each new CRL, whatever the compiler is.
 	PuppetReloadOnCRL bool
+	// PuppetProbe is the HOST:PORT at which the compiler ends TLS, by default
+	// "127.0.0.1:8140". It is for PuppetSSLDir without PuppetUpstream.
+	PuppetProbe string
 
 	// SaltConfig, if set, is the main configuration file of the Salt master to
 	// keep in step. It takes the place of SaltPKIDir and SaltCacheDir.

@@ -19,6 +19,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 )
 
@@ -139,11 +140,15 @@ func TestRequestsAndAnswersPassUnchanged(t *testing.T) {
 		"/puppet/v3/file_content/a%2Fb/{c}%20d//../e?",
 		"//puppet/v3/node/a%2fb",
 		"/status/v1/simple/server",
+		"/status/v1/services?level=debug",
+		"/status/v1/services/jruby-metrics?level=debug",
 	} {
 		assert.Equal(t, http.StatusNotAcceptable, conn.ask(get(target)))
 		assert.Equal(t, "puppet "+target, <-heard)
 	}
-	assert.Equal(t, http.StatusOK, conn.ask(get("/puppet-ca/v1/certificate/ca")))
+	for _, own := range []string{"/puppet-ca/v1/certificate/ca", "/status/v1/simple", "/status/v1/simple/ca", "/status/v1/services/ca"} {
+		assert.Equal(t, http.StatusOK, conn.ask(get(own)), own)
+	}
 	assert.Equal(t, http.StatusBadRequest, conn.ask("CONNECT "+f.address+" HTTP/1.1\nHost: puppet\n\n"))
 	assert.Empty(t, heard)
 
@@ -191,11 +196,26 @@ func TestACompilerOutageIsToldOnceAndEndsByItself(t *testing.T) {
 		assert.NotEmpty(t, reply.Header.Get("Retry-After"))
 		assert.Equal(t, "the Puppet compiler behind this server is not answering; try again shortly\n", reply.Body)
 	}
-	f.awaitProblem("does not answer")
+	f.awaitFinding("puppet-upstream-down", finding.Fault, "start it")
 	assert.Equal(t, 1, f.log.count("does not answer"))
 	assert.Equal(t, http.StatusOK, f.Get("certificate/ca").Status)
 
 	up.Store(true)
+	f.awaitNoProblem()
+}
+
+func TestAnUpstreamOffLoopbackIsAWarning(t *testing.T) {
+	t.Parallel()
+	upstream := httptest.NewServer(http.NotFoundHandler())
+	defer upstream.Close()
+	f := newPuppetFrontend(t, fleettest.StartAuthority(t))
+	// This is no loopback address, and yet reaches the test's own server.
+	f.config.PuppetUpstream = strings.Replace(upstream.URL, "127.0.0.1", "0.0.0.0", 1)
+	f.start()
+	f.awaitFinding("puppet-upstream-exposed", finding.Warning, "127.0.0.1")
+	f.stop()
+	f.config.PuppetUpstream = upstream.URL
+	f.start()
 	f.awaitNoProblem()
 }
 
@@ -237,4 +257,5 @@ func TestTheCompilersHealthCheckFailsWithItsFrontend(t *testing.T) {
 	revoke(t, a, &pb.Selection{Targets: []*pb.Target{{Name: "c1", Kind: pb.Kind_KIND_FRONTEND}}})
 	f.awaitStatus("/status/v1/simple", http.StatusServiceUnavailable)
 	assert.Equal(t, http.StatusServiceUnavailable, f.Get(check).Status)
+	assert.Equal(t, http.StatusServiceUnavailable, f.Get("/status/v1/services").Status)
 }

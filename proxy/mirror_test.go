@@ -20,9 +20,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
@@ -34,17 +36,27 @@ const (
 	keyFile    = "private_keys/c1.pem"
 )
 
-// mirror is a frontend with an ssldir, whose reload command notes what it finds there.
+// mirror is a frontend with an ssldir and a compiler, whose reload command notes what it finds there.
 type mirror struct {
 	*frontend
-	journal string
+	compiler *standIn
+	journal  string
 }
 
 func newMirror(t *testing.T, a *fleettest.Authority) *mirror {
 	t.Helper()
-	m := &mirror{newPuppetFrontend(t, a), filepath.Join(t.TempDir(), "reloads")}
-	m.config.PuppetSSLDir = filepath.Join(t.TempDir(), "puppet", "ssl")
-	m.config.PuppetReload = fmt.Sprintf("{ cat %q %q; echo reloaded; } >> %q", m.ssl(certFile), m.ssl(keyFile), m.journal)
+	return newNamedMirror(t, a, "c1")
+}
+
+// newNamedMirror has a compiler that the first reload starts, and that rereads CRLs as Puppet Server does.
+func newNamedMirror(t *testing.T, a *fleettest.Authority, name string) *mirror {
+	t.Helper()
+	ssldir := filepath.Join(t.TempDir(), "puppet", "ssl")
+	m := &mirror{compiler: newStandIn(t, ssldir, name), journal: filepath.Join(t.TempDir(), "reloads")}
+	m.compiler.set(habits{puppetServer: true, watches: true})
+	m.frontend = newNamedPuppetFrontend(t, a, name)
+	m.config.PuppetSSLDir, m.config.PuppetProbe = ssldir, m.compiler.address
+	m.config.PuppetReload = fmt.Sprintf("cd %q; { cat certs/%s.pem private_keys/%[2]s.pem; echo reloaded; } >> %q; touch %q", ssldir, name, m.journal, m.compiler.signal)
 	writeFile(t, m.journal, "")
 	return m
 }
@@ -71,7 +83,7 @@ func (m *mirror) put(name string, text []byte) { writeFile(m.t, m.ssl(name), str
 func (m *mirror) putKey(key crypto.PrivateKey) {
 	text, err := keyfile.Encode(key.(crypto.Signer))
 	require.NoError(m.t, err)
-	m.put(keyFile, text)
+	m.put("private_keys/"+m.name+".pem", text)
 }
 
 func (m *mirror) pair() tls.Certificate {
@@ -144,7 +156,7 @@ func TestAnEmptySSLDirIsFilledAndReloadedOnce(t *testing.T) {
 	a, upstream := fleettest.StartAuthority(t), httptest.NewServer(http.NotFoundHandler())
 	defer upstream.Close()
 	m := newMirror(t, a)
-	m.config.PuppetUpstream = upstream.URL
+	m.config.PuppetUpstream, m.config.PuppetProbe = upstream.URL, ""
 	m.start()
 
 	assert.Equal(t, "404 page not found\n", m.Get("/puppet/v3/environments").Body, "the modes combine")
@@ -224,7 +236,7 @@ func TestTheCompilersOwnCertificateIsKept(t *testing.T) {
 	assert.Equal(t, own.Leaf, m.pair().Leaf)
 	assert.Len(t, m.pair().Certificate, 2)
 	m.awaitProblem("lacks the token's alt names 127.0.0.1")
-	m.awaitProblem("is a copy of this CA")
+	m.awaitFinding("puppet-ca-copy", finding.Warning, "move that directory to a safe place")
 	assert.FileExists(t, m.ssl("ca/ca_crt.pem"))
 	m.expectReloads(1)
 
@@ -242,6 +254,41 @@ func TestTheCompilersOwnCertificateIsKept(t *testing.T) {
 	eventually(t, "the intermediate is appended", func() bool { return strings.Count(m.text(certFile), "BEGIN") == 2 })
 	assert.True(t, strings.HasPrefix(m.text(certFile), renewal.Body))
 	assert.Empty(t, m.keptAside())
+
+	m.awaitFinding("puppet-names", finding.Fault, "fleetpki clean --kind puppet c1")
+	cleanCompiler(t, a)
+	require.NoError(t, os.Rename(m.ssl("ca"), filepath.Join(t.TempDir(), "ca")))
+	m.awaitNoProblem()
+	require.NoError(t, m.pair().Leaf.VerifyHostname("127.0.0.1"))
+}
+
+func TestACAThatTheCompilerMakesLaterIsReported(t *testing.T) {
+	t.Parallel()
+	m := startMirror(t, fleettest.StartAuthority(t))
+	made := filepath.Join(t.TempDir(), "ca")
+	writeFile(t, filepath.Join(made, "ca_crt.pem"), strayFiles(t, fleettest.NewKey(t))[bundleFile])
+	require.NoError(t, os.Rename(made, m.ssl("ca")))
+	m.awaitFinding("puppet-own-ca", finding.Fault, "move that directory away")
+	require.NoError(t, os.Rename(m.ssl("ca"), made))
+	m.awaitNoProblem()
+}
+
+func TestAnSSLDirThatCannotBeWrittenBlocksARevocation(t *testing.T) {
+	t.Parallel()
+	m, agent := startCompiler(t, habits{})
+	away := filepath.Join(t.TempDir(), "away")
+	require.NoError(t, os.Rename(filepath.Dir(m.config.PuppetSSLDir), away))
+	writeFile(t, filepath.Dir(m.config.PuppetSSLDir), "")
+	revision := m.revokeAgent()
+	assert.True(t, m.awaitStraggler(revision, "cannot keep").GetBlocked())
+	m.awaitFinding("puppet-ssldir", finding.Fault, "is a directory")
+	assert.Equal(t, http.StatusOK, m.Get("/status/v1/simple").Status)
+
+	require.NoError(t, os.Remove(filepath.Dir(m.config.PuppetSSLDir)))
+	require.NoError(t, os.Rename(away, filepath.Dir(m.config.PuppetSSLDir)))
+	m.awaitInForce(revision)
+	assert.False(t, m.compiler.admits(agent))
+	m.awaitNoProblem()
 }
 
 func TestADamagedCRLIsRepaired(t *testing.T) {
@@ -268,9 +315,12 @@ func TestADamagedCRLIsRepaired(t *testing.T) {
 		m.awaitText(crlFile, want)
 		m.awaitProblem(tt.fault)
 	}
-	m.awaitProblem("CA service is still on")
+	m.awaitFinding("puppet-drift", finding.Warning, "when the frontend restarts")
 	assert.Equal(t, []string{stray}, m.keptAside())
+	m.stop()
+	m.start()
 	m.expectReloads(1)
+	m.awaitNoProblem()
 }
 
 func TestAnOutageNeitherStopsRepairsNorRollsTheCRLBack(t *testing.T) {
@@ -299,18 +349,25 @@ func TestARevokedCompilerGetsANewKey(t *testing.T) {
 	a := fleettest.StartAuthority(t)
 	m := startMirror(t, a)
 	old, oldKey := m.pair().Leaf, m.text(keyFile)
-	m.awaitInForce(revoke(t, a, fleettest.Names("c1")))
+	m.awaitInForce(revoke(t, a, &pb.Selection{Targets: []*pb.Target{{Name: "c1", Kind: pb.Kind_KIND_PUPPET}}}))
 	assert.Equal(t, m.currentCRLs(), m.text(crlFile))
-	m.awaitProblem("fleetpki clean --kind puppet c1")
-	assert.Equal(t, http.StatusServiceUnavailable, m.Get("/status/v1/simple").Status)
+	m.awaitFinding("puppet-certificate", finding.Fault, "fleetpki clean --kind puppet c1")
+	assert.Equal(t, http.StatusOK, m.Get("/status/v1/simple").Status)
 
 	m.stop()
 	require.NoError(t, os.Remove(m.ssl(certFile)))
-	clean(t, a, "c1")
+	cleanCompiler(t, a)
 	m.start()
 	assert.False(t, ca.SameKey(old.PublicKey, m.pair().Leaf.PublicKey))
 	assert.Contains(t, m.keptAside(), oldKey)
 	m.expectReloads(2)
+	m.awaitNoProblem()
+}
+
+func cleanCompiler(t *testing.T, a *fleettest.Authority) {
+	t.Helper()
+	reply, err := a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "c1", Kind: pb.Kind_KIND_PUPPET}}}})
+	changed(t, reply, err)
 }
 
 func TestANameThatIsTakenLeavesAStrayCompilerWhole(t *testing.T) {
@@ -319,42 +376,50 @@ func TestANameThatIsTakenLeavesAStrayCompilerWhole(t *testing.T) {
 	a.Enrol("c1")
 	m := newMirror(t, a)
 	stray := m.putStray()
-	m.launch()
-	m.awaitLog("certified for another key")
-	m.awaitProblem("certified for another key")
-	assert.Empty(t, m.ready)
+	m.start()
+	assert.True(t, m.awaitStraggler(0, "certified for another key").GetBlocked())
 	for name, text := range stray {
 		assert.Equal(t, text, m.text(name), name)
 	}
 	report, _ := m.report()
 	assert.Zero(t, report.GetCrlGeneration())
 
-	clean(t, a, "c1")
-	require.NoError(t, m.await())
+	cleanCompiler(t, a)
 	m.expectReloads(1)
 	m.awaitNoProblem()
 }
 
-func TestAReloadIsOwedUntilOneSucceeds(t *testing.T) {
+func TestAReloadIsDueUntilOneSucceedsOrIsVouchedFor(t *testing.T) {
 	t.Parallel()
-	m, started := newMirror(t, fleettest.StartAuthority(t)), filepath.Join(t.TempDir(), "started")
-	m.putKey(fleettest.NewKey(t))
-	reload := m.config.PuppetReload
-	m.config.PuppetReload = ""
-	m.start()
-	m.awaitProblem("a reload of the compiler is due")
-	m.awaitLog("a reload of the compiler is due")
-	m.stop()
-
-	m.config.PuppetReload = fmt.Sprintf("test -e %q || { echo not running; exit 3; }; %s", started, reload)
-	m.start()
-	m.awaitProblem("exit status 3: not running")
-	writeFile(t, started, "")
-	m.expectReloads(1)
-	m.awaitNoProblem()
+	for name, cure := range map[string]func(*mirror, string){
+		"a command is given": func(m *mirror, reload string) {
+			m.stop()
+			m.config.PuppetReload = reload
+			m.start()
+		},
+		"the compiler starts": func(m *mirror, _ string) { m.compiler.reloadByHand() },
+		"the ledger is deleted": func(m *mirror, _ string) {
+			require.NoError(m.t, os.Remove(filepath.Join(m.config.Dir, "compiler-loaded.json")))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			m := newMirror(t, fleettest.StartAuthority(t))
+			m.putKey(fleettest.NewKey(t))
+			reload := m.config.PuppetReload
+			m.config.PuppetReload = ""
+			m.start()
+			m.stop()
+			m.start()
+			m.awaitFinding("puppet-reload-due", finding.Fault, "compiler-loaded.json")
+			assert.True(t, m.awaitStraggler(0, "a reload of the compiler is due").GetBlocked())
+			cure(m, reload)
+			m.awaitInForce(0)
+		})
+	}
 }
 
-func TestAStuckReloadHoldsNoCRLBack(t *testing.T) {
+func TestAStuckReloadHoldsNoFileBack(t *testing.T) {
 	t.Parallel()
 	a := fleettest.StartAuthority(t)
 	m := newMirror(t, a)
@@ -362,21 +427,22 @@ func TestAStuckReloadHoldsNoCRLBack(t *testing.T) {
 	m.config.PuppetReload = "sleep 600"
 	m.start()
 	a.Enrol("web1")
-	m.awaitInForce(revoke(t, a, fleettest.Names("web1")))
-	assert.Equal(t, m.currentCRLs(), m.text(crlFile))
+	revision := m.revokeAgent()
+	m.awaitText(crlFile, m.currentCRLs())
+	m.awaitStraggler(revision, "the --puppet-reload command is still running")
 }
 
-func TestAWebServerIsReloadedBeforeACRLCounts(t *testing.T) {
+func TestInFrontModeADueReloadHoldsNothingBack(t *testing.T) {
 	t.Parallel()
-	a := fleettest.StartAuthority(t)
-	m, loaded := newMirror(t, a), filepath.Join(t.TempDir(), "loaded")
+	a, upstream := fleettest.StartAuthority(t), httptest.NewServer(http.NotFoundHandler())
+	defer upstream.Close()
+	m := newMirror(t, a)
 	m.putKey(fleettest.NewKey(t))
-	m.config.PuppetReload, m.config.PuppetReloadOnCRL = fmt.Sprintf("cp %q %q", m.ssl(crlFile), loaded), true
+	m.config.PuppetUpstream, m.config.PuppetProbe, m.config.PuppetReload = upstream.URL, "", ""
 	m.start()
-	m.awaitInForce(0)
+	m.awaitFinding("puppet-reload-due", finding.Warning, "reload it")
 	a.Enrol("web1")
-	m.awaitInForce(revoke(t, a, fleettest.Names("web1")))
-	assert.Equal(t, m.currentCRLs(), readFile(t, loaded))
+	m.awaitInForce(m.revokeAgent())
 }
 
 func TestTheCompilersCertificateIsRenewed(t *testing.T) {

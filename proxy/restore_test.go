@@ -234,14 +234,11 @@ func TestSettlingUndoesNothingDecidedSinceTheRestore(t *testing.T) {
 	require.Empty(t, verdict.GetFault())
 }
 
-func TestARetirementThatARestoreUndidIsReported(t *testing.T) {
-	a := fleettest.StartAuthority(t)
-	service := func() pb.CAServiceClient { return pb.NewCAServiceClient(localAdmin(t, a)) }
-	rotate := func(step pb.Step, signed *pb.Signed) {
-		_, err := service().RotateCA(t.Context(), &pb.RotateCARequest{Step: step, Signed: signed, Force: true})
-		require.NoError(t, err)
-	}
-	request, err := service().RequestCA(t.Context(), &pb.RequestCARequest{NewKey: true})
+// publishIssuer takes the first step of a rotation, signing as the root's keeper would.
+func publishIssuer(t *testing.T, a *fleettest.Authority) {
+	t.Helper()
+	service := pb.NewCAServiceClient(localAdmin(t, a))
+	request, err := service.RequestCA(t.Context(), &pb.RequestCARequest{NewKey: true})
 	require.NoError(t, err)
 	csr, err := x509.ParseCertificateRequest(request.GetCsr())
 	require.NoError(t, err)
@@ -253,11 +250,21 @@ func TestARetirementThatARestoreUndidIsReported(t *testing.T) {
 		RawSubject: csr.RawSubject, ExtraExtensions: csr.Extensions, NotBefore: chain[0].NotBefore.Add(time.Second), NotAfter: chain[1].NotAfter,
 	}, chain[1], csr.PublicKey, key)
 	require.NoError(t, err)
-	rotate(pb.Step_STEP_PUBLISH, &pb.Signed{Certificates: [][]byte{next}})
-	rotate(pb.Step_STEP_ACTIVATE, nil)
+	_, err = service.RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Signed: &pb.Signed{Certificates: [][]byte{next}}})
+	require.NoError(t, err)
+}
+
+func TestARetirementThatARestoreUndidIsReported(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	rotate := func(step pb.Step) {
+		_, err := pb.NewCAServiceClient(localAdmin(t, a)).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, Force: true})
+		require.NoError(t, err)
+	}
+	publishIssuer(t, a)
+	rotate(pb.Step_STEP_ACTIVATE)
 	f := startFrontend(t, a, "fe1")
 	path := takeBackup(t, a)
-	rotate(pb.Step_STEP_RETIRE, nil)
+	rotate(pb.Step_STEP_RETIRE)
 	eventually(t, "the frontend notes the retirement", func() bool {
 		_, err := os.Stat(datadir.Dir(f.config.Dir).Retired())
 		return err == nil
@@ -270,7 +277,7 @@ func TestARetirementThatARestoreUndidIsReported(t *testing.T) {
 		return tellsOf(status.GetFrontends()[0].GetReport(), "brought back the retired CA")
 	}
 	eventually(t, "the retirement is missed", reported)
-	rotate(pb.Step_STEP_RETIRE, nil)
+	rotate(pb.Step_STEP_RETIRE)
 	eventually(t, "it is made good", func() bool { return !reported() })
 }
 

@@ -63,7 +63,7 @@ func run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	puppet, err := findCompiler(config)
+	puppet, err := findCompiler(config, port.Addr())
 	if err != nil {
 		return err
 	}
@@ -117,7 +117,7 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	}
 	if puppet.ssldir != nil {
 		health.components = append(health.components, puppetmirror.New(puppetmirror.Options{
-			SSLDir: puppet.ssldir, Name: name, Reload: config.PuppetReload, ReloadOnCRL: config.PuppetReloadOnCRL,
+			SSLDir: puppet.ssldir, Name: name, Reload: config.PuppetReload, ReloadOnCRL: config.PuppetReloadOnCRL, Probe: puppet.probe,
 			AltNames: func(ctx context.Context) []string { return grant(ctx).GetAltNames() },
 			Dir:      config.Dir, Replica: local, Upstream: authority,
 			Logger: config.Logger, OnChange: health.changed.Broadcast, Now: config.now, RenewEvery: config.renewEvery,

@@ -45,8 +45,9 @@ Examples:
 			&cli.StringFlag{Name: "puppet-upstream", Usage: "end TLS for the compiler at this plain HTTP `URL`"},
 			&cli.StringFlag{Name: "puppet-ssldir", Usage: "keep the compiler's CA bundle, CRLs, certificate and key in `DIR`"},
 			&cli.StringFlag{Name: "puppet-owner", Usage: "the `USER[:GROUP]` that owns those files", DefaultText: "the ssldir's owner, or puppet if that is root"},
-			&cli.StringFlag{Name: "puppet-reload", Usage: "the shell `COMMAND` to run after a new bundle, certificate or key"},
-			&cli.BoolFlag{Name: "puppet-reload-on-crl", Usage: "run that command after a new CRL too, for Apache and nginx"},
+			&cli.StringFlag{Name: "puppet-reload", Usage: "the shell `COMMAND` that reloads the compiler, or the web server that ends TLS for it"},
+			&cli.BoolFlag{Name: "puppet-reload-on-crl", Usage: "run that command after each new CRL, even if the compiler rereads it by itself"},
+			&cli.StringFlag{Name: "puppet-probe", Usage: "the `ADDRESS` at which the compiler ends TLS, if there is no --puppet-upstream", DefaultText: "127.0.0.1:8140"},
 			&cli.StringFlag{Name: "salt-config", Usage: "read the Salt master's directories, id and user from its `FILE`"},
 			&cli.StringFlag{Name: "salt-pki-dir", Usage: "the Salt master's pki_dir, `DIR`"},
 			&cli.StringFlag{Name: "salt-cache-dir", Usage: "the Salt master's cachedir, `DIR`"},
@@ -75,6 +76,7 @@ func runFrontend(c *cli.Context) error {
 		PuppetOwner:       c.String("puppet-owner"),
 		PuppetReload:      c.String("puppet-reload"),
 		PuppetReloadOnCRL: c.Bool("puppet-reload-on-crl"),
+		PuppetProbe:       c.String("puppet-probe"),
 		SaltConfig:        c.String("salt-config"),
 		SaltPKIDir:        c.String("salt-pki-dir"),
 		SaltCacheDir:      c.String("salt-cache-dir"),
@@ -103,6 +105,8 @@ func runFrontend(c *cli.Context) error {
 		return cmdline.Usagef("--puppet-reload and --puppet-owner need --puppet-ssldir")
 	case config.PuppetReloadOnCRL && config.PuppetReload == "":
 		return cmdline.Usagef("--puppet-reload-on-crl needs --puppet-reload")
+	case config.PuppetProbe != "" && (config.PuppetSSLDir == "" || config.PuppetUpstream != ""):
+		return cmdline.Usagef("--puppet-probe needs --puppet-ssldir, and no --puppet-upstream")
 	case config.SaltConfig != "" && (config.SaltPKIDir != "" || config.SaltCacheDir != ""):
 		return cmdline.Usagef("give either --salt-config, or --salt-pki-dir and --salt-cache-dir")
 	case (config.SaltPKIDir == "") != (config.SaltCacheDir == ""):

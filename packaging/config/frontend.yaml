@@ -11,6 +11,7 @@ token-file: /etc/fleetpki/frontend.token
 #puppet-ssldir: /etc/puppetlabs/puppet/ssl
 #puppet-upstream: http://127.0.0.1:18140
 #puppet-reload: systemctl reload puppetserver
+#puppet-probe: 127.0.0.1:8140
 
 # Beside a Salt master.
 #salt-config: /etc/salt/master

@@ -25,6 +25,9 @@ func TestCompilerBehindAFrontend(t *testing.T) {
 	compiler.startAsCompiler(t, true)
 
 	t.Run("front mode", func(t *testing.T) { testFrontMode(t, f, front, compiler) })
+	for _, w := range webServers {
+		t.Run(w.language, func(t *testing.T) { w.testBefore(t, compiler) })
+	}
 	t.Run("import and export", func(t *testing.T) { testImportAndExport(t, upstream) })
 }
 
@@ -33,6 +36,9 @@ func testFrontMode(t *testing.T, f *fleet, front *server, compiler *puppetServer
 	db := f.enrolAgent(t, newAgent(t, "db1.example.test", front.port, shortKey).withRole(t, "db"))
 	web.appliesCatalog(t, "web")
 	assert.Empty(t, web.puppetFaults(t, front.port, front))
+	f.becomesHealthy(t)
+	assert.Contains(t, front.get(t, "/status/v1/services?level=debug"), "jruby-metrics")
+	assert.Contains(t, front.get(t, "/status/v1/services/jruby-metrics?level=debug"), "borrow-count")
 
 	forged := http.Header{
 		"X-Client-Verify": {"SUCCESS"},
@@ -49,7 +55,7 @@ func testFrontMode(t *testing.T, f *fleet, front *server, compiler *puppetServer
 	bystander := front.dial(t, db)
 	bystander.catalog(t, db.name, nil, http.StatusOK)
 
-	f.cli(t, "revoke", web.name, "--wait").ok(t)
+	f.cli(t, "revoke", web.name).ok(t)
 	r, err := open.tryCatalog(t, web.name, nil)
 	require.Error(t, err, "the connection is still open, and answered %d", r.status)
 	require.NotErrorIs(t, err, os.ErrDeadlineExceeded)

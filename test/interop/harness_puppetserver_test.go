@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -101,6 +102,9 @@ echo >>reloads
 `)
 	require.NoError(t, os.Chmod(reload, 0o700))
 	writeFile(t, p.dir, "reloads", "")
+	if !slices.Contains(flags, "--puppet-upstream") {
+		flags = append(flags, "--puppet-probe", loopback(p.port))
+	}
 	frontend := f.addFrontend(t, p.name, append([]string{"--puppet-ssldir", p.path("ssl"), "--puppet-reload", reload}, flags...)...)
 	waitFor(t, "the reload command", func() bool { return p.reloads(t) > 0 }, frontend.daemon)
 	return frontend

@@ -56,7 +56,7 @@ func TestAgentsOutliveExtensionAndRotation(t *testing.T) {
 	db.appliesCatalog(t, "db")
 
 	f.cli(t, "ca", "rotate", "retire").fails(t, db.name)
-	f.cli(t, "clean", "--kind", "puppet", "--wait", web.name, db.name).ok(t)
+	f.cli(t, "clean", "--kind", "puppet", web.name, db.name).ok(t)
 	web.puppet(t, "ssl", "clean").ok(t)
 	f.enrolAgent(t, web)
 	require.NoError(t, web.certificate(t).CheckSignatureFrom(newIssuer))

@@ -38,6 +38,9 @@ func testImportAndExport(t *testing.T, upstream []string) {
 	ours := f.enrolAgent(t, newAgent(t, "ours.example.test", stock.port, shortKey).withRole(t, "db"))
 	revoked := f.enrol(t, front, "revoked1")
 	f.cli(t, "revoke", "revoked1").ok(t)
+	leaver := f.enrolAgent(t, newAgent(t, "leaver.example.test", stock.port, shortKey))
+	f.cli(t, "revoke", leaver.name).ok(t)
+	leaver.isRefused(t, "revoked")
 
 	exported := filepath.Join(t.TempDir(), "ca")
 	f.cli(t, "export", "puppet", exported).ok(t)

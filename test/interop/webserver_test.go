@@ -11,11 +11,14 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/url"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -32,6 +35,8 @@ type webServer struct {
 var webServers = []webServer{
 	{"nginx", "nginx", []string{"-e", "stderr", "-p", "DIR", "-c", "DIR/config"}, `daemon off;
 pid DIR/pid;
+worker_processes 4;
+user root; # Workers buffer reports in the test's directory.
 events {}
 http {
 access_log off;
@@ -59,6 +64,9 @@ SSLSessionCache shmcb:DIR/sessions
 SITE`, "USR1"},
 }
 
+// refusedByWebServer matches an agent that Apache refuses in the handshake, or nginx in a reply.
+const refusedByWebServer = "certificate revoked|SSL certificate error"
+
 func TestTheManualsWebServers(t *testing.T) {
 	need(t, "puppet")
 	for _, w := range webServers {
@@ -66,23 +74,138 @@ func TestTheManualsWebServers(t *testing.T) {
 	}
 }
 
-func (w webServer) test(t *testing.T) {
+// webSite is a running web server with its frontend.
+type webSite struct {
+	*server
+	frontend *server
+	dir      string
+}
+
+// setUp follows the manual, for a compiler at a URL. The reload command only sends a signal, as `systemctl reload` does.
+func (w webServer) setUp(t *testing.T, f *fleet, compiler string) webSite {
+	t.Helper()
 	if _, err := exec.LookPath(w.program); err != nil {
 		skipLoudly(t, w.program+" is not on PATH")
 	}
-	f, dir := startFleet(t, "--key-type", "ec-p256"), t.TempDir()
-	compiler := httptest.NewServer(standInCompiler())
-	defer compiler.Close()
-	frontend := f.addFrontend(t, "c1.example.com", "--puppet-ssldir", filepath.Join(dir, "ssl"), "--puppet-reload-on-crl",
-		"--puppet-reload", fmt.Sprintf(`cd %q; [ ! -e pid ] || kill -%s "$(cat pid)"`, dir, w.reloadSignal))
-	web := &server{name: w.program, port: freePort(t), bundle: f.authority.bundle}
-	w.start(t, web, dir, strings.NewReplacer(
-		"/etc/puppetlabs/puppet", dir,
-		"http://127.0.0.1:18140", compiler.URL,
-		"c1.example.com:8142", "localhost:"+strconv.Itoa(frontend.port),
-		"isten 8140", "isten "+loopback(web.port),
-		"*:8140", loopback(web.port),
+	s := webSite{server: &server{name: w.program, port: freePort(t), bundle: f.authority.bundle}, dir: t.TempDir()}
+	s.frontend = f.addFrontend(t, "c1.example.com", "--puppet-ssldir", filepath.Join(s.dir, "ssl"), "--puppet-probe", loopback(s.port),
+		"--puppet-reload", fmt.Sprintf(`cd %q && kill -%s "$(cat pid)"`, s.dir, w.reloadSignal))
+	w.start(t, s.server, s.dir, strings.NewReplacer(
+		"/etc/puppetlabs/puppet", s.dir,
+		"http://127.0.0.1:18140", compiler,
+		"c1.example.com:8142", "localhost:"+strconv.Itoa(s.frontend.port),
+		"isten 8140", "isten "+loopback(s.port),
+		"*:8140", loopback(s.port),
 	))
+	f.becomesHealthy(t)
+	return s
+}
+
+// testBefore puts the web server before a real compiler, under an imported CA.
+func (w webServer) testBefore(t *testing.T, compiler *puppetServer) {
+	f := startImportedFleet(t)
+	web := w.setUp(t, f, "http://"+loopback(compiler.port))
+	a := f.enrolAgent(t, newAgent(t, "web1.example.test", web.port, shortKey).withRole(t, "web"))
+	a.appliesCatalog(t, "web")
+	f.cli(t, "revoke", a.name).ok(t)
+	a.isRefused(t, refusedByWebServer)
+	assert.Empty(t, f.findings(t))
+}
+
+// An agent takes a second to start, so these connect at once, and often enough to meet every worker.
+func TestWebServersRefuseTheVeryNextConnection(t *testing.T) {
+	nginx, apache := webServers[0], webServers[1]
+	for name, w := range map[string]webServer{
+		"nginx with tickets":    nginx.with("ssl_session_tickets off;", ""),
+		"nginx with TLS 1.2":    nginx.with("ssl_session_tickets off;", "").with(" TLSv1.3", ""),
+		"nginx without tickets": nginx,
+		"Apache with tickets":   apache,
+		"Apache with a cache":   apache.with("SITE", "SSLSessionTickets off\nSITE"),
+	} {
+		t.Run(name, func(t *testing.T) {
+			f, web := w.setUpAlone(t)
+			for i := range 3 {
+				a := f.bootstrapAgent(t, fmt.Sprint("web", i))
+				resume := resumingDialer(t, web.server, a)
+				require.True(t, admitted(t, resume(), a))
+				f.cli(t, "revoke", a.name).ok(t)
+				for range 10 {
+					require.False(t, admitted(t, resume(), a))
+					require.False(t, admitted(t, resumingDialer(t, web.server, a)(), a))
+				}
+			}
+			assert.Empty(t, f.findings(t))
+		})
+	}
+}
+
+func TestAReloadThatNginxDoesNotHonourFailsTheRevocation(t *testing.T) {
+	for code, mistake := range map[string][2]string{
+		"puppet-reload-ignored":   {"client_max_body_size 0;", "client_max_body_size none;"},
+		"puppet-sessions-survive": {"ssl_session_cache off;", ""},
+		"puppet-reload-unseen":    {"client_max_body_size 0;", "keepalive_timeout 0;"},
+	} {
+		t.Run(code, func(t *testing.T) {
+			t.Parallel()
+			f, web := webServers[0].setUpAlone(t)
+			sound := readFile(t, filepath.Join(web.dir, "config"))
+			configure := func(text string) {
+				writeFile(t, web.dir, "config", text)
+				require.NoError(t, syscall.Kill(web.pid, syscall.SIGHUP))
+				time.Sleep(time.Second) // nginx tells nobody when it is done.
+			}
+			configure(strings.Replace(sound, mistake[0], mistake[1], 1))
+			a := f.bootstrapAgent(t, "web1")
+			resume := resumingDialer(t, web.server, a)
+			require.True(t, admitted(t, resume(), a))
+
+			r := f.cli(t, "revoke", a.name, "--timeout", "25s")
+			found := f.findings(t)
+			require.Contains(t, found, code)
+			r.fails(t, found[code].Fix)
+			assert.Equal(t, code != "puppet-reload-unseen", admitted(t, resume(), a))
+
+			configure(strings.Replace(sound, "ssl_session_tickets off", "ssl_session_tickets on", 1))
+			f.becomesHealthy(t)
+			assert.False(t, admitted(t, resume(), a))
+		})
+	}
+}
+
+// with returns the server with a change to its frame.
+func (w webServer) with(old, replacement string) webServer {
+	w.frame = strings.Replace(w.frame, old, replacement, 1)
+	return w
+}
+
+// setUpAlone is setUp with a new fleet and a stand-in for the compiler.
+func (w webServer) setUpAlone(t *testing.T) (*fleet, webSite) {
+	t.Helper()
+	f, compiler := startFleet(t, "--key-type", "ec-p256"), httptest.NewServer(standInCompiler())
+	t.Cleanup(compiler.Close)
+	return f, w.setUp(t, f, compiler.URL)
+}
+
+// bootstrapAgent fills an agent's ssldir without running Puppet.
+func (f *fleet) bootstrapAgent(t *testing.T, name string) *agent {
+	t.Helper()
+	a := &agent{name: name, dir: t.TempDir()}
+	token := writeFile(t, a.dir, "token", f.cli(t, "token", "create", "--role", "agent", "--name", name).ok(t))
+	run(t, os.Getenv(binaryVariable), "bootstrap", "puppet", "--server", fmt.Sprint("localhost:", f.authority.port),
+		"--name", name, "--token-file", token, "--ssldir", a.ssl(""), "--key-type", "rsa-2048").ok(t)
+	return a
+}
+
+// admitted reports whether the stand-in compiler was told that the agent's certificate holds.
+func admitted(t *testing.T, c *conn, a *agent) bool {
+	t.Helper()
+	r, _ := c.tryCatalog(t, a.name, nil)
+	return strings.Contains(r.body, "SUCCESS, DN CN="+a.name)
+}
+
+func (w webServer) test(t *testing.T) {
+	f, s := w.setUpAlone(t)
+	web, frontend := s.server, s.frontend
 
 	a := f.enrolAgent(t, newAgent(t, "web1.example.test", web.port, shortKey).withRole(t, "web"))
 	const vouched = "SUCCESS, DN CN=web1.example.test, certificate web1.example.test"
@@ -103,8 +226,8 @@ func (w webServer) test(t *testing.T) {
 
 	resume := resumingDialer(t, web, a)
 	resume().catalog(t, a.name, nil, http.StatusOK)
-	f.cli(t, "revoke", a.name, "--wait").ok(t)
-	a.isRefused(t, "certificate revoked|SSL certificate error")
+	f.cli(t, "revoke", a.name).ok(t)
+	a.isRefused(t, refusedByWebServer)
 	r, _ := resume().tryCatalog(t, a.name, nil) // Apache refuses in the handshake, and nginx in a reply.
 	assert.NotContains(t, r.body, vouched, "a session from before the revocation")
 	web.dial(t, nil).catalog(t, a.name, nil, http.StatusOK)

@@ -10,7 +10,9 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -27,7 +29,7 @@ func (m *Mirror) certifyIfDue(ctx context.Context, id identity, trust *state.Tru
 	cert := id.usable.cert
 	switch {
 	case cert != nil && !ca.RenewalDue(cert, trust.Issuers[0], m.opts.Now()):
-		m.problems.Set(certifyCheck, nil)
+		m.refusal = nil
 		return
 	case cert != nil && ca.IssuedBy(cert, trust.Issuers[0]) && time.Since(m.grantedAt) < m.opts.RenewEvery:
 		return // The authority's clock may not agree that it is due.
@@ -42,16 +44,37 @@ func (m *Mirror) certifyIfDue(ctx context.Context, id identity, trust *state.Tru
 		if err == nil {
 			m.granted, m.grantedAt = granted, time.Now()
 		}
-		m.problems.Set(certifyCheck, explain(err))
+		m.refusal = err
 	})
 }
 
-// checkOutage explains a frontend that is not ready because it cannot ask.
-func (m *Mirror) checkOutage(id identity) error {
-	if id.usable.cert == nil && m.opts.Replica.Link() == replica.Down {
-		return errors.New("the compiler has no usable certificate, and gets one once the authority is back")
+// reportCertificate says why the compiler lacks a certificate, or a renewal of it.
+// With holds, the compiler can load no CRL until that is mended.
+func (m *Mirror) reportCertificate(holds bool) {
+	check := certificateCheck
+	var err error
+	refused := errkind.Of(m.refusal) == errkind.Conflict
+	switch {
+	case refused:
+		err = errkind.WithFix(fmt.Sprintf("run `%s`, and this frontend carries on by itself", m.cleanCommand()), "the authority will not certify the compiler: %w", m.refusal)
+	case m.enrolling && m.opts.Replica.Link() == replica.Down:
+		err = errkind.WithFix("start the authority, or let this frontend reach it", "the compiler has no usable certificate, and gets one once the authority is back")
+	case m.refusal != nil:
+		err = errkind.WithFix("if this stays, read the authority's log", "cannot get the compiler's certificate, and will try again: %w", m.refusal)
 	}
-	return nil
+	if !refused && !m.enrolling {
+		check.Level = finding.Warning
+	}
+	if holds && refused {
+		check.Hold = finding.Blocks
+	} else if holds {
+		check.Hold = finding.Delays
+	}
+	m.problems.Set(check, err)
+}
+
+func (m *Mirror) cleanCommand() string {
+	return display.Shell("fleetpki", "clean", "--kind", "puppet", m.opts.Name)
 }
 
 // certify runs beside the main loop, so that no CRL waits for a key or the network.
@@ -92,15 +115,4 @@ func (m *Mirror) keyToCertify(id identity) (crypto.Signer, error) {
 		}
 	}
 	return keyfile.ReadOrCreate(m.spareKey(), keyType)
-}
-
-func explain(err error) error {
-	switch {
-	case err == nil:
-		return nil
-	case errkind.Of(err) == errkind.Conflict:
-		return fmt.Errorf("the authority will not certify the compiler: %w; this frontend then carries on by itself", err)
-	default:
-		return fmt.Errorf("cannot get the compiler's certificate, and will try again: %w", err)
-	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -169,6 +170,6 @@ func (m *Mirror) checkNames(ctx context.Context, cert *x509.Certificate) error {
 	if len(missing) == 0 {
 		return nil
 	}
-	return fmt.Errorf("the compiler's certificate lacks the token's alt names %s, so agents that dial those refuse it; its renewal adds them, or run `fleetpki clean --kind puppet %s` to have it replaced now",
-		strings.Join(missing, ", "), m.opts.Name)
+	return errkind.WithFix(fmt.Sprintf("run `%s` to have it replaced now; its next renewal adds them too", m.cleanCommand()),
+		"the compiler's certificate lacks the token's alt names %s, so agents that dial those refuse it", strings.Join(missing, ", "))
 }

@@ -2,6 +2,7 @@ package puppetmirror
 
 import (
 	"crypto/sha256"
+	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
 	"errors"
@@ -10,76 +11,127 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
 
-// substance is a digest of what the files mean, whatever their spelling. The
-// ledger holds the one that the compiler last loaded, and is on disk before any
-// file changes: a reload is owed while the two differ, however the frontend ended.
-type substance struct {
+// digests stand for what the files mean, whatever their spelling.
+type digests struct {
 	// Identity covers ca.pem, the certificate and the key.
 	Identity string `json:"identity"`
-	CRLs     string `json:"crls"`
+	// Handshake covers the part of those that a server shows to a client.
+	Handshake string `json:"handshake,omitempty"`
+	CRLs      string `json:"crls"`
 }
 
-// LedgerPath is where a mirror keeps what the compiler has loaded, in a frontend's directory.
-func LedgerPath(dir string) string { return filepath.Join(dir, "compiler-loaded.json") }
-
-func (m *Mirror) ledger() string { return LedgerPath(m.opts.Dir) }
+// files is the ssldir at one moment.
+type files struct {
+	digests
+	// generation is that of the CRLs.
+	generation uint64
+	// pair is the certificate with its chain and the key, and matching says that they belong together.
+	pair     tls.Certificate
+	matching bool
+	// subjects are the distinct names of the bundle's CAs, sorted.
+	subjects [][]byte
+}
 
 // measure counts a file that cannot be read as empty.
-func (m *Mirror) measure() substance {
+func (d *SSLDir) measure(name string) *files {
+	f := &files{}
 	var parts []string
-	for _, path := range []string{m.dir.bundle(), m.dir.certificate(m.opts.Name)} {
+	certificates := func(path string) []*x509.Certificate {
 		text, _ := read(path)
 		certs, _ := ca.ParseCertificates(text)
 		for _, cert := range certs {
 			parts = append(parts, filepath.Base(path)+ca.Fingerprint(cert.Raw))
 		}
+		return certs
+	}
+	for _, cert := range certificates(d.bundle()) {
+		f.subjects = append(f.subjects, cert.RawSubject)
+	}
+	chain := certificates(d.certificate(name))
+	for _, cert := range chain {
+		f.pair.Certificate = append(f.pair.Certificate, cert.Raw)
 	}
 	slices.Sort(parts)
+	f.subjects = distinct(f.subjects)
 	var public []byte
-	text, _ := read(m.dir.key(m.opts.Name))
+	text, _ := read(d.key(name))
 	if key, err := keyfile.Parse(text); err == nil {
+		f.pair.PrivateKey, f.matching = key, len(chain) > 0 && pair{key, chain[0]}.matches()
 		public, _ = x509.MarshalPKIXPublicKey(key.Public())
 	}
-	crls, _ := read(m.dir.crls())
-	return substance{
-		Identity: fmt.Sprintf("%x", sha256.Sum256(fmt.Append(public, parts))),
-		CRLs:     fmt.Sprintf("%x", sha256.Sum256(crls)),
+	crls, _ := read(d.crls())
+	digest := func(text []byte) string { return fmt.Sprintf("%x", sha256.Sum256(text)) }
+	f.digests = digests{
+		Identity:  digest(fmt.Append(public, parts)),
+		Handshake: digest(fmt.Append(nil, f.pair.Certificate, f.subjects)),
+		CRLs:      digest(crls),
 	}
+	return f
 }
 
-// openLedger takes the files as they are for what the compiler has loaded, if there is no ledger.
-func (m *Mirror) openLedger() error {
-	text, err := os.ReadFile(m.ledger())
+// LedgerPath is where a mirror keeps what the compiler has loaded, in a frontend's directory.
+func LedgerPath(dir string) string { return filepath.Join(dir, "compiler-loaded.json") }
+
+// ledger holds the digests of the files that the compiler last loaded. It is on
+// disk before any file changes, so a reload is due while the two differ, however
+// the frontend ended. It is safe for concurrent use.
+type ledger struct {
+	path string
+
+	mu     sync.Mutex
+	loaded *digests
+}
+
+// open comes before each pass over the files. If there is no ledger, it takes them
+// as they are for loaded: deleting it is how an operator vouches for a reload.
+func (l *ledger) open(measure func() *files) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	text, err := os.ReadFile(l.path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return m.record(m.measure())
-	case err != nil || m.loaded != nil:
+		return l.write(measure().digests)
+	case err != nil || l.loaded != nil:
 		return err
 	}
-	var loaded substance
+	var loaded digests
 	_ = json.Unmarshal(text, &loaded) // A damaged ledger costs one reload.
 	// The compiler may have started on files that changed while nobody watched.
-	found := m.measure()
-	if found.Identity != loaded.Identity {
-		return m.record(substance{})
+	if measure().Identity != loaded.Identity {
+		return l.write(digests{Handshake: loaded.Handshake})
 	}
-	m.loaded = &loaded
+	l.loaded = &loaded
 	return nil
 }
 
-func (m *Mirror) record(loaded substance) error {
+func (l *ledger) get() digests {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return *l.loaded
+}
+
+// record takes effect even if it fails, so that a full disk does not have a reload repeated.
+func (l *ledger) record(loaded digests) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.loaded = &loaded
+	return l.write(loaded)
+}
+
+func (l *ledger) write(loaded digests) error {
 	text, err := json.Marshal(loaded)
 	if err == nil {
-		err = durable.WriteFile(m.ledger(), text, 0o600)
+		err = durable.WriteFile(l.path, text, 0o600)
 	}
 	if err == nil {
-		m.loaded = &loaded
+		l.loaded = &loaded
 	}
 	return err
 }

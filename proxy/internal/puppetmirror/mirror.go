@@ -1,5 +1,7 @@
-// Package puppetmirror keeps the ssldir of a compiler that ends TLS itself: its
-// CA bundle, CRLs, certificate and key.
+// Package puppetmirror keeps the ssldir of a compiler, and sees that the compiler
+// runs on it. The Mirror writes the CA bundle, CRLs, certificate and key. Its
+// reloader probes the compiler, runs the reload command when that compiler's turn
+// has come, and counts a CRL as in force once a witness has seen it taken in.
 package puppetmirror
 
 import (
@@ -23,12 +25,8 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 
-const (
-	// rescan finds what no event told of.
-	rescan = time.Minute
-	// pickUp is twice what Puppet Server takes to read a new crl.pem.
-	pickUp = time.Second
-)
+// rescan finds what no event told of.
+const rescan = time.Minute
 
 // Options say what to mirror, and where.
 type Options struct {
@@ -36,9 +34,11 @@ type Options struct {
 	// Name is the compiler's certname, and AltNames gives the others that it should have.
 	Name     string
 	AltNames func(context.Context) []string
-	// Reload is a shell command, or empty. ReloadOnCRL runs it for a new CRL too.
+	// Reload is a shell command, or empty. ReloadOnCRL runs it for a new CRL
+	// even where the compiler needs no reload for that.
 	Reload      string
 	ReloadOnCRL bool
+	Probe       Probe
 	// Dir is the frontend's own directory.
 	Dir      string
 	Replica  *replica.Replica
@@ -58,23 +58,26 @@ type Mirror struct {
 	problems *problem.Board
 	wakeups  chan struct{}
 	results  chan func()
+	reloader *reloader
 	workers  sync.WaitGroup
 
 	ready    atomic.Bool
 	observed atomic.Pointer[state.Trust]
-	// enforced is the last generation of CRLs that the compiler has had time to read.
-	enforced atomic.Uint64
+	// written is the generation of the CRLs in crl.pem.
+	written atomic.Uint64
 	// nameChanged means that a refusal may no longer hold.
 	nameChanged atomic.Bool
 
 	// The rest belongs to the main loop.
-	watcher               *fsnotify.Watcher
-	certifying, reloading job
-	loaded                *substance
+	watcher    *fsnotify.Watcher
+	certifying job
+	// enrolling means that the compiler has no usable certificate.
+	enrolling bool
+	// refusal is why the last request for a certificate failed.
+	refusal error
 	// newest holds a list for each issuer id, and installed the text of crl.pem.
 	newest    map[string]*x509.RevocationList
 	installed []byte
-	confirmed uint64
 	// granted is a certificate on its way from the authority to the ssldir.
 	granted   *x509.Certificate
 	grantedAt time.Time
@@ -82,13 +85,17 @@ type Mirror struct {
 
 // New returns a mirror that does nothing until Run.
 func New(opts Options) *Mirror {
-	slow := job{backoff: retry.Backoff{Max: time.Minute}}
-	return &Mirror{
+	m := &Mirror{
 		opts: opts, dir: opts.SSLDir, problems: problem.NewBoard(pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, opts.Logger, opts.OnChange),
 		wakeups: make(chan struct{}, 1), newest: map[string]*x509.RevocationList{},
-		// Room for both jobs, so that neither blocks once the loop has ended.
-		results: make(chan func(), 2), certifying: slow, reloading: slow,
+		// Room for the job's result, so that it does not block once the loop has ended.
+		results: make(chan func(), 1), certifying: job{backoff: retry.Backoff{Max: time.Minute}},
 	}
+	m.reloader = &reloader{
+		opts: opts, probe: prober{opts.Probe, opts.Name}, ledger: &ledger{path: LedgerPath(opts.Dir)}, problems: m.problems,
+		wakeups: make(chan struct{}, 1), wakeMirror: m.wake, backoff: retry.Backoff{Max: time.Minute},
+	}
+	return m
 }
 
 // Observe wakes the mirror for new CRLs, a new chain, and changes to its own name.
@@ -106,41 +113,25 @@ func (m *Mirror) Observe(update replica.Update) {
 
 func (m *Mirror) wake() { notify.Wake(m.wakeups) }
 
-// Ready reports whether a compiler could serve with the files. It does not wait
-// for a reload, since the compiler may be started only afterwards.
+// Ready reports whether the first round has been tried, with any request for a
+// first certificate, so that a compiler which starts afterwards finds its files.
+// What is wrong with the compiler is a finding, and no reason to turn agents away.
 func (m *Mirror) Ready() bool { return m.ready.Load() }
-
-func (m *Mirror) setReady(ready bool) {
-	if m.ready.Swap(ready) != ready {
-		m.opts.OnChange()
-	}
-}
 
 // Amend holds a generation of CRLs back until it is in force on the compiler.
 func (m *Mirror) Amend(report *pb.Report) {
-	report.CrlGeneration = min(report.GetCrlGeneration(), m.enforced.Load())
-	report.Problems = append(report.Problems, m.problems.List()...)
-}
-
-// confirm counts a generation as enforced after pickUp. Each has its own timer,
-// so that a run of revocations does not hold back the first.
-func (m *Mirror) confirm(generation uint64) {
-	if generation <= m.confirmed {
-		return
+	report.CrlGeneration = min(report.GetCrlGeneration(), m.written.Load())
+	if m.reloader.enforces() {
+		report.CrlGeneration = min(report.GetCrlGeneration(), m.reloader.generation())
 	}
-	m.confirmed = generation
-	time.AfterFunc(pickUp, func() {
-		for old := m.enforced.Load(); old < generation && !m.enforced.CompareAndSwap(old, generation); {
-			old = m.enforced.Load()
-		}
-		m.opts.OnChange()
-	})
+	report.Problems = append(report.Problems, m.problems.List()...)
 }
 
 // Run mirrors until ctx ends. It reports failures and tries again, so it returns none.
 func (m *Mirror) Run(ctx context.Context) error {
 	defer m.workers.Wait()
 	m.watcher = m.startWatcher(ctx)
+	m.workers.Go(func() { m.reloader.run(ctx) })
 	backoff := retry.Backoff{Max: 10 * time.Second}
 	for m.opts.Replica.Settle(ctx) {
 		linkChanged := m.opts.Replica.LinkChanged()
@@ -152,8 +143,9 @@ func (m *Mirror) Run(ctx context.Context) error {
 		if ctx.Err() != nil {
 			break
 		}
+		overtaken := errors.Is(err, errOvertaken)
 		switch {
-		case errors.Is(err, errOvertaken):
+		case overtaken:
 			err, delay = nil, writerGrace
 		case err != nil:
 			err = fmt.Errorf("cannot keep %s in step, and will try again: %w", m.dir.path, err)
@@ -162,6 +154,9 @@ func (m *Mirror) Run(ctx context.Context) error {
 			backoff.Reset()
 		}
 		m.problems.Set(ssldirCheck, err)
+		if !overtaken && !(m.certifying.running && m.enrolling) && !m.ready.Swap(true) {
+			m.opts.OnChange()
+		}
 		select {
 		case finish := <-m.results:
 			if ctx.Err() == nil {
@@ -169,7 +164,7 @@ func (m *Mirror) Run(ctx context.Context) error {
 			}
 		case <-m.wakeups:
 		case <-linkChanged:
-		case <-time.After(m.certifying.shorten(m.reloading.shorten(delay))):
+		case <-time.After(m.certifying.shorten(delay)):
 		case <-ctx.Done():
 			return nil
 		}
@@ -177,9 +172,9 @@ func (m *Mirror) Run(ctx context.Context) error {
 	return nil
 }
 
-// sync makes one pass over the files. A fault in the key or certificate never holds a CRL back.
+// sync makes one pass over the files. A fault in the key or certificate never holds crl.pem back.
 func (m *Mirror) sync(ctx context.Context) error {
-	if err := errors.Join(m.dir.prepare(), m.openLedger()); err != nil {
+	if err := errors.Join(m.dir.prepare(), m.reloader.ledger.open(m.measure)); err != nil {
 		return err
 	}
 	m.rewatch()
@@ -189,50 +184,49 @@ func (m *Mirror) sync(ctx context.Context) error {
 		return err
 	}
 	id, idErr := m.readIdentity(ctx, trust)
-	serves := idErr == nil && id.usable.cert != nil
+	m.enrolling = id.usable.cert == nil
+	// Such a compiler admits none of our hosts, and half a takeover would leave it serving nobody.
+	leaveAlone := m.enrolling && bundle.stray() && id.held.matches() && trust.Chain.IssuerOf(id.held.cert) == nil
 	if idErr == nil {
 		m.certifyIfDue(ctx, id, trust)
-		m.problems.Set(enrolmentCheck, m.checkOutage(id))
+		m.reportCertificate(leaveAlone || m.enrolling && !id.held.matches())
 	}
-	if !serves {
-		m.setReady(false)
-		if bundle.stray() && id.held.matches() && trust.Chain.IssuerOf(id.held.cert) == nil {
-			// It admits none of our hosts, and half a takeover would leave it serving nobody.
-			return idErr
-		}
+	if leaveAlone {
+		m.reloader.offer(nil)
+		return idErr
 	}
 
 	starting := m.installed == nil
 	if err := m.syncTrust(trust, bundle); err != nil {
 		return errors.Join(idErr, err)
 	}
-	if !m.opts.ReloadOnCRL {
-		m.confirm(trust.Generation)
+	if m.written.Swap(trust.Generation) != trust.Generation {
+		m.opts.OnChange()
 	}
-	m.problems.Set(caDirCheck, m.checkCADir(trust.Chain, starting))
-	return errors.Join(idErr, m.syncPair(ctx, id, trust))
+	return errors.Join(idErr, m.checkCADir(trust.Chain, starting), m.syncPair(ctx, id, trust))
 }
 
-// syncPair changes key and certificate only between reloads, so that none finds them mismatched.
-func (m *Mirror) syncPair(ctx context.Context, id identity, trust *state.Trust) error {
-	if m.reloading.running {
-		return nil
-	}
-	if id.usable.cert == nil {
-		// A server on a revoked certificate still needs the CRLs, for agents that have yet to refuse it.
-		if m.opts.ReloadOnCRL && id.held.matches() {
-			m.reloadIfDue(ctx, trust.Generation)
-		}
-		return nil
-	}
-	if err := m.installPair(id, trust.Chain); err != nil {
-		return err
-	}
-	m.problems.Set(namesCheck, m.checkNames(ctx, id.usable.cert))
+func (m *Mirror) measure() *files { return m.dir.measure(m.opts.Name) }
+
+// syncPair installs the key and certificate, and hands the files to the reloader if they are fit to be loaded.
+func (m *Mirror) syncPair(ctx context.Context, id identity, trust *state.Trust) (err error) {
 	// A renewal that is under way shares the reload.
-	if !m.certifying.running {
-		m.reloadIfDue(ctx, trust.Generation)
+	settled := !m.certifying.running
+	switch {
+	case id.usable.cert == nil:
+		// A server on a revoked certificate still needs the CRLs, for agents that have yet to refuse it.
+	case m.reloader.reloading.TryLock():
+		defer m.reloader.reloading.Unlock()
+		err = m.installPair(id, trust.Chain)
+		m.problems.Set(namesCheck, m.checkNames(ctx, id.usable.cert))
+	default:
+		settled = settled && id.usable.cert.Equal(id.held.cert)
 	}
-	m.setReady(true)
-	return nil
+	if found := m.measure(); settled && found.matching {
+		found.generation = trust.Generation
+		m.reloader.offer(found)
+	} else {
+		m.reloader.offer(nil)
+	}
+	return err
 }

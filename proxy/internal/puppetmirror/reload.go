@@ -6,40 +6,163 @@ import (
 	"strings"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/subprocess"
 )
 
 const (
-	// reloadTimeout allows for `systemctl reload`, which waits until Puppet Server is up again.
+	// reloadTimeout allows for `systemctl reload`, which waits until Puppet Server
+	// is up again. A compiler that its reload took down keeps the turn as long.
 	reloadTimeout = 5 * time.Minute
+	// idleTurn is how long a command that takes nothing down keeps other compilers waiting.
+	idleTurn = time.Minute
+	// never is the delay before a reload is repeated that did happen, and did not help.
+	never = 1 << 62
 )
 
-// reloadIfDue needs files that fit together, and that hold the CRLs of generation.
-func (m *Mirror) reloadIfDue(ctx context.Context, generation uint64) {
-	if m.reloading.running {
+// setback is why a reload did not put the files in force.
+type setback struct {
+	check finding.Check
+	// cause is nil where the finding of a compiler that does not answer says it all.
+	cause error
+	// final means that another reload would not help.
+	final bool
+}
+
+// reload runs the command in this compiler's turn, for the newest files there are by then.
+func (r *reloader) reload(ctx context.Context) {
+	turn := r.awaitTurn(ctx)
+	defer turn.end()
+	defer r.wakeMirror()
+	r.reloading.Lock()
+	defer r.reloading.Unlock()
+	want := r.want.Load()
+	if want == nil || ctx.Err() != nil {
 		return
 	}
-	found := m.measure()
+	r.problems.Set(pendingCheck, nil)
+	if want.digests != r.tried {
+		r.explain(pendingCheck, nil) // What stopped the last reload need not stop this one.
+	}
+	w := newWitness(ctx, r.probe, want)
+	r.setWitness(w)
+	if !r.probe.Plain {
+		w.holdConnection(ctx)
+	}
+
+	failure := r.attend(ctx, w, turn)
 	switch {
-	case found.Identity == m.loaded.Identity && (found.CRLs == m.loaded.CRLs || !m.opts.ReloadOnCRL):
-		m.problems.Set(reloadCheck, nil)
-		if m.opts.ReloadOnCRL {
-			m.confirm(generation)
-		}
-	case m.opts.Reload == "":
-		m.problems.Set(reloadCheck, fmt.Errorf("a reload of the compiler is due, since its CA bundle, certificate or key changed; reload it and delete %s to clear this, or pass --puppet-reload", m.ledger()))
+	case ctx.Err() != nil:
+	case failure == nil:
+		r.record(want.digests)
+		r.setWitness(nil)
+		r.differs = nil
+		r.explain(pendingCheck, nil)
+		r.setInForce(want)
+		r.opts.Logger.Info("reloaded the compiler")
 	default:
-		m.start(&m.reloading, func() error { return runCommand(ctx, m.opts.Reload, reloadTimeout) }, func(err error) {
+		r.explain(failure.check, failure.cause)
+		r.tried, r.retryAt = want.digests, time.Now().Add(time.Second+r.backoff.Next())
+		if failure.final {
+			r.retryAt = time.Now().Add(never)
+		}
+	}
+}
+
+// attend runs the command and probes the compiler until the reload has shown, or is given up.
+// That the command has returned proves little: most only send a signal.
+func (r *reloader) attend(ctx context.Context, w *witness, turn turn) *setback {
+	result := make(chan error, 1)
+	go func() { result <- runCommand(ctx, r.opts.Reload, reloadTimeout) }()
+	var (
+		began, calmSince = time.Now(), time.Now()
+		running, down    = true, false
+		failure          *setback
+		run              streak
+	)
+	for {
+		select {
+		case err := <-result:
+			running, w.commanded = false, err == nil
 			if err != nil {
-				m.problems.Set(reloadCheck, fmt.Errorf("the --puppet-reload command failed, and will be tried again: %w; start the compiler, or correct the command", err))
-				return
+				failure = &setback{check: failedCheck, cause: fmt.Errorf("the --puppet-reload command failed, and will be tried again: %w", err)}
 			}
-			m.opts.Logger.Info("reloaded the compiler")
-			// Even if the ledger cannot be written, this reload is not to be repeated.
-			m.loaded = &found
-			m.problems.Set(reloadCheck, m.record(found))
-			m.confirm(generation)
-		})
+		case <-time.After(reloadPoll):
+		}
+		seen := w.look(ctx)
+		if ctx.Err() != nil {
+			if running || down {
+				turn.abandon() // The compiler may be down for a while yet.
+			}
+			if running {
+				<-result
+			}
+			return nil
+		}
+		down = w.before.serves() && !seen.serves()
+		if running || down {
+			calmSince = time.Now()
+		}
+		shown := r.shown(w)
+		// A web server that has reloaded stays up, whereas Puppet Server may be about to go down.
+		if !down && time.Since(began) > idleTurn || !running && shown && w.before.serves() && !seen.puppetServer && !r.probe.Plain {
+			turn.end()
+		}
+		switch {
+		case down && time.Since(began) < reloadTimeout:
+			run = streak{}
+			if failure != nil {
+				r.explain(failure.check, failure.cause)
+			} else {
+				r.explain(pendingCheck, errkind.WithFix("wait, and read its log if it stays down", "the compiler is reloading, and does not answer yet"))
+			}
+		case running:
+			if time.Since(began) > patience {
+				r.explain(pendingCheck, errkind.WithFix("wait, or correct the command if it hangs", "the --puppet-reload command is still running"))
+			}
+		case failure != nil:
+			return failure
+		case run.add(shown):
+			return nil
+		case down, w.before.err != nil && !w.restarted:
+			return &setback{check: pendingCheck}
+		case !shown && time.Since(calmSince) > patience:
+			return r.diagnose(w)
+		}
+	}
+}
+
+// shown reports whether the last look is what a finished reload leaves.
+func (r *reloader) shown(w *witness) bool {
+	switch seen := w.last; {
+	case w.before.absent && seen.absent:
+		// Nothing there admits anyone, and whatever starts there reads the files.
+		// A compiler that listens elsewhere has only the command's word.
+		return true
+	case r.probe.Plain:
+		return seen.serves()
+	default:
+		// The bundle may have changed again since the command began.
+		newest := r.want.Load()
+		return seen.serves() && (w.proven() || w.reloaded() && newest != nil && seen.differs(newest) == nil)
+	}
+}
+
+// diagnose says why a command that succeeded did not have its effect.
+func (r *reloader) diagnose(w *witness) *setback {
+	at := "the server at " + r.probe.Address
+	switch differs := w.last.differs(w.want); {
+	case !w.last.serves():
+		return &setback{check: pendingCheck}
+	case differs != nil && (w.reloaded() || w.stirred()):
+		return &setback{otherFilesCheck, fmt.Errorf("even after a reload, %s %w", at, differs), true}
+	case differs == nil && w.stirred():
+		return &setback{sessionsCheck, fmt.Errorf("%s resumes TLS sessions from before its reload, so a revoked agent can get in again", at), true}
+	case differs == nil && w.blind():
+		return &setback{unseenCheck, fmt.Errorf("%s keeps neither TLS sessions nor connections, so nothing shows whether it has reloaded", at), false}
+	default:
+		return &setback{ignoredCheck, fmt.Errorf("the --puppet-reload command succeeded, but %s has not reloaded; it will be tried again", at), false}
 	}
 }
 

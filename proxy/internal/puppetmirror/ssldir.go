@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"time"
 
 	"github.com/fleetpki/fleetpki/internal/durable"
 )
@@ -147,6 +148,16 @@ func (d *SSLDir) setAccess(name string, mode fs.FileMode) error {
 		return root.Chmod(name, mode)
 	}
 	return nil
+}
+
+// touchCRLs has Puppet Server's watcher read crl.pem again. Like setAccess, it follows no link out of the ssldir.
+func (d *SSLDir) touchCRLs() error {
+	root, err := os.OpenRoot(d.path)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return root.Chtimes(filepath.Base(d.crls()), time.Now(), time.Now())
 }
 
 // read returns nothing for what is missing or is no file. An unreadable file is

@@ -10,6 +10,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -83,7 +84,7 @@ func (m *Mirror) syncTrust(trust *state.Trust, bundle bundleFile) error {
 	}
 	// At the start, only another CA's list beside our own bundle is a surprise.
 	if held.fault != "" && (m.installed != nil || held.precious && !bundle.stray()) {
-		m.problems.Note(driftCheck, "crl.pem", fmt.Errorf("%s %s, and was repaired; most likely the compiler's own CA service is still on: disable it in services.d/ca.cfg, and let nothing else manage that file", m.dir.crls(), held.fault), driftFade)
+		m.problems.Note(driftCheck, "crl.pem", fmt.Errorf("%s %s, and was repaired", m.dir.crls(), held.fault), driftFade)
 	}
 	m.installed = want
 	return nil
@@ -174,13 +175,18 @@ func (m *Mirror) keep(path string, text []byte) error {
 func (m *Mirror) checkCADir(chain *ca.Chain, starting bool) error {
 	path := m.dir.join("ca")
 	legacy, _ := readBundle(m.dir.join("ca", "ca_crt.pem"), chain)
+	var copied, own error
 	switch {
 	case len(legacy.certs) == 0:
-		return nil
 	case !legacy.stray():
-		return fmt.Errorf("%s is a copy of this CA, and a compiler needs none; disable its CA service, then move that directory to a safe place", path)
+		copied = errkind.WithFix("disable its CA service in services.d/ca.cfg, then move that directory to a safe place", "%s is a copy of this CA, and a compiler needs none", path)
 	case !starting:
-		return fmt.Errorf("%s holds a CA that the compiler made for itself; disable its CA service in services.d/ca.cfg, then move that directory away", path)
+		own = errkind.WithFix("disable its CA service in services.d/ca.cfg, then move that directory away", "%s holds a CA that the compiler made for itself", path)
+	}
+	m.problems.Set(caCopyCheck, copied)
+	m.problems.Set(ownCACheck, own)
+	if !legacy.stray() || !starting {
+		return nil
 	}
 	moved, err := durable.SetAside(path, m.dir.join(asideDir))
 	if err == nil {

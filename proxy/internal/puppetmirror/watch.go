@@ -13,7 +13,7 @@ import (
 const writerGrace = 100 * time.Millisecond
 
 func errUnwatched(cause error) error {
-	return fmt.Errorf("cannot watch the ssldir, so changes there are noticed late: %w; on Linux, raise the fs.inotify limits", cause)
+	return fmt.Errorf("cannot watch the ssldir, so changes there are noticed late: %w", cause)
 }
 
 // startWatcher returns nil if there will be no events. Rescans then find everything, only later.

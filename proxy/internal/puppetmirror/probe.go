@@ -1,0 +1,245 @@
+package puppetmirror
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	// DefaultProbe is where a stock compiler listens.
+	DefaultProbe = "127.0.0.1:8140"
+	// probeTimeout bounds a connection with its handshake, and then its request.
+	probeTimeout = 5 * time.Second
+	// probePath needs no certificate under the stock auth.conf, and no JRuby.
+	probePath = "/status/v1/simple"
+)
+
+var errOwnListener = errors.New("this frontend itself listens there")
+
+// Probe says where to look at the compiler.
+type Probe struct {
+	// Address is HOST:PORT.
+	Address string
+	// Plain is for a compiler in front mode, which speaks no TLS and enforces nothing.
+	Plain bool
+	// Own is the frontend's listener, which must never pass for the compiler.
+	Own net.Addr
+}
+
+// ParseProbe reads HOST:PORT, or :PORT for loopback.
+func ParseProbe(text string) (string, error) {
+	host, port, err := net.SplitHostPort(text)
+	if number, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil || number == 0 {
+		return "", fmt.Errorf("--puppet-probe must be the HOST:PORT at which the compiler ends TLS, as in %s", DefaultProbe)
+	}
+	if host == "" {
+		host = "127.0.0.1"
+	}
+	return net.JoinHostPort(host, port), nil
+}
+
+// sight is what one connection to the compiler showed.
+type sight struct {
+	// err is nil if a server answered. absent means that none listens there at all.
+	err    error
+	absent bool
+	// chain is what the server sent, and trusts the subjects of the CAs whose
+	// certificates it asked for. A server need not name those.
+	chain  []*x509.Certificate
+	trusts [][]byte
+	// resumed means that it took up the session that was offered, and session is the one to offer next.
+	resumed bool
+	session *tls.ClientSessionState
+	// status is that of the reply to a request, or zero if none came.
+	status int
+	// puppetServer means that the reply came from Puppet Server with nothing
+	// between, and starting that it is not ready for agents.
+	puppetServer, starting bool
+}
+
+func (s sight) serves() bool { return s.err == nil && !s.starting }
+
+// differs says how the server is not running on want, as far as a handshake shows.
+func (s sight) differs(want *files) error {
+	if len(s.chain) == 0 {
+		return nil
+	}
+	lacks := func(der []byte) bool {
+		return !slices.ContainsFunc(s.chain, func(cert *x509.Certificate) bool { return bytes.Equal(cert.Raw, der) })
+	}
+	switch leaf := s.chain[0]; {
+	case !bytes.Equal(leaf.Raw, want.pair.Certificate[0]):
+		return fmt.Errorf("shows another certificate than the ssldir's (%.100q from %.100q, serial %X)", leaf.Subject.CommonName, leaf.Issuer.CommonName, leaf.SerialNumber)
+	case slices.ContainsFunc(want.pair.Certificate, lacks):
+		return errors.New("does not send the intermediate that the ssldir's certificate file holds")
+	case len(s.trusts) > 0 && !slices.EqualFunc(distinct(s.trusts), want.subjects, bytes.Equal):
+		return errors.New("trusts other CAs than those of the ssldir's certs/ca.pem")
+	}
+	return nil
+}
+
+func distinct(names [][]byte) [][]byte {
+	return slices.CompactFunc(slices.SortedFunc(slices.Values(names), bytes.Compare), bytes.Equal)
+}
+
+// prober connects to the compiler. Each connection is new, so none is answered by a worker that a reload has retired.
+type prober struct {
+	Probe
+	name string
+}
+
+// look connects, offering session if it is not nil, and makes one request.
+func (p prober) look(ctx context.Context, want *files, session *tls.ClientSessionState) sight {
+	conn, seen := p.open(ctx, want, session)
+	if conn != nil {
+		conn.close()
+	}
+	return seen
+}
+
+// open is look, and leaves the connection open. It shows the compiler's own
+// certificate only to a server that insists on one, since a server that is behind may refuse it.
+func (p prober) open(ctx context.Context, want *files, session *tls.ClientSessionState) (*probeConn, sight) {
+	conn, seen := p.connect(ctx, &tls.Certificate{}, session)
+	if isAlert(seen.err) {
+		return p.connect(ctx, &want.pair, session)
+	}
+	return conn, seen
+}
+
+func (p prober) connect(ctx context.Context, identity *tls.Certificate, session *tls.ClientSessionState) (*probeConn, sight) {
+	raw, err := (&net.Dialer{Timeout: probeTimeout}).DialContext(ctx, "tcp", p.Address)
+	if err != nil {
+		return nil, sight{err: err, absent: errors.Is(err, errRefused)}
+	}
+	if p.reachesOwn(raw) {
+		_ = raw.Close()
+		return nil, sight{err: errOwnListener, absent: true}
+	}
+	conn := &probeConn{Conn: raw, host: p.name, release: context.AfterFunc(ctx, func() { _ = raw.Close() })}
+	var seen sight
+	jar := &sessionJar{offer: session}
+	if !p.Plain {
+		secured := tls.Client(raw, &tls.Config{
+			InsecureSkipVerify: true, //nolint:gosec // The chain is compared with the ssldir's, and no secret is sent.
+			ServerName:         p.name,
+			ClientSessionCache: jar,
+			GetClientCertificate: func(request *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+				seen.trusts = request.AcceptableCAs
+				return identity, nil
+			},
+		})
+		_ = raw.SetDeadline(time.Now().Add(probeTimeout))
+		if err := secured.HandshakeContext(ctx); err != nil {
+			conn.close()
+			return nil, sight{err: err}
+		}
+		state := secured.ConnectionState()
+		conn.Conn, seen.chain, seen.resumed = secured, state.PeerCertificates, state.DidResume
+	}
+	conn.replies = bufio.NewReader(conn.Conn)
+	// TLS 1.3 sends its tickets, and its refusal of a client, only after the handshake.
+	reply, body, err := conn.ask()
+	seen.session = jar.issued
+	if err != nil {
+		conn.close()
+		if p.Plain || isAlert(err) {
+			return nil, sight{err: err}
+		}
+		return nil, seen
+	}
+	// Apache and nginx always name themselves.
+	server := reply.Header.Get("Server")
+	seen.status = reply.StatusCode
+	seen.starting = reply.StatusCode == http.StatusServiceUnavailable && (body == "starting" || body == "stopping")
+	seen.puppetServer = (server == "" || strings.HasPrefix(server, "Jetty")) &&
+		(body == "running" || seen.starting || strings.HasPrefix(body, "Forbidden request: "))
+	if reply.Close {
+		conn.close()
+		return nil, seen
+	}
+	return conn, seen
+}
+
+// reachesOwn reports whether a connection went to the frontend's own listener.
+func (p prober) reachesOwn(conn net.Conn) bool {
+	own, _ := p.Own.(*net.TCPAddr)
+	from, _ := conn.LocalAddr().(*net.TCPAddr)
+	to, _ := conn.RemoteAddr().(*net.TCPAddr)
+	if own == nil || from == nil || to == nil || own.Port != to.Port {
+		return false
+	}
+	return own.IP.Equal(to.IP) || own.IP.IsUnspecified() && (to.IP.IsLoopback() || to.IP.Equal(from.IP))
+}
+
+// isAlert reports whether the server ended TLS on purpose.
+func isAlert(err error) bool {
+	op, ok := errors.AsType[*net.OpError](err)
+	return ok && op.Op == "remote error"
+}
+
+// sessionJar is the session cache of one connection.
+type sessionJar struct{ offer, issued *tls.ClientSessionState }
+
+func (j *sessionJar) Get(string) (*tls.ClientSessionState, bool) { return j.offer, j.offer != nil }
+
+func (j *sessionJar) Put(_ string, session *tls.ClientSessionState) { j.issued = session }
+
+// probeConn is a connection to the compiler that can carry further requests.
+type probeConn struct {
+	net.Conn
+	replies *bufio.Reader
+	host    string
+	release func() bool
+}
+
+func (c *probeConn) close() {
+	c.release()
+	_ = c.Close()
+}
+
+// ask returns a reply, which is closed already, and its body.
+func (c *probeConn) ask() (http.Response, string, error) {
+	const maxBody = 64 << 10
+	_ = c.SetDeadline(time.Now().Add(probeTimeout))
+	if _, err := fmt.Fprintf(c, "GET %s HTTP/1.1\r\nHost: %s\r\nUser-Agent: fleetpki-probe\r\n\r\n", probePath, c.host); err != nil {
+		return http.Response{}, "", err
+	}
+	reply, err := http.ReadResponse(c.replies, nil)
+	if err != nil {
+		return http.Response{}, "", err
+	}
+	defer reply.Body.Close()
+	body, err := io.ReadAll(io.LimitReader(reply.Body, maxBody))
+	return *reply, string(body), err
+}
+
+// awaitClosure keeps the connection in use, so that no idle timeout ends it. It
+// reports true if the server then closed it unannounced, as one that reloads does.
+// It reports false if the server announced a limit on requests, or stalled.
+func (c *probeConn) awaitClosure() bool {
+	const pause = 500 * time.Millisecond
+	defer c.close()
+	for {
+		_ = c.SetDeadline(time.Now().Add(pause))
+		if _, err := c.replies.Peek(1); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return err != nil
+		}
+		if reply, _, err := c.ask(); err != nil || reply.Close {
+			return err != nil && !errors.Is(err, os.ErrDeadlineExceeded)
+		}
+	}
+}

@@ -1,0 +1,7 @@
+//go:build !windows
+
+package puppetmirror
+
+import "syscall"
+
+const errRefused = syscall.ECONNREFUSED
