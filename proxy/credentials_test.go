@@ -46,6 +46,8 @@ func TestCertificatesRenewThemselves(t *testing.T) {
 
 	ahead.Store(int64(2 * time.Until(client.NotAfter)))
 	f.awaitProblem("join again with a new token")
+	ahead.Store(0)
+	f.awaitFindings()
 }
 
 func TestJoiningAgainReplacesTheServerCertificates(t *testing.T) {

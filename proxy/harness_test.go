@@ -14,9 +14,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/proxy"
 )
@@ -179,6 +181,26 @@ func (f *frontend) awaitProblem(text string) {
 		report, _ := f.report()
 		return tellsOf(report, text)
 	})
+}
+
+// awaitFindings waits until the authority's findings are exactly these, each as "level code", and returns the first.
+func (f *frontend) awaitFindings(want ...string) (first *pb.HealthFinding) {
+	f.t.Helper()
+	var got []string
+	defer func() { assert.Equal(f.t, strings.Join(want, ", "), strings.Join(got, ", ")) }()
+	eventually(f.t, "the findings are as expected", func() bool {
+		status, err := f.authority.Admin.Status(f.t.Context(), &pb.StatusRequest{})
+		require.NoError(f.t, err)
+		got = nil
+		for i, found := range status.GetFindings() {
+			if got = append(got, display.Word(found.GetLevel())+" "+found.GetCode()); i == 0 {
+				first = found
+			}
+			require.NotEmpty(f.t, found.GetFix(), found.GetCode())
+		}
+		return strings.Join(got, ", ") == strings.Join(want, ", ")
+	})
+	return first
 }
 
 func tellsOf(report *pb.Report, text string) bool {

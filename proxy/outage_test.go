@@ -223,6 +223,7 @@ func TestALogThatWentBackwardsIsNotFollowed(t *testing.T) {
 	a.Start()
 	f.awaitLog("history is not the one this frontend followed")
 	assertOutage(t, f)
+	assert.Contains(t, f.awaitFindings("fault frontend-history").GetFix(), "latest data back")
 
 	// A history that has grown past the frontend's is still another one.
 	f.stop()
@@ -236,6 +237,8 @@ func TestALogThatWentBackwardsIsNotFollowed(t *testing.T) {
 	writeFile(t, store, latest)
 	a.Start()
 	f.awaitStatus("certificate/web2", http.StatusNotFound)
+	f.awaitEnforced()
+	f.awaitFindings()
 }
 
 func TestARevokedFrontendDoesNotBlameAgents(t *testing.T) {
@@ -254,10 +257,16 @@ func TestMirrorLeftOutEnforcesNothing(t *testing.T) {
 	a := fleettest.StartAuthority(t)
 	f := startFrontend(t, a, "fe1")
 	f.stop()
+	whole := f.config
 	f.config.SaltPKIDir, f.config.SaltCacheDir, f.config.SaltMasterID = "", "", ""
 	f.start()
 	f.awaitProblem("started without --salt-pki-dir")
 	report, _ := f.report()
 	require.NotNil(t, report.SaltRevision)
 	assert.Zero(t, report.GetSaltRevision())
+
+	f.stop()
+	f.config = whole
+	f.start()
+	f.awaitFindings()
 }

@@ -17,30 +17,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/keystore"
 )
-
-// awaitFindings waits until the authority's findings are exactly these, each as "level code", and returns the first.
-func (f *frontend) awaitFindings(want ...string) (first *pb.HealthFinding) {
-	f.t.Helper()
-	var got []string
-	defer func() { assert.Equal(f.t, strings.Join(want, ", "), strings.Join(got, ", ")) }()
-	eventually(f.t, "the findings are as expected", func() bool {
-		status, err := f.authority.Admin.Status(f.t.Context(), &pb.StatusRequest{})
-		require.NoError(f.t, err)
-		got = nil
-		for i, found := range status.GetFindings() {
-			if got = append(got, display.Word(found.GetLevel())+" "+found.GetCode()); i == 0 {
-				first = found
-			}
-			require.NotEmpty(f.t, found.GetFix(), found.GetCode())
-		}
-		return strings.Join(got, ", ") == strings.Join(want, ", ")
-	})
-	return first
-}
 
 func (f *frontend) saltMaster() *pb.SaltMasterStatus {
 	report, _ := f.report()
@@ -241,6 +220,34 @@ func TestWhatIsInTheWayOfTheMirrorIsAFaultUntilItGoes(t *testing.T) {
 
 	require.NoError(t, errors.Join(os.Remove(link), os.RemoveAll(f.dropfile())))
 	f.awaitEnforced()
+	f.awaitFindings()
+}
+
+func TestWhatIsDoneToThePKIDirIsAFaultUntilItIsUndone(t *testing.T) {
+	t.Parallel()
+	f := startFrontend(t, fleettest.StartAuthority(t), "fe1")
+	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
+	require.NoError(t, os.Remove(f.pki("minions/web1")))
+	assert.Contains(t, f.awaitFindings("fault salt-drift").GetFix(), "until the frontend restarts")
+	f.restart()
+	f.awaitFindings()
+
+	writeFile(t, f.pki("master.pub"), "no key")
+	f.awaitFindings("fault salt-master-key")
+	writeFile(t, f.pki("master.pub"), fleettest.SaltKey(t, 2))
+	f.awaitFindings()
+
+	// With a file in its place, nothing can be set aside.
+	writeFile(t, f.pki("fleetpki-set-aside"), "")
+	writeFile(t, f.pki("minions_autosign/web2"), "")
+	assert.Equal(t, "empty that directory", f.awaitFindings("fault salt-permits").GetFix())
+	require.NoError(t, os.Remove(f.pki("minions_autosign/web2")))
+	f.awaitFindings()
+
+	require.NoError(t, os.Remove(f.pki("minions_denied")))
+	writeFile(t, f.pki("minions_denied"), "")
+	assert.Contains(t, f.awaitFindings("fault salt-offers").GetFix(), "remove any file that is in the way")
+	require.NoError(t, os.Remove(f.pki("minions_denied")))
 	f.awaitFindings()
 }
 

@@ -106,11 +106,15 @@ func (g goal) straggler(status *pb.FrontendStatus) *pb.Straggler {
 			s.Blocked = s.GetBlocked() || problem.GetHold() == finding.Blocks
 		}
 	}
-	// A frontend that was turned away for its history runs, so starting it would not help.
-	if turnedAway := part == pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY && s.GetBlocked(); !status.GetConnected() && !turnedAway {
+	if !status.GetConnected() && !turnedAway(status.GetReport()) {
 		s.Reason, s.Blocked = fmt.Sprintf("it is not connected; %s", fixAway(status.GetName())), true
 	}
 	return s
+}
+
+// turnedAway reports whether a frontend is not connected because of its history. It runs, so starting it would not help.
+func turnedAway(report *pb.Report) bool {
+	return slices.ContainsFunc(report.GetProblems(), func(p *pb.Problem) bool { return p.GetFinding().GetCode() == finding.OtherHistory })
 }
 
 func fixAway(frontend string) string {

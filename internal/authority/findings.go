@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -97,7 +98,11 @@ func (a *Authority) fleetFindings(v *state.View, status *pb.StatusResponse) (fin
 // frontendFindings compares a frontend with the authority. If it lacks anything, it has done so for waited.
 func frontendFindings(status *pb.StatusResponse, f *pb.FrontendStatus, generation uint64, waited time.Duration) (findings []*pb.HealthFinding) {
 	name, report := f.GetName(), f.GetReport()
-	if !f.GetConnected() {
+	if end := f.GetNotAfter(); !f.GetConnected() && end != nil && end.AsTime().Before(status.GetTime().AsTime()) {
+		findings = append(findings, expiryCheck.Found(name, errkind.WithFix(
+			"start it on an empty --dir with a new token, or if it is gone for good run `"+display.Shell("fleetpki", "revoke", "--kind", "frontend", name)+"`",
+			"its certificate ended on %s, so it learns of no revocation", end.AsTime().Format(time.DateOnly))))
+	} else if !f.GetConnected() && !turnedAway(report) {
 		findings = append(findings, awayCheck.Found(name, errkind.WithFix(fixAway(name), "it is not connected, so it learns of no revocation")))
 	}
 	for _, problem := range report.GetProblems() {

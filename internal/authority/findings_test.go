@@ -11,7 +11,9 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 func soundFrontend() (*pb.StatusResponse, *pb.FrontendStatus) {
@@ -86,4 +88,31 @@ func TestAFrontendSpeaksOnlyForItself(t *testing.T) {
 	}
 	assert.Equal(t, []string{"warning salt-drift", "fault frontend-problem", "fault frontend-problem"}, got)
 	assert.Equal(t, "the disk is full", report.GetProblems()[2].GetFinding().GetCause())
+}
+
+func TestARevocationThatNoCRLHoldsIsAFault(t *testing.T) {
+	dir, passed := t.TempDir(), time.Duration(0)
+	_, err := Init(t.Context(), InitOptions{Dir: dir, KeyType: ca.ECP256})
+	require.NoError(t, err)
+	opts := Options{Dir: dir, Now: func() time.Time { return time.Now().Add(passed) }}
+	require.NoError(t, WhileStopped(t.Context(), opts, func(a *Authority, admin Caller) error {
+		findings := func() []*pb.HealthFinding {
+			status, err := a.Status(t.Context(), admin)
+			require.NoError(t, err)
+			return status.GetFindings()
+		}
+		// This is as far as a revocation gets while the key does not sign.
+		_, err := a.change(t.Context(), itself, func(tx *state.Tx) error {
+			require.Positive(t, revokeAll(tx, pb.Role_ROLE_ADMIN, localAdmin, 0))
+			return nil
+		})
+		require.NoError(t, err)
+		passed = time.Minute
+		require.Len(t, findings(), 1)
+		assert.Equal(t, "crl-unsigned", findings()[0].GetCode())
+
+		_, err = a.Revoke(t.Context(), Caller{grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice"}}, &pb.Selection{Targets: []*pb.Target{{Name: localAdmin, Kind: pb.Kind_KIND_ADMIN}}}, 0)
+		assert.Empty(t, findings())
+		return err
+	}))
 }

@@ -70,8 +70,13 @@ func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
 	var statuses []*pb.FrontendStatus
 	head, keys := v.Head().Revision, v.KeysDigest()
 	bundle, crls := a.Trust().Bundle.Digest(), a.Trust().CRLs.Digest()
-	for _, name := range a.liveMembers(v, pb.Role_ROLE_FRONTEND) {
+	for _, name := range v.Holders(pb.Role_ROLE_FRONTEND) {
+		lapsed := lapsedCertificate(v, name, a.now())
+		if lapsed == nil && !a.isMember(v, pb.Role_ROLE_FRONTEND, name) {
+			continue
+		}
 		status := a.frontends.status(name)
+		status.NotAfter = lapsed.GetNotAfter()
 		enforced := status.GetReport().GetRevision()
 		if report := status.GetReport(); report != nil && report.SaltRevision != nil {
 			enforced = min(enforced, report.GetSaltRevision())

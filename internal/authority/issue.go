@@ -82,11 +82,16 @@ func liveCertificates(v *state.View, role pb.Role, name string, now time.Time) [
 func revokeAll(tx *state.Tx, role pb.Role, name string, reason int32) int {
 	live := liveCertificates(&tx.View, role, name, tx.Now())
 	for _, issuance := range live {
-		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reason}
-		tx.PutIssuance(issuance)
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: kindOfRole[role], Name: name, Serial: formatSerial(issuance.GetSerial()), Detail: revocationReasons[reason]})
+		revokeIssuance(tx, issuance, reason)
 	}
 	return len(live)
+}
+
+func revokeIssuance(tx *state.Tx, issuance *pb.Issuance, reason int32) {
+	issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reason}
+	tx.PutIssuance(issuance)
+	grant := issuance.GetGrant()
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: kindOfRole[grant.GetRole()], Name: grant.GetName(), Serial: formatSerial(issuance.GetSerial()), Detail: revocationReasons[reason]})
 }
 
 // revocationReasons are those that fit a leaf certificate and are final.

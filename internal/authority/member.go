@@ -5,6 +5,7 @@ import (
 	"crypto"
 	"crypto/x509"
 	"fmt"
+	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -137,12 +138,34 @@ func revokeMember(role pb.Role, reason int32) rule {
 		for _, t := range tokens {
 			revokeToken(tx, t)
 		}
-		v := done(revokeAll(tx, role, name, reason)+len(tokens) > 0, "", "")
+		ended := revokeAll(tx, role, name, reason) + len(tokens)
+		if lapsed := lapsedCertificate(&tx.View, name, tx.Now()); role == pb.Role_ROLE_FRONTEND && lapsed != nil {
+			revokeIssuance(tx, lapsed, reason)
+			ended++
+		}
+		v := done(ended > 0, "", "")
 		if role == pb.Role_ROLE_FRONTEND && tx.Master(name).GetSignatureSha1() != "" {
 			v.message = "the signature on its Salt master's key cannot be revoked; if that key is stolen, set master_finger on every minion"
+		} else if role == pb.Role_ROLE_FRONTEND && tx.Master(name).GetIdentity() != "" {
+			v.message = "its Salt master gets no further revocations, so stop that master"
 		}
 		return v
 	}
+}
+
+// lapsedCertificate returns the last certificate of a frontend that let it end. Such a
+// frontend cannot call, but may still be serving its master stale keys and CRLs. So it
+// counts as away until an admin revokes it, or it joins again.
+func lapsedCertificate(v *state.View, name string, now time.Time) (last *pb.Issuance) {
+	for _, issuance := range v.IssuedTo(pb.Role_ROLE_FRONTEND, name) {
+		if !issuance.GetListener() && issuance.GetNotAfter().AsTime().After(last.GetNotAfter().AsTime()) {
+			last = issuance
+		}
+	}
+	if last.GetRevocation() != nil || state.IsLive(last, now) {
+		return nil
+	}
+	return last
 }
 
 // liveMembers returns the names that can still call in a role.

@@ -30,9 +30,14 @@ const (
 	Blocks = pb.Hold_HOLD_BLOCKS
 )
 
-// NotInForce is the code of a decision that a frontend has yet to enforce. It is
-// a warning for the first seconds, in which that is usual, and then a fault.
-const NotInForce = "not-in-force"
+// The codes that more than one package acts on.
+const (
+	// NotInForce is a decision that a frontend has yet to enforce. It is a warning
+	// for the first seconds, in which that is usual, and then a fault.
+	NotInForce = "not-in-force"
+	// OtherHistory is a frontend that has followed changes which the authority lacks.
+	OtherHistory = "frontend-history"
+)
 
 // Check is one thing that can be wrong.
 type Check struct {

@@ -12,7 +12,7 @@ import (
 )
 
 var historyCheck = finding.Check{
-	Code: "frontend-history", Level: finding.Fault, Hold: finding.Blocks,
+	Code: finding.OtherHistory, Level: finding.Fault, Hold: finding.Blocks,
 	Fix: "give the authority its latest data back, or put it back with `fleetpki restore`, which frontends follow",
 }
 

@@ -5,7 +5,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/finding"
 )
 
-const fixFiles = "see that the disk has room, and that the frontend's user may write to the pki_dir and the folders in it"
+const fixFiles = "see that the disk has room, and that the frontend's user may write to the pki_dir and the folders in it, and remove any file that is in the way"
 
 // What can be wrong with a master.
 var (

@@ -32,7 +32,7 @@ const (
 
 // What can be wrong with a master's own keys.
 var (
-	keyCheck        = finding.Check{Code: "salt-master-key", Level: finding.Fault, Fix: "see that the frontend's user may read and write master.pub and the files beside it"}
+	keyCheck        = finding.Check{Code: "salt-master-key", Level: finding.Fault, Fix: "see that master.pub holds the master's public key, and that the frontend's user may read and write the files there"}
 	signingKeyCheck = finding.Check{Code: "salt-signing-key-exposed", Level: finding.Fault, Fix: "if yours do, see that the authority has it (`fleetpki import salt`), then remove it"}
 )
 
