@@ -74,7 +74,7 @@ func TestOneOfTwoAuthoritiesIsKilled(t *testing.T) {
 		slowest = max(slowest, time.Since(killed))
 		// The CLI gets one try, and must find the survivor by itself.
 		require.NoError(t, f.ledger.attempt(revocation, host, revoked, func() error {
-			_, err := f.tryCLI("revoke", host)
+			_, err := f.tryCLI("revoke", host, "--no-wait")
 			return err
 		}))
 		f.awaitMore(3, frontendEnrolment, saltAccept)

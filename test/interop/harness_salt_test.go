@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -13,13 +14,14 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 )
 
-// settings are options of a Salt configuration file.
+// settings are options of a Salt configuration file. One that is nil keeps Salt's default.
 type settings map[string]any
 
 // saltDaemon is a master or a minion that keeps all of its files in one directory.
@@ -52,6 +54,7 @@ func configureSalt(t *testing.T, role, id string, all ...settings) saltDaemon {
 	for _, more := range all {
 		maps.Copy(config, more)
 	}
+	maps.DeleteFunc(config, func(_ string, value any) bool { return value == nil })
 	text, err := json.Marshal(config) // JSON is YAML.
 	require.NoError(t, err)
 	writeFile(t, dir, role, string(text))
@@ -72,7 +75,8 @@ func (d saltDaemon) logged(t *testing.T, text string) int {
 // fingerprint is what a minion tells an admin who is about to accept it.
 func (d saltDaemon) fingerprint(t *testing.T) string {
 	t.Helper()
-	return strings.TrimSpace(run(t, "salt-call", "-c", d.dir, "--local", "--out", "newline_values_only", "key.finger").ok(t))
+	words := strings.Fields(run(t, "salt-call", "-c", d.dir, "--local", "key.finger").ok(t))
+	return words[len(words)-1]
 }
 
 // pki returns a path in pki_dir.
@@ -97,7 +101,7 @@ func startMaster(t *testing.T, id string, more settings) *master {
 func configureMaster(t *testing.T, id, host string, port int, more ...settings) *master {
 	t.Helper()
 	own := settings{"interface": host, "ret_port": port, "worker_threads": 1, "loop_interval": 1}
-	return &master{configureSalt(t, "master", id, append([]settings{own}, more...)...), host, port}
+	return &master{saltDaemon: configureSalt(t, "master", id, append([]settings{own}, more...)...), host: host, port: port}
 }
 
 // start starts the master, for the first time or again, and waits until it listens.
@@ -110,10 +114,22 @@ func (m *master) start(t *testing.T) {
 	}, m.daemon)
 }
 
-// rotations counts the changes of the key that the master encrypts jobs with.
-func (m *master) rotations(t *testing.T) int {
+// countRotations returns a function that says how often the master has changed
+// its session key since. Only Salt 3006 logs that, so it searches the bus's bytes.
+func (m *master) countRotations(t *testing.T) func() int {
 	t.Helper()
-	return m.logged(t, "Rotating master AES key")
+	var bus net.Conn
+	waitFor(t, "the event bus", func() bool {
+		bus, _ = net.Dial("unix", filepath.Join(m.dir, "sock", "master_event_pub.ipc"))
+		return bus != nil
+	}, m.daemon)
+	t.Cleanup(func() { _ = bus.Close() })
+	var heard bytes.Buffer
+	return func() int {
+		require.NoError(t, bus.SetReadDeadline(time.Now().Add(100*time.Millisecond)))
+		_, _ = heard.ReadFrom(bus) // The deadline ends it.
+		return bytes.Count(heard.Bytes(), []byte("rotate_aes_key"))
+	}
 }
 
 // frontendFlags put a frontend beside this master.

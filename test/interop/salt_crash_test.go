@@ -3,26 +3,28 @@
 package interop
 
 import (
-	"os"
 	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
-// idleMaster is a frontend beside the directories of a Salt master that does not run.
+// idleMaster is a frontend beside the directories of a Salt master that takes a dropfile only when it is told to.
 type idleMaster struct {
 	*server
-	pki, dropfile string
+	pki    string
+	master *fleettest.SaltMaster
 }
 
 func (f *fleet) addIdleMaster(t *testing.T, name string) idleMaster {
 	t.Helper()
 	pki, cache := t.TempDir(), t.TempDir()
-	return idleMaster{f.addFrontend(t, name, "--salt-pki-dir", pki, "--salt-cache-dir", cache), pki, filepath.Join(cache, ".dfn")}
+	master := fleettest.StartSaltMaster(t, cache)
+	return idleMaster{f.addFrontend(t, name, "--salt-pki-dir", pki, "--salt-cache-dir", cache, "--salt-sock-dir", master.SockDir), pki, master}
 }
 
 func (m idleMaster) keyFiles(t *testing.T, dir string) []string {
@@ -37,7 +39,7 @@ func (m idleMaster) keyFiles(t *testing.T, dir string) []string {
 func (m idleMaster) requireInStep(t *testing.T, f *fleet) (rotations int) {
 	t.Helper()
 	waitFor(t, m.name+" to catch up", func() bool {
-		if os.Remove(m.dropfile) == nil {
+		if m.master.Maintain() {
 			rotations++
 		}
 		return f.frontendStatus(t, m.server).Lag == 0
@@ -78,14 +80,14 @@ func TestAFrontendKilledMidwayEndsEqualToTheStore(t *testing.T) {
 
 	f.cli(t, "accept", "--all").ok(t)
 	crash("minions", 0, keys)
-	f.cli(t, "clean", "bulk*[05]", "--yes").ok(t)
+	f.cli(t, "clean", "bulk*[05]", "--yes", "--no-wait").ok(t)
 	const kept = keys * 4 / 5
 	require.Len(t, f.list(t, "--state", "accepted"), kept)
 	crashing.start(t)
 	crashing.requireInStep(t, f)
 	steady.requireInStep(t, f)
 
-	f.cli(t, "revoke", "bulk*", "--yes").ok(t)
+	f.cli(t, "revoke", "bulk*", "--yes", "--no-wait").ok(t)
 	crash("minions", kept, 0)
 	crashing.start(t)
 	assert.Positive(t, crashing.requireInStep(t, f), "the rotation was lost in the crash")

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -147,17 +148,19 @@ func (e *estate) revokeInBulk(t *testing.T) {
 	e.awaitPending(t, len(ids), a.frontend.daemon)
 	e.cli(t, "accept", "--all").ok(t)
 	e.awaitEnforced(t, a.frontend, b.frontend)
-	before := [2]int{a.rotations(t), b.rotations(t)}
+	rotations := [2]func() int{a.countRotations(t), b.countRotations(t)}
 
 	e.cli(t, "revoke", "bulk*", "--yes", "--wait").ok(t)
 	b.awaitAnswer(t, e.bystanders[1])
 	for i, s := range e.sites {
-		waitFor(t, s.id+" to rotate", func() bool { return s.rotations(t) > before[i] }, s.daemon)
 		assert.NoFileExists(t, filepath.Join(s.dir, "cache", ".dfn"))
-		assert.Equal(t, before[i]+1, s.rotations(t), s.id)
-		assert.Empty(t, e.frontendStatus(t, s.frontend).Problems)
+		assert.Equal(t, 1, rotations[i](), s.id)
 		for _, id := range ids {
 			require.NoFileExists(t, s.pki("minions", id))
 		}
 	}
+	// The first frontend was not given its master's config.
+	assert.Regexp(t, `^[^;]*config was not found[^\n]*$`, strings.Join(e.frontendStatus(t, a.frontend).Problems, "\n"))
+	assert.Empty(t, e.frontendStatus(t, b.frontend).Problems)
+	assert.Regexp(t, b.frontend.name+` +master-b +yes +\S+ +yes `, e.cli(t, "status").ok(t))
 }

@@ -40,7 +40,7 @@ func TestOneDecisionReachesEverySaltMaster(t *testing.T) {
 	certificate := f.enrol(t, frontA, name)
 	require.False(t, frontB.revokes(t, certificate))
 	began = time.Now()
-	f.cli(t, "revoke", name).ok(t)
+	f.cli(t, "revoke", name, "--no-wait").ok(t)
 	waitFor(t, "both CRLs and both masters to shut the host out", func() bool {
 		return !exists(a.pki("minions", name)) && !exists(b.pki("minions", name)) &&
 			frontA.revokes(t, certificate) && frontB.revokes(t, certificate)
