@@ -16,7 +16,7 @@ import (
 var (
 	storeUp  = newGauge("store_up", "Whether this scrape could read the store. If not, the gauges that come from it are absent.")
 	revision = newGauge("revision", "The last change in the log.")
-	warnings = newGauge("warnings", "The authority's own warnings in `fleetpki status`.")
+	warnings = newGauge("warnings", "The authority's findings about its CAs, its policy files and a restore.")
 	hosts    = newGauge("hosts", "Names in each state.", "kind", "state")
 	waiting  = newGauge("waiting", "Names that wait for a decision.", "kind")
 

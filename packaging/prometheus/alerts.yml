@@ -69,6 +69,39 @@ groups:
           summary: "{{ $labels.instance }} has warnings."
           description: "See `fleetpki status`."
 
+      - alert: FleetpkiHostsExpiring
+        expr: max without (instance) (fleetpki_hosts_expiring) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificates of {{ $value }} hosts end within three weeks."
+          description: "`fleetpki doctor` says how to find and renew them."
+
+      - alert: FleetpkiHostsExpired
+        expr: max without (instance) (fleetpki_hosts_expired) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificates of {{ $value }} hosts have ended."
+          description: "They are locked out. Enrol them again, or clean those that are gone."
+
+      - alert: FleetpkiRevocationsUnenforced
+        expr: max without (instance) (fleetpki_findings{level="fault", code=~"crl-unsigned|salt-dropfile-stuck|salt-master-down|salt-master-hung"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Revocations are not enforced: {{ $labels.code }} {{ $labels.frontend }}"
+          description: "`fleetpki doctor` gives the cause and the fix."
+
+      # A frontend's own findings, the CAs and the hosts have the alerts above and below.
+      - alert: FleetpkiFinding
+        expr: max without (instance) (fleetpki_findings{code=~"not-in-force|upstream-.*|frontend-(clock|version)", level!="warning"} or fleetpki_findings{level="unknown"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "There is a finding: {{ $labels.code }} {{ $labels.frontend }}"
+          description: "`fleetpki doctor` gives the cause and the fix."
+
       - alert: FleetpkiCAExpiring
         expr: min without (instance) (fleetpki_ca_expiry_timestamp_seconds) - time() < 365 * 86400
         for: 15m

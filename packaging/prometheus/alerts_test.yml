@@ -76,6 +76,26 @@ tests:
         exp_samples:
           - {labels: '{alertname="FleetpkiHostsWaiting", severity="info", kind="salt"}', value: 1}
 
+  - name: hosts near their end, and findings that last
+    interval: 1m
+    input_series:
+      - {series: 'fleetpki_hosts_expiring{instance="a"}', values: 3x120}
+      - {series: 'fleetpki_hosts_expired{instance="a"}', values: 1x120}
+      - {series: 'fleetpki_findings{instance="a", code="salt-master-down", level="fault", frontend="m1"}', values: 1x120}
+      - {series: 'fleetpki_findings{instance="a", code="upstream-login", level="fault"}', values: 1x120}
+      - {series: 'fleetpki_findings{instance="a", code="salt-signing", level="unknown", frontend="m2"}', values: 1x120}
+      - {series: 'fleetpki_findings{instance="a", code="not-in-force", level="warning", frontend="m2"}', values: 1x120}
+      - {series: 'fleetpki_findings{instance="a", code="not-in-force", level="fault", frontend="m3"}', values: _x88 1x2}
+    promql_expr_test:
+      - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+        eval_time: 90m
+        exp_samples:
+          - {labels: '{alertname="FleetpkiHostsExpiring", severity="warning"}', value: 1}
+          - {labels: '{alertname="FleetpkiHostsExpired", severity="warning"}', value: 1}
+          - {labels: '{alertname="FleetpkiRevocationsUnenforced", severity="critical", code="salt-master-down", level="fault", frontend="m1"}', value: 1}
+          - {labels: '{alertname="FleetpkiFinding", severity="warning", code="upstream-login", level="fault"}', value: 1}
+          - {labels: '{alertname="FleetpkiFinding", severity="warning", code="salt-signing", level="unknown", frontend="m2"}', value: 1}
+
   - name: CAs and CRLs near their end
     interval: 1m
     input_series:
