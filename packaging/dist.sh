@@ -59,7 +59,7 @@ fi
 read -r _ version _ < <("$stage/fleetpki" version)
 [[ $version == v[0-9]* ]] || die "the version would be $version; build in a Git clone, or pass one such as RELEASE=v1.2.3"
 
-cp -R LICENSE README.md CONTRIBUTING.md SECURITY.md docs packaging/{nfpm.yaml,config,scripts,systemd} "$stage"
+cp -R LICENSE README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md docs packaging/{nfpm.yaml,config,scripts,systemd} "$stage"
 # The manual links to the rules by this path.
 mkdir -p "$stage/packaging/prometheus"
 cp packaging/prometheus/alerts.yml "$stage/packaging/prometheus"
