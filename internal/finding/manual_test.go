@@ -28,7 +28,8 @@ func TestTheManualHasEveryCode(t *testing.T) {
 			source, err := os.ReadFile(path)
 			for _, match := range declared.FindAllSubmatch(source, -1) {
 				codes++
-				assert.True(t, strings.Contains(manual, "`"+string(match[1])+"`"), "docs/findings.md lacks %s, of %s", match[1], path)
+				listed := strings.Contains(manual, "`"+string(match[1])+"`")
+				assert.True(t, listed, "docs/findings.md lacks %s, of %s", match[1], path)
 			}
 			return err
 		}))

@@ -70,7 +70,7 @@ func (m *Monitor) WatchAuthority(isReady func() bool, status func(context.Contex
 		s.counts(current.GetCounts())
 		s.issuers(current.GetIssuers())
 		s.frontends(current.GetFrontends())
-		s.findings(current.GetFindings(), current.GetFrontends()...)
+		s.findings(current.GetFindings(), current.GetFrontends())
 		if expiry := current.GetHostExpiry(); expiry != nil {
 			s.set(hostsEnding, float64(expiry.GetEnding()))
 			s.set(hostsEnded, float64(expiry.GetEnded()))
@@ -91,8 +91,15 @@ func (s scrape) counts(counts []*pb.Count) {
 }
 
 // findings have their subject as a label only if it is one of the frontends.
-func (s scrape) findings(found []*pb.HealthFinding, frontends ...*pb.FrontendStatus) {
-	counts := map[[3]string]int{}
+func (s scrape) findings(found []*pb.HealthFinding, frontends []*pb.FrontendStatus) {
+	for labels, count := range countFindings(found, frontends) {
+		s.set(findings, count, labels[:]...)
+	}
+}
+
+// countFindings counts by code, level and frontend.
+func countFindings(found []*pb.HealthFinding, frontends []*pb.FrontendStatus) map[[3]string]float64 {
+	counts := map[[3]string]float64{}
 	for _, f := range found {
 		labels := [3]string{f.GetCode(), display.Word(f.GetLevel())}
 		if slices.ContainsFunc(frontends, func(frontend *pb.FrontendStatus) bool { return frontend.GetName() == f.GetSubject() }) {
@@ -100,9 +107,7 @@ func (s scrape) findings(found []*pb.HealthFinding, frontends ...*pb.FrontendSta
 		}
 		counts[labels]++
 	}
-	for labels, count := range counts {
-		s.set(findings, float64(count), labels[:]...)
-	}
+	return counts
 }
 
 // issuers go by their id, because a CA's subject often holds a host name.

@@ -89,9 +89,9 @@ func MasterAt(pkiDir, cacheDir string) (*Master, error) {
 	if err != nil {
 		return options{}.master("", pkiDir, cacheDir), nil //nolint:nilerr // Nobody asked for that file.
 	}
-	configured, err := opts.pkiDir()
+	configured, _ := opts.pkiDir() // Where that would be a guess, the operator's word settles it.
 	switch unset := !opts["pki_dir"].truthy() && slices.Contains(opts.underRoot(builtInPKIDirs), pkiDir); {
-	case err == nil && sameDir(configured, pkiDir), unset && (inUse(pkiDir) || err != nil):
+	case sameDir(configured, pkiDir), unset && (inUse(pkiDir) || configured == ""):
 		return opts.master(path, pkiDir, cacheDir), nil
 	case unset && inUse(configured):
 		return nil, errkind.WithFix("pass that to --salt-pki-dir", "%s holds no keys, and the Salt master has its own in %s", pkiDir, configured)

@@ -85,6 +85,14 @@ func TestMonitoringAFleet(t *testing.T) {
 		awaitSamples(t, atFrontend, "fleetpki_ready 1", "fleetpki_replica_link_up 1",
 			`fleetpki_requests_total{api="puppet",code="200",outcome="ok",route="PUT certificate_request/"} 2`),
 	}
+	f.authority.stop(t)
+	scrapes = append(scrapes, awaitSamples(t, atFrontend, "fleetpki_replica_link_up 0", "fleetpki_ready 1",
+		`fleetpki_replica_findings{code="frontend-connection",level="fault"} 1`))
+	frontend.stop(t)
+	f.authority.start(t)
+	scrapes = append(scrapes, awaitSamples(t, atAuthority, `fleetpki_frontend_connected{frontend="front1"} 0`,
+		`fleetpki_findings{code="frontend-connection",frontend="front1",level="fault"} 1`, "fleetpki_hosts_expired 0"))
+
 	for _, scrape := range scrapes {
 		assert.NotContains(t, strings.ToLower(scrape), "private")
 		check := command(t.Context(), "promtool", "check", "metrics")
@@ -101,12 +109,6 @@ func TestMonitoringAFleet(t *testing.T) {
 			assert.Regexp(t, `\n`+name+`(_count)?[ {]`, strings.Join(scrapes, "\n"), "%s names it", file)
 		}
 	}
-
-	f.authority.stop(t)
-	awaitSamples(t, atFrontend, "fleetpki_replica_link_up 0", "fleetpki_ready 1")
-	frontend.stop(t)
-	f.authority.start(t)
-	awaitSamples(t, atAuthority, `fleetpki_frontend_connected{frontend="front1"} 0`)
 }
 
 // supervised is a server that runs as under systemd, with a JSON log.

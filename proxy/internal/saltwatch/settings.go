@@ -85,9 +85,9 @@ func differences(then, now *saltconfig.Master) error {
 // names its key after its id, and makes master.pub a link to that.
 func (w *Watcher) compareID() error {
 	settings := w.opts.Settings
-	target, err := os.Readlink(settings.Pair + ".pub")
+	target, _ := os.Readlink(settings.Pair + ".pub") // A plain file tells nothing.
 	own := strings.TrimSuffix(filepath.Base(target), ".pub")
-	if err != nil || release(w.State().Version) < 3008 || filepath.Dir(target) != settings.PKIDir || own == strings.TrimSuffix(settings.ID, "_master") {
+	if release(w.State().Version) < 3008 || filepath.Dir(target) != settings.PKIDir || own == strings.TrimSuffix(settings.ID, "_master") {
 		return nil
 	}
 	return fmt.Errorf("the Salt master names its key after the id %q, so it ignores dropfiles for %q", own, settings.ID)
