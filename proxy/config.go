@@ -62,7 +62,7 @@ type Config struct {
 	// Logger defaults to [slog.Default].
 	Logger *slog.Logger
 	// OnReady, if set, is called once with the listener's address, when the
-	// replica is in place and every mirror is written.
+	// replica is in place and every mirror has tried its first round.
 	OnReady func(address string)
 
 	// now and renewEvery decide when certificates are renewed.

@@ -20,7 +20,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
@@ -121,7 +120,8 @@ func (s *standIn) load(h habits, began time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	pair, err := tls.LoadX509KeyPair(filepath.Join(s.ssldir, "certs", s.name+".pem"), filepath.Join(s.ssldir, "private_keys", s.name+".pem"))
-	if !assert.NoError(s.t, err, "a reload found the key and certificate mismatched") {
+	if err != nil {
+		s.t.Errorf("a reload found no key with its certificate: %v", err)
 		return
 	}
 	if h.other != nil {
@@ -141,7 +141,6 @@ func (s *standIn) load(h habits, began time.Time) {
 	if s.server == nil {
 		s.listen()
 	}
-	s.server.SetKeepAlivesEnabled(!h.noKeepAlive)
 }
 
 // readCRLs completes a configuration and puts it in place. Like the real servers, it checks no CRL when it resumes a session.
@@ -174,7 +173,10 @@ func (s *standIn) listen() {
 		return errors.Join(conn.Control(func(socket uintptr) { err = sharePort(int(socket)) }), err)
 	}}
 	port, err := sharing.Listen(s.t.Context(), "tcp", s.address)
-	assert.NoError(s.t, err)
+	if err != nil {
+		s.t.Error(err)
+		return
+	}
 	server := &http.Server{Handler: s, ErrorLog: log.New(io.Discard, "", 0), ReadHeaderTimeout: patience, ConnState: func(conn net.Conn, phase http.ConnState) {
 		if phase == http.StateNew {
 			s.mu.Lock()
@@ -199,6 +201,9 @@ func (s *standIn) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	if !h.puppetServer {
 		w.Header().Set("Server", "nginx")
 	}
+	if h.noKeepAlive {
+		w.Header().Set("Connection", "close")
+	}
 	if h.status != 0 {
 		w.WriteHeader(h.status)
 	}
@@ -217,7 +222,7 @@ func (s *standIn) stop() {
 
 // admits reports whether a new connection with a certificate gets an answer.
 func (s *standIn) admits(agent tls.Certificate) bool {
-	conn, err := tls.Dial("tcp", s.address, &tls.Config{InsecureSkipVerify: true, Certificates: []tls.Certificate{agent}}) //nolint:gosec // Only the server's verdict matters.
+	conn, err := tls.Dial("tcp", s.address, &tls.Config{InsecureSkipVerify: true, Certificates: []tls.Certificate{agent}})
 	if err != nil {
 		return false
 	}

@@ -154,7 +154,7 @@ func (m *Mirror) Run(ctx context.Context) error {
 			backoff.Reset()
 		}
 		m.problems.Set(ssldirCheck, err)
-		if !overtaken && !(m.certifying.running && m.enrolling) && !m.ready.Swap(true) {
+		if unfinished := overtaken || m.certifying.running && m.enrolling; !unfinished && !m.ready.Swap(true) {
 			m.opts.OnChange()
 		}
 		select {

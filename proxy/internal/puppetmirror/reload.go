@@ -104,23 +104,14 @@ func (r *reloader) attend(ctx context.Context, w *witness, turn turn) *setback {
 		if running || down {
 			calmSince = time.Now()
 		}
-		shown := r.shown(w)
-		// A web server that has reloaded stays up, whereas Puppet Server may be about to go down.
-		if !down && time.Since(began) > idleTurn || !running && shown && w.before.serves() && !seen.puppetServer && !r.probe.Plain {
+		shown, elapsed := r.shown(w), time.Since(began)
+		if !down && elapsed > idleTurn || !running && shown && r.staysUp(w) {
 			turn.end()
 		}
 		switch {
-		case down && time.Since(began) < reloadTimeout:
+		case running, down && elapsed < reloadTimeout:
 			run = streak{}
-			if failure != nil {
-				r.explain(failure.check, failure.cause)
-			} else {
-				r.explain(pendingCheck, errkind.WithFix("wait, and read its log if it stays down", "the compiler is reloading, and does not answer yet"))
-			}
-		case running:
-			if time.Since(began) > patience {
-				r.explain(pendingCheck, errkind.WithFix("wait, or correct the command if it hangs", "the --puppet-reload command is still running"))
-			}
+			r.explainWait(failure, down, elapsed)
 		case failure != nil:
 			return failure
 		case run.add(shown):
@@ -130,6 +121,24 @@ func (r *reloader) attend(ctx context.Context, w *witness, turn turn) *setback {
 		case !shown && time.Since(calmSince) > patience:
 			return r.diagnose(w)
 		}
+	}
+}
+
+// staysUp reports whether the server is a web server, whose turn need not wait for
+// its reload to settle. Puppet Server may be about to go down.
+func (r *reloader) staysUp(w *witness) bool {
+	return w.before.serves() && !r.puppetServer && !r.probe.Plain
+}
+
+// explainWait tells of a reload that is under way, unless it is a quick one that takes nothing down.
+func (r *reloader) explainWait(failure *setback, down bool, elapsed time.Duration) {
+	switch {
+	case failure != nil:
+		r.explain(failure.check, failure.cause)
+	case down:
+		r.explain(pendingCheck, errkind.WithFix("wait, and read its log if it stays down", "the compiler is reloading, and does not answer yet"))
+	case elapsed > patience:
+		r.explain(pendingCheck, errkind.WithFix("wait, or correct the command if it hangs", "the --puppet-reload command is still running"))
 	}
 }
 
