@@ -196,11 +196,11 @@ func (r *Replica) Revision() uint64 { return r.revision.Load() }
 // while a damaged replica is being replaced.
 func (r *Replica) Trust() *state.Trust { return r.trust.Load() }
 
-// Present reports whether there is a whole copy to read.
+// Present reports whether there is a whole copy to read, and so a Trust.
 func (r *Replica) Present() bool {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	return r.db != nil
+	return r.db != nil && r.Trust() != nil
 }
 
 // use lends the database to fn, which must only read. It fails with Unavailable
