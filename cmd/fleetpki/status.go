@@ -11,6 +11,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/finding"
 )
 
 type statusJSON struct {
@@ -120,7 +121,7 @@ func newStatusJSON(s *pb.StatusResponse) statusJSON {
 		}),
 		Frontends: convert(s.GetFrontends(), newFrontendStatusJSON),
 		Warnings:  convert(s.GetWarnings(), warningText),
-		Findings:  convert(s.GetFindings(), newHealthFindingJSON),
+		Findings:  convert(finding.Of(s), newHealthFindingJSON),
 	}
 }
 

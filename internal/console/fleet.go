@@ -28,7 +28,7 @@ func (f fleet) count(states ...pb.State) (names uint64) {
 }
 
 // Examined is false for an authority of an earlier release, whose empty list of findings says nothing.
-func (f fleet) Examined() bool { return f.GetHostExpiry() != nil || len(f.GetFindings()) > 0 }
+func (f fleet) Examined() bool { return finding.Listed(f.StatusResponse) }
 
 // standing is a frontend's state in a word, and the class that colours it.
 type standing struct{ Word, Tone string }

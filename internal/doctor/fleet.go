@@ -21,16 +21,14 @@ func Settled(status *pb.StatusResponse) bool {
 // none. now is this machine's time when the status came.
 func Fleet(status *pb.StatusResponse, now time.Time) []Finding {
 	findings := []Finding{{Check: "authority", OK: true, Cause: fmt.Sprintf("it answers, at change %d", status.GetRevision())}}
-	found := status.GetFindings()
+	found := finding.Of(status)
 	if skewed := finding.Clock("clock", "this machine", now.Sub(status.GetTime().AsTime())); skewed != nil {
 		found = append(slices.Clip(found), skewed)
 	}
-	hosts := status.GetHostExpiry()
-	if hosts == nil && len(status.GetFindings()) == 0 {
-		// An empty list would pass for a healthy fleet.
-		return append(findings, Finding{Check: "authority", Level: LevelUnknown, Cause: "its release keeps no list of findings", Fix: "upgrade fleetpki there"})
+	if !finding.Listed(status) {
+		return append(findings, Verdicts(found...)...)
 	}
-	if hosts != nil && hosts.GetEnding()+hosts.GetEnded() == 0 {
+	if hosts := status.GetHostExpiry(); hosts != nil && hosts.GetEnding()+hosts.GetEnded() == 0 {
 		findings = append(findings, Finding{Check: "host-expiry", OK: true, Cause: "no host's certificate has ended, or ends within three weeks"})
 	}
 	for _, frontend := range status.GetFrontends() {

@@ -81,6 +81,35 @@ func Sort(findings []*pb.HealthFinding) {
 	})
 }
 
+var unlistedCheck = Check{Code: "authority-version", Level: Unknown, Fix: "upgrade fleetpki there, and restart it"}
+
+// Listed is false for an authority of an earlier release, whose empty list of findings says nothing.
+func Listed(status *pb.StatusResponse) bool {
+	return status.GetHostExpiry() != nil || len(status.GetFindings()) > 0
+}
+
+// Of returns the findings of a status. For an authority that lists none it returns
+// one that says so, with what that authority does report, lest the fleet pass for healthy.
+func Of(status *pb.StatusResponse) []*pb.HealthFinding {
+	if Listed(status) {
+		return status.GetFindings()
+	}
+	var reported []string
+	for _, warning := range status.GetWarnings() {
+		reported = append(reported, Text(&pb.HealthFinding{Cause: warning.GetCause(), Fix: warning.GetFix()}))
+	}
+	for _, frontend := range status.GetFrontends() {
+		for _, problem := range frontend.GetReport().GetProblems() {
+			reported = append(reported, frontend.GetName()+": "+problem.GetText())
+		}
+	}
+	cause := "its release keeps no list of findings"
+	if len(reported) > 0 {
+		cause += "; it reports: " + strings.Join(reported, "; ")
+	}
+	return []*pb.HealthFinding{unlistedCheck.Foundf("authority", "%s", cause)}
+}
+
 // maxSkew is how far two clocks may differ.
 const maxSkew = time.Minute
 
