@@ -65,6 +65,10 @@ func (g goal) needsCRLs() bool {
 	return g.by != pb.Enforcement_ENFORCEMENT_SALT_KEYS && g.by != pb.Enforcement_ENFORCEMENT_SALT_FILES
 }
 
+func (g goal) needsSessionKey() bool {
+	return g.by != pb.Enforcement_ENFORCEMENT_CERTIFICATES && g.by != pb.Enforcement_ENFORCEMENT_SALT_FILES
+}
+
 // spares reports whether only Salt masters count, and a frontend has said that it has none.
 func (g goal) spares(status *pb.FrontendStatus) bool {
 	report := status.GetReport()
@@ -97,6 +101,10 @@ func (g goal) lack(status *pb.FrontendStatus) (what string, part pb.ProblemKind)
 func (g goal) straggler(status *pb.FrontendStatus) *pb.Straggler {
 	what, part := g.lack(status)
 	if what == "" {
+		// A dropfile that went proves nothing, and an earlier release knows no more than that.
+		if blind := blindFinding(status); blind != nil && g.needsSessionKey() {
+			return &pb.Straggler{Name: status.GetName(), Reason: finding.Text(blind), Blocked: true}
+		}
 		return nil
 	}
 	s := &pb.Straggler{Name: status.GetName(), Reason: what}

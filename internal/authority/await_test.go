@@ -25,6 +25,7 @@ func TestAStragglerIsGivenOnlyWhatHoldsItBack(t *testing.T) {
 	salt := func(files uint64) *pb.Report {
 		return &pb.Report{Revision: 7, CrlGeneration: 3, SaltRevision: new(uint64(6)), SaltFilesRevision: &files}
 	}
+	earlier := &pb.Report{Revision: 7, CrlGeneration: 3, SaltRevision: new(uint64(7))}
 	tests := []struct {
 		name     string
 		by       pb.Enforcement
@@ -40,6 +41,10 @@ func TestAStragglerIsGivenOnlyWhatHoldsItBack(t *testing.T) {
 		{"the master has its old session key", all, salt(7), true, "still gets jobs [^;]*; the master is down$", true},
 		{"salt-key asks for no more than the files", files, salt(7), true, "^$", false},
 		{"a certificate is nothing to the master", certificates, salt(6), true, "^$", false},
+		{"the master has a new session key", all, &pb.Report{Revision: 7, CrlGeneration: 3, SaltRevision: new(uint64(7)), SaltMaster: &pb.SaltMasterStatus{}}, true, "^$", false},
+		{"an earlier release saw only the dropfile go", all, earlier, true, "nobody knows .*; upgrade fleetpki on that machine$", true},
+		{"that is as much as salt-key asks", files, earlier, true, "^$", false},
+		{"and nothing to a certificate", certificates, earlier, true, "^$", false},
 		{"in force", all, &pb.Report{Revision: 7, CrlGeneration: 3}, true, "^$", false},
 	}
 	for _, tt := range tests {

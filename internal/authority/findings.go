@@ -81,15 +81,20 @@ func warningFindings(warnings []*pb.Warning) (findings []*pb.HealthFinding) {
 // fleetFindings judges the CRLs and each frontend of a status.
 func (a *Authority) fleetFindings(v *state.View, status *pb.StatusResponse) (findings []*pb.HealthFinding) {
 	trust, now := a.Trust(), a.now()
+	var listed uint64 // the last change before the newest CRL
 	for _, issuer := range trust.Issuers {
 		id := ca.IssuerID(issuer)
+		listed = max(listed, trust.Lists[id].Revision)
 		if last := v.LastRevocation(id); last > trust.Lists[id].Revision && now.Sub(v.TimeOf(last)) > usualDelay {
 			findings = append(findings, unsignedCRLCheck.Foundf(ownSubject, "the CRL of %q lacks the revocation of change %d, so that is in force nowhere", issuer.Subject.CommonName, last))
 		}
 	}
 	for _, frontend := range status.GetFrontends() {
-		// The oldest change that it may lack. With a lag of zero only CRLs can be missing.
+		// The oldest change that it may lack. CRLs are not in the log, so they add nothing to its lag.
 		oldest := min(status.GetRevision()-frontend.GetLag()+1, status.GetRevision())
+		if frontend.GetReport().GetCrlGeneration() < trust.Generation && listed > 0 {
+			oldest = min(oldest, listed)
+		}
 		findings = append(findings, frontendFindings(status, frontend, trust.Generation, now.Sub(v.TimeOf(oldest)))...)
 	}
 	return findings
@@ -122,8 +127,8 @@ func frontendFindings(status *pb.StatusResponse, f *pb.FrontendStatus, generatio
 	if onItsWay := part == pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY && waited < usualDelay; !onItsWay {
 		findings = append(findings, differences(status, f)...)
 	}
-	if report != nil && report.SaltRevision != nil && report.GetSaltMaster() == nil && report.GetSaltRevision() > 0 {
-		findings = append(findings, blindCheck.Foundf(name, "its release does not read the Salt master's event bus, so nobody knows whether that master runs or cuts minions off"))
+	if blind := blindFinding(f); blind != nil {
+		findings = append(findings, blind)
 	}
 	if skewed := finding.Clock("frontend-clock", name, f.GetClockSkew().AsDuration()); skewed != nil {
 		findings = append(findings, skewed)
@@ -132,6 +137,14 @@ func frontendFindings(status *pb.StatusResponse, f *pb.FrontendStatus, generatio
 		findings = append(findings, expiryCheck.Foundf(name, "its certificate ends on %s, and has not been renewed", end.Format(time.DateOnly)))
 	}
 	return findings
+}
+
+// blindFinding is nil unless a frontend keeps a Salt master's keys without observing that master.
+func blindFinding(f *pb.FrontendStatus) *pb.HealthFinding {
+	if report := f.GetReport(); report.GetSaltRevision() == 0 || report.GetSaltMaster() != nil {
+		return nil
+	}
+	return blindCheck.Foundf(f.GetName(), "its release does not read the Salt master's event bus, so nobody knows whether that master runs or cuts minions off")
 }
 
 func differences(status *pb.StatusResponse, f *pb.FrontendStatus) (findings []*pb.HealthFinding) {

@@ -116,3 +116,32 @@ func TestARevocationThatNoCRLHoldsIsAFault(t *testing.T) {
 		return err
 	}))
 }
+
+func TestLaterChangesDoNotExcuseACompilerThatLacksACRL(t *testing.T) {
+	dir, passed := t.TempDir(), time.Duration(0)
+	_, err := Init(t.Context(), InitOptions{Dir: dir, KeyType: ca.ECP256})
+	require.NoError(t, err)
+	opts := Options{Dir: dir, Now: func() time.Time { return time.Now().Add(passed) }}
+	require.NoError(t, WhileStopped(t.Context(), opts, func(a *Authority, _ Caller) error {
+		_, err := a.Revoke(t.Context(), Caller{grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice"}}, &pb.Selection{Targets: []*pb.Target{{Name: localAdmin, Kind: pb.Kind_KIND_ADMIN}}}, 0)
+		require.NoError(t, err)
+		level := func() pb.Level {
+			status, frontend := soundFrontend()
+			status.Frontends = []*pb.FrontendStatus{frontend}
+			status.Revision, err = a.change(t.Context(), itself, func(tx *state.Tx) error {
+				tx.PutMaster(&pb.Master{Frontend: "another"})
+				return nil
+			})
+			require.NoError(t, err)
+			frontend.Report.Revision = status.GetRevision()
+			found, err := state.Read(t.Context(), a.db, func(v *state.View) []*pb.HealthFinding { return a.fleetFindings(v, status) })
+			require.NoError(t, err)
+			require.Len(t, found, 1)
+			return found[0].GetLevel()
+		}
+		assert.Equal(t, pb.Level_LEVEL_WARNING, level())
+		passed = time.Minute
+		assert.Equal(t, pb.Level_LEVEL_FAULT, level())
+		return nil
+	}))
+}
