@@ -143,11 +143,12 @@ func revokeMember(role pb.Role, reason int32) rule {
 			revokeIssuance(tx, lapsed, reason)
 			ended++
 		}
+		const stopMaster = "its Salt master gets no further revocations, so stop that master"
 		v := done(ended > 0, "", "")
 		if role == pb.Role_ROLE_FRONTEND && tx.Master(name).GetSignatureSha1() != "" {
-			v.message = "the signature on its Salt master's key cannot be revoked; if that key is stolen, set master_finger on every minion"
+			v.message = stopMaster + "; the signature on its key cannot be revoked, so if that key is stolen, set master_finger on every minion"
 		} else if role == pb.Role_ROLE_FRONTEND && tx.Master(name).GetIdentity() != "" {
-			v.message = "its Salt master gets no further revocations, so stop that master"
+			v.message = stopMaster
 		}
 		return v
 	}

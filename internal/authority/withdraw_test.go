@@ -201,6 +201,7 @@ func TestASignedMasterKeyOutlastsItsFrontend(t *testing.T) {
 		require.NoError(t, err)
 		all := outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: machines(&pb.Target{Name: name})}))
 		assert.Equal(t, signed, strings.Contains(all[0].GetMessage(), "master_finger"), name)
+		assert.Contains(t, all[0].GetMessage(), "stop that master", name)
 	}
 }
 
