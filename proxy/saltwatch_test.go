@@ -229,6 +229,11 @@ func TestWhatIsDoneToThePKIDirIsAFaultUntilItIsUndone(t *testing.T) {
 	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
 	require.NoError(t, os.Remove(f.pki("minions/web1")))
 	assert.Contains(t, f.awaitFindings("fault salt-drift").GetFix(), "until the frontend restarts")
+	limited, _ := f.authority.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice", Patterns: []string{"db*"}})
+	status, err := pb.NewAdminServiceClient(limited).Status(t.Context(), &pb.StatusRequest{})
+	require.NoError(t, err)
+	assert.Contains(t, status.String(), "salt-drift")
+	assert.NotContains(t, status.String(), "web1")
 	f.restart()
 	f.awaitFindings()
 

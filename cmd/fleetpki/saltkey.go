@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -116,7 +117,10 @@ func (s *saltKeyCall) change(c *cli.Context, admin pb.AdminServiceClient, author
 	}
 	if len(change.Keys) == 0 {
 		printf(c, "The key glob '%s' does not match any %s keys.\n", display.Text(s.subject), searchedStates(verb, include))
-		return nil
+		if verb == saltkey.Accept {
+			return nil
+		}
+		return awaitEarlierRemovals(c, admin)
 	}
 	printf(c, "The following keys are going to be %s:\n", saltKeyDone[verb])
 	if err := s.show(c, saltListingValue(change.Keys, false)); err != nil {
@@ -143,6 +147,19 @@ func (s *saltKeyCall) change(c *cli.Context, admin pb.AdminServiceClient, author
 		return err
 	}
 	return errors.Join(err, waitErr)
+}
+
+// awaitEarlierRemovals keeps a command that failed from succeeding on a second try, when
+// the authority no longer has the key but a master still does.
+func awaitEarlierRemovals(c *cli.Context, admin pb.AdminServiceClient) error {
+	status, err := admin.Status(c.Context, &pb.StatusRequest{})
+	if err == nil {
+		err = awaitSaltFiles(c.Context, admin, status.GetRevision())
+	}
+	if err != nil {
+		return fmt.Errorf("a master may still have such a key from before an earlier decision: %w", err)
+	}
+	return nil
 }
 
 // searchedStates follows Salt, which says "unaccepted" of a deletion too.

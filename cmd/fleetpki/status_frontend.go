@@ -28,7 +28,7 @@ const (
 )
 
 var (
-	stoppedCheck = finding.Check{Code: "frontend-down", Level: finding.Fault, Fix: "start `fleetpki frontend`, and read its log"}
+	stoppedCheck = finding.Check{Code: "frontend-down", Level: finding.Fault, Fix: "start `fleetpki frontend`, or restart it if it has been upgraded since it started, and read its log"}
 	silentCheck  = finding.Check{Code: "frontend-down", Level: finding.Unknown, Fix: "read its log, and restart it if it hangs"}
 )
 
@@ -59,7 +59,7 @@ func frontendDir(c *cli.Context) (datadir.Dir, bool) {
 func askFrontend(c *cli.Context, dir datadir.Dir) (*pb.OwnStatus, *pb.HealthFinding) {
 	conn, err := (&net.Dialer{Timeout: frontendPatience}).DialContext(c.Context, "unix", dir.StatusSocket())
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
-		return nil, stoppedCheck.Foundf(string(dir), "no frontend is running with this directory")
+		return nil, stoppedCheck.Foundf(string(dir), "no frontend answers in this directory")
 	}
 	status := &pb.OwnStatus{}
 	if err == nil {

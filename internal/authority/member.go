@@ -149,6 +149,8 @@ func revokeMember(role pb.Role, reason int32) rule {
 			v.message = stopMaster + "; the signature on its key cannot be revoked, so if that key is stolen, set master_finger on every minion"
 		} else if role == pb.Role_ROLE_FRONTEND && tx.Master(name).GetIdentity() != "" {
 			v.message = stopMaster
+		} else if role == pb.Role_ROLE_FRONTEND {
+			v.message = "a master or compiler beside it gets no further revocations"
 		}
 		return v
 	}

@@ -29,7 +29,9 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	err := a.db.View(ctx, func(v *state.View) error {
 		reply.Revision, reply.Frontends = v.Head().Revision, a.frontendStatuses(v)
 		reply.Warnings = append(reply.Warnings, a.lossWarnings(v, c, reply.GetFrontends())...)
-		if !c.limited() {
+		if c.limited() {
+			hideDrift(reply.GetFrontends())
+		} else {
 			reply.Counts = counts(v)
 		}
 		reply.Findings = slices.Concat(warningFindings(reply.GetWarnings()), a.parts.findings(), a.frontends.peerFindings(), a.fleetFindings(v, reply), findings)
@@ -37,6 +39,18 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	})
 	finding.Sort(reply.GetFindings())
 	return reply, err
+}
+
+// hideDrift words anew the problems that name a minion, which may be outside a limited admin's patterns.
+func hideDrift(frontends []*pb.FrontendStatus) {
+	for _, frontend := range frontends {
+		for _, problem := range frontend.GetReport().GetProblems() {
+			if found := problem.GetFinding(); problem.GetKind() == pb.ProblemKind_PROBLEM_KIND_DRIFT {
+				found.Cause, found.Fix = "a file there was set aside or put back", "ask an admin without limits, who sees which"
+				problem.Text = finding.Text(found)
+			}
+		}
+	}
 }
 
 func counts(v *state.View) []*pb.Count {
