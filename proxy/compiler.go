@@ -27,7 +27,7 @@ func findCompiler(config Config, own net.Addr) (c compiler, err error) {
 	case config.PuppetProbe != "" && (config.PuppetSSLDir == "" || config.PuppetUpstream != ""):
 		return c, errors.New("--puppet-probe is for a compiler that ends TLS itself; pass it with --puppet-ssldir, and without --puppet-upstream")
 	}
-	c.probe.Own = own
+	c.probe.Own, c.probe.Named = own, config.PuppetProbe != ""
 	if c.probe.Address, err = puppetmirror.ParseProbe(cmp.Or(config.PuppetProbe, puppetmirror.DefaultProbe)); err != nil {
 		return c, err
 	}

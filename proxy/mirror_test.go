@@ -399,7 +399,11 @@ func TestAReloadIsDueUntilOneSucceedsOrIsVouchedFor(t *testing.T) {
 		},
 		"the compiler starts": func(m *mirror, _ string) { m.compiler.reloadByHand() },
 		"the ledger is deleted": func(m *mirror, _ string) {
+			m.stop()
+			m.compiler.reloadByHand() // The frontend does not see this.
+			eventually(m.t, "the compiler runs", func() bool { return !exists(m.compiler.signal) })
 			require.NoError(m.t, os.Remove(filepath.Join(m.config.Dir, "compiler-loaded.json")))
+			m.start()
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

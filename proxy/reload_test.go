@@ -153,16 +153,37 @@ func TestACompilerThatDoesNotAnswerIsAFinding(t *testing.T) {
 	m.awaitFinding("puppet-compiler-down", finding.Fault, "start the compiler")
 	assert.Equal(t, http.StatusOK, m.Get("/status/v1/simple").Status)
 
-	// With nothing there to admit anyone, the command's word is taken.
+	// The address may be wrong, so the command's word is not taken.
 	m.compiler.set(habits{refuses: true})
-	m.awaitInForce(m.revokeAgent())
-	m.expectReloads(2)
+	revision := m.revokeAgent()
+	m.awaitStraggler(revision, "no compiler answers")
 
 	m.compiler.set(habits{status: http.StatusBadGateway})
 	m.compiler.reloadByHand()
 	m.awaitProblem("with status 502")
 	m.compiler.set(habits{})
 	m.awaitNoProblem()
+	m.awaitInForce(revision)
+}
+
+func TestACorrectedProbeAddressBringsAReload(t *testing.T) {
+	t.Parallel()
+	m, _ := startCompiler(t, habits{})
+	port, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	require.NoError(t, port.Close())
+	m.stop()
+	m.config.PuppetProbe = port.Addr().String()
+	m.compiler.set(habits{refuses: true})
+	m.start()
+	revision := m.revokeAgent()
+	m.awaitStraggler(revision, "no compiler answers")
+	time.Sleep(4 * time.Second) // Long enough for the command to be put on record.
+
+	m.stop()
+	m.config.PuppetProbe = m.compiler.address
+	m.start()
+	m.awaitStraggler(revision, "has not reloaded")
 }
 
 func TestAListenerThatEndsNoTLSIsNotTakenForAbsent(t *testing.T) {

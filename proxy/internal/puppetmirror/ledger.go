@@ -27,6 +27,13 @@ type digests struct {
 	CRLs      string `json:"crls"`
 }
 
+// entry is the ledger's file.
+type entry struct {
+	digests
+	// Probe is the address of the server that this is about.
+	Probe string `json:"probe,omitempty"`
+}
+
 // files is the ssldir at one moment.
 type files struct {
 	digests
@@ -83,7 +90,7 @@ func LedgerPath(dir string) string { return filepath.Join(dir, "compiler-loaded.
 // disk before any file changes, so a reload is due while the two differ, however
 // the frontend ended. It is safe for concurrent use.
 type ledger struct {
-	path string
+	path, probe string
 
 	mu     sync.Mutex
 	loaded *digests
@@ -101,8 +108,12 @@ func (l *ledger) open(measure func() *files) error {
 	case err != nil || l.loaded != nil:
 		return err
 	}
-	var loaded digests
-	_ = json.Unmarshal(text, &loaded) // A damaged ledger costs one reload.
+	var kept entry
+	_ = json.Unmarshal(text, &kept) // A damaged ledger costs one reload.
+	loaded := kept.digests
+	if kept.Probe != "" && kept.Probe != l.probe {
+		loaded.CRLs = "" // What was seen at a wrong address says nothing of the server at the right one.
+	}
 	// The compiler may have started on files that changed while nobody watched.
 	if measure().Identity != loaded.Identity {
 		return l.write(digests{Handshake: loaded.Handshake})
@@ -126,7 +137,7 @@ func (l *ledger) record(loaded digests) error {
 }
 
 func (l *ledger) write(loaded digests) error {
-	text, err := json.Marshal(loaded)
+	text, err := json.Marshal(entry{loaded, l.probe})
 	if err == nil {
 		err = durable.WriteFile(l.path, text, 0o600)
 	}

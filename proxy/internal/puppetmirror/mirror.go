@@ -92,7 +92,7 @@ func New(opts Options) *Mirror {
 		results: make(chan func(), 1), certifying: job{backoff: retry.Backoff{Max: time.Minute}},
 	}
 	m.reloader = &reloader{
-		opts: opts, probe: prober{opts.Probe, opts.Name}, ledger: &ledger{path: LedgerPath(opts.Dir)}, problems: m.problems,
+		opts: opts, probe: prober{opts.Probe, opts.Name}, ledger: &ledger{path: LedgerPath(opts.Dir), probe: opts.Probe.Address}, problems: m.problems,
 		wakeups: make(chan struct{}, 1), wakeMirror: m.wake, backoff: retry.Backoff{Max: time.Minute},
 	}
 	return m

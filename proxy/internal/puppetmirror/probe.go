@@ -31,6 +31,8 @@ var errOwnListener = errors.New("this frontend itself listens there")
 
 // Probe says where to look at the compiler.
 type Probe struct {
+	// Named means that the operator gave the address, and it is not just the default.
+	Named bool
 	// Address is HOST:PORT.
 	Address string
 	// Plain is for a compiler in front mode, which speaks no TLS and enforces nothing.

@@ -59,7 +59,7 @@ func (r *reloader) reload(ctx context.Context) {
 		r.setWitness(nil)
 		r.differs = nil
 		r.explain(pendingCheck, nil)
-		r.setInForce(want)
+		r.confirm(want, w.last)
 		r.opts.Logger.Info("reloaded the compiler")
 	default:
 		r.explain(failure.check, failure.cause)

@@ -137,8 +137,7 @@ func (r *reloader) round(ctx context.Context, want *files) bool {
 		r.tried = digests{}
 		r.backoff.Reset()
 		r.explain(dueCheck, nil)
-		r.setInForce(want)
-		return true
+		return r.confirm(want, seen)
 	}
 	// A server that listens and does not answer may only be overloaded. It is
 	// reloaded once at most, and not at all for a CRL that it would reread.
@@ -158,6 +157,16 @@ func (r *reloader) round(ctx context.Context, want *files) bool {
 		r.explain(dueCheck, r.whyDue(want))
 	}
 	return false
+}
+
+// confirm counts loaded files as in force, unless nothing listens where the operator said that
+// the compiler does. It may then be running elsewhere, on other files.
+func (r *reloader) confirm(want *files, seen sight) bool {
+	if seen.absent && r.probe.Named {
+		return false
+	}
+	r.setInForce(want)
+	return true
 }
 
 func (r *reloader) setWitness(w *witness) {
@@ -246,7 +255,11 @@ func (r *reloader) reportOutage(seen sight) {
 		down = fmt.Errorf("the server at %s answers %s with status %d, so its compiler does not run", r.probe.Address, probePath, seen.status)
 	}
 	r.problems.Set(ownProbeCheck, own)
-	r.problems.Set(downCheck, down)
+	check := downCheck
+	if seen.absent && r.probe.Named {
+		check.Hold = finding.Blocks
+	}
+	r.problems.Set(check, down)
 }
 
 // steady drops the addresses from a network error, whose own port is another each time.
