@@ -104,7 +104,7 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	if master != nil {
 		watcher := saltwatch.New(saltwatch.Options{
 			Settings: master.settings, Reread: func() (*saltconfig.Master, error) { return saltSettings(config) },
-			Logger: config.Logger, OnChange: health.changed.Broadcast,
+			Dir: config.Dir, Logger: config.Logger, OnChange: health.changed.Broadcast,
 		})
 		health.components = append(health.components, saltmirror.New(saltmirror.Options{
 			Master: master.mirrored, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,

@@ -18,11 +18,12 @@ import (
 )
 
 // startConfigured starts on a master's config, whose directories are under root.
+// With that transport, the frontend dials no port of this machine.
 func (f *frontend) startConfigured(root, text string) {
 	f.t.Helper()
 	f.config.SaltConfig = filepath.Join(root, "master")
 	f.config.SaltPKIDir, f.config.SaltCacheDir, f.config.SaltMasterID = "", "", ""
-	writeFile(f.t, f.config.SaltConfig, "root_dir: "+root+"\npki_dir: pki\ncachedir: cache\n"+text)
+	writeFile(f.t, f.config.SaltConfig, "root_dir: "+root+"\ntransport: tcp\npki_dir: pki\ncachedir: cache\n"+text)
 	f.start()
 	f.config.SaltPKIDir, f.config.SaltCacheDir = filepath.Join(root, "pki"), filepath.Join(root, "cache")
 }

@@ -119,6 +119,7 @@ func TestAConfigThatChangesUnderTheFrontend(t *testing.T) {
 
 			if strings.Contains(want, "salt-config-changed") {
 				f.restart()
+				f.restartMaster()
 			} else {
 				require.NoError(t, os.Remove(added))
 				f.restartMaster()
@@ -126,6 +127,41 @@ func TestAConfigThatChangesUnderTheFrontend(t *testing.T) {
 			f.awaitFindings()
 		})
 	}
+}
+
+func TestAMasterThatStartedWithAnotherConfigEnforcesNothingUntilItRestarts(t *testing.T) {
+	t.Parallel()
+	f, root := newFrontend(t, fleettest.StartAuthority(t), "fe1"), t.TempDir()
+	socket, long := filepath.Join(f.master.SockDir, "master_event_pub.ipc"), time.Now().Add(-time.Hour)
+	require.NoError(t, os.Chtimes(socket, long, long))
+	f.startConfigured(root, "id: salt7")
+	f.awaitFindings("fault not-in-force", "unknown salt-config-newer")
+	f.restartMaster()
+	f.awaitFindings()
+
+	edit := func(text string) {
+		f.stop()
+		added, later := filepath.Join(root, "master.d", "added.conf"), time.Now().Add(time.Hour)
+		writeFile(t, added, text)
+		require.NoError(t, os.Chtimes(added, later, later))
+		f.restart()
+	}
+	edit("timeout: 10")
+	f.awaitFindings()
+	edit("pki_dir: other")
+	f.awaitFindings("fault not-in-force", "unknown salt-config-newer")
+}
+
+func TestAnIDThatContradictsTheConfigIsAFault(t *testing.T) {
+	t.Parallel()
+	f := newFrontend(t, fleettest.StartAuthority(t), "fe1")
+	f.startConfigured(t.TempDir(), "id: salt7")
+	f.config.SaltMasterID = "other"
+	f.restart()
+	assert.Contains(t, f.awaitFindings("fault salt-master-id").GetFix(), "leave out --salt-master-id")
+	f.config.SaltMasterID = ""
+	f.restart()
+	f.awaitFindings()
 }
 
 func TestAMasterCountsAsSigningOnlyOnceItHasReadItsSignature(t *testing.T) {

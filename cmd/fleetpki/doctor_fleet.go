@@ -26,7 +26,7 @@ func doctorFleet(c *cli.Context) error {
 	}); err != nil {
 		return printDiagnosis(c, []doctor.Finding{{
 			Check: "authority", Cause: err.Error(),
-			Fix: "see that `fleetpki serve` runs and that --dir is an admin's; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`",
+			Fix: "see that `fleetpki serve` runs, and its database if it has one, and that --dir is an admin's; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`",
 		}})
 	}
 	return printDiagnosis(c, doctor.Fleet(status, time.Now()))

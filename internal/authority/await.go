@@ -89,8 +89,7 @@ func (g goal) lack(status *pb.FrontendStatus) (what string, part pb.ProblemKind)
 	case report.GetSaltFilesRevision() < g.revision:
 		return "the change has not reached its Salt master", pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR
 	case g.by != pb.Enforcement_ENFORCEMENT_SALT_FILES:
-		return "its Salt master has not changed its session key, so a minion that is connected still gets jobs (a master looks for its dropfile once per loop_interval)",
-			pb.ProblemKind_PROBLEM_KIND_SALT_MASTER
+		return "its Salt master has not changed its session key", pb.ProblemKind_PROBLEM_KIND_SALT_MASTER
 	default:
 		return "", 0
 	}
@@ -113,6 +112,9 @@ func (g goal) straggler(status *pb.FrontendStatus) *pb.Straggler {
 			s.Reason += "; " + problem.GetText()
 			s.Blocked = s.GetBlocked() || problem.GetHold() == finding.Blocks
 		}
+	}
+	if s.GetReason() == what && part == pb.ProblemKind_PROBLEM_KIND_SALT_MASTER {
+		s.Reason += ", so a minion that is connected still gets jobs; a master looks for its dropfile once per loop_interval"
 	}
 	if !status.GetConnected() && !turnedAway(status.GetReport()) {
 		s.Reason, s.Blocked = fmt.Sprintf("it is not connected; %s", fixAway(status.GetName())), true

@@ -38,7 +38,7 @@ func TestAStragglerIsGivenOnlyWhatHoldsItBack(t *testing.T) {
 		{"the CRL is on its way", all, &pb.Report{Revision: 7, CrlGeneration: 2}, false, "^it does not serve the new CRL yet$", false},
 		{"the compiler lacks the CRL", all, &pb.Report{Revision: 7, CrlGeneration: 2}, true, "on its compiler; it waits its turn$", false},
 		{"the master has the key", files, salt(6), true, "has not reached its Salt master; the disk is full$", true},
-		{"the master has its old session key", all, salt(7), true, "still gets jobs [^;]*; the master is down$", true},
+		{"the master has its old session key", all, salt(7), true, "its session key; the master is down$", true},
 		{"salt-key asks for no more than the files", files, salt(7), true, "^$", false},
 		{"a certificate is nothing to the master", certificates, salt(6), true, "^$", false},
 		{"the master has a new session key", all, &pb.Report{Revision: 7, CrlGeneration: 3, SaltRevision: new(uint64(7)), SaltMaster: &pb.SaltMasterStatus{}}, true, "^$", false},

@@ -29,7 +29,7 @@ func FuzzOptions(f *testing.F) {
 		if opts["open_mode"].truthy() {
 			require.Error(t, opts.refusals())
 		}
-		master, minion := opts.master("", "/pki", "/cache"), opts.minion("/pki")
+		master, minion := opts.master(source{}, "/pki", "/cache"), opts.minion("/pki")
 		if !utf8.ValidString(text) || strings.ContainsAny(text, "\r\ufeff") {
 			return
 		}
@@ -37,7 +37,7 @@ func FuzzOptions(f *testing.F) {
 		require.NoError(t, err)
 		require.Equal(t, opts.refusals(), saved.refusals())
 		require.Equal(t, opts["include"].list(), saved["include"].list())
-		require.Equal(t, said(master), said(saved.master("", "/pki", "/cache")))
+		require.Equal(t, said(master), said(saved.master(source{}, "/pki", "/cache")))
 		require.Equal(t, minion.MasterFinger, saved.minion("/pki").MasterFinger)
 	})
 }

@@ -30,6 +30,12 @@ type options map[string]option
 
 // load reads a main file, then its default_include, then its include. Later files win.
 func load(path, defaultInclude string) (options, error) {
+	return loadNoting(path, defaultInclude, func(string) {})
+}
+
+// loadNoting also tells of each file that it reads, and of each directory that one could have been removed from.
+func loadNoting(path, defaultInclude string, note func(path string)) (options, error) {
+	note(path)
 	opts, mainErr := readFile(path)
 	if errors.Is(mainErr, fs.ErrNotExist) {
 		opts = options{} // Salt runs on master.d alone.
@@ -40,7 +46,7 @@ func load(path, defaultInclude string) (options, error) {
 	if given, ok := opts["default_include"]; ok {
 		patterns = given.list()
 	}
-	if err := opts.include(path, append(patterns, opts["include"].list()...), 0); err != nil {
+	if err := opts.include(path, append(patterns, opts["include"].list()...), 0, note); err != nil {
 		return nil, err
 	}
 	if mainErr != nil && len(opts) == 0 {
@@ -49,7 +55,7 @@ func load(path, defaultInclude string) (options, error) {
 	return opts, nil
 }
 
-func (o options) include(from string, patterns []string, depth int) error {
+func (o options) include(from string, patterns []string, depth int, note func(string)) error {
 	if depth > maxDepth {
 		return fmt.Errorf("%s: include: files include each other without end; remove the include that leads back", from)
 	}
@@ -58,14 +64,18 @@ func (o options) include(from string, patterns []string, depth int) error {
 		if err != nil {
 			return fmt.Errorf("%s: cannot include %q: %w; run as root or as Salt's user", from, pattern, err)
 		}
+		if dir := filepath.Dir(within(filepath.Dir(from), expandHome(pattern))); glob.IsPattern(pattern) && dir != filepath.Dir(from) {
+			note(dir)
+		}
 		for _, path := range paths {
+			note(path)
 			// Salt skips a broken file, but one that is broken only to us could hide auto_accept.
 			included, err := readFile(path)
 			if err != nil {
 				return err
 			}
 			maps.Copy(o, included)
-			if err := o.include(path, included["include"].list(), depth+1); err != nil {
+			if err := o.include(path, included["include"].list(), depth+1, note); err != nil {
 				return err
 			}
 		}

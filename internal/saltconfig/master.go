@@ -24,9 +24,13 @@ var builtInPKIDirs = []string{"/etc/salt/pki/master", "/var/lib/salt/pki/master"
 type Master struct {
 	// File is the main configuration file, or empty if none was found.
 	File string
+	// Modified is when that, or anything that it includes, was last changed.
+	Modified time.Time
 	// PKIDir holds the minions' keys. In a cluster, it is cluster_pki_dir.
 	PKIDir, CacheDir string
 	Bus              Bus
+	// Requests is the address of ret_port. It is empty unless that is known, and speaks ZeroMQ.
+	Requests string
 	// Pair is the key that minions are shown, and SigningPair is master_sign,
 	// each without .pem or .pub.
 	Pair, SigningPair string
@@ -39,7 +43,9 @@ type Master struct {
 	KeySize int
 	// ID is empty if Salt derives it from the host's name: see [Master.DeriveID].
 	// User is empty if the master stays whoever starts it.
-	ID, User     string
+	ID, User string
+	// StatedID is the id that the option id gives, if that is set.
+	StatedID     string
 	LoopInterval time.Duration
 	// Warnings tell of settings that work, but perhaps not as meant.
 	Warnings []error
@@ -60,7 +66,7 @@ func BusIn(sockDir string) Bus { return Bus{"unix", filepath.Join(sockDir, "mast
 
 // ReadMaster reads a master's main file and all that it includes.
 func ReadMaster(path string) (*Master, error) {
-	opts, path, err := loadMaster(path)
+	opts, from, err := loadMaster(path)
 	if err != nil {
 		return nil, err
 	}
@@ -68,7 +74,7 @@ func ReadMaster(path string) (*Master, error) {
 	if err != nil {
 		return nil, err
 	}
-	return opts.master(path, pkiDir, opts.rooted("cachedir", "/var/cache/salt/master")), nil
+	return opts.master(from, pkiDir, opts.rooted("cachedir", "/var/cache/salt/master")), nil
 }
 
 // MasterAt describes the master with these directories. If the configuration in
@@ -85,26 +91,38 @@ func MasterAt(pkiDir, cacheDir string) (*Master, error) {
 			root = cmp.Or(prefix, root)
 		}
 	}
-	opts, path, err := loadMaster(filepath.Join(root, "etc/salt/master"))
+	opts, from, err := loadMaster(filepath.Join(root, "etc/salt/master"))
 	if err != nil {
-		return options{}.master("", pkiDir, cacheDir), nil //nolint:nilerr // Nobody asked for that file.
+		return options{}.master(source{}, pkiDir, cacheDir), nil //nolint:nilerr // Nobody asked for that file.
 	}
 	configured, _ := opts.pkiDir() // Where that would be a guess, the operator's word settles it.
 	switch unset := !opts["pki_dir"].truthy() && slices.Contains(opts.underRoot(builtInPKIDirs), pkiDir); {
 	case sameDir(configured, pkiDir), unset && (inUse(pkiDir) || configured == ""):
-		return opts.master(path, pkiDir, cacheDir), nil
+		return opts.master(from, pkiDir, cacheDir), nil
 	case unset && inUse(configured):
 		return nil, errkind.WithFix("pass that to --salt-pki-dir", "%s holds no keys, and the Salt master has its own in %s", pkiDir, configured)
 	default:
-		return options{}.master("", pkiDir, cacheDir), nil
+		return options{}.master(source{}, pkiDir, cacheDir), nil
 	}
 }
 
-func loadMaster(path string) (opts options, absolute string, err error) {
-	if absolute, err = filepath.Abs(path); err == nil {
-		opts, err = load(absolute, "master.d/*.conf")
+// source is where a configuration was read from.
+type source struct {
+	file     string
+	modified time.Time
+}
+
+func loadMaster(path string) (opts options, from source, err error) {
+	if from.file, err = filepath.Abs(path); err != nil {
+		return nil, from, err
 	}
-	return opts, absolute, err
+	opts, err = loadNoting(from.file, "master.d/*.conf", func(path string) {
+		// The master itself keeps its schedule in master.d.
+		if info, err := os.Stat(path); err == nil && info.Name() != "_schedule.conf" && info.ModTime().After(from.modified) {
+			from.modified = info.ModTime()
+		}
+	})
+	return opts, from, err
 }
 
 func sameDir(one, other string) bool {
@@ -161,9 +179,9 @@ func inUse(dir string) bool {
 	return len(names) > 0
 }
 
-func (o options) master(file, pkiDir, cacheDir string) *Master {
+func (o options) master(from source, pkiDir, cacheDir string) *Master {
 	m := &Master{
-		File: file, PKIDir: pkiDir, CacheDir: cacheDir, Bus: o.bus(),
+		File: from.file, Modified: from.modified, PKIDir: pkiDir, CacheDir: cacheDir, Bus: o.bus(),
 		Pair:           filepath.Join(pkiDir, "master"),
 		SigningPair:    within(pkiDir, o["master_sign_key_name"].text("master_sign")),
 		Signs:          o["master_sign_pubkey"].truthy(),
@@ -175,6 +193,14 @@ func (o options) master(file, pkiDir, cacheDir string) *Master {
 		Refusals:       o.refusals(),
 		IgnoresKeys:    o["open_mode"].isTrue() || o["keys.cache_driver"].text("localfs_key") != "localfs_key",
 		opts:           o, ownDir: pkiDir,
+	}
+	if o["id"].truthy() {
+		m.StatedID = m.ID
+	}
+	if from.file != "" && o["transport"].text("zeromq") == "zeromq" {
+		port, _ := o["ret_port"].integer()
+		// Dialled, an address that stands for every interface leads to this machine.
+		m.Requests = net.JoinHostPort(strings.Trim(o["interface"].text("0.0.0.0"), "[]"), strconv.Itoa(cmp.Or(port, 4506)))
 	}
 	for _, name := range []string{"master_sign_pubkey", "master_use_pubkey_signature"} {
 		if info, err := os.Stat(o[name].file); err == nil && info.ModTime().After(m.SigningSince) {

@@ -29,7 +29,7 @@ func read(t *testing.T, f files) (*Master, error) {
 // said leaves out what depends on where and when the files were written.
 func said(m *Master) Master {
 	plain := *m
-	plain.File, plain.SigningSince, plain.opts, plain.ownDir = "", time.Time{}, nil, ""
+	plain.File, plain.Modified, plain.SigningSince, plain.opts, plain.ownDir = "", time.Time{}, time.Time{}, nil, ""
 	return plain
 }
 
@@ -85,7 +85,7 @@ func TestPaths(t *testing.T) {
 	m.Warnings = nil
 	assert.Equal(t, []string{"/p/sig"}, m.Signatures())
 	assert.Equal(t, Master{
-		PKIDir: "/shared", CacheDir: "/var/cache/salt/master", Pair: "/shared/cluster", SigningPair: "/p/fleet", ID: "a",
+		PKIDir: "/shared", CacheDir: "/var/cache/salt/master", Pair: "/shared/cluster", SigningPair: "/p/fleet", ID: "a", StatedID: "a", Requests: "0.0.0.0:4506",
 		Bus: BusIn(DefaultSockDir), Signs: true, SendsSignature: true, KeySize: 4096, LoopInterval: 5 * time.Second,
 	}, said(m))
 }

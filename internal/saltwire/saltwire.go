@@ -12,6 +12,8 @@ import (
 	"crypto/rsa"
 	"time"
 
+	"github.com/vmihailenco/msgpack/v5"
+
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
@@ -115,4 +117,13 @@ func ask(ctx context.Context, master Master, minion Minion) (Result, error) {
 		return Result{}, err
 	}
 	return a.verify(answer)
+}
+
+// Ping asks a worker of the master at address for an echo, which it neither logs nor puts on its bus.
+func Ping(ctx context.Context, address string, timeout time.Duration) error {
+	request, err := msgpack.Marshal(map[string]any{"enc": "clear", "load": map[string]string{"cmd": "ping"}})
+	if err == nil {
+		_, err = exchange(ctx, Master{Address: address, Timeout: timeout}, request)
+	}
+	return err
 }

@@ -49,7 +49,7 @@ func TestFleetOutlivesTheAuthority(t *testing.T) {
 	began := time.Now()
 	assert.Equal(t, bundle, f.authority.get(t, bundlePath))
 	f.cli(t, "sign", "waiting1").ok(t)
-	f.cli(t, "revoke", "web1").ok(t)
+	f.cli(t, "revoke", "web1", "--no-wait").ok(t)
 	waitFor(t, "the running frontend to catch up", func() bool { return a.revokes(t, web) }, a.daemon)
 	t.Logf("the running frontend caught up %v after the authority's return", time.Since(began).Round(time.Millisecond))
 	b.start(t)

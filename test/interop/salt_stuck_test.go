@@ -3,6 +3,9 @@
 package interop
 
 import (
+	"fmt"
+	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -17,7 +20,7 @@ func TestAMasterThatHangsOrDiesIsNamedByRevokeAndDoctor(t *testing.T) {
 	t.Parallel()
 	f := startFleet(t)
 	hung := startMaster(t, "master-hung", nil)
-	frontend := f.addFrontend(t, "hung.example.test", hung.frontendFlags()...)
+	frontend := f.addFrontend(t, "hung.example.test", "--salt-config", filepath.Join(hung.dir, "master"))
 	other := f.addFrontend(t, "other.example.test")
 	ids := leaveKeys(t, hung.pki(), 2)
 	f.awaitPending(t, 2, frontend.daemon)
@@ -47,9 +50,35 @@ func TestAMasterThatHangsOrDiesIsNamedByRevokeAndDoctor(t *testing.T) {
 	assert.Equal(t, 1, rotations())
 	awaitDoctor(healthy)
 
+	// The master's grandchildren are its worker and that worker's queue. The bus goes on without them.
+	workers := grandchildren(t, hung.pid)
+	require.NotEmpty(t, workers)
+	for _, pid := range workers {
+		require.NoError(t, syscall.Kill(pid, syscall.SIGSTOP))
+	}
+	awaitDoctor("salt-master-busy: " + frontend.name)
+
 	hung.kill(t)
 	f.cli(t, "revoke", ids[1]).fails(t, "no Salt master is running")
 	hung.start(t)
 	awaitDoctor(healthy)
 	assert.Equal(t, frontendStatus{Name: frontend.name, Connected: true, Problems: []string{}}, f.frontendStatus(t, frontend))
+}
+
+func children(t *testing.T, parent int) (pids []int) {
+	t.Helper()
+	for field := range strings.FieldsSeq(readFile(t, fmt.Sprintf("/proc/%d/task/%[1]d/children", parent))) {
+		pid, err := strconv.Atoi(field)
+		require.NoError(t, err)
+		pids = append(pids, pid)
+	}
+	return pids
+}
+
+func grandchildren(t *testing.T, parent int) (pids []int) {
+	t.Helper()
+	for _, child := range children(t, parent) {
+		pids = append(pids, children(t, child)...)
+	}
+	return pids
 }

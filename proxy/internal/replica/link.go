@@ -83,7 +83,7 @@ func (l *link) failed(err error) {
 	level, what, fix := slog.LevelError, "cannot follow the authority", "read the logs of this frontend and of the authority"
 	switch kind {
 	case errkind.Unavailable:
-		level, what, fix = slog.LevelWarn, "the authority is unreachable", "start `fleetpki serve`, and see that this machine reaches the address of --authority"
+		level, what, fix = slog.LevelWarn, "the authority is unreachable", "start `fleetpki serve`, or its database, and see that this machine reaches the address of --authority"
 	case errkind.Conflict:
 		what = "the authority's history is not the one this frontend followed, so it is ignored"
 		fix = fmt.Sprintf("give the authority its latest data back; or, to forget every later decision, revocations too, stop this frontend and move %s away", l.file)

@@ -6,7 +6,6 @@ import (
 	"context"
 	"crypto"
 	"errors"
-	"fmt"
 	"io/fs"
 	"log/slog"
 	"sync/atomic"
@@ -216,7 +215,11 @@ func (s *Signer) register(ctx context.Context, key keystore.Key) (*pb.RegisterMa
 	defer cancel()
 	reply, err := s.opts.Upstream.RegisterMaster(limited, &pb.RegisterMasterRequest{PublicKey: []byte(key.Text)})
 	if err != nil {
-		err = fmt.Errorf("the authority did not take the Salt master's key: %w", err)
+		fix := "read the log of each authority; with several, each needs the master_sign key in its keys directory"
+		if kind := errkind.Of(err); kind == errkind.Conflict || kind == errkind.Invalid {
+			fix = "put the master's earlier key pair back and restart it, or have the new key signed by joining again"
+		}
+		err = errkind.WithFix(fix, "the authority did not take the Salt master's key: %w", err)
 	}
 	if err == nil || errkind.Of(err) == errkind.Conflict {
 		s.last = answer{key.Identity, reply, err}

@@ -49,6 +49,8 @@ type Options struct {
 	Settings *saltconfig.Master
 	// Reread returns them as they are now, with an empty id if it has to be derived.
 	Reread func() (*saltconfig.Master, error)
+	// Dir is the frontend's directory.
+	Dir    string
 	Logger *slog.Logger
 	// OnChange is called when Ready or Amend may give another answer.
 	OnChange func()
@@ -178,7 +180,7 @@ func (w *Watcher) lost(cause error) {
 	w.busProblems.Set(found, err)
 	w.busProblems.Set(other, nil)
 	w.busProblems.Set(hungCheck, nil)
-	w.update(func(s *State) { s.Alive = false })
+	w.update(func(s *State) { s.Alive, s.Started = false, time.Time{} })
 	w.becomeReady()
 }
 
@@ -194,13 +196,15 @@ func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
 	if info, err := os.Stat(w.opts.Settings.Bus.Address); err == nil {
 		started = info.ModTime()
 	}
+	// Nothing counts until the settings of this run have been checked.
+	w.update(func(s *State) { s.Alive, s.Started, s.astray = true, started, true })
 	w.checkSettings()
-	w.update(func(s *State) { s.Alive, s.Started = true, started })
 	w.busProblems.Set(downCheck, nil)
 	w.busProblems.Set(closedCheck, nil)
 	w.becomeReady()
 	helpers.Go(func() { w.checkVersion(following) })
 	helpers.Go(func() { w.checkPulse(following) })
+	helpers.Go(func() { w.checkWorkers(following) })
 
 	for bus := saltwire.NewBus(conn); ; {
 		rotated, err := bus.Next()

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/subprocess"
@@ -23,7 +24,7 @@ var (
 	unreadCheck = finding.Check{Code: "salt-config-unread", Level: finding.Unknown, Hold: finding.Blocks, Fix: "correct the Salt master's config"}
 	movedCheck  = finding.Check{
 		Code: "salt-config-changed", Level: finding.Fault, Hold: finding.Blocks,
-		Fix: "restart the frontend, and salt-master too unless it has read that change",
+		Fix: "restart the frontend",
 	}
 	openCheck     = finding.Check{Code: "salt-keys-ignored", Level: finding.Fault, Hold: finding.Blocks, Fix: "remove that setting and restart salt-master"}
 	admitsCheck   = finding.Check{Code: "salt-admits-alone", Level: finding.Fault, Fix: "remove that setting and restart salt-master"}
@@ -49,6 +50,8 @@ func (w *Watcher) checkSettings() {
 	}
 	moved := differences(w.opts.Settings, now)
 	w.settingsProblems.Set(movedCheck, moved)
+	stale := w.checkRunning(now)
+	w.settingsProblems.Set(staleCheck, stale)
 	open, admits := error(nil), now.Refusals
 	if now.IgnoresKeys {
 		open, admits = admits, nil
@@ -57,7 +60,7 @@ func (w *Watcher) checkSettings() {
 	w.settingsProblems.Set(admitsCheck, admits)
 	w.settingsProblems.Set(doubtfulCheck, errors.Join(now.Warnings...))
 	w.update(func(s *State) {
-		s.astray = moved != nil || now.IgnoresKeys
+		s.astray = moved != nil || stale != nil || now.IgnoresKeys
 		if old := s.Settings; old.File != now.File || old.Signs != now.Signs || old.SendsSignature != now.SendsSignature || !old.SigningSince.Equal(now.SigningSince) {
 			s.Settings = now
 		}
@@ -85,6 +88,10 @@ func differences(then, now *saltconfig.Master) error {
 // names its key after its id, and makes master.pub a link to that.
 func (w *Watcher) compareID() error {
 	settings := w.opts.Settings
+	if settings.StatedID != "" && settings.StatedID != settings.ID {
+		return errkind.WithFix("leave out --salt-master-id, and restart the frontend",
+			"the Salt master's config gives it the id %q, and from Salt 3007 it ignores dropfiles for %q", settings.StatedID, settings.ID)
+	}
 	target, _ := os.Readlink(settings.Pair + ".pub") // A plain file tells nothing.
 	own := strings.TrimSuffix(filepath.Base(target), ".pub")
 	if release(w.State().Version) < 3008 || filepath.Dir(target) != settings.PKIDir || own == strings.TrimSuffix(settings.ID, "_master") {
