@@ -86,7 +86,9 @@ func (f *fleet) breaches() (found []string) {
 
 // differences says how a frontend differs from the authority, by doctor and by looking.
 func (f *fleet) differences(front *frontend) error {
-	front.master.Maintain()
+	for _, each := range f.frontends {
+		each.master.Maintain() // Doctor judges them all.
+	}
 	if _, err := f.tryCLI("doctor"); err != nil {
 		return err
 	}
