@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"context"
+	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -21,6 +22,14 @@ func (b *puppetBackend) MasterSigning(ctx context.Context) (signing *pb.MasterSi
 		return nil
 	})
 	return signing, err
+}
+
+func (b *puppetBackend) SoleMaster(ctx context.Context) (master *pb.Master, err error) {
+	err = b.replica.View(ctx, func(v *state.View) error {
+		master = v.SoleMaster(time.Now())
+		return nil
+	})
+	return master, err
 }
 
 // AnswerOCSP asks the authority, since a frontend holds no signing key.

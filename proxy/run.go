@@ -110,7 +110,7 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 			Master: master.mirrored, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,
 			Rotated: func() time.Time { return watcher.State().Rotated }, Logger: config.Logger, OnChange: health.changed.Broadcast,
 		}), watcher, saltsign.New(saltsign.Options{
-			Files: master.files, Hash: config.SaltSigningHash, Master: watcher,
+			Files: master.files, Settings: master.settings, Hash: config.SaltSigningHash, Master: watcher,
 			Frontend: name, Grant: grant, Replica: local, Upstream: authority,
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		}))

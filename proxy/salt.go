@@ -28,7 +28,7 @@ func findSaltMaster(ctx context.Context, config Config) (*saltMaster, error) {
 	if hash := config.SaltSigningHash; hash != crypto.SHA1 && hash != crypto.SHA224 {
 		return nil, fmt.Errorf("minions verify SHA-1 and SHA-224, not %v", hash)
 	}
-	if config.SaltConfig != "" && settings.Refusals != nil {
+	if settings.Refusals != nil {
 		return nil, settings.Refusals
 	}
 	if settings.ID == "" {

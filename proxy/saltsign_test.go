@@ -126,3 +126,41 @@ func TestWithoutTheGrantAMastersKeyIsOnlyRegistered(t *testing.T) {
 	assert.Equal(t, []string{f.pki("master.pub")}, written)
 	assert.Equal(t, fleettest.SaltKey(t, 1), readFile(t, f.pki("master.pub")))
 }
+
+func TestASigningKeyThatMinionsMayTrustIsNeverReplaced(t *testing.T) {
+	t.Parallel()
+	for name, files := range map[string][]string{
+		"its public half and a signature": {"master_sign.pub", signatureFile},
+		"only a signature":                {"", signatureFile},
+		"under the config's names":        {"acme.pub", "proof", "master_sign_key_name: acme\nmaster_pubkey_signature: proof"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			a, offline := fleettest.StartAuthority(t), filepath.Join(t.TempDir(), "offline.pem")
+			f := newSigningFrontend(t, a)
+			signer, err := keyfile.ReadOrCreate(offline, "rsa-2048")
+			require.NoError(t, err)
+			trusted, err := keystore.PublicText(signer.Public().(*rsa.PublicKey))
+			require.NoError(t, err)
+			line, err := keystore.SignMaster(signer, fleettest.SaltKey(t, 1), crypto.SHA1)
+			require.NoError(t, err)
+			writeFile(t, f.pki("master.pub"), fleettest.SaltKey(t, 1))
+			writeFile(t, f.pki(files[1]), line)
+			if files[0] != "" {
+				writeFile(t, f.pki(files[0]), trusted)
+			}
+			writeFile(t, f.pki("../master.d/names.conf"), strings.Join(files[2:], ""))
+			f.start()
+			f.awaitProblem("--master-sign-key FILE")
+			assert.Equal(t, line, readFile(t, f.pki(files[1])))
+			assert.Equal(t, fleettest.SaltKey(t, 1), readFile(t, f.pki("master.pub")))
+
+			_, err = a.Admin.ImportMasterSigning(t.Context(), &pb.ImportMasterSigningRequest{PrivateKey: []byte(readFile(t, offline))})
+			require.NoError(t, err)
+			eventually(t, "the key is signed anew", func() bool {
+				text, _ := os.ReadFile(f.pki(files[1]))
+				return keystore.VerifyMaster(signer.Public().(*rsa.PublicKey), strings.TrimSpace(fleettest.SaltKey(t, 1)), string(text), crypto.SHA1) == nil
+			})
+		})
+	}
+}

@@ -152,6 +152,18 @@ func TestAMasterThatStartedWithAnotherConfigEnforcesNothingUntilItRestarts(t *te
 	f.awaitFindings("fault not-in-force", "unknown salt-config-newer")
 }
 
+func TestAMasterGivenByItsPKIDirGetsTheSameChecks(t *testing.T) {
+	t.Parallel()
+	f := newFrontend(t, fleettest.StartAuthority(t), "fe1")
+	for _, setting := range []string{"auto_accept", "open_mode"} {
+		writeFile(t, f.pki("../master.d/added.conf"), setting+": true")
+		require.ErrorContains(t, f.try(), "added.conf:1: "+setting)
+	}
+	writeFile(t, f.pki("../master.d/added.conf"), "key_cache: sched")
+	f.start()
+	f.awaitFindings("warning salt-setting")
+}
+
 func TestAnIDThatContradictsTheConfigIsAFault(t *testing.T) {
 	t.Parallel()
 	f := newFrontend(t, fleettest.StartAuthority(t), "fe1")
@@ -167,8 +179,9 @@ func TestAnIDThatContradictsTheConfigIsAFault(t *testing.T) {
 func TestAMasterCountsAsSigningOnlyOnceItHasReadItsSignature(t *testing.T) {
 	t.Parallel()
 	f, root := newSigningFrontend(t, fleettest.StartAuthority(t)), t.TempDir()
+	require.NoError(t, os.Remove(f.pki("../master")))
 	f.start()
-	assert.Contains(t, f.awaitFindings("unknown salt-signing").GetFix(), "--salt-config")
+	assert.Contains(t, f.awaitFindings("unknown salt-config-unknown").GetFix(), "--salt-config")
 	assert.Nil(t, f.saltMaster().Signing)
 
 	f.stop()

@@ -41,8 +41,10 @@ func bootstrapSalt(c *cli.Context) error {
 	if result.MasterSigning {
 		config = append(config, "verify_master_pubkey_sign: True")
 		notef(c, "warning: both sides must agree on signing: set verify_master_pubkey_sign if, and only if, this minion's masters have master_sign_pubkey")
+	} else if result.MasterKey != "" {
+		notef(c, "The minion will trust only a master with the key %s.", result.MasterKey)
 	} else {
-		notef(c, "The fleet signs no master's key, so the minion will trust the first master that it meets, unless master_finger is set.")
+		notef(c, "The fleet signs no master's key, and has no single one, so the minion will trust the first master that it meets, unless master_finger is set.")
 	}
 	return printEnrolment(c, "accepted", result, "The minion's configuration", config...)
 }

@@ -47,15 +47,17 @@ func importSaltCommand() *cli.Command {
 		Description: `Each PKI_DIR is a master's pki_dir, or a copy of one. It is only read. Unlike
 import puppet, this needs a running authority, and an admin without limits.
 
-Masters that disagree are reported, and no key is chosen for them. What was decided
-in the authority stands, so an import is safe to repeat. A master_sign.pem in a
-PKI_DIR is imported too.
+Masters that disagree are reported, and no key is chosen for them. That holds for
+masters that are imported one after the other too. What an admin decided stands, so an
+import is safe to repeat. The key that signs the masters' keys is imported too; if
+there are signs of one that cannot be taken, the import stops.
 
 Examples:
   fleetpki import salt /etc/salt/pki/master --dry-run
   fleetpki import salt ./master1 ./master2 --master-sign-key ./master_sign.pem`,
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "master-sign-key", Usage: "the `FILE` with the master_sign key that minions trust, instead of any in a PKI_DIR"},
+			&cli.BoolFlag{Name: "no-master-sign-key", Usage: "import no signing key, even if minions may trust one"},
 			&cli.BoolFlag{Name: "dry-run", Usage: "report what would be imported, and change nothing"},
 		},
 		Action: importSalt,
@@ -69,6 +71,9 @@ func importSalt(c *cli.Context) error {
 	if c.IsSet("master-sign-key") && c.String("master-sign-key") == "" {
 		return cmdline.Usagef("--master-sign-key takes a file, such as master_sign.pem")
 	}
+	if c.IsSet("master-sign-key") && c.Bool("no-master-sign-key") {
+		return cmdline.Usagef("give --master-sign-key or --no-master-sign-key, not both")
+	}
 	sources, err := saltmove.OpenSources(c.Args().Slice())
 	if err != nil {
 		return err
@@ -76,15 +81,16 @@ func importSalt(c *cli.Context) error {
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
 		bar := newProgressBar(c.App.ErrWriter)
 		result, err := saltmove.Import(c.Context, admin, saltmove.ImportOptions{
-			Sources: sources, SigningKeyFile: c.String("master-sign-key"), DryRun: c.Bool("dry-run"), Progress: bar.update,
+			Sources: sources, SigningKeyFile: c.String("master-sign-key"), NoSigningKey: c.Bool("no-master-sign-key"),
+			DryRun: c.Bool("dry-run"), Progress: bar.update,
 		})
 		bar.clear()
 		if err != nil {
 			return err
 		}
 		if result.SignedElsewhere != "" {
-			notef(c, "warning: %q suggests that minions trust a master_sign key which the authority lacks; "+
-				"import it with --master-sign-key before a frontend joins with --salt-master, or they will refuse that master", result.SignedElsewhere)
+			notef(c, "warning: %q is a signature by a key that the authority lacks; "+
+				"a frontend with --salt-master signs nothing there until you import that key with --master-sign-key", result.SignedElsewhere)
 		}
 		return printSaltImport(c, result)
 	})

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/fleetpki/fleetpki/internal/fleettest"
 )
 
 // patience bounds a wait that has gone wrong. No test passes by being fast.
@@ -111,6 +113,7 @@ func cmdStart(ts *testscript.TestScript, _ bool, args []string) {
 	for _, key := range []string{"FLEETPKI_DIR", "GORACE", "GOCOVERDIR"} {
 		server.Env = append(server.Env, key+"="+ts.Getenv(key))
 	}
+	server.Env = append(server.Env, "SALT_CONFIG_DIR="+ts.MkAbs(name+"-conf"))
 	for ; strings.Contains(args[0], "="); args = args[1:] {
 		server.Env = append(server.Env, args[0])
 	}
@@ -154,7 +157,8 @@ func cmdAuthority(ts *testscript.TestScript, _ bool, args []string) {
 	cmdStart(ts, false, append(strings.Fields("CA serve --init --key-type ec-p256 --listen 127.0.0.1:0 --grpc-listen 127.0.0.1:0"), args...))
 }
 
-// frontend NAME joins and starts a frontend beside the pki_dir NAME-pki, whose master has the sock_dir $NAME_SOCK.
+// frontend NAME joins and starts a frontend beside the pki_dir NAME-pki, whose master
+// has the sock_dir $NAME_SOCK and the config NAME-conf/master.
 func cmdFrontend(ts *testscript.TestScript, _ bool, args []string) {
 	name := args[0]
 	ts.Check(ts.Exec("fleetpki", "token", "create", "--role", "frontend", "--name", name, "--alt-name", "localhost"))
@@ -162,6 +166,8 @@ func cmdFrontend(ts *testscript.TestScript, _ bool, args []string) {
 	for _, dir := range []string{"-pki/minions", "-pki/minions_pre", "-pki/minions_denied", "-pki/minions_rejected", "-cache"} {
 		ts.Check(os.MkdirAll(ts.MkAbs(name+dir), 0o700))
 	}
+	ts.Check(os.MkdirAll(ts.MkAbs(name+"-conf"), 0o700))
+	ts.Check(os.WriteFile(ts.MkAbs(name+"-conf/master"), fleettest.SaltConfig(ts.MkAbs(name+"-pki")), 0o600))
 	ts.Setenv(name+"_SOCK", playSaltMaster(ts, name+"-cache"))
 	cmdStart(ts, false, []string{
 		name, "frontend", "--dir", name + "-data", "--authority", ts.Getenv("GRPC"), "--token-file", name + ".token",

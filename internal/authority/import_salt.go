@@ -79,7 +79,9 @@ func sightingsOf(minion *pb.Minion) ([]keystore.Sighting, error) {
 func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.ImportMinionsResponse) error {
 	old := tx.Minion(id)
 	var historyErr error
-	claims, disputes := state.Claims(old).Merge(seen, func(identity string) bool {
+	here, earlier := reopenImport(&tx.View, old, seen)
+	all := slices.Concat(earlier, seen)
+	claims, disputes := here.Merge(all, func(identity string) bool {
 		cleaned, err := wasCleaned(&tx.View, id, identity)
 		historyErr = errors.Join(historyErr, err)
 		return cleaned
@@ -92,8 +94,13 @@ func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.I
 	}
 	next, changed := withClaims(tx, id, old, claims), false
 	for _, key := range next.GetKeys() {
-		masters := mastersOf(seen, key.GetIdentity())
-		if was := state.FindKey(old, key.GetIdentity()); was.GetState() == key.GetState() && was.GetText() == key.GetText() {
+		masters, was := mastersOf(seen, key.GetIdentity()), state.FindKey(old, key.GetIdentity())
+		if key.GetState() == pb.State_STATE_DENIED && slices.ContainsFunc(all, func(s keystore.Sighting) bool {
+			return s.State == keystore.Accepted && s.Key.Identity == key.GetIdentity()
+		}) {
+			key.Disputed = true
+		}
+		if was.GetState() == key.GetState() && was.GetText() == key.GetText() && was.GetDisputed() == key.GetDisputed() {
 			if len(masters) > 0 {
 				reply.Unchanged++
 			}
@@ -112,6 +119,31 @@ func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.I
 		tx.PutMinion(next)
 	}
 	return nil
+}
+
+// reopenImport returns what the authority holds under an id. If only imports have put it there,
+// it is no decision but other masters' word. That is then returned as sightings, to be weighed
+// against the new ones as if all masters were imported at once.
+func reopenImport(v *state.View, old *pb.Minion, seen []keystore.Sighting) (here keystore.Claims, earlier []keystore.Sighting) {
+	here = state.Claims(old)
+	agrees := len(here) == 1 && !slices.ContainsFunc(seen, func(s keystore.Sighting) bool { return s.Key.Identity != here[0].Identity || s.State != here[0].State })
+	if old == nil || agrees || slices.ContainsFunc(v.History(old.GetId(), math.MaxInt), isSaltDecision) {
+		return here, nil
+	}
+	for i, key := range old.GetKeys() {
+		parsed, err := keystore.ParseKey([]byte(key.GetText()))
+		if err != nil || here[i].State != keystore.Accepted && !key.GetDisputed() {
+			continue
+		}
+		earlier = append(earlier, keystore.Sighting{Key: parsed, State: keystore.Accepted, Master: strings.Join(key.GetSeenBy(), ", ")})
+		here[i].State = keystore.Denied
+	}
+	return here, earlier
+}
+
+func isSaltDecision(item *pb.HistoryItem) bool {
+	decisions := []pb.Action{pb.Action_ACTION_ACCEPTED, pb.Action_ACTION_REJECTED, pb.Action_ACTION_REVOKED, pb.Action_ACTION_CLEANED, pb.Action_ACTION_SETTLED}
+	return item.GetEvent().GetKind() == pb.Kind_KIND_SALT && slices.Contains(decisions, item.GetEvent().GetAction())
 }
 
 func mastersOf(seen []keystore.Sighting, identity string) (masters []string) {

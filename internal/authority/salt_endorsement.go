@@ -3,6 +3,8 @@ package authority
 import (
 	"context"
 	"crypto/x509"
+	"net/url"
+	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -11,32 +13,37 @@ import (
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
-// endorsementHolder has a space, so that it is no host's name.
-const endorsementHolder = "fleetpki master_sign"
+// The holders of endorsements have a space, so that they are no host's name.
+const (
+	endorsementHolder       = "fleetpki master_sign"
+	masterEndorsementHolder = "fleetpki salt master"
+)
 
 // MasterSigning returns the key that signs the keys of Salt masters, or nil. Anyone may ask.
 func (a *Authority) MasterSigning(ctx context.Context) (*pb.MasterSigning, error) {
 	return state.Read(ctx, a.db, (*state.View).MasterSigning)
 }
 
-// keepEndorsement keeps a current certificate for the master_sign key. A new
-// host needs one, since any node certificate could front the server that it asks.
+// SoleMaster returns the one key that all Salt masters have, or nil. Anyone may ask.
+func (a *Authority) SoleMaster(ctx context.Context) (*pb.Master, error) {
+	return state.Read(ctx, a.db, func(v *state.View) *pb.Master { return v.SoleMaster(a.now()) })
+}
+
+// keepEndorsement keeps a current certificate for the key by which a new minion knows its
+// masters: the master_sign key, or else the one key that they all have. The minion needs
+// such a certificate, since any node's could front the server that it asks.
 func (a *Authority) keepEndorsement(ctx context.Context) error {
 	signing, err := a.MasterSigning(ctx)
-	if signing == nil {
-		return err
-	}
-	trust := a.Trust()
-	if held, err := x509.ParseCertificate(signing.GetCertificate()); err == nil &&
-		trust.Issuers[0].Equal(trust.Chain.IssuerOf(held)) && !ca.RenewalDue(held, trust.Issuers[0], a.now()) {
-		return nil
-	}
-	public, err := keystore.ParseKey([]byte(signing.GetPublicKey()))
 	if err != nil {
 		return err
 	}
-	subject := ca.Subject{Name: endorsementHolder, PublicKey: public.Public(), URI: certuri.MasterSign()}
-	d, err := a.draft(subject, ca.Server, &pb.Grant{Role: pb.Role_ROLE_AUTHORITY, Name: endorsementHolder}, memberTTL)
+	if signing == nil {
+		return a.endorseMaster(ctx)
+	}
+	if err := a.withdrawMasterEndorsement(ctx); err != nil || a.endorses(signing.GetCertificate()) {
+		return err
+	}
+	d, err := a.draftEndorsement(endorsementHolder, certuri.MasterSign(), signing.GetPublicKey())
 	if err != nil {
 		return err
 	}
@@ -49,4 +56,69 @@ func (a *Authority) keepEndorsement(ctx context.Context) error {
 		return nil
 	})
 	return err
+}
+
+func (a *Authority) endorseMaster(ctx context.Context) error {
+	var sole *pb.Master
+	sound, today := false, 0
+	if err := a.db.View(ctx, func(v *state.View) error {
+		sole = v.SoleMaster(a.now())
+		sound = a.endorses(sole.GetCertificate()) && a.stillHolds(v, sole.GetCertificate())
+		today = len(slices.DeleteFunc(v.IssuedTo(pb.Role_ROLE_AUTHORITY, masterEndorsementHolder), func(i *pb.Issuance) bool {
+			return a.now().Sub(i.GetNotBefore().AsTime()) > 2*ca.Backdate
+		}))
+		return nil
+	}); err != nil || sound {
+		return err
+	}
+	// A frontend chooses its master's key, so it must not be able to fill the CRL by changing that.
+	if sole == nil || today >= maxDailyIssues {
+		return a.withdrawMasterEndorsement(ctx)
+	}
+	d, err := a.draftEndorsement(masterEndorsementHolder, certuri.SaltMaster(), sole.GetText())
+	if err != nil {
+		return err
+	}
+	if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+		if current := tx.SoleMaster(tx.Now()); current.GetIdentity() == sole.GetIdentity() && slices.Equal(current.GetCertificate(), sole.GetCertificate()) {
+			revokeAll(tx, pb.Role_ROLE_AUTHORITY, masterEndorsementHolder, reasonSuperseded)
+			current.Certificate = d.cert.Raw
+			tx.PutMaster(current)
+			d.record(tx, pb.Action_ACTION_SIGNED, "to vouch for the Salt master's key")
+		}
+		return nil
+	}); err != nil {
+		return err
+	}
+	return a.refreshCRLs(ctx)
+}
+
+func (a *Authority) withdrawMasterEndorsement(ctx context.Context) error {
+	live, err := state.Read(ctx, a.db, func(v *state.View) bool { return a.isMember(v, pb.Role_ROLE_AUTHORITY, masterEndorsementHolder) })
+	if !live {
+		return err
+	}
+	if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+		revokeAll(tx, pb.Role_ROLE_AUTHORITY, masterEndorsementHolder, reasonSuperseded)
+		return nil
+	}); err != nil {
+		return err
+	}
+	return a.refreshCRLs(ctx)
+}
+
+// endorses reports whether a certificate is the active issuer's, and not due for renewal.
+func (a *Authority) endorses(der []byte) bool {
+	trust := a.Trust()
+	held, err := x509.ParseCertificate(der)
+	return err == nil && trust.Issuers[0].Equal(trust.Chain.IssuerOf(held)) && !ca.RenewalDue(held, trust.Issuers[0], a.now())
+}
+
+// draftEndorsement gives the key no host name and no use as a client, so that its holder gains nothing by it.
+func (a *Authority) draftEndorsement(holder string, uri *url.URL, text string) (draft, error) {
+	public, err := keystore.ParseKey([]byte(text))
+	if err != nil {
+		return draft{}, err
+	}
+	return a.draft(ca.Subject{Name: holder, PublicKey: public.Public(), URI: uri}, ca.Server, &pb.Grant{Role: pb.Role_ROLE_AUTHORITY, Name: holder}, memberTTL)
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"crypto"
 	"errors"
+	"slices"
+	"strings"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -28,6 +30,9 @@ func (a *Authority) RegisterMaster(ctx context.Context, c Caller, text []byte) (
 	if next.Text, err = keystore.MasterText(key); err != nil {
 		return nil, err
 	}
+	if words := strings.Fields; !slices.Equal(words(key.Text), words(next.GetText())) {
+		next.Spelling = key.Text
+	}
 	reply := &pb.RegisterMasterResponse{Master: next}
 	if c.grant.GetSaltMaster() {
 		if reply.Signing, err = a.signMaster(ctx, next); err != nil {
@@ -43,6 +48,9 @@ func (a *Authority) RegisterMaster(ctx context.Context, c Caller, text []byte) (
 	}
 	if err != nil {
 		return nil, err
+	}
+	if err := a.keepEndorsement(ctx); err != nil {
+		a.log.Error("cannot vouch for the Salt master's key, and will try again in a minute", "error", err)
 	}
 	return reply, nil
 }
@@ -68,7 +76,7 @@ func putMaster(tx *state.Tx, next *pb.Master, signing *pb.MasterSigning) (*pb.Ma
 	switch held := tx.Master(next.GetFrontend()); {
 	case signing != nil && signing.GetPublicKey() != tx.MasterSigning().GetPublicKey():
 		return nil, errkind.Unavailable.Errorf("the master_sign key has just been replaced; try again")
-	case held.GetIdentity() == next.GetIdentity():
+	case held.GetIdentity() == next.GetIdentity() && (signing != nil || held.GetSpelling() == next.GetSpelling()):
 		return held, nil
 	case held.GetSignatureSha1() != "":
 		return nil, errkind.Conflict.Errorf("the master beside %s has the key %s, but its token was spent on %s; put that key back, "+

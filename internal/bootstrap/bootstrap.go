@@ -42,6 +42,8 @@ type Result struct {
 	Written, SetAside []string
 	// MasterSigning means that master_sign.pub holds the fleet's key.
 	MasterSigning bool
+	// MasterKey is the fingerprint of minion_master.pub, if the master's own key was pinned instead.
+	MasterKey string
 }
 
 // ParseFingerprint reads the hash of a root's key: hex in either case, with or without colons.

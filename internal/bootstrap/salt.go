@@ -4,9 +4,11 @@ import (
 	"context"
 	"crypto/rsa"
 	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -41,9 +43,12 @@ func Salt(ctx context.Context, o Options) (Result, error) {
 		return Result{}, err
 	}
 	if signing != nil {
-		if _, err := dir.putPublicKey("master_sign.pub", signing); err != nil {
-			return Result{}, err
-		}
+		_, err = dir.putPublicKey("master_sign.pub", signing)
+	} else {
+		dir.result.MasterKey, err = s.pinMaster(ctx, dir)
+	}
+	if err != nil {
+		return Result{}, err
 	}
 	dir.result.Fingerprint, dir.result.MasterSigning = keystore.Fingerprint(key.Text), signing != nil
 	return dir.result, nil
@@ -149,18 +154,50 @@ func (s *server) masterSignKey(ctx context.Context) (*rsa.PublicKey, error) {
 	if r.status != http.StatusOK {
 		return nil, r.unexpected()
 	}
+	return s.verifyEndorsement(ctx, r.body, certuri.MasterSign(), "master_sign.pub")
+}
+
+// pinMaster writes the key of the fleet's only master where a minion keeps that of the
+// first master that it met, and returns its fingerprint. That is empty if there is no such key.
+func (s *server) pinMaster(ctx context.Context, dir *files) (string, error) {
+	const file = "minion_master.pub"
+	r, err := s.call(ctx, http.MethodGet, puppetapi.MasterKeyPath, nil)
+	if err != nil || r.status == http.StatusNotFound || r.status == http.StatusForbidden {
+		return "", err
+	}
+	if r.status != http.StatusOK {
+		return "", r.unexpected()
+	}
+	_, text := pem.Decode(r.body)
+	endorsed, err := s.verifyEndorsement(ctx, r.body[:len(r.body)-len(text)], certuri.SaltMaster(), file)
+	if err != nil {
+		return "", err
+	}
+	key, err := keystore.ParseKey(text)
+	if err != nil || !key.Public().Equal(endorsed) {
+		return "", fmt.Errorf("the key that %s serves for %s is not that of its certificate; use another server, and have this one looked at", s.Server, file)
+	}
+	// The minion writes the master's text without a final newline.
+	if held := dir.read(file); !slices.Equal(strings.Fields(string(held)), strings.Fields(key.Text)) {
+		err = dir.put(file, text)
+	}
+	return keystore.Fingerprint(key.Text), err
+}
+
+// verifyEndorsement returns the key of a certificate that the CA issued for a purpose.
+func (s *server) verifyEndorsement(ctx context.Context, text []byte, purpose *url.URL, file string) (*rsa.PublicKey, error) {
 	// The chain and the CRLs may have moved on during the wait.
 	if err := s.fetchTrust(ctx, s.trust.orderedCRLs()); err != nil {
 		return nil, err
 	}
-	key, err := s.trust.endorsedKey(r.body)
+	key, err := s.trust.endorsedKey(text, purpose)
 	if err != nil {
-		return nil, fmt.Errorf("the certificate that %s serves for master_sign.pub %w; use another server, and have this one looked at", s.Server, err)
+		return nil, fmt.Errorf("the certificate that %s serves for %s %w; try again in a minute, or use another server and have this one looked at", s.Server, file, err)
 	}
 	return key, nil
 }
 
-func (t *trust) endorsedKey(text []byte) (*rsa.PublicKey, error) {
+func (t *trust) endorsedKey(text []byte, purpose *url.URL) (*rsa.PublicKey, error) {
 	certs, err := ca.ParseCertificates(text)
 	if err != nil {
 		return nil, fmt.Errorf("cannot be read (%w)", err)
@@ -169,7 +206,7 @@ func (t *trust) endorsedKey(text []byte) (*rsa.PublicKey, error) {
 		return nil, err
 	}
 	key, isRSA := certs[0].PublicKey.(*rsa.PublicKey)
-	if !isRSA || !certuri.Has(certs[0], certuri.MasterSign()) {
+	if !isRSA || !certuri.Has(certs[0], purpose) {
 		return nil, errors.New("was not issued for that purpose")
 	}
 	return key, nil

@@ -17,6 +17,9 @@ func Authority() *url.URL { return &url.URL{Scheme: scheme, Host: "authority"} }
 // MasterSign is the name in the certificate that vouches for Salt's master_sign key.
 func MasterSign() *url.URL { return &url.URL{Scheme: scheme, Host: "master-sign"} }
 
+// SaltMaster is the name in the certificate that vouches for the key of a fleet's only Salt master.
+func SaltMaster() *url.URL { return &url.URL{Scheme: scheme, Host: "salt-master"} }
+
 // Member is the name in the certificate of an admin or a frontend.
 func Member(role, name string) *url.URL {
 	return &url.URL{Scheme: scheme, Host: role, Path: "/" + name}

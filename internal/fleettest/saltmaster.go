@@ -5,7 +5,9 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strconv"
 	"sync"
+	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -106,4 +108,18 @@ func (m *SaltMaster) Maintain() bool {
 	}
 	m.Rotate(time.Now())
 	return true
+}
+
+// SaltConfig is that of a master with a pki_dir. With its transport, a frontend dials no port of this machine.
+func SaltConfig(pkiDir string) []byte {
+	return []byte("transport: tcp\npki_dir: " + strconv.Quote(pkiDir) + "\n")
+}
+
+// PKIDir returns an empty pki_dir, with its master's config in the directory above.
+func PKIDir(t testing.TB) string {
+	t.Helper()
+	dir := filepath.Join(t.TempDir(), "pki")
+	require.NoError(t, os.Mkdir(dir, 0o700))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "..", "master"), SaltConfig(dir), 0o600))
+	return dir
 }

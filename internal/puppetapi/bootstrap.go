@@ -1,6 +1,7 @@
 package puppetapi
 
 import (
+	"cmp"
 	"net/http"
 	"strings"
 
@@ -16,6 +17,7 @@ import (
 const (
 	MinionKeyPath  = "/fleetpki/v1/minion_key"
 	MasterSignPath = "/fleetpki/v1/master_sign"
+	MasterKeyPath  = "/fleetpki/v1/master_key"
 )
 
 // ownRoute returns what serves a path that Puppet does not have, or nil.
@@ -25,6 +27,8 @@ func ownRoute(path string) func(*Handler, *call) error {
 		return (*Handler).postMinionKey
 	case path == MasterSignPath:
 		return (*Handler).getMasterSign
+	case path == MasterKeyPath:
+		return (*Handler).getMasterKey
 	case path == ocspPath || strings.HasPrefix(path, ocspPath+"/"):
 		return (*Handler).serveOCSP
 	default:
@@ -70,5 +74,23 @@ func (h *Handler) getMasterSign(c *call) error {
 		return errStarting
 	}
 	c.text(http.StatusOK, ca.EncodeCertificate(signing.GetCertificate()))
+	return nil
+}
+
+// getMasterKey serves the certificate for the key of the fleet's only master, and then that key as the master spells it.
+func (h *Handler) getMasterKey(c *call) error {
+	if c.request.Method != http.MethodGet {
+		return forbidden(c)
+	}
+	master, err := h.Backend.SoleMaster(c.context())
+	switch {
+	case err != nil:
+		return err
+	case master == nil:
+		return errkind.NotFound.Errorf("this fleet's Salt masters have several keys, or none is known")
+	case master.GetCertificate() == nil:
+		return errStarting
+	}
+	c.text(http.StatusOK, append(ca.EncodeCertificate(master.GetCertificate()), cmp.Or(master.GetSpelling(), master.GetText()+"\n")...))
 	return nil
 }

@@ -43,6 +43,8 @@ type Backend interface {
 	EnrolMinion(context.Context, *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error)
 	// MasterSigning returns the key that signs the keys of Salt masters, or nil.
 	MasterSigning(context.Context) (*pb.MasterSigning, error)
+	// SoleMaster returns the one key that all Salt masters have, or nil.
+	SoleMaster(context.Context) (*pb.Master, error)
 	// AnswerOCSP answers a request from the client at source, both in DER.
 	AnswerOCSP(ctx context.Context, source string, request []byte) ([]byte, error)
 	// Admin returns the CA as the peer may administer it, or a Forbidden.

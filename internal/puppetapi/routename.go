@@ -13,7 +13,7 @@ func RouteName(r *http.Request) string {
 		return r.Method + " " + endpoint
 	}
 	switch {
-	case path == MinionKeyPath, path == MasterSignPath:
+	case path == MinionKeyPath, path == MasterSignPath, path == MasterKeyPath:
 		return "bootstrap"
 	case path == ocspPath, strings.HasPrefix(path, ocspPath+"/"):
 		return "ocsp"

@@ -77,33 +77,43 @@ func ReadMaster(path string) (*Master, error) {
 	return opts.master(from, pkiDir, opts.rooted("cachedir", "/var/cache/salt/master")), nil
 }
 
-// MasterAt describes the master with these directories. If the configuration in
-// Salt's usual place leads to the same pki_dir it is that master's, and is used
-// for the rest. Otherwise the master is taken to set nothing else.
+// MasterAt describes the master with these directories. A configuration that leads to the same
+// pki_dir is that master's, and is used for the rest. Without one, File is empty, and the master
+// is taken to set nothing else.
 func MasterAt(pkiDir, cacheDir string) (*Master, error) {
 	pkiDir, err := filepath.Abs(pkiDir)
 	if err != nil {
 		return nil, err
 	}
-	root := "/"
-	for _, builtIn := range builtInPKIDirs {
-		if prefix, ok := strings.CutSuffix(filepath.ToSlash(pkiDir), builtIn); ok {
-			root = cmp.Or(prefix, root)
+	for _, path := range configCandidates(pkiDir) {
+		opts, from, err := loadMaster(path)
+		if err != nil {
+			continue
+		}
+		configured, _ := opts.pkiDir() // Where that would be a guess, the operator's word settles it.
+		switch unset := !opts["pki_dir"].truthy() && slices.Contains(opts.underRoot(builtInPKIDirs), pkiDir); {
+		case sameDir(configured, pkiDir), unset && (inUse(pkiDir) || configured == ""):
+			return opts.master(from, pkiDir, cacheDir), nil
+		case unset && inUse(configured):
+			return nil, errkind.WithFix("name that directory instead", "%s holds no keys, and the Salt master has its own in %s", pkiDir, configured)
 		}
 	}
-	opts, from, err := loadMaster(filepath.Join(root, "etc/salt/master"))
-	if err != nil {
-		return options{}.master(source{}, pkiDir, cacheDir), nil //nolint:nilerr // Nobody asked for that file.
+	return options{}.master(source{}, pkiDir, cacheDir), nil
+}
+
+// configCandidates are where Salt's own programs look, and the directories above a pki_dir,
+// such as its root_dir. One that anyone can write to is left out, since we may be root.
+func configCandidates(pkiDir string) (paths []string) {
+	if dir := os.Getenv("SALT_CONFIG_DIR"); dir != "" {
+		paths = append(paths, filepath.Join(dir, "master"))
 	}
-	configured, _ := opts.pkiDir() // Where that would be a guess, the operator's word settles it.
-	switch unset := !opts["pki_dir"].truthy() && slices.Contains(opts.underRoot(builtInPKIDirs), pkiDir); {
-	case sameDir(configured, pkiDir), unset && (inUse(pkiDir) || configured == ""):
-		return opts.master(from, pkiDir, cacheDir), nil
-	case unset && inUse(configured):
-		return nil, errkind.WithFix("pass that to --salt-pki-dir", "%s holds no keys, and the Salt master has its own in %s", pkiDir, configured)
-	default:
-		return options{}.master(source{}, pkiDir, cacheDir), nil
+	for dir := pkiDir; dir != filepath.Dir(dir); {
+		dir = filepath.Dir(dir)
+		if info, err := os.Stat(dir); err == nil && info.Mode().Perm()&0o002 == 0 {
+			paths = append(paths, filepath.Join(dir, "etc/salt/master"), filepath.Join(dir, "master"), filepath.Join(dir, "conf/master"))
+		}
 	}
+	return paths
 }
 
 // source is where a configuration was read from.

@@ -20,8 +20,10 @@ type ImportOptions struct {
 	Sources []Source
 	// SigningKeyFile names a master_sign.pem to take instead of any in the sources.
 	SigningKeyFile string
-	DryRun         bool
-	Progress       Progress
+	// NoSigningKey leaves any signing key of the sources where it is.
+	NoSigningKey bool
+	DryRun       bool
+	Progress     Progress
 }
 
 // Imported is what an import did, or would do.
@@ -32,7 +34,7 @@ type Imported struct {
 	// SigningKey is the fingerprint of the master_sign key that was taken, if any.
 	SigningKey        string
 	SigningKeyChanged bool
-	// SignedElsewhere names a file which shows that minions trust a master_sign key, while the authority has none.
+	// SignedElsewhere names a signature by a key that neither the sources nor the authority have.
 	SignedElsewhere string
 	Findings        []*pb.Finding
 }

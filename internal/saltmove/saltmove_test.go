@@ -170,12 +170,10 @@ func TestSigningKeyIsNeverGuessed(t *testing.T) {
 		return dir
 	}
 	a, first, second := fleettest.StartAuthority(t), signingMaster(), signingMaster()
-	both := importDirs(t, a, first, second)
-	assert.Equal(t, []string{"conflict master_sign.pem"}, codes(both))
-	assert.Empty(t, both.SigningKey)
-	assert.Equal(t, []string{"skipped master_sign.pem"}, codes(importDirs(t, a, master(t, map[string]string{"master_sign.pem": "no key"}))))
+	requireStops(t, a, "are different signing keys", first, second)
+	requireStops(t, a, "master_sign.pem", master(t, map[string]string{"master_sign.pem": "-----BEGIN ENCRYPTED PRIVATE KEY-----"}))
 	assert.True(t, importDirs(t, a, first).SigningKeyChanged)
-	assert.Equal(t, []string{"conflict master_sign.pem"}, codes(importDirs(t, a, second)))
+	requireStops(t, a, "another signing key than the authority's", second)
 
 	named := options(t, first)
 	named.SigningKeyFile = filepath.Join(second, "master_sign.pem")
@@ -193,21 +191,69 @@ func TestSigningKeyIsNeverGuessed(t *testing.T) {
 
 func TestASigningKeyThatIsKeptOfflineIsAskedFor(t *testing.T) {
 	a := fleettest.StartAuthority(t)
-	assert.Empty(t, importDirs(t, a, master(t, nil)).SignedElsewhere)
 	signed := master(t, map[string]string{"master_sign.pub": fleettest.SaltKey(t, 1)})
 	public := filepath.Join(signed, "master_sign.pub")
-	assert.Equal(t, public, importDirs(t, a, signed).SignedElsewhere)
+	requireStops(t, a, public, signed)
+	assert.Contains(t, importDirs(t, a, master(t, map[string]string{"fleet_signature": strings.Repeat("AAAA", 100)})).SignedElsewhere, "fleet_signature")
 
 	named := options(t, signed)
 	named.SigningKeyFile = public
 	_, err := saltmove.Import(t.Context(), a.Admin, named)
 	require.ErrorContains(t, err, "it is a public key")
 
-	key, err := ca.RSA2048.Generate()
+	named.SigningKeyFile, named.NoSigningKey = "", true
+	result, err := saltmove.Import(t.Context(), a.Admin, named)
 	require.NoError(t, err)
-	named.SigningKeyFile = filepath.Join(t.TempDir(), "master_sign.pem")
-	require.NoError(t, keyfile.Write(named.SigningKeyFile, key))
-	_, err = saltmove.Import(t.Context(), a.Admin, named)
+	assert.Empty(t, result.SigningKey)
+}
+
+func requireStops(t *testing.T, a *fleettest.Authority, cause string, dirs ...string) {
+	t.Helper()
+	_, err := saltmove.Import(t.Context(), a.Admin, options(t, dirs...))
+	require.ErrorContains(t, err, cause)
+	require.ErrorContains(t, err, "nothing was imported")
+}
+
+func TestASigningKeyUnderAnotherNameIsTakenOnlyOnTheConfigsWord(t *testing.T) {
+	a, dir := fleettest.StartAuthority(t), master(t, map[string]string{"minions/web1": fleettest.SaltKey(t, 1)})
+	_, err := keyfile.ReadOrCreate(filepath.Join(dir, "acme_sign.pem"), ca.RSA2048)
 	require.NoError(t, err)
-	assert.Empty(t, importDirs(t, a, signed).SignedElsewhere)
+	requireStops(t, a, "acme_sign.pem", dir)
+	assert.Empty(t, held(t, a))
+
+	config := "pki_dir: " + dir + "\nmaster_sign_key_name: acme_sign"
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "..", "master"), []byte(config), 0o600))
+	assert.True(t, importDirs(t, a, dir).SigningKeyChanged)
+	assert.False(t, importDirs(t, a, dir).SigningKeyChanged)
+}
+
+func TestImportsOneAfterTheOtherDecideAsOneDoes(t *testing.T) {
+	// Each master has an id for every way in which three can hold two keys.
+	holdings, files := []string{"", "minions 1", "minions 2", "minions_rejected 1"}, [3]map[string]string{{}, {}, {}}
+	for n := range 64 {
+		for m, held := range []string{holdings[n%4], holdings[n/4%4], holdings[n/16]} {
+			if dir, key, ok := strings.Cut(held, " "); ok {
+				files[m][fmt.Sprintf("%s/web%02d", dir, n)] = fleettest.SaltKey(t, int(key[0]-'0'))
+			}
+		}
+	}
+	dirs := []string{master(t, files[0]), master(t, files[1]), master(t, files[2])}
+	once, inTurn := fleettest.StartAuthority(t), fleettest.StartAuthority(t)
+	importDirs(t, once, dirs...)
+	for _, dir := range append(dirs, dirs...) {
+		importDirs(t, inTurn, dir)
+	}
+	assert.ElementsMatch(t, held(t, once), held(t, inTurn))
+}
+
+func TestALaterImportUndoesNoDecisionOfAnAdmin(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	first, second := master(t, map[string]string{"minions/web1": fleettest.SaltKey(t, 1)}), master(t, map[string]string{"minions/web1": fleettest.SaltKey(t, 2)})
+	importDirs(t, a, first)
+	assert.Equal(t, []string{"conflict web1"}, codes(importDirs(t, a, second)))
+	chosen := &pb.Target{Name: "web1", Fingerprint: keystore.Fingerprint(fleettest.SaltKey(t, 1))}
+	_, err := a.Admin.Accept(t.Context(), &pb.AcceptRequest{Selection: &pb.Selection{Targets: []*pb.Target{chosen}}})
+	require.NoError(t, err)
+	importDirs(t, a, second)
+	assert.Regexp(t, "web1 accepted [^ ]+ "+chosen.GetFingerprint(), strings.Join(held(t, a), "\n"))
 }

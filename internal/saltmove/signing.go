@@ -2,14 +2,13 @@ package saltmove
 
 import (
 	"context"
-	"errors"
+	"crypto/rsa"
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
+	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/textfile"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -18,10 +17,11 @@ const maxSigningKeySize = 64 << 10
 
 func (r *Imported) importSigningKey(ctx context.Context, admin pb.AdminServiceClient, o ImportOptions) (err error) {
 	path := o.SigningKeyFile
+	if path == "" && !o.NoSigningKey {
+		path, err = r.findSigningKey(ctx, admin, o.Sources)
+	}
 	if path == "" {
-		if path, err = r.findSigningKey(ctx, admin, o.Sources); path == "" {
-			return err
-		}
+		return err
 	}
 	reply, err := sendSigningKey(ctx, admin, path, o.DryRun)
 	if err != nil {
@@ -42,54 +42,45 @@ func sendSigningKey(ctx context.Context, admin pb.AdminServiceClient, path strin
 	return admin.ImportMasterSigning(ctx, &pb.ImportMasterSigningRequest{PrivateKey: text, DryRun: dryRun})
 }
 
-// findSigningKey returns a master_sign.pem of the sources, unless they or the authority disagree on the key.
+// findSigningKey returns the file with the signing key that the sources' minions may trust, or
+// nothing if the authority has all such keys. It fails where it would have to guess.
 func (r *Imported) findSigningKey(ctx context.Context, admin pb.AdminServiceClient, sources []Source) (string, error) {
 	masters, err := admin.ListMasters(ctx, &pb.ListMastersRequest{})
 	if err != nil {
 		return "", err
 	}
-	found, public, holder := "", masters.GetSigning().GetPublicKey(), "the authority"
+	var own *rsa.PublicKey
+	if key, err := keystore.ParseKey([]byte(masters.GetSigning().GetPublicKey())); err == nil {
+		own = key.Public()
+	}
+	var traces []saltconfig.Trace
 	for _, source := range sources {
-		path := filepath.Join(source.dir.Path(), "master_sign.pem")
-		report := func(code, cause, action string) {
-			r.Findings = append(r.Findings, &pb.Finding{Code: code, Subject: path, Cause: cause, Action: action})
-		}
-		const fix = "name the key that the minions trust with --master-sign-key"
-		if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
-			continue
-		} else if err == nil && !info.Mode().IsRegular() {
-			report("skipped", "it is not a regular file", "skipped; "+fix)
-			continue
-		}
-		switch reply, err := sendSigningKey(ctx, admin, path, true); {
-		case errkind.Of(err) == errkind.Invalid:
-			report("skipped", err.Error(), "skipped; "+fix)
-		case errkind.Of(err) == errkind.Conflict:
-			report("conflict", err.Error(), "the authority keeps its master_sign key")
-		case err != nil:
+		settings, err := saltconfig.MasterAt(source.dir.Path(), "")
+		if err != nil {
 			return "", err
-		case public != "" && public != reply.GetSigning().GetPublicKey():
-			report("conflict", fmt.Sprintf("it is the key %s, but %s has %s", keystore.Fingerprint(reply.GetSigning().GetPublicKey()), holder, keystore.Fingerprint(public)),
-				"no master_sign key is imported; "+fix)
-			return "", nil
-		default:
-			found, public, holder = path, reply.GetSigning().GetPublicKey(), path
 		}
+		traces = append(traces, settings.OtherSigners(own)...)
 	}
-	if public == "" {
-		r.SignedElsewhere = traceOfSigning(sources)
+	// A signature alone leaves no key to take. The frontend beside that master keeps it, and asks for the key.
+	if i := slices.IndexFunc(traces, func(t saltconfig.Trace) bool { return t.Signature }); i >= 0 {
+		r.SignedElsewhere = traces[i].Path
 	}
-	return found, nil
-}
-
-func traceOfSigning(sources []Source) string {
-	for _, source := range sources {
-		for _, name := range []string{"master_sign.pub", "master_pubkey_signature"} {
-			path := filepath.Join(source.dir.Path(), name)
-			if _, err := os.Stat(path); err == nil {
-				return path
-			}
-		}
+	if traces = slices.DeleteFunc(traces, func(t saltconfig.Trace) bool { return t.Signature }); len(traces) == 0 {
+		return "", nil
 	}
-	return ""
+	usable := slices.IndexFunc(traces, func(t saltconfig.Trace) bool { return t.Private && t.Named })
+	rival := slices.IndexFunc(traces, func(t saltconfig.Trace) bool { return usable >= 0 && t.Key != nil && !t.Key.Equal(traces[usable].Key) })
+	var cause string
+	switch {
+	case own != nil:
+		cause = fmt.Sprintf("%q shows that minions may trust another signing key than the authority's", traces[0].Path)
+	case usable < 0:
+		cause = fmt.Sprintf("%q shows that minions may trust a signing key, which the authority lacks", traces[0].Path)
+	case rival >= 0:
+		cause = fmt.Sprintf("%q and %q are different signing keys, and the authority keeps only one", traces[usable].Path, traces[rival].Path)
+	default:
+		return traces[usable].Path, nil
+	}
+	return "", errkind.Conflict.Errorf("%s, so nothing was imported; name the private key that they trust with --master-sign-key FILE, "+
+		"or import only the minions' keys with --no-master-sign-key", cause)
 }

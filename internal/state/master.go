@@ -1,6 +1,11 @@
 package state
 
-import pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+import (
+	"slices"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+)
 
 // Master returns the key of the Salt master beside a frontend.
 func (v *View) Master(frontend string) *pb.Master { return get[pb.Master](v, masterPrefix+frontend) }
@@ -24,4 +29,22 @@ func (tx *Tx) applyMaster(master *pb.Master) {
 		return
 	}
 	tx.put(masterPrefix+master.GetFrontend(), master)
+}
+
+// SoleMaster returns the master whose key a new minion can be told to expect. It is
+// nil unless all frontends that can still call have one and the same key beside them.
+func (v *View) SoleMaster(now time.Time) (sole *pb.Master) {
+	for _, name := range v.Holders(pb.Role_ROLE_FRONTEND) {
+		master := v.Master(name)
+		if master == nil || !slices.ContainsFunc(v.IssuedTo(pb.Role_ROLE_FRONTEND, name), func(i *pb.Issuance) bool { return IsLive(i, now) }) {
+			continue
+		}
+		if sole != nil && sole.GetIdentity() != master.GetIdentity() {
+			return nil
+		}
+		if sole.GetCertificate() == nil {
+			sole = master
+		}
+	}
+	return sole
 }

@@ -88,7 +88,7 @@ func fleetOf(t *testing.T, a *authority) *fleet {
 func (f *fleet) addFrontend(authorities ...string) *frontend {
 	f.t.Helper()
 	name := fmt.Sprintf("master%d.test", len(f.frontends))
-	front := &frontend{pkiDir: f.t.TempDir(), cacheDir: f.t.TempDir()}
+	front := &frontend{pkiDir: fleettest.PKIDir(f.t), cacheDir: f.t.TempDir()}
 	front.master = fleettest.StartSaltMaster(f.t, front.cacheDir)
 	require.NoError(f.t, os.Mkdir(filepath.Join(front.pkiDir, "minions_pre"), 0o700))
 	front.server = newServer(f.t, f.t.TempDir(), "frontend", "--authority", strings.Join(authorities, ","),

@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -159,8 +158,7 @@ func (e *estate) revokeInBulk(t *testing.T) {
 			require.NoFileExists(t, s.pki("minions", id))
 		}
 	}
-	// The first frontend was not given its master's config.
-	assert.Regexp(t, `^[^;]*config was not found[^\n]*$`, strings.Join(e.frontendStatus(t, a.frontend).Problems, "\n"))
+	assert.Empty(t, e.frontendStatus(t, a.frontend).Problems)
 	assert.Empty(t, e.frontendStatus(t, b.frontend).Problems)
 	assert.Regexp(t, b.frontend.name+` +master-b +yes +\S+ +yes `, e.cli(t, "status").ok(t))
 }

@@ -42,11 +42,8 @@ func (s *Signer) checkServing(signs bool) {
 func (s *Signer) judge(master saltwatch.State, signs bool) (signing *bool, found finding.Check, err error) {
 	settings, files := master.Settings, s.opts.Files
 	switch {
-	case settings.File == "" && signs:
-		return nil, unseenCheck, errkind.WithFix("start the frontend with --salt-config in place of --salt-pki-dir and --salt-cache-dir",
-			"the Salt master's config was not found, so nobody knows whether it sends the signature of its key")
 	case settings.File == "":
-		return nil, found, nil
+		return nil, found, nil // The watcher says so.
 	case !signs && settings.SendsSignature && !slices.ContainsFunc(files.Signatures, func(path string) bool { return !absent(path) }):
 		return new(false), unsignedCheck, errkind.WithFix(
 			"join again, on an empty --dir, with a token from `fleetpki token create --role frontend --name "+s.opts.Frontend+" --salt-master --replace`",

@@ -5,16 +5,20 @@ package saltsign
 import (
 	"context"
 	"crypto"
+	"crypto/rsa"
 	"errors"
 	"io/fs"
 	"log/slog"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
@@ -31,13 +35,18 @@ const (
 
 // What can be wrong with a master's own keys.
 var (
-	keyCheck        = finding.Check{Code: "salt-master-key", Level: finding.Fault, Fix: "see that master.pub holds the master's public key, and that the frontend's user may read and write the files there"}
-	signingKeyCheck = finding.Check{Code: "salt-signing-key-exposed", Level: finding.Fault, Fix: "if yours do, see that the authority has it (`fleetpki import salt`), then remove it"}
+	keyCheck         = finding.Check{Code: "salt-master-key", Level: finding.Fault, Fix: "see that master.pub holds the master's public key, and that the frontend's user may read and write the files there"}
+	otherSignerCheck = finding.Check{Code: "salt-signing-key-differs", Level: finding.Fault}
+	signingKeyCheck  = finding.Check{Code: "salt-signing-key-exposed", Level: finding.Fault, Fix: "if yours do, see that the authority has it (`fleetpki import salt`), then remove it"}
 )
+
+var errOtherSigner = errors.New("the Salt master's key is not signed, since its minions may trust another signing key than the authority's")
 
 // Options say whose key to register, and where its files are.
 type Options struct {
 	Files *Files
+	// Settings are those that the frontend started with.
+	Settings *saltconfig.Master
 	// Hash is the one that the minions verify with.
 	Hash     crypto.Hash
 	Master   *saltwatch.Watcher
@@ -140,6 +149,13 @@ func (s *Signer) round(ctx context.Context) bool {
 	if ctx.Err() != nil {
 		return true
 	}
+	if errors.Is(err, errOtherSigner) {
+		s.problems.Set(otherSignerCheck, err)
+		s.problems.Set(keyCheck, nil)
+		s.becomeReady()
+		return true
+	}
+	s.problems.Set(otherSignerCheck, nil)
 	// The replica tells of an outage, and of a frontend that is no longer trusted.
 	if kind := errkind.Of(err); kind != errkind.Unavailable && kind != errkind.Unauthenticated {
 		s.problems.Set(keyCheck, err)
@@ -169,6 +185,10 @@ func (s *Signer) update(ctx context.Context, signs bool) error {
 		return err
 	}
 	if signs {
+		// This comes first, since the authority's key cannot be replaced once it has signed.
+		if err := s.checkSigners(known.GetSigning()); err != nil {
+			return err
+		}
 		if err := files.completePair(known.GetMaster().GetSignatureSha1() == "", s.opts.Logger); err != nil {
 			return err
 		}
@@ -192,12 +212,37 @@ func (s *Signer) update(ctx context.Context, signs bool) error {
 	if err != nil || !signs {
 		return err
 	}
+	if err := s.checkSigners(reply.GetSigning()); err != nil {
+		return err
+	}
 	changed, err := files.install(reply, s.opts.Hash, s.opts.Logger)
 	if changed {
 		s.opts.Logger.Warn("the Salt master's signature was written; if salt-master is running it must be restarted, as it reads the signature only at its start",
 			"files", files.Signatures)
 	}
 	return err
+}
+
+// checkSigners fails if the master's minions may trust another signing key than the
+// authority's. To replace that, or its signature, would lock them all out.
+func (s *Signer) checkSigners(signing *pb.MasterSigning) error {
+	var own *rsa.PublicKey
+	if key, err := keystore.ParseKey([]byte(signing.GetPublicKey())); err == nil {
+		own = key.Public()
+	}
+	traces := s.opts.Settings.OtherSigners(own)
+	if len(traces) == 0 {
+		return nil
+	}
+	var paths []string
+	for _, trace := range traces {
+		paths = append(paths, trace.Path)
+	}
+	fix := "give the authority that private key with `" + display.Shell("fleetpki", "import", "salt", s.opts.Settings.PKIDir, "--master-sign-key", "FILE") + "`; if no minion trusts it,"
+	if signing.GetUsed() {
+		fix = "give its minions the key that `fleetpki master signing-key` prints, since the authority has signed with that one; then"
+	}
+	return errkind.WithFix(fix+" move "+strings.Join(paths, " and ")+" away", "%w: %s", errOtherSigner, paths[0])
 }
 
 // register asks only if the answer may differ from the last.

@@ -21,8 +21,12 @@ import (
 const oldestRelease, newestRelease = 3006, 3008
 
 var (
-	unreadCheck = finding.Check{Code: "salt-config-unread", Level: finding.Unknown, Hold: finding.Blocks, Fix: "correct the Salt master's config"}
-	movedCheck  = finding.Check{
+	unreadCheck  = finding.Check{Code: "salt-config-unread", Level: finding.Unknown, Hold: finding.Blocks, Fix: "correct the Salt master's config"}
+	unfoundCheck = finding.Check{
+		Code: "salt-config-unknown", Level: finding.Unknown,
+		Fix: "start the frontend with --salt-config in place of --salt-pki-dir and --salt-cache-dir",
+	}
+	movedCheck = finding.Check{
 		Code: "salt-config-changed", Level: finding.Fault, Hold: finding.Blocks,
 		Fix: "restart the frontend",
 	}
@@ -48,6 +52,11 @@ func (w *Watcher) checkSettings() {
 		w.update(func(s *State) { s.astray = true })
 		return
 	}
+	var unfound error
+	if now.File == "" {
+		unfound = errors.New("the Salt master's config was not found, so nobody knows whether it has auto_accept, open_mode or key_cache, or sends its signature")
+	}
+	w.settingsProblems.Set(unfoundCheck, unfound)
 	moved := differences(w.opts.Settings, now)
 	w.settingsProblems.Set(movedCheck, moved)
 	stale := w.checkRunning(now)

@@ -908,7 +908,9 @@ type SaltKey struct {
 	// When the key reached its state.
 	Since *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
 	// The frontends whose masters saw this key.
-	SeenBy        []string `protobuf:"bytes,5,rep,name=seen_by,json=seenBy,proto3" json:"seen_by,omitempty"`
+	SeenBy []string `protobuf:"bytes,5,rep,name=seen_by,json=seenBy,proto3" json:"seen_by,omitempty"`
+	// An import found it accepted on a master, and did not accept it.
+	Disputed      bool `protobuf:"varint,6,opt,name=disputed,proto3" json:"disputed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -978,6 +980,13 @@ func (x *SaltKey) GetSeenBy() []string {
 	return nil
 }
 
+func (x *SaltKey) GetDisputed() bool {
+	if x != nil {
+		return x.Disputed
+	}
+	return false
+}
+
 // Master is the public key of the Salt master beside a frontend.
 type Master struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -990,8 +999,13 @@ type Master struct {
 	SignatureSha1   string                 `protobuf:"bytes,4,opt,name=signature_sha1,json=signatureSha1,proto3" json:"signature_sha1,omitempty"`
 	SignatureSha224 string                 `protobuf:"bytes,5,opt,name=signature_sha224,json=signatureSha224,proto3" json:"signature_sha224,omitempty"`
 	Since           *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=since,proto3" json:"since,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// A certificate in DER for this key and the URI fleetpki://salt-master, made while
+	// it is the fleet's only master key and nothing signs it. It may have been revoked since.
+	Certificate []byte `protobuf:"bytes,7,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	// What master.pub held if that was not text, since minions compare spellings.
+	Spelling      string `protobuf:"bytes,8,opt,name=spelling,proto3" json:"spelling,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Master) Reset() {
@@ -1064,6 +1078,20 @@ func (x *Master) GetSince() *timestamppb.Timestamp {
 		return x.Since
 	}
 	return nil
+}
+
+func (x *Master) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
+func (x *Master) GetSpelling() string {
+	if x != nil {
+		return x.Spelling
+	}
+	return ""
 }
 
 // MasterSigning is the public half of the key that signs the keys of Salt masters.
@@ -1520,20 +1548,23 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x06reason\x18\x02 \x01(\x05R\x06reason\"B\n" +
 	"\x06Minion\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12(\n" +
-	"\x04keys\x18\x02 \x03(\v2\x14.fleetpki.v1.SaltKeyR\x04keys\"\xae\x01\n" +
+	"\x04keys\x18\x02 \x03(\v2\x14.fleetpki.v1.SaltKeyR\x04keys\"\xca\x01\n" +
 	"\aSaltKey\x12\x1a\n" +
 	"\bidentity\x18\x01 \x01(\tR\bidentity\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12(\n" +
 	"\x05state\x18\x03 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\x120\n" +
 	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x17\n" +
-	"\aseen_by\x18\x05 \x03(\tR\x06seenBy\"\xd8\x01\n" +
+	"\aseen_by\x18\x05 \x03(\tR\x06seenBy\x12\x1a\n" +
+	"\bdisputed\x18\x06 \x01(\bR\bdisputed\"\x96\x02\n" +
 	"\x06Master\x12\x1a\n" +
 	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12\x1a\n" +
 	"\bidentity\x18\x03 \x01(\tR\bidentity\x12%\n" +
 	"\x0esignature_sha1\x18\x04 \x01(\tR\rsignatureSha1\x12)\n" +
 	"\x10signature_sha224\x18\x05 \x01(\tR\x0fsignatureSha224\x120\n" +
-	"\x05since\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"d\n" +
+	"\x05since\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12 \n" +
+	"\vcertificate\x18\a \x01(\fR\vcertificate\x12\x1a\n" +
+	"\bspelling\x18\b \x01(\tR\bspelling\"d\n" +
 	"\rMasterSigning\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\tR\tpublicKey\x12\x12\n" +
