@@ -76,6 +76,26 @@ func TestOneTokenBootstrapsAnAgentAndAMinion(t *testing.T) {
 	old.isRefused(t, "revoked")
 }
 
+func TestABootstrappedMinionTellsItsMasterFromAnother(t *testing.T) {
+	need(t, "salt")
+	t.Parallel()
+	f, own, other := startFleet(t), startMaster(t, "own", nil), startMaster(t, "other", settings{"auto_accept": true})
+	s := site{own, f.addFrontend(t, "own.example.test", own.frontendFlags()...)}
+	waitFor(t, "the master's key to be known", func() bool { return strings.Contains(f.cli(t, "master", "list").stdout, s.frontend.name) })
+	start := func(id string, m *master) saltDaemon {
+		minion := configureSalt(t, "minion", id, m.minionSettings())
+		bootstrapHost(t, s.frontend, "salt", id, f.hostToken(t, id), "--pki-dir", minion.pki())
+		f.awaitEnforced(t, s.frontend)
+		minion.start(t)
+		return minion
+	}
+	s.awaitAnswer(t, start("web1", own))
+	misled := start("web2", other)
+	waitFor(t, "the minion to refuse the other master", func() bool {
+		return exists(filepath.Join(misled.dir, "log")) && misled.logged(t, "The master key has changed") > 0
+	})
+}
+
 func TestAStockAgentEnrolsWithATokenAndBootstrapMatchesIt(t *testing.T) {
 	need(t, "puppet")
 	const facts = "extension_requests: {pp_role: wëb, pp_zone: yes, pp_cluster: 010, pp_software_version: 1.10, pp_uuid: '007', 1.3.6.1.4.1.34380.1.2.1: 1_000}\n"
