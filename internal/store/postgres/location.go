@@ -39,6 +39,9 @@ func Parse(text string) (*Location, error) {
 		return nil, err
 	}
 	config, err := pgxpool.ParseConfig(public)
+	if err == nil {
+		err = verifyRemoteHosts(&config.ConnConfig.Config, public)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%w; correct the URL", err)
 	}

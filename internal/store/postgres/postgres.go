@@ -6,8 +6,10 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
@@ -94,6 +96,9 @@ func sqlState(err error) string {
 }
 
 func advice(err error) string {
+	if _, unverified := errors.AsType[*tls.CertificateVerificationError](err); unverified || strings.Contains(err.Error(), "server refused TLS") {
+		return "give the server a certificate for the URL's host, and name its CA's file with sslrootcert= in the URL; on a network that you trust, sslmode=prefer there verifies nothing"
+	}
 	switch sqlState(err) {
 	case "28P01", "28000":
 		return "check the user and pg_hba.conf, and give the password in PGPASSWORD, or in the file that passfile= in the URL names, which this user must be able to read"

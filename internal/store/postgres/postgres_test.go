@@ -251,3 +251,35 @@ func TestAMisplacedPasswordIsNotQuoted(t *testing.T) {
 		require.NoError(t, err, rest)
 	}
 }
+
+func TestHostsOffLoopbackAreVerifiedUnlessTheURLSaysOtherwise(t *testing.T) {
+	t.Setenv("PGHOST", "from-env")
+	t.Setenv("PGSSLMODE", "prefer")
+	for url, want := range map[string][]string{
+		"u@db/pki":                      {"db verified"},
+		"u@192.0.2.1/pki?sslmode=":      {"192.0.2.1 verified"},
+		"u@/pki":                        {"from-env verified"},
+		"u@localhost/pki?host=db":       {"db verified"},
+		"u@db/pki?options=sslmode%3Dx":  {"db verified"},
+		"u@a:1,[::1]:2,b:3/pki":         {"a verified", "::1 unverified", "::1 plain", "b verified"},
+		"u@localhost/pki":               {"localhost unverified", "localhost plain"},
+		"u@/pki?host=/run/postgresql":   {"/run/postgresql plain"},
+		"u@db/pki?sslmode=disable":      {"db plain"},
+		"u@db/pki?user=u&sslmode=allow": {"db plain", "db unverified"},
+	} {
+		at, err := Parse("postgres://" + url)
+		require.NoError(t, err, url)
+		var got []string
+		for _, attempt := range attempts(&at.config.ConnConfig.Config) {
+			how := " unverified"
+			if attempt.TLSConfig == nil {
+				how = " plain"
+			} else if !attempt.TLSConfig.InsecureSkipVerify && attempt.TLSConfig.ServerName == attempt.Host {
+				how = " verified"
+			}
+			got = append(got, attempt.Host+how)
+		}
+		assert.Equal(t, want, got, url)
+		assert.Equal(t, "postgres://"+url, at.String())
+	}
+}
