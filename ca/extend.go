@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -65,11 +66,29 @@ func successor(cert *x509.Certificate) *x509.Certificate {
 
 // ResignCRL signs a list with the entries of previous.
 func (i *Issuer) ResignCRL(previous *x509.RevocationList, now time.Time) ([]byte, error) {
+	return i.RevokeCAs(previous, now)
+}
+
+// RevokeCAs signs a list with the entries of previous, and with these CAs as superseded.
+func (i *Issuer) RevokeCAs(previous *x509.RevocationList, now time.Time, cas ...*x509.Certificate) ([]byte, error) {
+	const superseded = 4 // The reason code of RFC 5280.
 	var revoked []Revoked
 	for _, entry := range previous.RevokedCertificateEntries {
 		revoked = append(revoked, Revoked{Serial: entry.SerialNumber, Time: entry.RevocationTime, Reason: entry.ReasonCode})
 	}
+	for _, cert := range cas {
+		revoked = append(revoked, Revoked{Serial: cert.SerialNumber, Time: now, Reason: superseded})
+	}
 	return i.SignCRL(revoked, previous, now)
+}
+
+// ListSerials names certificates by their serials in hexadecimal, for whoever is to revoke them.
+func ListSerials(certs []*x509.Certificate) string {
+	serials := make([]string, len(certs))
+	for i, cert := range certs {
+		serials[i] = fmt.Sprintf("%X", cert.SerialNumber.Bytes())
+	}
+	return strings.Join(serials, " and ")
 }
 
 // ExtensionRequest returns a request in DER for a certificate like the CA's own.

@@ -251,7 +251,7 @@ func TestNoStepOfARotationPassesAReloadThatIsDue(t *testing.T) {
 		conn := localAdmin(t, a)
 		_, err := conn.RenewIfDue(t.Context(), time.Now())
 		require.NoError(t, err)
-		_, err = pb.NewCAServiceClient(conn).RotateCA(t.Context(), &pb.RotateCARequest{Step: step})
+		_, err = pb.NewCAServiceClient(conn).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, NoRevoke: true})
 		return err
 	}
 	publishIssuer(t, a)

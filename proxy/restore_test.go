@@ -257,7 +257,7 @@ func publishIssuer(t *testing.T, a *fleettest.Authority) {
 func TestARetirementThatARestoreUndidIsReported(t *testing.T) {
 	a := fleettest.StartAuthority(t)
 	rotate := func(step pb.Step) {
-		_, err := pb.NewCAServiceClient(localAdmin(t, a)).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, Force: true})
+		_, err := pb.NewCAServiceClient(localAdmin(t, a)).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, Force: true, NoRevoke: true})
 		require.NoError(t, err)
 	}
 	publishIssuer(t, a)

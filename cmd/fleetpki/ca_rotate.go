@@ -34,7 +34,8 @@ Examples:
   fleetpki ca rotate publish --csr issuer.csr
   fleetpki ca rotate publish --chain issuer.pem --crl root.crl
   fleetpki ca rotate activate
-  fleetpki ca rotate retire
+  fleetpki ca rotate retire --root-key /media/safe/root-key.pem
+  fleetpki ca rotate retire --crl root.crl
   fleetpki ca rotate abandon`
 	step := func(step pb.Step, usage string, flags ...cli.Flag) *cli.Command {
 		return &cli.Command{Name: display.Word(step), Usage: usage, Description: description, Flags: flags, Action: func(c *cli.Context) error {
@@ -53,8 +54,10 @@ Examples:
 			},
 			step(pb.Step_STEP_ACTIVATE, "sign with the new intermediate, and move the servers to it",
 				&cli.BoolFlag{Name: "force", Usage: "even if a frontend or its compiler lacks the new bundle"}),
-			step(pb.Step_STEP_RETIRE, "stop trusting the old intermediate",
-				&cli.BoolFlag{Name: "force", Usage: "cut off whatever still hangs on it, compilers that have not reloaded too"}),
+			{
+				Name: "retire", Usage: "stop trusting the old intermediate, and revoke it on the root's CRL", Description: description,
+				Flags: retireFlags(), Action: runRetire,
+			},
 			step(pb.Step_STEP_ABANDON, "take back an intermediate that was published and never activated"),
 		},
 	}
@@ -124,6 +127,9 @@ func takeStep(c *cli.Context, service pb.CAServiceClient, request *pb.RotateCARe
 	words := stepOutcomes[request.GetStep()]
 	if !reply.GetChanged() {
 		return printCA(c, d, caOutcome{said: words.already})
+	}
+	if request.GetNoRevoke() {
+		words.done += " It was not revoked, so whoever has its key can still issue under the root."
 	}
 	return printCA(c, d, caOutcome{true, words.done, words.next})
 }

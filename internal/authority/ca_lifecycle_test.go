@@ -47,7 +47,7 @@ func chainIn(t *testing.T, dir string) []*x509.Certificate {
 
 func rotate(t *testing.T, a *fleettest.Authority, step pb.Step) {
 	t.Helper()
-	reply, err := caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, Ttl: thirtyYears, Force: true})
+	reply, err := caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, Ttl: thirtyYears, Force: true, NoRevoke: true})
 	require.NoError(t, err)
 	require.True(t, reply.GetChanged())
 }
@@ -213,6 +213,8 @@ func TestARetiredCAIsNotPublishedAgain(t *testing.T) {
 	_, err := caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Signed: outsideRoot(t, a, true, func(*x509.Certificate) {})})
 	require.NoError(t, err)
 	rotate(t, a, pb.Step_STEP_ACTIVATE)
+	_, err = caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_RETIRE, Force: true})
+	requireKind(t, err, errkind.Conflict, "must revoke")
 	rotate(t, a, pb.Step_STEP_RETIRE)
 	a.Stop()
 	a.Start()

@@ -19,8 +19,12 @@ import (
 
 const namesInRefusal = 10
 
-func (a *Authority) retire(ctx context.Context, c Caller, force bool) (bool, error) {
-	trust := a.Trust()
+func (a *Authority) retire(ctx context.Context, c Caller, request *pb.RotateCARequest) (bool, error) {
+	_, uploads, err := parseSigned(request.GetSigned())
+	if err != nil {
+		return false, err
+	}
+	trust, force := a.Trust(), request.GetForce()
 	r := rotationOf(trust)
 	if r.stage == pb.Stage_STAGE_STEADY {
 		return false, nil
@@ -39,7 +43,13 @@ func (a *Authority) retire(ctx context.Context, c Caller, force bool) (bool, err
 		return false, err
 	}
 	if !slices.Contains(trust.Chain.Path(r.new), r.old) {
-		return a.dropIssuer(ctx, c, r.old, r.new, "retired")
+		if request.GetNoRevoke() {
+			return a.dropIssuer(ctx, c, r.old, r.new, "retired, without revoking it,", uploads)
+		}
+		if err := a.checkRevoked(ctx, trust, uploads); err != nil {
+			return false, err
+		}
+		return a.dropIssuer(ctx, c, r.old, r.new, "retired", uploads)
 	}
 	// A root stays trusted, and its CRL will follow no later revocation.
 	if err := a.revokeAllUnder(ctx, c, r.old); err != nil {
@@ -49,7 +59,7 @@ func (a *Authority) retire(ctx context.Context, c Caller, force bool) (bool, err
 	if err != nil {
 		return false, err
 	}
-	return a.dropIssuer(ctx, c, r.old, r.new, "retired", last)
+	return a.dropIssuer(ctx, c, r.old, r.new, "retired", nil, last)
 }
 
 func listDependents(dependents []*pb.Dependents) string {

@@ -28,7 +28,7 @@ func (a *Authority) RotateCA(ctx context.Context, c Caller, r *pb.RotateCAReques
 	case pb.Step_STEP_ACTIVATE:
 		return a.activate(ctx, c, r.GetForce())
 	case pb.Step_STEP_RETIRE:
-		return a.retire(ctx, c, r.GetForce())
+		return a.retire(ctx, c, r)
 	case pb.Step_STEP_ABANDON:
 		return a.abandon(ctx, c)
 	default:
@@ -187,11 +187,11 @@ func (a *Authority) abandon(ctx context.Context, c Caller) (bool, error) {
 	if r.stage != pb.Stage_STAGE_PUBLISHED {
 		return false, checkSteady(trust)
 	}
-	return a.dropIssuer(ctx, c, r.new, r.old, "abandoned")
+	return a.dropIssuer(ctx, c, r.new, r.old, "abandoned", nil)
 }
 
 // dropIssuer takes gone out of the bundle, with the CAs that were there for it alone.
-func (a *Authority) dropIssuer(ctx context.Context, c Caller, gone, stays *x509.Certificate, verb string, own ...*pb.CRL) (bool, error) {
+func (a *Authority) dropIssuer(ctx context.Context, c Caller, gone, stays *x509.Certificate, verb string, uploads []*x509.RevocationList, own ...*pb.CRL) (bool, error) {
 	held := a.Trust().Chain
 	among := func(path []*x509.Certificate, cert *x509.Certificate) bool {
 		return slices.ContainsFunc(path, func(link *x509.Certificate) bool { return ca.IssuerID(link) == ca.IssuerID(cert) })
@@ -203,7 +203,7 @@ func (a *Authority) dropIssuer(ctx context.Context, c Caller, gone, stays *x509.
 		return false, err
 	}
 	return a.installChain(ctx, c, chainChange{
-		chain: chain, issuers: []*x509.Certificate{stays}, own: own,
+		chain: chain, issuers: []*x509.Certificate{stays}, uploads: uploads, own: own,
 		action: pb.Action_ACTION_CA_ROTATED, detail: fmt.Sprintf("%s the CA %q", verb, gone.Subject.CommonName),
 	})
 }

@@ -54,7 +54,13 @@ func (r *rig) retiring() attempt {
 	r.must(r.requesting("auto1"))
 	r.must(r.activating())
 	r.admin = r.member(pb.Role_ROLE_ADMIN, "alice")
-	return r.rotating(pb.Step_STEP_RETIRE, nil)
+	trust := r.Trust()
+	if trust.Issuers[1] == trust.Chain.Root() {
+		return r.rotating(pb.Step_STEP_RETIRE, nil)
+	}
+	crl, err := r.offlineRoot().RevokeCAs(trust.Lists[ca.IssuerID(trust.Chain.Root())].RevocationList, time.Now(), trust.Issuers[1])
+	require.NoError(r.t, err)
+	return r.rotating(pb.Step_STEP_RETIRE, &pb.Signed{Crls: [][]byte{crl}})
 }
 
 func (r *rig) extending(request *pb.ExtendCARequest) attempt {

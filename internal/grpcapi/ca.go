@@ -17,9 +17,13 @@ func (s caService) GetChain(ctx context.Context, _ *pb.GetChainRequest) (*pb.Get
 	return &pb.GetChainResponse{Chain: chain}, err
 }
 
-func (s caService) DescribeCA(ctx context.Context, _ *pb.DescribeCARequest) (*pb.DescribeCAResponse, error) {
+func (s caService) DescribeCA(ctx context.Context, r *pb.DescribeCARequest) (*pb.DescribeCAResponse, error) {
 	description, err := s.authority.DescribeCA(ctx, callerOf(ctx))
-	return &pb.DescribeCAResponse{Description: description}, err
+	reply := &pb.DescribeCAResponse{Description: description}
+	if err == nil && r.GetToRevoke() {
+		reply.ToRevoke, err = s.authority.ToRevoke(ctx, callerOf(ctx))
+	}
+	return reply, err
 }
 
 func (s caService) RequestCA(ctx context.Context, r *pb.RequestCARequest) (*pb.RequestCAResponse, error) {

@@ -60,7 +60,7 @@ func TestAgentsOutliveExtensionAndRotation(t *testing.T) {
 	web.puppet(t, "ssl", "clean").ok(t)
 	f.enrolAgent(t, web)
 	require.NoError(t, web.certificate(t).CheckSignatureFrom(newIssuer))
-	f.cli(t, "ca", "rotate", "retire").ok(t)
+	f.cli(t, "ca", "rotate", "retire", "--root-key", rootKey).ok(t)
 	web.appliesCatalog(t, "web")
 	f.refreshTrust(t, front, web)
 	web.appliesCatalog(t, "web")

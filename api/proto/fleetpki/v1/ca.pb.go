@@ -427,7 +427,9 @@ func (x *GetChainResponse) GetChain() *Chain {
 }
 
 type DescribeCARequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Also fill to_revoke, which reads the whole log.
+	ToRevoke      bool `protobuf:"varint,1,opt,name=to_revoke,json=toRevoke,proto3" json:"to_revoke,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -462,9 +464,18 @@ func (*DescribeCARequest) Descriptor() ([]byte, []int) {
 	return file_fleetpki_v1_ca_proto_rawDescGZIP(), []int{5}
 }
 
+func (x *DescribeCARequest) GetToRevoke() bool {
+	if x != nil {
+		return x.ToRevoke
+	}
+	return false
+}
+
 type DescribeCAResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Description   *CADescription         `protobuf:"bytes,1,opt,name=description,proto3" json:"description,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Description *CADescription         `protobuf:"bytes,1,opt,name=description,proto3" json:"description,omitempty"`
+	// In DER: the certificates that their issuer must revoke before the old CA can be retired.
+	ToRevoke      [][]byte `protobuf:"bytes,2,rep,name=to_revoke,json=toRevoke,proto3" json:"to_revoke,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -502,6 +513,13 @@ func (*DescribeCAResponse) Descriptor() ([]byte, []int) {
 func (x *DescribeCAResponse) GetDescription() *CADescription {
 	if x != nil {
 		return x.Description
+	}
+	return nil
+}
+
+func (x *DescribeCAResponse) GetToRevoke() [][]byte {
+	if x != nil {
+		return x.ToRevoke
 	}
 	return nil
 }
@@ -706,11 +724,14 @@ type RotateCARequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Step  Step                   `protobuf:"varint,1,opt,name=step,proto3,enum=fleetpki.v1.Step" json:"step,omitempty"`
 	// For publishing. If absent, an authority that has the root's key signs a new key for ttl.
+	// For retiring, the CRL that revokes the old issuer.
 	Signed  *Signed              `protobuf:"bytes,2,opt,name=signed,proto3" json:"signed,omitempty"`
 	Ttl     *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	KeyType string               `protobuf:"bytes,4,opt,name=key_type,json=keyType,proto3" json:"key_type,omitempty"`
 	// Activate although a frontend is behind, or retire although the old issuer has dependents.
-	Force         bool `protobuf:"varint,5,opt,name=force,proto3" json:"force,omitempty"`
+	Force bool `protobuf:"varint,5,opt,name=force,proto3" json:"force,omitempty"`
+	// Retire although the CA above the old issuer has not revoked it.
+	NoRevoke      bool `protobuf:"varint,6,opt,name=no_revoke,json=noRevoke,proto3" json:"no_revoke,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -776,6 +797,13 @@ func (x *RotateCARequest) GetKeyType() string {
 func (x *RotateCARequest) GetForce() bool {
 	if x != nil {
 		return x.Force
+	}
+	return false
+}
+
+func (x *RotateCARequest) GetNoRevoke() bool {
+	if x != nil {
+		return x.NoRevoke
 	}
 	return false
 }
@@ -940,10 +968,12 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\x04crls\x18\x02 \x03(\fR\x04crls\"\x11\n" +
 	"\x0fGetChainRequest\"<\n" +
 	"\x10GetChainResponse\x12(\n" +
-	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainR\x05chain\"\x13\n" +
-	"\x11DescribeCARequest\"R\n" +
+	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainR\x05chain\"0\n" +
+	"\x11DescribeCARequest\x12\x1b\n" +
+	"\tto_revoke\x18\x01 \x01(\bR\btoRevoke\"o\n" +
 	"\x12DescribeCAResponse\x12<\n" +
-	"\vdescription\x18\x01 \x01(\v2\x1a.fleetpki.v1.CADescriptionR\vdescription\"F\n" +
+	"\vdescription\x18\x01 \x01(\v2\x1a.fleetpki.v1.CADescriptionR\vdescription\x12\x1b\n" +
+	"\tto_revoke\x18\x02 \x03(\fR\btoRevoke\"F\n" +
 	"\x10RequestCARequest\x12\x17\n" +
 	"\anew_key\x18\x01 \x01(\bR\x06newKey\x12\x19\n" +
 	"\bkey_type\x18\x02 \x01(\tR\akeyType\"%\n" +
@@ -953,13 +983,14 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\x06signed\x18\x01 \x01(\v2\x13.fleetpki.v1.SignedR\x06signed\x12+\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\",\n" +
 	"\x10ExtendCAResponse\x12\x18\n" +
-	"\achanged\x18\x01 \x01(\bR\achanged\"\xc3\x01\n" +
+	"\achanged\x18\x01 \x01(\bR\achanged\"\xe0\x01\n" +
 	"\x0fRotateCARequest\x12%\n" +
 	"\x04step\x18\x01 \x01(\x0e2\x11.fleetpki.v1.StepR\x04step\x12+\n" +
 	"\x06signed\x18\x02 \x01(\v2\x13.fleetpki.v1.SignedR\x06signed\x12+\n" +
 	"\x03ttl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x19\n" +
 	"\bkey_type\x18\x04 \x01(\tR\akeyType\x12\x14\n" +
-	"\x05force\x18\x05 \x01(\bR\x05force\",\n" +
+	"\x05force\x18\x05 \x01(\bR\x05force\x12\x1b\n" +
+	"\tno_revoke\x18\x06 \x01(\bR\bnoRevoke\",\n" +
 	"\x10RotateCAResponse\x12\x18\n" +
 	"\achanged\x18\x01 \x01(\bR\achanged\"(\n" +
 	"\x12InstallCRLsRequest\x12\x12\n" +
