@@ -2,7 +2,9 @@ package proxy
 
 import (
 	"cmp"
+	"crypto"
 	"errors"
+	"fmt"
 	"net"
 	"net/url"
 
@@ -35,10 +37,23 @@ func findCompiler(config Config, own net.Addr) (c compiler, err error) {
 		if c.upstream, err = puppetfront.ParseUpstream(config.PuppetUpstream); err != nil {
 			return c, err
 		}
-		c.probe.Address, c.probe.Plain = puppetfront.Address(c.upstream), true
+		c.probe.Address, c.probe.Fronted = puppetfront.Address(c.upstream), true
+		if c.upstream.Scheme == "https" {
+			if c.probe.Frontend, err = puppetfront.OpenIdentity(config.Dir); err != nil {
+				return c, fmt.Errorf("cannot keep the certificate that this frontend shows to its compiler: %w", err)
+			}
+		}
 	}
 	if config.PuppetSSLDir != "" {
 		c.ssldir, err = puppetmirror.OpenSSLDir(config.PuppetSSLDir, config.PuppetOwner)
 	}
 	return c, err
+}
+
+// key returns what tells the compiler's public key, or nil if the frontend does not keep its ssldir.
+func (c compiler) key(name string) func() crypto.PublicKey {
+	if c.ssldir == nil {
+		return nil
+	}
+	return func() crypto.PublicKey { return c.ssldir.PublicKey(name) }
 }

@@ -24,8 +24,10 @@ type Config struct {
 	// MetricsListen, if set, is an address for /metrics, /healthz and /readyz, over plain HTTP.
 	MetricsListen string
 
-	// PuppetUpstream, if set, is the plain HTTP URL of a compiler, which then
-	// gets every request that is not the CA's.
+	// PuppetUpstream, if set, is the URL of a compiler, which then gets every
+	// request that is not the CA's. Over https the frontend shows the certificate
+	// fleetpki-frontend.pem, which it writes to Dir and PuppetSSLDir. Plain HTTP
+	// is for loopback only.
 	PuppetUpstream string
 	// PuppetSSLDir, if set, is the ssldir in which to keep a compiler's CA bundle,
 	// CRLs, certificate and key. Its certname is the frontend's name.

@@ -204,21 +204,6 @@ func TestACompilerOutageIsToldOnceAndEndsByItself(t *testing.T) {
 	f.awaitNoProblem()
 }
 
-func TestAnUpstreamOffLoopbackIsAWarning(t *testing.T) {
-	t.Parallel()
-	upstream := httptest.NewServer(http.NotFoundHandler())
-	defer upstream.Close()
-	f := newPuppetFrontend(t, fleettest.StartAuthority(t))
-	// This is no loopback address, and yet reaches the test's own server.
-	f.config.PuppetUpstream = strings.Replace(upstream.URL, "127.0.0.1", "0.0.0.0", 1)
-	f.start()
-	f.awaitFinding("puppet-upstream-exposed", finding.Warning, "127.0.0.1")
-	f.stop()
-	f.config.PuppetUpstream = upstream.URL
-	f.start()
-	f.awaitNoProblem()
-}
-
 func TestARevocationEndsOpenConnections(t *testing.T) {
 	t.Parallel()
 	a, abandoned := fleettest.StartAuthority(t), make(chan struct{})

@@ -129,6 +129,7 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	if puppet.upstream != nil {
 		front := puppetfront.New(puppetfront.Options{
 			Upstream: puppet.upstream, Identify: backend.Identify, Revision: local.Revision(),
+			Identity: puppet.probe.Frontend, CompilerKey: puppet.key(name), Trust: local.Trust,
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		})
 		health.components = append(health.components, front)

@@ -30,7 +30,7 @@ mirrors its decisions. The first start needs a token from "fleetpki token create
 Examples:
   fleetpki frontend --authority ca.example.com:8141 --token-file token
   fleetpki frontend --authority ca.example.com:8141 --token-file token \
-    --puppet-ssldir /etc/puppetlabs/puppet/ssl --puppet-upstream http://127.0.0.1:18140
+    --puppet-ssldir /etc/puppetlabs/puppet/ssl --puppet-upstream https://127.0.0.1:18140
   fleetpki frontend --authority ca.example.com:8141 --token-file token --listen :8142 \
     --puppet-ssldir /etc/puppetlabs/puppet/ssl --puppet-reload 'systemctl reload puppetserver'
   fleetpki frontend --authority ca.example.com:8141 --token-file token --salt-config /etc/salt/master
@@ -42,7 +42,7 @@ Examples:
 			listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
 			ocspListenFlag(),
 			metricsListenFlag(),
-			&cli.StringFlag{Name: "puppet-upstream", Usage: "end TLS for the compiler at this plain HTTP `URL`"},
+			&cli.StringFlag{Name: "puppet-upstream", Usage: "end TLS for the compiler at this https `URL`; plain http is for loopback only"},
 			&cli.StringFlag{Name: "puppet-ssldir", Usage: "keep the compiler's CA bundle, CRLs, certificate and key in `DIR`"},
 			&cli.StringFlag{Name: "puppet-owner", Usage: "the `USER[:GROUP]` that owns those files", DefaultText: "the ssldir's owner, or puppet if that is root"},
 			&cli.StringFlag{Name: "puppet-reload", Usage: "the shell `COMMAND` that reloads the compiler, or the web server that ends TLS for it"},

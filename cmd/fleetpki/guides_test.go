@@ -18,7 +18,7 @@ import (
 
 // TestGuides runs the guides' own sh blocks. The scripts only set the scene, and check the outcome.
 func TestGuides(t *testing.T) {
-	compiler := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	compiler := httptest.NewTLSServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	t.Cleanup(compiler.Close)
 	runGuides(t, "testdata/guides", func(env *testscript.Env) { env.Setenv("COMPILER", compiler.URL) })
 }
@@ -67,7 +67,7 @@ func cmdGuide(ts *testscript.TestScript, _ bool, args []string) {
 		"puppet.example.com:8140", "$CA",
 		"http://ca.example.com:8888", "https://$CA",
 		"ca.example.com:8141", "$GRPC",
-		"http://127.0.0.1:18140", "$COMPILER",
+		"https://127.0.0.1:18140", "$COMPILER",
 		"listen :8142", "listen 127.0.0.1:0",
 		"listen :8000", "listen 127.0.0.1:0",
 		"systemctl reload", "echo reload",

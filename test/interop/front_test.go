@@ -45,8 +45,12 @@ func testFrontMode(t *testing.T, f *fleet, front *server, compiler *puppetServer
 		"X-Client-DN":     {"CN=" + db.name},
 		"X-Client-Cert":   {url.PathEscape(readFile(t, db.certificateFile()))},
 	}
-	// The compiler does believe these headers, so what follows is the frontend's doing.
-	require.Contains(t, newConn(t, dialPort(t, compiler.port)).catalog(t, db.name, forged, http.StatusOK), identity(db.name, "db"))
+	if compiler.webserver != "" {
+		compiler.refusesDirectCalls(t, db, forged)
+	} else {
+		// The compiler does believe these headers, so what follows is the frontend's doing.
+		require.Contains(t, newConn(t, dialPort(t, compiler.port)).catalog(t, db.name, forged, http.StatusOK), identity(db.name, "db"))
+	}
 	front.dial(t, nil).catalog(t, db.name, forged, http.StatusForbidden)
 	front.dial(t, web).catalog(t, db.name, forged, http.StatusForbidden)
 	open := front.dial(t, web)

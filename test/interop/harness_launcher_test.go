@@ -48,7 +48,12 @@ func (p *puppetServer) launch(t *testing.T, service string, behindFrontend bool)
 	for _, name := range []string{"conf.d/auth.conf", "conf.d/web-routes.conf"} {
 		writeFile(t, p.dir, name, readFile(t, packagedConfig+"/"+name))
 	}
-	text, err := json.Marshal(p.settings(t, behindFrontend)) // JSON is HOCON.
+	all := p.settings(t, behindFrontend)
+	if p.webserver != "" {
+		delete(all, "webserver")
+		writeFile(t, p.dir, "conf.d/webserver.conf", p.webserver)
+	}
+	text, err := json.Marshal(all) // JSON is HOCON.
 	require.NoError(t, err)
 	writeFile(t, p.dir, "conf.d/test.conf", string(text))
 	require.NoError(t, os.MkdirAll(p.path("tmp"), 0o700))

@@ -20,6 +20,8 @@ type puppetServer struct {
 	*daemon
 	name, dir string
 	port      int
+	// webserver, if set, is a webserver.conf that takes the place of the harness's.
+	webserver string
 }
 
 // A catalog tells what the compiler trusts about the agent, and whether plugin sync worked.

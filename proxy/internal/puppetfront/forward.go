@@ -1,6 +1,8 @@
 package puppetfront
 
 import (
+	"context"
+	"crypto/tls"
 	"io"
 	"log/slog"
 	"net"
@@ -22,9 +24,12 @@ const (
 )
 
 // newTransport uses no proxy of the environment's, and leaves compression to the two ends.
-func newTransport() *http.Transport {
+func (f *Front) newTransport() *http.Transport {
 	return &http.Transport{
-		DialContext:           (&net.Dialer{Timeout: dialTimeout}).DialContext,
+		DialContext: (&net.Dialer{Timeout: dialTimeout}).DialContext,
+		DialTLSContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return f.dialTLS(ctx, func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return f.opts.Identity, nil })
+		},
 		DisableCompression:    true,
 		ResponseHeaderTimeout: answerTimeout,
 		MaxIdleConnsPerHost:   128,

@@ -1,11 +1,12 @@
-// Package puppetfront stands in front of a Puppet compiler that speaks plain
-// HTTP: it vouches for agents in headers, and cuts off those that are revoked.
+// Package puppetfront stands in front of a Puppet compiler: it ends the agents' TLS,
+// vouches for them in headers, and cuts off those that are revoked. The compiler
+// believes those headers, so the two speak mutual TLS and it admits nobody else.
 package puppetfront
 
 import (
 	"context"
+	"crypto"
 	"crypto/tls"
-	"fmt"
 	"log/slog"
 	"net/http"
 	"net/url"
@@ -13,17 +14,20 @@ import (
 	"sync/atomic"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 )
-
-var addressCheck = finding.Check{Code: "puppet-upstream-exposed", Level: finding.Warning, Fix: "run the frontend beside it and bind it to 127.0.0.1"}
 
 // Options say where the compiler is, and how to tell who may reach it.
 type Options struct {
 	// Upstream comes from ParseUpstream.
 	Upstream *url.URL
+	// Identity comes from OpenIdentity. It is nil for an upstream with plain HTTP.
+	Identity *tls.Certificate
+	// CompilerKey, if the frontend keeps the compiler's ssldir, returns the public key there.
+	CompilerKey func() crypto.PublicKey
+	// Trust is what any other compiler's certificate is checked against.
+	Trust func() *state.Trust
 	// Identify fails for a connection whose certificate no longer holds.
 	Identify func(context.Context, *tls.ConnectionState) (state.Peer, error)
 	// Revision is where the replica stands before the first update.
@@ -51,13 +55,14 @@ type Front struct {
 // New returns a front that forwards at once, and cuts connections off while Run runs.
 func New(opts Options) *Front {
 	f := &Front{
-		opts: opts, transport: newTransport(), problems: problem.NewBoard(pb.ProblemKind_PROBLEM_KIND_PUPPET_FRONT, opts.Logger, opts.OnChange),
+		opts: opts, problems: problem.NewBoard(pb.ProblemKind_PROBLEM_KIND_PUPPET_FRONT, opts.Logger, opts.OnChange),
 		updates: make(chan struct{}, 1), outages: make(chan struct{}, 1),
 		conns: map[*tls.Conn]*tls.ConnectionState{},
 	}
 	f.enforced.Store(opts.Revision)
-	if !isLoopback(opts.Upstream.Hostname()) {
-		f.problems.Set(addressCheck, fmt.Errorf("the compiler at %s is not on loopback, so catalogs travel unencrypted and whoever reaches that port can pass for any agent", opts.Upstream))
+	f.transport = f.newTransport()
+	if opts.Identity == nil {
+		opts.Logger.Warn("the compiler speaks plain HTTP, so any user of this machine can pass for any agent; give --puppet-upstream an https:// URL, and set the compiler up as the manual says for front mode")
 	}
 	return f
 }

@@ -35,15 +35,19 @@ func reportOf(t *testing.T, text string, updates ...replica.Update) *pb.Report {
 }
 
 func TestMalformedUpstreamsAreRefused(t *testing.T) {
-	for _, text := range []string{"localhost:8140", "http://", "https://localhost", "http://a@localhost", "http://localhost:0", "http://localhost:65536", "http://localhost/puppet", "http://localhost?a", "http://[::1"} {
+	for _, text := range []string{"localhost:8140", "http://", "ftp://localhost", "http://a@localhost", "http://localhost:0", "http://localhost:65536", "http://localhost/puppet", "http://localhost?a", "http://[::1"} {
 		_, err := ParseUpstream(text)
 		assert.ErrorContains(t, err, "--puppet-upstream", text)
 	}
 }
 
-func TestOnlyAnUpstreamOffLoopbackIsAProblem(t *testing.T) {
-	for text, problems := range map[string]int{"http://127.0.0.2:1/": 0, "http://[::1]:1": 0, "http://LOCALHOST": 0, "http://192.0.2.1": 1, "http://localhost.example.test": 1} {
-		assert.Len(t, reportOf(t, text).GetProblems(), problems, text)
+func TestPlainHTTPIsForLoopbackOnly(t *testing.T) {
+	for text, taken := range map[string]bool{
+		"http://127.0.0.2:1/": true, "http://[::1]:1": true, "http://LOCALHOST": true, "https://192.0.2.1": true,
+		"http://192.0.2.1": false, "HTTP://0.0.0.0:1": false, "http://localhost.example.test": false,
+	} {
+		_, err := ParseUpstream(text)
+		assert.Equal(t, taken, err == nil, text)
 	}
 }
 

@@ -2,10 +2,11 @@ package puppetfront
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"net/http"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
@@ -17,7 +18,11 @@ const idlePoll = 5 * time.Second
 var outageCheck = finding.Check{Code: "puppet-upstream-down", Level: finding.Fault, Fix: "start it with plain HTTP on that port, or correct --puppet-upstream"}
 
 func (f *Front) failed(cause error) {
-	f.problems.Set(outageCheck, fmt.Errorf("the compiler at %s does not answer, so agents get 503: %w", f.opts.Upstream, cause))
+	fix := outageCheck.Fix
+	if f.opts.Identity != nil {
+		fix = "start it, or correct --puppet-upstream; if it runs, give it ssl-port, ssl-cert and ssl-key, " + admitFrontendAlone
+	}
+	f.problems.Set(outageCheck, errkind.WithFix(fix, "the compiler at %s does not answer, so agents get 503: %w", f.opts.Upstream, cause))
 	notify.Wake(f.outages)
 }
 
@@ -29,7 +34,7 @@ func (f *Front) probeOutages(ctx context.Context) {
 		select {
 		case <-f.outages:
 		case <-time.After(pause):
-			f.dial(ctx)
+			f.look(ctx)
 			continue
 		case <-ctx.Done():
 			return
@@ -44,26 +49,43 @@ func (f *Front) probeOutages(ctx context.Context) {
 	}
 }
 
-// dial makes no request, which would only fill the compiler's access log.
-func (f *Front) dial(ctx context.Context) {
+// look makes a request only over TLS, where nothing less shows that the compiler admits the frontend.
+func (f *Front) look(ctx context.Context) {
 	conn, err := f.transport.DialContext(ctx, "tcp", Address(f.opts.Upstream))
 	if err == nil {
 		_ = conn.Close()
-	} else if ctx.Err() == nil {
+	}
+	if err == nil && f.opts.Identity != nil {
+		f.checkExposure(ctx)
+		if _, err = f.askStatus(ctx, f.transport); errors.Is(err, context.DeadlineExceeded) {
+			return // A compiler that is only busy has not failed.
+		}
+	}
+	if err != nil && ctx.Err() == nil {
 		f.failed(err)
 	}
 }
 
 func (f *Front) answers(ctx context.Context) bool {
+	if f.opts.Identity != nil {
+		f.checkExposure(ctx)
+	}
+	_, err := f.askStatus(ctx, f.transport)
+	return err == nil
+}
+
+// askStatus returns the status of the compiler's reply to a request that costs it little.
+func (f *Front) askStatus(ctx context.Context, transport *http.Transport) (int, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, f.opts.Upstream.String()+"/status/v1/simple", nil)
 	if err != nil {
-		return false
+		return 0, err
 	}
-	response, err := f.transport.RoundTrip(request)
-	if err == nil {
-		_ = response.Body.Close()
+	response, err := transport.RoundTrip(request)
+	if err != nil {
+		return 0, err
 	}
-	return err == nil
+	_ = response.Body.Close()
+	return response.StatusCode, nil
 }

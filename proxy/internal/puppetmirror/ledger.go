@@ -20,7 +20,7 @@ import (
 
 // digests stand for what the files mean, whatever their spelling.
 type digests struct {
-	// Identity covers ca.pem, the certificate and the key.
+	// Identity covers ca.pem, the certificate, the key and any certificate of the frontend's.
 	Identity string `json:"identity"`
 	// Handshake covers the part of those that a server shows to a client.
 	Handshake string `json:"handshake,omitempty"`
@@ -65,6 +65,7 @@ func (d *SSLDir) measure(name string) *files {
 	for _, cert := range chain {
 		f.pair.Certificate = append(f.pair.Certificate, cert.Raw)
 	}
+	certificates(d.join(frontendFile))
 	slices.Sort(parts)
 	f.subjects = distinct(f.subjects)
 	var public []byte

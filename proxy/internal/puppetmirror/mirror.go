@@ -18,6 +18,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
@@ -178,6 +179,9 @@ func (m *Mirror) sync(ctx context.Context) error {
 		return err
 	}
 	m.rewatch()
+	if err := m.syncFrontend(); err != nil {
+		return err
+	}
 	trust := m.opts.Replica.Trust()
 	bundle, err := readBundle(m.dir.bundle(), trust.Chain)
 	if err != nil {
@@ -204,6 +208,19 @@ func (m *Mirror) sync(ctx context.Context) error {
 		m.opts.OnChange()
 	}
 	return errors.Join(idErr, m.checkCADir(trust.Chain, starting), m.syncPair(ctx, id, trust))
+}
+
+// syncFrontend gives a compiler in front mode the one certificate that it is to admit.
+func (m *Mirror) syncFrontend() error {
+	frontend, path := m.opts.Probe.Frontend, m.dir.join(frontendFile)
+	if frontend == nil {
+		return nil
+	}
+	held, err := read(path)
+	if err == nil {
+		_, err = m.dir.install(m.dir.file(path, ca.EncodeCertificates(frontend.Leaf), publicMode), held)
+	}
+	return err
 }
 
 func (m *Mirror) measure() *files { return m.dir.measure(m.opts.Name) }

@@ -35,8 +35,10 @@ type Probe struct {
 	Named bool
 	// Address is HOST:PORT.
 	Address string
-	// Plain is for a compiler in front mode, which speaks no TLS and enforces nothing.
-	Plain bool
+	// Fronted is for a compiler in front mode, which enforces nothing.
+	Fronted bool
+	// Frontend is the one certificate that such a compiler admits, or nil if it speaks plain HTTP.
+	Frontend *tls.Certificate
 	// Own is the frontend's listener, which must never pass for the compiler.
 	Own net.Addr
 }
@@ -115,6 +117,9 @@ func (p prober) look(ctx context.Context, want *files, session *tls.ClientSessio
 // open is look, and leaves the connection open. It shows the compiler's own
 // certificate only to a server that insists on one, since a server that is behind may refuse it.
 func (p prober) open(ctx context.Context, want *files, session *tls.ClientSessionState) (*probeConn, sight) {
+	if p.Fronted {
+		return p.connect(ctx, p.Frontend, nil)
+	}
 	conn, seen := p.connect(ctx, &tls.Certificate{}, session)
 	if isAlert(seen.err) {
 		return p.connect(ctx, &want.pair, session)
@@ -134,7 +139,7 @@ func (p prober) connect(ctx context.Context, identity *tls.Certificate, session 
 	conn := &probeConn{Conn: raw, host: p.name, release: context.AfterFunc(ctx, func() { _ = raw.Close() })}
 	var seen sight
 	jar := &sessionJar{offer: session}
-	if !p.Plain {
+	if identity != nil {
 		secured := tls.Client(raw, &tls.Config{
 			InsecureSkipVerify: true, //nolint:gosec // The chain is compared with the ssldir's, and no secret is sent.
 			ServerName:         p.name,
@@ -152,13 +157,17 @@ func (p prober) connect(ctx context.Context, identity *tls.Certificate, session 
 		state := secured.ConnectionState()
 		conn.Conn, seen.chain, seen.resumed = secured, state.PeerCertificates, state.DidResume
 	}
+	if p.Fronted {
+		// The front judges this handshake. Here it only counts whether the compiler serves.
+		seen, jar = sight{}, &sessionJar{}
+	}
 	conn.replies = bufio.NewReader(conn.Conn)
 	// TLS 1.3 sends its tickets, and its refusal of a client, only after the handshake.
 	reply, body, err := conn.ask()
 	seen.session = jar.issued
 	if err != nil {
 		conn.close()
-		if p.Plain || isAlert(err) {
+		if p.Fronted || isAlert(err) {
 			return nil, sight{err: err}
 		}
 		return nil, seen

@@ -47,7 +47,7 @@ func (r *reloader) reload(ctx context.Context) {
 	}
 	w := newWitness(ctx, r.probe, want)
 	r.setWitness(w)
-	if !r.probe.Plain {
+	if !r.probe.Fronted {
 		w.holdConnection(ctx)
 	}
 
@@ -127,7 +127,7 @@ func (r *reloader) attend(ctx context.Context, w *witness, turn turn) *setback {
 // staysUp reports whether the server is a web server, whose turn need not wait for
 // its reload to settle. Puppet Server may be about to go down.
 func (r *reloader) staysUp(w *witness) bool {
-	return w.before.serves() && !r.puppetServer && !r.probe.Plain
+	return w.before.serves() && !r.puppetServer && !r.probe.Fronted
 }
 
 // explainWait tells of a reload that is under way, unless it is a quick one that takes nothing down.
@@ -149,7 +149,7 @@ func (r *reloader) shown(w *witness) bool {
 		// Nothing there admits anyone, and whatever starts there reads the files.
 		// A compiler that listens elsewhere has only the command's word.
 		return true
-	case r.probe.Plain:
+	case r.probe.Fronted:
 		return seen.serves()
 	default:
 		// The bundle may have changed again since the command began.

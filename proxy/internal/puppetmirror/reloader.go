@@ -72,7 +72,7 @@ func (r *reloader) offer(want *files) {
 }
 
 // enforces reports whether a revocation depends on the compiler. In front mode it does not.
-func (r *reloader) enforces() bool { return !r.probe.Plain || r.opts.ReloadOnCRL }
+func (r *reloader) enforces() bool { return !r.probe.Fronted || r.opts.ReloadOnCRL }
 
 // generation returns the last CRLs that are in force. While a reload is due for a
 // bundle or a certificate none are, so that no step of a rotation gets ahead of it.
@@ -240,7 +240,7 @@ func (r *reloader) record(loaded digests) {
 }
 
 func (r *reloader) reportOutage(seen sight) {
-	if r.probe.Plain {
+	if r.probe.Fronted {
 		return // The front tells of its own upstream.
 	}
 	var own, down error
@@ -273,7 +273,7 @@ func steady(err error) error {
 // mayReread reports whether Puppet Server's own watcher could spare it a reload.
 func (r *reloader) mayReread(want *files) bool {
 	loaded := r.ledger.get()
-	if !r.puppetServer || r.probe.Plain || r.opts.ReloadOnCRL || r.differs != nil || loaded.Identity != want.Identity {
+	if !r.puppetServer || r.probe.Fronted || r.opts.ReloadOnCRL || r.differs != nil || loaded.Identity != want.Identity {
 		return false
 	}
 	if r.deafSince.IsZero() {

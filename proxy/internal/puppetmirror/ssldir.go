@@ -3,6 +3,7 @@ package puppetmirror
 import (
 	"bytes"
 	"cmp"
+	"crypto"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -14,12 +15,15 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
 
 const (
 	certsDir = "certs"
 	keysDir  = "private_keys"
 	asideDir = "fleetpki-set-aside"
+	// frontendFile is the certificate by which a compiler in front mode knows the frontend.
+	frontendFile = "fleetpki-frontend.pem"
 
 	// Puppet Server insists on these modes, and exits if it cannot set them.
 	publicMode fs.FileMode = 0o644
@@ -35,7 +39,7 @@ var directories = []struct {
 }{{".", 0o771}, {certsDir, 0o755}, {keysDir, 0o750}}
 
 // innocentNames may be in an ssldir that has neither keys nor a bundle.
-var innocentNames = []string{certsDir, asideDir, "crl.pem", "ca", "certificate_requests", "public_keys", "private", "lost+found"}
+var innocentNames = []string{certsDir, asideDir, frontendFile, "crl.pem", "ca", "certificate_requests", "public_keys", "private", "lost+found"}
 
 // SSLDir is a compiler's ssldir.
 type SSLDir struct {
@@ -102,6 +106,16 @@ func (d *SSLDir) bundle() string                 { return d.join(certsDir, "ca.p
 func (d *SSLDir) crls() string                   { return d.join("crl.pem") }
 func (d *SSLDir) certificate(name string) string { return d.join(certsDir, name+".pem") }
 func (d *SSLDir) key(name string) string         { return d.join(keysDir, name+".pem") }
+
+// PublicKey returns that of the compiler with this certname, or nil if it has no key yet.
+func (d *SSLDir) PublicKey(name string) crypto.PublicKey {
+	text, _ := read(d.key(name))
+	key, err := keyfile.Parse(text)
+	if err != nil {
+		return nil
+	}
+	return key.Public()
+}
 
 func (d *SSLDir) file(path string, data []byte, mode fs.FileMode) durable.File {
 	return durable.File{Path: path, Data: data, Mode: mode, Owner: d.owner}
