@@ -40,8 +40,8 @@ run() {
 
 # into FILE COMMAND... is run, with the output saved.
 into() {
-  printf '$ %s > %s\n' "${*:2}" "$1"
-  "${@:2}" >"$1"
+  printf '$ (umask 077; %s > %s)\n' "${*:2}" "$1"
+  (umask 077; "${@:2}" >"$1")
 }
 
 # start NAME COMMAND... runs it in the background, with its output in NAME.out and NAME.log.

@@ -136,7 +136,7 @@ func noteKeys(c *cli.Context, keys custody.Archive) {
 		notef(c, "note: the key files keep their own passphrase inside this backup. To serve from it you need that one too.")
 	}
 	if !keys.HasRoot() {
-		notef(c, "note: a root's key that is kept outside the data directory is not in this backup. Serving does not need it; keep a copy of its own.")
+		notef(c, "note: a root's key that is kept outside the data directory, or that this user cannot read, is not in this backup. Serving does not need it; keep a copy of its own.")
 	}
 }
 

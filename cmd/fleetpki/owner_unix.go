@@ -106,25 +106,29 @@ func filesOfRoot(root *os.Root) map[string]fs.FileInfo {
 	return files
 }
 
-// handOver leaves alone what was root's before, which may be so on purpose.
+// handOver leaves alone what was root's before, which may be so on purpose. It also
+// keeps the root's key from the service, which never needs it.
 func handOver(c *cli.Context, root *os.Root, owner *durable.Owner, earlier map[string]fs.FileInfo) error {
 	var given int
 	var closed []string
 	for name, info := range filesOfRoot(root) {
 		path := filepath.Join(root.Name(), name)
+		if filepath.Base(name) == filepath.Base(datadir.Dir(root.Name()).RootKey()) {
+			continue
+		}
 		if !holdsFile(earlier, info) {
 			if err := giveFile(root, name, info, owner); err != nil {
 				return fmt.Errorf("cannot give %s to %s, who owns the data directory: %w", path, userName(owner), err)
 			}
 			given++
-		} else if info.Mode()&0o044 == 0 && path != datadir.Dir(root.Name()).RootKey() && name != "lost+found" {
+		} else if info.Mode()&0o044 == 0 && name != "lost+found" {
 			closed = append(closed, path)
 		}
 	}
 	if given == 0 {
 		return nil
 	}
-	notef(c, "The new files in %s belong to its owner, %s. Run the server as that user, as the packaged service does.", root.Name(), userName(owner))
+	notef(c, "The new files in %s belong to its owner, %s, except any root-key.pem. Run the server as that user, as the packaged service does.", root.Name(), userName(owner))
 	if len(closed) > 0 {
 		slices.Sort(closed)
 		chown := append([]string{"chown", "-h", fmt.Sprintf("%d:%d", owner.UID, owner.GID)}, closed...)

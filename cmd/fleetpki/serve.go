@@ -157,7 +157,7 @@ And here:
   %s
 
 To add a frontend beside a Puppet or Salt master, make it a token here:
-  %s > token
+  (umask 077; %s > token)
 And on that master:
   %s
 `,

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"os"
 	"strconv"
 	"time"
 
@@ -35,10 +36,10 @@ is a secret, and is printed once and alone, so that it can be redirected to a fi
 One use of an agent's token admits one name, to both Puppet and Salt.
 
 Examples:
-  fleetpki token create --role agent --name web1.example.com > token
+  (umask 077; fleetpki token create --role agent --name web1.example.com > token)
   fleetpki token create --role agent --name 'web*.example.com' --uses 50 --ttl 1d
   fleetpki token create --role agent --name db1.example.com --replace
-  fleetpki token create --role frontend --name master1.example.com --alt-name puppet > token
+  (umask 077; fleetpki token create --role frontend --name master1.example.com --alt-name puppet > token)
   fleetpki token create --role admin --name alice --pattern '*.web.example.com' --ttl 1d`
 	return &cli.Command{
 		Name:        "token",
@@ -92,6 +93,9 @@ func createToken(c *cli.Context) error {
 		Ttl:     durationpb.New(cmdline.Value[time.Duration](c, "ttl")),
 		Uses:    cmdline.Value[uint32](c, "uses"),
 		Replace: c.Bool("replace"),
+	}
+	if err := keepPrivate(os.Stdout); err != nil {
+		return err
 	}
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
 		made, err := admin.CreateToken(c.Context, request)

@@ -32,7 +32,8 @@ var archivedKey = regexp.MustCompile(`^keys/(token|\w[\w.-]*\.pem)$`)
 type Archive map[string][]byte
 
 // ReadArchive copies the key files. It needs no secret and no lock. A link to
-// the root's key means that the key is kept elsewhere, so it is not followed.
+// the root's key means that the key is kept elsewhere, so it is not followed. Nor is
+// the root's key copied by a service from which it is kept.
 func ReadArchive(dir datadir.Dir) (Archive, error) {
 	entries, err := os.ReadDir(dir.SigningKeys())
 	if err != nil {
@@ -49,7 +50,10 @@ func ReadArchive(dir datadir.Dir) (Archive, error) {
 	}
 	archive := Archive{}
 	for _, name := range names {
-		if archive[name], err = textfile.Read(archivePath(dir, name), maxFileSize); err != nil {
+		switch text, err := textfile.Read(archivePath(dir, name), maxFileSize); {
+		case err == nil:
+			archive[name] = text
+		case name != archivedRoot || !errors.Is(err, fs.ErrPermission):
 			return nil, err
 		}
 	}

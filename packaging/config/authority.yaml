@@ -17,10 +17,10 @@
 #key-passphrase-file: /etc/fleetpki/key-passphrase
 
 # Salt's REST API for keys.
-#salt-api-listen: ":8000"
+#salt-api-listen: 127.0.0.1:8000
 #salt-api-auth: /etc/fleetpki/salt-api.yaml
 
 # Plain HTTP without a login: let only your monitoring reach it.
-#metrics-listen: ":9140"
+#metrics-listen: 127.0.0.1:9140
 #log-level: debug
 #log-format: json

@@ -9,7 +9,7 @@ token-file: /etc/fleetpki/frontend.token
 
 # Beside a Puppet compiler: end TLS for it, or have it reloaded for new files.
 #puppet-ssldir: /etc/puppetlabs/puppet/ssl
-#puppet-upstream: http://127.0.0.1:18140
+#puppet-upstream: https://127.0.0.1:18140
 #puppet-reload: systemctl reload puppetserver
 #puppet-probe: 127.0.0.1:8140
 
@@ -17,6 +17,6 @@ token-file: /etc/fleetpki/frontend.token
 #salt-config: /etc/salt/master
 
 # Plain HTTP without a login: let only your monitoring reach it.
-#metrics-listen: ":9141"
+#metrics-listen: 127.0.0.1:9141
 #log-level: debug
 #log-format: json

@@ -162,5 +162,8 @@ func doMainJob(t *testing.T, binary string, initAsRoot bool) {
 	assert.True(t, frontend.revokes(t, certificate))
 	frontend.stop(t)
 	f.authority.stop(t)
-	assert.Empty(t, run(t, "find", home, "-uid", "0", "!", "-name", "token").ok(t), "files of root")
+	assert.Empty(t, run(t, "find", home, "-uid", "0", "!", "-name", "token", "!", "-name", "root-key.pem").ok(t), "files of root")
+	if initAsRoot {
+		run(t, asUser, "passphrase", "--root-key", filepath.Join(dir, "root-key.pem"), "--remove").fails(t, "permission denied")
+	}
 }
