@@ -1,7 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"crypto/sha256"
+	"crypto/x509"
 	"encoding/hex"
 	"fmt"
 
@@ -12,14 +14,16 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/outsideca"
+	"github.com/fleetpki/fleetpki/internal/pin"
 )
 
 func caCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "ca",
 		Usage: "show, extend and rotate the CA",
-		Description: `Tokens and the root's fingerprint survive all of these.
+		Description: `Tokens and bootstrap's fingerprint survive all of these.
 
 Examples:
   fleetpki ca show
@@ -44,22 +48,32 @@ type fingerprintJSON struct {
 	Bundle string `json:"bundle_fingerprint"`
 }
 
-func fingerprintsOf(bundle []byte) (fingerprintJSON, error) {
-	chain, err := ca.ParseChain(bundle)
+func fingerprintsOf(record *pb.Chain) (fingerprintJSON, error) {
+	chain, err := ca.ParseChain(record.GetBundle())
 	if err != nil {
 		return fingerprintJSON{}, err
 	}
+	first := chain.Certificates()[0]
+	if ids := record.GetIssuerIds(); len(ids) > 0 {
+		first = cmp.Or(chain.Find(ids[0]), first)
+	}
+	if succession := record.GetSuccession(); len(succession) > 0 {
+		if first, err = x509.ParseCertificate(succession[0]); err != nil {
+			return fingerprintJSON{}, err
+		}
+	}
 	// Puppet puts colons into ca_fingerprint itself, and one that has them never matches.
-	root, whole := ca.KeyHash(chain.Root()), sha256.Sum256(bundle)
-	return fingerprintJSON{Root: hex.EncodeToString(root[:]), Bundle: hex.EncodeToString(whole[:])}, nil
+	pinned, whole := pin.Of(chain.Root(), first), sha256.Sum256(record.GetBundle())
+	return fingerprintJSON{Root: hex.EncodeToString(pinned[:]), Bundle: hex.EncodeToString(whole[:])}, nil
 }
 
 func caFingerprintCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "fingerprint",
 		Usage: "print the hash by which a new host knows this CA",
-		Description: `The root's is for bootstrap, and never changes. The bundle's is for Puppet's
-ca_fingerprint, and changes with the bundle. Without the authority, both come from DIR/ca.pem.
+		Description: `The plain one is for bootstrap. It names this CA and its successors, and no other
+CA under a shared root. The bundle's is for Puppet's ca_fingerprint, and changes with
+the bundle. Without the authority, both come from the files in DIR.
 
 Examples:
   fleetpki ca fingerprint
@@ -70,11 +84,11 @@ Examples:
 }
 
 func printFingerprint(c *cli.Context) error {
-	bundle, err := currentBundle(c)
+	record, err := currentChain(c)
 	if err != nil {
 		return err
 	}
-	prints, err := fingerprintsOf(bundle)
+	prints, err := fingerprintsOf(record)
 	switch {
 	case err != nil:
 		return fmt.Errorf("%s is not a usable CA bundle: %w", datadir.Dir(dataDir(c)).Bundle(), err)
@@ -88,23 +102,33 @@ func printFingerprint(c *cli.Context) error {
 	return nil
 }
 
-func currentBundle(c *cli.Context) (bundle []byte, err error) {
+func currentChain(c *cli.Context) (record *pb.Chain, err error) {
 	unreachable := asCAAdmin(c, func(service pb.CAServiceClient) error {
 		reply, err := service.GetChain(c.Context, &pb.GetChainRequest{})
-		bundle = reply.GetChain().GetBundle()
+		record = reply.GetChain()
 		return err
 	})
 	if unreachable == nil {
-		return bundle, nil
+		return record, nil
 	}
-	path := datadir.Dir(dataDir(c)).Bundle()
-	if bundle, err = outsideca.ReadFile(path); err != nil {
+	dir := datadir.Dir(dataDir(c))
+	record = &pb.Chain{}
+	if record.Bundle, err = outsideca.ReadFile(dir.Bundle()); err != nil {
 		return nil, unreachable
 	}
 	if c.Bool("bundle") {
-		notef(c, "The authority was not reached, so this is the hash of %s.", path)
+		notef(c, "The authority was not reached, so this is the hash of %s.", dir.Bundle())
 	}
-	return bundle, nil
+	// A bundle does not say which of its CAs is the fleet's, but the issuer of the directory's own certificate is.
+	for _, role := range []pb.Role{pb.Role_ROLE_ADMIN, pb.Role_ROLE_FRONTEND} {
+		if path, _ := keyfile.ReadCertificates(dir.Certificate(role)); len(path) > 1 {
+			record.IssuerIds = append(record.IssuerIds, ca.IssuerID(path[1]))
+		}
+	}
+	if succession, err := keyfile.ReadCertificates(dir.Succession()); err == nil {
+		record.Succession = [][]byte{succession[0].Raw}
+	}
+	return record, nil
 }
 
 func caCRLCommand() *cli.Command {

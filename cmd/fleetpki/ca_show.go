@@ -83,7 +83,7 @@ func nextInRotation(c *cli.Context, stage pb.Stage) []string {
 }
 
 func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
-	prints, err := fingerprintsOf(d.GetChain().GetBundle())
+	prints, err := fingerprintsOf(d.GetChain())
 	if err != nil {
 		return err
 	}

@@ -233,6 +233,9 @@ func (a *Authority) Trust() *state.Trust { return a.db.Trust() }
 // TLSConfig returns the configuration for the authority's listeners.
 func (a *Authority) TLSConfig() *tls.Config { return a.listener.TLSConfig() }
 
+// GRPCTLSConfig is TLSConfig for the port whose clients check a pin in the handshake.
+func (a *Authority) GRPCTLSConfig() *tls.Config { return a.listener.TLSConfigWithSuccession() }
+
 // Logger returns the authority's log.
 func (a *Authority) Logger() *slog.Logger { return a.log }
 

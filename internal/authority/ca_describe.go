@@ -55,6 +55,7 @@ func (a *Authority) DescribeCA(ctx context.Context, c Caller) (*pb.CADescription
 		Chain: chainRecord(trust.Bundle.PEM, trust.Issuers...), Issuers: issuerStatuses(trust),
 		Stage: r.stage, Warnings: expiryWarnings(trust, a.now()),
 	}
+	d.Chain.Succession = rawCertificates(trust.Succession)
 	if !holdsRootKey(trust) {
 		d.RootCrl = trust.Lists[ca.IssuerID(trust.Chain.Root())].Raw
 	}

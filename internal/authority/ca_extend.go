@@ -13,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/pin"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -30,7 +31,14 @@ func (a *Authority) RequestCA(c Caller, r *pb.RequestCARequest) ([]byte, error) 
 		if err != nil {
 			return nil, err
 		}
-		return ca.IntermediateRequest(caName("issuer"), key)
+		if fleetPin(trust) == ca.KeyHash(trust.Chain.Root()) {
+			return ca.IntermediateRequest(caName("issuer"), key)
+		}
+		id, err := futureIssuerID(key)
+		if err != nil {
+			return nil, err
+		}
+		return ca.IntermediateRequest(pin.GuestName(id), key)
 	}
 	if trust.Issuers[0] == trust.Chain.Root() {
 		return nil, errkind.Conflict.Errorf("the CA that signs is the root, so nobody else can extend it; leave out --csr")

@@ -6,6 +6,8 @@ import (
 	"crypto/x509"
 	"slices"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -71,6 +73,9 @@ func (a *Authority) checkIssuer(chain *ca.Chain, issuer *x509.Certificate) error
 func (a *Authority) installChain(ctx context.Context, c Caller, next chainChange) (changed bool, err error) {
 	trust := a.Trust()
 	record := chainRecord(trust.Bundle.PEM, next.issuers...)
+	if record.Succession, err = a.successionTo(trust, next.issuers[0]); err != nil {
+		return false, err
+	}
 	// Provisioned values of ca_fingerprint hang on the bundle's very bytes.
 	if !slices.EqualFunc(next.chain.Certificates(), trust.Chain.Certificates(), (*x509.Certificate).Equal) {
 		record.Bundle = ca.EncodeCertificates(next.chain.Certificates()...)
@@ -83,7 +88,7 @@ func (a *Authority) installChain(ctx context.Context, c Caller, next chainChange
 		if err := putAncestorCRLs(tx, next.chain, newest); err != nil {
 			return err
 		}
-		if held := tx.Chain(); !bytes.Equal(held.GetBundle(), record.GetBundle()) || !slices.Equal(held.GetIssuerIds(), record.GetIssuerIds()) {
+		if held := tx.Chain(); !proto.Equal(held, record) {
 			tx.PutChain(record)
 			tx.Log(&pb.Event{Action: next.action, Detail: clip(next.detail, 600)})
 		}

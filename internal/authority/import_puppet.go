@@ -100,7 +100,7 @@ func ImportPuppet(ctx context.Context, opts PuppetImportOptions) (PuppetImport, 
 		opts: opts, source: source, issuerID: ca.IssuerID(source.Signer), now: time.Now(), next: &storeDraft{dir: dir},
 		revoked: map[string]*x509.RevocationListEntry{}, serials: map[string]serialUse{}, highest: new(big.Int), signed: map[string]bool{},
 	}
-	m.result.Names, m.result.RootFingerprint = names, rootFingerprint(&state.Trust{Chain: source.Chain})
+	m.result.Names, m.result.RootFingerprint = names, rootFingerprint(cmp.Or(m.before.trust, &state.Trust{Chain: source.Chain, Issuers: []*x509.Certificate{source.Signer}}))
 	if opts.DryRun {
 		err = m.run(ctx)
 	} else {

@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto"
 	"crypto/rand"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -220,9 +219,4 @@ func firstUpkeep(ctx context.Context, opts Options, keys *custody.Keys) (InitRes
 	}
 	result := InitResult{RootFingerprint: rootFingerprint(a.Trust()), Names: a.names}
 	return result, errors.Join(a.upkeep(ctx), a.db.Close())
-}
-
-func rootFingerprint(trust *state.Trust) string {
-	hash := ca.KeyHash(trust.Chain.Root())
-	return hex.EncodeToString(hash[:])
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/outsideca"
+	"github.com/fleetpki/fleetpki/internal/pin"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
@@ -53,7 +54,7 @@ func RequestCA(ctx context.Context, opts InitOptions, path string) (string, erro
 	if err != nil {
 		return "", err
 	}
-	der, err := ca.IntermediateRequest("fleetpki issuer "+id[:8], key)
+	der, err := ca.IntermediateRequest(pin.GuestName(id), key)
 	if err != nil {
 		return "", err
 	}

@@ -10,7 +10,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/token"
@@ -47,7 +46,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 			return nil, err
 		}
 	}
-	secret, err := token.New(ca.KeyHash(a.Trust().Chain.Root()))
+	secret, err := token.New(fleetPin(a.Trust()))
 	if err != nil {
 		return nil, err
 	}

@@ -57,11 +57,21 @@ func (a *Authority) Maintain(ctx context.Context) {
 
 func (a *Authority) upkeep(ctx context.Context) error {
 	// Another authority may have published a CA whose key has yet to be copied here.
-	return errors.Join(a.keys.check(a.Trust()), a.refreshCRLs(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
+	return errors.Join(a.keys.check(a.Trust()), a.refreshCRLs(ctx), a.keepSuccession(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
 }
 
 func (a *Authority) keepBundle() error {
-	file := durable.File{Path: a.dir.Bundle(), Data: a.Trust().Bundle.PEM, Mode: 0o644}
+	trust := a.Trust()
+	if len(trust.Succession) > 0 {
+		if err := keepFile(a.dir.Succession(), ca.EncodeCertificates(trust.Succession...)); err != nil {
+			return err
+		}
+	}
+	return keepFile(a.dir.Bundle(), trust.Bundle.PEM)
+}
+
+func keepFile(path string, data []byte) error {
+	file := durable.File{Path: path, Data: data, Mode: 0o644}
 	if current, err := file.Current(); current || err != nil {
 		return err
 	}

@@ -1,6 +1,6 @@
 // Package bootstrap enrols the host that it runs on, and leaves the files that a
 // stock Puppet agent or Salt minion expects. It believes only what the pinned
-// root vouches for, since any node certificate can front a server.
+// CA vouches for, since any node certificate can front a server.
 package bootstrap
 
 import (
@@ -18,7 +18,7 @@ import (
 type Options struct {
 	// Server is the HOST:PORT of the Puppet API of the authority or a frontend.
 	Server string
-	// Root is the hash of the root's public key.
+	// Root is the pin of the fleet's CA.
 	Root [sha256.Size]byte
 	// Token is nil if an admin or autosign is to decide.
 	Token *token.Token
@@ -46,7 +46,7 @@ type Result struct {
 	MasterKey string
 }
 
-// ParseFingerprint reads the hash of a root's key: hex in either case, with or without colons.
+// ParseFingerprint reads a pin: hex in either case, with or without colons.
 func ParseFingerprint(text string) ([sha256.Size]byte, error) {
 	digest, err := hex.DecodeString(strings.ReplaceAll(strings.TrimSpace(text), ":", ""))
 	if err != nil || len(digest) != sha256.Size {

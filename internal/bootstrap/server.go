@@ -2,6 +2,7 @@ package bootstrap
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -15,13 +16,15 @@ import (
 	"strings"
 	"time"
 
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/display"
 )
 
 const (
-	puppetCA   = "/puppet-ca/v1/"
-	bundlePath = puppetCA + "certificate/ca"
-	crlPath    = puppetCA + "certificate_revocation_list/ca"
+	puppetCA       = "/puppet-ca/v1/"
+	bundlePath     = puppetCA + "certificate/ca"
+	successionPath = puppetCA + "succession"
+	crlPath        = puppetCA + "certificate_revocation_list/ca"
 
 	maxReply = 1 << 20
 	maxCRLs  = 64 << 20
@@ -71,21 +74,39 @@ func (s *server) fetchTrust(ctx context.Context, known []*x509.RevocationList) e
 	if err != nil {
 		return err
 	}
-	chain, err := pinnedChain(bundle.body, s.Root)
+	chain, err := ca.ParseChain(bundle.body)
 	if err != nil {
-		return distrust(err)
+		return distrust(fmt.Errorf("its CA bundle is unsound: %w", err))
+	}
+	issuers, err := s.fetchIssuers(ctx, chain)
+	if err != nil {
+		return err
+	}
+	if len(issuers) == 0 || len(issuers) == 1 && issuers[0] == chain.Root() && !ca.IssuedBy(bundle.peer, chain.Root()) {
+		return distrust(errNotPinned(chain, s.Root))
 	}
 	crls, err := s.fetchPublic(ctx, crlPath)
 	if err != nil {
 		return err
 	}
-	if s.trust, err = newTrust(chain, crls.body, known); err != nil {
+	if s.trust, err = newTrust(chain, issuers, crls.body, known); err != nil {
 		return distrust(err)
 	}
-	if err := s.verifyPeer(crls.peer); err != nil {
+	if err := cmp.Or(s.verifyPeer(bundle.peer), s.verifyPeer(crls.peer)); err != nil {
 		return distrust(err)
 	}
 	return nil
+}
+
+// fetchIssuers returns the CAs of chain that the pin names, which after a rotation takes the succession to tell.
+func (s *server) fetchIssuers(ctx context.Context, chain *ca.Chain) ([]*x509.Certificate, error) {
+	if issuers := pinnedIssuers(chain, s.Root, nil); len(issuers) == len(chain.Certificates()) {
+		return issuers, nil
+	}
+	r, err := s.persist(ctx, http.MethodGet, successionPath, nil, nil)
+	// A CA that never rotated has none, and a server that withholds it gains nothing.
+	succession, _ := ca.ParseCertificates(r.body)
+	return pinnedIssuers(chain, s.Root, succession), err
 }
 
 func (s *server) fetchPublic(ctx context.Context, path string) (reply, error) {

@@ -1,43 +1,48 @@
 package bootstrap
 
 import (
-	"crypto/sha256"
 	"crypto/x509"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/pin"
 )
 
-// trust is a chain that leads to the pinned root, with a current CRL for each CA.
+// trust is a chain with the pinned CA in it, and a current CRL for each CA.
 type trust struct {
 	chain *ca.Chain
+	// issuers are the CAs of the chain that the pin names. Under a shared root, there may be others.
+	issuers []*x509.Certificate
 	// crls are keyed by ca.IssuerID.
 	crls map[string]*x509.RevocationList
 }
 
-func pinnedChain(bundle []byte, root [sha256.Size]byte) (*ca.Chain, error) {
-	chain, err := ca.ParseChain(bundle)
-	if err != nil {
-		return nil, fmt.Errorf("its CA bundle is unsound: %w", err)
+func pinnedIssuers(chain *ca.Chain, pinned pin.Pin, succession []*x509.Certificate) []*x509.Certificate {
+	return slices.DeleteFunc(slices.Clone(chain.Certificates()), func(cert *x509.Certificate) bool {
+		return !pin.Names(pinned, chain.Root(), cert, succession)
+	})
+}
+
+// errNotPinned leaves out the server's fingerprint, which would be pasted unchecked.
+func errNotPinned(chain *ca.Chain, pinned pin.Pin) error {
+	if ca.KeyHash(chain.Root()) == pinned {
+		return fmt.Errorf("the token or fingerprint names only the root %.100q, which other CAs may share; "+
+			"on this fleet's authority, make a new token or run `fleetpki ca fingerprint` again", chain.Root().Subject.CommonName)
 	}
-	// The error leaves out the server's fingerprint, which would be pasted unchecked.
-	if ca.KeyHash(chain.Root()) != root {
-		return nil, fmt.Errorf("its root, %.100q, does not have the expected fingerprint; check --server, "+
-			"and that the token or the output of `fleetpki ca fingerprint` comes from this fleet's authority", chain.Root().Subject.CommonName)
-	}
-	return chain, nil
+	return fmt.Errorf("its CA, %.100q, does not have the expected fingerprint; check --server, "+
+		"and that the token or the output of `fleetpki ca fingerprint` comes from this fleet's authority", chain.Certificates()[0].Subject.CommonName)
 }
 
 // newTrust checks the served CRLs. One that the host knows already wins if it is
 // newer, so that no server can take a revocation back.
-func newTrust(chain *ca.Chain, served []byte, known []*x509.RevocationList) (*trust, error) {
+func newTrust(chain *ca.Chain, issuers []*x509.Certificate, served []byte, known []*x509.RevocationList) (*trust, error) {
 	crls, err := ca.ParseCRLs(served)
 	if err != nil {
 		return nil, fmt.Errorf("its CRLs cannot be read: %w", err)
 	}
-	t := &trust{chain, map[string]*x509.RevocationList{}}
+	t := &trust{chain, issuers, map[string]*x509.RevocationList{}}
 	for _, crl := range crls {
 		if err := t.add(crl); err != nil {
 			return nil, fmt.Errorf("its CRL from %.100q %w", crl.Issuer.CommonName, err)
@@ -81,7 +86,7 @@ func (t *trust) verify(cert *x509.Certificate, usage x509.ExtKeyUsage) error {
 		options.Intermediates.AddCert(issuer)
 	}
 	issuer := t.chain.IssuerOf(cert)
-	if issuer == nil {
+	if !slices.Contains(t.issuers, issuer) {
 		return fmt.Errorf("comes from %.100q, which is not a CA of this fleet", cert.Issuer.CommonName)
 	}
 	if _, err := cert.Verify(options); err != nil {

@@ -20,6 +20,9 @@ func MasterSign() *url.URL { return &url.URL{Scheme: scheme, Host: "master-sign"
 // SaltMaster is the name in the certificate that vouches for the key of a fleet's only Salt master.
 func SaltMaster() *url.URL { return &url.URL{Scheme: scheme, Host: "salt-master"} }
 
+// Successor is the name in the certificate by which a CA vouches for the one that takes its place.
+func Successor() *url.URL { return &url.URL{Scheme: scheme, Host: "successor"} }
+
 // Member is the name in the certificate of an admin or a frontend.
 func Member(role, name string) *url.URL {
 	return &url.URL{Scheme: scheme, Host: role, Path: "/" + name}

@@ -3,7 +3,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"crypto"
 	"crypto/tls"
@@ -22,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/pin"
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
@@ -40,9 +40,9 @@ type Client struct {
 	key       crypto.Signer
 	conn      atomic.Pointer[conn]
 
-	mu    sync.Mutex // guards the rest
-	cert  *x509.Certificate
-	chain *ca.Chain
+	mu           sync.Mutex // guards the rest
+	cert, issuer *x509.Certificate
+	chain        *ca.Chain
 	// signerID names the CA that issues now, once that is known.
 	signerID string
 }
@@ -104,13 +104,25 @@ func (c *Client) readCredentials() error {
 	if err != nil {
 		return fmt.Errorf("%s is not a usable CA bundle: %s; copy it from the authority", c.dir.Bundle(), err.Error())
 	}
+	// The bundle lacks an issuer that was retired, but the certificate's own file has it.
+	if c.issuer = c.chain.IssuerOf(c.cert); c.issuer == nil && len(certs) > 1 {
+		c.issuer = certs[1]
+	}
+	if c.issuer == nil {
+		return fmt.Errorf("%s comes from no CA in %s; remove it and join again with a new token", c.dir.Certificate(c.role), c.dir.Bundle())
+	}
 	return nil
 }
 
 func (c *Client) verifier() func([]*x509.Certificate) error {
-	root := ca.KeyHash(c.chain.Root())
+	// The authority that certified this client is the one to believe, and then its successors.
+	pinned := pin.Of(c.chain.Root(), c.issuer)
 	return func(presented []*x509.Certificate) error {
-		return cmp.Or(verifyAuthority(presented, root), refuseRetired(c.dir, presented))
+		path, err := verifyAuthority(presented, pinned)
+		if err != nil {
+			return err
+		}
+		return refuseRetired(c.dir, path)
 	}
 }
 

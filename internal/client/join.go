@@ -1,7 +1,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"crypto"
 	"crypto/x509"
@@ -9,7 +8,9 @@ import (
 	"fmt"
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync/atomic"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -17,6 +18,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/pin"
 	"github.com/fleetpki/fleetpki/internal/token"
 )
 
@@ -29,19 +31,28 @@ func Join(ctx context.Context, dir string, role pb.Role, authorities []string, t
 		return nil, errkind.Invalid.Wrap(err)
 	}
 	d := datadir.Dir(dir)
-	if err := checkSameRoot(d, t); err != nil {
+	held, err := keyfile.ReadCertificates(d.Bundle())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	key, err := joinKey(d, role)
 	if err != nil {
 		return nil, err
 	}
-	reply, err := requestJoin(ctx, addresses, role, key, t)
+	var root atomic.Pointer[x509.Certificate]
+	reply, err := requestJoin(ctx, addresses, role, key, t, func(presented []*x509.Certificate) error {
+		path, err := verifyAuthority(presented, t.Root())
+		if err != nil {
+			return err
+		}
+		root.Store(path[len(path)-1])
+		return checkSameFleet(d, held, path, presented[len(path):])
+	})
 	if err != nil {
 		return nil, err
 	}
 	chain, err := ca.ParseChain(reply.GetBundle())
-	if err != nil || ca.KeyHash(chain.Root()) != t.Root() {
+	if err != nil || ca.KeyHash(chain.Root()) != ca.KeyHash(root.Load()) {
 		return nil, errors.New("the authority sent a bundle that does not end in the token's root")
 	}
 	if err := WriteEndpoint(d, addresses); err != nil {
@@ -60,18 +71,15 @@ func WriteEndpoint(d datadir.Dir, addresses []string) error {
 	return durable.WriteFile(d.Endpoint(), []byte(strings.Join(addresses, "\n")+"\n"), 0o644)
 }
 
-// checkSameRoot keeps a token of one fleet from overwriting the files of another.
-func checkSameRoot(d datadir.Dir, t token.Token) error {
-	certs, err := keyfile.ReadCertificates(d.Bundle())
-	if errors.Is(err, fs.ErrNotExist) {
+// checkSameFleet keeps a token of one fleet from overwriting the files of another.
+// held is the directory's bundle, if it has one, and the rest is what the token's authority showed.
+func checkSameFleet(d datadir.Dir, held, path, succession []*x509.Certificate) error {
+	issuer, root := path[1], path[len(path)-1]
+	sameRoot := slices.ContainsFunc(held, func(cert *x509.Certificate) bool { return ca.KeyHash(cert) == ca.KeyHash(root) })
+	if len(held) == 0 || sameRoot && slices.ContainsFunc(held, func(cert *x509.Certificate) bool { return pin.Names(pin.Of(root, cert), root, issuer, succession) }) {
 		return nil
 	}
-	for _, cert := range certs {
-		if ca.KeyHash(cert) == t.Root() {
-			return nil
-		}
-	}
-	return cmp.Or(err, fmt.Errorf("%s belongs to another CA than the token; use another --dir", string(d)))
+	return fmt.Errorf("%s belongs to another CA than the token; use another --dir", string(d))
 }
 
 // joinKey is on disk before the token is spent, so that a retry shows the same key.
@@ -85,7 +93,7 @@ func joinKey(d datadir.Dir, role pb.Role) (crypto.Signer, error) {
 	return keyfile.ReadOrCreate(d.Key(role), ca.ECP256)
 }
 
-func requestJoin(ctx context.Context, addresses []string, role pb.Role, key crypto.Signer, t token.Token) (*pb.JoinResponse, error) {
+func requestJoin(ctx context.Context, addresses []string, role pb.Role, key crypto.Signer, t token.Token, verify func([]*x509.Certificate) error) (*pb.JoinResponse, error) {
 	csr, err := keyfile.Request(key)
 	if err != nil {
 		return nil, err
@@ -94,7 +102,7 @@ func requestJoin(ctx context.Context, addresses []string, role pb.Role, key cryp
 	if err != nil {
 		return nil, err
 	}
-	anonymous, err := dial(addresses, func(presented []*x509.Certificate) error { return verifyAuthority(presented, t.Root()) }, nil)
+	anonymous, err := dial(addresses, verify, nil)
 	if err != nil {
 		return nil, err
 	}

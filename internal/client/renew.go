@@ -81,7 +81,7 @@ func (c *Client) RenewIfDue(ctx context.Context, now time.Time) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	c.cert = cert
+	c.cert, c.issuer = cert, c.chain.IssuerOf(cert)
 	return true, c.connect()
 }
 

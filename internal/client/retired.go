@@ -13,7 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
 
-// A retired CA still chains to the pinned root, so whoever has its key could pass
+// A retired CA still fits the pin, so whoever has its key could pass
 // for the authority. Clients therefore remember each that they saw leave the bundle.
 
 func readRetired(dir datadir.Dir) ([]*x509.Certificate, error) {

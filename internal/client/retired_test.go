@@ -16,7 +16,7 @@ func TestARetiredCACannotNameAnAuthority(t *testing.T) {
 	now := time.Now()
 	key, err := ca.ECP256.Generate()
 	require.NoError(t, err)
-	root, err := ca.NewRoot("root", key, now, 9000*time.Hour)
+	root, err := ca.NewRoot("fleetpki root abcdefgh", key, now, 9000*time.Hour)
 	require.NoError(t, err)
 	intermediate := func(name string, at time.Time) (*x509.Certificate, []*x509.Certificate) {
 		key, err := ca.ECP256.Generate()
@@ -30,7 +30,7 @@ func TestARetiredCACannotNameAnAuthority(t *testing.T) {
 	old, fromOld := intermediate("old", now)
 	next, fromNext := intermediate("next", now.Add(time.Hour))
 	both := ca.EncodeCertificates(next, old, root.Certificate())
-	c := &Client{dir: datadir.Dir(t.TempDir())}
+	c := &Client{dir: datadir.Dir(t.TempDir()), issuer: old}
 	c.chain, err = ca.ParseChain(both)
 	require.NoError(t, err)
 

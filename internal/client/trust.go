@@ -1,36 +1,45 @@
 package client
 
 import (
-	"crypto/sha256"
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/certuri"
+	"github.com/fleetpki/fleetpki/internal/pin"
 )
 
-// verifyAuthority checks that presented leads from an authority's certificate to the pinned root.
-func verifyAuthority(presented []*x509.Certificate, root [sha256.Size]byte) error {
-	roots, intermediates := x509.NewCertPool(), x509.NewCertPool()
-	pinned := false
-	for _, cert := range presented[1:] {
-		if ca.KeyHash(cert) == root {
-			roots.AddCert(cert)
-			pinned = true
-		} else {
-			intermediates.AddCert(cert)
+// maxPresented is room for a rotation every year of a century. It bounds the work that a stranger can cause.
+const maxPresented = 128
+
+// verifyAuthority checks that presented holds an authority's certificate from
+// the pinned CA, and returns the path from that certificate to the root.
+func verifyAuthority(presented []*x509.Certificate, pinned pin.Pin) ([]*x509.Certificate, error) {
+	foreign := errors.New("its certificate comes from another CA; check the address, and that the token or --dir belongs to this authority")
+	// The server sends its path first, and then the succession.
+	end := slices.IndexFunc(presented, func(cert *x509.Certificate) bool { return ca.IssuedBy(cert, cert) })
+	if end < 1 || len(presented) > maxPresented {
+		return nil, foreign
+	}
+	leaf, issuer, root := presented[0], presented[1], presented[end]
+	if !ca.IssuedBy(leaf, issuer) || !pin.Names(pinned, root, issuer, presented[end+1:]) {
+		if ca.KeyHash(root) == pinned {
+			return nil, errors.New("the token names only a root that other CAs may share; make a new one with `fleetpki token create`")
 		}
+		return nil, foreign
 	}
-	if !pinned {
-		return errors.New("its certificate comes from another CA; check the address, and that the token or --dir belongs to this authority")
+	roots, intermediates := x509.NewCertPool(), x509.NewCertPool()
+	roots.AddCert(root)
+	for _, cert := range presented[1:end] {
+		intermediates.AddCert(cert)
 	}
-	leaf := presented[0]
 	if _, err := leaf.Verify(x509.VerifyOptions{Roots: roots, Intermediates: intermediates}); err != nil {
-		return fmt.Errorf("its certificate does not verify (%w); check the address, and the clocks of both machines", err)
+		return nil, fmt.Errorf("its certificate does not verify (%w); check the address, and the clocks of both machines", err)
 	}
 	if !certuri.Has(leaf, certuri.Authority()) {
-		return fmt.Errorf("its certificate, for %q, is not an authority's; give the address of the authority's --grpc-listen", leaf.Subject.CommonName)
+		return nil, fmt.Errorf("its certificate, for %q, is not an authority's; give the address of the authority's --grpc-listen", leaf.Subject.CommonName)
 	}
-	return nil
+	return presented[:end+1], nil
 }

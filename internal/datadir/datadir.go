@@ -18,8 +18,11 @@ type Dir string
 
 func (d Dir) file(parts ...string) string { return filepath.Join(string(d), filepath.Join(parts...)) }
 
-// Bundle is the CA bundle, whose root clients pin.
+// Bundle is the CA bundle.
 func (d Dir) Bundle() string { return d.file("ca.pem") }
+
+// Succession leads from the fleet's first CA to the present one. An authority writes it once it has rotated.
+func (d Dir) Succession() string { return d.file("succession.pem") }
 
 // Retired holds the CAs that a client has seen leave the bundle.
 func (d Dir) Retired() string { return d.file("retired.pem") }

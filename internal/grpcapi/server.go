@@ -49,7 +49,7 @@ func Serve(ctx context.Context, l net.Listener, a *authority.Authority, options 
 func newServer(running context.Context, a *authority.Authority, options []grpc.ServerOption) *grpc.Server {
 	g := gate{authority: a, running: running, faults: new(logquota.Quota)}
 	server := grpc.NewServer(append(options,
-		grpc.Creds(newCountedTLS(a.TLSConfig())),
+		grpc.Creds(newCountedTLS(a.GRPCTLSConfig())),
 		grpc.InTapHandle(new(strangers).screen),
 		grpc.ChainUnaryInterceptor(g.unary),
 		grpc.ChainStreamInterceptor(g.stream),

@@ -35,6 +35,13 @@ func (h *Handler) getCRLs(c *call) error {
 	return h.getTrust(c, func(t *state.Trust) state.Document { return t.CRLs })
 }
 
+// getSuccession is fleetpki's own. It stands among Puppet's routes so that a proxy for those passes it too.
+func (h *Handler) getSuccession(c *call) error {
+	return h.getTrust(c, func(t *state.Trust) state.Document {
+		return state.Document{PEM: ca.EncodeCertificates(t.Succession...), Since: time.Now()}
+	})
+}
+
 func (h *Handler) getTrust(c *call, pick func(*state.Trust) state.Document) error {
 	trust := h.Backend.Trust()
 	if trust == nil {

@@ -33,6 +33,7 @@ var routes = map[routeKey]route{
 	{http.MethodGet, "certificate_request/"}:         {public, (*Handler).getRequest},
 	{http.MethodPut, "certificate_request/"}:         {public, (*Handler).putRequest},
 	{http.MethodGet, "certificate_revocation_list/"}: {public, (*Handler).getCRLs},
+	{http.MethodGet, "succession"}:                   {public, (*Handler).getSuccession},
 
 	{http.MethodGet, "expirations"}:          {node, (*Handler).getExpirations},
 	{http.MethodPost, "certificate_renewal"}: {node, (*Handler).postRenewal},

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -122,6 +123,30 @@ func (c *Certificates) TLSConfig() *tls.Config {
 	return &tls.Config{
 		MinVersion:         tls.VersionTLS12,
 		GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return c.currentConfig() },
+	}
+}
+
+// TLSConfigWithSuccession also sends the succession, after the root. It is for
+// fleetpki's own clients, since others may refuse what is no part of the path.
+func (c *Certificates) TLSConfigWithSuccession() *tls.Config {
+	return &tls.Config{
+		MinVersion: tls.VersionTLS12,
+		GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
+			config, err := c.currentConfig()
+			succession := c.trust().Succession
+			if err != nil || len(succession) == 0 {
+				return config, err
+			}
+			config = config.Clone()
+			config.Certificates = slices.Clone(config.Certificates)
+			for i := range config.Certificates {
+				cert := &config.Certificates[i]
+				for _, link := range succession {
+					cert.Certificate = append(slices.Clip(cert.Certificate), link.Raw)
+				}
+			}
+			return config, nil
+		},
 	}
 }
 

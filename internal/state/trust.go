@@ -24,6 +24,8 @@ type Trust struct {
 	Chain *ca.Chain
 	// Issuers are the CAs whose leaves are ours. The first signs new ones.
 	Issuers []*x509.Certificate
+	// Succession leads from the first issuer to the one that signs now; see package pin.
+	Succession []*x509.Certificate
 	// ClientCAs holds the Issuers. A root above them may have other children.
 	ClientCAs *x509.CertPool
 	// Bundle and CRLs are PEM, in the same order.
@@ -152,10 +154,13 @@ func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error)
 // of a Trust can tell by the pointer that only the CRLs changed.
 func (t *Trust) setChain(chain *pb.Chain, previous *Trust) (err error) {
 	if previous != nil && previous.hasChain(chain) {
-		t.Chain, t.Issuers, t.ClientCAs = previous.Chain, previous.Issuers, previous.ClientCAs
+		t.Chain, t.Issuers, t.Succession, t.ClientCAs = previous.Chain, previous.Issuers, previous.Succession, previous.ClientCAs
 		return nil
 	}
 	if t.Chain, err = ca.ParseChain(chain.GetBundle()); err != nil {
+		return err
+	}
+	if t.Succession, err = x509.ParseCertificates(slices.Concat(chain.GetSuccession()...)); err != nil {
 		return err
 	}
 	t.ClientCAs = x509.NewCertPool()
@@ -174,7 +179,8 @@ func (t *Trust) setChain(chain *pb.Chain, previous *Trust) (err error) {
 }
 
 func (t *Trust) hasChain(chain *pb.Chain) bool {
-	return bytes.Equal(t.Bundle.PEM, chain.GetBundle()) && slices.Equal(t.issuerIDs(), chain.GetIssuerIds())
+	return bytes.Equal(t.Bundle.PEM, chain.GetBundle()) && slices.Equal(t.issuerIDs(), chain.GetIssuerIds()) &&
+		len(t.Succession) == len(chain.GetSuccession())
 }
 
 func (t *Trust) issuerIDs() []string {

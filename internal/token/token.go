@@ -1,5 +1,5 @@
 // Package token defines the one string that admits a frontend, admin or host:
-// the hash of the root's public key, and an Ed25519 seed whose public half the
+// the pin of the fleet's CA, and an Ed25519 seed whose public half the
 // authority keeps. Clients sign with the seed and never send it.
 package token
 
@@ -39,7 +39,7 @@ type Token struct {
 	key  ed25519.PrivateKey
 }
 
-// New makes a token for the CA whose root public key has this hash.
+// New makes a token for the CA with this pin.
 func New(root [sha256.Size]byte) (Token, error) {
 	_, key, err := ed25519.GenerateKey(rand.Reader)
 	return Token{root, key}, err
@@ -100,7 +100,7 @@ func (t Token) String() string { return "token " + ID(t.PublicKey()) }
 // Format keeps verbs that pass over String, such as %#v, from printing the seed.
 func (t Token) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, t.String()) }
 
-// Root returns the hash of the public key of the root to trust.
+// Root returns the pin of the CA to trust; see package pin.
 func (t Token) Root() [sha256.Size]byte { return t.root }
 
 // PublicKey returns the half that the authority keeps.

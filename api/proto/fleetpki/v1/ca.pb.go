@@ -347,7 +347,9 @@ func (x *Signed) GetCrls() [][]byte {
 }
 
 type GetChainRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Also send the CRLs, which may be large.
+	WithCrls      bool `protobuf:"varint,1,opt,name=with_crls,json=withCrls,proto3" json:"with_crls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -382,9 +384,21 @@ func (*GetChainRequest) Descriptor() ([]byte, []int) {
 	return file_fleetpki_v1_ca_proto_rawDescGZIP(), []int{3}
 }
 
+func (x *GetChainRequest) GetWithCrls() bool {
+	if x != nil {
+		return x.WithCrls
+	}
+	return false
+}
+
 type GetChainResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Chain         *Chain                 `protobuf:"bytes,1,opt,name=chain,proto3" json:"chain,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Chain *Chain                 `protobuf:"bytes,1,opt,name=chain,proto3" json:"chain,omitempty"`
+	// The serials of the authorities' own server certificates that are revoked and have
+	// yet to end. A client whose CRLs lack one should ask for newer CRLs.
+	RevokedListeners [][]byte `protobuf:"bytes,2,rep,name=revoked_listeners,json=revokedListeners,proto3" json:"revoked_listeners,omitempty"`
+	// In DER, the CRLs of the CAs that issue leaves here.
+	Crls          [][]byte `protobuf:"bytes,3,rep,name=crls,proto3" json:"crls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -422,6 +436,20 @@ func (*GetChainResponse) Descriptor() ([]byte, []int) {
 func (x *GetChainResponse) GetChain() *Chain {
 	if x != nil {
 		return x.Chain
+	}
+	return nil
+}
+
+func (x *GetChainResponse) GetRevokedListeners() [][]byte {
+	if x != nil {
+		return x.RevokedListeners
+	}
+	return nil
+}
+
+func (x *GetChainResponse) GetCrls() [][]byte {
+	if x != nil {
+		return x.Crls
 	}
 	return nil
 }
@@ -965,10 +993,13 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\x05names\x18\x03 \x03(\tR\x05names\"@\n" +
 	"\x06Signed\x12\"\n" +
 	"\fcertificates\x18\x01 \x03(\fR\fcertificates\x12\x12\n" +
-	"\x04crls\x18\x02 \x03(\fR\x04crls\"\x11\n" +
-	"\x0fGetChainRequest\"<\n" +
+	"\x04crls\x18\x02 \x03(\fR\x04crls\".\n" +
+	"\x0fGetChainRequest\x12\x1b\n" +
+	"\twith_crls\x18\x01 \x01(\bR\bwithCrls\"}\n" +
 	"\x10GetChainResponse\x12(\n" +
-	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainR\x05chain\"0\n" +
+	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainR\x05chain\x12+\n" +
+	"\x11revoked_listeners\x18\x02 \x03(\fR\x10revokedListeners\x12\x12\n" +
+	"\x04crls\x18\x03 \x03(\fR\x04crls\"0\n" +
 	"\x11DescribeCARequest\x12\x1b\n" +
 	"\tto_revoke\x18\x01 \x01(\bR\btoRevoke\"o\n" +
 	"\x12DescribeCAResponse\x12<\n" +

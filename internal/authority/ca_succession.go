@@ -1,0 +1,79 @@
+package authority
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/hex"
+	"slices"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/pin"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// fleetPin returns the pin of the fleet's first CA, which names all that followed it.
+func fleetPin(trust *state.Trust) pin.Pin {
+	if len(trust.Succession) > 0 {
+		return pin.Of(trust.Chain.Root(), trust.Succession[0])
+	}
+	return pin.Of(trust.Chain.Root(), trust.Issuers[0])
+}
+
+func rootFingerprint(trust *state.Trust) string {
+	hash := fleetPin(trust)
+	return hex.EncodeToString(hash[:])
+}
+
+// successionTo returns the succession, in DER, that ends in the CA that is to sign.
+// A CA that is only published gets no link, so one that is abandoned never fits a pin.
+func (a *Authority) successionTo(trust *state.Trust, signer *x509.Certificate) ([][]byte, error) {
+	line, old := slices.Clone(trust.Succession), trust.Issuers[0]
+	if r := rotationOf(trust); r.old != nil {
+		old = r.old
+	}
+	linked := len(line) > 0 && ca.IssuerID(line[len(line)-1]) == ca.IssuerID(signer)
+	if !linked && ca.IssuerID(signer) != ca.IssuerID(old) {
+		issuer, err := a.keys.issuer(old)
+		if err != nil {
+			return nil, err
+		}
+		link, err := pin.Link(issuer, signer, a.now())
+		if err != nil {
+			return nil, err
+		}
+		if len(line) == 0 {
+			line = append(line, old)
+		}
+		line = append(line, link)
+	}
+	return rawCertificates(line), nil
+}
+
+func rawCertificates(certs []*x509.Certificate) (ders [][]byte) {
+	for _, cert := range certs {
+		ders = append(ders, cert.Raw)
+	}
+	return ders
+}
+
+// keepSuccession adds the link of a rotation that was activated before links were kept.
+func (a *Authority) keepSuccession(ctx context.Context) error {
+	unlinked := func() bool {
+		r := rotationOf(a.Trust())
+		return r.stage == pb.Stage_STAGE_ACTIVATED && len(a.Trust().Succession) == 0 && a.now().Before(r.old.NotAfter)
+	}
+	if !unlinked() {
+		return nil
+	}
+	a.crlMu.Lock()
+	defer a.crlMu.Unlock()
+	if !unlinked() {
+		return nil
+	}
+	trust := a.Trust()
+	_, err := a.installChain(ctx, itself, chainChange{
+		chain: trust.Chain, issuers: trust.Issuers, action: pb.Action_ACTION_CA_ROTATED, detail: "the old CA vouched for the new one",
+	})
+	return err
+}
