@@ -42,9 +42,9 @@ func backupService(t *testing.T, a *fleettest.Authority) pb.BackupServiceClient 
 func takeBackup(t *testing.T, a *fleettest.Authority) string {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "backup")
-	_, err := backup.Take(t.Context(), backupService(t, a), path, func(*pb.BackupHeader) (*backup.Keys, error) {
-		files, err := custody.ReadArchive(datadir.Dir(a.Dir))
-		return &backup.Keys{Files: files, Passphrase: "secret", WorkFactor: 4}, err
+	_, err := backup.Take(t.Context(), backupService(t, a), path, backup.Options{
+		Passphrase: "secret", WorkFactor: 4,
+		Keys: func(*pb.BackupHeader) (map[string][]byte, error) { return custody.ReadArchive(datadir.Dir(a.Dir)) },
 	})
 	require.NoError(t, err)
 	return path

@@ -37,13 +37,14 @@ func backupCommand() *cli.Command {
 		Name:      "backup",
 		Usage:     "copy the running authority into one file",
 		ArgsUsage: "FILE",
-		Description: `The private keys are encrypted under a passphrase, or left out with --no-keys.
-They never cross the network, so a backup with keys is made on the authority's
-machine. FILE may be an earlier backup, which is replaced once the new one is whole.
+		Description: `The whole file is encrypted under a passphrase. Only a backup with --no-keys can do
+without one. Private keys never cross the network, so a backup with keys is made on
+the authority's machine. FILE may be an earlier backup, which is replaced once the
+new one is whole.
 
 Examples:
   fleetpki backup /var/backups/fleetpki.backup --passphrase-file /root/backup.pass
-  fleetpki backup --no-keys hourly.backup`,
+  fleetpki backup --no-keys hourly.backup --passphrase-file /root/backup.pass`,
 		Flags:  []cli.Flag{backupPassphraseFlag(), &cli.BoolFlag{Name: "no-keys", Usage: "leave the private keys out"}},
 		Action: takeBackup,
 	}
@@ -51,6 +52,11 @@ Examples:
 
 func backupPassphraseFlag() cli.Flag {
 	return &cli.StringFlag{Name: "passphrase-file", Usage: "the `FILE` with the backup's passphrase; or set " + backupPassphraseVariable}
+}
+
+// hasBackupPassphrase reports whether one was given without being asked for.
+func hasBackupPassphrase(c *cli.Context) bool {
+	return c.IsSet("passphrase-file") || secretVariable(backupPassphraseVariable) != ""
 }
 
 // backupPassphrase returns the one that was given, or else asks. otherwise ends the error if it cannot.
@@ -64,7 +70,7 @@ func backupPassphrase(c *cli.Context, otherwise string) (passphrase string, aske
 	case passphrase != "":
 		return passphrase, false, nil
 	case !term.IsTerminal(int(os.Stdin.Fd())):
-		return "", false, cmdline.Usagef("the keys in a backup are encrypted; give the passphrase with --passphrase-file or %s%s", backupPassphraseVariable, otherwise)
+		return "", false, cmdline.Usagef("a backup is encrypted; give the passphrase with --passphrase-file or %s%s", backupPassphraseVariable, otherwise)
 	}
 	passphrase, err = askSecret(c, "Backup passphrase")
 	return passphrase, true, err
@@ -84,17 +90,16 @@ func newBackupPassphrase(c *cli.Context) (string, error) {
 
 func takeBackup(c *cli.Context) (err error) {
 	path, dir := c.Args().First(), datadir.Dir(dataDir(c))
-	switch {
-	case c.NArg() != 1 || path == "" || path == "-":
+	if c.NArg() != 1 || path == "" || path == "-" {
 		return cmdline.Usagef("backup takes the name of one file")
-	case c.Bool("no-keys") && c.IsSet("passphrase-file"):
-		return cmdline.Usagef("give --no-keys or --passphrase-file, not both: only the keys are encrypted")
 	}
-	var passphrase string
-	if !c.Bool("no-keys") {
-		if passphrase, err = newBackupPassphrase(c); err != nil {
+	var options backup.Options
+	if !c.Bool("no-keys") || hasBackupPassphrase(c) {
+		if options.Passphrase, err = newBackupPassphrase(c); err != nil {
 			return err
 		}
+	}
+	if !c.Bool("no-keys") {
 		if _, err := os.Stat(dir.SigningKeys()); errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("%s holds no signing keys, and they never cross the network; run this on the authority's machine with its --dir, or pass --no-keys", string(dir))
 		}
@@ -104,7 +109,7 @@ func takeBackup(c *cli.Context) (err error) {
 	defer stop()
 	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error {
 		var keys custody.Archive
-		header, err := backup.Take(ctx, pb.NewBackupServiceClient(conn), path, func(header *pb.BackupHeader) (_ *backup.Keys, err error) {
+		options.Keys = func(header *pb.BackupHeader) (_ map[string][]byte, err error) {
 			if c.Bool("no-keys") {
 				return nil, nil
 			}
@@ -114,8 +119,9 @@ func takeBackup(c *cli.Context) (err error) {
 			if err != nil {
 				return nil, fmt.Errorf("cannot back up the keys of %s: %w; mend that, or pass --no-keys", string(dir), err)
 			}
-			return &backup.Keys{Files: keys, Passphrase: passphrase}, nil
-		})
+			return keys, nil
+		}
+		header, err := backup.Take(ctx, pb.NewBackupServiceClient(conn), path, options)
 		if err != nil {
 			return err
 		}

@@ -22,7 +22,8 @@ func restoreCommand() *cli.Command {
 		ArgsUsage: "FILE",
 		Description: `Checks the whole file and its log first, and overwrites nothing. What was decided
 after the backup is lost, but frontends go on enforcing the revocations that they
-had, until "fleetpki settle".
+had, until "fleetpki settle". With a passphrase, it refuses a file that was not
+made with that passphrase.
 
 Examples:
   fleetpki restore --dry-run fleetpki.backup
@@ -44,7 +45,7 @@ func restoreBackup(c *cli.Context) error {
 	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	restored, err := authority.Restore(ctx, authority.RestoreOptions{
-		File: c.Args().First(), Dir: dataDir(c), Store: database, DryRun: c.Bool("dry-run"),
+		File: c.Args().First(), Dir: dataDir(c), Store: database, DryRun: c.Bool("dry-run"), MustVouch: hasBackupPassphrase(c),
 		Passphrase: func() (string, error) {
 			passphrase, _, err := backupPassphrase(c, "")
 			return passphrase, err
@@ -54,9 +55,6 @@ func restoreBackup(c *cli.Context) error {
 		return err
 	}
 	noteKeys(c, restored.Keys)
-	if len(restored.Keys) == 0 && (c.IsSet("passphrase-file") || secretVariable(backupPassphraseVariable) != "") {
-		notef(c, "warning: the passphrase was not used, so it does not vouch for this file. If you expected a backup with keys, do not trust this one.")
-	}
 	age := backupAge(time.Since(restored.Header.GetTime().AsTime()))
 	if c.Bool("dry-run") {
 		return printBackup(c, "The backup is sound, and "+age+". Nothing was changed.", restored.Header, restored.Keys)

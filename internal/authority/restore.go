@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -22,8 +23,10 @@ type RestoreOptions struct {
 	File, Dir string
 	// Store, if set, is an empty database to restore into.
 	Store *postgres.Location
-	// Passphrase is called if the backup has keys.
+	// Passphrase is called once, if the backup has one.
 	Passphrase func() (string, error)
+	// MustVouch refuses a backup that has no passphrase, which anyone could have written.
+	MustVouch bool
 	// DryRun restores into a temporary directory, without the keys, and leaves Dir and Store alone.
 	DryRun bool
 	// Now defaults to the system clock.
@@ -48,6 +51,7 @@ func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
 	if opts.Now == nil {
 		opts.Now = time.Now
 	}
+	opts.Passphrase = sync.OnceValues(opts.Passphrase)
 	r := &restoration{opts: opts}
 	if err := r.check(); err != nil {
 		return Restored{}, err
@@ -90,7 +94,7 @@ func (r *restoration) read(load func([]*pb.StoreEntry) error) (*backup.Contents,
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s is not a plain file; a backup is read twice, so save it as one first", r.opts.File)
 	}
-	contents, err := backup.Read(file, load)
+	contents, err := backup.Read(file, r.opts.Passphrase, load)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", r.opts.File, err)
 	}
@@ -103,18 +107,15 @@ func (r *restoration) check() error {
 	if err != nil {
 		return err
 	}
-	r.Header, r.checksum = contents.Header, contents.Checksum
-	if err := checkOwnNames(r.Header.GetNames()); err != nil || !contents.HasKeys() {
+	if r.opts.MustVouch && !contents.Vouched {
+		return fmt.Errorf("%s was made without a passphrase, so yours cannot vouch for it, and anyone could have written it; "+
+			"use another copy, or if you made it with --no-keys and trust where it was kept, restore it with neither --passphrase-file nor FLEETPKI_BACKUP_PASSPHRASE", r.opts.File)
+	}
+	r.Header, r.Keys, r.checksum = contents.Header, contents.Keys, contents.Checksum
+	if err := checkOwnNames(r.Header.GetNames()); err != nil || len(r.Keys) == 0 {
 		return err
 	}
-	passphrase, err := r.opts.Passphrase()
-	if err != nil {
-		return err
-	}
-	if r.Keys, err = contents.Keys(passphrase); err == nil {
-		err = r.Keys.Check(r.Header.GetIssuerIds())
-	}
-	if err != nil {
+	if err := r.Keys.Check(r.Header.GetIssuerIds()); err != nil {
 		return fmt.Errorf("%s: %w", r.opts.File, err)
 	}
 	return nil

@@ -3,6 +3,7 @@ package backup
 import (
 	"bytes"
 	"crypto/sha256"
+	"os"
 	"slices"
 	"testing"
 
@@ -19,22 +20,29 @@ const (
 func sample(t testing.TB, withKeys bool) []byte {
 	t.Helper()
 	var file bytes.Buffer
-	w, err := newWriter(&file, &pb.BackupHeader{Revision: 7})
+	var o Options
+	var keys map[string][]byte
+	if withKeys {
+		o, keys = Options{Passphrase: passphrase, WorkFactor: quickWork}, map[string][]byte{"keys/a.pem": []byte("top secret")}
+	}
+	w, err := newWriter(&file, &pb.BackupHeader{Revision: 7}, o)
 	require.NoError(t, err)
 	for _, key := range []string{"host/a", "host/b"} {
 		require.NoError(t, w.add([]*pb.StoreEntry{{Key: []byte(key), Value: []byte("revoked")}}))
-	}
-	var keys *Keys
-	if withKeys {
-		keys = &Keys{Files: map[string][]byte{"keys/a.pem": []byte("top secret")}, Passphrase: passphrase, WorkFactor: quickWork}
 	}
 	require.NoError(t, w.finish(keys))
 	return file.Bytes()
 }
 
-func read(file []byte) (*Contents, error) {
-	return Read(bytes.NewReader(file), func([]*pb.StoreEntry) error { return nil })
+func given(secret string) func() (string, error) {
+	return func() (string, error) { return secret, nil }
 }
+
+func readWith(file []byte, secret string) (*Contents, error) {
+	return Read(bytes.NewReader(file), given(secret), func([]*pb.StoreEntry) error { return nil })
+}
+
+func read(file []byte) (*Contents, error) { return readWith(file, passphrase) }
 
 func withChecksum(body []byte) []byte {
 	sum := sha256.Sum256(body)
@@ -58,36 +66,49 @@ func TestEveryCutAndEveryAlteredByteIsNoticed(t *testing.T) {
 	}
 }
 
-func TestThePassphraseGuardsTheKeysAndVouchesForTheStore(t *testing.T) {
+func TestThePassphraseHidesAndVouchesForEverything(t *testing.T) {
 	file := sample(t, true)
 	require.NotContains(t, string(file), "top secret")
+	require.NotContains(t, string(file), "host/a")
+	_, err := readWith(file, "wrong")
+	require.ErrorIs(t, err, errPassphrase)
 	contents, err := read(file)
 	require.NoError(t, err)
-	_, err = contents.Keys("wrong")
-	require.ErrorIs(t, err, errPassphrase)
-	keys, err := contents.Keys(passphrase)
-	require.NoError(t, err)
-	require.Equal(t, "top secret", string(keys["keys/a.pem"]))
+	require.True(t, contents.Vouched)
+	require.Equal(t, "top secret", string(contents.Keys["keys/a.pem"]))
 
-	contents, err = read(withChecksum(bytes.Replace(file[:len(file)-sha256.Size], []byte("revoked"), []byte("allowed"), 1)))
+	contents, err = read(sample(t, false))
 	require.NoError(t, err)
-	_, err = contents.Keys(passphrase)
+	require.False(t, contents.Vouched)
+}
+
+func TestKeysAreNeverWrittenInTheClear(t *testing.T) {
+	w, err := newWriter(&bytes.Buffer{}, &pb.BackupHeader{}, Options{})
+	require.NoError(t, err)
+	require.ErrorContains(t, w.finish(map[string][]byte{"keys/a.pem": []byte("top secret")}), "needs a passphrase")
+}
+
+func TestThePassphraseOfFormat1VouchesForItsStore(t *testing.T) {
+	file, err := os.ReadFile("testdata/format1.backup")
+	require.NoError(t, err)
+	_, err = readWith(file, "wrong")
+	require.ErrorIs(t, err, errPassphrase)
+	_, err = read(withChecksum(bytes.Replace(file[:len(file)-sha256.Size], []byte("host/web3"), []byte("host/web4"), 1)))
 	require.ErrorContains(t, err, "altered after")
 }
 
 func TestALaterFormatIsNamed(t *testing.T) {
-	_, err := read([]byte("fleetpki backup 2\n"))
-	require.ErrorContains(t, err, `format "2"`)
+	_, err := read([]byte("fleetpki backup 3\n"))
+	require.ErrorContains(t, err, `format "3"`)
 }
 
 // The checksum is added here, so that the fuzzer gets past it.
 func FuzzRead(f *testing.F) {
-	for _, file := range [][]byte{sample(f, true), sample(f, false)} {
-		f.Add(file[:len(file)-sha256.Size])
-	}
+	file := sample(f, false)
+	f.Add(file[:len(file)-sha256.Size])
 	f.Fuzz(func(t *testing.T, body []byte) {
 		var keys []string
-		contents, err := Read(bytes.NewReader(withChecksum(body)), func(entries []*pb.StoreEntry) error {
+		contents, err := Read(bytes.NewReader(withChecksum(body)), given(""), func(entries []*pb.StoreEntry) error {
 			for _, entry := range entries {
 				require.NotEmpty(t, entry.GetValue())
 				keys = append(keys, string(entry.GetKey()))
@@ -99,9 +120,7 @@ func FuzzRead(f *testing.F) {
 		}
 		require.NotNil(t, contents.Header)
 		require.IsIncreasing(t, keys)
-		if contents.HasKeys() && bytes.Contains(body, []byte(" 4\n")) {
-			_, err := contents.Keys("wrong")
-			require.Error(t, err)
-		}
+		require.False(t, contents.Vouched)
+		require.Empty(t, contents.Keys)
 	})
 }

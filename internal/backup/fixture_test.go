@@ -35,15 +35,16 @@ func TestEveryFixtureOpens(t *testing.T) {
 	paths, err := filepath.Glob("testdata/*.backup")
 	require.NoError(t, err)
 	require.NotEmpty(t, paths)
+	passphrase := func() (string, error) { return fixturePassphrase, nil }
 	for _, path := range paths {
 		file, err := os.ReadFile(path)
 		require.NoError(t, err)
-		contents, err := backup.Read(bytes.NewReader(file), func([]*pb.StoreEntry) error { return nil })
+		contents, err := backup.Read(bytes.NewReader(file), passphrase, func([]*pb.StoreEntry) error { return nil })
 		require.NoError(t, err, path)
 		then := func() time.Time { return contents.Header.GetTime().AsTime().Add(time.Hour) }
 
 		restored := filepath.Join(t.TempDir(), "restored")
-		_, err = authority.Restore(t.Context(), authority.RestoreOptions{File: path, Dir: restored, Now: then, Passphrase: func() (string, error) { return fixturePassphrase, nil }})
+		_, err = authority.Restore(t.Context(), authority.RestoreOptions{File: path, Dir: restored, Now: then, Passphrase: passphrase, MustVouch: true})
 		require.NoError(t, err, path)
 		checkFleet(t, restored, then)
 
@@ -99,9 +100,9 @@ func writeFixtures(t *testing.T, stem string) {
 	conn, err := client.Open(a.Dir, pb.Role_ROLE_ADMIN, nil)
 	require.NoError(t, err)
 	require.NoError(t, os.MkdirAll(filepath.Dir(stem), 0o755))
-	_, err = backup.Take(t.Context(), pb.NewBackupServiceClient(conn), stem+".backup", func(*pb.BackupHeader) (*backup.Keys, error) {
-		files, err := custody.ReadArchive(datadir.Dir(a.Dir))
-		return &backup.Keys{Files: files, Passphrase: fixturePassphrase, WorkFactor: 4}, err
+	_, err = backup.Take(t.Context(), pb.NewBackupServiceClient(conn), stem+".backup", backup.Options{
+		Passphrase: fixturePassphrase, WorkFactor: 4,
+		Keys: func(*pb.BackupHeader) (map[string][]byte, error) { return custody.ReadArchive(datadir.Dir(a.Dir)) },
 	})
 	require.NoError(t, err)
 	require.NoError(t, conn.Close())

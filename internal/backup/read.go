@@ -34,65 +34,91 @@ type Contents struct {
 	// Checksum tells this file from every other.
 	Checksum []byte
 
-	sealed, digest []byte
+	// Keys are the key files, unless they were left out.
+	Keys map[string][]byte
+	// Vouched means that whoever wrote the file knew the passphrase.
+	Vouched bool
 }
 
 // Read reads a backup to its end, and passes the store to load a page at a time.
-// What load was given counts only if Read succeeds.
-func Read(from io.Reader, load func([]*pb.StoreEntry) error) (*Contents, error) {
+// What load was given counts only if Read succeeds. It calls passphrase once, and
+// only for a file that has one.
+func Read(from io.Reader, passphrase func() (string, error), load func([]*pb.StoreEntry) error) (*Contents, error) {
 	raw, sum := bufio.NewReader(from), sha256.New()
-	line, err := readVersion(raw)
+	format, err := readFormat(raw)
 	if err != nil {
 		return nil, err
 	}
-	sum.Write(line)
-	c, r := &Contents{}, io.TeeReader(raw, sum)
-	var lastKey []byte
+	sum.Write([]byte(magic + format + "\n"))
+	encrypted := format == encryptedFormat
+	if encrypted {
+		plain, err := decrypt(raw, passphrase)
+		if err != nil {
+			return nil, err
+		}
+		raw = bufio.NewReader(plain)
+	}
+	c, r := &Contents{Vouched: encrypted}, io.TeeReader(raw, sum)
+	var lastKey, sealed, sealedDigest []byte
 	for {
 		digest := sum.Sum(nil)
 		frame, err := readFrame(r)
 		switch {
 		case err != nil:
 			return nil, err
-		case (c.Header == nil) != (frame.GetHeader() != nil) || c.HasKeys() && frame != nil:
+		case (c.Header == nil) != (frame.GetHeader() != nil), frame != nil && (sealed != nil || c.Keys != nil), frame.GetKeys() != nil && !encrypted:
 			return nil, damaged("its parts are out of order")
 		case frame == nil:
 			c.Checksum = sum.Sum(nil)
-			return c, checkEnd(raw, c.Checksum)
+			if err := checkEnd(raw, c.Checksum); err != nil || sealed == nil {
+				return c, err
+			}
+			return c, c.unseal(sealed, sealedDigest, passphrase)
 		case c.Header == nil:
 			c.Header = frame.GetHeader()
+		case frame.GetKeys() != nil:
+			c.Keys = frame.GetKeys().GetFiles()
 		case len(frame.GetSealedKeys()) > 0:
-			c.sealed, c.digest = frame.GetSealedKeys(), digest
+			sealed, sealedDigest = frame.GetSealedKeys(), digest
 		default:
-			for _, entry := range frame.GetEntries() {
-				if bytes.Compare(entry.GetKey(), lastKey) <= 0 || len(entry.GetKey()) > store.MaxKeySize || len(entry.GetValue()) == 0 {
-					return nil, damaged("it holds a record that no store can")
-				}
-				lastKey = entry.GetKey()
+			if lastKey, err = checkEntries(frame.GetEntries(), lastKey); err == nil {
+				err = load(frame.GetEntries())
 			}
-			if err := load(frame.GetEntries()); err != nil {
+			if err != nil {
 				return nil, err
 			}
 		}
 	}
 }
 
-func readVersion(r *bufio.Reader) ([]byte, error) {
+// checkEntries returns the last key of entries, which must all sort after lastKey.
+func checkEntries(entries []*pb.StoreEntry, lastKey []byte) ([]byte, error) {
+	for _, entry := range entries {
+		if bytes.Compare(entry.GetKey(), lastKey) <= 0 || len(entry.GetKey()) > store.MaxKeySize || len(entry.GetValue()) == 0 {
+			return nil, damaged("it holds a record that no store can")
+		}
+		lastKey = entry.GetKey()
+	}
+	return lastKey, nil
+}
+
+func readFormat(r *bufio.Reader) (string, error) {
 	line, err := r.ReadSlice('\n')
 	if err != nil && !errors.Is(err, io.EOF) && !errors.Is(err, bufio.ErrBufferFull) {
-		return nil, err
+		return "", err
 	}
-	switch found, ours := strings.CutPrefix(string(line), magic); {
+	format, ours := strings.CutPrefix(strings.TrimSuffix(string(line), "\n"), magic)
+	switch {
 	case !ours:
-		return nil, errForeign
-	case found == version+"\r\n":
-		return nil, damaged("its line endings were converted, as by a transfer in text mode")
+		return "", errForeign
 	case err != nil:
-		return nil, damaged("its first line has no end")
-	case found != version+"\n":
-		return nil, fmt.Errorf("it has format %.20q and this fleetpki reads format %s; run the release that wrote it, or a later one", strings.TrimSpace(found), version)
+		return "", damaged("its first line has no end")
+	case strings.HasSuffix(format, "\r"):
+		return "", damaged("its line endings were converted, as by a transfer in text mode")
+	case format != clearFormat && format != encryptedFormat:
+		return "", fmt.Errorf("it has format %.20q and this fleetpki reads formats up to %s; run the release that wrote it, or a later one", format, encryptedFormat)
 	}
-	return line, nil
+	return format, nil
 }
 
 // readFrame returns nil after the last.
@@ -145,31 +171,52 @@ func checkEnd(r *bufio.Reader, want []byte) error {
 	return err
 }
 
-// HasKeys is false for a backup whose keys were left out.
-func (c *Contents) HasKeys() bool { return c.sealed != nil }
-
-// Keys returns the key files. It also proves that the rest of the backup was
-// written by someone who knew the passphrase.
-func (c *Contents) Keys(passphrase string) (map[string][]byte, error) {
-	identity, err := age.NewScryptIdentity(passphrase)
+// decrypt opens an age file. Its reader gives only bytes that the passphrase vouches for.
+func decrypt(from io.Reader, passphrase func() (string, error)) (io.Reader, error) {
+	secret, err := passphrase()
+	if err != nil {
+		return nil, err
+	}
+	identity, err := age.NewScryptIdentity(secret)
 	if err != nil {
 		return nil, errPassphrase
 	}
 	identity.SetMaxWorkFactor(maxWorkFactor)
-	r, err := age.Decrypt(bytes.NewReader(c.sealed), identity)
+	plain, err := age.Decrypt(from, identity)
 	if _, wrong := errors.AsType[*age.NoIdentityMatchError](err); wrong {
 		return nil, errPassphrase
 	}
-	var plain []byte
-	if err == nil {
-		plain, err = io.ReadAll(r)
+	if err != nil {
+		return nil, damaged("it cannot be decrypted")
 	}
+	return decrypted{plain}, nil
+}
+
+// decrypted says what age's errors mean for a backup.
+type decrypted struct{ from io.Reader }
+
+func (d decrypted) Read(p []byte) (int, error) {
+	n, err := d.from.Read(p)
+	if err != nil && err != io.EOF { //nolint:errorlint // Only the bare io.EOF is a sound end.
+		err = damaged("it is cut short, altered or unreadable (" + err.Error() + ")")
+	}
+	return n, err
+}
+
+// unseal opens the keys of format 1, whose digest proves the rest of the file.
+func (c *Contents) unseal(sealed, digest []byte, passphrase func() (string, error)) error {
+	r, err := decrypt(bytes.NewReader(sealed), passphrase)
+	if err != nil {
+		return err
+	}
+	plain, err := io.ReadAll(r)
 	keys := &pb.BackupKeys{}
 	if err != nil || proto.Unmarshal(plain, keys) != nil {
-		return nil, damaged("its keys cannot be decrypted")
+		return damaged("its keys cannot be decrypted")
 	}
-	if !bytes.Equal(keys.GetDigest(), c.digest) {
-		return nil, damaged("it was altered after its keys were encrypted")
+	if !bytes.Equal(keys.GetDigest(), digest) {
+		return damaged("it was altered after its keys were encrypted")
 	}
-	return keys.GetFiles(), nil
+	c.Keys, c.Vouched = keys.GetFiles(), true
+	return nil
 }

@@ -17,9 +17,8 @@ import (
 )
 
 // Take has an authority dump its store, and replaces path with the backup once
-// that is whole and on disk. It calls keys after the dump, so that the key of
-// every CA in it exists by then. Nil keys are left out.
-func Take(ctx context.Context, from pb.BackupServiceClient, path string, keys func(*pb.BackupHeader) (*Keys, error)) (*pb.BackupHeader, error) {
+// that is whole and on disk.
+func Take(ctx context.Context, from pb.BackupServiceClient, path string, o Options) (*pb.BackupHeader, error) {
 	if err := checkReplaceable(path); err != nil {
 		return nil, err
 	}
@@ -27,7 +26,7 @@ func Take(ctx context.Context, from pb.BackupServiceClient, path string, keys fu
 	if err != nil {
 		return nil, fmt.Errorf("cannot write %q: %w; name a file in a directory that this user may write to", path, errors.Unwrap(err))
 	}
-	header, err := receive(ctx, from, staged, keys)
+	header, err := receive(ctx, from, staged, o)
 	if err = errors.Join(err, staged.Chmod(0o600), staged.Sync(), staged.Close()); err == nil {
 		err = os.Rename(staged.Name(), path)
 	}
@@ -61,7 +60,7 @@ func checkReplaceable(path string) error {
 	return nil
 }
 
-func receive(ctx context.Context, from pb.BackupServiceClient, to io.Writer, keys func(*pb.BackupHeader) (*Keys, error)) (*pb.BackupHeader, error) {
+func receive(ctx context.Context, from pb.BackupServiceClient, to io.Writer, o Options) (*pb.BackupHeader, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := from.Dump(ctx, &pb.DumpRequest{}, grpc.MaxCallRecvMsgSize(maxFrame))
@@ -73,7 +72,7 @@ func receive(ctx context.Context, from pb.BackupServiceClient, to io.Writer, key
 		return nil, err
 	}
 	header := page.GetHeader()
-	w, err := newWriter(to, header)
+	w, err := newWriter(to, header, o)
 	for err == nil {
 		if err = w.add(page.GetEntries()); err == nil {
 			page, err = stream.Recv()
@@ -82,9 +81,11 @@ func receive(ctx context.Context, from pb.BackupServiceClient, to io.Writer, key
 	if !errors.Is(err, io.EOF) {
 		return nil, err
 	}
-	sealed, err := keys(header)
-	if err != nil {
-		return nil, err
+	var keys map[string][]byte
+	if o.Keys != nil {
+		if keys, err = o.Keys(header); err != nil {
+			return nil, err
+		}
 	}
-	return header, w.finish(sealed)
+	return header, w.finish(keys)
 }

@@ -4,11 +4,15 @@
 // zero, and the SHA-256 of all before it. A frame is a BackupFrame after its
 // length in four big-endian bytes. The header comes first, then the store in key
 // order, and last the keys, if there are any.
+//
+// In format 2, all that follows the first line is one age file under a
+// passphrase, which so hides and vouches for every byte. Format 1 is in the clear,
+// and is written only without a passphrase and without keys. Earlier releases
+// added the keys to it, encrypted together with a digest of the rest.
 package backup
 
 import (
 	"bufio"
-	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
@@ -23,30 +27,56 @@ import (
 )
 
 const (
-	magic   = "fleetpki backup "
-	version = "1"
+	magic           = "fleetpki backup "
+	clearFormat     = "1"
+	encryptedFormat = "2"
 	// maxFrame leaves room for the CRLs of a million revocations, which are one value.
 	maxFrame = 64 << 20
 )
 
-// Keys are the key files of a backup, and how to encrypt them.
-type Keys struct {
-	Files      map[string][]byte
+// Options say how a backup is protected, and what it holds besides the store.
+type Options struct {
+	// Passphrase encrypts the whole file. Only a backup without keys can do without.
 	Passphrase string
 	// WorkFactor is scrypt's, as a power of two. Zero means age's default.
 	WorkFactor int
+	// Keys, if set, returns the key files. It is called after the dump, so that
+	// the key of every CA in it exists by then.
+	Keys func(*pb.BackupHeader) (map[string][]byte, error)
 }
 
 // writer writes one backup. It is whole only after finish.
 type writer struct {
 	to  *bufio.Writer // keeps the first error for Flush
 	sum hash.Hash
+	// encrypter is nil for a backup in the clear.
+	encrypter io.WriteCloser
 }
 
 // newWriter starts a backup.
-func newWriter(to io.Writer, header *pb.BackupHeader) (*writer, error) {
-	w := &writer{to: bufio.NewWriter(to), sum: sha256.New()}
-	return w, errors.Join(w.write([]byte(magic+version+"\n")), w.frame(&pb.BackupFrame{Header: header}))
+func newWriter(to io.Writer, header *pb.BackupHeader, o Options) (*writer, error) {
+	w, line := &writer{sum: sha256.New()}, magic+clearFormat+"\n"
+	if o.Passphrase != "" {
+		line = magic + encryptedFormat + "\n"
+	}
+	if _, err := io.WriteString(io.MultiWriter(to, w.sum), line); err != nil {
+		return nil, err
+	}
+	if o.Passphrase != "" {
+		recipient, err := age.NewScryptRecipient(o.Passphrase)
+		if err != nil {
+			return nil, err
+		}
+		if o.WorkFactor != 0 {
+			recipient.SetWorkFactor(o.WorkFactor)
+		}
+		if w.encrypter, err = age.Encrypt(to, recipient); err != nil {
+			return nil, err
+		}
+		to = w.encrypter
+	}
+	w.to = bufio.NewWriter(to)
+	return w, w.frame(&pb.BackupFrame{Header: header})
 }
 
 // add writes the next entries of the store.
@@ -57,14 +87,13 @@ func (w *writer) add(entries []*pb.StoreEntry) error {
 	return w.frame(&pb.BackupFrame{Entries: entries})
 }
 
-// finish ends the backup, with keys unless they are nil.
-func (w *writer) finish(keys *Keys) error {
-	if keys != nil {
-		sealed, err := keys.seal(w.sum.Sum(nil))
-		if err != nil {
-			return fmt.Errorf("encrypt the keys: %w", err)
+// finish ends the backup, with the key files if there are any.
+func (w *writer) finish(keys map[string][]byte) error {
+	if len(keys) > 0 {
+		if w.encrypter == nil {
+			return errors.New("a backup with keys needs a passphrase, and this one is empty")
 		}
-		if err := w.frame(&pb.BackupFrame{SealedKeys: sealed}); err != nil {
+		if err := w.frame(&pb.BackupFrame{Keys: &pb.BackupKeys{Files: keys}}); err != nil {
 			return err
 		}
 	}
@@ -74,7 +103,10 @@ func (w *writer) finish(keys *Keys) error {
 	if err := w.write(w.sum.Sum(nil)); err != nil {
 		return err
 	}
-	return w.to.Flush()
+	if err := w.to.Flush(); err != nil || w.encrypter == nil {
+		return err
+	}
+	return w.encrypter.Close()
 }
 
 func (w *writer) frame(frame *pb.BackupFrame) error {
@@ -93,26 +125,4 @@ func (w *writer) write(data []byte) error {
 	w.sum.Write(data)
 	_, err := w.to.Write(data)
 	return err
-}
-
-func (k *Keys) seal(digest []byte) ([]byte, error) {
-	plain, err := proto.Marshal(&pb.BackupKeys{Digest: digest, Files: k.Files})
-	if err != nil {
-		return nil, err
-	}
-	recipient, err := age.NewScryptRecipient(k.Passphrase)
-	if err != nil {
-		return nil, err
-	}
-	if k.WorkFactor != 0 {
-		recipient.SetWorkFactor(k.WorkFactor)
-	}
-	var sealed bytes.Buffer
-	w, err := age.Encrypt(&sealed, recipient)
-	if err != nil {
-		return nil, err
-	}
-	_, err = w.Write(plain)
-	err = errors.Join(err, w.Close())
-	return sealed.Bytes(), err
 }

@@ -258,8 +258,10 @@ type BackupFrame struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Header  *BackupHeader          `protobuf:"bytes,1,opt,name=header,proto3" json:"header,omitempty"`
 	Entries []*StoreEntry          `protobuf:"bytes,2,rep,name=entries,proto3" json:"entries,omitempty"`
-	// BackupKeys, encrypted with age under a passphrase.
-	SealedKeys    []byte `protobuf:"bytes,3,opt,name=sealed_keys,json=sealedKeys,proto3" json:"sealed_keys,omitempty"`
+	// Format 1: BackupKeys, encrypted with age under a passphrase.
+	SealedKeys []byte `protobuf:"bytes,3,opt,name=sealed_keys,json=sealedKeys,proto3" json:"sealed_keys,omitempty"`
+	// Format 2, in which every frame is encrypted.
+	Keys          *BackupKeys `protobuf:"bytes,4,opt,name=keys,proto3" json:"keys,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -315,10 +317,17 @@ func (x *BackupFrame) GetSealedKeys() []byte {
 	return nil
 }
 
+func (x *BackupFrame) GetKeys() *BackupKeys {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
 // BackupKeys is the secret part of a backup file. It never crosses the network.
 type BackupKeys struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The SHA-256 of all of the file before this frame, which the passphrase so vouches for.
+	// Format 1: the SHA-256 of all of the file before this frame, which the passphrase so vouches for.
 	Digest []byte `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
 	// By their paths in the data directory, with forward slashes.
 	Files         map[string][]byte `protobuf:"bytes,2,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -682,12 +691,13 @@ const file_fleetpki_v1_backup_proto_rawDesc = "" +
 	"\n" +
 	"StoreEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\fR\x05value\"\x94\x01\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value\"\xc1\x01\n" +
 	"\vBackupFrame\x121\n" +
 	"\x06header\x18\x01 \x01(\v2\x19.fleetpki.v1.BackupHeaderR\x06header\x121\n" +
 	"\aentries\x18\x02 \x03(\v2\x17.fleetpki.v1.StoreEntryR\aentries\x12\x1f\n" +
 	"\vsealed_keys\x18\x03 \x01(\fR\n" +
-	"sealedKeys\"\x98\x01\n" +
+	"sealedKeys\x12+\n" +
+	"\x04keys\x18\x04 \x01(\v2\x17.fleetpki.v1.BackupKeysR\x04keys\"\x98\x01\n" +
 	"\n" +
 	"BackupKeys\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\fR\x06digest\x128\n" +
@@ -756,22 +766,23 @@ var file_fleetpki_v1_backup_proto_depIdxs = []int32{
 	12, // 2: fleetpki.v1.BackupHeader.time:type_name -> google.protobuf.Timestamp
 	2,  // 3: fleetpki.v1.BackupFrame.header:type_name -> fleetpki.v1.BackupHeader
 	3,  // 4: fleetpki.v1.BackupFrame.entries:type_name -> fleetpki.v1.StoreEntry
-	11, // 5: fleetpki.v1.BackupKeys.files:type_name -> fleetpki.v1.BackupKeys.FilesEntry
-	8,  // 6: fleetpki.v1.ListLossesResponse.losses:type_name -> fleetpki.v1.ReportedLoss
-	13, // 7: fleetpki.v1.ReportedLoss.kind:type_name -> fleetpki.v1.Kind
-	14, // 8: fleetpki.v1.ReportedLoss.state:type_name -> fleetpki.v1.State
-	8,  // 9: fleetpki.v1.SettleResponse.settled:type_name -> fleetpki.v1.ReportedLoss
-	0,  // 10: fleetpki.v1.BackupService.Dump:input_type -> fleetpki.v1.DumpRequest
-	6,  // 11: fleetpki.v1.BackupService.ListLosses:input_type -> fleetpki.v1.ListLossesRequest
-	9,  // 12: fleetpki.v1.BackupService.Settle:input_type -> fleetpki.v1.SettleRequest
-	1,  // 13: fleetpki.v1.BackupService.Dump:output_type -> fleetpki.v1.DumpResponse
-	7,  // 14: fleetpki.v1.BackupService.ListLosses:output_type -> fleetpki.v1.ListLossesResponse
-	10, // 15: fleetpki.v1.BackupService.Settle:output_type -> fleetpki.v1.SettleResponse
-	13, // [13:16] is the sub-list for method output_type
-	10, // [10:13] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	5,  // 5: fleetpki.v1.BackupFrame.keys:type_name -> fleetpki.v1.BackupKeys
+	11, // 6: fleetpki.v1.BackupKeys.files:type_name -> fleetpki.v1.BackupKeys.FilesEntry
+	8,  // 7: fleetpki.v1.ListLossesResponse.losses:type_name -> fleetpki.v1.ReportedLoss
+	13, // 8: fleetpki.v1.ReportedLoss.kind:type_name -> fleetpki.v1.Kind
+	14, // 9: fleetpki.v1.ReportedLoss.state:type_name -> fleetpki.v1.State
+	8,  // 10: fleetpki.v1.SettleResponse.settled:type_name -> fleetpki.v1.ReportedLoss
+	0,  // 11: fleetpki.v1.BackupService.Dump:input_type -> fleetpki.v1.DumpRequest
+	6,  // 12: fleetpki.v1.BackupService.ListLosses:input_type -> fleetpki.v1.ListLossesRequest
+	9,  // 13: fleetpki.v1.BackupService.Settle:input_type -> fleetpki.v1.SettleRequest
+	1,  // 14: fleetpki.v1.BackupService.Dump:output_type -> fleetpki.v1.DumpResponse
+	7,  // 15: fleetpki.v1.BackupService.ListLosses:output_type -> fleetpki.v1.ListLossesResponse
+	10, // 16: fleetpki.v1.BackupService.Settle:output_type -> fleetpki.v1.SettleResponse
+	14, // [14:17] is the sub-list for method output_type
+	11, // [11:14] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_backup_proto_init() }
