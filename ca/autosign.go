@@ -155,6 +155,10 @@ func (a *Autosign) ask(ctx context.Context, r *Request) Verdict {
 	v := Verdict{Sign: err == nil, Reason: "the policy program agreed", Output: output}
 	if r.ChallengePassword != "" {
 		v.Output = strings.ReplaceAll(output, r.ChallengePassword, "[challengePassword]")
+		// A program that traces itself prints its input, which holds the password too.
+		for line := range strings.Lines(string(EncodeRequest(r.DER))) {
+			v.Output = strings.ReplaceAll(v.Output, strings.TrimSpace(line), "[request]")
+		}
 	}
 	_, declined := errors.AsType[*exec.ExitError](err)
 	switch {

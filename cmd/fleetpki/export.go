@@ -20,6 +20,7 @@ type puppetExportJSON struct {
 	Dir string `json:"dir"`
 	hostCountsJSON
 	Serials   int  `json:"serials"`
+	LeftOut   int  `json:"requests_left_out"`
 	Overtaken bool `json:"changed_meanwhile"`
 }
 
@@ -74,7 +75,7 @@ func exportPuppet(c *cli.Context) error {
 		}
 		return printPuppetExport(c, puppetExportJSON{
 			Dir: absolute(c.Args().First()), hostCountsJSON: hostCountsJSON{result.Signed, result.Revoked, result.Requested},
-			Serials: result.Serials, Overtaken: result.Overtaken,
+			Serials: result.Serials, LeftOut: result.LeftOut, Overtaken: result.Overtaken,
 		})
 	})
 }
@@ -82,6 +83,9 @@ func exportPuppet(c *cli.Context) error {
 func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
 	if report.Overtaken {
 		notef(c, overtakenWarning)
+	}
+	if report.LeftOut > 0 {
+		notef(c, "note: left out %s, since a challengePassword is never stored. A stock agent sends its request again by itself.", plural(report.LeftOut, "waiting request"))
 	}
 	notef(c, "note: the certificates of admins and frontends stay valid under Puppet Server. Those of full admins, the data directory's too, have pp_cli_auth.")
 	if c.Bool("json") {

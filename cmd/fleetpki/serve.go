@@ -49,7 +49,7 @@ Examples:
 				&cli.BoolFlag{Name: "allow-alt-names", Usage: "let requests with alt names be signed without approving them each time"},
 				&cli.BoolFlag{Name: "allow-authorization-extensions", Usage: "let requests with Puppet's authorization extensions be signed"},
 				cmdline.Flag("cert-ttl", "5y", "the `DURATION` of a host's certificate", cmdline.ParseDuration),
-				cmdline.Flag("renewal-ttl", "60d", "the `DURATION` of the certificate of an agent that renews it (Puppet 8.2 and later)", cmdline.ParseDuration),
+				cmdline.Flag("renewal-ttl", "", "give agents that renew (Puppet 8.2 and later) certificates of this `DURATION`, in place of --cert-ttl", cmdline.ParseDuration),
 				&cli.BoolFlag{Name: "no-renewal", Usage: "do not let agents renew their certificates"},
 				&cli.StringFlag{Name: "autosign", Usage: "sign requests on arrival, by `RULE`: true, a pattern file or a policy program", DefaultText: "false"},
 				cmdline.Flag("autosign-timeout", authority.DefaultAutosignTimeout.String(), "kill a policy program after `DURATION`", cmdline.ParseDuration),

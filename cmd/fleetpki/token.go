@@ -24,21 +24,28 @@ type tokenJSON struct {
 	Warning string `json:"warning,omitempty"`
 }
 
-var tokenUses = map[pb.Role][]string{
-	pb.Role_ROLE_AGENT:    {"bootstrap puppet --server HOST:PORT --ssldir DIR --name NAME", "bootstrap salt --server HOST:PORT --pki-dir DIR --name ID"},
-	pb.Role_ROLE_FRONTEND: {"frontend --authority HOST:PORT"},
-	pb.Role_ROLE_ADMIN:    {"login --authority HOST:PORT"},
+// tokenUses are the commands that spend a token. Only an agent's have a kind.
+var tokenUses = []struct {
+	role    pb.Role
+	kind    pb.Kind
+	command string
+}{
+	{role: pb.Role_ROLE_AGENT, kind: pb.Kind_KIND_PUPPET, command: "bootstrap puppet --server HOST:PORT --ssldir DIR --name NAME"},
+	{role: pb.Role_ROLE_AGENT, kind: pb.Kind_KIND_SALT, command: "bootstrap salt --server HOST:PORT --pki-dir DIR --name ID"},
+	{role: pb.Role_ROLE_FRONTEND, command: "frontend --authority HOST:PORT"},
+	{role: pb.Role_ROLE_ADMIN, command: "login --authority HOST:PORT"},
 }
 
 func tokenCommand() *cli.Command {
 	const description = `A token admits a host, a frontend or an admin, and tells it which CA to trust. It
 is a secret, and is printed once and alone, so that it can be redirected to a file.
-One use of an agent's token admits one name, to both Puppet and Salt.
+One use of an agent's token admits one name, to both Puppet and Salt unless --kind
+limits it to one.
 
 Examples:
   (umask 077; fleetpki token create --role agent --name web1.example.com > token)
   fleetpki token create --role agent --name 'web*.example.com' --uses 50 --ttl 1d
-  fleetpki token create --role agent --name db1.example.com --replace
+  fleetpki token create --role agent --name db1.example.com --kind puppet --replace
   (umask 077; fleetpki token create --role frontend --name master1.example.com --alt-name puppet > token)
   fleetpki token create --role admin --name alice --pattern '*.web.example.com' --ttl 1d`
 	return &cli.Command{
@@ -52,6 +59,7 @@ Examples:
 			Flags: []cli.Flag{
 				cmdline.ChoiceFlag("role", "", "the holder's `ROLE`", "agent", "frontend", "admin"),
 				&cli.StringFlag{Name: "name", Usage: "the holder's `NAME`; for an agent it may be a glob, and for a frontend it is what agents dial"},
+				cmdline.ChoiceFlag("kind", "", "limit an agent's token to one `KIND`", "puppet", "salt"),
 				&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address that the holder may be certified for"},
 				&cli.StringSliceFlag{Name: "pattern", Usage: "limit an admin to the hosts that match `GLOB`"},
 				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", cmdline.ParseDuration),
@@ -93,6 +101,7 @@ func createToken(c *cli.Context) error {
 		Ttl:     durationpb.New(cmdline.Value[time.Duration](c, "ttl")),
 		Uses:    cmdline.Value[uint32](c, "uses"),
 		Replace: c.Bool("replace"),
+		Kind:    enumOf[pb.Kind](pb.Kind_value, "KIND_", cmdline.Value[string](c, "kind")),
 	}
 	if err := keepPrivate(os.Stdout); err != nil {
 		return err
@@ -101,6 +110,9 @@ func createToken(c *cli.Context) error {
 		made, err := admin.CreateToken(c.Context, request)
 		if err != nil {
 			return err
+		}
+		if made.GetKind() != request.GetKind() {
+			return errors.New("the authority is of a release that ignores --kind, so the token is withheld; upgrade the authority")
 		}
 		return printToken(c, request, made)
 	})
@@ -120,8 +132,10 @@ func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateT
 	printf(c, "%s\n", made.GetToken())
 	notef(c, "Token %s admits the %s %s until %s. Save it to a file on that machine, and run there:",
 		made.GetId(), display.Word(grant.GetRole()), display.Name(grant.GetName()), expires)
-	for _, next := range tokenUses[grant.GetRole()] {
-		notef(c, "  fleetpki %s --token-file FILE", next)
+	for _, use := range tokenUses {
+		if use.role == grant.GetRole() && (made.GetKind() == pb.Kind_KIND_UNSPECIFIED || made.GetKind() == use.kind) {
+			notef(c, "  fleetpki %s --token-file FILE", use.command)
+		}
 	}
 	return nil
 }

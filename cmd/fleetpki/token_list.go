@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -28,6 +29,7 @@ type tokenInfoJSON struct {
 	Replace    bool     `json:"replace"`
 	SaltMaster bool     `json:"salt_master"`
 	CreatedBy  string   `json:"created_by"`
+	Admits     []string `json:"admits"`
 }
 
 func newTokenInfoJSON(t *pb.TokenInfo) tokenInfoJSON {
@@ -36,6 +38,7 @@ func newTokenInfoJSON(t *pb.TokenInfo) tokenInfoJSON {
 		ID: t.GetId(), Role: display.Word(grant.GetRole()), Name: grant.GetName(), State: strings.TrimPrefix(display.Word(t.GetState()), "state_"),
 		Expires: timeText(t.GetExpires()), Uses: t.GetUses(), Used: t.GetUsed(), AltNames: orEmpty(grant.GetAltNames()),
 		Patterns: orEmpty(grant.GetPatterns()), Replace: t.GetReplace(), SaltMaster: grant.GetSaltMaster(), CreatedBy: t.GetCreatedBy(),
+		Admits: orEmpty(convert(t.GetAdmits(), func(kind pb.Kind) string { return display.Word(kind) })),
 	}
 }
 
@@ -73,9 +76,10 @@ func listTokens(c *cli.Context, admin pb.AdminServiceClient) error {
 		return nil
 	}
 	var table display.Table
-	table.Row("ID", "ROLE", "NAME", "STATE", "USED", "EXPIRES", "REPLACES", "MADE BY")
+	table.Row("ID", "ROLE", "NAME", "STATE", "USED", "EXPIRES", "REPLACES", "MADE BY", "ADMITS")
 	for _, t := range tokens {
-		table.Row(t.ID, t.Role, display.Name(t.Name), t.State, fmt.Sprintf("%d/%d", t.Used, t.Uses), t.Expires, yesNo(t.Replace), display.Name(t.CreatedBy))
+		table.Row(t.ID, t.Role, display.Name(t.Name), t.State, fmt.Sprintf("%d/%d", t.Used, t.Uses), t.Expires, yesNo(t.Replace), display.Name(t.CreatedBy),
+			cmp.Or(strings.Join(t.Admits, ","), "-"))
 	}
 	printf(c, "%s", &table)
 	return nil

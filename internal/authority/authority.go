@@ -51,7 +51,7 @@ type Options struct {
 	AllowAuthorizationExtensions bool
 	// CertTTL defaults to defaultCertTTL.
 	CertTTL time.Duration
-	// RenewalTTL, by default 60 days, is for agents that renew their certificate.
+	// RenewalTTL, if set, takes the place of CertTTL for agents that renew their certificate.
 	RenewalTTL time.Duration
 	NoRenewal  bool
 	// Autosign is true, false, or the path of a pattern file or a policy program.
@@ -76,7 +76,6 @@ type Options struct {
 
 func (o Options) normalized() (Options, error) {
 	o.CertTTL = cmp.Or(o.CertTTL, defaultCertTTL)
-	o.RenewalTTL = cmp.Or(o.RenewalTTL, defaultRenewalTTL)
 	o.AutosignTimeout = cmp.Or(o.AutosignTimeout, DefaultAutosignTimeout)
 	if u, err := url.Parse(o.OCSPURL); o.OCSPURL != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || u.String() != o.OCSPURL) {
 		return o, errors.New("--ocsp-url must be a URL such as http://ca.example.com:8888/ocsp")

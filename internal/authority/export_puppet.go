@@ -32,6 +32,8 @@ type PuppetExportOptions struct {
 type PuppetExport struct {
 	// Signed, Revoked and Requested count hosts, and Serials the lines of the inventory.
 	Signed, Revoked, Requested, Serials int
+	// LeftOut counts the waiting requests that had a challengePassword.
+	LeftOut int
 	// Overtaken is set if the authority changed during the export, which may then lack that change.
 	Overtaken bool
 }
@@ -133,6 +135,11 @@ func (e *puppetExporter) putChain(stored *pb.Chain) error {
 func (e *puppetExporter) putHost(host *pb.Host) error {
 	switch state.HostState(host) {
 	case pb.State_STATE_REQUESTED:
+		// Puppet Server would refuse to sign it, and it would keep its agent from asking again.
+		if state.IsRedacted(host) {
+			e.result.LeftOut++
+			return nil
+		}
 		e.result.Requested++
 		return e.out.PutRequest(host.GetName(), host.GetRequest().GetDer(), host.GetSince().AsTime())
 	case pb.State_STATE_REVOKED:

@@ -1,7 +1,6 @@
 package authority
 
 import (
-	"bytes"
 	"context"
 	"time"
 
@@ -43,7 +42,7 @@ func (m *puppetImporter) mergeRequest(subject string, request *ca.Request, arriv
 	switch {
 	case m.signed[name]:
 		m.note("signed-and-requested", subject, name+" also has a certificate", "kept the certificate; to let the host ask again, clean the name")
-	case bytes.Equal(held.GetRequest().GetDer(), request.DER):
+	case held.GetRequest() != nil && state.HostFingerprint(held) == ca.Fingerprint(request.DER):
 	case len(m.before.actionsOn(name, request.DER)) > 0:
 		m.note("decided-here", subject, "it has been signed, rejected or cleaned here", "kept the decision")
 	case held != nil && !cleaned:

@@ -104,6 +104,9 @@ func (a *Authority) checkJoin(v *state.View, j *joining) error {
 	if role := j.token.GetGrant().GetRole(); role != j.role {
 		return errkind.Unauthenticated.Errorf("this token is for the role %s, not %s; make one with `fleetpki token create --role %[2]s`", datadir.RoleName(role), datadir.RoleName(j.role))
 	}
+	if j.role == pb.Role_ROLE_ADMIN && j.token.GetGrant().GetName() == localAdmin { // Earlier releases made such tokens.
+		return errkind.Unauthenticated.Wrap(errLocalReserved)
+	}
 	if earlier := v.Redemption(j.tokenID, j.holder).GetCertificate(); a.stillHolds(v, earlier) {
 		j.earlier = earlier
 		return nil

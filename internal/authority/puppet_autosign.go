@@ -36,7 +36,7 @@ func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request submis
 	if !verdict.Sign {
 		return a.hold(ctx, c, request, clip("not autosigned: "+verdict.Reason, 600))
 	}
-	d, err := a.draftHost(request.Subject, a.lifetime(request.Request, 0))
+	d, err := a.draftHost(request.Subject, a.lifetime(request.AutoRenew, 0))
 	if err != nil {
 		return err
 	}

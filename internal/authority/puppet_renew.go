@@ -11,12 +11,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
-const (
-	// defaultRenewalTTL is how long the certificate of an agent that renews lasts, as in Puppet.
-	defaultRenewalTTL = 60 * 24 * time.Hour
-	// retryWindow is how long a renewal that its agent never received is given out again.
-	retryWindow = 24 * time.Hour
-)
+// retryWindow is how long a renewal that its agent never received is given out again.
+const retryWindow = 24 * time.Hour
 
 // RenewHost issues an agent's certificate again, with the same key and
 // extensions. The old one stays valid. The transport has seen the agent use it.
@@ -56,11 +52,12 @@ func (a *Authority) renewHost(ctx context.Context, c Caller) (*x509.Certificate,
 	if !current.Equal(shown) && a.now().Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && a.now().Before(current.NotAfter) {
 		return current, nil
 	}
-	d, err := a.draftHost(ca.SubjectOf(shown), a.settings().RenewalTTL)
+	chosen := c.peer.Issuance.GetChosenTtl()
+	d, err := a.draftHost(ca.SubjectOf(shown), a.lifetime(true, chosen.AsDuration()))
 	if err != nil {
 		return nil, err
 	}
-	d.issuance.ForFrontend = c.peer.Issuance.GetForFrontend()
+	d.issuance.ForFrontend, d.issuance.ChosenTtl = c.peer.Issuance.GetForFrontend(), chosen
 	renewed := d.cert
 	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
 		latest, err := renewable(&tx.View, c.peer)

@@ -5,11 +5,13 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/asn1"
+	"os"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -48,7 +50,7 @@ func TestRenewalKeepsTheSubjectAndRevocationCoversBoth(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, ca.SubjectOf(old), ca.SubjectOf(renewed))
 	assert.NotEqual(t, old.SerialNumber, renewed.SerialNumber)
-	assert.WithinDuration(t, time.Now().Add(60*24*time.Hour), renewed.NotAfter, time.Hour)
+	assert.WithinDuration(t, old.NotAfter, renewed.NotAfter, time.Hour)
 
 	retried, err := renew(t, via, old)
 	require.NoError(t, err)
@@ -57,6 +59,34 @@ func TestRenewalKeepsTheSubjectAndRevocationCoversBoth(t *testing.T) {
 	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
 	assert.True(t, a.Puppet().Lists(old))
 	assert.True(t, a.Puppet().Lists(renewed))
+}
+
+func TestOnlyAnAdminShortensTheLifeOfAnAgentThatRenews(t *testing.T) {
+	csr, err := os.ReadFile("../../ca/testdata/ec.pem") // from Puppet 8
+	require.NoError(t, err)
+	const name = "ec01.example.test"
+	for _, tt := range []struct {
+		name             string
+		renewalTTL, want time.Duration
+		chosen           *durationpb.Duration
+	}{
+		{name: "by default", want: 5 * 365 * day},
+		{name: "serve --renewal-ttl", renewalTTL: 60 * day, want: 60 * day},
+		{name: "sign --ttl", chosen: durationpb.New(7 * day), want: 7 * day},
+	} {
+		t.Run(tt.name, func(t *testing.T) {
+			a := fleettest.StartAuthority(t, func(o *authority.Options) { o.RenewalTTL = tt.renewalTTL })
+			via := frontend(a, "fe1")
+			a.Puppet().Submit(name, csr)
+			outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: fleettest.Names(name), Ttl: tt.chosen}))
+			cert := a.Puppet().Certificate(name)
+			for range 3 {
+				assert.WithinDuration(t, time.Now().Add(tt.want), cert.NotAfter, time.Hour)
+				cert, err = renew(t, via, cert)
+				require.NoError(t, err)
+			}
+		})
+	}
 }
 
 func TestWhatCannotBeRenewed(t *testing.T) {

@@ -64,8 +64,11 @@ func (a *Authority) prepareSignings(ctx context.Context, c Caller, r *pb.SignReq
 			if err := ctx.Err(); err != nil {
 				return err
 			}
-			s.draft, err = a.draftHost(request.Subject, a.lifetime(request, r.GetTtl().AsDuration()))
-			return err
+			if s.draft, err = a.draftHost(request.Subject, a.lifetime(request.AutoRenew, r.GetTtl().AsDuration())); err != nil {
+				return err
+			}
+			s.draft.issuance.ChosenTtl = r.GetTtl()
+			return nil
 		})
 	}
 	return signings, group.Wait()
@@ -96,12 +99,15 @@ func (c Caller) requireSubject(s ca.Subject) error {
 	return c.requireNames(namesOf(s)...)
 }
 
-// lifetime returns how long the certificate for a request lasts. asked is zero for the default.
-func (a *Authority) lifetime(request *ca.Request, asked time.Duration) time.Duration {
-	if request.AutoRenew && !a.settings().NoRenewal {
-		return min(a.settings().RenewalTTL, cmp.Or(asked, a.settings().RenewalTTL))
+// lifetime returns how long a host's certificate lasts. chosen is an admin's
+// choice for this host, or zero. Being able to renew shortens nothing by itself:
+// an agent that is switched off, or whose renewal cannot get through, would lapse.
+func (a *Authority) lifetime(renews bool, chosen time.Duration) time.Duration {
+	settings := a.settings()
+	if limit := settings.RenewalTTL; limit > 0 && renews && !settings.NoRenewal {
+		return min(limit, cmp.Or(chosen, limit))
 	}
-	return cmp.Or(asked, a.settings().CertTTL)
+	return cmp.Or(chosen, settings.CertTTL)
 }
 
 // commit checks again, inside the write lock, that the request is the one that was signed.

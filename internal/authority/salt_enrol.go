@@ -54,7 +54,7 @@ func acceptByToken(tx *state.Tx, o offer, proof *pb.TokenProof) error {
 	if state.FindKey(old, o.key.Identity).GetState() == pb.State_STATE_ACCEPTED {
 		return nil
 	}
-	if err := use.checkOpen(&tx.View, use.redemption.GetSaltIdentity() != "", tx.Now()); err != nil {
+	if err := use.checkOpen(&tx.View, pb.Kind_KIND_SALT, tx.Now()); err != nil {
 		return err
 	}
 	// Strangers' waiting keys must not keep the token's holder out.

@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/token"
@@ -36,6 +38,12 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
 	}
+	if kind := r.GetKind(); kind != pb.Kind_KIND_UNSPECIFIED && !slices.Contains(tokenKinds(&pb.Token{Grant: grant}), kind) {
+		return nil, errkind.Invalid.Errorf("--kind limits an agent's token to puppet or salt; leave it out for other roles")
+	}
+	if r.GetKind() == pb.Kind_KIND_SALT && len(grant.GetAltNames()) > 0 {
+		return nil, errkind.Invalid.Errorf("a Salt key has no alt names; leave out --alt-name")
+	}
 	if grant.GetRole() == pb.Role_ROLE_AGENT {
 		// One glob can match the text of another that is wider, so the limit is checked again on use.
 		grant.Patterns = c.grant.GetPatterns()
@@ -50,17 +58,17 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	if err != nil {
 		return nil, err
 	}
-	reply := &pb.CreateTokenResponse{Token: secret.Reveal(), Id: token.ID(secret.PublicKey()), Expires: timestamppb.New(a.now().Add(ttl))}
+	reply := &pb.CreateTokenResponse{Token: secret.Reveal(), Id: token.ID(secret.PublicKey()), Expires: timestamppb.New(a.now().Add(ttl)), Kind: r.GetKind()}
 	record := &pb.Token{
 		PublicKey: secret.PublicKey(), Grant: grant, Expires: reply.GetExpires(),
-		Uses: cmp.Or(r.GetUses(), 1), Replace: r.GetReplace(), CreatedBy: c.grant.GetName(),
+		Uses: cmp.Or(r.GetUses(), 1), Replace: r.GetReplace(), CreatedBy: c.grant.GetName(), Kind: r.GetKind(),
 	}
 	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
 		if err := a.checkNameFree(&tx.View, record); err != nil {
 			reply.Warning = err.Error()
 		}
 		tx.PutToken(reply.GetId(), record)
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_CREATED, Kind: kindOfRole[grant.GetRole()], Name: grant.GetName(), Detail: describeToken(record)})
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_CREATED, Kind: tokenKinds(record)[0], Name: grant.GetName(), Detail: describeToken(record)})
 		return nil
 	}); err != nil {
 		return nil, err
@@ -72,6 +80,9 @@ func describeToken(t *pb.Token) string {
 	text := fmt.Sprintf("token %s, until %s", token.ID(t.GetPublicKey()), t.GetExpires().AsTime().Format(time.RFC3339))
 	if t.GetUses() > 1 {
 		text += fmt.Sprintf(", for %d uses", t.GetUses())
+	}
+	if t.GetKind() != pb.Kind_KIND_UNSPECIFIED {
+		text += ", only for " + display.Word(t.GetKind())
 	}
 	if names := t.GetGrant().GetAltNames(); len(names) > 0 {
 		text += ", also for " + strings.Join(names, " ")
@@ -88,6 +99,33 @@ func describeToken(t *pb.Token) string {
 	return text
 }
 
+// tokenKinds returns the kinds that a token was made for.
+func tokenKinds(t *pb.Token) []pb.Kind {
+	if role := t.GetGrant().GetRole(); role != pb.Role_ROLE_AGENT || t.GetKind() != pb.Kind_KIND_UNSPECIFIED {
+		return []pb.Kind{cmp.Or(t.GetKind(), kindOfRole[role])}
+	}
+	return []pb.Kind{pb.Kind_KIND_PUPPET, pb.Kind_KIND_SALT}
+}
+
+// stillAdmits returns the kinds of key that a token can admit now, by the check that admits them.
+func stillAdmits(v *state.View, t *pb.Token, now time.Time) []pb.Kind {
+	switch s := tokenState(v, t, now); {
+	case s == pb.TokenState_TOKEN_STATE_USABLE:
+		return tokenKinds(t)
+	case s != pb.TokenState_TOKEN_STATE_SPENT, t.GetGrant().GetRole() != pb.Role_ROLE_AGENT, now.After(t.GetExpires().AsTime()):
+		return nil
+	}
+	id := token.ID(t.GetPublicKey())
+	holders := v.Redeemers(id)
+	return slices.DeleteFunc(tokenKinds(t), func(kind pb.Kind) bool {
+		return !slices.ContainsFunc(holders, func(holder string) bool {
+			use := hostUse{id: id, holder: holder, token: t, redemption: v.Redemption(id, holder)}
+			return use.checkOpen(v, kind, now) == nil
+		})
+	})
+}
+
+// tokenState says whether a token can admit another holder.
 func tokenState(v *state.View, t *pb.Token, now time.Time) pb.TokenState {
 	switch {
 	case t.GetRevoked():
@@ -137,5 +175,5 @@ func revokeToken(tx *state.Tx, t *pb.Token) {
 	id, grant := token.ID(t.GetPublicKey()), t.GetGrant()
 	t.Revoked = true
 	tx.PutToken(id, t)
-	tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_REVOKED, Kind: kindOfRole[grant.GetRole()], Name: grant.GetName(), Detail: "token " + id})
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_REVOKED, Kind: tokenKinds(t)[0], Name: grant.GetName(), Detail: "token " + id})
 }

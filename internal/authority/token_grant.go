@@ -12,6 +12,9 @@ import (
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
+// errLocalReserved keeps the log's "admin:local" true, and lets each admin be revoked alone.
+var errLocalReserved = errors.New("the admin name " + localAdmin + " is reserved for whoever can read the data directory; make a token with another --name")
+
 // mayHandleToken lets a limited admin make, see and revoke tokens for its own hosts only.
 func (c Caller) mayHandleToken(grant *pb.Grant) error {
 	if grant.GetRole() != pb.Role_ROLE_AGENT {
@@ -46,6 +49,9 @@ func vetGrant(asked *pb.Grant, uses uint32) (*pb.Grant, error) {
 		}
 		return grant, ca.CheckName(name)
 	case pb.Role_ROLE_ADMIN:
+		if name == localAdmin {
+			return nil, errLocalReserved
+		}
 		return grant, ca.CheckName(strings.Replace(name, "@", ".", 1)) // people go by their e-mail address
 	default:
 		return nil, errors.New("a token is for an agent, a frontend or an admin; set --role")

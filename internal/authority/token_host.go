@@ -7,6 +7,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -28,7 +29,7 @@ func tokenRefusal(format string, args ...any) error {
 	return errkind.Conflict.Errorf("%w %s", errToken, fmt.Sprintf(format, args...))
 }
 
-// hostUse is one name's use of an agent's token, which covers a key of each kind.
+// hostUse is one name's use of an agent's token, which covers a key of each of its kinds.
 type hostUse struct {
 	id, holder string
 	token      *pb.Token
@@ -51,6 +52,8 @@ func findHostUse(v *state.View, kind pb.Kind, claim token.Claim, proof *pb.Token
 	switch {
 	case grant.GetRole() != pb.Role_ROLE_AGENT:
 		return u, tokenRefusal("%s is for the role %s; make one with `fleetpki token create --role agent`", u.id, display.Word(grant.GetRole()))
+	case !slices.Contains(tokenKinds(u.token), kind):
+		return u, tokenRefusal("%s is limited to %s; make one with `fleetpki token create --role agent --kind %s`", u.id, display.Word(u.token.GetKind()), display.Word(kind))
 	case claim.Name != pattern && !glob.Match(pattern, claim.Name), !(Caller{grant: grant}).covers(claim.Name):
 		return u, tokenRefusal("%s is for %q, which does not cover %q; correct the name, or make a token for it", u.id, grant.GetName(), claim.Name)
 	}
@@ -58,11 +61,11 @@ func findHostUse(v *state.View, kind pb.Kind, claim token.Claim, proof *pb.Token
 	return u, nil
 }
 
-// checkOpen says why the token can admit no key now. taken means that the name has had its key of this kind.
-func (u hostUse) checkOpen(v *state.View, taken bool, now time.Time) error {
+// checkOpen says why the token cannot admit this name's key of a kind now.
+func (u hostUse) checkOpen(v *state.View, kind pb.Kind, now time.Time) error {
 	s := tokenState(v, u.token, now)
 	switch {
-	case taken, u.firstKeyWithdrawn(v):
+	case u.taken(kind), u.firstKeyWithdrawn(v):
 		s = pb.TokenState_TOKEN_STATE_SPENT
 	case s == pb.TokenState_TOKEN_STATE_SPENT && u.redemption != nil && now.After(u.token.GetExpires().AsTime()):
 		s = pb.TokenState_TOKEN_STATE_EXPIRED
@@ -70,6 +73,14 @@ func (u hostUse) checkOpen(v *state.View, taken bool, now time.Time) error {
 		return nil
 	}
 	return tokenRefusal("%s %s", u.id, whyUnusable(u.token, s))
+}
+
+// taken reports whether the name has had its key of a kind.
+func (u hostUse) taken(kind pb.Kind) bool {
+	if kind == pb.Kind_KIND_PUPPET {
+		return u.redemption.GetCertificate() != nil
+	}
+	return u.redemption.GetSaltIdentity() != ""
 }
 
 // firstKeyWithdrawn keeps a host that was cut off from coming back by the other half of its use.
@@ -94,8 +105,9 @@ func (u hostUse) detail() string { return "with token " + u.id + " from " + u.to
 // signByToken signs a request that a token admits. The old holder, if the token
 // replaces one, is revoked in the same transaction.
 func (a *Authority) signByToken(ctx context.Context, c Caller, request submission) error {
-	if err := a.db.View(ctx, func(v *state.View) error {
-		_, err := a.admitHost(v, request)
+	var subject ca.Subject
+	if err := a.db.View(ctx, func(v *state.View) (err error) {
+		_, subject, err = a.admitHost(v, request)
 		return err
 	}); errors.Is(err, errRepeat) {
 		// The first attempt may have failed between revoking the old holder and the CRL.
@@ -103,14 +115,17 @@ func (a *Authority) signByToken(ctx context.Context, c Caller, request submissio
 	} else if err != nil {
 		return err
 	}
-	d, err := a.draftHost(request.Subject, a.lifetime(request.Request, 0))
+	d, err := a.draftHost(subject, a.lifetime(request.AutoRenew, 0))
 	if err != nil {
 		return err
 	}
 	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
-		use, err := a.admitHost(&tx.View, request)
+		use, latest, err := a.admitHost(&tx.View, request)
 		if err != nil {
 			return err
+		}
+		if !reflect.DeepEqual(latest, subject) {
+			return errkind.Unavailable.Errorf("the certificate of %s changed just now; try again", request.Name)
 		}
 		if use.token.GetReplace() {
 			revokeAll(tx, pb.Role_ROLE_AGENT, request.Name, reasonSuperseded)
@@ -128,26 +143,34 @@ func (a *Authority) signByToken(ctx context.Context, c Caller, request submissio
 	return a.refreshCRLs(ctx)
 }
 
-func (a *Authority) admitHost(v *state.View, request submission) (hostUse, error) {
-	use, err := findHostUse(v, pb.Kind_KIND_PUPPET, request.claim, request.proof)
-	if err != nil {
-		return use, err
+// admitHost returns the use that a request makes of its token, and what it is to be certified as.
+func (a *Authority) admitHost(v *state.View, request submission) (use hostUse, subject ca.Subject, err error) {
+	if use, err = findHostUse(v, pb.Kind_KIND_PUPPET, request.claim, request.proof); err != nil {
+		return use, subject, err
 	}
-	host, taken := v.Host(request.Name), use.redemption.GetCertificate() != nil
-	if state.HostState(host) == pb.State_STATE_SIGNED && holdsKey(host, request.Request) && (taken || !use.token.GetReplace()) {
-		return use, checkFree(host, request.Request)
+	host := v.Host(request.Name)
+	if state.HostState(host) == pb.State_STATE_SIGNED && holdsKey(host, request.Request) && (use.taken(pb.Kind_KIND_PUPPET) || !use.token.GetReplace()) {
+		return use, subject, checkFree(host, request.Request)
 	}
-	if err := use.checkOpen(v, taken, a.now()); err != nil {
-		return use, err
+	if err := use.checkOpen(v, pb.Kind_KIND_PUPPET, a.now()); err != nil {
+		return use, subject, err
 	}
 	if host.GetCertificate() != nil && !use.token.GetReplace() {
-		return use, use.needsReplace(request.Name)
+		return use, subject, use.needsReplace(request.Name)
 	}
-	return use, a.checkTokenSubject(v, use, request.Subject)
+	if err := a.checkTokenGrants(use, request.Subject); err != nil {
+		return use, subject, err
+	}
+	grant := use.token.GetGrant()
+	if reserved := a.whyReserved(v, ca.Subject{Name: request.Name}); reserved != "" && (len(grant.GetPatterns()) > 0 || !strings.EqualFold(grant.GetName(), request.Name)) {
+		return use, subject, tokenRefusal("%s does not name it exactly, and %s", use.id, reserved)
+	}
+	subject, err = a.subjectAfterReplace(use, host, request.Subject)
+	return use, subject, err
 }
 
-// checkTokenSubject keeps a certificate to what the token names.
-func (a *Authority) checkTokenSubject(v *state.View, use hostUse, s ca.Subject) error {
+// checkTokenGrants keeps a certificate's alt names and extensions to what the token allows.
+func (a *Authority) checkTokenGrants(use hostUse, s ca.Subject) error {
 	grant := use.token.GetGrant()
 	for _, name := range ca.SortAltNames(s.AltNames.Besides(s.Name).Plain()).Plain() {
 		if !slices.Contains(grant.GetAltNames(), name) {
@@ -157,9 +180,6 @@ func (a *Authority) checkTokenSubject(v *state.View, use hostUse, s ca.Subject) 
 	limited := len(grant.GetPatterns()) > 0
 	if err := (ca.Policy{AltNames: true, AuthorizationExtensions: a.settings().AllowAuthorizationExtensions && !limited}).Check(s); err != nil {
 		return tokenRefusal("%s does not cover this: %v", use.id, err)
-	}
-	if reserved := a.whyReserved(v, ca.Subject{Name: s.Name}); reserved != "" && (limited || !strings.EqualFold(grant.GetName(), s.Name)) {
-		return tokenRefusal("%s does not name it exactly, and %s", use.id, reserved)
 	}
 	return nil
 }

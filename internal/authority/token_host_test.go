@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -18,6 +19,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/puppetapi"
@@ -149,6 +151,38 @@ func TestAWaitingRequestSaysWhyAndKeepsNoToken(t *testing.T) {
 			assert.Equal(t, []pb.Result{changed}, results(outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: selection, AllowAltNames: true}))))
 		})
 	}
+}
+
+func TestOnlyThePolicyProgramSeesAChallengePassword(t *testing.T) {
+	if runtime.GOOS == "windows" {
+		t.Skip("needs sh")
+	}
+	const password = "fleet-wide-secret"
+	program := filepath.Join(t.TempDir(), "policy")
+	require.NoError(t, os.WriteFile(program, []byte("#!/bin/sh\ncat >\"$0.input\"\nexit 1\n"), 0o700))
+	a := fleettest.StartAuthority(t, func(o *authority.Options) { o.Autosign = program })
+	key := fleettest.NewKey(t)
+	csr := fleettest.CSRWithPassword(t, "web1", key, password)
+	require.Equal(t, http.StatusOK, a.Puppet().Submit("web1", csr).Status)
+	assert.Contains(t, a.Puppet().Submit("web1", csr).Body, errkind.RepeatWords)
+
+	input, err := os.ReadFile(program + ".input")
+	require.NoError(t, err)
+	assert.Equal(t, csr, input)
+	entry := show(t, a, "web1").GetEntries()[0]
+	for _, text := range []string{a.Puppet().Get("certificate_request/web1").Body, entry.GetPem()} {
+		block, _ := pem.Decode([]byte(text))
+		assert.NotContains(t, string(block.Bytes), password)
+	}
+	stored, err := os.ReadFile(filepath.Join(a.Dir, "store.db"))
+	require.NoError(t, err)
+	assert.NotContains(t, string(stored), password)
+
+	sent, _ := pem.Decode(csr)
+	assert.Equal(t, ca.Fingerprint(sent.Bytes), entry.GetFingerprint(), "the agent prints this one")
+	selection := &pb.Selection{Targets: []*pb.Target{{Name: "web1", Fingerprint: entry.GetFingerprint()}}}
+	assert.Equal(t, []pb.Result{changed}, results(outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: selection}))))
+	assert.True(t, ca.SameKey(key.Public(), a.Puppet().Certificate("web1").PublicKey))
 }
 
 func TestReplaceSwapsTheKeysInOneChange(t *testing.T) {

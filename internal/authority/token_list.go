@@ -61,8 +61,13 @@ func (a *Authority) RevokeToken(ctx context.Context, c Caller, id string) (*pb.R
 
 func (a *Authority) tokenInfo(v *state.View, t *pb.Token) *pb.TokenInfo {
 	id := token.ID(t.GetPublicKey())
-	return &pb.TokenInfo{
+	info := &pb.TokenInfo{
 		Id: id, Grant: t.GetGrant(), State: tokenState(v, t, a.now()), Expires: t.GetExpires(),
 		Uses: t.GetUses(), Used: v.Redemptions(id), Replace: t.GetReplace(), CreatedBy: t.GetCreatedBy(),
+		Admits: stillAdmits(v, t, a.now()),
 	}
+	if len(info.GetAdmits()) > 0 {
+		info.State = pb.TokenState_TOKEN_STATE_USABLE
+	}
+	return info
 }

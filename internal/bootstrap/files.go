@@ -12,6 +12,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
@@ -69,15 +70,24 @@ func write(path string, data []byte, mode fs.FileMode) error {
 	return durable.File{Path: path, Data: data, Mode: mode, Owner: owner}.Write()
 }
 
-// put gives a public file this content. Nothing says who wrote what is there, so that is set aside.
+// put gives a public file this content. What is there is set aside, unless this run wrote it.
 func (f *files) put(name string, data []byte) error {
+	if !bytes.Equal(f.read(name), data) && !slices.Contains(f.result.Written, f.path(name)) {
+		if err := f.setAside(name); err != nil {
+			return err
+		}
+	}
+	return f.overwrite(name, data)
+}
+
+// overwrite is put for a file whose old content is of no use to anyone.
+func (f *files) overwrite(name string, data []byte) error {
 	if bytes.Equal(f.read(name), data) {
 		return nil
 	}
-	if err := f.setAside(name); err != nil {
-		return err
+	if !slices.Contains(f.result.Written, f.path(name)) {
+		f.result.Written = append(f.result.Written, f.path(name))
 	}
-	f.result.Written = append(f.result.Written, f.path(name))
 	return write(f.path(name), data, publicMode)
 }
 

@@ -1,9 +1,11 @@
 package bootstrap
 
 import (
+	"bytes"
 	"context"
 	"crypto"
 	"crypto/x509"
+	"encoding/pem"
 	"fmt"
 	"net/http"
 	"slices"
@@ -30,6 +32,8 @@ type agent struct {
 	key crypto.Signer
 	// request is in PEM.
 	request []byte
+	// taken means that the server took request, and does not hold an earlier one.
+	taken bool
 }
 
 // Puppet gets the host a certificate, and fills its ssldir.
@@ -103,6 +107,7 @@ func (a *agent) enrol(ctx context.Context) (*x509.Certificate, error) {
 	case err != nil:
 		return nil, err
 	case r.status == http.StatusOK:
+		a.taken = true
 	case r.status != http.StatusBadRequest:
 		return nil, r.unexpected()
 	case strings.Contains(r.text(), errkind.RepeatWords):
@@ -172,7 +177,7 @@ func (a *agent) await(ctx context.Context) (*x509.Certificate, error) {
 		if err != nil {
 			return nil, err
 		}
-		if !a.dir.exists(a.dir.requestFile()) {
+		if a.taken || !a.dir.exists(a.dir.requestFile()) {
 			if err := a.dir.put(a.dir.requestFile(), a.request); err != nil {
 				return nil, err
 			}
@@ -185,9 +190,9 @@ func (a *agent) await(ctx context.Context) (*x509.Certificate, error) {
 
 // signCommand takes the fingerprint from the request that waits, which an earlier run or an agent may have sent.
 func (a *agent) signCommand(waiting []byte) (string, error) {
-	request, err := ca.ParseRequest(a.Name, waiting)
+	request, err := ca.ParseRequest(a.Name, a.asSent(waiting))
 	if err != nil || !ca.SameKey(request.PublicKey, a.key.Public()) {
-		return "", fmt.Errorf("the request that waits for %s is not signed by this host's key; "+
+		return "", fmt.Errorf("the request that waits for %s cannot be shown to come from this host; "+
 			"have an admin run `fleetpki reject --kind puppet %[1]s`, then run this again", a.Name)
 	}
 	words := []string{"fleetpki", "sign", a.Name, "--fingerprint", ca.Fingerprint(request.DER)}
@@ -195,4 +200,21 @@ func (a *agent) signCommand(waiting []byte) (string, error) {
 		words = append(words, "--allow-alt-names")
 	}
 	return display.Shell(words...), nil
+}
+
+// asSent returns this host's own copy of a request that is served without its
+// challengePassword and signature. Any other request is returned as it is.
+func (a *agent) asSent(waiting []byte) []byte {
+	copies := [][]byte{a.dir.read(a.dir.requestFile()), a.request}
+	if a.taken {
+		copies = copies[1:]
+	}
+	for _, text := range copies {
+		if block, _ := pem.Decode(text); block != nil {
+			if der, changed := ca.RedactRequest(block.Bytes); changed && bytes.Equal(ca.EncodeRequest(der), waiting) {
+				return text
+			}
+		}
+	}
+	return waiting
 }

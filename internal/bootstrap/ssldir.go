@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/fleetpki/fleetpki/ca"
 )
@@ -55,7 +56,21 @@ func (d *ssldir) putTrust(t *trust) error {
 	if err := d.put(bundleFile, ca.EncodeCertificates(t.chain.Certificates()...)); err != nil {
 		return err
 	}
+	if d.holdsOnlyCRLsOf(t.chain.Certificates()) {
+		return d.overwrite(crlFile, crls)
+	}
 	return d.put(crlFile, crls)
+}
+
+// holdsOnlyCRLsOf reports whether crl.pem is an earlier copy of these CAs' lists, as an earlier run leaves it.
+func (d *ssldir) holdsOnlyCRLsOf(cas []*x509.Certificate) bool {
+	held := d.heldCRLs()
+	for _, crl := range held {
+		if !slices.ContainsFunc(cas, func(cert *x509.Certificate) bool { return crl.CheckSignatureFrom(cert) == nil }) {
+			return false
+		}
+	}
+	return len(held) > 0
 }
 
 // finish installs the certificate. As an agent does, it keeps no request that has been answered.

@@ -40,9 +40,9 @@ type hostStatus struct {
 }
 
 type fingerprints struct {
-	SHA1    string `json:"SHA1"`
+	SHA1    string `json:"SHA1,omitempty"`
 	SHA256  string `json:"SHA256"`
-	SHA512  string `json:"SHA512"`
+	SHA512  string `json:"SHA512,omitempty"`
 	Default string `json:"default"`
 }
 
@@ -63,6 +63,9 @@ func statusOfHost(host *pb.Host) hostStatus {
 	short, long := sha1.Sum(der), sha512.Sum512(der) //nolint:gosec // As above.
 	status.Fingerprint = state.HostFingerprint(host)
 	status.Fingerprints = fingerprints{ca.FormatDigest(short[:]), status.Fingerprint, ca.FormatDigest(long[:]), status.Fingerprint}
+	if state.IsRedacted(host) { // Only the SHA-256 of what the agent sent is on record.
+		status.Fingerprints.SHA1, status.Fingerprints.SHA512 = "", ""
+	}
 
 	status.DNSAltNames = ca.AltNames{DNS: subject.AltNames.DNS}.Labelled()
 	status.SubjectAltNames = status.DNSAltNames

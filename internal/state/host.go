@@ -2,21 +2,52 @@ package state
 
 import (
 	"context"
+	"crypto/sha256"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 )
 
 // Host returns what is held under a certname.
-func (v *View) Host(name string) *pb.Host { return get[pb.Host](v, hostPrefix+name) }
+func (v *View) Host(name string) *pb.Host { return redact(get[pb.Host](v, hostPrefix+name)) }
 
 // Host is View.Host for a caller that reads nothing else.
 func (db *DB) Host(ctx context.Context, name string) (*pb.Host, error) {
-	return lookUp[pb.Host](ctx, db, hostPrefix+name)
+	host, err := lookUp[pb.Host](ctx, db, hostPrefix+name)
+	return redact(host), err
 }
 
 // Hosts returns a page of hosts. r.States must be Puppet's.
-func (v *View) Hosts(r Range) []*pb.Host { return readRange[pb.Host](v, hostPrefix, r) }
+func (v *View) Hosts(r Range) []*pb.Host {
+	hosts := readRange[pb.Host](v, hostPrefix, r)
+	for _, host := range hosts {
+		redact(host)
+	}
+	return hosts
+}
+
+// redact takes the challengePassword out of a host's request, and keeps the
+// fingerprint that its agent prints. Every host passes through here on its way
+// into the store, and on its way out too, since earlier releases stored requests whole.
+func redact(host *pb.Host) *pb.Host {
+	request := host.GetRequest()
+	if request == nil {
+		return host
+	}
+	if der, changed := ca.RedactRequest(request.GetDer()); changed {
+		if host.GetRequestDigest() == nil {
+			digest := sha256.Sum256(request.GetDer())
+			host.RequestDigest = digest[:]
+		}
+		request.Der = der
+	}
+	return host
+}
+
+// IsRedacted reports whether a host's waiting request is no longer as its agent signed it.
+func IsRedacted(host *pb.Host) bool {
+	return host.GetRequest() != nil && host.GetRequestDigest() != nil
+}
 
 // HostState returns the state of a host, or none if the name is free.
 func HostState(host *pb.Host) pb.State {
@@ -45,7 +76,10 @@ func HostFingerprint(host *pb.Host) string {
 }
 
 // PutHost replaces a host. One with nothing but a name frees the name.
-func (tx *Tx) PutHost(host *pb.Host) { tx.record(&pb.Record{Value: &pb.Record_Host{Host: host}}) }
+// It removes the challengePassword from host's request.
+func (tx *Tx) PutHost(host *pb.Host) {
+	tx.record(&pb.Record{Value: &pb.Record_Host{Host: redact(host)}})
+}
 
 func (tx *Tx) applyHost(host *pb.Host) {
 	states := hostStates(host)

@@ -55,7 +55,7 @@ func (db *DB) HostsWithKeys(ctx context.Context, identities map[string]bool, vis
 				return
 			}
 		}
-		if host := decode[pb.Host](v, key, value); identities[HostIdentity(host)] {
+		if host := redact(decode[pb.Host](v, key, value)); identities[HostIdentity(host)] {
 			visit(host)
 		}
 	})

@@ -24,7 +24,7 @@ var recordTables = []struct {
 		return &pb.Record{Value: &pb.Record_Epoch{Epoch: decode[pb.Epoch](v, key, value)}}
 	}},
 	{hostPrefix, func(v *View, key string, value []byte) *pb.Record {
-		return &pb.Record{Value: &pb.Record_Host{Host: decode[pb.Host](v, key, value)}}
+		return &pb.Record{Value: &pb.Record_Host{Host: redact(decode[pb.Host](v, key, value))}}
 	}},
 	{issuancePrefix, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Issuance{Issuance: decode[pb.Issuance](v, key, value)}}

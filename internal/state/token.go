@@ -2,6 +2,7 @@ package state
 
 import (
 	"iter"
+	"slices"
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -31,6 +32,11 @@ func (v *View) Redemption(tokenID, holder string) *pb.Redemption {
 
 // Redemptions returns how many holders have used a token.
 func (v *View) Redemptions(tokenID string) uint64 { return v.number(redemptionPrefix + tokenID) }
+
+// Redeemers returns the holders that have used a token.
+func (v *View) Redeemers(tokenID string) []string {
+	return slices.Collect(v.suffixes(redemptionPrefix+tokenID+"/", "", ""))
+}
 
 // PutRedemption stores a holder's use of a token, outside the log.
 func (tx *Tx) PutRedemption(tokenID, holder string, r *pb.Redemption) {

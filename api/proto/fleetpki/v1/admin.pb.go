@@ -2357,8 +2357,10 @@ type CreateTokenRequest struct {
 	// Absent means one hour.
 	Ttl *durationpb.Duration `protobuf:"bytes,2,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	// Zero means one.
-	Uses          uint32 `protobuf:"varint,3,opt,name=uses,proto3" json:"uses,omitempty"`
-	Replace       bool   `protobuf:"varint,4,opt,name=replace,proto3" json:"replace,omitempty"`
+	Uses    uint32 `protobuf:"varint,3,opt,name=uses,proto3" json:"uses,omitempty"`
+	Replace bool   `protobuf:"varint,4,opt,name=replace,proto3" json:"replace,omitempty"`
+	// Limits an agent's token to Puppet or Salt.
+	Kind          Kind `protobuf:"varint,5,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2421,13 +2423,22 @@ func (x *CreateTokenRequest) GetReplace() bool {
 	return false
 }
 
+func (x *CreateTokenRequest) GetKind() Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Kind_KIND_UNSPECIFIED
+}
+
 type CreateTokenResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Token   string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
 	Id      string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
 	Expires *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=expires,proto3" json:"expires,omitempty"`
 	// Set when the token will not work as it stands.
-	Warning       string `protobuf:"bytes,4,opt,name=warning,proto3" json:"warning,omitempty"`
+	Warning string `protobuf:"bytes,4,opt,name=warning,proto3" json:"warning,omitempty"`
+	// The limit that was applied. An earlier release applies none.
+	Kind          Kind `protobuf:"varint,5,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2490,17 +2501,27 @@ func (x *CreateTokenResponse) GetWarning() string {
 	return ""
 }
 
+func (x *CreateTokenResponse) GetKind() Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Kind_KIND_UNSPECIFIED
+}
+
 // TokenInfo describes a token.
 type TokenInfo struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	Grant         *Grant                 `protobuf:"bytes,2,opt,name=grant,proto3" json:"grant,omitempty"`
-	State         TokenState             `protobuf:"varint,3,opt,name=state,proto3,enum=fleetpki.v1.TokenState" json:"state,omitempty"`
-	Expires       *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=expires,proto3" json:"expires,omitempty"`
-	Uses          uint32                 `protobuf:"varint,5,opt,name=uses,proto3" json:"uses,omitempty"`
-	Used          uint64                 `protobuf:"varint,6,opt,name=used,proto3" json:"used,omitempty"`
-	Replace       bool                   `protobuf:"varint,7,opt,name=replace,proto3" json:"replace,omitempty"`
-	CreatedBy     string                 `protobuf:"bytes,8,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Id        string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Grant     *Grant                 `protobuf:"bytes,2,opt,name=grant,proto3" json:"grant,omitempty"`
+	State     TokenState             `protobuf:"varint,3,opt,name=state,proto3,enum=fleetpki.v1.TokenState" json:"state,omitempty"`
+	Expires   *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=expires,proto3" json:"expires,omitempty"`
+	Uses      uint32                 `protobuf:"varint,5,opt,name=uses,proto3" json:"uses,omitempty"`
+	Used      uint64                 `protobuf:"varint,6,opt,name=used,proto3" json:"used,omitempty"`
+	Replace   bool                   `protobuf:"varint,7,opt,name=replace,proto3" json:"replace,omitempty"`
+	CreatedBy string                 `protobuf:"bytes,8,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
+	// What it can still admit. A host's token with no uses left stays usable while
+	// a name has yet to bring its key of the other kind.
+	Admits        []Kind `protobuf:"varint,9,rep,packed,name=admits,proto3,enum=fleetpki.v1.Kind" json:"admits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2589,6 +2610,13 @@ func (x *TokenInfo) GetCreatedBy() string {
 		return x.CreatedBy
 	}
 	return ""
+}
+
+func (x *TokenInfo) GetAdmits() []Kind {
+	if x != nil {
+		return x.Admits
+	}
+	return nil
 }
 
 type ListTokensRequest struct {
@@ -3578,17 +3606,19 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\tsame_crls\x18\t \x01(\bR\bsameCrls\x12\x1b\n" +
 	"\tsame_keys\x18\n" +
 	" \x01(\bR\bsameKeys\x127\n" +
-	"\tnot_after\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\x99\x01\n" +
+	"\tnot_after\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\xc0\x01\n" +
 	"\x12CreateTokenRequest\x12(\n" +
 	"\x05grant\x18\x01 \x01(\v2\x12.fleetpki.v1.GrantR\x05grant\x12+\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x12\n" +
 	"\x04uses\x18\x03 \x01(\rR\x04uses\x12\x18\n" +
-	"\areplace\x18\x04 \x01(\bR\areplace\"\x8b\x01\n" +
+	"\areplace\x18\x04 \x01(\bR\areplace\x12%\n" +
+	"\x04kind\x18\x05 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"\xb2\x01\n" +
 	"\x13CreateTokenResponse\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x124\n" +
 	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x18\n" +
-	"\awarning\x18\x04 \x01(\tR\awarning\"\x8b\x02\n" +
+	"\awarning\x18\x04 \x01(\tR\awarning\x12%\n" +
+	"\x04kind\x18\x05 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"\xb6\x02\n" +
 	"\tTokenInfo\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12(\n" +
 	"\x05grant\x18\x02 \x01(\v2\x12.fleetpki.v1.GrantR\x05grant\x12-\n" +
@@ -3598,7 +3628,8 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x04used\x18\x06 \x01(\x04R\x04used\x12\x18\n" +
 	"\areplace\x18\a \x01(\bR\areplace\x12\x1d\n" +
 	"\n" +
-	"created_by\x18\b \x01(\tR\tcreatedBy\"%\n" +
+	"created_by\x18\b \x01(\tR\tcreatedBy\x12)\n" +
+	"\x06admits\x18\t \x03(\x0e2\x11.fleetpki.v1.KindR\x06admits\"%\n" +
 	"\x11ListTokensRequest\x12\x10\n" +
 	"\x03all\x18\x01 \x01(\bR\x03all\"D\n" +
 	"\x12ListTokensResponse\x12.\n" +
@@ -3834,62 +3865,65 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	57, // 50: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
 	62, // 51: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
 	59, // 52: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	57, // 53: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	62, // 54: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	4,  // 55: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	57, // 56: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	37, // 57: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	37, // 58: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	55, // 59: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	63, // 60: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	64, // 61: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	65, // 62: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	33, // 63: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	44, // 64: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	66, // 65: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	67, // 66: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	66, // 67: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	53, // 68: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	57, // 69: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	6,  // 70: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	8,  // 71: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	15, // 72: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	17, // 73: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	19, // 74: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	21, // 75: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	23, // 76: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	25, // 77: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	28, // 78: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	35, // 79: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	38, // 80: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	40, // 81: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	42, // 82: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	45, // 83: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	47, // 84: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	49, // 85: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	51, // 86: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	7,  // 87: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	9,  // 88: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	16, // 89: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	18, // 90: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	20, // 91: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	22, // 92: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	24, // 93: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	26, // 94: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	29, // 95: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	36, // 96: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	39, // 97: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	41, // 98: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	43, // 99: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	46, // 100: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	48, // 101: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	50, // 102: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	52, // 103: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	87, // [87:104] is the sub-list for method output_type
-	70, // [70:87] is the sub-list for method input_type
-	70, // [70:70] is the sub-list for extension type_name
-	70, // [70:70] is the sub-list for extension extendee
-	0,  // [0:70] is the sub-list for field type_name
+	55, // 53: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
+	57, // 54: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	55, // 55: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
+	62, // 56: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	4,  // 57: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	57, // 58: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	55, // 59: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
+	37, // 60: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	37, // 61: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	55, // 62: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	63, // 63: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	64, // 64: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	65, // 65: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	33, // 66: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	44, // 67: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	66, // 68: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	67, // 69: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	66, // 70: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	53, // 71: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	57, // 72: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	6,  // 73: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	8,  // 74: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	15, // 75: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	17, // 76: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	19, // 77: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	21, // 78: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	23, // 79: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	25, // 80: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	28, // 81: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	35, // 82: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	38, // 83: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	40, // 84: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	42, // 85: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	45, // 86: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	47, // 87: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	49, // 88: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	51, // 89: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	7,  // 90: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	9,  // 91: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	16, // 92: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	18, // 93: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	20, // 94: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	22, // 95: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	24, // 96: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	26, // 97: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	29, // 98: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	36, // 99: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	39, // 100: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	41, // 101: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	43, // 102: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	46, // 103: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	48, // 104: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	50, // 105: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	52, // 106: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	90, // [90:107] is the sub-list for method output_type
+	73, // [73:90] is the sub-list for method input_type
+	73, // [73:73] is the sub-list for extension type_name
+	73, // [73:73] is the sub-list for extension extendee
+	0,  // [0:73] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }

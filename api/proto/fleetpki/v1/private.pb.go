@@ -34,7 +34,9 @@ type Token struct {
 	Replace   bool   `protobuf:"varint,5,opt,name=replace,proto3" json:"replace,omitempty"`
 	CreatedBy string `protobuf:"bytes,6,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
 	// It was withdrawn before it was spent.
-	Revoked       bool `protobuf:"varint,7,opt,name=revoked,proto3" json:"revoked,omitempty"`
+	Revoked bool `protobuf:"varint,7,opt,name=revoked,proto3" json:"revoked,omitempty"`
+	// Puppet or Salt, if an agent's token is limited to one.
+	Kind          Kind `protobuf:"varint,8,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -116,6 +118,13 @@ func (x *Token) GetRevoked() bool {
 		return x.Revoked
 	}
 	return false
+}
+
+func (x *Token) GetKind() Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Kind_KIND_UNSPECIFIED
 }
 
 // Redemption is one use of a token, kept so that a retry gets the same answer.
@@ -344,7 +353,7 @@ var File_fleetpki_v1_private_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\x01\n" +
+	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x94\x02\n" +
 	"\x05Token\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\x12(\n" +
@@ -354,7 +363,8 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\areplace\x18\x05 \x01(\bR\areplace\x12\x1d\n" +
 	"\n" +
 	"created_by\x18\x06 \x01(\tR\tcreatedBy\x12\x18\n" +
-	"\arevoked\x18\a \x01(\bR\arevoked\"S\n" +
+	"\arevoked\x18\a \x01(\bR\arevoked\x12%\n" +
+	"\x04kind\x18\b \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"S\n" +
 	"\n" +
 	"Redemption\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12#\n" +
@@ -391,20 +401,22 @@ var file_fleetpki_v1_private_proto_goTypes = []any{
 	(*Session)(nil),               // 4: fleetpki.v1.Session
 	(*Grant)(nil),                 // 5: fleetpki.v1.Grant
 	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
-	(*HistoryItem)(nil),           // 7: fleetpki.v1.HistoryItem
+	(Kind)(0),                     // 7: fleetpki.v1.Kind
+	(*HistoryItem)(nil),           // 8: fleetpki.v1.HistoryItem
 }
 var file_fleetpki_v1_private_proto_depIdxs = []int32{
 	5, // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
 	6, // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	7, // 2: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
-	3, // 3: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
-	6, // 4: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
-	6, // 5: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	7, // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
+	8, // 3: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
+	3, // 4: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
+	6, // 5: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
+	6, // 6: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_private_proto_init() }

@@ -9,6 +9,7 @@ package fleetpkiv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -464,7 +465,7 @@ type Host struct {
 	// When the host reached its state.
 	Since *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=since,proto3" json:"since,omitempty"`
 	// The SHA-256 of the request as the agent sent it. For a waiting request it
-	// is set only if a token was blanked out of it.
+	// is set only if its challengePassword was removed, and with that its signature.
 	RequestDigest []byte `protobuf:"bytes,6,opt,name=request_digest,json=requestDigest,proto3" json:"request_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -627,7 +628,9 @@ type Issuance struct {
 	// A listener's certificate proves a server's name and can call nothing.
 	Listener bool `protobuf:"varint,7,opt,name=listener,proto3" json:"listener,omitempty"`
 	// A frontend obtained this host certificate for its compiler, so a frontend that takes its place frees the name.
-	ForFrontend   bool `protobuf:"varint,8,opt,name=for_frontend,json=forFrontend,proto3" json:"for_frontend,omitempty"`
+	ForFrontend bool `protobuf:"varint,8,opt,name=for_frontend,json=forFrontend,proto3" json:"for_frontend,omitempty"`
+	// The lifetime that an admin chose for this host, which its renewals keep.
+	ChosenTtl     *durationpb.Duration `protobuf:"bytes,9,opt,name=chosen_ttl,json=chosenTtl,proto3" json:"chosen_ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -716,6 +719,13 @@ func (x *Issuance) GetForFrontend() bool {
 		return x.ForFrontend
 	}
 	return false
+}
+
+func (x *Issuance) GetChosenTtl() *durationpb.Duration {
+	if x != nil {
+		return x.ChosenTtl
+	}
+	return nil
 }
 
 // Grant says who holds a certificate or token, and what that allows.
@@ -1506,7 +1516,7 @@ var File_fleetpki_v1_records_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x99\x03\n" +
+	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x99\x03\n" +
 	"\x06Record\x12*\n" +
 	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainH\x00R\x05chain\x12'\n" +
 	"\x04host\x18\x02 \x01(\v2\x11.fleetpki.v1.HostH\x00R\x04host\x123\n" +
@@ -1535,7 +1545,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xd5\x02\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\x8f\x03\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -1547,7 +1557,9 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"revocation\x18\x06 \x01(\v2\x17.fleetpki.v1.RevocationR\n" +
 	"revocation\x12\x1a\n" +
 	"\blistener\x18\a \x01(\bR\blistener\x12!\n" +
-	"\ffor_frontend\x18\b \x01(\bR\vforFrontend\"\x9c\x01\n" +
+	"\ffor_frontend\x18\b \x01(\bR\vforFrontend\x128\n" +
+	"\n" +
+	"chosen_ttl\x18\t \x01(\v2\x19.google.protobuf.DurationR\tchosenTtl\"\x9c\x01\n" +
 	"\x05Grant\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
@@ -1670,6 +1682,7 @@ var file_fleetpki_v1_records_proto_goTypes = []any{
 	(*Waiver)(nil),                // 17: fleetpki.v1.Waiver
 	(*Loss)(nil),                  // 18: fleetpki.v1.Loss
 	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 20: google.protobuf.Duration
 }
 var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	4,  // 0: fleetpki.v1.Record.chain:type_name -> fleetpki.v1.Chain
@@ -1686,22 +1699,23 @@ var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	19, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
 	19, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
 	9,  // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
-	2,  // 14: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
-	19, // 15: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
-	11, // 16: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
-	1,  // 17: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
-	19, // 18: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
-	19, // 19: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
-	15, // 20: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	19, // 21: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
-	19, // 22: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
-	7,  // 23: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
-	11, // 24: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
-	25, // [25:25] is the sub-list for method output_type
-	25, // [25:25] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	20, // 14: fleetpki.v1.Issuance.chosen_ttl:type_name -> google.protobuf.Duration
+	2,  // 15: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
+	19, // 16: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
+	11, // 17: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
+	1,  // 18: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
+	19, // 19: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
+	19, // 20: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
+	15, // 21: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
+	19, // 22: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
+	19, // 23: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
+	7,  // 24: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
+	11, // 25: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
+	26, // [26:26] is the sub-list for method output_type
+	26, // [26:26] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }
