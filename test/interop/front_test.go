@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A compiler behind a frontend believes any fleet, so these tests share one JVM.
+// A compiler with plain HTTP believes any fleet, so these tests share one JVM.
 func TestCompilerBehindAFrontend(t *testing.T) {
 	t.Parallel()
 	need(t, "puppet")
@@ -25,9 +25,6 @@ func TestCompilerBehindAFrontend(t *testing.T) {
 	compiler.startAsCompiler(t, true)
 
 	t.Run("front mode", func(t *testing.T) { testFrontMode(t, f, front, compiler) })
-	for _, w := range webServers {
-		t.Run(w.language, func(t *testing.T) { w.testBefore(t, compiler) })
-	}
 	t.Run("import and export", func(t *testing.T) { testImportAndExport(t, upstream) })
 }
 

@@ -10,6 +10,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"net/url"
 	"os"
 	"os/exec"
@@ -22,6 +23,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/internal/manualtest"
 )
 
 // webServer runs a configuration of the manual's. Its texts have DIR for its directory.
@@ -81,8 +84,8 @@ type webSite struct {
 	dir      string
 }
 
-// setUp follows the manual, for a compiler at a URL. The reload command only sends a signal, as `systemctl reload` does.
-func (w webServer) setUp(t *testing.T, f *fleet, compiler string) webSite {
+// setUp follows the manual, for a compiler at a port with the keys in link. The reload command only sends a signal, as `systemctl reload` does.
+func (w webServer) setUp(t *testing.T, f *fleet, port int, link string) webSite {
 	t.Helper()
 	if _, err := exec.LookPath(w.program); err != nil {
 		skipLoudly(t, w.program+" is not on PATH")
@@ -92,7 +95,8 @@ func (w webServer) setUp(t *testing.T, f *fleet, compiler string) webSite {
 		"--puppet-reload", fmt.Sprintf(`cd %q && kill -%s "$(cat pid)"`, s.dir, w.reloadSignal))
 	w.start(t, s.server, s.dir, strings.NewReplacer(
 		"/etc/puppetlabs/puppet", s.dir,
-		"http://127.0.0.1:18140", compiler,
+		linkDir, link,
+		"18140", strconv.Itoa(port),
 		"c1.example.com:8142", "localhost:"+strconv.Itoa(s.frontend.port),
 		"isten 8140", "isten "+loopback(s.port),
 		"*:8140", loopback(s.port),
@@ -101,12 +105,39 @@ func (w webServer) setUp(t *testing.T, f *fleet, compiler string) webSite {
 	return s
 }
 
+// linkDir is where the manual keeps the key of the link between a web server and its compiler.
+const linkDir = "/etc/puppetlabs/link"
+
+// makeLink runs the manual's commands for that key, as the test's own user.
+func makeLink(t *testing.T) string {
+	t.Helper()
+	script, err := manualtest.Script("../../docs/compilers.md", linkDir)
+	require.NoError(t, err)
+	dir, user := filepath.Join(t.TempDir(), "link"), strconv.Itoa(os.Geteuid())
+	run(t, "sh", "-ec", strings.NewReplacer(linkDir, dir, " puppet ", " "+user+" ").Replace(script)).ok(t)
+	return dir
+}
+
+func TestWebServersBeforeARealCompiler(t *testing.T) {
+	t.Parallel()
+	need(t, "puppet")
+	need(t, "puppetserver")
+	compiler, link := newPuppetServer(t, "c1.example.test"), makeLink(t)
+	// Puppet Server wants an ssldir, though its listener uses none of it here.
+	startFleet(t, "--key-type", "rsa-2048").addFrontend(t, compiler.name, "--puppet-ssldir", compiler.path("ssl"), "--puppet-probe", loopback(freePort(t)))
+	compiler.startFromManual(t, "Apache and nginx", linkDir, link)
+	for _, w := range webServers {
+		t.Run(w.language, func(t *testing.T) { w.testBefore(t, compiler, link) })
+	}
+}
+
 // testBefore puts the web server before a real compiler, under an imported CA.
-func (w webServer) testBefore(t *testing.T, compiler *puppetServer) {
+func (w webServer) testBefore(t *testing.T, compiler *puppetServer, link string) {
 	f := startImportedFleet(t)
-	web := w.setUp(t, f, "http://"+loopback(compiler.port))
+	web := w.setUp(t, f, compiler.port, link)
 	a := f.enrolAgent(t, newAgent(t, "web1.example.test", web.port, shortKey).withRole(t, "web"))
 	a.appliesCatalog(t, "web")
+	compiler.refusesDirectCalls(t, a, http.Header{"X-Client-Verify": {"SUCCESS"}, "X-Client-Dn": {"CN=" + a.name}})
 	f.cli(t, "revoke", a.name).ok(t)
 	a.isRefused(t, refusedByWebServer)
 	assert.Empty(t, f.findings(t))
@@ -181,9 +212,14 @@ func (w webServer) with(old, replacement string) webServer {
 // setUpAlone is setUp with a new fleet and a stand-in for the compiler.
 func (w webServer) setUpAlone(t *testing.T) (*fleet, webSite) {
 	t.Helper()
-	f, compiler := startFleet(t, "--key-type", "ec-p256"), httptest.NewServer(standInCompiler())
+	f, compiler, link := startFleet(t, "--key-type", "ec-p256"), httptest.NewUnstartedServer(standInCompiler()), makeLink(t)
+	pair, err := tls.LoadX509KeyPair(filepath.Join(link, "cert.pem"), filepath.Join(link, "key.pem"))
+	require.NoError(t, err)
+	compiler.TLS = &tls.Config{Certificates: []tls.Certificate{pair}, ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: x509.NewCertPool()}
+	compiler.TLS.ClientCAs.AddCert(pair.Leaf)
+	compiler.StartTLS()
 	t.Cleanup(compiler.Close)
-	return f, w.setUp(t, f, compiler.URL)
+	return f, w.setUp(t, f, int(netip.MustParseAddrPort(compiler.Listener.Addr().String()).Port()), link)
 }
 
 // bootstrapAgent fills an agent's ssldir without running Puppet.
