@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store"
 )
@@ -147,6 +148,9 @@ func (r *rig) checkServedCRLs() {
 	require.NoError(r.t, r.db.View(r.ctx, func(v *state.View) error {
 		assert.Equal(r.t, string(v.Chain().GetBundle()), string(trust.Bundle.PEM), "the served bundle is the stored one")
 		for _, crl := range crls {
+			if issuer := trust.Chain.IssuerOfCRL(crl); !slices.Contains(trust.Issuers, issuer) && durable.Exists(r.dir.RootKey()) {
+				continue // An offline root signs its own list, which holds the retired CAs.
+			}
 			var stored, served [][]byte
 			for revoked := range v.Revocations(ca.IssuerID(trust.Chain.IssuerOfCRL(crl))) {
 				stored = append(stored, revoked.Serial.Bytes())

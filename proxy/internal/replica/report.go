@@ -60,7 +60,7 @@ func (r *Replica) Amend(report *pb.Report) {
 			continue
 		}
 		report.CrlGenerationSeen = trust.Generation + 1 // The replica's own set is one ahead of what is served.
-		fix := "give the authority the newer one with `fleetpki ca crl FILE`"
+		fix := "give the authority the newer one with `fleetpki ca crl FILE`, or if the restore brought back a retired CA, repeat the rotation with --force up to `fleetpki ca rotate retire`"
 		if slices.ContainsFunc(trust.Issuers, cert.Equal) {
 			report.CrlGeneration, fix = 0, "run `fleetpki settle`, since no new revocation reaches its CRL until each lost one is settled"
 		}
