@@ -34,7 +34,7 @@ func (p *puppetServer) refusesDirectCalls(t *testing.T, a *agent, headers http.H
 	for _, shown := range []*tls.Certificate{{}, &pair} {
 		for _, version := range []uint16{tls.VersionTLS12, tls.VersionTLS13} {
 			r, err := newConn(t, tls.Client(dialPort(t, p.port), &tls.Config{
-				InsecureSkipVerify: true, MaxVersion: version, //nolint:gosec // It is the server's verdict that counts.
+				InsecureSkipVerify: true, MaxVersion: version, // It is the server's verdict that counts.
 				GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return shown, nil },
 			})).tryCatalog(t, a.name, headers)
 			assert.Error(t, err, "the compiler answered %d", r.status)
