@@ -1,7 +1,9 @@
 package ca
 
 import (
+	"bytes"
 	"encoding/asn1"
+	"encoding/pem"
 	"slices"
 )
 
@@ -36,4 +38,29 @@ func RedactRequest(der []byte) (redacted []byte, changed bool) {
 	request.Signature.Bytes = make([]byte, len(request.Signature.Bytes))
 	redacted, _ = asn1.Marshal(request) // Raw values and a bit string always encode.
 	return redacted, true
+}
+
+// ParseWaitingRequest reads the PEM that a CA serves as the waiting request of
+// name. If that was redacted, it looks for the original among copies, which are
+// the host's own, in PEM. signed says that the result is the request as its
+// sender signed it. Otherwise nothing proves it, and its fingerprint is not the one on record.
+func ParseWaitingRequest(name string, served []byte, copies ...[]byte) (request *Request, signed bool, err error) {
+	if request, err = ParseRequest(name, served); err == nil {
+		return request, true, nil
+	}
+	block, _ := pem.Decode(served)
+	if block == nil {
+		return nil, false, err
+	}
+	for _, text := range copies {
+		if own, err := ParseRequest(name, text); err == nil {
+			if der, _ := RedactRequest(own.DER); bytes.Equal(der, block.Bytes) {
+				return own, true, nil
+			}
+		}
+	}
+	if request, _ = DecodeRequest(block.Bytes); request == nil || request.Name != name || len(bytes.Trim(request.csr.Signature, "\x00")) > 0 {
+		return nil, false, err
+	}
+	return request, false, nil
 }

@@ -1,11 +1,9 @@
 package bootstrap
 
 import (
-	"bytes"
 	"context"
 	"crypto"
 	"crypto/x509"
-	"encoding/pem"
 	"fmt"
 	"net/http"
 	"slices"
@@ -190,8 +188,12 @@ func (a *agent) await(ctx context.Context) (*x509.Certificate, error) {
 
 // signCommand takes the fingerprint from the request that waits, which an earlier run or an agent may have sent.
 func (a *agent) signCommand(waiting []byte) (string, error) {
-	request, err := ca.ParseRequest(a.Name, a.asSent(waiting))
-	if err != nil || !ca.SameKey(request.PublicKey, a.key.Public()) {
+	copies := [][]byte{a.dir.read(a.dir.requestFile()), a.request}
+	if a.taken {
+		copies = copies[1:]
+	}
+	request, signed, err := ca.ParseWaitingRequest(a.Name, waiting, copies...)
+	if err != nil || !signed || !ca.SameKey(request.PublicKey, a.key.Public()) {
 		return "", fmt.Errorf("the request that waits for %s cannot be shown to come from this host; "+
 			"have an admin run `fleetpki reject --kind puppet %[1]s`, then run this again", a.Name)
 	}
@@ -200,21 +202,4 @@ func (a *agent) signCommand(waiting []byte) (string, error) {
 		words = append(words, "--allow-alt-names")
 	}
 	return display.Shell(words...), nil
-}
-
-// asSent returns this host's own copy of a request that is served without its
-// challengePassword and signature. Any other request is returned as it is.
-func (a *agent) asSent(waiting []byte) []byte {
-	copies := [][]byte{a.dir.read(a.dir.requestFile()), a.request}
-	if a.taken {
-		copies = copies[1:]
-	}
-	for _, text := range copies {
-		if block, _ := pem.Decode(text); block != nil {
-			if der, changed := ca.RedactRequest(block.Bytes); changed && bytes.Equal(ca.EncodeRequest(der), waiting) {
-				return text
-			}
-		}
-	}
-	return waiting
 }

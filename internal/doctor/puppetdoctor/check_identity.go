@@ -99,7 +99,7 @@ func (e *exam) checkRequest(ctx context.Context) *doctor.Finding {
 		return fault("enrolment", "the CA has neither a certificate nor a request of "+name,
 			"Check the name: puppet config print certname", "On the host: "+enrol)
 	}
-	request, err := ca.ParseRequest(name, r.body)
+	request, signed, err := ca.ParseWaitingRequest(name, r.body, e.host.request())
 	if r.status != http.StatusOK || err != nil {
 		return fault("enrolment", fmt.Sprintf("%s has no certificate, and the CA shows no sound request of it: %s", name, r),
 			"On the CA: fleetpki show "+name+" (Puppet Server: puppetserver ca list)")
@@ -107,9 +107,9 @@ func (e *exam) checkRequest(ctx context.Context) *doctor.Finding {
 	if e.SSLDir != "" && !e.holdsKey(request.PublicKey) {
 		return fault("host-key", "the request of "+name+" that waits at the CA is for another key than this host's; do not sign it", enrolAfresh(name)...)
 	}
-	// A fingerprint vouches for a request only if this host is known to hold its key.
+	// A fingerprint vouches for a request only if this host is known to have signed it.
 	fingerprint := `"FINGERPRINT that puppet agent --fingerprint shows on the host"`
-	if e.SSLDir != "" {
+	if e.SSLDir != "" && signed {
 		fingerprint = ca.Fingerprint(request.DER)
 	}
 	return fault("enrolment", "the request of "+name+" waits to be signed"+says("Certificate for %s has not been signed yet", name),

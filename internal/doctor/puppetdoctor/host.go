@@ -39,6 +39,16 @@ func (h *host) crlFile() string    { return filepath.Join(h.dir, "crl.pem") }
 func (h *host) certFile() string   { return filepath.Join(h.dir, "certs", h.name+".pem") }
 func (h *host) keyFile() string    { return filepath.Join(h.dir, "private_keys", h.name+".pem") }
 
+// request returns the host's copy of its request, if it has kept one.
+func (h *host) request() []byte {
+	path := filepath.Join(h.dir, "certificate_requests", h.name+".pem")
+	if info, err := os.Stat(path); h.dir == "" || err != nil || !info.Mode().IsRegular() {
+		return nil
+	}
+	text, _ := textfile.Read(path, ca.MaxRequestSize)
+	return text
+}
+
 func (h *host) leaf() *x509.Certificate {
 	if len(h.chain) == 0 {
 		return nil
