@@ -28,9 +28,10 @@ const (
 // file or a policy program. The path is examined afresh for each request. A nil
 // Autosign is off. It is safe for concurrent use.
 type Autosign struct {
-	path    string // empty to sign all
-	timeout time.Duration
-	running chan struct{}
+	path     string // empty to sign all
+	timeout  time.Duration
+	running  chan struct{}
+	patterns textfile.Cache[patternFile]
 }
 
 // Verdict is what an Autosign makes of a request.
@@ -55,7 +56,7 @@ func NewAutosign(setting string, timeout time.Duration) (*Autosign, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Autosign{path, timeout, make(chan struct{}, maxPolicyPrograms)}, nil
+	return &Autosign{path: path, timeout: timeout, running: make(chan struct{}, maxPolicyPrograms)}, nil
 }
 
 // Decide judges a request that ParseRequest has passed. It does not apply a
@@ -67,21 +68,15 @@ func (a *Autosign) Decide(ctx context.Context, r *Request) Verdict {
 	if a.SignsAll() {
 		return Verdict{Sign: true, Reason: "autosign is true"}
 	}
-	isProgram, err := a.examine()
+	isProgram, patterns, err := a.load()
 	if err != nil {
 		return Verdict{Reason: err.Error()}
 	}
 	if isProgram {
 		return a.ask(ctx, r)
 	}
-	lines, err := a.patterns()
-	if err != nil {
-		return Verdict{Reason: err.Error()}
-	}
-	for _, line := range lines {
-		if matchesPattern(line.Text, r.Name) {
-			return Verdict{Sign: true, Reason: fmt.Sprintf("autosign line %d, %s", line.Number, line.Text)}
-		}
+	if line, ok := patterns.match(r.Name); ok {
+		return Verdict{Sign: true, Reason: fmt.Sprintf("autosign line %d, %s", line.Number, line.Text)}
 	}
 	return Verdict{Reason: "no line of " + a.path + " matches the name"}
 }
@@ -94,51 +89,40 @@ func (a *Autosign) Problems() []error {
 	if a == nil || a.SignsAll() {
 		return nil
 	}
-	isProgram, err := a.examine()
-	var lines []textfile.Line
-	if err == nil && !isProgram {
-		lines, err = a.patterns()
-	}
+	_, patterns, err := a.load()
 	if err != nil {
 		return []error{err}
 	}
 	var problems []error
-	for _, line := range lines {
-		if !isPattern(line.Text) && len(problems) < 10 {
-			problems = append(problems, errkind.WithFix("write one certname, *.DOMAIN or * alone on a line", "%s line %d, %.100q, is ignored", a.path, line.Number, line.Text))
-		}
+	for _, line := range patterns.ignored {
+		problems = append(problems, errkind.WithFix("write one certname, *.DOMAIN or * alone on a line", "%s line %d, %.100q, is ignored", a.path, line.Number, line.Text))
 	}
 	return problems
 }
 
-func (a *Autosign) examine() (isProgram bool, err error) {
+// load returns the patterns of the file as it stands, unless it is a program.
+func (a *Autosign) load() (isProgram bool, patterns patternFile, err error) {
+	info, err := a.examine()
+	if err != nil || info.Mode()&0o111 != 0 {
+		return err == nil, patternFile{}, err
+	}
+	patterns, err = a.patterns.Load(a.path, info, maxPatternFile, parsePatternFile)
+	return false, patterns, err
+}
+
+func (a *Autosign) examine() (fs.FileInfo, error) {
 	info, err := os.Stat(a.path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return false, errkind.WithFix("create it, or correct --autosign", "the autosign file %s does not exist, so nothing is autosigned", a.path)
+		return nil, errkind.WithFix("create it, or correct --autosign", "the autosign file %s does not exist, so nothing is autosigned", a.path)
 	case err != nil:
-		return false, fmt.Errorf("the autosign file cannot be read: %w", err)
+		return nil, fmt.Errorf("the autosign file cannot be read: %w", err)
 	case !info.Mode().IsRegular():
-		return false, errkind.WithFix("correct --autosign", "%s is not a file, so nothing is autosigned", a.path)
+		return nil, errkind.WithFix("correct --autosign", "%s is not a file, so nothing is autosigned", a.path)
 	case info.Mode()&0o002 != 0 && runtime.GOOS != "windows":
-		return false, errkind.WithFix("run `chmod o-w` on it", "anyone may write to %s, so nothing is autosigned", a.path)
+		return nil, errkind.WithFix("run `chmod o-w` on it", "anyone may write to %s, so nothing is autosigned", a.path)
 	}
-	return info.Mode()&0o111 != 0, nil
-}
-
-func (a *Autosign) patterns() ([]textfile.Line, error) {
-	text, err := textfile.Read(a.path, maxPatternFile)
-	return textfile.Lines(text), err
-}
-
-// isPattern refuses the likes of "*-db.example.com", which Puppet reads as all of example.com.
-func isPattern(line string) bool {
-	return line == "*" || checkDNSName(strings.TrimPrefix(line, "*.")) == nil
-}
-
-func matchesPattern(line, name string) bool {
-	domain, wild := strings.CutPrefix(strings.ToLower(line), "*.")
-	return (line == "*" || name == domain || wild && strings.HasSuffix(name, "."+domain)) && isPattern(line)
+	return info, nil
 }
 
 // ask runs the policy program, with the certname as its argument and the request on its input.

@@ -3,7 +3,6 @@
 package idlist
 
 import (
-	"bytes"
 	"errors"
 	"io/fs"
 	"os"
@@ -24,13 +23,13 @@ const maxFileSize = 4 << 20
 type File struct {
 	Path string
 
-	mu     sync.Mutex
-	text   []byte
-	parsed List
+	cache textfile.Cache[List]
 }
 
 // List is a file as it stood at one moment.
 type List struct {
+	plain plainIDs
+	// entries are the other lines, in order.
 	entries []entry
 	// Problem is set if the file, or a line of it, could not be used.
 	Problem error
@@ -38,7 +37,10 @@ type List struct {
 
 type entry struct {
 	textfile.Line
-	regexp *regexp.Regexp // nil for a line that is only a glob
+	// regexp gives nil for a line that is only a glob. A compiled expression takes kilobytes,
+	// so it is made only when an id starts with prefix, as all that it matches do.
+	regexp func() *regexp.Regexp
+	prefix string
 }
 
 // Load returns the list as it stands. It is empty if there is no Path.
@@ -46,19 +48,18 @@ func (f *File) Load() List {
 	if f.Path == "" {
 		return List{}
 	}
-	text, err := read(f.Path)
+	info, err := examine(f.Path)
 	if err != nil {
 		return List{Problem: err}
 	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if !bytes.Equal(text, f.text) {
-		f.text, f.parsed = text, parse(f.Path, text)
+	list, err := f.cache.Load(f.Path, info, maxFileSize, func(text []byte) List { return parse(f.Path, text) })
+	if err != nil {
+		return List{Problem: err}
 	}
-	return f.parsed
+	return list
 }
 
-func read(path string) ([]byte, error) {
+func examine(path string) (fs.FileInfo, error) {
 	info, err := os.Stat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
@@ -70,25 +71,49 @@ func read(path string) ([]byte, error) {
 	case info.Mode()&0o022 != 0 && runtime.GOOS != "windows":
 		return nil, errkind.WithFix("run `chmod go-w` on it", "others may write to %s", path)
 	}
-	return textfile.Read(path, maxFileSize)
+	return info, nil
 }
 
 func parse(path string, text []byte) List {
-	var list List
+	list := List{plain: plainIDs{numbers: map[string]int{}, shapes: map[int]map[string]bool{}}}
 	for _, line := range textfile.Lines(text) {
-		expression := inRE2(line.Text)
-		// Compiled alone first, so that a stray ")" cannot escape the anchors.
-		_, err := syntax.Parse(expression, syntax.Perl)
-		e := entry{Line: line}
-		if err == nil {
-			e.regexp, err = regexp.Compile(`\A(?:` + expression + `)\z`)
+		if isPlain(line.Text) {
+			list.plain.add(line)
+			continue
 		}
+		e, err := newEntry(line)
 		if needsPython(err) && list.Problem == nil {
 			list.Problem = errkind.WithFix("rewrite it in RE2 syntax", "%s line %d, %.100q, needs look-around or a back-reference", path, line.Number, line.Text)
 		}
 		list.entries = append(list.entries, e)
 	}
 	return list
+}
+
+// newEntry also returns why the line is no regular expression, if it is none.
+func newEntry(line textfile.Line) (entry, error) {
+	expression := inRE2(line.Text)
+	// Parsed alone first, so that a stray ")" cannot escape the anchors.
+	tree, err := syntax.Parse(expression, syntax.Perl)
+	if err != nil {
+		return entry{Line: line, regexp: func() *regexp.Regexp { return nil }}, err
+	}
+	e := entry{Line: line, regexp: sync.OnceValue(func() *regexp.Regexp {
+		compiled, _ := regexp.Compile(`\A(?:` + expression + `)\z`) // An open \Q fails, which Python refuses too.
+		return compiled
+	})}
+	if tree.Op == syntax.OpConcat {
+		tree = tree.Sub[0]
+	}
+	if tree.Op == syntax.OpLiteral && tree.Flags&syntax.FoldCase == 0 {
+		e.prefix = string(tree.Rune)
+	}
+	return e, nil
+}
+
+func (e entry) matches(id string) bool {
+	return e.Text == id || strings.HasPrefix(id, glob.Prefix(e.Text)) && glob.Match(e.Text, id) ||
+		strings.HasPrefix(id, e.prefix) && e.regexp() != nil && e.regexp().MatchString(id)
 }
 
 // escapeOrOpenRepeat takes in every escape, so that an escaped brace is passed over.
@@ -112,10 +137,14 @@ func needsPython(err error) bool {
 
 // Match returns the first line that matches id.
 func (l List) Match(id string) (textfile.Line, bool) {
+	plain, found := l.plain.match(id)
 	for _, e := range l.entries {
-		if e.Text == id || glob.Match(e.Text, id) || e.regexp != nil && e.regexp.MatchString(id) {
+		if found && e.Number > plain.Number {
+			break
+		}
+		if e.matches(id) {
 			return e.Line, true
 		}
 	}
-	return textfile.Line{}, false
+	return plain, found
 }

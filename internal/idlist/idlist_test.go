@@ -1,8 +1,10 @@
 package idlist_test
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -11,7 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/idlist"
 )
 
-func listOf(t *testing.T, text string) *idlist.File {
+func listOf(t testing.TB, text string) *idlist.File {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "list")
 	require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
@@ -33,6 +35,11 @@ func TestMatch(t *testing.T) {
 		{"Python's repeat without a minimum", `web\d{,3}`, "web12", true},
 		{"an escaped brace is no repeat", `web\{,3}`, "web{,3}", true},
 		{"Python's end of text", `\Aweb\d+\Z`, "web12", true},
+		{"a dot is any character, as in Salt", "web1.example.test", "web1-exampleétest", true},
+		{"but not a line break", "a.b", "a\nb", false},
+		{"a dot in the id is no wildcard", "web1-a\nweb2.a", "web1.a", false},
+		{"escaped dots", `web1\.a`, "web1.a", true},
+		{"a flag before the text", `(?i)web1`, "WEB1", true},
 		{"case matters", "web1", "Web1", false},
 		{"comment", "# web1\n#*", "#x", false},
 		{"saved on Windows", "\ufeffweb1\r\n\r\n  db* \r\n", "web1", true},
@@ -44,6 +51,31 @@ func TestMatch(t *testing.T) {
 			require.NoError(t, list.Problem)
 			_, got := list.Match(tt.id)
 			assert.Equal(t, tt.want, got)
+		})
+	}
+}
+
+func TestTheFirstMatchingLineIsNamed(t *testing.T) {
+	list := listOf(t, "a.b.c\nweb*\nweb1\na-b.c\ndb1\ndb*\ndb1\n").Load()
+	for id, want := range map[string]int{"a-b.c": 1, "web1": 2, "db1": 5, "db2": 6} {
+		line, _ := list.Match(id)
+		assert.Equal(t, want, line.Number, id)
+	}
+}
+
+func BenchmarkPlainIDs(b *testing.B) {
+	for _, ids := range []int{50, 50_000} {
+		b.Run(fmt.Sprint(ids), func(b *testing.B) {
+			var text strings.Builder
+			for i := range ids {
+				fmt.Fprintf(&text, "web%06d.dc1.example.com\n", i)
+			}
+			file, last := listOf(b, text.String()), fmt.Sprintf("web%06d.dc1.example.com", ids-1)
+			require.NoError(b, file.Load().Problem)
+			for b.Loop() {
+				_, found := file.Load().Match(last)
+				require.True(b, found)
+			}
 		})
 	}
 }
