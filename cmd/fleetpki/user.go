@@ -51,9 +51,9 @@ Examples:
 		Subcommands: []*cli.Command{
 			subcommand("add", "NAME", "add a user, or set a new password", addUser,
 				&cli.StringFlag{Name: "password-file", Usage: "read the password from `FILE`"},
-				&cli.BoolFlag{Name: "replace", Usage: "set a new password if the user exists"}),
+				&cli.BoolFlag{Name: "replace", Usage: "set a new password if the user exists, which ends its sessions"}),
 			subcommand("list", "", "list the users", listUsers),
-			subcommand("remove", "NAME", "remove a user, whose tokens stop working", removeUser),
+			subcommand("remove", "NAME", "remove a user, which ends its sessions", removeUser),
 		},
 	}
 }

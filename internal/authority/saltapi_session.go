@@ -55,6 +55,21 @@ func (a *Authority) EndSession(ctx context.Context, secret string) error {
 	return err
 }
 
+// EndSessions ends every salt-api session whose login has lapsed.
+func (a *Authority) EndSessions(ctx context.Context, lapsed func(*pb.Login) bool) error {
+	digests, err := state.Read(ctx, a.db, func(v *state.View) [][]byte { return v.Sessions(lapsed) })
+	if err != nil || len(digests) == 0 {
+		return err
+	}
+	_, err = a.change(ctx, itself, func(tx *state.Tx) error {
+		for _, digest := range digests {
+			tx.DeleteSession(digest)
+		}
+		return nil
+	})
+	return err
+}
+
 // RecordJob notes who started a job, since the master knows only our service account.
 func (a *Authority) RecordJob(ctx context.Context, jid string, owner *pb.Login) error {
 	if jid == "" || len(jid) > maxJIDSize {

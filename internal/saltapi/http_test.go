@@ -45,6 +45,8 @@ func TestRefusalsAreJSONAndChangeNothing(t *testing.T) {
 		{"another site's post", "POST /", "", accept, []string{"Cookie", "session_id=" + alice, "Origin", "https://other.example"}, 403, "cors_origins"},
 		{"another site's preflight", "OPTIONS /", "", "", []string{"Origin", "https://other.example"}, 403, "cors_origins"},
 		{"a hook without a token", "POST /hook/a", "", "{}", nil, 401, ""},
+		{"a hook that the auth file does not give", "POST /hook/a", alice, "{}", nil, 401, "hooks"},
+		{"an argument that the limit does not list", "POST /", bob, `{"client": "wheel", "fun": "key.accept", "match": "web1", "include_rejected": true}`, nil, 401, "these arguments"},
 		{"a WebSocket without a token", "GET /ws/0", "", "", nil, 401, "log in"},
 		{"stats without a token", "GET /stats", "", "", nil, 401, "/login"},
 		{"a wrong method", "DELETE /keys/web1", alice, "", nil, 405, "GET"},
@@ -52,7 +54,7 @@ func TestRefusalsAreJSONAndChangeNothing(t *testing.T) {
 	} {
 		r := a.send(tt.line, tt.token, tt.body, tt.headers...)
 		assert.Equal(t, tt.status, r.status, "%s: %s", tt.name, r.body)
-		assert.Regexp(t, `^\{"return":".*`+tt.says+`.*","status":\d+\}\n$`, r.body, tt.name)
+		assert.Regexp(t, `^\{("reason":"\w+",)?"return":".*`+tt.says+`.*","status":\d+\}\n$`, r.body, tt.name)
 		assert.Empty(t, r.header.Get("Access-Control-Allow-Origin"), tt.name)
 		require.JSONEq(t, `{"minions_pre": ["web1"]}`, a.keys(alice), tt.name)
 	}

@@ -35,7 +35,9 @@ func (x *exchange) runWheel(j job) lowstate.Value {
 	w := x.newWheelJob(j)
 	if j.call.Async {
 		ctx := context.WithoutCancel(x.context())
+		x.background.Add(1)
 		x.server.background.Go(func() error {
+			defer x.background.Done()
 			_, err := w.run(ctx)
 			return err
 		})

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/saltapi/budget"
+	"github.com/fleetpki/fleetpki/internal/saltapi/events"
 	"github.com/fleetpki/fleetpki/internal/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/saltapi/upstream"
 )
@@ -66,6 +68,8 @@ func (x *exchange) fail(err error) {
 		status = refusal.status
 	} else if errors.Is(err, lowstate.ErrMediaType) {
 		status = http.StatusUnsupportedMediaType
+	} else if errors.Is(err, budget.ErrTooLarge) {
+		status = http.StatusRequestEntityTooLarge
 	}
 	if late, ok := errors.AsType[upstream.TimeoutError](err); ok {
 		status, body["jid"], body["_links"] = http.StatusGatewayTimeout, late.JID, jobLinks(late.JID)
@@ -79,6 +83,7 @@ func (x *exchange) fail(err error) {
 	switch body["status"] = status; status {
 	case http.StatusUnauthorized:
 		x.writer.Header().Set("WWW-Authenticate", "Session")
+		body["reason"] = events.Reason(err)
 	case http.StatusTooManyRequests: // Not 503, after which a job may have run.
 		x.writer.Header().Set("Retry-After", retryAfterSeconds)
 	}

@@ -2,20 +2,15 @@ package saltapi
 
 import (
 	"context"
-	"errors"
-	"io"
 	"net"
 	"net/http"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/saltapi/budget"
 	"github.com/fleetpki/fleetpki/internal/saltapi/lowstate"
-)
-
-const (
-	maxBody     = 1 << 20
-	bodyTimeout = time.Minute
 )
 
 // exchange is one request and its reply.
@@ -28,19 +23,24 @@ type exchange struct {
 	rest   string
 	body   []byte
 	format format
+	// account pays for the body until the request, and the calls that it left in the background, are done.
+	account    *budget.Account
+	background sync.WaitGroup
 }
 
 type endpoint struct {
 	serve func(*exchange) error
 	// takesRest allows a longer path. ownFormat replies in neither JSON nor YAML, whatever Accept says.
 	takesRest, ownFormat bool
+	// longBody raises the body's limit from maxShortBody to maxBody.
+	longBody bool
 }
 
 var routes = map[string]endpoint{
 	"GET /":         {serve: (*exchange).welcome},
-	"POST /":        {serve: (*exchange).runAsSession},
+	"POST /":        {serve: (*exchange).runAsSession, longBody: true},
 	"GET /run":      {serve: (*exchange).welcome},
-	"POST /run":     {serve: (*exchange).runWithCredentials},
+	"POST /run":     {serve: (*exchange).runWithCredentials, longBody: true},
 	"GET /login":    {serve: (*exchange).askForLogin},
 	"POST /login":   {serve: (*exchange).login},
 	"POST /logout":  {serve: (*exchange).logout},
@@ -48,12 +48,12 @@ var routes = map[string]endpoint{
 	"GET /keys":     {serve: (*exchange).showKeys, takesRest: true},
 	"POST /keys":    {serve: (*exchange).sendNewKey, ownFormat: true},
 	"GET /minions":  {serve: (*exchange).showMinions, takesRest: true},
-	"POST /minions": {serve: (*exchange).startJobs},
+	"POST /minions": {serve: (*exchange).startJobs, longBody: true},
 	"GET /jobs":     {serve: (*exchange).showJobs, takesRest: true},
 	"GET /stats":    {serve: (*exchange).showStats},
 	"GET /events":   {serve: (*exchange).streamEvents, ownFormat: true},
 	"GET /ws":       {serve: (*exchange).streamWebSocket, takesRest: true, ownFormat: true},
-	"POST /hook":    {serve: (*exchange).receiveHook, takesRest: true},
+	"POST /hook":    {serve: (*exchange).receiveHook, takesRest: true, longBody: true},
 }
 
 func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
@@ -63,13 +63,22 @@ func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Cache-Control", "no-store")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	x := &exchange{settings: s.settings.Load(), server: s, writer: w, request: r, format: jsonFormat}
+	x.account = x.openAccount()
+	defer func() {
+		go func() {
+			x.background.Wait()
+			x.account.Close()
+		}()
+	}()
 	if err := x.route(); err != nil {
+		x.discardBody()
 		x.fail(err)
 	}
 }
 
 func (x *exchange) route() error {
-	if err := x.readBody(); err != nil {
+	// This also bounds the wait for a body that nothing reads.
+	if err := http.NewResponseController(x.writer).SetReadDeadline(time.Now().Add(bodyTimeout)); err != nil {
 		return err
 	}
 	if answered, err := x.origins.admit(x.writer, x.request); answered || err != nil {
@@ -103,21 +112,14 @@ func (x *exchange) serve(route endpoint) error {
 		}
 		x.format = format
 	}
-	return route.serve(x)
-}
-
-func (x *exchange) readBody() (err error) {
-	control := http.NewResponseController(x.writer)
-	if err := control.SetReadDeadline(time.Now().Add(bodyTimeout)); err != nil {
+	limit := int64(maxShortBody)
+	if route.longBody {
+		limit = maxBody
+	}
+	if err := x.readBody(limit); err != nil {
 		return err
 	}
-	x.body, err = io.ReadAll(http.MaxBytesReader(x.writer, x.request.Body, maxBody))
-	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-		return statusErrorf(http.StatusRequestEntityTooLarge, "the body is larger than %d bytes; send less at a time", maxBody)
-	} else if err != nil {
-		return errkind.Invalid.Errorf("the body did not arrive whole: %w", err)
-	}
-	return control.SetReadDeadline(time.Time{})
+	return route.serve(x)
 }
 
 func (x *exchange) context() context.Context { return x.request.Context() }
@@ -125,21 +127,6 @@ func (x *exchange) context() context.Context { return x.request.Context() }
 func (x *exchange) source() string {
 	host, _, _ := net.SplitHostPort(x.request.RemoteAddr)
 	return host
-}
-
-func (x *exchange) fields() ([]lowstate.Fields, error) {
-	return lowstate.Read(x.request.Header.Get("Content-Type"), x.body)
-}
-
-func (x *exchange) oneObject() (lowstate.Fields, error) {
-	all, err := x.fields()
-	if err != nil {
-		return nil, err
-	}
-	if len(all) != 1 {
-		return nil, errkind.Invalid.Errorf("the body must hold one object, not %d", len(all))
-	}
-	return all[0], nil
 }
 
 func (x *exchange) welcome() error {

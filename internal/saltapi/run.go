@@ -80,7 +80,7 @@ func (x *exchange) runAll(all []lowstate.Fields, userOf func(lowstate.Fields) (u
 }
 
 func (x *exchange) authorize(u user, fields lowstate.Fields) (job, error) {
-	call, err := fields.Call()
+	call, err := fields.Call(x.account)
 	if err != nil {
 		return job{}, err
 	}
@@ -99,6 +99,10 @@ func (x *exchange) authorize(u user, fields lowstate.Fields) (job, error) {
 }
 
 func (x *exchange) applyRules(j *job) error {
+	if err := x.server.authorizing.Acquire(x.context(), 1); err != nil {
+		return err
+	}
+	defer x.server.authorizing.Release(1)
 	accepted := sync.OnceValues(func() ([]string, error) { return x.server.authority.AcceptedIDs(x.context()) })
 	if !wheel.Handles(j.call) {
 		run, empty, err := j.user.rights.Authorize(j.call, accepted)

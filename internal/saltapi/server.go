@@ -12,17 +12,24 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/saltapi/budget"
 	"github.com/fleetpki/fleetpki/internal/saltapi/events"
 	"github.com/fleetpki/fleetpki/internal/saltapi/upstream"
 )
 
-// maxBackground is how many wheel_async calls run at once. The next one waits.
-const maxBackground = 16
+const (
+	// maxBackground is how many wheel_async calls run at once. The next one waits.
+	maxBackground = 16
+	// maxAuthorizing is how many calls are checked against the rules at once. A check may
+	// compile its target and list the whole fleet, which takes megabytes.
+	maxAuthorizing = 4
+)
 
 // Server is the salt-api of one authority.
 type Server struct {
@@ -33,6 +40,10 @@ type Server struct {
 	// settings is replaced whole, so that a request sees one version of the auth file.
 	settings atomic.Pointer[settings]
 	reloaded chan struct{}
+	review   sessionReview
+
+	sessionPool, anonymousPool *budget.Pool
+	authorizing                *semaphore.Weighted
 
 	background errgroup.Group
 
@@ -44,6 +55,8 @@ type Server struct {
 func New(a *authority.Authority, authFile string) (*Server, error) {
 	s := &Server{authority: a, authFile: authFile, hub: events.NewHub(a, a.Logger()), reloaded: make(chan struct{}, 1), started: time.Now()}
 	s.handler = http.HandlerFunc(s.handle)
+	s.sessionPool, s.anonymousPool = budget.NewPool(sessionMemory, sessionMemory), budget.NewPool(anonymousMemory, addressMemory)
+	s.authorizing = semaphore.NewWeighted(maxAuthorizing)
 	s.background.SetLimit(maxBackground)
 	if err := s.load(); err != nil {
 		return nil, err
@@ -68,6 +81,9 @@ func (s *Server) load() error {
 		loaded.backends.KeepFailuresOf(earlier.backends)
 	}
 	s.settings.Store(loaded)
+	ctx, cancel := context.WithTimeout(context.Background(), reviewTimeout)
+	defer cancel()
+	_ = s.reviewSessions(ctx) // If it fails, watchSessions says so and tries again.
 	return nil
 }
 
@@ -86,6 +102,10 @@ func (s *Server) Reload() error {
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return s.hub.Run(ctx) })
+	group.Go(func() error {
+		s.watchSessions(ctx)
+		return nil
+	})
 	group.Go(func() error {
 		s.followUpstream(ctx)
 		return nil

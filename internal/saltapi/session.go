@@ -2,6 +2,7 @@ package saltapi
 
 import (
 	"context"
+	"errors"
 	"net/http"
 	"time"
 
@@ -44,12 +45,19 @@ func (s *Server) userOf(ctx context.Context, token string) (user, error) {
 		return user{}, err
 	}
 	current, login := s.settings.Load(), session.GetLogin()
+	passwords, err := current.backends.Passwords()
+	if err != nil && login.GetEauth() == "file" {
+		return user{}, errkind.Unavailable.Errorf("the server cannot read its users; try again, or see its log")
+	}
 	rights := current.policy.For(login)
-	if !current.backends.StillKnown(login) || !rights.Any() {
-		return user{}, errkind.Unauthenticated.Errorf("the token's user no longer has access; ask an administrator")
+	if !current.backends.StillKnown(login, passwords) || !rights.Any() {
+		_ = s.reviewSessions(ctx) // If it fails, watchSessions says so and tries again.
+		return user{}, errSessionEnded
 	}
 	return user{login, rights}, nil
 }
+
+var errSessionEnded = errkind.Unauthenticated.Errorf("the token's user has a new password or no longer has access; log in again")
 
 // credentials are what a body may show in place of a session.
 type credentials struct{ eauth, name, password, token string }
@@ -94,10 +102,17 @@ func (x *exchange) askForLogin() error {
 // startSession returns a new token, and what /login and /token both say of it.
 func (x *exchange) startSession(u user) (string, object, error) {
 	token, session, err := x.server.authority.StartSession(x.context(), u.login)
+	if err != nil {
+		return "", nil, err
+	}
+	// A review that ran while the password was being checked has missed this session.
+	if _, err := x.server.userOf(x.context(), token); err != nil {
+		return "", nil, errors.Join(err, x.server.authority.EndSession(x.context(), token))
+	}
 	return token, object{
 		"token": token, "eauth": u.login.GetEauth(),
 		"start": epochSeconds(session.GetStart().AsTime()), "expire": epochSeconds(session.GetExpires().AsTime()),
-	}, err
+	}, nil
 }
 
 func (x *exchange) login() error {
@@ -147,7 +162,6 @@ func (x *exchange) issueToken() error {
 }
 
 func (x *exchange) logout() error {
-	// A user without rights may still end a session, which rights given later would revive.
 	if _, err := x.server.authority.Session(x.context(), x.token()); err != nil {
 		return err
 	}

@@ -38,15 +38,14 @@ func (x *exchange) viewer(token string) (events.Viewer, error) {
 }
 
 func (x *exchange) receiveHook() error {
-	post, err := lowstate.Decode(x.request.Header.Get("Content-Type"), x.body)
-	if err != nil {
-		return err
+	decode := func() (lowstate.Value, error) {
+		return lowstate.Decode(x.request.Header.Get("Content-Type"), x.body, x.account)
 	}
 	login := func() (*pb.Login, error) {
 		u, err := x.sessionUser()
 		return u.login, err
 	}
-	if err := x.hooks.Receive(x.request, x.rest, x.body, post, login, x.server.hub, x.upstream); err != nil {
+	if err := x.hooks.Receive(x.request, x.rest, x.body, decode, login, x.server.hub, x.upstream); err != nil {
 		return err
 	}
 	return x.reply(http.StatusOK, object{"success": true})

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"encoding/hex"
 	"fmt"
 	"strings"
 	"time"
@@ -24,6 +25,17 @@ func (tx *Tx) PutSession(digest []byte, session *pb.Session) {
 
 // DeleteSession ends a session.
 func (tx *Tx) DeleteSession(digest []byte) { tx.w.Delete(sessionKey(digest)) }
+
+// Sessions returns the digests of the sessions whose login is wanted.
+func (v *View) Sessions(wanted func(*pb.Login) bool) (digests [][]byte) {
+	for key, value := range v.r.Scan(sessionPrefix, sessionPrefix) {
+		digest, err := hex.DecodeString(strings.TrimPrefix(key, sessionPrefix))
+		if err == nil && wanted(decode[pb.Session](v, key, value).GetLogin()) {
+			digests = append(digests, digest)
+		}
+	}
+	return digests
+}
 
 // JobOwner returns who started a Salt job through the salt-api.
 func (v *View) JobOwner(jid string) *pb.Login { return get[pb.Login](v, jobPrefix+jid) }

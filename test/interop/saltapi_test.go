@@ -23,6 +23,9 @@ import (
 const (
 	restPassword = "correct horse battery"
 	restRules    = `
+hooks:
+  /: {users: [alice]}
+  deploy: {secret_file: secret}
 external_auth:
   file:
     ^filename: users
@@ -58,6 +61,7 @@ func startRESTFleet(t *testing.T) restFleet {
 		_, err := eauth.AddUser(filepath.Join(dir, "users"), name, restPassword, false)
 		require.NoError(t, err)
 	}
+	writeFile(t, dir, "secret", hookSecret)
 	f := startFleet(t, "--key-type", "ec-p256", "--salt-api-listen", fmt.Sprint(":", port), "--salt-api-auth", writeFile(t, dir, "auth.yaml", restRules))
 	masters := []idleMaster{f.addIdleMaster(t, "master1"), f.addIdleMaster(t, "master2")}
 	for _, m := range masters {

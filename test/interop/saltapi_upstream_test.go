@@ -33,7 +33,6 @@ const (
 	// gatewaySections follow restRules, and first add a user to them.
 	gatewaySections = `    carol: [test.ping, '@runner': [test.sleep]]
 upstream: {urls: [%q, %q], ca_file: %q, eauth: file, username: gateway, password_file: password}
-hooks: {deploy: {secret_file: secret}}
 `
 )
 

@@ -73,8 +73,10 @@ func (l *loader) argumentPattern(node *yaml.Node) (*regexp.Regexp, error) {
 	return l.pattern(node)
 }
 
+// allows takes the listed arguments and no others. Signatures are unknown here, and any
+// other might undo the limit, as pkgs= replaces the name in pkg.install.
 func (l limit) allows(client lowstate.Client, function lowstate.Function) bool {
-	if len(function.Args) < len(l.args) || l.mayBeOverridden(client, function) {
+	if len(function.Args) != len(l.args) || len(function.Kwargs) != len(l.kwargs) {
 		return false
 	}
 	for i, pattern := range l.args {
@@ -88,21 +90,6 @@ func (l limit) allows(client lowstate.Client, function lowstate.Function) bool {
 		}
 	}
 	return true
-}
-
-// mayBeOverridden reports whether an unlisted argument could stand in for a
-// limited one. Signatures are unknown here, so any keyword might name a limited
-// position, or replace it as pkgs= replaces the name in pkg.install.
-func (l limit) mayBeOverridden(client lowstate.Client, function lowstate.Function) bool {
-	if slices.ContainsFunc(l.args, func(pattern *regexp.Regexp) bool { return pattern != nil }) {
-		for name := range function.Kwargs {
-			if _, listed := l.kwargs[name]; !listed {
-				return true
-			}
-		}
-	}
-	// Python refuses an argument that is given both ways; the wheel merges them.
-	return client == lowstate.Wheel && len(l.kwargs) > 0 && len(function.Args) > len(l.args)
 }
 
 // fits matches single values only: a pattern says nothing about the members of

@@ -60,7 +60,7 @@ func (l *loader) review(r rule, node *yaml.Node) error {
 	if l.allowUnsafe || r.scope != nil && len(r.scope.Expand(strangers)) < len(strangers) {
 		return nil
 	}
-	// Argument limits do not help: further arguments choose the shell and its environment.
+	// Argument limits make no difference: a pattern that looks narrow may still let a shell run anything.
 	if function, ok := r.firstNamed(lowstate.Local, shellFunctions); ok {
 		return errorAt(node, "rule %q grants %s on every minion, which is a root shell on the whole fleet; name other functions or a narrower scope, or set allow_unsafe_rules: true", node.Value, function)
 	}

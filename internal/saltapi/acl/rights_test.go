@@ -101,7 +101,7 @@ var verdicts = []struct{ rules, allowed, refused string }{
 	},
 	{
 		`'@key': [accept: {kwargs: {match: web.*}}]`, "wheel key.accept match=web1; wheel key.accept match=web1,web2",
-		`wheel key.accept match=web1,*; wheel key.accept * match=web1; wheel key.accept match=["web1","*"]`,
+		`!wheel key.accept match=web1 include_rejected=true; wheel key.accept match=web1,*; wheel key.accept * match=web1; wheel key.accept match=["web1","*"]`,
 	},
 	{
 		`web*: [test.ping]`,
@@ -119,13 +119,15 @@ var verdicts = []struct{ rules, allowed, refused string }{
 	{`'L@web1,db1': [test.ping]`, "local test.ping", ""},
 	{`'* and not db*': [test.ping]`, "local test.ping on glob web1", "local test.ping on glob db1"},
 	{
-		`'*': [test.arg: {args: [a, null, c$]}]`, "local test.arg a b c; local test.arg a [1] c extra",
-		"!local test.arg abc b c extra; local test.arg a b; local test.arg a b cd; !local test.arg a b c\n; !local test.arg a b c name=x",
+		`'*': [test.arg: {args: [a, null, c$]}]`, "local test.arg a b c; local test.arg a [1] c",
+		"!local test.arg a b c extra; !local test.arg abc b c; local test.arg a b; local test.arg a b cd; !local test.arg a b c\n; !local test.arg a b c name=x",
 	},
 	{
-		`'*': [test.arg: {kwargs: {k: v$, any: null}}]`, "local test.arg k=v any=1 more=2",
-		"local test.arg k=v; local test.arg k=x any=1",
+		`'*': [test.arg: {kwargs: {k: v$, any: null}}]`, "local test.arg k=v any=1",
+		"!local test.arg k=v any=1 more=2; !local test.arg x k=v any=1; local test.arg k=v more=2; local test.arg k=v; local test.arg k=x any=1",
 	},
+	{`'*': [test.arg: {args: [null]}]`, "local test.arg a", "!local test.arg a b; !local test.arg a k=v"},
+	{`'*': [state.apply: {}]`, "local state.apply", "!local state.apply other; !local state.apply pillar={}"},
 	{`'*': [test.arg: [{args: [a$]}, {args: [b$]}]]`, "local test.arg b", "local test.arg c"},
 	{`'*': [test.arg: {args: ['.*']}]`, "local test.arg 7", `!local test.arg ["a"]; !local test.arg {"a":1}; !local test.arg null; local test.arg 1e9`},
 	{`'*': [state.apply: {kwargs: {test: true}}]`, "local state.apply test=true", "local state.apply test=false; local state.apply"},

@@ -39,10 +39,10 @@ var (
 
 type attempt struct{ eauth, name, password, source string }
 
-// A checker returns the user's name as the backend spells it, and the groups. A
+// A checker returns a login with the user's name as the backend spells it. A
 // verdict against the user is errkind.Unauthenticated; any other error is an outage.
 type checker interface {
-	check(ctx context.Context, a attempt) (name string, groups []string, err error)
+	check(ctx context.Context, a attempt) (*pb.Login, error)
 }
 
 type backend struct {
@@ -153,7 +153,7 @@ func (b *Backends) check(ctx context.Context, chosen checker, a attempt) (*pb.Lo
 	if err := b.throttle.admit(a); err != nil {
 		return nil, err
 	}
-	name, groups, err := chosen.check(context.WithoutCancel(ctx), a)
+	login, err := chosen.check(context.WithoutCancel(ctx), a)
 	if err != nil {
 		if errkind.Of(err) == errkind.Unauthenticated {
 			b.throttle.failed(a)
@@ -161,8 +161,9 @@ func (b *Backends) check(ctx context.Context, chosen checker, a attempt) (*pb.Lo
 		return nil, err
 	}
 	b.throttle.succeeded(a)
-	slices.Sort(groups)
-	return &pb.Login{Eauth: a.eauth, Name: name, Groups: slices.Compact(groups)}, nil
+	slices.Sort(login.GetGroups())
+	login.Eauth, login.Groups = a.eauth, slices.Compact(login.GetGroups())
+	return login, nil
 }
 
 // screen refuses what no backend should see: LDAP takes an empty password for
@@ -190,19 +191,23 @@ func checkName(name string) error {
 	return nil
 }
 
-// StillKnown reports whether a session may go on: its backend is configured and,
-// if that is the file, lists the user. It asks neither LDAP nor PAM.
-func (b *Backends) StillKnown(login *pb.Login) bool {
+// Passwords returns the users of the file backend as they stand, or none if that is not configured.
+func (b *Backends) Passwords() (Passwords, error) {
+	if file, ok := b.byName["file"].checker.(*fileBackend); ok {
+		return file.passwords()
+	}
+	return Passwords{}, nil
+}
+
+// StillKnown reports whether a session may go on: its backend is configured and, if that is
+// the file, has the password that the user logged in with. It asks neither LDAP nor PAM.
+func (b *Backends) StillKnown(login *pb.Login, passwords Passwords) bool {
 	chosen, configured := b.byName[login.GetEauth()]
-	file, isFile := chosen.checker.(*fileBackend)
-	if !isFile {
+	if _, isFile := chosen.checker.(*fileBackend); !isFile {
 		return configured
 	}
-	known, err := file.knows(login.GetName())
-	if err != nil {
-		b.logger.Error("salt-api cannot read its users", "error", err)
-	}
-	return known
+	stamp, listed := passwords[login.GetName()]
+	return listed && stamp == login.GetPasswordStamp()
 }
 
 func clip(text string) string { return text[:min(len(text), maxName)] }

@@ -2,13 +2,14 @@ package eauth
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"hash/maphash"
-	"slices"
 
 	"golang.org/x/crypto/bcrypt"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
@@ -36,20 +37,20 @@ func openFile(s settings) (checker, error) {
 	return f, err
 }
 
-func (f *fileBackend) check(_ context.Context, a attempt) (string, []string, error) {
+func (f *fileBackend) check(_ context.Context, a attempt) (*pb.Login, error) {
 	users, err := ReadUsers(f.path)
 	if err != nil {
-		return "", nil, err
+		return nil, err
 	}
 	hash, refusal := f.hashFor(users, a.name)
 	matches := bcrypt.CompareHashAndPassword([]byte(hash), []byte(a.password)) == nil
 	switch {
 	case refusal != nil:
-		return "", nil, errkind.Unauthenticated.Wrap(refusal)
+		return nil, errkind.Unauthenticated.Wrap(refusal)
 	case !matches:
-		return "", nil, errkind.Unauthenticated.Errorf("wrong password")
+		return nil, errkind.Unauthenticated.Errorf("wrong password")
 	}
-	return a.name, nil, nil
+	return &pb.Login{Name: a.name, PasswordStamp: stampOf(hash)}, nil
 }
 
 // hashFor gives a name that cannot log in a real user's hash, always the same
@@ -71,7 +72,19 @@ func (f *fileBackend) hashFor(users []User, name string) (hash string, refusal e
 	return hash, refusal
 }
 
-func (f *fileBackend) knows(name string) (bool, error) {
+// Passwords holds the stamp of each user's password, by the user's name.
+type Passwords map[string]string
+
+// stampOf stands for a password in the store. Without the hash's random salt, it is of no use for guessing.
+func stampOf(hash string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(hash))) }
+
+func (f *fileBackend) passwords() (Passwords, error) {
 	users, err := ReadUsers(f.path)
-	return slices.ContainsFunc(users, func(u User) bool { return u.Name == name && u.Problem == nil }), err
+	passwords := Passwords{}
+	for _, user := range users {
+		if user.Problem == nil {
+			passwords[user.Name] = stampOf(user.hash)
+		}
+	}
+	return passwords, err
 }

@@ -16,11 +16,16 @@ func TestFileChangesApplyAtOnce(t *testing.T) {
 	f := withFile(t)
 	alice, err := f.Login(t.Context(), "file", "alice", password, home)
 	require.NoError(t, err)
-	require.True(t, f.StillKnown(alice))
-	require.False(t, f.StillKnown(&pb.Login{Eauth: "ldap", Name: "alice"}))
+	stillKnown := func(login *pb.Login) bool {
+		passwords, _ := f.Passwords()
+		return f.StillKnown(login, passwords)
+	}
+	require.True(t, stillKnown(alice))
+	require.False(t, stillKnown(&pb.Login{Eauth: "file", Name: "alice"}), "a session that recorded no password")
+	require.False(t, stillKnown(&pb.Login{Eauth: "ldap", Name: "alice"}))
 
 	f.write("users", "\ufeffcarol:"+apacheHash+" \r\n\r\n# alice:"+apacheHash+"\r\ndave:{SHA}x\r\n")
-	require.False(t, f.StillKnown(alice))
+	require.False(t, stillKnown(alice))
 	require.Equal(t, errRefused, f.try("alice", password, home))
 	require.Equal(t, errRefused, f.try("dave", password, home))
 	require.NoError(t, f.try("carol", password, home))
@@ -29,9 +34,10 @@ func TestFileChangesApplyAtOnce(t *testing.T) {
 	_, err = AddUser(path, "alice", "a new one", false)
 	require.NoError(t, err)
 	require.NoError(t, f.try("alice", "a new one", home))
+	require.False(t, stillKnown(alice))
 
 	require.NoError(t, os.Remove(path))
-	require.False(t, f.StillKnown(alice))
+	require.False(t, stillKnown(alice))
 	require.Equal(t, errUnavailable, f.try("alice", "a new one", home))
 }
 

@@ -10,45 +10,46 @@ import (
 
 	"github.com/go-ldap/ldap/v3"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
-func (d *directory) check(ctx context.Context, a attempt) (string, []string, error) {
+func (d *directory) check(ctx context.Context, a attempt) (*pb.Login, error) {
 	ctx, cancel := context.WithTimeout(ctx, d.timeout)
 	defer cancel()
-	name, groups, err := d.ask(ctx, a)
+	login, err := d.ask(ctx, a)
 	if err != nil && ctx.Err() != nil {
 		err = fmt.Errorf("%s did not answer within %s: %w", d.host, d.timeout, err)
 	}
-	return name, groups, err
+	return login, err
 }
 
-func (d *directory) ask(ctx context.Context, a attempt) (string, []string, error) {
+func (d *directory) ask(ctx context.Context, a attempt) (*pb.Login, error) {
 	socket, err := new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort(d.host, d.port))
 	if err != nil {
-		return "", nil, err
+		return nil, err
 	}
 	// Closing the socket ends every wait, in a TLS handshake too.
 	context.AfterFunc(ctx, func() { _ = socket.Close() })
 	conn, err := d.secure(ctx, socket)
 	if err != nil {
-		return "", nil, fmt.Errorf("TLS with %s: %w", d.host, err)
+		return nil, fmt.Errorf("TLS with %s: %w", d.host, err)
 	}
 	defer conn.Close()
 
 	user, err := d.authenticate(conn, a)
 	if err != nil {
-		return "", nil, err
+		return nil, err
 	}
 	name := canonical(user, d.nameAttribute)
 	if checkName(name) != nil {
-		return "", nil, errkind.Unauthenticated.Errorf("%s has no single usable %s; set ^nameattribute to what names a user", user.DN, d.nameAttribute)
+		return nil, errkind.Unauthenticated.Errorf("%s has no single usable %s; set ^nameattribute to what names a user", user.DN, d.nameAttribute)
 	}
 	if err := d.bindSearchAccount(conn); err != nil {
-		return "", nil, err
+		return nil, err
 	}
 	groups, err := d.groups(conn, user, name)
-	return name, groups, err
+	return &pb.Login{Name: name, Groups: groups}, err
 }
 
 func (d *directory) secure(ctx context.Context, socket net.Conn) (*ldap.Conn, error) {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/msteinert/pam/v2"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
@@ -42,19 +43,19 @@ func openPAM(s settings) (checker, error) {
 	return nil, fmt.Errorf("%s has no service %q; write that file, or set ^service", dirs[0], p.service)
 }
 
-func (p *pamBackend) check(_ context.Context, a attempt) (string, []string, error) {
+func (p *pamBackend) check(_ context.Context, a attempt) (*pb.Login, error) {
 	name, err := p.authenticate(a)
 	if err != nil {
-		return "", nil, err
+		return nil, err
 	}
 	account, err := user.Lookup(name)
 	if _, unknown := errors.AsType[user.UnknownUserError](err); unknown {
-		return name, nil, nil // A module may have users of its own.
+		return &pb.Login{Name: name}, nil // A module may have users of its own.
 	} else if err != nil {
-		return "", nil, err
+		return nil, err
 	}
 	groups, err := unixGroups(account)
-	return account.Username, groups, err
+	return &pb.Login{Name: account.Username, Groups: groups}, err
 }
 
 // authenticate returns the name as the modules left it.

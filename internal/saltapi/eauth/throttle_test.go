@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
 
 func TestGuessingOneNameStopsThatSourceForAWhile(t *testing.T) {
@@ -66,10 +68,10 @@ type slowRefusal struct {
 	release chan struct{}
 }
 
-func (s *slowRefusal) check(context.Context, attempt) (string, []string, error) {
+func (s *slowRefusal) check(context.Context, attempt) (*pb.Login, error) {
 	s.checks.Add(1)
 	<-s.release
-	return "", nil, errRefused
+	return nil, errRefused
 }
 
 func TestGuessesSentAtOnceWaitTheirTurn(t *testing.T) {

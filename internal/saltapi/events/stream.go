@@ -86,7 +86,19 @@ func (h *Hub) refuse(w http.ResponseWriter, cause error) {
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(map[string]lowstate.Value{"status": status, "return": text})
+	body := map[string]lowstate.Value{"status": status, "return": text}
+	if status == http.StatusUnauthorized {
+		body["reason"] = Reason(cause)
+	}
+	_ = json.NewEncoder(w).Encode(body)
+}
+
+// Reason tells the client of a 401 whether a new login would help. The status cannot, since Salt's clients know no 403.
+func Reason(refusal error) string {
+	if errkind.Of(refusal) == errkind.Forbidden {
+		return "forbidden"
+	}
+	return "unauthenticated"
 }
 
 func (h *Hub) unsubscribe(ctx context.Context, s *stream) {

@@ -22,13 +22,14 @@ const (
 )
 
 // Config is the hooks section of the auth file, by the path after /hook/.
+// A path that it does not cover is closed to everyone.
 type Config map[string]Path
 
 // Path says who may fire a hook.
 type Path struct {
 	// SecretFile holds a secret that opens exactly this path without a token.
 	SecretFile string `yaml:"secret_file"`
-	// Users, if present, are the only ones whose tokens open this path and those
+	// Users are the only ones whose tokens open this path and those
 	// below it. Each is NAME or GROUP%, with EAUTH: in front to mean one backend.
 	Users []string `yaml:"users"`
 }

@@ -44,7 +44,7 @@ func setUp(t *testing.T) (hooks *hook.Hooks, hub *events.Hub, dir string) {
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "secret"), []byte("\ufeff"+secret+"\r\n"), 0o600))
 	hooks, err = hook.New(hook.Config{
 		"git": {SecretFile: "secret"}, "signed": {SecretFile: "secret", Users: []string{}},
-		"deploy": {Users: []string{"ops%", "file:ci"}}, "deploy/test": {Users: []string{"bob"}},
+		"deploy": {Users: []string{"ops%", "file:ci"}}, "deploy/test": {Users: []string{"bob"}}, "ci": {Users: []string{"alice"}},
 	}, dir)
 	require.NoError(t, err)
 	return hooks, events.NewHub(a, nil), dir
@@ -59,6 +59,8 @@ func as(user *pb.Login) func() (*pb.Login, error) {
 	}
 }
 
+func decoded(post any) func() (any, error) { return func() (any, error) { return post, nil } }
+
 func TestWhoMayFireAHook(t *testing.T) {
 	hooks, hub, _ := setUp(t)
 	github, gitlab := http.Header{"X-Hub-Signature-256": {signature}}, http.Header{"X-Gitlab-Token": {secret}}
@@ -69,7 +71,9 @@ func TestWhoMayFireAHook(t *testing.T) {
 		user             *pb.Login
 		refusal          string
 	}{
-		{"a token", "", body, nil, bob, ""},
+		{"a token, with no entry", "", body, nil, bob, "not among"},
+		{"a token, on a path with no entry", "other/1", body, nil, alice, "not among"},
+		{"a token, on a path with only a secret", "git", body, nil, alice, "not among"},
 		{"nothing", "git", body, nil, nil, "log in"},
 		{"GitHub", "git", body, github, nil, ""},
 		{"GitLab", "/signed/", body, gitlab, nil, ""},
@@ -89,7 +93,7 @@ func TestWhoMayFireAHook(t *testing.T) {
 		t.Run(tt.name, func(t *testing.T) {
 			r := httptest.NewRequest(http.MethodPost, "/", nil)
 			r.Header = tt.header
-			err := hooks.Receive(r, tt.path, []byte(tt.body), nil, as(tt.user), hub, nil)
+			err := hooks.Receive(r, tt.path, []byte(tt.body), decoded(nil), as(tt.user), hub, nil)
 			if tt.refusal == "" {
 				require.NoError(t, err)
 			} else {
@@ -144,8 +148,8 @@ func TestHookIsPassedOnWithoutCredentials(t *testing.T) {
 	for _, name := range []string{"X-Auth-Token", "Cookie", "Authorization", "X-Gitlab-Token", "X-Hub-Signature", "X-Hub-Signature-256"} {
 		r.Header.Set(name, "confidential")
 	}
-	require.ErrorContains(t, hooks.Receive(r, "lost", nil, nil, as(alice), hub, up), "could not put the hook on its bus")
-	require.NoError(t, hooks.Receive(r, "ci/7", []byte("the text"), "the text", as(alice), hub, up))
+	require.ErrorContains(t, hooks.Receive(r, "ci/lost", nil, decoded(nil), as(alice), hub, up), "could not put the hook on its bus")
+	require.NoError(t, hooks.Receive(r, "ci/7", []byte("the text"), decoded("the text"), as(alice), hub, up))
 	lines := bufio.NewScanner(stream.Body)
 	require.True(t, lines.Scan())
 	require.Equal(t, "retry: 400", lines.Text())

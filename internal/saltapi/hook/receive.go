@@ -22,9 +22,9 @@ const (
 )
 
 // Receive fires the hook at path, the part after /hook, if it is signed or else if
-// login names a user who may. With an upstream it publishes only what reached that
-// bus, so that a sender who retries after an error is not shown twice.
-func (h *Hooks) Receive(r *http.Request, path string, body []byte, post lowstate.Value,
+// login names a user who may. Only then is the body decoded. With an upstream it publishes
+// only what reached that bus, so that a sender who retries after an error is not shown twice.
+func (h *Hooks) Receive(r *http.Request, path string, body []byte, decode func() (lowstate.Value, error),
 	login func() (*pb.Login, error), hub *events.Hub, up *upstream.Client,
 ) error {
 	path, err := upstream.HookPath(path)
@@ -32,6 +32,10 @@ func (h *Hooks) Receive(r *http.Request, path string, body []byte, post lowstate
 		return err
 	}
 	sender, err := h.admit(r.Header, path, body, login)
+	if err != nil {
+		return err
+	}
+	post, err := decode()
 	if err != nil {
 		return err
 	}
@@ -71,8 +75,8 @@ func (h *Hooks) admit(header http.Header, path string, body []byte, login func()
 	if err != nil {
 		return nil, err
 	}
-	if users, limited := h.usersOf(path); limited && !isListed(user, users) {
-		return nil, errkind.Forbidden.Errorf("%q is not among the users of this hook", user.GetName())
+	if !isListed(user, h.usersOf(path)) {
+		return nil, errkind.Forbidden.Errorf("%q is not among the users of this hook; an administrator lists them under `hooks` in the auth file", user.GetName())
 	}
 	return user, nil
 }
@@ -89,10 +93,10 @@ func provesSecret(header http.Header, body, secret []byte) bool {
 }
 
 // usersOf returns the nearest list at or above a path, since reactors match tags by pattern.
-func (h *Hooks) usersOf(path string) (users []string, limited bool) {
+func (h *Hooks) usersOf(path string) []string {
 	for {
-		if users, limited = h.users[path]; limited || path == "" {
-			return users, limited
+		if users, listed := h.users[path]; listed || path == "" {
+			return users
 		}
 		path = path[:strings.LastIndex(path, "/")]
 	}

@@ -6,9 +6,13 @@ import (
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/saltapi/budget"
 )
 
-const keywordMark = "__kwarg__"
+const (
+	keywordMark   = "__kwarg__"
+	maxScalarWord = 4096
+)
 
 var (
 	// keywordWord takes all that Salt's KWARG_REGEX does, also with a later Unicode than ours.
@@ -18,15 +22,20 @@ var (
 )
 
 // typeWord reads a word as Salt's command line does: as YAML, if that gives what it looks like.
-func typeWord(value Value) Value {
+// If the account refuses, the word stays text, and the caller must ask for the account's error.
+func typeWord(value Value, account *budget.Account) Value {
 	word, ok := value.(string)
 	if !ok || verbatimWord().MatchString(word) {
 		return value
 	}
+	// Only lists, maps and quoted text are this long and yet mean something else.
+	if len(word) > maxScalarWord && !strings.ContainsAny(word[:1], `{["'`) {
+		return word
+	}
 	if word == "None" {
 		return literal{word, nil}
 	}
-	typed, err := parseYAML(word)
+	typed, err := parseYAML(word, account)
 	meant := asData(typed)
 	switch meant.(type) {
 	case map[string]Value:
@@ -47,19 +56,19 @@ func typeWord(value Value) Value {
 }
 
 // newFunction sorts arguments as Salt would. Of two values for a keyword, the later wins.
-func newFunction(client Client, name Value, args []Value, keywords ...map[string]Value) (Function, error) {
+func newFunction(account *budget.Account, client Client, name Value, args []Value, keywords ...map[string]Value) (Function, error) {
 	text, _ := name.(string)
 	if !functionName().MatchString(text) {
 		return Function{}, errkind.Invalid.Errorf(`"fun" must name a function as MODULE.NAME, such as test.ping or key.list_all`)
 	}
 	f := Function{Name: text, Args: []Value{}, Kwargs: map[string]Value{}}
 	for _, arg := range args {
-		if f.takeKeywords(arg) {
+		if f.takeKeywords(arg, account) {
 			continue
 		}
 		// Salt reads a runner's words as YAML, and then looks for keywords once more.
 		if client == Runner {
-			if arg = typeWord(arg); f.takeKeywords(arg) {
+			if arg = typeWord(arg, account); f.takeKeywords(arg, account) {
 				continue
 			}
 		}
@@ -86,13 +95,13 @@ func newFunction(client Client, name Value, args []Value, keywords ...map[string
 }
 
 // takeKeywords reports whether arg stands for keywords, and adds them.
-func (f *Function) takeKeywords(arg Value) bool {
+func (f *Function) takeKeywords(arg Value, account *budget.Account) bool {
 	switch arg := arg.(type) {
 	case literal:
-		return f.takeKeywords(arg.value)
+		return f.takeKeywords(arg.value, account)
 	case string:
 		if part := keywordWord().FindStringSubmatch(arg); part != nil {
-			f.Kwargs[part[1]] = typeWord(part[2])
+			f.Kwargs[part[1]] = typeWord(part[2], account)
 			return true
 		}
 	case map[string]Value:

@@ -7,9 +7,11 @@ import (
 	"io"
 	"mime"
 	"net/url"
+	"strings"
 	"unicode/utf8"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/saltapi/budget"
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
@@ -27,35 +29,39 @@ var ErrMediaType = errors.New("set Content-Type to application/json, application
 type Fields map[string]Value
 
 // Decode reads any body. An empty one is an empty map, and plain text that is not JSON stays a string.
-func Decode(contentType string, body []byte) (Value, error) {
-	value, err := parse(contentType, body)
+func Decode(contentType string, body []byte, account *budget.Account) (Value, error) {
+	value, err := parse(contentType, body, account)
 	return asData(value), err
 }
 
-func parse(contentType string, body []byte) (Value, error) {
+func parse(contentType string, body []byte, account *budget.Account) (Value, error) {
 	if len(bytes.TrimSpace(body)) == 0 {
 		return map[string]Value{}, nil
 	}
+	if err := account.Charge(escapesCost(string(body))); err != nil {
+		return nil, err
+	}
 	switch mediaType(contentType) {
 	case "application/json":
-		return parseJSON(body)
+		return parseJSON(body, account)
 	case "text/plain":
-		if value, err := parseJSON(body); err == nil {
-			return value, nil
+		if value, err := parseJSON(body, account); err == nil || account.Err() != nil {
+			return value, err
 		}
 		return string(body), nil
 	case "application/x-yaml", "application/yaml", "text/yaml":
-		return parseYAML(string(textfile.Normalize(body)))
+		return parseYAML(string(textfile.Normalize(body)), account)
 	case formType:
-		return parseForm(string(body))
+		return parseForm(string(body), account)
 	default:
 		return nil, errkind.Invalid.Wrap(ErrMediaType)
 	}
 }
 
-// Read reads a body that holds one object or a list of them.
-func Read(contentType string, body []byte) ([]Fields, error) {
-	value, err := parse(contentType, body)
+// Read reads a body that holds one object or a list of them. Like all that parses here,
+// it charges the account before it allocates, and fails if that is refused.
+func Read(contentType string, body []byte, account *budget.Account) ([]Fields, error) {
+	value, err := parse(contentType, body, account)
 	if err != nil {
 		return nil, err
 	}
@@ -71,11 +77,11 @@ func Read(contentType string, body []byte) ([]Fields, error) {
 		}
 		all[i] = fields
 		if mediaType(contentType) == formType {
-			all[i].typeFormArguments()
+			all[i].typeFormArguments(account)
 		}
 		all[i].resolve()
 	}
-	return all, nil
+	return all, account.Err()
 }
 
 // resolve leaves literals only in the arguments. Fields beside those of the envelope are
@@ -91,19 +97,19 @@ func (f Fields) resolve() {
 	}
 }
 
-func (f Fields) typeFormArguments() {
+func (f Fields) typeFormArguments(account *budget.Account) {
 	if words, ok := f["arg"]; ok {
 		args := asList(words)
 		for i, word := range args {
-			args[i] = typeWord(word)
+			args[i] = typeWord(word, account)
 		}
 		f["arg"] = args
 	}
 	if text, ok := f["kwarg"].(string); ok {
 		// JSON comes first, since it says what is a number. Text that does not parse stays, and is refused as no map.
-		if value, err := parseJSON([]byte(text)); err == nil {
+		if value, err := parseJSON([]byte(text), account); err == nil {
 			f["kwarg"] = value
-		} else if value, err := parseYAML(text); err == nil {
+		} else if value, err := parseYAML(text, account); err == nil {
 			f["kwarg"] = value
 		}
 	}
@@ -114,8 +120,12 @@ func mediaType(contentType string) string {
 	return name
 }
 
-func parseJSON(body []byte) (Value, error) {
-	decoder := json.NewDecoder(bytes.NewReader(textfile.Normalize(body)))
+func parseJSON(body []byte, account *budget.Account) (Value, error) {
+	body = textfile.Normalize(body)
+	if err := account.Charge(jsonCost(body)); err != nil {
+		return nil, err
+	}
+	decoder := json.NewDecoder(bytes.NewReader(body))
 	decoder.UseNumber()
 	var value Value
 	if err := decoder.Decode(&value); err != nil {
@@ -127,7 +137,10 @@ func parseJSON(body []byte) (Value, error) {
 	return value, nil
 }
 
-func parseForm(body string) (Value, error) {
+func parseForm(body string, account *budget.Account) (Value, error) {
+	if err := account.Charge(strings.Count(body, "&") * 3 * valueCost); err != nil {
+		return nil, err
+	}
 	form, err := url.ParseQuery(body)
 	if err != nil {
 		// The cause would quote the text, which may be a password.
@@ -139,6 +152,9 @@ func parseForm(body string) (Value, error) {
 		for i, text := range texts {
 			if !utf8.ValidString(name) || !utf8.ValidString(text) {
 				return nil, errkind.Invalid.Errorf("the form field %.40q is not UTF-8", name)
+			}
+			if err := account.Charge(escapesCost(name) + escapesCost(text)); err != nil {
+				return nil, err
 			}
 			values[i] = text
 		}

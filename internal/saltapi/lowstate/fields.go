@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/saltapi/budget"
 )
 
 const (
@@ -48,7 +49,7 @@ func (f Fields) Text(name string) string {
 }
 
 // Call returns the call that the fields ask for.
-func (f Fields) Call() (Call, error) {
+func (f Fields) Call(account *budget.Account) (Call, error) {
 	name := f.Text("client")
 	if !slices.Contains(Clients(), name) {
 		return Call{}, errkind.Invalid.Errorf(`"client" must be one of %s`, strings.Join(Clients(), ", "))
@@ -64,12 +65,28 @@ func (f Fields) Call() (Call, error) {
 	if call.FullReturn, err = Flag("full_return", f["full_return"]); err != nil {
 		return Call{}, err
 	}
-	for _, read := range []func(*Call) error{f.readTimeout, f.readFunctions, f.readTarget, f.readBatch} {
+	if err := account.Charge(listCost(f["tgt"])); err != nil {
+		return Call{}, err
+	}
+	readFunctions := func(call *Call) error { return f.readFunctions(call, account) }
+	for _, read := range []func(*Call) error{f.readTimeout, readFunctions, f.readTarget, f.readBatch} {
 		if err := read(&call); err != nil {
 			return Call{}, err
 		}
 	}
-	return call, nil
+	return call, account.Charge(call.matchCost())
+}
+
+// matchCost is for the patterns of a wheel function, which come first or as "match".
+func (c Call) matchCost() int {
+	if c.Client != Wheel {
+		return 0
+	}
+	f := c.Functions[0]
+	if len(f.Args) > 0 {
+		return listCost(f.Args[0]) + listCost(f.Kwargs["match"])
+	}
+	return listCost(f.Kwargs["match"])
 }
 
 // timeoutIsArgument holds where Salt hands the field to the function.
@@ -87,7 +104,7 @@ func (f Fields) readTimeout(call *Call) error {
 	return nil
 }
 
-func (f Fields) readFunctions(call *Call) error {
+func (f Fields) readFunctions(call *Call, account *budget.Account) error {
 	keywords, ok := f["kwarg"].(map[string]Value)
 	if !ok && f["kwarg"] != nil {
 		return errkind.Invalid.Errorf(`"kwarg" must be a map, such as {"name": "nginx"}`)
@@ -97,7 +114,7 @@ func (f Fields) readFunctions(call *Call) error {
 		if len(names) == 0 || len(keywords) > 0 || len(args) > len(names) {
 			return errkind.Invalid.Errorf(`a list in "fun" takes one list in "arg" for each function, and no "kwarg"`)
 		}
-		return call.addCompound(names, args)
+		return call.addCompound(names, args, account)
 	}
 	var loose Fields
 	if call.Client != Local {
@@ -106,16 +123,19 @@ func (f Fields) readFunctions(call *Call) error {
 			return slices.Contains(envelope, name) || name == "timeout" && !call.timeoutIsArgument()
 		})
 	}
-	function, err := newFunction(call.Client, f["fun"], args, keywords, loose)
+	function, err := newFunction(account, call.Client, f["fun"], args, keywords, loose)
 	call.Functions = []Function{function}
 	return err
 }
 
-func (c *Call) addCompound(names, args []Value) error {
+func (c *Call) addCompound(names, args []Value, account *budget.Account) error {
+	if err := account.Charge(len(names) * mapCost); err != nil {
+		return err
+	}
 	c.Compound = true
 	args = append(args, make([]Value, len(names)-len(args))...)
 	for i, name := range names {
-		function, err := newFunction(Local, name, asList(args[i]))
+		function, err := newFunction(account, Local, name, asList(args[i]))
 		if err != nil {
 			return err
 		}

@@ -9,16 +9,18 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/saltapi/budget"
 )
 
 const jsonType, yamlType = "application/json; charset=utf-8", "application/x-yaml"
 
 func readOne(contentType, body string) (Call, error) {
-	all, err := Read(contentType, []byte(body))
+	account := budget.NewPool(1<<30, 1<<30).Open("")
+	all, err := Read(contentType, []byte(body), account)
 	if err != nil {
 		return Call{}, err
 	}
-	return all[0].Call()
+	return all[0].Call(account)
 }
 
 func TestWhatSaltIsSent(t *testing.T) {

@@ -3,13 +3,16 @@ package lowstate
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"math/big"
 	"strings"
+	"sync"
 
 	"go.yaml.in/yaml/v3"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/saltapi/budget"
 )
 
 const (
@@ -29,7 +32,29 @@ var (
 )
 
 // parseYAML leaves a literal for each unquoted word that Salt would not take for text.
-func parseYAML(text string) (Value, error) {
+func parseYAML(text string, account *budget.Account) (value Value, err error) {
+	cost := yamlParserCost(text)
+	if err := account.Charge(cost); err != nil {
+		return nil, err
+	}
+	defer account.Refund(cost)
+	// The library recurses up to 10,000 deep. A goroutine of its own gives that stack back
+	// at once, where the connection's would keep it.
+	var parsing sync.WaitGroup
+	parsing.Go(func() {
+		// Out here, a panic on a client's text would end the authority.
+		defer func() {
+			if cause := recover(); cause != nil {
+				err = fmt.Errorf("the YAML parser panicked: %v", cause)
+			}
+		}()
+		value, err = decodeYAML(text, account)
+	})
+	parsing.Wait()
+	return value, err
+}
+
+func decodeYAML(text string, account *budget.Account) (Value, error) {
 	decoder := yaml.NewDecoder(strings.NewReader(text))
 	var document, next yaml.Node
 	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
@@ -40,18 +65,39 @@ func parseYAML(text string) (Value, error) {
 	if !errors.Is(decoder.Decode(&next), io.EOF) {
 		return nil, errkind.Invalid.Errorf("the body goes on after its YAML document; put several calls in a list")
 	}
-	reader := yamlReader{budget: maxYAMLGrowth * (len(text) + 1)}
+	reader := yamlReader{account: account, left: maxYAMLGrowth * (len(text) + 1)}
 	return reader.value(document.Content[0], 0)
 }
 
-type yamlReader struct{ budget int }
+type yamlReader struct {
+	account *budget.Account
+	// left is how much more the text may grow, and aliases how many are being followed.
+	left, aliases int
+}
+
+// cost leaves out a text that is not repeated, which was paid for with the body.
+func (r *yamlReader) cost(node *yaml.Node) int {
+	switch {
+	case node.Kind == yaml.MappingNode:
+		return mapCost
+	case r.aliases > 0:
+		return valueCost + len(node.Value)*ByteCost + escapesCost(node.Value)
+	default:
+		return valueCost + escapesCost(node.Value)
+	}
+}
 
 func (r *yamlReader) value(node *yaml.Node, depth int) (Value, error) {
-	if r.budget -= len(node.Value) + 1; r.budget < 0 || depth > maxYAMLDepth {
+	if r.left -= len(node.Value) + 1; r.left < 0 || depth > maxYAMLDepth {
 		return nil, errkind.Invalid.Errorf("the YAML nests or repeats too much; write it without aliases, at most %d levels deep", maxYAMLDepth)
 	}
 	if node.Kind == yaml.AliasNode {
+		r.aliases++
+		defer func() { r.aliases-- }()
 		return r.value(node.Alias, depth+1)
+	}
+	if err := r.account.Charge(r.cost(node)); err != nil {
+		return nil, err
 	}
 	if node.Style&yaml.TaggedStyle != 0 && node.Tag != "!!str" {
 		return nil, errkind.Invalid.Errorf("line %d of the YAML has a tag; write a plain value", node.Line)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"regexp/syntax"
 	"strings"
 	"unicode"
 
@@ -16,6 +17,8 @@ const (
 	maxWords   = 512
 	maxDepth   = 32
 	maxPattern = 1024
+	// maxRegexpSize bounds the memory of all the regular expressions of one target.
+	maxRegexpSize = 20_000
 )
 
 var (
@@ -36,6 +39,9 @@ func Parse(text, targetType string) (*Expr, error) {
 	case "", "glob":
 		return globTerm(text)
 	case "pcre":
+		if err := checkRegexpSize(text); err != nil {
+			return nil, err
+		}
 		return regexpTerm(text)
 	case "list":
 		return List(strings.Split(text, ",")), nil
@@ -90,6 +96,32 @@ func checkLength(pattern string) error {
 	return nil
 }
 
+// checkRegexpSize goes before compiling, which writes out each repeat: a{1000} is a thousand steps.
+func checkRegexpSize(patterns ...string) error {
+	size := 0
+	for _, pattern := range patterns {
+		if err := checkLength(pattern); err != nil {
+			return err
+		}
+		// Compiling reports a pattern that does not parse.
+		if tree, err := syntax.Parse(pattern, syntax.Perl); err == nil {
+			size += regexpSize(tree)
+		}
+		if size > maxRegexpSize {
+			return errors.New("the regular expressions are too large with their repeats written out; use + or * for long repeats, or list ids with L@")
+		}
+	}
+	return nil
+}
+
+func regexpSize(tree *syntax.Regexp) int {
+	size := 1 + len(tree.Rune)
+	for _, part := range tree.Sub {
+		size += regexpSize(part)
+	}
+	return size * max(1, tree.Min, tree.Max)
+}
+
 func globTerm(pattern string) (*Expr, error) {
 	if err := checkLength(pattern); err != nil {
 		return nil, err
@@ -111,9 +143,18 @@ func isSpace(r rune) bool { return unicode.IsSpace(r) || '\x1c' <= r && r <= '\x
 type parser struct{ words []string }
 
 func parseCompound(text string) (*Expr, error) {
-	p := parser{words: strings.FieldsFunc(text, isSpace)}
-	if len(p.words) > maxWords {
-		return nil, fmt.Errorf("the expression has more than %d words; list ids with L@", maxWords)
+	var p parser
+	var patterns []string
+	for word := range strings.FieldsFuncSeq(text, isSpace) {
+		if p.words = append(p.words, word); len(p.words) > maxWords {
+			return nil, fmt.Errorf("the expression has more than %d words; list ids with L@", maxWords)
+		}
+		if pattern, ok := strings.CutPrefix(word, "E@"); ok {
+			patterns = append(patterns, pattern)
+		}
+	}
+	if err := checkRegexpSize(patterns...); err != nil {
+		return nil, err
 	}
 	expr, err := p.union(0)
 	if err == nil && len(p.words) > 0 {

@@ -117,3 +117,12 @@ func FuzzConfine(f *testing.F) {
 		require.NoError(t, err)
 	})
 }
+
+func TestRepeatsCannotMakeAHugeExpression(t *testing.T) {
+	for targetType, text := range map[string]string{
+		"pcre": strings.Repeat(`\pL{999}`, 100), "compound": strings.Repeat("E@a{999} or ", 200) + "a",
+	} {
+		_, err := target.Parse(text, targetType)
+		require.ErrorContains(t, err, "too large", targetType)
+	}
+}

@@ -229,10 +229,13 @@ func (x *Refusals) GetItems() []*HistoryItem {
 
 // Login is a user of the salt-api, as an eauth backend vouched for it.
 type Login struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Eauth         string                 `protobuf:"bytes,1,opt,name=eauth,proto3" json:"eauth,omitempty"`
-	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	Groups        []string               `protobuf:"bytes,3,rep,name=groups,proto3" json:"groups,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Eauth  string                 `protobuf:"bytes,1,opt,name=eauth,proto3" json:"eauth,omitempty"`
+	Name   string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Groups []string               `protobuf:"bytes,3,rep,name=groups,proto3" json:"groups,omitempty"`
+	// Changes whenever the user's password does, and tells nothing about it.
+	// It is empty if the backend cannot say.
+	PasswordStamp string `protobuf:"bytes,4,opt,name=password_stamp,json=passwordStamp,proto3" json:"password_stamp,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -286,6 +289,13 @@ func (x *Login) GetGroups() []string {
 		return x.Groups
 	}
 	return nil
+}
+
+func (x *Login) GetPasswordStamp() string {
+	if x != nil {
+		return x.PasswordStamp
+	}
+	return ""
 }
 
 // Session is stored under the SHA-256 of its salt-api token.
@@ -370,11 +380,12 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12#\n" +
 	"\rsalt_identity\x18\x02 \x01(\tR\fsaltIdentity\":\n" +
 	"\bRefusals\x12.\n" +
-	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05items\"I\n" +
+	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05items\"p\n" +
 	"\x05Login\x12\x14\n" +
 	"\x05eauth\x18\x01 \x01(\tR\x05eauth\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
-	"\x06groups\x18\x03 \x03(\tR\x06groups\"\x9b\x01\n" +
+	"\x06groups\x18\x03 \x03(\tR\x06groups\x12%\n" +
+	"\x0epassword_stamp\x18\x04 \x01(\tR\rpasswordStamp\"\x9b\x01\n" +
 	"\aSession\x12(\n" +
 	"\x05login\x18\x01 \x01(\v2\x12.fleetpki.v1.LoginR\x05login\x120\n" +
 	"\x05start\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x124\n" +
