@@ -1,6 +1,7 @@
 package saltapi
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/http"
@@ -53,6 +54,11 @@ func (s *Server) userOf(ctx context.Context, token string) (user, error) {
 	if !current.backends.StillKnown(login, passwords) || !rights.Any() {
 		_ = s.reviewSessions(ctx) // If it fails, watchSessions says so and tries again.
 		return user{}, errSessionEnded
+	}
+	if err := current.backends.Recheck(ctx, login); errkind.Of(err) == errkind.Unauthenticated {
+		return user{}, cmp.Or(s.endSessionsLike(ctx, login), errSessionEnded)
+	} else if err != nil {
+		return user{}, err
 	}
 	return user{login, rights}, nil
 }

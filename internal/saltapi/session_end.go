@@ -47,6 +47,13 @@ func (s *Server) reviewSessions(ctx context.Context) error {
 	return nil
 }
 
+// endSessionsLike deletes the sessions that began with the same account and password as login.
+func (s *Server) endSessionsLike(ctx context.Context, login *pb.Login) error {
+	return s.authority.EndSessions(ctx, func(other *pb.Login) bool {
+		return other.GetEauth() == login.GetEauth() && other.GetName() == login.GetName() && other.GetPasswordStamp() == login.GetPasswordStamp()
+	})
+}
+
 // watchSessions reviews the sessions until ctx ends, and so also repeats a review that failed.
 func (s *Server) watchSessions(ctx context.Context) {
 	ticker := time.NewTicker(reviewEvery)

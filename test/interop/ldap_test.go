@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/go-ldap/ldap/v3"
 	"github.com/stretchr/testify/require"
 	"go.yaml.in/yaml/v3"
 
@@ -30,6 +31,8 @@ TLSCertificateKeyFile %[1]s/key.pem
 database mdb
 suffix dc=test
 directory %[1]s
+rootdn cn=root,dc=test
+rootpw sesame
 access to attrs=userPassword by * auth
 access to * by users read
 `
@@ -131,6 +134,7 @@ func TestLDAP(t *testing.T) {
 			require.NoError(t, err, log)
 			require.Equal(t, tt.want, login.GetName())
 			require.Equal(t, tt.groups, login.GetGroups())
+			require.NoError(t, backends.Recheck(t.Context(), login), log)
 		})
 	}
 
@@ -161,5 +165,41 @@ func TestLDAP(t *testing.T) {
 			require.Contains(t, log.String(), tt.reason)
 			require.NotContains(t, log.String(), "sesame")
 		})
+	}
+}
+
+func TestLDAPChangesEndSessions(t *testing.T) {
+	dir := t.TempDir()
+	port, _ := startSlapd(t, dir)
+	writeFile(t, dir, "bindpw", "sesame")
+	keys := `binddn: "uid=search,dc=test", bindpw_file: bindpw, filter: "uid={{ username }}", uri: "ldap://` + loopback(port) + `"`
+	admin, err := ldap.DialURL("ldap://" + loopback(port))
+	require.NoError(t, err)
+	defer admin.Close()
+	require.NoError(t, admin.Bind("cn=root,dc=test", "sesame"))
+
+	leave := ldap.NewModifyRequest("cn=posix,ou=Groups,dc=test", nil)
+	leave.Delete("memberUid", []string{"alice"})
+	for _, tt := range []struct {
+		name, user string
+		change     func() error
+		want       errkind.Kind
+	}{
+		{"left a group", "alice", func() error { return admin.Modify(leave) }, errkind.Unauthenticated},
+		{"new password", "alice", func() error {
+			_, err := admin.PasswordModify(ldap.NewPasswordModifyRequest("uid=alice,dc=test", "", "another"))
+			return err
+		}, errkind.Unauthenticated},
+		{"removed", "bob", func() error { return admin.Del(ldap.NewDelRequest("cn=Bob B,dc=test", nil)) }, errkind.Unauthenticated},
+		{"outage", "search", func() error {
+			writeFile(t, dir, "bindpw", "stale")
+			return nil
+		}, errkind.Unavailable},
+	} {
+		backends, log := openLDAP(t, dir, keys)
+		login, err := backends.Login(t.Context(), "ldap", tt.user, "sesame", "127.0.0.1")
+		require.NoError(t, err, log)
+		require.NoError(t, tt.change())
+		require.Equal(t, tt.want, errkind.Of(backends.Recheck(t.Context(), login)), tt.name)
 	}
 }

@@ -54,13 +54,14 @@ type backend struct {
 type Backends struct {
 	byName   map[string]backend
 	throttle *throttle
+	rechecks *rechecks
 	logger   *slog.Logger
 }
 
 // Open takes the ^keys of each backend, without the ^. Relative paths start at
 // baseDir. It contacts no server, so that a directory's outage stops no start.
 func Open(backends map[string]map[string]*yaml.Node, baseDir string, logger *slog.Logger) (*Backends, error) {
-	b := &Backends{byName: map[string]backend{}, throttle: newThrottle(), logger: logger}
+	b := &Backends{byName: map[string]backend{}, throttle: newThrottle(), rechecks: newRechecks(), logger: logger}
 	for _, name := range slices.Sorted(maps.Keys(backends)) {
 		opened, err := openBackend(name, settings{backends[name], baseDir})
 		if err != nil {
@@ -163,6 +164,7 @@ func (b *Backends) check(ctx context.Context, chosen checker, a attempt) (*pb.Lo
 	b.throttle.succeeded(a)
 	slices.Sort(login.GetGroups())
 	login.Eauth, login.Groups = a.eauth, slices.Compact(login.GetGroups())
+	login.TypedName, login.Source = a.name, a.source
 	return login, nil
 }
 
@@ -200,7 +202,7 @@ func (b *Backends) Passwords() (Passwords, error) {
 }
 
 // StillKnown reports whether a session may go on: its backend is configured and, if that is
-// the file, has the password that the user logged in with. It asks neither LDAP nor PAM.
+// the file, has the password that the user logged in with. LDAP and PAM are left to Recheck.
 func (b *Backends) StillKnown(login *pb.Login, passwords Passwords) bool {
 	chosen, configured := b.byName[login.GetEauth()]
 	if _, isFile := chosen.checker.(*fileBackend); !isFile {

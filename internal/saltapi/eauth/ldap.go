@@ -14,29 +14,38 @@ import (
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
-func (d *directory) check(ctx context.Context, a attempt) (*pb.Login, error) {
-	ctx, cancel := context.WithTimeout(ctx, d.timeout)
-	defer cancel()
-	login, err := d.ask(ctx, a)
-	if err != nil && ctx.Err() != nil {
-		err = fmt.Errorf("%s did not answer within %s: %w", d.host, d.timeout, err)
-	}
+func (d *directory) check(ctx context.Context, a attempt) (login *pb.Login, err error) {
+	err = d.connected(ctx, func(conn *ldap.Conn) error {
+		login, err = d.ask(conn, a)
+		return err
+	})
 	return login, err
 }
 
-func (d *directory) ask(ctx context.Context, a attempt) (*pb.Login, error) {
+// connected runs use on a new connection, all within the timeout.
+func (d *directory) connected(ctx context.Context, use func(*ldap.Conn) error) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, d.timeout)
+	defer cancel()
+	defer func() {
+		if err != nil && ctx.Err() != nil {
+			err = fmt.Errorf("%s did not answer within %s: %w", d.host, d.timeout, err)
+		}
+	}()
 	socket, err := new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort(d.host, d.port))
 	if err != nil {
-		return nil, err
+		return err
 	}
 	// Closing the socket ends every wait, in a TLS handshake too.
 	context.AfterFunc(ctx, func() { _ = socket.Close() })
 	conn, err := d.secure(ctx, socket)
 	if err != nil {
-		return nil, fmt.Errorf("TLS with %s: %w", d.host, err)
+		return fmt.Errorf("TLS with %s: %w", d.host, err)
 	}
 	defer conn.Close()
+	return use(conn)
+}
 
+func (d *directory) ask(conn *ldap.Conn, a attempt) (*pb.Login, error) {
 	user, err := d.authenticate(conn, a)
 	if err != nil {
 		return nil, err
@@ -49,7 +58,7 @@ func (d *directory) ask(ctx context.Context, a attempt) (*pb.Login, error) {
 		return nil, err
 	}
 	groups, err := d.groups(conn, user, name)
-	return &pb.Login{Name: name, Groups: groups}, err
+	return &pb.Login{Name: name, Groups: groups, PasswordStamp: entryStamp(user)}, err
 }
 
 func (d *directory) secure(ctx context.Context, socket net.Conn) (*ldap.Conn, error) {
@@ -85,7 +94,7 @@ func (d *directory) authenticate(conn *ldap.Conn, a attempt) (*ldap.Entry, error
 	if d.filter == "" {
 		return d.findUser(conn, ownDN, ldap.ScopeBaseObject, "(objectClass=*)")
 	}
-	user, err := d.findUser(conn, d.baseDN, d.scope, placeholder.ReplaceAllLiteralString(d.filter, ldap.EscapeFilter(a.name)))
+	user, err := d.findByFilter(conn, a.name)
 	if err != nil {
 		return nil, err
 	}
@@ -122,8 +131,12 @@ func bindUser(conn *ldap.Conn, dn, password string) error {
 	return fmt.Errorf("bind as %s: %w", dn, err)
 }
 
+func (d *directory) findByFilter(conn *ldap.Conn, name string) (*ldap.Entry, error) {
+	return d.findUser(conn, d.baseDN, d.scope, placeholder.ReplaceAllLiteralString(d.filter, ldap.EscapeFilter(name)))
+}
+
 func (d *directory) findUser(conn *ldap.Conn, base string, scope int, filter string) (*ldap.Entry, error) {
-	request := &ldap.SearchRequest{BaseDN: base, Scope: scope, Filter: filter, SizeLimit: 2, Attributes: []string{d.nameAttribute}}
+	request := &ldap.SearchRequest{BaseDN: base, Scope: scope, Filter: filter, SizeLimit: 2, Attributes: append([]string{d.nameAttribute}, stampAttributes...)}
 	if d.groupAttribute != "" {
 		request.Attributes = append(request.Attributes, d.groupAttribute)
 	}

@@ -20,6 +20,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
+const pamFlags = pam.Silent | pam.DisallowNullAuthtok
+
 type pamBackend struct{ service, confDir string }
 
 func openPAM(s settings) (checker, error) {
@@ -44,22 +46,57 @@ func openPAM(s settings) (checker, error) {
 }
 
 func (p *pamBackend) check(_ context.Context, a attempt) (*pb.Login, error) {
-	name, err := p.authenticate(a)
+	return p.login(a, func(tx *pam.Transaction) error {
+		if err := tx.Authenticate(pamFlags); err != nil {
+			return errkind.Unauthenticated.Errorf("PAM refused the password: %w", err)
+		}
+		return nil
+	})
+}
+
+// recheck runs the service's account rules alone, as cron does.
+func (p *pamBackend) recheck(_ context.Context, login *pb.Login) error {
+	current, err := p.login(attempt{name: login.GetName(), source: login.GetSource()}, func(*pam.Transaction) error { return nil })
+	switch {
+	case err != nil:
+		return err
+	case shadowStamp(login.GetTypedName()) != login.GetPasswordStamp():
+		return errNewPassword
+	}
+	return checkGroupsKept(login, current.GetGroups())
+}
+
+func (p *pamBackend) login(a attempt, authenticate func(*pam.Transaction) error) (*pb.Login, error) {
+	// The stamp comes first, or an old password could earn that of a new one.
+	stamp := shadowStamp(a.name)
+	name, err := p.transact(a, authenticate)
 	if err != nil {
 		return nil, err
 	}
 	account, err := user.Lookup(name)
 	if _, unknown := errors.AsType[user.UnknownUserError](err); unknown {
-		return &pb.Login{Name: name}, nil // A module may have users of its own.
+		return &pb.Login{Name: name, PasswordStamp: stamp}, nil // A module may have users of its own.
 	} else if err != nil {
 		return nil, err
 	}
 	groups, err := unixGroups(account)
-	return &pb.Login{Name: account.Username, Groups: groups}, err
+	return &pb.Login{Name: account.Username, Groups: groups, PasswordStamp: stamp}, err
 }
 
-// authenticate returns the name as the modules left it.
-func (p *pamBackend) authenticate(a attempt) (string, error) {
+// shadowStamp is empty unless the user is local. PAM itself cannot say when a password changed.
+// If the file cannot be read, pam_unix cannot check passwords either.
+func shadowStamp(name string) string {
+	data, _ := os.ReadFile("/etc/shadow")
+	for line := range strings.Lines(string(data)) {
+		if listed, hash := splitLine(line); listed == name {
+			return stampOf(hash)
+		}
+	}
+	return ""
+}
+
+// transact runs authenticate and the account rules, and returns the name as the modules left it.
+func (p *pamBackend) transact(a attempt, authenticate func(*pam.Transaction) error) (string, error) {
 	// Modules may keep state in the thread.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -72,11 +109,12 @@ func (p *pamBackend) authenticate(a attempt) (string, error) {
 	if err := tx.SetItem(pam.Rhost, cmp.Or(host, a.source)); err != nil {
 		return "", err
 	}
-	const flags = pam.Silent | pam.DisallowNullAuthtok
-	if err := tx.Authenticate(flags); err != nil {
-		return "", errkind.Unauthenticated.Errorf("PAM refused the password: %w", err)
+	if err := authenticate(tx); err != nil {
+		return "", err
 	}
-	if err := tx.AcctMgmt(flags); err != nil {
+	if err := tx.AcctMgmt(pamFlags); errors.Is(err, pam.ErrAuthinfoUnavail) {
+		return "", fmt.Errorf("PAM cannot look the account up: %w", err)
+	} else if err != nil {
 		return "", errkind.Unauthenticated.Errorf("PAM refused the account: %w", err)
 	}
 	return tx.GetItem(pam.User)

@@ -33,6 +33,14 @@ func TestPAM(t *testing.T) {
 	require.NoError(t, err, &f.log)
 	require.Empty(t, login.GetGroups())
 
+	require.NoError(t, f.Recheck(t.Context(), login))
+	login.PasswordStamp = "of another password"
+	require.Equal(t, errRefused, f.Recheck(t.Context(), login))
+	login, err = f.Login(t.Context(), "pam", "leaver", password, home)
+	require.NoError(t, err)
+	f.write("account", `[ "$PAM_USER" != expired ] && [ "$PAM_USER" != leaver ]`)
+	require.Equal(t, errRefused, f.Recheck(t.Context(), login))
+
 	_, err = f.Login(t.Context(), "pam", me.Username, "wrong", home)
 	require.Equal(t, errRefused, err)
 	require.Contains(t, f.log.String(), "PAM refused the password")

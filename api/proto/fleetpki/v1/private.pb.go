@@ -236,6 +236,10 @@ type Login struct {
 	// Changes whenever the user's password does, and tells nothing about it.
 	// It is empty if the backend cannot say.
 	PasswordStamp string `protobuf:"bytes,4,opt,name=password_stamp,json=passwordStamp,proto3" json:"password_stamp,omitempty"`
+	// The name as it was sent, and the client's address. With these the backend
+	// can be asked about the account again.
+	TypedName     string `protobuf:"bytes,5,opt,name=typed_name,json=typedName,proto3" json:"typed_name,omitempty"`
+	Source        string `protobuf:"bytes,6,opt,name=source,proto3" json:"source,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -294,6 +298,20 @@ func (x *Login) GetGroups() []string {
 func (x *Login) GetPasswordStamp() string {
 	if x != nil {
 		return x.PasswordStamp
+	}
+	return ""
+}
+
+func (x *Login) GetTypedName() string {
+	if x != nil {
+		return x.TypedName
+	}
+	return ""
+}
+
+func (x *Login) GetSource() string {
+	if x != nil {
+		return x.Source
 	}
 	return ""
 }
@@ -380,12 +398,15 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12#\n" +
 	"\rsalt_identity\x18\x02 \x01(\tR\fsaltIdentity\":\n" +
 	"\bRefusals\x12.\n" +
-	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05items\"p\n" +
+	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05items\"\xa7\x01\n" +
 	"\x05Login\x12\x14\n" +
 	"\x05eauth\x18\x01 \x01(\tR\x05eauth\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
 	"\x06groups\x18\x03 \x03(\tR\x06groups\x12%\n" +
-	"\x0epassword_stamp\x18\x04 \x01(\tR\rpasswordStamp\"\x9b\x01\n" +
+	"\x0epassword_stamp\x18\x04 \x01(\tR\rpasswordStamp\x12\x1d\n" +
+	"\n" +
+	"typed_name\x18\x05 \x01(\tR\ttypedName\x12\x16\n" +
+	"\x06source\x18\x06 \x01(\tR\x06source\"\x9b\x01\n" +
 	"\aSession\x12(\n" +
 	"\x05login\x18\x01 \x01(\v2\x12.fleetpki.v1.LoginR\x05login\x120\n" +
 	"\x05start\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x124\n" +
