@@ -38,12 +38,13 @@ func bootstrapSalt(c *cli.Context) error {
 	}
 	// Unquoted, YAML would read an id such as 010 or no as something else.
 	config := []string{"id: " + strconv.Quote(o.Name), "pki_dir: " + strconv.Quote(o.Dir)}
-	if result.MasterSigning {
+	switch {
+	case result.MasterSigning:
 		config = append(config, "verify_master_pubkey_sign: True")
 		notef(c, "warning: both sides must agree on signing: set verify_master_pubkey_sign if, and only if, this minion's masters have master_sign_pubkey")
-	} else if result.MasterKey != "" {
+	case result.MasterKey != "":
 		notef(c, "The minion will trust only a master with the key %s.", result.MasterKey)
-	} else {
+	default:
 		notef(c, "The fleet signs no master's key, and has no single one, so the minion will trust the first master that it meets, unless master_finger is set.")
 	}
 	return printEnrolment(c, "accepted", result, "The minion's configuration", config...)

@@ -145,11 +145,13 @@ func revokeMember(role pb.Role, reason int32) rule {
 		}
 		const stopMaster = "its Salt master gets no further revocations, so stop that master"
 		v := done(ended > 0, "", "")
-		if role == pb.Role_ROLE_FRONTEND && tx.Master(name).GetSignatureSha1() != "" {
+		switch master := tx.Master(name); {
+		case role != pb.Role_ROLE_FRONTEND:
+		case master.GetSignatureSha1() != "":
 			v.message = stopMaster + "; the signature on its key cannot be revoked, so if that key is stolen, set master_finger on every minion"
-		} else if role == pb.Role_ROLE_FRONTEND && tx.Master(name).GetIdentity() != "" {
+		case master != nil:
 			v.message = stopMaster
-		} else if role == pb.Role_ROLE_FRONTEND {
+		default:
 			v.message = "a master or compiler beside it gets no further revocations"
 		}
 		return v
