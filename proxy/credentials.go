@@ -46,6 +46,14 @@ type credentials struct {
 }
 
 func newCredentials(config Config, conn *client.Client, r *replica.Replica, onChange func()) *credentials {
+	conn.UseCRLs(func() (crls [][]byte) {
+		if trust := r.Trust(); trust != nil {
+			for _, issuer := range trust.Issuers {
+				crls = append(crls, trust.Lists[ca.IssuerID(issuer)].Raw)
+			}
+		}
+		return crls
+	})
 	return &credentials{
 		config: config, conn: conn, replica: r, onChange: onChange, recheck: make(chan struct{}, 1),
 		server: servercert.Open(datadir.Dir(config.Dir).Listener(), r.Trust),

@@ -74,3 +74,21 @@ func TestJoiningAgainReplacesTheServerCertificates(t *testing.T) {
 		})
 	}
 }
+
+func TestAFrontendRefusesAReplacedListenerKey(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	a.Stop()
+	copied := filepath.Join(t.TempDir(), "copy")
+	require.NoError(t, os.CopyFS(copied, os.DirFS(a.Dir)))
+	require.NoError(t, os.RemoveAll(filepath.Join(a.Dir, "tls")))
+	a.Start()
+	crls := func(p fleettest.Puppet) string { return p.Get("certificate_revocation_list/ca").Body }
+	eventually(t, "the frontend has the CRL", func() bool { return crls(f.Puppet) == crls(a.Puppet()) })
+
+	a.Stop()
+	a.Dir, a.Options.Dir = copied, copied
+	a.Start()
+	eventually(t, "the frontend refuses the old key", func() bool { return f.log.count("was replaced and is revoked") > 0 })
+}

@@ -291,8 +291,7 @@ func TestCRLNumbersGrowAcrossARestoreWhoseClockIsFarBehind(t *testing.T) {
 	ahead, err := authority.Open(t.Context(), authority.Options{Dir: a.Dir, Now: func() time.Time { return time.Now().AddDate(12, 0, 0) }})
 	require.NoError(t, err)
 	require.NoError(t, ahead.Close())
-	// The certificates that it made for itself are not valid yet.
-	require.NoError(t, os.RemoveAll(datadir.Dir(a.Dir).Listener()))
+	// The certificate that it made for its admin is not valid yet.
 	require.NoError(t, os.Remove(datadir.Dir(a.Dir).Certificate(pb.Role_ROLE_ADMIN)))
 	a.Start()
 	f.awaitSameCRLs()

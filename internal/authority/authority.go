@@ -34,7 +34,7 @@ const (
 	year = 365 * 24 * time.Hour
 	// defaultCertTTL is how long a host's certificate lasts, as in Puppet.
 	defaultCertTTL = 5 * year
-	// memberTTL is for the certificates of authorities, frontends and admins, which renew themselves.
+	// memberTTL is for the certificates of frontends and admins, which renew themselves.
 	memberTTL = year
 )
 
@@ -110,6 +110,8 @@ type Authority struct {
 	expiryCounts  expiryCounts
 	verifying     sync.Mutex  // there is one scratch file
 	crlMu         sync.Locker // one CRL signing at a time, so that waiters share the next
+
+	revokedListeners revokedListeners
 }
 
 // Open starts on an existing CA, and never creates one. It brings the CRLs and

@@ -107,8 +107,15 @@ func caWrites() []writeCase {
 			events: []string{"REVOKED auto1", "REVOKED local", "REVOKED", "REVOKED", "CA_ROTATED"}, live: -4,
 		},
 		// The certificate of a failed attempt is written to no file.
-		{name: "renew its own certificates", events: []string{"SIGNED", "SIGNED", "SIGNED local"}, live: 3, startsOver: true, prepare: func(r *rig) attempt {
+		{name: "renew its admin's certificate", events: []string{"SIGNED local"}, live: 1, startsOver: true, prepare: func(r *rig) attempt {
 			r.must(r.activating())
+			require.NoError(r.t, r.KeepListener(r.ctx))
+			return func() (*x509.Certificate, error) { return nil, r.Upkeep(r.ctx) }
+		}},
+		// That of a failed attempt is revoked with the old ones, so no more hold than before.
+		{name: "renew its server certificates", prepare: func(r *rig) attempt {
+			r.must(r.activating())
+			require.NoError(r.t, r.KeepLocalAdmin(r.ctx))
 			return func() (*x509.Certificate, error) { return nil, r.Upkeep(r.ctx) }
 		}},
 	}

@@ -54,7 +54,7 @@ type writeCase struct {
 	name       string
 	singleRoot bool
 	prepare    func(*rig) attempt
-	// events are all that it logs, and live is how many more certificates hold afterwards.
+	// events are all that it logs, or nil if that depends on the fault, and live is how many more certificates hold afterwards.
 	events []string
 	live   int
 	// startsOver marks a call whose retry is a new request, so that the event of
@@ -99,7 +99,9 @@ func (c writeCase) run(r *rig, fault commitFault) int {
 	cert, err := call()
 	require.NoError(r.t, err)
 
-	assert.ElementsMatch(r.t, events, r.eventsAfter(before))
+	if events != nil {
+		assert.ElementsMatch(r.t, events, r.eventsAfter(before))
+	}
 	assert.Equal(r.t, live, r.countLive(), "live certificates")
 	if cert != nil {
 		peer, err := r.db.Recognize(r.ctx, cert)

@@ -35,6 +35,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		run  func(*testing.T, *pgtest.Server)
 	}{
 		{"revocations at both", testRevocationsAtBoth},
+		{"each revokes its own listener", testListenersAtBoth},
 		{"a CRL that is owed", testOwedCRL},
 		{"an overtaken change", testOvertaken},
 		{"reports and streams", testSharedReports},

@@ -125,7 +125,7 @@ func TestOwnCertificatesAndCRLRenewThemselves(t *testing.T) {
 			a.Trust().Lists[ca.IssuerID(a.Trust().Issuers[0])].NextUpdate.Unix()
 	}
 	listener, admin, crl := ends()
-	c.advance(10 * day)
+	c.advance(3 * day)
 	sameListener, sameAdmin, sameCRL := ends()
 	assert.Equal(t, []int64{listener, admin, crl}, []int64{sameListener, sameAdmin, sameCRL})
 

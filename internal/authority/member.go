@@ -80,12 +80,12 @@ func (a *Authority) CertifyListener(ctx context.Context, c Caller, csr []byte) (
 		return nil, errkind.Invalid.Wrap(err)
 	}
 	names := append([]string{c.grant.GetName()}, c.grant.GetAltNames()...)
-	return a.certifyListener(ctx, c, ca.Subject{Name: c.grant.GetName(), PublicKey: request.PublicKey, AltNames: ca.SortAltNames(names)})
+	return a.certifyListener(ctx, c, ca.Subject{Name: c.grant.GetName(), PublicKey: request.PublicKey, AltNames: ca.SortAltNames(names)}, memberTTL)
 }
 
-func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Subject) (*x509.Certificate, error) {
+func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Subject, ttl time.Duration) (*x509.Certificate, error) {
 	grant := &pb.Grant{Role: c.Role(), Name: c.grant.GetName(), AltNames: subject.AltNames.Besides(c.grant.GetName()).Plain()}
-	d, err := a.draft(subject, ca.Server, grant, memberTTL)
+	d, err := a.draft(subject, ca.Server, grant, ttl)
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package authority_test
 
 import (
+	"bytes"
 	"crypto"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -116,11 +117,14 @@ func TestExpiredEntriesLeaveTheCRL(t *testing.T) {
 	a := fleettest.StartAuthority(t, c.install, func(o *authority.Options) { o.CertTTL = day })
 	cert := a.Enrol("web1").Leaf
 	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
+	a.Stop()
 	for _, listed := range []bool{true, false} {
 		c.advance(31 * day)
-		a.Stop()
-		a.Start()
-		assert.Equal(t, listed, a.Puppet().Lists(cert))
+		// It does not serve, since its server certificate would be from a client's future.
+		later, err := authority.Open(t.Context(), a.Options)
+		require.NoError(t, err)
+		assert.Equal(t, listed, bytes.Contains(later.Trust().Lists[ca.IssuerID(later.Trust().Issuers[0])].Raw, cert.SerialNumber.Bytes()))
+		require.NoError(t, later.Close())
 	}
 }
 

@@ -29,5 +29,9 @@ func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) stor
 // Upkeep is one round of Maintain.
 func (a *Authority) Upkeep(ctx context.Context) error { return a.upkeep(ctx) }
 
+// KeepListener and KeepLocalAdmin are parts of Upkeep.
+func (a *Authority) KeepListener(ctx context.Context) error   { return a.keepListener(ctx) }
+func (a *Authority) KeepLocalAdmin(ctx context.Context) error { return a.keepLocalAdmin(ctx) }
+
 // ErrRepeat is in the refusal of a request whose key has asked before.
 var ErrRepeat = errRepeat

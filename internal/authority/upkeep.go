@@ -3,19 +3,15 @@ package authority
 import (
 	"context"
 	"crypto"
-	"crypto/x509"
 	"errors"
 	"path/filepath"
-	"slices"
 	"sync"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
-	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -40,7 +36,7 @@ func (a *Authority) Maintain(ctx context.Context) {
 	var kept *ca.Chain
 	for ctx.Err() == nil {
 		changed := a.db.TrustChanged()
-		if chain := a.Trust().Chain; chain != kept {
+		if chain := a.Trust().Chain; chain != kept || a.lostListener(ctx) {
 			kept = chain
 			if err := a.upkeep(ctx); err != nil && ctx.Err() == nil {
 				a.log.Error("upkeep failed, and will be tried again in a minute", "error", err)
@@ -76,21 +72,6 @@ func keepFile(path string, data []byte) error {
 		return err
 	}
 	return file.Write()
-}
-
-func (a *Authority) keepListener(ctx context.Context) error {
-	return a.listener.Refresh(ctx, servercert.Source{
-		Outdated: func(cert *x509.Certificate) bool {
-			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), a.names)
-		},
-		Certify: func(ctx context.Context, key crypto.Signer) (*x509.Certificate, error) {
-			return a.certifyListener(ctx, itself, a.listenerSubject(key.Public()))
-		},
-	}, a.now())
-}
-
-func (a *Authority) listenerSubject(key crypto.PublicKey) ca.Subject {
-	return ca.Subject{Name: "fleetpki authority", PublicKey: key, AltNames: ca.SortAltNames(a.names), URI: certuri.Authority()}
 }
 
 // keepLocalAdmin sees that whoever can read the data directory is an admin.

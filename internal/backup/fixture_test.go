@@ -76,7 +76,7 @@ func checkFleet(t *testing.T, dir string, now func() time.Time) {
 	}
 	status, err := a.Status(t.Context(), admin)
 	require.NoError(t, err)
-	require.EqualValues(t, 2, status.GetIssuers()[0].GetRevoked())
+	require.EqualValues(t, 4, status.GetIssuers()[0].GetRevoked(), "two hosts, and the server certificates that were replaced")
 	require.Len(t, status.GetFrontends(), 1)
 	verdict, err := a.Verify(t.Context(), admin, nil)
 	require.NoError(t, err)

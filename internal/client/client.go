@@ -3,6 +3,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"crypto"
 	"crypto/tls"
@@ -39,6 +40,8 @@ type Client struct {
 	addresses []string
 	key       crypto.Signer
 	conn      atomic.Pointer[conn]
+	// replicaCRLs is set in a frontend.
+	replicaCRLs atomic.Pointer[func() [][]byte]
 
 	mu           sync.Mutex // guards the rest
 	cert, issuer *x509.Certificate
@@ -122,7 +125,7 @@ func (c *Client) verifier() func([]*x509.Certificate) error {
 		if err != nil {
 			return err
 		}
-		return refuseRetired(c.dir, path)
+		return cmp.Or(refuseRetired(c.dir, path), c.refuseRevoked(path[0]))
 	}
 }
 

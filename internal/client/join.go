@@ -62,8 +62,14 @@ func Join(ctx context.Context, dir string, role pb.Role, authorities []string, t
 		return nil, err
 	}
 	// The certificate comes last, because it is what marks the role as joined.
-	_, err = writeCertificate(d.Certificate(role), reply.GetCertificate(), key, chain)
-	return reply.GetGrant(), err
+	if _, err = writeCertificate(d.Certificate(role), reply.GetCertificate(), key, chain); err != nil || role != pb.Role_ROLE_ADMIN {
+		return reply.GetGrant(), err
+	}
+	// A new admin learns now which server certificates are revoked. If that fails, its first command does.
+	if c, err := Open(dir, role, nil); err == nil {
+		_ = errors.Join(c.askForChain(ctx), c.Close())
+	}
+	return reply.GetGrant(), nil
 }
 
 // WriteEndpoint records where Open finds the authority.

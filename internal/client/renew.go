@@ -29,9 +29,11 @@ func (c *Client) UseChain(bundle []byte, signerID string) error {
 func (c *Client) askForChain(ctx context.Context) error {
 	reply, _ := pb.NewCAServiceClient(c).GetChain(ctx, &pb.GetChainRequest{})
 	if ids := reply.GetChain().GetIssuerIds(); len(ids) > 0 {
-		return c.UseChain(reply.GetChain().GetBundle(), ids[0])
+		if err := c.UseChain(reply.GetChain().GetBundle(), ids[0]); err != nil {
+			return err
+		}
 	}
-	return nil
+	return c.learnRevoked(ctx, reply.GetRevokedListeners())
 }
 
 func (c *Client) useChain(bundle []byte) error {

@@ -39,6 +39,12 @@ func (d Dir) Key(role pb.Role) string { return d.file(RoleName(role), "key.pem")
 // Listener holds the server certificates with their keys.
 func (d Dir) Listener() string { return d.file("tls") }
 
+// ListenerSerials lists the server certificates that an authority is to revoke when it replaces them.
+func (d Dir) ListenerSerials() string { return d.file("listener-serials") }
+
+// ListenerCRLs holds the CRLs as they were when an authority last revoked a server certificate of its own.
+func (d Dir) ListenerCRLs() string { return d.file("listener-crls.pem") }
+
 // Store is an authority's embedded store.
 func (d Dir) Store() string { return d.file("store.db") }
 

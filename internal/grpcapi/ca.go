@@ -12,9 +12,16 @@ type caService struct {
 	authority *authority.Authority
 }
 
-func (s caService) GetChain(ctx context.Context, _ *pb.GetChainRequest) (*pb.GetChainResponse, error) {
+func (s caService) GetChain(ctx context.Context, r *pb.GetChainRequest) (*pb.GetChainResponse, error) {
 	chain, err := s.authority.Chain(ctx, callerOf(ctx))
-	return &pb.GetChainResponse{Chain: chain}, err
+	if err != nil {
+		return nil, err
+	}
+	serials, crls, err := s.authority.RevokedListeners(ctx, callerOf(ctx))
+	if !r.GetWithCrls() {
+		crls = nil
+	}
+	return &pb.GetChainResponse{Chain: chain, RevokedListeners: serials, Crls: crls}, err
 }
 
 func (s caService) DescribeCA(ctx context.Context, r *pb.DescribeCARequest) (*pb.DescribeCAResponse, error) {

@@ -68,6 +68,16 @@ func (c *Certificates) path(keyType ca.KeyType) string {
 	return filepath.Join(c.dir, string(keyType)+".pem")
 }
 
+// Held returns the certificates that handshakes show.
+func (c *Certificates) Held() (certs []*x509.Certificate) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, held := range c.held {
+		certs = append(certs, held.cert)
+	}
+	return certs
+}
+
 // Ready reports whether a handshake can succeed.
 func (c *Certificates) Ready() bool {
 	_, err := c.currentConfig()

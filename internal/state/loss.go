@@ -68,6 +68,9 @@ func (v *View) Losses(restored *View, now time.Time) []*pb.Loss {
 	for key, value := range v.r.Scan(issuancePrefix, "") {
 		// No frontend's word can give a certificate the role of a member.
 		switch i := decode[pb.Issuance](v, key, value); {
+		case i.GetGrant().GetRole() == pb.Role_ROLE_AUTHORITY && i.GetGrant().GetName() == "":
+			// An authority replaces its server certificates every few days, which is no decision
+			// to settle. Once restored it revokes those that it knows, and the rest end within a week.
 		case i.GetRevocation() != nil:
 			add(&pb.Loss{Issuance: i})
 		case i.GetGrant().GetRole() == pb.Role_ROLE_AGENT && restored.r.Get(key) == nil:

@@ -1,0 +1,158 @@
+package authority
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/certuri"
+	"github.com/fleetpki/fleetpki/internal/servercert"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// listenerTTL is how long the authority's own server certificates last. Whoever has such a
+// key is the authority to any client that has yet to hear of its revocation, so it is short.
+// A revoked one leaves the CRL soon after its end, which keeps their number there small.
+const listenerTTL = 7 * 24 * time.Hour
+
+func (a *Authority) listenerSubject(key crypto.PublicKey) ca.Subject {
+	return ca.Subject{Name: "fleetpki authority", PublicKey: key, AltNames: ca.SortAltNames(a.names), URI: certuri.Authority()}
+}
+
+// keepListener renews the authority's server certificates, and revokes those that it no longer shows.
+//
+// Authorities on one database hold certificates that look alike. So each notes the serials
+// of its own, outside tls/, since removing that folder is how an admin asks for new ones.
+func (a *Authority) keepListener(ctx context.Context) error {
+	text, err := os.ReadFile(a.dir.ListenerSerials())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	own := append(strings.Fields(string(text)), a.shownSerials()...)
+	note := func(serials []string) error {
+		return keepFile(a.dir.ListenerSerials(), []byte(strings.Join(slices.Compact(slices.Sorted(slices.Values(serials))), "\n")+"\n"))
+	}
+	refreshErr := a.listener.Refresh(ctx, servercert.Source{
+		Outdated: func(cert *x509.Certificate) bool {
+			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), a.names) || lastsTooLong(cert.NotBefore, cert.NotAfter) ||
+				a.now().Before(cert.NotBefore) || a.noLongerHolds(ctx, cert)
+		},
+		Certify: func(ctx context.Context, key crypto.Signer) (*x509.Certificate, error) {
+			return a.certifyListener(ctx, itself, a.listenerSubject(key.Public()), listenerTTL)
+		},
+	}, a.now())
+	shown := a.shownSerials()
+	if err := a.revokeReplacedListeners(ctx, own, shown); err != nil {
+		return errors.Join(refreshErr, err, note(append(own, shown...)))
+	}
+	return errors.Join(refreshErr, note(shown))
+}
+
+func (a *Authority) shownSerials() (serials []string) {
+	for _, cert := range a.listener.Held() {
+		serials = append(serials, formatSerial(cert.SerialNumber.Bytes()))
+	}
+	return serials
+}
+
+func lastsTooLong(notBefore, notAfter time.Time) bool {
+	return notAfter.Sub(notBefore) > ca.Backdate+listenerTTL
+}
+
+// noLongerHolds is false if the store cannot be read, since no new certificate could be recorded either.
+func (a *Authority) noLongerHolds(ctx context.Context, cert *x509.Certificate) bool {
+	holds, err := state.Read(ctx, a.db, func(v *state.View) bool { return a.stillHolds(v, cert.Raw) })
+	return err == nil && !holds
+}
+
+// lostListener reports whether another authority has revoked a certificate that this one shows.
+// That happens if one's directory began as a copy of the other's.
+func (a *Authority) lostListener(ctx context.Context) bool {
+	return a.db.Shared() != nil && slices.ContainsFunc(a.listener.Held(), func(cert *x509.Certificate) bool { return a.noLongerHolds(ctx, cert) })
+}
+
+func (a *Authority) revokeReplacedListeners(ctx context.Context, own, shown []string) error {
+	replaced, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Issuance { return a.replacedListeners(v, own, shown) })
+	if err != nil || len(replaced) == 0 {
+		return err
+	}
+	if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+		for _, issuance := range a.replacedListeners(&tx.View, own, shown) {
+			revokeIssuance(tx, issuance, reasonSuperseded)
+		}
+		return nil
+	}); err != nil {
+		return err
+	}
+	if err := a.refreshCRLs(ctx); err != nil {
+		return err
+	}
+	// The admin of this directory then knows without asking.
+	return keepFile(a.dir.ListenerCRLs(), a.Trust().CRLs.PEM)
+}
+
+// replacedListeners returns the live server certificates that no authority should be showing.
+func (a *Authority) replacedListeners(v *state.View, own, shown []string) []*pb.Issuance {
+	all, now := v.IssuedTo(pb.Role_ROLE_AUTHORITY, ""), a.now()
+	signed := func(i *pb.Issuance) time.Time { return i.GetNotBefore().AsTime().Add(ca.Backdate) }
+	long := func(i *pb.Issuance) bool { return lastsTooLong(i.GetNotBefore().AsTime(), i.GetNotAfter().AsTime()) }
+	// A store may hold year-long certificates that nobody noted. Every authority has had
+	// time to give up its own once the first short one is due for renewal.
+	longOnesAreOver := slices.ContainsFunc(all, func(i *pb.Issuance) bool { return !long(i) && now.Sub(signed(i)) > listenerTTL/2 })
+	restored := v.Epoch().GetBegan().AsTime().Truncate(time.Second)
+	return slices.DeleteFunc(all, func(i *pb.Issuance) bool {
+		serial := formatSerial(i.GetSerial())
+		if !state.IsLive(i, now) || slices.Contains(shown, serial) || !issuesLeaves(a.Trust(), i.GetIssuerId()) {
+			return true
+		}
+		over := a.db.Shared() == nil || slices.Contains(own, serial) || signed(i).Before(restored) || long(i) && longOnesAreOver
+		return !over
+	})
+}
+
+// revokedListeners saves each admin's command a search, which only a new CRL can outdate.
+type revokedListeners struct {
+	mu         sync.Mutex
+	generation uint64
+	issuances  []*pb.Issuance
+}
+
+// RevokedListeners returns the serials of the authorities' server certificates that are
+// on a CRL and have yet to end, and those CRLs in DER.
+func (a *Authority) RevokedListeners(ctx context.Context, c Caller) (serials, crls [][]byte, err error) {
+	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+		return nil, nil, err
+	}
+	trust, err := a.CurrentTrust(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	known := &a.revokedListeners
+	known.mu.Lock()
+	defer known.mu.Unlock()
+	if known.generation != trust.Generation {
+		all, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Issuance { return v.IssuedTo(pb.Role_ROLE_AUTHORITY, "") })
+		if err != nil {
+			return nil, nil, err
+		}
+		known.generation, known.issuances = trust.Generation, slices.DeleteFunc(all, func(i *pb.Issuance) bool { return i.GetRevocation() == nil })
+	}
+	for _, issuance := range known.issuances {
+		if a.now().Before(issuance.GetNotAfter().AsTime()) && issuesLeaves(trust, issuance.GetIssuerId()) {
+			serials = append(serials, issuance.GetSerial())
+		}
+	}
+	for _, issuer := range trust.Issuers {
+		crls = append(crls, trust.Lists[ca.IssuerID(issuer)].Raw)
+	}
+	return serials, crls, nil
+}
