@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/hashicorp/golang-lru/v2"
+	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/singleflight"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
