@@ -112,6 +112,7 @@ type Authority struct {
 	crlMu         sync.Locker // one CRL signing at a time, so that waiters share the next
 
 	revokedListeners revokedListeners
+	listenerFailure  atomic.Pointer[error]
 }
 
 // Open starts on an existing CA, and never creates one. It brings the CRLs and
@@ -173,6 +174,7 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	}
 	a.crlMu = a.db.TrustLock()
 	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
+	a.AddFindings(a.listenerFindings)
 	return a, nil
 }
 

@@ -15,6 +15,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/certuri"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -50,11 +51,25 @@ func (a *Authority) keepListener(ctx context.Context) error {
 			return a.certifyListener(ctx, itself, a.listenerSubject(key.Public()), listenerTTL)
 		},
 	}, a.now())
+	a.listenerFailure.Store(&refreshErr)
 	shown := a.shownSerials()
 	if err := a.revokeReplacedListeners(ctx, own, shown); err != nil {
 		return errors.Join(refreshErr, err, note(append(own, shown...)))
 	}
 	return errors.Join(refreshErr, note(shown))
+}
+
+var listenerCheck = finding.Check{
+	Code: "authority-renewal", Level: finding.Fault,
+	Fix: "see that tls/ in its --dir can be written and that it can sign; it tries again each minute",
+}
+
+// listenerFindings tells of a renewal that failed, since only days remain until no client can connect.
+func (a *Authority) listenerFindings() []*pb.HealthFinding {
+	if err := a.listenerFailure.Load(); err != nil && *err != nil {
+		return []*pb.HealthFinding{listenerCheck.Foundf(ownSubject, "it cannot renew its server certificate, which ends within days: %v", *err)}
+	}
+	return nil
 }
 
 func (a *Authority) shownSerials() (serials []string) {

@@ -88,8 +88,8 @@ func TestListenerCertificatesLastDaysAndLeaveTheCRL(t *testing.T) {
 	opts := authority.Options{Dir: string(dir)}
 	c.install(&opts)
 	// Renewals in time, then weeks switched off, then a clock that is put back.
-	for step, days := range []time.Duration{4, 4, 4, 4, 4, 4, 40, 4, -30} {
-		c.advance(days * day)
+	for step, days := range []int{4, 4, 4, 4, 4, 4, 40, 4, -30} {
+		c.advance(time.Duration(days) * day)
 		a, err := authority.Open(t.Context(), opts)
 		require.NoError(t, err)
 		cert, now := listenerIn(t, string(dir)), opts.Now()
@@ -98,4 +98,28 @@ func TestListenerCertificatesLastDaysAndLeaveTheCRL(t *testing.T) {
 		assert.LessOrEqual(t, a.Trust().Lists[ca.IssuerID(a.Trust().Issuers[0])].Revoked, 8, "step %d", step)
 		require.NoError(t, a.Close())
 	}
+}
+
+func TestAListenerThatCannotBeRenewedIsAFault(t *testing.T) {
+	dir := initDir(t, authority.InitOptions{})
+	var c clock
+	opts := authority.Options{Dir: string(dir)}
+	c.install(&opts)
+	a, err := authority.Open(t.Context(), opts)
+	require.NoError(t, err)
+	defer a.Close()
+	reported := func() bool {
+		status, err := a.Status(t.Context(), authority.User(&pb.Login{Name: "tester"}, ""))
+		require.NoError(t, err)
+		return slices.ContainsFunc(status.GetFindings(), func(f *pb.HealthFinding) bool { return f.GetCode() == "authority-renewal" })
+	}
+	require.NoError(t, os.RemoveAll(dir.Listener()))
+	require.NoError(t, os.WriteFile(dir.Listener(), nil, 0o600))
+	c.advance(4 * day)
+	require.Error(t, a.Upkeep(t.Context()))
+	assert.True(t, reported())
+
+	require.NoError(t, os.Remove(dir.Listener()))
+	require.NoError(t, a.Upkeep(t.Context()))
+	assert.False(t, reported())
 }

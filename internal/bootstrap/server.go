@@ -171,7 +171,7 @@ func (s *server) exchange(ctx context.Context, method, path string, body []byte,
 	request.Header.Set("Content-Type", mediaType)
 	// A bare transport follows no redirect.
 	transport := &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{
-		InsecureSkipVerify: true, //nolint:gosec // The pinned root takes the place of the system's.
+		InsecureSkipVerify: true, //nolint:gosec // The pinned CA takes the place of the system's.
 		VerifyConnection:   verify,
 	}}
 	response, err := transport.RoundTrip(request)

@@ -51,7 +51,7 @@ func dial(addresses []string, verify func(presented []*x509.Certificate) error, 
 	c := &conn{addresses: addresses}
 	config := &tls.Config{
 		MinVersion:         tls.VersionTLS13,
-		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection checks the pinned root and the URI instead of a host name.
+		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection checks the pinned CA and the URI instead of a host name.
 		VerifyConnection: func(state tls.ConnectionState) error {
 			err := verify(state.PeerCertificates)
 			c.impostor.Store(&err)
