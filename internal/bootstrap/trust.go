@@ -54,9 +54,27 @@ func newTrust(chain *ca.Chain, issuers []*x509.Certificate, served []byte, known
 		}
 	}
 	for _, crl := range known {
+		if cert := t.revokedCA(crl); cert != nil {
+			return nil, fmt.Errorf("its CA %.100q is revoked by a newer CRL that this host holds; check --server, or use another frontend", cert.Subject.CommonName)
+		}
 		_ = t.add(crl) // It may have expired, or be another fleet's.
 	}
 	return t, nil
+}
+
+// revokedCA returns a CA of the chain that crl revokes, unless its signer has a later list.
+func (t *trust) revokedCA(crl *x509.RevocationList) *x509.Certificate {
+	parent := t.chain.IssuerOfCRL(crl)
+	if parent == nil || !isNewer(crl, t.crls[ca.IssuerID(parent)]) {
+		return nil
+	}
+	for _, cert := range t.chain.Certificates() {
+		listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(cert.SerialNumber) == 0 }
+		if ca.IssuedBy(cert, parent) && slices.ContainsFunc(crl.RevokedCertificateEntries, listed) {
+			return cert
+		}
+	}
+	return nil
 }
 
 func (t *trust) add(crl *x509.RevocationList) error {
