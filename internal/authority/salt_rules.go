@@ -56,9 +56,8 @@ func withClaims(tx *state.Tx, id string, old *pb.Minion, claims keystore.Claims)
 		key := &pb.SaltKey{Identity: claim.Identity, Text: claim.Text, State: state.KeyState(claim.State), Since: was.GetSince(), SeenBy: was.GetSeenBy()}
 		if key.GetState() != was.GetState() {
 			key.Since = timestamppb.New(tx.Now())
-		} else {
-			key.Disputed = was.GetDisputed()
 		}
+		key.Disputed = was.GetDisputed()
 		next.Keys = append(next.Keys, key)
 	}
 	return next

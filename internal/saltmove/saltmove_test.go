@@ -177,6 +177,9 @@ func TestSigningKeyIsNeverGuessed(t *testing.T) {
 
 	named := options(t, first)
 	named.SigningKeyFile = filepath.Join(second, "master_sign.pem")
+	_, err := saltmove.Import(t.Context(), a.Admin, named)
+	require.ErrorContains(t, err, "it is not the key of")
+	named.Sources = options(t, first, second).Sources
 	result, err := saltmove.Import(t.Context(), a.Admin, named)
 	require.NoError(t, err)
 	assert.True(t, result.SigningKeyChanged)
@@ -251,8 +254,14 @@ func TestALaterImportUndoesNoDecisionOfAnAdmin(t *testing.T) {
 	first, second := master(t, map[string]string{"minions/web1": fleettest.SaltKey(t, 1)}), master(t, map[string]string{"minions/web1": fleettest.SaltKey(t, 2)})
 	importDirs(t, a, first)
 	assert.Equal(t, []string{"conflict web1"}, codes(importDirs(t, a, second)))
+	// The first minion knocks again, which decides nothing.
+	frontend, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1"})
+	_, err := pb.NewFrontendServiceClient(frontend).Offer(t.Context(), &pb.OfferRequest{Keys: []*pb.OfferedKey{{Id: []byte("web1"), Text: []byte(fleettest.SaltKey(t, 1))}}})
+	require.NoError(t, err)
+	assert.Equal(t, []string{"conflict web1"}, codes(importDirs(t, a, second)))
+	assert.NotContains(t, strings.Join(held(t, a), "\n"), "accepted")
 	chosen := &pb.Target{Name: "web1", Fingerprint: keystore.Fingerprint(fleettest.SaltKey(t, 1))}
-	_, err := a.Admin.Accept(t.Context(), &pb.AcceptRequest{Selection: &pb.Selection{Targets: []*pb.Target{chosen}}})
+	_, err = a.Admin.Accept(t.Context(), &pb.AcceptRequest{Selection: &pb.Selection{Targets: []*pb.Target{chosen}}})
 	require.NoError(t, err)
 	importDirs(t, a, second)
 	assert.Regexp(t, "web1 accepted [^ ]+ "+chosen.GetFingerprint(), strings.Join(held(t, a), "\n"))

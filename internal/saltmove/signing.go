@@ -23,12 +23,44 @@ func (r *Imported) importSigningKey(ctx context.Context, admin pb.AdminServiceCl
 	if path == "" {
 		return err
 	}
-	reply, err := sendSigningKey(ctx, admin, path, o.DryRun)
+	reply, err := sendSigningKey(ctx, admin, path, true)
+	if err == nil {
+		err = checkTrusted(reply.GetSigning(), o.Sources)
+	}
+	if err == nil && !o.DryRun {
+		reply, err = sendSigningKey(ctx, admin, path, false)
+	}
 	if err != nil {
 		return fmt.Errorf("%q: %w", path, err)
 	}
 	r.SigningKey, r.SigningKeyChanged = keystore.Fingerprint(reply.GetSigning().GetPublicKey()), reply.GetChanged()
 	return nil
+}
+
+// checkTrusted fails if the sources hold signing keys, and this one is not among them.
+func checkTrusted(signing *pb.MasterSigning, sources []Source) error {
+	key, err := keystore.ParseKey([]byte(signing.GetPublicKey()))
+	if err != nil {
+		return err
+	}
+	traces, err := signersOf(sources, nil)
+	traces = slices.DeleteFunc(traces, func(t saltconfig.Trace) bool { return t.Key == nil })
+	if len(traces) == 0 || slices.ContainsFunc(traces, func(t saltconfig.Trace) bool { return t.Key.Equal(key.Public()) }) {
+		return err
+	}
+	return errkind.Conflict.Errorf("it is not the key of %q, so nothing was imported; name that one's private key, or move it away if no minion trusts it", traces[0].Path)
+}
+
+// signersOf returns the traces of any signing key but own.
+func signersOf(sources []Source, own *rsa.PublicKey) (traces []saltconfig.Trace, err error) {
+	for _, source := range sources {
+		settings, err := saltconfig.MasterAt(source.dir.Path(), "")
+		if err != nil {
+			return nil, err
+		}
+		traces = append(traces, settings.OtherSigners(own)...)
+	}
+	return traces, nil
 }
 
 func sendSigningKey(ctx context.Context, admin pb.AdminServiceClient, path string, dryRun bool) (*pb.ImportMasterSigningResponse, error) {
@@ -53,13 +85,9 @@ func (r *Imported) findSigningKey(ctx context.Context, admin pb.AdminServiceClie
 	if key, err := keystore.ParseKey([]byte(masters.GetSigning().GetPublicKey())); err == nil {
 		own = key.Public()
 	}
-	var traces []saltconfig.Trace
-	for _, source := range sources {
-		settings, err := saltconfig.MasterAt(source.dir.Path(), "")
-		if err != nil {
-			return "", err
-		}
-		traces = append(traces, settings.OtherSigners(own)...)
+	traces, err := signersOf(sources, own)
+	if err != nil {
+		return "", err
 	}
 	// A signature alone leaves no key to take. The frontend beside that master keeps it, and asks for the key.
 	if i := slices.IndexFunc(traces, func(t saltconfig.Trace) bool { return t.Signature }); i >= 0 {
