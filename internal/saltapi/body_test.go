@@ -17,7 +17,8 @@ func TestCostlyBodiesAreRefusedBeforeTheyAreBuilt(t *testing.T) {
 	a := startAPI(t, rules+"hooks: {/: {users: [alice]}}")
 	alice := a.login("alice")
 	wide := func(item string) string { return "[" + strings.Repeat(item+",", 1_000_000/(len(item)+1)) + item + "]" }
-	aliases := "[&a [" + strings.Repeat("{a: a},", 100) + "]" + strings.Repeat(",*a", 5000) + "," + strings.Repeat("x", 900_000) + "]"
+	// Quoted, the words need no regexp, whose pooled memory the race detector throws away.
+	aliases := "[&a [" + strings.Repeat("{'a': 'a'},", 100) + "]" + strings.Repeat(",*a", 5000) + "," + strings.Repeat("x", 900_000) + "]"
 	for _, tt := range []struct{ name, line, contentType, body string }{
 		{"a login", "POST /login", yaml, wide("a")},
 		{"a YAML list", "POST /run", yaml, wide("a")},
