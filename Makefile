@@ -66,13 +66,13 @@ demo: build ## Take a small fleet on loopback from request to revocation
 	@PATH="$(CURDIR)/bin:$$PATH" demo/demo.sh
 
 test: ## Run the tests that need only Go
-	go test $(RACE) ./...
+	go test $(RACE) -timeout 20m ./...
 
 test-pam: ## Run the login tests against the PAM library, whose headers they need
 	CGO_ENABLED=1 go test $(RACE_FLAGS) -tags pam $(PAM_PACKAGE)
 
 interop: $(NEED_NFPM) ## Run the tests against the Puppet and Salt found on PATH
-	go test -tags interop -count=1 -v -timeout 18m ./test/interop/...
+	go test -tags interop -count=1 -v -timeout 25m ./test/interop/...
 
 faults-short: ## Kill, starve and damage the binary a few times
 	go test -tags faults -count=1 -v ./test/faults

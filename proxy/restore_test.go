@@ -184,9 +184,10 @@ func TestALostRevocationIsLiftedOnlyByAnAdmin(t *testing.T) {
 	f.awaitKey("minions/web1", fleettest.SaltKey(t, 1))
 	require.True(t, f.admits(host))
 
-	// The history that was left is not followed again.
+	// The history that was left is not followed again, even with a server certificate that the restore has not revoked.
 	a.Stop()
 	require.NoError(t, os.RemoveAll(a.Dir))
+	require.NoError(t, os.RemoveAll(filepath.Join(old, "tls")))
 	require.NoError(t, os.Rename(old, a.Dir))
 	a.Start()
 	f.awaitLog("history is not the one this frontend followed")
