@@ -30,7 +30,6 @@ type component interface {
 var (
 	linkCheck     = finding.Check{Code: "frontend-connection", Level: finding.Fault}
 	startingCheck = finding.Check{Code: "frontend-starting", Level: finding.Unknown, Fix: "ask again in a moment; if it stays so, read its log"}
-	pendingCheck  = finding.Check{Code: finding.NotInForce, Level: finding.Fault, Fix: "cure this frontend's other findings; if it has none, wait"}
 )
 
 // health sums up the replica and the components, for load balancers and for the authority.
@@ -87,10 +86,10 @@ func (h *health) Own() *pb.OwnStatus {
 		own.Findings = append(own.Findings, found)
 	}
 	if trust := h.replica.Trust(); trust != nil && report.GetCrlGeneration() < trust.Generation {
-		own.Findings = append(own.Findings, pendingCheck.Foundf(h.name, "the newest CRL that it holds is not yet in force on its compiler"))
+		own.Findings = append(own.Findings, finding.Pending.Foundf(h.name, "the newest CRL that it holds is not yet in force on its compiler"))
 	}
 	if report.SaltRevision != nil && report.GetSaltRevision() < report.GetRevision() {
-		own.Findings = append(own.Findings, pendingCheck.Foundf(h.name, "a decision that it holds is not yet in force on its Salt master"))
+		own.Findings = append(own.Findings, finding.Pending.Foundf(h.name, "a decision that it holds is not yet in force on its Salt master"))
 	}
 	finding.Sort(own.GetFindings())
 	return own

@@ -34,11 +34,7 @@ var (
 		Code: "crl-unsigned", Level: finding.Fault,
 		Fix: "the authority's log says why it cannot sign; once it can, run that `fleetpki revoke` again",
 	}
-	awayCheck    = finding.Check{Code: "frontend-connection", Level: finding.Fault}
-	pendingCheck = finding.Check{
-		Code: finding.NotInForce, Level: finding.Fault,
-		Fix: "cure this frontend's other findings; if it has none, wait",
-	}
+	awayCheck   = finding.Check{Code: "frontend-connection", Level: finding.Fault}
 	chainCheck  = finding.Check{Code: "frontend-chain", Level: finding.Fault}
 	crlCheck    = finding.Check{Code: "frontend-crl", Level: finding.Fault}
 	keysCheck   = finding.Check{Code: "frontend-keys", Level: finding.Fault}
@@ -118,7 +114,7 @@ func frontendFindings(status *pb.StatusResponse, f *pb.FrontendStatus, generatio
 	}
 	lack, part := goal{revision: status.GetRevision(), generation: generation}.lack(f)
 	if lack != "" {
-		pending := pendingCheck.Foundf(name, "a decision is not yet in force there: %s", lack)
+		pending := finding.Pending.Foundf(name, "a decision is not yet in force there: %s", lack)
 		if waited < usualDelay {
 			pending.Level = finding.Warning
 		}

@@ -39,6 +39,9 @@ const (
 	OtherHistory = "frontend-history"
 )
 
+// Pending is the check behind NotInForce, which the authority and a frontend both make.
+var Pending = Check{Code: NotInForce, Level: Fault, Fix: "cure this frontend's other findings; if it has none, wait"}
+
 // Check is one thing that can be wrong.
 type Check struct {
 	// Code is for scripts and alerts, so it never changes.

@@ -36,9 +36,13 @@ type Trace struct {
 	Signature bool
 }
 
-// OtherSigners returns the traces of any signing key but own, which may be nil. Without
+// OtherSigners returns the traces of any signing key but the one in ownText, which may be empty. Without
 // the master's config, any key or signature in its pki_dir may be one.
-func (m *Master) OtherSigners(own *rsa.PublicKey) (traces []Trace) {
+func (m *Master) OtherSigners(ownText string) (traces []Trace) {
+	var own *rsa.PublicKey
+	if key, err := keystore.ParseKey([]byte(ownText)); err == nil {
+		own = key.Public()
+	}
 	keys, signatures := []string{m.SigningPair + ".pem", m.SigningPair + ".pub"}, m.Signatures()
 	if m.File == "" {
 		keys = append(keys, slices.DeleteFunc(m.filesLike("*.p[eu][mb]"), func(path string) bool {

@@ -2,7 +2,6 @@ package saltmove
 
 import (
 	"context"
-	"crypto/rsa"
 	"fmt"
 	"slices"
 
@@ -43,7 +42,7 @@ func checkTrusted(signing *pb.MasterSigning, sources []Source) error {
 	if err != nil {
 		return err
 	}
-	traces, err := signersOf(sources, nil)
+	traces, err := signersOf(sources, "")
 	traces = slices.DeleteFunc(traces, func(t saltconfig.Trace) bool { return t.Key == nil })
 	if len(traces) == 0 || slices.ContainsFunc(traces, func(t saltconfig.Trace) bool { return t.Key.Equal(key.Public()) }) {
 		return err
@@ -52,7 +51,7 @@ func checkTrusted(signing *pb.MasterSigning, sources []Source) error {
 }
 
 // signersOf returns the traces of any signing key but own.
-func signersOf(sources []Source, own *rsa.PublicKey) (traces []saltconfig.Trace, err error) {
+func signersOf(sources []Source, own string) (traces []saltconfig.Trace, err error) {
 	for _, source := range sources {
 		settings, err := saltconfig.MasterAt(source.dir.Path(), "")
 		if err != nil {
@@ -81,10 +80,7 @@ func (r *Imported) findSigningKey(ctx context.Context, admin pb.AdminServiceClie
 	if err != nil {
 		return "", err
 	}
-	var own *rsa.PublicKey
-	if key, err := keystore.ParseKey([]byte(masters.GetSigning().GetPublicKey())); err == nil {
-		own = key.Public()
-	}
+	own := masters.GetSigning().GetPublicKey()
 	traces, err := signersOf(sources, own)
 	if err != nil {
 		return "", err
@@ -100,7 +96,7 @@ func (r *Imported) findSigningKey(ctx context.Context, admin pb.AdminServiceClie
 	rival := slices.IndexFunc(traces, func(t saltconfig.Trace) bool { return usable >= 0 && t.Key != nil && !t.Key.Equal(traces[usable].Key) })
 	var cause string
 	switch {
-	case own != nil:
+	case own != "":
 		cause = fmt.Sprintf("%q shows that minions may trust another signing key than the authority's", traces[0].Path)
 	case usable < 0:
 		cause = fmt.Sprintf("%q shows that minions may trust a signing key, which the authority lacks", traces[0].Path)

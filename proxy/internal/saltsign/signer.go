@@ -5,7 +5,6 @@ package saltsign
 import (
 	"context"
 	"crypto"
-	"crypto/rsa"
 	"errors"
 	"io/fs"
 	"log/slog"
@@ -226,11 +225,7 @@ func (s *Signer) update(ctx context.Context, signs bool) error {
 // checkSigners fails if the master's minions may trust another signing key than the
 // authority's. To replace that, or its signature, would lock them all out.
 func (s *Signer) checkSigners(signing *pb.MasterSigning) error {
-	var own *rsa.PublicKey
-	if key, err := keystore.ParseKey([]byte(signing.GetPublicKey())); err == nil {
-		own = key.Public()
-	}
-	traces := s.opts.Settings.OtherSigners(own)
+	traces := s.opts.Settings.OtherSigners(signing.GetPublicKey())
 	if len(traces) == 0 {
 		return nil
 	}
