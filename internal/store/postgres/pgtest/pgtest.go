@@ -30,19 +30,31 @@ const (
 	requireVariable = "FLEETPKI_INTEROP_REQUIRE"
 )
 
+// databases numbers the databases of all servers, since a standby inherits those of its primary.
+var databases atomic.Int32
+
 // Server is a PostgreSQL server that stops when its test ends. Its default is
 // asynchronous commit, so that Stop loses what a client did not have synced.
 type Server struct {
-	t         testing.TB
-	bin, dir  string
-	account   *syscall.SysProcAttr
-	databases atomic.Int32
-	running   *exec.Cmd
+	t        testing.TB
+	bin, dir string
+	account  *syscall.SysProcAttr
+	running  *exec.Cmd
+	frozen   []int
 }
 
 // Start makes and starts a server. If none is installed it skips the test, or
 // fails it if FLEETPKI_INTEROP_REQUIRE lists postgres.
 func Start(t testing.TB) *Server {
+	t.Helper()
+	s := newServer(t)
+	s.run("initdb", "--no-sync", "--no-locale", "--encoding=UTF8", "--auth=scram-sha-256", "--username", User, "--pwfile", s.path("password"))
+	s.Restart()
+	return s
+}
+
+// newServer returns a server that has no data directory yet.
+func newServer(t testing.TB) *Server {
 	t.Helper()
 	s := &Server{t: t, bin: findPrograms(t)}
 	// The path of t.TempDir is too long for a socket, and closed to other users.
@@ -57,9 +69,6 @@ func Start(t testing.TB) *Server {
 	require.NoError(t, os.WriteFile(s.path("passfile"), []byte("*:*:*:*:"+Password+"\n"), 0o600))
 	s.account, err = unprivileged(dir, s.path("password"))
 	require.NoError(t, err)
-	output, err := s.command("initdb", "--no-sync", "--no-locale", "--encoding=UTF8", "--auth=scram-sha-256", "--username", User, "--pwfile", s.path("password")).CombinedOutput()
-	require.NoError(t, err, "%s", output)
-	s.Restart()
 	return s
 }
 
@@ -88,11 +97,34 @@ func (s *Server) command(program string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-// Stop ends the server as a crash would, if it runs.
+func (s *Server) run(program string, args ...string) {
+	s.t.Helper()
+	cmd := s.command(program, args...)
+	cmd.Env = append(os.Environ(), "PGPASSWORD="+Password)
+	output, err := cmd.CombinedOutput()
+	require.NoError(s.t, err, "%s", output)
+}
+
+// Freeze stops all processes of a running server, whose connections stay open and silent.
+func (s *Server) Freeze() {
+	s.t.Helper()
+	var err error
+	s.frozen, err = freeze(s.running.Process.Pid)
+	require.NoError(s.t, err)
+}
+
+// Thaw lets the server go on, if it is frozen.
+func (s *Server) Thaw() {
+	thaw(s.frozen)
+	s.frozen = nil
+}
+
+// Stop ends the server as a crash would, if it runs or is frozen.
 func (s *Server) Stop() {
 	if cmd := s.running; cmd != nil {
 		s.running = nil
 		require.NoError(s.t, cmd.Process.Signal(syscall.SIGQUIT))
+		s.Thaw()
 		_ = cmd.Wait() // Its status says only that it was told to quit.
 	}
 }
@@ -115,27 +147,38 @@ func (s *Server) Restart() {
 	}
 }
 
-// NewDatabase returns the URL of a new, empty database.
-func (s *Server) NewDatabase() string {
+// NewDatabase returns the URL of a new, empty database. It lists the other servers after this one.
+func (s *Server) NewDatabase(others ...*Server) string {
 	s.t.Helper()
-	name := fmt.Sprint("test", s.databases.Add(1))
+	name := fmt.Sprint("test", databases.Add(1))
 	s.Exec("CREATE DATABASE " + name)
-	return s.url(name)
+	return s.url(name, others...)
 }
 
-func (s *Server) url(database string) string {
-	return "postgres://" + User + "@/" + database + "?" + url.Values{"host": {s.dir}, "port": {"5432"}, "passfile": {s.path("passfile")}}.Encode()
+func (s *Server) url(database string, others ...*Server) string {
+	hosts := s.dir
+	for _, other := range others {
+		hosts += "," + other.dir
+	}
+	return "postgres://" + User + "@/" + database + "?" + url.Values{"host": {hosts}, "port": {"5432"}, "passfile": {s.path("passfile")}}.Encode()
 }
 
-// Exec runs SQL as the superuser, outside the databases of NewDatabase.
+// Exec runs SQL as the superuser, outside the databases of NewDatabase. It waits for no standby.
 func (s *Server) Exec(sql string) {
 	s.t.Helper()
 	require.NoError(s.t, s.exec(sql))
 }
 
+// Await returns once an SQL condition holds.
+func (s *Server) Await(condition string) {
+	s.t.Helper()
+	check := "DO $$ BEGIN ASSERT " + condition + "; END $$"
+	require.EventuallyWithT(s.t, func(t *assert.CollectT) { assert.NoError(t, s.exec(check)) }, 2*time.Minute, 20*time.Millisecond, condition)
+}
+
 func (s *Server) exec(sql string) error {
 	ctx := context.WithoutCancel(s.t.Context())
-	conn, err := pgx.Connect(ctx, s.url("postgres")+"&synchronous_commit=on")
+	conn, err := pgx.Connect(ctx, s.url("postgres")+"&synchronous_commit=local")
 	if err != nil {
 		return err
 	}
