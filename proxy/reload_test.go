@@ -66,6 +66,7 @@ func TestOnceInForceTheNextConnectionIsRefused(t *testing.T) {
 		reloads int
 	}{
 		{name: "a web server that is slow to act", habits: habits{lag: 3 * time.Second}, reloads: 2},
+		{name: "one that cuts off a handshake", habits: habits{lag: 2 * time.Second, interrupts: true}, reloads: 2},
 		{name: "one without sessions", habits: habits{lag: 3 * time.Second, noSessions: true}, reloads: 2},
 		{name: "one that insists on a certificate", habits: habits{lag: 2 * time.Second, needsCertificate: true}, reloads: 2},
 		{name: "Puppet Server", habits: habits{puppetServer: true, watches: true}, reloads: 1},
@@ -97,7 +98,7 @@ func TestAReloadThatDoesNotTakeHoldsTheRevocationBack(t *testing.T) {
 		byHand      bool
 	}{
 		{"puppet-reload-ignored", finding.Fault, habits{}, habits{refuses: true}, "nginx -t", false},
-		{"puppet-sessions-survive", finding.Fault, habits{keepsSessions: true}, habits{keepsSessions: true}, "ssl_session_cache off", true},
+		{"puppet-sessions-survive", finding.Fault, habits{keepsSessions: true}, habits{keepsSessions: true, interrupts: true}, "ssl_session_cache off", true},
 		{"puppet-reload-unseen", finding.Unknown, habits{noSessions: true, noKeepAlive: true}, habits{noSessions: true, noKeepAlive: true}, "ssl_session_tickets on", false},
 	} {
 		t.Run(tt.code, func(t *testing.T) {

@@ -38,6 +38,8 @@ type habits struct {
 	// keepsSessions has sessions outlive a reload.
 	keepsSessions, noSessions, noKeepAlive bool
 	needsCertificate                       bool
+	// interrupts has a reload cut off the next handshake that offers a session.
+	interrupts bool
 	// status, if set, is that of every reply.
 	status int
 	// other, if set, is shown in place of the ssldir's certificate.
@@ -56,6 +58,8 @@ type standIn struct {
 	server *http.Server
 	config *tls.Config
 	conns  []net.Conn
+	// interrupting means that the handshake of habits.interrupts is yet to come.
+	interrupting bool
 	// crlTime is that of the crl.pem that it has read.
 	crlTime time.Time
 	// outages are the beginnings and ends of its downtimes.
@@ -138,6 +142,7 @@ func (s *standIn) load(h habits, began time.Time) {
 		_ = conn.Close()
 	}
 	s.conns, s.outages = nil, append(s.outages, [2]time.Time{began, time.Now()})
+	s.interrupting = h.interrupts
 	if s.server == nil {
 		s.listen()
 	}
@@ -186,9 +191,14 @@ func (s *standIn) listen() {
 	}}
 	s.server = server
 	go func() {
-		_ = server.Serve(tls.NewListener(port, &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
+		_ = server.Serve(tls.NewListener(port, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 			s.mu.Lock()
 			defer s.mu.Unlock()
+			const preSharedKey = 41
+			if s.interrupting && slices.Contains(hello.Extensions, preSharedKey) {
+				s.interrupting = false
+				_ = hello.Conn.Close()
+			}
 			return s.config, nil
 		}}))
 	}()

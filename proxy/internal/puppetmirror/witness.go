@@ -1,6 +1,7 @@
 package puppetmirror
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"sync"
@@ -37,6 +38,9 @@ type witness struct {
 	renewed  time.Time
 	// resumes means that sessions are the evidence, and ended that the last try failed.
 	resumes, ended bool
+	// doubtful means that a try of the only session was cut off. The server may have
+	// spent it, so its end proves nothing alone. If it resumes, it proves as much as ever.
+	doubtful bool
 
 	restarted    bool
 	held, closed atomic.Bool
@@ -57,14 +61,13 @@ func newWitness(ctx context.Context, probe prober, want *files) *witness {
 			break
 		}
 		w.sessions = []*tls.ClientSessionState{w.before.session}
-		if w.trySession(ctx); !w.ended {
-			w.trySession(ctx)
-		}
-		if w.resumes = !w.ended && len(w.sessions) > 0; w.resumes {
+		// The second try shows whether the server issues a session to follow the first.
+		first := w.trySession(ctx)
+		if w.resumes = first && w.trySession(ctx); w.resumes {
 			w.renewed = time.Now()
 			break
 		}
-		w.sessions, w.ended = nil, false
+		w.sessions, w.ended, w.doubtful = nil, false, false
 	}
 	return w
 }
@@ -101,28 +104,32 @@ func (w *witness) look(ctx context.Context) sight {
 		w.sessions = nil
 	}
 	w.answered = time.Now()
-	w.trySession(ctx)
-	if w.resumes && !w.ended && seen.session != nil && time.Since(w.renewed) > sessionRenewal {
+	// Only a session that was issued while the oldest still held is from before the reload.
+	if w.trySession(ctx) && seen.session != nil && time.Since(w.renewed) > sessionRenewal {
 		w.sessions, w.renewed = append(w.sessions[max(0, len(w.sessions)-1):], seen.session), time.Now()
 	}
 	return seen
 }
 
-func (w *witness) trySession(ctx context.Context) {
+// trySession reports whether the server has resumed the oldest session.
+func (w *witness) trySession(ctx context.Context) bool {
 	if len(w.sessions) == 0 {
-		return
+		return false
 	}
 	// Java takes each ticket once, and issues the next along with its reply.
 	switch try := w.probe.look(ctx, w.want, w.sessions[0]); {
+	case try.resumed && (try.session != nil || try.status != 0):
+		w.ended, w.doubtful, w.sessions[0] = false, false, cmp.Or(try.session, w.sessions[0])
+		return true
 	case try.err == nil && !try.resumed:
 		w.ended = true
-	case try.resumed && try.session != nil:
-		w.ended, w.sessions[0] = false, try.session
-	case try.resumed && try.status != 0:
-		w.ended = false
-	case !try.absent && !w.ended:
+	case try.absent || w.ended:
+	case len(w.sessions) > 1:
 		w.sessions = w.sessions[1:] // It may be spent, and would then fail for that alone.
+	default:
+		w.doubtful = true
 	}
+	return false
 }
 
 // reloaded reports whether the server, as last seen, has read its files and admits no session from before.
@@ -131,7 +138,7 @@ func (w *witness) reloaded() bool {
 	case w.last.err != nil:
 		return false
 	case len(w.sessions) > 0:
-		return w.ended
+		return w.ended && (!w.doubtful || w.stirred())
 	default:
 		return w.stirred()
 	}
