@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/doctor"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/finding"
 )
 
@@ -24,9 +26,10 @@ func doctorFleet(c *cli.Context) error {
 		status, err = settledStatus(c.Context, admin)
 		return err
 	}); err != nil {
+		cause, fix := errkind.CauseAndFix(err)
+		fix = cmp.Or(fix, "see that `fleetpki serve` runs, and its database if it has one, and that --dir is an admin's")
 		return printDiagnosis(c, []doctor.Finding{{
-			Check: "authority", Cause: err.Error(),
-			Fix: "see that `fleetpki serve` runs, and its database if it has one, and that --dir is an admin's; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`",
+			Check: "authority", Cause: cause, Fix: fix + "; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`",
 		}})
 	}
 	return printDiagnosis(c, doctor.Fleet(status, time.Now()))

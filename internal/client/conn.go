@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -12,26 +13,14 @@ import (
 	"strconv"
 	"strings"
 	"sync/atomic"
-	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/keepalive"
-	"google.golang.org/grpc/resolver"
-	"google.golang.org/grpc/resolver/manual"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/rpcstatus"
 )
 
-const (
-	defaultPort = "8141"
-	// maxMessageSize leaves room for a CRL of a million entries.
-	maxMessageSize = 128 << 20
-	// window holds a few pages of a stream. A fixed one spares the pings by which gRPC would size it.
-	window = 4 << 20
-)
+const defaultPort = "8141"
 
 // ErrImpostor means that a server answered, and could not prove that it is the authority.
 var ErrImpostor = errors.New("not the authority")
@@ -40,29 +29,14 @@ var ErrImpostor = errors.New("not the authority")
 // have kinds and read as plain sentences.
 type conn struct {
 	failover
-	addresses []string
-	// impostor is why the last server that answered was not taken for the authority.
-	impostor atomic.Pointer[error]
 	// replaced is set once a renewal has made another connection.
 	replaced atomic.Bool
 }
 
 func dial(addresses []string, verify func(presented []*x509.Certificate) error, cert *tls.Certificate) (*conn, error) {
-	c := &conn{addresses: addresses}
-	config := &tls.Config{
-		MinVersion:         tls.VersionTLS13,
-		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection checks the pinned CA and the URI instead of a host name.
-		VerifyConnection: func(state tls.ConnectionState) error {
-			err := verify(state.PeerCertificates)
-			c.impostor.Store(&err)
-			return err
-		},
-	}
-	if cert != nil {
-		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return cert, nil }
-	}
+	c := &conn{}
 	for _, address := range addresses {
-		authority, err := dialOne(address, config)
+		authority, err := newEndpoint(address, verify, cert)
 		if err != nil {
 			return nil, errors.Join(err, c.Close())
 		}
@@ -71,33 +45,15 @@ func dial(addresses []string, verify func(presented []*x509.Certificate) error, 
 	return c, nil
 }
 
-func dialOne(address string, config *tls.Config) (*grpc.ClientConn, error) {
-	fixed := manual.NewBuilderWithScheme("fleetpki")
-	fixed.InitialState(resolver.State{Addresses: []resolver.Address{{Addr: address}}})
-	return grpc.NewClient("fleetpki:///authority",
-		grpc.WithResolvers(fixed),
-		grpc.WithNoProxy(),
-		grpc.WithTransportCredentials(credentials.NewTLS(config)),
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 2 * time.Second},
-			MinConnectTimeout: 5 * time.Second,
-		}),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 10 * time.Second}),
-		grpc.WithStaticStreamWindowSize(window),
-		grpc.WithStaticConnWindowSize(window),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageSize)),
-	)
-}
-
 func (c *conn) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
-	return c.explain(c.invoke(ctx, method, func(authority *grpc.ClientConn) error {
+	return c.explain(c.invoke(ctx, method, func(authority *endpoint) error {
 		return authority.Invoke(ctx, method, request, reply, opts...)
 	}))
 }
 
 func (c *conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	s := stream{conn: c}
-	if err := c.invoke(ctx, method, func(authority *grpc.ClientConn) (err error) {
+	if err := c.invoke(ctx, method, func(authority *endpoint) (err error) {
 		s.authority = slices.Index(c.authorities, authority)
 		s.ClientStream, err = authority.NewStream(ctx, desc, method, opts...)
 		return err
@@ -137,11 +93,32 @@ func (c *conn) explain(err error) error {
 	if cause == nil {
 		return err
 	}
-	where := strings.Join(c.addresses, " or ")
-	if impostor := c.impostor.Load(); impostor != nil && *impostor != nil && strings.Contains(cause[1], "handshake failed") {
-		return errkind.Unauthenticated.Errorf("the server at %s is %w: %w", where, ErrImpostor, *impostor)
+	return c.whyUnconnected(cause[1])
+}
+
+// whyUnconnected gives the cause for each address. The failure counts as a refusal
+// only if all refuse, since one that is down may yet take this client.
+func (c *conn) whyUnconnected(lastCause string) error {
+	var failures []error
+	for _, authority := range c.authorities {
+		if failure := authority.failure.Load(); failure != nil {
+			failures = append(failures, *failure)
+		} else {
+			failures = append(failures, unreachable(authority.address, lastCause))
+		}
 	}
-	return errkind.Unavailable.Errorf("cannot reach the authority at %s (%s); see that `fleetpki serve` runs, and that this is its gRPC port", where, cause[1])
+	// A refusal comes last, so that its fix is the one that is shown.
+	slices.SortStableFunc(failures, func(a, b error) int { return cmp.Compare(errkind.Of(b), errkind.Of(a)) })
+	kind, whole := errkind.Of(failures[0]), failures[len(failures)-1]
+	for _, failure := range slices.Backward(failures[:len(failures)-1]) {
+		cause, _ := errkind.CauseAndFix(failure)
+		if errors.Is(failure, ErrImpostor) {
+			whole = fmt.Errorf("%w; %w", failure, whole)
+		} else {
+			whole = fmt.Errorf("%s; %w", cause, whole)
+		}
+	}
+	return kind.Wrap(whole)
 }
 
 // parseAddresses reads HOST:PORT lists, as flags or files give them. The port may be left out.

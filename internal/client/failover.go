@@ -6,7 +6,6 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
@@ -18,17 +17,17 @@ import (
 const probeTimeout = 3 * time.Second
 
 // failover stays with one authority until that is unavailable. A connection that
-// stands is not enough to go by, since an authority can lose its database.
+// stands is not enough to go by, since an authority can lose its database or its keys.
 type failover struct {
-	authorities []*grpc.ClientConn
+	authorities []*endpoint
 
 	mu      sync.Mutex
 	current int
 	proven  bool
 }
 
-// choose returns the authority in use, or else the next that answers. The health
-// check reads the store, as does every call with a certificate.
+// choose returns the authority in use, or else the next that is ready. If none is,
+// one that answers is still of use: it can read, and its status says what is wrong.
 func (f *failover) choose(ctx context.Context) int {
 	f.mu.Lock()
 	first, proven := f.current, f.proven
@@ -36,25 +35,34 @@ func (f *failover) choose(ctx context.Context) int {
 	if proven || len(f.authorities) == 1 {
 		return first
 	}
+	answering := -1
 	for step := range f.authorities {
 		i := (first + step) % len(f.authorities)
 		probe, cancel := context.WithTimeout(ctx, probeTimeout)
-		_, err := healthpb.NewHealthClient(f.authorities[i]).Check(probe, &healthpb.HealthCheckRequest{})
+		health, err := healthpb.NewHealthClient(f.authorities[i]).Check(probe, &healthpb.HealthCheckRequest{})
 		cancel()
-		if status.Code(err) == codes.Canceled {
-			break
-		}
-		if !f.note(i, err) {
-			f.mu.Lock()
-			f.current, f.proven = i, true
-			f.mu.Unlock()
-			return i
-		}
-		if ctx.Err() != nil {
-			break
+		switch {
+		case ctx.Err() != nil:
+			f.note(i, err)
+			return first
+		case f.note(i, err):
+		case health.GetStatus() != healthpb.HealthCheckResponse_NOT_SERVING:
+			return f.keep(i)
+		case answering < 0:
+			answering = i
 		}
 	}
+	if answering >= 0 {
+		return f.keep(answering)
+	}
 	return first
+}
+
+func (f *failover) keep(authority int) int {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.current, f.proven = authority, true
+	return authority
 }
 
 // note reports whether err means that an authority is unavailable, and then moves on from it.
@@ -62,6 +70,7 @@ func (f *failover) note(authority int, err error) bool {
 	if code := status.Code(err); code != codes.Unavailable && code != codes.DeadlineExceeded {
 		return false
 	}
+	f.authorities[authority].redial()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.current == authority {
@@ -71,7 +80,7 @@ func (f *failover) note(authority int, err error) bool {
 }
 
 // invoke repeats a call at another authority, as its caller would: a state that already holds is a success.
-func (f *failover) invoke(ctx context.Context, method string, call func(*grpc.ClientConn) error) error {
+func (f *failover) invoke(ctx context.Context, method string, call func(*endpoint) error) error {
 	chosen := f.choose(ctx)
 	for left := len(f.authorities) - 1; ; left-- {
 		err := call(f.authorities[chosen])

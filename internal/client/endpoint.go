@@ -1,0 +1,175 @@
+package client
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/attributes"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/resolver"
+	"google.golang.org/grpc/resolver/manual"
+
+	"github.com/fleetpki/fleetpki/internal/errkind"
+)
+
+const (
+	// maxMessageSize leaves room for a CRL of a million entries.
+	maxMessageSize = 128 << 20
+	// window holds a few pages of a stream. A fixed one spares the pings by which gRPC would size it.
+	window = 4 << 20
+	// redialPause keeps a flood of failing calls from causing a handshake each.
+	redialPause = time.Second
+
+	fixUnreachable = "see that `fleetpki serve` runs, and that this is its gRPC port"
+)
+
+// endpoint is the connection to one address, behind which is an authority or a balancer.
+type endpoint struct {
+	*grpc.ClientConn
+	address  string
+	resolver *manual.Resolver
+	// failure is why the last attempt to connect failed, which gRPC passes on only as text.
+	failure atomic.Pointer[error]
+
+	mu       sync.Mutex
+	redialed time.Time
+}
+
+func newEndpoint(address string, verify func(presented []*x509.Certificate) error, cert *tls.Certificate) (_ *endpoint, err error) {
+	config := &tls.Config{
+		MinVersion:         tls.VersionTLS13,
+		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection checks the pinned CA and the URI instead of a host name.
+		VerifyConnection: func(state tls.ConnectionState) error {
+			if err := verify(state.PeerCertificates); err != nil {
+				return errkind.Unauthenticated.Errorf("the server at %s is %w: %w", address, ErrImpostor, err)
+			}
+			return nil
+		},
+	}
+	if cert != nil {
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return cert, nil }
+	}
+	e := &endpoint{address: address, resolver: manual.NewBuilderWithScheme("fleetpki")}
+	e.resolver.InitialState(e.target())
+	e.ClientConn, err = grpc.NewClient("fleetpki:///authority",
+		grpc.WithResolvers(e.resolver),
+		grpc.WithContextDialer(e.dial),
+		grpc.WithTransportCredentials(watchedTLS{credentials.NewTLS(config), e}),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 2 * time.Second},
+			MinConnectTimeout: 5 * time.Second,
+		}),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 10 * time.Second}),
+		grpc.WithStaticStreamWindowSize(window),
+		grpc.WithStaticConnWindowSize(window),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageSize)),
+	)
+	return e, err
+}
+
+// target has the dialled name sent in the handshake, since balancers that pass TLS through
+// route by it. Its attribute makes gRPC take it for a new address after each redial.
+func (e *endpoint) target() resolver.State {
+	return resolver.State{Addresses: []resolver.Address{{Addr: e.address, ServerName: e.address, Attributes: attributes.New("redialed", e.redialed)}}}
+}
+
+// redial has later calls use a new connection, and lets open ones finish. A balancer
+// chooses an authority once for each connection, so only a new one can reach another.
+func (e *endpoint) redial() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.GetState() == connectivity.Ready && time.Since(e.redialed) > redialPause {
+		e.redialed = time.Now()
+		e.resolver.UpdateState(e.target())
+	}
+}
+
+func (e *endpoint) dial(ctx context.Context, address string) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	if err != nil {
+		e.failure.Store(new(unreachable(address, err.Error())))
+	}
+	return conn, err
+}
+
+func unreachable(address, cause string) error {
+	return errkind.Unavailable.Wrap(errkind.WithFix(fixUnreachable, "cannot reach the authority at %s (%s)", address, cause))
+}
+
+// watchedTLS tells its endpoint how each handshake ended.
+type watchedTLS struct {
+	credentials.TransportCredentials
+	endpoint *endpoint
+}
+
+func (w watchedTLS) ClientHandshake(ctx context.Context, name string, raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	conn, info, err := w.TransportCredentials.ClientHandshake(ctx, name, raw)
+	if err == nil {
+		conn, err = awaitVerdict(ctx, conn)
+	}
+	if err != nil {
+		w.endpoint.failure.Store(new(explainHandshake(w.endpoint.address, err)))
+		return nil, nil, err
+	}
+	w.endpoint.failure.Store(nil)
+	return conn, info, nil
+}
+
+// awaitVerdict waits for the server's first byte. In TLS 1.3 a server judges the client's certificate
+// after the client has finished its handshake, and a client that writes at once may see only a broken pipe.
+func awaitVerdict(ctx context.Context, conn net.Conn) (net.Conn, error) {
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	ahead := bufio.NewReader(conn)
+	if _, err := ahead.Peek(1); err != nil {
+		_ = conn.Close()
+		return nil, cmp.Or(ctx.Err(), err)
+	}
+	return peekedConn{conn, ahead}, nil
+}
+
+type peekedConn struct {
+	net.Conn
+	ahead *bufio.Reader
+}
+
+func (c peekedConn) Read(p []byte) (int, error) { return c.ahead.Read(p) }
+
+// The TLS alerts by which a server refuses a client's certificate.
+const (
+	alertCertificateExpired tls.AlertError = 45
+	alertUnknownCA          tls.AlertError = 48
+)
+
+func explainHandshake(address string, err error) error {
+	// Outside QUIC, crypto/tls gives an alert that it receives an unexported type with the same text.
+	received := func(alert tls.AlertError) bool {
+		remote, ok := errors.AsType[*net.OpError](err)
+		return ok && remote.Err.Error() == alert.Error()
+	}
+	switch {
+	case errors.Is(err, ErrImpostor):
+		return err
+	case received(alertUnknownCA):
+		return errkind.Unauthenticated.Wrap(errkind.WithFix("join again with a new token from `fleetpki token create --replace`; an admin gives it to `fleetpki login`",
+			"the authority at %s refuses this certificate, because the CA that issued it was retired, or was lost in a restore", address))
+	case received(alertCertificateExpired):
+		// A wrong clock at the authority must not make every frontend take itself for revoked.
+		return errkind.Unavailable.Wrap(errkind.WithFix("check the clocks of both machines; if it has ended, join again with a new token",
+			"the authority at %s refuses this certificate, which by its clock has ended or is not valid yet", address))
+	default:
+		return errkind.Unavailable.Wrap(errkind.WithFix(fixUnreachable+"; a balancer in between must pass TLS through, and route this name",
+			"%s takes connections, but the TLS handshake failed (%v)", address, err))
+	}
+}
