@@ -147,7 +147,7 @@ func (k *Keys) Close() error {
 	if k.token == nil {
 		return nil
 	}
-	return k.token.kms.Close()
+	return k.token.close()
 }
 
 // InToken reports whether the directory's keys are made in a token.
@@ -179,7 +179,7 @@ func (k *Keys) Generate(keyType ca.KeyType, label string) (crypto.Signer, error)
 func (k *Keys) Save(name string, key crypto.Signer) error { return k.write(Path(k.dir, name), key) }
 
 func (k *Keys) write(path string, key crypto.Signer) error {
-	if held, ok := key.(tokenKey); ok {
+	if held, ok := key.(*tokenKey); ok {
 		return durable.WriteFile(path, fmt.Appendf(nil, referenceFormat, held.object), 0o600)
 	}
 	text, err := keyfile.Encrypt(key, k.passphrase)
