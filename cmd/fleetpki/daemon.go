@@ -43,6 +43,11 @@ func listenFlag(name, fallback, usage string) cli.Flag {
 
 // runDaemon is untilSignal for a server that outlives SIGHUP, and that leaves its load balancer before it stops.
 func runDaemon(c *cli.Context, serve func(context.Context, hangups) error) error {
+	if underSystemd() {
+		if err := abortOnCrash(); err != nil {
+			return err
+		}
+	}
 	defer runtime.KeepAlive(make([]byte, ballastSize))
 	hangup := make(chan os.Signal, 1)
 	signal.Notify(hangup, syscall.SIGHUP)

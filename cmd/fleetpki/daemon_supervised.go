@@ -14,6 +14,8 @@ func metricsListenFlag() cli.Flag {
 	return &cli.StringFlag{Name: "metrics-listen", Usage: "serve /metrics, /healthz and /readyz over plain HTTP at `ADDRESS`"}
 }
 
+func underSystemd() bool { return os.Getenv("NOTIFY_SOCKET") != "" }
+
 // announceReady ends the start of a systemd service of Type=notify.
 func announceReady(c *cli.Context) { tellSystemd(c, daemon.SdNotifyReady) }
 

@@ -122,7 +122,7 @@ func run(args []string, stdout, stderr io.Writer) int {
 		return exitUsage
 	}
 	// systemd restarts the unit after a failure, until the token locks, but not after wrong usage.
-	if errors.Is(err, custody.ErrWrongPIN) && os.Getenv("NOTIFY_SOCKET") != "" {
+	if errors.Is(err, custody.ErrWrongPIN) && underSystemd() {
 		return exitUsage
 	}
 	return exitFailure

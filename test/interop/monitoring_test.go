@@ -174,6 +174,23 @@ func TestMonitoringUnderSystemd(t *testing.T) {
 	}
 }
 
+// The units restart after anything but status 2.
+func TestACrashIsNotTakenForWrongUsage(t *testing.T) {
+	dir, grpc := filepath.Join(t.TempDir(), "authority"), loopback(freePort(t))
+	authority := supervise(t, "serve", "--init", "--key-type", "ec-p256", "--dir", dir, "--grpc-listen", grpc)
+	authority.expect(t, "READY=1", http.StatusOK)
+	token := fleetpki(t, dir, "token", "create", "--role", "frontend", "--name", "front1").ok(t)
+	frontend := supervise(t, "frontend", "--dir", filepath.Join(t.TempDir(), "frontend"), "--authority", grpc,
+		"--token-file", writeFile(t, t.TempDir(), "token", token))
+	frontend.expect(t, "READY=1", http.StatusOK)
+
+	for _, s := range []supervised{frontend, authority} {
+		s.end(t, syscall.SIGABRT)
+		assert.EqualError(t, s.err, "signal: aborted", "with no core dumped")
+		assert.Contains(t, readFile(t, s.stderr), "goroutine ")
+	}
+}
+
 func TestMonitoringAFailedStart(t *testing.T) {
 	result := fleetpki(t, t.TempDir(), "serve", "--log-format", "json", "--store", "postgres://user:secret@"+loopback(freePort(t))+"/pki")
 	assert.Equal(t, 1, result.code)
