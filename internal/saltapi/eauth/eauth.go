@@ -158,6 +158,8 @@ func (b *Backends) check(ctx context.Context, chosen checker, a attempt) (*pb.Lo
 	if err != nil {
 		if errkind.Of(err) == errkind.Unauthenticated {
 			b.throttle.failed(a)
+		} else {
+			b.throttle.undecided(a)
 		}
 		return nil, err
 	}

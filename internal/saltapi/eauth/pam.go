@@ -11,7 +11,9 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/msteinert/pam/v2"
@@ -20,7 +22,19 @@ import (
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
-const pamFlags = pam.Silent | pam.DisallowNullAuthtok
+const (
+	pamFlags = pam.Silent | pam.DisallowNullAuthtok
+	// maxPAMIncludes ends the search of a service that includes itself.
+	maxPAMIncludes = 8
+)
+
+// pamOutages are the results by which PAM says that it could not decide.
+var pamOutages = []pam.Error{
+	pam.ErrAuthinfoUnavail, pam.ErrCredUnavail, pam.ErrCredInsufficient, pam.ErrTryAgain, pam.ErrIncomplete, pam.ErrAuthtokLockBusy,
+	pam.ErrService, pam.ErrBuf, pam.ErrAbort, pam.ErrOpen, pam.ErrSymbol, pam.ErrModuleUnknown,
+}
+
+var pamInclude = regexp.MustCompile(`(?i)(?:@include|\sinclude|\ssubstack)\s+(\S+)`)
 
 type pamBackend struct{ service, confDir string }
 
@@ -33,24 +47,15 @@ func openPAM(s settings) (checker, error) {
 	if p.service != strings.ToLower(filepath.Base(p.service)) {
 		return nil, errors.New("^service must be a file's name in lower case; its directory goes in ^confdir")
 	}
-	dirs := []string{"/etc/pam.d", "/usr/lib/pam.d"}
-	if p.confDir != "" {
-		dirs = []string{p.confDir}
+	if p.find(p.service) == "" {
+		return nil, fmt.Errorf("%s has no service %q; write that file, or set ^service", p.dirs()[0], p.service)
 	}
-	for _, dir := range dirs {
-		if info, err := os.Stat(filepath.Join(dir, p.service)); err == nil && !info.IsDir() {
-			return p, nil
-		}
-	}
-	return nil, fmt.Errorf("%s has no service %q; write that file, or set ^service", dirs[0], p.service)
+	return p, nil
 }
 
 func (p *pamBackend) check(_ context.Context, a attempt) (*pb.Login, error) {
 	return p.login(a, func(tx *pam.Transaction) error {
-		if err := tx.Authenticate(pamFlags); err != nil {
-			return errkind.Unauthenticated.Errorf("PAM refused the password: %w", err)
-		}
-		return nil
+		return p.judge("password", tx.Authenticate(pamFlags))
 	})
 }
 
@@ -112,12 +117,58 @@ func (p *pamBackend) transact(a attempt, authenticate func(*pam.Transaction) err
 	if err := authenticate(tx); err != nil {
 		return "", err
 	}
-	if err := tx.AcctMgmt(pamFlags); errors.Is(err, pam.ErrAuthinfoUnavail) {
-		return "", fmt.Errorf("PAM cannot look the account up: %w", err)
-	} else if err != nil {
-		return "", errkind.Unauthenticated.Errorf("PAM refused the account: %w", err)
+	if err := p.judge("account", tx.AcctMgmt(pamFlags)); err != nil {
+		return "", err
 	}
 	return tx.GetItem(pam.User)
+}
+
+// judge tells a verdict against the user from an outage, which neither counts as a
+// failed login nor ends a session.
+func (p *pamBackend) judge(subject string, err error) error {
+	code, _ := errors.AsType[pam.Error](err)
+	switch {
+	case err == nil:
+		return nil
+	// pam_exec reports its program's refusal as a system error.
+	case slices.Contains(pamOutages, code), code == pam.ErrSystem && !p.usesExec(p.service, 0):
+		return fmt.Errorf("PAM cannot check the %s: %w; see the system's log for the modules of the service %s", subject, err, p.service)
+	default:
+		return errkind.Unauthenticated.Errorf("PAM refused the %s: %w", subject, err)
+	}
+}
+
+// usesExec reports whether a service, or one that it includes, has a rule with pam_exec.
+func (p *pamBackend) usesExec(service string, depth int) bool {
+	rules, _ := os.ReadFile(p.find(service)) // PAM runs nothing from a file that cannot be read.
+	for line := range strings.Lines(string(rules)) {
+		rule, _, _ := strings.Cut(line, "#")
+		included := pamInclude.FindStringSubmatch(rule)
+		if strings.Contains(rule, "pam_exec.so") || included != nil && depth < maxPAMIncludes && p.usesExec(included[1], depth+1) {
+			return true
+		}
+	}
+	return false
+}
+
+// find returns the file of a service, or nothing.
+func (p *pamBackend) find(service string) string {
+	if filepath.IsAbs(service) {
+		return service
+	}
+	for _, dir := range p.dirs() {
+		if info, err := os.Stat(filepath.Join(dir, service)); err == nil && !info.IsDir() {
+			return filepath.Join(dir, service)
+		}
+	}
+	return ""
+}
+
+func (p *pamBackend) dirs() []string {
+	if p.confDir != "" {
+		return []string{p.confDir}
+	}
+	return []string{"/etc/pam.d", "/usr/lib/pam.d"}
 }
 
 func (p *pamBackend) start(a attempt) (*pam.Transaction, error) {

@@ -49,3 +49,44 @@ func TestPAM(t *testing.T) {
 	require.Equal(t, errRefused, err)
 	require.Contains(t, f.log.String(), "PAM refused the account")
 }
+
+func TestAPAMOutageLocksNobodyOut(t *testing.T) {
+	for name, rule := range map[string]string{
+		"the directory is down": "pam_debug.so auth=authinfo_unavail acct=authinfo_unavail",
+		"a module has failed":   "pam_debug.so auth=system_err acct=system_err # not pam_exec.so",
+		"a module is missing":   "pam_not_installed.so",
+	} {
+		for _, stage := range []string{"auth", "account"} {
+			t.Run(name+"/"+stage, func(t *testing.T) {
+				const healthy = "auth required pam_permit.so\naccount required pam_permit.so\n"
+				f := newFixture(t)
+				f.write("salt", healthy)
+				require.NoError(t, f.open("pam", "confdir: ., service: salt"))
+				session, err := f.Login(t.Context(), "pam", "alice", password, home)
+				require.NoError(t, err)
+
+				f.write("salt", healthy+stage+" required "+rule+"\n")
+				for range sourceLimit + 1 {
+					_, err := f.Login(t.Context(), "pam", "alice", password, home)
+					require.Equal(t, errUnavailable, err)
+				}
+				if stage == "account" {
+					require.Equal(t, errUnavailable, f.Recheck(t.Context(), session))
+				}
+
+				f.write("salt", healthy)
+				_, err = f.Login(t.Context(), "pam", "alice", password, home)
+				require.NoError(t, err)
+			})
+		}
+	}
+}
+
+func TestAnIncludedPAMProgramStillRefuses(t *testing.T) {
+	f := newFixture(t)
+	f.write("common", "auth required pam_exec.so quiet /bin/false\n")
+	f.write("salt", "auth include "+f.dir+"/common\n")
+	require.NoError(t, f.open("pam", "confdir: ., service: salt"))
+	_, err := f.Login(t.Context(), "pam", "alice", "wrong", home)
+	require.Equal(t, errRefused, err)
+}

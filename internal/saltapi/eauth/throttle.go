@@ -26,6 +26,8 @@ const (
 type tally struct {
 	failures int
 	ends     time.Time
+	// lastUndecided is, for a name and source, a hash of the last password that got no verdict.
+	lastUndecided uint64
 }
 
 // subject is what a tally is about. A part left empty stands for all.
@@ -87,10 +89,30 @@ func (t *throttle) failed(a attempt) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, key := range []uint64{pair, source, name} {
-		count := t.current(key)
-		count.failures++
-		t.tallies.Add(key, count)
+		t.count(key)
 	}
+}
+
+func (t *throttle) count(key uint64) {
+	count := t.current(key)
+	count.failures++
+	t.tallies.Add(key, count)
+}
+
+// undecided takes note of an attempt that met an outage. Repeating a password is free,
+// but each change counts against the source: while its directory is down, PAM may
+// still admit a local user's right password, and report the outage for every wrong one.
+func (t *throttle) undecided(a attempt) {
+	pair, source, _ := t.keys(a)
+	password := maphash.String(t.seed, a.password)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	own := t.current(pair)
+	if own.lastUndecided != 0 && own.lastUndecided != password {
+		t.count(source)
+	}
+	own.lastUndecided = password
+	t.tallies.Add(pair, own)
 }
 
 // succeeded forgives the user's typing, but not the source: one good account

@@ -89,3 +89,26 @@ func TestGuessesSentAtOnceWaitTheirTurn(t *testing.T) {
 		require.EqualValues(t, pairLimit, slow.checks.Load())
 	})
 }
+
+// halfDown admits the right password, and reports an outage for any other.
+type halfDown struct{}
+
+func (halfDown) check(_ context.Context, a attempt) (*pb.Login, error) {
+	if a.password != password {
+		return nil, errUnavailable
+	}
+	return &pb.Login{Name: a.name}, nil
+}
+
+func TestAnOutageGivesNoEndlessGuesses(t *testing.T) {
+	f := withFile(t)
+	f.byName["file"] = backend{halfDown{}, make(chan struct{}, 1)}
+	for range 2 * sourceLimit {
+		require.Equal(t, errUnavailable, f.try("bob", "the same", home))
+	}
+	require.NoError(t, f.try("alice", password, home))
+	for i := range sourceLimit + 1 {
+		require.Equal(t, errUnavailable, f.try("alice", fmt.Sprint("guess", i), home))
+	}
+	require.Equal(t, errThrottled, f.try("alice", password, home))
+}
