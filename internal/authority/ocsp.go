@@ -4,6 +4,8 @@ import (
 	"context"
 	"crypto"
 	"crypto/x509"
+	"encoding/asn1"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -60,9 +62,31 @@ func (r *ocspResponder) keep(q ocspQuestion, response []byte) {
 	r.responses[q] = response
 }
 
+// parseOCSPRequest leaves out a request's signature and its signer's name, both of which
+// the library refuses. They need no check, since everyone gets the same answer.
+func parseOCSPRequest(der []byte) (*ocsp.Request, error) {
+	// Decoding passes over the extensions and the signature, which come last.
+	var request struct {
+		TBS struct {
+			Version   int           `asn1:"explicit,tag:0,default:0,optional"`
+			Requestor asn1.RawValue `asn1:"explicit,tag:1,optional"`
+			Questions asn1.RawValue
+		}
+	}
+	if rest, err := asn1.Unmarshal(der, &request); err != nil || len(rest) > 0 {
+		return nil, errors.New("not an OCSP request")
+	}
+	request.TBS.Requestor = asn1.RawValue{}
+	unsigned, err := asn1.Marshal(request)
+	if err != nil {
+		return nil, err
+	}
+	return ocsp.ParseRequest(unsigned)
+}
+
 // AnswerOCSP answers anyone's request about a leaf certificate, both in DER.
 func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byte, error) {
-	request, err := ocsp.ParseRequest(der)
+	request, err := parseOCSPRequest(der)
 	if err != nil || request.SerialNumber.Sign() < 0 || len(request.SerialNumber.Bytes()) > maxSerialSize {
 		return ocsp.MalformedRequestErrorResponse, nil
 	}

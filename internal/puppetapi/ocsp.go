@@ -12,8 +12,9 @@ import (
 )
 
 const (
-	ocspPath       = "/ocsp"
-	maxOCSPRequest = 4 << 10
+	ocspPath = "/ocsp"
+	// maxOCSPRequest leaves room for the certificates that come with a signed request.
+	maxOCSPRequest = 32 << 10
 )
 
 // OCSP returns a handler that answers nothing else, for a plain HTTP port.
