@@ -1,6 +1,7 @@
 package puppetapi
 
 import (
+	"context"
 	"net/http"
 	"strings"
 	"time"
@@ -43,12 +44,20 @@ func (h *Handler) getSuccession(c *call) error {
 }
 
 func (h *Handler) getTrust(c *call, pick func(*state.Trust) state.Document) error {
-	trust := h.Backend.Trust()
-	if trust == nil {
-		return errStarting
+	trust, err := h.trust(c)
+	if err == nil {
+		c.document(pick(trust))
 	}
-	c.document(pick(trust))
-	return nil
+	return err
+}
+
+func (h *Handler) trust(c *call) (*state.Trust, error) {
+	return promptly(c.request, func(context.Context) (*state.Trust, error) {
+		if trust := h.Backend.Trust(); trust != nil {
+			return trust, nil
+		}
+		return nil, errStarting
+	})
 }
 
 // document answers a conditional GET. It compares at full precision: rounded to
@@ -85,7 +94,7 @@ func (h *Handler) host(c *call) (*pb.Host, error) {
 	if err := ca.CheckName(c.key); err != nil {
 		return nil, errkind.NotFound.Wrap(err)
 	}
-	return h.Backend.Host(c.context(), c.key)
+	return promptly(c.request, func(ctx context.Context) (*pb.Host, error) { return h.Backend.Host(ctx, c.key) })
 }
 
 func (h *Handler) putRequest(c *call) error {

@@ -85,7 +85,7 @@ func (c *call) source() string {
 }
 
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	peer, err := h.Backend.Identify(r.Context(), r.TLS)
+	peer, err := promptly(r, func(ctx context.Context) (state.Peer, error) { return h.Backend.Identify(ctx, r.TLS) })
 	endpoint, key, isCA := cutCAPath(r.URL.Path)
 	own := ownRoute(r.URL.Path)
 	if err == nil && h.Next != nil && !isCA && own == nil && !h.answersStatus(r) {

@@ -1,6 +1,7 @@
 package puppetapi
 
 import (
+	"context"
 	"net/http"
 
 	"github.com/fleetpki/fleetpki/ca"
@@ -13,9 +14,9 @@ type expirations struct {
 }
 
 func (h *Handler) getExpirations(c *call) error {
-	trust := h.Backend.Trust()
-	if trust == nil {
-		return errStarting
+	trust, err := h.trust(c)
+	if err != nil {
+		return err
 	}
 	reply := expirations{map[string]string{}, map[string]string{}}
 	for _, cert := range trust.Chain.Certificates() {
@@ -26,7 +27,9 @@ func (h *Handler) getExpirations(c *call) error {
 }
 
 func (h *Handler) postRenewal(c *call) error {
-	der, err := h.Backend.Renew(c.context(), c.source(), c.peer.Certificate.Raw)
+	der, err := promptly(c.request, func(ctx context.Context) ([]byte, error) {
+		return h.Backend.Renew(ctx, c.source(), c.peer.Certificate.Raw)
+	})
 	if errkind.Of(err) == errkind.Conflict {
 		return errkind.Forbidden.Wrap(err)
 	}

@@ -12,9 +12,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
-// retryAfter is in seconds. Agents sleep that long and try again by themselves.
-const retryAfter = "15"
-
 var statusOf = map[errkind.Kind]int{
 	errkind.Internal:        http.StatusInternalServerError,
 	errkind.Invalid:         http.StatusBadRequest,
@@ -32,8 +29,9 @@ func (h *Handler) fail(c *call, err error) {
 		h.faults.Spend(h.Logger).Error("a Puppet request failed", "method", c.request.Method, "path", fmt.Sprintf("%.300s", c.request.URL.Path), "error", err)
 		message = "the CA could not do this; its log has the cause"
 	}
-	if kind == errkind.Unavailable || kind == errkind.Exhausted {
-		c.Header().Set("Retry-After", retryAfter)
+	// Only a host that is not enrolled has nothing better to do than wait for the CA.
+	if (kind == errkind.Unavailable || kind == errkind.Exhausted) && !showsCertificate(c.request) {
+		SuggestRetry(c, c.request, retryAfter)
 	}
 	c.text(statusOf[kind], []byte(message+"\n"))
 }

@@ -1,6 +1,7 @@
 package puppetapi
 
 import (
+	"context"
 	"net/http"
 	"slices"
 	"strings"
@@ -30,7 +31,8 @@ func (h *Handler) answersStatus(r *http.Request) bool {
 }
 
 func (h *Handler) ready(r *http.Request) bool {
-	return h.Backend.Ready() && !listener.Stopping(r.Context())
+	ready, _ := promptly(r, func(context.Context) (bool, error) { return h.Backend.Ready(), nil })
+	return ready && !listener.Stopping(r.Context())
 }
 
 func (h *Handler) serveStatus(c *call) error {
@@ -40,7 +42,6 @@ func (h *Handler) serveStatus(c *call) error {
 	status, service := http.StatusOK, serviceStatus{serverVersion, "running"}
 	if !h.ready(c.request) {
 		status, service.State = http.StatusServiceUnavailable, "not ready"
-		c.Header().Set("Retry-After", retryAfter)
 	}
 	switch name := statusName(c.request.URL.Path); {
 	case name == "simple", name == "simple/ca", strings.HasPrefix(name, "simple/") && status != http.StatusOK:

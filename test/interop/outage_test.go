@@ -4,6 +4,7 @@ package interop
 
 import (
 	"net/http"
+	"strings"
 	"testing"
 	"time"
 
@@ -58,4 +59,18 @@ func TestFleetOutlivesTheAuthority(t *testing.T) {
 	assert.True(t, b.revokes(t, old))
 	assert.Equal(t, f.enrol(t, a, "new1"), b.get(t, certificatePath+"new1"))
 	f.authority.stop(t)
+}
+
+func TestANewAgentIsToldOfAnOutageInWordsThatItUnderstands(t *testing.T) {
+	need(t, "puppet")
+	f := startFleet(t, "--key-type", "ec-p256")
+	frontend := f.addFrontend(t, "a.example.test")
+	f.authority.kill(t)
+	agent := newAgent(t, "new1", frontend.port, shortKey)
+	if version := agent.puppet(t, "--version").ok(t); !strings.HasPrefix(version, "7.23.") {
+		t.Skip("this agent would wait for the authority, as it is told to: " + version)
+	}
+	r := agent.bootstrap(t)
+	r.fails(t, "HTTP response was 503")
+	assert.NotContains(t, r.stdout+r.stderr, "Sleeping")
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -19,8 +20,8 @@ const (
 	dialTimeout = 10 * time.Second
 	// answerTimeout outlasts the ten minutes that agents wait by default.
 	answerTimeout = time.Hour
-	// retryAfter is in seconds, and about as long as a compiler takes to reload.
-	retryAfter = "20"
+	// retryAfter is about as long as a compiler takes to reload.
+	retryAfter = 20 * time.Second
 )
 
 // newTransport uses no proxy of the environment's, and leaves compression to the two ends.
@@ -77,7 +78,9 @@ func (f *Front) Forward(w http.ResponseWriter, r *http.Request, peer state.Peer)
 				return
 			}
 			f.failed(err)
-			w.Header().Set("Retry-After", retryAfter)
+			if f.mayBeRestarting() {
+				puppetapi.SuggestRetry(w, r, retryAfter)
+			}
 			refuse(w, http.StatusServiceUnavailable, "the Puppet compiler behind this server is not answering; try again shortly")
 		},
 	}

@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -45,6 +46,8 @@ type Front struct {
 	updates, outages chan struct{}
 	// enforced is the last revision whose revoked connections are closed.
 	enforced atomic.Uint64
+	// downSince is nil while the compiler answers.
+	downSince atomic.Pointer[time.Time]
 
 	mu       sync.Mutex
 	conns    map[*tls.Conn]*tls.ConnectionState

@@ -1,9 +1,13 @@
 package puppetfront
 
 import (
+	"context"
 	"crypto/x509"
 	"io"
 	"log/slog"
+	"net"
+	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"os"
 	"strings"
@@ -87,4 +91,28 @@ func TestAnUploadMayBeLongButNotATrickle(t *testing.T) {
 			assert.Equal(t, want != nil, body.broken.Load())
 		})
 	}
+}
+
+func TestAgentsWaitOnlyForACompilerThatMayBeRestarting(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		upstream, err := ParseUpstream("http://127.0.0.1:1")
+		require.NoError(t, err)
+		f := New(Options{Upstream: upstream, Logger: slog.New(slog.DiscardHandler), OnChange: func() {}})
+		f.transport.DialContext = func(context.Context, string, string) (net.Conn, error) { return nil, net.ErrClosed }
+		advice := func(path, userAgent string) string {
+			request, reply := httptest.NewRequest(http.MethodGet, path, nil), httptest.NewRecorder()
+			request.Header.Set("User-Agent", userAgent)
+			f.Forward(reply, request, state.Peer{})
+			require.Equal(t, http.StatusServiceUnavailable, reply.Code)
+			return reply.Header().Get("Retry-After")
+		}
+		const node = "/puppet/v3/node/web1"
+		assert.Equal(t, "20", advice(node, "Puppet/8.10.0"))
+		assert.Empty(t, advice(node, "Puppet/7.23.0"))
+		assert.Empty(t, advice("/status/v1/simple/server", "Puppet/8.10.0"), "the agent has other servers to try")
+		time.Sleep(longestRestart)
+		assert.Empty(t, advice(node, "Puppet/8.10.0"))
+		f.answered()
+		assert.Equal(t, "20", advice(node, "Puppet/8.10.0"))
+	})
 }

@@ -12,12 +12,17 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 
-// idlePoll is how often a compiler that seems well is looked at.
-const idlePoll = 5 * time.Second
+const (
+	// idlePoll is how often a compiler that seems well is looked at.
+	idlePoll = 5 * time.Second
+	// longestRestart is how long a compiler may take to come back from a restart.
+	longestRestart = 2 * time.Minute
+)
 
 var outageCheck = finding.Check{Code: "puppet-upstream-down", Level: finding.Fault, Fix: "start it with plain HTTP on that port, or correct --puppet-upstream"}
 
 func (f *Front) failed(cause error) {
+	f.downSince.CompareAndSwap(nil, new(time.Now()))
 	fix := outageCheck.Fix
 	if f.opts.Identity != nil {
 		fix = "start it, or correct --puppet-upstream; if it runs, give it ssl-port, ssl-cert and ssl-key, " + admitFrontendAlone
@@ -26,7 +31,17 @@ func (f *Front) failed(cause error) {
 	notify.Wake(f.outages)
 }
 
-func (f *Front) answered() { f.problems.Set(outageCheck, nil) }
+func (f *Front) answered() {
+	f.downSince.Store(nil)
+	f.problems.Set(outageCheck, nil)
+}
+
+// mayBeRestarting reports whether the compiler is worth an agent's wait. Once
+// it is not, the agent does better to apply its cached catalog.
+func (f *Front) mayBeRestarting() bool {
+	since := f.downSince.Load()
+	return since == nil || time.Since(*since) < longestRestart
+}
 
 // probeOutages notices an outage, and its end, even if a load balancer has sent the agents elsewhere.
 func (f *Front) probeOutages(ctx context.Context) {
