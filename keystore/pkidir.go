@@ -74,11 +74,10 @@ func (d *PKIDir) Prepare() error {
 			return d.unwritable(err)
 		}
 	}
-	probe, err := os.CreateTemp(d.stageDir(), "probe-*")
-	if err != nil {
+	if err := durable.CheckWritable(d.stageDir()); err != nil {
 		return d.unwritable(err)
 	}
-	return errors.Join(probe.Close(), os.Remove(probe.Name()))
+	return nil
 }
 
 // IDs yields the names of the entries in state, in no order and a few at a

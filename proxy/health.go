@@ -41,8 +41,9 @@ type health struct {
 }
 
 // Ready reports whether this process can serve. An outage of the authority, a master or
-// a compiler does not end that. Being revoked does, since the replica then stays as it is.
-func (h *health) Ready() bool { return h.started() && !h.replica.Disowned() }
+// a compiler does not end that. Being revoked does, and so does a disk that refuses what the
+// authority sends, since the replica then stays as it is while the fleet moves on.
+func (h *health) Ready() bool { return h.started() && !h.replica.Disowned() && !h.replica.Unwritable() }
 
 func (h *health) started() bool {
 	return h.replica.Present() && !slices.ContainsFunc(h.components, func(c component) bool { return !c.Ready() })
@@ -77,7 +78,7 @@ func (h *health) Own() *pb.OwnStatus {
 	own := &pb.OwnStatus{Name: h.name, Ready: h.Ready(), Connected: h.LinkUp(), Report: report}
 	if err := h.replica.LinkFailure(); err != nil {
 		own.Findings = append(own.Findings, linkCheck.Found(h.name, err))
-	} else if !h.started() || !h.LinkUp() {
+	} else if (!h.started() || !h.LinkUp()) && !h.replica.Unwritable() {
 		own.Findings = append(own.Findings, startingCheck.Foundf(h.name, "it is still starting"))
 	}
 	for _, problem := range report.GetProblems() {
@@ -99,7 +100,7 @@ func (h *health) Own() *pb.OwnStatus {
 func (h *health) awaitReady(ctx context.Context) bool {
 	for {
 		changed := h.Changed()
-		if h.started() {
+		if h.started() && !h.replica.Unwritable() {
 			return true
 		}
 		select {

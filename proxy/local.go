@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 
@@ -23,6 +24,9 @@ func answerLocally(ctx context.Context, config Config, h *health) {
 	err := os.Remove(path)
 	var port net.Listener
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		port, err = (&net.ListenConfig{}).Listen(ctx, "unix", path)
+	}
+	for durable.IsFull(err) && retry.Sleep(ctx, time.Second) {
 		port, err = (&net.ListenConfig{}).Listen(ctx, "unix", path)
 	}
 	if err != nil {

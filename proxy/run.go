@@ -90,7 +90,7 @@ func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPort net.Listener, master *saltMaster, puppet compiler, monitor *metrics.Monitor) error {
 	name, authority := nameIn(conn.Certificate()), pb.NewFrontendServiceClient(conn)
 	health := &health{name: name}
-	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now})
+	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now, OnChange: health.changed.Broadcast})
 	if err != nil {
 		return err
 	}

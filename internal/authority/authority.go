@@ -113,6 +113,7 @@ type Authority struct {
 
 	revokedListeners revokedListeners
 	listenerFailure  atomic.Pointer[error]
+	disk             diskState
 }
 
 // Open starts on an existing CA, and never creates one. It brings the CRLs and
@@ -141,7 +142,8 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 	if err != nil {
 		return nil, errors.Join(err, keys.Close(), lock.Close())
 	}
-	if err := a.upkeep(ctx); err != nil {
+	// On a full disk the fleet still needs its CRLs. Maintain catches up once there is room.
+	if err := a.upkeep(ctx); err != nil && (a.diskFailure() == nil && !durable.IsFull(err) || !a.listener.Ready()) {
 		return nil, errors.Join(err, a.Close())
 	}
 	return a, nil
@@ -175,6 +177,7 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	a.crlMu = a.db.TrustLock()
 	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
 	a.AddFindings(a.listenerFindings)
+	a.AddFindings(a.diskFindings)
 	return a, nil
 }
 
@@ -219,10 +222,14 @@ func openEmbedded(ctx context.Context, path string, now func() time.Time) (*stat
 	if err == nil {
 		db, err = state.Open(ctx, backend, now)
 	}
-	if errors.Is(err, bolt.ErrDamaged) || errors.Is(err, state.ErrDamaged) {
+	if isDamage(err) {
 		return nil, fmt.Errorf("%w; %s", err, fixRestore)
 	}
 	return db, err
+}
+
+func isDamage(err error) bool {
+	return errors.Is(err, bolt.ErrDamaged) || errors.Is(err, state.ErrDamaged)
 }
 
 // Close releases the store, the keys and the directory.

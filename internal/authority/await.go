@@ -108,7 +108,7 @@ func (g goal) straggler(status *pb.FrontendStatus) *pb.Straggler {
 	}
 	s := &pb.Straggler{Name: status.GetName(), Reason: what}
 	for _, problem := range status.GetReport().GetProblems() {
-		if problem.GetKind() == part && problem.GetHold() != pb.Hold_HOLD_UNSPECIFIED {
+		if (problem.GetKind() == part || isOfDisk(problem)) && problem.GetHold() != pb.Hold_HOLD_UNSPECIFIED {
 			s.Reason += "; " + problem.GetText()
 			s.Blocked = s.GetBlocked() || problem.GetHold() == finding.Blocks
 		}
@@ -121,6 +121,9 @@ func (g goal) straggler(status *pb.FrontendStatus) *pb.Straggler {
 	}
 	return s
 }
+
+// isOfDisk reports whether a problem keeps a frontend from taking in anything at all.
+func isOfDisk(p *pb.Problem) bool { return p.GetKind() == pb.ProblemKind_PROBLEM_KIND_DISK }
 
 // turnedAway reports whether a frontend is not connected because of its history. It runs, so starting it would not help.
 func turnedAway(report *pb.Report) bool {

@@ -133,5 +133,5 @@ func (a *Authority) change(ctx context.Context, c Caller, fn func(*state.Tx) err
 			logEvent(a.log, c, event)
 		}
 	}
-	return revision, err
+	return revision, a.noteWrite(err)
 }

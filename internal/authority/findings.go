@@ -120,7 +120,7 @@ func frontendFindings(status *pb.StatusResponse, f *pb.FrontendStatus, generatio
 		}
 		findings = append(findings, pending)
 	}
-	if onItsWay := part == pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY && waited < usualDelay; !onItsWay {
+	if onItsWay := part == pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY && waited < usualDelay; !onItsWay && !slices.ContainsFunc(report.GetProblems(), isOfDisk) {
 		findings = append(findings, differences(status, f)...)
 	}
 	if blind := blindFinding(f); blind != nil {

@@ -18,6 +18,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
+	a.probeDisk(ctx)
 	trust := a.Trust()
 	reply := &pb.StatusResponse{
 		Version: version.String(), Time: timestamppb.New(a.now()),

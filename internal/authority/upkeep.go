@@ -17,8 +17,12 @@ import (
 
 const (
 	upkeepInterval = time.Minute
+	// pulse is how soon upkeep follows the end of a fault that held it up.
+	pulse = time.Second
 	// localAdmin is the admin whose certificate lives in the data directory.
 	localAdmin = "local"
+	// adminSpace is ample for that admin's key and chain.
+	adminSpace = 32 << 10
 )
 
 // Maintain renews the CRLs and the authority's own certificates until ctx ends.
@@ -31,8 +35,9 @@ func (a *Authority) Maintain(ctx context.Context) {
 		withPeers.Go(func() { a.followNotes(ctx) })
 		withPeers.Go(func() { a.coverCRLs(ctx) })
 	}
-	ticker := time.NewTicker(upkeepInterval)
+	ticker, pulses := time.NewTicker(upkeepInterval), time.NewTicker(pulse)
 	defer ticker.Stop()
+	defer pulses.Stop()
 	var kept *ca.Chain
 	for ctx.Err() == nil {
 		changed := a.db.TrustChanged()
@@ -42,11 +47,26 @@ func (a *Authority) Maintain(ctx context.Context) {
 				a.log.Error("upkeep failed, and will be tried again in a minute", "error", err)
 			}
 		}
-		select {
-		case <-ticker.C:
+		if a.awaitUpkeep(ctx, changed, ticker.C, pulses.C) {
 			kept = nil
+		}
+	}
+}
+
+// awaitUpkeep reports whether upkeep is due even if the chain is the same.
+func (a *Authority) awaitUpkeep(ctx context.Context, changed <-chan struct{}, ticks, pulses <-chan time.Time) bool {
+	for {
+		select {
+		case <-ticks:
+			return true
+		case <-pulses:
+			if a.diskRecovered(ctx) {
+				return true
+			}
 		case <-changed:
+			return false
 		case <-ctx.Done():
+			return false
 		}
 	}
 }
@@ -89,6 +109,10 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 	}
 	if sound && !ca.RenewalDue(certs[0], a.Trust().Issuers[0], a.now()) {
 		return nil
+	}
+	// A certificate that cannot be saved would be signed again each minute.
+	if err := durable.CheckSpace(string(a.dir), adminSpace); err != nil {
+		return err
 	}
 	if !sound {
 		var err error

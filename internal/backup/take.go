@@ -22,10 +22,11 @@ func Take(ctx context.Context, from pb.BackupServiceClient, path string, o Optio
 	if err := checkReplaceable(path); err != nil {
 		return nil, err
 	}
-	staged, err := os.CreateTemp(filepath.Dir(path), ".fleetpki-*.tmp")
+	staged, release, err := stage(filepath.Dir(path))
 	if err != nil {
 		return nil, fmt.Errorf("cannot write %q: %w; name a file in a directory that this user may write to", path, errors.Unwrap(err))
 	}
+	defer release()
 	header, err := receive(ctx, from, staged, o)
 	if err = errors.Join(err, staged.Chmod(0o600), staged.Sync(), staged.Close()); err == nil {
 		err = os.Rename(staged.Name(), path)

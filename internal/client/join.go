@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -74,7 +75,27 @@ func Join(ctx context.Context, dir string, role pb.Role, authorities []string, t
 
 // WriteEndpoint records where Open finds the authority.
 func WriteEndpoint(d datadir.Dir, addresses []string) error {
-	return durable.WriteFile(d.Endpoint(), []byte(strings.Join(addresses, "\n")+"\n"), 0o644)
+	file := durable.File{Path: d.Endpoint(), Data: []byte(strings.Join(addresses, "\n") + "\n"), Mode: 0o644}
+	if current, _ := file.Current(); current {
+		return nil
+	}
+	err := file.Write()
+	// A full disk still has the block that the file is in, and an authority writes the file anew at each start.
+	if durable.IsFull(err) && overwrite(file) == nil {
+		return nil
+	}
+	return err
+}
+
+func overwrite(file durable.File) error {
+	old, err := os.OpenFile(file.Path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	if _, err = old.Write(file.Data); err == nil {
+		err = old.Truncate(int64(len(file.Data)))
+	}
+	return errors.Join(err, old.Close())
 }
 
 // checkSameFleet keeps a token of one fleet from overwriting the files of another.

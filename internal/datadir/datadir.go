@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"strings"
 
@@ -78,12 +77,11 @@ func (d Dir) Prepare() error {
 	}
 	err := durable.MkdirAll(string(d), 0o700, nil)
 	if err == nil {
-		var probe *os.File
-		if probe, err = os.CreateTemp(string(d), ".probe"); err == nil {
-			return errors.Join(probe.Close(), os.Remove(probe.Name()))
+		if err = durable.CheckWritable(string(d)); err == nil {
+			return nil
 		}
 	}
-	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok && !durable.IsFull(err) {
 		err = fmt.Errorf("%w; run as its owner, or choose another with --dir", pathErr.Err)
 	}
 	return fmt.Errorf("cannot write to the data directory %s: %w", string(d), err)

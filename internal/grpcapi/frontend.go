@@ -50,6 +50,10 @@ func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
 			s.authority.Report(caller, message.GetReport())
 		}
 	}()
+	if first.GetReportsOnly() {
+		<-ctx.Done()
+		return ctx.Err()
+	}
 	return s.authority.Follow(ctx, caller, first.GetAfter().GetRevision(), stream.Send)
 }
 

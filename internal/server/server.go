@@ -12,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/grpcapi"
 	"github.com/fleetpki/fleetpki/internal/listener"
 	"github.com/fleetpki/fleetpki/internal/metrics"
@@ -77,7 +78,9 @@ func Run(ctx context.Context, config Config) (err error) {
 		defer saltPort.Close()
 		addresses.SaltAPI = saltPort.Addr().String()
 	}
-	if err := client.WriteEndpoint(datadir.Dir(config.Authority.Dir), []string{localAddress(grpcPort.Addr())}); err != nil {
+	if err := client.WriteEndpoint(datadir.Dir(config.Authority.Dir), []string{localAddress(grpcPort.Addr())}); durable.IsFull(err) {
+		a.Logger().Error("commands with this --dir will not find the authority", "cause", err, "fix", "make room on that disk, and restart")
+	} else if err != nil {
 		return err
 	}
 

@@ -20,6 +20,9 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
+// fileSpace is ample for a key with its chain.
+const fileSpace = 32 << 10
+
 // keyTypes are in order of preference: P-256 makes handshakes cheap, and RSA is
 // there for the clients that know nothing else.
 var keyTypes = []ca.KeyType{ca.ECP256, ca.RSA2048}
@@ -112,6 +115,10 @@ func (c *Certificates) replace(ctx context.Context, source Source, keyType ca.Ke
 		return err
 	}
 	if err := durable.MkdirAll(c.dir, 0o700, nil); err != nil {
+		return err
+	}
+	// Each attempt on a full disk would put one more certificate on record that nobody holds.
+	if err := durable.CheckSpace(c.dir, fileSpace); err != nil {
 		return err
 	}
 	cert, err := source.Certify(ctx, key)

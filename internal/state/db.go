@@ -72,6 +72,9 @@ func (db *DB) Close() error {
 	return db.store.Close()
 }
 
+// ProbeWrite finds out whether a change could be stored.
+func (db *DB) ProbeWrite(ctx context.Context) error { return db.store.ProbeWrite(ctx) }
+
 // Changed returns a channel that is closed after the next change to the log or the CRLs.
 func (db *DB) Changed() <-chan struct{} { return db.changed.Next() }
 

@@ -4,6 +4,7 @@ package store
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"runtime"
@@ -18,6 +19,8 @@ const (
 	movedFormat = "moved"
 	// maxGroup bounds how long the first change of a group waits for the last.
 	maxGroup = 256
+	// probeKey holds probeSize bytes for a moment, which is more than a usual change writes.
+	probeKey, probeSize = "meta/probe", 256 << 10
 )
 
 // ErrFormat means that a database is not in the format of this release.
@@ -25,6 +28,9 @@ var ErrFormat = errors.New("the store cannot be read")
 
 // ErrClosed is returned by an Update that came after Close.
 var ErrClosed = errors.New("the store is closed")
+
+// ErrWrite marks the failure of the database itself, as opposed to that of an update's function.
+var ErrWrite = errors.New("write to the store")
 
 // Store adds a format version and group commit to a Backend. It is safe for concurrent use.
 type Store struct {
@@ -101,6 +107,22 @@ func (s *Store) Update(ctx context.Context, fn func(Writer) error) error {
 	}
 }
 
+// ProbeWrite finds out whether a change could be stored, and leaves the contents as they were.
+func (s *Store) ProbeWrite(ctx context.Context) error {
+	filler := make([]byte, probeSize)
+	_, _ = rand.Read(filler) // It never fails. A database or a disk might compress zeros away.
+	if err := s.Update(ctx, func(w Writer) error {
+		w.Put(probeKey, filler)
+		return nil
+	}); err != nil {
+		return err
+	}
+	return s.Update(context.WithoutCancel(ctx), func(w Writer) error {
+		w.Delete(probeKey)
+		return nil
+	})
+}
+
 // Close waits for the commit under way and closes the backend.
 func (s *Store) Close() error {
 	s.stop()
@@ -140,7 +162,7 @@ func (s *Store) commit(ctx context.Context, first *update) {
 	for _, u := range group {
 		// A refusal is void too, since it may rest on a neighbour's lost write.
 		if err != nil {
-			u.err = fmt.Errorf("write to the store: %w", err)
+			u.err = fmt.Errorf("%w: %w", ErrWrite, err)
 		}
 		close(u.done)
 	}

@@ -57,6 +57,8 @@ func Open(path string) (store.Backend, error) {
 	switch {
 	case errors.Is(err, bolterrors.ErrTimeout):
 		return nil, fmt.Errorf("%s is %w; stop that one first, or use another --dir", path, ErrLocked)
+	case durable.IsFull(err):
+		return nil, fmt.Errorf("%w; make room on that disk", err)
 	case fromSystem:
 		return nil, fmt.Errorf("%w; run as the user who owns the directory, and see that it can be written", err)
 	case fromKernel:

@@ -92,7 +92,9 @@ func (d *SSLDir) probe() error {
 		return err
 	}
 	probe := d.file(d.join(keysDir, ".fleetpki-probe"), nil, keyMode)
-	if err := probe.Write(); err != nil {
+	if err := probe.Write(); durable.IsFull(err) {
+		return nil // The mirror reports that for as long as it lasts.
+	} else if err != nil {
 		return err
 	}
 	return os.Remove(probe.Path)

@@ -40,11 +40,12 @@ func (r *Replica) followUntilDamaged(ctx context.Context) error {
 		}
 	}()
 
-	backoff := retry.Backoff{Max: maxReconnectDelay}
+	backoff, writeDelay := retry.Backoff{Max: maxReconnectDelay}, time.Duration(0)
 	for {
 		began := time.Now()
 		followed, err := r.connect(ctx)
-		if errkind.Of(err) == errkind.Conflict && r.Present() {
+		restored := errkind.Of(err) == errkind.Conflict && r.Present()
+		if restored {
 			if err = r.changeEpoch(ctx, err); err == nil {
 				continue
 			}
@@ -54,6 +55,21 @@ func (r *Replica) followUntilDamaged(ctx context.Context) error {
 		}
 		if isDamage(err) && r.Present() {
 			return err
+		}
+		if !r.Unwritable() {
+			writeDelay = 0
+		}
+		if isWriteFailure(err) {
+			limit := maxWriteDelay
+			if restored || !r.Present() {
+				limit = maxSnapshotDelay
+			}
+			writeDelay = min(max(2*writeDelay, firstWriteDelay), limit)
+			r.changing.Store(restored)
+			r.setWriteFailure(err)
+			r.awaitSpace(ctx, writeDelay)
+			r.changing.Store(false)
+			continue
 		}
 		if followed && time.Since(began) > maxReconnectDelay {
 			backoff.Reset()
@@ -88,7 +104,7 @@ func (r *Replica) connect(ctx context.Context) (followed bool, err error) {
 		// A commit that failed was stored all the same.
 		r.publish(ctx, Update{Revision: head.Revision, Reset: true})
 	}
-	stream, err := r.watch(ctx, head)
+	stream, err := r.watch(ctx, head, false)
 	if err != nil {
 		return false, err
 	}
@@ -100,6 +116,9 @@ func (r *Replica) connect(ctx context.Context) (followed bool, err error) {
 		}
 		followed = true
 		r.publish(ctx, Update{Revision: stream.revision, Changes: changes})
+		if stream.revision >= stream.head {
+			r.setWriteFailure(nil)
+		}
 		r.link.followed(stream.revision, stream.head)
 	}
 }

@@ -101,7 +101,17 @@ func (l *link) failed(err error) {
 	l.changed.Broadcast()
 }
 
-// LinkFailure says why the link is Down, with the fix, and is nil in any other state.
+// stall notes that the log cannot be followed, for a cause that is reported elsewhere.
+func (l *link) stall() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.failure, l.cause = errkind.Internal, nil; l.state != Down {
+		l.state = Down
+		l.changed.Broadcast()
+	}
+}
+
+// LinkFailure says why the link is Down, with the fix, and is nil in any other state, or if only the disk is at fault.
 func (r *Replica) LinkFailure() error {
 	r.link.mu.Lock()
 	defer r.link.mu.Unlock()

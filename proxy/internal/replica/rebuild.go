@@ -46,6 +46,9 @@ func (r *Replica) install(partial string) error {
 func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	if err := durable.CheckSpace(r.opts.Dir, minSpace); err != nil {
+		return err
+	}
 	// Asked first, so that attempts during an outage write nothing.
 	snapshot, err := r.opts.Upstream.Snapshot(ctx, &pb.SnapshotRequest{})
 	if err != nil {
@@ -66,7 +69,7 @@ func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err e
 		return err
 	}
 	// The pages were read at different times; the log between them evens that out.
-	stream, err := r.watch(ctx, start)
+	stream, err := r.watch(ctx, start, false)
 	if err != nil {
 		return err
 	}

@@ -36,6 +36,8 @@ type Options struct {
 	Reporter Reporter
 	Logger   *slog.Logger
 	Now      func() time.Time
+	// OnChange is called when Amend or Unwritable would give another answer without an update.
+	OnChange func()
 }
 
 // Reporter supplies what the frontend tells the authority about itself.
@@ -64,6 +66,8 @@ type Replica struct {
 
 	trust    atomic.Pointer[state.Trust]
 	revision atomic.Uint64
+	// writeFailure is set from a write that failed until the replica has caught up.
+	writeFailure atomic.Pointer[pb.Problem]
 
 	holdover atomic.Pointer[holdover]
 	// servedFrom is what trust was made of, and changing is set during a change of epoch.

@@ -31,6 +31,9 @@ var (
 
 // Amend adds to a report what a restored authority has to know. It comes last.
 func (r *Replica) Amend(report *pb.Report) {
+	if problem := r.writeFailure.Load(); problem != nil {
+		report.Problems = slices.Insert(report.Problems, 0, proto.CloneOf(problem))
+	}
 	h, trust := r.holdover.Load(), r.Trust()
 	size := 0
 	for _, loss := range h.GetLosses() {

@@ -32,7 +32,7 @@ type stream struct {
 	revision, head uint64
 }
 
-func (r *Replica) watch(ctx context.Context, after store.Position) (*stream, error) {
+func (r *Replica) watch(ctx context.Context, after store.Position, reportsOnly bool) (*stream, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	call, err := r.opts.Upstream.Watch(ctx)
 	if err != nil {
@@ -41,7 +41,7 @@ func (r *Replica) watch(ctx context.Context, after store.Position) (*stream, err
 	}
 	var sender sync.WaitGroup
 	sender.Go(func() {
-		sendReports(ctx, call, r.opts.Reporter, &pb.Position{Revision: after.Revision, Hash: after.Hash})
+		sendReports(ctx, call, r.opts.Reporter, &pb.WatchRequest{After: &pb.Position{Revision: after.Revision, Hash: after.Hash}, ReportsOnly: reportsOnly})
 	})
 	return &stream{call: call, revision: after.Revision, close: func() {
 		cancel()
@@ -49,18 +49,18 @@ func (r *Replica) watch(ctx context.Context, after store.Position) (*stream, err
 	}}, nil
 }
 
-func sendReports(ctx context.Context, call pb.FrontendService_WatchClient, reporter Reporter, after *pb.Position) {
+func sendReports(ctx context.Context, call pb.FrontendService_WatchClient, reporter Reporter, next *pb.WatchRequest) {
 	var sent *pb.Report
 	for {
 		changed := reporter.Changed()
 		if report := reporter.Report(); !proto.Equal(report, sent) {
-			dated := proto.CloneOf(report)
-			dated.Time = timestamppb.Now()
+			next.Report = proto.CloneOf(report)
+			next.Report.Time = timestamppb.Now()
 			// The receiving side learns why a send failed.
-			if call.Send(&pb.WatchRequest{After: after, Report: dated}) != nil || !retry.Sleep(ctx, reportGap) {
+			if call.Send(next) != nil || !retry.Sleep(ctx, reportGap) {
 				return
 			}
-			sent, after = report, nil
+			sent, next = report, &pb.WatchRequest{}
 		}
 		select {
 		case <-changed:

@@ -127,7 +127,7 @@ func (l *ledger) explain(err error) error {
 	if err == nil {
 		return nil
 	}
-	return errkind.WithFix("see that its disk has room, then restart the frontend", "%s: %w", l.path, err)
+	return errkind.WithFix("make room on its disk; if there is room, restart the frontend", "%s: %w", l.path, err)
 }
 
 func (l *ledger) get(ctx context.Context, key string) (value string, err error) {

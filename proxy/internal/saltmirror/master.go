@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"time"
 
@@ -61,12 +60,9 @@ func FindMaster(settings *saltconfig.Master) (*Master, error) {
 }
 
 func checkWritable(dir string) error {
-	probe, err := os.CreateTemp(dir, ".fleetpki-probe-*")
+	err := durable.CheckWritable(dir)
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		return pathErr.Err
 	}
-	if err != nil {
-		return err
-	}
-	return errors.Join(probe.Close(), os.Remove(probe.Name()))
+	return err
 }

@@ -43,6 +43,8 @@ const (
 	ProblemKind_PROBLEM_KIND_CREDENTIALS ProblemKind = 7
 	// With the running Salt master, so it may hold salt_revision back but not salt_files_revision.
 	ProblemKind_PROBLEM_KIND_SALT_MASTER ProblemKind = 8
+	// With writing the replica, so it holds everything back.
+	ProblemKind_PROBLEM_KIND_DISK ProblemKind = 9
 )
 
 // Enum value maps for ProblemKind.
@@ -57,6 +59,7 @@ var (
 		6: "PROBLEM_KIND_SALT_SIGNING",
 		7: "PROBLEM_KIND_CREDENTIALS",
 		8: "PROBLEM_KIND_SALT_MASTER",
+		9: "PROBLEM_KIND_DISK",
 	}
 	ProblemKind_value = map[string]int32{
 		"PROBLEM_KIND_UNSPECIFIED":   0,
@@ -68,6 +71,7 @@ var (
 		"PROBLEM_KIND_SALT_SIGNING":  6,
 		"PROBLEM_KIND_CREDENTIALS":   7,
 		"PROBLEM_KIND_SALT_MASTER":   8,
+		"PROBLEM_KIND_DISK":          9,
 	}
 )
 
@@ -308,7 +312,9 @@ type WatchRequest struct {
 	// Where to resume. Only the first message has it.
 	After *Position `protobuf:"bytes,1,opt,name=after,proto3" json:"after,omitempty"`
 	// Sent with the first message, and again whenever it changes.
-	Report        *Report `protobuf:"bytes,2,opt,name=report,proto3" json:"report,omitempty"`
+	Report *Report `protobuf:"bytes,2,opt,name=report,proto3" json:"report,omitempty"`
+	// In the first message, it asks that nothing be sent: the frontend could not store it.
+	ReportsOnly   bool `protobuf:"varint,3,opt,name=reports_only,json=reportsOnly,proto3" json:"reports_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -355,6 +361,13 @@ func (x *WatchRequest) GetReport() *Report {
 		return x.Report
 	}
 	return nil
+}
+
+func (x *WatchRequest) GetReportsOnly() bool {
+	if x != nil {
+		return x.ReportsOnly
+	}
+	return false
 }
 
 // Report says how far a frontend has enforced the authority's decisions.
@@ -1986,10 +1999,11 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x10SnapshotResponse\x121\n" +
 	"\bposition\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\bposition\x12-\n" +
 	"\arecords\x18\x02 \x03(\v2\x13.fleetpki.v1.RecordR\arecords\x12\x19\n" +
-	"\bepoch_id\x18\x03 \x01(\tR\aepochId\"h\n" +
+	"\bepoch_id\x18\x03 \x01(\tR\aepochId\"\x8b\x01\n" +
 	"\fWatchRequest\x12+\n" +
 	"\x05after\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\x05after\x12+\n" +
-	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xf8\x05\n" +
+	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\x12!\n" +
+	"\freports_only\x18\x03 \x01(\bR\vreportsOnly\"\xf8\x05\n" +
 	"\x06Report\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12%\n" +
 	"\x0ecrl_generation\x18\x02 \x01(\x04R\rcrlGeneration\x12(\n" +
@@ -2098,7 +2112,7 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\fR\arequest\x12\x16\n" +
 	"\x06source\x18\x02 \x01(\tR\x06source\"0\n" +
 	"\x12AnswerOCSPResponse\x12\x1a\n" +
-	"\bresponse\x18\x01 \x01(\fR\bresponse*\x9a\x02\n" +
+	"\bresponse\x18\x01 \x01(\fR\bresponse*\xb1\x02\n" +
 	"\vProblemKind\x12\x1c\n" +
 	"\x18PROBLEM_KIND_UNSPECIFIED\x10\x00\x12\x1e\n" +
 	"\x1aPROBLEM_KIND_PUPPET_MIRROR\x10\x01\x12\x1c\n" +
@@ -2108,7 +2122,8 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x19PROBLEM_KIND_PUPPET_FRONT\x10\x05\x12\x1d\n" +
 	"\x19PROBLEM_KIND_SALT_SIGNING\x10\x06\x12\x1c\n" +
 	"\x18PROBLEM_KIND_CREDENTIALS\x10\a\x12\x1c\n" +
-	"\x18PROBLEM_KIND_SALT_MASTER\x10\b*>\n" +
+	"\x18PROBLEM_KIND_SALT_MASTER\x10\b\x12\x15\n" +
+	"\x11PROBLEM_KIND_DISK\x10\t*>\n" +
 	"\x04Hold\x12\x14\n" +
 	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +

@@ -1,0 +1,97 @@
+package replica
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/finding"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/proxy/internal/retry"
+)
+
+const (
+	// After a failed write, the next attempt comes when space has been freed. Quotas do not
+	// show as space, so one also comes after a delay, which is longer if it costs a snapshot.
+	firstWriteDelay  = time.Second
+	maxWriteDelay    = 8 * time.Second
+	maxSnapshotDelay = 5 * time.Minute
+	spacePoll        = 200 * time.Millisecond
+	// minSpace is less than any copy needs.
+	minSpace = 64 << 10
+)
+
+var diskCheck = finding.Check{
+	Code: "frontend-disk", Level: finding.Fault, Hold: finding.Blocks,
+	Fix: "make room on the disk of its --dir, or mend that disk; it then catches up with the authority by itself",
+}
+
+// isWriteFailure reports whether this machine's disk is at fault. The authority's errors arrive as plain text.
+func isWriteFailure(err error) bool {
+	_, ofPath := errors.AsType[*fs.PathError](err)
+	_, ofLink := errors.AsType[*os.LinkError](err)
+	return errkind.Of(err) == errkind.Internal && (ofPath || ofLink || durable.IsFull(err) || errors.Is(err, store.ErrWrite))
+}
+
+// Unwritable reports whether the replica lacks changes that it has heard of and could not store.
+func (r *Replica) Unwritable() bool { return r.writeFailure.Load() != nil }
+
+// setWriteFailure is given nil once the replica has caught up.
+func (r *Replica) setWriteFailure(err error) {
+	if err == nil && !r.Unwritable() {
+		return
+	}
+	var problem *pb.Problem
+	if err != nil {
+		problem = diskCheck.Problem(pb.ProblemKind_PROBLEM_KIND_DISK, errkind.WithFix(diskCheck.Fix, "it cannot store what the authority sends, so it is not ready: %w", err))
+		r.link.stall()
+	}
+	if old := r.writeFailure.Swap(problem); err == nil {
+		r.opts.Logger.Info("the replica can be written again")
+	} else if old == nil {
+		r.opts.Logger.Error("cannot store what the authority sends, so this frontend is not ready", "cause", err, "fix", diskCheck.Fix)
+	}
+	r.opts.OnChange()
+}
+
+// awaitSpace waits for delay, or until markedly more space is free than now. Meanwhile it keeps
+// a stream open that only reports, or the authority would take this frontend for stopped.
+func (r *Replica) awaitSpace(ctx context.Context, delay time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, delay)
+	defer cancel()
+	reporting := make(chan struct{})
+	go func() {
+		defer close(reporting)
+		r.reportOnly(ctx)
+	}()
+	defer func() { <-reporting }()
+	for had := durable.FreeSpace(r.opts.Dir); retry.Sleep(ctx, spacePoll); {
+		if durable.FreeSpace(r.opts.Dir)-had > had/8+minSpace {
+			cancel()
+		}
+	}
+}
+
+func (r *Replica) reportOnly(ctx context.Context) {
+	var head store.Position
+	if r.Present() && !r.changing.Load() {
+		// If the replica cannot be read, the report says as little.
+		head, _ = state.Read(ctx, r.db, (*state.View).Head)
+	}
+	for ok := true; ok; ok = retry.Sleep(ctx, maxReconnectDelay) {
+		stream, err := r.watch(ctx, head, true)
+		if err != nil {
+			continue
+		}
+		for err == nil {
+			_, err = stream.call.Recv()
+		}
+		stream.close()
+	}
+}
