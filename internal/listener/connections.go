@@ -98,6 +98,9 @@ func (c *Connections) track(next func(net.Conn, http.ConnState)) func(net.Conn, 
 		if isTLS {
 			raw = secured.NetConn()
 		}
+		if metered, ok := raw.(*meteredConn); ok {
+			metered.enter(phase)
+		}
 		switch {
 		case phase == http.StateNew:
 			c.Admit(raw)

@@ -4,10 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -30,5 +32,43 @@ func TestARequestWithTooManyHeaderFieldsIsRefusedBeforeItsBody(t *testing.T) {
 		reply, err := io.ReadAll(conn)
 		require.NoError(t, errors.Join(err, conn.Close()))
 		assert.Contains(t, string(reply), want)
+	}
+}
+
+func TestUnfinishedHeadersShareABudget(t *testing.T) {
+	port, err := Listen(t.Context(), "127.0.0.1:0", "--listen")
+	require.NoError(t, err)
+	go func() {
+		_ = ServeHTTP(t.Context(), port, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+			_, _ = io.Copy(io.Discard, r.Body)
+		}), slog.New(slog.DiscardHandler), func(s *http.Server) { s.ReadHeaderTimeout = 0 })
+	}()
+	send := func(text string) net.Conn {
+		conn, err := net.Dial("tcp", port.Addr().String())
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = conn.Close() })
+		_, _ = io.WriteString(conn, text)
+		return conn
+	}
+	const begun, size = "POST / HTTP/1.1\r\nHost: x\r\nConnection: close\r\n", 30 << 10
+	padding := strings.Repeat("a", size)
+	slowHeader, slowBody := send(begun), send(fmt.Sprintf("%sContent-Length: %d\r\n\r\n%s", begun, size+2, padding))
+
+	const fit, excess = unfinishedBudget / (size - unfinishedAllowance), 20
+	var closed atomic.Int32
+	for range fit + excess {
+		conn := send(begun + "A: " + padding)
+		go func() {
+			_, _ = io.Copy(io.Discard, conn)
+			closed.Add(1)
+		}()
+	}
+	require.Eventually(t, func() bool { return closed.Load() >= excess }, time.Minute, 10*time.Millisecond)
+
+	for _, conn := range []net.Conn{slowHeader, slowBody} {
+		_, _ = io.WriteString(conn, "\r\n")
+		reply, err := io.ReadAll(conn)
+		require.NoError(t, err)
+		assert.Contains(t, string(reply), " 200 ", "a short header and a body are outside the budget")
 	}
 }

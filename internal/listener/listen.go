@@ -52,11 +52,15 @@ func WithConnState(hook func(net.Conn, http.ConnState)) Option {
 
 // ServeHTTPS is ServeHTTP under TLS.
 func ServeHTTPS(ctx context.Context, l net.Listener, config *tls.Config, handler http.Handler, logger *slog.Logger, options ...Option) error {
-	return ServeHTTP(ctx, tls.NewListener(l, config), handler, logger, options...)
+	return serve(ctx, tls.NewListener(&meteredListener{Listener: l}, config), handler, logger, options)
 }
 
 // ServeHTTP serves HTTP/1.1 on l until ctx ends, and then lets open requests finish.
 func ServeHTTP(ctx context.Context, l net.Listener, handler http.Handler, logger *slog.Logger, options ...Option) error {
+	return serve(ctx, &meteredListener{Listener: l}, handler, logger, options)
+}
+
+func serve(ctx context.Context, l net.Listener, handler http.Handler, logger *slog.Logger, options []Option) error {
 	server := &http.Server{
 		Handler:           logPanics(limitHeaders(handler), logger),
 		BaseContext:       func(net.Listener) context.Context { return context.WithoutCancel(ctx) },
@@ -83,24 +87,4 @@ func ServeHTTP(ctx context.Context, l net.Listener, handler http.Handler, logger
 		return server.Close()
 	}
 	return nil
-}
-
-// maxHeaderFields is Apache's default. In memory a field costs twenty times what a short one takes to send.
-const maxHeaderFields = 100
-
-// limitHeaders hangs up at once, so that such a header is not kept while its body is waited for.
-func limitHeaders(next http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		fields := 0
-		for _, values := range r.Header {
-			fields += len(values)
-		}
-		if fields <= maxHeaderFields {
-			next.ServeHTTP(w, r)
-			return
-		}
-		_ = http.NewResponseController(w).SetReadDeadline(time.Now())
-		w.Header().Set("Connection", "close")
-		http.Error(w, fmt.Sprintf("a request may have %d header fields at most", maxHeaderFields), http.StatusRequestHeaderFieldsTooLarge)
-	})
 }
