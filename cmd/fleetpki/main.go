@@ -25,6 +25,7 @@ const (
 )
 
 func main() {
+	hideSecretArguments()
 	args := os.Args[1:]
 	if calledAsSaltKey(os.Args[0]) {
 		args = append([]string{saltKeyName}, args...)

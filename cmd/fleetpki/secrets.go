@@ -43,7 +43,7 @@ func keySecrets(c *cli.Context) (_ *custody.Secrets, err error) {
 			return nil, cmdline.Usagef("--kms: %w", err)
 		}
 		if secrets.Token.HoldsPIN() && strings.Contains(strings.Join(os.Args, " "), uri) {
-			notef(c, "warning: a pin-value in --kms shows in `ps`, and is not remembered; use pin-source=FILE or %s", custody.PINVariable)
+			notef(c, "warning: a pin-value in --kms shows in `ps` while the command starts, and is not remembered; use pin-source=FILE or %s", custody.PINVariable)
 		}
 	}
 	if path := cmp.Or(c.String("key-passphrase-file"), os.Getenv(passphraseFileVariable)); path != "" {

@@ -56,7 +56,7 @@ func parseStore(c *cli.Context, text string) (*postgres.Location, error) {
 		return nil, cmdline.Usagef("the store's URL: %w", err)
 	}
 	if at.HadPassword() {
-		notef(c, "warning: a password in the store's URL can show in `ps`, and is not remembered; use PGPASSWORD or passfile=FILE")
+		notef(c, "warning: a password in the store's URL shows in `ps` while the command starts, and is not remembered; use PGPASSWORD or passfile=FILE")
 	}
 	return at, nil
 }
