@@ -18,7 +18,7 @@ func (b *puppetBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionReques
 
 func (b *puppetBackend) MasterSigning(ctx context.Context) (signing *pb.MasterSigning, err error) {
 	err = b.replica.View(ctx, func(v *state.View) error {
-		signing = v.MasterSigning()
+		signing = v.SigningForMinions(time.Now())
 		return nil
 	})
 	return signing, err

@@ -41,7 +41,7 @@ func bootstrapSalt(c *cli.Context) error {
 	switch {
 	case result.MasterSigning:
 		config = append(config, "verify_master_pubkey_sign: True")
-		notef(c, "warning: both sides must agree on signing: set verify_master_pubkey_sign if, and only if, this minion's masters have master_sign_pubkey")
+		notef(c, "The minion will trust only masters whose keys are signed, and that have master_sign_pubkey set.")
 	case result.MasterKey != "":
 		notef(c, "The minion will trust only a master with the key %s.", result.MasterKey)
 	default:

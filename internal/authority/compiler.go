@@ -32,8 +32,12 @@ func (a *Authority) CertifyCompiler(ctx context.Context, c Caller, csr []byte) (
 
 func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.PublicKey) (*x509.Certificate, error) {
 	name := c.grant.GetName()
-	host, err := state.Read(ctx, a.db, func(v *state.View) *pb.Host { return v.Host(name) })
-	if err != nil {
+	var host *pb.Host
+	var handedOn *pb.Issuance
+	if err := a.db.View(ctx, func(v *state.View) error {
+		host, handedOn = v.Host(name), handedOnCompiler(v, name)
+		return nil
+	}); err != nil {
 		return nil, err
 	}
 	current, err := compilerCertificate(host, key)
@@ -43,6 +47,8 @@ func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.Pu
 	subject := ca.Subject{Name: name, PublicKey: key}
 	if current != nil {
 		subject = ca.SubjectOf(current)
+	} else if former, err := x509.ParseCertificate(handedOn.GetHandedOn()); err == nil && ca.SameKey(former.PublicKey, key) {
+		subject = ca.SubjectOf(former)
 	}
 	subject.AltNames = ca.SortAltNames(slices.Concat(subject.AltNames.Plain(), c.grant.GetAltNames()))
 	d, err := a.draftHost(subject, a.settings().CertTTL)
@@ -54,6 +60,10 @@ func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.Pu
 		latest := tx.Host(name)
 		if latest.GetRevoked() || !bytes.Equal(latest.GetCertificate(), host.GetCertificate()) {
 			return errkind.Unavailable.Errorf("the certificate of %s changed just now; try again", name)
+		}
+		if taken := handedOnCompiler(&tx.View, name); taken != nil {
+			taken.HandedOn = nil
+			tx.PutIssuance(taken)
 		}
 		if current != nil {
 			return d.recordRenewal(tx, "for its compiler")
@@ -86,6 +96,16 @@ func compilerCertificate(host *pb.Host, key crypto.PublicKey) (*x509.Certificate
 	}
 }
 
+// handedOnCompiler returns the record of the certificate that a replaced frontend left to the next, or nil.
+func handedOnCompiler(v *state.View, name string) *pb.Issuance {
+	for _, issuance := range v.IssuedTo(pb.Role_ROLE_AGENT, name) {
+		if issuance.GetHandedOn() != nil {
+			return issuance
+		}
+	}
+	return nil
+}
+
 // freeCompiler revokes the certificates of a frontend's compiler and frees its
 // name, if a frontend obtained them. The next frontend then obtains new ones.
 // A certificate that the compiler had by itself is left alone.
@@ -100,13 +120,22 @@ func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
 	if tx.Master(name) != nil {
 		tx.PutMaster(&pb.Master{Frontend: name})
 	}
-	if replaces {
-		freeCompiler(tx, name, reasonSuperseded)
-	}
-	// Revoking a frontend keeps its compiler's name taken, or autosign could give it to the thief.
 	host := tx.Host(name)
-	cert, err := x509.ParseCertificate(host.GetCertificate())
-	if err == nil && host.GetRevoked() && a.issuanceOf(&tx.View, cert).GetForFrontend() && !a.isMember(&tx.View, pb.Role_ROLE_FRONTEND, name) {
-		freeHost(tx, name, reasonSuperseded)
+	var issuance *pb.Issuance
+	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
+		issuance = a.issuanceOf(&tx.View, cert)
+	}
+	switch {
+	case host.GetRevoked():
+		// Revoking a frontend keeps its compiler's name taken, or autosign could give it to the thief.
+		if issuance.GetForFrontend() && !a.isMember(&tx.View, pb.Role_ROLE_FRONTEND, name) {
+			freeHost(tx, name, reasonSuperseded)
+		}
+	case replaces:
+		if issuance.GetForFrontend() {
+			issuance.HandedOn = host.GetCertificate()
+			tx.PutIssuance(issuance)
+		}
+		freeCompiler(tx, name, reasonSuperseded)
 	}
 }

@@ -17,6 +17,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
@@ -190,4 +191,37 @@ func TestReplacedFrontendLosesOnlyWhatItObtained(t *testing.T) {
 	}
 	assert.True(t, a.Puppet().Lists(obtained))
 	assert.False(t, a.Puppet().Lists(brought))
+}
+
+func TestACompilerThatKeepsItsKeyKeepsItsFactsWhenItsFrontendIsReplaced(t *testing.T) {
+	var c clock
+	a := fleettest.StartAuthority(t, c.install, func(o *authority.Options) { o.CertTTL = time.Hour })
+	first := a.Enrol("c1", func(r *x509.CertificateRequest) {
+		r.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{1, 3, 6, 1, 4, 1, 34380, 1, 1, 13}, Value: []byte("compiler")}}
+	})
+	key, via := first.PrivateKey.(crypto.Signer), frontend(a, "c1")
+	facts := func(key crypto.Signer) []ca.Extension {
+		cert, err := certifyCompiler(t, via, key)
+		require.NoError(t, err)
+		return ca.SubjectOf(cert).Extensions
+	}
+	replace := func() {
+		dir := t.TempDir()
+		replacing := a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "c1"}, Replace: true})
+		require.NoError(t, join(t, a, dir, pb.Role_ROLE_FRONTEND, replacing))
+		conn, err := client.Open(dir, pb.Role_ROLE_FRONTEND, nil)
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = conn.Close() })
+		via = pb.NewFrontendServiceClient(conn)
+	}
+	c.advance(40 * time.Minute) // The frontend renews it, and so becomes the one that obtained it.
+	want := ca.SubjectOf(first.Leaf).Extensions
+	require.NotEmpty(t, want)
+	require.Equal(t, want, facts(key))
+
+	replace()
+	require.Empty(t, rows(list(t, a.Admin, &pb.ListRequest{})), "the name was freed")
+	assert.Equal(t, want, facts(key))
+	outcomes(t)(a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: machines(&pb.Target{Name: "c1", Kind: pb.Kind_KIND_PUPPET})}))
+	assert.Empty(t, facts(key), "clean drops them")
 }

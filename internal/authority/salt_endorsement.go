@@ -19,9 +19,9 @@ const (
 	masterEndorsementHolder = "fleetpki salt master"
 )
 
-// MasterSigning returns the key that signs the keys of Salt masters, or nil. Anyone may ask.
+// MasterSigning returns the key by which a new minion is to verify its masters, or nil. Anyone may ask.
 func (a *Authority) MasterSigning(ctx context.Context) (*pb.MasterSigning, error) {
-	return state.Read(ctx, a.db, (*state.View).MasterSigning)
+	return state.Read(ctx, a.db, func(v *state.View) *pb.MasterSigning { return v.SigningForMinions(a.now()) })
 }
 
 // SoleMaster returns the one key that all Salt masters have, or nil. Anyone may ask.

@@ -57,7 +57,7 @@ func (a *Authority) RegisterMaster(ctx context.Context, c Caller, text []byte) (
 
 // signMaster fills in the signatures, and returns the key that made them.
 func (a *Authority) signMaster(ctx context.Context, master *pb.Master) (*pb.MasterSigning, error) {
-	signing, err := a.MasterSigning(ctx)
+	signing, err := state.Read(ctx, a.db, (*state.View).MasterSigning)
 	if err != nil {
 		return nil, err
 	}
@@ -105,12 +105,6 @@ func (a *Authority) Masters(ctx context.Context, c Caller) (*pb.ListMastersRespo
 		return nil, err
 	}
 	return state.Read(ctx, a.db, func(v *state.View) *pb.ListMastersResponse {
-		reply := &pb.ListMastersResponse{Signing: v.MasterSigning()}
-		for _, name := range a.liveMembers(v, pb.Role_ROLE_FRONTEND) {
-			if master := v.Master(name); master != nil {
-				reply.Masters = append(reply.Masters, master)
-			}
-		}
-		return reply
+		return &pb.ListMastersResponse{Signing: v.MasterSigning(), Masters: v.LiveMasters(a.now())}
 	})
 }

@@ -48,7 +48,7 @@ func (a *Authority) readMasterSigningKey(signing *pb.MasterSigning) (crypto.Sign
 }
 
 func (a *Authority) ensureMasterSigning(ctx context.Context, c Caller) error {
-	if held, err := a.MasterSigning(ctx); held != nil || err != nil {
+	if held, err := state.Read(ctx, a.db, (*state.View).MasterSigning); held != nil || err != nil {
 		return err
 	}
 	signer, err := a.keys.store.Generate(ca.RSA3072, "master_sign")
@@ -76,7 +76,7 @@ func (a *Authority) ensureMasterSigning(ctx context.Context, c Caller) error {
 
 func putMasterSigning(tx *state.Tx, action pb.Action, public keystore.Key) {
 	revokeAll(tx, pb.Role_ROLE_AUTHORITY, endorsementHolder, reasonSuperseded)
-	tx.PutMasterSigning(&pb.MasterSigning{PublicKey: public.Text})
+	tx.PutMasterSigning(&pb.MasterSigning{PublicKey: public.Text, Generated: action == pb.Action_ACTION_INITIALIZED})
 	tx.Log(&pb.Event{Action: action, Kind: pb.Kind_KIND_SALT, Fingerprint: keystore.Fingerprint(public.Text), Detail: "the master_sign key"})
 }
 

@@ -630,7 +630,10 @@ type Issuance struct {
 	// A frontend obtained this host certificate for its compiler, so a frontend that takes its place frees the name.
 	ForFrontend bool `protobuf:"varint,8,opt,name=for_frontend,json=forFrontend,proto3" json:"for_frontend,omitempty"`
 	// The lifetime that an admin chose for this host, which its renewals keep.
-	ChosenTtl     *durationpb.Duration `protobuf:"bytes,9,opt,name=chosen_ttl,json=chosenTtl,proto3" json:"chosen_ttl,omitempty"`
+	ChosenTtl *durationpb.Duration `protobuf:"bytes,9,opt,name=chosen_ttl,json=chosenTtl,proto3" json:"chosen_ttl,omitempty"`
+	// A compiler's certificate in DER, from when its frontend was replaced until the next
+	// one certifies it. A compiler that keeps its key keeps what this says of it.
+	HandedOn      []byte `protobuf:"bytes,10,opt,name=handed_on,json=handedOn,proto3" json:"handed_on,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -724,6 +727,13 @@ func (x *Issuance) GetForFrontend() bool {
 func (x *Issuance) GetChosenTtl() *durationpb.Duration {
 	if x != nil {
 		return x.ChosenTtl
+	}
+	return nil
+}
+
+func (x *Issuance) GetHandedOn() []byte {
+	if x != nil {
+		return x.HandedOn
 	}
 	return nil
 }
@@ -1123,7 +1133,9 @@ type MasterSigning struct {
 	Used bool `protobuf:"varint,2,opt,name=used,proto3" json:"used,omitempty"`
 	// A certificate in DER for this key and the URI fleetpki://master-sign, so that
 	// a new host can take the key from any server.
-	Certificate   []byte `protobuf:"bytes,3,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	Certificate []byte `protobuf:"bytes,3,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	// The authority made it. Until it is used, then, no master sends a signature by it.
+	Generated     bool `protobuf:"varint,4,opt,name=generated,proto3" json:"generated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1177,6 +1189,13 @@ func (x *MasterSigning) GetCertificate() []byte {
 		return x.Certificate
 	}
 	return nil
+}
+
+func (x *MasterSigning) GetGenerated() bool {
+	if x != nil {
+		return x.Generated
+	}
+	return false
 }
 
 // CRLSet is the latest CRL of each CA, in no particular order. It is derived
@@ -1545,7 +1564,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\x8f\x03\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xac\x03\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -1559,7 +1578,9 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\blistener\x18\a \x01(\bR\blistener\x12!\n" +
 	"\ffor_frontend\x18\b \x01(\bR\vforFrontend\x128\n" +
 	"\n" +
-	"chosen_ttl\x18\t \x01(\v2\x19.google.protobuf.DurationR\tchosenTtl\"\x9c\x01\n" +
+	"chosen_ttl\x18\t \x01(\v2\x19.google.protobuf.DurationR\tchosenTtl\x12\x1b\n" +
+	"\thanded_on\x18\n" +
+	" \x01(\fR\bhandedOn\"\x9c\x01\n" +
 	"\x05Grant\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
@@ -1589,12 +1610,13 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x10signature_sha224\x18\x05 \x01(\tR\x0fsignatureSha224\x120\n" +
 	"\x05since\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12 \n" +
 	"\vcertificate\x18\a \x01(\fR\vcertificate\x12\x1a\n" +
-	"\bspelling\x18\b \x01(\tR\bspelling\"d\n" +
+	"\bspelling\x18\b \x01(\tR\bspelling\"\x82\x01\n" +
 	"\rMasterSigning\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\tR\tpublicKey\x12\x12\n" +
 	"\x04used\x18\x02 \x01(\bR\x04used\x12 \n" +
-	"\vcertificate\x18\x03 \x01(\fR\vcertificate\"N\n" +
+	"\vcertificate\x18\x03 \x01(\fR\vcertificate\x12\x1c\n" +
+	"\tgenerated\x18\x04 \x01(\bR\tgenerated\"N\n" +
 	"\x06CRLSet\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +
