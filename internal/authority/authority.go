@@ -178,6 +178,7 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
 	a.AddFindings(a.listenerFindings)
 	a.AddFindings(a.diskFindings)
+	a.AddFindings(a.databaseFindings)
 	return a, nil
 }
 

@@ -7,8 +7,10 @@ import (
 	"os"
 	"time"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
 	"github.com/fleetpki/fleetpki/internal/store/postgres"
@@ -16,6 +18,17 @@ import (
 )
 
 const maxStoreURL = 64 << 10
+
+var standbyCheck = finding.Check{Code: "database-standby", Level: finding.Fault}
+
+func (a *Authority) databaseFindings() []*pb.HealthFinding {
+	if shared := a.db.Shared(); shared != nil {
+		if err := shared.Fault(); err != nil {
+			return []*pb.HealthFinding{standbyCheck.Found(ownSubject, err)}
+		}
+	}
+	return nil
+}
 
 // Locate returns the database that was given for a directory, or else the one
 // that it remembers. Nil stands for the embedded store.

@@ -13,6 +13,8 @@ type Shared interface {
 	// Versions returns a number for each prefix, which changes with every Put
 	// under it. It reads no values, but is for prefixes with few keys.
 	Versions(ctx context.Context, prefixes ...string) ([]int64, error)
+	// Fault says why the database, though it answers, could confirm no write a moment ago. It does not block.
+	Fault() error
 
 	// PostNote replaces this process's note to the others. Notes are not durable.
 	PostNote(ctx context.Context, text []byte) error

@@ -50,7 +50,16 @@ type update struct {
 // Open takes over backend, which it closes on failure. It stamps an empty
 // database with the current format, and refuses one in a format it does not know.
 func Open(ctx context.Context, backend Backend) (*Store, error) {
-	if err := backend.Update(ctx, checkFormat); err != nil {
+	// A database that is stamped opens without the write lock, which a commit that waits for a standby may hold.
+	stamped := false
+	err := backend.View(ctx, func(r Reader) error {
+		stamped = string(r.Get(formatKey)) == strconv.Itoa(formatVersion)
+		return nil
+	})
+	if err == nil && !stamped {
+		err = backend.Update(ctx, checkFormat)
+	}
+	if err != nil {
 		return nil, errors.Join(err, backend.Close())
 	}
 	s := &Store{backend: backend, queue: make(chan *update), closing: make(chan struct{}), stopped: make(chan struct{})}

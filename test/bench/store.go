@@ -25,6 +25,7 @@ type database struct {
 func startDatabase(ctx context.Context) *database {
 	t := &testContext{ctx: ctx}
 	server := pgtest.Start(t)
+	server.Set("fsync", "on")
 	return &database{server, childProcesses()[os.Getpid()], t.stop}
 }
 

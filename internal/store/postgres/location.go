@@ -1,19 +1,14 @@
 package postgres
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/url"
 	"regexp"
 	"strings"
-	"time"
 
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
-
-const connectTimeout = 5 * time.Second
 
 // These quote nothing, since a URL that cannot be read may have its password anywhere.
 var (
@@ -29,7 +24,8 @@ var hostList = regexp.MustCompile(`^((\[[^]]*]|[^:,]*)(:\d*)?(,|$))+$`)
 type Location struct {
 	url         string
 	hadPassword bool
-	config      *pgxpool.Config
+	// hosts has a configuration for each host of the URL.
+	hosts []*pgxpool.Config
 }
 
 // Parse reads a URL, and with it libpq's environment and password file.
@@ -38,20 +34,11 @@ func Parse(text string) (*Location, error) {
 	if err != nil {
 		return nil, err
 	}
-	config, err := pgxpool.ParseConfig(public)
-	if err == nil {
-		err = verifyRemoteHosts(&config.ConnConfig.Config, public)
-	}
+	hosts, err := configureHosts(public, password)
 	if err != nil {
 		return nil, fmt.Errorf("%w; correct the URL", err)
 	}
-	conn := config.ConnConfig
-	conn.Password = cmp.Or(password, strings.TrimRight(conn.Password, "\r\n"))
-	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, connectTimeout)
-	conn.RuntimeParams["application_name"] = cmp.Or(conn.RuntimeParams["application_name"], "fleetpki")
-	// A standby may not have heard of a revocation yet.
-	conn.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
-	return &Location{public, password != "", config}, nil
+	return &Location{public, password != "", hosts}, nil
 }
 
 func withoutPassword(text string) (public, password string, err error) {

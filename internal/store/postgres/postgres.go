@@ -1,20 +1,21 @@
 // Package postgres is the store that several authorities share. It holds the
 // same keys and values as the embedded one, and writers lock one head row.
+//
+// All connections go to one primary, as a session that ends when that server is
+// fenced, replaced or silent. No transaction, not even one that only reads,
+// returns before the synchronous standby has all that it saw.
 package postgres
 
 import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/tls"
 	"errors"
-	"fmt"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -30,134 +31,109 @@ const (
 )
 
 // The advisory lock is there because two CREATEs of one table collide, even with IF NOT EXISTS.
+// The tables need not wait for the standby, since the first commit that uses them does.
+const beginCreating = beginWriting + `; SET LOCAL synchronous_commit = local; SELECT pg_advisory_xact_lock(hashtext('fleetpki'));
+CREATE TABLE IF NOT EXISTS fleetpki_confirmed (single boolean PRIMARY KEY DEFAULT true CHECK (single), commits bigint NOT NULL);`
+
 // Values are stored uncompressed: compressing a long CRL takes as long as signing it.
-const createTables = `BEGIN ISOLATION LEVEL READ COMMITTED;
-SELECT pg_advisory_xact_lock(hashtext('fleetpki'));
+const createStore = `DELETE FROM fleetpki_confirmed;
 CREATE TABLE IF NOT EXISTS fleetpki_head (single boolean PRIMARY KEY DEFAULT true CHECK (single), commits bigint NOT NULL);
 CREATE TABLE IF NOT EXISTS fleetpki_data (key bytea PRIMARY KEY, value bytea NOT NULL, version bigint NOT NULL);
 ALTER TABLE fleetpki_data ALTER value SET STORAGE EXTERNAL;
 CREATE UNLOGGED TABLE IF NOT EXISTS fleetpki_notes (author text PRIMARY KEY, note bytea NOT NULL, posted timestamptz NOT NULL);
-INSERT INTO fleetpki_head (commits) VALUES (0) ON CONFLICT DO NOTHING;
-COMMIT`
+INSERT INTO fleetpki_head (commits) VALUES (0) ON CONFLICT DO NOTHING;`
+
+// pace holds the times that tests shorten.
+type pace struct {
+	// patience is how long a writer that has the lock may stay silent.
+	patience time.Duration
+	// standby is how long a caller waits for the standby. After half of it, other writers give up at once.
+	standby time.Duration
+	// The primary is asked every heartbeat, and is left if it does not answer within silence.
+	heartbeat, silence time.Duration
+	// survey is how often each host is asked whether it has become the primary.
+	survey time.Duration
+}
+
+var usualPace = pace{patience: 10 * time.Second, standby: 10 * time.Second, heartbeat: 2 * time.Second, silence: 10 * time.Second, survey: 5 * time.Second}
 
 // DB is a store.Shared.
 type DB struct {
-	// The writer has a connection of its own, so that no flood of reads keeps it waiting.
-	readers, writer *pgxpool.Pool
-	// patience is how long a writer that has the lock may stay silent.
-	patience time.Duration
-	author   string
-	lookups  *gather.Group[string, map[string][]byte]
+	hosts   []*pgxpool.Config
+	pace    pace
+	author  string
+	lookups *gather.Group[string, map[string][]byte]
+
+	current atomic.Pointer[session]
+	// searching is a lock that can be waited for with a context. It guards failedSearch, and changes of current.
+	searching    chan struct{}
+	failedSearch struct {
+		began time.Time
+		err   error
+	}
+	// timelines has the highest timeline seen of each cluster.
+	timelinesMu sync.Mutex
+	timelines   map[string]string
 
 	committed, noted notify.Signal
-	closed           <-chan struct{}
+	open             context.Context
 	stop             context.CancelFunc
-	listening        sync.WaitGroup
+	background       sync.WaitGroup
 }
 
 // Open connects, and creates the tables if there are none.
-func Open(ctx context.Context, at *Location) (_ *DB, err error) {
-	db := &DB{patience: 10 * time.Second, author: rand.Text()}
-	background, stop := context.WithCancel(context.WithoutCancel(ctx))
-	db.closed, db.stop = background.Done(), stop
-	db.lookups = gather.New(func(keys []string) (map[string][]byte, error) { return db.lookUp(background, keys) })
-	if db.readers, err = pgxpool.NewWithConfig(background, at.config.Copy()); err != nil {
-		return nil, err
+func Open(ctx context.Context, at *Location) (*DB, error) { return openAtPace(ctx, at, usualPace) }
+
+func openAtPace(ctx context.Context, at *Location, pace pace) (*DB, error) {
+	db := &DB{hosts: at.hosts, pace: pace, author: rand.Text(), searching: make(chan struct{}, 1), timelines: map[string]string{}}
+	db.open, db.stop = context.WithCancel(context.WithoutCancel(ctx))
+	db.lookups = gather.New(func(keys []string) (map[string][]byte, error) { return db.lookUp(db.open, keys) })
+	_, conn, err := db.acquire(ctx, forWriting, writeTimeout, createTables)
+	if err != nil {
+		return nil, errors.Join(errkind.Unavailable.Errorf("cannot use %s: %w", at, withAdvice(Cause(err))), db.Close())
 	}
-	single := at.config.Copy()
-	single.MinConns, single.MinIdleConns, single.MaxConns = 0, 0, 1
-	if db.writer, err = pgxpool.NewWithConfig(background, single); err != nil {
-		db.readers.Close()
-		return nil, err
-	}
-	if err := db.prepare(ctx); err != nil {
-		return nil, errors.Join(errkind.Unavailable.Errorf("cannot use %s: %w; %s", at, err, advice(err)), db.Close())
-	}
-	db.listening.Go(func() { db.listen(background) })
+	conn.Release()
 	return db, nil
 }
 
-func (db *DB) prepare(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
-	defer cancel()
-	var exists bool
-	if err := db.writer.QueryRow(ctx, `SELECT to_regclass('fleetpki_head') IS NOT NULL`).Scan(&exists); err != nil || exists {
-		return err
-	}
-	_, err := db.writer.Exec(ctx, createTables)
-	return err
-}
-
-func sqlState(err error) string {
-	if refusal, ok := errors.AsType[*pgconn.PgError](err); ok {
-		return refusal.Code
-	}
-	return ""
-}
-
-func advice(err error) string {
-	if _, unverified := errors.AsType[*tls.CertificateVerificationError](err); unverified || strings.Contains(err.Error(), "server refused TLS") {
-		return "give the server a certificate for the URL's host, and name its CA's file with sslrootcert= in the URL; on a network that you trust, sslmode=prefer there verifies nothing"
-	}
-	switch sqlState(err) {
-	case "28P01", "28000":
-		return "check the user and pg_hba.conf, and give the password in PGPASSWORD, or in the file that passfile= in the URL names, which this user must be able to read"
-	case "3D000":
-		return "create the database first, with `createdb --owner USER NAME`"
-	case "42501", "3F000":
-		return "make this user the owner of the database"
-	default:
-		return "see that PostgreSQL runs there, and is the primary"
-	}
-}
-
-// outage keeps the database's address and user out of its text, which strangers may be shown.
-type outage struct{ cause error }
-
-func (o outage) Unwrap() error { return o.cause }
-
-func (o outage) Error() string {
-	reason := "no connection"
-	if _, connecting := errors.AsType[*pgconn.ConnectError](o.cause); !connecting && sqlState(o.cause) != "" {
-		reason = o.cause.Error()
-	}
-	return fmt.Sprintf("the authority cannot use its database (%s); try again shortly", reason)
-}
-
-// Cause returns all that is known of an error of this package, for the log.
-func Cause(err error) error {
-	if o, ok := errors.AsType[outage](err); ok {
-		return o.cause
+func createTables(ctx context.Context, _ *session, conn *pgxpool.Conn) error {
+	var hasStore, hasRecord bool
+	err := conn.QueryRow(ctx, `SELECT to_regclass('fleetpki_head') IS NOT NULL, to_regclass('fleetpki_confirmed') IS NOT NULL`).Scan(&hasStore, &hasRecord)
+	switch {
+	case err != nil:
+	case !hasStore:
+		_, err = conn.Exec(ctx, beginCreating+createStore+`COMMIT`)
+	case !hasRecord:
+		_, err = conn.Exec(ctx, beginCreating+`COMMIT`)
 	}
 	return err
-}
-
-func unavailable(ctx context.Context, err error) error {
-	if err == nil {
-		return nil
-	}
-	return cmp.Or(ctx.Err(), errkind.Unavailable.Wrap(outage{err}))
 }
 
 // Close implements store.Backend.
 func (db *DB) Close() error {
 	db.stop()
-	db.listening.Wait()
-	db.readers.Close()
-	db.writer.Close()
+	db.searching <- struct{}{}
+	s := db.current.Load()
+	<-db.searching
+	if s != nil {
+		defer time.AfterFunc(farewell, func() { s.end(store.ErrClosed) }).Stop()
+		s.closePools()
+		s.end(store.ErrClosed)
+	}
+	db.background.Wait()
 	return nil
 }
 
 // View implements store.Backend.
 func (db *DB) View(ctx context.Context, fn func(store.Reader) error) error {
 	select {
-	case <-db.closed:
+	case <-db.open.Done():
 		return unavailable(ctx, store.ErrClosed)
 	case <-ctx.Done():
 		return ctx.Err()
 	default:
 	}
-	t := &transaction{ctx: ctx, pool: db.readers, cache: map[string][]byte{}}
+	t := &transaction{ctx: ctx, db: db, cache: map[string][]byte{}}
 	defer t.end()
 	err := fn(t)
 	return cmp.Or(t.err, err)
@@ -170,28 +146,43 @@ func (db *DB) Get(ctx context.Context, key string) ([]byte, error) {
 }
 
 func (db *DB) lookUp(ctx context.Context, keys []string) (map[string][]byte, error) {
-	values := make(map[string][]byte, len(keys))
-	err := db.ask(ctx, func(ctx context.Context, conn *pgxpool.Conn) error {
-		pairs, err := selectKeys(keys).run(ctx, conn, &pgx.Batch{})
-		for _, p := range pairs {
-			values[p.key] = p.value
-		}
-		return err
+	var pairs []pair
+	if err := db.read(ctx, func(batch *pgx.Batch) { selectKeys(keys).queue(batch, &pairs) }); err != nil {
+		return nil, err
+	}
+	values := make(map[string][]byte, len(pairs))
+	for _, p := range pairs {
+		values[p.key] = p.value
+	}
+	return values, nil
+}
+
+// ask runs statements that need no transaction and may be repeated.
+func (db *DB) ask(ctx context.Context, fn firstStep) error {
+	_, conn, err := db.acquire(ctx, forReading, readTimeout, fn)
+	if err == nil {
+		conn.Release()
+	}
+	return err
+}
+
+// read is ask for queries of the store, whose results the standby must have.
+func (db *DB) read(ctx context.Context, queue func(*pgx.Batch)) error {
+	return db.ask(ctx, func(ctx context.Context, s *session, conn *pgxpool.Conn) error {
+		batch := &pgx.Batch{}
+		queue(batch)
+		return s.read(ctx, conn, batch)
 	})
-	return values, err
 }
 
 // Update implements store.Backend.
 func (db *DB) Update(ctx context.Context, fn func(store.Writer) error) error {
-	t, err := begin(ctx, db.writer, writeTimeout, db.lockHead)
-	if err != nil {
+	return db.write(ctx, func(t *transaction) error {
+		buffer := store.NewBuffer(t)
+		err := fn(buffer)
+		if err = cmp.Or(buffer.Err(), err); err == nil {
+			t.commit(buffer.Writes(), db.pace.standby)
+		}
 		return err
-	}
-	defer t.end()
-	buffer := store.NewBuffer(t)
-	err = fn(buffer)
-	if err = cmp.Or(t.err, buffer.Err(), err); err != nil {
-		return err
-	}
-	return t.commit(db.author, buffer.Writes())
+	})
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -30,7 +31,14 @@ func parse(t *testing.T, url string) *Location {
 
 func open(t *testing.T, url string) *DB {
 	t.Helper()
-	db, err := Open(t.Context(), parse(t, url))
+	return openWith(t, url, func(*pace) {})
+}
+
+func openWith(t *testing.T, url string, adjust func(*pace)) *DB {
+	t.Helper()
+	pace := usualPace
+	adjust(&pace)
+	db, err := openAtPace(t.Context(), parse(t, url), pace)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, db.Close()) })
 	return db
@@ -51,6 +59,7 @@ func TestOnServer(t *testing.T) {
 	t.Run("hung writer", func(t *testing.T) { testHungWriter(t, server.NewDatabase()) })
 	t.Run("publish", func(t *testing.T) { testPublish(t, server.NewDatabase()) })
 	t.Run("passwords", func(t *testing.T) { testPasswords(t, server.NewDatabase()) })
+	t.Run("fence", func(t *testing.T) { testFence(t, server) })
 	t.Run("crash", func(t *testing.T) { testCrash(t, server) })
 }
 
@@ -137,8 +146,8 @@ func testUnevenPages(t *testing.T, url string) {
 }
 
 func testHungWriter(t *testing.T, url string) {
-	hung, other := open(t, url), open(t, url)
-	hung.patience = 200 * time.Millisecond
+	hung := openWith(t, url, func(p *pace) { p.patience = 200 * time.Millisecond })
+	other := openWith(t, url, func(p *pace) { p.patience = time.Second })
 	err := hung.Update(t.Context(), func(w store.Writer) error {
 		require.NoError(t, other.Update(t.Context(), storetest.Put("k", "other")))
 		return storetest.Put("k", "hung")(w)
@@ -152,7 +161,6 @@ func testHungWriter(t *testing.T, url string) {
 	defer conn.Close(t.Context())
 	_, err = conn.Exec(t.Context(), `BEGIN; SELECT FROM fleetpki_head FOR UPDATE`)
 	require.NoError(t, err)
-	other.patience = time.Second
 	assert.NoError(t, other.Update(t.Context(), storetest.Put("k", "again")))
 }
 
@@ -232,7 +240,7 @@ func TestParseKeepsThePasswordApart(t *testing.T) {
 		}
 		require.NoError(t, err, tt.text)
 		assert.Equal(t, tt.public, at.String())
-		assert.Equal(t, tt.password, at.config.ConnConfig.Password)
+		assert.Equal(t, tt.password, at.hosts[0].ConnConfig.Password)
 		assert.True(t, at.HadPassword())
 	}
 }
@@ -256,21 +264,27 @@ func TestHostsOffLoopbackAreVerifiedUnlessTheURLSaysOtherwise(t *testing.T) {
 	t.Setenv("PGHOST", "from-env")
 	t.Setenv("PGSSLMODE", "prefer")
 	for url, want := range map[string][]string{
-		"u@db/pki":                      {"db verified"},
-		"u@192.0.2.1/pki?sslmode=":      {"192.0.2.1 verified"},
-		"u@/pki":                        {"from-env verified"},
-		"u@localhost/pki?host=db":       {"db verified"},
-		"u@db/pki?options=sslmode%3Dx":  {"db verified"},
-		"u@a:1,[::1]:2,b:3/pki":         {"a verified", "::1 unverified", "::1 plain", "b verified"},
-		"u@localhost/pki":               {"localhost unverified", "localhost plain"},
-		"u@/pki?host=/run/postgresql":   {"/run/postgresql plain"},
-		"u@db/pki?sslmode=disable":      {"db plain"},
-		"u@db/pki?user=u&sslmode=allow": {"db plain", "db unverified"},
+		"u@db/pki":                                     {"db verified"},
+		"u@192.0.2.1/pki?sslmode=":                     {"192.0.2.1 verified"},
+		"u@/pki":                                       {"from-env verified"},
+		"u@localhost/pki?host=db":                      {"db verified"},
+		"u@db/pki?options=sslmode%3Dx":                 {"db verified"},
+		"u@a:1,[::1]:2,b:3/pki":                        {"a verified", "::1 unverified", "::1 plain", "b verified"},
+		"u@localhost/pki":                              {"localhost unverified", "localhost plain"},
+		"u@/pki?host=/run/postgresql":                  {"/run/postgresql plain"},
+		"u@localhost/pki?hostaddr=192.0.2.1":           {"localhost verified"},
+		"u@/pki?hostaddr=192.0.2.1,192.0.2.2&port=1,2": {"192.0.2.1 verified", "192.0.2.2 verified"},
+		"u@db/pki?sslmode=disable":                     {"db plain"},
+		"u@db/pki?user=u&sslmode=allow":                {"db plain", "db unverified"},
 	} {
 		at, err := Parse("postgres://" + url)
 		require.NoError(t, err, url)
 		var got []string
-		for _, attempt := range attempts(&at.config.ConnConfig.Config) {
+		var all []*pgconn.FallbackConfig
+		for _, host := range at.hosts {
+			all = append(all, attempts(&host.ConnConfig.Config)...)
+		}
+		for _, attempt := range all {
 			how := " unverified"
 			if attempt.TLSConfig == nil {
 				how = " plain"

@@ -5,7 +5,6 @@ import (
 	"errors"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/fleetpki/fleetpki/internal/store"
 )
@@ -35,8 +34,8 @@ func isEmpty(r store.Reader) bool {
 
 // Commits counts the commits so far.
 func (db *DB) Commits(ctx context.Context) (n int64, err error) {
-	err = db.ask(ctx, func(ctx context.Context, conn *pgxpool.Conn) error {
-		return conn.QueryRow(ctx, `SELECT commits FROM fleetpki_head`).Scan(&n)
+	err = db.read(ctx, func(batch *pgx.Batch) {
+		batch.Queue(`SELECT commits FROM fleetpki_head`).QueryRow(func(row pgx.Row) error { return row.Scan(&n) })
 	})
 	return n, err
 }
@@ -47,40 +46,35 @@ func (db *DB) Publish(ctx context.Context, from store.Backend) error {
 		if !isEmpty(t) {
 			return ErrNotEmpty
 		}
-		return t.err
+		return nil
 	})
 }
 
 // Replace is Publish for a store that began as a copy of this database, which must still be at that many commits.
 func (db *DB) Replace(ctx context.Context, from store.Backend, commits int64) error {
 	return db.fill(ctx, from, func(t *transaction) error {
-		now, err := db.Commits(ctx)
-		if err != nil {
-			return err
-		}
-		if now != commits {
+		if t.commits != commits {
 			return ErrChanged
 		}
 		batch := &pgx.Batch{}
 		batch.Queue(`DELETE FROM fleetpki_data`)
-		return t.send(batch)
+		t.send(batch, writeTimeout)
+		return nil
 	})
 }
 
 func (db *DB) fill(ctx context.Context, from store.Backend, makeRoom func(*transaction) error) error {
-	t, err := begin(ctx, db.writer, writeTimeout, db.lockHead)
-	if err != nil {
-		return err
-	}
-	defer t.end()
-	if err := makeRoom(t); err != nil {
-		return err
-	}
-	// What frontends reported of another history says nothing of this one.
-	batch := &pgx.Batch{}
-	batch.Queue(`DELETE FROM fleetpki_notes`)
-	if err := t.send(batch); err != nil {
-		return err
-	}
-	return from.View(ctx, func(r store.Reader) error { return t.commit(db.author, r.Scan("", "")) })
+	return db.write(ctx, func(t *transaction) error {
+		if err := makeRoom(t); err != nil {
+			return err
+		}
+		// What frontends reported of another history says nothing of this one.
+		batch := &pgx.Batch{}
+		batch.Queue(`DELETE FROM fleetpki_notes`)
+		t.send(batch, writeTimeout)
+		return from.View(ctx, func(r store.Reader) error {
+			t.commit(r.Scan("", ""), writeTimeout)
+			return nil
+		})
+	})
 }

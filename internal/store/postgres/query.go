@@ -1,10 +1,7 @@
 package postgres
 
 import (
-	"context"
-
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/fleetpki/fleetpki/internal/store"
 )
@@ -38,23 +35,20 @@ func selectRange(from string, end []byte, limit int) query {
 	return query{`SELECT key, value FROM fleetpki_data WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3`, []any{[]byte(from), end, limit}, maxPageBytes}
 }
 
-// run sends the query in one round trip with the statements before it.
-func (q query) run(ctx context.Context, conn *pgxpool.Conn, before *pgx.Batch) (pairs []pair, err error) {
-	before.Queue(q.sql, q.args...).Query(func(rows pgx.Rows) error {
+// queue adds the query to a batch, which puts its result in the place of pairs.
+func (q query) queue(batch *pgx.Batch, pairs *[]pair) {
+	*pairs = nil
+	batch.Queue(q.sql, q.args...).Query(func(rows pgx.Rows) error {
 		for size := 0; (q.maxBytes == 0 || size < q.maxBytes) && rows.Next(); {
 			var key, value []byte
 			if err := rows.Scan(&key, &value); err != nil {
 				return err
 			}
-			pairs, size = append(pairs, pair{string(key), value}), size+len(value)
+			*pairs, size = append(*pairs, pair{string(key), value}), size+len(value)
 		}
 		rows.Close()
 		return rows.Err()
 	})
-	if err := conn.SendBatch(ctx, before).Close(); err != nil {
-		return nil, err
-	}
-	return pairs, nil
 }
 
 // beyond returns a bound above the keys that have a prefix, and above no later key.

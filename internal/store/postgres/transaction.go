@@ -26,9 +26,14 @@ const (
 // transaction is a store.Reader. After its first failure it reads nothing.
 type transaction struct {
 	ctx context.Context
-	// A view has no connection until its first read, which takes one from pool.
-	pool   *pgxpool.Pool
-	conn   *pgxpool.Conn
+	// A view has no connection until its first read, which takes one from db.
+	db      *DB
+	session *session
+	conn    *pgxpool.Conn
+	// commits and standby are what a writer found when it began.
+	commits int64
+	standby standby
+
 	cache  map[string][]byte
 	cached int
 	// expected is the size of the next scan's first page, if that is known.
@@ -36,48 +41,33 @@ type transaction struct {
 	err      error
 }
 
-// acquire returns a connection on which first has succeeded. It tries twice,
-// since a pool learns that its server has restarted only by failing.
-func acquire(ctx context.Context, pool *pgxpool.Pool, limit time.Duration, first func(context.Context, *pgxpool.Conn) error) (*pgxpool.Conn, error) {
-	limited, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	for again := true; ; again = false {
-		conn, err := pool.Acquire(limited)
-		if err != nil {
-			return nil, unavailable(ctx, err)
-		}
-		if err = first(limited, conn); err == nil {
-			return conn, nil
-		}
-		lost := conn.Conn().IsClosed() && limited.Err() == nil
-		conn.Release()
-		if !lost || !again {
-			return nil, unavailable(ctx, err)
-		}
-		pool.Reset()
-	}
-}
-
-func begin(ctx context.Context, pool *pgxpool.Pool, limit time.Duration, start func(context.Context, *pgxpool.Conn) error) (*transaction, error) {
-	conn, err := acquire(ctx, pool, limit, start)
-	if err != nil {
-		return nil, err
-	}
-	return &transaction{ctx: ctx, conn: conn, cache: map[string][]byte{}}, nil
-}
-
 // end rolls back what was not committed.
 func (t *transaction) end() {
 	if t.conn == nil {
 		return
 	}
-	defer t.conn.Release()
-	if t.conn.Conn().PgConn().TxStatus() != 'I' {
+	conn := t.conn
+	t.conn = nil
+	defer conn.Release()
+	if conn.Conn().PgConn().TxStatus() != 'I' {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(t.ctx), readTimeout)
 		defer cancel()
 		// If this fails the pool closes the connection, to the same effect.
-		_, _ = t.conn.Exec(ctx, `ROLLBACK`)
+		_, _ = conn.Exec(ctx, `ROLLBACK`)
 	}
+}
+
+// send runs a batch, unless the transaction has failed.
+func (t *transaction) send(batch *pgx.Batch, limit time.Duration) {
+	if t.err == nil {
+		ctx, cancel := context.WithTimeout(t.ctx, limit)
+		defer cancel()
+		t.fail(t.conn.SendBatch(ctx, batch).Close())
+	}
+}
+
+func (t *transaction) fail(err error) {
+	t.err = cmp.Or(t.err, unavailable(t.ctx, t.session.explain(err)))
 }
 
 // read runs a query, and caches what it finds.
@@ -85,17 +75,21 @@ func (t *transaction) read(q query) (pairs []pair, size int) {
 	switch {
 	case t.err != nil:
 	case t.conn == nil:
-		t.conn, t.err = acquire(t.ctx, t.pool, readTimeout, func(ctx context.Context, conn *pgxpool.Conn) (err error) {
+		t.session, t.conn, t.err = t.db.acquire(t.ctx, forReading, readTimeout, func(ctx context.Context, s *session, conn *pgxpool.Conn) error {
 			opening := &pgx.Batch{}
 			opening.Queue(`BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY`)
-			pairs, err = q.run(ctx, conn, opening)
+			q.queue(opening, &pairs)
+			err := s.read(ctx, conn, opening)
+			if diagnosis(err) != nil {
+				// Otherwise the pool would close a sound connection for each read while the standby is away.
+				_, _ = conn.Exec(ctx, `ROLLBACK`)
+			}
 			return err
 		})
 	default:
-		ctx, cancel := context.WithTimeout(t.ctx, readTimeout)
-		defer cancel()
-		pairs, t.err = q.run(ctx, t.conn, &pgx.Batch{})
-		t.err = unavailable(t.ctx, t.err)
+		batch := &pgx.Batch{}
+		q.queue(batch, &pairs)
+		t.send(batch, readTimeout)
 	}
 	if t.err != nil {
 		return nil, 0

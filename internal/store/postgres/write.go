@@ -1,10 +1,11 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"iter"
+	"strconv"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -13,14 +14,11 @@ import (
 const (
 	batchBytes       = 1 << 20
 	lockNotAvailable = "55P03"
+	// A writer waits for the lock in up to lockRounds rounds, and after each looks at why it is held.
+	lockRounds, roundsPerPatience = 20, 5
 )
 
-// Under READ COMMITTED each statement after the lock sees the last writer's commit.
-const lockHeadRow = `BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE;
-SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') <> 'remote_apply';
-SET LOCAL idle_in_transaction_session_timeout = %d;
-SET LOCAL lock_timeout = %d;
-SELECT FROM fleetpki_head FOR UPDATE`
+const limitWaits = `SELECT set_config('idle_in_transaction_session_timeout', $1, true), set_config('lock_timeout', $2, true)`
 
 // The server's own timeout misses a writer that hangs in the middle of a message.
 const endHungWriter = `SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -30,25 +28,49 @@ const putPairs = `INSERT INTO fleetpki_data (key, value, version)
 SELECT key, value, (SELECT commits + 1 FROM fleetpki_head) FROM unnest($1::bytea[], $2::bytea[]) AS written (key, value)
 ON CONFLICT (key) DO UPDATE SET value = excluded.value, version = excluded.version`
 
-var errNoHead = errors.New("the row of fleetpki_head was deleted; put it back with INSERT INTO fleetpki_head (commits) SELECT max(version) FROM fleetpki_data")
+// write runs fn as the only writer. Whether fn commits, refuses or finds nothing to do,
+// its result rests on what it read, and so counts only once the standby has that.
+func (db *DB) write(ctx context.Context, fn func(*transaction) error) error {
+	t := &transaction{ctx: ctx, cache: map[string][]byte{}}
+	if t.session, t.conn, t.err = db.acquire(ctx, forWriting, writeTimeout, t.lockHead); t.err != nil {
+		return t.err
+	}
+	defer t.end()
+	err := fn(t)
+	t.end()
+	if t.err == nil {
+		t.fail(t.session.awaitConfirmed(ctx, t.commits))
+	}
+	return cmp.Or(t.err, err)
+}
 
-// lockHead begins a transaction as the only writer.
-func (db *DB) lockHead(ctx context.Context, conn *pgxpool.Conn) error {
-	lock := fmt.Sprintf(lockHeadRow, db.patience.Milliseconds(), 2*db.patience.Milliseconds())
-	locked, err := conn.Exec(ctx, lock)
-	if sqlState(err) == lockNotAvailable {
+// lockHead begins the transaction. Under READ COMMITTED each statement after the lock sees the last writer's commit.
+func (t *transaction) lockHead(ctx context.Context, s *session, conn *pgxpool.Conn) error {
+	milliseconds := func(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
+	for round := 1; ; round++ {
+		batch := &pgx.Batch{}
+		batch.Queue(beginWriting)
+		batch.Queue(commitSynchronously)
+		batch.Queue(limitWaits, milliseconds(s.pace.patience), milliseconds(s.pace.patience/roundsPerPatience))
+		s.queueStandby(batch, &t.standby)
+		batch.Queue(`SELECT FROM fleetpki_head FOR UPDATE`)
+		s.queueHead(batch, &t.commits)
+		err := conn.SendBatch(ctx, batch).Close()
+		if sqlState(err) != lockNotAvailable || round == lockRounds {
+			return err
+		}
 		if _, err := conn.Exec(ctx, `ROLLBACK`); err != nil {
 			return err
 		}
-		if _, err := conn.Exec(ctx, endHungWriter, db.patience); err != nil {
+		if err := t.standby.err(); err != nil {
 			return err
 		}
-		locked, err = conn.Exec(ctx, lock)
+		if s.primary.seesStandbys {
+			if _, err := conn.Exec(ctx, endHungWriter, s.pace.patience); err != nil {
+				return err
+			}
+		}
 	}
-	if err == nil && locked.RowsAffected() != 1 {
-		return errNoHead
-	}
-	return err
 }
 
 // writes are the next batch of a transaction.
@@ -77,28 +99,22 @@ func (w *writes) batch() *pgx.Batch {
 }
 
 // commit sends all but the largest transactions in one round trip, and an empty one not at all.
-func (t *transaction) commit(author string, pairs iter.Seq2[string, []byte]) error {
+// It stores nothing if the standby is known to be unable to confirm it.
+func (t *transaction) commit(pairs iter.Seq2[string, []byte], standbyLimit time.Duration) {
 	var next writes
 	for key, value := range pairs {
 		if next.size >= batchBytes {
-			if err := t.send(next.batch()); err != nil {
-				return err
-			}
+			t.send(next.batch(), writeTimeout)
 			next = writes{}
+		}
+		if t.fail(t.standby.err()); t.err != nil {
+			return
 		}
 		next.add(key, value)
 	}
-	if next.size == 0 {
-		return nil
+	if next.size > 0 {
+		last := next.batch()
+		last.Queue(`UPDATE fleetpki_head SET commits = commits + 1`)
+		t.fail(t.finish(last, t.commits+1, standbyLimit))
 	}
-	last := next.batch()
-	last.Queue(`UPDATE fleetpki_head SET commits = commits + 1 RETURNING pg_notify($1, $2)`, commitChannel, author)
-	last.Queue(`COMMIT`)
-	return t.send(last)
-}
-
-func (t *transaction) send(batch *pgx.Batch) error {
-	ctx, cancel := context.WithTimeout(t.ctx, writeTimeout)
-	defer cancel()
-	return unavailable(t.ctx, t.conn.SendBatch(ctx, batch).Close())
 }

@@ -35,6 +35,7 @@ var databases atomic.Int32
 
 // Server is a PostgreSQL server that stops when its test ends. Its default is
 // asynchronous commit, so that Stop loses what a client did not have synced.
+// Since only its processes crash, fsync is off; a benchmark must Set it.
 type Server struct {
 	t        testing.TB
 	bin, dir string
@@ -50,6 +51,7 @@ func Start(t testing.TB) *Server {
 	s := newServer(t)
 	s.run("initdb", "--no-sync", "--no-locale", "--encoding=UTF8", "--auth=scram-sha-256", "--username", User, "--pwfile", s.path("password"))
 	s.Restart()
+	s.Set("fsync", "off")
 	return s
 }
 
