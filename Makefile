@@ -77,8 +77,10 @@ interop: $(NEED_NFPM) ## Run the tests against the Puppet and Salt found on PATH
 faults-short: ## Kill, starve and damage the binary a few times
 	go test -tags faults -count=1 -v ./test/faults
 
-faults: ## The same at length, for the figures in docs/faults.md
-	go test -tags faults -count=1 -v -parallel 8 -timeout 45m ./test/faults -long
+SEED := 1
+faults: ## The same at length, for the figures in docs/faults.md; SEED chooses the mixed run's faults
+	go test -tags faults -count=1 -v -parallel 8 -timeout 45m ./test/faults -long -skip TestMixedFaults
+	go test -tags faults -count=1 -v -timeout 45m ./test/faults -long -run TestMixedFaults -seed $(SEED)
 	go test -timeout 30m ./test/linearizable -rounds 60 -seed 2
 
 FUZZTIME := 10m

@@ -5,6 +5,7 @@ package faults
 import (
 	"bytes"
 	"cmp"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"maps"
@@ -36,11 +37,15 @@ func (f *fleet) revokedSerials(s *server) (map[string]bool, error) {
 	if newest := f.ledger.sawCRL(s, crls[0].Number); newest.Cmp(crls[0].Number) > 0 {
 		f.t.Errorf("%s serves CRL %d, having served %d", s.address, crls[0].Number, newest)
 	}
+	return serialsIn(crls[0]), nil
+}
+
+func serialsIn(crl *x509.RevocationList) map[string]bool {
 	serials := map[string]bool{}
-	for _, entry := range crls[0].RevokedCertificateEntries {
+	for _, entry := range crl.RevokedCertificateEntries {
 		serials[entry.SerialNumber.Text(16)] = true
 	}
-	return serials, nil
+	return serials
 }
 
 // breaches says where the authority, now at rest, departs from the ledger.

@@ -19,10 +19,10 @@ import (
 
 // smallDisk returns a tmpfs that lives in a mount namespace of its own, and so
 // goes away with the test. The path leads through the process that holds it.
-func smallDisk(t *testing.T) string {
+func smallDisk(t *testing.T) (string, error) {
 	t.Helper()
 	dir := t.TempDir()
-	holder := command(t.Context(), "sh", "-c", `PATH=/usr/bin:/bin; mount -t tmpfs -o size=32m tmpfs "$0" && echo && exec sleep infinity`, dir)
+	holder := command(t.Context(), "sh", "-c", `PATH=/usr/bin:/bin; mount -t tmpfs -o size="$1"m tmpfs "$0" && echo && exec sleep infinity`, dir, fmt.Sprint(times(32, 256)))
 	holder.SysProcAttr.Unshareflags = syscall.CLONE_NEWNS
 	mounted, err := holder.StdoutPipe()
 	require.NoError(t, err)
@@ -31,9 +31,22 @@ func smallDisk(t *testing.T) string {
 		_, err = bufio.NewReader(mounted).ReadByte()
 	}
 	if err != nil {
-		t.Skipf("cannot mount a tmpfs in a namespace (%v); the file size limit stands in for it", err)
+		return "", fmt.Errorf("cannot mount a tmpfs in a namespace (%w); the file size limit stands in for it", err)
 	}
-	return filepath.Join("/proc", fmt.Sprint(holder.Process.Pid), "root", dir)
+	return filepath.Join("/proc", fmt.Sprint(holder.Process.Pid), "root", dir), nil
+}
+
+// fillDisk takes all the room that is left on a small disk.
+func fillDisk(t *testing.T, disk string) (free func()) {
+	t.Helper()
+	ballast, err := os.Create(filepath.Join(disk, "ballast"))
+	require.NoError(t, err)
+	defer ballast.Close()
+	for block := make([]byte, 1<<20); err == nil; {
+		_, err = ballast.Write(block)
+	}
+	require.ErrorIs(t, err, syscall.ENOSPC)
+	return func() { require.NoError(t, os.Remove(ballast.Name())) }
 }
 
 // limitFiles has every write of s beyond an offset fail, until lift is called.
@@ -42,18 +55,21 @@ func (s *server) limitFiles(offset uint64) (lift func()) {
 	var old unix.Rlimit
 	require.NoError(s.t, unix.Prlimit(s.cmd.Process.Pid, unix.RLIMIT_FSIZE, nil, &old))
 	require.NoError(s.t, unix.Prlimit(s.cmd.Process.Pid, unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: offset, Max: old.Max}, nil))
-	return func() { require.NoError(s.t, unix.Prlimit(s.cmd.Process.Pid, unix.RLIMIT_FSIZE, &old, nil)) }
+	return func() {
+		if !s.hasEnded() {
+			require.NoError(s.t, unix.Prlimit(s.cmd.Process.Pid, unix.RLIMIT_FSIZE, &old, nil))
+		}
+	}
 }
 
 func TestAFullDisk(t *testing.T) {
 	t.Parallel()
 	t.Run("tmpfs", func(t *testing.T) {
-		disk := smallDisk(t)
-		ballast := filepath.Join(disk, "ballast")
-		survivesAFullDisk(startFleet(t, disk), func() func() {
-			require.ErrorIs(t, os.WriteFile(ballast, make([]byte, 32<<20), 0o600), syscall.ENOSPC)
-			return func() { require.NoError(t, os.Remove(ballast)) }
-		})
+		disk, err := smallDisk(t)
+		if err != nil {
+			t.Skip(err)
+		}
+		survivesAFullDisk(startFleet(t, disk), func() func() { return fillDisk(t, disk) })
 	})
 	t.Run("file size limit", func(t *testing.T) {
 		f := startFleet(t, t.TempDir())

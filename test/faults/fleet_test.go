@@ -17,6 +17,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -36,12 +37,16 @@ var errNotFound = errors.New("not found")
 type fleet struct {
 	t         *testing.T
 	authority *authority
-	frontends []*frontend
+	// authorities begins with authority. Any others share its database.
+	authorities []*authority
+	frontends   []*frontend
 	// adminDir is the --dir of every admin's call.
 	adminDir string
 	chain    *ca.Chain
 	client   *http.Client
 	ledger   *ledger
+	// rest is the longest that a worker of the load idles between two names.
+	rest time.Duration
 }
 
 type authority struct {
@@ -53,7 +58,9 @@ type authority struct {
 type frontend struct {
 	*server
 	pkiDir, cacheDir string
-	master           *fleettest.SaltMaster
+	// metrics is the address of /readyz.
+	metrics string
+	master  *fleettest.SaltMaster
 }
 
 func newAuthority(t *testing.T, dir string, flags ...string) *authority {
@@ -82,16 +89,36 @@ func fleetOf(t *testing.T, a *authority) *fleet {
 	roots.AddCert(chain.Root())
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots, ServerName: "localhost"}, MaxIdleConnsPerHost: 8}
 	t.Cleanup(transport.CloseIdleConnections)
-	return &fleet{t: t, authority: a, adminDir: a.dir, chain: chain, client: &http.Client{Transport: transport, Timeout: patience}, ledger: newLedger()}
+	return &fleet{t: t, authority: a, authorities: []*authority{a}, adminDir: a.dir, chain: chain, client: &http.Client{Transport: transport, Timeout: patience}, ledger: newLedger()}
+}
+
+// addSecondAuthority starts one under parent, and has the admin log in to both.
+func (f *fleet) addSecondAuthority(parent string, flags ...string) *authority {
+	f.t.Helper()
+	second := newAuthority(f.t, filepath.Join(parent, "authority"), flags...)
+	require.NoError(f.t, os.Mkdir(second.dir, 0o700))
+	_, err := output(f.t.Context(), "cp", "-a", datadir.Dir(f.authority.dir).SigningKeys(), second.dir)
+	require.NoError(f.t, err)
+	second.start()
+	f.authorities = append(f.authorities, second)
+	token := f.tokenFile("--role", "admin", "--name", "alice")
+	f.adminDir = f.t.TempDir()
+	f.cli("login", "--authority", f.authority.grpc+","+second.grpc, "--token-file", token)
+	return second
 }
 
 func (f *fleet) addFrontend(authorities ...string) *frontend {
 	f.t.Helper()
+	return f.addFrontendUnder(f.t.TempDir(), authorities...)
+}
+
+func (f *fleet) addFrontendUnder(parent string, authorities ...string) *frontend {
+	f.t.Helper()
 	name := fmt.Sprintf("master%d.test", len(f.frontends))
-	front := &frontend{pkiDir: fleettest.PKIDir(f.t), cacheDir: f.t.TempDir()}
+	front := &frontend{pkiDir: fleettest.PKIDir(f.t), cacheDir: f.t.TempDir(), metrics: freeAddress(f.t)}
 	front.master = fleettest.StartSaltMaster(f.t, front.cacheDir)
 	require.NoError(f.t, os.Mkdir(filepath.Join(front.pkiDir, "minions_pre"), 0o700))
-	front.server = newServer(f.t, f.t.TempDir(), "frontend", "--authority", strings.Join(authorities, ","),
+	front.server = newServer(f.t, filepath.Join(parent, "frontend"), "frontend", "--authority", strings.Join(authorities, ","), "--metrics-listen", front.metrics,
 		"--token-file", f.tokenFile("--role", "frontend", "--name", name, "--alt-name", "localhost"),
 		"--salt-pki-dir", front.pkiDir, "--salt-cache-dir", front.cacheDir, "--salt-sock-dir", front.master.SockDir)
 	front.start()

@@ -94,6 +94,12 @@ func (l *ledger) acknowledge(change, name, state string) {
 	})
 }
 
+func (l *ledger) serial(name string) string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.records[name].serial
+}
+
 func (l *ledger) snapshot() map[string]record {
 	l.mu.Lock()
 	defer l.mu.Unlock()

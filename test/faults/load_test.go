@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -47,7 +48,7 @@ func (w *worker) hangUp() {
 // enrol returns a new host, and an error unless its certificate was served.
 func (w *worker) enrol(through *server) (name string, err error) {
 	change := frontendEnrolment
-	if through == w.authority.server {
+	if slices.ContainsFunc(w.authorities, func(a *authority) bool { return a.server == through }) {
 		change = directEnrolment
 	}
 	name, _ = w.ledger.newName()
@@ -137,38 +138,17 @@ func pause(ctx context.Context) bool {
 	return ctx.Err() == nil
 }
 
-// startLoad keeps hosts and minions coming and going, at the authority and
-// through each frontend, and watches every server's CRL.
-func (f *fleet) startLoad() (stop func()) {
+// repeat has a worker of its own take each step again and again, until stop is called or the test ends.
+func (f *fleet) repeat(steps ...func(*worker)) (stop func()) {
 	ctx, cancel := context.WithCancel(f.t.Context())
 	var workers sync.WaitGroup
-	repeat := func(step func(*worker)) {
+	for _, step := range steps {
 		w := f.newWorker(ctx)
 		workers.Go(func() {
 			for pause(ctx) {
 				step(w)
+				time.Sleep(rand.N(f.rest + 1))
 			}
-		})
-	}
-	servers := []*server{f.authority.server}
-	for _, front := range f.frontends {
-		servers = append(servers, front.server)
-		repeat(func(w *worker) {
-			front.master.Maintain()
-			id, err := w.offer(front)
-			w.live(id, err, nil, []string{accepted}, []string{accepted, rejected}, []string{accepted, absent})
-		})
-	}
-	for _, s := range servers {
-		for range 2 {
-			repeat(func(w *worker) {
-				name, err := w.enrol(s)
-				w.live(name, err, nil, nil, nil, []string{revoked}, []string{absent}, []string{revoked, absent})
-			})
-		}
-		repeat(func(*worker) {
-			_, _ = f.revokedSerials(s) // An outage is no fault; an older CRL is.
-			time.Sleep(100 * time.Millisecond)
 		})
 	}
 	stop = func() {
@@ -177,6 +157,34 @@ func (f *fleet) startLoad() (stop func()) {
 	}
 	f.t.Cleanup(stop)
 	return stop
+}
+
+// startLoad keeps hosts and minions coming and going, at each authority and
+// through each frontend, and watches every server's CRL.
+func (f *fleet) startLoad() (stop func()) {
+	var steps []func(*worker)
+	var servers []*server
+	for _, a := range f.authorities {
+		servers = append(servers, a.server)
+	}
+	for _, front := range f.frontends {
+		servers = append(servers, front.server)
+		steps = append(steps, func(*worker) { front.master.Maintain() }, func(w *worker) {
+			id, err := w.offer(front)
+			w.live(id, err, nil, []string{accepted}, []string{accepted, rejected}, []string{accepted, absent})
+		})
+	}
+	for _, s := range servers {
+		host := func(w *worker) {
+			name, err := w.enrol(s)
+			w.live(name, err, nil, nil, nil, []string{revoked}, []string{absent}, []string{revoked, absent})
+		}
+		steps = append(steps, host, host, func(*worker) {
+			_, _ = f.revokedSerials(s) // An outage is no fault; an older CRL is.
+			time.Sleep(100 * time.Millisecond)
+		})
+	}
+	return f.repeat(steps...)
 }
 
 // awaitMore waits until the load has had n more of each of these changes acknowledged.

@@ -17,7 +17,10 @@ import (
 	"testing"
 )
 
-var long = flag.Bool("long", false, "repeat each fault as often as the manual says")
+var (
+	long = flag.Bool("long", false, "repeat each fault as often as the manual says")
+	seed = flag.Uint64("seed", 1, "chooses the faults of the mixed run, their order and their victims")
+)
 
 // The programs under test. caload is empty unless FLEETPKI_CHECKS is set.
 var binary, caload string

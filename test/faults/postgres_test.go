@@ -9,7 +9,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
 )
 
@@ -45,15 +44,9 @@ func TestOneOfTwoAuthoritiesIsKilled(t *testing.T) {
 	t.Parallel()
 	store := []string{"--store", pgtest.Start(t).NewDatabase()}
 	f := startFleet(t, t.TempDir(), store...)
-	first, second := f.authority, newAuthority(t, t.TempDir(), store...)
-	_, err := output(t.Context(), "cp", "-a", datadir.Dir(first.dir).SigningKeys(), second.dir)
-	require.NoError(t, err)
-	second.start()
+	first, second := f.authority, f.addSecondAuthority(t.TempDir(), store...)
 	f.addFrontend(first.grpc, second.grpc)
 	f.addFrontend(second.grpc, first.grpc)
-	token := f.tokenFile("--role", "admin", "--name", "alice")
-	f.adminDir = t.TempDir()
-	f.cli("login", "--authority", first.grpc+","+second.grpc, "--token-file", token)
 
 	stopLoad := f.startLoad()
 	var slowest time.Duration

@@ -133,19 +133,38 @@ func (s *server) awaitReady() {
 	s.await(s.stdout, `"listen"`)
 }
 
+// awaitLaunch waits until the server is ready, has refused to start, or has logged one of these texts.
+func (s *server) awaitLaunch(texts ...string) {
+	s.t.Helper()
+	eventually(s.t, func() error {
+		log := s.log.String()
+		if s.hasEnded() || s.stdout.String() != "" || slices.ContainsFunc(texts, func(text string) bool { return strings.Contains(log, text) }) {
+			return nil
+		}
+		return fmt.Errorf("%s is still starting", s.cmd)
+	})
+}
+
 func (s *server) await(in *transcript, text string) {
 	s.t.Helper()
 	eventually(s.t, func() error {
-		select {
-		case <-s.ended:
+		if s.hasEnded() {
 			s.t.Fatalf("%s ended by itself: %s", s.cmd, s.cmd.ProcessState)
-		default:
 		}
 		if !strings.Contains(in.String(), text) {
 			return fmt.Errorf("%s has not said %s", s.cmd, text)
 		}
 		return nil
 	})
+}
+
+func (s *server) hasEnded() bool {
+	select {
+	case <-s.ended:
+		return true
+	default:
+		return false
+	}
 }
 
 func (s *server) signal(signal syscall.Signal) {
