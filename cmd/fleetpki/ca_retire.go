@@ -16,7 +16,7 @@ func retireFlags() []cli.Flag {
 	return append(rootKeyFlags(),
 		&cli.StringSliceFlag{Name: "crl", Usage: "install the CRL in `FILE`, on which a root that is elsewhere has revoked the old intermediate"},
 		&cli.BoolFlag{Name: "no-revoke", Usage: "leave the old intermediate valid for whoever trusts the root"},
-		&cli.BoolFlag{Name: "force", Usage: "cut off whatever still hangs on it, compilers that have not reloaded too"},
+		&cli.BoolFlag{Name: "force", Usage: "cut off whatever still hangs on it, also authorities that have not moved and compilers that have not reloaded"},
 	)
 }
 

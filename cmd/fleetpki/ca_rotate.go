@@ -53,7 +53,7 @@ Examples:
 				Action: runPublish,
 			},
 			step(pb.Step_STEP_ACTIVATE, "sign with the new intermediate, and move the servers to it",
-				&cli.BoolFlag{Name: "force", Usage: "even if a frontend or its compiler lacks the new bundle"}),
+				&cli.BoolFlag{Name: "force", Usage: "even if an authority lacks the new key, or a frontend or its compiler the new bundle"}),
 			{
 				Name: "retire", Usage: "stop trusting the old intermediate, and revoke it on the root's CRL", Description: description,
 				Flags: retireFlags(), Action: runRetire,

@@ -15,13 +15,14 @@ const dependentsShown = 20
 
 type caJSON struct {
 	fingerprintJSON
-	Changed    bool             `json:"changed"`
-	Stage      string           `json:"stage"`
-	Issuers    []issuerJSON     `json:"issuers"`
-	Behind     []behindJSON     `json:"frontends_behind"`
-	Dependents []dependentsJSON `json:"dependents"`
-	Warnings   []string         `json:"warnings"`
-	Next       []string         `json:"next"`
+	Changed     bool             `json:"changed"`
+	Stage       string           `json:"stage"`
+	Issuers     []issuerJSON     `json:"issuers"`
+	Behind      []behindJSON     `json:"frontends_behind"`
+	Authorities []behindJSON     `json:"authorities_behind"`
+	Dependents  []dependentsJSON `json:"dependents"`
+	Warnings    []string         `json:"warnings"`
+	Next        []string         `json:"next"`
 }
 
 type behindJSON struct {
@@ -87,10 +88,11 @@ func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
 	if err != nil {
 		return err
 	}
+	behind := func(s *pb.Straggler) behindJSON { return behindJSON{s.GetName(), s.GetReason()} }
 	shown := caJSON{
 		fingerprintJSON: prints, Changed: outcome.changed, Stage: display.Word(d.GetStage()),
 		Issuers: newStatusJSON(&pb.StatusResponse{Issuers: d.GetIssuers()}).Issuers,
-		Behind:  convert(d.GetStragglers(), func(s *pb.Straggler) behindJSON { return behindJSON{s.GetName(), s.GetReason()} }),
+		Behind:  convert(d.GetStragglers(), behind), Authorities: convert(d.GetAuthorities(), behind),
 		Dependents: convert(d.GetDependents(), func(n *pb.Dependents) dependentsJSON {
 			return dependentsJSON{display.Word(n.GetRole()), n.GetCount(), slices.DeleteFunc(orEmpty(n.GetNames()), func(name string) bool { return name == "" })}
 		}),
@@ -108,7 +110,9 @@ func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
 	facts.Row("Stage", shown.Stage)
 	printf(c, "CA\n%s", &facts)
 	printIssuers(c, shown.Issuers)
-	printCASection(c, "Frontends that have yet to take the last step", convert(shown.Behind, func(b behindJSON) []string { return []string{display.Name(b.Name), b.Reason} }))
+	behindRow := func(b behindJSON) []string { return []string{display.Name(b.Name), b.Reason} }
+	printCASection(c, "Authorities that are not ready for the next step", convert(shown.Authorities, behindRow))
+	printCASection(c, "Frontends that have yet to take the last step", convert(shown.Behind, behindRow))
 	printCASection(c, "Still on the old CA", convert(shown.Dependents, dependentsRow))
 	line := func(text string) []string { return []string{text} }
 	printCASection(c, "Warnings", convert(shown.Warnings, line))

@@ -9,6 +9,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/datadir"
@@ -24,9 +25,15 @@ type storeMoveJSON struct {
 	SetAside string `json:"set_aside,omitempty"`
 }
 
+type storeForgetJSON struct {
+	Name    string `json:"name"`
+	Changed bool   `json:"changed"`
+}
+
 func storeCommand() *cli.Command {
 	const examples = `Examples:
-  fleetpki store move 'postgres://fleetpki@db.example.com/fleetpki?sslmode=verify-full&passfile=/etc/fleetpki/pgpass'`
+  fleetpki store move 'postgres://fleetpki@db.example.com/fleetpki?sslmode=verify-full&passfile=/etc/fleetpki/pgpass'
+  fleetpki store forget ca2.example.com:/var/lib/fleetpki`
 	return &cli.Command{
 		Name:        "store",
 		Usage:       "move the store to PostgreSQL, for several authorities",
@@ -41,6 +48,15 @@ comes from PGPASSWORD or a passfile.
 
 ` + examples,
 			Action: moveStore,
+		}, {
+			Name:      "forget",
+			Usage:     "stop waiting for an authority that is gone for good",
+			ArgsUsage: "HOST:DIR",
+			Description: `Revokes the server certificates of an authority that "fleetpki doctor" lists as
+away, so that no rotation waits for it. It counts again if it is started again.
+
+` + examples,
+			Action: forgetAuthority,
 		}},
 	}
 }
@@ -124,4 +140,25 @@ func moveStore(c *cli.Context) error {
 			display.Text(at.String()), display.Name(old), startLine(c))
 	}
 	return nil
+}
+
+func forgetAuthority(c *cli.Context) error {
+	if c.NArg() != 1 {
+		return cmdline.Usagef("store forget takes one authority, as `fleetpki doctor` names it")
+	}
+	name := c.Args().First()
+	return asCAAdmin(c, func(service pb.CAServiceClient) error {
+		reply, err := service.ForgetAuthority(c.Context, &pb.ForgetAuthorityRequest{Name: name})
+		switch {
+		case err != nil:
+			return err
+		case c.Bool("json"):
+			return printJSON(c, storeForgetJSON{name, reply.GetChanged()})
+		case reply.GetChanged():
+			printf(c, "Forgot %s, and revoked its server certificates.\nIts directory still holds signing keys and an admin's key, so destroy it.\n", display.Name(name))
+		default:
+			printf(c, "%s is forgotten already.\n", display.Name(name))
+		}
+		return nil
+	})
 }

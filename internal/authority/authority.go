@@ -98,8 +98,11 @@ type Authority struct {
 	log   *slog.Logger
 	now   func() time.Time
 	names []string
+	// name tells this authority from the others on its database, and is empty on an embedded store.
+	name string
 
 	keys          *keyring
+	keyHealth     keyHealth
 	inForce       atomic.Pointer[settings]
 	listener      *servercert.Certificates
 	ocsp          *ocspResponder
@@ -154,7 +157,7 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 		return nil, err
 	}
 	a := &Authority{dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now, onCommitted: opts.OnCommitted}
-	a.keys = &keyring{dir: a.dir, store: keys, onSigned: opts.OnSigned}
+	a.keys = &keyring{dir: a.dir, store: keys, onSigned: opts.OnSigned, onFailure: a.keyFailed}
 	a.ocsp = newOCSPResponder()
 	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	if a.now == nil {
@@ -179,6 +182,10 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	a.AddFindings(a.listenerFindings)
 	a.AddFindings(a.diskFindings)
 	a.AddFindings(a.databaseFindings)
+	a.AddFindings(a.keyFindings)
+	if a.db.Shared() != nil {
+		a.name = nameOf(a.dir)
+	}
 	return a, nil
 }
 

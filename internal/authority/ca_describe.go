@@ -62,6 +62,7 @@ func (a *Authority) DescribeCA(ctx context.Context, c Caller) (*pb.CADescription
 	return d, a.db.View(ctx, func(v *state.View) error {
 		if r.old != nil {
 			d.Stragglers, d.Dependents = a.behindRotation(v, trust), a.dependents(v, c, r)
+			d.Authorities = a.authoritiesBehind(v, r)
 		}
 		return nil
 	})

@@ -32,6 +32,9 @@ func (a *Authority) retire(ctx context.Context, c Caller, request *pb.RotateCARe
 	if r.stage == pb.Stage_STAGE_PUBLISHED {
 		return false, errkind.Conflict.Errorf("%q still signs; run `fleetpki ca rotate activate` first", r.old.Subject.CommonName)
 	}
+	if err := a.checkAuthorities(ctx, r, force, "no client could verify an authority that has not moved to the new CA"); err != nil {
+		return false, err
+	}
 	dependents, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Dependents { return a.dependents(v, c, r) })
 	if err != nil {
 		return false, err

@@ -20,6 +20,9 @@ func (a *Authority) RotateCA(ctx context.Context, c Caller, r *pb.RotateCAReques
 	if err := c.requireFullAdmin(); err != nil {
 		return false, err
 	}
+	if !r.GetForce() {
+		a.awaitAuthorities(ctx, r.GetStep())
+	}
 	a.crlMu.Lock()
 	defer a.crlMu.Unlock()
 	switch r.GetStep() {
@@ -125,11 +128,11 @@ func (a *Authority) intermediateOfOwnRoot(trust *state.Trust, request *pb.Rotate
 // the authority made, and returns a chain that begins with it.
 func (a *Authority) withNewIssuer(held *ca.Chain, certs []*x509.Certificate) (*ca.Chain, error) {
 	i := slices.IndexFunc(certs, func(cert *x509.Certificate) bool {
-		_, err := a.keys.issuer(cert)
+		_, err := a.keys.keyOf(cert)
 		return err == nil
 	})
 	if i < 0 {
-		return nil, errkind.Invalid.Errorf("no certificate given is for a new key of this authority; have a request from `fleetpki ca rotate publish --csr FILE` signed")
+		return nil, errkind.Invalid.Errorf("no certificate given is for a new key of this authority; have a request from `fleetpki ca rotate publish --csr FILE` signed, and give the result to the authority that made the request")
 	}
 	issuer := certs[i]
 	if slices.ContainsFunc(held.Certificates(), func(cert *x509.Certificate) bool { return bytes.Equal(cert.RawSubject, issuer.RawSubject) }) {
@@ -159,6 +162,9 @@ func (a *Authority) activate(ctx context.Context, c Caller, force bool) (bool, e
 	if err := a.checkIssuer(trust.Chain, r.new); err != nil {
 		return false, err
 	}
+	if err := a.checkAuthorities(ctx, r, force, "an authority without the new key could sign nothing"); err != nil {
+		return false, err
+	}
 	if err := a.checkFrontends(ctx, trust, force, "a frontend or compiler without the new bundle would refuse the new CA's hosts"); err != nil {
 		return false, err
 	}
@@ -171,8 +177,16 @@ func (a *Authority) activate(ctx context.Context, c Caller, force bool) (bool, e
 // checkFrontends refuses a step while a frontend, or the compiler beside it, has not taken the last one.
 func (a *Authority) checkFrontends(ctx context.Context, trust *state.Trust, force bool, danger string) error {
 	stragglers, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Straggler { return a.behindRotation(v, trust) })
-	if err != nil || len(stragglers) == 0 || force {
+	if err != nil || force {
 		return err
+	}
+	return refuseStep(danger, stragglers)
+}
+
+// refuseStep returns nil if nobody is behind.
+func refuseStep(danger string, stragglers []*pb.Straggler) error {
+	if len(stragglers) == 0 {
+		return nil
 	}
 	var reasons []string
 	for _, s := range stragglers {

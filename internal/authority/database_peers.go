@@ -3,7 +3,6 @@ package authority
 import (
 	"context"
 	"fmt"
-	"os"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -24,19 +23,17 @@ const (
 )
 
 // peerNote is what another authority on the same database knows of frontends and of itself.
-// It travels as a StatusResponse, which has a time while its author serves.
 type peerNote struct {
-	serving   bool
-	frontends []*pb.FrontendStatus
-	findings  []*pb.HealthFinding
+	*pb.AuthorityNote
+	serving bool
 }
 
 func readNotes(notes []store.Note) []peerNote {
 	var read []peerNote
 	for _, note := range notes {
-		status := &pb.StatusResponse{}
-		if proto.Unmarshal(note.Text, status) == nil {
-			read = append(read, peerNote{status.GetTime() != nil && note.AgeSeconds < peerSilence.Seconds(), status.GetFrontends(), status.GetFindings()})
+		text := &pb.AuthorityNote{}
+		if proto.Unmarshal(note.Text, text) == nil {
+			read = append(read, peerNote{text, text.GetTime() != nil && note.AgeSeconds < peerSilence.Seconds()})
 		}
 	}
 	return read
@@ -80,18 +77,21 @@ func (a *Authority) postNotes(ctx context.Context) {
 }
 
 func (a *Authority) postNote(ctx context.Context, servingAt *timestamppb.Timestamp) error {
-	// Policy files and upstreams are each authority's own, so the others cannot check them.
-	findings := append(warningFindings(a.policyWarnings()), a.parts.findings()...)
-	machine, _ := os.Hostname() // Without it, the finding still says that it is another's.
-	for _, f := range findings {
-		f.Cause = fmt.Sprintf("at the other authority on %q, %s", machine, f.GetCause())
+	note := a.ownNote()
+	// Keys, policy files and upstreams are each authority's own, so the others cannot check them.
+	note.Time, note.Frontends, note.Findings = servingAt, a.frontends.own(), append(warningFindings(a.policyWarnings()), a.parts.findings()...)
+	for _, f := range note.GetFindings() {
+		if f.GetSubject() == ownSubject {
+			f.Subject = a.name
+		} else {
+			f.Cause = fmt.Sprintf("at the authority %s, %s", a.name, f.GetCause())
+		}
 	}
-	text, err := proto.Marshal(&pb.StatusResponse{Time: servingAt, Frontends: a.frontends.own(), Findings: findings})
+	text, err := proto.Marshal(note)
 	if err != nil {
 		return err
 	}
-	// An empty message must not become SQL's NULL.
-	return a.db.Shared().PostNote(ctx, append([]byte{}, text...))
+	return a.db.Shared().PostNote(ctx, text)
 }
 
 func (a *Authority) fetchNotes(ctx context.Context) error {

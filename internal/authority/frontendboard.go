@@ -17,8 +17,8 @@ type frontendBoard struct {
 	mu        sync.Mutex
 	rows      map[string]*frontendRow
 	elsewhere map[string]*pb.FrontendStatus
-	// peers is what the other authorities that serve have found about themselves.
-	peers []*pb.HealthFinding
+	// peers are the notes of the other authorities that serve.
+	peers []*pb.AuthorityNote
 	// reported is for news at this authority, and changed for news at any.
 	reported, changed notify.Signal
 }
@@ -63,12 +63,12 @@ func (b *frontendBoard) own() []*pb.FrontendStatus {
 // learn replaces what is known from other authorities.
 func (b *frontendBoard) learn(notes []peerNote) {
 	elsewhere := map[string]*pb.FrontendStatus{}
-	var peers []*pb.HealthFinding
+	var peers []*pb.AuthorityNote
 	for _, note := range notes {
 		if note.serving {
-			peers = append(peers, note.findings...)
+			peers = append(peers, note.AuthorityNote)
 		}
-		for _, status := range note.frontends {
+		for _, status := range note.GetFrontends() {
 			if status.GetReport() != nil {
 				vetReport(status.GetName(), status.GetReport())
 			}
@@ -82,7 +82,7 @@ func (b *frontendBoard) learn(notes []peerNote) {
 	b.changed.Broadcast()
 }
 
-func (b *frontendBoard) peerFindings() []*pb.HealthFinding {
+func (b *frontendBoard) servingPeers() []*pb.AuthorityNote {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.peers

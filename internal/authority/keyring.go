@@ -3,12 +3,13 @@ package authority
 import (
 	"crypto"
 	"crypto/x509"
-	"fmt"
+	"io"
 	"sync"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -17,13 +18,15 @@ type keyring struct {
 	dir      datadir.Dir
 	store    *custody.Keys
 	onSigned Timer
-	keys     sync.Map
+	// onFailure is told why a key did not sign, which callers are not.
+	onFailure func(error)
+	keys      sync.Map
 }
 
-// check fails unless every issuer can sign.
+// check fails unless it has the key of every issuer.
 func (k *keyring) check(trust *state.Trust) error {
 	for _, cert := range trust.Issuers {
-		if _, err := k.issuer(cert); err != nil {
+		if _, err := k.keyOf(cert); err != nil {
 			return err
 		}
 	}
@@ -60,15 +63,49 @@ func (k *keyring) signer(id string) (crypto.Signer, error) {
 	return key, err
 }
 
-func (k *keyring) issuer(cert *x509.Certificate) (*ca.Issuer, error) {
+// fixLostKey is for a key whose file is missing or wrong.
+const fixLostKey = "copy that file from the keys/ of another authority, or from a backup"
+
+func (k *keyring) keyOf(cert *x509.Certificate) (crypto.Signer, error) {
 	id := ca.IssuerID(cert)
 	key, err := k.signer(id)
 	if err != nil {
-		return nil, fmt.Errorf("the CA %q cannot sign without its key, so restore that from a copy: %w", cert.Subject.CommonName, err)
+		return nil, errkind.WithFix(fixLostKey, "the CA %q cannot sign without its key: %w", cert.Subject.CommonName, err)
 	}
-	issuer, err := ca.NewIssuer(cert, k.onSigned.around(key))
+	if _, err := ca.NewIssuer(cert, key); err != nil {
+		k.keys.Delete(id) // The right file may yet take its place.
+		return nil, errkind.WithFix(fixLostKey, "%s: %w", custody.Path(k.dir, id), err)
+	}
+	return key, nil
+}
+
+func (k *keyring) issuer(cert *x509.Certificate) (*ca.Issuer, error) {
+	key, err := k.keyOf(cert)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", custody.Path(k.dir, id), err)
+		return nil, k.failed(err)
 	}
-	return issuer, nil
+	return ca.NewIssuer(cert, watchedKey{k.onSigned.around(key), k})
+}
+
+// failed returns an error that sends a client on to another authority. Strangers
+// may be shown it, so it names no file and no token.
+func (k *keyring) failed(cause error) error {
+	if k.onFailure == nil {
+		return cause
+	}
+	k.onFailure(cause)
+	return errkind.Unavailable.Errorf("the authority cannot use its signing key; `fleetpki doctor` and its log say why")
+}
+
+type watchedKey struct {
+	crypto.Signer
+	keyring *keyring
+}
+
+func (w watchedKey) Sign(random io.Reader, digest []byte, opts crypto.SignerOpts) ([]byte, error) {
+	signature, err := w.Signer.Sign(random, digest, opts)
+	if err != nil {
+		return nil, w.keyring.failed(err)
+	}
+	return signature, nil
 }

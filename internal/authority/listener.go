@@ -64,12 +64,33 @@ var listenerCheck = finding.Check{
 	Fix: "see that tls/ in its --dir can be written and that it can sign; it tries again each minute",
 }
 
+var oldCACheck = finding.Check{Code: "authority-old-ca", Level: finding.Fault, Fix: listenerCheck.Fix}
+
 // listenerFindings tells of a renewal that failed, since only days remain until no client can connect.
 func (a *Authority) listenerFindings() []*pb.HealthFinding {
 	if err := a.listenerFailure.Load(); err != nil && *err != nil {
+		if signer := a.Trust().Issuers[0]; !only(a.servesUnder(), signer) {
+			return []*pb.HealthFinding{oldCACheck.Foundf(ownSubject, "it still serves under the old CA, since it has no server certificate from %q: %v", signer.Subject.CommonName, *err)}
+		}
 		return []*pb.HealthFinding{listenerCheck.Foundf(ownSubject, "it cannot renew its server certificate, which ends within days: %v", *err)}
 	}
 	return nil
+}
+
+// servesUnder returns the id of each server certificate's issuer, or "" for one that has left the bundle.
+func (a *Authority) servesUnder() (ids []string) {
+	for _, cert := range a.listener.Held() {
+		id := ""
+		if issuer := a.Trust().Chain.IssuerOf(cert); issuer != nil {
+			id = ca.IssuerID(issuer)
+		}
+		ids = append(ids, id)
+	}
+	return ids
+}
+
+func only(ids []string, issuer *x509.Certificate) bool {
+	return !slices.ContainsFunc(ids, func(id string) bool { return id != ca.IssuerID(issuer) })
 }
 
 func (a *Authority) shownSerials() (serials []string) {
@@ -83,9 +104,13 @@ func lastsTooLong(notBefore, notAfter time.Time) bool {
 	return notAfter.Sub(notBefore) > ca.Backdate+listenerTTL
 }
 
-// noLongerHolds is false if the store cannot be read, since no new certificate could be recorded either.
+// noLongerHolds is also true of a certificate that is on record as another authority's, or as nobody's.
+// It is false if the store cannot be read, since no new certificate could be recorded either.
 func (a *Authority) noLongerHolds(ctx context.Context, cert *x509.Certificate) bool {
-	holds, err := state.Read(ctx, a.db, func(v *state.View) bool { return a.stillHolds(v, cert.Raw) })
+	holds, err := state.Read(ctx, a.db, func(v *state.View) bool {
+		issuance := a.issuanceOf(v, cert)
+		return state.IsLive(issuance, a.now()) && issuance.GetAuthority() == a.name
+	})
 	return err == nil && !holds
 }
 

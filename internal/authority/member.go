@@ -89,6 +89,9 @@ func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Su
 	if err != nil {
 		return nil, err
 	}
+	if c.Role() == pb.Role_ROLE_AUTHORITY {
+		d.issuance.Authority = a.name
+	}
 	if err := a.commitOwn(ctx, c, d, fmt.Sprintf("a server certificate (%s)", ca.KeyTypeOf(subject.PublicKey))); err != nil {
 		return nil, err
 	}

@@ -63,8 +63,9 @@ func (a *Authority) signMaster(ctx context.Context, master *pb.Master) (*pb.Mast
 	}
 	signer, err := a.readMasterSigningKey(signing)
 	if err != nil {
-		return nil, err
+		return nil, a.keys.failed(err)
 	}
+	signer = watchedKey{signer, a.keys}
 	var sha1Err, sha224Err error
 	master.SignatureSha1, sha1Err = keystore.SignMaster(signer, master.GetText(), crypto.SHA1)
 	master.SignatureSha224, sha224Err = keystore.SignMaster(signer, master.GetText(), crypto.SHA224)

@@ -39,10 +39,10 @@ func (a *Authority) readMasterSigningKey(signing *pb.MasterSigning) (crypto.Sign
 	name := masterSigningName(public)
 	signer, err := a.keys.store.Load(name)
 	if err != nil {
-		return nil, fmt.Errorf("no Salt master's key can be signed without the master_sign key, so restore that from a copy: %w", err)
+		return nil, errkind.WithFix(fixLostKey, "no Salt master's key can be signed without the master_sign key: %w", err)
 	}
 	if !ca.SameKey(signer.Public(), public.Public()) {
-		return nil, fmt.Errorf("%s is not the master_sign key that minions trust; restore it from a copy", custody.Path(a.dir, name))
+		return nil, errkind.WithFix(fixLostKey, "%s is not the master_sign key that minions trust", custody.Path(a.dir, name))
 	}
 	return signer, nil
 }

@@ -28,33 +28,35 @@ const (
 // Maintain renews the CRLs and the authority's own certificates until ctx ends.
 // It follows a change of the chain at once.
 func (a *Authority) Maintain(ctx context.Context) {
-	var withPeers sync.WaitGroup
-	defer withPeers.Wait()
+	var jobs sync.WaitGroup
+	defer jobs.Wait()
+	jobs.Go(func() { a.watchKeys(ctx) })
 	if a.db.Shared() != nil {
-		withPeers.Go(func() { a.postNotes(ctx) })
-		withPeers.Go(func() { a.followNotes(ctx) })
-		withPeers.Go(func() { a.coverCRLs(ctx) })
+		jobs.Go(func() { a.postNotes(ctx) })
+		jobs.Go(func() { a.followNotes(ctx) })
+		jobs.Go(func() { a.coverCRLs(ctx) })
 	}
 	ticker, pulses := time.NewTicker(upkeepInterval), time.NewTicker(pulse)
 	defer ticker.Stop()
 	defer pulses.Stop()
 	var kept *ca.Chain
 	for ctx.Err() == nil {
-		changed := a.db.TrustChanged()
+		changed, mended := a.db.TrustChanged(), a.keyHealth.mended.Next()
 		if chain := a.Trust().Chain; chain != kept || a.lostListener(ctx) {
 			kept = chain
 			if err := a.upkeep(ctx); err != nil && ctx.Err() == nil {
 				a.log.Error("upkeep failed, and will be tried again in a minute", "error", err)
 			}
+			a.frontends.reported.Broadcast() // A rotation may be waiting to hear of this.
 		}
-		if a.awaitUpkeep(ctx, changed, ticker.C, pulses.C) {
+		if a.awaitUpkeep(ctx, changed, mended, ticker.C, pulses.C) {
 			kept = nil
 		}
 	}
 }
 
 // awaitUpkeep reports whether upkeep is due even if the chain is the same.
-func (a *Authority) awaitUpkeep(ctx context.Context, changed <-chan struct{}, ticks, pulses <-chan time.Time) bool {
+func (a *Authority) awaitUpkeep(ctx context.Context, changed, mended <-chan struct{}, ticks, pulses <-chan time.Time) bool {
 	for {
 		select {
 		case <-ticks:
@@ -63,6 +65,8 @@ func (a *Authority) awaitUpkeep(ctx context.Context, changed <-chan struct{}, ti
 			if a.diskRecovered(ctx) {
 				return true
 			}
+		case <-mended:
+			return true
 		case <-changed:
 			return false
 		case <-ctx.Done():
@@ -72,8 +76,8 @@ func (a *Authority) awaitUpkeep(ctx context.Context, changed <-chan struct{}, ti
 }
 
 func (a *Authority) upkeep(ctx context.Context) error {
-	// Another authority may have published a CA whose key has yet to be copied here.
-	return errors.Join(a.keys.check(a.Trust()), a.refreshCRLs(ctx), a.keepSuccession(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
+	a.checkKeys(ctx)
+	return errors.Join(a.refreshCRLs(ctx), a.keepSuccession(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
 }
 
 func (a *Authority) keepBundle() error {

@@ -70,6 +70,8 @@ var access = map[string][]pb.Role{
 	pb.CAService_RotateCA_FullMethodName:    admins,
 	pb.CAService_InstallCRLs_FullMethodName: admins,
 
+	pb.CAService_ForgetAuthority_FullMethodName: admins,
+
 	reflectionpb.ServerReflection_ServerReflectionInfo_FullMethodName: admins,
 }
 

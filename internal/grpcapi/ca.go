@@ -52,3 +52,8 @@ func (s caService) InstallCRLs(ctx context.Context, r *pb.InstallCRLsRequest) (*
 	changed, err := s.authority.InstallCRLs(ctx, callerOf(ctx), r.GetCrls())
 	return &pb.InstallCRLsResponse{Changed: changed}, err
 }
+
+func (s caService) ForgetAuthority(ctx context.Context, r *pb.ForgetAuthorityRequest) (*pb.ForgetAuthorityResponse, error) {
+	changed, err := s.authority.ForgetAuthority(ctx, callerOf(ctx), r.GetName())
+	return &pb.ForgetAuthorityResponse{Changed: changed}, err
+}

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
@@ -71,7 +70,7 @@ func newServer(running context.Context, a *authority.Authority, options []grpc.S
 	pb.RegisterAuditServiceServer(server, auditService{authority: a})
 	pb.RegisterCAServiceServer(server, caService{authority: a})
 	pb.RegisterBackupServiceServer(server, backupService{authority: a})
-	healthpb.RegisterHealthServer(server, health.NewServer())
+	healthpb.RegisterHealthServer(server, healthService{authority: a, running: running, server: server})
 	reflection.RegisterV1(server)
 	return server
 }

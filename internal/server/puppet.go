@@ -16,8 +16,8 @@ import (
 // puppetBackend fits the authority to the Puppet CA API.
 type puppetBackend struct{ *authority.Authority }
 
-// Ready takes an authority that has lost its database out of its load balancer.
-func (b puppetBackend) Ready() bool { return b.Trust() != nil }
+// Ready takes an authority that has lost its database or its keys out of its load balancer.
+func (b puppetBackend) Ready() bool { return b.Authority.Ready(context.Background()) }
 
 func (b puppetBackend) Submit(ctx context.Context, source, name string, csr []byte) error {
 	return b.Authority.Submit(ctx, authority.Anyone(source), name, csr)

@@ -40,9 +40,17 @@ func (v *View) Issuance(issuerID string, serial []byte) *pb.Issuance {
 
 // IssuedTo returns every certificate that a name has had in a role.
 func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
-	var all []*pb.Issuance
+	var keys []string
 	for serial := range v.suffixes(holderTable(role)+name+"\x00", "", "") {
-		all = append(all, get[pb.Issuance](v, issuancePrefix+serial))
+		keys = append(keys, issuancePrefix+serial)
+	}
+	// The authorities' own certificates run to hundreds, and every status reads them.
+	if role == pb.Role_ROLE_AUTHORITY {
+		v.prefetch(keys)
+	}
+	var all []*pb.Issuance
+	for _, key := range keys {
+		all = append(all, get[pb.Issuance](v, key))
 	}
 	return all
 }

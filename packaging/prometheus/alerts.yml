@@ -95,7 +95,7 @@ groups:
 
       # A frontend's own findings, the CAs and the hosts have the alerts above and below.
       - alert: FleetpkiFinding
-        expr: max without (instance) (fleetpki_findings{code=~"not-in-force|upstream-.*|frontend-(clock|version)", level!="warning"} or fleetpki_findings{level="unknown"}) > 0
+        expr: max without (instance) (fleetpki_findings{code=~"not-in-force|authority-.*|upstream-.*|frontend-(clock|version)", level!="warning"} or fleetpki_findings{level="unknown"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

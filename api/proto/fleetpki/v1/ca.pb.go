@@ -146,8 +146,10 @@ type CADescription struct {
 	// During a rotation: the frontends that, with their compilers, have yet to take its last step.
 	Stragglers []*Straggler `protobuf:"bytes,5,rep,name=stragglers,proto3" json:"stragglers,omitempty"`
 	// During a rotation: who has certificates of the old issuer alone.
-	Dependents    []*Dependents `protobuf:"bytes,6,rep,name=dependents,proto3" json:"dependents,omitempty"`
-	Warnings      []*Warning    `protobuf:"bytes,7,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Dependents []*Dependents `protobuf:"bytes,6,rep,name=dependents,proto3" json:"dependents,omitempty"`
+	Warnings   []*Warning    `protobuf:"bytes,7,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	// During a rotation: the authorities that are not known to be ready for its next step.
+	Authorities   []*Straggler `protobuf:"bytes,8,rep,name=authorities,proto3" json:"authorities,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -227,6 +229,13 @@ func (x *CADescription) GetDependents() []*Dependents {
 func (x *CADescription) GetWarnings() []*Warning {
 	if x != nil {
 		return x.Warnings
+	}
+	return nil
+}
+
+func (x *CADescription) GetAuthorities() []*Straggler {
+	if x != nil {
+		return x.Authorities
 	}
 	return nil
 }
@@ -756,7 +765,7 @@ type RotateCARequest struct {
 	Signed  *Signed              `protobuf:"bytes,2,opt,name=signed,proto3" json:"signed,omitempty"`
 	Ttl     *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	KeyType string               `protobuf:"bytes,4,opt,name=key_type,json=keyType,proto3" json:"key_type,omitempty"`
-	// Activate although a frontend is behind, or retire although the old issuer has dependents.
+	// Go on although an authority or a frontend is behind, or retire although the old issuer has dependents.
 	Force bool `protobuf:"varint,5,opt,name=force,proto3" json:"force,omitempty"`
 	// Retire although the CA above the old issuer has not revoked it.
 	NoRevoke      bool `protobuf:"varint,6,opt,name=no_revoke,json=noRevoke,proto3" json:"no_revoke,omitempty"`
@@ -969,11 +978,100 @@ func (x *InstallCRLsResponse) GetChanged() bool {
 	return false
 }
 
+type ForgetAuthorityRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// HOST:DIR, as findings give it.
+	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForgetAuthorityRequest) Reset() {
+	*x = ForgetAuthorityRequest{}
+	mi := &file_fleetpki_v1_ca_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForgetAuthorityRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForgetAuthorityRequest) ProtoMessage() {}
+
+func (x *ForgetAuthorityRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_ca_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForgetAuthorityRequest.ProtoReflect.Descriptor instead.
+func (*ForgetAuthorityRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_ca_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *ForgetAuthorityRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type ForgetAuthorityResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Changed       bool                   `protobuf:"varint,1,opt,name=changed,proto3" json:"changed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForgetAuthorityResponse) Reset() {
+	*x = ForgetAuthorityResponse{}
+	mi := &file_fleetpki_v1_ca_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForgetAuthorityResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForgetAuthorityResponse) ProtoMessage() {}
+
+func (x *ForgetAuthorityResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_ca_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForgetAuthorityResponse.ProtoReflect.Descriptor instead.
+func (*ForgetAuthorityResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_ca_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ForgetAuthorityResponse) GetChanged() bool {
+	if x != nil {
+		return x.Changed
+	}
+	return false
+}
+
 var File_fleetpki_v1_ca_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\n" +
-	"\x14fleetpki/v1/ca.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\"\xd6\x02\n" +
+	"\x14fleetpki/v1/ca.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\"\x90\x03\n" +
 	"\rCADescription\x12(\n" +
 	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainR\x05chain\x123\n" +
 	"\aissuers\x18\x02 \x03(\v2\x19.fleetpki.v1.IssuerStatusR\aissuers\x12(\n" +
@@ -985,7 +1083,8 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\n" +
 	"dependents\x18\x06 \x03(\v2\x17.fleetpki.v1.DependentsR\n" +
 	"dependents\x120\n" +
-	"\bwarnings\x18\a \x03(\v2\x14.fleetpki.v1.WarningR\bwarnings\"_\n" +
+	"\bwarnings\x18\a \x03(\v2\x14.fleetpki.v1.WarningR\bwarnings\x128\n" +
+	"\vauthorities\x18\b \x03(\v2\x16.fleetpki.v1.StragglerR\vauthorities\"_\n" +
 	"\n" +
 	"Dependents\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x14\n" +
@@ -1027,6 +1126,10 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\x12InstallCRLsRequest\x12\x12\n" +
 	"\x04crls\x18\x01 \x03(\fR\x04crls\"/\n" +
 	"\x13InstallCRLsResponse\x12\x18\n" +
+	"\achanged\x18\x01 \x01(\bR\achanged\",\n" +
+	"\x16ForgetAuthorityRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"3\n" +
+	"\x17ForgetAuthorityResponse\x12\x18\n" +
 	"\achanged\x18\x01 \x01(\bR\achanged*Z\n" +
 	"\x05Stage\x12\x15\n" +
 	"\x11STAGE_UNSPECIFIED\x10\x00\x12\x10\n" +
@@ -1038,7 +1141,7 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\fSTEP_PUBLISH\x10\x01\x12\x11\n" +
 	"\rSTEP_ACTIVATE\x10\x02\x12\x0f\n" +
 	"\vSTEP_RETIRE\x10\x03\x12\x10\n" +
-	"\fSTEP_ABANDON\x10\x042\xd3\x03\n" +
+	"\fSTEP_ABANDON\x10\x042\xb1\x04\n" +
 	"\tCAService\x12G\n" +
 	"\bGetChain\x12\x1c.fleetpki.v1.GetChainRequest\x1a\x1d.fleetpki.v1.GetChainResponse\x12M\n" +
 	"\n" +
@@ -1046,7 +1149,8 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\tRequestCA\x12\x1d.fleetpki.v1.RequestCARequest\x1a\x1e.fleetpki.v1.RequestCAResponse\x12G\n" +
 	"\bExtendCA\x12\x1c.fleetpki.v1.ExtendCARequest\x1a\x1d.fleetpki.v1.ExtendCAResponse\x12G\n" +
 	"\bRotateCA\x12\x1c.fleetpki.v1.RotateCARequest\x1a\x1d.fleetpki.v1.RotateCAResponse\x12P\n" +
-	"\vInstallCRLs\x12\x1f.fleetpki.v1.InstallCRLsRequest\x1a .fleetpki.v1.InstallCRLsResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\vInstallCRLs\x12\x1f.fleetpki.v1.InstallCRLsRequest\x1a .fleetpki.v1.InstallCRLsResponse\x12\\\n" +
+	"\x0fForgetAuthority\x12#.fleetpki.v1.ForgetAuthorityRequest\x1a$.fleetpki.v1.ForgetAuthorityResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_ca_proto_rawDescOnce sync.Once
@@ -1061,64 +1165,69 @@ func file_fleetpki_v1_ca_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_ca_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_fleetpki_v1_ca_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_fleetpki_v1_ca_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_fleetpki_v1_ca_proto_goTypes = []any{
-	(Stage)(0),                  // 0: fleetpki.v1.Stage
-	(Step)(0),                   // 1: fleetpki.v1.Step
-	(*CADescription)(nil),       // 2: fleetpki.v1.CADescription
-	(*Dependents)(nil),          // 3: fleetpki.v1.Dependents
-	(*Signed)(nil),              // 4: fleetpki.v1.Signed
-	(*GetChainRequest)(nil),     // 5: fleetpki.v1.GetChainRequest
-	(*GetChainResponse)(nil),    // 6: fleetpki.v1.GetChainResponse
-	(*DescribeCARequest)(nil),   // 7: fleetpki.v1.DescribeCARequest
-	(*DescribeCAResponse)(nil),  // 8: fleetpki.v1.DescribeCAResponse
-	(*RequestCARequest)(nil),    // 9: fleetpki.v1.RequestCARequest
-	(*RequestCAResponse)(nil),   // 10: fleetpki.v1.RequestCAResponse
-	(*ExtendCARequest)(nil),     // 11: fleetpki.v1.ExtendCARequest
-	(*ExtendCAResponse)(nil),    // 12: fleetpki.v1.ExtendCAResponse
-	(*RotateCARequest)(nil),     // 13: fleetpki.v1.RotateCARequest
-	(*RotateCAResponse)(nil),    // 14: fleetpki.v1.RotateCAResponse
-	(*InstallCRLsRequest)(nil),  // 15: fleetpki.v1.InstallCRLsRequest
-	(*InstallCRLsResponse)(nil), // 16: fleetpki.v1.InstallCRLsResponse
-	(*Chain)(nil),               // 17: fleetpki.v1.Chain
-	(*IssuerStatus)(nil),        // 18: fleetpki.v1.IssuerStatus
-	(*Straggler)(nil),           // 19: fleetpki.v1.Straggler
-	(*Warning)(nil),             // 20: fleetpki.v1.Warning
-	(Role)(0),                   // 21: fleetpki.v1.Role
-	(*durationpb.Duration)(nil), // 22: google.protobuf.Duration
+	(Stage)(0),                      // 0: fleetpki.v1.Stage
+	(Step)(0),                       // 1: fleetpki.v1.Step
+	(*CADescription)(nil),           // 2: fleetpki.v1.CADescription
+	(*Dependents)(nil),              // 3: fleetpki.v1.Dependents
+	(*Signed)(nil),                  // 4: fleetpki.v1.Signed
+	(*GetChainRequest)(nil),         // 5: fleetpki.v1.GetChainRequest
+	(*GetChainResponse)(nil),        // 6: fleetpki.v1.GetChainResponse
+	(*DescribeCARequest)(nil),       // 7: fleetpki.v1.DescribeCARequest
+	(*DescribeCAResponse)(nil),      // 8: fleetpki.v1.DescribeCAResponse
+	(*RequestCARequest)(nil),        // 9: fleetpki.v1.RequestCARequest
+	(*RequestCAResponse)(nil),       // 10: fleetpki.v1.RequestCAResponse
+	(*ExtendCARequest)(nil),         // 11: fleetpki.v1.ExtendCARequest
+	(*ExtendCAResponse)(nil),        // 12: fleetpki.v1.ExtendCAResponse
+	(*RotateCARequest)(nil),         // 13: fleetpki.v1.RotateCARequest
+	(*RotateCAResponse)(nil),        // 14: fleetpki.v1.RotateCAResponse
+	(*InstallCRLsRequest)(nil),      // 15: fleetpki.v1.InstallCRLsRequest
+	(*InstallCRLsResponse)(nil),     // 16: fleetpki.v1.InstallCRLsResponse
+	(*ForgetAuthorityRequest)(nil),  // 17: fleetpki.v1.ForgetAuthorityRequest
+	(*ForgetAuthorityResponse)(nil), // 18: fleetpki.v1.ForgetAuthorityResponse
+	(*Chain)(nil),                   // 19: fleetpki.v1.Chain
+	(*IssuerStatus)(nil),            // 20: fleetpki.v1.IssuerStatus
+	(*Straggler)(nil),               // 21: fleetpki.v1.Straggler
+	(*Warning)(nil),                 // 22: fleetpki.v1.Warning
+	(Role)(0),                       // 23: fleetpki.v1.Role
+	(*durationpb.Duration)(nil),     // 24: google.protobuf.Duration
 }
 var file_fleetpki_v1_ca_proto_depIdxs = []int32{
-	17, // 0: fleetpki.v1.CADescription.chain:type_name -> fleetpki.v1.Chain
-	18, // 1: fleetpki.v1.CADescription.issuers:type_name -> fleetpki.v1.IssuerStatus
+	19, // 0: fleetpki.v1.CADescription.chain:type_name -> fleetpki.v1.Chain
+	20, // 1: fleetpki.v1.CADescription.issuers:type_name -> fleetpki.v1.IssuerStatus
 	0,  // 2: fleetpki.v1.CADescription.stage:type_name -> fleetpki.v1.Stage
-	19, // 3: fleetpki.v1.CADescription.stragglers:type_name -> fleetpki.v1.Straggler
+	21, // 3: fleetpki.v1.CADescription.stragglers:type_name -> fleetpki.v1.Straggler
 	3,  // 4: fleetpki.v1.CADescription.dependents:type_name -> fleetpki.v1.Dependents
-	20, // 5: fleetpki.v1.CADescription.warnings:type_name -> fleetpki.v1.Warning
-	21, // 6: fleetpki.v1.Dependents.role:type_name -> fleetpki.v1.Role
-	17, // 7: fleetpki.v1.GetChainResponse.chain:type_name -> fleetpki.v1.Chain
-	2,  // 8: fleetpki.v1.DescribeCAResponse.description:type_name -> fleetpki.v1.CADescription
-	4,  // 9: fleetpki.v1.ExtendCARequest.signed:type_name -> fleetpki.v1.Signed
-	22, // 10: fleetpki.v1.ExtendCARequest.ttl:type_name -> google.protobuf.Duration
-	1,  // 11: fleetpki.v1.RotateCARequest.step:type_name -> fleetpki.v1.Step
-	4,  // 12: fleetpki.v1.RotateCARequest.signed:type_name -> fleetpki.v1.Signed
-	22, // 13: fleetpki.v1.RotateCARequest.ttl:type_name -> google.protobuf.Duration
-	5,  // 14: fleetpki.v1.CAService.GetChain:input_type -> fleetpki.v1.GetChainRequest
-	7,  // 15: fleetpki.v1.CAService.DescribeCA:input_type -> fleetpki.v1.DescribeCARequest
-	9,  // 16: fleetpki.v1.CAService.RequestCA:input_type -> fleetpki.v1.RequestCARequest
-	11, // 17: fleetpki.v1.CAService.ExtendCA:input_type -> fleetpki.v1.ExtendCARequest
-	13, // 18: fleetpki.v1.CAService.RotateCA:input_type -> fleetpki.v1.RotateCARequest
-	15, // 19: fleetpki.v1.CAService.InstallCRLs:input_type -> fleetpki.v1.InstallCRLsRequest
-	6,  // 20: fleetpki.v1.CAService.GetChain:output_type -> fleetpki.v1.GetChainResponse
-	8,  // 21: fleetpki.v1.CAService.DescribeCA:output_type -> fleetpki.v1.DescribeCAResponse
-	10, // 22: fleetpki.v1.CAService.RequestCA:output_type -> fleetpki.v1.RequestCAResponse
-	12, // 23: fleetpki.v1.CAService.ExtendCA:output_type -> fleetpki.v1.ExtendCAResponse
-	14, // 24: fleetpki.v1.CAService.RotateCA:output_type -> fleetpki.v1.RotateCAResponse
-	16, // 25: fleetpki.v1.CAService.InstallCRLs:output_type -> fleetpki.v1.InstallCRLsResponse
-	20, // [20:26] is the sub-list for method output_type
-	14, // [14:20] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	22, // 5: fleetpki.v1.CADescription.warnings:type_name -> fleetpki.v1.Warning
+	21, // 6: fleetpki.v1.CADescription.authorities:type_name -> fleetpki.v1.Straggler
+	23, // 7: fleetpki.v1.Dependents.role:type_name -> fleetpki.v1.Role
+	19, // 8: fleetpki.v1.GetChainResponse.chain:type_name -> fleetpki.v1.Chain
+	2,  // 9: fleetpki.v1.DescribeCAResponse.description:type_name -> fleetpki.v1.CADescription
+	4,  // 10: fleetpki.v1.ExtendCARequest.signed:type_name -> fleetpki.v1.Signed
+	24, // 11: fleetpki.v1.ExtendCARequest.ttl:type_name -> google.protobuf.Duration
+	1,  // 12: fleetpki.v1.RotateCARequest.step:type_name -> fleetpki.v1.Step
+	4,  // 13: fleetpki.v1.RotateCARequest.signed:type_name -> fleetpki.v1.Signed
+	24, // 14: fleetpki.v1.RotateCARequest.ttl:type_name -> google.protobuf.Duration
+	5,  // 15: fleetpki.v1.CAService.GetChain:input_type -> fleetpki.v1.GetChainRequest
+	7,  // 16: fleetpki.v1.CAService.DescribeCA:input_type -> fleetpki.v1.DescribeCARequest
+	9,  // 17: fleetpki.v1.CAService.RequestCA:input_type -> fleetpki.v1.RequestCARequest
+	11, // 18: fleetpki.v1.CAService.ExtendCA:input_type -> fleetpki.v1.ExtendCARequest
+	13, // 19: fleetpki.v1.CAService.RotateCA:input_type -> fleetpki.v1.RotateCARequest
+	15, // 20: fleetpki.v1.CAService.InstallCRLs:input_type -> fleetpki.v1.InstallCRLsRequest
+	17, // 21: fleetpki.v1.CAService.ForgetAuthority:input_type -> fleetpki.v1.ForgetAuthorityRequest
+	6,  // 22: fleetpki.v1.CAService.GetChain:output_type -> fleetpki.v1.GetChainResponse
+	8,  // 23: fleetpki.v1.CAService.DescribeCA:output_type -> fleetpki.v1.DescribeCAResponse
+	10, // 24: fleetpki.v1.CAService.RequestCA:output_type -> fleetpki.v1.RequestCAResponse
+	12, // 25: fleetpki.v1.CAService.ExtendCA:output_type -> fleetpki.v1.ExtendCAResponse
+	14, // 26: fleetpki.v1.CAService.RotateCA:output_type -> fleetpki.v1.RotateCAResponse
+	16, // 27: fleetpki.v1.CAService.InstallCRLs:output_type -> fleetpki.v1.InstallCRLsResponse
+	18, // 28: fleetpki.v1.CAService.ForgetAuthority:output_type -> fleetpki.v1.ForgetAuthorityResponse
+	22, // [22:29] is the sub-list for method output_type
+	15, // [15:22] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_ca_proto_init() }
@@ -1134,7 +1243,7 @@ func file_fleetpki_v1_ca_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_ca_proto_rawDesc), len(file_fleetpki_v1_ca_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   15,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

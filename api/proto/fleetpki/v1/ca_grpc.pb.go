@@ -19,12 +19,13 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	CAService_GetChain_FullMethodName    = "/fleetpki.v1.CAService/GetChain"
-	CAService_DescribeCA_FullMethodName  = "/fleetpki.v1.CAService/DescribeCA"
-	CAService_RequestCA_FullMethodName   = "/fleetpki.v1.CAService/RequestCA"
-	CAService_ExtendCA_FullMethodName    = "/fleetpki.v1.CAService/ExtendCA"
-	CAService_RotateCA_FullMethodName    = "/fleetpki.v1.CAService/RotateCA"
-	CAService_InstallCRLs_FullMethodName = "/fleetpki.v1.CAService/InstallCRLs"
+	CAService_GetChain_FullMethodName        = "/fleetpki.v1.CAService/GetChain"
+	CAService_DescribeCA_FullMethodName      = "/fleetpki.v1.CAService/DescribeCA"
+	CAService_RequestCA_FullMethodName       = "/fleetpki.v1.CAService/RequestCA"
+	CAService_ExtendCA_FullMethodName        = "/fleetpki.v1.CAService/ExtendCA"
+	CAService_RotateCA_FullMethodName        = "/fleetpki.v1.CAService/RotateCA"
+	CAService_InstallCRLs_FullMethodName     = "/fleetpki.v1.CAService/InstallCRLs"
+	CAService_ForgetAuthority_FullMethodName = "/fleetpki.v1.CAService/ForgetAuthority"
 )
 
 // CAServiceClient is the client API for CAService service.
@@ -48,6 +49,9 @@ type CAServiceClient interface {
 	RotateCA(ctx context.Context, in *RotateCARequest, opts ...grpc.CallOption) (*RotateCAResponse, error)
 	// InstallCRLs takes newer CRLs of the CAs whose keys are elsewhere.
 	InstallCRLs(ctx context.Context, in *InstallCRLsRequest, opts ...grpc.CallOption) (*InstallCRLsResponse, error)
+	// ForgetAuthority revokes the server certificates of an authority that is gone
+	// for good, so that no rotation waits for it.
+	ForgetAuthority(ctx context.Context, in *ForgetAuthorityRequest, opts ...grpc.CallOption) (*ForgetAuthorityResponse, error)
 }
 
 type cAServiceClient struct {
@@ -118,6 +122,16 @@ func (c *cAServiceClient) InstallCRLs(ctx context.Context, in *InstallCRLsReques
 	return out, nil
 }
 
+func (c *cAServiceClient) ForgetAuthority(ctx context.Context, in *ForgetAuthorityRequest, opts ...grpc.CallOption) (*ForgetAuthorityResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ForgetAuthorityResponse)
+	err := c.cc.Invoke(ctx, CAService_ForgetAuthority_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // CAServiceServer is the server API for CAService service.
 // All implementations must embed UnimplementedCAServiceServer
 // for forward compatibility.
@@ -139,6 +153,9 @@ type CAServiceServer interface {
 	RotateCA(context.Context, *RotateCARequest) (*RotateCAResponse, error)
 	// InstallCRLs takes newer CRLs of the CAs whose keys are elsewhere.
 	InstallCRLs(context.Context, *InstallCRLsRequest) (*InstallCRLsResponse, error)
+	// ForgetAuthority revokes the server certificates of an authority that is gone
+	// for good, so that no rotation waits for it.
+	ForgetAuthority(context.Context, *ForgetAuthorityRequest) (*ForgetAuthorityResponse, error)
 	mustEmbedUnimplementedCAServiceServer()
 }
 
@@ -166,6 +183,9 @@ func (UnimplementedCAServiceServer) RotateCA(context.Context, *RotateCARequest) 
 }
 func (UnimplementedCAServiceServer) InstallCRLs(context.Context, *InstallCRLsRequest) (*InstallCRLsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method InstallCRLs not implemented")
+}
+func (UnimplementedCAServiceServer) ForgetAuthority(context.Context, *ForgetAuthorityRequest) (*ForgetAuthorityResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ForgetAuthority not implemented")
 }
 func (UnimplementedCAServiceServer) mustEmbedUnimplementedCAServiceServer() {}
 func (UnimplementedCAServiceServer) testEmbeddedByValue()                   {}
@@ -296,6 +316,24 @@ func _CAService_InstallCRLs_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _CAService_ForgetAuthority_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ForgetAuthorityRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CAServiceServer).ForgetAuthority(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: CAService_ForgetAuthority_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CAServiceServer).ForgetAuthority(ctx, req.(*ForgetAuthorityRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // CAService_ServiceDesc is the grpc.ServiceDesc for CAService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -326,6 +364,10 @@ var CAService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "InstallCRLs",
 			Handler:    _CAService_InstallCRLs_Handler,
+		},
+		{
+			MethodName: "ForgetAuthority",
+			Handler:    _CAService_ForgetAuthority_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -633,7 +633,9 @@ type Issuance struct {
 	ChosenTtl *durationpb.Duration `protobuf:"bytes,9,opt,name=chosen_ttl,json=chosenTtl,proto3" json:"chosen_ttl,omitempty"`
 	// A compiler's certificate in DER, from when its frontend was replaced until the next
 	// one certifies it. A compiler that keeps its key keeps what this says of it.
-	HandedOn      []byte `protobuf:"bytes,10,opt,name=handed_on,json=handedOn,proto3" json:"handed_on,omitempty"`
+	HandedOn []byte `protobuf:"bytes,10,opt,name=handed_on,json=handedOn,proto3" json:"handed_on,omitempty"`
+	// Which of the authorities on a database shows this server certificate, as HOST:DIR.
+	Authority     string `protobuf:"bytes,11,opt,name=authority,proto3" json:"authority,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -736,6 +738,13 @@ func (x *Issuance) GetHandedOn() []byte {
 		return x.HandedOn
 	}
 	return nil
+}
+
+func (x *Issuance) GetAuthority() string {
+	if x != nil {
+		return x.Authority
+	}
+	return ""
 }
 
 // Grant says who holds a certificate or token, and what that allows.
@@ -1564,7 +1573,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xac\x03\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xca\x03\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -1580,7 +1589,8 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
 	"chosen_ttl\x18\t \x01(\v2\x19.google.protobuf.DurationR\tchosenTtl\x12\x1b\n" +
 	"\thanded_on\x18\n" +
-	" \x01(\fR\bhandedOn\"\x9c\x01\n" +
+	" \x01(\fR\bhandedOn\x12\x1c\n" +
+	"\tauthority\x18\v \x01(\tR\tauthority\"\x9c\x01\n" +
 	"\x05Grant\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +

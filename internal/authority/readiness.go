@@ -1,0 +1,142 @@
+package authority
+
+import (
+	"context"
+	"crypto"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/custody"
+	"github.com/fleetpki/fleetpki/internal/finding"
+	"github.com/fleetpki/fleetpki/internal/logquota"
+	"github.com/fleetpki/fleetpki/internal/notify"
+)
+
+// tokenPatience is how long a token may take over a check before it counts as hung.
+const tokenPatience = 10 * time.Second
+
+var (
+	keyCheck   = finding.Check{Code: "authority-key", Level: finding.Fault, Fix: fixLostKey}
+	tokenCheck = finding.Check{
+		Code: "authority-token", Level: finding.Fault,
+		Fix: "see that the token runs, and that this machine reaches it; the authority then logs in again by itself",
+	}
+)
+
+// keyHealth is what is known of the signing keys. They are checked in the
+// background, so that no health check waits for a token or can keep one busy.
+type keyHealth struct {
+	latest   atomic.Pointer[keyReport]
+	checking singleflight.Group
+	lines    logquota.Quota
+	// failed is for a signature that failed, and mended for a key that works again.
+	failed, mended notify.Signal
+}
+
+type keyReport struct {
+	// signsFor holds the ids of the CAs whose keys work.
+	signsFor []string
+	findings []*pb.HealthFinding
+}
+
+func (h *keyHealth) report() keyReport {
+	if latest := h.latest.Load(); latest != nil {
+		return *latest
+	}
+	return keyReport{}
+}
+
+// Ready reports whether this authority reaches its store, can be verified, and can sign
+// for each CA that has hosts. A CA that is only published has none, so its key may still be on its way.
+func (a *Authority) Ready(ctx context.Context) bool {
+	trust, err := a.CurrentTrust(ctx)
+	if err != nil || trust == nil {
+		return false
+	}
+	r, signsFor := rotationOf(trust), a.keyHealth.report().signsFor
+	for _, issuer := range trust.Issuers {
+		if unused := r.stage == pb.Stage_STAGE_PUBLISHED && issuer == r.new; !unused && !slices.Contains(signsFor, ca.IssuerID(issuer)) {
+			return false
+		}
+	}
+	return !slices.Contains(a.servesUnder(), "")
+}
+
+func (a *Authority) keyFindings() []*pb.HealthFinding { return a.keyHealth.report().findings }
+
+func (a *Authority) keyFailed(cause error) {
+	a.keyHealth.lines.Spend(a.log).Error("a signature failed", "error", cause)
+	a.keyHealth.failed.Broadcast()
+}
+
+func (a *Authority) watchKeys(ctx context.Context) {
+	for ctx.Err() == nil {
+		select {
+		case <-a.keyHealth.failed.Next():
+		case <-time.After(heartbeat):
+		case <-ctx.Done():
+			return
+		}
+		a.checkKeys(ctx)
+	}
+}
+
+// checkKeys brings keyHealth up to date. A call into a token cannot be
+// cancelled, so one that hangs is left to run, and no second is begun.
+func (a *Authority) checkKeys(ctx context.Context) {
+	// If the store cannot be read, the authority is not ready anyway.
+	signing, _ := a.MasterSigning(ctx)
+	select {
+	case <-a.keyHealth.checking.DoChan("", func() (any, error) {
+		a.takeKeyReport(a.tryKeys(signing))
+		return struct{}{}, nil
+	}):
+	case <-time.After(tokenPatience):
+		a.takeKeyReport(keyReport{findings: []*pb.HealthFinding{tokenCheck.Foundf(ownSubject, "its keys have not answered for %s", tokenPatience)}})
+	case <-ctx.Done():
+	}
+}
+
+func (a *Authority) tryKeys(signing *pb.MasterSigning) (report keyReport) {
+	works := func(key crypto.Signer, err error) bool {
+		check := keyCheck
+		if err == nil {
+			check, err = tokenCheck, custody.Check(key)
+		}
+		if err != nil {
+			report.findings = append(report.findings, check.Found(ownSubject, err))
+		}
+		return err == nil
+	}
+	for _, issuer := range a.Trust().Issuers {
+		if works(a.keys.keyOf(issuer)) {
+			report.signsFor = append(report.signsFor, ca.IssuerID(issuer))
+		}
+	}
+	if signing != nil {
+		works(a.readMasterSigningKey(signing))
+	}
+	return report
+}
+
+func (a *Authority) takeKeyReport(report keyReport) {
+	before := a.keyHealth.report()
+	a.keyHealth.latest.Store(&report)
+	switch faults := len(report.findings); {
+	case faults > len(before.findings):
+		for _, found := range report.findings {
+			a.log.Error("a signing key cannot be used", "cause", found.GetCause(), "fix", found.GetFix())
+		}
+	case faults < len(before.findings):
+		a.log.Info("a signing key that could not be used works now")
+		a.keyHealth.mended.Broadcast()
+	default:
+		return
+	}
+	a.frontends.reported.Broadcast()
+}
