@@ -74,7 +74,6 @@ func (h *health) Report() *pb.Report {
 // Own adds to the report what the authority would find out by itself, if it were there to be asked.
 func (h *health) Own() *pb.OwnStatus {
 	report := h.Report()
-	report.Losses = nil
 	own := &pb.OwnStatus{Name: h.name, Ready: h.Ready(), Connected: h.LinkUp(), Report: report}
 	if err := h.replica.LinkFailure(); err != nil {
 		own.Findings = append(own.Findings, linkCheck.Found(h.name, err))

@@ -21,9 +21,9 @@ func restoreCommand() *cli.Command {
 		Usage:     "make a new data directory from a backup",
 		ArgsUsage: "FILE",
 		Description: `Checks the whole file and its log first, and overwrites nothing. What was decided
-after the backup is lost, but frontends go on enforcing the revocations that they
-had, until "fleetpki settle". With a passphrase, it refuses a file that was not
-made with that passphrase.
+after the backup is lost, but frontends hand back the revocations that they had,
+and "fleetpki settle" mends the rest. With a passphrase, it refuses a file that
+was not made with that passphrase.
 
 Examples:
   fleetpki restore --dry-run fleetpki.backup
@@ -60,9 +60,9 @@ func restoreBackup(c *cli.Context) error {
 		return printBackup(c, "The backup is sound, and "+age+". Nothing was changed.", restored.Header, restored.Keys)
 	}
 	notef(c, "warning: the backup is %s, and all that was decided since is lost:", age)
-	notef(c, "  - Hosts and admins that were revoked since are valid again at the authority. Frontends keep refusing them, and `status` lists each.")
-	notef(c, "  - Certificates issued since still work, but cannot be renewed or revoked, and Salt keys accepted since are unknown.")
-	notef(c, "    Once the frontends have reconnected, `%s` mends all of these. Without a frontend, nothing remembers them.", commandLine(c, "settle", "--redo", "--all"))
+	notef(c, "  - Hosts and admins that were revoked since are valid again at the authority, until a frontend reconnects and hands those revocations back.")
+	notef(c, "  - Certificates issued since still work, but cannot be renewed, and Salt keys accepted since are unknown.")
+	notef(c, "    Once the frontends have reconnected, `%s` mends those. Without a frontend, nothing remembers any of this.", commandLine(c, "settle", "--redo", "--all"))
 	notef(c, "  - All tokens and salt-api sessions are void. Frontends and admins that joined or renewed since must join again with a new token.")
 	notef(c, "  - The old authority must never run again.")
 	if len(restored.Keys) == 0 {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"time"
 
 	"github.com/urfave/cli/v2"
 
@@ -107,6 +108,8 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 			Secrets: secrets,
 			Names:   cmdline.List(c, "name"),
 			Logger:  newLogger(c),
+			// A frontend pauses for up to two seconds between attempts, and so does gRPC beneath it.
+			RedialTime: 4500 * time.Millisecond,
 		}),
 		Reloader:      hangup.reloadPolicy(c),
 		Listen:        cmdline.Value[string](c, "listen"),

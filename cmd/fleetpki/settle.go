@@ -15,8 +15,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/display"
 )
 
-// nextLossesWait is how long frontends get to report their next losses.
-const nextLossesWait = 30 * time.Second
+// handOverWait is how long a frontend gets to hand over what it remembers.
+const handOverWait = time.Minute
 
 type lossJSON struct {
 	Name        string   `json:"name"`
@@ -32,8 +32,10 @@ func settleCommand() *cli.Command {
 		Name:      "settle",
 		Usage:     "list what a restore lost, and decide it again or let it stand",
 		ArgsUsage: "[NAME...]",
-		Description: `Frontends report the revocations, certificates and accepted Salt keys that a
-restored authority lacks. The list is their word, so read it before you act on it.
+		Description: `A restored authority takes up by itself the revocations that a frontend's CRL
+proves. This lists the rest: Salt keys that were revoked or accepted, and
+certificates that were issued. The list is the frontends' word, so read it
+before you act on it.
 
 Examples:
   fleetpki settle
@@ -57,77 +59,111 @@ func settle(c *cli.Context) error {
 		return cmdline.Usagef("give either the names to settle or --all")
 	}
 	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error {
-		if err := noteAbsentFrontends(c, pb.NewAdminServiceClient(conn)); err != nil {
-			return err
-		}
-		service := pb.NewBackupServiceClient(conn)
-		if deciding {
-			settled, err := settleLosses(c, service)
-			if err != nil && len(settled) == 0 {
-				return err
-			}
-			return errors.Join(printLosses(c, settled), err)
-		}
-		losses, more, err := chosenLosses(c, service)
+		incomplete, err := awaitHandOvers(c, pb.NewAdminServiceClient(conn))
 		if err != nil {
 			return err
 		}
-		if more > 0 {
-			notef(c, "note: at least %d more are listed as these are settled.", more)
+		s := &settlement{c: c, service: pb.NewBackupServiceClient(conn), deciding: deciding}
+		for _, name := range slices.Compact(slices.Sorted(slices.Values(c.Args().Slice()))) {
+			if name == "" {
+				return cmdline.Usagef("a name cannot be empty")
+			}
+			err = cmp.Or(err, s.run(name))
 		}
-		return printLosses(c, losses)
+		if c.NArg() == 0 {
+			err = s.run("")
+		}
+		if err = errors.Join(append(s.refusals, incomplete, err)...); err != nil && len(s.losses) == 0 {
+			return err
+		}
+		return errors.Join(printLosses(c, s.losses), err)
 	})
 }
 
-// noteAbsentFrontends keeps a part of the losses from passing for all of them.
-func noteAbsentFrontends(c *cli.Context, admin pb.AdminServiceClient) error {
-	status, err := admin.Status(c.Context, &pb.StatusRequest{})
-	absent := slices.DeleteFunc(status.GetFrontends(), (*pb.FrontendStatus).GetConnected)
-	if len(absent) > 0 {
-		notef(c, "warning: not connected: %s. What only these remember is missing here, so repeat this once they are back.",
-			display.Names(convert(absent, (*pb.FrontendStatus).GetName)))
+// awaitHandOvers keeps a part of the losses from passing for all of them.
+func awaitHandOvers(c *cli.Context, admin pb.AdminServiceClient) (incomplete, err error) {
+	for deadline := time.Now().Add(handOverWait); ; time.Sleep(200 * time.Millisecond) {
+		status, err := admin.Status(c.Context, &pb.StatusRequest{})
+		if err != nil {
+			return nil, err
+		}
+		var absent, busy []string
+		for _, f := range status.GetFrontends() {
+			if !f.GetConnected() {
+				absent = append(absent, f.GetName())
+			} else if f.GetReport().GetMoreLosses() > 0 {
+				busy = append(busy, f.GetName())
+			}
+		}
+		if len(busy) > 0 && time.Now().Before(deadline) {
+			continue
+		}
+		if len(absent) > 0 {
+			notef(c, "warning: not connected: %s. What only these remember is missing here, so repeat this once they are back.", display.Names(absent))
+		}
+		if len(busy) > 0 {
+			incomplete = fmt.Errorf("%s has yet to hand over all that it remembers; `fleetpki doctor` says why, so repeat this after that is cured", display.Names(busy))
+		}
+		return incomplete, nil
 	}
+}
+
+// settlement is one run of the command.
+type settlement struct {
+	c        *cli.Context
+	service  pb.BackupServiceClient
+	deciding bool
+
+	// losses are those that were listed, or else settled.
+	losses   []*pb.ReportedLoss
+	refusals []error
+}
+
+// run goes through the losses of one name, or through all, a page at a time.
+func (s *settlement) run(name string) error {
+	for request := (&pb.ListLossesRequest{Name: name}); ; {
+		page, err := s.service.ListLosses(s.c.Context, request)
+		losses := page.GetLosses()
+		switch {
+		case err != nil:
+			return err
+		case !s.deciding:
+			s.losses = append(s.losses, losses...)
+		case len(losses) > 0:
+			err = s.decide(losses)
+		case name == "" || request.GetAfter() != "":
+		case !page.GetSettledBefore():
+			s.refuse("no frontend reports a loss for %s; `fleetpki settle` lists the names", name)
+		case s.c.Bool("let-stand"):
+			s.refuse("%s is settled already, and a certificate's revocation is final; `fleetpki show` has its history", name)
+		default:
+			notef(s.c, "%s is settled already.", display.Name(name))
+		}
+		if err != nil || page.GetMore() == 0 || len(losses) == 0 {
+			return err
+		}
+		request.After = losses[len(losses)-1].GetId()
+	}
+}
+
+func (s *settlement) decide(losses []*pb.ReportedLoss) error {
+	request := &pb.SettleRequest{LetStand: s.c.Bool("let-stand")}
+	for _, l := range losses {
+		// The authority has taken up every certificate's revocation that is more than a frontend's word.
+		if s.c.Bool("redo") && s.c.Bool("all") && l.GetKind() != pb.Kind_KIND_SALT && l.GetState() == pb.State_STATE_REVOKED {
+			s.refuse("no CRL proves that the certificate of %s was revoked; if it was, give its name to --redo, and otherwise to --let-stand", l.GetName())
+			continue
+		}
+		request.Ids = append(request.Ids, l.GetId())
+	}
+	reply, err := s.service.Settle(s.c.Context, request)
+	s.losses = append(s.losses, reply.GetSettled()...)
+	s.refusals = append(s.refusals, convert(reply.GetRefusals(), errors.New)...)
 	return err
 }
 
-func chosenLosses(c *cli.Context, service pb.BackupServiceClient) (losses []*pb.ReportedLoss, more uint64, err error) {
-	reply, err := service.ListLosses(c.Context, &pb.ListLossesRequest{})
-	return slices.DeleteFunc(reply.GetLosses(), func(l *pb.ReportedLoss) bool {
-		return c.NArg() > 0 && !slices.Contains(c.Args().Slice(), l.GetName())
-	}), reply.GetMore(), err
-}
-
-// settleLosses takes several rounds for --all, since frontends report a part at a time.
-func settleLosses(c *cli.Context, service pb.BackupServiceClient) (settled []*pb.ReportedLoss, failure error) {
-	tried, unlisted := map[string]bool{}, c.Args().Slice()
-	for deadline := time.Now().Add(nextLossesWait); ; time.Sleep(50 * time.Millisecond) {
-		losses, more, err := chosenLosses(c, service)
-		if err != nil {
-			return settled, errors.Join(failure, err)
-		}
-		request := &pb.SettleRequest{LetStand: c.Bool("let-stand")}
-		for _, l := range losses {
-			unlisted = slices.DeleteFunc(unlisted, func(name string) bool { return name == l.GetName() })
-			if !tried[l.GetId()] {
-				tried[l.GetId()], request.Ids, deadline = true, append(request.Ids, l.GetId()), time.Now().Add(nextLossesWait)
-			}
-		}
-		reply, err := service.Settle(c.Context, request)
-		settled = append(settled, reply.GetSettled()...)
-		for _, refusal := range reply.GetRefusals() {
-			failure = errors.Join(failure, errors.New(refusal))
-		}
-		switch {
-		case err != nil:
-			return settled, errors.Join(failure, err)
-		case len(unlisted) > 0:
-			return settled, errors.Join(failure, fmt.Errorf("no frontend reports a loss for %s; `fleetpki settle` lists the names", display.Names(unlisted)))
-		case more == 0 || !c.Bool("all"):
-			return settled, failure
-		case time.Now().After(deadline):
-			return settled, errors.Join(failure, fmt.Errorf("at least %d more have yet to be reported; see that `fleetpki status` has every frontend connected, and repeat this", more))
-		}
-	}
+func (s *settlement) refuse(format, name string) {
+	s.refusals = append(s.refusals, fmt.Errorf(format, display.Name(name)))
 }
 
 func printLosses(c *cli.Context, losses []*pb.ReportedLoss) error {

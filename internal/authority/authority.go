@@ -69,6 +69,9 @@ type Options struct {
 	RequestRate int
 	// OnSigned and OnCommitted, if set, time each signature by a CA's key and each change.
 	OnSigned, OnCommitted Timer
+	// RedialTime is how long, at the first start after a restore, nothing is said about the
+	// fleet, so that frontends which the backup does not know can make themselves known.
+	RedialTime time.Duration
 	// Logger and Now default to silence and the system clock.
 	Logger *slog.Logger
 	Now    func() time.Time
@@ -114,6 +117,7 @@ type Authority struct {
 	verifying     sync.Mutex  // there is one scratch file
 	crlMu         sync.Locker // one CRL signing at a time, so that waiters share the next
 
+	restored         sinceRestore
 	revokedListeners revokedListeners
 	listenerFailure  atomic.Pointer[error]
 	disk             diskState
@@ -174,7 +178,7 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if a.db, err = openStore(ctx, a.dir, opts.Store, a.now); err != nil {
 		return nil, err
 	}
-	if err := a.takeUpStore(ctx, opts.Store); err != nil {
+	if err := errors.Join(a.takeUpStore(ctx, opts.Store), a.readEpoch(ctx, opts.RedialTime)); err != nil {
 		return nil, errors.Join(err, a.db.Close())
 	}
 	a.crlMu = a.db.TrustLock()
@@ -252,7 +256,9 @@ func (a *Authority) Trust() *state.Trust { return a.db.Trust() }
 func (a *Authority) TLSConfig() *tls.Config { return a.listener.TLSConfig() }
 
 // GRPCTLSConfig is TLSConfig for the port whose clients check a pin in the handshake.
-func (a *Authority) GRPCTLSConfig() *tls.Config { return a.listener.TLSConfigWithSuccession() }
+func (a *Authority) GRPCTLSConfig() *tls.Config {
+	return a.hearingUndone(a.listener.TLSConfigWithSuccession())
+}
 
 // Logger returns the authority's log.
 func (a *Authority) Logger() *slog.Logger { return a.log }

@@ -19,6 +19,7 @@ func (a *Authority) Await(ctx context.Context, c Caller, r *pb.AwaitRequest, sen
 	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
+	a.awaitRedials(ctx)
 	wanted := goal{revision: r.GetRevision(), by: r.GetEnforcement()}
 	if wanted.needsCRLs() {
 		if err := a.refreshCRLs(ctx); err != nil {
@@ -125,9 +126,11 @@ func (g goal) straggler(status *pb.FrontendStatus) *pb.Straggler {
 // isOfDisk reports whether a problem keeps a frontend from taking in anything at all.
 func isOfDisk(p *pb.Problem) bool { return p.GetKind() == pb.ProblemKind_PROBLEM_KIND_DISK }
 
-// turnedAway reports whether a frontend is not connected because of its history. It runs, so starting it would not help.
+// turnedAway reports whether a frontend is not connected because of its history or a restore. Starting it would not help.
 func turnedAway(report *pb.Report) bool {
-	return slices.ContainsFunc(report.GetProblems(), func(p *pb.Problem) bool { return p.GetFinding().GetCode() == finding.OtherHistory })
+	return slices.ContainsFunc(report.GetProblems(), func(p *pb.Problem) bool {
+		return p.GetFinding().GetCode() == finding.OtherHistory || p.GetFinding().GetCode() == forgottenCheck.Code
+	})
 }
 
 func fixAway(frontend string) string {

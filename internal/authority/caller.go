@@ -1,8 +1,10 @@
 package authority
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
+	"errors"
 	"slices"
 	"time"
 
@@ -45,7 +47,12 @@ func CallerOf(peer state.Peer, source string) Caller {
 
 // Identify returns the peer of a connection, unless its certificate no longer holds.
 func (a *Authority) Identify(ctx context.Context, conn *tls.ConnectionState) (state.Peer, error) {
-	return a.db.Identify(ctx, conn)
+	peer, err := a.db.Identify(ctx, conn)
+	if forgotten, ok := errors.AsType[*state.ForgottenError](err); ok {
+		// Unless that is on disk, the frontend must soon call again.
+		err = cmp.Or(a.noteForgotten(ctx, forgotten), err)
+	}
+	return peer, err
 }
 
 // AwaitDistrust returns, with the reason, as soon as Identify would fail for a

@@ -117,6 +117,8 @@ func freeCompiler(tx *state.Tx, name string, reason int32) {
 
 // succeedFrontend clears what earlier frontends left under the name of one that joins.
 func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
+	revokeLost(tx, pb.Role_ROLE_FRONTEND, name, reasonSuperseded)
+	tx.ForgetHandOver(name)
 	if tx.Master(name) != nil {
 		tx.PutMaster(&pb.Master{Frontend: name})
 	}

@@ -3,6 +3,7 @@ package authority
 import (
 	"bytes"
 	"regexp"
+	"slices"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -48,6 +49,10 @@ func (a *Authority) Report(c Caller, report *pb.Report) {
 // vetReport bounds what a frontend says, and makes every finding one about that
 // frontend. Codes become labels of metrics, so they are not free text.
 func vetReport(frontend string, report *pb.Report) {
+	if len(report.GetLosses()) > 0 {
+		report.Problems = slices.Insert(report.GetProblems(), 0, handOverCheck.Problem(pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, errOldHoldover))
+		report.Losses, report.MoreLosses = nil, 0
+	}
 	report.Version, report.Problems = clip(report.GetVersion(), 100), report.GetProblems()[:min(len(report.GetProblems()), maxProblems)]
 	if master := report.GetSaltMaster(); master != nil {
 		master.Id, master.Version = clip(master.GetId(), 300), clip(master.GetVersion(), 100)
@@ -70,12 +75,15 @@ func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
 	var statuses []*pb.FrontendStatus
 	head, keys := v.Head().Revision, v.KeysDigest()
 	bundle, crls := a.Trust().Bundle.Digest(), a.Trust().CRLs.Digest()
-	for _, name := range v.Holders(pb.Role_ROLE_FRONTEND) {
-		lapsed := lapsedCertificate(v, name, a.now())
-		if lapsed == nil && !a.isMember(v, pb.Role_ROLE_FRONTEND, name) {
+	names := slices.Concat(v.Holders(pb.Role_ROLE_FRONTEND), v.ForgottenFrontends())
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
+		lapsed, forgotten := lapsedCertificate(v, name, a.now()), lostCertificates(v, pb.Role_ROLE_FRONTEND, name)
+		if lapsed == nil && len(forgotten) == 0 && !a.isMember(v, pb.Role_ROLE_FRONTEND, name) {
 			continue
 		}
 		status := a.frontends.status(name)
+		explainRestore(v, status, forgotten)
 		status.NotAfter = lapsed.GetNotAfter()
 		enforced := status.GetReport().GetRevision()
 		if report := status.GetReport(); report != nil && report.SaltRevision != nil {

@@ -84,7 +84,7 @@ func revokeAll(tx *state.Tx, role pb.Role, name string, reason int32) int {
 	for _, issuance := range live {
 		revokeIssuance(tx, issuance, reason)
 	}
-	return len(live)
+	return len(live) + revokeLost(tx, role, name, reason)
 }
 
 func revokeIssuance(tx *state.Tx, issuance *pb.Issuance, reason int32) {

@@ -55,14 +55,12 @@ func (a *Authority) Join(ctx context.Context, c Caller, r *pb.JoinRequest) (*pb.
 func (a *Authority) findJoin(ctx context.Context, r *pb.JoinRequest, publicKey []byte) (*joining, error) {
 	holder := sha256.Sum256(publicKey)
 	j := &joining{role: r.GetRole(), tokenID: token.ID(r.GetProof().GetTokenKey()), holder: hex.EncodeToString(holder[:])}
-	var err error
-	if j.token, err = state.Read(ctx, a.db, func(v *state.View) *pb.Token { return v.Token(j.tokenID) }); err != nil {
-		return nil, err
-	}
-	if !bytes.Equal(j.token.GetPublicKey(), r.GetProof().GetTokenKey()) || !token.JoinClaim(j.role, publicKey).ProvedBy(r.GetProof()) {
-		return nil, errkind.Unauthenticated.Errorf("this authority does not know the token; make one with `fleetpki token create`")
-	}
-	return j, nil
+	return j, a.db.View(ctx, func(v *state.View) error {
+		if j.token = v.Token(j.tokenID); !bytes.Equal(j.token.GetPublicKey(), r.GetProof().GetTokenKey()) || !token.JoinClaim(j.role, publicKey).ProvedBy(r.GetProof()) {
+			return errkind.Unauthenticated.Errorf("this authority does not know the token%s; make one with `fleetpki token create`", voidedTokens(v))
+		}
+		return nil
+	})
 }
 
 func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x509.CertificateRequest) ([]byte, error) {

@@ -132,7 +132,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 		tokens := usableTokens(tx, func(t *pb.Token) bool {
 			return t.GetGrant().GetRole() == role && t.GetGrant().GetName() == name || role == pb.Role_ROLE_ADMIN && t.GetCreatedBy() == name
 		})
-		if len(tx.IssuedTo(role, name))+len(tokens) == 0 {
+		if len(tx.IssuedTo(role, name))+len(lostCertificates(&tx.View, role, name))+len(tokens) == 0 {
 			return notFound
 		}
 		if target.GetFingerprint() != "" {

@@ -92,6 +92,9 @@ func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstac
 // had one until an admin revoked it. So such a revocation can be repeated, and
 // followed by a clean, like any other.
 func holdsSerials(tx *state.Tx, name string) bool {
+	if len(lostCertificates(&tx.View, pb.Role_ROLE_AGENT, name)) > 0 {
+		return true
+	}
 	issued := tx.IssuedTo(pb.Role_ROLE_AGENT, name)
 	if len(issued) == 0 {
 		return false

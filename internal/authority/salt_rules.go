@@ -26,10 +26,11 @@ func saltRule(decision func(claims keystore.Claims, fingerprint string) (keystor
 			v.beside = errors.Is(err, keystore.ErrNoKey) || errors.Is(err, keystore.ErrKeyChanged)
 			return v
 		}
+		settled := closeDecided(tx, minion, claims, target.GetFingerprint())
 		next := withClaims(tx, minion.GetId(), minion, claims)
 		events := keyEvents(minion, next)
 		if len(events) == 0 {
-			return done(false, cmp.Or(target.GetFingerprint(), heldFingerprint(claims)), "")
+			return done(settled, cmp.Or(target.GetFingerprint(), heldFingerprint(claims)), "")
 		}
 		tx.PutMinion(next)
 		for _, event := range events {

@@ -7,37 +7,44 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/hexdigest"
+	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
 // Settle decides again what a restore lost, or lets it stay lost. An id that is
-// no longer reported has been settled already.
+// no longer listed has been settled already.
 func (a *Authority) Settle(ctx context.Context, c Caller, r *pb.SettleRequest) (*pb.SettleResponse, error) {
 	if err := c.requireFullAdmin(); err != nil {
 		return nil, err
 	}
-	losses, err := state.Read(ctx, a.db, func(v *state.View) []loss {
-		losses, _ := a.losses(v, a.frontendStatuses(v))
-		return slices.DeleteFunc(losses, func(l loss) bool { return !slices.Contains(r.GetIds(), l.view.GetId()) })
-	})
-	if err != nil {
-		return nil, err
+	if len(r.GetIds()) > paging.MaxTargets {
+		return nil, errkind.Invalid.Errorf("settle at most %d losses at a time", paging.MaxTargets)
 	}
-	reply := &pb.SettleResponse{}
+	var reply *pb.SettleResponse
 	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
-		for _, l := range losses {
-			if err := l.settle(tx, c, r.GetLetStand()); err != nil {
-				reply.Refusals = append(reply.Refusals, fmt.Sprintf("%q: %v", l.view.GetName(), err))
-			} else {
-				reply.Settled = append(reply.Settled, l.view)
+		reply = &pb.SettleResponse{}
+		for _, id := range slices.Sorted(slices.Values(r.GetIds())) {
+			l := tx.OpenLossByID(id)
+			if l == nil || !tx.StillOpen(l, tx.Now()) {
+				continue
 			}
+			view := describeLoss(l)
+			if err := a.settle(tx, c, l, view, r.GetLetStand()); err != nil {
+				reply.Refusals = append(reply.Refusals, fmt.Sprintf("%q: %v", view.GetName(), err))
+				continue
+			}
+			tx.CloseLoss(l.GetLoss())
+			reply.Settled = append(reply.Settled, view)
 		}
 		return nil
 	}); err != nil {
@@ -46,130 +53,153 @@ func (a *Authority) Settle(ctx context.Context, c Caller, r *pb.SettleRequest) (
 	return reply, a.refreshCRLs(ctx)
 }
 
-func (l loss) settle(tx *state.Tx, c Caller, letStand bool) (err error) {
-	detail := "decided again"
+func (a *Authority) settle(tx *state.Tx, c Caller, l *pb.OpenLoss, view *pb.ReportedLoss, letStand bool) error {
+	loss, i := l.GetLoss(), l.GetLoss().GetIssuance()
+	detail := fmt.Sprintf("a restore lost that it was %s; decided again", display.Word(view.GetState()))
+	_, taken := state.Claims(tx.Minion(view.GetName())).Accepted()
 	switch {
-	case tx.Settled(l.Loss, tx.Now()):
-		return nil
-	case letStand && c.peer.Issuance != nil && slices.Equal(c.peer.Issuance.GetSerial(), l.GetIssuance().GetSerial()):
+	case letStand && c.peer.Issuance != nil && slices.Equal(c.peer.Issuance.GetSerial(), i.GetSerial()):
 		return errors.New("an admin cannot lift its own revocation; ask another")
 	case letStand:
-		detail = "let stand"
-		l.waive(tx)
-	case l.GetIssuance() == nil:
-		err = l.redoKey(tx)
-	case state.IsRevocation(l.Loss):
-		l.revokeAgain(tx, c)
+		detail = fmt.Sprintf("a restore lost that it was %s; let stand", display.Word(view.GetState()))
+		if l.GetHeldSince() != nil && (!taken || l.GetHeldFrom() != pb.State_STATE_ACCEPTED) {
+			putLostKey(tx, loss, l.GetHeldFrom(), "no longer held back")
+		}
+		// A host's certificate that is to work again must be open to a later revocation.
+		if i.GetRevocation() != nil && view.GetKind() == pb.Kind_KIND_PUPPET && !tx.Knows(loss) {
+			tx.PutIssuance(&pb.Issuance{IssuerId: i.GetIssuerId(), Serial: i.GetSerial(), Grant: i.GetGrant(), NotAfter: i.GetNotAfter()})
+		}
+	case i.GetRevocation() != nil:
+		a.revokeAgain(tx, i, detail)
+		return nil
+	case i != nil:
+		putOnRecord(tx, loss)
+	case !state.IsRevocation(loss) && taken:
+		return errors.New("another key is accepted under this id; revoke that one first, or use --let-stand")
+	case !state.IsRevocation(loss):
+		putLostKey(tx, loss, pb.State_STATE_ACCEPTED, "")
+	case loss.GetKey().GetState() == pb.State_STATE_UNSPECIFIED && loss.GetOnRecord():
+		putLostKey(tx, loss, pb.State_STATE_UNSPECIFIED, "")
 	default:
-		l.putOnRecord(tx)
+		putLostKey(tx, loss, pb.State_STATE_REJECTED, "")
 	}
-	if err == nil {
-		tx.Log(&pb.Event{
-			Action: pb.Action_ACTION_SETTLED, Kind: l.view.GetKind(), Name: l.view.GetName(), Serial: l.view.GetSerial(), Fingerprint: l.view.GetFingerprint(),
-			Detail: fmt.Sprintf("a restore lost that it was %s; %s", display.Word(l.view.GetState()), detail),
-		})
-	}
-	return err
-}
-
-func (l loss) waive(tx *state.Tx) {
-	tx.PutWaiver(l.Loss)
-	// A host's certificate that is to work again must be open to a later revocation.
-	if i := l.GetIssuance(); i.GetRevocation() != nil && i.GetGrant().GetRole() == pb.Role_ROLE_AGENT && !tx.Knows(l.Loss) {
-		tx.PutIssuance(&pb.Issuance{IssuerId: i.GetIssuerId(), Serial: i.GetSerial(), Grant: i.GetGrant(), NotAfter: i.GetNotAfter()})
-	}
-}
-
-// revokeAgain goes by the name if the certificate is on record, since it may have been renewed meanwhile.
-func (l loss) revokeAgain(tx *state.Tx, c Caller) {
-	issuance, target := l.GetIssuance(), &pb.Target{Name: l.view.GetName()}
-	role, reason := issuance.GetGrant().GetRole(), issuance.GetRevocation().GetReason()
-	switch {
-	case !tx.Knows(l.Loss) || role == pb.Role_ROLE_AUTHORITY:
-	case role == pb.Role_ROLE_AGENT:
-		revokeHostAgain(tx, c, target, reason)
-	case role == pb.Role_ROLE_FRONTEND:
-		revokeMember(role, reason)(tx, target)
-		freeCompiler(tx, target.GetName(), reason)
-	case role != pb.Role_ROLE_ADMIN || target.GetName() != localAdmin: // The restored directory has a new one of that name.
-		revokeMember(role, reason)(tx, target)
-	}
-	if !tx.Settled(l.Loss, tx.Now()) {
-		l.putRevoked(tx, reason)
-		tx.PutWaiver(l.Loss)
-	}
-}
-
-// revokeHostAgain waives what it revokes, so that revokedAnew can tell it from a new decision.
-func revokeHostAgain(tx *state.Tx, c Caller, target *pb.Target, reason int32) {
-	before := tx.IssuedTo(pb.Role_ROLE_AGENT, target.GetName())
-	revokeHost(c, reason)(tx, target)
-	for _, i := range before {
-		if after := tx.Issuance(i.GetIssuerId(), i.GetSerial()); i.GetRevocation() == nil && after.GetRevocation() != nil {
-			tx.PutWaiver(&pb.Loss{Issuance: after})
-		}
-	}
-}
-
-// revokedAnew returns a revocation of a host that was decided since the restore, or nil.
-func revokedAnew(tx *state.Tx, name string) *pb.Revocation {
-	began := tx.Epoch().GetBegan().AsTime()
-	for _, i := range tx.IssuedTo(pb.Role_ROLE_AGENT, name) {
-		if r := i.GetRevocation(); r != nil && !r.GetTime().AsTime().Before(began) && !tx.Waived(&pb.Loss{Issuance: i}) {
-			return r
-		}
-	}
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_SETTLED, Kind: view.GetKind(), Name: view.GetName(), Serial: view.GetSerial(), Fingerprint: view.GetFingerprint(), Detail: detail})
 	return nil
-}
-
-func (l loss) putRevoked(tx *state.Tx, reason int32) {
-	l.Issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reason}
-	tx.PutIssuance(l.GetIssuance())
-	tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: l.view.GetKind(), Name: l.view.GetName(), Serial: l.view.GetSerial(), Detail: revocationReasons[reason]})
 }
 
 // putOnRecord also serves the certificate for its name, unless a newer one is.
-func (l loss) putOnRecord(tx *state.Tx) {
-	issuance, host := l.GetIssuance(), tx.Host(l.view.GetName())
-	cert, certErr := x509.ParseCertificate(l.GetCertificate())
-	held, heldErr := x509.ParseCertificate(host.GetCertificate())
-	switch anew := revokedAnew(tx, l.view.GetName()); {
-	case anew != nil:
-		// That revocation missed this certificate only because the restore had lost it.
-		l.putRevoked(tx, anew.GetReason())
-		return
-	case certErr != nil:
-	case heldErr == nil && host.GetRevoked() && ca.SameKey(held.PublicKey, cert.PublicKey):
-		// It is a renewal of what has been revoked since.
-		l.putRevoked(tx, 0)
-		return
-	case heldErr != nil || !held.NotBefore.After(cert.NotBefore):
-		tx.PutHost(&pb.Host{Name: l.view.GetName(), Certificate: cert.Raw, Since: timestamppb.New(tx.Now())})
+func putOnRecord(tx *state.Tx, loss *pb.Loss) {
+	name, began := state.LossName(loss), tx.Epoch().GetBegan().AsTime()
+	for _, i := range tx.IssuedTo(pb.Role_ROLE_AGENT, name) {
+		// A new decision missed this certificate only because no frontend had told of it yet.
+		// An earlier release marked a revocation that it had only repeated with a waiver.
+		if r := i.GetRevocation(); r != nil && !r.GetTime().AsTime().Before(began) && !tx.Waived(&pb.Loss{Issuance: i}) {
+			revokeIssuance(tx, loss.GetIssuance(), r.GetReason())
+			return
+		}
 	}
-	tx.PutIssuance(issuance)
+	tx.PutIssuance(loss.GetIssuance())
+	host := tx.Host(name)
+	held, heldErr := x509.ParseCertificate(host.GetCertificate())
+	if cert, err := x509.ParseCertificate(loss.GetCertificate()); err == nil && (heldErr != nil || host.GetRevoked() || !held.NotBefore.After(cert.NotBefore)) {
+		tx.PutHost(&pb.Host{Name: name, Certificate: cert.Raw, Since: timestamppb.New(tx.Now())})
+	}
 }
 
-// redoKey puts a Salt key back as it was before the restore, but displaces no accepted one.
-func (l loss) redoKey(tx *state.Tx) error {
-	minion, key := tx.Minion(l.GetMinionId()), l.GetKey()
+// putLostKey gives the Salt key of a loss a state, or with none removes it. To accept a key rejects the others.
+func putLostKey(tx *state.Tx, loss *pb.Loss, to pb.State, detail string) {
+	minion, key := tx.Minion(loss.GetMinionId()), loss.GetKey()
 	claims := slices.DeleteFunc(state.Claims(minion), func(claim keystore.Claim) bool { return claim.Identity == key.GetIdentity() })
-	claim := keystore.Claim{Identity: key.GetIdentity(), Text: cmp.Or(state.FindKey(minion, key.GetIdentity()).GetText(), key.GetText()), State: keystore.Rejected}
-	switch _, taken := claims.Accepted(); {
-	case !state.IsRevocation(l.Loss) && taken:
-		return errors.New("another key is accepted under this id; revoke that one first, or use --let-stand")
-	case !state.IsRevocation(l.Loss):
-		for i := range claims {
+	for i := range claims {
+		if to == pb.State_STATE_ACCEPTED {
 			claims[i].State = keystore.Rejected
 		}
-		claim.State = keystore.Accepted
-		claims = append(claims, claim)
-	case key.GetState() != pb.State_STATE_UNSPECIFIED || !l.GetOnRecord():
-		claims = append(claims, claim)
 	}
-	next := withClaims(tx, l.GetMinionId(), minion, claims)
-	tx.PutMinion(next)
-	for _, event := range keyEvents(minion, next) {
+	if to != pb.State_STATE_UNSPECIFIED {
+		text := cmp.Or(state.FindKey(minion, key.GetIdentity()).GetText(), key.GetText())
+		claims = append(claims, state.Claims(&pb.Minion{Keys: []*pb.SaltKey{{Identity: key.GetIdentity(), Text: text, State: to}}})...)
+	}
+	next := withClaims(tx, loss.GetMinionId(), minion, claims)
+	events := keyEvents(minion, next)
+	if len(events) > 0 {
+		tx.PutMinion(next)
+	}
+	for _, event := range events {
+		event.Detail = cmp.Or(detail, event.GetDetail())
 		tx.Log(event)
 	}
-	return nil
+}
+
+// closeDecided settles the losses of the Salt keys that an admin decides on in the usual way, so that
+// no later `settle` undoes that decision. It comes before the minion is given its new claims.
+func closeDecided(tx *state.Tx, minion *pb.Minion, claims keystore.Claims, fingerprint string) (settled bool) {
+	for _, l := range slices.Collect(tx.OpenLosses(minion.GetId(), "")) {
+		loss := l.GetLoss()
+		key := state.FindKey(minion, loss.GetKey().GetIdentity())
+		named := slices.Contains([]string{"", key.GetIdentity(), hexdigest.Bare(keystore.Fingerprint(key.GetText()))}, hexdigest.Bare(fingerprint))
+		// To accept what is accepted is no answer to a revocation that the admin may not have seen.
+		accepted, _ := claims.Accepted()
+		overlooked := state.IsRevocation(loss) && l.GetHeldSince() == nil && accepted.Identity == key.GetIdentity()
+		if key != nil && named && !overlooked {
+			tx.CloseLoss(loss)
+			tx.Log(keyEvent(pb.Action_ACTION_SETTLED, minion.GetId(), key, "decided anew after a restore"))
+			settled = true
+		}
+	}
+	return settled
+}
+
+// lostCertificates returns those that a name has in a role, that are not on record, and that a frontend has told of.
+func lostCertificates(v *state.View, role pb.Role, name string) []*pb.Loss {
+	stored := v.OpenLosses(name, "")
+	if role == pb.Role_ROLE_FRONTEND {
+		stored = v.ForgottenCertificates(name)
+	}
+	var lost []*pb.Loss
+	for l := range stored {
+		if loss := l.GetLoss(); state.LossName(loss) == name && loss.GetIssuance().GetGrant().GetRole() == role && !v.Knows(loss) {
+			lost = append(lost, loss)
+		}
+	}
+	return lost
+}
+
+// revokeLost extends the revocation of a name to its lost certificates, and counts those.
+func revokeLost(tx *state.Tx, role pb.Role, name string, reason int32) int {
+	lost := lostCertificates(&tx.View, role, name)
+	for _, loss := range lost {
+		// The serial of a frontend that has not shown its certificate could be anybody's.
+		sure := role != pb.Role_ROLE_FRONTEND || loss.GetCertificate() != nil
+		if sure && slices.Contains(tx.Chain().GetIssuerIds(), loss.GetIssuance().GetIssuerId()) {
+			revokeIssuance(tx, proto.CloneOf(loss.GetIssuance()), reason)
+		}
+		tx.CloseLoss(loss)
+	}
+	return len(lost)
+}
+
+// pruneLosses drops a page of the losses that other decisions have settled, such as autosign's.
+func (a *Authority) pruneLosses(ctx context.Context) {
+	settled, err := state.Read(ctx, a.db, func(v *state.View) (settled []*pb.Loss) {
+		for l := range v.OpenLosses("", "") {
+			// Nothing is dropped by the clock, which may be wrong.
+			if len(settled) < paging.MaxTargets && !v.StillOpen(l, time.Time{}) {
+				settled = append(settled, l.GetLoss())
+			}
+		}
+		return settled
+	})
+	if len(settled) > 0 {
+		_, err = a.change(ctx, itself, func(tx *state.Tx) error {
+			for _, loss := range settled {
+				if l := tx.OpenLoss(loss); l != nil && !tx.StillOpen(l, time.Time{}) {
+					tx.CloseLoss(loss)
+				}
+			}
+			return nil
+		})
+	}
+	if err != nil && ctx.Err() == nil {
+		a.log.Warn("cannot drop the losses that are settled, and will try again in a minute", "error", err)
+	}
 }

@@ -18,6 +18,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
+	a.awaitRedials(ctx)
 	a.probeDisk(ctx)
 	trust := a.Trust()
 	reply := &pb.StatusResponse{
@@ -29,7 +30,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	reply.HostExpiry = counted
 	err := a.db.View(ctx, func(v *state.View) error {
 		reply.Revision, reply.Frontends = v.Head().Revision, a.frontendStatuses(v)
-		reply.Warnings = append(reply.Warnings, a.lossWarnings(v, c, reply.GetFrontends())...)
+		reply.Warnings = append(reply.Warnings, a.lossWarnings(v, c)...)
 		if c.limited() {
 			hideDrift(reply.GetFrontends())
 		} else {

@@ -61,7 +61,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	reply := &pb.CreateTokenResponse{Token: secret.Reveal(), Id: token.ID(secret.PublicKey()), Expires: timestamppb.New(a.now().Add(ttl)), Kind: r.GetKind()}
 	record := &pb.Token{
 		PublicKey: secret.PublicKey(), Grant: grant, Expires: reply.GetExpires(),
-		Uses: cmp.Or(r.GetUses(), 1), Replace: r.GetReplace(), CreatedBy: c.grant.GetName(), Kind: r.GetKind(),
+		Uses: cmp.Or(r.GetUses(), 1), Replace: r.GetReplace(), CreatedBy: c.grant.GetName(), CreatorSerial: c.peer.Issuance.GetSerial(), Kind: r.GetKind(),
 	}
 	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
 		if err := a.checkNameFree(&tx.View, record); err != nil {
@@ -176,4 +176,12 @@ func revokeToken(tx *state.Tx, t *pb.Token) {
 	t.Revoked = true
 	tx.PutToken(id, t)
 	tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_REVOKED, Kind: tokenKinds(t)[0], Name: grant.GetName(), Detail: "token " + id})
+}
+
+// voidedTokens is a clause for the refusal of a token that is not on record, or empty if there was no restore.
+func voidedTokens(v *state.View) string {
+	if v.Epoch() == nil {
+		return ""
+	}
+	return fmt.Sprintf(" (the authority was restored from a backup at %s, which voided every earlier token, so a new one is needed)", v.Epoch().GetBegan().AsTime().Format(time.RFC3339))
 }

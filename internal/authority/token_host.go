@@ -42,7 +42,7 @@ func findHostUse(v *state.View, kind pb.Kind, claim token.Claim, proof *pb.Token
 	u := hostUse{id: token.ID(proof.GetTokenKey()), holder: strings.ToLower(claim.Name)}
 	u.token = v.Token(u.id)
 	if !claim.ProvedBy(proof) || !bytes.Equal(u.token.GetPublicKey(), proof.GetTokenKey()) {
-		return u, tokenRefusal("is mistyped, or is not from this authority; copy the whole line that `fleetpki token create --role agent` prints")
+		return u, tokenRefusal("is mistyped, or is not from this authority%s; copy the whole line that `fleetpki token create --role agent` prints", voidedTokens(v))
 	}
 	grant := u.token.GetGrant()
 	pattern := grant.GetName()

@@ -60,6 +60,7 @@ func (a *Authority) awaitUpkeep(ctx context.Context, changed, mended <-chan stru
 	for {
 		select {
 		case <-ticks:
+			a.pruneLosses(ctx)
 			return true
 		case <-pulses:
 			if a.diskRecovered(ctx) {

@@ -108,7 +108,7 @@ func (w *withdrawal) decide(tx *state.Tx, target *pb.Target) []*pb.Outcome {
 }
 
 func hasJoined(tx *state.Tx, frontend string) bool {
-	return len(tx.IssuedTo(pb.Role_ROLE_FRONTEND, frontend)) > 0
+	return len(tx.IssuedTo(pb.Role_ROLE_FRONTEND, frontend))+len(lostCertificates(&tx.View, pb.Role_ROLE_FRONTEND, frontend)) > 0
 }
 
 // otherSpellings returns the parts that are surely the named machine's, though

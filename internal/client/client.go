@@ -119,18 +119,26 @@ func (c *Client) readCredentials() error {
 
 func (c *Client) verifier() func([]*x509.Certificate) error {
 	// The authority that certified this client is the one to believe, and then its successors.
-	pinned := pin.Of(c.chain.Root(), c.issuer)
+	pinned, chain := pin.Of(c.chain.Root(), c.issuer), c.chain
 	return func(presented []*x509.Certificate) error {
 		path, err := verifyAuthority(presented, pinned)
+		if errors.Is(err, errForeign) {
+			return cmp.Or(c.refuseRetired(presented[:min(len(presented), 2)], true), c.refuseReplaced(presented, chain), err)
+		}
 		if err != nil {
 			return err
 		}
-		return cmp.Or(refuseRetired(c.dir, path), c.refuseRevoked(path[0]))
+		return cmp.Or(c.refuseRetired(path, false), c.refuseRevoked(path[0]))
 	}
 }
 
 func (c *Client) connect() error {
-	next, err := dial(c.addresses, c.verifier(), &tls.Certificate{Certificate: [][]byte{c.cert.Raw}, PrivateKey: c.key})
+	// With the issuers, a restored authority can tell a certificate of a rotation that it lost from a stranger's.
+	shown := &tls.Certificate{PrivateKey: c.key}
+	for _, cert := range c.chain.Path(c.cert) {
+		shown.Certificate = append(shown.Certificate, cert.Raw)
+	}
+	next, err := dial(c.addresses, c.verifier(), shown)
 	if err != nil {
 		return err
 	}

@@ -14,21 +14,22 @@ import (
 // maxPresented is room for a rotation every year of a century. It bounds the work that a stranger can cause.
 const maxPresented = 128
 
+var errForeign = errors.New("its certificate comes from another CA; check the address, and that the token or --dir belongs to this authority")
+
 // verifyAuthority checks that presented holds an authority's certificate from
 // the pinned CA, and returns the path from that certificate to the root.
 func verifyAuthority(presented []*x509.Certificate, pinned pin.Pin) ([]*x509.Certificate, error) {
-	foreign := errors.New("its certificate comes from another CA; check the address, and that the token or --dir belongs to this authority")
 	// The server sends its path first, and then the succession.
 	end := slices.IndexFunc(presented, func(cert *x509.Certificate) bool { return ca.IssuedBy(cert, cert) })
 	if end < 1 || len(presented) > maxPresented {
-		return nil, foreign
+		return nil, errForeign
 	}
 	leaf, issuer, root := presented[0], presented[1], presented[end]
 	if !ca.IssuedBy(leaf, issuer) || !pin.Names(pinned, root, issuer, presented[end+1:]) {
 		if ca.KeyHash(root) == pinned {
 			return nil, errors.New("the token names only a root that other CAs may share; make a new one with `fleetpki token create`")
 		}
-		return nil, foreign
+		return nil, errForeign
 	}
 	roots, intermediates := x509.NewCertPool(), x509.NewCertPool()
 	roots.AddCert(root)

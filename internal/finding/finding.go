@@ -37,6 +37,8 @@ const (
 	NotInForce = "not-in-force"
 	// OtherHistory is a frontend that has followed changes which the authority lacks.
 	OtherHistory = "frontend-history"
+	// HandOver is a frontend that has yet to tell a restored authority what it remembers.
+	HandOver = "restore-handover"
 )
 
 // Pending is the check behind NotInForce, which the authority and a frontend both make.

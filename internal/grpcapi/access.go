@@ -27,6 +27,7 @@ var access = map[string][]pb.Role{
 
 	pb.FrontendService_Snapshot_FullMethodName:        frontends,
 	pb.FrontendService_Watch_FullMethodName:           frontends,
+	pb.FrontendService_HandOver_FullMethodName:        frontends,
 	pb.FrontendService_GetHost_FullMethodName:         frontends,
 	pb.FrontendService_Submit_FullMethodName:          frontends,
 	pb.FrontendService_Offer_FullMethodName:           frontends,

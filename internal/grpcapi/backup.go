@@ -16,8 +16,8 @@ func (s backupService) Dump(_ *pb.DumpRequest, stream pb.BackupService_DumpServe
 	return s.authority.Dump(stream.Context(), callerOf(stream.Context()), stream.Send)
 }
 
-func (s backupService) ListLosses(ctx context.Context, _ *pb.ListLossesRequest) (*pb.ListLossesResponse, error) {
-	return s.authority.Losses(ctx, callerOf(ctx))
+func (s backupService) ListLosses(ctx context.Context, r *pb.ListLossesRequest) (*pb.ListLossesResponse, error) {
+	return s.authority.Losses(ctx, callerOf(ctx), r)
 }
 
 func (s backupService) Settle(ctx context.Context, r *pb.SettleRequest) (*pb.SettleResponse, error) {

@@ -57,6 +57,13 @@ func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
 	return s.authority.Follow(ctx, caller, first.GetAfter().GetRevision(), stream.Send)
 }
 
+func (s frontendService) HandOver(stream pb.FrontendService_HandOverServer) error {
+	if err := s.authority.HandOver(stream.Context(), callerOf(stream.Context()), stream); err != nil {
+		return err
+	}
+	return stream.SendAndClose(&pb.HandOverResponse{})
+}
+
 func (s frontendService) GetHost(ctx context.Context, r *pb.GetHostRequest) (*pb.GetHostResponse, error) {
 	host, err := s.authority.Host(ctx, r.GetName())
 	return &pb.GetHostResponse{Host: host}, err

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"context"
 	"crypto/x509"
 	"maps"
 	"slices"
@@ -14,11 +15,12 @@ import (
 	"github.com/fleetpki/fleetpki/internal/store"
 )
 
-// Bar enforces revocations that a replica lacks. It never changes once made.
+// Bar enforces lost revocations at a frontend, each until a view has it settled. It never changes once made.
 type Bar struct {
-	issuers map[string][]string // by serial
-	holders map[holder]bool
-	keys    map[string][]string // identities, by the minion's key in the store
+	// Both are by the key that the certificate or the minion has in the store.
+	certificates map[string]*pb.Loss
+	keys         map[string][]*pb.Loss
+	holders      map[holder][]*pb.Loss
 }
 
 type holder struct {
@@ -30,36 +32,44 @@ func holderOf(i *pb.Issuance) holder { return holder{i.GetGrant().GetRole(), i.G
 
 // NewBar returns the bar for the revocations among losses.
 func NewBar(losses []*pb.Loss) *Bar {
-	b := &Bar{issuers: map[string][]string{}, holders: map[holder]bool{}, keys: map[string][]string{}}
+	b := &Bar{map[string]*pb.Loss{}, map[string][]*pb.Loss{}, map[holder][]*pb.Loss{}}
 	for _, loss := range losses {
 		switch i := loss.GetIssuance(); {
 		case !IsRevocation(loss):
 		case i == nil:
 			key := minionPrefix + loss.GetMinionId()
-			b.keys[key] = append(b.keys[key], loss.GetKey().GetIdentity())
+			b.keys[key] = append(b.keys[key], loss)
 		default:
-			b.issuers[string(i.GetSerial())] = append(b.issuers[string(i.GetSerial())], i.GetIssuerId())
-			// The restored authority would renew it, which must not lift the bar.
-			b.holders[holderOf(i)] = b.holders[holderOf(i)] || loss.GetOnRecord()
+			b.certificates[serialKey(i.GetIssuerId(), i.GetSerial())] = loss
+			if loss.GetOnRecord() {
+				// The restored authority would renew it, which must not lift the bar.
+				b.holders[holderOf(i)] = append(b.holders[holderOf(i)], loss)
+			}
 		}
 	}
 	return b
 }
 
-// Check refuses a peer whose certificate is barred.
-func (b *Bar) Check(peer Peer, chain *ca.Chain) error {
+// Check refuses a peer of db whose certificate is barred.
+func (b *Bar) Check(ctx context.Context, db *DB, peer Peer) error {
 	if peer.Certificate == nil {
 		return nil
 	}
-	barred := peer.Issuance != nil && b.holders[holderOf(peer.Issuance)]
-	if ids := b.issuers[string(peer.Certificate.SerialNumber.Bytes())]; len(ids) > 0 && !barred {
-		issuer := chain.IssuerOf(peer.Certificate)
-		barred = issuer == nil || slices.Contains(ids, ca.IssuerID(issuer))
+	losses := slices.Clone(b.holders[holderOf(peer.Issuance)])
+	for _, id := range db.Trust().issuerIDs() {
+		if loss := b.certificates[serialKey(id, peer.Certificate.SerialNumber.Bytes())]; loss != nil {
+			losses = append(losses, loss)
+		}
 	}
-	if !barred {
+	if len(losses) == 0 {
 		return nil
 	}
-	return errkind.Unauthenticated.Errorf("the certificate of %q was revoked before the authority was restored from a backup; ask an admin to run `fleetpki settle`", peer.Certificate.Subject.CommonName)
+	return db.View(ctx, func(v *View) error {
+		if !slices.ContainsFunc(losses, func(loss *pb.Loss) bool { return !v.Settled(loss, time.Time{}) }) {
+			return nil
+		}
+		return errkind.Unauthenticated.Errorf("the certificate of %q was revoked before the authority was restored from a backup; ask an admin to let it enrol again", peer.Certificate.Subject.CommonName)
+	})
 }
 
 // Cover makes the barred Salt keys read as rejected in a view.
@@ -79,8 +89,9 @@ func (r barredReader) Get(key string) []byte {
 	if value == nil || barred == nil || proto.Unmarshal(value, minion) != nil {
 		return value
 	}
-	for _, k := range minion.GetKeys() {
-		if slices.Contains(barred, k.GetIdentity()) {
+	plain := &View{r: r.Reader}
+	for _, loss := range barred {
+		if k := FindKey(minion, loss.GetKey().GetIdentity()); k != nil && !plain.Waived(loss) {
 			k.State = pb.State_STATE_REJECTED
 		}
 	}

@@ -2,10 +2,13 @@ package state
 
 import (
 	"crypto/x509"
+	"fmt"
 	"math/big"
 	"slices"
+	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
@@ -44,22 +47,41 @@ func AboveFloor(previous *x509.RevocationList, epoch *pb.Epoch) *x509.Revocation
 
 func waiverKey(epochID, lossID string) string { return waiverPrefix + epochID + "/" + lossID }
 
-// Waived reports whether a loss was closed with PutWaiver.
+// Waived reports whether a loss was closed for this epoch, whatever the records say.
 func (v *View) Waived(loss *pb.Loss) bool {
 	return v.r.Get(waiverKey(v.Epoch().GetId(), LossID(loss))) != nil
 }
 
-// PutWaiver closes a loss for the current epoch, whatever the records say.
-func (tx *Tx) PutWaiver(loss *pb.Loss) {
-	tx.record(&pb.Record{Value: &pb.Record_Waiver{Waiver: &pb.Waiver{EpochId: tx.Epoch().GetId(), LossId: LossID(loss)}}})
+// ForgottenError refuses a frontend or an admin whose certificate a restore lost.
+// It is no revocation, so a frontend goes on serving meanwhile.
+type ForgottenError struct {
+	Certificate, Issuer *x509.Certificate
+	// Undone means that the restore lost the issuer too.
+	Undone bool
 }
 
-// checkNotForgotten tells a frontend or an admin whose record a restore lost how
-// to come back. It is no revocation, so a frontend goes on serving meanwhile.
-func (v *View) checkNotForgotten(cert *x509.Certificate) error {
-	if !slices.ContainsFunc(cert.URIs, certuri.Reserved) || v.Epoch() == nil {
+func (e *ForgottenError) Error() string { return e.Unwrap().Error() }
+
+func (e *ForgottenError) Unwrap() error {
+	cause := "is newer than the backup that the authority was restored from"
+	if e.Undone {
+		cause = fmt.Sprintf("comes from the CA %q, whose rotation was undone when the authority was restored from a backup", e.Issuer.Subject.CommonName)
+	}
+	return errkind.Forbidden.Errorf("the certificate of %q %s, so it has no role; get a new token from `fleetpki token create` (with --replace if the name is on record), "+
+		"remove only the frontend or admin directory inside --dir, and join again", e.Certificate.Subject.CommonName, cause)
+}
+
+// IsUndone reports whether a CA was made in the time that the restore of an epoch lost.
+func IsUndone(issuer *x509.Certificate, epoch *pb.Epoch) bool {
+	made := issuer.NotBefore.Add(ca.Backdate)
+	return epoch != nil && !made.Before(epoch.GetBackupTime().AsTime().Truncate(time.Second)) && made.Before(epoch.GetBegan().AsTime())
+}
+
+// checkNotForgotten is for a certificate that is not on record. ours is false if its issuer is not, either.
+func (v *View) checkNotForgotten(cert, issuer *x509.Certificate, ours bool) error {
+	epoch := v.Epoch()
+	if epoch == nil || !slices.ContainsFunc(cert.URIs, certuri.Reserved) || !ours && !IsUndone(issuer, epoch) {
 		return nil
 	}
-	return errkind.Forbidden.Errorf("the certificate of %q is newer than the backup that the authority was restored from, so it has no role; "+
-		"get a new token from `fleetpki token create`, remove only the frontend or admin directory inside --dir, and join again", cert.Subject.CommonName)
+	return &ForgottenError{cert, issuer, !ours}
 }

@@ -43,6 +43,10 @@ const (
 	lapsePrefix      = "lapse/"      // Unix time / the key to delete then
 	refusalsPrefix   = "refusals/"   // slot
 	reloadQueueKey   = "reload-queue"
+	lossPrefix       = "loss/"      // name NUL loss id
+	forgottenPrefix  = "forgotten/" // frontend NUL loss id
+	lossCountKey     = "loss-count"
+	handedOverPrefix = "handed-over/" // frontend, whose value is an epoch id
 )
 
 // present is the value of an index entry.

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"crypto/x509"
 	"slices"
 	"time"
@@ -35,6 +36,11 @@ func LossID(loss *pb.Loss) string {
 	return prefix + minionPrefix + loss.GetMinionId() + "/" + loss.GetKey().GetIdentity()
 }
 
+// LossName returns the certname, minion id or member's name that a loss is about.
+func LossName(loss *pb.Loss) string {
+	return cmp.Or(loss.GetIssuance().GetGrant().GetName(), loss.GetMinionId())
+}
+
 // Knows reports whether the certificate or key of a loss is on record.
 func (v *View) Knows(loss *pb.Loss) bool {
 	if i := loss.GetIssuance(); i != nil {
@@ -66,15 +72,14 @@ func (v *View) Losses(restored *View, now time.Time) []*pb.Loss {
 		}
 	}
 	for key, value := range v.r.Scan(issuancePrefix, "") {
-		// No frontend's word can give a certificate the role of a member.
 		switch i := decode[pb.Issuance](v, key, value); {
-		case i.GetGrant().GetRole() == pb.Role_ROLE_AUTHORITY && i.GetGrant().GetName() == "":
-			// An authority replaces its server certificates every few days, which is no decision
-			// to settle. Once restored it revokes those that it knows, and the rest end within a week.
 		case i.GetRevocation() != nil:
 			add(&pb.Loss{Issuance: i})
-		case i.GetGrant().GetRole() == pb.Role_ROLE_AGENT && restored.r.Get(key) == nil:
+		case i.GetListener() || restored.r.Get(key) != nil:
+		case i.GetGrant().GetRole() == pb.Role_ROLE_AGENT:
 			add(&pb.Loss{Issuance: i, Certificate: v.servedAs(i)})
+		case i.GetGrant().GetRole() == pb.Role_ROLE_FRONTEND:
+			add(&pb.Loss{Issuance: i})
 		}
 	}
 	epoch := restored.Epoch()
@@ -92,13 +97,20 @@ func (v *View) Losses(restored *View, now time.Time) []*pb.Loss {
 		minion := decode[pb.Minion](restored, key, value)
 		for _, k := range minion.GetKeys() {
 			had, since := FindKey(v.Minion(minion.GetId()), k.GetIdentity()), k.GetSince().AsTime()
-			if k.GetState() != pb.State_STATE_ACCEPTED || had.GetState() == pb.State_STATE_ACCEPTED || since.After(backedUp) && !since.Before(began) {
+			if k.GetState() != pb.State_STATE_ACCEPTED || had.GetState() == pb.State_STATE_ACCEPTED || since.After(backedUp) && !since.Before(began) || v.missed(minion.GetId(), k) {
 				continue
 			}
 			add(&pb.Loss{MinionId: minion.GetId(), Key: &pb.SaltKey{Identity: k.GetIdentity(), Text: k.GetText(), State: had.GetState()}})
 		}
 	}
 	return losses
+}
+
+// missed reports whether a key was accepted in the time that this history's own restore
+// lost. It then lacks the key because it began from an older backup, and not by a decision.
+func (v *View) missed(id string, accepted *pb.SaltKey) bool {
+	epoch, since := v.Epoch(), accepted.GetSince().AsTime()
+	return since.After(epoch.GetBackupTime().AsTime()) && since.Before(epoch.GetBegan().AsTime()) && !v.Waived(&pb.Loss{MinionId: id, Key: accepted})
 }
 
 // servedAs returns the certificate of an issuance, if it is its host's latest.

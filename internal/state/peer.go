@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -49,7 +50,7 @@ func (db *DB) Recognize(ctx context.Context, cert *x509.Certificate) (Peer, erro
 func (db *DB) standing(ctx context.Context, cert, issuer *x509.Certificate) (Peer, error) {
 	trust, issuerID := db.Trust(), ca.IssuerID(issuer)
 	if trust == nil || !slices.Contains(trust.issuerIDs(), issuerID) {
-		return Peer{}, errForeign(cert)
+		return Peer{}, cmp.Or(db.View(ctx, func(v *View) error { return v.checkNotForgotten(cert, issuer, false) }), errForeign(cert))
 	}
 	if db.now().After(cert.NotAfter) {
 		return Peer{}, errkind.Unauthenticated.Errorf("the certificate of %q expired on %s; enrol again", cert.Subject.CommonName, cert.NotAfter.Format(time.DateOnly))
@@ -58,7 +59,7 @@ func (db *DB) standing(ctx context.Context, cert, issuer *x509.Certificate) (Pee
 	if err == nil && issuance == nil {
 		err = db.View(ctx, func(v *View) error {
 			if issuance = v.Issuance(issuerID, cert.SerialNumber.Bytes()); issuance == nil {
-				return v.checkNotForgotten(cert)
+				return v.checkNotForgotten(cert, issuer, true)
 			}
 			return nil
 		})

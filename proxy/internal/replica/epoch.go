@@ -1,7 +1,10 @@
 package replica
 
 import (
+	"bytes"
+	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"maps"
 	"os"
@@ -9,6 +12,7 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -51,29 +55,48 @@ func (r *Replica) holdOver(ctx context.Context, path string, left []string) (err
 		return err
 	}
 	defer func() { err = errors.Join(err, restored.Close()) }()
-	losses := map[string]*pb.Loss{}
+	h, losses := r.holdover.Load(), map[string]*pb.Loss{}
+	kept := &pb.Holdover{LeftEpochIds: left, Crls: slices.Clone(h.GetCrls()), Undone: cmp.Or(undoneRotation(r.db.Trust(), restored.Trust()), h.GetUndone())}
 	if err := restored.View(ctx, func(next *state.View) error {
-		for _, loss := range r.holdover.Load().GetLosses() {
-			carried := &pb.Loss{Issuance: loss.GetIssuance(), Certificate: loss.GetCertificate(), MinionId: loss.GetMinionId(), Key: loss.GetKey(), OnRecord: next.Knows(loss)}
-			losses[state.LossID(loss)] = carried
-		}
 		return r.db.View(ctx, func(old *state.View) error {
-			for _, loss := range old.Losses(next, r.opts.Now()) {
+			now := r.surelyReached(r.db.Trust())
+			for _, loss := range old.Losses(next, now) {
 				losses[state.LossID(loss)] = loss
+			}
+			for _, loss := range h.GetLosses() {
+				// What was settled in the history that ends here is in its records.
+				if !old.Waived(loss) {
+					losses[state.LossID(loss)] = &pb.Loss{Issuance: loss.GetIssuance(), Certificate: loss.GetCertificate(), MinionId: loss.GetMinionId(), Key: loss.GetKey(), OnRecord: next.Knows(loss)}
+				}
 			}
 			return nil
 		})
 	}); err != nil {
 		return err
 	}
-	kept := &pb.Holdover{LeftEpochIds: left}
 	for _, id := range slices.Sorted(maps.Keys(losses)) {
 		kept.Losses = append(kept.Losses, losses[id])
 	}
-	for id, list := range r.Trust().Lists {
-		kept.Crls = append(kept.Crls, &pb.CRL{IssuerId: id, Der: list.Raw})
+	for id, list := range r.db.Trust().Lists {
+		if !slices.ContainsFunc(kept.GetCrls(), func(crl *pb.CRL) bool { return bytes.Equal(crl.GetDer(), list.Raw) }) {
+			kept.Crls = append(kept.Crls, &pb.CRL{IssuerId: id, Der: list.Raw})
+		}
 	}
 	return r.saveHoldover(kept)
+}
+
+// undoneRotation returns the step towards a newer CA that old had taken and restored has not, or nil.
+func undoneRotation(old, restored *state.Trust) *pb.UndoneRotation {
+	signer := restored.Issuers[0]
+	for i, issuer := range old.Issuers {
+		id := ca.IssuerID(issuer)
+		lost := restored.Chain.Find(id) == nil || i == 0
+		if lost && id != ca.IssuerID(signer) && !issuer.NotBefore.Before(signer.NotBefore) && !slices.ContainsFunc(restored.Succession, func(link *x509.Certificate) bool { return ca.IssuerID(link) == id }) {
+			retired := !slices.ContainsFunc(old.Issuers, func(cert *x509.Certificate) bool { return ca.IssuerID(cert) == ca.IssuerID(signer) })
+			return &pb.UndoneRotation{IssuerId: id, IssuerName: issuer.Subject.CommonName, SignerId: ca.IssuerID(signer), Retired: retired}
+		}
+	}
+	return nil
 }
 
 // swap keeps the old replica, which may be the only account of the lost changes. Readers wait meanwhile.
@@ -94,8 +117,8 @@ func (r *Replica) swap(ctx context.Context, partial string) error {
 		return err
 	}
 	r.publish(ctx, Update{Revision: head, Reset: true})
-	r.opts.Logger.Warn("the authority was restored from a backup; following it, and enforcing the revocations that it lacks until `fleetpki settle`",
-		"unsettled", len(r.holdover.Load().GetLosses()), "old_replica", moved)
+	r.opts.Logger.Warn("the authority was restored from a backup; following it, and handing over the decisions that it lacks",
+		"losses", len(r.holdover.Load().GetLosses()), "old_replica", moved)
 	r.link.changed.Broadcast()
 	return nil
 }

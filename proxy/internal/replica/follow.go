@@ -2,6 +2,7 @@ package replica
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -109,16 +110,23 @@ func (r *Replica) connect(ctx context.Context) (followed bool, err error) {
 		return false, err
 	}
 	defer stream.close()
+	var handing sync.WaitGroup
+	defer handing.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	for {
 		changes, err := stream.applyNext(ctx, r.db)
 		if err != nil {
 			return followed, err
 		}
-		followed = true
 		r.publish(ctx, Update{Revision: stream.revision, Changes: changes})
 		if stream.revision >= stream.head {
 			r.setWriteFailure(nil)
 		}
+		if db := r.db; !followed {
+			handing.Go(func() { r.keepHandingOver(ctx, db) })
+		}
+		followed = true
 		r.link.followed(stream.revision, stream.head)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -26,13 +27,14 @@ const holdoverName = "holdover"
 // holdover is what outlasts a restore, ready for use. It never changes once made.
 type holdover struct {
 	*pb.Holdover
-	bar   *state.Bar
+	bar *state.Bar
+	// lists has the oldest CRL of each issuer.
 	lists map[string]*x509.RevocationList
 }
 
 func newHoldover(stored *pb.Holdover) (*holdover, error) {
 	h := &holdover{stored, state.NewBar(stored.GetLosses()), map[string]*x509.RevocationList{}}
-	for _, crl := range stored.GetCrls() {
+	for _, crl := range slices.Backward(stored.GetCrls()) {
 		list, _, err := ca.OutlineCRL(crl.GetDer())
 		if err != nil {
 			return nil, err
@@ -76,46 +78,86 @@ func (r *Replica) saveHoldover(stored *pb.Holdover) error {
 	return err
 }
 
-// release lets go of what has been settled, and reports whether there was any.
-// After a failure all is enforced as before.
-func (r *Replica) release(ctx context.Context) bool {
+// releaseMark is where the holdover was last compared with the replica.
+type releaseMark struct {
+	trust *state.Trust
+	// records counts those that have been applied since.
+	records int
+}
+
+// release lets go of what has been settled. It reads and writes the whole holdover, so it waits for
+// half as many records as there are losses, which keeps the cost linear. Until then the bar looks
+// for itself whether a loss still stands. After a failure all is kept as before.
+func (r *Replica) release(ctx context.Context, update Update) {
 	h, trust := r.holdover.Load(), r.db.Trust()
-	if len(h.GetLosses())+len(h.GetCrls()) == 0 {
-		return false
+	for _, change := range update.Changes {
+		r.released.records += len(change.GetRecords())
 	}
-	kept, barring := &pb.Holdover{LeftEpochIds: h.GetLeftEpochIds()}, map[string]bool{}
+	newCRLs := len(h.GetCrls()) > 0 && trust != r.released.trust
+	if len(h.GetLeftEpochIds()) == 0 || !update.Reset && !newCRLs && 2*r.released.records < max(len(h.GetLosses()), 1) {
+		return
+	}
+	kept := &pb.Holdover{LeftEpochIds: h.GetLeftEpochIds(), Crls: h.GetCrls()}
+	if h.GetUndone().GetSignerId() == ca.IssuerID(trust.Issuers[0]) {
+		kept.Undone = h.GetUndone()
+	}
 	err := r.db.View(ctx, func(v *state.View) error {
-		for _, loss := range h.GetLosses() {
-			if !v.Settled(loss, r.opts.Now()) {
-				kept.Losses = append(kept.Losses, loss)
-				id := loss.GetIssuance().GetIssuerId()
-				barring[id] = barring[id] || state.IsRevocation(loss)
-			}
-		}
-		issuers := v.Chain().GetIssuerIds()
-		for _, crl := range h.GetCrls() {
-			// A revocation that was made again reaches the replica before its CRL does.
-			id := crl.GetIssuerId()
-			if next := trust.Lists[id]; next != nil && (barring[id] || !supersedes(next, h.lists[id]) || slices.Contains(issuers, id) && next.Revision < v.LastRevocation(id)) {
-				kept.Crls = append(kept.Crls, crl)
-			}
+		now := r.surelyReached(trust)
+		kept.Losses = slices.DeleteFunc(slices.Clone(h.GetLosses()), func(loss *pb.Loss) bool { return v.Settled(loss, now) })
+		if newCRLs || update.Reset {
+			kept.Crls = slices.DeleteFunc(slices.Clone(h.GetCrls()), func(crl *pb.CRL) bool { return replaced(v, trust, crl, h.GetUndone()) })
 		}
 		return nil
 	})
-	if err == nil && len(kept.GetLosses()) == len(h.GetLosses()) && len(kept.GetCrls()) == len(h.GetCrls()) {
-		return false
-	}
-	if err == nil {
+	if err == nil && (len(kept.GetLosses()) < len(h.GetLosses()) || len(kept.GetCrls()) < len(h.GetCrls()) || kept.GetUndone() != h.GetUndone()) {
 		err = r.saveHoldover(kept)
 	}
-	if err != nil && ctx.Err() == nil {
-		r.opts.Logger.Error("cannot note what was settled after the restore, so it stays enforced", "cause", err)
+	if err == nil {
+		r.released = releaseMark{trust: trust}
+	} else if ctx.Err() == nil {
+		r.opts.Logger.Error("cannot note what was settled after the restore, so its CRLs stay as they are", "cause", err)
 	}
-	return err == nil
 }
 
-func supersedes(next *state.List, old *x509.RevocationList) bool {
-	return bytes.Equal(next.Raw, old.Raw) || old.Number == nil || next.Number != nil && next.Number.Cmp(old.Number) > 0
+// surelyReached is a time that both this clock and the authority's have passed, so
+// that one wrong clock makes no revoked certificate count as expired.
+func (r *Replica) surelyReached(trust *state.Trust) time.Time {
+	return slices.MinFunc([]time.Time{r.opts.Now(), trust.Lists[ca.IssuerID(trust.Issuers[0])].ThisUpdate}, time.Time.Compare)
+}
+
+// replaced reports whether the replica's own CRL may be served in place of one that is held over.
+func replaced(v *state.View, trust *state.Trust, held *pb.CRL, undone *pb.UndoneRotation) bool {
+	id := held.GetIssuerId()
+	next := trust.Lists[id]
+	if next == nil {
+		// The CA of a rotation that was undone may be published again.
+		return id != undone.GetIssuerId()
+	}
+	if bytes.Equal(next.Raw, held.GetDer()) {
+		return true
+	}
+	old, oldErr := x509.ParseRevocationList(held.GetDer())
+	list, err := x509.ParseRevocationList(next.Raw)
+	if oldErr != nil || err != nil || old.Number != nil && (list.Number == nil || list.Number.Cmp(old.Number) <= 0) {
+		return false
+	}
+	if !slices.Contains(v.Chain().GetIssuerIds(), id) {
+		return true
+	}
+	listed := make(map[string]bool, len(list.RevokedCertificateEntries))
+	for _, entry := range list.RevokedCertificateEntries {
+		listed[string(entry.SerialNumber.Bytes())] = true
+	}
+	return !slices.ContainsFunc(old.RevokedCertificateEntries, func(entry x509.RevocationListEntry) bool {
+		serial := entry.SerialNumber.Bytes()
+		if listed[string(serial)] {
+			return false
+		}
+		known := v.Issuance(id, serial)
+		expired := known.GetNotAfter() != nil && known.GetNotAfter().AsTime().Before(list.ThisUpdate)
+		letStand := known.GetRevocation() == nil && v.Waived(&pb.Loss{Issuance: &pb.Issuance{IssuerId: id, Serial: serial, Revocation: &pb.Revocation{}}})
+		return !expired && !letStand
+	})
 }
 
 // servedTrust is the replica's, with the CRLs that are held over.
@@ -144,7 +186,7 @@ func (r *Replica) Identify(ctx context.Context, conn *tls.ConnectionState) (peer
 		if peer, err = db.Identify(ctx, conn); err != nil {
 			return err
 		}
-		return bar.Check(peer, db.Trust().Chain)
+		return bar.Check(ctx, db, peer)
 	}); err != nil {
 		return state.Peer{}, err
 	}

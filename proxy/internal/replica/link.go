@@ -89,7 +89,10 @@ func (l *link) failed(err error) {
 		fix = fmt.Sprintf("give the authority its latest data back; or, to forget every later decision, revocations too, stop this frontend and move %s away", l.file)
 	case errkind.Unauthenticated, errkind.Forbidden:
 		what = "this frontend and the authority no longer trust each other"
-		fix = fmt.Sprintf("if the frontend was revoked, or is unknown after a restore, stop it, remove %s, and start it with a new token", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND)))
+		fix = fmt.Sprintf("if the frontend was revoked, or is unknown after a restore, stop it, remove %s, and start it with a new token from `fleetpki token create --replace`", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND)))
+		if cause, own := errkind.CauseAndFix(err); errors.Is(err, client.ErrEarlierCA) {
+			err, fix = errors.New(cause), own
+		}
 	default:
 	}
 	l.cause = errkind.WithFix(fix, "%s, and it learns of no revocation: %w", what, err)

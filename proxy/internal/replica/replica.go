@@ -16,6 +16,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/notify"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
@@ -73,6 +74,11 @@ type Replica struct {
 	// servedFrom is what trust was made of, and changing is set during a change of epoch.
 	servedFrom trustSource
 	changing   atomic.Bool
+	released   releaseMark // only Open and Run use it
+	// occasions counts the updates that call for a hand-over.
+	occasions  atomic.Uint64
+	handedOver atomic.Pointer[handedOver]
+	published  notify.Signal
 
 	mu sync.RWMutex
 	db *state.DB // nil until there is a whole copy; only Run replaces it
@@ -185,12 +191,16 @@ func (r *Replica) Observe(fn func(Update)) { r.observers = append(r.observers, f
 
 func (r *Replica) publish(ctx context.Context, update Update) {
 	r.raiseMark(update)
-	update.Reset = r.release(ctx) || update.Reset
+	r.release(ctx, update)
+	if callsForHandOver(update) {
+		r.occasions.Add(1)
+	}
 	r.trust.Store(r.servedTrust())
 	r.revision.Store(update.Revision)
 	for _, observe := range r.observers {
 		observe(update)
 	}
+	r.published.Broadcast()
 }
 
 // Revision returns the last change in the replica.

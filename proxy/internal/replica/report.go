@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"cmp"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -15,16 +16,16 @@ import (
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
-
-// maxReported bounds the bytes of losses in a report.
-const maxReported = 256 << 10
 
 const lostHistory = pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY
 
 // What a restore can leave behind.
 var (
 	heldCRLCheck       = finding.Check{Code: "restore-crl", Level: finding.Fault, Hold: finding.Blocks}
+	handOverCheck      = finding.Check{Code: finding.HandOver, Level: finding.Unknown, Hold: finding.Delays, Fix: "wait; if it stays so, read the logs of this frontend and of the authority"}
+	undoneCheck        = finding.Check{Code: "restore-rotation", Level: finding.Fault}
 	revivedCheck       = finding.Check{Code: "restore-retired-ca", Level: finding.Fault, Fix: "finish the rotation again, up to `fleetpki ca rotate retire`"}
 	retiredUnreadCheck = finding.Check{Code: "restore-retired-ca", Level: finding.Unknown, Fix: "put that file back from a backup, or remove it if no rotation was undone"}
 )
@@ -35,23 +36,23 @@ func (r *Replica) Amend(report *pb.Report) {
 		report.Problems = slices.Insert(report.Problems, 0, proto.CloneOf(problem))
 	}
 	h, trust := r.holdover.Load(), r.Trust()
-	size := 0
-	for _, loss := range h.GetLosses() {
-		if size += proto.Size(loss); size > maxReported {
-			report.MoreLosses++
-		} else {
-			report.Losses = append(report.Losses, loss)
-		}
+	if owes, err := r.owesHandOver(); owes && len(h.GetLosses())+len(h.GetCrls()) > 0 {
+		report.MoreLosses = uint64(len(h.GetLosses()) + len(h.GetCrls())) //nolint:gosec // Lengths are not negative.
+		report.Problems = append(report.Problems, handOverCheck.Problem(lostHistory,
+			fmt.Errorf("it has yet to hand over what the restore lost: %w", cmp.Or(err, errors.New("that is under way")))))
 	}
 	if r.changing.Load() {
-		// Progress in one history is none in another.
-		report.Revision, report.CrlGeneration = 0, 0
+		// The revisions of the history that it is leaving would pass for progress in the new one.
+		report.Revision, report.CrlGeneration, report.MoreLosses = 0, 0, 1
 	}
 	if trust == nil {
 		return
 	}
 	if len(h.GetLeftEpochIds()) > 0 {
 		report.Problems = append(report.Problems, r.revivedCAs(trust.Chain)...)
+	}
+	if undone := h.GetUndone(); undone != nil {
+		report.Problems = append(report.Problems, undoneProblem(undone, trust))
 	}
 	report.CrlGenerationSeen, report.CrlNumbers = trust.Generation, map[string][]byte{}
 	for _, cert := range trust.Chain.Certificates() {
@@ -63,12 +64,25 @@ func (r *Replica) Amend(report *pb.Report) {
 			continue
 		}
 		report.CrlGenerationSeen = trust.Generation + 1 // The replica's own set is one ahead of what is served.
+		check := heldCRLCheck
 		fix := "give the authority the newer one with `fleetpki ca crl FILE`, or if the restore brought back a retired CA, repeat the rotation with --force up to `fleetpki ca rotate retire`"
 		if slices.ContainsFunc(trust.Issuers, cert.Equal) {
-			report.CrlGeneration, fix = 0, "run `fleetpki settle`, since no new revocation reaches its CRL until each lost one is settled"
+			check.Hold = finding.Delays
+			report.CrlGeneration, fix = 0, "wait until the authority has signed one with the revocations that it lost; if this stays so, read the authority's log"
 		}
-		report.Problems = append(report.Problems, heldCRLCheck.Problem(lostHistory, errkind.WithFix(fix, "it serves the CRL of %q from before the restore", cert.Subject.CommonName)))
+		report.Problems = append(report.Problems, check.Problem(lostHistory, errkind.WithFix(fix, "it serves the CRL of %q from before the restore", cert.Subject.CommonName)))
 	}
+}
+
+func undoneProblem(undone *pb.UndoneRotation, trust *state.Trust) *pb.Problem {
+	effect, fix := "the hosts that it certified are refused", "repeat the rotation from `fleetpki ca rotate publish`, and enrol those hosts again"
+	if trust.Chain.Find(undone.GetIssuerId()) != nil {
+		effect, fix = "the CA before it signs again", "run `fleetpki ca rotate activate`"
+	}
+	if undone.GetRetired() {
+		effect, fix = effect+", and all that the retired CA certified works again", fix+"; go on up to `fleetpki ca rotate retire`"
+	}
+	return undoneCheck.Problem(lostHistory, errkind.WithFix(fix, "the restore undid the rotation to the CA %q, so %s", undone.GetIssuerName(), effect))
 }
 
 // revivedCAs words each retirement that a restore undid. It revoked no certificate, so no loss tells of it.

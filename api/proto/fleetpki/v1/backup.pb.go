@@ -380,7 +380,11 @@ func (x *BackupKeys) GetFiles() map[string][]byte {
 }
 
 type ListLossesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only the losses of this name, if it is set.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The id of the last loss of the previous page.
+	After         string `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -415,12 +419,28 @@ func (*ListLossesRequest) Descriptor() ([]byte, []int) {
 	return file_fleetpki_v1_backup_proto_rawDescGZIP(), []int{6}
 }
 
+func (x *ListLossesRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ListLossesRequest) GetAfter() string {
+	if x != nil {
+		return x.After
+	}
+	return ""
+}
+
 type ListLossesResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Revocations come first.
+	// At most 1,000, in the order of their names. Of one name, revocations come first.
 	Losses []*ReportedLoss `protobuf:"bytes,1,rep,name=losses,proto3" json:"losses,omitempty"`
-	// At least this many more will be reported once these are settled.
-	More          uint64 `protobuf:"varint,2,opt,name=more,proto3" json:"more,omitempty"`
+	// At least this many more follow.
+	More uint64 `protobuf:"varint,2,opt,name=more,proto3" json:"more,omitempty"`
+	// The name that was asked for has had a loss settled since the restore.
+	SettledBefore bool `protobuf:"varint,3,opt,name=settled_before,json=settledBefore,proto3" json:"settled_before,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -467,6 +487,13 @@ func (x *ListLossesResponse) GetMore() uint64 {
 		return x.More
 	}
 	return 0
+}
+
+func (x *ListLossesResponse) GetSettledBefore() bool {
+	if x != nil {
+		return x.SettledBefore
+	}
+	return false
 }
 
 // ReportedLoss is a loss as an admin reviews it.
@@ -567,7 +594,8 @@ func (x *ReportedLoss) GetFrontends() []string {
 
 type SettleRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Ids   []string               `protobuf:"bytes,1,rep,name=ids,proto3" json:"ids,omitempty"`
+	// At most 1,000.
+	Ids []string `protobuf:"bytes,1,rep,name=ids,proto3" json:"ids,omitempty"`
 	// Leave things as the restored store has them, where the default is to decide the same again.
 	LetStand      bool `protobuf:"varint,2,opt,name=let_stand,json=letStand,proto3" json:"let_stand,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -705,11 +733,14 @@ const file_fleetpki_v1_backup_proto_rawDesc = "" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"\x13\n" +
-	"\x11ListLossesRequest\"[\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"=\n" +
+	"\x11ListLossesRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05after\x18\x02 \x01(\tR\x05after\"\x82\x01\n" +
 	"\x12ListLossesResponse\x121\n" +
 	"\x06losses\x18\x01 \x03(\v2\x19.fleetpki.v1.ReportedLossR\x06losses\x12\x12\n" +
-	"\x04more\x18\x02 \x01(\x04R\x04more\"\xdb\x01\n" +
+	"\x04more\x18\x02 \x01(\x04R\x04more\x12%\n" +
+	"\x0esettled_before\x18\x03 \x01(\bR\rsettledBefore\"\xdb\x01\n" +
 	"\fReportedLoss\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +

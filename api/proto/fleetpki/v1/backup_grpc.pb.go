@@ -32,7 +32,7 @@ const (
 type BackupServiceClient interface {
 	// Dump streams the store as of one moment. It holds no private key.
 	Dump(ctx context.Context, in *DumpRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DumpResponse], error)
-	// ListLosses returns what frontends report that a restore lost.
+	// ListLosses returns a page of what frontends report that a restore lost.
 	ListLosses(ctx context.Context, in *ListLossesRequest, opts ...grpc.CallOption) (*ListLossesResponse, error)
 	// Settle decides on losses, in one transaction.
 	Settle(ctx context.Context, in *SettleRequest, opts ...grpc.CallOption) (*SettleResponse, error)
@@ -93,7 +93,7 @@ func (c *backupServiceClient) Settle(ctx context.Context, in *SettleRequest, opt
 type BackupServiceServer interface {
 	// Dump streams the store as of one moment. It holds no private key.
 	Dump(*DumpRequest, grpc.ServerStreamingServer[DumpResponse]) error
-	// ListLosses returns what frontends report that a restore lost.
+	// ListLosses returns a page of what frontends report that a restore lost.
 	ListLosses(context.Context, *ListLossesRequest) (*ListLossesResponse, error)
 	// Settle decides on losses, in one transaction.
 	Settle(context.Context, *SettleRequest) (*SettleResponse, error)

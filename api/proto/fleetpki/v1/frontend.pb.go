@@ -388,9 +388,9 @@ type Report struct {
 	CrlsDigest   []byte `protobuf:"bytes,8,opt,name=crls_digest,json=crlsDigest,proto3" json:"crls_digest,omitempty"`
 	// A digest of the Salt keys in its replica, at revision.
 	KeysDigest []byte `protobuf:"bytes,9,opt,name=keys_digest,json=keysDigest,proto3" json:"keys_digest,omitempty"`
-	// The first of the losses that it holds, revocations before the rest.
+	// Only a release that lacks HandOver sends these.
 	Losses []*Loss `protobuf:"bytes,10,rep,name=losses,proto3" json:"losses,omitempty"`
-	// How many more it holds.
+	// It has at least this many losses or CRLs yet to hand over.
 	MoreLosses uint64 `protobuf:"varint,11,opt,name=more_losses,json=moreLosses,proto3" json:"more_losses,omitempty"`
 	// The numbers of the CRLs that it serves, big-endian, by issuer id, and the
 	// generation of its set. A restored authority goes on from above them.
@@ -693,8 +693,9 @@ type Holdover struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	LeftEpochIds []string               `protobuf:"bytes,1,rep,name=left_epoch_ids,json=leftEpochIds,proto3" json:"left_epoch_ids,omitempty"`
 	Losses       []*Loss                `protobuf:"bytes,2,rep,name=losses,proto3" json:"losses,omitempty"`
-	// The last CRLs of that history, until newer ones may take their place.
-	Crls          []*CRL `protobuf:"bytes,3,rep,name=crls,proto3" json:"crls,omitempty"`
+	// The last CRLs of those histories, oldest first, until newer ones may take their place.
+	Crls          []*CRL          `protobuf:"bytes,3,rep,name=crls,proto3" json:"crls,omitempty"`
+	Undone        *UndoneRotation `protobuf:"bytes,4,opt,name=undone,proto3" json:"undone,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -750,6 +751,194 @@ func (x *Holdover) GetCrls() []*CRL {
 	return nil
 }
 
+func (x *Holdover) GetUndone() *UndoneRotation {
+	if x != nil {
+		return x.Undone
+	}
+	return nil
+}
+
+// UndoneRotation is a change of CA that a restore took back.
+type UndoneRotation struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The CA that had been published or activated.
+	IssuerId   string `protobuf:"bytes,1,opt,name=issuer_id,json=issuerId,proto3" json:"issuer_id,omitempty"`
+	IssuerName string `protobuf:"bytes,2,opt,name=issuer_name,json=issuerName,proto3" json:"issuer_name,omitempty"`
+	// The CA that signed just after the restore. Once another does, the rotation has been repeated.
+	SignerId string `protobuf:"bytes,3,opt,name=signer_id,json=signerId,proto3" json:"signer_id,omitempty"`
+	// The signer had been retired.
+	Retired       bool `protobuf:"varint,4,opt,name=retired,proto3" json:"retired,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UndoneRotation) Reset() {
+	*x = UndoneRotation{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UndoneRotation) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UndoneRotation) ProtoMessage() {}
+
+func (x *UndoneRotation) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UndoneRotation.ProtoReflect.Descriptor instead.
+func (*UndoneRotation) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *UndoneRotation) GetIssuerId() string {
+	if x != nil {
+		return x.IssuerId
+	}
+	return ""
+}
+
+func (x *UndoneRotation) GetIssuerName() string {
+	if x != nil {
+		return x.IssuerName
+	}
+	return ""
+}
+
+func (x *UndoneRotation) GetSignerId() string {
+	if x != nil {
+		return x.SignerId
+	}
+	return ""
+}
+
+func (x *UndoneRotation) GetRetired() bool {
+	if x != nil {
+		return x.Retired
+	}
+	return false
+}
+
+// HandOverRequest is one part of a Holdover. The CRLs come before the losses.
+type HandOverRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The epoch that the frontend follows. Only the first message has it.
+	EpochId string `protobuf:"bytes,1,opt,name=epoch_id,json=epochId,proto3" json:"epoch_id,omitempty"`
+	// The next bytes of a CRL in DER, which may be longer than a message.
+	CrlPart []byte `protobuf:"bytes,2,opt,name=crl_part,json=crlPart,proto3" json:"crl_part,omitempty"`
+	// This part ends its CRL.
+	CrlComplete bool `protobuf:"varint,3,opt,name=crl_complete,json=crlComplete,proto3" json:"crl_complete,omitempty"`
+	// At most 1,000.
+	Losses        []*Loss `protobuf:"bytes,4,rep,name=losses,proto3" json:"losses,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HandOverRequest) Reset() {
+	*x = HandOverRequest{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HandOverRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HandOverRequest) ProtoMessage() {}
+
+func (x *HandOverRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HandOverRequest.ProtoReflect.Descriptor instead.
+func (*HandOverRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *HandOverRequest) GetEpochId() string {
+	if x != nil {
+		return x.EpochId
+	}
+	return ""
+}
+
+func (x *HandOverRequest) GetCrlPart() []byte {
+	if x != nil {
+		return x.CrlPart
+	}
+	return nil
+}
+
+func (x *HandOverRequest) GetCrlComplete() bool {
+	if x != nil {
+		return x.CrlComplete
+	}
+	return false
+}
+
+func (x *HandOverRequest) GetLosses() []*Loss {
+	if x != nil {
+		return x.Losses
+	}
+	return nil
+}
+
+type HandOverResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HandOverResponse) Reset() {
+	*x = HandOverResponse{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HandOverResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HandOverResponse) ProtoMessage() {}
+
+func (x *HandOverResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HandOverResponse.ProtoReflect.Descriptor instead.
+func (*HandOverResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
+}
+
 type WatchResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Entries []*LogEntry            `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
@@ -763,7 +952,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -775,7 +964,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -788,7 +977,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *WatchResponse) GetEntries() []*LogEntry {
@@ -821,7 +1010,7 @@ type GetHostRequest struct {
 
 func (x *GetHostRequest) Reset() {
 	*x = GetHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -833,7 +1022,7 @@ func (x *GetHostRequest) String() string {
 func (*GetHostRequest) ProtoMessage() {}
 
 func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -846,7 +1035,7 @@ func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostRequest.ProtoReflect.Descriptor instead.
 func (*GetHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetHostRequest) GetName() string {
@@ -865,7 +1054,7 @@ type GetHostResponse struct {
 
 func (x *GetHostResponse) Reset() {
 	*x = GetHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -877,7 +1066,7 @@ func (x *GetHostResponse) String() string {
 func (*GetHostResponse) ProtoMessage() {}
 
 func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -890,7 +1079,7 @@ func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostResponse.ProtoReflect.Descriptor instead.
 func (*GetHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetHostResponse) GetHost() *Host {
@@ -913,7 +1102,7 @@ type SubmitRequest struct {
 
 func (x *SubmitRequest) Reset() {
 	*x = SubmitRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -925,7 +1114,7 @@ func (x *SubmitRequest) String() string {
 func (*SubmitRequest) ProtoMessage() {}
 
 func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -938,7 +1127,7 @@ func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitRequest.ProtoReflect.Descriptor instead.
 func (*SubmitRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *SubmitRequest) GetName() string {
@@ -970,7 +1159,7 @@ type SubmitResponse struct {
 
 func (x *SubmitResponse) Reset() {
 	*x = SubmitResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -982,7 +1171,7 @@ func (x *SubmitResponse) String() string {
 func (*SubmitResponse) ProtoMessage() {}
 
 func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -995,7 +1184,7 @@ func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitResponse.ProtoReflect.Descriptor instead.
 func (*SubmitResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
 }
 
 type OfferRequest struct {
@@ -1008,7 +1197,7 @@ type OfferRequest struct {
 
 func (x *OfferRequest) Reset() {
 	*x = OfferRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1020,7 +1209,7 @@ func (x *OfferRequest) String() string {
 func (*OfferRequest) ProtoMessage() {}
 
 func (x *OfferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1033,7 +1222,7 @@ func (x *OfferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferRequest.ProtoReflect.Descriptor instead.
 func (*OfferRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *OfferRequest) GetKeys() []*OfferedKey {
@@ -1055,7 +1244,7 @@ type OfferedKey struct {
 
 func (x *OfferedKey) Reset() {
 	*x = OfferedKey{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1067,7 +1256,7 @@ func (x *OfferedKey) String() string {
 func (*OfferedKey) ProtoMessage() {}
 
 func (x *OfferedKey) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1080,7 +1269,7 @@ func (x *OfferedKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferedKey.ProtoReflect.Descriptor instead.
 func (*OfferedKey) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *OfferedKey) GetId() []byte {
@@ -1107,7 +1296,7 @@ type OfferResponse struct {
 
 func (x *OfferResponse) Reset() {
 	*x = OfferResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1119,7 +1308,7 @@ func (x *OfferResponse) String() string {
 func (*OfferResponse) ProtoMessage() {}
 
 func (x *OfferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1132,7 +1321,7 @@ func (x *OfferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResponse.ProtoReflect.Descriptor instead.
 func (*OfferResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *OfferResponse) GetResults() []*OfferResult {
@@ -1155,7 +1344,7 @@ type OfferResult struct {
 
 func (x *OfferResult) Reset() {
 	*x = OfferResult{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1167,7 +1356,7 @@ func (x *OfferResult) String() string {
 func (*OfferResult) ProtoMessage() {}
 
 func (x *OfferResult) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1180,7 +1369,7 @@ func (x *OfferResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResult.ProtoReflect.Descriptor instead.
 func (*OfferResult) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *OfferResult) GetRefusal() string {
@@ -1207,7 +1396,7 @@ type CertifyListenerRequest struct {
 
 func (x *CertifyListenerRequest) Reset() {
 	*x = CertifyListenerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1219,7 +1408,7 @@ func (x *CertifyListenerRequest) String() string {
 func (*CertifyListenerRequest) ProtoMessage() {}
 
 func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1232,7 +1421,7 @@ func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyListenerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *CertifyListenerRequest) GetCsr() []byte {
@@ -1252,7 +1441,7 @@ type CertifyListenerResponse struct {
 
 func (x *CertifyListenerResponse) Reset() {
 	*x = CertifyListenerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1264,7 +1453,7 @@ func (x *CertifyListenerResponse) String() string {
 func (*CertifyListenerResponse) ProtoMessage() {}
 
 func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1277,7 +1466,7 @@ func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyListenerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *CertifyListenerResponse) GetCertificate() []byte {
@@ -1299,7 +1488,7 @@ type RenewHostRequest struct {
 
 func (x *RenewHostRequest) Reset() {
 	*x = RenewHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1311,7 +1500,7 @@ func (x *RenewHostRequest) String() string {
 func (*RenewHostRequest) ProtoMessage() {}
 
 func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1324,7 +1513,7 @@ func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostRequest.ProtoReflect.Descriptor instead.
 func (*RenewHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *RenewHostRequest) GetCertificate() []byte {
@@ -1351,7 +1540,7 @@ type RenewHostResponse struct {
 
 func (x *RenewHostResponse) Reset() {
 	*x = RenewHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1363,7 +1552,7 @@ func (x *RenewHostResponse) String() string {
 func (*RenewHostResponse) ProtoMessage() {}
 
 func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1376,7 +1565,7 @@ func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostResponse.ProtoReflect.Descriptor instead.
 func (*RenewHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *RenewHostResponse) GetCertificate() []byte {
@@ -1396,7 +1585,7 @@ type CertifyCompilerRequest struct {
 
 func (x *CertifyCompilerRequest) Reset() {
 	*x = CertifyCompilerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1408,7 +1597,7 @@ func (x *CertifyCompilerRequest) String() string {
 func (*CertifyCompilerRequest) ProtoMessage() {}
 
 func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1421,7 +1610,7 @@ func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *CertifyCompilerRequest) GetCsr() []byte {
@@ -1441,7 +1630,7 @@ type CertifyCompilerResponse struct {
 
 func (x *CertifyCompilerResponse) Reset() {
 	*x = CertifyCompilerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1453,7 +1642,7 @@ func (x *CertifyCompilerResponse) String() string {
 func (*CertifyCompilerResponse) ProtoMessage() {}
 
 func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1466,7 +1655,7 @@ func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *CertifyCompilerResponse) GetCertificate() []byte {
@@ -1486,7 +1675,7 @@ type QueueReloadRequest struct {
 
 func (x *QueueReloadRequest) Reset() {
 	*x = QueueReloadRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1498,7 +1687,7 @@ func (x *QueueReloadRequest) String() string {
 func (*QueueReloadRequest) ProtoMessage() {}
 
 func (x *QueueReloadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1511,7 +1700,7 @@ func (x *QueueReloadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueReloadRequest.ProtoReflect.Descriptor instead.
 func (*QueueReloadRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *QueueReloadRequest) GetLeave() bool {
@@ -1531,7 +1720,7 @@ type QueueReloadResponse struct {
 
 func (x *QueueReloadResponse) Reset() {
 	*x = QueueReloadResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1543,7 +1732,7 @@ func (x *QueueReloadResponse) String() string {
 func (*QueueReloadResponse) ProtoMessage() {}
 
 func (x *QueueReloadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1556,7 +1745,7 @@ func (x *QueueReloadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueReloadResponse.ProtoReflect.Descriptor instead.
 func (*QueueReloadResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *QueueReloadResponse) GetAhead() []string {
@@ -1576,7 +1765,7 @@ type ReloadQueue struct {
 
 func (x *ReloadQueue) Reset() {
 	*x = ReloadQueue{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1588,7 +1777,7 @@ func (x *ReloadQueue) String() string {
 func (*ReloadQueue) ProtoMessage() {}
 
 func (x *ReloadQueue) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1601,7 +1790,7 @@ func (x *ReloadQueue) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReloadQueue.ProtoReflect.Descriptor instead.
 func (*ReloadQueue) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ReloadQueue) GetPlaces() []*ReloadQueue_Place {
@@ -1621,7 +1810,7 @@ type RegisterMasterRequest struct {
 
 func (x *RegisterMasterRequest) Reset() {
 	*x = RegisterMasterRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1633,7 +1822,7 @@ func (x *RegisterMasterRequest) String() string {
 func (*RegisterMasterRequest) ProtoMessage() {}
 
 func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1646,7 +1835,7 @@ func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterRequest.ProtoReflect.Descriptor instead.
 func (*RegisterMasterRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *RegisterMasterRequest) GetPublicKey() []byte {
@@ -1667,7 +1856,7 @@ type RegisterMasterResponse struct {
 
 func (x *RegisterMasterResponse) Reset() {
 	*x = RegisterMasterResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1679,7 +1868,7 @@ func (x *RegisterMasterResponse) String() string {
 func (*RegisterMasterResponse) ProtoMessage() {}
 
 func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1692,7 +1881,7 @@ func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterResponse.ProtoReflect.Descriptor instead.
 func (*RegisterMasterResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *RegisterMasterResponse) GetMaster() *Master {
@@ -1725,7 +1914,7 @@ type EnrolMinionRequest struct {
 
 func (x *EnrolMinionRequest) Reset() {
 	*x = EnrolMinionRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1737,7 +1926,7 @@ func (x *EnrolMinionRequest) String() string {
 func (*EnrolMinionRequest) ProtoMessage() {}
 
 func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1750,7 +1939,7 @@ func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionRequest.ProtoReflect.Descriptor instead.
 func (*EnrolMinionRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *EnrolMinionRequest) GetId() string {
@@ -1791,7 +1980,7 @@ type EnrolMinionResponse struct {
 
 func (x *EnrolMinionResponse) Reset() {
 	*x = EnrolMinionResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1803,7 +1992,7 @@ func (x *EnrolMinionResponse) String() string {
 func (*EnrolMinionResponse) ProtoMessage() {}
 
 func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1816,7 +2005,7 @@ func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionResponse.ProtoReflect.Descriptor instead.
 func (*EnrolMinionResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{29}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *EnrolMinionResponse) GetState() State {
@@ -1838,7 +2027,7 @@ type AnswerOCSPRequest struct {
 
 func (x *AnswerOCSPRequest) Reset() {
 	*x = AnswerOCSPRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1850,7 +2039,7 @@ func (x *AnswerOCSPRequest) String() string {
 func (*AnswerOCSPRequest) ProtoMessage() {}
 
 func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1863,7 +2052,7 @@ func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPRequest.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{30}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *AnswerOCSPRequest) GetRequest() []byte {
@@ -1890,7 +2079,7 @@ type AnswerOCSPResponse struct {
 
 func (x *AnswerOCSPResponse) Reset() {
 	*x = AnswerOCSPResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1902,7 +2091,7 @@ func (x *AnswerOCSPResponse) String() string {
 func (*AnswerOCSPResponse) ProtoMessage() {}
 
 func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1915,7 +2104,7 @@ func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPResponse.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{31}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *AnswerOCSPResponse) GetResponse() []byte {
@@ -1938,7 +2127,7 @@ type ReloadQueue_Place struct {
 
 func (x *ReloadQueue_Place) Reset() {
 	*x = ReloadQueue_Place{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1950,7 +2139,7 @@ func (x *ReloadQueue_Place) String() string {
 func (*ReloadQueue_Place) ProtoMessage() {}
 
 func (x *ReloadQueue_Place) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1963,7 +2152,7 @@ func (x *ReloadQueue_Place) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReloadQueue_Place.ProtoReflect.Descriptor instead.
 func (*ReloadQueue_Place) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25, 0}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28, 0}
 }
 
 func (x *ReloadQueue_Place) GetFrontend() string {
@@ -2041,11 +2230,24 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.fleetpki.v1.ProblemKindR\x04kind\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x124\n" +
 	"\afinding\x18\x03 \x01(\v2\x1a.fleetpki.v1.HealthFindingR\afinding\x12%\n" +
-	"\x04hold\x18\x04 \x01(\x0e2\x11.fleetpki.v1.HoldR\x04hold\"\x81\x01\n" +
+	"\x04hold\x18\x04 \x01(\x0e2\x11.fleetpki.v1.HoldR\x04hold\"\xb6\x01\n" +
 	"\bHoldover\x12$\n" +
 	"\x0eleft_epoch_ids\x18\x01 \x03(\tR\fleftEpochIds\x12)\n" +
 	"\x06losses\x18\x02 \x03(\v2\x11.fleetpki.v1.LossR\x06losses\x12$\n" +
-	"\x04crls\x18\x03 \x03(\v2\x10.fleetpki.v1.CRLR\x04crls\"\x8e\x01\n" +
+	"\x04crls\x18\x03 \x03(\v2\x10.fleetpki.v1.CRLR\x04crls\x123\n" +
+	"\x06undone\x18\x04 \x01(\v2\x1b.fleetpki.v1.UndoneRotationR\x06undone\"\x85\x01\n" +
+	"\x0eUndoneRotation\x12\x1b\n" +
+	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x1f\n" +
+	"\vissuer_name\x18\x02 \x01(\tR\n" +
+	"issuerName\x12\x1b\n" +
+	"\tsigner_id\x18\x03 \x01(\tR\bsignerId\x12\x18\n" +
+	"\aretired\x18\x04 \x01(\bR\aretired\"\x95\x01\n" +
+	"\x0fHandOverRequest\x12\x19\n" +
+	"\bepoch_id\x18\x01 \x01(\tR\aepochId\x12\x19\n" +
+	"\bcrl_part\x18\x02 \x01(\fR\acrlPart\x12!\n" +
+	"\fcrl_complete\x18\x03 \x01(\bR\vcrlComplete\x12)\n" +
+	"\x06losses\x18\x04 \x03(\v2\x11.fleetpki.v1.LossR\x06losses\"\x12\n" +
+	"\x10HandOverResponse\"\x8e\x01\n" +
 	"\rWatchResponse\x12/\n" +
 	"\aentries\x18\x01 \x03(\v2\x15.fleetpki.v1.LogEntryR\aentries\x12'\n" +
 	"\x04crls\x18\x02 \x01(\v2\x13.fleetpki.v1.CRLSetR\x04crls\x12#\n" +
@@ -2127,10 +2329,11 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x04Hold\x12\x14\n" +
 	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +
-	"\vHOLD_BLOCKS\x10\x022\xbf\a\n" +
+	"\vHOLD_BLOCKS\x10\x022\x8a\b\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
-	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12D\n" +
+	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12I\n" +
+	"\bHandOver\x12\x1c.fleetpki.v1.HandOverRequest\x1a\x1d.fleetpki.v1.HandOverResponse(\x01\x12D\n" +
 	"\aGetHost\x12\x1b.fleetpki.v1.GetHostRequest\x1a\x1c.fleetpki.v1.GetHostResponse\x12A\n" +
 	"\x06Submit\x12\x1a.fleetpki.v1.SubmitRequest\x1a\x1b.fleetpki.v1.SubmitResponse\x12>\n" +
 	"\x05Offer\x12\x19.fleetpki.v1.OfferRequest\x1a\x1a.fleetpki.v1.OfferResponse\x12\\\n" +
@@ -2156,7 +2359,7 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_frontend_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(ProblemKind)(0),                // 0: fleetpki.v1.ProblemKind
 	(Hold)(0),                       // 1: fleetpki.v1.Hold
@@ -2168,104 +2371,111 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*OwnStatus)(nil),               // 7: fleetpki.v1.OwnStatus
 	(*Problem)(nil),                 // 8: fleetpki.v1.Problem
 	(*Holdover)(nil),                // 9: fleetpki.v1.Holdover
-	(*WatchResponse)(nil),           // 10: fleetpki.v1.WatchResponse
-	(*GetHostRequest)(nil),          // 11: fleetpki.v1.GetHostRequest
-	(*GetHostResponse)(nil),         // 12: fleetpki.v1.GetHostResponse
-	(*SubmitRequest)(nil),           // 13: fleetpki.v1.SubmitRequest
-	(*SubmitResponse)(nil),          // 14: fleetpki.v1.SubmitResponse
-	(*OfferRequest)(nil),            // 15: fleetpki.v1.OfferRequest
-	(*OfferedKey)(nil),              // 16: fleetpki.v1.OfferedKey
-	(*OfferResponse)(nil),           // 17: fleetpki.v1.OfferResponse
-	(*OfferResult)(nil),             // 18: fleetpki.v1.OfferResult
-	(*CertifyListenerRequest)(nil),  // 19: fleetpki.v1.CertifyListenerRequest
-	(*CertifyListenerResponse)(nil), // 20: fleetpki.v1.CertifyListenerResponse
-	(*RenewHostRequest)(nil),        // 21: fleetpki.v1.RenewHostRequest
-	(*RenewHostResponse)(nil),       // 22: fleetpki.v1.RenewHostResponse
-	(*CertifyCompilerRequest)(nil),  // 23: fleetpki.v1.CertifyCompilerRequest
-	(*CertifyCompilerResponse)(nil), // 24: fleetpki.v1.CertifyCompilerResponse
-	(*QueueReloadRequest)(nil),      // 25: fleetpki.v1.QueueReloadRequest
-	(*QueueReloadResponse)(nil),     // 26: fleetpki.v1.QueueReloadResponse
-	(*ReloadQueue)(nil),             // 27: fleetpki.v1.ReloadQueue
-	(*RegisterMasterRequest)(nil),   // 28: fleetpki.v1.RegisterMasterRequest
-	(*RegisterMasterResponse)(nil),  // 29: fleetpki.v1.RegisterMasterResponse
-	(*EnrolMinionRequest)(nil),      // 30: fleetpki.v1.EnrolMinionRequest
-	(*EnrolMinionResponse)(nil),     // 31: fleetpki.v1.EnrolMinionResponse
-	(*AnswerOCSPRequest)(nil),       // 32: fleetpki.v1.AnswerOCSPRequest
-	(*AnswerOCSPResponse)(nil),      // 33: fleetpki.v1.AnswerOCSPResponse
-	nil,                             // 34: fleetpki.v1.Report.CrlNumbersEntry
-	(*ReloadQueue_Place)(nil),       // 35: fleetpki.v1.ReloadQueue.Place
-	(*Record)(nil),                  // 36: fleetpki.v1.Record
-	(*timestamppb.Timestamp)(nil),   // 37: google.protobuf.Timestamp
-	(*Loss)(nil),                    // 38: fleetpki.v1.Loss
-	(*SaltMasterStatus)(nil),        // 39: fleetpki.v1.SaltMasterStatus
-	(*HealthFinding)(nil),           // 40: fleetpki.v1.HealthFinding
-	(*CRL)(nil),                     // 41: fleetpki.v1.CRL
-	(*LogEntry)(nil),                // 42: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 43: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 44: fleetpki.v1.Host
-	(*Master)(nil),                  // 45: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 46: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 47: fleetpki.v1.TokenProof
-	(State)(0),                      // 48: fleetpki.v1.State
+	(*UndoneRotation)(nil),          // 10: fleetpki.v1.UndoneRotation
+	(*HandOverRequest)(nil),         // 11: fleetpki.v1.HandOverRequest
+	(*HandOverResponse)(nil),        // 12: fleetpki.v1.HandOverResponse
+	(*WatchResponse)(nil),           // 13: fleetpki.v1.WatchResponse
+	(*GetHostRequest)(nil),          // 14: fleetpki.v1.GetHostRequest
+	(*GetHostResponse)(nil),         // 15: fleetpki.v1.GetHostResponse
+	(*SubmitRequest)(nil),           // 16: fleetpki.v1.SubmitRequest
+	(*SubmitResponse)(nil),          // 17: fleetpki.v1.SubmitResponse
+	(*OfferRequest)(nil),            // 18: fleetpki.v1.OfferRequest
+	(*OfferedKey)(nil),              // 19: fleetpki.v1.OfferedKey
+	(*OfferResponse)(nil),           // 20: fleetpki.v1.OfferResponse
+	(*OfferResult)(nil),             // 21: fleetpki.v1.OfferResult
+	(*CertifyListenerRequest)(nil),  // 22: fleetpki.v1.CertifyListenerRequest
+	(*CertifyListenerResponse)(nil), // 23: fleetpki.v1.CertifyListenerResponse
+	(*RenewHostRequest)(nil),        // 24: fleetpki.v1.RenewHostRequest
+	(*RenewHostResponse)(nil),       // 25: fleetpki.v1.RenewHostResponse
+	(*CertifyCompilerRequest)(nil),  // 26: fleetpki.v1.CertifyCompilerRequest
+	(*CertifyCompilerResponse)(nil), // 27: fleetpki.v1.CertifyCompilerResponse
+	(*QueueReloadRequest)(nil),      // 28: fleetpki.v1.QueueReloadRequest
+	(*QueueReloadResponse)(nil),     // 29: fleetpki.v1.QueueReloadResponse
+	(*ReloadQueue)(nil),             // 30: fleetpki.v1.ReloadQueue
+	(*RegisterMasterRequest)(nil),   // 31: fleetpki.v1.RegisterMasterRequest
+	(*RegisterMasterResponse)(nil),  // 32: fleetpki.v1.RegisterMasterResponse
+	(*EnrolMinionRequest)(nil),      // 33: fleetpki.v1.EnrolMinionRequest
+	(*EnrolMinionResponse)(nil),     // 34: fleetpki.v1.EnrolMinionResponse
+	(*AnswerOCSPRequest)(nil),       // 35: fleetpki.v1.AnswerOCSPRequest
+	(*AnswerOCSPResponse)(nil),      // 36: fleetpki.v1.AnswerOCSPResponse
+	nil,                             // 37: fleetpki.v1.Report.CrlNumbersEntry
+	(*ReloadQueue_Place)(nil),       // 38: fleetpki.v1.ReloadQueue.Place
+	(*Record)(nil),                  // 39: fleetpki.v1.Record
+	(*timestamppb.Timestamp)(nil),   // 40: google.protobuf.Timestamp
+	(*Loss)(nil),                    // 41: fleetpki.v1.Loss
+	(*SaltMasterStatus)(nil),        // 42: fleetpki.v1.SaltMasterStatus
+	(*HealthFinding)(nil),           // 43: fleetpki.v1.HealthFinding
+	(*CRL)(nil),                     // 44: fleetpki.v1.CRL
+	(*LogEntry)(nil),                // 45: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 46: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 47: fleetpki.v1.Host
+	(*Master)(nil),                  // 48: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 49: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 50: fleetpki.v1.TokenProof
+	(State)(0),                      // 51: fleetpki.v1.State
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	2,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	36, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	39, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	2,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
 	6,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
 	8,  // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
-	37, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
-	38, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
-	34, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
-	39, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
-	40, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
+	40, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	41, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
+	37, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
+	42, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
+	43, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
 	6,  // 10: fleetpki.v1.OwnStatus.report:type_name -> fleetpki.v1.Report
 	0,  // 11: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
-	40, // 12: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
+	43, // 12: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
 	1,  // 13: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
-	38, // 14: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
-	41, // 15: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
-	42, // 16: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	43, // 17: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	44, // 18: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
-	16, // 19: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
-	18, // 20: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	35, // 21: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
-	45, // 22: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	46, // 23: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	47, // 24: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	48, // 25: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	37, // 26: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
-	37, // 27: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
-	3,  // 28: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	5,  // 29: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	11, // 30: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	13, // 31: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	15, // 32: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	19, // 33: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	21, // 34: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	23, // 35: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	25, // 36: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
-	28, // 37: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	30, // 38: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	32, // 39: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	4,  // 40: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	10, // 41: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	12, // 42: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	14, // 43: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	17, // 44: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	20, // 45: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	22, // 46: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	24, // 47: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	26, // 48: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
-	29, // 49: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	31, // 50: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	33, // 51: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	40, // [40:52] is the sub-list for method output_type
-	28, // [28:40] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	41, // 14: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
+	44, // 15: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
+	10, // 16: fleetpki.v1.Holdover.undone:type_name -> fleetpki.v1.UndoneRotation
+	41, // 17: fleetpki.v1.HandOverRequest.losses:type_name -> fleetpki.v1.Loss
+	45, // 18: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	46, // 19: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	47, // 20: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	19, // 21: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
+	21, // 22: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
+	38, // 23: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
+	48, // 24: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	49, // 25: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	50, // 26: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	51, // 27: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	40, // 28: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
+	40, // 29: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
+	3,  // 30: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	5,  // 31: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	11, // 32: fleetpki.v1.FrontendService.HandOver:input_type -> fleetpki.v1.HandOverRequest
+	14, // 33: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	16, // 34: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	18, // 35: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	22, // 36: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	24, // 37: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	26, // 38: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	28, // 39: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
+	31, // 40: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	33, // 41: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	35, // 42: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	4,  // 43: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	13, // 44: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	12, // 45: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
+	15, // 46: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	17, // 47: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	20, // 48: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	23, // 49: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	25, // 50: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	27, // 51: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	29, // 52: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
+	32, // 53: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	34, // 54: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	36, // 55: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	43, // [43:56] is the sub-list for method output_type
+	30, // [30:43] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
@@ -2284,7 +2494,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   34,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

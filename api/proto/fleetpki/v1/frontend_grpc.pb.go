@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	FrontendService_Snapshot_FullMethodName        = "/fleetpki.v1.FrontendService/Snapshot"
 	FrontendService_Watch_FullMethodName           = "/fleetpki.v1.FrontendService/Watch"
+	FrontendService_HandOver_FullMethodName        = "/fleetpki.v1.FrontendService/HandOver"
 	FrontendService_GetHost_FullMethodName         = "/fleetpki.v1.FrontendService/GetHost"
 	FrontendService_Submit_FullMethodName          = "/fleetpki.v1.FrontendService/Submit"
 	FrontendService_Offer_FullMethodName           = "/fleetpki.v1.FrontendService/Offer"
@@ -46,6 +47,9 @@ type FrontendServiceClient interface {
 	// Watch streams the log after a position, and the CRLs whenever they change.
 	// It fails with FAILED_PRECONDITION if the position is not in the log.
 	Watch(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WatchRequest, WatchResponse], error)
+	// HandOver gives a restored authority what the frontend remembers of the history
+	// that was lost. It is safe to repeat.
+	HandOver(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[HandOverRequest, HandOverResponse], error)
 	// GetHost returns the current request or certificate of a certname.
 	GetHost(ctx context.Context, in *GetHostRequest, opts ...grpc.CallOption) (*GetHostResponse, error)
 	// Submit forwards a Puppet agent's certificate request.
@@ -114,6 +118,19 @@ func (c *frontendServiceClient) Watch(ctx context.Context, opts ...grpc.CallOpti
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FrontendService_WatchClient = grpc.BidiStreamingClient[WatchRequest, WatchResponse]
+
+func (c *frontendServiceClient) HandOver(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[HandOverRequest, HandOverResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &FrontendService_ServiceDesc.Streams[2], FrontendService_HandOver_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[HandOverRequest, HandOverResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type FrontendService_HandOverClient = grpc.ClientStreamingClient[HandOverRequest, HandOverResponse]
 
 func (c *frontendServiceClient) GetHost(ctx context.Context, in *GetHostRequest, opts ...grpc.CallOption) (*GetHostResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -228,6 +245,9 @@ type FrontendServiceServer interface {
 	// Watch streams the log after a position, and the CRLs whenever they change.
 	// It fails with FAILED_PRECONDITION if the position is not in the log.
 	Watch(grpc.BidiStreamingServer[WatchRequest, WatchResponse]) error
+	// HandOver gives a restored authority what the frontend remembers of the history
+	// that was lost. It is safe to repeat.
+	HandOver(grpc.ClientStreamingServer[HandOverRequest, HandOverResponse]) error
 	// GetHost returns the current request or certificate of a certname.
 	GetHost(context.Context, *GetHostRequest) (*GetHostResponse, error)
 	// Submit forwards a Puppet agent's certificate request.
@@ -270,6 +290,9 @@ func (UnimplementedFrontendServiceServer) Snapshot(*SnapshotRequest, grpc.Server
 }
 func (UnimplementedFrontendServiceServer) Watch(grpc.BidiStreamingServer[WatchRequest, WatchResponse]) error {
 	return status.Error(codes.Unimplemented, "method Watch not implemented")
+}
+func (UnimplementedFrontendServiceServer) HandOver(grpc.ClientStreamingServer[HandOverRequest, HandOverResponse]) error {
+	return status.Error(codes.Unimplemented, "method HandOver not implemented")
 }
 func (UnimplementedFrontendServiceServer) GetHost(context.Context, *GetHostRequest) (*GetHostResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetHost not implemented")
@@ -339,6 +362,13 @@ func _FrontendService_Watch_Handler(srv interface{}, stream grpc.ServerStream) e
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FrontendService_WatchServer = grpc.BidiStreamingServer[WatchRequest, WatchResponse]
+
+func _FrontendService_HandOver_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(FrontendServiceServer).HandOver(&grpc.GenericServerStream[HandOverRequest, HandOverResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type FrontendService_HandOverServer = grpc.ClientStreamingServer[HandOverRequest, HandOverResponse]
 
 func _FrontendService_GetHost_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetHostRequest)
@@ -578,6 +608,11 @@ var FrontendService_ServiceDesc = grpc.ServiceDesc{
 			StreamName:    "Watch",
 			Handler:       _FrontendService_Watch_Handler,
 			ServerStreams: true,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "HandOver",
+			Handler:       _FrontendService_HandOver_Handler,
 			ClientStreams: true,
 		},
 	},

@@ -36,7 +36,9 @@ type Token struct {
 	// It was withdrawn before it was spent.
 	Revoked bool `protobuf:"varint,7,opt,name=revoked,proto3" json:"revoked,omitempty"`
 	// Puppet or Salt, if an agent's token is limited to one.
-	Kind          Kind `protobuf:"varint,8,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	Kind Kind `protobuf:"varint,8,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	// The serial of the admin's certificate that made it.
+	CreatorSerial []byte `protobuf:"bytes,9,opt,name=creator_serial,json=creatorSerial,proto3" json:"creator_serial,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -127,6 +129,85 @@ func (x *Token) GetKind() Kind {
 	return Kind_KIND_UNSPECIFIED
 }
 
+func (x *Token) GetCreatorSerial() []byte {
+	if x != nil {
+		return x.CreatorSerial
+	}
+	return nil
+}
+
+// OpenLoss is a loss that has been handed over, and waits for an admin.
+type OpenLoss struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Loss  *Loss                  `protobuf:"bytes,1,opt,name=loss,proto3" json:"loss,omitempty"`
+	// Whose word this is.
+	Frontends []string `protobuf:"bytes,2,rep,name=frontends,proto3" json:"frontends,omitempty"`
+	// When its Salt key was rejected until the loss is settled, if it was.
+	HeldSince *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=held_since,json=heldSince,proto3" json:"held_since,omitempty"`
+	// The state that the key had until then, if it was on record.
+	HeldFrom      State `protobuf:"varint,4,opt,name=held_from,json=heldFrom,proto3,enum=fleetpki.v1.State" json:"held_from,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenLoss) Reset() {
+	*x = OpenLoss{}
+	mi := &file_fleetpki_v1_private_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenLoss) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenLoss) ProtoMessage() {}
+
+func (x *OpenLoss) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_private_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenLoss.ProtoReflect.Descriptor instead.
+func (*OpenLoss) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *OpenLoss) GetLoss() *Loss {
+	if x != nil {
+		return x.Loss
+	}
+	return nil
+}
+
+func (x *OpenLoss) GetFrontends() []string {
+	if x != nil {
+		return x.Frontends
+	}
+	return nil
+}
+
+func (x *OpenLoss) GetHeldSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.HeldSince
+	}
+	return nil
+}
+
+func (x *OpenLoss) GetHeldFrom() State {
+	if x != nil {
+		return x.HeldFrom
+	}
+	return State_STATE_UNSPECIFIED
+}
+
 // Redemption is one use of a token, kept so that a retry gets the same answer.
 // A host's one use covers a Puppet key and a Salt key.
 type Redemption struct {
@@ -140,7 +221,7 @@ type Redemption struct {
 
 func (x *Redemption) Reset() {
 	*x = Redemption{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[1]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -152,7 +233,7 @@ func (x *Redemption) String() string {
 func (*Redemption) ProtoMessage() {}
 
 func (x *Redemption) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[1]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -165,7 +246,7 @@ func (x *Redemption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Redemption.ProtoReflect.Descriptor instead.
 func (*Redemption) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{1}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Redemption) GetCertificate() []byte {
@@ -192,7 +273,7 @@ type Refusals struct {
 
 func (x *Refusals) Reset() {
 	*x = Refusals{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -204,7 +285,7 @@ func (x *Refusals) String() string {
 func (*Refusals) ProtoMessage() {}
 
 func (x *Refusals) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -217,7 +298,7 @@ func (x *Refusals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Refusals.ProtoReflect.Descriptor instead.
 func (*Refusals) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{2}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Refusals) GetItems() []*HistoryItem {
@@ -246,7 +327,7 @@ type Login struct {
 
 func (x *Login) Reset() {
 	*x = Login{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -258,7 +339,7 @@ func (x *Login) String() string {
 func (*Login) ProtoMessage() {}
 
 func (x *Login) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -271,7 +352,7 @@ func (x *Login) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Login.ProtoReflect.Descriptor instead.
 func (*Login) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{3}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Login) GetEauth() string {
@@ -328,7 +409,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -340,7 +421,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -353,7 +434,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{4}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Session) GetLogin() *Login {
@@ -381,7 +462,7 @@ var File_fleetpki_v1_private_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x94\x02\n" +
+	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbb\x02\n" +
 	"\x05Token\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\x12(\n" +
@@ -392,7 +473,14 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\n" +
 	"created_by\x18\x06 \x01(\tR\tcreatedBy\x12\x18\n" +
 	"\arevoked\x18\a \x01(\bR\arevoked\x12%\n" +
-	"\x04kind\x18\b \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"S\n" +
+	"\x04kind\x18\b \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12%\n" +
+	"\x0ecreator_serial\x18\t \x01(\fR\rcreatorSerial\"\xbb\x01\n" +
+	"\bOpenLoss\x12%\n" +
+	"\x04loss\x18\x01 \x01(\v2\x11.fleetpki.v1.LossR\x04loss\x12\x1c\n" +
+	"\tfrontends\x18\x02 \x03(\tR\tfrontends\x129\n" +
+	"\n" +
+	"held_since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\theldSince\x12/\n" +
+	"\theld_from\x18\x04 \x01(\x0e2\x12.fleetpki.v1.StateR\bheldFrom\"S\n" +
 	"\n" +
 	"Redemption\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12#\n" +
@@ -424,31 +512,37 @@ func file_fleetpki_v1_private_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_private_proto_rawDescData
 }
 
-var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_fleetpki_v1_private_proto_goTypes = []any{
 	(*Token)(nil),                 // 0: fleetpki.v1.Token
-	(*Redemption)(nil),            // 1: fleetpki.v1.Redemption
-	(*Refusals)(nil),              // 2: fleetpki.v1.Refusals
-	(*Login)(nil),                 // 3: fleetpki.v1.Login
-	(*Session)(nil),               // 4: fleetpki.v1.Session
-	(*Grant)(nil),                 // 5: fleetpki.v1.Grant
-	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
-	(Kind)(0),                     // 7: fleetpki.v1.Kind
-	(*HistoryItem)(nil),           // 8: fleetpki.v1.HistoryItem
+	(*OpenLoss)(nil),              // 1: fleetpki.v1.OpenLoss
+	(*Redemption)(nil),            // 2: fleetpki.v1.Redemption
+	(*Refusals)(nil),              // 3: fleetpki.v1.Refusals
+	(*Login)(nil),                 // 4: fleetpki.v1.Login
+	(*Session)(nil),               // 5: fleetpki.v1.Session
+	(*Grant)(nil),                 // 6: fleetpki.v1.Grant
+	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	(Kind)(0),                     // 8: fleetpki.v1.Kind
+	(*Loss)(nil),                  // 9: fleetpki.v1.Loss
+	(State)(0),                    // 10: fleetpki.v1.State
+	(*HistoryItem)(nil),           // 11: fleetpki.v1.HistoryItem
 }
 var file_fleetpki_v1_private_proto_depIdxs = []int32{
-	5, // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
-	6, // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	7, // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
-	8, // 3: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
-	3, // 4: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
-	6, // 5: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
-	6, // 6: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	6,  // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
+	7,  // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	8,  // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
+	9,  // 3: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
+	7,  // 4: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
+	10, // 5: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
+	11, // 6: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
+	4,  // 7: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
+	7,  // 8: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
+	7,  // 9: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_private_proto_init() }
@@ -464,7 +558,7 @@ func file_fleetpki_v1_private_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_private_proto_rawDesc), len(file_fleetpki_v1_private_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

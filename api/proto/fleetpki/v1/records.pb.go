@@ -1464,7 +1464,7 @@ type Loss struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// With a revocation, that was lost. Without, the certificate's record was.
 	Issuance *Issuance `protobuf:"bytes,1,opt,name=issuance,proto3" json:"issuance,omitempty"`
-	// DER, if the certificate was the latest of its host.
+	// DER, if the certificate was the latest of its host, or a frontend showed it as its own.
 	Certificate []byte `protobuf:"bytes,2,opt,name=certificate,proto3" json:"certificate,omitempty"`
 	MinionId    string `protobuf:"bytes,3,opt,name=minion_id,json=minionId,proto3" json:"minion_id,omitempty"`
 	// As it was before the restore. A key that had been cleaned has no state.

@@ -1,0 +1,118 @@
+package state
+
+import (
+	"iter"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+)
+
+// The authority keeps the losses that frontends have handed over, outside the log. Those of
+// frontends' own certificates have a table to themselves, since nothing but a join or a
+// revocation settles them.
+
+// OpenLossID names a loss among those that were handed over, and sorts by its name.
+func OpenLossID(loss *pb.Loss) string { return LossName(loss) + "\x00" + LossID(loss) }
+
+func openLossKey(loss *pb.Loss) string {
+	if !IsRevocation(loss) && loss.GetIssuance().GetGrant().GetRole() == pb.Role_ROLE_FRONTEND {
+		return forgottenPrefix + OpenLossID(loss)
+	}
+	return lossPrefix + OpenLossID(loss)
+}
+
+// OpenLossCount returns how many losses are stored. Some may have been settled by other decisions.
+func (v *View) OpenLossCount() uint64 { return v.number(lossCountKey) }
+
+// OpenLoss returns what is stored of a loss, or nil.
+func (v *View) OpenLoss(loss *pb.Loss) *pb.OpenLoss { return get[pb.OpenLoss](v, openLossKey(loss)) }
+
+// OpenLossByID is OpenLoss for the losses that an admin can settle.
+func (v *View) OpenLossByID(id string) *pb.OpenLoss { return get[pb.OpenLoss](v, lossPrefix+id) }
+
+// OpenLosses yields the stored losses after an id: those of one name, or all if it is empty.
+func (v *View) OpenLosses(name, after string) iter.Seq[*pb.OpenLoss] {
+	return v.scanLosses(lossPrefix, name, after)
+}
+
+// ForgottenCertificates yields the certificates of a frontend that are newer than the backup.
+func (v *View) ForgottenCertificates(frontend string) iter.Seq[*pb.OpenLoss] {
+	return v.scanLosses(forgottenPrefix, frontend, "")
+}
+
+// ForgottenFrontends returns the names that have such certificates.
+func (v *View) ForgottenFrontends() (names []string) {
+	for l := range v.ForgottenCertificates("") {
+		names = append(names, LossName(l.GetLoss()))
+	}
+	return slices.Compact(names)
+}
+
+func (v *View) scanLosses(table, name, after string) iter.Seq[*pb.OpenLoss] {
+	return func(yield func(*pb.OpenLoss) bool) {
+		// Every revocation asks, and there are rarely any.
+		if v.OpenLossCount() == 0 {
+			return
+		}
+		prefix := table
+		if name != "" {
+			prefix += name + "\x00"
+		}
+		for key, value := range v.r.Scan(prefix, table+after) {
+			if !yield(decode[pb.OpenLoss](v, key, value)) {
+				return
+			}
+		}
+	}
+}
+
+// StillOpen reports whether no other decision has settled a stored loss.
+func (v *View) StillOpen(l *pb.OpenLoss, now time.Time) bool {
+	loss := l.GetLoss()
+	if l.GetHeldSince() == nil {
+		return !v.Settled(loss, now)
+	}
+	key := FindKey(v.Minion(loss.GetMinionId()), loss.GetKey().GetIdentity())
+	return key.GetState() == pb.State_STATE_REJECTED && proto.Equal(key.GetSince(), l.GetHeldSince())
+}
+
+// PutOpenLoss stores a loss.
+func (tx *Tx) PutOpenLoss(l *pb.OpenLoss) {
+	key := openLossKey(l.GetLoss())
+	if tx.r.Get(key) == nil {
+		tx.putNumber(lossCountKey, tx.OpenLossCount()+1)
+	}
+	tx.put(key, l)
+}
+
+// CloseLoss takes a loss off the list, and has frontends let go of it for good.
+func (tx *Tx) CloseLoss(loss *pb.Loss) {
+	if key := openLossKey(loss); tx.r.Get(key) != nil {
+		tx.w.Delete(key)
+		tx.putNumber(lossCountKey, tx.OpenLossCount()-1)
+	}
+	if minion := tx.Minion(loss.GetMinionId()); IsRevocation(loss) && FindKey(minion, loss.GetKey().GetIdentity()).GetState() == pb.State_STATE_ACCEPTED {
+		// A frontend that bars the key looks at it again only when its minion is written.
+		tx.PutMinion(minion)
+	}
+	// A certificate's record is final, but a Salt key may yet change.
+	if loss.GetIssuance() == nil || !tx.Knows(loss) || !tx.Settled(loss, time.Time{}) {
+		tx.record(&pb.Record{Value: &pb.Record_Waiver{Waiver: &pb.Waiver{EpochId: tx.Epoch().GetId(), LossId: LossID(loss)}}})
+	}
+}
+
+// HandedOver reports whether a frontend has said all that it remembers of the history before this epoch.
+func (v *View) HandedOver(frontend string) bool {
+	return string(v.r.Get(handedOverPrefix+frontend)) == v.Epoch().GetId()
+}
+
+// PutHandedOver notes, outside the log, that it has.
+func (tx *Tx) PutHandedOver(frontend string) {
+	tx.w.Put(handedOverPrefix+frontend, []byte(tx.Epoch().GetId()))
+}
+
+// ForgetHandOver is for a frontend that joins again, perhaps with other memories.
+func (tx *Tx) ForgetHandOver(frontend string) { tx.w.Delete(handedOverPrefix + frontend) }

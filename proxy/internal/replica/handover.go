@@ -1,0 +1,121 @@
+package replica
+
+import (
+	"context"
+	"errors"
+	"io"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/paging"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/proxy/internal/retry"
+)
+
+// partSize keeps a message well under what the authority takes.
+const partSize = 1 << 20
+
+// handedOver is how the latest attempt ended, and at which count of occasions it began.
+type handedOver struct {
+	occasion uint64
+	err      error
+}
+
+// callsForHandOver reports whether an update may begin an epoch, or bring back the CA of a CRL that could not be sent.
+func callsForHandOver(update Update) bool {
+	return update.Reset || slices.ContainsFunc(update.Changes, func(change *pb.Change) bool {
+		return slices.ContainsFunc(change.GetRecords(), func(record *pb.Record) bool { return record.GetEpoch() != nil || record.GetChain() != nil })
+	})
+}
+
+// owesHandOver reports whether the authority has yet to hear the holdover, and why if an attempt failed.
+func (r *Replica) owesHandOver() (bool, error) {
+	last := r.handedOver.Load()
+	if last == nil || last.occasion != r.occasions.Load() {
+		return true, nil
+	}
+	return last.err != nil, last.err
+}
+
+// keepHandingOver runs beside a stream, so that an authority which cannot take the holdover is still followed.
+func (r *Replica) keepHandingOver(ctx context.Context, db *state.DB) {
+	backoff := retry.Backoff{Max: refusedDelay}
+	for {
+		changed := r.published.Next()
+		var again <-chan time.Time
+		if owes, before := r.owesHandOver(); owes {
+			occasion := r.occasions.Load()
+			err := r.handOver(ctx, db)
+			if ctx.Err() != nil {
+				return
+			}
+			if err != nil {
+				changed, again = nil, time.After(backoff.Next())
+			}
+			if err != nil && before == nil {
+				r.opts.Logger.Error("cannot hand over what the restore lost; trying again", "cause", err)
+			}
+			r.handedOver.Store(&handedOver{occasion, err})
+			r.opts.OnChange()
+		}
+		select {
+		case <-changed:
+		case <-again:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// handOver calls even with nothing to say, which a restored authority waits to hear.
+func (r *Replica) handOver(ctx context.Context, db *state.DB) error {
+	h := r.holdover.Load()
+	epoch, err := state.Read(ctx, db, (*state.View).Epoch)
+	if err != nil || epoch == nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	call, err := r.opts.Upstream.HandOver(ctx)
+	if err != nil {
+		return err
+	}
+	for _, part := range h.parts(epoch.GetId(), db.Trust().Chain) {
+		// EOF means that the authority has ended the call, and its answer says why.
+		if err := call.Send(part); errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return err
+		}
+	}
+	if _, err = call.CloseAndRecv(); err == nil {
+		r.opts.Logger.Info("handed over what it remembers from before the restore", "losses", len(h.GetLosses()))
+	}
+	return err
+}
+
+func (h *holdover) parts(epochID string, chain *ca.Chain) []*pb.HandOverRequest {
+	parts := []*pb.HandOverRequest{{EpochId: epochID}}
+	for _, crl := range h.GetCrls() {
+		if chain.Find(crl.GetIssuerId()) == nil {
+			continue
+		}
+		for part := range slices.Chunk(crl.GetDer(), partSize) {
+			parts = append(parts, &pb.HandOverRequest{CrlPart: part})
+		}
+		parts[len(parts)-1].CrlComplete = true
+	}
+	size := partSize
+	for _, loss := range h.GetLosses() {
+		if size += proto.Size(loss); size > partSize || len(parts[len(parts)-1].GetLosses()) == paging.MaxTargets {
+			parts, size = append(parts, &pb.HandOverRequest{}), proto.Size(loss)
+		}
+		last := parts[len(parts)-1]
+		last.Losses = append(last.Losses, loss)
+	}
+	return parts
+}
