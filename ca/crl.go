@@ -29,8 +29,9 @@ type Revoked struct {
 
 // SignCRL signs the list that follows previous, which is nil for the first. It
 // leaves out certificates that had expired before previous was signed: each then
-// has been on one list after its end, as RFC 5280 asks. The list is in the order
-// of the serials, and of repeats the first counts.
+// has been on one list after its end, as RFC 5280 asks. One that has yet to end
+// stays, whatever the date of previous. The list is in the order of the serials,
+// and of repeats the first counts.
 //
 // A root's list lasts as long as the root, whose key may be offline.
 func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
@@ -58,7 +59,7 @@ func crlEntries(revoked []Revoked, previous *x509.RevocationList, thisUpdate tim
 	return func(yield func(Revoked) bool) {
 		var last *big.Int
 		for _, r := range revoked {
-			expired := previous != nil && !r.NotAfter.IsZero() && r.NotAfter.Before(previous.ThisUpdate)
+			expired := previous != nil && !r.NotAfter.IsZero() && r.NotAfter.Before(previous.ThisUpdate) && r.NotAfter.Before(thisUpdate)
 			if expired || last != nil && last.Cmp(r.Serial) == 0 {
 				continue
 			}
@@ -75,6 +76,7 @@ func crlEntries(revoked []Revoked, previous *x509.RevocationList, thisUpdate tim
 }
 
 // CRLDue reports whether crl should be signed again although nothing was revoked.
+// That includes one that is not valid yet, because the clock was ahead when it was signed.
 func CRLDue(crl *x509.RevocationList, now time.Time) bool {
-	return now.After(crl.ThisUpdate.Add(crlRefresh)) || now.After(crl.NextUpdate.Add(-crlRefresh))
+	return now.Before(crl.ThisUpdate) || now.After(crl.ThisUpdate.Add(crlRefresh)) || now.After(crl.NextUpdate.Add(-crlRefresh))
 }

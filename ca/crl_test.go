@@ -30,6 +30,7 @@ func TestCRLDates(t *testing.T) {
 
 	assert.False(t, ca.CRLDue(crl, now.Add(7*day)))
 	assert.True(t, ca.CRLDue(crl, now.Add(30*day)))
+	assert.True(t, ca.CRLDue(crl, now.Add(-2*day)), "signed by a clock that was ahead")
 	assert.True(t, ca.CRLDue(&x509.RevocationList{ThisUpdate: now, NextUpdate: now.Add(7 * day)}, now), "a short-lived import")
 }
 

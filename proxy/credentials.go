@@ -139,7 +139,11 @@ func (c *credentials) renew(ctx context.Context) error {
 			return c.issuance(ctx, cert).GetRevocation() != nil || grant != nil && !hasNames(cert, grant)
 		},
 	}
-	return errors.Join(c.renewClient(ctx, now), c.server.Refresh(ctx, source, now))
+	err := c.renewClient(ctx, now)
+	if now.After(c.conn.Certificate().NotAfter) {
+		return err // If the authority still answers, this clock is ahead, and would find each new certificate due as well.
+	}
+	return errors.Join(err, c.server.Refresh(ctx, source, now))
 }
 
 func (c *credentials) renewClient(ctx context.Context, now time.Time) error {

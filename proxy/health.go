@@ -29,6 +29,7 @@ type component interface {
 
 var (
 	linkCheck     = finding.Check{Code: "frontend-connection", Level: finding.Fault}
+	clockCheck    = finding.Check{Code: "frontend-clock", Level: finding.Fault}
 	startingCheck = finding.Check{Code: "frontend-starting", Level: finding.Unknown, Fix: "ask again in a moment; if it stays so, read its log"}
 )
 
@@ -41,9 +42,11 @@ type health struct {
 }
 
 // Ready reports whether this process can serve. An outage of the authority, a master or
-// a compiler does not end that. Being revoked does, and so does a disk that refuses what the
-// authority sends, since the replica then stays as it is while the fleet moves on.
-func (h *health) Ready() bool { return h.started() && !h.replica.Disowned() && !h.replica.Unwritable() }
+// a compiler does not end that. Being revoked does, and so does a disk or a clock that keeps it
+// from following, since the replica then stays as it is while the fleet moves on.
+func (h *health) Ready() bool { return h.started() && !h.replica.Disowned() && !h.stuck() }
+
+func (h *health) stuck() bool { return h.replica.Unwritable() || h.replica.ClockFailure() != nil }
 
 func (h *health) started() bool {
 	return h.replica.Present() && !slices.ContainsFunc(h.components, func(c component) bool { return !c.Ready() })
@@ -75,6 +78,9 @@ func (h *health) Report() *pb.Report {
 func (h *health) Own() *pb.OwnStatus {
 	report := h.Report()
 	own := &pb.OwnStatus{Name: h.name, Ready: h.Ready(), Connected: h.LinkUp(), Report: report}
+	if err := h.replica.ClockFailure(); err != nil {
+		own.Findings = append(own.Findings, clockCheck.Found(h.name, err))
+	}
 	if err := h.replica.LinkFailure(); err != nil {
 		own.Findings = append(own.Findings, linkCheck.Found(h.name, err))
 	} else if (!h.started() || !h.LinkUp()) && !h.replica.Unwritable() {
@@ -99,7 +105,7 @@ func (h *health) Own() *pb.OwnStatus {
 func (h *health) awaitReady(ctx context.Context) bool {
 	for {
 		changed := h.Changed()
-		if h.started() && !h.replica.Unwritable() {
+		if h.started() && !h.stuck() {
 			return true
 		}
 		select {

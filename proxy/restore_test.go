@@ -490,11 +490,11 @@ func TestCRLNumbersGrowAcrossARestoreWhoseClockIsFarBehind(t *testing.T) {
 	path := takeBackup(t, a)
 	a.Stop()
 	// Past the leap that every restore makes, and short of the CA's end.
-	ahead, err := authority.Open(t.Context(), authority.Options{Dir: a.Dir, Now: func() time.Time { return time.Now().AddDate(12, 0, 0) }})
-	require.NoError(t, err)
-	require.NoError(t, ahead.Close())
-	// The certificate that it made for its admin is not valid yet.
-	require.NoError(t, os.Remove(datadir.Dir(a.Dir).Certificate(pb.Role_ROLE_ADMIN)))
+	for _, now := range []time.Time{time.Now().AddDate(12, 0, 0), time.Now()} {
+		confirmed, err := authority.Open(t.Context(), authority.Options{Dir: a.Dir, Now: func() time.Time { return now }, TrustClock: now.Format(time.DateOnly)})
+		require.NoError(t, err)
+		require.NoError(t, confirmed.Close())
+	}
 	a.Start()
 	f.awaitSameCRLs()
 	served := f.CRLs()[0].Number

@@ -58,6 +58,7 @@ Examples:
 				&cli.StringFlag{Name: "salt-autoreject", Usage: "reject the keys of the minion ids that are listed in `FILE`"},
 				&cli.StringSliceFlag{Name: "puppet-admin", Usage: "let the host `CERTNAME` administer through the Puppet CA API, as a Foreman proxy does"},
 				cmdline.Flag("request-rate", strconv.Itoa(authority.DefaultRequestRate), "allow each source `N` requests a minute; 0 lifts the limits", parseRate),
+				cmdline.Flag("trust-clock", "", "believe the clock on this `DATE`, such as 2030-01-31, however far that is from the last change", parseDate),
 			},
 			saltAPIFlags(),
 			daemonFlags(),
@@ -78,6 +79,13 @@ func parseRate(text string) (int, error) {
 		return 0, errors.New("write a whole number, or 0 for no limit")
 	}
 	return rate, nil
+}
+
+func parseDate(text string) (string, error) {
+	if _, err := time.Parse(time.DateOnly, text); err != nil {
+		return "", errors.New("write today's date as year, month and day, such as 2030-01-31")
+	}
+	return text, nil
 }
 
 func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
@@ -103,11 +111,12 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 	}
 	return server.Run(ctx, server.Config{
 		Authority: withPolicy(c, authority.Options{
-			Dir:     dataDir(c),
-			Store:   database,
-			Secrets: secrets,
-			Names:   cmdline.List(c, "name"),
-			Logger:  newLogger(c),
+			Dir:        dataDir(c),
+			Store:      database,
+			Secrets:    secrets,
+			Names:      cmdline.List(c, "name"),
+			Logger:     newLogger(c),
+			TrustClock: cmdline.Value[string](c, "trust-clock"),
 			// A frontend pauses for up to two seconds between attempts, and so does gRPC beneath it.
 			RedialTime: 4500 * time.Millisecond,
 		}),

@@ -67,6 +67,8 @@ type Options struct {
 	// RequestRate is how many requests one address may submit in a minute. Zero
 	// lifts that limit, and the one on how many may wait.
 	RequestRate int
+	// TrustClock is a date, as 2006-01-02. On that day the clock is believed, however far it is from the log.
+	TrustClock string
 	// OnSigned and OnCommitted, if set, time each signature by a CA's key and each change.
 	OnSigned, OnCommitted Timer
 	// RedialTime is how long, at the first start after a restore, nothing is said about the
@@ -120,6 +122,7 @@ type Authority struct {
 	restored         sinceRestore
 	revokedListeners revokedListeners
 	listenerFailure  atomic.Pointer[error]
+	clock            clockWatch
 	disk             diskState
 }
 
@@ -181,10 +184,14 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if err := errors.Join(a.takeUpStore(ctx, opts.Store), a.readEpoch(ctx, opts.RedialTime)); err != nil {
 		return nil, errors.Join(err, a.db.Close())
 	}
+	if err := a.db.View(ctx, func(v *state.View) error { return a.clock.start(v, a.Trust(), a.now(), opts.TrustClock) }); err != nil {
+		return nil, errors.Join(err, a.db.Close())
+	}
 	a.crlMu = a.db.TrustLock()
 	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
 	a.AddFindings(a.listenerFindings)
 	a.AddFindings(a.diskFindings)
+	a.AddFindings(a.clockFindings)
 	a.AddFindings(a.databaseFindings)
 	a.AddFindings(a.keyFindings)
 	if a.db.Shared() != nil {

@@ -100,7 +100,8 @@ func (a *Authority) extendWithOwnRoot(trust *state.Trust, ttl time.Duration) ([]
 	if err != nil {
 		return nil, err
 	}
-	root, others, err := root.Extend(trust.Issuers, a.now(), ttl)
+	from, length := a.span(ttl)
+	root, others, err := root.Extend(trust.Issuers, from, length)
 	if err != nil {
 		return nil, err
 	}
@@ -139,6 +140,9 @@ func WhileStopped(ctx context.Context, opts Options, use func(*Authority, Caller
 	a, err := open(ctx, opts, lock, keys)
 	if err != nil {
 		return errors.Join(err, keys.Close(), lock.Close())
+	}
+	if err := a.keepClock(ctx); err != nil {
+		return errors.Join(err, a.Close())
 	}
 	return errors.Join(use(a, Caller{grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: localAdmin}}), a.Close())
 }

@@ -103,7 +103,7 @@ func (a *Authority) revokeAllUnder(ctx context.Context, c Caller, issuer *x509.C
 }
 
 func revokeUnder(tx *state.Tx, issuerID string, role pb.Role, name, admin string) {
-	live := liveCertificates(&tx.View, role, name, tx.Now())
+	live := liveCertificates(&tx.View, role, name, tx.Earliest())
 	old := slices.DeleteFunc(slices.Clone(live), func(i *pb.Issuance) bool { return i.GetIssuerId() != issuerID })
 	for _, issuance := range old {
 		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reasonSuperseded}

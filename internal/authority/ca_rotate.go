@@ -120,7 +120,8 @@ func (a *Authority) intermediateOfOwnRoot(trust *state.Trust, request *pb.Rotate
 	if err != nil {
 		return nil, err
 	}
-	cert, err := root.SignIntermediate(caName("issuer"), key.Public(), a.now(), request.GetTtl().AsDuration())
+	from, length := a.span(request.GetTtl().AsDuration())
+	cert, err := root.SignIntermediate(caName("issuer"), key.Public(), from, length)
 	return []*x509.Certificate{cert}, errkind.Invalid.Wrap(err)
 }
 

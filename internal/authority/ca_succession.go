@@ -38,7 +38,7 @@ func (a *Authority) successionTo(trust *state.Trust, signer *x509.Certificate) (
 		if err != nil {
 			return nil, err
 		}
-		link, err := pin.Link(issuer, signer, a.now())
+		link, err := pin.Link(issuer, signer, a.earliest())
 		if err != nil {
 			return nil, err
 		}

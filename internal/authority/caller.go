@@ -128,6 +128,11 @@ func (a *Authority) change(ctx context.Context, c Caller, fn func(*state.Tx) err
 	revision, err := a.db.Change(ctx, c.actor(), func(tx *state.Tx) (err error) {
 		// This runs on the store's goroutine, where a panic would end the process.
 		defer errkind.Recover(&err)
+		lead, err := a.clock.judge(a.now)
+		if err != nil {
+			return err
+		}
+		tx.SetLead(lead)
 		if shown := c.peer.Issuance; shown != nil && tx.Issuance(shown.GetIssuerId(), shown.GetSerial()).GetRevocation() != nil {
 			return errkind.Unauthenticated.Errorf("the certificate of %q has just been revoked", c.grant.GetName())
 		}

@@ -110,7 +110,7 @@ func handedOnCompiler(v *state.View, name string) *pb.Issuance {
 // name, if a frontend obtained them. The next frontend then obtains new ones.
 // A certificate that the compiler had by itself is left alone.
 func freeCompiler(tx *state.Tx, name string, reason int32) {
-	if slices.ContainsFunc(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Now()), (*pb.Issuance).GetForFrontend) {
+	if slices.ContainsFunc(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Earliest()), (*pb.Issuance).GetForFrontend) {
 		freeHost(tx, name, reason)
 	}
 }

@@ -48,7 +48,7 @@ func (a *Authority) tryCRLs(ctx context.Context) error {
 func (a *Authority) crlReaches(issuerID string, revision uint64) bool {
 	trust := a.Trust()
 	list := trust.Lists[issuerID]
-	return !issuesLeaves(trust, issuerID) || list.Revision >= revision && !ca.CRLDue(list.RevocationList, a.now())
+	return !issuesLeaves(trust, issuerID) || list.Revision >= revision && !ca.CRLDue(list.RevocationList, a.earliest())
 }
 
 func (a *Authority) refreshCRL(ctx context.Context, cert *x509.Certificate, needed uint64) error {
@@ -91,6 +91,6 @@ func (a *Authority) signCRL(ctx context.Context, cert *x509.Certificate) (*pb.CR
 	}); err != nil {
 		return nil, err
 	}
-	crl.Der, err = issuer.SignCRL(revoked, state.AboveFloor(previous, epoch), a.now())
+	crl.Der, err = issuer.SignCRL(revoked, state.AboveFloor(previous, epoch), a.earliest())
 	return crl, err
 }

@@ -75,11 +75,11 @@ func (a *Authority) storeLosses(tx *state.Tx, frontend string, reported []*pb.Lo
 			continue
 		}
 		l := tx.OpenLoss(loss)
-		if l == nil || !tx.StillOpen(l, tx.Now()) {
+		if l == nil || !tx.StillOpen(l, tx.Earliest()) {
 			l = &pb.OpenLoss{Loss: loss}
 		}
 		switch role := loss.GetIssuance().GetGrant().GetRole(); {
-		case l.GetHeldSince() == nil && tx.Settled(loss, tx.Now()):
+		case l.GetHeldSince() == nil && tx.Settled(loss, tx.Earliest()):
 			nameTakenUp(tx, loss)
 			continue
 		case role == pb.Role_ROLE_AUTHORITY:

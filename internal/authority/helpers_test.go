@@ -33,6 +33,15 @@ func (c *clock) install(o *authority.Options) {
 
 func (c *clock) advance(d time.Duration) { c.ahead.Add(int64(d)) }
 
+func dateOf(t time.Time) string { return t.UTC().Format(time.DateOnly) }
+
+// confirmed returns o with its clock stopped at a time that --trust-clock confirms.
+func confirmed(o authority.Options) authority.Options {
+	now := o.Now()
+	o.Now, o.TrustClock = func() time.Time { return now }, dateOf(now)
+	return o
+}
+
 type decided interface{ GetDecision() *pb.Decision }
 
 // outcomes returns a function that unwraps a decision's reply.

@@ -159,6 +159,9 @@ func (m *puppetImporter) run(ctx context.Context) error {
 		if err := m.checkSameCA(); err != nil {
 			return err
 		}
+		if err := new(clockWatch).start(v, db.Trust(), m.now, ""); err != nil {
+			return err
+		}
 		return m.readSource(ctx)
 	})
 	return errors.Join(err, db.Close())

@@ -117,7 +117,7 @@ func TestOwnCertificatesAndCRLRenewThemselves(t *testing.T) {
 	ends := func() (listener, admin, crl int64) {
 		opts := authority.Options{Dir: string(dir)}
 		c.install(&opts)
-		a, err := authority.Open(t.Context(), opts)
+		a, err := authority.Open(t.Context(), confirmed(opts))
 		require.NoError(t, err)
 		defer a.Close()
 		return readCertificate(t, filepath.Join(dir.Listener(), "rsa-2048.pem")).NotAfter.Unix(),

@@ -37,7 +37,8 @@ func (a *Authority) draft(subject ca.Subject, usage ca.Usage, grant *pb.Grant, t
 	if err != nil {
 		return draft{}, err
 	}
-	cert, err := issuer.Issue(subject, usage, a.now(), ttl)
+	from, length := a.span(ttl)
+	cert, err := issuer.Issue(subject, usage, from, length)
 	if err != nil {
 		return draft{}, err
 	}
@@ -80,7 +81,7 @@ func liveCertificates(v *state.View, role pb.Role, name string, now time.Time) [
 
 // revokeAll revokes every live certificate of a name, and returns how many there were.
 func revokeAll(tx *state.Tx, role pb.Role, name string, reason int32) int {
-	live := liveCertificates(&tx.View, role, name, tx.Now())
+	live := liveCertificates(&tx.View, role, name, tx.Earliest())
 	for _, issuance := range live {
 		revokeIssuance(tx, issuance, reason)
 	}

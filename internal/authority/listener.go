@@ -44,13 +44,12 @@ func (a *Authority) keepListener(ctx context.Context) error {
 	}
 	refreshErr := a.listener.Refresh(ctx, servercert.Source{
 		Outdated: func(cert *x509.Certificate) bool {
-			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), a.names) || lastsTooLong(cert.NotBefore, cert.NotAfter) ||
-				a.now().Before(cert.NotBefore) || a.noLongerHolds(ctx, cert)
+			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), a.names) || a.listenerDue(cert) || a.noLongerHolds(ctx, cert)
 		},
 		Certify: func(ctx context.Context, key crypto.Signer) (*x509.Certificate, error) {
 			return a.certifyListener(ctx, itself, a.listenerSubject(key.Public()), listenerTTL)
 		},
-	}, a.now())
+	}, time.Time{}) // Only listenerDue goes by the time.
 	a.listenerFailure.Store(&refreshErr)
 	shown := a.shownSerials()
 	if err := a.revokeReplacedListeners(ctx, own, shown); err != nil {
@@ -100,8 +99,15 @@ func (a *Authority) shownSerials() (serials []string) {
 	return serials
 }
 
+// listenerDue goes by the time that a certificate has left, since its start may have been put back after a leap of the clock.
+func (a *Authority) listenerDue(cert *x509.Certificate) bool {
+	now := a.now()
+	left := cert.NotAfter.Sub(now)
+	return now.Before(cert.NotBefore) || left > listenerTTL+clockSlack || left < listenerTTL/2 && a.Trust().Issuers[0].NotAfter.After(cert.NotAfter)
+}
+
 func lastsTooLong(notBefore, notAfter time.Time) bool {
-	return notAfter.Sub(notBefore) > ca.Backdate+listenerTTL
+	return notAfter.Sub(notBefore) > ca.Backdate+state.MaxQuiet+listenerTTL
 }
 
 // noLongerHolds is also true of a certificate that is on record as another authority's, or as nobody's.
@@ -147,7 +153,7 @@ func (a *Authority) replacedListeners(v *state.View, own, shown []string) []*pb.
 	long := func(i *pb.Issuance) bool { return lastsTooLong(i.GetNotBefore().AsTime(), i.GetNotAfter().AsTime()) }
 	// A store may hold year-long certificates that nobody noted. Every authority has had
 	// time to give up its own once the first short one is due for renewal.
-	longOnesAreOver := slices.ContainsFunc(all, func(i *pb.Issuance) bool { return !long(i) && now.Sub(signed(i)) > listenerTTL/2 })
+	longOnesAreOver := slices.ContainsFunc(all, func(i *pb.Issuance) bool { return !long(i) && i.GetNotAfter().AsTime().Sub(now) < listenerTTL/2 })
 	restored := v.Epoch().GetBegan().AsTime().Truncate(time.Second)
 	return slices.DeleteFunc(all, func(i *pb.Issuance) bool {
 		serial := formatSerial(i.GetSerial())

@@ -90,7 +90,7 @@ func TestListenerCertificatesLastDaysAndLeaveTheCRL(t *testing.T) {
 	// Renewals in time, then weeks switched off, then a clock that is put back.
 	for step, days := range []int{4, 4, 4, 4, 4, 4, 40, 4, -30} {
 		c.advance(time.Duration(days) * day)
-		a, err := authority.Open(t.Context(), opts)
+		a, err := authority.Open(t.Context(), confirmed(opts))
 		require.NoError(t, err)
 		cert, now := listenerIn(t, string(dir)), opts.Now()
 		assert.WithinRange(t, now, cert.NotBefore, cert.NotAfter, "step %d", step)

@@ -32,7 +32,7 @@ func (a *Authority) Losses(ctx context.Context, c Caller, r *pb.ListLossesReques
 
 func (a *Authority) lossPage(v *state.View, r *pb.ListLossesRequest) (page []*pb.OpenLoss, more uint64) {
 	for l := range v.OpenLosses(r.GetName(), r.GetAfter()) {
-		if !v.StillOpen(l, a.now()) {
+		if !v.StillOpen(l, a.earliest()) {
 			continue
 		}
 		if len(page) == paging.MaxTargets {

@@ -115,7 +115,7 @@ func (a *Authority) commitOwn(ctx context.Context, c Caller, d draft, detail str
 func checkPace(tx *state.Tx, grant *pb.Grant) error {
 	today := 0
 	for _, issuance := range liveCertificates(&tx.View, grant.GetRole(), grant.GetName(), tx.Now()) {
-		if tx.Now().Sub(issuance.GetNotBefore().AsTime()) < 2*ca.Backdate {
+		if tx.Earliest().Sub(issuance.GetNotBefore().AsTime()) < 2*ca.Backdate {
 			today++
 		}
 	}

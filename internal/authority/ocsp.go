@@ -122,7 +122,11 @@ func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byt
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	response, err := issuer.SignOCSP(request, q.known, revoked, a.now(), ocspTTL)
+	if err := a.ClockFailure(); err != nil {
+		return nil, err
+	}
+	from, length := a.span(ocspTTL)
+	response, err := issuer.SignOCSP(request, q.known, revoked, from, length)
 	if err == nil {
 		a.ocsp.keep(q, response)
 	}

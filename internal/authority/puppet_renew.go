@@ -49,7 +49,7 @@ func (a *Authority) renewHost(ctx context.Context, c Caller) (*x509.Certificate,
 	}); err != nil {
 		return nil, err
 	}
-	if !current.Equal(shown) && a.now().Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && a.now().Before(current.NotAfter) {
+	if !current.Equal(shown) && a.earliest().Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && a.now().Before(current.NotAfter) {
 		return current, nil
 	}
 	chosen := c.peer.Issuance.GetChosenTtl()

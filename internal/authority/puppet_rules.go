@@ -99,7 +99,7 @@ func holdsSerials(tx *state.Tx, name string) bool {
 	if len(issued) == 0 {
 		return false
 	}
-	if slices.ContainsFunc(issued, func(i *pb.Issuance) bool { return state.IsLive(i, tx.Now()) }) {
+	if slices.ContainsFunc(issued, func(i *pb.Issuance) bool { return state.IsLive(i, tx.Earliest()) }) {
 		return true
 	}
 	for _, item := range slices.Backward(tx.History(name, latestChanges)) {

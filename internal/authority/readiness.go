@@ -51,11 +51,11 @@ func (h *keyHealth) report() keyReport {
 	return keyReport{}
 }
 
-// Ready reports whether this authority reaches its store, can be verified, and can sign
-// for each CA that has hosts. A CA that is only published has none, so its key may still be on its way.
+// Ready reports whether this authority reaches its store, believes its clock, can be verified, and can
+// sign for each CA that has hosts. A CA that is only published has none, so its key may still be on its way.
 func (a *Authority) Ready(ctx context.Context) bool {
 	trust, err := a.CurrentTrust(ctx)
-	if err != nil || trust == nil {
+	if err != nil || trust == nil || a.ClockFailure() != nil {
 		return false
 	}
 	r, signsFor := rotationOf(trust), a.keyHealth.report().signsFor

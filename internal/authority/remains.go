@@ -28,7 +28,7 @@ type namedRemainder struct {
 }
 
 func (a *Authority) findRemains(ctx context.Context, w *withdrawal, outcomes []*pb.Outcome) error {
-	s := &survey{withdrawal: w, now: a.now(), named: map[namedRemainder]bool{}}
+	s := &survey{withdrawal: w, now: a.earliest(), named: map[namedRemainder]bool{}}
 	if err := a.db.View(ctx, func(v *state.View) error {
 		frontends := frontendsByName(v, s.now)
 		for _, o := range outcomes {

@@ -65,7 +65,7 @@ func (a *Authority) endorseMaster(ctx context.Context) error {
 		sole = v.SoleMaster(a.now())
 		sound = a.endorses(sole.GetCertificate()) && a.stillHolds(v, sole.GetCertificate())
 		today = len(slices.DeleteFunc(v.IssuedTo(pb.Role_ROLE_AUTHORITY, masterEndorsementHolder), func(i *pb.Issuance) bool {
-			return a.now().Sub(i.GetNotBefore().AsTime()) > 2*ca.Backdate
+			return a.earliest().Sub(i.GetNotBefore().AsTime()) > 2*ca.Backdate
 		}))
 		return nil
 	}); err != nil || sound {

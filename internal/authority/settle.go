@@ -35,7 +35,7 @@ func (a *Authority) Settle(ctx context.Context, c Caller, r *pb.SettleRequest) (
 		reply = &pb.SettleResponse{}
 		for _, id := range slices.Sorted(slices.Values(r.GetIds())) {
 			l := tx.OpenLossByID(id)
-			if l == nil || !tx.StillOpen(l, tx.Now()) {
+			if l == nil || !tx.StillOpen(l, tx.Earliest()) {
 				continue
 			}
 			view := describeLoss(l)

@@ -29,7 +29,7 @@ func codes(status *pb.StatusResponse) string {
 func later(t *testing.T, dir string, passed time.Duration, use func(*authority.Authority, authority.Caller, func() *pb.StatusResponse)) {
 	t.Helper()
 	opts := authority.Options{Dir: dir, Now: func() time.Time { return time.Now().Add(passed) }}
-	require.NoError(t, authority.WhileStopped(t.Context(), opts, func(a *authority.Authority, admin authority.Caller) error {
+	require.NoError(t, authority.WhileStopped(t.Context(), confirmed(opts), func(a *authority.Authority, admin authority.Caller) error {
 		use(a, admin, func() *pb.StatusResponse {
 			status, err := a.Status(t.Context(), admin)
 			require.NoError(t, err)

@@ -45,7 +45,7 @@ func (a *Authority) takeUpCRL(ctx context.Context, c Caller, der []byte) error {
 					return cert != issuer && cert.SerialNumber.Cmp(entry.SerialNumber) == 0 && ca.IssuedBy(cert, issuer)
 				})
 				lost := &pb.Issuance{IssuerId: id, Serial: entry.SerialNumber.Bytes(), Revocation: lostRevocation(&tx.View, entry.RevocationTime, int32(entry.ReasonCode&0xff))}
-				if !isCA && entry.ReasonCode != reasonRemoveFromCRL && !tx.Settled(&pb.Loss{Issuance: lost}, tx.Now()) {
+				if !isCA && entry.ReasonCode != reasonRemoveFromCRL && !tx.Settled(&pb.Loss{Issuance: lost}, tx.Earliest()) {
 					a.revokeAgain(tx, lost, provedByCRL)
 				}
 			}
@@ -76,7 +76,7 @@ func (a *Authority) revokeAgain(tx *state.Tx, lost *pb.Issuance, detail string) 
 	if i.GetRevocation() != nil {
 		return
 	}
-	wasLive := state.IsLive(i, tx.Now())
+	wasLive := state.IsLive(i, tx.Earliest())
 	if i == nil {
 		i = lost
 	}
@@ -110,10 +110,10 @@ func logTakenUp(tx *state.Tx, i *pb.Issuance, detail string) {
 // ownGains returns the live certificates that a name has got since the restore with no admin
 // involved: its renewals, and for a frontend that is no member any more, its servers' certificates.
 func ownGains(tx *state.Tx, role pb.Role, name string) []*pb.Issuance {
-	live := liveCertificates(&tx.View, role, name, tx.Now())
+	live := liveCertificates(&tx.View, role, name, tx.Earliest())
 	actions := []pb.Action{pb.Action_ACTION_RENEWED}
 	if role == pb.Role_ROLE_FRONTEND && !slices.ContainsFunc(live, func(i *pb.Issuance) bool { return !i.GetListener() }) {
-		live, actions = append(live, liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Now())...), append(actions, pb.Action_ACTION_SIGNED)
+		live, actions = append(live, liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Earliest())...), append(actions, pb.Action_ACTION_SIGNED)
 	}
 	// The dates rule most out, which spares reading the log.
 	began := tx.Epoch().GetBegan().AsTime().Truncate(time.Second)

@@ -60,7 +60,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	}
 	reply := &pb.CreateTokenResponse{Token: secret.Reveal(), Id: token.ID(secret.PublicKey()), Expires: timestamppb.New(a.now().Add(ttl)), Kind: r.GetKind()}
 	record := &pb.Token{
-		PublicKey: secret.PublicKey(), Grant: grant, Expires: reply.GetExpires(),
+		PublicKey: secret.PublicKey(), Grant: grant, Created: timestamppb.New(a.now()), Expires: reply.GetExpires(),
 		Uses: cmp.Or(r.GetUses(), 1), Replace: r.GetReplace(), CreatedBy: c.grant.GetName(), CreatorSerial: c.peer.Issuance.GetSerial(), Kind: r.GetKind(),
 	}
 	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
@@ -163,8 +163,8 @@ func usableTokens(tx *state.Tx, wanted func(*pb.Token) bool) []*pb.Token {
 	var usable []*pb.Token
 	for _, t := range tx.Tokens("") {
 		// A host's spent token may still admit its other key.
-		halfSpent := t.GetGrant().GetRole() == pb.Role_ROLE_AGENT && !t.GetRevoked() && !tx.Now().After(t.GetExpires().AsTime())
-		if wanted(t) && (halfSpent || checkUsable(&tx.View, t, tx.Now()) == nil) {
+		halfSpent := t.GetGrant().GetRole() == pb.Role_ROLE_AGENT && !t.GetRevoked() && !tx.Earliest().After(t.GetExpires().AsTime())
+		if wanted(t) && (halfSpent || checkUsable(&tx.View, t, tx.Earliest()) == nil) {
 			usable = append(usable, t)
 		}
 	}

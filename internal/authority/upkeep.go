@@ -63,7 +63,7 @@ func (a *Authority) awaitUpkeep(ctx context.Context, changed, mended <-chan stru
 			a.pruneLosses(ctx)
 			return true
 		case <-pulses:
-			if a.diskRecovered(ctx) {
+			if a.clockMoved() || a.diskRecovered(ctx) {
 				return true
 			}
 		case <-mended:
@@ -77,8 +77,13 @@ func (a *Authority) awaitUpkeep(ctx context.Context, changed, mended <-chan stru
 }
 
 func (a *Authority) upkeep(ctx context.Context) error {
+	// By a clock that is not believed, every file would look due for replacement.
+	clockErr := a.keepClock(ctx)
+	if err := a.ClockFailure(); err != nil {
+		return err
+	}
 	a.checkKeys(ctx)
-	return errors.Join(a.refreshCRLs(ctx), a.keepSuccession(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
+	return errors.Join(clockErr, a.refreshCRLs(ctx), a.keepSuccession(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
 }
 
 func (a *Authority) keepBundle() error {
@@ -110,7 +115,7 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		sound = issuance != nil && issuance.GetRevocation() == nil
+		sound = issuance != nil && issuance.GetRevocation() == nil && !a.now().Before(certs[0].NotBefore)
 	}
 	if sound && !ca.RenewalDue(certs[0], a.Trust().Issuers[0], a.now()) {
 		return nil

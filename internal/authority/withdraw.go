@@ -137,7 +137,7 @@ func (w *withdrawal) otherSpellings(tx *state.Tx, name string) (parts []part, gu
 // its other spellings. Anyone can leave a request or a key under "WEB1", and
 // cleaning that away, once or twice, must not cost web1 its certificate.
 func (w *withdrawal) namesMachine(tx *state.Tx, name string) bool {
-	n := tx.Certname(name, tx.Now())
+	n := tx.Certname(name, tx.Earliest())
 	if n.Host.GetCertificate() != nil || len(n.SerialOnly) > 0 {
 		return true
 	}

@@ -67,7 +67,8 @@ func (c *Client) RenewIfDue(ctx context.Context, now time.Time) (bool, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if now.After(c.cert.NotAfter) {
-		return false, fmt.Errorf("%s expired on %s; join again with a new token", c.dir.Certificate(c.role), c.cert.NotAfter.Format(time.DateOnly))
+		return false, fmt.Errorf("%s expired on %s; if today really is %s, join again with a new token, and otherwise set this machine's clock",
+			c.dir.Certificate(c.role), c.cert.NotAfter.Format(time.DateOnly), now.Format(time.DateOnly))
 	}
 	if signer := cmp.Or(c.chain.Find(c.signerID), c.chain.IssuerOf(c.cert)); signer != nil && !ca.RenewalDue(c.cert, signer, now) {
 		return false, nil

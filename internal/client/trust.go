@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/certuri"
@@ -15,6 +16,9 @@ import (
 const maxPresented = 128
 
 var errForeign = errors.New("its certificate comes from another CA; check the address, and that the token or --dir belongs to this authority")
+
+// ErrOutOfDate means that a server showed an authority's certificate which does not hold by this machine's clock.
+var ErrOutOfDate = errors.New("its certificate is not valid now")
 
 // verifyAuthority checks that presented holds an authority's certificate from
 // the pinned CA, and returns the path from that certificate to the root.
@@ -31,6 +35,13 @@ func verifyAuthority(presented []*x509.Certificate, pinned pin.Pin) ([]*x509.Cer
 		}
 		return nil, errForeign
 	}
+	if !certuri.Has(leaf, certuri.Authority()) {
+		return nil, fmt.Errorf("its certificate, for %q, is not an authority's; give the address of the authority's --grpc-listen", leaf.Subject.CommonName)
+	}
+	if now := time.Now(); now.Before(leaf.NotBefore) || now.After(leaf.NotAfter) {
+		return nil, fmt.Errorf("%w: it holds from %s to %s, and this machine's clock says %s; check the clocks of both machines", ErrOutOfDate,
+			leaf.NotBefore.Format(time.RFC3339), leaf.NotAfter.Format(time.RFC3339), now.UTC().Format(time.RFC3339))
+	}
 	roots, intermediates := x509.NewCertPool(), x509.NewCertPool()
 	roots.AddCert(root)
 	for _, cert := range presented[1:end] {
@@ -38,9 +49,6 @@ func verifyAuthority(presented []*x509.Certificate, pinned pin.Pin) ([]*x509.Cer
 	}
 	if _, err := leaf.Verify(x509.VerifyOptions{Roots: roots, Intermediates: intermediates}); err != nil {
 		return nil, fmt.Errorf("its certificate does not verify (%w); check the address, and the clocks of both machines", err)
-	}
-	if !certuri.Has(leaf, certuri.Authority()) {
-		return nil, fmt.Errorf("its certificate, for %q, is not an authority's; give the address of the authority's --grpc-listen", leaf.Subject.CommonName)
 	}
 	return presented[:end+1], nil
 }

@@ -65,7 +65,7 @@ func (h *Handler) trust(c *call) (*state.Trust, error) {
 func (c *call) document(d state.Document) {
 	if header := c.request.Header.Get("If-Modified-Since"); header != "" && !isAgent(c.request) {
 		// A date in the future comes from a wrong clock and proves nothing.
-		if held, err := http.ParseTime(header); err == nil && !d.Since.After(held) && held.Before(time.Now().Add(5*time.Minute)) {
+		if held, err := http.ParseTime(header); err == nil && !d.ChangedAfter(held) && held.Before(time.Now().Add(5*time.Minute)) {
 			c.begin(http.StatusNotModified)
 			return
 		}

@@ -208,8 +208,9 @@ func (v *View) decodeInto(m proto.Message, key string, value []byte) bool {
 // Tx reads and writes records.
 type Tx struct {
 	View
-	w   store.Writer
-	now time.Time
+	w    store.Writer
+	now  time.Time
+	lead time.Duration
 	// basis is set if another authority could have changed the chain or the CRLs.
 	basis *Trust
 

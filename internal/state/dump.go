@@ -10,8 +10,9 @@ import (
 	"github.com/fleetpki/fleetpki/internal/store"
 )
 
-// voidedTables are not restored: what was spent or withdrawn since the backup would work again.
-var voidedTables = []string{tokenPrefix, redemptionPrefix, sessionPrefix}
+// voidedTables are not restored: what was spent or withdrawn since the backup would work again,
+// and a doubt about the clock was about another machine's.
+var voidedTables = []string{tokenPrefix, redemptionPrefix, sessionPrefix, leapPrefix}
 
 // Dump passes every key of the store to write, about maxBytes at a time.
 // write must not wait for the network.

@@ -42,6 +42,7 @@ const (
 	jobPrefix        = "job/"        // jid
 	lapsePrefix      = "lapse/"      // Unix time / the key to delete then
 	refusalsPrefix   = "refusals/"   // slot
+	leapPrefix       = "clock-leap/" // field
 	reloadQueueKey   = "reload-queue"
 	lossPrefix       = "loss/"      // name NUL loss id
 	forgottenPrefix  = "forgotten/" // frontend NUL loss id

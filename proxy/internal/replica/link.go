@@ -95,6 +95,9 @@ func (l *link) failed(err error) {
 		}
 	default:
 	}
+	if errors.Is(err, client.ErrOutOfDate) {
+		what, fix = "the authority's certificate does not hold by this machine's clock", fixClock
+	}
 	l.cause = errkind.WithFix(fix, "%s, and it learns of no revocation: %w", what, err)
 	if l.state == Down && l.failure == kind {
 		return

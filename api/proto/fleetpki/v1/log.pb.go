@@ -52,6 +52,8 @@ const (
 	Action_ACTION_CA_EXTENDED       Action = 23
 	// One step of a rotation, which the detail names.
 	Action_ACTION_CA_ROTATED Action = 24
+	// The authority's clock is over a day from the last time that it knew, and was believed.
+	Action_ACTION_CLOCK_MOVED Action = 25
 )
 
 // Enum value maps for Action.
@@ -82,6 +84,7 @@ var (
 		22: "ACTION_SETTLED",
 		23: "ACTION_CA_EXTENDED",
 		24: "ACTION_CA_ROTATED",
+		25: "ACTION_CLOCK_MOVED",
 	}
 	Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":       0,
@@ -109,6 +112,7 @@ var (
 		"ACTION_SETTLED":           22,
 		"ACTION_CA_EXTENDED":       23,
 		"ACTION_CA_ROTATED":        24,
+		"ACTION_CLOCK_MOVED":       25,
 	}
 )
 
@@ -631,7 +635,7 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"saltMaster\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xb5\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xcd\x04\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -658,7 +662,8 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x0fACTION_RESTORED\x10\x15\x12\x12\n" +
 	"\x0eACTION_SETTLED\x10\x16\x12\x16\n" +
 	"\x12ACTION_CA_EXTENDED\x10\x17\x12\x15\n" +
-	"\x11ACTION_CA_ROTATED\x10\x18B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x11ACTION_CA_ROTATED\x10\x18\x12\x16\n" +
+	"\x12ACTION_CLOCK_MOVED\x10\x19B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_log_proto_rawDescOnce sync.Once

@@ -38,7 +38,8 @@ type Token struct {
 	// Puppet or Salt, if an agent's token is limited to one.
 	Kind Kind `protobuf:"varint,8,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
 	// The serial of the admin's certificate that made it.
-	CreatorSerial []byte `protobuf:"bytes,9,opt,name=creator_serial,json=creatorSerial,proto3" json:"creator_serial,omitempty"`
+	CreatorSerial []byte                 `protobuf:"bytes,9,opt,name=creator_serial,json=creatorSerial,proto3" json:"creator_serial,omitempty"`
+	Created       *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=created,proto3" json:"created,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -132,6 +133,13 @@ func (x *Token) GetKind() Kind {
 func (x *Token) GetCreatorSerial() []byte {
 	if x != nil {
 		return x.CreatorSerial
+	}
+	return nil
+}
+
+func (x *Token) GetCreated() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Created
 	}
 	return nil
 }
@@ -462,7 +470,7 @@ var File_fleetpki_v1_private_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbb\x02\n" +
+	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf1\x02\n" +
 	"\x05Token\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\x12(\n" +
@@ -474,7 +482,9 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"created_by\x18\x06 \x01(\tR\tcreatedBy\x12\x18\n" +
 	"\arevoked\x18\a \x01(\bR\arevoked\x12%\n" +
 	"\x04kind\x18\b \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12%\n" +
-	"\x0ecreator_serial\x18\t \x01(\fR\rcreatorSerial\"\xbb\x01\n" +
+	"\x0ecreator_serial\x18\t \x01(\fR\rcreatorSerial\x124\n" +
+	"\acreated\x18\n" +
+	" \x01(\v2\x1a.google.protobuf.TimestampR\acreated\"\xbb\x01\n" +
 	"\bOpenLoss\x12%\n" +
 	"\x04loss\x18\x01 \x01(\v2\x11.fleetpki.v1.LossR\x04loss\x12\x1c\n" +
 	"\tfrontends\x18\x02 \x03(\tR\tfrontends\x129\n" +
@@ -531,18 +541,19 @@ var file_fleetpki_v1_private_proto_depIdxs = []int32{
 	6,  // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
 	7,  // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
 	8,  // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
-	9,  // 3: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
-	7,  // 4: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
-	10, // 5: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
-	11, // 6: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
-	4,  // 7: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
-	7,  // 8: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
-	7,  // 9: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	7,  // 3: fleetpki.v1.Token.created:type_name -> google.protobuf.Timestamp
+	9,  // 4: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
+	7,  // 5: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
+	10, // 6: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
+	11, // 7: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
+	4,  // 8: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
+	7,  // 9: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
+	7,  // 10: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_private_proto_init() }
