@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"io"
 	"sync"
+	"sync/atomic"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/custody"
@@ -20,7 +21,9 @@ type keyring struct {
 	onSigned Timer
 	// onFailure is told why a key did not sign, which callers are not.
 	onFailure func(error)
-	keys      sync.Map
+	// hung is set while a token does not answer, so that calls fail instead of waiting for it.
+	hung atomic.Bool
+	keys sync.Map
 }
 
 // check fails unless it has the key of every issuer.
@@ -103,6 +106,9 @@ type watchedKey struct {
 }
 
 func (w watchedKey) Sign(random io.Reader, digest []byte, opts crypto.SignerOpts) ([]byte, error) {
+	if w.keyring.hung.Load() {
+		return nil, w.keyring.failed(errHung)
+	}
 	signature, err := w.Signer.Sign(random, digest, opts)
 	if err != nil {
 		return nil, w.keyring.failed(err)

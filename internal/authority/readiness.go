@@ -3,6 +3,7 @@ package authority
 import (
 	"context"
 	"crypto"
+	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -21,6 +22,8 @@ import (
 const tokenPatience = 10 * time.Second
 
 var (
+	errHung = fmt.Errorf("the token has not answered for %s", tokenPatience)
+
 	keyCheck   = finding.Check{Code: "authority-key", Level: finding.Fault, Fix: fixLostKey}
 	tokenCheck = finding.Check{
 		Code: "authority-token", Level: finding.Fault,
@@ -93,11 +96,14 @@ func (a *Authority) checkKeys(ctx context.Context) {
 	signing, _ := a.MasterSigning(ctx)
 	select {
 	case <-a.keyHealth.checking.DoChan("", func() (any, error) {
-		a.takeKeyReport(a.tryKeys(signing))
+		report := a.tryKeys(signing)
+		a.keys.hung.Store(false)
+		a.takeKeyReport(report)
 		return struct{}{}, nil
 	}):
 	case <-time.After(tokenPatience):
-		a.takeKeyReport(keyReport{findings: []*pb.HealthFinding{tokenCheck.Foundf(ownSubject, "its keys have not answered for %s", tokenPatience)}})
+		a.keys.hung.Store(true)
+		a.takeKeyReport(keyReport{findings: []*pb.HealthFinding{tokenCheck.Found(ownSubject, errHung)}})
 	case <-ctx.Done():
 	}
 }

@@ -162,7 +162,7 @@ func explainHandshake(address string, err error) error {
 	case errors.Is(err, ErrImpostor):
 		return err
 	case received(alertUnknownCA):
-		return errkind.Unauthenticated.Wrap(errkind.WithFix("join again with a new token from `fleetpki token create --replace`; an admin gives it to `fleetpki login`",
+		return errkind.Unauthenticated.Wrap(errkind.WithFix("join again with a token from `fleetpki token create --role ROLE --name NAME --replace`, which an admin gives to `fleetpki login`",
 			"the authority at %s refuses this certificate, because the CA that issued it was retired, or was lost in a restore", address))
 	case received(alertCertificateExpired):
 		// A wrong clock at the authority must not make every frontend take itself for revoked.

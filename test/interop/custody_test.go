@@ -112,6 +112,25 @@ func TestTokenKeepsItsKeysAndItsPIN(t *testing.T) {
 	})
 }
 
+func TestATokenThatWasAwayIsLoggedIntoAgain(t *testing.T) {
+	metrics := loopback(freePort(t))
+	f := startFleet(t, "--kms", newToken(t), "--key-type", "ec-p256", "--metrics-listen", metrics)
+	f.authority.submit(t, "web1")
+	f.cli(t, "sign", "web1").ok(t)
+	ready := func() bool { return run(t, "curl", "-sf", "--noproxy", "*", "http://"+metrics+"/readyz").code == 0 }
+
+	tokens := strings.TrimSpace(strings.TrimPrefix(readFile(t, os.Getenv("SOFTHSM2_CONF")), "directories.tokendir ="))
+	require.NoError(t, os.Rename(tokens, tokens+".away"))
+	waitFor(t, "the authority to be unready", func() bool { return !ready() }, f.authority.daemon)
+	assert.Contains(t, f.cli(t, "doctor").stdout, "authority-token")
+	f.cli(t, "revoke", "web1").fails(t, "cannot use its signing key")
+
+	require.NoError(t, os.Rename(tokens+".away", tokens))
+	waitFor(t, "the authority to be ready", ready, f.authority.daemon)
+	f.cli(t, "revoke", "web1").ok(t)
+	f.cli(t, "doctor").ok(t)
+}
+
 // signSaltMaster has the master_sign key made and used.
 func signSaltMaster(t *testing.T, f *fleet) {
 	t.Helper()
