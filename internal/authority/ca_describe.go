@@ -51,6 +51,9 @@ func (a *Authority) DescribeCA(ctx context.Context, c Caller) (*pb.CADescription
 	}
 	trust := a.Trust()
 	r := rotationOf(trust)
+	if r.new != nil && !slices.Contains(a.keyHealth.report().signsFor, ca.IssuerID(r.new)) {
+		a.checkKeys(ctx) // It may have been published only a moment ago.
+	}
 	d := &pb.CADescription{
 		Chain: chainRecord(trust.Bundle.PEM, trust.Issuers...), Issuers: issuerStatuses(trust),
 		Stage: r.stage, Warnings: expiryWarnings(trust, a.now()),

@@ -92,7 +92,7 @@ func (a *Authority) authoritiesBehind(v *state.View, r rotation) (behind []*pb.S
 			behind = append(behind, &pb.Straggler{Name: note.GetName(), Reason: fmt.Sprintf(
 				"it cannot sign with the new key; copy %s there from the authority that made it, or see `fleetpki doctor`", custody.Path("", id))})
 		case r.stage == pb.Stage_STAGE_ACTIVATED && !only(note.GetServesUnder(), r.new):
-			behind = append(behind, &pb.Straggler{Name: note.GetName(), Reason: "it still serves under the old CA; `fleetpki doctor` says why"})
+			behind = append(behind, &pb.Straggler{Name: note.GetName(), Reason: "it still serves under the old CA; if that lasts, `fleetpki doctor` says why"})
 		}
 	}
 	for _, unknown := range a.unknownPeers(v) {

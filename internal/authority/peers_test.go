@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
 )
 
@@ -97,7 +98,16 @@ func testPeerLacksKey(t *testing.T, a, b *fleettest.Authority) {
 	copyKey(t, a, b)
 	soon(t, "the new CA signs", func() bool { return step(t, a, pb.Step_STEP_ACTIVATE) == nil })
 	soon(t, "the old CA is retired", func() bool { return step(t, a, pb.Step_STEP_RETIRE) == nil })
-	assert.NoError(t, listenerIn(t, b.Dir).CheckSignatureFrom(chainIn(t, a.Dir)[0]))
+	require.NoError(t, listenerIn(t, b.Dir).CheckSignatureFrom(chainIn(t, a.Dir)[0]))
+
+	key, err := ca.RSA2048.Generate()
+	require.NoError(t, err)
+	text, err := keyfile.Encode(key)
+	require.NoError(t, err)
+	a.Admin = pb.NewAdminServiceClient(adminAt(t, a.Dir)) // The first connection's CA is retired.
+	_, err = a.Admin.ImportMasterSigning(t.Context(), &pb.ImportMasterSigningRequest{PrivateKey: text})
+	require.NoError(t, err)
+	soon(t, "master_sign is missed", func() bool { return strings.Contains(awaitFinding(t, a, b, "authority-key").GetCause(), "master_sign") })
 }
 
 func testPeerCannotSign(t *testing.T, a, b *fleettest.Authority) {

@@ -148,8 +148,8 @@ func (c peekedConn) Read(p []byte) (int, error) { return c.ahead.Read(p) }
 
 // The TLS alerts by which a server refuses a client's certificate.
 const (
-	alertCertificateExpired tls.AlertError = 45
-	alertUnknownCA          tls.AlertError = 48
+	errCertificateExpired tls.AlertError = 45
+	errUnknownCA          tls.AlertError = 48
 )
 
 func explainHandshake(address string, err error) error {
@@ -161,10 +161,10 @@ func explainHandshake(address string, err error) error {
 	switch {
 	case errors.Is(err, ErrImpostor):
 		return err
-	case received(alertUnknownCA):
+	case received(errUnknownCA):
 		return errkind.Unauthenticated.Wrap(errkind.WithFix("join again with a token from `fleetpki token create --role ROLE --name NAME --replace`, which an admin gives to `fleetpki login`",
 			"the authority at %s refuses this certificate, because the CA that issued it was retired, or was lost in a restore", address))
-	case received(alertCertificateExpired):
+	case received(errCertificateExpired):
 		// A wrong clock at the authority must not make every frontend take itself for revoked.
 		return errkind.Unavailable.Wrap(errkind.WithFix("check the clocks of both machines; if it has ended, join again with a new token",
 			"the authority at %s refuses this certificate, which by its clock has ended or is not valid yet", address))
