@@ -113,7 +113,7 @@ func caWrites() []writeCase {
 			return func() (*x509.Certificate, error) { return nil, r.Upkeep(r.ctx) }
 		}},
 		// That of a failed attempt is revoked with the old ones, so no more hold than before.
-		{name: "renew its server certificates", prepare: func(r *rig) attempt {
+		{name: "renew its server certificates", listeners: 2, prepare: func(r *rig) attempt {
 			r.must(r.activating())
 			require.NoError(r.t, r.KeepLocalAdmin(r.ctx))
 			return func() (*x509.Certificate, error) { return nil, r.Upkeep(r.ctx) }

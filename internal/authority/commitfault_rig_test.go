@@ -22,6 +22,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 	"github.com/fleetpki/fleetpki/internal/token"
 )
 
@@ -50,7 +51,8 @@ func pristineCA(t *testing.T, singleRoot bool) string {
 	return dir
 }
 
-func newRig(t *testing.T, pristine string) *rig {
+// newRig moves the store into a database, if one is given.
+func newRig(t *testing.T, pristine string, database *postgres.Location) *rig {
 	dir, autosign := filepath.Join(t.TempDir(), "authority"), filepath.Join(t.TempDir(), "autosign.conf")
 	require.NoError(t, os.WriteFile(autosign, []byte("auto1\n"), 0o600))
 	require.NoError(t, os.CopyFS(dir, os.DirFS(pristine)))
@@ -60,10 +62,17 @@ func newRig(t *testing.T, pristine string) *rig {
 		require.NoError(t, err)
 		return os.Chmod(filepath.Join(dir, path), info.Mode())
 	}))
+	if database != nil {
+		_, err := authority.MoveStore(t.Context(), dir, database)
+		require.NoError(t, err)
+	}
 	a, err := authority.Open(t.Context(), authority.Options{Dir: dir, Autosign: autosign})
 	require.NoError(t, err)
 	r := &rig{Authority: a, t: t, ctx: t.Context(), dir: datadir.Dir(dir)}
 	r.db, err = a.WrapStore(r.ctx, func(backend store.Backend) store.Backend {
+		if shared, ok := backend.(store.Shared); ok {
+			return faultyDatabase{shared, &r.backend}
+		}
 		r.backend.Backend = backend
 		return &r.backend
 	})

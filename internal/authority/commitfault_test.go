@@ -60,9 +60,16 @@ type writeCase struct {
 	// startsOver marks a call whose retry is a new request, so that the event of
 	// a stored commit comes twice. Each of its commits logs one.
 	startsOver bool
+	// listeners is how many of its first commits each record a server certificate. On a shared
+	// store, that of a failed attempt cannot be told from another authority's, and is left to end.
+	listeners int
 }
 
 func TestEachCommitFailsBothWays(t *testing.T) {
+	failEachCommit(t, func(t *testing.T, pristine string) *rig { return newRig(t, pristine, nil) })
+}
+
+func failEachCommit(t *testing.T, newRig func(t *testing.T, pristine string) *rig) {
 	pristine := map[bool]string{false: pristineCA(t, false), true: pristineCA(t, true)}
 	for _, c := range slices.Concat(hostWrites(), saltWrites(), memberWrites(t), caWrites()) {
 		t.Run(c.name, func(t *testing.T) {
@@ -87,6 +94,9 @@ func (c writeCase) run(r *rig, fault commitFault) int {
 	events, live := c.events, r.countLive()+c.live
 	if c.startsOver && fault.stored {
 		events, live = append(slices.Clip(events), events[fault.commit-1]), live+min(c.live, 1)
+	}
+	if r.db.Shared() != nil && fault.stored && fault.commit <= c.listeners {
+		live++
 	}
 
 	r.backend.fault, r.backend.commits = fault, 0

@@ -7,14 +7,21 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 )
 
-// WrapStore opens the embedded store again, behind wrap. Nothing may be using the authority.
+// WrapStore opens the store again, behind wrap. Nothing may be using the authority.
 func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) store.Backend) (*state.DB, error) {
 	if err := a.db.Close(); err != nil {
 		return nil, err
 	}
-	backend, err := bolt.Open(a.dir.Store())
+	var backend store.Backend
+	at, err := Locate(a.dir, nil)
+	if at != nil {
+		backend, err = postgres.Open(ctx, at)
+	} else if err == nil {
+		backend, err = bolt.Open(a.dir.Store())
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -59,6 +59,8 @@ func TestOnServer(t *testing.T) {
 	t.Run("hung writer", func(t *testing.T) { testHungWriter(t, server.NewDatabase()) })
 	t.Run("publish", func(t *testing.T) { testPublish(t, server.NewDatabase()) })
 	t.Run("passwords", func(t *testing.T) { testPasswords(t, server.NewDatabase()) })
+	t.Run("parameters", func(t *testing.T) { testParameters(t, server.NewDatabase()) })
+	t.Run("a database from before confirmations", func(t *testing.T) { testWithoutRecord(t, server.NewDatabase()) })
 	t.Run("fence", func(t *testing.T) { testFence(t, server) })
 	t.Run("crash", func(t *testing.T) { testCrash(t, server) })
 }
@@ -186,6 +188,16 @@ func testPublish(t *testing.T, url string) {
 	require.Len(t, storetest.Contents(t, db, "later"), 1)
 	require.NoError(t, db.Replace(t.Context(), source, copied+1))
 	assert.Empty(t, storetest.Contents(t, db, "later"))
+}
+
+func testWithoutRecord(t *testing.T, url string) {
+	require.NoError(t, open(t, url).Update(t.Context(), storetest.Put("k", "1")))
+	conn, err := pgx.Connect(t.Context(), url)
+	require.NoError(t, err)
+	defer conn.Close(t.Context())
+	_, err = conn.Exec(t.Context(), `DROP TABLE fleetpki_confirmed`)
+	require.NoError(t, err)
+	assert.Equal(t, "1", storetest.Contents(t, open(t, url), "")["k"])
 }
 
 func testPasswords(t *testing.T, url string) {

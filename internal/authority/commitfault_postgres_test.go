@@ -1,0 +1,63 @@
+package authority_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
+)
+
+// failCommits has the server itself fail the COMMIT of a transaction that wrote the key "fault".
+// With a warning the commit is stored, just as when its wait for a standby is cancelled.
+const failCommits = `CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+IF NEW.value = 'false' THEN RAISE EXCEPTION 'lost'; END IF;
+DELETE FROM fleetpki_data WHERE key = 'fault';
+RAISE WARNING 'stored';
+RETURN NULL; END $$;
+CREATE CONSTRAINT TRIGGER fail AFTER INSERT ON fleetpki_data INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.key = 'fault') EXECUTE FUNCTION fail()`
+
+// faultyDatabase is a faultyBackend whose faults come from PostgreSQL.
+type faultyDatabase struct {
+	store.Shared
+	plan *faultyBackend
+}
+
+func (d faultyDatabase) Update(ctx context.Context, fn func(store.Writer) error) error {
+	if d.plan.commits++; d.plan.commits != d.plan.fault.commit {
+		return d.Shared.Update(ctx, fn)
+	}
+	err := d.Shared.Update(ctx, func(w store.Writer) error {
+		w.Put("fault", fmt.Append(nil, d.plan.fault.stored))
+		return fn(w)
+	})
+	if err != nil {
+		return errors.Join(err, errCommit)
+	}
+	return nil
+}
+
+func TestEachCommitFailsBothWaysOnPostgreSQL(t *testing.T) {
+	t.Parallel()
+	database := pgtest.Start(t).NewDatabase()
+	conn, err := pgx.Connect(t.Context(), database)
+	require.NoError(t, err)
+	defer conn.Close(t.Context())
+	runs := 0
+	failEachCommit(t, func(t *testing.T, pristine string) *rig {
+		// A schema for each run is much cheaper than a database.
+		runs++
+		schema := fmt.Sprint("run", runs)
+		_, err := conn.Exec(t.Context(), "CREATE SCHEMA "+schema+"; SET search_path = "+schema)
+		require.NoError(t, err)
+		r := newRig(t, pristine, location(t, database+"&search_path="+schema))
+		_, err = conn.Exec(t.Context(), failCommits)
+		require.NoError(t, err)
+		return r
+	})
+}
