@@ -81,6 +81,7 @@ SEED := 1
 faults: ## The same at length, for the figures in docs/faults.md; SEED chooses the mixed run's faults
 	go test -tags faults -count=1 -v -parallel 8 -timeout 45m ./test/faults -long -skip TestMixedFaults
 	go test -tags faults -count=1 -v -timeout 45m ./test/faults -long -run TestMixedFaults -seed $(SEED)
+	go test -count=1 ./internal/authority -run TestEachCommitFails -long
 	go test -timeout 30m ./test/linearizable -rounds 60 -seed 2
 
 FUZZTIME := 10m

@@ -152,8 +152,8 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 	if err != nil {
 		return nil, errors.Join(err, keys.Close(), lock.Close())
 	}
-	// On a full disk the fleet still needs its CRLs. Maintain catches up once there is room.
-	if err := a.upkeep(ctx); err != nil && (a.diskFailure() == nil && !durable.IsFull(err) || !a.listener.Ready()) {
+	// On a full disk, or without the database's standby, the fleet still needs its CRLs. Maintain catches up later.
+	if err := a.upkeep(ctx); err != nil && (a.diskFailure() == nil && !durable.IsFull(err) && !postgres.IsOutage(err) || !a.listener.Ready()) {
 		return nil, errors.Join(err, a.Close())
 	}
 	return a, nil

@@ -3,7 +3,9 @@ package authority_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -12,6 +14,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/store"
 	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
 )
+
+var long = flag.Bool("long", false, "fail the commits of every use case on PostgreSQL, and not only of a few")
 
 // failCommits has the server itself fail the COMMIT of a transaction that wrote the key "fault".
 // With a warning the commit is stored, just as when its wait for a standby is cancelled.
@@ -48,8 +52,14 @@ func TestEachCommitFailsBothWaysOnPostgreSQL(t *testing.T) {
 	conn, err := pgx.Connect(t.Context(), database)
 	require.NoError(t, err)
 	defer conn.Close(t.Context())
-	runs := 0
-	failEachCommit(t, func(t *testing.T, pristine string) *rig {
+	cases, runs := everyWrite(t), 0
+	if !*long {
+		cases = slices.DeleteFunc(cases, func(c writeCase) bool {
+			return !slices.Contains([]string{"enrol by token", "revoke", "revoke a minion", "activate"}, c.name)
+		})
+	}
+	require.NotEmpty(t, cases)
+	failEachCommit(t, cases, func(t *testing.T, pristine string) *rig {
 		// A schema for each run is much cheaper than a database.
 		runs++
 		schema := fmt.Sprint("run", runs)

@@ -66,12 +66,16 @@ type writeCase struct {
 }
 
 func TestEachCommitFailsBothWays(t *testing.T) {
-	failEachCommit(t, func(t *testing.T, pristine string) *rig { return newRig(t, pristine, nil) })
+	failEachCommit(t, everyWrite(t), func(t *testing.T, pristine string) *rig { return newRig(t, pristine, nil) })
 }
 
-func failEachCommit(t *testing.T, newRig func(t *testing.T, pristine string) *rig) {
+func everyWrite(t *testing.T) []writeCase {
+	return slices.Concat(hostWrites(), saltWrites(), memberWrites(t), caWrites())
+}
+
+func failEachCommit(t *testing.T, cases []writeCase, newRig func(t *testing.T, pristine string) *rig) {
 	pristine := map[bool]string{false: pristineCA(t, false), true: pristineCA(t, true)}
-	for _, c := range slices.Concat(hostWrites(), saltWrites(), memberWrites(t), caWrites()) {
+	for _, c := range cases {
 		t.Run(c.name, func(t *testing.T) {
 			commits := c.run(newRig(t, pristine[c.singleRoot]), commitFault{})
 			require.Positive(t, commits)

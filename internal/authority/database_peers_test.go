@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -44,6 +45,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"racing inits", testRacingInits},
 		{"import", testImportIntoDatabase},
 		{"restart", testDatabaseRestart},
+		{"no standby", testNoStandby},
 	} {
 		t.Run(test.name, func(t *testing.T) { test.run(t, server) })
 	}
@@ -134,10 +136,43 @@ func testRevocationsAtBoth(t *testing.T, server *pgtest.Server) {
 	assert.Equal(t, a.Puppet().CRLs()[0].Raw, b.Puppet().CRLs()[0].Raw)
 }
 
+func testNoStandby(t *testing.T, server *pgtest.Server) {
+	url := server.NewDatabase()
+	a := fleettest.StartAuthorityOn(t, url)
+	owed, cert := a.Enrol("web1").Leaf, a.Enrol("web2").Leaf
+	a.Stop()
+	revokeWithoutCRL(t, url, owed)
+	server.Set("synchronous_standby_names", "*")
+	defer server.Set("synchronous_standby_names", "")
+	a.Start()
+	revoke := &pb.RevokeRequest{Selection: fleettest.Names("web2")}
+	for range 2 {
+		_, err := a.Admin.Revoke(t.Context(), revoke)
+		requireKind(t, err, errkind.Unavailable, "synchronous standby is not connected")
+	}
+	assert.False(t, a.Puppet().Lists(cert))
+	soon(t, "the standby is a finding", func() bool {
+		status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+		return err == nil && slices.ContainsFunc(status.GetFindings(), func(f *pb.HealthFinding) bool { return f.GetCode() == "database-standby" })
+	})
+
+	server.Set("synchronous_standby_names", "")
+	soon(t, "the CRL that was owed is signed", func() bool { return a.Puppet().Lists(owed) })
+	assert.Equal(t, []pb.Result{changed}, results(outcomes(t)(a.Admin.Revoke(t.Context(), revoke))))
+}
+
 func testOwedCRL(t *testing.T, server *pgtest.Server) {
 	url := server.NewDatabase()
 	a := fleettest.StartAuthorityOn(t, url)
-	cert, dying := a.Enrol("web1").Leaf, stateAt(t, url)
+	cert, agent := a.Enrol("web1").Leaf, a.Puppet()
+	revokeWithoutCRL(t, url, cert)
+	soon(t, "the CRL lists it", func() bool { return agent.Lists(cert) })
+}
+
+// revokeWithoutCRL does what an authority has done that dies between its two commits.
+func revokeWithoutCRL(t *testing.T, url string, cert *x509.Certificate) {
+	t.Helper()
+	dying := stateAt(t, url)
 	_, err := dying.Change(t.Context(), &pb.Actor{}, func(tx *state.Tx) error {
 		issuance := tx.Issuance(ca.IssuerID(dying.Trust().Issuers[0]), cert.SerialNumber.Bytes())
 		issuance.Revocation = &pb.Revocation{Time: timestamppb.Now()}
@@ -145,8 +180,6 @@ func testOwedCRL(t *testing.T, server *pgtest.Server) {
 		return nil
 	})
 	require.NoError(t, err)
-	agent := a.Puppet()
-	soon(t, "the CRL lists it", func() bool { return agent.Lists(cert) })
 }
 
 func testOvertaken(t *testing.T, server *pgtest.Server) {

@@ -95,6 +95,9 @@ func (o outage) Error() string {
 	return fmt.Sprintf("the authority cannot use its database (%s); try again shortly", reason)
 }
 
+// IsOutage reports whether err is a failure of the database, which may pass.
+func IsOutage(err error) bool { return errors.As(err, &outage{}) }
+
 // Cause returns all that is known of an error of this package, for the log.
 func Cause(err error) error {
 	if o, ok := errors.AsType[outage](err); ok {
