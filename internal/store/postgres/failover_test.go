@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/url"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -128,23 +129,32 @@ func TestNothingIsToldThatTheStandbyCouldLack(t *testing.T) {
 func TestReadersAndTheWriterFollowThePrimary(t *testing.T) {
 	t.Parallel()
 	primary, standby := pgtest.StartPair(t)
-	at := ordinary(t, primary, primary.NewDatabase(standby))
+	at := ordinary(t, primary, primary.NewDatabase(standby)) + "&connect_timeout=600"
+
+	var searching sync.WaitGroup
+	defer searching.Wait()
+	freeze := func(old *pgtest.Server, db *DB) {
+		old.Freeze()
+		// This write gives up on the silent server, and looks for another before there is one.
+		searching.Go(func() { _ = db.Update(t.Context(), func(store.Writer) error { return nil }) })
+		require.Eventually(t, func() bool { return len(db.searching) > 0 }, time.Minute, 20*time.Millisecond)
+	}
 
 	// Each kind of failover has a DB that can notice it in one way only.
 	const never = time.Hour
 	for _, tt := range []struct {
 		name   string
 		pace   func(*pace)
-		before func(old *pgtest.Server)
+		before func(old *pgtest.Server, db *DB)
 	}{
-		{name: "fenced", before: (*pgtest.Server).Fence, pace: func(p *pace) { p.heartbeat, p.survey = never, never }},
-		{name: "silent", before: (*pgtest.Server).Freeze, pace: func(p *pace) { p.heartbeat, p.silence, p.survey = 50*time.Millisecond, 2*time.Second, never }},
-		{name: "still running", before: func(*pgtest.Server) {}, pace: func(p *pace) { p.heartbeat, p.survey = never, 200*time.Millisecond }},
+		{name: "fenced", before: func(old *pgtest.Server, _ *DB) { old.Fence() }, pace: func(p *pace) { p.heartbeat, p.survey = never, never }},
+		{name: "silent", before: freeze, pace: func(p *pace) { p.heartbeat, p.silence, p.survey = 50*time.Millisecond, 2*time.Second, never }},
+		{name: "still running", before: func(*pgtest.Server, *DB) {}, pace: func(p *pace) { p.heartbeat, p.survey = never, 200*time.Millisecond }},
 	} {
 		db := openWith(t, at, tt.pace)
 		eventually(t, func() error { return db.Update(t.Context(), storetest.Put("k", "before")) })
 		require.Equal(t, "before", storetest.Contents(t, db, "")["k"])
-		tt.before(primary)
+		tt.before(primary, db)
 		standby.Promote()
 		standby.Set("synchronous_standby_names", "")
 		// A new start finds the promoted server, wherever the URL lists it.
@@ -161,14 +171,14 @@ func TestReadersAndTheWriterFollowThePrimary(t *testing.T) {
 			assert.NoError(c, err)
 			assert.Equal(c, tt.name, string(value))
 		}, time.Minute, 20*time.Millisecond, tt.name)
-		require.NoError(t, db.Update(t.Context(), storetest.Put("k", "after")), tt.name)
+		eventually(t, func() error { return db.Update(t.Context(), storetest.Put("k", "after")) })
 
 		primary, standby = standby, primary
 		if tt.name == "still running" {
 			primary.Stop()
 			_, err := db.Get(t.Context(), "k")
 			require.ErrorIs(t, err, errSuperseded, "there is no way back to the old primary")
-			return
+			break
 		}
 		require.NoError(t, db.Close())
 		primary.Set("synchronous_standby_names", "*")

@@ -28,7 +28,7 @@ var (
 	errFenced     = errkind.WithFix("turn that off, or promote a standby that the URL lists", "PostgreSQL's primary is fenced by default_transaction_read_only")
 	errSuperseded = errkind.WithFix("start the server that was promoted; if that is lost for good, restart the authority",
 		"PostgreSQL's old primary answers, but a standby was promoted in its place")
-	errNotPrimary = errkind.WithFix(fixPrimary, "PostgreSQL answers only as a standby")
+	errNotPrimary = errkind.WithFix(fixPrimary, "no PostgreSQL primary answers, only a standby")
 	errSilent     = errkind.WithFix(fixPrimary, "PostgreSQL's primary has stopped answering")
 	errReplaced   = errkind.WithFix("try again", "PostgreSQL was restarted or replaced during the call")
 

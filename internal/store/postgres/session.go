@@ -141,9 +141,14 @@ type firstStep func(context.Context, *session, *pgxpool.Conn) error
 func (db *DB) acquire(ctx context.Context, pool func(*session) *pgxpool.Pool, limit time.Duration, first firstStep) (*session, *pgxpool.Conn, error) {
 	limited, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
+	var failure error
 	for attempt := 1; ; attempt++ {
 		s, err := db.session(limited)
 		if err != nil {
+			if limited.Err() != nil {
+				// Why the last server was left tells more than that the time is up.
+				err = cmp.Or(failure, err)
+			}
 			return nil, nil, unavailable(ctx, err)
 		}
 		conn, err := pool(s).Acquire(limited)
@@ -157,8 +162,8 @@ func (db *DB) acquire(ctx context.Context, pool func(*session) *pgxpool.Pool, li
 		} else if serverLeft(err) {
 			s.end(err)
 		}
-		if attempt == acquireAttempts || limited.Err() != nil || !lost && s.lasts() {
-			return nil, nil, unavailable(ctx, s.explain(err))
+		if failure = s.explain(err); attempt == acquireAttempts || limited.Err() != nil || !lost && s.lasts() {
+			return nil, nil, unavailable(ctx, failure)
 		}
 		pool(s).Reset()
 	}

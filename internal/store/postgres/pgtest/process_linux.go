@@ -46,7 +46,7 @@ func freeze(parent int) ([]int, error) {
 	stopped := []int{parent}
 	files, err := filepath.Glob("/proc/[0-9]*/stat")
 	for _, file := range files {
-		stat, _ := os.ReadFile(file) //nolint:gosec // A file of /proc, which is gone if its process has ended.
+		stat, _ := os.ReadFile(file) // It is gone if its process has ended.
 		fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
 		pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(file)))
 		if len(fields) > 1 && fields[1] == strconv.Itoa(parent) && syscall.Kill(pid, syscall.SIGSTOP) == nil {
