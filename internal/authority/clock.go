@@ -187,3 +187,13 @@ func (a *Authority) clockFindings() []*pb.HealthFinding {
 	}
 	return nil
 }
+
+// compareClocks adds a finding to the note of each other authority whose clock differs from this one's.
+func (a *Authority) compareClocks(notes []peerNote) []peerNote {
+	for _, note := range notes {
+		if skewed := finding.Clock(clockCheck.Code, note.GetName(), note.GetTime().AsTime().Add(note.age).Sub(a.now())); skewed != nil && note.serving {
+			note.Findings = append(note.Findings, skewed)
+		}
+	}
+	return notes
+}

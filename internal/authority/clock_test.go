@@ -15,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
 )
 
 // requireSound checks by the true time that the CRL holds and lists the certificates, and that a new host gets one that holds.
@@ -151,4 +152,26 @@ func TestAClockThatJumpsStopsAllChangesUntilItIsRight(t *testing.T) {
 		requireSound(t, a, "web1")
 		a.Stop()
 	}
+}
+
+func testClocksAtBoth(t *testing.T, server *pgtest.Server) {
+	url := server.NewDatabase()
+	a := fleettest.StartAuthorityOn(t, url)
+	var c clock
+	c.advance(33 * day)
+	b := a.StartPeer(url, c.install)
+	soon(t, "the clocks are seen to differ", func() bool {
+		status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+		require.NoError(t, err)
+		return slices.ContainsFunc(status.GetFindings(), func(f *pb.HealthFinding) bool { return f.GetCode() == "authority-clock" })
+	})
+	requireSound(t, b, "web1")
+
+	// The first takes up the other's doubt when it starts again, and must still rest content with the other's CRL.
+	revokeNow(t, b, "web1")
+	signed := b.Puppet().CRLs()[0].Number
+	a.Enrol("web2")
+	a.Stop()
+	a.Start()
+	require.Equal(t, signed, a.Puppet().CRLs()[0].Number)
 }

@@ -48,7 +48,17 @@ func (a *Authority) tryCRLs(ctx context.Context) error {
 func (a *Authority) crlReaches(issuerID string, revision uint64) bool {
 	trust := a.Trust()
 	list := trust.Lists[issuerID]
-	return !issuesLeaves(trust, issuerID) || list.Revision >= revision && !ca.CRLDue(list.RevocationList, a.earliest())
+	return !issuesLeaves(trust, issuerID) || list.Revision >= revision && !a.crlDue(list.RevocationList)
+}
+
+// crlDue gives a list the benefit of any doubt about the time. Otherwise two authorities
+// that differ in that doubt could each find the other's list due, without end.
+func (a *Authority) crlDue(list *x509.RevocationList) bool {
+	at := a.earliest()
+	if list.ThisUpdate.After(at) && !list.ThisUpdate.After(a.now()) {
+		at = list.ThisUpdate
+	}
+	return ca.CRLDue(list, at)
 }
 
 func (a *Authority) refreshCRL(ctx context.Context, cert *x509.Certificate, needed uint64) error {

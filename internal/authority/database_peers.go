@@ -26,6 +26,7 @@ const (
 type peerNote struct {
 	*pb.AuthorityNote
 	serving bool
+	age     time.Duration
 }
 
 func readNotes(notes []store.Note) []peerNote {
@@ -33,7 +34,7 @@ func readNotes(notes []store.Note) []peerNote {
 	for _, note := range notes {
 		text := &pb.AuthorityNote{}
 		if proto.Unmarshal(note.Text, text) == nil {
-			read = append(read, peerNote{text, text.GetTime() != nil && note.AgeSeconds < peerSilence.Seconds()})
+			read = append(read, peerNote{text, text.GetTime() != nil && note.AgeSeconds < peerSilence.Seconds(), time.Duration(note.AgeSeconds * float64(time.Second))})
 		}
 	}
 	return read
@@ -97,7 +98,7 @@ func (a *Authority) postNote(ctx context.Context, servingAt *timestamppb.Timesta
 func (a *Authority) fetchNotes(ctx context.Context) error {
 	notes, err := a.db.Shared().Notes(ctx)
 	if err == nil {
-		a.frontends.learn(readNotes(notes))
+		a.frontends.learn(a.compareClocks(readNotes(notes)))
 	}
 	return err
 }

@@ -37,6 +37,7 @@ func TestOnPostgreSQL(t *testing.T) {
 	}{
 		{"revocations at both", testRevocationsAtBoth},
 		{"each revokes its own listener", testListenersAtBoth},
+		{"one has a wrong clock", testClocksAtBoth},
 		{"a CRL that is owed", testOwedCRL},
 		{"an overtaken change", testOvertaken},
 		{"reports and streams", testSharedReports},

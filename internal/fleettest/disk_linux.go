@@ -25,7 +25,7 @@ func RefuseWrites(t testing.TB, path string) (allow func()) {
 		}
 		fd, err := strconv.Atoi(filepath.Base(link))
 		require.NoError(t, err)
-		writable, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) //nolint:gosec // A descriptor is not negative.
+		writable, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 		require.NoError(t, err)
 		readOnly, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 		require.NoError(t, err)

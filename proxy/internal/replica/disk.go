@@ -60,6 +60,23 @@ func (r *Replica) setWriteFailure(err error) {
 	r.opts.OnChange()
 }
 
+// outwait reports a failed write and waits until it is worth another attempt. It takes the last delay, and returns this one.
+// With restored, the write was that of a copy of a restored authority, in whose history this replica's progress means nothing.
+func (r *Replica) outwait(ctx context.Context, failure error, restored bool, last time.Duration) time.Duration {
+	delay, limit := firstWriteDelay, maxWriteDelay
+	if restored || !r.Present() {
+		limit = maxSnapshotDelay
+	}
+	if r.Unwritable() {
+		delay = min(max(2*last, delay), limit)
+	}
+	r.changing.Store(restored)
+	defer r.changing.Store(false)
+	r.setWriteFailure(failure)
+	r.awaitSpace(ctx, delay)
+	return delay
+}
+
 // awaitSpace waits for delay, or until markedly more space is free than now. Meanwhile it keeps
 // a stream open that only reports, or the authority would take this frontend for stopped.
 func (r *Replica) awaitSpace(ctx context.Context, delay time.Duration) {

@@ -57,19 +57,8 @@ func (r *Replica) followUntilDamaged(ctx context.Context) error {
 		if isDamage(err) && r.Present() {
 			return err
 		}
-		if !r.Unwritable() {
-			writeDelay = 0
-		}
 		if isWriteFailure(err) {
-			limit := maxWriteDelay
-			if restored || !r.Present() {
-				limit = maxSnapshotDelay
-			}
-			writeDelay = min(max(2*writeDelay, firstWriteDelay), limit)
-			r.changing.Store(restored)
-			r.setWriteFailure(err)
-			r.awaitSpace(ctx, writeDelay)
-			r.changing.Store(false)
+			writeDelay = r.outwait(ctx, err, restored, writeDelay)
 			continue
 		}
 		if followed && time.Since(began) > maxReconnectDelay {
