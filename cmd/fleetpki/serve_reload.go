@@ -64,8 +64,11 @@ func (h hangups) each(ctx context.Context, started *cli.Context, reloadable []st
 		}
 		if err != nil {
 			logger.Error("nothing was reloaded, and the old settings stay in force", "error", err)
+			// `systemctl reload` only sends the signal, so it has reported success by now.
+			tellSystemd(started, "STATUS=The last reload failed; see the log")
 			continue
 		}
+		tellSystemd(started, "STATUS=")
 		var changed, stale []string
 		for _, flag := range started.Command.Flags {
 			switch name := flag.Names()[0]; {

@@ -174,6 +174,19 @@ func TestMonitoringUnderSystemd(t *testing.T) {
 	}
 }
 
+func TestSystemdHearsOfAFailedReload(t *testing.T) {
+	dir := t.TempDir()
+	authority := supervise(t, "serve", "--init", "--key-type", "ec-p256", "--dir", filepath.Join(dir, "authority"),
+		"--grpc-listen", "127.0.0.1:0", "--config", writeFile(t, dir, "config", "cert-ttl: 1y"))
+	authority.expect(t, "READY=1", http.StatusOK)
+	for _, step := range [][2]string{{"cert-tll: 2y", "STATUS=The last reload failed; see the log"}, {"cert-ttl: 2y", "STATUS="}} {
+		writeFile(t, dir, "config", step[0])
+		require.NoError(t, syscall.Kill(authority.pid, syscall.SIGHUP))
+		authority.expect(t, step[1], http.StatusOK)
+	}
+	authority.kill(t)
+}
+
 // The units restart after anything but status 2.
 func TestACrashIsNotTakenForWrongUsage(t *testing.T) {
 	dir, grpc := filepath.Join(t.TempDir(), "authority"), loopback(freePort(t))
@@ -186,7 +199,7 @@ func TestACrashIsNotTakenForWrongUsage(t *testing.T) {
 
 	for _, s := range []supervised{frontend, authority} {
 		s.end(t, syscall.SIGABRT)
-		assert.EqualError(t, s.err, "signal: aborted", "with no core dumped")
+		require.EqualError(t, s.err, "signal: aborted", "with no core dumped")
 		assert.Contains(t, readFile(t, s.stderr), "goroutine ")
 	}
 }
