@@ -5,6 +5,7 @@ package proxy_test
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"path/filepath"
 	"slices"
 	"syscall"
@@ -39,7 +40,7 @@ func settleCost(b *testing.B, lost int) time.Duration {
 	defer a.Stop()
 	config := proxy.Config{
 		Dir: filepath.Join(b.TempDir(), "fe1"), Authorities: []string{a.GRPCAddress},
-		TokenFile: a.TokenFile(pb.Role_ROLE_FRONTEND, "fe1"), Listen: "127.0.0.1:0",
+		TokenFile: a.TokenFile(pb.Role_ROLE_FRONTEND, "fe1"), Listen: "127.0.0.1:0", Logger: slog.New(slog.DiscardHandler),
 	}
 	ctx, cancel := context.WithCancel(b.Context())
 	ended := make(chan error)

@@ -5,6 +5,8 @@ import (
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"errors"
 	"fmt"
 	"math/big"
@@ -351,6 +353,39 @@ func TestAFrontendCanInventNoRevocation(t *testing.T) {
 	require.Equal(t, []pb.State{pb.State_STATE_ACCEPTED}, states(t, a, "m1"), "it had already said all that it remembered")
 }
 
+// An earlier release kept its holdover until an admin settled it, and handed nothing over.
+func TestAStoredHoldoverIsHandedOverHoweverLongItsCRL(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	restore(t, a, takeBackup(t, a))
+	f.awaitLog("handed over")
+	f.stop()
+
+	chain, err := keyfile.ReadCertificates(datadir.Dir(a.Dir).Bundle())
+	require.NoError(t, err)
+	keys, err := filepath.Glob(filepath.Join(datadir.Dir(a.Dir).SigningKeys(), ca.IssuerID(chain[0])+"*"))
+	require.NoError(t, err)
+	require.Len(t, keys, 1)
+	key, err := keyfile.Read(keys[0])
+	require.NoError(t, err)
+	// The extension makes it longer than a message, as 60,000 entries would.
+	list := &x509.RevocationList{Number: big.NewInt(1), ExtraExtensions: []pkix.Extension{{Id: asn1.ObjectIdentifier{2, 999}, Value: make([]byte, 5<<19)}}}
+	for n := range int64(1500) {
+		list.RevokedCertificateEntries = append(list.RevokedCertificateEntries, x509.RevocationListEntry{SerialNumber: big.NewInt(n + 1), RevocationTime: time.Now()})
+	}
+	der, err := x509.CreateRevocationList(rand.Reader, list, chain[0], key)
+	require.NoError(t, err)
+	stored, err := proto.Marshal(&pb.Holdover{LeftEpochIds: []string{""}, Crls: []*pb.CRL{{IssuerId: ca.IssuerID(chain[0]), Der: der}}})
+	require.NoError(t, err)
+	writeFile(t, f.holdoverPath(), string(stored))
+
+	f.start()
+	f.awaitSameCRLs()
+	require.Greater(t, len(f.CRLs()[0].RevokedCertificateEntries), len(list.RevokedCertificateEntries))
+	requireSoundStore(t, a)
+}
+
 func TestRestoringANewerBackupAfterAnOlderOneRevokesNothing(t *testing.T) {
 	t.Parallel()
 	a := fleettest.StartAuthority(t)
@@ -564,7 +599,10 @@ func TestARotationThatARestoreUndidIsNamedAndItsFixCures(t *testing.T) {
 				_, err := pb.NewCAServiceClient(localAdmin(t, a)).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, Force: true, NoRevoke: true})
 				require.NoError(t, err)
 			}
+			host := a.Enrol("web1")
 			path := takeBackup(t, a)
+			revoke(t, a, fleettest.Names("web1"))
+			f.awaitSameCRLs()
 			// The new CA is dated a second after the first, and must be older than the restore.
 			first, err := keyfile.ReadCertificates(datadir.Dir(a.Dir).Bundle())
 			require.NoError(t, err)
@@ -589,8 +627,17 @@ func TestARotationThatARestoreUndidIsNamedAndItsFixCures(t *testing.T) {
 
 			f.joinAgain(stale...)
 			f.awaitFinding("restore-rotation", pb.Level_LEVEL_FAULT, "repeat the rotation")
+			eventually(t, "the revocation under the old CA is taken up", func() bool { return a.Puppet().Lists(host.Leaf) })
 			publishIssuer(t, a)
 			rotate(pb.Step_STEP_ACTIVATE)
+			if retired {
+				eventually(t, "the frontend has left the old CA", func() bool { return f.log.count("renewed this frontend's certificate") == 2 })
+				f.awaitFinding("restore-rotation", pb.Level_LEVEL_FAULT, "ca rotate retire")
+				rotate(pb.Step_STEP_RETIRE)
+				// That gives the test an admin of the new CA.
+				a.Stop()
+				a.Start()
+			}
 			f.awaitEnforced()
 			f.awaitFindings()
 		})

@@ -77,12 +77,42 @@ func (r *Replica) holdOver(ctx context.Context, path string, left []string) (err
 	for _, id := range slices.Sorted(maps.Keys(losses)) {
 		kept.Losses = append(kept.Losses, losses[id])
 	}
+	keep := func(id string, der []byte) {
+		if !slices.ContainsFunc(kept.GetCrls(), func(crl *pb.CRL) bool { return bytes.Equal(crl.GetDer(), der) }) {
+			kept.Crls = append(kept.Crls, &pb.CRL{IssuerId: id, Der: der})
+		}
+	}
 	for id, list := range r.db.Trust().Lists {
-		if !slices.ContainsFunc(kept.GetCrls(), func(crl *pb.CRL) bool { return bytes.Equal(crl.GetDer(), list.Raw) }) {
-			kept.Crls = append(kept.Crls, &pb.CRL{IssuerId: id, Der: list.Raw})
+		keep(id, list.Raw)
+	}
+	for _, issuer := range restored.Trust().Issuers {
+		// Without a sound one, the revocations under a CA that the restore brought back are only this frontend's word.
+		der, _ := os.ReadFile(r.retiredCRLPath(ca.IssuerID(issuer)))
+		if crl, err := x509.ParseRevocationList(der); err == nil && restored.Trust().Chain.IssuerOfCRL(crl) == issuer {
+			keep(ca.IssuerID(issuer), der)
 		}
 	}
 	return r.saveHoldover(kept)
+}
+
+func (r *Replica) retiredCRLPath(issuerID string) string {
+	return filepath.Join(r.opts.Dir, "retired-"+issuerID+".crl")
+}
+
+// keepRetiredCRLs saves the last CRL of each CA that is leaving the chain, since a restore may bring that CA back.
+func (r *Replica) keepRetiredCRLs() {
+	served, next := r.Trust(), r.db.Trust()
+	if served == nil || served.Chain == next.Chain {
+		return
+	}
+	for id, list := range served.Lists {
+		if next.Lists[id] != nil {
+			continue
+		}
+		if err := durable.WriteFile(r.retiredCRLPath(id), list.Raw, 0o600); err != nil {
+			r.opts.Logger.Warn("cannot keep the last CRL of a retired CA, which would prove its revocations after a restore", "cause", err)
+		}
+	}
 }
 
 // undoneRotation returns the step towards a newer CA that old had taken and restored has not, or nil.

@@ -98,7 +98,8 @@ func (r *Replica) release(ctx context.Context, update Update) {
 		return
 	}
 	kept := &pb.Holdover{LeftEpochIds: h.GetLeftEpochIds(), Crls: h.GetCrls()}
-	if h.GetUndone().GetSignerId() == ca.IssuerID(trust.Issuers[0]) {
+	// The rotation has been repeated once the CA of the restore is as far gone as it had been.
+	if at := slices.IndexFunc(trust.Issuers, func(cert *x509.Certificate) bool { return ca.IssuerID(cert) == h.GetUndone().GetSignerId() }); at == 0 || at > 0 && h.GetUndone().GetRetired() {
 		kept.Undone = h.GetUndone()
 	}
 	err := r.db.View(ctx, func(v *state.View) error {

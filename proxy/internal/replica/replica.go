@@ -191,6 +191,7 @@ func (r *Replica) Observe(fn func(Update)) { r.observers = append(r.observers, f
 
 func (r *Replica) publish(ctx context.Context, update Update) {
 	r.raiseMark(update)
+	r.keepRetiredCRLs()
 	r.release(ctx, update)
 	if callsForHandOver(update) {
 		r.occasions.Add(1)

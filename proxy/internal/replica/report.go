@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"slices"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 
@@ -75,14 +76,19 @@ func (r *Replica) Amend(report *pb.Report) {
 }
 
 func undoneProblem(undone *pb.UndoneRotation, trust *state.Trust) *pb.Problem {
-	effect, fix := "the hosts that it certified are refused", "repeat the rotation from `fleetpki ca rotate publish`, and enrol those hosts again"
-	if trust.Chain.Find(undone.GetIssuerId()) != nil {
-		effect, fix = "the CA before it signs again", "run `fleetpki ca rotate activate`"
+	var effects, steps []string
+	switch {
+	case ca.IssuerID(trust.Issuers[0]) != undone.GetSignerId():
+	case trust.Chain.Find(undone.GetIssuerId()) != nil:
+		effects, steps = []string{"the CA before it signs again"}, []string{"run `fleetpki ca rotate activate`"}
+	default:
+		effects, steps = []string{"any hosts that it certified are refused"}, []string{"repeat the rotation from `fleetpki ca rotate publish`, and enrol those hosts again"}
 	}
 	if undone.GetRetired() {
-		effect, fix = effect+", and all that the retired CA certified works again", fix+"; go on up to `fleetpki ca rotate retire`"
+		effects, steps = append(effects, "all that the retired CA certified works again"), append(steps, "go on up to `fleetpki ca rotate retire`")
 	}
-	return undoneCheck.Problem(lostHistory, errkind.WithFix(fix, "the restore undid the rotation to the CA %q, so %s", undone.GetIssuerName(), effect))
+	return undoneCheck.Problem(lostHistory, errkind.WithFix(strings.Join(steps, "; "),
+		"the restore undid the rotation to the CA %q, so %s", undone.GetIssuerName(), strings.Join(effects, ", and ")))
 }
 
 // revivedCAs words each retirement that a restore undid. It revoked no certificate, so no loss tells of it.
