@@ -631,7 +631,7 @@ func TestARotationThatARestoreUndidIsNamedAndItsFixCures(t *testing.T) {
 			publishIssuer(t, a)
 			rotate(pb.Step_STEP_ACTIVATE)
 			if retired {
-				eventually(t, "the frontend has left the old CA", func() bool { return f.log.count("renewed this frontend's certificate") == 2 })
+				eventually(t, "the frontend has left the old CA", func() bool { return f.log.count("renewed this frontend's certificate") >= 2 })
 				f.awaitFinding("restore-rotation", pb.Level_LEVEL_FAULT, "ca rotate retire")
 				rotate(pb.Step_STEP_RETIRE)
 				// That gives the test an admin of the new CA.

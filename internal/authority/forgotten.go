@@ -94,7 +94,7 @@ func (a *Authority) hearingUndone(base *tls.Config) *tls.Config {
 func (a *Authority) noteForgotten(ctx context.Context, forgotten *state.ForgottenError) error {
 	cert := forgotten.Certificate
 	name := strings.TrimPrefix(cert.URIs[0].Path, "/")
-	if !certuri.Has(cert, certuri.Member(datadir.RoleName(pb.Role_ROLE_FRONTEND), name)) || ca.CheckName(name) != nil {
+	if !certuri.Has(cert, certuri.Member(datadir.RoleName(pb.Role_ROLE_FRONTEND), name)) || name == "" {
 		return nil
 	}
 	loss := &pb.Loss{Issuance: state.NewIssuance(cert, forgotten.Issuer, &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: name}), Certificate: cert.Raw}

@@ -38,7 +38,7 @@ func (r *Replica) Amend(report *pb.Report) {
 	}
 	h, trust := r.holdover.Load(), r.Trust()
 	if owes, err := r.owesHandOver(); owes && len(h.GetLosses())+len(h.GetCrls()) > 0 {
-		report.MoreLosses = uint64(len(h.GetLosses()) + len(h.GetCrls())) //nolint:gosec // Lengths are not negative.
+		report.MoreLosses = uint64(len(h.GetLosses()) + len(h.GetCrls()))
 		report.Problems = append(report.Problems, handOverCheck.Problem(lostHistory,
 			fmt.Errorf("it has yet to hand over what the restore lost: %w", cmp.Or(err, errors.New("that is under way")))))
 	}
