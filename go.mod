@@ -2,6 +2,9 @@ module github.com/fleetpki/fleetpki
 
 go 1.26.0
 
+// Old roots have negative serials, and a TLS client parses each certificate that it is sent.
+godebug x509negativeserial=1
+
 require (
 	filippo.io/age v1.3.2
 	filippo.io/bigmod v0.1.0

@@ -13,6 +13,8 @@ import (
 type Chain struct {
 	certs []*x509.Certificate
 	root  *x509.Certificate
+	// parents spares checking the bundle's own signatures again. A root has nil.
+	parents map[*x509.Certificate]*x509.Certificate
 }
 
 // ParseChain reads a PEM bundle in any order, and refuses one that is not whole.
@@ -21,25 +23,44 @@ func ParseChain(bundle []byte) (*Chain, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Chain{certs: certs}
+	c := &Chain{certs: certs, parents: map[*x509.Certificate]*x509.Certificate{}}
 	for _, cert := range certs {
-		switch {
-		case !cert.IsCA:
+		if !IsCA(cert) {
 			return nil, fmt.Errorf("the bundle holds %q, which is not a CA; remove it", cert.Subject.CommonName)
-		case !isSelfSigned(cert):
-		case c.root == nil:
-			c.root = cert
-		case !SameKey(c.root.PublicKey, cert.PublicKey):
-			return nil, fmt.Errorf("the bundle has two roots, %q and %q; keep the one that the fleet hangs on", c.root.Subject.CommonName, cert.Subject.CommonName)
 		}
+		c.parents[cert] = c.parentOf(cert)
 	}
 	for _, cert := range certs {
-		if path := c.Path(cert); !isSelfSigned(path[len(path)-1]) {
-			top := path[len(path)-1]
-			return nil, fmt.Errorf("the bundle lacks %q, the issuer of %q; append that certificate", top.Issuer.CommonName, top.Subject.CommonName)
+		path := c.Path(cert)
+		switch top := path[len(path)-1]; {
+		case !IsRoot(top):
+			return nil, c.whyNoIssuer(top)
+		case c.root == nil:
+			c.root = c.latest(top)
+		case KeyHash(c.root) != KeyHash(top):
+			return nil, fmt.Errorf("the bundle has two roots, %q and %q; keep the one that the fleet hangs on", c.root.Subject.CommonName, top.Subject.CommonName)
 		}
 	}
 	return c, nil
+}
+
+// parentOf returns the CA with another key that issued cert, or nil.
+func (c *Chain) parentOf(cert *x509.Certificate) *x509.Certificate {
+	if parent, known := c.parents[cert]; known {
+		return parent
+	}
+	return c.find(func(ca *x509.Certificate) bool { return KeyHash(ca) != KeyHash(cert) && IssuedBy(cert, ca) })
+}
+
+func (c *Chain) whyNoIssuer(cert *x509.Certificate) error {
+	namesake := c.find(func(ca *x509.Certificate) bool { return ca != cert && SameName(cert.RawIssuer, ca.RawSubject) })
+	if namesake != nil && PointsAt(cert, namesake) {
+		if err := checkSignature(namesake, cert.SignatureAlgorithm, cert.Raw); err != nil {
+			return fmt.Errorf("the bundle's %q does not verify the signature on %q (%w); append the CA that did sign it, or have it signed again with SHA-256",
+				namesake.Subject.CommonName, cert.Subject.CommonName, err)
+		}
+	}
+	return fmt.Errorf("the bundle lacks %q, the issuer of %q; append that certificate", cert.Issuer.CommonName, cert.Subject.CommonName)
 }
 
 // Certificates returns the CAs in the order of the bundle.
@@ -60,38 +81,34 @@ func (c *Chain) IssuerOf(cert *x509.Certificate) *x509.Certificate {
 
 // IssuerOfCRL returns the CA whose key signed crl, or nil.
 func (c *Chain) IssuerOfCRL(crl *x509.RevocationList) *x509.Certificate {
-	return c.find(func(ca *x509.Certificate) bool {
-		return ca.CheckSignature(crl.SignatureAlgorithm, crl.RawTBSRevocationList, crl.Signature) == nil
-	})
+	return c.find(func(ca *x509.Certificate) bool { return CRLSignedBy(crl, ca) })
 }
 
 func (c *Chain) find(match func(*x509.Certificate) bool) *x509.Certificate {
 	if i := slices.IndexFunc(c.certs, match); i >= 0 {
-		return c.certs[i]
+		return c.latest(c.certs[i])
 	}
 	return nil
 }
 
-// Path returns cert and then its issuers, as far up as the chain has them.
-func (c *Chain) Path(cert *x509.Certificate) []*x509.Certificate {
-	path := []*x509.Certificate{cert}
-	for !isSelfSigned(cert) && len(path) <= len(c.certs) {
-		if cert = c.IssuerOf(cert); cert == nil {
-			break
+// latest returns the certificate of a CA that ends last, since a bundle may still have an expired one too.
+func (c *Chain) latest(ca *x509.Certificate) *x509.Certificate {
+	for _, other := range c.certs {
+		if other.NotAfter.After(ca.NotAfter) && bytes.Equal(other.RawSubjectPublicKeyInfo, ca.RawSubjectPublicKeyInfo) &&
+			SameName(other.RawSubject, ca.RawSubject) && SameName(other.RawIssuer, ca.RawIssuer) {
+			ca = other
 		}
+	}
+	return ca
+}
+
+// Path returns cert and then its issuers, as far up as the chain has them.
+func (c *Chain) Path(cert *x509.Certificate) (path []*x509.Certificate) {
+	for ; cert != nil && len(path) <= len(c.certs); cert = c.parentOf(cert) {
 		path = append(path, cert)
 	}
 	return path
 }
-
-// IssuedBy reports whether ca's key signed cert. It takes SHA-1, unlike
-// CheckSignatureFrom: old Puppet CAs signed with it.
-func IssuedBy(cert, ca *x509.Certificate) bool {
-	return bytes.Equal(cert.RawIssuer, ca.RawSubject) &&
-		ca.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature) == nil
-}
-
-func isSelfSigned(cert *x509.Certificate) bool { return IssuedBy(cert, cert) }
 
 // KeyHash returns the SHA-256 of a certificate's public key. Unlike a
 // fingerprint, it survives the certificate's renewal.

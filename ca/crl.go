@@ -37,7 +37,7 @@ type Revoked struct {
 func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
 	// Following the clock keeps numbers growing even after a restore.
 	list := unsignedCRL{number: big.NewInt(now.UnixMilli()), thisUpdate: now.Add(-Backdate), nextUpdate: now.Add(crlLifetime)}
-	if isSelfSigned(i.cert) && i.cert.NotAfter.After(list.nextUpdate) {
+	if IsRoot(i.cert) && i.cert.NotAfter.After(list.nextUpdate) {
 		list.nextUpdate = i.cert.NotAfter
 	}
 	if previous != nil && previous.Number != nil && previous.Number.Cmp(list.number) >= 0 {

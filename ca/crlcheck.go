@@ -30,10 +30,24 @@ func (c *Chain) CheckCRL(crl *x509.RevocationList, now time.Time) error {
 		return errors.New("has expired or has no end date; have its CA sign a new one")
 	}
 	for _, cert := range c.certs {
-		listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(cert.SerialNumber) == 0 }
-		if IssuedBy(cert, issuer) && slices.ContainsFunc(crl.RevokedCertificateEntries, listed) {
+		if Lists(crl, cert) && IssuedBy(cert, issuer) {
 			return fmt.Errorf("revokes %q, a CA of this chain; replace that CA first", cert.Subject.CommonName)
 		}
 	}
 	return nil
+}
+
+// Lists reports whether crl has the serial of cert. The caller sees that both have one issuer.
+func Lists(crl *x509.RevocationList, cert *x509.Certificate) bool {
+	return slices.ContainsFunc(crl.RevokedCertificateEntries, func(entry x509.RevocationListEntry) bool {
+		return entry.SerialNumber.Cmp(cert.SerialNumber) == 0
+	})
+}
+
+// CompareCRLs orders two lists of one CA by age: by number, or by date where one has no number.
+func CompareCRLs(a, b *x509.RevocationList) int {
+	if a.Number == nil || b.Number == nil {
+		return a.ThisUpdate.Compare(b.ThisUpdate)
+	}
+	return a.Number.Cmp(b.Number)
 }

@@ -1,11 +1,6 @@
 package ca
 
 import (
-	"crypto"
-	"crypto/ecdsa"
-	"crypto/ed25519"
-	"crypto/rand"
-	"crypto/rsa"
 	"crypto/x509"
 	encoding "encoding/asn1"
 	"errors"
@@ -22,42 +17,7 @@ var (
 	oidReasonCode = encoding.ObjectIdentifier{2, 5, 29, 21}
 )
 
-// scheme is a signature algorithm, as Go and as X.509 name it.
-type scheme struct {
-	algorithm x509.SignatureAlgorithm
-	hash      crypto.Hash
-	oid       encoding.ObjectIdentifier
-}
-
-func schemeOf(key crypto.PublicKey) (scheme, error) {
-	ecdsaWithSHA2 := encoding.ObjectIdentifier{1, 2, 840, 10045, 4, 3}
-	switch key := key.(type) {
-	case *rsa.PublicKey:
-		return scheme{x509.SHA256WithRSA, crypto.SHA256, encoding.ObjectIdentifier{1, 2, 840, 113549, 1, 1, 11}}, nil
-	case ed25519.PublicKey:
-		return scheme{x509.PureEd25519, 0, encoding.ObjectIdentifier{1, 3, 101, 112}}, nil
-	case *ecdsa.PublicKey:
-		switch bits := key.Params().BitSize; {
-		case bits <= 256:
-			return scheme{x509.ECDSAWithSHA256, crypto.SHA256, under(ecdsaWithSHA2, 2)}, nil
-		case bits <= 384:
-			return scheme{x509.ECDSAWithSHA384, crypto.SHA384, under(ecdsaWithSHA2, 3)}, nil
-		default:
-			return scheme{x509.ECDSAWithSHA512, crypto.SHA512, under(ecdsaWithSHA2, 4)}, nil
-		}
-	default:
-		return scheme{}, errors.New("its key is not RSA, ECDSA or Ed25519")
-	}
-}
-
-func (s scheme) add(b *cryptobyte.Builder) {
-	b.AddASN1(asn1.SEQUENCE, func(b *cryptobyte.Builder) {
-		b.AddASN1ObjectIdentifier(s.oid)
-		if s.algorithm == x509.SHA256WithRSA {
-			b.AddASN1NULL()
-		}
-	})
-}
+func (s scheme) add(b *cryptobyte.Builder) { b.MarshalASN1(s.identifier) }
 
 // unsignedCRL is a TBSCertList (RFC 5280, section 5.1). It encodes to the same bytes
 // as x509.CreateRevocationList, which reflects on each entry, and for a long list takes
@@ -69,7 +29,7 @@ type unsignedCRL struct {
 }
 
 func (i *Issuer) signList(list unsignedCRL) ([]byte, error) {
-	s, err := schemeOf(i.cert.PublicKey)
+	s, err := schemeOf(i.cert)
 	if err != nil {
 		return nil, err
 	}
@@ -77,21 +37,7 @@ func (i *Issuer) signList(list unsignedCRL) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	signature, err := crypto.SignMessage(i.cas.Signer, rand.Reader, signed, s.hash)
-	if err != nil {
-		return nil, err
-	}
-	// A faulty signature can give an RSA key away, and would stop every agent.
-	if err := i.cert.CheckSignature(s.algorithm, signed, signature); err != nil {
-		return nil, err
-	}
-	b := cryptobyte.NewBuilder(make([]byte, 0, len(signed)+len(signature)+64))
-	b.AddASN1(asn1.SEQUENCE, func(b *cryptobyte.Builder) {
-		b.AddBytes(signed)
-		s.add(b)
-		b.AddASN1BitString(signature)
-	})
-	return b.Bytes()
+	return i.seal(signed, s)
 }
 
 func (l unsignedCRL) encode(issuer *x509.Certificate, s scheme) ([]byte, error) {

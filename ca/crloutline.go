@@ -30,7 +30,7 @@ func OutlineCRL(der []byte) (outline *x509.RevocationList, entries int, err erro
 	if err != nil {
 		return nil, 0, err
 	}
-	parsed, err := x509.ParseRevocationList(shortDER)
+	parsed, err := ParseCRL(shortDER)
 	if err != nil {
 		return nil, 0, err
 	}

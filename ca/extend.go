@@ -12,6 +12,9 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"golang.org/x/crypto/cryptobyte"
+	tags "golang.org/x/crypto/cryptobyte/asn1"
 )
 
 var (
@@ -23,28 +26,27 @@ var (
 	requestedExtensions = []asn1.ObjectIdentifier{oidSubjectKeyID, oidCAKeyUsage, oidCAConstraints, oidNameConstraints, oidExtKeyUsage}
 )
 
-// Extend signs the root, and the CAs under it, again so that they last for ttl
-// from now. One that lasts longer already stays as it is. It returns the
-// extended root, and then the others.
+// Extend signs the root, and the CAs under it, again so that they last for ttl from now.
+// One that lasts longer already stays as it is, unless it is below the root and signed
+// with SHA-1. It returns the extended root, and then the others.
 func (i *Issuer) Extend(under []*x509.Certificate, now time.Time, ttl time.Duration) (*Issuer, []*x509.Certificate, error) {
-	root := i
-	if i.cert.NotAfter.Before(now.Add(ttl)) {
-		template := successor(i.cert)
-		cert, err := newIssuer(template, i.cas.Signer).sign(template, now, ttl)
+	root, end := i, now.Add(ttl)
+	if i.cert.NotAfter.Before(end) {
+		cert, err := i.signAgain(i.cert, end)
 		if err != nil {
 			return nil, nil, err
 		}
-		root = newIssuer(cert, i.cas.Signer)
+		root = newIssuer(cert, i.key)
 	}
 	var extended []*x509.Certificate
 	for _, cert := range under {
-		if isSelfSigned(cert) || !cert.NotAfter.Before(now.Add(ttl)) {
+		if KeyHash(cert) == KeyHash(i.cert) || !cert.NotAfter.Before(end) && !SignedWithSHA1(cert) {
 			continue
 		}
 		if !IssuedBy(cert, root.cert) {
 			return nil, nil, fmt.Errorf("%q was signed by %q and not by the root; send that CA a request made with --csr", cert.Subject.CommonName, cert.Issuer.CommonName)
 		}
-		next, err := root.sign(successor(cert), now, ttl)
+		next, err := root.signAgain(cert, end)
 		if err != nil {
 			return nil, nil, err
 		}
@@ -53,15 +55,44 @@ func (i *Issuer) Extend(under []*x509.Certificate, now time.Time, ttl time.Durat
 	return root, extended, nil
 }
 
-// successor copies subject and extensions as bytes, since clients compare them
-// so. The authority key identifier is made anew: it may name the root's old serial.
-func successor(cert *x509.Certificate) *x509.Certificate {
-	return &x509.Certificate{
-		Subject: cert.Subject, RawSubject: cert.RawSubject, PublicKey: cert.PublicKey,
-		// Not nil, or a CA that has no identifier would be given one that its leaves do not name.
-		SubjectKeyId:    append([]byte{}, cert.SubjectKeyId...),
-		ExtraExtensions: slices.DeleteFunc(slices.Clone(cert.Extensions), func(e pkix.Extension) bool { return e.Id.Equal(oidAuthorityKeyID) }),
+// signAgain changes nothing in a certificate but its signature and, if that is earlier, its end.
+// Even the serial stays, against RFC 5280, since certificates below may name it; see PointsAt.
+func (i *Issuer) signAgain(cert *x509.Certificate, end time.Time) (*x509.Certificate, error) {
+	s, err := schemeOf(i.cert)
+	if err != nil {
+		return nil, fmt.Errorf("the CA %q cannot sign: %w", i.cert.Subject.CommonName, err)
 	}
+	var fields []asn1.RawValue
+	if _, err := asn1.Unmarshal(cert.RawTBSCertificate, &fields); err != nil {
+		return nil, err
+	}
+	// A version, which may be absent, and the serial come before the algorithm, the issuer and the validity.
+	algorithm := slices.IndexFunc(fields, func(field asn1.RawValue) bool { return field.Tag == asn1.TagSequence })
+	var b cryptobyte.Builder
+	b.AddASN1(tags.SEQUENCE, func(b *cryptobyte.Builder) {
+		for n, field := range fields {
+			switch n {
+			case algorithm:
+				s.add(b)
+			case algorithm + 2:
+				b.AddASN1(tags.SEQUENCE, func(b *cryptobyte.Builder) {
+					addTime(b, cert.NotBefore)
+					addTime(b, slices.MaxFunc([]time.Time{end, cert.NotAfter}, time.Time.Compare))
+				})
+			default:
+				b.AddBytes(field.FullBytes)
+			}
+		}
+	})
+	body, err := b.Bytes()
+	if err != nil {
+		return nil, err
+	}
+	der, err := i.seal(body, s)
+	if err != nil {
+		return nil, fmt.Errorf("sign with the CA %q: %w", i.cert.Subject.CommonName, err)
+	}
+	return ParseCertificate(der)
 }
 
 // ResignCRL signs a list with the entries of previous.
@@ -92,7 +123,7 @@ func ListSerials(certs []*x509.Certificate) string {
 }
 
 // ExtensionRequest returns a request in DER for a certificate like the CA's own.
-func (i *Issuer) ExtensionRequest() ([]byte, error) { return requestLike(i.cert, i.cas.Signer) }
+func (i *Issuer) ExtensionRequest() ([]byte, error) { return requestLike(i.cert, i.key) }
 
 // IntermediateRequest returns a request in DER for a new CA that signs only leaves.
 func IntermediateRequest(name string, key crypto.Signer) ([]byte, error) {
@@ -113,8 +144,12 @@ func IntermediateRequest(name string, key crypto.Signer) ([]byte, error) {
 }
 
 func requestLike(cert *x509.Certificate, key crypto.Signer) ([]byte, error) {
-	wanted := slices.DeleteFunc(slices.Clone(cert.Extensions), func(e pkix.Extension) bool { return !slices.ContainsFunc(requestedExtensions, e.Id.Equal) })
-	return x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{RawSubject: cert.RawSubject, ExtraExtensions: wanted}, key)
+	template := &x509.CertificateRequest{RawSubject: cert.RawSubject, ExtraExtensions: extensionsOf(cert, requestedExtensions...)}
+	return x509.CreateCertificateRequest(rand.Reader, template, key)
+}
+
+func extensionsOf(cert *x509.Certificate, ids ...asn1.ObjectIdentifier) []pkix.Extension {
+	return slices.DeleteFunc(slices.Clone(cert.Extensions), func(e pkix.Extension) bool { return !slices.ContainsFunc(ids, e.Id.Equal) })
 }
 
 // CheckSuccessor says why next, which has the key of old, cannot take its place.
@@ -128,7 +163,7 @@ func CheckSuccessor(old, next *x509.Certificate) error {
 		return errors.New("has another subject, or another encoding of it; have the request's subject kept as it is")
 	case len(old.SubjectKeyId) > 0 && !bytes.Equal(old.SubjectKeyId, next.SubjectKeyId):
 		return fmt.Errorf("has another key identifier, so clients would not find it; have it signed with subjectKeyIdentifier=%s", FormatDigest(old.SubjectKeyId))
-	case !next.IsCA || old.MaxPathLen != next.MaxPathLen || old.KeyUsage != next.KeyUsage || !sameExtension(oidNameConstraints) || !sameExtension(oidExtKeyUsage):
+	case !IsCA(next) || old.MaxPathLen != next.MaxPathLen || old.KeyUsage != next.KeyUsage || !sameExtension(oidNameConstraints) || !sameExtension(oidExtKeyUsage):
 		return errors.New("has other constraints or key usages; have the request's extensions copied")
 	case next.NotAfter.Before(old.NotAfter):
 		return fmt.Errorf("ends on %s, before the present one; have it signed for longer", next.NotAfter.Format(time.DateOnly))
@@ -141,38 +176,6 @@ func extensionValue(cert *x509.Certificate, id asn1.ObjectIdentifier) []byte {
 	for _, e := range cert.Extensions {
 		if e.Id.Equal(id) {
 			return e.Value
-		}
-	}
-	return nil
-}
-
-// CheckIssuer says why clients would refuse what a CA of the chain issues to
-// server, or to a caller. It tries with a stand-in for the CA's key, so that no
-// real certificate comes of it.
-func (c *Chain) CheckIssuer(issuer *x509.Certificate, server Subject, now time.Time) error {
-	if issuer.KeyUsage != 0 && issuer.KeyUsage&x509.KeyUsageCRLSign == 0 && !isSelfSigned(issuer) {
-		return errors.New("its key usage leaves out cRLSign")
-	}
-	key, err := ECP256.Generate()
-	if err != nil {
-		return err
-	}
-	standIn := *issuer
-	standIn.PublicKey, standIn.PublicKeyAlgorithm, server.PublicKey = key.Public(), x509.ECDSA, key.Public()
-	path := append([]*x509.Certificate{&standIn}, c.Path(issuer)[1:]...)
-	options := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool(), CurrentTime: now}
-	options.Roots.AddCert(path[len(path)-1])
-	for _, cert := range path[:len(path)-1] {
-		options.Intermediates.AddCert(cert)
-	}
-	for usage, purpose := range map[Usage]x509.ExtKeyUsage{Server: x509.ExtKeyUsageServerAuth, Client: x509.ExtKeyUsageClientAuth} {
-		leaf, err := newIssuer(&standIn, key).Issue(server, usage, now, time.Hour)
-		if err != nil {
-			return err
-		}
-		options.KeyUsages = []x509.ExtKeyUsage{purpose}
-		if _, err := leaf.Verify(options); err != nil {
-			return err
 		}
 	}
 	return nil

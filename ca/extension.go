@@ -80,12 +80,13 @@ func puppetExtensions(all []pkix.Extension) []Extension {
 	return found
 }
 
-// extensionText unwraps a UTF8String. Anything else is Puppet 3's form: the bare text.
+// extensionText unwraps a string of any type, as Puppet does. Anything else is Puppet 3's form: the bare text.
 func extensionText(value []byte) string {
 	var wrapped asn1.RawValue
-	rest, err := asn1.Unmarshal(value, &wrapped)
-	if err == nil && len(rest) == 0 && value[0] == asn1.TagUTF8String {
-		return string(wrapped.Bytes)
+	if rest, err := asn1.Unmarshal(value, &wrapped); err == nil && len(rest) == 0 {
+		if text, ok := decodeString(wrapped); ok {
+			return text
+		}
 	}
 	return string(value)
 }

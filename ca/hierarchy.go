@@ -29,11 +29,20 @@ func (i *Issuer) NewIntermediate(name string, key crypto.Signer, now time.Time, 
 
 // SignIntermediate is NewIntermediate for a key that is elsewhere.
 func (i *Issuer) SignIntermediate(name string, key crypto.PublicKey, now time.Time, ttl time.Duration) (*x509.Certificate, error) {
+	return i.SignReplacement(i.cert, name, key, now, ttl)
+}
+
+// SignReplacement is SignIntermediate for a CA that is to take the place of old. It keeps the name constraints of old.
+func (i *Issuer) SignReplacement(old *x509.Certificate, name string, key crypto.PublicKey, now time.Time, ttl time.Duration) (*x509.Certificate, error) {
 	if i.cert.MaxPathLenZero {
 		return nil, fmt.Errorf("%w: clients would refuse a CA under %q; sign with the root", ErrNotAllowed, i.cert.Subject.CommonName)
 	}
 	template := caTemplate(name, key)
 	template.MaxPathLenZero = true
+	template.ExtraExtensions = extensionsOf(old, oidNameConstraints)
+	if err := i.path.fit(template); err != nil {
+		return nil, err
+	}
 	return i.sign(template, now, ttl)
 }
 

@@ -48,7 +48,9 @@ var (
 // Issuer is a CA certificate with its key. It is safe for concurrent use if the key is.
 type Issuer struct {
 	cert *x509.Certificate
-	cas  *softcas.SoftCAS
+	key  crypto.Signer
+	// path begins with cert, and has the CAs above it if they are known.
+	path constraints
 }
 
 // NewIssuer pairs a CA certificate with its key, which may live in a hardware token.
@@ -60,14 +62,32 @@ func NewIssuer(cert *x509.Certificate, key crypto.Signer) (*Issuer, error) {
 }
 
 func newIssuer(cert *x509.Certificate, key crypto.Signer) *Issuer {
-	return &Issuer{cert, &softcas.SoftCAS{CertificateChain: []*x509.Certificate{cert}, Signer: key}}
+	return &Issuer{cert, key, constraints{cert}}
 }
+
+// Within returns an Issuer that keeps to the name constraints of the CAs above it in chain, and not only to its own.
+func (i *Issuer) Within(chain *Chain) *Issuer { return &Issuer{i.cert, i.key, chain.Path(i.cert)} }
 
 // Certificate returns the CA's own certificate.
 func (i *Issuer) Certificate() *x509.Certificate { return i.cert }
 
 // Issue signs a leaf certificate that lasts for ttl from now, or until the CA ends.
+// A name outside the CA's name constraints is an ErrNotAllowed.
 func (i *Issuer) Issue(s Subject, usage Usage, now time.Time, ttl time.Duration) (*x509.Certificate, error) {
+	template, err := leafTemplate(s, usage, i.path)
+	if err != nil {
+		return nil, err
+	}
+	return i.sign(template, now, ttl)
+}
+
+// CheckNames returns the error that Issue would have for the names of a host under this CA of the chain.
+func (c *Chain) CheckNames(issuer *x509.Certificate, host Subject) error {
+	_, err := leafTemplate(host, Node, c.Path(issuer))
+	return err
+}
+
+func leafTemplate(s Subject, usage Usage, cas constraints) (*x509.Certificate, error) {
 	names := s.AltNames
 	if usage == Node {
 		names = names.with(s.Name)
@@ -93,7 +113,7 @@ func (i *Issuer) Issue(s Subject, usage Usage, now time.Time, ttl time.Duration)
 		template.OCSPServer = []string{s.OCSPURL}
 	}
 	if s.URI != nil {
-		template.URIs = []*url.URL{s.URI}
+		template.URIs = []*url.URL{cas.uriFor(s.URI)}
 	}
 	for _, extension := range s.Extensions {
 		encoded, err := extension.encode()
@@ -102,7 +122,18 @@ func (i *Issuer) Issue(s Subject, usage Usage, now time.Time, ttl time.Duration)
 		}
 		template.ExtraExtensions = append(template.ExtraExtensions, encoded)
 	}
-	return i.sign(template, now, ttl)
+	return template, cas.fit(template)
+}
+
+// fit gives a template the subject that the constraints call for, and checks its names.
+func (cas constraints) fit(template *x509.Certificate) (err error) {
+	if template.RawSubject, err = cas.subjectFor(template.Subject.CommonName); err != nil {
+		return err
+	}
+	if err := cas.check(template); err != nil {
+		return fmt.Errorf("%w: %w", ErrNotAllowed, err)
+	}
+	return nil
 }
 
 // sign completes a template with a serial, a validity and a key identifier.
@@ -119,29 +150,21 @@ func (i *Issuer) sign(template *x509.Certificate, now time.Time, ttl time.Durati
 			template.NotAfter = i.cert.NotAfter
 		}
 	}
-	template.SerialNumber = randomSerial()
-	template.SignatureAlgorithm = i.signatureAlgorithm()
-	if template.SubjectKeyId == nil {
-		spki, err := x509.MarshalPKIXPublicKey(template.PublicKey)
-		if err != nil {
-			return nil, err
-		}
-		template.SubjectKeyId = keyIdentifier(spki)
+	s, err := schemeOf(i.cert)
+	if err != nil {
+		return nil, fmt.Errorf("the CA %q cannot sign: %w", i.cert.Subject.CommonName, err)
 	}
-	signed, err := i.cas.CreateCertificate(&apiv1.CreateCertificateRequest{Template: template, Lifetime: ttl})
+	spki, err := x509.MarshalPKIXPublicKey(template.PublicKey)
+	if err != nil {
+		return nil, err
+	}
+	template.SerialNumber, template.SignatureAlgorithm, template.SubjectKeyId = randomSerial(), s.algorithm, keyIdentifier(spki)
+	cas := softcas.SoftCAS{CertificateChain: []*x509.Certificate{i.cert}, Signer: i.key}
+	signed, err := cas.CreateCertificate(&apiv1.CreateCertificateRequest{Template: template, Lifetime: ttl})
 	if err != nil {
 		return nil, fmt.Errorf("sign with the CA %q: %w", i.cert.Subject.CommonName, err)
 	}
 	return signed.Certificate, nil
-}
-
-// signatureAlgorithm keeps an RSA CA from passing on whatever its parent used.
-// For ECDSA it leaves Go to match the hash to the curve.
-func (i *Issuer) signatureAlgorithm() x509.SignatureAlgorithm {
-	if _, isRSA := i.cert.PublicKey.(*rsa.PublicKey); isRSA {
-		return x509.SHA256WithRSA
-	}
-	return x509.UnknownSignatureAlgorithm
 }
 
 // keyIdentifier is method 4 of RFC 7093, cut to the usual 160 bits.

@@ -136,7 +136,7 @@ func (c *credentials) renew(ctx context.Context) error {
 	source := servercert.Source{
 		Certify: c.certify,
 		Outdated: func(cert *x509.Certificate) bool {
-			return c.issuance(ctx, cert).GetRevocation() != nil || grant != nil && !hasNames(cert, grant)
+			return c.issuance(ctx, cert).GetRevocation() != nil || grant != nil && !hasNames(cert, c.replica.Trust().ServerNames(grant))
 		},
 	}
 	err := c.renewClient(ctx, now)
@@ -190,10 +190,7 @@ func nameIn(cert *x509.Certificate) string {
 }
 
 // hasNames reports whether cert is for exactly the names of grant.
-func hasNames(cert *x509.Certificate, grant *pb.Grant) bool {
-	sorted := func(own string, others []string) []string {
-		return slices.Sorted(slices.Values(ca.SortAltNames(append([]string{own}, others...)).Plain()))
-	}
-	held := ca.SubjectOf(cert)
-	return slices.Equal(sorted(held.Name, held.AltNames.Plain()), sorted(grant.GetName(), grant.GetAltNames()))
+func hasNames(cert *x509.Certificate, names ca.AltNames) bool {
+	sorted := func(names ca.AltNames) []string { return slices.Sorted(slices.Values(names.Plain())) }
+	return slices.Equal(sorted(ca.SubjectOf(cert).AltNames), sorted(names))
 }

@@ -114,7 +114,7 @@ func takeBackup(c *cli.Context) (err error) {
 				return nil, nil
 			}
 			if keys, err = custody.ReadArchive(dir); err == nil {
-				err = keys.Check(header.GetIssuerIds())
+				err = keys.Check(header.GetIssuerIds(), header.GetIssuerKeys())
 			}
 			if err != nil {
 				return nil, fmt.Errorf("cannot back up the keys of %s: %w; mend that, or pass --no-keys", string(dir), err)

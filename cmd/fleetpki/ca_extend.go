@@ -1,7 +1,6 @@
 package main
 
 import (
-	"crypto/x509"
 	"fmt"
 	"time"
 
@@ -9,6 +8,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 )
@@ -131,7 +131,7 @@ func signExtension(c *cli.Context, d *pb.CADescription, ttl time.Duration) (*pb.
 	if err != nil {
 		return nil, err
 	}
-	previous, err := x509.ParseRevocationList(d.GetRootCrl())
+	previous, err := ca.ParseCRL(d.GetRootCrl())
 	if err != nil {
 		return nil, err
 	}

@@ -71,7 +71,7 @@ func revokeOldCA(c *cli.Context, service pb.CAServiceClient) (*pb.Signed, error)
 	if err != nil {
 		return nil, err
 	}
-	previous, err := x509.ParseRevocationList(d.GetRootCrl())
+	previous, err := ca.ParseCRL(d.GetRootCrl())
 	if err != nil {
 		return nil, err
 	}

@@ -96,7 +96,7 @@ func runPublish(c *cli.Context) error {
 
 // signIntermediate opens the root first, so that no key is made in vain.
 func signIntermediate(c *cli.Context, d *pb.CADescription, request func() ([]byte, error), ttl time.Duration) (*pb.Signed, error) {
-	root, _, err := openRoot(c, d)
+	root, chain, err := openRoot(c, d)
 	if err != nil {
 		return nil, err
 	}
@@ -108,7 +108,7 @@ func signIntermediate(c *cli.Context, d *pb.CADescription, request func() ([]byt
 	if err != nil {
 		return nil, err
 	}
-	cert, err := root.SignIntermediate(csr.Subject.CommonName, csr.PublicKey, time.Now(), ttl)
+	cert, err := root.SignReplacement(chain.Find(d.GetChain().GetIssuerIds()[0]), csr.Subject.CommonName, csr.PublicKey, time.Now(), ttl)
 	if err != nil {
 		return nil, err
 	}

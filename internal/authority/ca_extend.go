@@ -71,6 +71,9 @@ func (a *Authority) ExtendCA(ctx context.Context, c Caller, r *pb.ExtendCAReques
 	if next.chain, err = withSuccessors(trust.Chain, certs); err != nil {
 		return false, err
 	}
+	if err := a.checkNobodyStranded(ctx, trust.Chain, next.chain); err != nil {
+		return false, err
+	}
 	for i, old := range trust.Issuers {
 		issuer := next.chain.Find(ca.IssuerID(old))
 		if i == 0 || !issuer.Equal(old) {
@@ -86,6 +89,46 @@ func (a *Authority) ExtendCA(ctx context.Context, c Caller, r *pb.ExtendCAReques
 	}
 	next.detail = fmt.Sprintf("extended the chain of %q, which ends on %s", next.issuers[0].Subject.CommonName, next.issuers[0].NotAfter.Format(time.DateOnly))
 	return a.installChain(ctx, c, next)
+}
+
+// checkNobodyStranded refuses a new certificate for a CA while a CA or a valid host names the serial of the old one.
+func (a *Authority) checkNobodyStranded(ctx context.Context, held, next *ca.Chain) error {
+	check := func(cert *x509.Certificate) error {
+		for _, old := range held.Certificates() {
+			replaced := next.Find(ca.IssuerID(old))
+			if ca.PointsAt(cert, replaced) || !ca.PointsAt(cert, old) || !ca.IssuedBy(cert, old) {
+				continue
+			}
+			return errkind.Conflict.Errorf("the certificate of %q names the serial of %q, so OpenSSL and Java would refuse it under the new one; "+
+				"have that signed by the same CA with the serial %#x, or move to a new CA with `fleetpki ca rotate publish --csr FILE`",
+				cert.Subject.CommonName, old.Subject.CommonName, old.SerialNumber)
+		}
+		return nil
+	}
+	for _, cert := range next.Certificates() {
+		if err := check(cert); err != nil {
+			return err
+		}
+	}
+	renumbered := func(old *x509.Certificate) bool {
+		replaced := next.Find(ca.IssuerID(old))
+		return old.SerialNumber.Cmp(replaced.SerialNumber) != 0 || !ca.SameName(old.RawIssuer, replaced.RawIssuer)
+	}
+	for page := (state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: 1000}); slices.ContainsFunc(held.Certificates(), renumbered); {
+		hosts, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Host { return v.Hosts(page) })
+		if err != nil || len(hosts) == 0 {
+			return err
+		}
+		for _, host := range hosts {
+			if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil && a.now().Before(cert.NotAfter) {
+				if err := check(cert); err != nil {
+					return err
+				}
+			}
+			page.After = host.GetName()
+		}
+	}
+	return nil
 }
 
 func (a *Authority) ownRoot(trust *state.Trust) (*ca.Issuer, error) {

@@ -53,17 +53,24 @@ func parseEach[T any](what string, ders [][]byte, parse func([]byte) (T, error))
 }
 
 func parseSigned(signed *pb.Signed) ([]*x509.Certificate, []*x509.RevocationList, error) {
-	certs, err := parseEach("certificate", signed.GetCertificates(), x509.ParseCertificate)
+	certs, err := parseEach("certificate", signed.GetCertificates(), ca.ParseCertificate)
 	if err != nil {
 		return nil, nil, err
 	}
-	crls, err := parseEach("CRL", signed.GetCrls(), x509.ParseRevocationList)
+	crls, err := parseEach("CRL", signed.GetCrls(), ca.ParseCRL)
 	return certs, crls, err
 }
 
 // checkIssuer refuses a CA under which the authority itself could not be reached.
 func (a *Authority) checkIssuer(chain *ca.Chain, issuer *x509.Certificate) error {
-	if err := chain.CheckIssuer(issuer, a.listenerSubject(nil), a.now()); err != nil {
+	trust := a.Trust()
+	needed := listenerSubject(trust.Chain, trust.Issuers[0], a.names)
+	// It may lose the names that nobody asked for, as long as one remains.
+	if len(chain.Permitted(issuer, needed.AltNames).DNS) > 0 {
+		unasked := unaskedNames()
+		needed.AltNames = ca.SortAltNames(slices.DeleteFunc(needed.AltNames.Plain(), func(name string) bool { return slices.Contains(unasked, name) }))
+	}
+	if err := chain.CheckIssuer(issuer, needed, a.now()); err != nil {
 		return errkind.Invalid.Errorf("clients would refuse what %q issues (%w); have it, and each CA above it, signed so that they are valid now and allow that", issuer.Subject.CommonName, err)
 	}
 	return nil

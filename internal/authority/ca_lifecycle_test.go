@@ -84,7 +84,7 @@ func TestWhatAnOutsideRootSignedIsChecked(t *testing.T) {
 		{"no CA", func(c *x509.Certificate) { c.ExtraExtensions, c.SubjectKeyId = nil, before[0].SubjectKeyId }, "other constraints", "not a CA"},
 		{"expired", func(c *x509.Certificate) { c.NotAfter = time.Now().Add(-time.Hour) }, "before the present one", "expired"},
 		{"not yet valid", func(c *x509.Certificate) { c.NotBefore = time.Now().Add(day) }, "not yet valid", "not yet valid"},
-		{"other names only", func(c *x509.Certificate) { c.PermittedDNSDomains = []string{"example.org"} }, "other constraints", "not permitted"},
+		{"other names only", func(c *x509.Certificate) { c.PermittedDNSDomains = []string{"example.org"} }, "other constraints", "name constraints do not allow"},
 		{"servers only", func(c *x509.Certificate) { c.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth} }, "other constraints", "key usage"},
 	} {
 		t.Run(tt.name, func(t *testing.T) {

@@ -54,19 +54,18 @@ func (a *Authority) unrevoked(ctx context.Context, trust *state.Trust, uploads [
 	}
 	parent = path[stays]
 	// A List of the Trust has no entries.
-	newest, err := x509.ParseRevocationList(trust.Lists[ca.IssuerID(parent)].Raw)
+	newest, err := ca.ParseCRL(trust.Lists[ca.IssuerID(parent)].Raw)
 	if err != nil {
 		return nil, nil, err
 	}
 	for _, crl := range uploads {
-		if trust.Chain.IssuerOfCRL(crl) == parent && crl.Number != nil && (newest.Number == nil || crl.Number.Cmp(newest.Number) > 0) {
+		if trust.Chain.IssuerOfCRL(crl) == parent && ca.CompareCRLs(crl, newest) > 0 {
 			newest = crl
 		}
 	}
 	certs, err = a.certificatesOf(ctx, path[stays-1])
 	return parent, slices.DeleteFunc(certs, func(cert *x509.Certificate) bool {
-		listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(cert.SerialNumber) == 0 }
-		return !ca.IssuedBy(cert, parent) || a.now().After(cert.NotAfter) || slices.ContainsFunc(newest.RevokedCertificateEntries, listed)
+		return !ca.IssuedBy(cert, parent) || a.now().After(cert.NotAfter) || ca.Lists(newest, cert)
 	}), err
 }
 

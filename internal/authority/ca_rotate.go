@@ -1,7 +1,6 @@
 package authority
 
 import (
-	"bytes"
 	"context"
 	"crypto"
 	"crypto/x509"
@@ -121,7 +120,7 @@ func (a *Authority) intermediateOfOwnRoot(trust *state.Trust, request *pb.Rotate
 		return nil, err
 	}
 	from, length := a.span(request.GetTtl().AsDuration())
-	cert, err := root.SignIntermediate(caName("issuer"), key.Public(), from, length)
+	cert, err := root.SignReplacement(trust.Issuers[0], caName("issuer"), key.Public(), from, length)
 	return []*x509.Certificate{cert}, errkind.Invalid.Wrap(err)
 }
 
@@ -136,7 +135,7 @@ func (a *Authority) withNewIssuer(held *ca.Chain, certs []*x509.Certificate) (*c
 		return nil, errkind.Invalid.Errorf("no certificate given is for a new key of this authority; have a request from `fleetpki ca rotate publish --csr FILE` signed, and give the result to the authority that made the request")
 	}
 	issuer := certs[i]
-	if slices.ContainsFunc(held.Certificates(), func(cert *x509.Certificate) bool { return bytes.Equal(cert.RawSubject, issuer.RawSubject) }) {
+	if slices.ContainsFunc(held.Certificates(), func(cert *x509.Certificate) bool { return ca.SameName(cert.RawSubject, issuer.RawSubject) }) {
 		return nil, errkind.Invalid.Errorf("the chain has a CA named %q already, and no error message could tell the two apart; have the request's subject kept", issuer.Subject.CommonName)
 	}
 	all, err := chainOf(slices.Concat(held.Certificates(), certs))

@@ -50,7 +50,7 @@ func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.Pu
 	} else if former, err := x509.ParseCertificate(handedOn.GetHandedOn()); err == nil && ca.SameKey(former.PublicKey, key) {
 		subject = ca.SubjectOf(former)
 	}
-	subject.AltNames = ca.SortAltNames(slices.Concat(subject.AltNames.Plain(), c.grant.GetAltNames()))
+	subject.AltNames = ca.SortAltNames(slices.Concat(subject.AltNames.Plain(), a.Trust().ServerNames(c.grant).Besides(name).Plain()))
 	d, err := a.draftHost(subject, a.settings().CertTTL)
 	if err != nil {
 		return nil, err

@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"slices"
+	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -42,9 +43,7 @@ func newestUploads(chain *ca.Chain, ownIDs []string, uploads []*x509.RevocationL
 		case issuer == nil:
 			return nil, errkind.Invalid.Errorf("the CRL of %q was not signed by a CA of this chain; leave it out", crl.Issuer.CommonName)
 		case slices.Contains(ownIDs, ca.IssuerID(issuer)):
-		case crl.Number == nil:
-			return nil, errkind.Invalid.Errorf("the CRL of %q has no number, so its age cannot be told; have its CA add one", crl.Issuer.CommonName)
-		case newest[issuer] == nil || crl.Number.Cmp(newest[issuer].Number) > 0:
+		case newest[issuer] == nil || ca.CompareCRLs(crl, newest[issuer]) > 0:
 			newest[issuer] = crl
 		}
 	}
@@ -68,9 +67,9 @@ func putAncestorCRL(tx *state.Tx, chain *ca.Chain, issuer *x509.Certificate, crl
 		if stored.GetIssuerId() != id {
 			continue
 		}
-		if held, err := x509.ParseRevocationList(stored.GetDer()); err == nil && held.Number != nil && held.Number.Cmp(crl.Number) >= 0 {
-			if held.Number.Cmp(crl.Number) == 0 {
-				return fmt.Errorf("has number %s, which is the one already served; send a later one", crl.Number)
+		if held, err := ca.ParseCRL(stored.GetDer()); err == nil && ca.CompareCRLs(held, crl) >= 0 {
+			if ca.CompareCRLs(held, crl) == 0 {
+				return fmt.Errorf("has %s, which is the one already served; send a later one", crlAge(crl))
 			}
 			return nil
 		}
@@ -79,6 +78,13 @@ func putAncestorCRL(tx *state.Tx, chain *ca.Chain, issuer *x509.Certificate, crl
 		return err
 	}
 	tx.PutCRLs(&pb.CRL{IssuerId: id, Der: crl.Raw})
-	tx.Log(&pb.Event{Action: pb.Action_ACTION_CRL_UPLOADED, Detail: fmt.Sprintf("number %s of %q", crl.Number, issuer.Subject.CommonName)})
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_CRL_UPLOADED, Detail: fmt.Sprintf("%s of %q", crlAge(crl), issuer.Subject.CommonName)})
 	return nil
+}
+
+func crlAge(crl *x509.RevocationList) string {
+	if crl.Number == nil {
+		return "the date " + crl.ThisUpdate.Format(time.RFC3339)
+	}
+	return "number " + crl.Number.String()
 }

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/version"
 )
@@ -65,10 +67,22 @@ func (a *Authority) spoolStore(ctx context.Context, spool io.Writer) error {
 		return cmp.Or(err, ctx.Err())
 	}
 	return a.db.View(ctx, func(v *state.View) error {
-		if err := write(&pb.DumpResponse{Header: &pb.BackupHeader{
+		header := &pb.BackupHeader{
 			Time: timestamppb.New(v.HeadTime()), Revision: v.Head().Revision, RootFingerprint: rootFingerprint(a.Trust()),
 			IssuerIds: v.Chain().GetIssuerIds(), Names: a.names, Version: version.String(),
-		}}); err != nil {
+		}
+		chain, err := ca.ParseChain(v.Chain().GetBundle())
+		if err != nil {
+			return err
+		}
+		for _, id := range header.GetIssuerIds() {
+			key, err := x509.MarshalPKIXPublicKey(chain.Find(id).PublicKey)
+			if err != nil {
+				return err
+			}
+			header.IssuerKeys = append(header.IssuerKeys, key)
+		}
+		if err := write(&pb.DumpResponse{Header: header}); err != nil {
 			return err
 		}
 		return v.Dump(pageBytes, func(entries []*pb.StoreEntry) error { return write(&pb.DumpResponse{Entries: entries}) })

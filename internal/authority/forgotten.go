@@ -74,7 +74,7 @@ func (a *Authority) hearingUndone(base *tls.Config) *tls.Config {
 		trust, config := a.Trust(), config.Clone()
 		config.ClientCAs = x509.NewCertPool()
 		for _, cert := range trust.Chain.Certificates() {
-			config.ClientCAs.AddCert(cert)
+			config.ClientCAs.AddCert(state.Anchor(cert))
 		}
 		config.VerifyConnection = func(conn tls.ConnectionState) error {
 			if len(conn.VerifiedChains) == 0 {
@@ -93,7 +93,7 @@ func (a *Authority) hearingUndone(base *tls.Config) *tls.Config {
 // noteForgotten stores a frontend that has shown a certificate which the restore lost.
 func (a *Authority) noteForgotten(ctx context.Context, forgotten *state.ForgottenError) error {
 	cert := forgotten.Certificate
-	name := strings.TrimPrefix(cert.URIs[0].Path, "/")
+	name := strings.TrimPrefix(certuri.Plain(cert.URIs[0]).Path, "/")
 	if !certuri.Has(cert, certuri.Member(datadir.RoleName(pb.Role_ROLE_FRONTEND), name)) || name == "" {
 		return nil
 	}

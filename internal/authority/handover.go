@@ -167,5 +167,5 @@ func certifiesHost(cert, issuer *x509.Certificate, said *pb.Issuance) bool {
 	name := cert.Subject.CommonName
 	return name == said.GetGrant().GetName() && ca.CheckName(name) == nil && slices.Equal(cert.SerialNumber.Bytes(), said.GetSerial()) && !cert.IsCA &&
 		(len(cert.ExtKeyUsage) == 0 || slices.Contains(cert.ExtKeyUsage, x509.ExtKeyUsageClientAuth)) &&
-		issuer.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature) == nil
+		ca.SignedBy(cert, issuer)
 }

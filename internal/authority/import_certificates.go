@@ -29,6 +29,8 @@ func (m *puppetImporter) importCertificates(ctx context.Context) error {
 	for i := 0; i < len(files); i++ {
 		cert, written, err := m.source.Certificate(files[i])
 		switch {
+		case err != nil && cert != nil && m.namesSigner(cert):
+			err = m.keepSerialOnly(string(files[i]), files[i].Name(), cert, err)
 		case err != nil:
 			err = m.skipFile(files[i], "unreadable", err)
 		case i < total && cert.Subject.CommonName != files[i].Name():
@@ -65,6 +67,9 @@ func (m *puppetImporter) importCertificate(file cadir.File, cert *x509.Certifica
 			return err
 		}
 	}
+	if cause := ca.Unverifiable(cert); m.namesSigner(cert) && (cause != nil || cert.SerialNumber.Sign() < 0) {
+		return m.keepSerialOnly(subject, name, cert, cause)
+	}
 	if !own || m.source.Chain.Find(ca.IssuerID(cert)) != nil {
 		m.note("foreign", subject, fmt.Sprintf("it is not a host's certificate with a sound signature of this CA; it names %q as its issuer", cert.Issuer.CommonName), "skipped")
 		return nil
@@ -76,6 +81,25 @@ func (m *puppetImporter) importCertificate(file cadir.File, cert *x509.Certifica
 		m.remarkOn(subject, cert, issuance)
 		m.mergeCertificate(subject, cert, issuance.GetRevocation(), written)
 	}
+	m.putSerial(subject, issuance)
+	return nil
+}
+
+func (m *puppetImporter) namesSigner(cert *x509.Certificate) bool {
+	signer := m.source.Signer
+	return ca.SameName(cert.RawIssuer, signer.RawSubject) && ca.PointsAt(cert, signer) && m.source.Chain.Find(ca.IssuerID(cert)) == nil
+}
+
+// keepSerialOnly is for a certificate that we cannot check. The fleet's own
+// programs may take it, so its name must stay taken, and revoking that must reach it.
+func (m *puppetImporter) keepSerialOnly(subject, name string, cert *x509.Certificate, cause error) error {
+	if cert.SerialNumber.Sign() < 0 {
+		return fmt.Errorf("%s: its serial is negative, so fleetpki could not revoke it; run `puppetserver ca clean` for it, and import again", subject)
+	}
+	m.note("unreadable", subject, cause.Error(), "only its serial is recorded, which keeps its name taken; enrol the host again")
+	issuance := state.NewIssuance(cert, m.source.Signer, holderGrant(name))
+	issuance.Revocation = m.revocationOf(issuance.GetSerial())
+	m.bar(subject, issuance)
 	m.putSerial(subject, issuance)
 	return nil
 }
@@ -135,7 +159,7 @@ func (m *puppetImporter) remarkOn(subject string, cert *x509.Certificate, issuan
 	case m.now.Before(cert.NotBefore):
 		m.note("not-yet-valid", subject, "it is valid only from "+cert.NotBefore.Format(time.RFC3339), "imported; check this machine's clock")
 	}
-	if cert.SignatureAlgorithm == x509.SHA1WithRSA || cert.SignatureAlgorithm == x509.ECDSAWithSHA1 {
+	if ca.SignedWithSHA1(cert) {
 		m.note("sha1", subject, "it is signed with SHA-1, which fleetpki's listeners refuse from a client", "imported; enrol the host again")
 	}
 	holder := ca.SubjectOf(cert)

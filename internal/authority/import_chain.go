@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -47,6 +48,9 @@ func (m *puppetImporter) importCA() (err error) {
 			return err
 		}
 	}
+	if err := m.checkIssuer(); err != nil {
+		return err
+	}
 	if source.Recoded {
 		m.note("bundle-recoded", cadir.BundleFile, "agents cannot read its encoding or line endings", "served as plain text")
 	}
@@ -71,11 +75,32 @@ func (m *puppetImporter) checkCA(cert *x509.Certificate) error {
 			name, cert.NotAfter.Format(time.DateOnly), cadir.BundleFile)
 	}
 	if m.now.Before(cert.NotBefore) {
-		m.note("not-yet-valid", cadir.BundleFile, fmt.Sprintf("the CA %q is valid only from %s", name, cert.NotBefore.Format(time.RFC3339)), "imported; check this machine's clock")
+		return fmt.Errorf("the CA %q is valid only from %s, so no agent or admin could connect; check this machine's clock, or import then", name, cert.NotBefore.Format(time.RFC3339))
 	}
 	if cert.KeyUsage != 0 && cert.KeyUsage&x509.KeyUsageCRLSign == 0 {
 		m.note("no-crl-sign", cadir.BundleFile, fmt.Sprintf("the key usage of the CA %q leaves out cRLSign, so OpenSSL refuses its CRLs, whoever makes them", name),
 			"imported; agents can check revocation once that certificate is signed again with cRLSign")
+	}
+	return nil
+}
+
+// checkIssuer stops at a CA under which nobody could reach the authority, and names what only current agents refuse.
+func (m *puppetImporter) checkIssuer() error {
+	chain, signer := m.source.Chain, m.source.Signer
+	own := listenerSubject(chain, signer, m.result.Names)
+	m.result.Names = own.AltNames.Plain()
+	own.AltNames = ca.SortAltNames(slices.Concat(m.result.Names, m.opts.Names))
+	if err := chain.CheckIssuer(signer, own, m.now); errors.Is(err, ca.ErrNotAllowed) {
+		return fmt.Errorf("--name: %w", err)
+	} else if err != nil && !errors.Is(err, ca.ErrNoCRLSign) {
+		return fmt.Errorf("no agent or admin could connect under the CA %q (%w); have it, and each CA above it, signed again so that they allow TLS servers and clients, put that in %s, and import again",
+			signer.Subject.CommonName, err, cadir.BundleFile)
+	}
+	if len(own.AltNames.DNS) == 0 {
+		m.note("name-constraints", cadir.BundleFile, "the CA may certify none of this machine's names", "imported; for agents to reach the authority, import again with a --name that it may")
+	}
+	for _, weak := range weakCAFindings(chain, signer) {
+		m.note("weak-ca", cadir.BundleFile, weak.GetCause(), "imported; "+weak.GetFix())
 	}
 	return nil
 }
@@ -124,24 +149,17 @@ func (m *puppetImporter) sortCRLs(lists []*x509.RevocationList) map[string]*x509
 			continue
 		}
 		id := ca.IssuerID(issuer)
-		if newest[id] == nil || crlFollows(list, newest[id]) {
+		if newest[id] == nil || ca.CompareCRLs(list, newest[id]) > 0 {
 			newest[id] = list
 		}
 		for i := range list.RevokedCertificateEntries {
 			entry := &list.RevokedCertificateEntries[i]
-			if serial := string(entry.SerialNumber.Bytes()); id == m.issuerID && m.revoked[serial] == nil && entry.SerialNumber.BitLen() <= cadir.MaxSerialBits {
+			if serial := string(entry.SerialNumber.Bytes()); id == m.issuerID && m.revoked[serial] == nil && entry.SerialNumber.Sign() >= 0 && entry.SerialNumber.BitLen() <= cadir.MaxSerialBits {
 				m.revoked[serial] = entry
 			}
 		}
 	}
 	return newest
-}
-
-func crlFollows(list, previous *x509.RevocationList) bool {
-	if list.Number != nil && previous.Number != nil {
-		return list.Number.Cmp(previous.Number) > 0
-	}
-	return list.ThisUpdate.After(previous.ThisUpdate)
 }
 
 func (m *puppetImporter) crlExpired(list *x509.RevocationList) bool {
@@ -156,15 +174,15 @@ func (m *puppetImporter) crlFault(list *x509.RevocationList) string {
 	if m.crlExpired(list) {
 		return "expired on " + list.NextUpdate.Format(time.DateOnly)
 	}
-	if _, err := x509.ParseRevocationList(list.Raw); err != nil {
-		return "is of version 1"
+	if list.NextUpdate.IsZero() {
+		return "has no end date, which Java demands"
 	}
 	return ""
 }
 
 func (m *puppetImporter) replacesCRL(id string, list *x509.RevocationList) bool {
 	trust := m.before.trust
-	return !issuesLeaves(trust, id) && m.crlFault(list) == "" && crlFollows(list, trust.Lists[id].RevocationList)
+	return !issuesLeaves(trust, id) && m.crlFault(list) == "" && ca.CompareCRLs(list, trust.Lists[id].RevocationList) > 0
 }
 
 // ancestorCRL returns a list that agents accept: they check every link of the chain.
@@ -174,10 +192,13 @@ func (m *puppetImporter) ancestorCRL(cert *x509.Certificate, list *x509.Revocati
 		if m.now.Before(list.ThisUpdate) {
 			m.note("not-yet-valid", cadir.CRLFile, subject+" is valid only from "+list.ThisUpdate.Format(time.RFC3339), "imported; check this machine's clock")
 		}
+		if err := m.source.Chain.CheckCRL(list, list.ThisUpdate); err != nil {
+			return nil, fmt.Errorf("%s: %s %w", cadir.CRLFile, subject, err)
+		}
 		return list.Raw, nil
 	}
 	if m.rootKey == nil || !ca.SameKey(cert.PublicKey, m.rootKey.Public()) {
-		return nil, fmt.Errorf("%s %s, and agents need one for every CA; append a current one of version 2 to %s, or, for the root, supply its key as %s",
+		return nil, fmt.Errorf("%s %s, and agents need one for every CA; append a current one to %s, or, for the root, supply its key as %s",
 			subject, fault, cadir.CRLFile, cadir.RootKeyFile)
 	}
 	root, err := ca.NewIssuer(cert, m.rootKey)
@@ -199,7 +220,7 @@ func (m *puppetImporter) importCRLs(ctx context.Context, crls []*pb.CRL) error {
 	previous, due := m.ownCRL, m.result.Adopted || m.result.Revocations > 0
 	if !m.result.Adopted {
 		held := m.before.trust.Lists[m.issuerID].RevocationList
-		if previous != nil && previous.Number != nil && crlFollows(previous, held) {
+		if previous != nil && previous.Number != nil && ca.CompareCRLs(previous, held) > 0 {
 			due = true
 		} else {
 			previous = held

@@ -201,7 +201,7 @@ func (m *puppetImporter) importLine(line cadir.Line) {
 	}
 	if !met && !m.bar(subject, issuance) && state.IsLive(issuance, m.now) {
 		m.note("live-without-file", subject, fmt.Sprintf("serial %s of %s is neither expired nor revoked, and has no file", formatSerial(serial), line.Name),
-			"it stays valid until that name is revoked")
+			"it stays valid, and its name taken, until that name is revoked or cleaned")
 	}
 	m.putSerial(subject, issuance)
 	m.serials[string(serial)] = serialUse{name: m.serials[string(serial)].name, inInventory: true}

@@ -217,6 +217,6 @@ func firstUpkeep(ctx context.Context, opts Options, keys *custody.Keys) (InitRes
 	if err != nil {
 		return InitResult{}, err
 	}
-	result := InitResult{RootFingerprint: rootFingerprint(a.Trust()), Names: a.names}
+	result := InitResult{RootFingerprint: rootFingerprint(a.Trust()), Names: listenerSubject(a.Trust().Chain, a.Trust().Issuers[0], a.names).AltNames.Plain()}
 	return result, errors.Join(a.upkeep(ctx), a.db.Close())
 }

@@ -131,11 +131,10 @@ func InitFromChain(ctx context.Context, opts InitOptions, chainFiles, crlFiles [
 	if err != nil {
 		return InitResult{}, err
 	}
-	names, err := ownNames(dir, opts.Names)
-	if err != nil {
+	if _, err := ownNames(dir, opts.Names); err != nil {
 		return InitResult{}, err
 	}
-	own := ca.Subject{Name: "fleetpki authority", PublicKey: key.Public(), AltNames: ca.SortAltNames(names), URI: certuri.Authority()}
+	own := ca.Subject{Name: "fleetpki authority", AltNames: ca.SortAltNames(opts.Names), URI: certuri.Authority()}
 	answer, err := outsideca.Read(chainFiles, crlFiles, key, own, time.Now())
 	if err != nil {
 		return InitResult{}, err

@@ -3,6 +3,7 @@ package authority
 import (
 	"crypto/x509"
 	"encoding/hex"
+	"errors"
 	"strings"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -33,12 +35,16 @@ type draft struct {
 }
 
 func (a *Authority) draft(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl time.Duration) (draft, error) {
-	issuer, err := a.keys.issuer(a.Trust().Issuers[0])
+	trust := a.Trust()
+	issuer, err := a.keys.issuer(trust.Issuers[0])
 	if err != nil {
 		return draft{}, err
 	}
 	from, length := a.span(ttl)
-	cert, err := issuer.Issue(subject, usage, from, length)
+	cert, err := issuer.Within(trust.Chain).Issue(subject, usage, from, length)
+	if errors.Is(err, ca.ErrNotAllowed) {
+		return draft{}, errkind.Invalid.Wrap(err)
+	}
 	if err != nil {
 		return draft{}, err
 	}

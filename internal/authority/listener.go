@@ -25,8 +25,9 @@ import (
 // A revoked one leaves the CRL soon after its end, which keeps their number there small.
 const listenerTTL = 7 * 24 * time.Hour
 
-func (a *Authority) listenerSubject(key crypto.PublicKey) ca.Subject {
-	return ca.Subject{Name: "fleetpki authority", PublicKey: key, AltNames: ca.SortAltNames(a.names), URI: certuri.Authority()}
+// listenerSubject leaves out the names that issuer may not certify, such as localhost under a company's root.
+func listenerSubject(chain *ca.Chain, issuer *x509.Certificate, names []string) ca.Subject {
+	return ca.Subject{Name: "fleetpki authority", AltNames: chain.Permitted(issuer, ca.SortAltNames(names)), URI: certuri.Authority()}
 }
 
 // keepListener renews the authority's server certificates, and revokes those that it no longer shows.
@@ -42,12 +43,15 @@ func (a *Authority) keepListener(ctx context.Context) error {
 	note := func(serials []string) error {
 		return keepFile(a.dir.ListenerSerials(), []byte(strings.Join(slices.Compact(slices.Sorted(slices.Values(serials))), "\n")+"\n"))
 	}
+	trust := a.Trust()
+	subject := listenerSubject(trust.Chain, trust.Issuers[0], a.names)
 	refreshErr := a.listener.Refresh(ctx, servercert.Source{
 		Outdated: func(cert *x509.Certificate) bool {
-			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), a.names) || a.listenerDue(cert) || a.noLongerHolds(ctx, cert)
+			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), subject.AltNames.Plain()) || a.listenerDue(cert) || a.noLongerHolds(ctx, cert)
 		},
 		Certify: func(ctx context.Context, key crypto.Signer) (*x509.Certificate, error) {
-			return a.certifyListener(ctx, itself, a.listenerSubject(key.Public()), listenerTTL)
+			subject.PublicKey = key.Public()
+			return a.certifyListener(ctx, itself, subject, listenerTTL)
 		},
 	}, time.Time{}) // Only listenerDue goes by the time.
 	a.listenerFailure.Store(&refreshErr)

@@ -5,6 +5,7 @@ import (
 	"crypto"
 	"crypto/x509"
 	"fmt"
+	"slices"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -79,8 +80,11 @@ func (a *Authority) CertifyListener(ctx context.Context, c Caller, csr []byte) (
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
 	}
-	names := append([]string{c.grant.GetName()}, c.grant.GetAltNames()...)
-	return a.certifyListener(ctx, c, ca.Subject{Name: c.grant.GetName(), PublicKey: request.PublicKey, AltNames: ca.SortAltNames(names)}, memberTTL)
+	subject := ca.Subject{Name: c.grant.GetName(), PublicKey: request.PublicKey, AltNames: a.Trust().ServerNames(c.grant)}
+	if !slices.Contains(subject.AltNames.Plain(), subject.Name) {
+		subject.Name = memberName(c.grant) // Clients hold a common name against the constraints too, if it looks like a host's.
+	}
+	return a.certifyListener(ctx, c, subject, memberTTL)
 }
 
 func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Subject, ttl time.Duration) (*x509.Certificate, error) {

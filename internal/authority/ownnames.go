@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/fleetpki/fleetpki/ca"
@@ -29,11 +30,15 @@ func ownNames(dir datadir.Dir, extra []string) ([]string, error) {
 	if err := checkOwnNames(extra); err != nil {
 		return nil, err
 	}
-	names = append(names, extra...)
+	return ca.SortAltNames(slices.Concat(names, extra, unaskedNames())).Plain(), nil
+}
+
+// unaskedNames are those that an authority has without being given them, if its CA may certify them.
+func unaskedNames() (names []string) {
 	if host, err := os.Hostname(); err == nil && ca.CheckAltName(host) == nil {
-		names = append(names, host)
+		names = append(names, strings.ToLower(host))
 	}
-	return ca.SortAltNames(append(names, "localhost", "127.0.0.1", "::1")).Plain(), nil
+	return append(names, "localhost", "127.0.0.1", "::1")
 }
 
 func checkOwnNames(names []string) error {

@@ -19,7 +19,7 @@ func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request submis
 	if autosign == nil {
 		return a.hold(ctx, c, request, "")
 	}
-	if err := a.policy().Check(request.Subject); err != nil {
+	if err := a.checkSignable(a.policy(), request.Subject); err != nil {
 		return a.hold(ctx, c, request, "not autosigned: "+err.Error())
 	}
 	reserved, err := state.Read(ctx, a.db, func(v *state.View) string { return a.whyReserved(v, request.Subject) })
@@ -44,7 +44,7 @@ func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request submis
 		if reserved := a.whyReserved(&tx.View, request.Subject); reserved != "" {
 			return a.putRequest(tx, c, request, "not autosigned: "+reserved)
 		}
-		if err := checkFree(tx.Host(request.Name), request.Request); err != nil {
+		if err := checkUnheld(tx, request.Request); err != nil {
 			return err
 		}
 		request.recordSigned(tx, d, clip(verdict.Reason, 600))

@@ -3,6 +3,7 @@ package authority
 import (
 	"crypto/x509"
 	"slices"
+	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -72,7 +73,7 @@ func rejectHost(tx *state.Tx, target *pb.Target) verdict {
 func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstacle *verdict) {
 	host = tx.Host(target.GetName())
 	if host == nil {
-		if target.GetFingerprint() != "" || !holdsSerials(tx, target.GetName()) {
+		if target.GetFingerprint() != "" || !holdsSerials(&tx.View, target.GetName(), tx.Earliest()) {
 			return nil, &notFound
 		}
 		return nil, nil
@@ -91,18 +92,18 @@ func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstac
 // holdsSerials reports whether a name without a host has a live certificate, or
 // had one until an admin revoked it. So such a revocation can be repeated, and
 // followed by a clean, like any other.
-func holdsSerials(tx *state.Tx, name string) bool {
-	if len(lostCertificates(&tx.View, pb.Role_ROLE_AGENT, name)) > 0 {
+func holdsSerials(v *state.View, name string, now time.Time) bool {
+	if len(lostCertificates(v, pb.Role_ROLE_AGENT, name)) > 0 {
 		return true
 	}
-	issued := tx.IssuedTo(pb.Role_ROLE_AGENT, name)
+	issued := v.IssuedTo(pb.Role_ROLE_AGENT, name)
 	if len(issued) == 0 {
 		return false
 	}
-	if slices.ContainsFunc(issued, func(i *pb.Issuance) bool { return state.IsLive(i, tx.Earliest()) }) {
+	if slices.ContainsFunc(issued, func(i *pb.Issuance) bool { return state.IsLive(i, now) }) {
 		return true
 	}
-	for _, item := range slices.Backward(tx.History(name, latestChanges)) {
+	for _, item := range slices.Backward(v.History(name, latestChanges)) {
 		if event := item.GetEvent(); event.GetKind() == pb.Kind_KIND_PUPPET {
 			return event.GetAction() == pb.Action_ACTION_REVOKED && item.GetActor().GetRole() == pb.Role_ROLE_ADMIN
 		}

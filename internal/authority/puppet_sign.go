@@ -85,7 +85,7 @@ func (a *Authority) approve(c Caller, der []byte, allowAltNames bool) (*ca.Reque
 	}
 	policy := a.policy()
 	policy.AltNames = policy.AltNames || allowAltNames
-	if err := policy.Check(request.Subject); err != nil {
+	if err := a.checkSignable(policy, request.Subject); err != nil {
 		return nil, err
 	}
 	// Such a certificate could grant more than the admin itself has.
@@ -93,6 +93,12 @@ func (a *Authority) approve(c Caller, der []byte, allowAltNames bool) (*ca.Reque
 		return request, c.requireFullAdmin()
 	}
 	return request, nil
+}
+
+// checkSignable holds a host against the CA's name constraints, which no admin can waive, and then against policy.
+func (a *Authority) checkSignable(policy ca.Policy, s ca.Subject) error {
+	trust := a.Trust()
+	return cmp.Or(trust.Chain.CheckNames(trust.Issuers[0], s), policy.Check(s))
 }
 
 func (c Caller) requireSubject(s ca.Subject) error {

@@ -73,7 +73,7 @@ func (a *Authority) hold(ctx context.Context, c Caller, request submission, beca
 }
 
 func (a *Authority) putRequest(tx *state.Tx, c Caller, request submission, because string) error {
-	if err := checkFree(tx.Host(request.Name), request.Request); err != nil {
+	if err := checkUnheld(tx, request.Request); err != nil {
 		return err
 	}
 	if err := a.settings().limiter.checkRoom(tx, pb.State_STATE_REQUESTED, len(request.DER) > bulkyRequestSize); err != nil {
@@ -91,6 +91,15 @@ func (a *Authority) putRequest(tx *state.Tx, c Caller, request submission, becau
 	tx.PutHost(host)
 	tx.Log(hostEvent(pb.Action_ACTION_REQUESTED, host, because))
 	return nil
+}
+
+// checkUnheld is checkFree, and also keeps a name for a host of which an import or a restore has left only the serial.
+func checkUnheld(tx *state.Tx, request *ca.Request) error {
+	host := tx.Host(request.Name)
+	if host == nil && holdsSerials(&tx.View, request.Name, tx.Earliest()) {
+		return errkind.Conflict.Errorf("%s already has a signed certificate, of which this authority has only the serial; if the host was rebuilt, run `fleetpki clean %[1]s` and let it ask again", request.Name)
+	}
+	return checkFree(host, request)
 }
 
 // checkFree says why a name cannot take a new request, if it cannot.

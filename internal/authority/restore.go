@@ -115,7 +115,7 @@ func (r *restoration) check() error {
 	if err := checkOwnNames(r.Header.GetNames()); err != nil || len(r.Keys) == 0 {
 		return err
 	}
-	if err := r.Keys.Check(r.Header.GetIssuerIds()); err != nil {
+	if err := r.Keys.Check(r.Header.GetIssuerIds(), r.Header.GetIssuerKeys()); err != nil {
 		return fmt.Errorf("%s: %w", r.opts.File, err)
 	}
 	return nil

@@ -26,7 +26,7 @@ const (
 // takeUpCRL revokes what a CRL from before the restore lists. Only the CA's signature counts, and not who sent it.
 func (a *Authority) takeUpCRL(ctx context.Context, c Caller, der []byte) error {
 	trust := a.Trust()
-	crl, err := x509.ParseRevocationList(der)
+	crl, err := ca.ParseCRL(der)
 	if err != nil || trust.Chain.IssuerOfCRL(crl) == nil {
 		return errkind.Invalid.Errorf("the CRL was not signed by a CA of this authority")
 	}

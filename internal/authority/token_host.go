@@ -155,7 +155,7 @@ func (a *Authority) admitHost(v *state.View, request submission) (use hostUse, s
 	if err := use.checkOpen(v, pb.Kind_KIND_PUPPET, a.now()); err != nil {
 		return use, subject, err
 	}
-	if host.GetCertificate() != nil && !use.token.GetReplace() {
+	if !use.token.GetReplace() && (host.GetCertificate() != nil || host == nil && holdsSerials(v, request.Name, a.now())) {
 		return use, subject, use.needsReplace(request.Name)
 	}
 	if err := a.checkTokenGrants(use, request.Subject); err != nil {
@@ -178,7 +178,7 @@ func (a *Authority) checkTokenGrants(use hostUse, s ca.Subject) error {
 		}
 	}
 	limited := len(grant.GetPatterns()) > 0
-	if err := (ca.Policy{AltNames: true, AuthorizationExtensions: a.settings().AllowAuthorizationExtensions && !limited}).Check(s); err != nil {
+	if err := a.checkSignable(ca.Policy{AltNames: true, AuthorizationExtensions: a.settings().AllowAuthorizationExtensions && !limited}, s); err != nil {
 		return tokenRefusal("%s does not cover this: %v", use.id, err)
 	}
 	return nil

@@ -66,7 +66,7 @@ func (d *ssldir) putTrust(t *trust) error {
 func (d *ssldir) holdsOnlyCRLsOf(cas []*x509.Certificate) bool {
 	held := d.heldCRLs()
 	for _, crl := range held {
-		if !slices.ContainsFunc(cas, func(cert *x509.Certificate) bool { return crl.CheckSignatureFrom(cert) == nil }) {
+		if !slices.ContainsFunc(cas, func(cert *x509.Certificate) bool { return ca.CRLSignedBy(crl, cert) }) {
 			return false
 		}
 	}

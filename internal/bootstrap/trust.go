@@ -65,12 +65,11 @@ func newTrust(chain *ca.Chain, issuers []*x509.Certificate, served []byte, known
 // revokedCA returns a CA of the chain that crl revokes, unless its signer has a later list.
 func (t *trust) revokedCA(crl *x509.RevocationList) *x509.Certificate {
 	parent := t.chain.IssuerOfCRL(crl)
-	if parent == nil || !isNewer(crl, t.crls[ca.IssuerID(parent)]) {
+	if parent == nil || ca.CompareCRLs(crl, t.crls[ca.IssuerID(parent)]) <= 0 {
 		return nil
 	}
 	for _, cert := range t.chain.Certificates() {
-		listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(cert.SerialNumber) == 0 }
-		if ca.IssuedBy(cert, parent) && slices.ContainsFunc(crl.RevokedCertificateEntries, listed) {
+		if ca.Lists(crl, cert) && ca.IssuedBy(cert, parent) {
 			return cert
 		}
 	}
@@ -82,36 +81,23 @@ func (t *trust) add(crl *x509.RevocationList) error {
 		return err
 	}
 	id := ca.IssuerID(t.chain.IssuerOfCRL(crl))
-	if held := t.crls[id]; held == nil || isNewer(crl, held) {
+	if held := t.crls[id]; held == nil || ca.CompareCRLs(crl, held) > 0 {
 		t.crls[id] = crl
 	}
 	return nil
 }
 
-func isNewer(a, b *x509.RevocationList) bool {
-	if a.Number == nil || b.Number == nil {
-		return a.ThisUpdate.After(b.ThisUpdate)
-	}
-	return a.Number.Cmp(b.Number) > 0
-}
-
 // verify checks that cert is current, leads to the root and is not revoked.
 // Its errors complete the sentence "The certificate ...".
 func (t *trust) verify(cert *x509.Certificate, usage x509.ExtKeyUsage) error {
-	options := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{usage}}
-	options.Roots.AddCert(t.chain.Root())
-	for _, issuer := range t.chain.Certificates() {
-		options.Intermediates.AddCert(issuer)
-	}
 	issuer := t.chain.IssuerOf(cert)
 	if !slices.Contains(t.issuers, issuer) {
 		return fmt.Errorf("comes from %.100q, which is not a CA of this fleet", cert.Issuer.CommonName)
 	}
-	if _, err := cert.Verify(options); err != nil {
+	if err := ca.VerifyPath(t.chain.Path(cert), usage, time.Now()); err != nil {
 		return fmt.Errorf("does not verify on this host's clock (%w)", err)
 	}
-	listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(cert.SerialNumber) == 0 }
-	if slices.ContainsFunc(t.crls[ca.IssuerID(issuer)].RevokedCertificateEntries, listed) {
+	if ca.Lists(t.crls[ca.IssuerID(issuer)], cert) {
 		return fmt.Errorf("is revoked (serial %X)", cert.SerialNumber)
 	}
 	return nil

@@ -3,13 +3,12 @@ package cadir
 import (
 	"bytes"
 	"crypto/x509"
-	"encoding/asn1"
 	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
-	"slices"
 
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
@@ -29,7 +28,7 @@ func (s *Source) CRLs() ([]*x509.RevocationList, error) {
 	}
 	var lists []*x509.RevocationList
 	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
-		if list, err := parseCRL(block.Bytes); err == nil {
+		if list, err := ca.ParseCRL(block.Bytes); err == nil {
 			lists = append(lists, list)
 		}
 	}
@@ -37,28 +36,4 @@ func (s *Source) CRLs() ([]*x509.RevocationList, error) {
 		return nil, fmt.Errorf("%s is cut short or garbled, and only it says what is revoked; %s", path, fix)
 	}
 	return lists, nil
-}
-
-// parseCRL also reads version 1, which OpenSSL writes for a CA that keeps no CRL
-// number. Go refuses that, though it only lacks the version field.
-func parseCRL(der []byte) (*x509.RevocationList, error) {
-	var signed struct{ Body, Algorithm, Signature asn1.RawValue }
-	if _, err := asn1.Unmarshal(der, &signed); err != nil {
-		return nil, err
-	}
-	body := signed.Body
-	if bytes.HasPrefix(body.Bytes, []byte{asn1.TagInteger}) {
-		return x509.ParseRevocationList(der)
-	}
-	signed.Body.FullBytes, signed.Body.Bytes = nil, slices.Concat([]byte{asn1.TagInteger, 1, 1}, body.Bytes)
-	versioned, err := asn1.Marshal(signed)
-	if err != nil {
-		return nil, err
-	}
-	list, err := x509.ParseRevocationList(versioned)
-	if err != nil {
-		return nil, err
-	}
-	list.Raw, list.RawTBSRevocationList = der, body.FullBytes
-	return list, nil
 }

@@ -47,6 +47,7 @@ func (s *Source) Files(dir string) ([]File, error) {
 }
 
 // Certificate reads a file of SignedDir, and says when it was written. It does not check who signed it.
+// With an error it may still return an outline; see ca.OutlineCertificates.
 func (s *Source) Certificate(f File) (*x509.Certificate, time.Time, error) {
 	text, written, err := s.read(f)
 	if err != nil {
@@ -54,12 +55,15 @@ func (s *Source) Certificate(f File) (*x509.Certificate, time.Time, error) {
 	}
 	certs, err := ca.ParseCertificates(text)
 	if err != nil {
+		certs, _ = ca.OutlineCertificates(text)
+	}
+	if len(certs) == 0 {
 		return nil, written, err
 	}
 	if certs[0].SerialNumber.BitLen() > MaxSerialBits {
 		return nil, written, errors.New("its serial is too long")
 	}
-	return certs[0], written, nil
+	return certs[0], written, err
 }
 
 // Request reads and vets a file of RequestsDir, and says when it was written.

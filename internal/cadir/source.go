@@ -68,7 +68,7 @@ func Open(path string) (*Source, error) {
 	if i < 0 {
 		return nil, fmt.Errorf("%s fits no certificate of %s; take both from the same CA", s.file(KeyFile), BundleFile)
 	}
-	s.Signer = certs[i]
+	s.Signer = s.Chain.Find(ca.IssuerID(certs[i]))
 	return s, nil
 }
 

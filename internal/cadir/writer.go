@@ -79,6 +79,9 @@ func (w *Writer) PutCA(bundle []byte, key crypto.Signer) error {
 	if signer < 0 {
 		return errors.New("the signing key fits no certificate of the bundle")
 	}
+	if certs[signer].PublicKeyAlgorithm != x509.RSA {
+		return errors.New("this CA's key is for RSA-PSS alone, with which Puppet Server does not sign; move to another with `fleetpki ca rotate publish` first")
+	}
 	w.order = slices.Concat(certs[signer:signer+1], certs[:signer], certs[signer+1:])
 	// Puppet Server takes the first certificate for its own, and Java stumbles over a byte order mark.
 	if signer > 0 || bytes.HasPrefix(bundle, []byte("\ufeff")) {

@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"net/url"
 	"slices"
+	"strings"
 )
 
 const scheme = "fleetpki"
@@ -31,7 +32,17 @@ func Member(role, name string) *url.URL {
 // Reserved reports whether uri has the scheme of these names.
 func Reserved(uri *url.URL) bool { return uri.Scheme == scheme }
 
+// Plain returns the name that uri stands for. Under a CA that may certify
+// only other hosts in a URI, a certificate has that name in the fragment.
+func Plain(uri *url.URL) *url.URL {
+	if !Reserved(uri) || uri.Fragment == "" {
+		return uri
+	}
+	host, _, _ := strings.Cut(uri.Fragment, "/")
+	return &url.URL{Scheme: scheme, Host: host, Path: uri.Fragment[len(host):]}
+}
+
 // Has reports whether cert bears name.
 func Has(cert *x509.Certificate, name *url.URL) bool {
-	return slices.ContainsFunc(cert.URIs, func(uri *url.URL) bool { return uri.String() == name.String() })
+	return slices.ContainsFunc(cert.URIs, func(uri *url.URL) bool { return Plain(uri).String() == name.String() })
 }

@@ -57,7 +57,7 @@ func lists(crls [][]byte, serial []byte) bool {
 		if !bytes.Contains(der, serial) {
 			return false
 		}
-		crl, err := x509.ParseRevocationList(der)
+		crl, err := ca.ParseCRL(der)
 		return err != nil || slices.ContainsFunc(crl.RevokedCertificateEntries, func(e x509.RevocationListEntry) bool { return e.SerialNumber.Cmp(wanted) == 0 })
 	})
 }
@@ -86,7 +86,7 @@ func (c *Client) learnRevoked(ctx context.Context, serials [][]byte) error {
 func newestCRLs(chain *ca.Chain, candidates [][]byte) (text []byte) {
 	newest := map[*x509.Certificate]*x509.RevocationList{}
 	for _, der := range candidates {
-		crl, err := x509.ParseRevocationList(der)
+		crl, err := ca.ParseCRL(der)
 		if err != nil || crl.Number == nil {
 			continue
 		}

@@ -24,7 +24,7 @@ var ErrOutOfDate = errors.New("its certificate is not valid now")
 // the pinned CA, and returns the path from that certificate to the root.
 func verifyAuthority(presented []*x509.Certificate, pinned pin.Pin) ([]*x509.Certificate, error) {
 	// The server sends its path first, and then the succession.
-	end := slices.IndexFunc(presented, func(cert *x509.Certificate) bool { return ca.IssuedBy(cert, cert) })
+	end := slices.IndexFunc(presented, ca.IsRoot)
 	if end < 1 || len(presented) > maxPresented {
 		return nil, errForeign
 	}
@@ -42,12 +42,7 @@ func verifyAuthority(presented []*x509.Certificate, pinned pin.Pin) ([]*x509.Cer
 		return nil, fmt.Errorf("%w: it holds from %s to %s, and this machine's clock says %s; check the clocks of both machines", ErrOutOfDate,
 			leaf.NotBefore.Format(time.RFC3339), leaf.NotAfter.Format(time.RFC3339), now.UTC().Format(time.RFC3339))
 	}
-	roots, intermediates := x509.NewCertPool(), x509.NewCertPool()
-	roots.AddCert(root)
-	for _, cert := range presented[1:end] {
-		intermediates.AddCert(cert)
-	}
-	if _, err := leaf.Verify(x509.VerifyOptions{Roots: roots, Intermediates: intermediates}); err != nil {
+	if err := ca.VerifyPath(presented[:end+1], x509.ExtKeyUsageServerAuth, time.Now()); err != nil {
 		return nil, fmt.Errorf("its certificate does not verify (%w); check the address, and the clocks of both machines", err)
 	}
 	return presented[:end+1], nil

@@ -77,14 +77,14 @@ func (a Archive) InToken() bool { return a[archivedKeys+tokenFile] != nil }
 func (a Archive) Encrypted() bool { return a[archivedKeys+checkName+keySuffix] != nil }
 
 // Check sees that the archive holds only key files, and one for each issuer:
-// the right one, as far as can be told without a secret.
-func (a Archive) Check(issuerIDs []string) error {
+// the right one, as far as can be told without a secret. An old backup lists no publicKeys.
+func (a Archive) Check(issuerIDs []string, publicKeys [][]byte) error {
 	for name := range a {
 		if name != archivedRoot && !archivedKey.MatchString(name) {
 			return fmt.Errorf("%q is no key file", name)
 		}
 	}
-	for _, id := range issuerIDs {
+	for i, id := range issuerIDs {
 		name := archivedKeys + id + keySuffix
 		key, err := keyfile.Parse(a[name])
 		switch {
@@ -96,7 +96,8 @@ func (a Archive) Check(issuerIDs []string) error {
 			return fmt.Errorf("%s: %w", name, err)
 		}
 		spki, err := x509.MarshalPKIXPublicKey(key.Public())
-		if err != nil || ca.IssuerID(&x509.Certificate{RawSubjectPublicKeyInfo: spki}) != id {
+		listed := i < len(publicKeys) && bytes.Equal(publicKeys[i], spki)
+		if err != nil || !listed && ca.IssuerID(&x509.Certificate{RawSubjectPublicKeyInfo: spki}) != id {
 			return fmt.Errorf("%s is not the key of that CA", name)
 		}
 	}

@@ -4,7 +4,10 @@ package keyfile
 import (
 	"crypto"
 	"crypto/rand"
+	"crypto/rsa"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -50,6 +53,9 @@ func Decrypt(text []byte, passphrase string) (crypto.Signer, error) {
 			}
 			options = append(options, pemutil.WithPassword([]byte(passphrase)))
 		}
+		if key := parsePSS(block.Bytes); key != nil {
+			return key, nil
+		}
 		key, err := pemutil.Parse(pem.EncodeToMemory(block), options...)
 		switch signer, ok := key.(crypto.Signer); {
 		case ok && err == nil:
@@ -61,6 +67,20 @@ func Decrypt(text []byte, passphrase string) (crypto.Signer, error) {
 		}
 	}
 	return nil, errors.New("it holds no readable private key in PEM; restore the file from a copy")
+}
+
+// parsePSS returns an RSA key that PKCS#8 marks as being for PSS alone, which Go does not read, or nil.
+func parsePSS(der []byte) *rsa.PrivateKey {
+	var wrapped struct {
+		Version   int
+		Algorithm pkix.AlgorithmIdentifier
+		Key       []byte
+	}
+	if _, err := asn1.Unmarshal(der, &wrapped); err != nil || wrapped.Algorithm.Algorithm.String() != "1.2.840.113549.1.1.10" {
+		return nil
+	}
+	key, _ := x509.ParsePKCS1PrivateKey(wrapped.Key)
+	return key
 }
 
 // Read reads a key file. If there is none, the error matches fs.ErrNotExist.

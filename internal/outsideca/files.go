@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/textfile"
@@ -66,7 +65,7 @@ func certificatesFromPEM(text []byte) ([]*x509.Certificate, error) {
 	// Windows labels PKCS#7 as a certificate, so the label tells nothing.
 	if block, _ := pem.Decode(textfile.Normalize(text)); block != nil {
 		if certs := unwrapPKCS7(block.Bytes); certs != nil {
-			return x509.ParseCertificates(certs)
+			return certificatesFromDER(certs)
 		}
 	}
 	return ca.ParseCertificates(text)
@@ -79,7 +78,11 @@ func certificatesFromDER(der []byte) ([]*x509.Certificate, error) {
 	if certs := unwrapPKCS7(der); certs != nil {
 		der = certs
 	}
-	return x509.ParseCertificates(der)
+	certs, err := x509.ParseCertificates(der)
+	if err != nil {
+		return nil, err
+	}
+	return ca.ParseCertificates(ca.EncodeCertificates(certs...))
 }
 
 // unwrapPKCS7 returns the certificates of a .p7b file, or nil if der is not one.
@@ -101,14 +104,10 @@ func unwrapPKCS7(der []byte) []byte {
 // ReadCRLs reads the lists in files of PEM or DER.
 func ReadCRLs(paths []string) ([]*x509.RevocationList, error) {
 	crls, err := readAll(paths, ca.ParseCRLs, crlsFromDER)
-	switch {
-	case err == nil:
-		return crls, nil
-	case strings.Contains(err.Error(), "unsupported crl version"):
-		return nil, fmt.Errorf("%w; have the CA sign one of version 2, as OpenSSL does once crlnumber is set in its configuration", err)
-	default:
+	if err != nil {
 		return nil, fmt.Errorf("%w; give CRLs in PEM or DER", err)
 	}
+	return crls, nil
 }
 
 func crlsFromDER(der []byte) (crls []*x509.RevocationList, err error) {
@@ -116,7 +115,7 @@ func crlsFromDER(der []byte) (crls []*x509.RevocationList, err error) {
 		return nil, errEmpty
 	}
 	for len(bytes.TrimSpace(der)) > 0 {
-		crl, err := x509.ParseRevocationList(der)
+		crl, err := ca.ParseCRL(der)
 		if err != nil {
 			return nil, err
 		}

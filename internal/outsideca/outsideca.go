@@ -2,7 +2,6 @@
 package outsideca
 
 import (
-	"cmp"
 	"crypto"
 	"crypto/x509"
 	"errors"
@@ -86,7 +85,7 @@ func pathOf(key crypto.Signer, certs []*x509.Certificate, now time.Time) ([]*x50
 func checkCA(cert *x509.Certificate, now time.Time) error {
 	const usage = x509.KeyUsageCertSign | x509.KeyUsageCRLSign
 	switch name := cert.Subject.CommonName; {
-	case !cert.IsCA:
+	case !ca.IsCA(cert):
 		return fmt.Errorf("the certificate of %q is not a CA's; have it signed again with basicConstraints=critical,CA:TRUE", name)
 	case cert.KeyUsage != 0 && cert.KeyUsage&usage != usage:
 		return fmt.Errorf("the CA %q may not sign both certificates and CRLs; have it signed again with keyUsage=critical,digitalSignature,keyCertSign,cRLSign", name)
@@ -105,19 +104,11 @@ func chooseCRLs(chain *ca.Chain, crls []*x509.RevocationList, now time.Time) (ch
 		if len(own) == 0 {
 			return nil, fmt.Errorf("no CRL of --crl was signed by %q, and agents need one for every CA; add a current one", cert.Subject.CommonName)
 		}
-		newest := slices.MaxFunc(own, compareAge)
+		newest := slices.MaxFunc(own, ca.CompareCRLs)
 		if err := chain.CheckCRL(newest, now); err != nil {
 			return nil, fmt.Errorf("the CRL of %q %w", cert.Subject.CommonName, err)
 		}
 		chosen = append(chosen, newest)
 	}
 	return chosen, nil
-}
-
-func compareAge(a, b *x509.RevocationList) int {
-	byDate := a.ThisUpdate.Compare(b.ThisUpdate)
-	if a.Number == nil || b.Number == nil {
-		return byDate
-	}
-	return cmp.Or(a.Number.Cmp(b.Number), byDate)
 }

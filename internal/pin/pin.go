@@ -27,7 +27,7 @@ type Pin = [sha256.Size]byte
 const linkTTL = 24 * time.Hour
 
 // fleetRoot matches the names that fleetpki and Puppet give a root which they make for
-// one CA. A root signs its own name, so no CA under it can change the outcome.
+// one CA. The root signs that name into each CA under it, so none of them can change the outcome.
 var fleetRoot = regexp.MustCompile(`^(fleetpki root [a-z2-7]{8}|Puppet (Enterprise )?Root CA: .+|Puppet CA: .+|Puppet Enterprise CA generated .+)$`)
 
 // GuestName is the name that `init --csr` asks for, given the id of the new key. It marks
@@ -69,12 +69,9 @@ func Names(p Pin, root, issuer *x509.Certificate, shown []*x509.Certificate) boo
 		line = append(line, root)
 	}
 	for _, cert := range shown {
-		signed := func(by *x509.Certificate) bool {
-			return by.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature) == nil
-		}
 		// A CA is no link, whatever name it asked its parent for.
 		isLink := !cert.IsCA && certuri.Has(cert, certuri.Successor())
-		if ofPair(root, cert) == p || isLink && len(line) > 0 && signed(line[len(line)-1]) {
+		if ofPair(root, cert) == p || isLink && len(line) > 0 && ca.SignedBy(cert, line[len(line)-1]) {
 			line = append(line, cert)
 		}
 	}

@@ -150,11 +150,13 @@ func (c *Certificates) TLSConfigWithSuccession() *tls.Config {
 		MinVersion: tls.VersionTLS12,
 		GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
 			config, err := c.currentConfig()
-			succession := c.trust().Succession
-			if err != nil || len(succession) == 0 {
-				return config, err
+			if err != nil {
+				return nil, err
 			}
+			succession := c.trust().Succession
 			config = config.Clone()
+			// crypto/tls can verify all that we issue, and its alert then tells the client why it was refused.
+			config.ClientAuth, config.VerifyConnection = tls.VerifyClientCertIfGiven, nil
 			config.Certificates = slices.Clone(config.Certificates)
 			for i := range config.Certificates {
 				cert := &config.Certificates[i]
@@ -190,8 +192,14 @@ func (c *Certificates) currentConfig() (*tls.Config, error) {
 	c.chain, c.config = trust.Chain, &tls.Config{
 		MinVersion:   tls.VersionTLS12,
 		Certificates: certs,
-		ClientAuth:   tls.VerifyClientCertIfGiven,
+		ClientAuth:   tls.RequestClientCert,
 		ClientCAs:    trust.ClientCAs,
+		VerifyConnection: func(conn tls.ConnectionState) error {
+			if len(conn.PeerCertificates) == 0 {
+				return nil
+			}
+			return c.trust().Verify(conn.PeerCertificates[0], x509.ExtKeyUsageClientAuth, time.Now())
+		},
 	}
 	return c.config, nil
 }

@@ -61,7 +61,7 @@ func (v *View) checkHost(host *pb.Host, now time.Time) error {
 
 func (v *View) checkCRL(chain *ca.Chain, cert *x509.Certificate, held *List, ours bool, now time.Time) error {
 	id, name := ca.IssuerID(cert), cert.Subject.CommonName
-	list, err := x509.ParseRevocationList(held.Raw)
+	list, err := ca.ParseCRL(held.Raw)
 	if err != nil || !cert.Equal(chain.IssuerOfCRL(list)) {
 		return faultf(0, "the CRL of %q does not carry its signature", name)
 	}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -11,6 +12,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -28,11 +31,18 @@ type Trust struct {
 	Succession []*x509.Certificate
 	// ClientCAs holds the Issuers. A root above them may have other children.
 	ClientCAs *x509.CertPool
+	// issued has the issuer of each certificate that was shown lately, by the certificate's SHA-256.
+	issued *lru.Cache[[sha256.Size]byte, *x509.Certificate]
 	// Bundle and CRLs are PEM, in the same order.
 	Bundle, CRLs Document
 	// Lists are the CRLs by issuer id.
 	Lists      map[string]*List
 	Generation uint64
+}
+
+// ServerNames returns those of a frontend's names that the CA which signs now may certify.
+func (t *Trust) ServerNames(frontend *pb.Grant) ca.AltNames {
+	return t.Chain.Permitted(t.Issuers[0], ca.SortAltNames(append([]string{frontend.GetName()}, frontend.GetAltNames()...)))
 }
 
 // List is a CRL without its entries, which would only take up memory.
@@ -154,13 +164,17 @@ func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error)
 // of a Trust can tell by the pointer that only the CRLs changed.
 func (t *Trust) setChain(chain *pb.Chain, previous *Trust) (err error) {
 	if previous != nil && previous.hasChain(chain) {
-		t.Chain, t.Issuers, t.Succession, t.ClientCAs = previous.Chain, previous.Issuers, previous.Succession, previous.ClientCAs
+		t.Chain, t.Issuers, t.Succession = previous.Chain, previous.Issuers, previous.Succession
+		t.ClientCAs, t.issued = previous.ClientCAs, previous.issued
 		return nil
 	}
 	if t.Chain, err = ca.ParseChain(chain.GetBundle()); err != nil {
 		return err
 	}
 	if t.Succession, err = x509.ParseCertificates(slices.Concat(chain.GetSuccession()...)); err != nil {
+		return err
+	}
+	if t.issued, err = lru.New[[sha256.Size]byte, *x509.Certificate](shownCertificates); err != nil {
 		return err
 	}
 	t.ClientCAs = x509.NewCertPool()
@@ -170,7 +184,7 @@ func (t *Trust) setChain(chain *pb.Chain, previous *Trust) (err error) {
 			return fmt.Errorf("issuer %s is not in the bundle", id)
 		}
 		t.Issuers = append(t.Issuers, issuer)
-		t.ClientCAs.AddCert(issuer)
+		t.ClientCAs.AddCert(Anchor(issuer))
 	}
 	if len(t.Issuers) == 0 {
 		return errors.New("it has no issuer")

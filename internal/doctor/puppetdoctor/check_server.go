@@ -1,7 +1,6 @@
 package puppetdoctor
 
 import (
-	"bytes"
 	"crypto/x509"
 	"fmt"
 	"net"
@@ -81,7 +80,7 @@ func (e *exam) untrusted(s *server, path []*x509.Certificate) *doctor.Finding {
 		return strayCAService(s)
 	}
 	if !e.bundle.anchors(pathOf(s.leaf(), e.now, e.bundle, s.chain, e.authority.bundle)) {
-		namesake := func(held *x509.Certificate) bool { return bytes.Equal(held.RawSubject, last.RawIssuer) }
+		namesake := func(held *x509.Certificate) bool { return ca.SameName(held.RawSubject, last.RawIssuer) }
 		if e.authority.bundle != nil || len(path) > 1 || isRoot(last) || s.bundle.related(s.chain) ||
 			last.Issuer.CommonName == "Puppet CA: "+last.Subject.CommonName || slices.ContainsFunc(e.bundle, namesake) {
 			return e.ownCA(s, path)

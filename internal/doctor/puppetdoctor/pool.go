@@ -1,7 +1,6 @@
 package puppetdoctor
 
 import (
-	"bytes"
 	"crypto/x509"
 	"slices"
 	"time"
@@ -15,7 +14,10 @@ const maxPath = 10
 // pool is a set of certificates. Unlike a ca.Chain it may be broken in any way.
 type pool []*x509.Certificate
 
-func isRoot(cert *x509.Certificate) bool { return ca.IssuedBy(cert, cert) }
+// isRoot takes a server's self-signed certificate too, but not one that merely has its issuer's name, as under the oldest CAs.
+func isRoot(cert *x509.Certificate) bool {
+	return ca.IsRoot(cert) && (ca.IsCA(cert) || ca.SignedBy(cert, cert))
+}
 
 func current(cert *x509.Certificate, now time.Time) bool {
 	return !now.Before(cert.NotBefore) && !now.After(cert.NotAfter)
@@ -24,8 +26,7 @@ func current(cert *x509.Certificate, now time.Time) bool {
 // issuerOf prefers a current certificate, since a bundle may hold a CA both expired and extended.
 func (p pool) issuerOf(cert *x509.Certificate, now time.Time) (issuer *x509.Certificate) {
 	for _, candidate := range p {
-		keyIDDiffers := len(cert.AuthorityKeyId) > 0 && len(candidate.SubjectKeyId) > 0 && !bytes.Equal(cert.AuthorityKeyId, candidate.SubjectKeyId)
-		if candidate.IsCA && !keyIDDiffers && ca.IssuedBy(cert, candidate) && (issuer == nil || !current(issuer, now)) {
+		if ca.IsCA(candidate) && ca.PointsAt(cert, candidate) && ca.IssuedBy(cert, candidate) && (issuer == nil || !current(issuer, now)) {
 			issuer = candidate
 		}
 	}
@@ -77,8 +78,7 @@ type crlSet []*x509.RevocationList
 // of returns the newest CRL that issuer signed, or nil.
 func (s crlSet) of(issuer *x509.Certificate) (newest *x509.RevocationList) {
 	for _, crl := range s {
-		if issuer.CheckSignature(crl.SignatureAlgorithm, crl.RawTBSRevocationList, crl.Signature) == nil &&
-			(newest == nil || crl.ThisUpdate.After(newest.ThisUpdate)) {
+		if ca.CRLSignedBy(crl, issuer) && (newest == nil || crl.ThisUpdate.After(newest.ThisUpdate)) {
 			newest = crl
 		}
 	}
@@ -88,9 +88,8 @@ func (s crlSet) of(issuer *x509.Certificate) (newest *x509.RevocationList) {
 // revokedIn returns the first certificate of a path that a CRL of any set lists, or nil.
 func revokedIn(path []*x509.Certificate, sets ...crlSet) *x509.Certificate {
 	for i := 1; i < len(path); i++ {
-		listed := func(entry x509.RevocationListEntry) bool { return entry.SerialNumber.Cmp(path[i-1].SerialNumber) == 0 }
 		for _, set := range sets {
-			if crl := set.of(path[i]); crl != nil && slices.ContainsFunc(crl.RevokedCertificateEntries, listed) {
+			if crl := set.of(path[i]); crl != nil && ca.Lists(crl, path[i-1]) {
 				return path[i-1]
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"time"
 
 	"github.com/fleetpki/fleetpki/internal/finding"
 )
@@ -57,7 +58,7 @@ func (f *Front) verifyCompiler(ctx context.Context, seen tls.ConnectionState) (e
 	if trust == nil {
 		return errors.New("this frontend has no CA bundle yet")
 	}
-	if seen.VerifiedChains, err = leaf.Verify(x509.VerifyOptions{Roots: trust.ClientCAs, DNSName: f.opts.Upstream.Hostname()}); err != nil {
+	if err := errors.Join(trust.Verify(leaf, x509.ExtKeyUsageServerAuth, time.Now()), leaf.VerifyHostname(f.opts.Upstream.Hostname())); err != nil {
 		return err
 	}
 	_, err = f.opts.Identify(ctx, &seen)

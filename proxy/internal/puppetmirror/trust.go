@@ -125,7 +125,7 @@ func (m *Mirror) readCRLs(trust *state.Trust, bundle bundleFile) (held crlFile, 
 }
 
 func signedByAny(list *x509.RevocationList, certs []*x509.Certificate) bool {
-	return slices.ContainsFunc(certs, func(cert *x509.Certificate) bool { return list.CheckSignatureFrom(cert) == nil })
+	return slices.ContainsFunc(certs, func(cert *x509.Certificate) bool { return ca.CRLSignedBy(list, cert) })
 }
 
 // remember keeps the newest list of an issuer, and reports whether this one is older.

@@ -137,9 +137,9 @@ func replaced(v *state.View, trust *state.Trust, held *pb.CRL, undone *pb.Undone
 	if bytes.Equal(next.Raw, held.GetDer()) {
 		return true
 	}
-	old, oldErr := x509.ParseRevocationList(held.GetDer())
-	list, err := x509.ParseRevocationList(next.Raw)
-	if oldErr != nil || err != nil || old.Number != nil && (list.Number == nil || list.Number.Cmp(old.Number) <= 0) {
+	old, oldErr := ca.ParseCRL(held.GetDer())
+	list, err := ca.ParseCRL(next.Raw)
+	if oldErr != nil || err != nil || ca.CompareCRLs(list, old) <= 0 {
 		return false
 	}
 	if !slices.Contains(v.Chain().GetIssuerIds(), id) {

@@ -123,7 +123,10 @@ type BackupHeader struct {
 	// The names of the authority's server certificate.
 	Names []string `protobuf:"bytes,5,rep,name=names,proto3" json:"names,omitempty"`
 	// The release that wrote it.
-	Version       string `protobuf:"bytes,6,opt,name=version,proto3" json:"version,omitempty"`
+	Version string `protobuf:"bytes,6,opt,name=version,proto3" json:"version,omitempty"`
+	// The public key of each of issuer_ids as a key file yields it, in DER. An id is
+	// the hash of the key as its certificate has it, which differs for RSA-PSS.
+	IssuerKeys    [][]byte `protobuf:"bytes,7,rep,name=issuer_keys,json=issuerKeys,proto3" json:"issuer_keys,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -198,6 +201,13 @@ func (x *BackupHeader) GetVersion() string {
 		return x.Version
 	}
 	return ""
+}
+
+func (x *BackupHeader) GetIssuerKeys() [][]byte {
+	if x != nil {
+		return x.IssuerKeys
+	}
+	return nil
 }
 
 // StoreEntry is one key of the store, with its value.
@@ -707,7 +717,7 @@ const file_fleetpki_v1_backup_proto_rawDesc = "" +
 	"\vDumpRequest\"t\n" +
 	"\fDumpResponse\x121\n" +
 	"\x06header\x18\x01 \x01(\v2\x19.fleetpki.v1.BackupHeaderR\x06header\x121\n" +
-	"\aentries\x18\x02 \x03(\v2\x17.fleetpki.v1.StoreEntryR\aentries\"\xd4\x01\n" +
+	"\aentries\x18\x02 \x03(\v2\x17.fleetpki.v1.StoreEntryR\aentries\"\xf5\x01\n" +
 	"\fBackupHeader\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x04R\brevision\x12)\n" +
@@ -715,7 +725,9 @@ const file_fleetpki_v1_backup_proto_rawDesc = "" +
 	"\n" +
 	"issuer_ids\x18\x04 \x03(\tR\tissuerIds\x12\x14\n" +
 	"\x05names\x18\x05 \x03(\tR\x05names\x12\x18\n" +
-	"\aversion\x18\x06 \x01(\tR\aversion\"4\n" +
+	"\aversion\x18\x06 \x01(\tR\aversion\x12\x1f\n" +
+	"\vissuer_keys\x18\a \x03(\fR\n" +
+	"issuerKeys\"4\n" +
 	"\n" +
 	"StoreEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x14\n" +
