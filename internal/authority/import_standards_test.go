@@ -1,0 +1,224 @@
+package authority_test
+
+import (
+	"bytes"
+	"crypto"
+	"crypto/rand"
+	"crypto/rsa"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
+	"math/big"
+	"net/http"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
+)
+
+// These are CAs that Go's own reader gets wrong. test/interop has OpenSSL and Java judge many more.
+
+// newOldIntermediate keeps a CA directory as `puppetserver ca setup` makes one.
+func newOldIntermediate(t *testing.T, rootKey crypto.Signer, change ...func(*x509.Certificate)) *oldCA {
+	root := newOldCA(t, rootKey, func(c *x509.Certificate) { c.Subject.CommonName = "Puppet Root CA: old" })
+	o := &oldCA{t: t, path: t.TempDir(), key: fleettest.NewKey(t), next: 3}
+	o.cert = root.issue("Puppet CA: old", o.key.Public(), append([]func(*x509.Certificate){func(c *x509.Certificate) {
+		c.IsCA, c.BasicConstraintsValid, c.NotAfter = true, true, root.cert.NotAfter
+	}}, change...)...)
+	o.put(cadir.BundleFile, ca.EncodeCertificates(o.cert, root.cert))
+	o.signCRL()
+	var crls []byte
+	for _, dir := range []string{o.path, root.path} {
+		text, err := os.ReadFile(filepath.Join(dir, cadir.CRLFile))
+		require.NoError(t, err)
+		crls = append(crls, text...)
+	}
+	o.put(cadir.CRLFile, crls)
+	require.NoError(t, keyfile.Write(filepath.Join(o.path, cadir.KeyFile), o.key))
+	require.NoError(t, keyfile.Write(filepath.Join(o.path, cadir.RootKeyFile), rootKey))
+	return o
+}
+
+func serveImported(t *testing.T, o *oldCA, names ...string) (*fleettest.Authority, authority.PuppetImport) {
+	t.Helper()
+	opts := o.options(filepath.Join(t.TempDir(), "data"))
+	opts.Names = names
+	result, err := authority.ImportPuppet(t.Context(), opts)
+	require.NoError(t, err)
+	return fleettest.ServeAuthority(t, opts.Dir), result
+}
+
+func extendWithRootKey(t *testing.T, a *fleettest.Authority, ttl time.Duration) {
+	t.Helper()
+	chain := chainIn(t, a.Dir)
+	key, err := keyfile.Read(datadir.Dir(a.Dir).RootKey())
+	require.NoError(t, err)
+	root, err := ca.NewIssuer(chain[1], key)
+	require.NoError(t, err)
+	root, under, err := root.Extend(chain[:1], time.Now(), ttl)
+	require.NoError(t, err)
+	require.Len(t, under, 1)
+	_, err = caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: &pb.Signed{Certificates: [][]byte{under[0].Raw, root.Certificate().Raw}}})
+	require.NoError(t, err)
+}
+
+func TestAHostThatSpellsItsIssuerOtherwiseIsOurs(t *testing.T) {
+	t.Parallel()
+	o, key := newOldCA(t, fleettest.NewKey(t)), fleettest.NewKey(t)
+	spelled := *o.cert
+	var err error
+	spelled.RawSubject, err = asn1.Marshal(pkix.RDNSequence{{{
+		Type: asn1.ObjectIdentifier{2, 5, 4, 3}, Value: asn1.RawValue{Tag: asn1.TagUTF8String, Bytes: []byte(" puppet  ca: OLD")},
+	}}})
+	require.NoError(t, err)
+	o.cert = &spelled
+	host := o.issue("web1", key.Public())
+	o.put("signed/web1.pem", ca.EncodeCertificates(host))
+	a, _ := serveImported(t, o)
+
+	config := a.TLS()
+	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		return &tls.Certificate{Certificate: [][]byte{host.Raw}, PrivateKey: key}, nil
+	}
+	renew := func() int {
+		client := http.Client{Transport: &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}}
+		request, err := http.NewRequestWithContext(t.Context(), http.MethodPost, "https://"+a.PuppetAddress+"/puppet-ca/v1/certificate_renewal", nil)
+		require.NoError(t, err)
+		reply, err := client.Do(request)
+		require.NoError(t, err)
+		require.NoError(t, reply.Body.Close())
+		return reply.StatusCode
+	}
+	assert.Equal(t, http.StatusOK, renew())
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: exactly("web1")}))
+	assert.Equal(t, http.StatusForbidden, renew())
+}
+
+func TestALiveHostKeepsItsNameWhateverBecameOfItsFile(t *testing.T) {
+	t.Parallel()
+	o := newOldCA(t, fleettest.NewKey(t))
+	// Go reads no PrintableString with an underscore. This one has no line in the inventory either.
+	unreadable := o.issue("odd-name", fleettest.NewKey(t).Public())
+	o.put("signed/odd_name.pem", ca.EncodeCertificate(bytes.ReplaceAll(unreadable.Raw, []byte("odd-name"), []byte("odd_name"))))
+	o.inventory = ""
+	lost := o.issue("lost", fleettest.NewKey(t).Public())
+	a, _ := serveImported(t, o)
+
+	for name, cert := range map[string]*x509.Certificate{"odd_name": unreadable, "lost": lost} {
+		ask := func() fleettest.Reply { return a.Puppet().Submit(name, fleettest.CSR(t, name, fleettest.NewKey(t))) }
+		assert.Contains(t, ask().Body, "fleetpki clean "+name)
+		outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: exactly(name)}))
+		assert.True(t, a.Puppet().Lists(cert))
+		assert.Equal(t, http.StatusBadRequest, ask().Status, "a revoked name stays taken")
+		outcomes(t)(a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: exactly(name)}))
+		assert.Equal(t, http.StatusOK, ask().Status)
+	}
+}
+
+func TestNoExtensionStrandsAHostThatNamesItsCAsSerial(t *testing.T) {
+	t.Parallel()
+	o := newOldIntermediate(t, fleettest.NewKey(t))
+	id, err := asn1.Marshal(struct {
+		Serial *big.Int `asn1:"tag:2"`
+	}{o.cert.SerialNumber})
+	require.NoError(t, err)
+	host := o.sign("web1", func(c *x509.Certificate) {
+		c.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{2, 5, 29, 35}, Value: id}}
+	})
+	a, _ := serveImported(t, o)
+
+	_, err = caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: outsideRoot(t, a, false, func(*x509.Certificate) {})})
+	requireKind(t, err, errkind.Conflict, "with the serial 0x2")
+	_, err = caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: outsideRoot(t, a, false, func(c *x509.Certificate) { c.SerialNumber = big.NewInt(2) })})
+	require.NoError(t, err)
+
+	extendWithRootKey(t, a, 30*365*day)
+	issuer := chainIn(t, a.Dir)[0]
+	assert.True(t, issuer.NotAfter.After(o.cert.NotAfter))
+	assert.Equal(t, o.cert.SerialNumber, issuer.SerialNumber)
+	assert.True(t, ca.PointsAt(host, issuer))
+}
+
+func TestAWeakCAIsNamedUntilItIsMended(t *testing.T) {
+	t.Parallel()
+	weak := func(a *fleettest.Authority) (texts string) {
+		status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+		require.NoError(t, err)
+		for _, f := range status.GetFindings() {
+			if f.GetCode() == "ca-weak" {
+				texts += f.GetCause() + "; " + f.GetFix()
+			}
+		}
+		return texts
+	}
+	a, result := serveImported(t, newOldIntermediate(t, fleettest.NewKey(t), func(c *x509.Certificate) { c.SignatureAlgorithm = x509.ECDSAWithSHA1 }))
+	assert.Contains(t, findingCodes(result), "weak-ca")
+	assert.Regexp(t, "SHA-1.*`fleetpki ca extend`", weak(a))
+	extendWithRootKey(t, a, day)
+	assert.Empty(t, weak(a))
+
+	short, err := rsa.GenerateKey(rand.Reader, 1024)
+	require.NoError(t, err)
+	a, _ = serveImported(t, newOldCA(t, short))
+	assert.Regexp(t, "rsa-1024.*make a new CA", weak(a))
+}
+
+func TestAnImportStopsAtACAThatWouldLockTheAdminOut(t *testing.T) {
+	t.Parallel()
+	for want, change := range map[string]func(*x509.Certificate){
+		"key usage":          func(c *x509.Certificate) { c.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth} },
+		"is valid only from": func(c *x509.Certificate) { c.NotBefore = time.Now().Add(day) },
+		"critical extension": func(c *x509.Certificate) {
+			c.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{1, 2, 3}, Critical: true, Value: asn1.NullBytes}}
+		},
+		"use names in example.org": func(c *x509.Certificate) { c.PermittedDNSDomains = []string{"example.org"} },
+	} {
+		opts := newOldIntermediate(t, fleettest.NewKey(t), change).options(filepath.Join(t.TempDir(), "data"))
+		opts.Names = []string{"puppet.example.com"}
+		_, err := authority.ImportPuppet(t.Context(), opts)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
+func TestWhatWeSignStaysInsideTheNameConstraints(t *testing.T) {
+	t.Parallel()
+	o := newOldIntermediate(t, fleettest.NewKey(t), func(c *x509.Certificate) {
+		c.PermittedDNSDomains, c.PermittedURIDomains = []string{"example.org"}, []string{".example.org"}
+	})
+	a, result := serveImported(t, o, "ca.example.org")
+	assert.NotContains(t, result.Names, "localhost")
+	// crypto/x509 is the judge here.
+	options := x509.VerifyOptions{Roots: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
+	options.Roots.AddCert(o.cert)
+
+	conn, dir := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "salt1", AltNames: []string{"localhost", "salt.example.org"}})
+	csr, err := keyfile.Request(fleettest.NewKey(t))
+	require.NoError(t, err)
+	reply, err := pb.NewFrontendServiceClient(conn).CertifyListener(t.Context(), &pb.CertifyListenerRequest{Csr: csr})
+	require.NoError(t, err)
+	listener, err := x509.ParseCertificate(reply.GetCertificate())
+	require.NoError(t, err)
+	assert.Equal(t, []string{"salt.example.org"}, listener.DNSNames)
+	for _, cert := range []*x509.Certificate{listener, fleettest.Credentials(t, dir, pb.Role_ROLE_FRONTEND).Leaf, a.Enrol("web1.example.org").Leaf} {
+		_, err := cert.Verify(options)
+		require.NoError(t, err)
+	}
+
+	require.Equal(t, http.StatusOK, a.Puppet().Submit("web2.example.com", fleettest.CSR(t, "web2.example.com", fleettest.NewKey(t))).Status)
+	signed := outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: exactly("web2.example.com")}))
+	assert.Contains(t, signed[0].GetMessage(), "name constraints do not allow web2.example.com")
+	assert.Equal(t, pb.State_STATE_REQUESTED, hostStates(t, a)["web2.example.com"])
+}
