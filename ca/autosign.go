@@ -1,6 +1,7 @@
 package ca
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -95,7 +96,8 @@ func (a *Autosign) Problems() []error {
 	}
 	var problems []error
 	for _, line := range patterns.ignored {
-		problems = append(problems, errkind.WithFix("write one certname, *.DOMAIN or * alone on a line", "%s line %d, %.100q, is ignored", a.path, line.Number, line.Text))
+		problems = append(problems, cmp.Or(line.Check(a.path),
+			errkind.WithFix("write one certname, *.DOMAIN or * alone on a line", "%s line %d, %.100q, is ignored", a.path, line.Number, line.Text)))
 	}
 	return problems
 }

@@ -5,10 +5,13 @@ import (
 	"crypto/x509"
 	"encoding/base64"
 	"errors"
+	"io"
 	"regexp"
 	"strings"
 
 	"golang.org/x/crypto/ssh"
+
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 const (
@@ -36,8 +39,10 @@ var (
 // different things, and encoding/pem others again, so this allows only layouts
 // in which all of them find either the same key or none.
 func decode(text string) (*rsa.PublicKey, spelling, error) {
-	text, hasBOM := strings.CutPrefix(trim(text), "\ufeff")
-	text = trim(text)
+	// The text is valid UTF-8, so decoding can only take a mark off it. Line endings stay, as they matter to Salt.
+	decoded, _ := io.ReadAll(textfile.Decode(strings.NewReader(trim(text))))
+	hasBOM := len(decoded) < len(trim(text))
+	text = trim(string(decoded))
 	sshKeys := len(sshType.FindAllStringIndex(text, 2))
 	decodeForm := decodePEM
 	switch {

@@ -18,6 +18,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 const backupPassphraseVariable = "FLEETPKI_BACKUP_PASSPHRASE" //nolint:gosec // Only its name.
@@ -63,7 +64,7 @@ func hasBackupPassphrase(c *cli.Context) bool {
 func backupPassphrase(c *cli.Context, otherwise string) (passphrase string, asked bool, err error) {
 	switch passphrase = secretVariable(backupPassphraseVariable); {
 	case c.IsSet("passphrase-file"):
-		if passphrase, err = custody.ReadSecret(c.String("passphrase-file")); err != nil {
+		if passphrase, err = textfile.ReadSecret(c.String("passphrase-file")); err != nil {
 			err = fmt.Errorf("--passphrase-file: %w", err)
 		}
 		return passphrase, false, err
@@ -78,14 +79,22 @@ func backupPassphrase(c *cli.Context, otherwise string) (passphrase string, aske
 
 func newBackupPassphrase(c *cli.Context) (string, error) {
 	passphrase, asked, err := backupPassphrase(c, ", or leave the keys out with --no-keys")
-	if err != nil || !asked {
-		return passphrase, err
+	if err != nil {
+		return "", err
 	}
-	again, err := askSecret(c, "The same again")
-	if err == nil && (again != passphrase || passphrase == "") {
-		err = errors.New("the passphrases differ or are empty, so no backup was made")
+	if asked {
+		again, err := askSecret(c, "The same again")
+		if err != nil {
+			return "", err
+		}
+		if again != passphrase || passphrase == "" {
+			return "", errors.New("the passphrases differ or are empty, so no backup was made")
+		}
 	}
-	return passphrase, err
+	if passphrase, err = textfile.NewSecret(passphrase); err != nil {
+		return "", fmt.Errorf("the backup's passphrase: %w", err)
+	}
+	return passphrase, nil
 }
 
 func takeBackup(c *cli.Context) (err error) {

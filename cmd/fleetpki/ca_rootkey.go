@@ -9,6 +9,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // rootKeyFlags are for the commands that call openRootKey.
@@ -39,7 +40,7 @@ func openRootKey(c *cli.Context) (crypto.Signer, error) {
 		return nil, err
 	}
 	if c.IsSet("root-passphrase-file") {
-		if secrets.Passphrase, err = custody.ReadSecret(c.String("root-passphrase-file")); err != nil {
+		if secrets.Passphrase, err = textfile.ReadSecret(c.String("root-passphrase-file")); err != nil {
 			return nil, fmt.Errorf("--root-passphrase-file: %w", err)
 		}
 	}

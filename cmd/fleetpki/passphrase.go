@@ -9,6 +9,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 type passphraseJSON struct {
@@ -82,7 +83,7 @@ func newPassphrase(c *cli.Context) (string, error) {
 	if !c.IsSet("new-passphrase-file") {
 		return askNewPassphrase(c, "--new-passphrase-file or --remove")
 	}
-	passphrase, err := custody.ReadSecret(c.String("new-passphrase-file"))
+	passphrase, err := textfile.ReadSecret(c.String("new-passphrase-file"))
 	if err != nil {
 		return "", fmt.Errorf("--new-passphrase-file: %w", err)
 	}

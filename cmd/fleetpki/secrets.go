@@ -15,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 const (
@@ -47,7 +48,7 @@ func keySecrets(c *cli.Context) (_ *custody.Secrets, err error) {
 		}
 	}
 	if path := cmp.Or(c.String("key-passphrase-file"), os.Getenv(passphraseFileVariable)); path != "" {
-		if secrets.Passphrase, err = custody.ReadSecret(path); err != nil {
+		if secrets.Passphrase, err = textfile.ReadSecret(path); err != nil {
 			return nil, fmt.Errorf("--key-passphrase-file: %w", err)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 type userJSON struct {
@@ -79,11 +80,11 @@ func addUser(c *cli.Context, file string) error {
 
 func newUserPassword(c *cli.Context) (string, error) {
 	if c.IsSet("password-file") && c.String("password-file") != "-" {
-		return eauth.ReadPasswordFile(c.String("password-file"))
+		return newPassword(textfile.ReadSecret(c.String("password-file")))
 	}
 	stdin := int(os.Stdin.Fd())
 	if !term.IsTerminal(stdin) {
-		return eauth.ReadPassword(os.Stdin)
+		return newPassword(textfile.ReadSecretFrom(os.Stdin, os.Stdin.Name()))
 	}
 	var typed []string
 	for _, prompt := range []string{"Password: ", "Again: "} {
@@ -99,6 +100,16 @@ func newUserPassword(c *cli.Context) (string, error) {
 		return "", errors.New("the passwords differ, so nothing was changed")
 	}
 	return typed[0], nil
+}
+
+func newPassword(line string, err error) (string, error) {
+	if err == nil {
+		line, err = textfile.NewSecret(line)
+	}
+	if err != nil {
+		return "", fmt.Errorf("read the password: %w", err)
+	}
+	return line, nil
 }
 
 func removeUser(c *cli.Context, file string) error {

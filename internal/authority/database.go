@@ -46,7 +46,7 @@ func rememberedDatabase(dir datadir.Dir) (*postgres.Location, error) {
 	if _, err := os.Lstat(dir.StoreURL()); err != nil {
 		return nil, nil //nolint:nilerr,nilnil // The embedded store has no location, and opening it reports an unreadable directory.
 	}
-	text, err := textfile.Read(dir.StoreURL(), maxStoreURL)
+	text, err := textfile.ReadUTF8(dir.StoreURL(), maxStoreURL)
 	if err != nil {
 		return nil, err
 	}

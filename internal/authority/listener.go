@@ -6,7 +6,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"io/fs"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -18,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // listenerTTL is how long the authority's own server certificates last. Whoever has such a
@@ -35,7 +35,7 @@ func listenerSubject(chain *ca.Chain, issuer *x509.Certificate, names []string) 
 // Authorities on one database hold certificates that look alike. So each notes the serials
 // of its own, outside tls/, since removing that folder is how an admin asks for new ones.
 func (a *Authority) keepListener(ctx context.Context) error {
-	text, err := os.ReadFile(a.dir.ListenerSerials())
+	text, err := textfile.ReadRegular(a.dir.ListenerSerials())
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}

@@ -22,6 +22,9 @@ func ownNames(dir datadir.Dir, extra []string) ([]string, error) {
 	}
 	var names []string
 	for _, line := range textfile.Lines(text) {
+		if err := line.Check(dir.Names()); err != nil {
+			return nil, err
+		}
 		if err := ca.CheckAltName(line.Text); err != nil {
 			return nil, fmt.Errorf("%s line %d: %w", dir.Names(), line.Number, err)
 		}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"syscall"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -86,7 +87,7 @@ func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
 }
 
 func (r *restoration) read(load func([]*pb.StoreEntry) error) (*backup.Contents, error) {
-	file, err := os.Open(r.opts.File)
+	file, err := os.OpenFile(r.opts.File, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}

@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // maxWorkFactor keeps a file from demanding more than 1 GiB of memory.
@@ -177,12 +178,16 @@ func decrypt(from io.Reader, passphrase func() (string, error)) (io.Reader, erro
 	if err != nil {
 		return nil, err
 	}
-	identity, err := age.NewScryptIdentity(secret)
-	if err != nil {
-		return nil, errPassphrase
+	var identities []age.Identity
+	for _, spelling := range textfile.Spellings(secret) {
+		identity, err := age.NewScryptIdentity(spelling)
+		if err != nil {
+			return nil, errPassphrase
+		}
+		identity.SetMaxWorkFactor(maxWorkFactor)
+		identities = append(identities, identity)
 	}
-	identity.SetMaxWorkFactor(maxWorkFactor)
-	plain, err := age.Decrypt(from, identity)
+	plain, err := age.Decrypt(from, identities...)
 	if _, wrong := errors.AsType[*age.NoIdentityMatchError](err); wrong {
 		return nil, errPassphrase
 	}

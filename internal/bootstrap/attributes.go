@@ -37,7 +37,7 @@ func readAttributes(path string) (attributes, error) {
 	if path == "" {
 		return attributes{}, nil
 	}
-	text, err := textfile.Read(path, ca.MaxRequestSize)
+	text, err := textfile.ReadUTF8(path, ca.MaxRequestSize)
 	if err != nil {
 		return attributes{}, err
 	}

@@ -196,6 +196,25 @@ func TestAHostWithAPastLosesNothing(t *testing.T) {
 	assert.Equal(t, served(a, crlPath), contentOf(t, o.Dir, crlFile), "a lagging server took a revocation back")
 }
 
+func TestTheKeyIsEncryptedThroughPuppetsPassfile(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	o := PuppetOptions{Options: withToken(t, a, startRelay(t, a, a.Enrol("node", onLoopback), nil).address)}
+	passfile := filepath.Join(o.Dir, "private", "password")
+	require.NoError(t, os.MkdirAll(filepath.Dir(passfile), 0o750))
+	require.NoError(t, os.WriteFile(passfile, []byte("lamp\n"), 0o600))
+	_, err := Puppet(t.Context(), o)
+	require.NoError(t, err)
+	text := []byte(contentOf(t, o.Dir, "private_keys", "web1.pem"))
+	assert.Contains(t, string(text), "ENCRYPTED")
+	key, err := keyfile.Decrypt(text, "lamp\n")
+	require.NoError(t, err)
+	assert.True(t, ca.SameKey(key.Public(), a.Puppet().Certificate("web1").PublicKey))
+
+	require.NoError(t, os.WriteFile(passfile, []byte("lamp"), 0o600))
+	_, err = Puppet(t.Context(), o)
+	require.ErrorContains(t, err, "password does not open the key")
+}
+
 func TestRootGivesFilesToTheDirectorysOwner(t *testing.T) {
 	if os.Geteuid() != 0 {
 		t.Skip("needs root")

@@ -16,6 +16,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 const (
@@ -33,7 +34,7 @@ func (f *files) path(name string) string { return filepath.Join(f.options.Dir, n
 
 // read returns nothing for a file that cannot be read, which put then sets aside.
 func (f *files) read(name string) []byte {
-	data, _ := os.ReadFile(f.path(name))
+	data, _ := textfile.ReadRegular(f.path(name))
 	return data
 }
 
@@ -113,20 +114,24 @@ func (f *files) setAside(name string) error {
 }
 
 // key returns the host's key, and makes it if there is none. It never replaces one.
-func (f *files) key(name string, mode fs.FileMode) (crypto.Signer, error) {
+func (f *files) key(name string, mode fs.FileMode, passfile keyfile.Passfile) (crypto.Signer, error) {
 	if !f.exists(name) {
-		if err := f.createKey(f.path(name), mode); err != nil {
+		if err := f.createKey(f.path(name), mode, passfile); err != nil {
 			return nil, err
 		}
 	}
-	key, err := keyfile.Read(f.path(name))
+	var key crypto.Signer
+	text, err := textfile.ReadRegular(f.path(name))
+	if err == nil {
+		key, err = passfile.Parse(text)
+	}
 	if err != nil {
-		return nil, fmt.Errorf("the host's key cannot be used (%w); to get a new key, move that file away", err)
+		return nil, fmt.Errorf("the host's key cannot be used (%w); to get a new key, move %s away", err, f.path(name))
 	}
 	return key, nil
 }
 
-func (f *files) createKey(path string, mode fs.FileMode) error {
+func (f *files) createKey(path string, mode fs.FileMode, passfile keyfile.Passfile) error {
 	made, err := f.options.KeyType.Generate()
 	if err != nil {
 		return err
@@ -135,8 +140,16 @@ func (f *files) createKey(path string, mode fs.FileMode) error {
 	if !ok {
 		return fmt.Errorf("a host's key must be RSA, not %s", f.options.KeyType)
 	}
+	text := pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})
+	password, err := passfile.Password()
+	if password != "" && err == nil {
+		text, err = keyfile.Encrypt(key, password)
+	}
+	if err != nil {
+		return err
+	}
 	staged := filepath.Join(filepath.Dir(path), ".fleetpki-"+rand.Text())
-	if err := write(staged, pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)}), mode); err != nil {
+	if err := write(staged, text, mode); err != nil {
 		return err
 	}
 	defer os.Remove(staged)

@@ -59,7 +59,7 @@ func (f *files) minionKey() (keystore.Key, error) {
 	if err := f.mkdir(".", 0o700); err != nil {
 		return keystore.Key{}, err
 	}
-	private, err := f.key("minion.pem", 0o400)
+	private, err := f.key("minion.pem", 0o400, "")
 	if err != nil {
 		return keystore.Key{}, err
 	}

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
 
 const (
@@ -45,7 +46,7 @@ func (d *ssldir) prepare(t *trust) (crypto.Signer, error) {
 			return nil, err
 		}
 	}
-	return d.key(d.hostFile("private_keys"), 0o640)
+	return d.key(d.hostFile("private_keys"), 0o640, keyfile.PassfileOf(d.options.Dir))
 }
 
 func (d *ssldir) putTrust(t *trust) error {

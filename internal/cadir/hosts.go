@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path"
-	"slices"
 	"strings"
 	"time"
 
@@ -26,22 +25,18 @@ func (f File) Name() string { return strings.TrimSuffix(path.Base(string(f)), ".
 
 // Files lists SignedDir or RequestsDir in order. One that is missing is empty.
 func (s *Source) Files(dir string) ([]File, error) {
-	d, err := os.Open(s.file(dir))
-	if errors.Is(err, fs.ErrNotExist) {
+	entries, err := os.ReadDir(s.file(dir))
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
 		return nil, nil
-	}
-	if err != nil {
+	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("%w; run as a user who may read it", err)
+	case err != nil:
+		return nil, fmt.Errorf("%w; put the directory back from a copy", err)
 	}
-	defer d.Close()
-	names, err := d.Readdirnames(0)
-	if err != nil {
-		return nil, err
-	}
-	slices.Sort(names)
-	files := make([]File, len(names))
-	for i, name := range names {
-		files[i] = File(dir + "/" + name)
+	files := make([]File, len(entries))
+	for i, entry := range entries {
+		files[i] = File(dir + "/" + entry.Name())
 	}
 	return files, nil
 }

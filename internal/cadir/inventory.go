@@ -6,13 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"math/big"
-	"os"
 	"regexp"
 	"strings"
 	"time"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 const (
@@ -43,16 +41,15 @@ type Line struct {
 // Inventory visits each line that is neither blank nor a comment, holding one
 // at a time. If there is no inventory, the error matches fs.ErrNotExist.
 func (s *Source) Inventory(visit func(Line) error) error {
-	f, err := os.Open(s.file(InventoryFile))
+	f, err := textfile.Open(s.file(InventoryFile))
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	lines := bufio.NewScanner(transform.NewReader(f, unicode.BOMOverride(transform.Nop)))
+	lines := bufio.NewScanner(textfile.Decode(f))
 	lines.Split(splitLines)
 	for number := 1; lines.Scan(); number++ {
-		// Files that were joined keep their marks, and a DOS editor ends with Ctrl-Z.
-		text := strings.TrimSpace(strings.Trim(lines.Text(), "\ufeff\x1a"))
+		text := textfile.Trim(lines.Text())
 		if text == "" || text[0] == '#' {
 			continue
 		}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 const (
@@ -84,7 +85,7 @@ func (w *Writer) PutCA(bundle []byte, key crypto.Signer) error {
 	}
 	w.order = slices.Concat(certs[signer:signer+1], certs[:signer], certs[signer+1:])
 	// Puppet Server takes the first certificate for its own, and Java stumbles over a byte order mark.
-	if signer > 0 || bytes.HasPrefix(bundle, []byte("\ufeff")) {
+	if signer > 0 || !bytes.Equal(bundle, textfile.Normalize(bundle)) {
 		bundle = ca.EncodeCertificates(w.order...)
 	}
 	for _, cert := range certs {

@@ -9,12 +9,12 @@ import (
 	"fmt"
 	"io/fs"
 	"math/big"
-	"os"
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // An authority revokes its server certificate when it replaces it, and clients refuse
@@ -27,7 +27,7 @@ func (c *Client) UseCRLs(current func() [][]byte) { c.replicaCRLs.Store(&current
 
 // storedCRLs returns the file's CRLs in DER. Their signatures were checked when they were written.
 func (c *Client) storedCRLs() (crls [][]byte, err error) {
-	text, err := os.ReadFile(c.dir.ListenerCRLs())
+	text, err := textfile.ReadRegular(c.dir.ListenerCRLs())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}

@@ -50,7 +50,7 @@ func configure(c *cli.Context) error {
 	flags := slices.DeleteFunc(slices.Clone(c.Command.Flags), func(flag cli.Flag) bool { return flag.Names()[0] == "config" })
 	settings := map[string]setting{}
 	if path := ConfigFile(c); path != "" {
-		data, err := textfile.Read(path, maxConfigSize)
+		data, err := textfile.ReadUTF8(path, maxConfigSize)
 		if err != nil {
 			return err
 		}

@@ -47,7 +47,10 @@ type Keys struct {
 // from an attempt that was cut short, are set aside.
 func Create(ctx context.Context, dir datadir.Dir, secrets *Secrets) (_ *Keys, err error) {
 	secrets = orNone(secrets)
-	k := &Keys{dir: dir, passphrase: secrets.Passphrase}
+	k := &Keys{dir: dir}
+	if k.passphrase, err = newPassphrase(secrets.Passphrase); err != nil {
+		return nil, err
+	}
 	if secrets.Token != nil {
 		if k.token, err = openToken(ctx, secrets.Token, secrets); err != nil {
 			return nil, err
@@ -113,8 +116,12 @@ func (k *Keys) unlockFiles(secrets *Secrets) (err error) {
 	if !Encrypted(k.dir) {
 		return nil
 	}
-	if k.passphrase, err = secrets.passphrase(); err == nil {
-		_, err = k.Load(checkName)
+	given, err := secrets.passphrase()
+	if err == nil {
+		_, err = textfile.TrySecret(given, func(passphrase string) (crypto.Signer, error) {
+			k.passphrase = passphrase
+			return k.Load(checkName)
+		})
 	}
 	if errors.Is(err, keyfile.ErrPassphrase) {
 		err = keyfile.ErrPassphrase

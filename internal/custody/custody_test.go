@@ -40,14 +40,24 @@ func TestTokenURI(t *testing.T) {
 	}
 }
 
-func TestReadSecret(t *testing.T) {
-	path := filepath.Join(t.TempDir(), "secret")
-	for text, want := range map[string]string{"a b": "a b", "\ufeffa b\r\n\r\n": "a b", " a \n": " a ", "\n": "", "a\nb\n": ""} {
-		require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
-		got, err := ReadSecret(path)
-		assert.Equal(t, want, got)
-		assert.Equal(t, want == "", err != nil, "%q", text)
+func TestSpacesAroundAPassphrase(t *testing.T) {
+	dir := datadir.Dir(t.TempDir())
+	_, err := Create(t.Context(), dir, &Secrets{Passphrase: " "})
+	require.ErrorContains(t, err, "blank")
+	keys, err := Create(t.Context(), dir, &Secrets{Passphrase: "typed "})
+	require.NoError(t, err)
+	for _, given := range []string{"typed", "typed "} {
+		opened, err := Open(t.Context(), dir, &Secrets{Passphrase: given})
+		require.NoError(t, err)
+		assert.Equal(t, "typed", opened.passphrase, "the next key would be saved under another passphrase")
 	}
+
+	// An earlier release made the space a part of the passphrase.
+	keys.passphrase = "typed "
+	require.NoError(t, keys.lay())
+	opened, err := Open(t.Context(), dir, &Secrets{Passphrase: "typed "})
+	require.NoError(t, err)
+	assert.Equal(t, "typed ", opened.passphrase)
 }
 
 func TestPassphraseIsAskedForOnlyOnceAndOnlyIfNeeded(t *testing.T) {

@@ -43,6 +43,9 @@ func ChangePassphrase(ctx context.Context, dir datadir.Dir, secrets *Secrets, ch
 		return nil, err
 	}
 	passphrase, err := choose()
+	if err == nil {
+		passphrase, err = newPassphrase(passphrase)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -170,6 +173,9 @@ func ChangeFilePassphrase(path string, secrets *Secrets, choose func() (string, 
 		return err
 	}
 	passphrase, err := choose()
+	if err == nil {
+		passphrase, err = newPassphrase(passphrase)
+	}
 	if err != nil {
 		return err
 	}

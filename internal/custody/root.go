@@ -63,7 +63,7 @@ func decrypt(path string, text []byte, secrets *Secrets) (crypto.Signer, error) 
 	if errors.Is(err, keyfile.ErrEncrypted) {
 		var passphrase string
 		if passphrase, err = secrets.passphrase(); err == nil {
-			key, err = keyfile.Decrypt(text, passphrase)
+			key, err = textfile.TrySecret(passphrase, func(passphrase string) (crypto.Signer, error) { return keyfile.Decrypt(text, passphrase) })
 		}
 	}
 	if err != nil {

@@ -3,7 +3,6 @@ package custody
 import (
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
@@ -13,9 +12,6 @@ const (
 	PassphraseVariable = "FLEETPKI_KEY_PASSPHRASE" //nolint:gosec // Only its name.
 	PINVariable        = "FLEETPKI_KMS_PIN"
 )
-
-// maxSecretSize is as much as OpenSSL reads of a passphrase.
-const maxSecretSize = 1023
 
 // Secrets is what the operator gave to unlock keys. Nil gives nothing.
 type Secrets struct {
@@ -49,6 +45,18 @@ func (s *Secrets) passphrase() (string, error) {
 	return s.obtain(&s.Passphrase, "Key passphrase", errors.New("a passphrase is needed; give it with --key-passphrase-file or "+PassphraseVariable))
 }
 
+// newPassphrase returns what to encrypt keys under, which is empty for no encryption.
+func newPassphrase(given string) (string, error) {
+	if given == "" {
+		return "", nil
+	}
+	passphrase, err := textfile.NewSecret(given)
+	if err != nil {
+		return "", fmt.Errorf("the new key passphrase: %w", err)
+	}
+	return passphrase, nil
+}
+
 // pin prefers what was given for this run to the file that token remembers.
 func (s *Secrets) pin(token *TokenURI) (string, error) {
 	switch {
@@ -63,27 +71,9 @@ func (s *Secrets) pin(token *TokenURI) (string, error) {
 }
 
 func readPIN(path string) (string, error) {
-	pin, err := ReadSecret(path)
+	pin, err := textfile.ReadSecret(path)
 	if err != nil {
 		return "", fmt.Errorf("the token's pin-source: %w", err)
 	}
 	return pin, nil
-}
-
-// ReadSecret returns the one line of a file. Its spaces count, as they do for OpenSSL.
-func ReadSecret(path string) (string, error) {
-	text, err := textfile.Read(path, maxSecretSize)
-	if err != nil {
-		return "", err
-	}
-	var lines []string
-	for line := range strings.SplitSeq(string(text), "\n") {
-		if strings.TrimSpace(line) != "" {
-			lines = append(lines, line)
-		}
-	}
-	if len(lines) != 1 {
-		return "", fmt.Errorf("%q has %d lines of text; put the secret alone on one", path, len(lines))
-	}
-	return lines[0], nil
 }

@@ -20,6 +20,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 const referenceFormat = "# This key is in the PKCS#11 token, as this object:\n%s\n"
@@ -101,9 +102,11 @@ func openToken(ctx context.Context, uri *TokenURI, secrets *Secrets) (*token, er
 	if !strings.Contains(address, ";max-sessions=") {
 		address += fmt.Sprint(";max-sessions=", defaultSessions)
 	}
-	return newToken(uri, func() (device, error) {
-		// The library quotes its URI in errors, so the PIN goes beside it.
-		return pkcs11.New(context.WithoutCancel(ctx), apiv1.Options{URI: address, Pin: pin})
+	return textfile.TrySecret(pin, func(pin string) (*token, error) {
+		return newToken(uri, func() (device, error) {
+			// The library quotes its URI in errors, so the PIN goes beside it.
+			return pkcs11.New(context.WithoutCancel(ctx), apiv1.Options{URI: address, Pin: pin})
+		})
 	})
 }
 

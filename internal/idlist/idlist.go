@@ -3,7 +3,9 @@
 package idlist
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"regexp"
@@ -77,17 +79,45 @@ func examine(path string) (fs.FileInfo, error) {
 func parse(path string, text []byte) List {
 	list := List{plain: plainIDs{numbers: map[string]int{}, shapes: map[int]map[string]bool{}}}
 	for _, line := range textfile.Lines(text) {
+		var notRegexp error
 		if isPlain(line.Text) {
 			list.plain.add(line)
-			continue
+		} else {
+			var e entry
+			e, notRegexp = newEntry(line)
+			list.entries = append(list.entries, e)
 		}
-		e, err := newEntry(line)
-		if needsPython(err) && list.Problem == nil {
-			list.Problem = errkind.WithFix("rewrite it in RE2 syntax", "%s line %d, %.100q, needs look-around or a back-reference", path, line.Number, line.Text)
+		if list.Problem == nil {
+			list.Problem = cmp.Or(line.Check(path), checkSyntax(path, line, notRegexp))
 		}
-		list.entries = append(list.entries, e)
 	}
 	return list
+}
+
+var (
+	// literal matches the parts of a line in which any character is surely meant: an escape, a class or a repeat.
+	literal = regexp.MustCompile(`\\?\{\d*,\d*\}|\\.|\[[^\]]+\]`)
+	// punctuation is what comments, quotes and several ids on a line bring with them.
+	punctuation = regexp.MustCompile(`[\s#,;"'\p{Pi}\p{Pf}]`)
+)
+
+// checkSyntax finds a line that does not match what its author meant. Salt passes over
+// such a line in silence, which in a list of ids to reject lets those ids in.
+func checkSyntax(path string, line textfile.Line, notRegexp error) error {
+	fault := func(cause, fix string) error {
+		return errkind.WithFix(fix, "%s line %d, %.100q, %s", path, line.Number, line.Text, cause)
+	}
+	bare := literal.ReplaceAllString(line.Text, "")
+	switch stray := punctuation.FindString(bare); {
+	case needsPython(notRegexp):
+		return fault("needs look-around or a back-reference", "rewrite it in RE2 syntax")
+	case stray != "":
+		return fault(fmt.Sprintf("would match only an id with %q in it", stray),
+			"give each id and each comment a line of its own, without quotes, or write ["+stray+"] if the id has that character")
+	case notRegexp != nil && strings.ContainsAny(bare, `()[{|+^$\`):
+		return fault("is neither a glob nor a regular expression", "close its brackets, and in a regular expression write .* for *")
+	}
+	return nil
 }
 
 // newEntry also returns why the line is no regular expression, if it is none.

@@ -30,7 +30,6 @@ func TestMatch(t *testing.T) {
 		{"anchored at the end", `web\d+`, "web12.evil", false},
 		{"anchored at the start", `web\d+`, "xweb12", false},
 		{"each alternative is anchored", "web|db", "web.evil", false},
-		{"a stray bracket stays inside the anchors", "a)|(b", "a.evil", false},
 		{"a final newline is part of the id", "web1", "web1\n", false},
 		{"Python's repeat without a minimum", `web\d{,3}`, "web12", true},
 		{"an escaped brace is no repeat", `web\{,3}`, "web{,3}", true},
@@ -43,6 +42,9 @@ func TestMatch(t *testing.T) {
 		{"case matters", "web1", "Web1", false},
 		{"comment", "# web1\n#*", "#x", false},
 		{"saved on Windows", "\ufeffweb1\r\n\r\n  db* \r\n", "web1", true},
+		{"joined to a file with a mark", "a\n\ufeffdb1\n", "db1", true},
+		{"a comment in Windows-1252", "# f\xfcr\ndb1", "db1", true},
+		{"a space that is meant", "my[ ]host", "my host", true},
 		{"padded", "\ufeffweb1\r\n\r\n  db* \r\n", "db2", true},
 	}
 	for _, tt := range tests {
@@ -81,8 +83,22 @@ func BenchmarkPlainIDs(b *testing.B) {
 }
 
 func TestProblems(t *testing.T) {
-	for _, line := range []string{"(?!db).*", "(?<!x)y", `(a)\1`} {
-		require.ErrorContains(t, listOf(t, "ok\n"+line).Load().Problem, "line 2")
+	for line, cause := range map[string]string{
+		"(?!db).*": "look-around", "(?<!x)y": "look-around", `(a)\1`: "back-reference",
+		"db2  # stolen": "a line of its own", "db1,db2": `with "," in it`, `"db1"`: "without quotes", "- db1": `with " " in it`,
+		"a)|(b": "neither a glob nor", "db[0-9": "neither a glob nor", "*.(dev|test).example": "neither a glob nor",
+		"d\x00b\x00\r\x00\n\x00": "UTF-16", "b\xfcro": "not UTF-8", "db1\u200b": "U+200B",
+	} {
+		list := listOf(t, "ok\n"+line).Load()
+		require.ErrorContains(t, list.Problem, "line 2")
+		require.ErrorContains(t, list.Problem, cause)
+		_, matched := list.Match("ok")
+		assert.True(t, matched, "the other lines still count")
+		_, matched = list.Match("a.evil")
+		assert.False(t, matched)
+	}
+	for _, added := range []string{"db0\n", "db12\n", "db12\r\n", "*\n"} {
+		require.ErrorContains(t, listOf(t, "\xff\xfea\x00\n\x00"+added).Load().Problem, "line 2")
 	}
 
 	file := listOf(t, "*")

@@ -44,7 +44,7 @@ type settings struct {
 }
 
 func loadSettings(path string, logger *slog.Logger) (*settings, error) {
-	data, err := textfile.Read(path, maxAuthFile)
+	data, err := textfile.ReadUTF8(path, maxAuthFile)
 	if err != nil {
 		return nil, fmt.Errorf("read the salt-api's auth file: %w", err)
 	}

@@ -87,7 +87,7 @@ func readFile(path string) (options, error) {
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s is not a file; Salt's configuration is one, such as /etc/salt/master", path)
 	}
-	text, err := textfile.Read(path, maxFileSize)
+	text, err := textfile.ReadUTF8(path, maxFileSize)
 	if err != nil {
 		return nil, fmt.Errorf("cannot read Salt's configuration: %w; it must be readable by root or by Salt's user, whichever runs this", err)
 	}

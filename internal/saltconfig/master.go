@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -180,7 +181,7 @@ func inUse(dir string) bool {
 	if exists(filepath.Join(dir, "master.pem")) || exists(filepath.Join(dir, "master.pub")) {
 		return true
 	}
-	accepted, err := os.Open(filepath.Join(dir, "minions"))
+	accepted, err := os.OpenFile(filepath.Join(dir, "minions"), os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return false
 	}

@@ -8,7 +8,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -18,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // fileSpace is ample for a key with its chain.
@@ -57,7 +57,7 @@ type Source struct {
 func Open(dir string, trust func() *state.Trust) *Certificates {
 	c := &Certificates{dir: dir, trust: trust, held: map[ca.KeyType]pair{}}
 	for _, keyType := range keyTypes {
-		text, _ := os.ReadFile(c.path(keyType))
+		text, _ := textfile.ReadRegular(c.path(keyType))
 		certs, certErr := ca.ParseCertificates(text)
 		key, keyErr := keyfile.Parse(text)
 		if certErr == nil && keyErr == nil && ca.SameKey(certs[0].PublicKey, key.Public()) {

@@ -25,7 +25,7 @@ type Cache[T any] struct {
 	parsed T
 }
 
-// Load returns what parse makes of the file at path. The caller has just got info from [os.Stat].
+// Load returns what parse makes of the bytes of the file at path. The caller has just got info from [os.Stat].
 func (c *Cache[T]) Load(path string, info fs.FileInfo, limit int64, parse func([]byte) T) (T, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -33,7 +33,7 @@ func (c *Cache[T]) Load(path string, info fs.FileInfo, limit int64, parse func([
 		return c.parsed, nil
 	}
 	now := time.Now()
-	text, err := Read(path, limit)
+	text, err := ReadBytes(path, limit)
 	if err != nil {
 		var none T
 		return none, err

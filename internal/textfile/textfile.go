@@ -1,82 +1,111 @@
 // Package textfile reads small text files that people write by hand, on any
-// system and with any editor or shell.
+// system and with any editor or shell. It is the one place where bytes become text.
 package textfile
 
 import (
 	"bytes"
-	"encoding/binary"
-	"errors"
-	"fmt"
 	"io"
-	"io/fs"
-	"os"
 	"strings"
-	"unicode/utf16"
+	"unicode"
 	"unicode/utf8"
+
+	encoding "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
 )
 
-// Normalize returns data without a byte order mark and with LF line endings.
-// It decodes UTF-16 that has a mark, which is what ">" writes in Windows
-// PowerShell. It does not change data in place.
+const fixEncoding = "save the file as UTF-8"
+
+var errMixed = errkind.WithFix("write that line again, and "+fixEncoding, "mixes UTF-16 with other text, as adding to a file with >> can")
+
+// Decode drops the byte order mark that from begins with, and decodes UTF-16 if
+// the mark says so, which is what ">" writes in Windows PowerShell. Other bytes pass unchanged.
+func Decode(from io.Reader) io.Reader {
+	return transform.NewReader(from, encoding.BOMOverride(transform.Nop))
+}
+
+// lineEnds also drops a mark that begins a line, where joining two files leaves one.
+var lineEnds = strings.NewReplacer("\r\n\ufeff", "\n", "\n\ufeff", "\n", "\r\ufeff", "\n", "\r\n", "\n", "\r", "\n")
+
+// Normalize returns a copy of data that is decoded and has LF line endings.
 func Normalize(data []byte) []byte {
-	if rest, ok := bytes.CutPrefix(data, []byte{0xff, 0xfe}); ok {
-		data = decodeUTF16(rest, binary.LittleEndian)
-	} else if rest, ok := bytes.CutPrefix(data, []byte{0xfe, 0xff}); ok {
-		data = decodeUTF16(rest, binary.BigEndian)
-	}
-	data = bytes.TrimPrefix(data, []byte("\ufeff"))
-	data = bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
-	return bytes.ReplaceAll(data, []byte("\r"), []byte("\n"))
+	text, _ := io.ReadAll(Decode(bytes.NewReader(data))) // The decoder replaces what is malformed, and never fails.
+	return []byte(lineEnds.Replace(string(text)))
 }
 
-func decodeUTF16(data []byte, order binary.ByteOrder) []byte {
-	units := make([]uint16, len(data)/2)
-	for i := range units {
-		units[i] = order.Uint16(data[2*i:])
-	}
-	runes := utf16.Decode(units)
-	if len(data)%2 != 0 {
-		runes = append(runes, utf8.RuneError)
-	}
-	return []byte(string(runes))
-}
-
-// Read returns the normalised content of path, or an error as soon as it has
-// seen more than limit bytes. Pipes work, so that a secret can come from
-// /dev/stdin or a shell's process substitution.
+// Read returns the normalised content of path. It refuses a file of two encodings,
+// since a parser that skips what it does not know would silently lose a part.
 func Read(path string, limit int64) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, readError(path, err)
-	}
-	defer f.Close()
-	if info, err := f.Stat(); err == nil && info.IsDir() {
-		return nil, errkind.WithFix("name a file", "%q is a directory", path)
-	}
-	data, err := io.ReadAll(io.LimitReader(f, limit+1))
-	if err != nil {
-		return nil, readError(path, err)
-	}
-	if int64(len(data)) > limit {
-		return nil, errkind.WithFix("check that it is the right file", "%q is larger than %d bytes", path, limit)
-	}
-	return Normalize(data), nil
+	return readChecked(path, limit, checkUnmixed)
 }
 
-func readError(path string, err error) error {
-	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-		err = pathErr.Err
+// ReadUTF8 is Read for a format, such as YAML, that allows nothing but Unicode even in its comments.
+func ReadUTF8(path string, limit int64) ([]byte, error) {
+	return readChecked(path, limit, checkUTF8)
+}
+
+func readChecked(path string, limit int64, check func(line string) error) ([]byte, error) {
+	data, err := ReadBytes(path, limit)
+	if err != nil {
+		return nil, err
 	}
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return errkind.WithFix("check the path", "cannot read %q: %w", path, err)
-	case errors.Is(err, fs.ErrPermission):
-		return errkind.WithFix("run as a user who may read it", "cannot read %q: %w", path, err)
-	default:
-		return fmt.Errorf("cannot read %q: %w", path, err)
+	// A DOS program ends a file with Ctrl-Z, and a careless C program with NUL.
+	text, number := bytes.TrimRight(Normalize(data), "\x00\x1a"), 0
+	for line := range strings.Lines(string(text)) {
+		number++
+		if err := check(line); err != nil {
+			return nil, lineError(path, number, err)
+		}
 	}
+	return text, nil
+}
+
+func lineError(path string, number int, err error) error {
+	cause, fix := errkind.CauseAndFix(err)
+	return errkind.WithFix(fix, "%s line %d %s", path, number, cause)
+}
+
+// checkUnmixed finds UTF-16 within other text by its NULs. A line of ASCII within
+// UTF-16 is decoded in pairs of bytes, which gives ideographs and, for the pair
+// that ends in LF, one letter of Gurmukhi.
+func checkUnmixed(line string) error {
+	var previous rune
+	for _, char := range line {
+		gurmukhi := char>>8 == '\n' && char&0xff < utf8.RuneSelf
+		if char == 0 || gurmukhi && (previous > '\u2100' || line == string(char)) {
+			return errMixed
+		}
+		previous = char
+	}
+	return nil
+}
+
+func checkUTF8(line string) error {
+	if err := checkUnmixed(line); err != nil {
+		return err
+	}
+	if strings.ContainsRune(line, utf8.RuneError) {
+		return errkind.WithFix(fixEncoding, "is not UTF-8")
+	}
+	return checkCharacters(line, func(char rune) bool { return !unicode.IsControl(char) })
+}
+
+func checkCharacters(line string, allowed func(rune) bool) error {
+	for _, char := range line {
+		if !allowed(char) && char != '\t' && char != '\n' {
+			return errkind.WithFix("type it again", "holds the invisible character %U", char)
+		}
+	}
+	return nil
+}
+
+// checkVisible refuses text that is not what it looks like in an editor.
+func checkVisible(line string) error {
+	if err := checkUTF8(line); err != nil {
+		return err
+	}
+	return checkCharacters(line, unicode.IsPrint)
 }
 
 // Line is one entry of a list file.
@@ -85,12 +114,25 @@ type Line struct {
 	Text   string
 }
 
+// Check says what is wrong with the way in which this line of path was saved, if anything.
+func (l Line) Check(path string) error {
+	if err := checkVisible(l.Text); err != nil {
+		return lineError(path, l.Number, err)
+	}
+	return nil
+}
+
+// Trim drops the white space around a line, and what joining files leaves there.
+func Trim(line string) string {
+	return strings.TrimFunc(line, func(char rune) bool { return unicode.IsSpace(char) || char == '\ufeff' || char == '\x1a' })
+}
+
 // Lines normalises data and returns its lines, trimmed, leaving out those that
-// are blank or begin with "#".
+// are blank or begin with "#". A comment in mixed encodings stays, as it may have swallowed an entry.
 func Lines(data []byte) []Line {
 	var lines []Line
 	for i, text := range strings.Split(string(Normalize(data)), "\n") {
-		if text = strings.TrimSpace(text); text != "" && text[0] != '#' {
+		if text = Trim(text); text != "" && (text[0] != '#' || checkUnmixed(text) != nil) {
 			lines = append(lines, Line{Number: i + 1, Text: text})
 		}
 	}

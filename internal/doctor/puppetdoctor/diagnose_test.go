@@ -64,6 +64,8 @@ var faultTests = []struct {
 }{
 	{"compiler made its own CA", everywhere, func(f *fleet) { f.serve(f.issue(f.turnCAOn(), "c1")) },
 		"own-ca", unknownIssuer, "puppetserver", (*fleet).turnCAOff},
+	{"key's password saved with a newline", agents, func(f *fleet) { f.encryptKey("lamp"); f.write("private/password", []byte("lamp\n")) },
+		"ssldir", "does not hold its password", "no newline", func(f *fleet) { f.write("private/password", []byte("lamp")) }},
 	{"compiler's ssldir is wholly its own CA's", []view{compiler}, func(f *fleet) {
 		stray := f.turnCAOn()
 		f.serve(f.issue(stray, "c1"))

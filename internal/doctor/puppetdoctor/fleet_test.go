@@ -202,6 +202,14 @@ func (f *fleet) remove(name string) {
 	require.NoError(f.t, os.RemoveAll(filepath.Join(f.opts.SSLDir, name)))
 }
 
+func (f *fleet) encryptKey(password string) {
+	key, err := keyfile.Read(filepath.Join(f.opts.SSLDir, "private_keys", "a1.pem"))
+	require.NoError(f.t, err)
+	text, err := keyfile.Encrypt(key, password)
+	require.NoError(f.t, err)
+	f.write("private_keys/a1.pem", text)
+}
+
 // enrol leaves a new ssldir, and the CA, as a signed host would.
 func (f *fleet) enrol(host pair) {
 	name := host.Subject.CommonName

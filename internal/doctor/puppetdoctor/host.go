@@ -77,9 +77,21 @@ func readHost(dir, name string) *host {
 	}
 	if h.name != "" {
 		h.chain = readFile(h, h.certFile(), maxPEMSize, ca.ParseCertificates, restore)
-		h.key = readFile(h, h.keyFile(), maxPEMSize, keyfile.Parse, restore)
+		h.readKey(restore)
 	}
 	return h
+}
+
+func (h *host) readKey(restore string) {
+	passfile := keyfile.PassfileOf(h.dir)
+	h.key = readFile(h, h.keyFile(), maxPEMSize, func(text []byte) (crypto.Signer, error) {
+		key, err := passfile.Parse(text)
+		if errors.Is(err, keyfile.ErrEncrypted) || errors.Is(err, keyfile.ErrPassphrase) {
+			h.problem = fault("ssldir", fmt.Sprintf("%s is encrypted, and %s does not hold its password", h.keyFile(), passfile),
+				"Put the password there, with no newline after it: Puppet counts every byte.", "If it is lost, enrol afresh: puppet ssl clean && "+enrol)
+		}
+		return key, err
+	}, restore)
 }
 
 func notAnSSLDir(dir string) string {
@@ -123,7 +135,7 @@ func readFile[T any](h *host, path string, limit int64, parse func([]byte) (T, e
 		parsed, err = parse(text)
 	}
 	if err != nil && !h.closed(path, err) {
-		h.problem = fault("ssldir", fmt.Sprintf("cannot read %s: %v", path, err), fix)
+		h.problem = cmp.Or(h.problem, fault("ssldir", fmt.Sprintf("cannot read %s: %v", path, err), fix))
 	}
 	return parsed
 }

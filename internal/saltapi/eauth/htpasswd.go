@@ -1,6 +1,7 @@
 package eauth
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -52,7 +53,7 @@ func splitLine(line string) (name, hash string) {
 
 // ReadUsers returns the lines of an htpasswd file, in order.
 func ReadUsers(path string) ([]User, error) {
-	data, err := textfile.Read(path, maxFileSize)
+	data, err := textfile.ReadBytes(path, maxFileSize)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("%w; make it with `%s`", err, addCommand(path))
 	} else if err != nil {
@@ -66,7 +67,10 @@ func ReadUsers(path string) ([]User, error) {
 	}
 	for i, user := range users {
 		var problem string
-		switch {
+		switch saved := (textfile.Line{Number: lines[i].Number, Text: cmp.Or(user.Name, lines[i].Text)}).Check(path); {
+		case saved != nil:
+			users[i].Problem = saved
+			continue
 		case user.Name == "":
 			users[i].Problem = fmt.Errorf("%s:%d is not NAME:HASH; delete the line", path, lines[i].Number)
 			continue
@@ -137,7 +141,7 @@ func rewrite(path, name, entry string, allow func(found bool) error) error {
 	defer lock.Close()
 
 	file := durable.File{Path: path, Mode: 0o600}
-	old, err := textfile.Read(path, maxFileSize)
+	old, err := textfile.ReadBytes(path, maxFileSize)
 	if err == nil {
 		file.Owner, err = durable.OwnerOf(path)
 	}
@@ -149,7 +153,7 @@ func rewrite(path, name, entry string, allow func(found bool) error) error {
 		return err
 	}
 	found := false
-	for line := range strings.Lines(string(old)) {
+	for line := range strings.Lines(string(textfile.Normalize(old))) {
 		if listed, _ := splitLine(line); listed == "" || listed != name {
 			file.Data = append(file.Data, strings.TrimSuffix(line, "\n")+"\n"...)
 		} else if !found {

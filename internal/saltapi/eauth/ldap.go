@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 func (d *directory) check(ctx context.Context, a attempt) (login *pb.Login, err error) {
@@ -107,9 +108,11 @@ func (d *directory) bindSearchAccount(conn *ldap.Conn) error {
 	if d.bindPasswordFile == "" {
 		return nil
 	}
-	password, err := ReadPasswordFile(d.bindPasswordFile)
+	password, err := textfile.ReadSecret(d.bindPasswordFile)
 	if err == nil {
-		err = conn.Bind(d.bindDN, password)
+		_, err = textfile.TrySecret(password, func(password string) (*ldap.SimpleBindResult, error) {
+			return conn.SimpleBind(ldap.NewSimpleBindRequest(d.bindDN, password, nil))
+		})
 	}
 	if err != nil {
 		return fmt.Errorf("bind with ^binddn and ^bindpw_file: %w", err)

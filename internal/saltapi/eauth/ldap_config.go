@@ -144,7 +144,7 @@ func (d *directory) checkSearch() error {
 	case (d.bindDN != "" && !d.bindsAsUser()) != (d.bindPasswordFile != ""):
 		return errors.New("a search account needs both ^bindpw_file and a ^binddn without {{ username }}")
 	case d.bindPasswordFile != "":
-		_, err := ReadPasswordFile(d.bindPasswordFile)
+		_, err := textfile.ReadSecret(d.bindPasswordFile)
 		return err
 	}
 	return nil

@@ -18,7 +18,6 @@ import (
 const (
 	// minSecretSize resists guessing, since wrong secrets are not throttled.
 	minSecretSize = 16
-	maxSecretSize = 4096
 )
 
 // Config is the hooks section of the auth file, by the path after /hook/.
@@ -76,12 +75,14 @@ func readSecret(baseDir, file string) ([]byte, error) {
 	if !filepath.IsAbs(file) {
 		file = filepath.Join(baseDir, file)
 	}
-	text, err := textfile.Read(file, maxSecretSize)
+	secret, err := textfile.ReadSecret(file)
+	if err == nil {
+		secret, err = textfile.NewSecret(secret)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("secret_file: %w", err)
 	}
-	secret := strings.TrimSpace(string(text))
-	if len(secret) < minSecretSize || strings.Contains(secret, "\n") {
+	if len(secret) < minSecretSize {
 		return nil, fmt.Errorf("%s must hold one line of at least %d characters; make one with `openssl rand -hex 32`", file, minSecretSize)
 	}
 	return []byte(secret), nil

@@ -105,10 +105,10 @@ func TestWhoMayFireAHook(t *testing.T) {
 
 func TestBadConfiguration(t *testing.T) {
 	dir := t.TempDir()
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "blank"), []byte("\n"), 0o600))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "short"), []byte("short\n"), 0o600))
 	listed := hook.Path{Users: []string{"bob"}}
 	for want, config := range map[string]hook.Config{
-		"at least 16": {"a": {SecretFile: "blank"}}, "secret_file:": {"a": {SecretFile: "absent"}}, "or both": {"a": {}},
+		"at least 16": {"a": {SecretFile: "short"}}, "secret_file:": {"a": {SecretFile: "absent"}}, "or both": {"a": {}},
 		"same path": {"a": listed, "/a": listed}, "after /hook/": {"/hook/a": listed}, "not a hook's path": {"a/*": listed},
 	} {
 		_, err := hook.New(config, dir)

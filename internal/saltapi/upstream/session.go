@@ -4,8 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -23,13 +23,10 @@ type account struct{ eauth, name, passwordFile string }
 
 // password reads the file each time, so that it can be changed without a restart.
 func (a account) password() (string, error) {
-	text, err := textfile.Read(a.passwordFile, maxFileSize)
+	password, err := textfile.ReadSecret(a.passwordFile)
 	if err != nil {
-		return "", fmt.Errorf("password_file: %w", err)
-	}
-	password := strings.Trim(string(text), "\n")
-	if password == "" || strings.Contains(password, "\n") {
-		return "", fmt.Errorf("password_file %s must hold the password alone, on one line", a.passwordFile)
+		cause, _ := errkind.CauseAndFix(err)
+		return "", errkind.WithFix("put the password alone, on one line, into the file that password_file names", "password_file: %s", cause)
 	}
 	return password, nil
 }
@@ -73,11 +70,13 @@ func (s *server) login(ctx context.Context) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
-	credentials, err := json.Marshal(map[string]string{"eauth": s.account.eauth, "username": s.account.name, "password": password})
-	if err != nil {
-		return nil, err
-	}
-	body, err := s.exchange(ctx, request{method: http.MethodPost, path: "/login", body: credentials}, "")
+	body, err := textfile.TrySecret(password, func(password string) (io.ReadCloser, error) {
+		credentials, err := json.Marshal(map[string]string{"eauth": s.account.eauth, "username": s.account.name, "password": password})
+		if err != nil {
+			return nil, err
+		}
+		return s.exchange(ctx, request{method: http.MethodPost, path: "/login", body: credentials}, "")
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -16,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // digests stand for what the files mean, whatever their spelling.
@@ -102,7 +102,7 @@ type ledger struct {
 func (l *ledger) open(measure func() *files) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	text, err := os.ReadFile(l.path)
+	text, err := textfile.ReadRegular(l.path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return l.write(measure().digests)

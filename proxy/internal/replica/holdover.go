@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"time"
@@ -19,6 +18,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 // holdoverName is a file of its own, so that it outlives a damaged replica.
@@ -48,7 +48,7 @@ func (r *Replica) holdoverPath() string { return filepath.Join(r.opts.Dir, holdo
 
 func (r *Replica) loadHoldover() error {
 	stored := &pb.Holdover{}
-	data, err := os.ReadFile(r.holdoverPath())
+	data, err := textfile.ReadRegular(r.holdoverPath())
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
 		err = proto.Unmarshal(data, stored)
 	}

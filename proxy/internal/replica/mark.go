@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 
@@ -13,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/durable"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/store/bolt"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
 const (
@@ -35,7 +35,7 @@ func (m mark) before(other mark) bool {
 func (r *Replica) markPath() string { return filepath.Join(r.opts.Dir, markFileName) }
 
 func (r *Replica) readMark() error {
-	text, err := os.ReadFile(r.markPath())
+	text, err := textfile.ReadRegular(r.markPath())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}

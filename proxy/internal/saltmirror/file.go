@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
@@ -98,7 +99,7 @@ func (m *Mirror) setAside(ctx context.Context, f *keyFile) error {
 		return err
 	}
 	if info, err := os.Lstat(last); err == nil && info.Mode().IsRegular() && info.Size() == int64(len(f.text)) && f.unreadable == nil {
-		if kept, err := os.ReadFile(last); err == nil && string(kept) == f.text {
+		if kept, err := textfile.ReadRegular(last); err == nil && string(kept) == f.text {
 			return m.opts.Master.removeIfUnchanged(f)
 		}
 	}

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/saltwire"
+	"github.com/fleetpki/fleetpki/internal/textfile"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 
@@ -45,7 +45,7 @@ func (w *Watcher) checkRunning(settings *saltconfig.Master) error {
 	}
 	path := filepath.Join(w.opts.Dir, "salt-master.json")
 	var known run
-	text, _ := os.ReadFile(path) // Without it, nothing is known.
+	text, _ := textfile.ReadRegular(path) // Without it, nothing is known.
 	_ = json.Unmarshal(text, &known)
 	switch now := (run{state.Started.UnixNano(), settings.PKIDir, settings.IgnoresKeys}); {
 	case now == known:
