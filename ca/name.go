@@ -5,6 +5,8 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 )
 
 // maxNameLength keeps NAME.pem, and Puppet's temporary names for it, a valid file name.
@@ -17,6 +19,13 @@ func CheckName(name string) error {
 		return fmt.Errorf("%w: \"ca\" stands for the CA itself; set another certname", ErrInvalidName)
 	}
 	return checkLabels(name)
+}
+
+// CanHaveName reports whether a host may come in under name from another CA. Puppet Server
+// signs names that [CheckName] refuses, such as one with a final dot, and keeps each in a file of that name.
+func CanHaveName(name string) bool {
+	unfit := func(r rune) bool { return !unicode.IsPrint(r) || r == utf8.RuneError || r == '/' || r == '\\' }
+	return name != "ca" && strings.Trim(name, ".") != "" && len(name) <= maxNameLength && !strings.ContainsFunc(name, unfit)
 }
 
 // CheckAltName reports whether name is an IP address or a DNS name without wildcards.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 
@@ -10,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cmdline"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/display"
+	"github.com/fleetpki/fleetpki/internal/store/postgres"
 )
 
 type hostCountsJSON struct {
@@ -49,6 +51,8 @@ Examples:
 		Flags: []cli.Flag{
 			&cli.StringSliceFlag{Name: "name", Usage: "another `HOST` name or address that clients reach the authority by"},
 			&cli.BoolFlag{Name: "dry-run", Usage: "report what would be imported, and write nothing"},
+			&cli.BoolFlag{Name: "extend", Usage: "sign a CA that has expired again with the root's key, and change nothing but its end"},
+			&cli.BoolFlag{Name: "nothing-revoked", Usage: "import a CA that has no CRL, because it has never revoked a host"},
 			storeFlag(), passphraseFlag(), askPassphraseFlag(),
 		},
 		Action: importPuppet,
@@ -75,10 +79,14 @@ func importPuppet(c *cli.Context) error {
 	err = adoptInto(c, database, func() (err error) {
 		result, err = authority.ImportPuppet(c.Context, authority.PuppetImportOptions{
 			Dir: dataDir(c), Secrets: secrets, Source: c.Args().First(), Names: cmdline.List(c, "name"), DryRun: c.Bool("dry-run"), Progress: bar.update,
+			Extend: c.Bool("extend"), NothingRevoked: c.Bool("nothing-revoked"),
 		})
 		return err
 	})
 	bar.clear()
+	if retry, ok := errors.AsType[*authority.RetryError](err); ok {
+		return fmt.Errorf("%w, and run `%s`", err, importAgain(c, database, retry.Flag))
+	}
 	if err != nil {
 		return err
 	}
@@ -100,11 +108,31 @@ func importPuppet(c *cli.Context) error {
 		return printJSON(c, report)
 	}
 	printFindings(c, result.Findings)
-	printPuppetImport(c, report)
+	printPuppetImport(c, report, database)
 	return nil
 }
 
-func printPuppetImport(c *cli.Context, report puppetImportJSON) {
+// importAgain returns the command that was given, with one more switch or more names. Only a retry stays a dry run.
+func importAgain(c *cli.Context, database *postgres.Location, added string, names ...string) string {
+	words := []string{"import", "puppet", absolute(c.Args().First())}
+	for _, name := range append(cmdline.List(c, "name"), names...) {
+		words = append(words, "--name", name)
+	}
+	if c.IsSet("store") && database != nil {
+		words = append(words, "--store", database.String())
+	}
+	if c.IsSet("key-passphrase-file") {
+		words = append(words, "--key-passphrase-file", absolute(c.String("key-passphrase-file")))
+	}
+	for _, flag := range []string{"ask-key-passphrase", "dry-run", "extend", "nothing-revoked"} {
+		if flag == added || c.Bool(flag) && (flag != "dry-run" || added != "") {
+			words = append(words, "--"+flag)
+		}
+	}
+	return commandLine(c, words...)
+}
+
+func printPuppetImport(c *cli.Context, report puppetImportJSON, database *postgres.Location) {
 	verb, facts := "Imported", display.Table{Indent: "  "}
 	if report.DryRun {
 		verb = "Would import"
@@ -129,12 +157,8 @@ func printPuppetImport(c *cli.Context, report puppetImportJSON) {
 	}
 	printf(c, "%s\n", &facts)
 	if len(report.ServerNames) > 0 {
-		words := []string{"import", "puppet", absolute(c.Args().First())}
-		for _, name := range append(cmdline.List(c, "name"), report.ServerNames...) {
-			words = append(words, "--name", name)
-		}
 		printf(c, "The old CA server also answered to %s, which the authority was not given.\nIf agents will reach it by those names:\n  %s\n\n",
-			display.Names(report.ServerNames), commandLine(c, words...))
+			display.Names(report.ServerNames), importAgain(c, database, "", report.ServerNames...))
 	}
 	if report.DryRun {
 		printf(c, "Nothing was written.\n")

@@ -129,8 +129,9 @@ func (m *puppetImporter) checkRoleClaim(subject string, cert *x509.Certificate, 
 func (m *puppetImporter) canBeHost(file cadir.File, cert *x509.Certificate) bool {
 	const serialOnly = "only its serial is recorded, and revoking its name reaches it"
 	subject, name := string(file), cert.Subject.CommonName
-	if err := ca.CheckName(name); err != nil {
-		m.note("invalid-name", subject, err.Error(), serialOnly)
+	invalid := ca.CheckName(name)
+	if invalid != nil && !ca.CanHaveName(name) {
+		m.note("invalid-name", subject, invalid.Error(), serialOnly)
 		return false
 	}
 	if cert.IsCA {
@@ -143,6 +144,9 @@ func (m *puppetImporter) canBeHost(file cadir.File, cert *x509.Certificate) bool
 	}
 	if name != file.Name() {
 		m.note("name-mismatch", subject, "it certifies "+name, "imported under that name")
+	}
+	if invalid != nil {
+		m.note("invalid-name", subject, invalid.Error(), "imported, but it cannot be renewed; enrol the host under another certname before it expires")
 	}
 	m.signed[name] = true
 	return true

@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"time"
 
@@ -43,6 +44,9 @@ func (m *puppetImporter) importCA() (err error) {
 		}
 		return nil
 	}
+	if err := m.extendExpired(); err != nil {
+		return err
+	}
 	for _, cert := range source.Chain.Path(source.Signer) {
 		if err := m.checkCA(cert); err != nil {
 			return err
@@ -52,7 +56,7 @@ func (m *puppetImporter) importCA() (err error) {
 		return err
 	}
 	if source.Recoded {
-		m.note("bundle-recoded", cadir.BundleFile, "agents cannot read its encoding or line endings", "served as plain text")
+		m.note("bundle-recoded", cadir.BundleFile, "some clients cannot read its encoding or line endings", "served as plain text")
 	}
 	if source.Chain.Certificates()[0] != source.Signer {
 		m.note("bundle-order", cadir.BundleFile, "the signing CA is not first, and agents before Puppet 6 read only the first CRL",
@@ -70,10 +74,6 @@ func (m *puppetImporter) importCA() (err error) {
 
 func (m *puppetImporter) checkCA(cert *x509.Certificate) error {
 	name := cert.Subject.CommonName
-	if !m.now.Before(cert.NotAfter) {
-		return fmt.Errorf("the CA %q expired on %s, so no agent or admin could connect; sign its certificate again for the same key and subject, put that in %s, and import again",
-			name, cert.NotAfter.Format(time.DateOnly), cadir.BundleFile)
-	}
 	if m.now.Before(cert.NotBefore) {
 		return fmt.Errorf("the CA %q is valid only from %s, so no agent or admin could connect; check this machine's clock, or import then", name, cert.NotBefore.Format(time.RFC3339))
 	}
@@ -108,14 +108,19 @@ func (m *puppetImporter) checkIssuer() error {
 // readCRLs notes the signer's revocations, and returns the CRLs to store for the other CAs.
 func (m *puppetImporter) readCRLs() ([]*pb.CRL, error) {
 	lists, err := m.source.CRLs()
-	if err != nil {
+	lack := fmt.Sprintf("has no CRL signed by %q", m.source.Signer.Subject.CommonName)
+	if errors.Is(err, fs.ErrNotExist) {
+		lack = "is missing"
+	} else if err != nil {
 		return nil, err
 	}
 	newest := m.sortCRLs(lists)
 	switch m.ownCRL = newest[m.issuerID]; {
+	case m.ownCRL == nil && !m.opts.NothingRevoked:
+		return nil, &RetryError{Flag: "nothing-revoked", Reason: fmt.Sprintf("%s %s, and only that says what is revoked; "+
+			"restore the file from a copy, such as the crl.pem of a compiler; or make sure that this CA has never revoked a host", cadir.CRLFile, lack)}
 	case m.ownCRL == nil:
-		return nil, fmt.Errorf("%s has no CRL signed by %q, and only that says what is revoked; restore the file from a copy, such as the crl.pem of a compiler",
-			cadir.CRLFile, m.source.Signer.Subject.CommonName)
+		m.note("no-crl", cadir.CRLFile, "it "+lack, "no host counts as revoked at the source")
 	case m.crlExpired(m.ownCRL):
 		m.note("crl-expired", cadir.CRLFile, "the signing CA's CRL has expired", "its revocations go into a new one")
 	}

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io/fs"
 	"math/big"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -31,11 +30,20 @@ type PuppetImportOptions struct {
 	Names []string
 	// Secrets unlock the keys of a directory that has a CA, and give one that has none its passphrase.
 	Secrets *custody.Secrets
+	// Extend has a CA that has expired signed again.
+	Extend bool
+	// NothingRevoked takes a source that lacks the signing CA's CRL.
+	NothingRevoked bool
 	// DryRun reports the same result and writes nothing.
 	DryRun bool
 	// Progress, if set, hears of each item. A total of zero is unknown.
 	Progress func(stage string, done, total int)
 }
+
+// RetryError stops an import that needs the operator's word, which is given by a flag.
+type RetryError struct{ Reason, Flag string }
+
+func (e *RetryError) Error() string { return e.Reason }
 
 // PuppetImport says what an import brought in.
 type PuppetImport struct {
@@ -243,11 +251,11 @@ func addOwnNames(dir datadir.Dir, names []string) error {
 	if names = missingNames(held, names); len(names) == 0 {
 		return nil
 	}
-	text, err := os.ReadFile(dir.Names())
+	text, err := textfile.Read(dir.Names(), maxNamesSize)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	lines := append([]string{strings.TrimSpace(string(textfile.Normalize(text)))}, names...)
+	lines := append([]string{strings.TrimSpace(string(text))}, names...)
 	return durable.WriteFile(dir.Names(), []byte(strings.Join(lines, "\n")+"\n"), 0o644)
 }
 

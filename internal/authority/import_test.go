@@ -20,6 +20,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/cadir"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/keyfile"
 )
 
 func TestImportListsWhatPuppetServerListed(t *testing.T) {
@@ -254,6 +255,38 @@ func TestImportRefusals(t *testing.T) {
 			require.Equal(t, before, filesUnder(t, store))
 		})
 	}
+}
+
+func TestACAThatNeverRevokedNeedsNoCRL(t *testing.T) {
+	o := newOldCA(t, fleettest.NewKey(t))
+	o.sign("web")
+	o.remove(cadir.CRLFile)
+	opts := o.options(t.TempDir())
+	opts.NothingRevoked = true
+	require.Contains(t, findingCodes(importChecked(t, opts)), "no-crl")
+	require.Empty(t, fleettest.ServeAuthority(t, opts.Dir).Puppet().CRLs()[0].RevokedCertificateEntries)
+}
+
+func TestANameWithAFinalDotIsAHost(t *testing.T) {
+	const name = "web.example.test."
+	key, err := keyfile.Read(filepath.Join(cadirFixture, cadir.KeyFile))
+	require.NoError(t, err)
+	o := newOldCA(t, key)
+	cert := o.sign(name, func(c *x509.Certificate) { c.DNSNames = []string{name} })
+	opts := o.options(t.TempDir())
+	require.Equal(t, 1, importChecked(t, opts).Signed)
+	a := fleettest.ServeAuthority(t, opts.Dir)
+	require.Equal(t, cert.Raw, a.Puppet().Certificate(name).Raw)
+
+	out := t.TempDir()
+	_, err = authority.ExportPuppet(t.Context(), a.Admin, authority.PuppetExportOptions{Dir: opts.Dir, Destination: out})
+	require.NoError(t, err)
+	require.FileExists(t, filepath.Join(out, "signed", name+".pem"))
+
+	_, err = a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: exactly(name)})
+	require.NoError(t, err)
+	require.True(t, a.Puppet().Lists(cert))
+	require.Equal(t, map[string]pb.State{name: pb.State_STATE_REVOKED}, hostStates(t, a))
 }
 
 func TestAncientCAStillIssuesAndRevokes(t *testing.T) {

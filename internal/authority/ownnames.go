@@ -14,9 +14,11 @@ import (
 	"github.com/fleetpki/fleetpki/internal/textfile"
 )
 
+const maxNamesSize = 64 << 10
+
 // ownNames returns the names of the authority's server certificate.
 func ownNames(dir datadir.Dir, extra []string) ([]string, error) {
-	text, err := textfile.Read(dir.Names(), 64<<10)
+	text, err := textfile.Read(dir.Names(), maxNamesSize)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}

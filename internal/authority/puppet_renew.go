@@ -89,6 +89,9 @@ func renewable(v *state.View, peer state.Peer) (*x509.Certificate, error) {
 	if grant := peer.Issuance.GetGrant(); grant.GetRole() != pb.Role_ROLE_AGENT || grant.GetName() != name || state.HostState(host) != pb.State_STATE_SIGNED {
 		return nil, errkind.Conflict.Errorf("%q is not on record as a signed host, so it cannot be renewed; enrol it again", name)
 	}
+	if err := ca.CheckName(name); err != nil {
+		return nil, errkind.Conflict.Errorf("this imported certificate cannot be renewed (%w); enrol the host under another certname", err)
+	}
 	current, err := x509.ParseCertificate(host.GetCertificate())
 	if err != nil || !ca.SameKey(current.PublicKey, peer.Certificate.PublicKey) {
 		return nil, errkind.Conflict.Errorf("%s has since been certified for another key, so this one cannot be renewed; enrol it again", name)

@@ -4,9 +4,7 @@ import (
 	"bytes"
 	"crypto/x509"
 	"encoding/pem"
-	"errors"
 	"fmt"
-	"io/fs"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/textfile"
@@ -14,15 +12,11 @@ import (
 
 const maxCRLSize = 256 << 20
 
-// CRLs reads the CRL file, which may be empty but not absent or damaged: a list
-// that went missing unnoticed would bring revoked hosts back.
+// CRLs reads the CRL file, which may be empty but not damaged: a list that went missing
+// unnoticed would bring revoked hosts back. If there is no file, the error matches fs.ErrNotExist.
 func (s *Source) CRLs() ([]*x509.RevocationList, error) {
-	const fix = "restore it from a copy, such as the crl.pem of a compiler"
 	path := s.file(CRLFile)
 	text, err := textfile.Read(path, maxCRLSize)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("%s is missing, and only it says what is revoked; %s, or leave an empty file there if nothing ever was", path, fix)
-	}
 	if err != nil {
 		return nil, err
 	}
@@ -33,7 +27,7 @@ func (s *Source) CRLs() ([]*x509.RevocationList, error) {
 		}
 	}
 	if len(bytes.TrimSpace(text)) > 0 && len(lists) < max(1, bytes.Count(text, []byte("-----BEGIN X509 CRL"))) {
-		return nil, fmt.Errorf("%s is cut short or garbled, and only it says what is revoked; %s", path, fix)
+		return nil, fmt.Errorf("%s is cut short or garbled, and only it says what is revoked; restore it from a copy, such as the crl.pem of a compiler", path)
 	}
 	return lists, nil
 }

@@ -40,7 +40,7 @@ type Source struct {
 	Path string
 	// Bundle is the bundle as it is on disk, unless Recoded.
 	Bundle []byte
-	// Recoded is set for a bundle that no agent could read as it was saved.
+	// Recoded is set for a bundle that some clients could not read as it was saved.
 	Recoded bool
 	Chain   *ca.Chain
 	// Signer is the CA that Key belongs to, wherever it stands in the bundle.
@@ -63,13 +63,38 @@ func Open(path string) (*Source, error) {
 	if s.Key, err = keyfile.Read(s.file(KeyFile)); err != nil {
 		return nil, err
 	}
+	if err := s.findSigner(); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *Source) findSigner() error {
 	certs := s.Chain.Certificates()
 	i := slices.IndexFunc(certs, func(cert *x509.Certificate) bool { return ca.SameKey(cert.PublicKey, s.Key.Public()) })
 	if i < 0 {
-		return nil, fmt.Errorf("%s fits no certificate of %s; take both from the same CA", s.file(KeyFile), BundleFile)
+		return fmt.Errorf("%s fits no certificate of %s; take both from the same CA", s.file(KeyFile), BundleFile)
 	}
 	s.Signer = s.Chain.Find(ca.IssuerID(certs[i]))
-	return s, nil
+	return nil
+}
+
+// Replace puts each of newer in the place of the certificate with its key, in memory alone.
+func (s *Source) Replace(newer []*x509.Certificate) (err error) {
+	var certs []*x509.Certificate
+	for _, cert := range s.Chain.Certificates() {
+		if i := slices.IndexFunc(newer, func(next *x509.Certificate) bool { return ca.KeyHash(next) == ca.KeyHash(cert) }); i >= 0 {
+			cert = newer[i]
+		}
+		if !slices.Contains(certs, cert) {
+			certs = append(certs, cert)
+		}
+	}
+	s.Bundle = ca.EncodeCertificates(certs...)
+	if s.Chain, err = ca.ParseChain(s.Bundle); err != nil {
+		return err
+	}
+	return s.findSigner()
 }
 
 func locate(path string) (string, error) {
@@ -110,12 +135,12 @@ func (s *Source) readBundle() error {
 	if s.Chain, err = ca.ParseChain(text); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
-	if s.Bundle, err = os.ReadFile(path); err != nil {
+	if s.Bundle, err = textfile.ReadRegular(path); err != nil {
 		return err
 	}
-	// OpenSSL passes over CRLF and a UTF-8 mark, but not UTF-16 or a bare CR.
-	if !bytes.Contains(bytes.ReplaceAll(s.Bundle, []byte("\r\n"), []byte("\n")), []byte("CERTIFICATE-----\n")) {
-		s.Bundle, s.Recoded = text, !bytes.Equal(s.Bundle, text)
+	// Every client passes over CRLF, but not over a byte order mark, UTF-16 or a bare CR.
+	if s.Recoded = !bytes.Equal(bytes.ReplaceAll(s.Bundle, []byte("\r\n"), []byte("\n")), text); s.Recoded {
+		s.Bundle = text
 	}
 	return nil
 }

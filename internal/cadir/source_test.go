@@ -33,7 +33,9 @@ func TestFilesReadTheSameHoweverTheyWereSaved(t *testing.T) {
 		save    func(string) string
 		recoded bool
 	}{
-		{"Notepad", func(s string) string { return "\ufeff" + strings.ReplaceAll(s, "\n", "\r\n") }, false},
+		{"Notepad", func(s string) string { return "\ufeff" + strings.ReplaceAll(s, "\n", "\r\n") }, true},
+		{"CRLF", func(s string) string { return strings.ReplaceAll(s, "\n", "\r\n") }, false},
+		{"joined with marks", func(s string) string { return strings.ReplaceAll(s, "-----BEGIN", "\ufeff-----BEGIN") }, true},
 		{"blank lines around", func(s string) string { return "\n\n" + s + "\n \n" }, false},
 		{"old Mac", func(s string) string { return strings.ReplaceAll(s, "\n", "\r") }, true},
 		{"PowerShell", func(s string) string {

@@ -108,8 +108,8 @@ func (w *Writer) PutRequest(name string, der []byte, arrived time.Time) error {
 }
 
 func (w *Writer) putHost(dir, name string, text []byte, written time.Time) error {
-	if err := ca.CheckName(name); err != nil {
-		return err
+	if !ca.CanHaveName(name) {
+		return ca.CheckName(name)
 	}
 	// Nothing but the file's time says exactly when the host reached its state.
 	w.tree.Put(w.tree.Path(dir, name+".pem"), text, publicMode, written)

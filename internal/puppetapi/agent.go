@@ -91,10 +91,15 @@ func (h *Handler) getRequest(c *call) error {
 }
 
 func (h *Handler) host(c *call) (*pb.Host, error) {
-	if err := ca.CheckName(c.key); err != nil {
-		return nil, errkind.NotFound.Wrap(err)
+	invalid := ca.CheckName(c.key)
+	if invalid != nil && !ca.CanHaveName(c.key) {
+		return nil, errkind.NotFound.Wrap(invalid)
 	}
-	return promptly(c.request, func(ctx context.Context) (*pb.Host, error) { return h.Backend.Host(ctx, c.key) })
+	host, err := promptly(c.request, func(ctx context.Context) (*pb.Host, error) { return h.Backend.Host(ctx, c.key) })
+	if invalid != nil && errkind.Of(err) == errkind.NotFound {
+		return nil, errkind.NotFound.Wrap(invalid)
+	}
+	return host, err
 }
 
 func (h *Handler) putRequest(c *call) error {
