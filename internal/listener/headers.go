@@ -2,6 +2,7 @@ package listener
 
 import (
 	"container/list"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -105,4 +106,12 @@ func (c *meteredConn) Read(p []byte) (int, error) {
 func (c *meteredConn) enter(phase http.ConnState) {
 	c.unfinished.Store(0)
 	c.serving.Store(phase != http.StateNew && phase != http.StateIdle)
+}
+
+// SetLinger is that of the TCP connection, so that a revoked client can be cut off in the middle of a reply.
+func (c *meteredConn) SetLinger(seconds int) error {
+	if tcp, ok := c.Conn.(*net.TCPConn); ok {
+		return tcp.SetLinger(seconds)
+	}
+	return errors.ErrUnsupported
 }

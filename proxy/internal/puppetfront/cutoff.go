@@ -76,7 +76,7 @@ func (f *Front) sweep(ctx context.Context) {
 
 // cut works below TLS, whose farewell could block, and drops what the kernel has yet to send.
 func cut(conn net.Conn) {
-	if tcp, ok := conn.(*net.TCPConn); ok {
+	if tcp, ok := conn.(interface{ SetLinger(int) error }); ok {
 		_ = tcp.SetLinger(0)
 	}
 	_ = conn.Close()
