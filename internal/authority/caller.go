@@ -52,6 +52,10 @@ func (a *Authority) Identify(ctx context.Context, conn *tls.ConnectionState) (st
 		// Unless that is on disk, the frontend must soon call again.
 		err = cmp.Or(a.noteForgotten(ctx, forgotten), err)
 	}
+	// A frontend that was told of an end by a clock that is not believed would take itself for disowned.
+	if errkind.Of(err) == errkind.Unauthenticated && a.now().After(conn.PeerCertificates[0].NotAfter) {
+		err = cmp.Or(a.ClockFailure(), err)
+	}
 	return peer, err
 }
 

@@ -13,6 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
@@ -152,6 +153,20 @@ func TestAClockThatJumpsStopsAllChangesUntilItIsRight(t *testing.T) {
 		requireSound(t, a, "web1")
 		a.Stop()
 	}
+}
+
+// A frontend that is told that its certificate has ended stops being ready, and tries no other authority.
+func TestAClockThatIsNotBelievedEndsNobodysCertificate(t *testing.T) {
+	t.Parallel()
+	var c clock
+	a := fleettest.StartAuthority(t, c.install)
+	a.Enrol("web1")
+	via := frontend(a, "fe1")
+	_, err := via.GetHost(t.Context(), &pb.GetHostRequest{Name: "web1"})
+	require.NoError(t, err)
+	c.advance(2190 * day)
+	_, err = via.GetHost(t.Context(), &pb.GetHostRequest{Name: "web1"})
+	requireKind(t, err, errkind.Unavailable, "the authority's clock says")
 }
 
 func testClocksAtBoth(t *testing.T, server *pgtest.Server) {
