@@ -16,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/logquota"
 	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // tokenPatience is how long a token may take over a check before it counts as hung.
@@ -93,7 +94,7 @@ func (a *Authority) watchKeys(ctx context.Context) {
 // cancelled, so one that hangs is left to run, and no second is begun.
 func (a *Authority) checkKeys(ctx context.Context) {
 	// If the store cannot be read, the authority is not ready anyway.
-	signing, _ := a.MasterSigning(ctx)
+	signing, _ := state.Read(ctx, a.db, (*state.View).MasterSigning)
 	select {
 	case <-a.keyHealth.checking.DoChan("", func() (any, error) {
 		report := a.tryKeys(signing)

@@ -5,6 +5,7 @@ import (
 	"crypto/rsa"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -14,6 +15,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/keyfile"
@@ -90,6 +92,23 @@ func TestMasterIsNotSignedWithoutTheGrant(t *testing.T) {
 	require.Len(t, masters.GetMasters(), 1)
 	assert.Equal(t, strings.TrimSpace(fleettest.SaltKey(t, 2)), masters.GetMasters()[0].GetText())
 	assert.Contains(t, masters.GetSigning().GetPublicKey(), "BEGIN PUBLIC KEY")
+}
+
+func TestASigningKeyIsMissedBeforeItIsFirstUsed(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	_, err := register(t, frontend(a, "fe1"), fleettest.SaltKey(t, 1))
+	require.NoError(t, err)
+	signingFrontend(a, "later")
+	a.Stop()
+	keys, err := filepath.Glob(filepath.Join(datadir.Dir(a.Dir).SigningKeys(), "master_sign*"))
+	require.NoError(t, err)
+	require.Len(t, keys, 1)
+	require.NoError(t, os.Remove(keys[0]))
+	a.Start()
+	status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+	require.NoError(t, err)
+	require.True(t, slices.ContainsFunc(status.GetFindings(), func(f *pb.HealthFinding) bool { return f.GetCode() == "authority-key" }))
 }
 
 func TestSaltLists(t *testing.T) {
