@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"math/big"
 	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -19,12 +20,15 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/backup"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/custody"
 	"github.com/fleetpki/fleetpki/internal/datadir"
@@ -347,10 +351,53 @@ func TestAFrontendCanInventNoRevocation(t *testing.T) {
 	require.NoError(t, handOver(&pb.HandOverRequest{Losses: []*pb.Loss{
 		{Issuance: &pb.Issuance{IssuerId: ca.IssuerID(chain[0]), Serial: host.Leaf.SerialNumber.Bytes(), Revocation: &pb.Revocation{}}},
 		{MinionId: "m1", OnRecord: true, Key: &pb.SaltKey{Text: fleettest.SaltKey(t, 1), State: pb.State_STATE_REJECTED}},
+		// `settle --redo --all` would let this key in, and every `revoke` would wait for this frontend.
+		{MinionId: "planted", Key: &pb.SaltKey{Text: fleettest.SaltKey(t, 2), State: pb.State_STATE_ACCEPTED}},
+		{Issuance: &pb.Issuance{IssuerId: ca.IssuerID(chain[0]), Serial: []byte{7, 7}, Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "phantom"}}},
 	}}))
+	status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+	require.NoError(t, err)
+	require.Len(t, status.GetFrontends(), 1)
 	settle(t, a, true, awaitLosses(t, a, 2)[1])
 	require.False(t, a.Puppet().Lists(host.Leaf))
 	require.Equal(t, []pb.State{pb.State_STATE_ACCEPTED}, states(t, a, "m1"), "it had already said all that it remembered")
+}
+
+// Under a company's root, the keeper of another CA can make one below it with any date.
+func TestOnlyACADirectlyUnderTheChainCountsAsUndone(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	path := takeBackup(t, a)
+	made := time.Now().Add(-ca.Backdate)
+	restore(t, a, path)
+
+	issue := func(parent tls.Certificate, template *x509.Certificate) tls.Certificate {
+		key := fleettest.NewKey(t)
+		template.NotBefore, template.NotAfter, template.BasicConstraintsValid = made, parent.Leaf.NotAfter, true
+		der, err := x509.CreateCertificate(rand.Reader, template, parent.Leaf, key.Public(), parent.PrivateKey)
+		require.NoError(t, err)
+		leaf, err := x509.ParseCertificate(der)
+		require.NoError(t, err)
+		return tls.Certificate{Certificate: append([][]byte{der}, parent.Certificate...), PrivateKey: key, Leaf: leaf}
+	}
+	rootKey, err := keyfile.Read(datadir.Dir(a.Dir).RootKey())
+	require.NoError(t, err)
+	chain, err := keyfile.ReadCertificates(datadir.Dir(a.Dir).Bundle())
+	require.NoError(t, err)
+	issuer := tls.Certificate{Leaf: chain[1], PrivateKey: rootKey}
+	for _, name := range []string{"undone", "stranger"} {
+		issuer = issue(issuer, &x509.Certificate{Subject: pkix.Name{CommonName: name}, IsCA: true, KeyUsage: x509.KeyUsageCertSign})
+		shown := issue(issuer, &x509.Certificate{Subject: pkix.Name{CommonName: "a frontend"}, URIs: []*url.URL{certuri.Member("frontend", name)}})
+		conn, err := grpc.NewClient("passthrough:///"+a.GRPCAddress, grpc.WithTransportCredentials(credentials.NewTLS(&tls.Config{InsecureSkipVerify: true, Certificates: []tls.Certificate{shown}})))
+		require.NoError(t, err)
+		_, err = pb.NewFrontendServiceClient(conn).GetHost(t.Context(), &pb.GetHostRequest{Name: "web1"})
+		require.Error(t, err)
+		require.NoError(t, conn.Close())
+	}
+	status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+	require.NoError(t, err)
+	require.Len(t, status.GetFrontends(), 1)
+	require.Equal(t, "undone", status.GetFrontends()[0].GetName())
 }
 
 // An earlier release kept its holdover until an admin settled it, and handed nothing over.

@@ -80,7 +80,9 @@ func (a *Authority) hearingUndone(base *tls.Config) *tls.Config {
 			if len(conn.VerifiedChains) == 0 {
 				return nil
 			}
-			if path := conn.VerifiedChains[0]; len(path) > 1 && (issuesLeaves(trust, ca.IssuerID(path[1])) || state.IsUndone(path[1], a.restored.epoch)) {
+			// Only a CA of the chain may vouch for the date of an undone one. Others under a shared root could give any.
+			path := conn.VerifiedChains[0]
+			if len(path) > 1 && issuesLeaves(trust, ca.IssuerID(path[1])) || len(path) == 3 && state.IsUndone(path[1], a.restored.epoch) {
 				return nil
 			}
 			return errors.New("the client's certificate is not from a CA of this authority")

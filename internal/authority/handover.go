@@ -67,11 +67,12 @@ func (a *Authority) HandOver(ctx context.Context, c Caller, parts paging.Stream[
 }
 
 func (a *Authority) storeLosses(tx *state.Tx, frontend string, reported []*pb.Loss) error {
-	// An honest frontend says all that it knows at once. One that is stolen later must not shut minions out.
+	// An honest frontend says all that it knows at once. One that is stolen later must neither
+	// shut minions out, nor leave keys, certificates or frontends of its own making for an admin to take up.
 	first := !tx.HandedOver(frontend)
 	for _, said := range reported {
 		loss := a.vetLoss(&tx.View, said)
-		if loss == nil {
+		if loss == nil || !first && !state.IsRevocation(loss) {
 			continue
 		}
 		l := tx.OpenLoss(loss)
@@ -86,9 +87,7 @@ func (a *Authority) storeLosses(tx *state.Tx, frontend string, reported []*pb.Lo
 			// Its certificates are not an admin's to settle, and end within days.
 			continue
 		case role == pb.Role_ROLE_FRONTEND && !state.IsRevocation(loss) && rejoined(&tx.View, state.LossName(loss)):
-			if first {
-				tx.CloseLoss(loss)
-			}
+			tx.CloseLoss(loss)
 			continue
 		case tx.OpenLossCount() >= maxOpenLosses:
 			return errkind.Exhausted.Errorf("%d losses wait already; run `fleetpki settle`", maxOpenLosses)
