@@ -180,17 +180,6 @@ func lapsedCertificate(v *state.View, name string, now time.Time) (last *pb.Issu
 	return last
 }
 
-// liveMembers returns the names that can still call in a role.
-func (a *Authority) liveMembers(v *state.View, role pb.Role) []string {
-	var names []string
-	for _, name := range v.Holders(role) {
-		if a.isMember(v, role, name) {
-			names = append(names, name)
-		}
-	}
-	return names
-}
-
 func (a *Authority) isMember(v *state.View, role pb.Role, name string) bool {
 	return len(liveCertificates(v, role, name, a.now())) > 0
 }
