@@ -132,7 +132,7 @@ func printSaltImport(c *cli.Context, result *saltmove.Imported) error {
 	case report.DryRun:
 		printf(c, "Nothing was written.\n")
 	case report.Conflicts > 0:
-		printf(c, "Next, settle the conflicts, then start a frontend beside each master.\n")
+		printf(c, "Next, decide each conflict as it says above, then start a frontend beside each master.\n")
 	default:
 		printf(c, "Next, start a frontend beside each master.\n")
 	}

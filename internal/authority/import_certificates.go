@@ -96,7 +96,7 @@ func (m *puppetImporter) keepSerialOnly(subject, name string, cert *x509.Certifi
 	if cert.SerialNumber.Sign() < 0 {
 		return fmt.Errorf("%s: its serial is negative, so fleetpki could not revoke it; run `puppetserver ca clean` for it, and import again", subject)
 	}
-	m.note("unreadable", subject, cause.Error(), "only its serial is recorded, which keeps its name taken; enrol the host again")
+	m.note("unreadable", subject, cause.Error(), "only its serial is recorded, which keeps its name taken; clean the name and enrol the host again")
 	issuance := state.NewIssuance(cert, m.source.Signer, holderGrant(name))
 	issuance.Revocation = m.revocationOf(issuance.GetSerial())
 	m.bar(subject, issuance)
@@ -164,7 +164,7 @@ func (m *puppetImporter) remarkOn(subject string, cert *x509.Certificate, issuan
 		m.note("not-yet-valid", subject, "it is valid only from "+cert.NotBefore.Format(time.RFC3339), "imported; check this machine's clock")
 	}
 	if ca.SignedWithSHA1(cert) {
-		m.note("sha1", subject, "it is signed with SHA-1, which fleetpki's listeners refuse from a client", "imported; enrol the host again")
+		m.note("sha1", subject, "it is signed with SHA-1, which fleetpki's listeners refuse from a client", "imported; clean the name and enrol the host again")
 	}
 	holder := ca.SubjectOf(cert)
 	if holder.HasCLIAuth() {

@@ -79,7 +79,7 @@ func (m *puppetImporter) checkCA(cert *x509.Certificate) error {
 	}
 	if cert.KeyUsage != 0 && cert.KeyUsage&x509.KeyUsageCRLSign == 0 {
 		m.note("no-crl-sign", cadir.BundleFile, fmt.Sprintf("the key usage of the CA %q leaves out cRLSign, so OpenSSL refuses its CRLs, whoever makes them", name),
-			"imported; agents can check revocation once that certificate is signed again with cRLSign")
+			"imported; for agents to check revocation, have that certificate signed again with cRLSign and the same serial, put it in its place in "+cadir.BundleFile+", and import into an empty --dir")
 	}
 	return nil
 }

@@ -7,8 +7,6 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/textfile"
@@ -27,6 +25,9 @@ func readAll[T any](paths []string, fromPEM, fromDER func([]byte) ([]T, error)) 
 		}
 		parse := fromDER
 		if bytes.Contains(textfile.Normalize(data), []byte("-----BEGIN ")) {
+			if data, err = textfile.Text(path, data); err != nil {
+				return nil, err
+			}
 			parse = fromPEM
 		}
 		items, err := parse(data)
@@ -39,18 +40,7 @@ func readAll[T any](paths []string, fromPEM, fromDER func([]byte) ([]T, error)) 
 }
 
 // ReadFile leaves line endings alone, unlike textfile.Read, which would spoil DER.
-func ReadFile(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
-	if len(data) > maxFileSize {
-		return nil, fmt.Errorf("%s is larger than %d bytes; check that it is the right file", path, maxFileSize)
-	}
-	return data, err
-}
+func ReadFile(path string) ([]byte, error) { return textfile.ReadBytes(path, maxFileSize) }
 
 // ReadCertificates returns only what it parsed, so that a key in the same file goes nowhere.
 func ReadCertificates(paths []string) ([]*x509.Certificate, error) {

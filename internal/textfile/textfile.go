@@ -37,19 +37,26 @@ func Normalize(data []byte) []byte {
 // Read returns the normalised content of path. It refuses a file of two encodings,
 // since a parser that skips what it does not know would silently lose a part.
 func Read(path string, limit int64) ([]byte, error) {
-	return readChecked(path, limit, checkUnmixed)
-}
-
-// ReadUTF8 is Read for a format, such as YAML, that allows nothing but Unicode even in its comments.
-func ReadUTF8(path string, limit int64) ([]byte, error) {
-	return readChecked(path, limit, checkUTF8)
-}
-
-func readChecked(path string, limit int64, check func(line string) error) ([]byte, error) {
 	data, err := ReadBytes(path, limit)
 	if err != nil {
 		return nil, err
 	}
+	return Text(path, data)
+}
+
+// Text is the second half of Read, for a caller that had to look at the bytes first.
+func Text(path string, data []byte) ([]byte, error) { return checked(path, data, checkUnmixed) }
+
+// ReadUTF8 is Read for a format, such as YAML, that allows nothing but Unicode even in its comments.
+func ReadUTF8(path string, limit int64) ([]byte, error) {
+	data, err := ReadBytes(path, limit)
+	if err != nil {
+		return nil, err
+	}
+	return checked(path, data, checkUTF8)
+}
+
+func checked(path string, data []byte, check func(line string) error) ([]byte, error) {
 	// A DOS program ends a file with Ctrl-Z, and a careless C program with NUL.
 	text, number := bytes.TrimRight(Normalize(data), "\x00\x1a"), 0
 	for line := range strings.Lines(string(text)) {
