@@ -59,11 +59,11 @@ func settle(c *cli.Context) error {
 		return cmdline.Usagef("give either the names to settle or --all")
 	}
 	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error {
-		incomplete, err := awaitHandOvers(c, pb.NewAdminServiceClient(conn))
+		s := &settlement{c: c, service: pb.NewBackupServiceClient(conn), deciding: deciding}
+		incomplete, err := s.awaitHandOvers(pb.NewAdminServiceClient(conn))
 		if err != nil {
 			return err
 		}
-		s := &settlement{c: c, service: pb.NewBackupServiceClient(conn), deciding: deciding}
 		for _, name := range slices.Compact(slices.Sorted(slices.Values(c.Args().Slice()))) {
 			if name == "" {
 				return cmdline.Usagef("a name cannot be empty")
@@ -81,14 +81,16 @@ func settle(c *cli.Context) error {
 }
 
 // awaitHandOvers keeps a part of the losses from passing for all of them.
-func awaitHandOvers(c *cli.Context, admin pb.AdminServiceClient) (incomplete, err error) {
+func (s *settlement) awaitHandOvers(admin pb.AdminServiceClient) (incomplete, err error) {
 	for deadline := time.Now().Add(handOverWait); ; time.Sleep(200 * time.Millisecond) {
-		status, err := admin.Status(c.Context, &pb.StatusRequest{})
+		status, err := admin.Status(s.c.Context, &pb.StatusRequest{})
 		if err != nil {
 			return nil, err
 		}
 		var absent, busy []string
+		s.members = map[string]bool{}
 		for _, f := range status.GetFrontends() {
+			s.members[f.GetName()] = f.GetNotAfter() != nil
 			if !f.GetConnected() {
 				absent = append(absent, f.GetName())
 			} else if f.GetReport().GetMoreLosses() > 0 {
@@ -99,7 +101,7 @@ func awaitHandOvers(c *cli.Context, admin pb.AdminServiceClient) (incomplete, er
 			continue
 		}
 		if len(absent) > 0 {
-			notef(c, "warning: not connected: %s. What only these remember is missing here, so repeat this once they are back.", display.Names(absent))
+			notef(s.c, "warning: not connected: %s. What only these remember is missing here, so repeat this once they are back.", display.Names(absent))
 		}
 		if len(busy) > 0 {
 			incomplete = fmt.Errorf("%s has yet to hand over all that it remembers; `fleetpki doctor` says why, so repeat this after that is cured", display.Names(busy))
@@ -113,6 +115,8 @@ type settlement struct {
 	c        *cli.Context
 	service  pb.BackupServiceClient
 	deciding bool
+	// members are the frontends that have a certificate on record which is not revoked.
+	members map[string]bool
 
 	// losses are those that were listed, or else settled.
 	losses   []*pb.ReportedLoss
@@ -149,12 +153,16 @@ func (s *settlement) run(name string) error {
 func (s *settlement) decide(losses []*pb.ReportedLoss) error {
 	request := &pb.SettleRequest{LetStand: s.c.Bool("let-stand")}
 	for _, l := range losses {
-		// The authority has taken up every certificate's revocation that is more than a frontend's word.
-		if s.c.Bool("redo") && s.c.Bool("all") && l.GetKind() != pb.Kind_KIND_SALT && l.GetState() == pb.State_STATE_REVOKED {
+		switch blindly := s.c.Bool("redo") && s.c.Bool("all"); {
+		case blindly && l.GetKind() != pb.Kind_KIND_SALT && l.GetState() == pb.State_STATE_REVOKED:
+			// The authority has taken up every certificate's revocation that is more than a frontend's word.
 			s.refuse("no CRL proves that the certificate of %s was revoked; if it was, give its name to --redo, and otherwise to --let-stand", l.GetName())
-			continue
+		case blindly && !slices.ContainsFunc(l.GetFrontends(), func(name string) bool { return s.members[name] }):
+			// A stolen frontend whose revocation was lost can speak until another has proved that revocation.
+			s.refuse("only a frontend that has been revoked tells of a loss for %s; if you believe it, give that name to --redo, and otherwise to --let-stand", l.GetName())
+		default:
+			request.Ids = append(request.Ids, l.GetId())
 		}
-		request.Ids = append(request.Ids, l.GetId())
 	}
 	reply, err := s.service.Settle(s.c.Context, request)
 	s.losses = append(s.losses, reply.GetSettled()...)

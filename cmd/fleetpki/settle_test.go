@@ -2,12 +2,15 @@ package main
 
 import (
 	"context"
+	"errors"
 	"flag"
+	"io"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"github.com/urfave/cli/v2"
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
@@ -33,19 +36,31 @@ func (p *pagedLosses) Settle(_ context.Context, r *pb.SettleRequest, _ ...grpc.C
 	return &pb.SettleResponse{}, nil
 }
 
-func TestOnlyItsNameRedoesARevocationThatNoCRLProves(t *testing.T) {
-	for name, want := range map[string][]string{"": {"1", "3"}, "unproved": {"2"}} {
+// oneMember is the status of a fleet whose frontend "stolen" was revoked, and is listed only as forgotten.
+type oneMember struct{ pb.AdminServiceClient }
+
+func (oneMember) Status(context.Context, *pb.StatusRequest, ...grpc.CallOption) (*pb.StatusResponse, error) {
+	return &pb.StatusResponse{Frontends: []*pb.FrontendStatus{{Name: "fe1", Connected: true, NotAfter: timestamppb.Now()}, {Name: "stolen"}}}, nil
+}
+
+func TestOnlyItsNameRedoesALossThatIsInDoubt(t *testing.T) {
+	for name, want := range map[string][]string{"": {"1", "3"}, "unproved": {"2"}, "planted": {"4"}} {
 		service := &pagedLosses{losses: []*pb.ReportedLoss{
-			{Id: "1", Name: "minion", Kind: pb.Kind_KIND_SALT, State: pb.State_STATE_REVOKED},
-			{Id: "2", Name: "unproved", Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_REVOKED},
-			{Id: "3", Name: "web1", Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_SIGNED},
+			{Id: "1", Name: "minion", Kind: pb.Kind_KIND_SALT, State: pb.State_STATE_REVOKED, Frontends: []string{"fe1"}},
+			{Id: "2", Name: "unproved", Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_REVOKED, Frontends: []string{"fe1"}},
+			{Id: "3", Name: "web1", Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_SIGNED, Frontends: []string{"stolen", "fe1"}},
+			{Id: "4", Name: "planted", Kind: pb.Kind_KIND_SALT, State: pb.State_STATE_ACCEPTED, Frontends: []string{"stolen"}},
 		}}
 		flags := flag.NewFlagSet("settle", flag.ContinueOnError)
 		flags.Bool("redo", true, "")
 		flags.Bool("all", name == "", "")
-		s := &settlement{c: cli.NewContext(cli.NewApp(), flags, nil), service: service, deciding: true}
+		app := cli.NewApp()
+		app.ErrWriter = io.Discard
+		s := &settlement{c: cli.NewContext(app, flags, nil), service: service, deciding: true}
+		incomplete, err := s.awaitHandOvers(oneMember{})
+		require.NoError(t, errors.Join(incomplete, err))
 		require.NoError(t, s.run(name))
 		require.Equal(t, want, service.settled)
-		require.Len(t, s.refusals, len(want)-1)
+		require.Equal(t, name == "", len(s.refusals) == 2)
 	}
 }
