@@ -28,10 +28,10 @@ var (
 
 // Extend signs the root, and the CAs under it, again so that they last for ttl from now.
 // One that lasts longer already stays as it is, unless it is below the root and signed
-// with SHA-1. It returns the extended root, and then the others.
+// with SHA-1, or is a root that is FalselySigned. It returns the extended root, and then the others.
 func (i *Issuer) Extend(under []*x509.Certificate, now time.Time, ttl time.Duration) (*Issuer, []*x509.Certificate, error) {
 	root, end := i, now.Add(ttl)
-	if i.cert.NotAfter.Before(end) {
+	if i.cert.NotAfter.Before(end) || IsRoot(i.cert) && FalselySigned(i.cert) {
 		cert, err := i.signAgain(i.cert, end)
 		if err != nil {
 			return nil, nil, err

@@ -20,10 +20,16 @@ func IssuedBy(cert, ca *x509.Certificate) bool {
 	return SameName(cert.RawIssuer, ca.RawSubject) && SignedBy(cert, ca)
 }
 
-// IsRoot reports whether cert names itself as its issuer. Clients check no root's
-// signature, so neither does this: it may be of any algorithm, however old.
+// IsRoot reports whether cert names itself as its issuer. Trust in a root does not rest
+// on its signature, which may be of any algorithm, however old; but see FalselySigned.
 func IsRoot(cert *x509.Certificate) bool {
 	return SameName(cert.RawIssuer, cert.RawSubject) && PointsAt(cert, cert)
+}
+
+// FalselySigned reports whether a root's signature can be checked, and is not its key's.
+// OpenSSL passes over that unless it is asked to check, and Puppet's agents ask.
+func FalselySigned(root *x509.Certificate) bool {
+	return Unverifiable(root) == nil && !WeakKey(root) && !SignedBy(root, root)
 }
 
 // IsCA reports whether OpenSSL lets cert issue others. A root may do without basic constraints.

@@ -165,7 +165,16 @@ func withSuccessors(chain *ca.Chain, successors []*x509.Certificate) (*ca.Chain,
 		}
 		certs = slices.Insert(slices.DeleteFunc(certs, sameKey), i, next)
 	}
-	return chainOf(certs)
+	next, err := chainOf(certs)
+	if err != nil {
+		return nil, err
+	}
+	// Nothing else shows that a root's new dates come from whoever has its key.
+	if root := next.Root(); !root.Equal(chain.Root()) && !ca.SignedBy(root, root) {
+		return nil, errkind.Invalid.Errorf("the new certificate of the root %q has no sound signature of its own key, so agents would refuse it; "+
+			"copy the file again, or have that key sign it with SHA-256", root.Subject.CommonName)
+	}
+	return next, nil
 }
 
 // WhileStopped calls use with an authority that serves nobody, as the admin of

@@ -18,6 +18,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -221,4 +222,33 @@ func TestWhatWeSignStaysInsideTheNameConstraints(t *testing.T) {
 	signed := outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: exactly("web2.example.com")}))
 	assert.Contains(t, signed[0].GetMessage(), "name constraints do not allow web2.example.com")
 	assert.Equal(t, pb.State_STATE_REQUESTED, hostStates(t, a)["web2.example.com"])
+}
+
+// damaged returns cert with one bit of its signature changed.
+func damaged(t *testing.T, cert *x509.Certificate) *x509.Certificate {
+	t.Helper()
+	der := bytes.Clone(cert.Raw)
+	der[len(der)-1] ^= 1
+	changed, err := x509.ParseCertificate(der)
+	require.NoError(t, err)
+	return changed
+}
+
+func TestARootWithAFalseSignatureIsNamedAndNeverInstalled(t *testing.T) {
+	t.Parallel()
+	o := newOldCA(t, fleettest.NewKey(t))
+	o.put(cadir.BundleFile, ca.EncodeCertificates(damaged(t, o.cert)))
+	a, result := serveImported(t, o)
+	assert.Contains(t, findingCodes(result), "weak-ca")
+	_, err := caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Ttl: durationpb.New(day)})
+	require.NoError(t, err)
+	mended := chainIn(t, a.Dir)[0]
+	require.True(t, ca.SignedBy(mended, mended))
+
+	root, err := ca.NewIssuer(mended, o.key)
+	require.NoError(t, err)
+	root, _, err = root.Extend(nil, time.Now(), 30*365*day)
+	require.NoError(t, err)
+	_, err = caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: &pb.Signed{Certificates: [][]byte{damaged(t, root.Certificate()).Raw}}})
+	requireKind(t, err, errkind.Invalid, "signature of its own key")
 }

@@ -27,6 +27,15 @@ func (e *exam) checkBundle() *doctor.Finding {
 			return fault("bundle", fmt.Sprintf("%s lacks the root, %s", where, top(path).Issuer)+
 				says("The issuer '%s' of certificate '%s' is missing", top(path).Issuer, top(path).Subject), fix...)
 		}
+		if len(path) > 1 && isRoot(top(path)) && ca.FalselySigned(top(path)) {
+			if slices.ContainsFunc(e.authority.bundle, top(path).Equal) {
+				fix = []string{"On the CA: fleetpki ca extend (Puppet Server: put ca_crt.pem back from a copy)"}
+				if e.host.bundle != nil {
+					fix = append(fix, e.host.replaceBundle())
+				}
+			}
+			return fault("bundle", "the root in "+where+" is damaged"+says("Invalid signature for certificate '%s'", top(path).Subject), fix...)
+		}
 	}
 	if e.SSLDir == "" && !e.onAnotherCA() {
 		return sound("bundle", "%s leads to a root, and a new agent would take its word; pass --ssldir to judge by a host's own files", where)

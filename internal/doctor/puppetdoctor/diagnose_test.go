@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/doctor"
 )
 
@@ -84,6 +85,11 @@ var faultTests = []struct {
 		"server-chain", unknownIssuer, "append the intermediate", func(f *fleet) { f.serve(f.compiler.chain[0], f.authority.bundle[0]) }},
 	{"bundle lacks the root", []view{agent, agentNoCA, compiler}, func(f *fleet) { f.write("certs/ca.pem", encode(f.inter)) },
 		"bundle", "The issuer 'CN=Root' of certificate 'CN=Int' is missing", "Copy the CA's bundle", (*fleet).fetchBundle},
+	{"bundle's root is damaged", agents, func(f *fleet) {
+		der := bytes.Clone(f.root.Raw)
+		der[len(der)-1] ^= 1
+		f.write("certs/ca.pem", append(encode(f.inter), ca.EncodeCertificate(der)...))
+	}, "bundle", "Invalid signature for certificate 'CN=Root'", "Copy the CA's bundle", (*fleet).fetchBundle},
 	{"host enrolled with another CA", []view{agent}, func(f *fleet) { f.write("certs/ca.pem", encode(f.issue(pair{}, "Other", asCA))) },
 		"bundle", "unable to get local issuer certificate", "--localca", (*fleet).enrolAfresh},
 	{"agent lacks the root's CRL", agents, func(f *fleet) { f.write("crl.pem", f.crls(f.inter)) },
