@@ -23,7 +23,7 @@ func IssuedBy(cert, ca *x509.Certificate) bool {
 // IsRoot reports whether cert names itself as its issuer. Trust in a root does not rest
 // on its signature, which may be of any algorithm, however old; but see FalselySigned.
 func IsRoot(cert *x509.Certificate) bool {
-	return SameName(cert.RawIssuer, cert.RawSubject) && PointsAt(cert, cert)
+	return SameName(cert.RawIssuer, cert.RawSubject) && (PointsAt(cert, cert) || SignedBy(cert, cert))
 }
 
 // FalselySigned reports whether a root's signature can be checked, and is not its key's.

@@ -252,3 +252,25 @@ func TestARootWithAFalseSignatureIsNamedAndNeverInstalled(t *testing.T) {
 	_, err = caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: &pb.Signed{Certificates: [][]byte{damaged(t, root.Certificate()).Raw}}})
 	requireKind(t, err, errkind.Invalid, "signature of its own key")
 }
+
+func TestAnOddlyLinkedChainLetsTheAdminIn(t *testing.T) {
+	t.Parallel()
+	// OpenSSL leaves such an identifier in a root that it signs again under a new serial.
+	oldSerial, err := asn1.Marshal(struct {
+		Serial *big.Int `asn1:"tag:2"`
+	}{big.NewInt(99)})
+	require.NoError(t, err)
+	renumbered := newOldCA(t, fleettest.NewKey(t), func(c *x509.Certificate) {
+		c.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{2, 5, 29, 35}, Value: oldSerial}}
+	})
+	namesake := newOldIntermediate(t, fleettest.NewKey(t), func(c *x509.Certificate) { c.Subject.CommonName = "Puppet Root CA: old" })
+	for name, o := range map[string]*oldCA{"a root that names its former serial": renumbered, "an intermediate with the root's name": namesake} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			a, result := serveImported(t, o)
+			assert.Equal(t, o == renumbered, len(findingCodes(result)["weak-ca"]) > 0)
+			_, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+			require.NoError(t, err)
+		})
+	}
+}

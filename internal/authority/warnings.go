@@ -87,6 +87,9 @@ func weakCAFindings(chain *ca.Chain, signer *x509.Certificate) (findings []*pb.H
 				check.Fix = "have the CA above it sign it again with the same serial, and give that to `fleetpki ca extend --chain FILE`"
 			}
 			findings = append(findings, check.Foundf(ownSubject, "the CA %q is signed with SHA-1, which current agents refuse below the root", name))
+		} else if isRoot && !ca.PointsAt(cert, cert) {
+			check.Fix = "have it signed again without that extension, and give that to `fleetpki ca extend --chain FILE`"
+			findings = append(findings, check.Foundf(ownSubject, "the authority key identifier of the root %q names another certificate, so agents find no root", name))
 		} else if isRoot && ca.FalselySigned(cert) {
 			check.Fix = "have it signed again with `fleetpki ca extend`"
 			findings = append(findings, check.Foundf(ownSubject, "the signature on the root %q is not its own key's, so agents refuse it", name))

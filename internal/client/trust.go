@@ -28,6 +28,10 @@ func verifyAuthority(presented []*x509.Certificate, pinned pin.Pin) ([]*x509.Cer
 	if end < 1 || len(presented) > maxPresented {
 		return nil, errForeign
 	}
+	// An intermediate that has its parent's name and no key identifier only looks like a root.
+	for end+1 < len(presented) && ca.KeyHash(presented[end]) != ca.KeyHash(presented[end+1]) && ca.IssuedBy(presented[end], presented[end+1]) {
+		end++
+	}
 	leaf, issuer, root := presented[0], presented[1], presented[end]
 	if !ca.IssuedBy(leaf, issuer) || !pin.Names(pinned, root, issuer, presented[end+1:]) {
 		if ca.KeyHash(root) == pinned {

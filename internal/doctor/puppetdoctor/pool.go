@@ -16,7 +16,7 @@ type pool []*x509.Certificate
 
 // isRoot takes a server's self-signed certificate too, but not one that merely has its issuer's name, as under the oldest CAs.
 func isRoot(cert *x509.Certificate) bool {
-	return ca.IsRoot(cert) && (ca.IsCA(cert) || ca.SignedBy(cert, cert))
+	return ca.IsRoot(cert) && ca.PointsAt(cert, cert) && (ca.IsCA(cert) || ca.SignedBy(cert, cert))
 }
 
 func current(cert *x509.Certificate, now time.Time) bool {
