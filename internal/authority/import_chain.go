@@ -159,6 +159,10 @@ func (m *puppetImporter) sortCRLs(lists []*x509.RevocationList) map[string]*x509
 		}
 		for i := range list.RevokedCertificateEntries {
 			entry := &list.RevokedCertificateEntries[i]
+			if id == m.issuerID && entry.SerialNumber.Sign() < 0 {
+				m.note("negative-serial", cadir.CRLFile, fmt.Sprintf("it revokes the serial %#x, which fleetpki's CRLs cannot list", entry.SerialNumber),
+					"authorities and frontends refuse that certificate; a compiler that is reached directly takes it until it expires, or this CA is retired")
+			}
 			if serial := string(entry.SerialNumber.Bytes()); id == m.issuerID && m.revoked[serial] == nil && entry.SerialNumber.Sign() >= 0 && entry.SerialNumber.BitLen() <= cadir.MaxSerialBits {
 				m.revoked[serial] = entry
 			}

@@ -274,3 +274,39 @@ func TestAnOddlyLinkedChainLetsTheAdminIn(t *testing.T) {
 		})
 	}
 }
+
+func TestARevokedNegativeSerialStaysShutOut(t *testing.T) {
+	t.Parallel()
+	o, key := newOldCA(t, fleettest.NewKey(t)), fleettest.NewKey(t)
+	// Go writes no negative serial, so this one gets its sign afterwards.
+	body := o.issue("web1", key.Public(), func(c *x509.Certificate) { c.SerialNumber = big.NewInt(0x7e7e7e7e) }).RawTBSCertificate
+	body = bytes.Replace(body, []byte{0x7e, 0x7e, 0x7e, 0x7e}, []byte{0x81, 0x7e, 0x7e, 0x7e}, 1)
+	signature, err := crypto.SignMessage(o.key, rand.Reader, body, crypto.SHA256)
+	require.NoError(t, err)
+	der, err := asn1.Marshal(struct {
+		Body      asn1.RawValue
+		Algorithm pkix.AlgorithmIdentifier
+		Signature asn1.BitString
+	}{asn1.RawValue{FullBytes: body}, pkix.AlgorithmIdentifier{Algorithm: asn1.ObjectIdentifier{1, 2, 840, 10045, 4, 3, 2}}, asn1.BitString{Bytes: signature, BitLength: 8 * len(signature)}})
+	require.NoError(t, err)
+	host, err := x509.ParseCertificate(der)
+	require.NoError(t, err)
+	require.True(t, ca.IssuedBy(host, o.cert))
+	o.inventory = ""
+	o.revoke(host.SerialNumber)
+	a, result := serveImported(t, o)
+	assert.Contains(t, findingCodes(result), "negative-serial")
+
+	config := a.TLS()
+	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, nil
+	}
+	client := http.Client{Transport: &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}}
+	request, err := http.NewRequestWithContext(t.Context(), http.MethodPost, "https://"+a.PuppetAddress+"/puppet-ca/v1/certificate_renewal", nil)
+	require.NoError(t, err)
+	reply, err := client.Do(request)
+	if err == nil {
+		require.NoError(t, reply.Body.Close())
+	}
+	require.Error(t, err, "the handshake let it in")
+}

@@ -41,9 +41,10 @@ func (db *DB) Identify(ctx context.Context, conn *tls.ConnectionState) (Peer, er
 // shownCertificates is how many signatures need not be checked again with each request: one for each connection of a full port.
 const shownCertificates = 8192
 
-// issuerOf returns the one of the Issuers that issued a leaf, or nil.
+// issuerOf returns the one of the Issuers that issued a leaf, or nil. Serials are
+// on record without a sign, so nothing could say that a negative one is revoked.
 func (t *Trust) issuerOf(cert *x509.Certificate) *x509.Certificate {
-	if t == nil || cert.IsCA {
+	if t == nil || cert.IsCA || cert.SerialNumber.Sign() < 0 {
 		return nil
 	}
 	hash := sha256.Sum256(cert.Raw)
