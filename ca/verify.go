@@ -65,6 +65,9 @@ func VerifyPath(path []*x509.Certificate, purpose x509.ExtKeyUsage, now time.Tim
 	if SignedWithSHA1(path[0]) {
 		return x509.InsecureAlgorithmError(x509.SHA1WithRSA)
 	}
+	if path[0].SerialNumber.Sign() < 0 {
+		return errors.New("its serial is negative, so no CRL of fleetpki could revoke it")
+	}
 	for i, cert := range path[:len(path)-1] {
 		if !IssuedBy(cert, path[i+1]) {
 			return x509.UnknownAuthorityError{Cert: cert}
