@@ -22,7 +22,7 @@ import (
 func smallDisk(t *testing.T) (string, error) {
 	t.Helper()
 	dir := t.TempDir()
-	holder := command(t.Context(), "sh", "-c", `PATH=/usr/bin:/bin; mount -t tmpfs -o size="$1"m tmpfs "$0" && echo && exec sleep infinity`, dir, fmt.Sprint(times(32, 256)))
+	holder := command(t.Context(), "sh", "-c", `PATH=/usr/bin:/bin; mount -t tmpfs -o size="$1"m tmpfs "$0" && echo && exec sleep infinity`, dir, fmt.Sprint(times(32, 128)))
 	holder.SysProcAttr.Unshareflags = syscall.CLONE_NEWNS
 	mounted, err := holder.StdoutPipe()
 	require.NoError(t, err)

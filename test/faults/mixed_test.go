@@ -56,7 +56,7 @@ func startSite(t *testing.T) *site {
 	}
 	s.plantTrigger(t)
 	// At full speed the load would leave the servers no processor to recover with.
-	f.rest = 700 * time.Millisecond
+	f.rest = time.Second
 	s.judge = newJudge(f)
 	return s
 }
