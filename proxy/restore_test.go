@@ -498,7 +498,7 @@ func TestSettlingUndoesNothingDecidedSinceTheRestore(t *testing.T) {
 	// One decision comes before the frontend has told of the lost certificates, and the others after.
 	revoke(t, a, fleettest.Names("revoked"))
 	f.start()
-	losses := awaitLosses(t, a, 7)
+	losses := awaitLosses(t, a, 5)
 	clean(t, a, "cleaned", "replaced", "unknown")
 	require.True(t, a.Puppet().Lists(lost[2].Leaf))
 	kept = append(kept, a.Enrol("replaced"))

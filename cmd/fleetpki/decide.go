@@ -100,7 +100,7 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 		}
 	}
 	// What earlier calls did is reported even if a later one fails.
-	decision, callErr := v.send(c, admin, plan.targets)
+	decision, callErr := v.send(c, admin, plan)
 	if callErr != nil && len(decision.Outcomes) == 0 {
 		return callErr
 	}
@@ -121,12 +121,12 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 }
 
 // send makes as few calls as it can, since each is one transaction and signs one CRL.
-func (v verb) send(c *cli.Context, admin pb.AdminServiceClient, targets []*pb.Target) (*pb.Decision, error) {
+func (v verb) send(c *cli.Context, admin pb.AdminServiceClient, p *plan) (*pb.Decision, error) {
 	all, sent := &pb.Decision{}, 0
-	for batch := range slices.Chunk(targets, paging.MaxTargets) {
-		reply, err := v.call(c, admin, &pb.Selection{Targets: batch, DryRun: c.Bool("dry-run"), WholeMachine: v.withdraws})
+	for batch := range slices.Chunk(p.targets, paging.MaxTargets) {
+		reply, err := v.call(c, admin, &pb.Selection{Targets: batch, Globs: p.globs[:min(len(p.globs), paging.MaxTargets)], DryRun: c.Bool("dry-run"), WholeMachine: v.withdraws})
 		if err != nil && sent > 0 {
-			err = fmt.Errorf("stopped after %d of %d: %w; run the command again for the rest", sent, len(targets), err)
+			err = fmt.Errorf("stopped after %d of %d: %w; run the command again for the rest", sent, len(p.targets), err)
 		}
 		if err != nil {
 			return all, err

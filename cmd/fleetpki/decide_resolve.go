@@ -16,6 +16,8 @@ import (
 // plan is a command line turned into the exact names that the authority takes.
 type plan struct {
 	targets []*pb.Target
+	// globs are those that led to targets.
+	globs []*pb.Target
 	// globbed is what the decision would change although nobody named it.
 	globbed []*pb.Entry
 	// unmatched has the failures of the globs that led to no target.
@@ -64,7 +66,7 @@ func (v verb) resolve(c *cli.Context, admin pb.AdminServiceClient) (*plan, error
 		case kind == pb.Kind_KIND_FRONTEND && v.withdraws:
 			p.unmatched = append(p.unmatched, refuseFrontends(c, entries)...)
 		default:
-			matches = append(matches, entries...)
+			matches, p.globs = append(matches, entries...), append(p.globs, &pb.Target{Name: name, Kind: kind})
 		}
 	}
 	v.addMatches(p, slices.DeleteFunc(matches, func(entry *pb.Entry) bool { return p.seen[targetKey{name: entry.GetName(), kind: kind}] }))
@@ -96,7 +98,7 @@ func (v verb) expand(c *cli.Context, admin pb.AdminServiceClient, text string, k
 		return text, nil, nil
 	}
 	var isID, matchesOthers bool
-	err = eachEntry(c.Context, admin, &pb.ListRequest{Pattern: text, Kind: kind}, func(entry *pb.Entry) error {
+	err = eachEntry(c.Context, admin, &pb.ListRequest{Pattern: text, Kind: kind, WithLost: v.withdraws}, func(entry *pb.Entry) error {
 		isID, matchesOthers = isID || entry.GetName() == text, matchesOthers || entry.GetName() != text
 		if v.selects(entry) && glob.Match(text, entry.GetName()) {
 			entries = append(entries, entry)

@@ -25,7 +25,7 @@ func TestLargeDecisionKeepsWhatWasDoneBeforeAnOutage(t *testing.T) {
 	}}
 	c := cli.NewContext(&cli.App{}, &flag.FlagSet{}, nil)
 
-	decision, err := v.send(c, nil, slices.Repeat([]*pb.Target{{Name: "web1"}}, 2500))
+	decision, err := v.send(c, nil, &plan{targets: slices.Repeat([]*pb.Target{{Name: "web1"}}, 2500)})
 
 	require.ErrorIs(t, err, outage)
 	require.ErrorContains(t, err, "stopped after 2000 of 2500")

@@ -82,22 +82,32 @@ func settle(c *cli.Context) error {
 
 // awaitHandOvers keeps a part of the losses from passing for all of them.
 func (s *settlement) awaitHandOvers(admin pb.AdminServiceClient) (incomplete, err error) {
-	for deadline := time.Now().Add(handOverWait); ; time.Sleep(200 * time.Millisecond) {
+	for began, told := time.Now(), false; ; time.Sleep(200 * time.Millisecond) {
 		status, err := admin.Status(s.c.Context, &pb.StatusRequest{})
 		if err != nil {
 			return nil, err
 		}
 		var absent, busy []string
+		var stuck []error
 		s.members = map[string]bool{}
 		for _, f := range status.GetFrontends() {
 			s.members[f.GetName()] = f.GetNotAfter() != nil
-			if !f.GetConnected() {
+			problems := f.GetReport().GetProblems()
+			switch disk := slices.IndexFunc(problems, func(p *pb.Problem) bool { return p.GetKind() == pb.ProblemKind_PROBLEM_KIND_DISK }); {
+			case !f.GetConnected():
 				absent = append(absent, f.GetName())
-			} else if f.GetReport().GetMoreLosses() > 0 {
+			case f.GetReport().GetMoreLosses() == 0:
+			case disk >= 0:
+				stuck = append(stuck, fmt.Errorf("%s has yet to hand over all that it remembers, so repeat this once it has: %s", display.Name(f.GetName()), display.Text(problems[disk].GetText())))
+			default:
 				busy = append(busy, f.GetName())
 			}
 		}
-		if len(busy) > 0 && time.Now().Before(deadline) {
+		if waited := time.Since(began); len(busy) > 0 && waited < handOverWait {
+			if !told && waited > time.Second {
+				notef(s.c, "Waiting up to a minute for the hand-over of %s.", display.Names(busy))
+				told = true
+			}
 			continue
 		}
 		if len(absent) > 0 {
@@ -106,7 +116,7 @@ func (s *settlement) awaitHandOvers(admin pb.AdminServiceClient) (incomplete, er
 		if len(busy) > 0 {
 			incomplete = fmt.Errorf("%s has yet to hand over all that it remembers; `fleetpki doctor` says why, so repeat this after that is cured", display.Names(busy))
 		}
-		return incomplete, nil
+		return errors.Join(append(stuck, incomplete)...), nil
 	}
 }
 

@@ -64,3 +64,23 @@ func TestOnlyItsNameRedoesALossThatIsInDoubt(t *testing.T) {
 		require.Equal(t, name == "", len(s.refusals) == 2)
 	}
 }
+
+// fullFrontend is an authority whose one frontend cannot store the new epoch.
+type fullFrontend struct {
+	pb.AdminServiceClient
+	asked int
+}
+
+func (f *fullFrontend) Status(context.Context, *pb.StatusRequest, ...grpc.CallOption) (*pb.StatusResponse, error) {
+	f.asked++
+	report := &pb.Report{MoreLosses: 1, Problems: []*pb.Problem{{Kind: pb.ProblemKind_PROBLEM_KIND_DISK, Text: "make room"}}}
+	return &pb.StatusResponse{Frontends: []*pb.FrontendStatus{{Name: "fe1", Connected: true, Report: report}}}, nil
+}
+
+func TestSettleDoesNotWaitForAFullDisk(t *testing.T) {
+	admin, s := &fullFrontend{}, &settlement{c: cli.NewContext(cli.NewApp(), nil, nil)}
+	incomplete, err := s.awaitHandOvers(admin)
+	require.NoError(t, err)
+	require.ErrorContains(t, incomplete, "make room")
+	require.Equal(t, 1, admin.asked)
+}

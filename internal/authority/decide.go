@@ -64,7 +64,7 @@ func isSuccess(result pb.Result) bool {
 }
 
 func checkSelection(c Caller, s *pb.Selection) error {
-	if len(s.GetTargets()) > paging.MaxTargets {
+	if max(len(s.GetTargets()), len(s.GetGlobs())) > paging.MaxTargets {
 		return errkind.Invalid.Errorf("a decision takes %d names at most; send them in batches", paging.MaxTargets)
 	}
 	return c.require(pb.Role_ROLE_ADMIN)

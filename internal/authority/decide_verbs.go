@@ -23,7 +23,7 @@ func (a *Authority) Revoke(ctx context.Context, c Caller, s *pb.Selection, reaso
 	if _, known := revocationReasons[reason]; !known {
 		return nil, errkind.Invalid.Errorf("%d is not a reason to revoke a host; use 0, 1, 3, 4, 5 or 9", reason)
 	}
-	return a.withdraw(ctx, c, s, revoking, rules{
+	return a.withdraw(ctx, c, s, revoking, reason, rules{
 		pb.Kind_KIND_PUPPET:   revokeHost(c, reason),
 		pb.Kind_KIND_SALT:     saltRule(keystore.Claims.Revoke),
 		pb.Kind_KIND_FRONTEND: revokeMember(pb.Role_ROLE_FRONTEND, reason),
@@ -33,7 +33,7 @@ func (a *Authority) Revoke(ctx context.Context, c Caller, s *pb.Selection, reaso
 
 // Clean revokes, and then frees each name.
 func (a *Authority) Clean(ctx context.Context, c Caller, s *pb.Selection) (*pb.Decision, error) {
-	return a.withdraw(ctx, c, s, cleaning, rules{
+	return a.withdraw(ctx, c, s, cleaning, reasonCessationOfOperation, rules{
 		pb.Kind_KIND_PUPPET:   cleanHost(c),
 		pb.Kind_KIND_SALT:     saltRule(keystore.Claims.Remove),
 		pb.Kind_KIND_FRONTEND: revokeMember(pb.Role_ROLE_FRONTEND, reasonCessationOfOperation),

@@ -52,12 +52,15 @@ func (a *Authority) HandOver(ctx context.Context, c Caller, parts paging.Stream[
 		if part.GetCrlComplete() {
 			crl, err = nil, a.takeUpCRL(ctx, c, crl)
 		}
+		if first.GetCrlsOnly() && errors.Is(err, errForeignCRL) {
+			return nil
+		}
 		if err == nil && len(part.GetLosses()) > 0 {
 			_, err = a.change(ctx, c, func(tx *state.Tx) error { return a.storeLosses(tx, frontend, part.GetLosses()) })
 		}
 		return err
 	})
-	if err == nil {
+	if err == nil && !first.GetCrlsOnly() {
 		_, err = a.change(ctx, c, func(tx *state.Tx) error {
 			tx.PutHandedOver(frontend)
 			return nil
@@ -79,9 +82,12 @@ func (a *Authority) storeLosses(tx *state.Tx, frontend string, reported []*pb.Lo
 		if l == nil || !tx.StillOpen(l, tx.Earliest()) {
 			l = &pb.OpenLoss{Loss: loss}
 		}
-		switch role := loss.GetIssuance().GetGrant().GetRole(); {
+		switch role, withdrawn := loss.GetIssuance().GetGrant().GetRole(), withdrawnSince(&tx.View, loss); {
 		case l.GetHeldSince() == nil && tx.Settled(loss, tx.Earliest()):
 			nameTakenUp(tx, loss)
+			continue
+		case first && withdrawn != nil:
+			withdrawLate(tx, loss, withdrawn)
 			continue
 		case role == pb.Role_ROLE_AUTHORITY:
 			// Its certificates are not an admin's to settle, and end within days.

@@ -35,7 +35,11 @@ func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send 
 	}
 	for _, kind := range hostKinds(r.GetKind()) {
 		l := &listing{caller: c, request: r, send: send}
-		if err := a.listKind(ctx, kind, l); err != nil && !errors.Is(err, errPageFull) {
+		err := a.listKind(ctx, kind, l)
+		if err == nil && r.GetWithLost() && statesOfKind[kind] != nil {
+			err = a.listLost(ctx, kind, l)
+		}
+		if err != nil && !errors.Is(err, errPageFull) {
 			return err
 		}
 	}

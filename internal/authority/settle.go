@@ -9,13 +9,11 @@ import (
 	"slices"
 	"time"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/display"
 	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/hexdigest"
 	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -57,7 +55,10 @@ func (a *Authority) settle(tx *state.Tx, c Caller, l *pb.OpenLoss, view *pb.Repo
 	loss, i := l.GetLoss(), l.GetLoss().GetIssuance()
 	detail := fmt.Sprintf("a restore lost that it was %s; decided again", display.Word(view.GetState()))
 	_, taken := state.Claims(tx.Minion(view.GetName())).Accepted()
-	switch {
+	switch withdrawn := withdrawnSince(&tx.View, loss); {
+	case i != nil && withdrawn != nil:
+		withdrawLate(tx, loss, withdrawn)
+		return nil
 	case letStand && c.peer.Issuance != nil && slices.Equal(c.peer.Issuance.GetSerial(), i.GetSerial()):
 		return errors.New("an admin cannot lift its own revocation; ask another")
 	case letStand:
@@ -74,8 +75,9 @@ func (a *Authority) settle(tx *state.Tx, c Caller, l *pb.OpenLoss, view *pb.Repo
 		return nil
 	case i != nil:
 		putOnRecord(tx, loss)
-	case !state.IsRevocation(loss) && taken:
-		return errors.New("another key is accepted under this id; revoke that one first, or use --let-stand")
+	case !state.IsRevocation(loss) && (taken || withdrawn != nil):
+		return errors.New("another key is accepted under this id, or was revoked or cleaned since the restore; use --let-stand, " +
+			"and if this key is the right one, give it to `fleetpki accept --fingerprint` once the minion has offered it")
 	case !state.IsRevocation(loss):
 		putLostKey(tx, loss, pb.State_STATE_ACCEPTED, "")
 	case loss.GetKey().GetState() == pb.State_STATE_UNSPECIFIED && loss.GetOnRecord():
@@ -91,7 +93,7 @@ func (a *Authority) settle(tx *state.Tx, c Caller, l *pb.OpenLoss, view *pb.Repo
 func putOnRecord(tx *state.Tx, loss *pb.Loss) {
 	name, began := state.LossName(loss), tx.Epoch().GetBegan().AsTime()
 	for _, i := range tx.IssuedTo(pb.Role_ROLE_AGENT, name) {
-		// A new decision missed this certificate only because no frontend had told of it yet.
+		// A replacement missed this certificate only because no frontend had told of it yet.
 		// An earlier release marked a revocation that it had only repeated with a waiver.
 		if r := i.GetRevocation(); r != nil && !r.GetTime().AsTime().Before(began) && !tx.Waived(&pb.Loss{Issuance: i}) {
 			revokeIssuance(tx, loss.GetIssuance(), r.GetReason())
@@ -125,6 +127,10 @@ func putLostKey(tx *state.Tx, loss *pb.Loss, to pb.State, detail string) {
 		tx.PutMinion(next)
 	}
 	for _, event := range events {
+		if to == pb.State_STATE_REJECTED && !state.IsRevocation(loss) {
+			// The key had been admitted, which tells it from a stranger's.
+			event.Action = pb.Action_ACTION_REVOKED
+		}
 		event.Detail = cmp.Or(detail, event.GetDetail())
 		tx.Log(event)
 	}
@@ -136,46 +142,16 @@ func closeDecided(tx *state.Tx, minion *pb.Minion, claims keystore.Claims, finge
 	for _, l := range slices.Collect(tx.OpenLosses(minion.GetId(), "")) {
 		loss := l.GetLoss()
 		key := state.FindKey(minion, loss.GetKey().GetIdentity())
-		named := slices.Contains([]string{"", key.GetIdentity(), hexdigest.Bare(keystore.Fingerprint(key.GetText()))}, hexdigest.Bare(fingerprint))
 		// To accept what is accepted is no answer to a revocation that the admin may not have seen.
 		accepted, _ := claims.Accepted()
 		overlooked := state.IsRevocation(loss) && l.GetHeldSince() == nil && accepted.Identity == key.GetIdentity()
-		if key != nil && named && !overlooked {
+		if key != nil && namesKey(fingerprint, key) && !overlooked {
 			tx.CloseLoss(loss)
 			tx.Log(keyEvent(pb.Action_ACTION_SETTLED, minion.GetId(), key, "decided anew after a restore"))
 			settled = true
 		}
 	}
 	return settled
-}
-
-// lostCertificates returns those that a name has in a role, that are not on record, and that a frontend has told of.
-func lostCertificates(v *state.View, role pb.Role, name string) []*pb.Loss {
-	stored := v.OpenLosses(name, "")
-	if role == pb.Role_ROLE_FRONTEND {
-		stored = v.ForgottenCertificates(name)
-	}
-	var lost []*pb.Loss
-	for l := range stored {
-		if loss := l.GetLoss(); state.LossName(loss) == name && loss.GetIssuance().GetGrant().GetRole() == role && !v.Knows(loss) {
-			lost = append(lost, loss)
-		}
-	}
-	return lost
-}
-
-// revokeLost extends the revocation of a name to its lost certificates, and counts those.
-func revokeLost(tx *state.Tx, role pb.Role, name string, reason int32) int {
-	lost := lostCertificates(&tx.View, role, name)
-	for _, loss := range lost {
-		// The serial of a frontend that has not shown its certificate could be anybody's.
-		sure := role != pb.Role_ROLE_FRONTEND || loss.GetCertificate() != nil
-		if sure && slices.Contains(tx.Chain().GetIssuerIds(), loss.GetIssuance().GetIssuerId()) {
-			revokeIssuance(tx, proto.CloneOf(loss.GetIssuance()), reason)
-		}
-		tx.CloseLoss(loss)
-	}
-	return len(lost)
 }
 
 // pruneLosses drops a page of the losses that other decisions have settled, such as autosign's.

@@ -23,12 +23,14 @@ const (
 	reasonRemoveFromCRL = 8
 )
 
+var errForeignCRL = errkind.Invalid.Errorf("the CRL was not signed by a CA of this authority")
+
 // takeUpCRL revokes what a CRL from before the restore lists. Only the CA's signature counts, and not who sent it.
 func (a *Authority) takeUpCRL(ctx context.Context, c Caller, der []byte) error {
 	trust := a.Trust()
 	crl, err := ca.ParseCRL(der)
 	if err != nil || trust.Chain.IssuerOfCRL(crl) == nil {
-		return errkind.Invalid.Errorf("the CRL was not signed by a CA of this authority")
+		return errForeignCRL
 	}
 	issuer := trust.Chain.IssuerOfCRL(crl)
 	id := ca.IssuerID(issuer)

@@ -27,6 +27,7 @@ const (
 type withdrawal struct {
 	caller Caller
 	verb   withdrawalVerb
+	reason int32
 	rules  rules
 	// wholeMachine is the selection's, and the rest is unused without it.
 	wholeMachine bool
@@ -36,16 +37,27 @@ type withdrawal struct {
 	keys map[part][]heldKey
 }
 
-func (a *Authority) withdraw(ctx context.Context, c Caller, s *pb.Selection, verb withdrawalVerb, r rules) (*pb.Decision, error) {
+func (a *Authority) withdraw(ctx context.Context, c Caller, s *pb.Selection, verb withdrawalVerb, reason int32, r rules) (*pb.Decision, error) {
 	if err := checkSelection(c, s); err != nil {
 		return nil, err
 	}
-	w := &withdrawal{caller: c, verb: verb, rules: r, wholeMachine: s.GetWholeMachine(), spellings: map[string][]part{}, keys: map[part][]heldKey{}}
-	if !w.wholeMachine {
-		return a.decideEach(ctx, c, s, w.decide)
-	}
+	w := &withdrawal{caller: c, verb: verb, reason: reason, rules: r, wholeMachine: s.GetWholeMachine(), spellings: map[string][]part{}, keys: map[part][]heldKey{}}
 	for _, kind := range hostKinds(pb.Kind_KIND_UNSPECIFIED) {
-		r[kind] = w.notingKeys(r[kind])
+		if w.wholeMachine {
+			r[kind] = w.notingKeys(r[kind])
+		}
+		r[kind] = w.reachingLost(r[kind])
+	}
+	decide := func(tx *state.Tx, target *pb.Target) []*pb.Outcome {
+		if target == s.GetTargets()[0] {
+			for _, pattern := range s.GetGlobs() {
+				w.note(tx, pattern, true)
+			}
+		}
+		return w.decide(tx, target)
+	}
+	if !w.wholeMachine {
+		return a.decideEach(ctx, c, s, decide)
 	}
 	// Only the names are looked up outside the write lock. What they hold is read inside.
 	for _, target := range s.GetTargets() {
@@ -56,7 +68,7 @@ func (a *Authority) withdraw(ctx context.Context, c Caller, s *pb.Selection, ver
 			return nil, err
 		}
 	}
-	decision, err := a.decideEach(ctx, c, s, w.decide)
+	decision, err := a.decideEach(ctx, c, s, decide)
 	if err != nil {
 		return nil, err
 	}
@@ -75,7 +87,13 @@ func spellingsOf(v *state.View, name string) []part {
 			parts = append(parts, part{pb.Kind_KIND_PUPPET, certname})
 		}
 	}
-	for _, id := range v.MinionSpellings(name) {
+	ids := v.MinionSpellings(name)
+	for _, id := range v.LossSpellings(name) {
+		if !slices.Contains(ids, id) && len(lostKeys(v, id)) > 0 {
+			ids = append(ids, id)
+		}
+	}
+	for _, id := range ids {
 		parts = append(parts, part{pb.Kind_KIND_SALT, id})
 	}
 	return parts
@@ -92,6 +110,9 @@ func (w *withdrawal) decide(tx *state.Tx, target *pb.Target) []*pb.Outcome {
 		further = []part{{pb.Kind_KIND_PUPPET, name}}
 	case kind == pb.Kind_KIND_UNSPECIFIED && w.wholeMachine:
 		further, guess = w.otherSpellings(tx, name)
+		if !w.caller.limited() && (w.namesMachine(tx, name) || acceptedKey(tx.Minion(name)) != nil) {
+			w.note(tx, &pb.Target{Name: state.FoldCase(name)}, false)
+		}
 		if w.verb == revoking && !w.caller.limited() && hasJoined(tx, name) {
 			further = append(further, part{pb.Kind_KIND_FRONTEND, name})
 		}
@@ -138,7 +159,7 @@ func (w *withdrawal) otherSpellings(tx *state.Tx, name string) (parts []part, gu
 // cleaning that away, once or twice, must not cost web1 its certificate.
 func (w *withdrawal) namesMachine(tx *state.Tx, name string) bool {
 	n := tx.Certname(name, tx.Earliest())
-	if n.Host.GetCertificate() != nil || len(n.SerialOnly) > 0 {
+	if n.Host.GetCertificate() != nil || len(n.SerialOnly)+len(lostCertificates(&tx.View, pb.Role_ROLE_AGENT, name)) > 0 {
 		return true
 	}
 	return w.verb == revoking && n.Host == nil && tx.Minion(name) == nil
@@ -157,6 +178,9 @@ func admittedIDs(v *state.View, parts []part) (ids []string, anyAccepted bool) {
 			continue
 		}
 		key := acceptedKey(v.Minion(p.name))
+		if lost := lostKeys(v, p.name); key == nil && len(lost) > 0 {
+			key = lost[0].GetKey()
+		}
 		if key == nil {
 			withdrawn = append(withdrawn, p.name)
 			continue

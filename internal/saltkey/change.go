@@ -61,12 +61,22 @@ type Change struct {
 
 // Plan finds the keys that a verb would change, and changes nothing.
 func Plan(ctx context.Context, a Authority, verb Verb, s Selector, include Include) (*Change, error) {
-	minions, err := s.read(ctx, a, &pb.ListRequest{})
-	if err != nil {
+	c := &Change{authority: a, verb: verb, selector: s, dirs: verb.Dirs(include)}
+	var err error
+	if c.minions, err = c.read(ctx); err != nil {
 		return nil, err
 	}
-	dirs := verb.Dirs(include)
-	return &Change{Keys: s.narrow(arrange(minions, dirs)), authority: a, verb: verb, selector: s, dirs: dirs, minions: minions}, nil
+	c.Keys = s.narrow(arrange(c.minions, c.dirs))
+	return c, nil
+}
+
+// withdrawsByPattern reports whether the change also reaches the accepted keys that a restore lost.
+func (c *Change) withdrawsByPattern() bool {
+	return slices.Contains(c.dirs, Accepted) && c.selector.patterns != nil
+}
+
+func (c *Change) read(ctx context.Context) ([]minion, error) {
+	return c.selector.read(ctx, c.authority, &pb.ListRequest{WithLost: c.withdrawsByPattern()})
 }
 
 // Apply decides on the planned keys, each by its identity, and returns the part
@@ -103,7 +113,7 @@ func (c *Change) Apply(ctx context.Context) (Listing, error) {
 // choose returns the keys to decide on, and the reason for each id that it leaves out.
 func (c *Change) choose(ctx context.Context) (keys []*pb.Entry, failures []error, err error) {
 	// A prompt may have stood for hours, in which someone revoked what it shows.
-	minions, err := c.selector.read(ctx, c.authority, &pb.ListRequest{})
+	minions, err := c.read(ctx)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -169,9 +179,14 @@ func (c *Change) send(ctx context.Context, keys []*pb.Entry, record func(*pb.Out
 	return paging.Decide(ctx, c.noting(calls[c.verb]), others, record)
 }
 
-// noting keeps the revision of each decision.
+// noting keeps the revision of each decision, and tells the authority the globs behind it.
 func (c *Change) noting(decide paging.Decider) paging.Decider {
 	return func(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
+		for _, pattern := range c.selector.patterns {
+			if c.withdrawsByPattern() && glob.IsPattern(pattern) && len(selection.GetGlobs()) < paging.MaxTargets {
+				selection.Globs = append(selection.Globs, &pb.Target{Name: pattern, Kind: pb.Kind_KIND_SALT})
+			}
+		}
 		decision, err := decide(ctx, selection)
 		c.Revision = max(c.Revision, decision.GetRevision())
 		return decision, err

@@ -2,6 +2,7 @@ package saltkey
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"strings"
 
@@ -12,15 +13,16 @@ import (
 // Selector says which keys a call is about.
 type Selector struct {
 	// prefix starts every selected id.
-	prefix  string
-	selects func(id string, dir Dir) bool
+	prefix   string
+	patterns []string
+	selects  func(id string, dir Dir) bool
 }
 
 // Match selects the ids that match any of the shell patterns. Each text may
 // hold several patterns, with commas between.
 func Match(texts ...string) Selector {
 	patterns := strings.Split(strings.Join(texts, ","), ",")
-	s := Selector{selects: func(id string, _ Dir) bool { return glob.MatchAny(patterns, id) }}
+	s := Selector{patterns: patterns, selects: func(id string, _ Dir) bool { return glob.MatchAny(patterns, id) }}
 	if len(patterns) == 1 {
 		s.prefix = glob.Prefix(patterns[0])
 	}
@@ -39,13 +41,12 @@ func (s Selector) read(ctx context.Context, a Authority, request *pb.ListRequest
 	if s.prefix != "" {
 		request.Pattern = s.prefix + "*"
 	}
-	var minions []minion
+	byID := map[string]minion{}
 	err := a.List(ctx, request, func(entries []*pb.Entry) error {
 		for _, entry := range entries {
-			if last := len(minions) - 1; last >= 0 && minions[last].id() == entry.GetName() {
-				minions[last] = append(minions[last], entry)
-			} else {
-				minions = append(minions, minion{entry})
+			// A key that a restore lost comes after all others, and may have been offered again.
+			if m := byID[entry.GetName()]; !request.GetWithLost() || !slices.ContainsFunc(m, func(key *pb.Entry) bool { return key.GetIdentity() == entry.GetIdentity() }) {
+				byID[entry.GetName()] = append(m, entry)
 			}
 		}
 		return nil
@@ -53,7 +54,7 @@ func (s Selector) read(ctx context.Context, a Authority, request *pb.ListRequest
 	if err != nil {
 		return nil, err
 	}
-	minions = slices.DeleteFunc(minions, func(m minion) bool {
+	minions := slices.DeleteFunc(slices.Collect(maps.Values(byID)), func(m minion) bool {
 		return strings.HasPrefix(m.id(), ".") || !slices.ContainsFunc(m, func(key *pb.Entry) bool { return s.selects(m.id(), dirOf(key)) })
 	})
 	slices.SortFunc(minions, func(x, y minion) int { return compareNames(x.id(), y.id()) })

@@ -48,6 +48,7 @@ const (
 	forgottenPrefix  = "forgotten/" // frontend NUL loss id
 	lossCountKey     = "loss-count"
 	handedOverPrefix = "handed-over/" // frontend, whose value is an epoch id
+	withdrawalPrefix = "withdrawal/"  // epoch id / "name" or "glob" / kind / name
 )
 
 // present is the value of an index entry.

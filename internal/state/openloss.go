@@ -1,6 +1,8 @@
 package state
 
 import (
+	"crypto/sha256"
+	"fmt"
 	"iter"
 	"slices"
 	"time"
@@ -8,11 +10,15 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/glob"
 )
 
 // The authority keeps the losses that frontends have handed over, outside the log. Those of
 // frontends' own certificates have a table to themselves, since nothing but a join or a
 // revocation settles them.
+
+// maxWithdrawnName is the length of the longest certname or minion id.
+const maxWithdrawnName = 255
 
 // OpenLossID names a loss among those that were handed over, and sorts by its name.
 func OpenLossID(loss *pb.Loss) string { return LossName(loss) + "\x00" + LossID(loss) }
@@ -116,3 +122,47 @@ func (tx *Tx) PutHandedOver(frontend string) {
 
 // ForgetHandOver is for a frontend that joins again, perhaps with other memories.
 func (tx *Tx) ForgetHandOver(frontend string) { tx.w.Delete(handedOverPrefix + frontend) }
+
+// LossSpellings returns the names with a stored loss that are name in any letter case.
+func (v *View) LossSpellings(name string) []string {
+	if v.OpenLossCount() == 0 {
+		return nil
+	}
+	return v.spellings(lossPrefix, "", FoldCase(name))
+}
+
+func (v *View) withdrawalKey(kind pb.Kind, name string) string {
+	return fmt.Sprintf("%s%s/name/%d/%s", withdrawalPrefix, v.Epoch().GetId(), kind, name)
+}
+
+func (v *View) withdrawnGlobs() string { return withdrawalPrefix + v.Epoch().GetId() + "/glob/" }
+
+// PutWithdrawal notes a withdrawal outside the log, if the store has ever been restored.
+func (tx *Tx) PutWithdrawal(w *pb.Withdrawal) {
+	switch {
+	case tx.Epoch() == nil:
+	case w.GetGlob():
+		// A pattern may be longer than a key.
+		tx.put(fmt.Sprintf("%s%x", tx.withdrawnGlobs(), sha256.Sum256(fmt.Appendf(nil, "%d %q %q", w.GetKind(), w.GetName(), w.GetAdminPatterns()))), w)
+	case len(w.GetName()) <= maxWithdrawnName:
+		tx.put(tx.withdrawalKey(w.GetKind(), w.GetName()), w)
+	}
+}
+
+// Withdrawal returns one that has reached a name since the latest restore, or nil.
+// One of no kind reaches its name in any letter case.
+func (v *View) Withdrawal(kind pb.Kind, name string) *pb.Withdrawal {
+	for _, key := range []string{v.withdrawalKey(kind, name), v.withdrawalKey(pb.Kind_KIND_UNSPECIFIED, FoldCase(name))} {
+		if w := get[pb.Withdrawal](v, key); w != nil {
+			return w
+		}
+	}
+	for key, value := range v.r.Scan(v.withdrawnGlobs(), "") {
+		w := decode[pb.Withdrawal](v, key, value)
+		if (w.GetKind() == kind || w.GetKind() == pb.Kind_KIND_UNSPECIFIED) && glob.Match(w.GetName(), name) &&
+			(len(w.GetAdminPatterns()) == 0 || glob.MatchAny(w.GetAdminPatterns(), name)) {
+			return w
+		}
+	}
+	return nil
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"sync"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -106,9 +107,13 @@ func (r *Replica) reportOnly(ctx context.Context) {
 		if err != nil {
 			continue
 		}
+		// Each stream may be to an authority that has been restored anew.
+		var handing sync.WaitGroup
+		handing.Go(func() { r.keepHandingOverCRLs(stream.call.Context()) })
 		for err == nil {
 			_, err = stream.call.Recv()
 		}
 		stream.close()
+		handing.Wait()
 	}
 }

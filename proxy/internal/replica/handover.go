@@ -4,13 +4,15 @@ import (
 	"context"
 	"errors"
 	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
@@ -78,13 +80,70 @@ func (r *Replica) handOver(ctx context.Context, db *state.DB) error {
 	if err != nil || epoch == nil {
 		return err
 	}
+	crls := slices.DeleteFunc(slices.Clone(h.GetCrls()), func(crl *pb.CRL) bool { return db.Trust().Chain.Find(crl.GetIssuerId()) == nil })
+	if err = r.send(ctx, split(&pb.HandOverRequest{EpochId: epoch.GetId()}, crls, h.GetLosses())); err == nil {
+		r.opts.Logger.Info("handed over what it remembers from before the restore", "losses", len(h.GetLosses()))
+	}
+	return err
+}
+
+// keepHandingOverCRLs stands in while nothing can be written, until it has succeeded once.
+// The other losses can only be found by comparing the replica with a stored copy of the new epoch.
+func (r *Replica) keepHandingOverCRLs(ctx context.Context) {
+	if owes, _ := r.owesHandOver(); !r.changing.Load() && (!owes || len(r.holdover.Load().GetCrls()) == 0) {
+		return
+	}
+	for backoff := (retry.Backoff{Max: refusedDelay}); ; {
+		err := r.handOverCRLs(ctx)
+		if err == nil || ctx.Err() != nil {
+			return
+		}
+		r.opts.Logger.Error("cannot hand over its CRLs from before the restore; trying again", "cause", err)
+		retry.Sleep(ctx, backoff.Next())
+	}
+}
+
+func (r *Replica) handOverCRLs(ctx context.Context) error {
+	epochID, err := r.upstreamEpoch(ctx)
+	if err != nil || epochID == "" {
+		return err
+	}
+	crls := slices.Clone(r.holdover.Load().GetCrls())
+	if r.Present() {
+		for _, list := range r.db.Trust().Lists {
+			crls = append(crls, &pb.CRL{Der: list.Raw})
+		}
+	}
+	// The authority passes over what its own CAs have not signed.
+	retired, _ := fs.Glob(os.DirFS(r.opts.Dir), filepath.Base(r.retiredCRLPath("*")))
+	for _, name := range retired {
+		if der, _ := os.ReadFile(filepath.Join(r.opts.Dir, name)); len(der) > 0 {
+			crls = append(crls, &pb.CRL{Der: der})
+		}
+	}
+	return r.send(ctx, split(&pb.HandOverRequest{EpochId: epochID, CrlsOnly: true}, crls, nil))
+}
+
+// upstreamEpoch returns the id of the authority's latest restore, which each page of a snapshot has.
+func (r *Replica) upstreamEpoch(ctx context.Context) (string, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	snapshot, err := r.opts.Upstream.Snapshot(ctx, &pb.SnapshotRequest{})
+	if err != nil {
+		return "", err
+	}
+	page, err := snapshot.Recv()
+	return page.GetEpochId(), err
+}
+
+func (r *Replica) send(ctx context.Context, parts []*pb.HandOverRequest) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	call, err := r.opts.Upstream.HandOver(ctx)
 	if err != nil {
 		return err
 	}
-	for _, part := range h.parts(epoch.GetId(), db.Trust().Chain) {
+	for _, part := range parts {
 		// EOF means that the authority has ended the call, and its answer says why.
 		if err := call.Send(part); errors.Is(err, io.EOF) {
 			break
@@ -92,25 +151,20 @@ func (r *Replica) handOver(ctx context.Context, db *state.DB) error {
 			return err
 		}
 	}
-	if _, err = call.CloseAndRecv(); err == nil {
-		r.opts.Logger.Info("handed over what it remembers from before the restore", "losses", len(h.GetLosses()))
-	}
+	_, err = call.CloseAndRecv()
 	return err
 }
 
-func (h *holdover) parts(epochID string, chain *ca.Chain) []*pb.HandOverRequest {
-	parts := []*pb.HandOverRequest{{EpochId: epochID}}
-	for _, crl := range h.GetCrls() {
-		if chain.Find(crl.GetIssuerId()) == nil {
-			continue
-		}
+func split(first *pb.HandOverRequest, crls []*pb.CRL, losses []*pb.Loss) []*pb.HandOverRequest {
+	parts := []*pb.HandOverRequest{first}
+	for _, crl := range crls {
 		for part := range slices.Chunk(crl.GetDer(), partSize) {
 			parts = append(parts, &pb.HandOverRequest{CrlPart: part})
 		}
 		parts[len(parts)-1].CrlComplete = true
 	}
 	size := partSize
-	for _, loss := range h.GetLosses() {
+	for _, loss := range losses {
 		if size += proto.Size(loss); size > partSize || len(parts[len(parts)-1].GetLosses()) == paging.MaxTargets {
 			parts, size = append(parts, &pb.HandOverRequest{}), proto.Size(loss)
 		}

@@ -42,6 +42,10 @@ func (r *Replica) Amend(report *pb.Report) {
 		report.Problems = append(report.Problems, handOverCheck.Problem(lostHistory,
 			fmt.Errorf("it has yet to hand over what the restore lost: %w", cmp.Or(err, errors.New("that is under way")))))
 	}
+	if r.changing.Load() && r.Unwritable() {
+		report.Problems = append(report.Problems, handOverCheck.Problem(lostHistory, errkind.WithFix("make room on the disk of its --dir, or mend that disk",
+			"it can send only its CRLs until it can write again, so the Salt keys and certificates that only it remembers from before the restore are missing")))
+	}
 	if r.changing.Load() {
 		// The revisions of the history that it is leaving would pass for progress in the new one.
 		report.Revision, report.CrlGeneration, report.MoreLosses = 0, 0, 1

@@ -518,7 +518,10 @@ type ListRequest struct {
 	// id are never split, so there may be more entries than names.
 	Limit uint32 `protobuf:"varint,7,opt,name=limit,proto3" json:"limit,omitempty"`
 	// Set only the name, kind and state of each entry, which is much faster.
-	NamesOnly     bool `protobuf:"varint,8,opt,name=names_only,json=namesOnly,proto3" json:"names_only,omitempty"`
+	NamesOnly bool `protobuf:"varint,8,opt,name=names_only,json=namesOnly,proto3" json:"names_only,omitempty"`
+	// After each kind, also list the certificates and accepted keys that a restore
+	// lost and that are yet to be settled. Revoke and Clean reach those.
+	WithLost      bool `protobuf:"varint,9,opt,name=with_lost,json=withLost,proto3" json:"with_lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -605,6 +608,13 @@ func (x *ListRequest) GetLimit() uint32 {
 func (x *ListRequest) GetNamesOnly() bool {
 	if x != nil {
 		return x.NamesOnly
+	}
+	return false
+}
+
+func (x *ListRequest) GetWithLost() bool {
+	if x != nil {
+		return x.WithLost
 	}
 	return false
 }
@@ -771,7 +781,10 @@ type Selection struct {
 	// kind nor fingerprint then also reaches the name in another letter case and,
 	// in an unlimited admin's Revoke, the frontend of that name. Outcomes say what
 	// remains, which takes one pass over all keys and certificates for each call.
-	WholeMachine  bool `protobuf:"varint,3,opt,name=whole_machine,json=wholeMachine,proto3" json:"whole_machine,omitempty"`
+	WholeMachine bool `protobuf:"varint,3,opt,name=whole_machine,json=wholeMachine,proto3" json:"whole_machine,omitempty"`
+	// For Revoke and Clean: the shell patterns that targets were chosen by, each as
+	// a name with a kind. They reach only what a restore lost and a frontend tells of later.
+	Globs         []*Target `protobuf:"bytes,4,rep,name=globs,proto3" json:"globs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -825,6 +838,13 @@ func (x *Selection) GetWholeMachine() bool {
 		return x.WholeMachine
 	}
 	return false
+}
+
+func (x *Selection) GetGlobs() []*Target {
+	if x != nil {
+		return x.Globs
+	}
+	return nil
 }
 
 // Target is one exact name, never a pattern.
@@ -3473,7 +3493,7 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"serialOnly\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa3\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc0\x02\n" +
 	"\vListRequest\x12\x18\n" +
 	"\apattern\x18\x01 \x01(\tR\apattern\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12*\n" +
@@ -3483,7 +3503,8 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05after\x18\x06 \x01(\tR\x05after\x12\x14\n" +
 	"\x05limit\x18\a \x01(\rR\x05limit\x12\x1d\n" +
 	"\n" +
-	"names_only\x18\b \x01(\bR\tnamesOnly\"<\n" +
+	"names_only\x18\b \x01(\bR\tnamesOnly\x12\x1b\n" +
+	"\twith_lost\x18\t \x01(\bR\bwithLost\"<\n" +
 	"\fListResponse\x12,\n" +
 	"\aentries\x18\x01 \x03(\v2\x12.fleetpki.v1.EntryR\aentries\"H\n" +
 	"\vShowRequest\x12\x12\n" +
@@ -3491,11 +3512,12 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"p\n" +
 	"\fShowResponse\x12,\n" +
 	"\aentries\x18\x01 \x03(\v2\x12.fleetpki.v1.EntryR\aentries\x122\n" +
-	"\ahistory\x18\x02 \x03(\v2\x18.fleetpki.v1.HistoryItemR\ahistory\"x\n" +
+	"\ahistory\x18\x02 \x03(\v2\x18.fleetpki.v1.HistoryItemR\ahistory\"\xa3\x01\n" +
 	"\tSelection\x12-\n" +
 	"\atargets\x18\x01 \x03(\v2\x13.fleetpki.v1.TargetR\atargets\x12\x17\n" +
 	"\adry_run\x18\x02 \x01(\bR\x06dryRun\x12#\n" +
-	"\rwhole_machine\x18\x03 \x01(\bR\fwholeMachine\"e\n" +
+	"\rwhole_machine\x18\x03 \x01(\bR\fwholeMachine\x12)\n" +
+	"\x05globs\x18\x04 \x03(\v2\x13.fleetpki.v1.TargetR\x05globs\"e\n" +
 	"\x06Target\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12 \n" +
@@ -3826,104 +3848,105 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	5,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
 	58, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
 	11, // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	55, // 14: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
-	13, // 15: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	55, // 16: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
-	1,  // 17: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
-	14, // 18: fleetpki.v1.Outcome.remains:type_name -> fleetpki.v1.Remainder
-	55, // 19: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
-	56, // 20: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
-	0,  // 21: fleetpki.v1.Remainder.relation:type_name -> fleetpki.v1.Relation
-	10, // 22: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	59, // 23: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
-	12, // 24: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
-	10, // 25: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
-	12, // 26: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
-	10, // 27: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
-	12, // 28: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
-	10, // 29: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
-	12, // 30: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
-	10, // 31: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
-	12, // 32: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
-	2,  // 33: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
-	27, // 34: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	57, // 35: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
-	32, // 36: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
-	33, // 37: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
-	34, // 38: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	31, // 39: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
-	60, // 40: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
-	30, // 41: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
-	3,  // 42: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
-	57, // 43: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	57, // 44: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	55, // 45: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	56, // 46: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	57, // 47: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	61, // 48: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	59, // 49: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	57, // 50: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	62, // 51: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	59, // 52: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	55, // 53: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
-	57, // 54: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	55, // 55: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
-	62, // 56: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	4,  // 57: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	57, // 58: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	55, // 59: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
-	37, // 60: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	37, // 61: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	55, // 62: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	63, // 63: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	64, // 64: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	65, // 65: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	33, // 66: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	44, // 67: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	66, // 68: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	67, // 69: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	66, // 70: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	53, // 71: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	57, // 72: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	6,  // 73: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	8,  // 74: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	15, // 75: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	17, // 76: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	19, // 77: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	21, // 78: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	23, // 79: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	25, // 80: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	28, // 81: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	35, // 82: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	38, // 83: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	40, // 84: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	42, // 85: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	45, // 86: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	47, // 87: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	49, // 88: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	51, // 89: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	7,  // 90: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	9,  // 91: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	16, // 92: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	18, // 93: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	20, // 94: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	22, // 95: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	24, // 96: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	26, // 97: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	29, // 98: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	36, // 99: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	39, // 100: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	41, // 101: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	43, // 102: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	46, // 103: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	48, // 104: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	50, // 105: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	52, // 106: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	90, // [90:107] is the sub-list for method output_type
-	73, // [73:90] is the sub-list for method input_type
-	73, // [73:73] is the sub-list for extension type_name
-	73, // [73:73] is the sub-list for extension extendee
-	0,  // [0:73] is the sub-list for field type_name
+	11, // 14: fleetpki.v1.Selection.globs:type_name -> fleetpki.v1.Target
+	55, // 15: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	13, // 16: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
+	55, // 17: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	1,  // 18: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
+	14, // 19: fleetpki.v1.Outcome.remains:type_name -> fleetpki.v1.Remainder
+	55, // 20: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
+	56, // 21: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
+	0,  // 22: fleetpki.v1.Remainder.relation:type_name -> fleetpki.v1.Relation
+	10, // 23: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
+	59, // 24: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	12, // 25: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
+	10, // 26: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
+	12, // 27: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
+	10, // 28: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
+	12, // 29: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
+	10, // 30: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
+	12, // 31: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
+	10, // 32: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
+	12, // 33: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
+	2,  // 34: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
+	27, // 35: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
+	57, // 36: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	32, // 37: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
+	33, // 38: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
+	34, // 39: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
+	31, // 40: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
+	60, // 41: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
+	30, // 42: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
+	3,  // 43: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
+	57, // 44: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	57, // 45: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	55, // 46: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	56, // 47: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	57, // 48: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	61, // 49: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	59, // 50: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	57, // 51: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	62, // 52: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	59, // 53: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	55, // 54: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
+	57, // 55: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	55, // 56: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
+	62, // 57: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	4,  // 58: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	57, // 59: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	55, // 60: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
+	37, // 61: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	37, // 62: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	55, // 63: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	63, // 64: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	64, // 65: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	65, // 66: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	33, // 67: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	44, // 68: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	66, // 69: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	67, // 70: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	66, // 71: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	53, // 72: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	57, // 73: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	6,  // 74: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	8,  // 75: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	15, // 76: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	17, // 77: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	19, // 78: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	21, // 79: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	23, // 80: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	25, // 81: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	28, // 82: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	35, // 83: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	38, // 84: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	40, // 85: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	42, // 86: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	45, // 87: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	47, // 88: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	49, // 89: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	51, // 90: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	7,  // 91: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	9,  // 92: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	16, // 93: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	18, // 94: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	20, // 95: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	22, // 96: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	24, // 97: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	26, // 98: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	29, // 99: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	36, // 100: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	39, // 101: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	41, // 102: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	43, // 103: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	46, // 104: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	48, // 105: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	50, // 106: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	52, // 107: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	91, // [91:108] is the sub-list for method output_type
+	74, // [74:91] is the sub-list for method input_type
+	74, // [74:74] is the sub-list for extension type_name
+	74, // [74:74] is the sub-list for extension extendee
+	0,  // [0:74] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }

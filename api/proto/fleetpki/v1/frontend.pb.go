@@ -840,7 +840,10 @@ type HandOverRequest struct {
 	// This part ends its CRL.
 	CrlComplete bool `protobuf:"varint,3,opt,name=crl_complete,json=crlComplete,proto3" json:"crl_complete,omitempty"`
 	// At most 1,000.
-	Losses        []*Loss `protobuf:"bytes,4,rep,name=losses,proto3" json:"losses,omitempty"`
+	Losses []*Loss `protobuf:"bytes,4,rep,name=losses,proto3" json:"losses,omitempty"`
+	// In the first message: the frontend cannot store the new epoch yet. It sends
+	// every CRL that it has, also of CAs that the authority may lack, and calls again with the rest.
+	CrlsOnly      bool `protobuf:"varint,5,opt,name=crls_only,json=crlsOnly,proto3" json:"crls_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -901,6 +904,13 @@ func (x *HandOverRequest) GetLosses() []*Loss {
 		return x.Losses
 	}
 	return nil
+}
+
+func (x *HandOverRequest) GetCrlsOnly() bool {
+	if x != nil {
+		return x.CrlsOnly
+	}
+	return false
 }
 
 type HandOverResponse struct {
@@ -2241,12 +2251,13 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\vissuer_name\x18\x02 \x01(\tR\n" +
 	"issuerName\x12\x1b\n" +
 	"\tsigner_id\x18\x03 \x01(\tR\bsignerId\x12\x18\n" +
-	"\aretired\x18\x04 \x01(\bR\aretired\"\x95\x01\n" +
+	"\aretired\x18\x04 \x01(\bR\aretired\"\xb2\x01\n" +
 	"\x0fHandOverRequest\x12\x19\n" +
 	"\bepoch_id\x18\x01 \x01(\tR\aepochId\x12\x19\n" +
 	"\bcrl_part\x18\x02 \x01(\fR\acrlPart\x12!\n" +
 	"\fcrl_complete\x18\x03 \x01(\bR\vcrlComplete\x12)\n" +
-	"\x06losses\x18\x04 \x03(\v2\x11.fleetpki.v1.LossR\x06losses\"\x12\n" +
+	"\x06losses\x18\x04 \x03(\v2\x11.fleetpki.v1.LossR\x06losses\x12\x1b\n" +
+	"\tcrls_only\x18\x05 \x01(\bR\bcrlsOnly\"\x12\n" +
 	"\x10HandOverResponse\"\x8e\x01\n" +
 	"\rWatchResponse\x12/\n" +
 	"\aentries\x18\x01 \x03(\v2\x15.fleetpki.v1.LogEntryR\aentries\x12'\n" +

@@ -216,6 +216,93 @@ func (x *OpenLoss) GetHeldFrom() State {
 	return State_STATE_UNSPECIFIED
 }
 
+// Withdrawal is a Revoke or Clean since the latest restore. It is kept for what a frontend has yet to tell of.
+type Withdrawal struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unspecified means Puppet and Salt.
+	Kind Kind   `protobuf:"varint,1,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// The name is a shell pattern, which matches only within the admin's own, if it has any.
+	Glob          bool     `protobuf:"varint,3,opt,name=glob,proto3" json:"glob,omitempty"`
+	AdminPatterns []string `protobuf:"bytes,4,rep,name=admin_patterns,json=adminPatterns,proto3" json:"admin_patterns,omitempty"`
+	Clean         bool     `protobuf:"varint,5,opt,name=clean,proto3" json:"clean,omitempty"`
+	Reason        int32    `protobuf:"varint,6,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Withdrawal) Reset() {
+	*x = Withdrawal{}
+	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Withdrawal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Withdrawal) ProtoMessage() {}
+
+func (x *Withdrawal) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Withdrawal.ProtoReflect.Descriptor instead.
+func (*Withdrawal) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Withdrawal) GetKind() Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Kind_KIND_UNSPECIFIED
+}
+
+func (x *Withdrawal) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Withdrawal) GetGlob() bool {
+	if x != nil {
+		return x.Glob
+	}
+	return false
+}
+
+func (x *Withdrawal) GetAdminPatterns() []string {
+	if x != nil {
+		return x.AdminPatterns
+	}
+	return nil
+}
+
+func (x *Withdrawal) GetClean() bool {
+	if x != nil {
+		return x.Clean
+	}
+	return false
+}
+
+func (x *Withdrawal) GetReason() int32 {
+	if x != nil {
+		return x.Reason
+	}
+	return 0
+}
+
 // Redemption is one use of a token, kept so that a retry gets the same answer.
 // A host's one use covers a Puppet key and a Salt key.
 type Redemption struct {
@@ -229,7 +316,7 @@ type Redemption struct {
 
 func (x *Redemption) Reset() {
 	*x = Redemption{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -241,7 +328,7 @@ func (x *Redemption) String() string {
 func (*Redemption) ProtoMessage() {}
 
 func (x *Redemption) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -254,7 +341,7 @@ func (x *Redemption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Redemption.ProtoReflect.Descriptor instead.
 func (*Redemption) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{2}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Redemption) GetCertificate() []byte {
@@ -281,7 +368,7 @@ type Refusals struct {
 
 func (x *Refusals) Reset() {
 	*x = Refusals{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -293,7 +380,7 @@ func (x *Refusals) String() string {
 func (*Refusals) ProtoMessage() {}
 
 func (x *Refusals) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -306,7 +393,7 @@ func (x *Refusals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Refusals.ProtoReflect.Descriptor instead.
 func (*Refusals) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{3}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Refusals) GetItems() []*HistoryItem {
@@ -335,7 +422,7 @@ type Login struct {
 
 func (x *Login) Reset() {
 	*x = Login{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -347,7 +434,7 @@ func (x *Login) String() string {
 func (*Login) ProtoMessage() {}
 
 func (x *Login) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -360,7 +447,7 @@ func (x *Login) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Login.ProtoReflect.Descriptor instead.
 func (*Login) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{4}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Login) GetEauth() string {
@@ -417,7 +504,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -429,7 +516,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -442,7 +529,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{5}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Session) GetLogin() *Login {
@@ -490,7 +577,15 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\tfrontends\x18\x02 \x03(\tR\tfrontends\x129\n" +
 	"\n" +
 	"held_since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\theldSince\x12/\n" +
-	"\theld_from\x18\x04 \x01(\x0e2\x12.fleetpki.v1.StateR\bheldFrom\"S\n" +
+	"\theld_from\x18\x04 \x01(\x0e2\x12.fleetpki.v1.StateR\bheldFrom\"\xb0\x01\n" +
+	"\n" +
+	"Withdrawal\x12%\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
+	"\x04glob\x18\x03 \x01(\bR\x04glob\x12%\n" +
+	"\x0eadmin_patterns\x18\x04 \x03(\tR\radminPatterns\x12\x14\n" +
+	"\x05clean\x18\x05 \x01(\bR\x05clean\x12\x16\n" +
+	"\x06reason\x18\x06 \x01(\x05R\x06reason\"S\n" +
 	"\n" +
 	"Redemption\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12#\n" +
@@ -522,38 +617,40 @@ func file_fleetpki_v1_private_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_private_proto_rawDescData
 }
 
-var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_fleetpki_v1_private_proto_goTypes = []any{
 	(*Token)(nil),                 // 0: fleetpki.v1.Token
 	(*OpenLoss)(nil),              // 1: fleetpki.v1.OpenLoss
-	(*Redemption)(nil),            // 2: fleetpki.v1.Redemption
-	(*Refusals)(nil),              // 3: fleetpki.v1.Refusals
-	(*Login)(nil),                 // 4: fleetpki.v1.Login
-	(*Session)(nil),               // 5: fleetpki.v1.Session
-	(*Grant)(nil),                 // 6: fleetpki.v1.Grant
-	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
-	(Kind)(0),                     // 8: fleetpki.v1.Kind
-	(*Loss)(nil),                  // 9: fleetpki.v1.Loss
-	(State)(0),                    // 10: fleetpki.v1.State
-	(*HistoryItem)(nil),           // 11: fleetpki.v1.HistoryItem
+	(*Withdrawal)(nil),            // 2: fleetpki.v1.Withdrawal
+	(*Redemption)(nil),            // 3: fleetpki.v1.Redemption
+	(*Refusals)(nil),              // 4: fleetpki.v1.Refusals
+	(*Login)(nil),                 // 5: fleetpki.v1.Login
+	(*Session)(nil),               // 6: fleetpki.v1.Session
+	(*Grant)(nil),                 // 7: fleetpki.v1.Grant
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	(Kind)(0),                     // 9: fleetpki.v1.Kind
+	(*Loss)(nil),                  // 10: fleetpki.v1.Loss
+	(State)(0),                    // 11: fleetpki.v1.State
+	(*HistoryItem)(nil),           // 12: fleetpki.v1.HistoryItem
 }
 var file_fleetpki_v1_private_proto_depIdxs = []int32{
-	6,  // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
-	7,  // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	8,  // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
-	7,  // 3: fleetpki.v1.Token.created:type_name -> google.protobuf.Timestamp
-	9,  // 4: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
-	7,  // 5: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
-	10, // 6: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
-	11, // 7: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
-	4,  // 8: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
-	7,  // 9: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
-	7,  // 10: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	7,  // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
+	8,  // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	9,  // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
+	8,  // 3: fleetpki.v1.Token.created:type_name -> google.protobuf.Timestamp
+	10, // 4: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
+	8,  // 5: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
+	11, // 6: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
+	9,  // 7: fleetpki.v1.Withdrawal.kind:type_name -> fleetpki.v1.Kind
+	12, // 8: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
+	5,  // 9: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
+	8,  // 10: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
+	8,  // 11: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_private_proto_init() }
@@ -569,7 +666,7 @@ func file_fleetpki_v1_private_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_private_proto_rawDesc), len(file_fleetpki_v1_private_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

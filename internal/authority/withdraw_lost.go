@@ -1,0 +1,140 @@
+package authority
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/hexdigest"
+	"github.com/fleetpki/fleetpki/internal/paging"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// A withdrawal also ends what a restore lost of a machine. What a frontend has told
+// of ends at once. For the rest the withdrawal is noted, and applied when one does.
+
+// lostCertificates returns those that a name has in a role, that are not on record, and that a frontend has told of.
+func lostCertificates(v *state.View, role pb.Role, name string) []*pb.Loss {
+	stored := v.OpenLosses(name, "")
+	if role == pb.Role_ROLE_FRONTEND {
+		stored = v.ForgottenCertificates(name)
+	}
+	var lost []*pb.Loss
+	for l := range stored {
+		if loss := l.GetLoss(); state.LossName(loss) == name && loss.GetIssuance().GetGrant().GetRole() == role && !v.Knows(loss) {
+			lost = append(lost, loss)
+		}
+	}
+	return lost
+}
+
+// revokeLost extends the revocation of a name to its lost certificates, and counts those.
+func revokeLost(tx *state.Tx, role pb.Role, name string, reason int32) int {
+	lost := lostCertificates(&tx.View, role, name)
+	for _, loss := range lost {
+		// The serial of a frontend that has not shown its certificate could be anybody's.
+		sure := role != pb.Role_ROLE_FRONTEND || loss.GetCertificate() != nil
+		if sure && slices.Contains(tx.Chain().GetIssuerIds(), loss.GetIssuance().GetIssuerId()) {
+			revokeIssuance(tx, proto.CloneOf(loss.GetIssuance()), reason)
+		}
+		tx.CloseLoss(loss)
+	}
+	return len(lost)
+}
+
+// lostKeys returns the Salt keys of an id that `settle --redo` would accept.
+func lostKeys(v *state.View, id string) []*pb.Loss {
+	var lost []*pb.Loss
+	for l := range v.OpenLosses(id, "") {
+		if loss := l.GetLoss(); loss.GetMinionId() == id && state.LossState(loss) == pb.State_STATE_ACCEPTED && v.StillOpen(l, time.Time{}) {
+			lost = append(lost, loss)
+		}
+	}
+	return lost
+}
+
+// namesKey reports whether a decision with this fingerprint, or with none, is about a key.
+func namesKey(fingerprint string, key *pb.SaltKey) bool {
+	return slices.Contains([]string{"", key.GetIdentity(), hexdigest.Bare(keystore.Fingerprint(key.GetText()))}, hexdigest.Bare(fingerprint))
+}
+
+// reachingLost extends a host's rule to its lost Salt keys, and notes the withdrawal.
+func (w *withdrawal) reachingLost(decide rule) rule {
+	return func(tx *state.Tx, target *pb.Target) verdict {
+		for _, loss := range lostKeys(&tx.View, target.GetName()) {
+			// Once the key is on record, the rule deals with it like any other, and settles its loss.
+			if target.GetKind() == pb.Kind_KIND_SALT && namesKey(target.GetFingerprint(), loss.GetKey()) {
+				putLostKey(tx, loss, pb.State_STATE_REJECTED, "a restore had lost its acceptance")
+			}
+		}
+		v := decide(tx, target)
+		if isSuccess(v.result) || target.GetFingerprint() == "" && (v.beside || v.result == pb.Result_RESULT_NOT_FOUND) {
+			w.note(tx, target, false)
+		}
+		return v
+	}
+}
+
+func (w *withdrawal) note(tx *state.Tx, target *pb.Target, glob bool) {
+	tx.PutWithdrawal(&pb.Withdrawal{
+		Kind: target.GetKind(), Name: target.GetName(), Glob: glob, AdminPatterns: w.caller.grant.GetPatterns(), Clean: w.verb == cleaning, Reason: w.reason,
+	})
+}
+
+// withdrawnSince returns the withdrawal that has reached the host of a lost key or certificate, or nil.
+func withdrawnSince(v *state.View, loss *pb.Loss) *pb.Withdrawal {
+	switch {
+	case state.LossState(loss) == pb.State_STATE_ACCEPTED:
+		return v.Withdrawal(pb.Kind_KIND_SALT, loss.GetMinionId())
+	case loss.GetIssuance().GetGrant().GetRole() == pb.Role_ROLE_AGENT && !v.Knows(loss):
+		return v.Withdrawal(pb.Kind_KIND_PUPPET, state.LossName(loss))
+	}
+	return nil
+}
+
+// withdrawLate applies a withdrawal to a loss that was reported after it.
+func withdrawLate(tx *state.Tx, loss *pb.Loss, w *pb.Withdrawal) {
+	const detail = "a restore lost it, and an admin has revoked or cleaned its name since"
+	if i := loss.GetIssuance(); i != nil {
+		revokeIssuance(tx, i, w.GetReason())
+		logTakenUp(tx, i, detail)
+	} else {
+		// A rejected key would keep the id taken, which a clean has freed.
+		if !w.GetClean() {
+			putLostKey(tx, loss, pb.State_STATE_REJECTED, "")
+		}
+		tx.Log(keyEvent(pb.Action_ACTION_SETTLED, loss.GetMinionId(), loss.GetKey(), detail))
+	}
+	tx.CloseLoss(loss)
+}
+
+// listLost lists what a withdrawal would reach among the losses of a kind.
+func (a *Authority) listLost(ctx context.Context, kind pb.Kind, l *listing) error {
+	read := func(v *state.View, r state.Range) []*pb.OpenLoss {
+		page, _ := a.lossPage(v, &pb.ListLossesRequest{After: r.After})
+		return page
+	}
+	id := func(open *pb.OpenLoss) string { return state.OpenLossID(open.GetLoss()) }
+	return eachPage(ctx, a.db, state.Range{Limit: paging.MaxTargets}, read, id, func(string) bool { return true }, func(page []*pb.OpenLoss) error {
+		var entries []*pb.Entry
+		for _, open := range page {
+			loss, view := open.GetLoss(), describeLoss(open)
+			e := &pb.Entry{
+				Name: view.GetName(), Kind: kind, State: view.GetState(), Serial: view.GetSerial(), SerialOnly: kind == pb.Kind_KIND_PUPPET,
+				Fingerprint: view.GetFingerprint(), Identity: loss.GetKey().GetIdentity(), Note: "a restore lost it",
+			}
+			// Until its revocation is settled, a certificate works.
+			if kind == pb.Kind_KIND_PUPPET && !loss.GetOnRecord() {
+				e.State = pb.State_STATE_SIGNED
+			}
+			if view.GetKind() == kind && e.GetState() != pb.State_STATE_REVOKED && l.wants(e.GetName()) {
+				entries = append(entries, e)
+			}
+		}
+		return l.emit(entries)
+	})
+}
