@@ -94,6 +94,9 @@ func (s *settlement) awaitHandOvers(admin pb.AdminServiceClient) (incomplete, er
 			s.members[f.GetName()] = f.GetNotAfter() != nil
 			problems := f.GetReport().GetProblems()
 			switch disk := slices.IndexFunc(problems, func(p *pb.Problem) bool { return p.GetKind() == pb.ProblemKind_PROBLEM_KIND_DISK }); {
+			case !f.GetConnected() && f.GetLastSeen() != nil && status.GetTime().AsTime().Sub(f.GetLastSeen().AsTime()).Abs() < time.Second:
+				// A frontend calls anew for each attempt to store the new epoch.
+				busy = append(busy, f.GetName())
 			case !f.GetConnected():
 				absent = append(absent, f.GetName())
 			case f.GetReport().GetMoreLosses() == 0:
@@ -104,7 +107,7 @@ func (s *settlement) awaitHandOvers(admin pb.AdminServiceClient) (incomplete, er
 			}
 		}
 		if waited := time.Since(began); len(busy) > 0 && waited < handOverWait {
-			if !told && waited > time.Second {
+			if !told && waited > 2*time.Second {
 				notef(s.c, "Waiting up to a minute for the hand-over of %s.", display.Names(busy))
 				told = true
 			}
