@@ -1,6 +1,7 @@
 package authority
 
 import (
+	"bytes"
 	"context"
 	"crypto/x509"
 	"fmt"
@@ -103,14 +104,18 @@ func (a *Authority) revokeAllUnder(ctx context.Context, c Caller, issuer *x509.C
 }
 
 func revokeUnder(tx *state.Tx, issuerID string, role pb.Role, name, admin string) {
-	live := liveCertificates(&tx.View, role, name, tx.Earliest())
-	old := slices.DeleteFunc(slices.Clone(live), func(i *pb.Issuance) bool { return i.GetIssuerId() != issuerID })
+	old := slices.DeleteFunc(unrevokedCertificates(&tx.View, role, name), func(i *pb.Issuance) bool { return i.GetIssuerId() != issuerID })
 	for _, issuance := range old {
 		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reasonSuperseded}
 		tx.PutIssuance(issuance)
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: kindOfRole[role], Name: name, Serial: formatSerial(issuance.GetSerial()), Detail: admin + " retired its issuer"})
 	}
-	if host := tx.Host(name); role == pb.Role_ROLE_AGENT && len(old) > 0 && len(old) == len(live) && state.HostState(host) == pb.State_STATE_SIGNED {
+	if role != pb.Role_ROLE_AGENT || len(liveCertificates(&tx.View, role, name, tx.Earliest())) > 0 {
+		return
+	}
+	host := tx.Host(name)
+	cert, err := x509.ParseCertificate(host.GetCertificate())
+	if err == nil && !host.GetRevoked() && slices.ContainsFunc(old, func(i *pb.Issuance) bool { return bytes.Equal(i.GetSerial(), cert.SerialNumber.Bytes()) }) {
 		host.Revoked, host.Since = true, timestamppb.New(tx.Now())
 		tx.PutHost(host)
 	}

@@ -166,7 +166,7 @@ func (a *Authority) keepClock(ctx context.Context) error {
 		tx.PutLeap(leap)
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_CLOCK_MOVED, Detail: step.String()})
 		// These would outlast their --ttl by as much as the clock was ahead.
-		for _, t := range usableTokens(tx, func(t *pb.Token) bool { return t.GetCreated().AsTime().After(tx.Now().Add(clockSlack)) }) {
+		for _, t := range unspentTokens(tx, func(t *pb.Token) bool { return t.GetCreated().AsTime().After(tx.Now().Add(clockSlack)) }) {
 			revokeToken(tx, t)
 		}
 		return nil

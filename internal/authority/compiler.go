@@ -108,9 +108,9 @@ func handedOnCompiler(v *state.View, name string) *pb.Issuance {
 
 // freeCompiler revokes the certificates of a frontend's compiler and frees its
 // name, if a frontend obtained them. The next frontend then obtains new ones.
-// A certificate that the compiler had by itself is left alone.
-func freeCompiler(tx *state.Tx, name string, reason int32) {
-	if slices.ContainsFunc(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Earliest()), (*pb.Issuance).GetForFrontend) {
+// A certificate that the compiler had by itself is left alone. served is the name's latest, ended or not.
+func freeCompiler(tx *state.Tx, name string, served *pb.Issuance, reason int32) {
+	if served.GetForFrontend() || slices.ContainsFunc(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Earliest()), (*pb.Issuance).GetForFrontend) {
 		freeHost(tx, name, reason)
 	}
 }
@@ -138,6 +138,6 @@ func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
 			issuance.HandedOn = host.GetCertificate()
 			tx.PutIssuance(issuance)
 		}
-		freeCompiler(tx, name, reasonSuperseded)
+		freeCompiler(tx, name, issuance, reasonSuperseded)
 	}
 }

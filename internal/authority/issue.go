@@ -85,13 +85,19 @@ func liveCertificates(v *state.View, role pb.Role, name string, now time.Time) [
 	return live
 }
 
-// revokeAll revokes every live certificate of a name, and returns how many there were.
+// unrevokedCertificates includes those that have ended. A revocation goes by this list, because
+// the date may be wrong even if it was confirmed. The CRL leaves out what has ended.
+func unrevokedCertificates(v *state.View, role pb.Role, name string) []*pb.Issuance {
+	return liveCertificates(v, role, name, time.Time{})
+}
+
+// revokeAll revokes every certificate of a name, and returns how many were not revoked before.
 func revokeAll(tx *state.Tx, role pb.Role, name string, reason int32) int {
-	live := liveCertificates(&tx.View, role, name, tx.Earliest())
-	for _, issuance := range live {
+	unrevoked := unrevokedCertificates(&tx.View, role, name)
+	for _, issuance := range unrevoked {
 		revokeIssuance(tx, issuance, reason)
 	}
-	return len(live) + revokeLost(tx, role, name, reason)
+	return len(unrevoked) + revokeLost(tx, role, name, reason)
 }
 
 func revokeIssuance(tx *state.Tx, issuance *pb.Issuance, reason int32) {

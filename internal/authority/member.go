@@ -133,7 +133,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 	return func(tx *state.Tx, target *pb.Target) verdict {
 		name := target.GetName()
 		// With a token of its own, or one that it made, a revoked admin would be back at once.
-		tokens := usableTokens(tx, func(t *pb.Token) bool {
+		tokens := unspentTokens(tx, func(t *pb.Token) bool {
 			return t.GetGrant().GetRole() == role && t.GetGrant().GetName() == name || role == pb.Role_ROLE_ADMIN && t.GetCreatedBy() == name
 		})
 		if len(tx.IssuedTo(role, name))+len(lostCertificates(&tx.View, role, name))+len(tokens) == 0 {
@@ -146,10 +146,6 @@ func revokeMember(role pb.Role, reason int32) rule {
 			revokeToken(tx, t)
 		}
 		ended := revokeAll(tx, role, name, reason) + len(tokens)
-		if lapsed := lapsedCertificate(&tx.View, name, tx.Now()); role == pb.Role_ROLE_FRONTEND && lapsed != nil {
-			revokeIssuance(tx, lapsed, reason)
-			ended++
-		}
 		const stopMaster = "its Salt master gets no further revocations, so stop that master"
 		v := done(ended > 0, "", "")
 		switch master := tx.Master(name); {

@@ -69,11 +69,11 @@ func rejectHost(tx *state.Tx, target *pb.Target) verdict {
 }
 
 // reachHost finds the host that a revocation is about. An import can leave live
-// certificates under a name that has no host, and those must stay revocable.
+// certificates under a name that has no host, and those must stay revocable, whatever the clock says.
 func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstacle *verdict) {
 	host = tx.Host(target.GetName())
 	if host == nil {
-		if target.GetFingerprint() != "" || !holdsSerials(&tx.View, target.GetName(), tx.Earliest()) {
+		if target.GetFingerprint() != "" || !holdsSerials(&tx.View, target.GetName(), time.Time{}) {
 			return nil, &notFound
 		}
 		return nil, nil
@@ -117,17 +117,18 @@ func revokeHost(c Caller, reason int32) rule {
 		if obstacle != nil {
 			return *obstacle
 		}
-		revoked := revokeAll(tx, pb.Role_ROLE_AGENT, target.GetName(), reason)
-		signed := state.HostState(host) == pb.State_STATE_SIGNED
-		if revoked == 0 && host.GetRequest() != nil {
-			return misses("%s has no certificate, only a waiting request; use `fleetpki reject`", host.GetName())
+		name := target.GetName()
+		if host.GetRequest() != nil && len(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Earliest()))+len(lostCertificates(&tx.View, pb.Role_ROLE_AGENT, name)) == 0 {
+			return misses("%s has no certificate, only a waiting request; use `fleetpki reject`", name)
 		}
+		revoked := revokeAll(tx, pb.Role_ROLE_AGENT, name, reason)
+		signed := state.HostState(host) == pb.State_STATE_SIGNED
 		if signed {
 			host.Revoked, host.Since = true, timestamppb.New(tx.Now())
 			tx.PutHost(host)
 		}
 		if signed && revoked == 0 {
-			tx.Log(hostEvent(pb.Action_ACTION_REVOKED, host, "it had already expired"))
+			tx.Log(hostEvent(pb.Action_ACTION_REVOKED, host, ""))
 		}
 		return hostDone(signed || revoked > 0, host)
 	}

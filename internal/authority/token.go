@@ -159,16 +159,17 @@ func checkUsable(v *state.View, t *pb.Token, now time.Time) error {
 	return nil
 }
 
-func usableTokens(tx *state.Tx, wanted func(*pb.Token) bool) []*pb.Token {
-	var usable []*pb.Token
+// unspentTokens includes those that have expired, which a corrected clock would bring back.
+func unspentTokens(tx *state.Tx, wanted func(*pb.Token) bool) []*pb.Token {
+	var unspent []*pb.Token
 	for _, t := range tx.Tokens("") {
 		// A host's spent token may still admit its other key.
-		halfSpent := t.GetGrant().GetRole() == pb.Role_ROLE_AGENT && !t.GetRevoked() && !tx.Earliest().After(t.GetExpires().AsTime())
-		if wanted(t) && (halfSpent || checkUsable(&tx.View, t, tx.Earliest()) == nil) {
-			usable = append(usable, t)
+		halfSpent := t.GetGrant().GetRole() == pb.Role_ROLE_AGENT && !t.GetRevoked()
+		if wanted(t) && (halfSpent || checkUsable(&tx.View, t, time.Time{}) == nil) {
+			unspent = append(unspent, t)
 		}
 	}
-	return usable
+	return unspent
 }
 
 func revokeToken(tx *state.Tx, t *pb.Token) {
