@@ -124,9 +124,11 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 	if err := durable.CheckSpace(string(a.dir), adminSpace); err != nil {
 		return err
 	}
+	oldKey := key
 	if !sound {
+		// Foreman and older Puppet tools read no other type.
 		var err error
-		if key, err = a.newLocalAdminKey(); err != nil {
+		if key, err = ca.RSA2048.Generate(); err != nil {
 			return err
 		}
 	}
@@ -137,18 +139,23 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 	if err := a.commitOwn(ctx, itself, d, "for the data directory"); err != nil {
 		return err
 	}
-	return durable.WriteFile(a.dir.Certificate(role), ca.EncodeCertificates(a.Trust().Chain.Path(d.cert)...), 0o644)
+	// A new key is written only now, so that a failure to sign or to store leaves the old pair whole.
+	if !sound {
+		if err := a.writeLocalAdminKey(key); err != nil {
+			return err
+		}
+	}
+	err = durable.WriteFile(a.dir.Certificate(role), ca.EncodeCertificates(a.Trust().Chain.Path(d.cert)...), 0o644)
+	if err != nil && !sound && keyErr == nil {
+		err = errors.Join(err, a.writeLocalAdminKey(oldKey))
+	}
+	return err
 }
 
-// newLocalAdminKey makes an RSA key, because Foreman and older Puppet tools read no other.
-func (a *Authority) newLocalAdminKey() (crypto.Signer, error) {
+func (a *Authority) writeLocalAdminKey(key crypto.Signer) error {
 	path := a.dir.Key(pb.Role_ROLE_ADMIN)
-	key, err := ca.RSA2048.Generate()
-	if err != nil {
-		return nil, err
-	}
 	if err := durable.MkdirAll(filepath.Dir(path), 0o700, nil); err != nil {
-		return nil, err
+		return err
 	}
-	return key, keyfile.Write(path, key)
+	return keyfile.Write(path, key)
 }
