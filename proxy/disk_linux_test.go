@@ -2,6 +2,7 @@ package proxy_test
 
 import (
 	"net/http"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -55,4 +56,24 @@ func TestAnAuthorityThatCannotStoreSaysSoUntilItCan(t *testing.T) {
 	allow()
 	f.awaitFindings()
 	revoke(t, a, fleettest.Names("web1"))
+}
+
+func TestAFrontendThatStartsUnableToWriteIsNotReadyUntilItHasCaughtUp(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	f.stop()
+	f.config.Listen = f.address
+	a.Stop()
+
+	// A directory in the way stands for a full disk, which it would take privileges to make.
+	require.NoError(t, os.Mkdir(filepath.Join(f.config.Dir, "replica.probe"), 0o700))
+	f.launch()
+	f.awaitLog("the authority is unreachable")
+	f.awaitLog("make room")
+	f.awaitStatus("/status/v1/simple", http.StatusServiceUnavailable)
+
+	a.Start()
+	f.awaitStatus("/status/v1/simple", http.StatusOK)
+	f.awaitFindings()
 }

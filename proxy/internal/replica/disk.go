@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"sync"
 	"time"
 
@@ -26,6 +27,8 @@ const (
 	spacePoll        = 200 * time.Millisecond
 	// minSpace is less than any copy needs.
 	minSpace = 64 << 10
+
+	probeFileName = "replica.probe"
 )
 
 var diskCheck = finding.Check{
@@ -40,8 +43,24 @@ func isWriteFailure(err error) bool {
 	return errkind.Of(err) == errkind.Internal && (ofPath || ofLink || durable.IsFull(err) || errors.Is(err, store.ErrWrite))
 }
 
-// Unwritable reports whether the replica lacks changes that it has heard of and could not store.
+// Unwritable reports whether the replica may lack changes that it has heard of and could not store.
 func (r *Replica) Unwritable() bool { return r.writeFailure.Load() != nil }
+
+// probeDisk stands in for the memory of a failed write, which a full disk cannot keep across a restart.
+// It writes as much as a revocation would, since neither a quota nor a limit on files shows as space.
+func (r *Replica) probeDisk(ctx context.Context) {
+	if !r.Present() {
+		return
+	}
+	path := filepath.Join(r.opts.Dir, probeFileName)
+	err := durable.WriteFile(path, make([]byte, minSpace+len(r.Trust().CRLs.PEM)), 0o600)
+	if err == nil {
+		err = errors.Join(os.Remove(path), r.db.ProbeWrite(ctx))
+	}
+	if isWriteFailure(err) {
+		r.setWriteFailure(err)
+	}
+}
 
 // setWriteFailure is given nil once the replica has caught up.
 func (r *Replica) setWriteFailure(err error) {
@@ -51,7 +70,6 @@ func (r *Replica) setWriteFailure(err error) {
 	var problem *pb.Problem
 	if err != nil {
 		problem = diskCheck.Problem(pb.ProblemKind_PROBLEM_KIND_DISK, errkind.WithFix(diskCheck.Fix, "it cannot store what the authority sends, so it is not ready: %w", err))
-		r.link.stall()
 	}
 	if old := r.writeFailure.Swap(problem); err == nil {
 		r.opts.Logger.Info("the replica can be written again")
@@ -73,6 +91,7 @@ func (r *Replica) outwait(ctx context.Context, failure error, restored bool, las
 	}
 	r.changing.Store(restored)
 	defer r.changing.Store(false)
+	r.link.stall()
 	r.setWriteFailure(failure)
 	r.awaitSpace(ctx, delay)
 	return delay

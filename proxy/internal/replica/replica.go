@@ -104,6 +104,7 @@ func Open(ctx context.Context, opts Options) (*Replica, error) {
 	if err != nil {
 		return nil, err
 	}
+	r.probeDisk(ctx)
 	return r, nil
 }
 
