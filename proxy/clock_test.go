@@ -1,14 +1,22 @@
 package proxy_test
 
 import (
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
 	"net/http"
+	"os"
+	"path/filepath"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/client"
+	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/fleettest"
 )
 
@@ -39,4 +47,51 @@ func TestAFrontendIsUnreadyOnlyIfItsOwnClockCutsItOff(t *testing.T) {
 	f.awaitLog("leave its --dir as it is")
 	require.Equal(t, http.StatusOK, status(0), "its own clock fits its CRL")
 	require.Equal(t, http.StatusServiceUnavailable, status(300*day))
+}
+
+func TestMembersThatRenewedUnderAWrongDateAreToldToJoinAgain(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	_, alice := a.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice"})
+	f.stop()
+	f.config.Listen = f.address
+	a.Stop()
+
+	at := func(now time.Time) authority.Options {
+		began := time.Now()
+		return authority.Options{Dir: a.Dir, Now: func() time.Time { return now.Add(time.Since(began)) }, TrustClock: now.Format(time.DateOnly)}
+	}
+	ahead, err := authority.Open(t.Context(), at(time.Now().Add(200*day)))
+	require.NoError(t, err)
+	for dir, role := range map[string]pb.Role{f.config.Dir: pb.Role_ROLE_FRONTEND, alice: pb.Role_ROLE_ADMIN} {
+		peer, err := ahead.Identify(t.Context(), &tls.ConnectionState{PeerCertificates: []*x509.Certificate{fleettest.Credentials(t, dir, role).Leaf}})
+		require.NoError(t, err)
+		renewed, err := ahead.Renew(t.Context(), authority.CallerOf(peer, ""))
+		require.NoError(t, err)
+		writeFile(t, datadir.Dir(dir).Certificate(role), string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: renewed.GetCertificate()})))
+	}
+	require.NoError(t, ahead.Close())
+
+	// The outage comes first, and must not hide the cause that follows it.
+	f.launch()
+	f.awaitLog("the authority is unreachable")
+	a.Options = at(time.Now())
+	a.Start()
+	f.awaitLog("stop the frontend, remove")
+	f.awaitStatus("/status/v1/simple", http.StatusServiceUnavailable)
+	require.Contains(t, f.awaitFindings("fault frontend-postdated").GetFix(), "--replace")
+
+	conn, err := client.Open(alice, pb.Role_ROLE_ADMIN, nil)
+	require.NoError(t, err)
+	defer conn.Close()
+	_, err = pb.NewAdminServiceClient(conn).Status(t.Context(), &pb.StatusRequest{})
+	require.ErrorIs(t, err, client.ErrPostdated)
+	require.ErrorContains(t, err, "fleetpki login")
+
+	f.stop()
+	require.NoError(t, os.RemoveAll(filepath.Join(f.config.Dir, "frontend")))
+	writeFile(t, f.config.TokenFile, a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1"}, Replace: true}).Reveal())
+	f.start()
+	f.awaitFindings()
 }

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -78,11 +79,14 @@ func (h *health) Report() *pb.Report {
 func (h *health) Own() *pb.OwnStatus {
 	report := h.Report()
 	own := &pb.OwnStatus{Name: h.name, Ready: h.Ready(), Connected: h.LinkUp(), Report: report}
-	if err := h.replica.ClockFailure(); err != nil {
-		own.Findings = append(own.Findings, clockCheck.Found(h.name, err))
+	clockErr := h.replica.ClockFailure()
+	if clockErr != nil {
+		own.Findings = append(own.Findings, clockCheck.Found(h.name, clockErr))
 	}
 	if err := h.replica.LinkFailure(); err != nil {
-		own.Findings = append(own.Findings, linkCheck.Found(h.name, err))
+		if !errors.Is(err, clockErr) {
+			own.Findings = append(own.Findings, linkCheck.Found(h.name, err))
+		}
 	} else if (!h.started() || !h.LinkUp()) && !h.replica.Unwritable() {
 		own.Findings = append(own.Findings, startingCheck.Foundf(h.name, "it is still starting"))
 	}

@@ -129,7 +129,7 @@ func isOfDisk(p *pb.Problem) bool { return p.GetKind() == pb.ProblemKind_PROBLEM
 // turnedAway reports whether a frontend is not connected because of its history or a restore. Starting it would not help.
 func turnedAway(report *pb.Report) bool {
 	return slices.ContainsFunc(report.GetProblems(), func(p *pb.Problem) bool {
-		return p.GetFinding().GetCode() == finding.OtherHistory || p.GetFinding().GetCode() == forgottenCheck.Code
+		return slices.Contains([]string{finding.OtherHistory, forgottenCheck.Code, postdatedFrontendCheck.Code}, p.GetFinding().GetCode())
 	})
 }
 

@@ -190,3 +190,48 @@ func testClocksAtBoth(t *testing.T, server *pgtest.Server) {
 	a.Start()
 	require.Equal(t, signed, a.Puppet().CRLs()[0].Number)
 }
+
+func TestWhatIsRevokedUnderAWrongDateStaysRevoked(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t, func(o *authority.Options) { o.CertTTL = 90 * day })
+	revoked := []*x509.Certificate{a.Enrol("web1").Leaf, a.Enrol("web2").Leaf}
+	members := &pb.Selection{}
+	for kind, role := range map[pb.Kind]pb.Role{pb.Kind_KIND_ADMIN: pb.Role_ROLE_ADMIN, pb.Kind_KIND_FRONTEND: pb.Role_ROLE_FRONTEND} {
+		conn, _ := a.Join(&pb.Grant{Role: role, Name: "member"})
+		revoked, members.Targets = append(revoked, conn.Certificate()), append(members.Targets, &pb.Target{Kind: kind, Name: "member"})
+	}
+	spare := a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "member"}})
+	a.Stop()
+
+	later(t, a.Dir, 400*day, func(a *authority.Authority, admin authority.Caller, _ func() *pb.StatusResponse) {
+		_, err := a.Revoke(t.Context(), admin, fleettest.Names("web1"), 0)
+		require.NoError(t, err)
+		_, err = a.Clean(t.Context(), admin, fleettest.Names("web2"))
+		require.NoError(t, err)
+		_, err = a.Revoke(t.Context(), admin, members, 0)
+		require.NoError(t, err)
+	})
+	a.Options = confirmed(authority.Options{Dir: a.Dir, Now: time.Now})
+	a.Start()
+	requireSound(t, a, "web3", revoked...)
+	_, err := client.Join(t.Context(), t.TempDir(), pb.Role_ROLE_ADMIN, []string{a.GRPCAddress}, spare)
+	require.ErrorContains(t, err, "has been revoked")
+}
+
+func TestAHostSignedUnderAWrongDateIsAFindingUntilItIsCleaned(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	require.Equal(t, http.StatusOK, a.Puppet().Submit("web1", fleettest.CSR(t, "web1", fleettest.NewKey(t))).Status)
+	a.Stop()
+	later(t, a.Dir, 200*day, func(a *authority.Authority, admin authority.Caller, _ func() *pb.StatusResponse) {
+		_, err := a.Sign(t.Context(), admin, &pb.SignRequest{Selection: fleettest.Names("web1")})
+		require.NoError(t, err)
+	})
+	later(t, a.Dir, 0, func(a *authority.Authority, admin authority.Caller, status func() *pb.StatusResponse) {
+		require.Equal(t, "fault host-postdated", codes(status()))
+		assert.Contains(t, status().GetFindings()[0].GetCause(), "web1")
+		_, err := a.Clean(t.Context(), admin, fleettest.Names("web1"))
+		require.NoError(t, err)
+		assert.Empty(t, codes(status()))
+	})
+}

@@ -25,7 +25,7 @@ func (a *Authority) CountExpiries(ctx context.Context, c Caller) (*pb.CountExpir
 		return nil, err
 	}
 	reply, now, byMonth := &pb.CountExpiriesResponse{}, a.now(), map[time.Time]uint64{}
-	err := a.eachHostEnd(ctx, c, func(_ string, end time.Time) {
+	err := a.eachHostEnd(ctx, c, func(_ string, _, end time.Time) {
 		if now.After(end) {
 			reply.Expired++
 		} else {
@@ -53,6 +53,7 @@ const (
 var (
 	endingCheck    = finding.Check{Code: "host-expiry", Level: finding.Fault, Fix: hostsFix}
 	endedCheck     = finding.Check{Code: "host-expired", Level: finding.Fault, Fix: hostsFix}
+	postdatedCheck = finding.Check{Code: "host-postdated", Level: finding.Fault, Fix: "`fleetpki clean NAME` each, remove its certificate from the host, and enrol it again"}
 	uncountedCheck = finding.Check{Code: "host-expiry", Level: finding.Unknown, Fix: "ask again in a minute; if it stays so, read the authority's log"}
 )
 
@@ -62,8 +63,11 @@ type expiryCount struct {
 	done          chan struct{}
 	counts        *pb.HostExpiry
 	ending, ended []string // the first few
-	err           error
-	staleAt       time.Time
+	// postdated are the first few of those whose certificates have yet to begin.
+	postdated      []string
+	postdatedCount uint64
+	err            error
+	staleAt        time.Time
 	// previous stands in until then.
 	previous *expiryCount
 }
@@ -107,6 +111,9 @@ func (a *Authority) hostFindings(ctx context.Context, c Caller) (*pb.HostExpiry,
 	if n := count.counts.GetEnding(); n > 0 {
 		findings = append(findings, endingCheck.Foundf("hosts", "certificates end within three weeks: %d, such as %s", n, display.Names(count.ending)))
 	}
+	if n := count.postdatedCount; n > 0 {
+		findings = append(findings, postdatedCheck.Foundf("hosts", "certificates were signed while the clock was ahead and are not valid yet, so these hosts are locked out: %d, such as %s", n, display.Names(count.postdated)))
+	}
 	return count.counts, findings
 }
 
@@ -141,23 +148,26 @@ func (a *Authority) beginExpiryCount(ctx context.Context, c Caller) (latest, pre
 }
 
 func (c *expiryCount) take(ctx context.Context, a *Authority, caller Caller) error {
-	now := a.now()
+	now, believed := a.now(), a.ClockFailure() == nil
 	add := func(count *uint64, names *[]string, name string) {
 		if *count++; *count <= maxNamed {
 			*names = append(*names, name)
 		}
 	}
-	return a.eachHostEnd(ctx, caller, func(name string, end time.Time) {
-		if now.After(end) {
+	return a.eachHostEnd(ctx, caller, func(name string, start, end time.Time) {
+		switch {
+		case now.After(end):
 			add(&c.counts.Ended, &c.ended, name)
-		} else if end.Sub(now) < expiryHorizon {
+		case believed && now.Before(start):
+			add(&c.postdatedCount, &c.postdated, name)
+		case end.Sub(now) < expiryHorizon:
 			add(&c.counts.Ending, &c.ending, name)
 		}
 	})
 }
 
 // eachHostEnd visits the signed hosts that the caller covers. A certificate that cannot be read ends at the zero time.
-func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(name string, end time.Time)) error {
+func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(name string, start, end time.Time)) error {
 	signed := state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: listPage}
 	return eachPage(ctx, a.db, signed, (*state.View).Hosts, (*pb.Host).GetName, c.covers, func(hosts []*pb.Host) error {
 		for _, host := range hosts {
@@ -165,7 +175,8 @@ func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(name s
 			if !ok {
 				end = time.Time{}
 			}
-			visit(host.GetName(), end)
+			start, _ := skim.NotBefore(host.GetCertificate())
+			visit(host.GetName(), start, end)
 		}
 		return ctx.Err()
 	})

@@ -135,9 +135,7 @@ func explainRestore(v *state.View, status *pb.FrontendStatus, forgotten []*pb.Lo
 		if issuer := forgotten[0].GetIssuance().GetIssuerId(); !slices.Contains(v.Chain().GetIssuerIds(), issuer) {
 			cause = "its certificate comes from a CA whose rotation the restore undid"
 		}
-		problem = forgottenCheck.Problem(pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, errkind.WithFix(fmt.Sprintf(
-			"make it a token with `%s`, remove only frontend/ from its --dir, and start it with that token; or if it is gone for good run `%s`",
-			display.Shell("fleetpki", "token", "create", "--role", "frontend", "--replace", "--name", name), display.Shell("fleetpki", "revoke", "--kind", "frontend", name)),
+		problem = forgottenCheck.Problem(pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, errkind.WithFix(fixRejoin(name),
 			"%s, so it learns of no revocation, and those that only it remembers are missing", cause))
 		// A report with another certificate is an old one, or that of the machine which it replaced.
 		status.Connected, status.Report = false, nil
@@ -146,9 +144,20 @@ func explainRestore(v *state.View, status *pb.FrontendStatus, forgotten []*pb.Lo
 	default:
 		return
 	}
+	explainAbsence(status, problem)
+}
+
+// explainAbsence adds a problem that a frontend cannot report by itself.
+func explainAbsence(status *pb.FrontendStatus, problem *pb.Problem) {
 	if status.GetReport() == nil {
 		status.Report = &pb.Report{}
 	}
-	problem.Finding.Subject = name
+	problem.Finding.Subject = status.GetName()
 	status.Report.Problems = append(status.Report.Problems, problem)
+}
+
+func fixRejoin(name string) string {
+	return fmt.Sprintf(
+		"make it a token with `%s`, remove only frontend/ from its --dir, and start it with that token; or if it is gone for good run `%s`",
+		display.Shell("fleetpki", "token", "create", "--role", "frontend", "--replace", "--name", name), display.Shell("fleetpki", "revoke", "--kind", "frontend", name))
 }

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"regexp"
 	"slices"
+	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/errkind"
 	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -71,6 +73,8 @@ func vetReport(frontend string, report *pb.Report) {
 	}
 }
 
+var postdatedFrontendCheck = finding.Check{Code: "frontend-postdated", Level: finding.Fault, Hold: finding.Blocks}
+
 func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
 	var statuses []*pb.FrontendStatus
 	head, keys := v.Head().Revision, v.KeysDigest()
@@ -93,13 +97,17 @@ func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
 		status.SameChain = bytes.Equal(status.GetReport().GetBundleDigest(), bundle)
 		status.SameCrls = bytes.Equal(status.GetReport().GetCrlsDigest(), crls)
 		status.SameKeys = bytes.Equal(status.GetReport().GetKeysDigest(), keys)
+		var start time.Time
 		for _, issuance := range liveCertificates(v, pb.Role_ROLE_FRONTEND, name, a.now()) {
 			if !issuance.GetListener() && issuance.GetNotAfter().AsTime().After(status.GetNotAfter().AsTime()) {
-				status.NotAfter = issuance.GetNotAfter()
+				start, status.NotAfter = issuance.GetNotBefore().AsTime(), issuance.GetNotAfter()
 			}
 		}
 		if status.GetConnected() {
 			status.LastSeen = timestamppb.New(a.now())
+		} else if a.now().Before(start) && a.ClockFailure() == nil {
+			explainAbsence(status, postdatedFrontendCheck.Problem(pb.ProblemKind_PROBLEM_KIND_CREDENTIALS, errkind.WithFix(fixRejoin(name),
+				"its certificate was issued while the clock was ahead and is valid only from %s, so it learns of no revocation", start.Format(time.DateOnly))))
 		}
 		statuses = append(statuses, status)
 	}

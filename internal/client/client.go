@@ -98,7 +98,7 @@ func (c *Client) readCredentials() error {
 		return errors.New(err.Error())
 	}
 	if !ca.SameKey(c.key.Public(), c.cert.PublicKey) {
-		return fmt.Errorf("%s does not belong to %s; remove both and join again with a new token", c.dir.Key(c.role), c.dir.Certificate(c.role))
+		return fmt.Errorf("%s does not belong to %s; on an authority, `fleetpki serve` makes a new pair; elsewhere remove both and join again with a new token", c.dir.Key(c.role), c.dir.Certificate(c.role))
 	}
 	bundle, err := textfile.Read(c.dir.Bundle(), maxFileSize)
 	if err == nil {
@@ -134,7 +134,7 @@ func (c *Client) verifier() func([]*x509.Certificate) error {
 
 func (c *Client) connect() error {
 	// With the issuers, a restored authority can tell a certificate of a rotation that it lost from a stranger's.
-	shown := &tls.Certificate{PrivateKey: c.key}
+	shown := &tls.Certificate{PrivateKey: c.key, Leaf: c.cert}
 	for _, cert := range c.chain.Path(c.cert) {
 		shown.Certificate = append(shown.Certificate, cert.Raw)
 	}

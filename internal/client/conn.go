@@ -108,6 +108,9 @@ func (c *conn) whyUnconnected(lastCause string) error {
 		}
 	}
 	// A refusal comes last, so that its fix is the one that is shown.
+	if i := slices.IndexFunc(failures, func(err error) bool { return errors.Is(err, ErrRefusedByDate) }); i >= 0 {
+		failures[i], failures[len(failures)-1] = failures[len(failures)-1], failures[i]
+	}
 	slices.SortStableFunc(failures, func(a, b error) int { return cmp.Compare(errkind.Of(b), errkind.Of(a)) })
 	kind, whole := errkind.Of(failures[0]), failures[len(failures)-1]
 	for _, failure := range slices.Backward(failures[:len(failures)-1]) {

@@ -40,6 +40,8 @@ type endpoint struct {
 	*grpc.ClientConn
 	address  string
 	resolver *manual.Resolver
+	// shown is the client's own certificate, if it has one.
+	shown *x509.Certificate
 	// failure is why the last attempt to connect failed, which gRPC passes on only as text.
 	failure atomic.Pointer[error]
 
@@ -58,10 +60,11 @@ func newEndpoint(address string, verify func(presented []*x509.Certificate) erro
 			return nil
 		},
 	}
+	e := &endpoint{address: address, resolver: manual.NewBuilderWithScheme("fleetpki")}
 	if cert != nil {
+		e.shown = cert.Leaf
 		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return cert, nil }
 	}
-	e := &endpoint{address: address, resolver: manual.NewBuilderWithScheme("fleetpki")}
 	e.resolver.InitialState(e.target())
 	e.ClientConn, err = grpc.NewClient("fleetpki:///authority",
 		grpc.WithResolvers(e.resolver),
@@ -120,7 +123,7 @@ func (w watchedTLS) ClientHandshake(ctx context.Context, name string, raw net.Co
 		conn, err = awaitVerdict(ctx, conn)
 	}
 	if err != nil {
-		w.endpoint.failure.Store(new(explainHandshake(w.endpoint.address, err)))
+		w.endpoint.failure.Store(new(explainHandshake(w.endpoint.address, w.endpoint.shown, err)))
 		return nil, nil, err
 	}
 	w.endpoint.failure.Store(nil)
@@ -152,7 +155,15 @@ const (
 	errUnknownCA          tls.AlertError = 48
 )
 
-func explainHandshake(address string, err error) error {
+const fixJoinAgain = "join again with a token from `fleetpki token create --role ROLE --name NAME --replace`, which an admin gives to `fleetpki login`"
+
+// ErrPostdated means that the client's own certificate has yet to begin, by the authority's clock and by this machine's.
+var ErrPostdated = errors.New("it was issued while the authority's clock was ahead")
+
+// ErrRefusedByDate means that the authority answers, and takes the client's own certificate for ended or not yet begun.
+var ErrRefusedByDate = errors.New("refuses this certificate")
+
+func explainHandshake(address string, shown *x509.Certificate, err error) error {
 	// Outside QUIC, crypto/tls gives an alert that it receives an unexported type with the same text.
 	received := func(alert tls.AlertError) bool {
 		remote, ok := errors.AsType[*net.OpError](err)
@@ -162,12 +173,15 @@ func explainHandshake(address string, err error) error {
 	case errors.Is(err, ErrImpostor):
 		return err
 	case received(errUnknownCA):
-		return errkind.Unauthenticated.Wrap(errkind.WithFix("join again with a token from `fleetpki token create --role ROLE --name NAME --replace`, which an admin gives to `fleetpki login`",
+		return errkind.Unauthenticated.Wrap(errkind.WithFix(fixJoinAgain,
 			"the authority at %s refuses this certificate, because the CA that issued it was retired, or was lost in a restore", address))
+	case received(errCertificateExpired) && shown != nil && time.Now().Before(shown.NotBefore):
+		return errkind.Unavailable.Wrap(errkind.WithFix(fixJoinAgain,
+			"the authority at %s %w, which is valid only from %s, because %w", address, ErrRefusedByDate, shown.NotBefore.Format(time.DateOnly), ErrPostdated))
 	case received(errCertificateExpired):
 		// A wrong clock at the authority must not make every frontend take itself for revoked.
 		return errkind.Unavailable.Wrap(errkind.WithFix("check the clocks of both machines; if it has ended, join again with a new token",
-			"the authority at %s refuses this certificate, which by its clock has ended or is not valid yet", address))
+			"the authority at %s %w, which by its clock has ended or is not valid yet", address, ErrRefusedByDate))
 	default:
 		return errkind.Unavailable.Wrap(errkind.WithFix(fixUnreachable+"; a balancer in between must pass TLS through, and route this name",
 			"%s takes connections, but the TLS handshake failed (%v)", address, err))

@@ -27,6 +27,13 @@ var (
 	ipAddressTag  = asn1.Tag(7).ContextSpecific()
 )
 
+// NotBefore returns the start of a certificate's validity.
+func NotBefore(der []byte) (start time.Time, ok bool) {
+	_, validity, _, ok := cut(der)
+	ok = ok && readTime(&validity, &start)
+	return start, ok
+}
+
 // NotAfter returns the end of a certificate's validity.
 func NotAfter(der []byte) (end time.Time, ok bool) {
 	_, validity, _, ok := cut(der)

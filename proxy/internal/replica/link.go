@@ -22,6 +22,8 @@ const (
 	catchUpWait = 30 * time.Second
 )
 
+const postdated = "this frontend's certificate is not valid yet"
+
 // Link is how a replica stands with the authority.
 type Link int
 
@@ -45,8 +47,8 @@ type link struct {
 
 	mu    sync.Mutex
 	state Link
-	// failure is the kind of error for which it is Down, and cause the latest one in words.
-	failure errkind.Kind
+	// failure sums up why it is Down, and cause is the latest error.
+	failure string
 	cause   error
 	// disowned is set from when the true authority refuses this frontend until it is followed again.
 	disowned bool
@@ -80,6 +82,7 @@ func (l *link) failed(err error) {
 	if kind == errkind.Unauthenticated && !errors.Is(err, client.ErrImpostor) {
 		l.disowned = true
 	}
+	rejoin := fmt.Sprintf("remove %s, and start it with a new token from `fleetpki token create --replace`", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND)))
 	level, what, fix := slog.LevelError, "cannot follow the authority", "read the logs of this frontend and of the authority"
 	switch kind {
 	case errkind.Unavailable:
@@ -89,20 +92,28 @@ func (l *link) failed(err error) {
 		fix = fmt.Sprintf("give the authority its latest data back; or, to forget every later decision, revocations too, stop this frontend and move %s away", l.file)
 	case errkind.Unauthenticated, errkind.Forbidden:
 		what = "this frontend and the authority no longer trust each other"
-		fix = fmt.Sprintf("if the frontend was revoked, or is unknown after a restore, stop it, remove %s, and start it with a new token from `fleetpki token create --replace`", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND)))
+		fix = "if the frontend was revoked, or is unknown after a restore, stop it, " + rejoin
 		if cause, own := errkind.CauseAndFix(err); errors.Is(err, client.ErrEarlierCA) {
 			err, fix = errors.New(cause), own
 		}
 	default:
 	}
-	if errors.Is(err, client.ErrOutOfDate) {
+	switch {
+	case errors.Is(err, client.ErrOutOfDate):
 		what, fix = "the authority's certificate does not hold by this machine's clock", fixClock
+	case errors.Is(err, client.ErrPostdated):
+		cause, _ := errkind.CauseAndFix(err)
+		level, what, fix, err = slog.LevelError, postdated, "stop the frontend, "+rejoin, errors.New(cause)
+	case errors.Is(err, client.ErrRefusedByDate):
+		cause, _ := errkind.CauseAndFix(err)
+		what, err = "this frontend's certificate does not hold by the authority's clock", errors.New(cause)
+		fix = "set the authority's clock if it is wrong; otherwise stop the frontend, " + rejoin
 	}
 	l.cause = errkind.WithFix(fix, "%s, and it learns of no revocation: %w", what, err)
-	if l.state == Down && l.failure == kind {
+	if l.state == Down && l.failure == what {
 		return
 	}
-	l.state, l.failure = Down, kind
+	l.state, l.failure = Down, what
 	l.logger.Log(context.Background(), level, what+"; serving what the replica holds, and trying again", "cause", err, "fix", fix)
 	l.changed.Broadcast()
 }
@@ -111,7 +122,7 @@ func (l *link) failed(err error) {
 func (l *link) stall() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.failure, l.cause = errkind.Internal, nil; l.state != Down {
+	if l.failure, l.cause = "", nil; l.state != Down {
 		l.state = Down
 		l.changed.Broadcast()
 	}
@@ -125,6 +136,16 @@ func (r *Replica) LinkFailure() error {
 		return nil
 	}
 	return r.link.cause
+}
+
+// lockedOut returns the link's failure if only joining again ends it, although no clock is wrong any more.
+func (l *link) lockedOut() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.state != Down || l.failure != postdated {
+		return nil
+	}
+	return l.cause
 }
 
 // Link returns the state of the link.
