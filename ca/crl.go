@@ -35,8 +35,12 @@ type Revoked struct {
 //
 // A root's list lasts as long as the root, whose key may be offline.
 func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
+	return i.signCRLFrom(now.Add(-Backdate), revoked, previous, now)
+}
+
+func (i *Issuer) signCRLFrom(thisUpdate time.Time, revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
 	// Following the clock keeps numbers growing even after a restore.
-	list := unsignedCRL{number: big.NewInt(now.UnixMilli()), thisUpdate: now.Add(-Backdate), nextUpdate: now.Add(crlLifetime)}
+	list := unsignedCRL{number: big.NewInt(now.UnixMilli()), thisUpdate: thisUpdate, nextUpdate: now.Add(crlLifetime)}
 	if IsRoot(i.cert) && i.cert.NotAfter.After(list.nextUpdate) {
 		list.nextUpdate = i.cert.NotAfter
 	}

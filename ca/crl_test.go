@@ -100,3 +100,17 @@ func TestOutlineRefusesWhatIsNoCRL(t *testing.T) {
 		assert.Error(t, err, name)
 	}
 }
+
+func TestARootsListsFollowOneWithoutANumber(t *testing.T) {
+	root := newHierarchy(t, ca.ECP256).root
+	unnumbered := &x509.RevocationList{ThisUpdate: now.Add(-time.Hour).Truncate(time.Second)}
+	previous := unnumbered
+	for range 2 {
+		der, err := root.ResignCRL(previous, now)
+		require.NoError(t, err)
+		previous, err = ca.ParseCRL(der)
+		require.NoError(t, err)
+		assert.Positive(t, ca.CompareCRLs(previous, unnumbered))
+		assert.Negative(t, ca.CompareCRLs(unnumbered, previous))
+	}
+}

@@ -1,6 +1,7 @@
 package ca
 
 import (
+	"cmp"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/asn1"
@@ -45,9 +46,16 @@ func Lists(crl *x509.RevocationList, cert *x509.Certificate) bool {
 }
 
 // CompareCRLs orders two lists of one CA by age: by number, or by date where one has no number.
+// Of two with one date, that with a number is the later; see RevokeCAs.
 func CompareCRLs(a, b *x509.RevocationList) int {
-	if a.Number == nil || b.Number == nil {
-		return a.ThisUpdate.Compare(b.ThisUpdate)
+	switch byDate := a.ThisUpdate.Compare(b.ThisUpdate); {
+	case a.Number != nil && b.Number != nil:
+		return a.Number.Cmp(b.Number)
+	case a.Number != nil:
+		return cmp.Or(byDate, 1)
+	case b.Number != nil:
+		return cmp.Or(byDate, -1)
+	default:
+		return byDate
 	}
-	return a.Number.Cmp(b.Number)
 }

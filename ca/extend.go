@@ -110,7 +110,13 @@ func (i *Issuer) RevokeCAs(previous *x509.RevocationList, now time.Time, cas ...
 	for _, cert := range cas {
 		revoked = append(revoked, Revoked{Serial: cert.SerialNumber, Time: now, Reason: superseded})
 	}
-	return i.SignCRL(revoked, previous, now)
+	// A root's own tools may write lists without numbers, which only their dates put in order.
+	// So this one is not dated back past previous.
+	thisUpdate := now.Add(-Backdate)
+	if previous.ThisUpdate.After(thisUpdate) && !previous.ThisUpdate.After(now) {
+		thisUpdate = previous.ThisUpdate
+	}
+	return i.signCRLFrom(thisUpdate, revoked, previous, now)
 }
 
 // ListSerials names certificates by their serials in hexadecimal, for whoever is to revoke them.
@@ -123,7 +129,27 @@ func ListSerials(certs []*x509.Certificate) string {
 }
 
 // ExtensionRequest returns a request in DER for a certificate like the CA's own.
-func (i *Issuer) ExtensionRequest() ([]byte, error) { return requestLike(i.cert, i.key) }
+func (i *Issuer) ExtensionRequest() ([]byte, error) {
+	s, err := schemeOf(i.cert)
+	if err != nil {
+		return nil, fmt.Errorf("the CA %q cannot sign: %w", i.cert.Subject.CommonName, err)
+	}
+	der, err := requestLike(i.cert, i.key)
+	if err != nil {
+		return nil, err
+	}
+	// Go writes an RSA-PSS key as a plain RSA one, which would make the result another CA.
+	var request struct{ Version, Subject, Key, Attributes asn1.RawValue }
+	if _, err := asn1.Unmarshal(envelopeOf(der).Body.FullBytes, &request); err != nil {
+		return nil, err
+	}
+	request.Key.FullBytes = i.cert.RawSubjectPublicKeyInfo
+	body, err := asn1.Marshal(request)
+	if err != nil {
+		return nil, err
+	}
+	return i.seal(body, s)
+}
 
 // IntermediateRequest returns a request in DER for a new CA that signs only leaves.
 func IntermediateRequest(name string, key crypto.Signer) ([]byte, error) {

@@ -149,6 +149,10 @@ func (i *Issuer) sign(template *x509.Certificate, now time.Time, ttl time.Durati
 		if template.NotAfter.After(i.cert.NotAfter) {
 			template.NotAfter = i.cert.NotAfter
 		}
+		// Java finds a root of version 1 only for a certificate that lies within that root's dates.
+		if i.cert.Version < 3 && template.NotBefore.Before(i.cert.NotBefore) {
+			template.NotBefore = i.cert.NotBefore
+		}
 	}
 	s, err := schemeOf(i.cert)
 	if err != nil {

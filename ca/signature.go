@@ -149,9 +149,18 @@ func digest(hash crypto.Hash, data []byte) []byte {
 
 // Unverifiable says why no CA's signature on cert could be checked, if that is so.
 func Unverifiable(cert *x509.Certificate) error {
-	switch known := cert.SignatureAlgorithm; known {
+	return unverifiable(cert.SignatureAlgorithm, cert.Raw)
+}
+
+// UnverifiableCRL is Unverifiable for a CRL.
+func UnverifiableCRL(crl *x509.RevocationList) error {
+	return unverifiable(crl.SignatureAlgorithm, crl.Raw)
+}
+
+func unverifiable(known x509.SignatureAlgorithm, der []byte) error {
+	switch known {
 	case x509.UnknownSignatureAlgorithm:
-		_, _, err := envelopeOf(cert).hash()
+		_, _, err := envelopeOf(der).hash()
 		return err
 	case x509.MD5WithRSA, x509.DSAWithSHA1, x509.DSAWithSHA256:
 		return fmt.Errorf("fleetpki does not take the signature algorithm %s", known)
@@ -160,8 +169,8 @@ func Unverifiable(cert *x509.Certificate) error {
 	}
 }
 
-func envelopeOf(cert *x509.Certificate) (e envelope) {
-	_, _ = asn1.Unmarshal(cert.Raw, &e) // The certificate's parser has read it.
+func envelopeOf(der []byte) (e envelope) {
+	_, _ = asn1.Unmarshal(der, &e) // Its own parser has read it.
 	return e
 }
 
@@ -170,7 +179,7 @@ func SignedWithSHA1(cert *x509.Certificate) bool {
 	if known := cert.SignatureAlgorithm; known != x509.UnknownSignatureAlgorithm {
 		return known == x509.SHA1WithRSA || known == x509.ECDSAWithSHA1
 	}
-	hash, _, _ := envelopeOf(cert).hash()
+	hash, _, _ := envelopeOf(cert.Raw).hash()
 	return hash == crypto.SHA1
 }
 

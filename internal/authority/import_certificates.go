@@ -166,6 +166,11 @@ func (m *puppetImporter) remarkOn(subject string, cert *x509.Certificate, issuan
 	if ca.SignedWithSHA1(cert) {
 		m.note("sha1", subject, "it is signed with SHA-1, which fleetpki's listeners refuse from a client", "imported; clean the name and enrol the host again")
 	}
+	// Java takes the CRL for the issuer's, but looks its entries up under the name as it is written.
+	if cert.Issuer.String() != m.source.Signer.Subject.String() {
+		m.note("issuer-spelling", subject, "it has the CA's name with other capitals or spaces, so Java would not find it on a CRL",
+			"imported; enrol the host again, or a Puppet Server that ends TLS itself may serve it after it is revoked")
+	}
 	holder := ca.SubjectOf(cert)
 	if holder.HasCLIAuth() {
 		m.note("cli-auth", subject, "it has pp_cli_auth", "imported; its holder is an admin of the Puppet CA API until it is revoked")

@@ -115,6 +115,9 @@ func (m *puppetImporter) readCRLs() ([]*pb.CRL, error) {
 		return nil, err
 	}
 	newest := m.sortCRLs(lists)
+	if err := m.checkNoCRLLost(lists, newest); err != nil {
+		return nil, err
+	}
 	switch m.ownCRL = newest[m.issuerID]; {
 	case m.ownCRL == nil && !m.opts.NothingRevoked:
 		return nil, &RetryError{Flag: "nothing-revoked", Reason: fmt.Sprintf("%s %s, and only that says what is revoked; "+
@@ -142,6 +145,19 @@ func (m *puppetImporter) readCRLs() ([]*pb.CRL, error) {
 		crls = append(crls, &pb.CRL{IssuerId: id, Der: der})
 	}
 	return crls, nil
+}
+
+// checkNoCRLLost stops at a CA whose only lists have signatures that we cannot check.
+// Treating those as missing would bring back whatever they revoke.
+func (m *puppetImporter) checkNoCRLLost(lists []*x509.RevocationList, newest map[string]*x509.RevocationList) error {
+	for _, cert := range m.source.Chain.Certificates() {
+		for _, list := range lists {
+			if cause := ca.UnverifiableCRL(list); cause != nil && newest[ca.IssuerID(cert)] == nil && ca.SameName(list.RawIssuer, cert.RawSubject) {
+				return fmt.Errorf("%s: the CRL of %q cannot be checked (%w); have that CA sign it again with SHA-256, and import again", cadir.CRLFile, cert.Subject.CommonName, cause)
+			}
+		}
+	}
+	return nil
 }
 
 // sortCRLs returns each CA's newest list. Every list of the signer counts for revocations.

@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -21,8 +22,8 @@ const (
 	// ocspTTL is how long a client may rely on a response, and ocspReuse how long we serve it.
 	ocspTTL, ocspReuse = time.Hour, 10 * time.Minute
 	maxOCSPResponses   = 10_000
-	// maxSerialSize is in bytes, by RFC 5280.
-	maxSerialSize = 20
+	// maxSerialSize is in bytes. RFC 5280 allows 20, but an imported host's may be longer.
+	maxSerialSize = cadir.MaxSerialBits / 8
 )
 
 // ocspResponder keeps strangers from occupying the CA's key: it reuses
@@ -37,9 +38,10 @@ type ocspResponder struct {
 
 // ocspQuestion includes the answer, so that a revocation misses the cache at once.
 type ocspQuestion struct {
-	issuerID, serial string
-	hash             crypto.Hash
-	known, revoked   bool
+	// issuerName is the client's hash of it, which the response repeats. Clients spell that name in different ways.
+	issuerID, issuerName, serial string
+	hash                         crypto.Hash
+	known, revoked               bool
 }
 
 func newOCSPResponder() *ocspResponder {
@@ -100,7 +102,7 @@ func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byt
 	if err != nil {
 		return nil, err
 	}
-	q := ocspQuestion{id, string(serial), request.HashAlgorithm, issuance != nil, issuance.GetRevocation() != nil}
+	q := ocspQuestion{id, string(request.IssuerNameHash), string(serial), request.HashAlgorithm, issuance != nil, issuance.GetRevocation() != nil}
 	if response := a.ocsp.recall(q, a.now()); response != nil {
 		return response, nil
 	}
