@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"cmp"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -43,7 +44,7 @@ func (s *server) try(t *testing.T, method, path, body string) (reply, error) {
 	}
 	config := &tls.Config{RootCAs: x509.NewCertPool(), ServerName: "localhost"}
 	config.RootCAs.AppendCertsFromPEM(bundle)
-	client := http.Client{Timeout: patience, Transport: &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}}
+	client := http.Client{Timeout: patience, Transport: &http.Transport{TLSClientConfig: cmp.Or(s.tls, config), DisableKeepAlives: true}}
 
 	request, err := http.NewRequestWithContext(t.Context(), method, "https://"+loopback(s.port)+path, strings.NewReader(body))
 	require.NoError(t, err)

@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"crypto/tls"
 	"encoding/json"
 	"net/http"
 	"os"
@@ -21,6 +22,8 @@ type server struct {
 	args      []string
 	// bundle is the file that clients trust.
 	bundle string
+	// tls, if set, is how try connects instead.
+	tls *tls.Config
 }
 
 // start starts the server, for the first time or again, and waits until it is ready.
@@ -47,12 +50,19 @@ func startFleet(t *testing.T, flags ...string) *fleet {
 
 func serveFleet(t *testing.T, dir string, flags ...string) *fleet {
 	t.Helper()
+	f := newFleet(t, dir, flags...)
+	f.authority.start(t)
+	return f
+}
+
+// newFleet returns a fleet whose authority has yet to start.
+func newFleet(t *testing.T, dir string, flags ...string) *fleet {
+	t.Helper()
 	grpc := loopback(freePort(t))
 	authority := &server{
 		name: "authority", dir: dir, port: freePort(t), bundle: filepath.Join(dir, "ca.pem"),
 		args: slices.Concat([]string{"serve", "--grpc-listen", grpc}, flags),
 	}
-	authority.start(t)
 	return &fleet{authority, grpc}
 }
 
