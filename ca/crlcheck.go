@@ -35,7 +35,7 @@ func (c *Chain) CheckCRL(crl *x509.RevocationList, now time.Time) error {
 			return fmt.Errorf("revokes %q, a CA of this chain; replace that CA first", cert.Subject.CommonName)
 		}
 	}
-	return nil
+	return c.CheckScope(crl)
 }
 
 // Lists reports whether crl has the serial of cert. The caller sees that both have one issuer.

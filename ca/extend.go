@@ -184,12 +184,14 @@ func CheckSuccessor(old, next *x509.Certificate) error {
 	sameExtension := func(id asn1.ObjectIdentifier) bool {
 		return bytes.Equal(extensionValue(old, id), extensionValue(next, id))
 	}
+	// Gaining cRLSign mends a CA whose CRLs agents refuse.
+	sameUsage := next.KeyUsage == old.KeyUsage || !SignsCRLs(old) && next.KeyUsage == old.KeyUsage|x509.KeyUsageCRLSign
 	switch {
 	case !bytes.Equal(old.RawSubject, next.RawSubject):
 		return errors.New("has another subject, or another encoding of it; have the request's subject kept as it is")
 	case len(old.SubjectKeyId) > 0 && !bytes.Equal(old.SubjectKeyId, next.SubjectKeyId):
 		return fmt.Errorf("has another key identifier, so clients would not find it; have it signed with subjectKeyIdentifier=%s", FormatDigest(old.SubjectKeyId))
-	case !IsCA(next) || old.MaxPathLen != next.MaxPathLen || old.KeyUsage != next.KeyUsage || !sameExtension(oidNameConstraints) || !sameExtension(oidExtKeyUsage):
+	case !IsCA(next) || old.MaxPathLen != next.MaxPathLen || !sameUsage || !sameExtension(oidNameConstraints) || !sameExtension(oidExtKeyUsage):
 		return errors.New("has other constraints or key usages; have the request's extensions copied")
 	case next.NotAfter.Before(old.NotAfter):
 		return fmt.Errorf("ends on %s, before the present one; have it signed for longer", next.NotAfter.Format(time.DateOnly))

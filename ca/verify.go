@@ -147,10 +147,15 @@ func (c *Chain) CheckIssuer(issuer *x509.Certificate, server Subject, now time.T
 			return err
 		}
 	}
-	if issuer.KeyUsage != 0 && issuer.KeyUsage&x509.KeyUsageCRLSign == 0 && !IsRoot(issuer) {
+	if !SignsCRLs(issuer) && !IsRoot(issuer) {
 		return ErrNoCRLSign
 	}
 	return nil
+}
+
+// SignsCRLs reports whether OpenSSL takes a CRL from a CA.
+func SignsCRLs(ca *x509.Certificate) bool {
+	return ca.KeyUsage == 0 || ca.KeyUsage&x509.KeyUsageCRLSign != 0
 }
 
 // WeakKey reports whether current clients refuse every path through a CA, for the size of its key.

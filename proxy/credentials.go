@@ -13,6 +13,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/certuri"
 	"github.com/fleetpki/fleetpki/internal/client"
 	"github.com/fleetpki/fleetpki/internal/datadir"
 	"github.com/fleetpki/fleetpki/internal/errkind"
@@ -186,7 +187,7 @@ func nameIn(cert *x509.Certificate) string {
 	if len(cert.URIs) == 0 {
 		return cert.Subject.CommonName
 	}
-	return strings.TrimPrefix(cert.URIs[0].Path, "/")
+	return strings.TrimPrefix(certuri.Plain(cert.URIs[0]).Path, "/")
 }
 
 // hasNames reports whether cert is for exactly the names of grant.

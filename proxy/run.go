@@ -118,8 +118,11 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	if puppet.ssldir != nil {
 		health.components = append(health.components, puppetmirror.New(puppetmirror.Options{
 			SSLDir: puppet.ssldir, Name: name, Reload: config.PuppetReload, ReloadOnCRL: config.PuppetReloadOnCRL, Probe: puppet.probe,
-			AltNames: func(ctx context.Context) []string { return grant(ctx).GetAltNames() },
-			Dir:      config.Dir, Replica: local, Upstream: authority,
+			AltNames: func(ctx context.Context) []string {
+				own := grant(ctx)
+				return local.Trust().ServerNames(own).Besides(own.GetName()).Plain()
+			},
+			Dir: config.Dir, Replica: local, Upstream: authority,
 			Logger: config.Logger, OnChange: health.changed.Broadcast, Now: config.now, RenewEvery: config.renewEvery,
 		}))
 	}

@@ -127,6 +127,19 @@ func checkWhole(tx *state.Tx, chain *ca.Chain, before *state.Trust) error {
 			return errkind.Invalid.Errorf("agents need a CRL of each CA, and that of %q is missing; add it with --crl", cert.Subject.CommonName)
 		}
 	}
+	// The CRL that is held for a CA must also cover a certificate that is new below it.
+	for _, stored := range crls {
+		if issuesLeaves(before, stored.GetIssuerId()) {
+			continue
+		}
+		crl, err := ca.ParseCRL(stored.GetDer())
+		if err == nil {
+			err = chain.CheckScope(crl)
+		}
+		if err != nil {
+			return errkind.Invalid.Errorf("the CRL of %q %w, and add it with --crl", chain.Find(stored.GetIssuerId()).Subject.CommonName, err)
+		}
+	}
 	return nil
 }
 

@@ -77,9 +77,8 @@ func (m *puppetImporter) checkCA(cert *x509.Certificate) error {
 	if m.now.Before(cert.NotBefore) {
 		return fmt.Errorf("the CA %q is valid only from %s, so no agent or admin could connect; check this machine's clock, or import then", name, cert.NotBefore.Format(time.RFC3339))
 	}
-	if cert.KeyUsage != 0 && cert.KeyUsage&x509.KeyUsageCRLSign == 0 {
-		m.note("no-crl-sign", cadir.BundleFile, fmt.Sprintf("the key usage of the CA %q leaves out cRLSign, so OpenSSL refuses its CRLs, whoever makes them", name),
-			"imported; for agents to check revocation, have that certificate signed again with cRLSign and the same serial, put it in its place in "+cadir.BundleFile+", and import into an empty --dir")
+	if !ca.SignsCRLs(cert) {
+		m.note("no-crl-sign", cadir.BundleFile, fmt.Sprintf(noCRLSign, name), "imported; "+fixCRLSign)
 	}
 	return nil
 }

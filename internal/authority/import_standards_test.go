@@ -76,6 +76,18 @@ func extendWithRootKey(t *testing.T, a *fleettest.Authority, ttl time.Duration) 
 	require.NoError(t, err)
 }
 
+func findingsWith(t *testing.T, a *fleettest.Authority, code string) (texts string) {
+	t.Helper()
+	status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
+	require.NoError(t, err)
+	for _, f := range status.GetFindings() {
+		if f.GetCode() == code {
+			texts += f.GetCause() + "; " + f.GetFix()
+		}
+	}
+	return texts
+}
+
 func TestAHostThatSpellsItsIssuerOtherwiseIsOurs(t *testing.T) {
 	t.Parallel()
 	o, key := newOldCA(t, fleettest.NewKey(t)), fleettest.NewKey(t)
@@ -155,16 +167,7 @@ func TestNoExtensionStrandsAHostThatNamesItsCAsSerial(t *testing.T) {
 
 func TestAWeakCAIsNamedUntilItIsMended(t *testing.T) {
 	t.Parallel()
-	weak := func(a *fleettest.Authority) (texts string) {
-		status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
-		require.NoError(t, err)
-		for _, f := range status.GetFindings() {
-			if f.GetCode() == "ca-weak" {
-				texts += f.GetCause() + "; " + f.GetFix()
-			}
-		}
-		return texts
-	}
+	weak := func(a *fleettest.Authority) string { return findingsWith(t, a, "ca-weak") }
 	a, result := serveImported(t, newOldIntermediate(t, fleettest.NewKey(t), func(c *x509.Certificate) { c.SignatureAlgorithm = x509.ECDSAWithSHA1 }))
 	assert.Contains(t, findingCodes(result), "weak-ca")
 	assert.Regexp(t, "SHA-1.*`fleetpki ca extend`", weak(a))
@@ -213,6 +216,7 @@ func TestWhatWeSignStaysInsideTheNameConstraints(t *testing.T) {
 	listener, err := x509.ParseCertificate(reply.GetCertificate())
 	require.NoError(t, err)
 	assert.Equal(t, []string{"salt.example.org"}, listener.DNSNames)
+	assert.Contains(t, findingsWith(t, a, "name-constraints"), "do not allow salt1, localhost")
 	for _, cert := range []*x509.Certificate{listener, fleettest.Credentials(t, dir, pb.Role_ROLE_FRONTEND).Leaf, a.Enrol("web1.example.org").Leaf} {
 		_, err := cert.Verify(options)
 		require.NoError(t, err)
@@ -309,4 +313,48 @@ func TestARevokedNegativeSerialStaysShutOut(t *testing.T) {
 		require.NoError(t, reply.Body.Close())
 	}
 	require.Error(t, err, "the handshake let it in")
+}
+
+func TestACAWithoutCRLSignIsNamedUntilItIsMended(t *testing.T) {
+	t.Parallel()
+	o := newOldIntermediate(t, fleettest.NewKey(t), func(c *x509.Certificate) { c.KeyUsage = x509.KeyUsageCertSign })
+	a, _ := serveImported(t, o)
+	assert.Contains(t, findingsWith(t, a, "ca-crl-sign"), "ca extend --chain")
+	_, err := caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: outsideRoot(t, a, false, func(c *x509.Certificate) {
+		c.ExtraExtensions, c.IsCA, c.BasicConstraintsValid, c.SubjectKeyId = nil, true, true, o.cert.SubjectKeyId
+		c.KeyUsage = x509.KeyUsageCertSign | x509.KeyUsageCRLSign
+	})})
+	require.NoError(t, err)
+	assert.Empty(t, findingsWith(t, a, "ca-crl-sign"))
+}
+
+func TestACRLThatLeavesOurCAOutIsRefused(t *testing.T) {
+	t.Parallel()
+	rootKey := fleettest.NewKey(t)
+	a, _ := serveImported(t, newOldIntermediate(t, rootKey, func(c *x509.Certificate) { c.CRLDistributionPoints = []string{"http://a/1"} }))
+	root := chainIn(t, a.Dir)[1]
+	root.KeyUsage = x509.KeyUsageCRLSign
+	issuingPoint := asn1.ObjectIdentifier{2, 5, 29, 28}
+	for i, tt := range []struct {
+		id             asn1.ObjectIdentifier
+		value, refusal string
+	}{
+		{issuingPoint, "\x30\x10\xa0\x0e\xa0\x0c\x86\x0ahttp://a/1", ""},
+		{issuingPoint, "\x30\x10\xa0\x0e\xa0\x0c\x86\x0ahttp://a/2", "leaves out"},
+		{issuingPoint, "\x30\x03\x82\x01\xff", ""},           // Only CAs.
+		{issuingPoint, "\x30\x03\x81\x01\xff", "leaves out"}, // Only hosts.
+		{asn1.ObjectIdentifier{1, 2, 3}, "\x05\x00", "critical extension"},
+	} {
+		der, err := x509.CreateRevocationList(rand.Reader, &x509.RevocationList{
+			Number: big.NewInt(int64(10 + i)), ThisUpdate: time.Now(), NextUpdate: root.NotAfter,
+			ExtraExtensions: []pkix.Extension{{Id: tt.id, Critical: true, Value: []byte(tt.value)}},
+		}, root, rootKey)
+		require.NoError(t, err)
+		_, err = caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: &pb.Signed{Crls: [][]byte{der}}})
+		if tt.refusal == "" {
+			require.NoError(t, err)
+		} else {
+			requireKind(t, err, errkind.Invalid, tt.refusal)
+		}
+	}
 }

@@ -36,7 +36,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 		} else {
 			reply.Counts = counts(v)
 		}
-		reply.Findings = slices.Concat(warningFindings(reply.GetWarnings()), weakCAFindings(trust.Chain, trust.Issuers[0]),
+		reply.Findings = slices.Concat(warningFindings(reply.GetWarnings()), a.caFindings(trust), frontendNameFindings(v, trust, a.now()),
 			a.parts.findings(), a.peerFindings(v), a.fleetFindings(v, reply), findings)
 		return nil
 	})

@@ -66,6 +66,8 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
 		if err := a.checkNameFree(&tx.View, record); err != nil {
 			reply.Warning = err.Error()
+		} else if grant.GetRole() == pb.Role_ROLE_FRONTEND {
+			reply.Warning = namesLeftOut(a.Trust(), append([]string{grant.GetName()}, grant.GetAltNames()...))
 		}
 		tx.PutToken(reply.GetId(), record)
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_CREATED, Kind: tokenKinds(record)[0], Name: grant.GetName(), Detail: describeToken(record)})

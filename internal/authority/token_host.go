@@ -178,7 +178,11 @@ func (a *Authority) checkTokenGrants(use hostUse, s ca.Subject) error {
 		}
 	}
 	limited := len(grant.GetPatterns()) > 0
-	if err := a.checkSignable(ca.Policy{AltNames: true, AuthorizationExtensions: a.settings().AllowAuthorizationExtensions && !limited}, s); err != nil {
+	trust := a.Trust()
+	if err := trust.Chain.CheckNames(trust.Issuers[0], s); err != nil {
+		return tokenRefusal("%s is sound, but this is %v", use.id, err)
+	}
+	if err := (ca.Policy{AltNames: true, AuthorizationExtensions: a.settings().AllowAuthorizationExtensions && !limited}).Check(s); err != nil {
 		return tokenRefusal("%s does not cover this: %v", use.id, err)
 	}
 	return nil

@@ -2,14 +2,12 @@ package authority
 
 import (
 	"cmp"
-	"crypto/x509"
 	"fmt"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -68,32 +66,4 @@ func (a *Authority) policyWarnings() (warnings []*pb.Warning) {
 func fileWarning(prefix string, err error) *pb.Warning {
 	cause, fix := errkind.CauseAndFix(err)
 	return &pb.Warning{Kind: pb.WarningKind_WARNING_KIND_POLICY_FILE, Cause: prefix + cause, Fix: cmp.Or(fix, "see that the authority's user can read that file")}
-}
-
-var weakCACheck = finding.Check{Code: "ca-weak", Level: finding.Fault}
-
-// weakCAFindings names what current versions of OpenSSL and Java refuse on the path of the CA that signs.
-func weakCAFindings(chain *ca.Chain, signer *x509.Certificate) (findings []*pb.HealthFinding) {
-	path := chain.Path(signer)
-	for i, cert := range path {
-		check, name, isRoot := weakCACheck, cert.Subject.CommonName, i == len(path)-1
-		if ca.WeakKey(cert) {
-			if check.Fix = "move to a new intermediate with `fleetpki ca rotate publish`"; isRoot {
-				check.Fix = "a root cannot be replaced, so make a new CA with `fleetpki init` in another --dir, and enrol the hosts there"
-			}
-			findings = append(findings, check.Foundf(ownSubject, "the CA %q has a key of type %s, which current agents refuse as too weak", name, ca.KeyTypeOf(cert.PublicKey)))
-		} else if !isRoot && ca.SignedWithSHA1(cert) {
-			if check.Fix = "have it signed again with `fleetpki ca extend`"; i > 0 {
-				check.Fix = "have the CA above it sign it again with the same serial, and give that to `fleetpki ca extend --chain FILE`"
-			}
-			findings = append(findings, check.Foundf(ownSubject, "the CA %q is signed with SHA-1, which current agents refuse below the root", name))
-		} else if isRoot && !ca.PointsAt(cert, cert) {
-			check.Fix = "have it signed again without that extension, and give that to `fleetpki ca extend --chain FILE`"
-			findings = append(findings, check.Foundf(ownSubject, "the authority key identifier of the root %q names another certificate, so agents find no root", name))
-		} else if isRoot && ca.FalselySigned(cert) {
-			check.Fix = "have it signed again with `fleetpki ca extend`"
-			findings = append(findings, check.Foundf(ownSubject, "the signature on the root %q is not its own key's, so agents refuse it", name))
-		}
-	}
-	return findings
 }

@@ -82,6 +82,6 @@ func (s *Source) read(f File) ([]byte, time.Time, error) {
 	case path.Ext(string(f)) != ".pem":
 		return nil, time.Time{}, errors.New("its name does not end in .pem, so Puppet Server ignores it too")
 	}
-	text, err := textfile.Read(s.file(string(f)), maxPEMSize)
+	text, err := textfile.ReadBytes(s.file(string(f)), maxPEMSize)
 	return text, info.ModTime(), err
 }

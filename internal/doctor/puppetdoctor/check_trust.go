@@ -89,6 +89,30 @@ func (e *exam) checkCADates() *doctor.Finding {
 	return nil
 }
 
+// checkStrength finds what current versions of OpenSSL refuse in a path that is otherwise sound.
+func (e *exam) checkStrength() *doctor.Finding {
+	for _, path := range e.trustedPaths() {
+		for i, cert := range path {
+			flaw, fix := "", "On the CA, this names the way out: fleetpki doctor"
+			switch {
+			case ca.WeakKey(cert):
+				flaw = "has a key of type " + string(ca.KeyTypeOf(cert.PublicKey)) + ", which current agents refuse as too weak"
+			case i < len(path)-1 && ca.SignedWithSHA1(cert):
+				flaw = "is signed with SHA-1, which current agents refuse below the root"
+			case slices.Contains(e.crlIssuers(path), cert) && !ca.SignsCRLs(cert):
+				flaw = "may not sign CRLs, so agents refuse its CRL: key usage does not include CRL signing"
+			default:
+				continue
+			}
+			if i == 0 {
+				fix = "Enrol that host afresh: puppet ssl clean && " + enrol
+			}
+			return fault("ca-weak", fmt.Sprintf("the certificate of %s %s", cert.Subject, flaw), fix)
+		}
+	}
+	return nil
+}
+
 func (e *exam) expired(cert *x509.Certificate) bool {
 	return e.datesCount && e.now.After(cert.NotAfter)
 }

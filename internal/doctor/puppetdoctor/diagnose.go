@@ -73,7 +73,7 @@ func Diagnose(ctx context.Context, opts Options) []doctor.Finding {
 	}
 	e.datesCount = e.passes(e.checkClock(ctx))
 	if !e.passes(e.checkCAAnswers()) || !e.passes(e.checkSSLDir()) || e.host.problem != nil || e.bundle == nil ||
-		!e.passes(e.checkBundle()) || !e.passes(e.checkCADates()) {
+		!e.passes(e.checkBundle()) || !e.passes(e.checkCADates()) || !e.passes(e.checkStrength()) {
 		return e.findings
 	}
 	for _, s := range e.servers() {

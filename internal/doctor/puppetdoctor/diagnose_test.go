@@ -13,6 +13,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/text/encoding/unicode"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/doctor"
@@ -65,6 +66,13 @@ var faultTests = []struct {
 }{
 	{"compiler made its own CA", everywhere, func(f *fleet) { f.serve(f.issue(f.turnCAOn(), "c1")) },
 		"own-ca", unknownIssuer, "puppetserver", (*fleet).turnCAOff},
+	{"bundle saved as UTF-16", agents, func(f *fleet) {
+		text, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().Bytes(encode(f.authority.bundle...))
+		f.write("certs/ca.pem", text)
+	}, "ssldir", "not in UTF-8", "iconv", (*fleet).fetchBundle},
+	{"host signed with SHA-1", agents, func(f *fleet) {
+		f.enrol(f.issue(f.inter, "a1", func(c *x509.Certificate) { c.SignatureAlgorithm = x509.ECDSAWithSHA1 }))
+	}, "ca-weak", "SHA-1", enrol, (*fleet).enrolAfresh},
 	{"key's password saved with a newline", agents, func(f *fleet) { f.encryptKey("lamp"); f.write("private/password", []byte("lamp\n")) },
 		"ssldir", "does not hold its password", "no newline", func(f *fleet) { f.write("private/password", []byte("lamp")) }},
 	{"compiler's ssldir is wholly its own CA's", []view{compiler}, func(f *fleet) {

@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/display"
@@ -129,13 +130,17 @@ func readFile[T any](h *host, path string, limit int64, parse func([]byte) (T, e
 	}
 	var text []byte
 	if err == nil {
-		text, err = textfile.Read(path, limit)
+		text, err = textfile.ReadBytes(path, limit)
+	}
+	// Here the question is what Puppet reads, and not what fleetpki could.
+	if err == nil && !utf8.Valid(text) {
+		err, fix = errors.New("it is not in UTF-8, and Puppet reads no other encoding"), "Save it as UTF-8, as with: iconv -f UTF-16 -t UTF-8\n"+fix
 	}
 	if err == nil {
 		parsed, err = parse(text)
 	}
 	if err != nil && !h.closed(path, err) {
-		h.problem = cmp.Or(h.problem, fault("ssldir", fmt.Sprintf("cannot read %s: %v", path, err), fix))
+		h.problem = cmp.Or(h.problem, fault("ssldir", fmt.Sprintf("cannot read %s: %v", path, err), strings.Split(fix, "\n")...))
 	}
 	return parsed
 }
