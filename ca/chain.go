@@ -44,12 +44,14 @@ func ParseChain(bundle []byte) (*Chain, error) {
 	return c, nil
 }
 
-// parentOf returns the CA with another key that issued cert, or nil.
+// parentOf returns the CA with another key or name that issued cert, or nil.
 func (c *Chain) parentOf(cert *x509.Certificate) *x509.Certificate {
 	if parent, known := c.parents[cert]; known {
 		return parent
 	}
-	return c.find(func(ca *x509.Certificate) bool { return KeyHash(ca) != KeyHash(cert) && IssuedBy(cert, ca) })
+	return c.find(func(ca *x509.Certificate) bool {
+		return (KeyHash(ca) != KeyHash(cert) || !SameName(ca.RawSubject, cert.RawSubject)) && IssuedBy(cert, ca)
+	})
 }
 
 func (c *Chain) whyNoIssuer(cert *x509.Certificate) error {

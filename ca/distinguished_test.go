@@ -4,6 +4,7 @@ import (
 	"crypto/x509/pkix"
 	"encoding/asn1"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -32,4 +33,16 @@ func TestNamesAreEqualAsOpenSSLHasIt(t *testing.T) {
 	assert.False(t, SameName(plain, name(10, asn1.TagPrintableString, "A Ca")))
 	assert.False(t, SameName(name(3, asn1.TagUTF8String, "É"), name(3, asn1.TagUTF8String, "é")))
 	assert.False(t, SameName([]byte("x"), []byte("y")))
+}
+
+func TestACAWithItsRootsKeyAndAnotherNameIsNoRoot(t *testing.T) {
+	key, err := ECP256.Generate()
+	require.NoError(t, err)
+	root, err := NewRoot("root", key, time.Now(), time.Hour)
+	require.NoError(t, err)
+	below, err := root.SignIntermediate("below", key.Public(), time.Now(), time.Hour)
+	require.NoError(t, err)
+	chain, err := ParseChain(EncodeCertificates(below, root.Certificate()))
+	require.NoError(t, err)
+	assert.Equal(t, "root", chain.Root().Subject.CommonName)
 }
