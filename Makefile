@@ -65,8 +65,9 @@ run: build ## Start an authority on loopback, with its data in .run; PORT is for
 demo: build ## Take a small fleet on loopback from request to revocation
 	@PATH="$(CURDIR)/bin:$$PATH" demo/demo.sh
 
+# Many tests spend their time waiting, so more of them run at once than there are cores.
 test: ## Run the tests that need only Go
-	go test $(RACE) -timeout 20m ./...
+	go test $(RACE) -parallel 6 -timeout 20m ./...
 
 test-pam: ## Run the login tests against the PAM library, whose headers they need
 	CGO_ENABLED=1 go test $(RACE_FLAGS) -tags pam $(PAM_PACKAGE)
