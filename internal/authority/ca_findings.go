@@ -78,20 +78,21 @@ func weakCAFindings(chain *ca.Chain, signer *x509.Certificate) (findings []*pb.H
 	path := chain.Path(signer)
 	for i, cert := range path {
 		check, name, isRoot := weakCACheck, cert.Subject.CommonName, i == len(path)-1
-		if ca.WeakKey(cert) {
+		switch {
+		case ca.WeakKey(cert):
 			if check.Fix = "move to a new intermediate with `fleetpki ca rotate publish`, `activate` and `retire`"; isRoot {
 				check.Fix = "a root cannot be replaced, so make a new CA with `fleetpki init` in another --dir, and enrol the hosts there"
 			}
 			findings = append(findings, check.Foundf(ownSubject, "the CA %q has a key of type %s, which current agents refuse as too weak", name, ca.KeyTypeOf(cert.PublicKey)))
-		} else if !isRoot && ca.SignedWithSHA1(cert) {
+		case !isRoot && ca.SignedWithSHA1(cert):
 			if check.Fix = "have it signed again with `fleetpki ca extend`"; i > 0 {
 				check.Fix = "have the CA above it sign it again with the same serial, and give that to `fleetpki ca extend --chain FILE`"
 			}
 			findings = append(findings, check.Foundf(ownSubject, "the CA %q is signed with SHA-1, which current agents refuse below the root", name))
-		} else if isRoot && !ca.PointsAt(cert, cert) {
+		case isRoot && !ca.PointsAt(cert, cert):
 			check.Fix = "have it signed again without that extension, and give that to `fleetpki ca extend --chain FILE`"
 			findings = append(findings, check.Foundf(ownSubject, "the authority key identifier of the root %q names another certificate, so agents find no root", name))
-		} else if isRoot && ca.FalselySigned(cert) {
+		case isRoot && ca.FalselySigned(cert):
 			check.Fix = "have it signed again with `fleetpki ca extend`"
 			findings = append(findings, check.Foundf(ownSubject, "the signature on the root %q is not its own key's, so agents refuse it", name))
 		}

@@ -297,5 +297,5 @@ func TestCertificatesThatOnlyTheInventoryKnows(t *testing.T) {
 	for _, cert := range []*x509.Certificate{deleted, upper, beforeRequest, beforeRevoked} {
 		assert.True(t, a.Puppet().Lists(cert), cert.Subject.CommonName)
 	}
-	assert.Equal(t, []string{"asks-again REQUESTED", "half-revoked REVOKED", "renewed SIGNED"}, rows(list(t, a.Admin, &pb.ListRequest{})))
+	assert.Equal(t, []string{"Upper REVOKED", "asks-again REQUESTED", "half-revoked REVOKED", "renewed SIGNED"}, rows(list(t, a.Admin, &pb.ListRequest{})))
 }
