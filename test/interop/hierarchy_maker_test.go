@@ -180,7 +180,10 @@ func (h *hierarchy) addCA(key pooledKey, below int) {
 	level := len(h.cas)
 	ca := madeCA{key: key, file: h.path(fmt.Sprintf("ca%d.pem", level)), serial: "0x" + h.serial(level+1), hasKeyID: !h.oneIn(4)}
 	if h.oneIn(5) && level < 2 {
-		ca.serial = pick(h, "0", "-"+ca.serial)
+		// A root is its own issuer, so a CA below it with the same serial could not be revoked alone.
+		if odd := pick(h, "0", "-"+ca.serial); level == 0 || odd != h.cas[0].serial {
+			ca.serial = odd
+		}
 	}
 	parent, options := ca, h.signing(key)
 	if level > 0 {
@@ -221,7 +224,7 @@ func (h *hierarchy) addCA(key pooledKey, below int) {
 	h.cas = append(h.cas, ca)
 }
 
-// addHost returns the serial. The first host may be one that fleetpki could not revoke.
+// addHost returns the serial. The first host's may be negative, which fleetpki could not revoke.
 func (h *hierarchy) addHost(host *judgedHost, key pooledKey, number int) string {
 	signer, serial, sign := h.signer(), h.serial(0x10+number), ""
 	if number == 1 && h.oneIn(8) && len(h.cas) > 1 {
