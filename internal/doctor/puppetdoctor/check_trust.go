@@ -93,7 +93,8 @@ func (e *exam) checkCADates() *doctor.Finding {
 func (e *exam) checkStrength() *doctor.Finding {
 	for _, path := range e.trustedPaths() {
 		for i, cert := range path {
-			flaw, fix := "", "On the CA, this names the way out: fleetpki doctor"
+			var flaw string
+			fix := "On the CA, this names the way out: fleetpki doctor"
 			switch {
 			case ca.WeakKey(cert):
 				flaw = "has a key of type " + string(ca.KeyTypeOf(cert.PublicKey)) + ", which current agents refuse as too weak"
