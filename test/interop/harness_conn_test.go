@@ -28,6 +28,9 @@ func (s *server) dial(t *testing.T, a *agent) *conn {
 	t.Helper()
 	config := &tls.Config{RootCAs: x509.NewCertPool(), ServerName: "localhost"}
 	require.True(t, config.RootCAs.AppendCertsFromPEM([]byte(readFile(t, s.bundle))))
+	if s.tls != nil {
+		config = s.tls.Clone()
+	}
 	if a != nil {
 		pair, err := tls.LoadX509KeyPair(a.certificateFile(), a.keyFile())
 		require.NoError(t, err)

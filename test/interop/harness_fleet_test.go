@@ -22,7 +22,7 @@ type server struct {
 	args      []string
 	// bundle is the file that clients trust.
 	bundle string
-	// tls, if set, is how try connects instead.
+	// tls, if set, is how try and dial connect instead.
 	tls *tls.Config
 }
 

@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"crypto/tls"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -22,6 +23,8 @@ type puppetServer struct {
 	port      int
 	// webserver, if set, is a webserver.conf that takes the place of the harness's.
 	webserver string
+	// tls, if set, is how api connects.
+	tls *tls.Config
 }
 
 // A catalog tells what the compiler trusts about the agent, and whether plugin sync worked.
@@ -120,7 +123,7 @@ func (p *puppetServer) reloads(t *testing.T) int {
 
 // api reaches the server as the tests reach an authority.
 func (p *puppetServer) api() *server {
-	return &server{name: p.name, port: p.port, bundle: p.path("ssl/certs/ca.pem")}
+	return &server{name: p.name, port: p.port, bundle: p.path("ssl/certs/ca.pem"), tls: p.tls}
 }
 
 // puppetserverCA runs the stock admin tool with a puppet.conf.

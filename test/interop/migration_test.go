@@ -3,16 +3,20 @@
 package interop
 
 import (
+	"crypto/tls"
+	"maps"
 	"net/http"
+	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
-// testImportAndExport moves a CA from Puppet Server to fleetpki and back. Each
-// takes over the other's port, so that agents have nothing to change.
+// testImportAndExport moves a CA from Puppet Server to fleetpki, extends and rotates it there,
+// and moves it back. Each takes over the other's port, so that agents have no setting to change.
 func testImportAndExport(t *testing.T, upstream []string) {
 	stock := newPuppetServer(t, "puppet.example.test")
 	cadir := stock.path("ca")
@@ -35,23 +39,40 @@ func testImportAndExport(t *testing.T, upstream []string) {
 	front := f.addFrontendOn(t, stock.port, stock.name, upstream...)
 	veteran.appliesCatalog(t, "web")
 	cleaned.isRefused(t, "revoked")
-	ours := f.enrolAgent(t, newAgent(t, "ours.example.test", stock.port, shortKey).withRole(t, "db"))
-	revoked := f.enrol(t, front, "revoked1")
-	f.cli(t, "revoke", "revoked1").ok(t)
 	leaver := f.enrolAgent(t, newAgent(t, "leaver.example.test", stock.port, shortKey))
 	f.cli(t, "revoke", leaver.name).ok(t)
 	leaver.isRefused(t, "revoked")
+	assert.Equal(t, agentFiles, digests(t, veteran.ssl("")))
+
+	// Puppet Server has written the serial of its CA into the veteran's certificate.
+	f.cli(t, "ca", "extend", "--ttl", "25y").ok(t)
+	f.refreshTrust(t, front, veteran)
+	veteran.appliesCatalog(t, "web")
+	early := filepath.Join(t.TempDir(), "ca")
+	f.cli(t, "export", "puppet", early).ok(t)
+	want := map[string]string{veteran.certificateFile(): valid, cleaned.certificateFile(): revoked, leaver.certificateFile(): revoked}
+	assert.Equal(t, want, opensslVerdicts(t, cadirTrust(early), slices.Collect(maps.Keys(want))...))
+
+	f.rotateUnder(t, front, veteran, stock.name)
+	ours := f.enrolAgent(t, newAgent(t, "ours.example.test", stock.port, shortKey).withRole(t, "db"))
+	revoked1 := f.enrol(t, front, "revoked1")
+	f.cli(t, "revoke", "revoked1").ok(t)
 
 	exported := filepath.Join(t.TempDir(), "ca")
 	f.cli(t, "export", "puppet", exported).ok(t)
 	front.stop(t)
 	f.authority.stop(t)
+	// The server's own certificate went with the old CA. Without an ssldir it makes itself another.
+	require.NoError(t, os.RemoveAll(stock.path("ssl")))
 	stock.startAsCA(t, exported)
+	// It writes its issuer's name anew, and Go compares names by their bytes. The agents do verify it.
+	stock.tls = &tls.Config{ServerName: "localhost", InsecureSkipVerify: true}
+	agentFiles = digests(t, veteran.ssl(""))
 	veteran.appliesCatalog(t, "web")
 	assert.Equal(t, agentFiles, digests(t, veteran.ssl("")))
 	ours.appliesCatalog(t, "db")
-	assert.True(t, stock.api().revokes(t, revoked))
-	assert.True(t, stock.api().revokes(t, readFile(t, cleaned.certificateFile())))
+	assert.True(t, stock.api().revokes(t, revoked1))
+	opensslVerify(t, cleaned.certificateFile(), stock.api()).fails(t, "unable to get local issuer")
 	assert.Contains(t, stock.administer(t, http.MethodGet, "certificate_statuses/any?state=requested", ""), "waiting1")
 
 	newcomer := stock.enrolAgent(t, newAgent(t, "newcomer.example.test", stock.port, shortKey))
@@ -62,6 +83,27 @@ func testImportAndExport(t *testing.T, upstream []string) {
 	for _, earlier := range []*agent{veteran, cleaned, ours} {
 		assert.NotEqual(t, earlier.certificate(t).SerialNumber, newcomer.certificate(t).SerialNumber)
 	}
+}
+
+// rotateUnder takes a whole rotation, with a run of the agent after each step. The
+// agent moves to the new CA, and the other host of the old one is cleaned.
+func (f *fleet) rotateUnder(t *testing.T, front *server, a *agent, other string) {
+	t.Helper()
+	f.cli(t, "ca", "rotate", "publish").ok(t)
+	f.refreshTrust(t, front, a)
+	a.appliesCatalog(t, "web")
+	waitFor(t, "the frontend to have the bundle", func() bool { return len(f.showCA(t).Behind) == 0 }, front.daemon)
+
+	f.cli(t, "ca", "rotate", "activate").ok(t)
+	waitFor(t, "all but the hosts to move", func() bool { return len(f.showCA(t).Dependents) == 1 }, front.daemon)
+	a.appliesCatalog(t, "web")
+
+	f.cli(t, "clean", "--kind", "puppet", a.name, other).ok(t)
+	a.puppet(t, "ssl", "clean").ok(t)
+	f.enrolAgent(t, a)
+	f.cli(t, "ca", "rotate", "retire").ok(t)
+	f.refreshTrust(t, front, a)
+	a.appliesCatalog(t, "web")
 }
 
 func (p *puppetServer) enrolAgent(t *testing.T, a *agent) *agent {
