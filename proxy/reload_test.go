@@ -233,6 +233,7 @@ func TestAReloadByHandIsNoticed(t *testing.T) {
 	m.start()
 	revision := m.revokeAgent()
 	m.awaitFinding("puppet-reload-due", finding.Fault, "reload it")
+	m.compiler.set(habits{interrupts: true, keepsConnections: true})
 	m.compiler.reloadByHand()
 	m.awaitInForce(revision)
 	assert.False(t, m.compiler.admits(agent))

@@ -38,8 +38,8 @@ type habits struct {
 	// keepsSessions has sessions outlive a reload.
 	keepsSessions, noSessions, noKeepAlive bool
 	needsCertificate                       bool
-	// interrupts has a reload cut off the next handshake that offers a session.
-	interrupts bool
+	// interrupts has a reload cut off the next handshake that offers a session, and keepsConnections no other.
+	interrupts, keepsConnections bool
 	// status, if set, is that of every reply.
 	status int
 	// other, if set, is shown in place of the ssldir's certificate.
@@ -139,7 +139,9 @@ func (s *standIn) load(h habits, began time.Time) {
 	config.ClientCAs.AppendCertsFromPEM(bundle)
 	s.readCRLs(config, h)
 	for _, conn := range s.conns {
-		_ = conn.Close()
+		if !h.keepsConnections {
+			_ = conn.Close()
+		}
 	}
 	s.conns, s.outages = nil, append(s.outages, [2]time.Time{began, time.Now()})
 	s.interrupting = h.interrupts

@@ -150,7 +150,7 @@ func (r *reloader) round(ctx context.Context, want *files) bool {
 		notify.Wake(r.wakeups)
 		return false
 	}
-	if r.witness == nil || r.witness.want.digests != want.digests || r.witness.before.err != nil && !r.witness.restarted {
+	if r.witness == nil || r.witness.want.digests != want.digests || r.witness.spent() {
 		r.setWitness(newWitness(ctx, r.probe, want))
 	}
 	if r.opts.Reload == "" {

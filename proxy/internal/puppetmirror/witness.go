@@ -61,9 +61,13 @@ func newWitness(ctx context.Context, probe prober, want *files) *witness {
 			break
 		}
 		w.sessions = []*tls.ClientSessionState{w.before.session}
-		// The second try shows whether the server issues a session to follow the first.
-		first := w.trySession(ctx)
+		// The second try shows whether the server issues a session to follow the first,
+		// and that the spare is from before any reload. A reload may cut one try off.
+		first, spare := w.trySession(ctx), probe.look(ctx, want, nil).session
 		if w.resumes = first && w.trySession(ctx); w.resumes {
+			if spare != nil {
+				w.sessions = append(w.sessions, spare)
+			}
 			w.renewed = time.Now()
 			break
 		}
@@ -150,6 +154,11 @@ func (w *witness) proven() bool { return w.reloaded() && w.last.differs(w.want) 
 // stirred reports whether there was a sign of a reload other than the end of a session.
 func (w *witness) stirred() bool {
 	return w.restarted || w.closed.Load() || w.before.differs(w.want) != nil && w.last.differs(w.want) == nil
+}
+
+// spent reports whether no further reload could be seen, so that it takes a new witness.
+func (w *witness) spent() bool {
+	return w.before.err != nil && !w.restarted || w.doubtful && w.ended && !w.stirred()
 }
 
 // blind reports whether a reload for a CRL would leave no sign at all.
