@@ -187,6 +187,7 @@ func TestAMasterCountsAsSigningOnlyOnceItHasReadItsSignature(t *testing.T) {
 	f.stop()
 	require.NoError(t, os.Rename(f.config.SaltPKIDir, filepath.Join(root, "pki")))
 	f.startConfigured(root, "id: salt7")
+	f.restartMaster()
 	assert.Contains(t, f.awaitFindings("fault salt-not-signing").GetFix(), "master_use_pubkey_signature")
 	assert.Equal(t, readFile(t, f.pki(signatureFile)), readFile(t, f.pki("salt7_pubkey_signature")), "3008 looks for that one")
 
