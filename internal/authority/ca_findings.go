@@ -36,9 +36,9 @@ func (a *Authority) caFindings(trust *state.Trust) (findings []*pb.HealthFinding
 			findings = append(findings, crlSignCheck.Foundf(ownSubject, noCRLSign, cert.Subject.CommonName))
 		}
 	}
-	check, unasked := namesCheck, unaskedNames()
+	check := namesCheck
 	check.Fix = "list only names that the CA allows, and one at least, in " + a.dir.Names() + ", and restart the authority"
-	if left := namesLeftOut(trust, slices.DeleteFunc(slices.Clone(a.names), func(name string) bool { return slices.Contains(unasked, name) })); left != "" {
+	if left := namesLeftOut(trust, askedNames(a.names)); left != "" {
 		findings = append(findings, check.Foundf(ownSubject, "%s", left))
 	} else if len(listenerSubject(trust.Chain, trust.Issuers[0], a.names).AltNames.DNS) == 0 {
 		findings = append(findings, check.Foundf(ownSubject, "the CA's name constraints allow none of its host names, so agents can reach only frontends"))

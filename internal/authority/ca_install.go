@@ -67,8 +67,7 @@ func (a *Authority) checkIssuer(chain *ca.Chain, issuer *x509.Certificate) error
 	needed := listenerSubject(trust.Chain, trust.Issuers[0], a.names)
 	// It may lose the names that nobody asked for, as long as one remains.
 	if len(chain.Permitted(issuer, needed.AltNames).DNS) > 0 {
-		unasked := unaskedNames()
-		needed.AltNames = ca.SortAltNames(slices.DeleteFunc(needed.AltNames.Plain(), func(name string) bool { return slices.Contains(unasked, name) }))
+		needed.AltNames = ca.SortAltNames(askedNames(needed.AltNames.Plain()))
 	}
 	if err := chain.CheckIssuer(issuer, needed, a.now()); err != nil {
 		return errkind.Invalid.Errorf("clients would refuse what %q issues (%w); have it, and each CA above it, signed so that they are valid now and allow that", issuer.Subject.CommonName, err)

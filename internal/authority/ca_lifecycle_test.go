@@ -221,3 +221,17 @@ func TestARetiredCAIsNotPublishedAgain(t *testing.T) {
 	_, err = caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Signed: old})
 	requireKind(t, err, errkind.Invalid, "was retired")
 }
+
+func TestRetiringNamesEachSerialThatTheOldCAHasHad(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	first := chainIn(t, a.Dir)[0]
+	_, err := caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: outsideRoot(t, a, false, func(*x509.Certificate) {})})
+	require.NoError(t, err)
+	second := chainIn(t, a.Dir)[0]
+	_, err = caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Signed: outsideRoot(t, a, true, func(c *x509.Certificate) { c.SerialNumber = big.NewInt(8) })})
+	require.NoError(t, err)
+	rotate(t, a, pb.Step_STEP_ACTIVATE)
+	_, err = caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: pb.Step_STEP_RETIRE, Force: true})
+	requireKind(t, err, errkind.Conflict, ca.ListSerials([]*x509.Certificate{second, first}))
+}

@@ -131,10 +131,11 @@ func InitFromChain(ctx context.Context, opts InitOptions, chainFiles, crlFiles [
 	if err != nil {
 		return InitResult{}, err
 	}
-	if _, err := ownNames(dir, opts.Names); err != nil {
+	names, err := ownNames(dir, opts.Names)
+	if err != nil {
 		return InitResult{}, err
 	}
-	own := ca.Subject{Name: "fleetpki authority", AltNames: ca.SortAltNames(opts.Names), URI: certuri.Authority()}
+	own := ca.Subject{Name: "fleetpki authority", AltNames: ca.SortAltNames(askedNames(names)), URI: certuri.Authority()}
 	answer, err := outsideca.Read(chainFiles, crlFiles, key, own, time.Now())
 	if err != nil {
 		return InitResult{}, err

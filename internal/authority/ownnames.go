@@ -46,6 +46,12 @@ func unaskedNames() (names []string) {
 	return append(names, "localhost", "127.0.0.1", "::1")
 }
 
+// askedNames returns those of an authority's names that an operator gave it.
+func askedNames(names []string) []string {
+	unasked := unaskedNames()
+	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return slices.Contains(unasked, name) })
+}
+
 func checkOwnNames(names []string) error {
 	for _, name := range names {
 		if err := ca.CheckAltName(name); err != nil {

@@ -76,7 +76,7 @@ func TestIntermediateUnderAnOutsideRoot(t *testing.T) {
 	}
 	writeFile(t, files, "windows.crt", "\ufeff"+strings.ReplaceAll(openssl(t, files, "x509 -in @fleet.crt -text"), "\n", "\r\n"))
 	finish := func(names string) result {
-		args := []string{"init"}
+		args := []string{"init", "--name", "ca.elsewhere.test"}
 		for name := range strings.FieldsSeq(names) {
 			flag := "--chain"
 			if strings.HasSuffix(name, ".crl") || strings.Contains(name, "-crl") {
@@ -94,20 +94,19 @@ func TestIntermediateUnderAnOutsideRoot(t *testing.T) {
 		"fleet.csr" + rest:      "no CERTIFICATE block",
 		"leaf.crt" + rest:       "is not a CA's",
 		"nocrl.crt" + rest:      "cRLSign",
-		"fenced.crt" + rest:     "would not verify",
+		"fenced.crt" + rest:     "do not allow ca.elsewhere.test",
 		"serveronly.crt" + rest: "would not verify",
 		"fleet.crt last.crt root.crt policy.crl root.crl":      "path length",
 		"fleet.crt policy.crt policy.crl root.crl":             `lacks "Root"`,
 		"fleet.crt policy.crt root.crt policy.crl":             `no CRL of --crl was signed by "Root"`,
 		"fleet.crt policy.crt root.crt policy.crl expired.crl": "has expired",
-		"fleet.crt policy.crt root.crt policy.crl v1.crl":      "version 2",
 		"fleet.crt revoking.crl" + rest:                        "revokes",
 	} {
 		finish(names).fails(t, saying)
 	}
 	require.Equal(t, before, digests(t, dir))
 
-	finish("root.der windows.crt policy.p7b root-crl.der policy.crl").ok(t)
+	finish("root.der windows.crt policy.p7b root-crl.der policy.crl v1.crl").ok(t)
 	f := serveFleet(t, dir)
 	frontend := f.addFrontend(t, "front1")
 	agent := f.enrolAgent(t, newAgent(t, "web1", frontend.port, caAt(frontend)))

@@ -17,7 +17,7 @@ func TestOpenSSLRefusesARetiredCA(t *testing.T) {
 	for _, how := range []string{"--root-key", "--crl", "--no-revoke"} {
 		t.Run(how, func(t *testing.T) {
 			f, dir := startFleet(t, "--key-type", "ec-p256"), t.TempDir()
-			// An extension leaves two certificates for one key. OpenSSL reads the first of each file.
+			// An extension leaves two certificates for one key, with one serial. OpenSSL reads the first of each file.
 			old := []string{writeFile(t, dir, "first.pem", readFile(t, f.authority.bundle))}
 			f.cli(t, "ca", "extend", "--ttl", "30y").ok(t)
 			old = append(old, writeFile(t, dir, "extended.pem", readFile(t, f.authority.bundle)))
@@ -43,11 +43,9 @@ func TestOpenSSLRefusesARetiredCA(t *testing.T) {
 				writeFile(t, dir, "config", fmt.Sprintf("[ca]\ndefault_ca=c\n[c]\ndatabase=%s/index\ncrlnumber=%[1]s/number\ndefault_md=sha256\ndefault_crl_days=900\nunique_subject=no\n", dir))
 				const root = "ca -config @config -cert @root.pem -keyfile @root-key.pem "
 				args = append(args, filepath.Join(dir, "root.crl"))
-				for _, path := range old {
-					openssl(t, dir, root+"-gencrl -out @root.crl")
-					f.cli(t, args...).fails(t, "must revoke")
-					openssl(t, dir, root+"-revoke "+path)
-				}
+				openssl(t, dir, root+"-gencrl -out @root.crl")
+				f.cli(t, args...).fails(t, "must revoke")
+				openssl(t, dir, root+"-revoke "+old[0])
 				openssl(t, dir, root+"-gencrl -out @root.crl")
 			}
 			f.cli(t, args...).ok(t)
