@@ -34,7 +34,8 @@ func (s *server) dial(t *testing.T, a *agent) *conn {
 	if a != nil {
 		pair, err := tls.LoadX509KeyPair(a.certificateFile(), a.keyFile())
 		require.NoError(t, err)
-		config.Certificates = []tls.Certificate{pair}
+		// Go would hold back a certificate that spells its issuer otherwise than the server does.
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &pair, nil }
 	}
 	return newConn(t, tls.Client(dialPort(t, s.port), config))
 }
