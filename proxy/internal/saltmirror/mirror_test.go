@@ -253,9 +253,13 @@ func TestOnlyARotationThatAnswersTheDropfileCutsAMinionOff(t *testing.T) {
 			b.await(b.reports(`holds the id "salt_master"`))
 			assert.Equal(t, accepted, b.report().GetSaltRevision())
 
-			b.await(b.dropped)
-			b.rotate(time.Now())
-			b.await(b.enforces(revoked))
+			// The mirror has no patience here, so it may ask again before it sees the event. A master answers each dropfile.
+			b.await(func() bool {
+				if b.dropped() {
+					b.rotate(time.Now())
+				}
+				return b.enforces(revoked)()
+			})
 		})
 	}
 }
