@@ -36,6 +36,10 @@ DIST      := dist
 NFPM      ?=
 NEED_NFPM := $(if $(NFPM),,$(if $(FORMATS),$(PINNED_NFPM)))
 
+# The linter's cache stores absolute paths, so results from another checkout of the same
+# code would come back without their exclusions. Each checkout therefore has its own.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
+
 RUN_BUF = cd api/proto && PATH="$(TOOLS):$$PATH" buf
 
 # Watching these inner loops would make RSA and passphrases many times slower.
