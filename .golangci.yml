@@ -32,88 +32,167 @@ linters:
     - wastedassign
 
   settings:
-    # Imports point one way: cmd, transports, authority, state, store, with the
-    # rules at the bottom. Tests may reach across to wire up a whole system.
-    # A pkg is a prefix unless it ends in $.
+    # Within internal/, imports point down the list in docs/architecture.md. Tests may
+    # reach across to wire up a whole system. A pkg is a prefix unless it ends in $.
     depguard:
       rules:
         everywhere:
           deny:
             - pkg: github.com/smallstep/certificates/authority
               desc: only step-ca's signing layer is used, not its server
-        rules-know-no-transport-or-database:
+        shipped-code:
+          files: [$all, "!$test", "!**/test/support/**", "!**/test/bench/**"]
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/test/, desc: this is for tests }
+        server:
+          files: ["**/internal/server/**", "!$test", "!**/proxy/internal/**"]
+          list-mode: lax
+          allow:
+            - github.com/fleetpki/fleetpki/internal/server
+            - github.com/fleetpki/fleetpki/internal/offline
+            - github.com/fleetpki/fleetpki/internal/api
+            - github.com/fleetpki/fleetpki/internal/authority
+            - github.com/fleetpki/fleetpki/internal/state
+            - github.com/fleetpki/fleetpki/internal/salt
+            - github.com/fleetpki/fleetpki/internal/link
+            - github.com/fleetpki/fleetpki/internal/base
+            - github.com/fleetpki/fleetpki/api/proto
+            - github.com/fleetpki/fleetpki/ca
+            - github.com/fleetpki/fleetpki/keystore
+            - github.com/fleetpki/fleetpki/rsax931
+          deny: [{ pkg: github.com/fleetpki/fleetpki/, desc: imports point down the layout }]
+        offline:
+          files: ["**/internal/offline/**", "!$test", "!**/proxy/internal/**"]
+          list-mode: lax
+          allow:
+            - github.com/fleetpki/fleetpki/internal/offline
+            - github.com/fleetpki/fleetpki/internal/api
+            - github.com/fleetpki/fleetpki/internal/authority
+            - github.com/fleetpki/fleetpki/internal/state
+            - github.com/fleetpki/fleetpki/internal/salt
+            - github.com/fleetpki/fleetpki/internal/link
+            - github.com/fleetpki/fleetpki/internal/base
+            - github.com/fleetpki/fleetpki/api/proto
+            - github.com/fleetpki/fleetpki/ca
+            - github.com/fleetpki/fleetpki/keystore
+            - github.com/fleetpki/fleetpki/rsax931
+          deny: [{ pkg: github.com/fleetpki/fleetpki/, desc: imports point down the layout }]
+        api:
+          files: ["**/internal/api/**", "!$test", "!**/proxy/internal/**"]
+          list-mode: lax
+          allow:
+            - github.com/fleetpki/fleetpki/internal/api
+            - github.com/fleetpki/fleetpki/internal/authority
+            - github.com/fleetpki/fleetpki/internal/state
+            - github.com/fleetpki/fleetpki/internal/salt
+            - github.com/fleetpki/fleetpki/internal/link
+            - github.com/fleetpki/fleetpki/internal/base
+            - github.com/fleetpki/fleetpki/api/proto
+            - github.com/fleetpki/fleetpki/ca
+            - github.com/fleetpki/fleetpki/keystore
+            - github.com/fleetpki/fleetpki/rsax931
+          deny: [{ pkg: github.com/fleetpki/fleetpki/, desc: imports point down the layout }]
+        authority:
+          files: ["**/internal/authority/**", "!$test", "!**/proxy/internal/**"]
+          list-mode: lax
+          allow:
+            - github.com/fleetpki/fleetpki/internal/authority
+            - github.com/fleetpki/fleetpki/internal/state
+            - github.com/fleetpki/fleetpki/internal/salt
+            - github.com/fleetpki/fleetpki/internal/link
+            - github.com/fleetpki/fleetpki/internal/base
+            - github.com/fleetpki/fleetpki/api/proto
+            - github.com/fleetpki/fleetpki/ca
+            - github.com/fleetpki/fleetpki/keystore
+            - github.com/fleetpki/fleetpki/rsax931
+          deny: [{ pkg: github.com/fleetpki/fleetpki/, desc: imports point down the layout }]
+        state:
+          files: ["**/internal/state/**", "!$test", "!**/proxy/internal/**"]
+          list-mode: lax
+          allow:
+            - github.com/fleetpki/fleetpki/internal/state
+            - github.com/fleetpki/fleetpki/internal/salt
+            - github.com/fleetpki/fleetpki/internal/link
+            - github.com/fleetpki/fleetpki/internal/base
+            - github.com/fleetpki/fleetpki/api/proto
+            - github.com/fleetpki/fleetpki/ca
+            - github.com/fleetpki/fleetpki/keystore
+            - github.com/fleetpki/fleetpki/rsax931
+          deny: [{ pkg: github.com/fleetpki/fleetpki/, desc: imports point down the layout }]
+        salt:
+          files: ["**/internal/salt/**", "!$test", "!**/proxy/internal/**"]
+          list-mode: lax
+          allow:
+            - github.com/fleetpki/fleetpki/internal/salt
+            - github.com/fleetpki/fleetpki/internal/link
+            - github.com/fleetpki/fleetpki/internal/base
+            - github.com/fleetpki/fleetpki/api/proto
+            - github.com/fleetpki/fleetpki/ca
+            - github.com/fleetpki/fleetpki/keystore
+            - github.com/fleetpki/fleetpki/rsax931
+          deny: [{ pkg: github.com/fleetpki/fleetpki/, desc: imports point down the layout }]
+        link:
+          files: ["**/internal/link/**", "!$test", "!**/proxy/internal/**"]
+          list-mode: lax
+          allow:
+            - github.com/fleetpki/fleetpki/internal/link
+            - github.com/fleetpki/fleetpki/internal/base
+            - github.com/fleetpki/fleetpki/api/proto
+            - github.com/fleetpki/fleetpki/ca
+            - github.com/fleetpki/fleetpki/keystore
+            - github.com/fleetpki/fleetpki/rsax931
+          deny: [{ pkg: github.com/fleetpki/fleetpki/, desc: imports point down the layout }]
+        base:
+          files: ["**/internal/base/**", "!$test", "!**/proxy/internal/**"]
+          list-mode: lax
+          allow:
+            - github.com/fleetpki/fleetpki/internal/base
+          deny: [{ pkg: github.com/fleetpki/fleetpki/, desc: these helpers know nothing of PKI }]
+        public-rules:
           files: ["**/ca/*.go", "**/keystore/*.go", "**/rsax931/*.go", "!$test"]
           list-mode: lax
           allow:
-            - github.com/fleetpki/fleetpki/internal/durable
-            - github.com/fleetpki/fleetpki/internal/errkind
-            - github.com/fleetpki/fleetpki/internal/hexdigest
-            - github.com/fleetpki/fleetpki/internal/subprocess
-            - github.com/fleetpki/fleetpki/internal/textfile
+            - github.com/fleetpki/fleetpki/internal/base
             - github.com/fleetpki/fleetpki/rsax931
           deny:
-            - { pkg: github.com/fleetpki/fleetpki/, desc: the rules are the bottom layer }
+            - { pkg: github.com/fleetpki/fleetpki/, desc: only base stands below the rules }
             - { pkg: net/http, desc: the rules know no transport }
             - { pkg: google.golang.org/grpc, desc: the rules know no transport }
             - { pkg: google.golang.org/protobuf, desc: the rules know no wire format }
             - { pkg: database/sql, desc: the rules know no database }
             - { pkg: go.etcd.io/bbolt, desc: the rules know no database }
             - { pkg: github.com/jackc/pgx, desc: the rules know no database }
-        store-is-below-state:
-          files: ["**/internal/store/**", "!$test"]
+        stores:
+          files: ["**/internal/state/store/**", "**/internal/state/postgres/**", "!$test"]
           deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/state, desc: the store knows keys and values only }
-        core-is-below-transports:
-          files: ["**/internal/store/**", "**/internal/state/**", "**/internal/authority/**", "!$test"]
+            - { pkg: github.com/fleetpki/fleetpki/internal/state$, desc: a store knows keys and values only }
+        parts-of-the-authority:
+          files: ["**/internal/authority/*/**", "!$test"]
           deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/client$, desc: the core calls no server }
-            - { pkg: github.com/fleetpki/fleetpki/internal/listener, desc: the core opens no port }
-            - { pkg: github.com/fleetpki/fleetpki/internal/grpcapi, desc: transports call the core }
-            - { pkg: github.com/fleetpki/fleetpki/internal/puppetapi, desc: transports call the core }
-            - { pkg: github.com/fleetpki/fleetpki/internal/saltapi, desc: transports call the core }
-        only-the-authority-decides:
+            - { pkg: github.com/fleetpki/fleetpki/internal/authority$, desc: the use cases call the parts }
+        core:
+          files: ["**/internal/state/**", "**/internal/authority/**", "!$test"]
+          deny:
+            - { pkg: github.com/fleetpki/fleetpki/internal/link/client$, desc: the core calls no server }
+            - { pkg: github.com/fleetpki/fleetpki/internal/link/listener, desc: the core opens no port }
+        without-the-authority:
           files:
-            - $all
-            - "!$test"
-            - "!**/cmd/fleetpki/**"
-            - "!**/internal/authority/**"
-            - "!**/internal/fleettest/**"
-            - "!**/internal/grpcapi/**"
-            - "!**/internal/saltapi/**"
-            - "!**/internal/server/**"
-          deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/authority, desc: frontends and commands ask over gRPC }
-            - { pkg: github.com/fleetpki/fleetpki/internal/custody, desc: only the authority holds a signing key }
-            - { pkg: github.com/fleetpki/fleetpki/internal/grpcapi, desc: it would bring the authority with it }
-            - { pkg: github.com/fleetpki/fleetpki/internal/saltapi, desc: it would bring the authority with it }
-            - { pkg: github.com/fleetpki/fleetpki/internal/server$, desc: it would bring the authority with it }
-        formats-are-below-the-core:
-          files:
-            - "**/internal/backup/**"
-            - "**/internal/cadir/**"
-            - "**/internal/custody/**"
-            - "**/internal/outsideca/**"
-            - "**/internal/saltconfig/**"
-            - "**/internal/saltwire/**"
-            - "**/internal/servercert/**"
-            - "**/internal/token/**"
+            - "**/proxy/**"
+            - "**/internal/api/puppetapi/**"
+            - "**/internal/api/metrics/**"
+            - "**/internal/cli/*/**"
             - "!$test"
           deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/client$, desc: keys and file formats call no server }
-            - { pkg: github.com/fleetpki/fleetpki/internal/listener, desc: keys and file formats serve nothing }
-            - { pkg: github.com/fleetpki/fleetpki/internal/puppetapi, desc: keys and file formats serve nothing }
-        only-the-command-imports-the-top:
-          files: [$all, "!$test", "!**/cmd/fleetpki/**", "!**/internal/doctor/**", "!**/proxy/**"]
+            - { pkg: github.com/fleetpki/fleetpki/internal/authority, desc: frontends and clients ask over gRPC }
+            - { pkg: github.com/fleetpki/fleetpki/internal/api/grpcapi, desc: it would bring the authority with it }
+            - { pkg: github.com/fleetpki/fleetpki/internal/api/saltapi, desc: it would bring the authority with it }
+            - { pkg: github.com/fleetpki/fleetpki/internal/offline, desc: it would bring the authority with it }
+            - { pkg: github.com/fleetpki/fleetpki/internal/server, desc: it would bring the authority with it }
+            - { pkg: github.com/fleetpki/fleetpki/internal/cli$, desc: it would bring the authority with it }
+        frontend:
+          files: ["**/proxy/**", "!$test"]
           deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/bootstrap, desc: this is the work of one command }
-            - { pkg: github.com/fleetpki/fleetpki/internal/console, desc: this is the work of one command }
-            - { pkg: github.com/fleetpki/fleetpki/internal/doctor, desc: this is the work of one command }
-            - { pkg: github.com/fleetpki/fleetpki/internal/saltmove, desc: this is the work of one command }
-            - { pkg: github.com/fleetpki/fleetpki/proxy, desc: only the command runs a frontend }
-        only-wiring-imports-metrics:
-          files: [$all, "!$test", "!**/cmd/fleetpki/**", "!**/internal/server/**", "!**/proxy/*.go"]
-          deny:
-            - { pkg: github.com/fleetpki/fleetpki/internal/metrics, desc: what is measured does not know of it }
+            - { pkg: github.com/fleetpki/fleetpki/internal/cli, desc: the command line runs a frontend }
     gocognit:
       min-complexity: 30
     gosec:

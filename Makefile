@@ -27,7 +27,7 @@ $(PINNED_NFPM):   PACKAGE := github.com/goreleaser/nfpm/v2/cmd/nfpm
 GIT_VERSION = $(shell git describe --tags --exact-match --match 'v[0-9]*' 2>/dev/null || \
 	TZ=UTC git log -1 --abbrev=12 --date=format-local:%Y%m%d%H%M%S --format=v0.0.0-%cd-%h)$(if $(shell git status --porcelain),+dirty)
 RELEASE := $(if $(shell test -f .git && echo linked),$(GIT_VERSION))
-STAMP   := -X github.com/fleetpki/fleetpki/internal/version.release=$(RELEASE)
+STAMP   := -X github.com/fleetpki/fleetpki/internal/base/version.release=$(RELEASE)
 
 # What `make dist` builds, and where. NFPM replaces the pinned tool, by an absolute path or a name on PATH.
 FORMATS   := deb rpm
@@ -50,7 +50,7 @@ RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),$(RACE_FLAGS))
 
 # The pam tag needs cgo and PAM's headers, so it is linted only where they are.
 PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/dev/null 2>&1 && go env CGO_ENABLED)
-PAM_PACKAGE := ./internal/saltapi/eauth
+PAM_PACKAGE := ./internal/api/saltapi/eauth
 
 .DEFAULT_GOAL := build
 .PHONY: build dist manual reference run demo test test-pam interop faults-short faults fuzz bench lint generate check-generated tools help

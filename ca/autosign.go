@@ -14,9 +14,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/subprocess"
-	"github.com/fleetpki/fleetpki/internal/textfile"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/subprocess"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
 const (

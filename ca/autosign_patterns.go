@@ -3,7 +3,7 @@ package ca
 import (
 	"strings"
 
-	"github.com/fleetpki/fleetpki/internal/textfile"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
 // maxIgnoredLines is how many unusable lines of a pattern file are reported.

@@ -11,7 +11,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/textfile"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
 // ParseCertificates reads the certificates of a PEM file, of which there must be one at least.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/fleetpki/fleetpki/internal/textfile"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
 const (

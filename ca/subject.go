@@ -8,7 +8,7 @@ import (
 	"net/url"
 	"slices"
 
-	"github.com/fleetpki/fleetpki/internal/hexdigest"
+	"github.com/fleetpki/fleetpki/internal/base/hexdigest"
 )
 
 // Subject is what a certificate says about its holder.

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/fleetpki/fleetpki/internal/hexdigest"
+	"github.com/fleetpki/fleetpki/internal/base/hexdigest"
 )
 
 // State is where a key stands, in Salt's words.

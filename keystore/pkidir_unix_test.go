@@ -11,7 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 

@@ -5,8 +5,8 @@ import (
 	"os"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/finding"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppetmirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"

@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/paging"
+	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func startPair(t *testing.T) (a *fleettest.Authority, one, two *frontend) {

@@ -6,8 +6,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/proxy"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // A frontend joins with a token, serves until its context ends, and later starts

@@ -19,8 +19,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/finding"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func startFront(t *testing.T, a *fleettest.Authority, compiler http.HandlerFunc) *frontend {

@@ -18,9 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/display"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/proxy"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 const patience = time.Minute

@@ -10,8 +10,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // assertOutage checks that f serves what it knows of web1, and turns the rest away.

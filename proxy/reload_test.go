@@ -19,9 +19,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/finding"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // startCompiler returns a mirror beside a running stand-in, and an agent that it admits.

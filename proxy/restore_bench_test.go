@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/proxy"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // BenchmarkSettle reports how many times more CPU ten times the losses cost an authority

@@ -27,14 +27,14 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/backup"
-	"github.com/fleetpki/fleetpki/internal/certuri"
-	"github.com/fleetpki/fleetpki/internal/client"
-	"github.com/fleetpki/fleetpki/internal/custody"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
-	"github.com/fleetpki/fleetpki/internal/token"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/link/certuri"
+	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/internal/state/backup"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func localAdmin(t testing.TB, a *fleettest.Authority) *client.Client {

@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/saltkey"
+	"github.com/fleetpki/fleetpki/internal/salt/saltkey"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestAWithdrawalReachesWhatARestoreLost(t *testing.T) {

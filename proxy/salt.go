@@ -7,7 +7,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/fleetpki/fleetpki/internal/saltconfig"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltsign"
 )

@@ -13,9 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/keystore"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 const signatureFile = "master_pubkey_signature"

@@ -12,8 +12,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/proxy"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestLocalMistakesSpendNoToken(t *testing.T) {

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
 // Together these stay well under the 256 streams of a connection to the authority.

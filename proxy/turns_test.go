@@ -7,8 +7,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
 // stuckBackend renews at once, and never finishes a submission.

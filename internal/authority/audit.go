@@ -9,11 +9,11 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/glob"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
 var errEndOfTrail = errors.New("the end of the trail")

@@ -12,9 +12,9 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/store"
-	"github.com/fleetpki/fleetpki/internal/store/bolt"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestVerifyNamesTheFirstFault(t *testing.T) {

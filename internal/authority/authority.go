@@ -20,14 +20,14 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/custody"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/logquota"
-	"github.com/fleetpki/fleetpki/internal/servercert"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/logquota"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/store/bolt"
-	"github.com/fleetpki/fleetpki/internal/store/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/servercert"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
 
 const (

@@ -10,10 +10,10 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/custody"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/pin"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/pin"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 

@@ -17,13 +17,13 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/client"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/store/bolt"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 var thirtyYears = durationpb.New(30 * 365 * day)

@@ -12,9 +12,9 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/paging"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/paging"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 

@@ -8,7 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/pin"
+	"github.com/fleetpki/fleetpki/internal/link/pin"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 

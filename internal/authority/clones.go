@@ -5,10 +5,10 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/display"
-	"github.com/fleetpki/fleetpki/internal/hexdigest"
-	"github.com/fleetpki/fleetpki/internal/skim"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/hexdigest"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/skim"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 

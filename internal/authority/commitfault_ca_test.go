@@ -9,7 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 )
 
 func (r *rig) offlineRoot() *ca.Issuer {

@@ -6,9 +6,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/token"
+	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/keystore"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func (r *rig) submittingToken(name string, replace bool) attempt {

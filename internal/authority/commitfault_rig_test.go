@@ -17,13 +17,13 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/store"
-	"github.com/fleetpki/fleetpki/internal/store/postgres"
-	"github.com/fleetpki/fleetpki/internal/token"
+	"github.com/fleetpki/fleetpki/internal/state/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // rig is an authority whose commits can be failed. It runs no upkeep, which

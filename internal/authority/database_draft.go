@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/fleetpki/fleetpki/internal/store"
-	"github.com/fleetpki/fleetpki/internal/store/bolt"
-	"github.com/fleetpki/fleetpki/internal/store/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
 
 // copyBatch bounds how many keys of a copy are in memory.

@@ -9,11 +9,11 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/store"
-	"github.com/fleetpki/fleetpki/internal/store/bolt"
-	"github.com/fleetpki/fleetpki/internal/store/postgres"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/state/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
 
 // MoveStore moves the embedded store of a stopped authority into an empty

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestExpiriesAreCountedByMonthWithinTheAdminsPatterns(t *testing.T) {

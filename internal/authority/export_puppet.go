@@ -9,10 +9,10 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/cadir"
-	"github.com/fleetpki/fleetpki/internal/custody"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/paging"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/base/notify"
 )
 
 // frontendBoard holds what each frontend last reported, to this authority or

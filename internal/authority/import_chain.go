@@ -12,7 +12,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 

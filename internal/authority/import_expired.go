@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/cadir"
+	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 )
 
 // extendExpired signs the expired CAs above the hosts again, if the operator agrees.

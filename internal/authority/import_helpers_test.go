@@ -18,12 +18,12 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/cadir"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/offline/cadir"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
-const cadirFixture = "../cadir/testdata/cadir-7"
+const cadirFixture = "../offline/cadir/testdata/cadir-7"
 
 // oldCA keeps a CA directory as Puppet Server would, with one self-signed CA.
 type oldCA struct {

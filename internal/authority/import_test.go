@@ -18,9 +18,9 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/cadir"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/offline/cadir"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestImportListsWhatPuppetServerListed(t *testing.T) {
@@ -291,7 +291,7 @@ func TestANameWithAFinalDotIsAHost(t *testing.T) {
 
 func TestAncientCAStillIssuesAndRevokes(t *testing.T) {
 	dir := t.TempDir()
-	result := importChecked(t, authority.PuppetImportOptions{Dir: dir, Source: "../cadir/testdata/ssldir-old"})
+	result := importChecked(t, authority.PuppetImportOptions{Dir: dir, Source: "../offline/cadir/testdata/ssldir-old"})
 	require.Equal(t, 1, result.Revoked)
 
 	a := fleettest.ServeAuthority(t, dir)

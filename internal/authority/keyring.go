@@ -8,9 +8,9 @@ import (
 	"sync/atomic"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/custody"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 

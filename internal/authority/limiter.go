@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/fleetpki/fleetpki/internal/clientaddr"
-	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/clientaddr"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/glob"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 

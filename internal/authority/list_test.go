@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestListGoesOnFromANameAndStopsAtALimit(t *testing.T) {

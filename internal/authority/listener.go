@@ -13,11 +13,11 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/certuri"
-	"github.com/fleetpki/fleetpki/internal/finding"
-	"github.com/fleetpki/fleetpki/internal/servercert"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/certuri"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/textfile"
+	"github.com/fleetpki/fleetpki/internal/state/servercert"
 )
 
 // listenerTTL is how long the authority's own server certificates last. Whoever has such a

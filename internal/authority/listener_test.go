@@ -14,10 +14,10 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/client"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
+	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
 
 func listenerIn(t *testing.T, dir string) *x509.Certificate {

@@ -4,9 +4,9 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/glob"
-	"github.com/fleetpki/fleetpki/internal/skim"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/skim"
 )
 
 // listing applies a request's filters and limit to the entries of one kind, in order of name.

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
 // Timer is told how long something took. It must not block.

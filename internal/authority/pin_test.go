@@ -15,11 +15,11 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/bootstrap"
-	"github.com/fleetpki/fleetpki/internal/client"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/pin"
-	"github.com/fleetpki/fleetpki/internal/token"
+	"github.com/fleetpki/fleetpki/internal/cli/bootstrap"
+	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // company is a root with several fleets under it.

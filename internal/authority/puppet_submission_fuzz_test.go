@@ -10,7 +10,7 @@ import (
 	"go.step.sm/crypto/x509util"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/token"
+	"github.com/fleetpki/fleetpki/internal/link/token"
 )
 
 // FuzzSubmission signs what it is given, to get past the signature. An @ stands for a token.

@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
 
 func ahead(t *testing.T, of pb.FrontendServiceClient) []string {

@@ -11,12 +11,12 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/backup"
-	"github.com/fleetpki/fleetpki/internal/custody"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/store/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/backup"
+	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
 
 // RestoreOptions say what to restore, and where.

@@ -3,11 +3,11 @@ package authority
 import (
 	"context"
 
-	"github.com/fleetpki/fleetpki/internal/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/store"
-	"github.com/fleetpki/fleetpki/internal/store/bolt"
-	"github.com/fleetpki/fleetpki/internal/store/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/servercert"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
 
 // WrapStore opens the store again, behind wrap. Nothing may be using the authority.

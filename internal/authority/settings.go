@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/idlist"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 )
 
 // settings are the policy in force. A reload replaces them whole.

@@ -8,9 +8,9 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/finding"
+	"github.com/fleetpki/fleetpki/internal/base/version"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/version"
 )
 
 // Status describes the authority, its CAs and its frontends.

@@ -11,10 +11,10 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/paging"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/token"
 )
 
 const (

@@ -6,9 +6,9 @@ import (
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/token"
 )
 
 // Tokens sends the caller's tokens a page at a time: all, or only those that can still admit someone.

@@ -12,8 +12,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestReplaceForTheSameKeyKeepsExtensionsAndAltNames(t *testing.T) {

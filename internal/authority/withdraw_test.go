@@ -14,10 +14,10 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/cadir"
-	"github.com/fleetpki/fleetpki/internal/display"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/offline/cadir"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
 
 func machines(targets ...*pb.Target) *pb.Selection {

@@ -3,8 +3,8 @@ package server
 import (
 	"context"
 
+	"github.com/fleetpki/fleetpki/internal/api/saltapi"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/saltapi"
 )
 
 // Reloader runs beside the authority until ctx ends, and calls reload to change its policy.

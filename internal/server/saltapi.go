@@ -4,9 +4,9 @@ import (
 	"context"
 	"net"
 
+	"github.com/fleetpki/fleetpki/internal/api/saltapi"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/listener"
-	"github.com/fleetpki/fleetpki/internal/saltapi"
+	"github.com/fleetpki/fleetpki/internal/link/listener"
 )
 
 // SaltAPI is off while Listen is empty. An address without a host means loopback.

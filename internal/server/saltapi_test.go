@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/internal/server"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestSaltAPIIsOffOrOnLoopbackByDefault(t *testing.T) {

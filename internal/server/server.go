@@ -9,15 +9,15 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/fleetpki/fleetpki/internal/api/grpcapi"
+	"github.com/fleetpki/fleetpki/internal/api/metrics"
+	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/client"
-	"github.com/fleetpki/fleetpki/internal/datadir"
-	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/grpcapi"
-	"github.com/fleetpki/fleetpki/internal/listener"
-	"github.com/fleetpki/fleetpki/internal/metrics"
-	"github.com/fleetpki/fleetpki/internal/puppetapi"
-	"github.com/fleetpki/fleetpki/internal/saltapi"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/listener"
 )
 
 // Config describes an authority and its ports.

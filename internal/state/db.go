@@ -15,9 +15,9 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/gather"
-	"github.com/fleetpki/fleetpki/internal/notify"
-	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/base/gather"
+	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
 // ErrDamaged means that a stored record cannot be decoded.

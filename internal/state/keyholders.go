@@ -11,7 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/skim"
+	"github.com/fleetpki/fleetpki/internal/state/skim"
 )
 
 // keyPage is how many records one transaction of a search by key reads.

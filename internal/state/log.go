@@ -7,7 +7,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
 func (tx *Tx) appendEntry(change *pb.Change) {

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/glob"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
 )
 
 // The authority keeps the losses that frontends have handed over, outside the log. Those of

@@ -13,9 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/store"
-	"github.com/fleetpki/fleetpki/internal/store/bolt"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
 
 func openDB(t *testing.T) *DB {

@@ -20,8 +20,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/cadir"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/offline/cadir"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // fakeCA signs whatever it is told to.

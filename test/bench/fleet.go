@@ -17,8 +17,8 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/cadir"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 )
 
 // retiredHosts matches every second host of a fleet, from the second on.

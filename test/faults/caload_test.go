@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 )
 
 // caloadWrongResult is the exit status for a wrong answer. The others also come of an outage.

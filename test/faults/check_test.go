@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 )
 
 // revokedSerials fetches a server's CRL. One that is unsound, or older than any

@@ -11,7 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
+	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
 
 // cluster is a PostgreSQL primary with a synchronous standby. The spare does not run. It becomes the

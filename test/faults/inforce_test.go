@@ -22,7 +22,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 )
 
 // judge keeps the revocations for which `fleetpki revoke` exited 0, and holds

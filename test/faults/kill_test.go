@@ -10,7 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
+	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
 
 // eachStore runs a test with the flags that choose each store. fresh makes an empty one.

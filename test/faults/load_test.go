@@ -20,8 +20,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/client"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // worker is one caller, who waits for each answer. As an admin it uses the CLI's

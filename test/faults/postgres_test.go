@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/store/postgres/pgtest"
+	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
 
 // The database crashes, and by default commits asynchronously, so it loses

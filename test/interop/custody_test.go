@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/manualtest"
+	"github.com/fleetpki/fleetpki/test/support/manualtest"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/doctor"
+	"github.com/fleetpki/fleetpki/internal/cli/doctor"
 )
 
 // puppetFaults runs the doctor on an agent of the server on a port.

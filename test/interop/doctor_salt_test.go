@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/doctor"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/internal/cli/doctor"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestDoctorSaltCuresAStaleMasterKey(t *testing.T) {

@@ -18,7 +18,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // settings are options of a Salt configuration file. One that is nil keeps Salt's default.

@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.yaml.in/yaml/v3"
 
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
 // bind_anon_dn makes an empty password succeed, as it does on Active Directory.

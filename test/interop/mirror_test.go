@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/doctor"
+	"github.com/fleetpki/fleetpki/internal/cli/doctor"
 )
 
 // handshakeRefused is what an agent says when a Puppet Server finds it on the CRL.

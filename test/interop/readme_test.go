@@ -11,7 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/manualtest"
+	"github.com/fleetpki/fleetpki/test/support/manualtest"
 )
 
 // The README's blocks run as written, each in its own shell, on free ports and with the binary already built.

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/fleettest"
 	"github.com/fleetpki/fleetpki/keystore"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // idleMaster is a frontend beside the directories of a Salt master that takes a dropfile only when it is told to.

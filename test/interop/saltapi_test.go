@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 const (

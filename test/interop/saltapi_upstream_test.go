@@ -23,7 +23,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestSaltKeyPrintsWhatSaltDoes(t *testing.T) {

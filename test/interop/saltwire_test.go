@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/saltwire"
+	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 

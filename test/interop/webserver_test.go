@@ -24,7 +24,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/manualtest"
+	"github.com/fleetpki/fleetpki/test/support/manualtest"
 )
 
 // webServer runs a configuration of the manual's. Its texts have DIR for its directory.

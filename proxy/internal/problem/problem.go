@@ -11,7 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/finding"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
 // maxNotes is how many local changes a board tells of. The log has them all.

@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/base/notify"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 )
 

@@ -12,7 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/listener"
+	"github.com/fleetpki/fleetpki/internal/link/listener"
 )
 
 // An orderly close would first deliver all that the kernel holds of a reply.

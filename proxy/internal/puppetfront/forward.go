@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 

@@ -12,7 +12,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/finding"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
 const admitFrontendAlone = "set client-auth to need and ssl-ca-cert to " + certificateFile + " in its webserver.conf, and reload it"

@@ -8,7 +8,7 @@ import (
 	"net/url"
 	"strconv"
 
-	"github.com/fleetpki/fleetpki/internal/loopback"
+	"github.com/fleetpki/fleetpki/internal/base/loopback"
 )
 
 // ParseUpstream reads the URL of a compiler. Its errors never quote the text, which may hold a password.

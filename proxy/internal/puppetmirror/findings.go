@@ -1,6 +1,6 @@
 package puppetmirror
 
-import "github.com/fleetpki/fleetpki/internal/finding"
+import "github.com/fleetpki/fleetpki/internal/link/finding"
 
 // What can be wrong with the files. A check without a fix gets one from its error.
 var (

@@ -19,7 +19,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/base/notify"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"

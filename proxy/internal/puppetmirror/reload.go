@@ -6,9 +6,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/finding"
-	"github.com/fleetpki/fleetpki/internal/subprocess"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/subprocess"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
 const (

@@ -14,8 +14,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/keyfile"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 )
 
 const (

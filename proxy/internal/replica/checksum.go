@@ -8,8 +8,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/fleetpki/fleetpki/internal/store"
-	"github.com/fleetpki/fleetpki/internal/store/bolt"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
 
 const checksumKey = "meta/checksum"

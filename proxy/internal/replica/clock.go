@@ -4,8 +4,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/client"
-	"github.com/fleetpki/fleetpki/internal/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 

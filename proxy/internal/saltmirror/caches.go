@@ -9,7 +9,7 @@ import (
 	"path"
 	"strings"
 
-	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
 // cachePaths are where, in its cachedir, a master keeps what it knows of a minion.

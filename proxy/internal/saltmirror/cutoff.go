@@ -9,8 +9,8 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 

@@ -11,8 +11,8 @@ import (
 	"regexp"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/store"
-	"github.com/fleetpki/fleetpki/internal/textfile"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 

@@ -1,8 +1,8 @@
 package saltmirror
 
 import (
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/finding"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
 const fixFiles = "see that the disk has room, and that the frontend's user may write to the pki_dir and the folders in it, and remove any file that is in the way"

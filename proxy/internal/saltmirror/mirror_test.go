@@ -19,13 +19,13 @@ import (
 	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/fleettest"
-	"github.com/fleetpki/fleetpki/internal/saltconfig"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/store/bolt"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 	"github.com/fleetpki/fleetpki/keystore"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // bench is a mirror with short timers, whose replica and authority the test plays.

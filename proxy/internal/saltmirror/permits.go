@@ -7,7 +7,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/fleetpki/fleetpki/internal/durable"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
 )
 
 // A file in this directory has the master admit any key under that id.

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/fleetpki/fleetpki/internal/notify"
+	"github.com/fleetpki/fleetpki/internal/base/notify"
 )
 
 // maxQueued keeps memory flat: past it, the queue only remembers that everything is due.

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/store"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 

@@ -5,8 +5,8 @@ import (
 	"os"
 	"slices"
 
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/finding"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/proxy/internal/saltwatch"
 )
 

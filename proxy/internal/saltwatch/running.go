@@ -8,11 +8,11 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/durable"
-	"github.com/fleetpki/fleetpki/internal/finding"
-	"github.com/fleetpki/fleetpki/internal/saltconfig"
-	"github.com/fleetpki/fleetpki/internal/saltwire"
-	"github.com/fleetpki/fleetpki/internal/textfile"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
+	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
 

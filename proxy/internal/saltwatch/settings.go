@@ -11,10 +11,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/errkind"
-	"github.com/fleetpki/fleetpki/internal/finding"
-	"github.com/fleetpki/fleetpki/internal/saltconfig"
-	"github.com/fleetpki/fleetpki/internal/subprocess"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/subprocess"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 )
 
 // The releases of Salt whose files and events a frontend is tested with.

@@ -1,6 +1,0 @@
-//go:build !linux
-
-package main
-
-// abortOnCrash has nothing to do where there is no systemd.
-func abortOnCrash() error { return nil }

@@ -1,0 +1,76 @@
+// Package grpcapi serves the authority over gRPC, under mutual TLS. Each method
+// decodes, calls one use case, and encodes.
+package grpcapi
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"google.golang.org/grpc"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/reflection"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/logquota"
+	"github.com/fleetpki/fleetpki/internal/link/listener"
+)
+
+const (
+	maxRequestSize = 2 << 20
+	maxStreams     = 256
+	streamWorkers  = 64
+
+	streamWindow, connectionWindow = 64 << 10, 1 << 20
+)
+
+var errStopping = errkind.Unavailable.Errorf("the authority is stopping; try again shortly")
+
+// Serve answers on l until ctx ends. It then ends the streams and lets other calls finish.
+func Serve(ctx context.Context, l net.Listener, a *authority.Authority, options ...grpc.ServerOption) error {
+	server := newServer(ctx, a, options)
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(l) }()
+	select {
+	case err := <-failed:
+		return err
+	case <-ctx.Done():
+	}
+	impatient := time.AfterFunc(listener.StopTimeout, server.Stop)
+	defer impatient.Stop()
+	server.GracefulStop()
+	return nil
+}
+
+func newServer(running context.Context, a *authority.Authority, options []grpc.ServerOption) *grpc.Server {
+	g := gate{authority: a, running: running, faults: new(logquota.Quota)}
+	server := grpc.NewServer(append(options,
+		grpc.Creds(newCountedTLS(a.GRPCTLSConfig())),
+		grpc.InTapHandle(new(strangers).screen),
+		grpc.ChainUnaryInterceptor(g.unary),
+		grpc.ChainStreamInterceptor(g.stream),
+		grpc.MaxRecvMsgSize(maxRequestSize),
+		grpc.MaxConcurrentStreams(maxStreams),
+		// Workers keep their stacks, which a new goroutine would grow for each call.
+		grpc.NumStreamWorkers(streamWorkers),
+		// Fixed windows spare the pings by which gRPC would size them. Requests are small.
+		grpc.StaticStreamWindowSize(streamWindow),
+		grpc.StaticConnWindowSize(connectionWindow),
+		grpc.ConnectionTimeout(10*time.Second),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 30 * time.Second, Timeout: 10 * time.Second, MaxConnectionIdle: 5 * time.Minute}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second}),
+		grpc.WaitForHandlers(true),
+	)...)
+	pb.RegisterIdentityServiceServer(server, identityService{authority: a})
+	pb.RegisterFrontendServiceServer(server, frontendService{authority: a})
+	pb.RegisterAdminServiceServer(server, adminService{authority: a})
+	pb.RegisterAuditServiceServer(server, auditService{authority: a})
+	pb.RegisterCAServiceServer(server, caService{authority: a})
+	pb.RegisterBackupServiceServer(server, backupService{authority: a})
+	healthpb.RegisterHealthServer(server, healthService{authority: a, running: running, server: server})
+	reflection.RegisterV1(server)
+	return server
+}

@@ -1,0 +1,68 @@
+package grpcapi
+
+import (
+	"context"
+	"crypto/tls"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/tap"
+
+	"github.com/fleetpki/fleetpki/internal/base/clientaddr"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/rpcstatus"
+)
+
+const (
+	maxStrangerCalls          = 64
+	maxStrangerCallsPerSource = 16
+	strangerTimeout           = 20 * time.Second
+)
+
+// strangers bounds the open calls of those who are neither frontend nor admin.
+// gRPC reads a whole message before the gate sees it, so without this they
+// could make the authority buffer any amount.
+type strangers struct {
+	mu       sync.Mutex
+	total    int
+	bySource map[string]int
+}
+
+// showsMember goes by the certificate alone: of those that the handshake verifies, only members' have a URI.
+func showsMember(conn *tls.ConnectionState) bool {
+	return conn != nil && len(conn.PeerCertificates) > 0 && len(conn.PeerCertificates[0].URIs) > 0
+}
+
+// screen runs on a call's headers, and must not block.
+func (s *strangers) screen(ctx context.Context, _ *tap.Info) (context.Context, error) {
+	conn, source := connection(ctx)
+	if showsMember(conn) {
+		return ctx, nil
+	}
+	source = clientaddr.Network(source)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.total >= maxStrangerCalls || s.bySource[source] >= maxStrangerCallsPerSource {
+		return ctx, rpcstatus.Encode(errkind.Exhausted.Errorf("too many calls without a frontend's or admin's certificate are open; try again shortly"))
+	}
+	if s.bySource == nil {
+		s.bySource = map[string]int{}
+	}
+	s.total++
+	s.bySource[source]++
+	ctx, cancel := context.WithTimeout(ctx, strangerTimeout)
+	context.AfterFunc(ctx, func() {
+		cancel()
+		s.leave(source)
+	})
+	return ctx, nil
+}
+
+func (s *strangers) leave(source string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.total--
+	if s.bySource[source]--; s.bySource[source] == 0 {
+		delete(s.bySource, source)
+	}
+}

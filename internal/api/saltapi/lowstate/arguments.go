@@ -1,0 +1,162 @@
+package lowstate
+
+import (
+	"encoding/json"
+	"maps"
+	"strings"
+
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/budget"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+)
+
+const (
+	keywordMark   = "__kwarg__"
+	maxScalarWord = 4096
+)
+
+var (
+	// keywordWord takes all that Salt's KWARG_REGEX does, also with a later Unicode than ours.
+	keywordWord = onFirstUse(`^([\p{L}\p{Nl}\p{No}\p{Cn}_][\p{L}\p{N}\p{Cn}_.-]*)=([^=\n].*|)\n?$`)
+	// verbatimWord is a jid, or a word that YAML would turn into something that nobody meant.
+	verbatimWord = onFirstUse(`^\s*(|---|\.\.\.|\||!|\d{20})\s*$|[\t\r\n]`)
+)
+
+// typeWord reads a word as Salt's command line does: as YAML, if that gives what it looks like.
+// If the account refuses, the word stays text, and the caller must ask for the account's error.
+func typeWord(value Value, account *budget.Account) Value {
+	word, ok := value.(string)
+	if !ok || verbatimWord().MatchString(word) {
+		return value
+	}
+	// Only lists, maps and quoted text are this long and yet mean something else.
+	if len(word) > maxScalarWord && !strings.ContainsAny(word[:1], `{["'`) {
+		return word
+	}
+	if word == "None" {
+		return literal{word, nil}
+	}
+	typed, err := parseYAML(word, account)
+	meant := asData(typed)
+	switch meant.(type) {
+	case map[string]Value:
+		ok = strings.HasPrefix(word, "{")
+	case []Value:
+		ok = strings.HasPrefix(word, "[")
+	case string, nil:
+		ok = !strings.Contains(word, "#")
+	}
+	switch {
+	case err != nil || !ok || meant == value:
+		return word
+	case strings.ContainsAny(word[:1], `{["'`):
+		return typed
+	default:
+		return literal{word, meant}
+	}
+}
+
+// newFunction sorts arguments as Salt would. Of two values for a keyword, the later wins.
+func newFunction(account *budget.Account, client Client, name Value, args []Value, keywords ...map[string]Value) (Function, error) {
+	text, _ := name.(string)
+	if !functionName().MatchString(text) {
+		return Function{}, errkind.Invalid.Errorf(`"fun" must name a function as MODULE.NAME, such as test.ping or key.list_all`)
+	}
+	f := Function{Name: text, Args: []Value{}, Kwargs: map[string]Value{}}
+	for _, arg := range args {
+		if f.takeKeywords(arg, account) {
+			continue
+		}
+		// Salt reads a runner's words as YAML, and then looks for keywords once more.
+		if client == Runner {
+			if arg = typeWord(arg, account); f.takeKeywords(arg, account) {
+				continue
+			}
+		}
+		f.Args = append(f.Args, arg)
+	}
+	for _, more := range keywords {
+		maps.Copy(f.Kwargs, more)
+	}
+	delete(f.Kwargs, keywordMark)
+	for i, arg := range f.Args {
+		// The wheel's key functions take their ids first.
+		if i == 0 && client == Wheel && strings.HasPrefix(f.Name, KeyModule) {
+			arg = asIDs(arg)
+		}
+		f.Args[i] = asArgument(arg)
+	}
+	for keyword, value := range f.Kwargs {
+		if strings.HasPrefix(keyword, "__") {
+			return Function{}, errkind.Invalid.Errorf("the argument %.40q is Salt's own; leave out names that start with __", keyword)
+		}
+		f.Kwargs[keyword] = resolveKeyword(client, keyword, value)
+	}
+	return f, nil
+}
+
+// takeKeywords reports whether arg stands for keywords, and adds them.
+func (f *Function) takeKeywords(arg Value, account *budget.Account) bool {
+	switch arg := arg.(type) {
+	case literal:
+		return f.takeKeywords(arg.value, account)
+	case string:
+		if part := keywordWord().FindStringSubmatch(arg); part != nil {
+			f.Kwargs[part[1]] = typeWord(part[2], account)
+			return true
+		}
+	case map[string]Value:
+		marked := asData(arg[keywordMark]) == true
+		delete(arg, keywordMark)
+		if marked {
+			maps.Copy(f.Kwargs, arg)
+		}
+		return marked
+	}
+	return false
+}
+
+// Text returns a string, or a number as it was written.
+func Text(value Value) (text string, ok bool) {
+	if number, ok := value.(json.Number); ok {
+		return number.String(), true
+	}
+	text, ok = value.(string)
+	return text, ok
+}
+
+// Texts is Text for one value or a list of them.
+func Texts(value Value) ([]string, bool) {
+	items := asList(value)
+	texts := make([]string, len(items))
+	for i, item := range items {
+		var ok bool
+		if texts[i], ok = Text(item); !ok {
+			return nil, false
+		}
+	}
+	return texts, value != nil
+}
+
+// Flag reads a truth value, which forms and pepper send as text. An absent one is false.
+func Flag(name string, value Value) (bool, error) {
+	if flag, ok := value.(bool); ok || value == nil {
+		return flag, nil
+	}
+	text, _ := Text(value)
+	switch strings.ToLower(text) {
+	case "true", "yes", "on", "1":
+		return true, nil
+	case "false", "no", "off", "0":
+		return false, nil
+	default:
+		return false, errkind.Invalid.Errorf("%q must be true or false", name)
+	}
+}
+
+// asList takes null for no items, and any other single value for one.
+func asList(value Value) []Value {
+	if list, ok := value.([]Value); ok || asData(value) == nil {
+		return list
+	}
+	return []Value{value}
+}

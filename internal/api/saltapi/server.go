@@ -1,0 +1,155 @@
+// Package saltapi serves Salt's REST API (rest_cherrypy) from the authority. It
+// answers for keys itself, and passes other calls to a stock salt-api.
+package saltapi
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/budget"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/events"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/link/listener"
+)
+
+const (
+	// maxBackground is how many wheel_async calls run at once. The next one waits.
+	maxBackground = 16
+	// maxAuthorizing is how many calls are checked against the rules at once. A check may
+	// compile its target and list the whole fleet, which takes megabytes.
+	maxAuthorizing = 4
+)
+
+// Server is the salt-api of one authority.
+type Server struct {
+	authority *authority.Authority
+	authFile  string
+	hub       *events.Hub
+	handler   http.Handler
+	// settings is replaced whole, so that a request sees one version of the auth file.
+	settings atomic.Pointer[settings]
+	reloaded chan struct{}
+	review   sessionReview
+
+	sessionPool, anonymousPool *budget.Pool
+	authorizing                *semaphore.Weighted
+
+	background errgroup.Group
+
+	started          time.Time
+	requests, active atomic.Int64
+}
+
+// New reads the auth file, and adds the findings of its upstream to the authority's.
+func New(a *authority.Authority, authFile string) (*Server, error) {
+	s := &Server{authority: a, authFile: authFile, hub: events.NewHub(a, a.Logger()), reloaded: make(chan struct{}, 1), started: time.Now()}
+	s.handler = http.HandlerFunc(s.handle)
+	s.sessionPool, s.anonymousPool = budget.NewPool(sessionMemory, sessionMemory), budget.NewPool(anonymousMemory, addressMemory)
+	s.authorizing = semaphore.NewWeighted(maxAuthorizing)
+	s.background.SetLimit(maxBackground)
+	if err := s.load(); err != nil {
+		return nil, err
+	}
+	a.AddFindings(s.findings)
+	return s, nil
+}
+
+func (s *Server) findings() []*pb.HealthFinding {
+	if up := s.settings.Load().upstream; up != nil {
+		return up.Findings()
+	}
+	return nil
+}
+
+func (s *Server) load() error {
+	loaded, err := loadSettings(s.authFile, s.authority.Logger())
+	if err != nil {
+		return err
+	}
+	if earlier := s.settings.Load(); earlier != nil {
+		loaded.backends.KeepFailuresOf(earlier.backends)
+	}
+	s.settings.Store(loaded)
+	ctx, cancel := context.WithTimeout(context.Background(), reviewTimeout)
+	defer cancel()
+	_ = s.reviewSessions(ctx) // If it fails, watchSessions says so and tries again.
+	return nil
+}
+
+// Reload reads the auth file again, and applies it to open sessions and streams
+// too. If it fails, what was read before stays in force.
+func (s *Server) Reload() error {
+	if err := s.load(); err != nil {
+		return err
+	}
+	s.hub.Recheck()
+	notify.Wake(s.reloaded)
+	return nil
+}
+
+// Serve answers on l, under TLS, until ctx ends and the calls under way are done.
+func (s *Server) Serve(ctx context.Context, l net.Listener) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return s.hub.Run(ctx) })
+	group.Go(func() error {
+		s.watchSessions(ctx)
+		return nil
+	})
+	group.Go(func() error {
+		s.followUpstream(ctx)
+		return nil
+	})
+	group.Go(func() error {
+		return listener.ServeHTTPS(ctx, l, withoutClientCertificates(s.authority.TLSConfig()), s.handler, s.authority.Logger())
+	})
+	err := group.Wait()
+	_ = s.background.Wait() // Their failures went into their events.
+	return err
+}
+
+// followUpstream probes whichever upstream the auth file names at the time, and relays its events.
+func (s *Server) followUpstream(ctx context.Context) {
+	for ctx.Err() == nil {
+		current, cancel := context.WithCancel(ctx)
+		go func() {
+			defer cancel()
+			select {
+			case <-s.reloaded:
+			case <-current.Done():
+			}
+		}()
+		if up := s.settings.Load().upstream; up != nil {
+			var probes sync.WaitGroup
+			probes.Go(func() { up.Watch(current, upstream.ProbeEvery) })
+			up.Events(current, s.hub.Relay)
+			probes.Wait()
+		}
+		<-current.Done()
+	}
+}
+
+// withoutClientCertificates keeps browsers from asking their user for a certificate that would mean nothing here.
+func withoutClientCertificates(config *tls.Config) *tls.Config {
+	current := config.GetConfigForClient
+	config.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+		shared, err := current(hello)
+		if err != nil {
+			return nil, err
+		}
+		own := shared.Clone()
+		own.ClientAuth = tls.NoClientCert
+		return own, nil
+	}
+	return config
+}

@@ -1,0 +1,167 @@
+// Package upstream passes checked calls to stock salt-api servers under a service
+// account, reads their event buses, and probes them. It never sends a job that may have run again.
+package upstream
+
+import (
+	"cmp"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/url"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+)
+
+const (
+	defaultWait    = 5 * time.Minute
+	maxWait        = 24 * time.Hour
+	connectTimeout = 10 * time.Second
+	// replyTimeout is for requests that do not wait for a job.
+	replyTimeout = time.Minute
+	// avoidFor is how long a server that failed is tried last.
+	avoidFor    = 30 * time.Second
+	maxFileSize = 1 << 20
+)
+
+// Config is the upstream section of the auth file.
+type Config struct {
+	// URLs are tried in order.
+	URLs []string `yaml:"urls"`
+	// CAFile verifies the servers. Without it the system's roots do.
+	CAFile       string `yaml:"ca_file"`
+	Eauth        string `yaml:"eauth"`
+	Username     string `yaml:"username"`
+	PasswordFile string `yaml:"password_file"`
+	// Timeout is how many seconds a synchronous call is waited for, unless it asks for longer.
+	Timeout float64 `yaml:"timeout"`
+}
+
+// Client is safe for concurrent use.
+type Client struct {
+	servers []*server
+	wait    time.Duration
+	log     *slog.Logger
+	// mark tells the hooks that this client sent from the others on a bus.
+	mark    string
+	unnamed unnamedJobs
+}
+
+// New checks the configuration and its files, without contacting any server.
+func New(config Config, baseDir string, logger *slog.Logger) (*Client, error) {
+	c, err := newClient(config, baseDir, cmp.Or(logger, slog.New(slog.DiscardHandler)))
+	if err != nil {
+		return nil, errkind.Invalid.Errorf("upstream: %w", err)
+	}
+	return c, nil
+}
+
+func newClient(config Config, baseDir string, logger *slog.Logger) (*Client, error) {
+	switch {
+	case len(config.URLs) == 0:
+		return nil, errors.New("urls is empty; list each master's salt-api, such as https://master1:8000")
+	case config.Eauth == "" || config.Username == "" || config.PasswordFile == "":
+		return nil, errors.New("the service account needs eauth, username and password_file")
+	case !(config.Timeout >= 0 && config.Timeout <= maxWait.Seconds()):
+		return nil, fmt.Errorf("timeout is %v; give seconds, at most %.0f", config.Timeout, maxWait.Seconds())
+	}
+	service := account{config.Eauth, config.Username, resolve(baseDir, config.PasswordFile)}
+	if _, err := service.password(); err != nil {
+		return nil, err
+	}
+	transport, err := newTransport(resolve(baseDir, config.CAFile))
+	if err != nil {
+		return nil, err
+	}
+	c := &Client{wait: cmp.Or(seconds(config.Timeout), defaultWait), log: logger, mark: rand.Text()}
+	for i, text := range config.URLs {
+		u, err := url.Parse(text)
+		if err != nil || u.Scheme != "https" || u.Hostname() == "" || u.User != nil || strings.ContainsAny(text, "?#") {
+			// The text is not quoted, since it may hold a password.
+			return nil, fmt.Errorf("entry %d of urls must read https://HOST[:PORT][/PATH], without credentials or a query", i+1)
+		}
+		s := &server{url: strings.TrimRight(u.String(), "/"), transport: transport, account: service, loginTurn: make(chan struct{}, 1)}
+		s.finding.Store(untriedCheck.Foundf(s.url, "the salt-api has not answered its first probe yet"))
+		c.servers = append(c.servers, s)
+	}
+	return c, nil
+}
+
+// newTransport uses no proxy, and a new HTTP/1 connection for each request: net/http
+// resends requests by itself only over HTTP/2 or after reusing a connection.
+func newTransport(caFile string) (*http.Transport, error) {
+	config := &tls.Config{MinVersion: tls.VersionTLS12}
+	if caFile != "" {
+		text, err := textfile.Read(caFile, maxFileSize)
+		if err != nil {
+			return nil, fmt.Errorf("ca_file: %w", err)
+		}
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(text) {
+			return nil, fmt.Errorf("ca_file %s holds no PEM certificate; name the one that issued the salt-api's ssl_crt", caFile)
+		}
+	}
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	return &http.Transport{
+		DialContext: (&net.Dialer{Timeout: connectTimeout}).DialContext, TLSHandshakeTimeout: connectTimeout,
+		TLSClientConfig: config, Protocols: &protocols, DisableKeepAlives: true, MaxResponseHeaderBytes: 64 << 10,
+	}, nil
+}
+
+func resolve(baseDir, path string) string {
+	if path == "" || filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(baseDir, path)
+}
+
+func seconds(count float64) time.Duration {
+	return time.Duration(min(count, maxWait.Seconds()) * float64(time.Second))
+}
+
+// notSentError marks a failure after which a call has provably not been taken.
+type notSentError struct{ error }
+
+func (e notSentError) Unwrap() error { return e.error }
+
+func notSent(err error) bool {
+	_, ok := errors.AsType[notSentError](err)
+	return ok
+}
+
+// inOrder returns the servers as configured, but those that have just failed last.
+func (c *Client) inOrder() []*server {
+	var good, avoided []*server
+	for _, s := range c.servers {
+		if s.avoided() {
+			avoided = append(avoided, s)
+		} else {
+			good = append(good, s)
+		}
+	}
+	return slices.Concat(good, avoided)
+}
+
+// onFirst tries servers in turn, for as long as the call has provably not been sent.
+func (c *Client) onFirst(servers []*server, try func(*server) error) error {
+	var causes []string
+	for _, s := range servers {
+		err := try(s)
+		if !notSent(err) {
+			return err
+		}
+		c.log.Warn("a salt-api upstream cannot be used", "error", err)
+		causes = append(causes, err.Error())
+	}
+	return errkind.Unavailable.Errorf("no upstream salt-api took the call, so nothing ran: %s", strings.Join(causes, "; "))
+}

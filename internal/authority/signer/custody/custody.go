@@ -1,0 +1,235 @@
+// Package custody alone knows how an authority's signing keys are stored.
+//
+// Each key has a file in the keys directory, which holds the key, the key under
+// a passphrase, or the name of an object in a PKCS#11 token. That directory
+// describes itself, so a copy of its files is a backup of all that can have one.
+package custody
+
+import (
+	"cmp"
+	"context"
+	"crypto"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+)
+
+const (
+	// tokenFile holds the URI of the token, if keys are made in one.
+	tokenFile = "token"
+	// checkName is a key that signs nothing. It exists if there is a passphrase,
+	// so that a wrong one is noticed before any key is written under it.
+	checkName   = "passphrase-check"
+	keySuffix   = ".pem"
+	maxFileSize = 64 << 10
+)
+
+// Keys are the signing keys of a data directory. They are safe for concurrent use.
+type Keys struct {
+	dir        datadir.Dir
+	token      *token
+	passphrase string
+	// opened maps a file's text to its key, since decrypting is slow by design.
+	opened sync.Map
+}
+
+// Create begins the keys of a locked directory that has no CA: in the token and
+// under the passphrase, if secrets have them. Keys that are there, most likely
+// from an attempt that was cut short, are set aside.
+func Create(ctx context.Context, dir datadir.Dir, secrets *Secrets) (_ *Keys, err error) {
+	secrets = orNone(secrets)
+	k := &Keys{dir: dir}
+	if k.passphrase, err = newPassphrase(secrets.Passphrase); err != nil {
+		return nil, err
+	}
+	if secrets.Token != nil {
+		if k.token, err = openToken(ctx, secrets.Token, secrets); err != nil {
+			return nil, err
+		}
+	}
+	if err := k.lay(); err != nil {
+		return nil, errors.Join(err, k.Close())
+	}
+	return k, nil
+}
+
+func (k *Keys) lay() error {
+	for _, path := range []string{k.dir.SigningKeys(), k.dir.RootKey()} {
+		if _, err := durable.SetAside(path, k.dir.SetAside()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	if err := durable.MkdirAll(k.dir.SigningKeys(), 0o700, nil); err != nil {
+		return err
+	}
+	if k.token != nil {
+		if err := durable.WriteFile(tokenPath(k.dir), []byte(k.token.uri.String()+"\n"), 0o600); err != nil {
+			return err
+		}
+	}
+	if k.passphrase == "" {
+		return nil
+	}
+	check, err := ca.ECP256.Generate()
+	if err != nil {
+		return err
+	}
+	return k.Save(checkName, check)
+}
+
+// Open unlocks the keys of a locked directory, and asks for no secret that they do not need.
+func Open(ctx context.Context, dir datadir.Dir, secrets *Secrets) (*Keys, error) {
+	if err := finishChange(dir); err != nil {
+		return nil, err
+	}
+	return OpenShared(ctx, dir, secrets)
+}
+
+// OpenShared is Open for reading beside a running authority, which holds the lock.
+func OpenShared(ctx context.Context, dir datadir.Dir, secrets *Secrets) (_ *Keys, err error) {
+	secrets = orNone(secrets)
+	k := &Keys{dir: dir}
+	if err := k.unlockFiles(secrets); err != nil {
+		return nil, err
+	}
+	if secrets.Token != nil && !InToken(dir) {
+		return nil, fmt.Errorf("the keys of %s are files, and cannot move into a token; leave out --kms, or make a new CA with it", string(dir))
+	}
+	if InToken(dir) {
+		if k.token, err = openOwnToken(ctx, dir, secrets); err != nil {
+			return nil, err
+		}
+	}
+	return k, nil
+}
+
+func (k *Keys) unlockFiles(secrets *Secrets) (err error) {
+	if !Encrypted(k.dir) {
+		return nil
+	}
+	given, err := secrets.passphrase()
+	if err == nil {
+		_, err = textfile.TrySecret(given, func(passphrase string) (crypto.Signer, error) {
+			k.passphrase = passphrase
+			return k.Load(checkName)
+		})
+	}
+	if errors.Is(err, keyfile.ErrPassphrase) {
+		err = keyfile.ErrPassphrase
+	}
+	if err != nil {
+		return fmt.Errorf("the keys in %s are encrypted: %w", k.dir.SigningKeys(), err)
+	}
+	return nil
+}
+
+func openOwnToken(ctx context.Context, dir datadir.Dir, secrets *Secrets) (*token, error) {
+	text, err := textfile.Read(tokenPath(dir), maxFileSize)
+	if errors.Is(err, fs.ErrNotExist) && secrets.Token != nil {
+		return openToken(ctx, secrets.Token, secrets)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("name the token with --kms: %w", err)
+	}
+	remembered, err := ParseTokenURI(string(text))
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", tokenPath(dir), err)
+	}
+	uri := *cmp.Or(secrets.Token, remembered)
+	uri.pinSource = remembered.pinSource
+	return openToken(ctx, &uri, secrets)
+}
+
+// Close ends the use of the token and its keys.
+func (k *Keys) Close() error {
+	if k.token == nil {
+		return nil
+	}
+	return k.token.close()
+}
+
+// InToken reports whether the directory's keys are made in a token.
+func InToken(dir datadir.Dir) bool { return durable.Exists(tokenPath(dir)) }
+
+// Encrypted reports whether the directory's key files have a passphrase.
+func Encrypted(dir datadir.Dir) bool { return Holds(dir, checkName) }
+
+// Holds reports whether a key was saved under this name.
+func Holds(dir datadir.Dir, name string) bool { return durable.Exists(Path(dir, name)) }
+
+// Path is the file of a key, for messages.
+func Path(dir datadir.Dir, name string) string {
+	return filepath.Join(dir.SigningKeys(), name+keySuffix)
+}
+
+func tokenPath(dir datadir.Dir) string { return filepath.Join(dir.SigningKeys(), tokenFile) }
+
+// Generate makes a key for Save, in the token if there is one. The label, a
+// word, tells the token's operator what it is for.
+func (k *Keys) Generate(keyType ca.KeyType, label string) (crypto.Signer, error) {
+	if k.token != nil {
+		return k.token.generate(keyType, label)
+	}
+	return keyType.Generate()
+}
+
+// Save makes a key durable under a name that is safe in a path.
+func (k *Keys) Save(name string, key crypto.Signer) error { return k.write(Path(k.dir, name), key) }
+
+func (k *Keys) write(path string, key crypto.Signer) error {
+	if held, ok := key.(*tokenKey); ok {
+		return durable.WriteFile(path, fmt.Appendf(nil, referenceFormat, held.object), 0o600)
+	}
+	text, err := keyfile.Encrypt(key, k.passphrase)
+	if err != nil {
+		return err
+	}
+	k.opened.Store(string(text), key)
+	return durable.WriteFile(path, text, 0o600)
+}
+
+// Load returns a saved key. If there is none, the error matches fs.ErrNotExist.
+func (k *Keys) Load(name string) (crypto.Signer, error) {
+	path := Path(k.dir, name)
+	text, err := textfile.Read(path, maxFileSize)
+	if err != nil {
+		return nil, err
+	}
+	return k.decode(path, text)
+}
+
+func (k *Keys) decode(path string, text []byte) (key crypto.Signer, err error) {
+	if key, ok := k.opened.Load(string(text)); ok {
+		return key.(crypto.Signer), nil
+	}
+	switch object := reference.Find(text); {
+	case object == nil:
+		key, err = keyfile.Decrypt(text, k.passphrase)
+	case k.token == nil:
+		err = fmt.Errorf("the key is in a token, but %s is missing; put the token's URI there", tokenPath(k.dir))
+	default:
+		key, err = k.token.find(string(object))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	k.opened.Store(string(text), key)
+	return key, nil
+}
+
+// Forget removes the file of a key. An object in the token stays.
+func (k *Keys) Forget(name string) error {
+	if err := os.Remove(Path(k.dir, name)); err != nil {
+		return err
+	}
+	return durable.SyncDir(k.dir.SigningKeys())
+}

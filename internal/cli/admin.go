@@ -1,0 +1,69 @@
+package cli
+
+import (
+	"context"
+	"time"
+
+	"github.com/urfave/cli/v2"
+	"google.golang.org/grpc"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/paging"
+)
+
+// asAdmin calls use with a connection to the authority that --dir leads to.
+// Check the usage first, so that a mistake is reported as one even in an outage.
+func asAdmin(c *cli.Context, use func(pb.AdminServiceClient) error) error {
+	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error { return use(pb.NewAdminServiceClient(conn)) })
+}
+
+func connectAsAdmin(c *cli.Context, use func(grpc.ClientConnInterface) error) error {
+	conn, err := client.Open(dataDir(c), pb.Role_ROLE_ADMIN, nil)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	// If the authority is unreachable, the command itself is about to say so.
+	if _, err := conn.RenewIfDue(c.Context, time.Now()); err != nil && errkind.Of(err) != errkind.Unavailable {
+		notef(c, "warning: this admin certificate is due for renewal, which failed: %v", err)
+	}
+	return use(conn)
+}
+
+// eachEntry visits the entries of a listing as they arrive.
+func eachEntry(ctx context.Context, admin pb.AdminServiceClient, request *pb.ListRequest, visit func(*pb.Entry) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := admin.List(ctx, request)
+	if err != nil {
+		return err
+	}
+	return paging.Each(stream, func(page *pb.ListResponse) error {
+		for _, entry := range page.GetEntries() {
+			if err := visit(entry); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func listEntries(ctx context.Context, admin pb.AdminServiceClient, request *pb.ListRequest) ([]*pb.Entry, error) {
+	var entries []*pb.Entry
+	err := eachEntry(ctx, admin, request, func(entry *pb.Entry) error {
+		entries = append(entries, entry)
+		return nil
+	})
+	return entries, err
+}
+
+func kindFlag() cli.Flag {
+	return cmdline.ChoiceFlag("kind", "", "only this `KIND`, where the default is both kinds of host", "puppet", "salt", "frontend", "admin")
+}
+
+func chosenKind(c *cli.Context) pb.Kind {
+	return enumOf[pb.Kind](pb.Kind_value, "KIND_", cmdline.Value[string](c, "kind"))
+}

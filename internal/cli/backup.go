@@ -1,0 +1,178 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+	"golang.org/x/term"
+	"google.golang.org/grpc"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/state/backup"
+)
+
+const backupPassphraseVariable = "FLEETPKI_BACKUP_PASSPHRASE" //nolint:gosec // Only its name.
+
+type backupJSON struct {
+	File            string `json:"file"`
+	Time            string `json:"time"`
+	Revision        uint64 `json:"revision"`
+	RootFingerprint string `json:"root_fingerprint"`
+	// Keys is "encrypted", "token" or "none".
+	Keys    string `json:"keys"`
+	RootKey bool   `json:"root_key"`
+}
+
+func backupCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "backup",
+		Usage:     "copy the running authority into one file",
+		ArgsUsage: "FILE",
+		Description: `The whole file is encrypted under a passphrase. Only a backup with --no-keys can do
+without one. Private keys never cross the network, so a backup with keys is made on
+the authority's machine. FILE may be an earlier backup, which is replaced once the
+new one is whole.
+
+Examples:
+  fleetpki backup /var/backups/fleetpki.backup --passphrase-file /root/backup.pass
+  fleetpki backup --no-keys hourly.backup --passphrase-file /root/backup.pass`,
+		Flags:  []cli.Flag{backupPassphraseFlag(), &cli.BoolFlag{Name: "no-keys", Usage: "leave the private keys out"}},
+		Action: takeBackup,
+	}
+}
+
+func backupPassphraseFlag() cli.Flag {
+	return &cli.StringFlag{Name: "passphrase-file", Usage: "the `FILE` with the backup's passphrase; or set " + backupPassphraseVariable}
+}
+
+// hasBackupPassphrase reports whether one was given without being asked for.
+func hasBackupPassphrase(c *cli.Context) bool {
+	return c.IsSet("passphrase-file") || secretVariable(backupPassphraseVariable) != ""
+}
+
+// backupPassphrase returns the one that was given, or else asks. otherwise ends the error if it cannot.
+func backupPassphrase(c *cli.Context, otherwise string) (passphrase string, asked bool, err error) {
+	switch passphrase = secretVariable(backupPassphraseVariable); {
+	case c.IsSet("passphrase-file"):
+		if passphrase, err = textfile.ReadSecret(c.String("passphrase-file")); err != nil {
+			err = fmt.Errorf("--passphrase-file: %w", err)
+		}
+		return passphrase, false, err
+	case passphrase != "":
+		return passphrase, false, nil
+	case !term.IsTerminal(int(os.Stdin.Fd())):
+		return "", false, cmdline.Usagef("a backup is encrypted; give the passphrase with --passphrase-file or %s%s", backupPassphraseVariable, otherwise)
+	}
+	passphrase, err = askSecret(c, "Backup passphrase")
+	return passphrase, true, err
+}
+
+func newBackupPassphrase(c *cli.Context) (string, error) {
+	passphrase, asked, err := backupPassphrase(c, ", or leave the keys out with --no-keys")
+	if err != nil {
+		return "", err
+	}
+	if asked {
+		again, err := askSecret(c, "The same again")
+		if err != nil {
+			return "", err
+		}
+		if again != passphrase || passphrase == "" {
+			return "", errors.New("the passphrases differ or are empty, so no backup was made")
+		}
+	}
+	if passphrase, err = textfile.NewSecret(passphrase); err != nil {
+		return "", fmt.Errorf("the backup's passphrase: %w", err)
+	}
+	return passphrase, nil
+}
+
+func takeBackup(c *cli.Context) (err error) {
+	path, dir := c.Args().First(), datadir.Dir(dataDir(c))
+	if c.NArg() != 1 || path == "" || path == "-" {
+		return cmdline.Usagef("backup takes the name of one file")
+	}
+	var options backup.Options
+	if !c.Bool("no-keys") || hasBackupPassphrase(c) {
+		if options.Passphrase, err = newBackupPassphrase(c); err != nil {
+			return err
+		}
+	}
+	if !c.Bool("no-keys") {
+		if _, err := os.Stat(dir.SigningKeys()); errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("%s holds no signing keys, and they never cross the network; run this on the authority's machine with its --dir, or pass --no-keys", string(dir))
+		}
+	}
+	// An interrupted backup must still remove its partial file.
+	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error {
+		var keys custody.Archive
+		options.Keys = func(header *pb.BackupHeader) (_ map[string][]byte, err error) {
+			if c.Bool("no-keys") {
+				return nil, nil
+			}
+			if keys, err = custody.ReadArchive(dir); err == nil {
+				err = keys.Check(header.GetIssuerIds(), header.GetIssuerKeys())
+			}
+			if err != nil {
+				return nil, fmt.Errorf("cannot back up the keys of %s: %w; mend that, or pass --no-keys", string(dir), err)
+			}
+			return keys, nil
+		}
+		header, err := backup.Take(ctx, pb.NewBackupServiceClient(conn), path, options)
+		if err != nil {
+			return err
+		}
+		noteKeys(c, keys)
+		return printBackup(c, "Wrote the backup "+display.Name(absolute(path))+".", header, keys)
+	})
+}
+
+// noteKeys says what is needed besides the backup.
+func noteKeys(c *cli.Context, keys custody.Archive) {
+	switch {
+	case len(keys) == 0:
+		notef(c, "note: this backup has no private keys. To serve from it you also need the keys directory of the authority's --dir.")
+		return
+	case keys.InToken():
+		notef(c, "note: the CA's keys stay in the PKCS#11 token, and this backup only names them. To serve from it you also need the token, or its vendor's backup, and the PIN.")
+	case keys.Encrypted():
+		notef(c, "note: the key files keep their own passphrase inside this backup. To serve from it you need that one too.")
+	}
+	if !keys.HasRoot() {
+		notef(c, "note: a root's key that is kept outside the data directory, or that this user cannot read, is not in this backup. Serving does not need it; keep a copy of its own.")
+	}
+}
+
+func printBackup(c *cli.Context, headline string, header *pb.BackupHeader, keys custody.Archive) error {
+	report := backupJSON{
+		File: absolute(c.Args().First()), Time: timeText(header.GetTime()), Revision: header.GetRevision(),
+		RootFingerprint: header.GetRootFingerprint(), Keys: "none", RootKey: keys.HasRoot(),
+	}
+	if keys.InToken() {
+		report.Keys = "token"
+	} else if len(keys) > 0 {
+		report.Keys = "encrypted"
+	}
+	if c.Bool("json") {
+		return printJSON(c, report)
+	}
+	facts := display.Table{Indent: "  "}
+	facts.Row("Taken", report.Time)
+	facts.Row("Revision", fmt.Sprint(report.Revision))
+	facts.Row("Root fingerprint", display.Name(report.RootFingerprint))
+	facts.Row("Keys", report.Keys)
+	printf(c, "%s\n%s", headline, &facts)
+	return nil
+}

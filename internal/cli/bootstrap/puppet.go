@@ -1,0 +1,205 @@
+package bootstrap
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/token"
+)
+
+// PuppetOptions describe an agent's request.
+type PuppetOptions struct {
+	Options
+	AltNames []string
+	// AttributesFile is the path of csr_attributes.yaml, or empty.
+	AttributesFile string
+}
+
+// agent is one Puppet enrolment.
+type agent struct {
+	*server
+	dir *ssldir
+	key crypto.Signer
+	// request is in PEM.
+	request []byte
+	// taken means that the server took request, and does not hold an earlier one.
+	taken bool
+}
+
+// Puppet gets the host a certificate, and fills its ssldir.
+func Puppet(ctx context.Context, o PuppetOptions) (Result, error) {
+	attributes, err := readAttributes(o.AttributesFile)
+	if err != nil {
+		return Result{}, err
+	}
+	// A token that was left there for a stock agent is proved like any other, and not sent.
+	if o.Token == nil && token.Within(attributes.password) {
+		secret, err := token.Parse(attributes.password)
+		if err != nil {
+			return Result{}, fmt.Errorf("%s: %w", o.AttributesFile, err)
+		}
+		o.Token = &secret
+	}
+	a := &agent{dir: &ssldir{files{options: o.Options}}}
+	if a.server, err = connect(ctx, o.Options, a.dir.heldCRLs()); err != nil {
+		return Result{}, err
+	}
+	if a.key, err = a.dir.prepare(a.trust); err != nil {
+		return Result{}, err
+	}
+	if err := a.makeRequest(o.AltNames, attributes); err != nil {
+		return Result{}, err
+	}
+	cert, err := a.enrol(ctx)
+	if err != nil {
+		return Result{}, err
+	}
+	if err := a.dir.finish(a.trust, cert, a.request); err != nil {
+		return Result{}, err
+	}
+	for _, name := range ca.SortAltNames(o.AltNames).Plain() {
+		if cert.VerifyHostname(name) != nil {
+			o.Notef("warning: the certificate was issued without the alt name %s; a token made with --replace and --alt-name gets a new one", name)
+		}
+	}
+	result := a.dir.result
+	result.Written = slices.DeleteFunc(result.Written, func(path string) bool { return path == a.dir.path(a.dir.requestFile()) })
+	result.Fingerprint = ca.Fingerprint(cert.Raw)
+	return result, nil
+}
+
+func (a *agent) makeRequest(altNames []string, attributes attributes) error {
+	if a.Token != nil {
+		publicKey, err := x509.MarshalPKIXPublicKey(a.key.Public())
+		if err != nil {
+			return err
+		}
+		attributes.password = token.EncodeProof(a.Token.Prove(token.PuppetClaim(a.Name, publicKey)))
+	}
+	der, err := newRequest(a.Name, altNames, attributes, a.key)
+	a.request = ca.EncodeRequest(der)
+	return err
+}
+
+// enrol returns a certificate that has passed check.
+func (a *agent) enrol(ctx context.Context) (*x509.Certificate, error) {
+	held, err := a.certificate(ctx)
+	if err != nil {
+		return nil, err
+	}
+	enrolled := held != nil && a.check(held) == nil
+	// A token may be there to replace the certificate.
+	if enrolled && a.Token == nil {
+		return held, nil
+	}
+	r, err := a.call(ctx, http.MethodPut, puppetCA+"certificate_request/"+a.Name, a.request)
+	switch {
+	case err != nil:
+		return nil, err
+	case r.status == http.StatusOK:
+		a.taken = true
+	case r.status != http.StatusBadRequest:
+		return nil, r.unexpected()
+	case strings.Contains(r.text(), errkind.RepeatWords):
+	case enrolled && strings.HasPrefix(r.text(), errkind.TokenWords+" "):
+		a.Notef("warning: the host keeps the certificate that it has, as %s", r.text())
+		return held, nil
+	default:
+		return nil, fmt.Errorf("the request was refused: %s", r.text())
+	}
+	cert, err := a.await(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// The chain and the CRLs may have moved on during the wait.
+	if err := a.fetchTrust(ctx, a.trust.orderedCRLs()); err != nil {
+		return nil, err
+	}
+	return cert, a.check(cert)
+}
+
+// certificate returns what the server has for the name, unchecked, or nil.
+func (a *agent) certificate(ctx context.Context) (*x509.Certificate, error) {
+	r, err := a.call(ctx, http.MethodGet, puppetCA+"certificate/"+a.Name, nil)
+	if err != nil || r.status == http.StatusNotFound {
+		return nil, err
+	}
+	if r.status != http.StatusOK {
+		return nil, r.unexpected()
+	}
+	certs, err := ca.ParseCertificates(r.body)
+	if err != nil {
+		return nil, fmt.Errorf("the certificate that %s serves cannot be read: %w", a.Server, err)
+	}
+	return certs[0], nil
+}
+
+func (a *agent) check(cert *x509.Certificate) error {
+	fix := fmt.Sprintf("use a token made with --replace, or have an admin run `fleetpki clean --kind puppet %s`", a.Name)
+	if cert.Subject.CommonName != a.Name || !ca.SameKey(cert.PublicKey, a.key.Public()) {
+		return fmt.Errorf("the certificate served for %s is for another key or name; if the host was rebuilt, %s", a.Name, fix)
+	}
+	if err := a.trust.verify(cert, x509.ExtKeyUsageClientAuth); err != nil {
+		return fmt.Errorf("the certificate served for %s %w; to get a new one, %s", a.Name, err, fix)
+	}
+	return nil
+}
+
+// await polls without sending the request again, which would undo a rejection.
+func (a *agent) await(ctx context.Context) (*x509.Certificate, error) {
+	for {
+		// In this order, a signature between the two calls does not look like a rejection.
+		waiting, err := a.call(ctx, http.MethodGet, puppetCA+"certificate_request/"+a.Name, nil)
+		if err != nil {
+			return nil, err
+		}
+		if waiting.status == http.StatusNotFound {
+			cert, err := a.certificate(ctx)
+			if cert == nil && err == nil {
+				err = fmt.Errorf("an admin rejected the request of %s; ask why, since running this again makes a new one", a.Name)
+			}
+			return cert, err
+		}
+		if waiting.status != http.StatusOK {
+			return nil, waiting.unexpected()
+		}
+		command, err := a.signCommand(waiting.body)
+		if err != nil {
+			return nil, err
+		}
+		if a.taken || !a.dir.exists(a.dir.requestFile()) {
+			if err := a.dir.put(a.dir.requestFile(), a.request); err != nil {
+				return nil, err
+			}
+		}
+		if err := a.wait(ctx, "an admin to run: "+command, 0); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// signCommand takes the fingerprint from the request that waits, which an earlier run or an agent may have sent.
+func (a *agent) signCommand(waiting []byte) (string, error) {
+	copies := [][]byte{a.dir.read(a.dir.requestFile()), a.request}
+	if a.taken {
+		copies = copies[1:]
+	}
+	request, signed, err := ca.ParseWaitingRequest(a.Name, waiting, copies...)
+	if err != nil || !signed || !ca.SameKey(request.PublicKey, a.key.Public()) {
+		return "", fmt.Errorf("the request that waits for %s cannot be shown to come from this host; "+
+			"have an admin run `fleetpki reject --kind puppet %[1]s`, then run this again", a.Name)
+	}
+	words := []string{"fleetpki", "sign", a.Name, "--fingerprint", ca.Fingerprint(request.DER)}
+	if len(request.AltNames.Besides(a.Name).Plain()) > 0 {
+		words = append(words, "--allow-alt-names")
+	}
+	return display.Shell(words...), nil
+}

@@ -1,0 +1,194 @@
+package bootstrap
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+)
+
+const (
+	puppetCA       = "/puppet-ca/v1/"
+	bundlePath     = puppetCA + "certificate/ca"
+	successionPath = puppetCA + "succession"
+	crlPath        = puppetCA + "certificate_revocation_list/ca"
+
+	maxReply = 1 << 20
+	maxCRLs  = 64 << 20
+
+	errInternalAlert = tls.AlertError(80)
+
+	// A call gets the time that is left, within these bounds.
+	shortestCall, longestCall = 10 * time.Second, time.Minute
+)
+
+// server is the authority or frontend that a host enrols through.
+type server struct {
+	Options
+	*waiter
+	trust *trust
+}
+
+type reply struct {
+	status     int
+	body       []byte
+	retryAfter time.Duration
+	peer       *x509.Certificate
+}
+
+// text is the server's explanation, fit for a terminal.
+func (r reply) text() string {
+	return display.Text(fmt.Sprintf("%.500s", strings.TrimSpace(string(r.body))))
+}
+
+func (r reply) unexpected() error {
+	return fmt.Errorf("the server answered %d %s: %s", r.status, http.StatusText(r.status), r.text())
+}
+
+// connect returns a server that is verified. known are the CRLs that the host has already.
+func connect(ctx context.Context, o Options, known []*x509.RevocationList) (*server, error) {
+	if o.Token != nil && o.Token.Root() != o.Root {
+		return nil, errors.New("the token is from another CA than --fingerprint names; give only the one that belongs to this fleet")
+	}
+	s := &server{Options: o, waiter: newWaiter(o)}
+	return s, s.fetchTrust(ctx, known)
+}
+
+// fetchTrust is the only exchange with an unverified peer, and says nothing about this host.
+func (s *server) fetchTrust(ctx context.Context, known []*x509.RevocationList) error {
+	distrust := func(err error) error { return fmt.Errorf("%s is not trusted: %w", s.Server, err) }
+	bundle, err := s.fetchPublic(ctx, bundlePath)
+	if err != nil {
+		return err
+	}
+	chain, err := ca.ParseChain(bundle.body)
+	if err != nil {
+		return distrust(fmt.Errorf("its CA bundle is unsound: %w", err))
+	}
+	issuers, err := s.fetchIssuers(ctx, chain)
+	if err != nil {
+		return err
+	}
+	if len(issuers) == 0 || len(issuers) == 1 && issuers[0] == chain.Root() && !ca.IssuedBy(bundle.peer, chain.Root()) {
+		return distrust(errNotPinned(chain, s.Root))
+	}
+	crls, err := s.fetchPublic(ctx, crlPath)
+	if err != nil {
+		return err
+	}
+	if s.trust, err = newTrust(chain, issuers, crls.body, known); err != nil {
+		return distrust(err)
+	}
+	if err := cmp.Or(s.verifyPeer(bundle.peer), s.verifyPeer(crls.peer)); err != nil {
+		return distrust(err)
+	}
+	return nil
+}
+
+// fetchIssuers returns the CAs of chain that the pin names, which after a rotation takes the succession to tell.
+func (s *server) fetchIssuers(ctx context.Context, chain *ca.Chain) ([]*x509.Certificate, error) {
+	if issuers := pinnedIssuers(chain, s.Root, nil); len(issuers) == len(chain.Certificates()) {
+		return issuers, nil
+	}
+	r, err := s.persist(ctx, http.MethodGet, successionPath, nil, nil)
+	// A CA that never rotated has none, and a server that withholds it gains nothing.
+	succession, _ := ca.ParseCertificates(r.body)
+	return pinnedIssuers(chain, s.Root, succession), err
+}
+
+func (s *server) fetchPublic(ctx context.Context, path string) (reply, error) {
+	r, err := s.persist(ctx, http.MethodGet, path, nil, nil)
+	if err == nil && r.status != http.StatusOK {
+		err = fmt.Errorf("%s serves no CA; give --server the Puppet port of the authority or a frontend (%w)", s.Server, r.unexpected())
+	}
+	return r, err
+}
+
+func (s *server) verifyPeer(cert *x509.Certificate) error {
+	return s.trust.verifyServer(cert, (&url.URL{Host: s.Server}).Hostname())
+}
+
+// call sends nothing until the peer of its own connection is verified.
+func (s *server) call(ctx context.Context, method, path string, body []byte) (reply, error) {
+	return s.persist(ctx, method, path, body, func(state tls.ConnectionState) error { return s.verifyPeer(state.PeerCertificates[0]) })
+}
+
+// persist repeats a request until the server is there and has room for it.
+func (s *server) persist(ctx context.Context, method, path string, body []byte, verify func(tls.ConnectionState) error) (reply, error) {
+	for {
+		r, err := s.exchange(ctx, method, path, body, verify)
+		switch {
+		case err != nil && !isPassing(err):
+			return r, fmt.Errorf("%s: %w", s.Server, err)
+		case err != nil:
+		case r.status == http.StatusTooManyRequests, http.StatusBadGateway <= r.status && r.status <= http.StatusGatewayTimeout:
+			err = r.unexpected()
+		default:
+			return r, nil
+		}
+		if err := s.wait(ctx, fmt.Sprintf("%s: %v", s.Server, err), r.retryAfter); err != nil {
+			return r, err
+		}
+	}
+}
+
+// isPassing picks out the faults of a network that is coming up, or a server that is restarting.
+func isPassing(err error) bool {
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		// A frontend that has yet to get its certificate sends this alert, whose type Go does not export.
+		starting := op.Op == "remote error" && op.Err.Error() == errInternalAlert.Error()
+		return starting || op.Op == "dial" || op.Op == "read" || op.Op == "write"
+	}
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, context.DeadlineExceeded)
+}
+
+func (s *server) exchange(ctx context.Context, method, path string, body []byte, verify func(tls.ConnectionState) error) (reply, error) {
+	ctx, cancel := context.WithTimeout(ctx, min(max(time.Until(s.deadline), shortestCall), longestCall))
+	defer cancel()
+	address := url.URL{Scheme: "https", Host: s.Server, Path: path}
+	request, err := http.NewRequestWithContext(ctx, method, address.String(), bytes.NewReader(body))
+	if err != nil {
+		return reply{}, err
+	}
+	mediaType := "application/json"
+	if strings.HasPrefix(path, puppetCA) {
+		mediaType = "text/plain"
+	}
+	request.Header.Set("Accept", mediaType)
+	request.Header.Set("Content-Type", mediaType)
+	// A bare transport follows no redirect.
+	transport := &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{
+		InsecureSkipVerify: true, //nolint:gosec // The pinned CA takes the place of the system's.
+		VerifyConnection:   verify,
+	}}
+	response, err := transport.RoundTrip(request)
+	if err != nil {
+		return reply{}, err
+	}
+	defer response.Body.Close()
+	limit := maxReply
+	if path == crlPath {
+		limit = maxCRLs
+	}
+	r := reply{status: response.StatusCode, peer: response.TLS.PeerCertificates[0]}
+	if seconds, err := strconv.ParseUint(response.Header.Get("Retry-After"), 10, 16); err == nil {
+		r.retryAfter = time.Duration(seconds) * time.Second
+	}
+	if r.body, err = io.ReadAll(io.LimitReader(response.Body, int64(limit)+1)); len(r.body) > limit {
+		err = fmt.Errorf("its reply is over the limit of %d MiB; check --server", limit>>20)
+	}
+	return r, err
+}

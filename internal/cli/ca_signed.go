@@ -1,0 +1,108 @@
+package cli
+
+import (
+	"bytes"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/outsideca"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+)
+
+// signingFlags choose between the root's key here, and a root that is elsewhere.
+func signingFlags(ttl string) []cli.Flag {
+	return append(rootKeyFlags(),
+		cmdline.Flag("ttl", ttl, "what is signed here lasts for `DURATION` from now", cmdline.ParseDuration),
+		&cli.StringFlag{Name: "csr", Usage: "only write a request to `FILE`, for a root that is elsewhere"},
+		&cli.StringSliceFlag{Name: "chain", Usage: "install the certificates in `FILE`, which that root signed"},
+		&cli.StringSliceFlag{Name: "crl", Usage: "with --chain, also install the CRLs in `FILE`"},
+	)
+}
+
+// readSigned checks the use of signingFlags, and returns nil without --chain.
+func readSigned(c *cli.Context) (signed *pb.Signed, err error) {
+	elsewhere := c.IsSet("csr") || c.IsSet("chain")
+	switch {
+	case c.IsSet("csr") && c.IsSet("chain"):
+		return nil, cmdline.Usagef("give --csr first, and --chain once the request is signed")
+	case c.IsSet("csr") && c.String("csr") == "", slices.Contains(c.StringSlice("chain"), ""):
+		return nil, cmdline.Usagef("--csr and --chain need the name of a file")
+	case elsewhere && (c.IsSet("root-key") || c.IsSet("ttl")):
+		return nil, cmdline.Usagef("with --csr or --chain nothing is signed here; leave out --root-key and --ttl")
+	case c.IsSet("crl") && !c.IsSet("chain"):
+		return nil, cmdline.Usagef("--crl goes with --chain; for CRLs alone, use `fleetpki ca crl FILE`")
+	case !c.IsSet("chain"):
+		return nil, nil
+	}
+	signed = &pb.Signed{}
+	certs, err := outsideca.ReadCertificates(c.StringSlice("chain"))
+	if err != nil {
+		return nil, err
+	}
+	signed.Certificates = rawCertificates(certs...)
+	signed.Crls, err = readCRLFiles(c.StringSlice("crl"))
+	return signed, err
+}
+
+func rawCertificates(certs ...*x509.Certificate) [][]byte {
+	return convert(certs, func(cert *x509.Certificate) []byte { return cert.Raw })
+}
+
+func readCRLFiles(paths []string) ([][]byte, error) {
+	crls, err := outsideca.ReadCRLs(paths)
+	return convert(crls, func(crl *x509.RevocationList) []byte { return crl.Raw }), err
+}
+
+// writeRequest replaces nothing but an earlier request.
+func writeRequest(c *cli.Context, request func() ([]byte, error), then ...string) error {
+	path := c.String("csr")
+	if held, err := outsideca.ReadFile(path); !errors.Is(err, os.ErrNotExist) &&
+		(err != nil || len(held) > 0 && !bytes.HasPrefix(held, []byte("-----BEGIN CERTIFICATE REQUEST")) || bytes.Count(held, []byte("-----BEGIN")) > 1) {
+		return fmt.Errorf("%s exists and is not a certificate request; give --csr a new file", path)
+	}
+	der, err := request()
+	if err != nil {
+		return err
+	}
+	if err := durable.WriteFile(path, ca.EncodeRequest(der), 0o644); err != nil {
+		return err
+	}
+	next := []string{
+		"Have the root sign it as a CA, with the subject and extensions that it asks for.",
+		"Then run: " + commandLine(c, append(then, "--chain", "FILE", "--crl", "FILE")...),
+	}
+	if c.Bool("json") {
+		return printJSON(c, struct {
+			CSR  string   `json:"csr"`
+			Next []string `json:"next"`
+		}{absolute(path), next})
+	}
+	printf(c, "Wrote a request to %s.\n", display.Name(path))
+	printCASection(c, "Next", [][]string{next[:1], next[1:]})
+	return nil
+}
+
+// signsAtAuthority reports whether the root issues leaves, so that the authority has its key.
+func signsAtAuthority(d *pb.CADescription) bool { return len(d.GetRootCrl()) == 0 }
+
+func openRoot(c *cli.Context, d *pb.CADescription) (*ca.Issuer, *ca.Chain, error) {
+	chain, err := ca.ParseChain(d.GetChain().GetBundle())
+	if err != nil {
+		return nil, nil, err
+	}
+	key, err := openRootKey(c)
+	if err != nil {
+		return nil, nil, fmt.Errorf("%w; if it cannot be brought here, use --csr", err)
+	}
+	root, err := ca.NewIssuer(chain.Root(), key)
+	return root, chain, err
+}

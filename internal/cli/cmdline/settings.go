@@ -1,0 +1,148 @@
+package cmdline
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+)
+
+const maxConfigSize = 1 << 20
+
+// setting is a flag's value from somewhere other than the command line.
+type setting struct {
+	origin string
+	values []string
+}
+
+// Configurable makes each flag of command also a FLEETPKI_* variable, and a key
+// in the YAML file of a new --config flag. A flag wins over a variable, and a
+// variable over the file.
+func Configurable(command *cli.Command) *cli.Command {
+	command.Flags = append(command.Flags, &cli.StringFlag{Name: "config", Usage: "read settings from this YAML `FILE`"})
+	command.Description += `
+
+Each flag is also a key in the file of --config (log-level: debug) and a variable
+(FLEETPKI_LOG_LEVEL=debug). A flag wins over a variable, and a variable over the file.`
+	command.Before = configure
+	return command
+}
+
+func variable(flag string) string {
+	return "FLEETPKI_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
+}
+
+// ConfigFile returns the file that a [Configurable] command reads, if any.
+func ConfigFile(c *cli.Context) string {
+	return cmp.Or(c.String("config"), os.Getenv(variable("config")))
+}
+
+func configure(c *cli.Context) error {
+	flags := slices.DeleteFunc(slices.Clone(c.Command.Flags), func(flag cli.Flag) bool { return flag.Names()[0] == "config" })
+	settings := map[string]setting{}
+	if path := ConfigFile(c); path != "" {
+		data, err := textfile.ReadUTF8(path, maxConfigSize)
+		if err != nil {
+			return err
+		}
+		if settings, err = parseConfig(path, data, flagNames(flags)); err != nil {
+			return err
+		}
+	}
+	for _, flag := range flags {
+		name := flag.Names()[0]
+		if value := strings.TrimSpace(os.Getenv(variable(name))); value != "" {
+			settings[name] = setting{variable(name), []string{value}}
+		}
+		if c.IsSet(name) {
+			continue
+		}
+		if err := settings[name].apply(c, flag); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s setting) apply(c *cli.Context, flag cli.Flag) error {
+	name := flag.Names()[0]
+	if len(s.values) > 1 && !repeats(flag) {
+		return Usagef("%s: %s takes one value, not a list", s.origin, name)
+	}
+	for _, value := range s.values {
+		if !takesValue(flag) {
+			switch canonical(value) {
+			case "true", "yes", "on", "1":
+				value = "true"
+			case "false", "no", "off", "0":
+				value = "false"
+			default:
+				return Usagef("%s: invalid value %q for %s: use true or false", s.origin, value, name)
+			}
+		}
+		if err := c.Set(name, value); err != nil {
+			return Usagef("%s: invalid value %q for %s: %w", s.origin, value, name, err)
+		}
+	}
+	return nil
+}
+
+func parseConfig(path string, data []byte, known []string) (map[string]setting, error) {
+	settings := map[string]setting{}
+	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
+		var document yaml.Node
+		err := decoder.Decode(&document)
+		if errors.Is(err, io.EOF) {
+			return settings, nil
+		}
+		if err != nil {
+			return nil, Usagef(`%s: %w; write one "key: value" a line, indent with spaces, and quote a value that starts with [ or *`, path, err)
+		}
+		top := document.Content[0]
+		if top.Kind != yaml.MappingNode && top.Tag != "!!null" {
+			return nil, Usagef(`%s holds no settings; write one "key: value" a line`, path)
+		}
+		for pair := range slices.Chunk(top.Content, 2) {
+			origin, name := fmt.Sprintf("%s:%d", path, pair[0].Line), canonical(pair[0].Value)
+			if !slices.Contains(known, name) {
+				return nil, Usagef("%s: unknown key %q%s", origin, pair[0].Value, KeyHint(name, known))
+			}
+			if earlier, ok := settings[name]; ok {
+				return nil, Usagef("%s: %s is also set at %s; keep one", origin, name, earlier.origin)
+			}
+			values, ok := scalars(pair[1])
+			if !ok {
+				return nil, Usagef("%s: %s takes plain values, not nested keys or lists", origin, name)
+			}
+			settings[name] = setting{origin, values}
+		}
+	}
+}
+
+// scalars returns the text of a value or a flat list. An empty value sets nothing.
+func scalars(node *yaml.Node) (values []string, ok bool) {
+	node = cmp.Or(node.Alias, node)
+	items := []*yaml.Node{node}
+	if node.Kind == yaml.SequenceNode {
+		items = node.Content
+	}
+	for _, item := range items {
+		item = cmp.Or(item.Alias, item)
+		if item.Kind != yaml.ScalarNode {
+			return nil, false
+		}
+		if value := strings.TrimSpace(item.Value); value != "" && item.Tag != "!!null" {
+			values = append(values, value)
+		}
+	}
+	return values, true
+}

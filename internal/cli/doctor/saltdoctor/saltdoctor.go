@@ -1,0 +1,140 @@
+// Package saltdoctor finds out why a Salt minion cannot sign in to a master.
+//
+// A sign-in can leave a file on the master, so it comes last: after the
+// minion's files and a probe have shown no fault, and only with the minion's
+// own id and key.
+package saltdoctor
+
+import (
+	"context"
+	"crypto"
+	"crypto/rsa"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fleetpki/fleetpki/internal/cli/doctor"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
+	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// Options name a minion and its master.
+type Options struct {
+	// Master is HOST:PORT.
+	Master     string
+	PKIDir, ID string
+	// Config is nil if the minion's settings have to be inferred.
+	Config *saltconfig.Minion
+	// ConfigError says why, if the minion has settings that could not be read.
+	ConfigError error
+	// Workers is the master's worker_threads. Each gets a probe.
+	Workers int
+	// Timeout limits each request.
+	Timeout time.Duration
+	// Authority is nil without an admin's credentials.
+	Authority Authority
+}
+
+// Authority is a fleetpki authority, as an admin sees it.
+type Authority interface {
+	// Claims returns the keys that it holds under exactly this id.
+	Claims(ctx context.Context, id string) ([]Claim, error)
+	// Command returns a fleetpki command line that reaches it.
+	Command(words ...string) string
+}
+
+// Claim is one key under a minion's id.
+type Claim struct {
+	// State is pending, accepted, rejected or denied.
+	State                 string
+	Identity, Fingerprint string
+}
+
+// exam is one run, and what it has learnt so far.
+type exam struct {
+	Options
+	settings saltconfig.Minion
+	master   saltwire.Master
+	private  *rsa.PrivateKey
+	public   keystore.Key
+	// otherMaster means that the master does not hold the cached key.
+	otherMaster bool
+	findings    []doctor.Finding
+}
+
+// Diagnose returns a finding for each check that applies, which is unknown if it could not be made.
+// A check that depends on a failed or an unknown one is left out. It fails only if ctx ends.
+func Diagnose(ctx context.Context, options Options) ([]doctor.Finding, error) {
+	e := &exam{Options: options, settings: *saltconfig.DefaultMinion(options.PKIDir)}
+	if e.Config != nil {
+		e.settings = *e.Config
+	}
+	e.master = saltwire.Master{Address: e.Master, Hash: e.settings.Hash, Timeout: e.Timeout}
+
+	e.checkID()
+	if e.checkMinionKey() {
+		e.checkSigningKey()
+		e.checkCachedKey()
+	}
+	e.probe(ctx)
+	if e.sound() {
+		e.signIn(ctx)
+	}
+	if e.sound() {
+		e.pass("summary", `the keys and the master are sound. If the minion still logs "invalid RSA public key" or `+
+			`"The master failed to decrypt the random minion token", the fault is in the minion's crypto library, `+
+			`and new keys will not help: see what "salt-call --versions-report" lists, and upgrade it or Salt`)
+	}
+	return e.findings, ctx.Err()
+}
+
+func (e *exam) sound() bool {
+	return !slices.ContainsFunc(e.findings, func(f doctor.Finding) bool { return !f.OK })
+}
+
+// add takes the fix line by line. Text from the network belongs in the cause alone.
+func (e *exam) add(level doctor.Level, check, cause string, fix ...string) {
+	ok := level == doctor.LevelOK || level == doctor.LevelWarning
+	e.findings = append(e.findings, doctor.Finding{Check: check, OK: ok, Level: level, Cause: cause, Fix: strings.Join(fix, "\n")})
+}
+
+func (e *exam) pass(check, seen string) { e.add(doctor.LevelOK, check, seen) }
+
+func (e *exam) fail(check, cause string, fix ...string) {
+	e.add(doctor.LevelFault, check, cause, fix...)
+}
+
+func (e *exam) unknown(check, cause string, fix ...string) {
+	e.add(doctor.LevelUnknown, check, cause, fix...)
+}
+
+// failWith takes an error that ends in its advice.
+func (e *exam) failWith(check string, err error) {
+	cause, fix := err.Error(), "read the master's log"
+	if i := strings.LastIndex(cause, "; "); i >= 0 {
+		cause, fix = cause[:i], cause[i+2:]
+	}
+	e.fail(check, cause, fix)
+}
+
+func (e *exam) path(name string) string {
+	if filepath.IsAbs(name) {
+		return name
+	}
+	return filepath.Join(e.PKIDir, name)
+}
+
+// algorithm spells a hash as signing_algorithm does.
+func algorithm(hash crypto.Hash) string {
+	return fmt.Sprintf("PKCS1v15-%s", strings.ReplaceAll(hash.String(), "-", ""))
+}
+
+func otherHash(hash crypto.Hash) crypto.Hash {
+	if hash == crypto.SHA1 {
+		return crypto.SHA224
+	}
+	return crypto.SHA1
+}

@@ -1,0 +1,100 @@
+package cli
+
+import (
+	"os"
+	"os/signal"
+	"strconv"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+)
+
+const overtakenWarning = "warning: the authority changed during the export, which may lack those changes; export again once nothing enrols"
+
+type puppetExportJSON struct {
+	Dir string `json:"dir"`
+	hostCountsJSON
+	Serials   int  `json:"serials"`
+	LeftOut   int  `json:"requests_left_out"`
+	Overtaken bool `json:"changed_meanwhile"`
+}
+
+func exportCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "export",
+		Usage: "write the Puppet CA or the Salt keys back in the form that they came from",
+		Description: `Examples:
+  fleetpki export puppet ./cadir
+  fleetpki export salt ./pki`,
+		Subcommands: []*cli.Command{exportPuppetCommand(), exportSaltCommand()},
+	}
+}
+
+func exportPuppetCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "puppet",
+		Usage:     "write a CA directory that Puppet Server starts on and signs from",
+		ArgsUsage: "DIR",
+		Description: `DIR must be new or empty. It gets the CA's signing key, which never crosses the
+network, so run this on the authority's machine while the authority runs.
+
+Examples:
+  fleetpki export puppet /etc/puppetlabs/puppetserver/ca.new`,
+		Flags:  []cli.Flag{passphraseFlag()},
+		Action: exportPuppet,
+	}
+}
+
+func exportPuppet(c *cli.Context) error {
+	if c.NArg() != 1 || c.Args().First() == "" {
+		return cmdline.Usagef("export puppet takes one directory, which must be new or empty")
+	}
+	if err := authority.CheckKeyIsLocal(dataDir(c)); err != nil {
+		return err
+	}
+	secrets, err := keySecrets(c)
+	if err != nil {
+		return err
+	}
+	// An interrupted export must still remove its copy of the key.
+	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	return asAdmin(c, func(admin pb.AdminServiceClient) error {
+		bar := newProgressBar(c.App.ErrWriter)
+		result, err := authority.ExportPuppet(ctx, admin, authority.PuppetExportOptions{
+			Dir: dataDir(c), Secrets: secrets, Destination: c.Args().First(), Progress: bar.update,
+		})
+		bar.clear()
+		if err != nil {
+			return err
+		}
+		return printPuppetExport(c, puppetExportJSON{
+			Dir: absolute(c.Args().First()), hostCountsJSON: hostCountsJSON{result.Signed, result.Revoked, result.Requested},
+			Serials: result.Serials, LeftOut: result.LeftOut, Overtaken: result.Overtaken,
+		})
+	})
+}
+
+func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
+	if report.Overtaken {
+		notef(c, overtakenWarning)
+	}
+	if report.LeftOut > 0 {
+		notef(c, "note: left out %s, since a challengePassword is never stored. A stock agent sends its request again by itself.", plural(report.LeftOut, "waiting request"))
+	}
+	notef(c, "note: the certificates of admins and frontends stay valid under Puppet Server. Those of full admins, the data directory's too, have pp_cli_auth.")
+	if c.Bool("json") {
+		return printJSON(c, report)
+	}
+	facts := display.Table{Indent: "  "}
+	facts.Row("Hosts", report.text())
+	facts.Row("Serials", strconv.Itoa(report.Serials))
+	printf(c, "Exported the CA, with its signing key unencrypted, to %s.\n%s\n", display.Name(report.Dir), &facts)
+	printf(c, "Next, stop the authority, and make this Puppet Server's cadir:\n  %s\n", display.Shell("chown", "-R", "puppet:puppet", report.Dir))
+	return nil
+}

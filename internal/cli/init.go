@@ -1,0 +1,198 @@
+package cli
+
+import (
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/state/postgres"
+)
+
+type initJSON struct {
+	Dir             string   `json:"dir"`
+	Bundle          string   `json:"bundle"`
+	RootFingerprint string   `json:"root_fingerprint"`
+	RootKeyFile     string   `json:"root_key_file,omitempty"`
+	Names           []string `json:"names"`
+	// Token is the URI of the token that holds the keys.
+	Token          string    `json:"token,omitempty"`
+	OutsideCRLsEnd time.Time `json:"outside_crls_end,omitzero"`
+}
+
+type requestJSON struct {
+	Dir         string `json:"dir"`
+	Request     string `json:"request"`
+	Fingerprint string `json:"fingerprint"`
+}
+
+func initCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "init",
+		Usage: "create a CA and the first admin certificate",
+		Description: `Makes a root and an intermediate CA in the data directory, and never replaces one.
+Under an outside root it takes two steps: --csr, and then --chain with --crl.
+
+Examples:
+  fleetpki init --name puppet --name ca.example.com
+  fleetpki init --dir ./trial --key-type ec-p256
+  fleetpki init --root-key /media/safe/root-key.pem --ask-key-passphrase
+  fleetpki init --kms 'pkcs11:token=fleet?module-path=/usr/lib/hsm.so&pin-source=/etc/fleetpki/pin'
+  fleetpki init --store 'postgres://fleetpki@db.example.com/fleetpki?sslmode=verify-full'
+  fleetpki init --csr fleet.csr
+  fleetpki init --chain fleet.crt --chain root.crt --crl root.crl`,
+		Flags: append(initFlags(),
+			&cli.StringFlag{Name: "csr", Usage: "make only a key, and write to `FILE` a request for an outside CA to sign"},
+			&cli.StringSliceFlag{Name: "chain", Usage: "a `FILE` with the certificate signed from that request, or the CAs above it"},
+			&cli.StringSliceFlag{Name: "crl", Usage: "a `FILE` with current CRLs of the outside CAs"},
+		),
+		Action: runInit,
+	}
+}
+
+func initFlags() []cli.Flag {
+	return []cli.Flag{
+		&cli.StringSliceFlag{Name: "name", Usage: "another `HOST` name or address that clients reach the authority by"},
+		cmdline.Flag("key-type", string(ca.DefaultKeyType), "the key `TYPE` of a new CA: ec-p256, ec-p384, rsa-2048, rsa-3072, rsa-4096", ca.ParseKeyType),
+		&cli.BoolFlag{Name: "single-root", Usage: "give a new CA no intermediate, for agents before Puppet 6"},
+		&cli.StringFlag{Name: "root-key", Usage: "write the key of a new root to this new `FILE`, outside the data directory"},
+		storeFlag(), kmsFlag(), passphraseFlag(), askPassphraseFlag(),
+	}
+}
+
+func runInit(c *cli.Context) error {
+	secrets, err := keySecrets(c)
+	if err != nil {
+		return err
+	}
+	if c.IsSet("csr") {
+		return requestCA(c, secrets)
+	}
+	database, err := storeLocation(c)
+	if err != nil {
+		return err
+	}
+	created, err := createCA(c, secrets, database)
+	if err != nil {
+		return err
+	}
+	if c.Bool("json") {
+		return printJSON(c, created)
+	}
+	printCreated(c, created)
+	printf(c, "Next, start the authority:\n  %s\n", startLine(c))
+	return nil
+}
+
+func initOptions(c *cli.Context, secrets *custody.Secrets) (opts authority.InitOptions, err error) {
+	if err := checkInitFlags(c); err != nil {
+		return opts, err
+	}
+	opts = authority.InitOptions{Dir: dataDir(c), Names: cmdline.List(c, "name"), SingleRoot: c.Bool("single-root"), Secrets: secrets}
+	if c.IsSet("key-type") {
+		opts.KeyType = cmdline.Value[ca.KeyType](c, "key-type")
+	}
+	if opts.RootKeyFile, err = rootKeyPath(c); err != nil {
+		return opts, err
+	}
+	return opts, choosePassphraseIfAsked(c, secrets)
+}
+
+func checkInitFlags(c *cli.Context) error {
+	var shapes []string
+	if c.Bool("single-root") {
+		shapes = append(shapes, "--single-root")
+	}
+	for _, name := range []string{"root-key", "csr", "chain"} {
+		if c.IsSet(name) {
+			shapes = append(shapes, "--"+name)
+		}
+	}
+	if len(shapes) > 1 {
+		return cmdline.Usagef("%s and %s do not go together; give one of them", shapes[0], shapes[1])
+	}
+	if c.IsSet("csr") && c.IsSet("store") {
+		return cmdline.Usagef("--csr makes no store yet; give --store later, with --chain")
+	}
+	if c.IsSet("chain") != c.IsSet("crl") {
+		return cmdline.Usagef("--chain and --crl go together, since agents need a CRL for every CA")
+	}
+	return nil
+}
+
+func requestCA(c *cli.Context, secrets *custody.Secrets) error {
+	opts, err := initOptions(c, secrets)
+	if err != nil {
+		return err
+	}
+	fingerprint, err := authority.RequestCA(c.Context, opts, c.String("csr"))
+	if err != nil {
+		return err
+	}
+	warnIfPassphraseIsIdle(c, secrets)
+	request := requestJSON{absolute(opts.Dir), absolute(c.String("csr")), fingerprint}
+	if c.Bool("json") {
+		return printJSON(c, request)
+	}
+	printf(c, "Wrote a request to %s. There is no CA yet.\n  Fingerprint  %s\n\n", display.Name(request.Request), fingerprint)
+	printf(c, "Next, have the outside CA sign it as a CA, and bring back the chain and the CRLs:\n  %s\n", commandLine(c, "init", "--chain", "FILE", "--crl", "FILE"))
+	return nil
+}
+
+func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.Location) (initJSON, error) {
+	opts, err := initOptions(c, secrets)
+	if err != nil {
+		return initJSON{}, err
+	}
+	var result authority.InitResult
+	if c.IsSet("chain") {
+		err = adoptInto(c, database, func() (err error) {
+			result, err = authority.InitFromChain(c.Context, opts, c.StringSlice("chain"), c.StringSlice("crl"))
+			return err
+		})
+	} else {
+		opts.Store = database
+		result, err = authority.Init(c.Context, opts)
+	}
+	if err != nil {
+		return initJSON{}, err
+	}
+	warnIfPassphraseIsIdle(c, secrets)
+	dir := absolute(dataDir(c))
+	created := initJSON{
+		Dir: dir, Bundle: datadir.Dir(dir).Bundle(), RootFingerprint: result.RootFingerprint, Names: orEmpty(result.Names), OutsideCRLsEnd: result.OutsideCRLsEnd,
+	}
+	if secrets.Token != nil {
+		created.Token = secrets.Token.String()
+	}
+	if result.RootKeyFile != "" {
+		created.RootKeyFile = absolute(result.RootKeyFile)
+	}
+	return created, nil
+}
+
+func printCreated(c *cli.Context, created initJSON) {
+	facts := display.Table{Indent: "  "}
+	facts.Row("Root fingerprint", created.RootFingerprint)
+	facts.Row("CA bundle", created.Bundle)
+	facts.Row("Authority's names", display.Names(created.Names))
+	if created.Token != "" {
+		facts.Row("Token", created.Token)
+	}
+	switch {
+	case created.RootKeyFile == "":
+	case created.Token != "" && !c.IsSet("root-key"):
+		facts.Row("Root key", "in the token (serving does not need it)")
+	default:
+		facts.Row("Root key", created.RootKeyFile+" (serving does not need it; keep it offline)")
+	}
+	if !created.OutsideCRLsEnd.IsZero() {
+		facts.Row("Outside CRLs end", created.OutsideCRLsEnd.Format(time.DateOnly)+" (agents stop then, unless they have newer ones)")
+	}
+	printf(c, "Created a CA in %s.\n%s\n", display.Name(created.Dir), &facts)
+}

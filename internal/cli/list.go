@@ -1,0 +1,181 @@
+package cli
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/urfave/cli/v2"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+)
+
+// alignedRows is how many rows of a table are aligned, and so held in memory, together.
+const alignedRows = 2_000
+
+var waitingStates = []pb.State{pb.State_STATE_REQUESTED, pb.State_STATE_PENDING, pb.State_STATE_DENIED}
+
+func listCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "list",
+		Usage:     "list what waits for a decision, or any requests, certificates and keys",
+		ArgsUsage: "[GLOB]",
+		Description: `Puppet's states are requested, signed and revoked. Salt's are pending, accepted,
+rejected and denied. By default, those that wait are listed: requested, pending
+and denied.
+
+Examples:
+  fleetpki list
+  fleetpki list 'web*' --all --kind salt
+  fleetpki list --expiring 30d --json`,
+		Flags: []cli.Flag{
+			&cli.BoolFlag{Name: "all", Usage: "list every state"},
+			&cli.StringSliceFlag{Name: "state", Usage: "list this `STATE`"},
+			cmdline.Flag("expiring", "", "list unrevoked certificates that end within `DURATION`", cmdline.ParseDuration),
+			kindFlag(),
+		},
+		Action: func(c *cli.Context) error {
+			request, err := listRequest(c)
+			if err != nil {
+				return err
+			}
+			return asAdmin(c, func(admin pb.AdminServiceClient) error {
+				if c.Bool("json") {
+					return streamJSON(c, admin, request)
+				}
+				return listTable(c, admin, request)
+			})
+		},
+	}
+}
+
+func listRequest(c *cli.Context) (*pb.ListRequest, error) {
+	if c.NArg() > 1 {
+		return nil, cmdline.Usagef("list takes one pattern; quote it, as in 'web*', so that the shell leaves it alone")
+	}
+	request := &pb.ListRequest{Pattern: c.Args().First(), Kind: chosenKind(c)}
+	for _, text := range cmdline.List(c, "state") {
+		state, err := cmdline.Choose(text, "requested", "signed", "revoked", "pending", "accepted", "rejected", "denied")
+		if err != nil {
+			return nil, cmdline.Usagef("invalid value %q for --state: %w", text, err)
+		}
+		request.States = append(request.States, enumOf[pb.State](pb.State_value, "STATE_", state))
+	}
+	if c.IsSet("expiring") {
+		request.ExpiresBefore = timestamppb.New(time.Now().Add(cmdline.Value[time.Duration](c, "expiring")))
+	}
+	if listsWaiting(c) {
+		request.States = waitingStates
+	}
+	return request, nil
+}
+
+// listsWaiting is false for frontends and admins, which never wait.
+func listsWaiting(c *cli.Context) bool {
+	kind := chosenKind(c)
+	return !c.Bool("all") && !c.IsSet("state") && !c.IsSet("expiring") && kind != pb.Kind_KIND_FRONTEND && kind != pb.Kind_KIND_ADMIN
+}
+
+// streamJSON leaves the array open after a failure, so that no reader can take
+// part of a listing for the whole.
+func streamJSON(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequest) error {
+	out := bufio.NewWriterSize(c.App.Writer, 64<<10)
+	before, end := "[\n", "[]\n"
+	err := eachEntry(c.Context, admin, request, func(entry *pb.Entry) error {
+		row, err := encodeJSON(newEntryJSON(entry))
+		if err != nil {
+			return err
+		}
+		_, err = fmt.Fprintf(out, "%s%s", before, row)
+		before, end = ",\n", "\n]\n"
+		return err
+	})
+	if err == nil {
+		_, err = out.WriteString(end)
+	}
+	return cmp.Or(err, out.Flush())
+}
+
+func listTable(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequest) error {
+	var table display.Table
+	table.Row("NAME", "KIND", "STATE", "SINCE", "EXPIRES", "FINGERPRINT", "NOTE")
+	rows, contested := 0, map[string]bool{}
+	err := eachEntry(c.Context, admin, request, func(e *pb.Entry) error {
+		if e.GetConflict() {
+			contested[e.GetName()] = true
+		}
+		table.Row(display.Name(e.GetName()), display.Word(e.GetKind()), display.Word(e.GetState()),
+			dateCell(e.GetSince()), dateCell(e.GetNotAfter()), nameCell(e.GetFingerprint()), remark(e))
+		if rows++; rows%alignedRows == 0 {
+			printf(c, "%s", &table)
+			table = display.Table{}
+		}
+		return nil
+	})
+	switch {
+	case err != nil:
+		return err
+	case rows == 0 && listsWaiting(c):
+		notef(c, "Nothing waits for a decision. Add --all to list every state.")
+		return nil
+	case rows == 0:
+		notef(c, "Nothing matches.")
+		return nil
+	}
+	printf(c, "%s", &table)
+	for _, id := range slices.Sorted(maps.Keys(contested)) {
+		if err := printRivals(c, admin, id); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func dateCell(t *timestamppb.Timestamp) string {
+	if t == nil {
+		return "-"
+	}
+	return t.AsTime().Format(time.DateOnly)
+}
+
+// remark holds what an operator should know before deciding on an entry.
+func remark(e *pb.Entry) string {
+	var warning, spelling, extensions, serial string
+	if e.GetConflict() {
+		warning = "conflict"
+	}
+	if display.Foreign(e.GetName()) {
+		spelling = fmt.Sprintf("not ASCII: %+q", e.GetName())
+	}
+	if e.GetState() == pb.State_STATE_REQUESTED {
+		extensions = extensionList(e.GetExtensions())
+	}
+	if e.GetSerialOnly() {
+		serial = labelled("serial", e.GetSerial())
+	}
+	return clauses(warning, spelling, labelled("alt names", e.GetAltNames()...), extensions, labelled("seen by", e.GetSeenBy()...), serial, e.GetNote())
+}
+
+// printRivals asks again, because the listing's filter may have left out the
+// key that holds the id.
+func printRivals(c *cli.Context, admin pb.AdminServiceClient, id string) error {
+	keys := display.Table{Indent: "  "}
+	err := eachEntry(c.Context, admin, &pb.ListRequest{Pattern: id, Kind: pb.Kind_KIND_SALT}, func(e *pb.Entry) error {
+		if e.GetName() == id {
+			keys.Row(display.Word(e.GetState()), e.GetFingerprint(), cmp.Or(labelled("seen by", e.GetSeenBy()...), "seen by no frontend"))
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	printf(c, "\nRival keys claim %s:\n%s", display.Name(id), &keys)
+	adviseOnConflict(c, id)
+	return nil
+}

@@ -1,0 +1,99 @@
+package cli
+
+import (
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/version"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+)
+
+const referencePreface = "<!-- Generated from the code by `make generate`. Do not edit. -->\n# Reference\n\n" +
+	"Every command and flag. `fleetpki COMMAND --help` and the man pages add examples.\n" +
+	"Where a table has keys, they go into the YAML file of `--config`. A flag wins over\n" +
+	"a variable, and a variable over the file.\n\n"
+
+var environment = []cmdline.Variable{
+	{Name: "FLEETPKI_DIR", Meaning: "as --dir. Without either, a user who cannot read the directory under /var/lib gets one of that name in their own configuration directory, such as ~/.config"},
+	{Name: storeVariable, Meaning: "as --store"},
+	{Name: "PGPASSWORD", Meaning: "the password of that database"},
+	{Name: kmsVariable, Meaning: "as --kms"},
+	{Name: custody.PINVariable, Meaning: "the PIN of that token"},
+	{Name: passphraseFileVariable, Meaning: "as --key-passphrase-file"},
+	{Name: custody.PassphraseVariable, Meaning: "the passphrase of the key files"},
+	{Name: backupPassphraseVariable, Meaning: "the passphrase of a backup"},
+}
+
+func manualCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "manual",
+		Usage:     "write the reference, man pages and completions, for a package",
+		ArgsUsage: "DIR",
+		Hidden:    true,
+		Description: `Examples:
+  fleetpki manual bin/manual`,
+		Action: writeManual,
+	}
+}
+
+func writeManual(c *cli.Context) error {
+	if c.NArg() != 1 || c.Args().First() == "" {
+		return cmdline.Usagef("manual takes the name of one directory")
+	}
+	files, err := manualFiles()
+	if err != nil {
+		return err
+	}
+	for name, text := range files {
+		path := filepath.Join(c.Args().First(), name)
+		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil { //nolint:gosec // Documentation is for everyone.
+			return err
+		}
+		if err := os.WriteFile(path, []byte(text), 0o644); err != nil { //nolint:gosec // As above.
+			return err
+		}
+	}
+	if c.Bool("json") {
+		return printJSON(c, slices.Sorted(maps.Keys(files)))
+	}
+	return nil
+}
+
+func manualFiles() (map[string]string, error) {
+	root := rootCommand()
+	showSystemDirs(root)
+	files := map[string]string{"reference.md": referencePreface + cmdline.Reference(root, environment)}
+	for name, page := range cmdline.ManPages(root, environment, version.String()) {
+		files["man1/"+name] = page
+	}
+	scripts, err := completionScripts.ReadDir("completions")
+	if err != nil {
+		return nil, err
+	}
+	for _, script := range scripts {
+		name := "completions/" + script.Name()
+		text, err := completionScripts.ReadFile(name)
+		if err != nil {
+			return nil, err
+		}
+		files[name] = string(text)
+	}
+	return files, nil
+}
+
+// showSystemDirs keeps the home directory of whoever builds the manual out of it.
+func showSystemDirs(command *cli.Command) {
+	for _, child := range command.Subcommands {
+		showSystemDirs(child)
+	}
+	for _, flag := range command.Flags {
+		if dir, ok := flag.(*cli.StringFlag); ok && dir.Name == "dir" {
+			dir.DefaultText = "/var/lib/" + filepath.Base(defaultDir(command))
+		}
+	}
+}

@@ -1,0 +1,85 @@
+package cli
+
+import (
+	"errors"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+type masterJSON struct {
+	Frontend    string `json:"frontend"`
+	Fingerprint string `json:"fingerprint"`
+	Signed      bool   `json:"signed"`
+	Since       string `json:"since"`
+}
+
+type signingKeyJSON struct {
+	PublicKey   string `json:"public_key"`
+	Fingerprint string `json:"fingerprint"`
+}
+
+func masterCommand() *cli.Command {
+	const description = `Each frontend registers the key of the Salt master beside it. The key is signed
+if the frontend's token was made with --salt-master.
+
+Examples:
+  fleetpki master list
+  fleetpki master signing-key > master_sign.pub`
+	return &cli.Command{
+		Name:        "master",
+		Usage:       "show the keys of the Salt masters, and the key that signs them",
+		Description: description,
+		Subcommands: []*cli.Command{
+			{Name: "list", Usage: "list the keys of the Salt masters", Description: description, Action: withMasters(printMasters)},
+			{Name: "signing-key", Usage: "print master_sign.pub, for minions", Description: description, Action: withMasters(printSigningKey)},
+		},
+	}
+}
+
+func withMasters(show func(*cli.Context, *pb.ListMastersResponse) error) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		return asAdmin(c, func(admin pb.AdminServiceClient) error {
+			reply, err := admin.ListMasters(c.Context, &pb.ListMastersRequest{})
+			if err != nil {
+				return err
+			}
+			return show(c, reply)
+		})
+	}
+}
+
+func printMasters(c *cli.Context, reply *pb.ListMastersResponse) error {
+	masters := convert(reply.GetMasters(), func(m *pb.Master) masterJSON {
+		return masterJSON{m.GetFrontend(), keystore.Fingerprint(m.GetText()), m.GetSignatureSha1() != "", timeText(m.GetSince())}
+	})
+	if c.Bool("json") {
+		return printJSON(c, masters)
+	}
+	if len(masters) == 0 {
+		notef(c, "No frontend has registered a Salt master. Start one with --salt-config.")
+		return nil
+	}
+	var table display.Table
+	table.Row("FRONTEND", "SIGNED", "SINCE", "FINGERPRINT")
+	for _, m := range masters {
+		table.Row(display.Name(m.Frontend), yesNo(m.Signed), m.Since, m.Fingerprint)
+	}
+	printf(c, "%s", &table)
+	return nil
+}
+
+func printSigningKey(c *cli.Context, reply *pb.ListMastersResponse) error {
+	text := reply.GetSigning().GetPublicKey()
+	if text == "" {
+		return errors.New("there is no master_sign key yet; `fleetpki token create --role frontend --salt-master` makes one, and `fleetpki import salt` adopts yours")
+	}
+	if c.Bool("json") {
+		return printJSON(c, signingKeyJSON{text, keystore.Fingerprint(text)})
+	}
+	printf(c, "%s", text)
+	return nil
+}

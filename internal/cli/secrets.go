@@ -1,0 +1,122 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+	"golang.org/x/term"
+
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+)
+
+const (
+	kmsVariable            = "FLEETPKI_KMS"
+	passphraseFileVariable = "FLEETPKI_KEY_PASSPHRASE_FILE" //nolint:gosec // Only its name.
+)
+
+// kmsFlag is plain text, since the error for a parsed flag would quote a PIN.
+func kmsFlag() cli.Flag {
+	return &cli.StringFlag{Name: "kms", Usage: "the PKCS#11 `URI` of the token that holds the keys; its PIN is in the file of pin-source, or in " + custody.PINVariable}
+}
+
+func passphraseFlag() cli.Flag {
+	return &cli.StringFlag{Name: "key-passphrase-file", Usage: "the `FILE` with the passphrase of the key files; or set " + custody.PassphraseVariable}
+}
+
+func askPassphraseFlag() cli.Flag {
+	return &cli.BoolFlag{Name: "ask-key-passphrase", Usage: "encrypt the key files of a new CA, and ask for a passphrase unless one was given"}
+}
+
+// keySecrets gathers what unlocks the authority's keys.
+func keySecrets(c *cli.Context) (_ *custody.Secrets, err error) {
+	secrets := &custody.Secrets{PIN: secretVariable(custody.PINVariable), Passphrase: secretVariable(custody.PassphraseVariable)}
+	if uri := cmp.Or(c.String("kms"), os.Getenv(kmsVariable)); uri != "" {
+		if secrets.Token, err = custody.ParseTokenURI(uri); err != nil {
+			return nil, cmdline.Usagef("--kms: %w", err)
+		}
+		if secrets.Token.HoldsPIN() && strings.Contains(strings.Join(os.Args, " "), uri) {
+			notef(c, "warning: a pin-value in --kms shows in `ps` while the command starts, and is not remembered; use pin-source=FILE or %s", custody.PINVariable)
+		}
+	}
+	if path := cmp.Or(c.String("key-passphrase-file"), os.Getenv(passphraseFileVariable)); path != "" {
+		if secrets.Passphrase, err = textfile.ReadSecret(path); err != nil {
+			return nil, fmt.Errorf("--key-passphrase-file: %w", err)
+		}
+	}
+	if term.IsTerminal(int(os.Stdin.Fd())) {
+		secrets.Ask = func(prompt string) (string, error) { return askSecret(c, prompt) }
+	}
+	return secrets, nil
+}
+
+// secretVariable drops the line ending that a secret from a file brings along.
+func secretVariable(name string) string { return strings.TrimRight(os.Getenv(name), "\r\n") }
+
+// hideSecretsFromChildren is for a server, which may run a policy program.
+func hideSecretsFromChildren() error {
+	return errors.Join(os.Unsetenv(custody.PassphraseVariable), os.Unsetenv(custody.PINVariable), os.Unsetenv(kmsVariable))
+}
+
+// choosePassphraseIfAsked comes before new keys are made.
+func choosePassphraseIfAsked(c *cli.Context, secrets *custody.Secrets) (err error) {
+	if c.Bool("ask-key-passphrase") && secrets.Passphrase == "" {
+		secrets.Passphrase, err = askNewPassphrase(c, "--key-passphrase-file")
+	}
+	return err
+}
+
+func warnIfPassphraseIsIdle(c *cli.Context, secrets *custody.Secrets) {
+	if secrets.Passphrase != "" && !custody.Encrypted(datadir.Dir(dataDir(c))) {
+		notef(c, "warning: a passphrase was given, but the keys are not encrypted; stop the authority and run `%s`", commandLine(c, "passphrase"))
+	}
+}
+
+func askNewPassphrase(c *cli.Context, instead string) (string, error) {
+	if !term.IsTerminal(int(os.Stdin.Fd())) {
+		return "", cmdline.Usagef("there is no terminal to ask for a new passphrase on; give %s", instead)
+	}
+	passphrase, err := askSecret(c, "New key passphrase")
+	if err != nil {
+		return "", err
+	}
+	again, err := askSecret(c, "The same again")
+	if err == nil && (again != passphrase || passphrase == "") {
+		err = errors.New("the passphrases differ or are empty, so nothing was changed")
+	}
+	return passphrase, err
+}
+
+// askSecret gives the terminal its echo back even if it is interrupted.
+func askSecret(c *cli.Context, prompt string) (string, error) {
+	fd := int(os.Stdin.Fd())
+	state, err := term.GetState(fd)
+	if err != nil {
+		return "", err
+	}
+	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	fmt.Fprintf(c.App.ErrWriter, "%s: ", prompt)
+	defer fmt.Fprintln(c.App.ErrWriter)
+	var secret []byte
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		secret, err = term.ReadPassword(fd)
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return string(secret), err
+	case <-ctx.Done():
+		return "", errors.Join(errors.New("interrupted"), term.Restore(fd, state))
+	}
+}

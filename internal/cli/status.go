@@ -1,0 +1,233 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+)
+
+type statusJSON struct {
+	Version         string               `json:"version"`
+	Time            string               `json:"time"`
+	Revision        uint64               `json:"revision"`
+	RootFingerprint string               `json:"root_fingerprint"`
+	Issuers         []issuerJSON         `json:"issuers"`
+	Counts          []countJSON          `json:"counts"`
+	Frontends       []frontendStatusJSON `json:"frontends"`
+	Warnings        []string             `json:"warnings"`
+	Findings        []healthFindingJSON  `json:"findings"`
+}
+
+type healthFindingJSON struct {
+	Code    string `json:"code"`
+	Subject string `json:"subject"`
+	Level   string `json:"level"`
+	Cause   string `json:"cause"`
+	Fix     string `json:"fix"`
+}
+
+type saltMasterJSON struct {
+	ID      string `json:"id"`
+	Alive   bool   `json:"alive"`
+	Version string `json:"version,omitempty"`
+	// Signing is null if it is not known.
+	Signing      *bool  `json:"signing"`
+	LastRotation string `json:"last_rotation,omitempty"`
+}
+
+type issuerJSON struct {
+	ID            string `json:"id"`
+	Subject       string `json:"subject"`
+	KeyType       string `json:"key_type"`
+	Root          bool   `json:"root"`
+	Active        bool   `json:"active"`
+	NotAfter      string `json:"not_after"`
+	CRLNumber     string `json:"crl_number"`
+	CRLNextUpdate string `json:"crl_next_update"`
+	Revoked       uint32 `json:"revoked"`
+}
+
+type countJSON struct {
+	Kind  string `json:"kind"`
+	State string `json:"state"`
+	Names uint64 `json:"names"`
+}
+
+type frontendStatusJSON struct {
+	Name      string   `json:"name"`
+	Connected bool     `json:"connected"`
+	Lag       uint64   `json:"lag"`
+	LastSeen  string   `json:"last_seen,omitempty"`
+	Source    string   `json:"source,omitempty"`
+	Version   string   `json:"version,omitempty"`
+	Problems  []string `json:"problems"`
+	// SaltMaster is absent if there is none, and while the frontend is away.
+	SaltMaster *saltMasterJSON `json:"salt_master,omitempty"`
+}
+
+func statusCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "status",
+		Usage: "describe the authority, its CAs, its frontends and their masters, and list the findings",
+		Description: `A frontend's lag is the number of changes that it has yet to enforce. With a
+frontend's --dir it asks that frontend, and needs no authority. It exits 0 whatever
+the findings are; "fleetpki doctor" turns them into an exit status.
+
+Examples:
+  fleetpki status
+  fleetpki status --json | jq '.frontends[] | select(.lag > 0)'`,
+		Action: func(c *cli.Context) error {
+			if dir, ok := frontendDir(c); ok {
+				return printOwnStatus(c, dir)
+			}
+			return asAdmin(c, func(admin pb.AdminServiceClient) error {
+				status, err := admin.Status(c.Context, &pb.StatusRequest{})
+				if err != nil {
+					return err
+				}
+				if c.Bool("json") {
+					return printJSON(c, newStatusJSON(status))
+				}
+				printStatus(c, newStatusJSON(status))
+				return nil
+			})
+		},
+	}
+}
+
+func newStatusJSON(s *pb.StatusResponse) statusJSON {
+	return statusJSON{
+		Version:         s.GetVersion(),
+		Time:            timeText(s.GetTime()),
+		Revision:        s.GetRevision(),
+		RootFingerprint: s.GetRootFingerprint(),
+		Issuers: convert(s.GetIssuers(), func(i *pb.IssuerStatus) issuerJSON {
+			return issuerJSON{
+				ID: i.GetId(), Subject: i.GetSubject(), KeyType: i.GetKeyType(), Root: i.GetRoot(), Active: i.GetActive(),
+				NotAfter: timeText(i.GetNotAfter()), CRLNumber: i.GetCrlNumber(), CRLNextUpdate: timeText(i.GetCrlNextUpdate()),
+				Revoked: i.GetRevoked(),
+			}
+		}),
+		Counts: convert(s.GetCounts(), func(n *pb.Count) countJSON {
+			return countJSON{display.Word(n.GetKind()), display.Word(n.GetState()), n.GetNames()}
+		}),
+		Frontends: convert(s.GetFrontends(), newFrontendStatusJSON),
+		Warnings:  convert(s.GetWarnings(), warningText),
+		Findings:  convert(finding.Of(s), newHealthFindingJSON),
+	}
+}
+
+func newFrontendStatusJSON(f *pb.FrontendStatus) frontendStatusJSON {
+	status := frontendStatusJSON{
+		Name: f.GetName(), Connected: f.GetConnected(), Lag: f.GetLag(), LastSeen: timeText(f.GetLastSeen()),
+		Source: f.GetSource(), Version: f.GetReport().GetVersion(), Problems: convert(f.GetReport().GetProblems(), (*pb.Problem).GetText),
+	}
+	if f.GetConnected() {
+		status.SaltMaster = newSaltMasterJSON(f.GetReport().GetSaltMaster())
+	}
+	return status
+}
+
+func newSaltMasterJSON(m *pb.SaltMasterStatus) *saltMasterJSON {
+	if m == nil {
+		return nil
+	}
+	return &saltMasterJSON{ID: m.GetId(), Alive: m.GetAlive(), Version: m.GetVersion(), Signing: m.Signing, LastRotation: timeText(m.GetLastRotation())}
+}
+
+func newHealthFindingJSON(f *pb.HealthFinding) healthFindingJSON {
+	return healthFindingJSON{f.GetCode(), f.GetSubject(), display.Word(f.GetLevel()), f.GetCause(), f.GetFix()}
+}
+
+func warningText(w *pb.Warning) string { return clauses(w.GetCause(), w.GetFix()) }
+
+func printStatus(c *cli.Context, s statusJSON) {
+	facts := display.Table{Indent: "  "}
+	facts.Row("Version", s.Version)
+	facts.Row("Time", s.Time)
+	facts.Row("Revision", strconv.FormatUint(s.Revision, 10))
+	facts.Row("Root fingerprint", s.RootFingerprint)
+	byKind := map[string][]string{}
+	for _, n := range s.Counts {
+		byKind[n.Kind] = append(byKind[n.Kind], fmt.Sprintf("%d %s", n.Names, n.State))
+	}
+	for _, title := range []string{"Puppet", "Salt"} {
+		if counts := byKind[strings.ToLower(title)]; len(counts) > 0 {
+			facts.Row(title, strings.Join(counts, ", "))
+		}
+	}
+	printf(c, "Authority\n%s", &facts)
+	printIssuers(c, s.Issuers)
+	printFrontends(c, s.Frontends)
+	printSaltMasters(c, s.Frontends)
+	printHealthFindings(c, s.Findings)
+}
+
+func printHealthFindings(c *cli.Context, findings []healthFindingJSON) {
+	table := display.Table{Indent: "  "}
+	for _, f := range findings {
+		table.Row(f.Level, f.Code, display.Name(f.Subject)+": "+clauses(f.Cause, f.Fix))
+	}
+	if len(findings) > 0 {
+		printf(c, "\nFindings\n%s", &table)
+	}
+}
+
+func printSaltMasters(c *cli.Context, frontends []frontendStatusJSON) {
+	frontends = slices.DeleteFunc(slices.Clone(frontends), func(f frontendStatusJSON) bool { return f.SaltMaster == nil })
+	if len(frontends) == 0 {
+		return
+	}
+	table := display.Table{Indent: "  "}
+	table.Row("FRONTEND", "ID", "ALIVE", "VERSION", "SIGNING", "LAST ROTATION")
+	for _, f := range frontends {
+		m, signing := f.SaltMaster, "unknown"
+		if m.Signing != nil {
+			signing = yesNo(*m.Signing)
+		}
+		table.Row(display.Name(f.Name), nameCell(m.ID), yesNo(m.Alive), cmp.Or(m.Version, "unknown"), signing, nameCell(m.LastRotation))
+	}
+	printf(c, "\nSalt masters\n%s", &table)
+}
+
+func printIssuers(c *cli.Context, issuers []issuerJSON) {
+	table := display.Table{Indent: "  "}
+	table.Row("SUBJECT", "ROLE", "SIGNS", "KEY", "EXPIRES", "REVOKED", "CRL EXPIRES")
+	for _, i := range issuers {
+		role := "intermediate"
+		if i.Root {
+			role = "root"
+		}
+		table.Row(i.Subject, role, yesNo(i.Active), i.KeyType, i.NotAfter, fmt.Sprint(i.Revoked), i.CRLNextUpdate)
+	}
+	printf(c, "\nIssuers\n%s", &table)
+}
+
+func printFrontends(c *cli.Context, frontends []frontendStatusJSON) {
+	if len(frontends) == 0 {
+		printf(c, "\nFrontends\n  none\n")
+		return
+	}
+	table := display.Table{Indent: "  "}
+	table.Row("NAME", "CONNECTED", "LAG", "LAST SEEN", "ADDRESS", "VERSION")
+	for _, f := range frontends {
+		table.Row(display.Name(f.Name), yesNo(f.Connected), strconv.FormatUint(f.Lag, 10),
+			nameCell(f.LastSeen), nameCell(f.Source), nameCell(f.Version))
+	}
+	printf(c, "\nFrontends\n%s", &table)
+}
+
+func yesNo(yes bool) string {
+	if yes {
+		return "yes"
+	}
+	return "no"
+}

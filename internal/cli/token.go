@@ -1,0 +1,141 @@
+package cli
+
+import (
+	"errors"
+	"os"
+	"strconv"
+	"time"
+
+	"github.com/urfave/cli/v2"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+)
+
+type tokenJSON struct {
+	Token   string `json:"token"`
+	ID      string `json:"id"`
+	Role    string `json:"role"`
+	Name    string `json:"name"`
+	Expires string `json:"expires"`
+	Uses    uint32 `json:"uses"`
+	Warning string `json:"warning,omitempty"`
+}
+
+// tokenUses are the commands that spend a token. Only an agent's have a kind.
+var tokenUses = []struct {
+	role    pb.Role
+	kind    pb.Kind
+	command string
+}{
+	{role: pb.Role_ROLE_AGENT, kind: pb.Kind_KIND_PUPPET, command: "bootstrap puppet --server HOST:PORT --ssldir DIR --name NAME"},
+	{role: pb.Role_ROLE_AGENT, kind: pb.Kind_KIND_SALT, command: "bootstrap salt --server HOST:PORT --pki-dir DIR --name ID"},
+	{role: pb.Role_ROLE_FRONTEND, command: "frontend --authority HOST:PORT"},
+	{role: pb.Role_ROLE_ADMIN, command: "login --authority HOST:PORT"},
+}
+
+func tokenCommand() *cli.Command {
+	const description = `A token admits a host, a frontend or an admin, and tells it which CA to trust. It
+is a secret, and is printed once and alone, so that it can be redirected to a file.
+One use of an agent's token admits one name, to both Puppet and Salt unless --kind
+limits it to one.
+
+Examples:
+  (umask 077; fleetpki token create --role agent --name web1.example.com > token)
+  fleetpki token create --role agent --name 'web*.example.com' --uses 50 --ttl 1d
+  fleetpki token create --role agent --name db1.example.com --kind puppet --replace
+  (umask 077; fleetpki token create --role frontend --name master1.example.com --alt-name puppet > token)
+  fleetpki token create --role admin --name alice --pattern '*.web.example.com' --ttl 1d`
+	return &cli.Command{
+		Name:        "token",
+		Usage:       "make, list and revoke tokens for hosts, frontends and admins",
+		Description: description,
+		Subcommands: []*cli.Command{{
+			Name:        "create",
+			Usage:       "make a token and print it",
+			Description: description,
+			Flags: []cli.Flag{
+				cmdline.ChoiceFlag("role", "", "the holder's `ROLE`", "agent", "frontend", "admin"),
+				&cli.StringFlag{Name: "name", Usage: "the holder's `NAME`; for an agent it may be a glob, and for a frontend it is what agents dial"},
+				cmdline.ChoiceFlag("kind", "", "limit an agent's token to one `KIND`", "puppet", "salt"),
+				&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address that the holder may be certified for"},
+				&cli.StringSliceFlag{Name: "pattern", Usage: "limit an admin to the hosts that match `GLOB`"},
+				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", cmdline.ParseDuration),
+				cmdline.Flag("uses", "1", "the token works `N` times", parseUses),
+				&cli.BoolFlag{Name: "replace", Usage: "when the token is used, revoke whoever holds the name"},
+				&cli.BoolFlag{Name: "salt-master", Usage: "let the frontend have its Salt master's key signed, which cannot be undone"},
+			},
+			Action: createToken,
+		}, tokenListCommand(), tokenRevokeCommand()},
+	}
+}
+
+func parseUses(text string) (uint32, error) {
+	uses, err := strconv.ParseUint(text, 10, 32)
+	if err != nil || uses == 0 {
+		return 0, errors.New("write a whole number, 1 or more")
+	}
+	return uint32(uses), nil
+}
+
+func createToken(c *cli.Context) error {
+	grant := &pb.Grant{
+		Role:       enumOf[pb.Role](pb.Role_value, "ROLE_", cmdline.Value[string](c, "role")),
+		Name:       c.String("name"),
+		AltNames:   cmdline.List(c, "alt-name"),
+		Patterns:   c.StringSlice("pattern"),
+		SaltMaster: c.Bool("salt-master"),
+	}
+	switch {
+	case grant.Role == pb.Role_ROLE_UNSPECIFIED:
+		return cmdline.Usagef("say what the token is for, with --role agent, --role frontend or --role admin")
+	case grant.Name == "":
+		return cmdline.Usagef("say who the token is for, with --name NAME")
+	case len(grant.Patterns) > 0 && grant.Role != pb.Role_ROLE_ADMIN:
+		return cmdline.Usagef("--pattern limits an admin; an agent's glob goes in --name, and further names in --alt-name")
+	}
+	request := &pb.CreateTokenRequest{
+		Grant:   grant,
+		Ttl:     durationpb.New(cmdline.Value[time.Duration](c, "ttl")),
+		Uses:    cmdline.Value[uint32](c, "uses"),
+		Replace: c.Bool("replace"),
+		Kind:    enumOf[pb.Kind](pb.Kind_value, "KIND_", cmdline.Value[string](c, "kind")),
+	}
+	if err := keepPrivate(os.Stdout); err != nil {
+		return err
+	}
+	return asAdmin(c, func(admin pb.AdminServiceClient) error {
+		made, err := admin.CreateToken(c.Context, request)
+		if err != nil {
+			return err
+		}
+		if made.GetKind() != request.GetKind() {
+			return errors.New("the authority is of a release that ignores --kind, so the token is withheld; upgrade the authority")
+		}
+		return printToken(c, request, made)
+	})
+}
+
+func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateTokenResponse) error {
+	grant, expires := request.GetGrant(), timeText(made.GetExpires())
+	if made.GetWarning() != "" {
+		notef(c, "warning: %s", made.GetWarning())
+	}
+	if c.Bool("json") {
+		return printJSON(c, tokenJSON{
+			Token: made.GetToken(), ID: made.GetId(), Role: display.Word(grant.GetRole()), Name: grant.GetName(),
+			Expires: expires, Uses: request.GetUses(), Warning: made.GetWarning(),
+		})
+	}
+	printf(c, "%s\n", made.GetToken())
+	notef(c, "Token %s admits the %s %s until %s. Save it to a file on that machine, and run there:",
+		made.GetId(), display.Word(grant.GetRole()), display.Name(grant.GetName()), expires)
+	for _, use := range tokenUses {
+		if use.role == grant.GetRole() && (made.GetKind() == pb.Kind_KIND_UNSPECIFIED || made.GetKind() == use.kind) {
+			notef(c, "  fleetpki %s --token-file FILE", use.command)
+		}
+	}
+	return nil
+}

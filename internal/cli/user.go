@@ -1,0 +1,153 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/urfave/cli/v2"
+	"golang.org/x/term"
+
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+)
+
+type userJSON struct {
+	Name    string `json:"name"`
+	Result  string `json:"result,omitempty"`
+	Problem string `json:"problem,omitempty"`
+}
+
+func userCommand() *cli.Command {
+	const description = `These commands edit the htpasswd file of salt-api's "file" backend, which a running
+authority follows at once. A password comes from --password-file, standard input
+or a prompt. What a user may do is set in the --salt-api-auth file.
+
+Examples:
+  fleetpki user add --file /etc/fleetpki/users alice
+  fleetpki user add --file /etc/fleetpki/users deploy --password-file secret --replace
+  fleetpki user list --file /etc/fleetpki/users
+  fleetpki user remove --file /etc/fleetpki/users alice`
+	subcommand := func(name, args, usage string, action func(*cli.Context, string) error, flags ...cli.Flag) *cli.Command {
+		return &cli.Command{
+			Name: name, ArgsUsage: args, Usage: usage, Description: description,
+			Flags: append(flags, &cli.StringFlag{Name: "file", Usage: "the htpasswd `FILE` that ^filename names"}),
+			Action: func(c *cli.Context) error {
+				switch {
+				case c.String("file") == "":
+					return cmdline.Usagef("name the htpasswd file, with --file FILE")
+				case args != "" && c.NArg() != 1:
+					return cmdline.Usagef("give one user's name; a password is never an argument")
+				}
+				return action(c, c.String("file"))
+			},
+		}
+	}
+	return &cli.Command{
+		Name:        "user",
+		Usage:       "add, list and remove the salt-api users of an htpasswd file",
+		Description: description,
+		Subcommands: []*cli.Command{
+			subcommand("add", "NAME", "add a user, or set a new password", addUser,
+				&cli.StringFlag{Name: "password-file", Usage: "read the password from `FILE`"},
+				&cli.BoolFlag{Name: "replace", Usage: "set a new password if the user exists, which ends its sessions"}),
+			subcommand("list", "", "list the users", listUsers),
+			subcommand("remove", "NAME", "remove a user, which ends its sessions", removeUser),
+		},
+	}
+}
+
+func addUser(c *cli.Context, file string) error {
+	name := c.Args().First()
+	if err := eauth.CheckUserName(name); err != nil {
+		return cmdline.Usagef("%w", err)
+	}
+	password, err := newUserPassword(c)
+	if err != nil {
+		return err
+	}
+	replaced, err := eauth.AddUser(file, name, password, c.Bool("replace"))
+	switch {
+	case err != nil:
+		return err
+	case replaced:
+		return printUserResult(c, "replaced")
+	}
+	return printUserResult(c, "added")
+}
+
+func newUserPassword(c *cli.Context) (string, error) {
+	if c.IsSet("password-file") && c.String("password-file") != "-" {
+		return newPassword(textfile.ReadSecret(c.String("password-file")))
+	}
+	stdin := int(os.Stdin.Fd())
+	if !term.IsTerminal(stdin) {
+		return newPassword(textfile.ReadSecretFrom(os.Stdin, os.Stdin.Name()))
+	}
+	var typed []string
+	for _, prompt := range []string{"Password: ", "Again: "} {
+		fmt.Fprint(c.App.ErrWriter, prompt)
+		line, err := term.ReadPassword(stdin)
+		fmt.Fprintln(c.App.ErrWriter)
+		if err != nil {
+			return "", fmt.Errorf("read the password: %w", err)
+		}
+		typed = append(typed, string(line))
+	}
+	if typed[0] != typed[1] {
+		return "", errors.New("the passwords differ, so nothing was changed")
+	}
+	return typed[0], nil
+}
+
+func newPassword(line string, err error) (string, error) {
+	if err == nil {
+		line, err = textfile.NewSecret(line)
+	}
+	if err != nil {
+		return "", fmt.Errorf("read the password: %w", err)
+	}
+	return line, nil
+}
+
+func removeUser(c *cli.Context, file string) error {
+	if err := eauth.RemoveUser(file, c.Args().First()); err != nil {
+		return err
+	}
+	return printUserResult(c, "removed")
+}
+
+func printUserResult(c *cli.Context, result string) error {
+	if c.Bool("json") {
+		return printJSON(c, userJSON{Name: c.Args().First(), Result: result})
+	}
+	printf(c, "%s %s\n", result, display.Name(c.Args().First()))
+	return nil
+}
+
+func listUsers(c *cli.Context, file string) error {
+	users, err := eauth.ReadUsers(file)
+	if err != nil {
+		return err
+	}
+	listed := []userJSON{}
+	for _, user := range users {
+		entry := userJSON{Name: user.Name}
+		if user.Problem != nil {
+			entry.Problem = user.Problem.Error()
+			notef(c, "warning: %s", entry.Problem)
+		}
+		if user.Name != "" {
+			listed = append(listed, entry)
+		}
+	}
+	if c.Bool("json") {
+		return printJSON(c, listed)
+	}
+	for _, user := range listed {
+		printf(c, "%s\n", display.Name(user.Name))
+	}
+	return nil
+}

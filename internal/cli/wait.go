@@ -1,0 +1,188 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+)
+
+const (
+	// defaultWait allows for two rounds of a Salt master with the default loop_interval.
+	defaultWait     = 150 * time.Second
+	awaitRetryPause = time.Second
+	// progressEvery is how often new reasons are printed. Most decisions are in force sooner.
+	progressEvery = time.Second
+	// blockedPatience lets a frontend or a master that is being restarted come back.
+	blockedPatience = 6 * time.Second
+)
+
+type waitJSON struct {
+	Enforced   bool            `json:"enforced"`
+	Frontends  int             `json:"frontends"`
+	Stragglers []stragglerJSON `json:"stragglers"`
+}
+
+type stragglerJSON struct {
+	Name   string `json:"name"`
+	Reason string `json:"reason"`
+}
+
+// wait follows a decision until it is in force. It outlasts a restart of the authority.
+type wait struct {
+	admin   pb.AdminServiceClient
+	request *pb.AwaitRequest
+	timeout time.Duration
+	// note is told of progress.
+	note func(format string, args ...any)
+
+	// last is the authority's last word, and unreachable why there is no newer one.
+	last        *pb.AwaitResponse
+	unreachable error
+	// blockedSince is when each straggler was first called blocked, by name.
+	blockedSince map[string]time.Time
+}
+
+// awaitOutcomes waits for those who have to enforce the outcomes of a decision.
+func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64, outcomes []*pb.Outcome, timeout time.Duration) (*waitJSON, error) {
+	request := &pb.AwaitRequest{Revision: revision}
+	has := func(salt bool) bool {
+		return slices.ContainsFunc(outcomes, func(o *pb.Outcome) bool { return succeeded(o) && (o.GetKind() == pb.Kind_KIND_SALT) == salt })
+	}
+	if !has(true) {
+		request.Enforcement = pb.Enforcement_ENFORCEMENT_CERTIFICATES
+	} else if !has(false) {
+		request.Enforcement = pb.Enforcement_ENFORCEMENT_SALT_KEYS
+	}
+	w := &wait{admin: admin, request: request, timeout: timeout, note: func(format string, args ...any) { notef(c, format, args...) }}
+	err := w.run(c.Context)
+	frontends := int(w.last.GetFrontends())
+	if err == nil && frontends == 0 {
+		notef(c, "In force at the authority, which has no frontends.")
+	} else if err == nil {
+		notef(c, "In force on %s.", plural(frontends, "frontend"))
+	}
+	stragglers := convert(w.last.GetStragglers(), func(s *pb.Straggler) stragglerJSON { return stragglerJSON{s.GetName(), s.GetReason()} })
+	return &waitJSON{Enforced: err == nil, Frontends: frontends, Stragglers: stragglers}, err
+}
+
+// awaitSaltFiles waits, in silence, for as much as the stock salt-key has done when it returns.
+func awaitSaltFiles(ctx context.Context, admin pb.AdminServiceClient, revision uint64) error {
+	request := &pb.AwaitRequest{Revision: revision, Enforcement: pb.Enforcement_ENFORCEMENT_SALT_FILES}
+	return (&wait{admin: admin, request: request, timeout: defaultWait, note: func(string, ...any) {}}).run(ctx)
+}
+
+type awaitUpdate struct {
+	reply *pb.AwaitResponse
+	err   error
+}
+
+// run succeeds only on the authority's word that no frontend is left.
+func (w *wait) run(ctx context.Context) error {
+	began := time.Now()
+	ctx, cancel := context.WithTimeout(ctx, w.timeout)
+	defer cancel()
+	updates := make(chan awaitUpdate)
+	go w.follow(ctx, updates)
+	ticks := time.NewTicker(progressEvery)
+	defer ticks.Stop()
+	for told := map[string]string{}; ; {
+		select {
+		case update := <-updates:
+			if update.err != nil && errkind.Of(update.err) != errkind.Unavailable {
+				return fmt.Errorf("the decision is recorded, but the wait for it failed: %w", update.err)
+			}
+			if w.take(update); update.err == nil && len(w.last.GetStragglers()) == 0 {
+				return nil
+			}
+		case <-ticks.C:
+			if w.hopeless() {
+				return w.failure(time.Since(began).Round(time.Second))
+			}
+			for _, s := range w.last.GetStragglers() {
+				if !s.GetBlocked() && told[s.GetName()] != s.GetReason() {
+					w.note("Waiting for %s: %s", display.Name(s.GetName()), s.GetReason())
+					told[s.GetName()] = s.GetReason()
+				}
+			}
+		case <-ctx.Done():
+			return w.failure(time.Since(began).Round(100 * time.Millisecond))
+		}
+	}
+}
+
+// follow passes on what the authority says, and why it stopped, until ctx ends.
+func (w *wait) follow(ctx context.Context, updates chan<- awaitUpdate) {
+	send := func(reply *pb.AwaitResponse, err error) {
+		if ctx.Err() != nil {
+			return
+		}
+		select {
+		case updates <- awaitUpdate{reply, err}:
+		case <-ctx.Done():
+		}
+	}
+	for ctx.Err() == nil {
+		stream, err := w.admin.Await(ctx, w.request)
+		for err == nil {
+			var reply *pb.AwaitResponse
+			if reply, err = stream.Recv(); err == nil {
+				send(reply, nil)
+			}
+		}
+		if errors.Is(err, io.EOF) {
+			err = errkind.Unavailable.Errorf("the authority stopped reporting")
+		}
+		send(nil, err)
+		select {
+		case <-time.After(awaitRetryPause):
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (w *wait) take(update awaitUpdate) {
+	since := map[string]time.Time{}
+	for _, s := range update.reply.GetStragglers() {
+		if earlier, ok := w.blockedSince[s.GetName()]; s.GetBlocked() && ok {
+			since[s.GetName()] = earlier
+		} else if s.GetBlocked() {
+			since[s.GetName()] = time.Now()
+			w.note("Waiting briefly for %s, which is away or has a fault.", display.Name(s.GetName()))
+		}
+	}
+	if w.blockedSince, w.unreachable = since, update.err; update.err == nil {
+		w.last = update.reply
+	}
+}
+
+// hopeless reports whether all that are left have been blocked for a while.
+func (w *wait) hopeless() bool {
+	return len(w.blockedSince) > 0 && !slices.ContainsFunc(w.last.GetStragglers(), func(s *pb.Straggler) bool {
+		since, blocked := w.blockedSince[s.GetName()]
+		return !blocked || time.Since(since) < blockedPatience
+	})
+}
+
+func (w *wait) failure(after time.Duration) error {
+	stragglers := w.last.GetStragglers()
+	errs := []error{fmt.Errorf("the decision is recorded, but after %s it is not in force on %d of %s; `fleetpki status` shows when they catch up",
+		after, len(stragglers), plural(int(w.last.GetFrontends()), "frontend"))}
+	if w.unreachable != nil || w.last == nil {
+		cause := errors.New("the authority has not answered")
+		errs[0] = fmt.Errorf("the decision is recorded, but after %s it is not known to be in force: %w", after, cmp.Or(w.unreachable, cause))
+	}
+	for _, s := range stragglers {
+		errs = append(errs, fmt.Errorf("%s: %s", display.Name(s.GetName()), display.Text(s.GetReason())))
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,79 @@
+// Package pin defines the hash by which a stranger to the fleet knows its CA: the
+// value of `ca fingerprint`, and the public part of a token.
+//
+// Under a root that was made for this fleet alone, the pin is the hash of the root's
+// key. A company's root has other CAs under it, so there the pin covers the root's key
+// and the key of the fleet's first issuing CA. Pins are baked into images and must
+// outlive that CA. So at each rotation the CA that steps down certifies the key of the
+// one that takes over. The first CA's certificate and these links are the succession.
+// It is public, and servers show it to whoever has a pin to check.
+package pin
+
+import (
+	"crypto/sha256"
+	"crypto/x509"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/link/certuri"
+)
+
+// Pin names a CA and its successors.
+type Pin = [sha256.Size]byte
+
+// linkTTL only has to be positive, since nobody looks at a link's dates.
+const linkTTL = 24 * time.Hour
+
+// fleetRoot matches the names that fleetpki and Puppet give a root which they make for
+// one CA. The root signs that name into each CA under it, so none of them can change the outcome.
+var fleetRoot = regexp.MustCompile(`^(fleetpki root [a-z2-7]{8}|Puppet (Enterprise )?Root CA: .+|Puppet CA: .+|Puppet Enterprise CA generated .+)$`)
+
+// GuestName is the name that `init --csr` asks for, given the id of the new key. It marks
+// a CA whose root is somebody else's, even if that root is another fleet's.
+func GuestName(issuerID string) string { return "fleetpki issuer " + issuerID[:8] }
+
+func ownsRoot(root, issuer *x509.Certificate) bool {
+	return ca.KeyHash(issuer) == ca.KeyHash(root) ||
+		fleetRoot.MatchString(root.Subject.CommonName) && issuer.Subject.CommonName != GuestName(ca.IssuerID(issuer))
+}
+
+// Of returns the pin that names issuer, and whichever CAs succeed it under root.
+func Of(root, issuer *x509.Certificate) Pin {
+	if ownsRoot(root, issuer) {
+		return ca.KeyHash(root)
+	}
+	return ofPair(root, issuer)
+}
+
+func ofPair(root, issuer *x509.Certificate) Pin {
+	return sha256.Sum256(slices.Concat([]byte("fleetpki pin 1\n"), root.RawSubjectPublicKeyInfo, issuer.RawSubjectPublicKeyInfo))
+}
+
+// Link has the CA that steps down vouch for the one that takes over. The link has no
+// host name and is no CA's certificate, so it is good for nothing else.
+func Link(old *ca.Issuer, next *x509.Certificate, now time.Time) (*x509.Certificate, error) {
+	return old.Issue(ca.Subject{Name: "fleetpki successor", PublicKey: next.PublicKey, URI: certuri.Successor()}, ca.Server, now, linkTTL)
+}
+
+// Names reports whether p names issuer, a CA that the caller has seen to lead to root.
+// shown are certificates from an unverified server, among which is the succession in its order.
+func Names(p Pin, root, issuer *x509.Certificate, shown []*x509.Certificate) bool {
+	if Of(root, issuer) == p || ofPair(root, issuer) == p {
+		return true
+	}
+	// Only the keys of these count: any other field could be made up.
+	var line []*x509.Certificate
+	if ca.KeyHash(root) == p {
+		line = append(line, root)
+	}
+	for _, cert := range shown {
+		// A CA is no link, whatever name it asked its parent for.
+		isLink := !cert.IsCA && certuri.Has(cert, certuri.Successor())
+		if ofPair(root, cert) == p || isLink && len(line) > 0 && ca.SignedBy(cert, line[len(line)-1]) {
+			line = append(line, cert)
+		}
+	}
+	return slices.ContainsFunc(line, func(cert *x509.Certificate) bool { return ca.KeyHash(cert) == ca.KeyHash(issuer) })
+}

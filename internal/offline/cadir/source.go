@@ -1,0 +1,209 @@
+// Package cadir reads and writes the CA directory of Puppet Server. It knows the
+// files and their formats, and nothing of what an authority makes of them.
+package cadir
+
+import (
+	"bytes"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math/big"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+)
+
+// The files of a CA directory.
+const (
+	BundleFile    = "ca_crt.pem"
+	CRLFile       = "ca_crl.pem"
+	KeyFile       = "ca_key.pem"
+	RootKeyFile   = "root_key.pem"
+	InventoryFile = "inventory.txt"
+	SerialFile    = "serial"
+	SignedDir     = "signed"
+	RequestsDir   = "requests"
+)
+
+const maxPEMSize = 1 << 20
+
+// Source is a CA directory that is only ever read.
+type Source struct {
+	// Path is the directory that holds the files, with links resolved.
+	Path string
+	// Bundle is the bundle as it is on disk, unless Recoded.
+	Bundle []byte
+	// Recoded is set for a bundle that some clients could not read as it was saved.
+	Recoded bool
+	Chain   *ca.Chain
+	// Signer is the CA that Key belongs to, wherever it stands in the bundle.
+	Signer *x509.Certificate
+	Key    crypto.Signer
+
+	given string
+}
+
+// Open reads the CA of a cadir, or of an ssldir that holds one as ca/.
+func Open(path string) (*Source, error) {
+	dir, err := locate(path)
+	if err != nil {
+		return nil, err
+	}
+	s := &Source{Path: dir, given: path}
+	if err := s.readBundle(); err != nil {
+		return nil, err
+	}
+	if s.Key, err = keyfile.Read(s.file(KeyFile)); err != nil {
+		return nil, err
+	}
+	if err := s.findSigner(); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *Source) findSigner() error {
+	certs := s.Chain.Certificates()
+	i := slices.IndexFunc(certs, func(cert *x509.Certificate) bool { return ca.SameKey(cert.PublicKey, s.Key.Public()) })
+	if i < 0 {
+		return fmt.Errorf("%s fits no certificate of %s; take both from the same CA", s.file(KeyFile), BundleFile)
+	}
+	s.Signer = s.Chain.Find(ca.IssuerID(certs[i]))
+	return nil
+}
+
+// Replace puts each of newer in the place of the certificate with its key, in memory alone.
+func (s *Source) Replace(newer []*x509.Certificate) (err error) {
+	var certs []*x509.Certificate
+	for _, cert := range s.Chain.Certificates() {
+		if i := slices.IndexFunc(newer, func(next *x509.Certificate) bool { return ca.KeyHash(next) == ca.KeyHash(cert) }); i >= 0 {
+			cert = newer[i]
+		}
+		if !slices.Contains(certs, cert) {
+			certs = append(certs, cert)
+		}
+	}
+	s.Bundle = ca.EncodeCertificates(certs...)
+	if s.Chain, err = ca.ParseChain(s.Bundle); err != nil {
+		return err
+	}
+	return s.findSigner()
+}
+
+func locate(path string) (string, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return "", fmt.Errorf("cannot read %q: %w; name the directory that `puppet config print cadir --section server` prints", path, errors.Unwrap(err))
+	}
+	if !info.IsDir() {
+		return "", fmt.Errorf("%q is a file; name the directory that holds %s", path, BundleFile)
+	}
+	// Links come first: Join would drop a ".." that follows one.
+	if path, err = filepath.EvalSymlinks(path); err != nil {
+		return "", err
+	}
+	for _, dir := range []string{path, filepath.Join(path, "ca")} {
+		_, err := os.Stat(filepath.Join(dir, BundleFile))
+		if err == nil {
+			return filepath.EvalSymlinks(dir)
+		}
+		if errors.Is(err, fs.ErrPermission) {
+			return "", fmt.Errorf("cannot read %q: %w; run as a user who may read it", dir, errors.Unwrap(err))
+		}
+	}
+	return "", fmt.Errorf("%q holds neither %s nor ca/%[2]s; on the CA server, name the directory that `puppet config print cadir --section server` prints", path, BundleFile)
+}
+
+func (s *Source) file(name string) string { return filepath.Join(s.Path, name) }
+
+func (s *Source) readBundle() error {
+	path := s.file(BundleFile)
+	text, err := textfile.Read(path, maxPEMSize)
+	if err != nil {
+		return err
+	}
+	if bytes.Contains(text, []byte("PRIVATE KEY-----")) {
+		return fmt.Errorf("%s holds a private key, and anyone may fetch the bundle; import a copy of the directory with the key taken out of that file", path)
+	}
+	if s.Chain, err = ca.ParseChain(text); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	if s.Bundle, err = textfile.ReadRegular(path); err != nil {
+		return err
+	}
+	// Every client passes over CRLF, but not over a byte order mark, UTF-16 or a bare CR.
+	if s.Recoded = !bytes.Equal(bytes.ReplaceAll(s.Bundle, []byte("\r\n"), []byte("\n")), text); s.Recoded {
+		s.Bundle = text
+	}
+	return nil
+}
+
+// Holds reports whether path, which need not exist, is inside the source.
+func (s *Source) Holds(path string) bool {
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return false
+	}
+	for ; ; path = filepath.Dir(path) {
+		if resolved, err := filepath.EvalSymlinks(path); err == nil {
+			path = resolved
+		}
+		if sameFile(path, s.Path) || sameFile(path, s.given) {
+			return true
+		}
+		if path == filepath.Dir(path) {
+			return false
+		}
+	}
+}
+
+func sameFile(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
+}
+
+// RootKey returns the key of the root, or nil if it is kept elsewhere or is the signing key.
+func (s *Source) RootKey() (crypto.Signer, error) {
+	key, err := keyfile.Read(s.file(RootKeyFile))
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case !ca.SameKey(key.Public(), s.Chain.Root().PublicKey):
+		return nil, fmt.Errorf("it is not the key of the root %q", s.Chain.Root().Subject.CommonName)
+	case ca.SameKey(key.Public(), s.Key.Public()):
+		return nil, nil
+	}
+	return key, nil
+}
+
+// NextSerial returns the serial that Puppet Server would use next.
+func (s *Source) NextSerial() (*big.Int, error) {
+	text, err := textfile.Read(s.file(SerialFile), maxPEMSize)
+	if err != nil {
+		return nil, err
+	}
+	if lines := textfile.Lines(text); len(lines) == 1 {
+		if serial := parseSerial(lines[0].Text); serial != nil {
+			return serial, nil
+		}
+	}
+	return nil, errors.New("it does not hold one hexadecimal number")
+}
+
+func parseSerial(text string) *big.Int {
+	serial, ok := new(big.Int).SetString(strings.TrimPrefix(strings.ToLower(text), "0x"), 16)
+	if !ok || serial.Sign() < 0 || serial.BitLen() > MaxSerialBits {
+		return nil
+	}
+	return serial
+}

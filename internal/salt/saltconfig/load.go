@@ -1,0 +1,165 @@
+// Package saltconfig reads the configuration of a Salt master or minion by Salt's own rules.
+package saltconfig
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"os/user"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+)
+
+const (
+	maxFileSize = 8 << 20
+	maxDepth    = 20
+)
+
+// options holds the value that wins for each name.
+type options map[string]option
+
+// load reads a main file, then its default_include, then its include. Later files win.
+func load(path, defaultInclude string) (options, error) {
+	return loadNoting(path, defaultInclude, func(string) {})
+}
+
+// loadNoting also tells of each file that it reads, and of each directory that one could have been removed from.
+func loadNoting(path, defaultInclude string, note func(path string)) (options, error) {
+	note(path)
+	opts, mainErr := readFile(path)
+	if errors.Is(mainErr, fs.ErrNotExist) {
+		opts = options{} // Salt runs on master.d alone.
+	} else if mainErr != nil {
+		return nil, mainErr
+	}
+	patterns := []string{defaultInclude}
+	if given, ok := opts["default_include"]; ok {
+		patterns = given.list()
+	}
+	if err := opts.include(path, append(patterns, opts["include"].list()...), 0, note); err != nil {
+		return nil, err
+	}
+	if mainErr != nil && len(opts) == 0 {
+		return nil, mainErr
+	}
+	return opts, nil
+}
+
+func (o options) include(from string, patterns []string, depth int, note func(string)) error {
+	if depth > maxDepth {
+		return fmt.Errorf("%s: include: files include each other without end; remove the include that leads back", from)
+	}
+	for _, pattern := range patterns {
+		paths, err := expand(filepath.Dir(from), expandHome(pattern))
+		if err != nil {
+			return fmt.Errorf("%s: cannot include %q: %w; run as root or as Salt's user", from, pattern, err)
+		}
+		if dir := filepath.Dir(within(filepath.Dir(from), expandHome(pattern))); glob.IsPattern(pattern) && dir != filepath.Dir(from) {
+			note(dir)
+		}
+		for _, path := range paths {
+			note(path)
+			// Salt skips a broken file, but one that is broken only to us could hide auto_accept.
+			included, err := readFile(path)
+			if err != nil {
+				return err
+			}
+			maps.Copy(o, included)
+			if err := o.include(path, included["include"].list(), depth+1, note); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func readFile(path string) (options, error) {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a file; Salt's configuration is one, such as /etc/salt/master", path)
+	}
+	text, err := textfile.ReadUTF8(path, maxFileSize)
+	if err != nil {
+		return nil, fmt.Errorf("cannot read Salt's configuration: %w; it must be readable by root or by Salt's user, whichever runs this", err)
+	}
+	var nodes map[string]yaml.Node
+	decoder := yaml.NewDecoder(bytes.NewReader(text))
+	if err = decoder.Decode(&nodes); err == nil {
+		if err = decoder.Decode(&yaml.Node{}); err == nil {
+			err = errors.New("it holds several documents")
+		}
+	}
+	if !errors.Is(err, io.EOF) {
+		return nil, fmt.Errorf("%s: %w; it must be one YAML mapping that sets each option once", path, err)
+	}
+	opts := options{}
+	for name, node := range nodes {
+		opts[name] = option{file: path, name: name, node: resolve(&node)}
+	}
+	return opts, nil
+}
+
+func expandHome(path string) string {
+	first, rest, _ := strings.Cut(path, "/")
+	name, ok := strings.CutPrefix(first, "~")
+	if !ok {
+		return path
+	}
+	if home, err := os.UserHomeDir(); err == nil && name == "" {
+		return filepath.Join(home, rest)
+	}
+	if account, err := user.Lookup(name); err == nil {
+		return filepath.Join(account.HomeDir, rest)
+	}
+	return path
+}
+
+// expand is Python's glob, sorted: a wildcard does not match a leading dot.
+func expand(dir, pattern string) ([]string, error) {
+	if filepath.IsAbs(pattern) {
+		volume := filepath.VolumeName(pattern)
+		dir, pattern = volume+string(filepath.Separator), pattern[len(volume):]
+	}
+	paths := []string{dir}
+	for part := range strings.SplitSeq(filepath.ToSlash(pattern), "/") {
+		var next []string
+		for _, parent := range paths {
+			matches, err := matchIn(parent, part)
+			if err != nil {
+				return nil, err
+			}
+			next = append(next, matches...)
+		}
+		paths = next
+	}
+	slices.Sort(paths)
+	return paths, nil
+}
+
+// matchIn fails only for what is closed to us, which Salt may well be able to read.
+func matchIn(dir, part string) (paths []string, err error) {
+	if glob.IsPattern(part) {
+		var entries []os.DirEntry
+		entries, err = os.ReadDir(dir)
+		for _, entry := range entries {
+			if name := entry.Name(); glob.Match(part, name) && (name[0] != '.' || part[0] == '.') {
+				paths = append(paths, filepath.Join(dir, name))
+			}
+		}
+	} else if _, err = os.Lstat(filepath.Join(dir, part)); err == nil {
+		paths = []string{filepath.Join(dir, part)}
+	}
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, err
+	}
+	return paths, nil
+}

@@ -1,0 +1,280 @@
+package saltconfig
+
+import (
+	"cmp"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+)
+
+// DefaultSockDir is the sock_dir of a master that sets none.
+const DefaultSockDir = "/var/run/salt/master"
+
+// builtInPKIDirs are the default pki_dir of Salt's own packages, and of Debian's
+// and Ubuntu's. It is fixed when Salt is built, so no configuration says which applies.
+var builtInPKIDirs = []string{"/etc/salt/pki/master", "/var/lib/salt/pki/master"}
+
+// Master is what a frontend needs of a master's configuration. Its paths are absolute.
+type Master struct {
+	// File is the main configuration file, or empty if none was found.
+	File string
+	// Modified is when that, or anything that it includes, was last changed.
+	Modified time.Time
+	// PKIDir holds the minions' keys. In a cluster, it is cluster_pki_dir.
+	PKIDir, CacheDir string
+	Bus              Bus
+	// Requests is the address of ret_port. It is empty unless that is known, and speaks ZeroMQ.
+	Requests string
+	// Pair is the key that minions are shown, and SigningPair is master_sign,
+	// each without .pem or .pub.
+	Pair, SigningPair string
+	// Signs is master_sign_pubkey. SendsSignature means that the master hands minions
+	// the content of a signature file, and so needs no signing key of its own.
+	Signs, SendsSignature bool
+	// SigningSince is when a file that sets those was last changed.
+	SigningSince time.Time
+	// KeySize is that of a new Pair, or zero if it has to be encrypted.
+	KeySize int
+	// ID is empty if Salt derives it from the host's name: see [Master.DeriveID].
+	// User is empty if the master stays whoever starts it.
+	ID, User string
+	// StatedID is the id that the option id gives, if that is set.
+	StatedID     string
+	LoopInterval time.Duration
+	// Warnings tell of settings that work, but perhaps not as meant.
+	Warnings []error
+	// Refusals tell of settings with which the authority could not decide who is
+	// admitted. With IgnoresKeys, removing a key file does not even shut a minion out.
+	Refusals    error
+	IgnoresKeys bool
+
+	opts   options
+	ownDir string // pki_dir, also in a cluster
+}
+
+// Bus is where a master publishes its events, as net.Dial takes it.
+type Bus struct{ Network, Address string }
+
+// BusIn is the bus of a master with this sock_dir.
+func BusIn(sockDir string) Bus { return Bus{"unix", filepath.Join(sockDir, "master_event_pub.ipc")} }
+
+// ReadMaster reads a master's main file and all that it includes.
+func ReadMaster(path string) (*Master, error) {
+	opts, from, err := loadMaster(path)
+	if err != nil {
+		return nil, err
+	}
+	pkiDir, err := opts.pkiDir()
+	if err != nil {
+		return nil, err
+	}
+	return opts.master(from, pkiDir, opts.rooted("cachedir", "/var/cache/salt/master")), nil
+}
+
+// MasterAt describes the master with these directories. A configuration that leads to the same
+// pki_dir is that master's, and is used for the rest. Without one, File is empty, and the master
+// is taken to set nothing else.
+func MasterAt(pkiDir, cacheDir string) (*Master, error) {
+	pkiDir, err := filepath.Abs(pkiDir)
+	if err != nil {
+		return nil, err
+	}
+	for _, path := range configCandidates(pkiDir) {
+		opts, from, err := loadMaster(path)
+		if err != nil {
+			continue
+		}
+		configured, _ := opts.pkiDir() // Where that would be a guess, the operator's word settles it.
+		switch unset := !opts["pki_dir"].truthy() && slices.Contains(opts.underRoot(builtInPKIDirs), pkiDir); {
+		case sameDir(configured, pkiDir), unset && (inUse(pkiDir) || configured == ""):
+			return opts.master(from, pkiDir, cacheDir), nil
+		case unset && inUse(configured):
+			return nil, errkind.WithFix("name that directory instead", "%s holds no keys, and the Salt master has its own in %s", pkiDir, configured)
+		}
+	}
+	return options{}.master(source{}, pkiDir, cacheDir), nil
+}
+
+// configCandidates are where Salt's own programs look, and the directories above a pki_dir,
+// such as its root_dir. One that anyone can write to is left out, since we may be root.
+func configCandidates(pkiDir string) (paths []string) {
+	if dir := os.Getenv("SALT_CONFIG_DIR"); dir != "" {
+		paths = append(paths, filepath.Join(dir, "master"))
+	}
+	for dir := pkiDir; dir != filepath.Dir(dir); {
+		dir = filepath.Dir(dir)
+		if info, err := os.Stat(dir); err == nil && info.Mode().Perm()&0o002 == 0 {
+			paths = append(paths, filepath.Join(dir, "etc/salt/master"), filepath.Join(dir, "master"), filepath.Join(dir, "conf/master"))
+		}
+	}
+	return paths
+}
+
+// source is where a configuration was read from.
+type source struct {
+	file     string
+	modified time.Time
+}
+
+func loadMaster(path string) (opts options, from source, err error) {
+	if from.file, err = filepath.Abs(path); err != nil {
+		return nil, from, err
+	}
+	opts, err = loadNoting(from.file, "master.d/*.conf", func(path string) {
+		// The master itself keeps its schedule in master.d.
+		if info, err := os.Stat(path); err == nil && info.Name() != "_schedule.conf" && info.ModTime().After(from.modified) {
+			from.modified = info.ModTime()
+		}
+	})
+	return opts, from, err
+}
+
+func sameDir(one, other string) bool {
+	a, errA := os.Stat(one)
+	b, errB := os.Stat(other)
+	return one == other || errA == nil && errB == nil && os.SameFile(a, b)
+}
+
+// pkiDir goes by the disk where the configuration names none: a frontend that
+// took the wrong folder would remove revoked keys from where no master looks.
+func (o options) pkiDir() (string, error) {
+	if _, set := o["pki_dir"]; set {
+		return o.rooted("pki_dir", ""), nil
+	}
+	both := o.underRoot(builtInPKIDirs)
+	if sameDir(both[0], both[1]) {
+		return both[0], nil
+	}
+	for _, evidence := range []func(string) bool{inUse, exists, func(dir string) bool { return exists(filepath.Dir(dir)) }} {
+		switch found := slices.DeleteFunc(slices.Clone(both), func(dir string) bool { return !evidence(dir) }); len(found) {
+		case 1:
+			return found[0], nil
+		case 2:
+			return "", errkind.WithFix("set pki_dir in its config to the one that `salt-run config.get pki_dir` prints",
+				"the Salt master's config sets no pki_dir, and it may be %s or %s", both[0], both[1])
+		}
+	}
+	return both[0], nil // No master has run here. If one then takes the other folder, both are in use.
+}
+
+func (o options) underRoot(paths []string) (rooted []string) {
+	for _, path := range paths {
+		rooted = append(rooted, o.rooted("", path))
+	}
+	return rooted
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// inUse reports whether a pki_dir holds a master's key, or an accepted one.
+func inUse(dir string) bool {
+	if exists(filepath.Join(dir, "master.pem")) || exists(filepath.Join(dir, "master.pub")) {
+		return true
+	}
+	accepted, err := os.OpenFile(filepath.Join(dir, "minions"), os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return false
+	}
+	defer accepted.Close()
+	names, _ := accepted.Readdirnames(1)
+	return len(names) > 0
+}
+
+func (o options) master(from source, pkiDir, cacheDir string) *Master {
+	m := &Master{
+		File: from.file, Modified: from.modified, PKIDir: pkiDir, CacheDir: cacheDir, Bus: o.bus(),
+		Pair:           filepath.Join(pkiDir, "master"),
+		SigningPair:    within(pkiDir, o["master_sign_key_name"].text("master_sign")),
+		Signs:          o["master_sign_pubkey"].truthy(),
+		SendsSignature: o["master_sign_pubkey"].truthy() && o["master_use_pubkey_signature"].truthy(),
+		ID:             o.masterID(),
+		User:           o["user"].text(""),
+		LoopInterval:   time.Minute,
+		Warnings:       o.warnings(),
+		Refusals:       o.refusals(),
+		IgnoresKeys:    o["open_mode"].isTrue() || o["keys.cache_driver"].text("localfs_key") != "localfs_key",
+		opts:           o, ownDir: pkiDir,
+	}
+	if o["id"].truthy() {
+		m.StatedID = m.ID
+	}
+	if from.file != "" && o["transport"].text("zeromq") == "zeromq" {
+		port, _ := o["ret_port"].integer()
+		// Dialled, an address that stands for every interface leads to this machine.
+		m.Requests = net.JoinHostPort(strings.Trim(o["interface"].text("0.0.0.0"), "[]"), strconv.Itoa(cmp.Or(port, 4506)))
+	}
+	for _, name := range []string{"master_sign_pubkey", "master_use_pubkey_signature"} {
+		if info, err := os.Stat(o[name].file); err == nil && info.ModTime().After(m.SigningSince) {
+			m.SigningSince = info.ModTime()
+		}
+	}
+	if seconds, ok := o["loop_interval"].integer(); ok && seconds > 0 {
+		m.LoopInterval = time.Duration(seconds) * time.Second
+	}
+	if !o["key_pass"].truthy() {
+		size, _ := o["keysize"].integer()
+		m.KeySize = max(size, 2048)
+	}
+	if o["cluster_id"].truthy() {
+		if shared := o["cluster_pki_dir"]; shared.truthy() {
+			m.PKIDir = filepath.Clean(shared.text(""))
+		}
+		m.Pair = filepath.Join(m.PKIDir, "cluster")
+		if o["cluster_key_pass"].truthy() {
+			m.KeySize = 0
+		}
+	}
+	return m
+}
+
+func (o options) bus() Bus {
+	if o["ipc_mode"].text("") == "tcp" {
+		port, _ := o["tcp_master_pub_port"].integer()
+		return Bus{"tcp", net.JoinHostPort("127.0.0.1", strconv.Itoa(cmp.Or(port, 4512)))}
+	}
+	// Salt moves a long sock_dir, since the path of a socket is limited.
+	if cacheDir := o["cachedir"].text("/var/cache/salt/master"); len(o["sock_dir"].text(DefaultSockDir)) > len(cacheDir)+10 {
+		return BusIn(o.rooted("", filepath.Join(cacheDir, ".salt-unix")))
+	}
+	return BusIn(o.rooted("sock_dir", DefaultSockDir))
+}
+
+// Signatures are the files in which the master may look for the signature of its key.
+// Unless it is told one, that depends on its release: from 3008 the name holds its id.
+func (m *Master) Signatures() []string {
+	if name := m.opts["master_pubkey_signature"]; name.truthy() {
+		return []string{within(m.ownDir, name.text(""))}
+	}
+	paths := []string{filepath.Join(m.ownDir, "master_pubkey_signature")}
+	if name := m.ID + "_pubkey_signature"; m.ID != "" && m.ID != "master" && filepath.Base(name) == name {
+		paths = append(paths, filepath.Join(m.ownDir, name))
+	}
+	return paths
+}
+
+// rooted puts a path under root_dir, even an absolute one, unless it is there already.
+func (o options) rooted(name, fallback string) string {
+	root, path := filepath.Clean(o["root_dir"].text("/")), o[name].text(fallback)
+	if strings.HasPrefix(path, root+string(filepath.Separator)) {
+		return filepath.Clean(path)
+	}
+	return filepath.Join(root, path)
+}
+
+// within is Python's os.path.join.
+func within(dir, name string) string {
+	if filepath.IsAbs(name) {
+		return name
+	}
+	return filepath.Join(dir, name)
+}

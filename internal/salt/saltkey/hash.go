@@ -1,0 +1,45 @@
+package saltkey
+
+import (
+	"crypto"
+	_ "crypto/md5"  //nolint:gosec // Shown for comparison with old masters; no decision rests on it.
+	_ "crypto/sha1" //nolint:gosec // As above.
+	_ "crypto/sha256"
+	_ "crypto/sha3"
+	_ "crypto/sha512"
+	"maps"
+	"slices"
+	"strings"
+
+	_ "golang.org/x/crypto/blake2b" // These register their hashes.
+	_ "golang.org/x/crypto/blake2s"
+
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// Hash is a value of Salt's hash_type.
+type Hash crypto.Hash
+
+// DefaultHash is Salt's default.
+const DefaultHash = Hash(crypto.SHA256)
+
+// hashes are those of Python's hashlib that have a fixed length, which are all that Salt can use.
+var hashes = map[string]crypto.Hash{
+	"md5": crypto.MD5, "sha1": crypto.SHA1, "sha224": crypto.SHA224,
+	"sha256": crypto.SHA256, "sha384": crypto.SHA384, "sha512": crypto.SHA512,
+	"sha3_224": crypto.SHA3_224, "sha3_256": crypto.SHA3_256, "sha3_384": crypto.SHA3_384, "sha3_512": crypto.SHA3_512,
+	"blake2b": crypto.BLAKE2b_512, "blake2s": crypto.BLAKE2s_256,
+}
+
+// ParseHash reads a name such as "sha256".
+func ParseHash(name string) (Hash, error) {
+	hash, known := hashes[strings.ToLower(name)]
+	if !known {
+		return 0, errkind.Invalid.Errorf("%q is not a hash type; use one of %s", name, strings.Join(slices.Sorted(maps.Keys(hashes)), ", "))
+	}
+	return Hash(hash), nil
+}
+
+// Fingerprint returns what "salt-key -f" prints with this hash_type.
+func (h Hash) Fingerprint(text string) string { return keystore.FingerprintWith(crypto.Hash(h), text) }

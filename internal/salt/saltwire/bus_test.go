@@ -1,0 +1,81 @@
+package saltwire_test
+
+import (
+	"bytes"
+	"io"
+	"os"
+	"runtime"
+	"strings"
+	"testing"
+	"testing/iotest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/vmihailenco/msgpack/v5"
+
+	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
+)
+
+func readBus(stream io.Reader) (rotations []string, events int, err error) {
+	for bus := saltwire.NewBus(stream); ; events++ {
+		rotated, err := bus.Next()
+		if err != nil {
+			return rotations, events, err
+		}
+		if !rotated.IsZero() {
+			rotations = append(rotations, rotated.Format(time.RFC3339Nano))
+		}
+	}
+}
+
+// Each capture has a runner's three events, one of which holds rotate_aes_key under another tag, and then a rotation.
+func TestTheBusOfRealMasters(t *testing.T) {
+	for version, want := range map[string]string{
+		"3006": "2026-12-30T08:49:27.443643Z", "3007": "2026-12-30T08:49:50.205366Z", "3008": "2026-12-30T08:50:16.207162Z",
+	} {
+		capture, err := os.ReadFile("testdata/bus/" + version + ".msgpack")
+		require.NoError(t, err)
+		rotations, events, err := readBus(iotest.OneByteReader(bytes.NewReader(capture)))
+		require.ErrorIs(t, err, io.EOF)
+		assert.Equal(t, 4, events, version)
+		assert.Equal(t, []string{want}, rotations, version)
+
+		rotations, _, _ = readBus(bytes.NewReader(capture[:len(capture)-1]))
+		assert.Empty(t, rotations, "half an event")
+	}
+}
+
+func TestOnlyARotationIsOne(t *testing.T) {
+	for _, tt := range []struct {
+		tag  string
+		data map[string]any
+		want int
+	}{
+		{"key", map[string]any{"rotate_aes_key": true}, 1},
+		{"rotate_cluster_aes_key", map[string]any{"rotate_cluster_aes_key": true}, 1},
+		{"key", map[string]any{"rotate_aes_key": false}, 0},
+		{"key", map[string]any{"data": map[string]any{"rotate_aes_key": true}}, 0},
+		{"salt/key", map[string]any{"rotate_aes_key": true}, 0},
+	} {
+		data, err := msgpack.Marshal(tt.data)
+		require.NoError(t, err)
+		message, err := msgpack.Marshal(map[string]any{"head": map[string]any{"a": []any{1, "b", nil}}, "body": append([]byte(tt.tag+"\n\n"), data...)})
+		require.NoError(t, err)
+		rotations, events, _ := readBus(bytes.NewReader(bytes.Repeat(message, 2)))
+		assert.Equal(t, 2, events)
+		assert.Len(t, rotations, 2*tt.want, "%s %v", tt.tag, tt.data)
+	}
+}
+
+func TestAHugeEventIsNotHeldInMemory(t *testing.T) {
+	const size = 64 << 20
+	stream := io.MultiReader(strings.NewReader("\x81\xa4body\xc6\x04\x00\x00\x00"), bytes.NewReader(make([]byte, size)), strings.NewReader("HTTP/1.1"))
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	_, events, err := readBus(stream)
+	runtime.ReadMemStats(&after)
+	assert.Equal(t, 1, events)
+	require.ErrorContains(t, err, "not a Salt event")
+	assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(size/2))
+}

@@ -1,0 +1,188 @@
+// Package postgres is the store that several authorities share. It holds the
+// same keys and values as the embedded one, and writers lock one head row.
+//
+// All connections go to one primary, as a session that ends when that server is
+// fenced, replaced or silent. No transaction, not even one that only reads,
+// returns before the synchronous standby has all that it saw.
+package postgres
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/gather"
+	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+)
+
+const (
+	readTimeout = 15 * time.Second
+	// writeTimeout is longer than the wait for the lock, so that the server ends that.
+	writeTimeout = time.Minute
+)
+
+// The advisory lock is there because two CREATEs of one table collide, even with IF NOT EXISTS.
+// The tables need not wait for the standby, since the first commit that uses them does.
+const beginCreating = beginWriting + `; SET LOCAL synchronous_commit = local; SELECT pg_advisory_xact_lock(hashtext('fleetpki'));
+CREATE TABLE IF NOT EXISTS fleetpki_confirmed (single boolean PRIMARY KEY DEFAULT true CHECK (single), commits bigint NOT NULL);`
+
+// Values are stored uncompressed: compressing a long CRL takes as long as signing it.
+const createStore = `DELETE FROM fleetpki_confirmed;
+CREATE TABLE IF NOT EXISTS fleetpki_head (single boolean PRIMARY KEY DEFAULT true CHECK (single), commits bigint NOT NULL);
+CREATE TABLE IF NOT EXISTS fleetpki_data (key bytea PRIMARY KEY, value bytea NOT NULL, version bigint NOT NULL);
+ALTER TABLE fleetpki_data ALTER value SET STORAGE EXTERNAL;
+CREATE UNLOGGED TABLE IF NOT EXISTS fleetpki_notes (author text PRIMARY KEY, note bytea NOT NULL, posted timestamptz NOT NULL);
+INSERT INTO fleetpki_head (commits) VALUES (0) ON CONFLICT DO NOTHING;`
+
+// pace holds the times that tests shorten.
+type pace struct {
+	// patience is how long a writer that has the lock may stay silent.
+	patience time.Duration
+	// standby is how long a caller waits for the standby. After half of it, other writers give up at once.
+	standby time.Duration
+	// The primary is asked every heartbeat, and is left if it does not answer within silence.
+	heartbeat, silence time.Duration
+	// survey is how often each host is asked whether it has become the primary.
+	survey time.Duration
+}
+
+var usualPace = pace{patience: 10 * time.Second, standby: 10 * time.Second, heartbeat: 2 * time.Second, silence: 10 * time.Second, survey: 5 * time.Second}
+
+// DB is a store.Shared.
+type DB struct {
+	hosts   []*pgxpool.Config
+	pace    pace
+	author  string
+	lookups *gather.Group[string, map[string][]byte]
+
+	current atomic.Pointer[session]
+	// searching is a lock that can be waited for with a context. It guards failedSearch, and changes of current.
+	searching    chan struct{}
+	failedSearch struct {
+		began time.Time
+		err   error
+	}
+	// timelines has the highest timeline seen of each cluster.
+	timelinesMu sync.Mutex
+	timelines   map[string]string
+
+	committed, noted notify.Signal
+	open             context.Context
+	stop             context.CancelFunc
+	background       sync.WaitGroup
+}
+
+// Open connects, and creates the tables if there are none.
+func Open(ctx context.Context, at *Location) (*DB, error) { return openAtPace(ctx, at, usualPace) }
+
+func openAtPace(ctx context.Context, at *Location, pace pace) (*DB, error) {
+	db := &DB{hosts: at.hosts, pace: pace, author: rand.Text(), searching: make(chan struct{}, 1), timelines: map[string]string{}}
+	db.open, db.stop = context.WithCancel(context.WithoutCancel(ctx))
+	db.lookups = gather.New(func(keys []string) (map[string][]byte, error) { return db.lookUp(db.open, keys) })
+	_, conn, err := db.acquire(ctx, forWriting, writeTimeout, createTables)
+	if err != nil {
+		return nil, errors.Join(errkind.Unavailable.Errorf("cannot use %s: %w", at, withAdvice(Cause(err))), db.Close())
+	}
+	conn.Release()
+	return db, nil
+}
+
+func createTables(ctx context.Context, _ *session, conn *pgxpool.Conn) error {
+	var hasStore, hasRecord bool
+	err := conn.QueryRow(ctx, `SELECT to_regclass('fleetpki_head') IS NOT NULL, to_regclass('fleetpki_confirmed') IS NOT NULL`).Scan(&hasStore, &hasRecord)
+	switch {
+	case err != nil:
+	case !hasStore:
+		_, err = conn.Exec(ctx, beginCreating+createStore+`COMMIT`)
+	case !hasRecord:
+		_, err = conn.Exec(ctx, beginCreating+`COMMIT`)
+	}
+	return err
+}
+
+// Close implements store.Backend.
+func (db *DB) Close() error {
+	db.stop()
+	db.searching <- struct{}{}
+	s := db.current.Load()
+	<-db.searching
+	if s != nil {
+		defer time.AfterFunc(farewell, func() { s.end(store.ErrClosed) }).Stop()
+		s.closePools()
+		s.end(store.ErrClosed)
+	}
+	db.background.Wait()
+	return nil
+}
+
+// View implements store.Backend.
+func (db *DB) View(ctx context.Context, fn func(store.Reader) error) error {
+	select {
+	case <-db.open.Done():
+		return unavailable(ctx, store.ErrClosed)
+	case <-ctx.Done():
+		return ctx.Err()
+	default:
+	}
+	t := &transaction{ctx: ctx, db: db, cache: map[string][]byte{}}
+	defer t.end()
+	err := fn(t)
+	return cmp.Or(t.err, err)
+}
+
+// Get implements store.Shared. Those who ask during one query share the next.
+func (db *DB) Get(ctx context.Context, key string) ([]byte, error) {
+	values, err := db.lookups.Do(ctx, key)
+	return values[key], err
+}
+
+func (db *DB) lookUp(ctx context.Context, keys []string) (map[string][]byte, error) {
+	var pairs []pair
+	if err := db.read(ctx, func(batch *pgx.Batch) { selectKeys(keys).queue(batch, &pairs) }); err != nil {
+		return nil, err
+	}
+	values := make(map[string][]byte, len(pairs))
+	for _, p := range pairs {
+		values[p.key] = p.value
+	}
+	return values, nil
+}
+
+// ask runs statements that need no transaction and may be repeated.
+func (db *DB) ask(ctx context.Context, fn firstStep) error {
+	_, conn, err := db.acquire(ctx, forReading, readTimeout, fn)
+	if err == nil {
+		conn.Release()
+	}
+	return err
+}
+
+// read is ask for queries of the store, whose results the standby must have.
+func (db *DB) read(ctx context.Context, queue func(*pgx.Batch)) error {
+	return db.ask(ctx, func(ctx context.Context, s *session, conn *pgxpool.Conn) error {
+		batch := &pgx.Batch{}
+		queue(batch)
+		return s.read(ctx, conn, batch)
+	})
+}
+
+// Update implements store.Backend.
+func (db *DB) Update(ctx context.Context, fn func(store.Writer) error) error {
+	return db.write(ctx, func(t *transaction) error {
+		buffer := store.NewBuffer(t)
+		err := fn(buffer)
+		if err = cmp.Or(buffer.Err(), err); err == nil {
+			t.commit(buffer.Writes(), db.pace.standby)
+		}
+		return err
+	})
+}
