@@ -88,3 +88,86 @@ func (s adminService) ListMasters(ctx context.Context, _ *pb.ListMastersRequest)
 func (s adminService) ImportMasterSigning(ctx context.Context, r *pb.ImportMasterSigningRequest) (*pb.ImportMasterSigningResponse, error) {
 	return s.authority.ImportMasterSigning(ctx, callerOf(ctx), r)
 }
+
+type caService struct {
+	pb.UnimplementedCAServiceServer
+	authority *authority.Authority
+}
+
+func (s caService) GetChain(ctx context.Context, r *pb.GetChainRequest) (*pb.GetChainResponse, error) {
+	chain, err := s.authority.Chain(ctx, callerOf(ctx))
+	if err != nil {
+		return nil, err
+	}
+	serials, crls, err := s.authority.RevokedListeners(ctx, callerOf(ctx))
+	if !r.GetWithCrls() {
+		crls = nil
+	}
+	return &pb.GetChainResponse{Chain: chain, RevokedListeners: serials, Crls: crls}, err
+}
+
+func (s caService) DescribeCA(ctx context.Context, r *pb.DescribeCARequest) (*pb.DescribeCAResponse, error) {
+	description, err := s.authority.DescribeCA(ctx, callerOf(ctx))
+	reply := &pb.DescribeCAResponse{Description: description}
+	if err == nil && r.GetToRevoke() {
+		reply.ToRevoke, err = s.authority.ToRevoke(ctx, callerOf(ctx))
+	}
+	return reply, err
+}
+
+func (s caService) RequestCA(ctx context.Context, r *pb.RequestCARequest) (*pb.RequestCAResponse, error) {
+	csr, err := s.authority.RequestCA(callerOf(ctx), r)
+	return &pb.RequestCAResponse{Csr: csr}, err
+}
+
+func (s caService) ExtendCA(ctx context.Context, r *pb.ExtendCARequest) (*pb.ExtendCAResponse, error) {
+	changed, err := s.authority.ExtendCA(ctx, callerOf(ctx), r)
+	return &pb.ExtendCAResponse{Changed: changed}, err
+}
+
+func (s caService) RotateCA(ctx context.Context, r *pb.RotateCARequest) (*pb.RotateCAResponse, error) {
+	changed, err := s.authority.RotateCA(ctx, callerOf(ctx), r)
+	return &pb.RotateCAResponse{Changed: changed}, err
+}
+
+func (s caService) InstallCRLs(ctx context.Context, r *pb.InstallCRLsRequest) (*pb.InstallCRLsResponse, error) {
+	changed, err := s.authority.InstallCRLs(ctx, callerOf(ctx), r.GetCrls())
+	return &pb.InstallCRLsResponse{Changed: changed}, err
+}
+
+func (s caService) ForgetAuthority(ctx context.Context, r *pb.ForgetAuthorityRequest) (*pb.ForgetAuthorityResponse, error) {
+	changed, err := s.authority.ForgetAuthority(ctx, callerOf(ctx), r.GetName())
+	return &pb.ForgetAuthorityResponse{Changed: changed}, err
+}
+
+type auditService struct {
+	pb.UnimplementedAuditServiceServer
+	authority *authority.Authority
+}
+
+func (s auditService) Trail(r *pb.TrailRequest, stream pb.AuditService_TrailServer) error {
+	return s.authority.Trail(stream.Context(), callerOf(stream.Context()), r, func(items []*pb.HistoryItem) error {
+		return stream.Send(&pb.TrailResponse{Items: items})
+	})
+}
+
+func (s auditService) Verify(ctx context.Context, r *pb.VerifyRequest) (*pb.VerifyResponse, error) {
+	return s.authority.Verify(ctx, callerOf(ctx), r.GetAnchor())
+}
+
+type backupService struct {
+	pb.UnimplementedBackupServiceServer
+	authority *authority.Authority
+}
+
+func (s backupService) Dump(_ *pb.DumpRequest, stream pb.BackupService_DumpServer) error {
+	return s.authority.Dump(stream.Context(), callerOf(stream.Context()), stream.Send)
+}
+
+func (s backupService) ListLosses(ctx context.Context, r *pb.ListLossesRequest) (*pb.ListLossesResponse, error) {
+	return s.authority.Losses(ctx, callerOf(ctx), r)
+}
+
+func (s backupService) Settle(ctx context.Context, r *pb.SettleRequest) (*pb.SettleResponse, error) {
+	return s.authority.Settle(ctx, callerOf(ctx), r)
+}

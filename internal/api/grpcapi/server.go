@@ -74,3 +74,35 @@ func newServer(running context.Context, a *authority.Authority, options []grpc.S
 	reflection.RegisterV1(server)
 	return server
 }
+
+type identityService struct {
+	pb.UnimplementedIdentityServiceServer
+	authority *authority.Authority
+}
+
+func (s identityService) Join(ctx context.Context, r *pb.JoinRequest) (*pb.JoinResponse, error) {
+	return s.authority.Join(ctx, callerOf(ctx), r)
+}
+
+func (s identityService) Renew(ctx context.Context, _ *pb.RenewRequest) (*pb.RenewResponse, error) {
+	return s.authority.Renew(ctx, callerOf(ctx))
+}
+
+// healthService gives the answer of /readyz, for the server and for each of its services.
+type healthService struct {
+	healthpb.UnimplementedHealthServer
+	authority *authority.Authority
+	running   context.Context
+	server    *grpc.Server
+}
+
+func (s healthService) Check(ctx context.Context, r *healthpb.HealthCheckRequest) (*healthpb.HealthCheckResponse, error) {
+	if _, known := s.server.GetServiceInfo()[r.GetService()]; !known && r.GetService() != "" {
+		return nil, errkind.NotFound.Errorf("no such service; leave its name out")
+	}
+	status := healthpb.HealthCheckResponse_NOT_SERVING
+	if s.running.Err() == nil && !listener.Stopping(s.running) && s.authority.Ready(ctx) {
+		status = healthpb.HealthCheckResponse_SERVING
+	}
+	return &healthpb.HealthCheckResponse{Status: status}, nil
+}
