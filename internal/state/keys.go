@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
 // The layout of the store. A NUL ends a name wherever more follows, since no
@@ -100,4 +101,135 @@ func (v *View) suffixes(table, prefix, after string) iter.Seq[string] {
 // NamesIn returns every name that has something in a state.
 func (v *View) NamesIn(s pb.State) []string {
 	return slices.Collect(v.suffixes(stateKey(s, ""), "", ""))
+}
+
+// Range selects names in order, for reading a page at a time.
+type Range struct {
+	// Prefix is what the names start with.
+	Prefix string
+	// After is the last name of the page before.
+	After string
+	// States, unless empty, keeps the names that have something in one of them.
+	States []pb.State
+	Limit  int
+}
+
+// names returns the names of a range among the records under a prefix.
+func (v *View) names(records string, r Range) []string {
+	if len(r.States) == 0 {
+		return v.page(records, r)
+	}
+	var names []string
+	for _, s := range r.States {
+		names = append(names, v.page(stateKey(s, ""), r)...)
+	}
+	slices.Sort(names)
+	names = slices.Compact(names)
+	return names[:min(len(names), r.Limit)]
+}
+
+func (v *View) page(table string, r Range) []string {
+	var names []string
+	v.expect(r.Limit)
+	for name := range v.suffixes(table, r.Prefix, r.After) {
+		if names = append(names, name); len(names) == r.Limit {
+			break
+		}
+	}
+	return names
+}
+
+// readRange returns a page of the records in a table, without a query for each.
+func readRange[T any, M message[T]](v *View, table string, r Range) []M {
+	var records []M
+	if len(r.States) > 0 {
+		keys := v.names(table, r)
+		for i, name := range keys {
+			keys[i] = table + name
+		}
+		v.prefetch(keys)
+		for _, key := range keys {
+			records = append(records, get[T, M](v, key))
+		}
+		return records
+	}
+	v.expect(r.Limit)
+	for key, value := range v.r.Scan(table+r.Prefix, table+r.After) {
+		if records = append(records, decode[T, M](v, key, value)); len(records) == r.Limit {
+			break
+		}
+	}
+	return records
+}
+
+func (v *View) prefetch(keys []string) {
+	if remote, ok := v.r.(store.Prefetcher); ok {
+		remote.Prefetch(keys)
+	}
+}
+
+func (v *View) expect(keys int) {
+	if remote, ok := v.r.(store.Prefetcher); ok {
+		remote.Expect(keys)
+	}
+}
+
+// fewKeys is how many keys under one prefix are compared rather than narrowed down further.
+const fewKeys = 16
+
+// FoldCase puts a name's ASCII letters in lower case, as DNS compares them.
+// Other letters stay, so that no look-alike folds into a host's name.
+func FoldCase(name string) string {
+	folded := []byte(name)
+	for i, b := range folded {
+		if 'A' <= b && b <= 'Z' {
+			folded[i] += 'a' - 'A'
+		}
+	}
+	return string(folded)
+}
+
+// MinionSpellings returns the Salt ids that are name in any letter case.
+func (v *View) MinionSpellings(name string) []string {
+	return v.spellings(minionPrefix, "", FoldCase(name))
+}
+
+// CertnameSpellings returns the certnames that are name in any letter case, and
+// have had a certificate. Only an import brings any that are not in lower case.
+func (v *View) CertnameSpellings(name string) []string {
+	return v.spellings(holderTable(pb.Role_ROLE_AGENT), "", FoldCase(name))
+}
+
+// spellings returns the names in a table that start with prefix and fold to
+// folded. It needs no index of its own: it follows each letter in both cases,
+// for as long as many keys start that way, which takes at most two short reads
+// for each letter of a spelling in use.
+func (v *View) spellings(table, prefix, folded string) []string {
+	rest := folded[len(prefix):]
+	letter := strings.IndexFunc(rest, func(r rune) bool { return 'a' <= r && r <= 'z' })
+	if letter < 0 {
+		// The name itself sorts before all that start with it.
+		found, _ := v.firstSpellings(table, prefix+rest, folded, 1)
+		return found
+	}
+	prefix += rest[:letter]
+	if found, all := v.firstSpellings(table, prefix, folded, fewKeys); all {
+		return found
+	}
+	lower := rest[letter : letter+1]
+	return append(v.spellings(table, prefix+strings.ToUpper(lower), folded), v.spellings(table, prefix+lower, folded)...)
+}
+
+// firstSpellings looks at the first keys under a prefix, and reports whether it has seen all.
+func (v *View) firstSpellings(table, prefix, folded string, limit int) (found []string, all bool) {
+	v.expect(limit)
+	for entry := range v.suffixes(table, prefix, "") {
+		if name, _, _ := strings.Cut(entry, "\x00"); FoldCase(name) == folded && (len(found) == 0 || found[len(found)-1] != name) {
+			found = append(found, name)
+		}
+		if limit--; limit == 0 {
+			return found, false
+		}
+	}
+	return found, true
 }

@@ -2,12 +2,95 @@ package state
 
 import (
 	"cmp"
+	"context"
 	"crypto/x509"
+	"fmt"
+	"maps"
+	"math/big"
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/certuri"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 )
+
+// Epoch returns the record of the latest restore, or nil.
+func (v *View) Epoch() *pb.Epoch { return get[pb.Epoch](v, epochKey) }
+
+// PutEpoch records a restore, or a higher floor for CRL numbers. Each issuer's CRL is then due.
+func (tx *Tx) PutEpoch(epoch *pb.Epoch) { tx.record(&pb.Record{Value: &pb.Record_Epoch{Epoch: epoch}}) }
+
+func (tx *Tx) applyEpoch(epoch *pb.Epoch) {
+	tx.put(epochKey, epoch)
+	for _, id := range tx.Chain().GetIssuerIds() {
+		tx.putNumber(revokedAtPrefix+id, tx.Head().Revision+1)
+	}
+}
+
+// RaiseCRLGeneration puts the set of CRLs past a generation that frontends may have seen.
+func (tx *Tx) RaiseCRLGeneration(seen uint64) {
+	set := tx.CRLs()
+	tx.putCRLSet(&pb.CRLSet{Generation: max(set.GetGeneration(), seen) + 1, Crls: set.GetCrls()})
+}
+
+// AboveFloor returns the list that the next CRL has to follow: previous, which
+// may be nil, with its number raised if a restore calls for that.
+func AboveFloor(previous *x509.RevocationList, epoch *pb.Epoch) *x509.RevocationList {
+	floor := new(big.Int).SetBytes(epoch.GetCrlFloor())
+	switch {
+	case epoch == nil || previous != nil && previous.Number != nil && previous.Number.Cmp(floor) >= 0:
+		return previous
+	case previous == nil:
+		return &x509.RevocationList{Number: floor}
+	}
+	return &x509.RevocationList{Number: floor, ThisUpdate: previous.ThisUpdate}
+}
+
+func waiverKey(epochID, lossID string) string { return waiverPrefix + epochID + "/" + lossID }
+
+// Waived reports whether a loss was closed for this epoch, whatever the records say.
+func (v *View) Waived(loss *pb.Loss) bool {
+	return v.r.Get(waiverKey(v.Epoch().GetId(), LossID(loss))) != nil
+}
+
+// ForgottenError refuses a frontend or an admin whose certificate a restore lost.
+// It is no revocation, so a frontend goes on serving meanwhile.
+type ForgottenError struct {
+	Certificate, Issuer *x509.Certificate
+	// Undone means that the restore lost the issuer too.
+	Undone bool
+}
+
+func (e *ForgottenError) Error() string { return e.Unwrap().Error() }
+
+func (e *ForgottenError) Unwrap() error {
+	cause := "is newer than the backup that the authority was restored from"
+	if e.Undone {
+		cause = fmt.Sprintf("comes from the CA %q, whose rotation was undone when the authority was restored from a backup", e.Issuer.Subject.CommonName)
+	}
+	return errkind.Forbidden.Errorf("the certificate of %q %s, so it has no role; get a new token from `fleetpki token create` (with --replace if the name is on record), "+
+		"remove only the frontend or admin directory inside --dir, and join again", e.Certificate.Subject.CommonName, cause)
+}
+
+// IsUndone reports whether a CA was made in the time that the restore of an epoch lost.
+func IsUndone(issuer *x509.Certificate, epoch *pb.Epoch) bool {
+	made := issuer.NotBefore.Add(ca.Backdate)
+	return epoch != nil && !made.Before(epoch.GetBackupTime().AsTime().Truncate(time.Second)) && made.Before(epoch.GetBegan().AsTime())
+}
+
+// checkNotForgotten is for a certificate that is not on record. ours is false if its issuer is not, either.
+func (v *View) checkNotForgotten(cert, issuer *x509.Certificate, ours bool) error {
+	epoch := v.Epoch()
+	if epoch == nil || !slices.ContainsFunc(cert.URIs, certuri.Reserved) || !ours && !IsUndone(issuer, epoch) {
+		return nil
+	}
+	return &ForgottenError{cert, issuer, !ours}
+}
 
 // LossState returns what was lost: a revocation, a signing or an acceptance.
 func LossState(loss *pb.Loss) pb.State {
@@ -120,4 +203,105 @@ func (v *View) servedAs(i *pb.Issuance) []byte {
 		return nil
 	}
 	return cert.Raw
+}
+
+// Bar enforces lost revocations at a frontend, each until a view has it settled. It never changes once made.
+type Bar struct {
+	// Both are by the key that the certificate or the minion has in the store.
+	certificates map[string]*pb.Loss
+	keys         map[string][]*pb.Loss
+	holders      map[holder][]*pb.Loss
+}
+
+type holder struct {
+	role pb.Role
+	name string
+}
+
+func holderOf(i *pb.Issuance) holder { return holder{i.GetGrant().GetRole(), i.GetGrant().GetName()} }
+
+// NewBar returns the bar for the revocations among losses.
+func NewBar(losses []*pb.Loss) *Bar {
+	b := &Bar{map[string]*pb.Loss{}, map[string][]*pb.Loss{}, map[holder][]*pb.Loss{}}
+	for _, loss := range losses {
+		switch i := loss.GetIssuance(); {
+		case !IsRevocation(loss):
+		case i == nil:
+			key := minionPrefix + loss.GetMinionId()
+			b.keys[key] = append(b.keys[key], loss)
+		default:
+			b.certificates[serialKey(i.GetIssuerId(), i.GetSerial())] = loss
+			if loss.GetOnRecord() {
+				// The restored authority would renew it, which must not lift the bar.
+				b.holders[holderOf(i)] = append(b.holders[holderOf(i)], loss)
+			}
+		}
+	}
+	return b
+}
+
+// Check refuses a peer of db whose certificate is barred.
+func (b *Bar) Check(ctx context.Context, db *DB, peer Peer) error {
+	if peer.Certificate == nil {
+		return nil
+	}
+	losses := slices.Clone(b.holders[holderOf(peer.Issuance)])
+	for _, id := range db.Trust().issuerIDs() {
+		if loss := b.certificates[serialKey(id, peer.Certificate.SerialNumber.Bytes())]; loss != nil {
+			losses = append(losses, loss)
+		}
+	}
+	if len(losses) == 0 {
+		return nil
+	}
+	return db.View(ctx, func(v *View) error {
+		if !slices.ContainsFunc(losses, func(loss *pb.Loss) bool { return !v.Settled(loss, time.Time{}) }) {
+			return nil
+		}
+		return errkind.Unauthenticated.Errorf("the certificate of %q was revoked before the authority was restored from a backup; ask an admin to let it enrol again", peer.Certificate.Subject.CommonName)
+	})
+}
+
+// Cover makes the barred Salt keys read as rejected in a view.
+func (b *Bar) Cover(v *View) {
+	if len(b.keys) > 0 {
+		v.r = barredReader{v.r, b}
+	}
+}
+
+type barredReader struct {
+	store.Reader
+	bar *Bar
+}
+
+func (r barredReader) Get(key string) []byte {
+	value, barred, minion := r.Reader.Get(key), r.bar.keys[key], &pb.Minion{}
+	if value == nil || barred == nil || proto.Unmarshal(value, minion) != nil {
+		return value
+	}
+	plain := &View{r: r.Reader}
+	for _, loss := range barred {
+		if k := FindKey(minion, loss.GetKey().GetIdentity()); k != nil && !plain.Waived(loss) {
+			k.State = pb.State_STATE_REJECTED
+		}
+	}
+	value, _ = proto.Marshal(minion) // It has just been decoded.
+	return value
+}
+
+// Keeping returns t with these lists, by issuer id, in place of its own. It is
+// to be served after previous, which may be nil.
+func (t *Trust) Keeping(lists map[string]*x509.RevocationList, previous *Trust, now time.Time) *Trust {
+	kept := *t
+	kept.Lists, kept.CRLs = maps.Clone(t.Lists), Document{}
+	for _, cert := range t.Chain.Certificates() {
+		id := ca.IssuerID(cert)
+		if list := lists[id]; list != nil {
+			kept.Lists[id] = &List{RevocationList: list}
+			// So that letting go of the list counts as a change.
+			kept.Generation = t.Generation - 1
+		}
+		kept.CRLs.PEM = append(kept.CRLs.PEM, ca.EncodeCRL(kept.Lists[id].Raw)...)
+	}
+	return kept.datedFrom(previous, now)
 }
