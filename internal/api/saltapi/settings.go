@@ -16,8 +16,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/hook"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
-	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 )
 
 const (
@@ -137,7 +137,7 @@ func shapeAt(shape reflect.Type, key *yaml.Node) (reflect.Type, error) {
 		}
 		known = append(known, name)
 	}
-	return nil, fmt.Errorf("line %d: unknown key %q%s", key.Line, key.Value, cmdline.KeyHint(key.Value, known))
+	return nil, fmt.Errorf("line %d: unknown key %q%s", key.Line, key.Value, display.KeyHint(key.Value, known))
 }
 
 func (f *authFile) open(dir string, logger *slog.Logger) (s *settings, err error) {

@@ -5,6 +5,8 @@ import (
 	"strings"
 
 	"github.com/urfave/cli/v2"
+
+	"github.com/fleetpki/fleetpki/internal/base/display"
 )
 
 const maxCommandSize = 24
@@ -68,7 +70,7 @@ func (l *line) addWord(word string) error {
 			// Not repeated, because it may be a misplaced token or a URL with a password.
 			return Usagef("name a command before the argument: %s", strings.Join(known, ", "))
 		}
-		return Usagef("unknown command %q%s", word, didYouMean(word, "", known))
+		return Usagef("unknown command %q%s", word, display.DidYouMean(word, "", known))
 	}
 	return nil
 }
@@ -95,7 +97,7 @@ func (l *line) addFlag(arg string, rest []string) ([]string, error) {
 }
 
 func (l *line) unknownFlag(name string) error {
-	hint := didYouMean(name, "--", flagNames(flagsBelow(l.command)))
+	hint := display.DidYouMean(name, "--", flagNames(flagsBelow(l.command)))
 	if hint == "" && l.command.ArgsUsage != "" {
 		hint = `; put "--" before a name that starts with a hyphen`
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/urfave/cli/v2"
 	"go.yaml.in/yaml/v3"
 
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
@@ -114,7 +115,7 @@ func parseConfig(path string, data []byte, known []string) (map[string]setting, 
 		for pair := range slices.Chunk(top.Content, 2) {
 			origin, name := fmt.Sprintf("%s:%d", path, pair[0].Line), canonical(pair[0].Value)
 			if !slices.Contains(known, name) {
-				return nil, Usagef("%s: unknown key %q%s", origin, pair[0].Value, KeyHint(name, known))
+				return nil, Usagef("%s: unknown key %q%s", origin, pair[0].Value, display.KeyHint(name, known))
 			}
 			if earlier, ok := settings[name]; ok {
 				return nil, Usagef("%s: %s is also set at %s; keep one", origin, name, earlier.origin)

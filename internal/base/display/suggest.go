@@ -1,13 +1,13 @@
-package cmdline
+package display
 
 import (
 	"cmp"
 	"strings"
 )
 
-// didYouMean returns a clause that offers the known word nearest to typed, or
+// DidYouMean returns a clause that offers the known word nearest to typed, or
 // nothing if none is near: a wild guess would mislead.
-func didYouMean(typed, prefix string, known []string) string {
+func DidYouMean(typed, prefix string, known []string) string {
 	typed = strings.ToLower(typed)
 	limit := max(1, len(typed)/3)
 	best, nearest := "", limit+1
@@ -51,5 +51,5 @@ func distance(a, b string) int {
 
 // KeyHint returns a clause to follow "unknown key": the nearest known key, or else all of them.
 func KeyHint(typed string, known []string) string {
-	return cmp.Or(didYouMean(typed, "", known), "; the keys are "+strings.Join(known, ", "))
+	return cmp.Or(DidYouMean(typed, "", known), "; the keys are "+strings.Join(known, ", "))
 }
