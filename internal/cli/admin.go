@@ -1,13 +1,19 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
 	"time"
 
 	"github.com/urfave/cli/v2"
 	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/link/client"
@@ -66,4 +72,55 @@ func kindFlag() cli.Flag {
 
 func chosenKind(c *cli.Context) pb.Kind {
 	return enumOf[pb.Kind](pb.Kind_value, "KIND_", cmdline.Value[string](c, "kind"))
+}
+
+func dataDir(c *cli.Context) string {
+	return cmp.Or(c.String("dir"), os.Getenv("FLEETPKI_DIR"), defaultDir(c.Command))
+}
+
+// defaultDir gives a frontend a directory of its own, so that it can share a
+// machine with the authority.
+func defaultDir(command *cli.Command) string {
+	name := "fleetpki"
+	if command.Name == "frontend" {
+		name = "fleetpki-frontend"
+	}
+	system := filepath.Join("/var/lib", name)
+	if runtime.GOOS != "windows" && (os.Geteuid() == 0 || readable(system)) {
+		return system
+	}
+	home, err := os.UserConfigDir()
+	if err != nil {
+		return system
+	}
+	return filepath.Join(home, name)
+}
+
+func readable(dir string) bool {
+	_, err := os.ReadDir(dir)
+	return err == nil
+}
+
+func absolute(path string) string {
+	if abs, err := filepath.Abs(path); err == nil {
+		return abs
+	}
+	return path
+}
+
+// commandLine returns a command to suggest, which works when pasted into
+// another shell on this machine: one without our FLEETPKI_DIR.
+func commandLine(c *cli.Context, words ...string) string {
+	if dir := absolute(dataDir(c)); dir != defaultDir(c.Command) {
+		end := slices.Index(words, "--")
+		if end < 0 {
+			end = len(words)
+		}
+		words = slices.Concat(words[:end], []string{"--dir", dir}, words[end:])
+	}
+	program := os.Args[0]
+	if calledAsSaltKey(program) {
+		program = "fleetpki"
+	}
+	return display.Shell(append([]string{program}, words...)...)
 }

@@ -3,9 +3,13 @@ package cli
 import (
 	"crypto/sha256"
 	"errors"
+	"io/fs"
 	"net"
 	"net/url"
+	"os"
+	"path/filepath"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/urfave/cli/v2"
@@ -15,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cli/bootstrap"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/keystore"
 )
 
 type bootstrapJSON struct {
@@ -108,4 +113,102 @@ func printEnrolment(c *cli.Context, state string, r bootstrap.Result, configFile
 		printf(c, "  %s\n", display.Text(line))
 	}
 	return nil
+}
+
+func bootstrapPuppetCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "puppet",
+		Usage: "get a certificate, and fill an agent's ssldir",
+		Description: `With a token the certificate comes at once. With a fingerprint the request waits
+for autosign or an admin.
+
+Examples:
+  fleetpki bootstrap puppet --server puppet:8140 --ssldir /etc/puppetlabs/puppet/ssl --name web1.example.com --token-file token
+  fleetpki bootstrap puppet --server puppet:8140 --ssldir /var/lib/puppet/ssl --name web1.example.com --fingerprint "$ROOT" --timeout 1h`,
+		Flags: bootstrapFlags("rsa-4096",
+			&cli.StringFlag{Name: "name", Usage: "the agent's `CERTNAME`"},
+			&cli.StringFlag{Name: "ssldir", Usage: "the `DIR` that \"puppet config print ssldir\" names"},
+			&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address to be certified for"},
+			&cli.StringFlag{Name: "csr-attributes", Usage: "the agent's csr_attributes.yaml, if that `FILE` is not in its usual place"},
+		),
+		Action: bootstrapPuppet,
+	}
+}
+
+func bootstrapPuppet(c *cli.Context) (err error) {
+	o := bootstrap.PuppetOptions{AttributesFile: c.String("csr-attributes")}
+	for _, name := range cmdline.List(c, "alt-name") {
+		name = strings.TrimPrefix(strings.TrimPrefix(name, "DNS:"), "IP:") // as dns_alt_names has them
+		if err := ca.CheckAltName(name); err != nil {
+			return cmdline.Usagef("--alt-name: %v", err)
+		}
+		o.AltNames = append(o.AltNames, name)
+	}
+	if o.Options, err = bootstrapOptions(c, "ssldir", ca.CheckName); err != nil {
+		return err
+	}
+	if !c.IsSet("csr-attributes") {
+		if o.AttributesFile = usualAttributesFile(o.Dir); o.AttributesFile != "" {
+			notef(c, "Using %s", o.AttributesFile)
+		}
+	}
+	result, err := bootstrap.Puppet(c.Context, o)
+	if err != nil {
+		return err
+	}
+	return printEnrolment(c, "signed", result, "Unless they are its defaults, puppet.conf", "certname = "+o.Name, "ssldir = "+o.Dir)
+}
+
+// usualAttributesFile looks in the confdir, which holds the ssldir in all but Debian's packages.
+func usualAttributesFile(ssldir string) string {
+	confdir := filepath.Dir(ssldir)
+	if ssldir == "/var/lib/puppet/ssl" {
+		confdir = "/etc/puppet"
+	}
+	path := filepath.Join(confdir, "csr_attributes.yaml")
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		return ""
+	}
+	return path
+}
+
+func bootstrapSaltCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "salt",
+		Usage: "have a key accepted, and fill a minion's pki_dir",
+		Description: `With a token the key is accepted at once. With a fingerprint it waits for an admin.
+--server is the Puppet port of the authority or a frontend, not a port of Salt's.
+
+Examples:
+  fleetpki bootstrap salt --server salt:8140 --pki-dir /etc/salt/pki/minion --name web1.example.com --token-file token
+  fleetpki bootstrap salt --server salt:8140 --pki-dir /etc/salt/pki/minion --name web1.example.com --fingerprint "$ROOT"`,
+		Flags: bootstrapFlags("rsa-2048",
+			&cli.StringFlag{Name: "name", Usage: "the minion's `ID`"},
+			&cli.StringFlag{Name: "pki-dir", Usage: "the `DIR` that the minion has as its pki_dir"},
+		),
+		Action: bootstrapSalt,
+	}
+}
+
+func bootstrapSalt(c *cli.Context) error {
+	o, err := bootstrapOptions(c, "pki-dir", keystore.CheckID)
+	if err != nil {
+		return err
+	}
+	result, err := bootstrap.Salt(c.Context, o)
+	if err != nil {
+		return err
+	}
+	// Unquoted, YAML would read an id such as 010 or no as something else.
+	config := []string{"id: " + strconv.Quote(o.Name), "pki_dir: " + strconv.Quote(o.Dir)}
+	switch {
+	case result.MasterSigning:
+		config = append(config, "verify_master_pubkey_sign: True")
+		notef(c, "The minion will trust only masters whose keys are signed, and that have master_sign_pubkey set.")
+	case result.MasterKey != "":
+		notef(c, "The minion will trust only a master with the key %s.", result.MasterKey)
+	default:
+		notef(c, "The fleet signs no master's key, and has no single one, so the minion will trust the first master that it meets, unless master_finger is set.")
+	}
+	return printEnrolment(c, "accepted", result, "The minion's configuration", config...)
 }

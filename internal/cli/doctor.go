@@ -2,14 +2,31 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"errors"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/urfave/cli/v2"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/doctor"
+	"github.com/fleetpki/fleetpki/internal/cli/doctor/puppetdoctor"
+	"github.com/fleetpki/fleetpki/internal/cli/doctor/saltdoctor"
+	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 )
 
 func doctorCommand() *cli.Command {
@@ -68,3 +85,238 @@ func printDiagnosed(c *cli.Context, f doctor.Finding) {
 		label = ""
 	}
 }
+
+// settleTime outlasts the seconds for which the authority takes a change to be on its way.
+const settleTime = 4 * time.Second
+
+func doctorFleet(c *cli.Context) error {
+	if dir, ok := frontendDir(c); ok {
+		return doctorFrontend(c, dir)
+	}
+	var status *pb.StatusResponse
+	if err := asAdmin(c, func(admin pb.AdminServiceClient) (err error) {
+		status, err = settledStatus(c.Context, admin)
+		return err
+	}); err != nil {
+		cause, fix := errkind.CauseAndFix(err)
+		fix = cmp.Or(fix, "see that `fleetpki serve` runs, and its database if it has one, and that --dir is an admin's")
+		return printDiagnosis(c, []doctor.Finding{{
+			Check: "authority", Cause: cause, Fix: fix + "; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`",
+		}})
+	}
+	return printDiagnosis(c, doctor.Fleet(status, time.Now()))
+}
+
+func settledStatus(ctx context.Context, admin pb.AdminServiceClient) (*pb.StatusResponse, error) {
+	for deadline := time.Now().Add(settleTime); ; time.Sleep(50 * time.Millisecond) {
+		status, err := admin.Status(ctx, &pb.StatusRequest{})
+		if err != nil || doctor.Settled(status) || time.Now().After(deadline) {
+			return status, err
+		}
+	}
+}
+
+func doctorFrontend(c *cli.Context, dir datadir.Dir) error {
+	for deadline := time.Now().Add(settleTime); ; time.Sleep(50 * time.Millisecond) {
+		own, failure := askFrontend(c, dir)
+		if failure != nil {
+			return printDiagnosis(c, doctor.Verdicts(failure))
+		}
+		// A frontend cannot tell for how long a change has been on its way.
+		if found := own.GetFindings(); len(found) == 0 || found[0].GetCode() != finding.NotInForce || time.Now().After(deadline) {
+			return printDiagnosis(c, doctor.Frontend(own))
+		}
+	}
+}
+
+func doctorPuppetCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "puppet",
+		Usage: "find out why a Puppet agent and its server do not trust each other",
+		Description: `Run it as root on an agent or a compiler, with the ssldir that "puppet config
+print ssldir" shows. Without --ssldir it sees what a new agent would. Any Puppet CA
+will do. It changes nothing, and exits 1 if it finds a fault.
+
+Examples:
+  fleetpki doctor puppet --server puppet.example.com:8140 --ssldir /etc/puppetlabs/puppet/ssl
+  fleetpki doctor puppet --server c1.example.com --ca-server ca.example.com --alt-name puppet`,
+		Flags: []cli.Flag{
+			cmdline.Flag("server", "", "the `HOST:PORT` that agents dial; the port is 8140 if left out", parseDoctorAddress),
+			cmdline.Flag("ca-server", "", "the `HOST:PORT` of the CA, if agents set ca_server or ca_port", parseDoctorAddress),
+			&cli.StringFlag{Name: "ssldir", Usage: "this host's ssldir, `DIR`"},
+			cmdline.Flag("name", "", "the host's certname, `NAME`; by default the one in the ssldir", func(text string) (string, error) {
+				name := strings.ToLower(text)
+				return name, ca.CheckName(name)
+			}),
+			&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` by which agents dial the server, such as a load balancer's"},
+			cmdline.ChoiceFlag("certificate-revocation", puppetdoctor.RevocationChain, "the agent's `SETTING` of this name",
+				puppetdoctor.RevocationChain, puppetdoctor.RevocationLeaf, puppetdoctor.RevocationOff),
+			cmdline.Flag("timeout", "10s", "how long to wait for each answer, a `DURATION`", cmdline.ParseDuration),
+		},
+		Action: doctorPuppet,
+	}
+}
+
+func doctorPuppet(c *cli.Context) error {
+	opts := puppetdoctor.Options{
+		Server:     cmdline.Value[string](c, "server"),
+		CAServer:   cmdline.Value[string](c, "ca-server"),
+		AltNames:   cmdline.List(c, "alt-name"),
+		Name:       cmdline.Value[string](c, "name"),
+		Revocation: cmdline.Value[string](c, "certificate-revocation"),
+		Timeout:    cmdline.Value[time.Duration](c, "timeout"),
+	}
+	if opts.Server == "" {
+		return cmdline.Usagef("doctor puppet needs --server HOST:PORT, as agents dial it")
+	}
+	if c.IsSet("ssldir") {
+		opts.SSLDir = absolute(c.String("ssldir"))
+	}
+	return printDiagnosis(c, puppetdoctor.Diagnose(c.Context, opts))
+}
+
+func parseDoctorAddress(text string) (string, error) {
+	text = strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(text), "https://"), "/")
+	host, port, err := net.SplitHostPort(text)
+	if err != nil {
+		host, port = strings.Trim(text, "[]"), "8140"
+	}
+	if number, err := strconv.ParseUint(port, 10, 16); err != nil || number == 0 || ca.CheckAltName(strings.TrimSuffix(host, ".")) != nil {
+		return "", errors.New("want HOST or HOST:PORT, such as puppet.example.com:8140")
+	}
+	return net.JoinHostPort(host, port), nil
+}
+
+const maxSaltWorkers = 1000
+
+func doctorSaltCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "salt",
+		Usage: "find out why this Salt minion cannot sign in",
+		Description: `It checks the minion's files, probes the master, and if all is well signs in with
+the minion's id and key. It changes nothing on this host. On the master, the
+sign-in leaves what the minion's own would: an unknown id becomes pending.
+
+Without --config it reads the file "minion" two levels above --pki-dir, if that
+names this directory, and otherwise infers the settings. With an admin's
+credentials in --dir, it tells a rejected key from a denied one.
+
+Examples:
+  fleetpki doctor salt --master salt.example.com:4506 --pki-dir /etc/salt/pki/minion --name web1
+  fleetpki doctor salt --master salt.example.com --config /etc/salt/minion --json`,
+		Flags: []cli.Flag{
+			cmdline.Flag("master", "", "the master's `HOST:PORT`; the port is 4506 unless given", parseSaltMaster),
+			&cli.StringFlag{Name: "pki-dir", Usage: "the minion's pki_dir, `DIR`"},
+			&cli.StringFlag{Name: "name", Usage: "the minion's `ID`"},
+			&cli.StringFlag{Name: "config", Usage: "the minion's configuration `FILE`, which can stand in for --pki-dir and --name"},
+			&cli.IntFlag{Name: "workers", Value: 5, Usage: "the master's worker_threads: send `N` probes, to meet a stuck one"},
+			cmdline.Flag("timeout", "10s", "wait `DURATION` for each reply", cmdline.ParseDuration),
+		},
+		Action: func(c *cli.Context) error {
+			options, err := saltDoctorOptions(c)
+			if err != nil {
+				return err
+			}
+			// Not asAdmin, which may renew the certificate, and so write a file.
+			if conn, err := client.Open(dataDir(c), pb.Role_ROLE_ADMIN, nil); err == nil {
+				defer conn.Close()
+				options.Authority = saltAuthority{c, pb.NewAdminServiceClient(conn), options.Timeout}
+			}
+			findings, err := saltdoctor.Diagnose(c.Context, options)
+			if err != nil {
+				return err
+			}
+			return printDiagnosis(c, findings)
+		},
+	}
+}
+
+func parseSaltMaster(text string) (string, error) {
+	host, port, err := net.SplitHostPort(text)
+	if err != nil {
+		host, port = strings.Trim(text, "[]"), "4506"
+	}
+	number, err := strconv.ParseUint(port, 10, 16)
+	if err != nil || number == 0 || host == "" || strings.ContainsAny(host, "/ ") {
+		return "", errors.New("use HOST or HOST:PORT, such as salt.example.com:4506")
+	}
+	return net.JoinHostPort(host, port), nil
+}
+
+func saltDoctorOptions(c *cli.Context) (o saltdoctor.Options, err error) {
+	o = saltdoctor.Options{
+		Master: cmdline.Value[string](c, "master"), PKIDir: c.String("pki-dir"), ID: c.String("name"),
+		Workers: c.Int("workers"), Timeout: cmdline.Value[time.Duration](c, "timeout"),
+	}
+	switch {
+	case c.NArg() > 0:
+		return o, cmdline.Usagef("doctor salt takes no arguments; give the minion's id with --name")
+	case o.Master == "":
+		return o, cmdline.Usagef("name the master with --master HOST:PORT")
+	case o.Workers < 1 || o.Workers > maxSaltWorkers:
+		return o, cmdline.Usagef("--workers must be from 1 to %d", maxSaltWorkers)
+	case o.Timeout <= 0:
+		return o, cmdline.Usagef("--timeout must be more than zero")
+	case c.String("config") != "":
+		if o.Config, err = saltconfig.ReadMinion(c.String("config")); err != nil {
+			return o, err
+		}
+	case o.PKIDir == "":
+		return o, cmdline.Usagef("name the minion's keys with --pki-dir DIR, or its configuration with --config FILE")
+	default:
+		o.Config, o.ConfigError = minionConfigAbove(absolute(o.PKIDir))
+	}
+	if o.Config != nil {
+		o.PKIDir, o.ID = cmp.Or(o.PKIDir, o.Config.PKIDir), cmp.Or(o.ID, o.Config.ID)
+	}
+	if o.ID == "" {
+		return o, cmdline.Usagef("give the minion's id with --name; `salt-call --local grains.get id` prints it")
+	}
+	o.PKIDir = absolute(o.PKIDir)
+	return o, nil
+}
+
+// minionConfigAbove finds /etc/salt/minion from /etc/salt/pki/minion, or returns nil.
+// It fails if there is a configuration that cannot be read.
+func minionConfigAbove(pkiDir string) (*saltconfig.Minion, error) {
+	path := filepath.Join(pkiDir, "..", "..", "minion")
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		return nil, nil
+	}
+	config, err := saltconfig.ReadMinion(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	if !isSameDir(pkiDir, config.PKIDir) {
+		return nil, nil
+	}
+	return config, nil
+}
+
+func isSameDir(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
+}
+
+type saltAuthority struct {
+	c       *cli.Context
+	admin   pb.AdminServiceClient
+	timeout time.Duration
+}
+
+func (a saltAuthority) Claims(ctx context.Context, id string) (claims []saltdoctor.Claim, err error) {
+	ctx, cancel := context.WithTimeout(ctx, a.timeout)
+	defer cancel()
+	err = eachEntry(ctx, a.admin, &pb.ListRequest{Pattern: id, Kind: pb.Kind_KIND_SALT}, func(e *pb.Entry) error {
+		if e.GetName() == id {
+			claims = append(claims, saltdoctor.Claim{State: display.Word(e.GetState()), Identity: e.GetIdentity(), Fingerprint: e.GetFingerprint()})
+		}
+		return nil
+	})
+	return claims, err
+}
+
+func (a saltAuthority) Command(words ...string) string { return commandLine(a.c, words...) }

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 )
@@ -138,3 +140,142 @@ func printHistory(c *cli.Context, history []*pb.HistoryItem) {
 	}
 	printf(c, "\nHistory\n%s", &table)
 }
+
+// entryJSON always has its first four keys, and the rest where they fit the kind.
+type entryJSON struct {
+	Name        string            `json:"name"`
+	Kind        string            `json:"kind"`
+	State       string            `json:"state"`
+	Fingerprint string            `json:"fingerprint"`
+	Since       string            `json:"since,omitempty"`
+	Serial      string            `json:"serial,omitempty"`
+	NotBefore   string            `json:"not_before,omitempty"`
+	NotAfter    string            `json:"not_after,omitempty"`
+	AltNames    []string          `json:"alt_names,omitempty"`
+	Extensions  map[string]string `json:"extensions,omitempty"`
+	SeenBy      []string          `json:"seen_by,omitempty"`
+	Source      string            `json:"source,omitempty"`
+	Note        string            `json:"note,omitempty"`
+	Conflict    bool              `json:"conflict,omitempty"`
+	Identity    string            `json:"identity,omitempty"`
+	SerialOnly  bool              `json:"serial_only,omitempty"`
+	PEM         string            `json:"pem,omitempty"`
+}
+
+func newEntryJSON(e *pb.Entry) entryJSON {
+	return entryJSON{
+		Name:        e.GetName(),
+		Kind:        display.Word(e.GetKind()),
+		State:       display.Word(e.GetState()),
+		Fingerprint: e.GetFingerprint(),
+		Since:       timeText(e.GetSince()),
+		Serial:      e.GetSerial(),
+		NotBefore:   timeText(e.GetNotBefore()),
+		NotAfter:    timeText(e.GetNotAfter()),
+		AltNames:    e.GetAltNames(),
+		Extensions:  e.GetExtensions(),
+		SeenBy:      e.GetSeenBy(),
+		Source:      e.GetSource(),
+		Note:        e.GetNote(),
+		Conflict:    e.GetConflict(),
+		Identity:    e.GetIdentity(),
+		SerialOnly:  e.GetSerialOnly(),
+		PEM:         e.GetPem(),
+	}
+}
+
+// adviseOnConflict never fills in a fingerprint: only the minion knows which is its own.
+func adviseOnConflict(c *cli.Context, id string) {
+	notef(c, "To settle %s, run `salt-call --local key.finger` on the minion, then here:", display.Name(id))
+	notef(c, "  %s", decisionLine(c, glob.Escape(id), "accept", "--fingerprint", "FINGERPRINT"))
+}
+
+// decisionLine is commandLine for a command that ends in a name, which may look like a flag.
+func decisionLine(c *cli.Context, name string, words ...string) string {
+	if strings.HasPrefix(name, "-") {
+		words = append(words, "--")
+	}
+	return commandLine(c, append(words, name)...)
+}
+
+// extensionList returns each extension as NAME=VALUE, in the order of their names.
+func extensionList(extensions map[string]string) string {
+	var pairs []string
+	for _, name := range slices.Sorted(maps.Keys(extensions)) {
+		pairs = append(pairs, display.Name(name)+"="+display.Name(extensions[name]))
+	}
+	if len(pairs) == 0 {
+		return ""
+	}
+	return "extensions " + strings.Join(pairs, ", ")
+}
+
+type historyJSON struct {
+	Time   string `json:"time"`
+	Action string `json:"action"`
+	Kind   string `json:"kind"`
+	// Revision is absent for a refusal, which is not in the log.
+	Revision    uint64       `json:"revision,omitempty"`
+	Actor       actorJSON    `json:"actor"`
+	Fingerprint string       `json:"fingerprint,omitempty"`
+	Serial      string       `json:"serial,omitempty"`
+	Detail      string       `json:"detail,omitempty"`
+	Granted     *grantedJSON `json:"granted,omitempty"`
+}
+
+type grantedJSON struct {
+	NotAfter   string            `json:"not_after"`
+	AltNames   []string          `json:"alt_names,omitempty"`
+	Extensions map[string]string `json:"extensions,omitempty"`
+	Patterns   []string          `json:"patterns,omitempty"`
+	SaltMaster bool              `json:"salt_master,omitempty"`
+}
+
+type actorJSON struct {
+	Role     string `json:"role,omitempty"`
+	Name     string `json:"name,omitempty"`
+	Source   string `json:"source,omitempty"`
+	Frontend string `json:"frontend,omitempty"`
+}
+
+func newHistoryJSON(item *pb.HistoryItem) historyJSON {
+	actor, event := item.GetActor(), item.GetEvent()
+	return historyJSON{
+		Time:        timeText(item.GetTime()),
+		Action:      display.Word(event.GetAction()),
+		Kind:        display.Word(event.GetKind()),
+		Revision:    item.GetRevision(),
+		Actor:       actorJSON{display.Word(actor.GetRole()), actor.GetName(), actor.GetSource(), actor.GetFrontend()},
+		Fingerprint: event.GetFingerprint(),
+		Serial:      event.GetSerial(),
+		Detail:      event.GetDetail(),
+		Granted:     newGrantedJSON(item.GetGranted()),
+	}
+}
+
+func newGrantedJSON(g *pb.Granted) *grantedJSON {
+	if g == nil {
+		return nil
+	}
+	return &grantedJSON{timeText(g.GetNotAfter()), g.GetAltNames(), g.GetExtensions(), g.GetPatterns(), g.GetSaltMaster()}
+}
+
+func (g *grantedJSON) label() string {
+	if g == nil {
+		return ""
+	}
+	var master string
+	if g.SaltMaster {
+		master = "may have a Salt master's key signed"
+	}
+	return clauses("valid until "+g.NotAfter, labelled("alt names", g.AltNames...), extensionList(g.Extensions), labelled("limited to", g.Patterns...), master)
+}
+
+func (a actorJSON) label() string {
+	if a.Role != "" && a.Name != "" {
+		return a.Role + ":" + nameCell(a.Name)
+	}
+	return nameCell(cmp.Or(a.Name, a.Role))
+}
+
+func (h historyJSON) subject() string { return cmp.Or(labelled("serial", h.Serial), h.Fingerprint) }

@@ -118,3 +118,39 @@ func localAddress(addr net.Addr) string {
 	}
 	return addr.String()
 }
+
+// SaltAPI is off while Listen is empty. An address without a host means loopback.
+type SaltAPI struct{ Listen, AuthFile string }
+
+func (c SaltAPI) open(ctx context.Context, a *authority.Authority) (*saltapi.Server, net.Listener, error) {
+	api, err := saltapi.New(a, c.AuthFile)
+	if err != nil {
+		return nil, nil, err
+	}
+	if host, port, err := net.SplitHostPort(c.Listen); err == nil && host == "" {
+		c.Listen = net.JoinHostPort("127.0.0.1", port)
+	}
+	port, err := listener.Listen(ctx, c.Listen, "--salt-api-listen")
+	return api, port, err
+}
+
+// Reloader runs beside the authority until ctx ends, and calls reload to change its policy.
+type Reloader func(ctx context.Context, reload func(authority.Options) error)
+
+// run reloads all or nothing: the salt-api, which does so for its own file, goes between the check and the change.
+func (r Reloader) run(ctx context.Context, a *authority.Authority, saltAPI *saltapi.Server) error {
+	if r == nil {
+		return nil
+	}
+	r(ctx, func(opts authority.Options) error {
+		apply, err := a.PrepareReload(opts)
+		if err == nil && saltAPI != nil {
+			err = saltAPI.Reload()
+		}
+		if err == nil {
+			apply()
+		}
+		return err
+	})
+	return nil
+}

@@ -2,6 +2,7 @@ package cmdline
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/urfave/cli/v2"
@@ -46,4 +47,156 @@ func describeFlag(flag cli.DocGenerationFlag) (spelling, meaning string) {
 		meaning += " (default " + value + ")"
 	}
 	return spelling, meaning
+}
+
+// Unescaped, these would be typeset, and an example could not be pasted.
+var escapeRoff = strings.NewReplacer(`\`, `\e`, "-", `\-`, "'", `\(aq`, "`", `\(ga`, `"`, `\(dq`, "^", `\(ha`, "~", `\(ti`).Replace
+
+// ManPages maps file names to pages of section 1: one for root, and one for each
+// of its commands with all that is below it.
+func ManPages(root *cli.Command, environment []Variable, version string) map[string]string {
+	top := node{root.Name, root}
+	pages := map[string]string{}
+	index := newManPage(top, root.Name+" "+version)
+	index.macro("SH", "COMMANDS")
+	for _, command := range top.children() {
+		index.entry(manName(command)+"(1)", command.Usage)
+		page := newManPage(command, root.Name+" "+version)
+		if command.Action != nil {
+			page.macro("SH", "OPTIONS")
+			page.flags(command)
+		}
+		for _, child := range command.children() {
+			for _, n := range child.runnable() {
+				page.macro("SH", n.synopsis())
+				page.line(n.Usage)
+				if n.Description != command.Description {
+					page.text(n.Description)
+				}
+				page.flags(n)
+			}
+		}
+		page.macro("SH", "SEE ALSO")
+		page.macro("BR", root.Name, "(1)")
+		pages[manName(command)+".1"] = page.String()
+	}
+	index.macro("SH", "ENVIRONMENT")
+	for _, v := range environment {
+		index.entry(v.Name, v.Meaning)
+	}
+	pages[root.Name+".1"] = index.String()
+	return pages
+}
+
+func manName(n node) string { return strings.ReplaceAll(n.name, " ", "-") }
+
+type manPage struct{ strings.Builder }
+
+func newManPage(n node, source string) *manPage {
+	page := &manPage{}
+	page.macro("TH", strings.ToUpper(manName(n)), "1", "", source)
+	page.WriteString(".nh\n.ad l\n")
+	page.macro("SH", "NAME")
+	page.line(manName(n) + " - " + n.Usage)
+	page.macro("SH", "SYNOPSIS")
+	page.line(n.synopsis())
+	page.macro("SH", "DESCRIPTION")
+	page.text(n.Description)
+	return page
+}
+
+func (p *manPage) macro(name string, arguments ...string) {
+	p.WriteString("." + name)
+	for _, argument := range arguments {
+		fmt.Fprintf(p, ` "%s"`, escapeRoff(argument))
+	}
+	p.WriteString("\n")
+}
+
+func (p *manPage) line(text string) {
+	if strings.HasPrefix(text, ".") {
+		p.WriteString(`\&`)
+	}
+	p.WriteString(escapeRoff(text) + "\n")
+}
+
+// text fills prose, and keeps the lines of a paragraph that has indented ones.
+func (p *manPage) text(description string) {
+	for paragraph := range strings.SplitSeq(strings.TrimRight(description, "\n"), "\n\n") {
+		p.macro("PP")
+		if strings.Contains("\n"+paragraph, "\n ") {
+			p.macro("nf")
+		}
+		for line := range strings.SplitSeq(paragraph, "\n") {
+			p.line(line)
+		}
+		p.macro("fi")
+	}
+}
+
+func (p *manPage) entry(term, meaning string) {
+	p.macro("TP")
+	p.macro("B", term)
+	p.line(meaning)
+}
+
+func (p *manPage) flags(n node) {
+	for _, flag := range n.flags() {
+		p.entry(describeFlag(flag))
+	}
+}
+
+// Variable is an environment variable that the command tree does not show.
+type Variable struct{ Name, Meaning string }
+
+var escapeMarkdown = strings.NewReplacer(`\`, `\\`, "|", `\|`, "*", `\*`, "<", `\<`, "[", `\[`).Replace
+
+// Reference returns the Markdown sections that list every command and flag.
+func Reference(root *cli.Command, environment []Variable) string {
+	var page strings.Builder
+	top := node{root.Name, root}
+	shared := top.sharedFlags()
+	page.WriteString("## Every command\n")
+	writeFlagTable(&page, shared, false)
+	page.WriteString("\n| Variable | Meaning |\n|---|---|\n")
+	for _, v := range environment {
+		fmt.Fprintf(&page, "| `%s` | %s |\n", v.Name, escapeMarkdown(v.Meaning))
+	}
+	for _, n := range top.runnable() {
+		fmt.Fprintf(&page, "\n## %s\n\n`%s`: %s.\n", strings.TrimPrefix(n.name, root.Name+" "), n.synopsis(), escapeMarkdown(n.Usage))
+		if n.SkipFlagParsing {
+			// Only its description knows its options.
+			fmt.Fprintf(&page, "\n```text\n%s\n```\n", strings.TrimSpace(n.Description))
+		}
+		flags := n.flags()
+		if !n.configurable() {
+			flags = slices.DeleteFunc(flags, func(flag cli.DocGenerationFlag) bool {
+				return slices.ContainsFunc(shared, func(other cli.DocGenerationFlag) bool { return other.Names()[0] == flag.Names()[0] })
+			})
+		}
+		writeFlagTable(&page, flags, n.configurable())
+	}
+	return page.String()
+}
+
+func writeFlagTable(page *strings.Builder, flags []cli.DocGenerationFlag, configurable bool) {
+	switch {
+	case len(flags) == 0:
+		return
+	case configurable:
+		page.WriteString("\n| Flag | Key | Variable | Meaning |\n|---|---|---|---|\n")
+	default:
+		page.WriteString("\n| Flag | Meaning |\n|---|---|\n")
+	}
+	for _, flag := range flags {
+		spelling, meaning := describeFlag(flag)
+		fmt.Fprintf(page, "| `%s` |", strings.ReplaceAll(spelling, "|", `\|`))
+		if name := flag.Names()[0]; configurable {
+			if name != "config" {
+				fmt.Fprintf(page, " `%s`", name)
+			}
+			fmt.Fprintf(page, " | `%s` |", variable(name))
+		}
+		fmt.Fprintf(page, " %s |\n", escapeMarkdown(meaning))
+	}
 }

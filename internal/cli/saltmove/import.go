@@ -1,12 +1,22 @@
+// Package saltmove moves Salt keys between masters' directories and a running authority.
 package saltmove
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
 )
 
 // A batch is sent once it reaches either limit, well within the authority's.
@@ -89,4 +99,144 @@ func (r *Imported) importBatch(ctx context.Context, admin pb.AdminServiceClient,
 	r.Unchanged += int(reply.GetUnchanged()) //nolint:gosec // No more than were sent.
 	r.Findings = append(r.Findings, reply.GetFindings()...)
 	return n, nil
+}
+
+// states follows the way that keys move, so that a listing misses none that a running master accepts meanwhile.
+var states = []keystore.State{keystore.Pending, keystore.Denied, keystore.Accepted, keystore.Rejected}
+
+// Progress hears how far a stage has come. A total of zero is unknown.
+type Progress func(stage string, done, total int)
+
+// Source is a master's pki_dir, which is only ever read.
+type Source struct {
+	dir *keystore.PKIDir
+	// label includes the host, since every master has the same path.
+	label string
+}
+
+// OpenSources refuses a path that is no master's pki_dir, and drops one that is named twice.
+func OpenSources(paths []string) ([]Source, error) {
+	host, err := os.Hostname()
+	if err != nil {
+		return nil, err
+	}
+	var sources []Source
+	for _, path := range paths {
+		dir, err := keystore.OpenPKIDir(path)
+		if err != nil {
+			return nil, err
+		}
+		if err := checkMaster(dir); err != nil {
+			return nil, err
+		}
+		if path, err = filepath.Abs(path); err != nil {
+			return nil, err
+		}
+		source := Source{dir: dir, label: strings.ToValidUTF8(host+":"+path, "?")}
+		if !slices.ContainsFunc(sources, func(s Source) bool { return s.label == source.label }) {
+			sources = append(sources, source)
+		}
+	}
+	return sources, nil
+}
+
+func checkMaster(dir *keystore.PKIDir) error {
+	for _, s := range states {
+		info, err := os.Stat(dir.Dir(s))
+		if err == nil && info.IsDir() {
+			return nil
+		}
+		if errors.Is(err, fs.ErrPermission) {
+			return closedToUs(err)
+		}
+	}
+	for _, below := range []string{"master", "pki", filepath.Join("pki", "master"), ".."} {
+		if _, err := os.Stat(filepath.Join(dir.Path(), below, "minions")); err == nil {
+			return fmt.Errorf("%q is not a Salt master's pki_dir; did you mean %q?", dir.Path(), filepath.Join(dir.Path(), below))
+		}
+	}
+	return fmt.Errorf("%q is not a Salt master's pki_dir, as it has no minions directory; that is usually /etc/salt/pki/master, or a cluster's cluster_pki_dir", dir.Path())
+}
+
+func closedToUs(err error) error {
+	if errors.Is(err, fs.ErrPermission) {
+		return fmt.Errorf("%w; run as root or as the master's user", err)
+	}
+	return err
+}
+
+// listIDs returns every id once, in order. Only the names are held in memory.
+func listIDs(ctx context.Context, sources []Source, progress Progress) ([]string, error) {
+	ids := map[string]struct{}{}
+	for _, source := range sources {
+		for _, s := range states {
+			for id, err := range source.dir.IDs(s) {
+				if err = errors.Join(err, ctx.Err()); err != nil {
+					return nil, closedToUs(err)
+				}
+				ids[id] = struct{}{}
+				progress("Listing", len(ids), 0)
+			}
+		}
+	}
+	return slices.Sorted(maps.Keys(ids)), nil
+}
+
+// readMinion returns what all masters hold under id, and the files that it skipped.
+func readMinion(sources []Source, id string) (*pb.Minion, []*pb.Finding, error) {
+	minion := &pb.Minion{Id: id}
+	var findings []*pb.Finding
+	var barredBy []string
+	for _, source := range sources {
+		for _, s := range states {
+			path := filepath.Join(source.dir.Dir(s), id)
+			key, err := source.read(s, id)
+			switch {
+			case errors.Is(err, fs.ErrNotExist):
+			case errors.Is(err, keystore.ErrInvalidKey), errors.Is(err, keystore.ErrInvalidID):
+				findings = append(findings, &pb.Finding{Code: "skipped", Subject: path, Cause: err.Error(), Action: skipAction(s, err)})
+				if s == keystore.Rejected {
+					barredBy = append(barredBy, source.label)
+				}
+			case err != nil:
+				return nil, nil, closedToUs(err)
+			default:
+				minion.Keys = append(minion.Keys, &pb.SaltKey{Text: key.Text, State: state.KeyState(s), SeenBy: []string{source.label}})
+				if warning := key.Warning(); warning != "" && s == keystore.Accepted {
+					findings = append(findings, &pb.Finding{Code: "spelling", Subject: path, Cause: warning, Action: "it is imported as it is spelled"})
+				}
+			}
+		}
+	}
+	// A rejected file bars its id whatever it holds, so it counts against the keys that others hold.
+	for _, key := range minion.GetKeys() {
+		for _, label := range barredBy {
+			minion.Keys = append(minion.Keys, &pb.SaltKey{Text: key.GetText(), State: pb.State_STATE_REJECTED, SeenBy: []string{label}})
+		}
+	}
+	return minion, findings, nil
+}
+
+func (s Source) read(in keystore.State, id string) (keystore.Key, error) {
+	text, err := s.dir.Read(in, id)
+	if err != nil {
+		return keystore.Key{}, err
+	}
+	if err := keystore.CheckID(id); err != nil {
+		return keystore.Key{}, err
+	}
+	return keystore.ParseKey(text)
+}
+
+func skipAction(s keystore.State, cause error) string {
+	switch {
+	case errors.Is(cause, keystore.ErrInvalidID):
+		return "skipped"
+	case s == keystore.Accepted:
+		return "skipped; put the minion's key there as a regular file and import again, or move it away before a frontend starts"
+	case s == keystore.Rejected:
+		return "skipped; it counts against this id's other keys in this import, but cannot bar the id by itself"
+	default:
+		return "skipped"
+	}
 }
