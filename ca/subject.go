@@ -8,7 +8,7 @@ import (
 	"net/url"
 	"slices"
 
-	"github.com/fleetpki/fleetpki/internal/base/hexdigest"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
 // Subject is what a certificate says about its holder.
@@ -62,6 +62,6 @@ func FormatDigest(digest []byte) string {
 // SameFingerprint compares fingerprints as people paste them: in either case,
 // with or without colons and the label that Puppet or OpenSSL puts first.
 func SameFingerprint(a, b string) bool {
-	digestA, err := hex.DecodeString(hexdigest.Bare(a))
-	return err == nil && len(digestA) > 0 && hexdigest.Bare(a) == hexdigest.Bare(b)
+	digestA, err := hex.DecodeString(textfile.BareDigest(a))
+	return err == nil && len(digestA) > 0 && textfile.BareDigest(a) == textfile.BareDigest(b)
 }

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/fleetpki/fleetpki/internal/base/hexdigest"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
 // State is where a key stands, in Salt's words.
@@ -83,10 +83,10 @@ func (c Claims) choose(fingerprint string) (Claims, error) {
 	if fingerprint == "" {
 		return c, nil
 	}
-	want := hexdigest.Bare(fingerprint)
+	want := textfile.BareDigest(fingerprint)
 	var chosen Claims
 	for _, claim := range c {
-		if want == claim.Identity || want == hexdigest.Bare(claim.fingerprint()) {
+		if want == claim.Identity || want == textfile.BareDigest(claim.fingerprint()) {
 			chosen = append(chosen, claim)
 		}
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
@@ -174,8 +174,8 @@ func TestPKIDirsConvergeOnTenThousandKeys(t *testing.T) {
 	a, one, two := startPair(t)
 	const keys = 10_000
 	var ids []string
-	for first := 0; first < keys; first += paging.MaxTargets {
-		ids = []*frontend{one, two}[first/paging.MaxTargets%2].knockAll(first, paging.MaxTargets)
+	for first := 0; first < keys; first += rpc.MaxTargets {
+		ids = []*frontend{one, two}[first/rpc.MaxTargets%2].knockAll(first, rpc.MaxTargets)
 		accept(t, a, fleettest.Names(ids...))
 		assert.Zero(t, one.awaitEnforced()+two.awaitEnforced(), "no accepted key has left")
 	}

@@ -14,12 +14,12 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/servercert"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -63,7 +63,7 @@ func newCredentials(config Config, conn *client.Client, r *replica.Replica, onCh
 
 func (c *credentials) Observe(update replica.Update) {
 	if update.Reset || slices.ContainsFunc(update.Changes, concernsFrontends) {
-		notify.Wake(c.recheck)
+		flow.Wake(c.recheck)
 	}
 }
 
@@ -187,7 +187,7 @@ func nameIn(cert *x509.Certificate) string {
 	if len(cert.URIs) == 0 {
 		return cert.Subject.CommonName
 	}
-	return strings.TrimPrefix(certuri.Plain(cert.URIs[0]).Path, "/")
+	return strings.TrimPrefix(peerid.Plain(cert.URIs[0]).Path, "/")
 }
 
 // hasNames reports whether cert is for exactly the names of grant.

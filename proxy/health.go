@@ -8,7 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/base/version"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -39,7 +39,7 @@ type health struct {
 	name       string
 	replica    *replica.Replica
 	components []component
-	changed    notify.Signal
+	changed    flow.Signal
 }
 
 // Ready reports whether this process can serve. An outage of the authority, a master or

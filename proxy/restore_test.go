@@ -28,10 +28,10 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state/backup"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -387,7 +387,7 @@ func TestOnlyACADirectlyUnderTheChainCountsAsUndone(t *testing.T) {
 	issuer := tls.Certificate{Leaf: chain[1], PrivateKey: rootKey}
 	for _, name := range []string{"undone", "stranger"} {
 		issuer = issue(issuer, &x509.Certificate{Subject: pkix.Name{CommonName: name}, IsCA: true, KeyUsage: x509.KeyUsageCertSign})
-		shown := issue(issuer, &x509.Certificate{Subject: pkix.Name{CommonName: "a frontend"}, URIs: []*url.URL{certuri.Member("frontend", name)}})
+		shown := issue(issuer, &x509.Certificate{Subject: pkix.Name{CommonName: "a frontend"}, URIs: []*url.URL{peerid.Member("frontend", name)}})
 		conn, err := grpc.NewClient("passthrough:///"+a.GRPCAddress, grpc.WithTransportCredentials(credentials.NewTLS(&tls.Config{InsecureSkipVerify: true, Certificates: []tls.Certificate{shown}})))
 		require.NoError(t, err)
 		_, err = pb.NewFrontendServiceClient(conn).GetHost(t.Context(), &pb.GetHostRequest{Name: "web1"})

@@ -22,7 +22,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
-	"github.com/fleetpki/fleetpki/internal/base/logquota"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
@@ -112,7 +112,7 @@ type Authority struct {
 	listener      *servercert.Certificates
 	ocsp          *ocspResponder
 	onCommitted   Timer
-	strangerLines logquota.Quota
+	strangerLines flow.LogQuota
 	frontends     frontendBoard
 	parts         findingSources
 	expiryCounts  expiryCounts

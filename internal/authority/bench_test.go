@@ -17,7 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -36,9 +36,9 @@ func openWithRevoked(b *testing.B, revoked int) *authority.Authority {
 	db, err := state.Open(b.Context(), backend, time.Now)
 	require.NoError(b, err)
 	issuerID := ca.IssuerID(db.Trust().Issuers[0])
-	for first := 0; first < revoked; first += paging.MaxTargets {
+	for first := 0; first < revoked; first += rpc.MaxTargets {
 		_, err := db.Change(b.Context(), nil, func(tx *state.Tx) error {
-			for n := first; n < min(first+paging.MaxTargets, revoked); n++ {
+			for n := first; n < min(first+rpc.MaxTargets, revoked); n++ {
 				tx.PutIssuance(&pb.Issuance{
 					IssuerId: issuerID, Serial: fmt.Appendf(nil, "%016d", n), NotAfter: timestamppb.New(tx.Now().Add(day)),
 					Revocation: &pb.Revocation{Time: timestamppb.New(tx.Now())},

@@ -13,7 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -38,7 +38,7 @@ func (a *Authority) RequestCA(c Caller, r *pb.RequestCARequest) ([]byte, error) 
 		if err != nil {
 			return nil, err
 		}
-		return ca.IntermediateRequest(pin.GuestName(id), key)
+		return ca.IntermediateRequest(peerid.GuestName(id), key)
 	}
 	if trust.Issuers[0] == trust.Chain.Root() {
 		return nil, errkind.Conflict.Errorf("the CA that signs is the root, so nobody else can extend it; leave out --csr")

@@ -14,7 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -88,7 +88,7 @@ func (a *Authority) revokeAllUnder(ctx context.Context, c Caller, issuer *x509.C
 		if err != nil {
 			return err
 		}
-		for batch := range slices.Chunk(names, paging.MaxTargets) {
+		for batch := range slices.Chunk(names, rpc.MaxTargets) {
 			// As itself, since the caller's own certificate may be among them.
 			if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
 				for _, name := range batch {

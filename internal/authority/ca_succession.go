@@ -8,16 +8,16 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // fleetPin returns the pin of the fleet's first CA, which names all that followed it.
-func fleetPin(trust *state.Trust) pin.Pin {
+func fleetPin(trust *state.Trust) peerid.Pin {
 	if len(trust.Succession) > 0 {
-		return pin.Of(trust.Chain.Root(), trust.Succession[0])
+		return peerid.PinOf(trust.Chain.Root(), trust.Succession[0])
 	}
-	return pin.Of(trust.Chain.Root(), trust.Issuers[0])
+	return peerid.PinOf(trust.Chain.Root(), trust.Issuers[0])
 }
 
 func rootFingerprint(trust *state.Trust) string {
@@ -38,7 +38,7 @@ func (a *Authority) successionTo(trust *state.Trust, signer *x509.Certificate) (
 		if err != nil {
 			return nil, err
 		}
-		link, err := pin.Link(issuer, signer, a.earliest())
+		link, err := peerid.Link(issuer, signer, a.earliest())
 		if err != nil {
 			return nil, err
 		}

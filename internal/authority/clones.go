@@ -6,7 +6,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
-	"github.com/fleetpki/fleetpki/internal/base/hexdigest"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/skim"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -35,8 +35,8 @@ func heldKeys(v *state.View, target *pb.Target) []heldKey {
 	var keys []heldKey
 	for _, key := range v.Minion(target.GetName()).GetKeys() {
 		fingerprint := keystore.Fingerprint(key.GetText())
-		switch pin := hexdigest.Bare(target.GetFingerprint()); {
-		case pin != "" && pin != key.GetIdentity() && pin != hexdigest.Bare(fingerprint):
+		switch pin := textfile.BareDigest(target.GetFingerprint()); {
+		case pin != "" && pin != key.GetIdentity() && pin != textfile.BareDigest(fingerprint):
 		case key.GetState() == pb.State_STATE_ACCEPTED:
 			keys = append(keys, heldKey{identity: key.GetIdentity()})
 		case key.GetState() == pb.State_STATE_REJECTED:

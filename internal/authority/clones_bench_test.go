@@ -19,7 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -49,9 +49,9 @@ func openWithMachines(b *testing.B, machines int) *authority.Authority {
 	require.NoError(b, err)
 	db, err := state.Open(b.Context(), backend, time.Now)
 	require.NoError(b, err)
-	for first := 0; first < machines; first += paging.MaxTargets {
+	for first := 0; first < machines; first += rpc.MaxTargets {
 		var records []*pb.Record
-		for n := first; n < min(first+paging.MaxTargets, machines); n++ {
+		for n := first; n < min(first+rpc.MaxTargets, machines); n++ {
 			name, cert := machineName(n), slices.Clone(der)
 			binary.BigEndian.PutUint64(cert[inModulus:], uint64(n))
 			records = append(records,
@@ -77,7 +77,7 @@ func openWithMachines(b *testing.B, machines int) *authority.Authority {
 func BenchmarkRevokeMachines(b *testing.B) {
 	a, admin := openWithMachines(b, *benchMachines), authority.User(&pb.Login{Name: "admin"}, "192.0.2.1")
 	next := 0
-	for _, names := range []int{1, paging.MaxTargets} {
+	for _, names := range []int{1, rpc.MaxTargets} {
 		for _, whole := range []bool{false, true} {
 			b.Run(fmt.Sprintf("names=%d/whole=%t", names, whole), func(b *testing.B) {
 				for b.Loop() {

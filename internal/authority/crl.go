@@ -8,7 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -92,7 +92,7 @@ func (a *Authority) signCRL(ctx context.Context, cert *x509.Certificate) (*pb.CR
 	var previous *x509.RevocationList
 	var revoked []ca.Revoked
 	if list := a.Trust().Lists[crl.GetIssuerId()]; list != nil {
-		previous, revoked = list.RevocationList, make([]ca.Revoked, 0, list.Revoked+paging.MaxTargets)
+		previous, revoked = list.RevocationList, make([]ca.Revoked, 0, list.Revoked+rpc.MaxTargets)
 	}
 	var epoch *pb.Epoch
 	if err := a.db.View(ctx, func(v *state.View) error {

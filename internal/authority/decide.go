@@ -10,7 +10,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -64,8 +64,8 @@ func isSuccess(result pb.Result) bool {
 }
 
 func checkSelection(c Caller, s *pb.Selection) error {
-	if max(len(s.GetTargets()), len(s.GetGlobs())) > paging.MaxTargets {
-		return errkind.Invalid.Errorf("a decision takes %d names at most; send them in batches", paging.MaxTargets)
+	if max(len(s.GetTargets()), len(s.GetGlobs())) > rpc.MaxTargets {
+		return errkind.Invalid.Errorf("a decision takes %d names at most; send them in batches", rpc.MaxTargets)
 	}
 	return c.require(pb.Role_ROLE_ADMIN)
 }

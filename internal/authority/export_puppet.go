@@ -11,7 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -71,7 +71,7 @@ func ExportPuppet(ctx context.Context, admin pb.AdminServiceClient, opts PuppetE
 		return PuppetExport{}, err
 	}
 	e := &puppetExporter{opts: opts, out: out, keys: &keyring{dir: dir, store: keys}, crls: map[string][]byte{}}
-	if err := paging.Each(stream, e.putPage); err != nil {
+	if err := rpc.EachPage(stream, e.putPage); err != nil {
 		return PuppetExport{}, err
 	}
 	return e.result, out.Commit(e.crls)

@@ -15,9 +15,9 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -95,8 +95,8 @@ func (a *Authority) hearingUndone(base *tls.Config) *tls.Config {
 // noteForgotten stores a frontend that has shown a certificate which the restore lost.
 func (a *Authority) noteForgotten(ctx context.Context, forgotten *state.ForgottenError) error {
 	cert := forgotten.Certificate
-	name := strings.TrimPrefix(certuri.Plain(cert.URIs[0]).Path, "/")
-	if !certuri.Has(cert, certuri.Member(datadir.RoleName(pb.Role_ROLE_FRONTEND), name)) || name == "" {
+	name := strings.TrimPrefix(peerid.Plain(cert.URIs[0]).Path, "/")
+	if !peerid.Has(cert, peerid.Member(datadir.RoleName(pb.Role_ROLE_FRONTEND), name)) || name == "" {
 		return nil
 	}
 	loss := &pb.Loss{Issuance: state.NewIssuance(cert, forgotten.Issuer, &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: name}), Certificate: cert.Raw}

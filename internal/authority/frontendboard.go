@@ -8,7 +8,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 // frontendBoard holds what each frontend last reported, to this authority or
@@ -20,7 +20,7 @@ type frontendBoard struct {
 	// peers are the notes of the other authorities that serve.
 	peers []*pb.AuthorityNote
 	// reported is for news at this authority, and changed for news at any.
-	reported, changed notify.Signal
+	reported, changed flow.Signal
 }
 
 type frontendRow struct {

@@ -13,7 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -31,7 +31,7 @@ var (
 
 // HandOver takes what a frontend remembers of the history that a restore lost. The revocations
 // on a CRL of this CA are proved, and take effect. The rest is the frontend's word, and waits for an admin.
-func (a *Authority) HandOver(ctx context.Context, c Caller, parts paging.Stream[*pb.HandOverRequest]) error {
+func (a *Authority) HandOver(ctx context.Context, c Caller, parts rpc.Stream[*pb.HandOverRequest]) error {
 	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
 		return err
 	}
@@ -45,9 +45,9 @@ func (a *Authority) HandOver(ctx context.Context, c Caller, parts paging.Stream[
 		return errkind.Conflict.Errorf("a hand-over starts with the id of the authority's latest restore")
 	}
 	var crl []byte
-	err = paging.Each(parts, func(part *pb.HandOverRequest) (err error) {
-		if crl = append(crl, part.GetCrlPart()...); len(crl) > maxHandedCRL || len(part.GetLosses()) > paging.MaxTargets {
-			return errkind.Invalid.Errorf("a hand-over takes CRLs of up to %d bytes, and %d losses at a time", maxHandedCRL, paging.MaxTargets)
+	err = rpc.EachPage(parts, func(part *pb.HandOverRequest) (err error) {
+		if crl = append(crl, part.GetCrlPart()...); len(crl) > maxHandedCRL || len(part.GetLosses()) > rpc.MaxTargets {
+			return errkind.Invalid.Errorf("a hand-over takes CRLs of up to %d bytes, and %d losses at a time", maxHandedCRL, rpc.MaxTargets)
 		}
 		if part.GetCrlComplete() {
 			crl, err = nil, a.takeUpCRL(ctx, c, crl)

@@ -14,7 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -62,7 +62,7 @@ func (m *puppetImporter) importCertificate(file cadir.File, cert *x509.Certifica
 	subject, name, serial := string(file), cert.Subject.CommonName, cert.SerialNumber.Bytes()
 	issuer := m.source.Chain.IssuerOf(cert)
 	own := issuer != nil && ca.IssuerID(issuer) == m.issuerID
-	if issuer != nil && slices.ContainsFunc(cert.URIs, certuri.Reserved) {
+	if issuer != nil && slices.ContainsFunc(cert.URIs, peerid.Reserved) {
 		if err := m.checkRoleClaim(subject, cert, own); err != nil || !own || m.isMemberSerial(serial) {
 			return err
 		}

@@ -17,9 +17,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/outsideca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -54,7 +53,7 @@ func RequestCA(ctx context.Context, opts InitOptions, path string) (string, erro
 	if err != nil {
 		return "", err
 	}
-	der, err := ca.IntermediateRequest(pin.GuestName(id), key)
+	der, err := ca.IntermediateRequest(peerid.GuestName(id), key)
 	if err != nil {
 		return "", err
 	}
@@ -135,7 +134,7 @@ func InitFromChain(ctx context.Context, opts InitOptions, chainFiles, crlFiles [
 	if err != nil {
 		return InitResult{}, err
 	}
-	own := ca.Subject{Name: "fleetpki authority", AltNames: ca.SortAltNames(askedNames(names)), URI: certuri.Authority()}
+	own := ca.Subject{Name: "fleetpki authority", AltNames: ca.SortAltNames(askedNames(names)), URI: peerid.Authority()}
 	answer, err := outsideca.Read(chainFiles, crlFiles, key, own, time.Now())
 	if err != nil {
 		return InitResult{}, err

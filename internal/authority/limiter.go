@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/fleetpki/fleetpki/internal/base/clientaddr"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 const (
@@ -51,7 +51,7 @@ func (l *limiter) admit(ctx context.Context, c Caller, now time.Time) (done func
 		return func() {}, nil
 	}
 	// The source comes first, so that one over its limit costs its frontend nothing.
-	if err := l.sources.spend(clientaddr.Network(c.source), c.source, now); err != nil {
+	if err := l.sources.spend(netaddr.Network(c.source), c.source, now); err != nil {
 		return nil, err
 	}
 	if c.frontend != "" {

@@ -14,8 +14,8 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/servercert"
 )
@@ -27,7 +27,7 @@ const listenerTTL = 7 * 24 * time.Hour
 
 // listenerSubject leaves out the names that issuer may not certify, such as localhost under a company's root.
 func listenerSubject(chain *ca.Chain, issuer *x509.Certificate, names []string) ca.Subject {
-	return ca.Subject{Name: "fleetpki authority", AltNames: chain.Permitted(issuer, ca.SortAltNames(names)), URI: certuri.Authority()}
+	return ca.Subject{Name: "fleetpki authority", AltNames: chain.Permitted(issuer, ca.SortAltNames(names)), URI: peerid.Authority()}
 }
 
 // keepListener renews the authority's server certificates, and revokes those that it no longer shows.

@@ -8,7 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -35,7 +35,7 @@ func (a *Authority) lossPage(v *state.View, r *pb.ListLossesRequest) (page []*pb
 		if !v.StillOpen(l, a.earliest()) {
 			continue
 		}
-		if len(page) == paging.MaxTargets {
+		if len(page) == rpc.MaxTargets {
 			return page, 1
 		}
 		page = append(page, l)
@@ -96,7 +96,7 @@ func lossWarning(l *pb.ReportedLoss, held bool, restored time.Time) *pb.Warning 
 // historySinceRestore returns a name's events of one action in this epoch.
 func historySinceRestore(v *state.View, name string, action pb.Action) []*pb.HistoryItem {
 	began := v.Epoch().GetBegan().AsTime()
-	return slices.DeleteFunc(v.History(name, paging.MaxTargets), func(item *pb.HistoryItem) bool {
+	return slices.DeleteFunc(v.History(name, rpc.MaxTargets), func(item *pb.HistoryItem) bool {
 		return item.GetEvent().GetAction() != action || item.GetTime().AsTime().Before(began)
 	})
 }

@@ -11,8 +11,8 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -34,7 +34,7 @@ func (a *Authority) draftMember(grant *pb.Grant, key crypto.PublicKey) (draft, e
 	subject := ca.Subject{
 		Name:      memberName(grant),
 		PublicKey: key,
-		URI:       certuri.Member(datadir.RoleName(grant.GetRole()), grant.GetName()),
+		URI:       peerid.Member(datadir.RoleName(grant.GetRole()), grant.GetName()),
 	}
 	if grant.GetRole() == pb.Role_ROLE_ADMIN && len(grant.GetPatterns()) == 0 {
 		subject.Extensions = []ca.Extension{ca.CLIAuth()}

@@ -17,7 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/cli/bootstrap"
 	"github.com/fleetpki/fleetpki/internal/link/client"
-	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
@@ -79,7 +79,7 @@ func adminToken(a *fleettest.Authority, name string) token.Token {
 	return a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: name}})
 }
 
-func enrolWithPin(t *testing.T, a *fleettest.Authority, name string, pinned pin.Pin) error {
+func enrolWithPin(t *testing.T, a *fleettest.Authority, name string, pinned peerid.Pin) error {
 	t.Helper()
 	_, err := bootstrap.Puppet(t.Context(), bootstrap.PuppetOptions{Options: bootstrap.Options{
 		Server: a.PuppetAddress, Root: pinned, Name: name, Dir: t.TempDir(), KeyType: ca.RSA2048, Timeout: 10 * time.Second, Notef: t.Logf,

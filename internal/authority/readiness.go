@@ -13,8 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
-	"github.com/fleetpki/fleetpki/internal/base/logquota"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -37,9 +36,9 @@ var (
 type keyHealth struct {
 	latest   atomic.Pointer[keyReport]
 	checking singleflight.Group
-	lines    logquota.Quota
+	lines    flow.LogQuota
 	// failed is for a signature that failed, and mended for a key that works again.
-	failed, mended notify.Signal
+	failed, mended flow.Signal
 }
 
 type keyReport struct {

@@ -8,7 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -43,7 +43,7 @@ func (a *Authority) keepEndorsement(ctx context.Context) error {
 	if err := a.withdrawMasterEndorsement(ctx); err != nil || a.endorses(signing.GetCertificate()) {
 		return err
 	}
-	d, err := a.draftEndorsement(endorsementHolder, certuri.MasterSign(), signing.GetPublicKey())
+	d, err := a.draftEndorsement(endorsementHolder, peerid.MasterSign(), signing.GetPublicKey())
 	if err != nil {
 		return err
 	}
@@ -75,7 +75,7 @@ func (a *Authority) endorseMaster(ctx context.Context) error {
 	if sole == nil || today >= maxDailyIssues {
 		return a.withdrawMasterEndorsement(ctx)
 	}
-	d, err := a.draftEndorsement(masterEndorsementHolder, certuri.SaltMaster(), sole.GetText())
+	d, err := a.draftEndorsement(masterEndorsementHolder, peerid.SaltMaster(), sole.GetText())
 	if err != nil {
 		return err
 	}

@@ -14,7 +14,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -25,8 +25,8 @@ func (a *Authority) Settle(ctx context.Context, c Caller, r *pb.SettleRequest) (
 	if err := c.requireFullAdmin(); err != nil {
 		return nil, err
 	}
-	if len(r.GetIds()) > paging.MaxTargets {
-		return nil, errkind.Invalid.Errorf("settle at most %d losses at a time", paging.MaxTargets)
+	if len(r.GetIds()) > rpc.MaxTargets {
+		return nil, errkind.Invalid.Errorf("settle at most %d losses at a time", rpc.MaxTargets)
 	}
 	var reply *pb.SettleResponse
 	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
@@ -159,7 +159,7 @@ func (a *Authority) pruneLosses(ctx context.Context) {
 	settled, err := state.Read(ctx, a.db, func(v *state.View) (settled []*pb.Loss) {
 		for l := range v.OpenLosses("", "") {
 			// Nothing is dropped by the clock, which may be wrong.
-			if len(settled) < paging.MaxTargets && !v.StillOpen(l, time.Time{}) {
+			if len(settled) < rpc.MaxTargets && !v.StillOpen(l, time.Time{}) {
 				settled = append(settled, l.GetLoss())
 			}
 		}

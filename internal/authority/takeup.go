@@ -12,7 +12,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -39,7 +39,7 @@ func (a *Authority) takeUpCRL(ctx context.Context, c Caller, der []byte) error {
 	}
 	// The list may revoke the very frontend that sent it, and the rest of it holds all the same.
 	ctx, c.peer = context.WithoutCancel(ctx), state.Peer{}
-	for page := range slices.Chunk(crl.RevokedCertificateEntries, paging.MaxTargets) {
+	for page := range slices.Chunk(crl.RevokedCertificateEntries, rpc.MaxTargets) {
 		if _, err := a.change(ctx, c, func(tx *state.Tx) error {
 			for _, entry := range page {
 				// To list a CA that the restore brought back would stop the whole fleet. A finding tells of it.

@@ -8,8 +8,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/base/hexdigest"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -59,7 +59,7 @@ func lostKeys(v *state.View, id string) []*pb.Loss {
 
 // namesKey reports whether a decision with this fingerprint, or with none, is about a key.
 func namesKey(fingerprint string, key *pb.SaltKey) bool {
-	return slices.Contains([]string{"", key.GetIdentity(), hexdigest.Bare(keystore.Fingerprint(key.GetText()))}, hexdigest.Bare(fingerprint))
+	return slices.Contains([]string{"", key.GetIdentity(), textfile.BareDigest(keystore.Fingerprint(key.GetText()))}, textfile.BareDigest(fingerprint))
 }
 
 // reachingLost extends a host's rule to its lost Salt keys, and notes the withdrawal.
@@ -119,7 +119,7 @@ func (a *Authority) listLost(ctx context.Context, kind pb.Kind, l *listing) erro
 		return page
 	}
 	id := func(open *pb.OpenLoss) string { return state.OpenLossID(open.GetLoss()) }
-	return eachPage(ctx, a.db, state.Range{Limit: paging.MaxTargets}, read, id, func(string) bool { return true }, func(page []*pb.OpenLoss) error {
+	return eachPage(ctx, a.db, state.Range{Limit: rpc.MaxTargets}, read, id, func(string) bool { return true }, func(page []*pb.OpenLoss) error {
 		var entries []*pb.Entry
 		for _, open := range page {
 			loss, view := open.GetLoss(), describeLoss(open)

@@ -17,7 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/link/client"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // asAdmin calls use with a connection to the authority that --dir leads to.
@@ -47,7 +47,7 @@ func eachEntry(ctx context.Context, admin pb.AdminServiceClient, request *pb.Lis
 	if err != nil {
 		return err
 	}
-	return paging.Each(stream, func(page *pb.ListResponse) error {
+	return rpc.EachPage(stream, func(page *pb.ListResponse) error {
 		for _, entry := range page.GetEntries() {
 			if err := visit(entry); err != nil {
 				return err

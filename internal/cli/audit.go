@@ -19,7 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 type auditJSON struct {
@@ -113,7 +113,7 @@ func printTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClient
 	if err != nil {
 		return err
 	}
-	return paging.Each(stream, func(page *pb.TrailResponse) error {
+	return rpc.EachPage(stream, func(page *pb.TrailResponse) error {
 		for _, item := range page.GetItems() {
 			if err := printAudited(c, auditJSON{item.GetEvent().GetName(), newHistoryJSON(item)}); err != nil {
 				return err

@@ -19,7 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
-	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 func caCommand() *cli.Command {
@@ -66,7 +66,7 @@ func fingerprintsOf(record *pb.Chain) (fingerprintJSON, error) {
 		}
 	}
 	// Puppet puts colons into ca_fingerprint itself, and one that has them never matches.
-	pinned, whole := pin.Of(chain.Root(), first), sha256.Sum256(record.GetBundle())
+	pinned, whole := peerid.PinOf(chain.Root(), first), sha256.Sum256(record.GetBundle())
 	return fingerprintJSON{Root: hex.EncodeToString(pinned[:]), Bundle: hex.EncodeToString(whole[:])}, nil
 }
 

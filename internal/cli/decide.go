@@ -13,7 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // reasonCodes are those of RFC 5280 that fit an end entity and are final.
@@ -266,8 +266,8 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 // send makes as few calls as it can, since each is one transaction and signs one CRL.
 func (v verb) send(c *cli.Context, admin pb.AdminServiceClient, p *plan) (*pb.Decision, error) {
 	all, sent := &pb.Decision{}, 0
-	for batch := range slices.Chunk(p.targets, paging.MaxTargets) {
-		reply, err := v.call(c, admin, &pb.Selection{Targets: batch, Globs: p.globs[:min(len(p.globs), paging.MaxTargets)], DryRun: c.Bool("dry-run"), WholeMachine: v.withdraws})
+	for batch := range slices.Chunk(p.targets, rpc.MaxTargets) {
+		reply, err := v.call(c, admin, &pb.Selection{Targets: batch, Globs: p.globs[:min(len(p.globs), rpc.MaxTargets)], DryRun: c.Bool("dry-run"), WholeMachine: v.withdraws})
 		if err != nil && sent > 0 {
 			err = fmt.Errorf("stopped after %d of %d: %w; run the command again for the rest", sent, len(p.targets), err)
 		}

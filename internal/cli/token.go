@@ -17,7 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 )
 
@@ -193,7 +193,7 @@ func listTokens(c *cli.Context, admin pb.AdminServiceClient) error {
 		return err
 	}
 	tokens := []tokenInfoJSON{}
-	err = paging.Each(stream, func(page *pb.ListTokensResponse) error {
+	err = rpc.EachPage(stream, func(page *pb.ListTokensResponse) error {
 		tokens = append(tokens, convert(page.GetTokens(), newTokenInfoJSON)...)
 		return nil
 	})

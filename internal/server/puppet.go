@@ -9,7 +9,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -87,9 +87,9 @@ func (p puppetAdmin) UploadCRLs(ctx context.Context, pem []byte) error {
 	return p.authority.UploadCRLs(ctx, p.caller, pem)
 }
 
-func outcomesOf(ctx context.Context, targets []*pb.Target, decide paging.Decider) ([]*pb.Outcome, error) {
+func outcomesOf(ctx context.Context, targets []*pb.Target, decide rpc.Decider) ([]*pb.Outcome, error) {
 	var outcomes []*pb.Outcome
-	if err := paging.Decide(ctx, decide, targets, func(o *pb.Outcome) { outcomes = append(outcomes, o) }); err != nil {
+	if err := rpc.Decide(ctx, decide, targets, func(o *pb.Outcome) { outcomes = append(outcomes, o) }); err != nil {
 		return nil, err
 	}
 	return outcomes, nil

@@ -19,8 +19,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/gather"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
@@ -31,19 +30,19 @@ var ErrDamaged = errors.New("damaged record")
 type DB struct {
 	store   *store.Store
 	now     func() time.Time
-	changed notify.Signal
+	changed flow.Signal
 
 	trust        atomic.Pointer[Trust]
 	trustMu      sync.Mutex // orders reloads
 	trustStale   atomic.Bool
-	trustChanged notify.Signal
-	revoked      notify.Signal
+	trustChanged flow.Signal
+	revoked      flow.Signal
 
 	preparing sync.Mutex
 	basis     atomic.Pointer[Trust] // what the holder of TrustLock builds on, in a shared store
 
 	shared       store.Shared
-	catchingUp   *gather.Group[struct{}, struct{}]
+	catchingUp   *flow.Batcher[struct{}, struct{}]
 	seenMu       sync.Mutex
 	seen         versions
 	stopWatching context.CancelFunc
@@ -63,7 +62,7 @@ func Open(ctx context.Context, backend store.Backend, now func() time.Time) (*DB
 	ctx, db.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
 	if shared, ok := backend.(store.Shared); ok {
 		db.shared = shared
-		db.catchingUp = gather.New(func([]struct{}) (struct{}, error) { return struct{}{}, db.catchUp(ctx) })
+		db.catchingUp = flow.NewBatcher(func([]struct{}) (struct{}, error) { return struct{}{}, db.catchUp(ctx) })
 		db.watching.Go(func() { db.watchOthers(ctx) })
 	}
 	return db, nil

@@ -15,7 +15,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
@@ -86,7 +86,7 @@ func IsUndone(issuer *x509.Certificate, epoch *pb.Epoch) bool {
 // checkNotForgotten is for a certificate that is not on record. ours is false if its issuer is not, either.
 func (v *View) checkNotForgotten(cert, issuer *x509.Certificate, ours bool) error {
 	epoch := v.Epoch()
-	if epoch == nil || !slices.ContainsFunc(cert.URIs, certuri.Reserved) || !ours && !IsUndone(issuer, epoch) {
+	if epoch == nil || !slices.ContainsFunc(cert.URIs, peerid.Reserved) || !ours && !IsUndone(issuer, epoch) {
 		return nil
 	}
 	return &ForgottenError{cert, issuer, !ours}

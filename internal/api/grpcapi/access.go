@@ -16,16 +16,16 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/logquota"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/rpcstatus"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // gate stands before every method: it finds the caller and consults the access table.
 type gate struct {
 	authority *authority.Authority
 	running   context.Context
-	faults    *logquota.Quota
+	faults    *flow.LogQuota
 }
 
 type callerKey struct{}
@@ -112,7 +112,7 @@ func (g gate) encode(ctx context.Context, method string, err error) error {
 			err = errkind.Internal.Errorf("the authority could not do this; its log has the cause")
 		}
 	}
-	return rpcstatus.Encode(err)
+	return rpc.EncodeError(err)
 }
 
 var (

@@ -10,10 +10,10 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/tap"
 
-	"github.com/fleetpki/fleetpki/internal/base/clientaddr"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
-	"github.com/fleetpki/fleetpki/internal/link/rpcstatus"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // countedTLS applies the limits on connections, from before the handshake.
@@ -78,11 +78,11 @@ func (s *strangers) screen(ctx context.Context, _ *tap.Info) (context.Context, e
 	if showsMember(conn) {
 		return ctx, nil
 	}
-	source = clientaddr.Network(source)
+	source = netaddr.Network(source)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.total >= maxStrangerCalls || s.bySource[source] >= maxStrangerCallsPerSource {
-		return ctx, rpcstatus.Encode(errkind.Exhausted.Errorf("too many calls without a frontend's or admin's certificate are open; try again shortly"))
+		return ctx, rpc.EncodeError(errkind.Exhausted.Errorf("too many calls without a frontend's or admin's certificate are open; try again shortly"))
 	}
 	if s.bySource == nil {
 		s.bySource = map[string]int{}

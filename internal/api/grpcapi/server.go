@@ -15,7 +15,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/logquota"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
 )
 
@@ -46,7 +46,7 @@ func Serve(ctx context.Context, l net.Listener, a *authority.Authority, options 
 }
 
 func newServer(running context.Context, a *authority.Authority, options []grpc.ServerOption) *grpc.Server {
-	g := gate{authority: a, running: running, faults: new(logquota.Quota)}
+	g := gate{authority: a, running: running, faults: new(flow.LogQuota)}
 	server := grpc.NewServer(append(options,
 		grpc.Creds(newCountedTLS(a.GRPCTLSConfig())),
 		grpc.InTapHandle(new(strangers).screen),

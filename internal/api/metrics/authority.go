@@ -10,7 +10,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
-	"github.com/fleetpki/fleetpki/internal/base/logquota"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 var (
@@ -55,7 +55,7 @@ func (m *Monitor) WatchAuthority(isReady func() bool, status func(context.Contex
 	if m == nil {
 		return
 	}
-	var failures logquota.Quota
+	var failures flow.LogQuota
 	m.registry.MustRegister(atScrape(func(s scrape) {
 		ctx, cancel := context.WithTimeout(context.Background(), scrapeTimeout)
 		defer cancel()

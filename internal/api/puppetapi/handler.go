@@ -13,7 +13,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/logquota"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -59,7 +59,7 @@ type Handler struct {
 	// Next, if set, serves every other path, once the peer has been identified.
 	Next func(http.ResponseWriter, *http.Request, state.Peer)
 
-	faults   logquota.Quota
+	faults   flow.LogQuota
 	statuses statusCache
 }
 

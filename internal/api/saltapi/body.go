@@ -9,8 +9,8 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/budget"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
-	"github.com/fleetpki/fleetpki/internal/base/clientaddr"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 const (
@@ -33,7 +33,7 @@ func (x *exchange) openAccount() *budget.Account {
 			return x.server.sessionPool.Open(u.login.GetEauth() + ":" + u.login.GetName())
 		}
 	}
-	return x.server.anonymousPool.Open(clientaddr.Network(x.source()))
+	return x.server.anonymousPool.Open(netaddr.Network(x.source()))
 }
 
 // readBody reads a body of at most limit bytes, once there is memory for it.

@@ -19,7 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/events"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
 )
 
@@ -94,7 +94,7 @@ func (s *Server) Reload() error {
 		return err
 	}
 	s.hub.Recheck()
-	notify.Wake(s.reloaded)
+	flow.Wake(s.reloaded)
 	return nil
 }
 

@@ -19,7 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -154,7 +154,7 @@ func (s *server) masterSignKey(ctx context.Context) (*rsa.PublicKey, error) {
 	if r.status != http.StatusOK {
 		return nil, r.unexpected()
 	}
-	return s.verifyEndorsement(ctx, r.body, certuri.MasterSign(), "master_sign.pub")
+	return s.verifyEndorsement(ctx, r.body, peerid.MasterSign(), "master_sign.pub")
 }
 
 // pinMaster writes the key of the fleet's only master where a minion keeps that of the
@@ -169,7 +169,7 @@ func (s *server) pinMaster(ctx context.Context, dir *files) (string, error) {
 		return "", r.unexpected()
 	}
 	_, text := pem.Decode(r.body)
-	endorsed, err := s.verifyEndorsement(ctx, r.body[:len(r.body)-len(text)], certuri.SaltMaster(), file)
+	endorsed, err := s.verifyEndorsement(ctx, r.body[:len(r.body)-len(text)], peerid.SaltMaster(), file)
 	if err != nil {
 		return "", err
 	}
@@ -206,7 +206,7 @@ func (t *trust) endorsedKey(text []byte, purpose *url.URL) (*rsa.PublicKey, erro
 		return nil, err
 	}
 	key, isRSA := certs[0].PublicKey.(*rsa.PublicKey)
-	if !isRSA || !certuri.Has(certs[0], purpose) {
+	if !isRSA || !peerid.Has(certs[0], purpose) {
 		return nil, errors.New("was not issued for that purpose")
 	}
 	return key, nil

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 // trust is a chain with the pinned CA in it, and a current CRL for each CA.
@@ -19,14 +19,14 @@ type trust struct {
 	crls map[string]*x509.RevocationList
 }
 
-func pinnedIssuers(chain *ca.Chain, pinned pin.Pin, succession []*x509.Certificate) []*x509.Certificate {
+func pinnedIssuers(chain *ca.Chain, pinned peerid.Pin, succession []*x509.Certificate) []*x509.Certificate {
 	return slices.DeleteFunc(slices.Clone(chain.Certificates()), func(cert *x509.Certificate) bool {
-		return !pin.Names(pinned, chain.Root(), cert, succession)
+		return !peerid.PinNames(pinned, chain.Root(), cert, succession)
 	})
 }
 
 // errNotPinned leaves out the server's fingerprint, which would be pasted unchecked.
-func errNotPinned(chain *ca.Chain, pinned pin.Pin) error {
+func errNotPinned(chain *ca.Chain, pinned peerid.Pin) error {
 	if ca.KeyHash(chain.Root()) == pinned {
 		return fmt.Errorf("the token or fingerprint names only the root %.100q, which other CAs may share; "+
 			"on this fleet's authority, make a new token or run `fleetpki ca fingerprint` again", chain.Root().Subject.CommonName)

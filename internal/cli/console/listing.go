@@ -13,7 +13,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 const (
@@ -57,7 +57,7 @@ func (c *Console) list(ctx context.Context, query url.Values, show string) (list
 		if err != nil {
 			return l, err
 		}
-		if err := paging.Each(stream, func(page *pb.ListResponse) error {
+		if err := rpc.EachPage(stream, func(page *pb.ListResponse) error {
 			for _, entry := range page.GetEntries() {
 				byName[entry.GetName()] = append(byName[entry.GetName()], entry)
 			}

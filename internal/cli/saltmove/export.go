@@ -9,7 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -72,7 +72,7 @@ func (r *Exported) writeKeys(ctx context.Context, admin pb.AdminServiceClient, t
 	}
 	var revision uint64
 	var done int
-	return paging.Each(stream, func(page *pb.ExportResponse) error {
+	return rpc.EachPage(stream, func(page *pb.ExportResponse) error {
 		r.Overtaken = r.Overtaken || done > 0 && page.GetRevision() != revision
 		if err := r.writePage(tree, dir, page.GetRecords()); err != nil {
 			return err

@@ -23,7 +23,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
-	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 const (
@@ -119,7 +119,7 @@ func (c *Client) readCredentials() error {
 
 func (c *Client) verifier() func([]*x509.Certificate) error {
 	// The authority that certified this client is the one to believe, and then its successors.
-	pinned, chain := pin.Of(c.chain.Root(), c.issuer), c.chain
+	pinned, chain := peerid.PinOf(c.chain.Root(), c.issuer), c.chain
 	return func(presented []*x509.Certificate) error {
 		path, err := verifyAuthority(presented, pinned)
 		if errors.Is(err, errForeign) {

@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/rpcstatus"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 const defaultPort = "8141"
@@ -81,7 +81,7 @@ func (s stream) RecvMsg(m any) error {
 var transportFailure = regexp.MustCompile(`(?:connection error: desc = "(?:transport: )?(?:Error while dialing: )?|error reading (?:from server|server preface): |^write tcp \S+ )([^"]*)`)
 
 func (c *conn) explain(err error) error {
-	err = rpcstatus.Decode(err)
+	err = rpc.DecodeError(err)
 	if c.replaced.Load() && errkind.Of(err) == errkind.Unauthenticated {
 		// The old certificate's issuer may be retired, which says nothing of the new one.
 		return errkind.Unavailable.Errorf("the certificate was renewed during the call; try again")

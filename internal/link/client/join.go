@@ -19,7 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
-	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 )
 
@@ -103,7 +103,9 @@ func overwrite(file durable.File) error {
 func checkSameFleet(d datadir.Dir, held, path, succession []*x509.Certificate) error {
 	issuer, root := path[1], path[len(path)-1]
 	sameRoot := slices.ContainsFunc(held, func(cert *x509.Certificate) bool { return ca.KeyHash(cert) == ca.KeyHash(root) })
-	if len(held) == 0 || sameRoot && slices.ContainsFunc(held, func(cert *x509.Certificate) bool { return pin.Names(pin.Of(root, cert), root, issuer, succession) }) {
+	if len(held) == 0 || sameRoot && slices.ContainsFunc(held, func(cert *x509.Certificate) bool {
+		return peerid.PinNames(peerid.PinOf(root, cert), root, issuer, succession)
+	}) {
 		return nil
 	}
 	return fmt.Errorf("%s belongs to another CA than the token; use another --dir", string(d))

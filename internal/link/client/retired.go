@@ -12,9 +12,9 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 // A retired CA still fits the pin, so whoever has its key could pass
@@ -67,7 +67,7 @@ func (c *Client) refuseRetired(presented []*x509.Certificate, unpinned bool) err
 // refuseReplaced explains why a server fails the pin, if that is for a CA of the client's own bundle.
 // Under a company's root a pin names an issuer and its successors, but not the one before it.
 func (c *Client) refuseReplaced(presented []*x509.Certificate, chain *ca.Chain) error {
-	if len(presented) < 2 || chain.Find(ca.IssuerID(presented[1])) == nil || !certuri.Has(presented[0], certuri.Authority()) {
+	if len(presented) < 2 || chain.Find(ca.IssuerID(presented[1])) == nil || !peerid.Has(presented[0], peerid.Authority()) {
 		return nil
 	}
 	return c.earlierCA("the replaced CA", presented[1])

@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 func TestARetiredCACannotNameAnAuthority(t *testing.T) {
@@ -23,7 +23,7 @@ func TestARetiredCACannotNameAnAuthority(t *testing.T) {
 		require.NoError(t, err)
 		issuer, err := root.NewIntermediate(name, key, at, 5000*time.Hour)
 		require.NoError(t, err)
-		leaf, err := issuer.Issue(ca.Subject{Name: "authority", PublicKey: root.Certificate().PublicKey, URI: certuri.Authority()}, ca.Server, now, time.Hour)
+		leaf, err := issuer.Issue(ca.Subject{Name: "authority", PublicKey: root.Certificate().PublicKey, URI: peerid.Authority()}, ca.Server, now, time.Hour)
 		require.NoError(t, err)
 		return issuer.Certificate(), []*x509.Certificate{leaf, issuer.Certificate(), root.Certificate()}
 	}

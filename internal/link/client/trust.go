@@ -8,8 +8,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
-	"github.com/fleetpki/fleetpki/internal/link/pin"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 // maxPresented is room for a rotation every year of a century. It bounds the work that a stranger can cause.
@@ -22,7 +21,7 @@ var ErrOutOfDate = errors.New("its certificate is not valid now")
 
 // verifyAuthority checks that presented holds an authority's certificate from
 // the pinned CA, and returns the path from that certificate to the root.
-func verifyAuthority(presented []*x509.Certificate, pinned pin.Pin) ([]*x509.Certificate, error) {
+func verifyAuthority(presented []*x509.Certificate, pinned peerid.Pin) ([]*x509.Certificate, error) {
 	// The server sends its path first, and then the succession.
 	end := slices.IndexFunc(presented, ca.IsRoot)
 	if end < 1 || len(presented) > maxPresented {
@@ -33,13 +32,13 @@ func verifyAuthority(presented []*x509.Certificate, pinned pin.Pin) ([]*x509.Cer
 		end++
 	}
 	leaf, issuer, root := presented[0], presented[1], presented[end]
-	if !ca.IssuedBy(leaf, issuer) || !pin.Names(pinned, root, issuer, presented[end+1:]) {
+	if !ca.IssuedBy(leaf, issuer) || !peerid.PinNames(pinned, root, issuer, presented[end+1:]) {
 		if ca.KeyHash(root) == pinned {
 			return nil, errors.New("the token names only a root that other CAs may share; make a new one with `fleetpki token create`")
 		}
 		return nil, errForeign
 	}
-	if !certuri.Has(leaf, certuri.Authority()) {
+	if !peerid.Has(leaf, peerid.Authority()) {
 		return nil, fmt.Errorf("its certificate, for %q, is not an authority's; give the address of the authority's --grpc-listen", leaf.Subject.CommonName)
 	}
 	if now := time.Now(); now.Before(leaf.NotBefore) || now.After(leaf.NotAfter) {

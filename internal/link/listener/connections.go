@@ -7,7 +7,7 @@ import (
 	"net/http"
 	"sync"
 
-	"github.com/fleetpki/fleetpki/internal/base/clientaddr"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 const (
@@ -33,7 +33,7 @@ type connection struct {
 // Admit counts a new connection until Release, or else closes it and reports false.
 func (c *Connections) Admit(conn net.Conn) bool {
 	host, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
-	dropped := c.add(conn, clientaddr.Network(host))
+	dropped := c.add(conn, netaddr.Network(host))
 	if dropped != nil {
 		_ = dropped.Close()
 	}

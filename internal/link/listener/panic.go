@@ -5,13 +5,13 @@ import (
 	"net/http"
 	"runtime/debug"
 
-	"github.com/fleetpki/fleetpki/internal/base/logquota"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 // logPanics reports a handler's panic as the fault it is. The connection is
 // then cut, so that half a reply cannot pass for a whole one.
 func logPanics(handler http.Handler, logger *slog.Logger) http.Handler {
-	var quota logquota.Quota
+	var quota flow.LogQuota
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		defer func() {
 			cause := recover()

@@ -7,7 +7,7 @@ import (
 	"context"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // Authority is the part of the admin API that this package calls, on behalf of one caller.
@@ -33,7 +33,7 @@ func (r remote) List(ctx context.Context, request *pb.ListRequest, send func([]*
 	if err != nil {
 		return err
 	}
-	return paging.Each(stream, func(page *pb.ListResponse) error { return send(page.GetEntries()) })
+	return rpc.EachPage(stream, func(page *pb.ListResponse) error { return send(page.GetEntries()) })
 }
 
 func (r remote) Masters(ctx context.Context) (*pb.ListMastersResponse, error) {

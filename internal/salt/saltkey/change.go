@@ -11,7 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // Verb is a kind of change.
@@ -172,18 +172,18 @@ func (c *Change) send(ctx context.Context, keys []*pb.Entry, record func(*pb.Out
 			others = append(others, target)
 		}
 	}
-	if err := paging.Decide(ctx, c.noting(c.authority.Revoke), revocations, record); err != nil {
+	if err := rpc.Decide(ctx, c.noting(c.authority.Revoke), revocations, record); err != nil {
 		return err
 	}
-	calls := map[Verb]paging.Decider{Accept: c.authority.Accept, Reject: c.authority.Reject, Delete: c.authority.Clean}
-	return paging.Decide(ctx, c.noting(calls[c.verb]), others, record)
+	calls := map[Verb]rpc.Decider{Accept: c.authority.Accept, Reject: c.authority.Reject, Delete: c.authority.Clean}
+	return rpc.Decide(ctx, c.noting(calls[c.verb]), others, record)
 }
 
 // noting keeps the revision of each decision, and tells the authority the globs behind it.
-func (c *Change) noting(decide paging.Decider) paging.Decider {
+func (c *Change) noting(decide rpc.Decider) rpc.Decider {
 	return func(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
 		for _, pattern := range c.selector.patterns {
-			if c.withdrawsByPattern() && glob.IsPattern(pattern) && len(selection.GetGlobs()) < paging.MaxTargets {
+			if c.withdrawsByPattern() && glob.IsPattern(pattern) && len(selection.GetGlobs()) < rpc.MaxTargets {
 				selection.Globs = append(selection.Globs, &pb.Target{Name: pattern, Kind: pb.Kind_KIND_SALT})
 			}
 		}

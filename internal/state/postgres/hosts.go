@@ -14,7 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/fleetpki/fleetpki/internal/base/loopback"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 const connectTimeout = 5 * time.Second
@@ -66,7 +66,7 @@ func configureHost(public, name, address, sslmode string) (*pgxpool.Config, erro
 		}
 	}
 	public = withParameter(public, "host", name)
-	if sslmode == "" && !isSocket(name) && !loopback.Is(cmp.Or(address, name)) {
+	if sslmode == "" && !isSocket(name) && !netaddr.IsLoopback(cmp.Or(address, name)) {
 		public = withParameter(public, "sslmode", "verify-full")
 	}
 	host, err := pgxpool.ParseConfig(public)

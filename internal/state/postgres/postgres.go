@@ -19,8 +19,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/gather"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
@@ -62,7 +61,7 @@ type DB struct {
 	hosts   []*pgxpool.Config
 	pace    pace
 	author  string
-	lookups *gather.Group[string, map[string][]byte]
+	lookups *flow.Batcher[string, map[string][]byte]
 
 	current atomic.Pointer[session]
 	// searching is a lock that can be waited for with a context. It guards failedSearch, and changes of current.
@@ -75,7 +74,7 @@ type DB struct {
 	timelinesMu sync.Mutex
 	timelines   map[string]string
 
-	committed, noted notify.Signal
+	committed, noted flow.Signal
 	open             context.Context
 	stop             context.CancelFunc
 	background       sync.WaitGroup
@@ -87,7 +86,7 @@ func Open(ctx context.Context, at *Location) (*DB, error) { return openAtPace(ct
 func openAtPace(ctx context.Context, at *Location, pace pace) (*DB, error) {
 	db := &DB{hosts: at.hosts, pace: pace, author: rand.Text(), searching: make(chan struct{}, 1), timelines: map[string]string{}}
 	db.open, db.stop = context.WithCancel(context.WithoutCancel(ctx))
-	db.lookups = gather.New(func(keys []string) (map[string][]byte, error) { return db.lookUp(db.open, keys) })
+	db.lookups = flow.NewBatcher(func(keys []string) (map[string][]byte, error) { return db.lookUp(db.open, keys) })
 	_, conn, err := db.acquire(ctx, forWriting, writeTimeout, createTables)
 	if err != nil {
 		return nil, errors.Join(errkind.Unavailable.Errorf("cannot use %s: %w", at, withAdvice(Cause(err))), db.Close())

@@ -13,8 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/fleetpki/fleetpki/internal/base/gather"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 const (
@@ -41,15 +40,15 @@ type session struct {
 	// confirmed is the last commit that the standby is known to have.
 	confirmedMu sync.Mutex
 	confirmed   int64
-	advanced    notify.Signal
-	confirming  *gather.Group[int64, struct{}]
+	advanced    flow.Signal
+	confirming  *flow.Batcher[int64, struct{}]
 	standby     atomic.Pointer[standby]
 }
 
 func (db *DB) beginSession(primary *candidate) (*session, error) {
 	s := &session{primary: primary, author: db.author, pace: db.pace}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
-	s.confirming = gather.New(func(wanted []int64) (struct{}, error) { return struct{}{}, s.confirm(wanted) })
+	s.confirming = flow.NewBatcher(func(wanted []int64) (struct{}, error) { return struct{}{}, s.confirm(wanted) })
 	many := primary.host.Copy()
 	many.ConnConfig.OnNotice = noteWarning
 	many.ConnConfig.DialFunc = s.tie(many.ConnConfig.DialFunc)

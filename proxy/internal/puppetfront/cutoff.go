@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 )
 
@@ -41,7 +41,7 @@ func (f *Front) Observe(update replica.Update) {
 	}
 	f.seen = update.Revision
 	f.sweepDue = f.sweepDue || update.Reset || slices.ContainsFunc(update.Changes, withdrawsTrust)
-	notify.Wake(f.updates)
+	flow.Wake(f.updates)
 }
 
 func withdrawsTrust(change *pb.Change) bool {

@@ -8,7 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -46,6 +46,6 @@ func isAgent(peer state.Peer) bool {
 		return peer.Issuance.GetGrant().GetRole() == pb.Role_ROLE_AGENT
 	default:
 		// The record of a new admin may not have reached the replica yet.
-		return !slices.ContainsFunc(peer.Certificate.URIs, certuri.Reserved)
+		return !slices.ContainsFunc(peer.Certificate.URIs, peerid.Reserved)
 	}
 }

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
@@ -28,7 +28,7 @@ func (f *Front) failed(cause error) {
 		fix = "start it, or correct --puppet-upstream; if it runs, give it ssl-port, ssl-cert and ssl-key, " + admitFrontendAlone
 	}
 	f.problems.Set(outageCheck, errkind.WithFix(fix, "the compiler at %s does not answer, so agents get 503: %w", f.opts.Upstream, cause))
-	notify.Wake(f.outages)
+	flow.Wake(f.outages)
 }
 
 func (f *Front) answered() {

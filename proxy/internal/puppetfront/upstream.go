@@ -8,7 +8,7 @@ import (
 	"net/url"
 	"strconv"
 
-	"github.com/fleetpki/fleetpki/internal/base/loopback"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 // ParseUpstream reads the URL of a compiler. Its errors never quote the text, which may hold a password.
@@ -41,7 +41,7 @@ func checkUpstream(u *url.URL) error {
 		return errors.New("must not hold credentials")
 	case u.Scheme != "https" && u.Scheme != "http" || u.Hostname() == "":
 		return errors.New("must begin with https:// and a host")
-	case u.Scheme == "http" && !loopback.Is(u.Hostname()):
+	case u.Scheme == "http" && !netaddr.IsLoopback(u.Hostname()):
 		return errors.New("must be https off loopback, or catalogs would travel unencrypted and whoever reaches that port could pass for any agent")
 	case u.Port() != "" && (err != nil || port == 0):
 		return errors.New("has a port outside 1 to 65535")

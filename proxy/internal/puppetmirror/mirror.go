@@ -19,7 +19,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -112,7 +112,7 @@ func (m *Mirror) Observe(update replica.Update) {
 	}
 }
 
-func (m *Mirror) wake() { notify.Wake(m.wakeups) }
+func (m *Mirror) wake() { flow.Wake(m.wakeups) }
 
 // Ready reports whether the first round has been tried, with any request for a
 // first certificate, so that a compiler which starts afterwards finds its files.

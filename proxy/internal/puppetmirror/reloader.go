@@ -13,7 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/proxy/internal/problem"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
@@ -68,7 +68,7 @@ func (r *reloader) offer(want *files) {
 	if old == nil || want == nil || old.Identity != want.Identity {
 		r.opts.OnChange()
 	}
-	notify.Wake(r.wakeups)
+	flow.Wake(r.wakeups)
 }
 
 // enforces reports whether a revocation depends on the compiler. In front mode it does not.
@@ -147,7 +147,7 @@ func (r *reloader) round(ctx context.Context, want *files) bool {
 	}
 	if r.opts.Reload != "" && (r.tried != want.digests || !hung && time.Now().After(r.retryAt)) {
 		r.reload(ctx)
-		notify.Wake(r.wakeups)
+		flow.Wake(r.wakeups)
 		return false
 	}
 	if r.witness == nil || r.witness.want.digests != want.digests || r.witness.spent() {

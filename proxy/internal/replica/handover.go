@@ -13,7 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/retry"
 )
@@ -165,7 +165,7 @@ func split(first *pb.HandOverRequest, crls []*pb.CRL, losses []*pb.Loss) []*pb.H
 	}
 	size := partSize
 	for _, loss := range losses {
-		if size += proto.Size(loss); size > partSize || len(parts[len(parts)-1].GetLosses()) == paging.MaxTargets {
+		if size += proto.Size(loss); size > partSize || len(parts[len(parts)-1].GetLosses()) == rpc.MaxTargets {
 			parts, size = append(parts, &pb.HandOverRequest{}), proto.Size(loss)
 		}
 		last := parts[len(parts)-1]

@@ -11,7 +11,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 )
@@ -43,7 +43,7 @@ type link struct {
 	logger    *slog.Logger
 	file, dir string
 	started   time.Time
-	changed   notify.Signal
+	changed   flow.Signal
 
 	mu    sync.Mutex
 	state Link

@@ -8,7 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
-	"github.com/fleetpki/fleetpki/internal/link/paging"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 )
@@ -83,7 +83,7 @@ func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err e
 }
 
 func loadPages(ctx context.Context, db *state.DB, snapshot pb.FrontendService_SnapshotClient, left []string) (first, last *pb.Position, err error) {
-	if err := paging.Each(snapshot, func(page *pb.SnapshotResponse) error {
+	if err := rpc.EachPage(snapshot, func(page *pb.SnapshotResponse) error {
 		if slices.Contains(left, page.GetEpochId()) {
 			return errOldEpoch
 		}

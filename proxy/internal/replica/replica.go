@@ -16,7 +16,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
@@ -78,7 +78,7 @@ type Replica struct {
 	// occasions counts the updates that call for a hand-over.
 	occasions  atomic.Uint64
 	handedOver atomic.Pointer[handedOver]
-	published  notify.Signal
+	published  flow.Signal
 
 	mu sync.RWMutex
 	db *state.DB // nil until there is a whole copy; only Run replaces it

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 // maxQueued keeps memory flat: past it, the queue only remembers that everything is due.
@@ -75,7 +75,7 @@ func (q *queue) restart() {
 	q.all, q.revision = true, 0
 }
 
-func (q *queue) signal() { notify.Wake(q.wake) }
+func (q *queue) signal() { flow.Wake(q.wake) }
 
 func (q *queue) take() work {
 	q.mu.Lock()

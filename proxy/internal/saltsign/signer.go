@@ -15,7 +15,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -98,7 +98,7 @@ func (s *Signer) Observe(update replica.Update) {
 	}
 }
 
-func (s *Signer) signal() { notify.Wake(s.wake) }
+func (s *Signer) signal() { flow.Wake(s.wake) }
 
 // Ready reports whether it has tried once to give the master a signature, or is to give none.
 func (s *Signer) Ready() bool { return s.ready.Load() }

@@ -19,7 +19,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
@@ -79,7 +79,7 @@ type Watcher struct {
 	interval time.Duration
 	// A problem with the bus holds up only the cut-off; one with the settings, the key files too.
 	busProblems, settingsProblems *problem.Board
-	changed                       notify.Signal
+	changed                       flow.Signal
 	tried, heard                  atomic.Bool
 
 	checking sync.Mutex // one reading of the settings at a time, so that the last one stands

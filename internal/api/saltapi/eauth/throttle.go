@@ -11,8 +11,8 @@ import (
 	"golang.org/x/text/cases"
 	"golang.org/x/text/unicode/norm"
 
-	"github.com/fleetpki/fleetpki/internal/base/clientaddr"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 const (
@@ -59,7 +59,7 @@ func network(source string) string {
 	if host, _, err := net.SplitHostPort(source); err == nil {
 		source = host
 	}
-	return clientaddr.Network(source)
+	return netaddr.Network(source)
 }
 
 func (t *throttle) current(key uint64) tally {

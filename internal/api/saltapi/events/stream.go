@@ -12,7 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/acl"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 const (
@@ -124,7 +124,7 @@ func (s *stream) offer(m *message) {
 	s.wakeUp()
 }
 
-func (s *stream) wakeUp() { notify.Wake(s.wake) }
+func (s *stream) wakeUp() { flow.Wake(s.wake) }
 
 // take empties the backlog, and returns what the reader may see of it by today's rules.
 func (s *stream) take(ctx context.Context) ([]*message, error) {

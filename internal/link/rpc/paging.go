@@ -1,11 +1,38 @@
-package paging
+package rpc
 
 import (
 	"context"
+	"errors"
+	"io"
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
+
+// MaxTargets is the most names that one decision takes, which bounds its log entry.
+const MaxTargets = 1000
+
+// Stream is the receiving end of a call that answers in pages.
+type Stream[Page any] interface {
+	Recv() (Page, error)
+}
+
+// EachPage visits the pages as they arrive, and returns nil only if the stream came
+// to its proper end. If visit may fail, cancel the call afterwards to free it.
+func EachPage[Page any](stream Stream[Page], visit func(Page) error) error {
+	for {
+		page, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if err := visit(page); err != nil {
+			return err
+		}
+	}
+}
 
 // Decider makes one decision, about at most MaxTargets names.
 type Decider func(context.Context, *pb.Selection) (*pb.Decision, error)

@@ -1,4 +1,4 @@
-package pin
+package peerid
 
 import (
 	"crypto/x509"
@@ -35,7 +35,7 @@ func TestNames(t *testing.T) {
 	host, err := first.Issue(ca.Subject{Name: "web1", PublicKey: sibling.Certificate().PublicKey}, ca.Node, time.Now(), time.Hour)
 	require.NoError(t, err)
 	type shown = []*x509.Certificate
-	ours, whole := Of(root.Certificate(), first.Certificate()), shown{first.Certificate(), link(first, second), link(second, third)}
+	ours, whole := PinOf(root.Certificate(), first.Certificate()), shown{first.Certificate(), link(first, second), link(second, third)}
 
 	for _, tt := range []struct {
 		name         string
@@ -46,18 +46,18 @@ func TestNames(t *testing.T) {
 	}{
 		{"never rotated", ours, root, first, nil, true},
 		{"rotated twice", ours, root, third, whole, true},
-		{"pinned between the rotations", Of(root.Certificate(), second.Certificate()), root, third, whole, true},
-		{"pinned after the CA stepped down", Of(root.Certificate(), second.Certificate()), root, first, whole, false},
+		{"pinned between the rotations", PinOf(root.Certificate(), second.Certificate()), root, third, whole, true},
+		{"pinned after the CA stepped down", PinOf(root.Certificate(), second.Certificate()), root, first, whole, false},
 		{"a link is missing", ours, root, third, shown{whole[0], whole[2]}, false},
 		{"a sibling shows our succession", ours, root, sibling, whole, false},
 		{"a sibling vouches for itself", ours, root, sibling, shown{whole[0], link(sibling, sibling)}, false},
 		{"a host's certificate is no link", ours, root, sibling, shown{whole[0], host}, false},
 		{"our key under another root", ours, otherRoot, first, whole, false},
 		{"a shared root alone", ca.KeyHash(root.Certificate()), root, sibling, nil, false},
-		{"a single root that rotated", Of(root.Certificate(), root.Certificate()), root, first, shown{root.Certificate(), link(root, first)}, true},
+		{"a single root that rotated", PinOf(root.Certificate(), root.Certificate()), root, first, shown{root.Certificate(), link(root, first)}, true},
 	} {
 		t.Run(tt.name, func(t *testing.T) {
-			assert.Equal(t, tt.want, Names(tt.pin, tt.root.Certificate(), tt.issuer.Certificate(), tt.shown))
+			assert.Equal(t, tt.want, PinNames(tt.pin, tt.root.Certificate(), tt.issuer.Certificate(), tt.shown))
 		})
 	}
 }
@@ -65,6 +65,6 @@ func TestNames(t *testing.T) {
 func TestARootMadeForOneFleetIsItsPin(t *testing.T) {
 	for _, name := range []string{"fleetpki root a2b3c4d5", "Puppet Root CA: 6fbc4a8d2e91f0", "Puppet CA: puppet.example.com"} {
 		root := newCA(t, nil, name)
-		assert.Equal(t, ca.KeyHash(root.Certificate()), Of(root.Certificate(), newCA(t, root, "issuer").Certificate()), name)
+		assert.Equal(t, ca.KeyHash(root.Certificate()), PinOf(root.Certificate(), newCA(t, root, "issuer").Certificate()), name)
 	}
 }

@@ -1,5 +1,4 @@
-// Package gather lets the calls that arrive during one piece of work share the next.
-package gather
+package flow
 
 import (
 	"context"
@@ -10,9 +9,9 @@ import (
 // patience is how long a round may hold up the next, as one on a dead connection would.
 const patience = 250 * time.Millisecond
 
-// Group does its work for one round of callers at a time, unless a round is overdue.
+// Batcher does its work for one round of callers at a time, unless a round is overdue.
 // Nobody joins a round that has begun, so an answer is never older than its question.
-type Group[In, Out any] struct {
+type Batcher[In, Out any] struct {
 	work func([]In) (Out, error)
 
 	mu      sync.Mutex
@@ -27,15 +26,15 @@ type round[In, Out any] struct {
 	done, overdue chan struct{}
 }
 
-// New returns a group whose work gets the inputs of a round, and answers them all with
+// NewBatcher returns a batcher whose work gets the inputs of a round, and answers them all with
 // one output. It must be safe to repeat, and to run beside itself.
-func New[In, Out any](work func([]In) (Out, error)) *Group[In, Out] {
-	return &Group[In, Out]{work: work}
+func NewBatcher[In, Out any](work func([]In) (Out, error)) *Batcher[In, Out] {
+	return &Batcher[In, Out]{work: work}
 }
 
 // Do waits for the next round, or until ctx ends. If that round is overdue it joins
 // one more, and takes the first answer. A round goes on for the others.
-func (g *Group[In, Out]) Do(ctx context.Context, input In) (none Out, err error) {
+func (g *Batcher[In, Out]) Do(ctx context.Context, input In) (none Out, err error) {
 	if err := ctx.Err(); err != nil {
 		return none, err
 	}
@@ -54,7 +53,7 @@ func (g *Group[In, Out]) Do(ctx context.Context, input In) (none Out, err error)
 	}
 }
 
-func (g *Group[In, Out]) join(input In) *round[In, Out] {
+func (g *Batcher[In, Out]) join(input In) *round[In, Out] {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.next == nil {
@@ -68,7 +67,7 @@ func (g *Group[In, Out]) join(input In) *round[In, Out] {
 	return g.next
 }
 
-func (g *Group[In, Out]) run() {
+func (g *Batcher[In, Out]) run() {
 	for r := g.take(); r != nil; r = g.take() {
 		relief := time.AfterFunc(patience, func() {
 			close(r.overdue)
@@ -82,7 +81,7 @@ func (g *Group[In, Out]) run() {
 	}
 }
 
-func (g *Group[In, Out]) take() *round[In, Out] {
+func (g *Batcher[In, Out]) take() *round[In, Out] {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	r := g.next

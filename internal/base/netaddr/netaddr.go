@@ -1,7 +1,9 @@
-// Package clientaddr groups the addresses of callers, so that every limit counts them alike.
-package clientaddr
+package netaddr
 
-import "net/netip"
+import (
+	"net/netip"
+	"strings"
+)
 
 // Network returns what a limit counts an address as. An IPv6 /64 is one source,
 // since one machine can use all of it, and so is all that is no address.
@@ -15,4 +17,11 @@ func Network(address string) string {
 	default:
 		return addr.String()
 	}
+}
+
+// IsLoopback reports whether host is a loopback address or "localhost". It asks no
+// resolver, whose answer could change.
+func IsLoopback(host string) bool {
+	address, err := netip.ParseAddr(host)
+	return err == nil && address.IsLoopback() || strings.EqualFold(strings.TrimSuffix(host, "."), "localhost")
 }

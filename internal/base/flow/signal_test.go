@@ -1,4 +1,4 @@
-package notify_test
+package flow_test
 
 import (
 	"sync/atomic"
@@ -7,12 +7,12 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/fleetpki/fleetpki/internal/base/notify"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 func TestBroadcastWakesEveryEarlierWaiterAndNoLaterOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var signal notify.Signal
+		var signal flow.Signal
 		var woken atomic.Int32
 		wait := func(next <-chan struct{}) {
 			<-next

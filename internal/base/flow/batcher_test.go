@@ -1,4 +1,4 @@
-package gather_test
+package flow_test
 
 import (
 	"context"
@@ -11,13 +11,13 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/fleetpki/fleetpki/internal/base/gather"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 func TestLatecomersShareTheNextRound(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		results := make(chan error)
-		group := gather.New(func(inputs []string) ([]string, error) { return inputs, <-results })
+		group := flow.NewBatcher(func(inputs []string) ([]string, error) { return inputs, <-results })
 		rounds, failures := make([][]string, 5), make([]error, 5)
 		call := func(ctx context.Context, n int, input string) {
 			go func() { rounds[n], failures[n] = group.Do(ctx, input) }()
@@ -48,7 +48,7 @@ func TestLatecomersShareTheNextRound(t *testing.T) {
 func TestARoundThatHangsHoldsNobodyUpForLong(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var rounds atomic.Int32
-		group := gather.New(func([]string) (string, error) {
+		group := flow.NewBatcher(func([]string) (string, error) {
 			if rounds.Add(1) == 1 {
 				time.Sleep(time.Minute)
 				return "", errors.New("timed out")

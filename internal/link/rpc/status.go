@@ -1,5 +1,4 @@
-// Package rpcstatus carries error kinds across gRPC, in both directions.
-package rpcstatus
+package rpc
 
 import (
 	"google.golang.org/grpc/codes"
@@ -19,9 +18,9 @@ var codeOf = map[errkind.Kind]codes.Code{
 	errkind.Exhausted:       codes.ResourceExhausted,
 }
 
-// Encode turns a server's error into a gRPC status. One that holds a status
+// EncodeError turns a server's error into a gRPC status. One that holds a status
 // already passes through, unless it has been given a kind since.
-func Encode(err error) error {
+func EncodeError(err error) error {
 	kind := errkind.Of(err)
 	if _, already := status.FromError(err); already && kind == errkind.Internal {
 		return err
@@ -29,9 +28,9 @@ func Encode(err error) error {
 	return status.Error(codeOf[kind], err.Error())
 }
 
-// Decode turns a gRPC status back into an error with a kind and a plain text.
+// DecodeError turns a gRPC status back into an error with a kind and a plain text.
 // Other errors, such as io.EOF, pass through.
-func Decode(err error) error {
+func DecodeError(err error) error {
 	s, ok := status.FromError(err)
 	if !ok || err == nil {
 		return err

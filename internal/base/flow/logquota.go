@@ -1,5 +1,4 @@
-// Package logquota keeps the lines that strangers can cause from filling the process log.
-package logquota
+package flow
 
 import (
 	"log/slog"
@@ -14,8 +13,8 @@ const (
 	interval = 10 * time.Second
 )
 
-// Quota allows a burst of lines, and then one now and then. The zero value is ready.
-type Quota struct {
+// LogQuota allows a burst of lines, and then one now and then. The zero value is ready.
+type LogQuota struct {
 	mu        sync.Mutex
 	allowance *rate.Limiter
 	skipped   int
@@ -23,7 +22,7 @@ type Quota struct {
 
 // Spend returns the logger for one line, which is silent past the quota. The
 // next line that is written says how many were not.
-func (q *Quota) Spend(logger *slog.Logger) *slog.Logger {
+func (q *LogQuota) Spend(logger *slog.Logger) *slog.Logger {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.allowance == nil {

@@ -1,4 +1,4 @@
-package rpcstatus_test
+package rpc_test
 
 import (
 	"io"
@@ -10,12 +10,12 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/rpcstatus"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 func TestEveryKindCrossesIntact(t *testing.T) {
 	for kind := errkind.Internal; kind <= errkind.Exhausted; kind++ {
-		err := rpcstatus.Decode(rpcstatus.Encode(kind.Errorf("%s", "100% of web1")))
+		err := rpc.DecodeError(rpc.EncodeError(kind.Errorf("%s", "100% of web1")))
 		require.EqualError(t, err, "100% of web1")
 		assert.Equal(t, kind, errkind.Of(err))
 	}
@@ -28,14 +28,14 @@ func TestStatusesOfGRPCItself(t *testing.T) {
 		codes.Unimplemented:    errkind.Internal,
 	} {
 		err := status.Error(code, "text")
-		assert.Equal(t, want, errkind.Of(rpcstatus.Decode(err)), code)
-		assert.Equal(t, code, status.Code(rpcstatus.Encode(err)))
-		assert.Equal(t, codes.PermissionDenied, status.Code(rpcstatus.Encode(errkind.Forbidden.Wrap(err))))
+		assert.Equal(t, want, errkind.Of(rpc.DecodeError(err)), code)
+		assert.Equal(t, code, status.Code(rpc.EncodeError(err)))
+		assert.Equal(t, codes.PermissionDenied, status.Code(rpc.EncodeError(errkind.Forbidden.Wrap(err))))
 	}
 }
 
 func TestSuccessAndEndOfStreamPassThrough(t *testing.T) {
-	require.NoError(t, rpcstatus.Encode(nil))
-	require.NoError(t, rpcstatus.Decode(nil))
-	assert.Same(t, io.EOF, rpcstatus.Decode(io.EOF))
+	require.NoError(t, rpc.EncodeError(nil))
+	require.NoError(t, rpc.DecodeError(nil))
+	assert.Same(t, io.EOF, rpc.DecodeError(io.EOF))
 }

@@ -1,13 +1,4 @@
-// Package pin defines the hash by which a stranger to the fleet knows its CA: the
-// value of `ca fingerprint`, and the public part of a token.
-//
-// Under a root that was made for this fleet alone, the pin is the hash of the root's
-// key. A company's root has other CAs under it, so there the pin covers the root's key
-// and the key of the fleet's first issuing CA. Pins are baked into images and must
-// outlive that CA. So at each rotation the CA that steps down certifies the key of the
-// one that takes over. The first CA's certificate and these links are the succession.
-// It is public, and servers show it to whoever has a pin to check.
-package pin
+package peerid
 
 import (
 	"crypto/sha256"
@@ -17,7 +8,6 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/link/certuri"
 )
 
 // Pin names a CA and its successors.
@@ -39,8 +29,8 @@ func ownsRoot(root, issuer *x509.Certificate) bool {
 		fleetRoot.MatchString(root.Subject.CommonName) && issuer.Subject.CommonName != GuestName(ca.IssuerID(issuer))
 }
 
-// Of returns the pin that names issuer, and whichever CAs succeed it under root.
-func Of(root, issuer *x509.Certificate) Pin {
+// PinOf returns the pin that names issuer, and whichever CAs succeed it under root.
+func PinOf(root, issuer *x509.Certificate) Pin {
 	if ownsRoot(root, issuer) {
 		return ca.KeyHash(root)
 	}
@@ -54,13 +44,13 @@ func ofPair(root, issuer *x509.Certificate) Pin {
 // Link has the CA that steps down vouch for the one that takes over. The link has no
 // host name and is no CA's certificate, so it is good for nothing else.
 func Link(old *ca.Issuer, next *x509.Certificate, now time.Time) (*x509.Certificate, error) {
-	return old.Issue(ca.Subject{Name: "fleetpki successor", PublicKey: next.PublicKey, URI: certuri.Successor()}, ca.Server, now, linkTTL)
+	return old.Issue(ca.Subject{Name: "fleetpki successor", PublicKey: next.PublicKey, URI: Successor()}, ca.Server, now, linkTTL)
 }
 
-// Names reports whether p names issuer, a CA that the caller has seen to lead to root.
+// PinNames reports whether p names issuer, a CA that the caller has seen to lead to root.
 // shown are certificates from an unverified server, among which is the succession in its order.
-func Names(p Pin, root, issuer *x509.Certificate, shown []*x509.Certificate) bool {
-	if Of(root, issuer) == p || ofPair(root, issuer) == p {
+func PinNames(p Pin, root, issuer *x509.Certificate, shown []*x509.Certificate) bool {
+	if PinOf(root, issuer) == p || ofPair(root, issuer) == p {
 		return true
 	}
 	// Only the keys of these count: any other field could be made up.
@@ -70,7 +60,7 @@ func Names(p Pin, root, issuer *x509.Certificate, shown []*x509.Certificate) boo
 	}
 	for _, cert := range shown {
 		// A CA is no link, whatever name it asked its parent for.
-		isLink := !cert.IsCA && certuri.Has(cert, certuri.Successor())
+		isLink := !cert.IsCA && Has(cert, Successor())
 		if ofPair(root, cert) == p || isLink && len(line) > 0 && ca.SignedBy(cert, line[len(line)-1]) {
 			line = append(line, cert)
 		}

@@ -1,6 +1,4 @@
-// Package certuri defines the URI names that mark the certificates of
-// fleetpki's own parts. No host's request or token can obtain one.
-package certuri
+package peerid
 
 import (
 	"crypto/x509"

@@ -1,4 +1,4 @@
-package paging
+package rpc
 
 import (
 	"io"
@@ -33,7 +33,7 @@ func TestEach(t *testing.T) {
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
 			var pages []int
-			err := Each(&threePages{end: tt.end}, func(page int) error {
+			err := EachPage(&threePages{end: tt.end}, func(page int) error {
 				pages = append(pages, page)
 				return tt.visited
 			})

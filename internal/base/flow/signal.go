@@ -1,5 +1,4 @@
-// Package notify wakes goroutines when something has changed.
-package notify
+package flow
 
 import "sync"
 

@@ -1,4 +1,4 @@
-package logquota
+package flow
 
 import (
 	"log/slog"
@@ -13,7 +13,7 @@ import (
 func TestAFloodIsCutShortAndCounted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var log strings.Builder
-		var q Quota
+		var q LogQuota
 		logger := slog.New(slog.NewTextHandler(&log, nil))
 		for range 5000 {
 			q.Spend(logger).Info("refused")

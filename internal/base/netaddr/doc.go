@@ -1,0 +1,4 @@
+// Package netaddr classifies network addresses, so that every part judges them
+// alike: which clients a limit counts as one, and which hosts can be called
+// without crossing a network.
+package netaddr
