@@ -2,9 +2,20 @@ package proxy
 
 import (
 	"cmp"
+	"context"
 	"crypto"
+	"errors"
+	"fmt"
 	"log/slog"
+	"net"
+	"net/url"
 	"time"
+
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
+	"github.com/fleetpki/fleetpki/proxy/internal/puppet/front"
+	puppetmirror "github.com/fleetpki/fleetpki/proxy/internal/puppet/mirror"
+	saltmirror "github.com/fleetpki/fleetpki/proxy/internal/salt/mirror"
+	"github.com/fleetpki/fleetpki/proxy/internal/salt/signing"
 )
 
 // Config describes a frontend.
@@ -81,4 +92,112 @@ func (c Config) withDefaults() Config {
 		c.now = time.Now
 	}
 	return c
+}
+
+// compiler is the Puppet compiler beside a frontend. Each field is empty without its mode.
+type compiler struct {
+	upstream *url.URL
+	ssldir   *puppetmirror.SSLDir
+	probe    puppetmirror.Probe
+}
+
+// findCompiler takes the address of the frontend's own listener.
+func findCompiler(config Config, own net.Addr) (c compiler, err error) {
+	switch {
+	case config.PuppetSSLDir == "" && (config.PuppetReload != "" || config.PuppetOwner != ""):
+		return c, errors.New("--puppet-reload and --puppet-owner concern a compiler's files; pass --puppet-ssldir too")
+	case config.PuppetReloadOnCRL && config.PuppetReload == "":
+		return c, errors.New("--puppet-reload-on-crl has no command to run; pass --puppet-reload too")
+	case config.PuppetProbe != "" && (config.PuppetSSLDir == "" || config.PuppetUpstream != ""):
+		return c, errors.New("--puppet-probe is for a compiler that ends TLS itself; pass it with --puppet-ssldir, and without --puppet-upstream")
+	}
+	c.probe.Own, c.probe.Named = own, config.PuppetProbe != ""
+	if c.probe.Address, err = puppetmirror.ParseProbe(cmp.Or(config.PuppetProbe, puppetmirror.DefaultProbe)); err != nil {
+		return c, err
+	}
+	if config.PuppetUpstream != "" {
+		if c.upstream, err = front.ParseUpstream(config.PuppetUpstream); err != nil {
+			return c, err
+		}
+		c.probe.Address, c.probe.Fronted = front.Address(c.upstream), true
+		if c.upstream.Scheme == "https" {
+			if c.probe.Frontend, err = front.OpenIdentity(config.Dir); err != nil {
+				return c, fmt.Errorf("cannot keep the certificate that this frontend shows to its compiler: %w", err)
+			}
+		}
+	}
+	if config.PuppetSSLDir != "" {
+		c.ssldir, err = puppetmirror.OpenSSLDir(config.PuppetSSLDir, config.PuppetOwner)
+	}
+	return c, err
+}
+
+// key returns what tells the compiler's public key, or nil if the frontend does not keep its ssldir.
+func (c compiler) key(name string) func() crypto.PublicKey {
+	if c.ssldir == nil {
+		return nil
+	}
+	return func() crypto.PublicKey { return c.ssldir.PublicKey(name) }
+}
+
+// saltMaster is the Salt master beside a frontend.
+type saltMaster struct {
+	settings *saltconfig.Master
+	mirrored *saltmirror.Master
+	files    *signing.Files
+}
+
+// findSaltMaster returns nil if there is none.
+func findSaltMaster(ctx context.Context, config Config) (*saltMaster, error) {
+	settings, err := saltSettings(config)
+	if settings == nil {
+		return nil, err
+	}
+	if hash := config.SaltSigningHash; hash != crypto.SHA1 && hash != crypto.SHA224 {
+		return nil, fmt.Errorf("minions verify SHA-1 and SHA-224, not %v", hash)
+	}
+	if settings.Refusals != nil {
+		return nil, settings.Refusals
+	}
+	if settings.ID == "" {
+		if settings.ID, err = settings.DeriveID(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if config.SaltConfig != "" {
+		if err := saltmirror.MakeDirs(settings); err != nil {
+			return nil, fmt.Errorf("%s: %w", config.SaltConfig, err)
+		}
+	}
+	master := &saltMaster{settings: settings}
+	if master.mirrored, err = saltmirror.FindMaster(settings); err != nil {
+		return nil, err
+	}
+	master.files = &signing.Files{
+		Pair: settings.Pair, SigningPair: settings.SigningPair, Signatures: settings.Signatures(),
+		KeySize: settings.KeySize, Owner: master.mirrored.Owner(),
+	}
+	return master, nil
+}
+
+// saltSettings reads the master's configuration, and puts what the frontend was told in its place.
+func saltSettings(config Config) (settings *saltconfig.Master, err error) {
+	switch details := config.SaltCacheDir + config.SaltMasterID + config.SaltSockDir; {
+	case config.SaltConfig != "" && (config.SaltPKIDir != "" || config.SaltCacheDir != ""):
+		err = errors.New("--salt-config names the master's directories; leave out --salt-pki-dir and --salt-cache-dir")
+	case config.SaltConfig != "":
+		settings, err = saltconfig.ReadMaster(config.SaltConfig)
+	case config.SaltPKIDir != "":
+		settings, err = saltconfig.MasterAt(config.SaltPKIDir, config.SaltCacheDir)
+	case details != "":
+		err = errors.New("a Salt master's cache directory, socket directory or id is of no use without its keys; pass --salt-pki-dir too")
+	}
+	if settings == nil {
+		return nil, err
+	}
+	settings.ID = cmp.Or(config.SaltMasterID, settings.ID)
+	if config.SaltSockDir != "" {
+		settings.Bus = saltconfig.BusIn(config.SaltSockDir)
+	}
+	return settings, nil
 }

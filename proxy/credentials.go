@@ -23,7 +23,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/servercert"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
-	"github.com/fleetpki/fleetpki/proxy/internal/retry"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
 var renewalCheck = finding.Check{
@@ -90,7 +90,7 @@ func (c *credentials) Amend(report *pb.Report) {
 }
 
 func (c *credentials) Run(ctx context.Context) error {
-	backoff := retry.Backoff{Max: time.Minute}
+	backoff := worker.Backoff{Max: time.Minute}
 	for c.replica.Settle(ctx) {
 		linkChanged := c.replica.LinkChanged()
 		err := c.renew(ctx)

@@ -3,16 +3,26 @@ package proxy
 import (
 	"context"
 	"errors"
+	"io/fs"
+	"net"
+	"os"
 	"slices"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/base/version"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
+	puppetmirror "github.com/fleetpki/fleetpki/proxy/internal/puppet/mirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	saltmirror "github.com/fleetpki/fleetpki/proxy/internal/salt/mirror"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
 // component keeps something on this machine in step with the replica. It is
@@ -117,5 +127,82 @@ func (h *health) awaitReady(ctx context.Context) bool {
 		case <-ctx.Done():
 			return false
 		}
+	}
+}
+
+// abandoned stands in for the mirrors that this frontend once kept and was now
+// started without, as after a lost config file. Their masters hear of no
+// revocation, so none may count as enforced.
+type abandoned struct {
+	// Each is nil unless that mirror was left out.
+	salt, puppet *pb.Problem
+}
+
+var abandonedCheck = finding.Check{Code: "mirror-left-out", Level: finding.Fault, Hold: finding.Blocks}
+
+func findAbandoned(config Config) *abandoned {
+	check := func(kind pb.ProblemKind, setting, flag, ledger string) *pb.Problem {
+		if _, err := os.Lstat(ledger); setting != "" || err != nil {
+			return nil
+		}
+		problem := abandonedCheck.Problem(kind, errkind.WithFix("pass the flag again, or if that master is gone, remove "+ledger+" and restart",
+			"it was started without %s, so the master that it used to keep in step gets no revocations", flag))
+		config.Logger.Warn("a mirror was left out", "problem", problem.GetText())
+		return problem
+	}
+	return &abandoned{
+		salt:   check(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, config.SaltPKIDir+config.SaltConfig, "--salt-pki-dir or --salt-config", saltmirror.LedgerPath(config.Dir)),
+		puppet: check(pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, config.PuppetSSLDir, "--puppet-ssldir", puppetmirror.LedgerPath(config.Dir)),
+	}
+}
+
+func (*abandoned) Run(context.Context) error { return nil }
+
+func (*abandoned) Observe(replica.Update) {}
+
+func (*abandoned) Ready() bool { return true }
+
+func (a *abandoned) Amend(report *pb.Report) {
+	if a.salt != nil {
+		report.SaltRevision = new(uint64)
+		report.Problems = append(report.Problems, a.salt)
+	}
+	if a.puppet != nil {
+		report.CrlGeneration = 0
+		report.Problems = append(report.Problems, a.puppet)
+	}
+}
+
+// answerLocally tells whoever connects to the socket in the frontend's directory
+// how the frontend is, and hangs up. That is how `status` and `doctor` work there
+// without the authority. Only the frontend's user can enter that directory.
+func answerLocally(ctx context.Context, config Config, h *health) {
+	path := datadir.Dir(config.Dir).StatusSocket()
+	// This process holds the directory's lock, so a socket there is a dead one's.
+	err := os.Remove(path)
+	var port net.Listener
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		port, err = (&net.ListenConfig{}).Listen(ctx, "unix", path)
+	}
+	for durable.IsFull(err) && worker.Sleep(ctx, time.Second) {
+		port, err = (&net.ListenConfig{}).Listen(ctx, "unix", path)
+	}
+	if err != nil {
+		config.Logger.Warn("`fleetpki status` will not work with this frontend's --dir", "cause", err, "fix", "give it a directory on a local disk, with a path of under 90 characters")
+		return
+	}
+	defer port.Close()
+	defer context.AfterFunc(ctx, func() { _ = port.Close() })()
+	for ctx.Err() == nil {
+		conn, err := port.Accept()
+		if err != nil {
+			worker.Sleep(ctx, time.Second)
+			continue
+		}
+		// A reply that is cut short is the asker's to report.
+		reply, _ := proto.Marshal(h.Own())
+		_ = conn.SetDeadline(time.Now().Add(time.Second))
+		_, _ = conn.Write(reply)
+		_ = conn.Close()
 	}
 }

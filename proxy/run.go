@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"net/http"
 	"os"
@@ -15,16 +16,19 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/metrics"
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
+	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
-	"github.com/fleetpki/fleetpki/proxy/internal/puppetfront"
-	"github.com/fleetpki/fleetpki/proxy/internal/puppetmirror"
+	"github.com/fleetpki/fleetpki/proxy/internal/puppet/front"
+	puppetmirror "github.com/fleetpki/fleetpki/proxy/internal/puppet/mirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
-	"github.com/fleetpki/fleetpki/proxy/internal/saltmirror"
-	"github.com/fleetpki/fleetpki/proxy/internal/saltsign"
-	"github.com/fleetpki/fleetpki/proxy/internal/saltwatch"
+	"github.com/fleetpki/fleetpki/proxy/internal/salt/bus"
+	saltmirror "github.com/fleetpki/fleetpki/proxy/internal/salt/mirror"
+	"github.com/fleetpki/fleetpki/proxy/internal/salt/signing"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
 // Run runs a frontend until ctx ends, and then returns nil. It checks all that
@@ -102,14 +106,14 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	health.components = append(health.components, credentials, findAbandoned(config))
 	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
 	if master != nil {
-		watcher := saltwatch.New(saltwatch.Options{
+		watcher := bus.New(bus.Options{
 			Settings: master.settings, Reread: func() (*saltconfig.Master, error) { return saltSettings(config) },
 			Dir: config.Dir, Logger: config.Logger, OnChange: health.changed.Broadcast,
 		})
 		health.components = append(health.components, saltmirror.New(saltmirror.Options{
 			Master: master.mirrored, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,
 			Rotated: func() time.Time { return watcher.State().Rotated }, Logger: config.Logger, OnChange: health.changed.Broadcast,
-		}), watcher, saltsign.New(saltsign.Options{
+		}), watcher, signing.New(signing.Options{
 			Files: master.files, Settings: master.settings, Hash: config.SaltSigningHash, Master: watcher,
 			Frontend: name, Grant: grant, Replica: local, Upstream: authority,
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
@@ -130,13 +134,13 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	handler := &puppetapi.Handler{Backend: takingTurns(backend), Logger: config.Logger}
 	var track func(net.Conn, http.ConnState)
 	if puppet.upstream != nil {
-		front := puppetfront.New(puppetfront.Options{
+		forwarder := front.New(front.Options{
 			Upstream: puppet.upstream, Identify: backend.Identify, Revision: local.Revision(),
 			Identity: puppet.probe.Frontend, CompilerKey: puppet.key(name), Trust: local.Trust,
 			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		})
-		health.components = append(health.components, front)
-		handler.Next, track = front.Forward, front.Track
+		health.components = append(health.components, forwarder)
+		handler.Next, track = forwarder.Forward, forwarder.Track
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
@@ -170,4 +174,51 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 		}
 	}
 	return group.Wait()
+}
+
+const (
+	// callTimeout bounds a call that has the authority sign or commit something.
+	callTimeout   = 20 * time.Second
+	maxRetryDelay = 2 * time.Second
+)
+
+// connect opens the frontend's credentials, and joins first if it has none.
+func connect(ctx context.Context, config Config) (*client.Client, error) {
+	conn, err := client.Open(config.Dir, pb.Role_ROLE_FRONTEND, config.Authorities)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return conn, err
+	}
+	if config.TokenFile == "" {
+		return nil, fmt.Errorf("the frontend in %s has not joined an authority yet; run `fleetpki token create --role frontend --name NAME` there, and pass the token with --token-file", config.Dir)
+	}
+	t, err := token.Read(config.TokenFile)
+	if err != nil {
+		return nil, err
+	}
+	if err := join(ctx, config, t); err != nil {
+		return nil, fmt.Errorf("cannot join: %w", err)
+	}
+	return client.Open(config.Dir, pb.Role_ROLE_FRONTEND, config.Authorities)
+}
+
+func join(ctx context.Context, config Config, t token.Token) error {
+	backoff := worker.Backoff{Max: maxRetryDelay}
+	for first := true; ; first = false {
+		attempt, cancel := context.WithTimeout(ctx, callTimeout)
+		grant, err := client.Join(attempt, config.Dir, pb.Role_ROLE_FRONTEND, config.Authorities, t)
+		cancel()
+		if err == nil {
+			config.Logger.Info("joined the authority", "name", grant.GetName())
+			return nil
+		}
+		if kind := errkind.Of(err); kind != errkind.Unavailable && kind != errkind.Exhausted {
+			return err
+		}
+		if first && ctx.Err() == nil {
+			config.Logger.Warn("cannot join yet; trying again until the authority answers", "cause", err)
+		}
+		if !worker.Sleep(ctx, backoff.Next()) {
+			return ctx.Err()
+		}
+	}
 }

@@ -2,12 +2,23 @@ package replica
 
 import (
 	"context"
+	"errors"
+	"io"
+	"os"
+	"slices"
 	"sync"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/proxy/internal/retry"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
 const (
@@ -41,7 +52,7 @@ func (r *Replica) followUntilDamaged(ctx context.Context) error {
 		}
 	}()
 
-	backoff, writeDelay := retry.Backoff{Max: maxReconnectDelay}, time.Duration(0)
+	backoff, writeDelay := worker.Backoff{Max: maxReconnectDelay}, time.Duration(0)
 	for {
 		began := time.Now()
 		followed, err := r.connect(ctx)
@@ -67,13 +78,13 @@ func (r *Replica) followUntilDamaged(ctx context.Context) error {
 		delay := backoff.Next()
 		kind := errkind.Of(err)
 		if kind == errkind.Conflict || kind == errkind.Unauthenticated || kind == errkind.Forbidden {
-			delay = retry.Jitter(refusedDelay)
+			delay = worker.Jitter(refusedDelay)
 		}
 		// A stream also ends with a renewal, so only the next attempt shows an outage.
 		if !followed || kind != errkind.Unavailable {
 			r.link.failed(err)
 		}
-		if !retry.Sleep(ctx, delay) {
+		if !worker.Sleep(ctx, delay) {
 			return context.Cause(ctx)
 		}
 	}
@@ -118,4 +129,161 @@ func (r *Replica) connect(ctx context.Context) (followed bool, err error) {
 		followed = true
 		r.link.followed(stream.revision, stream.head)
 	}
+}
+
+const (
+	// reportGap lets a burst of changes share one report.
+	reportGap = 20 * time.Millisecond
+	// heartbeat keeps the authority's idea of this frontend's clock fresh.
+	heartbeat = time.Minute
+)
+
+// stream is one Watch call: the log comes down, and reports go up.
+type stream struct {
+	call  pb.FrontendService_WatchClient
+	close func()
+	// revision is the last entry applied, and head the last that the authority has.
+	revision, head uint64
+}
+
+func (r *Replica) watch(ctx context.Context, after store.Position, reportsOnly bool) (*stream, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	call, err := r.opts.Upstream.Watch(ctx)
+	if err != nil {
+		cancel()
+		return nil, err
+	}
+	var sender sync.WaitGroup
+	sender.Go(func() {
+		sendReports(ctx, call, r.opts.Reporter, &pb.WatchRequest{After: &pb.Position{Revision: after.Revision, Hash: after.Hash}, ReportsOnly: reportsOnly})
+	})
+	return &stream{call: call, revision: after.Revision, close: func() {
+		cancel()
+		sender.Wait()
+	}}, nil
+}
+
+func sendReports(ctx context.Context, call pb.FrontendService_WatchClient, reporter Reporter, next *pb.WatchRequest) {
+	var sent *pb.Report
+	for {
+		changed := reporter.Changed()
+		if report := reporter.Report(); !proto.Equal(report, sent) {
+			next.Report = proto.CloneOf(report)
+			next.Report.Time = timestamppb.Now()
+			// The receiving side learns why a send failed.
+			if call.Send(next) != nil || !worker.Sleep(ctx, reportGap) {
+				return
+			}
+			sent, next = report, &pb.WatchRequest{}
+		}
+		select {
+		case <-changed:
+		case <-time.After(heartbeat):
+			sent = nil
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// applyNext waits for the next message and commits it to db.
+func (s *stream) applyNext(ctx context.Context, db *state.DB) ([]*pb.Change, error) {
+	message, err := s.call.Recv()
+	if errors.Is(err, io.EOF) {
+		return nil, errkind.Unavailable.Errorf("the authority ended the stream")
+	}
+	if err != nil {
+		return nil, err
+	}
+	changes, err := db.Follow(ctx, message.GetEntries(), message.GetCrls())
+	if err != nil {
+		return nil, err
+	}
+	s.revision += uint64(len(changes))
+	s.head = message.GetHeadRevision()
+	return changes, nil
+}
+
+// rebuild copies the authority's state under another name, and puts it in place
+// only when it is whole: a mirror of half a copy would remove accepted keys.
+func (r *Replica) rebuild(ctx context.Context) error {
+	partial := r.partialPath()
+	if err := os.RemoveAll(partial); err != nil {
+		return err
+	}
+	if err := r.copyTo(ctx, partial, nil); err != nil {
+		return errors.Join(err, os.RemoveAll(partial))
+	}
+	if err := r.install(partial); err != nil {
+		return err
+	}
+	if err := r.load(ctx); err != nil {
+		return err
+	}
+	r.link.changed.Broadcast()
+	return nil
+}
+
+func (r *Replica) partialPath() string { return r.path() + ".partial" }
+
+func (r *Replica) install(partial string) error {
+	if err := os.Rename(partial, r.path()); err != nil {
+		return err
+	}
+	return durable.SyncDir(r.opts.Dir)
+}
+
+// copyTo fails with errOldEpoch if the authority is in one of the epochs that were left.
+func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if err := durable.CheckSpace(r.opts.Dir, minSpace); err != nil {
+		return err
+	}
+	// Asked first, so that attempts during an outage write nothing.
+	snapshot, err := r.opts.Upstream.Snapshot(ctx, &pb.SnapshotRequest{})
+	if err != nil {
+		return err
+	}
+	db, err := r.openFile(ctx, path)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, db.Close()) }()
+
+	first, last, err := loadPages(ctx, db, snapshot, left)
+	if err != nil {
+		return err
+	}
+	start := store.Position{Revision: first.GetRevision(), Hash: first.GetHash()}
+	if err := db.StartAt(ctx, start); err != nil {
+		return err
+	}
+	// The pages were read at different times; the log between them evens that out.
+	stream, err := r.watch(ctx, start, false)
+	if err != nil {
+		return err
+	}
+	defer stream.close()
+	for stream.revision < last.GetRevision() || db.Trust() == nil {
+		if _, err := stream.applyNext(ctx, db); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func loadPages(ctx context.Context, db *state.DB, snapshot pb.FrontendService_SnapshotClient, left []string) (first, last *pb.Position, err error) {
+	if err := rpc.EachPage(snapshot, func(page *pb.SnapshotResponse) error {
+		if slices.Contains(left, page.GetEpochId()) {
+			return errOldEpoch
+		}
+		if last = page.GetPosition(); first == nil {
+			first = last
+		}
+		return db.Load(ctx, page.GetRecords())
+	}); err != nil {
+		return nil, nil, err
+	}
+	return first, last, nil
 }

@@ -1,0 +1,7 @@
+//go:build !windows
+
+package mirror
+
+import "syscall"
+
+const errRefused = syscall.ECONNREFUSED

@@ -1,7 +1,0 @@
-//go:build !windows
-
-package puppetmirror
-
-import "syscall"
-
-const errRefused = syscall.ECONNREFUSED

@@ -1,5 +1,0 @@
-package puppetmirror
-
-import "golang.org/x/sys/windows"
-
-const errRefused = windows.WSAECONNREFUSED

@@ -1,0 +1,252 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
+	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
+)
+
+// redial is short because a master that starts takes a dropfile at once. If its event is missed, another minute is lost.
+const redial = 200 * time.Millisecond
+
+var (
+	downCheck = finding.Check{
+		Code: "salt-master-down", Level: finding.Fault, Hold: finding.Blocks,
+		Fix: "start salt-master; if it runs, give the frontend its sock_dir with --salt-sock-dir",
+	}
+	closedCheck = finding.Check{
+		Code: "salt-bus", Level: finding.Unknown, Hold: finding.Blocks,
+		Fix: "run the frontend as root or as the master's user, and see that --salt-sock-dir is the master's sock_dir",
+	}
+	hungCheck = finding.Check{Code: "salt-master-hung", Level: finding.Fault, Hold: finding.Delays, Fix: "restart salt-master"}
+)
+
+// Options say which master to observe.
+type Options struct {
+	// Settings are those that the frontend started with, with the master's id.
+	Settings *saltconfig.Master
+	// Reread returns them as they are now, with an empty id if it has to be derived.
+	Reread func() (*saltconfig.Master, error)
+	// Dir is the frontend's directory.
+	Dir    string
+	Logger *slog.Logger
+	// OnChange is called when Ready or Amend may give another answer.
+	OnChange func()
+}
+
+// State is what is known of the master.
+type State struct {
+	// Alive means that its event bus is open, and answers.
+	Alive bool
+	// Started is when it opened that bus, or zero if that is not known.
+	Started time.Time
+	// Rotated is when it was last seen to change its session key.
+	Rotated time.Time
+	// Version is that of the salt-master on the PATH, or empty.
+	Version string
+	// Settings is its configuration as last read.
+	Settings *saltconfig.Master
+	// astray means that it may not be using the files that the frontend keeps.
+	astray bool
+}
+
+// Watcher observes one master. It is safe for concurrent use.
+type Watcher struct {
+	opts Options
+	// interval is the time between checks, and how long the master has to answer one.
+	interval time.Duration
+	// A problem with the bus holds up only the cut-off; one with the settings, the key files too.
+	busProblems, settingsProblems *worker.Board
+	changed                       flow.Signal
+	tried, heard                  atomic.Bool
+
+	checking sync.Mutex // one reading of the settings at a time, so that the last one stands
+
+	mu    sync.Mutex
+	state State
+}
+
+// New returns a watcher that does nothing until Run.
+func New(opts Options) *Watcher {
+	return &Watcher{
+		opts: opts, interval: 5 * time.Second, state: State{Settings: opts.Settings},
+		busProblems:      worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MASTER, opts.Logger, opts.OnChange),
+		settingsProblems: worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, opts.Logger, opts.OnChange),
+	}
+}
+
+// State returns what is known now.
+func (w *Watcher) State() State {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.state
+}
+
+// Changed returns a channel that is closed when State next changes.
+func (w *Watcher) Changed() <-chan struct{} { return w.changed.Next() }
+
+func (w *Watcher) update(change func(*State)) {
+	w.mu.Lock()
+	old := w.state
+	change(&w.state)
+	changed := w.state != old
+	w.mu.Unlock()
+	if changed {
+		w.changed.Broadcast()
+		w.opts.OnChange()
+	}
+}
+
+// Observe does nothing, since no decision changes what there is to watch.
+func (*Watcher) Observe(replica.Update) {}
+
+// Ready reports whether the bus has been tried, whatever came of that.
+func (w *Watcher) Ready() bool { return w.tried.Load() }
+
+// Amend describes the master. It comes after the mirror's, whose progress it may void.
+func (w *Watcher) Amend(report *pb.Report) {
+	state := w.State()
+	report.SaltMaster = &pb.SaltMasterStatus{Id: w.opts.Settings.ID, Alive: state.Alive, Version: state.Version}
+	if !state.Rotated.IsZero() {
+		report.SaltMaster.LastRotation = timestamppb.New(state.Rotated)
+	}
+	if state.astray || !w.Ready() {
+		report.SaltRevision, report.SaltFilesRevision = new(uint64), new(uint64)
+	}
+	report.Problems = append(append(report.Problems, w.busProblems.List()...), w.settingsProblems.List()...)
+}
+
+// Run observes until ctx ends.
+func (w *Watcher) Run(ctx context.Context) error {
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	w.checkSettings()
+	helpers.Go(func() {
+		for worker.Sleep(ctx, w.interval) {
+			w.checkSettings()
+		}
+	})
+	for again := true; again; again = worker.Sleep(ctx, redial) {
+		if conn, err := w.dial(ctx); err == nil {
+			w.follow(ctx, conn)
+		} else if ctx.Err() == nil {
+			w.lost(err)
+		}
+	}
+	return nil
+}
+
+func (w *Watcher) dial(ctx context.Context) (net.Conn, error) {
+	bus := w.opts.Settings.Bus
+	return (&net.Dialer{Timeout: w.interval}).DialContext(ctx, bus.Network, bus.Address)
+}
+
+func (w *Watcher) becomeReady() {
+	if !w.tried.Swap(true) {
+		w.opts.OnChange()
+	}
+}
+
+// lost records why the bus cannot be read.
+func (w *Watcher) lost(cause error) {
+	found, other := downCheck, closedCheck
+	err := fmt.Errorf("no Salt master is running with the event bus %s", w.opts.Settings.Bus.Address)
+	if errors.Is(cause, fs.ErrPermission) || errors.Is(cause, saltwire.ErrNoEvent) {
+		found, other = other, found
+		err = fmt.Errorf("cannot read the Salt master's event bus %s: %w", w.opts.Settings.Bus.Address, cause)
+	}
+	w.busProblems.Set(found, err)
+	w.busProblems.Set(other, nil)
+	w.busProblems.Set(hungCheck, nil)
+	w.update(func(s *State) { s.Alive, s.Started = false, time.Time{} })
+	w.becomeReady()
+}
+
+// follow reads events until the connection ends.
+func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	following, stop := context.WithCancel(ctx)
+	defer stop()
+	context.AfterFunc(following, func() { _ = conn.Close() })
+
+	var started time.Time
+	if info, err := os.Stat(w.opts.Settings.Bus.Address); err == nil {
+		started = info.ModTime()
+	}
+	// Nothing counts until the settings of this run have been checked.
+	w.update(func(s *State) { s.Alive, s.Started, s.astray = true, started, true })
+	w.checkSettings()
+	w.busProblems.Set(downCheck, nil)
+	w.busProblems.Set(closedCheck, nil)
+	w.becomeReady()
+	helpers.Go(func() { w.checkVersion(following) })
+	helpers.Go(func() { w.checkPulse(following) })
+	helpers.Go(func() { w.checkWorkers(following) })
+
+	for events := saltwire.NewBus(conn); ; {
+		rotated, err := events.Next()
+		if err != nil {
+			stop()
+			helpers.Wait()
+			if ctx.Err() == nil {
+				w.lost(err)
+			}
+			return
+		}
+		w.heard.Store(true)
+		if !rotated.IsZero() {
+			w.update(func(s *State) { s.Rotated = rotated })
+		}
+	}
+}
+
+// checkPulse finds a master that hangs. Its socket stays open, and a quiet bus is usual.
+func (w *Watcher) checkPulse(ctx context.Context) {
+	for worker.Sleep(ctx, w.interval) {
+		alive := w.heard.Swap(false) || w.answers(ctx) || w.heard.Swap(false)
+		if ctx.Err() != nil {
+			return
+		}
+		var hung error
+		if !alive {
+			hung = fmt.Errorf("the Salt master's event bus %s is open, but nothing answers there", w.opts.Settings.Bus.Address)
+		}
+		w.busProblems.Set(hungCheck, hung)
+		w.update(func(s *State) { s.Alive = alive })
+	}
+}
+
+// answers connects and hangs up, to which a master that runs replies by hanging
+// up too. Unlike an event of our own, that reaches no reactor and no returner.
+func (w *Watcher) answers(ctx context.Context) bool {
+	conn, err := w.dial(ctx)
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	half, ok := conn.(interface{ CloseWrite() error })
+	if !ok || errors.Join(conn.SetDeadline(time.Now().Add(w.interval)), half.CloseWrite()) != nil {
+		return false
+	}
+	_, err = conn.Read(make([]byte, 1))
+	return !errors.Is(err, os.ErrDeadlineExceeded)
+}

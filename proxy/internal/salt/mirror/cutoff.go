@@ -1,0 +1,244 @@
+package mirror
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+const dropfilePoll = 200 * time.Millisecond
+
+// cutoff has the master change its session key after an accepted key has left.
+// Until then, a minion that is connected still gets every job sent to '*'.
+//
+// It asks by a dropfile, and takes two things together as the answer: the master's
+// event of a new session key, fired after the key left, and the dropfile's going.
+// Anyone can remove a file. An event alone may be that of another master on this
+// machine, or one that a minion sent.
+type cutoff struct {
+	master *Master
+	ledger *ledger
+	timing timing
+	// rotated returns when the master was last seen to change its session key.
+	rotated func() time.Time
+
+	// onRecord means that the ledger may say that a rotation is owed, and staleCaches that it lists caches.
+	onRecord, staleCaches bool
+	// owed holds the removals that no rotation has followed, oldest first.
+	owed []removal
+	// dropped is when a dropfile was last written for them, and vanished when it
+	// was then found gone. asked is when the first was. Each may be zero.
+	asked, dropped, vanished time.Time
+	// filed is the revision that key files and dropfile reflect, and enforced the one in force.
+	filed, enforced uint64
+}
+
+// removal is the leaving of accepted keys.
+type removal struct {
+	at time.Time
+	// before is the revision that the key files reflected until then.
+	before uint64
+}
+
+// maxRemovals bounds what is kept while a master is down. Later ones are merged.
+const maxRemovals = 1000
+
+func newCutoff(ctx context.Context, m *Mirror) (*cutoff, error) {
+	owed, err := m.ledger.get(ctx, rotationKey)
+	c := &cutoff{master: m.opts.Master, ledger: m.ledger, timing: m.timing, rotated: m.opts.Rotated, onRecord: owed != "", staleCaches: true}
+	if c.onRecord {
+		c.keyLeft(0)
+	}
+	return c, err
+}
+
+// owe records that the accepted key of id is about to leave.
+func (c *cutoff) owe(w store.Writer, id string) {
+	w.Put(rotationKey, present)
+	c.onRecord = true
+	// The id becomes part of a path that is removed.
+	if keystore.CheckID(id) == nil {
+		w.Put(cacheTable+id, present)
+		c.staleCaches = true
+	}
+}
+
+// keyLeft says that a key for which owe was called is gone. Until now the key files reflected the revision applied.
+func (c *cutoff) keyLeft(applied uint64) {
+	if last := len(c.owed) - 1; last >= 0 && (c.owed[last].before == applied || len(c.owed) == maxRemovals) {
+		c.owed[last].at = time.Now()
+	} else {
+		c.owed = append(c.owed, removal{time.Now(), applied})
+	}
+}
+
+// forget is for when revisions begin to count in another history.
+func (c *cutoff) forget() {
+	c.filed, c.enforced = 0, 0
+	for i := range c.owed {
+		c.owed[i].before = 0
+	}
+}
+
+func (c *cutoff) waiting() bool { return len(c.owed) > 0 }
+
+func (c *cutoff) dropfile() durable.File {
+	// Masters ignore or discard a dropfile with any other mode, owner or content.
+	return durable.File{Path: filepath.Join(c.master.cacheDir, ".dfn"), Data: []byte(c.master.id), Mode: 0o400, Owner: c.master.cacheOwner}
+}
+
+// advance does what is owed, given that the key files reflect the revision applied.
+func (c *cutoff) advance(ctx context.Context, applied uint64) error {
+	err := c.rotate()
+	if err == nil && c.vanished.IsZero() {
+		c.filed = applied
+	}
+	if c.waiting() {
+		c.enforced = c.owed[0].before
+		c.filed = max(c.filed, c.enforced)
+		return err
+	}
+	c.enforced = applied
+	if c.onRecord {
+		err = c.ledger.update(ctx, func(w store.Writer) { w.Delete(rotationKey) })
+		c.onRecord = err != nil
+	}
+	return err
+}
+
+// rotate strikes off the removals that a rotation has followed, and sees to a dropfile for the rest.
+func (c *cutoff) rotate() error {
+	if !c.waiting() {
+		return nil
+	}
+	if c.master.cacheDir == "" {
+		return errNoCacheDir
+	}
+	dropfile := c.dropfile()
+	if !c.dropped.IsZero() {
+		if current, _ := dropfile.Current(); current {
+			c.vanished = time.Time{}
+			return nil
+		}
+		if _, err := os.Lstat(dropfile.Path); errors.Is(err, fs.ErrNotExist) && (!c.settle() || !c.waiting()) {
+			return nil
+		}
+	}
+	if err := dropfile.Write(); err != nil {
+		return fmt.Errorf("cannot have the Salt master cut off revoked minions: %w", err)
+	}
+	c.dropped, c.vanished = time.Now(), time.Time{}
+	if c.asked.IsZero() {
+		c.asked = c.dropped
+	}
+	return nil
+}
+
+// settle is for a dropfile that is gone. The master removes it just before it
+// rotates, so this reports false while the event may be on its way.
+func (c *cutoff) settle() bool {
+	rotated := c.rotated()
+	if !rotated.After(c.owed[0].at) {
+		if c.vanished.IsZero() {
+			c.vanished = time.Now()
+		}
+		return time.Since(c.vanished) > c.timing.event
+	}
+	for c.waiting() && rotated.After(c.owed[0].at) {
+		c.owed = c.owed[1:]
+	}
+	c.asked, c.dropped, c.vanished = time.Time{}, time.Time{}, time.Time{}
+	return true
+}
+
+// stuck says why the master is overdue, if it is.
+func (c *cutoff) stuck() error {
+	if c.asked.IsZero() || time.Since(c.asked) < c.timing.stuck {
+		return nil
+	}
+	return fmt.Errorf("the Salt master has not answered %s, which holds the id %q, with a new session key, so revoked minions that are connected still get jobs", c.dropfile().Path, c.master.id)
+}
+
+// cachePaths are where, in its cachedir, a master keeps what it knows of a minion.
+// Up to 3007 that is minions/ID; 3008 has a folder for each kind of data.
+func cachePaths(id string) []string {
+	return []string{"minions/" + id, "grains/" + id + ".p", "pillar/" + id + ".p", "mine/" + id + ".p", "sessions/" + id, "pillar_cache/" + id}
+}
+
+// pillarsByEnvironment returns, by id, the files pillar/ID:PILLARENV.p. Both parts may hold a colon.
+func pillarsByEnvironment(root *os.Root, ids []string) (map[string][]string, error) {
+	entries, err := fs.ReadDir(root.FS(), "pillar")
+	if errors.Is(err, fs.ErrNotExist) {
+		err = nil
+	}
+	paths := make(map[string][]string, len(ids))
+	for _, id := range ids {
+		paths[id] = nil
+	}
+	for _, entry := range entries {
+		for id := entry.Name(); strings.Contains(id, ":"); {
+			id = id[:strings.LastIndex(id, ":")]
+			if others, wanted := paths[id]; wanted {
+				paths[id] = append(others, path.Join("pillar", entry.Name()))
+			}
+		}
+	}
+	return paths, err
+}
+
+// clearCaches keeps the next key under an id from inheriting its grains and pillar.
+func (c *cutoff) clearCaches(ctx context.Context) (failure error) {
+	if !c.staleCaches || c.master.cacheDir == "" {
+		return nil
+	}
+	// The master's user owns this tree and we may be root, so no link may lead out of it.
+	root, err := os.OpenRoot(c.master.cacheDir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	for after := ""; ; {
+		ids, err := c.ledger.page(ctx, cacheTable, after)
+		if err != nil {
+			return err
+		}
+		if len(ids) == 0 {
+			c.staleCaches = failure != nil
+			return failure
+		}
+		after = ids[len(ids)-1]
+		pillars, err := pillarsByEnvironment(root, ids)
+		if err != nil {
+			return fmt.Errorf("cannot clear minions' caches in %s: %w", c.master.cacheDir, err)
+		}
+		var cleared []string
+		for _, id := range ids {
+			var errs []error
+			for _, name := range append(cachePaths(id), pillars[id]...) {
+				errs = append(errs, root.RemoveAll(name))
+			}
+			if err := errors.Join(errs...); err != nil {
+				failure = fmt.Errorf("cannot clear the cache of minion %q in %s: %w", id, c.master.cacheDir, err)
+			} else {
+				cleared = append(cleared, id)
+			}
+		}
+		if err := c.ledger.update(ctx, func(w store.Writer) {
+			for _, id := range cleared {
+				w.Delete(cacheTable + id)
+			}
+		}); err != nil {
+			return err
+		}
+	}
+}

@@ -1,0 +1,343 @@
+package mirror
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/user"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// Master is the salt-master on this machine, which need not be running.
+type Master struct {
+	keys  *keystore.PKIDir
+	owner *durable.Owner
+	// cacheDir is empty if the operator named none.
+	cacheDir     string
+	cacheOwner   *durable.Owner
+	id           string
+	loopInterval time.Duration
+}
+
+// Owner is that of the files in the pki_dir, or nil for this process's user.
+func (m *Master) Owner() *durable.Owner { return m.owner }
+
+// FindMaster checks that a master's directories can be written, and leaves them
+// as they are. The cache directory may be empty.
+func FindMaster(settings *saltconfig.Master) (*Master, error) {
+	cacheDir := settings.CacheDir
+	pkiDir, err := filepath.Abs(settings.PKIDir)
+	if err != nil {
+		return nil, err
+	}
+	m := &Master{cacheDir: cacheDir, id: settings.ID, loopInterval: settings.LoopInterval}
+	if m.keys, err = keystore.OpenPKIDir(pkiDir); err != nil {
+		return nil, err
+	}
+	if err := checkWritable(pkiDir); err != nil {
+		return nil, fmt.Errorf("cannot write to Salt's key directory %s: %w; run as root or the master's user", pkiDir, err)
+	}
+	if m.owner, err = ownerIn(pkiDir, settings.User); err != nil {
+		return nil, err
+	}
+	if m.owner != nil {
+		m.keys = m.keys.OwnedBy(m.owner.UID, m.owner.GID)
+	}
+	if cacheDir == "" {
+		return m, nil
+	}
+	if err := checkWritable(cacheDir); err != nil {
+		return nil, fmt.Errorf("cannot write to Salt's cache directory %s: %w; give --salt-cache-dir the master's cachedir, usually /var/cache/salt/master, and run as root or the master's user", cacheDir, err)
+	}
+	if m.cacheOwner, err = ownerIn(cacheDir, settings.User); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func checkWritable(dir string) error {
+	err := durable.CheckWritable(dir)
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		return pathErr.Err
+	}
+	return err
+}
+
+// configuredOwner returns nil if no user is named, or files need not be given away.
+func configuredOwner(name string) (*durable.Owner, error) {
+	self := os.Geteuid()
+	if name == "" || self < 0 {
+		return nil, nil
+	}
+	account, err := user.Lookup(name)
+	if err != nil {
+		return nil, fmt.Errorf("user: cannot find the Salt master's user %q: %w; create it, or correct the option", name, err)
+	}
+	uid, uidErr := strconv.Atoi(account.Uid)
+	gid, gidErr := strconv.Atoi(account.Gid)
+	switch {
+	case self == 0:
+		return &durable.Owner{UID: uid, GID: gid}, errors.Join(uidErr, gidErr)
+	case self != uid:
+		return nil, fmt.Errorf("user: the Salt master runs as %q, and may ignore files of another; run the frontend as that user or as root", name)
+	default:
+		return nil, nil
+	}
+}
+
+// ownerIn says whose the files in dir are to be. Only root can give them away.
+func ownerIn(dir, configured string) (*durable.Owner, error) {
+	owner, err := configuredOwner(configured)
+	if owner != nil || err != nil || os.Geteuid() != 0 {
+		return owner, err
+	}
+	return durable.OwnerOf(dir)
+}
+
+// MakeDirs creates the directories that a master which has never run still lacks.
+func MakeDirs(settings *saltconfig.Master) error {
+	owner, err := configuredOwner(settings.User)
+	if err != nil {
+		return err
+	}
+	for _, dir := range []struct {
+		path string
+		mode os.FileMode
+	}{{settings.PKIDir, 0o700}, {filepath.Dir(settings.Signatures()[0]), 0o700}, {settings.CacheDir, 0o755}} {
+		err := durable.MkdirAll(filepath.Dir(dir.path), 0o755, nil)
+		if err == nil {
+			err = durable.MkdirAll(dir.path, dir.mode, owner)
+		}
+		if err != nil {
+			return fmt.Errorf("cannot create the Salt master's directory %s: %w; create it for the master's user, or run as root", dir.path, err)
+		}
+	}
+	return nil
+}
+
+// saltStaging matches the names under which newer masters write a key before renaming it.
+var saltStaging = regexp.MustCompile(`^tmp[a-z0-9_]{8}$`)
+
+// keyFile is an entry of a key directory, as it was read.
+type keyFile struct {
+	state keystore.State
+	id    string
+	text  string
+	// unreadable says why there is no text, as for a link or a huge file.
+	unreadable error
+}
+
+// digest is the same for texts that differ only in what Salt ignores.
+func digest(text string) string { return fmt.Sprintf("%x", sha256.Sum256(keystore.FileText(text))) }
+
+// key parses the file.
+func (f *keyFile) key() (keystore.Key, error) {
+	if f.unreadable != nil {
+		return keystore.Key{}, f.unreadable
+	}
+	if err := keystore.CheckID(f.id); err != nil {
+		return keystore.Key{}, err
+	}
+	return keystore.ParseKey([]byte(f.text))
+}
+
+// is reports whether the file is the one that m describes.
+func (f *keyFile) is(m mark) bool { return f.state == m.state && digest(f.text) == m.digest }
+
+// read returns nil if there is no such entry, or only Salt's key cache.
+func (m *Master) read(state keystore.State, id string) (*keyFile, error) {
+	text, err := m.keys.Read(state, id)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, keystore.ErrInvalidID):
+		return nil, nil
+	case errors.Is(err, keystore.ErrInvalidKey), errors.Is(err, fs.ErrPermission):
+		return &keyFile{state: state, id: id, unreadable: err}, nil
+	case err != nil:
+		return nil, err
+	default:
+		return &keyFile{state: state, id: id, text: string(text)}, nil
+	}
+}
+
+func (m *Master) path(f *keyFile) string { return filepath.Join(m.keys.Dir(f.state), f.id) }
+
+// isGone reports whether a file that was read has since been removed or replaced.
+func (m *Master) isGone(f *keyFile) bool {
+	if f == nil {
+		return false
+	}
+	now, err := m.read(f.state, f.id)
+	return err == nil && (now == nil || now.text != f.text)
+}
+
+// removeIfUnchanged spares a key that another minion has left there since f was read.
+func (m *Master) removeIfUnchanged(f *keyFile) error {
+	now, err := m.read(f.state, f.id)
+	if err != nil || now == nil || now.text != f.text {
+		return err
+	}
+	return m.keys.Remove(f.state, f.id)
+}
+
+// unfinished reports whether Salt may still be writing or about to rename f.
+func (m *Mirror) unfinished(f *keyFile) bool {
+	if _, err := f.key(); err == nil && !saltStaging.MatchString(f.id) {
+		return false
+	}
+	info, err := os.Lstat(m.opts.Master.path(f))
+	return err != nil || time.Since(info.ModTime()).Abs() < m.timing.settle
+}
+
+// setAside moves a file that we did not write to where Salt does not look. If
+// the same bytes are there from last time they are not kept twice, so that a
+// master which keeps writing them cannot fill the disk.
+func (m *Mirror) setAside(ctx context.Context, f *keyFile) error {
+	key := asideTable + string(f.state) + "/" + f.id
+	last, err := m.ledger.get(ctx, key)
+	if err != nil {
+		return err
+	}
+	if info, err := os.Lstat(last); err == nil && info.Mode().IsRegular() && info.Size() == int64(len(f.text)) && f.unreadable == nil {
+		if kept, err := textfile.ReadRegular(last); err == nil && string(kept) == f.text {
+			return m.opts.Master.removeIfUnchanged(f)
+		}
+	}
+	moved, err := m.opts.Master.keys.SetAside(f.state, f.id)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	m.opts.Logger.Info("set a Salt key file aside", "id", f.id, "moved_to", moved)
+	return m.ledger.update(ctx, func(w store.Writer) { w.Put(key, []byte(moved)) })
+}
+
+const maxExamples = 3
+
+// takeOver makes the pki_dir the mirror's to write. The first time, it refuses
+// one whose minions the authority would lock out merely by not knowing them.
+func (m *Mirror) takeOver(ctx context.Context) error {
+	keys := m.opts.Master.keys
+	taken, err := m.ledger.get(ctx, pkiDirKey)
+	if err != nil {
+		return err
+	}
+	if taken == keys.Path() {
+		return keys.Prepare()
+	}
+	if err := m.checkImported(ctx); err != nil {
+		return err
+	}
+	if err := keys.Prepare(); err != nil {
+		return err
+	}
+	return m.ledger.update(ctx, func(w store.Writer) { w.Put(pkiDirKey, []byte(keys.Path())) })
+}
+
+func (m *Mirror) checkImported(ctx context.Context) error {
+	keys := m.opts.Master.keys
+	var examples []string
+	lacking := 0
+	for id, err := range keys.IDs(keystore.Accepted) {
+		if err != nil {
+			return err
+		}
+		lacks, err := m.authorityLacks(ctx, id)
+		if err != nil {
+			return err
+		}
+		if !lacks {
+			continue
+		}
+		if lacking++; lacking <= maxExamples {
+			examples = append(examples, fmt.Sprintf("%q", id))
+		}
+	}
+	if lacking == 0 {
+		return nil
+	}
+	return fmt.Errorf("%s holds accepted keys that the authority lacks (%d, such as %s), and mirroring would lock those minions out; "+
+		"if they are still wanted (`fleetpki show ID` tells whether one was cleaned), run `fleetpki import salt %[1]s`, or else move them away; then start the frontend again: it has joined and needs no new token",
+		keys.Path(), lacking, strings.Join(examples, ", "))
+}
+
+// authorityLacks reports whether the authority has never heard of an accepted file's key.
+// One that it holds in another state, as after an import of rival keys, is an admin's to settle.
+func (m *Mirror) authorityLacks(ctx context.Context, id string) (lacks bool, err error) {
+	file, err := m.opts.Master.read(keystore.Accepted, id)
+	if err != nil || file == nil {
+		return false, err
+	}
+	key, err := file.key()
+	if err != nil {
+		// A link, or a file closed to us, may well be a minion's working key. Text that is no key is not.
+		return file.unreadable != nil, nil //nolint:nilerr // The error is the answer.
+	}
+	err = m.opts.Replica.View(ctx, func(v *state.View) error {
+		lacks = state.FindKey(v.Minion(id), key.Identity) == nil
+		return nil
+	})
+	return lacks, err
+}
+
+// A file in this directory has the master admit any key under that id.
+const permitDirName = "minions_autosign"
+
+func (m *Master) permitDir() string { return filepath.Join(m.keys.Path(), permitDirName) }
+
+// withdrawPermits sets autosign permits aside. A key that used one first is
+// undone like any that was accepted locally.
+func (m *Mirror) withdrawPermits() {
+	master := m.opts.Master
+	paths, err := master.permits()
+	aside := filepath.Join(master.keys.Path(), "fleetpki-set-aside", permitDirName)
+	for _, path := range paths {
+		failure := durable.MkdirAll(aside, 0o700, master.owner)
+		if failure == nil {
+			_, failure = durable.SetAside(path, aside)
+		}
+		if failure == nil {
+			m.drifted(filepath.Base(path), "had a permit in "+permitDirName+", which has been set aside")
+		} else if !errors.Is(failure, fs.ErrNotExist) {
+			err = failure
+		}
+	}
+	if err != nil {
+		err = fmt.Errorf("permits in %s may admit keys that the authority never saw: %w", master.permitDir(), err)
+	}
+	m.problems.Set(permitsCheck, err)
+}
+
+func (m *Master) permits() (paths []string, err error) {
+	info, err := os.Lstat(m.permitDir())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	// We may be root, so nothing is moved from where a link leads.
+	if !info.IsDir() {
+		return []string{m.permitDir()}, nil
+	}
+	entries, err := os.ReadDir(m.permitDir())
+	for _, entry := range entries {
+		paths = append(paths, filepath.Join(m.permitDir(), entry.Name()))
+	}
+	return paths, err
+}

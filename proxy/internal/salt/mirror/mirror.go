@@ -1,0 +1,440 @@
+package mirror
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
+)
+
+const (
+	// batchSize bounds the ids in memory, in a transaction and in an offer.
+	batchSize = 500
+	// A sweep is followed by a rest of this much for each key, which is over a thousand
+	// times what the key took. An idle frontend so costs the same beside any number of keys.
+	restPerKey = 150 * time.Millisecond
+)
+
+// Replica is the state to mirror.
+type Replica interface {
+	// Settle waits until the state is fit to act on, and reports false if ctx ended first.
+	Settle(ctx context.Context) bool
+	View(ctx context.Context, fn func(*state.View) error) error
+	Revision() uint64
+}
+
+// Options say what to mirror, and where.
+type Options struct {
+	Master *Master
+	// Dir is the frontend's directory, and Frontend its name.
+	Dir, Frontend string
+	Replica       Replica
+	Upstream      pb.FrontendServiceClient
+	// Rotated returns when the master was last seen to change its session key.
+	Rotated func() time.Time
+	Logger  *slog.Logger
+	// OnChange is called when Ready or Amend may give another answer.
+	OnChange func()
+}
+
+// timing is how patient a mirror is.
+type timing struct {
+	// rescan and maxRest bound the time between looks for what no event told of.
+	rescan, maxRest time.Duration
+	// settle is how long a file may be Salt's unfinished work.
+	settle time.Duration
+	// stuck is how long a rotation may take: well over one of the master's rounds.
+	stuck time.Duration
+	// event is how long after a dropfile has gone the master may tell of its rotation.
+	event time.Duration
+	// fade is how long drift is reported.
+	fade time.Duration
+}
+
+// Mirror keeps one master in step. Decisions are applied on one goroutine and
+// offers made on another, so that no revocation waits for the network.
+type Mirror struct {
+	opts   Options
+	timing timing
+	// events is false to rely on rescans alone.
+	events bool
+	// syncKeys puts the changes to key files on disk.
+	syncKeys func() error
+
+	// The ids to look at among the decided keys, and among the offered ones.
+	decided, offered *queue
+	// overdue is apart from the other problems, since it does not concern the files.
+	problems, overdue *worker.Board
+	ready             atomic.Bool
+	filed, enforced   atomic.Uint64
+	// While these differ, those two may count in a history that has been left.
+	resets, resetsSeen atomic.Uint64
+
+	// The rest is set up by Run.
+	ledger *ledger
+	cutoff *cutoff
+	// applied is the last revision that the key files reflect in full.
+	applied uint64
+}
+
+// New returns a mirror that does nothing until Run.
+func New(opts Options) *Mirror {
+	return &Mirror{
+		opts:     opts,
+		timing:   timing{rescan: 10 * time.Second, maxRest: 24 * time.Hour, settle: 2 * time.Second, stuck: opts.Master.loopInterval + 30*time.Second, event: 3 * time.Second, fade: time.Hour},
+		events:   true,
+		syncKeys: opts.Master.keys.Sync,
+		decided:  newQueue(),
+		offered:  newQueue(),
+		problems: worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, opts.Logger, opts.OnChange),
+		overdue:  worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MASTER, opts.Logger, opts.OnChange),
+	}
+}
+
+// Observe notes which minions an update touched.
+func (m *Mirror) Observe(update replica.Update) {
+	if update.Reset {
+		m.decided.restart()
+		m.resets.Add(1)
+	}
+	// Queued together, the ids of one decision share one rotation.
+	var ids []string
+	for _, change := range update.Changes {
+		for _, record := range change.GetRecords() {
+			if minion := record.GetMinion(); minion != nil {
+				ids = append(ids, minion.GetId())
+			}
+		}
+	}
+	if len(ids) > 0 {
+		m.decided.keep(ids...)
+		m.offered.add(ids...)
+	}
+	m.decided.reach(update.Revision)
+}
+
+// Ready reports whether every key has been looked at once.
+func (m *Mirror) Ready() bool { return m.ready.Load() }
+
+// Amend says how far the master has enforced the log, and what is wrong with it.
+func (m *Mirror) Amend(report *pb.Report) {
+	report.SaltRevision, report.SaltFilesRevision = new(uint64), new(uint64)
+	if m.resets.Load() == m.resetsSeen.Load() {
+		report.SaltRevision, report.SaltFilesRevision = new(m.enforced.Load()), new(m.filed.Load())
+	}
+	report.Problems = slices.Concat(report.Problems, m.problems.List(), m.overdue.List())
+}
+
+// Run mirrors until ctx ends. It fails only at its start.
+func (m *Mirror) Run(ctx context.Context) (err error) {
+	if !m.opts.Replica.Settle(ctx) {
+		return nil
+	}
+	if m.ledger, err = openLedger(ctx, m.opts.Dir, m.opts.Logger); err != nil {
+		return err
+	}
+	defer m.ledger.close()
+	if err := m.takeOver(ctx); err != nil {
+		return err
+	}
+	if m.cutoff, err = newCutoff(ctx, m); err != nil {
+		return err
+	}
+
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	m.decided.addAll()
+	m.decided.reach(m.opts.Replica.Revision())
+	if w := m.newWatcher(); w != nil {
+		helpers.Go(func() { m.forwardEvents(ctx, w) })
+	}
+	helpers.Go(func() { newOfferer(m).run(ctx) })
+	m.applyDecisions(ctx)
+	return nil
+}
+
+func (m *Mirror) applyDecisions(ctx context.Context) {
+	backoff := worker.Backoff{Max: m.timing.rescan}
+	var sweep <-chan time.Time
+	for {
+		if resets := m.resets.Load(); resets != m.resetsSeen.Load() {
+			m.applied = 0
+			m.cutoff.forget()
+			m.filed.Store(0)
+			m.enforced.Store(0)
+			m.resetsSeen.Store(resets)
+		}
+		work := m.decided.take()
+		m.withdrawPermits()
+		var result outcome
+		m.reconcile(ctx, work.ids, &result)
+		if work.all {
+			keys := m.sweep(ctx, &result)
+			sweep = time.After(min(max(time.Duration(keys)*restPerKey, m.timing.rescan), m.timing.maxRest))
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		delay := m.conclude(ctx, work.revision, &result, &backoff)
+
+		var again <-chan time.Time
+		if delay > 0 {
+			again = time.After(delay)
+		}
+		select {
+		case <-m.decided.wake:
+		case <-again:
+		case <-sweep:
+			m.decided.addAll()
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// conclude publishes the result of a round, and returns how soon another is
+// needed even if nothing happens, or zero.
+func (m *Mirror) conclude(ctx context.Context, revision uint64, result *outcome, backoff *worker.Backoff) (delay time.Duration) {
+	if result.failure == nil {
+		m.applied = revision
+		m.problems.Set(keyFilesCheck, nil)
+	} else {
+		m.problems.Set(keyFilesCheck, fmt.Errorf("the Salt master's keys are not in step: %w", result.failure))
+	}
+	err := m.enforce(ctx)
+	if !m.ready.Swap(true) {
+		m.opts.OnChange()
+	}
+
+	switch {
+	case cmp.Or(result.failure, err) != nil:
+		return backoff.Next()
+	case m.cutoff.waiting():
+		delay = dropfilePoll
+	case result.unsettled:
+		delay = m.timing.settle / 2
+	}
+	backoff.Reset()
+	return delay
+}
+
+// enforce cuts off the minions whose keys have left, and reports how far that has come.
+func (m *Mirror) enforce(ctx context.Context) error {
+	cacheErr, err := m.cutoff.clearCaches(ctx), m.cutoff.advance(ctx, m.applied)
+	if m.opts.Master.cacheDir == "" {
+		m.problems.Set(cutoffCheck, errNoCacheDir)
+	} else if ctx.Err() == nil {
+		m.problems.Set(cutoffCheck, err)
+		m.problems.Set(cacheCheck, cacheErr)
+		m.overdue.Set(stuckCheck, m.cutoff.stuck())
+	}
+	filed, enforced := m.filed.Swap(m.cutoff.filed), m.enforced.Swap(m.cutoff.enforced)
+	if filed != m.cutoff.filed || enforced != m.cutoff.enforced {
+		m.opts.OnChange()
+	}
+	return cmp.Or(err, cacheErr)
+}
+
+var (
+	// decidedStates have the directories that we write, and offeredStates those that Salt does.
+	decidedStates = []keystore.State{keystore.Accepted, keystore.Rejected}
+	offeredStates = []keystore.State{keystore.Pending, keystore.Denied}
+)
+
+// newWatcher returns nil if there will be no events. Rescans then find everything, only later.
+func (m *Mirror) newWatcher() *fsnotify.Watcher {
+	if !m.events {
+		return nil
+	}
+	w, err := fsnotify.NewWatcher()
+	if err == nil {
+		err = m.watchDirs(w)
+	}
+	if err != nil {
+		m.opts.Logger.Warn("cannot watch Salt's key directories, so changes there are noticed late; on Linux, raise the fs.inotify limits", "cause", err)
+	}
+	return w
+}
+
+// watchDirs adds the directories that are not watched, as one that was replaced no longer is.
+func (m *Mirror) watchDirs(w *fsnotify.Watcher) (err error) {
+	watched := w.WatchList()
+	for _, state := range slices.Concat(decidedStates, offeredStates) {
+		if dir := m.opts.Master.keys.Dir(state); !slices.Contains(watched, dir) {
+			if addErr := w.Add(dir); addErr != nil {
+				err = addErr
+			}
+		}
+	}
+	// The master makes this one at its first start.
+	if dir := m.opts.Master.permitDir(); !slices.Contains(watched, dir) && w.Add(dir) == nil {
+		m.decided.signal()
+	}
+	return err
+}
+
+func (m *Mirror) forwardEvents(ctx context.Context, w *fsnotify.Watcher) {
+	defer w.Close()
+	rewatch := time.NewTicker(m.timing.rescan)
+	defer rewatch.Stop()
+	for {
+		select {
+		case event := <-w.Events:
+			m.route(event)
+		case err := <-w.Errors:
+			m.opts.Logger.Debug("file events were lost, so Salt's key directories are read again", "cause", err)
+			m.decided.addAll()
+			m.offered.addAll()
+		case <-rewatch.C:
+			_ = m.watchDirs(w) // Rescans cover a directory that is still missing.
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (m *Mirror) route(event fsnotify.Event) {
+	keys, id := m.opts.Master.keys, filepath.Base(event.Name)
+	switch filepath.Dir(event.Name) {
+	case keys.Dir(keystore.Accepted), keys.Dir(keystore.Rejected):
+		m.decided.add(id)
+	case keys.Dir(keystore.Pending), keys.Dir(keystore.Denied):
+		if event.Has(fsnotify.Create) || event.Has(fsnotify.Write) {
+			m.offered.add(id)
+		}
+	case m.opts.Master.permitDir():
+		m.decided.signal()
+	default: // A whole directory was moved or removed.
+		m.decided.addAll()
+	}
+}
+
+// maxQueued keeps memory flat: past it, the queue only remembers that everything is due.
+const maxQueued = 10_000
+
+// work is what a queue has collected.
+type work struct {
+	ids []string
+	all bool
+	// revision is how far the log will have been applied once this work is done.
+	revision uint64
+}
+
+// queue collects minion ids without repeats, and never blocks its senders.
+type queue struct {
+	wake chan struct{}
+
+	mu       sync.Mutex
+	ids      map[string]struct{}
+	all      bool
+	revision uint64
+}
+
+func newQueue() *queue { return &queue{wake: make(chan struct{}, 1), ids: map[string]struct{}{}} }
+
+func (q *queue) add(ids ...string) {
+	q.keep(ids...)
+	q.signal()
+}
+
+func (q *queue) addAll() {
+	q.keepAll()
+	q.signal()
+}
+
+// keep is add for work that can wait for the next round.
+func (q *queue) keep(ids ...string) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, id := range ids {
+		if len(q.ids) == maxQueued {
+			q.all = true
+			return
+		}
+		q.ids[id] = struct{}{}
+	}
+}
+
+func (q *queue) keepAll() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.all = true
+}
+
+// reach says that every id touched up to revision has been added.
+func (q *queue) reach(revision uint64) {
+	q.mu.Lock()
+	q.revision = max(q.revision, revision)
+	q.mu.Unlock()
+	q.signal()
+}
+
+// restart is for a new copy of the log, which may end before the old one did.
+func (q *queue) restart() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.all, q.revision = true, 0
+}
+
+func (q *queue) signal() { flow.Wake(q.wake) }
+
+func (q *queue) take() work {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	w := work{ids: slices.Collect(maps.Keys(q.ids)), all: q.all, revision: q.revision}
+	clear(q.ids)
+	q.all = false
+	return w
+}
+
+// takeIDs leaves the rest of the work for a later take.
+func (q *queue) takeIDs() []string {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	ids := slices.Collect(maps.Keys(q.ids))
+	clear(q.ids)
+	return ids
+}
+
+const fixFiles = "see that the disk has room, and that the frontend's user may write to the pki_dir and the folders in it, and remove any file that is in the way"
+
+// What can be wrong with a master.
+var (
+	keyFilesCheck = finding.Check{Code: "salt-key-files", Level: finding.Fault, Hold: finding.Blocks, Fix: fixFiles}
+	offersCheck   = finding.Check{Code: "salt-offers", Level: finding.Fault, Fix: fixFiles}
+	permitsCheck  = finding.Check{Code: "salt-permits", Level: finding.Fault, Fix: "empty that directory"}
+	driftCheck    = finding.Check{
+		Code: "salt-drift", Level: finding.Fault,
+		Fix: "decide with fleetpki instead of salt-key, and turn auto_accept and autosign off; this is listed for an hour, or until the frontend restarts",
+	}
+	cutoffCheck = finding.Check{Code: "salt-cutoff", Level: finding.Fault, Hold: finding.Blocks, Fix: "see that --salt-cache-dir is the master's cachedir, and that the frontend's user may write there"}
+	cacheCheck  = finding.Check{Code: "salt-cache", Level: finding.Fault, Fix: "remove what is in the way by hand, and see that the frontend's user may write to the master's cachedir"}
+	stuckCheck  = finding.Check{
+		Code: "salt-dropfile-stuck", Level: finding.Fault, Hold: finding.Delays,
+		Fix: "see that salt-master runs with that cachedir, and that key_cache is off; " +
+			"if `salt-run config.get id` prints another id, pass that to --salt-master-id and restart the frontend",
+	}
+	unusableCheck = finding.Check{
+		Code: "salt-key-unusable", Level: finding.Fault,
+		Fix: "on that minion, remove minion.pem and minion.pub, set keysize to 2048 or more, restart it, and accept its new key",
+	}
+)
+
+var errNoCacheDir = errkind.WithFix("pass --salt-cache-dir", "a revoked minion that is connected to the Salt master is not cut off")

@@ -1,0 +1,430 @@
+package mirror
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// outcome is what a round left undone. Those ids are back in the queue.
+type outcome struct {
+	failure   error
+	unsettled bool
+}
+
+func (o *outcome) fail(err error) { o.failure = cmp.Or(o.failure, err) }
+
+// reconcile makes the files of these ids what the replica says. One that fails does not stop the others.
+func (m *Mirror) reconcile(ctx context.Context, ids []string, result *outcome) {
+	for batch := range slices.Chunk(ids, batchSize) {
+		if err := m.reconcileBatch(ctx, batch, result); err != nil {
+			result.fail(err)
+			m.decided.keep(batch...)
+		}
+	}
+}
+
+func (m *Mirror) reconcileBatch(ctx context.Context, ids []string, result *outcome) error {
+	plans, err := m.plans(ctx, ids)
+	if err != nil {
+		return err
+	}
+	// attempt keeps the plans for which a step succeeds.
+	attempt := func(step func(*plan) error) {
+		plans = slices.DeleteFunc(plans, func(p *plan) bool {
+			err := step(p)
+			if errors.Is(err, errUnfinished) {
+				result.unsettled = true
+			} else if err != nil {
+				result.fail(err)
+			}
+			if err != nil {
+				m.decided.keep(p.id)
+			}
+			return err != nil
+		})
+	}
+	attempt(m.readFiles)
+	if err := m.recordDebts(ctx, plans); err != nil {
+		return err
+	}
+	m.applyAll(ctx, plans)
+	attempt(m.noteApplied)
+	// Even if nothing changed: the last run may have been killed just before this.
+	if err := m.syncKeys(); err != nil {
+		return err
+	}
+	// Files that were written are put on record even during a stop.
+	return m.ledger.update(context.WithoutCancel(ctx), func(w store.Writer) {
+		for _, p := range plans {
+			if p.had != p.want {
+				writeMark(w, mirroredTable, p.id, p.want)
+			}
+			if p.had != p.want || p.begun != (mark{}) {
+				writeMark(w, begunTable, p.id, mark{})
+			}
+		}
+	})
+}
+
+func (m *Mirror) plans(ctx context.Context, ids []string) ([]*plan, error) {
+	plans := make([]*plan, len(ids))
+	err := m.opts.Replica.View(ctx, func(v *state.View) error {
+		for i, id := range ids {
+			claims := state.Claims(v.Minion(id))
+			claim, _ := claims.Mirror()
+			plans[i] = &plan{id: id, claims: claims, want: markOf(claim)}
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return plans, m.ledger.view(ctx, func(r store.Reader) {
+		for _, p := range plans {
+			p.had, p.begun = readMark(r, mirroredTable, p.id), readMark(r, begunTable, p.id)
+		}
+	})
+}
+
+var errUnfinished = errors.New("the master may still be writing the file")
+
+func (m *Mirror) readFiles(p *plan) error {
+	for _, state := range decidedStates {
+		f, err := m.opts.Master.read(state, p.id)
+		if err != nil {
+			return err
+		}
+		if f == nil {
+			continue
+		}
+		// No decision ever waits for the master.
+		if p.want == (mark{}) && p.had == (mark{}) && m.unfinished(f) {
+			return errUnfinished
+		}
+		p.files = append(p.files, f)
+	}
+	return nil
+}
+
+// recordDebts stores what must follow from the plans before any file is
+// touched, because afterwards the disk no longer shows it.
+func (m *Mirror) recordDebts(ctx context.Context, plans []*plan) error {
+	local := false
+	err := m.ledger.update(ctx, func(w store.Writer) {
+		for _, p := range plans {
+			// Else after a kill, a key that was cleaned meanwhile would pass for one accepted locally.
+			if p.had != p.want && p.want != (mark{}) && !p.begunOnDisk() {
+				writeMark(w, begunTable, p.id, p.want)
+			}
+			if p.cutsOff() {
+				m.cutoff.owe(w, p.id)
+			}
+			if text, ok := p.acceptedLocally(); ok {
+				w.Put(localTable+p.id, []byte(text))
+				local = true
+			}
+		}
+	})
+	if local {
+		m.offered.addAll()
+	}
+	return err
+}
+
+func (m *Mirror) applyAll(ctx context.Context, plans []*plan) {
+	var writers errgroup.Group
+	writers.SetLimit(durable.ParallelWrites)
+	for _, p := range plans {
+		writers.Go(func() error {
+			if p.failure = ctx.Err(); p.failure == nil {
+				p.failure = m.changeFiles(ctx, p)
+			}
+			return nil
+		})
+	}
+	_ = writers.Wait() // Each plan holds its own failure.
+}
+
+func (m *Mirror) noteApplied(p *plan) error {
+	err := p.failure
+	// Of attempts that keep failing, only the one that removed the key rotates.
+	if p.cutsOff() && (err == nil || m.opts.Master.isGone(p.file(keystore.Accepted))) {
+		m.cutoff.keyLeft(m.applied)
+	}
+	if p.want != p.had {
+		m.problems.Forget(unusableCheck, keyOf(p.id))
+	}
+	if cause := p.unusable(); cause != nil && err == nil {
+		m.problems.Note(unusableCheck, keyOf(p.id),
+			fmt.Errorf("the accepted key of %q has been set aside, since the authority cannot take it: %w", p.id, cause), m.timing.fade)
+	} else if what := p.drift(); what != "" && err == nil {
+		m.drifted(p.id, what)
+	}
+	return err
+}
+
+func keyOf(id string) string { return fmt.Sprintf("the Salt key of %q", id) }
+
+// drifted reports a local change that was undone.
+func (m *Mirror) drifted(id, what string) {
+	m.problems.Note(driftCheck, keyOf(id), fmt.Errorf("drift on the Salt master: the key of %q %s", id, what), m.timing.fade)
+}
+
+func (m *Mirror) changeFiles(ctx context.Context, p *plan) error {
+	writeErr := m.write(ctx, p)
+	if writeErr != nil && !p.cutsOff() {
+		return writeErr
+	}
+	// A withdrawn key leaves even if the disk is too full for what replaces it.
+	err := writeErr
+	for _, f := range p.files {
+		if f.state != p.want.state || writeErr != nil && !m.opts.Master.isGone(f) {
+			err = cmp.Or(err, m.clear(ctx, p, f))
+		}
+	}
+	return err
+}
+
+func (m *Mirror) clear(ctx context.Context, p *plan, f *keyFile) error {
+	if p.ours(f) {
+		return m.opts.Master.keys.Remove(f.state, f.id)
+	}
+	return m.setAside(ctx, f)
+}
+
+func (m *Mirror) write(ctx context.Context, p *plan) error {
+	claim, ok := p.claims.Mirror()
+	if !ok {
+		return nil
+	}
+	if f := p.file(claim.State); f != nil && !p.ours(f) {
+		if err := m.setAside(ctx, f); err != nil {
+			return err
+		}
+	}
+	changed, err := m.opts.Master.keys.Write(claim.State, p.id, claim.Text)
+	if err != nil || !changed {
+		return err
+	}
+	return m.clearOffers(ctx, p)
+}
+
+// clearOffers removes what a decision has made obsolete, since on newer masters
+// a pending file hides the accepted one. A key that is news is left to be offered.
+func (m *Mirror) clearOffers(ctx context.Context, p *plan) error {
+	for _, state := range offeredStates {
+		f, err := m.opts.Master.read(state, p.id)
+		if err != nil {
+			return err
+		}
+		if f == nil || m.unfinished(f) {
+			continue
+		}
+		if key, keyErr := f.key(); keyErr != nil {
+			err = m.setAside(ctx, f)
+		} else if holds(p.claims, key) {
+			err = m.opts.Master.removeIfUnchanged(f)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// holds reports whether offering key would change nothing in claims.
+func holds(claims keystore.Claims, key keystore.Key) bool {
+	next, err := claims.Offer(key)
+	return err == nil && slices.Equal(next, claims)
+}
+
+// plan compares the three accounts of one id.
+type plan struct {
+	id string
+	// claims is what the authority holds, and want the file that follows from it.
+	claims keystore.Claims
+	want   mark
+	// had is what was mirrored last, and begun what a run that was killed may have written since.
+	had, begun mark
+	// files is what the disk has among the decided keys.
+	files []*keyFile
+	// failure is why the files could not be changed.
+	failure error
+}
+
+func (p *plan) file(state keystore.State) *keyFile {
+	if i := slices.IndexFunc(p.files, func(f *keyFile) bool { return f.state == state }); i >= 0 {
+		return p.files[i]
+	}
+	return nil
+}
+
+// ours reports whether f is what we wrote, or would write, as with keys that were imported.
+func (p *plan) ours(f *keyFile) bool { return f.is(p.had) || f.is(p.begun) || f.is(p.want) }
+
+// begunOnDisk reports whether the run that was killed got as far as writing its file.
+func (p *plan) begunOnDisk() bool {
+	return slices.ContainsFunc(p.files, func(f *keyFile) bool { return f.is(p.begun) })
+}
+
+func (p *plan) wantsAccepted(identity string) bool {
+	return p.want.state == keystore.Accepted && p.want.identity == identity
+}
+
+// cutsOff reports whether a key that the master may have admitted is about to leave.
+func (p *plan) cutsOff() bool {
+	if p.had.state == keystore.Accepted && !p.wantsAccepted(p.had.identity) {
+		return true
+	}
+	if p.begun.state == keystore.Accepted && p.begunOnDisk() && !p.wantsAccepted(p.begun.identity) {
+		return true
+	}
+	f := p.file(keystore.Accepted)
+	if f == nil || p.ours(f) || f.text == "" && f.unreadable == nil {
+		return false
+	}
+	// Salt admits some keys that we refuse, such as short ones.
+	key, err := f.key()
+	return err != nil || !p.wantsAccepted(key.Identity)
+}
+
+// acceptedLocally returns the text of a key that the master admitted on its own.
+func (p *plan) acceptedLocally() (string, bool) {
+	f := p.file(keystore.Accepted)
+	if f == nil || p.ours(f) {
+		return "", false
+	}
+	key, err := f.key()
+	return key.Text, err == nil && !p.wantsAccepted(key.Identity)
+}
+
+// unusable says why a key that the master had accepted can never be the authority's,
+// which is why an import left it out. It is nil for a file that replaced one of ours.
+func (p *plan) unusable() error {
+	f := p.file(keystore.Accepted)
+	if f == nil || p.ours(f) || p.had != (mark{}) || p.want != (mark{}) {
+		return nil
+	}
+	_, err := f.key()
+	return err
+}
+
+// drift describes a change that was made on the master, or is empty.
+func (p *plan) drift() string {
+	if _, local := p.acceptedLocally(); local {
+		return "was accepted locally, and has been set aside and offered to the authority"
+	}
+	for _, f := range p.files {
+		if !p.ours(f) {
+			return "was written locally as " + string(f.state) + ", and has been set aside"
+		}
+	}
+	if p.want != (mark{}) && p.had == p.want && p.file(p.want.state) == nil {
+		return "was removed locally, and has been put back"
+	}
+	return ""
+}
+
+// sweep reconciles every id that the replica, the ledger or the disk knows, a batch
+// at a time, and returns how many there were.
+func (m *Mirror) sweep(ctx context.Context, result *outcome) (visited int) {
+	visit := func(ids []string) {
+		visited += len(ids)
+		m.reconcile(ctx, ids, result)
+		// A revocation does not wait for the end of a long sweep.
+		if urgent := m.decided.takeIDs(); len(urgent) > 0 {
+			m.reconcile(ctx, urgent, result)
+			_ = m.enforce(ctx) // It is reported, and tried again after the sweep.
+		}
+	}
+	visitUndecided := func(ids []string) error {
+		err := m.opts.Replica.View(ctx, func(v *state.View) error {
+			ids = slices.DeleteFunc(ids, func(id string) bool {
+				_, mirrored := state.Claims(v.Minion(id)).Mirror()
+				return mirrored
+			})
+			return nil
+		})
+		if err == nil {
+			visit(ids)
+		}
+		return err
+	}
+	// What has to go comes first, because it is what admits the wrong minions.
+	for _, err := range []error{
+		m.eachMarked(ctx, visitUndecided),
+		m.opts.Master.eachFile(decidedStates, visitUndecided),
+		m.eachDecided(ctx, visit),
+	} {
+		if err != nil {
+			result.fail(err)
+			m.decided.keepAll()
+		}
+	}
+	return visited
+}
+
+func (m *Mirror) eachDecided(ctx context.Context, visit func([]string)) error {
+	page := state.Range{States: []pb.State{pb.State_STATE_ACCEPTED, pb.State_STATE_REJECTED}, Limit: batchSize}
+	for {
+		var ids []string
+		err := m.opts.Replica.View(ctx, func(v *state.View) error {
+			for _, minion := range v.Minions(page) {
+				ids = append(ids, minion.GetId())
+			}
+			return nil
+		})
+		if err != nil || len(ids) == 0 {
+			return err
+		}
+		page.After = ids[len(ids)-1]
+		visit(ids)
+	}
+}
+
+func (m *Mirror) eachMarked(ctx context.Context, visit func([]string) error) error {
+	for after := ""; ; {
+		ids, err := m.ledger.page(ctx, mirroredTable, after)
+		if err != nil || len(ids) == 0 {
+			return err
+		}
+		after = ids[len(ids)-1]
+		if err := visit(ids); err != nil {
+			return err
+		}
+	}
+}
+
+// eachFile visits the names in some key directories, in batches without repeats.
+func (m *Master) eachFile(states []keystore.State, visit func([]string) error) error {
+	for _, state := range states {
+		var ids []string
+		for id, err := range m.keys.IDs(state) {
+			if err != nil {
+				return err
+			}
+			if ids = append(ids, id); len(ids) < batchSize {
+				continue
+			}
+			if err := visit(ids); err != nil {
+				return err
+			}
+			ids = nil
+		}
+		if err := visit(ids); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,370 @@
+package signing
+
+import (
+	"context"
+	"crypto"
+	"errors"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	"github.com/fleetpki/fleetpki/proxy/internal/salt/bus"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
+)
+
+const (
+	callTimeout = 20 * time.Second
+	// rescan bounds the time until a change that no event told of is noticed.
+	rescan = time.Minute
+)
+
+// What can be wrong with a master's own keys.
+var (
+	keyCheck         = finding.Check{Code: "salt-master-key", Level: finding.Fault, Fix: "see that master.pub holds the master's public key, and that the frontend's user may read and write the files there"}
+	otherSignerCheck = finding.Check{Code: "salt-signing-key-differs", Level: finding.Fault}
+	signingKeyCheck  = finding.Check{Code: "salt-signing-key-exposed", Level: finding.Fault, Fix: "if yours do, see that the authority has it (`fleetpki import salt`), then remove it"}
+)
+
+var errOtherSigner = errors.New("the Salt master's key is not signed, since its minions may trust another signing key than the authority's")
+
+// Options say whose key to register, and where its files are.
+type Options struct {
+	Files *Files
+	// Settings are those that the frontend started with.
+	Settings *saltconfig.Master
+	// Hash is the one that the minions verify with.
+	Hash     crypto.Hash
+	Master   *bus.Watcher
+	Frontend string
+	// Grant returns the frontend's own, or nil while the replica cannot tell.
+	Grant    func(context.Context) *pb.Grant
+	Replica  *replica.Replica
+	Upstream pb.FrontendServiceClient
+	Logger   *slog.Logger
+	// OnChange is called when Ready or Amend may give another answer.
+	OnChange func()
+}
+
+// Signer keeps one master's key registered, and signed if the grant allows.
+type Signer struct {
+	opts     Options
+	problems *worker.Board
+	wake     chan struct{}
+	ready    atomic.Bool
+	// outdated means that the authority may now give another answer than last.
+	outdated atomic.Bool
+	last     answer
+	// signing is whether the master sends its signature, or nil if that is not known.
+	signing atomic.Pointer[bool]
+}
+
+// answer is the authority's last word on the key with an identity.
+type answer struct {
+	identity string
+	reply    *pb.RegisterMasterResponse
+	refusal  error
+}
+
+// New returns a signer that does nothing until Run.
+func New(opts Options) *Signer {
+	return &Signer{opts: opts, problems: worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_SIGNING, opts.Logger, opts.OnChange), wake: make(chan struct{}, 1)}
+}
+
+// Observe notes a change to this master's record, or to the key that signs it.
+func (s *Signer) Observe(update replica.Update) {
+	touched := update.Reset
+	for _, change := range update.Changes {
+		for _, record := range change.GetRecords() {
+			touched = touched || record.GetMasterSigning() != nil || record.GetMaster().GetFrontend() == s.opts.Frontend
+		}
+	}
+	if touched {
+		s.outdated.Store(true)
+		s.signal()
+	}
+}
+
+func (s *Signer) signal() { flow.Wake(s.wake) }
+
+// Ready reports whether it has tried once to give the master a signature, or is to give none.
+func (s *Signer) Ready() bool { return s.ready.Load() }
+
+// Amend says what is wrong with the master's key. It comes after the watcher's.
+func (s *Signer) Amend(report *pb.Report) {
+	report.SaltMaster.Signing = s.signing.Load()
+	report.Problems = append(report.Problems, s.problems.List()...)
+}
+
+// Run works until ctx ends.
+func (s *Signer) Run(ctx context.Context) error {
+	if !s.opts.Replica.Settle(ctx) {
+		return nil
+	}
+	defer s.watch()()
+	backoff := worker.Backoff{Max: rescan}
+	for {
+		linkChanged, masterChanged, delay := s.opts.Replica.LinkChanged(), s.opts.Master.Changed(), rescan
+		if s.round(ctx) {
+			backoff.Reset()
+		} else {
+			delay = backoff.Next()
+		}
+		select {
+		case <-s.wake:
+		case <-linkChanged:
+		case <-masterChanged:
+		case <-time.After(delay):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// round reports false if it should be tried again soon.
+func (s *Signer) round(ctx context.Context) bool {
+	grant := s.opts.Grant(ctx)
+	signs := grant.GetSaltMaster()
+	if grant != nil && !signs {
+		s.becomeReady()
+	}
+	if signs {
+		s.problems.Set(signingKeyCheck, s.opts.Files.checkNoSigningKey())
+	}
+	err := s.update(ctx, signs)
+	if ctx.Err() != nil {
+		return true
+	}
+	if errors.Is(err, errOtherSigner) {
+		s.problems.Set(otherSignerCheck, err)
+		s.problems.Set(keyCheck, nil)
+		s.becomeReady()
+		return true
+	}
+	s.problems.Set(otherSignerCheck, nil)
+	// The replica tells of an outage, and of a frontend that is no longer trusted.
+	if kind := errkind.Of(err); kind != errkind.Unavailable && kind != errkind.Unauthenticated {
+		s.problems.Set(keyCheck, err)
+	}
+	if grant != nil {
+		s.checkServing(signs)
+	}
+	if grant != nil || !s.opts.Replica.Link().Up() {
+		s.becomeReady()
+	}
+	return err == nil && grant != nil
+}
+
+func (s *Signer) becomeReady() {
+	if !s.ready.Swap(true) {
+		s.opts.OnChange()
+	}
+}
+
+func (s *Signer) update(ctx context.Context, signs bool) error {
+	files := s.opts.Files
+	known := &pb.RegisterMasterResponse{}
+	if err := s.opts.Replica.View(ctx, func(v *state.View) error {
+		known.Master, known.Signing = v.Master(s.opts.Frontend), v.MasterSigning()
+		return nil
+	}); err != nil {
+		return err
+	}
+	if signs {
+		// This comes first, since the authority's key cannot be replaced once it has signed.
+		if err := s.checkSigners(known.GetSigning()); err != nil {
+			return err
+		}
+		if err := files.completePair(known.GetMaster().GetSignatureSha1() == "", s.opts.Logger); err != nil {
+			return err
+		}
+	}
+	key, err := readKey(files.public())
+	if errors.Is(err, fs.ErrNotExist) && !signs {
+		return nil // The master makes it at its first start.
+	}
+	if err != nil {
+		return err
+	}
+	if signs {
+		if err := files.checkPair(key); err != nil {
+			return err
+		}
+	}
+	reply, err := s.register(ctx, key)
+	if errkind.Of(err) == errkind.Unavailable && known.GetMaster().GetIdentity() == key.Identity {
+		reply, err = known, nil
+	}
+	if err != nil || !signs {
+		return err
+	}
+	if err := s.checkSigners(reply.GetSigning()); err != nil {
+		return err
+	}
+	changed, err := files.install(reply, s.opts.Hash, s.opts.Logger)
+	if changed {
+		s.opts.Logger.Warn("the Salt master's signature was written; if salt-master is running it must be restarted, as it reads the signature only at its start",
+			"files", files.Signatures)
+	}
+	return err
+}
+
+// checkSigners fails if the master's minions may trust another signing key than the
+// authority's. To replace that, or its signature, would lock them all out.
+func (s *Signer) checkSigners(signing *pb.MasterSigning) error {
+	traces := s.opts.Settings.OtherSigners(signing.GetPublicKey())
+	if len(traces) == 0 {
+		return nil
+	}
+	var paths []string
+	for _, trace := range traces {
+		paths = append(paths, trace.Path)
+	}
+	fix := "give the authority that private key with `" + display.Shell("fleetpki", "import", "salt", s.opts.Settings.PKIDir, "--master-sign-key", "FILE") + "`; if no minion trusts it,"
+	if signing.GetUsed() {
+		fix = "give its minions the key that `fleetpki master signing-key` prints, since the authority has signed with that one; then"
+	}
+	return errkind.WithFix(fix+" move "+strings.Join(paths, " and ")+" away", "%w: %s", errOtherSigner, paths[0])
+}
+
+// register asks only if the answer may differ from the last.
+func (s *Signer) register(ctx context.Context, key keystore.Key) (*pb.RegisterMasterResponse, error) {
+	if s.outdated.Swap(false) {
+		s.last = answer{}
+	}
+	if s.last.identity == key.Identity {
+		return s.last.reply, s.last.refusal
+	}
+	if !s.opts.Replica.Link().Up() {
+		return nil, errkind.Unavailable.Errorf("the authority is unreachable")
+	}
+	limited, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	reply, err := s.opts.Upstream.RegisterMaster(limited, &pb.RegisterMasterRequest{PublicKey: []byte(key.Text)})
+	if err != nil {
+		fix := "read the log of each authority; with several, each needs the master_sign key in its keys directory"
+		if kind := errkind.Of(err); kind == errkind.Conflict || kind == errkind.Invalid {
+			fix = "put the master's earlier key pair back and restart it, or have the new key signed by joining again"
+		}
+		err = errkind.WithFix(fix, "the authority did not take the Salt master's key: %w", err)
+	}
+	if err == nil || errkind.Of(err) == errkind.Conflict {
+		s.last = answer{key.Identity, reply, err}
+	}
+	return reply, err
+}
+
+// writerGrace lets Salt, which writes its keys in place, finish.
+const writerGrace = 200 * time.Millisecond
+
+// watch wakes the signer after a change beside the master's key, until stop is called.
+func (s *Signer) watch() (stop func()) {
+	const late = "cannot watch the Salt master's own key, so changes to it are noticed late; on Linux, raise the fs.inotify limits"
+	watcher, err := fsnotify.NewWatcher()
+	if err != nil {
+		s.opts.Logger.Warn(late, "cause", err)
+		return func() {}
+	}
+	files := s.opts.Files
+	if err := errors.Join(watcher.Add(filepath.Dir(files.Pair)), watcher.Add(filepath.Dir(files.Signatures[0]))); err != nil {
+		s.opts.Logger.Warn(late, "cause", err)
+	}
+	var forwarding sync.WaitGroup
+	forwarding.Go(func() {
+		var due <-chan time.Time
+		for open := true; open; {
+			select {
+			case _, open = <-watcher.Events:
+			case _, open = <-watcher.Errors:
+			case <-due:
+				due = nil
+				s.signal()
+				continue
+			}
+			if due == nil {
+				due = time.After(writerGrace)
+			}
+		}
+	})
+	return func() {
+		_ = watcher.Close()
+		forwarding.Wait()
+	}
+}
+
+// A signature on disk helps no minion unless the running master sends it.
+var (
+	unsentCheck = finding.Check{
+		Code: "salt-not-signing", Level: finding.Fault,
+		Fix: "once its minions verify signatures, set master_sign_pubkey and master_use_pubkey_signature to True, and restart salt-master",
+	}
+	restartCheck  = finding.Check{Code: "salt-restart-due", Level: finding.Fault, Fix: "restart salt-master"}
+	unseenCheck   = finding.Check{Code: "salt-signing", Level: finding.Unknown, Fix: "restart salt-master"}
+	unsignedCheck = finding.Check{Code: "salt-signature-missing", Level: finding.Fault}
+
+	servingChecks = []finding.Check{unsentCheck, restartCheck, unseenCheck, unsignedCheck}
+)
+
+// checkServing judges whether the master sends a signature. signs says that the authority signs its key.
+func (s *Signer) checkServing(signs bool) {
+	signing, found, err := s.judge(s.opts.Master.State(), signs)
+	for _, check := range servingChecks {
+		if check != found {
+			s.problems.Set(check, nil)
+		}
+	}
+	s.problems.Set(found, err)
+	if old := s.signing.Swap(signing); (old == nil) != (signing == nil) || old != nil && *old != *signing {
+		s.opts.OnChange()
+	}
+}
+
+// judge returns a nil verdict for what cannot be known. A master signs only its replies to accepted
+// minions, so it cannot be asked. But it reads its config and the signature only as it starts.
+func (s *Signer) judge(master bus.State, signs bool) (signing *bool, found finding.Check, err error) {
+	settings, files := master.Settings, s.opts.Files
+	switch {
+	case settings.File == "":
+		return nil, found, nil // The watcher says so.
+	case !signs && settings.SendsSignature && !slices.ContainsFunc(files.Signatures, func(path string) bool { return !absent(path) }):
+		return new(false), unsignedCheck, errkind.WithFix(
+			"join again, on an empty --dir, with a token from `fleetpki token create --role frontend --name "+s.opts.Frontend+" --salt-master --replace`",
+			"the Salt master does not start without a signature file, and this frontend may not have its key signed")
+	case !signs && settings.Signs:
+		return nil, found, nil // It signs, but with a key that is not the authority's concern.
+	case !signs:
+		return new(false), found, nil
+	case !settings.Signs:
+		return new(false), unsentCheck, errors.New("the Salt master's key is signed, but the master does not send that signature")
+	case !settings.SendsSignature:
+		return new(false), unsentCheck, errors.New("the Salt master signs with a master_sign.pem of its own, and makes a new one, which locks its minions out, if that file is gone")
+	case !master.Alive || !files.signed(s.opts.Hash):
+		return new(false), found, nil // Another finding says why.
+	case master.Started.IsZero():
+		return nil, unseenCheck, errkind.WithFix("remove ipc_mode from its config, and restart it and the frontend",
+			"nobody knows when the Salt master started, and so whether it has read the signature of its key")
+	}
+	if info, err := os.Stat(files.Signatures[0]); err == nil && info.ModTime().After(master.Started) {
+		return new(false), restartCheck, errors.New("the signature of the Salt master's key was written after the master started, so it does not send that one")
+	}
+	if settings.SigningSince.After(master.Started) {
+		return nil, unseenCheck, errors.New("the file that has the Salt master sign was changed after the master started, so it may not be signing")
+	}
+	return new(true), found, nil
+}
