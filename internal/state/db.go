@@ -128,6 +128,7 @@ func (db *DB) Change(ctx context.Context, actor *pb.Actor, fn func(*Tx) error) (
 		}
 		if len(tx.events) > 0 || len(tx.records) > 0 {
 			tx.appendEntry(&pb.Change{Time: timestamppb.New(tx.now), Actor: actor, Events: tx.events, Records: tx.records})
+			tx.indexCompromised(tx.records)
 		}
 		revision = tx.Head().Revision
 		return nil

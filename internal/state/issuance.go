@@ -19,13 +19,17 @@ import (
 
 // NewIssuance returns the record of a certificate that issuer signed.
 func NewIssuance(cert, issuer *x509.Certificate, grant *pb.Grant) *pb.Issuance {
-	return &pb.Issuance{
+	i := &pb.Issuance{
 		IssuerId:  ca.IssuerID(issuer),
 		Serial:    cert.SerialNumber.Bytes(),
 		Grant:     grant,
 		NotBefore: timestamppb.New(cert.NotBefore),
 		NotAfter:  timestamppb.New(cert.NotAfter),
 	}
+	if grant.GetRole() != pb.Role_ROLE_AGENT {
+		i.KeyIdentity = KeyIdentity(cert.PublicKey)
+	}
+	return i
 }
 
 // IsLive reports whether a certificate is on record, unrevoked and unexpired.

@@ -50,6 +50,10 @@ const (
 	lossCountKey     = "loss-count"
 	handedOverPrefix = "handed-over/" // frontend, whose value is an epoch id
 	withdrawalPrefix = "withdrawal/"  // epoch id / "name" or "glob" / kind / name
+
+	compromisedPrefix = "compromised/" // key identity, whose value is the name that held the key
+	// compromisedIndexedKey is present once that table covers what an earlier release revoked.
+	compromisedIndexedKey = "compromised-indexed"
 )
 
 // present is the value of an index entry.

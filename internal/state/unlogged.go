@@ -37,7 +37,7 @@ func (v *View) Redemption(tokenID, holder string) *pb.Redemption {
 	return get[pb.Redemption](v, redemptionPrefix+tokenID+"/"+holder)
 }
 
-// Redemptions returns how many holders have used a token.
+// Redemptions returns how many uses of a token are spent.
 func (v *View) Redemptions(tokenID string) uint64 { return v.number(redemptionPrefix + tokenID) }
 
 // Redeemers returns the holders that have used a token.
@@ -51,6 +51,11 @@ func (tx *Tx) PutRedemption(tokenID, holder string, r *pb.Redemption) {
 		tx.putNumber(redemptionPrefix+tokenID, tx.Redemptions(tokenID)+1)
 	}
 	tx.put(redemptionPrefix+tokenID+"/"+holder, r)
+}
+
+// EndRedemption forgets a holder's use of a token, which stays spent. The holder's next counts as another.
+func (tx *Tx) EndRedemption(tokenID, holder string) {
+	tx.w.Delete(redemptionPrefix + tokenID + "/" + holder)
 }
 
 // maxLapses is how many lapsed records each new one clears away, which is enough to keep up.

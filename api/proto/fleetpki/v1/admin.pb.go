@@ -854,7 +854,9 @@ type Target struct {
 	// Unspecified means Puppet and Salt, wherever the decision applies.
 	Kind Kind `protobuf:"varint,2,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
 	// If set, the decision holds only for the request, certificate or key that has it.
-	Fingerprint   string `protobuf:"bytes,3,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	Fingerprint string `protobuf:"bytes,3,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	// A glob or "all" chose this name, and nobody wrote it out. Sign then grants no reserved name.
+	Matched       bool `protobuf:"varint,4,opt,name=matched,proto3" json:"matched,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -908,6 +910,13 @@ func (x *Target) GetFingerprint() string {
 		return x.Fingerprint
 	}
 	return ""
+}
+
+func (x *Target) GetMatched() bool {
+	if x != nil {
+		return x.Matched
+	}
+	return false
 }
 
 // Decision is the result of a Selection.
@@ -3517,11 +3526,12 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\atargets\x18\x01 \x03(\v2\x13.fleetpki.v1.TargetR\atargets\x12\x17\n" +
 	"\adry_run\x18\x02 \x01(\bR\x06dryRun\x12#\n" +
 	"\rwhole_machine\x18\x03 \x01(\bR\fwholeMachine\x12)\n" +
-	"\x05globs\x18\x04 \x03(\v2\x13.fleetpki.v1.TargetR\x05globs\"e\n" +
+	"\x05globs\x18\x04 \x03(\v2\x13.fleetpki.v1.TargetR\x05globs\"\x7f\n" +
 	"\x06Target\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12 \n" +
-	"\vfingerprint\x18\x03 \x01(\tR\vfingerprint\"X\n" +
+	"\vfingerprint\x18\x03 \x01(\tR\vfingerprint\x12\x18\n" +
+	"\amatched\x18\x04 \x01(\bR\amatched\"X\n" +
 	"\bDecision\x120\n" +
 	"\boutcomes\x18\x01 \x03(\v2\x14.fleetpki.v1.OutcomeR\boutcomes\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x04R\brevision\"\x98\x02\n" +

@@ -308,8 +308,10 @@ func (x *Withdrawal) GetReason() int32 {
 type Redemption struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// DER.
-	Certificate   []byte `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
-	SaltIdentity  string `protobuf:"bytes,2,opt,name=salt_identity,json=saltIdentity,proto3" json:"salt_identity,omitempty"`
+	Certificate  []byte `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	SaltIdentity string `protobuf:"bytes,2,opt,name=salt_identity,json=saltIdentity,proto3" json:"salt_identity,omitempty"`
+	// The minion id as it was spelled, since the holder is in lower case.
+	SaltId        string `protobuf:"bytes,3,opt,name=salt_id,json=saltId,proto3" json:"salt_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -354,6 +356,13 @@ func (x *Redemption) GetCertificate() []byte {
 func (x *Redemption) GetSaltIdentity() string {
 	if x != nil {
 		return x.SaltIdentity
+	}
+	return ""
+}
+
+func (x *Redemption) GetSaltId() string {
+	if x != nil {
+		return x.SaltId
 	}
 	return ""
 }
@@ -585,11 +594,12 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\x04glob\x18\x03 \x01(\bR\x04glob\x12%\n" +
 	"\x0eadmin_patterns\x18\x04 \x03(\tR\radminPatterns\x12\x14\n" +
 	"\x05clean\x18\x05 \x01(\bR\x05clean\x12\x16\n" +
-	"\x06reason\x18\x06 \x01(\x05R\x06reason\"S\n" +
+	"\x06reason\x18\x06 \x01(\x05R\x06reason\"l\n" +
 	"\n" +
 	"Redemption\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12#\n" +
-	"\rsalt_identity\x18\x02 \x01(\tR\fsaltIdentity\":\n" +
+	"\rsalt_identity\x18\x02 \x01(\tR\fsaltIdentity\x12\x17\n" +
+	"\asalt_id\x18\x03 \x01(\tR\x06saltId\":\n" +
 	"\bRefusals\x12.\n" +
 	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05items\"\xa7\x01\n" +
 	"\x05Login\x12\x14\n" +

@@ -635,7 +635,13 @@ type Issuance struct {
 	// one certifies it. A compiler that keeps its key keeps what this says of it.
 	HandedOn []byte `protobuf:"bytes,10,opt,name=handed_on,json=handedOn,proto3" json:"handed_on,omitempty"`
 	// Which of the authorities on a database shows this server certificate, as HOST:DIR.
-	Authority     string `protobuf:"bytes,11,opt,name=authority,proto3" json:"authority,omitempty"`
+	Authority string `protobuf:"bytes,11,opt,name=authority,proto3" json:"authority,omitempty"`
+	// The rule that admitted this host, which its renewals keep. It is empty for what was imported.
+	Rule string `protobuf:"bytes,12,opt,name=rule,proto3" json:"rule,omitempty"`
+	// The end that an admin gave this host, which no renewal passes.
+	GrantedUntil *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=granted_until,json=grantedUntil,proto3" json:"granted_until,omitempty"`
+	// The SHA-256 of the SubjectPublicKeyInfo in hex, unless this is a host's certificate, which the log holds whole.
+	KeyIdentity   string `protobuf:"bytes,14,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -743,6 +749,27 @@ func (x *Issuance) GetHandedOn() []byte {
 func (x *Issuance) GetAuthority() string {
 	if x != nil {
 		return x.Authority
+	}
+	return ""
+}
+
+func (x *Issuance) GetRule() string {
+	if x != nil {
+		return x.Rule
+	}
+	return ""
+}
+
+func (x *Issuance) GetGrantedUntil() *timestamppb.Timestamp {
+	if x != nil {
+		return x.GrantedUntil
+	}
+	return nil
+}
+
+func (x *Issuance) GetKeyIdentity() string {
+	if x != nil {
+		return x.KeyIdentity
 	}
 	return ""
 }
@@ -949,7 +976,9 @@ type SaltKey struct {
 	// The frontends whose masters saw this key.
 	SeenBy []string `protobuf:"bytes,5,rep,name=seen_by,json=seenBy,proto3" json:"seen_by,omitempty"`
 	// An import found it accepted on a master, and did not accept it.
-	Disputed      bool `protobuf:"varint,6,opt,name=disputed,proto3" json:"disputed,omitempty"`
+	Disputed bool `protobuf:"varint,6,opt,name=disputed,proto3" json:"disputed,omitempty"`
+	// It was revoked as compromised.
+	Compromised   bool `protobuf:"varint,7,opt,name=compromised,proto3" json:"compromised,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1022,6 +1051,13 @@ func (x *SaltKey) GetSeenBy() []string {
 func (x *SaltKey) GetDisputed() bool {
 	if x != nil {
 		return x.Disputed
+	}
+	return false
+}
+
+func (x *SaltKey) GetCompromised() bool {
+	if x != nil {
+		return x.Compromised
 	}
 	return false
 }
@@ -1573,7 +1609,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xca\x03\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xc2\x04\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -1590,7 +1626,10 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"chosen_ttl\x18\t \x01(\v2\x19.google.protobuf.DurationR\tchosenTtl\x12\x1b\n" +
 	"\thanded_on\x18\n" +
 	" \x01(\fR\bhandedOn\x12\x1c\n" +
-	"\tauthority\x18\v \x01(\tR\tauthority\"\x9c\x01\n" +
+	"\tauthority\x18\v \x01(\tR\tauthority\x12\x12\n" +
+	"\x04rule\x18\f \x01(\tR\x04rule\x12?\n" +
+	"\rgranted_until\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\fgrantedUntil\x12!\n" +
+	"\fkey_identity\x18\x0e \x01(\tR\vkeyIdentity\"\x9c\x01\n" +
 	"\x05Grant\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
@@ -1604,14 +1643,15 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x06reason\x18\x02 \x01(\x05R\x06reason\"B\n" +
 	"\x06Minion\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12(\n" +
-	"\x04keys\x18\x02 \x03(\v2\x14.fleetpki.v1.SaltKeyR\x04keys\"\xca\x01\n" +
+	"\x04keys\x18\x02 \x03(\v2\x14.fleetpki.v1.SaltKeyR\x04keys\"\xec\x01\n" +
 	"\aSaltKey\x12\x1a\n" +
 	"\bidentity\x18\x01 \x01(\tR\bidentity\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12(\n" +
 	"\x05state\x18\x03 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\x120\n" +
 	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x17\n" +
 	"\aseen_by\x18\x05 \x03(\tR\x06seenBy\x12\x1a\n" +
-	"\bdisputed\x18\x06 \x01(\bR\bdisputed\"\x96\x02\n" +
+	"\bdisputed\x18\x06 \x01(\bR\bdisputed\x12 \n" +
+	"\vcompromised\x18\a \x01(\bR\vcompromised\"\x96\x02\n" +
 	"\x06Master\x12\x1a\n" +
 	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12\x1a\n" +
@@ -1732,22 +1772,23 @@ var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	19, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
 	9,  // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
 	20, // 14: fleetpki.v1.Issuance.chosen_ttl:type_name -> google.protobuf.Duration
-	2,  // 15: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
-	19, // 16: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
-	11, // 17: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
-	1,  // 18: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
-	19, // 19: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
-	19, // 20: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
-	15, // 21: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	19, // 22: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
-	19, // 23: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
-	7,  // 24: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
-	11, // 25: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	19, // 15: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
+	2,  // 16: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
+	19, // 17: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
+	11, // 18: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
+	1,  // 19: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
+	19, // 20: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
+	19, // 21: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
+	15, // 22: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
+	19, // 23: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
+	19, // 24: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
+	7,  // 25: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
+	11, // 26: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
+	27, // [27:27] is the sub-list for method output_type
+	27, // [27:27] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }
