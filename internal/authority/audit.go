@@ -3,17 +3,13 @@ package authority
 import (
 	"context"
 	"errors"
-	"fmt"
-	"os"
-	"path/filepath"
-	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
 
 var errEndOfTrail = errors.New("the end of the trail")
@@ -69,7 +65,7 @@ func (a *Authority) Verify(ctx context.Context, c Caller, anchor *pb.Position) (
 		return nil, errkind.Exhausted.Errorf("the store is already being verified; try again when that has ended")
 	}
 	defer a.verifying.Unlock()
-	return verify(ctx, a.dir, a.db, anchor)
+	return a.db.Verify(ctx, string(a.dir), anchor)
 }
 
 // VerifyStopped is Verify for a directory whose authority does not run, or cannot. It needs no key.
@@ -80,38 +76,10 @@ func VerifyStopped(ctx context.Context, path string, anchor *pb.Position) (_ *pb
 		return nil, err
 	}
 	defer lock.Close()
-	db, err := openState(ctx, dir.Store(), time.Now)
+	db, err := locate.Open(ctx, dir)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, db.Close()) }()
-	return verify(ctx, dir, db, anchor)
-}
-
-func verify(ctx context.Context, dir datadir.Dir, db *state.DB, anchor *pb.Position) (_ *pb.VerifyResponse, err error) {
-	path := filepath.Join(string(dir), "verify.tmp")
-	if err := os.RemoveAll(path); err != nil {
-		return nil, err
-	}
-	scratch, err := openState(ctx, path, time.Now)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, scratch.Close(), os.Remove(path)) }()
-	head, err := db.Verify(ctx, scratch)
-	reply := &pb.VerifyResponse{Head: &pb.Position{Revision: head.Revision, Hash: head.Hash}}
-	if fault, ok := errors.AsType[*state.FaultError](err); ok {
-		reply.Fault, reply.BadRevision = fault.Error(), fault.Revision
-		return reply, nil
-	}
-	if err != nil || anchor == nil {
-		return reply, err
-	}
-	return reply, db.View(ctx, func(v *state.View) error {
-		if !v.Passed(store.Position{Revision: anchor.GetRevision(), Hash: anchor.GetHash()}) {
-			reply.BadRevision = anchor.GetRevision()
-			reply.Fault = fmt.Sprintf("entry %d is not the anchor's, so the log up to it was rewritten, cut short or restored from a backup", anchor.GetRevision())
-		}
-		return nil
-	})
+	return db.Verify(ctx, path, anchor)
 }

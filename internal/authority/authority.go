@@ -12,7 +12,6 @@ import (
 	"io"
 	"log/slog"
 	"net/url"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -25,9 +24,9 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 	"github.com/fleetpki/fleetpki/internal/state/servercert"
-	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
 
 const (
@@ -42,7 +41,7 @@ const (
 type Options struct {
 	Dir string
 	// Store, if set, is the database to use and remember in place of the directory's own.
-	Store *postgres.Location
+	Store *postgres.URL
 	// Secrets unlock the signing keys.
 	Secrets *custody.Secrets
 	// Names are added to those given at Init, for the authority's own certificate.
@@ -129,7 +128,7 @@ type Authority struct {
 // Open starts on an existing CA, and never creates one. It brings the CRLs and
 // the authority's own files up to date; Maintain keeps them so.
 func Open(ctx context.Context, opts Options) (*Authority, error) {
-	found, err := Initialized(opts.Dir)
+	found, err := locate.Initialized(opts.Dir)
 	if err != nil {
 		return nil, err
 	}
@@ -178,10 +177,14 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if a.names, err = ownNames(a.dir, opts.Names); err != nil {
 		return nil, err
 	}
-	if a.db, err = openStore(ctx, a.dir, opts.Store, a.now); err != nil {
+	at, err := locate.Store(a.dir, opts.Store)
+	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(a.takeUpStore(ctx, opts.Store), a.readEpoch(ctx, opts.RedialTime)); err != nil {
+	if a.db, err = at.Open(ctx, a.now); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(a.takeUpStore(ctx, at), a.readEpoch(ctx, opts.RedialTime)); err != nil {
 		return nil, errors.Join(err, a.db.Close())
 	}
 	if err := a.db.View(ctx, func(v *state.View) error { return a.clock.start(v, a.Trust(), a.now(), opts.TrustClock) }); err != nil {
@@ -201,54 +204,14 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 }
 
 // takeUpStore checks that the store is that of these keys, before the directory remembers it.
-func (a *Authority) takeUpStore(ctx context.Context, given *postgres.Location) error {
+func (a *Authority) takeUpStore(ctx context.Context, at locate.Location) error {
 	if a.db.Trust() == nil {
-		return errNoCA(a.dir.Store())
+		return locate.ErrNoCA(a.dir)
 	}
 	if err := a.keys.check(a.db.Trust()); err != nil || a.db.Shared() == nil {
 		return err
 	}
-	return errors.Join(rememberDatabase(a.dir, given), a.fetchNotes(ctx))
-}
-
-// fixRestore names no file copy, which would undo later revocations unnoticed.
-const fixRestore = "move the data directory away, and make it again from a backup with `fleetpki restore`"
-
-func errNoCA(path string) error { return fmt.Errorf("%s holds no CA; %s", path, fixRestore) }
-
-// openState opens the embedded store at path. A directory's own store may have moved to a database, and is then opened there.
-func openState(ctx context.Context, path string, now func() time.Time) (*state.DB, error) {
-	if dir := datadir.Dir(filepath.Dir(path)); path == dir.Store() {
-		return openStore(ctx, dir, nil, now)
-	}
-	return openEmbedded(ctx, path, now)
-}
-
-func openStore(ctx context.Context, dir datadir.Dir, given *postgres.Location, now func() time.Time) (*state.DB, error) {
-	at, err := Locate(dir, given)
-	if err != nil {
-		return nil, err
-	}
-	if at != nil {
-		return openDatabase(ctx, at, now)
-	}
-	return openEmbedded(ctx, dir.Store(), now)
-}
-
-func openEmbedded(ctx context.Context, path string, now func() time.Time) (*state.DB, error) {
-	var db *state.DB
-	backend, err := bolt.Open(path)
-	if err == nil {
-		db, err = state.Open(ctx, backend, now)
-	}
-	if isDamage(err) {
-		return nil, fmt.Errorf("%w; %s", err, fixRestore)
-	}
-	return db, err
-}
-
-func isDamage(err error) bool {
-	return errors.Is(err, bolt.ErrDamaged) || errors.Is(err, state.ErrDamaged)
+	return errors.Join(at.Remember(), a.fetchNotes(ctx))
 }
 
 // Close releases the store, the keys and the directory.

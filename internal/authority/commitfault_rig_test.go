@@ -52,7 +52,7 @@ func pristineCA(t *testing.T, singleRoot bool) string {
 }
 
 // newRig moves the store into a database, if one is given.
-func newRig(t *testing.T, pristine string, database *postgres.Location) *rig {
+func newRig(t *testing.T, pristine string, database *postgres.URL) *rig {
 	dir, autosign := filepath.Join(t.TempDir(), "authority"), filepath.Join(t.TempDir(), "autosign.conf")
 	require.NoError(t, os.WriteFile(autosign, []byte("auto1\n"), 0o600))
 	require.NoError(t, os.CopyFS(dir, os.DirFS(pristine)))

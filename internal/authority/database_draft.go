@@ -16,17 +16,17 @@ const copyBatch = 2000
 
 // draftOrigin is the database that a draft was copied from, and how far that had got.
 type draftOrigin struct {
-	at      *postgres.Location
+	at      *postgres.URL
 	commits int64
 }
 
-func (d *storeDraft) copyDatabase(ctx context.Context, at *postgres.Location) error {
+func (d *storeDraft) copyDatabase(ctx context.Context, at *postgres.URL) error {
 	draft, err := bolt.Open(d.path())
 	if err != nil {
 		return err
 	}
 	d.origin = &draftOrigin{at: at}
-	return errors.Join(withDatabase(ctx, at, func(db *postgres.DB) error {
+	return errors.Join(postgres.With(ctx, at, func(db *postgres.DB) error {
 		notes, err := db.Notes(ctx)
 		if err != nil {
 			return err
@@ -63,7 +63,7 @@ func (d *storeDraft) replaceOrigin(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	err = withDatabase(ctx, d.origin.at, func(db *postgres.DB) error { return db.Replace(ctx, draft, d.origin.commits) })
+	err = postgres.With(ctx, d.origin.at, func(db *postgres.DB) error { return db.Replace(ctx, draft, d.origin.commits) })
 	if errors.Is(err, postgres.ErrChanged) {
 		err = fmt.Errorf("nothing was stored, since %s %w; stop every authority, and try again", d.origin.at, err)
 	}

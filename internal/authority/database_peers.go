@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 	"github.com/fleetpki/fleetpki/internal/state/store"
@@ -111,4 +112,15 @@ func (a *Authority) followNotes(ctx context.Context) {
 // on a revocation, since the authority that made one is signing already.
 func (a *Authority) coverCRLs(ctx context.Context) {
 	a.repeat(ctx, "keep the CRLs current", func() <-chan struct{} { return nil }, a.refreshCRLs)
+}
+
+var standbyCheck = finding.Check{Code: "database-standby", Level: finding.Fault}
+
+func (a *Authority) databaseFindings() []*pb.HealthFinding {
+	if shared := a.db.Shared(); shared != nil {
+		if err := shared.Fault(); err != nil {
+			return []*pb.HealthFinding{standbyCheck.Found(ownSubject, err)}
+		}
+	}
+	return nil
 }

@@ -58,7 +58,7 @@ func startPair(t *testing.T, url string) (a, b *fleettest.Authority) {
 	return a, a.StartPeer(url)
 }
 
-func location(t *testing.T, url string) *postgres.Location {
+func location(t *testing.T, url string) *postgres.URL {
 	t.Helper()
 	at, err := postgres.Parse(url)
 	require.NoError(t, err)

@@ -9,6 +9,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
@@ -40,7 +41,7 @@ func (a *Authority) noteWrite(err error) error {
 		return err
 	}
 	var fromSQL interface{ SQLState() string }
-	if a.db.Shared() != nil && (!errors.As(err, &fromSQL) || fromSQL.SQLState() != sqlDiskFull) || isDamage(err) {
+	if a.db.Shared() != nil && (!errors.As(err, &fromSQL) || fromSQL.SQLState() != sqlDiskFull) || state.IsDamage(err) {
 		return err
 	}
 	a.disk.failure.Store(&err)

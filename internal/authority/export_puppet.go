@@ -14,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
 
 // PuppetExportOptions describe an export to a CA directory for Puppet Server.
@@ -40,7 +41,7 @@ type PuppetExport struct {
 
 // CheckKeyIsLocal says why dir is not one that ExportPuppet can take the signing key from.
 func CheckKeyIsLocal(dir string) error {
-	found, err := Initialized(dir)
+	found, err := locate.Initialized(dir)
 	if err == nil && !found {
 		return fmt.Errorf("%s is not the authority's data directory, and the CA's key never crosses the network; run this on the authority's machine, with its --dir", dir)
 	}

@@ -14,12 +14,13 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
 
 func (m *puppetImporter) checkSameCA() error {
 	trust := m.before.trust
 	if trust == nil {
-		return errNoCA(m.next.dir.Store())
+		return locate.ErrNoCA(m.next.dir)
 	}
 	if !issuesLeaves(trust, m.issuerID) || ca.KeyHash(trust.Chain.Root()) != ca.KeyHash(m.source.Chain.Root()) {
 		return fmt.Errorf("%s already holds another CA, %q, and this one is %q; import into an empty --dir",

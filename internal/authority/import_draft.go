@@ -12,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
 
@@ -25,7 +26,7 @@ const draftBatch = 200
 type storeDraft struct {
 	dir datadir.Dir
 	// database, if set, is an empty one that a new store is published to, and that dir then remembers.
-	database *postgres.Location
+	database *postgres.URL
 	origin   *draftOrigin
 	db       *state.DB
 	queued   []func(*state.Tx)
@@ -43,7 +44,7 @@ func (d *storeDraft) open(ctx context.Context) (_ *state.DB, err error) {
 	if err := d.copyStore(ctx); err != nil {
 		return nil, err
 	}
-	d.db, err = openState(ctx, d.path(), time.Now)
+	d.db, err = locate.OpenFile(ctx, d.path(), time.Now)
 	return d.db, err
 }
 
@@ -63,12 +64,12 @@ func (d *storeDraft) copyStore(ctx context.Context) error {
 	if d.database != nil {
 		return nil
 	}
-	held, err := rememberedDatabase(d.dir)
+	held, err := locate.Store(d.dir, nil)
 	if err != nil {
 		return err
 	}
-	if held != nil {
-		return d.copyDatabase(ctx, held)
+	if held.Database != nil {
+		return d.copyDatabase(ctx, held.Database)
 	}
 	if err := d.copyFile(); err != nil {
 		return fmt.Errorf("copy the store, which needs as much free space again: %w", err)
@@ -138,10 +139,11 @@ func (d *storeDraft) commit() error {
 func (d *storeDraft) install(ctx context.Context) error {
 	switch {
 	case d.database != nil:
-		if err := publishStore(ctx, d.path(), d.database); err != nil {
+		at := locate.Location{Dir: d.dir, Database: d.database}
+		if err := at.Publish(ctx, d.path()); err != nil {
 			return err
 		}
-		return rememberDatabase(d.dir, d.database)
+		return at.Remember()
 	case d.origin != nil:
 		return d.replaceOrigin(ctx)
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
 
 // PuppetImportOptions describe an import of Puppet Server's CA directory.
@@ -148,7 +149,7 @@ func (m *puppetImporter) runAndCommit(ctx context.Context) error {
 }
 
 func (m *puppetImporter) run(ctx context.Context) error {
-	found, err := Initialized(m.opts.Dir)
+	found, err := locate.Initialized(m.opts.Dir)
 	if err != nil {
 		return err
 	}
@@ -158,7 +159,7 @@ func (m *puppetImporter) run(ctx context.Context) error {
 		}
 		return m.readSource(ctx)
 	}
-	db, err := openState(ctx, m.next.dir.Store(), time.Now)
+	db, err := locate.Open(ctx, m.next.dir)
 	if err != nil {
 		return err
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
 
@@ -31,7 +32,7 @@ const (
 type InitOptions struct {
 	Dir string
 	// Store, if set, is the empty database in which Init makes the store.
-	Store *postgres.Location
+	Store *postgres.URL
 	// Names are what clients dial, besides the host's own name and loopback.
 	Names []string
 	// KeyType defaults to ca.DefaultKeyType.
@@ -55,15 +56,6 @@ type InitResult struct {
 	OutsideCRLsEnd time.Time
 }
 
-// Initialized reports whether dir holds a CA.
-func Initialized(dir string) (bool, error) {
-	_, err := os.Stat(datadir.Dir(dir).Store())
-	if err == nil || errors.Is(err, fs.ErrNotExist) {
-		return err == nil || durable.Exists(datadir.Dir(dir).StoreURL()), nil
-	}
-	return false, fmt.Errorf("cannot read the data directory %s: %w; run as its owner, or choose another with --dir", dir, errors.Unwrap(err))
-}
-
 // Init makes a new CA in a directory that has none.
 func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 	dir := datadir.Dir(opts.Dir)
@@ -72,7 +64,8 @@ func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 		return InitResult{}, err
 	}
 	defer lock.Close()
-	if err := cmp.Or(checkNoRequest(dir), CheckEmpty(ctx, opts.Store)); err != nil {
+	at := locate.Location{Dir: dir, Database: opts.Store}
+	if err := cmp.Or(checkNoRequest(dir), at.CheckEmpty(ctx)); err != nil {
 		return InitResult{}, err
 	}
 	if opts.RootKeyFile != "" {
@@ -92,7 +85,7 @@ func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 	if err != nil {
 		return InitResult{}, err
 	}
-	next := &storeDraft{dir: dir, database: opts.Store}
+	next := &storeDraft{dir: dir, database: at.Database}
 	err = next.create(ctx, func(db *state.DB) error { return recordHierarchy(ctx, db, issuers, outsideCAs{}) })
 	if errors.Is(err, postgres.ErrNotEmpty) {
 		err = errors.Join(err, setKeysAside(dir))
@@ -134,7 +127,7 @@ func lockUnused(ctx context.Context, opts InitOptions) (io.Closer, error) {
 // checkUnused keeps a new CA from burying one whose store went missing, or a
 // frontend's or an admin's directory.
 func checkUnused(dir datadir.Dir) error {
-	found, err := Initialized(string(dir))
+	found, err := locate.Initialized(string(dir))
 	if err != nil {
 		return err
 	}
@@ -142,7 +135,7 @@ func checkUnused(dir datadir.Dir) error {
 		return fmt.Errorf("%s already holds a CA; start it with `fleetpki serve`, or use another --dir for a new one", string(dir))
 	}
 	if _, err := os.Lstat(dir.Bundle()); err == nil {
-		return fmt.Errorf("%s belongs to an existing CA, but %s is missing; %s, or use another --dir for a new CA", dir.Bundle(), dir.Store(), fixRestore)
+		return fmt.Errorf("%s belongs to an existing CA, but %s is missing; %s, or use another --dir for a new CA", dir.Bundle(), dir.Store(), locate.FixRestore)
 	}
 	return nil
 }

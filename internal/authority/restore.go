@@ -16,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/backup"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
 
@@ -23,7 +24,7 @@ import (
 type RestoreOptions struct {
 	File, Dir string
 	// Store, if set, is an empty database to restore into.
-	Store *postgres.Location
+	Store *postgres.URL
 	// Passphrase is called once, if the backup has one.
 	Passphrase func() (string, error)
 	// MustVouch refuses a backup that has no passphrase, which anyone could have written.
@@ -75,7 +76,7 @@ func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
 			return Restored{}, fmt.Errorf("%s belongs to an existing CA, and a restore overwrites nothing; use a new --dir, or move %s away", path, string(dir))
 		}
 	}
-	if err := errors.Join(checkNoRequest(dir), CheckEmpty(ctx, opts.Store)); err != nil {
+	if err := errors.Join(checkNoRequest(dir), locate.Location{Dir: dir, Database: opts.Store}.CheckEmpty(ctx)); err != nil {
 		return Restored{}, err
 	}
 	next := &storeDraft{dir: dir, database: opts.Store}
@@ -139,10 +140,10 @@ func (r *restoration) build(ctx context.Context, next *storeDraft) error {
 	if err := db.Close(); err != nil {
 		return err
 	}
-	if next.db, err = openState(ctx, next.path(), r.opts.Now); err != nil {
+	if next.db, err = locate.OpenFile(ctx, next.path(), r.opts.Now); err != nil {
 		return err
 	}
-	verdict, err := verify(ctx, next.dir, next.db, nil)
+	verdict, err := next.db.Verify(ctx, string(next.dir), nil)
 	if err != nil {
 		return err
 	}

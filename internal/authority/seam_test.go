@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 	"github.com/fleetpki/fleetpki/internal/state/servercert"
 	"github.com/fleetpki/fleetpki/internal/state/store"
@@ -16,9 +17,9 @@ func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) stor
 		return nil, err
 	}
 	var backend store.Backend
-	at, err := Locate(a.dir, nil)
-	if at != nil {
-		backend, err = postgres.Open(ctx, at)
+	at, err := locate.Store(a.dir, nil)
+	if at.Database != nil {
+		backend, err = postgres.Open(ctx, at.Database)
 	} else if err == nil {
 		backend, err = bolt.Open(a.dir.Store())
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
 
 type auditJSON struct {
@@ -181,7 +182,7 @@ func auditVerify(c *cli.Context) error {
 		return err
 	})
 	if kind := errkind.Of(err); err != nil && kind != errkind.Forbidden && kind != errkind.Exhausted {
-		if isAuthority, _ := authority.Initialized(dataDir(c)); isAuthority {
+		if isAuthority, _ := locate.Initialized(dataDir(c)); isAuthority {
 			var localErr error
 			if reply, localErr = authority.VerifyStopped(c.Context, dataDir(c), anchor); localErr == nil {
 				err = nil

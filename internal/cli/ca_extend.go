@@ -11,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
 
 const newBundleAdvice = "Where ca_fingerprint is provisioned, set it to the bundle fingerprint above."
@@ -51,7 +52,7 @@ func runExtend(c *cli.Context) error {
 		reached = true
 		return runningExtender(c, service).run(c, signed)
 	})
-	if local, _ := authority.Initialized(dataDir(c)); reached || !local {
+	if local, _ := locate.Initialized(dataDir(c)); reached || !local {
 		return err
 	}
 	secrets, stoppedErr := keySecrets(c)

@@ -148,7 +148,7 @@ func importPuppet(c *cli.Context) error {
 }
 
 // importAgain returns the command that was given, with one more switch or more names. Only a retry stays a dry run.
-func importAgain(c *cli.Context, database *postgres.Location, added string, names ...string) string {
+func importAgain(c *cli.Context, database *postgres.URL, added string, names ...string) string {
 	words := []string{"import", "puppet", absolute(c.Args().First())}
 	for _, name := range append(cmdline.List(c, "name"), names...) {
 		words = append(words, "--name", name)
@@ -167,7 +167,7 @@ func importAgain(c *cli.Context, database *postgres.Location, added string, name
 	return commandLine(c, words...)
 }
 
-func printPuppetImport(c *cli.Context, report puppetImportJSON, database *postgres.Location) {
+func printPuppetImport(c *cli.Context, report puppetImportJSON, database *postgres.URL) {
 	verb, facts := "Imported", display.Table{Indent: "  "}
 	if report.DryRun {
 		verb = "Would import"

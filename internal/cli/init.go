@@ -144,7 +144,7 @@ func requestCA(c *cli.Context, secrets *custody.Secrets) error {
 	return nil
 }
 
-func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.Location) (initJSON, error) {
+func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.URL) (initJSON, error) {
 	opts, err := initOptions(c, secrets)
 	if err != nil {
 		return initJSON{}, err

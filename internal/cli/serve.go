@@ -19,7 +19,9 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/server"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
 
@@ -143,11 +145,11 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 	})
 }
 
-func initIfAsked(c *cli.Context, secrets *custody.Secrets, database *postgres.Location) (*initJSON, error) {
+func initIfAsked(c *cli.Context, secrets *custody.Secrets, database *postgres.URL) (*initJSON, error) {
 	if !c.Bool("init") {
 		return nil, nil
 	}
-	if done, err := authority.HasCA(c.Context, dataDir(c), database); done || err != nil {
+	if done, err := (locate.Location{Dir: datadir.Dir(dataDir(c)), Database: database}).HasCA(c.Context); done || err != nil {
 		return nil, err
 	}
 	created, err := createCA(c, secrets, database)

@@ -14,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
 
@@ -66,7 +67,7 @@ func storeFlag() cli.Flag {
 	return &cli.StringFlag{Name: "store", Usage: "keep the store in the PostgreSQL database at `URL`, which the data directory then remembers; its password is in PGPASSWORD or a passfile"}
 }
 
-func parseStore(c *cli.Context, text string) (*postgres.Location, error) {
+func parseStore(c *cli.Context, text string) (*postgres.URL, error) {
 	at, err := postgres.Parse(text)
 	if err != nil {
 		return nil, cmdline.Usagef("the store's URL: %w", err)
@@ -78,28 +79,29 @@ func parseStore(c *cli.Context, text string) (*postgres.Location, error) {
 }
 
 // storeLocation returns the database of --store or of the data directory, or nil for the embedded store.
-func storeLocation(c *cli.Context) (given *postgres.Location, err error) {
+func storeLocation(c *cli.Context) (given *postgres.URL, err error) {
 	if text := strings.TrimSpace(cmp.Or(c.String("store"), os.Getenv(storeVariable))); text != "" {
 		if given, err = parseStore(c, text); err != nil {
 			return nil, err
 		}
 	}
-	return authority.Locate(datadir.Dir(dataDir(c)), given)
+	at, err := locate.Store(datadir.Dir(dataDir(c)), given)
+	return at.Database, err
 }
 
 // serverStoreLocation also hides the password from a policy program.
-func serverStoreLocation(c *cli.Context) (*postgres.Location, error) {
+func serverStoreLocation(c *cli.Context) (*postgres.URL, error) {
 	at, err := storeLocation(c)
 	return at, errors.Join(err, os.Unsetenv("PGPASSWORD"), os.Unsetenv("PGSSLPASSWORD"), os.Unsetenv(storeVariable))
 }
 
 // adoptInto runs a step that may make an embedded store of an existing CA, and then moves that to the database, if any.
-func adoptInto(c *cli.Context, at *postgres.Location, step func() error) error {
+func adoptInto(c *cli.Context, at *postgres.URL, step func() error) error {
 	if at == nil {
 		return step()
 	}
-	held, err := authority.Locate(datadir.Dir(dataDir(c)), nil)
-	switch {
+	current, err := locate.Store(datadir.Dir(dataDir(c)), nil)
+	switch held := current.Database; {
 	case err != nil:
 		return err
 	case held != nil && held.String() != at.String():
@@ -107,7 +109,7 @@ func adoptInto(c *cli.Context, at *postgres.Location, step func() error) error {
 	case held != nil || c.Bool("dry-run"):
 		return step()
 	}
-	if err := authority.CheckEmpty(c.Context, at); err != nil {
+	if err := (locate.Location{Dir: current.Dir, Database: at}).CheckEmpty(c.Context); err != nil {
 		return err
 	}
 	if err := step(); err != nil {

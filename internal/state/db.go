@@ -21,10 +21,14 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
 
 // ErrDamaged means that a stored record cannot be decoded.
 var ErrDamaged = errors.New("damaged record")
+
+// IsDamage reports whether err is about a damaged record or a damaged file.
+func IsDamage(err error) bool { return errors.Is(err, ErrDamaged) || errors.Is(err, bolt.ErrDamaged) }
 
 // DB is the state of an authority or of a replica. It is safe for concurrent use.
 type DB struct {
@@ -66,6 +70,15 @@ func Open(ctx context.Context, backend store.Backend, now func() time.Time) (*DB
 		db.watching.Go(func() { db.watchOthers(ctx) })
 	}
 	return db, nil
+}
+
+// OpenFile opens the embedded store at path, and creates it if there is none.
+func OpenFile(ctx context.Context, path string, now func() time.Time) (*DB, error) {
+	backend, err := bolt.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	return Open(ctx, backend, now)
 }
 
 // Close closes the store.

@@ -7,6 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -26,23 +28,49 @@ var replayedTables = []string{
 	keysDigestKey, statePrefix, countPrefix, holderPrefix, serverPrefix, revokedPrefix, revokedAtPrefix,
 }
 
-// FaultError is something that no sound store has.
-type FaultError struct {
-	// Revision is the log entry at fault, or zero.
-	Revision uint64
+// Verify replays the log into a scratch file in dir, and checks that the result is this store
+// and keeps every invariant. If there is an anchor, the log must also pass through it. The reply
+// has the last sound position, and the first fault if there is one. Changes may go on meanwhile.
+func (db *DB) Verify(ctx context.Context, dir string, anchor *pb.Position) (_ *pb.VerifyResponse, err error) {
+	path := filepath.Join(dir, "verify.tmp")
+	if err := os.RemoveAll(path); err != nil {
+		return nil, err
+	}
+	scratch, err := OpenFile(ctx, path, time.Now)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, scratch.Close(), os.Remove(path)) }()
+	head, err := db.replay(ctx, scratch)
+	if err == nil && anchor != nil {
+		err = db.View(ctx, func(v *View) error {
+			if revision := anchor.GetRevision(); !v.Passed(store.Position{Revision: revision, Hash: anchor.GetHash()}) {
+				return faultf(revision, "entry %d is not the anchor's, so the log up to it was rewritten, cut short or restored from a backup", revision)
+			}
+			return nil
+		})
+	}
+	reply := &pb.VerifyResponse{Head: &pb.Position{Revision: head.Revision, Hash: head.Hash}}
+	if fault, ok := errors.AsType[*faultError](err); ok {
+		reply.Fault, reply.BadRevision, err = fault.cause, fault.revision, nil
+	}
+	return reply, err
+}
+
+// faultError is something that no sound store has.
+type faultError struct {
+	revision uint64 // the log entry at fault, or zero
 	cause    string
 }
 
-func (f *FaultError) Error() string { return f.cause }
+func (f *faultError) Error() string { return f.cause }
 
 func faultf(revision uint64, format string, args ...any) error {
-	return &FaultError{revision, fmt.Sprintf(format, args...)}
+	return &faultError{revision, fmt.Sprintf(format, args...)}
 }
 
-// Verify replays the log into scratch, which must be empty, and checks that the
-// result is this store and keeps every invariant. It returns the last sound
-// position, and the first [FaultError] if there is one. Changes may go on meanwhile.
-func (db *DB) Verify(ctx context.Context, scratch *DB) (head store.Position, err error) {
+// replay follows the log in the empty store scratch, and compares the two once it has caught up.
+func (db *DB) replay(ctx context.Context, scratch *DB) (head store.Position, err error) {
 	var crls *pb.CRLSet
 	for done := false; !done && err == nil; {
 		err = db.View(ctx, func(v *View) error {

@@ -20,16 +20,16 @@ var (
 // hostList is what may stand between the user and the database. A port that is no number may be a password.
 var hostList = regexp.MustCompile(`^((\[[^]]*]|[^:,]*)(:\d*)?(,|$))+$`)
 
-// Location names a database, and holds what it takes to log in there.
-type Location struct {
-	url         string
+// URL is a parsed connection URL: it names a database, and holds what it takes to log in there.
+type URL struct {
+	public      string
 	hadPassword bool
 	// hosts has a configuration for each host of the URL.
 	hosts []*pgxpool.Config
 }
 
 // Parse reads a URL, and with it libpq's environment and password file.
-func Parse(text string) (*Location, error) {
+func Parse(text string) (*URL, error) {
 	public, password, err := withoutPassword(strings.TrimSpace(text))
 	if err != nil {
 		return nil, err
@@ -38,7 +38,7 @@ func Parse(text string) (*Location, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w; correct the URL", err)
 	}
-	return &Location{public, password != "", hosts}, nil
+	return &URL{public, password != "", hosts}, nil
 }
 
 func withoutPassword(text string) (public, password string, err error) {
@@ -82,7 +82,7 @@ func withoutPassword(text string) (public, password string, err error) {
 }
 
 // String returns the URL without its password.
-func (l *Location) String() string { return l.url }
+func (u *URL) String() string { return u.public }
 
 // HadPassword reports whether the URL itself held a password.
-func (l *Location) HadPassword() bool { return l.hadPassword }
+func (u *URL) HadPassword() bool { return u.hadPassword }

@@ -81,9 +81,18 @@ type DB struct {
 }
 
 // Open connects, and creates the tables if there are none.
-func Open(ctx context.Context, at *Location) (*DB, error) { return openAtPace(ctx, at, usualPace) }
+func Open(ctx context.Context, at *URL) (*DB, error) { return openAtPace(ctx, at, usualPace) }
 
-func openAtPace(ctx context.Context, at *Location, pace pace) (*DB, error) {
+// With opens a database for one call of use.
+func With(ctx context.Context, at *URL, use func(*DB) error) error {
+	db, err := Open(ctx, at)
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(db), db.Close())
+}
+
+func openAtPace(ctx context.Context, at *URL, pace pace) (*DB, error) {
 	db := &DB{hosts: at.hosts, pace: pace, author: rand.Text(), searching: make(chan struct{}, 1), timelines: map[string]string{}}
 	db.open, db.stop = context.WithCancel(context.WithoutCancel(ctx))
 	db.lookups = flow.NewBatcher(func(keys []string) (map[string][]byte, error) { return db.lookUp(db.open, keys) })

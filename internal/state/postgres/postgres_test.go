@@ -22,7 +22,7 @@ import (
 	"github.com/fleetpki/fleetpki/test/support/storetest"
 )
 
-func parse(t *testing.T, url string) *Location {
+func parse(t *testing.T, url string) *URL {
 	t.Helper()
 	at, err := Parse(url)
 	require.NoError(t, err)

@@ -74,6 +74,15 @@ func Open(path string) (store.Backend, error) {
 	return &backend{db: db}, nil
 }
 
+// With opens the file at path for one call of use.
+func With(path string, use func(store.Backend) error) error {
+	db, err := Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(db), db.Close())
+}
+
 func (b *backend) Close() error { return b.db.Close() }
 
 func (b *backend) View(ctx context.Context, fn func(store.Reader) error) error {
