@@ -9,6 +9,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/cli/saltkey"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
+
 	"github.com/urfave/cli/v2"
 	"google.golang.org/grpc"
 
@@ -34,7 +37,7 @@ func connectAsAdmin(c *cli.Context, use func(grpc.ClientConnInterface) error) er
 	defer conn.Close()
 	// If the authority is unreachable, the command itself is about to say so.
 	if _, err := conn.RenewIfDue(c.Context, time.Now()); err != nil && errkind.Of(err) != errkind.Unavailable {
-		notef(c, "warning: this admin certificate is due for renewal, which failed: %v", err)
+		ui.Notef(c, "warning: this admin certificate is due for renewal, which failed: %v", err)
 	}
 	return use(conn)
 }
@@ -119,7 +122,7 @@ func commandLine(c *cli.Context, words ...string) string {
 		words = slices.Concat(words[:end], []string{"--dir", dir}, words[end:])
 	}
 	program := os.Args[0]
-	if calledAsSaltKey(program) {
+	if saltkey.IsProgram(program) {
 		program = "fleetpki"
 	}
 	return display.Shell(append([]string{program}, words...)...)

@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
@@ -98,7 +99,7 @@ func followTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClien
 		}
 		if ctx.Err() == nil && err.Error() != told {
 			told = err.Error()
-			notef(c, "warning: %s", told)
+			ui.Notef(c, "warning: %s", told)
 		}
 		select {
 		case <-time.After(time.Second):
@@ -127,7 +128,7 @@ func printTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClient
 
 // printAudited writes a line that stands alone, since no table can be laid out for a stream.
 func printAudited(c *cli.Context, item auditJSON) error {
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, item)
 	}
 	var by string
@@ -135,7 +136,7 @@ func printAudited(c *cli.Context, item auditJSON) error {
 	if item.Actor.Role != "" || item.Actor.Name != "" {
 		by = "by " + item.Actor.label()
 	}
-	printf(c, "%s  %d  %s  %s  %s  %s\n", item.Time, item.Revision, item.Action, nameCell(item.Kind), nameCell(item.Name), clauses(
+	ui.Printf(c, "%s  %d  %s  %s  %s  %s\n", item.Time, item.Revision, item.Action, nameCell(item.Kind), nameCell(item.Name), clauses(
 		by, labelled("through", item.Actor.Frontend), labelled("from", item.Actor.Source),
 		display.Text(item.Detail), item.subject(), item.Granted.label()))
 	return nil
@@ -195,10 +196,10 @@ func auditVerify(c *cli.Context) error {
 	}
 	head := reply.GetHead()
 	result := verifyJSON{reply.GetFault() == "", head.GetRevision(), fmt.Sprintf("%d:%x", head.GetRevision(), head.GetHash()), reply.GetFault(), reply.GetBadRevision()}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		err = printJSON(c, result)
 	} else if result.OK {
-		printf(c, "The log's %d entries are sound, and the store is what they make of it.\nAnchor: %s\n", result.Revision, result.Anchor)
+		ui.Printf(c, "The log's %d entries are sound, and the store is what they make of it.\nAnchor: %s\n", result.Revision, result.Anchor)
 	}
 	if !result.OK {
 		return fmt.Errorf("%s; keep a copy of the store as evidence, and put a sound one back with `fleetpki restore`", result.Fault)

@@ -5,12 +5,9 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"os/signal"
-	"syscall"
 	"time"
 
 	"github.com/urfave/cli/v2"
-	"golang.org/x/term"
 	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -19,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state/backup"
 )
@@ -72,10 +70,10 @@ func backupPassphrase(c *cli.Context, otherwise string) (passphrase string, aske
 		return passphrase, false, err
 	case passphrase != "":
 		return passphrase, false, nil
-	case !term.IsTerminal(int(os.Stdin.Fd())):
+	case !ui.CanAsk():
 		return "", false, cmdline.Usagef("a backup is encrypted; give the passphrase with --passphrase-file or %s%s", backupPassphraseVariable, otherwise)
 	}
-	passphrase, err = askSecret(c, "Backup passphrase")
+	passphrase, err = ui.AskSecret(c, "Backup passphrase")
 	return passphrase, true, err
 }
 
@@ -85,7 +83,7 @@ func newBackupPassphrase(c *cli.Context) (string, error) {
 		return "", err
 	}
 	if asked {
-		again, err := askSecret(c, "The same again")
+		again, err := ui.AskSecret(c, "The same again")
 		if err != nil {
 			return "", err
 		}
@@ -116,7 +114,7 @@ func takeBackup(c *cli.Context) (err error) {
 		}
 	}
 	// An interrupted backup must still remove its partial file.
-	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
+	ctx, stop := ui.Interruptible(c.Context)
 	defer stop()
 	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error {
 		var keys custody.Archive
@@ -145,15 +143,15 @@ func takeBackup(c *cli.Context) (err error) {
 func noteKeys(c *cli.Context, keys custody.Archive) {
 	switch {
 	case len(keys) == 0:
-		notef(c, "note: this backup has no private keys. To serve from it you also need the keys directory of the authority's --dir.")
+		ui.Notef(c, "note: this backup has no private keys. To serve from it you also need the keys directory of the authority's --dir.")
 		return
 	case keys.InToken():
-		notef(c, "note: the CA's keys stay in the PKCS#11 token, and this backup only names them. To serve from it you also need the token, or its vendor's backup, and the PIN.")
+		ui.Notef(c, "note: the CA's keys stay in the PKCS#11 token, and this backup only names them. To serve from it you also need the token, or its vendor's backup, and the PIN.")
 	case keys.Encrypted():
-		notef(c, "note: the key files keep their own passphrase inside this backup. To serve from it you need that one too.")
+		ui.Notef(c, "note: the key files keep their own passphrase inside this backup. To serve from it you need that one too.")
 	}
 	if !keys.HasRoot() {
-		notef(c, "note: a root's key that is kept outside the data directory, or that this user cannot read, is not in this backup. Serving does not need it; keep a copy of its own.")
+		ui.Notef(c, "note: a root's key that is kept outside the data directory, or that this user cannot read, is not in this backup. Serving does not need it; keep a copy of its own.")
 	}
 }
 
@@ -167,7 +165,7 @@ func printBackup(c *cli.Context, headline string, header *pb.BackupHeader, keys 
 	} else if len(keys) > 0 {
 		report.Keys = "encrypted"
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, report)
 	}
 	facts := display.Table{Indent: "  "}
@@ -175,7 +173,7 @@ func printBackup(c *cli.Context, headline string, header *pb.BackupHeader, keys 
 	facts.Row("Revision", fmt.Sprint(report.Revision))
 	facts.Row("Root fingerprint", display.Name(report.RootFingerprint))
 	facts.Row("Keys", report.Keys)
-	printf(c, "%s\n%s", headline, &facts)
+	ui.Printf(c, "%s\n%s", headline, &facts)
 	return nil
 }
 
@@ -206,7 +204,7 @@ func restoreBackup(c *cli.Context) error {
 	if err != nil && !c.Bool("dry-run") {
 		return err
 	}
-	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
+	ctx, stop := ui.Interruptible(c.Context)
 	defer stop()
 	restored, err := authority.Restore(ctx, authority.RestoreOptions{
 		File: c.Args().First(), Dir: dataDir(c), Store: database, DryRun: c.Bool("dry-run"), MustVouch: hasBackupPassphrase(c),
@@ -223,16 +221,16 @@ func restoreBackup(c *cli.Context) error {
 	if c.Bool("dry-run") {
 		return printBackup(c, "The backup is sound, and "+age+". Nothing was changed.", restored.Header, restored.Keys)
 	}
-	notef(c, "warning: the backup is %s, and all that was decided since is lost:", age)
-	notef(c, "  - Hosts and admins that were revoked since are valid again at the authority, until a frontend reconnects and hands those revocations back.")
-	notef(c, "  - Certificates issued since still work, but cannot be renewed, and Salt keys accepted since are unknown.")
-	notef(c, "    Once the frontends have reconnected, `%s` mends those. Without a frontend, nothing remembers any of this.", commandLine(c, "settle", "--redo", "--all"))
-	notef(c, "  - All tokens and salt-api sessions are void. Frontends and admins that joined or renewed since must join again with a new token.")
-	notef(c, "  - The old authority must never run again.")
+	ui.Notef(c, "warning: the backup is %s, and all that was decided since is lost:", age)
+	ui.Notef(c, "  - Hosts and admins that were revoked since are valid again at the authority, until a frontend reconnects and hands those revocations back.")
+	ui.Notef(c, "  - Certificates issued since still work, but cannot be renewed, and Salt keys accepted since are unknown.")
+	ui.Notef(c, "    Once the frontends have reconnected, `%s` mends those. Without a frontend, nothing remembers any of this.", commandLine(c, "settle", "--redo", "--all"))
+	ui.Notef(c, "  - All tokens and salt-api sessions are void. Frontends and admins that joined or renewed since must join again with a new token.")
+	ui.Notef(c, "  - The old authority must never run again.")
 	if len(restored.Keys) == 0 {
-		notef(c, "Next, copy the keys to %s, and run `%s`.", datadir.Dir(absolute(dataDir(c))).SigningKeys(), startLine(c))
+		ui.Notef(c, "Next, copy the keys to %s, and run `%s`.", datadir.Dir(absolute(dataDir(c))).SigningKeys(), startLine(c))
 	} else {
-		notef(c, "Next, run `%s`.", startLine(c))
+		ui.Notef(c, "Next, run `%s`.", startLine(c))
 	}
 	return printBackup(c, "Restored the authority into "+display.Name(absolute(dataDir(c)))+".", restored.Header, restored.Keys)
 }
@@ -243,7 +241,7 @@ func backupAge(age time.Duration) string {
 	case age < -time.Minute:
 		return fmt.Sprintf("dated %s ahead of this machine's clock", -age.Round(time.Second))
 	case age >= 2*day:
-		return plural(int(age/day), "day") + " old"
+		return ui.Plural(int(age/day), "day") + " old"
 	default:
 		return max(age, 0).Round(time.Second).String() + " old"
 	}

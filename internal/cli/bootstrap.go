@@ -18,6 +18,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/bootstrap"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -76,7 +77,7 @@ func bootstrapOptions(c *cli.Context, dirFlag string, checkName func(string) err
 		Root:    cmdline.Value[[sha256.Size]byte](c, "fingerprint"),
 		KeyType: ca.KeyType(cmdline.Value[string](c, "key-type")),
 		Timeout: cmdline.Value[time.Duration](c, "timeout"),
-		Notef:   func(format string, args ...any) { notef(c, format, args...) },
+		Notef:   func(format string, args ...any) { ui.Notef(c, format, args...) },
 	}
 	if o.Server == "" || o.Name == "" || c.String(dirFlag) == "" {
 		return o, cmdline.Usagef("bootstrap needs --server HOST:PORT, --%s DIR and --name NAME", dirFlag)
@@ -101,16 +102,16 @@ func bootstrapOptions(c *cli.Context, dirFlag string, checkName func(string) err
 
 func printEnrolment(c *cli.Context, state string, r bootstrap.Result, configFile string, config ...string) error {
 	name, kind := c.String("name"), c.Command.Name
-	if c.Bool("json") {
-		return printJSON(c, bootstrapJSON{name, kind, state, r.Fingerprint, orEmpty(r.Written), orEmpty(r.SetAside), config})
+	if ui.WantsJSON(c) {
+		return printJSON(c, bootstrapJSON{name, kind, state, r.Fingerprint, ui.OrEmpty(r.Written), ui.OrEmpty(r.SetAside), config})
 	}
-	printf(c, "%s is %s, with the fingerprint %s\n", display.Name(name), state, r.Fingerprint)
+	ui.Printf(c, "%s is %s, with the fingerprint %s\n", display.Name(name), state, r.Fingerprint)
 	for _, path := range r.Written {
-		printf(c, "Wrote %s\n", display.Text(path))
+		ui.Printf(c, "Wrote %s\n", display.Text(path))
 	}
-	printf(c, "%s needs these lines:\n", configFile)
+	ui.Printf(c, "%s needs these lines:\n", configFile)
 	for _, line := range config {
-		printf(c, "  %s\n", display.Text(line))
+		ui.Printf(c, "  %s\n", display.Text(line))
 	}
 	return nil
 }
@@ -149,7 +150,7 @@ func bootstrapPuppet(c *cli.Context) (err error) {
 	}
 	if !c.IsSet("csr-attributes") {
 		if o.AttributesFile = usualAttributesFile(o.Dir); o.AttributesFile != "" {
-			notef(c, "Using %s", o.AttributesFile)
+			ui.Notef(c, "Using %s", o.AttributesFile)
 		}
 	}
 	result, err := bootstrap.Puppet(c.Context, o)
@@ -204,11 +205,11 @@ func bootstrapSalt(c *cli.Context) error {
 	switch {
 	case result.MasterSigning:
 		config = append(config, "verify_master_pubkey_sign: True")
-		notef(c, "The minion will trust only masters whose keys are signed, and that have master_sign_pubkey set.")
+		ui.Notef(c, "The minion will trust only masters whose keys are signed, and that have master_sign_pubkey set.")
 	case result.MasterKey != "":
-		notef(c, "The minion will trust only a master with the key %s.", result.MasterKey)
+		ui.Notef(c, "The minion will trust only a master with the key %s.", result.MasterKey)
 	default:
-		notef(c, "The fleet signs no master's key, and has no single one, so the minion will trust the first master that it meets, unless master_finger is set.")
+		ui.Notef(c, "The fleet signs no master's key, and has no single one, so the minion will trust the first master that it meets, unless master_finger is set.")
 	}
 	return printEnrolment(c, "accepted", result, "The minion's configuration", config...)
 }

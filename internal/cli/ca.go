@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/outsideca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
@@ -95,12 +96,12 @@ func printFingerprint(c *cli.Context) error {
 	switch {
 	case err != nil:
 		return fmt.Errorf("%s is not a usable CA bundle: %w", datadir.Dir(dataDir(c)).Bundle(), err)
-	case c.Bool("json"):
+	case ui.WantsJSON(c):
 		return printJSON(c, prints)
 	case c.Bool("bundle"):
-		printf(c, "%s\n", prints.Bundle)
+		ui.Printf(c, "%s\n", prints.Bundle)
 	default:
-		printf(c, "%s\n", prints.Root)
+		ui.Printf(c, "%s\n", prints.Root)
 	}
 	return nil
 }
@@ -120,7 +121,7 @@ func currentChain(c *cli.Context) (record *pb.Chain, err error) {
 		return nil, unreachable
 	}
 	if c.Bool("bundle") {
-		notef(c, "The authority was not reached, so this is the hash of %s.", dir.Bundle())
+		ui.Notef(c, "The authority was not reached, so this is the hash of %s.", dir.Bundle())
 	}
 	// A bundle does not say which of its CAs is the fleet's, but the issuer of the directory's own certificate is.
 	for _, role := range []pb.Role{pb.Role_ROLE_ADMIN, pb.Role_ROLE_FRONTEND} {
@@ -252,31 +253,31 @@ func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
 	shown := caJSON{
 		fingerprintJSON: prints, Changed: outcome.changed, Stage: display.Word(d.GetStage()),
 		Issuers: newStatusJSON(&pb.StatusResponse{Issuers: d.GetIssuers()}).Issuers,
-		Behind:  convert(d.GetStragglers(), behind), Authorities: convert(d.GetAuthorities(), behind),
-		Dependents: convert(d.GetDependents(), func(n *pb.Dependents) dependentsJSON {
-			return dependentsJSON{display.Word(n.GetRole()), n.GetCount(), slices.DeleteFunc(orEmpty(n.GetNames()), func(name string) bool { return name == "" })}
+		Behind:  ui.Map(d.GetStragglers(), behind), Authorities: ui.Map(d.GetAuthorities(), behind),
+		Dependents: ui.Map(d.GetDependents(), func(n *pb.Dependents) dependentsJSON {
+			return dependentsJSON{display.Word(n.GetRole()), n.GetCount(), slices.DeleteFunc(ui.OrEmpty(n.GetNames()), func(name string) bool { return name == "" })}
 		}),
-		Warnings: convert(d.GetWarnings(), warningText), Next: orEmpty(slices.Concat(outcome.next, nextInRotation(c, d.GetStage()))),
+		Warnings: ui.Map(d.GetWarnings(), warningText), Next: ui.OrEmpty(slices.Concat(outcome.next, nextInRotation(c, d.GetStage()))),
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, shown)
 	}
 	if outcome.said != "" {
-		printf(c, "%s\n\n", outcome.said)
+		ui.Printf(c, "%s\n\n", outcome.said)
 	}
 	facts := display.Table{Indent: "  "}
 	facts.Row("Root fingerprint", shown.Root)
 	facts.Row("Bundle fingerprint", shown.Bundle)
 	facts.Row("Stage", shown.Stage)
-	printf(c, "CA\n%s", &facts)
+	ui.Printf(c, "CA\n%s", &facts)
 	printIssuers(c, shown.Issuers)
 	behindRow := func(b behindJSON) []string { return []string{display.Name(b.Name), b.Reason} }
-	printCASection(c, "Authorities that are not ready for the next step", convert(shown.Authorities, behindRow))
-	printCASection(c, "Frontends that have yet to take the last step", convert(shown.Behind, behindRow))
-	printCASection(c, "Still on the old CA", convert(shown.Dependents, dependentsRow))
+	printCASection(c, "Authorities that are not ready for the next step", ui.Map(shown.Authorities, behindRow))
+	printCASection(c, "Frontends that have yet to take the last step", ui.Map(shown.Behind, behindRow))
+	printCASection(c, "Still on the old CA", ui.Map(shown.Dependents, dependentsRow))
 	line := func(text string) []string { return []string{text} }
-	printCASection(c, "Warnings", convert(shown.Warnings, line))
-	printCASection(c, "Next", convert(shown.Next, line))
+	printCASection(c, "Warnings", ui.Map(shown.Warnings, line))
+	printCASection(c, "Next", ui.Map(shown.Next, line))
 	return nil
 }
 
@@ -296,5 +297,5 @@ func printCASection(c *cli.Context, title string, rows [][]string) {
 	for _, row := range rows {
 		table.Row(row...)
 	}
-	printf(c, "\n%s\n%s", title, &table)
+	ui.Printf(c, "\n%s\n%s", title, &table)
 }

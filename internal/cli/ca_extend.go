@@ -11,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
 
@@ -61,7 +62,7 @@ func runExtend(c *cli.Context) error {
 	}
 	stoppedErr = authority.WhileStopped(c.Context, authority.Options{Dir: dataDir(c), Secrets: secrets}, func(a *authority.Authority, admin authority.Caller) error {
 		reached = true
-		notef(c, "The authority is stopped, so this works on its store.")
+		ui.Notef(c, "The authority is stopped, so this works on its store.")
 		return extender{
 			describe: func() (*pb.CADescription, error) { return a.DescribeCA(c.Context, admin) },
 			request:  func() ([]byte, error) { return a.RequestCA(admin, &pb.RequestCARequest{}) },
@@ -137,7 +138,7 @@ func signExtension(c *cli.Context, d *pb.CADescription, ttl time.Duration) (*pb.
 		return nil, err
 	}
 	now := time.Now()
-	root, issuers, err := root.Extend(convert(d.GetChain().GetIssuerIds(), chain.Find), now, ttl)
+	root, issuers, err := root.Extend(ui.Map(d.GetChain().GetIssuerIds(), chain.Find), now, ttl)
 	if err != nil {
 		return nil, err
 	}

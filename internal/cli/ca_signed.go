@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 )
 
@@ -58,12 +59,12 @@ func readSigned(c *cli.Context) (signed *pb.Signed, err error) {
 }
 
 func rawCertificates(certs ...*x509.Certificate) [][]byte {
-	return convert(certs, func(cert *x509.Certificate) []byte { return cert.Raw })
+	return ui.Map(certs, func(cert *x509.Certificate) []byte { return cert.Raw })
 }
 
 func readCRLFiles(paths []string) ([][]byte, error) {
 	crls, err := outsideca.ReadCRLs(paths)
-	return convert(crls, func(crl *x509.RevocationList) []byte { return crl.Raw }), err
+	return ui.Map(crls, func(crl *x509.RevocationList) []byte { return crl.Raw }), err
 }
 
 // writeRequest replaces nothing but an earlier request.
@@ -84,13 +85,13 @@ func writeRequest(c *cli.Context, request func() ([]byte, error), then ...string
 		"Have the root sign it as a CA, with the subject and extensions that it asks for.",
 		"Then run: " + commandLine(c, append(then, "--chain", "FILE", "--crl", "FILE")...),
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, struct {
 			CSR  string   `json:"csr"`
 			Next []string `json:"next"`
 		}{absolute(path), next})
 	}
-	printf(c, "Wrote a request to %s.\n", display.Name(path))
+	ui.Printf(c, "Wrote a request to %s.\n", display.Name(path))
 	printCASection(c, "Next", [][]string{next[:1], next[1:]})
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/console"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
 )
@@ -54,9 +55,9 @@ func serveConsole(ctx context.Context, c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	notef(c, "Paste this link into a browser within %.0f minutes. It works once. Ctrl-C ends the session.", console.LinkLifetime.Minutes())
-	if !c.Bool("json") {
-		printf(c, "%s\n", pages.Link())
+	ui.Notef(c, "Paste this link into a browser within %.0f minutes. It works once. Ctrl-C ends the session.", console.LinkLifetime.Minutes())
+	if !ui.WantsJSON(c) {
+		ui.Printf(c, "%s\n", pages.Link())
 	} else if err := printJSON(c, consoleJSON{pages.Link()}); err != nil {
 		return err
 	}
@@ -68,7 +69,7 @@ func serveConsole(ctx context.Context, c *cli.Context) error {
 func keepAdminRenewed(ctx context.Context, c *cli.Context, conn *client.Client) {
 	for {
 		if _, err := conn.RenewIfDue(ctx, time.Now()); err != nil && errkind.Of(err) != errkind.Unavailable {
-			notef(c, "warning: this admin certificate is due for renewal, which failed: %v", err)
+			ui.Notef(c, "warning: this admin certificate is due for renewal, which failed: %v", err)
 		}
 		select {
 		case <-time.After(10 * time.Minute):

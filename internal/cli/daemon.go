@@ -20,6 +20,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
 )
 
@@ -67,7 +68,7 @@ func runDaemon(c *cli.Context, serve func(context.Context, hangups) error) error
 // untilSignal runs a server until SIGINT or SIGTERM asks it to stop, which is a
 // success. A second signal ends the process at once.
 func untilSignal(ctx context.Context, serve func(context.Context) error) error {
-	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	ctx, stop := ui.Interruptible(ctx)
 	defer stop()
 	context.AfterFunc(ctx, stop)
 	err := serve(ctx)
@@ -89,7 +90,7 @@ func announceReady(c *cli.Context) { tellSystemd(c, daemon.SdNotifyReady) }
 // announceStop tells systemd at the signal to stop, which is before --stop-delay
 // has run, or else when the returned function is called.
 func announceStop(c *cli.Context) (stopped func()) {
-	stopping, release := signal.NotifyContext(context.WithoutCancel(c.Context), os.Interrupt, syscall.SIGTERM)
+	stopping, release := ui.Interruptible(context.WithoutCancel(c.Context))
 	told := make(chan struct{})
 	context.AfterFunc(stopping, func() {
 		defer close(told)

@@ -13,6 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
@@ -249,7 +250,7 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 	}
 	outcomes := slices.Concat(decision.Outcomes, plan.unmatched)
 	pruneRemains(c, chosenKind(c), outcomes)
-	if !c.Bool("json") {
+	if !ui.WantsJSON(c) {
 		v.printOutcomes(c, outcomes)
 	}
 	report := decisionJSON{Action: c.Command.Name, DryRun: dryRun, Revision: decision.Revision, Outcomes: outcomesJSON(c, outcomes)}
@@ -257,7 +258,7 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 	if c.Bool("wait") && !c.Bool("no-wait") && !dryRun && callErr == nil && slices.ContainsFunc(outcomes, succeeded) {
 		report.Wait, waitErr = awaitOutcomes(c, admin, decision.Revision, outcomes, cmdline.Value[time.Duration](c, "timeout"))
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		printErr = printJSON(c, report)
 	}
 	return errors.Join(failures(outcomes), callErr, waitErr, printErr)
@@ -313,7 +314,7 @@ func failures(outcomes []*pb.Outcome) error {
 
 func (v verb) printOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
 	if len(outcomes) == 0 {
-		notef(c, "Nothing waits to be %s.", v.done)
+		ui.Notef(c, "Nothing waits to be %s.", v.done)
 	}
 	var table display.Table
 	for _, o := range outcomes {
@@ -329,12 +330,12 @@ func (v verb) printOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
 		subject := cmp.Or(labelled("serial", o.GetSerial()), o.GetFingerprint())
 		table.Row(result, display.Word(o.GetKind()), display.Name(o.GetName()), clauses(subject, o.GetMessage()))
 	}
-	printf(c, "%s", &table)
+	ui.Printf(c, "%s", &table)
 	printRemains(c, outcomes)
 }
 
 func outcomesJSON(c *cli.Context, outcomes []*pb.Outcome) []outcomeJSON {
-	return convert(outcomes, func(o *pb.Outcome) outcomeJSON {
+	return ui.Map(outcomes, func(o *pb.Outcome) outcomeJSON {
 		return outcomeJSON{
 			Name: o.GetName(), Kind: display.Word(o.GetKind()), Result: display.Word(o.GetResult()),
 			Message: o.GetMessage(), Fingerprint: o.GetFingerprint(), Serial: o.GetSerial(),

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"context"
 	"fmt"
 	"slices"
 
@@ -11,7 +10,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
-	"github.com/fleetpki/fleetpki/internal/salt/saltkey"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
 // remainderJSON is something that revoke or clean left standing. One outside the
@@ -59,19 +58,19 @@ func waits(r *pb.Remainder) bool { return slices.Contains(waitingStates, r.GetSt
 func printRemains(c *cli.Context, outcomes []*pb.Outcome) {
 	for _, o := range outcomes {
 		for _, r := range remaindersJSON(c, o) {
-			notef(c, "warning: %s", r.Message)
+			ui.Notef(c, "warning: %s", r.Message)
 			if r.Command != "" {
-				notef(c, "  %s", r.Command)
+				ui.Notef(c, "  %s", r.Command)
 			}
 		}
 		if o.GetMoreRemain() {
-			notef(c, "warning: still more names have the key of %s; revoking one of those above names the next", display.Name(o.GetName()))
+			ui.Notef(c, "warning: still more names have the key of %s; revoking one of those above names the next", display.Name(o.GetName()))
 		}
 	}
 }
 
 func remaindersJSON(c *cli.Context, o *pb.Outcome) []remainderJSON {
-	return convert(o.GetRemains(), func(r *pb.Remainder) remainderJSON {
+	return ui.Map(o.GetRemains(), func(r *pb.Remainder) remainderJSON {
 		advice, command := remedy(c, o, r)
 		return remainderJSON{
 			Name: r.GetName(), Kind: display.Word(r.GetKind()), State: display.Word(r.GetState()), Relation: display.Word(r.GetRelation()),
@@ -133,29 +132,8 @@ func remedy(c *cli.Context, o *pb.Outcome, r *pb.Remainder) (advice, command str
 	return advice + ", ask an admin without limits to run:", display.Shell(slices.Concat([]string{"fleetpki"}, words, []string{"--", name})...)
 }
 
-// remainsCollector has salt-key name what remains, on standard error. Each of
-// its targets is one Salt key, so asking for the whole machine ends no more.
-type remainsCollector struct {
-	saltkey.Authority
-	outcomes []*pb.Outcome
-}
-
-func (r *remainsCollector) Revoke(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
-	selection.WholeMachine = true
-	return r.keep(r.Authority.Revoke(ctx, selection))
-}
-
-func (r *remainsCollector) Clean(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
-	selection.WholeMachine = true
-	return r.keep(r.Authority.Clean(ctx, selection))
-}
-
-func (r *remainsCollector) keep(decision *pb.Decision, err error) (*pb.Decision, error) {
-	r.outcomes = append(r.outcomes, decision.GetOutcomes()...)
-	return decision, err
-}
-
-func (r *remainsCollector) warn(c *cli.Context) {
-	pruneRemains(c, pb.Kind_KIND_SALT, r.outcomes)
-	printRemains(c, r.outcomes)
+// warnOfSaltRemains is for salt-key, whose result has no place for what remains.
+func warnOfSaltRemains(c *cli.Context, outcomes []*pb.Outcome) {
+	pruneRemains(c, pb.Kind_KIND_SALT, outcomes)
+	printRemains(c, outcomes)
 }

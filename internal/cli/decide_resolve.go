@@ -11,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
 // plan is a command line turned into the exact names that the authority takes.
@@ -113,7 +114,7 @@ func (v verb) expand(c *cli.Context, admin pb.AdminServiceClient, text string, k
 	case isID && (!matchesOthers || c.IsSet("fingerprint")):
 		return text, nil, nil
 	case isID:
-		notef(c, "%s is taken as a glob. For the host of that very name, write %s.", display.Shell(text), display.Shell(glob.Escape(text)))
+		ui.Notef(c, "%s is taken as a glob. For the host of that very name, write %s.", display.Shell(text), display.Shell(glob.Escape(text)))
 	}
 	return "", entries, nil
 }
@@ -158,4 +159,18 @@ func (v verb) noMatch(c *cli.Context, pattern string) *pb.Outcome {
 		Result:  pb.Result_RESULT_NOT_FOUND,
 		Message: fmt.Sprintf("nothing that can be %s matches; see `%s`", v.done, decisionLine(c, pattern, words...)),
 	}
+}
+
+// confirm returns nil if the operator agrees to the command's acting on entries.
+func confirm(c *cli.Context, entries []*pb.Entry) error {
+	table, names := display.Table{Indent: "  "}, map[string]bool{}
+	for _, entry := range entries {
+		table.Row(display.Name(entry.GetName()), display.Word(entry.GetKind()), display.Word(entry.GetState()))
+		names[entry.GetName()] = true
+	}
+	action := c.Command.Name + " " + ui.Plural(len(names), "name")
+	if !ui.CanAsk() {
+		return cmdline.Usagef("a glob would %s, so nothing was changed; review them with --dry-run, then add --yes", action)
+	}
+	return ui.Confirm(c, fmt.Sprintf("%sThis will %s, and cannot be undone. Go on?", &table, action))
 }

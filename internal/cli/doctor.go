@@ -23,6 +23,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cli/doctor"
 	"github.com/fleetpki/fleetpki/internal/cli/doctor/puppetdoctor"
 	"github.com/fleetpki/fleetpki/internal/cli/doctor/saltdoctor"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
@@ -52,21 +53,21 @@ func printDiagnosis(c *cli.Context, findings []doctor.Finding) error {
 	counts := map[doctor.Level]int{}
 	for _, f := range findings {
 		counts[f.Verdict()]++
-		if !c.Bool("json") {
+		if !ui.WantsJSON(c) {
 			printDiagnosed(c, f)
 		}
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		if err := printJSON(c, append([]doctor.Finding{}, findings...)); err != nil {
 			return err
 		}
 	}
 	var failures []string
 	if n := counts[doctor.LevelFault]; n > 0 {
-		failures = append(failures, "found "+plural(n, "fault"))
+		failures = append(failures, "found "+ui.Plural(n, "fault"))
 	}
 	if n := counts[doctor.LevelUnknown]; n > 0 {
-		failures = append(failures, "could not run "+plural(n, "check"))
+		failures = append(failures, "could not run "+ui.Plural(n, "check"))
 	}
 	if len(failures) > 0 {
 		return errors.New(strings.Join(failures, ", and "))
@@ -78,10 +79,10 @@ var verdictWords = map[doctor.Level]string{doctor.LevelOK: "ok", doctor.LevelWar
 
 func printDiagnosed(c *cli.Context, f doctor.Finding) {
 	parts := slices.DeleteFunc([]string{f.Check, f.Subject, f.Cause}, func(part string) bool { return part == "" })
-	printf(c, "%-5s  %s\n", cmp.Or(verdictWords[f.Verdict()], string(f.Verdict())), display.Text(strings.Join(parts, ": ")))
+	ui.Printf(c, "%-5s  %s\n", cmp.Or(verdictWords[f.Verdict()], string(f.Verdict())), display.Text(strings.Join(parts, ": ")))
 	label := "fix:"
 	for line := range strings.Lines(f.Fix) {
-		printf(c, "       %-4s %s\n", label, display.Text(strings.TrimSuffix(line, "\n")))
+		ui.Printf(c, "       %-4s %s\n", label, display.Text(strings.TrimSuffix(line, "\n")))
 		label = ""
 	}
 }

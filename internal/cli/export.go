@@ -1,10 +1,7 @@
 package cli
 
 import (
-	"os"
-	"os/signal"
 	"strconv"
-	"syscall"
 
 	"github.com/urfave/cli/v2"
 
@@ -13,6 +10,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/saltmove"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
 const overtakenWarning = "warning: the authority changed during the export, which may lack those changes; export again once nothing enrols"
@@ -63,14 +61,14 @@ func exportPuppet(c *cli.Context) error {
 		return err
 	}
 	// An interrupted export must still remove its copy of the key.
-	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
+	ctx, stop := ui.Interruptible(c.Context)
 	defer stop()
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
-		bar := newProgressBar(c.App.ErrWriter)
+		bar := ui.NewProgressBar(c)
 		result, err := authority.ExportPuppet(ctx, admin, authority.PuppetExportOptions{
-			Dir: dataDir(c), Secrets: secrets, Destination: c.Args().First(), Progress: bar.update,
+			Dir: dataDir(c), Secrets: secrets, Destination: c.Args().First(), Progress: bar.Update,
 		})
-		bar.clear()
+		bar.Clear()
 		if err != nil {
 			return err
 		}
@@ -83,20 +81,20 @@ func exportPuppet(c *cli.Context) error {
 
 func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
 	if report.Overtaken {
-		notef(c, overtakenWarning)
+		ui.Notef(c, overtakenWarning)
 	}
 	if report.LeftOut > 0 {
-		notef(c, "note: left out %s, since a challengePassword is never stored. A stock agent sends its request again by itself.", plural(report.LeftOut, "waiting request"))
+		ui.Notef(c, "note: left out %s, since a challengePassword is never stored. A stock agent sends its request again by itself.", ui.Plural(report.LeftOut, "waiting request"))
 	}
-	notef(c, "note: the certificates of admins and frontends stay valid under Puppet Server. Those of full admins, the data directory's too, have pp_cli_auth.")
-	if c.Bool("json") {
+	ui.Notef(c, "note: the certificates of admins and frontends stay valid under Puppet Server. Those of full admins, the data directory's too, have pp_cli_auth.")
+	if ui.WantsJSON(c) {
 		return printJSON(c, report)
 	}
 	facts := display.Table{Indent: "  "}
 	facts.Row("Hosts", report.text())
 	facts.Row("Serials", strconv.Itoa(report.Serials))
-	printf(c, "Exported the CA, with its signing key unencrypted, to %s.\n%s\n", display.Name(report.Dir), &facts)
-	printf(c, "Next, stop the authority, and make this Puppet Server's cadir:\n  %s\n", display.Shell("chown", "-R", "puppet:puppet", report.Dir))
+	ui.Printf(c, "Exported the CA, with its signing key unencrypted, to %s.\n%s\n", display.Name(report.Dir), &facts)
+	ui.Printf(c, "Next, stop the authority, and make this Puppet Server's cadir:\n  %s\n", display.Shell("chown", "-R", "puppet:puppet", report.Dir))
 	return nil
 }
 
@@ -127,12 +125,12 @@ func exportSalt(c *cli.Context) error {
 		return cmdline.Usagef("export salt takes one directory, which must be new or empty")
 	}
 	// An interrupted export must still remove what it has staged.
-	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
+	ctx, stop := ui.Interruptible(c.Context)
 	defer stop()
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
-		bar := newProgressBar(c.App.ErrWriter)
-		result, err := saltmove.Export(ctx, admin, c.Args().First(), bar.update)
-		bar.clear()
+		bar := ui.NewProgressBar(c)
+		result, err := saltmove.Export(ctx, admin, c.Args().First(), bar.Update)
+		bar.Clear()
 		if err != nil {
 			return err
 		}
@@ -145,15 +143,15 @@ func exportSalt(c *cli.Context) error {
 
 func printSaltExport(c *cli.Context, report saltExportJSON) error {
 	if report.Overtaken {
-		notef(c, overtakenWarning)
+		ui.Notef(c, overtakenWarning)
 	}
 	if report.Omitted > 0 {
-		notef(c, "note: left out %s, rejected or denied: Salt keeps one per id and state, and a rejected one would bar the id's other key", plural(report.Omitted, "key"))
+		ui.Notef(c, "note: left out %s, rejected or denied: Salt keeps one per id and state, and a rejected one would bar the id's other key", ui.Plural(report.Omitted, "key"))
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, report)
 	}
-	printf(c, "Exported %s to %s.\n\n", report.text(), display.Name(report.Dir))
-	printf(c, "Next, copy in the master's own master.pem, master.pub and any master_pubkey_signature,\nand give the directory to the master's user.\n")
+	ui.Printf(c, "Exported %s to %s.\n\n", report.text(), display.Name(report.Dir))
+	ui.Printf(c, "Next, copy in the master's own master.pem, master.pub and any master_pubkey_signature,\nand give the directory to the master's user.\n")
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/proxy"
@@ -85,12 +86,12 @@ func runFrontend(c *cli.Context) error {
 		Logger:            newLogger(c),
 		OnReady: func(address string) {
 			announceReady(c)
-			if c.Bool("json") {
+			if ui.WantsJSON(c) {
 				// A failed write is no reason to stop serving; it is reported at exit.
 				_ = printJSON(c, frontendJSON{absolute(dataDir(c)), address})
 				return
 			}
-			printf(c, "The frontend is ready.\n  Puppet CA API  %s\n", address)
+			ui.Printf(c, "The frontend is ready.\n  Puppet CA API  %s\n", address)
 		},
 	}
 	if cmdline.Value[string](c, "salt-signing-algorithm") == "sha224" {

@@ -13,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/saltmove"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
@@ -39,13 +40,13 @@ func newFindingJSON(f authority.Finding) findingJSON { return findingJSON(f) }
 
 func printFindings(c *cli.Context, findings []authority.Finding) {
 	if len(findings) > 0 {
-		printf(c, "%s:\n", plural(len(findings), "finding"))
+		ui.Printf(c, "%s:\n", ui.Plural(len(findings), "finding"))
 	}
 	for _, f := range findings {
-		printf(c, "  %s: %s\n    -> %s\n", display.Text(f.Subject), display.Text(f.Cause), f.Action)
+		ui.Printf(c, "  %s: %s\n    -> %s\n", display.Text(f.Subject), display.Text(f.Cause), f.Action)
 	}
 	if len(findings) > 0 {
-		printf(c, "\n")
+		ui.Printf(c, "\n")
 	}
 }
 
@@ -109,16 +110,16 @@ func importPuppet(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	bar := newProgressBar(c.App.ErrWriter)
+	bar := ui.NewProgressBar(c)
 	var result authority.PuppetImport
 	err = adoptInto(c, database, func() (err error) {
 		result, err = authority.ImportPuppet(c.Context, authority.PuppetImportOptions{
-			Dir: dataDir(c), Secrets: secrets, Source: c.Args().First(), Names: cmdline.List(c, "name"), DryRun: c.Bool("dry-run"), Progress: bar.update,
+			Dir: dataDir(c), Secrets: secrets, Source: c.Args().First(), Names: cmdline.List(c, "name"), DryRun: c.Bool("dry-run"), Progress: bar.Update,
 			Extend: c.Bool("extend"), NothingRevoked: c.Bool("nothing-revoked"),
 		})
 		return err
 	})
-	bar.clear()
+	bar.Clear()
 	if retry, ok := errors.AsType[*authority.RetryError](err); ok {
 		return fmt.Errorf("%w, and run `%s`", err, importAgain(c, database, retry.Flag))
 	}
@@ -133,13 +134,13 @@ func importPuppet(c *cli.Context) error {
 		initJSON:       initJSON{Dir: dir, Bundle: datadir.Dir(dir).Bundle(), RootFingerprint: result.RootFingerprint, Names: result.Names},
 		hostCountsJSON: hostCountsJSON{result.Signed, result.Revoked, result.Requested},
 		DryRun:         c.Bool("dry-run"), Adopted: result.Adopted, Changed: result.Changed,
-		Serials: result.Serials, Revocations: result.Revocations, ServerNames: orEmpty(result.ServerNames),
+		Serials: result.Serials, Revocations: result.Revocations, ServerNames: ui.OrEmpty(result.ServerNames),
 	}
 	if result.RootKeyFile != "" {
 		report.RootKeyFile = absolute(result.RootKeyFile)
 	}
-	if c.Bool("json") {
-		report.Findings = convert(result.Findings, newFindingJSON)
+	if ui.WantsJSON(c) {
+		report.Findings = ui.Map(result.Findings, newFindingJSON)
 		return printJSON(c, report)
 	}
 	printFindings(c, result.Findings)
@@ -174,11 +175,11 @@ func printPuppetImport(c *cli.Context, report puppetImportJSON, database *postgr
 	}
 	switch dir := display.Name(report.Dir); {
 	case report.Adopted:
-		printf(c, "%s the CA into %s.\n", verb, dir)
+		ui.Printf(c, "%s the CA into %s.\n", verb, dir)
 	case report.Changed:
-		printf(c, "%s what is new into %s.\n", verb, dir)
+		ui.Printf(c, "%s what is new into %s.\n", verb, dir)
 	default:
-		printf(c, "Nothing is new to %s.\n", dir)
+		ui.Printf(c, "Nothing is new to %s.\n", dir)
 	}
 	if report.Changed {
 		facts.Row("Hosts", report.text())
@@ -190,16 +191,16 @@ func printPuppetImport(c *cli.Context, report puppetImportJSON, database *postgr
 	if report.RootKeyFile != "" {
 		facts.Row("Root key", report.RootKeyFile+" (serving does not need it; keep it offline)")
 	}
-	printf(c, "%s\n", &facts)
+	ui.Printf(c, "%s\n", &facts)
 	if len(report.ServerNames) > 0 {
-		printf(c, "The old CA server also answered to %s, which the authority was not given.\nIf agents will reach it by those names:\n  %s\n\n",
+		ui.Printf(c, "The old CA server also answered to %s, which the authority was not given.\nIf agents will reach it by those names:\n  %s\n\n",
 			display.Names(report.ServerNames), importAgain(c, database, "", report.ServerNames...))
 	}
 	if report.DryRun {
-		printf(c, "Nothing was written.\n")
+		ui.Printf(c, "Nothing was written.\n")
 		return
 	}
-	printf(c, "Next, stop Puppet Server's CA and start the authority:\n  %s\n", startLine(c))
+	ui.Printf(c, "Next, stop Puppet Server's CA and start the authority:\n  %s\n", startLine(c))
 }
 
 type keyCountsJSON struct {
@@ -267,17 +268,17 @@ func importSalt(c *cli.Context) error {
 		return err
 	}
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
-		bar := newProgressBar(c.App.ErrWriter)
+		bar := ui.NewProgressBar(c)
 		result, err := saltmove.Import(c.Context, admin, saltmove.ImportOptions{
 			Sources: sources, SigningKeyFile: c.String("master-sign-key"), NoSigningKey: c.Bool("no-master-sign-key"),
-			DryRun: c.Bool("dry-run"), Progress: bar.update,
+			DryRun: c.Bool("dry-run"), Progress: bar.Update,
 		})
-		bar.clear()
+		bar.Clear()
 		if err != nil {
 			return err
 		}
 		if result.SignedElsewhere != "" {
-			notef(c, "warning: %q is a signature by a key that the authority lacks; "+
+			ui.Notef(c, "warning: %q is a signature by a key that the authority lacks; "+
 				"a frontend with --salt-master signs nothing there until you import that key with --master-sign-key", result.SignedElsewhere)
 		}
 		return printSaltImport(c, result)
@@ -285,29 +286,29 @@ func importSalt(c *cli.Context) error {
 }
 
 func printSaltImport(c *cli.Context, result *saltmove.Imported) error {
-	findings := convert(result.Findings, func(f *pb.Finding) authority.Finding {
+	findings := ui.Map(result.Findings, func(f *pb.Finding) authority.Finding {
 		return authority.Finding{Code: f.GetCode(), Subject: f.GetSubject(), Cause: f.GetCause(), Action: f.GetAction()}
 	})
 	report := saltImportJSON{
 		keyCountsJSON: newKeyCountsJSON(result.Keys), Unchanged: result.Unchanged, SigningKey: result.SigningKey,
-		DryRun: c.Bool("dry-run"), Changed: len(result.Keys) > 0 || result.SigningKeyChanged, Findings: convert(findings, newFindingJSON),
+		DryRun: c.Bool("dry-run"), Changed: len(result.Keys) > 0 || result.SigningKeyChanged, Findings: ui.Map(findings, newFindingJSON),
 	}
 	for _, f := range findings {
 		if f.Code == "conflict" {
 			report.Conflicts++
 		}
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, report)
 	}
 	printFindings(c, findings)
 	switch {
 	case !report.Changed:
-		printf(c, "Nothing is new to the authority.\n")
+		ui.Printf(c, "Nothing is new to the authority.\n")
 	case report.DryRun:
-		printf(c, "Would import %s.\n", report.text())
+		ui.Printf(c, "Would import %s.\n", report.text())
 	default:
-		printf(c, "Imported %s.\n", report.text())
+		ui.Printf(c, "Imported %s.\n", report.text())
 	}
 	facts := display.Table{Indent: "  "}
 	facts.Row("Already there", strconv.Itoa(report.Unchanged))
@@ -315,14 +316,14 @@ func printSaltImport(c *cli.Context, result *saltmove.Imported) error {
 	if report.SigningKey != "" {
 		facts.Row("master_sign key", report.SigningKey)
 	}
-	printf(c, "%s\n", &facts)
+	ui.Printf(c, "%s\n", &facts)
 	switch {
 	case report.DryRun:
-		printf(c, "Nothing was written.\n")
+		ui.Printf(c, "Nothing was written.\n")
 	case report.Conflicts > 0:
-		printf(c, "Next, decide each conflict as it says above, then start a frontend beside each master.\n")
+		ui.Printf(c, "Next, decide each conflict as it says above, then start a frontend beside each master.\n")
 	default:
-		printf(c, "Next, start a frontend beside each master.\n")
+		ui.Printf(c, "Next, start a frontend beside each master.\n")
 	}
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
@@ -81,11 +82,11 @@ func runInit(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, created)
 	}
 	printCreated(c, created)
-	printf(c, "Next, start the authority:\n  %s\n", startLine(c))
+	ui.Printf(c, "Next, start the authority:\n  %s\n", startLine(c))
 	return nil
 }
 
@@ -136,11 +137,11 @@ func requestCA(c *cli.Context, secrets *custody.Secrets) error {
 	}
 	warnIfPassphraseIsIdle(c, secrets)
 	request := requestJSON{absolute(opts.Dir), absolute(c.String("csr")), fingerprint}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, request)
 	}
-	printf(c, "Wrote a request to %s. There is no CA yet.\n  Fingerprint  %s\n\n", display.Name(request.Request), fingerprint)
-	printf(c, "Next, have the outside CA sign it as a CA, and bring back the chain and the CRLs:\n  %s\n", commandLine(c, "init", "--chain", "FILE", "--crl", "FILE"))
+	ui.Printf(c, "Wrote a request to %s. There is no CA yet.\n  Fingerprint  %s\n\n", display.Name(request.Request), fingerprint)
+	ui.Printf(c, "Next, have the outside CA sign it as a CA, and bring back the chain and the CRLs:\n  %s\n", commandLine(c, "init", "--chain", "FILE", "--crl", "FILE"))
 	return nil
 }
 
@@ -165,7 +166,7 @@ func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.URL) 
 	warnIfPassphraseIsIdle(c, secrets)
 	dir := absolute(dataDir(c))
 	created := initJSON{
-		Dir: dir, Bundle: datadir.Dir(dir).Bundle(), RootFingerprint: result.RootFingerprint, Names: orEmpty(result.Names), OutsideCRLsEnd: result.OutsideCRLsEnd,
+		Dir: dir, Bundle: datadir.Dir(dir).Bundle(), RootFingerprint: result.RootFingerprint, Names: ui.OrEmpty(result.Names), OutsideCRLsEnd: result.OutsideCRLsEnd,
 	}
 	if secrets.Token != nil {
 		created.Token = secrets.Token.String()
@@ -194,5 +195,5 @@ func printCreated(c *cli.Context, created initJSON) {
 	if !created.OutsideCRLsEnd.IsZero() {
 		facts.Row("Outside CRLs end", created.OutsideCRLsEnd.Format(time.DateOnly)+" (agents stop then, unless they have newer ones)")
 	}
-	printf(c, "Created a CA in %s.\n%s\n", display.Name(created.Dir), &facts)
+	ui.Printf(c, "Created a CA in %s.\n%s\n", display.Name(created.Dir), &facts)
 }

@@ -14,6 +14,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
 // alignedRows is how many rows of a table are aligned, and so held in memory, together.
@@ -46,7 +47,7 @@ Examples:
 				return err
 			}
 			return asAdmin(c, func(admin pb.AdminServiceClient) error {
-				if c.Bool("json") {
+				if ui.WantsJSON(c) {
 					return streamJSON(c, admin, request)
 				}
 				return listTable(c, admin, request)
@@ -88,7 +89,7 @@ func streamJSON(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListReq
 	out := bufio.NewWriterSize(c.App.Writer, 64<<10)
 	before, end := "[\n", "[]\n"
 	err := eachEntry(c.Context, admin, request, func(entry *pb.Entry) error {
-		row, err := encodeJSON(newEntryJSON(entry))
+		row, err := ui.EncodeJSON(newEntryJSON(entry))
 		if err != nil {
 			return err
 		}
@@ -113,7 +114,7 @@ func listTable(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequ
 		table.Row(display.Name(e.GetName()), display.Word(e.GetKind()), display.Word(e.GetState()),
 			dateCell(e.GetSince()), dateCell(e.GetNotAfter()), nameCell(e.GetFingerprint()), remark(e))
 		if rows++; rows%alignedRows == 0 {
-			printf(c, "%s", &table)
+			ui.Printf(c, "%s", &table)
 			table = display.Table{}
 		}
 		return nil
@@ -122,13 +123,13 @@ func listTable(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequ
 	case err != nil:
 		return err
 	case rows == 0 && listsWaiting(c):
-		notef(c, "Nothing waits for a decision. Add --all to list every state.")
+		ui.Notef(c, "Nothing waits for a decision. Add --all to list every state.")
 		return nil
 	case rows == 0:
-		notef(c, "Nothing matches.")
+		ui.Notef(c, "Nothing matches.")
 		return nil
 	}
-	printf(c, "%s", &table)
+	ui.Printf(c, "%s", &table)
 	for _, id := range slices.Sorted(maps.Keys(contested)) {
 		if err := printRivals(c, admin, id); err != nil {
 			return err
@@ -175,7 +176,7 @@ func printRivals(c *cli.Context, admin pb.AdminServiceClient, id string) error {
 	if err != nil {
 		return err
 	}
-	printf(c, "\nRival keys claim %s:\n%s", display.Name(id), &keys)
+	ui.Printf(c, "\nRival keys claim %s:\n%s", display.Name(id), &keys)
 	adviseOnConflict(c, id)
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
@@ -22,7 +23,7 @@ func withMinions(t testing.TB, count int) (*fleettest.Authority, []string) {
 		ids[i] = fmt.Sprintf("web%05d", i)
 	}
 	for batch := range slices.Chunk(ids, 250) {
-		keys := convert(batch, func(id string) *pb.OfferedKey { return &pb.OfferedKey{Id: []byte(id), Text: text} })
+		keys := ui.Map(batch, func(id string) *pb.OfferedKey { return &pb.OfferedKey{Id: []byte(id), Text: text} })
 		_, err := pb.NewFrontendServiceClient(conn).Offer(t.Context(), &pb.OfferRequest{Keys: keys})
 		require.NoError(t, err)
 	}
@@ -33,7 +34,7 @@ func TestLongTableHasEachRowOnce(t *testing.T) {
 	a, ids := withMinions(t, alignedRows+1)
 	var stdout, stderr strings.Builder
 	require.Equal(t, exitSuccess, run([]string{"list", "--dir", a.Dir}, &stdout, &stderr), stderr.String())
-	names := convert(slices.Collect(strings.Lines(stdout.String())), func(line string) string { return strings.Fields(line)[0] })
+	names := ui.Map(slices.Collect(strings.Lines(stdout.String())), func(line string) string { return strings.Fields(line)[0] })
 	require.Equal(t, append([]string{"NAME"}, ids...), names)
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/version"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
 const referencePreface = "<!-- Generated from the code by `make generate`. Do not edit. -->\n# Reference\n\n" +
@@ -60,7 +61,7 @@ func writeManual(c *cli.Context) error {
 			return err
 		}
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, slices.Sorted(maps.Keys(files)))
 	}
 	return nil
@@ -127,7 +128,7 @@ Examples:
 func printCompletion(c *cli.Context) error {
 	if c.Bool("words") {
 		for _, candidate := range cmdline.Complete(rootCommand(), c.Args().Slice()) {
-			printf(c, "%s\t%s\n", candidate.Word, candidate.Meaning)
+			ui.Printf(c, "%s\t%s\n", candidate.Word, candidate.Meaning)
 		}
 		return nil
 	}
@@ -139,10 +140,10 @@ func printCompletion(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, completionJSON{shell, string(script)})
 	}
-	printf(c, "%s", script)
+	ui.Printf(c, "%s", script)
 	return nil
 }
 
@@ -162,10 +163,10 @@ Examples:
   fleetpki version --json`,
 		Action: func(c *cli.Context) error {
 			build := versionJSON{version.String(), runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
-			if c.Bool("json") {
+			if ui.WantsJSON(c) {
 				return printJSON(c, build)
 			}
-			printf(c, "fleetpki %s (%s, %s)\n", build.Version, build.Go, build.Platform)
+			ui.Printf(c, "fleetpki %s (%s, %s)\n", build.Version, build.Go, build.Platform)
 			return nil
 		},
 	}

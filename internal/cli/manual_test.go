@@ -1,7 +1,9 @@
 package cli
 
 import (
+	"context"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -13,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/urfave/cli/v2"
 
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/test/support/manualtest"
 )
 
@@ -58,9 +61,9 @@ func checkWords(command *cli.Command, words []string) error {
 		flag, isFlag := strings.CutPrefix(word, "--")
 		flag, _, _ = strings.Cut(flag, "=")
 		switch {
-		case command.Name == saltKeyName:
-			_, err := parseSaltKey(words)
-			return err
+		case command.Name == "salt-key":
+			// With --help it checks all its options, and does nothing else.
+			return cmdline.Run(context.Background(), rootCommand(), append([]string{command.Name, "--help"}, words...), io.Discard, io.Discard)
 		case word == "--":
 			return nil
 		case isFlag && flag != "help" && !slices.ContainsFunc(command.Flags, func(f cli.Flag) bool { return slices.Contains(f.Names(), flag) }):

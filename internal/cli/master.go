@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
@@ -53,14 +54,14 @@ func withMasters(show func(*cli.Context, *pb.ListMastersResponse) error) cli.Act
 }
 
 func printMasters(c *cli.Context, reply *pb.ListMastersResponse) error {
-	masters := convert(reply.GetMasters(), func(m *pb.Master) masterJSON {
+	masters := ui.Map(reply.GetMasters(), func(m *pb.Master) masterJSON {
 		return masterJSON{m.GetFrontend(), keystore.Fingerprint(m.GetText()), m.GetSignatureSha1() != "", timeText(m.GetSince())}
 	})
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, masters)
 	}
 	if len(masters) == 0 {
-		notef(c, "No frontend has registered a Salt master. Start one with --salt-config.")
+		ui.Notef(c, "No frontend has registered a Salt master. Start one with --salt-config.")
 		return nil
 	}
 	var table display.Table
@@ -68,7 +69,7 @@ func printMasters(c *cli.Context, reply *pb.ListMastersResponse) error {
 	for _, m := range masters {
 		table.Row(display.Name(m.Frontend), yesNo(m.Signed), m.Since, m.Fingerprint)
 	}
-	printf(c, "%s", &table)
+	ui.Printf(c, "%s", &table)
 	return nil
 }
 
@@ -77,9 +78,9 @@ func printSigningKey(c *cli.Context, reply *pb.ListMastersResponse) error {
 	if text == "" {
 		return errors.New("there is no master_sign key yet; `fleetpki token create --role frontend --salt-master` makes one, and `fleetpki import salt` adopts yours")
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, signingKeyJSON{text, keystore.Fingerprint(text)})
 	}
-	printf(c, "%s", text)
+	ui.Printf(c, "%s", text)
 	return nil
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 )
 
@@ -128,11 +129,11 @@ func handOver(c *cli.Context, root *os.Root, owner *durable.Owner, earlier map[s
 	if given == 0 {
 		return nil
 	}
-	notef(c, "The new files in %s belong to its owner, %s, except any root-key.pem. Run the server as that user, as the packaged service does.", root.Name(), userName(owner))
+	ui.Notef(c, "The new files in %s belong to its owner, %s, except any root-key.pem. Run the server as that user, as the packaged service does.", root.Name(), userName(owner))
 	if len(closed) > 0 {
 		slices.Sort(closed)
 		chown := append([]string{"chown", "-h", fmt.Sprintf("%d:%d", owner.UID, owner.GID)}, closed...)
-		notef(c, "warning: some older files there are for root alone; if the server needs them, run: %s", display.Shell(chown...))
+		ui.Notef(c, "warning: some older files there are for root alone; if the server needs them, run: %s", display.Shell(chown...))
 	}
 	return nil
 }

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"unsafe"
 
+	"github.com/fleetpki/fleetpki/internal/cli/saltkey"
+
 	"github.com/urfave/cli/v2"
 
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
@@ -28,8 +30,8 @@ const (
 func Main() {
 	hideSecretArguments()
 	args := os.Args[1:]
-	if calledAsSaltKey(os.Args[0]) {
-		args = append([]string{saltKeyName}, args...)
+	if saltkey.IsProgram(os.Args[0]) {
+		args = append([]string{saltkey.Name}, args...)
 	}
 	os.Exit(run(args, os.Stdout, os.Stderr))
 }
@@ -67,7 +69,7 @@ Examples:
 			passphraseCommand(),
 			importCommand(),
 			exportCommand(),
-			saltKeyCommand(),
+			saltkey.Command(saltkey.Admin{Connect: asAdmin, AwaitFiles: awaitSaltFiles, WarnOfRemains: warnOfSaltRemains}),
 			backupCommand(),
 			restoreCommand(),
 			settleCommand(),
@@ -105,8 +107,8 @@ func run(args []string, stdout, stderr io.Writer) int {
 	if err == nil {
 		return exitSuccess
 	}
-	if _, ok := errors.AsType[saltKeyUsageError](err); ok {
-		fmt.Fprintf(stderr, "%ssalt-key: error: %s\n", saltKeyUsage, display.Text(err.Error()))
+	if usage, ok := errors.AsType[saltkey.UsageError](err); ok {
+		fmt.Fprint(stderr, usage.Report())
 		return exitSaltUsage
 	}
 	if _, ok := errors.AsType[loggedError](err); ok {

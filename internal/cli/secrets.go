@@ -5,17 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
 	"strings"
-	"syscall"
 
 	"github.com/urfave/cli/v2"
-	"golang.org/x/term"
 
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 )
 
@@ -45,7 +43,7 @@ func keySecrets(c *cli.Context) (_ *custody.Secrets, err error) {
 			return nil, cmdline.Usagef("--kms: %w", err)
 		}
 		if secrets.Token.HoldsPIN() && strings.Contains(strings.Join(os.Args, " "), uri) {
-			notef(c, "warning: a pin-value in --kms shows in `ps` while the command starts, and is not remembered; use pin-source=FILE or %s", custody.PINVariable)
+			ui.Notef(c, "warning: a pin-value in --kms shows in `ps` while the command starts, and is not remembered; use pin-source=FILE or %s", custody.PINVariable)
 		}
 	}
 	if path := cmp.Or(c.String("key-passphrase-file"), os.Getenv(passphraseFileVariable)); path != "" {
@@ -53,8 +51,8 @@ func keySecrets(c *cli.Context) (_ *custody.Secrets, err error) {
 			return nil, fmt.Errorf("--key-passphrase-file: %w", err)
 		}
 	}
-	if term.IsTerminal(int(os.Stdin.Fd())) {
-		secrets.Ask = func(prompt string) (string, error) { return askSecret(c, prompt) }
+	if ui.CanAsk() {
+		secrets.Ask = func(prompt string) (string, error) { return ui.AskSecret(c, prompt) }
 	}
 	return secrets, nil
 }
@@ -77,49 +75,15 @@ func choosePassphraseIfAsked(c *cli.Context, secrets *custody.Secrets) (err erro
 
 func warnIfPassphraseIsIdle(c *cli.Context, secrets *custody.Secrets) {
 	if secrets.Passphrase != "" && !custody.Encrypted(datadir.Dir(dataDir(c))) {
-		notef(c, "warning: a passphrase was given, but the keys are not encrypted; stop the authority and run `%s`", commandLine(c, "passphrase"))
+		ui.Notef(c, "warning: a passphrase was given, but the keys are not encrypted; stop the authority and run `%s`", commandLine(c, "passphrase"))
 	}
 }
 
 func askNewPassphrase(c *cli.Context, instead string) (string, error) {
-	if !term.IsTerminal(int(os.Stdin.Fd())) {
+	if !ui.CanAsk() {
 		return "", cmdline.Usagef("there is no terminal to ask for a new passphrase on; give %s", instead)
 	}
-	passphrase, err := askSecret(c, "New key passphrase")
-	if err != nil {
-		return "", err
-	}
-	again, err := askSecret(c, "The same again")
-	if err == nil && (again != passphrase || passphrase == "") {
-		err = errors.New("the passphrases differ or are empty, so nothing was changed")
-	}
-	return passphrase, err
-}
-
-// askSecret gives the terminal its echo back even if it is interrupted.
-func askSecret(c *cli.Context, prompt string) (string, error) {
-	fd := int(os.Stdin.Fd())
-	state, err := term.GetState(fd)
-	if err != nil {
-		return "", err
-	}
-	ctx, stop := signal.NotifyContext(c.Context, os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	fmt.Fprintf(c.App.ErrWriter, "%s: ", prompt)
-	defer fmt.Fprintln(c.App.ErrWriter)
-	var secret []byte
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		secret, err = term.ReadPassword(fd)
-		done <- err
-	}()
-	select {
-	case err := <-done:
-		return string(secret), err
-	case <-ctx.Done():
-		return "", errors.Join(errors.New("interrupted"), term.Restore(fd, state))
-	}
+	return ui.AskNewSecret(c, "New key passphrase")
 }
 
 type passphraseJSON struct {
@@ -171,17 +135,17 @@ func changePassphrase(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	report := passphraseJSON{Encrypted: !c.Bool("remove"), Files: orEmpty(convert(paths, absolute))}
-	if c.Bool("json") {
+	report := passphraseJSON{Encrypted: !c.Bool("remove"), Files: ui.OrEmpty(ui.Map(paths, absolute))}
+	if ui.WantsJSON(c) {
 		return printJSON(c, report)
 	}
 	if report.Encrypted {
-		printf(c, "The new passphrase is in force, on %s.\n", plural(len(paths), "key file"))
+		ui.Printf(c, "The new passphrase is in force, on %s.\n", ui.Plural(len(paths), "key file"))
 	} else {
-		printf(c, "Removed the passphrase from %s.\n", plural(len(paths), "key file"))
+		ui.Printf(c, "Removed the passphrase from %s.\n", ui.Plural(len(paths), "key file"))
 	}
 	for _, path := range report.Files {
-		printf(c, "  %s\n", display.Name(path))
+		ui.Printf(c, "  %s\n", display.Name(path))
 	}
 	return nil
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/server"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
@@ -135,7 +136,7 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 		OnReady: func(addresses server.Addresses) {
 			announceReady(c)
 			warnIfPassphraseIsIdle(c, secrets)
-			if c.Bool("json") {
+			if ui.WantsJSON(c) {
 				// A failed write is no reason to stop serving; it is reported at exit.
 				_ = printJSON(c, serveJSON{absolute(dataDir(c)), addresses.Puppet, addresses.GRPC, addresses.SaltAPI, created})
 				return
@@ -156,7 +157,7 @@ func initIfAsked(c *cli.Context, secrets *custody.Secrets, database *postgres.UR
 	if err != nil {
 		return nil, err
 	}
-	if !c.Bool("json") {
+	if !ui.WantsJSON(c) {
 		printCreated(c, created)
 	}
 	return &created, nil
@@ -164,7 +165,7 @@ func initIfAsked(c *cli.Context, secrets *custody.Secrets, database *postgres.UR
 
 func printReady(c *cli.Context, addresses server.Addresses) {
 	host, port := reachable(addresses.Puppet)
-	printf(c, `The authority is ready.
+	ui.Printf(c, `The authority is ready.
   Puppet CA API  %s
   gRPC           %s
 %s

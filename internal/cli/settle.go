@@ -13,6 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
 // handOverWait is how long a frontend gets to hand over what it remembers.
@@ -108,13 +109,13 @@ func (s *settlement) awaitHandOvers(admin pb.AdminServiceClient) (incomplete, er
 		}
 		if waited := time.Since(began); len(busy) > 0 && waited < handOverWait {
 			if !told && waited > 2*time.Second {
-				notef(s.c, "Waiting up to a minute for the hand-over of %s.", display.Names(busy))
+				ui.Notef(s.c, "Waiting up to a minute for the hand-over of %s.", display.Names(busy))
 				told = true
 			}
 			continue
 		}
 		if len(absent) > 0 {
-			notef(s.c, "warning: not connected: %s. What only these remember is missing here, so repeat this once they are back.", display.Names(absent))
+			ui.Notef(s.c, "warning: not connected: %s. What only these remember is missing here, so repeat this once they are back.", display.Names(absent))
 		}
 		if len(busy) > 0 {
 			incomplete = fmt.Errorf("%s has yet to hand over all that it remembers; `fleetpki doctor` says why, so repeat this after that is cured", display.Names(busy))
@@ -154,7 +155,7 @@ func (s *settlement) run(name string) error {
 		case s.c.Bool("let-stand"):
 			s.refuse("%s is settled already, and a certificate's revocation is final; `fleetpki show` has its history", name)
 		default:
-			notef(s.c, "%s is settled already.", display.Name(name))
+			ui.Notef(s.c, "%s is settled already.", display.Name(name))
 		}
 		if err != nil || page.GetMore() == 0 || len(losses) == 0 {
 			return err
@@ -179,7 +180,7 @@ func (s *settlement) decide(losses []*pb.ReportedLoss) error {
 	}
 	reply, err := s.service.Settle(s.c.Context, request)
 	s.losses = append(s.losses, reply.GetSettled()...)
-	s.refusals = append(s.refusals, convert(reply.GetRefusals(), errors.New)...)
+	s.refusals = append(s.refusals, ui.Map(reply.GetRefusals(), errors.New)...)
 	return err
 }
 
@@ -188,14 +189,14 @@ func (s *settlement) refuse(format, name string) {
 }
 
 func printLosses(c *cli.Context, losses []*pb.ReportedLoss) error {
-	rows := convert(losses, func(l *pb.ReportedLoss) lossJSON {
+	rows := ui.Map(losses, func(l *pb.ReportedLoss) lossJSON {
 		return lossJSON{l.GetName(), display.Word(l.GetKind()), display.Word(l.GetState()), l.GetSerial(), l.GetFingerprint(), l.GetFrontends()}
 	})
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, rows)
 	}
 	if len(rows) == 0 {
-		notef(c, "No frontend reports anything to settle.")
+		ui.Notef(c, "No frontend reports anything to settle.")
 		return nil
 	}
 	outcome := "unsettled"
@@ -209,6 +210,6 @@ func printLosses(c *cli.Context, losses []*pb.ReportedLoss) error {
 	for _, row := range rows {
 		table.Row(display.Name(row.Name), nameCell(row.Kind), row.State, outcome, display.Names(row.Frontends), cmp.Or(row.Serial, row.Fingerprint))
 	}
-	printf(c, "%s", &table)
+	ui.Printf(c, "%s", &table)
 	return nil
 }

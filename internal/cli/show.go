@@ -14,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
 type showJSON struct {
@@ -51,14 +52,14 @@ func show(c *cli.Context) error {
 		switch {
 		case err != nil:
 			return err
-		case c.Bool("json"):
-			return printJSON(c, showJSON{name, convert(known.GetEntries(), newEntryJSON), convert(known.GetHistory(), newHistoryJSON)})
+		case ui.WantsJSON(c):
+			return printJSON(c, showJSON{name, ui.Map(known.GetEntries(), newEntryJSON), ui.Map(known.GetHistory(), newHistoryJSON)})
 		case c.Bool("pem"):
 			return printPEM(c, name, known.GetEntries())
 		}
-		printf(c, "%s\n", display.Name(name))
+		ui.Printf(c, "%s\n", display.Name(name))
 		if len(known.GetEntries()) == 0 {
-			printf(c, "\nIt has no request, certificate or key now.\n")
+			ui.Printf(c, "\nIt has no request, certificate or key now.\n")
 		}
 		for _, entry := range known.GetEntries() {
 			printEntry(c, entry)
@@ -80,7 +81,7 @@ func printPEM(c *cli.Context, name string, entries []*pb.Entry) error {
 	for _, entry := range entries {
 		text := strings.TrimSpace(string(textfile.Normalize([]byte(entry.GetPem()))))
 		for line := range strings.SplitSeq(text, "\n") {
-			printf(c, "%s\n", display.Text(strings.TrimSpace(line)))
+			ui.Printf(c, "%s\n", display.Text(strings.TrimSpace(line)))
 		}
 	}
 	return nil
@@ -125,7 +126,7 @@ func printEntry(c *cli.Context, e *pb.Entry) {
 	if e.GetConflict() {
 		fact("Conflict", "another key claims this id")
 	}
-	printf(c, "\n%s\n%s", entryTitle(e), &facts)
+	ui.Printf(c, "\n%s\n%s", entryTitle(e), &facts)
 }
 
 func printHistory(c *cli.Context, history []*pb.HistoryItem) {
@@ -134,11 +135,11 @@ func printHistory(c *cli.Context, history []*pb.HistoryItem) {
 	}
 	table := display.Table{Indent: "  "}
 	table.Row("TIME", "KIND", "EVENT", "BY", "THROUGH", "FROM", "DETAIL")
-	for _, item := range convert(history, newHistoryJSON) {
+	for _, item := range ui.Map(history, newHistoryJSON) {
 		table.Row(item.Time, nameCell(item.Kind), item.Action, item.Actor.label(),
 			nameCell(item.Actor.Frontend), nameCell(item.Actor.Source), clauses(item.Detail, item.subject(), item.Granted.label()))
 	}
-	printf(c, "\nHistory\n%s", &table)
+	ui.Printf(c, "\nHistory\n%s", &table)
 }
 
 // entryJSON always has its first four keys, and the rest where they fit the kind.
@@ -186,8 +187,8 @@ func newEntryJSON(e *pb.Entry) entryJSON {
 
 // adviseOnConflict never fills in a fingerprint: only the minion knows which is its own.
 func adviseOnConflict(c *cli.Context, id string) {
-	notef(c, "To settle %s, run `salt-call --local key.finger` on the minion, then here:", display.Name(id))
-	notef(c, "  %s", decisionLine(c, glob.Escape(id), "accept", "--fingerprint", "FINGERPRINT"))
+	ui.Notef(c, "To settle %s, run `salt-call --local key.finger` on the minion, then here:", display.Name(id))
+	ui.Notef(c, "  %s", decisionLine(c, glob.Escape(id), "accept", "--fingerprint", "FINGERPRINT"))
 }
 
 // decisionLine is commandLine for a command that ends in a name, which may look like a flag.

@@ -20,6 +20,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
@@ -103,7 +104,7 @@ Examples:
 				if err != nil {
 					return err
 				}
-				if c.Bool("json") {
+				if ui.WantsJSON(c) {
 					return printJSON(c, newStatusJSON(status))
 				}
 				printStatus(c, newStatusJSON(status))
@@ -119,26 +120,26 @@ func newStatusJSON(s *pb.StatusResponse) statusJSON {
 		Time:            timeText(s.GetTime()),
 		Revision:        s.GetRevision(),
 		RootFingerprint: s.GetRootFingerprint(),
-		Issuers: convert(s.GetIssuers(), func(i *pb.IssuerStatus) issuerJSON {
+		Issuers: ui.Map(s.GetIssuers(), func(i *pb.IssuerStatus) issuerJSON {
 			return issuerJSON{
 				ID: i.GetId(), Subject: i.GetSubject(), KeyType: i.GetKeyType(), Root: i.GetRoot(), Active: i.GetActive(),
 				NotAfter: timeText(i.GetNotAfter()), CRLNumber: i.GetCrlNumber(), CRLNextUpdate: timeText(i.GetCrlNextUpdate()),
 				Revoked: i.GetRevoked(),
 			}
 		}),
-		Counts: convert(s.GetCounts(), func(n *pb.Count) countJSON {
+		Counts: ui.Map(s.GetCounts(), func(n *pb.Count) countJSON {
 			return countJSON{display.Word(n.GetKind()), display.Word(n.GetState()), n.GetNames()}
 		}),
-		Frontends: convert(s.GetFrontends(), newFrontendStatusJSON),
-		Warnings:  convert(s.GetWarnings(), warningText),
-		Findings:  convert(finding.Of(s), newHealthFindingJSON),
+		Frontends: ui.Map(s.GetFrontends(), newFrontendStatusJSON),
+		Warnings:  ui.Map(s.GetWarnings(), warningText),
+		Findings:  ui.Map(finding.Of(s), newHealthFindingJSON),
 	}
 }
 
 func newFrontendStatusJSON(f *pb.FrontendStatus) frontendStatusJSON {
 	status := frontendStatusJSON{
 		Name: f.GetName(), Connected: f.GetConnected(), Lag: f.GetLag(), LastSeen: timeText(f.GetLastSeen()),
-		Source: f.GetSource(), Version: f.GetReport().GetVersion(), Problems: convert(f.GetReport().GetProblems(), (*pb.Problem).GetText),
+		Source: f.GetSource(), Version: f.GetReport().GetVersion(), Problems: ui.Map(f.GetReport().GetProblems(), (*pb.Problem).GetText),
 	}
 	if f.GetConnected() {
 		status.SaltMaster = newSaltMasterJSON(f.GetReport().GetSaltMaster())
@@ -174,7 +175,7 @@ func printStatus(c *cli.Context, s statusJSON) {
 			facts.Row(title, strings.Join(counts, ", "))
 		}
 	}
-	printf(c, "Authority\n%s", &facts)
+	ui.Printf(c, "Authority\n%s", &facts)
 	printIssuers(c, s.Issuers)
 	printFrontends(c, s.Frontends)
 	printSaltMasters(c, s.Frontends)
@@ -187,7 +188,7 @@ func printHealthFindings(c *cli.Context, findings []healthFindingJSON) {
 		table.Row(f.Level, f.Code, display.Name(f.Subject)+": "+clauses(f.Cause, f.Fix))
 	}
 	if len(findings) > 0 {
-		printf(c, "\nFindings\n%s", &table)
+		ui.Printf(c, "\nFindings\n%s", &table)
 	}
 }
 
@@ -205,7 +206,7 @@ func printSaltMasters(c *cli.Context, frontends []frontendStatusJSON) {
 		}
 		table.Row(display.Name(f.Name), nameCell(m.ID), yesNo(m.Alive), cmp.Or(m.Version, "unknown"), signing, nameCell(m.LastRotation))
 	}
-	printf(c, "\nSalt masters\n%s", &table)
+	ui.Printf(c, "\nSalt masters\n%s", &table)
 }
 
 func printIssuers(c *cli.Context, issuers []issuerJSON) {
@@ -218,12 +219,12 @@ func printIssuers(c *cli.Context, issuers []issuerJSON) {
 		}
 		table.Row(i.Subject, role, yesNo(i.Active), i.KeyType, i.NotAfter, fmt.Sprint(i.Revoked), i.CRLNextUpdate)
 	}
-	printf(c, "\nIssuers\n%s", &table)
+	ui.Printf(c, "\nIssuers\n%s", &table)
 }
 
 func printFrontends(c *cli.Context, frontends []frontendStatusJSON) {
 	if len(frontends) == 0 {
-		printf(c, "\nFrontends\n  none\n")
+		ui.Printf(c, "\nFrontends\n  none\n")
 		return
 	}
 	table := display.Table{Indent: "  "}
@@ -232,7 +233,7 @@ func printFrontends(c *cli.Context, frontends []frontendStatusJSON) {
 		table.Row(display.Name(f.Name), yesNo(f.Connected), strconv.FormatUint(f.Lag, 10),
 			nameCell(f.LastSeen), nameCell(f.Source), nameCell(f.Version))
 	}
-	printf(c, "\nFrontends\n%s", &table)
+	ui.Printf(c, "\nFrontends\n%s", &table)
 }
 
 func yesNo(yes bool) string {
@@ -303,9 +304,9 @@ func printOwnStatus(c *cli.Context, dir datadir.Dir) error {
 	}
 	s := ownStatusJSON{
 		Name: own.GetName(), Version: own.GetReport().GetVersion(), Ready: own.GetReady(), Connected: own.GetConnected(), Revision: own.GetReport().GetRevision(),
-		SaltMaster: newSaltMasterJSON(own.GetReport().GetSaltMaster()), Findings: convert(own.GetFindings(), newHealthFindingJSON),
+		SaltMaster: newSaltMasterJSON(own.GetReport().GetSaltMaster()), Findings: ui.Map(own.GetFindings(), newHealthFindingJSON),
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, s)
 	}
 	facts := display.Table{Indent: "  "}
@@ -314,7 +315,7 @@ func printOwnStatus(c *cli.Context, dir datadir.Dir) error {
 	facts.Row("Ready", yesNo(s.Ready))
 	facts.Row("Connected", yesNo(s.Connected))
 	facts.Row("Revision", strconv.FormatUint(s.Revision, 10))
-	printf(c, "Frontend\n%s", &facts)
+	ui.Printf(c, "Frontend\n%s", &facts)
 	printSaltMasters(c, []frontendStatusJSON{{Name: s.Name, SaltMaster: s.SaltMaster}})
 	printHealthFindings(c, s.Findings)
 	return nil

@@ -13,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
@@ -73,7 +74,7 @@ func parseStore(c *cli.Context, text string) (*postgres.URL, error) {
 		return nil, cmdline.Usagef("the store's URL: %w", err)
 	}
 	if at.HadPassword() {
-		notef(c, "warning: a password in the store's URL shows in `ps` while the command starts, and is not remembered; use PGPASSWORD or passfile=FILE")
+		ui.Notef(c, "warning: a password in the store's URL shows in `ps` while the command starts, and is not remembered; use PGPASSWORD or passfile=FILE")
 	}
 	return at, nil
 }
@@ -133,12 +134,12 @@ func moveStore(c *cli.Context) error {
 	switch {
 	case err != nil:
 		return err
-	case c.Bool("json"):
+	case ui.WantsJSON(c):
 		return printJSON(c, storeMoveJSON{at.String(), old != "", old})
 	case old == "":
-		printf(c, "The store is in %s already.\n", display.Text(at.String()))
+		ui.Printf(c, "The store is in %s already.\n", display.Text(at.String()))
 	default:
-		printf(c, "Moved the store to %s.\nThe old file is %s, and can never serve again.\n\nNext, start the authority:\n  %s\n",
+		ui.Printf(c, "Moved the store to %s.\nThe old file is %s, and can never serve again.\n\nNext, start the authority:\n  %s\n",
 			display.Text(at.String()), display.Name(old), startLine(c))
 	}
 	return nil
@@ -154,12 +155,12 @@ func forgetAuthority(c *cli.Context) error {
 		switch {
 		case err != nil:
 			return err
-		case c.Bool("json"):
+		case ui.WantsJSON(c):
 			return printJSON(c, storeForgetJSON{name, reply.GetChanged()})
 		case reply.GetChanged():
-			printf(c, "Forgot %s, and revoked its server certificates.\nIts directory still holds signing keys and an admin's key, so destroy it.\n", display.Name(name))
+			ui.Printf(c, "Forgot %s, and revoked its server certificates.\nIts directory still holds signing keys and an admin's key, so destroy it.\n", display.Name(name))
 		default:
-			printf(c, "%s is forgotten already.\n", display.Name(name))
+			ui.Printf(c, "%s is forgotten already.\n", display.Name(name))
 		}
 		return nil
 	})

@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 )
@@ -128,20 +129,20 @@ func createToken(c *cli.Context) error {
 func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateTokenResponse) error {
 	grant, expires := request.GetGrant(), timeText(made.GetExpires())
 	if made.GetWarning() != "" {
-		notef(c, "warning: %s", made.GetWarning())
+		ui.Notef(c, "warning: %s", made.GetWarning())
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, tokenJSON{
 			Token: made.GetToken(), ID: made.GetId(), Role: display.Word(grant.GetRole()), Name: grant.GetName(),
 			Expires: expires, Uses: request.GetUses(), Warning: made.GetWarning(),
 		})
 	}
-	printf(c, "%s\n", made.GetToken())
-	notef(c, "Token %s admits the %s %s until %s. Save it to a file on that machine, and run there:",
+	ui.Printf(c, "%s\n", made.GetToken())
+	ui.Notef(c, "Token %s admits the %s %s until %s. Save it to a file on that machine, and run there:",
 		made.GetId(), display.Word(grant.GetRole()), display.Name(grant.GetName()), expires)
 	for _, use := range tokenUses {
 		if use.role == grant.GetRole() && (made.GetKind() == pb.Kind_KIND_UNSPECIFIED || made.GetKind() == use.kind) {
-			notef(c, "  fleetpki %s --token-file FILE", use.command)
+			ui.Notef(c, "  fleetpki %s --token-file FILE", use.command)
 		}
 	}
 	return nil
@@ -167,9 +168,9 @@ func newTokenInfoJSON(t *pb.TokenInfo) tokenInfoJSON {
 	grant := t.GetGrant()
 	return tokenInfoJSON{
 		ID: t.GetId(), Role: display.Word(grant.GetRole()), Name: grant.GetName(), State: strings.TrimPrefix(display.Word(t.GetState()), "state_"),
-		Expires: timeText(t.GetExpires()), Uses: t.GetUses(), Used: t.GetUsed(), AltNames: orEmpty(grant.GetAltNames()),
-		Patterns: orEmpty(grant.GetPatterns()), Replace: t.GetReplace(), SaltMaster: grant.GetSaltMaster(), CreatedBy: t.GetCreatedBy(),
-		Admits: orEmpty(convert(t.GetAdmits(), func(kind pb.Kind) string { return display.Word(kind) })),
+		Expires: timeText(t.GetExpires()), Uses: t.GetUses(), Used: t.GetUsed(), AltNames: ui.OrEmpty(grant.GetAltNames()),
+		Patterns: ui.OrEmpty(grant.GetPatterns()), Replace: t.GetReplace(), SaltMaster: grant.GetSaltMaster(), CreatedBy: t.GetCreatedBy(),
+		Admits: ui.OrEmpty(ui.Map(t.GetAdmits(), func(kind pb.Kind) string { return display.Word(kind) })),
 	}
 }
 
@@ -194,16 +195,16 @@ func listTokens(c *cli.Context, admin pb.AdminServiceClient) error {
 	}
 	tokens := []tokenInfoJSON{}
 	err = rpc.EachPage(stream, func(page *pb.ListTokensResponse) error {
-		tokens = append(tokens, convert(page.GetTokens(), newTokenInfoJSON)...)
+		tokens = append(tokens, ui.Map(page.GetTokens(), newTokenInfoJSON)...)
 		return nil
 	})
 	switch {
 	case err != nil:
 		return err
-	case c.Bool("json"):
+	case ui.WantsJSON(c):
 		return printJSON(c, tokens)
 	case len(tokens) == 0:
-		notef(c, "No token can be used.")
+		ui.Notef(c, "No token can be used.")
 		return nil
 	}
 	var table display.Table
@@ -212,7 +213,7 @@ func listTokens(c *cli.Context, admin pb.AdminServiceClient) error {
 		table.Row(t.ID, t.Role, display.Name(t.Name), t.State, fmt.Sprintf("%d/%d", t.Used, t.Uses), t.Expires, yesNo(t.Replace), display.Name(t.CreatedBy),
 			cmp.Or(strings.Join(t.Admits, ","), "-"))
 	}
-	printf(c, "%s", &table)
+	ui.Printf(c, "%s", &table)
 	return nil
 }
 
@@ -250,11 +251,11 @@ func revokeTokens(c *cli.Context, admin pb.AdminServiceClient) error {
 			continue
 		}
 		t := newTokenInfoJSON(reply.GetToken())
-		if revoked = append(revoked, t); !c.Bool("json") {
-			printf(c, "revoked token %s for the %s %s, used %d of %d times\n", t.ID, t.Role, display.Name(t.Name), t.Used, t.Uses)
+		if revoked = append(revoked, t); !ui.WantsJSON(c) {
+			ui.Printf(c, "revoked token %s for the %s %s, used %d of %d times\n", t.ID, t.Role, display.Name(t.Name), t.Used, t.Uses)
 		}
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		failures = append(failures, printJSON(c, revoked))
 	}
 	return errors.Join(failures...)

@@ -13,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 )
@@ -123,10 +124,10 @@ func removeUser(c *cli.Context, file string) error {
 }
 
 func printUserResult(c *cli.Context, result string) error {
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, userJSON{Name: c.Args().First(), Result: result})
 	}
-	printf(c, "%s %s\n", result, display.Name(c.Args().First()))
+	ui.Printf(c, "%s %s\n", result, display.Name(c.Args().First()))
 	return nil
 }
 
@@ -140,17 +141,17 @@ func listUsers(c *cli.Context, file string) error {
 		entry := userJSON{Name: user.Name}
 		if user.Problem != nil {
 			entry.Problem = user.Problem.Error()
-			notef(c, "warning: %s", entry.Problem)
+			ui.Notef(c, "warning: %s", entry.Problem)
 		}
 		if user.Name != "" {
 			listed = append(listed, entry)
 		}
 	}
-	if c.Bool("json") {
+	if ui.WantsJSON(c) {
 		return printJSON(c, listed)
 	}
 	for _, user := range listed {
-		printf(c, "%s\n", display.Name(user.Name))
+		ui.Printf(c, "%s\n", display.Name(user.Name))
 	}
 	return nil
 }
@@ -191,13 +192,13 @@ func login(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	if c.Bool("json") {
-		return printJSON(c, loginJSON{grant.GetName(), orEmpty(grant.GetPatterns()), absolute(dataDir(c))})
+	if ui.WantsJSON(c) {
+		return printJSON(c, loginJSON{grant.GetName(), ui.OrEmpty(grant.GetPatterns()), absolute(dataDir(c))})
 	}
 	scope := "every host"
 	if len(grant.GetPatterns()) > 0 {
 		scope = display.Names(grant.GetPatterns())
 	}
-	printf(c, "Logged in as %s, an admin of %s. To see what waits:\n  %s\n", display.Name(grant.GetName()), scope, commandLine(c, "list"))
+	ui.Printf(c, "Logged in as %s, an admin of %s. To see what waits:\n  %s\n", display.Name(grant.GetName()), scope, commandLine(c, "list"))
 	return nil
 }

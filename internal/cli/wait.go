@@ -14,6 +14,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
 const (
@@ -63,15 +64,15 @@ func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64,
 	} else if !has(false) {
 		request.Enforcement = pb.Enforcement_ENFORCEMENT_SALT_KEYS
 	}
-	w := &wait{admin: admin, request: request, timeout: timeout, note: func(format string, args ...any) { notef(c, format, args...) }}
+	w := &wait{admin: admin, request: request, timeout: timeout, note: func(format string, args ...any) { ui.Notef(c, format, args...) }}
 	err := w.run(c.Context)
 	frontends := int(w.last.GetFrontends())
 	if err == nil && frontends == 0 {
-		notef(c, "In force at the authority, which has no frontends.")
+		ui.Notef(c, "In force at the authority, which has no frontends.")
 	} else if err == nil {
-		notef(c, "In force on %s.", plural(frontends, "frontend"))
+		ui.Notef(c, "In force on %s.", ui.Plural(frontends, "frontend"))
 	}
-	stragglers := convert(w.last.GetStragglers(), func(s *pb.Straggler) stragglerJSON { return stragglerJSON{s.GetName(), s.GetReason()} })
+	stragglers := ui.Map(w.last.GetStragglers(), func(s *pb.Straggler) stragglerJSON { return stragglerJSON{s.GetName(), s.GetReason()} })
 	return &waitJSON{Enforced: err == nil, Frontends: frontends, Stragglers: stragglers}, err
 }
 
@@ -176,7 +177,7 @@ func (w *wait) hopeless() bool {
 func (w *wait) failure(after time.Duration) error {
 	stragglers := w.last.GetStragglers()
 	errs := []error{fmt.Errorf("the decision is recorded, but after %s it is not in force on %d of %s; `fleetpki status` shows when they catch up",
-		after, len(stragglers), plural(int(w.last.GetFrontends()), "frontend"))}
+		after, len(stragglers), ui.Plural(int(w.last.GetFrontends()), "frontend"))}
 	if w.unreachable != nil || w.last == nil {
 		cause := errors.New("the authority has not answered")
 		errs[0] = fmt.Errorf("the decision is recorded, but after %s it is not known to be in force: %w", after, cmp.Or(w.unreachable, cause))

@@ -1,4 +1,4 @@
-package cli
+package ui
 
 import (
 	"strings"
@@ -9,10 +9,10 @@ import (
 
 func TestProgressBarRubsItselfOut(t *testing.T) {
 	var screen strings.Builder
-	bar := &progressBar{to: &screen}
-	bar.update("certificates", 1, 2)
-	bar.update("inventory", 7, 0)
-	bar.clear()
+	bar := &ProgressBar{to: &screen}
+	bar.Update("certificates", 1, 2)
+	bar.Update("inventory", 7, 0)
+	bar.Clear()
 	lines := strings.Split(screen.String(), "\r")
 	require.Equal(t, "certificates [===============               ] 1/2", lines[1])
 	require.Regexp(t, `^inventory +7 +$`, lines[2])

@@ -1,4 +1,4 @@
-package cli
+package saltkey
 
 import (
 	"cmp"
@@ -8,13 +8,19 @@ import (
 	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/base/display"
-	"github.com/fleetpki/fleetpki/internal/salt/saltkey"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
+	keylist "github.com/fleetpki/fleetpki/internal/salt/saltkey"
 )
 
-// saltKeyUsageError is wrong usage, to be reported in Salt's way.
-type saltKeyUsageError struct{ error }
+// UsageError is wrong usage, to be reported in Salt's way.
+type UsageError struct{ error }
 
-type saltKeyOption struct {
+// Report returns what Salt would print.
+func (e UsageError) Report() string {
+	return usage + "salt-key: error: " + display.Text(e.Error()) + "\n"
+}
+
+type option struct {
 	// spellings has spaces between. The first is the option's name.
 	spellings string
 	// value names the argument, if there is one.
@@ -26,11 +32,11 @@ type saltKeyOption struct {
 }
 
 const (
-	noSaltLogin     = "the caller is the admin of --dir; see `fleetpki login --help`"
-	noSaltSignature = "the authority signs masters' keys; join the master's frontend with a token made with --salt-master"
+	noLogin     = "the caller is the admin of --dir; see `fleetpki login --help`"
+	noSignature = "the authority signs masters' keys; join the master's frontend with a token made with --salt-master"
 )
 
-var saltKeyOptions = []saltKeyOption{
+var options = []option{
 	{"--list -l", "STATE", "list the keys that are acc, un (or pre), rej or den, or all", ""},
 	{"--list-all -L", "", "list all keys, which is the default", ""},
 	{"--accept -a", "GLOB", "accept pending keys", ""},
@@ -69,13 +75,13 @@ var saltKeyOptions = []saltKeyOption{
 	{spellings: "--hard-crash"},
 	{spellings: "--config-dir -c --saltfile --user -u --log-level --log-file --log-file-level", value: "VALUE"},
 	{spellings: "--state-output --state_output --state-verbose --state_verbose", value: "VALUE"},
-	{spellings: "--eauth --auth --external-auth --username --password --make-token -T", refusal: noSaltLogin},
-	{spellings: "--gen-signature --priv --pub --signature-path --auto-create", refusal: noSaltSignature},
+	{spellings: "--eauth --auth --external-auth --username --password --make-token -T", refusal: noLogin},
+	{spellings: "--gen-signature --priv --pub --signature-path --auto-create", refusal: noSignature},
 }
 
-func saltKeyOptionTable() string {
+func optionTable() string {
 	table := display.Table{Indent: "  "}
-	for _, option := range saltKeyOptions {
+	for _, option := range options {
 		if option.meaning != "" {
 			table.Row(strings.TrimSpace(strings.ReplaceAll(option.spellings, " ", ", ")+" "+option.value), option.meaning)
 		}
@@ -83,45 +89,45 @@ func saltKeyOptionTable() string {
 	return table.String()
 }
 
-// findSaltKeyOption takes any start of a long option that fits no other, as Python's optparse does.
-func findSaltKeyOption(given string) (saltKeyOption, error) {
-	var found []saltKeyOption
+// findOption takes any start of a long option that fits no other, as Python's optparse does.
+func findOption(given string) (option, error) {
+	var found []option
 	var fitting []string
-	for _, option := range saltKeyOptions {
-		spellings := strings.Fields(option.spellings)
+	for _, o := range options {
+		spellings := strings.Fields(o.spellings)
 		if slices.Contains(spellings, given) {
-			return option, nil
+			return o, nil
 		}
 		if i := slices.IndexFunc(spellings, func(spelling string) bool { return strings.HasPrefix(spelling, given) }); i >= 0 {
-			found, fitting = append(found, option), append(fitting, spellings[i])
+			found, fitting = append(found, o), append(fitting, spellings[i])
 		}
 	}
 	switch len(found) {
 	case 0:
-		return saltKeyOption{}, fmt.Errorf("no such option: %s", given)
+		return option{}, fmt.Errorf("no such option: %s", given)
 	case 1:
 		return found[0], nil
 	default:
-		return saltKeyOption{}, fmt.Errorf("ambiguous option: %s (%s?)", given, strings.Join(fitting, ", "))
+		return option{}, fmt.Errorf("ambiguous option: %s (%s?)", given, strings.Join(fitting, ", "))
 	}
 }
 
-// saltKeyCall is a command line of salt-key that has been checked.
-type saltKeyCall struct {
+// call is a command line of salt-key that has been checked.
+type call struct {
 	// given has the last value of each option, by its name without hyphens.
 	given map[string]string
 	// action is the option that says what to do, less any "-all"; subject is its argument.
 	action, subject string
 	format          string
 	indent, keySize int
-	hash            saltkey.Hash
+	hash            keylist.Hash
 	warnings        []string
 }
 
-func (s *saltKeyCall) has(option string) bool { return s.given[option] != "" }
+func (s *call) has(option string) bool { return s.given[option] != "" }
 
-func parseSaltKey(args []string) (*saltKeyCall, error) {
-	s := &saltKeyCall{given: map[string]string{}}
+func parse(args []string) (*call, error) {
+	s := &call{given: map[string]string{}}
 	stray := 0
 	for len(args) > 0 {
 		var err error
@@ -137,7 +143,7 @@ func parseSaltKey(args []string) (*saltKeyCall, error) {
 		}
 	}
 	if stray > 0 {
-		s.warnings = append(s.warnings, "ignoring "+plural(stray, "argument")+", as Salt does; quote a glob, and put commas between names")
+		s.warnings = append(s.warnings, "ignoring "+ui.Plural(stray, "argument")+", as Salt does; quote a glob, and put commas between names")
 	}
 	if strings.EqualFold(s.given["rotate-aes-key"], "false") || strings.EqualFold(s.given["preserve-minions"], "true") {
 		s.warnings = append(s.warnings, "a minion that loses its accepted key is always cut off, and its cache cleared")
@@ -146,13 +152,13 @@ func parseSaltKey(args []string) (*saltKeyCall, error) {
 }
 
 // addOption returns the arguments that are still to be read.
-func (s *saltKeyCall) addOption(arg string, rest []string) ([]string, error) {
+func (s *call) addOption(arg string, rest []string) ([]string, error) {
 	long := strings.HasPrefix(arg, "--")
 	spelling, value, attached := arg[:2], arg[2:], len(arg) > 2
 	if long {
 		spelling, value, attached = strings.Cut(arg, "=")
 	}
-	option, err := findSaltKeyOption(spelling)
+	option, err := findOption(spelling)
 	switch {
 	case err != nil:
 		return nil, err
@@ -176,8 +182,8 @@ func (s *saltKeyCall) addOption(arg string, rest []string) ([]string, error) {
 }
 
 // chooseAction picks one of several actions in Salt's order, whatever theirs on the line.
-func (s *saltKeyCall) chooseAction() error {
-	if state := s.given["list"]; state != "" && saltkey.DirsNamed(state) == nil {
+func (s *call) chooseAction() error {
+	if state := s.given["list"]; state != "" && keylist.DirsNamed(state) == nil {
 		return fmt.Errorf("'%s' is not a valid argument to '--list'; use acc, un, rej, den or all", state)
 	}
 	s.action, s.subject = "list", "all"
@@ -194,32 +200,32 @@ func (s *saltKeyCall) chooseAction() error {
 	return nil
 }
 
-func (s *saltKeyCall) readSettings() (err error) {
+func (s *call) readSettings() (err error) {
 	s.format = cmp.Or(s.given["out"], "key")
 	if s.has("json") {
 		s.format = "json"
 	}
 	s.format = cmp.Or(map[string]string{"text": "txt", "highstate": "key"}[s.format], s.format)
-	if saltFormats[s.format] == nil {
+	if outputters[s.format] == nil {
 		return fmt.Errorf("there is no outputter '%s'; use key, json, yaml, nested, txt or quiet", s.format)
 	}
 	if s.indent, err = s.number("out-indent", 4); err != nil {
 		return err
 	}
-	if s.indent > maxSaltIndent {
-		return fmt.Errorf("--out-indent is %d at most", maxSaltIndent)
+	if s.indent > maxIndent {
+		return fmt.Errorf("--out-indent is %d at most", maxIndent)
 	}
-	if s.keySize, err = s.number("keysize", saltkey.DefaultKeySize); err != nil {
+	if s.keySize, err = s.number("keysize", keylist.DefaultKeySize); err != nil {
 		return err
 	}
-	s.hash = saltkey.DefaultHash
+	s.hash = keylist.DefaultHash
 	if s.has("hash") {
-		s.hash, err = saltkey.ParseHash(s.given["hash"])
+		s.hash, err = keylist.ParseHash(s.given["hash"])
 	}
-	return cmp.Or(err, saltkey.CheckKeySize(s.keySize))
+	return cmp.Or(err, keylist.CheckKeySize(s.keySize))
 }
 
-func (s *saltKeyCall) number(option string, fallback int) (int, error) {
+func (s *call) number(option string, fallback int) (int, error) {
 	if !s.has(option) {
 		return fallback, nil
 	}

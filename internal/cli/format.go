@@ -1,0 +1,53 @@
+package cli
+
+import (
+	"strings"
+	"time"
+
+	"github.com/urfave/cli/v2"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
+)
+
+// enumOf is the inverse of display.Word, given the enum's generated map of values.
+func enumOf[E ~int32](values map[string]int32, prefix, name string) E {
+	return E(values[prefix+strings.ToUpper(name)])
+}
+
+// timeText is RFC 3339 in UTC, or empty for an absent time.
+func timeText(t *timestamppb.Timestamp) string {
+	if t == nil {
+		return ""
+	}
+	return t.AsTime().Format(time.RFC3339)
+}
+
+// clauses joins those parts of a remark that are not empty.
+func clauses(parts ...string) string {
+	var kept []string
+	for _, part := range parts {
+		if part != "" {
+			kept = append(kept, part)
+		}
+	}
+	return strings.Join(kept, "; ")
+}
+
+// labelled returns the label and the names, or nothing if no name is set.
+func labelled(label string, names ...string) string {
+	if strings.Join(names, "") == "" {
+		return ""
+	}
+	return label + " " + display.Names(names)
+}
+
+func nameCell(name string) string {
+	if name == "" {
+		return "-"
+	}
+	return display.Name(name)
+}
+
+func printJSON[T any](c *cli.Context, value T) error { return ui.Result(c, value, nil) }
