@@ -18,6 +18,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -70,7 +71,7 @@ func TestMembersThatRenewedUnderAWrongDateAreToldToJoinAgain(t *testing.T) {
 	for dir, role := range map[string]pb.Role{f.config.Dir: pb.Role_ROLE_FRONTEND, alice: pb.Role_ROLE_ADMIN} {
 		peer, err := ahead.Identify(t.Context(), &tls.ConnectionState{PeerCertificates: []*x509.Certificate{fleettest.Credentials(t, dir, role).Leaf}})
 		require.NoError(t, err)
-		renewed, err := ahead.Renew(t.Context(), authority.CallerOf(peer, ""))
+		renewed, err := ahead.Renew(t.Context(), commit.CallerOf(peer, ""))
 		require.NoError(t, err)
 		writeFile(t, datadir.Dir(dir).Certificate(role), string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: renewed.GetCertificate()})))
 	}

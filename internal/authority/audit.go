@@ -16,7 +16,7 @@ var errEndOfTrail = errors.New("the end of the trail")
 
 // Trail sends the events that match, oldest first.
 func (a *Authority) Trail(ctx context.Context, c Caller, r *pb.TrailRequest, send func([]*pb.HistoryItem) error) error {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
 	head, err := a.Revision(ctx)
@@ -25,7 +25,7 @@ func (a *Authority) Trail(ctx context.Context, c Caller, r *pb.TrailRequest, sen
 	}
 	var page []*pb.HistoryItem
 	err = a.FollowChanges(ctx, r.GetAfterRevision(), func(revision uint64, change *pb.Change) error {
-		page = append(page, state.HistoryItems(revision, change, func(event *pb.Event) bool { return onTrail(r, change, event) && c.maySee(event) })...)
+		page = append(page, state.HistoryItems(revision, change, func(event *pb.Event) bool { return onTrail(r, change, event) && maySee(c, event) })...)
 		if len(page) >= listPage || revision >= head && len(page) > 0 {
 			if err := send(page); err != nil {
 				return err
@@ -43,8 +43,8 @@ func (a *Authority) Trail(ctx context.Context, c Caller, r *pb.TrailRequest, sen
 	return err
 }
 
-func (c Caller) maySee(event *pb.Event) bool {
-	return !c.limited() || event.GetName() != "" && event.GetKind() != pb.Kind_KIND_UNSPECIFIED && c.mayReach(event.GetKind(), event.GetName()) == nil
+func maySee(c Caller, event *pb.Event) bool {
+	return !c.Limited() || event.GetName() != "" && event.GetKind() != pb.Kind_KIND_UNSPECIFIED && mayReach(c, event.GetKind(), event.GetName()) == nil
 }
 
 func onTrail(r *pb.TrailRequest, change *pb.Change, event *pb.Event) bool {
@@ -58,7 +58,7 @@ func onTrail(r *pb.TrailRequest, change *pb.Change, event *pb.Event) bool {
 
 // Verify checks the hash chain and the store's invariants, while changes go on.
 func (a *Authority) Verify(ctx context.Context, c Caller, anchor *pb.Position) (*pb.VerifyResponse, error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return nil, err
 	}
 	if !a.verifying.TryLock() {

@@ -19,9 +19,10 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
-	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
@@ -69,7 +70,7 @@ type Options struct {
 	// TrustClock is a date, as 2006-01-02. On that day the clock is believed, however far it is from the log.
 	TrustClock string
 	// OnSigned and OnCommitted, if set, time each signature by a CA's key and each change.
-	OnSigned, OnCommitted Timer
+	OnSigned, OnCommitted func(time.Duration)
 	// RedialTime is how long, at the first start after a restore, nothing is said about the
 	// fleet, so that frontends which the backup does not know can make themselves known.
 	RedialTime time.Duration
@@ -105,24 +106,23 @@ type Authority struct {
 	// name tells this authority from the others on its database, and is empty on an embedded store.
 	name string
 
-	keys          *keyring
-	keyHealth     keyHealth
-	inForce       atomic.Pointer[settings]
-	listener      *servercert.Certificates
-	ocsp          *ocspResponder
-	onCommitted   Timer
-	strangerLines flow.LogQuota
-	frontends     frontendBoard
-	parts         findingSources
-	expiryCounts  expiryCounts
-	verifying     sync.Mutex  // there is one scratch file
-	crlMu         sync.Locker // one CRL signing at a time, so that waiters share the next
+	commit       *commit.Committer
+	clock        *commit.Clock
+	disk         *commit.Disk
+	signer       *signer.Signer
+	keys         *signer.Keyring
+	keyHealth    keyHealth
+	inForce      atomic.Pointer[settings]
+	listener     *servercert.Certificates
+	ocsp         *ocspResponder
+	frontends    frontendBoard
+	parts        findingSources
+	expiryCounts expiryCounts
+	verifying    sync.Mutex // there is one scratch file
 
 	restored         sinceRestore
 	revokedListeners revokedListeners
 	listenerFailure  atomic.Pointer[error]
-	clock            clockWatch
-	disk             diskState
 }
 
 // Open starts on an existing CA, and never creates one. It brings the CRLs and
@@ -152,7 +152,7 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 		return nil, errors.Join(err, keys.Close(), lock.Close())
 	}
 	// On a full disk, or without the database's standby, the fleet still needs its CRLs. Maintain catches up later.
-	if err := a.upkeep(ctx); err != nil && (a.diskFailure() == nil && !durable.IsFull(err) && !postgres.IsOutage(err) || !a.listener.Ready()) {
+	if err := a.upkeep(ctx); err != nil && (a.disk.Failure() == nil && !durable.IsFull(err) && !postgres.IsOutage(err) || !a.listener.Ready()) {
 		return nil, errors.Join(err, a.Close())
 	}
 	return a, nil
@@ -162,8 +162,9 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if opts, err = opts.normalized(); err != nil {
 		return nil, err
 	}
-	a := &Authority{dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now, onCommitted: opts.OnCommitted}
-	a.keys = &keyring{dir: a.dir, store: keys, onSigned: opts.OnSigned, onFailure: a.keyFailed}
+	a := &Authority{dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now}
+	a.keys = signer.NewKeyring(a.dir, keys)
+	a.keys.OnSigned, a.keys.OnFailure = opts.OnSigned, a.keyFailed
 	a.ocsp = newOCSPResponder()
 	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	if a.now == nil {
@@ -184,17 +185,12 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if a.db, err = at.Open(ctx, a.now); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(a.takeUpStore(ctx, at), a.readEpoch(ctx, opts.RedialTime)); err != nil {
+	if err := a.assemble(ctx, at, opts); err != nil {
 		return nil, errors.Join(err, a.db.Close())
 	}
-	if err := a.db.View(ctx, func(v *state.View) error { return a.clock.start(v, a.Trust(), a.now(), opts.TrustClock) }); err != nil {
-		return nil, errors.Join(err, a.db.Close())
-	}
-	a.crlMu = a.db.TrustLock()
-	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
 	a.AddFindings(a.listenerFindings)
-	a.AddFindings(a.diskFindings)
-	a.AddFindings(a.clockFindings)
+	a.AddFindings(a.disk.Findings)
+	a.AddFindings(a.clock.Findings)
 	a.AddFindings(a.databaseFindings)
 	a.AddFindings(a.keyFindings)
 	if a.db.Shared() != nil {
@@ -203,20 +199,36 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	return a, nil
 }
 
-// takeUpStore checks that the store is that of these keys, before the directory remembers it.
-func (a *Authority) takeUpStore(ctx context.Context, at locate.Location) error {
+// assemble makes the parts that work on the store. It checks that the
+// store is that of these keys before the directory remembers it.
+func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Options) error {
 	if a.db.Trust() == nil {
 		return locate.ErrNoCA(a.dir)
 	}
-	if err := a.keys.check(a.db.Trust()); err != nil || a.db.Shared() == nil {
+	if err := a.keys.Check(a.db.Trust()); err != nil {
 		return err
 	}
-	return errors.Join(at.Remember(), a.fetchNotes(ctx))
+	if a.db.Shared() != nil {
+		if err := errors.Join(at.Remember(), a.fetchNotes(ctx)); err != nil {
+			return err
+		}
+	}
+	if err := a.db.View(ctx, func(v *state.View) (err error) {
+		a.clock, err = commit.StartClock(v, a.Trust(), a.now, opts.TrustClock, a.log)
+		return err
+	}); err != nil {
+		return err
+	}
+	a.disk = &commit.Disk{Dir: a.dir, DB: a.db}
+	a.commit = &commit.Committer{DB: a.db, Log: a.log, Clock: a.clock, Disk: a.disk, OnCommitted: opts.OnCommitted}
+	a.signer = signer.New(a.keys, a.commit, func() string { return a.settings().OCSPURL })
+	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
+	return a.readEpoch(ctx, opts.RedialTime)
 }
 
 // Close releases the store, the keys and the directory.
 func (a *Authority) Close() error {
-	return errors.Join(a.db.Close(), a.keys.store.Close(), a.lock.Close())
+	return errors.Join(a.db.Close(), a.keys.Store.Close(), a.lock.Close())
 }
 
 // Trust returns the chain and its CRLs.
@@ -229,6 +241,9 @@ func (a *Authority) TLSConfig() *tls.Config { return a.listener.TLSConfig() }
 func (a *Authority) GRPCTLSConfig() *tls.Config {
 	return a.hearingUndone(a.listener.TLSConfigWithSuccession())
 }
+
+// Clock returns what the authority believes about the time.
+func (a *Authority) Clock() *commit.Clock { return a.clock }
 
 // Logger returns the authority's log.
 func (a *Authority) Logger() *slog.Logger { return a.log }

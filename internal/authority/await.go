@@ -16,13 +16,13 @@ import (
 // Await sends the frontends that have yet to enforce a revision, whenever that
 // changes, and returns after sending none.
 func (a *Authority) Await(ctx context.Context, c Caller, r *pb.AwaitRequest, send func(*pb.AwaitResponse) error) error {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
 	a.awaitRedials(ctx)
 	wanted := goal{revision: r.GetRevision(), by: r.GetEnforcement()}
 	if wanted.needsCRLs() {
-		if err := a.refreshCRLs(ctx); err != nil {
+		if err := a.signer.RefreshCRLs(ctx); err != nil {
 			return err
 		}
 		wanted.generation = a.Trust().Generation

@@ -16,6 +16,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -71,7 +72,7 @@ func enrolMany(b *testing.B, a *authority.Authority) {
 	for range benchClients {
 		clients.Go(func() (err error) {
 			for n := int(taken.Add(1)) - 1; n < b.N && err == nil; n = int(taken.Add(1)) - 1 {
-				if err = a.Submit(b.Context(), authority.Anyone("192.0.2.1"), benchName(n), requests[n]); err == nil {
+				if err = a.Submit(b.Context(), commit.Anyone("192.0.2.1"), benchName(n), requests[n]); err == nil {
 					_, err = a.Host(b.Context(), benchName(n))
 				}
 			}
@@ -91,7 +92,7 @@ func BenchmarkEnrol(b *testing.B) {
 func BenchmarkRevokeOneMore(b *testing.B) {
 	a := openWithRevoked(b, 50_000)
 	enrolMany(b, a)
-	admin := authority.User(&pb.Login{Name: "admin"}, "192.0.2.1")
+	admin := commit.User(&pb.Login{Name: "admin"}, "192.0.2.1")
 	b.ResetTimer()
 	for n := range b.N {
 		decision, err := a.Revoke(b.Context(), admin, fleettest.Names(benchName(n)), 0)

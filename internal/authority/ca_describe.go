@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -33,12 +34,12 @@ func rotationOf(trust *state.Trust) rotation {
 }
 
 func holdsRootKey(trust *state.Trust) bool {
-	return issuesLeaves(trust, ca.IssuerID(trust.Chain.Root()))
+	return signer.IssuesLeaves(trust, ca.IssuerID(trust.Chain.Root()))
 }
 
 // Chain returns the CA certificates.
 func (a *Authority) Chain(ctx context.Context, c Caller) (*pb.Chain, error) {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
 	return state.Read(ctx, a.db, (*state.View).Chain)
@@ -46,7 +47,7 @@ func (a *Authority) Chain(ctx context.Context, c Caller) (*pb.Chain, error) {
 
 // DescribeCA tells of the chain, and of what holds a rotation up.
 func (a *Authority) DescribeCA(ctx context.Context, c Caller) (*pb.CADescription, error) {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
 	trust := a.Trust()
@@ -90,12 +91,12 @@ func (a *Authority) dependents(v *state.View, c Caller, r rotation) []*pb.Depend
 	oldID, newID := ca.IssuerID(r.old), ca.IssuerID(r.new)
 	var all []*pb.Dependents
 	for _, role := range holderRoles {
-		if c.limited() && role != pb.Role_ROLE_AGENT {
+		if c.Limited() && role != pb.Role_ROLE_AGENT {
 			continue
 		}
 		d := &pb.Dependents{Role: role}
 		for name := range v.HoldersUnder(role, oldID) {
-			if !c.covers(name) || !hangsOn(liveCertificates(v, role, name, a.now()), oldID, newID) {
+			if !c.Covers(name) || !hangsOn(liveCertificates(v, role, name, a.now()), oldID, newID) {
 				continue
 			}
 			if d.Count++; d.GetCount() <= maxDependentNames {

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -19,7 +20,7 @@ import (
 
 // RequestCA returns a request in DER, for a new issuer or to extend the one that signs.
 func (a *Authority) RequestCA(c Caller, r *pb.RequestCARequest) ([]byte, error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return nil, err
 	}
 	trust := a.Trust()
@@ -34,7 +35,7 @@ func (a *Authority) RequestCA(c Caller, r *pb.RequestCARequest) ([]byte, error) 
 		if fleetPin(trust) == ca.KeyHash(trust.Chain.Root()) {
 			return ca.IntermediateRequest(caName("issuer"), key)
 		}
-		id, err := futureIssuerID(key)
+		id, err := signer.FutureIssuerID(key)
 		if err != nil {
 			return nil, err
 		}
@@ -43,7 +44,7 @@ func (a *Authority) RequestCA(c Caller, r *pb.RequestCARequest) ([]byte, error) 
 	if trust.Issuers[0] == trust.Chain.Root() {
 		return nil, errkind.Conflict.Errorf("the CA that signs is the root, so nobody else can extend it; leave out --csr")
 	}
-	issuer, err := a.keys.issuer(trust.Issuers[0])
+	issuer, err := a.keys.Issuer(trust.Issuers[0])
 	if err != nil {
 		return nil, err
 	}
@@ -52,15 +53,15 @@ func (a *Authority) RequestCA(c Caller, r *pb.RequestCARequest) ([]byte, error) 
 
 // ExtendCA replaces CA certificates by later ones with the same key, subject and constraints.
 func (a *Authority) ExtendCA(ctx context.Context, c Caller, r *pb.ExtendCARequest) (changed bool, err error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return false, err
 	}
 	certs, crls, err := parseSigned(r.GetSigned())
 	if err != nil {
 		return false, err
 	}
-	a.crlMu.Lock()
-	defer a.crlMu.Unlock()
+	a.signer.TrustLock.Lock()
+	defer a.signer.TrustLock.Unlock()
 	trust := a.Trust()
 	if r.GetSigned() == nil {
 		if certs, err = a.extendWithOwnRoot(trust, r.GetTtl().AsDuration()); err != nil {
@@ -81,7 +82,7 @@ func (a *Authority) ExtendCA(ctx context.Context, c Caller, r *pb.ExtendCAReques
 				return false, err
 			}
 		}
-		crl, err := a.signCRL(ctx, issuer)
+		crl, err := a.signer.SignCRL(ctx, issuer)
 		if err != nil {
 			return false, err
 		}
@@ -135,7 +136,7 @@ func (a *Authority) ownRoot(trust *state.Trust) (*ca.Issuer, error) {
 	if !holdsRootKey(trust) {
 		return nil, errkind.Invalid.Errorf("the authority does not have the root's key; send what that key has signed")
 	}
-	return a.keys.issuer(trust.Chain.Root())
+	return a.keys.Issuer(trust.Chain.Root())
 }
 
 func (a *Authority) extendWithOwnRoot(trust *state.Trust, ttl time.Duration) ([]*x509.Certificate, error) {
@@ -143,7 +144,7 @@ func (a *Authority) extendWithOwnRoot(trust *state.Trust, ttl time.Duration) ([]
 	if err != nil {
 		return nil, err
 	}
-	from, length := a.span(ttl)
+	from, length := a.clock.Span(ttl)
 	root, others, err := root.Extend(trust.Issuers, from, length)
 	if err != nil {
 		return nil, err
@@ -193,8 +194,8 @@ func WhileStopped(ctx context.Context, opts Options, use func(*Authority, Caller
 	if err != nil {
 		return errors.Join(err, keys.Close(), lock.Close())
 	}
-	if err := a.keepClock(ctx); err != nil {
+	if err := a.commit.LogStep(ctx, revokePostdatedTokens); err != nil {
 		return errors.Join(err, a.Close())
 	}
-	return errors.Join(use(a, Caller{grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: localAdmin}}), a.Close())
+	return errors.Join(use(a, Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: localAdmin}}), a.Close())
 }

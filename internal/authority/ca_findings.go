@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -33,15 +34,15 @@ func (a *Authority) caFindings(trust *state.Trust) (findings []*pb.HealthFinding
 	findings = slices.CompactFunc(findings, func(x, y *pb.HealthFinding) bool { return x.GetCause() == y.GetCause() })
 	for _, cert := range trust.Chain.Certificates() {
 		if !ca.SignsCRLs(cert) {
-			findings = append(findings, crlSignCheck.Foundf(ownSubject, noCRLSign, cert.Subject.CommonName))
+			findings = append(findings, crlSignCheck.Foundf(commit.OwnSubject, noCRLSign, cert.Subject.CommonName))
 		}
 	}
 	check := namesCheck
 	check.Fix = "list only names that the CA allows, and one at least, in " + a.dir.Names() + ", and restart the authority"
 	if left := namesLeftOut(trust, askedNames(a.names)); left != "" {
-		findings = append(findings, check.Foundf(ownSubject, "%s", left))
+		findings = append(findings, check.Foundf(commit.OwnSubject, "%s", left))
 	} else if len(listenerSubject(trust.Chain, trust.Issuers[0], a.names).AltNames.DNS) == 0 {
-		findings = append(findings, check.Foundf(ownSubject, "the CA's name constraints allow none of its host names, so agents can reach only frontends"))
+		findings = append(findings, check.Foundf(commit.OwnSubject, "the CA's name constraints allow none of its host names, so agents can reach only frontends"))
 	}
 	return findings
 }
@@ -83,18 +84,18 @@ func weakCAFindings(chain *ca.Chain, signer *x509.Certificate) (findings []*pb.H
 			if check.Fix = "move to a new intermediate with `fleetpki ca rotate publish`, `activate` and `retire`"; isRoot {
 				check.Fix = "a root cannot be replaced, so make a new CA with `fleetpki init` in another --dir, and enrol the hosts there"
 			}
-			findings = append(findings, check.Foundf(ownSubject, "the CA %q has a key of type %s, which current agents refuse as too weak", name, ca.KeyTypeOf(cert.PublicKey)))
+			findings = append(findings, check.Foundf(commit.OwnSubject, "the CA %q has a key of type %s, which current agents refuse as too weak", name, ca.KeyTypeOf(cert.PublicKey)))
 		case !isRoot && ca.SignedWithSHA1(cert):
 			if check.Fix = "have it signed again with `fleetpki ca extend`"; i > 0 {
 				check.Fix = "have the CA above it sign it again with the same serial, and give that to `fleetpki ca extend --chain FILE`"
 			}
-			findings = append(findings, check.Foundf(ownSubject, "the CA %q is signed with SHA-1, which current agents refuse below the root", name))
+			findings = append(findings, check.Foundf(commit.OwnSubject, "the CA %q is signed with SHA-1, which current agents refuse below the root", name))
 		case isRoot && !ca.PointsAt(cert, cert):
 			check.Fix = "have it signed again without that extension, and give that to `fleetpki ca extend --chain FILE`"
-			findings = append(findings, check.Foundf(ownSubject, "the authority key identifier of the root %q names another certificate, so agents find no root", name))
+			findings = append(findings, check.Foundf(commit.OwnSubject, "the authority key identifier of the root %q names another certificate, so agents find no root", name))
 		case isRoot && ca.FalselySigned(cert):
 			check.Fix = "have it signed again with `fleetpki ca extend`"
-			findings = append(findings, check.Foundf(ownSubject, "the signature on the root %q is not its own key's, so agents refuse it", name))
+			findings = append(findings, check.Foundf(commit.OwnSubject, "the signature on the root %q is not its own key's, so agents refuse it", name))
 		}
 	}
 	return findings

@@ -10,12 +10,14 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // chainChange is the chain as it is to be. Whoever makes and installs one holds
-// crlMu throughout, which keeps other changes of the chain and its CRLs out.
+// TrustLock throughout, which keeps other changes of the chain and its CRLs out.
 type chainChange struct {
 	chain *ca.Chain
 	// issuers are as in state.Trust.
@@ -90,13 +92,13 @@ func (a *Authority) installChain(ctx context.Context, c Caller, next chainChange
 	if err != nil {
 		return false, err
 	}
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if err := putAncestorCRLs(tx, next.chain, newest); err != nil {
 			return err
 		}
 		if held := tx.Chain(); !proto.Equal(held, record) {
 			tx.PutChain(record)
-			tx.Log(&pb.Event{Action: next.action, Detail: clip(next.detail, 600)})
+			tx.Log(&pb.Event{Action: next.action, Detail: commit.Clip(next.detail, 600)})
 		}
 		if changed = len(tx.Events()) > 0; !changed {
 			return nil
@@ -128,7 +130,7 @@ func checkWhole(tx *state.Tx, chain *ca.Chain, before *state.Trust) error {
 	}
 	// The CRL that is held for a CA must also cover a certificate that is new below it.
 	for _, stored := range crls {
-		if issuesLeaves(before, stored.GetIssuerId()) {
+		if signer.IssuesLeaves(before, stored.GetIssuerId()) {
 			continue
 		}
 		crl, err := ca.ParseCRL(stored.GetDer())
@@ -144,15 +146,15 @@ func checkWhole(tx *state.Tx, chain *ca.Chain, before *state.Trust) error {
 
 // InstallCRLs is UploadCRLs for lists in DER, and may be repeated.
 func (a *Authority) InstallCRLs(ctx context.Context, c Caller, ders [][]byte) (changed bool, err error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return false, err
 	}
 	_, crls, err := parseSigned(&pb.Signed{Crls: ders})
 	if err != nil {
 		return false, err
 	}
-	a.crlMu.Lock()
-	defer a.crlMu.Unlock()
+	a.signer.TrustLock.Lock()
+	defer a.signer.TrustLock.Unlock()
 	trust := a.Trust()
 	return a.installChain(ctx, c, chainChange{chain: trust.Chain, issuers: trust.Issuers, uploads: crls})
 }

@@ -12,6 +12,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -59,7 +61,7 @@ func (a *Authority) retire(ctx context.Context, c Caller, request *pb.RotateCARe
 	if err := a.revokeAllUnder(ctx, c, r.old); err != nil {
 		return false, err
 	}
-	last, err := a.signCRL(ctx, r.old)
+	last, err := a.signer.SignCRL(ctx, r.old)
 	if err != nil {
 		return false, err
 	}
@@ -90,9 +92,9 @@ func (a *Authority) revokeAllUnder(ctx context.Context, c Caller, issuer *x509.C
 		}
 		for batch := range slices.Chunk(names, rpc.MaxTargets) {
 			// As itself, since the caller's own certificate may be among them.
-			if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+			if _, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 				for _, name := range batch {
-					revokeUnder(tx, id, role, name, c.grant.GetName())
+					revokeUnder(tx, id, role, name, c.Grant.GetName())
 				}
 				return nil
 			}); err != nil {
@@ -108,7 +110,7 @@ func revokeUnder(tx *state.Tx, issuerID string, role pb.Role, name, admin string
 	for _, issuance := range old {
 		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reasonSuperseded}
 		tx.PutIssuance(issuance)
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: kindOfRole[role], Name: name, Serial: formatSerial(issuance.GetSerial()), Detail: admin + " retired its issuer"})
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: signer.KindOfRole[role], Name: name, Serial: signer.FormatSerial(issuance.GetSerial()), Detail: admin + " retired its issuer"})
 	}
 	if role != pb.Role_ROLE_AGENT || len(liveCertificates(&tx.View, role, name, tx.Earliest())) > 0 {
 		return

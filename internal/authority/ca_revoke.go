@@ -17,7 +17,7 @@ import (
 // ToRevoke returns the certificates, in DER, that must be on the CRL of the CA
 // above them before the old issuer can be retired.
 func (a *Authority) ToRevoke(ctx context.Context, c Caller) ([][]byte, error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return nil, err
 	}
 	_, certs, err := a.unrevoked(ctx, a.Trust(), nil)

@@ -10,20 +10,21 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // RotateCA takes one step towards a new issuer under the same root.
 func (a *Authority) RotateCA(ctx context.Context, c Caller, r *pb.RotateCARequest) (changed bool, err error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return false, err
 	}
 	if !r.GetForce() {
 		a.awaitAuthorities(ctx, r.GetStep())
 	}
-	a.crlMu.Lock()
-	defer a.crlMu.Unlock()
+	a.signer.TrustLock.Lock()
+	defer a.signer.TrustLock.Unlock()
 	switch r.GetStep() {
 	case pb.Step_STEP_PUBLISH:
 		return a.publish(ctx, c, r)
@@ -60,7 +61,7 @@ func (a *Authority) newIssuerKey(wanted string) (crypto.Signer, error) {
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
 	}
-	key, _, err := a.keys.generate(keyType)
+	key, _, err := a.keys.Generate(keyType)
 	return key, err
 }
 
@@ -90,7 +91,7 @@ func (a *Authority) publish(ctx context.Context, c Caller, request *pb.RotateCAR
 	if err := a.db.View(ctx, func(v *state.View) error { return checkNotRetired(v, issuer) }); err != nil {
 		return false, err
 	}
-	crl, err := a.signCRL(ctx, issuer)
+	crl, err := a.signer.SignCRL(ctx, issuer)
 	if err != nil {
 		return false, err
 	}
@@ -119,7 +120,7 @@ func (a *Authority) intermediateOfOwnRoot(trust *state.Trust, request *pb.Rotate
 	if err != nil {
 		return nil, err
 	}
-	from, length := a.span(request.GetTtl().AsDuration())
+	from, length := a.clock.Span(request.GetTtl().AsDuration())
 	cert, err := root.SignReplacement(trust.Issuers[0], caName("issuer"), key.Public(), from, length)
 	return []*x509.Certificate{cert}, errkind.Invalid.Wrap(err)
 }
@@ -128,7 +129,7 @@ func (a *Authority) intermediateOfOwnRoot(trust *state.Trust, request *pb.Rotate
 // the authority made, and returns a chain that begins with it.
 func (a *Authority) withNewIssuer(held *ca.Chain, certs []*x509.Certificate) (*ca.Chain, error) {
 	i := slices.IndexFunc(certs, func(cert *x509.Certificate) bool {
-		_, err := a.keys.keyOf(cert)
+		_, err := a.keys.KeyOf(cert)
 		return err == nil
 	})
 	if i < 0 {
@@ -192,7 +193,7 @@ func refuseStep(danger string, stragglers []*pb.Straggler) error {
 	for _, s := range stragglers {
 		reasons = append(reasons, s.GetName()+": "+s.GetReason())
 	}
-	return errkind.Conflict.Errorf("%s (%s); see to that, or pass --force", danger, clip(strings.Join(reasons, "; "), 2000))
+	return errkind.Conflict.Errorf("%s (%s); see to that, or pass --force", danger, commit.Clip(strings.Join(reasons, "; "), 2000))
 }
 
 func (a *Authority) abandon(ctx context.Context, c Caller) (bool, error) {

@@ -8,6 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -34,11 +35,11 @@ func (a *Authority) successionTo(trust *state.Trust, signer *x509.Certificate) (
 	}
 	linked := len(line) > 0 && ca.IssuerID(line[len(line)-1]) == ca.IssuerID(signer)
 	if !linked && ca.IssuerID(signer) != ca.IssuerID(old) {
-		issuer, err := a.keys.issuer(old)
+		issuer, err := a.keys.Issuer(old)
 		if err != nil {
 			return nil, err
 		}
-		link, err := peerid.Link(issuer, signer, a.earliest())
+		link, err := peerid.Link(issuer, signer, a.clock.Earliest())
 		if err != nil {
 			return nil, err
 		}
@@ -66,13 +67,13 @@ func (a *Authority) keepSuccession(ctx context.Context) error {
 	if !unlinked() {
 		return nil
 	}
-	a.crlMu.Lock()
-	defer a.crlMu.Unlock()
+	a.signer.TrustLock.Lock()
+	defer a.signer.TrustLock.Unlock()
 	if !unlinked() {
 		return nil
 	}
 	trust := a.Trust()
-	_, err := a.installChain(ctx, itself, chainChange{
+	_, err := a.installChain(ctx, commit.Itself, chainChange{
 		chain: trust.Chain, issuers: trust.Issuers, action: pb.Action_ACTION_CA_ROTATED, detail: "the old CA vouched for the new one",
 	})
 	return err

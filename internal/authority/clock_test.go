@@ -99,10 +99,10 @@ func TestTheDoubtAboutALeapEnds(t *testing.T) {
 	defer a.Close()
 	for range 16 {
 		c.advance(12 * time.Hour)
-		require.NoError(t, a.ClockFailure())
+		require.NoError(t, a.Clock().Failure())
 	}
 	c.advance(-10 * day)
-	require.ErrorContains(t, a.ClockFailure(), "10 days before")
+	require.ErrorContains(t, a.Clock().Failure(), "10 days before")
 }
 
 func TestAConfirmedDateIsBelievedAndAMistakenOneCanBeUndone(t *testing.T) {

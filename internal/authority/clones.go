@@ -99,10 +99,10 @@ func (a *Authority) reportClones(s *survey, o *pb.Outcome, c *clones) {
 		if r.GetKind() == o.GetKind() && r.GetName() == o.GetName() {
 			continue
 		}
-		if !s.caller.covers(r.GetName()) {
+		if !s.caller.Covers(r.GetName()) {
 			// After a clean, nothing else leads an admin with fewer limits to this name.
 			a.log.Warn("a name outside an admin's patterns holds the same key as one that it withdraws",
-				"name", r.GetName(), "kind", display.Word(r.GetKind()), "same_key_as", o.GetName(), "by", s.caller.grant.GetName())
+				"name", r.GetName(), "kind", display.Word(r.GetKind()), "same_key_as", o.GetName(), "by", s.caller.Grant.GetName())
 		}
 		s.add(o, r)
 	}

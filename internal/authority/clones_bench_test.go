@@ -18,6 +18,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -75,7 +76,7 @@ func openWithMachines(b *testing.B, machines int) *authority.Authority {
 
 // BenchmarkRevokeMachines shows what the search for other spellings and clones adds to a call.
 func BenchmarkRevokeMachines(b *testing.B) {
-	a, admin := openWithMachines(b, *benchMachines), authority.User(&pb.Login{Name: "admin"}, "192.0.2.1")
+	a, admin := openWithMachines(b, *benchMachines), commit.User(&pb.Login{Name: "admin"}, "192.0.2.1")
 	next := 0
 	for _, names := range []int{1, rpc.MaxTargets} {
 		for _, whole := range []bool{false, true} {

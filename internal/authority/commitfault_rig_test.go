@@ -17,6 +17,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -38,7 +39,7 @@ type rig struct {
 	admin   authority.Caller
 }
 
-var stranger = authority.Anyone("192.0.2.1")
+var stranger = commit.Anyone("192.0.2.1")
 
 // pristineCA returns a directory to copy, which spares each run the making of RSA keys.
 func pristineCA(t *testing.T, singleRoot bool) string {
@@ -85,7 +86,7 @@ func newRig(t *testing.T, pristine string, database *postgres.URL) *rig {
 func (r *rig) callerWith(cert *x509.Certificate) authority.Caller {
 	peer, err := r.db.Recognize(r.ctx, cert)
 	require.NoError(r.t, err)
-	return authority.CallerOf(peer, "")
+	return commit.CallerOf(peer, "")
 }
 
 func (r *rig) must(call attempt) *x509.Certificate {

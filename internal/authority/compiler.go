@@ -16,7 +16,7 @@ import (
 // CertifyCompiler returns a host certificate under a frontend's own name, for
 // the compiler beside it. The frontend's token is what authorizes that name.
 func (a *Authority) CertifyCompiler(ctx context.Context, c Caller, csr []byte) (*x509.Certificate, error) {
-	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
 	}
 	request, err := ca.ParseKeyRequest(csr)
@@ -25,13 +25,13 @@ func (a *Authority) CertifyCompiler(ctx context.Context, c Caller, csr []byte) (
 	}
 	cert, err := a.certifyCompiler(ctx, c, request.PublicKey)
 	if errkind.Of(err) == errkind.Conflict {
-		return nil, a.refuse(ctx, c, pb.Kind_KIND_PUPPET, c.grant.GetName(), err)
+		return nil, a.commit.Refuse(ctx, c, pb.Kind_KIND_PUPPET, c.Grant.GetName(), err)
 	}
 	return cert, err
 }
 
 func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.PublicKey) (*x509.Certificate, error) {
-	name := c.grant.GetName()
+	name := c.Grant.GetName()
 	var host *pb.Host
 	var handedOn *pb.Issuance
 	if err := a.db.View(ctx, func(v *state.View) error {
@@ -50,13 +50,13 @@ func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.Pu
 	} else if former, err := x509.ParseCertificate(handedOn.GetHandedOn()); err == nil && ca.SameKey(former.PublicKey, key) {
 		subject = ca.SubjectOf(former)
 	}
-	subject.AltNames = ca.SortAltNames(slices.Concat(subject.AltNames.Plain(), a.Trust().ServerNames(c.grant).Besides(name).Plain()))
-	d, err := a.draftHost(subject, a.settings().CertTTL)
+	subject.AltNames = ca.SortAltNames(slices.Concat(subject.AltNames.Plain(), a.Trust().ServerNames(c.Grant).Besides(name).Plain()))
+	d, err := a.signer.SignHost(subject, a.settings().CertTTL)
 	if err != nil {
 		return nil, err
 	}
-	d.issuance.ForFrontend = true
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+	d.Issuance.ForFrontend = true
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		latest := tx.Host(name)
 		if latest.GetRevoked() || !bytes.Equal(latest.GetCertificate(), host.GetCertificate()) {
 			return errkind.Unavailable.Errorf("the certificate of %s changed just now; try again", name)
@@ -66,18 +66,18 @@ func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.Pu
 			tx.PutIssuance(taken)
 		}
 		if current != nil {
-			return d.recordRenewal(tx, "for its compiler")
+			return recordRenewal(tx, d, "for its compiler")
 		}
 		// Anyone can leave a request under a name; that must not lock the compiler out.
 		if latest.GetRequest() != nil {
 			tx.Log(hostEvent(pb.Action_ACTION_REJECTED, latest, "the name is a frontend's"))
 		}
-		d.recordHost(tx, nil, pb.Action_ACTION_SIGNED, "for its compiler")
+		d.RecordHost(tx, nil, pb.Action_ACTION_SIGNED, "for its compiler")
 		return nil
 	}); err != nil {
 		return nil, err
 	}
-	return d.cert, nil
+	return d.Cert, nil
 }
 
 // compilerCertificate returns the certificate that a name has for key, or nil if it has none at all.

@@ -16,21 +16,21 @@ import (
 // UploadCRLs takes newer CRLs for the CAs above our own, whose keys are elsewhere.
 // Our own lists, and older ones, are ignored. One bad list refuses them all.
 func (a *Authority) UploadCRLs(ctx context.Context, c Caller, text []byte) error {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return err
 	}
 	uploads, err := ca.ParseCRLs(text)
 	if err != nil {
 		return errkind.Invalid.Errorf("the upload cannot be read: %w; send CRLs in PEM", err)
 	}
-	a.crlMu.Lock()
-	defer a.crlMu.Unlock()
+	a.signer.TrustLock.Lock()
+	defer a.signer.TrustLock.Unlock()
 	trust := a.Trust()
 	newest, err := newestUploads(trust.Chain, chainRecord(nil, trust.Issuers...).GetIssuerIds(), uploads)
 	if err != nil {
 		return err
 	}
-	_, err = a.change(ctx, c, func(tx *state.Tx) error { return putAncestorCRLs(tx, trust.Chain, newest) })
+	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) error { return putAncestorCRLs(tx, trust.Chain, newest) })
 	return err
 }
 

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
@@ -83,7 +84,7 @@ func (a *Authority) postNote(ctx context.Context, servingAt *timestamppb.Timesta
 	// Keys, policy files and upstreams are each authority's own, so the others cannot check them.
 	note.Time, note.Frontends, note.Findings = servingAt, a.frontends.own(), append(warningFindings(a.policyWarnings()), a.parts.findings()...)
 	for _, f := range note.GetFindings() {
-		if f.GetSubject() == ownSubject {
+		if f.GetSubject() == commit.OwnSubject {
 			f.Subject = a.name
 		} else {
 			f.Cause = fmt.Sprintf("at the authority %s, %s", a.name, f.GetCause())
@@ -111,7 +112,17 @@ func (a *Authority) followNotes(ctx context.Context) {
 // coverCRLs signs what an authority left undone when it died. It does not wake
 // on a revocation, since the authority that made one is signing already.
 func (a *Authority) coverCRLs(ctx context.Context) {
-	a.repeat(ctx, "keep the CRLs current", func() <-chan struct{} { return nil }, a.refreshCRLs)
+	a.repeat(ctx, "keep the CRLs current", func() <-chan struct{} { return nil }, a.signer.RefreshCRLs)
+}
+
+// compareClocks adds a finding to the note of each other authority whose clock differs from this one's.
+func (a *Authority) compareClocks(notes []peerNote) []peerNote {
+	for _, note := range notes {
+		if skewed := finding.Clock(commit.ClockCheck.Code, note.GetName(), note.GetTime().AsTime().Add(note.age).Sub(a.now())); skewed != nil && note.serving {
+			note.Findings = append(note.Findings, skewed)
+		}
+	}
+	return notes
 }
 
 var standbyCheck = finding.Check{Code: "database-standby", Level: finding.Fault}
@@ -119,7 +130,7 @@ var standbyCheck = finding.Check{Code: "database-standby", Level: finding.Fault}
 func (a *Authority) databaseFindings() []*pb.HealthFinding {
 	if shared := a.db.Shared(); shared != nil {
 		if err := shared.Fault(); err != nil {
-			return []*pb.HealthFinding{standbyCheck.Found(ownSubject, err)}
+			return []*pb.HealthFinding{standbyCheck.Found(commit.OwnSubject, err)}
 		}
 	}
 	return nil

@@ -67,7 +67,7 @@ func checkSelection(c Caller, s *pb.Selection) error {
 	if max(len(s.GetTargets()), len(s.GetGlobs())) > rpc.MaxTargets {
 		return errkind.Invalid.Errorf("a decision takes %d names at most; send them in batches", rpc.MaxTargets)
 	}
-	return c.require(pb.Role_ROLE_ADMIN)
+	return c.Require(pb.Role_ROLE_ADMIN)
 }
 
 // decide applies rules to each name of a selection, as it is written.
@@ -82,7 +82,7 @@ func (a *Authority) decide(ctx context.Context, c Caller, s *pb.Selection, r rul
 // revocation is in the CRL.
 func (a *Authority) decideEach(ctx context.Context, c Caller, s *pb.Selection, decide func(*state.Tx, *pb.Target) []*pb.Outcome) (*pb.Decision, error) {
 	var outcomes []*pb.Outcome
-	revision, err := a.change(ctx, c, func(tx *state.Tx) error {
+	revision, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		for _, target := range s.GetTargets() {
 			outcomes = append(outcomes, decide(tx, target)...)
 		}
@@ -97,7 +97,7 @@ func (a *Authority) decideEach(ctx context.Context, c Caller, s *pb.Selection, d
 	if err != nil {
 		return nil, err
 	}
-	if err := a.refreshCRLs(ctx); err != nil {
+	if err := a.signer.RefreshCRLs(ctx); err != nil {
 		return nil, fmt.Errorf("the decision is stored, but the CRL could not be signed; repeat the command once this is mended: %w", err)
 	}
 	return &pb.Decision{Outcomes: outcomes, Revision: revision}, nil
@@ -120,7 +120,7 @@ func (p part) outcome(v verdict) *pb.Outcome {
 // which the caller must be allowed to reach.
 func (r rules) apply(tx *state.Tx, c Caller, target *pb.Target, further []part) []*pb.Outcome {
 	asked := part{target.GetKind(), target.GetName()}
-	if err := c.mayReach(target.GetKind(), target.GetName()); err != nil {
+	if err := mayReach(c, target.GetKind(), target.GetName()); err != nil {
 		return []*pb.Outcome{asked.outcome(refused(err))}
 	}
 	kinds := slices.DeleteFunc(hostKinds(target.GetKind()), func(kind pb.Kind) bool { return r[kind] == nil })
@@ -152,11 +152,11 @@ func (r rules) apply(tx *state.Tx, c Caller, target *pb.Target, further []part) 
 	return outcomes
 }
 
-func (c Caller) mayReach(kind pb.Kind, name string) error {
+func mayReach(c Caller, kind pb.Kind, name string) error {
 	if _, isMember := memberRoles[kind]; isMember {
-		return c.requireFullAdmin()
+		return c.RequireFullAdmin()
 	}
-	return c.requireNames(name)
+	return c.RequireNames(name)
 }
 
 var kindNouns = map[pb.Kind]string{
@@ -177,11 +177,11 @@ func unknownName(v *state.View, c Caller, kinds []pb.Kind, name string) string {
 		return missing + "; a Salt key is, and `fleetpki accept` admits those"
 	case v.Host(name) != nil && !slices.Contains(kinds, pb.Kind_KIND_PUPPET):
 		return missing + "; a Puppet host is, and `fleetpki sign` admits those"
-	case lower != name && c.covers(lower) && (v.Host(lower) != nil || v.Minion(lower) != nil):
+	case lower != name && c.Covers(lower) && (v.Host(lower) != nil || v.Minion(lower) != nil):
 		return missing + fmt.Sprintf("; did you mean %q?", lower)
 	}
 	for kind, role := range memberRoles {
-		if !c.limited() && len(v.IssuedTo(role, name)) > 0 {
+		if !c.Limited() && len(v.IssuedTo(role, name)) > 0 {
 			return missing + "; if you mean the " + kindNouns[kind] + ", add --kind " + kindNouns[kind]
 		}
 	}

@@ -22,10 +22,10 @@ import (
 // Dump sends the whole store as of one moment. It goes through a file, so that
 // a slow receiver keeps no transaction open.
 func (a *Authority) Dump(ctx context.Context, c Caller, send func(*pb.DumpResponse) error) error {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return err
 	}
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_BACKED_UP})
 		return nil
 	}); err != nil {

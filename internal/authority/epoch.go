@@ -55,7 +55,7 @@ func larger(a, b *big.Int) *big.Int {
 
 // OutrunCRLs sees that a restored authority's CRLs are newer than those that a frontend has served.
 func (a *Authority) OutrunCRLs(ctx context.Context, c Caller, report *pb.Report) error {
-	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return err
 	}
 	trust, limit := a.Trust(), millis(a.now().Add(maxCRLRaise))
@@ -73,7 +73,7 @@ func (a *Authority) OutrunCRLs(ctx context.Context, c Caller, report *pb.Report)
 	if seen.Sign() == 0 && generation == 0 {
 		return nil
 	}
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		epoch := tx.Epoch()
 		if epoch != nil && generation > 0 {
 			tx.RaiseCRLGeneration(generation)
@@ -87,5 +87,5 @@ func (a *Authority) OutrunCRLs(ctx context.Context, c Caller, report *pb.Report)
 	}); err != nil {
 		return err
 	}
-	return a.refreshCRLs(ctx)
+	return a.signer.RefreshCRLs(ctx)
 }

@@ -21,7 +21,7 @@ import (
 // CountExpiries counts the signed hosts that the caller covers, by the month in
 // which their latest certificates end. One that cannot be read counts as expired.
 func (a *Authority) CountExpiries(ctx context.Context, c Caller) (*pb.CountExpiriesResponse, error) {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
 	reply, now, byMonth := &pb.CountExpiriesResponse{}, a.now(), map[time.Time]uint64{}
@@ -121,7 +121,7 @@ func (a *Authority) hostFindings(ctx context.Context, c Caller) (*pb.HostExpiry,
 func (a *Authority) beginExpiryCount(ctx context.Context, c Caller) (latest, previous *expiryCount) {
 	a.expiryCounts.mu.Lock()
 	defer a.expiryCounts.mu.Unlock()
-	key := strings.Join(c.grant.GetPatterns(), "\n")
+	key := strings.Join(c.Grant.GetPatterns(), "\n")
 	last := a.expiryCounts.latest[key]
 	if last != nil && (!last.finished() || time.Now().Before(last.staleAt)) {
 		return last, last.previous
@@ -148,7 +148,7 @@ func (a *Authority) beginExpiryCount(ctx context.Context, c Caller) (latest, pre
 }
 
 func (c *expiryCount) take(ctx context.Context, a *Authority, caller Caller) error {
-	now, believed := a.now(), a.ClockFailure() == nil
+	now, believed := a.now(), a.clock.Failure() == nil
 	add := func(count *uint64, names *[]string, name string) {
 		if *count++; *count <= maxNamed {
 			*names = append(*names, name)
@@ -169,7 +169,7 @@ func (c *expiryCount) take(ctx context.Context, a *Authority, caller Caller) err
 // eachHostEnd visits the signed hosts that the caller covers. A certificate that cannot be read ends at the zero time.
 func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(name string, start, end time.Time)) error {
 	signed := state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: listPage}
-	return eachPage(ctx, a.db, signed, (*state.View).Hosts, (*pb.Host).GetName, c.covers, func(hosts []*pb.Host) error {
+	return eachPage(ctx, a.db, signed, (*state.View).Hosts, (*pb.Host).GetName, c.Covers, func(hosts []*pb.Host) error {
 		for _, host := range hosts {
 			end, ok := skim.NotAfter(host.GetCertificate())
 			if !ok {

@@ -12,13 +12,13 @@ import (
 // Export sends the public records of one kind a page at a time, once it has
 // logged that it will. No transaction is open during send.
 func (a *Authority) Export(ctx context.Context, c Caller, kind pb.Kind, send func(*pb.ExportResponse) error) error {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return err
 	}
 	if kind != pb.Kind_KIND_PUPPET && kind != pb.Kind_KIND_SALT {
 		return errkind.Invalid.Errorf("an export is of one kind; ask for puppet or salt")
 	}
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_EXPORTED, Kind: kind})
 		return nil
 	}); err != nil {
@@ -31,7 +31,7 @@ func (a *Authority) Export(ctx context.Context, c Caller, kind pb.Kind, send fun
 		return err
 	}
 	// The CRLs come last, so that they hold every revocation that the records showed.
-	if err := a.refreshCRLs(ctx); err != nil {
+	if err := a.signer.RefreshCRLs(ctx); err != nil {
 		return err
 	}
 	last, err := state.Read(ctx, a.db, func(v *state.View) *pb.ExportResponse {

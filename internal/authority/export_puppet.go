@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -71,7 +72,7 @@ func ExportPuppet(ctx context.Context, admin pb.AdminServiceClient, opts PuppetE
 	if err != nil {
 		return PuppetExport{}, err
 	}
-	e := &puppetExporter{opts: opts, out: out, keys: &keyring{dir: dir, store: keys}, crls: map[string][]byte{}}
+	e := &puppetExporter{opts: opts, out: out, keys: signer.NewKeyring(dir, keys), crls: map[string][]byte{}}
 	if err := rpc.EachPage(stream, e.putPage); err != nil {
 		return PuppetExport{}, err
 	}
@@ -81,7 +82,7 @@ func ExportPuppet(ctx context.Context, admin pb.AdminServiceClient, opts PuppetE
 type puppetExporter struct {
 	opts     PuppetExportOptions
 	out      *cadir.Writer
-	keys     *keyring
+	keys     *signer.Keyring
 	issuerID string
 	crls     map[string][]byte
 	revision uint64
@@ -123,10 +124,10 @@ func (e *puppetExporter) putChain(stored *pb.Chain) error {
 		return fmt.Errorf("this authority has %d issuing CAs, and Puppet Server can revoke under only one; retire the others first", n)
 	}
 	e.issuerID = stored.GetIssuerIds()[0]
-	if _, err := e.keys.issuer(chain.Find(e.issuerID)); err != nil {
+	if _, err := e.keys.Issuer(chain.Find(e.issuerID)); err != nil {
 		return err
 	}
-	key, err := e.keys.signer(e.issuerID)
+	key, err := e.keys.Key(e.issuerID)
 	if err != nil {
 		return err
 	}

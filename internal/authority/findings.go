@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
@@ -16,7 +17,6 @@ import (
 )
 
 const (
-	ownSubject = "authority"
 	// usualDelay is how long a change may be on its way before that is a fault.
 	usualDelay = 3 * time.Second
 )
@@ -69,7 +69,7 @@ func (s *findingSources) findings() (findings []*pb.HealthFinding) {
 
 func warningFindings(warnings []*pb.Warning) (findings []*pb.HealthFinding) {
 	for _, w := range warnings {
-		findings = append(findings, warningChecks[w.GetKind()].Found(ownSubject, errkind.WithFix(w.GetFix(), "%s", w.GetCause())))
+		findings = append(findings, warningChecks[w.GetKind()].Found(commit.OwnSubject, errkind.WithFix(w.GetFix(), "%s", w.GetCause())))
 	}
 	return findings
 }
@@ -82,7 +82,7 @@ func (a *Authority) fleetFindings(v *state.View, status *pb.StatusResponse) (fin
 		id := ca.IssuerID(issuer)
 		listed = max(listed, trust.Lists[id].Revision)
 		if last := v.LastRevocation(id); last > trust.Lists[id].Revision && now.Sub(v.TimeOf(last)) > usualDelay {
-			findings = append(findings, unsignedCRLCheck.Foundf(ownSubject, "the CRL of %q lacks the revocation of change %d, so that is in force nowhere", issuer.Subject.CommonName, last))
+			findings = append(findings, unsignedCRLCheck.Foundf(commit.OwnSubject, "the CRL of %q lacks the revocation of change %d, so that is in force nowhere", issuer.Subject.CommonName, last))
 		}
 	}
 	for _, frontend := range status.GetFrontends() {

@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -102,7 +103,7 @@ func TestARevocationThatNoCRLHoldsIsAFault(t *testing.T) {
 			return status.GetFindings()
 		}
 		// This is as far as a revocation gets while the key does not sign.
-		_, err := a.change(t.Context(), itself, func(tx *state.Tx) error {
+		_, err := a.commit.Change(t.Context(), commit.Itself, func(tx *state.Tx) error {
 			require.Positive(t, revokeAll(tx, pb.Role_ROLE_ADMIN, localAdmin, 0))
 			return nil
 		})
@@ -111,7 +112,7 @@ func TestARevocationThatNoCRLHoldsIsAFault(t *testing.T) {
 		require.Len(t, findings(), 1)
 		assert.Equal(t, "crl-unsigned", findings()[0].GetCode())
 
-		_, err = a.Revoke(t.Context(), Caller{grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice"}}, &pb.Selection{Targets: []*pb.Target{{Name: localAdmin, Kind: pb.Kind_KIND_ADMIN}}}, 0)
+		_, err = a.Revoke(t.Context(), Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice"}}, &pb.Selection{Targets: []*pb.Target{{Name: localAdmin, Kind: pb.Kind_KIND_ADMIN}}}, 0)
 		assert.Empty(t, findings())
 		return err
 	}))
@@ -123,12 +124,12 @@ func TestLaterChangesDoNotExcuseACompilerThatLacksACRL(t *testing.T) {
 	require.NoError(t, err)
 	opts := Options{Dir: dir, Now: func() time.Time { return time.Now().Add(passed) }}
 	require.NoError(t, WhileStopped(t.Context(), opts, func(a *Authority, _ Caller) error {
-		_, err := a.Revoke(t.Context(), Caller{grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice"}}, &pb.Selection{Targets: []*pb.Target{{Name: localAdmin, Kind: pb.Kind_KIND_ADMIN}}}, 0)
+		_, err := a.Revoke(t.Context(), Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice"}}, &pb.Selection{Targets: []*pb.Target{{Name: localAdmin, Kind: pb.Kind_KIND_ADMIN}}}, 0)
 		require.NoError(t, err)
 		level := func() pb.Level {
 			status, frontend := soundFrontend()
 			status.Frontends = []*pb.FrontendStatus{frontend}
-			status.Revision, err = a.change(t.Context(), itself, func(tx *state.Tx) error {
+			status.Revision, err = a.commit.Change(t.Context(), commit.Itself, func(tx *state.Tx) error {
 				tx.PutMaster(&pb.Master{Frontend: "another"})
 				return nil
 			})

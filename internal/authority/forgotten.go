@@ -13,6 +13,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -82,7 +84,7 @@ func (a *Authority) hearingUndone(base *tls.Config) *tls.Config {
 			}
 			// Only a CA of the chain may vouch for the date of an undone one. Others under a shared root could give any.
 			path := conn.VerifiedChains[0]
-			if len(path) > 1 && issuesLeaves(trust, ca.IssuerID(path[1])) || len(path) == 3 && state.IsUndone(path[1], a.restored.epoch) {
+			if len(path) > 1 && signer.IssuesLeaves(trust, ca.IssuerID(path[1])) || len(path) == 3 && state.IsUndone(path[1], a.restored.epoch) {
 				return nil
 			}
 			return errors.New("the client's certificate is not from a CA of this authority")
@@ -106,9 +108,9 @@ func (a *Authority) noteForgotten(ctx context.Context, forgotten *state.Forgotte
 	if err != nil || noted {
 		return err
 	}
-	if _, err = a.change(ctx, itself, func(tx *state.Tx) error {
+	if _, err = a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		tx.PutOpenLoss(&pb.OpenLoss{Loss: loss, Frontends: []string{name}})
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_REFUSED, Kind: pb.Kind_KIND_FRONTEND, Name: name, Serial: formatSerial(cert.SerialNumber.Bytes()), Detail: "a restore lost its certificate"})
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_REFUSED, Kind: pb.Kind_KIND_FRONTEND, Name: name, Serial: signer.FormatSerial(cert.SerialNumber.Bytes()), Detail: "a restore lost its certificate"})
 		return nil
 	}); err == nil {
 		a.frontends.changed.Broadcast()

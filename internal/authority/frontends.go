@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -26,8 +27,8 @@ var (
 // Attach counts a frontend as connected until detach is called.
 func (a *Authority) Attach(c Caller) (detach func()) {
 	count := func(n int) {
-		a.frontends.update(c.grant.GetName(), func(row *frontendRow) {
-			row.streams, row.source, row.lastSeen = row.streams+n, c.source, timestamppb.New(a.now())
+		a.frontends.update(c.Grant.GetName(), func(row *frontendRow) {
+			row.streams, row.source, row.lastSeen = row.streams+n, c.Source, timestamppb.New(a.now())
 		})
 	}
 	count(1)
@@ -39,8 +40,8 @@ func (a *Authority) Report(c Caller, report *pb.Report) {
 	if report == nil {
 		return
 	}
-	vetReport(c.grant.GetName(), report)
-	a.frontends.update(c.grant.GetName(), func(row *frontendRow) {
+	vetReport(c.Grant.GetName(), report)
+	a.frontends.update(c.Grant.GetName(), func(row *frontendRow) {
 		row.report, row.lastSeen = report, timestamppb.New(a.now())
 		if report.GetTime() != nil {
 			row.skew = durationpb.New(report.GetTime().AsTime().Sub(a.now()))
@@ -55,12 +56,12 @@ func vetReport(frontend string, report *pb.Report) {
 		report.Problems = slices.Insert(report.GetProblems(), 0, handOverCheck.Problem(pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, errOldHoldover))
 		report.Losses, report.MoreLosses = nil, 0
 	}
-	report.Version, report.Problems = clip(report.GetVersion(), 100), report.GetProblems()[:min(len(report.GetProblems()), maxProblems)]
+	report.Version, report.Problems = commit.Clip(report.GetVersion(), 100), report.GetProblems()[:min(len(report.GetProblems()), maxProblems)]
 	if master := report.GetSaltMaster(); master != nil {
-		master.Id, master.Version = clip(master.GetId(), 300), clip(master.GetVersion(), 100)
+		master.Id, master.Version = commit.Clip(master.GetId(), 300), commit.Clip(master.GetVersion(), 100)
 	}
 	for _, problem := range report.GetProblems() {
-		problem.Text = clip(problem.GetText(), 2000)
+		problem.Text = commit.Clip(problem.GetText(), 2000)
 		f := problem.GetFinding()
 		if !properCode.MatchString(f.GetCode()) {
 			f, problem.Hold = untypedCheck.Foundf(frontend, "%s", problem.GetText()), finding.Delays
@@ -68,7 +69,7 @@ func vetReport(frontend string, report *pb.Report) {
 		if f.GetLevel() != finding.Warning && f.GetLevel() != finding.Unknown {
 			f.Level = finding.Fault
 		}
-		f.Subject, f.Cause, f.Fix = frontend, clip(f.GetCause(), 1000), clip(f.GetFix(), 1000)
+		f.Subject, f.Cause, f.Fix = frontend, commit.Clip(f.GetCause(), 1000), commit.Clip(f.GetFix(), 1000)
 		problem.Finding = f
 	}
 }
@@ -105,7 +106,7 @@ func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
 		}
 		if status.GetConnected() {
 			status.LastSeen = timestamppb.New(a.now())
-		} else if a.now().Before(start) && a.ClockFailure() == nil {
+		} else if a.now().Before(start) && a.clock.Failure() == nil {
 			explainAbsence(status, postdatedFrontendCheck.Problem(pb.ProblemKind_PROBLEM_KIND_CREDENTIALS, errkind.WithFix(fixRejoin(name),
 				"its certificate was issued while the clock was ahead and is valid only from %s, so it learns of no revocation", start.Format(time.DateOnly))))
 		}

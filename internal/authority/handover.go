@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
@@ -32,10 +33,10 @@ var (
 // HandOver takes what a frontend remembers of the history that a restore lost. The revocations
 // on a CRL of this CA are proved, and take effect. The rest is the frontend's word, and waits for an admin.
 func (a *Authority) HandOver(ctx context.Context, c Caller, parts rpc.Stream[*pb.HandOverRequest]) error {
-	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return err
 	}
-	frontend := c.grant.GetName()
+	frontend := c.Grant.GetName()
 	if _, busy := a.restored.handingOver.LoadOrStore(frontend, true); busy {
 		return errkind.Unavailable.Errorf("%s is handing over already; try again shortly", frontend)
 	}
@@ -56,17 +57,17 @@ func (a *Authority) HandOver(ctx context.Context, c Caller, parts rpc.Stream[*pb
 			return nil
 		}
 		if err == nil && len(part.GetLosses()) > 0 {
-			_, err = a.change(ctx, c, func(tx *state.Tx) error { return a.storeLosses(tx, frontend, part.GetLosses()) })
+			_, err = a.commit.Change(ctx, c, func(tx *state.Tx) error { return a.storeLosses(tx, frontend, part.GetLosses()) })
 		}
 		return err
 	})
 	if err == nil && !first.GetCrlsOnly() {
-		_, err = a.change(ctx, c, func(tx *state.Tx) error {
+		_, err = a.commit.Change(ctx, c, func(tx *state.Tx) error {
 			tx.PutHandedOver(frontend)
 			return nil
 		})
 	}
-	return errors.Join(err, a.refreshCRLs(ctx))
+	return errors.Join(err, a.signer.RefreshCRLs(ctx))
 }
 
 func (a *Authority) storeLosses(tx *state.Tx, frontend string, reported []*pb.Loss) error {
@@ -146,7 +147,7 @@ func (a *Authority) vetLoss(v *state.View, reported *pb.Loss) *pb.Loss {
 	}
 	l := &pb.Loss{Issuance: v.Issuance(said.GetIssuerId(), serial)}
 	if l.OnRecord = l.GetIssuance().GetGrant() != nil; !l.GetOnRecord() {
-		grant := &pb.Grant{Role: said.GetGrant().GetRole(), Name: clip(said.GetGrant().GetName(), 255)}
+		grant := &pb.Grant{Role: said.GetGrant().GetRole(), Name: commit.Clip(said.GetGrant().GetName(), 255)}
 		l.Issuance = &pb.Issuance{IssuerId: said.GetIssuerId(), Serial: serial, Grant: grant, NotAfter: timestamppb.New(issuer.NotAfter)}
 		// No frontend's word can put a member's certificate on record, unless as revoked.
 		isHost := grant.GetRole() == pb.Role_ROLE_AGENT

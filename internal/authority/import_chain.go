@@ -12,6 +12,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
@@ -22,15 +24,11 @@ func (m *puppetImporter) checkSameCA() error {
 	if trust == nil {
 		return locate.ErrNoCA(m.next.dir)
 	}
-	if !issuesLeaves(trust, m.issuerID) || ca.KeyHash(trust.Chain.Root()) != ca.KeyHash(m.source.Chain.Root()) {
+	if !signer.IssuesLeaves(trust, m.issuerID) || ca.KeyHash(trust.Chain.Root()) != ca.KeyHash(m.source.Chain.Root()) {
 		return fmt.Errorf("%s already holds another CA, %q, and this one is %q; import into an empty --dir",
 			m.opts.Dir, trust.Issuers[0].Subject.CommonName, m.source.Signer.Subject.CommonName)
 	}
 	return nil
-}
-
-func issuesLeaves(trust *state.Trust, id string) bool {
-	return slices.ContainsFunc(trust.Issuers, func(cert *x509.Certificate) bool { return ca.IssuerID(cert) == id })
 }
 
 // importCA takes over the bundle, unless the directory has one already.
@@ -68,7 +66,7 @@ func (m *puppetImporter) importCA() (err error) {
 	}
 	m.write(func(tx *state.Tx) {
 		tx.PutChain(&pb.Chain{Bundle: source.Bundle, IssuerIds: []string{m.issuerID}})
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_IMPORTED, Detail: clip(source.Signer.Subject.CommonName, 255)})
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_IMPORTED, Detail: commit.Clip(source.Signer.Subject.CommonName, 255)})
 	})
 	return nil
 }
@@ -207,7 +205,7 @@ func (m *puppetImporter) crlFault(list *x509.RevocationList) string {
 
 func (m *puppetImporter) replacesCRL(id string, list *x509.RevocationList) bool {
 	trust := m.before.trust
-	return !issuesLeaves(trust, id) && m.crlFault(list) == "" && ca.CompareCRLs(list, trust.Lists[id].RevocationList) > 0
+	return !signer.IssuesLeaves(trust, id) && m.crlFault(list) == "" && ca.CompareCRLs(list, trust.Lists[id].RevocationList) > 0
 }
 
 // ancestorCRL returns a list that agents accept: they check every link of the chain.

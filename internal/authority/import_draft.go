@@ -9,6 +9,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -114,7 +115,7 @@ func (d *storeDraft) flush(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	_, err = db.Change(ctx, itself.actor(), func(tx *state.Tx) error {
+	_, err = db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
 		for _, write := range writes {
 			write(tx)
 		}

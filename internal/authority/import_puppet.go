@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"math/big"
 	"slices"
 	"strings"
@@ -15,6 +16,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
@@ -168,7 +170,7 @@ func (m *puppetImporter) run(ctx context.Context) error {
 		if err := m.checkSameCA(); err != nil {
 			return err
 		}
-		if err := new(clockWatch).start(v, db.Trust(), m.now, ""); err != nil {
+		if _, err := commit.StartClock(v, db.Trust(), func() time.Time { return m.now }, "", slog.New(slog.DiscardHandler)); err != nil {
 			return err
 		}
 		return m.readSource(ctx)

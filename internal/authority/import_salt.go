@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -21,7 +22,7 @@ const maxImportedMinions = 500
 
 // ImportMinions merges the keys of existing Salt masters, in one transaction.
 func (a *Authority) ImportMinions(ctx context.Context, c Caller, r *pb.ImportMinionsRequest) (*pb.ImportMinionsResponse, error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return nil, err
 	}
 	if len(r.GetMinions()) > maxImportedMinions {
@@ -41,7 +42,7 @@ func (a *Authority) ImportMinions(ctx context.Context, c Caller, r *pb.ImportMin
 		seen[id] = append(seen[id], sightings...)
 	}
 	reply := &pb.ImportMinionsResponse{}
-	_, err := a.change(ctx, c, func(tx *state.Tx) error {
+	_, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		for _, id := range ids {
 			if err := importMinion(tx, id, seen[id], reply); err != nil {
 				return err
@@ -71,7 +72,7 @@ func sightingsOf(minion *pb.Minion) ([]keystore.Sighting, error) {
 		if err != nil {
 			return nil, err
 		}
-		seen = append(seen, keystore.Sighting{Key: key, State: claim.State, Master: clip(strings.Join(minion.GetKeys()[i].GetSeenBy(), ", "), 1024)})
+		seen = append(seen, keystore.Sighting{Key: key, State: claim.State, Master: commit.Clip(strings.Join(minion.GetKeys()[i].GetSeenBy(), ", "), 1024)})
 	}
 	return seen, nil
 }

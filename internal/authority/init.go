@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -187,7 +188,7 @@ func recordHierarchy(ctx context.Context, db *state.DB, issuers []*ca.Issuer, ab
 		crls = append(crls, &pb.CRL{IssuerId: ca.IssuerID(issuer.Certificate()), Der: der})
 	}
 	chain.Bundle, crls = append(chain.Bundle, above.bundle...), append(crls, above.crls...)
-	_, err := db.Change(ctx, itself.actor(), func(tx *state.Tx) error {
+	_, err := db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
 		tx.PutChain(chain)
 		tx.PutCRLs(crls...)
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_INITIALIZED, Detail: issuers[0].Certificate().Subject.CommonName})

@@ -13,6 +13,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/outsideca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
@@ -49,7 +50,7 @@ func RequestCA(ctx context.Context, opts InitOptions, path string) (string, erro
 	if err != nil {
 		return "", err
 	}
-	id, err := futureIssuerID(key)
+	id, err := signer.FutureIssuerID(key)
 	if err != nil {
 		return "", err
 	}

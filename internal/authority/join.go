@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -44,7 +45,7 @@ func (a *Authority) Join(ctx context.Context, c Caller, r *pb.JoinRequest) (*pb.
 	cert, err := a.join(ctx, c, j, request)
 	grant := j.token.GetGrant()
 	if kind := errkind.Of(err); kind == errkind.Unauthenticated || kind == errkind.Conflict {
-		return nil, a.refuse(ctx, c, kindOfRole[grant.GetRole()], grant.GetName(), err)
+		return nil, a.commit.Refuse(ctx, c, signer.KindOfRole[grant.GetRole()], grant.GetName(), err)
 	}
 	if err != nil {
 		return nil, err
@@ -69,14 +70,14 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 	}
 	if j.earlier != nil {
 		// The first attempt may have failed between revoking the old holder and the CRL.
-		return j.earlier, a.refreshCRLs(ctx)
+		return j.earlier, a.signer.RefreshCRLs(ctx)
 	}
 	grant := j.token.GetGrant()
 	d, err := a.draftMember(grant, request.PublicKey)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := a.change(ctx, Caller{grant: grant, source: c.source}, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, Caller{Grant: grant, Source: c.Source}, func(tx *state.Tx) error {
 		if err := a.checkJoin(&tx.View, j); err != nil || j.earlier != nil {
 			return err
 		}
@@ -87,14 +88,14 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 		if replaces {
 			revokeAll(tx, grant.GetRole(), grant.GetName(), reasonSuperseded)
 		}
-		d.record(tx, pb.Action_ACTION_JOINED, "with token "+j.tokenID+" from "+j.token.GetCreatedBy())
-		tx.PutRedemption(j.tokenID, j.holder, &pb.Redemption{Certificate: d.cert.Raw})
-		j.earlier = d.cert.Raw
+		d.Record(tx, pb.Action_ACTION_JOINED, "with token "+j.tokenID+" from "+j.token.GetCreatedBy())
+		tx.PutRedemption(j.tokenID, j.holder, &pb.Redemption{Certificate: d.Cert.Raw})
+		j.earlier = d.Cert.Raw
 		return nil
 	}); err != nil {
 		return nil, err
 	}
-	return j.earlier, a.refreshCRLs(ctx)
+	return j.earlier, a.signer.RefreshCRLs(ctx)
 }
 
 // checkJoin says why the token cannot be used now, or else looks for an earlier use by this key.

@@ -51,11 +51,11 @@ func (l *limiter) admit(ctx context.Context, c Caller, now time.Time) (done func
 		return func() {}, nil
 	}
 	// The source comes first, so that one over its limit costs its frontend nothing.
-	if err := l.sources.spend(netaddr.Network(c.source), c.source, now); err != nil {
+	if err := l.sources.spend(netaddr.Network(c.Source), c.Source, now); err != nil {
 		return nil, err
 	}
-	if c.frontend != "" {
-		if err := l.frontends.spend("requests "+c.frontend, "the frontend "+c.frontend, now); err != nil {
+	if c.Frontend != "" {
+		if err := l.frontends.spend("requests "+c.Frontend, "the frontend "+c.Frontend, now); err != nil {
 			return nil, err
 		}
 	}

@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -21,7 +22,7 @@ import (
 func TestAFrontendCannotDodgeItsLimitByNamingSources(t *testing.T) {
 	l, now := newLimiter(2), time.Now()
 	ask := func(frontend, source string) error {
-		done, err := l.admit(t.Context(), Caller{frontend: frontend, source: source}, now)
+		done, err := l.admit(t.Context(), Caller{Frontend: frontend, Source: source}, now)
 		if err == nil {
 			done()
 		}
@@ -44,7 +45,7 @@ func TestAFrontendCannotDodgeItsLimitByNamingSources(t *testing.T) {
 func TestStrangersTakeTurns(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l, began := newLimiter(1e6), time.Now()
-		admit := func() (func(), error) { return l.admit(t.Context(), Anyone("192.0.2.1"), began) }
+		admit := func() (func(), error) { return l.admit(t.Context(), commit.Anyone("192.0.2.1"), began) }
 		var done func()
 		var err error
 		for range maxAtWork {
@@ -122,7 +123,7 @@ func openFresh(t *testing.T, opts Options) *Authority {
 
 func TestALargeRequestDoesNotJoinALongQueue(t *testing.T) {
 	a := openFresh(t, Options{RequestRate: 1})
-	_, err := a.change(t.Context(), itself, func(tx *state.Tx) error {
+	_, err := a.commit.Change(t.Context(), commit.Itself, func(tx *state.Tx) error {
 		put := func(i, size int) error {
 			request := &ca.Request{Subject: ca.Subject{Name: fmt.Sprint("web", i)}, DER: make([]byte, size)}
 			return a.putRequest(tx, Caller{}, submission{Request: request}, "")
@@ -140,20 +141,20 @@ func TestRefusalsDoNotFillTheLog(t *testing.T) {
 	var log strings.Builder
 	a := openFresh(t, Options{Logger: slog.New(slog.NewTextHandler(&log, nil))})
 	for range 200 {
-		require.Error(t, a.Submit(t.Context(), Anyone("192.0.2.1"), "web1", nil))
+		require.Error(t, a.Submit(t.Context(), commit.Anyone("192.0.2.1"), "web1", nil))
 	}
 	assert.InDelta(t, 120, strings.Count(log.String(), "msg=refused"), 20)
 }
 
 func TestAPanicUndoesItsChangeAlone(t *testing.T) {
 	a := openFresh(t, Options{})
-	_, err := a.change(t.Context(), itself, func(tx *state.Tx) error {
+	_, err := a.commit.Change(t.Context(), commit.Itself, func(tx *state.Tx) error {
 		tx.PutHost(&pb.Host{Name: "web1", Request: &pb.Request{}})
 		panic("a bug")
 	})
 	require.ErrorContains(t, err, "a bug")
 	_, err = a.Host(t.Context(), "web1")
 	require.Equal(t, errkind.NotFound, errkind.Of(err))
-	_, err = a.change(t.Context(), itself, func(*state.Tx) error { return nil })
+	_, err = a.commit.Change(t.Context(), commit.Itself, func(*state.Tx) error { return nil })
 	require.NoError(t, err)
 }

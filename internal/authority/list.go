@@ -27,7 +27,7 @@ var errPageFull = errors.New("page full")
 
 // List sends the matching entries a page at a time. No transaction is open during send.
 func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send func([]*pb.Entry) error) error {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
 	if r.GetAfter() != "" && r.GetKind() == pb.Kind_KIND_UNSPECIFIED {
@@ -109,7 +109,7 @@ func flatMap[T any](records []T, entries func(T) []*pb.Entry) []*pb.Entry {
 }
 
 func (a *Authority) listMembers(ctx context.Context, kind pb.Kind, l *listing) error {
-	if err := l.caller.requireFullAdmin(); err != nil {
+	if err := l.caller.RequireFullAdmin(); err != nil {
 		return err
 	}
 	entries, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Entry {
@@ -125,7 +125,7 @@ func (a *Authority) listMembers(ctx context.Context, kind pb.Kind, l *listing) e
 // Show returns what is held under a name, and what has happened to it.
 func (a *Authority) Show(ctx context.Context, c Caller, r *pb.ShowRequest) (*pb.ShowResponse, error) {
 	name, kinds := r.GetName(), hostKinds(r.GetKind())
-	if err := cmp.Or(c.require(pb.Role_ROLE_ADMIN), c.mayReach(r.GetKind(), name)); err != nil {
+	if err := cmp.Or(c.Require(pb.Role_ROLE_ADMIN), mayReach(c, r.GetKind(), name)); err != nil {
 		return nil, err
 	}
 	reply := &pb.ShowResponse{}

@@ -13,6 +13,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
@@ -51,7 +53,7 @@ func (a *Authority) keepListener(ctx context.Context) error {
 		},
 		Certify: func(ctx context.Context, key crypto.Signer) (*x509.Certificate, error) {
 			subject.PublicKey = key.Public()
-			return a.certifyListener(ctx, itself, subject, listenerTTL)
+			return a.certifyListener(ctx, commit.Itself, subject, listenerTTL)
 		},
 	}, time.Time{}) // Only listenerDue goes by the time.
 	a.listenerFailure.Store(&refreshErr)
@@ -73,9 +75,9 @@ var oldCACheck = finding.Check{Code: "authority-old-ca", Level: finding.Fault, F
 func (a *Authority) listenerFindings() []*pb.HealthFinding {
 	if err := a.listenerFailure.Load(); err != nil && *err != nil {
 		if signer := a.Trust().Issuers[0]; !only(a.servesUnder(), signer) {
-			return []*pb.HealthFinding{oldCACheck.Foundf(ownSubject, "it still serves under the old CA, since it has no server certificate from %q: %v", signer.Subject.CommonName, *err)}
+			return []*pb.HealthFinding{oldCACheck.Foundf(commit.OwnSubject, "it still serves under the old CA, since it has no server certificate from %q: %v", signer.Subject.CommonName, *err)}
 		}
-		return []*pb.HealthFinding{listenerCheck.Foundf(ownSubject, "it cannot renew its server certificate, which ends within days: %v", *err)}
+		return []*pb.HealthFinding{listenerCheck.Foundf(commit.OwnSubject, "it cannot renew its server certificate, which ends within days: %v", *err)}
 	}
 	return nil
 }
@@ -98,7 +100,7 @@ func only(ids []string, issuer *x509.Certificate) bool {
 
 func (a *Authority) shownSerials() (serials []string) {
 	for _, cert := range a.listener.Held() {
-		serials = append(serials, formatSerial(cert.SerialNumber.Bytes()))
+		serials = append(serials, signer.FormatSerial(cert.SerialNumber.Bytes()))
 	}
 	return serials
 }
@@ -107,7 +109,7 @@ func (a *Authority) shownSerials() (serials []string) {
 func (a *Authority) listenerDue(cert *x509.Certificate) bool {
 	now := a.now()
 	left := cert.NotAfter.Sub(now)
-	return now.Before(cert.NotBefore) || left > listenerTTL+clockSlack || left < listenerTTL/2 && a.Trust().Issuers[0].NotAfter.After(cert.NotAfter)
+	return now.Before(cert.NotBefore) || left > listenerTTL+ca.Backdate || left < listenerTTL/2 && a.Trust().Issuers[0].NotAfter.After(cert.NotAfter)
 }
 
 func lastsTooLong(notBefore, notAfter time.Time) bool {
@@ -135,7 +137,7 @@ func (a *Authority) revokeReplacedListeners(ctx context.Context, own, shown []st
 	if err != nil || len(replaced) == 0 {
 		return err
 	}
-	if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		for _, issuance := range a.replacedListeners(&tx.View, own, shown) {
 			revokeIssuance(tx, issuance, reasonSuperseded)
 		}
@@ -143,7 +145,7 @@ func (a *Authority) revokeReplacedListeners(ctx context.Context, own, shown []st
 	}); err != nil {
 		return err
 	}
-	if err := a.refreshCRLs(ctx); err != nil {
+	if err := a.signer.RefreshCRLs(ctx); err != nil {
 		return err
 	}
 	// The admin of this directory then knows without asking.
@@ -160,8 +162,8 @@ func (a *Authority) replacedListeners(v *state.View, own, shown []string) []*pb.
 	longOnesAreOver := slices.ContainsFunc(all, func(i *pb.Issuance) bool { return !long(i) && i.GetNotAfter().AsTime().Sub(now) < listenerTTL/2 })
 	restored := v.Epoch().GetBegan().AsTime().Truncate(time.Second)
 	return slices.DeleteFunc(all, func(i *pb.Issuance) bool {
-		serial := formatSerial(i.GetSerial())
-		if !state.IsLive(i, now) || slices.Contains(shown, serial) || !issuesLeaves(a.Trust(), i.GetIssuerId()) {
+		serial := signer.FormatSerial(i.GetSerial())
+		if !state.IsLive(i, now) || slices.Contains(shown, serial) || !signer.IssuesLeaves(a.Trust(), i.GetIssuerId()) {
 			return true
 		}
 		over := a.db.Shared() == nil || slices.Contains(own, serial) || signed(i).Before(restored) || long(i) && longOnesAreOver
@@ -179,7 +181,7 @@ type revokedListeners struct {
 // RevokedListeners returns the serials of the authorities' server certificates that are
 // on a CRL and have yet to end, and those CRLs in DER.
 func (a *Authority) RevokedListeners(ctx context.Context, c Caller) (serials, crls [][]byte, err error) {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, nil, err
 	}
 	trust, err := a.CurrentTrust(ctx)
@@ -197,7 +199,7 @@ func (a *Authority) RevokedListeners(ctx context.Context, c Caller) (serials, cr
 		known.generation, known.issuances = trust.Generation, slices.DeleteFunc(all, func(i *pb.Issuance) bool { return i.GetRevocation() == nil })
 	}
 	for _, issuance := range known.issuances {
-		if a.now().Before(issuance.GetNotAfter().AsTime()) && issuesLeaves(trust, issuance.GetIssuerId()) {
+		if a.now().Before(issuance.GetNotAfter().AsTime()) && signer.IssuesLeaves(trust, issuance.GetIssuerId()) {
 			serials = append(serials, issuance.GetSerial())
 		}
 	}

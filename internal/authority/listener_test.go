@@ -14,6 +14,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -109,7 +110,7 @@ func TestAListenerThatCannotBeRenewedIsAFault(t *testing.T) {
 	require.NoError(t, err)
 	defer a.Close()
 	reported := func() bool {
-		status, err := a.Status(t.Context(), authority.User(&pb.Login{Name: "tester"}, ""))
+		status, err := a.Status(t.Context(), commit.User(&pb.Login{Name: "tester"}, ""))
 		require.NoError(t, err)
 		return slices.ContainsFunc(status.GetFindings(), func(f *pb.HealthFinding) bool { return f.GetCode() == "authority-renewal" })
 	}

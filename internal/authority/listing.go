@@ -19,7 +19,7 @@ type listing struct {
 
 func (l *listing) wants(name string) bool {
 	pattern := l.request.GetPattern()
-	return name > l.request.GetAfter() && l.caller.covers(name) && (pattern == "" || name == pattern || glob.Match(pattern, name))
+	return name > l.request.GetAfter() && l.caller.Covers(name) && (pattern == "" || name == pattern || glob.Match(pattern, name))
 }
 
 // emit sends the entries that match, and returns errPageFull once the limit is reached.

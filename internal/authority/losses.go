@@ -7,6 +7,7 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -15,7 +16,7 @@ import (
 
 // Losses lists a page of what is yet to be settled.
 func (a *Authority) Losses(ctx context.Context, c Caller, r *pb.ListLossesRequest) (*pb.ListLossesResponse, error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return nil, err
 	}
 	return state.Read(ctx, a.db, func(v *state.View) *pb.ListLossesResponse {
@@ -32,7 +33,7 @@ func (a *Authority) Losses(ctx context.Context, c Caller, r *pb.ListLossesReques
 
 func (a *Authority) lossPage(v *state.View, r *pb.ListLossesRequest) (page []*pb.OpenLoss, more uint64) {
 	for l := range v.OpenLosses(r.GetName(), r.GetAfter()) {
-		if !v.StillOpen(l, a.earliest()) {
+		if !v.StillOpen(l, a.clock.Earliest()) {
 			continue
 		}
 		if len(page) == rpc.MaxTargets {
@@ -47,7 +48,7 @@ func describeLoss(l *pb.OpenLoss) *pb.ReportedLoss {
 	loss := l.GetLoss()
 	view := &pb.ReportedLoss{Id: state.OpenLossID(loss), Name: state.LossName(loss), State: state.LossState(loss), Frontends: l.GetFrontends()}
 	if i := loss.GetIssuance(); i != nil {
-		view.Kind, view.Serial = kindOfRole[i.GetGrant().GetRole()], formatSerial(i.GetSerial())
+		view.Kind, view.Serial = signer.KindOfRole[i.GetGrant().GetRole()], signer.FormatSerial(i.GetSerial())
 	} else {
 		view.Kind, view.Fingerprint = pb.Kind_KIND_SALT, keystore.Fingerprint(loss.GetKey().GetText())
 	}
@@ -58,7 +59,7 @@ func describeLoss(l *pb.OpenLoss) *pb.ReportedLoss {
 func (a *Authority) lossWarnings(v *state.View, c Caller) (warnings []*pb.Warning) {
 	page, more := a.lossPage(v, nil)
 	for _, l := range page {
-		if view := describeLoss(l); c.mayReach(view.GetKind(), view.GetName()) == nil {
+		if view := describeLoss(l); mayReach(c, view.GetKind(), view.GetName()) == nil {
 			warnings = append(warnings, lossWarning(view, l.GetHeldSince() != nil, v.Epoch().GetBegan().AsTime()))
 		}
 	}

@@ -10,6 +10,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
@@ -27,10 +29,10 @@ var memberRoles = map[pb.Kind]pb.Role{pb.Kind_KIND_FRONTEND: pb.Role_ROLE_FRONTE
 
 // memberName has spaces, so that no compiler can take it for a certname.
 func memberName(grant *pb.Grant) string {
-	return clip("fleetpki "+datadir.RoleName(grant.GetRole())+" "+grant.GetName(), maxCommonName)
+	return commit.Clip("fleetpki "+datadir.RoleName(grant.GetRole())+" "+grant.GetName(), maxCommonName)
 }
 
-func (a *Authority) draftMember(grant *pb.Grant, key crypto.PublicKey) (draft, error) {
+func (a *Authority) draftMember(grant *pb.Grant, key crypto.PublicKey) (signer.Unrecorded, error) {
 	subject := ca.Subject{
 		Name:      memberName(grant),
 		PublicKey: key,
@@ -39,31 +41,31 @@ func (a *Authority) draftMember(grant *pb.Grant, key crypto.PublicKey) (draft, e
 	if grant.GetRole() == pb.Role_ROLE_ADMIN && len(grant.GetPatterns()) == 0 {
 		subject.Extensions = []ca.Extension{ca.CLIAuth()}
 	}
-	return a.draft(subject, ca.Client, grant, memberTTL)
+	return a.signer.Sign(subject, ca.Client, grant, memberTTL)
 }
 
 // Renew issues a frontend's or an admin's certificate again, for the same
 // key and grant. A retry with the same certificate gets the same renewal.
 func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, error) {
-	if err := c.require(pb.Role_ROLE_ADMIN, pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN, pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
 	}
-	d, err := a.draftMember(c.grant, c.peer.Certificate.PublicKey)
+	d, err := a.draftMember(c.Grant, c.Peer.Certificate.PublicKey)
 	if err != nil {
 		return nil, err
 	}
-	renewed := d.cert
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
-		earlier, err := x509.ParseCertificate(tx.Renewal(c.peer.Issuance))
+	renewed := d.Cert
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
+		earlier, err := x509.ParseCertificate(tx.Renewal(c.Peer.Issuance))
 		if err == nil && a.stillHolds(&tx.View, earlier.Raw) && !ca.RenewalDue(earlier, a.Trust().Issuers[0], tx.Now()) {
 			renewed = earlier
 			return nil
 		}
-		if err := checkPace(tx, c.grant); err != nil {
+		if err := checkPace(tx, c.Grant); err != nil {
 			return err
 		}
-		d.record(tx, pb.Action_ACTION_RENEWED, "")
-		tx.PutRenewal(c.peer.Issuance, d.cert.Raw)
+		d.Record(tx, pb.Action_ACTION_RENEWED, "")
+		tx.PutRenewal(c.Peer.Issuance, d.Cert.Raw)
 		return nil
 	}); err != nil {
 		return nil, err
@@ -73,44 +75,44 @@ func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, err
 
 // CertifyListener issues a server certificate for the names that a frontend's token gave it.
 func (a *Authority) CertifyListener(ctx context.Context, c Caller, csr []byte) (*x509.Certificate, error) {
-	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
 	}
 	request, err := ca.ParseKeyRequest(csr)
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
 	}
-	subject := ca.Subject{Name: c.grant.GetName(), PublicKey: request.PublicKey, AltNames: a.Trust().ServerNames(c.grant)}
+	subject := ca.Subject{Name: c.Grant.GetName(), PublicKey: request.PublicKey, AltNames: a.Trust().ServerNames(c.Grant)}
 	if !slices.Contains(subject.AltNames.Plain(), subject.Name) {
-		subject.Name = memberName(c.grant) // Clients hold a common name against the constraints too, if it looks like a host's.
+		subject.Name = memberName(c.Grant) // Clients hold a common name against the constraints too, if it looks like a host's.
 	}
 	return a.certifyListener(ctx, c, subject, memberTTL)
 }
 
 func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Subject, ttl time.Duration) (*x509.Certificate, error) {
-	grant := &pb.Grant{Role: c.Role(), Name: c.grant.GetName(), AltNames: subject.AltNames.Besides(c.grant.GetName()).Plain()}
-	d, err := a.draft(subject, ca.Server, grant, ttl)
+	grant := &pb.Grant{Role: c.Role(), Name: c.Grant.GetName(), AltNames: subject.AltNames.Besides(c.Grant.GetName()).Plain()}
+	d, err := a.signer.Sign(subject, ca.Server, grant, ttl)
 	if err != nil {
 		return nil, err
 	}
 	if c.Role() == pb.Role_ROLE_AUTHORITY {
-		d.issuance.Authority = a.name
+		d.Issuance.Authority = a.name
 	}
 	if err := a.commitOwn(ctx, c, d, fmt.Sprintf("a server certificate (%s)", ca.KeyTypeOf(subject.PublicKey))); err != nil {
 		return nil, err
 	}
-	return d.cert, nil
+	return d.Cert, nil
 }
 
 // commitOwn records a certificate that its holder asked for, with no admin involved.
-func (a *Authority) commitOwn(ctx context.Context, c Caller, d draft, detail string) error {
-	_, err := a.change(ctx, c, func(tx *state.Tx) error {
+func (a *Authority) commitOwn(ctx context.Context, c Caller, d signer.Unrecorded, detail string) error {
+	_, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if c.Role() != pb.Role_ROLE_AUTHORITY {
-			if err := checkPace(tx, d.issuance.GetGrant()); err != nil {
+			if err := checkPace(tx, d.Issuance.GetGrant()); err != nil {
 				return err
 			}
 		}
-		d.record(tx, pb.Action_ACTION_SIGNED, detail)
+		d.Record(tx, pb.Action_ACTION_SIGNED, detail)
 		return nil
 	})
 	return err

@@ -111,7 +111,7 @@ func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byt
 		return nil, err
 	}
 	defer done()
-	issuer, err := a.keys.issuer(issuers[i])
+	issuer, err := a.keys.Issuer(issuers[i])
 	if err != nil {
 		return nil, err
 	}
@@ -124,10 +124,10 @@ func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byt
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	if err := a.ClockFailure(); err != nil {
+	if err := a.clock.Failure(); err != nil {
 		return nil, err
 	}
-	from, length := a.span(ocspTTL)
+	from, length := a.clock.Span(ocspTTL)
 	response, err := issuer.SignOCSP(request, q.known, revoked, from, length)
 	if err == nil {
 		a.ocsp.keep(q, response)

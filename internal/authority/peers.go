@@ -12,6 +12,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -39,12 +41,12 @@ func nameOf(dir datadir.Dir) string {
 }
 
 func (a *Authority) ownNote() *pb.AuthorityNote {
-	return &pb.AuthorityNote{Name: cmp.Or(a.name, ownSubject), SignsFor: a.keyHealth.report().signsFor, ServesUnder: a.servesUnder()}
+	return &pb.AuthorityNote{Name: cmp.Or(a.name, commit.OwnSubject), SignsFor: a.keyHealth.report().signsFor, ServesUnder: a.servesUnder()}
 }
 
 // liveListeners returns the server certificates by which a client would take someone for an authority.
 func (a *Authority) liveListeners(v *state.View) []*pb.Issuance {
-	return slices.DeleteFunc(liveCertificates(v, pb.Role_ROLE_AUTHORITY, "", a.now()), func(i *pb.Issuance) bool { return !issuesLeaves(a.Trust(), i.GetIssuerId()) })
+	return slices.DeleteFunc(liveCertificates(v, pb.Role_ROLE_AUTHORITY, "", a.now()), func(i *pb.Issuance) bool { return !signer.IssuesLeaves(a.Trust(), i.GetIssuerId()) })
 }
 
 func (a *Authority) serves(name string) bool {
@@ -116,7 +118,7 @@ func (a *Authority) checkAuthorities(ctx context.Context, r rotation, force bool
 }
 
 // awaitAuthorities gives each the time to notice a key that was just copied, or a step that was just
-// taken, and to say so. It comes before the step takes crlMu, which would hold revocations up.
+// taken, and to say so. It comes before the step takes TrustLock, which would hold revocations up.
 func (a *Authority) awaitAuthorities(ctx context.Context, step pb.Step) {
 	ctx, cancel := context.WithTimeout(ctx, 2*heartbeat)
 	defer cancel()
@@ -139,7 +141,7 @@ func (a *Authority) awaitAuthorities(ctx context.Context, step pb.Step) {
 
 // ForgetAuthority revokes the server certificates of an authority that is away.
 func (a *Authority) ForgetAuthority(ctx context.Context, c Caller, name string) (changed bool, err error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return false, err
 	}
 	if a.db.Shared() == nil {
@@ -149,7 +151,7 @@ func (a *Authority) ForgetAuthority(ctx context.Context, c Caller, name string) 
 		return false, err
 	}
 	held := func(i *pb.Issuance) bool { return name != "" && i.GetAuthority() == name }
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if !slices.ContainsFunc(tx.IssuedTo(pb.Role_ROLE_AUTHORITY, ""), held) {
 			return errkind.NotFound.Errorf("no authority is called %.300q; give it as `fleetpki doctor` names it", name)
 		}
@@ -166,5 +168,5 @@ func (a *Authority) ForgetAuthority(ctx context.Context, c Caller, name string) 
 	}); err != nil {
 		return false, err
 	}
-	return changed, a.refreshCRLs(ctx)
+	return changed, a.signer.RefreshCRLs(ctx)
 }

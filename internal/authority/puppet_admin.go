@@ -6,6 +6,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -13,7 +14,7 @@ import (
 // PuppetAdmin returns the admin that a peer is on the Puppet CA API. Besides our
 // own admins, that takes hosts with pp_cli_auth or a listed certname, as Puppet does.
 func (a *Authority) PuppetAdmin(ctx context.Context, peer state.Peer, source string) (Caller, error) {
-	c := CallerOf(peer, source)
+	c := commit.CallerOf(peer, source)
 	if c.Role() == pb.Role_ROLE_ADMIN {
 		return c, nil
 	}
@@ -28,7 +29,7 @@ func (a *Authority) PuppetAdmin(ctx context.Context, peer state.Peer, source str
 	if c.Role() != pb.Role_ROLE_AGENT {
 		return c, errkind.Forbidden.Errorf("the certificate of %q is not on record as a host's, so it cannot act as an admin; enrol it again", name)
 	}
-	c.grant = &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: name}
+	c.Grant = &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: name}
 	return c, a.db.View(ctx, func(v *state.View) error {
 		// A revoked frontend counts too: whoever took it over still has the key.
 		if len(v.IssuedTo(pb.Role_ROLE_FRONTEND, name)) > 0 {
@@ -40,7 +41,7 @@ func (a *Authority) PuppetAdmin(ctx context.Context, peer state.Peer, source str
 
 // HostAs is Host for an admin, who may be limited to some names.
 func (a *Authority) HostAs(ctx context.Context, c Caller, name string) (*pb.Host, error) {
-	if err := c.requireNames(name); err != nil {
+	if err := c.RequireNames(name); err != nil {
 		return nil, err
 	}
 	return a.Host(ctx, name)
@@ -48,8 +49,8 @@ func (a *Authority) HostAs(ctx context.Context, c Caller, name string) (*pb.Host
 
 // Hosts sends the hosts in some states, or all, a page at a time.
 func (a *Authority) Hosts(ctx context.Context, c Caller, states []pb.State, send func([]*pb.Host) error) error {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
-	return eachPage(ctx, a.db, state.Range{States: states, Limit: listPage}, (*state.View).Hosts, (*pb.Host).GetName, c.covers, send)
+	return eachPage(ctx, a.db, state.Range{States: states, Limit: listPage}, (*state.View).Hosts, (*pb.Host).GetName, c.Covers, send)
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -31,23 +32,23 @@ func (a *Authority) autosignOrHold(ctx context.Context, c Caller, request submis
 		verdict = autosign.Decide(ctx, request.Request)
 	}
 	if verdict.Output != "" {
-		a.strangerLines.Spend(a.log).Info("the policy program printed", "name", request.Name, "output", verdict.Output)
+		a.commit.QuotaLog().Info("the policy program printed", "name", request.Name, "output", verdict.Output)
 	}
 	if !verdict.Sign {
-		return a.hold(ctx, c, request, clip("not autosigned: "+verdict.Reason, 600))
+		return a.hold(ctx, c, request, commit.Clip("not autosigned: "+verdict.Reason, 600))
 	}
-	d, err := a.draftHost(request.Subject, a.lifetime(request.AutoRenew, 0))
+	d, err := a.signer.SignHost(request.Subject, a.lifetime(request.AutoRenew, 0))
 	if err != nil {
 		return err
 	}
-	_, err = a.change(ctx, c, func(tx *state.Tx) error {
+	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if reserved := a.whyReserved(&tx.View, request.Subject); reserved != "" {
 			return a.putRequest(tx, c, request, "not autosigned: "+reserved)
 		}
 		if err := checkUnheld(tx, request.Request); err != nil {
 			return err
 		}
-		request.recordSigned(tx, d, clip(verdict.Reason, 600))
+		request.recordSigned(tx, d, commit.Clip(verdict.Reason, 600))
 		return nil
 	})
 	return err

@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -32,52 +33,52 @@ func (a *Authority) RenewHost(ctx context.Context, c Caller, der []byte) (*x509.
 	if err != nil {
 		return nil, err
 	}
-	c.peer, c.grant = peer, peer.Issuance.GetGrant()
+	c.Peer, c.Grant = peer, peer.Issuance.GetGrant()
 	cert, err := a.renewHost(ctx, c)
 	if errkind.Of(err) == errkind.Conflict {
-		return nil, a.refuse(ctx, c, pb.Kind_KIND_PUPPET, shown.Subject.CommonName, err)
+		return nil, a.commit.Refuse(ctx, c, pb.Kind_KIND_PUPPET, shown.Subject.CommonName, err)
 	}
 	return cert, err
 }
 
 func (a *Authority) renewHost(ctx context.Context, c Caller) (*x509.Certificate, error) {
-	shown := c.peer.Certificate
+	shown := c.Peer.Certificate
 	var current *x509.Certificate
 	if err := a.db.View(ctx, func(v *state.View) (err error) {
-		current, err = renewable(v, c.peer)
+		current, err = renewable(v, c.Peer)
 		return err
 	}); err != nil {
 		return nil, err
 	}
-	if !current.Equal(shown) && a.earliest().Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && a.now().Before(current.NotAfter) {
+	if !current.Equal(shown) && a.clock.Earliest().Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && a.now().Before(current.NotAfter) {
 		return current, nil
 	}
-	chosen := c.peer.Issuance.GetChosenTtl()
-	d, err := a.draftHost(ca.SubjectOf(shown), a.lifetime(true, chosen.AsDuration()))
+	chosen := c.Peer.Issuance.GetChosenTtl()
+	d, err := a.signer.SignHost(ca.SubjectOf(shown), a.lifetime(true, chosen.AsDuration()))
 	if err != nil {
 		return nil, err
 	}
-	d.issuance.ForFrontend, d.issuance.ChosenTtl = c.peer.Issuance.GetForFrontend(), chosen
-	renewed := d.cert
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
-		latest, err := renewable(&tx.View, c.peer)
+	d.Issuance.ForFrontend, d.Issuance.ChosenTtl = c.Peer.Issuance.GetForFrontend(), chosen
+	renewed := d.Cert
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
+		latest, err := renewable(&tx.View, c.Peer)
 		if err != nil || !latest.Equal(current) {
 			renewed = latest // A renewal that ran beside this one serves both.
 			return err
 		}
-		return d.recordRenewal(tx, "")
+		return recordRenewal(tx, d, "")
 	}); err != nil {
 		return nil, err
 	}
 	return renewed, nil
 }
 
-func (d draft) recordRenewal(tx *state.Tx, detail string) error {
-	grant := d.issuance.GetGrant()
+func recordRenewal(tx *state.Tx, d signer.Unrecorded, detail string) error {
+	grant := d.Issuance.GetGrant()
 	if err := checkPace(tx, grant); err != nil {
 		return err
 	}
-	d.recordHost(tx, tx.Host(grant.GetName()).GetRequestDigest(), pb.Action_ACTION_RENEWED, detail)
+	d.RecordHost(tx, tx.Host(grant.GetName()).GetRequestDigest(), pb.Action_ACTION_RENEWED, detail)
 	return nil
 }
 

@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -48,7 +49,7 @@ func hostDone(changed bool, host *pb.Host) verdict {
 	}
 	serial := ""
 	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
-		serial = formatSerial(cert.SerialNumber.Bytes())
+		serial = signer.FormatSerial(cert.SerialNumber.Bytes())
 	}
 	return done(changed, state.HostFingerprint(host), serial)
 }
@@ -82,7 +83,7 @@ func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstac
 		return nil, new(wrongFingerprint(target, host))
 	}
 	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
-		if err := c.requireSubject(ca.SubjectOf(cert)); err != nil {
+		if err := requireSubject(c, ca.SubjectOf(cert)); err != nil {
 			return nil, new(refused(err))
 		}
 	}

@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -19,7 +20,7 @@ import (
 // signing is the work for one waiting request.
 type signing struct {
 	request []byte
-	draft   draft
+	draft   signer.Unrecorded
 	refusal error
 }
 
@@ -64,10 +65,10 @@ func (a *Authority) prepareSignings(ctx context.Context, c Caller, r *pb.SignReq
 			if err := ctx.Err(); err != nil {
 				return err
 			}
-			if s.draft, err = a.draftHost(request.Subject, a.lifetime(request.AutoRenew, r.GetTtl().AsDuration())); err != nil {
+			if s.draft, err = a.signer.SignHost(request.Subject, a.lifetime(request.AutoRenew, r.GetTtl().AsDuration())); err != nil {
 				return err
 			}
-			s.draft.issuance.ChosenTtl = r.GetTtl()
+			s.draft.Issuance.ChosenTtl = r.GetTtl()
 			return nil
 		})
 	}
@@ -80,7 +81,7 @@ func (a *Authority) approve(c Caller, der []byte, allowAltNames bool) (*ca.Reque
 	if err != nil {
 		return nil, err
 	}
-	if err := c.requireSubject(request.Subject); err != nil {
+	if err := requireSubject(c, request.Subject); err != nil {
 		return nil, err
 	}
 	policy := a.policy()
@@ -90,7 +91,7 @@ func (a *Authority) approve(c Caller, der []byte, allowAltNames bool) (*ca.Reque
 	}
 	// Such a certificate could grant more than the admin itself has.
 	if slices.ContainsFunc(request.Extensions, ca.Extension.IsAuthorization) || slices.Contains(a.settings().PuppetAdmins, request.Name) {
-		return request, c.requireFullAdmin()
+		return request, c.RequireFullAdmin()
 	}
 	return request, nil
 }
@@ -101,8 +102,8 @@ func (a *Authority) checkSignable(policy ca.Policy, s ca.Subject) error {
 	return cmp.Or(trust.Chain.CheckNames(trust.Issuers[0], s), policy.Check(s))
 }
 
-func (c Caller) requireSubject(s ca.Subject) error {
-	return c.requireNames(namesOf(s)...)
+func requireSubject(c Caller, s ca.Subject) error {
+	return c.RequireNames(namesOf(s)...)
 }
 
 // lifetime returns how long a host's certificate lasts. chosen is an admin's
@@ -137,13 +138,13 @@ func (s *signing) commit(tx *state.Tx, target *pb.Target) verdict {
 		return misses("the request of %s changed while it was being signed; look at it again with `fleetpki show %[1]s`", host.GetName())
 	case s.refusal != nil:
 		return refused(s.refusal)
-	case s.draft.cert == nil: // a dry run signs nothing
+	case s.draft.Cert == nil: // a dry run signs nothing
 		return hostDone(true, host)
 	}
 	digest := host.GetRequestDigest()
 	if digest == nil {
 		digest = digestOf(s.request)
 	}
-	s.draft.recordHost(tx, digest, pb.Action_ACTION_SIGNED, "")
+	s.draft.RecordHost(tx, digest, pb.Action_ACTION_SIGNED, "")
 	return hostDone(true, tx.Host(host.GetName()))
 }

@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -66,7 +67,7 @@ func readSubmission(name string, csr []byte) (submission, error) {
 func (s submission) showsToken() bool { return s.blanked || s.proof != nil }
 
 // recordSigned records a request that was signed on arrival, and so never waited.
-func (s submission) recordSigned(tx *state.Tx, d draft, why string) {
+func (s submission) recordSigned(tx *state.Tx, d signer.Unrecorded, why string) {
 	tx.Log(&pb.Event{Action: pb.Action_ACTION_REQUESTED, Kind: pb.Kind_KIND_PUPPET, Name: s.Name, Fingerprint: ca.FormatDigest(s.digest)})
-	d.recordHost(tx, s.digest, pb.Action_ACTION_SIGNED, why)
+	d.RecordHost(tx, s.digest, pb.Action_ACTION_SIGNED, why)
 }

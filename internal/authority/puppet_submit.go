@@ -35,11 +35,11 @@ func (a *Authority) Submit(ctx context.Context, c Caller, name string, csr []byt
 	defer done()
 	request, err := readSubmission(name, csr)
 	if err != nil {
-		return a.refuse(ctx, c, pb.Kind_KIND_PUPPET, name, errkind.Invalid.Wrap(err))
+		return a.commit.Refuse(ctx, c, pb.Kind_KIND_PUPPET, name, errkind.Invalid.Wrap(err))
 	}
 	err = a.submit(ctx, c, request)
 	if err != nil && errkind.Of(err) == errkind.Conflict && !errors.Is(err, errRepeat) {
-		return a.refuse(ctx, c, pb.Kind_KIND_PUPPET, name, err)
+		return a.commit.Refuse(ctx, c, pb.Kind_KIND_PUPPET, name, err)
 	}
 	return err
 }
@@ -68,7 +68,7 @@ func (a *Authority) submit(ctx context.Context, c Caller, request submission) er
 
 // hold stores a request for an admin to decide.
 func (a *Authority) hold(ctx context.Context, c Caller, request submission, because string) error {
-	_, err := a.change(ctx, c, func(tx *state.Tx) error { return a.putRequest(tx, c, request, because) })
+	_, err := a.commit.Change(ctx, c, func(tx *state.Tx) error { return a.putRequest(tx, c, request, because) })
 	return err
 }
 
@@ -82,7 +82,7 @@ func (a *Authority) putRequest(tx *state.Tx, c Caller, request submission, becau
 	because = cmp.Or(request.tokenRefusal, because)
 	host := &pb.Host{
 		Name:    request.Name,
-		Request: &pb.Request{Der: request.DER, Frontend: c.frontend, Source: c.source, HeldBecause: because},
+		Request: &pb.Request{Der: request.DER, Frontend: c.Frontend, Source: c.Source, HeldBecause: because},
 		Since:   timestamppb.New(tx.Now()),
 	}
 	if request.blanked {

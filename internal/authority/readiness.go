@@ -3,7 +3,6 @@ package authority
 import (
 	"context"
 	"crypto"
-	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -12,19 +11,16 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
-// tokenPatience is how long a token may take over a check before it counts as hung.
-const tokenPatience = 10 * time.Second
-
 var (
-	errHung = fmt.Errorf("the token has not answered for %s", tokenPatience)
-
-	keyCheck   = finding.Check{Code: "authority-key", Level: finding.Fault, Fix: fixLostKey}
+	keyCheck   = finding.Check{Code: "authority-key", Level: finding.Fault, Fix: signer.FixLostKey}
 	tokenCheck = finding.Check{
 		Code: "authority-token", Level: finding.Fault,
 		Fix: "see that the token runs, and that this machine reaches it; the authority then logs in again by itself",
@@ -58,7 +54,7 @@ func (h *keyHealth) report() keyReport {
 // sign for each CA that has hosts. A CA that is only published has none, so its key may still be on its way.
 func (a *Authority) Ready(ctx context.Context) bool {
 	trust, err := a.CurrentTrust(ctx)
-	if err != nil || trust == nil || a.ClockFailure() != nil {
+	if err != nil || trust == nil || a.clock.Failure() != nil {
 		return false
 	}
 	r, signsFor := rotationOf(trust), a.keyHealth.report().signsFor
@@ -97,13 +93,13 @@ func (a *Authority) checkKeys(ctx context.Context) {
 	select {
 	case <-a.keyHealth.checking.DoChan("", func() (any, error) {
 		report := a.tryKeys(signing)
-		a.keys.hung.Store(false)
+		a.keys.Hung.Store(false)
 		a.takeKeyReport(report)
 		return struct{}{}, nil
 	}):
-	case <-time.After(tokenPatience):
-		a.keys.hung.Store(true)
-		a.takeKeyReport(keyReport{findings: []*pb.HealthFinding{tokenCheck.Found(ownSubject, errHung)}})
+	case <-time.After(signer.TokenPatience):
+		a.keys.Hung.Store(true)
+		a.takeKeyReport(keyReport{findings: []*pb.HealthFinding{tokenCheck.Found(commit.OwnSubject, signer.ErrHung)}})
 	case <-ctx.Done():
 	}
 }
@@ -115,12 +111,12 @@ func (a *Authority) tryKeys(signing *pb.MasterSigning) (report keyReport) {
 			check, err = tokenCheck, custody.Check(key)
 		}
 		if err != nil {
-			report.findings = append(report.findings, check.Found(ownSubject, err))
+			report.findings = append(report.findings, check.Found(commit.OwnSubject, err))
 		}
 		return err == nil
 	}
 	for _, issuer := range a.Trust().Issuers {
-		if works(a.keys.keyOf(issuer)) {
+		if works(a.keys.KeyOf(issuer)) {
 			report.signsFor = append(report.signsFor, ca.IssuerID(issuer))
 		}
 	}

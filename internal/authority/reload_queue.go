@@ -29,17 +29,17 @@ const (
 // The queue is in the store, so that it outlives a restart and all authorities
 // of a database share it. It is no decision, and so stays out of the log.
 func (a *Authority) QueueReload(ctx context.Context, c Caller, leave bool) (ahead []string, err error) {
-	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
 	}
-	name := c.grant.GetName()
+	name := c.Grant.GetName()
 	stored, err := state.Read(ctx, a.db, (*state.View).ReloadQueue)
 	if err != nil {
 		return nil, err
 	}
 	queue := advanceQueue(stored, name, leave, a.now())
 	if !slices.EqualFunc(queue.GetPlaces(), stored.GetPlaces(), func(x, y *pb.ReloadQueue_Place) bool { return proto.Equal(x, y) }) {
-		if _, err := a.db.Change(ctx, c.actor(), func(tx *state.Tx) error {
+		if _, err := a.db.Change(ctx, c.Actor(), func(tx *state.Tx) error {
 			queue = advanceQueue(tx.ReloadQueue(), name, leave, tx.Now())
 			tx.PutReloadQueue(queue)
 			return nil

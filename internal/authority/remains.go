@@ -28,7 +28,7 @@ type namedRemainder struct {
 }
 
 func (a *Authority) findRemains(ctx context.Context, w *withdrawal, outcomes []*pb.Outcome) error {
-	s := &survey{withdrawal: w, now: a.earliest(), named: map[namedRemainder]bool{}}
+	s := &survey{withdrawal: w, now: a.clock.Earliest(), named: map[namedRemainder]bool{}}
 	if err := a.db.View(ctx, func(v *state.View) error {
 		frontends := frontendsByName(v, s.now)
 		for _, o := range outcomes {
@@ -39,7 +39,7 @@ func (a *Authority) findRemains(ctx context.Context, w *withdrawal, outcomes []*
 			for _, name := range frontends[state.FoldCase(o.GetName())] {
 				s.add(o, &pb.Remainder{
 					Name: name, Kind: pb.Kind_KIND_FRONTEND, State: pb.State_STATE_SIGNED,
-					Relation: pb.Relation_RELATION_FRONTEND, Forbidden: w.caller.limited(),
+					Relation: pb.Relation_RELATION_FRONTEND, Forbidden: w.caller.Limited(),
 				})
 			}
 		}
@@ -90,11 +90,11 @@ func minionRemainder(id string, key *pb.SaltKey, relation pb.Relation) *pb.Remai
 
 // mayWithdraw reports whether the caller covers every name in a host's certificate.
 func (s *survey) mayWithdraw(host *pb.Host) bool {
-	if !s.caller.limited() {
+	if !s.caller.Limited() {
 		return true
 	}
 	cert, err := x509.ParseCertificate(host.GetCertificate())
-	return err != nil || s.caller.requireSubject(ca.SubjectOf(cert)) == nil
+	return err != nil || requireSubject(s.caller, ca.SubjectOf(cert)) == nil
 }
 
 // add reports a remainder, unless an earlier outcome has. Of one outside the
@@ -108,7 +108,7 @@ func (s *survey) add(o *pb.Outcome, r *pb.Remainder) {
 		return
 	}
 	s.named[key] = true
-	if !s.caller.covers(r.GetName()) {
+	if !s.caller.Covers(r.GetName()) {
 		r = &pb.Remainder{Kind: r.GetKind(), State: r.GetState(), Relation: r.GetRelation(), Forbidden: true}
 		if slices.ContainsFunc(o.GetRemains(), func(other *pb.Remainder) bool { return proto.Equal(other, r) }) {
 			return

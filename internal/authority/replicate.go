@@ -21,7 +21,7 @@ const (
 
 // Snapshot sends a frontend every public record. No transaction is open during send.
 func (a *Authority) Snapshot(ctx context.Context, c Caller, send func(*pb.SnapshotResponse) error) error {
-	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return err
 	}
 	for cursor := ""; ; {
@@ -43,7 +43,7 @@ func (a *Authority) Snapshot(ctx context.Context, c Caller, send func(*pb.Snapsh
 
 // Follow sends a frontend the log after a revision, and the CRLs as they change, until ctx ends.
 func (a *Authority) Follow(ctx context.Context, c Caller, revision uint64, send func(*pb.WatchResponse) error) error {
-	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return err
 	}
 	var generation uint64

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -151,7 +152,7 @@ func (r *restoration) build(ctx context.Context, next *storeDraft) error {
 		return fmt.Errorf("%s is a copy of a store that was not sound: %s; use an earlier backup", r.opts.File, verdict.GetFault())
 	}
 	trust := next.db.Trust()
-	_, err = next.db.Change(ctx, itself.actor(), func(tx *state.Tx) error {
+	_, err = next.db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
 		beginEpoch(tx, trust)
 		return nil
 	})

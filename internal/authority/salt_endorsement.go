@@ -8,6 +8,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -47,11 +49,11 @@ func (a *Authority) keepEndorsement(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	_, err = a.change(ctx, itself, func(tx *state.Tx) error {
+	_, err = a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		if current := tx.MasterSigning(); current.GetPublicKey() == signing.GetPublicKey() {
-			current.Certificate = d.cert.Raw
+			current.Certificate = d.Cert.Raw
 			tx.PutMasterSigning(current)
-			d.record(tx, pb.Action_ACTION_SIGNED, "to vouch for the master_sign key")
+			d.Record(tx, pb.Action_ACTION_SIGNED, "to vouch for the master_sign key")
 		}
 		return nil
 	})
@@ -65,7 +67,7 @@ func (a *Authority) endorseMaster(ctx context.Context) error {
 		sole = v.SoleMaster(a.now())
 		sound = a.endorses(sole.GetCertificate()) && a.stillHolds(v, sole.GetCertificate())
 		today = len(slices.DeleteFunc(v.IssuedTo(pb.Role_ROLE_AUTHORITY, masterEndorsementHolder), func(i *pb.Issuance) bool {
-			return a.earliest().Sub(i.GetNotBefore().AsTime()) > 2*ca.Backdate
+			return a.clock.Earliest().Sub(i.GetNotBefore().AsTime()) > 2*ca.Backdate
 		}))
 		return nil
 	}); err != nil || sound {
@@ -79,18 +81,18 @@ func (a *Authority) endorseMaster(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		if current := tx.SoleMaster(tx.Now()); current.GetIdentity() == sole.GetIdentity() && slices.Equal(current.GetCertificate(), sole.GetCertificate()) {
 			revokeAll(tx, pb.Role_ROLE_AUTHORITY, masterEndorsementHolder, reasonSuperseded)
-			current.Certificate = d.cert.Raw
+			current.Certificate = d.Cert.Raw
 			tx.PutMaster(current)
-			d.record(tx, pb.Action_ACTION_SIGNED, "to vouch for the Salt master's key")
+			d.Record(tx, pb.Action_ACTION_SIGNED, "to vouch for the Salt master's key")
 		}
 		return nil
 	}); err != nil {
 		return err
 	}
-	return a.refreshCRLs(ctx)
+	return a.signer.RefreshCRLs(ctx)
 }
 
 func (a *Authority) withdrawMasterEndorsement(ctx context.Context) error {
@@ -98,13 +100,13 @@ func (a *Authority) withdrawMasterEndorsement(ctx context.Context) error {
 	if !live {
 		return err
 	}
-	if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		revokeAll(tx, pb.Role_ROLE_AUTHORITY, masterEndorsementHolder, reasonSuperseded)
 		return nil
 	}); err != nil {
 		return err
 	}
-	return a.refreshCRLs(ctx)
+	return a.signer.RefreshCRLs(ctx)
 }
 
 // endorses reports whether a certificate is the active issuer's, and not due for renewal.
@@ -115,10 +117,10 @@ func (a *Authority) endorses(der []byte) bool {
 }
 
 // draftEndorsement gives the key no host name and no use as a client, so that its holder gains nothing by it.
-func (a *Authority) draftEndorsement(holder string, uri *url.URL, text string) (draft, error) {
+func (a *Authority) draftEndorsement(holder string, uri *url.URL, text string) (signer.Unrecorded, error) {
 	public, err := keystore.ParseKey([]byte(text))
 	if err != nil {
-		return draft{}, err
+		return signer.Unrecorded{}, err
 	}
-	return a.draft(ca.Subject{Name: holder, PublicKey: public.Public(), URI: uri}, ca.Server, &pb.Grant{Role: pb.Role_ROLE_AUTHORITY, Name: holder}, memberTTL)
+	return a.signer.Sign(ca.Subject{Name: holder, PublicKey: public.Public(), URI: uri}, ca.Server, &pb.Grant{Role: pb.Role_ROLE_AUTHORITY, Name: holder}, memberTTL)
 }

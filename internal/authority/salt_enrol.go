@@ -23,20 +23,20 @@ func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinion
 	defer done()
 	o := newOffer(r.GetId(), []byte(r.GetPublicKey()), a.loadSaltLists())
 	if o.refusal != nil {
-		return nil, a.refuse(ctx, c, pb.Kind_KIND_SALT, o.id, errkind.Invalid.Wrap(o.refusal))
+		return nil, a.commit.Refuse(ctx, c, pb.Kind_KIND_SALT, o.id, errkind.Invalid.Wrap(o.refusal))
 	}
 	reply := &pb.EnrolMinionResponse{}
-	_, err = a.change(ctx, c, func(tx *state.Tx) (err error) {
+	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) (err error) {
 		if r.GetProof() != nil {
 			err = acceptByToken(tx, o, r.GetProof())
-		} else if err = a.takeOffer(tx, o, c.frontend); err != nil && errkind.Of(err) != errkind.Exhausted {
+		} else if err = a.takeOffer(tx, o, c.Frontend); err != nil && errkind.Of(err) != errkind.Exhausted {
 			err = errkind.Conflict.Wrap(err)
 		}
 		reply.State = state.FindKey(tx.Minion(o.id), o.key.Identity).GetState()
 		return err
 	})
 	if errkind.Of(err) == errkind.Conflict {
-		return nil, a.refuse(ctx, c, pb.Kind_KIND_SALT, o.id, err)
+		return nil, a.commit.Refuse(ctx, c, pb.Kind_KIND_SALT, o.id, err)
 	}
 	return reply, err
 }
@@ -70,14 +70,14 @@ func acceptByToken(tx *state.Tx, o offer, proof *pb.TokenProof) error {
 // AcceptNewKey accepts a key that an admin brings. It reports false, and changes
 // nothing, if the id has an accepted key that it was not told to replace.
 func (a *Authority) AcceptNewKey(ctx context.Context, c Caller, id, text string, replace bool) (stored bool, err error) {
-	if err := errors.Join(c.require(pb.Role_ROLE_ADMIN), c.requireNames(id)); err != nil {
+	if err := errors.Join(c.Require(pb.Role_ROLE_ADMIN), c.RequireNames(id)); err != nil {
 		return false, err
 	}
 	o := newOffer(id, []byte(text), saltLists{})
 	if o.refusal != nil {
 		return false, errkind.Invalid.Wrap(o.refusal)
 	}
-	_, err = a.change(ctx, c, func(tx *state.Tx) error {
+	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if _, taken := state.Claims(tx.Minion(id)).Accepted(); taken && !replace {
 			return nil
 		}

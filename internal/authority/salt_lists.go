@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -26,11 +27,11 @@ type listVerdict struct {
 
 func (l saltLists) judge(id string) listVerdict {
 	if line, ok := l.autoreject.Match(id); ok {
-		return listVerdict{keystore.Claims.Reject, clip(fmt.Sprintf("autoreject line %d, %s", line.Number, line.Text), 600), true}
+		return listVerdict{keystore.Claims.Reject, commit.Clip(fmt.Sprintf("autoreject line %d, %s", line.Number, line.Text), 600), true}
 	}
 	// A list that cannot be read might have barred this id.
 	if line, ok := l.autosign.Match(id); ok && l.autoreject.Problem == nil {
-		return listVerdict{keystore.Claims.Accept, clip(fmt.Sprintf("autosign line %d, %s", line.Number, line.Text), 600), false}
+		return listVerdict{keystore.Claims.Accept, commit.Clip(fmt.Sprintf("autosign line %d, %s", line.Number, line.Text), 600), false}
 	}
 	return listVerdict{}
 }

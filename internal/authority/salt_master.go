@@ -19,14 +19,14 @@ import (
 // the frontend's token said so. Minions trust a signed key for ever, so each
 // join buys one.
 func (a *Authority) RegisterMaster(ctx context.Context, c Caller, text []byte) (*pb.RegisterMasterResponse, error) {
-	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
 	}
 	key, err := keystore.ParseKey(text)
 	if err != nil {
 		return nil, errkind.Invalid.Errorf("master.pub: %w", err)
 	}
-	next := &pb.Master{Frontend: c.grant.GetName(), Identity: key.Identity}
+	next := &pb.Master{Frontend: c.Grant.GetName(), Identity: key.Identity}
 	if next.Text, err = keystore.MasterText(key); err != nil {
 		return nil, err
 	}
@@ -34,17 +34,17 @@ func (a *Authority) RegisterMaster(ctx context.Context, c Caller, text []byte) (
 		next.Spelling = key.Text
 	}
 	reply := &pb.RegisterMasterResponse{Master: next}
-	if c.grant.GetSaltMaster() {
+	if c.Grant.GetSaltMaster() {
 		if reply.Signing, err = a.signMaster(ctx, next); err != nil {
 			return nil, err
 		}
 	}
-	_, err = a.change(ctx, c, func(tx *state.Tx) (err error) {
+	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) (err error) {
 		reply.Master, err = putMaster(tx, next, reply.GetSigning())
 		return err
 	})
 	if errkind.Of(err) == errkind.Conflict {
-		return nil, a.refuse(ctx, c, pb.Kind_KIND_FRONTEND, c.grant.GetName(), err)
+		return nil, a.commit.Refuse(ctx, c, pb.Kind_KIND_FRONTEND, c.Grant.GetName(), err)
 	}
 	if err != nil {
 		return nil, err
@@ -61,14 +61,14 @@ func (a *Authority) signMaster(ctx context.Context, master *pb.Master) (*pb.Mast
 	if err != nil {
 		return nil, err
 	}
-	signer, err := a.readMasterSigningKey(signing)
+	private, err := a.readMasterSigningKey(signing)
 	if err != nil {
-		return nil, a.keys.failed(err)
+		return nil, a.keys.Failed(err)
 	}
-	signer = watchedKey{signer, a.keys}
+	private = a.keys.Watched(private)
 	var sha1Err, sha224Err error
-	master.SignatureSha1, sha1Err = keystore.SignMaster(signer, master.GetText(), crypto.SHA1)
-	master.SignatureSha224, sha224Err = keystore.SignMaster(signer, master.GetText(), crypto.SHA224)
+	master.SignatureSha1, sha1Err = keystore.SignMaster(private, master.GetText(), crypto.SHA1)
+	master.SignatureSha224, sha224Err = keystore.SignMaster(private, master.GetText(), crypto.SHA224)
 	return signing, errors.Join(sha1Err, sha224Err)
 }
 
@@ -102,7 +102,7 @@ func putMaster(tx *state.Tx, next *pb.Master, signing *pb.MasterSigning) (*pb.Ma
 
 // Masters returns the keys of the Salt masters, and the key that signs them.
 func (a *Authority) Masters(ctx context.Context, c Caller) (*pb.ListMastersResponse, error) {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
 	return state.Read(ctx, a.db, func(v *state.View) *pb.ListMastersResponse {

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -33,13 +34,13 @@ func newOffer(id string, text []byte, lists saltLists) offer {
 // Offer records the keys that minions showed to a frontend's master, in one
 // transaction. A bad one is refused alone.
 func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) ([]*pb.OfferResult, error) {
-	if err := c.require(pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
 	}
 	if len(keys) > maxOffers {
 		return nil, errkind.Invalid.Errorf("one call offers %d keys at most; send them in batches", maxOffers)
 	}
-	if err := a.settings().limiter.allowOffers(c.grant.GetName(), a.now()); err != nil {
+	if err := a.settings().limiter.allowOffers(c.Grant.GetName(), a.now()); err != nil {
 		return nil, err
 	}
 	offers, lists := make([]offer, len(keys)), a.loadSaltLists()
@@ -47,17 +48,17 @@ func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) 
 		offers[i] = newOffer(string(key.GetId()), key.GetText(), lists)
 	}
 	// The key comes from a minion: the frontend only passes it on.
-	minion := Caller{peer: c.peer, frontend: c.grant.GetName()}
+	minion := Caller{Peer: c.Peer, Frontend: c.Grant.GetName()}
 	results := make([]*pb.OfferResult, len(offers))
-	_, err := a.change(ctx, minion, func(tx *state.Tx) error {
+	_, err := a.commit.Change(ctx, minion, func(tx *state.Tx) error {
 		for i, o := range offers {
 			if o.refusal == nil {
-				o.refusal = a.takeOffer(tx, o, minion.frontend)
+				o.refusal = a.takeOffer(tx, o, minion.Frontend)
 			}
 			results[i] = &pb.OfferResult{}
 			if o.refusal != nil {
-				event := refusal(pb.Kind_KIND_SALT, o.id, o.refusal)
-				tx.PutRefusal(minion.actor(), event)
+				event := commit.Refusal(pb.Kind_KIND_SALT, o.id, o.refusal)
+				tx.PutRefusal(minion.Actor(), event)
 				results[i].Refusal, results[i].Retry = event.GetDetail(), errkind.Of(o.refusal) == errkind.Exhausted
 			}
 		}

@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
@@ -19,8 +20,8 @@ import (
 // masterSigningName comes from the key, so that none is ever overwritten.
 func masterSigningName(public keystore.Key) string { return "master_sign-" + public.Identity[:32] }
 
-func masterSigningKey(signer crypto.Signer) (keystore.Key, error) {
-	public, ok := signer.Public().(*rsa.PublicKey)
+func masterSigningKey(private crypto.Signer) (keystore.Key, error) {
+	public, ok := private.Public().(*rsa.PublicKey)
 	if !ok {
 		return keystore.Key{}, errors.New("it is not an RSA key, and minions verify no other")
 	}
@@ -37,32 +38,32 @@ func (a *Authority) readMasterSigningKey(signing *pb.MasterSigning) (crypto.Sign
 		return nil, fmt.Errorf("the stored master_sign key: %w", err)
 	}
 	name := masterSigningName(public)
-	signer, err := a.keys.store.Load(name)
+	private, err := a.keys.Store.Load(name)
 	if err != nil {
-		return nil, errkind.WithFix(fixLostKey, "no Salt master's key can be signed without the master_sign key: %w", err)
+		return nil, errkind.WithFix(signer.FixLostKey, "no Salt master's key can be signed without the master_sign key: %w", err)
 	}
-	if !ca.SameKey(signer.Public(), public.Public()) {
-		return nil, errkind.WithFix(fixLostKey, "%s is not the master_sign key that minions trust", custody.Path(a.dir, name))
+	if !ca.SameKey(private.Public(), public.Public()) {
+		return nil, errkind.WithFix(signer.FixLostKey, "%s is not the master_sign key that minions trust", custody.Path(a.dir, name))
 	}
-	return signer, nil
+	return private, nil
 }
 
 func (a *Authority) ensureMasterSigning(ctx context.Context, c Caller) error {
 	if held, err := state.Read(ctx, a.db, (*state.View).MasterSigning); held != nil || err != nil {
 		return err
 	}
-	signer, err := a.keys.store.Generate(ca.RSA3072, "master_sign")
+	private, err := a.keys.Store.Generate(ca.RSA3072, "master_sign")
 	if err != nil {
 		return err
 	}
-	public, err := masterSigningKey(signer)
+	public, err := masterSigningKey(private)
 	if err != nil {
 		return err
 	}
-	if err := a.keys.store.Save(masterSigningName(public), signer); err != nil {
+	if err := a.keys.Store.Save(masterSigningName(public), private); err != nil {
 		return err
 	}
-	_, err = a.change(ctx, c, func(tx *state.Tx) error {
+	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if tx.MasterSigning() == nil {
 			putMasterSigning(tx, pb.Action_ACTION_INITIALIZED, public)
 		}
@@ -82,13 +83,13 @@ func putMasterSigning(tx *state.Tx, action pb.Action, public keystore.Key) {
 
 // ImportMasterSigning adopts the master_sign key that a fleet's minions already trust.
 func (a *Authority) ImportMasterSigning(ctx context.Context, c Caller, r *pb.ImportMasterSigningRequest) (*pb.ImportMasterSigningResponse, error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return nil, err
 	}
-	signer, err := keyfile.Parse(r.GetPrivateKey())
+	private, err := keyfile.Parse(r.GetPrivateKey())
 	var public keystore.Key
 	if err == nil {
-		public, err = masterSigningKey(signer)
+		public, err = masterSigningKey(private)
 	}
 	if err != nil {
 		return nil, errkind.Invalid.Errorf("the master_sign key: %w", err)
@@ -108,10 +109,10 @@ func (a *Authority) ImportMasterSigning(ctx context.Context, c Caller, r *pb.Imp
 		return reply, err
 	}
 	// Written even if the record stands, so that an import also mends a lost file.
-	if err := a.keys.store.Save(masterSigningName(public), signer); err != nil {
+	if err := a.keys.Store.Save(masterSigningName(public), private); err != nil {
 		return nil, err
 	}
-	_, err = a.change(ctx, c, func(tx *state.Tx) error {
+	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		err := check(&tx.View)
 		if err == nil && reply.GetChanged() {
 			putMasterSigning(tx, pb.Action_ACTION_IMPORTED, public)
@@ -121,5 +122,5 @@ func (a *Authority) ImportMasterSigning(ctx context.Context, c Caller, r *pb.Imp
 	if err != nil {
 		return nil, err
 	}
-	return reply, errors.Join(a.refreshCRLs(ctx), a.keepEndorsement(ctx))
+	return reply, errors.Join(a.signer.RefreshCRLs(ctx), a.keepEndorsement(ctx))
 }

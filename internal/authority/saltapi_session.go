@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -28,7 +29,7 @@ func (a *Authority) StartSession(ctx context.Context, login *pb.Login) (string, 
 	_, _ = rand.Read(raw) // It never returns an error.
 	secret, now := hex.EncodeToString(raw), a.now()
 	session := &pb.Session{Login: login, Start: timestamppb.New(now), Expires: timestamppb.New(now.Add(sessionTTL))}
-	if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		tx.PutSession(digestOf([]byte(secret)), session)
 		return nil
 	}); err != nil {
@@ -48,7 +49,7 @@ func (a *Authority) Session(ctx context.Context, secret string) (*pb.Session, er
 
 // EndSession makes a salt-api token worthless.
 func (a *Authority) EndSession(ctx context.Context, secret string) error {
-	_, err := a.change(ctx, itself, func(tx *state.Tx) error {
+	_, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		tx.DeleteSession(digestOf([]byte(secret)))
 		return nil
 	})
@@ -61,7 +62,7 @@ func (a *Authority) EndSessions(ctx context.Context, lapsed func(*pb.Login) bool
 	if err != nil || len(digests) == 0 {
 		return err
 	}
-	_, err = a.change(ctx, itself, func(tx *state.Tx) error {
+	_, err = a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		for _, digest := range digests {
 			tx.DeleteSession(digest)
 		}
@@ -75,7 +76,7 @@ func (a *Authority) RecordJob(ctx context.Context, jid string, owner *pb.Login) 
 	if jid == "" || len(jid) > maxJIDSize {
 		return errkind.Invalid.Errorf("%.70q is not a jid", jid)
 	}
-	_, err := a.change(ctx, itself, func(tx *state.Tx) error {
+	_, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		if tx.JobOwner(jid) == nil {
 			tx.PutJobOwner(jid, &pb.Login{Eauth: owner.GetEauth(), Name: owner.GetName()}, tx.Now().Add(jobOwnerTTL))
 		}
@@ -86,7 +87,7 @@ func (a *Authority) RecordJob(ctx context.Context, jid string, owner *pb.Login) 
 
 // JobOwner returns who started a job through the salt-api, or nil.
 func (a *Authority) JobOwner(ctx context.Context, jid string) (*pb.Login, error) {
-	return state.Read(ctx, a.db, func(v *state.View) *pb.Login { return v.JobOwner(clip(jid, maxJIDSize+1)) })
+	return state.Read(ctx, a.db, func(v *state.View) *pb.Login { return v.JobOwner(commit.Clip(jid, maxJIDSize+1)) })
 }
 
 // AcceptedIDs returns the ids that have an accepted Salt key, in order.

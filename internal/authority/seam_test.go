@@ -6,7 +6,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
-	"github.com/fleetpki/fleetpki/internal/state/servercert"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
@@ -29,9 +28,7 @@ func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) stor
 	if a.db, err = state.Open(ctx, wrap(backend), a.now); err != nil {
 		return nil, err
 	}
-	a.crlMu = a.db.TrustLock()
-	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
-	return a.db, nil
+	return a.db, a.assemble(ctx, at, a.settings().Options)
 }
 
 // Upkeep is one round of Maintain.

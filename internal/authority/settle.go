@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -22,14 +23,14 @@ import (
 // Settle decides again what a restore lost, or lets it stay lost. An id that is
 // no longer listed has been settled already.
 func (a *Authority) Settle(ctx context.Context, c Caller, r *pb.SettleRequest) (*pb.SettleResponse, error) {
-	if err := c.requireFullAdmin(); err != nil {
+	if err := c.RequireFullAdmin(); err != nil {
 		return nil, err
 	}
 	if len(r.GetIds()) > rpc.MaxTargets {
 		return nil, errkind.Invalid.Errorf("settle at most %d losses at a time", rpc.MaxTargets)
 	}
 	var reply *pb.SettleResponse
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		reply = &pb.SettleResponse{}
 		for _, id := range slices.Sorted(slices.Values(r.GetIds())) {
 			l := tx.OpenLossByID(id)
@@ -48,7 +49,7 @@ func (a *Authority) Settle(ctx context.Context, c Caller, r *pb.SettleRequest) (
 	}); err != nil {
 		return nil, err
 	}
-	return reply, a.refreshCRLs(ctx)
+	return reply, a.signer.RefreshCRLs(ctx)
 }
 
 func (a *Authority) settle(tx *state.Tx, c Caller, l *pb.OpenLoss, view *pb.ReportedLoss, letStand bool) error {
@@ -59,7 +60,7 @@ func (a *Authority) settle(tx *state.Tx, c Caller, l *pb.OpenLoss, view *pb.Repo
 	case i != nil && withdrawn != nil:
 		withdrawLate(tx, loss, withdrawn)
 		return nil
-	case letStand && c.peer.Issuance != nil && slices.Equal(c.peer.Issuance.GetSerial(), i.GetSerial()):
+	case letStand && c.Peer.Issuance != nil && slices.Equal(c.Peer.Issuance.GetSerial(), i.GetSerial()):
 		return errors.New("an admin cannot lift its own revocation; ask another")
 	case letStand:
 		detail = fmt.Sprintf("a restore lost that it was %s; let stand", display.Word(view.GetState()))
@@ -166,7 +167,7 @@ func (a *Authority) pruneLosses(ctx context.Context) {
 		return settled
 	})
 	if len(settled) > 0 {
-		_, err = a.change(ctx, itself, func(tx *state.Tx) error {
+		_, err = a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 			for _, loss := range settled {
 				if l := tx.OpenLoss(loss); l != nil && !tx.StillOpen(l, time.Time{}) {
 					tx.CloseLoss(loss)

@@ -15,11 +15,11 @@ import (
 
 // Status describes the authority, its CAs and its frontends.
 func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, error) {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
 	a.awaitRedials(ctx)
-	a.probeDisk(ctx)
+	a.disk.Probe(ctx)
 	trust := a.Trust()
 	reply := &pb.StatusResponse{
 		Version: version.String(), Time: timestamppb.New(a.now()),
@@ -31,7 +31,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	err := a.db.View(ctx, func(v *state.View) error {
 		reply.Revision, reply.Frontends = v.Head().Revision, a.frontendStatuses(v)
 		reply.Warnings = append(reply.Warnings, a.lossWarnings(v, c)...)
-		if c.limited() {
+		if c.Limited() {
 			hideDrift(reply.GetFrontends())
 		} else {
 			reply.Counts = counts(v)

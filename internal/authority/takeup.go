@@ -11,6 +11,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -34,13 +35,13 @@ func (a *Authority) takeUpCRL(ctx context.Context, c Caller, der []byte) error {
 	}
 	issuer := trust.Chain.IssuerOfCRL(crl)
 	id := ca.IssuerID(issuer)
-	if !issuesLeaves(trust, id) {
+	if !signer.IssuesLeaves(trust, id) {
 		return nil
 	}
 	// The list may revoke the very frontend that sent it, and the rest of it holds all the same.
-	ctx, c.peer = context.WithoutCancel(ctx), state.Peer{}
+	ctx, c.Peer = context.WithoutCancel(ctx), state.Peer{}
 	for page := range slices.Chunk(crl.RevokedCertificateEntries, rpc.MaxTargets) {
-		if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+		if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 			for _, entry := range page {
 				// To list a CA that the restore brought back would stop the whole fleet. A finding tells of it.
 				isCA := slices.ContainsFunc(trust.Chain.Certificates(), func(cert *x509.Certificate) bool {
@@ -56,7 +57,7 @@ func (a *Authority) takeUpCRL(ctx context.Context, c Caller, der []byte) error {
 			return err
 		}
 	}
-	return a.refreshCRLs(ctx)
+	return a.signer.RefreshCRLs(ctx)
 }
 
 // lostRevocation is dated before the restore, which tells it from a new decision.
@@ -85,7 +86,7 @@ func (a *Authority) revokeAgain(tx *state.Tx, lost *pb.Issuance, detail string) 
 	i.Revocation = lost.GetRevocation()
 	tx.PutIssuance(i)
 	role, name := i.GetGrant().GetRole(), i.GetGrant().GetName()
-	tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: kindOfRole[role], Name: name, Serial: formatSerial(i.GetSerial()), Detail: revocationReasons[i.GetRevocation().GetReason()]})
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: signer.KindOfRole[role], Name: name, Serial: signer.FormatSerial(i.GetSerial()), Detail: revocationReasons[i.GetRevocation().GetReason()]})
 	if i.GetGrant() != nil {
 		logTakenUp(tx, i, detail)
 	}
@@ -101,12 +102,12 @@ func (a *Authority) revokeAgain(tx *state.Tx, lost *pb.Issuance, detail string) 
 	}
 	for _, gain := range slices.Concat(a.withdrawTokens(tx, i), ownGains(tx, role, name)) {
 		gain.Revocation = i.GetRevocation()
-		a.revokeAgain(tx, gain, "it was obtained with the certificate "+formatSerial(i.GetSerial())+", whose revocation a restore had lost")
+		a.revokeAgain(tx, gain, "it was obtained with the certificate "+signer.FormatSerial(i.GetSerial())+", whose revocation a restore had lost")
 	}
 }
 
 func logTakenUp(tx *state.Tx, i *pb.Issuance, detail string) {
-	tx.Log(&pb.Event{Action: pb.Action_ACTION_SETTLED, Kind: kindOfRole[i.GetGrant().GetRole()], Name: i.GetGrant().GetName(), Serial: formatSerial(i.GetSerial()), Detail: detail})
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_SETTLED, Kind: signer.KindOfRole[i.GetGrant().GetRole()], Name: i.GetGrant().GetName(), Serial: signer.FormatSerial(i.GetSerial()), Detail: detail})
 }
 
 // ownGains returns the live certificates that a name has got since the restore with no admin
@@ -128,7 +129,7 @@ func ownGains(tx *state.Tx, role pb.Role, name string) []*pb.Issuance {
 			gained[item.GetEvent().GetSerial()] = action == pb.Action_ACTION_RENEWED || item.GetActor().GetRole() == pb.Role_ROLE_FRONTEND
 		}
 	}
-	return slices.DeleteFunc(live, func(i *pb.Issuance) bool { return !gained[formatSerial(i.GetSerial())] })
+	return slices.DeleteFunc(live, func(i *pb.Issuance) bool { return !gained[signer.FormatSerial(i.GetSerial())] })
 }
 
 // withdrawTokens revokes the tokens that were made with an admin's certificate, and returns the certificates

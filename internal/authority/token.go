@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -24,7 +25,7 @@ const (
 
 // CreateToken makes a token, of which the authority keeps only the public half.
 func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
-	if err := c.mayHandleToken(r.GetGrant()); err != nil {
+	if err := mayHandleToken(c, r.GetGrant()); err != nil {
 		return nil, err
 	}
 	ttl := defaultTokenTTL
@@ -46,7 +47,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	}
 	if grant.GetRole() == pb.Role_ROLE_AGENT {
 		// One glob can match the text of another that is wider, so the limit is checked again on use.
-		grant.Patterns = c.grant.GetPatterns()
+		grant.Patterns = c.Grant.GetPatterns()
 	}
 	if grant.GetSaltMaster() {
 		// Made now, so that minions can be given its public half before any master needs it.
@@ -61,9 +62,9 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	reply := &pb.CreateTokenResponse{Token: secret.Reveal(), Id: token.ID(secret.PublicKey()), Expires: timestamppb.New(a.now().Add(ttl)), Kind: r.GetKind()}
 	record := &pb.Token{
 		PublicKey: secret.PublicKey(), Grant: grant, Created: timestamppb.New(a.now()), Expires: reply.GetExpires(),
-		Uses: cmp.Or(r.GetUses(), 1), Replace: r.GetReplace(), CreatedBy: c.grant.GetName(), CreatorSerial: c.peer.Issuance.GetSerial(), Kind: r.GetKind(),
+		Uses: cmp.Or(r.GetUses(), 1), Replace: r.GetReplace(), CreatedBy: c.Grant.GetName(), CreatorSerial: c.Peer.Issuance.GetSerial(), Kind: r.GetKind(),
 	}
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if err := a.checkNameFree(&tx.View, record); err != nil {
 			reply.Warning = err.Error()
 		} else if grant.GetRole() == pb.Role_ROLE_FRONTEND {
@@ -104,7 +105,7 @@ func describeToken(t *pb.Token) string {
 // tokenKinds returns the kinds that a token was made for.
 func tokenKinds(t *pb.Token) []pb.Kind {
 	if role := t.GetGrant().GetRole(); role != pb.Role_ROLE_AGENT || t.GetKind() != pb.Kind_KIND_UNSPECIFIED {
-		return []pb.Kind{cmp.Or(t.GetKind(), kindOfRole[role])}
+		return []pb.Kind{cmp.Or(t.GetKind(), signer.KindOfRole[role])}
 	}
 	return []pb.Kind{pb.Kind_KIND_PUPPET, pb.Kind_KIND_SALT}
 }

@@ -16,14 +16,14 @@ import (
 var errLocalReserved = errors.New("the admin name " + localAdmin + " is reserved for whoever can read the data directory; make a token with another --name")
 
 // mayHandleToken lets a limited admin make, see and revoke tokens for its own hosts only.
-func (c Caller) mayHandleToken(grant *pb.Grant) error {
+func mayHandleToken(c Caller, grant *pb.Grant) error {
 	if grant.GetRole() != pb.Role_ROLE_AGENT {
-		return c.requireFullAdmin()
+		return c.RequireFullAdmin()
 	}
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
-	return c.requireNames(append(ca.SortAltNames(grant.GetAltNames()).Plain(), grant.GetName())...)
+	return c.RequireNames(append(ca.SortAltNames(grant.GetAltNames()).Plain(), grant.GetName())...)
 }
 
 // vetGrant returns a grant in its stored form. Host names are not case-sensitive,

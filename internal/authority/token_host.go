@@ -54,7 +54,7 @@ func findHostUse(v *state.View, kind pb.Kind, claim token.Claim, proof *pb.Token
 		return u, tokenRefusal("%s is for the role %s; make one with `fleetpki token create --role agent`", u.id, display.Word(grant.GetRole()))
 	case !slices.Contains(tokenKinds(u.token), kind):
 		return u, tokenRefusal("%s is limited to %s; make one with `fleetpki token create --role agent --kind %s`", u.id, display.Word(u.token.GetKind()), display.Word(kind))
-	case claim.Name != pattern && !glob.Match(pattern, claim.Name), !(Caller{grant: grant}).covers(claim.Name):
+	case claim.Name != pattern && !glob.Match(pattern, claim.Name), !(Caller{Grant: grant}).Covers(claim.Name):
 		return u, tokenRefusal("%s is for %q, which does not cover %q; correct the name, or make a token for it", u.id, grant.GetName(), claim.Name)
 	}
 	u.redemption = v.Redemption(u.id, u.holder)
@@ -111,15 +111,15 @@ func (a *Authority) signByToken(ctx context.Context, c Caller, request submissio
 		return err
 	}); errors.Is(err, errRepeat) {
 		// The first attempt may have failed between revoking the old holder and the CRL.
-		return cmp.Or(a.refreshCRLs(ctx), err)
+		return cmp.Or(a.signer.RefreshCRLs(ctx), err)
 	} else if err != nil {
 		return err
 	}
-	d, err := a.draftHost(subject, a.lifetime(request.AutoRenew, 0))
+	d, err := a.signer.SignHost(subject, a.lifetime(request.AutoRenew, 0))
 	if err != nil {
 		return err
 	}
-	if _, err := a.change(ctx, c, func(tx *state.Tx) error {
+	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		use, latest, err := a.admitHost(&tx.View, request)
 		if err != nil {
 			return err
@@ -135,12 +135,12 @@ func (a *Authority) signByToken(ctx context.Context, c Caller, request submissio
 			tx.Log(hostEvent(pb.Action_ACTION_REJECTED, host, "another key came with a token"))
 		}
 		request.recordSigned(tx, d, use.detail())
-		tx.PutRedemption(use.id, use.holder, &pb.Redemption{Certificate: d.cert.Raw, SaltIdentity: use.redemption.GetSaltIdentity()})
+		tx.PutRedemption(use.id, use.holder, &pb.Redemption{Certificate: d.Cert.Raw, SaltIdentity: use.redemption.GetSaltIdentity()})
 		return nil
 	}); err != nil {
 		return err
 	}
-	return a.refreshCRLs(ctx)
+	return a.signer.RefreshCRLs(ctx)
 }
 
 // admitHost returns the use that a request makes of its token, and what it is to be certified as.

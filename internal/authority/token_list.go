@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -13,7 +14,7 @@ import (
 
 // Tokens sends the caller's tokens a page at a time: all, or only those that can still admit someone.
 func (a *Authority) Tokens(ctx context.Context, c Caller, all bool, send func([]*pb.TokenInfo) error) error {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
 	for after := ""; ; {
@@ -30,7 +31,7 @@ func (a *Authority) Tokens(ctx context.Context, c Caller, all bool, send func([]
 		}
 		after = page[len(page)-1].GetId()
 		page = slices.DeleteFunc(page, func(t *pb.TokenInfo) bool {
-			return c.mayHandleToken(t.GetGrant()) != nil || !all && t.GetState() != pb.TokenState_TOKEN_STATE_USABLE
+			return mayHandleToken(c, t.GetGrant()) != nil || !all && t.GetState() != pb.TokenState_TOKEN_STATE_USABLE
 		})
 		if err := send(page); err != nil {
 			return err
@@ -40,13 +41,13 @@ func (a *Authority) Tokens(ctx context.Context, c Caller, all bool, send func([]
 
 // RevokeToken withdraws a token. What it has already admitted stays.
 func (a *Authority) RevokeToken(ctx context.Context, c Caller, id string) (*pb.RevokeTokenResponse, error) {
-	if err := c.require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
 	reply := &pb.RevokeTokenResponse{}
-	_, err := a.change(ctx, c, func(tx *state.Tx) error {
-		t := tx.Token(strings.ToLower(clip(id, 64)))
-		if t == nil || c.mayHandleToken(t.GetGrant()) != nil {
+	_, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
+		t := tx.Token(strings.ToLower(commit.Clip(id, 64)))
+		if t == nil || mayHandleToken(c, t.GetGrant()) != nil {
 			// Not quoted: it may be a token that was pasted in its place.
 			return errkind.NotFound.Errorf("no token has this id; `fleetpki token list --all` shows the ids")
 		}

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -63,7 +64,7 @@ func (a *Authority) awaitUpkeep(ctx context.Context, changed, mended <-chan stru
 			a.pruneLosses(ctx)
 			return true
 		case <-pulses:
-			if a.clockMoved() || a.diskRecovered(ctx) {
+			if a.clock.Moved() || a.disk.Recovered(ctx) {
 				return true
 			}
 		case <-mended:
@@ -78,12 +79,19 @@ func (a *Authority) awaitUpkeep(ctx context.Context, changed, mended <-chan stru
 
 func (a *Authority) upkeep(ctx context.Context) error {
 	// By a clock that is not believed, every file would look due for replacement.
-	clockErr := a.keepClock(ctx)
-	if err := a.ClockFailure(); err != nil {
+	clockErr := a.commit.LogStep(ctx, revokePostdatedTokens)
+	if err := a.clock.Failure(); err != nil {
 		return err
 	}
 	a.checkKeys(ctx)
-	return errors.Join(clockErr, a.refreshCRLs(ctx), a.keepSuccession(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
+	return errors.Join(clockErr, a.signer.RefreshCRLs(ctx), a.keepSuccession(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
+}
+
+// revokePostdatedTokens revokes the tokens that would outlast their --ttl by as much as the clock was ahead.
+func revokePostdatedTokens(tx *state.Tx, future time.Time) {
+	for _, t := range unspentTokens(tx, func(t *pb.Token) bool { return t.GetCreated().AsTime().After(future) }) {
+		revokeToken(tx, t)
+	}
 }
 
 func (a *Authority) keepBundle() error {
@@ -136,7 +144,7 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := a.commitOwn(ctx, itself, d, "for the data directory"); err != nil {
+	if err := a.commitOwn(ctx, commit.Itself, d, "for the data directory"); err != nil {
 		return err
 	}
 	// A new key is written only now, so that a failure to sign or to store leaves the old pair whole.
@@ -145,7 +153,7 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 			return err
 		}
 	}
-	err = durable.WriteFile(a.dir.Certificate(role), ca.EncodeCertificates(a.Trust().Chain.Path(d.cert)...), 0o644)
+	err = durable.WriteFile(a.dir.Certificate(role), ca.EncodeCertificates(a.Trust().Chain.Path(d.Cert)...), 0o644)
 	if err != nil && !sound && keyErr == nil {
 		err = errors.Join(err, a.writeLocalAdminKey(oldKey))
 	}

@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
@@ -15,7 +16,7 @@ func TestAFailedReplacementLeavesTheLocalAdminAMatchingPair(t *testing.T) {
 	t.Parallel()
 	dir := string(initDir(t, authority.InitOptions{}))
 	later(t, dir, 0, func(a *authority.Authority, _ authority.Caller, _ func() *pb.StatusResponse) {
-		alice := authority.User(&pb.Login{Name: "alice"}, "")
+		alice := commit.User(&pb.Login{Name: "alice"}, "")
 		_, err := a.Revoke(t.Context(), alice, &pb.Selection{Targets: []*pb.Target{{Kind: pb.Kind_KIND_ADMIN, Name: "local"}}}, 0)
 		require.NoError(t, err)
 		old := fleettest.Credentials(t, dir, pb.Role_ROLE_ADMIN)

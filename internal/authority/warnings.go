@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -26,7 +27,7 @@ func expiryWarnings(trust *state.Trust, now time.Time) []*pb.Warning {
 			})
 		}
 		fix := "get a newer one from that CA, and run `fleetpki ca crl FILE`"
-		if issuesLeaves(trust, id) {
+		if signer.IssuesLeaves(trust, id) {
 			fix = "the authority's log says why it cannot sign a new one"
 		} else if cert == trust.Chain.Root() {
 			fix = "run `fleetpki ca extend` with the root's key, or `fleetpki ca crl FILE` with a newer one"

@@ -104,16 +104,16 @@ func (w *withdrawal) decide(tx *state.Tx, target *pb.Target) []*pb.Outcome {
 	var further []part
 	guess := false
 	switch {
-	case target.GetFingerprint() != "" || w.caller.mayReach(kind, name) != nil:
+	case target.GetFingerprint() != "" || mayReach(w.caller, kind, name) != nil:
 	case kind == pb.Kind_KIND_FRONTEND && hasJoined(tx, name):
 		// The frontend can read its compiler's key, whoever had that certified.
 		further = []part{{pb.Kind_KIND_PUPPET, name}}
 	case kind == pb.Kind_KIND_UNSPECIFIED && w.wholeMachine:
 		further, guess = w.otherSpellings(tx, name)
-		if !w.caller.limited() && (w.namesMachine(tx, name) || acceptedKey(tx.Minion(name)) != nil) {
+		if !w.caller.Limited() && (w.namesMachine(tx, name) || acceptedKey(tx.Minion(name)) != nil) {
 			w.note(tx, &pb.Target{Name: state.FoldCase(name)}, false)
 		}
-		if w.verb == revoking && !w.caller.limited() && hasJoined(tx, name) {
+		if w.verb == revoking && !w.caller.Limited() && hasJoined(tx, name) {
 			further = append(further, part{pb.Kind_KIND_FRONTEND, name})
 		}
 	}
@@ -150,7 +150,7 @@ func (w *withdrawal) otherSpellings(tx *state.Tx, name string) (parts []part, gu
 		return nil, anyAccepted && !slices.Contains(ids, name)
 	}
 	return slices.DeleteFunc(others, func(p part) bool {
-		return !w.caller.covers(p.name) || p.kind == pb.Kind_KIND_SALT && !slices.Contains(ids, p.name)
+		return !w.caller.Covers(p.name) || p.kind == pb.Kind_KIND_SALT && !slices.Contains(ids, p.name)
 	}), false
 }
 

@@ -81,7 +81,7 @@ func (w *withdrawal) reachingLost(decide rule) rule {
 
 func (w *withdrawal) note(tx *state.Tx, target *pb.Target, glob bool) {
 	tx.PutWithdrawal(&pb.Withdrawal{
-		Kind: target.GetKind(), Name: target.GetName(), Glob: glob, AdminPatterns: w.caller.grant.GetPatterns(), Clean: w.verb == cleaning, Reason: w.reason,
+		Kind: target.GetKind(), Name: target.GetName(), Glob: glob, AdminPatterns: w.caller.Grant.GetPatterns(), Clean: w.verb == cleaning, Reason: w.reason,
 	})
 }
 

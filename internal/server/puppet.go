@@ -9,6 +9,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -20,11 +21,11 @@ type puppetBackend struct{ *authority.Authority }
 func (b puppetBackend) Ready() bool { return b.Authority.Ready(context.Background()) }
 
 func (b puppetBackend) Submit(ctx context.Context, source, name string, csr []byte) error {
-	return b.Authority.Submit(ctx, authority.Anyone(source), name, csr)
+	return b.Authority.Submit(ctx, commit.Anyone(source), name, csr)
 }
 
 func (b puppetBackend) Renew(ctx context.Context, source string, der []byte) ([]byte, error) {
-	cert, err := b.RenewHost(ctx, authority.Anyone(source), der)
+	cert, err := b.RenewHost(ctx, commit.Anyone(source), der)
 	if err != nil {
 		return nil, err
 	}
@@ -32,11 +33,11 @@ func (b puppetBackend) Renew(ctx context.Context, source string, der []byte) ([]
 }
 
 func (b puppetBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
-	return b.Authority.EnrolMinion(ctx, authority.Anyone(r.GetSource()), r)
+	return b.Authority.EnrolMinion(ctx, commit.Anyone(r.GetSource()), r)
 }
 
 func (b puppetBackend) AnswerOCSP(ctx context.Context, source string, request []byte) ([]byte, error) {
-	return b.Authority.AnswerOCSP(ctx, authority.Anyone(source), request)
+	return b.Authority.AnswerOCSP(ctx, commit.Anyone(source), request)
 }
 
 func (b puppetBackend) Admin(ctx context.Context, peer state.Peer, source string) (puppetapi.Admin, error) {

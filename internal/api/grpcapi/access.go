@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -52,7 +53,7 @@ func (g gate) admit(ctx context.Context, method string) (context.Context, error)
 	if err != nil {
 		return ctx, err
 	}
-	caller := authority.CallerOf(shown, source)
+	caller := commit.CallerOf(shown, source)
 	return context.WithValue(ctx, callerKey{}, caller), authorize(method, caller.Role())
 }
 

@@ -20,6 +20,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
@@ -154,7 +155,7 @@ func (a *api) keys(token string) string {
 func (a *api) offer(ids ...string) {
 	a.t.Helper()
 	for n, id := range ids {
-		_, err := a.authority.EnrolMinion(a.t.Context(), authority.Anyone("192.0.2.1"), &pb.EnrolMinionRequest{Id: id, PublicKey: fleettest.SaltKey(a.t, n)})
+		_, err := a.authority.EnrolMinion(a.t.Context(), commit.Anyone("192.0.2.1"), &pb.EnrolMinionRequest{Id: id, PublicKey: fleettest.SaltKey(a.t, n)})
 		require.NoError(a.t, err)
 	}
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/wheel"
-	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
@@ -53,7 +53,7 @@ func (w wheelJob) run(ctx context.Context) (object, error) {
 	a, function, login := w.server.authority, w.call.Functions[0], w.user.login
 	data := object{"fun": "wheel." + function.Name, "jid": w.jid, "tag": w.tag, "user": login.GetName()}
 	w.server.hub.Publish(events.Event{Tag: w.tag + "/new", Data: maps.Clone(data), Owner: login})
-	value, err := wheel.For(a, authority.User(login, w.source)).Run(ctx, function)
+	value, err := wheel.For(a, commit.User(login, w.source)).Run(ctx, function)
 	if err != nil {
 		value = w.server.explain(err)
 	}

@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -62,7 +63,7 @@ func checkFleet(t *testing.T, dir string, now func() time.Time) {
 	a, err := authority.Open(t.Context(), authority.Options{Dir: dir, Now: now})
 	require.NoError(t, err)
 	defer func() { require.NoError(t, a.Close()) }()
-	admin := authority.User(&pb.Login{Name: "tester"}, "")
+	admin := commit.User(&pb.Login{Name: "tester"}, "")
 	for name, want := range map[string]pb.State{"web1": pb.State_STATE_SIGNED, "web2": pb.State_STATE_REVOKED, "web3": pb.State_STATE_REQUESTED} {
 		host, err := a.Host(t.Context(), name)
 		require.NoError(t, err)

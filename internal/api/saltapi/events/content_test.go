@@ -10,7 +10,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/events"
-	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
@@ -25,12 +25,12 @@ func TestChangesBecomeEvents(t *testing.T) {
 	r, a, ctx := b.listen(t, "bus"), b.authority, t.Context()
 	offer := func(frontend string, key int) {
 		grant := &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: frontend}
-		_, err := a.Offer(ctx, authority.CallerOf(state.Peer{Issuance: &pb.Issuance{Grant: grant}}, ""),
+		_, err := a.Offer(ctx, commit.CallerOf(state.Peer{Issuance: &pb.Issuance{Grant: grant}}, ""),
 			[]*pb.OfferedKey{{Id: []byte("web1"), Text: []byte(fleettest.SaltKey(t, key))}})
 		require.NoError(t, err)
 	}
 	must := func(_ *pb.Decision, err error) { require.NoError(t, err) }
-	admin := authority.User(user("keys"), "")
+	admin := commit.User(user("keys"), "")
 
 	offer("m1", 1)
 	tag, data := r.next(t)
@@ -45,7 +45,7 @@ func TestChangesBecomeEvents(t *testing.T) {
 	_, err := a.AcceptNewKey(ctx, admin, "web1", fleettest.SaltKey(t, 2), false)
 	require.NoError(t, err)
 	offer("m1", 3)
-	require.NoError(t, a.Submit(ctx, authority.Anyone(""), "db1", fleettest.CSR(t, "db1", fleettest.NewKey(t))))
+	require.NoError(t, a.Submit(ctx, commit.Anyone(""), "db1", fleettest.CSR(t, "db1", fleettest.NewKey(t))))
 	for _, want := range []string{
 		"salt/key accept web1 true", "salt/key reject web1 true", "salt/key delete web1 true", "salt/key accept web1 true",
 		"salt/auth denied web1 false", "fleetpki/cert request db1 <nil>",

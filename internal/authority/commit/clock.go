@@ -1,8 +1,9 @@
-package authority
+package commit
 
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"sync"
 	"time"
 
@@ -26,10 +27,15 @@ const (
 	leapDoubt  = 7 * 24 * time.Hour
 )
 
-var clockCheck = finding.Check{Code: "authority-clock", Level: finding.Fault}
+// ClockCheck finds a clock that is wrong.
+var ClockCheck = finding.Check{Code: "authority-clock", Level: finding.Fault}
 
-// clockWatch is what an authority believes about the time.
-type clockWatch struct {
+// Clock is what an authority believes about the time.
+type Clock struct {
+	// Now reads the machine's clock, believed or not.
+	Now func() time.Time
+	log *slog.Logger
+
 	mu sync.Mutex
 	// believed is the latest reading that was believed. It has no monotonic part, which would hide a step.
 	believed time.Time
@@ -42,7 +48,7 @@ type clockWatch struct {
 type clockStep struct {
 	by        time.Duration
 	confirmed bool
-	// tried is set once upkeep has met the step, which then tries again at its own pace.
+	// tried is set once maintenance has met the step, which then tries again at its own pace.
 	tried bool
 }
 
@@ -64,9 +70,9 @@ func daysOf(d time.Duration) string {
 	return "a day"
 }
 
-// start takes up what the store knows, and judges the clock by it. trusted is the date of --trust-clock, if any.
-func (w *clockWatch) start(v *state.View, trust *state.Trust, now time.Time, trusted string) error {
-	now = now.Round(0)
+// StartClock judges the clock by the last time that the store knows. trusted is the date of --trust-clock, if any.
+func StartClock(v *state.View, trust *state.Trust, clock func() time.Time, trusted string, log *slog.Logger) (*Clock, error) {
+	w, now := &Clock{Now: clock, log: log}, clock().Round(0)
 	w.believed, w.leap = v.LoggedTime(), v.Leap()
 	// An earlier release left its log quiet for months, but not its CRL.
 	if dated := trust.Dated(); dated.After(w.believed) && !dated.After(now) {
@@ -76,19 +82,18 @@ func (w *clockWatch) start(v *state.View, trust *state.Trust, now time.Time, tru
 	if by.Abs() > clockSlack && (trusted == now.Format(time.DateOnly) || trusted == now.UTC().Format(time.DateOnly)) {
 		w.believed, w.leap, w.unlogged = now, state.Leap{}, &clockStep{by: by, confirmed: true}
 	}
-	_, err := w.judge(func() time.Time { return now })
-	return err
+	return w, w.Failure()
 }
 
 // judge reads the clock and returns how far it may be ahead, or else why it is not believed.
-func (w *clockWatch) judge(clock func() time.Time) (lead time.Duration, err error) {
+func (w *Clock) judge() (lead time.Duration, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	now := clock().Round(0)
+	now := w.Now().Round(0)
 	by, lead := now.Sub(w.believed), w.leap.LeadAt(w.believed)
 	switch {
 	case by.Abs() <= clockSlack:
-		// The mark never sinks, or many small steps back would add up unseen.
+		// The believed time never goes back, or many small steps back would add up unseen.
 		w.believed = w.believed.Add(max(by, 0))
 		return lead, nil
 	case by > state.MaxQuiet || by < -lead-clockSlack:
@@ -111,89 +116,79 @@ func errClock(now, believed time.Time) error {
 		now.UTC().Format(time.RFC3339), daysOf(now.Sub(believed)), side, believed.UTC().Format(time.RFC3339)))
 }
 
-// ClockFailure says why the clock is not believed, or is nil.
-func (a *Authority) ClockFailure() error {
-	_, err := a.clock.judge(a.now)
+// Failure says why the clock is not believed, or is nil.
+func (w *Clock) Failure() error {
+	_, err := w.judge()
 	return err
 }
 
-// earliest returns the time that has surely come.
-func (a *Authority) earliest() time.Time {
-	from, _ := a.span(0)
+// Earliest returns the time that has surely come.
+func (w *Clock) Earliest() time.Time {
+	from, _ := w.Span(0)
 	return from
 }
 
-// span returns the start and the length of a validity that covers ttl from now, whatever the true time is.
-func (a *Authority) span(ttl time.Duration) (from time.Time, length time.Duration) {
-	lead, _ := a.clock.judge(a.now)
+// Span returns the start and the length of a validity that covers ttl from now, whatever the true time is.
+func (w *Clock) Span(ttl time.Duration) (from time.Time, length time.Duration) {
+	lead, _ := w.judge()
 	if ttl > 0 {
 		// A sum that overflows is longer than any CA lasts.
 		ttl = max(ttl, ttl+lead)
 	}
-	return a.now().Add(-lead), ttl
+	return w.Now().Add(-lead), ttl
 }
 
-// clockMoved logs the beginning and the end of a refusal, and reports whether upkeep has anything to catch up on.
-func (a *Authority) clockMoved() bool {
-	err := a.ClockFailure()
-	a.clock.mu.Lock()
-	defer a.clock.mu.Unlock()
-	was := a.clock.refusing
-	switch a.clock.refusing = err != nil; {
+// Moved logs the beginning and the end of a refusal, and reports whether maintenance has anything to catch up on.
+func (w *Clock) Moved() bool {
+	err := w.Failure()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	was := w.refusing
+	switch w.refusing = err != nil; {
 	case err != nil && !was:
-		a.log.Error("the clock has jumped", "error", err)
+		w.log.Error("the clock has jumped", "error", err)
 	case err == nil && was:
-		a.log.Info("the clock is right again")
+		w.log.Info("the clock is right again")
 	}
-	return err == nil && (was || a.clock.unlogged != nil && !a.clock.unlogged.tried)
+	return err == nil && (was || w.unlogged != nil && !w.unlogged.tried)
 }
 
-// keepClock puts a step of the clock into the log, so that the next start is judged from there.
-func (a *Authority) keepClock(ctx context.Context) error {
-	if err := a.ClockFailure(); err != nil {
+// Findings reports a clock that is not believed.
+func (w *Clock) Findings() []*pb.HealthFinding {
+	if err := w.Failure(); err != nil {
+		return []*pb.HealthFinding{ClockCheck.Found(OwnSubject, err)}
+	}
+	return nil
+}
+
+// LogStep puts a step of the clock into the log, so that the next start is judged from there. In the same
+// change it calls undo with the time after which a record can only have been dated by a clock that was ahead.
+func (m *Committer) LogStep(ctx context.Context, undo func(tx *state.Tx, future time.Time)) error {
+	w := m.Clock
+	if err := w.Failure(); err != nil {
 		return err
 	}
-	a.clock.mu.Lock()
-	step, leap := a.clock.unlogged, a.clock.leap
+	w.mu.Lock()
+	step, leap := w.unlogged, w.leap
 	if step != nil {
 		step.tried = true
 	}
-	a.clock.mu.Unlock()
+	w.mu.Unlock()
 	if step == nil {
 		return nil
 	}
-	if _, err := a.change(ctx, itself, func(tx *state.Tx) error {
+	if _, err := m.Change(ctx, Itself, func(tx *state.Tx) error {
 		tx.PutLeap(leap)
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_CLOCK_MOVED, Detail: step.String()})
-		// These would outlast their --ttl by as much as the clock was ahead.
-		for _, t := range unspentTokens(tx, func(t *pb.Token) bool { return t.GetCreated().AsTime().After(tx.Now().Add(clockSlack)) }) {
-			revokeToken(tx, t)
-		}
+		undo(tx, tx.Now().Add(clockSlack))
 		return nil
 	}); err != nil {
 		return err
 	}
-	a.clock.mu.Lock()
-	defer a.clock.mu.Unlock()
-	if a.clock.unlogged == step {
-		a.clock.unlogged = nil
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.unlogged == step {
+		w.unlogged = nil
 	}
 	return nil
-}
-
-func (a *Authority) clockFindings() []*pb.HealthFinding {
-	if err := a.ClockFailure(); err != nil {
-		return []*pb.HealthFinding{clockCheck.Found(ownSubject, err)}
-	}
-	return nil
-}
-
-// compareClocks adds a finding to the note of each other authority whose clock differs from this one's.
-func (a *Authority) compareClocks(notes []peerNote) []peerNote {
-	for _, note := range notes {
-		if skewed := finding.Clock(clockCheck.Code, note.GetName(), note.GetTime().AsTime().Add(note.age).Sub(a.now())); skewed != nil && note.serving {
-			note.Findings = append(note.Findings, skewed)
-		}
-	}
-	return notes
 }

@@ -1,0 +1,103 @@
+package commit
+
+import (
+	"context"
+	"log/slog"
+	"strings"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// OwnSubject is the subject of an authority's findings about itself.
+const OwnSubject = "authority"
+
+// Committer makes the changes of one authority. It is safe for concurrent use.
+type Committer struct {
+	DB    *state.DB
+	Log   *slog.Logger
+	Clock *Clock
+	Disk  *Disk
+	// OnCommitted, if set, is told how long each change took. It must not block.
+	OnCommitted func(time.Duration)
+
+	quota flow.LogQuota
+}
+
+// Change commits fn in the caller's name and returns the revision, unless the clock
+// is not believed or the caller was revoked while the call was under way.
+func (m *Committer) Change(ctx context.Context, c Caller, fn func(*state.Tx) error) (uint64, error) {
+	if m.OnCommitted != nil {
+		defer func(start time.Time) { m.OnCommitted(time.Since(start)) }(time.Now())
+	}
+	var events []*pb.Event
+	revision, err := m.DB.Change(ctx, c.Actor(), func(tx *state.Tx) (err error) {
+		// This runs on the store's goroutine, where a panic would end the process.
+		defer errkind.Recover(&err)
+		lead, err := m.Clock.judge()
+		if err != nil {
+			return err
+		}
+		tx.SetLead(lead)
+		if shown := c.Peer.Issuance; shown != nil && tx.Issuance(shown.GetIssuerId(), shown.GetSerial()).GetRevocation() != nil {
+			return errkind.Unauthenticated.Errorf("the certificate of %q has just been revoked", c.Grant.GetName())
+		}
+		err = fn(tx)
+		events = tx.Events()
+		return err
+	})
+	if err == nil {
+		for _, event := range events {
+			LogEvent(m.Log, c, event)
+		}
+	}
+	return revision, m.Disk.NoteWrite(err)
+}
+
+// Refuse records a refusal for `show`, since agents hide the text of one, and returns its cause.
+func (m *Committer) Refuse(ctx context.Context, c Caller, kind pb.Kind, name string, cause error) error {
+	event := Refusal(kind, name, cause)
+	if _, err := m.DB.Change(ctx, c.Actor(), func(tx *state.Tx) (err error) {
+		defer errkind.Recover(&err)
+		tx.PutRefusal(c.Actor(), event)
+		return nil
+	}); err != nil && ctx.Err() == nil {
+		m.QuotaLog().Error("could not record a refusal", "error", err)
+	}
+	LogEvent(m.QuotaLog(), c, event)
+	return cause
+}
+
+// QuotaLog returns the log for one line that an unauthenticated client caused.
+// Such lines share a quota, so that nobody can fill the disk with them.
+func (m *Committer) QuotaLog() *slog.Logger { return m.quota.Spend(m.Log) }
+
+// LogEvent copies an event to the process log. The store's log is the record.
+func LogEvent(logger *slog.Logger, c Caller, event *pb.Event) {
+	var attrs []slog.Attr
+	for _, attr := range []slog.Attr{
+		slog.String("kind", display.Word(event.GetKind())), slog.String("name", event.GetName()),
+		slog.String("by", c.Grant.GetName()), slog.String("source", c.Source), slog.String("frontend", c.Frontend),
+		slog.String("detail", event.GetDetail()),
+	} {
+		if attr.Value.String() != "" {
+			attrs = append(attrs, attr)
+		}
+	}
+	logger.LogAttrs(context.Background(), slog.LevelInfo, display.Word(event.GetAction()), attrs...)
+}
+
+// Refusal describes why the request of an unauthenticated client was turned down, within fixed bounds.
+func Refusal(kind pb.Kind, name string, cause error) *pb.Event {
+	return &pb.Event{Action: pb.Action_ACTION_REFUSED, Kind: kind, Name: Clip(name, 255), Detail: Clip(cause.Error(), 600)}
+}
+
+// Clip makes untrusted text valid UTF-8 of at most limit bytes.
+func Clip(text string, limit int) string {
+	text = strings.ToValidUTF8(text, "?")
+	return strings.ToValidUTF8(text[:min(len(text), limit)], "")
+}

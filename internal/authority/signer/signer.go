@@ -1,0 +1,103 @@
+package signer
+
+import (
+	"crypto/x509"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// Signer signs for the CAs of a running authority. It is safe for concurrent use.
+type Signer struct {
+	// TrustLock is held from the signing of a CRL, or of a change to the chain, until that
+	// is stored. It keeps out the other authorities of a database too.
+	TrustLock sync.Locker
+
+	keys    *Keyring
+	commit  *commit.Committer
+	db      *state.DB
+	clock   *commit.Clock
+	ocspURL func() string
+}
+
+// New returns a signer. ocspURL gives the URL that goes into the certificates of hosts, if any.
+func New(keys *Keyring, committer *commit.Committer, ocspURL func() string) *Signer {
+	return &Signer{TrustLock: committer.DB.TrustLock(), keys: keys, commit: committer, db: committer.DB, clock: committer.Clock, ocspURL: ocspURL}
+}
+
+// Unrecorded is a certificate that is signed but not yet on record. Signing happens outside
+// the store's write lock, and the certificate leaves the process only once it is committed.
+type Unrecorded struct {
+	Cert     *x509.Certificate
+	Issuance *pb.Issuance
+}
+
+// SignHost signs the certificate of a host. Nothing else does.
+func (s *Signer) SignHost(subject ca.Subject, ttl time.Duration) (Unrecorded, error) {
+	subject.OCSPURL = s.ocspURL()
+	return s.sign(subject, ca.Node, &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: subject.Name}, ttl)
+}
+
+// Sign signs a certificate of fleetpki's own: that of an authority, a frontend or an admin.
+func (s *Signer) Sign(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl time.Duration) (Unrecorded, error) {
+	if usage == ca.Node || grant.GetRole() == pb.Role_ROLE_AGENT {
+		return Unrecorded{}, fmt.Errorf("%q is a host, and gets a certificate only by admission", subject.Name)
+	}
+	return s.sign(subject, usage, grant, ttl)
+}
+
+func (s *Signer) sign(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl time.Duration) (Unrecorded, error) {
+	trust := s.db.Trust()
+	issuer, err := s.keys.Issuer(trust.Issuers[0])
+	if err != nil {
+		return Unrecorded{}, err
+	}
+	from, length := s.clock.Span(ttl)
+	cert, err := issuer.Within(trust.Chain).Issue(subject, usage, from, length)
+	if errors.Is(err, ca.ErrNotAllowed) {
+		return Unrecorded{}, errkind.Invalid.Wrap(err)
+	}
+	if err != nil {
+		return Unrecorded{}, err
+	}
+	issuance := state.NewIssuance(cert, issuer.Certificate(), grant)
+	issuance.Listener = usage == ca.Server
+	return Unrecorded{cert, issuance}, nil
+}
+
+// Record puts the certificate on record, and logs why it was issued.
+func (u Unrecorded) Record(tx *state.Tx, action pb.Action, detail string) {
+	tx.PutIssuance(u.Issuance)
+	grant := u.Issuance.GetGrant()
+	tx.Log(&pb.Event{
+		Action: action, Kind: KindOfRole[grant.GetRole()], Name: grant.GetName(),
+		Fingerprint: ca.Fingerprint(u.Cert.Raw), Serial: FormatSerial(u.Issuance.GetSerial()), Detail: detail,
+	})
+}
+
+// RecordHost also makes the certificate the one that is served for its name.
+func (u Unrecorded) RecordHost(tx *state.Tx, requestDigest []byte, action pb.Action, detail string) {
+	u.Record(tx, action, detail)
+	tx.PutHost(&pb.Host{Name: u.Issuance.GetGrant().GetName(), Certificate: u.Cert.Raw, Since: timestamppb.New(tx.Now()), RequestDigest: requestDigest})
+}
+
+// KindOfRole is the kind under which the holders of a role are listed.
+var KindOfRole = map[pb.Role]pb.Kind{
+	pb.Role_ROLE_AGENT:    pb.Kind_KIND_PUPPET,
+	pb.Role_ROLE_FRONTEND: pb.Kind_KIND_FRONTEND,
+	pb.Role_ROLE_ADMIN:    pb.Kind_KIND_ADMIN,
+}
+
+// FormatSerial writes a serial as OpenSSL does.
+func FormatSerial(serial []byte) string { return strings.ToUpper(hex.EncodeToString(serial)) }
