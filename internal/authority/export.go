@@ -2,7 +2,6 @@ package authority
 
 import (
 	"context"
-	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -24,10 +23,7 @@ func (a *Authority) Export(ctx context.Context, c Caller, kind pb.Kind, send fun
 	}); err != nil {
 		return err
 	}
-	if kind == pb.Kind_KIND_SALT {
-		return a.exportPages(ctx, minionPage, send)
-	}
-	if err := a.exportPages(ctx, puppetPage, send); err != nil {
+	if err := a.exportPages(ctx, kind, send); err != nil || kind == pb.Kind_KIND_SALT {
 		return err
 	}
 	// The CRLs come last, so that they hold every revocation that the records showed.
@@ -43,12 +39,11 @@ func (a *Authority) Export(ctx context.Context, c Caller, kind pb.Kind, send fun
 	return send(last)
 }
 
-// exportPages sends what read finds after each cursor, until that is nothing.
-func (a *Authority) exportPages(ctx context.Context, read func(*state.View, string) ([]*pb.Record, string), send func(*pb.ExportResponse) error) error {
+func (a *Authority) exportPages(ctx context.Context, kind pb.Kind, send func(*pb.ExportResponse) error) error {
 	for cursor := ""; ; {
 		page, err := state.Read(ctx, a.db, func(v *state.View) *pb.ExportResponse {
 			page := &pb.ExportResponse{Revision: v.Head().Revision}
-			page.Records, cursor = read(v, cursor)
+			page.Records, cursor = v.RecordsOf(kind, cursor, pageBytes)
 			return page
 		})
 		if err != nil || len(page.GetRecords()) == 0 {
@@ -58,19 +53,4 @@ func (a *Authority) exportPages(ctx context.Context, read func(*state.View, stri
 			return err
 		}
 	}
-}
-
-// puppetPage relies on Salt's being the last of the records.
-func puppetPage(v *state.View, cursor string) ([]*pb.Record, string) {
-	records, next := v.Records(cursor, pageBytes)
-	return slices.DeleteFunc(records, func(r *pb.Record) bool {
-		return r.GetChain() == nil && r.GetHost() == nil && r.GetIssuance() == nil
-	}), next
-}
-
-func minionPage(v *state.View, after string) (records []*pb.Record, next string) {
-	for _, minion := range v.Minions(state.Range{After: after, Limit: listPage}) {
-		records, next = append(records, &pb.Record{Value: &pb.Record_Minion{Minion: minion}}), minion.GetId()
-	}
-	return records, next
 }

@@ -18,38 +18,48 @@ import (
 // recordTables are the public records, in key order.
 var recordTables = []struct {
 	prefix string
+	// export is the kind of export that the table belongs to, if any.
+	export pb.Kind
 	decode func(v *View, key string, value []byte) *pb.Record
 }{
-	{chainKey, func(v *View, key string, value []byte) *pb.Record {
+	{chainKey, pb.Kind_KIND_PUPPET, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Chain{Chain: decode[pb.Chain](v, key, value)}}
 	}},
-	{epochKey, func(v *View, key string, value []byte) *pb.Record {
+	{epochKey, pb.Kind_KIND_UNSPECIFIED, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Epoch{Epoch: decode[pb.Epoch](v, key, value)}}
 	}},
-	{hostPrefix, func(v *View, key string, value []byte) *pb.Record {
+	{hostPrefix, pb.Kind_KIND_PUPPET, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Host{Host: redact(decode[pb.Host](v, key, value))}}
 	}},
-	{issuancePrefix, func(v *View, key string, value []byte) *pb.Record {
+	{issuancePrefix, pb.Kind_KIND_PUPPET, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Issuance{Issuance: decode[pb.Issuance](v, key, value)}}
 	}},
-	{minionPrefix, func(v *View, key string, value []byte) *pb.Record {
+	{minionPrefix, pb.Kind_KIND_SALT, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Minion{Minion: decode[pb.Minion](v, key, value)}}
 	}},
-	{masterPrefix, func(v *View, key string, value []byte) *pb.Record {
+	{masterPrefix, pb.Kind_KIND_UNSPECIFIED, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Master{Master: decode[pb.Master](v, key, value)}}
 	}},
-	{masterSigningKey, func(v *View, key string, value []byte) *pb.Record {
+	{masterSigningKey, pb.Kind_KIND_UNSPECIFIED, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_MasterSigning{MasterSigning: decode[pb.MasterSigning](v, key, value)}}
 	}},
-	{waiverPrefix, func(v *View, key string, value []byte) *pb.Record {
+	{waiverPrefix, pb.Kind_KIND_UNSPECIFIED, func(v *View, key string, value []byte) *pb.Record {
 		return &pb.Record{Value: &pb.Record_Waiver{Waiver: decode[pb.Waiver](v, key, value)}}
 	}},
 }
 
 // Records returns about maxBytes of public records after a cursor, which is
-// empty at first, and the cursor for the next page. The last page is empty.
+// empty at first, and the cursor for the next page. Only the last page is empty.
 func (v *View) Records(cursor string, maxBytes int) (records []*pb.Record, next string) {
+	return v.RecordsOf(pb.Kind_KIND_UNSPECIFIED, cursor, maxBytes)
+}
+
+// RecordsOf is [View.Records] for the records of one kind of export.
+func (v *View) RecordsOf(export pb.Kind, cursor string, maxBytes int) (records []*pb.Record, next string) {
 	for _, table := range recordTables {
+		if export != pb.Kind_KIND_UNSPECIFIED && export != table.export {
+			continue
+		}
 		for key, value := range v.r.Scan(table.prefix, cursor) {
 			records, cursor = append(records, table.decode(v, key, value)), key
 			if maxBytes -= len(value); maxBytes <= 0 {
