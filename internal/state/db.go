@@ -376,8 +376,8 @@ func (tx *Tx) touchTrust() {
 	tx.touchedTrust = true
 }
 
-// checkLater fails the transaction unless each CRL has a higher number than the
-// one that it replaces, and reaches as far into the log.
+// checkLater fails the transaction unless each CRL is later than the one that
+// it replaces, and reaches as far into the log.
 func (tx *Tx) checkLater(stored, next []*pb.CRL) {
 	for _, crl := range next {
 		i := slices.IndexFunc(stored, func(old *pb.CRL) bool { return old.GetIssuerId() == crl.GetIssuerId() })
@@ -386,10 +386,9 @@ func (tx *Tx) checkLater(stored, next []*pb.CRL) {
 		}
 		old, _, oldErr := ca.OutlineCRL(stored[i].GetDer())
 		list, _, err := ca.OutlineCRL(crl.GetDer())
-		numbered := oldErr == nil && err == nil && old.Number != nil && list.Number != nil
 		// The list of an outside CA has no revision.
 		behind := crl.GetRevision() != 0 && crl.GetRevision() < stored[i].GetRevision()
-		if behind || numbered && list.Number.Cmp(old.Number) <= 0 {
+		if behind || oldErr == nil && err == nil && ca.CompareCRLs(list, old) <= 0 {
 			tx.fail(ErrOvertaken)
 		}
 	}
