@@ -96,7 +96,7 @@ func (a *Authority) dependents(v *state.View, c Caller, r rotation) []*pb.Depend
 		}
 		d := &pb.Dependents{Role: role}
 		for name := range v.HoldersUnder(role, oldID) {
-			if !c.Covers(name) || !hangsOn(liveCertificates(v, role, name, a.now()), oldID, newID) {
+			if !c.Covers(name) || !hangsOn(v.LiveCertificates(role, name, a.now()), oldID, newID) {
 				continue
 			}
 			if d.Count++; d.GetCount() <= maxDependentNames {

@@ -52,7 +52,7 @@ func frontendNameFindings(v *state.View, trust *state.Trust, now time.Time) (fin
 	check := namesCheck
 	check.Fix = "if agents dial such a name, give them one that the CA allows; then have the frontend join again with a --replace token for those alone"
 	for _, name := range v.Holders(pb.Role_ROLE_FRONTEND) {
-		live := slices.DeleteFunc(liveCertificates(v, pb.Role_ROLE_FRONTEND, name, now), (*pb.Issuance).GetListener)
+		live := slices.DeleteFunc(v.LiveCertificates(pb.Role_ROLE_FRONTEND, name, now), (*pb.Issuance).GetListener)
 		if len(live) == 0 {
 			continue
 		}

@@ -13,7 +13,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -106,13 +105,13 @@ func (a *Authority) revokeAllUnder(ctx context.Context, c Caller, issuer *x509.C
 }
 
 func revokeUnder(tx *state.Tx, issuerID string, role pb.Role, name, admin string) {
-	old := slices.DeleteFunc(unrevokedCertificates(&tx.View, role, name), func(i *pb.Issuance) bool { return i.GetIssuerId() != issuerID })
+	old := slices.DeleteFunc(tx.UnrevokedCertificates(role, name), func(i *pb.Issuance) bool { return i.GetIssuerId() != issuerID })
 	for _, issuance := range old {
-		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reasonSuperseded}
+		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: state.ReasonSuperseded}
 		tx.PutIssuance(issuance)
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: signer.KindOfRole[role], Name: name, Serial: signer.FormatSerial(issuance.GetSerial()), Detail: admin + " retired its issuer"})
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: state.KindOfRole[role], Name: name, Serial: state.FormatSerial(issuance.GetSerial()), Detail: admin + " retired its issuer"})
 	}
-	if role != pb.Role_ROLE_AGENT || len(liveCertificates(&tx.View, role, name, tx.Earliest())) > 0 {
+	if role != pb.Role_ROLE_AGENT || len(tx.LiveCertificates(role, name, tx.Earliest())) > 0 {
 		return
 	}
 	host := tx.Host(name)

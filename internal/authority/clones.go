@@ -88,7 +88,7 @@ func (a *Authority) findClones(ctx context.Context, s *survey, outcomes []*pb.Ou
 
 // wasAdmitted keeps a stranger from framing a host, by offering its public key under another id.
 func (k heldKey) wasAdmitted(v *state.View, name string) bool {
-	return k.rejected == "" || slices.ContainsFunc(saltRevocations(v, name), func(item *pb.HistoryItem) bool {
+	return k.rejected == "" || slices.ContainsFunc(v.SaltRevocations(name), func(item *pb.HistoryItem) bool {
 		return item.GetEvent().GetFingerprint() == k.rejected
 	})
 }

@@ -70,7 +70,7 @@ func (a *Authority) certifyCompiler(ctx context.Context, c Caller, key crypto.Pu
 		}
 		// Anyone can leave a request under a name; that must not lock the compiler out.
 		if latest.GetRequest() != nil {
-			tx.Log(hostEvent(pb.Action_ACTION_REJECTED, latest, "the name is a frontend's"))
+			tx.Log(state.HostEvent(pb.Action_ACTION_REJECTED, latest, "the name is a frontend's"))
 		}
 		d.RecordHost(tx, nil, pb.Action_ACTION_SIGNED, "for its compiler")
 		return nil
@@ -110,14 +110,14 @@ func handedOnCompiler(v *state.View, name string) *pb.Issuance {
 // name, if a frontend obtained them. The next frontend then obtains new ones.
 // A certificate that the compiler had by itself is left alone. served is the name's latest, ended or not.
 func freeCompiler(tx *state.Tx, name string, served *pb.Issuance, reason int32) {
-	if served.GetForFrontend() || slices.ContainsFunc(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Earliest()), (*pb.Issuance).GetForFrontend) {
-		freeHost(tx, name, reason)
+	if served.GetForFrontend() || slices.ContainsFunc(tx.LiveCertificates(pb.Role_ROLE_AGENT, name, tx.Earliest()), (*pb.Issuance).GetForFrontend) {
+		tx.FreeHost(name, reason)
 	}
 }
 
 // succeedFrontend clears what earlier frontends left under the name of one that joins.
 func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
-	revokeLost(tx, pb.Role_ROLE_FRONTEND, name, reasonSuperseded)
+	tx.RevokeLost(pb.Role_ROLE_FRONTEND, name, state.ReasonSuperseded)
 	tx.ForgetHandOver(name)
 	if tx.Master(name) != nil {
 		tx.PutMaster(&pb.Master{Frontend: name})
@@ -131,13 +131,13 @@ func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
 	case host.GetRevoked():
 		// Revoking a frontend keeps its compiler's name taken, or autosign could give it to the thief.
 		if issuance.GetForFrontend() && !a.isMember(&tx.View, pb.Role_ROLE_FRONTEND, name) {
-			freeHost(tx, name, reasonSuperseded)
+			tx.FreeHost(name, state.ReasonSuperseded)
 		}
 	case replaces:
 		if issuance.GetForFrontend() {
 			issuance.HandedOn = host.GetCertificate()
 			tx.PutIssuance(issuance)
 		}
-		freeCompiler(tx, name, issuance, reasonSuperseded)
+		freeCompiler(tx, name, issuance, state.ReasonSuperseded)
 	}
 }

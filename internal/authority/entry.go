@@ -9,7 +9,6 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -35,7 +34,7 @@ func certnameEntries(n state.Certname, describe func(*pb.Host) *pb.Entry) []*pb.
 	}
 	for _, issuance := range n.SerialOnly {
 		entries = append(entries, &pb.Entry{
-			Name: n.Name, Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_SIGNED, Serial: signer.FormatSerial(issuance.GetSerial()), SerialOnly: true,
+			Name: n.Name, Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_SIGNED, Serial: state.FormatSerial(issuance.GetSerial()), SerialOnly: true,
 			Since: issuance.GetNotBefore(), NotBefore: issuance.GetNotBefore(), NotAfter: issuance.GetNotAfter(),
 			Note: "only its serial is on record",
 		})
@@ -77,7 +76,7 @@ func (a *Authority) describeDER(e *pb.Entry, host *pb.Host) (ca.Subject, error) 
 	if err != nil {
 		return ca.Subject{}, err
 	}
-	e.Serial, e.Pem = signer.FormatSerial(cert.SerialNumber.Bytes()), string(ca.EncodeCertificate(cert.Raw))
+	e.Serial, e.Pem = state.FormatSerial(cert.SerialNumber.Bytes()), string(ca.EncodeCertificate(cert.Raw))
 	e.NotBefore, e.NotAfter = timestamppb.New(cert.NotBefore), timestamppb.New(cert.NotAfter)
 	if !host.GetRevoked() && a.now().After(cert.NotAfter) {
 		e.Note = "expired"
@@ -112,7 +111,7 @@ func (a *Authority) memberEntries(v *state.View, kind pb.Kind, name string) []*p
 		}
 		grant := issuance.GetGrant()
 		e := &pb.Entry{
-			Name: name, Kind: kind, State: pb.State_STATE_SIGNED, Serial: signer.FormatSerial(issuance.GetSerial()),
+			Name: name, Kind: kind, State: pb.State_STATE_SIGNED, Serial: state.FormatSerial(issuance.GetSerial()),
 			Since:     timestamppb.New(issuance.GetNotBefore().AsTime().Add(ca.Backdate)),
 			NotBefore: issuance.GetNotBefore(), NotAfter: issuance.GetNotAfter(), AltNames: ca.SortAltNames(grant.GetAltNames()).Labelled(),
 		}

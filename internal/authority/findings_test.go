@@ -104,7 +104,7 @@ func TestARevocationThatNoCRLHoldsIsAFault(t *testing.T) {
 		}
 		// This is as far as a revocation gets while the key does not sign.
 		_, err := a.commit.Change(t.Context(), commit.Itself, func(tx *state.Tx) error {
-			require.Positive(t, revokeAll(tx, pb.Role_ROLE_ADMIN, localAdmin, 0))
+			require.Positive(t, tx.RevokeAll(pb.Role_ROLE_ADMIN, localAdmin, 0))
 			return nil
 		})
 		require.NoError(t, err)

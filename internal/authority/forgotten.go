@@ -110,7 +110,7 @@ func (a *Authority) noteForgotten(ctx context.Context, forgotten *state.Forgotte
 	}
 	if _, err = a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		tx.PutOpenLoss(&pb.OpenLoss{Loss: loss, Frontends: []string{name}})
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_REFUSED, Kind: pb.Kind_KIND_FRONTEND, Name: name, Serial: signer.FormatSerial(cert.SerialNumber.Bytes()), Detail: "a restore lost its certificate"})
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_REFUSED, Kind: pb.Kind_KIND_FRONTEND, Name: name, Serial: state.FormatSerial(cert.SerialNumber.Bytes()), Detail: "a restore lost its certificate"})
 		return nil
 	}); err == nil {
 		a.frontends.changed.Broadcast()

@@ -83,7 +83,7 @@ func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
 	names := slices.Concat(v.Holders(pb.Role_ROLE_FRONTEND), v.ForgottenFrontends())
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
-		lapsed, forgotten := lapsedCertificate(v, name, a.now()), lostCertificates(v, pb.Role_ROLE_FRONTEND, name)
+		lapsed, forgotten := lapsedCertificate(v, name, a.now()), v.LostCertificates(pb.Role_ROLE_FRONTEND, name)
 		if lapsed == nil && len(forgotten) == 0 && !a.isMember(v, pb.Role_ROLE_FRONTEND, name) {
 			continue
 		}
@@ -99,7 +99,7 @@ func (a *Authority) frontendStatuses(v *state.View) []*pb.FrontendStatus {
 		status.SameCrls = bytes.Equal(status.GetReport().GetCrlsDigest(), crls)
 		status.SameKeys = bytes.Equal(status.GetReport().GetKeysDigest(), keys)
 		var start time.Time
-		for _, issuance := range liveCertificates(v, pb.Role_ROLE_FRONTEND, name, a.now()) {
+		for _, issuance := range v.LiveCertificates(pb.Role_ROLE_FRONTEND, name, a.now()) {
 			if !issuance.GetListener() && issuance.GetNotAfter().AsTime().After(status.GetNotAfter().AsTime()) {
 				start, status.NotAfter = issuance.GetNotBefore().AsTime(), issuance.GetNotAfter()
 			}

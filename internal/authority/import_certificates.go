@@ -14,7 +14,6 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -245,7 +244,7 @@ func (m *puppetImporter) putHost(cert *x509.Certificate, revocation *pb.Revocati
 		m.result.Signed++
 	}
 	event := importEvent(name, cert.Raw)
-	event.Serial = signer.FormatSerial(cert.SerialNumber.Bytes())
+	event.Serial = state.FormatSerial(cert.SerialNumber.Bytes())
 	held := m.before.host(name)
 	known := bytes.Equal(held.GetCertificate(), cert.Raw)
 	if known {

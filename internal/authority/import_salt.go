@@ -93,7 +93,7 @@ func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.I
 	for _, d := range disputes {
 		reply.Findings = append(reply.Findings, &pb.Finding{Code: d.Code, Subject: id, Cause: d.Cause, Action: d.Action})
 	}
-	next, changed := withClaims(tx, id, old, claims), false
+	next, changed := tx.WithClaims(id, old, claims), false
 	for _, key := range next.GetKeys() {
 		masters, was := mastersOf(seen, key.GetIdentity()), state.FindKey(old, key.GetIdentity())
 		if key.GetState() == pb.State_STATE_DENIED && slices.ContainsFunc(all, func(s keystore.Sighting) bool {
@@ -113,7 +113,7 @@ func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.I
 				key.SeenBy = append(slices.Clip(key.GetSeenBy()), master)
 			}
 		}
-		tx.Log(keyEvent(pb.Action_ACTION_IMPORTED, id, key, "as "+display.Word(key.GetState())))
+		tx.Log(state.KeyEvent(pb.Action_ACTION_IMPORTED, id, key, "as "+display.Word(key.GetState())))
 		countImported(reply, key.GetState())
 	}
 	if changed {

@@ -19,7 +19,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -113,8 +112,8 @@ func (m *puppetImporter) recordSerial(held, issuance *pb.Issuance) {
 		tx.PutIssuance(issuance)
 		if revoked {
 			tx.Log(&pb.Event{
-				Action: pb.Action_ACTION_REVOKED, Kind: signer.KindOfRole[issuance.GetGrant().GetRole()], Name: issuance.GetGrant().GetName(),
-				Serial: signer.FormatSerial(issuance.GetSerial()), Detail: "by import",
+				Action: pb.Action_ACTION_REVOKED, Kind: state.KindOfRole[issuance.GetGrant().GetRole()], Name: issuance.GetGrant().GetName(),
+				Serial: state.FormatSerial(issuance.GetSerial()), Detail: "by import",
 			})
 		}
 	})
@@ -139,7 +138,7 @@ func (m *puppetImporter) revokeKnown(held *pb.Issuance) {
 
 // shareSerial files one serial under a second name too, so that revoking either reaches the CRL.
 func (m *puppetImporter) shareSerial(subject string, second *pb.Issuance, firstName string) {
-	m.note("duplicate-serial", subject, fmt.Sprintf("serial %s of %s is also that of %s", signer.FormatSerial(second.GetSerial()), second.GetGrant().GetName(), firstName),
+	m.note("duplicate-serial", subject, fmt.Sprintf("serial %s of %s is also that of %s", state.FormatSerial(second.GetSerial()), second.GetGrant().GetName(), firstName),
 		"kept for both; revoking either locks out both")
 	if m.before.holds(second.GetGrant().GetName(), second.GetSerial()) {
 		return
@@ -172,7 +171,7 @@ func (m *puppetImporter) importInventory(ctx context.Context) error {
 	var unlisted []string
 	for serial, use := range m.serials {
 		if !use.inInventory {
-			unlisted = append(unlisted, fmt.Sprintf("it has no line for serial %s of %s", signer.FormatSerial([]byte(serial)), use.name))
+			unlisted = append(unlisted, fmt.Sprintf("it has no line for serial %s of %s", state.FormatSerial([]byte(serial)), use.name))
 		}
 	}
 	slices.Sort(unlisted)
@@ -202,7 +201,7 @@ func (m *puppetImporter) importLine(line cadir.Line) {
 		m.note("unreadable", subject, "its dates cannot be read", "without a certificate to say otherwise, it counts as valid for as long as the CA")
 	}
 	if !met && !m.bar(subject, issuance) && state.IsLive(issuance, m.now) {
-		m.note("live-without-file", subject, fmt.Sprintf("serial %s of %s is neither expired nor revoked, and has no file", signer.FormatSerial(serial), line.Name),
+		m.note("live-without-file", subject, fmt.Sprintf("serial %s of %s is neither expired nor revoked, and has no file", state.FormatSerial(serial), line.Name),
 			"it stays valid, and its name taken, until that name is revoked or cleaned")
 	}
 	m.putSerial(subject, issuance)
@@ -237,7 +236,7 @@ func (m *puppetImporter) importRevocation(serial []byte) {
 		m.revokeKnown(held)
 		return
 	}
-	m.note("revoked-unknown", cadir.CRLFile, "serial "+signer.FormatSerial(serial)+" has neither a file nor a line in the inventory", "it stays revoked")
+	m.note("revoked-unknown", cadir.CRLFile, "serial "+state.FormatSerial(serial)+" has neither a file nor a line in the inventory", "it stays revoked")
 	if held == nil {
 		m.recordSerial(nil, &pb.Issuance{IssuerId: m.issuerID, Serial: serial, Revocation: m.revocationOf(serial)})
 	}

@@ -9,7 +9,6 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -45,7 +44,7 @@ func (a *Authority) Join(ctx context.Context, c Caller, r *pb.JoinRequest) (*pb.
 	cert, err := a.join(ctx, c, j, request)
 	grant := j.token.GetGrant()
 	if kind := errkind.Of(err); kind == errkind.Unauthenticated || kind == errkind.Conflict {
-		return nil, a.commit.Refuse(ctx, c, signer.KindOfRole[grant.GetRole()], grant.GetName(), err)
+		return nil, a.commit.Refuse(ctx, c, state.KindOfRole[grant.GetRole()], grant.GetName(), err)
 	}
 	if err != nil {
 		return nil, err
@@ -86,7 +85,7 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 			a.succeedFrontend(tx, grant.GetName(), replaces)
 		}
 		if replaces {
-			revokeAll(tx, grant.GetRole(), grant.GetName(), reasonSuperseded)
+			tx.RevokeAll(grant.GetRole(), grant.GetName(), state.ReasonSuperseded)
 		}
 		d.Record(tx, pb.Action_ACTION_JOINED, "with token "+j.tokenID+" from "+j.token.GetCreatedBy())
 		tx.PutRedemption(j.tokenID, j.holder, &pb.Redemption{Certificate: d.Cert.Raw})

@@ -100,7 +100,7 @@ func only(ids []string, issuer *x509.Certificate) bool {
 
 func (a *Authority) shownSerials() (serials []string) {
 	for _, cert := range a.listener.Held() {
-		serials = append(serials, signer.FormatSerial(cert.SerialNumber.Bytes()))
+		serials = append(serials, state.FormatSerial(cert.SerialNumber.Bytes()))
 	}
 	return serials
 }
@@ -139,7 +139,7 @@ func (a *Authority) revokeReplacedListeners(ctx context.Context, own, shown []st
 	}
 	if _, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		for _, issuance := range a.replacedListeners(&tx.View, own, shown) {
-			revokeIssuance(tx, issuance, reasonSuperseded)
+			tx.Revoke(issuance, state.ReasonSuperseded)
 		}
 		return nil
 	}); err != nil {
@@ -162,7 +162,7 @@ func (a *Authority) replacedListeners(v *state.View, own, shown []string) []*pb.
 	longOnesAreOver := slices.ContainsFunc(all, func(i *pb.Issuance) bool { return !long(i) && i.GetNotAfter().AsTime().Sub(now) < listenerTTL/2 })
 	restored := v.Epoch().GetBegan().AsTime().Truncate(time.Second)
 	return slices.DeleteFunc(all, func(i *pb.Issuance) bool {
-		serial := signer.FormatSerial(i.GetSerial())
+		serial := state.FormatSerial(i.GetSerial())
 		if !state.IsLive(i, now) || slices.Contains(shown, serial) || !signer.IssuesLeaves(a.Trust(), i.GetIssuerId()) {
 			return true
 		}

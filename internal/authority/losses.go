@@ -7,7 +7,6 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -48,7 +47,7 @@ func describeLoss(l *pb.OpenLoss) *pb.ReportedLoss {
 	loss := l.GetLoss()
 	view := &pb.ReportedLoss{Id: state.OpenLossID(loss), Name: state.LossName(loss), State: state.LossState(loss), Frontends: l.GetFrontends()}
 	if i := loss.GetIssuance(); i != nil {
-		view.Kind, view.Serial = signer.KindOfRole[i.GetGrant().GetRole()], signer.FormatSerial(i.GetSerial())
+		view.Kind, view.Serial = state.KindOfRole[i.GetGrant().GetRole()], state.FormatSerial(i.GetSerial())
 	} else {
 		view.Kind, view.Fingerprint = pb.Kind_KIND_SALT, keystore.Fingerprint(loss.GetKey().GetText())
 	}

@@ -120,7 +120,7 @@ func (a *Authority) commitOwn(ctx context.Context, c Caller, d signer.Unrecorded
 
 func checkPace(tx *state.Tx, grant *pb.Grant) error {
 	today := 0
-	for _, issuance := range liveCertificates(&tx.View, grant.GetRole(), grant.GetName(), tx.Now()) {
+	for _, issuance := range tx.LiveCertificates(grant.GetRole(), grant.GetName(), tx.Now()) {
 		if tx.Earliest().Sub(issuance.GetNotBefore().AsTime()) < 2*ca.Backdate {
 			today++
 		}
@@ -138,7 +138,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 		tokens := unspentTokens(tx, func(t *pb.Token) bool {
 			return t.GetGrant().GetRole() == role && t.GetGrant().GetName() == name || role == pb.Role_ROLE_ADMIN && t.GetCreatedBy() == name
 		})
-		if len(tx.IssuedTo(role, name))+len(lostCertificates(&tx.View, role, name))+len(tokens) == 0 {
+		if len(tx.IssuedTo(role, name))+len(tx.LostCertificates(role, name))+len(tokens) == 0 {
 			return notFound
 		}
 		if target.GetFingerprint() != "" {
@@ -147,7 +147,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 		for _, t := range tokens {
 			revokeToken(tx, t)
 		}
-		ended := revokeAll(tx, role, name, reason) + len(tokens)
+		ended := tx.RevokeAll(role, name, reason) + len(tokens)
 		const stopMaster = "its Salt master gets no further revocations, so stop that master"
 		v := done(ended > 0, "", "")
 		switch master := tx.Master(name); {
@@ -179,5 +179,5 @@ func lapsedCertificate(v *state.View, name string, now time.Time) (last *pb.Issu
 }
 
 func (a *Authority) isMember(v *state.View, role pb.Role, name string) bool {
-	return len(liveCertificates(v, role, name, a.now())) > 0
+	return len(v.LiveCertificates(role, name, a.now())) > 0
 }

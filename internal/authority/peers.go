@@ -46,7 +46,7 @@ func (a *Authority) ownNote() *pb.AuthorityNote {
 
 // liveListeners returns the server certificates by which a client would take someone for an authority.
 func (a *Authority) liveListeners(v *state.View) []*pb.Issuance {
-	return slices.DeleteFunc(liveCertificates(v, pb.Role_ROLE_AUTHORITY, "", a.now()), func(i *pb.Issuance) bool { return !signer.IssuesLeaves(a.Trust(), i.GetIssuerId()) })
+	return slices.DeleteFunc(v.LiveCertificates(pb.Role_ROLE_AUTHORITY, "", a.now()), func(i *pb.Issuance) bool { return !signer.IssuesLeaves(a.Trust(), i.GetIssuerId()) })
 }
 
 func (a *Authority) serves(name string) bool {
@@ -160,7 +160,7 @@ func (a *Authority) ForgetAuthority(ctx context.Context, c Caller, name string) 
 		}
 		for _, issuance := range a.liveListeners(&tx.View) {
 			if held(issuance) {
-				revokeIssuance(tx, issuance, reasonCessationOfOperation)
+				tx.Revoke(issuance, state.ReasonCessationOfOperation)
 			}
 		}
 		changed = len(tx.Events()) > 0

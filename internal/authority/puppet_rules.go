@@ -2,19 +2,14 @@ package authority
 
 import (
 	"crypto/x509"
-	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
-
-// latestChanges bounds how much of a name's history is read inside the write lock.
-const latestChanges = 16
 
 // hostDER returns the request or else the certificate.
 func hostDER(host *pb.Host) []byte {
@@ -22,10 +17,6 @@ func hostDER(host *pb.Host) []byte {
 		return host.GetRequest().GetDer()
 	}
 	return host.GetCertificate()
-}
-
-func hostEvent(action pb.Action, host *pb.Host, detail string) *pb.Event {
-	return &pb.Event{Action: action, Kind: pb.Kind_KIND_PUPPET, Name: host.GetName(), Fingerprint: state.HostFingerprint(host), Detail: detail}
 }
 
 func fits(target *pb.Target, der []byte) bool {
@@ -49,7 +40,7 @@ func hostDone(changed bool, host *pb.Host) verdict {
 	}
 	serial := ""
 	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
-		serial = signer.FormatSerial(cert.SerialNumber.Bytes())
+		serial = state.FormatSerial(cert.SerialNumber.Bytes())
 	}
 	return done(changed, state.HostFingerprint(host), serial)
 }
@@ -65,7 +56,7 @@ func rejectHost(tx *state.Tx, target *pb.Target) verdict {
 		return wrongFingerprint(target, host)
 	}
 	tx.PutHost(&pb.Host{Name: host.GetName()})
-	tx.Log(hostEvent(pb.Action_ACTION_REJECTED, host, ""))
+	tx.Log(state.HostEvent(pb.Action_ACTION_REJECTED, host, ""))
 	return hostDone(true, host)
 }
 
@@ -74,7 +65,7 @@ func rejectHost(tx *state.Tx, target *pb.Target) verdict {
 func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstacle *verdict) {
 	host = tx.Host(target.GetName())
 	if host == nil {
-		if target.GetFingerprint() != "" || !holdsSerials(&tx.View, target.GetName(), time.Time{}) {
+		if target.GetFingerprint() != "" || !tx.HoldsSerials(target.GetName(), time.Time{}) {
 			return nil, &notFound
 		}
 		return nil, nil
@@ -90,28 +81,6 @@ func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstac
 	return host, nil
 }
 
-// holdsSerials reports whether a name without a host has a live certificate, or
-// had one until an admin revoked it. So such a revocation can be repeated, and
-// followed by a clean, like any other.
-func holdsSerials(v *state.View, name string, now time.Time) bool {
-	if len(lostCertificates(v, pb.Role_ROLE_AGENT, name)) > 0 {
-		return true
-	}
-	issued := v.IssuedTo(pb.Role_ROLE_AGENT, name)
-	if len(issued) == 0 {
-		return false
-	}
-	if slices.ContainsFunc(issued, func(i *pb.Issuance) bool { return state.IsLive(i, now) }) {
-		return true
-	}
-	for _, item := range slices.Backward(v.History(name, latestChanges)) {
-		if event := item.GetEvent(); event.GetKind() == pb.Kind_KIND_PUPPET {
-			return event.GetAction() == pb.Action_ACTION_REVOKED && item.GetActor().GetRole() == pb.Role_ROLE_ADMIN
-		}
-	}
-	return false
-}
-
 func revokeHost(c Caller, reason int32) rule {
 	return func(tx *state.Tx, target *pb.Target) verdict {
 		host, obstacle := reachHost(tx, c, target)
@@ -119,17 +88,17 @@ func revokeHost(c Caller, reason int32) rule {
 			return *obstacle
 		}
 		name := target.GetName()
-		if host.GetRequest() != nil && len(liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Earliest()))+len(lostCertificates(&tx.View, pb.Role_ROLE_AGENT, name)) == 0 {
+		if host.GetRequest() != nil && len(tx.LiveCertificates(pb.Role_ROLE_AGENT, name, tx.Earliest()))+len(tx.LostCertificates(pb.Role_ROLE_AGENT, name)) == 0 {
 			return misses("%s has no certificate, only a waiting request; use `fleetpki reject`", name)
 		}
-		revoked := revokeAll(tx, pb.Role_ROLE_AGENT, name, reason)
+		revoked := tx.RevokeAll(pb.Role_ROLE_AGENT, name, reason)
 		signed := state.HostState(host) == pb.State_STATE_SIGNED
 		if signed {
 			host.Revoked, host.Since = true, timestamppb.New(tx.Now())
 			tx.PutHost(host)
 		}
 		if signed && revoked == 0 {
-			tx.Log(hostEvent(pb.Action_ACTION_REVOKED, host, ""))
+			tx.Log(state.HostEvent(pb.Action_ACTION_REVOKED, host, ""))
 		}
 		return hostDone(signed || revoked > 0, host)
 	}
@@ -141,19 +110,7 @@ func cleanHost(c Caller) rule {
 		if obstacle != nil {
 			return *obstacle
 		}
-		freeHost(tx, target.GetName(), reasonCessationOfOperation)
+		tx.FreeHost(target.GetName(), state.ReasonCessationOfOperation)
 		return hostDone(true, host)
 	}
-}
-
-// freeHost revokes the certificates of a name, and frees the name.
-func freeHost(tx *state.Tx, name string, reason int32) {
-	revokeAll(tx, pb.Role_ROLE_AGENT, name, reason)
-	host := tx.Host(name)
-	if host == nil {
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_CLEANED, Kind: pb.Kind_KIND_PUPPET, Name: name})
-		return
-	}
-	tx.PutHost(&pb.Host{Name: name})
-	tx.Log(hostEvent(pb.Action_ACTION_CLEANED, host, ""))
 }

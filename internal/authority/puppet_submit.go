@@ -89,14 +89,14 @@ func (a *Authority) putRequest(tx *state.Tx, c Caller, request submission, becau
 		host.RequestDigest = request.digest
 	}
 	tx.PutHost(host)
-	tx.Log(hostEvent(pb.Action_ACTION_REQUESTED, host, because))
+	tx.Log(state.HostEvent(pb.Action_ACTION_REQUESTED, host, because))
 	return nil
 }
 
 // checkUnheld is checkFree, and also keeps a name for a host of which an import or a restore has left only the serial.
 func checkUnheld(tx *state.Tx, request *ca.Request) error {
 	host := tx.Host(request.Name)
-	if host == nil && holdsSerials(&tx.View, request.Name, tx.Earliest()) {
+	if host == nil && tx.HoldsSerials(request.Name, tx.Earliest()) {
 		return errkind.Conflict.Errorf("%s already has a signed certificate, of which this authority has only the serial; if the host was rebuilt, run `fleetpki clean %[1]s` and let it ask again", request.Name)
 	}
 	return checkFree(host, request)

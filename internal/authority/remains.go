@@ -54,7 +54,7 @@ func (a *Authority) findRemains(ctx context.Context, w *withdrawal, outcomes []*
 func frontendsByName(v *state.View, now time.Time) map[string][]string {
 	frontends := map[string][]string{}
 	for _, frontend := range v.Holders(pb.Role_ROLE_FRONTEND) {
-		for _, issuance := range liveCertificates(v, pb.Role_ROLE_FRONTEND, frontend, now) {
+		for _, issuance := range v.LiveCertificates(pb.Role_ROLE_FRONTEND, frontend, now) {
 			for _, name := range append([]string{frontend}, issuance.GetGrant().GetAltNames()...) {
 				if !slices.Contains(frontends[name], frontend) {
 					frontends[name] = append(frontends[name], frontend)
@@ -72,10 +72,10 @@ func (s *survey) addSpellings(v *state.View, o *pb.Outcome) {
 		switch {
 		case p.name == o.GetName() && (o.GetKind() != pb.Kind_KIND_FRONTEND || !isSuccess(o.GetResult())):
 		case p.kind == pb.Kind_KIND_SALT:
-			if key := acceptedKey(v.Minion(p.name)); key != nil {
+			if key := state.AcceptedKey(v.Minion(p.name)); key != nil {
 				s.add(o, minionRemainder(p.name, key, pb.Relation_RELATION_NAME))
 			}
-		case len(liveCertificates(v, pb.Role_ROLE_AGENT, p.name, s.now)) > 0:
+		case len(v.LiveCertificates(pb.Role_ROLE_AGENT, p.name, s.now)) > 0:
 			s.add(o, &pb.Remainder{
 				Name: p.name, Kind: p.kind, State: pb.State_STATE_SIGNED,
 				Relation: pb.Relation_RELATION_NAME, Forbidden: !s.mayWithdraw(v.Host(p.name)),

@@ -83,7 +83,7 @@ func (a *Authority) endorseMaster(ctx context.Context) error {
 	}
 	if _, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		if current := tx.SoleMaster(tx.Now()); current.GetIdentity() == sole.GetIdentity() && slices.Equal(current.GetCertificate(), sole.GetCertificate()) {
-			revokeAll(tx, pb.Role_ROLE_AUTHORITY, masterEndorsementHolder, reasonSuperseded)
+			tx.RevokeAll(pb.Role_ROLE_AUTHORITY, masterEndorsementHolder, state.ReasonSuperseded)
 			current.Certificate = d.Cert.Raw
 			tx.PutMaster(current)
 			d.Record(tx, pb.Action_ACTION_SIGNED, "to vouch for the Salt master's key")
@@ -101,7 +101,7 @@ func (a *Authority) withdrawMasterEndorsement(ctx context.Context) error {
 		return err
 	}
 	if _, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
-		revokeAll(tx, pb.Role_ROLE_AUTHORITY, masterEndorsementHolder, reasonSuperseded)
+		tx.RevokeAll(pb.Role_ROLE_AUTHORITY, masterEndorsementHolder, state.ReasonSuperseded)
 		return nil
 	}); err != nil {
 		return err

@@ -98,9 +98,9 @@ func installKey(tx *state.Tx, o offer, detail string) error {
 	if err != nil {
 		return err
 	}
-	next := withClaims(tx, o.id, old, claims)
+	next := tx.WithClaims(o.id, old, claims)
 	tx.PutMinion(next)
-	for _, event := range keyEvents(old, next) {
+	for _, event := range state.KeyEvents(old, next) {
 		if event.GetAction() != pb.Action_ACTION_CLEANED {
 			event.Detail = detail
 		}

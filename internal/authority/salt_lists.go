@@ -53,9 +53,9 @@ func (a *Authority) applyLists(tx *state.Tx, o offer) error {
 	if err != nil {
 		return err
 	}
-	next := withClaims(tx, o.id, minion, claims)
+	next := tx.WithClaims(o.id, minion, claims)
 	tx.PutMinion(next)
-	for _, event := range keyEvents(minion, next) {
+	for _, event := range state.KeyEvents(minion, next) {
 		event.Detail = o.verdict.reason
 		tx.Log(event)
 	}

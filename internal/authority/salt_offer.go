@@ -73,16 +73,16 @@ func (a *Authority) takeOffer(tx *state.Tx, o offer, frontend string) error {
 	if err != nil {
 		return err
 	}
-	next := withClaims(tx, o.id, old, claims)
+	next := tx.WithClaims(o.id, old, claims)
 	key := state.FindKey(next, o.key.Identity)
 	if err := a.settings().limiter.checkKeyRoom(tx, key.GetState(), old, next); err != nil {
 		return err
 	}
-	events := keyEvents(old, next)
+	events := state.KeyEvents(old, next)
 	if frontend != "" && !slices.Contains(key.GetSeenBy(), frontend) {
 		key.SeenBy = append(slices.Clip(key.GetSeenBy()), frontend)
 		if len(events) == 0 {
-			events = append(events, keyEvent(pb.Action_ACTION_OFFERED, o.id, key, "already "+display.Word(key.GetState())))
+			events = append(events, state.KeyEvent(pb.Action_ACTION_OFFERED, o.id, key, "already "+display.Word(key.GetState())))
 		}
 	}
 	if len(events) > 0 {

@@ -76,7 +76,7 @@ func (a *Authority) ensureMasterSigning(ctx context.Context, c Caller) error {
 }
 
 func putMasterSigning(tx *state.Tx, action pb.Action, public keystore.Key) {
-	revokeAll(tx, pb.Role_ROLE_AUTHORITY, endorsementHolder, reasonSuperseded)
+	tx.RevokeAll(pb.Role_ROLE_AUTHORITY, endorsementHolder, state.ReasonSuperseded)
 	tx.PutMasterSigning(&pb.MasterSigning{PublicKey: public.Text, Generated: action == pb.Action_ACTION_INITIALIZED})
 	tx.Log(&pb.Event{Action: action, Kind: pb.Kind_KIND_SALT, Fingerprint: keystore.Fingerprint(public.Text), Detail: "the master_sign key"})
 }

@@ -97,7 +97,7 @@ func putOnRecord(tx *state.Tx, loss *pb.Loss) {
 		// A replacement missed this certificate only because no frontend had told of it yet.
 		// An earlier release marked a revocation that it had only repeated with a waiver.
 		if r := i.GetRevocation(); r != nil && !r.GetTime().AsTime().Before(began) && !tx.Waived(&pb.Loss{Issuance: i}) {
-			revokeIssuance(tx, loss.GetIssuance(), r.GetReason())
+			tx.Revoke(loss.GetIssuance(), r.GetReason())
 			return
 		}
 	}
@@ -122,8 +122,8 @@ func putLostKey(tx *state.Tx, loss *pb.Loss, to pb.State, detail string) {
 		text := cmp.Or(state.FindKey(minion, key.GetIdentity()).GetText(), key.GetText())
 		claims = append(claims, state.Claims(&pb.Minion{Keys: []*pb.SaltKey{{Identity: key.GetIdentity(), Text: text, State: to}}})...)
 	}
-	next := withClaims(tx, loss.GetMinionId(), minion, claims)
-	events := keyEvents(minion, next)
+	next := tx.WithClaims(loss.GetMinionId(), minion, claims)
+	events := state.KeyEvents(minion, next)
 	if len(events) > 0 {
 		tx.PutMinion(next)
 	}
@@ -148,7 +148,7 @@ func closeDecided(tx *state.Tx, minion *pb.Minion, claims keystore.Claims, finge
 		overlooked := state.IsRevocation(loss) && l.GetHeldSince() == nil && accepted.Identity == key.GetIdentity()
 		if key != nil && namesKey(fingerprint, key) && !overlooked {
 			tx.CloseLoss(loss)
-			tx.Log(keyEvent(pb.Action_ACTION_SETTLED, minion.GetId(), key, "decided anew after a restore"))
+			tx.Log(state.KeyEvent(pb.Action_ACTION_SETTLED, minion.GetId(), key, "decided anew after a restore"))
 			settled = true
 		}
 	}

@@ -65,7 +65,7 @@ func lostRevocation(v *state.View, at time.Time, reason int32) *pb.Revocation {
 	if latest := v.Epoch().GetBegan().AsTime().Add(-time.Second); at.After(latest) || at.Unix() <= 0 {
 		at = latest
 	}
-	if _, known := revocationReasons[reason]; !known {
+	if _, known := state.RevocationReasons[reason]; !known {
 		reason = 0
 	}
 	return &pb.Revocation{Time: timestamppb.New(at), Reason: reason}
@@ -86,7 +86,7 @@ func (a *Authority) revokeAgain(tx *state.Tx, lost *pb.Issuance, detail string) 
 	i.Revocation = lost.GetRevocation()
 	tx.PutIssuance(i)
 	role, name := i.GetGrant().GetRole(), i.GetGrant().GetName()
-	tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: signer.KindOfRole[role], Name: name, Serial: signer.FormatSerial(i.GetSerial()), Detail: revocationReasons[i.GetRevocation().GetReason()]})
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: state.KindOfRole[role], Name: name, Serial: state.FormatSerial(i.GetSerial()), Detail: state.RevocationReasons[i.GetRevocation().GetReason()]})
 	if i.GetGrant() != nil {
 		logTakenUp(tx, i, detail)
 	}
@@ -102,21 +102,21 @@ func (a *Authority) revokeAgain(tx *state.Tx, lost *pb.Issuance, detail string) 
 	}
 	for _, gain := range slices.Concat(a.withdrawTokens(tx, i), ownGains(tx, role, name)) {
 		gain.Revocation = i.GetRevocation()
-		a.revokeAgain(tx, gain, "it was obtained with the certificate "+signer.FormatSerial(i.GetSerial())+", whose revocation a restore had lost")
+		a.revokeAgain(tx, gain, "it was obtained with the certificate "+state.FormatSerial(i.GetSerial())+", whose revocation a restore had lost")
 	}
 }
 
 func logTakenUp(tx *state.Tx, i *pb.Issuance, detail string) {
-	tx.Log(&pb.Event{Action: pb.Action_ACTION_SETTLED, Kind: signer.KindOfRole[i.GetGrant().GetRole()], Name: i.GetGrant().GetName(), Serial: signer.FormatSerial(i.GetSerial()), Detail: detail})
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_SETTLED, Kind: state.KindOfRole[i.GetGrant().GetRole()], Name: i.GetGrant().GetName(), Serial: state.FormatSerial(i.GetSerial()), Detail: detail})
 }
 
 // ownGains returns the live certificates that a name has got since the restore with no admin
 // involved: its renewals, and for a frontend that is no member any more, its servers' certificates.
 func ownGains(tx *state.Tx, role pb.Role, name string) []*pb.Issuance {
-	live := liveCertificates(&tx.View, role, name, tx.Earliest())
+	live := tx.LiveCertificates(role, name, tx.Earliest())
 	actions := []pb.Action{pb.Action_ACTION_RENEWED}
 	if role == pb.Role_ROLE_FRONTEND && !slices.ContainsFunc(live, func(i *pb.Issuance) bool { return !i.GetListener() }) {
-		live, actions = append(live, liveCertificates(&tx.View, pb.Role_ROLE_AGENT, name, tx.Earliest())...), append(actions, pb.Action_ACTION_SIGNED)
+		live, actions = append(live, tx.LiveCertificates(pb.Role_ROLE_AGENT, name, tx.Earliest())...), append(actions, pb.Action_ACTION_SIGNED)
 	}
 	// The dates rule most out, which spares reading the log.
 	began := tx.Epoch().GetBegan().AsTime().Truncate(time.Second)
@@ -129,7 +129,7 @@ func ownGains(tx *state.Tx, role pb.Role, name string) []*pb.Issuance {
 			gained[item.GetEvent().GetSerial()] = action == pb.Action_ACTION_RENEWED || item.GetActor().GetRole() == pb.Role_ROLE_FRONTEND
 		}
 	}
-	return slices.DeleteFunc(live, func(i *pb.Issuance) bool { return !gained[signer.FormatSerial(i.GetSerial())] })
+	return slices.DeleteFunc(live, func(i *pb.Issuance) bool { return !gained[state.FormatSerial(i.GetSerial())] })
 }
 
 // withdrawTokens revokes the tokens that were made with an admin's certificate, and returns the certificates

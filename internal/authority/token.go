@@ -11,7 +11,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -105,7 +104,7 @@ func describeToken(t *pb.Token) string {
 // tokenKinds returns the kinds that a token was made for.
 func tokenKinds(t *pb.Token) []pb.Kind {
 	if role := t.GetGrant().GetRole(); role != pb.Role_ROLE_AGENT || t.GetKind() != pb.Kind_KIND_UNSPECIFIED {
-		return []pb.Kind{cmp.Or(t.GetKind(), signer.KindOfRole[role])}
+		return []pb.Kind{cmp.Or(t.GetKind(), state.KindOfRole[role])}
 	}
 	return []pb.Kind{pb.Kind_KIND_PUPPET, pb.Kind_KIND_SALT}
 }

@@ -128,11 +128,11 @@ func (a *Authority) signByToken(ctx context.Context, c Caller, request submissio
 			return errkind.Unavailable.Errorf("the certificate of %s changed just now; try again", request.Name)
 		}
 		if use.token.GetReplace() {
-			revokeAll(tx, pb.Role_ROLE_AGENT, request.Name, reasonSuperseded)
+			tx.RevokeAll(pb.Role_ROLE_AGENT, request.Name, state.ReasonSuperseded)
 		}
 		// A stranger's waiting request must not keep the token's holder out.
 		if host := tx.Host(request.Name); host.GetRequest() != nil && !holdsKey(host, request.Request) {
-			tx.Log(hostEvent(pb.Action_ACTION_REJECTED, host, "another key came with a token"))
+			tx.Log(state.HostEvent(pb.Action_ACTION_REJECTED, host, "another key came with a token"))
 		}
 		request.recordSigned(tx, d, use.detail())
 		tx.PutRedemption(use.id, use.holder, &pb.Redemption{Certificate: d.Cert.Raw, SaltIdentity: use.redemption.GetSaltIdentity()})
@@ -155,7 +155,7 @@ func (a *Authority) admitHost(v *state.View, request submission) (use hostUse, s
 	if err := use.checkOpen(v, pb.Kind_KIND_PUPPET, a.now()); err != nil {
 		return use, subject, err
 	}
-	if !use.token.GetReplace() && (host.GetCertificate() != nil || host == nil && holdsSerials(v, request.Name, a.now())) {
+	if !use.token.GetReplace() && (host.GetCertificate() != nil || host == nil && v.HoldsSerials(request.Name, a.now())) {
 		return use, subject, use.needsReplace(request.Name)
 	}
 	if err := a.checkTokenGrants(use, request.Subject); err != nil {

@@ -110,7 +110,7 @@ func (w *withdrawal) decide(tx *state.Tx, target *pb.Target) []*pb.Outcome {
 		further = []part{{pb.Kind_KIND_PUPPET, name}}
 	case kind == pb.Kind_KIND_UNSPECIFIED && w.wholeMachine:
 		further, guess = w.otherSpellings(tx, name)
-		if !w.caller.Limited() && (w.namesMachine(tx, name) || acceptedKey(tx.Minion(name)) != nil) {
+		if !w.caller.Limited() && (w.namesMachine(tx, name) || state.AcceptedKey(tx.Minion(name)) != nil) {
 			w.note(tx, &pb.Target{Name: state.FoldCase(name)}, false)
 		}
 		if w.verb == revoking && !w.caller.Limited() && hasJoined(tx, name) {
@@ -129,7 +129,7 @@ func (w *withdrawal) decide(tx *state.Tx, target *pb.Target) []*pb.Outcome {
 }
 
 func hasJoined(tx *state.Tx, frontend string) bool {
-	return len(tx.IssuedTo(pb.Role_ROLE_FRONTEND, frontend))+len(lostCertificates(&tx.View, pb.Role_ROLE_FRONTEND, frontend)) > 0
+	return len(tx.IssuedTo(pb.Role_ROLE_FRONTEND, frontend))+len(tx.LostCertificates(pb.Role_ROLE_FRONTEND, frontend)) > 0
 }
 
 // otherSpellings returns the parts that are surely the named machine's, though
@@ -159,7 +159,7 @@ func (w *withdrawal) otherSpellings(tx *state.Tx, name string) (parts []part, gu
 // cleaning that away, once or twice, must not cost web1 its certificate.
 func (w *withdrawal) namesMachine(tx *state.Tx, name string) bool {
 	n := tx.Certname(name, tx.Earliest())
-	if n.Host.GetCertificate() != nil || len(n.SerialOnly)+len(lostCertificates(&tx.View, pb.Role_ROLE_AGENT, name)) > 0 {
+	if n.Host.GetCertificate() != nil || len(n.SerialOnly)+len(tx.LostCertificates(pb.Role_ROLE_AGENT, name)) > 0 {
 		return true
 	}
 	return w.verb == revoking && n.Host == nil && tx.Minion(name) == nil
@@ -177,7 +177,7 @@ func admittedIDs(v *state.View, parts []part) (ids []string, anyAccepted bool) {
 		if p.kind != pb.Kind_KIND_SALT {
 			continue
 		}
-		key := acceptedKey(v.Minion(p.name))
+		key := state.AcceptedKey(v.Minion(p.name))
 		if lost := lostKeys(v, p.name); key == nil && len(lost) > 0 {
 			key = lost[0].GetKey()
 		}
@@ -191,24 +191,11 @@ func admittedIDs(v *state.View, parts []part) (ids []string, anyAccepted bool) {
 		ids, anyAccepted = append(ids, p.name), true
 	}
 	for _, id := range withdrawn {
-		if slices.ContainsFunc(saltRevocations(v, id), func(item *pb.HistoryItem) bool { return !item.GetTime().AsTime().Before(since) }) {
+		if slices.ContainsFunc(v.SaltRevocations(id), func(item *pb.HistoryItem) bool { return !item.GetTime().AsTime().Before(since) }) {
 			ids = append(ids, id)
 		}
 	}
 	return ids, anyAccepted
-}
-
-func acceptedKey(minion *pb.Minion) *pb.SaltKey {
-	accepted, _ := state.Claims(minion).Accepted()
-	return state.FindKey(minion, accepted.Identity)
-}
-
-// saltRevocations returns the recent revocations of an id's keys. Only these
-// tell a key that was once accepted from a stranger's, as both end up rejected.
-func saltRevocations(v *state.View, id string) []*pb.HistoryItem {
-	return slices.DeleteFunc(v.History(id, latestChanges), func(item *pb.HistoryItem) bool {
-		return item.GetEvent().GetKind() != pb.Kind_KIND_SALT || item.GetEvent().GetAction() != pb.Action_ACTION_REVOKED
-	})
 }
 
 // notingKeys makes a rule remember the keys that it withdraws, which a clean forgets.

@@ -5,8 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"google.golang.org/protobuf/proto"
-
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -16,35 +14,6 @@ import (
 
 // A withdrawal also ends what a restore lost of a machine. What a frontend has told
 // of ends at once. For the rest the withdrawal is noted, and applied when one does.
-
-// lostCertificates returns those that a name has in a role, that are not on record, and that a frontend has told of.
-func lostCertificates(v *state.View, role pb.Role, name string) []*pb.Loss {
-	stored := v.OpenLosses(name, "")
-	if role == pb.Role_ROLE_FRONTEND {
-		stored = v.ForgottenCertificates(name)
-	}
-	var lost []*pb.Loss
-	for l := range stored {
-		if loss := l.GetLoss(); state.LossName(loss) == name && loss.GetIssuance().GetGrant().GetRole() == role && !v.Knows(loss) {
-			lost = append(lost, loss)
-		}
-	}
-	return lost
-}
-
-// revokeLost extends the revocation of a name to its lost certificates, and counts those.
-func revokeLost(tx *state.Tx, role pb.Role, name string, reason int32) int {
-	lost := lostCertificates(&tx.View, role, name)
-	for _, loss := range lost {
-		// The serial of a frontend that has not shown its certificate could be anybody's.
-		sure := role != pb.Role_ROLE_FRONTEND || loss.GetCertificate() != nil
-		if sure && slices.Contains(tx.Chain().GetIssuerIds(), loss.GetIssuance().GetIssuerId()) {
-			revokeIssuance(tx, proto.CloneOf(loss.GetIssuance()), reason)
-		}
-		tx.CloseLoss(loss)
-	}
-	return len(lost)
-}
 
 // lostKeys returns the Salt keys of an id that `settle --redo` would accept.
 func lostKeys(v *state.View, id string) []*pb.Loss {
@@ -100,14 +69,14 @@ func withdrawnSince(v *state.View, loss *pb.Loss) *pb.Withdrawal {
 func withdrawLate(tx *state.Tx, loss *pb.Loss, w *pb.Withdrawal) {
 	const detail = "a restore lost it, and an admin has revoked or cleaned its name since"
 	if i := loss.GetIssuance(); i != nil {
-		revokeIssuance(tx, i, w.GetReason())
+		tx.Revoke(i, w.GetReason())
 		logTakenUp(tx, i, detail)
 	} else {
 		// A rejected key would keep the id taken, which a clean has freed.
 		if !w.GetClean() {
 			putLostKey(tx, loss, pb.State_STATE_REJECTED, "")
 		}
-		tx.Log(keyEvent(pb.Action_ACTION_SETTLED, loss.GetMinionId(), loss.GetKey(), detail))
+		tx.Log(state.KeyEvent(pb.Action_ACTION_SETTLED, loss.GetMinionId(), loss.GetKey(), detail))
 	}
 	tx.CloseLoss(loss)
 }

@@ -13,9 +13,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
 
-// ReasonKeyCompromise is the RFC 5280 reason after which a key is never admitted again.
-const ReasonKeyCompromise = 1
-
 // KeyIdentity returns what a public key is known by, for Puppet and for Salt. It
 // encodes the key afresh, so that every spelling of one key has one identity.
 func KeyIdentity(key crypto.PublicKey) string {

@@ -7,7 +7,10 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
@@ -155,4 +158,70 @@ func (v *View) SoleMaster(now time.Time) (sole *pb.Master) {
 		}
 	}
 	return sole
+}
+
+// WithClaims returns the record for new claims, keeping what old knows of each key.
+func (tx *Tx) WithClaims(id string, old *pb.Minion, claims keystore.Claims) *pb.Minion {
+	next := &pb.Minion{Id: id}
+	for _, claim := range claims {
+		was := FindKey(old, claim.Identity)
+		key := &pb.SaltKey{Identity: claim.Identity, Text: claim.Text, State: KeyState(claim.State), Since: was.GetSince(), SeenBy: was.GetSeenBy()}
+		if key.GetState() != was.GetState() {
+			key.Since = timestamppb.New(tx.Now())
+		}
+		key.Disputed = was.GetDisputed()
+		next.Keys = append(next.Keys, key)
+	}
+	return next
+}
+
+// KeyEvents describes the difference between two records of one id.
+func KeyEvents(old, next *pb.Minion) []*pb.Event {
+	var events []*pb.Event
+	add := func(action pb.Action, key *pb.SaltKey, detail string) {
+		events = append(events, KeyEvent(action, next.GetId(), key, detail))
+	}
+	for _, was := range old.GetKeys() {
+		if FindKey(next, was.GetIdentity()) == nil {
+			add(pb.Action_ACTION_CLEANED, was, "it was "+display.Word(was.GetState()))
+		}
+	}
+	for _, key := range next.GetKeys() {
+		switch was := FindKey(old, key.GetIdentity()); {
+		case key.GetState() == was.GetState():
+			if key.GetText() != was.GetText() {
+				add(pb.Action_ACTION_RESPELLED, key, "")
+			}
+		case key.GetState() == pb.State_STATE_ACCEPTED:
+			add(pb.Action_ACTION_ACCEPTED, key, "")
+		case key.GetState() == pb.State_STATE_DENIED:
+			add(pb.Action_ACTION_OFFERED, key, "denied, because another key has this id")
+		case key.GetState() == pb.State_STATE_PENDING:
+			add(pb.Action_ACTION_OFFERED, key, "")
+		case was.GetState() == pb.State_STATE_ACCEPTED:
+			add(pb.Action_ACTION_REVOKED, key, "")
+		default:
+			add(pb.Action_ACTION_REJECTED, key, "")
+		}
+	}
+	return events
+}
+
+// KeyEvent describes an action on a Salt key.
+func KeyEvent(action pb.Action, id string, key *pb.SaltKey, detail string) *pb.Event {
+	return &pb.Event{Action: action, Kind: pb.Kind_KIND_SALT, Name: id, Fingerprint: keystore.Fingerprint(key.GetText()), Detail: detail}
+}
+
+// AcceptedKey returns the key that masters admit, or nil.
+func AcceptedKey(minion *pb.Minion) *pb.SaltKey {
+	accepted, _ := Claims(minion).Accepted()
+	return FindKey(minion, accepted.Identity)
+}
+
+// SaltRevocations returns the recent revocations of an id's keys. Only these
+// tell a key that was once accepted from a stranger's, as both end up rejected.
+func (v *View) SaltRevocations(id string) []*pb.HistoryItem {
+	return slices.DeleteFunc(v.History(id, latestChanges), func(item *pb.HistoryItem) bool {
+		return item.GetEvent().GetKind() != pb.Kind_KIND_SALT || item.GetEvent().GetAction() != pb.Action_ACTION_REVOKED
+	})
 }

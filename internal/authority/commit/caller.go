@@ -20,6 +20,8 @@ type Caller struct {
 	Frontend string
 	// user marks a salt-api login, which has an admin's grant once its ACL has allowed the call.
 	user bool
+	// noReinstating is set by WithoutReinstating.
+	noReinstating bool
 }
 
 // Itself is the caller of what the authority does of its own accord.
@@ -92,3 +94,14 @@ func (c Caller) RequireNames(names ...string) error {
 	}
 	return nil
 }
+
+// WithoutReinstating returns a caller that may not undo the revocation of a Salt key: it can
+// neither accept that key again, nor replace or delete it. That is for a salt-api user
+// who could not have made the revocation.
+func (c Caller) WithoutReinstating() Caller {
+	c.noReinstating = true
+	return c
+}
+
+// MayReinstate is false for a caller from WithoutReinstating.
+func (c Caller) MayReinstate() bool { return !c.noReinstating }

@@ -2,10 +2,8 @@ package signer
 
 import (
 	"crypto/x509"
-	"encoding/hex"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"time"
 
@@ -81,8 +79,8 @@ func (u Unrecorded) Record(tx *state.Tx, action pb.Action, detail string) {
 	tx.PutIssuance(u.Issuance)
 	grant := u.Issuance.GetGrant()
 	tx.Log(&pb.Event{
-		Action: action, Kind: KindOfRole[grant.GetRole()], Name: grant.GetName(),
-		Fingerprint: ca.Fingerprint(u.Cert.Raw), Serial: FormatSerial(u.Issuance.GetSerial()), Detail: detail,
+		Action: action, Kind: state.KindOfRole[grant.GetRole()], Name: grant.GetName(),
+		Fingerprint: ca.Fingerprint(u.Cert.Raw), Serial: state.FormatSerial(u.Issuance.GetSerial()), Detail: detail,
 	})
 }
 
@@ -91,13 +89,3 @@ func (u Unrecorded) RecordHost(tx *state.Tx, requestDigest []byte, action pb.Act
 	u.Record(tx, action, detail)
 	tx.PutHost(&pb.Host{Name: u.Issuance.GetGrant().GetName(), Certificate: u.Cert.Raw, Since: timestamppb.New(tx.Now()), RequestDigest: requestDigest})
 }
-
-// KindOfRole is the kind under which the holders of a role are listed.
-var KindOfRole = map[pb.Role]pb.Kind{
-	pb.Role_ROLE_AGENT:    pb.Kind_KIND_PUPPET,
-	pb.Role_ROLE_FRONTEND: pb.Kind_KIND_FRONTEND,
-	pb.Role_ROLE_ADMIN:    pb.Kind_KIND_ADMIN,
-}
-
-// FormatSerial writes a serial as OpenSSL does.
-func FormatSerial(serial []byte) string { return strings.ToUpper(hex.EncodeToString(serial)) }

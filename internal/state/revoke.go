@@ -1,0 +1,142 @@
+package state
+
+import (
+	"encoding/hex"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+)
+
+// RFC 5280 reason codes.
+const (
+	// ReasonKeyCompromise means that the key is never admitted again.
+	ReasonKeyCompromise        = 1
+	ReasonSuperseded           = 4
+	ReasonCessationOfOperation = 5
+)
+
+// LiveCertificates returns the unexpired, unrevoked certificates of a name.
+func (v *View) LiveCertificates(role pb.Role, name string, now time.Time) []*pb.Issuance {
+	var live []*pb.Issuance
+	for _, issuance := range v.IssuedTo(role, name) {
+		if IsLive(issuance, now) {
+			live = append(live, issuance)
+		}
+	}
+	return live
+}
+
+// UnrevokedCertificates includes those that have ended. A revocation goes by this list, because
+// the date may be wrong even if it was confirmed. The CRL leaves out what has ended.
+func (v *View) UnrevokedCertificates(role pb.Role, name string) []*pb.Issuance {
+	return v.LiveCertificates(role, name, time.Time{})
+}
+
+// RevokeAll revokes every certificate of a name, and returns how many were not revoked before.
+func (tx *Tx) RevokeAll(role pb.Role, name string, reason int32) int {
+	unrevoked := tx.UnrevokedCertificates(role, name)
+	for _, issuance := range unrevoked {
+		tx.Revoke(issuance, reason)
+	}
+	return len(unrevoked) + tx.RevokeLost(role, name, reason)
+}
+
+// Revoke revokes one certificate, and logs that.
+func (tx *Tx) Revoke(issuance *pb.Issuance, reason int32) {
+	issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reason}
+	tx.PutIssuance(issuance)
+	grant := issuance.GetGrant()
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: KindOfRole[grant.GetRole()], Name: grant.GetName(), Serial: FormatSerial(issuance.GetSerial()), Detail: RevocationReasons[reason]})
+}
+
+// RevocationReasons are those that fit a leaf certificate and are final.
+var RevocationReasons = map[int32]string{
+	0: "", ReasonKeyCompromise: "key compromise", 3: "affiliation changed", ReasonSuperseded: "superseded",
+	ReasonCessationOfOperation: "cessation of operation", 9: "privilege withdrawn",
+}
+
+// LostCertificates returns those that a name has in a role, that are not on record, and that a frontend has told of.
+func (v *View) LostCertificates(role pb.Role, name string) []*pb.Loss {
+	stored := v.OpenLosses(name, "")
+	if role == pb.Role_ROLE_FRONTEND {
+		stored = v.ForgottenCertificates(name)
+	}
+	var lost []*pb.Loss
+	for l := range stored {
+		if loss := l.GetLoss(); LossName(loss) == name && loss.GetIssuance().GetGrant().GetRole() == role && !v.Knows(loss) {
+			lost = append(lost, loss)
+		}
+	}
+	return lost
+}
+
+// RevokeLost extends the revocation of a name to its lost certificates, and counts those.
+func (tx *Tx) RevokeLost(role pb.Role, name string, reason int32) int {
+	lost := tx.LostCertificates(role, name)
+	for _, loss := range lost {
+		// The serial of a frontend that has not shown its certificate could be anybody's.
+		sure := role != pb.Role_ROLE_FRONTEND || loss.GetCertificate() != nil
+		if sure && slices.Contains(tx.Chain().GetIssuerIds(), loss.GetIssuance().GetIssuerId()) {
+			tx.Revoke(proto.CloneOf(loss.GetIssuance()), reason)
+		}
+		tx.CloseLoss(loss)
+	}
+	return len(lost)
+}
+
+// latestChanges bounds how much of a name's history is read inside the write lock.
+const latestChanges = 16
+
+// HoldsSerials reports whether a name without a host has a live certificate, or
+// had one until an admin revoked it. So such a revocation can be repeated, and
+// followed by a clean, like any other.
+func (v *View) HoldsSerials(name string, now time.Time) bool {
+	if len(v.LostCertificates(pb.Role_ROLE_AGENT, name)) > 0 {
+		return true
+	}
+	issued := v.IssuedTo(pb.Role_ROLE_AGENT, name)
+	if len(issued) == 0 {
+		return false
+	}
+	if slices.ContainsFunc(issued, func(i *pb.Issuance) bool { return IsLive(i, now) }) {
+		return true
+	}
+	for _, item := range slices.Backward(v.History(name, latestChanges)) {
+		if event := item.GetEvent(); event.GetKind() == pb.Kind_KIND_PUPPET {
+			return event.GetAction() == pb.Action_ACTION_REVOKED && item.GetActor().GetRole() == pb.Role_ROLE_ADMIN
+		}
+	}
+	return false
+}
+
+// FreeHost revokes the certificates of a name, and frees the name.
+func (tx *Tx) FreeHost(name string, reason int32) {
+	tx.RevokeAll(pb.Role_ROLE_AGENT, name, reason)
+	host := tx.Host(name)
+	if host == nil {
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_CLEANED, Kind: pb.Kind_KIND_PUPPET, Name: name})
+		return
+	}
+	tx.PutHost(&pb.Host{Name: name})
+	tx.Log(HostEvent(pb.Action_ACTION_CLEANED, host, ""))
+}
+
+// KindOfRole is the kind under which the holders of a role are listed.
+var KindOfRole = map[pb.Role]pb.Kind{
+	pb.Role_ROLE_AGENT:    pb.Kind_KIND_PUPPET,
+	pb.Role_ROLE_FRONTEND: pb.Kind_KIND_FRONTEND,
+	pb.Role_ROLE_ADMIN:    pb.Kind_KIND_ADMIN,
+}
+
+// FormatSerial writes a serial as OpenSSL does.
+func FormatSerial(serial []byte) string { return strings.ToUpper(hex.EncodeToString(serial)) }
+
+// HostEvent describes an action on the request or certificate of a host.
+func HostEvent(action pb.Action, host *pb.Host, detail string) *pb.Event {
+	return &pb.Event{Action: action, Kind: pb.Kind_KIND_PUPPET, Name: host.GetName(), Fingerprint: HostFingerprint(host), Detail: detail}
+}
