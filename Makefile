@@ -50,7 +50,7 @@ RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),$(RACE_FLAGS))
 
 # The pam tag needs cgo and PAM's headers, so it is linted only where they are.
 PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/dev/null 2>&1 && go env CGO_ENABLED)
-PAM_PACKAGE := ./internal/api/saltapi/eauth
+PAM_PACKAGE := ./internal/api/saltapi/login
 
 .DEFAULT_GOAL := build
 .PHONY: build dist manual reference run demo test test-pam interop faults-short faults fuzz bench lint generate check-generated tools help

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/term"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
+	saltlogin "github.com/fleetpki/fleetpki/internal/api/saltapi/login"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
@@ -65,14 +65,14 @@ Examples:
 
 func addUser(c *cli.Context, file string) error {
 	name := c.Args().First()
-	if err := eauth.CheckUserName(name); err != nil {
+	if err := saltlogin.CheckUserName(name); err != nil {
 		return cmdline.Usagef("%w", err)
 	}
 	password, err := newUserPassword(c)
 	if err != nil {
 		return err
 	}
-	replaced, err := eauth.AddUser(file, name, password, c.Bool("replace"))
+	replaced, err := saltlogin.AddUser(file, name, password, c.Bool("replace"))
 	switch {
 	case err != nil:
 		return err
@@ -117,7 +117,7 @@ func newPassword(line string, err error) (string, error) {
 }
 
 func removeUser(c *cli.Context, file string) error {
-	if err := eauth.RemoveUser(file, c.Args().First()); err != nil {
+	if err := saltlogin.RemoveUser(file, c.Args().First()); err != nil {
 		return err
 	}
 	return printUserResult(c, "removed")
@@ -132,7 +132,7 @@ func printUserResult(c *cli.Context, result string) error {
 }
 
 func listUsers(c *cli.Context, file string) error {
-	users, err := eauth.ReadUsers(file)
+	users, err := saltlogin.ReadUsers(file)
 	if err != nil {
 		return err
 	}

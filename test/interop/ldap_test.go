@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.yaml.in/yaml/v3"
 
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/login"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
@@ -74,7 +74,7 @@ func startSlapd(t *testing.T, dir string) (plain, secure int) {
 	return plain, secure
 }
 
-func openLDAP(t *testing.T, dir, keys string) (*eauth.Backends, *bytes.Buffer) {
+func openLDAP(t *testing.T, dir, keys string) (*login.Backends, *bytes.Buffer) {
 	t.Helper()
 	var parsed map[string]yaml.Node
 	require.NoError(t, yaml.Unmarshal([]byte("{basedn: dc=test, "+keys+"}"), &parsed))
@@ -82,7 +82,7 @@ func openLDAP(t *testing.T, dir, keys string) (*eauth.Backends, *bytes.Buffer) {
 	for key, node := range parsed {
 		nodes[key] = &node
 	}
-	backends, err := eauth.Open(map[string]map[string]*yaml.Node{"ldap": nodes}, dir, slog.New(slog.NewTextHandler(log, nil)))
+	backends, err := login.Open(map[string]map[string]*yaml.Node{"ldap": nodes}, dir, slog.New(slog.NewTextHandler(log, nil)))
 	require.NoError(t, err)
 	return backends, log
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/login"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
@@ -58,7 +58,7 @@ func startRESTFleet(t *testing.T) restFleet {
 	t.Helper()
 	dir, port := t.TempDir(), freePort(t)
 	for _, name := range []string{"alice", "bob"} {
-		_, err := eauth.AddUser(filepath.Join(dir, "users"), name, restPassword, false)
+		_, err := login.AddUser(filepath.Join(dir, "users"), name, restPassword, false)
 		require.NoError(t, err)
 	}
 	writeFile(t, dir, "secret", hookSecret)

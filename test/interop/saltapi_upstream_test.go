@@ -23,7 +23,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/login"
 )
 
 const (
@@ -65,7 +65,7 @@ func startGateway(t *testing.T) *gateway {
 	minion := startMinion(t, gatewayMinion, m, nil)
 
 	for _, name := range []string{"alice", "bob", "carol"} {
-		_, err := eauth.AddUser(filepath.Join(dir, "users"), name, restPassword, false)
+		_, err := login.AddUser(filepath.Join(dir, "users"), name, restPassword, false)
 		require.NoError(t, err)
 	}
 	g.passwordFile = writeFile(t, dir, "password", servicePassword)

@@ -1,5 +1,3 @@
-// Package grpcapi serves the authority over gRPC, under mutual TLS. Each method
-// decodes, calls one use case, and encodes.
 package grpcapi
 
 import (

@@ -1,13 +1,17 @@
-// Package puppetapi serves the Puppet CA's HTTP API. The authority and each
-// frontend serve it with this same code.
 package puppetapi
 
 import (
 	"context"
 	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
+	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -112,4 +116,187 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		h.fail(c, err)
 	}
+}
+
+type role int
+
+const (
+	public role = iota
+	node        // any certificate of this CA that still holds
+	admin
+)
+
+type routeKey struct {
+	method string
+	// endpoint ends in a slash if a key, such as a certname, follows.
+	endpoint string
+}
+
+type route struct {
+	role  role
+	serve func(*Handler, *call) error
+}
+
+// routes is all that may be called under /puppet-ca/v1, and by whom.
+var routes = map[routeKey]route{
+	{http.MethodGet, "certificate/"}:                 {public, (*Handler).getCertificate},
+	{http.MethodGet, "certificate_request/"}:         {public, (*Handler).getRequest},
+	{http.MethodPut, "certificate_request/"}:         {public, (*Handler).putRequest},
+	{http.MethodGet, "certificate_revocation_list/"}: {public, (*Handler).getCRLs},
+	{http.MethodGet, "succession"}:                   {public, (*Handler).getSuccession},
+
+	{http.MethodGet, "expirations"}:          {node, (*Handler).getExpirations},
+	{http.MethodPost, "certificate_renewal"}: {node, (*Handler).postRenewal},
+
+	{http.MethodGet, "certificate_status/"}:         {admin, (*Handler).getStatus},
+	{http.MethodPut, "certificate_status/"}:         {admin, (*Handler).putStatus},
+	{http.MethodDelete, "certificate_status/"}:      {admin, (*Handler).deleteStatus},
+	{http.MethodGet, "certificate_statuses/"}:       {admin, (*Handler).getStatuses},
+	{http.MethodGet, "certificate_statuses"}:        {admin, (*Handler).getStatusesWithoutKey},
+	{http.MethodPut, "certificate_revocation_list"}: {admin, (*Handler).putCRLs},
+	{http.MethodPut, "clean"}:                       {admin, (*Handler).putClean},
+	{http.MethodPost, "sign"}:                       {admin, (*Handler).postSign},
+	{http.MethodPost, "sign/"}:                      {admin, (*Handler).postSignAll},
+}
+
+// legacyEndpoints are those that Puppet 3 has under /<environment>/.
+var legacyEndpoints = []string{"certificate", "certificate_request", "certificate_revocation_list", "certificate_status", "certificate_statuses"}
+
+// cutCAPath splits a path of the CA API. It does not clean the path first, so
+// that a name such as "../x" is refused for what it is.
+func cutCAPath(path string) (endpoint, key string, ok bool) {
+	prefix, rest, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
+	if prefix == "puppet-ca" {
+		if rest, ok = strings.CutPrefix(rest, "v1/"); !ok {
+			return "", "", true
+		}
+	}
+	endpoint, key, keyed := strings.Cut(rest, "/")
+	ok = ok || slices.Contains(legacyEndpoints, endpoint)
+	if keyed {
+		endpoint += "/"
+	}
+	return endpoint, key, ok
+}
+
+// dispatch authorizes a call and serves it. As in Puppet Server, whatever is not listed is forbidden.
+func (h *Handler) dispatch(c *call, endpoint string) (err error) {
+	r, listed := routes[routeKey{c.request.Method, endpoint}]
+	switch {
+	case !listed:
+		return forbidden(c)
+	case r.role == node && c.peer.Certificate == nil:
+		return errkind.Forbidden.Errorf("this needs a client certificate from this CA")
+	case r.role == admin:
+		if c.admin, err = h.Backend.Admin(c.context(), c.peer, c.source()); err != nil {
+			return err
+		}
+	}
+	return r.serve(h, c)
+}
+
+func forbidden(c *call) error {
+	return errkind.Forbidden.Errorf("Forbidden request: %s %.300q is not part of the CA API", c.request.Method, c.request.URL.Path)
+}
+
+// RouteName tells what a request is for, by a name from a fixed set that holds no certname.
+func RouteName(r *http.Request) string {
+	path := r.URL.Path
+	endpoint, _, isCA := cutCAPath(path)
+	if _, listed := routes[routeKey{r.Method, endpoint}]; isCA && listed {
+		return r.Method + " " + endpoint
+	}
+	switch {
+	case path == MinionKeyPath, path == MasterSignPath, path == MasterKeyPath:
+		return "bootstrap"
+	case path == ocspPath, strings.HasPrefix(path, ocspPath+"/"):
+		return "ocsp"
+	case strings.HasPrefix(path, statusPrefix):
+		return "status"
+	case strings.HasPrefix(path, "/puppet/"):
+		return "compiler"
+	default:
+		return "other"
+	}
+}
+
+// OCSPRouteName is RouteName for the port that [Handler.OCSP] serves.
+func OCSPRouteName(*http.Request) string { return "ocsp" }
+
+var statusOf = map[errkind.Kind]int{
+	errkind.Internal:        http.StatusInternalServerError,
+	errkind.Invalid:         http.StatusBadRequest,
+	errkind.NotFound:        http.StatusNotFound,
+	errkind.Conflict:        http.StatusConflict,
+	errkind.Unauthenticated: http.StatusForbidden,
+	errkind.Forbidden:       http.StatusForbidden,
+	errkind.Unavailable:     http.StatusServiceUnavailable,
+	errkind.Exhausted:       http.StatusTooManyRequests,
+}
+
+func (h *Handler) fail(c *call, err error) {
+	kind, message := errkind.Of(err), err.Error()
+	if kind == errkind.Internal {
+		h.faults.Spend(h.Logger).Error("a Puppet request failed", "method", c.request.Method, "path", fmt.Sprintf("%.300s", c.request.URL.Path), "error", err)
+		message = "the CA could not do this; its log has the cause"
+	}
+	// Only a host that is not enrolled has nothing better to do than wait for the CA.
+	if (kind == errkind.Unavailable || kind == errkind.Exhausted) && !showsCertificate(c.request) {
+		SuggestRetry(c, c.request, retryAfter)
+	}
+	c.text(statusOf[kind], []byte(message+"\n"))
+}
+
+// text replies in plain text. Even an empty reply needs a type, for Puppet 3.
+func (c *call) text(status int, body []byte) { c.reply(status, "text/plain", body) }
+
+func (c *call) reply(status int, mediaType string, body []byte) {
+	header := c.Header()
+	header.Set("Content-Type", mediaType)
+	header.Set("X-Content-Type-Options", "nosniff")
+	header.Set("Content-Length", strconv.Itoa(len(body)))
+	c.begin(status)
+	_ = c.stream(body) // A client that has gone needs no answer.
+}
+
+// begin sends the status. Even without a body, a client that does not read could hold the connection.
+func (c *call) begin(status int) {
+	c.limitWrite()
+	c.WriteHeader(status)
+}
+
+func (c *call) limitWrite() {
+	_ = http.NewResponseController(c.ResponseWriter).SetWriteDeadline(time.Now().Add(transferTimeout))
+}
+
+// stream writes part of a reply, and gives the client a limited time to take it.
+func (c *call) stream(part []byte) error {
+	if len(part) == 0 {
+		return nil
+	}
+	c.limitWrite()
+	_, err := c.Write(part) //nolint:gosec // Replies are plain text or JSON, never HTML.
+	return err
+}
+
+func replyJSON[T any](c *call, status int, value T) error {
+	body, err := json.Marshal(value)
+	if err == nil {
+		c.reply(status, "application/json", body)
+	}
+	return err
+}
+
+// body reads the request's body, and stops as soon as it passes limit.
+func (c *call) body(limit int64) ([]byte, error) {
+	body, err := io.ReadAll(http.MaxBytesReader(c.ResponseWriter, c.request.Body, limit))
+	if _, tooLong := errors.AsType[*http.MaxBytesError](err); tooLong {
+		return nil, errkind.Invalid.Errorf("the body is over the limit of %d KiB; send less", limit>>10)
+	}
+	if err != nil {
+		return nil, errkind.Invalid.Errorf("the body did not arrive whole; send it again")
+	}
+	// Left in place, the deadline would cancel a request that takes long to serve.
+	_ = http.NewResponseController(c.ResponseWriter).SetReadDeadline(time.Time{})
+	return body, nil
 }

@@ -1,6 +1,7 @@
 package saltapi_test
 
 import (
+	"bufio"
 	"bytes"
 	"encoding/json"
 	"fmt"
@@ -14,6 +15,11 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 
 	"github.com/coder/websocket"
 	"github.com/stretchr/testify/assert"
@@ -127,4 +133,96 @@ func TestTheManualsDeployScript(t *testing.T) {
 	output, err = deploy()
 	require.Error(t, err, "a failed state must fail the job")
 	assert.Equal(t, "false\n", string(output))
+}
+
+// events opens the event stream, and returns what reads one event, without its stamp.
+func (a *api) events(token string) (next func() (tag string, data map[string]any)) {
+	_, stream := a.open("GET /events", token, "")
+	lines := bufio.NewScanner(stream)
+	require.True(a.t, lines.Scan())
+	require.Equal(a.t, "retry: 400", lines.Text())
+	return func() (string, map[string]any) {
+		a.t.Helper()
+		for !strings.HasPrefix(lines.Text(), "tag: ") {
+			require.True(a.t, lines.Scan())
+		}
+		tagLine := lines.Text()
+		require.True(a.t, lines.Scan())
+		var event struct {
+			Tag  string
+			Data map[string]any
+		}
+		require.NoError(a.t, json.Unmarshal([]byte(strings.TrimPrefix(lines.Text(), "data: ")), &event))
+		require.Equal(a.t, "tag: "+event.Tag, tagLine)
+		require.Regexp(a.t, `^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}$`, event.Data["_stamp"])
+		delete(event.Data, "_stamp")
+		return event.Tag, event.Data
+	}
+}
+
+func TestChangesBecomeEvents(t *testing.T) {
+	api := startAPI(t, rules)
+	next, a, ctx := api.events(api.login("alice")), api.authority, t.Context()
+	offer := func(frontend string, key int) {
+		grant := &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: frontend}
+		_, err := a.Offer(ctx, commit.CallerOf(state.Peer{Issuance: &pb.Issuance{Grant: grant}}, ""),
+			[]*pb.OfferedKey{{Id: []byte("web1"), Text: []byte(fleettest.SaltKey(t, key))}})
+		require.NoError(t, err)
+	}
+	must := func(_ *pb.Decision, err error) { require.NoError(t, err) }
+	admin := commit.User(&pb.Login{Eauth: "file", Name: "alice"}, "")
+
+	offer("m1", 1)
+	tag, data := next()
+	require.Equal(t, "salt/auth", tag)
+	require.Equal(t, map[string]any{"act": "pend", "id": "web1", "result": true, "pub": fleettest.SaltKey(t, 1)}, data)
+
+	offer("m2", 1)
+	must(a.Accept(ctx, admin, fleettest.Names("web1")))
+	must(a.Accept(ctx, admin, fleettest.Names("web1")))
+	must(a.Revoke(ctx, admin, fleettest.Names("web1"), 0))
+	must(a.Clean(ctx, admin, fleettest.Names("web1")))
+	_, err := a.AcceptNewKey(ctx, admin, "web1", fleettest.SaltKey(t, 2), false)
+	require.NoError(t, err)
+	offer("m1", 3)
+	require.NoError(t, a.Submit(ctx, commit.Anyone(""), "db1", fleettest.CSR(t, "db1", fleettest.NewKey(t))))
+	for _, want := range []string{
+		"salt/key accept web1 true", "salt/key reject web1 true", "salt/key delete web1 true", "salt/key accept web1 true",
+		"salt/auth denied web1 false", "fleetpki/cert request db1 <nil>",
+	} {
+		tag, data := next()
+		require.Equal(t, want, fmt.Sprintf("%s %s %s %v", tag, data["act"], data["id"], data["result"]))
+	}
+}
+
+func TestHookIsPassedOnWithoutCredentials(t *testing.T) {
+	forwarded := make(chan string, 1)
+	a := startAPI(t, rules+"hooks: {ci: {users: [bob]}}\n"+upstreamAt(t, func(w http.ResponseWriter, r *http.Request) {
+		switch r.URL.Path {
+		case "/hook/ci/7":
+			text, _ := io.ReadAll(r.Body)
+			forwarded <- fmt.Sprint(r.Header, string(text))
+			fmt.Fprint(w, `{"success": true}`)
+		case "/hook/ci/lost":
+			fmt.Fprint(w, `{"success": false}`)
+		default:
+			slowMaster(w, r)
+		}
+	}))
+	bob := a.login("bob")
+	next := a.events(bob)
+	headers := []string{"Content-Type", "text/plain", "X-Build-Id", "seven"}
+	for _, name := range []string{"Cookie", "Authorization", "X-Gitlab-Token", "X-Hub-Signature", "X-Hub-Signature-256"} {
+		headers = append(headers, name, "confidential")
+	}
+	require.Contains(t, a.send("POST /hook/ci/lost", bob, "", headers...).body, "could not put the hook on its bus")
+	require.Equal(t, http.StatusOK, a.send("POST /hook/ci/7", bob, "the text", headers...).status)
+	tag, data := next()
+	require.Equal(t, "salt/netapi/hook/ci/7", tag)
+	for _, passed := range []string{fmt.Sprint(data), <-forwarded} {
+		require.Contains(t, passed, "seven")
+		require.Contains(t, passed, "the text")
+		require.NotContains(t, passed, "confidential")
+		require.NotContains(t, passed, bob)
+	}
 }

@@ -10,10 +10,8 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/events"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/wheel"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
@@ -44,7 +42,7 @@ func (x *exchange) runWheel(j job) lowstate.Value {
 		return object{"tag": w.tag, "jid": w.jid}
 	}
 	data, _ := w.run(x.context())
-	data["_stamp"] = events.Stamp(time.Now())
+	data["_stamp"] = stamp(time.Now())
 	return object{"tag": w.tag, "data": data}
 }
 
@@ -52,17 +50,17 @@ func (x *exchange) runWheel(j job) lowstate.Value {
 func (w wheelJob) run(ctx context.Context) (object, error) {
 	a, function, login := w.server.authority, w.call.Functions[0], w.user.login
 	data := object{"fun": "wheel." + function.Name, "jid": w.jid, "tag": w.tag, "user": login.GetName()}
-	w.server.hub.Publish(events.Event{Tag: w.tag + "/new", Data: maps.Clone(data), Owner: login})
-	value, err := wheel.For(a, commit.User(login, w.source)).Run(ctx, function)
+	w.server.hub.publish(event{Tag: w.tag + "/new", Data: maps.Clone(data), Owner: login})
+	value, err := keyStore{a, commit.User(login, w.source)}.run(ctx, function)
 	if err != nil {
 		value = w.server.explain(err)
 	}
 	data["return"], data["success"] = value, err == nil
 	public := maps.Clone(data)
-	if err == nil && wheel.ReturnsSecret(function) {
+	if err == nil && returnsSecret(function) {
 		public["return"] = object{}
 	}
-	w.server.hub.Publish(events.Event{Tag: w.tag + "/ret", Data: public, Owner: login})
+	w.server.hub.publish(event{Tag: w.tag + "/ret", Data: public, Owner: login})
 	return data, err
 }
 
@@ -78,15 +76,11 @@ func (x *exchange) callKeys(u user, function string, arguments object) (object, 
 }
 
 func (x *exchange) showKeys() error {
-	u, err := x.sessionUser()
-	if err != nil {
-		return err
-	}
 	function, arguments := "key.list_all", object{}
 	if x.rest != "" {
 		function, arguments["match"] = "key.finger", x.rest
 	}
-	keys, err := x.callKeys(u, function, arguments)
+	keys, err := x.callKeys(x.user, function, arguments)
 	if err != nil {
 		return err
 	}

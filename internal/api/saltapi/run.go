@@ -1,12 +1,14 @@
 package saltapi
 
 import (
+	"cmp"
 	"context"
 	"net/http"
+	"net/url"
+	"strings"
 	"sync"
 
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/wheel"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
@@ -18,16 +20,12 @@ type job struct {
 	empty bool
 }
 
-func (x *exchange) runAsSession() error {
-	u, err := x.sessionUser()
-	if err != nil {
-		return err
-	}
+func (x *exchange) runWithSession() error {
 	all, err := x.fields()
 	if err != nil {
 		return err
 	}
-	return x.answer(x.runAs(u, all...))
+	return x.answer(x.runInSession(all...))
 }
 
 func (x *exchange) runWithCredentials() error {
@@ -52,8 +50,8 @@ func (x *exchange) answer(results list, err error) error {
 	return x.reply(http.StatusOK, object{"return": results})
 }
 
-func (x *exchange) runAs(u user, all ...lowstate.Fields) (list, error) {
-	return x.runAll(all, func(lowstate.Fields) (user, error) { return u, nil })
+func (x *exchange) runInSession(all ...lowstate.Fields) (list, error) {
+	return x.runAll(all, func(lowstate.Fields) (user, error) { return x.user, nil })
 }
 
 // runAll runs the calls in order, but none unless all of them are allowed.
@@ -90,9 +88,9 @@ func (x *exchange) authorize(u user, fields lowstate.Fields) (job, error) {
 		return job{}, err
 	}
 	switch first := call.Functions[0]; {
-	case !wheel.Handles(call) && x.upstream == nil:
+	case !isKeyCall(call) && x.upstream == nil:
 		return job{}, errkind.Invalid.Errorf("%s needs a Salt master, and this salt-api has no upstream; name one under `upstream` in its auth file", first.Name)
-	case wheel.Handles(call) && call.Async && wheel.ReturnsSecret(first):
+	case isKeyCall(call) && call.Async && returnsSecret(first):
 		return job{}, errkind.Invalid.Errorf("the private key from %s goes only into the reply; call it with the client wheel, not wheel_async", first.Name)
 	}
 	return j, nil
@@ -104,14 +102,14 @@ func (x *exchange) applyRules(j *job) error {
 	}
 	defer x.server.authorizing.Release(1)
 	accepted := sync.OnceValues(func() ([]string, error) { return x.server.authority.AcceptedIDs(x.context()) })
-	if !wheel.Handles(j.call) {
+	if !isKeyCall(j.call) {
 		run, empty, err := j.user.rights.Authorize(j.call, accepted)
 		if err == nil {
 			j.call, j.empty = run, empty
 		}
 		return err
 	}
-	for part := range wheel.Parts(j.call.Functions[0]) {
+	for part := range eachPattern(j.call.Functions[0]) {
 		if _, _, err := j.user.rights.Authorize(lowstate.Call{Client: lowstate.Wheel, Functions: []lowstate.Function{part}}, accepted); err != nil {
 			return err
 		}
@@ -123,7 +121,7 @@ func (x *exchange) run(j job) (lowstate.Value, error) {
 	switch {
 	case j.empty:
 		return object{}, nil
-	case wheel.Handles(j.call):
+	case isKeyCall(j.call):
 		return x.runWheel(j), nil
 	}
 	result, err := x.upstream.Run(x.context(), j.call, func(jid string) error {
@@ -140,4 +138,124 @@ func (x *exchange) run(j job) (lowstate.Value, error) {
 // log leaves out the arguments, which may be secrets.
 func (x *exchange) log(message string, j job, more ...any) {
 	x.server.authority.Logger().With("user", j.user.login.GetName(), "source", x.source(), "client", j.call.Client, "fun", j.call.Functions[0].Name).Info(message, more...)
+}
+
+// recordDepth is how far down a reply may hold the records of jobs.
+const recordDepth = 3
+
+func jobPath(jid string) string { return "/jobs/" + url.PathEscape(jid) }
+
+func jobLinks(jids ...string) object {
+	links := list{}
+	for _, jid := range jids {
+		links = append(links, object{"href": jobPath(jid)})
+	}
+	return object{"jobs": links}
+}
+
+func (x *exchange) showMinions() error {
+	return x.answer(x.runInSession(lowstate.Fields{"client": "local", "fun": "grains.items", "tgt": cmp.Or(x.rest, "*")}))
+}
+
+func (x *exchange) startJobs() error {
+	all, err := x.fields()
+	if err != nil {
+		return err
+	}
+	for _, fields := range all {
+		fields["client"] = "local_async"
+	}
+	results, err := x.runInSession(all...)
+	if err != nil {
+		return err
+	}
+	var jids []string
+	for _, result := range results {
+		started, _ := result.(object)
+		if jid, ok := lowstate.Text(started["jid"]); ok {
+			jids = append(jids, jid)
+		}
+	}
+	body := object{"return": results}
+	if jids != nil {
+		body["_links"] = jobLinks(jids...)
+	}
+	return x.reply(http.StatusAccepted, body)
+}
+
+func (x *exchange) showJobs() error {
+	if x.rest == "" {
+		return x.answer(x.runInSession(lowstate.Fields{"client": "runner", "fun": "jobs.list_jobs"}))
+	}
+	if err := x.mayReadJob(x.rest); err != nil {
+		return err
+	}
+	body, err := x.upstream.Job(x.context(), x.rest)
+	if err != nil {
+		return err
+	}
+	record, _ := body.(object)
+	if err := x.showOwners(record["info"], x.rest, recordDepth); err != nil {
+		return err
+	}
+	return x.reply(http.StatusOK, body)
+}
+
+// mayReadJob lets users read their own jobs, since a timeout sends them there, and others by the rule for the runner.
+func (x *exchange) mayReadJob(jid string) error {
+	owner, err := x.server.authority.JobOwner(x.context(), jid)
+	if err != nil {
+		return err
+	}
+	if x.upstream != nil && sameUser(owner, x.user.login) {
+		return nil
+	}
+	_, err = x.authorize(x.user, lowstate.Fields{"client": "runner", "fun": "jobs.list_job", "jid": jid})
+	return err
+}
+
+// showOwnersInResult puts our users' names where the master has the service account's.
+func (x *exchange) showOwnersInResult(j job, result lowstate.Value) error {
+	if j.call.Client == lowstate.Local || j.call.Async {
+		return nil
+	}
+	if j.call.Client == lowstate.Wheel || j.call.FullReturn {
+		envelope, _ := result.(object)
+		if data, ok := envelope["data"].(object); ok {
+			data["user"], result = j.user.login.GetName(), data["return"]
+		}
+	}
+	if !strings.HasPrefix(j.call.Functions[0].Name, "jobs.") {
+		return nil
+	}
+	return x.showOwners(result, "", recordDepth)
+}
+
+// showOwners finds the records of jobs in value. One that does not name its jid is filed under it.
+func (x *exchange) showOwners(value lowstate.Value, filedUnder string, depth int) error {
+	if depth == 0 {
+		return nil
+	}
+	switch value := value.(type) {
+	case list:
+		for _, item := range value {
+			if err := x.showOwners(item, filedUnder, depth-1); err != nil {
+				return err
+			}
+		}
+	case object:
+		if record := lowstate.Fields(value); record["User"] != nil {
+			owner, err := x.server.authority.JobOwner(x.context(), cmp.Or(record.Text("jid"), record.Text("JID"), filedUnder))
+			if owner != nil {
+				record["User"] = owner.GetName()
+			}
+			return err
+		}
+		for key, item := range value {
+			if err := x.showOwners(item, key, depth-1); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }

@@ -1,5 +1,3 @@
-// Package saltapi serves Salt's REST API (rest_cherrypy) from the authority. It
-// answers for keys itself, and passes other calls to a stock salt-api.
 package saltapi
 
 import (
@@ -15,8 +13,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/budget"
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/events"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
@@ -35,14 +32,14 @@ const (
 type Server struct {
 	authority *authority.Authority
 	authFile  string
-	hub       *events.Hub
+	hub       *hub
 	handler   http.Handler
 	// settings is replaced whole, so that a request sees one version of the auth file.
 	settings atomic.Pointer[settings]
 	reloaded chan struct{}
 	review   sessionReview
 
-	sessionPool, anonymousPool *budget.Pool
+	sessionPool, anonymousPool *lowstate.Pool
 	authorizing                *semaphore.Weighted
 
 	background errgroup.Group
@@ -53,9 +50,9 @@ type Server struct {
 
 // New reads the auth file, and adds the findings of its upstream to the authority's.
 func New(a *authority.Authority, authFile string) (*Server, error) {
-	s := &Server{authority: a, authFile: authFile, hub: events.NewHub(a, a.Logger()), reloaded: make(chan struct{}, 1), started: time.Now()}
+	s := &Server{authority: a, authFile: authFile, hub: newHub(a, heartbeat), reloaded: make(chan struct{}, 1), started: time.Now()}
 	s.handler = http.HandlerFunc(s.handle)
-	s.sessionPool, s.anonymousPool = budget.NewPool(sessionMemory, sessionMemory), budget.NewPool(anonymousMemory, addressMemory)
+	s.sessionPool, s.anonymousPool = lowstate.NewPool(sessionMemory, sessionMemory), lowstate.NewPool(anonymousMemory, addressMemory)
 	s.authorizing = semaphore.NewWeighted(maxAuthorizing)
 	s.background.SetLimit(maxBackground)
 	if err := s.load(); err != nil {
@@ -87,13 +84,16 @@ func (s *Server) load() error {
 	return nil
 }
 
+// Wrap puts middleware around every request. It must be called before Serve.
+func (s *Server) Wrap(middleware func(http.Handler) http.Handler) { s.handler = middleware(s.handler) }
+
 // Reload reads the auth file again, and applies it to open sessions and streams
 // too. If it fails, what was read before stays in force.
 func (s *Server) Reload() error {
 	if err := s.load(); err != nil {
 		return err
 	}
-	s.hub.Recheck()
+	s.hub.recheck()
 	flow.Wake(s.reloaded)
 	return nil
 }
@@ -101,7 +101,7 @@ func (s *Server) Reload() error {
 // Serve answers on l, under TLS, until ctx ends and the calls under way are done.
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return s.hub.Run(ctx) })
+	group.Go(func() error { return s.hub.run(ctx) })
 	group.Go(func() error {
 		s.watchSessions(ctx)
 		return nil
@@ -132,7 +132,7 @@ func (s *Server) followUpstream(ctx context.Context) {
 		if up := s.settings.Load().upstream; up != nil {
 			var probes sync.WaitGroup
 			probes.Go(func() { up.Watch(current, upstream.ProbeEvery) })
-			up.Events(current, s.hub.Relay)
+			up.Events(current, s.hub.relay)
 			probes.Wait()
 		}
 		<-current.Done()

@@ -4,11 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"maps"
 	"net/http"
+	"sync"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/acl"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/login"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
@@ -174,7 +178,7 @@ func (x *exchange) logout() error {
 	if err := x.server.authority.EndSession(x.context(), x.token()); err != nil {
 		return err
 	}
-	x.server.hub.Recheck()
+	x.server.hub.recheck()
 	x.setCookie("", time.Unix(0, 0))
 	// salt-netapi-client compares this text.
 	return x.reply(http.StatusOK, object{"return": "Your token has been cleared"})
@@ -184,4 +188,65 @@ func (x *exchange) setCookie(token string, expires time.Time) {
 	http.SetCookie(x.writer, &http.Cookie{
 		Name: cookieName, Value: token, Path: "/", Expires: expires, Secure: true, HttpOnly: true, SameSite: http.SameSiteStrictMode,
 	})
+}
+
+const (
+	// reviewEvery is how soon an edit of the password file closes the event streams that it ends.
+	reviewEvery = time.Second
+	// reviewTimeout keeps an outage of the store from holding up a start or a reload.
+	reviewTimeout = 10 * time.Second
+)
+
+// sessionReview is what the stored sessions were last compared with.
+type sessionReview struct {
+	mu        sync.Mutex
+	settings  *settings
+	passwords login.Passwords
+}
+
+// reviewSessions deletes the sessions of users who have a new password, or no password or rules
+// any more. Each request checks that too, but only deleting keeps a session from coming back
+// with an old copy of a file, or from working at an authority that has yet to get the new one.
+// It does nothing unless the auth file was read again or the password file has changed.
+func (s *Server) reviewSessions(ctx context.Context) error {
+	s.review.mu.Lock()
+	defer s.review.mu.Unlock()
+	current := s.settings.Load()
+	passwords, err := current.backends.Passwords()
+	if err != nil || current == s.review.settings && maps.Equal(passwords, s.review.passwords) {
+		return err
+	}
+	defer s.hub.recheck()
+	if err := s.authority.EndSessions(ctx, func(login *pb.Login) bool {
+		return !current.backends.StillKnown(login, passwords) || !current.policy.For(login).Any()
+	}); err != nil {
+		return fmt.Errorf("end the salt-api sessions of changed users: %w", err)
+	}
+	s.review.settings, s.review.passwords = current, passwords
+	return nil
+}
+
+// endSessionsLike deletes the sessions that began with the same account and password as login.
+func (s *Server) endSessionsLike(ctx context.Context, login *pb.Login) error {
+	return s.authority.EndSessions(ctx, func(other *pb.Login) bool {
+		return sameUser(other, login) && other.GetPasswordStamp() == login.GetPasswordStamp()
+	})
+}
+
+// watchSessions reviews the sessions until ctx ends, and so also repeats a review that failed.
+func (s *Server) watchSessions(ctx context.Context) {
+	ticker := time.NewTicker(reviewEvery)
+	defer ticker.Stop()
+	for failing := false; ; {
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+			return
+		}
+		err := s.reviewSessions(ctx)
+		if err != nil && !failing && ctx.Err() == nil {
+			s.authority.Logger().Error("salt-api cannot review its sessions, and keeps trying", "error", err)
+		}
+		failing = err != nil
+	}
 }

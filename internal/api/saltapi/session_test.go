@@ -11,17 +11,17 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/eauth"
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/login"
 )
 
 func TestSessionsEndForGood(t *testing.T) {
 	newPassword := func(a *api, users string) {
-		_, err := eauth.AddUser(users, "alice", "another one", true)
+		_, err := login.AddUser(users, "alice", "another one", true)
 		require.NoError(a.t, err)
 	}
 	for name, change := range map[string]func(a *api, users string){
 		"a new password": newPassword,
-		"a removed user": func(a *api, users string) { require.NoError(a.t, eauth.RemoveUser(users, "alice")) },
+		"a removed user": func(a *api, users string) { require.NoError(a.t, login.RemoveUser(users, "alice")) },
 		"removed rules": func(a *api, _ string) {
 			write(a.t, a.authFile, strings.Replace(rules, "alice", "carol", 1))
 			require.NoError(a.t, a.Reload())

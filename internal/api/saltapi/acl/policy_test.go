@@ -189,7 +189,7 @@ func FuzzLoad(f *testing.F) {
 		if yaml.Unmarshal([]byte(text), &node) != nil {
 			return
 		}
-		policy, err := acl.Load(&node, false)
+		policy, err := acl.Load(rootOf(&node), false)
 		if err != nil {
 			require.Regexp(t, `^line \d+: `, err.Error())
 			return

@@ -57,7 +57,7 @@ func (l *loader) review(r rule, node *yaml.Node) error {
 	if r.pattern != nil && looksLikePrefix(r, node.Value) {
 		l.warn(node, "rule %q looks written to match the start of a name, but must match all of it; write the whole name, or end it with .*", node.Value)
 	}
-	if l.allowUnsafe || r.scope != nil && len(r.scope.Expand(strangers)) < len(strangers) {
+	if l.allowUnsafe || r.scope != nil && len(r.scope.expand(strangers)) < len(strangers) {
 		return nil
 	}
 	// Argument limits make no difference: a pattern that looks narrow may still let a shell run anything.

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/target"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
@@ -67,7 +66,7 @@ func (r Rights) naming(client lowstate.Client, function string) iter.Seq[rule] {
 // scoped is a function that is allowed only inside one of some scopes.
 type scoped struct {
 	function string
-	scopes   []*target.Expr
+	scopes   []*target
 }
 
 // Authorize checks every function of call. It returns the call to run, whose
@@ -95,8 +94,8 @@ func (r Rights) Authorize(call lowstate.Call, accepted func() ([]string, error))
 }
 
 // scopesFor returns the scopes that function is allowed in, or nil for anywhere.
-func (r Rights) scopesFor(client lowstate.Client, function lowstate.Function) ([]*target.Expr, error) {
-	var scopes []*target.Expr
+func (r Rights) scopesFor(client lowstate.Client, function lowstate.Function) ([]*target, error) {
+	var scopes []*target
 	detail := ""
 	for found := range r.naming(client, function.Name) {
 		switch {
@@ -119,9 +118,9 @@ func forbidden(client lowstate.Client, function, detail string) error {
 }
 
 func confine(call lowstate.Call, needs []scoped, accepted func() ([]string, error)) (run lowstate.Call, empty bool, err error) {
-	expr := target.List(call.IDs)
+	expr := listTarget(call.IDs)
 	if call.TargetType != "list" {
-		if expr, err = target.Parse(call.Target, call.TargetType); err != nil {
+		if expr, err = parseTarget(call.Target, call.TargetType); err != nil {
 			return run, false, errkind.Invalid.Errorf("tgt: %w", err)
 		}
 	}
@@ -129,12 +128,12 @@ func confine(call lowstate.Call, needs []scoped, accepted func() ([]string, erro
 	if err != nil {
 		return run, false, fmt.Errorf("list the accepted keys: %w", err)
 	}
-	ids := expr.Expand(all)
+	ids := expr.expand(all)
 	// A compound call may repeat a scope many times.
-	holdsAll := map[*target.Expr]bool{}
-	inside := func(scope *target.Expr) bool {
+	holdsAll := map[*target]bool{}
+	inside := func(scope *target) bool {
 		if _, known := holdsAll[scope]; !known {
-			holdsAll[scope] = len(scope.Expand(ids)) == len(ids)
+			holdsAll[scope] = len(scope.expand(ids)) == len(ids)
 		}
 		return holdsAll[scope]
 	}
@@ -148,7 +147,7 @@ func confine(call lowstate.Call, needs []scoped, accepted func() ([]string, erro
 	if len(ids) == 0 {
 		return call, true, nil
 	}
-	compound, err := expr.Confine(ids, all)
+	compound, err := expr.confine(ids, all)
 	if err != nil {
 		return run, false, errkind.Invalid.Errorf("tgt: %w", err)
 	}

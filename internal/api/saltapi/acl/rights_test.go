@@ -20,10 +20,17 @@ func load(text string, allowUnsafe bool) (*acl.Policy, error) {
 	if err := yaml.Unmarshal([]byte(text), &node); err != nil {
 		return nil, err
 	}
-	return acl.Load(&node, allowUnsafe)
+	return acl.Load(rootOf(&node), allowUnsafe)
 }
 
 // forAlice puts rules on line 2 of a configuration.
+func rootOf(document *yaml.Node) *yaml.Node {
+	if len(document.Content) == 0 {
+		return document
+	}
+	return document.Content[0]
+}
+
 func forAlice(rules string) string { return "file:\n  alice: [" + rules + "]" }
 
 func user(name string, groups ...string) *pb.Login {

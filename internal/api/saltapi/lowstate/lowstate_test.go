@@ -8,14 +8,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/budget"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
 const jsonType, yamlType = "application/json; charset=utf-8", "application/x-yaml"
 
 func readOne(contentType, body string) (Call, error) {
-	account := budget.NewPool(1<<30, 1<<30).Open("")
+	account := NewPool(1<<30, 1<<30).Open("")
 	all, err := Read(contentType, []byte(body), account)
 	if err != nil {
 		return Call{}, err

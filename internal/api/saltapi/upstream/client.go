@@ -1,5 +1,3 @@
-// Package upstream passes checked calls to stock salt-api servers under a service
-// account, reads their event buses, and probes them. It never sends a job that may have run again.
 package upstream
 
 import (
@@ -58,7 +56,7 @@ type Client struct {
 
 // New checks the configuration and its files, without contacting any server.
 func New(config Config, baseDir string, logger *slog.Logger) (*Client, error) {
-	c, err := newClient(config, baseDir, cmp.Or(logger, slog.New(slog.DiscardHandler)))
+	c, err := newClient(config, baseDir, logger)
 	if err != nil {
 		return nil, errkind.Invalid.Errorf("upstream: %w", err)
 	}

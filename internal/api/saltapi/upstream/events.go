@@ -6,7 +6,10 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"maps"
 	"net/http"
+	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -154,4 +157,123 @@ func (r *recent) isNew(e event) bool {
 	}
 	r.newer[key] = true
 	return true
+}
+
+// maxHold is the longest that one call holds back the events of a bus.
+const maxHold = 10 * time.Second
+
+// jobTag allows for the process id that a master with unique_jid set adds.
+var jobTag = regexp.MustCompile(`^(?:salt/(?:job|run|wheel)/)?(\d{20}(?:_\d{1,10})?)(?:/|$)`)
+
+// JobOf returns the jid of the job that an event's tag belongs to, or "".
+func JobOf(tag string) string {
+	if match := jobTag.FindStringSubmatch(tag); match != nil {
+		return match[1]
+	}
+	return ""
+}
+
+// jidClock is one for the process, so that no reload or other kind of job repeats a jid.
+var jidClock struct {
+	sync.Mutex
+	last int64
+}
+
+// NewJID makes a jid as Salt does, from the time, and never the same one twice.
+func NewJID() string {
+	jidClock.Lock()
+	defer jidClock.Unlock()
+	jidClock.last = max(jidClock.last+1, time.Now().UnixMicro())
+	return strings.Replace(time.UnixMicro(jidClock.last).UTC().Format("20060102150405.000000"), ".", "", 1)
+}
+
+// unnamedJobs are the calls under way whose jid, and so whose owner, is not recorded yet.
+type unnamedJobs struct {
+	mu    sync.Mutex
+	calls map[<-chan struct{}]bool
+}
+
+func (u *unnamedJobs) add() (named func()) {
+	hold, release := context.WithTimeout(context.Background(), maxHold)
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.calls == nil {
+		u.calls = map[<-chan struct{}]bool{}
+	}
+	u.calls[hold.Done()] = true
+	return func() {
+		release()
+		u.mu.Lock()
+		defer u.mu.Unlock()
+		delete(u.calls, hold.Done())
+	}
+}
+
+// now returns a channel for each call, which closes once it is named or has taken too long.
+func (u *unnamedJobs) now() []<-chan struct{} {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return slices.Collect(maps.Keys(u.calls))
+}
+
+const (
+	// HookTag begins the tag of every hook event.
+	HookTag     = "salt/netapi/hook"
+	markHeader  = "X-Fleetpki-Sender"
+	maxHookPath = 255
+)
+
+// A segment may not begin with two marks: besides "..", that rules out "__class__"
+// and its spellings, which CherryPy would look up on its handler.
+var hookSegment = regexp.MustCompile(`^[._-]?[A-Za-z0-9][A-Za-z0-9._~@:+=,-]*$`)
+
+// connectionHeaders describe the sender's connection or ours, and not the hook.
+var connectionHeaders = []string{
+	"Accept-Encoding", "Connection", "Content-Encoding", "Content-Length", "Expect", "Host", "Keep-Alive",
+	"Origin", "Proxy-Connection", "Remote-Addr", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
+}
+
+// HookPath returns what follows /hook as "" or "/a/b", unless it could lead anywhere else.
+func HookPath(path string) (string, error) {
+	path = strings.Trim(path, "/")
+	if path == "" {
+		return "", nil
+	}
+	for segment := range strings.SplitSeq(path, "/") {
+		if len(path) > maxHookPath || !hookSegment.MatchString(segment) {
+			return "", errkind.Invalid.Errorf("%.80q is not a hook's path; use words of letters, digits, '.', '_' and '-' joined by '/', %d bytes at most", path, maxHookPath)
+		}
+	}
+	return "/" + path, nil
+}
+
+// Hook fires a hook on one server's bus. The header must hold no credentials.
+func (c *Client) Hook(ctx context.Context, path string, header http.Header, body []byte) error {
+	path, err := HookPath(path)
+	if err != nil {
+		return err
+	}
+	passed := http.Header{markHeader: {c.mark}}
+	for name, values := range header {
+		// WSGI reads "_" as "-", which would let a sender overwrite our headers.
+		if name = http.CanonicalHeaderKey(name); name != markHeader && !strings.Contains(name, "_") {
+			passed[name] = values
+		}
+	}
+	for _, name := range connectionHeaders {
+		passed.Del(name)
+	}
+	return c.onFirst(c.inOrder(), func(s *server) error {
+		reply, err := s.fetch(ctx, request{method: http.MethodPost, path: "/hook" + path, header: passed, body: body}, replyTimeout)
+		if err == nil && reply["success"] != true {
+			return errkind.Unavailable.Errorf("the salt-api at %s could not put the hook on its bus; check that its salt-master is running", s.url)
+		}
+		return err
+	})
+}
+
+// isEcho reports whether an event is a hook that this client sent.
+func (c *Client) isEcho(e event) bool {
+	headers, _ := e.data["headers"].(map[string]lowstate.Value)
+	return strings.HasPrefix(e.tag, HookTag) && headers[markHeader] == c.mark
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/pem"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -130,7 +131,7 @@ func configure(t *testing.T, servers ...*salt) (config upstream.Config, dir stri
 }
 
 func open(t *testing.T, config upstream.Config, dir string) *upstream.Client {
-	c, err := upstream.New(config, dir, nil)
+	c, err := upstream.New(config, dir, slog.New(slog.DiscardHandler))
 	require.NoError(t, err)
 	return c
 }

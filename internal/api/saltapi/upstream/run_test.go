@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -32,7 +33,7 @@ func TestBadConfigurationNamesTheFix(t *testing.T) {
 	} {
 		config, dir := configure(t, s)
 		change(&config)
-		_, err := upstream.New(config, dir, nil)
+		_, err := upstream.New(config, dir, slog.New(slog.DiscardHandler))
 		require.ErrorContains(t, err, want)
 		require.NotContains(t, err.Error(), password)
 	}

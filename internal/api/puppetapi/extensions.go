@@ -1,0 +1,141 @@
+package puppetapi
+
+import (
+	"cmp"
+	"encoding/base64"
+	"net/http"
+	"strings"
+	"time"
+
+	"golang.org/x/crypto/ocsp"
+	"google.golang.org/protobuf/encoding/protojson"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+// The paths that `fleetpki bootstrap salt` calls.
+const (
+	MinionKeyPath  = "/fleetpki/v1/minion_key"
+	MasterSignPath = "/fleetpki/v1/master_sign"
+	MasterKeyPath  = "/fleetpki/v1/master_key"
+)
+
+// ownRoute returns what serves a path that Puppet does not have, or nil.
+func ownRoute(path string) func(*Handler, *call) error {
+	switch {
+	case path == MinionKeyPath:
+		return (*Handler).postMinionKey
+	case path == MasterSignPath:
+		return (*Handler).getMasterSign
+	case path == MasterKeyPath:
+		return (*Handler).getMasterKey
+	case path == ocspPath || strings.HasPrefix(path, ocspPath+"/"):
+		return (*Handler).serveOCSP
+	default:
+		return nil
+	}
+}
+
+func (h *Handler) postMinionKey(c *call) error {
+	if c.request.Method != http.MethodPost {
+		return forbidden(c)
+	}
+	body, err := c.body(2 * keystore.MaxKeySize)
+	if err != nil {
+		return err
+	}
+	request := &pb.EnrolMinionRequest{}
+	if (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(body, request) != nil {
+		return errkind.Invalid.Errorf("the body is not JSON with an id and a public_key")
+	}
+	request.Source = c.source()
+	reply, err := h.Backend.EnrolMinion(c.context(), request)
+	if err != nil {
+		return err
+	}
+	if body, err = protojson.Marshal(reply); err == nil {
+		c.reply(http.StatusOK, "application/json", body)
+	}
+	return err
+}
+
+// getMasterSign serves the certificate, from which a client takes the key once it has verified it.
+func (h *Handler) getMasterSign(c *call) error {
+	if c.request.Method != http.MethodGet {
+		return forbidden(c)
+	}
+	signing, err := h.Backend.MasterSigning(c.context())
+	switch {
+	case err != nil:
+		return err
+	case signing == nil:
+		return errkind.NotFound.Errorf("this authority signs no Salt master's key")
+	case signing.GetCertificate() == nil:
+		return errStarting
+	}
+	c.text(http.StatusOK, ca.EncodeCertificate(signing.GetCertificate()))
+	return nil
+}
+
+// getMasterKey serves the certificate for the key of the fleet's only master, and then that key as the master spells it.
+func (h *Handler) getMasterKey(c *call) error {
+	if c.request.Method != http.MethodGet {
+		return forbidden(c)
+	}
+	master, err := h.Backend.SoleMaster(c.context())
+	switch {
+	case err != nil:
+		return err
+	case master == nil:
+		return errkind.NotFound.Errorf("this fleet's Salt masters have several keys, or none is known")
+	case master.GetCertificate() == nil:
+		return errStarting
+	}
+	c.text(http.StatusOK, append(ca.EncodeCertificate(master.GetCertificate()), cmp.Or(master.GetSpelling(), master.GetText()+"\n")...))
+	return nil
+}
+
+const (
+	ocspPath = "/ocsp"
+	// maxOCSPRequest leaves room for the certificates that come with a signed request.
+	maxOCSPRequest = 32 << 10
+)
+
+// OCSP returns a handler that answers nothing else, for a plain HTTP port.
+func (h *Handler) OCSP() http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(transferTimeout))
+		c := &call{ResponseWriter: w, request: r}
+		if err := h.serveOCSP(c); err != nil {
+			h.fail(c, err)
+		}
+	})
+}
+
+func (h *Handler) serveOCSP(c *call) (err error) {
+	var request []byte
+	switch c.request.Method {
+	case http.MethodPost:
+		if request, err = c.body(maxOCSPRequest); err != nil {
+			return err
+		}
+	case http.MethodGet:
+		// Whatever does not decode gets the protocol's own refusal.
+		request, _ = base64.StdEncoding.DecodeString(strings.TrimLeft(strings.TrimPrefix(c.request.URL.Path, ocspPath), "/"))
+	default:
+		return errkind.Invalid.Errorf("an OCSP request is a POST or a GET")
+	}
+	response, err := h.Backend.AnswerOCSP(c.context(), c.source(), request)
+	if kind := errkind.Of(err); kind == errkind.Unavailable || kind == errkind.Exhausted {
+		response, err = ocsp.TryLaterErrorResponse, nil
+	}
+	if err == nil {
+		// A shared cache would go on saying "good" after a revocation.
+		c.Header().Set("Cache-Control", "no-store")
+		c.reply(http.StatusOK, "application/ocsp-response", response)
+	}
+	return err
+}

@@ -1,0 +1,344 @@
+package login
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+	"go.yaml.in/yaml/v3"
+	"golang.org/x/sync/singleflight"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+)
+
+const (
+	maxName     = 255
+	maxPassword = 1024
+	// loginTimeout covers the wait for a turn as well as the check.
+	loginTimeout = time.Minute
+	// remoteChecks is how many checks may wait on a directory or on PAM at once.
+	remoteChecks = 8
+)
+
+// These are all that a client learns.
+var (
+	errRefused     = errkind.Unauthenticated.Errorf("could not authenticate using provided credentials")
+	errThrottled   = errkind.Exhausted.Errorf("too many failed logins; try again within %.0f minutes", failureWindow.Minutes())
+	errUnavailable = errkind.Unavailable.Errorf("the login could not be checked; try again, or see the server's log")
+)
+
+type attempt struct{ eauth, name, password, source string }
+
+// A checker returns a login with the user's name as the backend spells it. A
+// verdict against the user is errkind.Unauthenticated; any other error is an outage.
+type checker interface {
+	check(ctx context.Context, a attempt) (*pb.Login, error)
+}
+
+type backend struct {
+	checker
+	turns chan struct{}
+}
+
+// Backends are the configured ways to log in. They are safe for concurrent use.
+type Backends struct {
+	byName   map[string]backend
+	throttle *throttle
+	rechecks *rechecks
+	logger   *slog.Logger
+}
+
+// Open takes the ^keys of each backend, without the ^. Relative paths start at
+// baseDir. It contacts no server, so that a directory's outage stops no start.
+func Open(backends map[string]map[string]*yaml.Node, baseDir string, logger *slog.Logger) (*Backends, error) {
+	b := &Backends{byName: map[string]backend{}, throttle: newThrottle(), rechecks: newRechecks(), logger: logger}
+	for _, name := range slices.Sorted(maps.Keys(backends)) {
+		opened, err := openBackend(name, settings{backends[name], baseDir})
+		if err != nil {
+			return nil, errkind.Invalid.Errorf("external_auth: %s: %w", name, err)
+		}
+		b.byName[name] = opened
+	}
+	return b, nil
+}
+
+// KeepFailuresOf goes on with the counts of the backends that b replaces, so that
+// a reload buys no guesses. Call it before b is used.
+func (b *Backends) KeepFailuresOf(earlier *Backends) { b.throttle = earlier.throttle }
+
+func openBackend(name string, s settings) (b backend, err error) {
+	turns := remoteChecks
+	switch name {
+	case "file":
+		// bcrypt may not take the processors from the CA.
+		turns = max(1, runtime.GOMAXPROCS(0)/2)
+		b.checker, err = openFile(s)
+	case "ldap":
+		b.checker, err = openLDAP(s)
+	case "pam":
+		b.checker, err = openPAM(s)
+	default:
+		err = errors.New("there is no such backend; use file, ldap or pam")
+	}
+	b.turns = make(chan struct{}, turns)
+	return b, err
+}
+
+// Login checks a password sent from source, an address with or without a port.
+// Only the log has the reason for a failure. The error is errkind.Unauthenticated,
+// errkind.Exhausted when throttled, or errkind.Unavailable if the backend is down.
+func (b *Backends) Login(ctx context.Context, eauth, name, password, source string) (*pb.Login, error) {
+	login, err := b.login(ctx, attempt{eauth, name, password, source})
+	if err == nil {
+		return login, nil
+	}
+	level, reply := slog.LevelWarn, errRefused
+	switch errkind.Of(err) {
+	case errkind.Unauthenticated:
+	case errkind.Exhausted:
+		reply = errThrottled
+	default:
+		level, reply = slog.LevelError, errUnavailable
+	}
+	b.logger.Log(ctx, level, "salt-api login failed", "eauth", clip(eauth), "user", clip(name), "source", source, "reason", err.Error())
+	return nil, reply
+}
+
+func (b *Backends) login(ctx context.Context, a attempt) (*pb.Login, error) {
+	if err := b.throttle.admit(a); err != nil {
+		return nil, err
+	}
+	if err := b.screen(a); err != nil {
+		b.throttle.failed(a)
+		return nil, errkind.Unauthenticated.Wrap(err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, loginTimeout)
+	defer cancel()
+	chosen := b.byName[a.eauth]
+	select {
+	case chosen.turns <- struct{}{}:
+	case <-ctx.Done():
+		return nil, fmt.Errorf("waiting behind other logins: %w", ctx.Err())
+	}
+
+	// Neither bcrypt nor PAM can be interrupted, so a check keeps its turn, and
+	// counts, even if the client has left.
+	var login *pb.Login
+	done := make(chan error, 1)
+	go func() {
+		defer func() { <-chosen.turns }()
+		var err error
+		login, err = b.check(ctx, chosen, a)
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return login, err
+	case <-ctx.Done():
+		return nil, fmt.Errorf("waiting for the backend: %w", ctx.Err())
+	}
+}
+
+func (b *Backends) check(ctx context.Context, chosen checker, a attempt) (*pb.Login, error) {
+	// Guesses sent all at once were admitted before any had failed.
+	if err := b.throttle.admit(a); err != nil {
+		return nil, err
+	}
+	login, err := chosen.check(context.WithoutCancel(ctx), a)
+	if err != nil {
+		if errkind.Of(err) == errkind.Unauthenticated {
+			b.throttle.failed(a)
+		} else {
+			b.throttle.undecided(a)
+		}
+		return nil, err
+	}
+	b.throttle.succeeded(a)
+	slices.Sort(login.GetGroups())
+	login.Eauth, login.Groups = a.eauth, slices.Compact(login.GetGroups())
+	login.TypedName, login.Source = a.name, a.source
+	return login, nil
+}
+
+// screen refuses what no backend should see: LDAP takes an empty password for
+// an anonymous bind, and C ends a string at a NUL.
+func (b *Backends) screen(a attempt) error {
+	switch _, configured := b.byName[a.eauth]; {
+	case !configured:
+		return errors.New("external_auth has no such backend")
+	case a.password == "":
+		return errors.New("the password is empty")
+	case len(a.password) > maxPassword || strings.ContainsRune(a.password, 0):
+		return fmt.Errorf("the password has a NUL or more than %d bytes", maxPassword)
+	}
+	return checkName(a.name)
+}
+
+func checkName(name string) error {
+	switch {
+	case name == "" || len(name) > maxName:
+		return fmt.Errorf("a user's name must have 1 to %d bytes", maxName)
+	case !utf8.ValidString(name) || strings.TrimSpace(name) != name ||
+		strings.ContainsFunc(name, func(r rune) bool { return !unicode.IsPrint(r) }):
+		return errors.New("a user's name must be printable, with no space at either end")
+	}
+	return nil
+}
+
+// Passwords returns the users of the file backend as they stand, or none if that is not configured.
+func (b *Backends) Passwords() (Passwords, error) {
+	if file, ok := b.byName["file"].checker.(*fileBackend); ok {
+		return file.passwords()
+	}
+	return Passwords{}, nil
+}
+
+// StillKnown reports whether a session may go on: its backend is configured and, if that is
+// the file, has the password that the user logged in with. LDAP and PAM are left to Recheck.
+func (b *Backends) StillKnown(login *pb.Login, passwords Passwords) bool {
+	chosen, configured := b.byName[login.GetEauth()]
+	if _, isFile := chosen.checker.(*fileBackend); !isFile {
+		return configured
+	}
+	stamp, listed := passwords[login.GetName()]
+	return listed && stamp == login.GetPasswordStamp()
+}
+
+func clip(text string) string { return text[:min(len(text), maxName)] }
+
+const (
+	// recheckEvery is how long a directory's or PAM's word on an account is taken.
+	recheckEvery = 10 * time.Second
+	maxRechecked = 4096
+)
+
+// A rechecker can tell, without the password, whether an earlier login still stands.
+// Its errors are those of a checker.
+type rechecker interface {
+	recheck(ctx context.Context, login *pb.Login) error
+}
+
+var errNewPassword = errkind.Unauthenticated.Errorf("the account has changed since the login, as by a new password")
+
+// rechecks keeps a busy session from asking its backend for each request.
+type rechecks struct {
+	running singleflight.Group
+	passed  *lru.Cache[string, time.Time]
+}
+
+func newRechecks() *rechecks {
+	passed, _ := lru.New[string, time.Time](maxRechecked) // It fails only for a size below 1.
+	return &rechecks{passed: passed}
+}
+
+// Recheck asks LDAP or PAM whether the account behind a session is still as it was. The
+// error is errkind.Unauthenticated if it is not, and errkind.Unavailable if that is unknown.
+func (b *Backends) Recheck(ctx context.Context, login *pb.Login) error {
+	backend, ok := b.byName[login.GetEauth()].checker.(rechecker)
+	if !ok {
+		return nil
+	}
+	key := fmt.Sprintf("%q", append([]string{login.GetEauth(), login.GetTypedName(), login.GetSource(), login.GetPasswordStamp()}, login.GetGroups()...))
+	if at, passed := b.rechecks.passed.Get(key); passed && time.Since(at) < recheckEvery {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, loginTimeout)
+	defer cancel()
+	done := b.rechecks.running.DoChan(key, func() (any, error) {
+		asked := time.Now()
+		switch err := backend.recheck(context.WithoutCancel(ctx), login); {
+		case err == nil:
+			b.rechecks.passed.Add(key, asked)
+			return nil, nil //nolint:nilnil // Only the error is shared.
+		case errkind.Of(err) == errkind.Unauthenticated:
+			b.logger.Warn("a salt-api session no longer holds", "eauth", login.GetEauth(), "user", login.GetName(), "reason", err.Error())
+			return nil, errRefused
+		default:
+			b.logger.Error("a salt-api session cannot be checked", "eauth", login.GetEauth(), "user", login.GetName(), "reason", err.Error())
+			return nil, errUnavailable
+		}
+	})
+	select {
+	case result := <-done:
+		return result.Err
+	case <-ctx.Done():
+		return errUnavailable
+	}
+}
+
+// checkGroupsKept refuses a login that has rights through a group which its user has left.
+func checkGroupsKept(login *pb.Login, current []string) error {
+	for _, group := range login.GetGroups() {
+		if !slices.Contains(current, group) {
+			return errkind.Unauthenticated.Errorf("the user has left the group %s", group)
+		}
+	}
+	return nil
+}
+
+// settings are the ^keys of one backend.
+type settings struct {
+	nodes   map[string]*yaml.Node
+	baseDir string
+}
+
+// fields says where the value of each known key goes.
+type fields map[string]func(*yaml.Node) error
+
+// read never quotes a value, which may be a misplaced password.
+func (s settings) read(known fields) error {
+	for _, key := range slices.Sorted(maps.Keys(s.nodes)) {
+		set := known[key]
+		if set == nil {
+			return fmt.Errorf("^%s is not a setting; use ^%s", key, strings.Join(slices.Sorted(maps.Keys(known)), ", ^"))
+		}
+		if err := set(s.nodes[key]); err != nil {
+			return fmt.Errorf("^%s (line %d): %w", key, s.nodes[key].Line, err)
+		}
+	}
+	return nil
+}
+
+func decoded[T string | bool | int](to *T, want string) func(*yaml.Node) error {
+	return func(node *yaml.Node) error {
+		if node.Decode(to) != nil {
+			return fmt.Errorf("write %s", want)
+		}
+		return nil
+	}
+}
+
+func text(to *string) func(*yaml.Node) error { return decoded(to, "one string, in quotes") }
+func flag(to *bool) func(*yaml.Node) error   { return decoded(to, "true or false") }
+
+func (s settings) path(to *string) func(*yaml.Node) error {
+	return func(node *yaml.Node) error {
+		err := text(to)(node)
+		if *to != "" && !filepath.IsAbs(*to) {
+			*to = filepath.Join(s.baseDir, *to)
+		}
+		return err
+	}
+}
+
+// unsafeSetting is an option of Salt's that may be here only while it is off.
+func unsafeSetting(fix string) func(*yaml.Node) error {
+	return func(node *yaml.Node) error {
+		var on bool
+		if node.Decode(&on) != nil || on {
+			return fmt.Errorf("this is unsafe; %s", fix)
+		}
+		return nil
+	}
+}

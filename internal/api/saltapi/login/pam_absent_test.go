@@ -1,0 +1,13 @@
+//go:build !pam || !cgo || !unix
+
+package login
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestPAMNeedsItsTag(t *testing.T) {
+	require.ErrorContains(t, newFixture(t).open("pam", ""), "-tags pam")
+}
