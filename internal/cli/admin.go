@@ -29,17 +29,28 @@ func asAdmin(c *cli.Context, use func(pb.AdminServiceClient) error) error {
 	return connectAsAdmin(c, func(conn grpc.ClientConnInterface) error { return use(pb.NewAdminServiceClient(conn)) })
 }
 
+// adminAction is the action of a command that has no usage to check.
+func adminAction(act func(*cli.Context, pb.AdminServiceClient) error) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		return asAdmin(c, func(admin pb.AdminServiceClient) error { return act(c, admin) })
+	}
+}
+
 func connectAsAdmin(c *cli.Context, use func(grpc.ClientConnInterface) error) error {
 	conn, err := client.Open(dataDir(c), pb.Role_ROLE_ADMIN, nil)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	// If the authority is unreachable, the command itself is about to say so.
-	if _, err := conn.RenewIfDue(c.Context, time.Now()); err != nil && errkind.Of(err) != errkind.Unavailable {
+	renewAdmin(c.Context, c, conn)
+	return use(conn)
+}
+
+// renewAdmin is silent about an unreachable authority, which the command itself is about to report.
+func renewAdmin(ctx context.Context, c *cli.Context, conn *client.Client) {
+	if _, err := conn.RenewIfDue(ctx, time.Now()); err != nil && errkind.Of(err) != errkind.Unavailable {
 		ui.Notef(c, "warning: this admin certificate is due for renewal, which failed: %v", err)
 	}
-	return use(conn)
 }
 
 // eachEntry visits the entries of a listing as they arrive.
@@ -67,6 +78,12 @@ func listEntries(ctx context.Context, admin pb.AdminServiceClient, request *pb.L
 		return nil
 	})
 	return entries, err
+}
+
+// saltKeysOf returns the keys that claim one id, even if that looks like a glob.
+func saltKeysOf(ctx context.Context, admin pb.AdminServiceClient, id string) ([]*pb.Entry, error) {
+	entries, err := listEntries(ctx, admin, &pb.ListRequest{Pattern: id, Kind: pb.Kind_KIND_SALT})
+	return slices.DeleteFunc(entries, func(e *pb.Entry) bool { return e.GetName() != id }), err
 }
 
 func kindFlag() cli.Flag {

@@ -16,7 +16,6 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
@@ -128,18 +127,13 @@ func printTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClient
 
 // printAudited writes a line that stands alone, since no table can be laid out for a stream.
 func printAudited(c *cli.Context, item auditJSON) error {
-	if ui.WantsJSON(c) {
-		return printJSON(c, item)
-	}
 	var by string
 	// An agent or a minion that asks for the first time has proved no name.
 	if item.Actor.Role != "" || item.Actor.Name != "" {
 		by = "by " + item.Actor.label()
 	}
-	ui.Printf(c, "%s  %d  %s  %s  %s  %s\n", item.Time, item.Revision, item.Action, nameCell(item.Kind), nameCell(item.Name), clauses(
-		by, labelled("through", item.Actor.Frontend), labelled("from", item.Actor.Source),
-		display.Text(item.Detail), item.subject(), item.Granted.label()))
-	return nil
+	return ui.Resultf(c, item, "%s  %d  %s  %s  %s  %s\n", item.Time, item.Revision, item.Action, nameCell(item.Kind), nameCell(item.Name), clauses(
+		by, labelled("through", item.Actor.Frontend), labelled("from", item.Actor.Source), item.details()))
 }
 
 type verifyJSON struct {
@@ -196,13 +190,8 @@ func auditVerify(c *cli.Context) error {
 	}
 	head := reply.GetHead()
 	result := verifyJSON{reply.GetFault() == "", head.GetRevision(), fmt.Sprintf("%d:%x", head.GetRevision(), head.GetHash()), reply.GetFault(), reply.GetBadRevision()}
-	if ui.WantsJSON(c) {
-		err = printJSON(c, result)
-	} else if result.OK {
-		ui.Printf(c, "The log's %d entries are sound, and the store is what they make of it.\nAnchor: %s\n", result.Revision, result.Anchor)
-	}
 	if !result.OK {
-		return fmt.Errorf("%s; keep a copy of the store as evidence, and put a sound one back with `fleetpki restore`", result.Fault)
+		return errors.Join(fmt.Errorf("%s; keep a copy of the store as evidence, and put a sound one back with `fleetpki restore`", result.Fault), ui.JSON(c, result))
 	}
-	return err
+	return ui.Resultf(c, result, "The log's %d entries are sound, and the store is what they make of it.\nAnchor: %s\n", result.Revision, result.Anchor)
 }

@@ -60,36 +60,23 @@ func hasBackupPassphrase(c *cli.Context) bool {
 	return c.IsSet("passphrase-file") || secretVariable(backupPassphraseVariable) != ""
 }
 
-// backupPassphrase returns the one that was given, or else asks. otherwise ends the error if it cannot.
-func backupPassphrase(c *cli.Context, otherwise string) (passphrase string, asked bool, err error) {
-	switch passphrase = secretVariable(backupPassphraseVariable); {
+// backupPassphrase returns the one that was given, or else calls ask. otherwise ends the error if nobody can be asked.
+func backupPassphrase(c *cli.Context, ask func(*cli.Context, string) (string, error), otherwise string) (string, error) {
+	switch passphrase := secretVariable(backupPassphraseVariable); {
 	case c.IsSet("passphrase-file"):
-		if passphrase, err = textfile.ReadSecret(c.String("passphrase-file")); err != nil {
-			err = fmt.Errorf("--passphrase-file: %w", err)
-		}
-		return passphrase, false, err
+		return secretFile("passphrase-file", c.String("passphrase-file"))
 	case passphrase != "":
-		return passphrase, false, nil
+		return passphrase, nil
 	case !ui.CanAsk():
-		return "", false, cmdline.Usagef("a backup is encrypted; give the passphrase with --passphrase-file or %s%s", backupPassphraseVariable, otherwise)
+		return "", cmdline.Usagef("a backup is encrypted; give the passphrase with --passphrase-file or %s%s", backupPassphraseVariable, otherwise)
 	}
-	passphrase, err = ui.AskSecret(c, "Backup passphrase")
-	return passphrase, true, err
+	return ask(c, "Backup passphrase")
 }
 
 func newBackupPassphrase(c *cli.Context) (string, error) {
-	passphrase, asked, err := backupPassphrase(c, ", or leave the keys out with --no-keys")
+	passphrase, err := backupPassphrase(c, ui.AskNewSecret, ", or leave the keys out with --no-keys")
 	if err != nil {
 		return "", err
-	}
-	if asked {
-		again, err := ui.AskSecret(c, "The same again")
-		if err != nil {
-			return "", err
-		}
-		if again != passphrase || passphrase == "" {
-			return "", errors.New("the passphrases differ or are empty, so no backup was made")
-		}
 	}
 	if passphrase, err = textfile.NewSecret(passphrase); err != nil {
 		return "", fmt.Errorf("the backup's passphrase: %w", err)
@@ -165,16 +152,9 @@ func printBackup(c *cli.Context, headline string, header *pb.BackupHeader, keys 
 	} else if len(keys) > 0 {
 		report.Keys = "encrypted"
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, report)
-	}
-	facts := display.Table{Indent: "  "}
-	facts.Row("Taken", report.Time)
-	facts.Row("Revision", fmt.Sprint(report.Revision))
-	facts.Row("Root fingerprint", display.Name(report.RootFingerprint))
-	facts.Row("Keys", report.Keys)
-	ui.Printf(c, "%s\n%s", headline, &facts)
-	return nil
+	return ui.Resultf(c, report, "%s\n%s", headline, ui.Facts{
+		{"Taken", report.Time}, {"Revision", fmt.Sprint(report.Revision)}, {"Root fingerprint", display.Name(report.RootFingerprint)}, {"Keys", report.Keys},
+	})
 }
 
 func restoreCommand() *cli.Command {
@@ -208,10 +188,7 @@ func restoreBackup(c *cli.Context) error {
 	defer stop()
 	restored, err := authority.Restore(ctx, authority.RestoreOptions{
 		File: c.Args().First(), Dir: dataDir(c), Store: database, DryRun: c.Bool("dry-run"), MustVouch: hasBackupPassphrase(c),
-		Passphrase: func() (string, error) {
-			passphrase, _, err := backupPassphrase(c, "")
-			return passphrase, err
-		},
+		Passphrase: func() (string, error) { return backupPassphrase(c, ui.AskSecret, "") },
 	})
 	if err != nil {
 		return err

@@ -102,9 +102,6 @@ func bootstrapOptions(c *cli.Context, dirFlag string, checkName func(string) err
 
 func printEnrolment(c *cli.Context, state string, r bootstrap.Result, configFile string, config ...string) error {
 	name, kind := c.String("name"), c.Command.Name
-	if ui.WantsJSON(c) {
-		return printJSON(c, bootstrapJSON{name, kind, state, r.Fingerprint, ui.OrEmpty(r.Written), ui.OrEmpty(r.SetAside), config})
-	}
 	ui.Printf(c, "%s is %s, with the fingerprint %s\n", display.Name(name), state, r.Fingerprint)
 	for _, path := range r.Written {
 		ui.Printf(c, "Wrote %s\n", display.Text(path))
@@ -113,7 +110,7 @@ func printEnrolment(c *cli.Context, state string, r bootstrap.Result, configFile
 	for _, line := range config {
 		ui.Printf(c, "  %s\n", display.Text(line))
 	}
-	return nil
+	return ui.JSON(c, bootstrapJSON{name, kind, state, r.Fingerprint, ui.OrEmpty(r.Written), ui.OrEmpty(r.SetAside), config})
 }
 
 func bootstrapPuppetCommand() *cli.Command {

@@ -93,17 +93,13 @@ func printFingerprint(c *cli.Context) error {
 		return err
 	}
 	prints, err := fingerprintsOf(record)
-	switch {
-	case err != nil:
+	if err != nil {
 		return fmt.Errorf("%s is not a usable CA bundle: %w", datadir.Dir(dataDir(c)).Bundle(), err)
-	case ui.WantsJSON(c):
-		return printJSON(c, prints)
-	case c.Bool("bundle"):
-		ui.Printf(c, "%s\n", prints.Bundle)
-	default:
-		ui.Printf(c, "%s\n", prints.Root)
 	}
-	return nil
+	if c.Bool("bundle") {
+		return ui.Resultf(c, prints, "%s\n", prints.Bundle)
+	}
+	return ui.Resultf(c, prints, "%s\n", prints.Root)
 }
 
 func currentChain(c *cli.Context) (record *pb.Chain, err error) {
@@ -161,14 +157,10 @@ func installCRLs(c *cli.Context) error {
 		if err != nil {
 			return err
 		}
-		d, err := describeCA(c, service)
-		if err != nil {
-			return err
-		}
 		if !reply.GetChanged() {
-			return printCA(c, d, caOutcome{said: "No CRL given is newer than the one served."})
+			return showCA(c, service, caOutcome{said: "No CRL given is newer than the one served."})
 		}
-		return printCA(c, d, caOutcome{true, "Installed the newer CRLs.", []string{"See that every agent fetches crl.pem again before its copy ends."}})
+		return showCA(c, service, caOutcome{true, "Installed the newer CRLs.", []string{"See that every agent fetches crl.pem again before its copy ends."}})
 	})
 }
 
@@ -179,16 +171,11 @@ type caJSON struct {
 	Changed     bool             `json:"changed"`
 	Stage       string           `json:"stage"`
 	Issuers     []issuerJSON     `json:"issuers"`
-	Behind      []behindJSON     `json:"frontends_behind"`
-	Authorities []behindJSON     `json:"authorities_behind"`
+	Behind      []stragglerJSON  `json:"frontends_behind"`
+	Authorities []stragglerJSON  `json:"authorities_behind"`
 	Dependents  []dependentsJSON `json:"dependents"`
 	Warnings    []string         `json:"warnings"`
 	Next        []string         `json:"next"`
-}
-
-type behindJSON struct {
-	Name   string `json:"name"`
-	Reason string `json:"reason"`
 }
 
 type dependentsJSON struct {
@@ -214,13 +201,7 @@ Examples:
   fleetpki ca show
   fleetpki ca show --json | jq -r '.dependents[] | select(.role == "agent") | .names[]'`,
 		Action: func(c *cli.Context) error {
-			return asCAAdmin(c, func(service pb.CAServiceClient) error {
-				d, err := describeCA(c, service)
-				if err != nil {
-					return err
-				}
-				return printCA(c, d, caOutcome{})
-			})
+			return asCAAdmin(c, func(service pb.CAServiceClient) error { return showCA(c, service, caOutcome{}) })
 		},
 	}
 }
@@ -244,41 +225,41 @@ func nextInRotation(c *cli.Context, stage pb.Stage) []string {
 	}
 }
 
+// showCA prints the CA as it is after an outcome.
+func showCA(c *cli.Context, service pb.CAServiceClient, outcome caOutcome) error {
+	d, err := describeCA(c, service)
+	if err != nil {
+		return err
+	}
+	return printCA(c, d, outcome)
+}
+
 func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
 	prints, err := fingerprintsOf(d.GetChain())
 	if err != nil {
 		return err
 	}
-	behind := func(s *pb.Straggler) behindJSON { return behindJSON{s.GetName(), s.GetReason()} }
 	shown := caJSON{
 		fingerprintJSON: prints, Changed: outcome.changed, Stage: display.Word(d.GetStage()),
-		Issuers: newStatusJSON(&pb.StatusResponse{Issuers: d.GetIssuers()}).Issuers,
-		Behind:  ui.Map(d.GetStragglers(), behind), Authorities: ui.Map(d.GetAuthorities(), behind),
+		Issuers: ui.Map(d.GetIssuers(), newIssuerJSON),
+		Behind:  ui.Map(d.GetStragglers(), newStragglerJSON), Authorities: ui.Map(d.GetAuthorities(), newStragglerJSON),
 		Dependents: ui.Map(d.GetDependents(), func(n *pb.Dependents) dependentsJSON {
 			return dependentsJSON{display.Word(n.GetRole()), n.GetCount(), slices.DeleteFunc(ui.OrEmpty(n.GetNames()), func(name string) bool { return name == "" })}
 		}),
 		Warnings: ui.Map(d.GetWarnings(), warningText), Next: ui.OrEmpty(slices.Concat(outcome.next, nextInRotation(c, d.GetStage()))),
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, shown)
-	}
 	if outcome.said != "" {
 		ui.Printf(c, "%s\n\n", outcome.said)
 	}
-	facts := display.Table{Indent: "  "}
-	facts.Row("Root fingerprint", shown.Root)
-	facts.Row("Bundle fingerprint", shown.Bundle)
-	facts.Row("Stage", shown.Stage)
-	ui.Printf(c, "CA\n%s", &facts)
+	ui.Printf(c, "CA\n%s", ui.Facts{{"Root fingerprint", shown.Root}, {"Bundle fingerprint", shown.Bundle}, {"Stage", shown.Stage}})
 	printIssuers(c, shown.Issuers)
-	behindRow := func(b behindJSON) []string { return []string{display.Name(b.Name), b.Reason} }
-	printCASection(c, "Authorities that are not ready for the next step", ui.Map(shown.Authorities, behindRow))
-	printCASection(c, "Frontends that have yet to take the last step", ui.Map(shown.Behind, behindRow))
-	printCASection(c, "Still on the old CA", ui.Map(shown.Dependents, dependentsRow))
-	line := func(text string) []string { return []string{text} }
-	printCASection(c, "Warnings", ui.Map(shown.Warnings, line))
-	printCASection(c, "Next", ui.Map(shown.Next, line))
-	return nil
+	behindRow := func(s stragglerJSON) []string { return []string{display.Name(s.Name), s.Reason} }
+	ui.Section(c, "Authorities that are not ready for the next step", shown.Authorities, nil, behindRow)
+	ui.Section(c, "Frontends that have yet to take the last step", shown.Behind, nil, behindRow)
+	ui.Section(c, "Still on the old CA", shown.Dependents, nil, dependentsRow)
+	ui.Lines(c, "Warnings", shown.Warnings)
+	ui.Lines(c, "Next", shown.Next)
+	return ui.JSON(c, shown)
 }
 
 func dependentsRow(d dependentsJSON) []string {
@@ -287,15 +268,4 @@ func dependentsRow(d dependentsJSON) []string {
 		names += fmt.Sprintf(" and %d more (see --json)", d.Count-dependentsShown)
 	}
 	return []string{d.Role, strconv.FormatUint(d.Count, 10), names}
-}
-
-func printCASection(c *cli.Context, title string, rows [][]string) {
-	if len(rows) == 0 {
-		return
-	}
-	table := display.Table{Indent: "  "}
-	for _, row := range rows {
-		table.Row(row...)
-	}
-	ui.Printf(c, "\n%s\n%s", title, &table)
 }

@@ -121,18 +121,14 @@ func takeStep(c *cli.Context, service pb.CAServiceClient, request *pb.RotateCARe
 	if err != nil {
 		return err
 	}
-	d, err := describeCA(c, service)
-	if err != nil {
-		return err
-	}
 	words := stepOutcomes[request.GetStep()]
 	if !reply.GetChanged() {
-		return printCA(c, d, caOutcome{said: words.already})
+		return showCA(c, service, caOutcome{said: words.already})
 	}
 	if request.GetNoRevoke() {
 		words.done += " It was not revoked, so whoever has its key can still issue under the root."
 	}
-	return printCA(c, d, caOutcome{true, words.done, words.next})
+	return showCA(c, service, caOutcome{true, words.done, words.next})
 }
 
 func retireFlags() []cli.Flag {

@@ -17,7 +17,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/outsideca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
-	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -67,6 +66,11 @@ func readCRLFiles(paths []string) ([][]byte, error) {
 	return ui.Map(crls, func(crl *x509.RevocationList) []byte { return crl.Raw }), err
 }
 
+type csrJSON struct {
+	CSR  string   `json:"csr"`
+	Next []string `json:"next"`
+}
+
 // writeRequest replaces nothing but an earlier request.
 func writeRequest(c *cli.Context, request func() ([]byte, error), then ...string) error {
 	path := c.String("csr")
@@ -85,15 +89,9 @@ func writeRequest(c *cli.Context, request func() ([]byte, error), then ...string
 		"Have the root sign it as a CA, with the subject and extensions that it asks for.",
 		"Then run: " + commandLine(c, append(then, "--chain", "FILE", "--crl", "FILE")...),
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, struct {
-			CSR  string   `json:"csr"`
-			Next []string `json:"next"`
-		}{absolute(path), next})
-	}
 	ui.Printf(c, "Wrote a request to %s.\n", display.Name(path))
-	printCASection(c, "Next", [][]string{next[:1], next[1:]})
-	return nil
+	ui.Lines(c, "Next", next)
+	return ui.JSON(c, csrJSON{absolute(path), next})
 }
 
 // signsAtAuthority reports whether the root issues leaves, so that the authority has its key.
@@ -140,8 +138,8 @@ func openRootKey(c *cli.Context) (crypto.Signer, error) {
 		return nil, err
 	}
 	if c.IsSet("root-passphrase-file") {
-		if secrets.Passphrase, err = textfile.ReadSecret(c.String("root-passphrase-file")); err != nil {
-			return nil, fmt.Errorf("--root-passphrase-file: %w", err)
+		if secrets.Passphrase, err = secretFile("root-passphrase-file", c.String("root-passphrase-file")); err != nil {
+			return nil, err
 		}
 	}
 	return custody.OpenRoot(c.Context, datadir.Dir(dataDir(c)), path, secrets)

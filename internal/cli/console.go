@@ -8,7 +8,6 @@ import (
 	"github.com/urfave/cli/v2"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/console"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
@@ -56,9 +55,7 @@ func serveConsole(ctx context.Context, c *cli.Context) error {
 		return err
 	}
 	ui.Notef(c, "Paste this link into a browser within %.0f minutes. It works once. Ctrl-C ends the session.", console.LinkLifetime.Minutes())
-	if !ui.WantsJSON(c) {
-		ui.Printf(c, "%s\n", pages.Link())
-	} else if err := printJSON(c, consoleJSON{pages.Link()}); err != nil {
+	if err := ui.Resultf(c, consoleJSON{pages.Link()}, "%s\n", pages.Link()); err != nil {
 		return err
 	}
 	go keepAdminRenewed(ctx, c, conn)
@@ -68,9 +65,7 @@ func serveConsole(ctx context.Context, c *cli.Context) error {
 // keepAdminRenewed does for a long session what each short command does as it starts.
 func keepAdminRenewed(ctx context.Context, c *cli.Context, conn *client.Client) {
 	for {
-		if _, err := conn.RenewIfDue(ctx, time.Now()); err != nil && errkind.Of(err) != errkind.Unavailable {
-			ui.Notef(c, "warning: this admin certificate is due for renewal, which failed: %v", err)
-		}
+		renewAdmin(ctx, c, conn)
 		select {
 		case <-time.After(10 * time.Minute):
 		case <-ctx.Done():

@@ -254,14 +254,11 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 		v.printOutcomes(c, outcomes)
 	}
 	report := decisionJSON{Action: c.Command.Name, DryRun: dryRun, Revision: decision.Revision, Outcomes: outcomesJSON(c, outcomes)}
-	var waitErr, printErr error
+	var waitErr error
 	if c.Bool("wait") && !c.Bool("no-wait") && !dryRun && callErr == nil && slices.ContainsFunc(outcomes, succeeded) {
 		report.Wait, waitErr = awaitOutcomes(c, admin, decision.Revision, outcomes, cmdline.Value[time.Duration](c, "timeout"))
 	}
-	if ui.WantsJSON(c) {
-		printErr = printJSON(c, report)
-	}
-	return errors.Join(failures(outcomes), callErr, waitErr, printErr)
+	return errors.Join(failures(outcomes), callErr, waitErr, ui.JSON(c, report))
 }
 
 // send makes as few calls as it can, since each is one transaction and signs one CRL.

@@ -53,14 +53,10 @@ func printDiagnosis(c *cli.Context, findings []doctor.Finding) error {
 	counts := map[doctor.Level]int{}
 	for _, f := range findings {
 		counts[f.Verdict()]++
-		if !ui.WantsJSON(c) {
-			printDiagnosed(c, f)
-		}
+		printDiagnosed(c, f)
 	}
-	if ui.WantsJSON(c) {
-		if err := printJSON(c, append([]doctor.Finding{}, findings...)); err != nil {
-			return err
-		}
+	if err := ui.JSON(c, ui.OrEmpty(findings)); err != nil {
+		return err
 	}
 	var failures []string
 	if n := counts[doctor.LevelFault]; n > 0 {
@@ -177,15 +173,21 @@ func doctorPuppet(c *cli.Context) error {
 }
 
 func parseDoctorAddress(text string) (string, error) {
-	text = strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(text), "https://"), "/")
-	host, port, err := net.SplitHostPort(text)
-	if err != nil {
-		host, port = strings.Trim(text, "[]"), "8140"
-	}
-	if number, err := strconv.ParseUint(port, 10, 16); err != nil || number == 0 || ca.CheckAltName(strings.TrimSuffix(host, ".")) != nil {
+	host, port, ok := splitAddress(strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(text), "https://"), "/"), "8140")
+	if !ok || ca.CheckAltName(strings.TrimSuffix(host, ".")) != nil {
 		return "", errors.New("want HOST or HOST:PORT, such as puppet.example.com:8140")
 	}
 	return net.JoinHostPort(host, port), nil
+}
+
+// splitAddress reads HOST or HOST:PORT, and reports whether the port can be dialled.
+func splitAddress(text, defaultPort string) (host, port string, ok bool) {
+	host, port, err := net.SplitHostPort(text)
+	if err != nil {
+		host, port = strings.Trim(text, "[]"), defaultPort
+	}
+	number, err := strconv.ParseUint(port, 10, 16)
+	return host, port, err == nil && number != 0
 }
 
 const maxSaltWorkers = 1000
@@ -233,12 +235,8 @@ Examples:
 }
 
 func parseSaltMaster(text string) (string, error) {
-	host, port, err := net.SplitHostPort(text)
-	if err != nil {
-		host, port = strings.Trim(text, "[]"), "4506"
-	}
-	number, err := strconv.ParseUint(port, 10, 16)
-	if err != nil || number == 0 || host == "" || strings.ContainsAny(host, "/ ") {
+	host, port, ok := splitAddress(text, "4506")
+	if !ok || host == "" || strings.ContainsAny(host, "/ ") {
 		return "", errors.New("use HOST or HOST:PORT, such as salt.example.com:4506")
 	}
 	return net.JoinHostPort(host, port), nil
@@ -250,14 +248,10 @@ func saltDoctorOptions(c *cli.Context) (o saltdoctor.Options, err error) {
 		Workers: c.Int("workers"), Timeout: cmdline.Value[time.Duration](c, "timeout"),
 	}
 	switch {
-	case c.NArg() > 0:
-		return o, cmdline.Usagef("doctor salt takes no arguments; give the minion's id with --name")
 	case o.Master == "":
 		return o, cmdline.Usagef("name the master with --master HOST:PORT")
 	case o.Workers < 1 || o.Workers > maxSaltWorkers:
 		return o, cmdline.Usagef("--workers must be from 1 to %d", maxSaltWorkers)
-	case o.Timeout <= 0:
-		return o, cmdline.Usagef("--timeout must be more than zero")
 	case c.String("config") != "":
 		if o.Config, err = saltconfig.ReadMinion(c.String("config")); err != nil {
 			return o, err
@@ -308,16 +302,13 @@ type saltAuthority struct {
 	timeout time.Duration
 }
 
-func (a saltAuthority) Claims(ctx context.Context, id string) (claims []saltdoctor.Claim, err error) {
+func (a saltAuthority) Claims(ctx context.Context, id string) ([]saltdoctor.Claim, error) {
 	ctx, cancel := context.WithTimeout(ctx, a.timeout)
 	defer cancel()
-	err = eachEntry(ctx, a.admin, &pb.ListRequest{Pattern: id, Kind: pb.Kind_KIND_SALT}, func(e *pb.Entry) error {
-		if e.GetName() == id {
-			claims = append(claims, saltdoctor.Claim{State: display.Word(e.GetState()), Identity: e.GetIdentity(), Fingerprint: e.GetFingerprint()})
-		}
-		return nil
-	})
-	return claims, err
+	keys, err := saltKeysOf(ctx, a.admin, id)
+	return ui.Map(keys, func(e *pb.Entry) saltdoctor.Claim {
+		return saltdoctor.Claim{State: display.Word(e.GetState()), Identity: e.GetIdentity(), Fingerprint: e.GetFingerprint()}
+	}), err
 }
 
 func (a saltAuthority) Command(words ...string) string { return commandLine(a.c, words...) }

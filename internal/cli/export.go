@@ -87,15 +87,10 @@ func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
 		ui.Notef(c, "note: left out %s, since a challengePassword is never stored. A stock agent sends its request again by itself.", ui.Plural(report.LeftOut, "waiting request"))
 	}
 	ui.Notef(c, "note: the certificates of admins and frontends stay valid under Puppet Server. Those of full admins, the data directory's too, have pp_cli_auth.")
-	if ui.WantsJSON(c) {
-		return printJSON(c, report)
-	}
-	facts := display.Table{Indent: "  "}
-	facts.Row("Hosts", report.text())
-	facts.Row("Serials", strconv.Itoa(report.Serials))
-	ui.Printf(c, "Exported the CA, with its signing key unencrypted, to %s.\n%s\n", display.Name(report.Dir), &facts)
+	ui.Printf(c, "Exported the CA, with its signing key unencrypted, to %s.\n%s\n", display.Name(report.Dir),
+		ui.Facts{{"Hosts", report.text()}, {"Serials", strconv.Itoa(report.Serials)}})
 	ui.Printf(c, "Next, stop the authority, and make this Puppet Server's cadir:\n  %s\n", display.Shell("chown", "-R", "puppet:puppet", report.Dir))
-	return nil
+	return ui.JSON(c, report)
 }
 
 type saltExportJSON struct {
@@ -148,10 +143,7 @@ func printSaltExport(c *cli.Context, report saltExportJSON) error {
 	if report.Omitted > 0 {
 		ui.Notef(c, "note: left out %s, rejected or denied: Salt keeps one per id and state, and a rejected one would bar the id's other key", ui.Plural(report.Omitted, "key"))
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, report)
-	}
 	ui.Printf(c, "Exported %s to %s.\n\n", report.text(), display.Name(report.Dir))
 	ui.Printf(c, "Next, copy in the master's own master.pem, master.pub and any master_pubkey_signature,\nand give the directory to the master's user.\n")
-	return nil
+	return ui.JSON(c, report)
 }

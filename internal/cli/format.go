@@ -4,11 +4,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/urfave/cli/v2"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/fleetpki/fleetpki/internal/base/display"
-	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
 // enumOf is the inverse of display.Word, given the enum's generated map of values.
@@ -50,4 +48,9 @@ func nameCell(name string) string {
 	return display.Name(name)
 }
 
-func printJSON[T any](c *cli.Context, value T) error { return ui.Result(c, value, nil) }
+func yesNo(yes bool) string {
+	if yes {
+		return "yes"
+	}
+	return "no"
+}

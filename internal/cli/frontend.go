@@ -86,12 +86,8 @@ func runFrontend(c *cli.Context) error {
 		Logger:            newLogger(c),
 		OnReady: func(address string) {
 			announceReady(c)
-			if ui.WantsJSON(c) {
-				// A failed write is no reason to stop serving; it is reported at exit.
-				_ = printJSON(c, frontendJSON{absolute(dataDir(c)), address})
-				return
-			}
-			ui.Printf(c, "The frontend is ready.\n  Puppet CA API  %s\n", address)
+			// A failed write is no reason to stop serving; it is reported at exit.
+			_ = ui.Resultf(c, frontendJSON{absolute(dataDir(c)), address}, "The frontend is ready.\n  Puppet CA API  %s\n", address)
 		},
 	}
 	if cmdline.Value[string](c, "salt-signing-algorithm") == "sha224" {

@@ -38,16 +38,15 @@ func importCommand() *cli.Command {
 
 func newFindingJSON(f authority.Finding) findingJSON { return findingJSON(f) }
 
-func printFindings(c *cli.Context, findings []authority.Finding) {
-	if len(findings) > 0 {
-		ui.Printf(c, "%s:\n", ui.Plural(len(findings), "finding"))
+func printFindings(c *cli.Context, findings []findingJSON) {
+	if len(findings) == 0 {
+		return
 	}
+	ui.Printf(c, "%s:\n", ui.Plural(len(findings), "finding"))
 	for _, f := range findings {
 		ui.Printf(c, "  %s: %s\n    -> %s\n", display.Text(f.Subject), display.Text(f.Cause), f.Action)
 	}
-	if len(findings) > 0 {
-		ui.Printf(c, "\n")
-	}
+	ui.Printf(c, "\n")
 }
 
 type hostCountsJSON struct {
@@ -135,17 +134,14 @@ func importPuppet(c *cli.Context) error {
 		hostCountsJSON: hostCountsJSON{result.Signed, result.Revoked, result.Requested},
 		DryRun:         c.Bool("dry-run"), Adopted: result.Adopted, Changed: result.Changed,
 		Serials: result.Serials, Revocations: result.Revocations, ServerNames: ui.OrEmpty(result.ServerNames),
+		Findings: ui.Map(result.Findings, newFindingJSON),
 	}
 	if result.RootKeyFile != "" {
 		report.RootKeyFile = absolute(result.RootKeyFile)
 	}
-	if ui.WantsJSON(c) {
-		report.Findings = ui.Map(result.Findings, newFindingJSON)
-		return printJSON(c, report)
-	}
-	printFindings(c, result.Findings)
+	printFindings(c, report.Findings)
 	printPuppetImport(c, report, database)
-	return nil
+	return ui.JSON(c, report)
 }
 
 // importAgain returns the command that was given, with one more switch or more names. Only a retry stays a dry run.
@@ -169,7 +165,7 @@ func importAgain(c *cli.Context, database *postgres.URL, added string, names ...
 }
 
 func printPuppetImport(c *cli.Context, report puppetImportJSON, database *postgres.URL) {
-	verb, facts := "Imported", display.Table{Indent: "  "}
+	verb, facts := "Imported", ui.Facts{}
 	if report.DryRun {
 		verb = "Would import"
 	}
@@ -182,16 +178,14 @@ func printPuppetImport(c *cli.Context, report puppetImportJSON, database *postgr
 		ui.Printf(c, "Nothing is new to %s.\n", dir)
 	}
 	if report.Changed {
-		facts.Row("Hosts", report.text())
-		facts.Row("Serials", strconv.Itoa(report.Serials))
-		facts.Row("Revocations", strconv.Itoa(report.Revocations))
+		facts = ui.Facts{{"Hosts", report.text()}, {"Serials", strconv.Itoa(report.Serials)}, {"Revocations", strconv.Itoa(report.Revocations)}}
 	}
-	facts.Row("Root fingerprint", report.RootFingerprint)
-	facts.Row("Authority's names", display.Names(report.Names))
+	facts.Add("Root fingerprint", report.RootFingerprint)
+	facts.Add("Authority's names", display.Names(report.Names))
 	if report.RootKeyFile != "" {
-		facts.Row("Root key", report.RootKeyFile+" (serving does not need it; keep it offline)")
+		facts.Add("Root key", report.RootKeyFile+" (serving does not need it; keep it offline)")
 	}
-	ui.Printf(c, "%s\n", &facts)
+	ui.Printf(c, "%s\n", facts)
 	if len(report.ServerNames) > 0 {
 		ui.Printf(c, "The old CA server also answered to %s, which the authority was not given.\nIf agents will reach it by those names:\n  %s\n\n",
 			display.Names(report.ServerNames), importAgain(c, database, "", report.ServerNames...))
@@ -286,20 +280,17 @@ func importSalt(c *cli.Context) error {
 }
 
 func printSaltImport(c *cli.Context, result *saltmove.Imported) error {
-	findings := ui.Map(result.Findings, func(f *pb.Finding) authority.Finding {
-		return authority.Finding{Code: f.GetCode(), Subject: f.GetSubject(), Cause: f.GetCause(), Action: f.GetAction()}
+	findings := ui.Map(result.Findings, func(f *pb.Finding) findingJSON {
+		return findingJSON{Code: f.GetCode(), Subject: f.GetSubject(), Cause: f.GetCause(), Action: f.GetAction()}
 	})
 	report := saltImportJSON{
 		keyCountsJSON: newKeyCountsJSON(result.Keys), Unchanged: result.Unchanged, SigningKey: result.SigningKey,
-		DryRun: c.Bool("dry-run"), Changed: len(result.Keys) > 0 || result.SigningKeyChanged, Findings: ui.Map(findings, newFindingJSON),
+		DryRun: c.Bool("dry-run"), Changed: len(result.Keys) > 0 || result.SigningKeyChanged, Findings: findings,
 	}
 	for _, f := range findings {
 		if f.Code == "conflict" {
 			report.Conflicts++
 		}
-	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, report)
 	}
 	printFindings(c, findings)
 	switch {
@@ -310,13 +301,9 @@ func printSaltImport(c *cli.Context, result *saltmove.Imported) error {
 	default:
 		ui.Printf(c, "Imported %s.\n", report.text())
 	}
-	facts := display.Table{Indent: "  "}
-	facts.Row("Already there", strconv.Itoa(report.Unchanged))
-	facts.Row("Conflicts", strconv.Itoa(report.Conflicts))
-	if report.SigningKey != "" {
-		facts.Row("master_sign key", report.SigningKey)
-	}
-	ui.Printf(c, "%s\n", &facts)
+	ui.Printf(c, "%s\n", ui.Facts{
+		{"Already there", strconv.Itoa(report.Unchanged)}, {"Conflicts", strconv.Itoa(report.Conflicts)}, {"master_sign key", report.SigningKey},
+	})
 	switch {
 	case report.DryRun:
 		ui.Printf(c, "Nothing was written.\n")
@@ -325,5 +312,5 @@ func printSaltImport(c *cli.Context, result *saltmove.Imported) error {
 	default:
 		ui.Printf(c, "Next, start a frontend beside each master.\n")
 	}
-	return nil
+	return ui.JSON(c, report)
 }

@@ -82,12 +82,9 @@ func runInit(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, created)
-	}
 	printCreated(c, created)
 	ui.Printf(c, "Next, start the authority:\n  %s\n", startLine(c))
-	return nil
+	return ui.JSON(c, created)
 }
 
 func initOptions(c *cli.Context, secrets *custody.Secrets) (opts authority.InitOptions, err error) {
@@ -137,12 +134,9 @@ func requestCA(c *cli.Context, secrets *custody.Secrets) error {
 	}
 	warnIfPassphraseIsIdle(c, secrets)
 	request := requestJSON{absolute(opts.Dir), absolute(c.String("csr")), fingerprint}
-	if ui.WantsJSON(c) {
-		return printJSON(c, request)
-	}
 	ui.Printf(c, "Wrote a request to %s. There is no CA yet.\n  Fingerprint  %s\n\n", display.Name(request.Request), fingerprint)
 	ui.Printf(c, "Next, have the outside CA sign it as a CA, and bring back the chain and the CRLs:\n  %s\n", commandLine(c, "init", "--chain", "FILE", "--crl", "FILE"))
-	return nil
+	return ui.JSON(c, request)
 }
 
 func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.URL) (initJSON, error) {
@@ -178,22 +172,18 @@ func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.URL) 
 }
 
 func printCreated(c *cli.Context, created initJSON) {
-	facts := display.Table{Indent: "  "}
-	facts.Row("Root fingerprint", created.RootFingerprint)
-	facts.Row("CA bundle", created.Bundle)
-	facts.Row("Authority's names", display.Names(created.Names))
-	if created.Token != "" {
-		facts.Row("Token", created.Token)
+	facts := ui.Facts{
+		{"Root fingerprint", created.RootFingerprint}, {"CA bundle", created.Bundle}, {"Authority's names", display.Names(created.Names)}, {"Token", created.Token},
 	}
 	switch {
 	case created.RootKeyFile == "":
 	case created.Token != "" && !c.IsSet("root-key"):
-		facts.Row("Root key", "in the token (serving does not need it)")
+		facts.Add("Root key", "in the token (serving does not need it)")
 	default:
-		facts.Row("Root key", created.RootKeyFile+" (serving does not need it; keep it offline)")
+		facts.Add("Root key", created.RootKeyFile+" (serving does not need it; keep it offline)")
 	}
 	if !created.OutsideCRLsEnd.IsZero() {
-		facts.Row("Outside CRLs end", created.OutsideCRLsEnd.Format(time.DateOnly)+" (agents stop then, unless they have newer ones)")
+		facts.Add("Outside CRLs end", created.OutsideCRLsEnd.Format(time.DateOnly)+" (agents stop then, unless they have newer ones)")
 	}
-	ui.Printf(c, "Created a CA in %s.\n%s\n", display.Name(created.Dir), &facts)
+	ui.Printf(c, "Created a CA in %s.\n%s\n", display.Name(created.Dir), facts)
 }

@@ -166,17 +166,13 @@ func remark(e *pb.Entry) string {
 // printRivals asks again, because the listing's filter may have left out the
 // key that holds the id.
 func printRivals(c *cli.Context, admin pb.AdminServiceClient, id string) error {
-	keys := display.Table{Indent: "  "}
-	err := eachEntry(c.Context, admin, &pb.ListRequest{Pattern: id, Kind: pb.Kind_KIND_SALT}, func(e *pb.Entry) error {
-		if e.GetName() == id {
-			keys.Row(display.Word(e.GetState()), e.GetFingerprint(), cmp.Or(labelled("seen by", e.GetSeenBy()...), "seen by no frontend"))
-		}
-		return nil
-	})
+	keys, err := saltKeysOf(c.Context, admin, id)
 	if err != nil {
 		return err
 	}
-	ui.Printf(c, "\nRival keys claim %s:\n%s", display.Name(id), &keys)
+	ui.Section(c, "Rival keys claim "+display.Name(id)+":", keys, nil, func(e *pb.Entry) []string {
+		return []string{display.Word(e.GetState()), e.GetFingerprint(), cmp.Or(labelled("seen by", e.GetSeenBy()...), "seen by no frontend")}
+	})
 	adviseOnConflict(c, id)
 	return nil
 }

@@ -61,10 +61,7 @@ func writeManual(c *cli.Context) error {
 			return err
 		}
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, slices.Sorted(maps.Keys(files)))
-	}
-	return nil
+	return ui.JSON(c, slices.Sorted(maps.Keys(files)))
 }
 
 func manualFiles() (map[string]string, error) {
@@ -140,11 +137,7 @@ func printCompletion(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, completionJSON{shell, string(script)})
-	}
-	ui.Printf(c, "%s", script)
-	return nil
+	return ui.Resultf(c, completionJSON{shell, string(script)}, "%s", script)
 }
 
 type versionJSON struct {
@@ -163,11 +156,7 @@ Examples:
   fleetpki version --json`,
 		Action: func(c *cli.Context) error {
 			build := versionJSON{version.String(), runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
-			if ui.WantsJSON(c) {
-				return printJSON(c, build)
-			}
-			ui.Printf(c, "fleetpki %s (%s, %s)\n", build.Version, build.Go, build.Platform)
-			return nil
+			return ui.Resultf(c, build, "fleetpki %s (%s, %s)\n", build.Version, build.Go, build.Platform)
 		},
 	}
 }

@@ -42,35 +42,24 @@ Examples:
 }
 
 func withMasters(show func(*cli.Context, *pb.ListMastersResponse) error) cli.ActionFunc {
-	return func(c *cli.Context) error {
-		return asAdmin(c, func(admin pb.AdminServiceClient) error {
-			reply, err := admin.ListMasters(c.Context, &pb.ListMastersRequest{})
-			if err != nil {
-				return err
-			}
-			return show(c, reply)
-		})
-	}
+	return adminAction(func(c *cli.Context, admin pb.AdminServiceClient) error {
+		reply, err := admin.ListMasters(c.Context, &pb.ListMastersRequest{})
+		if err != nil {
+			return err
+		}
+		return show(c, reply)
+	})
 }
 
 func printMasters(c *cli.Context, reply *pb.ListMastersResponse) error {
 	masters := ui.Map(reply.GetMasters(), func(m *pb.Master) masterJSON {
 		return masterJSON{m.GetFrontend(), keystore.Fingerprint(m.GetText()), m.GetSignatureSha1() != "", timeText(m.GetSince())}
 	})
-	if ui.WantsJSON(c) {
-		return printJSON(c, masters)
-	}
-	if len(masters) == 0 {
-		ui.Notef(c, "No frontend has registered a Salt master. Start one with --salt-config.")
-		return nil
-	}
-	var table display.Table
-	table.Row("FRONTEND", "SIGNED", "SINCE", "FINGERPRINT")
-	for _, m := range masters {
-		table.Row(display.Name(m.Frontend), yesNo(m.Signed), m.Since, m.Fingerprint)
-	}
-	ui.Printf(c, "%s", &table)
-	return nil
+	return ui.List(c, masters, "No frontend has registered a Salt master. Start one with --salt-config.",
+		[]string{"FRONTEND", "SIGNED", "SINCE", "FINGERPRINT"},
+		func(m masterJSON) []string {
+			return []string{display.Name(m.Frontend), yesNo(m.Signed), m.Since, m.Fingerprint}
+		})
 }
 
 func printSigningKey(c *cli.Context, reply *pb.ListMastersResponse) error {
@@ -78,9 +67,5 @@ func printSigningKey(c *cli.Context, reply *pb.ListMastersResponse) error {
 	if text == "" {
 		return errors.New("there is no master_sign key yet; `fleetpki token create --role frontend --salt-master` makes one, and `fleetpki import salt` adopts yours")
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, signingKeyJSON{text, keystore.Fingerprint(text)})
-	}
-	ui.Printf(c, "%s", text)
-	return nil
+	return ui.Resultf(c, signingKeyJSON{text, keystore.Fingerprint(text)}, "%s", text)
 }

@@ -47,14 +47,23 @@ func keySecrets(c *cli.Context) (_ *custody.Secrets, err error) {
 		}
 	}
 	if path := cmp.Or(c.String("key-passphrase-file"), os.Getenv(passphraseFileVariable)); path != "" {
-		if secrets.Passphrase, err = textfile.ReadSecret(path); err != nil {
-			return nil, fmt.Errorf("--key-passphrase-file: %w", err)
+		if secrets.Passphrase, err = secretFile("key-passphrase-file", path); err != nil {
+			return nil, err
 		}
 	}
 	if ui.CanAsk() {
 		secrets.Ask = func(prompt string) (string, error) { return ui.AskSecret(c, prompt) }
 	}
 	return secrets, nil
+}
+
+// secretFile reads the file that a flag names.
+func secretFile(flag, path string) (string, error) {
+	secret, err := textfile.ReadSecret(path)
+	if err != nil {
+		return "", fmt.Errorf("--%s: %w", flag, err)
+	}
+	return secret, nil
 }
 
 // secretVariable drops the line ending that a secret from a file brings along.
@@ -135,10 +144,7 @@ func changePassphrase(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	report := passphraseJSON{Encrypted: !c.Bool("remove"), Files: ui.OrEmpty(ui.Map(paths, absolute))}
-	if ui.WantsJSON(c) {
-		return printJSON(c, report)
-	}
+	report := passphraseJSON{Encrypted: !c.Bool("remove"), Files: ui.Map(paths, absolute)}
 	if report.Encrypted {
 		ui.Printf(c, "The new passphrase is in force, on %s.\n", ui.Plural(len(paths), "key file"))
 	} else {
@@ -147,7 +153,7 @@ func changePassphrase(c *cli.Context) error {
 	for _, path := range report.Files {
 		ui.Printf(c, "  %s\n", display.Name(path))
 	}
-	return nil
+	return ui.JSON(c, report)
 }
 
 func newPassphrase(c *cli.Context) (string, error) {
@@ -157,9 +163,5 @@ func newPassphrase(c *cli.Context) (string, error) {
 	if !c.IsSet("new-passphrase-file") {
 		return askNewPassphrase(c, "--new-passphrase-file or --remove")
 	}
-	passphrase, err := textfile.ReadSecret(c.String("new-passphrase-file"))
-	if err != nil {
-		return "", fmt.Errorf("--new-passphrase-file: %w", err)
-	}
-	return passphrase, nil
+	return secretFile("new-passphrase-file", c.String("new-passphrase-file"))
 }

@@ -66,8 +66,9 @@ Examples:
 				&cli.StringSliceFlag{Name: "puppet-admin", Usage: "let the host `CERTNAME` administer through the Puppet CA API, as a Foreman proxy does"},
 				cmdline.Flag("request-rate", strconv.Itoa(authority.DefaultRequestRate), "allow each source `N` requests a minute; 0 lifts the limits", parseRate),
 				cmdline.Flag("trust-clock", "", "believe the clock on this `DATE`, such as 2030-01-31, however far that is from the last change", parseDate),
+				&cli.StringFlag{Name: "salt-api-listen", Usage: "serve Salt's REST API at `ADDRESS`; :8000 is loopback only, 0.0.0.0:8000 is every interface"},
+				&cli.StringFlag{Name: "salt-api-auth", Usage: "the YAML `FILE` with the salt-api's external_auth rules, upstream and hooks"},
 			},
-			saltAPIFlags(),
 			daemonFlags(),
 		),
 		Action: withOneLog(func(c *cli.Context) error {
@@ -97,9 +98,9 @@ func parseDate(text string) (string, error) {
 
 func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 	defer announceStop(c)()
-	saltAPI, err := saltAPIConfig(c)
-	if err != nil {
-		return err
+	saltAPI := server.SaltAPI{Listen: c.String("salt-api-listen"), AuthFile: c.String("salt-api-auth")}
+	if (saltAPI.Listen == "") != (saltAPI.AuthFile == "") {
+		return cmdline.Usagef("the salt-api needs both --salt-api-listen and --salt-api-auth")
 	}
 	secrets, err := keySecrets(c)
 	if err != nil {
@@ -136,12 +137,9 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 		OnReady: func(addresses server.Addresses) {
 			announceReady(c)
 			warnIfPassphraseIsIdle(c, secrets)
-			if ui.WantsJSON(c) {
-				// A failed write is no reason to stop serving; it is reported at exit.
-				_ = printJSON(c, serveJSON{absolute(dataDir(c)), addresses.Puppet, addresses.GRPC, addresses.SaltAPI, created})
-				return
-			}
 			printReady(c, addresses)
+			// A failed write is no reason to stop serving; it is reported at exit.
+			_ = ui.JSON(c, serveJSON{absolute(dataDir(c)), addresses.Puppet, addresses.GRPC, addresses.SaltAPI, created})
 		},
 	})
 }
@@ -157,17 +155,17 @@ func initIfAsked(c *cli.Context, secrets *custody.Secrets, database *postgres.UR
 	if err != nil {
 		return nil, err
 	}
-	if !ui.WantsJSON(c) {
-		printCreated(c, created)
-	}
+	printCreated(c, created)
 	return &created, nil
 }
 
 func printReady(c *cli.Context, addresses server.Addresses) {
 	host, port := reachable(addresses.Puppet)
+	ports := ui.Facts{{"Puppet CA API", addresses.Puppet}, {"gRPC", addresses.GRPC}}
+	if addresses.SaltAPI != "" {
+		ports.Add("salt-api", "https://"+addresses.SaltAPI)
+	}
 	ui.Printf(c, `The authority is ready.
-  Puppet CA API  %s
-  gRPC           %s
 %s
 Next, enrol a Puppet agent. On the agent:
   %s
@@ -180,8 +178,7 @@ To add a frontend beside a Puppet or Salt master, make it a token here:
 And on that master:
   %s
 `,
-		addresses.Puppet, addresses.GRPC, saltAPILine(addresses.SaltAPI),
-		display.Shell("puppet", "ssl", "bootstrap", "--ca_server", host, "--ca_port", port),
+		ports, display.Shell("puppet", "ssl", "bootstrap", "--ca_server", host, "--ca_port", port),
 		commandLine(c, "list"), commandLine(c, "sign", "NAME"),
 		commandLine(c, "token", "create", "--role", "frontend", "--name", "master1.example.com"),
 		display.Shell("fleetpki", "frontend", "--authority", net.JoinHostPort(reachable(addresses.GRPC)), "--token-file", "token"))
@@ -197,29 +194,6 @@ func reachable(address string) (host, port string) {
 		return name, port
 	}
 	return "localhost", port
-}
-
-func saltAPIFlags() []cli.Flag {
-	return []cli.Flag{
-		&cli.StringFlag{Name: "salt-api-listen", Usage: "serve Salt's REST API at `ADDRESS`; :8000 is loopback only, 0.0.0.0:8000 is every interface"},
-		&cli.StringFlag{Name: "salt-api-auth", Usage: "the YAML `FILE` with the salt-api's external_auth rules, upstream and hooks"},
-	}
-}
-
-func saltAPIConfig(c *cli.Context) (server.SaltAPI, error) {
-	config := server.SaltAPI{Listen: c.String("salt-api-listen"), AuthFile: c.String("salt-api-auth")}
-	if (config.Listen == "") != (config.AuthFile == "") {
-		return config, cmdline.Usagef("the salt-api needs both --salt-api-listen and --salt-api-auth")
-	}
-	return config, nil
-}
-
-// saltAPILine is a line of the ready message, or nothing.
-func saltAPILine(address string) string {
-	if address == "" {
-		return ""
-	}
-	return "  salt-api       https://" + address + "\n"
 }
 
 // policyFlags are those that withPolicy reads, and so those that SIGHUP reloads.

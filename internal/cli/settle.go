@@ -192,24 +192,14 @@ func printLosses(c *cli.Context, losses []*pb.ReportedLoss) error {
 	rows := ui.Map(losses, func(l *pb.ReportedLoss) lossJSON {
 		return lossJSON{l.GetName(), display.Word(l.GetKind()), display.Word(l.GetState()), l.GetSerial(), l.GetFingerprint(), l.GetFrontends()}
 	})
-	if ui.WantsJSON(c) {
-		return printJSON(c, rows)
-	}
-	if len(rows) == 0 {
-		ui.Notef(c, "No frontend reports anything to settle.")
-		return nil
-	}
 	outcome := "unsettled"
 	if c.Bool("redo") {
 		outcome = "decided again"
 	} else if c.Bool("let-stand") {
 		outcome = "let stand"
 	}
-	table := display.Table{}
-	table.Row("NAME", "KIND", "WAS", "NOW", "REPORTED BY", "SERIAL OR FINGERPRINT")
-	for _, row := range rows {
-		table.Row(display.Name(row.Name), nameCell(row.Kind), row.State, outcome, display.Names(row.Frontends), cmp.Or(row.Serial, row.Fingerprint))
-	}
-	ui.Printf(c, "%s", &table)
-	return nil
+	columns := []string{"NAME", "KIND", "WAS", "NOW", "REPORTED BY", "SERIAL OR FINGERPRINT"}
+	return ui.List(c, rows, "No frontend reports anything to settle.", columns, func(l lossJSON) []string {
+		return []string{display.Name(l.Name), nameCell(l.Kind), l.State, outcome, display.Names(l.Frontends), cmp.Or(l.Serial, l.Fingerprint)}
+	})
 }

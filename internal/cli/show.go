@@ -49,11 +49,12 @@ func show(c *cli.Context) error {
 	}
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
 		known, err := admin.Show(c.Context, &pb.ShowRequest{Name: name, Kind: chosenKind(c)})
+		history := ui.Map(known.GetHistory(), newHistoryJSON)
 		switch {
 		case err != nil:
 			return err
 		case ui.WantsJSON(c):
-			return printJSON(c, showJSON{name, ui.Map(known.GetEntries(), newEntryJSON), ui.Map(known.GetHistory(), newHistoryJSON)})
+			return ui.JSON(c, showJSON{name, ui.Map(known.GetEntries(), newEntryJSON), history})
 		case c.Bool("pem"):
 			return printPEM(c, name, known.GetEntries())
 		}
@@ -64,7 +65,7 @@ func show(c *cli.Context) error {
 		for _, entry := range known.GetEntries() {
 			printEntry(c, entry)
 		}
-		printHistory(c, known.GetHistory())
+		printHistory(c, history)
 		if slices.ContainsFunc(known.GetEntries(), (*pb.Entry).GetConflict) {
 			adviseOnConflict(c, name)
 		}
@@ -103,43 +104,32 @@ func entryTitle(e *pb.Entry) string {
 }
 
 func printEntry(c *cli.Context, e *pb.Entry) {
-	facts := display.Table{Indent: "  "}
-	fact := func(label, value string) {
-		if value != "" {
-			facts.Row(label, value)
-		}
+	facts := ui.Facts{
+		{"State", display.Word(e.GetState())},
+		{"Since", timeText(e.GetSince())},
+		{"Fingerprint", e.GetFingerprint()},
+		{"Identity", e.GetIdentity()},
+		{"Serial", e.GetSerial()},
+		{"Valid from", timeText(e.GetNotBefore())},
+		{"Valid until", timeText(e.GetNotAfter())},
+		{"Alt names", display.Names(e.GetAltNames())},
 	}
-	fact("State", display.Word(e.GetState()))
-	fact("Since", timeText(e.GetSince()))
-	fact("Fingerprint", e.GetFingerprint())
-	fact("Identity", e.GetIdentity())
-	fact("Serial", e.GetSerial())
-	fact("Valid from", timeText(e.GetNotBefore()))
-	fact("Valid until", timeText(e.GetNotAfter()))
-	fact("Alt names", display.Names(e.GetAltNames()))
 	for _, name := range slices.Sorted(maps.Keys(e.GetExtensions())) {
-		fact("Extension", display.Name(name)+" = "+display.Name(e.GetExtensions()[name]))
+		facts.Add("Extension", display.Name(name)+" = "+display.Name(e.GetExtensions()[name]))
 	}
-	fact("Seen by", display.Names(e.GetSeenBy()))
-	fact("Source", e.GetSource())
-	fact("Note", e.GetNote())
+	facts.Add("Seen by", display.Names(e.GetSeenBy()))
+	facts.Add("Source", e.GetSource())
+	facts.Add("Note", e.GetNote())
 	if e.GetConflict() {
-		fact("Conflict", "another key claims this id")
+		facts.Add("Conflict", "another key claims this id")
 	}
-	ui.Printf(c, "\n%s\n%s", entryTitle(e), &facts)
+	ui.Printf(c, "\n%s\n%s", entryTitle(e), facts)
 }
 
-func printHistory(c *cli.Context, history []*pb.HistoryItem) {
-	if len(history) == 0 {
-		return
-	}
-	table := display.Table{Indent: "  "}
-	table.Row("TIME", "KIND", "EVENT", "BY", "THROUGH", "FROM", "DETAIL")
-	for _, item := range ui.Map(history, newHistoryJSON) {
-		table.Row(item.Time, nameCell(item.Kind), item.Action, item.Actor.label(),
-			nameCell(item.Actor.Frontend), nameCell(item.Actor.Source), clauses(item.Detail, item.subject(), item.Granted.label()))
-	}
-	ui.Printf(c, "\nHistory\n%s", &table)
+func printHistory(c *cli.Context, history []historyJSON) {
+	ui.Section(c, "History", history, []string{"TIME", "KIND", "EVENT", "BY", "THROUGH", "FROM", "DETAIL"}, func(h historyJSON) []string {
+		return []string{h.Time, nameCell(h.Kind), h.Action, h.Actor.label(), nameCell(h.Actor.Frontend), nameCell(h.Actor.Source), h.details()}
+	})
 }
 
 // entryJSON always has its first four keys, and the rest where they fit the kind.
@@ -279,4 +269,6 @@ func (a actorJSON) label() string {
 	return nameCell(cmp.Or(a.Name, a.Role))
 }
 
-func (h historyJSON) subject() string { return cmp.Or(labelled("serial", h.Serial), h.Fingerprint) }
+func (h historyJSON) details() string {
+	return clauses(display.Text(h.Detail), cmp.Or(labelled("serial", h.Serial), h.Fingerprint), h.Granted.label())
+}

@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"net"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -104,11 +103,7 @@ Examples:
 				if err != nil {
 					return err
 				}
-				if ui.WantsJSON(c) {
-					return printJSON(c, newStatusJSON(status))
-				}
-				printStatus(c, newStatusJSON(status))
-				return nil
+				return printStatus(c, newStatusJSON(status))
 			})
 		},
 	}
@@ -120,19 +115,20 @@ func newStatusJSON(s *pb.StatusResponse) statusJSON {
 		Time:            timeText(s.GetTime()),
 		Revision:        s.GetRevision(),
 		RootFingerprint: s.GetRootFingerprint(),
-		Issuers: ui.Map(s.GetIssuers(), func(i *pb.IssuerStatus) issuerJSON {
-			return issuerJSON{
-				ID: i.GetId(), Subject: i.GetSubject(), KeyType: i.GetKeyType(), Root: i.GetRoot(), Active: i.GetActive(),
-				NotAfter: timeText(i.GetNotAfter()), CRLNumber: i.GetCrlNumber(), CRLNextUpdate: timeText(i.GetCrlNextUpdate()),
-				Revoked: i.GetRevoked(),
-			}
-		}),
+		Issuers:         ui.Map(s.GetIssuers(), newIssuerJSON),
 		Counts: ui.Map(s.GetCounts(), func(n *pb.Count) countJSON {
 			return countJSON{display.Word(n.GetKind()), display.Word(n.GetState()), n.GetNames()}
 		}),
 		Frontends: ui.Map(s.GetFrontends(), newFrontendStatusJSON),
 		Warnings:  ui.Map(s.GetWarnings(), warningText),
 		Findings:  ui.Map(finding.Of(s), newHealthFindingJSON),
+	}
+}
+
+func newIssuerJSON(i *pb.IssuerStatus) issuerJSON {
+	return issuerJSON{
+		ID: i.GetId(), Subject: i.GetSubject(), KeyType: i.GetKeyType(), Root: i.GetRoot(), Active: i.GetActive(),
+		NotAfter: timeText(i.GetNotAfter()), CRLNumber: i.GetCrlNumber(), CRLNextUpdate: timeText(i.GetCrlNextUpdate()), Revoked: i.GetRevoked(),
 	}
 }
 
@@ -160,87 +156,52 @@ func newHealthFindingJSON(f *pb.HealthFinding) healthFindingJSON {
 
 func warningText(w *pb.Warning) string { return clauses(w.GetCause(), w.GetFix()) }
 
-func printStatus(c *cli.Context, s statusJSON) {
-	facts := display.Table{Indent: "  "}
-	facts.Row("Version", s.Version)
-	facts.Row("Time", s.Time)
-	facts.Row("Revision", strconv.FormatUint(s.Revision, 10))
-	facts.Row("Root fingerprint", s.RootFingerprint)
+func printStatus(c *cli.Context, s statusJSON) error {
 	byKind := map[string][]string{}
 	for _, n := range s.Counts {
 		byKind[n.Kind] = append(byKind[n.Kind], fmt.Sprintf("%d %s", n.Names, n.State))
 	}
-	for _, title := range []string{"Puppet", "Salt"} {
-		if counts := byKind[strings.ToLower(title)]; len(counts) > 0 {
-			facts.Row(title, strings.Join(counts, ", "))
-		}
-	}
-	ui.Printf(c, "Authority\n%s", &facts)
+	ui.Printf(c, "Authority\n%s", ui.Facts{
+		{"Version", s.Version}, {"Time", s.Time}, {"Revision", fmt.Sprint(s.Revision)}, {"Root fingerprint", s.RootFingerprint},
+		{"Puppet", strings.Join(byKind["puppet"], ", ")}, {"Salt", strings.Join(byKind["salt"], ", ")},
+	})
 	printIssuers(c, s.Issuers)
-	printFrontends(c, s.Frontends)
+	if len(s.Frontends) == 0 {
+		ui.Lines(c, "Frontends", []string{"none"})
+	}
+	ui.Section(c, "Frontends", s.Frontends, []string{"NAME", "CONNECTED", "LAG", "LAST SEEN", "ADDRESS", "VERSION"}, func(f frontendStatusJSON) []string {
+		return []string{display.Name(f.Name), yesNo(f.Connected), fmt.Sprint(f.Lag), nameCell(f.LastSeen), nameCell(f.Source), nameCell(f.Version)}
+	})
 	printSaltMasters(c, s.Frontends)
 	printHealthFindings(c, s.Findings)
-}
-
-func printHealthFindings(c *cli.Context, findings []healthFindingJSON) {
-	table := display.Table{Indent: "  "}
-	for _, f := range findings {
-		table.Row(f.Level, f.Code, display.Name(f.Subject)+": "+clauses(f.Cause, f.Fix))
-	}
-	if len(findings) > 0 {
-		ui.Printf(c, "\nFindings\n%s", &table)
-	}
-}
-
-func printSaltMasters(c *cli.Context, frontends []frontendStatusJSON) {
-	frontends = slices.DeleteFunc(slices.Clone(frontends), func(f frontendStatusJSON) bool { return f.SaltMaster == nil })
-	if len(frontends) == 0 {
-		return
-	}
-	table := display.Table{Indent: "  "}
-	table.Row("FRONTEND", "ID", "ALIVE", "VERSION", "SIGNING", "LAST ROTATION")
-	for _, f := range frontends {
-		m, signing := f.SaltMaster, "unknown"
-		if m.Signing != nil {
-			signing = yesNo(*m.Signing)
-		}
-		table.Row(display.Name(f.Name), nameCell(m.ID), yesNo(m.Alive), cmp.Or(m.Version, "unknown"), signing, nameCell(m.LastRotation))
-	}
-	ui.Printf(c, "\nSalt masters\n%s", &table)
+	return ui.JSON(c, s)
 }
 
 func printIssuers(c *cli.Context, issuers []issuerJSON) {
-	table := display.Table{Indent: "  "}
-	table.Row("SUBJECT", "ROLE", "SIGNS", "KEY", "EXPIRES", "REVOKED", "CRL EXPIRES")
-	for _, i := range issuers {
+	ui.Section(c, "Issuers", issuers, []string{"SUBJECT", "ROLE", "SIGNS", "KEY", "EXPIRES", "REVOKED", "CRL EXPIRES"}, func(i issuerJSON) []string {
 		role := "intermediate"
 		if i.Root {
 			role = "root"
 		}
-		table.Row(i.Subject, role, yesNo(i.Active), i.KeyType, i.NotAfter, fmt.Sprint(i.Revoked), i.CRLNextUpdate)
-	}
-	ui.Printf(c, "\nIssuers\n%s", &table)
+		return []string{i.Subject, role, yesNo(i.Active), i.KeyType, i.NotAfter, fmt.Sprint(i.Revoked), i.CRLNextUpdate}
+	})
 }
 
-func printFrontends(c *cli.Context, frontends []frontendStatusJSON) {
-	if len(frontends) == 0 {
-		ui.Printf(c, "\nFrontends\n  none\n")
-		return
-	}
-	table := display.Table{Indent: "  "}
-	table.Row("NAME", "CONNECTED", "LAG", "LAST SEEN", "ADDRESS", "VERSION")
-	for _, f := range frontends {
-		table.Row(display.Name(f.Name), yesNo(f.Connected), strconv.FormatUint(f.Lag, 10),
-			nameCell(f.LastSeen), nameCell(f.Source), nameCell(f.Version))
-	}
-	ui.Printf(c, "\nFrontends\n%s", &table)
+func printSaltMasters(c *cli.Context, frontends []frontendStatusJSON) {
+	frontends = slices.DeleteFunc(slices.Clone(frontends), func(f frontendStatusJSON) bool { return f.SaltMaster == nil })
+	ui.Section(c, "Salt masters", frontends, []string{"FRONTEND", "ID", "ALIVE", "VERSION", "SIGNING", "LAST ROTATION"}, func(f frontendStatusJSON) []string {
+		m, signing := f.SaltMaster, "unknown"
+		if m.Signing != nil {
+			signing = yesNo(*m.Signing)
+		}
+		return []string{display.Name(f.Name), nameCell(m.ID), yesNo(m.Alive), cmp.Or(m.Version, "unknown"), signing, nameCell(m.LastRotation)}
+	})
 }
 
-func yesNo(yes bool) string {
-	if yes {
-		return "yes"
-	}
-	return "no"
+func printHealthFindings(c *cli.Context, findings []healthFindingJSON) {
+	ui.Section(c, "Findings", findings, nil, func(f healthFindingJSON) []string {
+		return []string{f.Level, f.Code, display.Name(f.Subject) + ": " + clauses(f.Cause, f.Fix)}
+	})
 }
 
 const (
@@ -306,17 +267,10 @@ func printOwnStatus(c *cli.Context, dir datadir.Dir) error {
 		Name: own.GetName(), Version: own.GetReport().GetVersion(), Ready: own.GetReady(), Connected: own.GetConnected(), Revision: own.GetReport().GetRevision(),
 		SaltMaster: newSaltMasterJSON(own.GetReport().GetSaltMaster()), Findings: ui.Map(own.GetFindings(), newHealthFindingJSON),
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, s)
-	}
-	facts := display.Table{Indent: "  "}
-	facts.Row("Name", display.Name(s.Name))
-	facts.Row("Version", s.Version)
-	facts.Row("Ready", yesNo(s.Ready))
-	facts.Row("Connected", yesNo(s.Connected))
-	facts.Row("Revision", strconv.FormatUint(s.Revision, 10))
-	ui.Printf(c, "Frontend\n%s", &facts)
+	ui.Printf(c, "Frontend\n%s", ui.Facts{
+		{"Name", display.Name(s.Name)}, {"Version", s.Version}, {"Ready", yesNo(s.Ready)}, {"Connected", yesNo(s.Connected)}, {"Revision", fmt.Sprint(s.Revision)},
+	})
 	printSaltMasters(c, []frontendStatusJSON{{Name: s.Name, SaltMaster: s.SaltMaster}})
 	printHealthFindings(c, s.Findings)
-	return nil
+	return ui.JSON(c, s)
 }

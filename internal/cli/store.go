@@ -134,15 +134,13 @@ func moveStore(c *cli.Context) error {
 	switch {
 	case err != nil:
 		return err
-	case ui.WantsJSON(c):
-		return printJSON(c, storeMoveJSON{at.String(), old != "", old})
 	case old == "":
 		ui.Printf(c, "The store is in %s already.\n", display.Text(at.String()))
 	default:
 		ui.Printf(c, "Moved the store to %s.\nThe old file is %s, and can never serve again.\n\nNext, start the authority:\n  %s\n",
 			display.Text(at.String()), display.Name(old), startLine(c))
 	}
-	return nil
+	return ui.JSON(c, storeMoveJSON{at.String(), old != "", old})
 }
 
 func forgetAuthority(c *cli.Context) error {
@@ -155,13 +153,11 @@ func forgetAuthority(c *cli.Context) error {
 		switch {
 		case err != nil:
 			return err
-		case ui.WantsJSON(c):
-			return printJSON(c, storeForgetJSON{name, reply.GetChanged()})
 		case reply.GetChanged():
 			ui.Printf(c, "Forgot %s, and revoked its server certificates.\nIts directory still holds signing keys and an admin's key, so destroy it.\n", display.Name(name))
 		default:
 			ui.Printf(c, "%s is forgotten already.\n", display.Name(name))
 		}
-		return nil
+		return ui.JSON(c, storeForgetJSON{name, reply.GetChanged()})
 	})
 }

@@ -132,7 +132,7 @@ func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateT
 		ui.Notef(c, "warning: %s", made.GetWarning())
 	}
 	if ui.WantsJSON(c) {
-		return printJSON(c, tokenJSON{
+		return ui.JSON(c, tokenJSON{
 			Token: made.GetToken(), ID: made.GetId(), Role: display.Word(grant.GetRole()), Name: grant.GetName(),
 			Expires: expires, Uses: request.GetUses(), Warning: made.GetWarning(),
 		})
@@ -170,7 +170,7 @@ func newTokenInfoJSON(t *pb.TokenInfo) tokenInfoJSON {
 		ID: t.GetId(), Role: display.Word(grant.GetRole()), Name: grant.GetName(), State: strings.TrimPrefix(display.Word(t.GetState()), "state_"),
 		Expires: timeText(t.GetExpires()), Uses: t.GetUses(), Used: t.GetUsed(), AltNames: ui.OrEmpty(grant.GetAltNames()),
 		Patterns: ui.OrEmpty(grant.GetPatterns()), Replace: t.GetReplace(), SaltMaster: grant.GetSaltMaster(), CreatedBy: t.GetCreatedBy(),
-		Admits: ui.OrEmpty(ui.Map(t.GetAdmits(), func(kind pb.Kind) string { return display.Word(kind) })),
+		Admits: ui.Map(t.GetAdmits(), func(kind pb.Kind) string { return display.Word(kind) }),
 	}
 }
 
@@ -181,10 +181,8 @@ func tokenListCommand() *cli.Command {
 		Description: `Examples:
   fleetpki token list
   fleetpki token list --all --json`,
-		Flags: []cli.Flag{&cli.BoolFlag{Name: "all", Usage: "also list those that are spent, expired or revoked"}},
-		Action: func(c *cli.Context) error {
-			return asAdmin(c, func(admin pb.AdminServiceClient) error { return listTokens(c, admin) })
-		},
+		Flags:  []cli.Flag{&cli.BoolFlag{Name: "all", Usage: "also list those that are spent, expired or revoked"}},
+		Action: adminAction(listTokens),
 	}
 }
 
@@ -193,28 +191,21 @@ func listTokens(c *cli.Context, admin pb.AdminServiceClient) error {
 	if err != nil {
 		return err
 	}
-	tokens := []tokenInfoJSON{}
+	var tokens []tokenInfoJSON
 	err = rpc.EachPage(stream, func(page *pb.ListTokensResponse) error {
 		tokens = append(tokens, ui.Map(page.GetTokens(), newTokenInfoJSON)...)
 		return nil
 	})
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
-	case ui.WantsJSON(c):
-		return printJSON(c, tokens)
-	case len(tokens) == 0:
-		ui.Notef(c, "No token can be used.")
-		return nil
 	}
-	var table display.Table
-	table.Row("ID", "ROLE", "NAME", "STATE", "USED", "EXPIRES", "REPLACES", "MADE BY", "ADMITS")
-	for _, t := range tokens {
-		table.Row(t.ID, t.Role, display.Name(t.Name), t.State, fmt.Sprintf("%d/%d", t.Used, t.Uses), t.Expires, yesNo(t.Replace), display.Name(t.CreatedBy),
-			cmp.Or(strings.Join(t.Admits, ","), "-"))
-	}
-	ui.Printf(c, "%s", &table)
-	return nil
+	columns := []string{"ID", "ROLE", "NAME", "STATE", "USED", "EXPIRES", "REPLACES", "MADE BY", "ADMITS"}
+	return ui.List(c, tokens, "No token can be used.", columns, func(t tokenInfoJSON) []string {
+		return []string{
+			t.ID, t.Role, display.Name(t.Name), t.State, fmt.Sprintf("%d/%d", t.Used, t.Uses), t.Expires, yesNo(t.Replace), display.Name(t.CreatedBy),
+			cmp.Or(strings.Join(t.Admits, ","), "-"),
+		}
+	})
 }
 
 func tokenRevokeCommand() *cli.Command {
@@ -251,14 +242,10 @@ func revokeTokens(c *cli.Context, admin pb.AdminServiceClient) error {
 			continue
 		}
 		t := newTokenInfoJSON(reply.GetToken())
-		if revoked = append(revoked, t); !ui.WantsJSON(c) {
-			ui.Printf(c, "revoked token %s for the %s %s, used %d of %d times\n", t.ID, t.Role, display.Name(t.Name), t.Used, t.Uses)
-		}
+		revoked = append(revoked, t)
+		ui.Printf(c, "revoked token %s for the %s %s, used %d of %d times\n", t.ID, t.Role, display.Name(t.Name), t.Used, t.Uses)
 	}
-	if ui.WantsJSON(c) {
-		failures = append(failures, printJSON(c, revoked))
-	}
-	return errors.Join(failures...)
+	return errors.Join(append(failures, ui.JSON(c, revoked))...)
 }
 
 // keepPrivate closes a regular file that every user can read to all but its owner. The

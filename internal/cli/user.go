@@ -1,12 +1,10 @@
 package cli
 
 import (
-	"errors"
 	"fmt"
 	"os"
 
 	"github.com/urfave/cli/v2"
-	"golang.org/x/term"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	saltlogin "github.com/fleetpki/fleetpki/internal/api/saltapi/login"
@@ -82,38 +80,22 @@ func addUser(c *cli.Context, file string) error {
 	return printUserResult(c, "added")
 }
 
-func newUserPassword(c *cli.Context) (string, error) {
-	if c.IsSet("password-file") && c.String("password-file") != "-" {
-		return newPassword(textfile.ReadSecret(c.String("password-file")))
+func newUserPassword(c *cli.Context) (password string, err error) {
+	switch path := c.String("password-file"); {
+	case path != "" && path != "-":
+		password, err = textfile.ReadSecret(path)
+	case !ui.CanAsk():
+		password, err = textfile.ReadSecretFrom(os.Stdin, os.Stdin.Name())
+	default:
+		return ui.AskNewSecret(c, "Password")
 	}
-	stdin := int(os.Stdin.Fd())
-	if !term.IsTerminal(stdin) {
-		return newPassword(textfile.ReadSecretFrom(os.Stdin, os.Stdin.Name()))
-	}
-	var typed []string
-	for _, prompt := range []string{"Password: ", "Again: "} {
-		fmt.Fprint(c.App.ErrWriter, prompt)
-		line, err := term.ReadPassword(stdin)
-		fmt.Fprintln(c.App.ErrWriter)
-		if err != nil {
-			return "", fmt.Errorf("read the password: %w", err)
-		}
-		typed = append(typed, string(line))
-	}
-	if typed[0] != typed[1] {
-		return "", errors.New("the passwords differ, so nothing was changed")
-	}
-	return typed[0], nil
-}
-
-func newPassword(line string, err error) (string, error) {
 	if err == nil {
-		line, err = textfile.NewSecret(line)
+		password, err = textfile.NewSecret(password)
 	}
 	if err != nil {
 		return "", fmt.Errorf("read the password: %w", err)
 	}
-	return line, nil
+	return password, nil
 }
 
 func removeUser(c *cli.Context, file string) error {
@@ -124,11 +106,7 @@ func removeUser(c *cli.Context, file string) error {
 }
 
 func printUserResult(c *cli.Context, result string) error {
-	if ui.WantsJSON(c) {
-		return printJSON(c, userJSON{Name: c.Args().First(), Result: result})
-	}
-	ui.Printf(c, "%s %s\n", result, display.Name(c.Args().First()))
-	return nil
+	return ui.Resultf(c, userJSON{Name: c.Args().First(), Result: result}, "%s %s\n", result, display.Name(c.Args().First()))
 }
 
 func listUsers(c *cli.Context, file string) error {
@@ -145,15 +123,10 @@ func listUsers(c *cli.Context, file string) error {
 		}
 		if user.Name != "" {
 			listed = append(listed, entry)
+			ui.Printf(c, "%s\n", display.Name(user.Name))
 		}
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, listed)
-	}
-	for _, user := range listed {
-		ui.Printf(c, "%s\n", display.Name(user.Name))
-	}
-	return nil
+	return ui.JSON(c, listed)
 }
 
 type loginJSON struct {
@@ -192,13 +165,10 @@ func login(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	if ui.WantsJSON(c) {
-		return printJSON(c, loginJSON{grant.GetName(), ui.OrEmpty(grant.GetPatterns()), absolute(dataDir(c))})
-	}
 	scope := "every host"
 	if len(grant.GetPatterns()) > 0 {
 		scope = display.Names(grant.GetPatterns())
 	}
 	ui.Printf(c, "Logged in as %s, an admin of %s. To see what waits:\n  %s\n", display.Name(grant.GetName()), scope, commandLine(c, "list"))
-	return nil
+	return ui.JSON(c, loginJSON{grant.GetName(), ui.OrEmpty(grant.GetPatterns()), absolute(dataDir(c))})
 }

@@ -38,6 +38,10 @@ type stragglerJSON struct {
 	Reason string `json:"reason"`
 }
 
+func newStragglerJSON(s *pb.Straggler) stragglerJSON {
+	return stragglerJSON{s.GetName(), s.GetReason()}
+}
+
 // wait follows a decision until it is in force. It outlasts a restart of the authority.
 type wait struct {
 	admin   pb.AdminServiceClient
@@ -72,8 +76,7 @@ func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64,
 	} else if err == nil {
 		ui.Notef(c, "In force on %s.", ui.Plural(frontends, "frontend"))
 	}
-	stragglers := ui.Map(w.last.GetStragglers(), func(s *pb.Straggler) stragglerJSON { return stragglerJSON{s.GetName(), s.GetReason()} })
-	return &waitJSON{Enforced: err == nil, Frontends: frontends, Stragglers: stragglers}, err
+	return &waitJSON{Enforced: err == nil, Frontends: frontends, Stragglers: ui.Map(w.last.GetStragglers(), newStragglerJSON)}, err
 }
 
 // awaitSaltFiles waits, in silence, for as much as the stock salt-key has done when it returns.

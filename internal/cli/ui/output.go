@@ -14,11 +14,10 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 )
 
-// Result prints value if JSON was asked for, and otherwise has text print it.
-// Scripts rely on the keys of value: add to them, but never rename or remove one.
-func Result[T any](c *cli.Context, value T, text func()) error {
+// JSON writes the result on one line, if the command was given --json. Scripts
+// rely on the keys of value: add to them, but never rename or remove one.
+func JSON[T any](c *cli.Context, value T) error {
 	if !WantsJSON(c) {
-		text()
 		return nil
 	}
 	line, err := EncodeJSON(value)
@@ -28,20 +27,27 @@ func Result[T any](c *cli.Context, value T, text func()) error {
 	return err
 }
 
-// Resultf is [Result] where the text is one call of [Printf].
-func Resultf[T any](c *cli.Context, value T, format string, args ...any) error {
-	return Result(c, value, func() { Printf(c, format, args...) })
+// Printf writes text of the result, unless the command was given --json. A failed
+// write is reported when the command ends.
+func Printf(c *cli.Context, format string, args ...any) {
+	if !WantsJSON(c) {
+		fmt.Fprintf(c.App.Writer, format, args...)
+	}
 }
 
-// List is [Result] where the text is a table, or the note ifNone if that would have no rows.
+// Resultf is [Printf] and [JSON] in one call.
+func Resultf[T any](c *cli.Context, value T, format string, args ...any) error {
+	Printf(c, format, args...)
+	return JSON(c, value)
+}
+
+// List prints items as JSON, or as a table. The note ifNone stands in for a table without rows.
 func List[T any](c *cli.Context, items []T, ifNone string, columns []string, row func(T) []string) error {
-	return Result(c, OrEmpty(items), func() {
-		if len(items) == 0 {
-			Notef(c, "%s", ifNone)
-			return
-		}
-		Printf(c, "%s", table("", items, columns, row))
-	})
+	if len(items) == 0 && !WantsJSON(c) {
+		Notef(c, "%s", ifNone)
+		return nil
+	}
+	return Resultf(c, OrEmpty(items), "%s", table("", items, columns, row))
 }
 
 // WantsJSON reports whether the command was given --json.
@@ -56,13 +62,6 @@ func EncodeJSON[T any](value T) ([]byte, error) {
 		return nil, err
 	}
 	return display.JSON(bytes.TrimSpace(out.Bytes())), nil
-}
-
-// Printf writes text of the result, and so nothing with --json. A failed write is reported when the command ends.
-func Printf(c *cli.Context, format string, args ...any) {
-	if !WantsJSON(c) {
-		fmt.Fprintf(c.App.Writer, format, args...)
-	}
 }
 
 // Notef writes one line of progress or advice, which is no part of the result.
