@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"net"
 	"os"
 	"slices"
@@ -237,7 +235,7 @@ func (h hangups) each(ctx context.Context, started *cli.Context, reloadable []st
 			return
 		case <-h:
 		}
-		fresh, err := readSettingsAgain(ctx, started)
+		fresh, err := cmdline.Reread(started, rootCommand().Command(started.Command.Name))
 		if err == nil {
 			err = apply(fresh)
 		}
@@ -265,20 +263,4 @@ func (h hangups) each(ctx context.Context, started *cli.Context, reloadable []st
 		logger.Info("reloaded", "changed", cmp.Or(strings.Join(changed, ","), "none"))
 		inForce = fresh
 	}
-}
-
-// readSettingsAgain parses this process's command line anew, so that flags and variables still win over the file.
-func readSettingsAgain(ctx context.Context, started *cli.Context) (fresh *cli.Context, err error) {
-	// A pipe would now be empty, which would read as every default.
-	path := cmdline.ConfigFile(started)
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s cannot be read twice; give --config a file", path)
-	}
-	root := rootCommand()
-	root.Command(started.Command.Name).Action = func(c *cli.Context) error {
-		fresh = c
-		return nil
-	}
-	err = cmdline.Run(ctx, root, os.Args[1:], io.Discard, io.Discard)
-	return fresh, err
 }

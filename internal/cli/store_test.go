@@ -24,7 +24,7 @@ func TestStoreScript(t *testing.T) {
 			return nil
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
-			"exits": cmdExits, "capture": cmdCapture, "start": cmdStart, "authority": cmdAuthority, "halt": cmdHalt, "submit": cmdSubmit,
+			"exits": cmdExits, "capture": cmdCapture, "start": cmdStart, "authority": cmdAuthority, "halt": cmdHalt, "hangup": cmdHangup, "submit": cmdSubmit,
 		},
 	})
 }

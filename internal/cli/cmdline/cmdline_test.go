@@ -1,6 +1,7 @@
 package cmdline
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -140,6 +141,29 @@ func TestFlagBeatsVariableBeatsFile(t *testing.T) {
 	got, err := run(t, "serve", "--name", "flag")
 	require.NoError(t, err)
 	assert.Equal(t, "[flag]|true|3h0m0s", got)
+}
+
+func TestRereadSeesAChangeOnlyInTheFile(t *testing.T) {
+	path := configFile(t, "store: file\nkms: file\nautosign: old")
+	t.Setenv("FLEETPKI_CONFIG", path)
+	t.Setenv("FLEETPKI_STORE", "variable")
+	serve := func(action cli.ActionFunc) *cli.Command {
+		flags := []cli.Flag{&cli.StringFlag{Name: "store"}, &cli.StringFlag{Name: "kms"}, &cli.StringFlag{Name: "autosign"}}
+		return Configurable(&cli.Command{Name: "serve", Flags: flags, Action: action})
+	}
+	args := []string{"serve", "--kms", "flag"}
+	var fresh *cli.Context
+	root := &cli.Command{Name: "prog", Subcommands: []*cli.Command{serve(func(started *cli.Context) (err error) {
+		args[2] = "****"
+		require.NoError(t, errors.Join(os.Unsetenv("FLEETPKI_STORE"), os.Unsetenv("FLEETPKI_CONFIG")))
+		require.NoError(t, os.WriteFile(path, []byte("store: file\nkms: file\nautosign: new"), 0o600))
+		fresh, err = Reread(started, serve(nil))
+		return err
+	})}}
+
+	require.NoError(t, Run(t.Context(), root, args, io.Discard, io.Discard))
+
+	assert.Equal(t, []string{"variable", "flag", "new"}, []string{fresh.String("store"), fresh.String("kms"), fresh.String("autosign")})
 }
 
 func TestParseDuration(t *testing.T) {

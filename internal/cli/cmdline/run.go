@@ -37,7 +37,8 @@ func Run(ctx context.Context, root *cli.Command, args []string, stdout, stderr i
 	line := &line{path: []string{root.Name}, command: root}
 	err := line.parse(args)
 	if err == nil {
-		err = line.run(ctx, root, stdout, stderr)
+		line.variables = variablesOf(line.command)
+		err = line.run(ctx, stdout, stderr)
 	}
 	if usage, ok := errors.AsType[*UsageError](err); ok {
 		usage.Command = line.name()
@@ -45,7 +46,7 @@ func Run(ctx context.Context, root *cli.Command, args []string, stdout, stderr i
 	return err
 }
 
-func (l *line) run(ctx context.Context, root *cli.Command, stdout, stderr io.Writer) error {
+func (l *line) run(ctx context.Context, stdout, stderr io.Writer) error {
 	switch {
 	case l.help:
 		_, err := io.WriteString(stdout, help(l.name(), l.command))
@@ -62,7 +63,7 @@ func (l *line) run(ctx context.Context, root *cli.Command, stdout, stderr io.Wri
 		return Usagef("%s", strings.NewReplacer(" for flag -", " for --", " for -", " for --").Replace(err.Error()))
 	}
 	app := &cli.App{
-		Name:      root.Name,
+		Name:      l.path[0],
 		Commands:  []*cli.Command{l.command},
 		Writer:    stdout,
 		ErrWriter: stderr,
@@ -72,14 +73,14 @@ func (l *line) run(ctx context.Context, root *cli.Command, stdout, stderr io.Wri
 		// The default handler exits the process.
 		ExitErrHandler: func(*cli.Context, error) {},
 	}
-	args := []string{root.Name, l.command.Name}
+	args := []string{app.Name, l.command.Name}
 	for _, flag := range l.flags {
 		args = append(args, "--"+flag.name+"="+flag.value)
 	}
 	if !l.command.SkipFlagParsing {
 		args = append(args, "--")
 	}
-	return app.RunContext(ctx, append(args, l.arguments...))
+	return app.RunContext(context.WithValue(ctx, lineKey{}, l), append(args, l.arguments...))
 }
 
 // node is a command with its full name, such as "fleetpki token create".
@@ -151,7 +152,14 @@ type line struct {
 	flags     []givenFlag
 	arguments []string
 	help      bool
+	// variables are the flags' FLEETPKI_* variables as the command found them, by flag.
+	variables map[string]string
 }
+
+type lineKey struct{}
+
+// lineOf returns the line that [Run] made c from.
+func lineOf(c *cli.Context) *line { return c.Context.Value(lineKey{}).(*line) }
 
 type givenFlag struct{ name, value string }
 

@@ -46,15 +46,42 @@ func variable(flag string) string {
 	return "FLEETPKI_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
 }
 
-// ConfigFile returns the file that a [Configurable] command reads, if any.
-func ConfigFile(c *cli.Context) string {
-	return cmp.Or(c.String("config"), os.Getenv(variable("config")))
+func variablesOf(command *cli.Command) map[string]string {
+	values := map[string]string{}
+	for _, name := range flagNames(command.Flags) {
+		values[name] = os.Getenv(variable(name))
+	}
+	return values
+}
+
+func configPath(c *cli.Context) string {
+	return cmp.Or(c.String("config"), lineOf(c).variables["config"])
+}
+
+// Reread returns the settings of a running [Configurable] command with its file as
+// that is now. Flags and variables count as they were at the start, since a server
+// removes the secret ones from its process. Flags keep state, so unused is a second
+// copy of the command, which is not run.
+func Reread(started *cli.Context, unused *cli.Command) (fresh *cli.Context, err error) {
+	// A pipe would now be empty, which would read as every default.
+	path := configPath(started)
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s cannot be read twice; give --config a file", path)
+	}
+	unused.Action = func(c *cli.Context) error {
+		fresh = c
+		return nil
+	}
+	again := *lineOf(started)
+	again.command = unused
+	err = again.run(started.Context, io.Discard, io.Discard)
+	return fresh, err
 }
 
 func configure(c *cli.Context) error {
 	flags := slices.DeleteFunc(slices.Clone(c.Command.Flags), func(flag cli.Flag) bool { return flag.Names()[0] == "config" })
 	settings := map[string]setting{}
-	if path := ConfigFile(c); path != "" {
+	if path := configPath(c); path != "" {
 		data, err := textfile.ReadUTF8(path, maxConfigSize)
 		if err != nil {
 			return err
@@ -65,7 +92,7 @@ func configure(c *cli.Context) error {
 	}
 	for _, flag := range flags {
 		name := flag.Names()[0]
-		if value := strings.TrimSpace(os.Getenv(variable(name))); value != "" {
+		if value := strings.TrimSpace(lineOf(c).variables[name]); value != "" {
 			settings[name] = setting{variable(name), []string{value}}
 		}
 		if c.IsSet(name) {
