@@ -38,7 +38,7 @@ func ParseChain(bundle []byte) (*Chain, error) {
 		case c.root == nil:
 			c.root = c.latest(top)
 		case KeyHash(c.root) != KeyHash(top):
-			return nil, fmt.Errorf("the bundle has two roots, %q and %q; keep the one that the fleet hangs on", c.root.Subject.CommonName, top.Subject.CommonName)
+			return nil, fmt.Errorf("the bundle has two roots, %q and %q; keep the one that the fleet depends on", c.root.Subject.CommonName, top.Subject.CommonName)
 		}
 	}
 	return c, nil

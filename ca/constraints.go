@@ -84,19 +84,17 @@ func directoryConstraints(ca *x509.Certificate) (permitted, excluded [][]byte) {
 	return names(lists.Permitted), names(lists.Excluded)
 }
 
-// permitted returns those of names that the constraints allow.
-func (cas constraints) permitted(names AltNames) AltNames {
+// filter returns the names that the constraints allow, or else those that they do not.
+func (cas constraints) filter(names AltNames, allowed bool) AltNames {
 	return AltNames{
-		DNS: slices.DeleteFunc(slices.Clone(names.DNS), func(name string) bool { return !cas.allowDNS(name) }),
-		IPs: slices.DeleteFunc(slices.Clone(names.IPs), func(ip net.IP) bool { return !cas.allowIP(ip) }),
+		DNS: slices.DeleteFunc(slices.Clone(names.DNS), func(name string) bool { return cas.allowDNS(name) != allowed }),
+		IPs: slices.DeleteFunc(slices.Clone(names.IPs), func(ip net.IP) bool { return cas.allowIP(ip) != allowed }),
 	}
 }
 
 // check says which name of a certificate, or of a template with a RawSubject, clients would refuse.
 func (cas constraints) check(cert *x509.Certificate) error {
-	names := AltNames{cert.DNSNames, cert.IPAddresses}
-	inside := cas.permitted(names).Plain()
-	outside := slices.DeleteFunc(names.Plain(), func(name string) bool { return slices.Contains(inside, name) })
+	outside := cas.filter(AltNames{cert.DNSNames, cert.IPAddresses}, false).Plain()
 	for _, uri := range cert.URIs {
 		if !cas.allowURI(uri) {
 			outside = append(outside, uri.String())
@@ -162,5 +160,10 @@ func (cas constraints) uriFor(uri *url.URL) *url.URL {
 
 // Permitted returns those of names that the name constraints of issuer, and of the CAs above it, allow.
 func (c *Chain) Permitted(issuer *x509.Certificate, names AltNames) AltNames {
-	return constraints(c.Path(issuer)).permitted(names)
+	return constraints(c.Path(issuer)).filter(names, true)
+}
+
+// Forbidden returns those of names that [Chain.Permitted] leaves out.
+func (c *Chain) Forbidden(issuer *x509.Certificate, names AltNames) AltNames {
+	return constraints(c.Path(issuer)).filter(names, false)
 }

@@ -30,12 +30,15 @@ func (c *Chain) CheckCRL(crl *x509.RevocationList, now time.Time) error {
 	case !crl.NextUpdate.After(now):
 		return errors.New("has expired or has no end date; have its CA sign a new one")
 	}
-	for _, cert := range c.certs {
-		if Lists(crl, cert) && IssuedBy(cert, issuer) {
-			return fmt.Errorf("revokes %q, a CA of this chain; replace that CA first", cert.Subject.CommonName)
-		}
+	if cert := c.RevokedCA(crl, issuer); cert != nil {
+		return fmt.Errorf("revokes %q, a CA of this chain; replace that CA first", cert.Subject.CommonName)
 	}
-	return c.CheckScope(crl)
+	return c.checkScope(crl, issuer)
+}
+
+// RevokedCA returns a CA of the chain that crl revokes, or nil. issuer is the CA that signed crl.
+func (c *Chain) RevokedCA(crl *x509.RevocationList, issuer *x509.Certificate) *x509.Certificate {
+	return c.find(func(ca *x509.Certificate) bool { return Lists(crl, ca) && IssuedBy(ca, issuer) })
 }
 
 // Lists reports whether crl has the serial of cert. The caller sees that both have one issuer.

@@ -17,8 +17,6 @@ var (
 	oidReasonCode = encoding.ObjectIdentifier{2, 5, 29, 21}
 )
 
-func (s scheme) add(b *cryptobyte.Builder) { b.MarshalASN1(s.identifier) }
-
 // unsignedCRL is a TBSCertList (RFC 5280, section 5.1). It encodes to the same bytes
 // as x509.CreateRevocationList, which reflects on each entry, and for a long list takes
 // more than twice as long.
@@ -29,7 +27,7 @@ type unsignedCRL struct {
 }
 
 func (i *Issuer) signList(list unsignedCRL) ([]byte, error) {
-	s, err := schemeOf(i.cert)
+	s, err := i.scheme()
 	if err != nil {
 		return nil, err
 	}
@@ -37,7 +35,7 @@ func (i *Issuer) signList(list unsignedCRL) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return i.seal(signed, s)
+	return i.seal(signed)
 }
 
 func (l unsignedCRL) encode(issuer *x509.Certificate, s scheme) ([]byte, error) {

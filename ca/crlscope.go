@@ -16,7 +16,10 @@ var (
 // CheckScope refuses a CRL that OpenSSL would not take for the CAs of the chain that its
 // issuer signed. Its errors complete the sentence "The CRL ...".
 func (c *Chain) CheckScope(crl *x509.RevocationList) error {
-	issuer := c.IssuerOfCRL(crl)
+	return c.checkScope(crl, c.IssuerOfCRL(crl))
+}
+
+func (c *Chain) checkScope(crl *x509.RevocationList, issuer *x509.Certificate) error {
 	for _, extension := range crl.Extensions {
 		if !extension.Id.Equal(oidIssuingPoint) {
 			if extension.Critical && !extension.Id.Equal(oidAuthorityKeyID) {

@@ -74,10 +74,5 @@ func canonicalName(der []byte) (parts []string) {
 
 func foldASCII(text string) string {
 	words := strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune(" \t\n\v\f\r", r) })
-	return strings.Map(func(r rune) rune {
-		if 'A' <= r && r <= 'Z' {
-			r += 'a' - 'A'
-		}
-		return r
-	}, strings.Join(words, " "))
+	return lowerASCII(strings.Join(words, " "))
 }

@@ -58,9 +58,9 @@ func (i *Issuer) Extend(under []*x509.Certificate, now time.Time, ttl time.Durat
 // signAgain changes nothing in a certificate but its signature and, if that is earlier, its end.
 // Even the serial stays, against RFC 5280, since certificates below may name it; see PointsAt.
 func (i *Issuer) signAgain(cert *x509.Certificate, end time.Time) (*x509.Certificate, error) {
-	s, err := schemeOf(i.cert)
+	s, err := i.scheme()
 	if err != nil {
-		return nil, fmt.Errorf("the CA %q cannot sign: %w", i.cert.Subject.CommonName, err)
+		return nil, err
 	}
 	var fields []asn1.RawValue
 	if _, err := asn1.Unmarshal(cert.RawTBSCertificate, &fields); err != nil {
@@ -88,7 +88,7 @@ func (i *Issuer) signAgain(cert *x509.Certificate, end time.Time) (*x509.Certifi
 	if err != nil {
 		return nil, err
 	}
-	der, err := i.seal(body, s)
+	der, err := i.seal(body)
 	if err != nil {
 		return nil, fmt.Errorf("sign with the CA %q: %w", i.cert.Subject.CommonName, err)
 	}
@@ -130,25 +130,21 @@ func ListSerials(certs []*x509.Certificate) string {
 
 // ExtensionRequest returns a request in DER for a certificate like the CA's own.
 func (i *Issuer) ExtensionRequest() ([]byte, error) {
-	s, err := schemeOf(i.cert)
-	if err != nil {
-		return nil, fmt.Errorf("the CA %q cannot sign: %w", i.cert.Subject.CommonName, err)
-	}
 	der, err := requestLike(i.cert, i.key)
 	if err != nil {
 		return nil, err
 	}
 	// Go writes an RSA-PSS key as a plain RSA one, which would make the result another CA.
-	var request struct{ Version, Subject, Key, Attributes asn1.RawValue }
-	if _, err := asn1.Unmarshal(envelopeOf(der).Body.FullBytes, &request); err != nil {
+	var request rawRequest
+	if _, err := asn1.Unmarshal(der, &request); err != nil {
 		return nil, err
 	}
-	request.Key.FullBytes = i.cert.RawSubjectPublicKeyInfo
-	body, err := asn1.Marshal(request)
+	request.Info.PublicKey.FullBytes = i.cert.RawSubjectPublicKeyInfo
+	body, err := asn1.Marshal(request.Info)
 	if err != nil {
 		return nil, err
 	}
-	return i.seal(body, s)
+	return i.seal(body)
 }
 
 // IntermediateRequest returns a request in DER for a new CA that signs only leaves.

@@ -53,7 +53,7 @@ type Issuer struct {
 	path constraints
 }
 
-// NewIssuer pairs a CA certificate with its key, which may live in a hardware token.
+// NewIssuer pairs a CA certificate with its key, which may live in a PKCS#11 token.
 func NewIssuer(cert *x509.Certificate, key crypto.Signer) (*Issuer, error) {
 	if !SameKey(cert.PublicKey, key.Public()) {
 		return nil, fmt.Errorf("the key does not belong to the CA %q; supply the key that the CA was made with", cert.Subject.CommonName)
@@ -92,7 +92,7 @@ func leafTemplate(s Subject, usage Usage, cas constraints) (*x509.Certificate, e
 	if usage == Node {
 		names = names.with(s.Name)
 	}
-	// Go cannot mark this extension critical, as Puppet does.
+	// Go cannot make this extension critical, as Puppet does.
 	purpose, err := asn1.Marshal(purposes[usage])
 	if err != nil {
 		return nil, err
@@ -154,9 +154,9 @@ func (i *Issuer) sign(template *x509.Certificate, now time.Time, ttl time.Durati
 			template.NotBefore = i.cert.NotBefore
 		}
 	}
-	s, err := schemeOf(i.cert)
+	s, err := i.scheme()
 	if err != nil {
-		return nil, fmt.Errorf("the CA %q cannot sign: %w", i.cert.Subject.CommonName, err)
+		return nil, err
 	}
 	spki, err := x509.MarshalPKIXPublicKey(template.PublicKey)
 	if err != nil {

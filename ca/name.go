@@ -36,13 +36,16 @@ func CheckAltName(name string) error {
 	return checkDNSName(name)
 }
 
-func checkDNSName(name string) error {
-	return checkLabels(strings.Map(func(r rune) rune {
+func checkDNSName(name string) error { return checkLabels(lowerASCII(name)) }
+
+// lowerASCII leaves other letters alone, some of which strings.ToLower would turn into ASCII.
+func lowerASCII(text string) string {
+	return strings.Map(func(r rune) rune {
 		if 'A' <= r && r <= 'Z' {
 			return r + 'a' - 'A'
 		}
 		return r
-	}, name))
+	}, text)
 }
 
 func checkLabels(name string) error {

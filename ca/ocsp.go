@@ -34,10 +34,6 @@ func AsksAbout(request *ocsp.Request, ca *x509.Certificate) bool {
 // The ocsp package cannot make this response (RFC 6960, section 4.2.1): it would not
 // repeat the request's hash of the name, and does not sign with PSS.
 func (i *Issuer) SignOCSP(request *ocsp.Request, known bool, revoked *Revoked, now time.Time, ttl time.Duration) ([]byte, error) {
-	s, err := schemeOf(i.cert)
-	if err != nil {
-		return nil, err
-	}
 	var single singleResponse
 	single.ID.Hash = pkix.AlgorithmIdentifier{Algorithm: ocspHashes[request.HashAlgorithm], Parameters: asn1.NullRawValue}
 	single.ID.Name, single.ID.Key, single.ID.Serial = request.IssuerNameHash, request.IssuerKeyHash, request.SerialNumber
@@ -61,7 +57,7 @@ func (i *Issuer) SignOCSP(request *ocsp.Request, known bool, revoked *Revoked, n
 		} `asn1:"explicit,tag:0"`
 	}
 	response.Body.Type = oidBasicResponse
-	if response.Body.Basic, err = i.seal(body, s); err != nil {
+	if response.Body.Basic, err = i.seal(body); err != nil {
 		return nil, err
 	}
 	return asn1.Marshal(response)

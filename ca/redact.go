@@ -2,6 +2,8 @@ package ca
 
 import (
 	"bytes"
+	"crypto"
+	"crypto/rand"
 	"encoding/asn1"
 	"encoding/pem"
 	"slices"
@@ -15,14 +17,7 @@ import (
 // password. So the result passes [DecodeRequest], but no longer [ParseRequest].
 // A request without a password, or that cannot be decoded, is returned as it is.
 func RedactRequest(der []byte) (redacted []byte, changed bool) {
-	var request struct {
-		Info struct {
-			Version, Subject, PublicKey asn1.RawValue
-			Attributes                  []asn1.RawValue `asn1:"tag:0"`
-		}
-		Algorithm asn1.RawValue
-		Signature asn1.BitString
-	}
+	var request rawRequest
 	if _, err := asn1.Unmarshal(der, &request); err != nil {
 		return der, false
 	}
@@ -63,4 +58,35 @@ func ParseWaitingRequest(name string, served []byte, copies ...[]byte) (request 
 		return nil, false, err
 	}
 	return request, false, nil
+}
+
+// AddAttributes adds text attributes, such as a challengePassword, to a request in DER.
+// It signs the request again with key, so the request must name SHA-256.
+func AddAttributes(der []byte, attributes []Extension, key crypto.Signer) ([]byte, error) {
+	var request rawRequest
+	if _, err := asn1.Unmarshal(der, &request); err != nil {
+		return nil, err
+	}
+	for _, attribute := range attributes {
+		encoded, err := asn1.Marshal(struct {
+			Type   asn1.ObjectIdentifier
+			Values []string `asn1:"set"`
+		}{attribute.OID, []string{attribute.Value}})
+		if err != nil {
+			return nil, err
+		}
+		request.Info.Attributes = append(request.Info.Attributes, asn1.RawValue{FullBytes: encoded})
+	}
+	// DER orders a set, and a verifier may encode it afresh.
+	slices.SortFunc(request.Info.Attributes, func(a, b asn1.RawValue) int { return bytes.Compare(a.FullBytes, b.FullBytes) })
+	info, err := asn1.Marshal(request.Info)
+	if err != nil {
+		return nil, err
+	}
+	signature, err := crypto.SignMessage(key, rand.Reader, info, crypto.SHA256)
+	if err != nil {
+		return nil, err
+	}
+	request.Signature = asn1.BitString{Bytes: signature, BitLength: 8 * len(signature)}
+	return asn1.Marshal(request)
 }

@@ -74,7 +74,7 @@ func DecodeRequest(der []byte) (*Request, error) {
 		}
 		return nil, invalidRequest("it cannot be decoded (%s); make a new one, for an agent with `puppet ssl clean`", cause)
 	}
-	attributes := textAttributes(csr.RawTBSCertificateRequest)
+	attributes := textAttributes(csr.Raw)
 	return &Request{
 		Subject: Subject{
 			Name:       csr.Subject.CommonName,
@@ -170,18 +170,25 @@ func (r *Request) vetAltNames(der []byte) error {
 	return nil
 }
 
-// textAttributes returns the first value of each attribute, by dotted OID. Go's
-// own parser drops these, as agents tag them PrintableString whatever they hold.
-func textAttributes(tbs []byte) map[string]string {
-	var info struct {
+// rawRequest is PKCS#10 with the attributes within reach, which crypto/x509 neither reads nor writes as text.
+type rawRequest struct {
+	Info struct {
 		Version, Subject, PublicKey asn1.RawValue
 		Attributes                  []asn1.RawValue `asn1:"tag:0"`
 	}
-	if _, err := asn1.Unmarshal(tbs, &info); err != nil {
+	Algorithm asn1.RawValue
+	Signature asn1.BitString
+}
+
+// textAttributes returns the first value of each attribute, by dotted OID. Go's
+// own parser drops these, as agents tag them PrintableString whatever they hold.
+func textAttributes(der []byte) map[string]string {
+	var request rawRequest
+	if _, err := asn1.Unmarshal(der, &request); err != nil {
 		return nil
 	}
 	found := map[string]string{}
-	for _, raw := range slices.Backward(info.Attributes) {
+	for _, raw := range slices.Backward(request.Info.Attributes) {
 		var attribute struct {
 			Type   asn1.ObjectIdentifier
 			Values []asn1.RawValue `asn1:"set"`

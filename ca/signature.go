@@ -12,6 +12,8 @@ import (
 	"encoding/asn1"
 	"errors"
 	"fmt"
+
+	"golang.org/x/crypto/cryptobyte"
 )
 
 var (
@@ -190,6 +192,14 @@ type scheme struct {
 	options    crypto.SignerOpts
 }
 
+func (i *Issuer) scheme() (scheme, error) {
+	s, err := schemeOf(i.cert)
+	if err != nil {
+		err = fmt.Errorf("the CA %q cannot sign: %w", i.cert.Subject.CommonName, err)
+	}
+	return s, err
+}
+
 // schemeOf goes by the key alone, so that a CA does not pass on whatever its parent used.
 func schemeOf(ca *x509.Certificate) (scheme, error) {
 	named := func(oid asn1.ObjectIdentifier) pkix.AlgorithmIdentifier {
@@ -240,7 +250,11 @@ func pssScheme(restrictions []byte) (scheme, error) {
 }
 
 // seal signs body, which is in DER, and returns the envelope in DER.
-func (i *Issuer) seal(body []byte, s scheme) ([]byte, error) {
+func (i *Issuer) seal(body []byte) ([]byte, error) {
+	s, err := i.scheme()
+	if err != nil {
+		return nil, err
+	}
 	signature, err := crypto.SignMessage(i.key, rand.Reader, body, s.options)
 	if err != nil {
 		return nil, err
@@ -251,3 +265,5 @@ func (i *Issuer) seal(body []byte, s scheme) ([]byte, error) {
 	}
 	return asn1.Marshal(envelope{asn1.RawValue{FullBytes: body}, s.identifier, asn1.BitString{Bytes: signature, BitLength: 8 * len(signature)}})
 }
+
+func (s scheme) add(b *cryptobyte.Builder) { b.MarshalASN1(s.identifier) }

@@ -5,8 +5,10 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/hex"
+	"fmt"
 	"net/url"
 	"slices"
+	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
@@ -18,7 +20,7 @@ type Subject struct {
 	PublicKey  crypto.PublicKey
 	AltNames   AltNames
 	Extensions []Extension
-	// URI marks a role of fleetpki's own. No request can ask for one.
+	// URI names a role of fleetpki's own. No request can ask for one.
 	URI *url.URL
 	// OCSPURL, if set, is where others may ask whether the certificate still holds.
 	OCSPURL string
@@ -48,15 +50,7 @@ func Fingerprint(der []byte) string {
 
 // FormatDigest returns upper-case hex pairs joined by colons.
 func FormatDigest(digest []byte) string {
-	const digits = "0123456789ABCDEF"
-	text := make([]byte, 0, 3*len(digest))
-	for i, b := range digest {
-		if i > 0 {
-			text = append(text, ':')
-		}
-		text = append(text, digits[b>>4], digits[b&0xf])
-	}
-	return string(text)
+	return strings.ReplaceAll(fmt.Sprintf("% X", digest), " ", ":")
 }
 
 // SameFingerprint compares fingerprints as people paste them: in either case,

@@ -14,9 +14,9 @@ type State string
 // The states of a key.
 const (
 	Pending  State = "pending"  // the first key of its id, awaiting a decision
-	Accepted State = "accepted" // admitted by every master
+	Accepted State = "accepted" // let in by every master
 	Rejected State = "rejected" // refused or revoked
-	Denied   State = "denied"   // offered while its id was taken or barred, awaiting a decision
+	Denied   State = "denied"   // offered while its id was taken or rejected, awaiting a decision
 )
 
 // Claim is one key offered under a minion id.
@@ -37,7 +37,7 @@ type Claim struct {
 // keys gives [ErrNoKey].
 type Claims []Claim
 
-// Accepted returns the key that masters admit.
+// Accepted returns the key that masters let in.
 func (c Claims) Accepted() (Claim, bool) { return c.first(Accepted) }
 
 // Conflict reports whether a key awaits a decision that [Claims.Accept] will
@@ -47,7 +47,7 @@ func (c Claims) Conflict() bool {
 }
 
 // Mirror returns the one key that a master should hold for the id, in the
-// directory of its state. A rejected file bars the id whatever key it holds,
+// directory of its state. A rejected file shuts the id out whatever key it holds,
 // so there is none while another key is accepted or pending.
 func (c Claims) Mirror() (Claim, bool) {
 	if c.count(Pending, Accepted) > 0 {

@@ -5,14 +5,14 @@ import (
 	"slices"
 )
 
-// maxClaims bounds what strangers can store under one id. A full id refuses
-// new keys rather than evicting old ones: eviction would let a flood push out
+// maxClaims bounds what unauthenticated clients can store under one id. A full id
+// refuses new keys rather than evicting old ones: eviction would let a flood push out
 // the genuine key, and would make every offer a change to be recorded.
 const maxClaims = 8
 
 // Offer records that a minion presented key. As in Salt, the key is pending if
-// the id is free, and denied if another key holds or bars it. A known key keeps
-// its state, unless it was denied and the id has since become free. Its text is
+// the id is free, and denied if another key holds it or was rejected. A known key
+// keeps its state, unless it was denied and the id has since become free. Its text is
 // replaced only by a more usual spelling, and once it is accepted, only by the
 // same text with LF for CRLF.
 func (c Claims) Offer(key Key) (Claims, error) {

@@ -39,7 +39,7 @@ var (
 // different things, and encoding/pem others again, so this allows only layouts
 // in which all of them find either the same key or none.
 func decode(text string) (*rsa.PublicKey, spelling, error) {
-	// The text is valid UTF-8, so decoding can only take a mark off it. Line endings stay, as they matter to Salt.
+	// The text is valid UTF-8, so decoding can only take a byte order mark off it. Line endings stay, as they matter to Salt.
 	decoded, _ := io.ReadAll(textfile.Decode(strings.NewReader(trim(text))))
 	hasBOM := len(decoded) < len(trim(text))
 	text = trim(string(decoded))
@@ -107,8 +107,8 @@ func unwrap(body string) (string, spelling, error) {
 		return strings.NewReplacer(" ", "", `\n`, "", `\r`, "").Replace(body), spelledOnOneLine, nil
 	}
 	// Salt's fingerprint skips the first and the last line. With data on those,
-	// a stranger could build a larger key around the lines of a genuine one,
-	// and it would show the genuine fingerprint.
+	// an unauthenticated client could build a larger key around the lines of a
+	// genuine one, and it would show the genuine fingerprint.
 	lines := strings.Split(body, "\n")
 	beforeEnd := lines[len(lines)-1]
 	if trim(lines[0]) != "" || trim(beforeEnd) != "" {

@@ -15,6 +15,6 @@ var (
 	ErrConflict = errors.New("conflicting keys")
 	// ErrNoKey means that an id has no key in a state that the decision applies to.
 	ErrNoKey = errors.New("no such key")
-	// ErrTooManyKeys means that an id has no room for another key.
+	// ErrTooManyKeys means that an id holds as many keys as it may.
 	ErrTooManyKeys = errors.New("too many keys")
 )

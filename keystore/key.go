@@ -84,6 +84,12 @@ func (k Key) Warning() string {
 	return fmt.Sprintf("the key %s; %s", k.spelling.quirk, fixRewrite)
 }
 
+// Quirk is the cause in [Key.Warning] without the fix, and completes the sentence "The key ...".
+func (k Key) Quirk() string { return k.spelling.quirk }
+
+// Unreadable reports whether no master at all can read the key as it is spelled.
+func (k Key) Unreadable() bool { return k.spelling.grade == readByNone }
+
 // Fingerprint returns what "salt-key -f" prints for a file holding text. It
 // hashes the lines between the first and the last, so it depends on the
 // spelling, and all keys written on one line share it. Compare keys by identity.

@@ -8,7 +8,7 @@ import (
 )
 
 // disputed is the state of a key that some master accepts and a merge will not.
-// It lists as a conflict until an admin settles it.
+// It lists as a conflict until an admin decides it.
 const disputed = Denied
 
 // Sighting is a key as one master holds it.
@@ -26,7 +26,7 @@ type Dispute struct {
 	Cause, Action string
 }
 
-const fixSettle = "compare with `salt-call --local key.finger` on the minion, then use `fleetpki accept --fingerprint`"
+const fixChoose = "compare with `salt-call --local key.finger` on the minion, then use `fleetpki accept --fingerprint`"
 
 // Merge adds what masters hold under one id. The accepted key stays accepted,
 // and a rejected one rejected. Another is accepted only if nothing speaks against
@@ -47,7 +47,7 @@ func (c Claims) Merge(seen []Sighting, wasRemoved func(identity string) bool) (C
 		}
 	}
 	if len(m.disputes) == 0 && len(m.next) > 1 && m.next.Conflict() {
-		m.dispute("rival", "another key waits under this id", "it is not admitted; "+fixSettle+", or `fleetpki reject`")
+		m.dispute("rival", "another key waits under this id", "it is not admitted; "+fixChoose+", or `fleetpki reject`")
 	}
 	return m.next, m.disputes
 }
@@ -80,7 +80,7 @@ func (m *merge) mergeAccepted() {
 	outcome := m.judge(accepted, m.sightings(Rejected))
 	for _, s := range accepted {
 		if i, _ := m.place(s); m.next[i].State == Pending || m.next[i].State == Denied {
-			// The text that a master admits is the one that the minion sends.
+			// The text that a master accepts is the one that the minion sends.
 			m.next[i].State, m.next[i].Text = outcome, s.Key.Text
 		}
 	}
@@ -88,13 +88,13 @@ func (m *merge) mergeAccepted() {
 
 // judge returns the state for the keys that masters accept and that are undecided here.
 func (m *merge) judge(accepted, rejected []Sighting) State {
-	const noneAccepted = "no key is accepted, so a frontend locks this minion out; " + fixSettle
+	const noneAccepted = "no key is accepted, so a frontend locks this minion out; " + fixChoose
 	anyBut := func(identity string) bool {
 		return slices.ContainsFunc(accepted, func(s Sighting) bool { return s.Key.Identity != identity })
 	}
 	if held, ok := m.here.Accepted(); ok {
 		if anyBut(held.Identity) {
-			m.dispute("conflict", "a master accepts another key than the authority", "the authority's key stays accepted; to change that, "+fixSettle)
+			m.dispute("conflict", "a master accepts another key than the authority", "the authority's key stays accepted; to change that, "+fixChoose)
 		} else if len(rejected) > 0 {
 			m.dispute("conflict", "a master rejects an id that is accepted here", "it stays accepted, on that master too once it has a frontend; if that is wrong, use `fleetpki revoke`")
 		}
@@ -103,7 +103,7 @@ func (m *merge) judge(accepted, rejected []Sighting) State {
 	switch {
 	case len(accepted) == 0:
 	case !slices.ContainsFunc(accepted, func(s Sighting) bool { return !anyFrom(rejected, s.Master) }):
-		m.dispute("barred", "the id is both accepted and rejected on one master, where rejected wins", "it is rejected; to admit it, "+fixSettle)
+		m.dispute("barred", "the id is both accepted and rejected on one master, where rejected wins", "it is rejected; to admit it, "+fixChoose)
 		return Rejected
 	case anyBut(accepted[0].Key.Identity):
 		m.dispute("conflict", "masters accept different keys", noneAccepted)
@@ -134,7 +134,7 @@ func (m *merge) mergeWaiting() {
 	}
 	for _, s := range slices.Concat(m.sightings(Pending), m.sightings(Denied)) {
 		if len(m.next) >= maxClaims && m.next.index(s.Key.Identity) < 0 {
-			m.dispute("full", fmt.Sprintf("the id has no room for %s", Fingerprint(s.Key.Text)), "that key is skipped; drop others with `fleetpki clean --fingerprint`")
+			m.dispute("full", fmt.Sprintf("the id has too many keys to take %s", Fingerprint(s.Key.Text)), "that key is skipped; drop others with `fleetpki clean --fingerprint`")
 			continue
 		}
 		if i, ok := m.place(s); ok && s.State == Pending && m.next.count(Pending, Accepted, Rejected) == 0 {

@@ -42,13 +42,13 @@ func TestMerge(t *testing.T) {
 		{"accepted here, rejected there", "a1", "r1X", "a1", "conflict"},
 		{"accepted here, another key there", "a1", "a2X", "a1 d2", "conflict"},
 		{"revoked here", "r1", "a1X", "r1", "conflict"},
-		{"id barred here", "r1", "a2X", "r1 d2", "conflict"},
-		{"a stranger waits here", "p2", "a1X", "d2 a1", "rival"},
+		{"id rejected here", "r1", "a2X", "r1 d2", "conflict"},
+		{"another key waits here", "p2", "a1X", "d2 a1", "rival"},
 		{"cleaned here", "", "a9X", "r9", "withdrawn"},
 		{"cleaned here, and its successor waits", "p1", "a9X", "p1 r9", "withdrawn"},
 		{"cleaned here, waiting there", "", "p9X", "", ""},
 		{"a leftover denied file", "", "d1X", "d1", ""},
-		{"no room", "a1 r2 r3 r4 r5 r6 r7 r8", "p0X", "a1 r2 r3 r4 r5 r6 r7 r8", "full"},
+		{"too many keys", "a1 r2 r3 r4 r5 r6 r7 r8", "p0X", "a1 r2 r3 r4 r5 r6 r7 r8", "full"},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {

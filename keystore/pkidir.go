@@ -13,7 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 )
 
-// Any file in a key directory admits or bars a minion, dot-files included, so
+// Any file in a key directory lets a minion in or shuts it out, dot-files included, so
 // ours live beside those directories.
 const (
 	stageDirName = ".fleetpki-stage"
@@ -202,7 +202,7 @@ func (d *PKIDir) Remove(state State, id string) error {
 }
 
 // Sync puts all changes to the accepted and rejected keys on disk, also those of
-// a process that was killed. An offer that returns after a power cut admits nobody.
+// a process that was killed. An offer that returns after a power cut lets nobody in.
 func (d *PKIDir) Sync() error {
 	for _, state := range []State{Accepted, Rejected} {
 		if err := durable.SyncDir(d.Dir(state)); err != nil && !errors.Is(err, fs.ErrNotExist) {

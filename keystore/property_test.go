@@ -87,6 +87,6 @@ func checkInvariants(t *rapid.T, claims keystore.Claims) {
 	mirrored, _ := claims.Mirror()
 	require.Equal(t, count[keystore.Accepted] == 1, mirrored.State == keystore.Accepted)
 	if mirrored.State == keystore.Rejected {
-		require.Zero(t, count[keystore.Pending], "a waiting minion is barred")
+		require.Zero(t, count[keystore.Pending], "a waiting minion is shut out")
 	}
 }

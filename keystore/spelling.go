@@ -1,10 +1,5 @@
 package keystore
 
-import (
-	"crypto/x509"
-	"encoding/pem"
-)
-
 // grade orders the spellings of one key, the most usual first.
 type grade int
 
@@ -44,11 +39,11 @@ func (k Key) grade() grade {
 	if k.spelling.quirk != "" {
 		return k.spelling.grade
 	}
-	der, err := x509.MarshalPKIXPublicKey(k.public)
+	usual, err := MasterText(k)
 	if err != nil {
 		return readByNone
 	}
-	switch usual := trim(string(pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: der}))); usual {
+	switch usual {
 	case trim(k.Text):
 		return asSaltWrites
 	case withLF(trim(k.Text)):

@@ -65,9 +65,7 @@ func frontendNameFindings(v *state.View, trust *state.Trust, now time.Time) (fin
 
 // namesLeftOut says which of a server's names its certificate cannot have, if any.
 func namesLeftOut(trust *state.Trust, names []string) string {
-	all := ca.SortAltNames(names)
-	allowed := trust.Chain.Permitted(trust.Issuers[0], all).Plain()
-	left := slices.DeleteFunc(all.Plain(), func(name string) bool { return slices.Contains(allowed, name) })
+	left := trust.Chain.Forbidden(trust.Issuers[0], ca.SortAltNames(names)).Plain()
 	if len(left) == 0 {
 		return ""
 	}

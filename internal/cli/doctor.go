@@ -52,7 +52,7 @@ Examples:
 func printDiagnosis(c *cli.Context, findings []doctor.Finding) error {
 	counts := map[doctor.Level]int{}
 	for _, f := range findings {
-		counts[f.Verdict()]++
+		counts[f.Level]++
 		printDiagnosed(c, f)
 	}
 	if err := ui.JSON(c, ui.OrEmpty(findings)); err != nil {
@@ -75,7 +75,7 @@ var verdictWords = map[doctor.Level]string{doctor.LevelOK: "ok", doctor.LevelWar
 
 func printDiagnosed(c *cli.Context, f doctor.Finding) {
 	parts := slices.DeleteFunc([]string{f.Check, f.Subject, f.Cause}, func(part string) bool { return part == "" })
-	ui.Printf(c, "%-5s  %s\n", cmp.Or(verdictWords[f.Verdict()], string(f.Verdict())), display.Text(strings.Join(parts, ": ")))
+	ui.Printf(c, "%-5s  %s\n", cmp.Or(verdictWords[f.Level], string(f.Level)), display.Text(strings.Join(parts, ": ")))
 	label := "fix:"
 	for line := range strings.Lines(f.Fix) {
 		ui.Printf(c, "       %-4s %s\n", label, display.Text(strings.TrimSuffix(line, "\n")))
@@ -97,9 +97,9 @@ func doctorFleet(c *cli.Context) error {
 	}); err != nil {
 		cause, fix := errkind.CauseAndFix(err)
 		fix = cmp.Or(fix, "see that `fleetpki serve` runs, and its database if it has one, and that --dir is an admin's")
-		return printDiagnosis(c, []doctor.Finding{{
-			Check: "authority", Cause: cause, Fix: fix + "; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`",
-		}})
+		return printDiagnosis(c, []doctor.Finding{
+			doctor.LevelFault.Found("authority", cause, fix + "; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`"),
+		})
 	}
 	return printDiagnosis(c, doctor.Fleet(status, time.Now()))
 }
@@ -107,7 +107,7 @@ func doctorFleet(c *cli.Context) error {
 func settledStatus(ctx context.Context, admin pb.AdminServiceClient) (*pb.StatusResponse, error) {
 	for deadline := time.Now().Add(settleTime); ; time.Sleep(50 * time.Millisecond) {
 		status, err := admin.Status(ctx, &pb.StatusRequest{})
-		if err != nil || doctor.Settled(status) || time.Now().After(deadline) {
+		if err != nil || doctor.CaughtUp(status) || time.Now().After(deadline) {
 			return status, err
 		}
 	}

@@ -27,7 +27,7 @@ func newCountedTLS(config *tls.Config) countedTLS {
 }
 
 func (c countedTLS) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	if !c.open.Admit(raw) {
+	if !c.open.Add(raw) {
 		return nil, nil, net.ErrClosed
 	}
 	conn, info, err := c.TransportCredentials.ServerHandshake(raw)

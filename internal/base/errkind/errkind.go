@@ -12,7 +12,7 @@ import (
 type Kind int
 
 const (
-	// Internal is a fault of ours. Its text is for the log, not for strangers.
+	// Internal is a fault of ours. Its text is for the log, not for unauthenticated clients.
 	Internal Kind = iota
 	// Invalid input will never work as it is.
 	Invalid

@@ -30,7 +30,7 @@ func (s *Signal) Broadcast() {
 }
 
 // Wake tells the one goroutine that reads pending to look again, and never
-// blocks. The channel needs room for one, which stands for any number of calls.
+// blocks. The channel needs a buffer of one, which stands for any number of calls.
 func Wake(pending chan<- struct{}) {
 	select {
 	case pending <- struct{}{}:

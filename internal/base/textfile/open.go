@@ -14,7 +14,7 @@ import (
 )
 
 // pipeWait is how long a named pipe has to deliver its content.
-var pipeWait = 5 * time.Second
+const pipeWait = 5 * time.Second
 
 // inherited matches the path of a pipe that a shell has connected to a running command.
 var inherited = regexp.MustCompile(`^/(dev/stdin$|dev/fd/|proc/)`)
@@ -58,7 +58,9 @@ func ReadRegular(path string) ([]byte, error) {
 // ReadBytes returns the bytes of path, or an error as soon as it has seen more than
 // limit. Pipes work, so that a secret can come from /dev/stdin or a shell's process
 // substitution. A named pipe may have nobody behind it, and so gets only a few seconds.
-func ReadBytes(path string, limit int64) ([]byte, error) {
+func ReadBytes(path string, limit int64) ([]byte, error) { return readWithin(pipeWait, path, limit) }
+
+func readWithin(wait time.Duration, path string, limit int64) ([]byte, error) {
 	file, mode, err := open(path)
 	if err != nil {
 		return nil, err
@@ -66,7 +68,7 @@ func ReadBytes(path string, limit int64) ([]byte, error) {
 	defer file.Close()
 	var from io.Reader = file
 	if mode&fs.ModeNamedPipe != 0 && !inherited.MatchString(path) {
-		pipe := &namedPipe{file: file, deadline: time.Now().Add(pipeWait)}
+		pipe := &namedPipe{file: file, deadline: time.Now().Add(wait)}
 		_ = file.SetReadDeadline(pipe.deadline) // A system that has no deadlines for pipes gives EAGAIN instead of waiting.
 		from = pipe
 	}

@@ -14,28 +14,24 @@ import (
 )
 
 func TestANamedPipeNeverHangsARead(t *testing.T) {
-	usual := pipeWait
-	t.Cleanup(func() { pipeWait = usual })
 	path := filepath.Join(t.TempDir(), "pipe")
 	require.NoError(t, unix.Mkfifo(path, 0o600))
 
 	_, err := ReadRegular(path)
 	require.ErrorContains(t, err, "not a regular file")
 
-	pipeWait = time.Minute
 	written := make(chan error)
 	go func() { written <- os.WriteFile(path, []byte("secret\n"), 0o600) }()
-	secret, err := ReadSecret(path)
+	secret, err := readWithin(time.Minute, path, maxSecretSize)
 	require.NoError(t, err)
 	require.NoError(t, <-written)
-	assert.Equal(t, "secret", secret)
+	assert.Equal(t, "secret\n", string(secret))
 
-	pipeWait = 50 * time.Millisecond
-	_, err = Read(path, 100)
+	_, err = readWithin(50*time.Millisecond, path, 100)
 	require.ErrorContains(t, err, "is a named pipe", "with no writer")
 	silent, err := os.OpenFile(path, os.O_RDWR, 0)
 	require.NoError(t, err)
 	defer silent.Close()
-	_, err = Read(path, 100)
+	_, err = readWithin(50*time.Millisecond, path, 100)
 	require.ErrorContains(t, err, "is a named pipe", "with a writer that never ends")
 }

@@ -25,7 +25,7 @@ func Decode(from io.Reader) io.Reader {
 	return transform.NewReader(from, encoding.BOMOverride(transform.Nop))
 }
 
-// lineEnds also drops a mark that begins a line, where joining two files leaves one.
+// lineEnds also drops a byte order mark that begins a line, where joining two files leaves one.
 var lineEnds = strings.NewReplacer("\r\n\ufeff", "\n", "\n\ufeff", "\n", "\r\ufeff", "\n", "\r\n", "\n", "\r", "\n")
 
 // Normalize returns a copy of data that is decoded and has LF line endings.

@@ -92,10 +92,7 @@ func (f *files) overwrite(name string, data []byte) error {
 	return write(f.path(name), data, publicMode)
 }
 
-func (f *files) exists(name string) bool {
-	_, err := os.Lstat(f.path(name))
-	return !errors.Is(err, fs.ErrNotExist)
-}
+func (f *files) exists(name string) bool { return durable.Exists(f.path(name)) }
 
 func (f *files) setAside(name string) error {
 	if !f.exists(name) {

@@ -128,14 +128,11 @@ func (a *agent) enrol(ctx context.Context) (*x509.Certificate, error) {
 
 // certificate returns what the server has for the name, unchecked, or nil.
 func (a *agent) certificate(ctx context.Context) (*x509.Certificate, error) {
-	r, err := a.call(ctx, http.MethodGet, puppetCA+"certificate/"+a.Name, nil)
-	if err != nil || r.status == http.StatusNotFound {
+	body, found, err := a.get(ctx, puppetCA+"certificate/"+a.Name)
+	if !found {
 		return nil, err
 	}
-	if r.status != http.StatusOK {
-		return nil, r.unexpected()
-	}
-	certs, err := ca.ParseCertificates(r.body)
+	certs, err := ca.ParseCertificates(body)
 	if err != nil {
 		return nil, fmt.Errorf("the certificate that %s serves cannot be read: %w", a.Server, err)
 	}
@@ -157,21 +154,18 @@ func (a *agent) check(cert *x509.Certificate) error {
 func (a *agent) await(ctx context.Context) (*x509.Certificate, error) {
 	for {
 		// In this order, a signature between the two calls does not look like a rejection.
-		waiting, err := a.call(ctx, http.MethodGet, puppetCA+"certificate_request/"+a.Name, nil)
+		request, waits, err := a.get(ctx, puppetCA+"certificate_request/"+a.Name)
 		if err != nil {
 			return nil, err
 		}
-		if waiting.status == http.StatusNotFound {
+		if !waits {
 			cert, err := a.certificate(ctx)
 			if cert == nil && err == nil {
 				err = fmt.Errorf("an admin rejected the request of %s; ask why, since running this again makes a new one", a.Name)
 			}
 			return cert, err
 		}
-		if waiting.status != http.StatusOK {
-			return nil, waiting.unexpected()
-		}
-		command, err := a.signCommand(waiting.body)
+		command, err := a.signCommand(request)
 		if err != nil {
 			return nil, err
 		}

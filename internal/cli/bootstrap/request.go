@@ -1,7 +1,6 @@
 package bootstrap
 
 import (
-	"bytes"
 	"crypto"
 	"crypto/rand"
 	"crypto/rsa"
@@ -39,42 +38,5 @@ func newRequest(name string, altNames []string, a attributes, key crypto.Signer)
 	if a.password != "" {
 		custom = append(slices.Clip(custom), ca.Extension{OID: oidChallengePassword, Value: a.password})
 	}
-	return withAttributes(der, custom, key)
-}
-
-// withAttributes adds text attributes, which crypto/x509 cannot write, and signs the request again.
-func withAttributes(der []byte, custom []ca.Extension, key crypto.Signer) ([]byte, error) {
-	var request struct {
-		Info struct {
-			Version, Subject, PublicKey asn1.RawValue
-			Attributes                  []asn1.RawValue `asn1:"tag:0"`
-		}
-		Algorithm asn1.RawValue
-		Signature asn1.BitString
-	}
-	if _, err := asn1.Unmarshal(der, &request); err != nil {
-		return nil, err
-	}
-	for _, attribute := range custom {
-		encoded, err := asn1.Marshal(struct {
-			Type   asn1.ObjectIdentifier
-			Values []string `asn1:"set"`
-		}{attribute.OID, []string{attribute.Value}})
-		if err != nil {
-			return nil, err
-		}
-		request.Info.Attributes = append(request.Info.Attributes, asn1.RawValue{FullBytes: encoded})
-	}
-	// DER orders a set, and a verifier may encode it afresh.
-	slices.SortFunc(request.Info.Attributes, func(a, b asn1.RawValue) int { return bytes.Compare(a.FullBytes, b.FullBytes) })
-	info, err := asn1.Marshal(request.Info)
-	if err != nil {
-		return nil, err
-	}
-	signature, err := crypto.SignMessage(key, rand.Reader, info, crypto.SHA256)
-	if err != nil {
-		return nil, err
-	}
-	request.Signature = asn1.BitString{Bytes: signature, BitLength: 8 * len(signature)}
-	return asn1.Marshal(request)
+	return ca.AddAttributes(der, custom, key)
 }

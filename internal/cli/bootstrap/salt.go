@@ -147,29 +147,23 @@ func (s *server) offer(ctx context.Context, request *pb.EnrolMinionRequest) (pb.
 
 // masterSignKey returns nil if the fleet signs no master's key.
 func (s *server) masterSignKey(ctx context.Context) (*rsa.PublicKey, error) {
-	r, err := s.call(ctx, http.MethodGet, puppetapi.MasterSignPath, nil)
-	if err != nil || r.status == http.StatusNotFound {
+	body, found, err := s.get(ctx, puppetapi.MasterSignPath)
+	if !found {
 		return nil, err
 	}
-	if r.status != http.StatusOK {
-		return nil, r.unexpected()
-	}
-	return s.verifyEndorsement(ctx, r.body, peerid.MasterSign(), "master_sign.pub")
+	return s.verifyEndorsement(ctx, body, peerid.MasterSign(), "master_sign.pub")
 }
 
 // pinMaster writes the key of the fleet's only master where a minion keeps that of the
 // first master that it met, and returns its fingerprint. That is empty if there is no such key.
 func (s *server) pinMaster(ctx context.Context, dir *files) (string, error) {
 	const file = "minion_master.pub"
-	r, err := s.call(ctx, http.MethodGet, puppetapi.MasterKeyPath, nil)
-	if err != nil || r.status == http.StatusNotFound || r.status == http.StatusForbidden {
+	body, found, err := s.get(ctx, puppetapi.MasterKeyPath, http.StatusForbidden)
+	if !found {
 		return "", err
 	}
-	if r.status != http.StatusOK {
-		return "", r.unexpected()
-	}
-	_, text := pem.Decode(r.body)
-	endorsed, err := s.verifyEndorsement(ctx, r.body[:len(r.body)-len(text)], peerid.SaltMaster(), file)
+	_, text := pem.Decode(body)
+	endorsed, err := s.verifyEndorsement(ctx, body[:len(body)-len(text)], peerid.SaltMaster(), file)
 	if err != nil {
 		return "", err
 	}

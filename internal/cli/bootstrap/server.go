@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -126,7 +127,19 @@ func (s *server) call(ctx context.Context, method, path string, body []byte) (re
 	return s.persist(ctx, method, path, body, func(state tls.ConnectionState) error { return s.verifyPeer(state.PeerCertificates[0]) })
 }
 
-// persist repeats a request until the server is there and has room for it.
+// get returns what the server has at path. found is false after an error, a 404, or another of the statuses in absent.
+func (s *server) get(ctx context.Context, path string, absent ...int) (body []byte, found bool, err error) {
+	r, err := s.call(ctx, http.MethodGet, path, nil)
+	if err != nil || r.status == http.StatusNotFound || slices.Contains(absent, r.status) {
+		return nil, false, err
+	}
+	if r.status != http.StatusOK {
+		return nil, false, r.unexpected()
+	}
+	return r.body, true, nil
+}
+
+// persist repeats a request until the server is there and not too busy for it.
 func (s *server) persist(ctx context.Context, method, path string, body []byte, verify func(tls.ConnectionState) error) (reply, error) {
 	for {
 		r, err := s.exchange(ctx, method, path, body, verify)

@@ -68,12 +68,7 @@ func (t *trust) revokedCA(crl *x509.RevocationList) *x509.Certificate {
 	if parent == nil || ca.CompareCRLs(crl, t.crls[ca.IssuerID(parent)]) <= 0 {
 		return nil
 	}
-	for _, cert := range t.chain.Certificates() {
-		if ca.Lists(crl, cert) && ca.IssuedBy(cert, parent) {
-			return cert
-		}
-	}
-	return nil
+	return t.chain.RevokedCA(crl, parent)
 }
 
 func (t *trust) add(crl *x509.RevocationList) error {

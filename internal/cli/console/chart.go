@@ -10,7 +10,7 @@ import (
 
 const (
 	fewestMonths, mostMonths = 12, 72
-	// soonMonths are marked, this one included.
+	// soonMonths are highlighted, this one included.
 	soonMonths = 3
 	mostLabels = 6
 )

@@ -12,6 +12,7 @@ import (
 	"net/netip"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -23,12 +24,13 @@ var files embed.FS
 
 // Console is one admin's session.
 type Console struct {
-	admin    pb.AdminServiceClient
-	audit    pb.AuditServiceClient
-	listener net.Listener
-	session  *session
-	outcomes outcomes
-	lastSent lastSent
+	admin       pb.AdminServiceClient
+	audit       pb.AuditServiceClient
+	listener    net.Listener
+	session     *session
+	outcomes    *lru.Cache[int, outcome]
+	lastSent    lastSent
+	nextOutcome int
 }
 
 // New returns a console that calls the authority over conn. It refuses a listener that is not on loopback.
@@ -37,10 +39,11 @@ func New(conn grpc.ClientConnInterface, l net.Listener) (*Console, error) {
 	if err != nil {
 		return nil, err
 	}
+	outcomes, err := lru.New[int, outcome](keptOutcomes)
 	return &Console{
 		admin: pb.NewAdminServiceClient(conn), audit: pb.NewAuditServiceClient(conn),
-		listener: l, session: newSession(address, time.Now()),
-	}, nil
+		listener: l, session: newSession(address, time.Now()), outcomes: outcomes,
+	}, err
 }
 
 // ParseAddress checks that an address to listen on is on loopback. It takes no
@@ -56,7 +59,7 @@ func ParseAddress(address string) (string, error) {
 	return parsed.String(), nil
 }
 
-// Link returns the address that admits one browser, once. It is a secret.
+// Link returns the address that lets in one browser, once. It is a secret.
 func (c *Console) Link() string { return c.session.link() }
 
 // Serve answers until ctx ends.

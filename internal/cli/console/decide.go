@@ -19,8 +19,8 @@ var pastTense = map[string]string{"sign": "signed", "accept": "accepted", "rejec
 
 type decided interface{ GetDecision() *pb.Decision }
 
-// lastSent is the latest form that reached the authority, or may have. Its lock makes decisions
-// take turns, so that a form that comes twice finds the first one settled.
+// lastSent is the latest form that reached the authority, or may have. Its lock lets one decision
+// run at a time, so that a form that comes twice finds the first one finished.
 type lastSent struct {
 	sync.Mutex
 	form    string
@@ -54,7 +54,7 @@ func (c *Console) attempt(ctx context.Context, r *http.Request) int {
 			o.Title = "Nothing was done" // It may well be signed, by someone else.
 		}
 		o.Messages = []string{err.Error()}
-		return c.outcomes.add(o)
+		return c.keep(o)
 	}
 	reply, err := c.send(ctx, r, shown)
 	switch kind := errkind.Of(err); {
@@ -65,7 +65,7 @@ func (c *Console) attempt(ctx context.Context, r *http.Request) int {
 	default:
 		o.Messages = []string{err.Error()}
 	}
-	last.form, last.at, last.outcome = form, time.Now(), c.outcomes.add(o)
+	last.form, last.at, last.outcome = form, time.Now(), c.keep(o)
 	return last.outcome
 }
 

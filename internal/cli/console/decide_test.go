@@ -28,10 +28,10 @@ func TestAltNamesAreShownAndNeedApproval(t *testing.T) {
 func TestOnlyWhatWasShownIsDecided(t *testing.T) {
 	s := signedIn(t)
 	s.ask("replaced")
-	s.offer(1, "rivalled", "settled")
+	s.offer(1, "rivalled", "decided")
 	shown := s.forms("./")
 	require.Len(t, shown, 3)
-	_, err := s.Admin.Reject(t.Context(), &pb.RejectRequest{Selection: fleettest.Names("replaced", "settled")})
+	_, err := s.Admin.Reject(t.Context(), &pb.RejectRequest{Selection: fleettest.Names("replaced", "decided")})
 	require.NoError(t, err)
 	s.ask("replaced")
 	s.offer(2, "rivalled")
@@ -41,7 +41,7 @@ func TestOnlyWhatWasShownIsDecided(t *testing.T) {
 	}
 	assert.Equal(t, []string{"requested"}, s.states("replaced"))
 	assert.Equal(t, []string{"pending", "denied"}, s.states("rivalled"))
-	assert.Equal(t, []string{"rejected"}, s.states("settled"))
+	assert.Equal(t, []string{"rejected"}, s.states("decided"))
 }
 
 func TestARivalReplacesTheAcceptedKeyOnlyWithApproval(t *testing.T) {

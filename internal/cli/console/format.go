@@ -12,7 +12,7 @@ import (
 )
 
 // formats are the templates' functions. Escaping markup is not enough for
-// strangers' text: name and text also spell out what would hide or reorder it.
+// untrusted text: name and text also spell out what would hide or reorder it.
 var formats = template.FuncMap{
 	"name":    display.Name,
 	"text":    display.Text,

@@ -5,7 +5,6 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-	"sync"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -26,28 +25,15 @@ type outcome struct {
 	MoreRemain bool
 }
 
-// outcomes keeps the latest, so that reloading a page repeats no decision.
-type outcomes struct {
-	mu     sync.Mutex
-	latest [100]outcome
-	added  int
-}
+// keptOutcomes is how many outcomes can still be shown again. Each has a page, so that a reload repeats no decision.
+const keptOutcomes = 100
 
-func (o *outcomes) add(next outcome) (id int) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.latest[o.added%len(o.latest)] = next
-	o.added++
-	return o.added - 1
-}
-
-func (o *outcomes) get(id int) (outcome, bool) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if id >= o.added || id < max(0, o.added-len(o.latest)) {
-		return outcome{}, false
-	}
-	return o.latest[id%len(o.latest)], true
+// keep returns the id of an outcome's page. The caller holds the lock of lastSent.
+func (c *Console) keep(o outcome) (id int) {
+	id = c.nextOutcome
+	c.nextOutcome++
+	c.outcomes.Add(id, o)
+	return id
 }
 
 type outcomePage struct {
@@ -64,7 +50,7 @@ func (c *Console) showOutcome(w http.ResponseWriter, r *http.Request) {
 	defer cancel()
 	v, _ := c.newView(ctx, "outcome")
 	id, err := strconv.Atoi(r.URL.Query().Get("id"))
-	o, found := c.outcomes.get(id)
+	o, found := c.outcomes.Peek(id)
 	if err != nil || !found {
 		renderProblem(w, v, errkind.NotFound.Errorf("this outcome is no longer kept; the host's history has every decision"))
 		return

@@ -1,10 +1,7 @@
 // Package doctor finds out why a host or a fleet cannot authenticate. It changes nothing.
 package doctor
 
-import (
-	"cmp"
-	"encoding/json"
-)
+import "strings"
 
 // Level is the verdict of a check.
 type Level string
@@ -18,7 +15,7 @@ const (
 	LevelUnknown Level = "unknown"
 )
 
-// Finding is the result of one check.
+// Finding is the result of one check. [Level.Found] makes one.
 type Finding struct {
 	// Check is a stable name for scripts.
 	Check string `json:"check"`
@@ -27,24 +24,18 @@ type Finding struct {
 	// Cause says what is wrong, or for a check that passed, what was seen.
 	Cause string `json:"cause"`
 	// Fix is what cures it, with the commands to run.
-	Fix string `json:"fix"`
-	// Level may be left empty where OK says it all.
-	Level Level `json:"level"`
+	Fix   string `json:"fix"`
+	Level Level  `json:"level"`
 	// Subject is the frontend or upstream that was checked, if it is not clear from Check.
 	Subject string `json:"subject,omitempty"`
 }
 
-// Verdict is Level, or else what follows from OK.
-func (f Finding) Verdict() Level {
-	if f.OK {
-		return cmp.Or(f.Level, LevelOK)
-	}
-	return cmp.Or(f.Level, LevelFault)
+// Found returns a finding of this level. The fix is given line by line.
+func (l Level) Found(check, cause string, fix ...string) Finding {
+	return Finding{Check: check, OK: l == LevelOK || l == LevelWarning, Level: l, Cause: cause, Fix: strings.Join(fix, "\n")}
 }
 
-// MarshalJSON always writes a level.
-func (f Finding) MarshalJSON() ([]byte, error) {
-	type plain Finding
-	f.Level = f.Verdict()
-	return json.Marshal(plain(f))
+func (f Finding) about(subject string) Finding {
+	f.Subject = subject
+	return f
 }

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -10,8 +11,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
-// Settled reports whether no connected frontend is still taking in a change.
-func Settled(status *pb.StatusResponse) bool {
+// CaughtUp reports whether no connected frontend is still taking in a change.
+func CaughtUp(status *pb.StatusResponse) bool {
 	return !slices.ContainsFunc(status.GetFindings(), func(f *pb.HealthFinding) bool {
 		return f.GetCode() == finding.NotInForce && f.GetLevel() == finding.Warning
 	})
@@ -20,7 +21,7 @@ func Settled(status *pb.StatusResponse) bool {
 // Fleet returns the authority's findings, and says what was seen where there are
 // none. now is this machine's time when the status came.
 func Fleet(status *pb.StatusResponse, now time.Time) []Finding {
-	findings := []Finding{{Check: "authority", OK: true, Cause: fmt.Sprintf("it answers, at change %d", status.GetRevision())}}
+	findings := []Finding{LevelOK.Found("authority", fmt.Sprintf("it answers, at change %d", status.GetRevision()))}
 	found := finding.Of(status)
 	if skewed := finding.Clock("clock", "this machine", now.Sub(status.GetTime().AsTime())); skewed != nil {
 		found = append(slices.Clip(found), skewed)
@@ -29,11 +30,11 @@ func Fleet(status *pb.StatusResponse, now time.Time) []Finding {
 		return append(findings, Verdicts(found...)...)
 	}
 	if hosts := status.GetHostExpiry(); hosts != nil && hosts.GetEnding()+hosts.GetEnded() == 0 {
-		findings = append(findings, Finding{Check: "host-expiry", OK: true, Cause: "no host's certificate has ended, or ends within three weeks"})
+		findings = append(findings, LevelOK.Found("host-expiry", "no host's certificate has ended, or ends within three weeks"))
 	}
 	for _, frontend := range status.GetFrontends() {
 		if !slices.ContainsFunc(found, func(f *pb.HealthFinding) bool { return f.GetSubject() == frontend.GetName() }) {
-			findings = append(findings, Finding{Check: "frontend", Subject: frontend.GetName(), OK: true, Cause: "it has the authority's chain, CRLs, keys and time" + masterRuns(frontend.GetReport())})
+			findings = append(findings, LevelOK.Found("frontend", "it has the authority's chain, CRLs, keys and time"+masterRuns(frontend.GetReport())).about(frontend.GetName()))
 		}
 	}
 	return append(findings, Verdicts(found...)...)
@@ -45,7 +46,7 @@ func Frontend(own *pb.OwnStatus) []Finding {
 		return Verdicts(own.GetFindings()...)
 	}
 	cause := fmt.Sprintf("it follows the authority, at change %d%s", own.GetReport().GetRevision(), masterRuns(own.GetReport()))
-	return []Finding{{Check: "frontend", Subject: own.GetName(), OK: true, Cause: cause}}
+	return []Finding{LevelOK.Found("frontend", cause).about(own.GetName())}
 }
 
 func masterRuns(report *pb.Report) string {
@@ -58,10 +59,8 @@ func masterRuns(report *pb.Report) string {
 // Verdicts returns findings as the doctor prints them.
 func Verdicts(found ...*pb.HealthFinding) (findings []Finding) {
 	for _, f := range found {
-		findings = append(findings, Finding{
-			Check: f.GetCode(), Subject: f.GetSubject(), OK: f.GetLevel() == finding.Warning, Level: Level(display.Word(f.GetLevel())),
-			Cause: f.GetCause(), Fix: f.GetFix(),
-		})
+		level := cmp.Or(Level(display.Word(f.GetLevel())), LevelFault)
+		findings = append(findings, level.Found(f.GetCode(), f.GetCause(), f.GetFix()).about(f.GetSubject()))
 	}
 	return findings
 }

@@ -133,7 +133,8 @@ func (c *Client) verifier() func([]*x509.Certificate) error {
 }
 
 func (c *Client) connect() error {
-	// With the issuers, a restored authority can tell a certificate of a rotation that it lost from a stranger's.
+	// The issuers are sent too. An authority that was restored from before a rotation does not know
+	// this certificate's CA, and needs them to tell it from a certificate of another fleet.
 	shown := &tls.Certificate{PrivateKey: c.key, Leaf: c.cert}
 	for _, cert := range c.chain.Path(c.cert) {
 		shown.Certificate = append(shown.Certificate, cert.Raw)

@@ -25,7 +25,7 @@ import (
 )
 
 const (
-	// maxMessageSize leaves room for a CRL of a million entries.
+	// maxMessageSize is enough for a CRL of a million entries.
 	maxMessageSize = 128 << 20
 	// window holds a few pages of a stream. A fixed one spares the pings by which gRPC would size it.
 	window = 4 << 20

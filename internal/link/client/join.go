@@ -62,7 +62,7 @@ func Join(ctx context.Context, dir string, role pb.Role, authorities []string, t
 	if err := durable.WriteFile(d.Bundle(), reply.GetBundle(), 0o644); err != nil {
 		return nil, err
 	}
-	// The certificate comes last, because it is what marks the role as joined.
+	// The certificate comes last, because Open takes it as the sign that the role has joined.
 	if _, err = writeCertificate(d.Certificate(role), reply.GetCertificate(), key, chain); err != nil || role != pb.Role_ROLE_ADMIN {
 		return reply.GetGrant(), err
 	}

@@ -90,7 +90,7 @@ func newestCRLs(chain *ca.Chain, candidates [][]byte) (text []byte) {
 		if err != nil || crl.Number == nil {
 			continue
 		}
-		if issuer := chain.IssuerOfCRL(crl); newest[issuer] == nil || crl.Number.Cmp(newest[issuer].Number) > 0 {
+		if issuer := chain.IssuerOfCRL(crl); newest[issuer] == nil || ca.CompareCRLs(crl, newest[issuer]) > 0 {
 			newest[issuer] = crl
 		}
 	}

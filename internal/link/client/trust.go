@@ -11,7 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
-// maxPresented is room for a rotation every year of a century. It bounds the work that a stranger can cause.
+// maxPresented allows a rotation every year of a century. It bounds the work that an unverified server can cause.
 const maxPresented = 128
 
 var errForeign = errors.New("its certificate comes from another CA; check the address, and that the token or --dir belongs to this authority")

@@ -69,7 +69,7 @@ func Decrypt(text []byte, passphrase string) (crypto.Signer, error) {
 	return nil, errors.New("it holds no readable private key in PEM; restore the file from a copy")
 }
 
-// parsePSS returns an RSA key that PKCS#8 marks as being for PSS alone, which Go does not read, or nil.
+// parsePSS returns an RSA key that PKCS#8 declares to be for PSS alone, which Go does not read, or nil.
 func parsePSS(der []byte) *rsa.PrivateKey {
 	var wrapped struct {
 		Version   int

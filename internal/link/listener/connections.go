@@ -16,45 +16,45 @@ const (
 )
 
 // Connections bounds the open connections of one port. A full port drops the
-// oldest that has shown no certificate, so that strangers cannot keep others
-// out by holding it. The zero value is ready.
+// oldest that has shown no certificate, so that unauthenticated clients cannot keep
+// others out by holding it. The zero value is ready.
 type Connections struct {
 	mu        sync.Mutex
 	open      map[net.Conn]*connection
 	bySource  map[string]int
-	strangers list.List // of net.Conn, oldest first
+	anonymous list.List // of net.Conn, oldest first
 }
 
 type connection struct {
-	source   string
-	stranger *list.Element // nil once it is trusted
+	source string
+	place  *list.Element // in anonymous, or nil once it is trusted
 }
 
-// Admit counts a new connection until Release, or else closes it and reports false.
-func (c *Connections) Admit(conn net.Conn) bool {
+// Add counts a new connection until Release, or else closes it and reports false.
+func (c *Connections) Add(conn net.Conn) bool {
 	host, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
-	dropped := c.add(conn, netaddr.Network(host))
+	dropped := c.count(conn, netaddr.Network(host))
 	if dropped != nil {
 		_ = dropped.Close()
 	}
 	return dropped != conn
 }
 
-func (c *Connections) add(conn net.Conn, source string) (dropped net.Conn) {
+func (c *Connections) count(conn net.Conn, source string) (dropped net.Conn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.open == nil {
 		c.open, c.bySource = map[net.Conn]*connection{}, map[string]int{}
 	}
 	full := len(c.open) >= maxConnections
-	if c.bySource[source] >= maxConnectionsPerSource || full && c.strangers.Len() == 0 {
+	if c.bySource[source] >= maxConnectionsPerSource || full && c.anonymous.Len() == 0 {
 		return conn
 	}
 	if full {
-		dropped = c.strangers.Front().Value.(net.Conn)
+		dropped = c.anonymous.Front().Value.(net.Conn)
 		c.remove(dropped)
 	}
-	c.open[conn] = &connection{source, c.strangers.PushBack(conn)}
+	c.open[conn] = &connection{source, c.anonymous.PushBack(conn)}
 	c.bySource[source]++
 	return dropped
 }
@@ -63,9 +63,9 @@ func (c *Connections) add(conn net.Conn, source string) (dropped net.Conn) {
 func (c *Connections) Trust(conn net.Conn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if open := c.open[conn]; open != nil && open.stranger != nil {
-		c.strangers.Remove(open.stranger)
-		open.stranger = nil
+	if open := c.open[conn]; open != nil && open.place != nil {
+		c.anonymous.Remove(open.place)
+		open.place = nil
 	}
 }
 
@@ -81,8 +81,8 @@ func (c *Connections) remove(conn net.Conn) {
 	if open == nil {
 		return
 	}
-	if open.stranger != nil {
-		c.strangers.Remove(open.stranger)
+	if open.place != nil {
+		c.anonymous.Remove(open.place)
 	}
 	delete(c.open, conn)
 	if c.bySource[open.source]--; c.bySource[open.source] == 0 {
@@ -103,7 +103,7 @@ func (c *Connections) track(next func(net.Conn, http.ConnState)) func(net.Conn, 
 		}
 		switch {
 		case phase == http.StateNew:
-			c.Admit(raw)
+			c.Add(raw)
 		case phase == http.StateClosed, phase == http.StateHijacked:
 			c.Release(raw)
 		case phase == http.StateActive && isTLS && len(secured.ConnectionState().PeerCertificates) > 0:

@@ -20,7 +20,7 @@ const linkTTL = 24 * time.Hour
 // one CA. The root signs that name into each CA under it, so none of them can change the outcome.
 var fleetRoot = regexp.MustCompile(`^(fleetpki root [a-z2-7]{8}|Puppet (Enterprise )?Root CA: .+|Puppet CA: .+|Puppet Enterprise CA generated .+)$`)
 
-// GuestName is the name that `init --csr` asks for, given the id of the new key. It marks
+// GuestName is the name that `init --csr` asks for, given the id of the new key. It identifies
 // a CA whose root is somebody else's, even if that root is another fleet's.
 func GuestName(issuerID string) string { return "fleetpki issuer " + issuerID[:8] }
 

@@ -100,7 +100,7 @@ func (t Token) String() string { return "token " + ID(t.PublicKey()) }
 // Format keeps verbs that pass over String, such as %#v, from printing the seed.
 func (t Token) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, t.String()) }
 
-// Root returns the pin of the CA to trust; see package pin.
+// Root returns the pin of the CA to trust; see peerid.Pin.
 func (t Token) Root() [sha256.Size]byte { return t.root }
 
 // PublicKey returns the half that the authority keeps.

@@ -151,11 +151,11 @@ var escapeOrOpenRepeat = regexp.MustCompile(`\\.|\{,\d*\}`)
 
 // inRE2 respells Python's {,n}, which RE2 would take for plain text, and its \Z.
 func inRE2(expression string) string {
-	return escapeOrOpenRepeat.ReplaceAllStringFunc(expression, func(token string) string {
-		if token == `\Z` {
+	return escapeOrOpenRepeat.ReplaceAllStringFunc(expression, func(found string) string {
+		if found == `\Z` {
 			return `\z`
 		}
-		return strings.Replace(token, "{,", "{0,", 1)
+		return strings.Replace(found, "{,", "{0,", 1)
 	})
 }
 

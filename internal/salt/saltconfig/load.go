@@ -29,12 +29,8 @@ const (
 type options map[string]option
 
 // load reads a main file, then its default_include, then its include. Later files win.
-func load(path, defaultInclude string) (options, error) {
-	return loadNoting(path, defaultInclude, func(string) {})
-}
-
-// loadNoting also tells of each file that it reads, and of each directory that one could have been removed from.
-func loadNoting(path, defaultInclude string, note func(path string)) (options, error) {
+// It tells note of each file that it reads, and of each directory that one could have been removed from.
+func load(path, defaultInclude string, note func(path string)) (options, error) {
 	note(path)
 	opts, mainErr := readFile(path)
 	if errors.Is(mainErr, fs.ErrNotExist) {

@@ -91,7 +91,7 @@ func MasterAt(pkiDir, cacheDir string) (*Master, error) {
 		if err != nil {
 			continue
 		}
-		configured, _ := opts.pkiDir() // Where that would be a guess, the operator's word settles it.
+		configured, _ := opts.pkiDir() // Where that would be a guess, the operator's word decides.
 		switch unset := !opts["pki_dir"].truthy() && slices.Contains(opts.underRoot(builtInPKIDirs), pkiDir); {
 		case sameDir(configured, pkiDir), unset && (inUse(pkiDir) || configured == ""):
 			return opts.master(from, pkiDir, cacheDir), nil
@@ -127,7 +127,7 @@ func loadMaster(path string) (opts options, from source, err error) {
 	if from.file, err = filepath.Abs(path); err != nil {
 		return nil, from, err
 	}
-	opts, err = loadNoting(from.file, "master.d/*.conf", func(path string) {
+	opts, err = load(from.file, "master.d/*.conf", func(path string) {
 		// The master itself keeps its schedule in master.d.
 		if info, err := os.Stat(path); err == nil && info.Name() != "_schedule.conf" && info.ModTime().After(from.modified) {
 			from.modified = info.ModTime()
@@ -152,7 +152,7 @@ func (o options) pkiDir() (string, error) {
 	if sameDir(both[0], both[1]) {
 		return both[0], nil
 	}
-	for _, evidence := range []func(string) bool{inUse, exists, func(dir string) bool { return exists(filepath.Dir(dir)) }} {
+	for _, evidence := range []func(string) bool{inUse, visible, func(dir string) bool { return visible(filepath.Dir(dir)) }} {
 		switch found := slices.DeleteFunc(slices.Clone(both), func(dir string) bool { return !evidence(dir) }); len(found) {
 		case 1:
 			return found[0], nil
@@ -171,14 +171,16 @@ func (o options) underRoot(paths []string) (rooted []string) {
 	return rooted
 }
 
-func exists(path string) bool {
+// visible is false when in doubt, unlike durable.Exists: a directory that is closed to
+// this user is no evidence that the master keeps its keys there.
+func visible(path string) bool {
 	_, err := os.Lstat(path)
 	return err == nil
 }
 
 // inUse reports whether a pki_dir holds a master's key, or an accepted one.
 func inUse(dir string) bool {
-	if exists(filepath.Join(dir, "master.pem")) || exists(filepath.Join(dir, "master.pub")) {
+	if visible(filepath.Join(dir, "master.pem")) || visible(filepath.Join(dir, "master.pub")) {
 		return true
 	}
 	accepted, err := os.OpenFile(filepath.Join(dir, "minions"), os.O_RDONLY|syscall.O_NONBLOCK, 0)

@@ -33,7 +33,7 @@ func ReadMinion(path string) (*Minion, error) {
 	if err != nil {
 		return nil, err
 	}
-	opts, err := load(path, "minion.d/*.conf")
+	opts, err := load(path, "minion.d/*.conf", func(string) {})
 	if err != nil {
 		return nil, err
 	}

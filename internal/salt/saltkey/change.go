@@ -130,7 +130,7 @@ func (c *Change) choose(ctx context.Context) (keys []*pb.Entry, failures []error
 		case c.verb == Accept && m.contests(chosen):
 			failures = append(failures, m.rivalsError())
 		case c.verb == Delete && len(chosen) == len(m.in(minionDirs...)):
-			// A superseded key that stayed behind would bar the id.
+			// A superseded key that stayed behind would shut the id out.
 			keys = append(keys, m...)
 		default:
 			keys = append(keys, chosen...)

@@ -46,8 +46,8 @@ type minion []*pb.Entry
 func (m minion) id() string { return m[0].GetName() }
 
 // in returns the keys that Salt would have in these directories. Rejected keys
-// are left out while another is accepted or pending: to Salt they would bar the
-// id, and "include rejected" would bring back a key that has been replaced.
+// are left out while another is accepted or pending: to Salt they would shut the
+// id out, and "include rejected" would bring back a key that has been replaced.
 func (m minion) in(dirs ...Dir) minion {
 	superseded := slices.ContainsFunc(m, func(key *pb.Entry) bool { return dirOf(key) == Accepted || dirOf(key) == Pending })
 	var keys minion

@@ -30,7 +30,7 @@ type Bus struct {
 
 // NewBus reads from a connection to master_event_pub.ipc.
 func NewBus(conn io.Reader) *Bus {
-	// The decoder has no buffer of its own on a bufio.Reader, so the two can take turns.
+	// The decoder has no buffer of its own on a bufio.Reader, so reads can alternate between the two.
 	stream := bufio.NewReader(conn)
 	return &Bus{stream, msgpack.NewDecoder(stream)}
 }

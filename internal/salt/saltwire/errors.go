@@ -53,8 +53,8 @@ var (
 	errSessionKey = errors.New("cannot decrypt the session key")
 	// errSessionSignature means that the inner X9.31 signature does not verify.
 	errSessionSignature = errors.New("the session key's signature does not verify")
-	// errTokenMissing means that the master could not decrypt the token.
+	// errTokenMissing means that the master could not decrypt the sign-in token.
 	errTokenMissing = errors.New("the master did not return the token")
-	// errToken means that the token came back altered.
+	// errToken means that the sign-in token came back altered.
 	errToken = errors.New("the master returned another token")
 )

@@ -101,7 +101,6 @@ func TestCapturedReplies(t *testing.T) {
 				session, err := a.openSession(r.load, *a.master.CachedKey)
 				require.NoError(t, err)
 				assert.Equal(t, c.AES, string(session))
-				assert.Positive(t, result.PublishPort)
 			}
 			if c.Signed {
 				a.nonce = strings.Repeat("0", 32)

@@ -1,11 +1,9 @@
 package saltwire
 
 import (
-	"cmp"
-	"fmt"
-	"strconv"
-
 	"github.com/vmihailenco/msgpack/v5"
+
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
 // Binary fields are strings here, which decode from both str and bin.
@@ -15,14 +13,13 @@ type envelope struct {
 }
 
 type replyLoad struct {
-	Ret         msgpack.RawMessage `msgpack:"ret"`
-	Nonce       string             `msgpack:"nonce"`
-	PubKey      string             `msgpack:"pub_key"`
-	PubSig      string             `msgpack:"pub_sig"`
-	PublishPort msgpack.RawMessage `msgpack:"publish_port"`
-	AES         string             `msgpack:"aes"`
-	Sig         string             `msgpack:"sig"`
-	Token       string             `msgpack:"token"`
+	Ret    msgpack.RawMessage `msgpack:"ret"`
+	Nonce  string             `msgpack:"nonce"`
+	PubKey string             `msgpack:"pub_key"`
+	PubSig string             `msgpack:"pub_sig"`
+	AES    string             `msgpack:"aes"`
+	Sig    string             `msgpack:"sig"`
+	Token  string             `msgpack:"token"`
 }
 
 // reply is decoded, and not yet checked.
@@ -80,24 +77,15 @@ func (r reply) observed() Result {
 	if r.outcome == Accepted {
 		result.MasterKey, result.MasterSignature = r.load.PubKey, r.load.PubSig
 		result.TokenReturned = r.load.Token != ""
-		result.PublishPort = r.load.port()
 	}
 	return result
 }
 
-// port also reads text, as a master passes on what its configuration has.
-func (l replyLoad) port() int {
-	number, _ := decodeAs[int](l.PublishPort)
-	text, _ := decodeAs[string](l.PublishPort)
-	quoted, _ := strconv.Atoi(text)
-	return cmp.Or(number, quoted)
-}
-
-func decodeAs[T bool | int | string | envelope | replyLoad](data []byte) (value T, ok bool) {
+func decodeAs[T bool | string | envelope | replyLoad](data []byte) (value T, ok bool) {
 	ok = isWhole(data) && msgpack.Unmarshal(data, &value) == nil
 	return value, ok
 }
 
 func malformed(cause string) error {
-	return fmt.Errorf("%w: %s; check that the address is a Salt master's ret_port", errMalformed, cause)
+	return errkind.WithFix("check that the address is a Salt master's ret_port", "%w: %s", errMalformed, cause)
 }

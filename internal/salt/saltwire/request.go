@@ -13,13 +13,14 @@ import (
 
 	"github.com/vmihailenco/msgpack/v5"
 
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
 const (
 	protocolVersion = 3
 	nonceSize       = 16
-	// secretSize is the size of a token or session key before base64.
+	// secretSize is the size of a sign-in token or session key before base64.
 	secretSize = 56
 	// probeID has a slash, for which a master refuses it before touching its disk.
 	probeID = "probe/"
@@ -55,7 +56,7 @@ func (m Minion) check() error {
 		return err
 	}
 	if m.Key == nil || m.Key.N == nil || !public.Public().Equal(&m.Key.PublicKey) {
-		return fmt.Errorf("%w; restore the pair, or write minion.pub again from minion.pem", errKeyPair)
+		return errkind.WithFix("restore the pair, or write minion.pub again from minion.pem", "%w", errKeyPair)
 	}
 	return nil
 }

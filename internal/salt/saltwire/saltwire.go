@@ -71,12 +71,9 @@ type Result struct {
 	MasterKey string
 	// MasterSignature is pub_sig, for [keystore.VerifyMaster], or empty if absent.
 	MasterSignature string
-	// TokenSent means that the request had a token, encrypted to the cached key.
-	TokenSent bool
-	// TokenReturned means that the reply had one. Only Accepted can.
+	// TokenReturned means that the reply echoed the sign-in token, a random value that the
+	// request carries encrypted to the cached key. Only Accepted can.
 	TokenReturned bool
-	// PublishPort comes only with Accepted.
-	PublishPort int
 	// Notice is what the master said in place of a decision, such as "bad load".
 	Notice string
 }

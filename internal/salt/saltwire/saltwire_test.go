@@ -94,7 +94,7 @@ func TestAFailedSignInStillTellsWhatItSaw(t *testing.T) {
 	master := Master{Address: m.Address, CachedKey: publicKey(t, "master-dev"), SigningKey: publicKey(t, "master_sign"), Timeout: patience}
 	result, err := SignIn(t.Context(), master, minionOf(t, "web1", "minion"))
 	require.ErrorIs(t, err, ErrMasterSignature)
-	assert.Equal(t, Result{Outcome: Accepted, MasterKey: text, MasterSignature: "c2ln", TokenSent: true, PublishPort: fake.PublishPort}, result)
+	assert.Equal(t, Result{Outcome: Accepted, MasterKey: text, MasterSignature: "c2ln"}, result)
 }
 
 func TestBadRequestsAreNeverSent(t *testing.T) {
@@ -148,5 +148,5 @@ func TestProbe(t *testing.T) {
 
 	master.Address = fake.Start(t, fake.Config{Key: key, Raw: fixture(t, "dev-accepted-token.reply.bin")}).Address
 	_, err = Probe(t.Context(), master)
-	require.ErrorIs(t, err, errMalformed, "a probe cannot be admitted")
+	require.ErrorIs(t, err, errMalformed, "a probe cannot be accepted")
 }

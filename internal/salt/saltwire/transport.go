@@ -5,11 +5,12 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"net"
 
 	"github.com/go-zeromq/zmq4"
 	"github.com/go-zeromq/zmq4/security/null"
+
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
 const (
@@ -30,11 +31,11 @@ func exchange(ctx context.Context, master Master, request []byte) ([]byte, error
 		case errors.Is(ctx.Err(), context.Canceled):
 			return ctx.Err()
 		case errors.Is(cause, errTooLarge):
-			return fmt.Errorf("%w: %s announced over %d bytes; check that it is a Salt master", errTooLarge, master.Address, maxReceived)
+			return errkind.WithFix("check that it is a Salt master", "%w: %s announced over %d bytes", errTooLarge, master.Address, maxReceived)
 		case limited.Err() != nil:
 			cause = limited.Err()
 		}
-		return fmt.Errorf("%w at %s: %w; %s", kind, master.Address, cause, fix)
+		return errkind.WithFix(fix, "%w at %s: %w", kind, master.Address, cause)
 	}
 
 	conn, err := new(net.Dialer).DialContext(limited, "tcp", master.Address)

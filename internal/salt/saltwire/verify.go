@@ -7,9 +7,9 @@ import (
 	"crypto/subtle"
 	"encoding/base64"
 	"encoding/hex"
-	"fmt"
 	"strings"
 
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/keystore"
 	"github.com/fleetpki/fleetpki/rsax931"
 )
@@ -25,17 +25,16 @@ var lineBreaks = strings.NewReplacer("\r", "", "\n", "")
 func (a attempt) verify(data []byte) (Result, error) {
 	r, err := decodeReply(data)
 	result := r.observed()
-	result.TokenSent = a.token != ""
 	switch {
 	case err != nil:
 	case r.notice != "":
-		err = fmt.Errorf("%w: it said %.80q; its log has the reason", errDeclined, r.notice)
+		err = errkind.WithFix("its log has the reason", "%w: it said %.80q", errDeclined, r.notice)
 	case r.signature == "":
-		err = fmt.Errorf("%w; upgrade the master to a release that signs its replies", errUnsigned)
+		err = errkind.WithFix("upgrade the master to a release that signs its replies", "%w", errUnsigned)
 	case a.minion.ID == probeID && r.outcome != Refused:
 		err = malformed("it does not refuse an invalid id")
 	case r.outcome == Accepted:
-		err = a.verifyAdmission(r)
+		err = a.verifyAcceptance(r)
 		result.Authenticated = err == nil && (a.master.CachedKey != nil || a.master.SigningKey != nil)
 	default:
 		err = a.verifyEnvelope(r, a.master.CachedKey, fixCachedKey)
@@ -44,10 +43,10 @@ func (a attempt) verify(data []byte) (Result, error) {
 	return result, err
 }
 
-func (a attempt) verifyAdmission(r reply) error {
+func (a attempt) verifyAcceptance(r reply) error {
 	key, err := keystore.ParseKey([]byte(r.load.PubKey))
 	if err != nil {
-		return fmt.Errorf("%w; check that master.pub holds an RSA key of 2048 bits or more", errMasterKeyInvalid)
+		return errkind.WithFix("check that master.pub holds an RSA key of 2048 bits or more", "%w", errMasterKeyInvalid)
 	}
 	if err := a.master.trust(key, r.load.PubSig); err != nil {
 		return err
@@ -64,19 +63,19 @@ func (a attempt) verifyAdmission(r reply) error {
 func (m Master) trust(key keystore.Key, signature string) error {
 	switch {
 	case m.SigningKey != nil && signature == "":
-		return fmt.Errorf("%w; set master_sign_pubkey on the master, or unset verify_master_pubkey_sign", ErrMasterSignatureMissing)
+		return errkind.WithFix("set master_sign_pubkey on the master, or unset verify_master_pubkey_sign", "%w", ErrMasterSignatureMissing)
 	case m.SigningKey == nil && signature != "":
-		return fmt.Errorf("%w; give the minion master_sign.pub and set verify_master_pubkey_sign", ErrMasterSignatureUnexpected)
+		return errkind.WithFix("give the minion master_sign.pub and set verify_master_pubkey_sign", "%w", ErrMasterSignatureUnexpected)
 	case m.SigningKey != nil:
 		if keystore.VerifyMaster(m.SigningKey.Public(), key.Text, signature, m.Hash) != nil {
-			return fmt.Errorf("%w; check master_sign.pub, or sign master.pub again with %v and restart the master", ErrMasterSignature, m.Hash)
+			return errkind.WithFix("check master_sign.pub, or sign master.pub again with "+m.Hash.String()+" and restart the master", "%w", ErrMasterSignature)
 		}
 	case m.CachedKey == nil:
 		// First contact: a minion takes the key that it is shown.
 	case m.CachedKey.Identity != key.Identity:
-		return fmt.Errorf("%w; %s", ErrMasterKeyChanged, fixCachedKey)
+		return errkind.WithFix(fixCachedKey, "%w", ErrMasterKeyChanged)
 	case lineBreaks.Replace(m.CachedKey.Text) != lineBreaks.Replace(key.Text):
-		return fmt.Errorf("%w; copy master.pub over minion_master.pub", ErrMasterKeyRespelled)
+		return errkind.WithFix("copy master.pub over minion_master.pub", "%w", ErrMasterKeyRespelled)
 	}
 	return nil
 }
@@ -86,13 +85,13 @@ func (a attempt) verifyEnvelope(r reply, key *keystore.Key, fix string) error {
 	if key != nil && !r.signedBy(key.Public(), a.master.Hash) {
 		for hash, name := range hashNames {
 			if r.signedBy(key.Public(), hash) {
-				return fmt.Errorf("%w: %v; set the minion's signing_algorithm to PKCS1v15-%s, or upgrade the master", ErrHash, hash, name)
+				return errkind.WithFix("set the minion's signing_algorithm to PKCS1v15-"+name+", or upgrade the master", "%w: %v", ErrHash, hash)
 			}
 		}
-		return fmt.Errorf("%w; %s", ErrReplySignature, fix)
+		return errkind.WithFix(fix, "%w", ErrReplySignature)
 	}
 	if r.load.Nonce != a.nonce {
-		return fmt.Errorf("%w; look for something that replays traffic on the way to the master", errNonce)
+		return errkind.WithFix("look for something that replays traffic on the way to the master", "%w", errNonce)
 	}
 	return nil
 }
@@ -108,27 +107,27 @@ func (a attempt) openSession(load replyLoad, master keystore.Key) ([]byte, error
 	session, err := a.decrypt(load.AES)
 	raw, formErr := base64.StdEncoding.DecodeString(string(session))
 	if err != nil || formErr != nil || len(raw) != secretSize {
-		return nil, fmt.Errorf("%w; check that the key that the master accepted is this minion's", errSessionKey)
+		return nil, errkind.WithFix("check that the key that the master accepted is this minion's", "%w", errSessionKey)
 	}
 	digest := sha256.Sum256(session)
 	signed, err := rsax931.Recover(master.Public(), []byte(load.Sig))
 	if err != nil || string(signed) != hex.EncodeToString(digest[:]) {
-		return nil, fmt.Errorf("%w; %s", errSessionSignature, fixMasterPair)
+		return nil, errkind.WithFix(fixMasterPair, "%w", errSessionSignature)
 	}
 	return session, nil
 }
 
 func (a attempt) verifyToken(returned string, master keystore.Key) error {
-	// After a failover the token was for the previous master, and this one cannot read it.
+	// After a failover the sign-in token was for the previous master, and this one cannot read it.
 	if a.token == "" || a.master.CachedKey.Identity != master.Identity {
 		return nil
 	}
 	if returned == "" {
-		return fmt.Errorf("%w; %s", errTokenMissing, fixMasterPair)
+		return errkind.WithFix(fixMasterPair, "%w", errTokenMissing)
 	}
 	token, err := a.decrypt(returned)
 	if err != nil || subtle.ConstantTimeCompare(token, []byte(a.token)) != 1 {
-		return fmt.Errorf("%w; %s", errToken, fixMasterPair)
+		return errkind.WithFix(fixMasterPair, "%w", errToken)
 	}
 	return nil
 }

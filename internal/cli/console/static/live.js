@@ -10,7 +10,7 @@ const patienceMilliseconds = 6000;
 const pageMilliseconds = 35000;
 // Some things change unannounced, such as when a frontend was last seen.
 const renewMilliseconds = 60000;
-const settleMilliseconds = 1500;
+const inertMilliseconds = 1500;
 const mostCards = 200;
 
 let edition = document.body.dataset.edition;
@@ -25,9 +25,9 @@ const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, mil
  * Keeps a click that was already on its way from landing on something new.
  * @param {HTMLElement} element
  */
-function settle(element) {
+function deferClicks(element) {
   element.inert = true;
-  pause(settleMilliseconds).then(() => (element.inert = false));
+  pause(inertMilliseconds).then(() => (element.inert = false));
   return element;
 }
 
@@ -40,7 +40,7 @@ function updateCards(fresh) {
   }
   const arrived = [...fresh.querySelectorAll("article")].filter((card) => !document.getElementById(card.id));
   if (arrived.length === 0 || cards.children.length >= mostCards) return;
-  cards.append(...arrived.map(settle));
+  cards.append(...arrived.map(deferClicks));
   document.getElementById("news")?.replaceChildren(`${arrived.length} added at the end, making ${cards.children.length}.`);
 }
 
@@ -121,7 +121,7 @@ async function refresh() {
   heardAt = fetchedAt = Date.now();
   if (document.getElementById("problem")) {
     document.title = fresh.title;
-    document.querySelector("main")?.replaceWith(settle(main));
+    document.querySelector("main")?.replaceWith(deferClicks(main));
   }
   updateCards(fresh);
   updateParts(fresh);

@@ -19,12 +19,10 @@ func (e *exam) checkIdentity(ctx context.Context) *doctor.Finding {
 		}
 		return fault("enrolment", e.SSLDir+" holds no key or certificate, so this host has never enrolled", "On the host: "+enrol)
 	}
-	var atCA *x509.Certificate
 	var unanswered *doctor.Finding
 	r := e.askCA(ctx, "certificate/")
-	if signed := parsed(r, ca.ParseCertificates); signed != nil {
-		atCA = signed[0]
-	} else if e.authority.usable && r.status != http.StatusNotFound {
+	atCA := pool(parsed(r, ca.ParseCertificates)).first()
+	if atCA == nil && e.authority.usable && r.status != http.StatusNotFound {
 		unanswered = unknown("host-certificate", fmt.Sprintf("the CA at %s does not say which certificate it has for %s: %s", e.authority.address, h.name, r),
 			"On the CA: fleetpki status (Puppet Server: see that auth.conf allows everyone "+caPrefix+"certificate/)")
 	}

@@ -66,7 +66,7 @@ func saysUntrusted(path []*x509.Certificate) string {
 	}
 }
 
-// checkCADates passes over a CA that nothing here hangs on, such as the old one of a rotation.
+// checkCADates passes over a CA that nothing here depends on, such as the old one of a rotation.
 func (e *exam) checkCADates() *doctor.Finding {
 	for _, path := range e.trustedPaths() {
 		for i := 1; i < len(path); i++ {

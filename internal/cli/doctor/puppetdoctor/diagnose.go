@@ -8,7 +8,6 @@ import (
 	"crypto/x509"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/base/display"
@@ -66,7 +65,7 @@ func Diagnose(ctx context.Context, opts Options) []doctor.Finding {
 		e.caServer = visit(ctx, opts.CAServer, opts.Timeout)
 	}
 	e.now = time.Now()
-	e.settleTrust()
+	e.chooseTrust()
 
 	for _, s := range e.servers() {
 		s.usable = e.passes(e.checkReached(s))
@@ -86,13 +85,13 @@ func Diagnose(ctx context.Context, opts Options) []doctor.Finding {
 		e.passes(e.checkCRLs())
 	}
 	e.passes(e.checkIdentity(ctx))
-	if !slices.ContainsFunc(e.findings, func(f doctor.Finding) bool { return f.Verdict() == doctor.LevelFault }) {
+	if !slices.ContainsFunc(e.findings, func(f doctor.Finding) bool { return f.Level == doctor.LevelFault }) {
 		e.passes(e.checkAccess(ctx))
 	}
 	return e.findings
 }
 
-func (e *exam) settleTrust() {
+func (e *exam) chooseTrust() {
 	e.bundle = e.host.bundle
 	if e.bundle == nil {
 		e.bundle = e.caServer.bundle
@@ -129,25 +128,27 @@ func (e *exam) passes(f *doctor.Finding) bool {
 		return true
 	}
 	e.findings = append(e.findings, *f)
-	return f.Verdict() != doctor.LevelFault
+	return f.Level != doctor.LevelFault
 }
 
 func sound(check, format string, args ...any) *doctor.Finding {
-	return &doctor.Finding{Check: check, OK: true, Cause: display.Text(fmt.Sprintf(format, args...))}
+	return escaped(doctor.LevelOK, check, fmt.Sprintf(format, args...), nil)
 }
 
-// fault escapes each step of the fix, so that no server can add one of its own.
 func fault(check, cause string, steps ...string) *doctor.Finding {
-	lines := make([]string, len(steps))
-	for i, step := range steps {
-		lines[i] = display.Text(step)
-	}
-	return &doctor.Finding{Check: check, Cause: display.Text(cause), Fix: strings.Join(lines, "\n")}
+	return escaped(doctor.LevelFault, check, cause, steps)
 }
 
 // unknown is for a check that applies, but could not be made.
 func unknown(check, cause string, steps ...string) *doctor.Finding {
-	f := fault(check, cause, steps...)
-	f.Level = doctor.LevelUnknown
-	return f
+	return escaped(doctor.LevelUnknown, check, cause, steps)
+}
+
+// escaped keeps each step of the fix on one line, so that no server can add a step of its own.
+func escaped(level doctor.Level, check, cause string, steps []string) *doctor.Finding {
+	lines := make([]string, len(steps))
+	for i, step := range steps {
+		lines[i] = display.Text(step)
+	}
+	return new(level.Found(check, display.Text(cause), lines...))
 }

@@ -239,7 +239,7 @@ func TestACheckThatCouldNotBeMadeIsUnknown(t *testing.T) {
 			found := f.faults()
 			require.Len(t, found, 1)
 			assert.Equal(t, tt.check, found[0].Check, found[0])
-			assert.Equal(t, doctor.LevelUnknown, found[0].Verdict())
+			assert.Equal(t, doctor.LevelUnknown, found[0].Level)
 			assert.Contains(t, found[0].Fix, tt.fix)
 			tt.cure(f)
 			assert.Empty(t, f.faults())
@@ -255,7 +255,7 @@ func TestAnSSLDirThatIsClosedToUsIsUnknown(t *testing.T) {
 	require.NoError(t, os.Chmod(filepath.Join(f.opts.SSLDir, "private_keys", "a1.pem"), 0))
 	found := f.faults()
 	require.Len(t, found, 1)
-	assert.Equal(t, doctor.LevelUnknown, found[0].Verdict())
+	assert.Equal(t, doctor.LevelUnknown, found[0].Level)
 }
 
 func TestHealthyFleetsHaveNoFault(t *testing.T) {

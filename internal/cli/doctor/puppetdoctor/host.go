@@ -50,12 +50,7 @@ func (h *host) request() []byte {
 	return text
 }
 
-func (h *host) leaf() *x509.Certificate {
-	if len(h.chain) == 0 {
-		return nil
-	}
-	return h.chain[0]
-}
+func (h *host) leaf() *x509.Certificate { return h.chain.first() }
 
 func readHost(dir, name string) *host {
 	h := &host{dir: dir, name: name}

@@ -14,6 +14,13 @@ const maxPath = 10
 // pool is a set of certificates. Unlike a ca.Chain it may be broken in any way.
 type pool []*x509.Certificate
 
+func (p pool) first() *x509.Certificate {
+	if len(p) == 0 {
+		return nil
+	}
+	return p[0]
+}
+
 // isRoot takes a server's self-signed certificate too, but not one that merely has its issuer's name, as under the oldest CAs.
 func isRoot(cert *x509.Certificate) bool {
 	return ca.IsRoot(cert) && ca.PointsAt(cert, cert) && (ca.IsCA(cert) || ca.SignedBy(cert, cert))

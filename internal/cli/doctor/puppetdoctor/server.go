@@ -18,7 +18,7 @@ import (
 
 const caPrefix = "/puppet-ca/v1/"
 
-// server is what an address shows to a stranger.
+// server is what an address shows to a client without a certificate.
 type server struct {
 	address string
 	timeout time.Duration
@@ -45,12 +45,7 @@ type reply struct {
 	dated bool
 }
 
-func (s *server) leaf() *x509.Certificate {
-	if len(s.chain) == 0 {
-		return nil
-	}
-	return s.chain[0]
-}
+func (s *server) leaf() *x509.Certificate { return s.chain.first() }
 
 func visit(ctx context.Context, address string, timeout time.Duration) *server {
 	s := &server{address: address, timeout: timeout}

@@ -36,15 +36,15 @@ func readKey(path string) (keystore.Key, error) {
 	return keystore.ParseKey(text)
 }
 
-// withoutAdvice drops the fix from a message, where a finding has a better one.
-func withoutAdvice(message string) string {
-	cause, _, _ := strings.Cut(message, "; ")
+// withoutAdvice drops the fix from an error, where a finding has a better one.
+func withoutAdvice(err error) string {
+	cause, _, _ := strings.Cut(err.Error(), "; ")
 	return cause
 }
 
 func (e *exam) checkID() {
 	if err := keystore.CheckID(e.ID); err != nil {
-		e.fail("minion-id", withoutAdvice(err.Error()), "Choose a plain name: "+e.set("id", "NAME")+".", restartMinion)
+		e.fail("minion-id", withoutAdvice(err), "Choose a plain name: "+e.set("id", "NAME")+".", restartMinion)
 	} else if own := e.settings.ID; own != "" && own != e.ID {
 		e.fail("minion-id", fmt.Sprintf("this minion signs in as %q, not as %q", own, e.ID),
 			"Run this command with its own id:", command("--name", own))
@@ -61,7 +61,7 @@ func (e *exam) checkMinionKey() bool {
 			`Check --pki-dir against "salt-call --local config.get pki_dir", or start the minion, which makes its key.`)
 		return false
 	case errors.Is(err, fs.ErrPermission):
-		e.unknown(check, withoutAdvice(err.Error()), runAsRoot)
+		e.unknown(check, withoutAdvice(err), runAsRoot)
 		return false
 	}
 	var isRSA bool
@@ -78,21 +78,21 @@ func (e *exam) checkMinionKey() bool {
 	case errors.Is(err, fs.ErrPermission):
 		e.unknown(check, err.Error(), runAsRoot)
 	case err != nil:
-		e.fail(check, "minion.pub is unusable: "+withoutAdvice(err.Error()), e.rewritePublicKey()...)
+		e.fail(check, "minion.pub is unusable: "+withoutAdvice(err), e.rewritePublicKey()...)
 	case !e.public.Public().Equal(&e.private.PublicKey):
 		e.fail("minion-key-pair", "minion.pem and minion.pub are halves of different keys, so the minion cannot read what the master sends. "+
 			`It logs "The master failed to decrypt the random minion token", but the master is not at fault`, e.rewritePublicKey()...)
-	case strings.Contains(e.public.Warning(), "no master can read"):
+	case e.public.Unreadable():
 		// Whether this master reads any other odd spelling, only a sign-in shows.
-		e.failSpelling(e.public.Warning())
+		e.failSpelling(e.public.Quirk())
 	default:
 		e.pass(check, "minion.pem matches minion.pub, whose fingerprint is "+e.fingerprints(e.public.Text))
 	}
 	return true
 }
 
-func (e *exam) failSpelling(warning string) {
-	e.fail("minion-key-spelling", "minion.pub holds the right key, but "+withoutAdvice(warning)+
+func (e *exam) failSpelling(quirk string) {
+	e.fail("minion-key-spelling", "minion.pub holds the right key, but the key "+quirk+
 		`. Once it is accepted, such a master logs "Corrupt public key" and refuses the minion`, e.rewritePublicKey()...)
 }
 
@@ -114,8 +114,8 @@ func (e *exam) checkSigningKey() {
 	case errors.Is(err, fs.ErrNotExist):
 		e.fail(check, "verify_master_pubkey_sign is on, but "+path+" does not exist", e.fetchSigningKey(), restartMinion)
 	case err != nil:
-		e.fail(check, path+" is unusable: "+withoutAdvice(err.Error()), e.fetchSigningKey(), restartMinion)
-	case strings.Contains(key.Warning(), "no master can read"):
+		e.fail(check, path+" is unusable: "+withoutAdvice(err), e.fetchSigningKey(), restartMinion)
+	case key.Unreadable():
 		e.fail(check, path+" has been indented or put on one line, so Salt cannot read it", e.fetchSigningKey(), restartMinion)
 	default:
 		e.master.SigningKey = &key

@@ -20,7 +20,7 @@ import (
 func (s *site) level(check string) doctor.Level {
 	findings := s.diagnose()
 	if i := slices.IndexFunc(findings, func(f doctor.Finding) bool { return f.Check == check }); i >= 0 {
-		return findings[i].Verdict()
+		return findings[i].Level
 	}
 	return ""
 }
@@ -89,7 +89,7 @@ func TestAMasterFingerThatWasNotCheckedIsNeverOK(t *testing.T) {
 	}
 	s := newSite(t)
 	s.configError = errors.New("it is not YAML")
-	assert.Equal(t, doctor.LevelUnknown, s.onlyFault("master-finger").Verdict())
+	assert.Equal(t, doctor.LevelUnknown, s.onlyFault("master-finger").Level)
 }
 
 func TestAKeyThatIsClosedToUsIsUnknown(t *testing.T) {
@@ -98,7 +98,7 @@ func TestAKeyThatIsClosedToUsIsUnknown(t *testing.T) {
 	}
 	s := newSite(t)
 	require.NoError(t, os.Chmod(s.path("pki/minion.pem"), 0))
-	assert.Equal(t, doctor.LevelUnknown, s.onlyFault("minion-key").Verdict())
+	assert.Equal(t, doctor.LevelUnknown, s.onlyFault("minion-key").Level)
 }
 
 func TestAdviceForAStockMasterHasTheFingerprintThatItShows(t *testing.T) {

@@ -64,7 +64,7 @@ func (e *exam) signIn(ctx context.Context) {
 		e.master.Hash = crypto.SHA224
 		result, err = saltwire.SignIn(ctx, e.master, minion)
 	}
-	// After a failover, only an admission brings the key that checks the reply.
+	// After a failover, only a reply that accepts the minion carries the key that checks its signature.
 	if e.otherMaster && result.Outcome != saltwire.Accepted && errors.Is(err, saltwire.ErrReplySignature) {
 		err = nil
 	}

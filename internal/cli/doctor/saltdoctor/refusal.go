@@ -8,8 +8,8 @@ import (
 )
 
 func (e *exam) failPending() {
-	if warning := e.public.Warning(); warning != "" {
-		e.failSpelling(warning)
+	if quirk := e.public.Quirk(); quirk != "" {
+		e.failSpelling(quirk)
 		return
 	}
 	cause := fmt.Sprintf("the key of %q waits on the master for someone to accept it", e.ID)
@@ -33,8 +33,8 @@ func (e *exam) failRefused(ctx context.Context) {
 			return
 		}
 	}
-	if warning := e.spellingWarning(); warning != "" {
-		e.failSpelling(warning)
+	if quirk := e.quirk(); quirk != "" {
+		e.failSpelling(quirk)
 		return
 	}
 	e.fail("key-refused", fmt.Sprintf("the master refuses %q: the id is rejected, another key holds it, "+
@@ -46,12 +46,12 @@ func (e *exam) failRefused(ctx context.Context) {
 		"Then restart the minion, and accept the key that it offers.")
 }
 
-// spellingWarning adds what a stock master stores, and a frontend trims.
-func (e *exam) spellingWarning() string {
-	if e.public.Warning() == "" && strings.TrimLeft(e.public.Text, " \t\r\n") != e.public.Text {
-		return "the key begins with blank space, which some masters cannot read"
+// quirk is that of minion.pub. It also counts leading space, which a stock master stores and a frontend trims.
+func (e *exam) quirk() string {
+	if e.public.Quirk() == "" && strings.TrimLeft(e.public.Text, " \t\r\n") != e.public.Text {
+		return "begins with blank space, which some masters cannot read"
 	}
-	return e.public.Warning()
+	return e.public.Quirk()
 }
 
 // failByClaims reports whether the authority's keys explain the refusal.
@@ -63,13 +63,13 @@ func (e *exam) failByClaims(claims []Claim) bool {
 		return Claim{}, false
 	}
 	holder, held := find(func(c Claim) bool { return c.State == "accepted" })
-	_, barred := find(func(c Claim) bool { return c.State == "rejected" && (!held || c.Identity == e.public.Identity) })
+	_, rejected := find(func(c Claim) bool { return c.State == "rejected" && (!held || c.Identity == e.public.Identity) })
 	if !held {
 		holder, held = find(func(c Claim) bool { return c.State == "pending" })
 	}
 	again := []string{e.cleanID(), "Restart the minion, so that it offers its key again. Then:", e.acceptOwnKey()}
 	switch {
-	case barred:
+	case rejected:
 		e.fail("key-rejected", fmt.Sprintf("%q was rejected or revoked at the authority", e.ID),
 			append([]string{"See what is held:", e.fleetpki(e.ID, "show"), "If this host should be let in, and its key has not leaked, free the id:"}, again...)...)
 	case !held:
@@ -81,7 +81,7 @@ func (e *exam) failByClaims(claims []Claim) bool {
 	case holder.Fingerprint != e.fingerprint():
 		e.fail("key-respelled", "the authority holds this very key in other text than minion.pub has now, and a master compares text",
 			append([]string{"Free the id:"}, again...)...)
-	case e.public.Warning() != "":
+	case e.public.Quirk() != "":
 		return false
 	default:
 		e.fail("master-copy", fmt.Sprintf("this key is %s at the authority, but the master's copy is damaged, out of date, "+

@@ -6,6 +6,7 @@
 package saltdoctor
 
 import (
+	"cmp"
 	"context"
 	"crypto"
 	"crypto/rsa"
@@ -15,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/doctor"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
@@ -97,8 +99,7 @@ func (e *exam) sound() bool {
 
 // add takes the fix line by line. Text from the network belongs in the cause alone.
 func (e *exam) add(level doctor.Level, check, cause string, fix ...string) {
-	ok := level == doctor.LevelOK || level == doctor.LevelWarning
-	e.findings = append(e.findings, doctor.Finding{Check: check, OK: ok, Level: level, Cause: cause, Fix: strings.Join(fix, "\n")})
+	e.findings = append(e.findings, level.Found(check, cause, fix...))
 }
 
 func (e *exam) pass(check, seen string) { e.add(doctor.LevelOK, check, seen) }
@@ -111,13 +112,9 @@ func (e *exam) unknown(check, cause string, fix ...string) {
 	e.add(doctor.LevelUnknown, check, cause, fix...)
 }
 
-// failWith takes an error that ends in its advice.
 func (e *exam) failWith(check string, err error) {
-	cause, fix := err.Error(), "read the master's log"
-	if i := strings.LastIndex(cause, "; "); i >= 0 {
-		cause, fix = cause[:i], cause[i+2:]
-	}
-	e.fail(check, cause, fix)
+	cause, fix := errkind.CauseAndFix(err)
+	e.fail(check, cause, cmp.Or(fix, "read the master's log"))
 }
 
 func (e *exam) path(name string) string {

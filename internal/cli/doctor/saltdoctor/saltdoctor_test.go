@@ -54,7 +54,7 @@ func TestAHealthyMinionHasNoFault(t *testing.T) {
 
 func TestEachFaultGivesOneFindingAndItsFixCuresIt(t *testing.T) {
 	run := (*site).runCommands
-	admit := func(s *site, _ doctor.Finding) { s.fake.State = saltwiretest.Accepted }
+	accept := func(s *site, _ doctor.Finding) { s.fake.State = saltwiretest.Accepted }
 	fetch := func(s *site, _ doctor.Finding) { s.write("pki/master_sign.pub", s.text(signingKey())) }
 	configure := func(s *site, f doctor.Finding) { s.write("minion", settingIn.FindStringSubmatch(f.Fix)[1]) }
 	file := func(name string, text func(*site) string) func(*site) {
@@ -81,7 +81,7 @@ func TestEachFaultGivesOneFindingAndItsFixCuresIt(t *testing.T) {
 			s.fake.State = saltwiretest.Pending
 		}, func(s *site, f doctor.Finding) {
 			run(s, f)
-			admit(s, s.onlyFault("key-pending"))
+			accept(s, s.onlyFault("key-pending"))
 		}},
 		{"relabelled cache", "master-key-spelling", "rm ", 1, file("pki/minion_master.pub", func(*site) string { return pkcs1(masterKey()) }), run},
 		{"empty cache", "master-key-unreadable", "rm ", 0, file("pki/minion_master.pub", empty), run},
@@ -93,23 +93,23 @@ func TestEachFaultGivesOneFindingAndItsFixCuresIt(t *testing.T) {
 			file("pki/minion.pub", func(*site) string { return strings.ReplaceAll(own.Text, "\n", `\n`) }), run},
 		{"a BOM that the master cannot read", "minion-key-spelling", "salt-key -d web1", 1,
 			func(s *site) { s.write("pki/minion.pub", "\ufeff"+own.Text); refused()(s) },
-			func(s *site, f doctor.Finding) { run(s, f); admit(s, f) }},
+			func(s *site, f doctor.Finding) { run(s, f); accept(s, f) }},
 		{"blank lines that the master cannot read", "minion-key-spelling", "salt-key -d web1", 1,
 			func(s *site) { s.write("pki/minion.pub", "\n"+own.Text); refused()(s) },
-			func(s *site, f doctor.Finding) { run(s, f); admit(s, f) }},
-		{"pending", "key-pending", "accept --fingerprint " + finger + " web1", 1, func(s *site) { s.fake.State = saltwiretest.Pending }, admit},
+			func(s *site, f doctor.Finding) { run(s, f); accept(s, f) }},
+		{"pending", "key-pending", "accept --fingerprint " + finger + " web1", 1, func(s *site) { s.fake.State = saltwiretest.Pending }, accept},
 		{"pending after a failover", "key-pending", "salt-key -a web1", 1, func(s *site) {
 			s.sign(crypto.SHA1)
 			s.write("pki/minion_master.pub", other(s))
 			s.fake.State = saltwiretest.Pending
-		}, admit},
-		{"refused, with no authority", "key-refused", "salt-key -f web1", 1, refused(), admit},
-		{"rejected", "key-rejected", "clean --kind salt web1", 1, refused(Claim{"rejected", own.Identity, finger}), admit},
+		}, accept},
+		{"refused, with no authority", "key-refused", "salt-key -f web1", 1, refused(), accept},
+		{"rejected", "key-rejected", "clean --kind salt web1", 1, refused(Claim{"rejected", own.Identity, finger}), accept},
 		{"rebuilt", "key-denied", "accept --fingerprint " + finger, 1,
-			refused(Claim{"rejected", "older", "01"}, Claim{"accepted", "old", "02"}, Claim{"denied", own.Identity, finger}), admit},
-		{"respelled", "key-respelled", "clean --kind salt web1", 1, refused(Claim{"accepted", own.Identity, "02"}), admit},
-		{"corrupt on the master", "master-copy", "fleetpki status", 1, refused(Claim{"accepted", own.Identity, finger}), admit},
-		{"full", "master-full", "max_minions", 1, func(s *site) { s.fake.State = saltwiretest.Full }, admit},
+			refused(Claim{"rejected", "older", "01"}, Claim{"accepted", "old", "02"}, Claim{"denied", own.Identity, finger}), accept},
+		{"respelled", "key-respelled", "clean --kind salt web1", 1, refused(Claim{"accepted", own.Identity, "02"}), accept},
+		{"corrupt on the master", "master-copy", "fleetpki status", 1, refused(Claim{"accepted", own.Identity, finger}), accept},
+		{"full", "master-full", "max_minions", 1, func(s *site) { s.fake.State = saltwiretest.Full }, accept},
 		{"another signing key", "signature-key", "Copy the fleet's master_sign.pub", 1,
 			func(s *site) { s.sign(crypto.SHA1); s.write("pki/master_sign.pub", other(s)) }, fetch},
 		{"signed without the newline", "signature-newline", "openssl dgst -sha1", 1, func(s *site) {

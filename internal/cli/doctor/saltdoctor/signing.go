@@ -45,7 +45,7 @@ func respellings(key string) []string {
 	return []string{key, bare, bare + "\n", strings.ReplaceAll(bare+"\n", "\n", "\r\n")}
 }
 
-// failSignature tries what the signer may have been given, to tell a slip from a stranger's key.
+// failSignature tries what the signer may have been given, to tell a slip from somebody else's key.
 func (e *exam) failSignature(result saltwire.Result) {
 	const logged = `. When the minion next checks it, it logs "but signature verification failed!"`
 	texts := respellings(result.MasterKey)
