@@ -1,6 +1,7 @@
 package ca
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -9,6 +10,9 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"golang.org/x/crypto/cryptobyte"
+	tags "golang.org/x/crypto/cryptobyte/asn1"
 )
 
 // crlSkew is how far in their future agents let a CRL begin.
@@ -61,4 +65,110 @@ func CompareCRLs(a, b *x509.RevocationList) int {
 	default:
 		return byDate
 	}
+}
+
+var (
+	oidIssuingPoint       = asn1.ObjectIdentifier{2, 5, 29, 28}
+	oidDistributionPoints = asn1.ObjectIdentifier{2, 5, 29, 31}
+)
+
+// CheckScope refuses a CRL that OpenSSL would not take for the CAs of the chain that its
+// issuer signed. Its errors complete the sentence "The CRL ...".
+func (c *Chain) CheckScope(crl *x509.RevocationList) error {
+	return c.checkScope(crl, c.IssuerOfCRL(crl))
+}
+
+func (c *Chain) checkScope(crl *x509.RevocationList, issuer *x509.Certificate) error {
+	for _, extension := range crl.Extensions {
+		if !extension.Id.Equal(oidIssuingPoint) {
+			if extension.Critical && !extension.Id.Equal(oidAuthorityKeyID) {
+				return fmt.Errorf("has the critical extension %s, which agents do not know; have its CA sign one without it", extension.Id)
+			}
+			continue
+		}
+		for _, cert := range c.certs {
+			if c.parents[cert] == issuer && !covers(extension.Value, cert) {
+				return fmt.Errorf("has an issuing distribution point that leaves out %q, so agents would find no CRL for that CA; have its CA sign one without that extension", cert.Subject.CommonName)
+			}
+		}
+	}
+	return nil
+}
+
+// covers reports whether a CRL with an issuing distribution point (RFC 5280, section 5.2.5) says all about a CA.
+func covers(issuingPoint []byte, ca *x509.Certificate) bool {
+	const pointName, onlyCAs = 0, 2
+	var fields []asn1.RawValue
+	if _, err := asn1.Unmarshal(issuingPoint, &fields); err != nil {
+		return false
+	}
+	for _, field := range fields {
+		if field.Tag == onlyCAs {
+			continue
+		}
+		var names []asn1.RawValue
+		_, err := asn1.UnmarshalWithParams(field.Bytes, &names, "tag:0")
+		named := func(name asn1.RawValue) bool {
+			return bytes.Contains(extensionValue(ca, oidDistributionPoints), name.FullBytes)
+		}
+		if field.Tag != pointName || err != nil || !slices.ContainsFunc(names, named) {
+			return false
+		}
+	}
+	return true
+}
+
+var errMalformedCRL = errors.New("malformed CRL")
+
+// OutlineCRL reads the issuer, number and dates of a CRL, and counts its entries
+// without decoding them, which for a long list costs as much as signing it.
+func OutlineCRL(der []byte) (outline *x509.RevocationList, entries int, err error) {
+	var list, signed cryptobyte.String
+	if input := cryptobyte.String(der); !input.ReadASN1(&list, tags.SEQUENCE) || !list.ReadASN1(&signed, tags.SEQUENCE) {
+		return nil, 0, errMalformedCRL
+	}
+	kept, entries, ok := cutEntries(signed)
+	if !ok {
+		return nil, 0, errMalformedCRL
+	}
+	var short cryptobyte.Builder
+	short.AddASN1(tags.SEQUENCE, func(b *cryptobyte.Builder) {
+		b.AddASN1(tags.SEQUENCE, func(b *cryptobyte.Builder) { b.AddBytes(kept) })
+		b.AddBytes(list)
+	})
+	shortDER, err := short.Bytes()
+	if err != nil {
+		return nil, 0, err
+	}
+	parsed, err := ParseCRL(shortDER)
+	if err != nil {
+		return nil, 0, err
+	}
+	return &x509.RevocationList{Raw: der, Issuer: parsed.Issuer, Number: parsed.Number, ThisUpdate: parsed.ThisUpdate, NextUpdate: parsed.NextUpdate}, entries, nil
+}
+
+// cutEntries takes the entries out of the fields of a TBSCertList. They are its
+// third sequence, after the algorithm and the issuer (RFC 5280, section 5.1).
+func cutEntries(fields cryptobyte.String) (kept []byte, entries int, ok bool) {
+	for sequences := 0; !fields.Empty(); {
+		var field cryptobyte.String
+		var tag tags.Tag
+		if !fields.ReadAnyASN1Element(&field, &tag) {
+			return nil, 0, false
+		}
+		if tag == tags.SEQUENCE {
+			sequences++
+		}
+		if tag != tags.SEQUENCE || sequences != 3 {
+			kept = append(kept, field...)
+			continue
+		}
+		for ok = field.ReadASN1(&field, tags.SEQUENCE); ok && !field.Empty(); entries++ {
+			ok = field.SkipASN1(tags.SEQUENCE)
+		}
+		if !ok {
+			return nil, 0, false
+		}
+	}
+	return kept, entries, true
 }

@@ -4,15 +4,9 @@
 //
 // A request is read by [ParseRequest], checked against a [Policy], and signed by
 // an [Issuer]. A [Chain] is the bundle that clients trust.
+//
+// What a fleet's OpenSSL and Java accept is the rule, and crypto/x509 differs from them
+// both ways. So use this package's [ParseCertificate], [IssuedBy], [SameName] and
+// [VerifyPath] on anything that another CA may have made. For the same reason, CRLs and
+// OCSP responses are encoded here.
 package ca
-
-import "errors"
-
-var (
-	// ErrInvalidName means that a certname or alt name is malformed.
-	ErrInvalidName = errors.New("invalid name")
-	// ErrInvalidRequest means that a request can never be signed.
-	ErrInvalidRequest = errors.New("invalid certificate request")
-	// ErrNotAllowed means that a sound request asks for more than a Policy grants.
-	ErrNotAllowed = errors.New("not allowed")
-)

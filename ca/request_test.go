@@ -11,11 +11,15 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/asn1"
+	"encoding/pem"
 	"fmt"
 	"net/url"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+	"unicode/utf8"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -157,4 +161,104 @@ func TestParseKeyRequest(t *testing.T) {
 	csr, err = ca.ParseKeyRequest(der)
 	require.ErrorIs(t, err, ca.ErrInvalidRequest)
 	assert.Nil(t, csr)
+}
+
+func TestPolicy(t *testing.T) {
+	authRole := []ca.Extension{{OID: puppetOID(3, 13), Value: "deployer"}}
+	tests := []struct {
+		name       string
+		policy     ca.Policy
+		altNames   []string
+		extensions []ca.Extension
+		refusal    string
+	}{
+		{name: "its own name", altNames: []string{"web1"}},
+		{name: "ordinary facts", extensions: []ca.Extension{{OID: puppetOID(1, 13)}, {OID: puppetOID(2, 3, 1)}}},
+		{name: "another name", altNames: []string{"web1", "puppet"}, refusal: "`fleetpki sign --allow-alt-names web1`"},
+		{name: "an address", altNames: []string{"192.0.2.1"}, refusal: "IP:192.0.2.1"},
+		{name: "another name, allowed", policy: ca.Policy{AltNames: true}, altNames: []string{"puppet"}},
+		{name: "a right", policy: ca.Policy{AltNames: true}, extensions: authRole, refusal: "pp_auth_role"},
+		{name: "a right, allowed", policy: ca.Policy{AuthorizationExtensions: true}, extensions: authRole},
+	}
+	for _, tt := range tests {
+		t.Run(tt.name, func(t *testing.T) {
+			err := tt.policy.Check(ca.Subject{Name: "web1", AltNames: ca.SortAltNames(tt.altNames), Extensions: tt.extensions})
+			if tt.refusal == "" {
+				assert.NoError(t, err)
+				return
+			}
+			require.ErrorIs(t, err, ca.ErrNotAllowed)
+			assert.ErrorContains(t, err, tt.refusal)
+		})
+	}
+}
+
+func TestRedactRequest(t *testing.T) {
+	for file, hasPassword := range map[string]bool{"attributes.pem": true, "plain.pem": false, "ec.pem": false} {
+		t.Run(file, func(t *testing.T) {
+			text, err := os.ReadFile("testdata/" + file)
+			require.NoError(t, err)
+			block, _ := pem.Decode(text)
+			sent, err := ca.DecodeRequest(block.Bytes)
+			require.NoError(t, err)
+
+			der, changed := ca.RedactRequest(sent.DER)
+			require.Equal(t, hasPassword, changed)
+			if !hasPassword {
+				assert.Equal(t, sent.DER, der)
+				return
+			}
+			assert.NotContains(t, string(der), sent.ChallengePassword)
+			assert.NotContains(t, string(der), string(sent.DER[len(sent.DER)-16:]), "the signature confirms a guess")
+			stored, err := ca.DecodeRequest(der)
+			require.NoError(t, err)
+			assert.Equal(t, sent.Subject, stored.Subject)
+			found, signed, err := ca.ParseWaitingRequest(sent.Name, ca.EncodeRequest(der), nil, text)
+			require.NoError(t, err)
+			assert.True(t, signed)
+			assert.Equal(t, sent.DER, found.DER)
+			_, signed, err = ca.ParseWaitingRequest(sent.Name, ca.EncodeRequest(der))
+			require.NoError(t, err)
+			assert.False(t, signed, "without the host's copy")
+			_, changed = ca.RedactRequest(der)
+			assert.False(t, changed)
+		})
+	}
+}
+
+func FuzzRequest(f *testing.F) {
+	for _, name := range []string{"plain", "ec", "alt-names", "attributes", "ca-generate"} {
+		text, err := os.ReadFile(filepath.Join("testdata", name+".pem"))
+		require.NoError(f, err)
+		block, _ := pem.Decode(text)
+		f.Add(block.Bytes)
+	}
+	f.Fuzz(func(t *testing.T, der []byte) {
+		decoded, err := ca.DecodeRequest(der)
+		if err != nil {
+			require.ErrorIs(t, err, ca.ErrInvalidRequest)
+			return
+		}
+		require.Contains(t, string(der), decoded.ChallengePassword)
+		for _, extension := range decoded.Extensions {
+			require.NotEmpty(t, extension.Name())
+			require.Contains(t, string(der), extension.Value)
+		}
+		_, err = ca.ParseRequest("other."+decoded.Name, ca.EncodeRequest(der))
+		require.Error(t, err, "a request passed under another name")
+
+		request, err := ca.ParseRequest(decoded.Name, ca.EncodeRequest(der))
+		if err != nil {
+			return
+		}
+		csr, err := x509.ParseCertificateRequest(request.DER)
+		require.NoError(t, err)
+		require.NoError(t, csr.CheckSignature())
+		require.NoError(t, ca.CheckName(request.Name))
+		require.False(t, request.HasCLIAuth())
+		require.Empty(t, csr.URIs)
+		for _, extension := range request.Extensions {
+			require.True(t, utf8.ValidString(extension.Value))
+		}
+	})
 }

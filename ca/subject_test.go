@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/fleetpki/fleetpki/ca"
 )
@@ -47,4 +48,16 @@ func TestHasCLIAuth(t *testing.T) {
 	assert.True(t, has(ca.CLIAuth()))
 	assert.False(t, has(ca.Extension{OID: ca.CLIAuth().OID, Value: "false"}))
 	assert.False(t, has(ca.Extension{OID: puppetOID(1, 39), Value: "true"}))
+}
+
+func TestKeyTypes(t *testing.T) {
+	for _, keyType := range []ca.KeyType{ca.ECP256, ca.ECP384, ca.RSA2048} {
+		assert.Equal(t, keyType, ca.KeyTypeOf(threeKeys(t, keyType)[0].Public()))
+	}
+	parsed, err := ca.ParseKeyType("RSA-4096")
+	require.NoError(t, err)
+	assert.Equal(t, ca.RSA4096, parsed)
+
+	_, err = ca.KeyType("rsa-1024").Generate()
+	assert.ErrorContains(t, err, "use ec-p256")
 }

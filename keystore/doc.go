@@ -8,4 +8,6 @@
 // decisions, as pure functions: the caller stores the result.
 //
 // [PKIDir] reads and writes the key directories of a stock salt-master.
+//
+// [Claims.Merge] brings what such masters hold into an id's claims.
 package keystore

@@ -1,10 +1,3 @@
-// Package rsax931 makes and opens RSA signatures with ANSI X9.31 padding, as
-// Salt does through OpenSSL.
-//
-// The message is not hashed and no hash identifier is added: it travels inside
-// the signature, and [Recover] returns it. To verify a signature, compare what
-// Recover returns with the message that you expect. The scheme is here for
-// Salt's sake; new protocols should use [rsa.SignPSS].
 package rsax931
 
 import (
@@ -105,4 +98,44 @@ func power(x *bigmod.Nat, key *rsa.PublicKey, n *bigmod.Modulus) *bigmod.Nat {
 
 func negate(x *bigmod.Nat, n *bigmod.Modulus) *bigmod.Nat {
 	return bigmod.NewNat().ExpandFor(n).Sub(x, n)
+}
+
+// A block is "6B BB…BB BA message CC", or "6A message CC" if the message fills it.
+const (
+	headerFull   = 0x6A
+	headerPadded = 0x6B
+	filler       = 0xBB
+	fillerEnd    = 0xBA
+	trailer      = 0xCC
+)
+
+func pad(msg []byte, size int) ([]byte, error) {
+	spare := size - 2 - len(msg)
+	if spare < 0 {
+		return nil, fmt.Errorf("%w: %d bytes, and %d fit; sign a digest", ErrMessageTooLong, len(msg), size-2)
+	}
+	block := bytes.Repeat([]byte{filler}, size)
+	if spare == 0 {
+		block[0] = headerFull
+	} else {
+		block[0], block[spare] = headerPadded, fillerEnd
+	}
+	copy(block[spare+1:], msg)
+	block[size-1] = trailer
+	return block, nil
+}
+
+func unpad(block []byte) ([]byte, error) {
+	header, body, last := block[0], block[1:len(block)-1], block[len(block)-1]
+	if last != trailer {
+		return nil, ErrVerification
+	}
+	if header == headerFull {
+		return body, nil
+	}
+	padding, msg, found := bytes.Cut(body, []byte{fillerEnd})
+	if header != headerPadded || !found || bytes.Count(padding, []byte{filler}) != len(padding) {
+		return nil, ErrVerification
+	}
+	return msg, nil
 }

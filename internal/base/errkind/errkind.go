@@ -1,11 +1,11 @@
-// Package errkind sorts errors by what the caller can do about them. A kind
-// crosses gRPC intact, and only an edge turns it into an HTTP status or exit code.
 package errkind
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime/debug"
+	"strings"
 )
 
 // Kind is a class of failure.
@@ -60,3 +60,44 @@ func Of(err error) Kind {
 	}
 	return Internal
 }
+
+// fixError keeps what is wrong apart from what to do about it, so that a
+// finding can show each in its own place.
+type fixError struct {
+	cause error
+	fix   string
+}
+
+func (e *fixError) Error() string { return e.cause.Error() + "; " + e.fix }
+
+func (e *fixError) Unwrap() error { return e.cause }
+
+// WithFix returns an error that reads "cause; fix". The cause is formatted as by fmt.Errorf.
+func WithFix(fix, format string, args ...any) error {
+	return &fixError{fmt.Errorf(format, args...), fix}
+}
+
+// CauseAndFix returns the outermost fix that [WithFix] gave err, if any, and the rest of its text.
+func CauseAndFix(err error) (cause, fix string) {
+	fixable, ok := errors.AsType[*fixError](err)
+	if !ok {
+		return err.Error(), ""
+	}
+	return strings.Replace(err.Error(), fixable.Error(), fixable.cause.Error(), 1), fixable.fix
+}
+
+// Recover turns a panic into an Internal error that holds the stack. It must be deferred.
+func Recover(err *error) {
+	if cause := recover(); cause != nil {
+		*err = Internal.Errorf("panic: %v\n%s", cause, debug.Stack())
+	}
+}
+
+// Puppet's API has one status and no code for every refusal. So these words are part of
+// the protocol between `bootstrap` and a server of any release, and never change.
+const (
+	// RepeatWords are in the refusal of a request whose key already waits or is certified.
+	RepeatWords = "the same key has asked before"
+	// TokenWords begin the refusal of a host's token.
+	TokenWords = "the token"
+)

@@ -1,5 +1,3 @@
-// Package glob matches shell patterns the way Salt does: over the whole name,
-// case-sensitive, with no special meaning for dots, slashes or backslashes.
 package glob
 
 import (

@@ -1,4 +1,3 @@
-// Package subprocess runs the operator's programs, within bounds.
 package subprocess
 
 import (

@@ -1,16 +1,27 @@
-// Package bootstrap enrols the host that it runs on, and leaves the files that a
-// stock Puppet agent or Salt minion expects. It believes only what the pinned
-// CA vouches for, since any node certificate can front a server.
 package bootstrap
 
 import (
+	"bytes"
+	"crypto"
+	"crypto/rand"
+	"crypto/rsa"
 	"crypto/sha256"
+	"crypto/x509"
 	"encoding/hex"
+	"encoding/pem"
 	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 )
 
@@ -53,4 +64,149 @@ func ParseFingerprint(text string) ([sha256.Size]byte, error) {
 		return [sha256.Size]byte{}, errors.New("give the 64 hex digits that `fleetpki ca fingerprint` prints")
 	}
 	return [sha256.Size]byte(digest), nil
+}
+
+const (
+	asideDir   = "fleetpki-set-aside"
+	publicMode = 0o644
+)
+
+// files changes an ssldir or pki_dir, and keeps account of what it did.
+type files struct {
+	options Options
+	result  Result
+}
+
+func (f *files) path(name string) string { return filepath.Join(f.options.Dir, name) }
+
+// read returns nothing for a file that cannot be read, which put then sets aside.
+func (f *files) read(name string) []byte {
+	data, _ := textfile.ReadRegular(f.path(name))
+	return data
+}
+
+// ownerFor returns whom root gives a new file to: the owner of the nearest directory above it.
+func ownerFor(path string) (*durable.Owner, error) {
+	if os.Geteuid() != 0 {
+		return nil, nil
+	}
+	parent := filepath.Dir(path)
+	owner, err := durable.OwnerOf(parent)
+	if errors.Is(err, fs.ErrNotExist) && parent != path {
+		return ownerFor(parent)
+	}
+	return owner, err
+}
+
+func (f *files) mkdir(name string, mode fs.FileMode) error {
+	path := f.path(name)
+	owner, err := ownerFor(path)
+	if err != nil {
+		return err
+	}
+	if err := durable.MkdirAll(filepath.Dir(path), 0o755, owner); err != nil {
+		return err
+	}
+	return durable.MkdirAll(path, mode, owner)
+}
+
+func write(path string, data []byte, mode fs.FileMode) error {
+	owner, err := ownerFor(path)
+	if err != nil {
+		return err
+	}
+	return durable.File{Path: path, Data: data, Mode: mode, Owner: owner}.Write()
+}
+
+// put gives a public file this content. What is there is set aside, unless this run wrote it.
+func (f *files) put(name string, data []byte) error {
+	if !bytes.Equal(f.read(name), data) && !slices.Contains(f.result.Written, f.path(name)) {
+		if err := f.setAside(name); err != nil {
+			return err
+		}
+	}
+	return f.overwrite(name, data)
+}
+
+// overwrite is put for a file whose old content is of no use to anyone.
+func (f *files) overwrite(name string, data []byte) error {
+	if bytes.Equal(f.read(name), data) {
+		return nil
+	}
+	if !slices.Contains(f.result.Written, f.path(name)) {
+		f.result.Written = append(f.result.Written, f.path(name))
+	}
+	return write(f.path(name), data, publicMode)
+}
+
+func (f *files) exists(name string) bool { return durable.Exists(f.path(name)) }
+
+func (f *files) setAside(name string) error {
+	if !f.exists(name) {
+		return nil
+	}
+	if err := f.mkdir(asideDir, 0o700); err != nil {
+		return err
+	}
+	moved, err := durable.SetAside(f.path(name), f.path(asideDir))
+	if err != nil {
+		return err
+	}
+	f.options.Notef("Moved the old %s to %s", name, moved)
+	f.result.SetAside = append(f.result.SetAside, moved)
+	return nil
+}
+
+// key returns the host's key, and makes it if there is none. It never replaces one.
+func (f *files) key(name string, mode fs.FileMode, passfile keyfile.Passfile) (crypto.Signer, error) {
+	if !f.exists(name) {
+		if err := f.createKey(f.path(name), mode, passfile); err != nil {
+			return nil, err
+		}
+	}
+	var key crypto.Signer
+	text, err := textfile.ReadRegular(f.path(name))
+	if err == nil {
+		key, err = passfile.Parse(text)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the host's key cannot be used (%w); to get a new key, move %s away", err, f.path(name))
+	}
+	return key, nil
+}
+
+func (f *files) createKey(path string, mode fs.FileMode, passfile keyfile.Passfile) error {
+	made, err := f.options.KeyType.Generate()
+	if err != nil {
+		return err
+	}
+	key, ok := made.(*rsa.PrivateKey)
+	if !ok {
+		return fmt.Errorf("a host's key must be RSA, not %s", f.options.KeyType)
+	}
+	text := pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})
+	password, err := passfile.Password()
+	if password != "" && err == nil {
+		text, err = keyfile.Encrypt(key, password)
+	}
+	if err != nil {
+		return err
+	}
+	staged := filepath.Join(filepath.Dir(path), ".fleetpki-"+rand.Text())
+	if err := write(staged, text, mode); err != nil {
+		return err
+	}
+	defer os.Remove(staged)
+	// Unlike a rename, a link spares a key that an agent or another run has made meanwhile.
+	err = os.Link(staged, path)
+	if errors.Is(err, fs.ErrExist) {
+		return nil
+	}
+	if err != nil { // Some filesystems have no links.
+		if err := os.Rename(staged, path); err != nil {
+			return err
+		}
+	}
+	f.result.Written = append(f.result.Written, path)
+	return durable.SyncDir(filepath.Dir(path))
 }

@@ -1,7 +1,16 @@
-// Package doctor finds out why a host or a fleet cannot authenticate. It changes nothing.
 package doctor
 
-import "strings"
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+)
 
 // Level is the verdict of a check.
 type Level string
@@ -38,4 +47,58 @@ func (l Level) Found(check, cause string, fix ...string) Finding {
 func (f Finding) about(subject string) Finding {
 	f.Subject = subject
 	return f
+}
+
+// CaughtUp reports whether no connected frontend is still taking in a change.
+func CaughtUp(status *pb.StatusResponse) bool {
+	return !slices.ContainsFunc(status.GetFindings(), func(f *pb.HealthFinding) bool {
+		return f.GetCode() == finding.NotInForce && f.GetLevel() == finding.Warning
+	})
+}
+
+// Fleet returns the authority's findings, and says what was seen where there are
+// none. now is this machine's time when the status came.
+func Fleet(status *pb.StatusResponse, now time.Time) []Finding {
+	findings := []Finding{LevelOK.Found("authority", fmt.Sprintf("it answers, at change %d", status.GetRevision()))}
+	found := finding.Of(status)
+	if skewed := finding.Clock("clock", "this machine", now.Sub(status.GetTime().AsTime())); skewed != nil {
+		found = append(slices.Clip(found), skewed)
+	}
+	if !finding.Listed(status) {
+		return append(findings, Verdicts(found...)...)
+	}
+	if hosts := status.GetHostExpiry(); hosts != nil && hosts.GetEnding()+hosts.GetEnded() == 0 {
+		findings = append(findings, LevelOK.Found("host-expiry", "no host's certificate has ended, or ends within three weeks"))
+	}
+	for _, frontend := range status.GetFrontends() {
+		if !slices.ContainsFunc(found, func(f *pb.HealthFinding) bool { return f.GetSubject() == frontend.GetName() }) {
+			findings = append(findings, LevelOK.Found("frontend", "it has the authority's chain, CRLs, keys and time"+masterRuns(frontend.GetReport())).about(frontend.GetName()))
+		}
+	}
+	return append(findings, Verdicts(found...)...)
+}
+
+// Frontend returns the findings of a frontend that was asked on its own machine.
+func Frontend(own *pb.OwnStatus) []Finding {
+	if len(own.GetFindings()) > 0 {
+		return Verdicts(own.GetFindings()...)
+	}
+	cause := fmt.Sprintf("it follows the authority, at change %d%s", own.GetReport().GetRevision(), masterRuns(own.GetReport()))
+	return []Finding{LevelOK.Found("frontend", cause).about(own.GetName())}
+}
+
+func masterRuns(report *pb.Report) string {
+	if master := report.GetSaltMaster(); master.GetAlive() {
+		return ", and the Salt master " + display.Name(master.GetId()) + " runs"
+	}
+	return ""
+}
+
+// Verdicts returns findings as the doctor prints them.
+func Verdicts(found ...*pb.HealthFinding) (findings []Finding) {
+	for _, f := range found {
+		level := cmp.Or(Level(display.Word(f.GetLevel())), LevelFault)
+		findings = append(findings, level.Found(f.GetCode(), f.GetCause(), f.GetFix()).about(f.GetSubject()))
+	}
+	return findings
 }

@@ -1,7 +1,3 @@
-// Package finding makes the records that say what is wrong with a fleet. Each
-// process finds its own, frontends report theirs to the authority, and the
-// authority's one list is what status, doctor, the metrics and the console show.
-// docs/findings.md lists the codes.
 package finding
 
 import (

@@ -2,16 +2,24 @@ package saltconfig
 
 import (
 	"cmp"
+	"context"
+	"errors"
+	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"time"
 
+	"go.yaml.in/yaml/v3"
+
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
 // DefaultSockDir is the sock_dir of a master that sets none.
@@ -279,4 +287,154 @@ func within(dir, name string) string {
 		return name
 	}
 	return filepath.Join(dir, name)
+}
+
+const maxKeySize = 16384
+
+// refusals returns every setting that a frontend cannot work with.
+func (o options) refusals() error {
+	const (
+		admits  = "the master would admit minions that the authority never saw"
+		central = "remove it and restart the master; let the authority autosign instead"
+	)
+	var found []error
+	refuse := func(name string, wrong func(option) bool, reason, fix string) {
+		if opt, ok := o[name]; ok && wrong(opt) {
+			found = append(found, opt.finding(reason, fix))
+		}
+	}
+	refuse("auto_accept", option.isTrue, admits, central)
+	refuse("autosign_file", option.truthy, admits, central)
+	refuse("autosign_grains_dir", option.truthy, admits, central)
+	refuse("open_mode", option.isTrue, "the master would admit any key, revoked ones too", "remove it and restart the master")
+	refuse("keys.cache_driver", func(opt option) bool { return opt.text("") != "localfs_key" },
+		"this driver keeps no key files that a frontend could write", "set it to localfs_key and restart the master")
+	refuse("keysize", func(opt option) bool { size, _ := opt.integer(); return size > maxKeySize },
+		"no key of this size can be made", "set it to 4096")
+
+	for _, name := range []string{"root_dir", "pki_dir", "cachedir", "sock_dir", "user", "append_domain", "master_sign_key_name", "master_pubkey_signature"} {
+		refuse(name, func(opt option) bool {
+			return opt.node.Kind != yaml.ScalarNode || opt.isOneOf(nullWords) || opt.isTrue() || opt.isOneOf(falseWords)
+		}, "it is not a name or a path", "give it one, or remove it")
+	}
+	for _, name := range []string{"id", "user", "master_sign_key_name", "master_pubkey_signature"} {
+		refuse(name, func(opt option) bool { return strings.HasPrefix(opt.text(""), "sdb://") },
+			"only Salt can look up an sdb value", "write the value itself")
+	}
+	for _, name := range []string{"root_dir", "cluster_pki_dir"} {
+		refuse(name, func(opt option) bool { return opt.truthy() && !filepath.IsAbs(opt.text("")) && opt.text("") != "/" },
+			"a relative path depends on where the master is started", "make it absolute")
+	}
+	return errors.Join(found...)
+}
+
+func (o options) warnings() (found []error) {
+	warn := func(name, reason, fix string) {
+		if o[name].truthy() {
+			found = append(found, o[name].finding(reason, fix))
+		}
+	}
+	warn("key_cache", "jobs miss a new minion until the cache is rebuilt, and some releases then never cut off a revoked one", "remove it")
+	warn("autoreject_file", "the master turns minions away before the authority sees their keys", "move the list to the authority")
+	warn("cluster_id", "the masters of a cluster share their key directories", "let only one frontend write there")
+	if o["cache"].text("") != "localfs" {
+		warn("cache", "a frontend clears only the localfs cache, so a new key inherits the grains and pillar cached under its id",
+			"run `salt-run cache.clear_all ID` after a revocation")
+	}
+	return found
+}
+
+const (
+	maxIDFile = 4 << 10
+	// lookupTimeout keeps a start from waiting long for DNS.
+	lookupTimeout = 5 * time.Second
+	masterSuffix  = "_master"
+)
+
+// loopbackName matches the names that Salt never takes for an id.
+var loopbackName = regexp.MustCompile(`^(localhost|ip6-|127[.]\d|0\.0\.0\.0|::1|ipv6-|fe00::|fe02::|1.0.0.*.ip6.arpa)`)
+
+// cachedID returns the id that a minion once derived and kept in minion_id, if Salt would use it.
+func (o options) cachedID(configDir string) string {
+	if caching, set := o["minion_id_caching"]; set && !caching.truthy() {
+		return ""
+	}
+	text, err := textfile.Read(filepath.Join(configDir, "minion_id"), maxIDFile)
+	id, _, _ := strings.Cut(string(text), "\n")
+	if id = strings.TrimSpace(id); err != nil || id == "localhost" {
+		return ""
+	}
+	return id
+}
+
+// masterID is empty if no file says it. A master reads the minion_id of a minion
+// on its machine too, from Salt's built-in folder and not from that of its own config.
+func (o options) masterID() string {
+	if o["id"].truthy() {
+		return o.appendDomain(o["id"].text(""))
+	}
+	if id := o.cachedID(o.rooted("", "/etc/salt")); id != "" {
+		return o.appendDomain(id) + masterSuffix
+	}
+	return ""
+}
+
+func (o options) appendDomain(id string) string {
+	if domain := o["append_domain"].text(""); !strings.HasSuffix(id, domain) && !strings.HasSuffix(id, ".") {
+		return id + "." + domain
+	}
+	return id
+}
+
+// DeriveID returns the id of a master that no file gives one, from the name of this machine.
+func (m *Master) DeriveID(ctx context.Context) (string, error) {
+	if function := m.opts["id_function"]; function.truthy() {
+		return "", function.finding("only Salt can run it, so the master's id is not known", "pass what `salt-run config.get id` prints to --salt-master-id")
+	}
+	host, err := os.Hostname()
+	if err != nil {
+		return "", fmt.Errorf("cannot tell the Salt master's id: %w; pass --salt-master-id", err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	return m.opts.idOfHost(host, reverseNames(ctx, host))
+}
+
+// reverseNames is Python's gethostbyaddr of a name: the names of its first address.
+func reverseNames(ctx context.Context, host string) []string {
+	addresses, err := net.DefaultResolver.LookupHost(ctx, host)
+	if err != nil {
+		return nil
+	}
+	names, _ := net.DefaultResolver.LookupAddr(ctx, addresses[0]) // Without any, the plain name has to do.
+	return names
+}
+
+func (o options) idOfHost(host string, reverse []string) (string, error) {
+	for i, name := range reverse {
+		reverse[i] = strings.TrimSuffix(name, ".")
+	}
+	// Python's getfqdn takes the first name with a dot, or else the first.
+	id := host
+	if len(reverse) > 0 {
+		id = reverse[max(slices.IndexFunc(reverse, func(name string) bool { return strings.Contains(name, ".") }), 0)]
+	}
+	if loopbackName.MatchString(id) {
+		id = host
+	}
+	if loopbackName.MatchString(id) {
+		return "", fmt.Errorf("this machine is called %q, so the Salt master's id is not known; pass what `salt-run config.get id` prints to --salt-master-id", host)
+	}
+	if o["minion_id_lowercase"].truthy() {
+		id = strings.ToLower(id)
+	}
+	if domain := o["minion_id_remove_domain"]; domain.isTrue() {
+		id, _, _ = strings.Cut(id, ".")
+	} else if suffix := "." + domain.text(""); domain.truthy() && len(id) >= len(suffix) && strings.EqualFold(id[len(id)-len(suffix):], suffix) {
+		id = id[:len(id)-len(suffix)]
+	}
+	if address, err := netip.ParseAddr(id); err != nil || !address.Is4() {
+		id = o.appendDomain(id)
+	}
+	return id + masterSuffix, nil
 }

@@ -5,8 +5,11 @@ import (
 	"crypto"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
+	"github.com/fleetpki/fleetpki/keystore"
 )
 
 // probe asks once for each worker, since they take requests in turn. It stops at
@@ -118,5 +121,147 @@ func (e *exam) failSignIn(result saltwire.Result, err error) {
 		e.failSignature(result)
 	default:
 		e.failWith("master-reply", err)
+	}
+}
+
+func (e *exam) failPending() {
+	if quirk := e.public.Quirk(); quirk != "" {
+		e.failSpelling(quirk)
+		return
+	}
+	cause := fmt.Sprintf("the key of %q waits on the master for someone to accept it", e.ID)
+	if e.otherMaster {
+		cause += `. Until then the minion, which last spoke to another master, logs "The payload signature did not validate"`
+	}
+	e.fail("key-pending", cause,
+		"On a fleetpki authority:", e.acceptOwnKey(),
+		"Or on a stock master, if the first command shows "+e.fingerprints(e.public.Text)+":", e.saltKey("-f"), e.saltKey("-a"))
+}
+
+// failRefused has one reply for a rejected id, a denied key and a key that the
+// master cannot read. Only those who keep the keys can tell them apart.
+func (e *exam) failRefused(ctx context.Context) {
+	var unasked string
+	if e.Authority != nil {
+		claims, err := e.Authority.Claims(ctx, e.ID)
+		if err != nil {
+			unasked = fmt.Sprintf(". The authority could not be asked which: %v", err)
+		} else if e.failByClaims(claims) {
+			return
+		}
+	}
+	if quirk := e.quirk(); quirk != "" {
+		e.failSpelling(quirk)
+		return
+	}
+	e.fail("key-refused", fmt.Sprintf("the master refuses %q: the id is rejected, another key holds it, "+
+		"or the master's copy of the key is damaged or spelled differently%s", e.ID, unasked),
+		"This minion's fingerprint is "+e.fingerprints(e.public.Text)+". See what is held, on the master or on a fleetpki authority:",
+		e.saltKey("-f"), e.fleetpki(e.ID, "show"),
+		"If it is rejected, find out why first. If a host that still runs holds the id, give this minion another.",
+		"Otherwise free the id, with one of:", e.saltKey("-d"), e.cleanID(),
+		"Then restart the minion, and accept the key that it offers.")
+}
+
+// quirk is that of minion.pub. It also counts leading space, which a stock master stores and a frontend trims.
+func (e *exam) quirk() string {
+	if e.public.Quirk() == "" && strings.TrimLeft(e.public.Text, " \t\r\n") != e.public.Text {
+		return "begins with blank space, which some masters cannot read"
+	}
+	return e.public.Quirk()
+}
+
+// failByClaims reports whether the authority's keys explain the refusal.
+func (e *exam) failByClaims(claims []Claim) bool {
+	find := func(match func(Claim) bool) (Claim, bool) {
+		if i := slices.IndexFunc(claims, match); i >= 0 {
+			return claims[i], true
+		}
+		return Claim{}, false
+	}
+	holder, held := find(func(c Claim) bool { return c.State == "accepted" })
+	_, rejected := find(func(c Claim) bool { return c.State == "rejected" && (!held || c.Identity == e.public.Identity) })
+	if !held {
+		holder, held = find(func(c Claim) bool { return c.State == "pending" })
+	}
+	again := []string{e.cleanID(), "Restart the minion, so that it offers its key again. Then:", e.acceptOwnKey()}
+	switch {
+	case rejected:
+		e.fail("key-rejected", fmt.Sprintf("%q was rejected or revoked at the authority", e.ID),
+			append([]string{"See what is held:", e.fleetpki(e.ID, "show"), "If this host should be let in, and its key has not leaked, free the id:"}, again...)...)
+	case !held:
+		return false
+	case holder.Identity != e.public.Identity:
+		e.fail("key-denied", fmt.Sprintf("another key is %s as %q, with the fingerprint %s: this host was rebuilt, or two hosts share the id",
+			holder.State, e.ID, holder.Fingerprint),
+			"If the other host still runs, give this minion another id. If this host replaces it:", e.acceptOwnKey(), restartMinion)
+	case holder.Fingerprint != e.fingerprint():
+		e.fail("key-respelled", "the authority holds this very key in other text than minion.pub has now, and a master compares text",
+			append([]string{"Free the id:"}, again...)...)
+	case e.public.Quirk() != "":
+		return false
+	default:
+		e.fail("master-copy", fmt.Sprintf("this key is %s at the authority, but the master's copy is damaged, out of date, "+
+			"or differs in its line endings or label", holder.State),
+			append([]string{"See that the master's frontend is connected and has no lag:", indent + e.Authority.Command("status"),
+				"If so, free the id:"}, again...)...)
+	}
+	return true
+}
+
+func (e *exam) failUnsignedMaster() {
+	cause := "the minion verifies the master's key, but the master sends no signature of it"
+	fix := []string{
+		`Set "master_sign_pubkey: True" on the master; beside a fleetpki frontend, also "master_use_pubkey_signature: True".`,
+		restartMaster,
+		"Or, to do without signing, " + e.set("verify_master_pubkey_sign", "False") + " and restart the minion.",
+	}
+	if e.Config == nil {
+		cause = "the master sends no signature of its key, but the minion has master_sign.pub, and so presumably demands one"
+		fix = append(fix, "If that option is off already, nothing is wrong: add --config, so that this command can see it.")
+	}
+	e.fail("master-not-signing", cause, fix...)
+}
+
+func (e *exam) failUnverifyingMinion() {
+	turnOn := "Also " + e.set("verify_master_pubkey_sign", "True") + "."
+	if e.Config == nil {
+		e.fail("signing-key", "the master signs its key, which locks out a minion that cannot verify it, and "+
+			e.path(e.settings.SigningKey)+" does not exist", e.fetchSigningKey(), turnOn, restartMinion)
+		return
+	}
+	e.fail("minion-not-verifying", "the master signs its key, which locks out a minion without verify_master_pubkey_sign",
+		e.fetchSigningKey(), turnOn, restartMinion)
+}
+
+func (e *exam) verifies(text, signature string, hash crypto.Hash) bool {
+	return keystore.VerifyMaster(e.master.SigningKey.Public(), text, signature, hash) == nil
+}
+
+// respellings returns a key as it was sent, and as its file on the master may have it.
+func respellings(key string) []string {
+	bare := strings.TrimSpace(strings.ReplaceAll(key, "\r\n", "\n"))
+	return []string{key, bare, bare + "\n", strings.ReplaceAll(bare+"\n", "\n", "\r\n")}
+}
+
+// failSignature tries what the signer may have been given, to tell a slip from somebody else's key.
+func (e *exam) failSignature(result saltwire.Result) {
+	const logged = `. When the minion next checks it, it logs "but signature verification failed!"`
+	texts := respellings(result.MasterKey)
+	signedWith := func(hash crypto.Hash) bool {
+		return slices.ContainsFunc(texts, func(text string) bool { return e.verifies(text, result.MasterSignature, hash) })
+	}
+	switch own, other := e.master.Hash, otherHash(e.master.Hash); {
+	case signedWith(own):
+		e.fail("signature-newline", "the signature is of the master's key with other line endings than the master sends"+logged, e.signAgain()...)
+	case signedWith(other):
+		e.fail("signature-hash", fmt.Sprintf("the master's key is signed with %s, but the minion's signing_algorithm is %s%s",
+			algorithm(other), algorithm(own), logged),
+			append([]string{"A master has one signature, so all its minions need one signing_algorithm. If this one's is right:"}, e.signAgain()...)...)
+	default:
+		e.fail("signature-key", fmt.Sprintf("%s does not verify the master's key %s. It is not the key that signed it, "+
+			"or master.pub changed after it was signed, or this master is not yours%s",
+			e.path(e.settings.SigningKey), e.fingerprints(result.MasterKey), logged),
+			append([]string{e.fetchSigningKey(), restartMinion, "If that file was right already, and the master is yours:"}, e.signAgain()...)...)
 	}
 }

@@ -1,0 +1,12 @@
+// Package bootstrap enrols the host that it runs on, and leaves the files that a
+// stock Puppet agent or Salt minion expects. It believes only what the pinned
+// CA vouches for, since any node certificate can front a server.
+//
+// [Puppet] and [Salt] take the same steps. They fetch the CA bundle and the CRLs from a
+// server that is not yet verified, and check them against the pin (server.go). They make a
+// key if the host has none, and send its request, with a token's proof if there is a token.
+// They wait for the decision, and write the files.
+//
+// Each step is safe to repeat, so a run that timed out is carried on by the next. A key is
+// never replaced, and another file that is in the way is set aside.
+package bootstrap
