@@ -1,11 +1,15 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/semaphore"
+	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
@@ -19,7 +23,7 @@ import (
 // lookupTimeout is how long an agent waits for a fresher answer than the replica's.
 const lookupTimeout = 2 * time.Second
 
-// errOutage is for strangers, so it names neither addresses nor causes.
+// errOutage goes to unauthenticated clients, so it names neither addresses nor causes.
 var errOutage = errkind.Unavailable.Errorf("this server cannot reach the certificate authority just now; try again shortly")
 
 // puppetBackend is the CA as this frontend's agents see it.
@@ -50,13 +54,9 @@ func (b *puppetBackend) Identify(ctx context.Context, conn *tls.ConnectionState)
 
 // Host asks the authority first, so that a rebuilt host never gets its old certificate.
 func (b *puppetBackend) Host(ctx context.Context, name string) (host *pb.Host, err error) {
-	err = b.forward(ctx, lookupTimeout, func(ctx context.Context) error {
-		reply, err := b.authority.GetHost(ctx, &pb.GetHostRequest{Name: name})
-		host = reply.GetHost()
-		return err
-	})
+	reply, err := forward(ctx, b, lookupTimeout, b.authority.GetHost, &pb.GetHostRequest{Name: name})
 	if kind := errkind.Of(err); err == nil || kind == errkind.NotFound || kind == errkind.Invalid {
-		return host, err
+		return reply.GetHost(), err
 	}
 	err = b.replica.View(ctx, func(v *state.View) error {
 		if host = v.Host(name); host == nil {
@@ -68,81 +68,23 @@ func (b *puppetBackend) Host(ctx context.Context, name string) (host *pb.Host, e
 }
 
 func (b *puppetBackend) Submit(ctx context.Context, source, name string, csr []byte) error {
-	return b.forward(ctx, callTimeout, func(ctx context.Context) error {
-		_, err := b.authority.Submit(ctx, &pb.SubmitRequest{Name: name, Csr: csr, Source: source})
-		return err
-	})
+	_, err := forward(ctx, b, callTimeout, b.authority.Submit, &pb.SubmitRequest{Name: name, Csr: csr, Source: source})
+	return err
 }
 
-func (b *puppetBackend) Renew(ctx context.Context, source string, der []byte) (renewed []byte, err error) {
-	err = b.forward(ctx, callTimeout, func(ctx context.Context) error {
-		reply, err := b.authority.RenewHost(ctx, &pb.RenewHostRequest{Certificate: der, Source: source})
-		renewed = reply.GetCertificate()
-		return err
-	})
-	return renewed, err
+func (b *puppetBackend) Renew(ctx context.Context, source string, der []byte) ([]byte, error) {
+	reply, err := forward(ctx, b, callTimeout, b.authority.RenewHost, &pb.RenewHostRequest{Certificate: der, Source: source})
+	return reply.GetCertificate(), err
 }
 
-// Admin refuses everyone, since a frontend's word for who called must decide nothing.
-func (b *puppetBackend) Admin(context.Context, state.Peer, string) (puppetapi.Admin, error) {
-	return nil, errkind.Forbidden.Errorf("this server is the frontend %s and takes no administration; send it to the authority, %s (for `puppetserver ca`, set ca_server to that)",
-		b.name, strings.Join(b.authorityHosts, " or "))
+func (b *puppetBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
+	return forward(ctx, b, callTimeout, b.authority.EnrolMinion, r)
 }
 
-// forward makes a call for an agent, unless it is known to be hopeless.
-func (b *puppetBackend) forward(ctx context.Context, timeout time.Duration, call func(context.Context) error) error {
-	if b.replica.Link() == replica.Down || b.stalled.Load() {
-		return errOutage
-	}
-	began := time.Now()
-	limited, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	err := call(limited)
-	switch errkind.Of(err) {
-	case errkind.Unavailable:
-		if time.Since(began) >= timeout && b.stalled.CompareAndSwap(false, true) {
-			b.stalls <- struct{}{}
-		}
-		return errOutage
-	case errkind.Unauthenticated, errkind.Forbidden:
-		// The frontend's standing is at fault, and a 403 would make the agent give up.
-		return errOutage
-	default:
-		return err
-	}
-}
-
-// probeStalls finds out when a stall is over, so that no agent has to.
-func (b *puppetBackend) probeStalls(ctx context.Context) error {
-	for {
-		select {
-		case <-b.stalls:
-		case <-ctx.Done():
-			return nil
-		}
-		backoff := worker.Backoff{Max: maxRetryDelay}
-		for !b.answers(ctx) {
-			if !worker.Sleep(ctx, backoff.Next()) {
-				return nil
-			}
-		}
-		b.stalled.Store(false)
-	}
-}
-
-func (b *puppetBackend) answers(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
-	defer cancel()
-	_, err := b.authority.GetHost(ctx, &pb.GetHostRequest{Name: b.name})
-	return errkind.Of(err) != errkind.Unavailable
-}
-
-func (b *puppetBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (reply *pb.EnrolMinionResponse, err error) {
-	err = b.forward(ctx, callTimeout, func(ctx context.Context) (err error) {
-		reply, err = b.authority.EnrolMinion(ctx, r)
-		return err
-	})
-	return reply, err
+// AnswerOCSP asks the authority, since a frontend holds no signing key.
+func (b *puppetBackend) AnswerOCSP(ctx context.Context, source string, request []byte) ([]byte, error) {
+	reply, err := forward(ctx, b, callTimeout, b.authority.AnswerOCSP, &pb.AnswerOCSPRequest{Request: request, Source: source})
+	return reply.GetResponse(), err
 }
 
 func (b *puppetBackend) MasterSigning(ctx context.Context) (signing *pb.MasterSigning, err error) {
@@ -161,58 +103,98 @@ func (b *puppetBackend) SoleMaster(ctx context.Context) (master *pb.Master, err 
 	return master, err
 }
 
-// AnswerOCSP asks the authority, since a frontend holds no signing key.
-func (b *puppetBackend) AnswerOCSP(ctx context.Context, source string, request []byte) (response []byte, err error) {
-	err = b.forward(ctx, callTimeout, func(ctx context.Context) error {
-		reply, err := b.authority.AnswerOCSP(ctx, &pb.AnswerOCSPRequest{Request: request, Source: source})
-		response = reply.GetResponse()
-		return err
-	})
-	return response, err
+// Admin refuses everyone, since a frontend's word for who called must decide nothing.
+func (b *puppetBackend) Admin(context.Context, state.Peer, string) (puppetapi.Admin, error) {
+	return nil, errkind.Forbidden.Errorf("this server is the frontend %s and takes no administration; send it to the authority, %s (for `puppetserver ca`, set ca_server to that)",
+		b.name, strings.Join(b.authorityHosts, " or "))
+}
+
+// forward makes a call for an agent, unless it is known to be hopeless.
+func forward[Request, Reply any](ctx context.Context, b *puppetBackend, timeout time.Duration,
+	call func(context.Context, *Request, ...grpc.CallOption) (*Reply, error), request *Request,
+) (*Reply, error) {
+	if b.replica.Link() == replica.Down || b.stalled.Load() {
+		return nil, errOutage
+	}
+	began := time.Now()
+	limited, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	reply, err := call(limited, request)
+	switch errkind.Of(err) {
+	case errkind.Unavailable:
+		if time.Since(began) >= timeout && b.stalled.CompareAndSwap(false, true) {
+			b.stalls <- struct{}{}
+		}
+		return nil, errOutage
+	case errkind.Unauthenticated, errkind.Forbidden:
+		// The frontend's standing is at fault, and a 403 would make the agent give up.
+		return nil, errOutage
+	default:
+		return reply, err
+	}
+}
+
+// probeStalls finds out when a stall is over, so that no agent has to.
+func (b *puppetBackend) probeStalls(ctx context.Context) error {
+	for worker.Await(ctx, b.stalls) {
+		backoff := worker.Backoff{Max: maxRetryDelay}
+		for !b.answers(ctx) {
+			if !worker.Sleep(ctx, backoff.Next()) {
+				return nil
+			}
+		}
+		b.stalled.Store(false)
+	}
+	return nil
+}
+
+func (b *puppetBackend) answers(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	_, err := b.authority.GetHost(ctx, &pb.GetHostRequest{Name: b.name})
+	return errkind.Of(err) != errkind.Unavailable
 }
 
 // Together these stay well under the 256 streams of a connection to the authority.
 const (
 	maxLookups, maxEnrolments, maxOCSPQuestions = 64, 96, 32
-	maxWaitForTurn                              = 20 * time.Second
+	maxWaitForSlot                              = 20 * time.Second
 )
 
-// turnTaker bounds the calls that anyone can make a frontend forward. They share
+// limitedBackend bounds the calls that anyone can make a frontend forward. They share
 // its one connection with renewals and its own calls, which a flood must not hold up.
-type turnTaker struct {
+type limitedBackend struct {
 	puppetapi.Backend
-	lookups, enrolments, ocsp chan struct{}
+	lookups, enrolments, ocsp *semaphore.Weighted
 }
 
-func takingTurns(backend puppetapi.Backend) turnTaker {
-	return turnTaker{backend, make(chan struct{}, maxLookups), make(chan struct{}, maxEnrolments), make(chan struct{}, maxOCSPQuestions)}
+func limit(backend puppetapi.Backend) limitedBackend {
+	return limitedBackend{backend, semaphore.NewWeighted(maxLookups), semaphore.NewWeighted(maxEnrolments), semaphore.NewWeighted(maxOCSPQuestions)}
 }
 
-func inTurn[T any](ctx context.Context, turns chan struct{}, call func() (T, error)) (none T, _ error) {
-	select {
-	case turns <- struct{}{}:
-		defer func() { <-turns }()
-		return call()
-	case <-time.After(maxWaitForTurn):
-		return none, errkind.Exhausted.Errorf("this server is busy with other requests from hosts that are not enrolled; try again shortly")
-	case <-ctx.Done():
-		return none, ctx.Err()
+func inSlot[T any](ctx context.Context, slots *semaphore.Weighted, call func() (T, error)) (none T, _ error) {
+	waiting, cancel := context.WithTimeout(ctx, maxWaitForSlot)
+	defer cancel()
+	if slots.Acquire(waiting, 1) != nil {
+		return none, cmp.Or(ctx.Err(), errkind.Exhausted.Errorf("this server is busy with other requests from hosts that are not enrolled; try again shortly"))
 	}
+	defer slots.Release(1)
+	return call()
 }
 
-func (t turnTaker) Host(ctx context.Context, name string) (*pb.Host, error) {
-	return inTurn(ctx, t.lookups, func() (*pb.Host, error) { return t.Backend.Host(ctx, name) })
+func (l limitedBackend) Host(ctx context.Context, name string) (*pb.Host, error) {
+	return inSlot(ctx, l.lookups, func() (*pb.Host, error) { return l.Backend.Host(ctx, name) })
 }
 
-func (t turnTaker) Submit(ctx context.Context, source, name string, csr []byte) error {
-	_, err := inTurn(ctx, t.enrolments, func() (struct{}, error) { return struct{}{}, t.Backend.Submit(ctx, source, name, csr) })
+func (l limitedBackend) Submit(ctx context.Context, source, name string, csr []byte) error {
+	_, err := inSlot(ctx, l.enrolments, func() (struct{}, error) { return struct{}{}, l.Backend.Submit(ctx, source, name, csr) })
 	return err
 }
 
-func (t turnTaker) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
-	return inTurn(ctx, t.enrolments, func() (*pb.EnrolMinionResponse, error) { return t.Backend.EnrolMinion(ctx, r) })
+func (l limitedBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
+	return inSlot(ctx, l.enrolments, func() (*pb.EnrolMinionResponse, error) { return l.Backend.EnrolMinion(ctx, r) })
 }
 
-func (t turnTaker) AnswerOCSP(ctx context.Context, source string, request []byte) ([]byte, error) {
-	return inTurn(ctx, t.ocsp, func() ([]byte, error) { return t.Backend.AnswerOCSP(ctx, source, request) })
+func (l limitedBackend) AnswerOCSP(ctx context.Context, source string, request []byte) ([]byte, error) {
+	return inSlot(ctx, l.ocsp, func() ([]byte, error) { return l.Backend.AnswerOCSP(ctx, source, request) })
 }

@@ -23,7 +23,7 @@ func (stuckBackend) Renew(_ context.Context, _ string, der []byte) ([]byte, erro
 
 func TestAFloodOfRequestsLeavesStreamsForRenewals(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		backend := takingTurns(stuckBackend{})
+		backend := limit(stuckBackend{})
 		for range maxEnrolments {
 			go func() { _ = backend.Submit(t.Context(), "", "web1", nil) }()
 		}

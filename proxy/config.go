@@ -9,7 +9,6 @@ import (
 	"log/slog"
 	"net"
 	"net/url"
-	"time"
 
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppet/front"
@@ -77,20 +76,12 @@ type Config struct {
 	// OnReady, if set, is called once with the listener's address, when the
 	// replica is in place and every mirror has tried its first round.
 	OnReady func(address string)
-
-	// now and renewEvery decide when certificates are renewed.
-	now        func() time.Time
-	renewEvery time.Duration
 }
 
 func (c Config) withDefaults() Config {
 	c.Listen = cmp.Or(c.Listen, ":8140")
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	c.SaltSigningHash = cmp.Or(c.SaltSigningHash, crypto.SHA1)
-	c.renewEvery = cmp.Or(c.renewEvery, time.Hour)
-	if c.now == nil {
-		c.now = time.Now
-	}
 	return c
 }
 

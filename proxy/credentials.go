@@ -11,6 +11,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -34,19 +36,19 @@ var renewalCheck = finding.Check{
 // credentials is the component that renews the frontend's own certificates: the
 // one that it calls the authority with, and those that it shows to agents.
 type credentials struct {
-	config   Config
-	conn     *client.Client
-	server   *servercert.Certificates
-	replica  *replica.Replica
-	onChange func()
-	recheck  chan struct{}
+	worker.Env
+	clock
+	conn    *client.Client
+	server  *servercert.Certificates
+	replica *replica.Replica
+	recheck chan struct{}
 
 	mu      sync.Mutex
 	checked bool
 	failure error
 }
 
-func newCredentials(config Config, conn *client.Client, r *replica.Replica, onChange func()) *credentials {
+func newCredentials(env worker.Env, clock clock, conn *client.Client, r *replica.Replica) *credentials {
 	conn.UseCRLs(func() (crls [][]byte) {
 		if trust := r.Trust(); trust != nil {
 			for _, issuer := range trust.Issuers {
@@ -56,23 +58,21 @@ func newCredentials(config Config, conn *client.Client, r *replica.Replica, onCh
 		return crls
 	})
 	return &credentials{
-		config: config, conn: conn, replica: r, onChange: onChange, recheck: make(chan struct{}, 1),
-		server: servercert.Open(datadir.Dir(config.Dir).Listener(), r.Trust),
+		Env: env, clock: clock, conn: conn, replica: r, recheck: make(chan struct{}, 1),
+		server: servercert.Open(datadir.Dir(env.Dir).Listener(), r.Trust),
 	}
 }
 
 func (c *credentials) Observe(update replica.Update) {
-	if update.Reset || slices.ContainsFunc(update.Changes, concernsFrontends) {
+	if update.Touches(concernsFrontends) {
 		flow.Wake(c.recheck)
 	}
 }
 
 // concernsFrontends leaves out new certificates, so that no renewal sets off another.
-func concernsFrontends(change *pb.Change) bool {
-	return slices.ContainsFunc(change.GetRecords(), func(record *pb.Record) bool {
-		issuance := record.GetIssuance()
-		return record.GetChain() != nil || issuance.GetRevocation() != nil && issuance.GetGrant().GetRole() == pb.Role_ROLE_FRONTEND
-	})
+func concernsFrontends(record *pb.Record) bool {
+	issuance := record.GetIssuance()
+	return record.GetChain() != nil || issuance.GetRevocation() != nil && issuance.GetGrant().GetRole() == pb.Role_ROLE_FRONTEND
 }
 
 func (c *credentials) Ready() bool {
@@ -90,43 +90,32 @@ func (c *credentials) Amend(report *pb.Report) {
 }
 
 func (c *credentials) Run(ctx context.Context) error {
-	backoff := worker.Backoff{Max: time.Minute}
-	for c.replica.Settle(ctx) {
-		linkChanged := c.replica.LinkChanged()
+	files.Loop(ctx, c.recheck, time.Minute, func(ctx context.Context) (time.Duration, bool) {
+		if !c.replica.AwaitFresh(ctx) {
+			return 0, false
+		}
 		err := c.renew(ctx)
 		c.record(err)
-		delay := c.config.renewEvery
-		if err != nil {
-			delay = min(delay, backoff.Next())
-		} else {
-			backoff.Reset()
-		}
-		select {
-		case <-linkChanged:
-		case <-c.recheck:
-		case <-time.After(delay):
-		case <-ctx.Done():
-			return nil
-		}
-	}
+		return c.renewEvery, err != nil
+	}, c.replica.LinkChanged)
 	return nil
 }
 
 func (c *credentials) record(err error) {
-	defer c.onChange()
+	defer c.OnChange()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if errkind.Of(err) == errkind.Unavailable {
 		err = nil // The replica has told of the outage.
 	}
 	if err != nil && c.failure == nil {
-		c.config.Logger.Error("cannot renew this frontend's certificates; trying again", "cause", err)
+		c.Logger.Error("cannot renew this frontend's certificates; trying again", "cause", err)
 	}
 	c.checked, c.failure = true, err
 }
 
 func (c *credentials) renew(ctx context.Context) error {
-	now := c.config.now()
+	now := c.now()
 	// An expired certificate looks like an outage, so that is looked for even in one.
 	if !c.replica.Link().Up() && !now.After(c.conn.Certificate().NotAfter) {
 		return nil
@@ -154,7 +143,7 @@ func (c *credentials) renewClient(ctx context.Context, now time.Time) error {
 	}
 	renewed, err := c.conn.RenewIfDue(ctx, now)
 	if renewed {
-		c.config.Logger.Info("renewed this frontend's certificate", "not_after", c.conn.Certificate().NotAfter)
+		c.Logger.Info("renewed this frontend's certificate", "not_after", c.conn.Certificate().NotAfter)
 	}
 	return err
 }
@@ -175,7 +164,7 @@ func (c *credentials) certify(ctx context.Context, key crypto.Signer) (*x509.Cer
 	if err != nil {
 		return nil, err
 	}
-	reply, err := pb.NewFrontendServiceClient(c.conn).CertifyListener(ctx, &pb.CertifyListenerRequest{Csr: csr})
+	reply, err := c.Authority.CertifyListener(ctx, &pb.CertifyListenerRequest{Csr: csr})
 	if err != nil {
 		return nil, err
 	}

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/fleetpki/fleetpki/proxy"
+
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -31,7 +33,7 @@ func TestCertificatesRenewThemselves(t *testing.T) {
 	now := func() time.Time { return time.Now().Add(time.Duration(ahead.Load())) }
 	a := fleettest.StartAuthority(t)
 	f := newFrontend(t, a, "fe1")
-	f.config = f.config.WithClock(now, 50*time.Millisecond)
+	f.run = proxy.RunWithClock(now, 50*time.Millisecond)
 	f.start()
 	own := func() *x509.Certificate { return fleettest.Credentials(t, f.config.Dir, pb.Role_ROLE_FRONTEND).Leaf }
 	client, server := own(), f.serverCertificate()

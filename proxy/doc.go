@@ -6,4 +6,9 @@
 // forwards requests, ends TLS for a compiler or keeps its ssldir, and mirrors
 // decisions into a Salt master's pki_dir. While the authority is down it goes on
 // serving from the replica, also after a restart of its own.
+//
+// [Run] makes a component for each of those jobs that the [Config] asks for. The
+// replica tells each component of every change, and each amends the frontend's
+// report with its problems and with how far it has enforced the log. The authority
+// counts a revocation as in force only when those reports have reached it.
 package proxy

@@ -1,9 +1,13 @@
 package proxy
 
-import "time"
+import (
+	"context"
+	"time"
+)
 
-// WithClock returns c with another clock for certificates, and another interval between looks at them.
-func (c Config) WithClock(now func() time.Time, every time.Duration) Config {
-	c.now, c.renewEvery = now, every
-	return c
+// RunWithClock is Run with another clock for certificates, and another interval between looks at them.
+func RunWithClock(now func() time.Time, every time.Duration) func(context.Context, Config) error {
+	return func(ctx context.Context, config Config) error {
+		return run(ctx, config.withDefaults(), clock{now, every})
+	}
 }

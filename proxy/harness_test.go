@@ -58,6 +58,7 @@ type frontend struct {
 	name      string
 	address   string
 	config    proxy.Config
+	run       func(context.Context, proxy.Config) error
 	log       *logBuffer
 	master    *fleettest.SaltMaster
 
@@ -68,7 +69,7 @@ type frontend struct {
 
 func newFrontend(t *testing.T, a *fleettest.Authority, name string) *frontend {
 	t.Helper()
-	f := &frontend{t: t, authority: a, name: name, log: &logBuffer{}}
+	f := &frontend{t: t, authority: a, name: name, run: proxy.Run, log: &logBuffer{}}
 	f.config = proxy.Config{
 		Dir:          filepath.Join(t.TempDir(), name),
 		Authorities:  []string{a.GRPCAddress},
@@ -99,7 +100,7 @@ func (f *frontend) launch() {
 	}
 	config.OnReady = func(address string) { ready <- address }
 	f.ready, f.ended, f.cancel = ready, ended, cancel
-	go func() { ended <- proxy.Run(ctx, config) }()
+	go func() { ended <- f.run(ctx, config) }()
 }
 
 // await returns nil once the frontend is ready, or else why it ended.

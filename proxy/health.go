@@ -55,7 +55,7 @@ type health struct {
 // Ready reports whether this process can serve. An outage of the authority, a master or
 // a compiler does not end that. Being revoked does, and so does a disk or a clock that keeps it
 // from following, since the replica then stays as it is while the fleet moves on.
-func (h *health) Ready() bool { return h.started() && !h.replica.Disowned() && !h.stuck() }
+func (h *health) Ready() bool { return h.started() && !h.replica.Revoked() && !h.stuck() }
 
 func (h *health) stuck() bool { return h.replica.Unwritable() || h.replica.ClockFailure() != nil }
 
@@ -122,9 +122,7 @@ func (h *health) awaitReady(ctx context.Context) bool {
 		if h.started() && !h.stuck() {
 			return true
 		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
+		if !worker.Await(ctx, changed) {
 			return false
 		}
 	}

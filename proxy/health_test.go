@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/fleetpki/fleetpki/proxy"
+
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -31,7 +33,7 @@ func TestAFrontendIsUnreadyOnlyIfItsOwnClockCutsItOff(t *testing.T) {
 	var off atomic.Int64
 	a := fleettest.StartAuthority(t)
 	f := newFrontend(t, a, "fe1")
-	f.config = f.config.WithClock(func() time.Time { return time.Now().Add(time.Duration(off.Load())) }, time.Hour)
+	f.run = proxy.RunWithClock(func() time.Time { return time.Now().Add(time.Duration(off.Load())) }, time.Hour)
 	f.start()
 	status := func(clock time.Duration) int {
 		off.Store(int64(clock))

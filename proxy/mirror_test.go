@@ -17,6 +17,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/fleetpki/fleetpki/proxy"
+
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -287,7 +289,7 @@ func TestAnSSLDirThatCannotBeWrittenBlocksARevocation(t *testing.T) {
 	require.NoError(t, os.Remove(filepath.Dir(m.config.PuppetSSLDir)))
 	require.NoError(t, os.Rename(away, filepath.Dir(m.config.PuppetSSLDir)))
 	m.awaitInForce(revision)
-	assert.False(t, m.compiler.admits(agent))
+	assert.False(t, m.compiler.accepts(agent))
 	m.awaitNoProblem()
 }
 
@@ -455,7 +457,7 @@ func TestTheCompilersCertificateIsRenewed(t *testing.T) {
 	now := func() time.Time { return time.Now().Add(time.Duration(ahead.Load())) }
 	a := fleettest.StartAuthority(t, func(o *authority.Options) { o.Now, o.CertTTL = now, 10*24*time.Hour })
 	m := newMirror(t, a)
-	m.config = m.config.WithClock(now, 50*time.Millisecond)
+	m.run = proxy.RunWithClock(now, 50*time.Millisecond)
 	m.putKey(fleettest.NewKey(t))
 	m.start()
 	m.expectReloads(1)

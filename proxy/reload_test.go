@@ -24,7 +24,7 @@ import (
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
-// startCompiler returns a mirror beside a running stand-in, and an agent that it admits.
+// startCompiler returns a mirror beside a running stand-in, and an agent that it accepts.
 func startCompiler(t *testing.T, h habits) (*mirror, tls.Certificate) {
 	t.Helper()
 	a := fleettest.StartAuthority(t)
@@ -33,7 +33,7 @@ func startCompiler(t *testing.T, h habits) (*mirror, tls.Certificate) {
 	m.putKey(fleettest.NewKey(t))
 	m.start()
 	m.expectReloads(1)
-	eventually(t, "the compiler has started", func() bool { return m.compiler.admits(agent) })
+	eventually(t, "the compiler has started", func() bool { return m.compiler.accepts(agent) })
 	return m, agent
 }
 
@@ -80,7 +80,7 @@ func TestOnceInForceTheNextConnectionIsRefused(t *testing.T) {
 			m.config.PuppetReloadOnCRL = tt.always
 			m.start()
 			m.awaitInForce(m.revokeAgent())
-			assert.False(t, m.compiler.admits(agent))
+			assert.False(t, m.compiler.accepts(agent))
 			m.expectReloads(tt.reloads)
 			m.awaitNoProblem()
 		})
@@ -114,7 +114,7 @@ func TestAReloadThatDoesNotTakeHoldsTheRevocationBack(t *testing.T) {
 				m.compiler.reloadByHand()
 			}
 			m.awaitInForce(revision)
-			assert.False(t, m.compiler.admits(agent))
+			assert.False(t, m.compiler.accepts(agent))
 			m.awaitNoProblem()
 		})
 	}
@@ -139,7 +139,7 @@ func TestAPuppetServerWithoutItsWatcherIsReloaded(t *testing.T) {
 	t.Parallel()
 	m, agent := startCompiler(t, habits{puppetServer: true})
 	m.awaitInForce(m.revokeAgent())
-	assert.False(t, m.compiler.admits(agent))
+	assert.False(t, m.compiler.accepts(agent))
 	m.expectReloads(2)
 	m.awaitFinding("puppet-crl-not-reread", finding.Unknown, "filesystem-watch-service")
 
@@ -236,7 +236,7 @@ func TestAReloadByHandIsNoticed(t *testing.T) {
 	m.compiler.set(habits{interrupts: true, keepsConnections: true})
 	m.compiler.reloadByHand()
 	m.awaitInForce(revision)
-	assert.False(t, m.compiler.admits(agent))
+	assert.False(t, m.compiler.accepts(agent))
 	m.awaitNoProblem()
 }
 
@@ -321,12 +321,12 @@ func TestAFrontendSaysThatItWaitsForItsTurn(t *testing.T) {
 	other := occupy(t, m.authority)
 	assert.False(t, m.awaitStraggler(m.revokeAgent(), "waits for its turn to reload, after c0").GetBlocked())
 	m.awaitFinding("puppet-reload-pending", finding.Warning, "wait")
-	assert.True(t, m.compiler.admits(agent))
+	assert.True(t, m.compiler.accepts(agent))
 
 	_, err := other.QueueReload(t.Context(), &pb.QueueReloadRequest{Leave: true})
 	require.NoError(t, err)
 	m.awaitNoProblem()
-	eventually(t, "the agent is refused", func() bool { return !m.compiler.admits(agent) })
+	eventually(t, "the agent is refused", func() bool { return !m.compiler.accepts(agent) })
 }
 
 func TestWithoutTheAuthorityACompilerReloadsInItsSlot(t *testing.T) {
@@ -338,7 +338,7 @@ func TestWithoutTheAuthorityACompilerReloadsInItsSlot(t *testing.T) {
 	stopped := time.Now()
 	m.awaitLog("the authority is unreachable")
 	eventually(t, "the compiler is reloaded", func() bool { return m.log.count("reloaded the compiler") == 2 })
-	assert.False(t, m.compiler.admits(agent))
+	assert.False(t, m.compiler.accepts(agent))
 	assert.Greater(t, time.Since(stopped), 39*time.Second, "the turn under way and the slot of c0 come first")
 }
 

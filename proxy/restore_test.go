@@ -98,7 +98,7 @@ func settle(t testing.TB, a *fleettest.Authority, letStand bool, losses ...*pb.R
 	require.Empty(t, reply.GetRefusals())
 }
 
-func (f *frontend) admits(cert tls.Certificate) bool {
+func (f *frontend) accepts(cert tls.Certificate) bool {
 	return f.authority.Puppet(cert).At(f.address).Get("certificate/ca").Status == http.StatusOK
 }
 
@@ -181,7 +181,7 @@ func TestARestoreUndoesNoRevocation(t *testing.T) {
 		}
 		require.NotEqual(t, http.StatusOK, a.Puppet(leaver).Get("certificate/ca").Status)
 		require.Equal(t, []pb.State{pb.State_STATE_REVOKED}, states(t, a, "stolen"))
-		require.True(t, f.admits(late))
+		require.True(t, f.accepts(late))
 		for _, id := range []string{"revoked", "cleaned", "replaced"} {
 			require.NoFileExists(t, f.pki("minions/"+id))
 		}
@@ -385,7 +385,7 @@ func TestOnlyACADirectlyUnderTheChainCountsAsUndone(t *testing.T) {
 	chain, err := keyfile.ReadCertificates(datadir.Dir(a.Dir).Bundle())
 	require.NoError(t, err)
 	issuer := tls.Certificate{Leaf: chain[1], PrivateKey: rootKey}
-	for _, name := range []string{"undone", "stranger"} {
+	for _, name := range []string{"undone", "unrelated"} {
 		issuer = issue(issuer, &x509.Certificate{Subject: pkix.Name{CommonName: name}, IsCA: true, KeyUsage: x509.KeyUsageCertSign})
 		shown := issue(issuer, &x509.Certificate{Subject: pkix.Name{CommonName: "a frontend"}, URIs: []*url.URL{peerid.Member("frontend", name)}})
 		conn, err := grpc.NewClient("passthrough:///"+a.GRPCAddress, grpc.WithTransportCredentials(credentials.NewTLS(&tls.Config{InsecureSkipVerify: true, Certificates: []tls.Certificate{shown}})))
@@ -674,7 +674,7 @@ func TestARotationThatARestoreUndidIsNamedAndItsFixCures(t *testing.T) {
 
 			f.joinAgain(stale...)
 			f.awaitFinding("restore-rotation", pb.Level_LEVEL_FAULT, "repeat the rotation")
-			eventually(t, "the revocation under the old CA is taken up", func() bool { return a.Puppet().Lists(host.Leaf) })
+			eventually(t, "the revocation under the old CA is reapplied", func() bool { return a.Puppet().Lists(host.Leaf) })
 			publishIssuer(t, a)
 			rotate(pb.Step_STEP_ACTIVATE)
 			if retired {

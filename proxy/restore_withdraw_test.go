@@ -91,7 +91,7 @@ func TestAFrontendThatCannotWriteHandsOverItsCRL(t *testing.T) {
 	writeFile(t, filepath.Join(f.config.Dir, "retired-other.crl"), string(fleettest.StartAuthority(t).Puppet().CRLs()[0].Raw))
 
 	restore(t, a, path)
-	eventually(t, "the revocation is taken up", func() bool { return a.Puppet().Lists(stolen.Leaf) })
+	eventually(t, "the revocation is reapplied", func() bool { return a.Puppet().Lists(stolen.Leaf) })
 	eventually(t, "a finding tells of the rest", func() bool {
 		status, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
 		require.NoError(t, err)

@@ -35,14 +35,21 @@ import (
 // is local before it joins, so that a mistake there spends no token. An
 // authority that cannot be reached is no error: Run keeps trying.
 func Run(ctx context.Context, config Config) error {
-	err := run(ctx, config.withDefaults())
-	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
-		return nil
-	}
-	return err
+	return run(ctx, config.withDefaults(), clock{time.Now, time.Hour})
 }
 
-func run(ctx context.Context, config Config) error {
+// clock is what the dates of certificates and CRLs are held against, and how often renewals are considered.
+type clock struct {
+	now        func() time.Time
+	renewEvery time.Duration
+}
+
+func run(ctx context.Context, config Config, clock clock) (err error) {
+	defer func() {
+		if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+			err = nil
+		}
+	}()
 	lock, err := claimDir(ctx, datadir.Dir(config.Dir))
 	if err != nil {
 		return err
@@ -77,7 +84,7 @@ func run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer conn.Close()
-	return serve(ctx, config, conn, port, ocspPort, master, puppet, monitor)
+	return serve(ctx, config, clock, conn, port, ocspPort, master, puppet, monitor)
 }
 
 // claimDir makes dir this frontend's alone, until the result is closed.
@@ -91,10 +98,11 @@ func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 }
 
 // serve wires the parts of a frontend that has joined, and runs them.
-func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPort net.Listener, master *saltMaster, puppet compiler, monitor *metrics.Monitor) error {
-	name, authority := nameIn(conn.Certificate()), pb.NewFrontendServiceClient(conn)
+func serve(ctx context.Context, config Config, clock clock, conn *client.Client, port, ocspPort net.Listener, master *saltMaster, puppet compiler, monitor *metrics.Monitor) error {
+	name := nameIn(conn.Certificate())
 	health := &health{name: name}
-	local, err := replica.Open(ctx, replica.Options{Dir: config.Dir, Upstream: authority, Reporter: health, Logger: config.Logger, Now: config.now, OnChange: health.changed.Broadcast})
+	env := worker.Env{Dir: config.Dir, Name: name, Authority: pb.NewFrontendServiceClient(conn), Logger: config.Logger, OnChange: health.changed.Broadcast}
+	local, err := replica.Open(ctx, replica.Options{Env: env, Reporter: health, Now: clock.now})
 	if err != nil {
 		return err
 	}
@@ -102,42 +110,34 @@ func serve(ctx context.Context, config Config, conn *client.Client, port, ocspPo
 	health.replica = local
 	local.Observe(func(replica.Update) { health.changed.Broadcast() })
 
-	credentials := newCredentials(config, conn, local, health.changed.Broadcast)
+	credentials := newCredentials(env, clock, conn, local)
 	health.components = append(health.components, credentials, findAbandoned(config))
 	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
 	if master != nil {
-		watcher := bus.New(bus.Options{
-			Settings: master.settings, Reread: func() (*saltconfig.Master, error) { return saltSettings(config) },
-			Dir: config.Dir, Logger: config.Logger, OnChange: health.changed.Broadcast,
-		})
-		health.components = append(health.components, saltmirror.New(saltmirror.Options{
-			Master: master.mirrored, Dir: config.Dir, Frontend: name, Replica: local, Upstream: authority,
-			Rotated: func() time.Time { return watcher.State().Rotated }, Logger: config.Logger, OnChange: health.changed.Broadcast,
-		}), watcher, signing.New(signing.Options{
-			Files: master.files, Settings: master.settings, Hash: config.SaltSigningHash, Master: watcher,
-			Frontend: name, Grant: grant, Replica: local, Upstream: authority,
-			Logger: config.Logger, OnChange: health.changed.Broadcast,
-		}))
+		watcher := bus.New(bus.Options{Env: env, Settings: master.settings, Reread: func() (*saltconfig.Master, error) { return saltSettings(config) }})
+		// Each amends what the one before it has put in a report.
+		health.components = append(health.components,
+			saltmirror.New(saltmirror.Options{Env: env, Master: master.mirrored, Replica: local, Rotated: func() time.Time { return watcher.State().Rotated }}),
+			watcher,
+			signing.New(signing.Options{Env: env, Files: master.files, Settings: master.settings, Hash: config.SaltSigningHash, Master: watcher, Grant: grant, Replica: local}))
 	}
 	if puppet.ssldir != nil {
 		health.components = append(health.components, puppetmirror.New(puppetmirror.Options{
-			SSLDir: puppet.ssldir, Name: name, Reload: config.PuppetReload, ReloadOnCRL: config.PuppetReloadOnCRL, Probe: puppet.probe,
+			Env: env, SSLDir: puppet.ssldir, Reload: config.PuppetReload, ReloadOnCRL: config.PuppetReloadOnCRL, Probe: puppet.probe,
 			AltNames: func(ctx context.Context) []string {
 				own := grant(ctx)
 				return local.Trust().ServerNames(own).Besides(own.GetName()).Plain()
 			},
-			Dir: config.Dir, Replica: local, Upstream: authority,
-			Logger: config.Logger, OnChange: health.changed.Broadcast, Now: config.now, RenewEvery: config.renewEvery,
+			Replica: local, Now: clock.now, RenewEvery: clock.renewEvery,
 		}))
 	}
 	backend := newPuppetBackend(conn, health)
-	handler := &puppetapi.Handler{Backend: takingTurns(backend), Logger: config.Logger}
+	handler := &puppetapi.Handler{Backend: limit(backend), Logger: config.Logger}
 	var track func(net.Conn, http.ConnState)
 	if puppet.upstream != nil {
 		forwarder := front.New(front.Options{
-			Upstream: puppet.upstream, Identify: backend.Identify, Revision: local.Revision(),
+			Env: env, Upstream: puppet.upstream, Identify: backend.Identify, Revision: local.Revision(),
 			Identity: puppet.probe.Frontend, CompilerKey: puppet.key(name), Trust: local.Trust,
-			Logger: config.Logger, OnChange: health.changed.Broadcast,
 		})
 		health.components = append(health.components, forwarder)
 		handler.Next, track = forwarder.Forward, forwarder.Track

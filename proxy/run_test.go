@@ -68,7 +68,7 @@ func TestBadTokensJoinNothing(t *testing.T) {
 		{"spent", startFrontend(t, a, "first").config.TokenFile, "used|spent"},
 		{"expired", expired, "expired"},
 		{"an admin's", a.TokenFile(pb.Role_ROLE_ADMIN, "alice"), "admin"},
-		{"another authority's", fleettest.StartAuthority(t).TokenFile(pb.Role_ROLE_FRONTEND, "stranger"), "another CA"},
+		{"another authority's", fleettest.StartAuthority(t).TokenFile(pb.Role_ROLE_FRONTEND, "unrelated"), "another CA"},
 	} {
 		t.Run(tt.name, func(t *testing.T) {
 			f := newFrontend(t, a, "fe1")

@@ -58,7 +58,7 @@ func TestARevocationIsInForceOnceTheDropfileIsConsumed(t *testing.T) {
 
 	f.stop()
 	f.start()
-	assert.NoFileExists(t, f.dropfile(), "the debt was paid")
+	assert.NoFileExists(t, f.dropfile(), "the rotation has happened")
 }
 
 func TestAnInvalidDropfileIsReplaced(t *testing.T) {
@@ -73,7 +73,7 @@ func TestAnInvalidDropfileIsReplaced(t *testing.T) {
 	assert.Equal(t, 1, f.awaitEnforced())
 }
 
-func TestARotationIsStillOwedAfterARestart(t *testing.T) {
+func TestARotationIsStillPendingAfterARestart(t *testing.T) {
 	t.Parallel()
 	a := fleettest.StartAuthority(t)
 	f := startFrontend(t, a, "fe1")
@@ -109,7 +109,7 @@ func TestReplacingAKeyRotatesAndRespellingDoesNot(t *testing.T) {
 	accept(t, a, &pb.Selection{Targets: []*pb.Target{{Name: "web1", Fingerprint: keystore.Fingerprint(rebuilt)}}})
 	f.awaitKey("minions/web1", rebuilt)
 	assert.Equal(t, 1, f.awaitEnforced())
-	assert.NoFileExists(t, f.pki("minions_rejected/web1"), "it would bar the new key too")
+	assert.NoFileExists(t, f.pki("minions_rejected/web1"), "it would lock out the new key too")
 	assert.Empty(t, f.setAside("web1"))
 }
 
@@ -216,7 +216,7 @@ func TestAPKIDirWithUnknownKeysIsRefusedAtFirst(t *testing.T) {
 func TestLocalChangesAreUndone(t *testing.T) {
 	t.Parallel()
 	a := fleettest.StartAuthority(t)
-	f, key, stranger := startFrontend(t, a, "fe1"), fleettest.SaltKey(t, 1), fleettest.SaltKey(t, 2)
+	f, key, rogue := startFrontend(t, a, "fe1"), fleettest.SaltKey(t, 1), fleettest.SaltKey(t, 2)
 	f.enrolMinion("web1", key)
 	f.awaitEnforced()
 
@@ -232,12 +232,12 @@ func TestLocalChangesAreUndone(t *testing.T) {
 
 	// As auto_accept would, each time that the minion signs in.
 	for range 3 {
-		writeFile(t, f.pki("minions/rogue1"), stranger)
+		writeFile(t, f.pki("minions/rogue1"), rogue)
 		f.awaitGone("minions/rogue1")
 	}
 	f.awaitProblem(`"rogue1" was accepted locally`)
 	f.awaitDropfile()
-	assert.Equal(t, []string{stranger}, f.setAside("rogue1"))
+	assert.Equal(t, []string{rogue}, f.setAside("rogue1"))
 	eventually(t, "the key is a request", func() bool { return len(states(t, a, "rogue1")) > 0 })
 	assert.Equal(t, []pb.State{pb.State_STATE_PENDING}, states(t, a, "rogue1"))
 }

@@ -232,8 +232,8 @@ func (s *standIn) stop() {
 	}
 }
 
-// admits reports whether a new connection with a certificate gets an answer.
-func (s *standIn) admits(agent tls.Certificate) bool {
+// accepts reports whether a new connection with a certificate gets an answer.
+func (s *standIn) accepts(agent tls.Certificate) bool {
 	conn, err := tls.Dial("tcp", s.address, &tls.Config{InsecureSkipVerify: true, Certificates: []tls.Certificate{agent}})
 	if err != nil {
 		return false

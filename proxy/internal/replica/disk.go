@@ -84,9 +84,9 @@ func (r *Replica) setWriteFailure(err error) {
 	r.opts.OnChange()
 }
 
-// outwait reports a failed write and waits until it is worth another attempt. It takes the last delay, and returns this one.
-// With restored, the write was that of a copy of a restored authority, in whose history this replica's progress means nothing.
-func (r *Replica) outwait(ctx context.Context, failure error, restored bool, last time.Duration) time.Duration {
+// awaitWritable reports a failed write and waits until it is worth another attempt. It takes the last delay, and returns this one.
+// restored means that the write was of a restored authority's state. That has another log, so this replica's revision is not reported to it.
+func (r *Replica) awaitWritable(ctx context.Context, failure error, restored bool, last time.Duration) time.Duration {
 	delay, limit := firstWriteDelay, maxWriteDelay
 	if restored || !r.Present() {
 		limit = maxSnapshotDelay
@@ -107,12 +107,9 @@ func (r *Replica) outwait(ctx context.Context, failure error, restored bool, las
 func (r *Replica) awaitSpace(ctx context.Context, delay time.Duration) {
 	ctx, cancel := context.WithTimeout(ctx, delay)
 	defer cancel()
-	reporting := make(chan struct{})
-	go func() {
-		defer close(reporting)
-		r.reportOnly(ctx)
-	}()
-	defer func() { <-reporting }()
+	var reporting sync.WaitGroup
+	defer reporting.Wait()
+	reporting.Go(func() { r.reportOnly(ctx) })
 	for had := durable.FreeSpace(r.opts.Dir); worker.Sleep(ctx, spacePoll); {
 		if durable.FreeSpace(r.opts.Dir)-had > had/8+minSpace {
 			cancel()

@@ -69,7 +69,7 @@ func (r *Replica) followUntilDamaged(ctx context.Context) error {
 			return err
 		}
 		if isWriteFailure(err) {
-			writeDelay = r.outwait(ctx, err, restored, writeDelay)
+			writeDelay = r.awaitWritable(ctx, err, restored, writeDelay)
 			continue
 		}
 		if followed && time.Since(began) > maxReconnectDelay {
@@ -148,7 +148,7 @@ type stream struct {
 
 func (r *Replica) watch(ctx context.Context, after store.Position, reportsOnly bool) (*stream, error) {
 	ctx, cancel := context.WithCancel(ctx)
-	call, err := r.opts.Upstream.Watch(ctx)
+	call, err := r.opts.Authority.Watch(ctx)
 	if err != nil {
 		cancel()
 		return nil, err
@@ -208,9 +208,6 @@ func (s *stream) applyNext(ctx context.Context, db *state.DB) ([]*pb.Change, err
 // only when it is whole: a mirror of half a copy would remove accepted keys.
 func (r *Replica) rebuild(ctx context.Context) error {
 	partial := r.partialPath()
-	if err := os.RemoveAll(partial); err != nil {
-		return err
-	}
 	if err := r.copyTo(ctx, partial, nil); err != nil {
 		return errors.Join(err, os.RemoveAll(partial))
 	}
@@ -233,15 +230,19 @@ func (r *Replica) install(partial string) error {
 	return durable.SyncDir(r.opts.Dir)
 }
 
-// copyTo fails with errOldEpoch if the authority is in one of the epochs that were left.
+// copyTo puts a copy of the authority's state in place of whatever is at path.
+// It fails with errOldEpoch if the authority is in one of the epochs that were left.
 func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	if err := os.RemoveAll(path); err != nil {
+		return err
+	}
 	if err := durable.CheckSpace(r.opts.Dir, minSpace); err != nil {
 		return err
 	}
 	// Asked first, so that attempts during an outage write nothing.
-	snapshot, err := r.opts.Upstream.Snapshot(ctx, &pb.SnapshotRequest{})
+	snapshot, err := r.opts.Authority.Snapshot(ctx, &pb.SnapshotRequest{})
 	if err != nil {
 		return err
 	}

@@ -30,23 +30,16 @@ import (
 // partSize keeps a message well under what the authority takes.
 const partSize = 1 << 20
 
-// handedOver is how the latest attempt ended, and at which count of occasions it began.
+// handedOver is how the latest attempt ended, and at which count of triggers it began.
 type handedOver struct {
-	occasion uint64
-	err      error
+	trigger uint64
+	err     error
 }
 
-// callsForHandOver reports whether an update may begin an epoch, or bring back the CA of a CRL that could not be sent.
-func callsForHandOver(update Update) bool {
-	return update.Reset || slices.ContainsFunc(update.Changes, func(change *pb.Change) bool {
-		return slices.ContainsFunc(change.GetRecords(), func(record *pb.Record) bool { return record.GetEpoch() != nil || record.GetChain() != nil })
-	})
-}
-
-// owesHandOver reports whether the authority has yet to hear the holdover, and why if an attempt failed.
-func (r *Replica) owesHandOver() (bool, error) {
+// handOverPending reports whether the authority has yet to hear the holdover, and why if an attempt failed.
+func (r *Replica) handOverPending() (bool, error) {
 	last := r.handedOver.Load()
-	if last == nil || last.occasion != r.occasions.Load() {
+	if last == nil || last.trigger != r.triggers.Load() {
 		return true, nil
 	}
 	return last.err != nil, last.err
@@ -58,8 +51,8 @@ func (r *Replica) keepHandingOver(ctx context.Context, db *state.DB) {
 	for {
 		changed := r.published.Next()
 		var again <-chan time.Time
-		if owes, before := r.owesHandOver(); owes {
-			occasion := r.occasions.Load()
+		if pending, before := r.handOverPending(); pending {
+			trigger := r.triggers.Load()
 			err := r.handOver(ctx, db)
 			if ctx.Err() != nil {
 				return
@@ -70,7 +63,7 @@ func (r *Replica) keepHandingOver(ctx context.Context, db *state.DB) {
 			if err != nil && before == nil {
 				r.opts.Logger.Error("cannot hand over what the restore lost; trying again", "cause", err)
 			}
-			r.handedOver.Store(&handedOver{occasion, err})
+			r.handedOver.Store(&handedOver{trigger, err})
 			r.opts.OnChange()
 		}
 		select {
@@ -99,7 +92,7 @@ func (r *Replica) handOver(ctx context.Context, db *state.DB) error {
 // keepHandingOverCRLs stands in while nothing can be written, until it has succeeded once.
 // The other losses can only be found by comparing the replica with a stored copy of the new epoch.
 func (r *Replica) keepHandingOverCRLs(ctx context.Context) {
-	if owes, _ := r.owesHandOver(); !r.changing.Load() && (!owes || len(r.holdover.Load().GetCrls()) == 0) {
+	if pending, _ := r.handOverPending(); !r.changing.Load() && (!pending || len(r.holdover.Load().GetCrls()) == 0) {
 		return
 	}
 	for backoff := (worker.Backoff{Max: refusedDelay}); ; {
@@ -137,7 +130,7 @@ func (r *Replica) handOverCRLs(ctx context.Context) error {
 func (r *Replica) upstreamEpoch(ctx context.Context) (string, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	snapshot, err := r.opts.Upstream.Snapshot(ctx, &pb.SnapshotRequest{})
+	snapshot, err := r.opts.Authority.Snapshot(ctx, &pb.SnapshotRequest{})
 	if err != nil {
 		return "", err
 	}
@@ -148,7 +141,7 @@ func (r *Replica) upstreamEpoch(ctx context.Context) (string, error) {
 func (r *Replica) send(ctx context.Context, parts []*pb.HandOverRequest) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	call, err := r.opts.Upstream.HandOver(ctx)
+	call, err := r.opts.Authority.HandOver(ctx)
 	if err != nil {
 		return err
 	}
@@ -194,13 +187,13 @@ var (
 	retiredUnreadCheck = finding.Check{Code: "restore-retired-ca", Level: finding.Unknown, Fix: "put that file back from a backup, or remove it if no rotation was undone"}
 )
 
-// Amend adds to a report what a restored authority has to know. It comes last.
+// Amend adds to a report what a restored authority has to know. It comes after the components', since it may void their progress.
 func (r *Replica) Amend(report *pb.Report) {
 	if problem := r.writeFailure.Load(); problem != nil {
 		report.Problems = slices.Insert(report.Problems, 0, proto.CloneOf(problem))
 	}
 	h, trust := r.holdover.Load(), r.Trust()
-	if owes, err := r.owesHandOver(); owes && len(h.GetLosses())+len(h.GetCrls()) > 0 {
+	if pending, err := r.handOverPending(); pending && len(h.GetLosses())+len(h.GetCrls()) > 0 {
 		report.MoreLosses = uint64(len(h.GetLosses()) + len(h.GetCrls()))
 		report.Problems = append(report.Problems, handOverCheck.Problem(lostHistory,
 			fmt.Errorf("it has yet to hand over what the restore lost: %w", cmp.Or(err, errors.New("that is under way")))))
@@ -210,7 +203,7 @@ func (r *Replica) Amend(report *pb.Report) {
 			"it can send only its CRLs until it can write again, so the Salt keys and certificates that only it remembers from before the restore are missing")))
 	}
 	if r.changing.Load() {
-		// The revisions of the history that it is leaving would pass for progress in the new one.
+		// The restored authority numbers its log anew, and would take the old log's revisions for its own.
 		report.Revision, report.CrlGeneration, report.MoreLosses = 0, 0, 1
 	}
 	if trust == nil {

@@ -21,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -40,9 +41,6 @@ func (r *Replica) changeEpoch(ctx context.Context, conflict error) error {
 	r.changing.Store(true)
 	defer r.changing.Store(false)
 	partial := r.partialPath()
-	if err := os.RemoveAll(partial); err != nil {
-		return err
-	}
 	if err = r.copyTo(ctx, partial, left); err == nil {
 		err = r.holdOver(ctx, partial, left)
 	}
@@ -71,7 +69,7 @@ func (r *Replica) holdOver(ctx context.Context, path string, left []string) (err
 				losses[state.LossID(loss)] = loss
 			}
 			for _, loss := range h.GetLosses() {
-				// What was settled in the history that ends here is in its records.
+				// A loss that an admin waived in the epoch that ends here is not carried over.
 				if !old.Waived(loss) {
 					losses[state.LossID(loss)] = &pb.Loss{Issuance: loss.GetIssuance(), Certificate: loss.GetCertificate(), MinionId: loss.GetMinionId(), Key: loss.GetKey(), OnRecord: next.Knows(loss)}
 				}
@@ -95,7 +93,7 @@ func (r *Replica) holdOver(ctx context.Context, path string, left []string) (err
 	for _, issuer := range restored.Trust().Issuers {
 		// Without a sound one, the revocations under a CA that the restore brought back are only this frontend's word.
 		der, _ := os.ReadFile(r.retiredCRLPath(ca.IssuerID(issuer)))
-		if crl, err := x509.ParseRevocationList(der); err == nil && restored.Trust().Chain.IssuerOfCRL(crl) == issuer {
+		if crl, err := ca.ParseCRL(der); err == nil && restored.Trust().Chain.IssuerOfCRL(crl) == issuer {
 			keep(ca.IssuerID(issuer), der)
 		}
 	}
@@ -142,7 +140,7 @@ func (r *Replica) swap(ctx context.Context, partial string) error {
 	_ = r.db.Close() // All that it holds is on disk.
 	r.db = nil
 	var head uint64
-	moved, err := durable.SetAside(r.path(), filepath.Join(r.opts.Dir, asideDirName))
+	moved, err := durable.SetAside(r.path(), datadir.Dir(r.opts.Dir).SetAside())
 	if err == nil {
 		err = r.install(partial)
 	}
@@ -166,7 +164,7 @@ const holdoverName = "holdover"
 // holdover is what outlasts a restore, ready for use. It never changes once made.
 type holdover struct {
 	*pb.Holdover
-	bar *state.Bar
+	denied *state.Bar
 	// lists has the oldest CRL of each issuer.
 	lists map[string]*x509.RevocationList
 }
@@ -217,15 +215,15 @@ func (r *Replica) saveHoldover(stored *pb.Holdover) error {
 	return err
 }
 
-// releaseMark is where the holdover was last compared with the replica.
-type releaseMark struct {
+// lastRelease is where the holdover was last compared with the replica.
+type lastRelease struct {
 	trust *state.Trust
 	// records counts those that have been applied since.
 	records int
 }
 
-// release lets go of what has been settled. It reads and writes the whole holdover, so it waits for
-// half as many records as there are losses, which keeps the cost linear. Until then the bar looks
+// release drops the losses and CRLs that the replica has made good. It reads and writes the whole holdover, so it waits for
+// half as many records as there are losses, which keeps the cost linear. Until then the deny list looks
 // for itself whether a loss still stands. After a failure all is kept as before.
 func (r *Replica) release(ctx context.Context, update Update) {
 	h, trust := r.holdover.Load(), r.db.Trust()
@@ -253,7 +251,7 @@ func (r *Replica) release(ctx context.Context, update Update) {
 		err = r.saveHoldover(kept)
 	}
 	if err == nil {
-		r.released = releaseMark{trust: trust}
+		r.released = lastRelease{trust: trust}
 	} else if ctx.Err() == nil {
 		r.opts.Logger.Error("cannot note what was settled after the restore, so its CRLs stay as they are", "cause", err)
 	}
@@ -322,11 +320,11 @@ type trustSource struct {
 // Identify returns the peer of a connection, unless its certificate no longer holds.
 func (r *Replica) Identify(ctx context.Context, conn *tls.ConnectionState) (peer state.Peer, err error) {
 	if err = r.use(func(db *state.DB) (err error) {
-		bar := r.holdover.Load().bar
+		denied := r.holdover.Load().denied
 		if peer, err = db.Identify(ctx, conn); err != nil {
 			return err
 		}
-		return bar.Check(ctx, db, peer)
+		return denied.Check(ctx, db, peer)
 	}); err != nil {
 		return state.Peer{}, err
 	}

@@ -23,8 +23,6 @@ const (
 	catchUpWait = 30 * time.Second
 )
 
-const postdated = "this frontend's certificate is not valid yet"
-
 // Link is how a replica stands with the authority.
 type Link int
 
@@ -41,28 +39,30 @@ func (l Link) Up() bool { return l == catchingUp || l == Live }
 
 // link logs each change of state once, however many attempts an outage takes.
 type link struct {
-	logger    *slog.Logger
-	file, dir string
-	started   time.Time
-	changed   flow.Signal
+	logger  *slog.Logger
+	dir     string
+	started time.Time
+	changed flow.Signal
 
-	mu    sync.Mutex
+	mu sync.Mutex
+	linkStatus
+}
+
+type linkStatus struct {
 	state Link
 	// failure sums up why it is Down, and cause is the latest error.
 	failure string
 	cause   error
-	// disowned is set from when the true authority refuses this frontend until it is followed again.
-	disowned bool
-}
-
-func newLink(logger *slog.Logger, file, dir string) *link {
-	return &link{logger: logger, file: file, dir: dir, started: time.Now()}
+	// postdated means that the cause is a certificate from a wrong date, which only joining again replaces.
+	postdated bool
+	// revoked is set from when the true authority refuses this frontend until it is followed again.
+	revoked bool
 }
 
 func (l *link) followed(revision, head uint64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.disowned = false
+	l.revoked = false
 	next := catchingUp
 	if revision >= head {
 		next = Live
@@ -81,7 +81,7 @@ func (l *link) failed(err error) {
 	defer l.mu.Unlock()
 	kind := errkind.Of(err)
 	if kind == errkind.Unauthenticated && !errors.Is(err, client.ErrImpostor) {
-		l.disowned = true
+		l.revoked = true
 	}
 	rejoin := fmt.Sprintf("remove %s, and start it with a new token from `fleetpki token create --replace`", filepath.Dir(datadir.Dir(l.dir).Certificate(pb.Role_ROLE_FRONTEND)))
 	level, what, fix := slog.LevelError, "cannot follow the authority", "read the logs of this frontend and of the authority"
@@ -90,7 +90,7 @@ func (l *link) failed(err error) {
 		level, what, fix = slog.LevelWarn, "the authority is unreachable", "start `fleetpki serve`, or its database, and see that this machine reaches the address of --authority"
 	case errkind.Conflict:
 		what = "the authority's history is not the one this frontend followed, so it is ignored"
-		fix = fmt.Sprintf("give the authority its latest data back; or, to forget every later decision, revocations too, stop this frontend and move %s away", l.file)
+		fix = fmt.Sprintf("give the authority its latest data back; or, to forget every later decision, revocations too, stop this frontend and move %s away", filepath.Join(l.dir, fileName))
 	case errkind.Unauthenticated, errkind.Forbidden:
 		what = "this frontend and the authority no longer trust each other"
 		fix = "if the frontend was revoked, or is unknown after a restore, stop it, " + rejoin
@@ -99,12 +99,14 @@ func (l *link) failed(err error) {
 		}
 	default:
 	}
+	l.postdated = false
 	switch {
 	case errors.Is(err, client.ErrOutOfDate):
 		what, fix = "the authority's certificate does not hold by this machine's clock", fixClock
 	case errors.Is(err, client.ErrPostdated):
 		cause, _ := errkind.CauseAndFix(err)
-		level, what, fix, err = slog.LevelError, postdated, "stop the frontend, "+rejoin, errors.New(cause)
+		l.postdated = true
+		level, what, fix, err = slog.LevelError, "this frontend's certificate is not valid yet", "stop the frontend, "+rejoin, errors.New(cause)
 	case errors.Is(err, client.ErrRefusedByDate):
 		cause, _ := errkind.CauseAndFix(err)
 		what, err = "this frontend's certificate does not hold by the authority's clock", errors.New(cause)
@@ -129,48 +131,37 @@ func (l *link) stall() {
 	}
 }
 
-// LinkFailure says why the link is Down, with the fix, and is nil in any other state, or if only the disk is at fault.
-func (r *Replica) LinkFailure() error {
-	r.link.mu.Lock()
-	defer r.link.mu.Unlock()
-	if r.link.state != Down {
-		return nil
-	}
-	return r.link.cause
-}
-
-// lockedOut returns the link's failure if only joining again ends it, although no clock is wrong any more.
-func (l *link) lockedOut() error {
+// snapshot returns the link's status as it is now.
+func (l *link) snapshot() linkStatus {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.state != Down || l.failure != postdated {
+	return l.linkStatus
+}
+
+// LinkFailure says why the link is Down, with the fix, and is nil in any other state, or if only the disk is at fault.
+func (r *Replica) LinkFailure() error { return r.link.snapshot().downCause() }
+
+func (s linkStatus) downCause() error {
+	if s.state != Down {
 		return nil
 	}
-	return l.cause
+	return s.cause
 }
 
 // Link returns the state of the link.
-func (r *Replica) Link() Link {
-	r.link.mu.Lock()
-	defer r.link.mu.Unlock()
-	return r.link.state
-}
+func (r *Replica) Link() Link { return r.link.snapshot().state }
 
-// Disowned reports whether the authority has revoked this frontend, whose
+// Revoked reports whether the authority has revoked this frontend, whose
 // replica then stays as it is for good.
-func (r *Replica) Disowned() bool {
-	r.link.mu.Lock()
-	defer r.link.mu.Unlock()
-	return r.link.disowned
-}
+func (r *Replica) Revoked() bool { return r.link.snapshot().revoked }
 
 // LinkChanged returns a channel that is closed when Link next changes, or a new copy is put in place.
 func (r *Replica) LinkChanged() <-chan struct{} { return r.link.changed.Next() }
 
-// Settle waits until there is a whole copy that is as fresh as can be had: it
+// AwaitFresh waits until there is a whole copy that is as fresh as can be had: it
 // has caught up, or the authority is down or has taken too long. It reports
 // false if ctx ended first.
-func (r *Replica) Settle(ctx context.Context) bool {
+func (r *Replica) AwaitFresh(ctx context.Context) bool {
 	for {
 		changed := r.LinkChanged()
 		var patience time.Duration
@@ -203,12 +194,13 @@ const fixClock = "set the clock that is wrong, as with `timedatectl set-ntp true
 // against it too: an authority that is away for long, or whose clock is wrong, must not take
 // its frontends down with it.
 func (r *Replica) ClockFailure() error {
-	trust, cause := r.Trust(), r.LinkFailure()
+	trust, status := r.Trust(), r.link.snapshot()
+	cause := status.downCause()
 	if trust == nil || cause == nil {
 		return nil
 	}
-	if err := r.link.lockedOut(); err != nil {
-		return err
+	if status.postdated {
+		return cause
 	}
 	now, side := r.opts.Now(), "before"
 	if errors.Is(cause, client.ErrOutOfDate) && now.Sub(trust.Dated()) > state.MaxQuiet {

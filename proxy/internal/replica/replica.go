@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
@@ -19,28 +18,22 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
-const (
-	fileName     = "replica.db"
-	asideDirName = "set-aside"
-)
+const fileName = "replica.db"
 
 var errAbsent = errkind.Unavailable.Errorf("this frontend has yet to copy the authority's state; try again shortly")
 
 // Options say where a replica lives and what it follows.
 type Options struct {
-	// Dir is the frontend's directory, which the caller has locked.
-	Dir      string
-	Upstream pb.FrontendServiceClient
+	worker.Env
 	Reporter Reporter
-	Logger   *slog.Logger
 	Now      func() time.Time
-	// OnChange is called when Amend or Unwritable would give another answer without an update.
-	OnChange func()
 }
 
 // Reporter supplies what the frontend tells the authority about itself.
@@ -58,14 +51,19 @@ type Update struct {
 	Reset bool
 }
 
+// Touches reports whether the update may have changed a record for which match holds. A reset may have changed any.
+func (u Update) Touches(match func(*pb.Record) bool) bool {
+	return u.Reset || slices.ContainsFunc(u.Changes, func(change *pb.Change) bool { return slices.ContainsFunc(change.GetRecords(), match) })
+}
+
 // Replica is safe for concurrent use. It outlives its database file, which it
 // replaces when that turns out to be damaged.
 type Replica struct {
-	opts      Options
-	observers []func(Update)
-	link      *link
-	damage    chan error
-	mark      mark // only Open and Run use it
+	opts       Options
+	observers  []func(Update)
+	link       *link
+	damage     chan error
+	checkpoint checkpoint // only Open and Run use it
 
 	trust    atomic.Pointer[state.Trust]
 	revision atomic.Uint64
@@ -76,9 +74,9 @@ type Replica struct {
 	// servedFrom is what trust was made of, and changing is set during a change of epoch.
 	servedFrom trustSource
 	changing   atomic.Bool
-	released   releaseMark // only Open and Run use it
-	// occasions counts the updates that call for a hand-over.
-	occasions  atomic.Uint64
+	released   lastRelease // only Open and Run use it
+	// triggers counts the updates that call for a hand-over.
+	triggers   atomic.Uint64
 	handedOver atomic.Pointer[handedOver]
 	published  flow.Signal
 
@@ -88,15 +86,15 @@ type Replica struct {
 
 // Open opens the stored replica if there is a sound one, and needs no network.
 func Open(ctx context.Context, opts Options) (*Replica, error) {
-	r := &Replica{opts: opts, link: newLink(opts.Logger, filepath.Join(opts.Dir, fileName), opts.Dir), damage: make(chan error, 1)}
+	r := &Replica{opts: opts, link: &link{logger: opts.Logger, dir: opts.Dir, started: time.Now()}, damage: make(chan error, 1)}
 	if err := r.loadHoldover(); err != nil {
 		return nil, err
 	}
 	if _, err := os.Lstat(r.path()); errors.Is(err, fs.ErrNotExist) {
 		// Removing the replica is how an operator has a frontend forget.
-		return r, os.RemoveAll(r.markPath())
+		return r, os.RemoveAll(r.checkpointPath())
 	}
-	err := r.readMark()
+	err := r.readCheckpoint()
 	if err == nil {
 		err = r.load(ctx)
 	}
@@ -150,8 +148,8 @@ func (r *Replica) openWhole(ctx context.Context) (_ *state.DB, revision uint64, 
 	if err == nil && db.Trust() == nil {
 		err = fmt.Errorf("%w: it holds no whole CA chain", bolt.ErrDamaged)
 	}
-	if err == nil && (mark{db.Trust().Generation, head.Revision}).before(r.mark) {
-		err = errBehindMark
+	if err == nil && (checkpoint{db.Trust().Generation, head.Revision}).before(r.checkpoint) {
+		err = errBehindCheckpoint
 	}
 	if err != nil {
 		return nil, 0, errors.Join(err, db.Close())
@@ -165,7 +163,7 @@ func isDamage(err error) bool {
 
 func (r *Replica) setAside(cause error) error {
 	_ = r.Close() // A damaged file may well fail to close.
-	moved, err := durable.SetAside(r.path(), filepath.Join(r.opts.Dir, asideDirName))
+	moved, err := durable.SetAside(r.path(), datadir.Dir(r.opts.Dir).SetAside())
 	if err != nil {
 		return fmt.Errorf("the replica is unusable (%s): %w", cause.Error(), err)
 	}
@@ -193,11 +191,12 @@ func (r *Replica) Close() error {
 func (r *Replica) Observe(fn func(Update)) { r.observers = append(r.observers, fn) }
 
 func (r *Replica) publish(ctx context.Context, update Update) {
-	r.raiseMark(update)
+	r.raiseCheckpoint(update)
 	r.keepRetiredCRLs()
 	r.release(ctx, update)
-	if callsForHandOver(update) {
-		r.occasions.Add(1)
+	// Either may begin an epoch, or bring back the CA of a CRL that could not be sent.
+	if update.Touches(func(record *pb.Record) bool { return record.GetEpoch() != nil || record.GetChain() != nil }) {
+		r.triggers.Add(1)
 	}
 	r.trust.Store(r.servedTrust())
 	r.revision.Store(update.Revision)
@@ -244,65 +243,61 @@ func (r *Replica) use(fn func(*state.DB) error) error {
 // revocation a restore lost reads as rejected.
 func (r *Replica) View(ctx context.Context, fn func(*state.View) error) error {
 	return r.use(func(db *state.DB) error {
-		// Taken first: a bar is lifted only after the replica has what settles it.
-		bar := r.holdover.Load().bar
+		// Taken first: an entry leaves the deny list only after the replica has the record that replaces it.
+		denied := r.holdover.Load().denied
 		return db.View(ctx, func(v *state.View) error {
-			bar.Cover(v)
+			denied.Cover(v)
 			return fn(v)
 		})
 	})
 }
 
 const (
-	markFileName = "replica.mark"
-	markFormat   = "crls %d revision %d\n"
+	checkpointFileName = "replica.mark"
+	checkpointFormat   = "crls %d revision %d\n"
 )
 
-// errBehindMark is damage in a stored copy, and a conflict in one just taken from the authority.
-var errBehindMark = errkind.Conflict.Errorf("%w: it is older than what this frontend has served", bolt.ErrDamaged)
+// errBehindCheckpoint is damage in a stored copy, and a conflict in one just taken from the authority.
+var errBehindCheckpoint = errkind.Conflict.Errorf("%w: it is older than what this frontend has served", bolt.ErrDamaged)
 
-// mark is how far a frontend has served. It is kept outside the replica, an older
+// checkpoint is how far a frontend has served. It is kept outside the replica, an older
 // copy of which is sound in itself, and would let revoked hosts back in.
-type mark struct{ generation, revision uint64 }
+type checkpoint struct{ generation, revision uint64 }
 
 // before goes by the CRLs first, since their generation grows even across a restore.
-func (m mark) before(other mark) bool {
+func (m checkpoint) before(other checkpoint) bool {
 	return cmp.Or(cmp.Compare(m.generation, other.generation), cmp.Compare(m.revision, other.revision)) < 0
 }
 
-func (r *Replica) markPath() string { return filepath.Join(r.opts.Dir, markFileName) }
+func (r *Replica) checkpointPath() string { return filepath.Join(r.opts.Dir, checkpointFileName) }
 
-func (r *Replica) readMark() error {
-	text, err := textfile.ReadRegular(r.markPath())
+func (r *Replica) readCheckpoint() error {
+	text, err := textfile.ReadRegular(r.checkpointPath())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	if err != nil {
 		return err
 	}
-	var m mark
-	if _, err := fmt.Sscanf(string(text), markFormat, &m.generation, &m.revision); err != nil {
-		return fmt.Errorf("%s is %w, so the replica's age is unknown", r.markPath(), bolt.ErrDamaged)
+	var m checkpoint
+	if _, err := fmt.Sscanf(string(text), checkpointFormat, &m.generation, &m.revision); err != nil {
+		return fmt.Errorf("%s is %w, so the replica's age is unknown", r.checkpointPath(), bolt.ErrDamaged)
 	}
-	r.mark = m
+	r.checkpoint = m
 	return nil
 }
 
-// raiseMark comes before an update is served. Enrolments alone cost no further sync.
-func (r *Replica) raiseMark(update Update) {
-	next := mark{r.db.Trust().Generation, update.Revision}
-	matters := update.Reset || next.generation != r.mark.generation || slices.ContainsFunc(update.Changes, touchesMinion)
-	if !matters || !r.mark.before(next) {
+// raiseCheckpoint comes before an update is served. Enrolments alone cost no further sync.
+func (r *Replica) raiseCheckpoint(update Update) {
+	next := checkpoint{r.db.Trust().Generation, update.Revision}
+	matters := next.generation != r.checkpoint.generation || update.Touches(func(record *pb.Record) bool { return record.GetMinion() != nil })
+	if !matters || !r.checkpoint.before(next) {
 		return
 	}
 	// A revocation is enforced even so.
-	if err := durable.WriteFile(r.markPath(), fmt.Appendf(nil, markFormat, next.generation, next.revision), 0o600); err != nil {
+	if err := durable.WriteFile(r.checkpointPath(), fmt.Appendf(nil, checkpointFormat, next.generation, next.revision), 0o600); err != nil {
 		r.opts.Logger.Warn("cannot note how far the replica has come, so an older copy of it might go unnoticed", "cause", err)
 		return
 	}
-	r.mark = next
-}
-
-func touchesMinion(change *pb.Change) bool {
-	return slices.ContainsFunc(change.GetRecords(), func(record *pb.Record) bool { return record.GetMinion() != nil })
+	r.checkpoint = next
 }

@@ -1,7 +1,6 @@
 package worker
 
 import (
-	"log/slog"
 	"maps"
 	"slices"
 	"sync"
@@ -18,9 +17,8 @@ const maxNotes = 5
 
 // Board holds one problem for each check. It is safe for concurrent use.
 type Board struct {
-	kind     pb.ProblemKind
-	logger   *slog.Logger
-	onChange func()
+	env  Env
+	kind pb.ProblemKind
 
 	mu sync.Mutex
 	// standing is by code, and for a note by code and file.
@@ -33,10 +31,9 @@ type note struct {
 	fading *time.Timer
 }
 
-// NewBoard returns a board for one kind of problem. It calls onChange whenever
-// List would give another answer.
-func NewBoard(kind pb.ProblemKind, logger *slog.Logger, onChange func()) *Board {
-	return &Board{kind: kind, logger: logger, onChange: onChange, standing: map[string]*pb.Problem{}}
+// NewBoard returns a board for one kind of problem. It calls OnChange whenever List would give another answer.
+func (e Env) NewBoard(kind pb.ProblemKind) *Board {
+	return &Board{env: e, kind: kind, standing: map[string]*pb.Problem{}}
 }
 
 // Set records what a check found, or with nil that it passed. Retries word
@@ -50,11 +47,22 @@ func (b *Board) Set(check finding.Check, err error) {
 	defer b.mu.Unlock()
 	old, next := b.standing[check.Code], check.Problem(b.kind, err)
 	if old == nil {
-		b.logger.Warn("there is a problem", "code", check.Code, "problem", next.GetText())
+		b.env.Logger.Warn("there is a problem", "code", check.Code, "problem", next.GetText())
 	}
 	if !proto.Equal(old, next) {
 		b.standing[check.Code] = next
-		b.onChange()
+		b.env.OnChange()
+	}
+}
+
+// SetAmong is Set for one of several checks that exclude each other, and clears the others.
+// It sets first, so that List is never empty in between.
+func (b *Board) SetAmong(rivals []finding.Check, check finding.Check, err error) {
+	b.Set(check, err)
+	for _, rival := range rivals {
+		if rival.Code != check.Code {
+			b.clear(rival.Code)
+		}
 	}
 }
 
@@ -62,9 +70,9 @@ func (b *Board) clear(key string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if old := b.standing[key]; old != nil {
-		b.logger.Info("a problem is over", "code", old.GetFinding().GetCode())
+		b.env.Logger.Info("a problem is over", "code", old.GetFinding().GetCode())
 		delete(b.standing, key)
-		b.onChange()
+		b.env.OnChange()
 	}
 }
 
@@ -83,9 +91,9 @@ func (b *Board) Note(check finding.Check, file string, err error, fade time.Dura
 	}
 	b.notes = append(b.notes, note{key, time.AfterFunc(fade, func() { b.clear(key) })})
 	if !proto.Equal(b.standing[key], next) {
-		b.logger.Warn("undid a local change", "to", file, "problem", next.GetText())
+		b.env.Logger.Warn("undid a local change", "to", file, "problem", next.GetText())
 		b.standing[key] = next
-		b.onChange()
+		b.env.OnChange()
 	}
 }
 

@@ -2,9 +2,30 @@ package worker
 
 import (
 	"context"
+	"log/slog"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
+
+// Env is what a frontend gives to each of its parts.
+type Env struct {
+	// Dir is the frontend's own directory, which it has locked, and Name its name.
+	Dir, Name string
+	Authority pb.FrontendServiceClient
+	Logger    *slog.Logger
+	// OnChange is to be called whenever the part's readiness, or its share of the frontend's report, may have changed.
+	OnChange func()
+}
+
+// SetReady sets a part's flag, and tells of that the first time.
+func (e Env) SetReady(ready *atomic.Bool) {
+	if !ready.Swap(true) {
+		e.OnChange()
+	}
+}
 
 const firstDelay = 100 * time.Millisecond
 
@@ -30,11 +51,14 @@ func Jitter(d time.Duration) time.Duration {
 }
 
 // Sleep waits for d, and reports false if ctx ended first.
-func Sleep(ctx context.Context, d time.Duration) bool {
+func Sleep(ctx context.Context, d time.Duration) bool { return Await(ctx, time.After(d)) }
+
+// Await waits until c is sent to or closed, and reports false if ctx ended first.
+func Await[T any](ctx context.Context, c <-chan T) bool {
 	select {
 	case <-ctx.Done():
 		return false
-	case <-time.After(d):
+	case <-c:
 		return true
 	}
 }

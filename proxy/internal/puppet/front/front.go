@@ -4,12 +4,10 @@ import (
 	"context"
 	"crypto"
 	"crypto/tls"
-	"log/slog"
 	"maps"
 	"net"
 	"net/http"
 	"net/url"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,6 +21,7 @@ import (
 
 // Options say where the compiler is, and how to tell who may reach it.
 type Options struct {
+	worker.Env
 	// Upstream comes from ParseUpstream.
 	Upstream *url.URL
 	// Identity comes from OpenIdentity. It is nil for an upstream with plain HTTP.
@@ -35,9 +34,6 @@ type Options struct {
 	Identify func(context.Context, *tls.ConnectionState) (state.Peer, error)
 	// Revision is where the replica stands before the first update.
 	Revision uint64
-	Logger   *slog.Logger
-	// OnChange is called whenever Amend would give another answer.
-	OnChange func()
 }
 
 // Front is safe for concurrent use.
@@ -60,7 +56,7 @@ type Front struct {
 // New returns a front that forwards at once, and cuts connections off while Run runs.
 func New(opts Options) *Front {
 	f := &Front{
-		opts: opts, problems: worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_PUPPET_FRONT, opts.Logger, opts.OnChange),
+		opts: opts, problems: opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_PUPPET_FRONT),
 		updates: make(chan struct{}, 1), outages: make(chan struct{}, 1),
 		conns: map[*tls.Conn]*tls.ConnectionState{},
 	}
@@ -87,14 +83,10 @@ func (f *Front) Run(ctx context.Context) error {
 	var prober sync.WaitGroup
 	defer prober.Wait()
 	prober.Go(func() { f.probeOutages(ctx) })
-	for {
-		select {
-		case <-f.updates:
-			f.sweep(ctx)
-		case <-ctx.Done():
-			return nil
-		}
+	for worker.Await(ctx, f.updates) {
+		f.sweep(ctx)
 	}
+	return nil
 }
 
 // Track is the server's ConnState hook. A connection is listed before its first
@@ -124,14 +116,12 @@ func (f *Front) Observe(update replica.Update) {
 		f.enforced.Store(0) // After a restore, the new log may end before the old one did.
 	}
 	f.seen = update.Revision
-	f.sweepDue = f.sweepDue || update.Reset || slices.ContainsFunc(update.Changes, withdrawsTrust)
+	f.sweepDue = f.sweepDue || update.Touches(withdrawsTrust)
 	flow.Wake(f.updates)
 }
 
-func withdrawsTrust(change *pb.Change) bool {
-	return slices.ContainsFunc(change.GetRecords(), func(record *pb.Record) bool {
-		return record.GetChain() != nil || record.GetIssuance().GetRevocation() != nil
-	})
+func withdrawsTrust(record *pb.Record) bool {
+	return record.GetChain() != nil || record.GetIssuance().GetRevocation() != nil
 }
 
 // sweep ends every connection whose certificate no longer holds, busy or idle.

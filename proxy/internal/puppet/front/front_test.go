@@ -15,6 +15,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
+
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -23,12 +25,14 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 )
 
+var quiet = worker.Env{Logger: slog.New(slog.DiscardHandler), OnChange: func() {}}
+
 // reportOf starts nothing, so no address is ever dialled.
 func reportOf(t *testing.T, text string, updates ...replica.Update) *pb.Report {
 	t.Helper()
 	upstream, err := ParseUpstream(text)
 	require.NoError(t, err)
-	f := New(Options{Upstream: upstream, Revision: 1, Logger: slog.New(slog.DiscardHandler), OnChange: func() {}})
+	f := New(Options{Upstream: upstream, Revision: 1, Env: quiet})
 	report := &pb.Report{Revision: 1}
 	for _, update := range updates {
 		f.Observe(update)
@@ -97,7 +101,7 @@ func TestAgentsWaitOnlyForACompilerThatMayBeRestarting(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		upstream, err := ParseUpstream("http://127.0.0.1:1")
 		require.NoError(t, err)
-		f := New(Options{Upstream: upstream, Logger: slog.New(slog.DiscardHandler), OnChange: func() {}})
+		f := New(Options{Upstream: upstream, Env: quiet})
 		f.transport.DialContext = func(context.Context, string, string) (net.Conn, error) { return nil, net.ErrClosed }
 		advice := func(path, userAgent string) string {
 			request, reply := httptest.NewRequest(http.MethodGet, path, nil), httptest.NewRecorder()

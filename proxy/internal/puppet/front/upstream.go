@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
@@ -87,7 +86,7 @@ func OpenIdentity(dir string) (*tls.Certificate, error) {
 	if err != nil {
 		return nil, err
 	}
-	if held, err := keyfile.ReadCertificates(path); err == nil && len(held) == 1 && sameKey(key.Public(), held[0].PublicKey) {
+	if held, err := keyfile.ReadCertificates(path); err == nil && len(held) == 1 && ca.SameKey(key.Public(), held[0].PublicKey) {
 		return &tls.Certificate{Certificate: [][]byte{held[0].Raw}, Leaf: held[0], PrivateKey: key}, nil
 	}
 	template := &x509.Certificate{
@@ -108,14 +107,9 @@ func OpenIdentity(dir string) (*tls.Certificate, error) {
 	return &tls.Certificate{Certificate: [][]byte{der}, Leaf: cert, PrivateKey: key}, durable.WriteFile(path, ca.EncodeCertificates(cert), 0o644)
 }
 
-func sameKey(a, b crypto.PublicKey) bool {
-	key, ok := a.(interface{ Equal(crypto.PublicKey) bool })
-	return ok && key.Equal(b)
-}
+const acceptFrontendAlone = "set client-auth to need and ssl-ca-cert to " + certificateFile + " in its webserver.conf, and reload it"
 
-const admitFrontendAlone = "set client-auth to need and ssl-ca-cert to " + certificateFile + " in its webserver.conf, and reload it"
-
-var exposedCheck = finding.Check{Code: "puppet-upstream-exposed", Level: finding.Fault, Fix: admitFrontendAlone}
+var exposedCheck = finding.Check{Code: "puppet-upstream-exposed", Level: finding.Fault, Fix: acceptFrontendAlone}
 
 // clientCertificate answers a server's request for one.
 type clientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error)
@@ -147,7 +141,7 @@ func (f *Front) dialTLS(ctx context.Context, show clientCertificate) (net.Conn, 
 func (f *Front) verifyCompiler(ctx context.Context, seen tls.ConnectionState) (err error) {
 	leaf := seen.PeerCertificates[0]
 	if f.opts.CompilerKey != nil {
-		if !sameKey(leaf.PublicKey, f.opts.CompilerKey()) {
+		if !ca.SameKey(leaf.PublicKey, f.opts.CompilerKey()) {
 			return fmt.Errorf("the server there shows a certificate (%.100q) that is not for the key in --puppet-ssldir", leaf.Subject.CommonName)
 		}
 		return nil
@@ -163,7 +157,7 @@ func (f *Front) verifyCompiler(ctx context.Context, seen tls.ConnectionState) (e
 	return err
 }
 
-// checkExposure calls the compiler without a certificate, to see whom else it admits.
+// checkExposure calls the compiler without a certificate, to see whom else it accepts.
 // What it cannot find out, because the compiler is down, stays as it was last seen.
 func (f *Front) checkExposure(ctx context.Context) {
 	var trusted [][]byte
@@ -204,7 +198,7 @@ func (f *Front) failed(cause error) {
 	f.downSince.CompareAndSwap(nil, new(time.Now()))
 	fix := outageCheck.Fix
 	if f.opts.Identity != nil {
-		fix = "start it, or correct --puppet-upstream; if it runs, give it ssl-port, ssl-cert and ssl-key, " + admitFrontendAlone
+		fix = "start it, or correct --puppet-upstream; if it runs, give it ssl-port, ssl-cert and ssl-key, " + acceptFrontendAlone
 	}
 	f.problems.Set(outageCheck, errkind.WithFix(fix, "the compiler at %s does not answer, so agents get 503: %w", f.opts.Upstream, cause))
 	flow.Wake(f.outages)
@@ -243,7 +237,7 @@ func (f *Front) probeOutages(ctx context.Context) {
 	}
 }
 
-// look makes a request only over TLS, where nothing less shows that the compiler admits the frontend.
+// look makes a request only over TLS, where nothing less shows that the compiler accepts the frontend.
 func (f *Front) look(ctx context.Context) {
 	conn, err := f.transport.DialContext(ctx, "tcp", Address(f.opts.Upstream))
 	if err == nil {

@@ -143,7 +143,7 @@ func (m *Mirror) installPair(id identity, chain *ca.Chain) (err error) {
 	if certs, _ := ca.ParseCertificates(id.certText); slices.EqualFunc(certs, path, (*x509.Certificate).Equal) {
 		certText = id.certText // The root at its end does no harm.
 	}
-	// A file may hold the key as well, and then is precious for that.
+	// A file may hold the key as well, and then is worth keeping for that.
 	_, bareErr := keyfile.Parse(id.certText)
 	renewal := sameKey && id.held.matches() && chain.IssuerOf(id.held.cert) != nil && bareErr != nil
 
@@ -198,16 +198,61 @@ func (m *Mirror) certifyIfDue(ctx context.Context, id identity, trust *state.Tru
 	case m.opts.Replica.Link() != replica.Live:
 		return // A replica that lags might not know that the key was revoked.
 	}
-	var granted *x509.Certificate
-	m.start(&m.certifying, func() (err error) {
-		granted, err = m.certify(ctx, id, trust.Chain)
-		return err
-	}, func(err error) {
-		if err == nil {
-			m.granted, m.grantedAt = granted, time.Now()
-		}
-		m.refusal = err
+	a := &m.certifying
+	if a.running() || time.Now().Before(a.retryAt) {
+		return
+	}
+	answer := make(chan certified, 1)
+	a.answer = answer
+	m.workers.Go(func() {
+		cert, err := m.certify(ctx, id, trust.Chain)
+		answer <- certified{cert, err}
+		m.wake()
 	})
+}
+
+// attempt is the mirror's request for a certificate, of which one runs at a time.
+type attempt struct {
+	// answer is nil unless a request is running.
+	answer  chan certified
+	backoff worker.Backoff
+	// retryAt is zero unless the last request failed.
+	retryAt time.Time
+}
+
+type certified struct {
+	cert *x509.Certificate
+	err  error
+}
+
+func (a *attempt) running() bool { return a.answer != nil }
+
+// shorten returns how long the main loop may sleep, if it meant to for delay.
+func (a *attempt) shorten(delay time.Duration) time.Duration {
+	if a.running() || a.retryAt.IsZero() {
+		return delay
+	}
+	rest := time.Until(a.retryAt)
+	if rest <= 0 {
+		a.retryAt = time.Time{}
+	}
+	return min(delay, rest)
+}
+
+// collectCertificate takes the answer to a request, if one has come.
+func (m *Mirror) collectCertificate() {
+	a := &m.certifying
+	if len(a.answer) == 0 {
+		return
+	}
+	got := <-a.answer
+	a.answer, a.retryAt, m.refusal = nil, time.Time{}, got.err
+	if got.err != nil {
+		a.retryAt = time.Now().Add(time.Second + a.backoff.Next())
+		return
+	}
+	a.backoff.Reset()
+	m.granted, m.grantedAt = got.cert, time.Now()
 }
 
 // reportCertificate says why the compiler lacks a certificate, or a renewal of it.
@@ -251,7 +296,7 @@ func (m *Mirror) certify(ctx context.Context, id identity, chain *ca.Chain) (*x5
 	}
 	ctx, cancel := context.WithTimeout(ctx, certifyTimeout)
 	defer cancel()
-	reply, err := m.opts.Upstream.CertifyCompiler(ctx, &pb.CertifyCompilerRequest{Csr: request})
+	reply, err := m.opts.Authority.CertifyCompiler(ctx, &pb.CertifyCompilerRequest{Csr: request})
 	if err != nil {
 		return nil, err
 	}
@@ -277,44 +322,4 @@ func (m *Mirror) keyToCertify(id identity) (crypto.Signer, error) {
 		}
 	}
 	return keyfile.ReadOrCreate(m.spareKey(), keyType)
-}
-
-// job is slow work that runs beside the main loop, one attempt at a time.
-type job struct {
-	running bool
-	backoff worker.Backoff
-	// retryAt is zero unless the last attempt failed.
-	retryAt time.Time
-}
-
-// start runs work, unless the job is running or resting after a failure. done runs on the main loop.
-func (m *Mirror) start(j *job, work func() error, done func(error)) {
-	if j.running || time.Now().Before(j.retryAt) {
-		return
-	}
-	j.running = true
-	m.workers.Go(func() {
-		err := work()
-		m.results <- func() {
-			j.running, j.retryAt = false, time.Time{}
-			if err != nil {
-				j.retryAt = time.Now().Add(time.Second + j.backoff.Next())
-			} else {
-				j.backoff.Reset()
-			}
-			done(err)
-		}
-	})
-}
-
-// shorten returns how long the main loop may sleep, if it meant to for delay.
-func (j *job) shorten(delay time.Duration) time.Duration {
-	if j.running || j.retryAt.IsZero() {
-		return delay
-	}
-	rest := time.Until(j.retryAt)
-	if rest <= 0 {
-		j.retryAt = time.Time{}
-	}
-	return min(delay, rest)
 }

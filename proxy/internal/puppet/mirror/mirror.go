@@ -5,11 +5,12 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"log/slog"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
 
 	"github.com/fsnotify/fsnotify"
 
@@ -22,27 +23,25 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
-// rescan finds what no event told of.
-const rescan = time.Minute
+const (
+	// rescan finds what no event told of.
+	rescan = time.Minute
+	// writerGrace is how long another program that changes a file is left to finish.
+	writerGrace = 100 * time.Millisecond
+)
 
 // Options say what to mirror, and where.
 type Options struct {
+	worker.Env
 	SSLDir *SSLDir
-	// Name is the compiler's certname, and AltNames gives the others that it should have.
-	Name     string
+	// AltNames gives the names that the compiler should have besides its certname, which is the frontend's.
 	AltNames func(context.Context) []string
 	// Reload is a shell command, or empty. ReloadOnCRL runs it for a new CRL
 	// even where the compiler needs no reload for that.
 	Reload      string
 	ReloadOnCRL bool
 	Probe       Probe
-	// Dir is the frontend's own directory.
-	Dir      string
-	Replica  *replica.Replica
-	Upstream pb.FrontendServiceClient
-	Logger   *slog.Logger
-	// OnChange is called whenever Ready or Amend would give another answer.
-	OnChange func()
+	Replica     *replica.Replica
 	// Now decides when a renewal is due, and RenewEvery is the least time between two.
 	Now        func() time.Time
 	RenewEvery time.Duration
@@ -54,7 +53,6 @@ type Mirror struct {
 	dir      *SSLDir
 	problems *worker.Board
 	wakeups  chan struct{}
-	results  chan func()
 	reloader *reloader
 	workers  sync.WaitGroup
 
@@ -66,8 +64,8 @@ type Mirror struct {
 	nameChanged atomic.Bool
 
 	// The rest belongs to the main loop.
-	watcher    *fsnotify.Watcher
-	certifying job
+	watcher    *files.Watcher
+	certifying attempt
 	// enrolling means that the compiler has no usable certificate.
 	enrolling bool
 	// refusal is why the last request for a certificate failed.
@@ -83,10 +81,9 @@ type Mirror struct {
 // New returns a mirror that does nothing until Run.
 func New(opts Options) *Mirror {
 	m := &Mirror{
-		opts: opts, dir: opts.SSLDir, problems: worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR, opts.Logger, opts.OnChange),
+		opts: opts, dir: opts.SSLDir, problems: opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR),
 		wakeups: make(chan struct{}, 1), newest: map[string]*x509.RevocationList{},
-		// Room for the job's result, so that it does not block once the loop has ended.
-		results: make(chan func(), 1), certifying: job{backoff: worker.Backoff{Max: time.Minute}},
+		certifying: attempt{backoff: worker.Backoff{Max: time.Minute}},
 	}
 	m.reloader = &reloader{
 		opts: opts, probe: prober{opts.Probe, opts.Name}, ledger: &ledger{path: LedgerPath(opts.Dir), probe: opts.Probe.Address}, problems: m.problems,
@@ -97,9 +94,7 @@ func New(opts Options) *Mirror {
 
 // Observe wakes the mirror for new CRLs, a new chain, and changes to its own name.
 func (m *Mirror) Observe(update replica.Update) {
-	named := update.Reset || slices.ContainsFunc(update.Changes, func(change *pb.Change) bool {
-		return slices.ContainsFunc(change.GetRecords(), func(record *pb.Record) bool { return record.GetHost().GetName() == m.opts.Name })
-	})
+	named := update.Touches(func(record *pb.Record) bool { return record.GetHost().GetName() == m.opts.Name })
 	if named {
 		m.nameChanged.Store(true)
 	}
@@ -127,46 +122,52 @@ func (m *Mirror) Amend(report *pb.Report) {
 // Run mirrors until ctx ends. It reports failures and tries again, so it returns none.
 func (m *Mirror) Run(ctx context.Context) error {
 	defer m.workers.Wait()
-	m.watcher = m.startWatcher(ctx)
+	ours := append(m.dir.directories(), m.dir.bundle(), m.dir.crls(), m.dir.certificate(m.opts.Name), m.dir.key(m.opts.Name), m.dir.join("ca"))
+	wakeSoon := files.Debounce(writerGrace, m.wake)
+	m.watcher = files.Watch(m.opts.Logger, func(event fsnotify.Event) {
+		if event.Name == "" || slices.Contains(ours, event.Name) {
+			wakeSoon()
+		}
+	})
+	defer m.watcher.Close()
+	m.watch()
 	m.workers.Go(func() { m.reloader.run(ctx) })
-	backoff := worker.Backoff{Max: 10 * time.Second}
-	for m.opts.Replica.Settle(ctx) {
-		linkChanged := m.opts.Replica.LinkChanged()
-		if m.nameChanged.Swap(false) {
-			m.certifying.retryAt = time.Time{}
-		}
-		delay := min(rescan, m.opts.RenewEvery)
-		err := m.sync(ctx)
-		if ctx.Err() != nil {
-			break
-		}
-		overtaken := errors.Is(err, errOvertaken)
-		switch {
-		case overtaken:
-			err, delay = nil, writerGrace
-		case err != nil:
-			err = fmt.Errorf("cannot keep %s in step, and will try again: %w", m.dir.path, err)
-			delay = min(delay, backoff.Next())
-		default:
-			backoff.Reset()
-		}
-		m.problems.Set(ssldirCheck, err)
-		if unfinished := overtaken || m.certifying.running && m.enrolling; !unfinished && !m.ready.Swap(true) {
-			m.opts.OnChange()
-		}
-		select {
-		case finish := <-m.results:
-			if ctx.Err() == nil {
-				finish()
-			}
-		case <-m.wakeups:
-		case <-linkChanged:
-		case <-time.After(m.certifying.shorten(delay)):
-		case <-ctx.Done():
-			return nil
-		}
-	}
+	files.Loop(ctx, m.wakeups, 10*time.Second, m.round, m.opts.Replica.LinkChanged)
 	return nil
+}
+
+// watch reports a failure, after which rescans still find everything, only later. With no directories it checks only that there are events.
+func (m *Mirror) watch(dirs ...string) {
+	_, err := m.watcher.Add(dirs...)
+	if err != nil {
+		err = fmt.Errorf("cannot watch the ssldir, so changes there are noticed late: %w", err)
+	}
+	m.problems.Set(watchCheck, err)
+}
+
+func (m *Mirror) round(ctx context.Context) (rest time.Duration, failed bool) {
+	if !m.opts.Replica.AwaitFresh(ctx) {
+		return 0, false
+	}
+	m.collectCertificate()
+	if m.nameChanged.Swap(false) {
+		m.certifying.retryAt = time.Time{}
+	}
+	rest, err := min(rescan, m.opts.RenewEvery), m.sync(ctx)
+	if ctx.Err() != nil {
+		return 0, false
+	}
+	overtaken := errors.Is(err, errOvertaken)
+	if overtaken {
+		rest, err = writerGrace, nil
+	} else if err != nil {
+		err = fmt.Errorf("cannot keep %s in step, and will try again: %w", m.dir.path, err)
+	}
+	m.problems.Set(ssldirCheck, err)
+	if unfinished := overtaken || m.certifying.running() && m.enrolling; !unfinished {
+		m.opts.SetReady(&m.ready)
+	}
+	return m.certifying.shorten(rest), err != nil
 }
 
 // sync makes one pass over the files. A fault in the key or certificate never holds crl.pem back.
@@ -174,7 +175,7 @@ func (m *Mirror) sync(ctx context.Context) error {
 	if err := errors.Join(m.dir.prepare(), m.reloader.ledger.open(m.measure)); err != nil {
 		return err
 	}
-	m.rewatch()
+	m.watch(m.dir.directories()...)
 	if err := m.syncFrontend(); err != nil {
 		return err
 	}
@@ -185,7 +186,8 @@ func (m *Mirror) sync(ctx context.Context) error {
 	}
 	id, idErr := m.readIdentity(ctx, trust)
 	m.enrolling = id.usable.cert == nil
-	// Such a compiler admits none of our hosts, and half a takeover would leave it serving nobody.
+	// A compiler that runs on another CA accepts none of our hosts. Until it has our certificate,
+	// its files stay, since our bundle beside its old certificate would leave it serving nobody.
 	leaveAlone := m.enrolling && bundle.stray() && id.held.matches() && trust.Chain.IssuerOf(id.held.cert) == nil
 	if idErr == nil {
 		m.certifyIfDue(ctx, id, trust)
@@ -206,7 +208,7 @@ func (m *Mirror) sync(ctx context.Context) error {
 	return errors.Join(idErr, m.checkCADir(trust.Chain, starting), m.syncPair(ctx, id, trust))
 }
 
-// syncFrontend gives a compiler in front mode the one certificate that it is to admit.
+// syncFrontend gives a compiler in front mode the one certificate that it is to accept.
 func (m *Mirror) syncFrontend() error {
 	frontend, path := m.opts.Probe.Frontend, m.dir.join(frontendFile)
 	if frontend == nil {
@@ -219,12 +221,12 @@ func (m *Mirror) syncFrontend() error {
 	return err
 }
 
-func (m *Mirror) measure() *files { return m.dir.measure(m.opts.Name) }
+func (m *Mirror) measure() *snapshot { return m.dir.measure(m.opts.Name) }
 
 // syncPair installs the key and certificate, and hands the files to the reloader if they are fit to be loaded.
 func (m *Mirror) syncPair(ctx context.Context, id identity, trust *state.Trust) (err error) {
 	// A renewal that is under way shares the reload.
-	settled := !m.certifying.running
+	complete := !m.certifying.running()
 	switch {
 	case id.usable.cert == nil:
 		// A server on a revoked certificate still needs the CRLs, for agents that have yet to refuse it.
@@ -233,74 +235,15 @@ func (m *Mirror) syncPair(ctx context.Context, id identity, trust *state.Trust) 
 		err = m.installPair(id, trust.Chain)
 		m.problems.Set(namesCheck, m.checkNames(ctx, id.usable.cert))
 	default:
-		settled = settled && id.usable.cert.Equal(id.held.cert)
+		complete = complete && id.usable.cert.Equal(id.held.cert)
 	}
-	if found := m.measure(); settled && found.matching {
+	if found := m.measure(); complete && found.matching {
 		found.generation = trust.Generation
 		m.reloader.offer(found)
 	} else {
 		m.reloader.offer(nil)
 	}
 	return err
-}
-
-// writerGrace lets a program that writes in place finish, and paces a contest with one.
-const writerGrace = 100 * time.Millisecond
-
-func errUnwatched(cause error) error {
-	return fmt.Errorf("cannot watch the ssldir, so changes there are noticed late: %w", cause)
-}
-
-// startWatcher returns nil if there will be no events. Rescans then find everything, only later.
-func (m *Mirror) startWatcher(ctx context.Context) *fsnotify.Watcher {
-	watcher, err := fsnotify.NewWatcher()
-	if err != nil {
-		m.problems.Set(watchCheck, errUnwatched(err))
-		return nil
-	}
-	m.workers.Go(func() { m.forwardEvents(ctx, watcher) })
-	return watcher
-}
-
-// rewatch adds the directories that are not watched, as one that was replaced no longer is.
-func (m *Mirror) rewatch() {
-	if m.watcher == nil {
-		return
-	}
-	var failure error
-	for _, dir := range directories {
-		if err := m.watcher.Add(m.dir.join(dir.name)); err != nil {
-			failure = errUnwatched(err)
-		}
-	}
-	m.problems.Set(watchCheck, failure)
-}
-
-func (m *Mirror) forwardEvents(ctx context.Context, watcher *fsnotify.Watcher) {
-	ours := []string{m.dir.bundle(), m.dir.crls(), m.dir.certificate(m.opts.Name), m.dir.key(m.opts.Name), m.dir.join("ca")}
-	for _, dir := range directories {
-		ours = append(ours, m.dir.join(dir.name))
-	}
-	var due <-chan time.Time
-	for {
-		var relevant bool
-		select {
-		case event := <-watcher.Events:
-			relevant = slices.Contains(ours, event.Name)
-		case err := <-watcher.Errors:
-			m.opts.Logger.Debug("file events were lost, so the ssldir is read again", "cause", err)
-			relevant = true
-		case <-due:
-			due = nil
-			m.wake()
-		case <-ctx.Done():
-			_ = watcher.Close()
-			return
-		}
-		if relevant && due == nil {
-			due = time.After(writerGrace)
-		}
-	}
 }
 
 // What can be wrong with the files. A check without a fix gets one from its error.

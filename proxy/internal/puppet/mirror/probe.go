@@ -40,7 +40,7 @@ type Probe struct {
 	Address string
 	// Fronted is for a compiler in front mode, which enforces nothing.
 	Fronted bool
-	// Frontend is the one certificate that such a compiler admits, or nil if it speaks plain HTTP.
+	// Frontend is the one certificate that such a compiler accepts, or nil if it speaks plain HTTP.
 	Frontend *tls.Certificate
 	// Own is the frontend's listener, which must never pass for the compiler.
 	Own net.Addr
@@ -58,8 +58,8 @@ func ParseProbe(text string) (string, error) {
 	return net.JoinHostPort(host, port), nil
 }
 
-// sight is what one connection to the compiler showed.
-type sight struct {
+// observation is what one connection to the compiler showed.
+type observation struct {
 	// err is nil if a server answered. absent means that none listens there at all.
 	err    error
 	absent bool
@@ -67,7 +67,7 @@ type sight struct {
 	// certificates it asked for. A server need not name those.
 	chain  []*x509.Certificate
 	trusts [][]byte
-	// resumed means that it took up the session that was offered, and session is the one to offer next.
+	// resumed means that it accepted the session that was offered, and session is the one to offer next.
 	resumed bool
 	session *tls.ClientSessionState
 	// status is that of the reply to a request, or zero if none came.
@@ -77,10 +77,10 @@ type sight struct {
 	puppetServer, starting bool
 }
 
-func (s sight) serves() bool { return s.err == nil && !s.starting }
+func (s observation) serves() bool { return s.err == nil && !s.starting }
 
 // differs says how the server is not running on want, as far as a handshake shows.
-func (s sight) differs(want *files) error {
+func (s observation) differs(want *snapshot) error {
 	if len(s.chain) == 0 {
 		return nil
 	}
@@ -109,7 +109,7 @@ type prober struct {
 }
 
 // look connects, offering session if it is not nil, and makes one request.
-func (p prober) look(ctx context.Context, want *files, session *tls.ClientSessionState) sight {
+func (p prober) look(ctx context.Context, want *snapshot, session *tls.ClientSessionState) observation {
 	conn, seen := p.open(ctx, want, session)
 	if conn != nil {
 		conn.close()
@@ -119,7 +119,7 @@ func (p prober) look(ctx context.Context, want *files, session *tls.ClientSessio
 
 // open is look, and leaves the connection open. It shows the compiler's own
 // certificate only to a server that insists on one, since a server that is behind may refuse it.
-func (p prober) open(ctx context.Context, want *files, session *tls.ClientSessionState) (*probeConn, sight) {
+func (p prober) open(ctx context.Context, want *snapshot, session *tls.ClientSessionState) (*probeConn, observation) {
 	if p.Fronted {
 		return p.connect(ctx, p.Frontend, nil)
 	}
@@ -130,17 +130,17 @@ func (p prober) open(ctx context.Context, want *files, session *tls.ClientSessio
 	return conn, seen
 }
 
-func (p prober) connect(ctx context.Context, identity *tls.Certificate, session *tls.ClientSessionState) (*probeConn, sight) {
+func (p prober) connect(ctx context.Context, identity *tls.Certificate, session *tls.ClientSessionState) (*probeConn, observation) {
 	raw, err := (&net.Dialer{Timeout: probeTimeout}).DialContext(ctx, "tcp", p.Address)
 	if err != nil {
-		return nil, sight{err: err, absent: errors.Is(err, errRefused)}
+		return nil, observation{err: err, absent: errors.Is(err, errRefused)}
 	}
 	if p.reachesOwn(raw) {
 		_ = raw.Close()
-		return nil, sight{err: errOwnListener, absent: true}
+		return nil, observation{err: errOwnListener, absent: true}
 	}
 	conn := &probeConn{Conn: raw, host: p.name, release: context.AfterFunc(ctx, func() { _ = raw.Close() })}
-	var seen sight
+	var seen observation
 	jar := &sessionJar{offer: session}
 	if identity != nil {
 		secured := tls.Client(raw, &tls.Config{
@@ -155,14 +155,14 @@ func (p prober) connect(ctx context.Context, identity *tls.Certificate, session 
 		_ = raw.SetDeadline(time.Now().Add(probeTimeout))
 		if err := secured.HandshakeContext(ctx); err != nil {
 			conn.close()
-			return nil, sight{err: err}
+			return nil, observation{err: err}
 		}
 		state := secured.ConnectionState()
 		conn.Conn, seen.chain, seen.resumed = secured, state.PeerCertificates, state.DidResume
 	}
 	if p.Fronted {
 		// The front judges this handshake. Here it only counts whether the compiler serves.
-		seen, jar = sight{}, &sessionJar{}
+		seen, jar = observation{}, &sessionJar{}
 	}
 	conn.replies = bufio.NewReader(conn.Conn)
 	// TLS 1.3 sends its tickets, and its refusal of a client, only after the handshake.
@@ -171,7 +171,7 @@ func (p prober) connect(ctx context.Context, identity *tls.Certificate, session 
 	if err != nil {
 		conn.close()
 		if p.Fronted || isAlert(err) {
-			return nil, sight{err: err}
+			return nil, observation{err: err}
 		}
 		return nil, seen
 	}
@@ -276,9 +276,9 @@ const (
 // connection, by going down, or by showing another certificate.
 type witness struct {
 	probe prober
-	want  *files
+	want  *snapshot
 	// before is how the server looked at first, and last at the latest look.
-	before, last sight
+	before, last observation
 	answered     time.Time
 
 	// sessions are oldest first. The oldest is tried. A newer one takes its place
@@ -299,7 +299,7 @@ type witness struct {
 }
 
 // newWitness needs want to be on disk. The caller calls stop.
-func newWitness(ctx context.Context, probe prober, want *files) *witness {
+func newWitness(ctx context.Context, probe prober, want *snapshot) *witness {
 	w := &witness{probe: probe, want: want, stop: func() {}}
 	// Some servers issue sessions that they never resume, so each is tried first.
 	// One try may also fail because Puppet Server rereads the new CRL just then.
@@ -347,7 +347,7 @@ func (w *witness) holdConnection(ctx context.Context) {
 }
 
 // look brings the evidence up to date, and returns what a new connection shows.
-func (w *witness) look(ctx context.Context) sight {
+func (w *witness) look(ctx context.Context) observation {
 	seen := w.probe.look(ctx, w.want, nil)
 	w.last, w.restarted = seen, w.restarted || seen.absent
 	if seen.err != nil {
@@ -385,29 +385,29 @@ func (w *witness) trySession(ctx context.Context) bool {
 	return false
 }
 
-// reloaded reports whether the server, as last seen, has read its files and admits no session from before.
+// reloaded reports whether the server, as last seen, has read its files and resumes no session from before.
 func (w *witness) reloaded() bool {
 	switch {
 	case w.last.err != nil:
 		return false
 	case len(w.sessions) > 0:
-		return w.ended && (!w.doubtful || w.stirred())
+		return w.ended && (!w.doubtful || w.otherSign())
 	default:
-		return w.stirred()
+		return w.otherSign()
 	}
 }
 
 // proven reports whether the files that it has read are the witness's.
 func (w *witness) proven() bool { return w.reloaded() && w.last.differs(w.want) == nil }
 
-// stirred reports whether there was a sign of a reload other than the end of a session.
-func (w *witness) stirred() bool {
+// otherSign reports whether there was a sign of a reload other than the end of a session.
+func (w *witness) otherSign() bool {
 	return w.restarted || w.closed.Load() || w.before.differs(w.want) != nil && w.last.differs(w.want) == nil
 }
 
 // spent reports whether no further reload could be seen, so that it takes a new witness.
 func (w *witness) spent() bool {
-	return w.before.err != nil && !w.restarted || w.doubtful && w.ended && !w.stirred()
+	return w.before.err != nil && !w.restarted || w.doubtful && w.ended && !w.otherSign()
 }
 
 // blind reports whether a reload for a CRL would leave no sign at all.

@@ -18,16 +18,16 @@ import (
 
 const (
 	// reloadTimeout allows for `systemctl reload`, which waits until Puppet Server
-	// is up again. A compiler that its reload took down keeps the turn as long.
+	// is up again. A compiler that its reload took down keeps the lease as long.
 	reloadTimeout = 5 * time.Minute
-	// idleTurn is how long a command that takes nothing down keeps other compilers waiting.
-	idleTurn = time.Minute
+	// idleLease is how long a command that takes nothing down keeps other compilers waiting.
+	idleLease = time.Minute
 	// never is the delay before a reload is repeated that did happen, and did not help.
 	never = 1 << 62
 )
 
-// setback is why a reload did not put the files in force.
-type setback struct {
+// reloadFailure is why a reload did not put the files in force.
+type reloadFailure struct {
 	check finding.Check
 	// cause is nil where the finding of a compiler that does not answer says it all.
 	cause error
@@ -35,10 +35,10 @@ type setback struct {
 	final bool
 }
 
-// reload runs the command in this compiler's turn, for the newest files there are by then.
+// reload runs the command under a lease, for the newest files there are by then.
 func (r *reloader) reload(ctx context.Context) {
-	turn := r.awaitTurn(ctx)
-	defer turn.end()
+	lease := r.awaitLease(ctx)
+	defer lease.end()
 	defer r.wakeMirror()
 	r.reloading.Lock()
 	defer r.reloading.Unlock()
@@ -56,7 +56,7 @@ func (r *reloader) reload(ctx context.Context) {
 		w.holdConnection(ctx)
 	}
 
-	failure := r.attend(ctx, w, turn)
+	failure := r.attend(ctx, w, lease)
 	switch {
 	case ctx.Err() != nil:
 	case failure == nil:
@@ -77,13 +77,13 @@ func (r *reloader) reload(ctx context.Context) {
 
 // attend runs the command and probes the compiler until the reload has shown, or is given up.
 // That the command has returned proves little: most only send a signal.
-func (r *reloader) attend(ctx context.Context, w *witness, turn turn) *setback {
+func (r *reloader) attend(ctx context.Context, w *witness, lease lease) *reloadFailure {
 	result := make(chan error, 1)
 	go func() { result <- runCommand(ctx, r.opts.Reload, reloadTimeout) }()
 	var (
 		began, calmSince = time.Now(), time.Now()
 		running, down    = true, false
-		failure          *setback
+		failure          *reloadFailure
 		run              streak
 	)
 	for {
@@ -91,14 +91,14 @@ func (r *reloader) attend(ctx context.Context, w *witness, turn turn) *setback {
 		case err := <-result:
 			running, w.commanded = false, err == nil
 			if err != nil {
-				failure = &setback{check: failedCheck, cause: fmt.Errorf("the --puppet-reload command failed, and will be tried again: %w", err)}
+				failure = &reloadFailure{check: failedCheck, cause: fmt.Errorf("the --puppet-reload command failed, and will be tried again: %w", err)}
 			}
 		case <-time.After(reloadPoll):
 		}
 		seen := w.look(ctx)
 		if ctx.Err() != nil {
 			if running || down {
-				turn.abandon() // The compiler may be down for a while yet.
+				lease.abandon() // The compiler may be down for a while yet.
 			}
 			if running {
 				<-result
@@ -110,8 +110,8 @@ func (r *reloader) attend(ctx context.Context, w *witness, turn turn) *setback {
 			calmSince = time.Now()
 		}
 		shown, elapsed := r.shown(w), time.Since(began)
-		if !down && elapsed > idleTurn || !running && shown && r.staysUp(w) {
-			turn.end()
+		if !down && elapsed > idleLease || !running && shown && r.staysUp(w) {
+			lease.end()
 		}
 		switch {
 		case running, down && elapsed < reloadTimeout:
@@ -122,21 +122,21 @@ func (r *reloader) attend(ctx context.Context, w *witness, turn turn) *setback {
 		case run.add(shown):
 			return nil
 		case down, w.before.err != nil && !w.restarted:
-			return &setback{check: pendingCheck}
+			return &reloadFailure{check: pendingCheck}
 		case !shown && time.Since(calmSince) > patience:
 			return r.diagnose(w)
 		}
 	}
 }
 
-// staysUp reports whether the server is a web server, whose turn need not wait for
-// its reload to settle. Puppet Server may be about to go down.
+// staysUp reports whether the server is a web server, whose lease need not wait for
+// minProof to pass. Puppet Server may be about to go down.
 func (r *reloader) staysUp(w *witness) bool {
 	return w.before.serves() && !r.puppetServer && !r.probe.Fronted
 }
 
 // explainWait tells of a reload that is under way, unless it is a quick one that takes nothing down.
-func (r *reloader) explainWait(failure *setback, down bool, elapsed time.Duration) {
+func (r *reloader) explainWait(failure *reloadFailure, down bool, elapsed time.Duration) {
 	switch {
 	case failure != nil:
 		r.explain(failure.check, failure.cause)
@@ -151,7 +151,7 @@ func (r *reloader) explainWait(failure *setback, down bool, elapsed time.Duratio
 func (r *reloader) shown(w *witness) bool {
 	switch seen := w.last; {
 	case w.before.absent && seen.absent:
-		// Nothing there admits anyone, and whatever starts there reads the files.
+		// Nothing there lets anyone in, and whatever starts there reads the files.
 		// A compiler that listens elsewhere has only the command's word.
 		return true
 	case r.probe.Fronted:
@@ -164,19 +164,19 @@ func (r *reloader) shown(w *witness) bool {
 }
 
 // diagnose says why a command that succeeded did not have its effect.
-func (r *reloader) diagnose(w *witness) *setback {
+func (r *reloader) diagnose(w *witness) *reloadFailure {
 	at := "the server at " + r.probe.Address
 	switch differs := w.last.differs(w.want); {
 	case !w.last.serves():
-		return &setback{check: pendingCheck}
-	case differs != nil && (w.reloaded() || w.stirred()):
-		return &setback{otherFilesCheck, fmt.Errorf("even after a reload, %s %w", at, differs), true}
-	case differs == nil && w.stirred():
-		return &setback{sessionsCheck, fmt.Errorf("%s resumes TLS sessions from before its reload, so a revoked agent can get in again", at), true}
+		return &reloadFailure{check: pendingCheck}
+	case differs != nil && (w.reloaded() || w.otherSign()):
+		return &reloadFailure{otherFilesCheck, fmt.Errorf("even after a reload, %s %w", at, differs), true}
+	case differs == nil && w.otherSign():
+		return &reloadFailure{sessionsCheck, fmt.Errorf("%s resumes TLS sessions from before its reload, so a revoked agent can get in again", at), true}
 	case differs == nil && w.blind():
-		return &setback{unseenCheck, fmt.Errorf("%s keeps neither TLS sessions nor connections, so nothing shows whether it has reloaded", at), false}
+		return &reloadFailure{unseenCheck, fmt.Errorf("%s keeps neither TLS sessions nor connections, so nothing shows whether it has reloaded", at), false}
 	default:
-		return &setback{ignoredCheck, fmt.Errorf("the --puppet-reload command succeeded, but %s has not reloaded; it will be tried again", at), false}
+		return &reloadFailure{ignoredCheck, fmt.Errorf("the --puppet-reload command succeeded, but %s has not reloaded; it will be tried again", at), false}
 	}
 }
 
@@ -192,28 +192,28 @@ func runCommand(ctx context.Context, command string, limit time.Duration) error 
 const (
 	queuePoll    = 100 * time.Millisecond
 	queueTimeout = 5 * time.Second
-	// turnRenewal is well within the half minute after which the authority drops a place.
-	turnRenewal = 4 * time.Second
-	// slot is the time that each compiler gets when the authority gives no turns.
+	// leaseRenewal is well within the half minute after which the authority drops a place.
+	leaseRenewal = 4 * time.Second
+	// slot is the time that each compiler gets when the authority gives no leases.
 	slot = 20 * time.Second
 )
 
-// turn is this compiler's leave to go down, which no other has meanwhile.
-type turn struct {
-	// end passes the turn on, and abandon lets it lapse. Only the first call of either counts.
+// lease is this compiler's permission to go down, which no other has meanwhile.
+type lease struct {
+	// end passes the lease on, and abandon lets it lapse. Only the first call of either counts.
 	end, abandon func()
 }
 
 func (r *reloader) queue(ctx context.Context, leave bool) ([]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, queueTimeout)
 	defer cancel()
-	reply, err := r.opts.Upstream.QueueReload(ctx, &pb.QueueReloadRequest{Leave: leave})
+	reply, err := r.opts.Authority.QueueReload(ctx, &pb.QueueReloadRequest{Leave: leave})
 	return reply.GetAhead(), err
 }
 
-// awaitTurn returns once this compiler may reload, or ctx has ended. An authority
-// that is away, or too old to know of turns, holds a reload back only for this compiler's slot.
-func (r *reloader) awaitTurn(ctx context.Context) turn {
+// awaitLease returns once this compiler may reload, or ctx has ended. An authority
+// that is away, or too old to know of leases, holds a reload back only for this compiler's slot.
+func (r *reloader) awaitLease(ctx context.Context) lease {
 	var deadline time.Time
 	for ctx.Err() == nil {
 		ahead, err := r.queue(ctx, false)
@@ -236,7 +236,7 @@ func (r *reloader) awaitTurn(ctx context.Context) turn {
 		}
 		worker.Sleep(ctx, pause)
 	}
-	return r.keepTurn(ctx)
+	return r.keepLease(ctx)
 }
 
 // slotDelay orders the compilers by name, which each can do from its replica alone.
@@ -251,19 +251,19 @@ func (r *reloader) slotDelay(ctx context.Context, cause error) time.Duration {
 	})
 	rank, _ := slices.BinarySearch(others, r.opts.Name)
 	if len(others) > 0 && errkind.Of(cause) == errkind.Unavailable {
-		rank++ // Another may have begun its turn just before the outage.
+		rank++ // Another may have got its lease just before the outage.
 	}
 	return time.Duration(rank) * slot
 }
 
-// keepTurn renews the turn in the background.
-func (r *reloader) keepTurn(ctx context.Context) turn {
+// keepLease renews the lease in the background.
+func (r *reloader) keepLease(ctx context.Context) lease {
 	keeping, cancel := context.WithCancel(ctx)
 	var keeper sync.WaitGroup
 	keeper.Go(func() {
-		for worker.Sleep(keeping, turnRenewal) {
+		for worker.Sleep(keeping, leaseRenewal) {
 			// A reload that has begun cannot be taken back, whatever the answer. The call
-			// is not cut short by the turn's end, or it could arrive after the farewell.
+			// is not cut short by the lease's end, or it could arrive after the one that gives the lease up.
 			_, _ = r.queue(ctx, false)
 		}
 	})
@@ -277,5 +277,5 @@ func (r *reloader) keepTurn(ctx context.Context) turn {
 			}
 		})
 	}
-	return turn{end: func() { finish(true) }, abandon: func() { finish(false) }}
+	return lease{end: func() { finish(true) }, abandon: func() { finish(false) }}
 }

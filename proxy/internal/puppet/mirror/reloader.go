@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -23,9 +25,9 @@ const (
 	idlePoll   = 5 * time.Second
 	duePoll    = time.Second
 	reloadPoll = 200 * time.Millisecond
-	// settle is how long a reload must have shown before it counts. nginx's old
+	// minProof is how long a reload must have shown before it counts. nginx's old
 	// workers go on accepting for a moment after the new ones have started.
-	settle = time.Second
+	minProof = time.Second
 	// patience is how long a server may take to act on a signal or a new crl.pem.
 	patience = 10 * time.Second
 	// rereadRetest is how often a Puppet Server that did not reread its CRL gets another chance.
@@ -45,7 +47,7 @@ type reloader struct {
 	// reloading keeps the key and certificate as they are, so that no reload finds them mismatched.
 	reloading sync.Mutex
 	// want is nil while the ssldir is not fit to be loaded, and inForce the last that the compiler ran on.
-	want, inForce atomic.Pointer[files]
+	want, inForce atomic.Pointer[snapshot]
 
 	// The rest belongs to run.
 	witness *witness
@@ -57,12 +59,12 @@ type reloader struct {
 	tried   digests
 	retryAt time.Time
 	backoff worker.Backoff
-	// deafSince is when Puppet Server last failed to reread crl.pem, or zero.
-	deafSince time.Time
+	// rereadFailed is when Puppet Server last failed to reread crl.pem, or zero.
+	rereadFailed time.Time
 }
 
 // offer tells of the files that are in place now.
-func (r *reloader) offer(want *files) {
+func (r *reloader) offer(want *snapshot) {
 	old := r.want.Swap(want)
 	if old == nil || want == nil || old.Identity != want.Identity {
 		r.opts.OnChange()
@@ -83,7 +85,7 @@ func (r *reloader) generation() uint64 {
 	return inForce.generation
 }
 
-func (r *reloader) setInForce(loaded *files) {
+func (r *reloader) setInForce(loaded *snapshot) {
 	if r.inForce.Swap(loaded) != loaded {
 		r.opts.OnChange()
 	}
@@ -94,32 +96,21 @@ func (r *reloader) explain(check finding.Check, err error) {
 	if !r.enforces() {
 		check.Level, check.Hold = finding.Warning, pb.Hold_HOLD_UNSPECIFIED
 	}
-	r.problems.Set(check, err)
-	for _, other := range reloadChecks {
-		if other.Code != check.Code {
-			r.problems.Set(other, nil)
-		}
-	}
+	r.problems.SetAmong(reloadChecks, check, err)
 }
 
 func (r *reloader) run(ctx context.Context) {
 	defer r.setWitness(nil)
-	for {
-		pause := idlePoll
+	files.Loop(ctx, r.wakeups, 0, func(ctx context.Context) (time.Duration, bool) {
 		if want := r.want.Load(); want != nil && !r.round(ctx, want) {
-			pause = duePoll
+			return duePoll, false
 		}
-		select {
-		case <-r.wakeups:
-		case <-time.After(pause):
-		case <-ctx.Done():
-			return
-		}
-	}
+		return idlePoll, false
+	})
 }
 
 // round looks at the compiler, does what is due, and reports whether nothing is left to do.
-func (r *reloader) round(ctx context.Context, want *files) bool {
+func (r *reloader) round(ctx context.Context, want *snapshot) bool {
 	if !durable.Exists(r.ledger.path) {
 		r.wakeMirror()
 	}
@@ -160,7 +151,7 @@ func (r *reloader) round(ctx context.Context, want *files) bool {
 
 // confirm counts loaded files as in force, unless nothing listens where the operator said that
 // the compiler does. It may then be running elsewhere, on other files.
-func (r *reloader) confirm(want *files, seen sight) bool {
+func (r *reloader) confirm(want *snapshot, seen observation) bool {
 	if seen.absent && r.probe.Named {
 		return false
 	}
@@ -176,12 +167,12 @@ func (r *reloader) setWitness(w *witness) {
 }
 
 // loaded reports whether neither the ledger nor the compiler's handshake calls for a reload.
-func (r *reloader) loaded(want *files) bool {
+func (r *reloader) loaded(want *snapshot) bool {
 	loaded := r.ledger.get()
 	return r.differs == nil && loaded.Identity == want.Identity && (loaded.CRLs == want.CRLs || !r.enforces())
 }
 
-func (r *reloader) whyDue(want *files) error {
+func (r *reloader) whyDue(want *snapshot) error {
 	cause, otherwise := "its CRL changed", "delete "+r.ledger.path
 	if r.differs != nil {
 		cause, otherwise = fmt.Sprintf("the server at %s %v", r.probe.Address, r.differs), otherFilesCheck.Fix
@@ -193,7 +184,7 @@ func (r *reloader) whyDue(want *files) error {
 }
 
 // observe probes the compiler, and records a reload that happened without this frontend's doing, or late.
-func (r *reloader) observe(ctx context.Context, want *files) (seen sight) {
+func (r *reloader) observe(ctx context.Context, want *snapshot) (seen observation) {
 	if w := r.witness; w == nil {
 		seen = r.probe.look(ctx, want, nil)
 	} else if seen = w.look(ctx); w.proven() && r.await(ctx, w, 0) {
@@ -216,8 +207,7 @@ func (r *reloader) observe(ctx context.Context, want *files) (seen sight) {
 		r.puppetServer = seen.puppetServer
 	}
 	if !r.puppetServer {
-		r.deafSince = time.Time{}
-		r.problems.Set(rereadCheck, nil)
+		r.clearRereadFailure()
 	}
 	if seen.err == nil || seen.absent {
 		r.differs = seen.differs(want)
@@ -238,7 +228,7 @@ func (r *reloader) record(loaded digests) {
 	}
 }
 
-func (r *reloader) reportOutage(seen sight) {
+func (r *reloader) reportOutage(seen observation) {
 	if r.probe.Fronted {
 		return // The front tells of its own upstream.
 	}
@@ -270,19 +260,24 @@ func steady(err error) error {
 }
 
 // mayReread reports whether Puppet Server's own watcher could spare it a reload.
-func (r *reloader) mayReread(want *files) bool {
+func (r *reloader) mayReread(want *snapshot) bool {
 	loaded := r.ledger.get()
 	if !r.puppetServer || r.probe.Fronted || r.opts.ReloadOnCRL || r.differs != nil || loaded.Identity != want.Identity {
 		return false
 	}
-	if r.deafSince.IsZero() {
+	if r.rereadFailed.IsZero() {
 		return loaded.CRLs != want.CRLs
 	}
-	return time.Since(r.deafSince) > rereadRetest
+	return time.Since(r.rereadFailed) > rereadRetest
+}
+
+func (r *reloader) clearRereadFailure() {
+	r.rereadFailed = time.Time{}
+	r.problems.Set(rereadCheck, nil)
 }
 
 // awaitReread touches crl.pem, since the server may have reread it before there was a witness.
-func (r *reloader) awaitReread(ctx context.Context, want *files) {
+func (r *reloader) awaitReread(ctx context.Context, want *snapshot) {
 	w := newWitness(ctx, r.probe, want)
 	if !w.resumes {
 		return
@@ -294,16 +289,15 @@ func (r *reloader) awaitReread(ctx context.Context, want *files) {
 	case r.await(ctx, w, patience):
 		r.record(want.digests)
 		if !w.restarted {
-			r.deafSince = time.Time{}
-			r.problems.Set(rereadCheck, nil)
+			r.clearRereadFailure()
 		}
 	case ctx.Err() == nil && w.last.err == nil:
-		r.deafSince = time.Now()
+		r.rereadFailed = time.Now()
 		r.problems.Set(rereadCheck, fmt.Errorf("Puppet Server at %s does not reread %s when it changes, so it needs a reload for each CRL, or checks no CRL at all", r.probe.Address, r.opts.SSLDir.crls())) //nolint:staticcheck // A proper name.
 	}
 }
 
-// await reports whether a witness saw the files loaded within limit, and went on seeing that until it had settled.
+// await reports whether a witness saw the files loaded within limit, and went on seeing that for minProof.
 func (r *reloader) await(ctx context.Context, w *witness, limit time.Duration) bool {
 	var run streak
 	for began := time.Now(); worker.Sleep(ctx, reloadPoll); {
@@ -333,5 +327,5 @@ func (s *streak) add(good bool) bool {
 	if s.looks++; s.looks == 1 {
 		s.since = time.Now()
 	}
-	return s.looks >= 3 && time.Since(s.since) >= settle
+	return s.looks >= 3 && time.Since(s.since) >= minProof
 }

@@ -18,6 +18,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
+
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
@@ -27,7 +29,8 @@ import (
 const (
 	certsDir = "certs"
 	keysDir  = "private_keys"
-	asideDir = "fleetpki-set-aside"
+	// serviceUser runs Puppet Server in Puppet's packages and in Debian's.
+	serviceUser = "puppet"
 	// frontendFile is the certificate by which a compiler in front mode knows the frontend.
 	frontendFile = "fleetpki-frontend.pem"
 
@@ -39,13 +42,13 @@ const (
 // errOvertaken means that a file must be judged again, since its new text may be worth keeping.
 var errOvertaken = errors.New("another program has just changed the file")
 
-var directories = []struct {
+var directoryModes = []struct {
 	name string
 	mode fs.FileMode
 }{{".", 0o771}, {certsDir, 0o755}, {keysDir, 0o750}}
 
 // innocentNames may be in an ssldir that has neither keys nor a bundle.
-var innocentNames = []string{certsDir, asideDir, frontendFile, "crl.pem", "ca", "certificate_requests", "public_keys", "private", "lost+found"}
+var innocentNames = []string{certsDir, files.AsideName, frontendFile, "crl.pem", "ca", "certificate_requests", "public_keys", "private", "lost+found"}
 
 // SSLDir is a compiler's ssldir.
 type SSLDir struct {
@@ -61,8 +64,8 @@ type SSLDir struct {
 func OpenSSLDir(path, owner string) (dir *SSLDir, err error) {
 	dir = &SSLDir{fixed: owner != ""}
 	if dir.fixed {
-		if dir.owner, err = parseOwner(owner); err != nil {
-			return nil, err
+		if dir.owner = files.ParseOwner(owner); dir.owner == nil {
+			return nil, fmt.Errorf("--puppet-owner %q names no user and group of this machine; give USER, USER:GROUP or UID:GID", owner)
 		}
 	}
 	if dir.path, err = filepath.Abs(path); err == nil {
@@ -76,8 +79,8 @@ func OpenSSLDir(path, owner string) (dir *SSLDir, err error) {
 
 // checkPurpose refuses the likes of /etc/ssl and Puppet's confdir, which prepare would give to another owner.
 func (d *SSLDir) checkPurpose() error {
-	for _, mark := range []string{d.join(keysDir), d.bundle()} {
-		if _, err := os.Lstat(mark); err == nil {
+	for _, sign := range []string{d.join(keysDir), d.bundle()} {
+		if _, err := os.Lstat(sign); err == nil {
 			return nil
 		}
 	}
@@ -115,6 +118,10 @@ func (d *SSLDir) crls() string                   { return d.join("crl.pem") }
 func (d *SSLDir) certificate(name string) string { return d.join(certsDir, name+".pem") }
 func (d *SSLDir) key(name string) string         { return d.join(keysDir, name+".pem") }
 
+func (d *SSLDir) aside() files.Aside { return files.AsideIn(d.path, "", nil) }
+
+func (d *SSLDir) directories() []string { return []string{d.path, d.join(certsDir), d.join(keysDir)} }
+
 // PublicKey returns that of the compiler with this certname, or nil if it has no key yet.
 func (d *SSLDir) PublicKey(name string) crypto.PublicKey {
 	text, _ := read(d.key(name))
@@ -132,14 +139,14 @@ func (d *SSLDir) file(path string, data []byte, mode fs.FileMode) durable.File {
 // prepare gives the directories their owner and modes.
 func (d *SSLDir) prepare() (err error) {
 	if !d.fixed {
-		if d.owner, err = findOwner(d.path); err != nil {
+		if d.owner, err = files.OwnerByDir(d.path, serviceUser); err != nil {
 			return err
 		}
 	}
 	if err := durable.MkdirAll(filepath.Dir(d.path), 0o755, nil); err != nil {
 		return err
 	}
-	for _, dir := range directories {
+	for _, dir := range directoryModes {
 		if err := durable.MkdirAll(d.join(dir.name), dir.mode, d.owner); err != nil {
 			return err
 		}
@@ -199,7 +206,7 @@ func (d *SSLDir) install(file durable.File, held []byte) (changed bool, err erro
 			return false, nil // A link to the right text is the operator's choice.
 		}
 		if info.Mode()&fs.ModeSymlink == 0 {
-			if _, err := durable.SetAside(file.Path, d.join(asideDir)); err != nil {
+			if _, err := d.aside().Move(file.Path); err != nil {
 				return false, err
 			}
 		}
@@ -211,21 +218,6 @@ func (d *SSLDir) install(file durable.File, held []byte) (changed bool, err erro
 		return false, cmp.Or(err, errOvertaken)
 	}
 	return true, file.Write()
-}
-
-// keep copies a file's text aside. It does not move the file, which the compiler
-// must never find missing. The copy is named by its text, so repeats share one.
-func (d *SSLDir) keep(path string, text []byte) (string, error) {
-	digest := sha256.Sum256(text)
-	slot := d.join(asideDir, fmt.Sprintf("%x", digest[:8]))
-	kept := durable.File{Path: filepath.Join(slot, filepath.Base(path)), Data: text, Mode: 0o600}
-	if current, _ := kept.Current(); current {
-		return kept.Path, nil
-	}
-	if err := durable.MkdirAll(slot, 0o700, nil); err != nil {
-		return "", err
-	}
-	return kept.Path, kept.Write()
 }
 
 // digests stand for what the files mean, whatever their spelling.
@@ -244,8 +236,8 @@ type entry struct {
 	Probe string `json:"probe,omitempty"`
 }
 
-// files is the ssldir at one moment.
-type files struct {
+// snapshot is the ssldir at one moment.
+type snapshot struct {
 	digests
 	// generation is that of the CRLs.
 	generation uint64
@@ -257,8 +249,8 @@ type files struct {
 }
 
 // measure counts a file that cannot be read as empty.
-func (d *SSLDir) measure(name string) *files {
-	f := &files{}
+func (d *SSLDir) measure(name string) *snapshot {
+	f := &snapshot{}
 	var parts []string
 	certificates := func(path string) []*x509.Certificate {
 		text, _ := read(path)
@@ -309,7 +301,7 @@ type ledger struct {
 
 // open comes before each pass over the files. If there is no ledger, it takes them
 // as they are for loaded: deleting it is how an operator vouches for a reload.
-func (l *ledger) open(measure func() *files) error {
+func (l *ledger) open(measure func() *snapshot) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	text, err := textfile.ReadRegular(l.path)

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -44,9 +43,9 @@ type crlFile struct {
 	text []byte
 	// foreign are the lists that no CA of the chain signed.
 	foreign []*x509.RevocationList
-	// fault says what is wrong with the text, if anything, and precious that it is someone else's.
-	fault    string
-	precious bool
+	// fault says what is wrong with the text, if anything, and worthKeeping that it is someone else's.
+	fault        string
+	worthKeeping bool
 }
 
 // syncTrust installs ca.pem and crl.pem. Each CA's list is there before the CA is, and until it has gone.
@@ -55,7 +54,7 @@ func (m *Mirror) syncTrust(trust *state.Trust, bundle bundleFile) error {
 	if err != nil {
 		return err
 	}
-	if held.precious {
+	if held.worthKeeping {
 		if err := m.keep(m.dir.crls(), held.text); err != nil {
 			return err
 		}
@@ -83,7 +82,7 @@ func (m *Mirror) syncTrust(trust *state.Trust, bundle bundleFile) error {
 		held.fault = "was given another mode or owner"
 	}
 	// At the start, only another CA's list beside our own bundle is a surprise.
-	if held.fault != "" && (m.installed != nil || held.precious && !bundle.stray()) {
+	if held.fault != "" && (m.installed != nil || held.worthKeeping && !bundle.stray()) {
 		m.problems.Note(driftCheck, "crl.pem", fmt.Errorf("%s %s, and was repaired", m.dir.crls(), held.fault), driftFade)
 	}
 	m.installed = want
@@ -104,18 +103,18 @@ func (m *Mirror) readCRLs(trust *state.Trust, bundle bundleFile) (held crlFile, 
 		issuer := trust.Chain.IssuerOfCRL(list)
 		if issuer == nil {
 			held.foreign = append(held.foreign, list)
-			held.precious = held.precious || bundle.ours < len(bundle.certs) || !signedByAny(list, bundle.certs)
+			held.worthKeeping = held.worthKeeping || bundle.ours < len(bundle.certs) || !signedByAny(list, bundle.certs)
 			continue
 		}
-		stale = m.remember(ca.IssuerID(issuer), list) || stale
+		stale = m.remember(trust, issuer, list) || stale
 	}
 	switch {
-	case held.precious:
+	case held.worthKeeping:
 		held.fault = "was overwritten with another CA's list"
 	case len(held.text) == 0:
 		held.fault = "was emptied or deleted"
 	case len(lists) == 0 && !bytes.HasPrefix(m.installed, held.text):
-		held.fault, held.precious = "was overwritten with something that is no CRL", true
+		held.fault, held.worthKeeping = "was overwritten with something that is no CRL", true
 	case len(lists) < len(trust.Lists):
 		held.fault = "was cut short"
 	case stale:
@@ -130,27 +129,35 @@ func signedByAny(list *x509.RevocationList, certs []*x509.Certificate) bool {
 
 // remember keeps the newest list of an issuer, and reports whether this one is older.
 // The compiler would accept a rollback, and its own agent may fetch a list before the replica has it.
-func (m *Mirror) remember(issuerID string, list *x509.RevocationList) (older bool) {
-	if known := m.newest[issuerID]; known != nil && known.Number != nil && (list.Number == nil || list.Number.Cmp(known.Number) < 0) {
-		return true
+func (m *Mirror) remember(trust *state.Trust, issuer *x509.Certificate, list *x509.RevocationList) (older bool) {
+	id := ca.IssuerID(issuer)
+	if known := m.newest[id]; known != nil {
+		older = ca.CompareCRLs(list, known) < 0
+		// The authority numbers its own lists and dates them a day back, so the date
+		// of an unnumbered one from before an import must not keep them out.
+		if (list.Number == nil) != (known.Number == nil) && slices.ContainsFunc(trust.Issuers, func(own *x509.Certificate) bool { return ca.IssuerID(own) == id }) {
+			older = list.Number == nil
+		}
 	}
-	m.newest[issuerID] = &x509.RevocationList{Raw: list.Raw, Number: list.Number}
-	return false
+	if !older {
+		m.newest[id] = &x509.RevocationList{Raw: list.Raw, Number: list.Number, ThisUpdate: list.ThisUpdate}
+	}
+	return older
 }
 
 func (m *Mirror) newestCRLs(trust *state.Trust) (text []byte) {
 	for _, cert := range trust.Chain.Certificates() {
 		id := ca.IssuerID(cert)
-		m.remember(id, trust.Lists[id].RevocationList)
+		m.remember(trust, cert, trust.Lists[id].RevocationList)
 		text = append(text, ca.EncodeCRL(m.newest[id].Raw)...)
 	}
 	return text
 }
 
-// replace installs want in place of held, which it first keeps if that is precious.
-func (m *Mirror) replace(path string, held, want []byte, mode fs.FileMode, precious bool) error {
+// replace installs want in place of held, which it first keeps with worthKeeping.
+func (m *Mirror) replace(path string, held, want []byte, mode fs.FileMode, worthKeeping bool) error {
 	differs := !bytes.Equal(held, want)
-	if precious && differs && len(held) > 0 {
+	if worthKeeping && differs && len(held) > 0 {
 		if err := m.keep(path, held); err != nil {
 			return err
 		}
@@ -163,7 +170,7 @@ func (m *Mirror) replace(path string, held, want []byte, mode fs.FileMode, preci
 }
 
 func (m *Mirror) keep(path string, text []byte) error {
-	kept, err := m.dir.keep(path, text)
+	kept, err := m.dir.aside().Copy(path, text)
 	if err == nil {
 		m.opts.Logger.Warn("set a file of the compiler's aside", "path", path, "kept_as", kept)
 	}
@@ -188,7 +195,7 @@ func (m *Mirror) checkCADir(chain *ca.Chain, starting bool) error {
 	if !legacy.stray() || !starting {
 		return nil
 	}
-	moved, err := durable.SetAside(path, m.dir.join(asideDir))
+	moved, err := m.dir.aside().Move(path)
 	if err == nil {
 		m.opts.Logger.Warn("set a stray CA's directory aside; disable the compiler's CA service, or it will make another", "path", path, "kept_as", moved)
 	}

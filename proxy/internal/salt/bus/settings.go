@@ -54,7 +54,7 @@ func (w *Watcher) checkSettings() {
 	now, err := w.opts.Reread()
 	w.settingsProblems.Set(unreadCheck, err)
 	if err != nil {
-		w.update(func(s *State) { s.astray = true })
+		w.update(func(s *State) { s.inDoubt = true })
 		return
 	}
 	var unfound error
@@ -66,15 +66,14 @@ func (w *Watcher) checkSettings() {
 	w.settingsProblems.Set(movedCheck, moved)
 	stale := w.checkRunning(now)
 	w.settingsProblems.Set(staleCheck, stale)
-	open, admits := error(nil), now.Refusals
+	refused := admitsCheck
 	if now.IgnoresKeys {
-		open, admits = admits, nil
+		refused = openCheck
 	}
-	w.settingsProblems.Set(openCheck, open)
-	w.settingsProblems.Set(admitsCheck, admits)
+	w.settingsProblems.SetAmong([]finding.Check{admitsCheck, openCheck}, refused, now.Refusals)
 	w.settingsProblems.Set(doubtfulCheck, errors.Join(now.Warnings...))
 	w.update(func(s *State) {
-		s.astray = moved != nil || stale != nil || now.IgnoresKeys
+		s.inDoubt = moved != nil || stale != nil || now.IgnoresKeys
 		if old := s.Settings; old.File != now.File || old.Signs != now.Signs || old.SendsSignature != now.SendsSignature || !old.SigningSince.Equal(now.SigningSince) {
 			s.Settings = now
 		}
@@ -186,7 +185,7 @@ func (w *Watcher) checkRunning(settings *saltconfig.Master) error {
 // checkWorkers finds a master whose bus is well, but which answers no minion and no `salt` command.
 func (w *Watcher) checkWorkers(ctx context.Context) {
 	defer w.busProblems.Set(workersCheck, nil)
-	for w.opts.Settings.Requests != "" && worker.Sleep(ctx, w.interval) {
+	for w.opts.Settings.Requests != "" && worker.Sleep(ctx, interval) {
 		var silent error
 		// A port that is closed is that of a master which is starting, or ending.
 		if err := saltwire.Ping(ctx, w.opts.Settings.Requests, workerPatience); errors.Is(err, context.DeadlineExceeded) {

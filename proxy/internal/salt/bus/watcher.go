@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
 	"net"
 	"os"
 	"sync"
@@ -23,8 +22,12 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
-// redial is short because a master that starts takes a dropfile at once. If its event is missed, another minute is lost.
-const redial = 200 * time.Millisecond
+const (
+	// redial is short because a master that starts takes a dropfile at once. If its event is missed, another minute is lost.
+	redial = 200 * time.Millisecond
+	// interval is the time between checks, and how long the master has to answer one.
+	interval = 5 * time.Second
+)
 
 var (
 	downCheck = finding.Check{
@@ -40,15 +43,11 @@ var (
 
 // Options say which master to observe.
 type Options struct {
+	worker.Env
 	// Settings are those that the frontend started with, with the master's id.
 	Settings *saltconfig.Master
 	// Reread returns them as they are now, with an empty id if it has to be derived.
 	Reread func() (*saltconfig.Master, error)
-	// Dir is the frontend's directory.
-	Dir    string
-	Logger *slog.Logger
-	// OnChange is called when Ready or Amend may give another answer.
-	OnChange func()
 }
 
 // State is what is known of the master.
@@ -63,15 +62,13 @@ type State struct {
 	Version string
 	// Settings is its configuration as last read.
 	Settings *saltconfig.Master
-	// astray means that it may not be using the files that the frontend keeps.
-	astray bool
+	// inDoubt means that it may not be using the files that the frontend keeps.
+	inDoubt bool
 }
 
 // Watcher observes one master. It is safe for concurrent use.
 type Watcher struct {
 	opts Options
-	// interval is the time between checks, and how long the master has to answer one.
-	interval time.Duration
 	// A problem with the bus holds up only the cut-off; one with the settings, the key files too.
 	busProblems, settingsProblems *worker.Board
 	changed                       flow.Signal
@@ -86,9 +83,9 @@ type Watcher struct {
 // New returns a watcher that does nothing until Run.
 func New(opts Options) *Watcher {
 	return &Watcher{
-		opts: opts, interval: 5 * time.Second, state: State{Settings: opts.Settings},
-		busProblems:      worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MASTER, opts.Logger, opts.OnChange),
-		settingsProblems: worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, opts.Logger, opts.OnChange),
+		opts: opts, state: State{Settings: opts.Settings},
+		busProblems:      opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MASTER),
+		settingsProblems: opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR),
 	}
 }
 
@@ -127,7 +124,7 @@ func (w *Watcher) Amend(report *pb.Report) {
 	if !state.Rotated.IsZero() {
 		report.SaltMaster.LastRotation = timestamppb.New(state.Rotated)
 	}
-	if state.astray || !w.Ready() {
+	if state.inDoubt || !w.Ready() {
 		report.SaltRevision, report.SaltFilesRevision = new(uint64), new(uint64)
 	}
 	report.Problems = append(append(report.Problems, w.busProblems.List()...), w.settingsProblems.List()...)
@@ -139,7 +136,7 @@ func (w *Watcher) Run(ctx context.Context) error {
 	defer helpers.Wait()
 	w.checkSettings()
 	helpers.Go(func() {
-		for worker.Sleep(ctx, w.interval) {
+		for worker.Sleep(ctx, interval) {
 			w.checkSettings()
 		}
 	})
@@ -155,28 +152,20 @@ func (w *Watcher) Run(ctx context.Context) error {
 
 func (w *Watcher) dial(ctx context.Context) (net.Conn, error) {
 	bus := w.opts.Settings.Bus
-	return (&net.Dialer{Timeout: w.interval}).DialContext(ctx, bus.Network, bus.Address)
-}
-
-func (w *Watcher) becomeReady() {
-	if !w.tried.Swap(true) {
-		w.opts.OnChange()
-	}
+	return (&net.Dialer{Timeout: interval}).DialContext(ctx, bus.Network, bus.Address)
 }
 
 // lost records why the bus cannot be read.
 func (w *Watcher) lost(cause error) {
-	found, other := downCheck, closedCheck
+	found := downCheck
 	err := fmt.Errorf("no Salt master is running with the event bus %s", w.opts.Settings.Bus.Address)
 	if errors.Is(cause, fs.ErrPermission) || errors.Is(cause, saltwire.ErrNoEvent) {
-		found, other = other, found
+		found = closedCheck
 		err = fmt.Errorf("cannot read the Salt master's event bus %s: %w", w.opts.Settings.Bus.Address, cause)
 	}
-	w.busProblems.Set(found, err)
-	w.busProblems.Set(other, nil)
-	w.busProblems.Set(hungCheck, nil)
+	w.busProblems.SetAmong([]finding.Check{downCheck, closedCheck, hungCheck}, found, err)
 	w.update(func(s *State) { s.Alive, s.Started = false, time.Time{} })
-	w.becomeReady()
+	w.opts.SetReady(&w.tried)
 }
 
 // follow reads events until the connection ends.
@@ -192,11 +181,11 @@ func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
 		started = info.ModTime()
 	}
 	// Nothing counts until the settings of this run have been checked.
-	w.update(func(s *State) { s.Alive, s.Started, s.astray = true, started, true })
+	w.update(func(s *State) { s.Alive, s.Started, s.inDoubt = true, started, true })
 	w.checkSettings()
 	w.busProblems.Set(downCheck, nil)
 	w.busProblems.Set(closedCheck, nil)
-	w.becomeReady()
+	w.opts.SetReady(&w.tried)
 	helpers.Go(func() { w.checkVersion(following) })
 	helpers.Go(func() { w.checkPulse(following) })
 	helpers.Go(func() { w.checkWorkers(following) })
@@ -220,7 +209,7 @@ func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
 
 // checkPulse finds a master that hangs. Its socket stays open, and a quiet bus is usual.
 func (w *Watcher) checkPulse(ctx context.Context) {
-	for worker.Sleep(ctx, w.interval) {
+	for worker.Sleep(ctx, interval) {
 		alive := w.heard.Swap(false) || w.answers(ctx) || w.heard.Swap(false)
 		if ctx.Err() != nil {
 			return
@@ -244,7 +233,7 @@ func (w *Watcher) answers(ctx context.Context) bool {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	half, ok := conn.(interface{ CloseWrite() error })
-	if !ok || errors.Join(conn.SetDeadline(time.Now().Add(w.interval)), half.CloseWrite()) != nil {
+	if !ok || errors.Join(conn.SetDeadline(time.Now().Add(interval)), half.CloseWrite()) != nil {
 		return false
 	}
 	_, err = conn.Read(make([]byte, 1))

@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,10 +33,10 @@ type cutoff struct {
 	// rotated returns when the master was last seen to change its session key.
 	rotated func() time.Time
 
-	// onRecord means that the ledger may say that a rotation is owed, and staleCaches that it lists caches.
+	// onRecord means that the ledger may say that a rotation is pending, and staleCaches that it lists caches.
 	onRecord, staleCaches bool
-	// owed holds the removals that no rotation has followed, oldest first.
-	owed []removal
+	// pending holds the removals that no rotation has followed, oldest first.
+	pending []removal
 	// dropped is when a dropfile was last written for them, and vanished when it
 	// was then found gone. asked is when the first was. Each may be zero.
 	asked, dropped, vanished time.Time
@@ -54,16 +55,16 @@ type removal struct {
 const maxRemovals = 1000
 
 func newCutoff(ctx context.Context, m *Mirror) (*cutoff, error) {
-	owed, err := m.ledger.get(ctx, rotationKey)
-	c := &cutoff{master: m.opts.Master, ledger: m.ledger, timing: m.timing, rotated: m.opts.Rotated, onRecord: owed != "", staleCaches: true}
+	pending, err := m.ledger.get(ctx, rotationKey)
+	c := &cutoff{master: m.opts.Master, ledger: m.ledger, timing: m.timing, rotated: m.opts.Rotated, onRecord: pending != "", staleCaches: true}
 	if c.onRecord {
 		c.keyLeft(0)
 	}
 	return c, err
 }
 
-// owe records that the accepted key of id is about to leave.
-func (c *cutoff) owe(w store.Writer, id string) {
+// schedule records that the accepted key of id is about to leave.
+func (c *cutoff) schedule(w store.Writer, id string) {
 	w.Put(rotationKey, present)
 	c.onRecord = true
 	// The id becomes part of a path that is removed.
@@ -73,38 +74,38 @@ func (c *cutoff) owe(w store.Writer, id string) {
 	}
 }
 
-// keyLeft says that a key for which owe was called is gone. Until now the key files reflected the revision applied.
+// keyLeft says that a key for which schedule was called is gone. Until now the key files reflected the revision applied.
 func (c *cutoff) keyLeft(applied uint64) {
-	if last := len(c.owed) - 1; last >= 0 && (c.owed[last].before == applied || len(c.owed) == maxRemovals) {
-		c.owed[last].at = time.Now()
+	if last := len(c.pending) - 1; last >= 0 && (c.pending[last].before == applied || len(c.pending) == maxRemovals) {
+		c.pending[last].at = time.Now()
 	} else {
-		c.owed = append(c.owed, removal{time.Now(), applied})
+		c.pending = append(c.pending, removal{time.Now(), applied})
 	}
 }
 
-// forget is for when revisions begin to count in another history.
+// forget drops the revisions that it knows, since a replica that was replaced may follow another log.
 func (c *cutoff) forget() {
 	c.filed, c.enforced = 0, 0
-	for i := range c.owed {
-		c.owed[i].before = 0
+	for i := range c.pending {
+		c.pending[i].before = 0
 	}
 }
 
-func (c *cutoff) waiting() bool { return len(c.owed) > 0 }
+func (c *cutoff) waiting() bool { return len(c.pending) > 0 }
 
 func (c *cutoff) dropfile() durable.File {
 	// Masters ignore or discard a dropfile with any other mode, owner or content.
 	return durable.File{Path: filepath.Join(c.master.cacheDir, ".dfn"), Data: []byte(c.master.id), Mode: 0o400, Owner: c.master.cacheOwner}
 }
 
-// advance does what is owed, given that the key files reflect the revision applied.
+// advance does what is pending, given that the key files reflect the revision applied.
 func (c *cutoff) advance(ctx context.Context, applied uint64) error {
 	err := c.rotate()
 	if err == nil && c.vanished.IsZero() {
 		c.filed = applied
 	}
 	if c.waiting() {
-		c.enforced = c.owed[0].before
+		c.enforced = c.pending[0].before
 		c.filed = max(c.filed, c.enforced)
 		return err
 	}
@@ -130,7 +131,7 @@ func (c *cutoff) rotate() error {
 			c.vanished = time.Time{}
 			return nil
 		}
-		if _, err := os.Lstat(dropfile.Path); errors.Is(err, fs.ErrNotExist) && (!c.settle() || !c.waiting()) {
+		if _, err := os.Lstat(dropfile.Path); errors.Is(err, fs.ErrNotExist) && (!c.confirm() || !c.waiting()) {
 			return nil
 		}
 	}
@@ -144,18 +145,19 @@ func (c *cutoff) rotate() error {
 	return nil
 }
 
-// settle is for a dropfile that is gone. The master removes it just before it
+// confirm strikes off what the rotation after a vanished dropfile covers.
+// The master removes it just before it
 // rotates, so this reports false while the event may be on its way.
-func (c *cutoff) settle() bool {
+func (c *cutoff) confirm() bool {
 	rotated := c.rotated()
-	if !rotated.After(c.owed[0].at) {
+	if !rotated.After(c.pending[0].at) {
 		if c.vanished.IsZero() {
 			c.vanished = time.Now()
 		}
 		return time.Since(c.vanished) > c.timing.event
 	}
-	for c.waiting() && rotated.After(c.owed[0].at) {
-		c.owed = c.owed[1:]
+	for c.waiting() && rotated.After(c.pending[0].at) {
+		c.pending = c.pending[1:]
 	}
 	c.asked, c.dropped, c.vanished = time.Time{}, time.Time{}, time.Time{}
 	return true
@@ -207,16 +209,7 @@ func (c *cutoff) clearCaches(ctx context.Context) (failure error) {
 		return err
 	}
 	defer root.Close()
-	for after := ""; ; {
-		ids, err := c.ledger.page(ctx, cacheTable, after)
-		if err != nil {
-			return err
-		}
-		if len(ids) == 0 {
-			c.staleCaches = failure != nil
-			return failure
-		}
-		after = ids[len(ids)-1]
+	err = c.ledger.eachPage(ctx, cacheTable, func(ids []string) error {
 		pillars, err := pillarsByEnvironment(root, ids)
 		if err != nil {
 			return fmt.Errorf("cannot clear minions' caches in %s: %w", c.master.cacheDir, err)
@@ -233,12 +226,13 @@ func (c *cutoff) clearCaches(ctx context.Context) (failure error) {
 				cleared = append(cleared, id)
 			}
 		}
-		if err := c.ledger.update(ctx, func(w store.Writer) {
+		return c.ledger.update(ctx, func(w store.Writer) {
 			for _, id := range cleared {
 				w.Delete(cacheTable + id)
 			}
-		}); err != nil {
-			return err
-		}
-	}
+		})
+	})
+	failure = cmp.Or(err, failure)
+	c.staleCaches = failure != nil
+	return failure
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -18,9 +19,9 @@ import (
 // The layout of the ledger.
 const (
 	pkiDirKey     = "pki-dir"   // the directory that was taken over
-	rotationKey   = "rotation"  // present while a rotation is owed
-	mirroredTable = "mirrored/" // id: a mark
-	begunTable    = "begun/"    // id: the mark of a file that may have been written since
+	rotationKey   = "rotation"  // present while a rotation is pending
+	mirroredTable = "mirrored/" // id: an entry
+	begunTable    = "begun/"    // id: the entry of a file that may have been written since
 	cacheTable    = "cache/"    // id: its cache has yet to be cleared
 	localTable    = "local/"    // id: the text of a key accepted locally, yet to be offered
 	asideTable    = "aside/"    // state / id: where its last foreign file went
@@ -28,37 +29,37 @@ const (
 
 var present = []byte{1}
 
-// mark describes the file that was last mirrored for an id. The zero mark means none.
-type mark struct {
+// entry describes the file that was last mirrored for an id. The zero entry means none.
+type entry struct {
 	state            keystore.State
 	identity, digest string
 }
 
-func markOf(claim keystore.Claim) mark {
+func entryOf(claim keystore.Claim) entry {
 	if claim == (keystore.Claim{}) {
-		return mark{}
+		return entry{}
 	}
-	return mark{claim.State, claim.Identity, digest(claim.Text)}
+	return entry{claim.State, claim.Identity, digest(claim.Text)}
 }
 
-func readMark(r store.Reader, table, id string) mark {
+func readEntry(r store.Reader, table, id string) entry {
 	fields := strings.Fields(string(r.Get(table + id)))
 	if len(fields) != 3 {
-		return mark{}
+		return entry{}
 	}
-	return mark{keystore.State(fields[0]), fields[1], fields[2]}
+	return entry{keystore.State(fields[0]), fields[1], fields[2]}
 }
 
-func writeMark(w store.Writer, table, id string, m mark) {
-	if m == (mark{}) {
+func writeEntry(w store.Writer, table, id string, e entry) {
+	if e == (entry{}) {
 		w.Delete(table + id)
 		return
 	}
-	w.Put(table+id, fmt.Appendf(nil, "%s %s %s", m.state, m.identity, m.digest))
+	w.Put(table+id, fmt.Appendf(nil, "%s %s %s", e.state, e.identity, e.digest))
 }
 
 // ledger is the mirror's memory across restarts: which files are its own, and
-// what it still owes. It is apart from the replica, which may be rebuilt.
+// what it has yet to do. It is apart from the replica, which may be rebuilt.
 type ledger struct {
 	path    string
 	backend store.Backend
@@ -73,7 +74,7 @@ func openLedger(ctx context.Context, dir string, logger *slog.Logger) (*ledger, 
 	if !errors.Is(damage, bolt.ErrDamaged) {
 		return l, damage
 	}
-	moved, err := durable.SetAside(l.path, filepath.Join(dir, "set-aside"))
+	moved, err := durable.SetAside(l.path, datadir.Dir(dir).SetAside())
 	if err != nil {
 		return nil, err
 	}
@@ -81,7 +82,7 @@ func openLedger(ctx context.Context, dir string, logger *slog.Logger) (*ledger, 
 	if err := l.open(ctx); err != nil {
 		return nil, err
 	}
-	// It may have held a debt.
+	// The damaged one may have held a pending rotation.
 	if err := l.update(ctx, func(w store.Writer) { w.Put(rotationKey, present) }); err != nil {
 		l.close()
 		return nil, err
@@ -135,14 +136,23 @@ func (l *ledger) get(ctx context.Context, key string) (value string, err error) 
 	return value, err
 }
 
-// page returns the next batch of a table's ids.
-func (l *ledger) page(ctx context.Context, table, after string) (ids []string, err error) {
-	err = l.view(ctx, func(r store.Reader) {
-		for key := range r.Scan(table, table+after) {
-			if ids = append(ids, strings.TrimPrefix(key, table)); len(ids) == batchSize {
-				return
+// eachPage visits a table's ids, a batch at a time and outside any transaction, so visit may update the ledger.
+func (l *ledger) eachPage(ctx context.Context, table string, visit func(ids []string) error) error {
+	for after := ""; ; {
+		var ids []string
+		err := l.view(ctx, func(r store.Reader) {
+			for key := range r.Scan(table, table+after) {
+				if ids = append(ids, strings.TrimPrefix(key, table)); len(ids) == batchSize {
+					return
+				}
 			}
+		})
+		if err != nil || len(ids) == 0 {
+			return err
 		}
-	})
-	return ids, err
+		after = ids[len(ids)-1]
+		if err := visit(ids); err != nil {
+			return err
+		}
+	}
 }

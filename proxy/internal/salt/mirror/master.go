@@ -6,16 +6,16 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"os"
-	"os/user"
 	"path/filepath"
 	"regexp"
-	"strconv"
 	"strings"
 	"time"
 
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
+
 	"github.com/fleetpki/fleetpki/internal/base/durable"
-	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store"
@@ -24,13 +24,26 @@ import (
 
 // Master is the salt-master on this machine, which need not be running.
 type Master struct {
-	keys  *keystore.PKIDir
+	keys  keyDir
 	owner *durable.Owner
 	// cacheDir is empty if the operator named none.
 	cacheDir     string
 	cacheOwner   *durable.Owner
 	id           string
 	loopInterval time.Duration
+}
+
+// keyDir is the part of [keystore.PKIDir] that a mirror uses.
+type keyDir interface {
+	Path() string
+	Dir(keystore.State) string
+	IDs(keystore.State) iter.Seq2[string, error]
+	Read(state keystore.State, id string) ([]byte, error)
+	Prepare() error
+	Write(state keystore.State, id, text string) (bool, error)
+	Remove(state keystore.State, id string) error
+	SetAside(state keystore.State, id string) (string, error)
+	Sync() error
 }
 
 // Owner is that of the files in the pki_dir, or nil for this process's user.
@@ -45,7 +58,8 @@ func FindMaster(settings *saltconfig.Master) (*Master, error) {
 		return nil, err
 	}
 	m := &Master{cacheDir: cacheDir, id: settings.ID, loopInterval: settings.LoopInterval}
-	if m.keys, err = keystore.OpenPKIDir(pkiDir); err != nil {
+	keys, err := keystore.OpenPKIDir(pkiDir)
+	if err != nil {
 		return nil, err
 	}
 	if err := checkWritable(pkiDir); err != nil {
@@ -54,8 +68,8 @@ func FindMaster(settings *saltconfig.Master) (*Master, error) {
 	if m.owner, err = ownerIn(pkiDir, settings.User); err != nil {
 		return nil, err
 	}
-	if m.owner != nil {
-		m.keys = m.keys.OwnedBy(m.owner.UID, m.owner.GID)
+	if m.keys = keys; m.owner != nil {
+		m.keys = keys.OwnedBy(m.owner.UID, m.owner.GID)
 	}
 	if cacheDir == "" {
 		return m, nil
@@ -79,24 +93,13 @@ func checkWritable(dir string) error {
 
 // configuredOwner returns nil if no user is named, or files need not be given away.
 func configuredOwner(name string) (*durable.Owner, error) {
-	self := os.Geteuid()
-	if name == "" || self < 0 {
-		return nil, nil
-	}
-	account, err := user.Lookup(name)
-	if err != nil {
+	owner, err := files.OwnerByUser(name)
+	if errors.Is(err, files.ErrOtherUser) {
+		return nil, fmt.Errorf("user: the Salt master runs as %q, and may ignore files of another; %w", name, files.ErrOtherUser)
+	} else if err != nil {
 		return nil, fmt.Errorf("user: cannot find the Salt master's user %q: %w; create it, or correct the option", name, err)
 	}
-	uid, uidErr := strconv.Atoi(account.Uid)
-	gid, gidErr := strconv.Atoi(account.Gid)
-	switch {
-	case self == 0:
-		return &durable.Owner{UID: uid, GID: gid}, errors.Join(uidErr, gidErr)
-	case self != uid:
-		return nil, fmt.Errorf("user: the Salt master runs as %q, and may ignore files of another; run the frontend as that user or as root", name)
-	default:
-		return nil, nil
-	}
+	return owner, nil
 }
 
 // ownerIn says whose the files in dir are to be. Only root can give them away.
@@ -155,8 +158,8 @@ func (f *keyFile) key() (keystore.Key, error) {
 	return keystore.ParseKey([]byte(f.text))
 }
 
-// is reports whether the file is the one that m describes.
-func (f *keyFile) is(m mark) bool { return f.state == m.state && digest(f.text) == m.digest }
+// is reports whether the file is the one that e describes.
+func (f *keyFile) is(e entry) bool { return f.state == e.state && digest(f.text) == e.digest }
 
 // read returns nil if there is no such entry, or only Salt's key cache.
 func (m *Master) read(state keystore.State, id string) (*keyFile, error) {
@@ -199,7 +202,7 @@ func (m *Mirror) unfinished(f *keyFile) bool {
 		return false
 	}
 	info, err := os.Lstat(m.opts.Master.path(f))
-	return err != nil || time.Since(info.ModTime()).Abs() < m.timing.settle
+	return err != nil || time.Since(info.ModTime()).Abs() < m.timing.writing
 }
 
 // setAside moves a file that we did not write to where Salt does not look. If
@@ -211,10 +214,8 @@ func (m *Mirror) setAside(ctx context.Context, f *keyFile) error {
 	if err != nil {
 		return err
 	}
-	if info, err := os.Lstat(last); err == nil && info.Mode().IsRegular() && info.Size() == int64(len(f.text)) && f.unreadable == nil {
-		if kept, err := textfile.ReadRegular(last); err == nil && string(kept) == f.text {
-			return m.opts.Master.removeIfUnchanged(f)
-		}
+	if f.unreadable == nil && files.Holds(last, []byte(f.text)) {
+		return m.opts.Master.removeIfUnchanged(f)
 	}
 	moved, err := m.opts.Master.keys.SetAside(f.state, f.id)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -277,7 +278,7 @@ func (m *Mirror) checkImported(ctx context.Context) error {
 }
 
 // authorityLacks reports whether the authority has never heard of an accepted file's key.
-// One that it holds in another state, as after an import of rival keys, is an admin's to settle.
+// One that it holds in another state, as after an import of rival keys, is an admin's to decide.
 func (m *Mirror) authorityLacks(ctx context.Context, id string) (lacks bool, err error) {
 	file, err := m.opts.Master.read(keystore.Accepted, id)
 	if err != nil || file == nil {
@@ -295,7 +296,7 @@ func (m *Mirror) authorityLacks(ctx context.Context, id string) (lacks bool, err
 	return lacks, err
 }
 
-// A file in this directory has the master admit any key under that id.
+// A file in this directory has the master accept any key under that id.
 const permitDirName = "minions_autosign"
 
 func (m *Master) permitDir() string { return filepath.Join(m.keys.Path(), permitDirName) }
@@ -305,13 +306,9 @@ func (m *Master) permitDir() string { return filepath.Join(m.keys.Path(), permit
 func (m *Mirror) withdrawPermits() {
 	master := m.opts.Master
 	paths, err := master.permits()
-	aside := filepath.Join(master.keys.Path(), "fleetpki-set-aside", permitDirName)
+	aside := files.AsideIn(master.keys.Path(), permitDirName, master.owner)
 	for _, path := range paths {
-		failure := durable.MkdirAll(aside, 0o700, master.owner)
-		if failure == nil {
-			_, failure = durable.SetAside(path, aside)
-		}
-		if failure == nil {
+		if _, failure := aside.Move(path); failure == nil {
 			m.drifted(filepath.Base(path), "had a permit in "+permitDirName+", which has been set aside")
 		} else if !errors.Is(failure, fs.ErrNotExist) {
 			err = failure

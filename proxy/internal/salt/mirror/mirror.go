@@ -4,13 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"log/slog"
 	"maps"
 	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
 
 	"github.com/fsnotify/fsnotify"
 
@@ -34,32 +35,27 @@ const (
 
 // Replica is the state to mirror.
 type Replica interface {
-	// Settle waits until the state is fit to act on, and reports false if ctx ended first.
-	Settle(ctx context.Context) bool
+	// AwaitFresh waits until the state is fit to act on, and reports false if ctx ended first.
+	AwaitFresh(ctx context.Context) bool
 	View(ctx context.Context, fn func(*state.View) error) error
 	Revision() uint64
 }
 
 // Options say what to mirror, and where.
 type Options struct {
-	Master *Master
-	// Dir is the frontend's directory, and Frontend its name.
-	Dir, Frontend string
-	Replica       Replica
-	Upstream      pb.FrontendServiceClient
+	worker.Env
+	Master  *Master
+	Replica Replica
 	// Rotated returns when the master was last seen to change its session key.
 	Rotated func() time.Time
-	Logger  *slog.Logger
-	// OnChange is called when Ready or Amend may give another answer.
-	OnChange func()
 }
 
 // timing is how patient a mirror is.
 type timing struct {
 	// rescan and maxRest bound the time between looks for what no event told of.
 	rescan, maxRest time.Duration
-	// settle is how long a file may be Salt's unfinished work.
-	settle time.Duration
+	// writing is how long a file may be Salt's unfinished work.
+	writing time.Duration
 	// stuck is how long a rotation may take: well over one of the master's rounds.
 	stuck time.Duration
 	// event is how long after a dropfile has gone the master may tell of its rotation.
@@ -73,10 +69,6 @@ type timing struct {
 type Mirror struct {
 	opts   Options
 	timing timing
-	// events is false to rely on rescans alone.
-	events bool
-	// syncKeys puts the changes to key files on disk.
-	syncKeys func() error
 
 	// The ids to look at among the decided keys, and among the offered ones.
 	decided, offered *queue
@@ -84,7 +76,8 @@ type Mirror struct {
 	problems, overdue *worker.Board
 	ready             atomic.Bool
 	filed, enforced   atomic.Uint64
-	// While these differ, those two may count in a history that has been left.
+	// resets counts the replica's replacements. Until the main loop has seen the last,
+	// filed and enforced may be revisions of another log, and are not reported.
 	resets, resetsSeen atomic.Uint64
 
 	// The rest is set up by Run.
@@ -92,19 +85,19 @@ type Mirror struct {
 	cutoff *cutoff
 	// applied is the last revision that the key files reflect in full.
 	applied uint64
+	// sweepAt is when every key is next looked at.
+	sweepAt time.Time
 }
 
 // New returns a mirror that does nothing until Run.
 func New(opts Options) *Mirror {
 	return &Mirror{
 		opts:     opts,
-		timing:   timing{rescan: 10 * time.Second, maxRest: 24 * time.Hour, settle: 2 * time.Second, stuck: opts.Master.loopInterval + 30*time.Second, event: 3 * time.Second, fade: time.Hour},
-		events:   true,
-		syncKeys: opts.Master.keys.Sync,
+		timing:   timing{rescan: 10 * time.Second, maxRest: 24 * time.Hour, writing: 2 * time.Second, stuck: opts.Master.loopInterval + 30*time.Second, event: 3 * time.Second, fade: time.Hour},
 		decided:  newQueue(),
 		offered:  newQueue(),
-		problems: worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR, opts.Logger, opts.OnChange),
-		overdue:  worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MASTER, opts.Logger, opts.OnChange),
+		problems: opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR),
+		overdue:  opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MASTER),
 	}
 }
 
@@ -143,8 +136,14 @@ func (m *Mirror) Amend(report *pb.Report) {
 }
 
 // Run mirrors until ctx ends. It fails only at its start.
-func (m *Mirror) Run(ctx context.Context) (err error) {
-	if !m.opts.Replica.Settle(ctx) {
+func (m *Mirror) Run(ctx context.Context) error {
+	watcher := files.Watch(m.opts.Logger, m.route)
+	defer watcher.Close()
+	return m.run(ctx, watcher)
+}
+
+func (m *Mirror) run(ctx context.Context, watcher *files.Watcher) (err error) {
+	if !m.opts.Replica.AwaitFresh(ctx) {
 		return nil
 	}
 	if m.ledger, err = openLedger(ctx, m.opts.Dir, m.opts.Logger); err != nil {
@@ -162,77 +161,58 @@ func (m *Mirror) Run(ctx context.Context) (err error) {
 	defer helpers.Wait()
 	m.decided.addAll()
 	m.decided.reach(m.opts.Replica.Revision())
-	if w := m.newWatcher(); w != nil {
-		helpers.Go(func() { m.forwardEvents(ctx, w) })
+	if err := m.watch(watcher); err != nil {
+		m.opts.Logger.Warn("cannot watch Salt's key directories, so changes there are noticed late; on Linux, raise the fs.inotify limits", "cause", err)
 	}
+	helpers.Go(func() {
+		for worker.Sleep(ctx, m.timing.rescan) {
+			_ = m.watch(watcher) // Rescans cover a directory that is still missing.
+		}
+	})
 	helpers.Go(func() { newOfferer(m).run(ctx) })
-	m.applyDecisions(ctx)
+	files.Loop(ctx, m.decided.wake, m.timing.rescan, m.applyDecisions)
 	return nil
 }
 
-func (m *Mirror) applyDecisions(ctx context.Context) {
-	backoff := worker.Backoff{Max: m.timing.rescan}
-	var sweep <-chan time.Time
-	for {
-		if resets := m.resets.Load(); resets != m.resetsSeen.Load() {
-			m.applied = 0
-			m.cutoff.forget()
-			m.filed.Store(0)
-			m.enforced.Store(0)
-			m.resetsSeen.Store(resets)
-		}
-		work := m.decided.take()
-		m.withdrawPermits()
-		var result outcome
-		m.reconcile(ctx, work.ids, &result)
-		if work.all {
-			keys := m.sweep(ctx, &result)
-			sweep = time.After(min(max(time.Duration(keys)*restPerKey, m.timing.rescan), m.timing.maxRest))
-		}
-		if ctx.Err() != nil {
-			return
-		}
-		delay := m.conclude(ctx, work.revision, &result, &backoff)
-
-		var again <-chan time.Time
-		if delay > 0 {
-			again = time.After(delay)
-		}
-		select {
-		case <-m.decided.wake:
-		case <-again:
-		case <-sweep:
-			m.decided.addAll()
-		case <-ctx.Done():
-			return
-		}
+// applyDecisions is one round: it brings the key files of the queued ids in step, and then sees to the cut-off.
+func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed bool) {
+	if resets := m.resets.Load(); resets != m.resetsSeen.Load() {
+		m.applied = 0
+		m.cutoff.forget()
+		m.filed.Store(0)
+		m.enforced.Store(0)
+		m.resetsSeen.Store(resets)
 	}
-}
+	work := m.decided.take()
+	m.withdrawPermits()
+	var result outcome
+	m.reconcile(ctx, work.ids, &result)
+	if work.all || !time.Now().Before(m.sweepAt) {
+		keys := m.sweep(ctx, &result)
+		m.sweepAt = time.Now().Add(min(max(time.Duration(keys)*restPerKey, m.timing.rescan), m.timing.maxRest))
+	}
+	if ctx.Err() != nil {
+		return 0, false
+	}
 
-// conclude publishes the result of a round, and returns how soon another is
-// needed even if nothing happens, or zero.
-func (m *Mirror) conclude(ctx context.Context, revision uint64, result *outcome, backoff *worker.Backoff) (delay time.Duration) {
 	if result.failure == nil {
-		m.applied = revision
+		m.applied = work.revision
 		m.problems.Set(keyFilesCheck, nil)
 	} else {
 		m.problems.Set(keyFilesCheck, fmt.Errorf("the Salt master's keys are not in step: %w", result.failure))
 	}
-	err := m.enforce(ctx)
-	if !m.ready.Swap(true) {
-		m.opts.OnChange()
-	}
-
-	switch {
-	case cmp.Or(result.failure, err) != nil:
-		return backoff.Next()
+	result.fail(m.enforce(ctx))
+	m.opts.SetReady(&m.ready)
+	switch rest = time.Until(m.sweepAt); {
+	case result.failure != nil:
+		return rest, true
 	case m.cutoff.waiting():
-		delay = dropfilePoll
-	case result.unsettled:
-		delay = m.timing.settle / 2
+		return min(rest, dropfilePoll), false
+	case result.unfinished:
+		return min(rest, m.timing.writing/2), false
+	default:
+		return rest, false
 	}
-	backoff.Reset()
-	return delay
 }
 
 // enforce cuts off the minions whose keys have left, and reports how far that has come.
@@ -258,56 +238,15 @@ var (
 	offeredStates = []keystore.State{keystore.Pending, keystore.Denied}
 )
 
-// newWatcher returns nil if there will be no events. Rescans then find everything, only later.
-func (m *Mirror) newWatcher() *fsnotify.Watcher {
-	if !m.events {
-		return nil
-	}
-	w, err := fsnotify.NewWatcher()
-	if err == nil {
-		err = m.watchDirs(w)
-	}
-	if err != nil {
-		m.opts.Logger.Warn("cannot watch Salt's key directories, so changes there are noticed late; on Linux, raise the fs.inotify limits", "cause", err)
-	}
-	return w
-}
-
-// watchDirs adds the directories that are not watched, as one that was replaced no longer is.
-func (m *Mirror) watchDirs(w *fsnotify.Watcher) (err error) {
-	watched := w.WatchList()
-	for _, state := range slices.Concat(decidedStates, offeredStates) {
-		if dir := m.opts.Master.keys.Dir(state); !slices.Contains(watched, dir) {
-			if addErr := w.Add(dir); addErr != nil {
-				err = addErr
-			}
-		}
-	}
+// watch adds the master's directories, of which any may be new or replaced.
+func (m *Mirror) watch(w *files.Watcher) error {
+	keys := m.opts.Master.keys
+	_, err := w.Add(keys.Dir(keystore.Accepted), keys.Dir(keystore.Rejected), keys.Dir(keystore.Pending), keys.Dir(keystore.Denied))
 	// The master makes this one at its first start.
-	if dir := m.opts.Master.permitDir(); !slices.Contains(watched, dir) && w.Add(dir) == nil {
+	if added, _ := w.Add(m.opts.Master.permitDir()); added {
 		m.decided.signal()
 	}
 	return err
-}
-
-func (m *Mirror) forwardEvents(ctx context.Context, w *fsnotify.Watcher) {
-	defer w.Close()
-	rewatch := time.NewTicker(m.timing.rescan)
-	defer rewatch.Stop()
-	for {
-		select {
-		case event := <-w.Events:
-			m.route(event)
-		case err := <-w.Errors:
-			m.opts.Logger.Debug("file events were lost, so Salt's key directories are read again", "cause", err)
-			m.decided.addAll()
-			m.offered.addAll()
-		case <-rewatch.C:
-			_ = m.watchDirs(w) // Rescans cover a directory that is still missing.
-		case <-ctx.Done():
-			return
-		}
-	}
 }
 
 func (m *Mirror) route(event fsnotify.Event) {
@@ -321,8 +260,11 @@ func (m *Mirror) route(event fsnotify.Event) {
 		}
 	case m.opts.Master.permitDir():
 		m.decided.signal()
-	default: // A whole directory was moved or removed.
+	default: // A whole directory was moved or removed, or events were lost.
 		m.decided.addAll()
+		if event.Name == "" {
+			m.offered.addAll()
+		}
 	}
 }
 

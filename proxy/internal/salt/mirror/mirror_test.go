@@ -14,6 +14,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/fsnotify/fsnotify"
+
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
+
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
@@ -60,14 +65,14 @@ func newBench(t *testing.T) *bench {
 	master, err := FindMaster(settings)
 	require.NoError(t, err)
 	b.mirror = New(Options{
-		Master: master, Dir: dir, Frontend: "fe1", Replica: b, Upstream: b, Rotated: func() time.Time { return time.Unix(0, b.rotated.Load()) },
-		Logger: slog.New(slog.NewTextHandler(t.Output(), nil)), OnChange: func() {},
+		Env:    worker.Env{Dir: dir, Name: "fe1", Authority: b, Logger: slog.New(slog.NewTextHandler(t.Output(), nil)), OnChange: func() {}},
+		Master: master, Replica: b, Rotated: func() time.Time { return time.Unix(0, b.rotated.Load()) },
 	})
 	b.mirror.timing.rescan, b.mirror.timing.maxRest = 20*time.Millisecond, 20*time.Millisecond
 	return b
 }
 
-func (b *bench) Settle(context.Context) bool { return true }
+func (b *bench) AwaitFresh(context.Context) bool { return true }
 
 func (b *bench) Revision() uint64 { return 0 }
 
@@ -88,9 +93,11 @@ func (b *bench) offers() []string {
 	return slices.Clone(b.offered)
 }
 
-func (b *bench) start() {
+func (b *bench) start() { b.startWith(b.mirror.Run) }
+
+func (b *bench) startWith(run func(context.Context) error) {
 	ended := make(chan error, 1)
-	go func() { ended <- b.mirror.Run(b.t.Context()) }()
+	go func() { ended <- run(b.t.Context()) }()
 	b.t.Cleanup(func() { assert.NoError(b.t, <-ended) })
 	b.await(b.mirror.Ready)
 }
@@ -151,8 +158,9 @@ func (b *bench) enforces(revision uint64) func() bool {
 
 func TestRescansMakeUpForMissedEvents(t *testing.T) {
 	b, key := newBench(t), fleettest.SaltKey(t, 1)
-	b.mirror.events = false
-	b.start()
+	deaf := files.Watch(b.mirror.opts.Logger, func(fsnotify.Event) {})
+	t.Cleanup(deaf.Close)
+	b.startWith(func(ctx context.Context) error { return b.mirror.run(ctx, deaf) })
 	b.write("minions_pre/web1", key)
 	b.await(b.lacks("minions_pre/web1"))
 	assert.Equal(t, []string{key}, b.offers())
@@ -194,7 +202,7 @@ func TestAKeyWaitsWhileTheAuthorityIsAtItsLimit(t *testing.T) {
 
 func TestUnfinishedFilesAreLeftToSalt(t *testing.T) {
 	b, staged, key := newBench(t), fleettest.SaltKey(t, 1), fleettest.SaltKey(t, 2)
-	b.mirror.timing.settle = time.Hour
+	b.mirror.timing.writing = time.Hour
 	b.start()
 	b.write("minions_pre/web1", "")
 	b.write("minions_pre/tmpab12cd_4", staged)
@@ -312,22 +320,30 @@ func TestAKeyThatCannotBeWrittenHoldsTheRevisionBack(t *testing.T) {
 	assert.True(t, b.holds("minions_rejected/web1", key)())
 }
 
+// failingDisk takes writes, and cannot sync them until it is mended.
+type failingDisk struct {
+	keyDir
+	mended atomic.Bool
+}
+
+func (d *failingDisk) Sync() error {
+	if d.mended.Load() {
+		return d.keyDir.Sync()
+	}
+	return errors.New("the disk failed")
+}
+
 func TestNothingIsInForceBeforeItIsOnDisk(t *testing.T) {
 	b, key := newBench(t), fleettest.SaltKey(t, 1)
-	var mended atomic.Bool
-	b.mirror.syncKeys = func() error {
-		if mended.Load() {
-			return nil
-		}
-		return errors.New("the disk failed")
-	}
+	disk := &failingDisk{keyDir: b.mirror.opts.Master.keys}
+	b.mirror.opts.Master.keys = disk
 	b.start()
 	revision := b.decide("web1", key, pb.State_STATE_ACCEPTED)
 	b.await(b.reports("the disk failed"))
 	assert.True(t, b.holds("minions/web1", key)())
 	assert.Zero(t, b.report().GetSaltRevision())
 
-	mended.Store(true)
+	disk.mended.Store(true)
 	b.await(b.enforces(revision))
 }
 

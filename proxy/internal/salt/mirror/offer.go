@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -39,14 +41,15 @@ type offerer struct {
 	*Mirror
 	// refused remembers the files not to offer again. They stay where they are,
 	// so that a minion which keeps sending one causes no further writes.
-	refused map[[sha256.Size]byte]struct{}
+	refused *lru.Cache[[sha256.Size]byte, struct{}]
 	// What the current round left undone, and whether the last met a limit.
 	result              outcome
 	limited, wasLimited bool
 }
 
 func newOfferer(m *Mirror) *offerer {
-	return &offerer{Mirror: m, refused: map[[sha256.Size]byte]struct{}{}}
+	refused, _ := lru.New[[sha256.Size]byte, struct{}](maxRefusals) // It fails only for a size below one.
+	return &offerer{Mirror: m, refused: refused}
 }
 
 func (o *offerer) run(ctx context.Context) {
@@ -64,8 +67,8 @@ func (o *offerer) run(ctx context.Context) {
 		}
 		backoff.Reset()
 		var again <-chan time.Time
-		if o.result.unsettled {
-			again = time.After(o.timing.settle / 2)
+		if o.result.unfinished {
+			again = time.After(o.timing.writing / 2)
 		}
 		select {
 		case <-o.offered.wake:
@@ -115,7 +118,7 @@ func (o *offerer) readOffered(ids []string) (files []*keyFile) {
 				o.result.fail(err)
 			case f == nil:
 			case o.unfinished(f):
-				o.result.unsettled = true
+				o.result.unfinished = true
 				o.offered.keep(id)
 			default:
 				files = append(files, f)
@@ -126,12 +129,7 @@ func (o *offerer) readOffered(ids []string) (files []*keyFile) {
 }
 
 func (o *offerer) submitLocal(ctx context.Context) error {
-	for after := ""; ; {
-		ids, err := o.ledger.page(ctx, localTable, after)
-		if err != nil || len(ids) == 0 {
-			return err
-		}
-		after = ids[len(ids)-1]
+	return o.ledger.eachPage(ctx, localTable, func(ids []string) error {
 		var files []*keyFile
 		if err := o.ledger.view(ctx, func(r store.Reader) {
 			for _, id := range ids {
@@ -140,10 +138,8 @@ func (o *offerer) submitLocal(ctx context.Context) error {
 		}); err != nil {
 			return err
 		}
-		if err := o.submit(ctx, files); err != nil {
-			return err
-		}
-	}
+		return o.submit(ctx, files)
+	})
 }
 
 func (o *offerer) submit(ctx context.Context, files []*keyFile) error {
@@ -183,12 +179,12 @@ func (o *offerer) sort(ctx context.Context, files []*keyFile) (news []offer, kno
 				claims = state.Claims(minion)
 			}
 			sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q", f.id, f.text, claims))
-			_, refused := o.refused[sum]
+			_, refused := o.refused.Get(sum)
 			// A master does not ask about a key that it was given, so then the replica may be behind.
 			mirrored, _ := claims.Mirror()
 			switch {
 			case keyErr == nil && mirrored.Identity != key.Identity && holds(claims, key) &&
-				slices.Contains(state.FindKey(minion, key.Identity).GetSeenBy(), o.opts.Frontend):
+				slices.Contains(state.FindKey(minion, key.Identity).GetSeenBy(), o.opts.Name):
 				known = append(known, f)
 			case !refused:
 				news = append(news, offer{f, sum})
@@ -212,7 +208,7 @@ func (o *offerer) textOf(f *keyFile) string {
 func (o *offerer) send(ctx context.Context, request *pb.OfferRequest, offers []offer) error {
 	limited, cancel := context.WithTimeout(ctx, offerTimeout)
 	defer cancel()
-	reply, err := o.opts.Upstream.Offer(limited, request)
+	reply, err := o.opts.Authority.Offer(limited, request)
 	if err != nil {
 		return err
 	}
@@ -241,11 +237,8 @@ func (o *offerer) send(ctx context.Context, request *pb.OfferRequest, offers []o
 }
 
 func (o *offerer) refuse(f offer, cause string) {
-	if len(o.refused) == maxRefusals {
-		clear(o.refused)
-	}
 	if f.state != keystore.Accepted {
-		o.refused[f.sum] = struct{}{}
+		o.refused.Add(f.sum, struct{}{})
 	}
 	if f.unreadable != nil {
 		cause = f.unreadable.Error()

@@ -18,8 +18,8 @@ import (
 
 // outcome is what a round left undone. Those ids are back in the queue.
 type outcome struct {
-	failure   error
-	unsettled bool
+	failure    error
+	unfinished bool
 }
 
 func (o *outcome) fail(err error) { o.failure = cmp.Or(o.failure, err) }
@@ -44,7 +44,7 @@ func (m *Mirror) reconcileBatch(ctx context.Context, ids []string, result *outco
 		plans = slices.DeleteFunc(plans, func(p *plan) bool {
 			err := step(p)
 			if errors.Is(err, errUnfinished) {
-				result.unsettled = true
+				result.unfinished = true
 			} else if err != nil {
 				result.fail(err)
 			}
@@ -55,23 +55,23 @@ func (m *Mirror) reconcileBatch(ctx context.Context, ids []string, result *outco
 		})
 	}
 	attempt(m.readFiles)
-	if err := m.recordDebts(ctx, plans); err != nil {
+	if err := m.writeAhead(ctx, plans); err != nil {
 		return err
 	}
 	m.applyAll(ctx, plans)
 	attempt(m.noteApplied)
-	// Even if nothing changed: the last run may have been killed just before this.
-	if err := m.syncKeys(); err != nil {
+	// This is needed even if nothing changed, since the last run may have been killed between its writes and its sync.
+	if err := m.opts.Master.keys.Sync(); err != nil {
 		return err
 	}
 	// Files that were written are put on record even during a stop.
 	return m.ledger.update(context.WithoutCancel(ctx), func(w store.Writer) {
 		for _, p := range plans {
 			if p.had != p.want {
-				writeMark(w, mirroredTable, p.id, p.want)
+				writeEntry(w, mirroredTable, p.id, p.want)
 			}
-			if p.had != p.want || p.begun != (mark{}) {
-				writeMark(w, begunTable, p.id, mark{})
+			if p.had != p.want || p.begun != (entry{}) {
+				writeEntry(w, begunTable, p.id, entry{})
 			}
 		}
 	})
@@ -83,7 +83,7 @@ func (m *Mirror) plans(ctx context.Context, ids []string) ([]*plan, error) {
 		for i, id := range ids {
 			claims := state.Claims(v.Minion(id))
 			claim, _ := claims.Mirror()
-			plans[i] = &plan{id: id, claims: claims, want: markOf(claim)}
+			plans[i] = &plan{id: id, claims: claims, want: entryOf(claim)}
 		}
 		return nil
 	})
@@ -92,7 +92,7 @@ func (m *Mirror) plans(ctx context.Context, ids []string) ([]*plan, error) {
 	}
 	return plans, m.ledger.view(ctx, func(r store.Reader) {
 		for _, p := range plans {
-			p.had, p.begun = readMark(r, mirroredTable, p.id), readMark(r, begunTable, p.id)
+			p.had, p.begun = readEntry(r, mirroredTable, p.id), readEntry(r, begunTable, p.id)
 		}
 	})
 }
@@ -109,7 +109,7 @@ func (m *Mirror) readFiles(p *plan) error {
 			continue
 		}
 		// No decision ever waits for the master.
-		if p.want == (mark{}) && p.had == (mark{}) && m.unfinished(f) {
+		if p.want == (entry{}) && p.had == (entry{}) && m.unfinished(f) {
 			return errUnfinished
 		}
 		p.files = append(p.files, f)
@@ -117,18 +117,19 @@ func (m *Mirror) readFiles(p *plan) error {
 	return nil
 }
 
-// recordDebts stores what must follow from the plans before any file is
+// writeAhead stores what must follow from the plans before any file is
 // touched, because afterwards the disk no longer shows it.
-func (m *Mirror) recordDebts(ctx context.Context, plans []*plan) error {
+func (m *Mirror) writeAhead(ctx context.Context, plans []*plan) error {
 	local := false
 	err := m.ledger.update(ctx, func(w store.Writer) {
 		for _, p := range plans {
-			// Else after a kill, a key that was cleaned meanwhile would pass for one accepted locally.
-			if p.had != p.want && p.want != (mark{}) && !p.begunOnDisk() {
-				writeMark(w, begunTable, p.id, p.want)
+			// If the frontend is killed after writing the file, and the key is then cleaned,
+			// only this entry tells the file from one that was accepted locally.
+			if p.had != p.want && p.want != (entry{}) && !p.begunOnDisk() {
+				writeEntry(w, begunTable, p.id, p.want)
 			}
 			if p.cutsOff() {
-				m.cutoff.owe(w, p.id)
+				m.cutoff.schedule(w, p.id)
 			}
 			if text, ok := p.acceptedLocally(); ok {
 				w.Put(localTable+p.id, []byte(text))
@@ -254,9 +255,9 @@ type plan struct {
 	id string
 	// claims is what the authority holds, and want the file that follows from it.
 	claims keystore.Claims
-	want   mark
+	want   entry
 	// had is what was mirrored last, and begun what a run that was killed may have written since.
-	had, begun mark
+	had, begun entry
 	// files is what the disk has among the decided keys.
 	files []*keyFile
 	// failure is why the files could not be changed.
@@ -282,7 +283,7 @@ func (p *plan) wantsAccepted(identity string) bool {
 	return p.want.state == keystore.Accepted && p.want.identity == identity
 }
 
-// cutsOff reports whether a key that the master may have admitted is about to leave.
+// cutsOff reports whether a key that the master may have accepted is about to leave.
 func (p *plan) cutsOff() bool {
 	if p.had.state == keystore.Accepted && !p.wantsAccepted(p.had.identity) {
 		return true
@@ -294,12 +295,12 @@ func (p *plan) cutsOff() bool {
 	if f == nil || p.ours(f) || f.text == "" && f.unreadable == nil {
 		return false
 	}
-	// Salt admits some keys that we refuse, such as short ones.
+	// Salt accepts some keys that we refuse, such as short ones.
 	key, err := f.key()
 	return err != nil || !p.wantsAccepted(key.Identity)
 }
 
-// acceptedLocally returns the text of a key that the master admitted on its own.
+// acceptedLocally returns the text of a key that the master accepted on its own.
 func (p *plan) acceptedLocally() (string, bool) {
 	f := p.file(keystore.Accepted)
 	if f == nil || p.ours(f) {
@@ -313,7 +314,7 @@ func (p *plan) acceptedLocally() (string, bool) {
 // which is why an import left it out. It is nil for a file that replaced one of ours.
 func (p *plan) unusable() error {
 	f := p.file(keystore.Accepted)
-	if f == nil || p.ours(f) || p.had != (mark{}) || p.want != (mark{}) {
+	if f == nil || p.ours(f) || p.had != (entry{}) || p.want != (entry{}) {
 		return nil
 	}
 	_, err := f.key()
@@ -330,7 +331,7 @@ func (p *plan) drift() string {
 			return "was written locally as " + string(f.state) + ", and has been set aside"
 		}
 	}
-	if p.want != (mark{}) && p.had == p.want && p.file(p.want.state) == nil {
+	if p.want != (entry{}) && p.had == p.want && p.file(p.want.state) == nil {
 		return "was removed locally, and has been put back"
 	}
 	return ""
@@ -361,9 +362,9 @@ func (m *Mirror) sweep(ctx context.Context, result *outcome) (visited int) {
 		}
 		return err
 	}
-	// What has to go comes first, because it is what admits the wrong minions.
+	// What has to go comes first, because it is what lets the wrong minions in.
 	for _, err := range []error{
-		m.eachMarked(ctx, visitUndecided),
+		m.ledger.eachPage(ctx, mirroredTable, visitUndecided),
 		m.opts.Master.eachFile(decidedStates, visitUndecided),
 		m.eachDecided(ctx, visit),
 	} {
@@ -390,19 +391,6 @@ func (m *Mirror) eachDecided(ctx context.Context, visit func([]string)) error {
 		}
 		page.After = ids[len(ids)-1]
 		visit(ids)
-	}
-}
-
-func (m *Mirror) eachMarked(ctx context.Context, visit func([]string) error) error {
-	for after := ""; ; {
-		ids, err := m.ledger.page(ctx, mirroredTable, after)
-		if err != nil || len(ids) == 0 {
-			return err
-		}
-		after = ids[len(ids)-1]
-		if err := visit(ids); err != nil {
-			return err
-		}
 	}
 }
 

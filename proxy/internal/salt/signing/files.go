@@ -18,6 +18,8 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -35,10 +37,6 @@ type Files struct {
 	KeySize int
 	// Owner is nil to leave files to this process's user.
 	Owner *durable.Owner
-
-	// kept is the text last set aside from each path, so that a program which
-	// keeps writing it back cannot fill the disk.
-	kept map[string]string
 }
 
 // read follows links, and does not wait for a pipe.
@@ -85,7 +83,7 @@ func (f *Files) signed(hash crypto.Hash) bool {
 }
 
 func (f *Files) checkNoSigningKey() error {
-	if path := f.SigningPair + ".pem"; !absent(path) {
+	if path := f.SigningPair + ".pem"; durable.Exists(path) {
 		return fmt.Errorf("%s is still on the Salt master, and whoever takes it can pose as any master to the minions that trust it", path)
 	}
 	return nil
@@ -151,15 +149,16 @@ func (f *Files) put(logger *slog.Logger, path, text string, ours ...string) (boo
 	old, readErr := read(path)
 	changed := readErr != nil || !bytes.Equal(old, file.Data)
 	info, err := os.Lstat(path)
+	aside := files.AsideIn(filepath.Dir(path), "master", f.Owner)
 	var moved string
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		err = nil
 	case err != nil:
 	case readErr != nil || !info.Mode().IsRegular():
-		moved, err = f.moveAside(path)
-	case changed && f.kept[path] != string(old) && !slices.Contains(ours, strings.TrimSpace(string(old))):
-		moved, err = f.copyAside(path, old)
+		moved, err = aside.Move(path)
+	case changed && !slices.Contains(ours, strings.TrimSpace(string(old))):
+		moved, err = aside.Copy(path, old) // A running master reads master.pub at every sign-in.
 	}
 	if moved != "" {
 		logger.Info("set a file of the Salt master aside", "file", path, "moved_to", moved)
@@ -173,56 +172,17 @@ func (f *Files) put(logger *slog.Logger, path, text string, ours ...string) (boo
 	return changed, nil
 }
 
-func (f *Files) asideDir(path string) (string, error) {
-	dir := filepath.Join(filepath.Dir(path), "fleetpki-set-aside", "master")
-	return dir, durable.MkdirAll(dir, 0o700, f.Owner)
-}
-
-func (f *Files) moveAside(path string) (string, error) {
-	dir, err := f.asideDir(path)
-	if err != nil {
-		return "", err
-	}
-	return durable.SetAside(path, dir)
-}
-
-// copyAside leaves the file in place, since a running master reads master.pub at every sign-in.
-func (f *Files) copyAside(path string, text []byte) (string, error) {
-	dir, err := f.asideDir(path)
-	if err != nil {
-		return "", err
-	}
-	staged := durable.File{Path: filepath.Join(dir, filepath.Base(path)), Data: text, Mode: 0o600, Owner: f.Owner}
-	if err := staged.Write(); err != nil {
-		return "", err
-	}
-	moved, err := durable.SetAside(staged.Path, dir)
-	if err != nil {
-		return "", err
-	}
-	if f.kept == nil {
-		f.kept = map[string]string{}
-	}
-	f.kept[path] = string(text)
-	return moved, nil
-}
-
 func (f *Files) public() string { return f.Pair + ".pub" }
 
 func (f *Files) private() string { return f.Pair + ".pem" }
 
-func absent(path string) bool {
-	_, err := os.Lstat(path)
-	return errors.Is(err, fs.ErrNotExist)
-}
-
 // completePair makes what the master would at its first start, which it does
 // not survive without a signature.
 func (f *Files) completePair(mayGenerate bool, logger *slog.Logger) error {
-	if !absent(f.public()) {
+	if durable.Exists(f.public()) {
 		return nil
 	}
-	if absent(f.private()) {
+	if !durable.Exists(f.private()) {
 		if !mayGenerate {
 			return errkind.WithFix("put it back, or join again with a token from `fleetpki token create --role frontend --name NAME --salt-master --replace`",
 				"%s is gone, and this frontend's token was spent on that key", f.private())

@@ -5,19 +5,20 @@ import (
 	"crypto"
 	"errors"
 	"io/fs"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
 
 	"github.com/fsnotify/fsnotify"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
@@ -33,6 +34,8 @@ const (
 	callTimeout = 20 * time.Second
 	// rescan bounds the time until a change that no event told of is noticed.
 	rescan = time.Minute
+	// writerGrace lets Salt, which writes its keys in place, finish.
+	writerGrace = 200 * time.Millisecond
 )
 
 // What can be wrong with a master's own keys.
@@ -46,20 +49,16 @@ var errOtherSigner = errors.New("the Salt master's key is not signed, since its 
 
 // Options say whose key to register, and where its files are.
 type Options struct {
+	worker.Env
 	Files *Files
 	// Settings are those that the frontend started with.
 	Settings *saltconfig.Master
 	// Hash is the one that the minions verify with.
-	Hash     crypto.Hash
-	Master   *bus.Watcher
-	Frontend string
+	Hash   crypto.Hash
+	Master *bus.Watcher
 	// Grant returns the frontend's own, or nil while the replica cannot tell.
-	Grant    func(context.Context) *pb.Grant
-	Replica  *replica.Replica
-	Upstream pb.FrontendServiceClient
-	Logger   *slog.Logger
-	// OnChange is called when Ready or Amend may give another answer.
-	OnChange func()
+	Grant   func(context.Context) *pb.Grant
+	Replica *replica.Replica
 }
 
 // Signer keeps one master's key registered, and signed if the grant allows.
@@ -84,18 +83,14 @@ type answer struct {
 
 // New returns a signer that does nothing until Run.
 func New(opts Options) *Signer {
-	return &Signer{opts: opts, problems: worker.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_SIGNING, opts.Logger, opts.OnChange), wake: make(chan struct{}, 1)}
+	return &Signer{opts: opts, problems: opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_SIGNING), wake: make(chan struct{}, 1)}
 }
 
 // Observe notes a change to this master's record, or to the key that signs it.
 func (s *Signer) Observe(update replica.Update) {
-	touched := update.Reset
-	for _, change := range update.Changes {
-		for _, record := range change.GetRecords() {
-			touched = touched || record.GetMasterSigning() != nil || record.GetMaster().GetFrontend() == s.opts.Frontend
-		}
-	}
-	if touched {
+	if update.Touches(func(r *pb.Record) bool {
+		return r.GetMasterSigning() != nil || r.GetMaster().GetFrontend() == s.opts.Name
+	}) {
 		s.outdated.Store(true)
 		s.signal()
 	}
@@ -114,27 +109,18 @@ func (s *Signer) Amend(report *pb.Report) {
 
 // Run works until ctx ends.
 func (s *Signer) Run(ctx context.Context) error {
-	if !s.opts.Replica.Settle(ctx) {
+	if !s.opts.Replica.AwaitFresh(ctx) {
 		return nil
 	}
-	defer s.watch()()
-	backoff := worker.Backoff{Max: rescan}
-	for {
-		linkChanged, masterChanged, delay := s.opts.Replica.LinkChanged(), s.opts.Master.Changed(), rescan
-		if s.round(ctx) {
-			backoff.Reset()
-		} else {
-			delay = backoff.Next()
-		}
-		select {
-		case <-s.wake:
-		case <-linkChanged:
-		case <-masterChanged:
-		case <-time.After(delay):
-		case <-ctx.Done():
-			return nil
-		}
+	wakeSoon := files.Debounce(writerGrace, s.signal)
+	watcher := files.Watch(s.opts.Logger, func(fsnotify.Event) { wakeSoon() })
+	defer watcher.Close()
+	if _, err := watcher.Add(filepath.Dir(s.opts.Files.Pair), filepath.Dir(s.opts.Files.Signatures[0])); err != nil {
+		s.opts.Logger.Warn("cannot watch the Salt master's own key, so changes to it are noticed late; on Linux, raise the fs.inotify limits", "cause", err)
 	}
+	round := func(ctx context.Context) (time.Duration, bool) { return rescan, !s.round(ctx) }
+	files.Loop(ctx, s.wake, rescan, round, s.opts.Replica.LinkChanged, s.opts.Master.Changed)
+	return nil
 }
 
 // round reports false if it should be tried again soon.
@@ -142,7 +128,7 @@ func (s *Signer) round(ctx context.Context) bool {
 	grant := s.opts.Grant(ctx)
 	signs := grant.GetSaltMaster()
 	if grant != nil && !signs {
-		s.becomeReady()
+		s.opts.SetReady(&s.ready)
 	}
 	if signs {
 		s.problems.Set(signingKeyCheck, s.opts.Files.checkNoSigningKey())
@@ -152,9 +138,8 @@ func (s *Signer) round(ctx context.Context) bool {
 		return true
 	}
 	if errors.Is(err, errOtherSigner) {
-		s.problems.Set(otherSignerCheck, err)
-		s.problems.Set(keyCheck, nil)
-		s.becomeReady()
+		s.problems.SetAmong([]finding.Check{keyCheck}, otherSignerCheck, err)
+		s.opts.SetReady(&s.ready)
 		return true
 	}
 	s.problems.Set(otherSignerCheck, nil)
@@ -166,22 +151,16 @@ func (s *Signer) round(ctx context.Context) bool {
 		s.checkServing(signs)
 	}
 	if grant != nil || !s.opts.Replica.Link().Up() {
-		s.becomeReady()
+		s.opts.SetReady(&s.ready)
 	}
 	return err == nil && grant != nil
 }
 
-func (s *Signer) becomeReady() {
-	if !s.ready.Swap(true) {
-		s.opts.OnChange()
-	}
-}
-
 func (s *Signer) update(ctx context.Context, signs bool) error {
-	files := s.opts.Files
+	own := s.opts.Files
 	known := &pb.RegisterMasterResponse{}
 	if err := s.opts.Replica.View(ctx, func(v *state.View) error {
-		known.Master, known.Signing = v.Master(s.opts.Frontend), v.MasterSigning()
+		known.Master, known.Signing = v.Master(s.opts.Name), v.MasterSigning()
 		return nil
 	}); err != nil {
 		return err
@@ -191,11 +170,11 @@ func (s *Signer) update(ctx context.Context, signs bool) error {
 		if err := s.checkSigners(known.GetSigning()); err != nil {
 			return err
 		}
-		if err := files.completePair(known.GetMaster().GetSignatureSha1() == "", s.opts.Logger); err != nil {
+		if err := own.completePair(known.GetMaster().GetSignatureSha1() == "", s.opts.Logger); err != nil {
 			return err
 		}
 	}
-	key, err := readKey(files.public())
+	key, err := readKey(own.public())
 	if errors.Is(err, fs.ErrNotExist) && !signs {
 		return nil // The master makes it at its first start.
 	}
@@ -203,7 +182,7 @@ func (s *Signer) update(ctx context.Context, signs bool) error {
 		return err
 	}
 	if signs {
-		if err := files.checkPair(key); err != nil {
+		if err := own.checkPair(key); err != nil {
 			return err
 		}
 	}
@@ -217,10 +196,10 @@ func (s *Signer) update(ctx context.Context, signs bool) error {
 	if err := s.checkSigners(reply.GetSigning()); err != nil {
 		return err
 	}
-	changed, err := files.install(reply, s.opts.Hash, s.opts.Logger)
+	changed, err := own.install(reply, s.opts.Hash, s.opts.Logger)
 	if changed {
 		s.opts.Logger.Warn("the Salt master's signature was written; if salt-master is running it must be restarted, as it reads the signature only at its start",
-			"files", files.Signatures)
+			"files", own.Signatures)
 	}
 	return err
 }
@@ -256,7 +235,7 @@ func (s *Signer) register(ctx context.Context, key keystore.Key) (*pb.RegisterMa
 	}
 	limited, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	reply, err := s.opts.Upstream.RegisterMaster(limited, &pb.RegisterMasterRequest{PublicKey: []byte(key.Text)})
+	reply, err := s.opts.Authority.RegisterMaster(limited, &pb.RegisterMasterRequest{PublicKey: []byte(key.Text)})
 	if err != nil {
 		fix := "read the log of each authority; with several, each needs the master_sign key in its keys directory"
 		if kind := errkind.Of(err); kind == errkind.Conflict || kind == errkind.Invalid {
@@ -268,44 +247,6 @@ func (s *Signer) register(ctx context.Context, key keystore.Key) (*pb.RegisterMa
 		s.last = answer{key.Identity, reply, err}
 	}
 	return reply, err
-}
-
-// writerGrace lets Salt, which writes its keys in place, finish.
-const writerGrace = 200 * time.Millisecond
-
-// watch wakes the signer after a change beside the master's key, until stop is called.
-func (s *Signer) watch() (stop func()) {
-	const late = "cannot watch the Salt master's own key, so changes to it are noticed late; on Linux, raise the fs.inotify limits"
-	watcher, err := fsnotify.NewWatcher()
-	if err != nil {
-		s.opts.Logger.Warn(late, "cause", err)
-		return func() {}
-	}
-	files := s.opts.Files
-	if err := errors.Join(watcher.Add(filepath.Dir(files.Pair)), watcher.Add(filepath.Dir(files.Signatures[0]))); err != nil {
-		s.opts.Logger.Warn(late, "cause", err)
-	}
-	var forwarding sync.WaitGroup
-	forwarding.Go(func() {
-		var due <-chan time.Time
-		for open := true; open; {
-			select {
-			case _, open = <-watcher.Events:
-			case _, open = <-watcher.Errors:
-			case <-due:
-				due = nil
-				s.signal()
-				continue
-			}
-			if due == nil {
-				due = time.After(writerGrace)
-			}
-		}
-	})
-	return func() {
-		_ = watcher.Close()
-		forwarding.Wait()
-	}
 }
 
 // A signature on disk helps no minion unless the running master sends it.
@@ -324,12 +265,7 @@ var (
 // checkServing judges whether the master sends a signature. signs says that the authority signs its key.
 func (s *Signer) checkServing(signs bool) {
 	signing, found, err := s.judge(s.opts.Master.State(), signs)
-	for _, check := range servingChecks {
-		if check != found {
-			s.problems.Set(check, nil)
-		}
-	}
-	s.problems.Set(found, err)
+	s.problems.SetAmong(servingChecks, found, err)
 	if old := s.signing.Swap(signing); (old == nil) != (signing == nil) || old != nil && *old != *signing {
 		s.opts.OnChange()
 	}
@@ -338,13 +274,13 @@ func (s *Signer) checkServing(signs bool) {
 // judge returns a nil verdict for what cannot be known. A master signs only its replies to accepted
 // minions, so it cannot be asked. But it reads its config and the signature only as it starts.
 func (s *Signer) judge(master bus.State, signs bool) (signing *bool, found finding.Check, err error) {
-	settings, files := master.Settings, s.opts.Files
+	settings, own := master.Settings, s.opts.Files
 	switch {
 	case settings.File == "":
 		return nil, found, nil // The watcher says so.
-	case !signs && settings.SendsSignature && !slices.ContainsFunc(files.Signatures, func(path string) bool { return !absent(path) }):
+	case !signs && settings.SendsSignature && !slices.ContainsFunc(own.Signatures, durable.Exists):
 		return new(false), unsignedCheck, errkind.WithFix(
-			"join again, on an empty --dir, with a token from `fleetpki token create --role frontend --name "+s.opts.Frontend+" --salt-master --replace`",
+			"join again, on an empty --dir, with a token from `fleetpki token create --role frontend --name "+s.opts.Name+" --salt-master --replace`",
 			"the Salt master does not start without a signature file, and this frontend may not have its key signed")
 	case !signs && settings.Signs:
 		return nil, found, nil // It signs, but with a key that is not the authority's concern.
@@ -354,13 +290,13 @@ func (s *Signer) judge(master bus.State, signs bool) (signing *bool, found findi
 		return new(false), unsentCheck, errors.New("the Salt master's key is signed, but the master does not send that signature")
 	case !settings.SendsSignature:
 		return new(false), unsentCheck, errors.New("the Salt master signs with a master_sign.pem of its own, and makes a new one, which locks its minions out, if that file is gone")
-	case !master.Alive || !files.signed(s.opts.Hash):
+	case !master.Alive || !own.signed(s.opts.Hash):
 		return new(false), found, nil // Another finding says why.
 	case master.Started.IsZero():
 		return nil, unseenCheck, errkind.WithFix("remove ipc_mode from its config, and restart it and the frontend",
 			"nobody knows when the Salt master started, and so whether it has read the signature of its key")
 	}
-	if info, err := os.Stat(files.Signatures[0]); err == nil && info.ModTime().After(master.Started) {
+	if info, err := os.Stat(own.Signatures[0]); err == nil && info.ModTime().After(master.Started) {
 		return new(false), restartCheck, errors.New("the signature of the Salt master's key was written after the master started, so it does not send that one")
 	}
 	if settings.SigningSince.After(master.Started) {
