@@ -129,8 +129,8 @@ func (r *reloader) attend(ctx context.Context, w *witness, lease lease) *reloadF
 	}
 }
 
-// staysUp reports whether the server is a web server, whose lease need not wait for
-// minProof to pass. Puppet Server may be about to go down.
+// staysUp reports whether the server is a web server, whose lease can be passed on
+// without waiting for minProof. Puppet Server may be about to go down.
 func (r *reloader) staysUp(w *witness) bool {
 	return w.before.serves() && !r.puppetServer && !r.probe.Fronted
 }

@@ -145,9 +145,8 @@ func (c *cutoff) rotate() error {
 	return nil
 }
 
-// confirm strikes off what the rotation after a vanished dropfile covers.
-// The master removes it just before it
-// rotates, so this reports false while the event may be on its way.
+// confirm is for a dropfile that is gone, and strikes off the removals that the rotation followed. The master
+// removes the dropfile just before it rotates, so this reports false while the event may be on its way.
 func (c *cutoff) confirm() bool {
 	rotated := c.rotated()
 	if !rotated.After(c.pending[0].at) {
