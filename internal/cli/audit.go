@@ -108,7 +108,7 @@ func followTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClien
 	}
 }
 
-// printTrail moves the request on past what it has printed.
+// printTrail also moves the request on past what it has printed, so that a retry resumes there.
 func printTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClient, request *pb.TrailRequest) error {
 	stream, err := trail.Trail(ctx, request)
 	if err != nil {

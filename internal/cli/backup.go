@@ -133,7 +133,7 @@ func noteKeys(c *cli.Context, keys custody.Archive) {
 		ui.Notef(c, "note: this backup has no private keys. To serve from it you also need the keys directory of the authority's --dir.")
 		return
 	case keys.InToken():
-		ui.Notef(c, "note: the CA's keys stay in the PKCS#11 token, and this backup only names them. To serve from it you also need the token, or its vendor's backup, and the PIN.")
+		ui.Notef(c, "note: the CA's keys stay in the PKCS#11 token, and this backup only names them. To serve from it you also need that PKCS#11 token, or its vendor's backup, and the PIN.")
 	case keys.Encrypted():
 		ui.Notef(c, "note: the key files keep their own passphrase inside this backup. To serve from it you need that one too.")
 	}

@@ -195,7 +195,7 @@ func caShowCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "show",
 		Usage: "describe the CAs, and what holds a rotation up",
-		Description: `During a rotation it lists what still hangs on the old CA, and the next step.
+		Description: `During a rotation it lists what still depends on the old CA, and the next step.
 
 Examples:
   fleetpki ca show
@@ -218,7 +218,7 @@ func nextInRotation(c *cli.Context, stage pb.Stage) []string {
 		return []string{
 			"Frontends and their compilers move by themselves, and an admin with its next command.",
 			"Agents move when they renew. Enrol those that never do (Puppet 7) again.",
-			"Once nothing hangs on the old CA, run: " + commandLine(c, "ca", "rotate", "retire"),
+			"Once nothing depends on the old CA, run: " + commandLine(c, "ca", "rotate", "retire"),
 		}
 	default:
 		return nil

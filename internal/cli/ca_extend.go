@@ -17,7 +17,7 @@ import (
 
 const newBundleAdvice = "Where ca_fingerprint is provisioned, set it to the bundle fingerprint above."
 
-// extender is the authority, running or stopped.
+// extender is what `ca extend` needs of the authority. That may be stopped, since one whose CA has expired cannot be reached.
 type extender struct {
 	describe func() (*pb.CADescription, error)
 	request  func() ([]byte, error)

@@ -95,7 +95,7 @@ func runPublish(c *cli.Context) error {
 	})
 }
 
-// signIntermediate opens the root first, so that no key is made in vain.
+// signIntermediate signs the new CA here. It opens the root's key first, so that the authority makes no key in vain.
 func signIntermediate(c *cli.Context, d *pb.CADescription, request func() ([]byte, error), ttl time.Duration) (*pb.Signed, error) {
 	root, chain, err := openRoot(c, d)
 	if err != nil {
@@ -135,7 +135,7 @@ func retireFlags() []cli.Flag {
 	return append(rootKeyFlags(),
 		&cli.StringSliceFlag{Name: "crl", Usage: "install the CRL in `FILE`, on which a root that is elsewhere has revoked the old intermediate"},
 		&cli.BoolFlag{Name: "no-revoke", Usage: "leave the old intermediate valid for whoever trusts the root"},
-		&cli.BoolFlag{Name: "force", Usage: "cut off whatever still hangs on it, also authorities that have not moved and compilers that have not reloaded"},
+		&cli.BoolFlag{Name: "force", Usage: "cut off whatever still depends on it, also authorities that have not moved and compilers that have not reloaded"},
 	)
 }
 

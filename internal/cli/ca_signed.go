@@ -71,7 +71,7 @@ type csrJSON struct {
 	Next []string `json:"next"`
 }
 
-// writeRequest replaces nothing but an earlier request.
+// writeRequest writes the file of --csr, and replaces nothing but an earlier request. then is the command to suggest next.
 func writeRequest(c *cli.Context, request func() ([]byte, error), then ...string) error {
 	path := c.String("csr")
 	if held, err := outsideca.ReadFile(path); !errors.Is(err, os.ErrNotExist) &&
@@ -119,10 +119,10 @@ func rootKeyFlags() []cli.Flag {
 	}
 }
 
-// rootKeyPath keeps a URI, which may hold a PIN, out of errors about files.
+// rootKeyPath returns --root-key. It refuses a PKCS#11 URI, whose PIN an error about a file would quote.
 func rootKeyPath(c *cli.Context) (string, error) {
 	if custody.IsURI(c.String("root-key")) {
-		return "", cmdline.Usagef("--root-key takes a file; name a token with --kms")
+		return "", cmdline.Usagef("--root-key takes a file; name a PKCS#11 token with --kms")
 	}
 	return c.String("root-key"), nil
 }

@@ -23,7 +23,7 @@ func consoleCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "console",
 		Usage: "review and decide in a browser, with your own credentials",
-		Description: `It listens on loopback, and prints a link that admits one browser, once. Paste
+		Description: `It listens on loopback, and prints a link that logs in one browser, once. Paste
 the link into the browser: as an argument to a program, other users could read it.
 The session ends with the command.
 

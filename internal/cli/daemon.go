@@ -2,6 +2,7 @@ package cli
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -10,7 +11,9 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -175,4 +178,47 @@ func (n notesAsRecords) Write(text []byte) (int, error) {
 		n.logger.Warn(string(note))
 	}
 	return len(text), nil
+}
+
+// hangups delivers SIGHUP.
+type hangups <-chan os.Signal
+
+// each reads the settings again at every signal until ctx ends, and hands them
+// to apply. It logs the changes that are not reloadable.
+func (h hangups) each(ctx context.Context, started *cli.Context, reloadable []string, apply func(*cli.Context) error) {
+	logger, inForce := newLogger(started), started
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-h:
+		}
+		fresh, err := cmdline.Reread(started, rootCommand().Command(started.Command.Name))
+		if err == nil {
+			err = apply(fresh)
+		}
+		if err != nil {
+			logger.Error("nothing was reloaded, and the old settings stay in force", "error", err)
+			// `systemctl reload` only sends the signal, so it has reported success by now.
+			tellSystemd(started, "STATUS=The last reload failed; see the log")
+			continue
+		}
+		tellSystemd(started, "STATUS=")
+		var changed, stale []string
+		for _, flag := range started.Command.Flags {
+			switch name := flag.Names()[0]; {
+			case slices.Contains(reloadable, name):
+				if fresh.String(name) != inForce.String(name) {
+					changed = append(changed, name)
+				}
+			case fresh.String(name) != started.String(name):
+				stale = append(stale, name)
+			}
+		}
+		if len(stale) > 0 {
+			logger.Warn("some changes need a restart", "keys", strings.Join(stale, ","))
+		}
+		logger.Info("reloaded", "changed", cmp.Or(strings.Join(changed, ","), "none"))
+		inForce = fresh
+	}
 }

@@ -98,7 +98,7 @@ func rejectCommand() *cli.Command {
 		Description: `Certificates and accepted keys are left alone; "fleetpki revoke" withdraws those.
 
 Examples:
-  fleetpki reject stranger.example.com
+  fleetpki reject unknown.example.com
   fleetpki reject web1.example.com --kind salt --fingerprint 5c:1f:...`,
 		Flags: []cli.Flag{kindFlag()},
 	})
@@ -166,7 +166,7 @@ type verb struct {
 	changes, holds []pb.State
 	// withdraws makes a glob ask first, and the command wait unless it is told not to.
 	withdraws bool
-	// picksWinner says that a fingerprint settles a conflict between Salt keys.
+	// picksWinner says that a fingerprint resolves a conflict between Salt keys.
 	picksWinner bool
 	call        func(*cli.Context, pb.AdminServiceClient, *pb.Selection) (decided, error)
 }

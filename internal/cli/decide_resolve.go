@@ -141,7 +141,7 @@ func refuseFrontends(c *cli.Context, entries []*pb.Entry) []*pb.Outcome {
 // pin ties a target to what was listed, in case the host enrols anew meanwhile.
 func (v verb) pin(entry *pb.Entry) targetKey {
 	key := targetKey{name: entry.GetName(), kind: entry.GetKind()}
-	// Choosing between rivals is for a person. Without a fingerprint the authority refuses.
+	// Choosing between two keys that claim one id is for a person. Without a fingerprint the authority refuses.
 	if !v.picksWinner || !entry.GetConflict() {
 		// A Salt key's identity serves as a fingerprint, and survives a respelling.
 		key.fingerprint = cmp.Or(entry.GetIdentity(), entry.GetFingerprint())

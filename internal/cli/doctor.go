@@ -83,8 +83,15 @@ func printDiagnosed(c *cli.Context, f doctor.Finding) {
 	}
 }
 
-// settleTime outlasts the seconds for which the authority takes a change to be on its way.
-const settleTime = 4 * time.Second
+// propagationTime outlasts the seconds for which the authority takes a change to be on its way to the frontends.
+const propagationTime = 4 * time.Second
+
+// whilePropagating asks again while a change may still be on its way, so that doctor does not call that a fault.
+func whilePropagating(ask func() (done bool)) {
+	for deadline := time.Now().Add(propagationTime); !ask() && time.Now().Before(deadline); {
+		time.Sleep(50 * time.Millisecond)
+	}
+}
 
 func doctorFleet(c *cli.Context) error {
 	if dir, ok := frontendDir(c); ok {
@@ -92,38 +99,33 @@ func doctorFleet(c *cli.Context) error {
 	}
 	var status *pb.StatusResponse
 	if err := asAdmin(c, func(admin pb.AdminServiceClient) (err error) {
-		status, err = settledStatus(c.Context, admin)
+		whilePropagating(func() bool {
+			status, err = admin.Status(c.Context, &pb.StatusRequest{})
+			return err != nil || doctor.CaughtUp(status)
+		})
 		return err
 	}); err != nil {
 		cause, fix := errkind.CauseAndFix(err)
 		fix = cmp.Or(fix, "see that `fleetpki serve` runs, and its database if it has one, and that --dir is an admin's")
 		return printDiagnosis(c, []doctor.Finding{
-			doctor.LevelFault.Found("authority", cause, fix + "; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`"),
+			doctor.LevelFault.Found("authority", cause, fix+"; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`"),
 		})
 	}
 	return printDiagnosis(c, doctor.Fleet(status, time.Now()))
 }
 
-func settledStatus(ctx context.Context, admin pb.AdminServiceClient) (*pb.StatusResponse, error) {
-	for deadline := time.Now().Add(settleTime); ; time.Sleep(50 * time.Millisecond) {
-		status, err := admin.Status(ctx, &pb.StatusRequest{})
-		if err != nil || doctor.CaughtUp(status) || time.Now().After(deadline) {
-			return status, err
-		}
-	}
-}
-
 func doctorFrontend(c *cli.Context, dir datadir.Dir) error {
-	for deadline := time.Now().Add(settleTime); ; time.Sleep(50 * time.Millisecond) {
-		own, failure := askFrontend(c, dir)
-		if failure != nil {
-			return printDiagnosis(c, doctor.Verdicts(failure))
-		}
+	var own *pb.OwnStatus
+	var failure *pb.HealthFinding
+	whilePropagating(func() bool {
+		own, failure = askFrontend(c, dir)
 		// A frontend cannot tell for how long a change has been on its way.
-		if found := own.GetFindings(); len(found) == 0 || found[0].GetCode() != finding.NotInForce || time.Now().After(deadline) {
-			return printDiagnosis(c, doctor.Frontend(own))
-		}
+		return len(own.GetFindings()) == 0 || own.GetFindings()[0].GetCode() != finding.NotInForce
+	})
+	if failure != nil {
+		return printDiagnosis(c, doctor.Verdicts(failure))
 	}
+	return printDiagnosis(c, doctor.Frontend(own))
 }
 
 func doctorPuppetCommand() *cli.Command {

@@ -13,14 +13,14 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
-const overtakenWarning = "warning: the authority changed during the export, which may lack those changes; export again once nothing enrols"
+const changedMeanwhileWarning = "warning: the authority changed during the export, which may lack those changes; export again once nothing enrols"
 
 type puppetExportJSON struct {
 	Dir string `json:"dir"`
 	hostCountsJSON
-	Serials   int  `json:"serials"`
-	LeftOut   int  `json:"requests_left_out"`
-	Overtaken bool `json:"changed_meanwhile"`
+	Serials          int  `json:"serials"`
+	LeftOut          int  `json:"requests_left_out"`
+	ChangedMeanwhile bool `json:"changed_meanwhile"`
 }
 
 func exportCommand() *cli.Command {
@@ -74,14 +74,14 @@ func exportPuppet(c *cli.Context) error {
 		}
 		return printPuppetExport(c, puppetExportJSON{
 			Dir: absolute(c.Args().First()), hostCountsJSON: hostCountsJSON{result.Signed, result.Revoked, result.Requested},
-			Serials: result.Serials, LeftOut: result.LeftOut, Overtaken: result.Overtaken,
+			Serials: result.Serials, LeftOut: result.LeftOut, ChangedMeanwhile: result.Overtaken,
 		})
 	})
 }
 
 func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
-	if report.Overtaken {
-		ui.Notef(c, overtakenWarning)
+	if report.ChangedMeanwhile {
+		ui.Notef(c, changedMeanwhileWarning)
 	}
 	if report.LeftOut > 0 {
 		ui.Notef(c, "note: left out %s, since a challengePassword is never stored. A stock agent sends its request again by itself.", ui.Plural(report.LeftOut, "waiting request"))
@@ -96,9 +96,9 @@ func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
 type saltExportJSON struct {
 	Dir string `json:"dir"`
 	keyCountsJSON
-	Omitted    int    `json:"omitted"`
-	SigningKey string `json:"master_sign,omitempty"`
-	Overtaken  bool   `json:"changed_meanwhile"`
+	Omitted          int    `json:"omitted"`
+	SigningKey       string `json:"master_sign,omitempty"`
+	ChangedMeanwhile bool   `json:"changed_meanwhile"`
 }
 
 func exportSaltCommand() *cli.Command {
@@ -131,17 +131,17 @@ func exportSalt(c *cli.Context) error {
 		}
 		return printSaltExport(c, saltExportJSON{
 			Dir: absolute(c.Args().First()), keyCountsJSON: newKeyCountsJSON(result.Keys),
-			Omitted: result.Omitted, SigningKey: result.SigningKey, Overtaken: result.Overtaken,
+			Omitted: result.Omitted, SigningKey: result.SigningKey, ChangedMeanwhile: result.ChangedMeanwhile,
 		})
 	})
 }
 
 func printSaltExport(c *cli.Context, report saltExportJSON) error {
-	if report.Overtaken {
-		ui.Notef(c, overtakenWarning)
+	if report.ChangedMeanwhile {
+		ui.Notef(c, changedMeanwhileWarning)
 	}
 	if report.Omitted > 0 {
-		ui.Notef(c, "note: left out %s, rejected or denied: Salt keeps one per id and state, and a rejected one would bar the id's other key", ui.Plural(report.Omitted, "key"))
+		ui.Notef(c, "note: left out %s, rejected or denied: Salt keeps one per id and state, and a rejected one would shut out the id's other key", ui.Plural(report.Omitted, "key"))
 	}
 	ui.Printf(c, "Exported %s to %s.\n\n", report.text(), display.Name(report.Dir))
 	ui.Printf(c, "Next, copy in the master's own master.pem, master.pub and any master_pubkey_signature,\nand give the directory to the master's user.\n")

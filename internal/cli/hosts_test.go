@@ -49,7 +49,7 @@ func cmdGet(ts *testscript.TestScript, refused bool, args []string) {
 func callPuppetAPI(ts *testscript.TestScript, refused bool, method, address, path string, body []byte) {
 	roots := x509.NewCertPool()
 	roots.AppendCertsFromPEM([]byte(ts.ReadFile("ca/ca.pem")))
-	agent := &http.Client{Timeout: patience, Transport: &http.Transport{
+	agent := &http.Client{Timeout: waitLimit, Transport: &http.Transport{
 		TLSClientConfig:   &tls.Config{RootCAs: roots, ServerName: "localhost"},
 		DisableKeepAlives: true,
 	}}

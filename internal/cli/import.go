@@ -120,13 +120,13 @@ func importPuppet(c *cli.Context) error {
 	})
 	bar.Clear()
 	if retry, ok := errors.AsType[*authority.RetryError](err); ok {
-		return fmt.Errorf("%w, and run `%s`", err, importAgain(c, database, retry.Flag))
+		return fmt.Errorf("%w, and run `%s`", err, importCommandLine(c, database, retry.Flag))
 	}
 	if err != nil {
 		return err
 	}
 	if !result.Adopted {
-		warnIfPassphraseIsIdle(c, secrets)
+		warnIfPassphraseIsUnused(c, secrets)
 	}
 	dir := absolute(dataDir(c))
 	report := puppetImportJSON{
@@ -144,8 +144,8 @@ func importPuppet(c *cli.Context) error {
 	return ui.JSON(c, report)
 }
 
-// importAgain returns the command that was given, with one more switch or more names. Only a retry stays a dry run.
-func importAgain(c *cli.Context, database *postgres.URL, added string, names ...string) string {
+// importCommandLine returns the command that was given, with one more switch or more names. Only a retry stays a dry run.
+func importCommandLine(c *cli.Context, database *postgres.URL, added string, names ...string) string {
 	words := []string{"import", "puppet", absolute(c.Args().First())}
 	for _, name := range append(cmdline.List(c, "name"), names...) {
 		words = append(words, "--name", name)
@@ -188,7 +188,7 @@ func printPuppetImport(c *cli.Context, report puppetImportJSON, database *postgr
 	ui.Printf(c, "%s\n", facts)
 	if len(report.ServerNames) > 0 {
 		ui.Printf(c, "The old CA server also answered to %s, which the authority was not given.\nIf agents will reach it by those names:\n  %s\n\n",
-			display.Names(report.ServerNames), importAgain(c, database, "", report.ServerNames...))
+			display.Names(report.ServerNames), importCommandLine(c, database, "", report.ServerNames...))
 	}
 	if report.DryRun {
 		ui.Printf(c, "Nothing was written.\n")

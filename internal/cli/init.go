@@ -21,7 +21,7 @@ type initJSON struct {
 	RootFingerprint string   `json:"root_fingerprint"`
 	RootKeyFile     string   `json:"root_key_file,omitempty"`
 	Names           []string `json:"names"`
-	// Token is the URI of the token that holds the keys.
+	// Token is the URI of the PKCS#11 token that holds the keys.
 	Token          string    `json:"token,omitempty"`
 	OutsideCRLsEnd time.Time `json:"outside_crls_end,omitzero"`
 }
@@ -132,7 +132,7 @@ func requestCA(c *cli.Context, secrets *custody.Secrets) error {
 	if err != nil {
 		return err
 	}
-	warnIfPassphraseIsIdle(c, secrets)
+	warnIfPassphraseIsUnused(c, secrets)
 	request := requestJSON{absolute(opts.Dir), absolute(c.String("csr")), fingerprint}
 	ui.Printf(c, "Wrote a request to %s. There is no CA yet.\n  Fingerprint  %s\n\n", display.Name(request.Request), fingerprint)
 	ui.Printf(c, "Next, have the outside CA sign it as a CA, and bring back the chain and the CRLs:\n  %s\n", commandLine(c, "init", "--chain", "FILE", "--crl", "FILE"))
@@ -157,7 +157,7 @@ func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.URL) 
 	if err != nil {
 		return initJSON{}, err
 	}
-	warnIfPassphraseIsIdle(c, secrets)
+	warnIfPassphraseIsUnused(c, secrets)
 	dir := absolute(dataDir(c))
 	created := initJSON{
 		Dir: dir, Bundle: datadir.Dir(dir).Bundle(), RootFingerprint: result.RootFingerprint, Names: ui.OrEmpty(result.Names), OutsideCRLsEnd: result.OutsideCRLsEnd,
@@ -173,12 +173,12 @@ func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.URL) 
 
 func printCreated(c *cli.Context, created initJSON) {
 	facts := ui.Facts{
-		{"Root fingerprint", created.RootFingerprint}, {"CA bundle", created.Bundle}, {"Authority's names", display.Names(created.Names)}, {"Token", created.Token},
+		{"Root fingerprint", created.RootFingerprint}, {"CA bundle", created.Bundle}, {"Authority's names", display.Names(created.Names)}, {"PKCS#11 token", created.Token},
 	}
 	switch {
 	case created.RootKeyFile == "":
 	case created.Token != "" && !c.IsSet("root-key"):
-		facts.Add("Root key", "in the token (serving does not need it)")
+		facts.Add("Root key", "in the PKCS#11 token (serving does not need it)")
 	default:
 		facts.Add("Root key", created.RootKeyFile+" (serving does not need it; keep it offline)")
 	}

@@ -77,13 +77,13 @@ func listRequest(c *cli.Context) (*pb.ListRequest, error) {
 	return request, nil
 }
 
-// listsWaiting is false for frontends and admins, which never wait.
+// listsWaiting reports whether the default filter applies. It does not for frontends and admins, which never wait.
 func listsWaiting(c *cli.Context) bool {
 	kind := chosenKind(c)
 	return !c.Bool("all") && !c.IsSet("state") && !c.IsSet("expiring") && kind != pb.Kind_KIND_FRONTEND && kind != pb.Kind_KIND_ADMIN
 }
 
-// streamJSON leaves the array open after a failure, so that no reader can take
+// streamJSON prints the entries as they arrive. It leaves the array open after a failure, so that no reader can take
 // part of a listing for the whole.
 func streamJSON(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequest) error {
 	out := bufio.NewWriterSize(c.App.Writer, 64<<10)
@@ -163,7 +163,7 @@ func remark(e *pb.Entry) string {
 	return clauses(warning, spelling, labelled("alt names", e.GetAltNames()...), extensions, labelled("seen by", e.GetSeenBy()...), serial, e.GetNote())
 }
 
-// printRivals asks again, because the listing's filter may have left out the
+// printRivals lists the keys that claim id. It asks again, because the listing's filter may have left out the
 // key that holds the id.
 func printRivals(c *cli.Context, admin pb.AdminServiceClient, id string) error {
 	keys, err := saltKeysOf(c.Context, admin, id)

@@ -26,7 +26,7 @@ var environment = []cmdline.Variable{
 	{Name: storeVariable, Meaning: "as --store"},
 	{Name: "PGPASSWORD", Meaning: "the password of that database"},
 	{Name: kmsVariable, Meaning: "as --kms"},
-	{Name: custody.PINVariable, Meaning: "the PIN of that token"},
+	{Name: custody.PINVariable, Meaning: "the PIN of that PKCS#11 token"},
 	{Name: passphraseFileVariable, Meaning: "as --key-passphrase-file"},
 	{Name: custody.PassphraseVariable, Meaning: "the passphrase of the key files"},
 	{Name: backupPassphraseVariable, Meaning: "the passphrase of a backup"},

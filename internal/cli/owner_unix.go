@@ -89,8 +89,8 @@ func userName(owner *durable.Owner) string {
 	return "#" + strconv.Itoa(owner.UID)
 }
 
-// onlyRoots leaves out links, with which the directory's owner could point at any file.
-func onlyRoots(info fs.FileInfo) bool {
+// belongsToRoot leaves out links, with which the directory's owner could point at any file.
+func belongsToRoot(info fs.FileInfo) bool {
 	stat, ok := info.Sys().(*syscall.Stat_t)
 	return ok && stat.Uid == 0 && (info.IsDir() || info.Mode().IsRegular() && stat.Nlink == 1)
 }
@@ -99,7 +99,7 @@ func filesOfRoot(root *os.Root) map[string]fs.FileInfo {
 	files := map[string]fs.FileInfo{}
 	// A running server's files come and go, so one that has gone is no error.
 	_ = fs.WalkDir(root.FS(), ".", func(name string, _ fs.DirEntry, _ error) error {
-		if info, err := root.Lstat(name); err == nil && onlyRoots(info) {
+		if info, err := root.Lstat(name); err == nil && belongsToRoot(info) {
 			files[name] = info
 		}
 		return nil

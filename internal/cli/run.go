@@ -125,7 +125,7 @@ func run(args []string, stdout, stderr io.Writer) int {
 		fmt.Fprintf(stderr, "See `%s --help`.\n", usage.Command)
 		return exitUsage
 	}
-	// systemd restarts the unit after a failure, until the token locks, but not after wrong usage.
+	// systemd restarts the unit after a failure, until the PKCS#11 token locks, but not after wrong usage.
 	if errors.Is(err, custody.ErrWrongPIN) && underSystemd() {
 		return exitUsage
 	}

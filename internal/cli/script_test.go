@@ -16,8 +16,8 @@ import (
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
-// patience bounds a wait that has gone wrong. No test passes by being fast.
-const patience = time.Minute
+// waitLimit bounds a wait that has gone wrong. No test passes by being fast.
+const waitLimit = time.Minute
 
 func TestMain(m *testing.M) {
 	testscript.Main(m, map[string]func(){"fleetpki": Main, "salt-key": Main})
@@ -92,7 +92,7 @@ func cmdEventually(ts *testscript.TestScript, _ bool, args []string) {
 }
 
 func poll(ts *testscript.TestScript, what string, done func() bool) {
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(50 * time.Millisecond) {
+	for deadline := time.Now().Add(waitLimit); !done(); time.Sleep(50 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			ts.Fatalf("gave up waiting for %s", what)
 		}

@@ -24,7 +24,7 @@ const (
 
 // kmsFlag is plain text, since the error for a parsed flag would quote a PIN.
 func kmsFlag() cli.Flag {
-	return &cli.StringFlag{Name: "kms", Usage: "the PKCS#11 `URI` of the token that holds the keys; its PIN is in the file of pin-source, or in " + custody.PINVariable}
+	return &cli.StringFlag{Name: "kms", Usage: "the `URI` of the PKCS#11 token that holds the keys; its PIN is in the file of pin-source, or in " + custody.PINVariable}
 }
 
 func passphraseFlag() cli.Flag {
@@ -69,12 +69,12 @@ func secretFile(flag, path string) (string, error) {
 // secretVariable drops the line ending that a secret from a file brings along.
 func secretVariable(name string) string { return strings.TrimRight(os.Getenv(name), "\r\n") }
 
-// hideSecretsFromChildren is for a server, which may run a policy program.
+// hideSecretsFromChildren keeps a server's policy program from inheriting the secrets of the keys.
 func hideSecretsFromChildren() error {
 	return errors.Join(os.Unsetenv(custody.PassphraseVariable), os.Unsetenv(custody.PINVariable), os.Unsetenv(kmsVariable))
 }
 
-// choosePassphraseIfAsked comes before new keys are made.
+// choosePassphraseIfAsked carries out --ask-key-passphrase. Call it before new keys are made.
 func choosePassphraseIfAsked(c *cli.Context, secrets *custody.Secrets) (err error) {
 	if c.Bool("ask-key-passphrase") && secrets.Passphrase == "" {
 		secrets.Passphrase, err = askNewPassphrase(c, "--key-passphrase-file")
@@ -82,7 +82,7 @@ func choosePassphraseIfAsked(c *cli.Context, secrets *custody.Secrets) (err erro
 	return err
 }
 
-func warnIfPassphraseIsIdle(c *cli.Context, secrets *custody.Secrets) {
+func warnIfPassphraseIsUnused(c *cli.Context, secrets *custody.Secrets) {
 	if secrets.Passphrase != "" && !custody.Encrypted(datadir.Dir(dataDir(c))) {
 		ui.Notef(c, "warning: a passphrase was given, but the keys are not encrypted; stop the authority and run `%s`", commandLine(c, "passphrase"))
 	}

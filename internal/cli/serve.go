@@ -1,14 +1,12 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net"
 	"os"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/urfave/cli/v2"
@@ -134,7 +132,7 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 		SaltAPI:       saltAPI,
 		OnReady: func(addresses server.Addresses) {
 			announceReady(c)
-			warnIfPassphraseIsIdle(c, secrets)
+			warnIfPassphraseIsUnused(c, secrets)
 			printReady(c, addresses)
 			// A failed write is no reason to stop serving; it is reported at exit.
 			_ = ui.JSON(c, serveJSON{absolute(dataDir(c)), addresses.Puppet, addresses.GRPC, addresses.SaltAPI, created})
@@ -216,51 +214,8 @@ func withPolicy(c *cli.Context, o authority.Options) authority.Options {
 	return o
 }
 
-// hangups delivers SIGHUP.
-type hangups <-chan os.Signal
-
 func (h hangups) reloadPolicy(c *cli.Context) server.Reloader {
 	return func(ctx context.Context, reload func(authority.Options) error) {
 		h.each(ctx, c, policyFlags, func(fresh *cli.Context) error { return reload(withPolicy(fresh, authority.Options{})) })
-	}
-}
-
-// each reads the settings again at every signal until ctx ends, and hands them
-// to apply. It logs the changes that are not reloadable.
-func (h hangups) each(ctx context.Context, started *cli.Context, reloadable []string, apply func(*cli.Context) error) {
-	logger, inForce := newLogger(started), started
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-h:
-		}
-		fresh, err := cmdline.Reread(started, rootCommand().Command(started.Command.Name))
-		if err == nil {
-			err = apply(fresh)
-		}
-		if err != nil {
-			logger.Error("nothing was reloaded, and the old settings stay in force", "error", err)
-			// `systemctl reload` only sends the signal, so it has reported success by now.
-			tellSystemd(started, "STATUS=The last reload failed; see the log")
-			continue
-		}
-		tellSystemd(started, "STATUS=")
-		var changed, stale []string
-		for _, flag := range started.Command.Flags {
-			switch name := flag.Names()[0]; {
-			case slices.Contains(reloadable, name):
-				if fresh.String(name) != inForce.String(name) {
-					changed = append(changed, name)
-				}
-			case fresh.String(name) != started.String(name):
-				stale = append(stale, name)
-			}
-		}
-		if len(stale) > 0 {
-			logger.Warn("some changes need a restart", "keys", strings.Join(stale, ","))
-		}
-		logger.Info("reloaded", "changed", cmp.Or(strings.Join(changed, ","), "none"))
-		inForce = fresh
 	}
 }

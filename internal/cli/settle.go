@@ -16,7 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
-// handOverWait is how long a frontend gets to hand over what it remembers.
+// handOverWait is how long a frontend gets to report what it has and a restored authority lacks.
 const handOverWait = time.Minute
 
 type lossJSON struct {
@@ -33,10 +33,10 @@ func settleCommand() *cli.Command {
 		Name:      "settle",
 		Usage:     "list what a restore lost, and decide it again or let it stand",
 		ArgsUsage: "[NAME...]",
-		Description: `A restored authority takes up by itself the revocations that a frontend's CRL
+		Description: `A restored authority reapplies by itself the revocations that a frontend's CRL
 proves. This lists the rest: Salt keys that were revoked or accepted, and
-certificates that were issued. The list is the frontends' word, so read it
-before you act on it.
+certificates that were issued. The list is only what the frontends report,
+so read it before you act on it.
 
 Examples:
   fleetpki settle
@@ -81,7 +81,8 @@ func settle(c *cli.Context) error {
 	})
 }
 
-// awaitHandOvers keeps a part of the losses from passing for all of them.
+// awaitHandOvers waits until the frontends have reported all that the restore lost, so that
+// a part of the losses does not pass for all of them. incomplete says who has not.
 func (s *settlement) awaitHandOvers(admin pb.AdminServiceClient) (incomplete, err error) {
 	for began, told := time.Now(), false; ; time.Sleep(200 * time.Millisecond) {
 		status, err := admin.Status(s.c.Context, &pb.StatusRequest{})
@@ -169,10 +170,10 @@ func (s *settlement) decide(losses []*pb.ReportedLoss) error {
 	for _, l := range losses {
 		switch blindly := s.c.Bool("redo") && s.c.Bool("all"); {
 		case blindly && l.GetKind() != pb.Kind_KIND_SALT && l.GetState() == pb.State_STATE_REVOKED:
-			// The authority has taken up every certificate's revocation that is more than a frontend's word.
+			// The authority has reapplied every certificate's revocation that a CRL proves.
 			s.refuse("no CRL proves that the certificate of %s was revoked; if it was, give its name to --redo, and otherwise to --let-stand", l.GetName())
 		case blindly && !slices.ContainsFunc(l.GetFrontends(), func(name string) bool { return s.members[name] }):
-			// A stolen frontend whose revocation was lost can speak until another has proved that revocation.
+			// A stolen frontend whose revocation the restore lost can report false losses, until another frontend proves that revocation.
 			s.refuse("only a frontend that has been revoked tells of a loss for %s; if you believe it, give that name to --redo, and otherwise to --let-stand", l.GetName())
 		default:
 			request.Ids = append(request.Ids, l.GetId())

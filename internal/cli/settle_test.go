@@ -73,7 +73,7 @@ type fullFrontend struct {
 
 func (f *fullFrontend) Status(context.Context, *pb.StatusRequest, ...grpc.CallOption) (*pb.StatusResponse, error) {
 	f.asked++
-	report := &pb.Report{MoreLosses: 1, Problems: []*pb.Problem{{Kind: pb.ProblemKind_PROBLEM_KIND_DISK, Text: "make room"}}}
+	report := &pb.Report{MoreLosses: 1, Problems: []*pb.Problem{{Kind: pb.ProblemKind_PROBLEM_KIND_DISK, Text: "free some space"}}}
 	return &pb.StatusResponse{Frontends: []*pb.FrontendStatus{{Name: "fe1", Connected: true, Report: report}}}, nil
 }
 
@@ -81,6 +81,6 @@ func TestSettleDoesNotWaitForAFullDisk(t *testing.T) {
 	admin, s := &fullFrontend{}, &settlement{c: cli.NewContext(cli.NewApp(), nil, nil)}
 	incomplete, err := s.awaitHandOvers(admin)
 	require.NoError(t, err)
-	require.ErrorContains(t, incomplete, "make room")
+	require.ErrorContains(t, incomplete, "free some space")
 	require.Equal(t, 1, admin.asked)
 }

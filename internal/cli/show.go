@@ -177,7 +177,7 @@ func newEntryJSON(e *pb.Entry) entryJSON {
 
 // adviseOnConflict never fills in a fingerprint: only the minion knows which is its own.
 func adviseOnConflict(c *cli.Context, id string) {
-	ui.Notef(c, "To settle %s, run `salt-call --local key.finger` on the minion, then here:", display.Name(id))
+	ui.Notef(c, "To resolve the conflict over %s, run `salt-call --local key.finger` on the minion, then here:", display.Name(id))
 	ui.Notef(c, "  %s", decisionLine(c, glob.Escape(id), "accept", "--fingerprint", "FINGERPRINT"))
 }
 

@@ -205,8 +205,8 @@ func printHealthFindings(c *cli.Context, findings []healthFindingJSON) {
 }
 
 const (
-	frontendPatience = 5 * time.Second
-	maxOwnStatus     = 4 << 20
+	frontendTimeout = 5 * time.Second
+	maxOwnStatus    = 4 << 20
 )
 
 var (
@@ -239,7 +239,7 @@ func frontendDir(c *cli.Context) (datadir.Dir, bool) {
 
 // askFrontend returns what a frontend says of itself, or else the finding that it does not.
 func askFrontend(c *cli.Context, dir datadir.Dir) (*pb.OwnStatus, *pb.HealthFinding) {
-	conn, err := (&net.Dialer{Timeout: frontendPatience}).DialContext(c.Context, "unix", dir.StatusSocket())
+	conn, err := (&net.Dialer{Timeout: frontendTimeout}).DialContext(c.Context, "unix", dir.StatusSocket())
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
 		return nil, stoppedCheck.Foundf(string(dir), "no frontend answers in this directory")
 	}
@@ -247,7 +247,7 @@ func askFrontend(c *cli.Context, dir datadir.Dir) (*pb.OwnStatus, *pb.HealthFind
 	if err == nil {
 		defer conn.Close()
 		var reply []byte
-		_ = conn.SetDeadline(time.Now().Add(frontendPatience))
+		_ = conn.SetDeadline(time.Now().Add(frontendTimeout))
 		if reply, err = io.ReadAll(io.LimitReader(conn, maxOwnStatus)); err == nil {
 			err = proto.Unmarshal(reply, status)
 		}

@@ -90,7 +90,7 @@ func storeLocation(c *cli.Context) (given *postgres.URL, err error) {
 	return at.Database, err
 }
 
-// serverStoreLocation also hides the password from a policy program.
+// serverStoreLocation is storeLocation for a server, whose policy program must not inherit the password.
 func serverStoreLocation(c *cli.Context) (*postgres.URL, error) {
 	at, err := storeLocation(c)
 	return at, errors.Join(err, os.Unsetenv("PGPASSWORD"), os.Unsetenv("PGSSLPASSWORD"), os.Unsetenv(storeVariable))

@@ -23,8 +23,8 @@ const (
 	awaitRetryPause = time.Second
 	// progressEvery is how often new reasons are printed. Most decisions are in force sooner.
 	progressEvery = time.Second
-	// blockedPatience lets a frontend or a master that is being restarted come back.
-	blockedPatience = 6 * time.Second
+	// blockedGrace lets a frontend or a master that is being restarted come back.
+	blockedGrace = 6 * time.Second
 )
 
 type waitJSON struct {
@@ -50,7 +50,7 @@ type wait struct {
 	// note is told of progress.
 	note func(format string, args ...any)
 
-	// last is the authority's last word, and unreachable why there is no newer one.
+	// last is the authority's last reply, and unreachable says why there is no newer one.
 	last        *pb.AwaitResponse
 	unreachable error
 	// blockedSince is when each straggler was first called blocked, by name.
@@ -90,7 +90,7 @@ type awaitUpdate struct {
 	err   error
 }
 
-// run succeeds only on the authority's word that no frontend is left.
+// run succeeds only once the authority reports that no frontend lacks the decision.
 func (w *wait) run(ctx context.Context) error {
 	began := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, w.timeout)
@@ -109,7 +109,7 @@ func (w *wait) run(ctx context.Context) error {
 				return nil
 			}
 		case <-ticks.C:
-			if w.hopeless() {
+			if w.allBlocked() {
 				return w.failure(time.Since(began).Round(time.Second))
 			}
 			for _, s := range w.last.GetStragglers() {
@@ -169,11 +169,11 @@ func (w *wait) take(update awaitUpdate) {
 	}
 }
 
-// hopeless reports whether all that are left have been blocked for a while.
-func (w *wait) hopeless() bool {
+// allBlocked reports whether all that are left have been blocked for a while.
+func (w *wait) allBlocked() bool {
 	return len(w.blockedSince) > 0 && !slices.ContainsFunc(w.last.GetStragglers(), func(s *pb.Straggler) bool {
 		since, blocked := w.blockedSince[s.GetName()]
-		return !blocked || time.Since(since) < blockedPatience
+		return !blocked || time.Since(since) < blockedGrace
 	})
 }
 

@@ -1,4 +1,3 @@
-// Package server runs an authority behind its listeners.
 package server
 
 import (
@@ -79,7 +78,7 @@ func Run(ctx context.Context, config Config) (err error) {
 		addresses.SaltAPI = saltPort.Addr().String()
 	}
 	if err := client.WriteEndpoint(datadir.Dir(config.Authority.Dir), []string{localAddress(grpcPort.Addr())}); durable.IsFull(err) {
-		a.Logger().Error("commands with this --dir will not find the authority", "cause", err, "fix", "make room on that disk, and restart")
+		a.Logger().Error("commands with this --dir will not find the authority", "cause", err, "fix", "free some space on that disk, and restart")
 	} else if err != nil {
 		return err
 	}

@@ -1,7 +1,3 @@
-// Package cmdline makes urfave/cli safe for commands that sign and revoke.
-// Left alone, that library ignores flags after the first argument, so that
-// `sign web1 --dry-run` would sign, and takes a host named h for a request for
-// help. This package also fills flags from the environment and a YAML file.
 package cmdline
 
 import (

@@ -155,7 +155,7 @@ func (a Admin) change(c *cli.Context, s *call, admin pb.AdminServiceClient, verb
 		return err
 	}
 	waitErr := a.AwaitFiles(c.Context, admin, change.Revision)
-	// A master that has yet to admit a minion is no danger, so provisioning goes on.
+	// A master that has yet to let a minion in is no danger, so provisioning goes on.
 	if waitErr != nil && verb == keylist.Accept && !include.Denied {
 		ui.Notef(c, "warning: %v", waitErr)
 		return err

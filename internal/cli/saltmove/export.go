@@ -21,8 +21,8 @@ type Exported struct {
 	Omitted int
 	// SigningKey is the fingerprint of master_sign.pub, if there is one.
 	SigningKey string
-	// Overtaken means that the authority changed meanwhile.
-	Overtaken bool
+	// ChangedMeanwhile means that the authority changed during the export.
+	ChangedMeanwhile bool
 }
 
 // Export writes a pki_dir at path, which must be new or empty. It appears whole or not at all.
@@ -73,7 +73,7 @@ func (r *Exported) writeKeys(ctx context.Context, admin pb.AdminServiceClient, t
 	var revision uint64
 	var done int
 	return rpc.EachPage(stream, func(page *pb.ExportResponse) error {
-		r.Overtaken = r.Overtaken || done > 0 && page.GetRevision() != revision
+		r.ChangedMeanwhile = r.ChangedMeanwhile || done > 0 && page.GetRevision() != revision
 		if err := r.writePage(tree, dir, page.GetRecords()); err != nil {
 			return err
 		}
@@ -103,7 +103,7 @@ func (r *Exported) writePage(tree *durable.Tree, dir *keystore.PKIDir, records [
 	return nil
 }
 
-// onDisk picks one key for each directory, and no rejected one where that would bar a wanted key.
+// onDisk picks one key for each directory, and no rejected one where that would shut out a wanted key.
 func onDisk(claims keystore.Claims) (kept keystore.Claims) {
 	if held, ok := claims.Mirror(); ok {
 		kept = append(kept, held)

@@ -1,4 +1,3 @@
-// Package saltmove moves Salt keys between masters' directories and a running authority.
 package saltmove
 
 import (
@@ -15,6 +14,9 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -50,7 +52,7 @@ type Imported struct {
 }
 
 // Import merges the sources into the authority. All that they hold under one id
-// travels in one batch, so an import that stops midway has judged no id by half.
+// travels in one batch, so an import that stops midway has merged each id whole or not at all.
 func Import(ctx context.Context, admin pb.AdminServiceClient, o ImportOptions) (*Imported, error) {
 	// An empty batch finds out early whether the authority answers, and whether this admin may import.
 	if _, err := admin.ImportMinions(ctx, &pb.ImportMinionsRequest{DryRun: true}); err != nil {
@@ -101,7 +103,8 @@ func (r *Imported) importBatch(ctx context.Context, admin pb.AdminServiceClient,
 	return n, nil
 }
 
-// states follows the way that keys move, so that a listing misses none that a running master accepts meanwhile.
+// states are in the order in which a master moves a key between its directories, so that a
+// listing misses none that a running master accepts meanwhile.
 var states = []keystore.State{keystore.Pending, keystore.Denied, keystore.Accepted, keystore.Rejected}
 
 // Progress hears how far a stage has come. A total of zero is unknown.
@@ -147,7 +150,7 @@ func checkMaster(dir *keystore.PKIDir) error {
 			return nil
 		}
 		if errors.Is(err, fs.ErrPermission) {
-			return closedToUs(err)
+			return withPermissionHint(err)
 		}
 	}
 	for _, below := range []string{"master", "pki", filepath.Join("pki", "master"), ".."} {
@@ -158,7 +161,7 @@ func checkMaster(dir *keystore.PKIDir) error {
 	return fmt.Errorf("%q is not a Salt master's pki_dir, as it has no minions directory; that is usually /etc/salt/pki/master, or a cluster's cluster_pki_dir", dir.Path())
 }
 
-func closedToUs(err error) error {
+func withPermissionHint(err error) error {
 	if errors.Is(err, fs.ErrPermission) {
 		return fmt.Errorf("%w; run as root or as the master's user", err)
 	}
@@ -172,7 +175,7 @@ func listIDs(ctx context.Context, sources []Source, progress Progress) ([]string
 		for _, s := range states {
 			for id, err := range source.dir.IDs(s) {
 				if err = errors.Join(err, ctx.Err()); err != nil {
-					return nil, closedToUs(err)
+					return nil, withPermissionHint(err)
 				}
 				ids[id] = struct{}{}
 				progress("Listing", len(ids), 0)
@@ -186,7 +189,7 @@ func listIDs(ctx context.Context, sources []Source, progress Progress) ([]string
 func readMinion(sources []Source, id string) (*pb.Minion, []*pb.Finding, error) {
 	minion := &pb.Minion{Id: id}
 	var findings []*pb.Finding
-	var barredBy []string
+	var rejectedBy []string
 	for _, source := range sources {
 		for _, s := range states {
 			path := filepath.Join(source.dir.Dir(s), id)
@@ -196,10 +199,10 @@ func readMinion(sources []Source, id string) (*pb.Minion, []*pb.Finding, error) 
 			case errors.Is(err, keystore.ErrInvalidKey), errors.Is(err, keystore.ErrInvalidID):
 				findings = append(findings, &pb.Finding{Code: "skipped", Subject: path, Cause: err.Error(), Action: skipAction(s, err)})
 				if s == keystore.Rejected {
-					barredBy = append(barredBy, source.label)
+					rejectedBy = append(rejectedBy, source.label)
 				}
 			case err != nil:
-				return nil, nil, closedToUs(err)
+				return nil, nil, withPermissionHint(err)
 			default:
 				minion.Keys = append(minion.Keys, &pb.SaltKey{Text: key.Text, State: state.KeyState(s), SeenBy: []string{source.label}})
 				if warning := key.Warning(); warning != "" && s == keystore.Accepted {
@@ -208,9 +211,9 @@ func readMinion(sources []Source, id string) (*pb.Minion, []*pb.Finding, error) 
 			}
 		}
 	}
-	// A rejected file bars its id whatever it holds, so it counts against the keys that others hold.
+	// A rejected file shuts out its id whatever it holds, so it counts against the keys that others hold.
 	for _, key := range minion.GetKeys() {
-		for _, label := range barredBy {
+		for _, label := range rejectedBy {
 			minion.Keys = append(minion.Keys, &pb.SaltKey{Text: key.GetText(), State: pb.State_STATE_REJECTED, SeenBy: []string{label}})
 		}
 	}
@@ -235,8 +238,105 @@ func skipAction(s keystore.State, cause error) string {
 	case s == keystore.Accepted:
 		return "skipped; put the minion's key there as a regular file and import again, or move it away before a frontend starts"
 	case s == keystore.Rejected:
-		return "skipped; it counts against this id's other keys in this import, but cannot bar the id by itself"
+		return "skipped; it counts against this id's other keys in this import, but cannot reject the id by itself"
 	default:
 		return "skipped"
 	}
+}
+
+const maxSigningKeySize = 64 << 10
+
+func (r *Imported) importSigningKey(ctx context.Context, admin pb.AdminServiceClient, o ImportOptions) (err error) {
+	path := o.SigningKeyFile
+	if path == "" && !o.NoSigningKey {
+		path, err = r.findSigningKey(ctx, admin, o.Sources)
+	}
+	if path == "" {
+		return err
+	}
+	reply, err := sendSigningKey(ctx, admin, path, true)
+	if err == nil {
+		err = checkTrusted(reply.GetSigning(), o.Sources)
+	}
+	if err == nil && !o.DryRun {
+		reply, err = sendSigningKey(ctx, admin, path, false)
+	}
+	if err != nil {
+		return fmt.Errorf("%q: %w", path, err)
+	}
+	r.SigningKey, r.SigningKeyChanged = keystore.Fingerprint(reply.GetSigning().GetPublicKey()), reply.GetChanged()
+	return nil
+}
+
+// checkTrusted fails if the sources hold signing keys, and this one is not among them.
+func checkTrusted(signing *pb.MasterSigning, sources []Source) error {
+	key, err := keystore.ParseKey([]byte(signing.GetPublicKey()))
+	if err != nil {
+		return err
+	}
+	traces, err := signersOf(sources, "")
+	traces = slices.DeleteFunc(traces, func(t saltconfig.Trace) bool { return t.Key == nil })
+	if len(traces) == 0 || slices.ContainsFunc(traces, func(t saltconfig.Trace) bool { return t.Key.Equal(key.Public()) }) {
+		return err
+	}
+	return errkind.Conflict.Errorf("it is not the key of %q, so nothing was imported; name that one's private key, or move it away if no minion trusts it", traces[0].Path)
+}
+
+// signersOf returns the traces of any signing key but own.
+func signersOf(sources []Source, own string) (traces []saltconfig.Trace, err error) {
+	for _, source := range sources {
+		settings, err := saltconfig.MasterAt(source.dir.Path(), "")
+		if err != nil {
+			return nil, err
+		}
+		traces = append(traces, settings.OtherSigners(own)...)
+	}
+	return traces, nil
+}
+
+func sendSigningKey(ctx context.Context, admin pb.AdminServiceClient, path string, dryRun bool) (*pb.ImportMasterSigningResponse, error) {
+	text, err := textfile.Read(path, maxSigningKeySize)
+	if err != nil {
+		return nil, errkind.Invalid.Wrap(err)
+	}
+	if _, err := keystore.ParseKey(text); err == nil {
+		return nil, errkind.Invalid.Errorf("it is a public key; signing takes the private one, master_sign.pem")
+	}
+	return admin.ImportMasterSigning(ctx, &pb.ImportMasterSigningRequest{PrivateKey: text, DryRun: dryRun})
+}
+
+// findSigningKey returns the file with the signing key that the sources' minions may trust, or
+// nothing if the authority has all such keys. It fails where it would have to guess.
+func (r *Imported) findSigningKey(ctx context.Context, admin pb.AdminServiceClient, sources []Source) (string, error) {
+	masters, err := admin.ListMasters(ctx, &pb.ListMastersRequest{})
+	if err != nil {
+		return "", err
+	}
+	own := masters.GetSigning().GetPublicKey()
+	traces, err := signersOf(sources, own)
+	if err != nil {
+		return "", err
+	}
+	// A signature alone leaves no key to take. The frontend beside that master keeps it, and asks for the key.
+	if i := slices.IndexFunc(traces, func(t saltconfig.Trace) bool { return t.Signature }); i >= 0 {
+		r.SignedElsewhere = traces[i].Path
+	}
+	if traces = slices.DeleteFunc(traces, func(t saltconfig.Trace) bool { return t.Signature }); len(traces) == 0 {
+		return "", nil
+	}
+	usable := slices.IndexFunc(traces, func(t saltconfig.Trace) bool { return t.Private && t.Named })
+	rival := slices.IndexFunc(traces, func(t saltconfig.Trace) bool { return usable >= 0 && t.Key != nil && !t.Key.Equal(traces[usable].Key) })
+	var cause string
+	switch {
+	case own != "":
+		cause = fmt.Sprintf("%q shows that minions may trust another signing key than the authority's", traces[0].Path)
+	case usable < 0:
+		cause = fmt.Sprintf("%q shows that minions may trust a signing key, which the authority lacks", traces[0].Path)
+	case rival >= 0:
+		cause = fmt.Sprintf("%q and %q are different signing keys, and the authority keeps only one", traces[usable].Path, traces[rival].Path)
+	default:
+		return traces[usable].Path, nil
+	}
+	return "", errkind.Conflict.Errorf("%s, so nothing was imported; name the private key that they trust with --master-sign-key FILE, "+
+		"or import only the minions' keys with --no-master-sign-key", cause)
 }

@@ -129,12 +129,12 @@ func TestCleanedKeyStaysOutInAnySpelling(t *testing.T) {
 func TestOddFilesAreSkippedAndAnyRejectedOneBars(t *testing.T) {
 	key := fleettest.SaltKey(t, 1)
 	dir := master(t, map[string]string{
-		"minions/barred": key, "minions_rejected/barred": "", "minions/huge": strings.Repeat(key, 100), "minions/web1": key,
+		"minions/refused": key, "minions_rejected/refused": "", "minions/huge": strings.Repeat(key, 100), "minions/web1": key,
 	})
 	require.NoError(t, os.Symlink("web1", filepath.Join(dir, "minions/link")))
 	require.NoError(t, os.Mkdir(filepath.Join(dir, "minions/sub"), 0o755))
 	result := importDirs(t, fleettest.StartAuthority(t), dir)
-	assert.ElementsMatch(t, []string{"skipped barred", "barred barred", "skipped huge", "skipped link", "skipped sub"}, codes(result))
+	assert.ElementsMatch(t, []string{"skipped refused", "barred refused", "skipped huge", "skipped link", "skipped sub"}, codes(result))
 	assert.Equal(t, map[pb.State]int{pb.State_STATE_ACCEPTED: 1, pb.State_STATE_REJECTED: 1}, result.Keys)
 }
 
