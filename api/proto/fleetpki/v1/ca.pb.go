@@ -240,7 +240,7 @@ func (x *CADescription) GetAuthorities() []*Straggler {
 	return nil
 }
 
-// Dependents are the holders of one role that hang on the old issuer.
+// Dependents are the holders of one role whose certificates the old issuer signed.
 type Dependents struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Role  Role                   `protobuf:"varint,1,opt,name=role,proto3,enum=fleetpki.v1.Role" json:"role,omitempty"`

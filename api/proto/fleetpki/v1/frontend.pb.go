@@ -1243,7 +1243,7 @@ func (x *OfferRequest) GetKeys() []*OfferedKey {
 }
 
 // OfferedKey is one file of minions_pre or minions_denied. Both fields are
-// bytes because strangers choose them.
+// bytes because unauthenticated clients choose them.
 type OfferedKey struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            []byte                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1722,7 +1722,7 @@ func (x *QueueReloadRequest) GetLeave() bool {
 
 type QueueReloadResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The frontends that come first, in order. With none, it is the caller's turn.
+	// The frontends that come first, in order. With none, the caller has the reload slot.
 	Ahead         []string `protobuf:"bytes,1,rep,name=ahead,proto3" json:"ahead,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

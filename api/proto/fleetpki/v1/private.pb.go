@@ -501,7 +501,7 @@ func (x *Login) GetSource() string {
 	return ""
 }
 
-// Session is stored under the SHA-256 of its salt-api token.
+// Session is stored under the SHA-256 of its salt-api session token.
 type Session struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Login         *Login                 `protobuf:"bytes,1,opt,name=login,proto3" json:"login,omitempty"`
