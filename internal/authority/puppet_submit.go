@@ -11,11 +11,12 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // errRepeat marks the request that a waiting agent sends again on every attempt.
-var errRepeat = errors.New(errkind.RepeatWords)
+var errRepeat = rpc.Repeat.Wrap(errors.New("the same key has asked before"))
 
 // Host returns the request or certificate of a certname. Anyone may ask.
 func (a *Authority) Host(ctx context.Context, name string) (*pb.Host, error) {

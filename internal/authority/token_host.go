@@ -17,12 +17,13 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // errToken marks the reasons why a token does not admit a host.
-var errToken = errors.New(errkind.TokenWords)
+var errToken = rpc.TokenRefused.Wrap(errors.New("the token"))
 
 // tokenRefusal is a Conflict, since Unauthenticated would read as a fault of the frontend that forwards it.
 func tokenRefusal(format string, args ...any) error {

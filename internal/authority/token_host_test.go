@@ -164,7 +164,7 @@ func TestOnlyThePolicyProgramSeesAChallengePassword(t *testing.T) {
 	key := fleettest.NewKey(t)
 	csr := fleettest.CSRWithPassword(t, "web1", key, password)
 	require.Equal(t, http.StatusOK, a.Puppet().Submit("web1", csr).Status)
-	assert.Contains(t, a.Puppet().Submit("web1", csr).Body, errkind.RepeatWords)
+	assert.Contains(t, a.Puppet().Submit("web1", csr).Body, "the same key has asked before")
 
 	input, err := os.ReadFile(program + ".input")
 	require.NoError(t, err)

@@ -33,12 +33,12 @@ type targetKey struct {
 }
 
 // add reports whether the target is new. A repeated clean would fail for no reason.
-func (p *plan) add(key targetKey) bool {
+func (p *plan) add(key targetKey, matched bool) bool {
 	if p.seen[key] {
 		return false
 	}
 	p.seen[key] = true
-	p.targets = append(p.targets, &pb.Target{Name: key.name, Kind: key.kind, Fingerprint: key.fingerprint})
+	p.targets = append(p.targets, &pb.Target{Name: key.name, Kind: key.kind, Fingerprint: key.fingerprint, Matched: matched})
 	return true
 }
 
@@ -59,7 +59,7 @@ func (v verb) resolve(c *cli.Context, admin pb.AdminServiceClient) (*plan, error
 		case err != nil:
 			return nil, err
 		case exact != "":
-			p.add(targetKey{exact, kind, cmdline.Value[string](c, "fingerprint")})
+			p.add(targetKey{exact, kind, cmdline.Value[string](c, "fingerprint")}, false)
 		case c.IsSet("fingerprint"):
 			return nil, cmdline.Usagef("--fingerprint belongs to one host, and %q is a glob; give the exact name", name)
 		case len(entries) == 0:
@@ -80,7 +80,7 @@ func (v verb) addMatches(p *plan, matches []*pb.Entry) {
 	certnames := map[string]bool{}
 	for _, entry := range matches {
 		covered := entry.GetSerialOnly() && certnames[entry.GetName()]
-		if (covered || p.add(v.pin(entry))) && slices.Contains(v.changes, entry.GetState()) {
+		if (covered || p.add(v.pin(entry), true)) && slices.Contains(v.changes, entry.GetState()) {
 			p.globbed = append(p.globbed, entry)
 		}
 		if entry.GetKind() == pb.Kind_KIND_PUPPET {

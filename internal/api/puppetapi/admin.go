@@ -87,7 +87,10 @@ func (h *Handler) putStatus(c *call) error {
 	if change.TTL != nil {
 		ttl = time.Duration(min(*change.TTL, int64(math.MaxInt64/time.Second))) * time.Second
 	}
-	outcomes, err := c.admin.Sign(c.context(), targets(c.key), ttl)
+	host := targets(c.key)
+	// `puppetserver ca sign --all` sends this very call for each name that waits, so its word is no sign that anyone chose this one.
+	host[0].Matched = c.request.UserAgent() == "PuppetserverCaCli"
+	outcomes, err := c.admin.Sign(c.context(), host, ttl)
 	if err == nil && outcomes[0].GetResult() == pb.Result_RESULT_UNCHANGED {
 		return errkind.Conflict.Errorf("%s is already signed, and no request waits", c.key)
 	}
@@ -236,7 +239,7 @@ func (h *Handler) postSignAll(c *call) error {
 	if err := c.admin.Hosts(c.context(), []pb.State{pb.State_STATE_REQUESTED}, func(hosts []*pb.Host) error {
 		waiting := make([]*pb.Target, len(hosts))
 		for i, host := range hosts {
-			waiting[i] = &pb.Target{Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, Fingerprint: ca.Fingerprint(host.GetRequest().GetDer())}
+			waiting[i] = &pb.Target{Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, Fingerprint: ca.Fingerprint(host.GetRequest().GetDer()), Matched: true}
 		}
 		return report.sign(c, waiting)
 	}); err != nil {

@@ -234,6 +234,9 @@ var statusOf = map[errkind.Kind]int{
 	errkind.Exhausted:       http.StatusTooManyRequests,
 }
 
+// ReasonHeader carries the code of a refusal, if it has one.
+const ReasonHeader = "X-Fleetpki-Reason"
+
 func (h *Handler) fail(c *call, err error) {
 	kind, message := errkind.Of(err), err.Error()
 	if kind == errkind.Internal {
@@ -243,6 +246,9 @@ func (h *Handler) fail(c *call, err error) {
 	// Only a host that is not enrolled has nothing better to do than wait for the CA.
 	if (kind == errkind.Unavailable || kind == errkind.Exhausted) && !showsCertificate(c.request) {
 		SuggestRetry(c, c.request, retryAfter)
+	}
+	if code := errkind.CodeOf(err); code != "" {
+		c.Header().Set(ReasonHeader, string(code))
 	}
 	c.text(statusOf[kind], []byte(message+"\n"))
 }

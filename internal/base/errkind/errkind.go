@@ -93,11 +93,26 @@ func Recover(err *error) {
 	}
 }
 
-// Puppet's API has one status and no code for every refusal. So these words are part of
-// the protocol between `bootstrap` and a server of any release, and never change.
-const (
-	// RepeatWords are in the refusal of a request whose key already waits or is certified.
-	RepeatWords = "the same key has asked before"
-	// TokenWords begin the refusal of a host's token.
-	TokenWords = "the token"
-)
+// Code names the reason for an error, where a program has to tell reasons of one kind apart.
+type Code string
+
+type codeError struct {
+	error
+	code Code
+}
+
+func (e codeError) Unwrap() error { return e.error }
+
+// Wrap gives err this code, and keeps its text and kind. It returns nil for nil.
+func (c Code) Wrap(err error) error {
+	if err == nil || c == "" {
+		return err
+	}
+	return codeError{err, c}
+}
+
+// CodeOf returns the outermost code in err's chain, if there is one.
+func CodeOf(err error) Code {
+	coded, _ := errors.AsType[codeError](err)
+	return coded.code
+}

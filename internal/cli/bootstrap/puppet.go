@@ -11,12 +11,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
+	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
-	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 )
 
@@ -113,8 +113,8 @@ func (a *agent) enrol(ctx context.Context) (*x509.Certificate, error) {
 		a.taken = true
 	case r.status != http.StatusBadRequest:
 		return nil, r.unexpected()
-	case strings.Contains(r.text(), errkind.RepeatWords):
-	case enrolled && strings.HasPrefix(r.text(), errkind.TokenWords+" "):
+	case r.reason == rpc.Repeat:
+	case enrolled && r.reason == rpc.TokenRefused:
 		a.Notef("warning: the host keeps the certificate that it has, as %s", r.text())
 		return held, nil
 	default:
@@ -155,9 +155,13 @@ func (a *agent) check(cert *x509.Certificate) error {
 	return nil
 }
 
-// await polls without sending the request again, which would undo a rejection.
+// resendInterval is how often a waiting request is sent again, for the authority to decide on it afresh.
+const resendInterval = 10 * time.Second
+
+// await polls until the request is decided. It sends that again only just after it
+// has seen it waiting, since a request that was rejected would come back.
 func (a *agent) await(ctx context.Context) (*x509.Certificate, error) {
-	for {
+	for sent := time.Now(); ; {
 		// In this order, a signature between the two calls does not look like a rejection.
 		request, waits, err := a.get(ctx, puppetCA+"certificate_request/"+a.Name)
 		if err != nil {
@@ -178,6 +182,13 @@ func (a *agent) await(ctx context.Context) (*x509.Certificate, error) {
 			if err := a.dir.put(a.dir.requestFile(), a.request); err != nil {
 				return nil, err
 			}
+		}
+		if time.Since(sent) >= resendInterval {
+			// The next poll shows what came of it.
+			if _, err := a.call(ctx, http.MethodPut, puppetCA+"certificate_request/"+a.Name, a.request); err != nil {
+				return nil, err
+			}
+			sent = time.Now()
 		}
 		if err := a.wait(ctx, "an admin to run: "+command, 0); err != nil {
 			return nil, err

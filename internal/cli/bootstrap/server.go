@@ -19,7 +19,9 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
@@ -48,6 +50,7 @@ type server struct {
 type reply struct {
 	status     int
 	body       []byte
+	reason     errkind.Code
 	retryAfter time.Duration
 	peer       *x509.Certificate
 }
@@ -198,7 +201,7 @@ func (s *server) exchange(ctx context.Context, method, path string, body []byte,
 	if path == crlPath {
 		limit = maxCRLs
 	}
-	r := reply{status: response.StatusCode, peer: response.TLS.PeerCertificates[0]}
+	r := reply{status: response.StatusCode, reason: errkind.Code(response.Header.Get(puppetapi.ReasonHeader)), peer: response.TLS.PeerCertificates[0]}
 	if seconds, err := strconv.ParseUint(response.Header.Get("Retry-After"), 10, 16); err == nil {
 		r.retryAfter = time.Duration(seconds) * time.Second
 	}

@@ -6,11 +6,20 @@ import (
 	"io"
 	"slices"
 
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+)
+
+// Puppet's API has one status for every refusal, so bootstrap tells these two apart by their codes.
+const (
+	// Repeat refuses a request whose key already waits or is certified.
+	Repeat errkind.Code = "repeat"
+	// TokenRefused says that a host's token does not admit it.
+	TokenRefused errkind.Code = "token-refused"
 )
 
 var codeOf = map[errkind.Kind]codes.Code{
@@ -31,7 +40,11 @@ func EncodeError(err error) error {
 	if _, already := status.FromError(err); already && kind == errkind.Internal {
 		return err
 	}
-	return status.Error(codeOf[kind], err.Error())
+	s := status.New(codeOf[kind], err.Error())
+	if code := errkind.CodeOf(err); code != "" {
+		s, _ = s.WithDetails(&errdetails.ErrorInfo{Domain: "fleetpki", Reason: string(code)}) // It fails only for the status OK.
+	}
+	return s.Err()
 }
 
 // DecodeError turns a gRPC status back into an error with a kind and a plain text.
@@ -45,9 +58,15 @@ func DecodeError(err error) error {
 	if code == codes.DeadlineExceeded || code == codes.Canceled {
 		code = codes.Unavailable
 	}
+	var reason errkind.Code
+	for _, detail := range s.Details() {
+		if info, ok := detail.(*errdetails.ErrorInfo); ok {
+			reason = errkind.Code(info.GetReason())
+		}
+	}
 	for kind, known := range codeOf {
 		if known == code {
-			return kind.Errorf("%s", s.Message())
+			return reason.Wrap(kind.Errorf("%s", s.Message()))
 		}
 	}
 	return errkind.Internal.Errorf("%s", s.Message())
