@@ -33,6 +33,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state/backup"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
@@ -69,7 +70,7 @@ func restore(t testing.TB, a *fleettest.Authority, path string) (old string) {
 	a.Stop()
 	old = filepath.Join(t.TempDir(), "old")
 	require.NoError(t, os.Rename(a.Dir, old))
-	_, err := authority.Restore(t.Context(), authority.RestoreOptions{File: path, Dir: a.Dir, Passphrase: func() (string, error) { return "secret", nil }})
+	_, err := offline.Restore(t.Context(), offline.RestoreOptions{File: path, Dir: a.Dir, Passphrase: func() (string, error) { return "secret", nil }})
 	require.NoError(t, err)
 	a.Start()
 	return old
@@ -111,7 +112,7 @@ func (f *frontend) awaitSameCRLs() {
 func requireSoundStore(t *testing.T, a *fleettest.Authority) {
 	t.Helper()
 	a.Stop()
-	verdict, err := authority.VerifyStopped(t.Context(), a.Dir, nil)
+	verdict, err := offline.VerifyStopped(t.Context(), a.Dir, nil)
 	require.NoError(t, err)
 	require.Empty(t, verdict.GetFault())
 }

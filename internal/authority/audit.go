@@ -7,9 +7,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
-	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
 
 var errEndOfTrail = errors.New("the end of the trail")
@@ -66,20 +64,4 @@ func (a *Authority) Verify(ctx context.Context, c Caller, anchor *pb.Position) (
 	}
 	defer a.verifying.Unlock()
 	return a.db.Verify(ctx, string(a.dir), anchor)
-}
-
-// VerifyStopped is Verify for a directory whose authority does not run, or cannot. It needs no key.
-func VerifyStopped(ctx context.Context, path string, anchor *pb.Position) (_ *pb.VerifyResponse, err error) {
-	dir := datadir.Dir(path)
-	lock, err := dir.Lock(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer lock.Close()
-	db, err := locate.Open(ctx, dir)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, db.Close()) }()
-	return db.Verify(ctx, path, anchor)
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -57,7 +57,7 @@ func TestVerifyNamesTheFirstFault(t *testing.T) {
 			outcomes(t)(pb.NewAdminServiceClient(conn).Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
 			edit(func(w store.Writer) { tt.tamper(w, early) })
 
-			reply, err := authority.VerifyStopped(t.Context(), a.Dir, nil)
+			reply, err := offline.VerifyStopped(t.Context(), a.Dir, nil)
 			require.NoError(t, err)
 			assert.Contains(t, reply.GetFault(), tt.want)
 			assert.Equal(t, tt.want == "", reply.GetFault() == "", reply.GetFault())

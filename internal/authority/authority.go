@@ -20,6 +20,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
@@ -136,7 +137,7 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 		return nil, fmt.Errorf("%s has no signing keys; copy keys/ there from another authority of this database, or make a new CA with `fleetpki init --store URL`", opts.Dir)
 	}
 	if !found && opts.Store == nil {
-		return nil, cmp.Or(checkNoRequest(datadir.Dir(opts.Dir)),
+		return nil, cmp.Or(custody.CheckNoRequest(datadir.Dir(opts.Dir)),
 			fmt.Errorf("there is no CA in %s; check --dir, or make a new CA with `fleetpki init` or `fleetpki serve --init`", opts.Dir))
 	}
 	lock, err := datadir.Dir(opts.Dir).Lock(ctx)
@@ -158,6 +159,16 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 	return a, nil
 }
 
+// Prepare writes what the directory of a new CA lacks: the bundle, the server certificates and the
+// first admin's. It returns the chain and the authority's names. The caller keeps the lock and the keys.
+func Prepare(ctx context.Context, at locate.Location, keys *custody.Keys) (*state.Trust, []string, error) {
+	a, err := open(ctx, Options{Dir: string(at.Dir), Store: at.Database}, nil, keys)
+	if err != nil {
+		return nil, nil, err
+	}
+	return a.Trust(), a.names, errors.Join(a.upkeep(ctx), a.db.Close())
+}
+
 func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys) (_ *Authority, err error) {
 	if opts, err = opts.normalized(); err != nil {
 		return nil, err
@@ -175,7 +186,7 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 		return nil, err
 	}
 	a.enforce(policy)
-	if a.names, err = ownNames(a.dir, opts.Names); err != nil {
+	if a.names, err = ownnames.Read(a.dir, opts.Names); err != nil {
 		return nil, err
 	}
 	at, err := locate.Store(a.dir, opts.Store)

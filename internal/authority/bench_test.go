@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -30,7 +31,7 @@ const benchClients = 32
 func openWithRevoked(b *testing.B, revoked int) *authority.Authority {
 	b.Helper()
 	dir := filepath.Join(b.TempDir(), "authority")
-	_, err := authority.Init(b.Context(), authority.InitOptions{Dir: dir, KeyType: ca.ECP256})
+	_, err := offline.Init(b.Context(), offline.InitOptions{Dir: dir, KeyType: ca.ECP256})
 	require.NoError(b, err)
 	backend, err := bolt.Open(datadir.Dir(dir).Store())
 	require.NoError(b, err)

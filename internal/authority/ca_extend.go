@@ -32,8 +32,8 @@ func (a *Authority) RequestCA(c Caller, r *pb.RequestCARequest) ([]byte, error) 
 		if err != nil {
 			return nil, err
 		}
-		if fleetPin(trust) == ca.KeyHash(trust.Chain.Root()) {
-			return ca.IntermediateRequest(caName("issuer"), key)
+		if trust.Pin() == ca.KeyHash(trust.Chain.Root()) {
+			return ca.IntermediateRequest(signer.NewCAName("issuer"), key)
 		}
 		id, err := signer.FutureIssuerID(key)
 		if err != nil {

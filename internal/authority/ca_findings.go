@@ -10,38 +10,34 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
-const (
-	noCRLSign  = "the key usage of the CA %q leaves out cRLSign, so agents refuse its CRLs"
-	fixCRLSign = "have it signed again with cRLSign and the same serial, and give that to `fleetpki ca extend --chain FILE`"
-)
-
 var (
 	weakCACheck  = finding.Check{Code: "ca-weak", Level: finding.Fault}
-	crlSignCheck = finding.Check{Code: "ca-crl-sign", Level: finding.Fault, Fix: fixCRLSign}
+	crlSignCheck = finding.Check{Code: "ca-crl-sign", Level: finding.Fault, Fix: "have it signed again with cRLSign and the same serial, and give that to `fleetpki ca extend --chain FILE`"}
 	namesCheck   = finding.Check{Code: "name-constraints", Level: finding.Warning}
 )
 
 // caFindings tells what is wrong with the CAs that have hosts, which during a rotation are two.
 func (a *Authority) caFindings(trust *state.Trust) (findings []*pb.HealthFinding) {
 	for _, issuer := range trust.Issuers {
-		findings = append(findings, weakCAFindings(trust.Chain, issuer)...)
+		findings = append(findings, WeakCAFindings(trust.Chain, issuer)...)
 	}
 	slices.SortFunc(findings, func(x, y *pb.HealthFinding) int { return cmp.Compare(x.GetCause(), y.GetCause()) })
 	findings = slices.CompactFunc(findings, func(x, y *pb.HealthFinding) bool { return x.GetCause() == y.GetCause() })
 	for _, cert := range trust.Chain.Certificates() {
 		if !ca.SignsCRLs(cert) {
-			findings = append(findings, crlSignCheck.Foundf(commit.OwnSubject, noCRLSign, cert.Subject.CommonName))
+			findings = append(findings, CRLSignFinding(cert))
 		}
 	}
 	check := namesCheck
 	check.Fix = "list only names that the CA allows, and one at least, in " + a.dir.Names() + ", and restart the authority"
-	if left := namesLeftOut(trust, askedNames(a.names)); left != "" {
+	if left := namesLeftOut(trust, ownnames.Asked(a.names)); left != "" {
 		findings = append(findings, check.Foundf(commit.OwnSubject, "%s", left))
-	} else if len(listenerSubject(trust.Chain, trust.Issuers[0], a.names).AltNames.DNS) == 0 {
+	} else if len(ownnames.Subject(trust.Chain, trust.Issuers[0], a.names).AltNames.DNS) == 0 {
 		findings = append(findings, check.Foundf(commit.OwnSubject, "the CA's name constraints allow none of its host names, so agents can reach only frontends"))
 	}
 	return findings
@@ -72,8 +68,13 @@ func namesLeftOut(trust *state.Trust, names []string) string {
 	return "the CA's name constraints do not allow " + strings.Join(left, ", ") + ", so its server certificate leaves that out"
 }
 
-// weakCAFindings names what current versions of OpenSSL and Java refuse on the path of a CA.
-func weakCAFindings(chain *ca.Chain, signer *x509.Certificate) (findings []*pb.HealthFinding) {
+// CRLSignFinding is for a CA that may not sign CRLs.
+func CRLSignFinding(cert *x509.Certificate) *pb.HealthFinding {
+	return crlSignCheck.Foundf(commit.OwnSubject, "the key usage of the CA %q leaves out cRLSign, so agents refuse its CRLs", cert.Subject.CommonName)
+}
+
+// WeakCAFindings names what current versions of OpenSSL and Java refuse on the path of a CA.
+func WeakCAFindings(chain *ca.Chain, signer *x509.Certificate) (findings []*pb.HealthFinding) {
 	path := chain.Path(signer)
 	for i, cert := range path {
 		check, name, isRoot := weakCACheck, cert.Subject.CommonName, i == len(path)-1

@@ -11,6 +11,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -66,10 +67,10 @@ func parseSigned(signed *pb.Signed) ([]*x509.Certificate, []*x509.RevocationList
 // checkIssuer refuses a CA under which the authority itself could not be reached.
 func (a *Authority) checkIssuer(chain *ca.Chain, issuer *x509.Certificate) error {
 	trust := a.Trust()
-	needed := listenerSubject(trust.Chain, trust.Issuers[0], a.names)
+	needed := ownnames.Subject(trust.Chain, trust.Issuers[0], a.names)
 	// It may lose the names that nobody asked for, as long as one remains.
 	if len(chain.Permitted(issuer, needed.AltNames).DNS) > 0 {
-		needed.AltNames = ca.SortAltNames(askedNames(needed.AltNames.Plain()))
+		needed.AltNames = ca.SortAltNames(ownnames.Asked(needed.AltNames.Plain()))
 	}
 	if err := chain.CheckIssuer(issuer, needed, a.now()); err != nil {
 		return errkind.Invalid.Errorf("clients would refuse what %q issues (%w); have it, and each CA above it, signed so that they are valid now and allow that", issuer.Subject.CommonName, err)

@@ -21,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -112,8 +113,8 @@ func TestWhatAnOutsideRootSignedIsChecked(t *testing.T) {
 }
 
 func TestExtendKeepsAnImportedCAsIdentity(t *testing.T) {
-	dir, old := filepath.Join(t.TempDir(), "authority"), copyOfFixture(t)
-	importChecked(t, old.options(dir))
+	dir, old := filepath.Join(t.TempDir(), "authority"), fleettest.CopyOldCA(t, "../offline/cadir/testdata/cadir-7")
+	fleettest.ImportChecked(t, old.Options(dir))
 	before := chainIn(t, dir)
 	a := fleettest.ServeAuthority(t, dir)
 	described, err := caService(t, a).DescribeCA(t.Context(), &pb.DescribeCARequest{})
@@ -147,7 +148,7 @@ func TestExtendKeepsAnImportedCAsIdentity(t *testing.T) {
 func expiredCA(t *testing.T) string {
 	t.Helper()
 	dir, then := datadir.Dir(filepath.Join(t.TempDir(), "authority")), time.Now().AddDate(-6, -1, 0)
-	_, err := authority.Init(t.Context(), authority.InitOptions{Dir: string(dir), KeyType: ca.ECP256, SingleRoot: true})
+	_, err := offline.Init(t.Context(), offline.InitOptions{Dir: string(dir), KeyType: ca.ECP256, SingleRoot: true})
 	require.NoError(t, err)
 	cert := chainIn(t, string(dir))[0]
 	id := ca.IssuerID(cert)
@@ -189,7 +190,7 @@ func TestExtendBringsAnExpiredCABack(t *testing.T) {
 
 func TestRetiringASingleRootRevokesItsLeaves(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "authority")
-	_, err := authority.Init(t.Context(), authority.InitOptions{Dir: dir, KeyType: ca.ECP256, SingleRoot: true})
+	_, err := offline.Init(t.Context(), offline.InitOptions{Dir: dir, KeyType: ca.ECP256, SingleRoot: true})
 	require.NoError(t, err)
 	a := fleettest.ServeAuthority(t, dir)
 	host := a.Enrol("web1")
@@ -204,7 +205,7 @@ func TestRetiringASingleRootRevokesItsLeaves(t *testing.T) {
 	assert.Contains(t, listed, host.Leaf.SerialNumber, "compilers go on trusting the root")
 	a.Stop()
 	a.Start()
-	assert.Equal(t, pb.State_STATE_REVOKED, hostStates(t, a)["web1"])
+	assert.Equal(t, pb.State_STATE_REVOKED, fleettest.HostStates(t, a)["web1"])
 }
 
 func TestARetiredCAIsNotPublishedAgain(t *testing.T) {

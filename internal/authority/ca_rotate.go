@@ -11,6 +11,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -121,7 +122,7 @@ func (a *Authority) intermediateOfOwnRoot(trust *state.Trust, request *pb.Rotate
 		return nil, err
 	}
 	from, length := a.clock.Span(request.GetTtl().AsDuration())
-	cert, err := root.SignReplacement(trust.Issuers[0], caName("issuer"), key.Public(), from, length)
+	cert, err := root.SignReplacement(trust.Issuers[0], signer.NewCAName("issuer"), key.Public(), from, length)
 	return []*x509.Certificate{cert}, errkind.Invalid.Wrap(err)
 }
 

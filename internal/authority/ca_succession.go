@@ -3,7 +3,6 @@ package authority
 import (
 	"context"
 	"crypto/x509"
-	"encoding/hex"
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -12,19 +11,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
-
-// fleetPin returns the pin of the fleet's first CA, which names all that followed it.
-func fleetPin(trust *state.Trust) peerid.Pin {
-	if len(trust.Succession) > 0 {
-		return peerid.PinOf(trust.Chain.Root(), trust.Succession[0])
-	}
-	return peerid.PinOf(trust.Chain.Root(), trust.Issuers[0])
-}
-
-func rootFingerprint(trust *state.Trust) string {
-	hash := fleetPin(trust)
-	return hex.EncodeToString(hash[:])
-}
 
 // successionTo returns the succession, in DER, that ends in the CA that is to sign.
 // A CA that is only published gets no link, so one that is abandoned never fits a pin.

@@ -21,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 	"github.com/fleetpki/fleetpki/internal/state/store"
@@ -44,7 +45,7 @@ var stranger = commit.Anyone("192.0.2.1")
 // pristineCA returns a directory to copy, which spares each run the making of RSA keys.
 func pristineCA(t *testing.T, singleRoot bool) string {
 	dir := filepath.Join(t.TempDir(), "authority")
-	_, err := authority.Init(t.Context(), authority.InitOptions{Dir: dir, KeyType: ca.ECP256, SingleRoot: singleRoot})
+	_, err := offline.Init(t.Context(), offline.InitOptions{Dir: dir, KeyType: ca.ECP256, SingleRoot: singleRoot})
 	require.NoError(t, err)
 	a, err := authority.Open(t.Context(), authority.Options{Dir: dir})
 	require.NoError(t, err)
@@ -64,7 +65,7 @@ func newRig(t *testing.T, pristine string, database *postgres.URL) *rig {
 		return os.Chmod(filepath.Join(dir, path), info.Mode())
 	}))
 	if database != nil {
-		_, err := authority.MoveStore(t.Context(), dir, database)
+		_, err := offline.MoveStore(t.Context(), dir, database)
 		require.NoError(t, err)
 	}
 	a, err := authority.Open(t.Context(), authority.Options{Dir: dir, Autosign: autosign})

@@ -3,6 +3,7 @@ package authority
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -40,6 +41,11 @@ func readNotes(notes []store.Note) []peerNote {
 		}
 	}
 	return read
+}
+
+// AnyServing reports whether the notes of a database show an authority that is running.
+func AnyServing(notes []store.Note) bool {
+	return slices.ContainsFunc(readNotes(notes), func(n peerNote) bool { return n.serving })
 }
 
 // CurrentTrust is Trust with all that any authority acknowledged before the call.

@@ -18,10 +18,10 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 	"github.com/fleetpki/fleetpki/proxy"
@@ -295,7 +295,7 @@ func testRacingInits(t *testing.T, server *pgtest.Server) {
 	var racers sync.WaitGroup
 	for i, dir := range dirs {
 		racers.Go(func() {
-			_, errs[i] = authority.Init(t.Context(), authority.InitOptions{Dir: dir, Store: at, KeyType: ca.ECP256})
+			_, errs[i] = offline.Init(t.Context(), offline.InitOptions{Dir: dir, Store: at, KeyType: ca.ECP256})
 		})
 	}
 	racers.Wait()
@@ -310,11 +310,11 @@ func testRacingInits(t *testing.T, server *pgtest.Server) {
 }
 
 func testImportIntoDatabase(t *testing.T, server *pgtest.Server) {
-	old, dir, url := newOldCA(t, fleettest.NewKey(t)), filepath.Join(t.TempDir(), "new"), server.NewDatabase()
-	old.sign("web1")
-	_, err := authority.ImportPuppet(t.Context(), old.options(dir))
+	old, dir, url := fleettest.NewOldCA(t, fleettest.NewKey(t)), filepath.Join(t.TempDir(), "new"), server.NewDatabase()
+	old.Sign("web1")
+	_, err := offline.ImportPuppet(t.Context(), old.Options(dir))
 	require.NoError(t, err)
-	_, err = authority.MoveStore(t.Context(), dir, location(t, url))
+	_, err = offline.MoveStore(t.Context(), dir, location(t, url))
 	require.NoError(t, err)
 
 	a := fleettest.ServeAuthority(t, dir)
@@ -322,15 +322,15 @@ func testImportIntoDatabase(t *testing.T, server *pgtest.Server) {
 	watch(t, b, "m1")
 	soon(t, "the peer has been heard of", func() bool { return connected(t, a, "m1") })
 	a.Stop()
-	old.sign("web2")
-	_, err = authority.ImportPuppet(t.Context(), old.options(dir))
+	old.Sign("web2")
+	_, err = offline.ImportPuppet(t.Context(), old.Options(dir))
 	require.ErrorContains(t, err, "stop every one")
 	b.Stop()
-	_, err = authority.ImportPuppet(t.Context(), old.options(dir))
+	_, err = offline.ImportPuppet(t.Context(), old.Options(dir))
 	require.NoError(t, err)
 	assert.NoFileExists(t, datadir.Dir(dir).Store())
 	b.Start()
-	assert.Equal(t, map[string]pb.State{"web1": pb.State_STATE_SIGNED, "web2": pb.State_STATE_SIGNED}, hostStates(t, b))
+	assert.Equal(t, map[string]pb.State{"web1": pb.State_STATE_SIGNED, "web2": pb.State_STATE_SIGNED}, fleettest.HostStates(t, b))
 }
 
 func testDatabaseRestart(t *testing.T, server *pgtest.Server) {

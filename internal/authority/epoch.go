@@ -24,8 +24,8 @@ const (
 
 func millis(t time.Time) uint64 { return uint64(max(t.UnixMilli(), 0)) }
 
-// beginEpoch records that the store was restored.
-func beginEpoch(tx *state.Tx, trust *state.Trust) {
+// BeginEpoch records that the store was restored.
+func BeginEpoch(tx *state.Tx, trust *state.Trust) {
 	backedUp, previous := tx.HeadTime(), tx.Epoch()
 	age := max(tx.Now().Sub(backedUp), 0)
 	clock := millis(backedUp.Add(age).Add(crlLeap))

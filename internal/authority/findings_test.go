@@ -11,7 +11,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -93,7 +92,7 @@ func TestAFrontendSpeaksOnlyForItself(t *testing.T) {
 
 func TestARevocationThatNoCRLHoldsIsAFault(t *testing.T) {
 	dir, passed := t.TempDir(), time.Duration(0)
-	_, err := Init(t.Context(), InitOptions{Dir: dir, KeyType: ca.ECP256})
+	err := InitDir(t.Context(), dir)
 	require.NoError(t, err)
 	opts := Options{Dir: dir, Now: func() time.Time { return time.Now().Add(passed) }}
 	require.NoError(t, WhileStopped(t.Context(), opts, func(a *Authority, admin Caller) error {
@@ -120,7 +119,7 @@ func TestARevocationThatNoCRLHoldsIsAFault(t *testing.T) {
 
 func TestLaterChangesDoNotExcuseACompilerThatLacksACRL(t *testing.T) {
 	dir, passed := t.TempDir(), time.Duration(0)
-	_, err := Init(t.Context(), InitOptions{Dir: dir, KeyType: ca.ECP256})
+	err := InitDir(t.Context(), dir)
 	require.NoError(t, err)
 	opts := Options{Dir: dir, Now: func() time.Time { return time.Now().Add(passed) }}
 	require.NoError(t, WhileStopped(t.Context(), opts, func(a *Authority, _ Caller) error {

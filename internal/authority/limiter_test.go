@@ -113,7 +113,7 @@ func TestRoomForWaitingKeys(t *testing.T) {
 func openFresh(t *testing.T, opts Options) *Authority {
 	t.Helper()
 	opts.Dir = filepath.Join(t.TempDir(), "authority")
-	_, err := Init(t.Context(), InitOptions{Dir: opts.Dir, KeyType: ca.ECP256})
+	err := InitDir(t.Context(), opts.Dir)
 	require.NoError(t, err)
 	a, err := Open(t.Context(), opts)
 	require.NoError(t, err)

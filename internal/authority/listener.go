@@ -14,10 +14,10 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
-	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/servercert"
 )
@@ -26,11 +26,6 @@ import (
 // key is the authority to any client that has yet to hear of its revocation, so it is short.
 // A revoked one leaves the CRL soon after its end, which keeps their number there small.
 const listenerTTL = 7 * 24 * time.Hour
-
-// listenerSubject leaves out the names that issuer may not certify, such as localhost under a company's root.
-func listenerSubject(chain *ca.Chain, issuer *x509.Certificate, names []string) ca.Subject {
-	return ca.Subject{Name: "fleetpki authority", AltNames: chain.Permitted(issuer, ca.SortAltNames(names)), URI: peerid.Authority()}
-}
 
 // keepListener renews the authority's server certificates, and revokes those that it no longer shows.
 //
@@ -46,7 +41,7 @@ func (a *Authority) keepListener(ctx context.Context) error {
 		return keepFile(a.dir.ListenerSerials(), []byte(strings.Join(slices.Compact(slices.Sorted(slices.Values(serials))), "\n")+"\n"))
 	}
 	trust := a.Trust()
-	subject := listenerSubject(trust.Chain, trust.Issuers[0], a.names)
+	subject := ownnames.Subject(trust.Chain, trust.Issuers[0], a.names)
 	refreshErr := a.listener.Refresh(ctx, servercert.Source{
 		Outdated: func(cert *x509.Certificate) bool {
 			return !slices.Equal(ca.SubjectOf(cert).AltNames.Plain(), subject.AltNames.Plain()) || a.listenerDue(cert) || a.noLongerHolds(ctx, cert)

@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
@@ -84,7 +85,7 @@ func testListenersAtBoth(t *testing.T, server *pgtest.Server) {
 }
 
 func TestListenerCertificatesLastDaysAndLeaveTheCRL(t *testing.T) {
-	dir := initDir(t, authority.InitOptions{})
+	dir := initDir(t, offline.InitOptions{})
 	var c clock
 	opts := authority.Options{Dir: string(dir)}
 	c.install(&opts)
@@ -102,7 +103,7 @@ func TestListenerCertificatesLastDaysAndLeaveTheCRL(t *testing.T) {
 }
 
 func TestAListenerThatCannotBeRenewedIsAFault(t *testing.T) {
-	dir := initDir(t, authority.InitOptions{})
+	dir := initDir(t, offline.InitOptions{})
 	var c clock
 	opts := authority.Options{Dir: string(dir)}
 	c.install(&opts)

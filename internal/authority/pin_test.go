@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
@@ -47,9 +48,9 @@ func (c company) sign(der []byte) *x509.Certificate {
 
 func (c company) startFleet() *fleettest.Authority {
 	t, dir := c.t, c.t.TempDir()
-	opts := authority.InitOptions{Dir: filepath.Join(dir, "authority"), KeyType: ca.ECP256}
+	opts := offline.InitOptions{Dir: filepath.Join(dir, "authority"), KeyType: ca.ECP256}
 	file := filepath.Join(dir, "exchanged.pem")
-	_, err := authority.RequestCA(t.Context(), opts, file)
+	_, err := offline.RequestCA(t.Context(), opts, file)
 	require.NoError(t, err)
 	text, err := os.ReadFile(file)
 	require.NoError(t, err)
@@ -58,7 +59,7 @@ func (c company) startFleet() *fleettest.Authority {
 	crl, err := c.root.SignCRL(nil, nil, time.Now())
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(file+".crl", ca.EncodeCRL(crl), 0o600))
-	_, err = authority.InitFromChain(t.Context(), opts, []string{file}, []string{file + ".crl"})
+	_, err = offline.InitFromChain(t.Context(), opts, []string{file}, []string{file + ".crl"})
 	require.NoError(t, err)
 	return fleettest.ServeAuthority(t, opts.Dir, func(o *authority.Options) { o.Autosign = "true" })
 }

@@ -40,3 +40,6 @@ func (a *Authority) KeepLocalAdmin(ctx context.Context) error { return a.keepLoc
 
 // ErrRepeat is in the refusal of a request whose key has asked before.
 var ErrRepeat = errRepeat
+
+// InitDir makes a CA. The tests outside this package set it, since those inside cannot import offline.
+var InitDir func(ctx context.Context, dir string) error

@@ -54,7 +54,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 			return nil, err
 		}
 	}
-	secret, err := token.New(fleetPin(a.Trust()))
+	secret, err := token.New(a.Trust().Pin())
 	if err != nil {
 		return nil, err
 	}

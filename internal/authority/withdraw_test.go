@@ -263,17 +263,17 @@ func TestAFleetOfClonesIsNamedOnceAndInPart(t *testing.T) {
 }
 
 func TestCertificatesThatOnlyTheInventoryKnows(t *testing.T) {
-	o, dir := newOldCA(t, fleettest.NewKey(t)), t.TempDir()
-	o.sign("renewed")
-	o.sign("renewed")
-	deleted, upper := o.sign("deleted"), o.sign("Upper")
-	o.remove(cadir.SignedDir + "/deleted.pem")
-	beforeRequest := o.issue("asks-again", fleettest.NewKey(t).Public())
-	o.request("asks-again")
-	beforeRevoked := o.sign("half-revoked")
-	o.revoke(o.sign("half-revoked").SerialNumber)
-	o.revoke(o.issue("cleaned", fleettest.NewKey(t).Public()).SerialNumber)
-	importChecked(t, o.options(dir))
+	o, dir := fleettest.NewOldCA(t, fleettest.NewKey(t)), t.TempDir()
+	o.Sign("renewed")
+	o.Sign("renewed")
+	deleted, upper := o.Sign("deleted"), o.Sign("Upper")
+	o.Remove(cadir.SignedDir + "/deleted.pem")
+	beforeRequest := o.Issue("asks-again", fleettest.NewKey(t).Public())
+	o.Request("asks-again")
+	beforeRevoked := o.Sign("half-revoked")
+	o.Revoke(o.Sign("half-revoked").SerialNumber)
+	o.Revoke(o.Issue("cleaned", fleettest.NewKey(t).Public()).SerialNumber)
+	fleettest.ImportChecked(t, o.Options(dir))
 	a := fleettest.ServeAuthority(t, dir)
 
 	assert.Equal(t, []string{

@@ -15,11 +15,11 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
 
@@ -179,7 +179,7 @@ func auditVerify(c *cli.Context) error {
 	if kind := errkind.Of(err); err != nil && kind != errkind.Forbidden && kind != errkind.Exhausted {
 		if isAuthority, _ := locate.Initialized(dataDir(c)); isAuthority {
 			var localErr error
-			if reply, localErr = authority.VerifyStopped(c.Context, dataDir(c), anchor); localErr == nil {
+			if reply, localErr = offline.VerifyStopped(c.Context, dataDir(c), anchor); localErr == nil {
 				err = nil
 			}
 			err = errors.Join(localErr, err)

@@ -11,13 +11,13 @@ import (
 	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state/backup"
 )
 
@@ -186,7 +186,7 @@ func restoreBackup(c *cli.Context) error {
 	}
 	ctx, stop := ui.Interruptible(c.Context)
 	defer stop()
-	restored, err := authority.Restore(ctx, authority.RestoreOptions{
+	restored, err := offline.Restore(ctx, offline.RestoreOptions{
 		File: c.Args().First(), Dir: dataDir(c), Store: database, DryRun: c.Bool("dry-run"), MustVouch: hasBackupPassphrase(c),
 		Passphrase: func() (string, error) { return backupPassphrase(c, ui.AskSecret, "") },
 	})

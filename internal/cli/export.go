@@ -6,11 +6,11 @@ import (
 	"github.com/urfave/cli/v2"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/saltmove"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
+	"github.com/fleetpki/fleetpki/internal/offline"
 )
 
 const changedMeanwhileWarning = "warning: the authority changed during the export, which may lack those changes; export again once nothing enrols"
@@ -53,7 +53,7 @@ func exportPuppet(c *cli.Context) error {
 	if c.NArg() != 1 || c.Args().First() == "" {
 		return cmdline.Usagef("export puppet takes one directory, which must be new or empty")
 	}
-	if err := authority.CheckKeyIsLocal(dataDir(c)); err != nil {
+	if err := offline.CheckKeyIsLocal(dataDir(c)); err != nil {
 		return err
 	}
 	secrets, err := keySecrets(c)
@@ -65,7 +65,7 @@ func exportPuppet(c *cli.Context) error {
 	defer stop()
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
 		bar := ui.NewProgressBar(c)
-		result, err := authority.ExportPuppet(ctx, admin, authority.PuppetExportOptions{
+		result, err := offline.ExportPuppet(ctx, admin, offline.PuppetExportOptions{
 			Dir: dataDir(c), Secrets: secrets, Destination: c.Args().First(), Progress: bar.Update,
 		})
 		bar.Clear()

@@ -9,12 +9,12 @@ import (
 	"github.com/urfave/cli/v2"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/saltmove"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
 
@@ -36,7 +36,7 @@ func importCommand() *cli.Command {
 	}
 }
 
-func newFindingJSON(f authority.Finding) findingJSON { return findingJSON(f) }
+func newFindingJSON(f offline.Finding) findingJSON { return findingJSON(f) }
 
 func printFindings(c *cli.Context, findings []findingJSON) {
 	if len(findings) == 0 {
@@ -110,16 +110,16 @@ func importPuppet(c *cli.Context) error {
 		return err
 	}
 	bar := ui.NewProgressBar(c)
-	var result authority.PuppetImport
+	var result offline.PuppetImport
 	err = adoptInto(c, database, func() (err error) {
-		result, err = authority.ImportPuppet(c.Context, authority.PuppetImportOptions{
+		result, err = offline.ImportPuppet(c.Context, offline.PuppetImportOptions{
 			Dir: dataDir(c), Secrets: secrets, Source: c.Args().First(), Names: cmdline.List(c, "name"), DryRun: c.Bool("dry-run"), Progress: bar.Update,
 			Extend: c.Bool("extend"), NothingRevoked: c.Bool("nothing-revoked"),
 		})
 		return err
 	})
 	bar.Clear()
-	if retry, ok := errors.AsType[*authority.RetryError](err); ok {
+	if retry, ok := errors.AsType[*offline.RetryError](err); ok {
 		return fmt.Errorf("%w, and run `%s`", err, importCommandLine(c, database, retry.Flag))
 	}
 	if err != nil {

@@ -6,12 +6,12 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
 
@@ -87,11 +87,11 @@ func runInit(c *cli.Context) error {
 	return ui.JSON(c, created)
 }
 
-func initOptions(c *cli.Context, secrets *custody.Secrets) (opts authority.InitOptions, err error) {
+func initOptions(c *cli.Context, secrets *custody.Secrets) (opts offline.InitOptions, err error) {
 	if err := checkInitFlags(c); err != nil {
 		return opts, err
 	}
-	opts = authority.InitOptions{Dir: dataDir(c), Names: cmdline.List(c, "name"), SingleRoot: c.Bool("single-root"), Secrets: secrets}
+	opts = offline.InitOptions{Dir: dataDir(c), Names: cmdline.List(c, "name"), SingleRoot: c.Bool("single-root"), Secrets: secrets}
 	if c.IsSet("key-type") {
 		opts.KeyType = cmdline.Value[ca.KeyType](c, "key-type")
 	}
@@ -128,7 +128,7 @@ func requestCA(c *cli.Context, secrets *custody.Secrets) error {
 	if err != nil {
 		return err
 	}
-	fingerprint, err := authority.RequestCA(c.Context, opts, c.String("csr"))
+	fingerprint, err := offline.RequestCA(c.Context, opts, c.String("csr"))
 	if err != nil {
 		return err
 	}
@@ -144,15 +144,15 @@ func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.URL) 
 	if err != nil {
 		return initJSON{}, err
 	}
-	var result authority.InitResult
+	var result offline.InitResult
 	if c.IsSet("chain") {
 		err = adoptInto(c, database, func() (err error) {
-			result, err = authority.InitFromChain(c.Context, opts, c.StringSlice("chain"), c.StringSlice("crl"))
+			result, err = offline.InitFromChain(c.Context, opts, c.StringSlice("chain"), c.StringSlice("crl"))
 			return err
 		})
 	} else {
 		opts.Store = database
-		result, err = authority.Init(c.Context, opts)
+		result, err = offline.Init(c.Context, opts)
 	}
 	if err != nil {
 		return initJSON{}, err

@@ -10,11 +10,11 @@ import (
 	"github.com/urfave/cli/v2"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
@@ -116,7 +116,7 @@ func adoptInto(c *cli.Context, at *postgres.URL, step func() error) error {
 	if err := step(); err != nil {
 		return err
 	}
-	if _, err := authority.MoveStore(c.Context, dataDir(c), at); err != nil {
+	if _, err := offline.MoveStore(c.Context, dataDir(c), at); err != nil {
 		return fmt.Errorf("the CA is in the embedded store, and `%s` will finish: %w", commandLine(c, "store", "move", at.String()), err)
 	}
 	return nil
@@ -130,7 +130,7 @@ func moveStore(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	old, err := authority.MoveStore(c.Context, absolute(dataDir(c)), at)
+	old, err := offline.MoveStore(c.Context, absolute(dataDir(c)), at)
 	switch {
 	case err != nil:
 		return err

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"iter"
@@ -19,6 +20,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 var errNotWhole = errors.New("a CA of the chain has no CRL")
@@ -40,6 +42,20 @@ type Trust struct {
 	// Lists are the CRLs by issuer id.
 	Lists      map[string]*List
 	Generation uint64
+}
+
+// Pin returns the pin of the fleet's first CA, which names all that followed it.
+func (t *Trust) Pin() peerid.Pin {
+	if len(t.Succession) > 0 {
+		return peerid.PinOf(t.Chain.Root(), t.Succession[0])
+	}
+	return peerid.PinOf(t.Chain.Root(), t.Issuers[0])
+}
+
+// RootFingerprint is the pin as users see it.
+func (t *Trust) RootFingerprint() string {
+	pin := t.Pin()
+	return hex.EncodeToString(pin[:])
 }
 
 // ServerNames returns those of a frontend's names that the CA which signs now may certify.

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
@@ -98,7 +98,7 @@ func check(t *testing.T, authorities ...*fleettest.Authority) {
 	t.Logf("%d calls by %d clients; those that changed something: %v", calls, clientCount, changes)
 	assert.Len(t, changes, 4, "each kind of change took place")
 	authorities[0].Stop()
-	verified, err := authority.VerifyStopped(t.Context(), authorities[0].Dir, nil)
+	verified, err := offline.VerifyStopped(t.Context(), authorities[0].Dir, nil)
 	require.NoError(t, err)
 	assert.Empty(t, verified.GetFault())
 }

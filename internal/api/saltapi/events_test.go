@@ -24,6 +24,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/acl"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/offline"
 )
 
 const (
@@ -50,7 +51,7 @@ func loginOf(name string) *pb.Login { return &pb.Login{Eauth: "file", Name: name
 
 func openAuthority(t *testing.T, logger *slog.Logger) *authority.Authority {
 	dir := filepath.Join(t.TempDir(), "authority")
-	_, err := authority.Init(t.Context(), authority.InitOptions{Dir: dir, KeyType: ca.ECP256})
+	_, err := offline.Init(t.Context(), offline.InitOptions{Dir: dir, KeyType: ca.ECP256})
 	require.NoError(t, err)
 	a, err := authority.Open(t.Context(), authority.Options{Dir: dir, Logger: logger})
 	require.NoError(t, err)

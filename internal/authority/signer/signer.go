@@ -1,9 +1,11 @@
 package signer
 
 import (
+	"crypto/rand"
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
@@ -88,4 +90,9 @@ func (u Unrecorded) Record(tx *state.Tx, action pb.Action, detail string) {
 func (u Unrecorded) RecordHost(tx *state.Tx, requestDigest []byte, action pb.Action, detail string) {
 	u.Record(tx, action, detail)
 	tx.PutHost(&pb.Host{Name: u.Issuance.GetGrant().GetName(), Certificate: u.Cert.Raw, Since: timestamppb.New(tx.Now()), RequestDigest: requestDigest})
+}
+
+// NewCAName returns the common name for a new CA. It is unique, so that an error message tells two CAs apart.
+func NewCAName(role string) string {
+	return "fleetpki " + role + " " + strings.ToLower(rand.Text()[:8])
 }

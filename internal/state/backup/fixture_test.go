@@ -18,6 +18,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/backup"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -45,7 +46,7 @@ func TestEveryFixtureOpens(t *testing.T) {
 		then := func() time.Time { return contents.Header.GetTime().AsTime().Add(time.Hour) }
 
 		restored := filepath.Join(t.TempDir(), "restored")
-		_, err = authority.Restore(t.Context(), authority.RestoreOptions{File: path, Dir: restored, Now: then, Passphrase: passphrase, MustVouch: true})
+		_, err = offline.Restore(t.Context(), offline.RestoreOptions{File: path, Dir: restored, Now: then, Passphrase: passphrase, MustVouch: true})
 		require.NoError(t, err, path)
 		checkFleet(t, restored, then)
 

@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/server"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
@@ -39,7 +40,7 @@ type Authority struct {
 func StartAuthority(t testing.TB, configure ...func(*authority.Options)) *Authority {
 	t.Helper()
 	dir := filepath.Join(t.TempDir(), "authority")
-	_, err := authority.Init(t.Context(), authority.InitOptions{Dir: dir, KeyType: ca.ECP256})
+	_, err := offline.Init(t.Context(), offline.InitOptions{Dir: dir, KeyType: ca.ECP256})
 	require.NoError(t, err)
 	return ServeAuthority(t, dir, configure...)
 }
@@ -50,7 +51,7 @@ func StartAuthorityOn(t testing.TB, url string, configure ...func(*authority.Opt
 	dir := filepath.Join(t.TempDir(), "authority")
 	at, err := postgres.Parse(url)
 	require.NoError(t, err)
-	_, err = authority.Init(t.Context(), authority.InitOptions{Dir: dir, Store: at, KeyType: ca.ECP256})
+	_, err = offline.Init(t.Context(), offline.InitOptions{Dir: dir, Store: at, KeyType: ca.ECP256})
 	require.NoError(t, err)
 	return ServeAuthority(t, dir, configure...)
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/server"
 )
 
@@ -24,7 +25,7 @@ func StartSample() Sample {
 	dir, err := os.MkdirTemp("", "fleetpki-example")
 	must(err)
 	ctx, cancel := context.WithCancel(context.Background())
-	_, err = authority.Init(ctx, authority.InitOptions{Dir: dir, KeyType: ca.ECP256})
+	_, err = offline.Init(ctx, offline.InitOptions{Dir: dir, KeyType: ca.ECP256})
 	must(err)
 	ready, ended := make(chan server.Addresses), make(chan struct{})
 	go func() {

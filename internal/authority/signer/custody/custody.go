@@ -233,3 +233,15 @@ func (k *Keys) Forget(name string) error {
 	}
 	return durable.SyncDir(k.dir.SigningKeys())
 }
+
+// RequestedKey names the key that waits for its certificate from an outside CA.
+const RequestedKey = "requested"
+
+// CheckNoRequest keeps another CA from burying a key that is being certified.
+func CheckNoRequest(dir datadir.Dir) error {
+	if Holds(dir, RequestedKey) {
+		return fmt.Errorf("%s waits for a certificate from an outside CA; finish with `fleetpki init --chain FILE --crl FILE`, or remove %s to give that up",
+			string(dir), Path(dir, RequestedKey))
+	}
+	return nil
+}

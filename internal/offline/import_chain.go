@@ -1,4 +1,4 @@
-package authority
+package offline
 
 import (
 	"bytes"
@@ -12,7 +12,9 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -77,7 +79,7 @@ func (m *puppetImporter) checkCA(cert *x509.Certificate) error {
 		return fmt.Errorf("the CA %q is valid only from %s, so no agent or admin could connect; check this machine's clock, or import then", name, cert.NotBefore.Format(time.RFC3339))
 	}
 	if !ca.SignsCRLs(cert) {
-		m.note("no-crl-sign", cadir.BundleFile, fmt.Sprintf(noCRLSign, name), "imported; "+fixCRLSign)
+		m.noteOfCA("no-crl-sign", authority.CRLSignFinding(cert))
 	}
 	return nil
 }
@@ -85,7 +87,7 @@ func (m *puppetImporter) checkCA(cert *x509.Certificate) error {
 // checkIssuer stops at a CA under which nobody could reach the authority, and names what only current agents refuse.
 func (m *puppetImporter) checkIssuer() error {
 	chain, signer := m.source.Chain, m.source.Signer
-	own := listenerSubject(chain, signer, m.result.Names)
+	own := ownnames.Subject(chain, signer, m.result.Names)
 	m.result.Names = own.AltNames.Plain()
 	own.AltNames = ca.SortAltNames(slices.Concat(m.result.Names, m.opts.Names))
 	if err := chain.CheckIssuer(signer, own, m.now); errors.Is(err, ca.ErrNotAllowed) {
@@ -97,10 +99,15 @@ func (m *puppetImporter) checkIssuer() error {
 	if len(own.AltNames.DNS) == 0 {
 		m.note("name-constraints", cadir.BundleFile, "the CA may certify none of this machine's names", "imported; for agents to reach the authority, import again with a --name that it may")
 	}
-	for _, weak := range weakCAFindings(chain, signer) {
-		m.note("weak-ca", cadir.BundleFile, weak.GetCause(), "imported; "+weak.GetFix())
+	for _, weak := range authority.WeakCAFindings(chain, signer) {
+		m.noteOfCA("weak-ca", weak)
 	}
 	return nil
+}
+
+// noteOfCA reports now what the authority is going to find once it runs.
+func (m *puppetImporter) noteOfCA(code string, f *pb.HealthFinding) {
+	m.note(code, cadir.BundleFile, f.GetCause(), "imported; "+f.GetFix())
 }
 
 // readCRLs notes the signer's revocations, and returns the CRLs to store for the other CAs.

@@ -1,4 +1,4 @@
-package authority
+package offline
 
 import (
 	"bytes"
@@ -13,6 +13,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/outsideca"
@@ -21,10 +22,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
-
-// requestedKey names the key that waits for its certificate from an outside CA.
-const requestedKey = "requested"
 
 // RequestCA writes a request for an outside CA to sign, and returns its
 // fingerprint. It makes a key unless one waits already, and makes no CA.
@@ -38,7 +37,7 @@ func RequestCA(ctx context.Context, opts InitOptions, path string) (string, erro
 	}
 	defer lock.Close()
 	dir, open := datadir.Dir(opts.Dir), custody.Create
-	if custody.Holds(dir, requestedKey) {
+	if custody.Holds(dir, custody.RequestedKey) {
 		open = custody.Open
 	}
 	keys, err := open(ctx, dir, opts.Secrets)
@@ -61,15 +60,6 @@ func RequestCA(ctx context.Context, opts InitOptions, path string) (string, erro
 	return ca.Fingerprint(der), errors.Join(keepOwnNames(dir, opts.Names), durable.WriteFile(path, ca.EncodeRequest(der), 0o644))
 }
 
-// checkNoRequest keeps another CA from burying a key that is being certified.
-func checkNoRequest(dir datadir.Dir) error {
-	if custody.Holds(dir, requestedKey) {
-		return fmt.Errorf("%s waits for a certificate from an outside CA; finish with `fleetpki init --chain FILE --crl FILE`, or remove %s to give that up",
-			string(dir), custody.Path(dir, requestedKey))
-	}
-	return nil
-}
-
 // checkRequestPath lets a request replace only an earlier one.
 func checkRequestPath(path string) error {
 	info, err := os.Lstat(path)
@@ -86,18 +76,18 @@ func checkRequestPath(path string) error {
 }
 
 func keyToCertify(dir datadir.Dir, keys *custody.Keys, keyType ca.KeyType) (crypto.Signer, error) {
-	key, err := keys.Load(requestedKey)
+	key, err := keys.Load(custody.RequestedKey)
 	if errors.Is(err, fs.ErrNotExist) {
 		if key, err = keys.Generate(cmp.Or(keyType, ca.DefaultKeyType), "issuer"); err != nil {
 			return nil, err
 		}
-		return key, keys.Save(requestedKey, key)
+		return key, keys.Save(custody.RequestedKey, key)
 	}
 	if err != nil {
 		return nil, err
 	}
 	if held := ca.KeyTypeOf(key.Public()); keyType != "" && keyType != held {
-		return nil, fmt.Errorf("a key of type %s already waits for its certificate; leave out --key-type, or remove %s to start again", held, custody.Path(dir, requestedKey))
+		return nil, fmt.Errorf("a key of type %s already waits for its certificate; leave out --key-type, or remove %s to start again", held, custody.Path(dir, custody.RequestedKey))
 	}
 	return key, nil
 }
@@ -105,16 +95,16 @@ func keyToCertify(dir datadir.Dir, keys *custody.Keys, keyType ca.KeyType) (cryp
 // keepOwnNames adds to the names of an earlier step.
 func keepOwnNames(dir datadir.Dir, names []string) error {
 	if _, err := os.Stat(dir.Names()); err == nil {
-		return addOwnNames(dir, names)
+		return ownnames.Add(dir, names)
 	}
-	return writeOwnNames(dir, names)
+	return ownnames.Write(dir, names)
 }
 
 // InitFromChain makes the CA that RequestCA asked for, from files of
 // certificates and of CRLs. If they fail a check, nothing changes.
 func InitFromChain(ctx context.Context, opts InitOptions, chainFiles, crlFiles []string) (InitResult, error) {
 	dir := datadir.Dir(opts.Dir)
-	if !custody.Holds(dir, requestedKey) {
+	if !custody.Holds(dir, custody.RequestedKey) {
 		return InitResult{}, cmp.Or(checkUnused(dir), fmt.Errorf("no key in %s waits for a certificate; check --dir, or begin with `fleetpki init --csr FILE`", opts.Dir))
 	}
 	lock, err := lockUnused(ctx, opts)
@@ -131,11 +121,11 @@ func InitFromChain(ctx context.Context, opts InitOptions, chainFiles, crlFiles [
 	if err != nil {
 		return InitResult{}, err
 	}
-	names, err := ownNames(dir, opts.Names)
+	names, err := ownnames.Read(dir, opts.Names)
 	if err != nil {
 		return InitResult{}, err
 	}
-	own := ca.Subject{Name: "fleetpki authority", AltNames: ca.SortAltNames(askedNames(names)), URI: peerid.Authority()}
+	own := ca.Subject{Name: "fleetpki authority", AltNames: ca.SortAltNames(ownnames.Asked(names)), URI: peerid.Authority()}
 	answer, err := outsideca.Read(chainFiles, crlFiles, key, own, time.Now())
 	if err != nil {
 		return InitResult{}, err
@@ -150,9 +140,9 @@ func InitFromChain(ctx context.Context, opts InitOptions, chainFiles, crlFiles [
 	if err := createStore(ctx, dir, func(db *state.DB) error { return recordHierarchy(ctx, db, []*ca.Issuer{answer.Issuer}, above) }); err != nil {
 		return InitResult{}, err
 	}
-	result, err := finishInit(ctx, dir, keys)
+	result, err := finishInit(ctx, locate.Location{Dir: dir}, keys)
 	result.OutsideCRLsEnd = answer.CRLsEnd()
-	return result, errors.Join(err, keys.Forget(requestedKey))
+	return result, errors.Join(err, keys.Forget(custody.RequestedKey))
 }
 
 // outsideCAs stand above ours, and their keys are not ours.

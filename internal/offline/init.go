@@ -1,21 +1,22 @@
-package authority
+package offline
 
 import (
 	"cmp"
 	"context"
 	"crypto"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
-	"strings"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -25,6 +26,7 @@ import (
 )
 
 const (
+	year            = 365 * 24 * time.Hour
 	rootTTL         = 20 * year
 	intermediateTTL = 15 * year
 )
@@ -66,7 +68,7 @@ func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 	}
 	defer lock.Close()
 	at := locate.Location{Dir: dir, Database: opts.Store}
-	if err := cmp.Or(checkNoRequest(dir), at.CheckEmpty(ctx)); err != nil {
+	if err := cmp.Or(custody.CheckNoRequest(dir), at.CheckEmpty(ctx)); err != nil {
 		return InitResult{}, err
 	}
 	if opts.RootKeyFile != "" {
@@ -79,7 +81,7 @@ func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 		return InitResult{}, err
 	}
 	defer keys.Close()
-	if err := writeOwnNames(dir, opts.Names); err != nil {
+	if err := ownnames.Write(dir, opts.Names); err != nil {
 		return InitResult{}, err
 	}
 	issuers, rootKeyFile, err := makeHierarchy(keys, opts)
@@ -94,7 +96,7 @@ func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 	if err != nil {
 		return InitResult{}, err
 	}
-	result, err := firstUpkeep(ctx, Options{Dir: opts.Dir, Store: opts.Store}, keys)
+	result, err := finishInit(ctx, at, keys)
 	result.RootKeyFile = rootKeyFile
 	return result, err
 }
@@ -112,7 +114,7 @@ func setKeysAside(dir datadir.Dir) error {
 // lockUnused claims a directory for a new CA.
 func lockUnused(ctx context.Context, opts InitOptions) (io.Closer, error) {
 	dir := datadir.Dir(opts.Dir)
-	if err := checkOwnNames(opts.Names); err != nil {
+	if err := ownnames.Check(opts.Names); err != nil {
 		return nil, err
 	}
 	lock, err := dir.Lock(ctx)
@@ -151,7 +153,7 @@ func makeHierarchy(keys *custody.Keys, opts InitOptions) (_ []*ca.Issuer, rootKe
 	if err != nil {
 		return nil, "", err
 	}
-	root, err := ca.NewRoot(caName("root"), rootKey, now, rootTTL)
+	root, err := ca.NewRoot(signer.NewCAName("root"), rootKey, now, rootTTL)
 	if err != nil {
 		return nil, "", err
 	}
@@ -162,7 +164,7 @@ func makeHierarchy(keys *custody.Keys, opts InitOptions) (_ []*ca.Issuer, rootKe
 	if err != nil {
 		return nil, "", err
 	}
-	intermediate, err := root.NewIntermediate(caName("issuer"), key, now, intermediateTTL)
+	intermediate, err := root.NewIntermediate(signer.NewCAName("issuer"), key, now, intermediateTTL)
 	if err != nil {
 		return nil, "", err
 	}
@@ -172,9 +174,6 @@ func makeHierarchy(keys *custody.Keys, opts InitOptions) (_ []*ca.Issuer, rootKe
 	rootKeyFile, err = keys.SaveRoot(opts.RootKeyFile, rootKey)
 	return []*ca.Issuer{intermediate, root}, rootKeyFile, err
 }
-
-// caName is unique, so that an error message tells two CAs apart.
-func caName(role string) string { return "fleetpki " + role + " " + strings.ToLower(rand.Text()[:8]) }
 
 func recordHierarchy(ctx context.Context, db *state.DB, issuers []*ca.Issuer, above outsideCAs) error {
 	chain := &pb.Chain{IssuerIds: []string{ca.IssuerID(issuers[0].Certificate())}}
@@ -201,16 +200,11 @@ func createStore(ctx context.Context, dir datadir.Dir, fill func(*state.DB) erro
 	return (&storeDraft{dir: dir}).create(ctx, fill)
 }
 
-// finishInit writes the bundle and the first admin certificate. The caller holds the lock.
-func finishInit(ctx context.Context, dir datadir.Dir, keys *custody.Keys) (InitResult, error) {
-	return firstUpkeep(ctx, Options{Dir: string(dir)}, keys)
-}
-
-func firstUpkeep(ctx context.Context, opts Options, keys *custody.Keys) (InitResult, error) {
-	a, err := open(ctx, opts, nil, keys)
+// finishInit has the authority write its own files. The caller holds the lock.
+func finishInit(ctx context.Context, at locate.Location, keys *custody.Keys) (InitResult, error) {
+	trust, names, err := authority.Prepare(ctx, at, keys)
 	if err != nil {
 		return InitResult{}, err
 	}
-	result := InitResult{RootFingerprint: rootFingerprint(a.Trust()), Names: listenerSubject(a.Trust().Chain, a.Trust().Issuers[0], a.names).AltNames.Plain()}
-	return result, errors.Join(a.upkeep(ctx), a.db.Close())
+	return InitResult{RootFingerprint: trust.RootFingerprint(), Names: ownnames.Subject(trust.Chain, trust.Issuers[0], names).AltNames.Plain()}, nil
 }

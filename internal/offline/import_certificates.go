@@ -1,4 +1,4 @@
-package authority
+package offline
 
 import (
 	"bytes"
@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -177,7 +178,7 @@ func (m *puppetImporter) remarkOn(subject string, cert *x509.Certificate, issuan
 	}
 	if m.source.Signer.Subject.CommonName == "Puppet CA: "+holder.Name || holder.HasCLIAuth() && slices.Contains(cert.DNSNames, "puppet") {
 		names := slices.Concat(m.result.ServerNames, []string{holder.Name}, holder.AltNames.Plain())
-		m.result.ServerNames = missingNames(m.result.Names, slices.DeleteFunc(names, func(name string) bool { return ca.CheckAltName(name) != nil }))
+		m.result.ServerNames = ownnames.Missing(m.result.Names, slices.DeleteFunc(names, func(name string) bool { return ca.CheckAltName(name) != nil }))
 	}
 }
 

@@ -1,4 +1,4 @@
-package authority
+package offline
 
 import (
 	"cmp"
@@ -7,19 +7,15 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"math/big"
-	"slices"
-	"strings"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
-	"github.com/fleetpki/fleetpki/internal/base/durable"
-	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -96,7 +92,7 @@ type puppetImporter struct {
 // into an authority that has the same CA. It changes all or nothing.
 func ImportPuppet(ctx context.Context, opts PuppetImportOptions) (PuppetImport, error) {
 	dir := datadir.Dir(opts.Dir)
-	names, err := ownNames(dir, opts.Names)
+	names, err := ownnames.Read(dir, opts.Names)
 	if err != nil {
 		return PuppetImport{}, err
 	}
@@ -111,7 +107,7 @@ func ImportPuppet(ctx context.Context, opts PuppetImportOptions) (PuppetImport, 
 		opts: opts, source: source, issuerID: ca.IssuerID(source.Signer), now: time.Now(), next: &storeDraft{dir: dir},
 		revoked: map[string]*x509.RevocationListEntry{}, serials: map[string]serialUse{}, highest: new(big.Int), signed: map[string]bool{},
 	}
-	m.result.Names, m.result.RootFingerprint = names, rootFingerprint(cmp.Or(m.before.trust, &state.Trust{Chain: source.Chain, Issuers: []*x509.Certificate{source.Signer}}))
+	m.result.Names, m.result.RootFingerprint = names, (&state.Trust{Chain: source.Chain, Issuers: []*x509.Certificate{source.Signer}}).RootFingerprint()
 	if opts.DryRun {
 		err = m.run(ctx)
 	} else {
@@ -144,7 +140,7 @@ func (m *puppetImporter) runAndCommit(ctx context.Context) error {
 	if err := m.next.commit(); err != nil {
 		return err
 	}
-	if _, err := finishInit(context.WithoutCancel(ctx), dir, keys); err != nil {
+	if _, err := finishInit(context.WithoutCancel(ctx), locate.Location{Dir: dir}, keys); err != nil {
 		return fmt.Errorf("the import is stored, and running it again will finish it: %w", err)
 	}
 	return nil
@@ -156,7 +152,7 @@ func (m *puppetImporter) run(ctx context.Context) error {
 		return err
 	}
 	if m.result.Adopted = !found; m.result.Adopted {
-		if err := cmp.Or(checkUnused(m.next.dir), checkNoRequest(m.next.dir)); err != nil {
+		if err := cmp.Or(checkUnused(m.next.dir), custody.CheckNoRequest(m.next.dir)); err != nil {
 			return err
 		}
 		return m.readSource(ctx)
@@ -237,31 +233,11 @@ func (m *puppetImporter) openKeys(ctx context.Context) (*custody.Keys, error) {
 func (m *puppetImporter) writeFiles(keys *custody.Keys) error {
 	dir := m.next.dir
 	if !m.result.Adopted {
-		return addOwnNames(dir, m.opts.Names)
+		return ownnames.Add(dir, m.opts.Names)
 	}
-	err := errors.Join(writeOwnNames(dir, m.opts.Names), keys.Save(m.issuerID, m.source.Key))
+	err := errors.Join(ownnames.Write(dir, m.opts.Names), keys.Save(m.issuerID, m.source.Key))
 	if err == nil && m.rootKey != nil {
 		_, err = keys.SaveRoot("", m.rootKey)
 	}
 	return err
-}
-
-func addOwnNames(dir datadir.Dir, names []string) error {
-	held, err := ownNames(dir, nil)
-	if err != nil {
-		return err
-	}
-	if names = missingNames(held, names); len(names) == 0 {
-		return nil
-	}
-	text, err := textfile.Read(dir.Names(), maxNamesSize)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	lines := append([]string{strings.TrimSpace(string(text))}, names...)
-	return durable.WriteFile(dir.Names(), []byte(strings.Join(lines, "\n")+"\n"), 0o644)
-}
-
-func missingNames(held, names []string) []string {
-	return slices.DeleteFunc(ca.SortAltNames(names).Plain(), func(name string) bool { return slices.Contains(held, name) })
 }

@@ -1,4 +1,4 @@
-package authority
+package offline
 
 import (
 	"bytes"
@@ -11,7 +11,9 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -77,7 +79,7 @@ func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
 			return Restored{}, fmt.Errorf("%s belongs to an existing CA, and a restore overwrites nothing; use a new --dir, or move %s away", path, string(dir))
 		}
 	}
-	if err := errors.Join(checkNoRequest(dir), locate.Location{Dir: dir, Database: opts.Store}.CheckEmpty(ctx)); err != nil {
+	if err := errors.Join(custody.CheckNoRequest(dir), locate.Location{Dir: dir, Database: opts.Store}.CheckEmpty(ctx)); err != nil {
 		return Restored{}, err
 	}
 	next := &storeDraft{dir: dir, database: opts.Store}
@@ -115,7 +117,7 @@ func (r *restoration) check() error {
 			"use another copy, or if you made it with --no-keys and trust where it was kept, restore it with neither --passphrase-file nor FLEETPKI_BACKUP_PASSPHRASE", r.opts.File)
 	}
 	r.Header, r.Keys, r.checksum = contents.Header, contents.Keys, contents.Checksum
-	if err := checkOwnNames(r.Header.GetNames()); err != nil || len(r.Keys) == 0 {
+	if err := ownnames.Check(r.Header.GetNames()); err != nil || len(r.Keys) == 0 {
 		return err
 	}
 	if err := r.Keys.Check(r.Header.GetIssuerIds(), r.Header.GetIssuerKeys()); err != nil {
@@ -153,7 +155,7 @@ func (r *restoration) build(ctx context.Context, next *storeDraft) error {
 	}
 	trust := next.db.Trust()
 	_, err = next.db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
-		beginEpoch(tx, trust)
+		authority.BeginEpoch(tx, trust)
 		return nil
 	})
 	return err
@@ -164,7 +166,7 @@ func (r *restoration) install(next *storeDraft) error {
 	bundle := next.db.Trust().Bundle.PEM
 	undo, err := r.Keys.Install(next.dir)
 	if err == nil {
-		err = writeOwnNames(next.dir, r.Header.GetNames())
+		err = ownnames.Write(next.dir, r.Header.GetNames())
 	}
 	if err != nil {
 		return errors.Join(err, undo())
@@ -173,4 +175,20 @@ func (r *restoration) install(next *storeDraft) error {
 		return err
 	}
 	return durable.WriteFile(next.dir.Bundle(), bundle, 0o644)
+}
+
+// VerifyStopped checks the store of a directory whose authority does not run, or cannot. It needs no key.
+func VerifyStopped(ctx context.Context, path string, anchor *pb.Position) (_ *pb.VerifyResponse, err error) {
+	dir := datadir.Dir(path)
+	lock, err := dir.Lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+	db, err := locate.Open(ctx, dir)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, db.Close()) }()
+	return db.Verify(ctx, path, anchor)
 }

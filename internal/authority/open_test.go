@@ -1,6 +1,7 @@
 package authority_test
 
 import (
+	"context"
 	"crypto/x509"
 	"os"
 	"path/filepath"
@@ -14,13 +15,21 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
-func initDir(t *testing.T, opts authority.InitOptions) datadir.Dir {
+func init() {
+	authority.InitDir = func(ctx context.Context, dir string) error {
+		_, err := offline.Init(ctx, offline.InitOptions{Dir: dir, KeyType: ca.ECP256})
+		return err
+	}
+}
+
+func initDir(t *testing.T, opts offline.InitOptions) datadir.Dir {
 	t.Helper()
 	opts.Dir, opts.KeyType = t.TempDir(), ca.ECP256
-	_, err := authority.Init(t.Context(), opts)
+	_, err := offline.Init(t.Context(), opts)
 	require.NoError(t, err)
 	return datadir.Dir(opts.Dir)
 }
@@ -30,27 +39,6 @@ func readCertificate(t *testing.T, path string) *x509.Certificate {
 	certs, err := keyfile.ReadCertificates(path)
 	require.NoError(t, err)
 	return certs[0]
-}
-
-func TestNoCAIsMadeByAccident(t *testing.T) {
-	absent := filepath.Join(t.TempDir(), "typo")
-	_, err := authority.Open(t.Context(), authority.Options{Dir: absent})
-	require.ErrorContains(t, err, "fleetpki init")
-	assert.NoDirExists(t, absent)
-
-	dir := initDir(t, authority.InitOptions{})
-	rootKey, err := os.ReadFile(dir.RootKey())
-	require.NoError(t, err)
-	again := authority.InitOptions{Dir: string(dir), KeyType: ca.ECP256}
-	_, err = authority.Init(t.Context(), again)
-	require.ErrorContains(t, err, "already holds a CA")
-
-	require.NoError(t, os.Remove(dir.Store()))
-	_, err = authority.Init(t.Context(), again)
-	require.ErrorContains(t, err, "is missing; move the data directory away, and make it again from a backup with `fleetpki restore`")
-	after, err := os.ReadFile(dir.RootKey())
-	require.NoError(t, err)
-	assert.Equal(t, rootKey, after)
 }
 
 func TestOpenNamesWhatIsWrong(t *testing.T) {
@@ -71,31 +59,12 @@ func TestOpenNamesWhatIsWrong(t *testing.T) {
 		"bad name":        {func(d datadir.Dir) error { return os.WriteFile(d.Names(), []byte("ok\r\n\r\nnot ok\r\n"), 0o600) }, "line 3"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			dir := initDir(t, authority.InitOptions{})
+			dir := initDir(t, offline.InitOptions{})
 			require.NoError(t, tt.spoil(dir))
 			_, err := authority.Open(t.Context(), authority.Options{Dir: string(dir)})
 			require.ErrorContains(t, err, tt.want)
 		})
 	}
-}
-
-func TestServesWithTheRootKeyOffline(t *testing.T) {
-	dir := initDir(t, authority.InitOptions{Names: []string{"Puppet.example.test"}})
-	require.NoError(t, os.Remove(dir.RootKey()))
-	a := fleettest.ServeAuthority(t, string(dir))
-	cert := a.Enrol("web1").Leaf
-	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
-	assert.True(t, a.Puppet().Lists(cert))
-	assert.Len(t, a.Puppet().CRLs(), 2)
-	assert.Contains(t, readCertificate(t, filepath.Join(dir.Listener(), "ec-p256.pem")).DNSNames, "puppet.example.test")
-}
-
-func TestSingleRoot(t *testing.T) {
-	a := fleettest.ServeAuthority(t, string(initDir(t, authority.InitOptions{SingleRoot: true})))
-	cert := a.Enrol("web1").Leaf
-	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
-	assert.Len(t, a.Puppet().CRLs(), 1)
-	assert.True(t, a.Puppet().Lists(cert))
 }
 
 func TestDataDirectoryAlwaysYieldsAnAdmin(t *testing.T) {
@@ -112,7 +81,7 @@ func TestDataDirectoryAlwaysYieldsAnAdmin(t *testing.T) {
 }
 
 func TestOwnCertificatesAndCRLRenewThemselves(t *testing.T) {
-	dir := initDir(t, authority.InitOptions{})
+	dir := initDir(t, offline.InitOptions{})
 	var c clock
 	ends := func() (listener, admin, crl int64) {
 		opts := authority.Options{Dir: string(dir)}

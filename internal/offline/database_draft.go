@@ -1,11 +1,11 @@
-package authority
+package offline
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
+	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
@@ -31,7 +31,7 @@ func (d *storeDraft) copyDatabase(ctx context.Context, at *postgres.URL) error {
 		if err != nil {
 			return err
 		}
-		if slices.ContainsFunc(readNotes(notes), func(n peerNote) bool { return n.serving }) {
+		if authority.AnyServing(notes) {
 			return fmt.Errorf("an authority is serving %s; stop every one first", at)
 		}
 		if d.origin.commits, err = db.Commits(ctx); err != nil {

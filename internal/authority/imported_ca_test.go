@@ -22,10 +22,10 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
@@ -33,31 +33,31 @@ import (
 // These are CAs that Go's own reader gets wrong. test/interop has OpenSSL and Java judge many more.
 
 // newOldIntermediate keeps a CA directory as `puppetserver ca setup` makes one.
-func newOldIntermediate(t *testing.T, rootKey crypto.Signer, change ...func(*x509.Certificate)) *oldCA {
-	root := newOldCA(t, rootKey, func(c *x509.Certificate) { c.Subject.CommonName = "Puppet Root CA: old" })
-	o := &oldCA{t: t, path: t.TempDir(), key: fleettest.NewKey(t), next: 3}
-	o.cert = root.issue("Puppet CA: old", o.key.Public(), append([]func(*x509.Certificate){func(c *x509.Certificate) {
-		c.IsCA, c.BasicConstraintsValid, c.NotAfter = true, true, root.cert.NotAfter
+func newOldIntermediate(t *testing.T, rootKey crypto.Signer, change ...func(*x509.Certificate)) *fleettest.OldCA {
+	root := fleettest.NewOldCA(t, rootKey, func(c *x509.Certificate) { c.Subject.CommonName = "Puppet Root CA: old" })
+	o := &fleettest.OldCA{T: t, Path: t.TempDir(), Key: fleettest.NewKey(t), Next: 3}
+	o.Cert = root.Issue("Puppet CA: old", o.Key.Public(), append([]func(*x509.Certificate){func(c *x509.Certificate) {
+		c.IsCA, c.BasicConstraintsValid, c.NotAfter = true, true, root.Cert.NotAfter
 	}}, change...)...)
-	o.put(cadir.BundleFile, ca.EncodeCertificates(o.cert, root.cert))
-	o.signCRL()
+	o.Put(cadir.BundleFile, ca.EncodeCertificates(o.Cert, root.Cert))
+	o.SignCRL()
 	var crls []byte
-	for _, dir := range []string{o.path, root.path} {
+	for _, dir := range []string{o.Path, root.Path} {
 		text, err := os.ReadFile(filepath.Join(dir, cadir.CRLFile))
 		require.NoError(t, err)
 		crls = append(crls, text...)
 	}
-	o.put(cadir.CRLFile, crls)
-	require.NoError(t, keyfile.Write(filepath.Join(o.path, cadir.KeyFile), o.key))
-	require.NoError(t, keyfile.Write(filepath.Join(o.path, cadir.RootKeyFile), rootKey))
+	o.Put(cadir.CRLFile, crls)
+	require.NoError(t, keyfile.Write(filepath.Join(o.Path, cadir.KeyFile), o.Key))
+	require.NoError(t, keyfile.Write(filepath.Join(o.Path, cadir.RootKeyFile), rootKey))
 	return o
 }
 
-func serveImported(t *testing.T, o *oldCA, names ...string) (*fleettest.Authority, authority.PuppetImport) {
+func serveImported(t *testing.T, o *fleettest.OldCA, names ...string) (*fleettest.Authority, offline.PuppetImport) {
 	t.Helper()
-	opts := o.options(filepath.Join(t.TempDir(), "data"))
+	opts := o.Options(filepath.Join(t.TempDir(), "data"))
 	opts.Names = names
-	result, err := authority.ImportPuppet(t.Context(), opts)
+	result, err := offline.ImportPuppet(t.Context(), opts)
 	require.NoError(t, err)
 	return fleettest.ServeAuthority(t, opts.Dir), result
 }
@@ -90,16 +90,16 @@ func findingsWith(t *testing.T, a *fleettest.Authority, code string) (texts stri
 
 func TestAHostThatSpellsItsIssuerOtherwiseIsOurs(t *testing.T) {
 	t.Parallel()
-	o, key := newOldCA(t, fleettest.NewKey(t)), fleettest.NewKey(t)
-	spelled := *o.cert
+	o, key := fleettest.NewOldCA(t, fleettest.NewKey(t)), fleettest.NewKey(t)
+	spelled := *o.Cert
 	var err error
 	spelled.RawSubject, err = asn1.Marshal(pkix.RDNSequence{{{
 		Type: asn1.ObjectIdentifier{2, 5, 4, 3}, Value: asn1.RawValue{Tag: asn1.TagUTF8String, Bytes: []byte(" puppet  ca: OLD")},
 	}}})
 	require.NoError(t, err)
-	o.cert = &spelled
-	host := o.issue("web1", key.Public())
-	o.put("signed/web1.pem", ca.EncodeCertificates(host))
+	o.Cert = &spelled
+	host := o.Issue("web1", key.Public())
+	o.Put("signed/web1.pem", ca.EncodeCertificates(host))
 	a, _ := serveImported(t, o)
 
 	config := a.TLS()
@@ -116,27 +116,27 @@ func TestAHostThatSpellsItsIssuerOtherwiseIsOurs(t *testing.T) {
 		return reply.StatusCode
 	}
 	assert.Equal(t, http.StatusOK, renew())
-	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: exactly("web1")}))
+	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
 	assert.Equal(t, http.StatusForbidden, renew())
 }
 
 func TestALiveHostKeepsItsNameWhateverBecameOfItsFile(t *testing.T) {
 	t.Parallel()
-	o := newOldCA(t, fleettest.NewKey(t))
+	o := fleettest.NewOldCA(t, fleettest.NewKey(t))
 	// Go reads no PrintableString with an underscore. This one has no line in the inventory either.
-	unreadable := o.issue("odd-name", fleettest.NewKey(t).Public())
-	o.put("signed/odd_name.pem", ca.EncodeCertificate(bytes.ReplaceAll(unreadable.Raw, []byte("odd-name"), []byte("odd_name"))))
-	o.inventory = ""
-	lost := o.issue("lost", fleettest.NewKey(t).Public())
+	unreadable := o.Issue("odd-name", fleettest.NewKey(t).Public())
+	o.Put("signed/odd_name.pem", ca.EncodeCertificate(bytes.ReplaceAll(unreadable.Raw, []byte("odd-name"), []byte("odd_name"))))
+	o.Inventory = ""
+	lost := o.Issue("lost", fleettest.NewKey(t).Public())
 	a, _ := serveImported(t, o)
 
 	for name, cert := range map[string]*x509.Certificate{"odd_name": unreadable, "lost": lost} {
 		ask := func() fleettest.Reply { return a.Puppet().Submit(name, fleettest.CSR(t, name, fleettest.NewKey(t))) }
 		assert.Contains(t, ask().Body, "fleetpki clean "+name)
-		outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: exactly(name)}))
+		outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names(name)}))
 		assert.True(t, a.Puppet().Lists(cert))
 		assert.Equal(t, http.StatusBadRequest, ask().Status, "a revoked name stays taken")
-		outcomes(t)(a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: exactly(name)}))
+		outcomes(t)(a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: fleettest.Names(name)}))
 		assert.Equal(t, http.StatusOK, ask().Status)
 	}
 }
@@ -146,9 +146,9 @@ func TestNoExtensionStrandsAHostThatNamesItsCAsSerial(t *testing.T) {
 	o := newOldIntermediate(t, fleettest.NewKey(t))
 	id, err := asn1.Marshal(struct {
 		Serial *big.Int `asn1:"tag:2"`
-	}{o.cert.SerialNumber})
+	}{o.Cert.SerialNumber})
 	require.NoError(t, err)
-	host := o.sign("web1", func(c *x509.Certificate) {
+	host := o.Sign("web1", func(c *x509.Certificate) {
 		c.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{2, 5, 29, 35}, Value: id}}
 	})
 	a, _ := serveImported(t, o)
@@ -160,8 +160,8 @@ func TestNoExtensionStrandsAHostThatNamesItsCAsSerial(t *testing.T) {
 
 	extendWithRootKey(t, a, 30*365*day)
 	issuer := chainIn(t, a.Dir)[0]
-	assert.True(t, issuer.NotAfter.After(o.cert.NotAfter))
-	assert.Equal(t, o.cert.SerialNumber, issuer.SerialNumber)
+	assert.True(t, issuer.NotAfter.After(o.Cert.NotAfter))
+	assert.Equal(t, o.Cert.SerialNumber, issuer.SerialNumber)
 	assert.True(t, ca.PointsAt(host, issuer))
 }
 
@@ -169,14 +169,14 @@ func TestAWeakCAIsNamedUntilItIsMended(t *testing.T) {
 	t.Parallel()
 	weak := func(a *fleettest.Authority) string { return findingsWith(t, a, "ca-weak") }
 	a, result := serveImported(t, newOldIntermediate(t, fleettest.NewKey(t), func(c *x509.Certificate) { c.SignatureAlgorithm = x509.ECDSAWithSHA1 }))
-	assert.Contains(t, findingCodes(result), "weak-ca")
+	assert.Contains(t, fleettest.FindingCodes(result), "weak-ca")
 	assert.Regexp(t, "SHA-1.*`fleetpki ca extend`", weak(a))
 	extendWithRootKey(t, a, day)
 	assert.Empty(t, weak(a))
 
 	short, err := rsa.GenerateKey(rand.Reader, 1024)
 	require.NoError(t, err)
-	a, _ = serveImported(t, newOldCA(t, short))
+	a, _ = serveImported(t, fleettest.NewOldCA(t, short))
 	assert.Regexp(t, "rsa-1024.*make a new CA", weak(a))
 }
 
@@ -190,9 +190,9 @@ func TestAnImportStopsAtACAThatWouldLockTheAdminOut(t *testing.T) {
 		},
 		"use names in example.org": func(c *x509.Certificate) { c.PermittedDNSDomains = []string{"example.org"} },
 	} {
-		opts := newOldIntermediate(t, fleettest.NewKey(t), change).options(filepath.Join(t.TempDir(), "data"))
+		opts := newOldIntermediate(t, fleettest.NewKey(t), change).Options(filepath.Join(t.TempDir(), "data"))
 		opts.Names = []string{"puppet.example.com"}
-		_, err := authority.ImportPuppet(t.Context(), opts)
+		_, err := offline.ImportPuppet(t.Context(), opts)
 		assert.ErrorContains(t, err, want)
 	}
 }
@@ -206,7 +206,7 @@ func TestWhatWeSignStaysInsideTheNameConstraints(t *testing.T) {
 	assert.NotContains(t, result.Names, "localhost")
 	// crypto/x509 is the judge here.
 	options := x509.VerifyOptions{Roots: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
-	options.Roots.AddCert(o.cert)
+	options.Roots.AddCert(o.Cert)
 
 	conn, dir := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "salt1", AltNames: []string{"localhost", "salt.example.org"}})
 	csr, err := keyfile.Request(fleettest.NewKey(t))
@@ -223,9 +223,9 @@ func TestWhatWeSignStaysInsideTheNameConstraints(t *testing.T) {
 	}
 
 	require.Equal(t, http.StatusOK, a.Puppet().Submit("web2.example.com", fleettest.CSR(t, "web2.example.com", fleettest.NewKey(t))).Status)
-	signed := outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: exactly("web2.example.com")}))
+	signed := outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: fleettest.Names("web2.example.com")}))
 	assert.Contains(t, signed[0].GetMessage(), "name constraints do not allow web2.example.com")
-	assert.Equal(t, pb.State_STATE_REQUESTED, hostStates(t, a)["web2.example.com"])
+	assert.Equal(t, pb.State_STATE_REQUESTED, fleettest.HostStates(t, a)["web2.example.com"])
 }
 
 // damaged returns cert with one bit of its signature changed.
@@ -240,16 +240,16 @@ func damaged(t *testing.T, cert *x509.Certificate) *x509.Certificate {
 
 func TestARootWithAFalseSignatureIsNamedAndNeverInstalled(t *testing.T) {
 	t.Parallel()
-	o := newOldCA(t, fleettest.NewKey(t))
-	o.put(cadir.BundleFile, ca.EncodeCertificates(damaged(t, o.cert)))
+	o := fleettest.NewOldCA(t, fleettest.NewKey(t))
+	o.Put(cadir.BundleFile, ca.EncodeCertificates(damaged(t, o.Cert)))
 	a, result := serveImported(t, o)
-	assert.Contains(t, findingCodes(result), "weak-ca")
+	assert.Contains(t, fleettest.FindingCodes(result), "weak-ca")
 	_, err := caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Ttl: durationpb.New(day)})
 	require.NoError(t, err)
 	mended := chainIn(t, a.Dir)[0]
 	require.True(t, ca.SignedBy(mended, mended))
 
-	root, err := ca.NewIssuer(mended, o.key)
+	root, err := ca.NewIssuer(mended, o.Key)
 	require.NoError(t, err)
 	root, _, err = root.Extend(nil, time.Now(), 30*365*day)
 	require.NoError(t, err)
@@ -264,15 +264,15 @@ func TestAnOddlyLinkedChainLetsTheAdminIn(t *testing.T) {
 		Serial *big.Int `asn1:"tag:2"`
 	}{big.NewInt(99)})
 	require.NoError(t, err)
-	renumbered := newOldCA(t, fleettest.NewKey(t), func(c *x509.Certificate) {
+	renumbered := fleettest.NewOldCA(t, fleettest.NewKey(t), func(c *x509.Certificate) {
 		c.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{2, 5, 29, 35}, Value: oldSerial}}
 	})
 	namesake := newOldIntermediate(t, fleettest.NewKey(t), func(c *x509.Certificate) { c.Subject.CommonName = "Puppet Root CA: old" })
-	for name, o := range map[string]*oldCA{"a root that names its former serial": renumbered, "an intermediate with the root's name": namesake} {
+	for name, o := range map[string]*fleettest.OldCA{"a root that names its former serial": renumbered, "an intermediate with the root's name": namesake} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			a, result := serveImported(t, o)
-			assert.Equal(t, o == renumbered, len(findingCodes(result)["weak-ca"]) > 0)
+			assert.Equal(t, o == renumbered, len(fleettest.FindingCodes(result)["weak-ca"]) > 0)
 			_, err := a.Admin.Status(t.Context(), &pb.StatusRequest{})
 			require.NoError(t, err)
 		})
@@ -281,11 +281,11 @@ func TestAnOddlyLinkedChainLetsTheAdminIn(t *testing.T) {
 
 func TestARevokedNegativeSerialStaysShutOut(t *testing.T) {
 	t.Parallel()
-	o, key := newOldCA(t, fleettest.NewKey(t)), fleettest.NewKey(t)
+	o, key := fleettest.NewOldCA(t, fleettest.NewKey(t)), fleettest.NewKey(t)
 	// Go writes no negative serial, so this one gets its sign afterwards.
-	body := o.issue("web1", key.Public(), func(c *x509.Certificate) { c.SerialNumber = big.NewInt(0x7e7e7e7e) }).RawTBSCertificate
+	body := o.Issue("web1", key.Public(), func(c *x509.Certificate) { c.SerialNumber = big.NewInt(0x7e7e7e7e) }).RawTBSCertificate
 	body = bytes.Replace(body, []byte{0x7e, 0x7e, 0x7e, 0x7e}, []byte{0x81, 0x7e, 0x7e, 0x7e}, 1)
-	signature, err := crypto.SignMessage(o.key, rand.Reader, body, crypto.SHA256)
+	signature, err := crypto.SignMessage(o.Key, rand.Reader, body, crypto.SHA256)
 	require.NoError(t, err)
 	der, err := asn1.Marshal(struct {
 		Body      asn1.RawValue
@@ -295,11 +295,11 @@ func TestARevokedNegativeSerialStaysShutOut(t *testing.T) {
 	require.NoError(t, err)
 	host, err := x509.ParseCertificate(der)
 	require.NoError(t, err)
-	require.True(t, ca.IssuedBy(host, o.cert))
-	o.inventory = ""
-	o.revoke(host.SerialNumber)
+	require.True(t, ca.IssuedBy(host, o.Cert))
+	o.Inventory = ""
+	o.Revoke(host.SerialNumber)
 	a, result := serveImported(t, o)
-	assert.Contains(t, findingCodes(result), "negative-serial")
+	assert.Contains(t, fleettest.FindingCodes(result), "negative-serial")
 
 	config := a.TLS()
 	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
@@ -321,7 +321,7 @@ func TestACAWithoutCRLSignIsNamedUntilItIsMended(t *testing.T) {
 	a, _ := serveImported(t, o)
 	assert.Contains(t, findingsWith(t, a, "ca-crl-sign"), "ca extend --chain")
 	_, err := caService(t, a).ExtendCA(t.Context(), &pb.ExtendCARequest{Signed: outsideRoot(t, a, false, func(c *x509.Certificate) {
-		c.ExtraExtensions, c.IsCA, c.BasicConstraintsValid, c.SubjectKeyId = nil, true, true, o.cert.SubjectKeyId
+		c.ExtraExtensions, c.IsCA, c.BasicConstraintsValid, c.SubjectKeyId = nil, true, true, o.Cert.SubjectKeyId
 		c.KeyUsage = x509.KeyUsageCertSign | x509.KeyUsageCRLSign
 	})})
 	require.NoError(t, err)
