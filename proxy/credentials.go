@@ -22,8 +22,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
+	"github.com/fleetpki/fleetpki/internal/link/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/internal/state/servercert"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
@@ -59,7 +59,7 @@ func newCredentials(env worker.Env, clock clock, conn *client.Client, r *replica
 	})
 	return &credentials{
 		Env: env, clock: clock, conn: conn, replica: r, recheck: make(chan struct{}, 1),
-		server: servercert.Open(datadir.Dir(env.Dir).Listener(), r.Trust),
+		server: servercert.Open(datadir.Dir(env.Dir).Listener(), func() servercert.Trust { return r.Trust().ForListener() }),
 	}
 }
 

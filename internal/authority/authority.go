@@ -25,10 +25,10 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
-	"github.com/fleetpki/fleetpki/internal/state/servercert"
 )
 
 const (
@@ -233,7 +233,7 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	a.disk = &commit.Disk{Dir: a.dir, DB: a.db}
 	a.commit = &commit.Committer{DB: a.db, Log: a.log, Clock: a.clock, Disk: a.disk, OnCommitted: opts.OnCommitted}
 	a.signer = signer.New(a.keys, a.commit, func() string { return a.settings().OCSPURL })
-	a.listener = servercert.Open(a.dir.Listener(), a.db.Trust)
+	a.listener = servercert.Open(a.dir.Listener(), func() servercert.Trust { return a.Trust().ForListener() })
 	return a.readEpoch(ctx, opts.RedialTime)
 }
 

@@ -21,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
+	"github.com/fleetpki/fleetpki/internal/link/servercert"
 )
 
 var errNotWhole = errors.New("a CA of the chain has no CRL")
@@ -56,6 +57,14 @@ func (t *Trust) Pin() peerid.Pin {
 func (t *Trust) RootFingerprint() string {
 	pin := t.Pin()
 	return hex.EncodeToString(pin[:])
+}
+
+// ForListener returns what a listener needs of t, which may be nil.
+func (t *Trust) ForListener() servercert.Trust {
+	if t == nil {
+		return servercert.Trust{}
+	}
+	return servercert.Trust{Chain: t.Chain, Signer: t.Issuers[0], Succession: t.Succession, ClientCAs: t.ClientCAs, Verify: t.Verify}
 }
 
 // ServerNames returns those of a frontend's names that the CA which signs now may certify.

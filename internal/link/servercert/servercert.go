@@ -17,7 +17,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
-	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // fileSpace is ample for a key with its chain.
@@ -27,11 +26,22 @@ const fileSpace = 32 << 10
 // there for the clients that know nothing else.
 var keyTypes = []ca.KeyType{ca.ECP256, ca.RSA2048}
 
+// Trust is what a listener needs of the CA chain. It is zero until there is one.
+type Trust struct {
+	Chain *ca.Chain
+	// Signer issues new certificates, and Succession leads to it from the fleet's first CA.
+	Signer     *x509.Certificate
+	Succession []*x509.Certificate
+	ClientCAs  *x509.CertPool
+	// Verify checks the certificate that a client shows.
+	Verify func(*x509.Certificate, x509.ExtKeyUsage, time.Time) error
+}
+
 // Certificates are the server certificates of one process, each kept in one
 // file with its key. It is safe for concurrent use.
 type Certificates struct {
 	dir   string
-	trust func() *state.Trust
+	trust func() Trust
 
 	mu     sync.Mutex
 	held   map[ca.KeyType]pair
@@ -53,8 +63,8 @@ type Source struct {
 }
 
 // Open reads the certificates in dir. One that is missing or
-// unreadable is left for Refresh to make. trust may return nil until there is a chain.
-func Open(dir string, trust func() *state.Trust) *Certificates {
+// unreadable is left for Refresh to make.
+func Open(dir string, trust func() Trust) *Certificates {
 	c := &Certificates{dir: dir, trust: trust, held: map[ca.KeyType]pair{}}
 	for _, keyType := range keyTypes {
 		text, _ := textfile.ReadRegular(c.path(keyType))
@@ -95,7 +105,7 @@ func (c *Certificates) Refresh(ctx context.Context, source Source, now time.Time
 		c.mu.Lock()
 		cert := c.held[keyType].cert
 		c.mu.Unlock()
-		if cert != nil && !ca.RenewalDue(cert, trust.Issuers[0], now) && !source.Outdated(cert) {
+		if cert != nil && !ca.RenewalDue(cert, trust.Signer, now) && !source.Outdated(cert) {
 			continue
 		}
 		if err := c.replace(ctx, source, keyType); err != nil {
@@ -173,7 +183,7 @@ func (c *Certificates) currentConfig() (*tls.Config, error) {
 	trust := c.trust()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if trust == nil || len(c.held) == 0 {
+	if trust.Chain == nil || len(c.held) == 0 {
 		return nil, errors.New("no server certificate yet")
 	}
 	if c.config != nil && c.chain == trust.Chain {
