@@ -100,9 +100,7 @@ func followTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClien
 			told = err.Error()
 			ui.Notef(c, "warning: %s", told)
 		}
-		select {
-		case <-time.After(time.Second):
-		case <-ctx.Done():
+		if !pause(ctx, time.Second) {
 			return ctx.Err()
 		}
 	}

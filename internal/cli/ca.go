@@ -244,7 +244,7 @@ func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
 		Issuers: ui.Map(d.GetIssuers(), newIssuerJSON),
 		Behind:  ui.Map(d.GetStragglers(), newStragglerJSON), Authorities: ui.Map(d.GetAuthorities(), newStragglerJSON),
 		Dependents: ui.Map(d.GetDependents(), func(n *pb.Dependents) dependentsJSON {
-			return dependentsJSON{display.Word(n.GetRole()), n.GetCount(), slices.DeleteFunc(ui.OrEmpty(n.GetNames()), func(name string) bool { return name == "" })}
+			return dependentsJSON{display.Word(n.GetRole()), n.GetCount(), nonEmpty(n.GetNames()...)}
 		}),
 		Warnings: ui.Map(d.GetWarnings(), warningText), Next: ui.OrEmpty(slices.Concat(outcome.next, nextInRotation(c, d.GetStage()))),
 	}

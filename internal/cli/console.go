@@ -64,12 +64,7 @@ func serveConsole(ctx context.Context, c *cli.Context) error {
 
 // keepAdminRenewed does for a long session what each short command does as it starts.
 func keepAdminRenewed(ctx context.Context, c *cli.Context, conn *client.Client) {
-	for {
+	for running := true; running; running = pause(ctx, 10*time.Minute) {
 		renewAdmin(ctx, c, conn)
-		select {
-		case <-time.After(10 * time.Minute):
-		case <-ctx.Done():
-			return
-		}
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -74,7 +73,7 @@ func printDiagnosis(c *cli.Context, findings []doctor.Finding) error {
 var verdictWords = map[doctor.Level]string{doctor.LevelOK: "ok", doctor.LevelWarning: "WARN", doctor.LevelFault: "FAULT", doctor.LevelUnknown: "UNKNOWN"}
 
 func printDiagnosed(c *cli.Context, f doctor.Finding) {
-	parts := slices.DeleteFunc([]string{f.Check, f.Subject, f.Cause}, func(part string) bool { return part == "" })
+	parts := nonEmpty(f.Check, f.Subject, f.Cause)
 	ui.Printf(c, "%-5s  %s\n", cmp.Or(verdictWords[f.Level], string(f.Level)), display.Text(strings.Join(parts, ": ")))
 	label := "fix:"
 	for line := range strings.Lines(f.Fix) {

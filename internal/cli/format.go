@@ -1,8 +1,11 @@
 package cli
 
 import (
+	"slices"
 	"strings"
 	"time"
+
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -23,14 +26,11 @@ func timeText(t *timestamppb.Timestamp) string {
 }
 
 // clauses joins those parts of a remark that are not empty.
-func clauses(parts ...string) string {
-	var kept []string
-	for _, part := range parts {
-		if part != "" {
-			kept = append(kept, part)
-		}
-	}
-	return strings.Join(kept, "; ")
+func clauses(parts ...string) string { return strings.Join(nonEmpty(parts...), "; ") }
+
+// nonEmpty never returns nil, which JSON would print as null.
+func nonEmpty(parts ...string) []string {
+	return slices.DeleteFunc(ui.OrEmpty(parts), func(part string) bool { return part == "" })
 }
 
 // labelled returns the label and the names, or nothing if no name is set.

@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/fleetpki/fleetpki/test/support/pgtest"
+
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -23,13 +25,27 @@ func TestMain(m *testing.M) {
 	testscript.Main(m, map[string]func(){"fleetpki": Main, "salt-key": Main})
 }
 
-func TestScripts(t *testing.T) {
+func TestScripts(t *testing.T) { runScripts(t, "testdata", func(*testscript.Env) {}) }
+
+func TestStoreScript(t *testing.T) {
+	server := pgtest.Start(t)
+	runScripts(t, "testdata/postgres", func(env *testscript.Env) {
+		env.Setenv("MOVED", server.NewDatabase())
+		env.Setenv("IMPORTED", server.NewDatabase())
+		env.Setenv("WITH_PASSWORD", strings.Replace(server.NewDatabase(), "@", ":"+pgtest.Password+"@", 1))
+		env.Setenv("PASSWORD", pgtest.Password)
+	})
+}
+
+func runScripts(t *testing.T, dir string, prepare func(*testscript.Env)) {
+	t.Helper()
 	testscript.Run(t, testscript.Params{
-		Dir:                 "testdata",
+		Dir:                 dir,
 		RequireExplicitExec: true,
 		Setup: func(env *testscript.Env) error {
 			env.Setenv("FLEETPKI_DIR", "ca")
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
+			prepare(env)
 			return nil
 		},
 		Condition: func(name string) (bool, error) {
@@ -178,13 +194,27 @@ func cmdFrontend(ts *testscript.TestScript, _ bool, args []string) {
 // halt NAME sends a server SIGTERM, and checks that it ends in success.
 func cmdHalt(ts *testscript.TestScript, _ bool, args []string) {
 	name := args[0]
-	pid, err := strconv.Atoi(ts.Getenv(name + "_PID"))
-	ts.Check(err)
-	process, err := os.FindProcess(pid)
-	ts.Check(err)
-	ts.Check(process.Signal(syscall.SIGTERM))
+	signalServer(ts, name, syscall.SIGTERM)
 	poll(ts, name+" to stop", func() bool { return ts.ReadFile(name+".status") != "" })
 	if status := ts.ReadFile(name + ".status"); status != "exit status 0" {
 		ts.Fatalf("%s ended with %s:\n%s", name, status, ts.ReadFile(name+".log"))
 	}
+}
+
+// hangup NAME sends a server SIGHUP, and puts what it then logs in stdout.
+func cmdHangup(ts *testscript.TestScript, _ bool, args []string) {
+	log := args[0] + ".log"
+	before := len(ts.ReadFile(log))
+	signalServer(ts, args[0], syscall.SIGHUP)
+	poll(ts, "a reload", func() bool { return strings.Contains(ts.ReadFile(log)[before:], "reloaded") })
+	_, err := ts.Stdout().Write([]byte(ts.ReadFile(log)[before:]))
+	ts.Check(err)
+}
+
+func signalServer(ts *testscript.TestScript, name string, signal os.Signal) {
+	pid, err := strconv.Atoi(ts.Getenv(name + "_PID"))
+	ts.Check(err)
+	process, err := os.FindProcess(pid)
+	ts.Check(err)
+	ts.Check(process.Signal(signal))
 }

@@ -124,7 +124,9 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 			// A frontend pauses for up to two seconds between attempts, and so does gRPC beneath it.
 			RedialTime: 4500 * time.Millisecond,
 		}),
-		Reloader:      hangup.reloadPolicy(c),
+		Reloader: func(ctx context.Context, reload func(authority.Options) error) {
+			hangup.each(ctx, c, policyFlags, func(fresh *cli.Context) error { return reload(withPolicy(fresh, authority.Options{})) })
+		},
 		Listen:        cmdline.Value[string](c, "listen"),
 		GRPCListen:    cmdline.Value[string](c, "grpc-listen"),
 		OCSPListen:    c.String("ocsp-listen"),
@@ -212,10 +214,4 @@ func withPolicy(c *cli.Context, o authority.Options) authority.Options {
 	o.PuppetAdmins = cmdline.List(c, "puppet-admin")
 	o.RequestRate = cmdline.Value[int](c, "request-rate")
 	return o
-}
-
-func (h hangups) reloadPolicy(c *cli.Context) server.Reloader {
-	return func(ctx context.Context, reload func(authority.Options) error) {
-		h.each(ctx, c, policyFlags, func(fresh *cli.Context) error { return reload(withPolicy(fresh, authority.Options{})) })
-	}
 }

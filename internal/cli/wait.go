@@ -147,10 +147,7 @@ func (w *wait) follow(ctx context.Context, updates chan<- awaitUpdate) {
 			err = errkind.Unavailable.Errorf("the authority stopped reporting")
 		}
 		send(nil, err)
-		select {
-		case <-time.After(awaitRetryPause):
-		case <-ctx.Done():
-		}
+		pause(ctx, awaitRetryPause)
 	}
 }
 
