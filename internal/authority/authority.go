@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
@@ -111,6 +112,7 @@ type Authority struct {
 	clock        *commit.Clock
 	disk         *commit.Disk
 	signer       *signer.Signer
+	gate         *admission.Gate
 	keys         *signer.Keyring
 	keyHealth    keyHealth
 	inForce      atomic.Pointer[settings]
@@ -181,14 +183,14 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if a.now == nil {
 		a.now = time.Now
 	}
-	policy, err := newSettings(opts)
-	if err != nil {
-		return nil, err
-	}
-	a.enforce(policy)
 	if a.names, err = ownnames.Read(a.dir, opts.Names); err != nil {
 		return nil, err
 	}
+	enforce, err := a.PrepareReload(opts)
+	if err != nil {
+		return nil, err
+	}
+	enforce()
 	at, err := locate.Store(a.dir, opts.Store)
 	if err != nil {
 		return nil, err
@@ -233,6 +235,7 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	a.disk = &commit.Disk{Dir: a.dir, DB: a.db}
 	a.commit = &commit.Committer{DB: a.db, Log: a.log, Clock: a.clock, Disk: a.disk, OnCommitted: opts.OnCommitted}
 	a.signer = signer.New(a.keys, a.commit, func() string { return a.settings().OCSPURL })
+	a.gate = admission.NewGate(a.commit, a.signer, a.now, func() *admission.Policy { return a.settings().Policy })
 	a.listener = servercert.Open(a.dir.Listener(), func() servercert.Trust { return a.Trust().ForListener() })
 	return a.readEpoch(ctx, opts.RedialTime)
 }
@@ -258,7 +261,3 @@ func (a *Authority) Clock() *commit.Clock { return a.clock }
 
 // Logger returns the authority's log.
 func (a *Authority) Logger() *slog.Logger { return a.log }
-
-func (a *Authority) policy() ca.Policy {
-	return ca.Policy{AltNames: a.settings().AllowAltNames, AuthorizationExtensions: a.settings().AllowAuthorizationExtensions}
-}

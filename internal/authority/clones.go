@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -119,7 +120,7 @@ func (a *Authority) scanKeys(ctx context.Context, s *survey, byKey map[string]*c
 		if c := byKey[state.HostIdentity(host)]; !c.more && !s.hasEnded(host) {
 			c.add(&pb.Remainder{
 				Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, State: state.HostState(host), Fingerprint: state.HostFingerprint(host),
-				Relation: pb.Relation_RELATION_KEY, Forbidden: !s.mayWithdraw(host),
+				Relation: pb.Relation_RELATION_KEY, Forbidden: admission.CheckRevoking(s.caller, host) != nil,
 			})
 		}
 	}); err != nil {

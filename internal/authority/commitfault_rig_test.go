@@ -18,8 +18,10 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -110,7 +112,7 @@ func certificateOf(reply interface{ GetCertificate() []byte }, err error) (*x509
 // submitting goes on as an agent does: told that its own key has asked before, it fetches.
 func (r *rig) submitting(name string, csr []byte) attempt {
 	return func() (*x509.Certificate, error) {
-		if err := r.Submit(r.ctx, stranger, name, csr); err != nil && !errors.Is(err, authority.ErrRepeat) {
+		if err := r.Submit(r.ctx, stranger, name, csr); err != nil && errkind.CodeOf(err) != rpc.Repeat {
 			return nil, err
 		}
 		return certificateOf(r.Host(r.ctx, name))

@@ -88,7 +88,7 @@ func (a *Authority) postNotes(ctx context.Context) {
 func (a *Authority) postNote(ctx context.Context, servingAt *timestamppb.Timestamp) error {
 	note := a.ownNote()
 	// Keys, policy files and upstreams are each authority's own, so the others cannot check them.
-	note.Time, note.Frontends, note.Findings = servingAt, a.frontends.own(), append(warningFindings(a.policyWarnings()), a.parts.findings()...)
+	note.Time, note.Frontends, note.Findings = servingAt, a.frontends.own(), append(warningFindings(a.settings().Warnings()), a.parts.findings()...)
 	for _, f := range note.GetFindings() {
 		if f.GetSubject() == commit.OwnSubject {
 			f.Subject = a.name

@@ -67,7 +67,7 @@ func (a *Authority) describeDER(e *pb.Entry, host *pb.Host) (ca.Subject, error) 
 		if waiting.GetFrontend() != "" {
 			e.SeenBy = []string{waiting.GetFrontend()}
 		}
-		if err := a.policy().Check(request.Subject); err != nil && e.GetNote() == "" {
+		if err := a.settings().Allows().Check(request.Subject); err != nil && e.GetNote() == "" {
 			e.Note = err.Error()
 		}
 		return request.Subject, nil

@@ -6,9 +6,11 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/hex"
+	"slices"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -28,11 +30,11 @@ type joining struct {
 // Join spends a token on a frontend's or an admin's certificate. A retry with
 // the same key gets the same certificate.
 func (a *Authority) Join(ctx context.Context, c Caller, r *pb.JoinRequest) (*pb.JoinResponse, error) {
-	done, err := a.settings().limiter.admit(ctx, c, a.now())
+	slot, err := a.settings().Limiter.Enter(ctx, c, a.now())
 	if err != nil {
 		return nil, err
 	}
-	defer done()
+	defer slot.Release()
 	request, err := ca.ParseKeyRequest(r.GetCsr())
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
@@ -57,7 +59,7 @@ func (a *Authority) findJoin(ctx context.Context, r *pb.JoinRequest, publicKey [
 	j := &joining{role: r.GetRole(), tokenID: token.ID(r.GetProof().GetTokenKey()), holder: hex.EncodeToString(holder[:])}
 	return j, a.db.View(ctx, func(v *state.View) error {
 		if j.token = v.Token(j.tokenID); !bytes.Equal(j.token.GetPublicKey(), r.GetProof().GetTokenKey()) || !token.JoinClaim(j.role, publicKey).ProvedBy(r.GetProof()) {
-			return errkind.Unauthenticated.Errorf("this authority does not know the token%s; make one with `fleetpki token create`", voidedTokens(v))
+			return errkind.Unauthenticated.Errorf("this authority does not know the token%s; make one with `fleetpki token create`", admission.VoidedTokens(v))
 		}
 		return nil
 	})
@@ -111,7 +113,7 @@ func (a *Authority) checkJoin(v *state.View, j *joining) error {
 	} else if earlier != nil {
 		return errkind.Unauthenticated.Errorf("the token is spent, and the certificate that it gave no longer holds; make a new one with `fleetpki token create`")
 	}
-	if err := checkUsable(v, v.Token(j.tokenID), a.now()); err != nil {
+	if err := admission.CheckUsable(v, v.Token(j.tokenID), a.now()); err != nil {
 		return err
 	}
 	return a.checkNameFree(v, j.token)
@@ -138,4 +140,40 @@ func (a *Authority) issuanceOf(v *state.View, cert *x509.Certificate) *pb.Issuan
 func (a *Authority) stillHolds(v *state.View, der []byte) bool {
 	cert, err := x509.ParseCertificate(der)
 	return err == nil && state.IsLive(a.issuanceOf(v, cert), a.now())
+}
+
+// freeCompiler revokes the certificates of a frontend's compiler and frees its
+// name, if a frontend obtained them. The next frontend then obtains new ones.
+// A certificate that the compiler had by itself is left alone. served is the name's latest, ended or not.
+func freeCompiler(tx *state.Tx, name string, served *pb.Issuance, reason int32) {
+	if served.GetForFrontend() || slices.ContainsFunc(tx.LiveCertificates(pb.Role_ROLE_AGENT, name, tx.Earliest()), (*pb.Issuance).GetForFrontend) {
+		tx.FreeHost(name, reason)
+	}
+}
+
+// succeedFrontend clears what earlier frontends left under the name of one that joins.
+func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
+	tx.RevokeLost(pb.Role_ROLE_FRONTEND, name, state.ReasonSuperseded)
+	tx.ForgetHandOver(name)
+	if tx.Master(name) != nil {
+		tx.PutMaster(&pb.Master{Frontend: name})
+	}
+	host := tx.Host(name)
+	var issuance *pb.Issuance
+	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
+		issuance = a.issuanceOf(&tx.View, cert)
+	}
+	switch {
+	case host.GetRevoked():
+		// Revoking a frontend keeps its compiler's name taken, or autosign could give it to the thief.
+		if issuance.GetForFrontend() && !a.isMember(&tx.View, pb.Role_ROLE_FRONTEND, name) {
+			tx.FreeHost(name, state.ReasonSuperseded)
+		}
+	case replaces:
+		if issuance.GetForFrontend() {
+			issuance.HandedOn = host.GetCertificate()
+			tx.PutIssuance(issuance)
+		}
+		freeCompiler(tx, name, issuance, state.ReasonSuperseded)
+	}
 }

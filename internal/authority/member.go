@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -18,11 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
-const (
-	maxCommonName = 64
-	// maxDailyIssues stops a holder that renews in a loop from filling the store and the CRL.
-	maxDailyIssues = 24
-)
+const maxCommonName = 64
 
 // memberRoles are the kinds of the authority's own members: frontends and admins.
 var memberRoles = map[pb.Kind]pb.Role{pb.Kind_KIND_FRONTEND: pb.Role_ROLE_FRONTEND, pb.Kind_KIND_ADMIN: pb.Role_ROLE_ADMIN}
@@ -61,7 +58,7 @@ func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, err
 			renewed = earlier
 			return nil
 		}
-		if err := checkPace(tx, c.Grant); err != nil {
+		if err := admission.CheckPace(&tx.View, c.Grant, tx.Now(), tx.Earliest()); err != nil {
 			return err
 		}
 		d.Record(tx, pb.Action_ACTION_RENEWED, "")
@@ -108,7 +105,7 @@ func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Su
 func (a *Authority) commitOwn(ctx context.Context, c Caller, d signer.Unrecorded, detail string) error {
 	_, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if c.Role() != pb.Role_ROLE_AUTHORITY {
-			if err := checkPace(tx, d.Issuance.GetGrant()); err != nil {
+			if err := admission.CheckPace(&tx.View, d.Issuance.GetGrant(), tx.Now(), tx.Earliest()); err != nil {
 				return err
 			}
 		}
@@ -116,19 +113,6 @@ func (a *Authority) commitOwn(ctx context.Context, c Caller, d signer.Unrecorded
 		return nil
 	})
 	return err
-}
-
-func checkPace(tx *state.Tx, grant *pb.Grant) error {
-	today := 0
-	for _, issuance := range tx.LiveCertificates(grant.GetRole(), grant.GetName(), tx.Now()) {
-		if tx.Earliest().Sub(issuance.GetNotBefore().AsTime()) < 2*ca.Backdate {
-			today++
-		}
-	}
-	if today >= maxDailyIssues {
-		return errkind.Exhausted.Errorf("%s has had %d certificates in a day; see that it can save the one it gets", grant.GetName(), today)
-	}
-	return nil
 }
 
 func revokeMember(role pb.Role, reason int32) rule {

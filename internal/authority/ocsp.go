@@ -106,11 +106,11 @@ func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byt
 	if response := a.ocsp.recall(q, a.now()); response != nil {
 		return response, nil
 	}
-	done, err := a.settings().ocspLimiter.admit(ctx, c, a.now())
+	slot, err := a.settings().OCSPLimiter.Enter(ctx, c, a.now())
 	if err != nil {
 		return nil, err
 	}
-	defer done()
+	defer slot.Release()
 	issuer, err := a.keys.Issuer(issuers[i])
 	if err != nil {
 		return nil, err

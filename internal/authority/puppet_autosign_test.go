@@ -1,6 +1,12 @@
 package authority_test
 
 import (
+	"bytes"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
+	"fmt"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -10,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
@@ -55,4 +62,24 @@ func TestAutosignRaceIssuesOneCertificate(t *testing.T) {
 	require.EqualValues(t, 1, admitted.Load())
 	outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")}))
 	assert.Len(t, agent.CRLs()[0].RevokedCertificateEntries, 1)
+}
+
+func TestALargeRequestDoesNotJoinALongQueue(t *testing.T) {
+	a := fleettest.StartAuthority(t, func(o *authority.Options) { o.RequestRate = 1000 })
+	agent, key := a.Puppet(), fleettest.NewKey(t)
+	put := func(i, size int) int {
+		name := fmt.Sprint("web", i)
+		template := &x509.CertificateRequest{Subject: pkix.Name{CommonName: name}}
+		for member := range size >> 9 {
+			template.ExtraExtensions = append(template.ExtraExtensions, pkix.Extension{Id: asn1.ObjectIdentifier{1, 3, 6, 1, 4, 1, 34380, 1, 2, member}, Value: bytes.Repeat([]byte("x"), 490)})
+		}
+		der, err := x509.CreateCertificateRequest(rand.Reader, template, key)
+		require.NoError(t, err)
+		return agent.Submit(name, ca.EncodeRequest(der)).Status
+	}
+	for i := range 100 {
+		require.Equal(t, http.StatusOK, put(i, 9<<10))
+	}
+	assert.Equal(t, http.StatusTooManyRequests, put(100, 9<<10))
+	assert.Equal(t, http.StatusOK, put(100, 7<<10))
 }

@@ -8,6 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -73,10 +74,8 @@ func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstac
 	if !fitsHost(target, host) {
 		return nil, new(wrongFingerprint(target, host))
 	}
-	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
-		if err := requireSubject(c, ca.SubjectOf(cert)); err != nil {
-			return nil, new(refused(err))
-		}
+	if err := admission.CheckRevoking(c, host); err != nil {
+		return nil, new(refused(err))
 	}
 	return host, nil
 }
@@ -109,6 +108,9 @@ func cleanHost(c Caller) rule {
 		host, obstacle := reachHost(tx, c, target)
 		if obstacle != nil {
 			return *obstacle
+		}
+		if err := admission.CheckFreeing(&tx.View, c, host, tx.Earliest()); err != nil {
+			return refused(err)
 		}
 		tx.FreeHost(target.GetName(), state.ReasonCessationOfOperation)
 		return hostDone(true, host)

@@ -2,14 +2,13 @@ package authority
 
 import (
 	"context"
-	"crypto/x509"
 	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -78,7 +77,7 @@ func (s *survey) addSpellings(v *state.View, o *pb.Outcome) {
 		case len(v.LiveCertificates(pb.Role_ROLE_AGENT, p.name, s.now)) > 0:
 			s.add(o, &pb.Remainder{
 				Name: p.name, Kind: p.kind, State: pb.State_STATE_SIGNED,
-				Relation: pb.Relation_RELATION_NAME, Forbidden: !s.mayWithdraw(v.Host(p.name)),
+				Relation: pb.Relation_RELATION_NAME, Forbidden: admission.CheckRevoking(s.caller, v.Host(p.name)) != nil,
 			})
 		}
 	}
@@ -86,15 +85,6 @@ func (s *survey) addSpellings(v *state.View, o *pb.Outcome) {
 
 func minionRemainder(id string, key *pb.SaltKey, relation pb.Relation) *pb.Remainder {
 	return &pb.Remainder{Name: id, Kind: pb.Kind_KIND_SALT, State: key.GetState(), Fingerprint: key.GetIdentity(), Relation: relation}
-}
-
-// mayWithdraw reports whether the caller covers every name in a host's certificate.
-func (s *survey) mayWithdraw(host *pb.Host) bool {
-	if !s.caller.Limited() {
-		return true
-	}
-	cert, err := x509.ParseCertificate(host.GetCertificate())
-	return err != nil || requireSubject(s.caller, ca.SubjectOf(cert)) == nil
 }
 
 // add reports a remainder, unless an earlier outcome has. Of one outside the

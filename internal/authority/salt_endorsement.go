@@ -8,6 +8,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
@@ -74,7 +75,7 @@ func (a *Authority) endorseMaster(ctx context.Context) error {
 		return err
 	}
 	// A frontend chooses its master's key, so it must not be able to fill the CRL by changing that.
-	if sole == nil || today >= maxDailyIssues {
+	if sole == nil || today >= admission.MaxDailyIssues {
 		return a.withdrawMasterEndorsement(ctx)
 	}
 	d, err := a.draftEndorsement(masterEndorsementHolder, peerid.SaltMaster(), sole.GetText())

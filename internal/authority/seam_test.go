@@ -28,7 +28,7 @@ func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) stor
 	if a.db, err = state.Open(ctx, wrap(backend), a.now); err != nil {
 		return nil, err
 	}
-	return a.db, a.assemble(ctx, at, a.settings().Options)
+	return a.db, a.assemble(ctx, at, Options{})
 }
 
 // Upkeep is one round of Maintain.
@@ -37,9 +37,6 @@ func (a *Authority) Upkeep(ctx context.Context) error { return a.upkeep(ctx) }
 // KeepListener and KeepLocalAdmin are parts of Upkeep.
 func (a *Authority) KeepListener(ctx context.Context) error   { return a.keepListener(ctx) }
 func (a *Authority) KeepLocalAdmin(ctx context.Context) error { return a.keepLocalAdmin(ctx) }
-
-// ErrRepeat is in the refusal of a request whose key has asked before.
-var ErrRepeat = errRepeat
 
 // InitDir makes a CA. The tests outside this package set it, since those inside cannot import offline.
 var InitDir func(ctx context.Context, dir string) error

@@ -23,7 +23,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	trust := a.Trust()
 	reply := &pb.StatusResponse{
 		Version: version.String(), Time: timestamppb.New(a.now()),
-		RootFingerprint: trust.RootFingerprint(), Issuers: issuerStatuses(trust), Warnings: a.policyWarnings(),
+		RootFingerprint: trust.RootFingerprint(), Issuers: issuerStatuses(trust), Warnings: a.settings().Warnings(),
 	}
 	reply.Warnings = append(reply.Warnings, expiryWarnings(trust, a.now())...)
 	counted, findings := a.hostFindings(ctx, c)

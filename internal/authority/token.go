@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -38,7 +39,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
 	}
-	if kind := r.GetKind(); kind != pb.Kind_KIND_UNSPECIFIED && !slices.Contains(tokenKinds(&pb.Token{Grant: grant}), kind) {
+	if kind := r.GetKind(); kind != pb.Kind_KIND_UNSPECIFIED && !slices.Contains(admission.TokenKinds(&pb.Token{Grant: grant}), kind) {
 		return nil, errkind.Invalid.Errorf("--kind limits an agent's token to puppet or salt; leave it out for other roles")
 	}
 	if r.GetKind() == pb.Kind_KIND_SALT && len(grant.GetAltNames()) > 0 {
@@ -70,7 +71,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 			reply.Warning = namesLeftOut(a.Trust(), append([]string{grant.GetName()}, grant.GetAltNames()...))
 		}
 		tx.PutToken(reply.GetId(), record)
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_CREATED, Kind: tokenKinds(record)[0], Name: grant.GetName(), Detail: describeToken(record)})
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_CREATED, Kind: admission.TokenKinds(record)[0], Name: grant.GetName(), Detail: describeToken(record)})
 		return nil
 	}); err != nil {
 		return nil, err
@@ -101,73 +102,13 @@ func describeToken(t *pb.Token) string {
 	return text
 }
 
-// tokenKinds returns the kinds that a token was made for.
-func tokenKinds(t *pb.Token) []pb.Kind {
-	if role := t.GetGrant().GetRole(); role != pb.Role_ROLE_AGENT || t.GetKind() != pb.Kind_KIND_UNSPECIFIED {
-		return []pb.Kind{cmp.Or(t.GetKind(), state.KindOfRole[role])}
-	}
-	return []pb.Kind{pb.Kind_KIND_PUPPET, pb.Kind_KIND_SALT}
-}
-
-// stillAdmits returns the kinds of key that a token can admit now, by the check that admits them.
-func stillAdmits(v *state.View, t *pb.Token, now time.Time) []pb.Kind {
-	switch s := tokenState(v, t, now); {
-	case s == pb.TokenState_TOKEN_STATE_USABLE:
-		return tokenKinds(t)
-	case s != pb.TokenState_TOKEN_STATE_SPENT, t.GetGrant().GetRole() != pb.Role_ROLE_AGENT, now.After(t.GetExpires().AsTime()):
-		return nil
-	}
-	id := token.ID(t.GetPublicKey())
-	holders := v.Redeemers(id)
-	return slices.DeleteFunc(tokenKinds(t), func(kind pb.Kind) bool {
-		return !slices.ContainsFunc(holders, func(holder string) bool {
-			use := hostUse{id: id, holder: holder, token: t, redemption: v.Redemption(id, holder)}
-			return use.checkOpen(v, kind, now) == nil
-		})
-	})
-}
-
-// tokenState says whether a token can admit another holder.
-func tokenState(v *state.View, t *pb.Token, now time.Time) pb.TokenState {
-	switch {
-	case t.GetRevoked():
-		return pb.TokenState_TOKEN_STATE_REVOKED
-	case v.Redemptions(token.ID(t.GetPublicKey())) >= uint64(t.GetUses()):
-		return pb.TokenState_TOKEN_STATE_SPENT
-	case now.After(t.GetExpires().AsTime()):
-		return pb.TokenState_TOKEN_STATE_EXPIRED
-	default:
-		return pb.TokenState_TOKEN_STATE_USABLE
-	}
-}
-
-// whyUnusable completes "the token ...", for a state that is not usable.
-func whyUnusable(t *pb.Token, s pb.TokenState) string {
-	cause := "expired at " + t.GetExpires().AsTime().Format(time.RFC3339)
-	switch s {
-	case pb.TokenState_TOKEN_STATE_REVOKED:
-		cause = "has been revoked"
-	case pb.TokenState_TOKEN_STATE_SPENT:
-		cause = "has already been used"
-	}
-	return cause + "; make a new one with `fleetpki token create`"
-}
-
-// checkUsable says why a token can admit nobody else, if it cannot.
-func checkUsable(v *state.View, t *pb.Token, now time.Time) error {
-	if s := tokenState(v, t, now); s != pb.TokenState_TOKEN_STATE_USABLE {
-		return errkind.Unauthenticated.Errorf("the token %s", whyUnusable(t, s))
-	}
-	return nil
-}
-
 // unspentTokens includes those that have expired, which a corrected clock would bring back.
 func unspentTokens(tx *state.Tx, wanted func(*pb.Token) bool) []*pb.Token {
 	var unspent []*pb.Token
 	for _, t := range tx.Tokens("") {
 		// A host's spent token may still admit its other key.
 		halfSpent := t.GetGrant().GetRole() == pb.Role_ROLE_AGENT && !t.GetRevoked()
-		if wanted(t) && (halfSpent || checkUsable(&tx.View, t, time.Time{}) == nil) {
+		if wanted(t) && (halfSpent || admission.CheckUsable(&tx.View, t, time.Time{}) == nil) {
 			unspent = append(unspent, t)
 		}
 	}
@@ -178,13 +119,5 @@ func revokeToken(tx *state.Tx, t *pb.Token) {
 	id, grant := token.ID(t.GetPublicKey()), t.GetGrant()
 	t.Revoked = true
 	tx.PutToken(id, t)
-	tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_REVOKED, Kind: tokenKinds(t)[0], Name: grant.GetName(), Detail: "token " + id})
-}
-
-// voidedTokens is a clause for the refusal of a token that is not on record, or empty if there was no restore.
-func voidedTokens(v *state.View) string {
-	if v.Epoch() == nil {
-		return ""
-	}
-	return fmt.Sprintf(" (the authority was restored from a backup at %s, which voided every earlier token, so a new one is needed)", v.Epoch().GetBegan().AsTime().Format(time.RFC3339))
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_REVOKED, Kind: admission.TokenKinds(t)[0], Name: grant.GetName(), Detail: "token " + id})
 }

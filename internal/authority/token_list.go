@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -63,9 +64,9 @@ func (a *Authority) RevokeToken(ctx context.Context, c Caller, id string) (*pb.R
 func (a *Authority) tokenInfo(v *state.View, t *pb.Token) *pb.TokenInfo {
 	id := token.ID(t.GetPublicKey())
 	info := &pb.TokenInfo{
-		Id: id, Grant: t.GetGrant(), State: tokenState(v, t, a.now()), Expires: t.GetExpires(),
+		Id: id, Grant: t.GetGrant(), State: admission.TokenState(v, t, a.now()), Expires: t.GetExpires(),
 		Uses: t.GetUses(), Used: v.Redemptions(id), Replace: t.GetReplace(), CreatedBy: t.GetCreatedBy(),
-		Admits: stillAdmits(v, t, a.now()),
+		Admits: admission.StillAdmits(v, t, a.now()),
 	}
 	if len(info.GetAdmits()) > 0 {
 		info.State = pb.TokenState_TOKEN_STATE_USABLE

@@ -84,7 +84,7 @@ func (a *Authority) upkeep(ctx context.Context) error {
 		return err
 	}
 	a.checkKeys(ctx)
-	return errors.Join(clockErr, a.signer.RefreshCRLs(ctx), a.keepSuccession(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
+	return errors.Join(clockErr, a.signer.RefreshCRLs(ctx), a.db.IndexEarlierCompromises(ctx), a.keepSuccession(ctx), a.keepBundle(), a.keepListener(ctx), a.keepLocalAdmin(ctx), a.keepEndorsement(ctx))
 }
 
 // revokePostdatedTokens revokes the tokens that would outlast their --ttl by as much as the clock was ahead.

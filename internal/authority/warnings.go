@@ -1,14 +1,12 @@
 package authority
 
 import (
-	"cmp"
 	"fmt"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
-	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -41,30 +39,4 @@ func expiryWarnings(trust *state.Trust, now time.Time) []*pb.Warning {
 		}
 	}
 	return warnings
-}
-
-func (a *Authority) policyWarnings() (warnings []*pb.Warning) {
-	autosign, lists := a.settings().autosign, a.loadSaltLists()
-	if autosign.SignsAll() {
-		warnings = append(warnings, &pb.Warning{
-			Kind:  pb.WarningKind_WARNING_KIND_AUTOSIGN_ALL,
-			Cause: "autosign is true, so whoever can reach the CA gets a certificate",
-			Fix:   "outside a closed network, use a pattern file or a policy program",
-		})
-	}
-	for _, err := range autosign.Problems() {
-		warnings = append(warnings, fileWarning("", err))
-	}
-	if err := lists.autosign.Problem; err != nil {
-		warnings = append(warnings, fileWarning("--salt-autosign: ", err))
-	}
-	if err := lists.autoreject.Problem; err != nil {
-		warnings = append(warnings, fileWarning("no Salt key is autosigned while --salt-autoreject has a fault: ", err))
-	}
-	return warnings
-}
-
-func fileWarning(prefix string, err error) *pb.Warning {
-	cause, fix := errkind.CauseAndFix(err)
-	return &pb.Warning{Kind: pb.WarningKind_WARNING_KIND_POLICY_FILE, Cause: prefix + cause, Fix: cmp.Or(fix, "see that the authority's user can read that file")}
 }

@@ -7,8 +7,8 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/hex"
-	"math"
 	"slices"
+	"strconv"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
@@ -24,61 +24,53 @@ func KeyIdentity(key crypto.PublicKey) string {
 	return hex.EncodeToString(sum[:])
 }
 
-// Compromised returns the name under which a key was revoked as compromised, if it was.
-func (v *View) Compromised(identity string) (name string, found bool) {
-	value := v.r.Get(compromisedPrefix + identity)
-	return string(value), value != nil
-}
+// Compromised reports whether the key with an identity was revoked as compromised.
+func (v *View) Compromised(identity string) bool { return v.r.Get(compromisedPrefix+identity) != nil }
 
-// indexCompromised notes the keys that records revoke as compromised. It follows
-// every change, so it makes no difference whether an admin, an import or the
-// recovery from a restore revoked them.
+// indexCompromised notes the keys that records revoke as compromised. It follows every change,
+// so it makes no difference whether an admin, an import or the recovery from a restore revoked them.
 func (tx *Tx) indexCompromised(records []*pb.Record) {
-	note := func(identity, name string) {
-		if _, found := tx.Compromised(identity); identity != "" && !found {
-			tx.w.Put(compromisedPrefix+identity, []byte(name))
+	note := func(identity string) {
+		if identity != "" {
+			tx.w.Put(compromisedPrefix+identity, present)
 		}
 	}
+	// These are the serials of each host whose keys are to be found.
+	serials := map[string][][]byte{}
 	for _, record := range records {
 		if i := record.GetIssuance(); i.GetRevocation().GetReason() == ReasonKeyCompromise {
-			note(tx.keyIdentityOf(i), i.GetGrant().GetName())
+			if note(i.GetKeyIdentity()); i.GetGrant().GetRole() == pb.Role_ROLE_AGENT {
+				serials[i.GetGrant().GetName()] = append(serials[i.GetGrant().GetName()], i.GetSerial())
+			}
 		}
 		for _, key := range record.GetMinion().GetKeys() {
 			if key.GetCompromised() {
-				note(key.GetIdentity(), record.GetMinion().GetId())
+				note(key.GetIdentity())
 			}
 		}
 	}
-}
-
-// keyIdentityOf is empty for a certificate of which only the serial is known.
-func (v *View) keyIdentityOf(i *pb.Issuance) string {
-	name := i.GetGrant().GetName()
-	if i.GetGrant().GetRole() != pb.Role_ROLE_AGENT {
-		return i.GetKeyIdentity()
-	}
-	identityIn := func(host *pb.Host) string {
-		if host.GetName() != name {
-			return ""
-		}
-		cert, err := x509.ParseCertificate(host.GetCertificate())
-		if err != nil || !bytes.Equal(cert.SerialNumber.Bytes(), i.GetSerial()) {
-			return ""
-		}
-		return KeyIdentity(cert.PublicKey)
-	}
-	if identity := identityIn(v.Host(name)); identity != "" {
-		return identity
-	}
-	// The name has since been cleaned, or has a later certificate.
-	for _, item := range slices.Backward(v.History(name, math.MaxInt)) {
-		for _, record := range v.changeAt(item.GetRevision()).GetRecords() {
-			if identity := identityIn(record.GetHost()); identity != "" {
-				return identity
+	search := func(host *pb.Host) {
+		if wanted := serials[host.GetName()]; wanted != nil {
+			if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil && slices.ContainsFunc(wanted, func(s []byte) bool { return bytes.Equal(s, cert.SerialNumber.Bytes()) }) {
+				note(KeyIdentity(cert.PublicKey))
 			}
 		}
 	}
-	return ""
+	// A name may since have been cleaned or certified anew, and then only the log has the certificate.
+	// One entry can be about a whole imported fleet, so each is read once.
+	revisions := map[string]bool{}
+	for name := range serials {
+		search(tx.Host(name))
+		for revision := range tx.suffixes(historyTable(name), "", "") {
+			revisions[revision] = true
+		}
+	}
+	for text := range revisions {
+		revision, _ := strconv.ParseUint(text, 16, 64)
+		for _, record := range tx.changeAt(revision).GetRecords() {
+			search(record.GetHost())
+		}
+	}
 }
 
 // IndexEarlierCompromises notes the keys that were revoked as compromised by a
@@ -88,13 +80,15 @@ func (db *DB) IndexEarlierCompromises(ctx context.Context) error {
 		return err
 	}
 	return db.update(ctx, func(tx *Tx) error {
+		var records []*pb.Record
 		for _, issuerID := range tx.Chain().GetIssuerIds() {
 			for _, revoked := range slices.Collect(tx.Revocations(issuerID)) {
 				if revoked.Reason == ReasonKeyCompromise {
-					tx.indexCompromised([]*pb.Record{{Value: &pb.Record_Issuance{Issuance: tx.Issuance(issuerID, revoked.Serial.Bytes())}}})
+					records = append(records, &pb.Record{Value: &pb.Record_Issuance{Issuance: tx.Issuance(issuerID, revoked.Serial.Bytes())}})
 				}
 			}
 		}
+		tx.indexCompromised(records)
 		tx.w.Put(compromisedIndexedKey, present)
 		return nil
 	})

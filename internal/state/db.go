@@ -140,8 +140,8 @@ func (db *DB) Change(ctx context.Context, actor *pb.Actor, fn func(*Tx) error) (
 			return err
 		}
 		if len(tx.events) > 0 || len(tx.records) > 0 {
-			tx.appendEntry(&pb.Change{Time: timestamppb.New(tx.now), Actor: actor, Events: tx.events, Records: tx.records})
 			tx.indexCompromised(tx.records)
+			tx.appendEntry(&pb.Change{Time: timestamppb.New(tx.now), Actor: actor, Events: tx.events, Records: tx.records})
 		}
 		revision = tx.Head().Revision
 		return nil

@@ -51,7 +51,7 @@ const (
 	handedOverPrefix = "handed-over/" // frontend, whose value is an epoch id
 	withdrawalPrefix = "withdrawal/"  // epoch id / "name" or "glob" / kind / name
 
-	compromisedPrefix = "compromised/" // key identity, whose value is the name that held the key
+	compromisedPrefix = "compromised/" // key identity
 	// compromisedIndexedKey is present once that table covers what an earlier release revoked.
 	compromisedIndexedKey = "compromised-indexed"
 )

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"encoding/hex"
 	"slices"
 	"strings"
@@ -37,18 +38,35 @@ func (v *View) UnrevokedCertificates(role pb.Role, name string) []*pb.Issuance {
 	return v.LiveCertificates(role, name, time.Time{})
 }
 
-// RevokeAll revokes every certificate of a name, and returns how many were not revoked before.
+// RevokeAll revokes every certificate of a name, and returns how many that changed.
 func (tx *Tx) RevokeAll(role pb.Role, name string, reason int32) int {
-	unrevoked := tx.UnrevokedCertificates(role, name)
-	for _, issuance := range unrevoked {
+	issuances := tx.UnrevokedCertificates(role, name)
+	// A leak may be found only after the revocation, whose reason then changes.
+	if reason == ReasonKeyCompromise && len(issuances) == 0 {
+		issuances = lastRevoked(tx.IssuedTo(role, name))
+	}
+	for _, issuance := range issuances {
 		tx.Revoke(issuance, reason)
 	}
-	return len(unrevoked) + tx.RevokeLost(role, name, reason)
+	return len(issuances) + tx.RevokeLost(role, name, reason)
+}
+
+// lastRevoked returns the certificates of a name's latest revocation, unless that was for a compromise.
+func lastRevoked(revoked []*pb.Issuance) []*pb.Issuance {
+	var last time.Time
+	for _, i := range revoked {
+		if at := i.GetRevocation().GetTime().AsTime(); at.After(last) {
+			last = at
+		}
+	}
+	return slices.DeleteFunc(revoked, func(i *pb.Issuance) bool {
+		return i.GetRevocation().GetTime().AsTime().Before(last) || i.GetRevocation().GetReason() == ReasonKeyCompromise
+	})
 }
 
 // Revoke revokes one certificate, and logs that.
 func (tx *Tx) Revoke(issuance *pb.Issuance, reason int32) {
-	issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: reason}
+	issuance.Revocation = &pb.Revocation{Time: cmp.Or(issuance.GetRevocation().GetTime(), timestamppb.New(tx.Now())), Reason: reason}
 	tx.PutIssuance(issuance)
 	grant := issuance.GetGrant()
 	tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: KindOfRole[grant.GetRole()], Name: grant.GetName(), Serial: FormatSerial(issuance.GetSerial()), Detail: RevocationReasons[reason]})

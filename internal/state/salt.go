@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"crypto/subtle"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -169,7 +170,7 @@ func (tx *Tx) WithClaims(id string, old *pb.Minion, claims keystore.Claims) *pb.
 		if key.GetState() != was.GetState() {
 			key.Since = timestamppb.New(tx.Now())
 		}
-		key.Disputed = was.GetDisputed()
+		key.Disputed, key.Compromised = was.GetDisputed(), was.GetCompromised()
 		next.Keys = append(next.Keys, key)
 	}
 	return next
@@ -188,6 +189,8 @@ func KeyEvents(old, next *pb.Minion) []*pb.Event {
 	}
 	for _, key := range next.GetKeys() {
 		switch was := FindKey(old, key.GetIdentity()); {
+		case key.GetCompromised() && !was.GetCompromised():
+			add(pb.Action_ACTION_REVOKED, key, RevocationReasons[ReasonKeyCompromise])
 		case key.GetState() == was.GetState():
 			if key.GetText() != was.GetText() {
 				add(pb.Action_ACTION_RESPELLED, key, "")
@@ -224,4 +227,21 @@ func (v *View) SaltRevocations(id string) []*pb.HistoryItem {
 	return slices.DeleteFunc(v.History(id, latestChanges), func(item *pb.HistoryItem) bool {
 		return item.GetEvent().GetKind() != pb.Kind_KIND_SALT || item.GetEvent().GetAction() != pb.Action_ACTION_REVOKED
 	})
+}
+
+// ReachedStateBy returns the action that gave a Salt key its state. It tells a key that was
+// revoked from one that was never accepted, since both end up rejected.
+func (v *View) ReachedStateBy(id string, key *pb.SaltKey) (action pb.Action) {
+	fingerprint := keystore.Fingerprint(key.GetText())
+	for _, item := range slices.Backward(v.History(id, math.MaxInt)) {
+		switch event := item.GetEvent(); {
+		case event.GetKind() != pb.Kind_KIND_SALT || !item.GetTime().AsTime().Equal(key.GetSince().AsTime()) || event.GetAction() == pb.Action_ACTION_SETTLED:
+		case event.GetFingerprint() == fingerprint:
+			return event.GetAction()
+		case action != pb.Action_ACTION_REVOKED:
+			// The key may have been respelled since, which changes its fingerprint.
+			action = event.GetAction()
+		}
+	}
+	return action
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -70,6 +71,15 @@ func (m *Committer) Refuse(ctx context.Context, c Caller, kind pb.Kind, name str
 	}
 	LogEvent(m.QuotaLog(), c, event)
 	return cause
+}
+
+// NoteConflict is Refuse for an error that is a Conflict, and else only returns it.
+// The request that a waiting agent repeats on every attempt is no news.
+func (m *Committer) NoteConflict(ctx context.Context, c Caller, kind pb.Kind, name string, err error) error {
+	if errkind.Of(err) != errkind.Conflict || errkind.CodeOf(err) == rpc.Repeat {
+		return err
+	}
+	return m.Refuse(ctx, c, kind, name, err)
 }
 
 // QuotaLog returns the log for one line that an unauthenticated client caused.

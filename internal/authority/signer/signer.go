@@ -9,8 +9,6 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
-
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
@@ -43,10 +41,10 @@ type Unrecorded struct {
 	Issuance *pb.Issuance
 }
 
-// SignHost signs the certificate of a host. Nothing else does.
-func (s *Signer) SignHost(subject ca.Subject, ttl time.Duration) (Unrecorded, error) {
+// SignHost signs the certificate of a host, for the admission gate alone. It ends after ttl, or at until if that is set and comes first.
+func (s *Signer) SignHost(subject ca.Subject, ttl time.Duration, until time.Time) (Unrecorded, error) {
 	subject.OCSPURL = s.ocspURL()
-	return s.sign(subject, ca.Node, &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: subject.Name}, ttl)
+	return s.sign(subject, ca.Node, &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: subject.Name}, ttl, until)
 }
 
 // Sign signs a certificate of fleetpki's own: that of an authority, a frontend or an admin.
@@ -54,16 +52,19 @@ func (s *Signer) Sign(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl t
 	if usage == ca.Node || grant.GetRole() == pb.Role_ROLE_AGENT {
 		return Unrecorded{}, fmt.Errorf("%q is a host, and gets a certificate only by admission", subject.Name)
 	}
-	return s.sign(subject, usage, grant, ttl)
+	return s.sign(subject, usage, grant, ttl, time.Time{})
 }
 
-func (s *Signer) sign(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl time.Duration) (Unrecorded, error) {
+func (s *Signer) sign(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl time.Duration, until time.Time) (Unrecorded, error) {
 	trust := s.db.Trust()
 	issuer, err := s.keys.Issuer(trust.Issuers[0])
 	if err != nil {
 		return Unrecorded{}, err
 	}
 	from, length := s.clock.Span(ttl)
+	if !until.IsZero() {
+		length = min(length, until.Sub(from))
+	}
 	cert, err := issuer.Within(trust.Chain).Issue(subject, usage, from, length)
 	if errors.Is(err, ca.ErrNotAllowed) {
 		return Unrecorded{}, errkind.Invalid.Wrap(err)
@@ -84,12 +85,6 @@ func (u Unrecorded) Record(tx *state.Tx, action pb.Action, detail string) {
 		Action: action, Kind: state.KindOfRole[grant.GetRole()], Name: grant.GetName(),
 		Fingerprint: ca.Fingerprint(u.Cert.Raw), Serial: state.FormatSerial(u.Issuance.GetSerial()), Detail: detail,
 	})
-}
-
-// RecordHost also makes the certificate the one that is served for its name.
-func (u Unrecorded) RecordHost(tx *state.Tx, requestDigest []byte, action pb.Action, detail string) {
-	u.Record(tx, action, detail)
-	tx.PutHost(&pb.Host{Name: u.Issuance.GetGrant().GetName(), Certificate: u.Cert.Raw, Since: timestamppb.New(tx.Now()), RequestDigest: requestDigest})
 }
 
 // NewCAName returns the common name for a new CA. It is unique, so that an error message tells two CAs apart.

@@ -9,7 +9,6 @@ package fleetpkiv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
-	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -629,8 +628,6 @@ type Issuance struct {
 	Listener bool `protobuf:"varint,7,opt,name=listener,proto3" json:"listener,omitempty"`
 	// A frontend obtained this host certificate for its compiler, so a frontend that takes its place frees the name.
 	ForFrontend bool `protobuf:"varint,8,opt,name=for_frontend,json=forFrontend,proto3" json:"for_frontend,omitempty"`
-	// The lifetime that an admin chose for this host, which its renewals keep.
-	ChosenTtl *durationpb.Duration `protobuf:"bytes,9,opt,name=chosen_ttl,json=chosenTtl,proto3" json:"chosen_ttl,omitempty"`
 	// A compiler's certificate in DER, from when its frontend was replaced until the next
 	// one certifies it. A compiler that keeps its key keeps what this says of it.
 	HandedOn []byte `protobuf:"bytes,10,opt,name=handed_on,json=handedOn,proto3" json:"handed_on,omitempty"`
@@ -730,13 +727,6 @@ func (x *Issuance) GetForFrontend() bool {
 		return x.ForFrontend
 	}
 	return false
-}
-
-func (x *Issuance) GetChosenTtl() *durationpb.Duration {
-	if x != nil {
-		return x.ChosenTtl
-	}
-	return nil
 }
 
 func (x *Issuance) GetHandedOn() []byte {
@@ -1580,7 +1570,7 @@ var File_fleetpki_v1_records_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x99\x03\n" +
+	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x99\x03\n" +
 	"\x06Record\x12*\n" +
 	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainH\x00R\x05chain\x12'\n" +
 	"\x04host\x18\x02 \x01(\v2\x11.fleetpki.v1.HostH\x00R\x04host\x123\n" +
@@ -1609,7 +1599,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xc2\x04\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\x8e\x04\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -1621,15 +1611,14 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"revocation\x18\x06 \x01(\v2\x17.fleetpki.v1.RevocationR\n" +
 	"revocation\x12\x1a\n" +
 	"\blistener\x18\a \x01(\bR\blistener\x12!\n" +
-	"\ffor_frontend\x18\b \x01(\bR\vforFrontend\x128\n" +
-	"\n" +
-	"chosen_ttl\x18\t \x01(\v2\x19.google.protobuf.DurationR\tchosenTtl\x12\x1b\n" +
+	"\ffor_frontend\x18\b \x01(\bR\vforFrontend\x12\x1b\n" +
 	"\thanded_on\x18\n" +
 	" \x01(\fR\bhandedOn\x12\x1c\n" +
 	"\tauthority\x18\v \x01(\tR\tauthority\x12\x12\n" +
 	"\x04rule\x18\f \x01(\tR\x04rule\x12?\n" +
 	"\rgranted_until\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\fgrantedUntil\x12!\n" +
-	"\fkey_identity\x18\x0e \x01(\tR\vkeyIdentity\"\x9c\x01\n" +
+	"\fkey_identity\x18\x0e \x01(\tR\vkeyIdentityJ\x04\b\t\x10\n" +
+	"\"\x9c\x01\n" +
 	"\x05Grant\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
@@ -1754,7 +1743,6 @@ var file_fleetpki_v1_records_proto_goTypes = []any{
 	(*Waiver)(nil),                // 17: fleetpki.v1.Waiver
 	(*Loss)(nil),                  // 18: fleetpki.v1.Loss
 	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 20: google.protobuf.Duration
 }
 var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	4,  // 0: fleetpki.v1.Record.chain:type_name -> fleetpki.v1.Chain
@@ -1771,24 +1759,23 @@ var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	19, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
 	19, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
 	9,  // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
-	20, // 14: fleetpki.v1.Issuance.chosen_ttl:type_name -> google.protobuf.Duration
-	19, // 15: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
-	2,  // 16: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
-	19, // 17: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
-	11, // 18: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
-	1,  // 19: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
-	19, // 20: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
-	19, // 21: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
-	15, // 22: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	19, // 23: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
-	19, // 24: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
-	7,  // 25: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
-	11, // 26: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
-	27, // [27:27] is the sub-list for method output_type
-	27, // [27:27] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	19, // 14: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
+	2,  // 15: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
+	19, // 16: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
+	11, // 17: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
+	1,  // 18: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
+	19, // 19: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
+	19, // 20: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
+	15, // 21: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
+	19, // 22: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
+	19, // 23: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
+	7,  // 24: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
+	11, // 25: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
+	26, // [26:26] is the sub-list for method output_type
+	26, // [26:26] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }

@@ -1,4 +1,4 @@
-package authority
+package admission
 
 import (
 	"crypto/sha256"
@@ -13,8 +13,8 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/token"
 )
 
-// FuzzSubmission signs what it is given, to get past the signature. An @ stands for a token.
-func FuzzSubmission(f *testing.F) {
+// FuzzRequest signs what it is given, to get past the signature. An @ stands for a token.
+func FuzzRequest(f *testing.F) {
 	key, err := ca.ECP256.Generate()
 	require.NoError(f, err)
 	secret, err := token.New([sha256.Size]byte{})
@@ -41,7 +41,7 @@ func FuzzSubmission(f *testing.F) {
 		if err != nil {
 			return
 		}
-		s, err := readSubmission("web1", ca.EncodeRequest(csr.Raw))
+		s, err := ReadRequest("web1", ca.EncodeRequest(csr.Raw))
 		if err != nil {
 			require.NotContains(t, err.Error(), seed)
 			return
@@ -51,9 +51,9 @@ func FuzzSubmission(f *testing.F) {
 		require.Equal(t, "web1", s.Name)
 		require.False(t, s.HasCLIAuth())
 		require.True(t, ca.SameKey(key.Public(), s.PublicKey))
-		require.Equal(t, digestOf(csr.Raw), s.digest)
+		require.Equal(t, ca.Fingerprint(csr.Raw), ca.FormatDigest(s.digest))
 		if strings.TrimSpace(password) == "@" {
-			require.True(t, s.claim.ProvedBy(s.proof))
+			require.True(t, s.token.proved)
 		}
 	})
 }

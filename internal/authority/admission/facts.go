@@ -1,0 +1,158 @@
+package admission
+
+import (
+	"bytes"
+	"crypto/x509"
+	"errors"
+	"slices"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// The rules that an issuance records.
+const (
+	ruleAdmin    = "admin"
+	ruleAutosign = "autosign"
+	ruleToken    = "token"
+	ruleCompiler = "compiler"
+)
+
+// Admin is the word of an admin or a salt-api user.
+type Admin struct {
+	Caller commit.Caller
+	// Named says that the admin wrote out this host's name, and left it neither to a glob nor to "all".
+	Named         bool
+	AllowAltNames bool
+	// Until, if set, is the end that the admin gives the host.
+	Until time.Time
+	// Detail goes into the audit trail.
+	Detail string
+}
+
+func (f Admin) grant(_ *state.View, x Context, c Candidate) (grant, error) {
+	g := grant{rule: ruleAdmin, detail: f.Detail, by: f.Caller, subject: c.subject, until: f.Until, allows: x.Allows()}
+	g.allows.AltNames = g.allows.AltNames || f.AllowAltNames
+	// An admin chooses among the keys of a Salt id, but signs only a request that waits.
+	g.replaces = c.kind == pb.Kind_KIND_SALT
+	if f.Named {
+		g.onPurpose = Names(c.subject)
+	}
+	return g, f.Caller.Require(pb.Role_ROLE_ADMIN)
+}
+
+// Autosign is what the autosign setting, or Salt's autosign list, makes of a candidate.
+type Autosign struct {
+	Sign bool
+	// Reason says which line or program admits it, or why none does.
+	Reason string
+}
+
+func (f Autosign) grant(_ *state.View, x Context, c Candidate) (grant, error) {
+	g := grant{rule: ruleAutosign, detail: commit.Clip(f.Reason, maxReason), subject: c.subject, allows: x.Allows(), holds: true}
+	if !f.Sign {
+		return g, errors.New(f.Reason)
+	}
+	return g, nil
+}
+
+// retryWindow is how long a renewal that its agent never received is given out again.
+const retryWindow = 24 * time.Hour
+
+// Renewal is a live certificate that its agent has used. It gets what it had, and no more.
+type Renewal struct{ Peer state.Peer }
+
+// Candidate returns the host that the certificate is for.
+func (f Renewal) Candidate() Candidate {
+	c := Host(ca.SubjectOf(f.Peer.Certificate))
+	c.renews = true
+	return c
+}
+
+func (f Renewal) grant(v *state.View, x Context, c Candidate) (grant, error) {
+	name, shown := c.subject.Name, f.Peer.Issuance
+	host := v.Host(name)
+	// A name that was cleaned must not renew itself back into existence.
+	if shown.GetGrant().GetRole() != pb.Role_ROLE_AGENT || shown.GetGrant().GetName() != name || state.HostState(host) != pb.State_STATE_SIGNED {
+		return grant{}, errkind.Conflict.Errorf("%q is not on record as a signed host, so it cannot be renewed; enrol it again", name)
+	}
+	if err := ca.CheckName(name); err != nil {
+		return grant{}, errkind.Conflict.Errorf("this imported certificate cannot be renewed (%w); enrol the host under another certname", err)
+	}
+	current, err := x509.ParseCertificate(host.GetCertificate())
+	if err != nil || !ca.SameKey(current.PublicKey, c.subject.PublicKey) {
+		return grant{}, errkind.Conflict.Errorf("%s has since been certified for another key, so this one cannot be renewed; enrol it again", name)
+	}
+	if !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
+		return grant{unchanged: true, current: current}, nil
+	}
+	return renewal(v, x, shown, current, c.subject)
+}
+
+// renewal grants a host its subject again, within the bounds that were recorded with its certificate.
+func renewal(v *state.View, x Context, bounds *pb.Issuance, current *x509.Certificate, subject ca.Subject) (grant, error) {
+	g := grant{rule: bounds.GetRule(), subject: subject, kept: subject, renews: true, forFrontend: bounds.GetForFrontend(), current: current}
+	if until := bounds.GetGrantedUntil(); until != nil {
+		if g.until = until.AsTime(); !x.Now.Before(g.until) {
+			return g, errkind.Conflict.Errorf("an admin signed %s only until %s; to let it enrol again, run `fleetpki clean --kind puppet %[1]s`", subject.Name, g.until.Format(time.RFC3339))
+		}
+		// An agent asks on every run once its end is near, and another certificate would last no longer.
+		if g.until.Sub(current.NotAfter) < time.Second && ca.IssuedBy(current, x.Trust.Issuers[0]) {
+			g.unchanged = true
+			return g, nil
+		}
+	}
+	return g, CheckPace(v, bounds.GetGrant(), x.Now, x.Earliest)
+}
+
+// Compiler is a frontend that asks for the compiler beside it. The frontend's own token granted the names.
+type Compiler struct{ Frontend *pb.Grant }
+
+func (f Compiler) grant(v *state.View, x Context, c Candidate) (g grant, err error) {
+	name, subject := c.subject.Name, c.subject
+	host, issued := v.Host(name), v.IssuedTo(pb.Role_ROLE_AGENT, name)
+	find := func(wanted func(*pb.Issuance) bool) *pb.Issuance {
+		if i := slices.IndexFunc(issued, wanted); i >= 0 {
+			return issued[i]
+		}
+		return nil
+	}
+	// This is the certificate that a replaced frontend left to the next.
+	handedOn := find(func(i *pb.Issuance) bool { return i.GetHandedOn() != nil })
+	switch state.HostState(host) {
+	case pb.State_STATE_REVOKED:
+		return g, errkind.Conflict.Errorf("the certificate of %s is revoked; to give the compiler a new key and certificate, run `fleetpki clean --kind puppet %[1]s`", name)
+	case pb.State_STATE_SIGNED:
+		current, err := x509.ParseCertificate(host.GetCertificate())
+		if err != nil || !c.isKeyOf(host) {
+			return g, errkind.Conflict.Errorf("%s is certified for another key than the one in the compiler's ssldir; put that key back, or run `fleetpki clean --kind puppet %[1]s`", name)
+		}
+		if !ca.RenewalDue(current, x.Trust.Issuers[0], x.Now) {
+			return grant{unchanged: true, current: current}, nil
+		}
+		subject = ca.SubjectOf(current)
+		bounds := find(func(i *pb.Issuance) bool { return bytes.Equal(i.GetSerial(), current.SerialNumber.Bytes()) })
+		if g, err = renewal(v, x, bounds, current, subject); err != nil {
+			return g, err
+		}
+	default:
+		g.rule = ruleCompiler
+		if former, err := x509.ParseCertificate(handedOn.GetHandedOn()); err == nil && ca.SameKey(former.PublicKey, subject.PublicKey) {
+			subject = ca.SubjectOf(former)
+		}
+	}
+	subject.AltNames = ca.SortAltNames(slices.Concat(subject.AltNames.Plain(), x.Trust.ServerNames(f.Frontend).Besides(name).Plain()))
+	// Anyone can leave a request under a name, and that must not lock the compiler out.
+	g.subject, g.kept, g.displaces, g.forFrontend, g.detail = subject, subject, true, true, "for its compiler"
+	g.spend = func(tx *state.Tx, _ *x509.Certificate) {
+		if handedOn != nil {
+			handedOn.HandedOn = nil
+			tx.PutIssuance(handedOn)
+		}
+	}
+	return g, nil
+}

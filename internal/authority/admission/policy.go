@@ -1,0 +1,130 @@
+package admission
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
+)
+
+// Settings are the options of `serve` that bear on admission. authority.Options describes each.
+type Settings struct {
+	// OwnNames are those that clients dial this authority by.
+	OwnNames, PuppetAdmins                      []string
+	AllowAltNames, AllowAuthorizationExtensions bool
+	CertTTL, RenewalTTL                         time.Duration
+	NoRenewal                                   bool
+	Autosign, SaltAutosign, SaltAutoreject      string
+	AutosignTimeout                             time.Duration
+	RequestRate                                 int
+}
+
+// Policy is the settings in force, with the files that they name. A reload replaces it whole.
+type Policy struct {
+	Settings
+	// Limiter is for enrolments, and OCSPLimiter keeps a flood of OCSP requests from using that up.
+	Limiter, OCSPLimiter *Limiter
+
+	autosign                     *ca.Autosign
+	saltAutosign, saltAutoreject idlist.File
+}
+
+// NewPolicy returns the policy of some settings. old is the one that it is to replace, or nil.
+func NewPolicy(s Settings, old *Policy) (_ *Policy, err error) {
+	p := &Policy{Settings: s, Limiter: NewLimiter(s.RequestRate), OCSPLimiter: NewLimiter(s.RequestRate)}
+	p.saltAutosign.Path, p.saltAutoreject.Path = s.SaltAutosign, s.SaltAutoreject
+	if p.autosign, err = ca.NewAutosign(s.Autosign, s.AutosignTimeout); err != nil || old == nil {
+		return p, err
+	}
+	if s.RequestRate == old.RequestRate {
+		p.Limiter, p.OCSPLimiter = old.Limiter, old.OCSPLimiter
+	}
+	return p, p.checkNewFiles(old)
+}
+
+// checkNewFiles keeps a mistyped path from replacing one that works.
+func (p *Policy) checkNewFiles(old *Policy) error {
+	var problems []error
+	if p.Autosign != old.Autosign && p.autosign != nil && !p.autosign.SignsAll() {
+		if info, err := os.Stat(p.Autosign); err != nil || !info.Mode().IsRegular() {
+			problems = append(problems, fmt.Errorf("--autosign: there is no file %q; write true, false or the path of one", p.Autosign))
+		}
+	}
+	if err := p.saltAutosign.Load().Problem; err != nil && p.SaltAutosign != old.SaltAutosign {
+		problems = append(problems, fmt.Errorf("--salt-autosign: %w", err))
+	}
+	if err := p.saltAutoreject.Load().Problem; err != nil && p.SaltAutoreject != old.SaltAutoreject {
+		problems = append(problems, fmt.Errorf("--salt-autoreject: %w", err))
+	}
+	return errors.Join(problems...)
+}
+
+// Allows says which of the risky parts of a request the settings allow.
+func (p *Policy) Allows() ca.Policy {
+	return ca.Policy{AltNames: p.AllowAltNames, AuthorizationExtensions: p.AllowAuthorizationExtensions}
+}
+
+// lifetime returns how long a host's certificate lasts, unless until comes first. Being able to renew
+// shortens nothing by itself: an agent that is switched off, or whose renewal cannot get through, would lapse.
+func (p *Policy) lifetime(renews bool, until time.Time) time.Duration {
+	switch {
+	case p.RenewalTTL > 0 && renews && !p.NoRenewal:
+		return p.RenewalTTL
+	case !until.IsZero():
+		return math.MaxInt64
+	default:
+		return p.CertTTL
+	}
+}
+
+// SaltLists are Salt's autosign and autoreject lists at one moment.
+type SaltLists struct{ autosign, autoreject idlist.List }
+
+// SaltLists reads the lists, if their files have changed.
+func (p *Policy) SaltLists() SaltLists {
+	return SaltLists{p.saltAutosign.Load(), p.saltAutoreject.Load()}
+}
+
+// Judge returns what the lists make of an id. With reject, the facts' Reason is the line that rejects it.
+func (l SaltLists) Judge(id string) (facts Autosign, reject bool) {
+	if line, ok := l.autoreject.Match(id); ok {
+		return Autosign{Reason: commit.Clip(fmt.Sprintf("autoreject line %d, %s", line.Number, line.Text), maxReason)}, true
+	}
+	// A list that cannot be read might have rejected this id.
+	if line, ok := l.autosign.Match(id); ok && l.autoreject.Problem == nil {
+		return Autosign{Sign: true, Reason: fmt.Sprintf("autosign line %d, %s", line.Number, line.Text)}, false
+	}
+	return Autosign{}, false
+}
+
+// Warnings returns what is wrong with the autosign settings and their files as they stand.
+func (p *Policy) Warnings() (warnings []*pb.Warning) {
+	if p.autosign.SignsAll() {
+		warnings = append(warnings, &pb.Warning{
+			Kind:  pb.WarningKind_WARNING_KIND_AUTOSIGN_ALL,
+			Cause: "autosign is true, so whoever can reach the CA gets a certificate",
+			Fix:   "outside a closed network, use a pattern file or a policy program",
+		})
+	}
+	warn := func(prefix string, err error) {
+		if err != nil {
+			cause, fix := errkind.CauseAndFix(err)
+			warnings = append(warnings, &pb.Warning{Kind: pb.WarningKind_WARNING_KIND_POLICY_FILE, Cause: prefix + cause, Fix: cmp.Or(fix, "see that the authority's user can read that file")})
+		}
+	}
+	for _, err := range p.autosign.Problems() {
+		warn("", err)
+	}
+	lists := p.SaltLists()
+	warn("--salt-autosign: ", lists.autosign.Problem)
+	warn("no Salt key is autosigned while --salt-autoreject has a fault: ", lists.autoreject.Problem)
+	return warnings
+}
