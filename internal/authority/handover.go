@@ -84,7 +84,7 @@ func (a *Authority) storeLosses(tx *state.Tx, frontend string, reported []*pb.Lo
 			l = &pb.OpenLoss{Loss: loss}
 		}
 		switch role, withdrawn := loss.GetIssuance().GetGrant().GetRole(), withdrawnSince(&tx.View, loss); {
-		case l.GetHeldSince() == nil && tx.Settled(loss, tx.Earliest()):
+		case l.GetHeldSince() == nil && tx.Resolved(loss, tx.Earliest()):
 			nameTakenUp(tx, loss)
 			continue
 		case first && withdrawn != nil:

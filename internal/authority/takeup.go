@@ -48,7 +48,7 @@ func (a *Authority) takeUpCRL(ctx context.Context, c Caller, der []byte) error {
 					return cert != issuer && cert.SerialNumber.Cmp(entry.SerialNumber) == 0 && ca.IssuedBy(cert, issuer)
 				})
 				lost := &pb.Issuance{IssuerId: id, Serial: entry.SerialNumber.Bytes(), Revocation: lostRevocation(&tx.View, entry.RevocationTime, int32(entry.ReasonCode&0xff))}
-				if !isCA && entry.ReasonCode != reasonRemoveFromCRL && !tx.Settled(&pb.Loss{Issuance: lost}, tx.Earliest()) {
+				if !isCA && entry.ReasonCode != reasonRemoveFromCRL && !tx.Resolved(&pb.Loss{Issuance: lost}, tx.Earliest()) {
 					a.revokeAgain(tx, lost, provedByCRL)
 				}
 			}

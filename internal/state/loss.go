@@ -132,8 +132,8 @@ func (v *View) Knows(loss *pb.Loss) bool {
 	return FindKey(v.Minion(loss.GetMinionId()), loss.GetKey().GetIdentity()) != nil
 }
 
-// Settled reports whether a loss was decided again, was let stand, or no longer matters.
-func (v *View) Settled(loss *pb.Loss, now time.Time) bool {
+// Resolved reports whether a loss was decided again, was let stand, or no longer matters.
+func (v *View) Resolved(loss *pb.Loss, now time.Time) bool {
 	if v.Waived(loss) {
 		return true
 	}
@@ -150,7 +150,7 @@ func (v *View) Settled(loss *pb.Loss, now time.Time) bool {
 func (v *View) Losses(restored *View, now time.Time) []*pb.Loss {
 	var losses []*pb.Loss
 	add := func(loss *pb.Loss) {
-		if loss.OnRecord = restored.Knows(loss); !restored.Settled(loss, now) {
+		if loss.OnRecord = restored.Knows(loss); !restored.Resolved(loss, now) {
 			losses = append(losses, loss)
 		}
 	}
@@ -205,8 +205,9 @@ func (v *View) servedAs(i *pb.Issuance) []byte {
 	return cert.Raw
 }
 
-// Bar enforces lost revocations at a frontend, each until a view has it settled. It never changes once made.
-type Bar struct {
+// DenyList enforces at a frontend the revocations that a restore lost, each until the
+// authority has resolved it. It never changes once made.
+type DenyList struct {
 	// Both are by the key that the certificate or the minion has in the store.
 	certificates map[string]*pb.Loss
 	keys         map[string][]*pb.Loss
@@ -220,34 +221,34 @@ type holder struct {
 
 func holderOf(i *pb.Issuance) holder { return holder{i.GetGrant().GetRole(), i.GetGrant().GetName()} }
 
-// NewBar returns the bar for the revocations among losses.
-func NewBar(losses []*pb.Loss) *Bar {
-	b := &Bar{map[string]*pb.Loss{}, map[string][]*pb.Loss{}, map[holder][]*pb.Loss{}}
+// NewDenyList returns the list of the revocations among losses.
+func NewDenyList(losses []*pb.Loss) *DenyList {
+	d := &DenyList{map[string]*pb.Loss{}, map[string][]*pb.Loss{}, map[holder][]*pb.Loss{}}
 	for _, loss := range losses {
 		switch i := loss.GetIssuance(); {
 		case !IsRevocation(loss):
 		case i == nil:
 			key := minionPrefix + loss.GetMinionId()
-			b.keys[key] = append(b.keys[key], loss)
+			d.keys[key] = append(d.keys[key], loss)
 		default:
-			b.certificates[serialKey(i.GetIssuerId(), i.GetSerial())] = loss
+			d.certificates[serialKey(i.GetIssuerId(), i.GetSerial())] = loss
 			if loss.GetOnRecord() {
-				// The restored authority would renew it, which must not lift the bar.
-				b.holders[holderOf(i)] = append(b.holders[holderOf(i)], loss)
+				// The restored authority would renew it, which must not get it off the list.
+				d.holders[holderOf(i)] = append(d.holders[holderOf(i)], loss)
 			}
 		}
 	}
-	return b
+	return d
 }
 
-// Check refuses a peer of db whose certificate is barred.
-func (b *Bar) Check(ctx context.Context, db *DB, peer Peer) error {
+// Check refuses a peer of db whose certificate is denied.
+func (d *DenyList) Check(ctx context.Context, db *DB, peer Peer) error {
 	if peer.Certificate == nil {
 		return nil
 	}
-	losses := slices.Clone(b.holders[holderOf(peer.Issuance)])
+	losses := slices.Clone(d.holders[holderOf(peer.Issuance)])
 	for _, id := range db.Trust().issuerIDs() {
-		if loss := b.certificates[serialKey(id, peer.Certificate.SerialNumber.Bytes())]; loss != nil {
+		if loss := d.certificates[serialKey(id, peer.Certificate.SerialNumber.Bytes())]; loss != nil {
 			losses = append(losses, loss)
 		}
 	}
@@ -255,32 +256,32 @@ func (b *Bar) Check(ctx context.Context, db *DB, peer Peer) error {
 		return nil
 	}
 	return db.View(ctx, func(v *View) error {
-		if !slices.ContainsFunc(losses, func(loss *pb.Loss) bool { return !v.Settled(loss, time.Time{}) }) {
+		if !slices.ContainsFunc(losses, func(loss *pb.Loss) bool { return !v.Resolved(loss, time.Time{}) }) {
 			return nil
 		}
 		return errkind.Unauthenticated.Errorf("the certificate of %q was revoked before the authority was restored from a backup; ask an admin to let it enrol again", peer.Certificate.Subject.CommonName)
 	})
 }
 
-// Cover makes the barred Salt keys read as rejected in a view.
-func (b *Bar) Cover(v *View) {
-	if len(b.keys) > 0 {
-		v.r = barredReader{v.r, b}
+// Cover makes the denied Salt keys read as rejected in a view.
+func (d *DenyList) Cover(v *View) {
+	if len(d.keys) > 0 {
+		v.r = denyingReader{v.r, d}
 	}
 }
 
-type barredReader struct {
+type denyingReader struct {
 	store.Reader
-	bar *Bar
+	list *DenyList
 }
 
-func (r barredReader) Get(key string) []byte {
-	value, barred, minion := r.Reader.Get(key), r.bar.keys[key], &pb.Minion{}
-	if value == nil || barred == nil || proto.Unmarshal(value, minion) != nil {
+func (r denyingReader) Get(key string) []byte {
+	value, denied, minion := r.Reader.Get(key), r.list.keys[key], &pb.Minion{}
+	if value == nil || denied == nil || proto.Unmarshal(value, minion) != nil {
 		return value
 	}
 	plain := &View{r: r.Reader}
-	for _, loss := range barred {
+	for _, loss := range denied {
 		if k := FindKey(minion, loss.GetKey().GetIdentity()); k != nil && !plain.Waived(loss) {
 			k.State = pb.State_STATE_REJECTED
 		}

@@ -15,7 +15,7 @@ import (
 
 // The authority keeps the losses that frontends have handed over, outside the log. Those of
 // frontends' own certificates have a table to themselves, since nothing but a join or a
-// revocation settles them.
+// revocation resolves them.
 
 // maxWithdrawnName is the length of the longest certname or minion id.
 const maxWithdrawnName = 255
@@ -30,7 +30,7 @@ func openLossKey(loss *pb.Loss) string {
 	return lossPrefix + OpenLossID(loss)
 }
 
-// OpenLossCount returns how many losses are stored. Some may have been settled by other decisions.
+// OpenLossCount returns how many losses are stored. Some may have been resolved by other decisions.
 func (v *View) OpenLossCount() uint64 { return v.number(lossCountKey) }
 
 // OpenLoss returns what is stored of a loss, or nil.
@@ -75,11 +75,11 @@ func (v *View) scanLosses(table, name, after string) iter.Seq[*pb.OpenLoss] {
 	}
 }
 
-// StillOpen reports whether no other decision has settled a stored loss.
+// StillOpen reports whether no other decision has resolved a stored loss.
 func (v *View) StillOpen(l *pb.OpenLoss, now time.Time) bool {
 	loss := l.GetLoss()
 	if l.GetHeldSince() == nil {
-		return !v.Settled(loss, now)
+		return !v.Resolved(loss, now)
 	}
 	key := FindKey(v.Minion(loss.GetMinionId()), loss.GetKey().GetIdentity())
 	return key.GetState() == pb.State_STATE_REJECTED && proto.Equal(key.GetSince(), l.GetHeldSince())
@@ -101,11 +101,11 @@ func (tx *Tx) CloseLoss(loss *pb.Loss) {
 		tx.putNumber(lossCountKey, tx.OpenLossCount()-1)
 	}
 	if minion := tx.Minion(loss.GetMinionId()); IsRevocation(loss) && FindKey(minion, loss.GetKey().GetIdentity()).GetState() == pb.State_STATE_ACCEPTED {
-		// A frontend that bars the key looks at it again only when its minion is written.
+		// A frontend that denies the key looks at it again only when its minion is written.
 		tx.PutMinion(minion)
 	}
 	// A certificate's record is final, but a Salt key may yet change.
-	if loss.GetIssuance() == nil || !tx.Knows(loss) || !tx.Settled(loss, time.Time{}) {
+	if loss.GetIssuance() == nil || !tx.Knows(loss) || !tx.Resolved(loss, time.Time{}) {
 		tx.record(&pb.Record{Value: &pb.Record_Waiver{Waiver: &pb.Waiver{EpochId: tx.Epoch().GetId(), LossId: LossID(loss)}}})
 	}
 }

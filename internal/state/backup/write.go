@@ -30,7 +30,9 @@ const (
 	magic           = "fleetpki backup "
 	clearFormat     = "1"
 	encryptedFormat = "2"
-	// maxFrame leaves room for the CRLs of a million revocations, which are one value.
+	// WorkFactor is what age recommends: about a second and 256 MiB for each guess at a passphrase.
+	WorkFactor = 18
+	// maxFrame is enough for the CRLs of a million revocations, which are one value.
 	maxFrame = 64 << 20
 )
 
@@ -38,7 +40,7 @@ const (
 type Options struct {
 	// Passphrase encrypts the whole file. Only a backup without keys can do without.
 	Passphrase string
-	// WorkFactor is scrypt's, as a power of two. Zero means age's default.
+	// WorkFactor is scrypt's, as a power of two. It is needed with a Passphrase.
 	WorkFactor int
 	// Keys, if set, returns the key files. It is called after the dump, so that
 	// the key of every CA in it exists by then.
@@ -67,9 +69,7 @@ func newWriter(to io.Writer, header *pb.BackupHeader, o Options) (*writer, error
 		if err != nil {
 			return nil, err
 		}
-		if o.WorkFactor != 0 {
-			recipient.SetWorkFactor(o.WorkFactor)
-		}
+		recipient.SetWorkFactor(o.WorkFactor)
 		if w.encrypter, err = age.Encrypt(to, recipient); err != nil {
 			return nil, err
 		}

@@ -164,13 +164,13 @@ const holdoverName = "holdover"
 // holdover is what outlasts a restore, ready for use. It never changes once made.
 type holdover struct {
 	*pb.Holdover
-	denied *state.Bar
+	denied *state.DenyList
 	// lists has the oldest CRL of each issuer.
 	lists map[string]*x509.RevocationList
 }
 
 func newHoldover(stored *pb.Holdover) (*holdover, error) {
-	h := &holdover{stored, state.NewBar(stored.GetLosses()), map[string]*x509.RevocationList{}}
+	h := &holdover{stored, state.NewDenyList(stored.GetLosses()), map[string]*x509.RevocationList{}}
 	for _, crl := range slices.Backward(stored.GetCrls()) {
 		list, _, err := ca.OutlineCRL(crl.GetDer())
 		if err != nil {
@@ -241,7 +241,7 @@ func (r *Replica) release(ctx context.Context, update Update) {
 	}
 	err := r.db.View(ctx, func(v *state.View) error {
 		now := r.surelyReached(trust)
-		kept.Losses = slices.DeleteFunc(slices.Clone(h.GetLosses()), func(loss *pb.Loss) bool { return v.Settled(loss, now) })
+		kept.Losses = slices.DeleteFunc(slices.Clone(h.GetLosses()), func(loss *pb.Loss) bool { return v.Resolved(loss, now) })
 		if newCRLs || update.Reset {
 			kept.Crls = slices.DeleteFunc(slices.Clone(h.GetCrls()), func(crl *pb.CRL) bool { return replaced(v, trust, crl, h.GetUndone()) })
 		}
