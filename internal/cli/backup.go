@@ -89,7 +89,7 @@ func takeBackup(c *cli.Context) (err error) {
 	if c.NArg() != 1 || path == "" || path == "-" {
 		return cmdline.Usagef("backup takes the name of one file")
 	}
-	var options backup.Options
+	options := backup.Options{WorkFactor: backup.WorkFactor}
 	if !c.Bool("no-keys") || hasBackupPassphrase(c) {
 		if options.Passphrase, err = newBackupPassphrase(c); err != nil {
 			return err
