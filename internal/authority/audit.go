@@ -17,12 +17,12 @@ func (a *Authority) Trail(ctx context.Context, c Caller, r *pb.TrailRequest, sen
 	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
-	head, err := a.Revision(ctx)
+	head, err := a.feed.Revision(ctx)
 	if err != nil || head <= r.GetAfterRevision() && !r.GetFollow() {
 		return err
 	}
 	var page []*pb.HistoryItem
-	err = a.FollowChanges(ctx, r.GetAfterRevision(), func(revision uint64, change *pb.Change) error {
+	err = a.feed.FollowChanges(ctx, r.GetAfterRevision(), func(revision uint64, change *pb.Change) error {
 		page = append(page, state.HistoryItems(revision, change, func(event *pb.Event) bool { return onTrail(r, change, event) && maySee(c, event) })...)
 		if len(page) >= listPage || revision >= head && len(page) > 0 {
 			if err := send(page); err != nil {

@@ -1,6 +1,3 @@
-// Package authority is where everything is decided. Each use case is one
-// method, which authorizes the caller, applies the rules of ca or keystore, and
-// commits one change. Errors have kinds.
 package authority
 
 import (
@@ -18,15 +15,24 @@ import (
 	"sync/atomic"
 	"time"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/cluster"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/feed"
+	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
+	"github.com/fleetpki/fleetpki/internal/authority/owncert"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
+	"github.com/fleetpki/fleetpki/internal/authority/recovery"
+	"github.com/fleetpki/fleetpki/internal/authority/saltmaster"
+	"github.com/fleetpki/fleetpki/internal/authority/sessions"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
@@ -99,33 +105,32 @@ func (o Options) normalized() (Options, error) {
 
 // Authority is a CA and a Salt key store. It is safe for concurrent use.
 type Authority struct {
-	dir   datadir.Dir
-	lock  io.Closer
-	db    *state.DB
-	log   *slog.Logger
-	now   func() time.Time
-	names []string
-	// name tells this authority from the others on its database, and is empty on an embedded store.
-	name string
+	dir  datadir.Dir
+	lock io.Closer
+	db   *state.DB
+	log  *slog.Logger
+	now  func() time.Time
 
-	commit       *commit.Committer
-	clock        *commit.Clock
-	disk         *commit.Disk
-	signer       *signer.Signer
-	gate         *admission.Gate
-	keys         *signer.Keyring
-	keyHealth    keyHealth
-	inForce      atomic.Pointer[settings]
-	listener     *servercert.Certificates
-	ocsp         *ocspResponder
-	frontends    frontendBoard
-	parts        findingSources
+	commit   *commit.Committer
+	clock    *commit.Clock
+	disk     *commit.Disk
+	keys     *signer.Keyring
+	signer   *signer.Signer
+	feed     *feed.Feed
+	listener *owncert.Listener
+	cluster  *cluster.Cluster
+	ca       *hierarchy.Hierarchy
+	recovery *recovery.Recovery
+	masters  *saltmaster.Masters
+	sessions *sessions.Store
+	gate     *admission.Gate
+
+	inForce atomic.Pointer[settings]
+	// news is broadcast when there is something to tell the other authorities of a database.
+	news         flow.Signal
+	outside      findingSources
 	expiryCounts expiryCounts
 	verifying    sync.Mutex // there is one scratch file
-
-	restored         sinceRestore
-	revokedListeners revokedListeners
-	listenerFailure  atomic.Pointer[error]
 }
 
 // Open starts on an existing CA, and never creates one. It brings the CRLs and
@@ -168,7 +173,7 @@ func Prepare(ctx context.Context, at locate.Location, keys *custody.Keys) (*stat
 	if err != nil {
 		return nil, nil, err
 	}
-	return a.Trust(), a.names, errors.Join(a.upkeep(ctx), a.db.Close())
+	return a.Trust(), a.listener.Names, errors.Join(a.upkeep(ctx), a.db.Close())
 }
 
 func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys) (_ *Authority, err error) {
@@ -177,14 +182,10 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	}
 	a := &Authority{dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now}
 	a.keys = signer.NewKeyring(a.dir, keys)
-	a.keys.OnSigned, a.keys.OnFailure = opts.OnSigned, a.keyFailed
-	a.ocsp = newOCSPResponder()
+	a.keys.OnSigned = opts.OnSigned
 	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	if a.now == nil {
 		a.now = time.Now
-	}
-	if a.names, err = ownnames.Read(a.dir, opts.Names); err != nil {
-		return nil, err
 	}
 	enforce, err := a.PrepareReload(opts)
 	if err != nil {
@@ -201,14 +202,6 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if err := a.assemble(ctx, at, opts); err != nil {
 		return nil, errors.Join(err, a.db.Close())
 	}
-	a.AddFindings(a.listenerFindings)
-	a.AddFindings(a.disk.Findings)
-	a.AddFindings(a.clock.Findings)
-	a.AddFindings(a.databaseFindings)
-	a.AddFindings(a.keyFindings)
-	if a.db.Shared() != nil {
-		a.name = nameOf(a.dir)
-	}
 	return a, nil
 }
 
@@ -221,23 +214,59 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	if err := a.keys.Check(a.db.Trust()); err != nil {
 		return err
 	}
+	names, err := ownnames.Read(a.dir, opts.Names)
+	if err != nil {
+		return err
+	}
+	name := ""
 	if a.db.Shared() != nil {
-		if err := errors.Join(at.Remember(), a.fetchNotes(ctx)); err != nil {
+		name = cluster.NameOf(a.dir)
+		if err := at.Remember(); err != nil {
 			return err
 		}
 	}
 	if err := a.db.View(ctx, func(v *state.View) (err error) {
-		a.clock, err = commit.StartClock(v, a.Trust(), a.now, opts.TrustClock, a.log)
-		return err
+		if a.clock, err = commit.StartClock(v, a.Trust(), a.now, opts.TrustClock, a.log); err != nil {
+			return err
+		}
+		a.disk = &commit.Disk{Dir: a.dir, DB: a.db}
+		a.commit = &commit.Committer{DB: a.db, Log: a.log, Clock: a.clock, Disk: a.disk, OnCommitted: opts.OnCommitted}
+		a.signer = signer.New(a.keys, a.commit, func() string { return a.settings().OCSPURL }, &a.news)
+		a.feed = feed.New(v, a.commit, a.signer, &a.news, opts.RedialTime)
+		a.recovery = recovery.New(v, a.commit, a.signer, a.feed, revokeToken)
+		return nil
 	}); err != nil {
 		return err
 	}
-	a.disk = &commit.Disk{Dir: a.dir, DB: a.db}
-	a.commit = &commit.Committer{DB: a.db, Log: a.log, Clock: a.clock, Disk: a.disk, OnCommitted: opts.OnCommitted}
-	a.signer = signer.New(a.keys, a.commit, func() string { return a.settings().OCSPURL })
+	a.listener = owncert.Open(a.dir, name, names, a.commit, a.signer)
+	a.cluster = cluster.New(name, a.commit, a.signer, a.feed, a.listener)
+	a.ca = hierarchy.New(a.dir, a.commit, a.keys, a.signer, a.feed, a.listener, a.cluster)
+	a.masters = saltmaster.New(a.commit, a.keys, a.signer)
+	a.sessions = sessions.New(a.commit)
 	a.gate = admission.NewGate(a.commit, a.signer, a.now, func() *admission.Policy { return a.settings().Policy })
-	a.listener = servercert.Open(a.dir.Listener(), func() servercert.Trust { return a.Trust().ForListener() })
-	return a.readEpoch(ctx, opts.RedialTime)
+	return a.cluster.Fetch(ctx)
+}
+
+// WhileStopped calls use with an authority that serves nobody, as the admin of
+// its data directory. It is the way in once the CA has expired and TLS fails.
+func WhileStopped(ctx context.Context, opts Options, use func(*Authority, Caller) error) error {
+	dir := datadir.Dir(opts.Dir)
+	lock, err := dir.Lock(ctx)
+	if err != nil {
+		return err
+	}
+	keys, err := custody.Open(ctx, dir, opts.Secrets)
+	if err != nil {
+		return errors.Join(err, lock.Close())
+	}
+	a, err := open(ctx, opts, lock, keys)
+	if err != nil {
+		return errors.Join(err, keys.Close(), lock.Close())
+	}
+	if err := a.commit.LogStep(ctx, revokePostdatedTokens); err != nil {
+		return errors.Join(err, a.Close())
+	}
+	return errors.Join(use(a, Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: localAdmin}}), a.Close())
 }
 
 // Close releases the store, the keys and the directory.
@@ -248,16 +277,85 @@ func (a *Authority) Close() error {
 // Trust returns the chain and its CRLs.
 func (a *Authority) Trust() *state.Trust { return a.db.Trust() }
 
+// CurrentTrust is Trust with all that any authority acknowledged before the call.
+func (a *Authority) CurrentTrust(ctx context.Context) (*state.Trust, error) {
+	return a.db.CurrentTrust(ctx)
+}
+
 // TLSConfig returns the configuration for the authority's listeners.
 func (a *Authority) TLSConfig() *tls.Config { return a.listener.TLSConfig() }
 
 // GRPCTLSConfig is TLSConfig for the port whose clients check a pin in the handshake.
 func (a *Authority) GRPCTLSConfig() *tls.Config {
-	return a.hearingUndone(a.listener.TLSConfigWithSuccession())
+	return a.recovery.HearingUndone(a.listener.TLSConfigWithSuccession())
 }
+
+// Feed returns what frontends are sent, and what they report.
+func (a *Authority) Feed() *feed.Feed { return a.feed }
+
+// CA returns what extends and rotates the CAs.
+func (a *Authority) CA() *hierarchy.Hierarchy { return a.ca }
+
+// Listener returns the authority's server certificates.
+func (a *Authority) Listener() *owncert.Listener { return a.listener }
+
+// Cluster returns the other authorities of the database.
+func (a *Authority) Cluster() *cluster.Cluster { return a.cluster }
+
+// Recovery returns what gets back the decisions that a restore lost.
+func (a *Authority) Recovery() *recovery.Recovery { return a.recovery }
+
+// SaltMasters returns the keys of the Salt masters.
+func (a *Authority) SaltMasters() *saltmaster.Masters { return a.masters }
+
+// Sessions returns the logins to the salt-api.
+func (a *Authority) Sessions() *sessions.Store { return a.sessions }
 
 // Clock returns what the authority believes about the time.
 func (a *Authority) Clock() *commit.Clock { return a.clock }
 
 // Logger returns the authority's log.
 func (a *Authority) Logger() *slog.Logger { return a.log }
+
+// Caller is whoever calls a use case.
+type Caller = commit.Caller
+
+// Identify returns the peer of a connection, unless its certificate no longer holds.
+func (a *Authority) Identify(ctx context.Context, conn *tls.ConnectionState) (state.Peer, error) {
+	peer, err := a.db.Identify(ctx, conn)
+	if forgotten, ok := errors.AsType[*state.ForgottenError](err); ok {
+		// Unless that is on disk, the frontend must soon call again.
+		err = cmp.Or(a.recovery.NoteForgotten(ctx, forgotten), err)
+	}
+	// A frontend that was told of an end by a clock that is not believed would take itself for disowned.
+	if errkind.Of(err) == errkind.Unauthenticated && a.now().After(conn.PeerCertificates[0].NotAfter) {
+		err = cmp.Or(a.clock.Failure(), err)
+	}
+	return peer, err
+}
+
+// AwaitDistrust returns, with the reason, as soon as Identify would fail for a
+// connection with a certificate, or when ctx ends.
+func (a *Authority) AwaitDistrust(ctx context.Context, conn *tls.ConnectionState) error {
+	for {
+		revoked := a.db.Revoked()
+		peer, err := a.Identify(ctx, conn)
+		if err != nil {
+			return err
+		}
+		select {
+		case <-revoked:
+		case <-time.After(peer.Certificate.NotAfter.Sub(a.now()) + time.Second):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// AnswerOCSP answers anyone's request about a leaf certificate, within the rate limit of its address.
+func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byte, error) {
+	return a.signer.AnswerOCSP(ctx, der, func() (func(), error) {
+		slot, err := a.settings().OCSPLimiter.Enter(ctx, c, a.now())
+		return slot.Release, err
+	})
+}

@@ -28,7 +28,7 @@ func (r *rig) nextCRL(root *ca.Issuer) []byte {
 
 func (r *rig) rotating(step pb.Step, signed *pb.Signed) attempt {
 	return func() (*x509.Certificate, error) {
-		return failure(r.RotateCA(r.ctx, r.admin, &pb.RotateCARequest{Step: step, Signed: signed, Ttl: thirtyYears, Force: true}))
+		return failure(r.CA().Rotate(r.ctx, r.admin, &pb.RotateCARequest{Step: step, Signed: signed, Ttl: thirtyYears, Force: true}))
 	}
 }
 
@@ -36,7 +36,7 @@ func (r *rig) publishing() attempt {
 	if r.Trust().Issuers[0] == r.Trust().Chain.Root() {
 		return r.rotating(pb.Step_STEP_PUBLISH, nil)
 	}
-	der, err := r.RequestCA(r.admin, &pb.RequestCARequest{NewKey: true})
+	der, err := r.CA().Request(r.admin, &pb.RequestCARequest{NewKey: true})
 	require.NoError(r.t, err)
 	csr, err := x509.ParseCertificateRequest(der)
 	require.NoError(r.t, err)
@@ -64,7 +64,7 @@ func (r *rig) retiring() attempt {
 }
 
 func (r *rig) extending(request *pb.ExtendCARequest) attempt {
-	return func() (*x509.Certificate, error) { return failure(r.ExtendCA(r.ctx, r.admin, request)) }
+	return func() (*x509.Certificate, error) { return failure(r.CA().Extend(r.ctx, r.admin, request)) }
 }
 
 func caWrites() []writeCase {
@@ -73,7 +73,7 @@ func caWrites() []writeCase {
 		{name: "upload a CRL", events: []string{"CRL_UPLOADED"}, prepare: func(r *rig) attempt {
 			text := ca.EncodeCRL(r.nextCRL(r.offlineRoot()))
 			return func() (*x509.Certificate, error) {
-				err := r.UploadCRLs(r.ctx, r.admin, text)
+				err := r.CA().UploadCRLs(r.ctx, r.admin, text)
 				// Puppet's API refuses a list that is in place, which tells the retry as much.
 				if err != nil && strings.Contains(err.Error(), "the one already served") {
 					return nil, nil
@@ -83,7 +83,7 @@ func caWrites() []writeCase {
 		}},
 		{name: "install a CRL", events: []string{"CRL_UPLOADED"}, prepare: func(r *rig) attempt {
 			crls := [][]byte{r.nextCRL(r.offlineRoot())}
-			return func() (*x509.Certificate, error) { return failure(r.InstallCRLs(r.ctx, r.admin, crls)) }
+			return func() (*x509.Certificate, error) { return failure(r.CA().InstallCRLs(r.ctx, r.admin, crls)) }
 		}},
 		{name: "extend", events: []string{"CRL_UPLOADED", "CA_EXTENDED"}, prepare: func(r *rig) attempt {
 			root, under, err := r.offlineRoot().Extend(r.Trust().Issuers, time.Now(), thirtyYears.AsDuration())
@@ -109,7 +109,7 @@ func caWrites() []writeCase {
 		// The certificate of a failed attempt is written to no file.
 		{name: "renew its admin's certificate", events: []string{"SIGNED local"}, live: 1, startsOver: true, prepare: func(r *rig) attempt {
 			r.must(r.activating())
-			require.NoError(r.t, r.KeepListener(r.ctx))
+			require.NoError(r.t, r.Listener().Keep(r.ctx))
 			return func() (*x509.Certificate, error) { return nil, r.Upkeep(r.ctx) }
 		}},
 		// That of a failed attempt is revoked with the old ones, so no more hold than before.

@@ -15,7 +15,7 @@ import (
 
 func (r *rig) importingMasterSigning(key []byte) attempt {
 	return func() (*x509.Certificate, error) {
-		return failure(r.ImportMasterSigning(r.ctx, r.admin, &pb.ImportMasterSigningRequest{PrivateKey: key}))
+		return failure(r.SaltMasters().ImportSigning(r.ctx, r.admin, &pb.ImportMasterSigningRequest{PrivateKey: key}))
 	}
 }
 
@@ -69,7 +69,7 @@ func memberWrites(t *testing.T) []writeCase {
 			secret := r.tokenFor(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: frontendRole, Name: "fe1", SaltMaster: true}})
 			via := r.callerWith(r.must(r.joining(frontendRole, secret)))
 			return func() (*x509.Certificate, error) {
-				return failure(r.RegisterMaster(r.ctx, via, []byte(fleettest.SaltKey(r.t, 1))))
+				return failure(r.SaltMasters().Register(r.ctx, via, []byte(fleettest.SaltKey(r.t, 1))))
 			}
 		}},
 	}

@@ -93,7 +93,7 @@ func failEachCommit(t *testing.T, cases []writeCase, newRig func(t *testing.T, p
 // run returns how many commits the call and its retry made.
 func (c writeCase) run(r *rig, fault commitFault) int {
 	call := c.prepare(r)
-	before, err := r.Revision(r.ctx)
+	before, err := r.Feed().Revision(r.ctx)
 	require.NoError(r.t, err)
 	events, live := c.events, r.countLive()+c.live
 	if c.startsOver && fault.stored {

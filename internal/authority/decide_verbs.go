@@ -5,6 +5,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -42,7 +43,7 @@ func revokeMinion(reason int32) rule {
 	return saltRule(keystore.Claims.Revoke, func(tx *state.Tx, old, next *pb.Minion, fingerprint string) error {
 		accepted := state.AcceptedKey(old)
 		for _, key := range next.GetKeys() {
-			if reason != state.ReasonKeyCompromise || key.GetState() != pb.State_STATE_REJECTED || !namesKey(fingerprint, key) {
+			if reason != state.ReasonKeyCompromise || key.GetState() != pb.State_STATE_REJECTED || !recovery.NamesKey(fingerprint, key) {
 				continue
 			}
 			// A leak may be found only after the revocation. But anyone can offer another host's

@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/feed"
 	"github.com/fleetpki/fleetpki/internal/base/version"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -69,7 +70,7 @@ func (a *Authority) spoolStore(ctx context.Context, spool io.Writer) error {
 	return a.db.View(ctx, func(v *state.View) error {
 		header := &pb.BackupHeader{
 			Time: timestamppb.New(v.HeadTime()), Revision: v.Head().Revision, RootFingerprint: a.Trust().RootFingerprint(),
-			IssuerIds: v.Chain().GetIssuerIds(), Names: a.names, Version: version.String(),
+			IssuerIds: v.Chain().GetIssuerIds(), Names: a.listener.Names, Version: version.String(),
 		}
 		chain, err := ca.ParseChain(v.Chain().GetBundle())
 		if err != nil {
@@ -85,6 +86,6 @@ func (a *Authority) spoolStore(ctx context.Context, spool io.Writer) error {
 		if err := write(&pb.DumpResponse{Header: header}); err != nil {
 			return err
 		}
-		return v.Dump(pageBytes, func(entries []*pb.StoreEntry) error { return write(&pb.DumpResponse{Entries: entries}) })
+		return v.Dump(feed.PageBytes, func(entries []*pb.StoreEntry) error { return write(&pb.DumpResponse{Entries: entries}) })
 	})
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/feed"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -43,7 +44,7 @@ func (a *Authority) exportPages(ctx context.Context, kind pb.Kind, send func(*pb
 	for cursor := ""; ; {
 		page, err := state.Read(ctx, a.db, func(v *state.View) *pb.ExportResponse {
 			page := &pb.ExportResponse{Revision: v.Head().Revision}
-			page.Records, cursor = v.RecordsOf(kind, cursor, pageBytes)
+			page.Records, cursor = v.RecordsOf(kind, cursor, feed.PageBytes)
 			return page
 		})
 		if err != nil || len(page.GetRecords()) == 0 {

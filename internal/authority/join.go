@@ -107,7 +107,7 @@ func (a *Authority) checkJoin(v *state.View, j *joining) error {
 	if j.role == pb.Role_ROLE_ADMIN && j.token.GetGrant().GetName() == localAdmin { // Earlier releases made such tokens.
 		return errkind.Unauthenticated.Wrap(errLocalReserved)
 	}
-	if earlier := v.Redemption(j.tokenID, j.holder).GetCertificate(); a.stillHolds(v, earlier) {
+	if earlier := v.Redemption(j.tokenID, j.holder).GetCertificate(); a.signer.StillHolds(v, earlier) {
 		j.earlier = earlier
 		return nil
 	} else if earlier != nil {
@@ -126,20 +126,6 @@ func (a *Authority) checkNameFree(v *state.View, t *pb.Token) error {
 		return nil
 	}
 	return errkind.Conflict.Errorf("a frontend named %s has already joined; to put a new one in its place, make the token with --replace", grant.GetName())
-}
-
-// issuanceOf returns the record of a certificate of ours, or nil.
-func (a *Authority) issuanceOf(v *state.View, cert *x509.Certificate) *pb.Issuance {
-	issuer := a.Trust().Chain.IssuerOf(cert)
-	if issuer == nil {
-		return nil
-	}
-	return v.Issuance(ca.IssuerID(issuer), cert.SerialNumber.Bytes())
-}
-
-func (a *Authority) stillHolds(v *state.View, der []byte) bool {
-	cert, err := x509.ParseCertificate(der)
-	return err == nil && state.IsLive(a.issuanceOf(v, cert), a.now())
 }
 
 // freeCompiler revokes the certificates of a frontend's compiler and frees its
@@ -161,7 +147,7 @@ func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
 	host := tx.Host(name)
 	var issuance *pb.Issuance
 	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
-		issuance = a.issuanceOf(&tx.View, cert)
+		issuance = a.signer.IssuanceOf(&tx.View, cert)
 	}
 	switch {
 	case host.GetRevoked():

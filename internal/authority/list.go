@@ -3,13 +3,20 @@ package authority
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/skim"
+	"github.com/fleetpki/fleetpki/keystore"
 )
 
 const (
@@ -153,4 +160,189 @@ func (a *Authority) entriesOf(v *state.View, kind pb.Kind, name string) []*pb.En
 	default:
 		return a.memberEntries(v, kind, name)
 	}
+}
+
+// AcceptedIDs returns the ids that have an accepted Salt key, in order.
+func (a *Authority) AcceptedIDs(ctx context.Context) ([]string, error) {
+	return state.Read(ctx, a.db, func(v *state.View) []string { return v.NamesIn(pb.State_STATE_ACCEPTED) })
+}
+
+// listing applies a request's filters and limit to the entries of one kind, in order of name.
+type listing struct {
+	caller  Caller
+	request *pb.ListRequest
+	send    func([]*pb.Entry) error
+	names   uint32 // how many have been sent
+}
+
+func (l *listing) wants(name string) bool {
+	pattern := l.request.GetPattern()
+	return name > l.request.GetAfter() && l.caller.Covers(name) && (pattern == "" || name == pattern || glob.Match(pattern, name))
+}
+
+// emit sends the entries that match, and returns errPageFull once the limit is reached.
+func (l *listing) emit(entries []*pb.Entry) error {
+	entries = l.withinLimit(slices.DeleteFunc(entries, l.excludes))
+	if len(entries) == 0 {
+		return nil
+	}
+	for _, e := range entries {
+		if l.request.GetNamesOnly() {
+			*e = pb.Entry{Name: e.GetName(), Kind: e.GetKind(), State: e.GetState()}
+		} else if !l.request.GetWithPem() {
+			e.Pem = ""
+		}
+	}
+	if err := l.send(entries); err != nil || !l.full() {
+		return err
+	}
+	return errPageFull
+}
+
+// endsLater spares a search by expiry from parsing every certificate.
+func (l *listing) endsLater(n state.Certname) bool {
+	limit := l.request.GetExpiresBefore()
+	if limit == nil || len(n.SerialOnly) > 0 {
+		return false
+	}
+	end, ok := skim.NotAfter(n.Host.GetCertificate())
+	return ok && !end.Before(limit.AsTime())
+}
+
+func (l *listing) excludes(e *pb.Entry) bool {
+	if end := l.request.GetExpiresBefore(); end != nil && (e.GetState() != pb.State_STATE_SIGNED || !e.GetNotAfter().AsTime().Before(end.AsTime())) {
+		return true
+	}
+	return len(l.request.GetStates()) > 0 && !slices.Contains(l.request.GetStates(), e.GetState())
+}
+
+// withinLimit counts the names of entries, and cuts off those past the limit.
+func (l *listing) withinLimit(entries []*pb.Entry) []*pb.Entry {
+	for i, e := range entries {
+		if i > 0 && e.GetName() == entries[i-1].GetName() {
+			continue
+		}
+		if l.full() {
+			return entries[:i]
+		}
+		l.names++
+	}
+	return entries
+}
+
+func (l *listing) full() bool { return l.request.GetLimit() > 0 && l.names == l.request.GetLimit() }
+
+// bareHostEntry and bareMinionEntries parse nothing, for a listing of names and states.
+func bareHostEntry(host *pb.Host) *pb.Entry {
+	return &pb.Entry{Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, State: state.HostState(host)}
+}
+
+func bareMinionEntries(minion *pb.Minion) []*pb.Entry {
+	var entries []*pb.Entry
+	for _, key := range minion.GetKeys() {
+		entries = append(entries, &pb.Entry{Name: minion.GetId(), Kind: pb.Kind_KIND_SALT, State: key.GetState()})
+	}
+	return entries
+}
+
+// certnameEntries describes a name's host, and then each certificate that has none.
+func certnameEntries(n state.Certname, describe func(*pb.Host) *pb.Entry) []*pb.Entry {
+	var entries []*pb.Entry
+	if n.Host != nil {
+		entries = append(entries, describe(n.Host))
+	}
+	for _, issuance := range n.SerialOnly {
+		entries = append(entries, &pb.Entry{
+			Name: n.Name, Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_SIGNED, Serial: state.FormatSerial(issuance.GetSerial()), SerialOnly: true,
+			Since: issuance.GetNotBefore(), NotBefore: issuance.GetNotBefore(), NotAfter: issuance.GetNotAfter(),
+			Note: "only its serial is on record",
+		})
+	}
+	return entries
+}
+
+// hostEntry describes a host. One that cannot be parsed is still listed, so that it can be cleaned.
+func (a *Authority) hostEntry(host *pb.Host) *pb.Entry {
+	e := &pb.Entry{
+		Name: host.GetName(), Kind: pb.Kind_KIND_PUPPET, State: state.HostState(host),
+		Fingerprint: state.HostFingerprint(host), Since: host.GetSince(),
+	}
+	subject, err := a.describeDER(e, host)
+	if err != nil {
+		e.Note = "it cannot be read: " + err.Error()
+		return e
+	}
+	e.AltNames, e.Extensions = subject.AltNames.Besides(host.GetName()).Labelled(), state.ExtensionValues(subject)
+	return e
+}
+
+func (a *Authority) describeDER(e *pb.Entry, host *pb.Host) (ca.Subject, error) {
+	if waiting := host.GetRequest(); waiting != nil {
+		request, err := ca.DecodeRequest(waiting.GetDer())
+		if err != nil {
+			return ca.Subject{}, err
+		}
+		e.Source, e.Note, e.Pem = waiting.GetSource(), waiting.GetHeldBecause(), string(ca.EncodeRequest(request.DER))
+		if waiting.GetFrontend() != "" {
+			e.SeenBy = []string{waiting.GetFrontend()}
+		}
+		if err := a.settings().Allows().Check(request.Subject); err != nil && e.GetNote() == "" {
+			e.Note = err.Error()
+		}
+		return request.Subject, nil
+	}
+	cert, err := x509.ParseCertificate(host.GetCertificate())
+	if err != nil {
+		return ca.Subject{}, err
+	}
+	e.Serial, e.Pem = state.FormatSerial(cert.SerialNumber.Bytes()), string(ca.EncodeCertificate(cert.Raw))
+	e.NotBefore, e.NotAfter = timestamppb.New(cert.NotBefore), timestamppb.New(cert.NotAfter)
+	if !host.GetRevoked() && a.now().After(cert.NotAfter) {
+		e.Note = "expired"
+	}
+	return ca.SubjectOf(cert), nil
+}
+
+func minionEntries(minion *pb.Minion) []*pb.Entry {
+	conflict := state.Claims(minion).Conflict()
+	var entries []*pb.Entry
+	for _, key := range minion.GetKeys() {
+		e := &pb.Entry{
+			Name: minion.GetId(), Kind: pb.Kind_KIND_SALT, State: key.GetState(), Fingerprint: keystore.Fingerprint(key.GetText()),
+			Since: key.GetSince(), SeenBy: key.GetSeenBy(), Conflict: conflict, Identity: key.GetIdentity(), Pem: key.GetText(),
+		}
+		if parsed, err := keystore.ParseKey([]byte(key.GetText())); err == nil {
+			e.Note = parsed.Warning()
+		}
+		entries = append(entries, e)
+	}
+	return entries
+}
+
+// memberEntries describes each live client certificate of a frontend or admin, or else its last one.
+func (a *Authority) memberEntries(v *state.View, kind pb.Kind, name string) []*pb.Entry {
+	all := slices.DeleteFunc(v.IssuedTo(memberRoles[kind], name), (*pb.Issuance).GetListener)
+	slices.SortFunc(all, func(x, y *pb.Issuance) int { return x.GetNotBefore().AsTime().Compare(y.GetNotBefore().AsTime()) })
+	var entries []*pb.Entry
+	for i, issuance := range all {
+		if !state.IsLive(issuance, a.now()) && (i < len(all)-1 || len(entries) > 0) {
+			continue
+		}
+		grant := issuance.GetGrant()
+		e := &pb.Entry{
+			Name: name, Kind: kind, State: pb.State_STATE_SIGNED, Serial: state.FormatSerial(issuance.GetSerial()),
+			Since:     timestamppb.New(issuance.GetNotBefore().AsTime().Add(ca.Backdate)),
+			NotBefore: issuance.GetNotBefore(), NotAfter: issuance.GetNotAfter(), AltNames: ca.SortAltNames(grant.GetAltNames()).Labelled(),
+		}
+		if revocation := issuance.GetRevocation(); revocation != nil {
+			e.State, e.Since = pb.State_STATE_REVOKED, revocation.GetTime()
+		}
+		if a.now().After(issuance.GetNotAfter().AsTime()) {
+			e.Note = "expired"
+		} else if len(grant.GetPatterns()) > 0 {
+			e.Note = "limited to " + strings.Join(grant.GetPatterns(), " ")
+		}
+		entries = append(entries, e)
+	}
+	return entries
 }

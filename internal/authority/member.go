@@ -54,7 +54,7 @@ func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, err
 	renewed := d.Cert
 	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		earlier, err := x509.ParseCertificate(tx.Renewal(c.Peer.Issuance))
-		if err == nil && a.stillHolds(&tx.View, earlier.Raw) && !ca.RenewalDue(earlier, a.Trust().Issuers[0], tx.Now()) {
+		if err == nil && a.signer.StillHolds(&tx.View, earlier.Raw) && !ca.RenewalDue(earlier, a.Trust().Issuers[0], tx.Now()) {
 			renewed = earlier
 			return nil
 		}
@@ -91,9 +91,6 @@ func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Su
 	d, err := a.signer.Sign(subject, ca.Server, grant, ttl)
 	if err != nil {
 		return nil, err
-	}
-	if c.Role() == pb.Role_ROLE_AUTHORITY {
-		d.Issuance.Authority = a.name
 	}
 	if err := a.commitOwn(ctx, c, d, fmt.Sprintf("a server certificate (%s)", ca.KeyTypeOf(subject.PublicKey))); err != nil {
 		return nil, err
@@ -145,21 +142,6 @@ func revokeMember(role pb.Role, reason int32) rule {
 		}
 		return v
 	}
-}
-
-// lapsedCertificate returns the last certificate of a frontend that let it end. Such a
-// frontend cannot call, but may still be serving its master stale keys and CRLs. So it
-// counts as away until an admin revokes it, or it joins again.
-func lapsedCertificate(v *state.View, name string, now time.Time) (last *pb.Issuance) {
-	for _, issuance := range v.IssuedTo(pb.Role_ROLE_FRONTEND, name) {
-		if !issuance.GetListener() && issuance.GetNotAfter().AsTime().After(last.GetNotAfter().AsTime()) {
-			last = issuance
-		}
-	}
-	if last.GetRevocation() != nil || state.IsLive(last, now) {
-		return nil
-	}
-	return last
 }
 
 func (a *Authority) isMember(v *state.View, role pb.Role, name string) bool {

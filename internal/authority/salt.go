@@ -9,6 +9,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -198,7 +199,7 @@ func saltRule(decision func(claims keystore.Claims, fingerprint string) (keystor
 			v.beside = errors.Is(err, keystore.ErrNoKey) || errors.Is(err, keystore.ErrKeyChanged)
 			return v
 		}
-		closed, events := closeDecided(tx, minion, claims, fingerprint), state.KeyEvents(minion, next)
+		closed, events := recovery.CloseDecided(tx, minion, claims, fingerprint), state.KeyEvents(minion, next)
 		if len(events) == 0 {
 			if held, ok := claims.Mirror(); ok && fingerprint == "" {
 				fingerprint = keystore.Fingerprint(held.Text)

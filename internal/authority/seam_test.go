@@ -34,8 +34,7 @@ func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) stor
 // Upkeep is one round of Maintain.
 func (a *Authority) Upkeep(ctx context.Context) error { return a.upkeep(ctx) }
 
-// KeepListener and KeepLocalAdmin are parts of Upkeep.
-func (a *Authority) KeepListener(ctx context.Context) error   { return a.keepListener(ctx) }
+// KeepLocalAdmin is a part of that.
 func (a *Authority) KeepLocalAdmin(ctx context.Context) error { return a.keepLocalAdmin(ctx) }
 
 // InitDir makes a CA. The tests outside this package set it, since those inside cannot import offline.

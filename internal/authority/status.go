@@ -2,15 +2,27 @@ package authority
 
 import (
 	"context"
+	"maps"
 	"slices"
+	"strings"
+	"sync"
+	"time"
 
+	"golang.org/x/sync/singleflight"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/feed"
+	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/version"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/internal/state/skim"
 )
 
 // Status describes the authority, its CAs and its frontends.
@@ -18,30 +30,55 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
-	a.awaitRedials(ctx)
+	a.feed.AwaitRedials(ctx)
 	a.disk.Probe(ctx)
 	trust := a.Trust()
 	reply := &pb.StatusResponse{
 		Version: version.String(), Time: timestamppb.New(a.now()),
-		RootFingerprint: trust.RootFingerprint(), Issuers: issuerStatuses(trust), Warnings: a.settings().Warnings(),
+		RootFingerprint: trust.RootFingerprint(), Issuers: hierarchy.IssuerStatuses(trust), Warnings: a.settings().Warnings(),
 	}
-	reply.Warnings = append(reply.Warnings, expiryWarnings(trust, a.now())...)
+	reply.Warnings = append(reply.Warnings, hierarchy.ExpiryWarnings(trust, a.now())...)
 	counted, findings := a.hostFindings(ctx, c)
 	reply.HostExpiry = counted
 	err := a.db.View(ctx, func(v *state.View) error {
-		reply.Revision, reply.Frontends = v.Head().Revision, a.frontendStatuses(v)
-		reply.Warnings = append(reply.Warnings, a.lossWarnings(v, c)...)
+		reply.Revision, reply.Frontends = v.Head().Revision, a.feed.Statuses(v)
+		reply.Warnings = append(reply.Warnings, a.recovery.Warnings(v, func(kind pb.Kind, name string) bool { return mayReach(c, kind, name) == nil })...)
 		if c.Limited() {
 			hideDrift(reply.GetFrontends())
 		} else {
 			reply.Counts = counts(v)
 		}
-		reply.Findings = slices.Concat(warningFindings(reply.GetWarnings()), a.caFindings(trust), frontendNameFindings(v, trust, a.now()),
-			a.parts.findings(), a.peerFindings(v), a.fleetFindings(v, reply), findings)
+		reply.Findings = slices.Concat(warningFindings(reply.GetWarnings()), a.ca.Findings(v, trust),
+			a.ownFindings(), a.cluster.Findings(v), a.feed.Findings(v, reply), findings)
 		return nil
 	})
 	finding.Sort(reply.GetFindings())
 	return reply, err
+}
+
+// OwnStatus is Status for the monitoring of this process.
+func (a *Authority) OwnStatus(ctx context.Context) (_ *pb.StatusResponse, err error) {
+	// A scrape collects on a goroutine of its own, where a panic would end the process.
+	defer errkind.Recover(&err)
+	if a.Trust() == nil {
+		return nil, errkind.Unavailable.Errorf("the store cannot be reached")
+	}
+	return a.Status(ctx, Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN}})
+}
+
+// Ready reports whether this authority reaches its store, believes its clock, can be verified, and can
+// sign for each CA that has hosts. A CA that is only published has none, so its key may still be on its way.
+func (a *Authority) Ready(ctx context.Context) bool {
+	trust, err := a.db.CurrentTrust(ctx)
+	if err != nil || trust == nil || a.clock.Failure() != nil {
+		return false
+	}
+	for _, issuer := range hierarchy.InUse(trust) {
+		if !slices.Contains(a.signer.SignsFor(), ca.IssuerID(issuer)) {
+			return false
+		}
+	}
+	return !slices.Contains(a.listener.ServesUnder(), "")
 }
 
 // hideDrift words anew the problems that name a minion, which may be outside a limited admin's patterns.
@@ -66,21 +103,186 @@ func counts(v *state.View) []*pb.Count {
 	return all
 }
 
-func issuerStatuses(trust *state.Trust) []*pb.IssuerStatus {
-	var statuses []*pb.IssuerStatus
-	for _, cert := range trust.Chain.Certificates() {
-		id := ca.IssuerID(cert)
-		list := trust.Lists[id]
-		status := &pb.IssuerStatus{
-			Id: id, Subject: cert.Subject.CommonName, KeyType: string(ca.KeyTypeOf(cert.PublicKey)),
-			Root: id == ca.IssuerID(trust.Chain.Root()), Active: cert == trust.Issuers[0],
-			NotAfter: timestamppb.New(cert.NotAfter), CrlNextUpdate: timestamppb.New(list.NextUpdate),
-			Revoked: uint32(list.Revoked), //nolint:gosec // The length of a list that fits in memory.
-		}
-		if list.Number != nil {
-			status.CrlNumber = list.Number.String()
-		}
-		statuses = append(statuses, status)
+// findingSources are the parts of this process, other than the authority, that can have findings.
+type findingSources struct {
+	mu      sync.Mutex
+	sources []func() []*pb.HealthFinding
+}
+
+// AddFindings puts what source returns into every status, and tells the other
+// authorities of it. The function is called often, so it must not block.
+func (a *Authority) AddFindings(source func() []*pb.HealthFinding) {
+	a.outside.mu.Lock()
+	defer a.outside.mu.Unlock()
+	a.outside.sources = append(a.outside.sources, source)
+}
+
+// ownFindings are those about this process, which the other authorities of a database cannot see for themselves.
+func (a *Authority) ownFindings() []*pb.HealthFinding {
+	findings := slices.Concat(a.listener.Findings(), a.disk.Findings(), a.clock.Findings(), a.cluster.DatabaseFindings(), a.signer.Findings())
+	a.outside.mu.Lock()
+	defer a.outside.mu.Unlock()
+	for _, source := range a.outside.sources {
+		findings = append(findings, source()...)
 	}
-	return statuses
+	for i, found := range findings {
+		findings[i] = proto.CloneOf(found)
+	}
+	return findings
+}
+
+func warningFindings(warnings []*pb.Warning) (findings []*pb.HealthFinding) {
+	for _, w := range warnings {
+		findings = append(findings, warningChecks[w.GetKind()].Found(commit.OwnSubject, errkind.WithFix(w.GetFix(), "%s", w.GetCause())))
+	}
+	return findings
+}
+
+var warningChecks = map[pb.WarningKind]finding.Check{
+	pb.WarningKind_WARNING_KIND_AUTOSIGN_ALL: {Code: "autosign-all", Level: finding.Warning},
+	pb.WarningKind_WARNING_KIND_POLICY_FILE:  {Code: "policy-file", Level: finding.Fault},
+	pb.WarningKind_WARNING_KIND_CA_EXPIRY:    {Code: "ca-expiry", Level: finding.Fault},
+	pb.WarningKind_WARNING_KIND_CRL_EXPIRY:   {Code: "crl-expiry", Level: finding.Fault},
+	pb.WarningKind_WARNING_KIND_LOSS:         {Code: "restore-loss", Level: finding.Fault},
+}
+
+// CountExpiries counts the signed hosts that the caller covers, by the month in
+// which their latest certificates end. One that cannot be read counts as expired.
+func (a *Authority) CountExpiries(ctx context.Context, c Caller) (*pb.CountExpiriesResponse, error) {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+		return nil, err
+	}
+	reply, now, byMonth := &pb.CountExpiriesResponse{}, a.now(), map[time.Time]uint64{}
+	err := a.eachHostEnd(ctx, c, func(_ string, _, end time.Time) {
+		if now.After(end) {
+			reply.Expired++
+		} else {
+			byMonth[time.Date(end.Year(), end.Month(), 1, 0, 0, 0, 0, time.UTC)]++
+		}
+	})
+	for _, start := range slices.SortedFunc(maps.Keys(byMonth), time.Time.Compare) {
+		reply.Months = append(reply.Months, &pb.MonthCount{Start: timestamppb.New(start), Hosts: byMonth[start]})
+	}
+	return reply, err
+}
+
+const (
+	// feed.ExpiryHorizon is short of the 30 days at which agents renew of their own accord.
+	expiryHorizon = 21 * 24 * time.Hour
+	// A count reads every signed host, so it is reused for countRest times what it
+	// took. Status is then exact in a small fleet, and cheap beside a million hosts.
+	countRest = 20
+	// countWait is how long Status waits for a count, which then goes on without it.
+	countWait = 2 * time.Second
+	maxNamed  = 10
+	hostsFix  = "`fleetpki list --expiring 21d` shows them; `fleetpki clean NAME` those that are gone, and enrol the others again with `fleetpki token create --role agent --name NAME --replace`"
+)
+
+var (
+	endingCheck    = finding.Check{Code: "host-expiry", Level: finding.Fault, Fix: hostsFix}
+	endedCheck     = finding.Check{Code: "host-expired", Level: finding.Fault, Fix: hostsFix}
+	postdatedCheck = finding.Check{Code: "host-postdated", Level: finding.Fault, Fix: "`fleetpki clean NAME` each, remove its certificate from the host, and enrol it again"}
+	uncountedCheck = finding.Check{Code: "host-expiry", Level: finding.Unknown, Fix: "ask again in a minute; if it stays so, read the authority's log"}
+)
+
+// expiryCount is one count of the hosts whose certificates end soon, or have ended.
+type expiryCount struct {
+	counts        *pb.HostExpiry
+	ending, ended []string // the first few
+	// postdated are the first few of those whose certificates have yet to begin.
+	postdated      []string
+	postdatedCount uint64
+	err            error
+	staleAt        time.Time
+}
+
+// hostFindings returns nil counts if there are none yet.
+func (a *Authority) hostFindings(ctx context.Context, c Caller) (*pb.HostExpiry, []*pb.HealthFinding) {
+	count := a.countExpiring(ctx, c)
+	switch {
+	case count == nil:
+		return nil, []*pb.HealthFinding{uncountedCheck.Foundf("hosts", "the ends of their certificates are still being counted")}
+	case count.err != nil:
+		return nil, []*pb.HealthFinding{uncountedCheck.Foundf("hosts", "the ends of their certificates cannot be counted: %w", count.err)}
+	}
+	var findings []*pb.HealthFinding
+	if n := count.counts.GetEnded(); n > 0 {
+		findings = append(findings, endedCheck.Foundf("hosts", "certificates have ended, so these hosts are locked out: %d, such as %s", n, display.Names(count.ended)))
+	}
+	if n := count.counts.GetEnding(); n > 0 {
+		findings = append(findings, endingCheck.Foundf("hosts", "certificates end within three weeks: %d, such as %s", n, display.Names(count.ending)))
+	}
+	if n := count.postdatedCount; n > 0 {
+		findings = append(findings, postdatedCheck.Foundf("hosts", "certificates were signed while the clock was ahead and are not valid yet, so these hosts are locked out: %d, such as %s", n, display.Names(count.postdated)))
+	}
+	return count.counts, findings
+}
+
+// expiryCounts are kept for each set of patterns that admins are limited to.
+type expiryCounts struct {
+	counting singleflight.Group
+	latest   sync.Map
+}
+
+// countExpiring returns a fresh count, or if that takes too long the one before, which may be nil.
+func (a *Authority) countExpiring(ctx context.Context, c Caller) *expiryCount {
+	key := strings.Join(c.Grant.GetPatterns(), "\n")
+	kept, _ := a.expiryCounts.latest.Load(key)
+	last, _ := kept.(*expiryCount)
+	if last != nil && time.Now().Before(last.staleAt) {
+		return last
+	}
+	select {
+	case result := <-a.expiryCounts.counting.DoChan(key, func() (any, error) {
+		next, began := &expiryCount{counts: &pb.HostExpiry{}}, time.Now()
+		next.err = next.take(context.WithoutCancel(ctx), a, c)
+		// A quick count is not worth reusing, least of all when a busy machine only made it look slow.
+		if took := time.Since(began); took > countWait/4 {
+			next.staleAt = began.Add(countRest * took)
+		}
+		a.expiryCounts.latest.Store(key, next)
+		return next, nil
+	}):
+		return result.Val.(*expiryCount)
+	case <-ctx.Done():
+	case <-time.After(countWait):
+	}
+	return last
+}
+
+func (c *expiryCount) take(ctx context.Context, a *Authority, caller Caller) (err error) {
+	// This runs on a goroutine of its own, where a panic would end the process.
+	defer errkind.Recover(&err)
+	now, believed := a.now(), a.clock.Failure() == nil
+	add := func(count *uint64, names *[]string, name string) {
+		if *count++; *count <= maxNamed {
+			*names = append(*names, name)
+		}
+	}
+	return a.eachHostEnd(ctx, caller, func(name string, start, end time.Time) {
+		switch {
+		case now.After(end):
+			add(&c.counts.Ended, &c.ended, name)
+		case believed && now.Before(start):
+			add(&c.postdatedCount, &c.postdated, name)
+		case end.Sub(now) < feed.ExpiryHorizon:
+			add(&c.counts.Ending, &c.ending, name)
+		}
+	})
+}
+
+// eachHostEnd visits the signed hosts that the caller covers. A certificate that cannot be read ends at the zero time.
+func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(name string, start, end time.Time)) error {
+	signed := state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: listPage}
+	return eachPage(ctx, a.db, signed, (*state.View).Hosts, (*pb.Host).GetName, c.Covers, func(hosts []*pb.Host) error {
+		for _, host := range hosts {
+			end, ok := skim.NotAfter(host.GetCertificate())
+			if !ok {
+				end = time.Time{}
+			}
+			start, _ := skim.NotBefore(host.GetCertificate())
+			visit(host.GetName(), start, end)
+		}
+		return ctx.Err()
+	})
 }

@@ -76,7 +76,7 @@ func TestAFrontendWhoseCertificateHasEndedStillLacksRevocations(t *testing.T) {
 	later(t, a.Dir, 400*day, func(a *authority.Authority, admin authority.Caller, status func() *pb.StatusResponse) {
 		require.Equal(t, "fault frontend-expiry", codes(status()))
 		assert.Contains(t, status().GetFindings()[0].GetFix(), "`fleetpki revoke --kind frontend fe1`")
-		require.ErrorIs(t, a.Await(t.Context(), admin, &pb.AwaitRequest{Revision: 1}, func(r *pb.AwaitResponse) error {
+		require.ErrorIs(t, a.Feed().Await(t.Context(), admin, &pb.AwaitRequest{Revision: 1}, func(r *pb.AwaitResponse) error {
 			assert.Len(t, r.GetStragglers(), 1)
 			return os.ErrClosed
 		}), os.ErrClosed)

@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/token"
@@ -51,7 +52,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	}
 	if grant.GetSaltMaster() {
 		// Made now, so that minions can be given its public half before any master needs it.
-		if err := a.ensureMasterSigning(ctx, c); err != nil {
+		if err := a.masters.EnsureSigning(ctx, c); err != nil {
 			return nil, err
 		}
 	}
@@ -68,7 +69,7 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 		if err := a.checkNameFree(&tx.View, record); err != nil {
 			reply.Warning = err.Error()
 		} else if grant.GetRole() == pb.Role_ROLE_FRONTEND {
-			reply.Warning = namesLeftOut(a.Trust(), append([]string{grant.GetName()}, grant.GetAltNames()...))
+			reply.Warning = hierarchy.NamesLeftOut(a.Trust(), append([]string{grant.GetName()}, grant.GetAltNames()...))
 		}
 		tx.PutToken(reply.GetId(), record)
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_CREATED, Kind: admission.TokenKinds(record)[0], Name: grant.GetName(), Detail: describeToken(record)})

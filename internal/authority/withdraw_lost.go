@@ -2,14 +2,12 @@ package authority
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/keystore"
 )
 
 // A withdrawal also ends what a restore lost of a machine. What a frontend has told
@@ -26,18 +24,13 @@ func lostKeys(v *state.View, id string) []*pb.Loss {
 	return lost
 }
 
-// namesKey reports whether a decision with this fingerprint, or with none, is about a key.
-func namesKey(fingerprint string, key *pb.SaltKey) bool {
-	return slices.Contains([]string{"", key.GetIdentity(), textfile.BareDigest(keystore.Fingerprint(key.GetText()))}, textfile.BareDigest(fingerprint))
-}
-
 // reachingLost extends a host's rule to its lost Salt keys, and notes the withdrawal.
 func (w *withdrawal) reachingLost(decide rule) rule {
 	return func(tx *state.Tx, target *pb.Target) verdict {
 		for _, loss := range lostKeys(&tx.View, target.GetName()) {
 			// Once the key is on record, the rule deals with it like any other, and settles its loss.
-			if target.GetKind() == pb.Kind_KIND_SALT && namesKey(target.GetFingerprint(), loss.GetKey()) {
-				putLostKey(tx, loss, pb.State_STATE_REJECTED, "a restore had lost its acceptance")
+			if target.GetKind() == pb.Kind_KIND_SALT && recovery.NamesKey(target.GetFingerprint(), loss.GetKey()) {
+				recovery.PutLostKey(tx, loss, pb.State_STATE_REJECTED, "a restore had lost its acceptance")
 			}
 		}
 		v := decide(tx, target)
@@ -54,44 +47,17 @@ func (w *withdrawal) note(tx *state.Tx, target *pb.Target, glob bool) {
 	})
 }
 
-// withdrawnSince returns the withdrawal that has reached the host of a lost key or certificate, or nil.
-func withdrawnSince(v *state.View, loss *pb.Loss) *pb.Withdrawal {
-	switch {
-	case state.LossState(loss) == pb.State_STATE_ACCEPTED:
-		return v.Withdrawal(pb.Kind_KIND_SALT, loss.GetMinionId())
-	case loss.GetIssuance().GetGrant().GetRole() == pb.Role_ROLE_AGENT && !v.Knows(loss):
-		return v.Withdrawal(pb.Kind_KIND_PUPPET, state.LossName(loss))
-	}
-	return nil
-}
-
-// withdrawLate applies a withdrawal to a loss that was reported after it.
-func withdrawLate(tx *state.Tx, loss *pb.Loss, w *pb.Withdrawal) {
-	const detail = "a restore lost it, and an admin has revoked or cleaned its name since"
-	if i := loss.GetIssuance(); i != nil {
-		tx.Revoke(i, w.GetReason())
-		logTakenUp(tx, i, detail)
-	} else {
-		// A rejected key would keep the id taken, which a clean has freed.
-		if !w.GetClean() {
-			putLostKey(tx, loss, pb.State_STATE_REJECTED, "")
-		}
-		tx.Log(state.KeyEvent(pb.Action_ACTION_SETTLED, loss.GetMinionId(), loss.GetKey(), detail))
-	}
-	tx.CloseLoss(loss)
-}
-
 // listLost lists what a withdrawal would reach among the losses of a kind.
 func (a *Authority) listLost(ctx context.Context, kind pb.Kind, l *listing) error {
 	read := func(v *state.View, r state.Range) []*pb.OpenLoss {
-		page, _ := a.lossPage(v, &pb.ListLossesRequest{After: r.After})
+		page, _ := a.recovery.Page(v, &pb.ListLossesRequest{After: r.After})
 		return page
 	}
 	id := func(open *pb.OpenLoss) string { return state.OpenLossID(open.GetLoss()) }
 	return eachPage(ctx, a.db, state.Range{Limit: rpc.MaxTargets}, read, id, func(string) bool { return true }, func(page []*pb.OpenLoss) error {
 		var entries []*pb.Entry
 		for _, open := range page {
-			loss, view := open.GetLoss(), describeLoss(open)
+			loss, view := open.GetLoss(), recovery.Describe(open)
 			e := &pb.Entry{
 				Name: view.GetName(), Kind: kind, State: view.GetState(), Serial: view.GetSerial(), SerialOnly: kind == pb.Kind_KIND_PUPPET,
 				Fingerprint: view.GetFingerprint(), Identity: loss.GetKey().GetIdentity(), Note: "a restore lost it",

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/cluster"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
@@ -31,7 +31,7 @@ func (d *storeDraft) copyDatabase(ctx context.Context, at *postgres.URL) error {
 		if err != nil {
 			return err
 		}
-		if authority.AnyServing(notes) {
+		if cluster.AnyServing(notes) {
 			return fmt.Errorf("an authority is serving %s; stop every one first", at)
 		}
 		if d.origin.commits, err = db.Commits(ctx); err != nil {

@@ -12,8 +12,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
@@ -79,7 +79,7 @@ func (m *puppetImporter) checkCA(cert *x509.Certificate) error {
 		return fmt.Errorf("the CA %q is valid only from %s, so no agent or admin could connect; check this machine's clock, or import then", name, cert.NotBefore.Format(time.RFC3339))
 	}
 	if !ca.SignsCRLs(cert) {
-		m.noteOfCA("no-crl-sign", authority.CRLSignFinding(cert))
+		m.noteOfCA("no-crl-sign", hierarchy.CRLSignFinding(cert))
 	}
 	return nil
 }
@@ -99,7 +99,7 @@ func (m *puppetImporter) checkIssuer() error {
 	if len(own.AltNames.DNS) == 0 {
 		m.note("name-constraints", cadir.BundleFile, "the CA may certify none of this machine's names", "imported; for agents to reach the authority, import again with a --name that it may")
 	}
-	for _, weak := range authority.WeakCAFindings(chain, signer) {
+	for _, weak := range hierarchy.WeakCAFindings(chain, signer) {
 		m.noteOfCA("weak-ca", weak)
 	}
 	return nil

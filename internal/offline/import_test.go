@@ -195,7 +195,7 @@ func TestMergeBringsNewsAndUndoesNothing(t *testing.T) {
 	core, err := authority.Open(t.Context(), authority.Options{Dir: dir})
 	require.NoError(t, err)
 	defer core.Close()
-	require.NoError(t, core.CheckPosition(t.Context(), followed.GetPosition()))
+	require.NoError(t, core.Feed().CheckPosition(t.Context(), followed.GetPosition()))
 }
 
 func TestInterruptedImportChangesNothing(t *testing.T) {

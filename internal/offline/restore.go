@@ -11,9 +11,9 @@ import (
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
+	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -155,7 +155,7 @@ func (r *restoration) build(ctx context.Context, next *storeDraft) error {
 	}
 	trust := next.db.Trust()
 	_, err = next.db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
-		authority.BeginEpoch(tx, trust)
+		recovery.BeginEpoch(tx, trust)
 		return nil
 	})
 	return err

@@ -10,12 +10,16 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/saltmaster"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // puppetBackend fits the authority to the Puppet CA API.
-type puppetBackend struct{ *authority.Authority }
+type puppetBackend struct {
+	*authority.Authority
+	*saltmaster.Masters
+}
 
 // Ready takes an authority that has lost its database or its keys out of its load balancer.
 func (b puppetBackend) Ready() bool { return b.Authority.Ready(context.Background()) }
@@ -85,7 +89,7 @@ func (p puppetAdmin) Clean(ctx context.Context, targets []*pb.Target) ([]*pb.Out
 }
 
 func (p puppetAdmin) UploadCRLs(ctx context.Context, pem []byte) error {
-	return p.authority.UploadCRLs(ctx, p.caller, pem)
+	return p.authority.CA().UploadCRLs(ctx, p.caller, pem)
 }
 
 func outcomesOf(ctx context.Context, targets []*pb.Target, decide rpc.Decider) ([]*pb.Outcome, error) {

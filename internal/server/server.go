@@ -84,7 +84,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
-	handler := &puppetapi.Handler{Backend: puppetBackend{a}, Logger: a.Logger()}
+	handler := &puppetapi.Handler{Backend: puppetBackend{a, a.SaltMasters()}, Logger: a.Logger()}
 	group.Go(func() error {
 		return listener.ServeHTTPS(ctx, puppetPort, a.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), a.Logger())
 	})

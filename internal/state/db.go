@@ -297,6 +297,14 @@ type versions struct{ head, revocations, chain, crls int64 }
 // Shared returns the store if other authorities may write to it, and else nil.
 func (db *DB) Shared() store.Shared { return db.shared }
 
+// CurrentTrust is Trust with all that any authority acknowledged before the call.
+func (db *DB) CurrentTrust(ctx context.Context) (*Trust, error) {
+	if err := db.CatchUp(ctx); err != nil {
+		return nil, err
+	}
+	return db.Trust(), nil
+}
+
 // CatchUp brings Trust up to what other authorities committed before the call,
 // and wakes those who wait for a change.
 func (db *DB) CatchUp(ctx context.Context) error {

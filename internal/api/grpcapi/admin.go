@@ -48,7 +48,7 @@ func (s adminService) Clean(ctx context.Context, r *pb.CleanRequest) (*pb.CleanR
 }
 
 func (s adminService) Await(r *pb.AwaitRequest, stream pb.AdminService_AwaitServer) error {
-	return s.authority.Await(stream.Context(), callerOf(stream.Context()), r, stream.Send)
+	return s.authority.Feed().Await(stream.Context(), callerOf(stream.Context()), r, stream.Send)
 }
 
 func (s adminService) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.StatusResponse, error) {
@@ -82,11 +82,11 @@ func (s adminService) ImportMinions(ctx context.Context, r *pb.ImportMinionsRequ
 }
 
 func (s adminService) ListMasters(ctx context.Context, _ *pb.ListMastersRequest) (*pb.ListMastersResponse, error) {
-	return s.authority.Masters(ctx, callerOf(ctx))
+	return s.authority.SaltMasters().List(ctx, callerOf(ctx))
 }
 
 func (s adminService) ImportMasterSigning(ctx context.Context, r *pb.ImportMasterSigningRequest) (*pb.ImportMasterSigningResponse, error) {
-	return s.authority.ImportMasterSigning(ctx, callerOf(ctx), r)
+	return s.authority.SaltMasters().ImportSigning(ctx, callerOf(ctx), r)
 }
 
 type caService struct {
@@ -95,11 +95,11 @@ type caService struct {
 }
 
 func (s caService) GetChain(ctx context.Context, r *pb.GetChainRequest) (*pb.GetChainResponse, error) {
-	chain, err := s.authority.Chain(ctx, callerOf(ctx))
+	chain, err := s.authority.CA().Chain(ctx, callerOf(ctx))
 	if err != nil {
 		return nil, err
 	}
-	serials, crls, err := s.authority.RevokedListeners(ctx, callerOf(ctx))
+	serials, crls, err := s.authority.Listener().Revoked(ctx, callerOf(ctx))
 	if !r.GetWithCrls() {
 		crls = nil
 	}
@@ -107,36 +107,36 @@ func (s caService) GetChain(ctx context.Context, r *pb.GetChainRequest) (*pb.Get
 }
 
 func (s caService) DescribeCA(ctx context.Context, r *pb.DescribeCARequest) (*pb.DescribeCAResponse, error) {
-	description, err := s.authority.DescribeCA(ctx, callerOf(ctx))
+	description, err := s.authority.CA().Describe(ctx, callerOf(ctx))
 	reply := &pb.DescribeCAResponse{Description: description}
 	if err == nil && r.GetToRevoke() {
-		reply.ToRevoke, err = s.authority.ToRevoke(ctx, callerOf(ctx))
+		reply.ToRevoke, err = s.authority.CA().ToRevoke(ctx, callerOf(ctx))
 	}
 	return reply, err
 }
 
 func (s caService) RequestCA(ctx context.Context, r *pb.RequestCARequest) (*pb.RequestCAResponse, error) {
-	csr, err := s.authority.RequestCA(callerOf(ctx), r)
+	csr, err := s.authority.CA().Request(callerOf(ctx), r)
 	return &pb.RequestCAResponse{Csr: csr}, err
 }
 
 func (s caService) ExtendCA(ctx context.Context, r *pb.ExtendCARequest) (*pb.ExtendCAResponse, error) {
-	changed, err := s.authority.ExtendCA(ctx, callerOf(ctx), r)
+	changed, err := s.authority.CA().Extend(ctx, callerOf(ctx), r)
 	return &pb.ExtendCAResponse{Changed: changed}, err
 }
 
 func (s caService) RotateCA(ctx context.Context, r *pb.RotateCARequest) (*pb.RotateCAResponse, error) {
-	changed, err := s.authority.RotateCA(ctx, callerOf(ctx), r)
+	changed, err := s.authority.CA().Rotate(ctx, callerOf(ctx), r)
 	return &pb.RotateCAResponse{Changed: changed}, err
 }
 
 func (s caService) InstallCRLs(ctx context.Context, r *pb.InstallCRLsRequest) (*pb.InstallCRLsResponse, error) {
-	changed, err := s.authority.InstallCRLs(ctx, callerOf(ctx), r.GetCrls())
+	changed, err := s.authority.CA().InstallCRLs(ctx, callerOf(ctx), r.GetCrls())
 	return &pb.InstallCRLsResponse{Changed: changed}, err
 }
 
 func (s caService) ForgetAuthority(ctx context.Context, r *pb.ForgetAuthorityRequest) (*pb.ForgetAuthorityResponse, error) {
-	changed, err := s.authority.ForgetAuthority(ctx, callerOf(ctx), r.GetName())
+	changed, err := s.authority.Cluster().Forget(ctx, callerOf(ctx), r.GetName())
 	return &pb.ForgetAuthorityResponse{Changed: changed}, err
 }
 
@@ -165,9 +165,9 @@ func (s backupService) Dump(_ *pb.DumpRequest, stream pb.BackupService_DumpServe
 }
 
 func (s backupService) ListLosses(ctx context.Context, r *pb.ListLossesRequest) (*pb.ListLossesResponse, error) {
-	return s.authority.Losses(ctx, callerOf(ctx), r)
+	return s.authority.Recovery().Losses(ctx, callerOf(ctx), r)
 }
 
 func (s backupService) Settle(ctx context.Context, r *pb.SettleRequest) (*pb.SettleResponse, error) {
-	return s.authority.Settle(ctx, callerOf(ctx), r)
+	return s.authority.Recovery().Settle(ctx, callerOf(ctx), r)
 }

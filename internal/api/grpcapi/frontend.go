@@ -22,7 +22,7 @@ type frontendService struct {
 }
 
 func (s frontendService) Snapshot(_ *pb.SnapshotRequest, stream pb.FrontendService_SnapshotServer) error {
-	return s.authority.Snapshot(stream.Context(), callerOf(stream.Context()), stream.Send)
+	return s.authority.Feed().Snapshot(stream.Context(), callerOf(stream.Context()), stream.Send)
 }
 
 func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
@@ -36,29 +36,29 @@ func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
 		return err
 	}
 	// Only the reports of a frontend on this history count.
-	if err := s.authority.CheckPosition(ctx, first.GetAfter()); err != nil {
+	if err := s.authority.Feed().CheckPosition(ctx, first.GetAfter()); err != nil {
 		problem := historyCheck.Problem(pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, err)
-		s.authority.Report(caller, &pb.Report{Version: first.GetReport().GetVersion(), Problems: []*pb.Problem{problem}})
+		s.authority.Feed().Report(caller, &pb.Report{Version: first.GetReport().GetVersion(), Problems: []*pb.Problem{problem}})
 		return err
 	}
-	if err := s.authority.OutrunCRLs(ctx, caller, first.GetReport()); err != nil {
+	if err := s.authority.Recovery().OutrunCRLs(ctx, caller, first.GetReport()); err != nil {
 		return err
 	}
-	defer s.authority.Attach(caller)()
+	defer s.authority.Feed().Attach(caller)()
 	go func() {
 		for message, err := first, error(nil); err == nil; message, err = stream.Recv() {
-			s.authority.Report(caller, message.GetReport())
+			s.authority.Feed().Report(caller, message.GetReport())
 		}
 	}()
 	if first.GetReportsOnly() {
 		<-ctx.Done()
 		return ctx.Err()
 	}
-	return s.authority.Follow(ctx, caller, first.GetAfter().GetRevision(), stream.Send)
+	return s.authority.Feed().Follow(ctx, caller, first.GetAfter().GetRevision(), stream.Send)
 }
 
 func (s frontendService) HandOver(stream pb.FrontendService_HandOverServer) error {
-	if err := s.authority.HandOver(stream.Context(), callerOf(stream.Context()), stream); err != nil {
+	if err := s.authority.Recovery().HandOver(stream.Context(), callerOf(stream.Context()), stream); err != nil {
 		return err
 	}
 	return stream.SendAndClose(&pb.HandOverResponse{})
@@ -95,7 +95,7 @@ func (s frontendService) CertifyCompiler(ctx context.Context, r *pb.CertifyCompi
 }
 
 func (s frontendService) QueueReload(ctx context.Context, r *pb.QueueReloadRequest) (*pb.QueueReloadResponse, error) {
-	ahead, err := s.authority.QueueReload(ctx, callerOf(ctx), r.GetLeave())
+	ahead, err := s.authority.Feed().QueueReload(ctx, callerOf(ctx), r.GetLeave())
 	return &pb.QueueReloadResponse{Ahead: ahead}, err
 }
 
@@ -117,5 +117,5 @@ func (s frontendService) AnswerOCSP(ctx context.Context, r *pb.AnswerOCSPRequest
 }
 
 func (s frontendService) RegisterMaster(ctx context.Context, r *pb.RegisterMasterRequest) (*pb.RegisterMasterResponse, error) {
-	return s.authority.RegisterMaster(ctx, callerOf(ctx), r.GetPublicKey())
+	return s.authority.SaltMasters().Register(ctx, callerOf(ctx), r.GetPublicKey())
 }

@@ -62,7 +62,7 @@ type hub struct {
 // newHub returns a hub whose run must be called once.
 func newHub(a *authority.Authority, heartbeat time.Duration) *hub {
 	h := &hub{authority: a, heartbeat: heartbeat, stopped: make(chan struct{}), streams: map[*stream]bool{}}
-	h.since, h.sinceErr = a.Revision(context.Background())
+	h.since, h.sinceErr = a.Feed().Revision(context.Background())
 	return h
 }
 
@@ -73,7 +73,7 @@ func (h *hub) run(ctx context.Context) error {
 		return h.sinceErr
 	}
 	for failing := false; ; failing = true {
-		err := h.authority.FollowChanges(ctx, h.since, func(revision uint64, change *pb.Change) error {
+		err := h.authority.Feed().FollowChanges(ctx, h.since, func(revision uint64, change *pb.Change) error {
 			for _, e := range eventsOf(change) {
 				h.publish(e)
 			}
@@ -127,7 +127,7 @@ func (h *hub) relay(tag string, data object) {
 	e := event{Tag: tag, Data: data}
 	if jid := upstream.JobOf(tag); jid != "" {
 		var err error
-		if e.Owner, err = h.authority.JobOwner(context.Background(), jid); err != nil {
+		if e.Owner, err = h.authority.Sessions().JobOwner(context.Background(), jid); err != nil {
 			h.authority.Logger().Error("the owner of a job cannot be read", "jid", jid, "error", err)
 		}
 	}

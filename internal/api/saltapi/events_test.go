@@ -151,7 +151,7 @@ const (
 
 func TestEventsReachOnlyThoseEntitled(t *testing.T) {
 	b := start(t, time.Hour)
-	require.NoError(t, b.authority.RecordJob(t.Context(), "20260102030405000001", loginOf("ci")))
+	require.NoError(t, b.authority.Sessions().RecordJob(t.Context(), "20260102030405000001", loginOf("ci")))
 	const hook, listing, config, beacon = "salt/netapi/hook/a", "salt/wheel/20260102030405000003/ret", "salt/wheel/20260102030405000004/ret", "salt/beacon/web1"
 	want := map[string][]string{
 		"bus":    {ownJob, foreignJob, listing, config, "salt/auth", beacon, "salt/key", hook},

@@ -127,7 +127,7 @@ func (x *exchange) run(j job) (lowstate.Value, error) {
 	result, err := x.upstream.Run(x.context(), j.call, func(jid string) error {
 		x.log("started a Salt job", j, "jid", jid)
 		// The job runs even if its caller has hung up.
-		return x.server.authority.RecordJob(context.WithoutCancel(x.context()), jid, j.user.login)
+		return x.server.authority.Sessions().RecordJob(context.WithoutCancel(x.context()), jid, j.user.login)
 	})
 	if err != nil {
 		return nil, err
@@ -203,7 +203,7 @@ func (x *exchange) showJobs() error {
 
 // mayReadJob lets users read their own jobs, since a timeout sends them there, and others by the rule for the runner.
 func (x *exchange) mayReadJob(jid string) error {
-	owner, err := x.server.authority.JobOwner(x.context(), jid)
+	owner, err := x.server.authority.Sessions().JobOwner(x.context(), jid)
 	if err != nil {
 		return err
 	}
@@ -245,7 +245,7 @@ func (x *exchange) showOwners(value lowstate.Value, filedUnder string, depth int
 		}
 	case object:
 		if record := lowstate.Fields(value); record["User"] != nil {
-			owner, err := x.server.authority.JobOwner(x.context(), cmp.Or(record.Text("jid"), record.Text("JID"), filedUnder))
+			owner, err := x.server.authority.Sessions().JobOwner(x.context(), cmp.Or(record.Text("jid"), record.Text("JID"), filedUnder))
 			if owner != nil {
 				record["User"] = owner.GetName()
 			}

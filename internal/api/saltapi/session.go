@@ -45,7 +45,7 @@ func (s *Server) userOf(ctx context.Context, token string) (user, error) {
 	if token == "" {
 		return user{}, errkind.Unauthenticated.Errorf("log in at /login, and send its token as %s", tokenHeader)
 	}
-	session, err := s.authority.Session(ctx, token)
+	session, err := s.authority.Sessions().Get(ctx, token)
 	if err != nil {
 		return user{}, err
 	}
@@ -111,13 +111,13 @@ func (x *exchange) askForLogin() error {
 
 // startSession returns a new token, and what /login and /token both say of it.
 func (x *exchange) startSession(u user) (string, object, error) {
-	token, session, err := x.server.authority.StartSession(x.context(), u.login)
+	token, session, err := x.server.authority.Sessions().Start(x.context(), u.login)
 	if err != nil {
 		return "", nil, err
 	}
 	// A review that ran while the password was being checked has missed this session.
 	if _, err := x.server.userOf(x.context(), token); err != nil {
-		return "", nil, errors.Join(err, x.server.authority.EndSession(x.context(), token))
+		return "", nil, errors.Join(err, x.server.authority.Sessions().End(x.context(), token))
 	}
 	return token, object{
 		"token": token, "eauth": u.login.GetEauth(),
@@ -172,10 +172,10 @@ func (x *exchange) issueToken() error {
 }
 
 func (x *exchange) logout() error {
-	if _, err := x.server.authority.Session(x.context(), x.token()); err != nil {
+	if _, err := x.server.authority.Sessions().Get(x.context(), x.token()); err != nil {
 		return err
 	}
-	if err := x.server.authority.EndSession(x.context(), x.token()); err != nil {
+	if err := x.server.authority.Sessions().End(x.context(), x.token()); err != nil {
 		return err
 	}
 	x.server.hub.recheck()
@@ -217,7 +217,7 @@ func (s *Server) reviewSessions(ctx context.Context) error {
 		return err
 	}
 	defer s.hub.recheck()
-	if err := s.authority.EndSessions(ctx, func(login *pb.Login) bool {
+	if err := s.authority.Sessions().EndLapsed(ctx, func(login *pb.Login) bool {
 		return !current.backends.StillKnown(login, passwords) || !current.policy.For(login).Any()
 	}); err != nil {
 		return fmt.Errorf("end the salt-api sessions of changed users: %w", err)
@@ -228,7 +228,7 @@ func (s *Server) reviewSessions(ctx context.Context) error {
 
 // endSessionsLike deletes the sessions that began with the same account and password as login.
 func (s *Server) endSessionsLike(ctx context.Context, login *pb.Login) error {
-	return s.authority.EndSessions(ctx, func(other *pb.Login) bool {
+	return s.authority.Sessions().EndLapsed(ctx, func(other *pb.Login) bool {
 		return sameUser(other, login) && other.GetPasswordStamp() == login.GetPasswordStamp()
 	})
 }

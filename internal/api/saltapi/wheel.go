@@ -124,7 +124,7 @@ func (k keyStore) List(ctx context.Context, request *pb.ListRequest, send func([
 }
 
 func (k keyStore) Masters(ctx context.Context) (*pb.ListMastersResponse, error) {
-	return k.authority.Masters(ctx, k.caller)
+	return k.authority.SaltMasters().List(ctx, k.caller)
 }
 
 func (k keyStore) Accept(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {

@@ -28,11 +28,20 @@ func (s *Signer) RefreshCRLs(ctx context.Context) error {
 	}
 }
 
-func (s *Signer) tryCRLs(ctx context.Context) error {
-	if err := s.db.CatchUp(ctx); err != nil {
+// ChangeAndRefresh commits a change that may revoke, and returns once the CRLs hold it.
+func (s *Signer) ChangeAndRefresh(ctx context.Context, c commit.Caller, fn func(*state.Tx) error) error {
+	if _, err := s.commit.Change(ctx, c, fn); err != nil {
 		return err
 	}
-	for _, issuer := range s.db.Trust().Issuers {
+	return s.RefreshCRLs(ctx)
+}
+
+func (s *Signer) tryCRLs(ctx context.Context) error {
+	trust, err := s.db.CurrentTrust(ctx)
+	if err != nil {
+		return err
+	}
+	for _, issuer := range trust.Issuers {
 		id := ca.IssuerID(issuer)
 		needed, err := state.Read(ctx, s.db, func(v *state.View) uint64 { return v.LastRevocation(id) })
 		if err != nil {

@@ -9,10 +9,13 @@ import (
 	"sync"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -27,11 +30,20 @@ type Signer struct {
 	db      *state.DB
 	clock   *commit.Clock
 	ocspURL func() string
+	news    *flow.Signal
+
+	health      keyHealth
+	signingOCSP sync.Mutex
+	responses   *lru.Cache[ocspQuestion, ocspResponse]
 }
 
 // New returns a signer. ocspURL gives the URL that goes into the certificates of hosts, if any.
-func New(keys *Keyring, committer *commit.Committer, ocspURL func() string) *Signer {
-	return &Signer{TrustLock: committer.DB.TrustLock(), keys: keys, commit: committer, db: committer.DB, clock: committer.Clock, ocspURL: ocspURL}
+// It broadcasts on news when a key begins to fail, or works again.
+func New(keys *Keyring, committer *commit.Committer, ocspURL func() string, news *flow.Signal) *Signer {
+	s := &Signer{TrustLock: committer.DB.TrustLock(), keys: keys, commit: committer, db: committer.DB, clock: committer.Clock, ocspURL: ocspURL, news: news}
+	s.responses, _ = lru.New[ocspQuestion, ocspResponse](maxOCSPResponses) // It fails only for a size below one.
+	keys.onFailure = s.keyFailed
+	return s
 }
 
 // Unrecorded is a certificate that is signed but not yet on record. Signing happens outside
@@ -90,4 +102,19 @@ func (u Unrecorded) Record(tx *state.Tx, action pb.Action, detail string) {
 // NewCAName returns the common name for a new CA. It is unique, so that an error message tells two CAs apart.
 func NewCAName(role string) string {
 	return "fleetpki " + role + " " + strings.ToLower(rand.Text()[:8])
+}
+
+// IssuanceOf returns the record of a certificate of ours, or nil.
+func (s *Signer) IssuanceOf(v *state.View, cert *x509.Certificate) *pb.Issuance {
+	issuer := s.db.Trust().Chain.IssuerOf(cert)
+	if issuer == nil {
+		return nil
+	}
+	return v.Issuance(ca.IssuerID(issuer), cert.SerialNumber.Bytes())
+}
+
+// StillHolds reports whether a certificate is on record, and neither revoked nor expired.
+func (s *Signer) StillHolds(v *state.View, der []byte) bool {
+	cert, err := x509.ParseCertificate(der)
+	return err == nil && state.IsLive(s.IssuanceOf(v, cert), s.clock.Now())
 }

@@ -1,0 +1,293 @@
+package hierarchy
+
+import (
+	"bytes"
+	"context"
+	"crypto/x509"
+	"fmt"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// chainChange is the chain as it is to be. Whoever makes and installs one holds
+// TrustLock throughout, which keeps other changes of the chain and its CRLs out.
+type chainChange struct {
+	chain *ca.Chain
+	// issuers are as in state.Trust.
+	issuers []*x509.Certificate
+	// uploads are CRLs from outside, and own those that the authority has just signed.
+	uploads []*x509.RevocationList
+	own     []*pb.CRL
+	// action and detail are logged if the chain changes.
+	action pb.Action
+	detail string
+}
+
+func chainRecord(bundle []byte, issuers ...*x509.Certificate) *pb.Chain {
+	record := &pb.Chain{Bundle: bundle}
+	for _, issuer := range issuers {
+		record.IssuerIds = append(record.IssuerIds, ca.IssuerID(issuer))
+	}
+	return record
+}
+
+func chainOf(certs []*x509.Certificate) (*ca.Chain, error) {
+	chain, err := ca.ParseChain(ca.EncodeCertificates(certs...))
+	return chain, errkind.Invalid.Wrap(err)
+}
+
+func parseEach[T any](what string, ders [][]byte, parse func([]byte) (T, error)) ([]T, error) {
+	parsed := make([]T, len(ders))
+	for i, der := range ders {
+		var err error
+		if parsed[i], err = parse(der); err != nil {
+			return nil, errkind.Invalid.Errorf("%s %d cannot be read: %w", what, i+1, err)
+		}
+	}
+	return parsed, nil
+}
+
+func parseSigned(signed *pb.Signed) ([]*x509.Certificate, []*x509.RevocationList, error) {
+	certs, err := parseEach("certificate", signed.GetCertificates(), ca.ParseCertificate)
+	if err != nil {
+		return nil, nil, err
+	}
+	crls, err := parseEach("CRL", signed.GetCrls(), ca.ParseCRL)
+	return certs, crls, err
+}
+
+// checkIssuer refuses a CA under which the authority itself could not be reached.
+func (h *Hierarchy) checkIssuer(chain *ca.Chain, issuer *x509.Certificate) error {
+	trust := h.db.Trust()
+	needed := ownnames.Subject(trust.Chain, trust.Issuers[0], h.listener.Names)
+	// It may lose the names that nobody asked for, as long as one remains.
+	if len(chain.Permitted(issuer, needed.AltNames).DNS) > 0 {
+		needed.AltNames = ca.SortAltNames(ownnames.Asked(needed.AltNames.Plain()))
+	}
+	if err := chain.CheckIssuer(issuer, needed, h.clock.Now()); err != nil {
+		return errkind.Invalid.Errorf("clients would refuse what %q issues (%w); have it, and each CA above it, signed so that they are valid now and allow that", issuer.Subject.CommonName, err)
+	}
+	return nil
+}
+
+// installChain commits a chain together with its CRLs, and reports whether anything changed.
+func (h *Hierarchy) installChain(ctx context.Context, c commit.Caller, next chainChange) (changed bool, err error) {
+	trust := h.db.Trust()
+	record := chainRecord(trust.Bundle.PEM, next.issuers...)
+	if record.Succession, err = h.successionTo(trust, next.issuers[0]); err != nil {
+		return false, err
+	}
+	// Provisioned values of ca_fingerprint depend on the bundle's very bytes.
+	if !slices.EqualFunc(next.chain.Certificates(), trust.Chain.Certificates(), (*x509.Certificate).Equal) {
+		record.Bundle = ca.EncodeCertificates(next.chain.Certificates()...)
+	}
+	newest, err := newestUploads(next.chain, record.GetIssuerIds(), withoutServed(next.uploads, trust))
+	if err != nil {
+		return false, err
+	}
+	if _, err := h.commit.Change(ctx, c, func(tx *state.Tx) error {
+		if err := putAncestorCRLs(tx, next.chain, newest); err != nil {
+			return err
+		}
+		if held := tx.Chain(); !proto.Equal(held, record) {
+			tx.PutChain(record)
+			tx.Log(&pb.Event{Action: next.action, Detail: commit.Clip(next.detail, 600)})
+		}
+		if changed = len(tx.Events()) > 0; !changed {
+			return nil
+		}
+		tx.PutCRLs(next.own...)
+		tx.KeepCRLsOf(next.chain)
+		return checkWhole(tx, next.chain, trust)
+	}); err != nil {
+		return false, err
+	}
+	return changed, h.listener.KeepBundle()
+}
+
+// withoutServed lets the same files be given twice.
+func withoutServed(crls []*x509.RevocationList, trust *state.Trust) []*x509.RevocationList {
+	return slices.DeleteFunc(crls, func(crl *x509.RevocationList) bool {
+		issuer := trust.Chain.IssuerOfCRL(crl)
+		return issuer != nil && bytes.Equal(trust.Lists[ca.IssuerID(issuer)].Raw, crl.Raw)
+	})
+}
+
+func checkWhole(tx *state.Tx, chain *ca.Chain, before *state.Trust) error {
+	crls := tx.CRLs().GetCrls()
+	for _, cert := range chain.Certificates() {
+		id := ca.IssuerID(cert)
+		if before.Lists[id] == nil && !slices.ContainsFunc(crls, func(crl *pb.CRL) bool { return crl.GetIssuerId() == id }) {
+			return errkind.Invalid.Errorf("agents need a CRL of each CA, and that of %q is missing; add it with --crl", cert.Subject.CommonName)
+		}
+	}
+	// The CRL that is held for a CA must also cover a certificate that is new below it.
+	for _, stored := range crls {
+		if signer.IssuesLeaves(before, stored.GetIssuerId()) {
+			continue
+		}
+		crl, err := ca.ParseCRL(stored.GetDer())
+		if err == nil {
+			err = chain.CheckScope(crl)
+		}
+		if err != nil {
+			return errkind.Invalid.Errorf("the CRL of %q %w, and add it with --crl", chain.Find(stored.GetIssuerId()).Subject.CommonName, err)
+		}
+	}
+	return nil
+}
+
+// InstallCRLs is UploadCRLs for lists in DER, and may be repeated.
+func (h *Hierarchy) InstallCRLs(ctx context.Context, c commit.Caller, ders [][]byte) (changed bool, err error) {
+	if err := c.RequireFullAdmin(); err != nil {
+		return false, err
+	}
+	_, crls, err := parseSigned(&pb.Signed{Crls: ders})
+	if err != nil {
+		return false, err
+	}
+	h.signer.TrustLock.Lock()
+	defer h.signer.TrustLock.Unlock()
+	trust := h.db.Trust()
+	return h.installChain(ctx, c, chainChange{chain: trust.Chain, issuers: trust.Issuers, uploads: crls})
+}
+
+// UploadCRLs takes newer CRLs for the CAs above our own, whose keys are elsewhere.
+// Our own lists, and older ones, are ignored. One bad list refuses them all.
+func (h *Hierarchy) UploadCRLs(ctx context.Context, c commit.Caller, text []byte) error {
+	if err := c.RequireFullAdmin(); err != nil {
+		return err
+	}
+	uploads, err := ca.ParseCRLs(text)
+	if err != nil {
+		return errkind.Invalid.Errorf("the upload cannot be read: %w; send CRLs in PEM", err)
+	}
+	h.signer.TrustLock.Lock()
+	defer h.signer.TrustLock.Unlock()
+	trust := h.db.Trust()
+	newest, err := newestUploads(trust.Chain, chainRecord(nil, trust.Issuers...).GetIssuerIds(), uploads)
+	if err != nil {
+		return err
+	}
+	_, err = h.commit.Change(ctx, c, func(tx *state.Tx) error { return putAncestorCRLs(tx, trust.Chain, newest) })
+	return err
+}
+
+// newestUploads returns the latest list of each CA that is not among our own.
+func newestUploads(chain *ca.Chain, ownIDs []string, uploads []*x509.RevocationList) (map[*x509.Certificate]*x509.RevocationList, error) {
+	newest := map[*x509.Certificate]*x509.RevocationList{}
+	for _, crl := range uploads {
+		issuer := chain.IssuerOfCRL(crl)
+		switch {
+		case issuer == nil:
+			return nil, errkind.Invalid.Errorf("the CRL of %q was not signed by a CA of this chain; leave it out", crl.Issuer.CommonName)
+		case slices.Contains(ownIDs, ca.IssuerID(issuer)):
+		case newest[issuer] == nil || ca.CompareCRLs(crl, newest[issuer]) > 0:
+			newest[issuer] = crl
+		}
+	}
+	return newest, nil
+}
+
+func putAncestorCRLs(tx *state.Tx, chain *ca.Chain, newest map[*x509.Certificate]*x509.RevocationList) error {
+	for _, issuer := range chain.Certificates() {
+		if crl := newest[issuer]; crl != nil {
+			if err := putAncestorCRL(tx, chain, issuer, crl); err != nil {
+				return errkind.Invalid.Errorf("the CRL of %q %w", issuer.Subject.CommonName, err)
+			}
+		}
+	}
+	return nil
+}
+
+func putAncestorCRL(tx *state.Tx, chain *ca.Chain, issuer *x509.Certificate, crl *x509.RevocationList) error {
+	id := ca.IssuerID(issuer)
+	for _, stored := range tx.CRLs().GetCrls() {
+		if stored.GetIssuerId() != id {
+			continue
+		}
+		if held, err := ca.ParseCRL(stored.GetDer()); err == nil && ca.CompareCRLs(held, crl) >= 0 {
+			if ca.CompareCRLs(held, crl) == 0 {
+				return fmt.Errorf("has %s, which is the one already served; send a later one", crlAge(crl))
+			}
+			return nil
+		}
+	}
+	if err := chain.CheckCRL(crl, tx.Now()); err != nil {
+		return err
+	}
+	tx.PutCRLs(&pb.CRL{IssuerId: id, Der: crl.Raw})
+	tx.Log(&pb.Event{Action: pb.Action_ACTION_CRL_UPLOADED, Detail: fmt.Sprintf("%s of %q", crlAge(crl), issuer.Subject.CommonName)})
+	return nil
+}
+
+func crlAge(crl *x509.RevocationList) string {
+	if crl.Number == nil {
+		return "the date " + crl.ThisUpdate.Format(time.RFC3339)
+	}
+	return "number " + crl.Number.String()
+}
+
+// successionTo returns the succession, in DER, that ends in the CA that is to sign.
+// A CA that is only published gets no link, so one that is abandoned never fits a pin.
+func (h *Hierarchy) successionTo(trust *state.Trust, signer *x509.Certificate) ([][]byte, error) {
+	line, old := slices.Clone(trust.Succession), trust.Issuers[0]
+	if r := rotationOf(trust); r.old != nil {
+		old = r.old
+	}
+	linked := len(line) > 0 && ca.IssuerID(line[len(line)-1]) == ca.IssuerID(signer)
+	if !linked && ca.IssuerID(signer) != ca.IssuerID(old) {
+		issuer, err := h.keys.Issuer(old)
+		if err != nil {
+			return nil, err
+		}
+		link, err := peerid.Link(issuer, signer, h.clock.Earliest())
+		if err != nil {
+			return nil, err
+		}
+		if len(line) == 0 {
+			line = append(line, old)
+		}
+		line = append(line, link)
+	}
+	return rawCertificates(line), nil
+}
+
+func rawCertificates(certs []*x509.Certificate) (ders [][]byte) {
+	for _, cert := range certs {
+		ders = append(ders, cert.Raw)
+	}
+	return ders
+}
+
+// KeepSuccession adds the link of a rotation that was activated before links were kept.
+func (h *Hierarchy) KeepSuccession(ctx context.Context) error {
+	unlinked := func() bool {
+		r := rotationOf(h.db.Trust())
+		return r.stage == pb.Stage_STAGE_ACTIVATED && len(h.db.Trust().Succession) == 0 && h.clock.Now().Before(r.old.NotAfter)
+	}
+	if !unlinked() {
+		return nil
+	}
+	h.signer.TrustLock.Lock()
+	defer h.signer.TrustLock.Unlock()
+	if !unlinked() {
+		return nil
+	}
+	trust := h.db.Trust()
+	_, err := h.installChain(ctx, commit.Itself, chainChange{
+		chain: trust.Chain, issuers: trust.Issuers, action: pb.Action_ACTION_CA_ROTATED, detail: "the old CA vouched for the new one",
+	})
+	return err
+}
