@@ -110,6 +110,8 @@ type Authority struct {
 	db   *state.DB
 	log  *slog.Logger
 	now  func() time.Time
+	// names are those that clients dial.
+	names []string
 
 	commit   *commit.Committer
 	clock    *commit.Clock
@@ -173,7 +175,7 @@ func Prepare(ctx context.Context, at locate.Location, keys *custody.Keys) (*stat
 	if err != nil {
 		return nil, nil, err
 	}
-	return a.Trust(), a.listener.Names, errors.Join(a.upkeep(ctx), a.db.Close())
+	return a.Trust(), a.names, errors.Join(a.upkeep(ctx), a.db.Close())
 }
 
 func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys) (_ *Authority, err error) {
@@ -186,6 +188,9 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	a.log = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	if a.now == nil {
 		a.now = time.Now
+	}
+	if a.names, err = ownnames.Read(a.dir, opts.Names); err != nil {
+		return nil, err
 	}
 	enforce, err := a.PrepareReload(opts)
 	if err != nil {
@@ -214,10 +219,6 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	if err := a.keys.Check(a.db.Trust()); err != nil {
 		return err
 	}
-	names, err := ownnames.Read(a.dir, opts.Names)
-	if err != nil {
-		return err
-	}
 	name := ""
 	if a.db.Shared() != nil {
 		name = cluster.NameOf(a.dir)
@@ -238,7 +239,7 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	}); err != nil {
 		return err
 	}
-	a.listener = owncert.Open(a.dir, name, names, a.commit, a.signer)
+	a.listener = owncert.Open(a.dir, name, a.names, a.commit, a.signer)
 	a.cluster = cluster.New(name, a.commit, a.signer, a.feed, a.listener)
 	a.ca = hierarchy.New(a.dir, a.commit, a.keys, a.signer, a.feed, a.listener, a.cluster)
 	a.masters = saltmaster.New(a.commit, a.keys, a.signer)

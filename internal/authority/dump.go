@@ -70,7 +70,7 @@ func (a *Authority) spoolStore(ctx context.Context, spool io.Writer) error {
 	return a.db.View(ctx, func(v *state.View) error {
 		header := &pb.BackupHeader{
 			Time: timestamppb.New(v.HeadTime()), Revision: v.Head().Revision, RootFingerprint: a.Trust().RootFingerprint(),
-			IssuerIds: v.Chain().GetIssuerIds(), Names: a.listener.Names, Version: version.String(),
+			IssuerIds: v.Chain().GetIssuerIds(), Names: a.names, Version: version.String(),
 		}
 		chain, err := ca.ParseChain(v.Chain().GetBundle())
 		if err != nil {

@@ -32,7 +32,7 @@ func (a *Authority) PrepareReload(opts Options) (apply func(), err error) {
 		old = a.settings().Policy
 	}
 	policy, err := admission.NewPolicy(admission.Settings{
-		OwnNames: a.listener.Names, PuppetAdmins: opts.PuppetAdmins,
+		OwnNames: a.names, PuppetAdmins: opts.PuppetAdmins,
 		AllowAltNames: opts.AllowAltNames, AllowAuthorizationExtensions: opts.AllowAuthorizationExtensions,
 		CertTTL: opts.CertTTL, RenewalTTL: opts.RenewalTTL, NoRenewal: opts.NoRenewal,
 		Autosign: opts.Autosign, SaltAutosign: opts.SaltAutosign, SaltAutoreject: opts.SaltAutoreject,
