@@ -47,7 +47,8 @@ func connection(ctx context.Context) (conn *tls.ConnectionState, source string) 
 	return &info.State, source
 }
 
-func (g gate) admit(ctx context.Context, method string) (context.Context, error) {
+// enter returns a context that holds the caller, and fails unless the caller may call method.
+func (g gate) enter(ctx context.Context, method string) (context.Context, error) {
 	conn, source := connection(ctx)
 	shown, err := g.authority.Identify(ctx, conn)
 	if err != nil {
@@ -58,12 +59,12 @@ func (g gate) admit(ctx context.Context, method string) (context.Context, error)
 }
 
 func (g gate) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	ctx, err := g.admit(ctx, info.FullMethod)
+	ctx, err := g.enter(ctx, info.FullMethod)
 	if err != nil {
 		return nil, g.encode(ctx, info.FullMethod, err)
 	}
 	var reply any
-	err = guarded(func() (err error) {
+	err = recovering(func() (err error) {
 		reply, err = handler(ctx, request)
 		return err
 	})
@@ -72,7 +73,7 @@ func (g gate) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo
 
 // stream ends an open stream when its certificate is revoked or expires, and when the authority stops.
 func (g gate) stream(service any, s grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	ctx, err := g.admit(s.Context(), info.FullMethod)
+	ctx, err := g.enter(s.Context(), info.FullMethod)
 	if err != nil {
 		return g.encode(ctx, info.FullMethod, err)
 	}
@@ -82,15 +83,15 @@ func (g gate) stream(service any, s grpc.ServerStream, info *grpc.StreamServerIn
 	conn, _ := connection(ctx)
 	go func() { cancel(g.authority.AwaitDistrust(ctx, conn)) }()
 
-	err = guarded(func() error { return handler(service, scopedStream{s, ctx}) })
+	err = recovering(func() error { return handler(service, scopedStream{s, ctx}) })
 	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 	return g.encode(ctx, info.FullMethod, err)
 }
 
-// guarded makes a panic fail its call. Left to gRPC, it would end the process.
-func guarded(call func() error) (err error) {
+// recovering makes a panic fail its call. Left to gRPC, it would end the process.
+func recovering(call func() error) (err error) {
 	defer errkind.Recover(&err)
 	return call()
 }

@@ -144,7 +144,7 @@ func TestOnlyTheAuthorityPassesForIt(t *testing.T) {
 	}
 }
 
-func TestStrangersCannotHoldManyCallsOpen(t *testing.T) {
+func TestUnauthenticatedClientsCannotHoldManyCallsOpen(t *testing.T) {
 	a := fleettest.StartAuthority(t)
 	conn := dial(t, a)
 	ctx, release := context.WithCancel(t.Context())

@@ -4,97 +4,90 @@ import (
 	"context"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority"
 )
 
-type adminService struct {
-	pb.UnimplementedAdminServiceServer
-	authority *authority.Authority
-}
+// The AdminService.
 
-func (s adminService) List(r *pb.ListRequest, stream pb.AdminService_ListServer) error {
+func (s service) List(r *pb.ListRequest, stream pb.AdminService_ListServer) error {
 	return s.authority.List(stream.Context(), callerOf(stream.Context()), r, func(entries []*pb.Entry) error {
 		return stream.Send(&pb.ListResponse{Entries: entries})
 	})
 }
 
-func (s adminService) Show(ctx context.Context, r *pb.ShowRequest) (*pb.ShowResponse, error) {
+func (s service) Show(ctx context.Context, r *pb.ShowRequest) (*pb.ShowResponse, error) {
 	return s.authority.Show(ctx, callerOf(ctx), r)
 }
 
-func (s adminService) Sign(ctx context.Context, r *pb.SignRequest) (*pb.SignResponse, error) {
+func (s service) Sign(ctx context.Context, r *pb.SignRequest) (*pb.SignResponse, error) {
 	decision, err := s.authority.Sign(ctx, callerOf(ctx), r)
 	return &pb.SignResponse{Decision: decision}, err
 }
 
-func (s adminService) Accept(ctx context.Context, r *pb.AcceptRequest) (*pb.AcceptResponse, error) {
+func (s service) Accept(ctx context.Context, r *pb.AcceptRequest) (*pb.AcceptResponse, error) {
 	decision, err := s.authority.Accept(ctx, callerOf(ctx), r.GetSelection())
 	return &pb.AcceptResponse{Decision: decision}, err
 }
 
-func (s adminService) Reject(ctx context.Context, r *pb.RejectRequest) (*pb.RejectResponse, error) {
+func (s service) Reject(ctx context.Context, r *pb.RejectRequest) (*pb.RejectResponse, error) {
 	decision, err := s.authority.Reject(ctx, callerOf(ctx), r.GetSelection())
 	return &pb.RejectResponse{Decision: decision}, err
 }
 
-func (s adminService) Revoke(ctx context.Context, r *pb.RevokeRequest) (*pb.RevokeResponse, error) {
+func (s service) Revoke(ctx context.Context, r *pb.RevokeRequest) (*pb.RevokeResponse, error) {
 	decision, err := s.authority.Revoke(ctx, callerOf(ctx), r.GetSelection(), r.GetReason())
 	return &pb.RevokeResponse{Decision: decision}, err
 }
 
-func (s adminService) Clean(ctx context.Context, r *pb.CleanRequest) (*pb.CleanResponse, error) {
+func (s service) Clean(ctx context.Context, r *pb.CleanRequest) (*pb.CleanResponse, error) {
 	decision, err := s.authority.Clean(ctx, callerOf(ctx), r.GetSelection())
 	return &pb.CleanResponse{Decision: decision}, err
 }
 
-func (s adminService) Await(r *pb.AwaitRequest, stream pb.AdminService_AwaitServer) error {
+func (s service) Await(r *pb.AwaitRequest, stream pb.AdminService_AwaitServer) error {
 	return s.authority.Feed().Await(stream.Context(), callerOf(stream.Context()), r, stream.Send)
 }
 
-func (s adminService) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.StatusResponse, error) {
+func (s service) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.StatusResponse, error) {
 	return s.authority.Status(ctx, callerOf(ctx))
 }
 
-func (s adminService) CreateToken(ctx context.Context, r *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
+func (s service) CreateToken(ctx context.Context, r *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
 	return s.authority.CreateToken(ctx, callerOf(ctx), r)
 }
 
-func (s adminService) ListTokens(r *pb.ListTokensRequest, stream pb.AdminService_ListTokensServer) error {
+func (s service) ListTokens(r *pb.ListTokensRequest, stream pb.AdminService_ListTokensServer) error {
 	return s.authority.Tokens(stream.Context(), callerOf(stream.Context()), r.GetAll(), func(tokens []*pb.TokenInfo) error {
 		return stream.Send(&pb.ListTokensResponse{Tokens: tokens})
 	})
 }
 
-func (s adminService) RevokeToken(ctx context.Context, r *pb.RevokeTokenRequest) (*pb.RevokeTokenResponse, error) {
+func (s service) RevokeToken(ctx context.Context, r *pb.RevokeTokenRequest) (*pb.RevokeTokenResponse, error) {
 	return s.authority.RevokeToken(ctx, callerOf(ctx), r.GetId())
 }
 
-func (s adminService) CountExpiries(ctx context.Context, _ *pb.CountExpiriesRequest) (*pb.CountExpiriesResponse, error) {
+func (s service) CountExpiries(ctx context.Context, _ *pb.CountExpiriesRequest) (*pb.CountExpiriesResponse, error) {
 	return s.authority.CountExpiries(ctx, callerOf(ctx))
 }
 
-func (s adminService) Export(r *pb.ExportRequest, stream pb.AdminService_ExportServer) error {
+func (s service) Export(r *pb.ExportRequest, stream pb.AdminService_ExportServer) error {
 	return s.authority.Export(stream.Context(), callerOf(stream.Context()), r.GetKind(), stream.Send)
 }
 
-func (s adminService) ImportMinions(ctx context.Context, r *pb.ImportMinionsRequest) (*pb.ImportMinionsResponse, error) {
+func (s service) ImportMinions(ctx context.Context, r *pb.ImportMinionsRequest) (*pb.ImportMinionsResponse, error) {
 	return s.authority.ImportMinions(ctx, callerOf(ctx), r)
 }
 
-func (s adminService) ListMasters(ctx context.Context, _ *pb.ListMastersRequest) (*pb.ListMastersResponse, error) {
+func (s service) ListMasters(ctx context.Context, _ *pb.ListMastersRequest) (*pb.ListMastersResponse, error) {
 	return s.authority.SaltMasters().List(ctx, callerOf(ctx))
 }
 
-func (s adminService) ImportMasterSigning(ctx context.Context, r *pb.ImportMasterSigningRequest) (*pb.ImportMasterSigningResponse, error) {
+func (s service) ImportMasterSigning(ctx context.Context, r *pb.ImportMasterSigningRequest) (*pb.ImportMasterSigningResponse, error) {
 	return s.authority.SaltMasters().ImportSigning(ctx, callerOf(ctx), r)
 }
 
-type caService struct {
-	pb.UnimplementedCAServiceServer
-	authority *authority.Authority
-}
+// The CAService.
 
-func (s caService) GetChain(ctx context.Context, r *pb.GetChainRequest) (*pb.GetChainResponse, error) {
+func (s service) GetChain(ctx context.Context, r *pb.GetChainRequest) (*pb.GetChainResponse, error) {
 	chain, err := s.authority.CA().Chain(ctx, callerOf(ctx))
 	if err != nil {
 		return nil, err
@@ -106,7 +99,7 @@ func (s caService) GetChain(ctx context.Context, r *pb.GetChainRequest) (*pb.Get
 	return &pb.GetChainResponse{Chain: chain, RevokedListeners: serials, Crls: crls}, err
 }
 
-func (s caService) DescribeCA(ctx context.Context, r *pb.DescribeCARequest) (*pb.DescribeCAResponse, error) {
+func (s service) DescribeCA(ctx context.Context, r *pb.DescribeCARequest) (*pb.DescribeCAResponse, error) {
 	description, err := s.authority.CA().Describe(ctx, callerOf(ctx))
 	reply := &pb.DescribeCAResponse{Description: description}
 	if err == nil && r.GetToRevoke() {
@@ -115,59 +108,53 @@ func (s caService) DescribeCA(ctx context.Context, r *pb.DescribeCARequest) (*pb
 	return reply, err
 }
 
-func (s caService) RequestCA(ctx context.Context, r *pb.RequestCARequest) (*pb.RequestCAResponse, error) {
+func (s service) RequestCA(ctx context.Context, r *pb.RequestCARequest) (*pb.RequestCAResponse, error) {
 	csr, err := s.authority.CA().Request(callerOf(ctx), r)
 	return &pb.RequestCAResponse{Csr: csr}, err
 }
 
-func (s caService) ExtendCA(ctx context.Context, r *pb.ExtendCARequest) (*pb.ExtendCAResponse, error) {
+func (s service) ExtendCA(ctx context.Context, r *pb.ExtendCARequest) (*pb.ExtendCAResponse, error) {
 	changed, err := s.authority.CA().Extend(ctx, callerOf(ctx), r)
 	return &pb.ExtendCAResponse{Changed: changed}, err
 }
 
-func (s caService) RotateCA(ctx context.Context, r *pb.RotateCARequest) (*pb.RotateCAResponse, error) {
+func (s service) RotateCA(ctx context.Context, r *pb.RotateCARequest) (*pb.RotateCAResponse, error) {
 	changed, err := s.authority.CA().Rotate(ctx, callerOf(ctx), r)
 	return &pb.RotateCAResponse{Changed: changed}, err
 }
 
-func (s caService) InstallCRLs(ctx context.Context, r *pb.InstallCRLsRequest) (*pb.InstallCRLsResponse, error) {
+func (s service) InstallCRLs(ctx context.Context, r *pb.InstallCRLsRequest) (*pb.InstallCRLsResponse, error) {
 	changed, err := s.authority.CA().InstallCRLs(ctx, callerOf(ctx), r.GetCrls())
 	return &pb.InstallCRLsResponse{Changed: changed}, err
 }
 
-func (s caService) ForgetAuthority(ctx context.Context, r *pb.ForgetAuthorityRequest) (*pb.ForgetAuthorityResponse, error) {
+func (s service) ForgetAuthority(ctx context.Context, r *pb.ForgetAuthorityRequest) (*pb.ForgetAuthorityResponse, error) {
 	changed, err := s.authority.Cluster().Forget(ctx, callerOf(ctx), r.GetName())
 	return &pb.ForgetAuthorityResponse{Changed: changed}, err
 }
 
-type auditService struct {
-	pb.UnimplementedAuditServiceServer
-	authority *authority.Authority
-}
+// The AuditService.
 
-func (s auditService) Trail(r *pb.TrailRequest, stream pb.AuditService_TrailServer) error {
+func (s service) Trail(r *pb.TrailRequest, stream pb.AuditService_TrailServer) error {
 	return s.authority.Trail(stream.Context(), callerOf(stream.Context()), r, func(items []*pb.HistoryItem) error {
 		return stream.Send(&pb.TrailResponse{Items: items})
 	})
 }
 
-func (s auditService) Verify(ctx context.Context, r *pb.VerifyRequest) (*pb.VerifyResponse, error) {
+func (s service) Verify(ctx context.Context, r *pb.VerifyRequest) (*pb.VerifyResponse, error) {
 	return s.authority.Verify(ctx, callerOf(ctx), r.GetAnchor())
 }
 
-type backupService struct {
-	pb.UnimplementedBackupServiceServer
-	authority *authority.Authority
-}
+// The BackupService.
 
-func (s backupService) Dump(_ *pb.DumpRequest, stream pb.BackupService_DumpServer) error {
+func (s service) Dump(_ *pb.DumpRequest, stream pb.BackupService_DumpServer) error {
 	return s.authority.Dump(stream.Context(), callerOf(stream.Context()), stream.Send)
 }
 
-func (s backupService) ListLosses(ctx context.Context, r *pb.ListLossesRequest) (*pb.ListLossesResponse, error) {
+func (s service) ListLosses(ctx context.Context, r *pb.ListLossesRequest) (*pb.ListLossesResponse, error) {
 	return s.authority.Recovery().Losses(ctx, callerOf(ctx), r)
 }
 
-func (s backupService) Settle(ctx context.Context, r *pb.SettleRequest) (*pb.SettleResponse, error) {
+func (s service) Settle(ctx context.Context, r *pb.SettleRequest) (*pb.SettleResponse, error) {
 	return s.authority.Recovery().Settle(ctx, callerOf(ctx), r)
 }

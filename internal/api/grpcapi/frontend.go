@@ -6,7 +6,6 @@ import (
 	"io"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
@@ -16,16 +15,13 @@ var historyCheck = finding.Check{
 	Fix: "give the authority its latest data back, or put it back with `fleetpki restore`, which frontends follow",
 }
 
-type frontendService struct {
-	pb.UnimplementedFrontendServiceServer
-	authority *authority.Authority
-}
+// The FrontendService.
 
-func (s frontendService) Snapshot(_ *pb.SnapshotRequest, stream pb.FrontendService_SnapshotServer) error {
+func (s service) Snapshot(_ *pb.SnapshotRequest, stream pb.FrontendService_SnapshotServer) error {
 	return s.authority.Feed().Snapshot(stream.Context(), callerOf(stream.Context()), stream.Send)
 }
 
-func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
+func (s service) Watch(stream pb.FrontendService_WatchServer) error {
 	ctx := stream.Context()
 	caller := callerOf(ctx)
 	first, err := stream.Recv()
@@ -57,28 +53,28 @@ func (s frontendService) Watch(stream pb.FrontendService_WatchServer) error {
 	return s.authority.Feed().Follow(ctx, caller, first.GetAfter().GetRevision(), stream.Send)
 }
 
-func (s frontendService) HandOver(stream pb.FrontendService_HandOverServer) error {
+func (s service) HandOver(stream pb.FrontendService_HandOverServer) error {
 	if err := s.authority.Recovery().HandOver(stream.Context(), callerOf(stream.Context()), stream); err != nil {
 		return err
 	}
 	return stream.SendAndClose(&pb.HandOverResponse{})
 }
 
-func (s frontendService) GetHost(ctx context.Context, r *pb.GetHostRequest) (*pb.GetHostResponse, error) {
+func (s service) GetHost(ctx context.Context, r *pb.GetHostRequest) (*pb.GetHostResponse, error) {
 	host, err := s.authority.Host(ctx, r.GetName())
 	return &pb.GetHostResponse{Host: host}, err
 }
 
-func (s frontendService) Submit(ctx context.Context, r *pb.SubmitRequest) (*pb.SubmitResponse, error) {
+func (s service) Submit(ctx context.Context, r *pb.SubmitRequest) (*pb.SubmitResponse, error) {
 	return &pb.SubmitResponse{}, s.authority.Submit(ctx, callerOf(ctx).Forwarding(r.GetSource()), r.GetName(), r.GetCsr())
 }
 
-func (s frontendService) Offer(ctx context.Context, r *pb.OfferRequest) (*pb.OfferResponse, error) {
+func (s service) Offer(ctx context.Context, r *pb.OfferRequest) (*pb.OfferResponse, error) {
 	results, err := s.authority.Offer(ctx, callerOf(ctx), r.GetKeys())
 	return &pb.OfferResponse{Results: results}, err
 }
 
-func (s frontendService) CertifyListener(ctx context.Context, r *pb.CertifyListenerRequest) (*pb.CertifyListenerResponse, error) {
+func (s service) CertifyListener(ctx context.Context, r *pb.CertifyListenerRequest) (*pb.CertifyListenerResponse, error) {
 	cert, err := s.authority.CertifyListener(ctx, callerOf(ctx), r.GetCsr())
 	if err != nil {
 		return nil, err
@@ -86,7 +82,7 @@ func (s frontendService) CertifyListener(ctx context.Context, r *pb.CertifyListe
 	return &pb.CertifyListenerResponse{Certificate: cert.Raw}, nil
 }
 
-func (s frontendService) CertifyCompiler(ctx context.Context, r *pb.CertifyCompilerRequest) (*pb.CertifyCompilerResponse, error) {
+func (s service) CertifyCompiler(ctx context.Context, r *pb.CertifyCompilerRequest) (*pb.CertifyCompilerResponse, error) {
 	cert, err := s.authority.CertifyCompiler(ctx, callerOf(ctx), r.GetCsr())
 	if err != nil {
 		return nil, err
@@ -94,12 +90,12 @@ func (s frontendService) CertifyCompiler(ctx context.Context, r *pb.CertifyCompi
 	return &pb.CertifyCompilerResponse{Certificate: cert.Raw}, nil
 }
 
-func (s frontendService) QueueReload(ctx context.Context, r *pb.QueueReloadRequest) (*pb.QueueReloadResponse, error) {
+func (s service) QueueReload(ctx context.Context, r *pb.QueueReloadRequest) (*pb.QueueReloadResponse, error) {
 	ahead, err := s.authority.Feed().QueueReload(ctx, callerOf(ctx), r.GetLeave())
 	return &pb.QueueReloadResponse{Ahead: ahead}, err
 }
 
-func (s frontendService) RenewHost(ctx context.Context, r *pb.RenewHostRequest) (*pb.RenewHostResponse, error) {
+func (s service) RenewHost(ctx context.Context, r *pb.RenewHostRequest) (*pb.RenewHostResponse, error) {
 	cert, err := s.authority.RenewHost(ctx, callerOf(ctx).Forwarding(r.GetSource()), r.GetCertificate())
 	if err != nil {
 		return nil, err
@@ -107,15 +103,15 @@ func (s frontendService) RenewHost(ctx context.Context, r *pb.RenewHostRequest) 
 	return &pb.RenewHostResponse{Certificate: cert.Raw}, nil
 }
 
-func (s frontendService) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
+func (s service) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
 	return s.authority.EnrolMinion(ctx, callerOf(ctx).Forwarding(r.GetSource()), r)
 }
 
-func (s frontendService) AnswerOCSP(ctx context.Context, r *pb.AnswerOCSPRequest) (*pb.AnswerOCSPResponse, error) {
+func (s service) AnswerOCSP(ctx context.Context, r *pb.AnswerOCSPRequest) (*pb.AnswerOCSPResponse, error) {
 	response, err := s.authority.AnswerOCSP(ctx, callerOf(ctx).Forwarding(r.GetSource()), r.GetRequest())
 	return &pb.AnswerOCSPResponse{Response: response}, err
 }
 
-func (s frontendService) RegisterMaster(ctx context.Context, r *pb.RegisterMasterRequest) (*pb.RegisterMasterResponse, error) {
+func (s service) RegisterMaster(ctx context.Context, r *pb.RegisterMasterRequest) (*pb.RegisterMasterResponse, error) {
 	return s.authority.SaltMasters().Register(ctx, callerOf(ctx), r.GetPublicKey())
 }

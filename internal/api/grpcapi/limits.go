@@ -53,27 +53,28 @@ func (c countedConn) Close() error {
 }
 
 const (
-	maxStrangerCalls          = 64
-	maxStrangerCallsPerSource = 16
-	strangerTimeout           = 20 * time.Second
+	maxUnauthenticatedCalls          = 64
+	maxUnauthenticatedCallsPerSource = 16
+	unauthenticatedTimeout           = 20 * time.Second
 )
 
-// strangers bounds the open calls of those who are neither frontend nor admin.
+// unauthenticatedCalls bounds the open calls of clients that show no frontend's or admin's certificate.
 // gRPC reads a whole message before the gate sees it, so without this they
 // could make the authority buffer any amount.
-type strangers struct {
+type unauthenticatedCalls struct {
 	mu       sync.Mutex
 	total    int
 	bySource map[string]int
 }
 
-// showsMember goes by the certificate alone: of those that the handshake verifies, only members' have a URI.
+// showsMember reports whether a connection has a frontend's or an admin's certificate, without reading
+// the store: of the certificates that the handshake verifies, only theirs have a URI.
 func showsMember(conn *tls.ConnectionState) bool {
 	return conn != nil && len(conn.PeerCertificates) > 0 && len(conn.PeerCertificates[0].URIs) > 0
 }
 
-// screen runs on a call's headers, and must not block.
-func (s *strangers) screen(ctx context.Context, _ *tap.Info) (context.Context, error) {
+// count refuses a call past the limits. gRPC runs it on a call's headers, where it must not block.
+func (s *unauthenticatedCalls) count(ctx context.Context, _ *tap.Info) (context.Context, error) {
 	conn, source := connection(ctx)
 	if showsMember(conn) {
 		return ctx, nil
@@ -81,7 +82,7 @@ func (s *strangers) screen(ctx context.Context, _ *tap.Info) (context.Context, e
 	source = netaddr.Network(source)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.total >= maxStrangerCalls || s.bySource[source] >= maxStrangerCallsPerSource {
+	if s.total >= maxUnauthenticatedCalls || s.bySource[source] >= maxUnauthenticatedCallsPerSource {
 		return ctx, rpc.EncodeError(errkind.Exhausted.Errorf("too many calls without a frontend's or admin's certificate are open; try again shortly"))
 	}
 	if s.bySource == nil {
@@ -89,7 +90,7 @@ func (s *strangers) screen(ctx context.Context, _ *tap.Info) (context.Context, e
 	}
 	s.total++
 	s.bySource[source]++
-	ctx, cancel := context.WithTimeout(ctx, strangerTimeout)
+	ctx, cancel := context.WithTimeout(ctx, unauthenticatedTimeout)
 	context.AfterFunc(ctx, func() {
 		cancel()
 		s.leave(source)
@@ -97,7 +98,7 @@ func (s *strangers) screen(ctx context.Context, _ *tap.Info) (context.Context, e
 	return ctx, nil
 }
 
-func (s *strangers) leave(source string) {
+func (s *unauthenticatedCalls) leave(source string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.total--

@@ -47,7 +47,7 @@ func newServer(running context.Context, a *authority.Authority, options []grpc.S
 	g := gate{authority: a, running: running, faults: new(flow.LogQuota)}
 	server := grpc.NewServer(append(options,
 		grpc.Creds(newCountedTLS(a.GRPCTLSConfig())),
-		grpc.InTapHandle(new(strangers).screen),
+		grpc.InTapHandle(new(unauthenticatedCalls).count),
 		grpc.ChainUnaryInterceptor(g.unary),
 		grpc.ChainStreamInterceptor(g.stream),
 		grpc.MaxRecvMsgSize(maxRequestSize),
@@ -62,27 +62,34 @@ func newServer(running context.Context, a *authority.Authority, options []grpc.S
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second}),
 		grpc.WaitForHandlers(true),
 	)...)
-	pb.RegisterIdentityServiceServer(server, identityService{authority: a})
-	pb.RegisterFrontendServiceServer(server, frontendService{authority: a})
-	pb.RegisterAdminServiceServer(server, adminService{authority: a})
-	pb.RegisterAuditServiceServer(server, auditService{authority: a})
-	pb.RegisterCAServiceServer(server, caService{authority: a})
-	pb.RegisterBackupServiceServer(server, backupService{authority: a})
+	all := service{authority: a}
+	pb.RegisterIdentityServiceServer(server, all)
+	pb.RegisterFrontendServiceServer(server, all)
+	pb.RegisterAdminServiceServer(server, all)
+	pb.RegisterAuditServiceServer(server, all)
+	pb.RegisterCAServiceServer(server, all)
+	pb.RegisterBackupServiceServer(server, all)
 	healthpb.RegisterHealthServer(server, healthService{authority: a, running: running, server: server})
 	reflection.RegisterV1(server)
 	return server
 }
 
-type identityService struct {
+// service implements fleetpki's own gRPC services.
+type service struct {
 	pb.UnimplementedIdentityServiceServer
+	pb.UnimplementedFrontendServiceServer
+	pb.UnimplementedAdminServiceServer
+	pb.UnimplementedCAServiceServer
+	pb.UnimplementedAuditServiceServer
+	pb.UnimplementedBackupServiceServer
 	authority *authority.Authority
 }
 
-func (s identityService) Join(ctx context.Context, r *pb.JoinRequest) (*pb.JoinResponse, error) {
+func (s service) Join(ctx context.Context, r *pb.JoinRequest) (*pb.JoinResponse, error) {
 	return s.authority.Join(ctx, callerOf(ctx), r)
 }
 
-func (s identityService) Renew(ctx context.Context, _ *pb.RenewRequest) (*pb.RenewResponse, error) {
+func (s service) Renew(ctx context.Context, _ *pb.RenewRequest) (*pb.RenewResponse, error) {
 	return s.authority.Renew(ctx, callerOf(ctx))
 }
 

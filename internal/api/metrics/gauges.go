@@ -17,7 +17,7 @@ func newGauge(name, help string, labels ...string) *prometheus.Desc {
 	return prometheus.NewDesc("fleetpki_"+name, help, labels, nil)
 }
 
-// atScrape collects gauges by reading their source, so none is stale and none needs upkeep.
+// atScrape collects gauges by reading their source, so none is stale and nothing has to update them.
 type atScrape func(scrape)
 
 // Describe names nothing, since which gauges there are depends on the state.
@@ -99,7 +99,9 @@ func (m *Monitor) WatchAuthority(isReady func() bool, status func(context.Contex
 		s.counts(current.GetCounts())
 		s.issuers(current.GetIssuers())
 		s.frontends(current.GetFrontends())
-		s.findings(current.GetFindings(), current.GetFrontends())
+		for labels, count := range countFindings(current.GetFindings(), current.GetFrontends()) {
+			s.set(findings, count, labels[:]...)
+		}
 		if expiry := current.GetHostExpiry(); expiry != nil {
 			s.set(hostsEnding, float64(expiry.GetEnding()))
 			s.set(hostsEnded, float64(expiry.GetEnded()))
@@ -110,8 +112,7 @@ func (m *Monitor) WatchAuthority(isReady func() bool, status func(context.Contex
 
 func (s scrape) counts(counts []*pb.Count) {
 	for _, count := range counts {
-		kind := strings.ToLower(strings.TrimPrefix(count.GetKind().String(), "KIND_"))
-		state := strings.ToLower(strings.TrimPrefix(count.GetState().String(), "STATE_"))
+		kind, state := display.Word(count.GetKind()), display.Word(count.GetState())
 		s.set(hosts, float64(count.GetNames()), kind, state)
 		if count.GetState() == pb.State_STATE_REQUESTED || count.GetState() == pb.State_STATE_PENDING {
 			s.set(waiting, float64(count.GetNames()), kind)
@@ -119,14 +120,7 @@ func (s scrape) counts(counts []*pb.Count) {
 	}
 }
 
-// findings have their subject as a label only if it is one of the frontends.
-func (s scrape) findings(found []*pb.HealthFinding, frontends []*pb.FrontendStatus) {
-	for labels, count := range countFindings(found, frontends) {
-		s.set(findings, count, labels[:]...)
-	}
-}
-
-// countFindings counts by code, level and frontend.
+// countFindings counts by code, level and frontend. No other subject becomes a label, since hosts choose their names.
 func countFindings(found []*pb.HealthFinding, frontends []*pb.FrontendStatus) map[[3]string]float64 {
 	counts := map[[3]string]float64{}
 	for _, f := range found {

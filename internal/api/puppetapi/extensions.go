@@ -23,26 +23,21 @@ const (
 	MasterKeyPath  = "/fleetpki/v1/master_key"
 )
 
-// ownRoute returns what serves a path that Puppet does not have, or nil.
-func ownRoute(path string) func(*Handler, *call) error {
-	switch {
-	case path == MinionKeyPath:
-		return (*Handler).postMinionKey
-	case path == MasterSignPath:
-		return (*Handler).getMasterSign
-	case path == MasterKeyPath:
-		return (*Handler).getMasterKey
-	case path == ocspPath || strings.HasPrefix(path, ocspPath+"/"):
-		return (*Handler).serveOCSP
-	default:
-		return nil
-	}
+// ownRoutes are the paths that Puppet does not have, but for OCSP. Anyone may call them.
+var ownRoutes = map[string]ownRoute{
+	MinionKeyPath:  {http.MethodPost, (*Handler).postMinionKey},
+	MasterSignPath: {http.MethodGet, (*Handler).getMasterSign},
+	MasterKeyPath:  {http.MethodGet, (*Handler).getMasterKey},
 }
 
+type ownRoute struct {
+	method string
+	serve  func(*Handler, *call) error
+}
+
+func isOCSP(path string) bool { return path == ocspPath || strings.HasPrefix(path, ocspPath+"/") }
+
 func (h *Handler) postMinionKey(c *call) error {
-	if c.request.Method != http.MethodPost {
-		return forbidden(c)
-	}
 	body, err := c.body(2 * keystore.MaxKeySize)
 	if err != nil {
 		return err
@@ -64,9 +59,6 @@ func (h *Handler) postMinionKey(c *call) error {
 
 // getMasterSign serves the certificate, from which a client takes the key once it has verified it.
 func (h *Handler) getMasterSign(c *call) error {
-	if c.request.Method != http.MethodGet {
-		return forbidden(c)
-	}
 	signing, err := h.Backend.MasterSigning(c.context())
 	switch {
 	case err != nil:
@@ -82,9 +74,6 @@ func (h *Handler) getMasterSign(c *call) error {
 
 // getMasterKey serves the certificate for the key of the fleet's only master, and then that key as the master spells it.
 func (h *Handler) getMasterKey(c *call) error {
-	if c.request.Method != http.MethodGet {
-		return forbidden(c)
-	}
 	master, err := h.Backend.SoleMaster(c.context())
 	switch {
 	case err != nil:
@@ -100,7 +89,7 @@ func (h *Handler) getMasterKey(c *call) error {
 
 const (
 	ocspPath = "/ocsp"
-	// maxOCSPRequest leaves room for the certificates that come with a signed request.
+	// maxOCSPRequest allows for the certificates that come with a signed request.
 	maxOCSPRequest = 32 << 10
 )
 

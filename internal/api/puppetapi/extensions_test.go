@@ -48,8 +48,8 @@ func TestOCSP(t *testing.T) {
 	revoked := answer(leaf, post(request(leaf, issuer, crypto.SHA1)))
 	assert.Equal(t, []int{ocsp.Revoked, ocsp.KeyCompromise}, []int{revoked.Status, revoked.RevocationReason})
 
-	stranger := &x509.Certificate{SerialNumber: big.NewInt(7)}
-	assert.Equal(t, ocsp.Unknown, answer(stranger, post(request(stranger, issuer, crypto.SHA1))).Status)
+	neverIssued := &x509.Certificate{SerialNumber: big.NewInt(7)}
+	assert.Equal(t, ocsp.Unknown, answer(neverIssued, post(request(neverIssued, issuer, crypto.SHA1))).Status)
 	assert.Equal(t, ocsp.UnauthorizedErrorResponse, post(request(issuer, root, crypto.SHA1)))
 	assert.Equal(t, ocsp.MalformedRequestErrorResponse, post([]byte("junk")))
 }

@@ -91,8 +91,8 @@ func (c *call) source() string {
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	peer, err := promptly(r, func(ctx context.Context) (state.Peer, error) { return h.Backend.Identify(ctx, r.TLS) })
 	endpoint, key, isCA := cutCAPath(r.URL.Path)
-	own := ownRoute(r.URL.Path)
-	if err == nil && h.Next != nil && !isCA && own == nil && !h.answersStatus(r) {
+	own, isOwn := ownRoutes[r.URL.Path]
+	if err == nil && h.Next != nil && !isCA && !isOwn && !isOCSP(r.URL.Path) && !h.answersStatus(r) {
 		h.Next(w, r, peer)
 		return
 	}
@@ -104,8 +104,12 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case err != nil:
 		w.Header().Set("Connection", "close")
-	case own != nil:
-		err = own(h, c)
+	case isOwn && r.Method != own.method:
+		err = forbidden(c)
+	case isOwn:
+		err = own.serve(h, c)
+	case isOCSP(r.URL.Path):
+		err = h.serveOCSP(c)
 	case isCA:
 		err = h.dispatch(c, endpoint)
 	case strings.HasPrefix(r.URL.Path, statusPrefix):
@@ -207,9 +211,9 @@ func RouteName(r *http.Request) string {
 		return r.Method + " " + endpoint
 	}
 	switch {
-	case path == MinionKeyPath, path == MasterSignPath, path == MasterKeyPath:
+	case ownRoutes[path].serve != nil:
 		return "bootstrap"
-	case path == ocspPath, strings.HasPrefix(path, ocspPath+"/"):
+	case isOCSP(path):
 		return "ocsp"
 	case strings.HasPrefix(path, statusPrefix):
 		return "status"

@@ -12,10 +12,11 @@ import (
 	"net"
 	"net/http"
 	"runtime"
-	"slices"
 	"strings"
 	"sync"
 	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
 
 	"golang.org/x/sync/errgroup"
 
@@ -67,7 +68,7 @@ func statusOfHost(host *pb.Host) hostStatus {
 		status.Serial, status.NotBefore, status.NotAfter = cert.SerialNumber, formatTime(cert.NotBefore), formatTime(cert.NotAfter)
 	}
 
-	short, long := sha1.Sum(der), sha512.Sum512(der) //nolint:gosec // As above.
+	short, long := sha1.Sum(der), sha512.Sum512(der) //nolint:gosec // Puppet's status object has a SHA-1 fingerprint.
 	status.Fingerprint = state.HostFingerprint(host)
 	status.Fingerprints = fingerprints{ca.FormatDigest(short[:]), status.Fingerprint, ca.FormatDigest(long[:]), status.Fingerprint}
 	if state.IsRedacted(host) { // Only the SHA-256 of what the agent sent is on record.
@@ -134,14 +135,14 @@ func (h *Handler) getStatuses(c *call) error {
 		}
 	}
 	c.Header().Set("Content-Type", "application/json")
-	separator := "["
+	separator, listed := "[", 0
 	var page []byte
 	err := c.admin.Hosts(c.context(), states, func(hosts []*pb.Host) error {
-		objects, err := h.statuses.encode(hosts)
+		objects, err := h.statuses.encode(hosts, listed)
 		if err != nil {
 			return err
 		}
-		page = page[:0]
+		page, listed = page[:0], listed+len(hosts)
 		for _, object := range objects {
 			page, separator = append(append(page, separator...), object...), ","
 		}
@@ -161,25 +162,24 @@ func (h *Handler) getStatuses(c *call) error {
 	return nil
 }
 
-// The cache holds 16 MiB of objects at most. A usual one has some 900 bytes.
 const (
-	maxCachedStatuses = 1 << 13
-	maxCachedSize     = 2 << 10
-)
-
-const (
-	// minShare is the fewest statuses that are worth a goroutine.
-	minShare   = 16
-	admitOneIn = 16
+	// maxCachedPerList is how many hosts of a listing, from its start, go through the cache. If all of
+	// a larger fleet did, each listing would push out the very entries that the next one asks for.
+	maxCachedPerList = 8192
+	// maxCachedStatuses is a little more, so that a few new hosts push out nothing that is still in use.
+	maxCachedStatuses = maxCachedPerList + 1024
+	// maxCachedSize keeps the cache to 18 MiB of JSON. A usual status has some 900 bytes.
+	maxCachedSize = 2 << 10
+	// minPerWorker is the fewest statuses that are worth a goroutine.
+	minPerWorker = 16
 )
 
 // statusCache spares a listing the parsing of certificates that an earlier one
 // described. Each host is still read from the store, and the key covers all that
 // its status is made from, so no answer can be stale. The zero value is ready.
 type statusCache struct {
-	mu         sync.RWMutex
-	objects    map[statusKey][]byte
-	turnedAway int
+	once    sync.Once
+	objects *lru.Cache[statusKey, []byte]
 }
 
 type statusKey struct {
@@ -189,59 +189,35 @@ type statusKey struct {
 	requestDigest string
 }
 
-func statusKeyOf(host *pb.Host) statusKey {
-	return statusKey{host.GetName(), state.HostState(host), sha256.Sum256(describedDER(host)), string(host.GetRequestDigest())}
-}
-
-// encode returns each host's status as JSON, which the caller must not change.
-// Those that it lacks it makes on all processors.
-func (s *statusCache) encode(hosts []*pb.Host) ([][]byte, error) {
-	objects := make([][]byte, len(hosts))
-	var missing []int
-	s.mu.RLock()
-	for i, host := range hosts {
-		if objects[i] = s.objects[statusKeyOf(host)]; objects[i] == nil {
-			missing = append(missing, i)
-		}
-	}
-	s.mu.RUnlock()
-
+// encode returns each host's status as JSON, which the caller must not change. The hosts
+// are one page of a listing that has had before others. It works on all processors.
+func (s *statusCache) encode(hosts []*pb.Host, before int) ([][]byte, error) {
+	s.once.Do(func() { s.objects, _ = lru.New[statusKey, []byte](maxCachedStatuses) }) // It fails only for a size below 1.
+	objects, share := make([][]byte, len(hosts)), max(minPerWorker, 1+len(hosts)/runtime.GOMAXPROCS(0))
 	var workers errgroup.Group
-	for share := range slices.Chunk(missing, max(minShare, 1+len(missing)/runtime.GOMAXPROCS(0))) {
+	for start := 0; start < len(hosts); start += share {
 		workers.Go(func() (err error) {
 			defer errkind.Recover(&err)
-			for _, i := range share {
-				if objects[i], err = json.Marshal(statusOfHost(hosts[i])); err != nil {
-					return err
-				}
-				if len(objects[i]) <= maxCachedSize {
-					s.add(statusKeyOf(hosts[i]), objects[i])
-				}
+			for i := start; i < min(start+share, len(hosts)) && err == nil; i++ {
+				objects[i], err = s.encodeOne(hosts[i], before+i)
 			}
-			return nil
+			return err
 		})
 	}
 	return objects, workers.Wait()
 }
 
-// add makes room only now and then, by dropping any one object. A listing of a
-// larger fleet would else push out what the next is about to ask for.
-func (s *statusCache) add(key statusKey, object []byte) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.objects == nil {
-		s.objects = map[statusKey][]byte{}
+func (s *statusCache) encodeOne(host *pb.Host, position int) ([]byte, error) {
+	if position >= maxCachedPerList {
+		return json.Marshal(statusOfHost(host))
 	}
-	if len(s.objects) == maxCachedStatuses {
-		if s.turnedAway++; s.turnedAway%admitOneIn != 0 {
-			return
-		}
+	key := statusKey{host.GetName(), state.HostState(host), sha256.Sum256(describedDER(host)), string(host.GetRequestDigest())}
+	if object, cached := s.objects.Get(key); cached {
+		return object, nil
 	}
-	for other := range s.objects {
-		if len(s.objects) < maxCachedStatuses {
-			break
-		}
-		delete(s.objects, other)
+	object, err := json.Marshal(statusOfHost(host))
+	if err == nil && len(object) <= maxCachedSize {
+		s.objects.Add(key, object)
 	}
-	s.objects[key] = object
+	return object, err
 }

@@ -28,30 +28,33 @@ func TestCachedStatusFollowsEveryChangeOfAHost(t *testing.T) {
 		for _, host := range life {
 			want, err := json.Marshal(statusOfHost(host))
 			require.NoError(t, err)
-			got, err := cache.encode([]*pb.Host{host})
+			got, err := cache.encode([]*pb.Host{host}, 0)
 			require.NoError(t, err)
 			assert.Equal(t, string(want), string(got[0]))
 		}
 	}
-	assert.Len(t, cache.objects, len(life))
+	assert.Equal(t, len(life), cache.objects.Len())
 }
 
 func TestStatusCacheIsBoundedAndKeepsTheOrder(t *testing.T) {
 	var cache statusCache
-	_, err := cache.encode([]*pb.Host{{Name: strings.Repeat("a", maxCachedSize)}})
+	_, err := cache.encode([]*pb.Host{{Name: strings.Repeat("a", maxCachedSize)}}, 0)
 	require.NoError(t, err)
-	assert.Empty(t, cache.objects)
+	assert.Zero(t, cache.objects.Len())
 
 	hosts := make([]*pb.Host, maxCachedStatuses+100)
 	for i := range hosts {
 		hosts[i] = &pb.Host{Name: fmt.Sprint("web", i)}
 	}
 	for range 2 {
-		objects, err := cache.encode(hosts)
+		objects, err := cache.encode(hosts, 0)
 		require.NoError(t, err)
 		for i, host := range hosts {
 			require.Contains(t, string(objects[i]), `"`+host.GetName()+`"`)
 		}
-		assert.Len(t, cache.objects, maxCachedStatuses)
+		assert.Equal(t, maxCachedPerList, cache.objects.Len(), "the end of a long listing must not push out its start")
 	}
+	_, err = cache.encode(hosts[maxCachedPerList:], 0)
+	require.NoError(t, err)
+	assert.Equal(t, maxCachedStatuses, cache.objects.Len())
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/login"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
@@ -154,7 +155,9 @@ func (f *authFile) open(dir string, logger *slog.Logger) (s *settings, err error
 		return nil, err
 	}
 	if f.Upstream != nil {
-		s.upstream, err = upstream.New(*f.Upstream, dir, logger)
+		if s.upstream, err = upstream.New(*f.Upstream, dir, logger); err != nil {
+			return nil, errkind.Invalid.Errorf("upstream: %w", err)
+		}
 	}
-	return s, err
+	return s, nil
 }

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/acl"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
@@ -30,7 +32,7 @@ const (
 // stamp writes a time as Salt does in _stamp.
 func stamp(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.000000") }
 
-// event is something that happened.
+// event is an event as Salt's bus has them.
 type event struct {
 	Tag  string
 	Data object
@@ -51,27 +53,22 @@ type hub struct {
 	authority *authority.Authority
 	heartbeat time.Duration
 	// since begins as the revision at which the hub was made, so that run misses nothing by starting late.
-	since    uint64
-	sinceErr error
-	stopped  chan struct{}
+	since   uint64
+	stopped chan struct{}
 
 	mu      sync.Mutex
 	streams map[*stream]bool
 }
 
-// newHub returns a hub whose run must be called once.
-func newHub(a *authority.Authority, heartbeat time.Duration) *hub {
-	h := &hub{authority: a, heartbeat: heartbeat, stopped: make(chan struct{}), streams: map[*stream]bool{}}
-	h.since, h.sinceErr = a.Feed().Revision(context.Background())
-	return h
+// newHub returns a hub whose run must be called once. Its idle streams send something at each heartbeat.
+func newHub(a *authority.Authority, heartbeat time.Duration) (*hub, error) {
+	since, err := a.Feed().Revision(context.Background())
+	return &hub{authority: a, heartbeat: heartbeat, since: since, stopped: make(chan struct{}), streams: map[*stream]bool{}}, err
 }
 
 // run publishes the authority's changes until ctx ends, and then ends every stream.
-func (h *hub) run(ctx context.Context) error {
+func (h *hub) run(ctx context.Context) {
 	defer close(h.stopped)
-	if h.sinceErr != nil {
-		return h.sinceErr
-	}
 	for failing := false; ; failing = true {
 		err := h.authority.Feed().FollowChanges(ctx, h.since, func(revision uint64, change *pb.Change) error {
 			for _, e := range eventsOf(change) {
@@ -84,10 +81,8 @@ func (h *hub) run(ctx context.Context) error {
 		if !failing && ctx.Err() == nil {
 			h.authority.Logger().Error("events of keys and certificates wait until the store can be read", "error", err)
 		}
-		select {
-		case <-time.After(retryPause):
-		case <-ctx.Done():
-			return nil
+		if !flow.Sleep(ctx, retryPause) {
+			return
 		}
 	}
 }
@@ -270,13 +265,14 @@ func withoutSecrets(data object) object {
 	if post.value(data["post"]); post.found && clean["body"] != nil {
 		clean["body"] = redacted
 	}
-	// These runners take tokens by position, where no name gives them away.
+	// These runners take session tokens by position, where no name gives them away.
 	if function, _ := data["fun"].(string); strings.HasPrefix(function, "runner.auth.") {
 		delete(clean, "fun_args")
 	}
 	return clean
 }
 
+// stripper copies values without their secrets, and notes whether it found any.
 type stripper struct{ found bool }
 
 func (s *stripper) object(fields object) object {
@@ -295,16 +291,10 @@ func (s *stripper) value(value lowstate.Value) lowstate.Value {
 	switch value := value.(type) {
 	case object:
 		return s.object(value)
-	case list:
-		clean := make(list, len(value))
-		for i, item := range value {
-			clean[i] = s.value(item)
-		}
-		return clean
 	case string:
 		return s.text(value)
 	}
-	return value
+	return lowstate.WithMembers(value, s.value)
 }
 
 func (s *stripper) text(text string) string {

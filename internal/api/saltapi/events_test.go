@@ -67,10 +67,11 @@ func start(t *testing.T, heartbeat time.Duration) *bench {
 	b.policy, err = acl.Load(document.Content[0], true)
 	require.NoError(t, err)
 
-	b.hub = newHub(b.authority, heartbeat)
+	b.hub, err = newHub(b.authority, heartbeat)
+	require.NoError(t, err)
 	ctx, stop := context.WithCancel(t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { assert.NoError(t, b.run(ctx)) })
+	running.Go(func() { b.run(ctx) })
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var err error
 		if r.URL.Path == "/ws" {
@@ -212,12 +213,16 @@ func TestSecretsAreStripped(t *testing.T) {
 func TestHubOutlastsAStoreThatCannotBeRead(t *testing.T) {
 	log, logWriter := io.Pipe()
 	a := openAuthority(t, slog.New(slog.NewTextHandler(logWriter, &slog.HandlerOptions{Level: slog.LevelError})))
-	hub := newHub(a, heartbeat)
+	hub, err := newHub(a, heartbeat)
+	require.NoError(t, err)
 	require.NoError(t, a.Close())
 
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
-	go func() { _ = logWriter.CloseWithError(hub.run(ctx)) }()
+	go func() {
+		hub.run(ctx)
+		_ = logWriter.Close()
+	}()
 	lines := bufio.NewScanner(log)
 	require.True(t, lines.Scan(), "the hub gave up: %v", lines.Err())
 	require.Contains(t, lines.Text(), "wait until the store can be read")

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -122,14 +121,14 @@ type hookConfig map[string]hookEntry
 
 // hookEntry says who may fire a hook.
 type hookEntry struct {
-	// SecretFile holds a secret that opens exactly this path without a token.
+	// SecretFile holds a secret that opens exactly this path without a session.
 	SecretFile string `yaml:"secret_file"`
-	// Users are the only ones whose tokens open this path and those
+	// Users are the only ones whose sessions open this path and those
 	// below it. Each is NAME or GROUP%, with EAUTH: in front to mean one backend.
 	Users []string `yaml:"users"`
 }
 
-// hooks is safe for concurrent use.
+// hooks holds, by path, who may fire a webhook. It never changes once it is made.
 type hooks struct {
 	secrets map[string][]byte
 	users   map[string][]string
@@ -162,15 +161,12 @@ func (h *hooks) add(name string, entry hookEntry, baseDir string) error {
 		h.users[path] = entry.Users
 	}
 	if entry.SecretFile != "" {
-		h.secrets[path], err = readSecret(baseDir, entry.SecretFile)
+		h.secrets[path], err = readSecret(textfile.Resolve(baseDir, entry.SecretFile))
 	}
 	return err
 }
 
-func readSecret(baseDir, file string) ([]byte, error) {
-	if !filepath.IsAbs(file) {
-		file = filepath.Join(baseDir, file)
-	}
+func readSecret(file string) ([]byte, error) {
 	secret, err := textfile.ReadSecret(file)
 	if err == nil {
 		secret, err = textfile.NewSecret(secret)

@@ -191,12 +191,6 @@ func withYAMLTypes(value lowstate.Value) lowstate.Value {
 		return yamlText(value)
 	case json.Number:
 		return &yaml.Node{Kind: yaml.ScalarNode, Value: value.String()}
-	case list:
-		items := make(list, len(value))
-		for i, item := range value {
-			items[i] = withYAMLTypes(item)
-		}
-		return items
 	case object:
 		fields := make(map[yamlText]lowstate.Value, len(value))
 		for name, field := range value {
@@ -204,6 +198,6 @@ func withYAMLTypes(value lowstate.Value) lowstate.Value {
 		}
 		return fields
 	default:
-		return value
+		return lowstate.WithMembers(value, withYAMLTypes)
 	}
 }

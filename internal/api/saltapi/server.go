@@ -50,7 +50,11 @@ type Server struct {
 
 // New reads the auth file, and adds the findings of its upstream to the authority's.
 func New(a *authority.Authority, authFile string) (*Server, error) {
-	s := &Server{authority: a, authFile: authFile, hub: newHub(a, heartbeat), reloaded: make(chan struct{}, 1), started: time.Now()}
+	hub, err := newHub(a, heartbeat)
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{authority: a, authFile: authFile, hub: hub, reloaded: make(chan struct{}, 1), started: time.Now()}
 	s.handler = http.HandlerFunc(s.handle)
 	s.sessionPool, s.anonymousPool = lowstate.NewPool(sessionMemory, sessionMemory), lowstate.NewPool(anonymousMemory, addressMemory)
 	s.authorizing = semaphore.NewWeighted(maxAuthorizing)
@@ -100,20 +104,14 @@ func (s *Server) Reload() error {
 
 // Serve answers on l, under TLS, until ctx ends and the calls under way are done.
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return s.hub.run(ctx) })
-	group.Go(func() error {
-		s.watchSessions(ctx)
-		return nil
-	})
-	group.Go(func() error {
-		s.followUpstream(ctx)
-		return nil
-	})
-	group.Go(func() error {
-		return listener.ServeHTTPS(ctx, l, withoutClientCertificates(s.authority.TLSConfig()), s.handler, s.authority.Logger())
-	})
-	err := group.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	var loops sync.WaitGroup
+	for _, loop := range []func(context.Context){s.hub.run, s.watchSessions, s.followUpstream} {
+		loops.Go(func() { loop(ctx) })
+	}
+	err := listener.ServeHTTPS(ctx, l, withoutClientCertificates(s.authority.TLSConfig()), s.handler, s.authority.Logger())
+	stop()
+	loops.Wait()
 	_ = s.background.Wait() // Their failures went into their events.
 	return err
 }

@@ -10,6 +10,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/acl"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/login"
@@ -100,7 +102,7 @@ func (x *exchange) verifyPassword(c credentials) (user, error) {
 	} else if errkind.Of(err) != errkind.Unauthenticated {
 		return user{}, err
 	}
-	// One text for both, lest it confirm the password of someone without rules.
+	// A wrong password and a user without rules get the same text, or it would confirm that user's password.
 	return user{}, errkind.Unauthenticated.Errorf("the login was refused; check the username, password and eauth, or see the server's log")
 }
 
@@ -109,7 +111,7 @@ func (x *exchange) askForLogin() error {
 	return x.reply(http.StatusOK, object{"status": nil, "return": "Please log in"})
 }
 
-// startSession returns a new token, and what /login and /token both say of it.
+// startSession returns a new session token, and what /login and /token both say of it.
 func (x *exchange) startSession(u user) (string, object, error) {
 	token, session, err := x.server.authority.Sessions().Start(x.context(), u.login)
 	if err != nil {
@@ -235,14 +237,7 @@ func (s *Server) endSessionsLike(ctx context.Context, login *pb.Login) error {
 
 // watchSessions reviews the sessions until ctx ends, and so also repeats a review that failed.
 func (s *Server) watchSessions(ctx context.Context) {
-	ticker := time.NewTicker(reviewEvery)
-	defer ticker.Stop()
-	for failing := false; ; {
-		select {
-		case <-ticker.C:
-		case <-ctx.Done():
-			return
-		}
+	for failing := false; flow.Sleep(ctx, reviewEvery); {
 		err := s.reviewSessions(ctx)
 		if err != nil && !failing && ctx.Err() == nil {
 			s.authority.Logger().Error("salt-api cannot review its sessions, and keeps trying", "error", err)

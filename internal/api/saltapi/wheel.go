@@ -19,10 +19,13 @@ import (
 
 const matchParameter = "match"
 
+type keyHandler func(keyStore, context.Context, arguments) (lowstate.Value, error)
+
+// keyFunction is one of Salt's wheel functions key.*.
 type keyFunction struct {
 	// parameters are in Salt's order.
 	parameters []string
-	run        func(keyStore, context.Context, arguments) (lowstate.Value, error)
+	run        keyHandler
 }
 
 var (
@@ -33,8 +36,8 @@ var (
 	keyFunctions = map[string]keyFunction{
 		"key.list_all":       {nil, keyStore.listAll},
 		"key.list":           {matchOnly, keyStore.list},
-		"key.name_match":     {matchOnly, keyStore.nameMatch},
-		"key.print":          {matchOnly, keyStore.print},
+		"key.name_match":     {matchOnly, matching(names)},
+		"key.print":          {matchOnly, matching(values)},
 		"key.finger":         {[]string{matchParameter, "hash_type"}, keyStore.finger},
 		"key.finger_master":  {[]string{"hash_type"}, keyStore.fingerMaster},
 		"key.master_key_str": {nil, keyStore.masterKey},
@@ -49,7 +52,8 @@ var (
 	}
 )
 
-// isKeyCall reports whether a call is ours. No key.* call may reach a master, whose keys we overrule.
+// isKeyCall reports whether a call is of the wheel's key module. The authority answers all of those itself:
+// a master's key files only mirror its store, so a change to them would be undone.
 func isKeyCall(call lowstate.Call) bool {
 	return call.Client == lowstate.Wheel && strings.HasPrefix(call.Functions[0].Name, lowstate.KeyModule)
 }
@@ -164,22 +168,16 @@ func (k keyStore) list(ctx context.Context, args arguments) (lowstate.Value, err
 	return names(listing), err
 }
 
-func (k keyStore) matching(ctx context.Context, args arguments) (saltkey.Listing, error) {
-	selected, err := args.patterns()
-	if err != nil {
-		return nil, err
+// matching returns a function that shows the keys whose ids fit "match".
+func matching(show func(saltkey.Listing) lowstate.Value) keyHandler {
+	return func(k keyStore, ctx context.Context, args arguments) (lowstate.Value, error) {
+		selected, err := args.patterns()
+		if err != nil {
+			return nil, err
+		}
+		listing, err := saltkey.Print(ctx, k, selected.before)
+		return show(listing), err
 	}
-	return saltkey.Print(ctx, k, selected.before)
-}
-
-func (k keyStore) nameMatch(ctx context.Context, args arguments) (lowstate.Value, error) {
-	listing, err := k.matching(ctx, args)
-	return names(listing), err
-}
-
-func (k keyStore) print(ctx context.Context, args arguments) (lowstate.Value, error) {
-	listing, err := k.matching(ctx, args)
-	return values(listing), err
 }
 
 func (k keyStore) finger(ctx context.Context, args arguments) (lowstate.Value, error) {
@@ -248,7 +246,7 @@ func values(listing saltkey.Listing) lowstate.Value {
 }
 
 // change returns a function that decides on keys and, as Salt does, tells where their ids are afterwards.
-func change(verb saltkey.Verb, choose func(arguments) (selection, error)) func(keyStore, context.Context, arguments) (lowstate.Value, error) {
+func change(verb saltkey.Verb, choose func(arguments) (selection, error)) keyHandler {
 	return func(k keyStore, ctx context.Context, args arguments) (lowstate.Value, error) {
 		selected, err := choose(args)
 		if err != nil {
@@ -270,21 +268,20 @@ func change(verb saltkey.Verb, choose func(arguments) (selection, error)) func(k
 	}
 }
 
-func newPair(args arguments) (saltkey.Pair, error) {
-	bits, err := args.keySize()
-	if err != nil {
-		return saltkey.Pair{}, err
+func newPair(args arguments) (object, error) {
+	bits := saltkey.DefaultKeySize
+	if args["keysize"] != nil {
+		var err error
+		if bits, err = strconv.Atoi(lowstate.Fields(args).Text("keysize")); err != nil {
+			return nil, errkind.Invalid.Errorf(`"keysize" must be a number of bits, such as 4096`)
+		}
 	}
-	return saltkey.Generate(bits)
-}
-
-func pairValue(pair saltkey.Pair) lowstate.Value {
-	return object{"priv": pair.Private, "pub": pair.Public}
+	pair, err := saltkey.Generate(bits)
+	return object{"priv": pair.Private, "pub": pair.Public}, err
 }
 
 func (keyStore) generate(_ context.Context, args arguments) (lowstate.Value, error) {
-	pair, err := newPair(args)
-	return pairValue(pair), err
+	return newPair(args)
 }
 
 func (k keyStore) generateAndAccept(ctx context.Context, args arguments) (lowstate.Value, error) {
@@ -303,10 +300,10 @@ func (k keyStore) generateAndAccept(ctx context.Context, args arguments) (lowsta
 	if err != nil {
 		return nil, err
 	}
-	if stored, err := k.authority.AcceptNewKey(ctx, k.caller, id, pair.Public, force); !stored {
+	if stored, err := k.authority.AcceptNewKey(ctx, k.caller, id, lowstate.Fields(pair).Text("pub"), force); !stored {
 		return object{}, err
 	}
-	return pairValue(pair), nil
+	return pair, nil
 }
 
 // arguments are a call's values by the names of the parameters.
@@ -388,16 +385,4 @@ func (a arguments) hash() (saltkey.Hash, error) {
 	}
 	name, _ := lowstate.Text(a["hash_type"])
 	return saltkey.ParseHash(name)
-}
-
-func (a arguments) keySize() (int, error) {
-	if a["keysize"] == nil {
-		return saltkey.DefaultKeySize, nil
-	}
-	text, _ := lowstate.Text(a["keysize"])
-	bits, err := strconv.Atoi(text)
-	if err != nil {
-		return 0, errkind.Invalid.Errorf(`"keysize" must be a number of bits, such as 4096`)
-	}
-	return bits, nil
 }

@@ -157,3 +157,13 @@ func (q *LogQuota) Spend(logger *slog.Logger) *slog.Logger {
 	}
 	return logger
 }
+
+// Sleep waits for d, and reports false if ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"path/filepath"
 	"slices"
 	"strings"
 	"unicode"
@@ -220,4 +221,12 @@ var decoration = strings.NewReplacer("(sha256)", "", "sha256", "", "fingerprint=
 // that Puppet or OpenSSL puts first.
 func BareDigest(fingerprint string) string {
 	return decoration.Replace(strings.ToLower(strings.Join(strings.Fields(fingerprint), "")))
+}
+
+// Resolve returns the file that a config file in dir means by path. An empty path stays empty.
+func Resolve(dir, path string) string {
+	if path == "" || filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(dir, path)
 }

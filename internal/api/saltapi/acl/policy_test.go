@@ -28,7 +28,7 @@ func TestUsersAndGroups(t *testing.T) {
   ops1: [web*: [a.web], a.own]
   ops*: [a.glob]
   re[0-9]+: [a.regexp]
-  barred:
+  optedout:
   dev%: [a.dev]
   '*': [a.others]`, false)
 	require.NoError(t, err)
@@ -44,7 +44,7 @@ func TestUsersAndGroups(t *testing.T) {
 		{user("re12"), `["a.others"]`},
 		{user("op?1"), `["a.others"]`},
 		{user("dev%"), `["a.others"]`},
-		{user("barred"), `{}`},
+		{user("optedout"), `{}`},
 		{&pb.Login{Eauth: "ldap", Name: "ops1"}, `{}`},
 		{nil, `{}`},
 	} {

@@ -17,8 +17,8 @@ var (
 		cmd.run_stdout cmd.retcode cmd.shell cmd.script cmd.script_retcode cmd.exec_code
 		cmd.exec_code_all cmd.powershell cmd.powershell_all`)
 
-	// detours are well-known functions that lead to a shell in one more step.
-	detours = map[lowstate.Client][]string{
+	// indirectShells are well-known functions that lead to a shell in one more step.
+	indirectShells = map[lowstate.Client][]string{
 		lowstate.Local:  {"state.single", "state.high", "state.template_str", "file.write", "cron.set_job", "schedule.add"},
 		lowstate.Runner: {"salt.execute", "salt.cmd", "state.orchestrate_single", "state.orchestrate_high"},
 		lowstate.Wheel:  {"config.apply", "config.update_config", "file_roots.write", "pillar_roots.write"},
@@ -38,9 +38,9 @@ var (
 	// Such as "/srv/", "web-", "web*" and "^web".
 	openArgument = regexp.MustCompile(`(?:[/_-]|\\\.|[\w/-]\*)$|^\^.*\w$`)
 
-	// strangers are ids that nobody would choose. A scope that takes them all
+	// unlikelyIDs are ids that nobody would choose. A scope that takes them all
 	// takes whatever it does not exclude, which may be every minion.
-	strangers = []string{"qzx7", "kv9-jw.xq.invalid"}
+	unlikelyIDs = []string{"qzx7", "kv9-jw.xq.invalid"}
 )
 
 func (l *loader) warn(node *yaml.Node, format string, args ...any) {
@@ -57,7 +57,7 @@ func (l *loader) review(r rule, node *yaml.Node) error {
 	if r.pattern != nil && looksLikePrefix(r, node.Value) {
 		l.warn(node, "rule %q looks written to match the start of a name, but must match all of it; write the whole name, or end it with .*", node.Value)
 	}
-	if l.allowUnsafe || r.scope != nil && len(r.scope.expand(strangers)) < len(strangers) {
+	if l.allowUnsafe || r.scope != nil && len(r.scope.expand(unlikelyIDs)) < len(unlikelyIDs) {
 		return nil
 	}
 	// Argument limits make no difference: a pattern that looks narrow may still let a shell run anything.
@@ -65,7 +65,7 @@ func (l *loader) review(r rule, node *yaml.Node) error {
 		return errorAt(node, "rule %q grants %s on every minion, which is a root shell on the whole fleet; name other functions or a narrower scope, or set allow_unsafe_rules: true", node.Value, function)
 	}
 	for _, client := range r.clients {
-		if function, ok := r.firstNamed(client, detours[client]); ok {
+		if function, ok := r.firstNamed(client, indirectShells[client]); ok {
 			l.warn(node, "rule %q grants the %s function %s, which can be used to run any command; list only the functions that are needed", node.Value, client, function)
 		}
 	}

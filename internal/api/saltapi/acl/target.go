@@ -67,10 +67,6 @@ func listTarget(ids []string) *target {
 	return &target{matches: func(id string) bool { return listed[id] }}
 }
 
-// compileStart compiles a Python regular expression that is tied to the start
-// of the text, as in re.match.
-func compileStart(pattern string) (*regexp.Regexp, error) { return compile(pattern, "") }
-
 // compileWhole compiles a Python regular expression that must match all the text.
 func compileWhole(pattern string) (*regexp.Regexp, error) { return compile(pattern, `\z`) }
 
@@ -129,7 +125,7 @@ func globTerm(pattern string) (*target, error) {
 }
 
 func regexpTerm(pattern string) (*target, error) {
-	re, err := compileStart(pattern)
+	re, err := compile(pattern, "") // As in Python's re.match, only the start is anchored.
 	if err != nil {
 		return nil, err
 	}
@@ -258,7 +254,7 @@ const (
 	not  operator = "not"
 )
 
-// target is a parsed target. It is safe for concurrent use.
+// target is a parsed Salt target expression. It is safe for concurrent use.
 type target struct {
 	op       operator
 	operands []*target
@@ -277,10 +273,8 @@ func (e *target) needsFacts() bool {
 	return slices.ContainsFunc(e.operands, (*target).needsFacts)
 }
 
-// mayMatch reports whether e could match id, whatever facts that minion has.
-func (e *target) mayMatch(id string) bool { return e.decide(id, true) }
-
-// decide takes each undecidable term as unknown, which flips under a "not".
+// decide reports whether e matches id if each term that needs facts has the value unknown. That value
+// flips under a "not", so that true gives the widest reading.
 func (e *target) decide(id string, unknown bool) bool {
 	switch e.op {
 	case and:
@@ -296,9 +290,9 @@ func (e *target) decide(id string, unknown bool) bool {
 	return e.matches(id)
 }
 
-// expand returns those of accepted that e may match.
+// expand returns those of accepted that e could match, whatever grains and pillar those minions have.
 func (e *target) expand(accepted []string) []string {
-	return slices.DeleteFunc(slices.Clone(accepted), func(id string) bool { return !e.mayMatch(id) })
+	return slices.DeleteFunc(slices.Clone(accepted), func(id string) bool { return !e.decide(id, true) })
 }
 
 // confine returns a compound target that matches what e does, but no minion
@@ -315,12 +309,12 @@ func (e *target) confine(ids, accepted []string) (string, error) {
 	if !needsFacts {
 		return "", nil
 	}
-	fence := "L@" + strings.Join(ids, ",")
+	onlyIDs := "L@" + strings.Join(ids, ",")
 	// A minion searches the list's text for its id, so one named "a,b" answers to L@a,b.
 	if slices.ContainsFunc(accepted, hasComma) {
-		fence += " and not *,*"
+		onlyIDs += " and not *,*"
 	}
-	return fence + " and ( " + e.compound() + " )", nil
+	return onlyIDs + " and ( " + e.compound() + " )", nil
 }
 
 func hasComma(id string) bool { return strings.Contains(id, ",") }

@@ -112,7 +112,7 @@ var bcryptHash = regexp.MustCompile(`^\$2[aby]\$(0[4-9]|1[0-7])\$[./A-Za-z0-9]{5
 type User struct {
 	// Name is empty if the line has none.
 	Name string
-	// Problem says why the line admits nobody, or is nil.
+	// Problem says why the line lets nobody log in, or is nil.
 	Problem error
 	hash    string
 }

@@ -227,23 +227,23 @@ const revisionAttribute = "entryCSN"
 // Directories hide passwords, and each make has its own names for what shows a change of one.
 var (
 	passwordTimes = []string{"pwdChangedTime", "pwdLastSet", "pwdUpdateTime", "krbLastPwdChange"}
-	// accountMarks change when an account is made anew or disabled.
-	accountMarks = []string{"entryUUID", "objectGUID", "nsUniqueId", "userAccountControl", "nsAccountLock", "shadowLastChange"}
-	// loginTraces show that mere logins edit the entry, so that its revision says nothing.
-	loginTraces = []string{"authTimestamp", "pwdLastSuccess", "pwdFailureTime"}
+	// accountFields change when an account is made anew or disabled.
+	accountFields = []string{"entryUUID", "objectGUID", "nsUniqueId", "userAccountControl", "nsAccountLock", "shadowLastChange"}
+	// loginFields show that mere logins edit the entry, so that its revision says nothing.
+	loginFields = []string{"authTimestamp", "pwdLastSuccess", "pwdFailureTime"}
 
-	stampAttributes = slices.Concat(passwordTimes, accountMarks, loginTraces, []string{revisionAttribute})
+	stampAttributes = slices.Concat(passwordTimes, accountFields, loginFields, []string{revisionAttribute})
 )
 
 // entryStamp returns a digest of the account's state and, after a space, the entry's revision if that is needed.
 func entryStamp(user *ldap.Entry) string {
 	state := [][]string{{strings.ToLower(user.DN)}}
-	for _, name := range slices.Concat(passwordTimes, accountMarks) {
+	for _, name := range slices.Concat(passwordTimes, accountFields) {
 		state = append(state, user.GetEqualFoldAttributeValues(name))
 	}
 	stamp := stampOf(fmt.Sprintf("%q", state))
 	has := func(name string) bool { return user.GetEqualFoldAttributeValue(name) != "" }
-	if slices.ContainsFunc(slices.Concat(passwordTimes, loginTraces), has) {
+	if slices.ContainsFunc(slices.Concat(passwordTimes, loginFields), has) {
 		return stamp
 	}
 	return stamp + " " + user.GetEqualFoldAttributeValue(revisionAttribute)

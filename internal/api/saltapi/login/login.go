@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -14,24 +13,27 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"golang.org/x/sync/semaphore"
+
 	lru "github.com/hashicorp/golang-lru/v2"
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/sync/singleflight"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
 const (
 	maxName     = 255
 	maxPassword = 1024
-	// loginTimeout covers the wait for a turn as well as the check.
+	// loginTimeout covers the wait for a slot as well as the check.
 	loginTimeout = time.Minute
 	// remoteChecks is how many checks may wait on a directory or on PAM at once.
 	remoteChecks = 8
 )
 
-// These are all that a client learns.
+// These errors are all that a client learns. The log has the reasons.
 var (
 	errRefused     = errkind.Unauthenticated.Errorf("could not authenticate using provided credentials")
 	errThrottled   = errkind.Exhausted.Errorf("too many failed logins; try again within %.0f minutes", failureWindow.Minutes())
@@ -48,21 +50,25 @@ type checker interface {
 
 type backend struct {
 	checker
-	turns chan struct{}
+	// slots bounds the checks that run at once.
+	slots *semaphore.Weighted
 }
 
 // Backends are the configured ways to log in. They are safe for concurrent use.
 type Backends struct {
 	byName   map[string]backend
 	throttle *throttle
-	rechecks *rechecks
 	logger   *slog.Logger
+	// rechecking and rechecked keep a busy session from asking its backend for each request.
+	rechecking singleflight.Group
+	rechecked  *lru.Cache[string, time.Time]
 }
 
 // Open takes the ^keys of each backend, without the ^. Relative paths start at
 // baseDir. It contacts no server, so that a directory's outage stops no start.
 func Open(backends map[string]map[string]*yaml.Node, baseDir string, logger *slog.Logger) (*Backends, error) {
-	b := &Backends{byName: map[string]backend{}, throttle: newThrottle(), rechecks: newRechecks(), logger: logger}
+	rechecked, _ := lru.New[string, time.Time](maxRechecked) // It fails only for a size below 1.
+	b := &Backends{byName: map[string]backend{}, throttle: newThrottle(), rechecked: rechecked, logger: logger}
 	for _, name := range slices.Sorted(maps.Keys(backends)) {
 		opened, err := openBackend(name, settings{backends[name], baseDir})
 		if err != nil {
@@ -78,11 +84,11 @@ func Open(backends map[string]map[string]*yaml.Node, baseDir string, logger *slo
 func (b *Backends) KeepFailuresOf(earlier *Backends) { b.throttle = earlier.throttle }
 
 func openBackend(name string, s settings) (b backend, err error) {
-	turns := remoteChecks
+	slots := remoteChecks
 	switch name {
 	case "file":
 		// bcrypt may not take the processors from the CA.
-		turns = max(1, runtime.GOMAXPROCS(0)/2)
+		slots = max(1, runtime.GOMAXPROCS(0)/2)
 		b.checker, err = openFile(s)
 	case "ldap":
 		b.checker, err = openLDAP(s)
@@ -91,7 +97,7 @@ func openBackend(name string, s settings) (b backend, err error) {
 	default:
 		err = errors.New("there is no such backend; use file, ldap or pam")
 	}
-	b.turns = make(chan struct{}, turns)
+	b.slots = semaphore.NewWeighted(int64(slots))
 	return b, err
 }
 
@@ -116,28 +122,26 @@ func (b *Backends) Login(ctx context.Context, eauth, name, password, source stri
 }
 
 func (b *Backends) login(ctx context.Context, a attempt) (*pb.Login, error) {
-	if err := b.throttle.admit(a); err != nil {
+	if err := b.throttle.allow(a); err != nil {
 		return nil, err
 	}
-	if err := b.screen(a); err != nil {
+	if err := b.validate(a); err != nil {
 		b.throttle.failed(a)
 		return nil, errkind.Unauthenticated.Wrap(err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, loginTimeout)
 	defer cancel()
 	chosen := b.byName[a.eauth]
-	select {
-	case chosen.turns <- struct{}{}:
-	case <-ctx.Done():
-		return nil, fmt.Errorf("waiting behind other logins: %w", ctx.Err())
+	if err := chosen.slots.Acquire(ctx, 1); err != nil {
+		return nil, fmt.Errorf("waiting behind other logins: %w", err)
 	}
 
-	// Neither bcrypt nor PAM can be interrupted, so a check keeps its turn, and
+	// Neither bcrypt nor PAM can be interrupted, so a check keeps its slot, and
 	// counts, even if the client has left.
 	var login *pb.Login
 	done := make(chan error, 1)
 	go func() {
-		defer func() { <-chosen.turns }()
+		defer chosen.slots.Release(1)
 		var err error
 		login, err = b.check(ctx, chosen, a)
 		done <- err
@@ -151,8 +155,8 @@ func (b *Backends) login(ctx context.Context, a attempt) (*pb.Login, error) {
 }
 
 func (b *Backends) check(ctx context.Context, chosen checker, a attempt) (*pb.Login, error) {
-	// Guesses sent all at once were admitted before any had failed.
-	if err := b.throttle.admit(a); err != nil {
+	// Guesses sent all at once all passed the throttle before any had failed.
+	if err := b.throttle.allow(a); err != nil {
 		return nil, err
 	}
 	login, err := chosen.check(context.WithoutCancel(ctx), a)
@@ -171,9 +175,9 @@ func (b *Backends) check(ctx context.Context, chosen checker, a attempt) (*pb.Lo
 	return login, nil
 }
 
-// screen refuses what no backend should see: LDAP takes an empty password for
+// validate refuses what no backend should see: LDAP takes an empty password for
 // an anonymous bind, and C ends a string at a NUL.
-func (b *Backends) screen(a attempt) error {
+func (b *Backends) validate(a attempt) error {
 	switch _, configured := b.byName[a.eauth]; {
 	case !configured:
 		return errors.New("external_auth has no such backend")
@@ -218,7 +222,7 @@ func (b *Backends) StillKnown(login *pb.Login, passwords Passwords) bool {
 func clip(text string) string { return text[:min(len(text), maxName)] }
 
 const (
-	// recheckEvery is how long a directory's or PAM's word on an account is taken.
+	// recheckEvery is how long an answer of LDAP or PAM about an account is trusted.
 	recheckEvery = 10 * time.Second
 	maxRechecked = 4096
 )
@@ -231,17 +235,6 @@ type rechecker interface {
 
 var errNewPassword = errkind.Unauthenticated.Errorf("the account has changed since the login, as by a new password")
 
-// rechecks keeps a busy session from asking its backend for each request.
-type rechecks struct {
-	running singleflight.Group
-	passed  *lru.Cache[string, time.Time]
-}
-
-func newRechecks() *rechecks {
-	passed, _ := lru.New[string, time.Time](maxRechecked) // It fails only for a size below 1.
-	return &rechecks{passed: passed}
-}
-
 // Recheck asks LDAP or PAM whether the account behind a session is still as it was. The
 // error is errkind.Unauthenticated if it is not, and errkind.Unavailable if that is unknown.
 func (b *Backends) Recheck(ctx context.Context, login *pb.Login) error {
@@ -250,16 +243,16 @@ func (b *Backends) Recheck(ctx context.Context, login *pb.Login) error {
 		return nil
 	}
 	key := fmt.Sprintf("%q", append([]string{login.GetEauth(), login.GetTypedName(), login.GetSource(), login.GetPasswordStamp()}, login.GetGroups()...))
-	if at, passed := b.rechecks.passed.Get(key); passed && time.Since(at) < recheckEvery {
+	if at, passed := b.rechecked.Get(key); passed && time.Since(at) < recheckEvery {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, loginTimeout)
 	defer cancel()
-	done := b.rechecks.running.DoChan(key, func() (any, error) {
+	done := b.rechecking.DoChan(key, func() (any, error) {
 		asked := time.Now()
 		switch err := backend.recheck(context.WithoutCancel(ctx), login); {
 		case err == nil:
-			b.rechecks.passed.Add(key, asked)
+			b.rechecked.Add(key, asked)
 			return nil, nil //nolint:nilnil // Only the error is shared.
 		case errkind.Of(err) == errkind.Unauthenticated:
 			b.logger.Warn("a salt-api session no longer holds", "eauth", login.GetEauth(), "user", login.GetName(), "reason", err.Error())
@@ -325,9 +318,7 @@ func flag(to *bool) func(*yaml.Node) error   { return decoded(to, "true or false
 func (s settings) path(to *string) func(*yaml.Node) error {
 	return func(node *yaml.Node) error {
 		err := text(to)(node)
-		if *to != "" && !filepath.IsAbs(*to) {
-			*to = filepath.Join(s.baseDir, *to)
-		}
+		*to = textfile.Resolve(s.baseDir, *to)
 		return err
 	}
 }

@@ -34,7 +34,7 @@ type tally struct {
 type subject struct{ source, user string }
 
 // throttle counts failed logins. It refuses only a source that has itself
-// failed, so that strangers cannot lock a user out.
+// failed, so that guesses from elsewhere cannot lock a user out.
 type throttle struct {
 	mu      sync.Mutex
 	seed    maphash.Seed
@@ -69,7 +69,7 @@ func (t *throttle) current(key uint64) tally {
 	return tally{ends: time.Now().Add(failureWindow)}
 }
 
-func (t *throttle) admit(a attempt) error {
+func (t *throttle) allow(a attempt) error {
 	pair, source, name := t.keys(a)
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -101,7 +101,7 @@ func (t *throttle) count(key uint64) {
 
 // undecided takes note of an attempt that met an outage. Repeating a password is free,
 // but each change counts against the source: while its directory is down, PAM may
-// still admit a local user's right password, and report the outage for every wrong one.
+// still accept a local user's right password, and report the outage for every wrong one.
 func (t *throttle) undecided(a attempt) {
 	pair, source, _ := t.keys(a)
 	password := maphash.String(t.seed, a.password)

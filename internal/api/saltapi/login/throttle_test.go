@@ -9,6 +9,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -37,7 +39,7 @@ func TestAGoodAccountBuysNoGuesses(t *testing.T) {
 	require.Equal(t, errThrottled, f.try("alice", password, "::ffff:192.0.2.1"))
 }
 
-func TestStrangersCannotLockAUserOut(t *testing.T) {
+func TestOtherSourcesCannotLockAUserOut(t *testing.T) {
 	f := withFile(t)
 	for i := range nameLimit {
 		require.Equal(t, errRefused, f.try("alice", "wrong", fmt.Sprint("198.51.100.", i)))
@@ -74,10 +76,10 @@ func (s *slowRefusal) check(context.Context, attempt) (*pb.Login, error) {
 	return nil, errRefused
 }
 
-func TestGuessesSentAtOnceWaitTheirTurn(t *testing.T) {
+func TestGuessesSentAtOnceWaitForASlot(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f, slow := withFile(t), &slowRefusal{release: make(chan struct{})}
-		f.byName["file"] = backend{slow, make(chan struct{}, 1)}
+		f.byName["file"] = backend{slow, semaphore.NewWeighted(1)}
 		var logins sync.WaitGroup
 		for range 5 * pairLimit {
 			logins.Go(func() { _ = f.try("alice", "wrong", home) })
@@ -90,7 +92,7 @@ func TestGuessesSentAtOnceWaitTheirTurn(t *testing.T) {
 	})
 }
 
-// halfDown admits the right password, and reports an outage for any other.
+// halfDown accepts the right password, and reports an outage for any other.
 type halfDown struct{}
 
 func (halfDown) check(_ context.Context, a attempt) (*pb.Login, error) {
@@ -102,7 +104,7 @@ func (halfDown) check(_ context.Context, a attempt) (*pb.Login, error) {
 
 func TestAnOutageGivesNoEndlessGuesses(t *testing.T) {
 	f := withFile(t)
-	f.byName["file"] = backend{halfDown{}, make(chan struct{}, 1)}
+	f.byName["file"] = backend{halfDown{}, semaphore.NewWeighted(1)}
 	for range 2 * sourceLimit {
 		require.Equal(t, errUnavailable, f.try("bob", "the same", home))
 	}

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	keywordMark   = "__kwarg__"
+	keywordFlag   = "__kwarg__"
 	maxScalarWord = 4096
 )
 
@@ -77,7 +77,7 @@ func newFunction(account *Account, client Client, name Value, args []Value, keyw
 	for _, more := range keywords {
 		maps.Copy(f.Kwargs, more)
 	}
-	delete(f.Kwargs, keywordMark)
+	delete(f.Kwargs, keywordFlag)
 	for i, arg := range f.Args {
 		// The wheel's key functions take their ids first.
 		if i == 0 && client == Wheel && strings.HasPrefix(f.Name, KeyModule) {
@@ -105,12 +105,12 @@ func (f *Function) takeKeywords(arg Value, account *Account) bool {
 			return true
 		}
 	case map[string]Value:
-		marked := asData(arg[keywordMark]) == true
-		delete(arg, keywordMark)
-		if marked {
+		flagged := asData(arg[keywordFlag]) == true
+		delete(arg, keywordFlag)
+		if flagged {
 			maps.Copy(f.Kwargs, arg)
 		}
-		return marked
+		return flagged
 	}
 	return false
 }
@@ -194,7 +194,7 @@ func asIDs(value Value) Value {
 	case json.Number:
 		return value.String()
 	default:
-		return withMembers(value, asIDs)
+		return WithMembers(value, asIDs)
 	}
 }
 
@@ -207,7 +207,7 @@ func asArgument(value Value) Value {
 			return strings.TrimSpace(value.text)
 		}
 	case []Value:
-		return withMembers(value, asArgument)
+		return WithMembers(value, asArgument)
 	}
 	return asData(value)
 }
@@ -217,11 +217,11 @@ func asData(value Value) Value {
 	if word, ok := value.(literal); ok {
 		return word.value
 	}
-	return withMembers(value, asData)
+	return WithMembers(value, asData)
 }
 
-// withMembers returns a copy of a list or a map with each member resolved, and any other value as it is.
-func withMembers(value Value, resolve func(Value) Value) Value {
+// WithMembers returns a copy of a list or a map with each member resolved, and any other value as it is.
+func WithMembers(value Value, resolve func(Value) Value) Value {
 	switch value := value.(type) {
 	case []Value:
 		items := make([]Value, len(value))

@@ -2,9 +2,9 @@ package lowstate
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"math/big"
 	"mime"
@@ -197,12 +197,8 @@ func parseYAML(text string, account *Account) (value Value, err error) {
 	// at once, where the connection's would keep it.
 	var parsing sync.WaitGroup
 	parsing.Go(func() {
-		// Out here, a panic on a client's text would end the authority.
-		defer func() {
-			if cause := recover(); cause != nil {
-				err = fmt.Errorf("the YAML parser panicked: %v", cause)
-			}
-		}()
+		// The HTTP server does not guard this goroutine, so a panic on a client's text would end the authority.
+		defer errkind.Recover(&err)
 		value, err = decodeYAML(text, account)
 	})
 	parsing.Wait()
@@ -307,10 +303,7 @@ func yamlWord(text string) Value {
 		return json.Number(number.String())
 	case yamlFloat().MatchString(text):
 		part := yamlFloat().FindStringSubmatch(text)
-		if part[3] == "" {
-			part[3] = "0"
-		}
-		return json.Number(part[1] + part[2] + "." + part[3] + part[4])
+		return json.Number(part[1] + part[2] + "." + cmp.Or(part[3], "0") + part[4])
 	default:
 		return text
 	}

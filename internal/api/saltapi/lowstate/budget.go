@@ -8,6 +8,8 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
@@ -24,20 +26,20 @@ var ErrTooLarge = errors.New("the body holds too many values; send less at a tim
 
 var errBusy = errkind.Exhausted.Errorf("too many large requests are under way; nothing was run, so try again")
 
-// Pool is the memory of a class of clients. It is safe for concurrent use.
+// Pool is the memory of a class of clients. It is safe for concurrent use. A semaphore
+// would not do: while one request waits for it, it refuses all that are already being parsed.
 type Pool struct {
 	size, share int
 
 	mu       sync.Mutex
 	used     int
 	byClient map[string]int
-	// freed is closed and replaced when memory comes back.
-	freed chan struct{}
+	freed    flow.Signal
 }
 
 // NewPool returns a pool of size bytes, of which one client may hold share.
 func NewPool(size, share int) *Pool {
-	return &Pool{size: size, share: share, byClient: map[string]int{}, freed: make(chan struct{})}
+	return &Pool{size: size, share: share, byClient: map[string]int{}}
 }
 
 // take draws n bytes if that keeps within the limits. If not, it returns a channel that says when to try again.
@@ -45,7 +47,7 @@ func (p *Pool) take(client string, n, size, share int) (retry <-chan struct{}) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.used+n > size || p.byClient[client]+n > share {
-		return p.freed
+		return p.freed.Next()
 	}
 	p.used += n
 	p.byClient[client] += n
@@ -59,8 +61,7 @@ func (p *Pool) give(client string, n int) {
 	if p.byClient[client] -= n; p.byClient[client] == 0 {
 		delete(p.byClient, client)
 	}
-	close(p.freed)
-	p.freed = make(chan struct{})
+	p.freed.Broadcast()
 }
 
 // Account is what one request has taken. It is for one goroutine at a time.
@@ -93,7 +94,7 @@ func (a *Account) Charge(n int) error {
 }
 
 // Await is the first charge of a request, for a body that is yet to be read. It waits
-// briefly for its turn, and leaves room in the pool to parse the bodies that are in.
+// briefly for memory, and leaves part of the pool free for parsing the bodies that have been read.
 func (a *Account) Await(ctx context.Context, n int) error {
 	ctx, cancel := context.WithTimeout(ctx, maxWait)
 	defer cancel()
@@ -139,8 +140,8 @@ const (
 	// nesting takes stays with the connection.
 	levelCost  = 256 << 10
 	freeLevels = 64
-	// yamlMarkCost is what the YAML library takes, while it parses, for one mark of punctuation.
-	yamlMarkCost = 768
+	// yamlPunctuationCost is what the YAML library takes, while it parses, for one character of punctuation.
+	yamlPunctuationCost = 768
 )
 
 // escapesCost is what text grows by when it is written as JSON.
@@ -182,14 +183,14 @@ func jsonCost(text []byte) int {
 // yamlParserCost estimates the tree that the YAML library builds before we see any of it.
 // Every node needs some punctuation. Only a parser could tell which is inside a text, so all counts.
 func yamlParserCost(text string) int {
-	marks := 0
+	punctuation := 0
 	for i := range len(text) {
 		hyphenInWord := text[i] == '-' && i+1 < len(text) && text[i+1] > ' ' && text[i+1] < utf8.RuneSelf
 		if strings.IndexByte(`-,[]{}:?&*!'"#|>%`, text[i]) >= 0 && !hyphenInWord {
-			marks++
+			punctuation++
 		}
 	}
-	return marks * yamlMarkCost
+	return punctuation * yamlPunctuationCost
 }
 
 // listCost is for a value whose texts are split at their commas, as lists of minions are.

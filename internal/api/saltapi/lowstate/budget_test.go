@@ -27,17 +27,17 @@ func TestNoClientTakesTheWholePool(t *testing.T) {
 	require.ErrorIs(t, pool.Open("d").Charge(17*mib), ErrTooLarge)
 }
 
-func TestABodyWaitsBrieflyForItsTurn(t *testing.T) {
+func TestABodyWaitsBrieflyForMemory(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		pool := NewPool(8*mib, 8*mib)
 		first := pool.Open("a")
 		require.NoError(t, first.Await(t.Context(), 3*mib))
 		require.Equal(t, errkind.Exhausted, errkind.Of(pool.Open("a").Await(t.Context(), 3*mib)))
 
-		admitted := make(chan error)
-		go func() { admitted <- pool.Open("a").Await(t.Context(), 3*mib) }()
+		charged := make(chan error)
+		go func() { charged <- pool.Open("a").Await(t.Context(), 3*mib) }()
 		synctest.Wait()
 		first.Close()
-		require.NoError(t, <-admitted)
+		require.NoError(t, <-charged)
 	})
 }

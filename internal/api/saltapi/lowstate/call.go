@@ -296,6 +296,6 @@ func (f Function) inOneList() []Value {
 		return args
 	}
 	keywords := maps.Clone(f.Kwargs)
-	keywords[keywordMark] = true
+	keywords[keywordFlag] = true
 	return append(args, keywords)
 }

@@ -11,10 +11,11 @@ import (
 	"net"
 	"net/http"
 	"net/url"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
@@ -49,21 +50,13 @@ type Client struct {
 	servers []*server
 	wait    time.Duration
 	log     *slog.Logger
-	// mark tells the hooks that this client sent from the others on a bus.
-	mark    string
-	unnamed unnamedJobs
+	// senderID tells the hooks that this client sent from the others on a bus.
+	senderID string
+	unnamed  unnamedJobs
 }
 
 // New checks the configuration and its files, without contacting any server.
 func New(config Config, baseDir string, logger *slog.Logger) (*Client, error) {
-	c, err := newClient(config, baseDir, logger)
-	if err != nil {
-		return nil, errkind.Invalid.Errorf("upstream: %w", err)
-	}
-	return c, nil
-}
-
-func newClient(config Config, baseDir string, logger *slog.Logger) (*Client, error) {
 	switch {
 	case len(config.URLs) == 0:
 		return nil, errors.New("urls is empty; list each master's salt-api, such as https://master1:8000")
@@ -72,22 +65,22 @@ func newClient(config Config, baseDir string, logger *slog.Logger) (*Client, err
 	case !(config.Timeout >= 0 && config.Timeout <= maxWait.Seconds()):
 		return nil, fmt.Errorf("timeout is %v; give seconds, at most %.0f", config.Timeout, maxWait.Seconds())
 	}
-	service := account{config.Eauth, config.Username, resolve(baseDir, config.PasswordFile)}
+	service := account{config.Eauth, config.Username, textfile.Resolve(baseDir, config.PasswordFile)}
 	if _, err := service.password(); err != nil {
 		return nil, err
 	}
-	transport, err := newTransport(resolve(baseDir, config.CAFile))
+	transport, err := newTransport(textfile.Resolve(baseDir, config.CAFile))
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{wait: cmp.Or(seconds(config.Timeout), defaultWait), log: logger, mark: rand.Text()}
+	c := &Client{wait: cmp.Or(seconds(config.Timeout), defaultWait), log: logger, senderID: rand.Text()}
 	for i, text := range config.URLs {
 		u, err := url.Parse(text)
 		if err != nil || u.Scheme != "https" || u.Hostname() == "" || u.User != nil || strings.ContainsAny(text, "?#") {
 			// The text is not quoted, since it may hold a password.
 			return nil, fmt.Errorf("entry %d of urls must read https://HOST[:PORT][/PATH], without credentials or a query", i+1)
 		}
-		s := &server{url: strings.TrimRight(u.String(), "/"), transport: transport, account: service, loginTurn: make(chan struct{}, 1)}
+		s := &server{url: strings.TrimRight(u.String(), "/"), transport: transport, account: service, loggingIn: semaphore.NewWeighted(1)}
 		s.finding.Store(untriedCheck.Foundf(s.url, "the salt-api has not answered its first probe yet"))
 		c.servers = append(c.servers, s)
 	}
@@ -116,18 +109,11 @@ func newTransport(caFile string) (*http.Transport, error) {
 	}, nil
 }
 
-func resolve(baseDir, path string) string {
-	if path == "" || filepath.IsAbs(path) {
-		return path
-	}
-	return filepath.Join(baseDir, path)
-}
-
 func seconds(count float64) time.Duration {
 	return time.Duration(min(count, maxWait.Seconds()) * float64(time.Second))
 }
 
-// notSentError marks a failure after which a call has provably not been taken.
+// notSentError is a failure after which a call has provably not been taken.
 type notSentError struct{ error }
 
 func (e notSentError) Unwrap() error { return e.error }
@@ -150,7 +136,7 @@ func (c *Client) inOrder() []*server {
 	return slices.Concat(good, avoided)
 }
 
-// onFirst tries servers in turn, for as long as the call has provably not been sent.
+// onFirst tries one server after another, for as long as the call has provably not been sent.
 func (c *Client) onFirst(servers []*server, try func(*server) error) error {
 	var causes []string
 	for _, s := range servers {

@@ -14,6 +14,10 @@ import (
 	"sync"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
@@ -23,7 +27,7 @@ const (
 	maxEventSize = 16 << 20
 	maxHeld      = 256
 	// rememberedEvents bounds the search for an event that two URLs of one master both delivered.
-	rememberedEvents = 4096
+	rememberedEvents = 8192
 	firstPause       = 400 * time.Millisecond
 	longestPause     = 15 * time.Second
 )
@@ -84,7 +88,12 @@ func (c *Client) Events(ctx context.Context, visit func(tag string, data map[str
 	for _, s := range c.servers {
 		readers.Go(func() { c.follow(ctx, s, arrived) })
 	}
-	var seen recent
+	seen, _ := lru.New[[2]string, bool](rememberedEvents) // It fails only for a size below 1.
+	isNew := func(e event) bool {
+		stamp, stamped := e.data["_stamp"].(string)
+		repeated, _ := seen.ContainsOrAdd([2]string{e.tag, stamp}, true)
+		return !stamped || !repeated
+	}
 	for {
 		select {
 		case <-ctx.Done():
@@ -97,7 +106,7 @@ func (c *Client) Events(ctx context.Context, visit func(tag string, data map[str
 					return
 				}
 			}
-			if !c.isEcho(e) && (len(c.servers) == 1 || seen.isNew(e)) {
+			if !c.isEcho(e) && (len(c.servers) == 1 || isNew(e)) {
 				visit(e.tag, e.data)
 			}
 		}
@@ -117,9 +126,7 @@ func (c *Client) follow(ctx context.Context, s *server, arrived chan<- event) {
 		if pause < longestPause {
 			c.log.Warn("events of a salt-api upstream are missed until it is back", "url", s.url, "error", err)
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if !flow.Sleep(ctx, pause) {
 			return
 		}
 	}
@@ -141,22 +148,6 @@ func (c *Client) pass(ctx context.Context, b *bus, arrived chan<- event) error {
 			return ctx.Err()
 		}
 	}
-}
-
-// recent knows the latest events by tag and time.
-type recent struct{ newer, older map[[2]string]bool }
-
-func (r *recent) isNew(e event) bool {
-	stamp, stamped := e.data["_stamp"].(string)
-	key := [2]string{e.tag, stamp}
-	if stamped && (r.newer[key] || r.older[key]) {
-		return false
-	}
-	if r.newer == nil || len(r.newer) == rememberedEvents {
-		r.newer, r.older = map[[2]string]bool{}, r.newer
-	}
-	r.newer[key] = true
-	return true
 }
 
 // maxHold is the longest that one call holds back the events of a bus.
@@ -187,7 +178,9 @@ func NewJID() string {
 	return strings.Replace(time.UnixMicro(jidClock.last).UTC().Format("20060102150405.000000"), ".", "", 1)
 }
 
-// unnamedJobs are the calls under way whose jid, and so whose owner, is not recorded yet.
+// unnamedJobs are the calls under way whose jid, and so whose owner, is not recorded yet. The master
+// chooses the jid of a runner or wheel job, whose events can arrive before its reply does. Events
+// holds them back until then, or their owner would not be shown them.
 type unnamedJobs struct {
 	mu    sync.Mutex
 	calls map[<-chan struct{}]bool
@@ -218,12 +211,12 @@ func (u *unnamedJobs) now() []<-chan struct{} {
 
 const (
 	// HookTag begins the tag of every hook event.
-	HookTag     = "salt/netapi/hook"
-	markHeader  = "X-Fleetpki-Sender"
-	maxHookPath = 255
+	HookTag      = "salt/netapi/hook"
+	senderHeader = "X-Fleetpki-Sender"
+	maxHookPath  = 255
 )
 
-// A segment may not begin with two marks: besides "..", that rules out "__class__"
+// A segment may not begin with two characters of punctuation: besides "..", that rules out "__class__"
 // and its spellings, which CherryPy would look up on its handler.
 var hookSegment = regexp.MustCompile(`^[._-]?[A-Za-z0-9][A-Za-z0-9._~@:+=,-]*$`)
 
@@ -253,10 +246,10 @@ func (c *Client) Hook(ctx context.Context, path string, header http.Header, body
 	if err != nil {
 		return err
 	}
-	passed := http.Header{markHeader: {c.mark}}
+	passed := http.Header{senderHeader: {c.senderID}}
 	for name, values := range header {
 		// WSGI reads "_" as "-", which would let a sender overwrite our headers.
-		if name = http.CanonicalHeaderKey(name); name != markHeader && !strings.Contains(name, "_") {
+		if name = http.CanonicalHeaderKey(name); name != senderHeader && !strings.Contains(name, "_") {
 			passed[name] = values
 		}
 	}
@@ -275,5 +268,5 @@ func (c *Client) Hook(ctx context.Context, path string, header http.Header, body
 // isEcho reports whether an event is a hook that this client sent.
 func (c *Client) isEcho(e event) bool {
 	headers, _ := e.data["headers"].(map[string]lowstate.Value)
-	return strings.HasPrefix(e.tag, HookTag) && headers[markHeader] == c.mark
+	return strings.HasPrefix(e.tag, HookTag) && headers[senderHeader] == c.senderID
 }

@@ -9,14 +9,15 @@ import (
 	"sync"
 	"time"
 
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
 const (
-	// ProbeEvery is how long a cure, or a new fault, can take to show in the findings.
+	// ProbeEvery is how long a repair, or a new fault, can take to show in the findings.
 	ProbeEvery = 10 * time.Second
 
 	thenReload     = ", and send the authority SIGHUP"
@@ -62,17 +63,14 @@ func (c *Client) Watch(ctx context.Context, pause time.Duration) {
 		probes.Go(func() {
 			for found := s.probe(ctx); ctx.Err() == nil; found = s.probe(ctx) {
 				s.finding.Store(found)
-				select {
-				case <-time.After(pause):
-				case <-ctx.Done():
-				}
+				flow.Sleep(ctx, pause)
 			}
 		})
 	}
 }
 
-// probe sends an empty list of calls, which runs nothing but needs TLS and a login. It
-// keeps to the session that calls use, since each login leaves a token on the master.
+// probe pings the server, and returns what is wrong with it or nil. It
+// keeps to the session that calls use, since each login leaves a session token on the master.
 func (s *server) probe(ctx context.Context) *pb.HealthFinding {
 	ctx, cancel := context.WithTimeout(ctx, loginTimeout)
 	defer cancel()
@@ -87,7 +85,7 @@ func (s *server) probe(ctx context.Context) *pb.HealthFinding {
 		}
 		s.session.Store(current)
 	}
-	if _, err := s.post(ctx, []map[string]lowstate.Value{}, false, loginTimeout); err != nil {
+	if err := s.ping(ctx); err != nil {
 		return s.explain(err)
 	}
 	return nil
@@ -117,7 +115,7 @@ func (s *server) explain(err error) *pb.HealthFinding {
 	}
 }
 
-// certificateFix is empty where the cure is to trust the issuer.
+// certificateFix is empty where the fix is to trust the issuer.
 func certificateFix(err error) string {
 	if _, misnamed := errors.AsType[x509.HostnameError](err); misnamed {
 		return "give that salt-api an ssl_crt that has the URL's host as an alt name, and " + restartSaltAPI +

@@ -58,7 +58,7 @@ func (c *Client) Run(ctx context.Context, call lowstate.Call, started func(jid s
 	return result, err
 }
 
-func (c *Client) patience(call lowstate.Call) time.Duration {
+func (c *Client) timeoutOf(call lowstate.Call) time.Duration {
 	switch {
 	case call.Async:
 		return replyTimeout
@@ -87,11 +87,17 @@ func (s *server) post(ctx context.Context, calls []map[string]lowstate.Value, on
 	return results, nil
 }
 
+// ping sends an empty list of calls, which runs nothing but needs TLS and a session.
+func (s *server) ping(ctx context.Context) error {
+	_, err := s.post(ctx, []map[string]lowstate.Value{}, false, loginTimeout)
+	return err
+}
+
 func (c *Client) runLocal(ctx context.Context, s *server, call lowstate.Call, jid string) (lowstate.Value, error) {
-	// Salt uses the token again while it waits for minions, so a 401 does not prove
-	// that nothing ran. An empty list of calls tries the session beforehand instead.
+	// Salt uses the session token again while it waits for minions, so a 401 does not prove
+	// that nothing ran. A ping tries the session beforehand instead.
 	if !call.Async {
-		if _, err := s.post(ctx, []map[string]lowstate.Value{}, false, loginTimeout); err != nil {
+		if err := s.ping(ctx); err != nil {
 			return nil, notSentError{err}
 		}
 	}
@@ -99,7 +105,7 @@ func (c *Client) runLocal(ctx context.Context, s *server, call lowstate.Call, ji
 	if jid != "" {
 		low["jid"] = jid
 	}
-	results, err := s.post(ctx, []map[string]lowstate.Value{low}, !call.Async, c.patience(call))
+	results, err := s.post(ctx, []map[string]lowstate.Value{low}, !call.Async, c.timeoutOf(call))
 	switch {
 	case err == nil && call.Batch != "":
 		return join(results), nil
@@ -129,7 +135,7 @@ func join(objects []lowstate.Value) map[string]lowstate.Value {
 // runOnMaster runs a wheel call or starts a runner. The master chooses their jids.
 func (c *Client) runOnMaster(ctx context.Context, s *server, call lowstate.Call, started func(jid string) error) (map[string]lowstate.Value, error) {
 	defer c.unnamed.add()()
-	results, err := s.post(ctx, []map[string]lowstate.Value{call.Encode()}, false, c.patience(call))
+	results, err := s.post(ctx, []map[string]lowstate.Value{call.Encode()}, false, c.timeoutOf(call))
 	if err != nil {
 		return nil, err
 	}
@@ -162,7 +168,7 @@ func (c *Client) awaitRunner(ctx context.Context, s *server, call lowstate.Call,
 		return nil, err
 	}
 	tag, _ := job["tag"].(string)
-	defer time.AfterFunc(c.patience(call), stop).Stop()
+	defer time.AfterFunc(c.timeoutOf(call), stop).Stop()
 	for {
 		event, err := bus.next()
 		switch {

@@ -14,6 +14,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -33,8 +35,8 @@ type server struct {
 	// finding is nil if the latest probe passed.
 	finding atomic.Pointer[pb.HealthFinding]
 
-	// loginTurn is a lock that a caller can stop waiting for. It guards refusedAt.
-	loginTurn chan struct{}
+	// loggingIn is a lock that a caller can stop waiting for. It guards refusedAt.
+	loggingIn *semaphore.Weighted
 	refusedAt time.Time
 }
 
@@ -118,7 +120,7 @@ func (s *server) exchange(ctx context.Context, r request, token string) (io.Read
 }
 
 // open sends a request as the service account. A restart of salt-api ends its
-// sessions, so a 401 for a cached token leads to one more try after a new login.
+// sessions, so a 401 for a cached session token leads to one more try after a new login.
 func (s *server) open(ctx context.Context, r request) (body io.ReadCloser, token string, err error) {
 	for again := !r.once; ; again = false {
 		current, fresh, err := s.currentSession(ctx)
@@ -171,7 +173,7 @@ func (s *server) oddReply() error {
 
 var stringOrNonNumber = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|-?Infinity|NaN`)
 
-// decode reads an object with its numbers exact. It blanks our token, which
+// decode reads an object with its numbers exact. It blanks our session token, which
 // Salt puts into hook events, from where reactors copy it into jobs.
 func decode(text []byte, token string) (object map[string]lowstate.Value, ok bool) {
 	if token != "" {
@@ -231,12 +233,10 @@ type session struct {
 func (s *server) currentSession(ctx context.Context) (current *session, fresh bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, loginTimeout)
 	defer cancel()
-	select {
-	case s.loginTurn <- struct{}{}:
-		defer func() { <-s.loginTurn }()
-	case <-ctx.Done():
-		return nil, false, fmt.Errorf("waiting to log in at %s: %w", s.url, ctx.Err())
+	if err := s.loggingIn.Acquire(ctx, 1); err != nil {
+		return nil, false, fmt.Errorf("waiting to log in at %s: %w", s.url, err)
 	}
+	defer s.loggingIn.Release(1)
 	if cached := s.session.Load(); cached != nil && time.Now().Before(cached.renewAt) {
 		return cached, false, nil
 	}

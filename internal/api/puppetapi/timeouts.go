@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"runtime/debug"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,15 +13,15 @@ import (
 )
 
 const (
-	// patience is how long the CA may hold up the run of an enrolled agent.
-	patience = 3 * time.Second
-	// overtime is how long work goes on after its client was sent away.
-	overtime = time.Minute
+	// agentTimeout is how long the CA may hold up the run of an enrolled agent.
+	agentTimeout = 3 * time.Second
+	// backgroundTimeout is how long work goes on after its client was sent away.
+	backgroundTimeout = time.Minute
 	// retryAfter is how long a host that enrols is told to sleep.
 	retryAfter = 15 * time.Second
 )
 
-var errSlow = errkind.Unavailable.Errorf("the CA did not answer within %v; try again later", patience)
+var errSlow = errkind.Unavailable.Errorf("the CA did not answer within %v; try again later", agentTimeout)
 
 // cannotWait picks out what an enrolled agent asks before it gets its catalog:
 // a server's status, the CA bundle, the CRLs and a renewal. After an error it goes
@@ -40,7 +39,7 @@ func cannotWait(r *http.Request) bool {
 
 func showsCertificate(r *http.Request) bool { return r.TLS != nil && len(r.TLS.PeerCertificates) > 0 }
 
-// promptly calls ask, and gives up after patience if the request cannot wait. The
+// promptly calls ask, and gives up after agentTimeout if the request cannot wait. The
 // call then goes on, so that the next attempt finds a slow renewal done.
 func promptly[T any](r *http.Request, ask func(context.Context) (T, error)) (none T, _ error) {
 	if !cannotWait(r) {
@@ -49,31 +48,27 @@ func promptly[T any](r *http.Request, ask func(context.Context) (T, error)) (non
 	var (
 		value    T
 		err      error
-		panicked string
+		panicked error
 	)
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), patience+overtime)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), agentTimeout+backgroundTimeout)
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		defer cancel()
 		// The HTTP server catches a panic only in the request's own goroutine.
-		defer func() {
-			if cause := recover(); cause != nil {
-				panicked = fmt.Sprintf("%v\n%s", cause, debug.Stack())
-			}
-		}()
+		defer errkind.Recover(&panicked)
 		value, err = ask(ctx)
 	}()
 	select {
 	case <-done:
-		if panicked != "" {
+		if panicked != nil {
 			panic(panicked)
 		}
 		return value, err
 	case <-r.Context().Done():
 		cancel()
 		return none, r.Context().Err()
-	case <-time.After(patience):
+	case <-time.After(agentTimeout):
 		return none, errSlow
 	}
 }
