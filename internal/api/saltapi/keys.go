@@ -8,7 +8,10 @@ import (
 	"maps"
 	"mime"
 	"net/http"
+	"slices"
 	"time"
+
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/acl"
 
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
@@ -51,7 +54,11 @@ func (w wheelJob) run(ctx context.Context) (object, error) {
 	a, function, login := w.server.authority, w.call.Functions[0], w.user.login
 	data := object{"fun": "wheel." + function.Name, "jid": w.jid, "tag": w.tag, "user": login.GetName()}
 	w.server.hub.publish(event{Tag: w.tag + "/new", Data: maps.Clone(data), Owner: login})
-	value, err := keyStore{a, commit.User(login, w.source)}.run(ctx, function)
+	caller := commit.User(login, w.source)
+	if !w.mayReinstate {
+		caller = caller.WithoutReinstating()
+	}
+	value, err := keyStore{a, caller}.run(ctx, function)
 	if err != nil {
 		value = w.server.explain(err)
 	}
@@ -62,6 +69,39 @@ func (w wheelJob) run(ctx context.Context) (object, error) {
 	}
 	w.server.hub.publish(event{Tag: w.tag + "/ret", Data: public, Owner: login})
 	return data, err
+}
+
+// mayReinstate reports whether a call may undo revocations. A rule without limits allows that,
+// as in Salt. Under limits, the user must be able to revoke each minion that the call names.
+func mayReinstate(rights acl.Rights, f lowstate.Function) bool {
+	if rights.MayCall(lowstate.Wheel, f.Name) {
+		return true
+	}
+	args, err := bind(withoutStrayMatch(f), keyFunctions[f.Name].parameters)
+	if err != nil {
+		return false
+	}
+	patterns := args.minionsNamed()
+	return len(patterns) > 0 && !slices.ContainsFunc(patterns, func(pattern string) bool { return !mayRevoke(rights, pattern) })
+}
+
+// mayRevoke reports whether the rules allow some call that revokes the accepted keys of a pattern's minions.
+func mayRevoke(rights acl.Rights, pattern string) bool {
+	for name, match := range (object{"key.reject": pattern, "key.reject_dict": object{"minions": list{pattern}}}) {
+		// The values are those of rejectParameters. A limit fits only one way to pass them, so each is tried.
+		for _, values := range []list{{match, true}, {match, true, false}, {match, true, true}} {
+			for byPosition := range len(values) + 1 {
+				call := lowstate.Function{Name: name, Args: values[:byPosition], Kwargs: object{}}
+				for i := byPosition; i < len(values); i++ {
+					call.Kwargs[rejectParameters[i]] = values[i]
+				}
+				if rights.CheckWheel(call) == nil {
+					return true
+				}
+			}
+		}
+	}
+	return false
 }
 
 // callKeys returns the bare value of a key.* function.

@@ -97,3 +97,58 @@ func TestAStrayMatchPassesNoLimit(t *testing.T) {
 	assert.True(t, success)
 	assert.JSONEq(t, `{}`, a.keys(a.login("alice")))
 }
+
+func TestOnlyWhoCouldRevokeMayUndoARevocation(t *testing.T) {
+	const (
+		accept     = "accept: {kwargs: {match: 'web[0-9]+', include_rejected: null}}"
+		acceptWeb1 = "fun: key.accept, match: web1, include_rejected: true"
+		acceptDict = "accept_dict: {kwargs: {match: null, include_rejected: null}}"
+		dictOfWeb1 = "fun: key.accept_dict, match: {minions_rejected: [web1]}, include_rejected: true"
+		remove     = "delete: {args: ['web.*']}"
+		generate   = "gen_accept: {kwargs: {id_: 'web.*', force: null}}"
+		revokeWeb1 = ", reject: {kwargs: {match: web1, include_accepted: true}}"
+	)
+	a := startAPI(t, rules)
+	alice := a.login("alice")
+	for _, tt := range []struct {
+		name, rules, call string
+		undone            bool
+	}{
+		{"a provisioner", accept, acceptWeb1, false},
+		{"who may reject pending keys only", accept + ", reject: {kwargs: {match: 'web.*', include_accepted: false}}", acceptWeb1, false},
+		{"who may revoke other minions", accept + ", reject: {kwargs: {match: 'db.*', include_accepted: null}}", acceptWeb1, false},
+		{"who may revoke only part of the match", accept + revokeWeb1, "fun: key.accept, match: 'web1,web2', include_rejected: true", false},
+		{"who may revoke that minion", accept + revokeWeb1, acceptWeb1, true},
+		{"who may revoke it by position", accept + ", reject: {args: ['web.*', true, false]}", acceptWeb1, true},
+		{"who may revoke by state", accept + ", reject_dict", acceptWeb1, true},
+		{"a rule without limits", "accept", acceptWeb1, true},
+		{"by state", acceptDict, dictOfWeb1, false},
+		{"by state, and may revoke", acceptDict + revokeWeb1, dictOfWeb1, true},
+		{"deleting", remove, "fun: key.delete, arg: [web1]", false},
+		{"deleting by state", "delete_dict: {kwargs: {match: null}}", "fun: key.delete_dict, match: {minions_rejected: [web1]}", false},
+		{"deleting, and may revoke", remove + revokeWeb1, "fun: key.delete, arg: [web1]", true},
+		{"a new key", generate, "fun: key.gen_accept, id_: web1, force: true", false},
+		{"a new key, and may revoke", generate + revokeWeb1, "fun: key.gen_accept, id_: web1, force: true", true},
+	} {
+		a.wheel(alice, "fun: key.delete, match: web1")
+		a.offer("web1")
+		a.wheel(alice, "fun: key.accept, match: web1")
+		a.wheel(alice, "fun: key.reject, match: web1, include_accepted: true")
+		revoked := a.keys(alice)
+		require.JSONEq(t, `{"minions_rejected": ["web1"]}`, revoked, tt.name)
+		write(t, a.authFile, rules+"    carol: ['@key': ["+tt.rules+"]]")
+		require.NoError(t, a.Reload())
+
+		value, success := a.wheel(a.login("carol"), tt.call)
+		assert.Equal(t, tt.undone, success, "%s: %.200s", tt.name, value)
+		assert.Equal(t, tt.undone, a.keys(alice) != revoked, tt.name)
+	}
+}
+
+func TestALimitedUserStillAcceptsPendingKeys(t *testing.T) {
+	a := startAPI(t, rules)
+	a.offer("web1")
+	value, success := a.wheel(a.login("bob"), "fun: key.accept, match: web1")
+	require.True(t, success, value)
+	assert.JSONEq(t, `{"minions": ["web1"]}`, value)
+}

@@ -6,7 +6,6 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
-	"sync"
 
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -18,6 +17,8 @@ type job struct {
 	call lowstate.Call
 	// empty means that the target matches no minion.
 	empty bool
+	// mayReinstate lets a key function undo a revocation.
+	mayReinstate bool
 }
 
 func (x *exchange) runWithSession() error {
@@ -101,8 +102,8 @@ func (x *exchange) applyRules(j *job) error {
 		return err
 	}
 	defer x.server.authorizing.Release(1)
-	accepted := sync.OnceValues(func() ([]string, error) { return x.server.authority.AcceptedIDs(x.context()) })
 	if !isKeyCall(j.call) {
+		accepted := func() ([]string, error) { return x.server.authority.AcceptedIDs(x.context()) }
 		run, empty, err := j.user.rights.Authorize(j.call, accepted)
 		if err == nil {
 			j.call, j.empty = run, empty
@@ -110,10 +111,11 @@ func (x *exchange) applyRules(j *job) error {
 		return err
 	}
 	for part := range eachPattern(j.call.Functions[0]) {
-		if _, _, err := j.user.rights.Authorize(lowstate.Call{Client: lowstate.Wheel, Functions: []lowstate.Function{part}}, accepted); err != nil {
+		if err := j.user.rights.CheckWheel(part); err != nil {
 			return err
 		}
 	}
+	j.mayReinstate = mayReinstate(j.user.rights, j.call.Functions[0])
 	return nil
 }
 

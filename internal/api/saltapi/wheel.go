@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/fleetpki/fleetpki/internal/base/glob"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/authority"
@@ -368,6 +370,22 @@ func (a arguments) idsByState() (selection, error) {
 		}
 	}
 	return selection{saltkey.Exactly(named), saltkey.Exactly(anywhere)}, nil
+}
+
+// minionsNamed returns patterns that cover the minions which a call is about.
+func (a arguments) minionsNamed() (patterns []string) {
+	if texts, ok := lowstate.Texts(a[matchParameter]); ok {
+		return strings.Split(strings.Join(texts, ","), ",")
+	}
+	byState, _ := a[matchParameter].(object)
+	for _, value := range slices.AppendSeq(list{a["id_"]}, maps.Values(byState)) {
+		ids, _ := lowstate.Texts(value)
+		for _, id := range ids {
+			// A comma would end the pattern, so a wildcard stands for it.
+			patterns = append(patterns, strings.ReplaceAll(glob.Escape(id), ",", "?"))
+		}
+	}
+	return patterns
 }
 
 func (a arguments) flag(name string) (bool, error) { return lowstate.Flag(name, a[name]) }

@@ -93,6 +93,12 @@ func (r Rights) Authorize(call lowstate.Call, accepted func() ([]string, error))
 	return confine(call, needs, accepted)
 }
 
+// CheckWheel is Authorize for one wheel function, which has no target.
+func (r Rights) CheckWheel(function lowstate.Function) error {
+	_, err := r.scopesFor(lowstate.Wheel, function)
+	return err
+}
+
 // scopesFor returns the scopes that function is allowed in, or nil for anywhere.
 func (r Rights) scopesFor(client lowstate.Client, function lowstate.Function) ([]*target, error) {
 	var scopes []*target
