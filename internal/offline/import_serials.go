@@ -54,9 +54,9 @@ func (m *puppetImporter) revocationOf(serial []byte) *pb.Revocation {
 	return nil
 }
 
-// bar revokes what the source has issued to a name without knowing that it was
+// revokeIfRefusedHere revokes what the source has issued to a name without knowing that it was
 // turned away here: a renewal of a revoked certificate, or a rejected request.
-func (m *puppetImporter) bar(subject string, issuance *pb.Issuance) bool {
+func (m *puppetImporter) revokeIfRefusedHere(subject string, issuance *pb.Issuance) bool {
 	name := issuance.GetGrant().GetName()
 	if m.before.issuance(issuance.GetSerial()) != nil || !state.IsLive(issuance, m.now) {
 		return false
@@ -200,7 +200,7 @@ func (m *puppetImporter) importLine(line cadir.Line) {
 		issuance.NotBefore, issuance.NotAfter = timestamppb.New(m.source.Signer.NotBefore), timestamppb.New(m.source.Signer.NotAfter)
 		m.note("unreadable", subject, "its dates cannot be read", "without a certificate to say otherwise, it counts as valid for as long as the CA")
 	}
-	if !met && !m.bar(subject, issuance) && state.IsLive(issuance, m.now) {
+	if !met && !m.revokeIfRefusedHere(subject, issuance) && state.IsLive(issuance, m.now) {
 		m.note("live-without-file", subject, fmt.Sprintf("serial %s of %s is neither expired nor revoked, and has no file", state.FormatSerial(serial), line.Name),
 			"it stays valid, and its name taken, until that name is revoked or cleaned")
 	}

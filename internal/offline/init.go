@@ -1,9 +1,11 @@
 package offline
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -14,12 +16,14 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
-	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/outsideca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
@@ -42,9 +46,9 @@ type InitOptions struct {
 	KeyType ca.KeyType
 	// SingleRoot makes no intermediate, for agents before Puppet 6.
 	SingleRoot bool
-	// RootKeyFile, if set, is a new file outside Dir for the root's key, which then is in no token.
+	// RootKeyFile, if set, is a new file outside Dir for the root's key, which then is in no PKCS#11 token.
 	RootKeyFile string
-	// Secrets say which token and passphrase guard the keys.
+	// Secrets say which PKCS#11 token and passphrase guard the keys.
 	Secrets *custody.Secrets
 }
 
@@ -88,8 +92,7 @@ func Init(ctx context.Context, opts InitOptions) (InitResult, error) {
 	if err != nil {
 		return InitResult{}, err
 	}
-	next := &storeDraft{dir: dir, database: at.Database}
-	err = next.create(ctx, func(db *state.DB) error { return recordHierarchy(ctx, db, issuers, outsideCAs{}) })
+	err = createStore(ctx, at, issuers, nil, nil)
 	if errors.Is(err, postgres.ErrNotEmpty) {
 		err = errors.Join(err, setKeysAside(dir))
 	}
@@ -175,29 +178,30 @@ func makeHierarchy(keys *custody.Keys, opts InitOptions) (_ []*ca.Issuer, rootKe
 	return []*ca.Issuer{intermediate, root}, rootKeyFile, err
 }
 
-func recordHierarchy(ctx context.Context, db *state.DB, issuers []*ca.Issuer, above outsideCAs) error {
-	chain := &pb.Chain{IssuerIds: []string{ca.IssuerID(issuers[0].Certificate())}}
+// createStore makes the store of a new CA. The issuers, signer first, are those whose keys we
+// hold. Above them may stand outside CAs, each with the CRL that it signed.
+func createStore(ctx context.Context, at locate.Location, issuers []*ca.Issuer, outside []*x509.Certificate, outsideCRLs []*x509.RevocationList) error {
+	var certs []*x509.Certificate
 	var crls []*pb.CRL
 	for _, issuer := range issuers {
 		der, err := issuer.SignCRL(nil, nil, time.Now())
 		if err != nil {
 			return err
 		}
-		chain.Bundle = append(chain.Bundle, ca.EncodeCertificates(issuer.Certificate())...)
-		crls = append(crls, &pb.CRL{IssuerId: ca.IssuerID(issuer.Certificate()), Der: der})
+		certs, crls = append(certs, issuer.Certificate()), append(crls, &pb.CRL{IssuerId: ca.IssuerID(issuer.Certificate()), Der: der})
 	}
-	chain.Bundle, crls = append(chain.Bundle, above.bundle...), append(crls, above.crls...)
-	_, err := db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
-		tx.PutChain(chain)
+	for i, cert := range outside {
+		certs, crls = append(certs, cert), append(crls, &pb.CRL{IssuerId: ca.IssuerID(cert), Der: outsideCRLs[i].Raw})
+	}
+	next := &stagingStore{Location: at}
+	if err := next.change(ctx, func(tx *state.Tx) {
+		tx.PutChain(&pb.Chain{Bundle: ca.EncodeCertificates(certs...), IssuerIds: []string{ca.IssuerID(certs[0])}})
 		tx.PutCRLs(crls...)
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_INITIALIZED, Detail: issuers[0].Certificate().Subject.CommonName})
-		return nil
-	})
-	return err
-}
-
-func createStore(ctx context.Context, dir datadir.Dir, fill func(*state.DB) error) error {
-	return (&storeDraft{dir: dir}).create(ctx, fill)
+		tx.Log(&pb.Event{Action: pb.Action_ACTION_INITIALIZED, Detail: certs[0].Subject.CommonName})
+	}); err != nil {
+		return errors.Join(err, next.discard())
+	}
+	return next.commit()
 }
 
 // finishInit has the authority write its own files. The caller holds the lock.
@@ -207,4 +211,121 @@ func finishInit(ctx context.Context, at locate.Location, keys *custody.Keys) (In
 		return InitResult{}, err
 	}
 	return InitResult{RootFingerprint: trust.RootFingerprint(), Names: ownnames.Subject(trust.Chain, trust.Issuers[0], names).AltNames.Plain()}, nil
+}
+
+// RequestCA writes a request for an outside CA to sign, and returns its
+// fingerprint. It makes a key unless one waits already, and makes no CA.
+func RequestCA(ctx context.Context, opts InitOptions, path string) (string, error) {
+	if err := checkRequestPath(path); err != nil {
+		return "", err
+	}
+	lock, err := lockUnused(ctx, opts)
+	if err != nil {
+		return "", err
+	}
+	defer lock.Close()
+	dir, open := datadir.Dir(opts.Dir), custody.Create
+	if custody.Holds(dir, custody.RequestedKey) {
+		open = custody.Open
+	}
+	keys, err := open(ctx, dir, opts.Secrets)
+	if err != nil {
+		return "", err
+	}
+	defer keys.Close()
+	key, err := keyToCertify(dir, keys, opts.KeyType)
+	if err != nil {
+		return "", err
+	}
+	id, err := signer.FutureIssuerID(key)
+	if err != nil {
+		return "", err
+	}
+	der, err := ca.IntermediateRequest(peerid.GuestName(id), key)
+	if err != nil {
+		return "", err
+	}
+	return ca.Fingerprint(der), errors.Join(keepOwnNames(dir, opts.Names), durable.WriteFile(path, ca.EncodeRequest(der), 0o644))
+}
+
+// checkRequestPath lets a request replace only an earlier one.
+func checkRequestPath(path string) error {
+	info, err := os.Lstat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err == nil && info.Mode().IsRegular() {
+		text, err := textfile.Read(path, 64<<10)
+		if err == nil && (len(text) == 0 || bytes.HasPrefix(text, []byte("-----BEGIN CERTIFICATE REQUEST"))) {
+			return nil
+		}
+	}
+	return cmp.Or(err, fmt.Errorf("%s exists and is not a request; name a new file", path))
+}
+
+func keyToCertify(dir datadir.Dir, keys *custody.Keys, keyType ca.KeyType) (crypto.Signer, error) {
+	key, err := keys.Load(custody.RequestedKey)
+	if errors.Is(err, fs.ErrNotExist) {
+		if key, err = keys.Generate(cmp.Or(keyType, ca.DefaultKeyType), "issuer"); err != nil {
+			return nil, err
+		}
+		return key, keys.Save(custody.RequestedKey, key)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if held := ca.KeyTypeOf(key.Public()); keyType != "" && keyType != held {
+		return nil, fmt.Errorf("a key of type %s already waits for its certificate; leave out --key-type, or remove %s to start again", held, custody.Path(dir, custody.RequestedKey))
+	}
+	return key, nil
+}
+
+// keepOwnNames adds to the names of an earlier step.
+func keepOwnNames(dir datadir.Dir, names []string) error {
+	if _, err := os.Stat(dir.Names()); err == nil {
+		return ownnames.Add(dir, names)
+	}
+	return ownnames.Write(dir, names)
+}
+
+// InitFromChain makes the CA that RequestCA asked for, from files of
+// certificates and of CRLs. If they fail a check, nothing changes.
+func InitFromChain(ctx context.Context, opts InitOptions, chainFiles, crlFiles []string) (InitResult, error) {
+	dir := datadir.Dir(opts.Dir)
+	if !custody.Holds(dir, custody.RequestedKey) {
+		return InitResult{}, cmp.Or(checkUnused(dir), fmt.Errorf("no key in %s waits for a certificate; check --dir, or begin with `fleetpki init --csr FILE`", opts.Dir))
+	}
+	lock, err := lockUnused(ctx, opts)
+	if err != nil {
+		return InitResult{}, err
+	}
+	defer lock.Close()
+	keys, err := custody.Open(ctx, dir, opts.Secrets)
+	if err != nil {
+		return InitResult{}, err
+	}
+	defer keys.Close()
+	key, err := keyToCertify(dir, keys, opts.KeyType)
+	if err != nil {
+		return InitResult{}, err
+	}
+	names, err := ownnames.Read(dir, opts.Names)
+	if err != nil {
+		return InitResult{}, err
+	}
+	own := ca.Subject{Name: "fleetpki authority", AltNames: ca.SortAltNames(ownnames.Asked(names)), URI: peerid.Authority()}
+	answer, err := outsideca.Read(chainFiles, crlFiles, key, own, time.Now())
+	if err != nil {
+		return InitResult{}, err
+	}
+	if err := errors.Join(keepOwnNames(dir, opts.Names), keys.Save(ca.IssuerID(answer.Issuer.Certificate()), key)); err != nil {
+		return InitResult{}, err
+	}
+	at := locate.Location{Dir: dir}
+	if err := createStore(ctx, at, []*ca.Issuer{answer.Issuer}, answer.Ancestors, answer.CRLs); err != nil {
+		return InitResult{}, err
+	}
+	result, err := finishInit(ctx, at, keys)
+	result.OutsideCRLsEnd = answer.CRLsEnd()
+	return result, errors.Join(err, keys.Forget(custody.RequestedKey))
 }

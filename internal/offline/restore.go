@@ -8,10 +8,8 @@ import (
 	"os"
 	"sync"
 	"syscall"
-	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
@@ -34,8 +32,6 @@ type RestoreOptions struct {
 	MustVouch bool
 	// DryRun restores into a temporary directory, without the keys, and leaves Dir and Store alone.
 	DryRun bool
-	// Now defaults to the system clock.
-	Now func() time.Time
 }
 
 // Restored describes a backup that proved sound.
@@ -53,9 +49,6 @@ type restoration struct {
 
 // Restore makes a directory that has no CA into the authority of a backup, in a new epoch.
 func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
-	if opts.Now == nil {
-		opts.Now = time.Now
-	}
 	opts.Passphrase = sync.OnceValues(opts.Passphrase)
 	r := &restoration{opts: opts}
 	if err := r.check(); err != nil {
@@ -79,10 +72,10 @@ func Restore(ctx context.Context, opts RestoreOptions) (_ Restored, err error) {
 			return Restored{}, fmt.Errorf("%s belongs to an existing CA, and a restore overwrites nothing; use a new --dir, or move %s away", path, string(dir))
 		}
 	}
-	if err := errors.Join(custody.CheckNoRequest(dir), locate.Location{Dir: dir, Database: opts.Store}.CheckEmpty(ctx)); err != nil {
+	next := &stagingStore{Location: locate.Location{Dir: dir, Database: opts.Store}}
+	if err := errors.Join(custody.CheckNoRequest(dir), next.CheckEmpty(ctx)); err != nil {
 		return Restored{}, err
 	}
-	next := &storeDraft{dir: dir, database: opts.Store}
 	defer func() { err = errors.Join(err, next.discard()) }()
 	if err := r.build(ctx, next); err != nil || opts.DryRun {
 		return r.Restored, err
@@ -126,12 +119,11 @@ func (r *restoration) check() error {
 	return nil
 }
 
-func (r *restoration) build(ctx context.Context, next *storeDraft) error {
-	db, err := next.open(ctx)
-	if err != nil {
+func (r *restoration) build(ctx context.Context, next *stagingStore) error {
+	if err := next.open(ctx); err != nil {
 		return err
 	}
-	contents, err := r.read(func(entries []*pb.StoreEntry) error { return db.LoadDump(ctx, entries) })
+	contents, err := r.read(func(entries []*pb.StoreEntry) error { return next.db.LoadDump(ctx, entries) })
 	if err != nil {
 		return err
 	}
@@ -139,34 +131,25 @@ func (r *restoration) build(ctx context.Context, next *storeDraft) error {
 		return fmt.Errorf("%s changed while it was read; try again", r.opts.File)
 	}
 	// Opening checks the store's format, and reads its chain.
-	next.db = nil
-	if err := db.Close(); err != nil {
+	if err := next.reopen(ctx); err != nil {
 		return err
 	}
-	if next.db, err = locate.OpenFile(ctx, next.path(), r.opts.Now); err != nil {
-		return err
-	}
-	verdict, err := next.db.Verify(ctx, string(next.dir), nil)
+	verdict, err := next.db.Verify(ctx, string(next.Dir), nil)
 	if err != nil {
 		return err
 	}
 	if verdict.GetFault() != "" {
 		return fmt.Errorf("%s is a copy of a store that was not sound: %s; use an earlier backup", r.opts.File, verdict.GetFault())
 	}
-	trust := next.db.Trust()
-	_, err = next.db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
-		recovery.BeginEpoch(tx, trust)
-		return nil
-	})
-	return err
+	return next.change(ctx, func(tx *state.Tx) { recovery.BeginEpoch(tx, next.db.Trust()) })
 }
 
 // install writes the store last: until then the directory holds no CA, and the restore can be repeated.
-func (r *restoration) install(next *storeDraft) error {
+func (r *restoration) install(next *stagingStore) error {
 	bundle := next.db.Trust().Bundle.PEM
-	undo, err := r.Keys.Install(next.dir)
+	undo, err := r.Keys.Install(next.Dir)
 	if err == nil {
-		err = ownnames.Write(next.dir, r.Header.GetNames())
+		err = ownnames.Write(next.Dir, r.Header.GetNames())
 	}
 	if err != nil {
 		return errors.Join(err, undo())
@@ -174,21 +157,5 @@ func (r *restoration) install(next *storeDraft) error {
 	if err := next.commit(); err != nil {
 		return err
 	}
-	return durable.WriteFile(next.dir.Bundle(), bundle, 0o644)
-}
-
-// VerifyStopped checks the store of a directory whose authority does not run, or cannot. It needs no key.
-func VerifyStopped(ctx context.Context, path string, anchor *pb.Position) (_ *pb.VerifyResponse, err error) {
-	dir := datadir.Dir(path)
-	lock, err := dir.Lock(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer lock.Close()
-	db, err := locate.Open(ctx, dir)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, db.Close()) }()
-	return db.Verify(ctx, path, anchor)
+	return durable.WriteFile(next.Dir.Bundle(), bundle, 0o644)
 }

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -46,8 +47,11 @@ func TestEveryFixtureOpens(t *testing.T) {
 		then := func() time.Time { return contents.Header.GetTime().AsTime().Add(time.Hour) }
 
 		restored := filepath.Join(t.TempDir(), "restored")
-		_, err = offline.Restore(t.Context(), offline.RestoreOptions{File: path, Dir: restored, Now: then, Passphrase: passphrase, MustVouch: true})
-		require.NoError(t, err, path)
+		synctest.Test(t, func(t *testing.T) {
+			time.Sleep(time.Until(then()))
+			_, err := offline.Restore(t.Context(), offline.RestoreOptions{File: path, Dir: restored, Passphrase: passphrase, MustVouch: true})
+			require.NoError(t, err, path)
+		})
 		checkFleet(t, restored, then)
 
 		archive, err := zip.OpenReader(strings.TrimSuffix(path, ".backup") + ".zip")

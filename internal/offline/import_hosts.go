@@ -75,10 +75,8 @@ func (m *puppetImporter) importCertificate(file cadir.File, cert *x509.Certifica
 		m.note("foreign", subject, fmt.Sprintf("it is not a host's certificate with a sound signature of this CA; it names %q as its issuer", cert.Issuer.CommonName), "skipped")
 		return nil
 	}
-	issuance := state.NewIssuance(cert, issuer, holderGrant(name))
-	issuance.Revocation = m.revocationOf(serial)
-	barred := m.bar(subject, issuance)
-	if m.canBeHost(file, cert) && !barred {
+	issuance, refused := m.issuanceOf(subject, name, cert)
+	if m.canBeHost(file, cert) && !refused {
 		m.remarkOn(subject, cert, issuance)
 		m.mergeCertificate(subject, cert, issuance.GetRevocation(), written)
 	}
@@ -86,6 +84,14 @@ func (m *puppetImporter) importCertificate(file cadir.File, cert *x509.Certifica
 	return nil
 }
 
+// issuanceOf returns the record of a certificate of the signer, and whether its name was refused here.
+func (m *puppetImporter) issuanceOf(subject, name string, cert *x509.Certificate) (_ *pb.Issuance, refused bool) {
+	issuance := state.NewIssuance(cert, m.source.Signer, holderGrant(name))
+	issuance.Revocation = m.revocationOf(issuance.GetSerial())
+	return issuance, m.revokeIfRefusedHere(subject, issuance)
+}
+
+// namesSigner reports whether a certificate says that it is a leaf of the signer, whatever its signature.
 func (m *puppetImporter) namesSigner(cert *x509.Certificate) bool {
 	signer := m.source.Signer
 	return ca.SameName(cert.RawIssuer, signer.RawSubject) && ca.PointsAt(cert, signer) && m.source.Chain.Find(ca.IssuerID(cert)) == nil
@@ -98,9 +104,7 @@ func (m *puppetImporter) keepSerialOnly(subject, name string, cert *x509.Certifi
 		return fmt.Errorf("%s: its serial is negative, so fleetpki could not revoke it; run `puppetserver ca clean` for it, and import again", subject)
 	}
 	m.note("unreadable", subject, cause.Error(), "only its serial is recorded, which keeps its name taken; clean the name and enrol the host again")
-	issuance := state.NewIssuance(cert, m.source.Signer, holderGrant(name))
-	issuance.Revocation = m.revocationOf(issuance.GetSerial())
-	m.bar(subject, issuance)
+	issuance, _ := m.issuanceOf(subject, name, cert)
 	m.putSerial(subject, issuance)
 	return nil
 }
@@ -256,4 +260,48 @@ func (m *puppetImporter) putHost(cert *x509.Certificate, revocation *pb.Revocati
 			tx.Log(event)
 		}
 	})
+}
+
+func (m *puppetImporter) importRequests(ctx context.Context) error {
+	files, err := m.source.Files(cadir.RequestsDir)
+	if err != nil {
+		return err
+	}
+	for i, file := range files {
+		request, arrived, err := m.source.Request(file)
+		if err != nil {
+			err = m.skipFile(file, "bad-request", err)
+		} else {
+			m.mergeRequest(string(file), request, arrived)
+		}
+		if err == nil {
+			err = m.advance(ctx, "requests", i+1, len(files))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m *puppetImporter) mergeRequest(subject string, request *ca.Request, arrived time.Time) {
+	name := request.Name
+	held := m.before.host(name)
+	// The source has cleaned a name if it has revoked the certificate and has no file for it.
+	cleaned := len(held.GetCertificate()) > 0 && m.revoked[string(m.before.latest(name).GetSerial())] != nil
+	switch {
+	case m.signed[name]:
+		m.note("signed-and-requested", subject, name+" also has a certificate", "kept the certificate; to let the host ask again, clean the name")
+	case held.GetRequest() != nil && state.HostFingerprint(held) == ca.Fingerprint(request.DER):
+	case len(m.before.actionsOn(name, request.DER)) > 0:
+		m.note("decided-here", subject, "it has been signed, rejected or cleaned here", "kept the decision")
+	case held != nil && !cleaned:
+		m.note("decided-here", subject, name+" has another request or a certificate here", "kept that one")
+	default:
+		m.result.Requested++
+		m.write(func(tx *state.Tx) {
+			tx.PutHost(&pb.Host{Name: name, Request: &pb.Request{Der: request.DER}, Since: timestamppb.New(arrived)})
+			tx.Log(importEvent(name, request.DER))
+		})
+	}
 }

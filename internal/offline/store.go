@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
@@ -95,4 +96,20 @@ func (d *contentsDigest) read(r store.Reader) error {
 	}
 	*d = contentsDigest(sum.Sum(nil))
 	return nil
+}
+
+// VerifyStopped checks the store of a directory whose authority does not run, or cannot. It needs no key.
+func VerifyStopped(ctx context.Context, path string, anchor *pb.Position) (_ *pb.VerifyResponse, err error) {
+	dir := datadir.Dir(path)
+	lock, err := dir.Lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+	db, err := locate.Open(ctx, dir)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, db.Close()) }()
+	return db.Verify(ctx, path, anchor)
 }

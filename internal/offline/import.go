@@ -1,6 +1,7 @@
 package offline
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto"
@@ -8,7 +9,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"math/big"
+	"slices"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -21,6 +24,9 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 )
+
+// importBatch bounds both the memory of an import and the size of its log entries.
+const importBatch = 200
 
 // PuppetImportOptions describe an import of Puppet Server's CA directory.
 type PuppetImportOptions struct {
@@ -78,7 +84,8 @@ type puppetImporter struct {
 	rootKey  crypto.Signer
 	now      time.Time
 	before   priorState
-	next     *storeDraft
+	next     *stagingStore
+	queued   []func(*state.Tx) // the writes of the next log entry
 	result   PuppetImport
 
 	ownCRL  *x509.RevocationList                 // nil for a CA that has none
@@ -104,7 +111,7 @@ func ImportPuppet(ctx context.Context, opts PuppetImportOptions) (PuppetImport, 
 		return PuppetImport{}, fmt.Errorf("the data directory %s is inside %s, which an import never writes to; choose another --dir", opts.Dir, opts.Source)
 	}
 	m := &puppetImporter{
-		opts: opts, source: source, issuerID: ca.IssuerID(source.Signer), now: time.Now(), next: &storeDraft{dir: dir},
+		opts: opts, source: source, issuerID: ca.IssuerID(source.Signer), now: time.Now(), next: &stagingStore{Location: locate.Location{Dir: dir}},
 		revoked: map[string]*x509.RevocationListEntry{}, serials: map[string]serialUse{}, highest: new(big.Int), signed: map[string]bool{},
 	}
 	m.result.Names, m.result.RootFingerprint = names, (&state.Trust{Chain: source.Chain, Issuers: []*x509.Certificate{source.Signer}}).RootFingerprint()
@@ -120,7 +127,7 @@ func ImportPuppet(ctx context.Context, opts PuppetImportOptions) (PuppetImport, 
 }
 
 func (m *puppetImporter) runAndCommit(ctx context.Context) error {
-	dir := m.next.dir
+	dir := m.next.Dir
 	lock, err := dir.Lock(ctx)
 	if err != nil {
 		return err
@@ -140,7 +147,7 @@ func (m *puppetImporter) runAndCommit(ctx context.Context) error {
 	if err := m.next.commit(); err != nil {
 		return err
 	}
-	if _, err := finishInit(context.WithoutCancel(ctx), locate.Location{Dir: dir}, keys); err != nil {
+	if _, err := finishInit(context.WithoutCancel(ctx), m.next.Location, keys); err != nil {
 		return fmt.Errorf("the import is stored, and running it again will finish it: %w", err)
 	}
 	return nil
@@ -152,12 +159,16 @@ func (m *puppetImporter) run(ctx context.Context) error {
 		return err
 	}
 	if m.result.Adopted = !found; m.result.Adopted {
-		if err := cmp.Or(checkUnused(m.next.dir), custody.CheckNoRequest(m.next.dir)); err != nil {
+		if err := cmp.Or(checkUnused(m.next.Dir), custody.CheckNoRequest(m.next.Dir)); err != nil {
 			return err
 		}
 		return m.readSource(ctx)
 	}
-	db, err := locate.Open(ctx, m.next.dir)
+	if m.next.Location, err = locate.Store(m.next.Dir, nil); err != nil {
+		return err
+	}
+	m.next.continues = true
+	db, err := m.next.Location.Open(ctx, time.Now)
 	if err != nil {
 		return err
 	}
@@ -195,17 +206,23 @@ func (m *puppetImporter) readSource(ctx context.Context) error {
 
 func (m *puppetImporter) write(change func(*state.Tx)) {
 	if m.result.Changed = true; !m.opts.DryRun {
-		m.next.queue(change)
+		m.queued = append(m.queued, change)
 	}
 }
 
-// advance follows each item of a stage.
+// flush makes the queued writes one log entry.
+func (m *puppetImporter) flush(ctx context.Context) error {
+	defer func() { m.queued = nil }()
+	return m.next.change(ctx, m.queued...)
+}
+
+// advance is called after each item of a stage. It reports progress, and flushes a full batch.
 func (m *puppetImporter) advance(ctx context.Context, stage string, done, total int) error {
 	if m.opts.Progress != nil {
 		m.opts.Progress(stage, done, total)
 	}
-	if len(m.next.queued) >= draftBatch {
-		return m.next.flush(ctx)
+	if len(m.queued) >= importBatch {
+		return m.flush(ctx)
 	}
 	return ctx.Err()
 }
@@ -221,17 +238,17 @@ func importEvent(name string, der []byte) *pb.Event {
 
 func (m *puppetImporter) openKeys(ctx context.Context) (*custody.Keys, error) {
 	if !m.result.Adopted {
-		return custody.Open(ctx, m.next.dir, m.opts.Secrets)
+		return custody.Open(ctx, m.next.Dir, m.opts.Secrets)
 	}
 	if m.opts.Secrets != nil && m.opts.Secrets.Token != nil {
-		return nil, errors.New("an imported CA's key stays a file, and cannot move into a token; unset FLEETPKI_KMS")
+		return nil, errors.New("an imported CA's key stays a file, and cannot move into a PKCS#11 token; unset FLEETPKI_KMS")
 	}
-	return custody.Create(ctx, m.next.dir, m.opts.Secrets)
+	return custody.Create(ctx, m.next.Dir, m.opts.Secrets)
 }
 
 // writeFiles comes before the store's rename: a store is of no use without its key.
 func (m *puppetImporter) writeFiles(keys *custody.Keys) error {
-	dir := m.next.dir
+	dir := m.next.Dir
 	if !m.result.Adopted {
 		return ownnames.Add(dir, m.opts.Names)
 	}
@@ -240,4 +257,76 @@ func (m *puppetImporter) writeFiles(keys *custody.Keys) error {
 		_, err = keys.SaveRoot("", m.rootKey)
 	}
 	return err
+}
+
+// priorState is the store as it was before an import. The zero value is an empty one.
+type priorState struct {
+	view     *state.View
+	trust    *state.Trust
+	issuerID string
+}
+
+func (p priorState) host(name string) *pb.Host {
+	if p.view == nil {
+		return nil
+	}
+	return p.view.Host(name)
+}
+
+func (p priorState) issuance(serial []byte) *pb.Issuance {
+	if p.view == nil {
+		return nil
+	}
+	return p.view.Issuance(p.issuerID, serial)
+}
+
+func (p priorState) issuedTo(name string) []*pb.Issuance {
+	if p.view == nil {
+		return nil
+	}
+	return p.view.IssuedTo(pb.Role_ROLE_AGENT, name)
+}
+
+func (p priorState) holds(name string, serial []byte) bool {
+	return slices.ContainsFunc(p.issuedTo(name), func(i *pb.Issuance) bool { return bytes.Equal(i.GetSerial(), serial) })
+}
+
+func (p priorState) history(name string) []*pb.HistoryItem {
+	if p.view == nil {
+		return nil
+	}
+	return slices.DeleteFunc(p.view.History(name, math.MaxInt), func(item *pb.HistoryItem) bool {
+		return item.GetEvent().GetKind() != pb.Kind_KIND_PUPPET
+	})
+}
+
+// actionsOn returns what has happened to one request or certificate of a name.
+func (p priorState) actionsOn(name string, der []byte) []pb.Action {
+	var actions []pb.Action
+	for _, item := range p.history(name) {
+		if item.GetEvent().GetFingerprint() == ca.Fingerprint(der) {
+			actions = append(actions, item.GetEvent().GetAction())
+		}
+	}
+	return actions
+}
+
+// rejected reports whether the last that happened to a name was a rejection.
+func (p priorState) rejected(name string) bool {
+	history := p.history(name)
+	return len(history) > 0 && history[len(history)-1].GetEvent().GetAction() == pb.Action_ACTION_REJECTED
+}
+
+// latest returns the record of a name's current certificate, or else of its last one.
+func (p priorState) latest(name string) *pb.Issuance {
+	if cert, err := x509.ParseCertificate(p.host(name).GetCertificate()); err == nil {
+		return p.issuance(cert.SerialNumber.Bytes())
+	}
+	var last *pb.Issuance
+	for _, i := range p.issuedTo(name) {
+		if last == nil || !i.GetNotBefore().AsTime().Before(last.GetNotBefore().AsTime()) {
+			last = i
+		}
+	}
+	return last
 }

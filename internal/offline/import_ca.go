@@ -24,7 +24,7 @@ import (
 func (m *puppetImporter) checkSameCA() error {
 	trust := m.before.trust
 	if trust == nil {
-		return locate.ErrNoCA(m.next.dir)
+		return locate.ErrNoCA(m.next.Dir)
 	}
 	if !signer.IssuesLeaves(trust, m.issuerID) || ca.KeyHash(trust.Chain.Root()) != ca.KeyHash(m.source.Chain.Root()) {
 		return fmt.Errorf("%s already holds another CA, %q, and this one is %q; import into an empty --dir",
@@ -64,7 +64,7 @@ func (m *puppetImporter) importCA() (err error) {
 			"served as it is, with the CRLs in the same order")
 	}
 	if m.rootKey != nil {
-		m.result.RootKeyFile = m.next.dir.RootKey()
+		m.result.RootKeyFile = m.next.Dir.RootKey()
 	}
 	m.write(func(tx *state.Tx) {
 		tx.PutChain(&pb.Chain{Bundle: source.Bundle, IssuerIds: []string{m.issuerID}})
@@ -256,7 +256,7 @@ func (m *puppetImporter) importCRLs(ctx context.Context, crls []*pb.CRL) error {
 			previous = held
 		}
 	}
-	if err := m.next.flush(ctx); err != nil {
+	if err := m.flush(ctx); err != nil {
 		return err
 	}
 	if due && !m.opts.DryRun {
@@ -269,7 +269,7 @@ func (m *puppetImporter) importCRLs(ctx context.Context, crls []*pb.CRL) error {
 	if due || len(crls) > 0 {
 		m.write(func(tx *state.Tx) { tx.PutCRLs(crls...) })
 	}
-	return m.next.flush(ctx)
+	return m.flush(ctx)
 }
 
 func (m *puppetImporter) signOwnCRL(ctx context.Context, previous *x509.RevocationList) (*pb.CRL, error) {
@@ -277,14 +277,77 @@ func (m *puppetImporter) signOwnCRL(ctx context.Context, previous *x509.Revocati
 	if err != nil {
 		return nil, err
 	}
-	db, err := m.next.open(ctx)
-	if err != nil {
+	if err := m.next.open(ctx); err != nil {
 		return nil, err
 	}
 	crl := &pb.CRL{IssuerId: m.issuerID}
-	return crl, db.View(ctx, func(v *state.View) (err error) {
+	return crl, m.next.db.View(ctx, func(v *state.View) (err error) {
 		crl.Revision = v.Head().Revision
 		crl.Der, err = issuer.SignCRL(slices.Collect(v.Revocations(m.issuerID)), previous, m.now)
 		return err
 	})
+}
+
+// extendExpired signs the expired CAs above the hosts again, if the operator agrees.
+// Only their end changes, since the hosts' certificates may name their serials.
+func (m *puppetImporter) extendExpired() error {
+	source := m.source
+	expired := slices.DeleteFunc(source.Chain.Path(source.Signer), func(cert *x509.Certificate) bool { return m.now.Before(cert.NotAfter) })
+	if len(expired) == 0 {
+		return nil
+	}
+	root, key := source.Chain.Root(), m.rootKey
+	if ca.SameKey(root.PublicKey, source.Key.Public()) {
+		key = source.Key
+	}
+	// An expired issuer can sign nothing, so the advice begins at the top.
+	slices.Reverse(expired)
+	for _, cert := range expired {
+		if ca.KeyHash(cert) != ca.KeyHash(root) && !ca.IssuedBy(cert, root) {
+			return fmt.Errorf("%s; %s", expiryOf(cert), signAgainAdvice(cert, source.Chain))
+		}
+	}
+	if key == nil {
+		return &RetryError{Flag: "extend", Reason: fmt.Sprintf("%s, and the source has no usable key of the root; %s; or add the root's key to the source, unencrypted, as %s",
+			expiryOf(expired[0]), signAgainAdvice(expired[0], source.Chain), cadir.RootKeyFile)}
+	}
+	if !m.opts.Extend {
+		return &RetryError{Flag: "extend", Reason: expiryOf(expired[0]) + "; agree that the import signs it again, which keeps the hosts' certificates valid"}
+	}
+	issuer, err := ca.NewIssuer(root, key)
+	if err != nil {
+		return err
+	}
+	// A root that is still valid stays as the hosts have it.
+	ttl := root.NotAfter.Sub(m.now)
+	if ttl <= 0 {
+		ttl = intermediateTTL
+	}
+	issuer, extended, err := issuer.Extend(expired, m.now, ttl)
+	if err != nil {
+		return err
+	}
+	for _, cert := range expired {
+		m.note("extended", cadir.BundleFile, fmt.Sprintf("the CA %q expired on %s", cert.Subject.CommonName, cert.NotAfter.Format(time.DateOnly)),
+			fmt.Sprintf("signed again until %s; a host cannot fetch that with its expired copy, so put %s in place of each host's certs/ca.pem", m.now.Add(ttl).UTC().Format(time.DateOnly), m.next.Dir.Bundle()))
+	}
+	return source.Replace(append(extended, issuer.Certificate()))
+}
+
+func expiryOf(cert *x509.Certificate) string {
+	return fmt.Sprintf("the CA %q expired on %s, so no agent or admin could connect", cert.Subject.CommonName, cert.NotAfter.Format(time.DateOnly))
+}
+
+// signAgainAdvice is for whoever holds the key above cert. OpenSSL signs a certificate
+// that is not self-signed only by way of a request, which loses the key identifier.
+func signAgainAdvice(cert *x509.Certificate, chain *ca.Chain) string {
+	command := "openssl x509 -in EXPIRED.pem -signkey ITS.key"
+	if ca.KeyHash(cert) != ca.KeyHash(chain.Root()) {
+		command += " -x509toreq -copy_extensions copyall | openssl x509 -req -copy_extensions copyall -CA ISSUER.pem -CAkey ISSUER.key"
+		if len(cert.SubjectKeyId) > 0 {
+			command += fmt.Sprintf(" -extfile <(echo subjectKeyIdentifier=%X)", cert.SubjectKeyId)
+		}
+	}
+	return fmt.Sprintf("have it signed again with the same serial, key identifier and extensions, as `%s -set_serial %#x -days 3650` does, and put that in its place in %s",
+		command, cert.SerialNumber, cadir.BundleFile)
 }

@@ -124,10 +124,7 @@ func (e *puppetExporter) putChain(stored *pb.Chain) error {
 		return fmt.Errorf("this authority has %d issuing CAs, and Puppet Server can revoke under only one; retire the others first", n)
 	}
 	e.issuerID = stored.GetIssuerIds()[0]
-	if _, err := e.keys.Issuer(chain.Find(e.issuerID)); err != nil {
-		return err
-	}
-	key, err := e.keys.Key(e.issuerID)
+	key, err := e.keys.KeyOf(chain.Find(e.issuerID))
 	if err != nil {
 		return err
 	}
