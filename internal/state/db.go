@@ -1,5 +1,3 @@
-// Package state keeps typed records and their indexes in a store. The authority
-// and each frontend's replica read them, and index them, with the same code.
 package state
 
 import (
@@ -166,7 +164,7 @@ func (db *DB) update(ctx context.Context, fn func(*Tx) error) error {
 	if tx.touchedTrust || db.trustStale.Load() {
 		reload := db.reloadTrust
 		if db.shared != nil {
-			// Or the next reader would load the same CRLs again.
+			// CatchUp also notes the versions, so that the next reader does not load the same CRLs again.
 			reload = db.CatchUp
 		}
 		err = errors.Join(err, reload(context.WithoutCancel(ctx)))
@@ -207,19 +205,11 @@ func decode[T any, M message[T]](v *View, key string, value []byte) M {
 		return nil
 	}
 	m := M(new(T))
-	if !v.decodeInto(m, key, value) {
+	if err := proto.Unmarshal(value, m); err != nil {
+		v.fail(fmt.Errorf("%w %q: %w", ErrDamaged, key, err))
 		return nil
 	}
 	return m
-}
-
-// decodeInto fills m, and the messages that it already holds.
-func (v *View) decodeInto(m proto.Message, key string, value []byte) bool {
-	err := proto.UnmarshalOptions{Merge: true}.Unmarshal(value, m)
-	if err != nil {
-		v.fail(fmt.Errorf("%w %q: %w", ErrDamaged, key, err))
-	}
-	return err == nil
 }
 
 // Tx reads and writes records.
@@ -228,7 +218,8 @@ type Tx struct {
 	w    store.Writer
 	now  time.Time
 	lead time.Duration
-	// basis is set if another authority could have changed the chain or the CRLs.
+	// basis is the Trust that the change was prepared on. It is set only in a shared
+	// store, where another authority could have changed the chain or the CRLs since.
 	basis *Trust
 
 	events  []*pb.Event

@@ -65,14 +65,23 @@ func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
 
 // Holders returns the names that have had a certificate in a role. It is for
 // frontends and admins, of which there are few.
-func (v *View) Holders(role pb.Role) []string {
-	var names []string
-	for entry := range v.suffixes(holderTable(role), "", "") {
-		if name, _, _ := strings.Cut(entry, "\x00"); len(names) == 0 || names[len(names)-1] != name {
-			names = append(names, name)
+func (v *View) Holders(role pb.Role) []string { return slices.Collect(v.HoldersUnder(role, "")) }
+
+// HoldersUnder yields, in order, the names that have had a certificate in a role from
+// one issuer, or from any if its id is empty.
+func (v *View) HoldersUnder(role pb.Role, issuerID string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		var last *string
+		for entry := range v.suffixes(holderTable(role), "", "") {
+			name, serial, _ := strings.Cut(entry, "\x00")
+			if !strings.HasPrefix(serial, issuerID) || last != nil && *last == name {
+				continue
+			}
+			if last = &name; !yield(name) {
+				return
+			}
 		}
 	}
-	return names
 }
 
 // IsServerName reports whether clients may dial an authority or a frontend by a name or address.

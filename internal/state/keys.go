@@ -39,7 +39,7 @@ const (
 	tokenPrefix      = "token/"      // token id
 	redemptionPrefix = "redemption/" // token id / holder
 	renewalPrefix    = "renewal/"    // issuer id / serial of the certificate that was renewed
-	sessionPrefix    = "session/"    // SHA-256 of a salt-api token
+	sessionPrefix    = "session/"    // SHA-256 of a session token
 	jobPrefix        = "job/"        // jid
 	lapsePrefix      = "lapse/"      // Unix time / the key to delete then
 	refusalsPrefix   = "refusals/"   // slot

@@ -146,8 +146,8 @@ func (tx *Tx) followCRLs(next *pb.CRLSet) error {
 	return nil
 }
 
-// voidedTables are not restored: what was spent or withdrawn since the backup would work again,
-// and a doubt about the clock was about another machine's.
+// voidedTables are not restored. A token or session that was spent or ended since the
+// backup would work again, and a stored [Leap] is about the clock of another machine.
 var voidedTables = []string{tokenPrefix, redemptionPrefix, sessionPrefix, leapPrefix}
 
 // Dump passes every key of the store to write, about maxBytes at a time.

@@ -215,14 +215,14 @@ func KeyEvent(action pb.Action, id string, key *pb.SaltKey, detail string) *pb.E
 	return &pb.Event{Action: action, Kind: pb.Kind_KIND_SALT, Name: id, Fingerprint: keystore.Fingerprint(key.GetText()), Detail: detail}
 }
 
-// AcceptedKey returns the key that masters admit, or nil.
+// AcceptedKey returns the key that masters let in, or nil.
 func AcceptedKey(minion *pb.Minion) *pb.SaltKey {
 	accepted, _ := Claims(minion).Accepted()
 	return FindKey(minion, accepted.Identity)
 }
 
 // SaltRevocations returns the recent revocations of an id's keys. Only these
-// tell a key that was once accepted from a stranger's, as both end up rejected.
+// tell a key that was once accepted from an unauthenticated client's, as both end up rejected.
 func (v *View) SaltRevocations(id string) []*pb.HistoryItem {
 	return slices.DeleteFunc(v.History(id, latestChanges), func(item *pb.HistoryItem) bool {
 		return item.GetEvent().GetKind() != pb.Kind_KIND_SALT || item.GetEvent().GetAction() != pb.Action_ACTION_REVOKED

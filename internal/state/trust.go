@@ -10,9 +10,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"iter"
 	"slices"
-	"strings"
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
@@ -32,7 +30,7 @@ type Trust struct {
 	Chain *ca.Chain
 	// Issuers are the CAs whose leaves are ours. The first signs new ones.
 	Issuers []*x509.Certificate
-	// Succession leads from the first issuer to the one that signs now; see package pin.
+	// Succession leads from the first issuer to the one that signs now; see package peerid.
 	Succession []*x509.Certificate
 	// ClientCAs holds the Issuers. A root above them may have other children.
 	ClientCAs *x509.CertPool
@@ -114,22 +112,6 @@ func (tx *Tx) KeepCRLsOf(chain *ca.Chain) {
 	set.Crls = slices.DeleteFunc(set.GetCrls(), func(crl *pb.CRL) bool { return chain.Find(crl.GetIssuerId()) == nil })
 	set.Generation++
 	tx.putCRLSet(set)
-}
-
-// HoldersUnder yields, in order, the names that have had a certificate of an issuer in a role.
-func (v *View) HoldersUnder(role pb.Role, issuerID string) iter.Seq[string] {
-	return func(yield func(string) bool) {
-		var last *string
-		for entry := range v.suffixes(holderTable(role), "", "") {
-			name, serial, _ := strings.Cut(entry, "\x00")
-			if !strings.HasPrefix(serial, issuerID) || last != nil && *last == name {
-				continue
-			}
-			if last = &name; !yield(name) {
-				return
-			}
-		}
-	}
 }
 
 func (tx *Tx) putCRLSet(set *pb.CRLSet) {

@@ -63,7 +63,7 @@ const maxLapses = 16
 
 func sessionKey(digest []byte) string { return fmt.Sprintf("%s%x", sessionPrefix, digest) }
 
-// Session returns the salt-api session whose token has this digest. It may have expired.
+// Session returns the salt-api session whose session token has this digest. It may have expired.
 func (v *View) Session(digest []byte) *pb.Session { return get[pb.Session](v, sessionKey(digest)) }
 
 // PutSession stores a session, outside the log.
@@ -107,8 +107,8 @@ func (tx *Tx) lapseAt(key string, t time.Time) {
 	tx.w.Put(lapsePrefix+stamp(t)+"/"+key, present)
 }
 
-// Strangers cause refusals, so their table has a fixed size: names share
-// slots, and each slot keeps its latest few.
+// Unauthenticated clients can cause refusals, so their table has a fixed size: names
+// share slots, and each slot keeps its latest few.
 const (
 	refusalSlots    = 4096
 	refusalsPerSlot = 8

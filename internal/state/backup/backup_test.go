@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"os"
+	"path/filepath"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -123,4 +125,30 @@ func FuzzRead(f *testing.F) {
 		require.False(t, contents.Vouched)
 		require.Empty(t, contents.Keys)
 	})
+}
+
+func TestABackupRemovesOnlyWhatKilledOnesLeft(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	running, release, err := stage(dir)
+	require.NoError(t, err)
+	defer release()
+	defer running.Close()
+	leave := func(name string, age time.Duration) string {
+		path := filepath.Join(dir, name)
+		require.NoError(t, os.WriteFile(path, []byte("half"), 0o600))
+		require.NoError(t, os.Chtimes(path, time.Time{}, time.Now().Add(-age)))
+		return path
+	}
+	leave(".fleetpki-backup-1.tmp", 0)
+	leave(".fleetpki-2.tmp", 2*unlockedAge)
+	kept := []string{running.Name(), leave(".fleetpki-3.tmp", time.Minute), leave("notes.tmp", 2*unlockedAge)}
+
+	next, releaseNext, err := stage(dir)
+	require.NoError(t, err)
+	defer releaseNext()
+	defer next.Close()
+	left, err := filepath.Glob(filepath.Join(dir, "*"))
+	require.NoError(t, err)
+	require.ElementsMatch(t, append(kept, next.Name()), left)
 }

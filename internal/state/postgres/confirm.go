@@ -138,9 +138,7 @@ func (s *session) confirm(wanted []int64) error {
 	}
 	t := &transaction{ctx: ctx, session: s, conn: conn}
 	defer t.end()
-	batch := &pgx.Batch{}
-	batch.Queue(beginWriting)
-	batch.Queue(commitSynchronously)
+	batch := batchOf(beginWriting, commitSynchronously)
 	s.queueStandby(batch, &t.standby)
 	s.queueHead(batch, &t.commits)
 	if err := conn.SendBatch(ctx, batch).Close(); err != nil || s.isConfirmed(slices.Max(wanted)) {
@@ -150,9 +148,7 @@ func (s *session) confirm(wanted []int64) error {
 		return err
 	}
 	// Only a transaction that wrote to PostgreSQL's log waits for the standby. This lock is logged, and keeps nobody waiting.
-	batch = &pgx.Batch{}
-	batch.Queue(`INSERT INTO fleetpki_confirmed (commits) VALUES (0) ON CONFLICT DO NOTHING`)
-	batch.Queue(`SELECT FROM fleetpki_confirmed FOR KEY SHARE`)
+	batch = batchOf(`INSERT INTO fleetpki_confirmed (commits) VALUES (0) ON CONFLICT DO NOTHING`, `SELECT FROM fleetpki_confirmed FOR KEY SHARE`)
 	return t.finish(batch, t.commits, s.pace.standby)
 }
 
@@ -195,9 +191,7 @@ func (s *session) commit(conn *pgx.Conn, last *pgx.Batch, commits int64) error {
 	}
 	s.advance(commits)
 	// A NOTIFY in the commit itself would hold up every other NOTIFY for as long as the standby takes.
-	record := &pgx.Batch{}
-	record.Queue(beginWriting)
-	record.Queue(commitLazily)
+	record := batchOf(beginWriting, commitLazily)
 	record.Queue(`INSERT INTO fleetpki_confirmed (commits) VALUES ($1) ON CONFLICT (single) DO UPDATE SET commits = excluded.commits`, commits)
 	record.Queue(`SELECT pg_notify($1, $2)`, commitChannel, s.author)
 	record.Queue(`COMMIT`)

@@ -137,7 +137,13 @@ func TestReadersAndTheWriterFollowThePrimary(t *testing.T) {
 		old.Freeze()
 		// This write gives up on the silent server, and looks for another before there is one.
 		searching.Go(func() { _ = db.Update(t.Context(), func(store.Writer) error { return nil }) })
-		require.Eventually(t, func() bool { return len(db.searching) > 0 }, time.Minute, 20*time.Millisecond)
+		require.Eventually(t, func() bool {
+			idle := db.searching.TryAcquire(1)
+			if idle {
+				db.searching.Release(1)
+			}
+			return !idle
+		}, time.Minute, 20*time.Millisecond)
 	}
 
 	// Each kind of failover has a DB that can notice it in one way only.

@@ -50,10 +50,7 @@ func (db *DB) heartbeat(s *session, first ...string) error {
 	defer cancel()
 	var said role
 	var found standby
-	batch := &pgx.Batch{}
-	for _, statement := range first {
-		batch.Queue(statement)
-	}
+	batch := batchOf(first...)
 	batch.Queue(`SELECT ` + roleColumns).QueryRow(func(row pgx.Row) error { return row.Scan(said.targets()...) })
 	s.queueStandby(batch, &found)
 	switch err := s.primary.conn.SendBatch(ctx, batch).Close(); {
@@ -103,8 +100,7 @@ func (db *DB) Versions(ctx context.Context, prefixes ...string) ([]int64, error)
 // PostNote implements store.Shared. The table is unlogged, so this costs no sync.
 func (db *DB) PostNote(ctx context.Context, text []byte) error {
 	return db.ask(ctx, func(ctx context.Context, _ *session, conn *pgxpool.Conn) error {
-		batch := &pgx.Batch{}
-		batch.Queue(commitLazily)
+		batch := batchOf(commitLazily)
 		batch.Queue(`INSERT INTO fleetpki_notes VALUES ($1, $2, now()) ON CONFLICT (author) DO UPDATE SET note = excluded.note, posted = now()`, db.author, text)
 		batch.Queue(`DELETE FROM fleetpki_notes WHERE posted < now() - interval '1 day'`)
 		batch.Queue(`SELECT pg_notify($1, $2)`, noteChannel, db.author)

@@ -1,9 +1,3 @@
-// Package postgres is the store that several authorities share. It holds the
-// same keys and values as the embedded one, and writers lock one head row.
-//
-// All connections go to one primary, as a session that ends when that server is
-// fenced, replaced or silent. No transaction, not even one that only reads,
-// returns before the synchronous standby has all that it saw.
 package postgres
 
 import (
@@ -17,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
@@ -42,7 +37,7 @@ ALTER TABLE fleetpki_data ALTER value SET STORAGE EXTERNAL;
 CREATE UNLOGGED TABLE IF NOT EXISTS fleetpki_notes (author text PRIMARY KEY, note bytea NOT NULL, posted timestamptz NOT NULL);
 INSERT INTO fleetpki_head (commits) VALUES (0) ON CONFLICT DO NOTHING;`
 
-// pace holds the times that tests shorten.
+// pace holds the timeouts and intervals of a DB.
 type pace struct {
 	// patience is how long a writer that has the lock may stay silent.
 	patience time.Duration
@@ -65,7 +60,7 @@ type DB struct {
 
 	current atomic.Pointer[session]
 	// searching is a lock that can be waited for with a context. It guards failedSearch, and changes of current.
-	searching    chan struct{}
+	searching    *semaphore.Weighted
 	failedSearch struct {
 		began time.Time
 		err   error
@@ -93,7 +88,7 @@ func With(ctx context.Context, at *URL, use func(*DB) error) error {
 }
 
 func openAtPace(ctx context.Context, at *URL, pace pace) (*DB, error) {
-	db := &DB{hosts: at.hosts, pace: pace, author: rand.Text(), searching: make(chan struct{}, 1), timelines: map[string]string{}}
+	db := &DB{hosts: at.hosts, pace: pace, author: rand.Text(), searching: semaphore.NewWeighted(1), timelines: map[string]string{}}
 	db.open, db.stop = context.WithCancel(context.WithoutCancel(ctx))
 	db.lookups = flow.NewBatcher(func(keys []string) (map[string][]byte, error) { return db.lookUp(db.open, keys) })
 	_, conn, err := db.acquire(ctx, forWriting, writeTimeout, createTables)
@@ -120,9 +115,9 @@ func createTables(ctx context.Context, _ *session, conn *pgxpool.Conn) error {
 // Close implements store.Backend.
 func (db *DB) Close() error {
 	db.stop()
-	db.searching <- struct{}{}
+	_ = db.searching.Acquire(context.Background(), 1) // Only its context could make it fail.
 	s := db.current.Load()
-	<-db.searching
+	db.searching.Release(1)
 	if s != nil {
 		defer time.AfterFunc(farewell, func() { s.end(store.ErrClosed) }).Stop()
 		s.closePools()
@@ -134,12 +129,8 @@ func (db *DB) Close() error {
 
 // View implements store.Backend.
 func (db *DB) View(ctx context.Context, fn func(store.Reader) error) error {
-	select {
-	case <-db.open.Done():
+	if db.open.Err() != nil || ctx.Err() != nil {
 		return unavailable(ctx, store.ErrClosed)
-	case <-ctx.Done():
-		return ctx.Err()
-	default:
 	}
 	t := &transaction{ctx: ctx, db: db, cache: map[string][]byte{}}
 	defer t.end()
@@ -192,5 +183,71 @@ func (db *DB) Update(ctx context.Context, fn func(store.Writer) error) error {
 			t.commit(buffer.Writes(), db.pace.standby)
 		}
 		return err
+	})
+}
+
+var (
+	// ErrNotEmpty means that a database holds a store already.
+	ErrNotEmpty = errors.New("already holds a CA")
+	// ErrChanged means that a database was written to since it was copied.
+	ErrChanged = errors.New("was changed meanwhile")
+)
+
+// Empty reports whether the database holds no store.
+func (db *DB) Empty(ctx context.Context) (empty bool, err error) {
+	err = db.View(ctx, func(r store.Reader) error {
+		empty = isEmpty(r)
+		return nil
+	})
+	return empty, err
+}
+
+func isEmpty(r store.Reader) bool {
+	for range r.Scan("", "") {
+		return false
+	}
+	return true
+}
+
+// Commits counts the commits so far.
+func (db *DB) Commits(ctx context.Context) (n int64, err error) {
+	err = db.read(ctx, func(batch *pgx.Batch) {
+		batch.Queue(`SELECT commits FROM fleetpki_head`).QueryRow(func(row pgx.Row) error { return row.Scan(&n) })
+	})
+	return n, err
+}
+
+// Publish copies a whole store into an empty database, in one transaction.
+func (db *DB) Publish(ctx context.Context, from store.Backend) error {
+	return db.fill(ctx, from, func(t *transaction) error {
+		if !isEmpty(t) {
+			return ErrNotEmpty
+		}
+		return nil
+	})
+}
+
+// Replace is Publish for a store that began as a copy of this database, which must still be at that many commits.
+func (db *DB) Replace(ctx context.Context, from store.Backend, commits int64) error {
+	return db.fill(ctx, from, func(t *transaction) error {
+		if t.commits != commits {
+			return ErrChanged
+		}
+		t.send(batchOf(`DELETE FROM fleetpki_data`), writeTimeout)
+		return nil
+	})
+}
+
+func (db *DB) fill(ctx context.Context, from store.Backend, prepare func(*transaction) error) error {
+	return db.write(ctx, func(t *transaction) error {
+		if err := prepare(t); err != nil {
+			return err
+		}
+		// The notes say how far frontends had got in the log that is being replaced, which would mislead.
+		t.send(batchOf(`DELETE FROM fleetpki_notes`), writeTimeout)
+		return from.View(ctx, func(r store.Reader) error {
+			t.commit(r.Scan("", ""), writeTimeout)
+			return nil
+		})
 	})
 }

@@ -52,7 +52,7 @@ func TestOnServer(t *testing.T) {
 			return func() (store.Backend, error) { return Open(t.Context(), at) }
 		})
 	})
-	t.Run("writers take turns", func(t *testing.T) { testTurns(t, server.NewDatabase()) })
+	t.Run("writers go one at a time", func(t *testing.T) { testOneWriterAtATime(t, server.NewDatabase()) })
 	t.Run("single reads", func(t *testing.T) { testSingleReads(t, server.NewDatabase()) })
 	t.Run("a view is one snapshot", func(t *testing.T) { testSnapshot(t, server.NewDatabase()) })
 	t.Run("large values among small ones", func(t *testing.T) { testUnevenPages(t, server.NewDatabase()) })
@@ -65,7 +65,7 @@ func TestOnServer(t *testing.T) {
 	t.Run("crash", func(t *testing.T) { testCrash(t, server) })
 }
 
-func testTurns(t *testing.T, url string) {
+func testOneWriterAtATime(t *testing.T, url string) {
 	// Snapshot isolation by default would let a writer that waited read what was there before.
 	at := parse(t, url+"&default_transaction_isolation=serializable")
 	var writers sync.WaitGroup
@@ -223,7 +223,7 @@ func testCrash(t *testing.T, server *pgtest.Server) {
 	assert.Equal(t, errkind.Unavailable, errkind.Of(err))
 	err = db.Update(t.Context(), storetest.Put("k", "lost"))
 	assert.Equal(t, errkind.Unavailable, errkind.Of(err))
-	assert.NotContains(t, err.Error(), "pgtest", "strangers may see this")
+	assert.NotContains(t, err.Error(), "pgtest", "unauthenticated clients may see this")
 
 	server.Restart()
 	assert.Equal(t, "acknowledged", storetest.Contents(t, db, "")["k"])

@@ -5,10 +5,13 @@ import (
 	"context"
 	"iter"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
 const (
@@ -76,8 +79,7 @@ func (t *transaction) read(q query) (pairs []pair, size int) {
 	case t.err != nil:
 	case t.conn == nil:
 		t.session, t.conn, t.err = t.db.acquire(t.ctx, forReading, readTimeout, func(ctx context.Context, s *session, conn *pgxpool.Conn) error {
-			opening := &pgx.Batch{}
-			opening.Queue(`BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY`)
+			opening := batchOf(`BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY`)
 			q.queue(opening, &pairs)
 			err := s.read(ctx, conn, opening)
 			if diagnosis(err) != nil {
@@ -151,5 +153,180 @@ func (t *transaction) Scan(prefix, after string) iter.Seq2[string, []byte] {
 			from = page[len(page)-1].key + "\x00"
 			limit = min(8*limit, largestPage, 1+len(page)*pageBytes/(size+1))
 		}
+	}
+}
+
+// batchOf begins a batch with statements that take no arguments.
+func batchOf(statements ...string) *pgx.Batch {
+	batch := &pgx.Batch{}
+	for _, statement := range statements {
+		batch.Queue(statement)
+	}
+	return batch
+}
+
+// query selects keys with their values.
+type query struct {
+	sql  string
+	args []any
+	// maxBytes, unless zero, drops the rows after the one that reaches it.
+	maxBytes int
+}
+
+type pair struct {
+	key   string
+	value []byte
+}
+
+func selectKeys(keys []string) query {
+	if len(keys) == 1 {
+		return query{`SELECT key, value FROM fleetpki_data WHERE key = $1`, []any{[]byte(keys[0])}, 0}
+	}
+	raw := make([][]byte, len(keys))
+	for i, key := range keys {
+		raw[i] = []byte(key)
+	}
+	// The LIMIT keeps the planner from a join that scans the table, which it would pick while that is small.
+	return query{`SELECT found.* FROM unnest($1::bytea[]) AS wanted, LATERAL (SELECT key, value FROM fleetpki_data WHERE key = wanted LIMIT 1) AS found`, []any{raw}, 0}
+}
+
+func selectRange(from string, end []byte, limit int) query {
+	return query{`SELECT key, value FROM fleetpki_data WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3`, []any{[]byte(from), end, limit}, maxPageBytes}
+}
+
+// queue adds the query to a batch, which puts its result in the place of pairs.
+func (q query) queue(batch *pgx.Batch, pairs *[]pair) {
+	*pairs = nil
+	batch.Queue(q.sql, q.args...).Query(func(rows pgx.Rows) error {
+		for size := 0; (q.maxBytes == 0 || size < q.maxBytes) && rows.Next(); {
+			var key, value []byte
+			if err := rows.Scan(&key, &value); err != nil {
+				return err
+			}
+			*pairs, size = append(*pairs, pair{string(key), value}), size+len(value)
+		}
+		rows.Close()
+		return rows.Err()
+	})
+}
+
+// beyond returns a bound above the keys that have a prefix, and above no later key.
+func beyond(prefix string) []byte {
+	bound := []byte(prefix)
+	for i := len(bound) - 1; i >= 0; i-- {
+		if bound[i] < 0xff {
+			bound[i]++
+			return bound[:i+1]
+		}
+	}
+	for len(bound) <= store.MaxKeySize {
+		bound = append(bound, 0xff)
+	}
+	return bound
+}
+
+const (
+	batchBytes       = 1 << 20
+	lockNotAvailable = "55P03"
+	// A writer waits for the lock in up to lockRounds rounds, and after each looks at why it is held.
+	lockRounds, roundsPerPatience = 20, 5
+)
+
+const limitWaits = `SELECT set_config('idle_in_transaction_session_timeout', $1, true), set_config('lock_timeout', $2, true)`
+
+// The server's own timeout misses a writer that hangs in the middle of a message.
+const endHungWriter = `SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE backend_xid = (SELECT xmax FROM fleetpki_head) AND wait_event_type = 'Client' AND state_change < now() - $1::interval`
+
+const putPairs = `INSERT INTO fleetpki_data (key, value, version)
+SELECT key, value, (SELECT commits + 1 FROM fleetpki_head) FROM unnest($1::bytea[], $2::bytea[]) AS written (key, value)
+ON CONFLICT (key) DO UPDATE SET value = excluded.value, version = excluded.version`
+
+// write runs fn as the only writer. Whether fn commits, refuses or finds nothing to do,
+// its result rests on what it read, and so counts only once the standby has that.
+func (db *DB) write(ctx context.Context, fn func(*transaction) error) error {
+	t := &transaction{ctx: ctx, cache: map[string][]byte{}}
+	if t.session, t.conn, t.err = db.acquire(ctx, forWriting, writeTimeout, t.lockHead); t.err != nil {
+		return t.err
+	}
+	defer t.end()
+	err := fn(t)
+	t.end()
+	if t.err == nil {
+		t.fail(t.session.awaitConfirmed(ctx, t.commits))
+	}
+	return cmp.Or(t.err, err)
+}
+
+// lockHead begins the transaction. Under READ COMMITTED each statement after the lock sees the last writer's commit.
+func (t *transaction) lockHead(ctx context.Context, s *session, conn *pgxpool.Conn) error {
+	milliseconds := func(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
+	for round := 1; ; round++ {
+		batch := batchOf(beginWriting, commitSynchronously)
+		batch.Queue(limitWaits, milliseconds(s.pace.patience), milliseconds(s.pace.patience/roundsPerPatience))
+		s.queueStandby(batch, &t.standby)
+		batch.Queue(`SELECT FROM fleetpki_head FOR UPDATE`)
+		s.queueHead(batch, &t.commits)
+		err := conn.SendBatch(ctx, batch).Close()
+		if sqlState(err) != lockNotAvailable || round == lockRounds {
+			return err
+		}
+		if _, err := conn.Exec(ctx, `ROLLBACK`); err != nil {
+			return err
+		}
+		if err := t.standby.err(); err != nil {
+			return err
+		}
+		if s.primary.seesStandbys {
+			if _, err := conn.Exec(ctx, endHungWriter, s.pace.patience); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// writes are the next batch of a transaction.
+type writes struct {
+	keys, values, deleted [][]byte
+	size                  int
+}
+
+func (w *writes) add(key string, value []byte) {
+	if w.size += len(key) + len(value); value == nil {
+		w.deleted = append(w.deleted, []byte(key))
+	} else {
+		w.keys, w.values = append(w.keys, []byte(key)), append(w.values, value)
+	}
+}
+
+func (w *writes) batch() *pgx.Batch {
+	batch := &pgx.Batch{}
+	if len(w.keys) > 0 {
+		batch.Queue(putPairs, w.keys, w.values)
+	}
+	if len(w.deleted) > 0 {
+		batch.Queue(`DELETE FROM fleetpki_data WHERE key = ANY($1)`, w.deleted)
+	}
+	return batch
+}
+
+// commit sends all but the largest transactions in one round trip, and an empty one not at all.
+// It stores nothing if the standby is known to be unable to confirm it.
+func (t *transaction) commit(pairs iter.Seq2[string, []byte], standbyLimit time.Duration) {
+	var next writes
+	for key, value := range pairs {
+		if next.size >= batchBytes {
+			t.send(next.batch(), writeTimeout)
+			next = writes{}
+		}
+		if t.fail(t.standby.err()); t.err != nil {
+			return
+		}
+		next.add(key, value)
+	}
+	if next.size > 0 {
+		last := next.batch()
+		last.Queue(`UPDATE fleetpki_head SET commits = commits + 1`)
+		t.fail(t.finish(last, t.commits+1, standbyLimit))
 	}
 }

@@ -1,5 +1,3 @@
-// Package skim reads from stored certificates what a listing shows, several
-// times as fast as x509.ParseCertificate. It checks nothing, so no decision may rest on it.
 package skim
 
 import (

@@ -1,5 +1,3 @@
-// Package store provides ordered key-value transactions with group commit, and
-// the hash-chained log of changes.
 package store
 
 import (
@@ -7,10 +5,86 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"iter"
 	"runtime"
 	"strconv"
 	"sync"
 )
+
+// MaxKeySize is the longest key, in bytes, that every Backend can index.
+const MaxKeySize = 2048
+
+// Backend is an ordered key-value database.
+type Backend interface {
+	// View runs fn on a consistent snapshot, which shows no commit that is still
+	// on its way to the disk. fn must not wait for the network: an open reader
+	// can stall a writer.
+	View(ctx context.Context, fn func(Reader) error) error
+	// Update runs fn with no other writer at work, and commits all of its writes
+	// or, if it fails, none. A nil result means that they are on disk. After an
+	// error from the commit itself they may or may not be. A transaction that
+	// wrote nothing costs no sync.
+	Update(ctx context.Context, fn func(Writer) error) error
+	// Close may be called more than once.
+	Close() error
+}
+
+// Reader reads inside a transaction. Values are valid until it ends, and must
+// not be changed. If the database fails, reads come back empty and the
+// transaction returns that failure, whatever its function returned.
+type Reader interface {
+	// Get returns nil for a key that is absent.
+	Get(key string) []byte
+	// Scan yields, in byte order, the keys that start with prefix and sort after
+	// after. The loop must not write.
+	Scan(prefix, after string) iter.Seq2[string, []byte]
+}
+
+// Writer reads its own writes. As with reads, a failure ends the transaction.
+type Writer interface {
+	Reader
+	// Put keeps value, which must not be empty, until the transaction ends.
+	// A key has from 1 to MaxKeySize bytes, of any value.
+	Put(key string, value []byte)
+	Delete(key string)
+}
+
+// Prefetcher is a Reader for which each read is a round trip.
+type Prefetcher interface {
+	// Prefetch reads in one trip the keys that Get is about to be asked for.
+	Prefetch(keys []string)
+	// Expect says how many keys the next Scan is to yield at most, so that it reads no more.
+	Expect(keys int)
+}
+
+// Shared is a Backend that other processes write to as well.
+type Shared interface {
+	Backend
+	// Get is a View that reads one key, at a fraction of the cost. The value must not be changed.
+	Get(ctx context.Context, key string) ([]byte, error)
+	// Committed returns a channel that is closed after another process's next commit.
+	// It can miss one, so poll as well.
+	Committed() <-chan struct{}
+	// Versions returns a number for each prefix, which changes with every Put
+	// under it. It reads no values, but is for prefixes with few keys.
+	Versions(ctx context.Context, prefixes ...string) ([]int64, error)
+	// Fault says why the database, though it answers, could confirm no write a moment ago. It does not block.
+	Fault() error
+
+	// PostNote replaces this process's note to the others. Notes are not durable.
+	PostNote(ctx context.Context, text []byte) error
+	// Notes returns the notes of the other processes.
+	Notes(ctx context.Context) ([]Note, error)
+	// Noted is Committed for notes.
+	Noted() <-chan struct{}
+}
+
+// Note is what a process last told the others on a Shared database.
+type Note struct {
+	Text []byte
+	// AgeSeconds is by the database's clock, on which all agree.
+	AgeSeconds float64
+}
 
 const (
 	formatKey     = "meta/format"
@@ -29,7 +103,7 @@ var ErrFormat = errors.New("the store cannot be read")
 // ErrClosed is returned by an Update that came after Close.
 var ErrClosed = errors.New("the store is closed")
 
-// ErrWrite marks the failure of the database itself, as opposed to that of an update's function.
+// ErrWrite is the failure of the database itself, as opposed to that of an update's function.
 var ErrWrite = errors.New("write to the store")
 
 // Store adds a format version and group commit to a Backend. It is safe for concurrent use.

@@ -1,4 +1,3 @@
-// Package bolt is the embedded store: one bbolt file that one process holds.
 package bolt
 
 import (
@@ -9,6 +8,9 @@ import (
 	"iter"
 	"os"
 	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -168,4 +170,75 @@ func (t *transaction) note(err error) {
 	if t.err == nil {
 		t.err = err
 	}
+}
+
+// catchDamage turns bbolt's ways of reporting a broken file, a panic or a memory
+// fault, into ErrDamaged. A panic in our own code stays one.
+func catchDamage(fn func() error) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		cause := recover()
+		if cause == nil {
+			return
+		}
+		if _, fault := cause.(interface{ Addr() uintptr }); !fault && !panickedInBolt() {
+			panic(cause)
+		}
+		err = fmt.Errorf("%w: %v", ErrDamaged, cause)
+	}()
+	return fn()
+}
+
+// panickedInBolt is for a deferred function: the stack still shows where the panic began.
+func panickedInBolt() bool {
+	callers := make([]uintptr, 32)
+	frames := runtime.CallersFrames(callers[:runtime.Callers(3, callers)])
+	for {
+		frame, more := frames.Next()
+		if !strings.HasPrefix(frame.Function, "runtime.") || !more {
+			return strings.HasPrefix(frame.Function, "go.etcd.io/bbolt")
+		}
+	}
+}
+
+// A value over maxInline bytes has a bucket to itself, under its key. bbolt keeps
+// two keys or more in a leaf and writes a leaf whole, so a long CRL would else be
+// written again with each change to the counter beside it.
+const maxInline = 8 << 10
+
+var largeKey = []byte("value")
+
+// valueOf completes what a cursor found, which is nil for a bucket.
+func valueOf(parent *bbolt.Bucket, key, found []byte) []byte {
+	if found != nil {
+		return found
+	}
+	if own := parent.Bucket(key); own != nil {
+		return own.Get(largeKey)
+	}
+	return nil
+}
+
+func put(parent *bbolt.Bucket, key, value []byte) error {
+	if len(value) <= maxInline {
+		if err := parent.Put(key, value); !errors.Is(err, bolterrors.ErrIncompatibleValue) {
+			return err
+		}
+		return errors.Join(parent.DeleteBucket(key), parent.Put(key, value))
+	}
+	if err := remove(parent, key); err != nil {
+		return err
+	}
+	own, err := parent.CreateBucket(key)
+	if err != nil {
+		return err
+	}
+	return own.Put(largeKey, value)
+}
+
+func remove(parent *bbolt.Bucket, key []byte) error {
+	if err := parent.Delete(key); !errors.Is(err, bolterrors.ErrIncompatibleValue) {
+		return err
+	}
+	return parent.DeleteBucket(key)
 }

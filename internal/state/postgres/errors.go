@@ -79,7 +79,7 @@ func withAdvice(err error) error {
 	return fmt.Errorf("%w; %s", err, advice)
 }
 
-// outage keeps the database's address and user out of its text, which strangers may be shown.
+// outage keeps the database's address and user out of its text, which unauthenticated clients may be shown.
 type outage struct{ cause error }
 
 func (o outage) Unwrap() error { return o.cause }
