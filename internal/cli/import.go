@@ -13,7 +13,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/saltmove"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
-	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
@@ -128,16 +127,12 @@ func importPuppet(c *cli.Context) error {
 	if !result.Adopted {
 		warnIfPassphraseIsUnused(c, secrets)
 	}
-	dir := absolute(dataDir(c))
 	report := puppetImportJSON{
-		initJSON:       initJSON{Dir: dir, Bundle: datadir.Dir(dir).Bundle(), RootFingerprint: result.RootFingerprint, Names: result.Names},
+		initJSON:       newInitJSON(c, result.RootFingerprint, result.RootKeyFile, result.Names),
 		hostCountsJSON: hostCountsJSON{result.Signed, result.Revoked, result.Requested},
 		DryRun:         c.Bool("dry-run"), Adopted: result.Adopted, Changed: result.Changed,
 		Serials: result.Serials, Revocations: result.Revocations, ServerNames: ui.OrEmpty(result.ServerNames),
 		Findings: ui.Map(result.Findings, newFindingJSON),
-	}
-	if result.RootKeyFile != "" {
-		report.RootKeyFile = absolute(result.RootKeyFile)
 	}
 	printFindings(c, report.Findings)
 	printPuppetImport(c, report, database)

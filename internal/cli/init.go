@@ -26,6 +26,14 @@ type initJSON struct {
 	OutsideCRLsEnd time.Time `json:"outside_crls_end,omitzero"`
 }
 
+func newInitJSON(c *cli.Context, rootFingerprint, rootKeyFile string, names []string) initJSON {
+	if rootKeyFile != "" {
+		rootKeyFile = absolute(rootKeyFile)
+	}
+	dir := absolute(dataDir(c))
+	return initJSON{Dir: dir, Bundle: datadir.Dir(dir).Bundle(), RootFingerprint: rootFingerprint, RootKeyFile: rootKeyFile, Names: names}
+}
+
 type requestJSON struct {
 	Dir         string `json:"dir"`
 	Request     string `json:"request"`
@@ -158,15 +166,10 @@ func createCA(c *cli.Context, secrets *custody.Secrets, database *postgres.URL) 
 		return initJSON{}, err
 	}
 	warnIfPassphraseIsUnused(c, secrets)
-	dir := absolute(dataDir(c))
-	created := initJSON{
-		Dir: dir, Bundle: datadir.Dir(dir).Bundle(), RootFingerprint: result.RootFingerprint, Names: ui.OrEmpty(result.Names), OutsideCRLsEnd: result.OutsideCRLsEnd,
-	}
+	created := newInitJSON(c, result.RootFingerprint, result.RootKeyFile, ui.OrEmpty(result.Names))
+	created.OutsideCRLsEnd = result.OutsideCRLsEnd
 	if secrets.Token != nil {
 		created.Token = secrets.Token.String()
-	}
-	if result.RootKeyFile != "" {
-		created.RootKeyFile = absolute(result.RootKeyFile)
 	}
 	return created, nil
 }
