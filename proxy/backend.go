@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"encoding/pem"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/worker"
@@ -155,21 +157,22 @@ func (b *puppetBackend) answers(ctx context.Context) bool {
 	return errkind.Of(err) != errkind.Unavailable
 }
 
-// Together these stay well under the 256 streams of a connection to the authority.
+// Together these stay under the 256 streams of a connection to the authority.
 const (
-	maxLookups, maxEnrolments, maxOCSPQuestions = 64, 96, 32
-	maxWaitForSlot                              = 20 * time.Second
+	maxLookups, maxRequests, maxEnrolments, maxOCSPQuestions = 64, 64, 64, 32
+	maxWaitForSlot                                           = 20 * time.Second
 )
 
 // limitedBackend bounds the calls that anyone can make a frontend forward. They share
 // its one connection with renewals and its own calls, which a flood must not hold up.
 type limitedBackend struct {
 	puppetapi.Backend
-	lookups, enrolments, ocsp *semaphore.Weighted
+	// requests may have to wait for a policy program. enrolments never do: they have a token, or are Salt's.
+	lookups, requests, enrolments, ocsp *semaphore.Weighted
 }
 
 func limit(backend puppetapi.Backend) limitedBackend {
-	return limitedBackend{backend, semaphore.NewWeighted(maxLookups), semaphore.NewWeighted(maxEnrolments), semaphore.NewWeighted(maxOCSPQuestions)}
+	return limitedBackend{backend, semaphore.NewWeighted(maxLookups), semaphore.NewWeighted(maxRequests), semaphore.NewWeighted(maxEnrolments), semaphore.NewWeighted(maxOCSPQuestions)}
 }
 
 func inSlot[T any](ctx context.Context, slots *semaphore.Weighted, call func() (T, error)) (none T, _ error) {
@@ -187,7 +190,11 @@ func (l limitedBackend) Host(ctx context.Context, name string) (*pb.Host, error)
 }
 
 func (l limitedBackend) Submit(ctx context.Context, source, name string, csr []byte) error {
-	_, err := inSlot(ctx, l.enrolments, func() (struct{}, error) { return struct{}{}, l.Backend.Submit(ctx, source, name, csr) })
+	slots := l.requests
+	if block, _ := pem.Decode(csr); block != nil && token.Shown(string(block.Bytes)) {
+		slots = l.enrolments
+	}
+	_, err := inSlot(ctx, slots, func() (struct{}, error) { return struct{}{}, l.Backend.Submit(ctx, source, name, csr) })
 	return err
 }
 

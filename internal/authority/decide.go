@@ -2,16 +2,19 @@ package authority
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
 )
 
 var errDryRun = errors.New("dry run")
@@ -186,4 +189,58 @@ func unknownName(v *state.View, c Caller, kinds []pb.Kind, name string) string {
 		}
 	}
 	return missing + "; `fleetpki list --all` shows the names"
+}
+
+// hostDER returns the request or else the certificate.
+func hostDER(host *pb.Host) []byte {
+	if host.GetRequest() != nil {
+		return host.GetRequest().GetDer()
+	}
+	return host.GetCertificate()
+}
+
+func fits(target *pb.Target, der []byte) bool {
+	return target.GetFingerprint() == "" || ca.SameFingerprint(target.GetFingerprint(), ca.Fingerprint(der))
+}
+
+// fitsHost also takes the fingerprint of the request that a certificate answers,
+// which is the one that the operator reviewed.
+func fitsHost(target *pb.Target, host *pb.Host) bool {
+	return fits(target, hostDER(host)) || ca.SameFingerprint(target.GetFingerprint(), ca.FormatDigest(host.GetRequestDigest()))
+}
+
+func wrongFingerprint(target *pb.Target, host *pb.Host) verdict {
+	return misses("%s now has the fingerprint %s, not %q; compare with `puppet agent --fingerprint` on that host",
+		host.GetName(), state.HostFingerprint(host), target.GetFingerprint())
+}
+
+func hostDone(changed bool, host *pb.Host) verdict {
+	if host == nil {
+		return done(changed, "", "")
+	}
+	serial := ""
+	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
+		serial = state.FormatSerial(cert.SerialNumber.Bytes())
+	}
+	return done(changed, state.HostFingerprint(host), serial)
+}
+
+// Reject refuses what waits. Puppet has no state for that, so its request is dropped.
+func (a *Authority) Reject(ctx context.Context, c Caller, s *pb.Selection) (*pb.Decision, error) {
+	return a.decide(ctx, c, s, rules{pb.Kind_KIND_PUPPET: rejectHost, pb.Kind_KIND_SALT: saltRule(keystore.Claims.Reject, putKeys)})
+}
+
+func rejectHost(tx *state.Tx, target *pb.Target) verdict {
+	host := tx.Host(target.GetName())
+	switch {
+	case host == nil:
+		return notFound
+	case host.GetRequest() == nil:
+		return misses("%s has a certificate and no request waits; use `fleetpki revoke` or `fleetpki clean`", host.GetName())
+	case !fitsHost(target, host):
+		return wrongFingerprint(target, host)
+	}
+	tx.PutHost(&pb.Host{Name: host.GetName()})
+	tx.Log(state.HostEvent(pb.Action_ACTION_REJECTED, host, ""))
+	return hostDone(true, host)
 }

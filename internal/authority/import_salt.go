@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -82,6 +83,16 @@ func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.I
 	var historyErr error
 	here, earlier := reopenImport(&tx.View, old, seen)
 	all := slices.Concat(earlier, seen)
+	for i, s := range all {
+		// A master that has not heard of the revocation must not bring a leaked key back, under any id.
+		if s.State == keystore.Accepted && s.Key.Identity != state.AcceptedKey(old).GetIdentity() && tx.Compromised(s.Key.Identity) {
+			all[i].State = keystore.Denied
+			reply.Findings = append(reply.Findings, &pb.Finding{
+				Code: string(admission.CompromisedKey), Subject: id,
+				Cause: "a master accepts a key that was revoked here as compromised", Action: "it is not admitted; give that minion a new key",
+			})
+		}
+	}
 	claims, disputes := here.Merge(all, func(identity string) bool {
 		cleaned, err := wasCleaned(&tx.View, id, identity)
 		historyErr = errors.Join(historyErr, err)

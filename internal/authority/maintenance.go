@@ -122,7 +122,7 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 			return err
 		}
 	}
-	d, err := a.draftMember(&pb.Grant{Role: role, Name: localAdmin}, key.Public())
+	d, err := a.signMember(&pb.Grant{Role: role, Name: localAdmin}, key.Public())
 	if err != nil {
 		return err
 	}

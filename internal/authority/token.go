@@ -3,6 +3,7 @@ package authority
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -11,12 +12,16 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
 )
 
 const (
@@ -121,4 +126,132 @@ func revokeToken(tx *state.Tx, t *pb.Token) {
 	t.Revoked = true
 	tx.PutToken(id, t)
 	tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_REVOKED, Kind: admission.TokenKinds(t)[0], Name: grant.GetName(), Detail: "token " + id})
+}
+
+// Tokens sends the caller's tokens a page at a time: all, or only those that can still admit someone.
+func (a *Authority) Tokens(ctx context.Context, c Caller, all bool, send func([]*pb.TokenInfo) error) error {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+		return err
+	}
+	for after := ""; ; {
+		page, err := state.Read(ctx, a.db, func(v *state.View) (page []*pb.TokenInfo) {
+			for _, t := range v.Tokens(after) {
+				if page = append(page, a.tokenInfo(v, t)); len(page) == listPage {
+					break
+				}
+			}
+			return page
+		})
+		if err != nil || len(page) == 0 {
+			return err
+		}
+		after = page[len(page)-1].GetId()
+		page = slices.DeleteFunc(page, func(t *pb.TokenInfo) bool {
+			return mayHandleToken(c, t.GetGrant()) != nil || !all && t.GetState() != pb.TokenState_TOKEN_STATE_USABLE
+		})
+		if err := send(page); err != nil {
+			return err
+		}
+	}
+}
+
+// RevokeToken withdraws a token. What it has already admitted stays.
+func (a *Authority) RevokeToken(ctx context.Context, c Caller, id string) (*pb.RevokeTokenResponse, error) {
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+		return nil, err
+	}
+	reply := &pb.RevokeTokenResponse{}
+	_, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
+		t := tx.Token(strings.ToLower(commit.Clip(id, 64)))
+		if t == nil || mayHandleToken(c, t.GetGrant()) != nil {
+			// Not quoted: it may be a token that was pasted in its place.
+			return errkind.NotFound.Errorf("no token has this id; `fleetpki token list --all` shows the ids")
+		}
+		if reply.Changed = !t.GetRevoked(); reply.GetChanged() {
+			revokeToken(tx, t)
+		}
+		reply.Token = a.tokenInfo(&tx.View, t)
+		return nil
+	})
+	return reply, err
+}
+
+func (a *Authority) tokenInfo(v *state.View, t *pb.Token) *pb.TokenInfo {
+	id := token.ID(t.GetPublicKey())
+	info := &pb.TokenInfo{
+		Id: id, Grant: t.GetGrant(), State: admission.TokenState(v, t, a.now()), Expires: t.GetExpires(),
+		Uses: t.GetUses(), Used: v.Redemptions(id), Replace: t.GetReplace(), CreatedBy: t.GetCreatedBy(),
+		Admits: admission.StillAdmits(v, t, a.now()),
+	}
+	if len(info.GetAdmits()) > 0 {
+		info.State = pb.TokenState_TOKEN_STATE_USABLE
+	}
+	return info
+}
+
+// errLocalReserved keeps the log's "admin:local" true, and lets each admin be revoked alone.
+var errLocalReserved = errors.New("the admin name " + localAdmin + " is reserved for whoever can read the data directory; make a token with another --name")
+
+// mayHandleToken lets a limited admin make, see and revoke tokens for its own hosts only.
+func mayHandleToken(c Caller, grant *pb.Grant) error {
+	if grant.GetRole() != pb.Role_ROLE_AGENT {
+		return c.RequireFullAdmin()
+	}
+	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+		return err
+	}
+	return c.RequireNames(append(ca.SortAltNames(grant.GetAltNames()).Plain(), grant.GetName())...)
+}
+
+// vetGrant returns a grant in its stored form. Host names are not case-sensitive,
+// so it folds them, but not an agent's, which may be a Salt id.
+func vetGrant(asked *pb.Grant, uses uint32) (*pb.Grant, error) {
+	grant := &pb.Grant{
+		Role: asked.GetRole(), Name: strings.ToLower(asked.GetName()),
+		AltNames: ca.SortAltNames(asked.GetAltNames()).Plain(), Patterns: asked.GetPatterns(), SaltMaster: asked.GetSaltMaster(),
+	}
+	if err := checkGrantOptions(grant); err != nil {
+		return nil, err
+	}
+	switch name := grant.GetName(); grant.GetRole() {
+	case pb.Role_ROLE_AGENT:
+		grant.Name = asked.GetName()
+		if uses > 1 && !glob.IsPattern(name) {
+			return nil, errors.New("one use admits a name to both Puppet and Salt; for several hosts, give --name a glob")
+		}
+		return grant, keystore.CheckID(grant.GetName())
+	case pb.Role_ROLE_FRONTEND:
+		if uses > 1 {
+			return nil, errors.New("a frontend's token names that one frontend; make a token for each")
+		}
+		return grant, ca.CheckName(name)
+	case pb.Role_ROLE_ADMIN:
+		if name == localAdmin {
+			return nil, errLocalReserved
+		}
+		return grant, ca.CheckName(strings.Replace(name, "@", ".", 1)) // people go by their e-mail address
+	default:
+		return nil, errors.New("a token is for an agent, a frontend or an admin; set --role")
+	}
+}
+
+func checkGrantOptions(grant *pb.Grant) error {
+	switch role := grant.GetRole(); {
+	case role == pb.Role_ROLE_ADMIN && len(grant.GetAltNames()) > 0:
+		return errors.New("an admin serves no names; leave out --alt-name")
+	case role != pb.Role_ROLE_FRONTEND && grant.GetSaltMaster():
+		return errors.New("only a frontend has a Salt master; leave out --salt-master")
+	case role != pb.Role_ROLE_ADMIN && len(grant.GetPatterns()) > 0:
+		return errors.New("patterns limit an admin; leave out --pattern")
+	case len(grant.GetAltNames())+len(grant.GetPatterns()) > ca.MaxAltNames:
+		return fmt.Errorf("a token takes %d alt names or patterns at most", ca.MaxAltNames)
+	case slices.ContainsFunc(grant.GetPatterns(), func(p string) bool { return p == "" || len(p) > 255 }):
+		return errors.New("a pattern must have 1 to 255 bytes")
+	}
+	for _, name := range grant.GetAltNames() {
+		if err := ca.CheckAltName(name); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -105,3 +105,23 @@ func TestQuotaForWaitingKeys(t *testing.T) {
 		assert.NoError(t, NewLimiter(0).CheckKeyQuota(tt.waiting, pb.State_STATE_PENDING, tt.old, tt.next), name)
 	}
 }
+
+func TestOneFrontendAndRepeatsLeaveThePolicyQueueOpen(t *testing.T) {
+	var q policyQueue
+	fill := func(frontend string, repeat bool) (entered int, leave func()) {
+		for {
+			last, ok := q.enter(frontend, repeat)
+			if !ok {
+				return entered, leave
+			}
+			entered, leave = entered+1, last
+		}
+	}
+	repeats, _ := fill("", true)
+	forwarded, leave := fill("fe1", false)
+	direct, _ := fill("", false)
+	assert.Equal(t, []int{32, 96, 896}, []int{repeats, forwarded, direct})
+	leave()
+	forwarded, _ = fill("fe1", false)
+	assert.Equal(t, 1, forwarded)
+}

@@ -185,8 +185,9 @@ func (g *Gate) askAutosign(ctx context.Context, caller commit.Caller, r Request,
 // These bound the requests that run a policy program or wait to.
 const (
 	maxAsking = 1024
-	// maxAskingPerFrontend stays below the 256 calls that one gRPC connection may have under way, so that tokens get through.
-	maxAskingPerFrontend = 192
+	// A frontend forwards 64 plain requests at once, and 64 with a token. Those whose token
+	// is refused come here too, and must leave half of their share to the tokens that hold.
+	maxAskingPerFrontend = 96
 	// maxAskingForRepeats is the length beyond which requests that already wait leave the queue to new ones.
 	maxAskingForRepeats = 32
 )

@@ -170,12 +170,19 @@ func (rec *Recovery) settle(tx *state.Tx, c commit.Caller, l *pb.OpenLoss, view 
 	case !state.IsRevocation(loss) && (taken || withdrawn != nil):
 		return errors.New("another key is accepted under this id, or was revoked or cleaned since the restore; use --let-stand, " +
 			"and if this key is the right one, give it to `fleetpki accept --fingerprint` once the minion has offered it")
+	case !state.IsRevocation(loss) && tx.Compromised(loss.GetKey().GetIdentity()):
+		return errors.New("this key was revoked as compromised; use --let-stand, and give the minion a new key")
 	case !state.IsRevocation(loss):
 		PutLostKey(tx, loss, pb.State_STATE_ACCEPTED, "")
 	case loss.GetKey().GetState() == pb.State_STATE_UNSPECIFIED && loss.GetOnRecord():
 		PutLostKey(tx, loss, pb.State_STATE_UNSPECIFIED, "")
 	default:
 		PutLostKey(tx, loss, pb.State_STATE_REJECTED, "")
+		// A frontend's word that the key had leaked counts only now that an admin has confirmed it.
+		if minion := tx.Minion(loss.GetMinionId()); loss.GetKey().GetCompromised() {
+			state.FindKey(minion, loss.GetKey().GetIdentity()).Compromised = true
+			tx.PutMinion(minion)
+		}
 	}
 	tx.Log(&pb.Event{Action: pb.Action_ACTION_SETTLED, Kind: view.GetKind(), Name: view.GetName(), Serial: view.GetSerial(), Fingerprint: view.GetFingerprint(), Detail: detail})
 	return nil
@@ -229,7 +236,7 @@ func PutLostKey(tx *state.Tx, loss *pb.Loss, to pb.State, detail string) {
 }
 
 // CloseDecided settles the losses of the Salt keys that an admin decides on in the usual way, so that
-// no later `settle` undoes that decision. It comes before the minion is given its new claims.
+// no later `settle` undoes that decision. minion is as it was before, and claims are its new ones.
 func CloseDecided(tx *state.Tx, minion *pb.Minion, claims keystore.Claims, fingerprint string) (settled bool) {
 	for _, l := range slices.Collect(tx.OpenLosses(minion.GetId(), "")) {
 		loss := l.GetLoss()

@@ -176,6 +176,9 @@ func DecodeProof(text string) *pb.TokenProof {
 // Within reports whether text holds a token, or most of one.
 func Within(text string) bool { return embedded.MatchString(text) }
 
+// Shown reports whether text seems to hold a token or the proof of one. It checks neither.
+func Shown(text string) bool { return Within(text) || strings.Contains(text, proofPrefix) }
+
 // BlankOut returns a copy of der in which secret is overwritten. Lengths stay, so der still parses.
 func BlankOut(der []byte, secret string) []byte {
 	return bytes.ReplaceAll(der, []byte(secret), bytes.Repeat([]byte("x"), len(secret)))

@@ -6,9 +6,120 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/recovery"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
 )
+
+// Revoke revokes every unexpired certificate of each name, and rejects its accepted Salt key.
+func (a *Authority) Revoke(ctx context.Context, c Caller, s *pb.Selection, reason int32) (*pb.Decision, error) {
+	if _, known := state.RevocationReasons[reason]; !known {
+		return nil, errkind.Invalid.Errorf("%d is not a reason to revoke a host; use 0, 1, 3, 4, 5 or 9", reason)
+	}
+	return a.withdraw(ctx, c, s, revoking, reason, rules{
+		pb.Kind_KIND_PUPPET:   revokeHost(c, reason),
+		pb.Kind_KIND_SALT:     revokeMinion(reason),
+		pb.Kind_KIND_FRONTEND: revokeMember(pb.Role_ROLE_FRONTEND, reason),
+		pb.Kind_KIND_ADMIN:    revokeMember(pb.Role_ROLE_ADMIN, reason),
+	})
+}
+
+// Clean revokes, and then frees each name.
+func (a *Authority) Clean(ctx context.Context, c Caller, s *pb.Selection) (*pb.Decision, error) {
+	return a.withdraw(ctx, c, s, cleaning, state.ReasonCessationOfOperation, rules{
+		pb.Kind_KIND_PUPPET:   cleanHost(c),
+		pb.Kind_KIND_SALT:     cleanMinion(c),
+		pb.Kind_KIND_FRONTEND: revokeMember(pb.Role_ROLE_FRONTEND, state.ReasonCessationOfOperation),
+		pb.Kind_KIND_ADMIN:    revokeMember(pb.Role_ROLE_ADMIN, state.ReasonCessationOfOperation),
+	})
+}
+
+// reachHost finds the host that a revocation is about. An import can leave live
+// certificates under a name that has no host, and those must stay revocable, whatever the clock says.
+func reachHost(tx *state.Tx, c Caller, target *pb.Target) (host *pb.Host, obstacle *verdict) {
+	host = tx.Host(target.GetName())
+	if host == nil {
+		if target.GetFingerprint() != "" || !tx.HoldsSerials(target.GetName(), time.Time{}) {
+			return nil, &notFound
+		}
+		return nil, nil
+	}
+	if !fitsHost(target, host) {
+		return nil, new(wrongFingerprint(target, host))
+	}
+	if err := admission.CheckRevoking(c, host); err != nil {
+		return nil, new(refused(err))
+	}
+	return host, nil
+}
+
+func revokeHost(c Caller, reason int32) rule {
+	return func(tx *state.Tx, target *pb.Target) verdict {
+		host, obstacle := reachHost(tx, c, target)
+		if obstacle != nil {
+			return *obstacle
+		}
+		name := target.GetName()
+		if host.GetRequest() != nil && len(tx.LiveCertificates(pb.Role_ROLE_AGENT, name, tx.Earliest()))+len(tx.LostCertificates(pb.Role_ROLE_AGENT, name)) == 0 {
+			return misses("%s has no certificate, only a waiting request; use `fleetpki reject`", name)
+		}
+		revoked := tx.RevokeAll(pb.Role_ROLE_AGENT, name, reason)
+		signed := state.HostState(host) == pb.State_STATE_SIGNED
+		if signed {
+			host.Revoked, host.Since = true, timestamppb.New(tx.Now())
+			tx.PutHost(host)
+		}
+		if signed && revoked == 0 {
+			tx.Log(state.HostEvent(pb.Action_ACTION_REVOKED, host, ""))
+		}
+		return hostDone(signed || revoked > 0, host)
+	}
+}
+
+func cleanHost(c Caller) rule {
+	return func(tx *state.Tx, target *pb.Target) verdict {
+		host, obstacle := reachHost(tx, c, target)
+		if obstacle != nil {
+			return *obstacle
+		}
+		if err := admission.CheckFreeing(&tx.View, c, host, tx.Earliest()); err != nil {
+			return refused(err)
+		}
+		tx.FreeHost(target.GetName(), state.ReasonCessationOfOperation)
+		return hostDone(true, host)
+	}
+}
+
+func revokeMinion(reason int32) rule {
+	return saltRule(keystore.Claims.Revoke, func(tx *state.Tx, old, next *pb.Minion, fingerprint string) error {
+		accepted := state.AcceptedKey(old)
+		for _, key := range next.GetKeys() {
+			if reason != state.ReasonKeyCompromise || key.GetState() != pb.State_STATE_REJECTED || !recovery.NamesKey(fingerprint, key) {
+				continue
+			}
+			// A leak may be found only after the revocation. But anyone can offer another host's
+			// public key, so a key that was never accepted here says nothing about its owner.
+			revokedBefore := (accepted == nil || fingerprint != "") && tx.ReachedStateBy(old.GetId(), key) == pb.Action_ACTION_REVOKED
+			key.Compromised = key.GetCompromised() || revokedBefore || key.GetIdentity() == accepted.GetIdentity()
+		}
+		return admission.PutKeys(tx, next, "")
+	})
+}
+
+func cleanMinion(c Caller) rule {
+	return saltRule(keystore.Claims.Remove, func(tx *state.Tx, old, next *pb.Minion, _ string) error {
+		if err := admission.CheckReinstating(&tx.View, c, old, ""); err != nil {
+			return err
+		}
+		return admission.PutKeys(tx, next, "")
+	})
+}
 
 // withdrawalVerb tells Revoke from Clean, which reaches less far.
 type withdrawalVerb int
@@ -167,7 +278,7 @@ func (w *withdrawal) namesMachine(tx *state.Tx, name string) bool {
 
 // admittedIDs returns the Salt ids among parts that are machines: those with an
 // accepted key, and those that were revoked while such a key was accepted, or
-// with none accepted, at any time. So a stranger's offer shadows nothing, a host
+// with none accepted, at any time. So a key that anyone offers shadows nothing, a host
 // may be rebuilt under another spelling, and a repeated command does not move
 // on to the next machine.
 func admittedIDs(v *state.View, parts []part) (ids []string, anyAccepted bool) {
@@ -209,4 +320,68 @@ func (w *withdrawal) notingKeys(decide rule) rule {
 		}
 		return v
 	}
+}
+
+// A withdrawal also ends what a restore lost of a machine. What a frontend has told
+// of ends at once. For the rest the withdrawal is noted, and applied when one does.
+
+// lostKeys returns the Salt keys of an id that `settle --redo` would accept.
+func lostKeys(v *state.View, id string) []*pb.Loss {
+	var lost []*pb.Loss
+	for l := range v.OpenLosses(id, "") {
+		if loss := l.GetLoss(); loss.GetMinionId() == id && state.LossState(loss) == pb.State_STATE_ACCEPTED && v.StillOpen(l, time.Time{}) {
+			lost = append(lost, loss)
+		}
+	}
+	return lost
+}
+
+// reachingLost extends a host's rule to its lost Salt keys, and notes the withdrawal.
+func (w *withdrawal) reachingLost(decide rule) rule {
+	return func(tx *state.Tx, target *pb.Target) verdict {
+		for _, loss := range lostKeys(&tx.View, target.GetName()) {
+			// Once the key is on record, the rule deals with it like any other, and closes its loss.
+			if target.GetKind() == pb.Kind_KIND_SALT && recovery.NamesKey(target.GetFingerprint(), loss.GetKey()) {
+				recovery.PutLostKey(tx, loss, pb.State_STATE_REJECTED, "a restore had lost its acceptance")
+			}
+		}
+		v := decide(tx, target)
+		if isSuccess(v.result) || target.GetFingerprint() == "" && (v.beside || v.result == pb.Result_RESULT_NOT_FOUND) {
+			w.note(tx, target, false)
+		}
+		return v
+	}
+}
+
+func (w *withdrawal) note(tx *state.Tx, target *pb.Target, glob bool) {
+	tx.PutWithdrawal(&pb.Withdrawal{
+		Kind: target.GetKind(), Name: target.GetName(), Glob: glob, AdminPatterns: w.caller.Grant.GetPatterns(), Clean: w.verb == cleaning, Reason: w.reason,
+	})
+}
+
+// listLost lists what a withdrawal would reach among the losses of a kind.
+func (a *Authority) listLost(ctx context.Context, kind pb.Kind, l *listing) error {
+	read := func(v *state.View, r state.Range) []*pb.OpenLoss {
+		page, _ := a.recovery.Page(v, &pb.ListLossesRequest{After: r.After})
+		return page
+	}
+	id := func(open *pb.OpenLoss) string { return state.OpenLossID(open.GetLoss()) }
+	return eachPage(ctx, a.db, state.Range{Limit: rpc.MaxTargets}, read, id, func(string) bool { return true }, func(page []*pb.OpenLoss) error {
+		var entries []*pb.Entry
+		for _, open := range page {
+			loss, view := open.GetLoss(), recovery.Describe(open)
+			e := &pb.Entry{
+				Name: view.GetName(), Kind: kind, State: view.GetState(), Serial: view.GetSerial(), SerialOnly: kind == pb.Kind_KIND_PUPPET,
+				Fingerprint: view.GetFingerprint(), Identity: loss.GetKey().GetIdentity(), Note: "a restore lost it",
+			}
+			// Until its revocation is settled, a certificate works.
+			if kind == pb.Kind_KIND_PUPPET && !loss.GetOnRecord() {
+				e.State = pb.State_STATE_SIGNED
+			}
+			if view.GetKind() == kind && e.GetState() != pb.State_STATE_REVOKED && l.wants(e.GetName()) {
+				entries = append(entries, e)
+			}
+		}
+		return l.emit(entries)
+	})
 }
