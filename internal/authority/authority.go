@@ -149,20 +149,12 @@ func Open(ctx context.Context, opts Options) (*Authority, error) {
 		return nil, cmp.Or(custody.CheckNoRequest(datadir.Dir(opts.Dir)),
 			fmt.Errorf("there is no CA in %s; check --dir, or make a new CA with `fleetpki init` or `fleetpki serve --init`", opts.Dir))
 	}
-	lock, err := datadir.Dir(opts.Dir).Lock(ctx)
+	a, err := lockAndOpen(ctx, opts)
 	if err != nil {
 		return nil, err
 	}
-	keys, err := custody.Open(ctx, datadir.Dir(opts.Dir), opts.Secrets)
-	if err != nil {
-		return nil, errors.Join(err, lock.Close())
-	}
-	a, err := open(ctx, opts, lock, keys)
-	if err != nil {
-		return nil, errors.Join(err, keys.Close(), lock.Close())
-	}
 	// On a full disk, or without the database's standby, the fleet still needs its CRLs. Maintain catches up later.
-	if err := a.upkeep(ctx); err != nil && (a.disk.Failure() == nil && !durable.IsFull(err) && !postgres.IsOutage(err) || !a.listener.Ready()) {
+	if err := a.maintainOnce(ctx); err != nil && (a.disk.Failure() == nil && !durable.IsFull(err) && !postgres.IsOutage(err) || !a.listener.Ready()) {
 		return nil, errors.Join(err, a.Close())
 	}
 	return a, nil
@@ -175,13 +167,39 @@ func Prepare(ctx context.Context, at locate.Location, keys *custody.Keys) (*stat
 	if err != nil {
 		return nil, nil, err
 	}
-	return a.Trust(), a.names, errors.Join(a.upkeep(ctx), a.db.Close())
+	return a.Trust(), a.names, errors.Join(a.maintainOnce(ctx), a.db.Close())
+}
+
+// WhileStopped calls use with an authority that serves nobody, as the admin of
+// its data directory. It is the way in once the CA has expired and TLS fails.
+func WhileStopped(ctx context.Context, opts Options, use func(*Authority, Caller) error) error {
+	a, err := lockAndOpen(ctx, opts)
+	if err != nil {
+		return err
+	}
+	if err = a.commit.LogStep(ctx, revokePostdatedTokens); err == nil {
+		err = use(a, Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: localAdmin}})
+	}
+	return errors.Join(err, a.Close())
+}
+
+func lockAndOpen(ctx context.Context, opts Options) (*Authority, error) {
+	lock, err := datadir.Dir(opts.Dir).Lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	keys, err := custody.Open(ctx, datadir.Dir(opts.Dir), opts.Secrets)
+	if err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	a, err := open(ctx, opts, lock, keys)
+	if err != nil {
+		return nil, errors.Join(err, keys.Close(), lock.Close())
+	}
+	return a, nil
 }
 
 func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys) (_ *Authority, err error) {
-	if opts, err = opts.normalized(); err != nil {
-		return nil, err
-	}
 	a := &Authority{dir: datadir.Dir(opts.Dir), lock: lock, now: opts.Now}
 	a.keys = signer.NewKeyring(a.dir, keys)
 	a.keys.OnSigned = opts.OnSigned
@@ -248,28 +266,6 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	return a.cluster.Fetch(ctx)
 }
 
-// WhileStopped calls use with an authority that serves nobody, as the admin of
-// its data directory. It is the way in once the CA has expired and TLS fails.
-func WhileStopped(ctx context.Context, opts Options, use func(*Authority, Caller) error) error {
-	dir := datadir.Dir(opts.Dir)
-	lock, err := dir.Lock(ctx)
-	if err != nil {
-		return err
-	}
-	keys, err := custody.Open(ctx, dir, opts.Secrets)
-	if err != nil {
-		return errors.Join(err, lock.Close())
-	}
-	a, err := open(ctx, opts, lock, keys)
-	if err != nil {
-		return errors.Join(err, keys.Close(), lock.Close())
-	}
-	if err := a.commit.LogStep(ctx, revokePostdatedTokens); err != nil {
-		return errors.Join(err, a.Close())
-	}
-	return errors.Join(use(a, Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: localAdmin}}), a.Close())
-}
-
 // Close releases the store, the keys and the directory.
 func (a *Authority) Close() error {
 	return errors.Join(a.db.Close(), a.keys.Store.Close(), a.lock.Close())
@@ -312,9 +308,6 @@ func (a *Authority) SaltMasters() *saltmaster.Masters { return a.masters }
 // Sessions returns the logins to the salt-api.
 func (a *Authority) Sessions() *sessions.Store { return a.sessions }
 
-// Clock returns what the authority believes about the time.
-func (a *Authority) Clock() *commit.Clock { return a.clock }
-
 // Logger returns the authority's log.
 func (a *Authority) Logger() *slog.Logger { return a.log }
 
@@ -328,15 +321,16 @@ func (a *Authority) Identify(ctx context.Context, conn *tls.ConnectionState) (st
 		// Unless that is on disk, the frontend must soon call again.
 		err = cmp.Or(a.recovery.NoteForgotten(ctx, forgotten), err)
 	}
-	// A frontend that was told of an end by a clock that is not believed would take itself for disowned.
-	if errkind.Of(err) == errkind.Unauthenticated && a.now().After(conn.PeerCertificates[0].NotAfter) {
+	// A frontend that is told that its certificate has expired acts as if revoked. So if
+	// only a clock that is not believed says so, the error is that the clock is wrong.
+	if errkind.Of(err) == errkind.Unauthenticated && conn != nil && len(conn.PeerCertificates) > 0 && a.now().After(conn.PeerCertificates[0].NotAfter) {
 		err = cmp.Or(a.clock.Failure(), err)
 	}
 	return peer, err
 }
 
-// AwaitDistrust returns, with the reason, as soon as Identify would fail for a
-// connection with a certificate, or when ctx ends.
+// AwaitDistrust returns, with the reason, as soon as Identify would fail for a connection,
+// or when ctx ends. A connection without a certificate has no trust to lose.
 func (a *Authority) AwaitDistrust(ctx context.Context, conn *tls.ConnectionState) error {
 	for {
 		revoked := a.db.Revoked()
@@ -344,9 +338,13 @@ func (a *Authority) AwaitDistrust(ctx context.Context, conn *tls.ConnectionState
 		if err != nil {
 			return err
 		}
+		var expired <-chan time.Time
+		if peer.Certificate != nil {
+			expired = time.After(peer.Certificate.NotAfter.Sub(a.now()) + time.Second)
+		}
 		select {
 		case <-revoked:
-		case <-time.After(peer.Certificate.NotAfter.Sub(a.now()) + time.Second):
+		case <-expired:
 		case <-ctx.Done():
 			return ctx.Err()
 		}

@@ -183,7 +183,7 @@ func testClocksAtBoth(t *testing.T, server *pgtest.Server) {
 	})
 	requireSound(t, b, "web1")
 
-	// The first takes up the other's doubt when it starts again, and must still rest content with the other's CRL.
+	// The first adopts the other's doubt when it starts again, and must still rest content with the other's CRL.
 	revokeNow(t, b, "web1")
 	signed := b.Puppet().CRLs()[0].Number
 	a.Enrol("web2")

@@ -1,66 +1,45 @@
-package authority_test
+package authority
 
 import (
-	"errors"
-	"io"
-	"strings"
-	"testing"
+	"context"
 
-	"github.com/stretchr/testify/require"
-
-	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/rpc"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
-	"github.com/fleetpki/fleetpki/test/support/fleettest"
+	"github.com/fleetpki/fleetpki/internal/state/postgres"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 )
 
-func TestSaltExportHoldsMinionsAlone(t *testing.T) {
-	a := fleettest.StartAuthority(t)
-	master, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "master"})
-	_, err := pb.NewFrontendServiceClient(master).Offer(t.Context(), &pb.OfferRequest{Keys: []*pb.OfferedKey{{Id: []byte("web"), Text: []byte(fleettest.SaltKey(t, 1))}}})
-	require.NoError(t, err)
-
-	stream, err := a.Admin.Export(t.Context(), &pb.ExportRequest{Kind: pb.Kind_KIND_SALT})
-	require.NoError(t, err)
-	page, err := stream.Recv()
-	require.NoError(t, err)
-	require.Len(t, page.GetRecords(), 1)
-	require.Equal(t, "web", page.GetRecords()[0].GetMinion().GetId())
-	_, err = stream.Recv()
-	require.ErrorIs(t, err, io.EOF)
+// WrapStore opens the store again, behind wrap. Nothing may be using the authority.
+func (a *Authority) WrapStore(ctx context.Context, wrap func(store.Backend) store.Backend) (*state.DB, error) {
+	if err := a.db.Close(); err != nil {
+		return nil, err
+	}
+	var backend store.Backend
+	at, err := locate.Store(a.dir, nil)
+	if at.Database != nil {
+		backend, err = postgres.Open(ctx, at.Database)
+	} else if err == nil {
+		backend, err = bolt.Open(a.dir.Store())
+	}
+	if err != nil {
+		return nil, err
+	}
+	if a.db, err = state.Open(ctx, wrap(backend), a.now); err != nil {
+		return nil, err
+	}
+	return a.db, a.assemble(ctx, at, Options{})
 }
 
-func TestExportGoesOnPastAPageOfOtherRecords(t *testing.T) {
-	a := fleettest.StartAuthority(t)
-	a.Puppet().Submit("web", fleettest.CSR(t, "web", fleettest.NewKey(t)))
-	a.Stop()
-	db, err := locate.Open(t.Context(), datadir.Dir(a.Dir))
-	require.NoError(t, err)
-	// The chain fills the first page, and the epoch, which is not exported, the second.
-	filler := strings.Repeat("# padding\n", 60_000)
-	_, err = db.Change(t.Context(), nil, func(tx *state.Tx) error {
-		chain := tx.Chain()
-		chain.Bundle = append(chain.Bundle, filler...)
-		tx.PutChain(chain)
-		tx.PutEpoch(&pb.Epoch{Id: "restored", EarlierIds: []string{filler}})
-		return nil
-	})
-	require.NoError(t, errors.Join(err, db.Close()))
-	a.Start()
+// MaintainOnce is one round of Maintain.
+func (a *Authority) MaintainOnce(ctx context.Context) error { return a.maintainOnce(ctx) }
 
-	stream, err := a.Admin.Export(t.Context(), &pb.ExportRequest{Kind: pb.Kind_KIND_PUPPET})
-	require.NoError(t, err)
-	var hosts []string
-	require.NoError(t, rpc.EachPage(stream, func(page *pb.ExportResponse) error {
-		for _, record := range page.GetRecords() {
-			require.Nil(t, record.GetEpoch())
-			if host := record.GetHost(); host != nil {
-				hosts = append(hosts, host.GetName())
-			}
-		}
-		return nil
-	}))
-	require.Equal(t, []string{"web"}, hosts)
-}
+// KeepLocalAdmin is a part of that.
+func (a *Authority) KeepLocalAdmin(ctx context.Context) error { return a.keepLocalAdmin(ctx) }
+
+// InitDir makes a CA. The tests outside this package set it, since those inside cannot import offline.
+var InitDir func(ctx context.Context, dir string) error
+
+// Clock returns what the authority believes about the time.
+func (a *Authority) Clock() *commit.Clock { return a.clock }

@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	upkeepInterval = time.Minute
-	// pulse is how soon upkeep follows the end of a fault that held it up.
+	maintenanceInterval = time.Minute
+	// pulse is how soon maintenance follows the end of a fault that held it up.
 	pulse = time.Second
 	// localAdmin is the admin whose certificate lives in the data directory.
 	localAdmin = "local"
@@ -37,7 +37,7 @@ func (a *Authority) Maintain(ctx context.Context) {
 			return append(warningFindings(a.settings().Warnings()), a.ownFindings()...)
 		})
 	})
-	ticker, pulses := time.NewTicker(upkeepInterval), time.NewTicker(pulse)
+	ticker, pulses := time.NewTicker(maintenanceInterval), time.NewTicker(pulse)
 	defer ticker.Stop()
 	defer pulses.Stop()
 	var kept *ca.Chain
@@ -45,19 +45,19 @@ func (a *Authority) Maintain(ctx context.Context) {
 		changed, mended := a.db.TrustChanged(), a.signer.Mended()
 		if chain := a.Trust().Chain; chain != kept || a.listener.Lost(ctx) {
 			kept = chain
-			if err := a.upkeep(ctx); err != nil && ctx.Err() == nil {
-				a.log.Error("upkeep failed, and will be tried again in a minute", "error", err)
+			if err := a.maintainOnce(ctx); err != nil && ctx.Err() == nil {
+				a.log.Error("maintenance failed, and will be tried again in a minute", "error", err)
 			}
 			a.news.Broadcast() // A rotation may be waiting to hear of this.
 		}
-		if a.awaitUpkeep(ctx, changed, mended, ticker.C, pulses.C) {
+		if a.awaitMaintenance(ctx, changed, mended, ticker.C, pulses.C) {
 			kept = nil
 		}
 	}
 }
 
-// awaitUpkeep reports whether upkeep is due even if the chain is the same.
-func (a *Authority) awaitUpkeep(ctx context.Context, changed, mended <-chan struct{}, ticks, pulses <-chan time.Time) bool {
+// awaitMaintenance reports whether maintenance is due even if the chain is the same.
+func (a *Authority) awaitMaintenance(ctx context.Context, changed, mended <-chan struct{}, ticks, pulses <-chan time.Time) bool {
 	for {
 		select {
 		case <-ticks:
@@ -77,7 +77,7 @@ func (a *Authority) awaitUpkeep(ctx context.Context, changed, mended <-chan stru
 	}
 }
 
-func (a *Authority) upkeep(ctx context.Context) error {
+func (a *Authority) maintainOnce(ctx context.Context) error {
 	// By a clock that is not believed, every file would look due for replacement.
 	clockErr := a.commit.LogStep(ctx, revokePostdatedTokens)
 	if err := a.clock.Failure(); err != nil {

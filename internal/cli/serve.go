@@ -120,6 +120,7 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 			Secrets:    secrets,
 			Names:      cmdline.List(c, "name"),
 			Logger:     newLogger(c),
+			Now:        time.Now,
 			TrustClock: cmdline.Value[string](c, "trust-clock"),
 			// A frontend pauses for up to two seconds between attempts, and so does gRPC beneath it.
 			RedialTime: 4500 * time.Millisecond,

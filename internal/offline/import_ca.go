@@ -184,7 +184,7 @@ func (m *puppetImporter) sortCRLs(lists []*x509.RevocationList) map[string]*x509
 				m.note("negative-serial", cadir.CRLFile, fmt.Sprintf("it revokes the serial %#x, which fleetpki's CRLs cannot list", entry.SerialNumber),
 					"authorities and frontends refuse that certificate; a compiler that is reached directly takes it until it expires, or this CA is retired")
 			}
-			if serial := string(entry.SerialNumber.Bytes()); id == m.issuerID && m.revoked[serial] == nil && entry.SerialNumber.Sign() >= 0 && entry.SerialNumber.BitLen() <= cadir.MaxSerialBits {
+			if serial := string(entry.SerialNumber.Bytes()); id == m.issuerID && m.revoked[serial] == nil && entry.SerialNumber.Sign() >= 0 && entry.SerialNumber.BitLen() <= state.MaxSerialBits {
 				m.revoked[serial] = entry
 			}
 		}

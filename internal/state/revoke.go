@@ -151,6 +151,9 @@ var KindOfRole = map[pb.Role]pb.Kind{
 	pb.Role_ROLE_ADMIN:    pb.Kind_KIND_ADMIN,
 }
 
+// MaxSerialBits is far more than any CA uses. RFC 5280 allows 160, but an imported host's may be longer.
+const MaxSerialBits = 512
+
 // FormatSerial writes a serial as OpenSSL does.
 func FormatSerial(serial []byte) string { return strings.ToUpper(hex.EncodeToString(serial)) }
 

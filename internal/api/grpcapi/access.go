@@ -81,7 +81,7 @@ func (g gate) stream(service any, s grpc.ServerStream, info *grpc.StreamServerIn
 	defer cancel(nil)
 	defer context.AfterFunc(g.running, func() { cancel(errStopping) })()
 	conn, _ := connection(ctx)
-	go func() { cancel(g.authority.AwaitDistrust(ctx, conn)) }()
+	go func() { cancel(recovering(func() error { return g.authority.AwaitDistrust(ctx, conn) })) }()
 
 	err = recovering(func() error { return handler(service, scopedStream{s, ctx}) })
 	if err != nil && ctx.Err() != nil {

@@ -42,7 +42,7 @@ func (h *Hierarchy) retire(ctx context.Context, c commit.Caller, request *pb.Rot
 		return false, err
 	}
 	if len(dependents) > 0 && !force {
-		return false, errkind.Conflict.Errorf("certificates still hang on %q (%s); renew or revoke them, or pass --force to cut them off", r.old.Subject.CommonName, listDependents(dependents))
+		return false, errkind.Conflict.Errorf("certificates still depend on %q (%s); renew or revoke them, or pass --force to cut them off", r.old.Subject.CommonName, listDependents(dependents))
 	}
 	if err := h.checkFrontends(ctx, trust, force, "a compiler that has not reloaded may still show a certificate of the old CA"); err != nil {
 		return false, err

@@ -94,8 +94,7 @@ func (h *Hierarchy) newIssuerKey(wanted string) (crypto.Signer, error) {
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
 	}
-	key, _, err := h.keys.Generate(keyType)
-	return key, err
+	return h.keys.Generate(keyType)
 }
 
 func (h *Hierarchy) publish(ctx context.Context, c commit.Caller, request *pb.RotateCARequest) (bool, error) {

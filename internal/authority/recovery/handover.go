@@ -140,7 +140,7 @@ func (rec *Recovery) vetLoss(v *state.View, reported *pb.Loss) *pb.Loss {
 	}
 	said := reported.GetIssuance()
 	issuer, serial := rec.db.Trust().Chain.Find(said.GetIssuerId()), said.GetSerial()
-	if issuer == nil || len(serial) > signer.MaxSerialSize || !v.Knows(reported) && (len(serial) == 0 || serial[0] == 0) {
+	if issuer == nil || len(serial) > state.MaxSerialBits/8 || !v.Knows(reported) && (len(serial) == 0 || serial[0] == 0) {
 		return nil
 	}
 	l := &pb.Loss{Issuance: v.Issuance(said.GetIssuerId(), serial)}
@@ -176,7 +176,7 @@ func certifiesHost(cert, issuer *x509.Certificate, said *pb.Issuance) bool {
 
 const (
 	provedByCRL = "a restore lost that it was revoked; a CRL of this CA proves it"
-	// reasonRemoveFromCRL marks an entry that takes a revocation back, by RFC 5280.
+	// reasonRemoveFromCRL is on an entry that takes a revocation back, by RFC 5280.
 	reasonRemoveFromCRL = 8
 )
 

@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // The files of a CA directory.
@@ -203,7 +204,7 @@ func (s *Source) NextSerial() (*big.Int, error) {
 
 func parseSerial(text string) *big.Int {
 	serial, ok := new(big.Int).SetString(strings.TrimPrefix(strings.ToLower(text), "0x"), 16)
-	if !ok || serial.Sign() < 0 || serial.BitLen() > MaxSerialBits {
+	if !ok || serial.Sign() < 0 || serial.BitLen() > state.MaxSerialBits {
 		return nil
 	}
 	return serial
@@ -230,9 +231,6 @@ func (s *Source) CRLs() ([]*x509.RevocationList, error) {
 	}
 	return lists, nil
 }
-
-// MaxSerialBits is far more than any CA uses. A longer number is damage.
-const MaxSerialBits = 512
 
 // File is a file of SignedDir or RequestsDir, by its path within the source.
 type File string
@@ -272,7 +270,7 @@ func (s *Source) Certificate(f File) (*x509.Certificate, time.Time, error) {
 	if len(certs) == 0 {
 		return nil, written, err
 	}
-	if certs[0].SerialNumber.BitLen() > MaxSerialBits {
+	if certs[0].SerialNumber.BitLen() > state.MaxSerialBits {
 		return nil, written, errors.New("its serial is too long")
 	}
 	return certs[0], written, err

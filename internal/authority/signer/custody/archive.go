@@ -28,7 +28,7 @@ const (
 var archivedKey = regexp.MustCompile(`^keys/(token|\w[\w.-]*\.pem)$`)
 
 // Archive is a copy of a directory's key files as they are, by path. A key
-// under a passphrase stays so, and one in a token is only named.
+// under a passphrase stays so, and one in a PKCS#11 token is only named.
 type Archive map[string][]byte
 
 // ReadArchive copies the key files. It needs no secret and no lock. A link to
@@ -70,7 +70,7 @@ func archivePath(dir datadir.Dir, name string) string {
 // HasRoot reports whether the archive has the separate key of a root.
 func (a Archive) HasRoot() bool { return a[archivedRoot] != nil }
 
-// InToken reports whether the keys themselves are in a token.
+// InToken reports whether the keys themselves are in a PKCS#11 token.
 func (a Archive) InToken() bool { return a[archivedKeys+tokenFile] != nil }
 
 // Encrypted reports whether the key files have a passphrase of their own.

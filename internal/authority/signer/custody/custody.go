@@ -1,8 +1,3 @@
-// Package custody alone knows how an authority's signing keys are stored.
-//
-// Each key has a file in the keys directory, which holds the key, the key under
-// a passphrase, or the name of an object in a PKCS#11 token. That directory
-// describes itself, so a copy of its files is a backup of all that can have one.
 package custody
 
 import (
@@ -24,7 +19,7 @@ import (
 )
 
 const (
-	// tokenFile holds the URI of the token, if keys are made in one.
+	// tokenFile holds the URI of the PKCS#11 token, if keys are made in one.
 	tokenFile = "token"
 	// checkName is a key that signs nothing. It exists if there is a passphrase,
 	// so that a wrong one is noticed before any key is written under it.
@@ -42,13 +37,13 @@ type Keys struct {
 	opened sync.Map
 }
 
-// Create begins the keys of a locked directory that has no CA: in the token and
+// Create begins the keys of a locked directory that has no CA: in the PKCS#11 token and
 // under the passphrase, if secrets have them. Keys that are there, most likely
 // from an attempt that was cut short, are set aside.
 func Create(ctx context.Context, dir datadir.Dir, secrets *Secrets) (_ *Keys, err error) {
 	secrets = orNone(secrets)
 	k := &Keys{dir: dir}
-	if k.passphrase, err = newPassphrase(secrets.Passphrase); err != nil {
+	if k.passphrase, err = newPassphrase(secrets.Passphrase, nil); err != nil {
 		return nil, err
 	}
 	if secrets.Token != nil {
@@ -56,13 +51,13 @@ func Create(ctx context.Context, dir datadir.Dir, secrets *Secrets) (_ *Keys, er
 			return nil, err
 		}
 	}
-	if err := k.lay(); err != nil {
+	if err := k.writeDirectory(); err != nil {
 		return nil, errors.Join(err, k.Close())
 	}
 	return k, nil
 }
 
-func (k *Keys) lay() error {
+func (k *Keys) writeDirectory() error {
 	for _, path := range []string{k.dir.SigningKeys(), k.dir.RootKey()} {
 		if _, err := durable.SetAside(path, k.dir.SetAside()); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
@@ -149,7 +144,7 @@ func openOwnToken(ctx context.Context, dir datadir.Dir, secrets *Secrets) (*toke
 	return openToken(ctx, &uri, secrets)
 }
 
-// Close ends the use of the token and its keys.
+// Close ends the use of the PKCS#11 token and its keys.
 func (k *Keys) Close() error {
 	if k.token == nil {
 		return nil
@@ -157,7 +152,7 @@ func (k *Keys) Close() error {
 	return k.token.close()
 }
 
-// InToken reports whether the directory's keys are made in a token.
+// InToken reports whether the directory's keys are made in a PKCS#11 token.
 func InToken(dir datadir.Dir) bool { return durable.Exists(tokenPath(dir)) }
 
 // Encrypted reports whether the directory's key files have a passphrase.
@@ -173,8 +168,8 @@ func Path(dir datadir.Dir, name string) string {
 
 func tokenPath(dir datadir.Dir) string { return filepath.Join(dir.SigningKeys(), tokenFile) }
 
-// Generate makes a key for Save, in the token if there is one. The label, a
-// word, tells the token's operator what it is for.
+// Generate makes a key for Save, in the PKCS#11 token if there is one. The label, a
+// word, tells the PKCS#11 token's operator what it is for.
 func (k *Keys) Generate(keyType ca.KeyType, label string) (crypto.Signer, error) {
 	if k.token != nil {
 		return k.token.generate(keyType, label)
@@ -226,7 +221,7 @@ func (k *Keys) decode(path string, text []byte) (key crypto.Signer, err error) {
 	return key, nil
 }
 
-// Forget removes the file of a key. An object in the token stays.
+// Forget removes the file of a key. An object in the PKCS#11 token stays.
 func (k *Keys) Forget(name string) error {
 	if err := os.Remove(Path(k.dir, name)); err != nil {
 		return err
@@ -244,4 +239,61 @@ func CheckNoRequest(dir datadir.Dir) error {
 			string(dir), Path(dir, RequestedKey))
 	}
 	return nil
+}
+
+// CheckRootPath says why a new root's key cannot be kept offline at path.
+func CheckRootPath(dir datadir.Dir, path string) error {
+	if durable.Exists(path) {
+		return fmt.Errorf("%s exists, and a new root's key replaces nothing; name a new file", path)
+	}
+	parent, err := os.Stat(filepath.Dir(path))
+	if err != nil {
+		return fmt.Errorf("the root's key cannot be written: %w; name a file in a directory that exists", err)
+	}
+	for _, own := range []string{string(dir), dir.SigningKeys()} {
+		if info, err := os.Stat(own); err == nil && os.SameFile(info, parent) {
+			return fmt.Errorf("%s is in the data directory; name a file elsewhere, or leave out --root-key", path)
+		}
+	}
+	return nil
+}
+
+// SaveRoot stores the key of a root that serving does not need, and returns its
+// file: path, or else the directory's own.
+func (k *Keys) SaveRoot(path string, key crypto.Signer) (string, error) {
+	path = cmp.Or(path, k.dir.RootKey())
+	return path, k.write(path, key)
+}
+
+// OpenRoot returns what SaveRoot stored, and needs only that key's own secret.
+// If the key is in a PKCS#11 token, that stays open until the process ends.
+func OpenRoot(ctx context.Context, dir datadir.Dir, path string, secrets *Secrets) (crypto.Signer, error) {
+	secrets, path = orNone(secrets), cmp.Or(path, dir.RootKey())
+	text, err := textfile.Read(path, maxFileSize)
+	if err != nil {
+		return nil, fmt.Errorf("this needs the root's key; if it is kept offline, bring it here and name it with --root-key: %w", err)
+	}
+	if object := reference.Find(text); object != nil {
+		token, err := openOwnToken(ctx, dir, secrets)
+		if err != nil {
+			return nil, fmt.Errorf("the root's key is in a token: %w", err)
+		}
+		return token.find(string(object))
+	}
+	return decrypt(path, text, secrets)
+}
+
+// decrypt asks for the passphrase only if the key has one.
+func decrypt(path string, text []byte, secrets *Secrets) (crypto.Signer, error) {
+	key, err := keyfile.Parse(text)
+	if errors.Is(err, keyfile.ErrEncrypted) {
+		var passphrase string
+		if passphrase, err = secrets.passphrase(); err == nil {
+			key, err = textfile.TrySecret(passphrase, func(passphrase string) (crypto.Signer, error) { return keyfile.Decrypt(text, passphrase) })
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return key, nil
 }

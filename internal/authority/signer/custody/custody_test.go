@@ -54,7 +54,7 @@ func TestSpacesAroundAPassphrase(t *testing.T) {
 
 	// An earlier release made the space a part of the passphrase.
 	keys.passphrase = "typed "
-	require.NoError(t, keys.lay())
+	require.NoError(t, keys.writeDirectory())
 	opened, err := Open(t.Context(), dir, &Secrets{Passphrase: "typed "})
 	require.NoError(t, err)
 	assert.Equal(t, "typed ", opened.passphrase)
@@ -95,11 +95,11 @@ func TestCrashLeavesOnePassphraseOnAllKeys(t *testing.T) {
 			_, err = keys.SaveRoot("", key)
 			require.NoError(t, errors.Join(err, keys.Save("a", key)))
 
-			draft, change := filepath.Join(dir.SigningKeys(), draftDir), filepath.Join(dir.SigningKeys(), changeDir)
-			_, err = draftChange(dir, draft, &Secrets{Passphrase: tt.old}, tt.next)
+			staging, change := filepath.Join(dir.SigningKeys(), stagingDir), filepath.Join(dir.SigningKeys(), changeDir)
+			_, err = stageChange(dir, staging, &Secrets{Passphrase: tt.old}, tt.next)
 			require.NoError(t, err)
 			if tt.committed {
-				require.NoError(t, os.Rename(draft, change))
+				require.NoError(t, os.Rename(staging, change))
 			}
 			for _, file := range tt.installed {
 				require.NoError(t, install(dir, filepath.Join(change, file)))
@@ -108,7 +108,7 @@ func TestCrashLeavesOnePassphraseOnAllKeys(t *testing.T) {
 			_, err = Open(t.Context(), dir, &Secrets{Passphrase: tt.want})
 			require.NoError(t, err)
 			assert.Equal(t, tt.want != "", Encrypted(dir))
-			assert.NoDirExists(t, draft)
+			assert.NoDirExists(t, staging)
 			assert.NoDirExists(t, change)
 			for _, path := range []string{Path(dir, "a"), dir.RootKey()} {
 				text, err := os.ReadFile(path)

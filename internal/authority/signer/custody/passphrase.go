@@ -16,11 +16,11 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 )
 
-// A change of passphrase writes every key into draftDir, and takes effect by
+// A change of passphrase writes every key into stagingDir, and takes effect by
 // renaming that to changeDir. Whoever next opens the keys moves them into place.
 const (
-	draftDir  = "passphrase-draft"
-	changeDir = "passphrase-change"
+	stagingDir = "passphrase-draft"
+	changeDir  = "passphrase-change"
 )
 
 // ChangePassphrase rewrites all of a directory's key files or none, and returns
@@ -42,25 +42,22 @@ func ChangePassphrase(ctx context.Context, dir datadir.Dir, secrets *Secrets, ch
 	if err := (&Keys{dir: dir}).unlockFiles(secrets); err != nil {
 		return nil, err
 	}
-	passphrase, err := choose()
-	if err == nil {
-		passphrase, err = newPassphrase(passphrase)
-	}
+	passphrase, err := newPassphrase(choose())
 	if err != nil {
 		return nil, err
 	}
-	draft := filepath.Join(dir.SigningKeys(), draftDir)
-	paths, err := draftChange(dir, draft, secrets, passphrase)
+	staging := filepath.Join(dir.SigningKeys(), stagingDir)
+	paths, err := stageChange(dir, staging, secrets, passphrase)
 	if err == nil {
-		err = os.Rename(draft, filepath.Join(dir.SigningKeys(), changeDir))
+		err = os.Rename(staging, filepath.Join(dir.SigningKeys(), changeDir))
 	}
 	if err != nil {
-		return nil, errors.Join(err, os.RemoveAll(draft))
+		return nil, errors.Join(err, os.RemoveAll(staging))
 	}
 	return paths, finishChange(dir)
 }
 
-func draftChange(dir datadir.Dir, draft string, secrets *Secrets, passphrase string) (changed []string, err error) {
+func stageChange(dir datadir.Dir, staging string, secrets *Secrets, passphrase string) (changed []string, err error) {
 	paths, err := keyFiles(dir)
 	if err != nil {
 		return nil, err
@@ -70,11 +67,11 @@ func draftChange(dir datadir.Dir, draft string, secrets *Secrets, passphrase str
 	if err != nil {
 		return nil, err
 	}
-	if err := durable.MkdirAll(draft, 0o700, owner); err != nil {
+	if err := durable.MkdirAll(staging, 0o700, owner); err != nil {
 		return nil, err
 	}
 	for _, path := range paths {
-		switch err := reencrypt(path, filepath.Join(draft, filepath.Base(path)), secrets, passphrase); {
+		switch err := reencrypt(path, filepath.Join(staging, filepath.Base(path)), secrets, passphrase); {
 		case err == nil:
 			changed = append(changed, path)
 		case !errors.Is(err, errInToken):
@@ -82,7 +79,7 @@ func draftChange(dir datadir.Dir, draft string, secrets *Secrets, passphrase str
 		}
 	}
 	// An empty check says that there is to be none.
-	check := durable.File{Path: filepath.Join(draft, checkName+keySuffix), Mode: 0o600, Owner: owner}
+	check := durable.File{Path: filepath.Join(staging, checkName+keySuffix), Mode: 0o600, Owner: owner}
 	if passphrase != "" {
 		key, err := ca.ECP256.Generate()
 		if err != nil {
@@ -123,8 +120,8 @@ func finishChange(dir datadir.Dir) error {
 	change := filepath.Join(keys, changeDir)
 	entries, err := os.ReadDir(change)
 	if errors.Is(err, fs.ErrNotExist) {
-		if draft := filepath.Join(keys, draftDir); durable.Exists(draft) {
-			return os.RemoveAll(draft)
+		if staging := filepath.Join(keys, stagingDir); durable.Exists(staging) {
+			return os.RemoveAll(staging)
 		}
 		return nil
 	}
@@ -172,10 +169,7 @@ func ChangeFilePassphrase(path string, secrets *Secrets, choose func() (string, 
 	if err != nil {
 		return err
 	}
-	passphrase, err := choose()
-	if err == nil {
-		passphrase, err = newPassphrase(passphrase)
-	}
+	passphrase, err := newPassphrase(choose())
 	if err != nil {
 		return err
 	}

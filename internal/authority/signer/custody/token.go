@@ -25,12 +25,12 @@ import (
 
 const referenceFormat = "# This key is in the PKCS#11 token, as this object:\n%s\n"
 
-// ErrWrongPIN means that a token refused the PIN, which must not be tried again and again.
+// ErrWrongPIN means that a PKCS#11 token refused the PIN, which must not be tried again and again.
 var ErrWrongPIN = errors.New("the PIN is wrong, and a token may lock after a few tries")
 
 var errLockedPIN = errors.New("have the token's security officer unlock the PIN")
 
-// reference finds the object in a key file that stands for a key in the token.
+// reference finds the object in a key file that stands for a key in the PKCS#11 token.
 var reference = regexp.MustCompile(`(?m)^pkcs11:id=[0-9a-f]+;object=[\w-]+$`)
 
 var tokenKeyTypes = map[ca.KeyType]apiv1.CreateKeyRequest{
@@ -45,13 +45,13 @@ const (
 	// defaultSessions is one that holds the login, and eight that sign. The library goes
 	// round all that it may open, so with its own limit it would open a thousand.
 	defaultSessions = 9
-	// loginPause spares a token that keeps failing a login for each request.
+	// loginPause spares a PKCS#11 token that keeps failing a login for each request.
 	loginPause = time.Second
 	// proofLasts is how long a signature counts as proof that a key works.
 	proofLasts = 5 * time.Second
 )
 
-// token is safe for concurrent use: each signature takes a session from a pool. A token
+// token is a PKCS#11 token. It is safe for concurrent use: each signature takes a session from a pool. It
 // forgets its sessions when it restarts or fails over, so a call that fails logs in again.
 type token struct {
 	uri     *TokenURI
@@ -72,7 +72,7 @@ type device interface {
 	Close() error
 }
 
-// login holds what ends with the token's sessions.
+// login holds what ends with the PKCS#11 token's sessions.
 type login struct {
 	device
 	// signers maps objects to their keys, whose handles hold for this login only.
@@ -156,7 +156,7 @@ func (t *token) replace(failed *login) bool {
 	if !failed.hasSigned() && time.Since(t.attempted) < loginPause {
 		return false
 	}
-	// A PIN that was refused is never tried again, since that would lock the token.
+	// A PIN that was refused is never tried again, since that would lock the PKCS#11 token.
 	if errors.Is(t.failure, ErrWrongPIN) || errors.Is(t.failure, errLockedPIN) || errors.Is(t.failure, fs.ErrClosed) {
 		return false
 	}
@@ -205,7 +205,7 @@ func (t *token) generate(keyType ca.KeyType, label string) (crypto.Signer, error
 		_, err := l.CreateKey(&request)
 		return err
 	}); err != nil {
-		return nil, fmt.Errorf("the token %s made no %s key: %w; check that it has room, and supports that type", t.uri.address(), keyType, err)
+		return nil, fmt.Errorf("the token %s made no %s key: %w; check that it has free space, and supports that type", t.uri.address(), keyType, err)
 	}
 	return t.find(request.Name)
 }
@@ -224,7 +224,7 @@ func (t *token) find(object string) (crypto.Signer, error) {
 	return key, nil
 }
 
-// tokenKey is a key in the token, which outlasts any one login.
+// tokenKey is a key in the PKCS#11 token, which outlasts any one login.
 type tokenKey struct {
 	token  *token
 	object string
@@ -254,7 +254,7 @@ func (k *tokenKey) Sign(random io.Reader, digest []byte, opts crypto.SignerOpts)
 }
 
 // Check says why a key that was loaded cannot sign now. Only a signature shows that of
-// a token, so a key that has not made one lately signs a fixed text, which is no certificate.
+// a PKCS#11 token, so a key that has not made one lately signs a fixed text, which is no certificate.
 func Check(key crypto.Signer) error {
 	held, ok := key.(*tokenKey)
 	if !ok {

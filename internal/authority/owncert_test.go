@@ -118,10 +118,10 @@ func TestAListenerThatCannotBeRenewedIsAFault(t *testing.T) {
 	require.NoError(t, os.RemoveAll(dir.Listener()))
 	require.NoError(t, os.WriteFile(dir.Listener(), nil, 0o600))
 	c.advance(4 * day)
-	require.Error(t, a.Upkeep(t.Context()))
+	require.Error(t, a.MaintainOnce(t.Context()))
 	assert.True(t, reported())
 
 	require.NoError(t, os.Remove(dir.Listener()))
-	require.NoError(t, a.Upkeep(t.Context()))
+	require.NoError(t, a.MaintainOnce(t.Context()))
 	assert.False(t, reported())
 }

@@ -2,6 +2,7 @@ package authority_test
 
 import (
 	"context"
+	"crypto/tls"
 	"crypto/x509"
 	"os"
 	"path/filepath"
@@ -103,4 +104,18 @@ func TestOwnCertificatesAndCRLRenewThemselves(t *testing.T) {
 	assert.Greater(t, newListener, listener)
 	assert.Greater(t, newAdmin, admin)
 	assert.Greater(t, newCRL, crl)
+}
+
+func TestAConnectionWithoutACertificateIsWatchedUntilItEnds(t *testing.T) {
+	a, err := authority.Open(t.Context(), authority.Options{Dir: string(initDir(t, offline.InitOptions{}))})
+	require.NoError(t, err)
+	defer a.Close()
+	for name, conn := range map[string]*tls.ConnectionState{"no TLS": nil, "no client certificate": {}} {
+		peer, err := a.Identify(t.Context(), conn)
+		require.NoError(t, err, name)
+		require.Nil(t, peer.Certificate, name)
+		ended, end := context.WithCancel(t.Context())
+		end()
+		require.ErrorIs(t, a.AwaitDistrust(ended, conn), context.Canceled, name)
+	}
 }

@@ -46,18 +46,18 @@ func TestReloadsAreQueued(t *testing.T) {
 	clock.advance(20 * time.Second)
 	assert.Equal(t, []string{"c2"}, ahead(t, c3))
 	clock.advance(20 * time.Second)
-	assert.Empty(t, ahead(t, c3), "c2 died in its turn")
+	assert.Empty(t, ahead(t, c3), "c2 died at the head of the queue")
 
 	var waited time.Duration
 	for ; len(ahead(t, c1)) > 0 && waited < time.Hour; waited += 20 * time.Second {
 		ahead(t, c3)
 		clock.advance(20 * time.Second)
 	}
-	assert.InDelta(t, 6, waited.Minutes(), 0.5, "c3 never gave its turn up")
-	assert.Equal(t, before, revision(t, a), "turns are no part of the log")
+	assert.InDelta(t, 6, waited.Minutes(), 0.5, "c3 never left the queue")
+	assert.Equal(t, before, revision(t, a), "the queue is no part of the log")
 }
 
-func testTurnsAtBoth(t *testing.T, server *pgtest.Server) {
+func testReloadQueueAtBoth(t *testing.T, server *pgtest.Server) {
 	a, b := startPair(t, server.NewDatabase())
 	var reloading atomic.Int32
 	var pool sync.WaitGroup
