@@ -136,3 +136,30 @@ func TestReadmeListsEveryPage(t *testing.T) {
 		}
 	}
 }
+
+func TestTheArchitectureMatchesTheFolders(t *testing.T) {
+	page, err := os.ReadFile("../../docs/architecture.md")
+	require.NoError(t, err)
+	folders := func(parent string) (names []string) {
+		entries, err := os.ReadDir(filepath.Join("../..", parent))
+		require.NoError(t, err)
+		for _, entry := range entries {
+			if entry.IsDir() && entry.Name() != "testdata" && entry.Name() != "completions" {
+				names = append(names, entry.Name())
+			}
+		}
+		return names
+	}
+	var layers []string
+	for _, row := range regexp.MustCompile("(?m)^\\| `([a-z/]+)` \\|.*\\|(.*)\\|$").FindAllStringSubmatch(string(page), -1) {
+		var listed []string
+		for _, name := range codeSpan.FindAllStringSubmatch(row[2], -1) {
+			listed = append(listed, name[1])
+		}
+		assert.ElementsMatch(t, folders(row[1]), listed, row[1])
+		if layer, ok := strings.CutPrefix(row[1], "internal/"); ok {
+			layers = append(layers, layer)
+		}
+	}
+	assert.ElementsMatch(t, folders("internal"), layers)
+}

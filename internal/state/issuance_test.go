@@ -1,6 +1,7 @@
 package state
 
 import (
+	"crypto"
 	"math/big"
 	"slices"
 	"testing"
@@ -41,4 +42,45 @@ func TestRevocationsComeBackWholeAndInOrder(t *testing.T) {
 		_, err := Read(t.Context(), db, all)
 		require.ErrorIs(t, err, ErrDamaged, "a CRL must not be signed without an entry")
 	}
+}
+
+func TestWhatAnEarlierReleaseRevokedAsCompromisedIsIndexed(t *testing.T) {
+	db, now := openDB(t), time.Now()
+	root, err := ca.NewRoot("root", newTestKey(t), now, time.Hour)
+	require.NoError(t, err)
+	crl, err := root.SignCRL(nil, nil, now)
+	require.NoError(t, err)
+	id := ca.IssuerID(root.Certificate())
+	write(t, db, func(tx *Tx) {
+		tx.PutChain(&pb.Chain{Bundle: ca.EncodeCertificate(root.Certificate().Raw), IssuerIds: []string{id}})
+		tx.PutCRLs(&pb.CRL{IssuerId: id, Der: crl})
+	})
+	identities := map[int32]string{}
+	for name, reason := range map[string]int32{"stolen": ReasonKeyCompromise, "retired": ReasonCessationOfOperation} {
+		cert, err := root.Issue(ca.Subject{Name: name, PublicKey: newTestKey(t).Public()}, ca.Node, now, time.Hour)
+		require.NoError(t, err)
+		write(t, db, func(tx *Tx) {
+			tx.PutIssuance(NewIssuance(cert, root.Certificate(), &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: name}))
+			tx.PutHost(&pb.Host{Name: name, Certificate: cert.Raw})
+			tx.Log(&pb.Event{Name: name})
+		})
+		write(t, db, func(tx *Tx) { tx.FreeHost(name, reason) })
+		identities[reason] = KeyIdentity(cert.PublicKey)
+	}
+	compromised := func(reason int32) bool {
+		return read(t, db, func(v *View) bool { return v.Compromised(identities[reason]) })
+	}
+	require.True(t, compromised(ReasonKeyCompromise))
+	write(t, db, func(tx *Tx) { tx.w.Delete(compromisedPrefix + identities[ReasonKeyCompromise]) })
+
+	require.NoError(t, db.IndexEarlierCompromises(t.Context()))
+	assert.True(t, compromised(ReasonKeyCompromise))
+	assert.False(t, compromised(ReasonCessationOfOperation))
+}
+
+func newTestKey(t *testing.T) crypto.Signer {
+	t.Helper()
+	key, err := ca.ECP256.Generate()
+	require.NoError(t, err)
+	return key
 }
