@@ -162,18 +162,19 @@ func (m *puppetImporter) run(ctx context.Context) error {
 		if err := cmp.Or(checkUnused(m.next.Dir), custody.CheckNoRequest(m.next.Dir)); err != nil {
 			return err
 		}
+		m.before.View = state.EmptyView()
 		return m.readSource(ctx)
 	}
 	if m.next.Location, err = locate.Store(m.next.Dir, nil); err != nil {
 		return err
 	}
 	m.next.continues = true
-	db, err := m.next.Location.Open(ctx, time.Now)
+	db, err := m.next.Open(ctx, time.Now)
 	if err != nil {
 		return err
 	}
 	err = db.View(ctx, func(v *state.View) error {
-		m.before = priorState{view: v, trust: db.Trust(), issuerID: m.issuerID}
+		m.before = priorState{v, db.Trust(), m.issuerID}
 		if err := m.checkSameCA(); err != nil {
 			return err
 		}
@@ -259,43 +260,23 @@ func (m *puppetImporter) writeFiles(keys *custody.Keys) error {
 	return err
 }
 
-// priorState is the store as it was before an import. The zero value is an empty one.
+// priorState is the store as it was before an import.
 type priorState struct {
-	view     *state.View
-	trust    *state.Trust
+	*state.View
+	trust    *state.Trust // nil if there was no CA
 	issuerID string
 }
 
-func (p priorState) host(name string) *pb.Host {
-	if p.view == nil {
-		return nil
-	}
-	return p.view.Host(name)
-}
+func (p priorState) issuance(serial []byte) *pb.Issuance { return p.Issuance(p.issuerID, serial) }
 
-func (p priorState) issuance(serial []byte) *pb.Issuance {
-	if p.view == nil {
-		return nil
-	}
-	return p.view.Issuance(p.issuerID, serial)
-}
-
-func (p priorState) issuedTo(name string) []*pb.Issuance {
-	if p.view == nil {
-		return nil
-	}
-	return p.view.IssuedTo(pb.Role_ROLE_AGENT, name)
-}
+func (p priorState) issuedTo(name string) []*pb.Issuance { return p.IssuedTo(pb.Role_ROLE_AGENT, name) }
 
 func (p priorState) holds(name string, serial []byte) bool {
 	return slices.ContainsFunc(p.issuedTo(name), func(i *pb.Issuance) bool { return bytes.Equal(i.GetSerial(), serial) })
 }
 
 func (p priorState) history(name string) []*pb.HistoryItem {
-	if p.view == nil {
-		return nil
-	}
-	return slices.DeleteFunc(p.view.History(name, math.MaxInt), func(item *pb.HistoryItem) bool {
+	return slices.DeleteFunc(p.History(name, math.MaxInt), func(item *pb.HistoryItem) bool {
 		return item.GetEvent().GetKind() != pb.Kind_KIND_PUPPET
 	})
 }
@@ -319,7 +300,7 @@ func (p priorState) rejected(name string) bool {
 
 // latest returns the record of a name's current certificate, or else of its last one.
 func (p priorState) latest(name string) *pb.Issuance {
-	if cert, err := x509.ParseCertificate(p.host(name).GetCertificate()); err == nil {
+	if cert, err := x509.ParseCertificate(p.Host(name).GetCertificate()); err == nil {
 		return p.issuance(cert.SerialNumber.Bytes())
 	}
 	var last *pb.Issuance

@@ -2,6 +2,7 @@ package offline
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -235,14 +236,8 @@ func (m *puppetImporter) ancestorCRL(cert *x509.Certificate, list *x509.Revocati
 	if err != nil {
 		return nil, err
 	}
-	var revoked []ca.Revoked
-	if list != nil {
-		for _, entry := range list.RevokedCertificateEntries {
-			revoked = append(revoked, ca.Revoked{Serial: entry.SerialNumber, Time: entry.RevocationTime, Reason: entry.ReasonCode})
-		}
-	}
 	m.note("ancestor-crl", cadir.CRLFile, subject+" "+fault, "signed a new one with "+cadir.RootKeyFile)
-	return root.SignCRL(revoked, list, m.now)
+	return root.ResignCRL(cmp.Or(list, &x509.RevocationList{}), m.now)
 }
 
 // importCRLs stores the ancestors' lists, and signs the signer's so that it follows both histories.

@@ -189,7 +189,7 @@ func (m *puppetImporter) remarkOn(subject string, cert *x509.Certificate, issuan
 // mergeCertificate makes cert its name's current one, unless that would undo a decision made here.
 func (m *puppetImporter) mergeCertificate(subject string, cert *x509.Certificate, revocation *pb.Revocation, written time.Time) {
 	name := cert.Subject.CommonName
-	held := m.before.host(name)
+	held := m.before.Host(name)
 	switch {
 	case bytes.Equal(held.GetCertificate(), cert.Raw):
 		if revocation == nil || held.GetRevoked() {
@@ -250,7 +250,7 @@ func (m *puppetImporter) putHost(cert *x509.Certificate, revocation *pb.Revocati
 	}
 	event := importEvent(name, cert.Raw)
 	event.Serial = state.FormatSerial(cert.SerialNumber.Bytes())
-	held := m.before.host(name)
+	held := m.before.Host(name)
 	known := bytes.Equal(held.GetCertificate(), cert.Raw)
 	if known {
 		host.RequestDigest = held.GetRequestDigest()
@@ -286,7 +286,7 @@ func (m *puppetImporter) importRequests(ctx context.Context) error {
 
 func (m *puppetImporter) mergeRequest(subject string, request *ca.Request, arrived time.Time) {
 	name := request.Name
-	held := m.before.host(name)
+	held := m.before.Host(name)
 	// The source has cleaned a name if it has revoked the certificate and has no file for it.
 	cleaned := len(held.GetCertificate()) > 0 && m.revoked[string(m.before.latest(name).GetSerial())] != nil
 	switch {

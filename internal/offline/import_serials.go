@@ -128,7 +128,7 @@ func (m *puppetImporter) revokeKnown(held *pb.Issuance) {
 	revoked.Revocation = m.revocationOf(held.GetSerial())
 	m.recordSerial(held, revoked)
 
-	host := m.before.host(held.GetGrant().GetName())
+	host := m.before.Host(held.GetGrant().GetName())
 	cert, err := x509.ParseCertificate(host.GetCertificate())
 	if err != nil || host.GetRevoked() || m.signed[host.GetName()] || string(cert.SerialNumber.Bytes()) != string(held.GetSerial()) {
 		return

@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -185,6 +187,14 @@ type View struct {
 	err     error
 	decoded map[uint64]*pb.Change // by revision
 }
+
+// EmptyView returns a view of a store that holds nothing.
+func EmptyView() *View { return &View{r: noRecords{}} }
+
+type noRecords struct{}
+
+func (noRecords) Get(string) []byte                          { return nil }
+func (noRecords) Scan(_, _ string) iter.Seq2[string, []byte] { return maps.All(map[string][]byte{}) }
 
 // Head returns the position of the last change.
 func (v *View) Head() store.Position { return store.Head(v.r) }

@@ -150,7 +150,7 @@ func FilesUnder(t *testing.T, dir string) map[string]string {
 		if err != nil || entry.IsDir() {
 			return err
 		}
-		data, err := os.ReadFile(path)
+		data, err := os.ReadFile(path) //nolint:gosec // The directory is the test's own.
 		sums[path] = ca.Fingerprint(data)
 		return err
 	})
