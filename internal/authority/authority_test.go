@@ -27,9 +27,9 @@ func init() {
 	}
 }
 
-func initDir(t *testing.T, opts offline.InitOptions) datadir.Dir {
+func initDir(t *testing.T) datadir.Dir {
 	t.Helper()
-	opts.Dir, opts.KeyType = t.TempDir(), ca.ECP256
+	opts := offline.InitOptions{Dir: t.TempDir(), KeyType: ca.ECP256}
 	_, err := offline.Init(t.Context(), opts)
 	require.NoError(t, err)
 	return datadir.Dir(opts.Dir)
@@ -60,7 +60,7 @@ func TestOpenNamesWhatIsWrong(t *testing.T) {
 		"bad name":        {func(d datadir.Dir) error { return os.WriteFile(d.Names(), []byte("ok\r\n\r\nnot ok\r\n"), 0o600) }, "line 3"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			dir := initDir(t, offline.InitOptions{})
+			dir := initDir(t)
 			require.NoError(t, tt.spoil(dir))
 			_, err := authority.Open(t.Context(), authority.Options{Dir: string(dir)})
 			require.ErrorContains(t, err, tt.want)
@@ -82,7 +82,7 @@ func TestDataDirectoryAlwaysYieldsAnAdmin(t *testing.T) {
 }
 
 func TestOwnCertificatesAndCRLRenewThemselves(t *testing.T) {
-	dir := initDir(t, offline.InitOptions{})
+	dir := initDir(t)
 	var c clock
 	ends := func() (listener, admin, crl int64) {
 		opts := authority.Options{Dir: string(dir)}
@@ -107,7 +107,7 @@ func TestOwnCertificatesAndCRLRenewThemselves(t *testing.T) {
 }
 
 func TestAConnectionWithoutACertificateIsWatchedUntilItEnds(t *testing.T) {
-	a, err := authority.Open(t.Context(), authority.Options{Dir: string(initDir(t, offline.InitOptions{}))})
+	a, err := authority.Open(t.Context(), authority.Options{Dir: string(initDir(t))})
 	require.NoError(t, err)
 	defer a.Close()
 	for name, conn := range map[string]*tls.ConnectionState{"no TLS": nil, "no client certificate": {}} {

@@ -14,7 +14,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/client"
-	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 	"github.com/fleetpki/fleetpki/test/support/pgtest"
@@ -92,7 +91,7 @@ func TestAClockThatIsWeeksAheadDoesNoHarm(t *testing.T) {
 func TestTheDoubtAboutALeapEnds(t *testing.T) {
 	t.Parallel()
 	var c clock
-	opts := authority.Options{Dir: string(initDir(t, offline.InitOptions{}))}
+	opts := authority.Options{Dir: string(initDir(t))}
 	c.install(&opts)
 	c.advance(20 * day)
 	a, err := authority.Open(t.Context(), opts)

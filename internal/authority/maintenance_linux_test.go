@@ -9,13 +9,12 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 func TestAFailedReplacementLeavesTheLocalAdminAMatchingPair(t *testing.T) {
 	t.Parallel()
-	dir := string(initDir(t, offline.InitOptions{}))
+	dir := string(initDir(t))
 	later(t, dir, 0, func(a *authority.Authority, _ authority.Caller, _ func() *pb.StatusResponse) {
 		alice := commit.User(&pb.Login{Name: "alice"}, "")
 		_, err := a.Revoke(t.Context(), alice, &pb.Selection{Targets: []*pb.Target{{Kind: pb.Kind_KIND_ADMIN, Name: "local"}}}, 0)

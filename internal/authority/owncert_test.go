@@ -17,7 +17,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
@@ -85,7 +84,7 @@ func testListenersAtBoth(t *testing.T, server *pgtest.Server) {
 }
 
 func TestListenerCertificatesLastDaysAndLeaveTheCRL(t *testing.T) {
-	dir := initDir(t, offline.InitOptions{})
+	dir := initDir(t)
 	var c clock
 	opts := authority.Options{Dir: string(dir)}
 	c.install(&opts)
@@ -103,7 +102,7 @@ func TestListenerCertificatesLastDaysAndLeaveTheCRL(t *testing.T) {
 }
 
 func TestAListenerThatCannotBeRenewedIsAFault(t *testing.T) {
-	dir := initDir(t, offline.InitOptions{})
+	dir := initDir(t)
 	var c clock
 	opts := authority.Options{Dir: string(dir)}
 	c.install(&opts)

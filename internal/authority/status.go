@@ -167,8 +167,6 @@ func (a *Authority) CountExpiries(ctx context.Context, c Caller) (*pb.CountExpir
 }
 
 const (
-	// feed.ExpiryHorizon is short of the 30 days at which agents renew of their own accord.
-	expiryHorizon = 21 * 24 * time.Hour
 	// A count reads every signed host, so it is reused for countRest times what it
 	// took. Status is then exact in a small fleet, and cheap beside a million hosts.
 	countRest = 20

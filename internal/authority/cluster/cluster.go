@@ -38,29 +38,6 @@ const (
 	notePause = 50 * time.Millisecond
 )
 
-// peerNote is what another authority on the same database knows of frontends and of itself.
-type peerNote struct {
-	*pb.AuthorityNote
-	serving bool
-	age     time.Duration
-}
-
-func readNotes(notes []store.Note) []peerNote {
-	var read []peerNote
-	for _, note := range notes {
-		text := &pb.AuthorityNote{}
-		if proto.Unmarshal(note.Text, text) == nil {
-			read = append(read, peerNote{text, text.GetTime() != nil && note.AgeSeconds < peerSilence.Seconds(), time.Duration(note.AgeSeconds * float64(time.Second))})
-		}
-	}
-	return read
-}
-
-// AnyServing reports whether the notes of a database show an authority that is running.
-func AnyServing(notes []store.Note) bool {
-	return slices.ContainsFunc(readNotes(notes), func(n peerNote) bool { return n.serving })
-}
-
 // Cluster is an authority's view of the others on its database. On an embedded store there are none.
 type Cluster struct {
 	name     string
@@ -112,21 +89,39 @@ func (c *Cluster) Fetch(ctx context.Context) error {
 	}
 	var peers []*pb.AuthorityNote
 	var statuses []*pb.FrontendStatus
-	for _, note := range readNotes(notes) {
-		if skewed := finding.Clock(commit.ClockCheck.Code, note.GetName(), note.GetTime().AsTime().Add(note.age).Sub(c.clock.Now())); skewed != nil {
-			note.Findings = append(note.Findings, skewed)
-		}
-		if note.serving {
-			peers = append(peers, note.AuthorityNote)
+	for _, stored := range notes {
+		note, serving := readNote(stored)
+		if serving {
+			theirTime := note.GetTime().AsTime().Add(time.Duration(stored.AgeSeconds * float64(time.Second)))
+			if skewed := finding.Clock(commit.ClockCheck.Code, note.GetName(), theirTime.Sub(c.clock.Now())); skewed != nil {
+				note.Findings = append(note.Findings, skewed)
+			}
+			peers = append(peers, note)
 		}
 		for _, status := range note.GetFrontends() {
-			status.Connected = status.GetConnected() && note.serving
+			status.Connected = status.GetConnected() && serving
 			statuses = append(statuses, status)
 		}
 	}
 	c.peers.Store(&peers)
 	c.feed.Learn(statuses)
 	return nil
+}
+
+// readNote returns nil for a note that cannot be read. One without a time was posted at a stop.
+func readNote(stored store.Note) (note *pb.AuthorityNote, serving bool) {
+	if note = new(pb.AuthorityNote); proto.Unmarshal(stored.Text, note) != nil {
+		return nil, false
+	}
+	return note, note.GetTime() != nil && stored.AgeSeconds < peerSilence.Seconds()
+}
+
+// AnyServing reports whether the notes of a database show an authority that is running.
+func AnyServing(notes []store.Note) bool {
+	return slices.ContainsFunc(notes, func(stored store.Note) bool {
+		_, serving := readNote(stored)
+		return serving
+	})
 }
 
 // Notes returns the notes of all authorities that serve, this one's first.

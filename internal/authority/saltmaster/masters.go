@@ -229,6 +229,7 @@ const (
 	masterEndorsementHolder = "fleetpki salt master"
 )
 
+// endorsementTTL is how long the certificate for such a key lasts.
 const endorsementTTL = 365 * 24 * time.Hour
 
 // MasterSigning returns the key by which a new minion is to verify its masters, or nil. Anyone may ask.
