@@ -20,7 +20,6 @@ import (
 const (
 	maxRequestSize = 2 << 20
 	maxStreams     = 256
-	streamWorkers  = 64
 
 	streamWindow, connectionWindow = 64 << 10, 1 << 20
 )
@@ -52,9 +51,7 @@ func newServer(running context.Context, a *authority.Authority, options []grpc.S
 		grpc.ChainStreamInterceptor(g.stream),
 		grpc.MaxRecvMsgSize(maxRequestSize),
 		grpc.MaxConcurrentStreams(maxStreams),
-		// Workers keep their stacks, which a new goroutine would grow for each call.
-		grpc.NumStreamWorkers(streamWorkers),
-		// Fixed windows spare the pings by which gRPC would size them. Requests are small.
+		// Fixed windows bound what a client can make us buffer unread. Left alone, gRPC grows them to megabytes.
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.ConnectionTimeout(10*time.Second),
