@@ -1,6 +1,8 @@
 package ca
 
 import (
+	"golang.org/x/sync/semaphore"
+
 	"cmp"
 	"context"
 	"errors"
@@ -31,7 +33,7 @@ const (
 type Autosign struct {
 	path     string // empty to sign all
 	timeout  time.Duration
-	running  chan struct{}
+	running  *semaphore.Weighted
 	patterns textfile.Cache[patternFile]
 }
 
@@ -57,7 +59,7 @@ func NewAutosign(setting string, timeout time.Duration) (*Autosign, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Autosign{path: path, timeout: timeout, running: make(chan struct{}, maxPolicyPrograms)}, nil
+	return &Autosign{path: path, timeout: timeout, running: semaphore.NewWeighted(maxPolicyPrograms)}, nil
 }
 
 // Decide judges a request that ParseRequest has passed. It does not apply a
@@ -129,14 +131,12 @@ func (a *Autosign) examine() (fs.FileInfo, error) {
 
 // ask runs the policy program, with the certname as its argument and the request on its input.
 func (a *Autosign) ask(ctx context.Context, r *Request) Verdict {
-	select {
-	case a.running <- struct{}{}:
-		defer func() { <-a.running }()
-	case <-time.After(a.timeout):
+	waiting, cancel := context.WithTimeout(ctx, a.timeout)
+	defer cancel()
+	if a.running.Acquire(waiting, 1) != nil {
 		return Verdict{Reason: "the policy program was busy with other requests"}
-	case <-ctx.Done():
-		return Verdict{Reason: ctx.Err().Error()}
 	}
+	defer a.running.Release(1)
 	output, err := subprocess.Run(ctx, a.timeout, EncodeRequest(r.DER), a.path, r.Name)
 	v := Verdict{Sign: err == nil, Reason: "the policy program agreed", Output: output}
 	if r.ChallengePassword != "" {

@@ -295,7 +295,7 @@ func TestCompilersTakeTurns(t *testing.T) {
 		assert.True(t, m.compiler.lastOutage()[0].After(pool[i].compiler.lastOutage()[1]), "%s went down before %s was back", m.name, pool[i].name)
 	}
 	_, head := pool[0].report()
-	assert.Equal(t, revision, head, "turns are no part of the log")
+	assert.Equal(t, revision, head, "the reload queue is no part of the log")
 }
 
 // occupy puts a compiler named c0 first in the queue, and returns its connection.

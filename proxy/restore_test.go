@@ -691,3 +691,36 @@ func TestARotationThatARestoreUndidIsNamedAndItsFixCures(t *testing.T) {
 		})
 	}
 }
+
+func TestALostKeyThatIsRevokedAsCompromisedStaysOut(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{"reported before", "reported after"} {
+		t.Run(mode, func(t *testing.T) {
+			a := fleettest.StartAuthority(t)
+			f := startFrontend(t, a, "fe1")
+			path := takeBackup(t, a)
+			f.enrolMinion("m1", fleettest.SaltKey(t, 0))
+			f.enrolMinion("spare", fleettest.SaltKey(t, 1))
+			f.awaitReplica()
+			f.stop()
+			restore(t, a, path)
+			if mode == "reported before" {
+				f.start()
+				awaitLosses(t, a, 2)
+			}
+			_, err := a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("m1"), Reason: 1})
+			require.NoError(t, err)
+			if mode == "reported after" {
+				f.start()
+				awaitLosses(t, a, 1)
+			}
+			require.Contains(t, states(t, a, "m1"), pb.State_STATE_REJECTED)
+			conn, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe2"})
+			_, err = pb.NewFrontendServiceClient(conn).Offer(t.Context(), &pb.OfferRequest{Keys: []*pb.OfferedKey{{Id: []byte("other"), Text: []byte(fleettest.SaltKey(t, 0))}}})
+			require.NoError(t, err)
+			reply, err := a.Admin.Accept(t.Context(), &pb.AcceptRequest{Selection: fleettest.Names("other")})
+			require.NoError(t, err)
+			require.Contains(t, reply.GetDecision().GetOutcomes()[0].GetMessage(), "compromised")
+		})
+	}
+}

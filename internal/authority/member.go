@@ -214,7 +214,7 @@ func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, err
 			renewed = earlier
 			return nil
 		}
-		if err := admission.CheckPace(&tx.View, c.Grant, tx.Now(), tx.Earliest()); err != nil {
+		if err := checkOwn(tx, d.Issuance); err != nil {
 			return err
 		}
 		d.Record(tx, pb.Action_ACTION_RENEWED, "")
@@ -258,7 +258,7 @@ func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Su
 func (a *Authority) commitOwn(ctx context.Context, c Caller, d signer.Unrecorded, detail string) error {
 	_, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if c.Role() != pb.Role_ROLE_AUTHORITY {
-			if err := admission.CheckPace(&tx.View, d.Issuance.GetGrant(), tx.Now(), tx.Earliest()); err != nil {
+			if err := checkOwn(tx, d.Issuance); err != nil {
 				return err
 			}
 		}
@@ -266,6 +266,14 @@ func (a *Authority) commitOwn(ctx context.Context, c Caller, d signer.Unrecorded
 		return nil
 	})
 	return err
+}
+
+// checkOwn says why a frontend or an admin cannot have a certificate that it asks for by itself.
+func checkOwn(tx *state.Tx, issuance *pb.Issuance) error {
+	if tx.Compromised(issuance.GetKeyIdentity()) {
+		return errkind.Conflict.Errorf("this key was revoked as compromised, and is never certified again; join again with a new token and an empty --dir")
+	}
+	return admission.CheckPace(&tx.View, issuance.GetGrant(), tx.Now(), tx.Earliest())
 }
 
 func revokeMember(role pb.Role, reason int32) rule {

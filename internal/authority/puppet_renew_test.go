@@ -136,7 +136,7 @@ func TestCompilerCertificate(t *testing.T) {
 	via, key := pb.NewFrontendServiceClient(conn), fleettest.NewKey(t)
 
 	cert, err := certifyCompiler(t, via, key)
-	require.NoError(t, err, "a stranger's request does not hold the name")
+	require.NoError(t, err, "an unauthenticated request does not hold the name")
 	assert.ElementsMatch(t, []string{"c1", "puppet"}, cert.DNSNames)
 	again, err := certifyCompiler(t, via, key)
 	require.NoError(t, err)

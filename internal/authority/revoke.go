@@ -34,7 +34,7 @@ func (a *Authority) Revoke(ctx context.Context, c Caller, s *pb.Selection, reaso
 func (a *Authority) Clean(ctx context.Context, c Caller, s *pb.Selection) (*pb.Decision, error) {
 	return a.withdraw(ctx, c, s, cleaning, state.ReasonCessationOfOperation, rules{
 		pb.Kind_KIND_PUPPET:   cleanHost(c),
-		pb.Kind_KIND_SALT:     cleanMinion(c),
+		pb.Kind_KIND_SALT:     saltRule(keystore.Claims.Remove, putKeys),
 		pb.Kind_KIND_FRONTEND: revokeMember(pb.Role_ROLE_FRONTEND, state.ReasonCessationOfOperation),
 		pb.Kind_KIND_ADMIN:    revokeMember(pb.Role_ROLE_ADMIN, state.ReasonCessationOfOperation),
 	})
@@ -107,15 +107,6 @@ func revokeMinion(reason int32) rule {
 			// public key, so a key that was never accepted here says nothing about its owner.
 			revokedBefore := (accepted == nil || fingerprint != "") && tx.ReachedStateBy(old.GetId(), key) == pb.Action_ACTION_REVOKED
 			key.Compromised = key.GetCompromised() || revokedBefore || key.GetIdentity() == accepted.GetIdentity()
-		}
-		return admission.PutKeys(tx, next, "")
-	})
-}
-
-func cleanMinion(c Caller) rule {
-	return saltRule(keystore.Claims.Remove, func(tx *state.Tx, old, next *pb.Minion, _ string) error {
-		if err := admission.CheckReinstating(&tx.View, c, old, ""); err != nil {
-			return err
 		}
 		return admission.PutKeys(tx, next, "")
 	})
@@ -339,10 +330,15 @@ func lostKeys(v *state.View, id string) []*pb.Loss {
 // reachingLost extends a host's rule to its lost Salt keys, and notes the withdrawal.
 func (w *withdrawal) reachingLost(decide rule) rule {
 	return func(tx *state.Tx, target *pb.Target) verdict {
+		if w.verb == cleaning && target.GetKind() == pb.Kind_KIND_SALT {
+			if err := admission.CheckReinstating(&tx.View, w.caller, tx.Minion(target.GetName())); err != nil {
+				return refused(err)
+			}
+		}
 		for _, loss := range lostKeys(&tx.View, target.GetName()) {
 			// Once the key is on record, the rule deals with it like any other, and closes its loss.
 			if target.GetKind() == pb.Kind_KIND_SALT && recovery.NamesKey(target.GetFingerprint(), loss.GetKey()) {
-				recovery.PutLostKey(tx, loss, pb.State_STATE_REJECTED, "a restore had lost its acceptance")
+				recovery.RejectLostKey(tx, loss, w.reason == state.ReasonKeyCompromise, "a restore had lost its acceptance")
 			}
 		}
 		v := decide(tx, target)

@@ -106,10 +106,10 @@ func TestOneNameOneMachine(t *testing.T) {
 			{"clean Win1", []string{"not_found Win1", "remains by name: signed puppet win1", "remains by name: accepted salt WIN1"}},
 			{"revoke Win1", []string{"changed puppet win1", "changed salt WIN1"}},
 		}},
-		{name: "strangers' keys shadow nothing", fleet: []string{"signed win1", "accepted WIN1", "pending win1", "rejected Win1"}, steps: []step{
+		{name: "offered keys shadow nothing", fleet: []string{"signed win1", "accepted WIN1", "pending win1", "rejected Win1"}, steps: []step{
 			{"revoke win1", []string{"changed puppet win1", "changed salt WIN1"}},
 		}},
-		{name: "a stranger is cleaned alone", fleet: []string{"signed web1", "pending WEB1", "requested db1", "accepted DB1"}, steps: []step{
+		{name: "a waiting key is cleaned alone", fleet: []string{"signed web1", "pending WEB1", "requested db1", "accepted DB1"}, steps: []step{
 			{"clean WEB1", []string{"changed salt WEB1", "remains by name: signed puppet web1"}},
 			{"clean WEB1", []string{"not_found WEB1", "remains by name: signed puppet web1"}},
 			{"clean db1", []string{"changed puppet db1", "remains by name: accepted salt DB1"}},

@@ -85,9 +85,11 @@ func (v *View) HoldersUnder(role pb.Role, issuerID string) iter.Seq[string] {
 }
 
 // IsServerName reports whether clients may dial an authority or a frontend by a name or address.
+// They go on dialling a frontend that was revoked, unless that was cleaned or replaced.
 func (v *View) IsServerName(name string, now time.Time) bool {
 	for serial := range v.suffixes(serverPrefix+name+"\x00", "", "") {
-		if IsLive(get[pb.Issuance](v, issuancePrefix+serial), now) {
+		i := get[pb.Issuance](v, issuancePrefix+serial)
+		if reason := i.GetRevocation().GetReason(); reason != ReasonSuperseded && reason != ReasonCessationOfOperation && !now.After(i.GetNotAfter().AsTime()) {
 			return true
 		}
 	}

@@ -158,7 +158,7 @@ func (f *fleet) list() map[string]row {
 	return byName
 }
 
-// call makes one call of the Puppet CA API as a stranger.
+// call makes one call of the Puppet CA API without a certificate.
 func (f *fleet) call(ctx context.Context, s *server, method, path string, body []byte) ([]byte, error) {
 	request, err := http.NewRequestWithContext(ctx, method, "https://"+s.address+"/puppet-ca/v1/"+path, bytes.NewReader(body))
 	if err != nil {

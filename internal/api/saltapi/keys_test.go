@@ -152,3 +152,16 @@ func TestALimitedUserStillAcceptsPendingKeys(t *testing.T) {
 	require.True(t, success, value)
 	assert.JSONEq(t, `{"minions": ["web1"]}`, value)
 }
+
+func TestALimitedUserCannotDeleteARevokedKeyBesideAnAcceptedOne(t *testing.T) {
+	a := startAPI(t, rules)
+	alice := a.login("alice")
+	a.offer("web1")
+	a.wheel(alice, "fun: key.accept, match: web1")
+	a.wheel(alice, "fun: key.gen_accept, id_: web1, force: true") // This revokes the first key.
+	write(t, a.authFile, rules+"    carol: ['@key': [delete: {args: ['web.*']}, accept: {args: ['web.*']}]]")
+	require.NoError(t, a.Reload())
+	carol := a.login("carol")
+	_, deleted := a.wheel(carol, "fun: key.delete, arg: [web1]")
+	assert.False(t, deleted, a.keys(alice))
+}

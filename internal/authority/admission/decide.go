@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
@@ -238,12 +240,13 @@ func (g grant) checkReserved(v *state.View, x Context) error {
 		if g.by.Limited() {
 			kind = errkind.Forbidden
 		}
-		sign := "fleetpki sign " + g.subject.Name
-		if len(g.subject.AltNames.Besides(g.subject.Name).Plain()) > 0 {
-			sign += " --allow-alt-names"
+		fix := "run `fleetpki sign " + g.subject.Name + "`"
+		if g.rule == ruleToken {
+			fix = "have such an admin make a token that spells it out"
+		} else if len(g.subject.AltNames.Besides(g.subject.Name).Plain()) > 0 {
+			fix = "run `fleetpki sign --allow-alt-names " + g.subject.Name + "`"
 		}
-		return ReservedName.Wrap(kind.Errorf("%s is a name of %s, which only an admin without limits grants, and only to a host that it names; "+
-			"if this host is to have it, run `%s`, and else reject it", name, holder, sign))
+		return ReservedName.Wrap(kind.Errorf("%s is a name of %s, which only an admin without limits grants, and only on purpose; if this host is to have it, %s", name, holder, fix))
 	}
 	return nil
 }
@@ -339,7 +342,7 @@ func (g grant) checkMinionID(v *state.View, c Candidate) error {
 	if !g.replaces && holdsID(minion) {
 		return NameTaken.Wrap(errkind.Conflict.Errorf("another key has or had the id %q; accept the right one with `fleetpki accept --fingerprint`", c.subject.Name))
 	}
-	return OutOfBounds.Wrap(CheckReinstating(v, g.by, minion, c.identity))
+	return OutOfBounds.Wrap(CheckReinstating(v, g.by, minion))
 }
 
 func holdsID(minion *pb.Minion) bool {
@@ -348,21 +351,35 @@ func holdsID(minion *pb.Minion) bool {
 	})
 }
 
-// CheckReinstating fails if a caller would undo a revocation under a Salt id that it could not have
-// made. identity is the key to be accepted, or empty if keys are to be deleted.
-func CheckReinstating(v *state.View, by commit.Caller, minion *pb.Minion, identity string) error {
-	if by.MayReinstate() {
+// CheckReinstating keeps a caller who could not have revoked a Salt key from accepting or deleting
+// anything under its id. With the record of the revocation gone, that key could be accepted again.
+func CheckReinstating(v *state.View, by commit.Caller, minion *pb.Minion) error {
+	if by.MayReinstate() || !slices.ContainsFunc(minion.GetKeys(), func(key *pb.SaltKey) bool { return mayBeRevoked(v, minion, key) }) {
 		return nil
 	}
-	for _, key := range minion.GetKeys() {
-		if (state.AcceptedKey(minion) == nil || key.GetIdentity() == identity) && mayBeRevoked(v, minion, key) {
-			return errkind.Forbidden.Errorf("the key of %q was revoked, and %s could not have done that, so cannot undo it; ask an admin", minion.GetId(), by.Grant.GetName())
-		}
-	}
-	return nil
+	return errkind.Forbidden.Errorf("a key of %q was revoked, and %s could not have done that, so cannot undo it; ask an admin", minion.GetId(), by.Grant.GetName())
 }
 
 // mayBeRevoked is true of a rejected key, unless it is known never to have been accepted. Of an imported one that is not known.
 func mayBeRevoked(v *state.View, minion *pb.Minion, key *pb.SaltKey) bool {
 	return key.GetState() == pb.State_STATE_REJECTED && v.ReachedStateBy(minion.GetId(), key) != pb.Action_ACTION_REJECTED
+}
+
+// revokedSince reports whether a machine stands revoked by a decision after since: in Puppet or in Salt, in any letter case.
+func revokedSince(v *state.View, name string, since, now time.Time) bool {
+	later := func(t *timestamppb.Timestamp) bool { return t != nil && t.AsTime().After(since) }
+	for _, certname := range v.CertnameSpellings(name) {
+		host := v.Host(certname)
+		if host.GetRevoked() && later(host.GetSince()) {
+			return true
+		}
+		// An import may have left only serials under the name.
+		if host == nil && v.HoldsSerials(certname, now) && slices.ContainsFunc(v.IssuedTo(pb.Role_ROLE_AGENT, certname), func(i *pb.Issuance) bool { return later(i.GetRevocation().GetTime()) }) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(v.MinionSpellings(name), func(id string) bool {
+		minion := v.Minion(id)
+		return state.AcceptedKey(minion) == nil && slices.ContainsFunc(minion.GetKeys(), func(key *pb.SaltKey) bool { return later(key.GetSince()) && mayBeRevoked(v, minion, key) })
+	})
 }

@@ -36,9 +36,9 @@ var doors = map[string][]string{
 		"admission.putKeys",
 		"state.CloseLoss", // It writes the record again as it is.
 		// These record what was decided elsewhere.
-		"authority.importMinion", "recovery.PutLostKey", "recovery.settle",
+		"authority.importMinion", "recovery.putLostKey", "recovery.RejectLostKey",
 	},
-	"PutLostKey": {"recovery.settle", "recovery.holdKey", "recovery.withdrawLate", "authority.reachingLost"},
+	"putLostKey": {"recovery.settle", "recovery.holdKey", "recovery.RejectLostKey"},
 }
 
 func TestNothingElseSignsAHostOrAcceptsAKey(t *testing.T) {

@@ -10,8 +10,6 @@ import (
 	"strings"
 	"time"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
-
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
@@ -58,12 +56,15 @@ func (f Token) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	if err := u.open(v, c.kind, x.Now); err != nil {
 		return grant{}, err
 	}
-	if u.revokedSince(v, name, x.Earliest) {
+	// The machine may hold the token, and whoever made that did not know of the revocation.
+	if revokedSince(v, name, u.token.GetCreated().AsTime(), x.Earliest) {
 		return grant{}, tokenRefusal("%s was made before %q was revoked, so it cannot bring that host back; make a new one with --replace, or clean the name", u.id, name)
 	}
 	g := grant{
 		rule: ruleToken, detail: "with token " + u.id + " from " + u.token.GetCreatedBy(), by: u.maker(), subject: c.subject,
-		allows: ca.Policy{AltNames: true, AuthorizationExtensions: x.AllowAuthorizationExtensions}, onPurpose: slices.Clone(granted.GetAltNames()),
+		allows: ca.Policy{AltNames: true, AuthorizationExtensions: x.AllowAuthorizationExtensions},
+		// An alt name of the token's is not a certname: a glob's holder must not choose to be that host.
+		onPurpose: slices.DeleteFunc(slices.Clone(granted.GetAltNames()), func(alt string) bool { return alt == name }),
 		// Anyone can leave a request under a name, and that must not keep the token's holder out.
 		displaces: true, replaces: u.token.GetReplace(),
 		explain: u.explain(name),
@@ -210,23 +211,6 @@ func (u *use) standing(v *state.View, kind pb.Kind) (holds, cleaned bool) {
 	return err == nil && state.HostState(host) == pb.State_STATE_SIGNED && Host(ca.SubjectOf(first)).isKeyOf(host), host.GetCertificate() == nil
 }
 
-// revokedSince reports whether a machine stands revoked, in Puppet or in Salt, by a decision later than the token.
-// The machine may hold the token, and whoever made that did not know of the revocation.
-func (u *use) revokedSince(v *state.View, name string, now time.Time) bool {
-	later := func(t *timestamppb.Timestamp) bool { return t.AsTime().After(u.token.GetCreated().AsTime()) }
-	host := v.Host(u.holder)
-	if host.GetRevoked() && later(host.GetSince()) {
-		return true
-	}
-	if host == nil && v.HoldsSerials(u.holder, now) && slices.ContainsFunc(v.IssuedTo(pb.Role_ROLE_AGENT, u.holder), func(i *pb.Issuance) bool { return later(i.GetRevocation().GetTime()) }) {
-		return true
-	}
-	return slices.ContainsFunc(slices.Compact([]string{name, u.holder, cmp.Or(v.Redemption(u.id, u.holder).GetSaltId(), u.holder)}), func(id string) bool {
-		minion := v.Minion(id)
-		return state.AcceptedKey(minion) == nil && slices.ContainsFunc(minion.GetKeys(), func(key *pb.SaltKey) bool { return later(key.GetSince()) && mayBeRevoked(v, minion, key) })
-	})
-}
-
 // explain makes a refusal of the token out of a failed invariant.
 func (u *use) explain(name string) func(error) error {
 	return func(cause error) error {
@@ -276,7 +260,7 @@ func StillAdmits(v *state.View, t *pb.Token, now time.Time) []pb.Kind {
 	return slices.DeleteFunc(TokenKinds(t), func(kind pb.Kind) bool {
 		return !slices.ContainsFunc(holders, func(holder string) bool {
 			u := use{id: id, holder: holder, token: t, redemption: v.Redemption(id, holder)}
-			return u.open(v, kind, now) == nil && !u.revokedSince(v, holder, now)
+			return u.open(v, kind, now) == nil && !revokedSince(v, holder, t.GetCreated().AsTime(), now)
 		})
 	})
 }

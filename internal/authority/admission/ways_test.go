@@ -173,6 +173,15 @@ func TestAReservedNameIsGrantedOnlyOnPurpose(t *testing.T) {
 	f.ok(f.bootPuppet(f.token(f.Admin, "compiler*", 2, false, "puppet"), "compiler1", fleettest.NewKey(t), "puppet"))
 }
 
+func TestATokenGivesAReservedCertnameOnlyByItsName(t *testing.T) {
+	f, key := startFleet(t), fleettest.NewKey(t)
+	limited := f.admin("alice", "*")
+	assert.Contains(t, f.bootPuppet(f.token(f.Admin, "*", 5, false, "puppet"), "puppet", key).Body, "make a token that spells it out")
+	f.outcome(f.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "fe1", Kind: pb.Kind_KIND_FRONTEND}}}}))
+	assert.Contains(t, f.bootPuppet(f.token(limited, "puppet", 1, false), "puppet", key).Body, "is a name of", "agents still dial a revoked frontend")
+	f.ok(f.bootPuppet(f.token(f.Admin, "puppet", 1, false), "puppet", key))
+}
+
 func TestPuppetsOwnSignAllGrantsNoReservedName(t *testing.T) {
 	f := startFleet(t)
 	admin := f.Puppet(fleettest.Credentials(t, f.Dir, pb.Role_ROLE_ADMIN))
@@ -359,4 +368,27 @@ func TestSlowPolicyProgramsHoldUpNoTokenAndNoJoin(t *testing.T) {
 	}, time.Minute, 20*time.Millisecond)
 	f.ok(f.bootPuppet(f.token(f.Admin, "web1", 1, false), "web1", fleettest.NewKey(t)))
 	f.admin("alice")
+}
+
+func TestARevokedHostDoesNotReturnInAnotherLetterCase(t *testing.T) {
+	f, key := startFleet(t), rsaKey(t)
+	exact, group := f.token(f.Admin, "WIN1", 1, false), f.token(f.Admin, "*", 9, false)
+	f.offer("WIN1", f.saltText(key))
+	require.Equal(t, changed, f.accept("WIN1").GetResult())
+	f.outcome(f.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "WIN1"}}, WholeMachine: true}}))
+	assert.NotEqual(t, http.StatusOK, f.bootSalt(exact, "WIN1", key).Status)
+	assert.NotEqual(t, http.StatusOK, f.bootPuppet(exact, "win1", key).Status, "puppet win1")
+	assert.NotEqual(t, http.StatusOK, f.bootSalt(group, "Win1", key).Status, "salt Win1")
+}
+
+func TestACompromisedServerKeyIsNotCertifiedAgain(t *testing.T) {
+	f, key := startFleet(t), fleettest.NewKey(t)
+	csr, _ := pem.Decode(fleettest.CSR(t, "fe1", key))
+	_, err := f.frontend.CertifyListener(t.Context(), &pb.CertifyListenerRequest{Csr: csr.Bytes})
+	require.NoError(t, err)
+	f.outcome(f.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "fe1", Kind: pb.Kind_KIND_FRONTEND}}}, Reason: state.ReasonKeyCompromise}))
+	assert.Contains(t, f.bootPuppet(f.token(f.Admin, "x", 1, false), "x", key).Body, "compromised")
+	conn, _ := f.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1", AltNames: []string{"puppet"}})
+	_, err = pb.NewFrontendServiceClient(conn).CertifyListener(t.Context(), &pb.CertifyListenerRequest{Csr: csr.Bytes})
+	assert.ErrorContains(t, err, "compromised")
 }

@@ -113,7 +113,7 @@ func (rec *Recovery) storeLosses(tx *state.Tx, frontend string, reported []*pb.L
 func holdKey(tx *state.Tx, l *pb.OpenLoss, frontend string) {
 	loss := l.GetLoss()
 	l.HeldSince, l.HeldFrom = timestamppb.New(tx.Now()), state.FindKey(tx.Minion(loss.GetMinionId()), loss.GetKey().GetIdentity()).GetState()
-	PutLostKey(tx, loss, pb.State_STATE_REJECTED, "held back until `fleetpki settle`, since "+frontend+" says that a restore lost its revocation")
+	putLostKey(tx, loss, pb.State_STATE_REJECTED, "held back until `fleetpki settle`, since "+frontend+" says that a restore lost its revocation")
 }
 
 // nameReapplied says whose a serial was that only a CRL has told of. The word of a

@@ -156,7 +156,7 @@ func (rec *Recovery) settle(tx *state.Tx, c commit.Caller, l *pb.OpenLoss, view 
 	case letStand:
 		detail = fmt.Sprintf("a restore lost that it was %s; let stand", display.Word(view.GetState()))
 		if l.GetHeldSince() != nil && (!taken || l.GetHeldFrom() != pb.State_STATE_ACCEPTED) {
-			PutLostKey(tx, loss, l.GetHeldFrom(), "no longer held back")
+			putLostKey(tx, loss, l.GetHeldFrom(), "no longer held back")
 		}
 		// A host's certificate that is to work again must be open to a later revocation.
 		if i.GetRevocation() != nil && view.GetKind() == pb.Kind_KIND_PUPPET && !tx.Knows(loss) {
@@ -173,16 +173,12 @@ func (rec *Recovery) settle(tx *state.Tx, c commit.Caller, l *pb.OpenLoss, view 
 	case !state.IsRevocation(loss) && tx.Compromised(loss.GetKey().GetIdentity()):
 		return errors.New("this key was revoked as compromised; use --let-stand, and give the minion a new key")
 	case !state.IsRevocation(loss):
-		PutLostKey(tx, loss, pb.State_STATE_ACCEPTED, "")
+		putLostKey(tx, loss, pb.State_STATE_ACCEPTED, "")
 	case loss.GetKey().GetState() == pb.State_STATE_UNSPECIFIED && loss.GetOnRecord():
-		PutLostKey(tx, loss, pb.State_STATE_UNSPECIFIED, "")
+		putLostKey(tx, loss, pb.State_STATE_UNSPECIFIED, "")
 	default:
-		PutLostKey(tx, loss, pb.State_STATE_REJECTED, "")
 		// A frontend's word that the key had leaked counts only now that an admin has confirmed it.
-		if minion := tx.Minion(loss.GetMinionId()); loss.GetKey().GetCompromised() {
-			state.FindKey(minion, loss.GetKey().GetIdentity()).Compromised = true
-			tx.PutMinion(minion)
-		}
+		RejectLostKey(tx, loss, loss.GetKey().GetCompromised(), "")
 	}
 	tx.Log(&pb.Event{Action: pb.Action_ACTION_SETTLED, Kind: view.GetKind(), Name: view.GetName(), Serial: view.GetSerial(), Fingerprint: view.GetFingerprint(), Detail: detail})
 	return nil
@@ -207,8 +203,17 @@ func putOnRecord(tx *state.Tx, loss *pb.Loss) {
 	}
 }
 
-// PutLostKey gives the Salt key of a loss a state, or with none removes it. To accept a key rejects the others.
-func PutLostKey(tx *state.Tx, loss *pb.Loss, to pb.State, detail string) {
+// RejectLostKey puts the Salt key of a loss on record as rejected, and perhaps as compromised.
+func RejectLostKey(tx *state.Tx, loss *pb.Loss, compromised bool, detail string) {
+	putLostKey(tx, loss, pb.State_STATE_REJECTED, detail)
+	if minion := tx.Minion(loss.GetMinionId()); compromised {
+		state.FindKey(minion, loss.GetKey().GetIdentity()).Compromised = true
+		tx.PutMinion(minion)
+	}
+}
+
+// putLostKey gives the Salt key of a loss a state, or with none removes it. To accept a key rejects the others.
+func putLostKey(tx *state.Tx, loss *pb.Loss, to pb.State, detail string) {
 	minion, key := tx.Minion(loss.GetMinionId()), loss.GetKey()
 	claims := slices.DeleteFunc(state.Claims(minion), func(claim keystore.Claim) bool { return claim.Identity == key.GetIdentity() })
 	for i := range claims {
@@ -304,7 +309,7 @@ func withdrawLate(tx *state.Tx, loss *pb.Loss, w *pb.Withdrawal) {
 	} else {
 		// A rejected key would keep the id taken, which a clean has freed.
 		if !w.GetClean() {
-			PutLostKey(tx, loss, pb.State_STATE_REJECTED, "")
+			RejectLostKey(tx, loss, w.GetReason() == state.ReasonKeyCompromise, "")
 		}
 		tx.Log(state.KeyEvent(pb.Action_ACTION_SETTLED, loss.GetMinionId(), loss.GetKey(), detail))
 	}

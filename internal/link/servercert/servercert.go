@@ -1,4 +1,3 @@
-// Package servercert keeps the server certificates of authorities and frontends fresh.
 package servercert
 
 import (
