@@ -19,6 +19,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
@@ -722,5 +723,32 @@ func TestALostKeyThatIsRevokedAsCompromisedStaysOut(t *testing.T) {
 			require.NoError(t, err)
 			require.Contains(t, reply.GetDecision().GetOutcomes()[0].GetMessage(), "compromised")
 		})
+	}
+}
+
+func TestWhatWasRevokedAsCompromisedAfterTheBackupStaysOut(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	f.enrolMinion("m1", fleettest.SaltKey(t, 0))
+	path := takeBackup(t, a)
+	host := a.Enrol("web1")
+	_, err := a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("m1", "web1"), Reason: 1})
+	require.NoError(t, err)
+	f.awaitReplica()
+	f.stop()
+	restore(t, a, path)
+	f.start()
+	settle(t, a, false, awaitLosses(t, a, 1)...)
+
+	f.knock("m2", fleettest.SaltKey(t, 0))
+	a.Puppet().Submit("web2", fleettest.CSR(t, "web2", host.PrivateKey.(crypto.Signer)))
+	for _, name := range []string{"m2", "web2"} {
+		require.EventuallyWithT(t, func(c *assert.CollectT) {
+			shown, err := a.Admin.Show(t.Context(), &pb.ShowRequest{Name: name})
+			require.NoError(c, err)
+			require.NotEmpty(c, shown.GetEntries())
+			assert.Contains(c, shown.GetEntries()[0].GetNote(), "compromised")
+		}, time.Minute, 20*time.Millisecond)
 	}
 }

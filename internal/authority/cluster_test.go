@@ -20,6 +20,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/client"
@@ -47,6 +48,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"reports and streams", testSharedReports},
 		{"the reload queue", testReloadQueueAtBoth},
 		{"one loses its database", testLostDatabase},
+		{"one has a Puppet admin", testPuppetAdminOfOne},
 		{"racing inits", testRacingInits},
 		{"import", testImportIntoDatabase},
 		{"restart", testDatabaseRestart},
@@ -492,4 +494,13 @@ func testPeerIsAway(t *testing.T, a, b *fleettest.Authority) {
 	}
 	assert.True(t, isOnCRL(t, a, listenerIn(t, b.Dir)))
 	require.NoError(t, step(t, a, pb.Step_STEP_ACTIVATE))
+}
+
+func testPuppetAdminOfOne(t *testing.T, server *pgtest.Server) {
+	url := server.NewDatabase()
+	a := fleettest.StartAuthorityOn(t, url)
+	a.StartPeer(url, func(o *authority.Options) { o.PuppetAdmins = []string{"foreman"} })
+	submit(t, a, "foreman")
+	all := &pb.Selection{Targets: []*pb.Target{{Name: "foreman", Matched: true}}}
+	assert.Equal(t, []pb.Result{refused}, results(outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: all}))))
 }

@@ -314,6 +314,9 @@ func minionEntries(minion *pb.Minion) []*pb.Entry {
 		if parsed, err := keystore.ParseKey([]byte(key.GetText())); err == nil {
 			e.Note = parsed.Warning()
 		}
+		if key.GetCompromised() {
+			e.Note = "this key was revoked as compromised, and is never accepted again; clean it, and give the minion a new one"
+		}
 		entries = append(entries, e)
 	}
 	return entries

@@ -5,6 +5,7 @@ import (
 	"crypto"
 	"errors"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -84,7 +85,28 @@ func (a *Authority) maintainOnce(ctx context.Context) error {
 		return err
 	}
 	a.signer.CheckKeys(ctx)
-	return errors.Join(clockErr, a.signer.RefreshCRLs(ctx), a.db.IndexEarlierCompromises(ctx), a.ca.KeepSuccession(ctx), a.listener.KeepBundle(), a.listener.Keep(ctx), a.keepLocalAdmin(ctx), a.masters.KeepEndorsement(ctx))
+	return errors.Join(clockErr, a.signer.RefreshCRLs(ctx), a.db.IndexEarlierCompromises(ctx), a.reserveAdmins(ctx),
+		a.ca.KeepSuccession(ctx), a.listener.KeepBundle(), a.listener.Keep(ctx), a.keepLocalAdmin(ctx), a.masters.KeepEndorsement(ctx))
+}
+
+// reserveAdmins keeps the other authorities of a database from giving away the certnames that this one takes for admins.
+func (a *Authority) reserveAdmins(ctx context.Context) error {
+	names, until := a.settings().PuppetAdmins, a.now().Add(year)
+	if a.db.Shared() == nil || len(names) == 0 {
+		return nil
+	}
+	due, err := state.Read(ctx, a.db, func(v *state.View) bool {
+		return slices.ContainsFunc(names, func(name string) bool { return until.Sub(v.ReservedUntil(name)) > year/2 })
+	})
+	if due {
+		_, err = a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
+			for _, name := range names {
+				tx.Reserve(name, until)
+			}
+			return nil
+		})
+	}
+	return err
 }
 
 // revokePostdatedTokens revokes the tokens that would outlast their --ttl by as much as the clock was ahead.

@@ -23,8 +23,8 @@ func (a *Authority) Revoke(ctx context.Context, c Caller, s *pb.Selection, reaso
 		return nil, errkind.Invalid.Errorf("%d is not a reason to revoke a host; use 0, 1, 3, 4, 5 or 9", reason)
 	}
 	return a.withdraw(ctx, c, s, revoking, reason, rules{
-		pb.Kind_KIND_PUPPET:   revokeHost(c, reason),
-		pb.Kind_KIND_SALT:     revokeMinion(reason),
+		pb.Kind_KIND_PUPPET:   reachingCleaned(revokeHost(c, reason), reason),
+		pb.Kind_KIND_SALT:     reachingCleaned(revokeMinion(reason), reason),
 		pb.Kind_KIND_FRONTEND: revokeMember(pb.Role_ROLE_FRONTEND, reason),
 		pb.Kind_KIND_ADMIN:    revokeMember(pb.Role_ROLE_ADMIN, reason),
 	})
@@ -93,6 +93,26 @@ func cleanHost(c Caller) rule {
 		}
 		tx.FreeHost(target.GetName(), state.ReasonCessationOfOperation)
 		return hostDone(true, host)
+	}
+}
+
+// reachingCleaned extends a revocation for a leak to the key that a name had last, if that has been cleaned away.
+func reachingCleaned(revoke rule, reason int32) rule {
+	return func(tx *state.Tx, target *pb.Target) verdict {
+		v := revoke(tx, target)
+		if reason != state.ReasonKeyCompromise || target.GetFingerprint() != "" || !v.beside && v.result != pb.Result_RESULT_NOT_FOUND {
+			return v
+		}
+		identity := tx.LastAdmittedKey(target.GetKind(), target.GetName())
+		if identity == "" {
+			return v
+		}
+		v = done(!tx.Compromised(identity), "", "")
+		if v.message = "the name was cleaned before, and the key that it had is never admitted again"; !tx.Compromised(identity) {
+			tx.PutCompromised(identity)
+			tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: target.GetKind(), Name: target.GetName(), Detail: "key compromise, of the key " + identity + " that it had until it was cleaned"})
+		}
+		return v
 	}
 }
 

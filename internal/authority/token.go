@@ -76,6 +76,13 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 		} else if grant.GetRole() == pb.Role_ROLE_FRONTEND {
 			reply.Warning = hierarchy.NamesLeftOut(a.Trust(), append([]string{grant.GetName()}, grant.GetAltNames()...))
 		}
+		if grant.GetRole() != pb.Role_ROLE_AGENT {
+			for _, name := range append([]string{grant.GetName()}, grant.GetAltNames()...) {
+				tx.Reserve(name, record.GetExpires().AsTime())
+			}
+		} else if err := a.gate.CheckToken(&tx.View, c, grant); err != nil {
+			reply.Warning = err.Error()
+		}
 		tx.PutToken(reply.GetId(), record)
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_CREATED, Kind: admission.TokenKinds(record)[0], Name: grant.GetName(), Detail: describeToken(record)})
 		return nil

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/hex"
+	"math"
 	"slices"
 	"strconv"
 
@@ -27,32 +28,51 @@ func KeyIdentity(key crypto.PublicKey) string {
 // Compromised reports whether the key with an identity was revoked as compromised.
 func (v *View) Compromised(identity string) bool { return v.r.Get(compromisedPrefix+identity) != nil }
 
+// PutCompromised notes, outside the log, that the key with an identity is compromised. The empty identity is no key's.
+func (tx *Tx) PutCompromised(identity string) {
+	if identity != "" {
+		tx.w.Put(compromisedPrefix+identity, present)
+	}
+}
+
+// LastAdmittedKey returns the identity of the last key that the log shows as certified or accepted under a name, if any.
+func (v *View) LastAdmittedKey(kind pb.Kind, name string) string {
+	for _, item := range slices.Backward(v.History(name, math.MaxInt)) {
+		for _, record := range slices.Backward(v.changeAt(item.GetRevision()).GetRecords()) {
+			if key := AcceptedKey(record.GetMinion()); kind == pb.Kind_KIND_SALT && key != nil && record.GetMinion().GetId() == name {
+				return key.GetIdentity()
+			}
+			if host := record.GetHost(); kind == pb.Kind_KIND_PUPPET && host.GetName() == name {
+				if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
+					return KeyIdentity(cert.PublicKey)
+				}
+			}
+		}
+	}
+	return ""
+}
+
 // indexCompromised notes the keys that records revoke as compromised. It follows every change,
 // so it makes no difference whether an admin, an import or the recovery from a restore revoked them.
 func (tx *Tx) indexCompromised(records []*pb.Record) {
-	note := func(identity string) {
-		if identity != "" {
-			tx.w.Put(compromisedPrefix+identity, present)
-		}
-	}
 	// These are the serials of each host whose keys are to be found.
 	serials := map[string][][]byte{}
 	for _, record := range records {
 		if i := record.GetIssuance(); i.GetRevocation().GetReason() == ReasonKeyCompromise {
-			if note(i.GetKeyIdentity()); i.GetGrant().GetRole() == pb.Role_ROLE_AGENT {
+			if tx.PutCompromised(i.GetKeyIdentity()); i.GetGrant().GetRole() == pb.Role_ROLE_AGENT {
 				serials[i.GetGrant().GetName()] = append(serials[i.GetGrant().GetName()], i.GetSerial())
 			}
 		}
 		for _, key := range record.GetMinion().GetKeys() {
 			if key.GetCompromised() {
-				note(key.GetIdentity())
+				tx.PutCompromised(key.GetIdentity())
 			}
 		}
 	}
 	search := func(host *pb.Host) {
 		if wanted := serials[host.GetName()]; wanted != nil {
 			if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil && slices.ContainsFunc(wanted, func(s []byte) bool { return bytes.Equal(s, cert.SerialNumber.Bytes()) }) {
-				note(KeyIdentity(cert.PublicKey))
+				tx.PutCompromised(KeyIdentity(cert.PublicKey))
 			}
 		}
 	}

@@ -63,6 +63,20 @@ func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
 	return all
 }
 
+// ServedIssuance returns the record of the certificate that is served for a host, or nil.
+func (v *View) ServedIssuance(host *pb.Host) *pb.Issuance {
+	cert, err := x509.ParseCertificate(host.GetCertificate())
+	if err != nil {
+		return nil
+	}
+	for _, issuerID := range v.Chain().GetIssuerIds() {
+		if i := v.Issuance(issuerID, cert.SerialNumber.Bytes()); i.GetGrant().GetName() == host.GetName() {
+			return i
+		}
+	}
+	return nil
+}
+
 // Holders returns the names that have had a certificate in a role. It is for
 // frontends and admins, of which there are few.
 func (v *View) Holders(role pb.Role) []string { return slices.Collect(v.HoldersUnder(role, "")) }
@@ -94,6 +108,18 @@ func (v *View) IsServerName(name string, now time.Time) bool {
 		}
 	}
 	return false
+}
+
+// ReservedUntil returns until when a name is kept for a server or an admin that has no certificate to show for it.
+func (v *View) ReservedUntil(name string) time.Time {
+	return time.Unix(int64(v.number(reservedPrefix+name)), 0) //nolint:gosec // It was stored as signed.
+}
+
+// Reserve keeps a name at least until then. It is outside the log.
+func (tx *Tx) Reserve(name string, until time.Time) {
+	if until.After(tx.ReservedUntil(name)) {
+		tx.putNumber(reservedPrefix+name, uint64(until.Unix())) //nolint:gosec // It is read back as signed.
+	}
 }
 
 // Renewal returns, in DER, the certificate that a member last got for this one.

@@ -51,6 +51,7 @@ const (
 	handedOverPrefix = "handed-over/" // frontend, whose value is an epoch id
 	withdrawalPrefix = "withdrawal/"  // epoch id / "name" or "glob" / kind / name
 
+	reservedPrefix    = "reserved/"    // name, whose value is a Unix time
 	compromisedPrefix = "compromised/" // key identity
 	// compromisedIndexedKey is present once that table covers what an earlier release revoked.
 	compromisedIndexedKey = "compromised-indexed"

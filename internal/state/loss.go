@@ -159,6 +159,8 @@ func (v *View) Losses(restored *View, now time.Time) []*pb.Loss {
 	}
 	for key, value := range v.r.Scan(issuancePrefix, "") {
 		switch i := decode[pb.Issuance](v, key, value); {
+		case i.GetRevocation().GetReason() == ReasonKeyCompromise:
+			add(&pb.Loss{Issuance: i, Certificate: v.servedAs(i)})
 		case i.GetRevocation() != nil:
 			add(&pb.Loss{Issuance: i})
 		case i.GetListener() || restored.r.Get(key) != nil:
@@ -186,7 +188,7 @@ func (v *View) Losses(restored *View, now time.Time) []*pb.Loss {
 			if k.GetState() != pb.State_STATE_ACCEPTED || had.GetState() == pb.State_STATE_ACCEPTED || since.After(backedUp) && !since.Before(began) || v.missed(minion.GetId(), k) {
 				continue
 			}
-			add(&pb.Loss{MinionId: minion.GetId(), Key: &pb.SaltKey{Identity: k.GetIdentity(), Text: k.GetText(), State: had.GetState()}})
+			add(&pb.Loss{MinionId: minion.GetId(), Key: &pb.SaltKey{Identity: k.GetIdentity(), Text: k.GetText(), State: had.GetState(), Compromised: had.GetCompromised()}})
 		}
 	}
 	return losses

@@ -170,7 +170,7 @@ func (tx *Tx) WithClaims(id string, old *pb.Minion, claims keystore.Claims) *pb.
 		if key.GetState() != was.GetState() {
 			key.Since = timestamppb.New(tx.Now())
 		}
-		key.Disputed, key.Compromised = was.GetDisputed(), was.GetCompromised()
+		key.Disputed, key.Compromised = was.GetDisputed(), was.GetCompromised() || was == nil && tx.Compromised(claim.Identity)
 		next.Keys = append(next.Keys, key)
 	}
 	return next
@@ -189,7 +189,7 @@ func KeyEvents(old, next *pb.Minion) []*pb.Event {
 	}
 	for _, key := range next.GetKeys() {
 		switch was := FindKey(old, key.GetIdentity()); {
-		case key.GetCompromised() && !was.GetCompromised():
+		case key.GetCompromised() && was != nil && !was.GetCompromised():
 			add(pb.Action_ACTION_REVOKED, key, RevocationReasons[ReasonKeyCompromise])
 		case key.GetState() == was.GetState():
 			if key.GetText() != was.GetText() {

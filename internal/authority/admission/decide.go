@@ -12,6 +12,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -174,7 +175,7 @@ func Decide(v *state.View, x Context, c Candidate, facts Facts) Decision {
 }
 
 func (g grant) checkInvariants(v *state.View, x Context, c Candidate) error {
-	if err := CheckKey(v, c.identity); err != nil {
+	if err := CheckKey(v, c.subject.Name, c.identity); err != nil {
 		return err
 	}
 	if err := g.by.RequireNames(Names(g.subject)...); err != nil {
@@ -186,12 +187,13 @@ func (g grant) checkInvariants(v *state.View, x Context, c Candidate) error {
 	return cmp.Or(g.checkCertname(v, x, c), OutOfBounds.Wrap(g.checkSubject(x)), g.checkReserved(v, x))
 }
 
-// CheckKey refuses a key that was revoked as compromised. It does not say under
-// which name, since anyone can ask about any public key.
-func CheckKey(v *state.View, identity string) error {
+// CheckKey refuses a key that was revoked as compromised. It does not say whose
+// it was, since anyone can ask about any public key.
+func CheckKey(v *state.View, name, identity string) error {
 	if v.Compromised(identity) {
-		return CompromisedKey.Wrap(errkind.Conflict.Errorf("this key was revoked as compromised, and is never admitted again; " +
-			"give the host a new one by removing Puppet's ssldir, or Salt's minion.pem and minion.pub, and enrol it again"))
+		return CompromisedKey.Wrap(errkind.Conflict.Errorf("this key was revoked as compromised, and is never admitted again; "+
+			"remove Puppet's ssldir, or Salt's minion.pem and minion.pub, so that the host makes a new one, run `%s` if the name is listed, and enrol it again",
+			display.Shell("fleetpki", "clean", name)))
 	}
 	return nil
 }
@@ -213,8 +215,11 @@ func (g grant) added() ca.Subject {
 	}
 }
 
-// checkSubject holds a host against the CA's name constraints, which nobody can waive, and then against what is allowed.
+// checkSubject holds a host against its end date, the CA's name constraints, which nobody can waive, and then against what is allowed.
 func (g grant) checkSubject(x Context) error {
+	if !g.until.IsZero() && !x.Now.Before(g.until) {
+		return errkind.Conflict.Errorf("an admin signed %s only until %s; to let it enrol again, run `fleetpki clean --kind puppet %[1]s`", g.subject.Name, g.until.Format(time.RFC3339))
+	}
 	added := g.added()
 	if err := cmp.Or(x.Trust.Chain.CheckNames(x.Trust.Issuers[0], g.subject), g.allows.Check(added)); err != nil {
 		return errkind.Invalid.Wrap(err)
@@ -258,6 +263,8 @@ func (x Context) reservedFor(v *state.View, name string) string {
 		return "an authority or a frontend"
 	case slices.Contains(x.PuppetAdmins, name), len(v.LiveCertificates(pb.Role_ROLE_ADMIN, name, x.Earliest)) > 0:
 		return "an admin"
+	case v.ReservedUntil(name).After(x.Earliest):
+		return "a frontend or an admin that has yet to join, or another authority's admin"
 	default:
 		return ""
 	}

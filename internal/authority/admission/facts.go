@@ -1,7 +1,6 @@
 package admission
 
 import (
-	"bytes"
 	"crypto/x509"
 	"errors"
 	"slices"
@@ -87,6 +86,9 @@ func (f Renewal) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	if err != nil || !ca.SameKey(current.PublicKey, c.subject.PublicKey) {
 		return grant{}, errkind.Conflict.Errorf("%s has since been certified for another key, so this one cannot be renewed; enrol it again", name)
 	}
+	if err := CheckKey(v, name, c.identity); err != nil {
+		return grant{}, err
+	}
 	if !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
 		return grant{unchanged: true, current: current}, nil
 	}
@@ -97,11 +99,9 @@ func (f Renewal) grant(v *state.View, x Context, c Candidate) (grant, error) {
 func renewal(v *state.View, x Context, bounds *pb.Issuance, current *x509.Certificate, subject ca.Subject) (grant, error) {
 	g := grant{rule: bounds.GetRule(), subject: subject, kept: subject, renews: true, forFrontend: bounds.GetForFrontend(), current: current}
 	if until := bounds.GetGrantedUntil(); until != nil {
-		if g.until = until.AsTime(); !x.Now.Before(g.until) {
-			return g, errkind.Conflict.Errorf("an admin signed %s only until %s; to let it enrol again, run `fleetpki clean --kind puppet %[1]s`", subject.Name, g.until.Format(time.RFC3339))
-		}
+		g.until = until.AsTime()
 		// An agent asks on every run once its end is near, and another certificate would last no longer.
-		if g.until.Sub(current.NotAfter) < time.Second && ca.IssuedBy(current, x.Trust.Issuers[0]) {
+		if x.Now.Before(g.until) && g.until.Sub(current.NotAfter) < time.Second && ca.IssuedBy(current, x.Trust.Issuers[0]) {
 			g.unchanged = true
 			return g, nil
 		}
@@ -114,15 +114,14 @@ type Compiler struct{ Frontend *pb.Grant }
 
 func (f Compiler) grant(v *state.View, x Context, c Candidate) (g grant, err error) {
 	name, subject := c.subject.Name, c.subject
-	host, issued := v.Host(name), v.IssuedTo(pb.Role_ROLE_AGENT, name)
-	find := func(wanted func(*pb.Issuance) bool) *pb.Issuance {
-		if i := slices.IndexFunc(issued, wanted); i >= 0 {
-			return issued[i]
-		}
-		return nil
-	}
+	host := v.Host(name)
 	// This is the certificate that a replaced frontend left to the next.
-	handedOn := find(func(i *pb.Issuance) bool { return i.GetHandedOn() != nil })
+	var handedOn *pb.Issuance
+	for _, issuance := range v.IssuedTo(pb.Role_ROLE_AGENT, name) {
+		if issuance.GetHandedOn() != nil {
+			handedOn = issuance
+		}
+	}
 	switch state.HostState(host) {
 	case pb.State_STATE_REVOKED:
 		return g, errkind.Conflict.Errorf("the certificate of %s is revoked; to give the compiler a new key and certificate, run `fleetpki clean --kind puppet %[1]s`", name)
@@ -135,8 +134,7 @@ func (f Compiler) grant(v *state.View, x Context, c Candidate) (g grant, err err
 			return grant{unchanged: true, current: current}, nil
 		}
 		subject = ca.SubjectOf(current)
-		bounds := find(func(i *pb.Issuance) bool { return bytes.Equal(i.GetSerial(), current.SerialNumber.Bytes()) })
-		if g, err = renewal(v, x, bounds, current, subject); err != nil {
+		if g, err = renewal(v, x, v.ServedIssuance(host), current, subject); err != nil {
 			return g, err
 		}
 	default:

@@ -36,8 +36,12 @@ func NewGate(committer *commit.Committer, s *signer.Signer, now func() time.Time
 	return &Gate{commit: committer, signer: s, now: now, policy: policy}
 }
 
+func (g *Gate) context() Context {
+	return Context{Policy: g.policy(), Trust: g.commit.DB.Trust(), Now: g.now(), Earliest: g.commit.Clock.Earliest()}
+}
+
 func (g *Gate) decide(v *state.View, c Candidate, facts Facts) Decision {
-	return Decide(v, Context{Policy: g.policy(), Trust: g.commit.DB.Trust(), Now: g.now(), Earliest: g.commit.Clock.Earliest()}, c, facts)
+	return Decide(v, g.context(), c, facts)
 }
 
 // Signing is a host's admission between the signature and the commit.

@@ -53,12 +53,12 @@ func (f Token) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	if c.kind == pb.Kind_KIND_PUPPET && state.HostState(host) == pb.State_STATE_SIGNED && c.isKeyOf(host) && (u.taken(c.kind) || !u.token.GetReplace()) {
 		return grant{}, c.checkFree(v, x.Earliest)
 	}
-	if err := u.open(v, c.kind, x.Now); err != nil {
-		return grant{}, err
-	}
+	closed := u.open(v, c.kind, x.Now)
 	// The machine may hold the token, and whoever made that did not know of the revocation.
-	if revokedSince(v, name, u.token.GetCreated().AsTime(), x.Earliest) {
+	if (closed == nil || TokenState(v, u.token, x.Now) == pb.TokenState_TOKEN_STATE_USABLE) && revokedSince(v, name, u.token.GetCreated().AsTime(), x.Earliest) {
 		return grant{}, tokenRefusal("%s was made before %q was revoked, so it cannot bring that host back; make a new one with --replace, or clean the name", u.id, name)
+	} else if closed != nil {
+		return grant{}, closed
 	}
 	g := grant{
 		rule: ruleToken, detail: "with token " + u.id + " from " + u.token.GetCreatedBy(), by: u.maker(), subject: c.subject,
@@ -72,6 +72,12 @@ func (f Token) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	}
 	if strings.EqualFold(granted.GetName(), name) {
 		g.onPurpose = append(g.onPurpose, name)
+	}
+	// An end date holds for the machine that was given it, and against a token that is older than that decision.
+	if c.kind == pb.Kind_KIND_PUPPET && g.replaces && (c.isKeyOf(host) || host.GetSince().AsTime().After(u.token.GetCreated().AsTime())) {
+		if until := v.ServedIssuance(host).GetGrantedUntil(); until != nil {
+			g.until = until.AsTime()
+		}
 	}
 	if c.kind == pb.Kind_KIND_PUPPET && g.replaces && host.GetRequest() == nil && c.isKeyOf(host) {
 		if err := g.keepSubject(host); err != nil {
@@ -305,4 +311,10 @@ func VoidedTokens(v *state.View) string {
 		return ""
 	}
 	return fmt.Sprintf(" (the authority was restored from a backup at %s, which voided every earlier token, so a new one is needed)", v.Epoch().GetBegan().AsTime().Format(time.RFC3339))
+}
+
+// CheckToken tells the maker of an agent's token of a reserved name that the token will not get for Puppet.
+func (g *Gate) CheckToken(v *state.View, maker commit.Caller, granted *pb.Grant) error {
+	subject := ca.Subject{Name: strings.ToLower(granted.GetName()), AltNames: ca.SortAltNames(granted.GetAltNames())}
+	return grant{rule: ruleToken, by: maker, subject: subject, onPurpose: Names(subject)}.checkReserved(v, g.context())
 }

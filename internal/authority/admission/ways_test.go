@@ -242,6 +242,29 @@ func TestACompromisedKeyNeverReturns(t *testing.T) {
 	}
 }
 
+func TestALeakCanBeReportedAfterAClean(t *testing.T) {
+	f, agent, minion := startFleet(t), fleettest.NewKey(t), rsaKey(t)
+	secret := f.token(f.Admin, "*", 9, false)
+	f.ok(f.bootPuppet(secret, "web1", agent))
+	f.ok(f.bootSalt(secret, "web1", minion))
+	require.Equal(t, changed, f.clean(f.Admin, "web1"))
+	f.revoke("web1", state.ReasonKeyCompromise)
+	assert.Contains(t, f.bootPuppet(secret, "web2", agent).Body, "compromised")
+	assert.Contains(t, f.bootSalt(secret, "web2", minion).Body, "compromised")
+}
+
+func TestTheNamesOfAFrontendThatHasYetToJoinAreReserved(t *testing.T) {
+	f := startFleet(t)
+	f.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe2", AltNames: []string{"lb"}}})
+	for _, name := range []string{"fe2", "lb"} {
+		f.ok(f.request(name, fleettest.NewKey(t)))
+		assert.Contains(t, f.sign(f.Admin, name, true).GetMessage(), "has yet to join")
+	}
+	made, err := f.admin("alice", "*").CreateToken(t.Context(), &pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: "lb"}})
+	require.NoError(t, err)
+	assert.Contains(t, made.GetWarning(), "lb is a name of")
+}
+
 func TestAKeyThatWasOnlyOfferedCannotBeCompromised(t *testing.T) {
 	f, key := startFleet(t), rsaKey(t)
 	f.offer("impostor", f.saltText(key))
@@ -294,6 +317,19 @@ func TestNoRenewalPassesAnEndDate(t *testing.T) {
 	third, err := f.renew(second)
 	require.NoError(t, err)
 	assert.True(t, third.Equal(second), "another certificate would last no longer")
+}
+
+func TestATokenLiftsAnEndDateOnlyForANewMachineAndIfItIsNewer(t *testing.T) {
+	f, key := startFleet(t), fleettest.NewKey(t)
+	earlier := f.token(f.Admin, "web1", 1, true)
+	f.ok(f.request("web1", fleettest.NewKey(t)))
+	f.outcome(f.Admin.Sign(t.Context(), &pb.SignRequest{Selection: fleettest.Names("web1"), Ttl: durationpb.New(time.Hour)}))
+	end := f.Puppet().Certificate("web1").NotAfter
+	f.ok(f.bootPuppet(earlier, "web1", key))
+	f.ok(f.bootPuppet(f.token(f.Admin, "web1", 1, true), "web1", key))
+	assert.Equal(t, end, f.Puppet().Certificate("web1").NotAfter)
+	f.ok(f.bootPuppet(f.token(f.Admin, "web1", 1, true), "web1", fleettest.NewKey(t)))
+	assert.Greater(t, f.Puppet().Certificate("web1").NotAfter, end.AddDate(1, 0, 0))
 }
 
 func TestARevokedHostGetsNothingFromAnEarlierToken(t *testing.T) {

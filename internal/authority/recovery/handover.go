@@ -124,7 +124,7 @@ func nameReapplied(tx *state.Tx, loss *pb.Loss) {
 	if known.GetRevocation() == nil || known.GetGrant() != nil || said.GetGrant().GetRole() == pb.Role_ROLE_FRONTEND {
 		return
 	}
-	known.Grant, known.NotAfter = said.GetGrant(), said.GetNotAfter()
+	known.Grant, known.NotAfter, known.KeyIdentity = said.GetGrant(), said.GetNotAfter(), said.GetKeyIdentity()
 	tx.PutIssuance(known)
 	logReapplied(tx, known, provedByCRL)
 }
@@ -136,7 +136,9 @@ func (rec *Recovery) vetLoss(v *state.View, reported *pb.Loss) *pb.Loss {
 		if err != nil || keystore.CheckID(reported.GetMinionId()) != nil {
 			return nil
 		}
-		return &pb.Loss{MinionId: reported.GetMinionId(), OnRecord: reported.GetOnRecord(), Key: &pb.SaltKey{Identity: key.Identity, Text: key.Text, State: reported.GetKey().GetState()}}
+		return &pb.Loss{MinionId: reported.GetMinionId(), OnRecord: reported.GetOnRecord(), Key: &pb.SaltKey{
+			Identity: key.Identity, Text: key.Text, State: reported.GetKey().GetState(), Compromised: reported.GetKey().GetCompromised(),
+		}}
 	}
 	said := reported.GetIssuance()
 	issuer, serial := rec.db.Trust().Chain.Find(said.GetIssuerId()), said.GetSerial()
@@ -158,7 +160,10 @@ func (rec *Recovery) vetLoss(v *state.View, reported *pb.Loss) *pb.Loss {
 				return nil
 			}
 			l.Issuance, l.Certificate = state.NewIssuance(cert, issuer, grant), cert.Raw
-			l.Issuance.ForFrontend = said.GetForFrontend()
+			l.Issuance.ForFrontend, l.Issuance.Rule, l.Issuance.GrantedUntil = said.GetForFrontend(), commit.Clip(said.GetRule(), 64), said.GetGrantedUntil()
+			if said.GetRevocation() != nil {
+				l.Issuance.KeyIdentity = state.KeyIdentity(cert.PublicKey) // The restored log does not have the certificate.
+			}
 		}
 	}
 	if said.GetRevocation() != nil {

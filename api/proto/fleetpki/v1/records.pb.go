@@ -637,7 +637,7 @@ type Issuance struct {
 	Rule string `protobuf:"bytes,12,opt,name=rule,proto3" json:"rule,omitempty"`
 	// The end that an admin gave this host, which no renewal passes.
 	GrantedUntil *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=granted_until,json=grantedUntil,proto3" json:"granted_until,omitempty"`
-	// The SHA-256 of the SubjectPublicKeyInfo in hex, unless this is a host's certificate, which the log holds whole.
+	// The SHA-256 of the SubjectPublicKeyInfo in hex, unless the log holds the certificate whole, as it does a host's.
 	KeyIdentity   string `protobuf:"bytes,14,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
