@@ -15,6 +15,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -141,7 +142,7 @@ func (b *puppetBackend) probeStalls(ctx context.Context) error {
 	for worker.Await(ctx, b.stalls) {
 		backoff := worker.Backoff{Max: maxRetryDelay}
 		for !b.answers(ctx) {
-			if !worker.Sleep(ctx, backoff.Next()) {
+			if !flow.Sleep(ctx, backoff.Next()) {
 				return nil
 			}
 		}

@@ -182,7 +182,7 @@ func answerLocally(ctx context.Context, config Config, h *health) {
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
 		port, err = (&net.ListenConfig{}).Listen(ctx, "unix", path)
 	}
-	for durable.IsFull(err) && worker.Sleep(ctx, time.Second) {
+	for durable.IsFull(err) && flow.Sleep(ctx, time.Second) {
 		port, err = (&net.ListenConfig{}).Listen(ctx, "unix", path)
 	}
 	if err != nil {
@@ -194,7 +194,7 @@ func answerLocally(ctx context.Context, config Config, h *health) {
 	for ctx.Err() == nil {
 		conn, err := port.Accept()
 		if err != nil {
-			worker.Sleep(ctx, time.Second)
+			flow.Sleep(ctx, time.Second)
 			continue
 		}
 		// A reply that is cut short is the asker's to report.

@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/metrics"
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
@@ -217,7 +218,7 @@ func join(ctx context.Context, config Config, t token.Token) error {
 		if first && ctx.Err() == nil {
 			config.Logger.Warn("cannot join yet; trying again until the authority answers", "cause", err)
 		}
-		if !worker.Sleep(ctx, backoff.Next()) {
+		if !flow.Sleep(ctx, backoff.Next()) {
 			return ctx.Err()
 		}
 	}

@@ -24,7 +24,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/proxy/internal/worker"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 // habits are how a stand-in differs from an nginx that is set up as the manual says.
@@ -101,20 +101,20 @@ func (s *standIn) set(h habits) {
 func (s *standIn) reloadByHand() { writeFile(s.t, s.signal, "") }
 
 func (s *standIn) run() {
-	for worker.Sleep(s.t.Context(), 10*time.Millisecond) {
+	for flow.Sleep(s.t.Context(), 10*time.Millisecond) {
 		s.mu.Lock()
 		h := s.habits
 		if info, err := os.Stat(filepath.Join(s.ssldir, crlFile)); err == nil && h.watches && s.config != nil && !info.ModTime().Equal(s.crlTime) {
 			s.readCRLs(s.config.Clone(), h)
 		}
 		s.mu.Unlock()
-		if os.Remove(s.signal) != nil || h.refuses || !worker.Sleep(s.t.Context(), h.lag) {
+		if os.Remove(s.signal) != nil || h.refuses || !flow.Sleep(s.t.Context(), h.lag) {
 			continue
 		}
 		began := time.Now()
 		if h.downtime > 0 {
 			s.stop()
-			worker.Sleep(s.t.Context(), h.downtime)
+			flow.Sleep(s.t.Context(), h.downtime)
 		}
 		s.load(h, began)
 	}

@@ -16,6 +16,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -100,7 +101,7 @@ func followTrail(ctx context.Context, c *cli.Context, trail pb.AuditServiceClien
 			told = err.Error()
 			ui.Notef(c, "warning: %s", told)
 		}
-		if !pause(ctx, time.Second) {
+		if !flow.Sleep(ctx, time.Second) {
 			return ctx.Err()
 		}
 	}

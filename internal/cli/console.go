@@ -8,6 +8,7 @@ import (
 	"github.com/urfave/cli/v2"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/console"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
@@ -64,7 +65,7 @@ func serveConsole(ctx context.Context, c *cli.Context) error {
 
 // keepAdminRenewed does for a long session what each short command does as it starts.
 func keepAdminRenewed(ctx context.Context, c *cli.Context, conn *client.Client) {
-	for running := true; running; running = pause(ctx, 10*time.Minute) {
+	for running := true; running; running = flow.Sleep(ctx, 10*time.Minute) {
 		renewAdmin(ctx, c, conn)
 	}
 }

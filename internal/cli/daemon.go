@@ -81,16 +81,6 @@ func untilSignal(ctx context.Context, serve func(context.Context) error) error {
 	return err
 }
 
-// pause waits for d, and reports whether ctx lasted that long.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
 func metricsListenFlag() cli.Flag {
 	return &cli.StringFlag{Name: "metrics-listen", Usage: "serve /metrics, /healthz and /readyz over plain HTTP at `ADDRESS`"}
 }

@@ -14,6 +14,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 )
 
@@ -147,7 +148,7 @@ func (w *wait) follow(ctx context.Context, updates chan<- awaitUpdate) {
 			err = errkind.Unavailable.Errorf("the authority stopped reporting")
 		}
 		send(nil, err)
-		pause(ctx, awaitRetryPause)
+		flow.Sleep(ctx, awaitRetryPause)
 	}
 }
 

@@ -268,7 +268,7 @@ func (db *DB) findPrimary(ctx context.Context) (primary *candidate, err error) {
 			found[i], errs[i] = db.probe(asking, host)
 			firstAnswers.Done()
 			// A standby may be promoted while a long connect_timeout runs at another host.
-			for errors.Is(errs[i], errNotPrimary) && found[i] == nil && pause(asking, rivalWait) {
+			for errors.Is(errs[i], errNotPrimary) && found[i] == nil && flow.Sleep(asking, rivalWait) {
 				found[i], _ = db.probe(asking, host)
 			}
 			if found[i] != nil && !db.superseded(found[i]) {
@@ -293,16 +293,6 @@ func (db *DB) findPrimary(ctx context.Context) (primary *candidate, err error) {
 		return nil, errors.Join(errs...)
 	}
 	return primary, nil
-}
-
-// pause reports whether the time passed before ctx ended.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }
 
 // session returns the session in use, or begins one. Those who wait during one search share the next.
@@ -340,7 +330,7 @@ func (db *DB) session(ctx context.Context) (*session, error) {
 // survey ends a session if a new connection to host shows what its own cannot: that a standby
 // was promoted while the primary still runs, or that the database or the user was fenced.
 func (db *DB) survey(s *session, host *pgxpool.Config) {
-	for pause(s.ctx, db.pace.survey) {
+	for flow.Sleep(s.ctx, db.pace.survey) {
 		switch c, err := db.probe(s.ctx, host); {
 		case err == nil:
 			_ = c.conn.Close(s.ctx)

@@ -16,11 +16,11 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
-	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
 const (
@@ -110,7 +110,7 @@ func (r *Replica) awaitSpace(ctx context.Context, delay time.Duration) {
 	var reporting sync.WaitGroup
 	defer reporting.Wait()
 	reporting.Go(func() { r.reportOnly(ctx) })
-	for had := durable.FreeSpace(r.opts.Dir); worker.Sleep(ctx, spacePoll); {
+	for had := durable.FreeSpace(r.opts.Dir); flow.Sleep(ctx, spacePoll); {
 		if durable.FreeSpace(r.opts.Dir)-had > had/8+minSpace {
 			cancel()
 		}
@@ -123,7 +123,7 @@ func (r *Replica) reportOnly(ctx context.Context) {
 		// If the replica cannot be read, the report says as little.
 		head, _ = state.Read(ctx, r.db, (*state.View).Head)
 	}
-	for ok := true; ok; ok = worker.Sleep(ctx, maxReconnectDelay) {
+	for ok := true; ok; ok = flow.Sleep(ctx, maxReconnectDelay) {
 		stream, err := r.watch(ctx, head, true)
 		if err != nil {
 			continue

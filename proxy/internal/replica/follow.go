@@ -15,6 +15,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store"
@@ -84,7 +85,7 @@ func (r *Replica) followUntilDamaged(ctx context.Context) error {
 		if !followed || kind != errkind.Unavailable {
 			r.link.failed(err)
 		}
-		if !worker.Sleep(ctx, delay) {
+		if !flow.Sleep(ctx, delay) {
 			return context.Cause(ctx)
 		}
 	}
@@ -171,7 +172,7 @@ func sendReports(ctx context.Context, call pb.FrontendService_WatchClient, repor
 			next.Report = proto.CloneOf(report)
 			next.Report.Time = timestamppb.Now()
 			// The receiving side learns why a send failed.
-			if call.Send(next) != nil || !worker.Sleep(ctx, reportGap) {
+			if call.Send(next) != nil || !flow.Sleep(ctx, reportGap) {
 				return
 			}
 			sent, next = report, &pb.WatchRequest{}

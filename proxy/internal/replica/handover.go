@@ -19,6 +19,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
@@ -101,7 +102,7 @@ func (r *Replica) keepHandingOverCRLs(ctx context.Context) {
 			return
 		}
 		r.opts.Logger.Error("cannot hand over its CRLs from before the restore; trying again", "cause", err)
-		worker.Sleep(ctx, backoff.Next())
+		flow.Sleep(ctx, backoff.Next())
 	}
 }
 

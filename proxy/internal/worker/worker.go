@@ -50,9 +50,6 @@ func Jitter(d time.Duration) time.Duration {
 	return d - rand.N(d/2+1) //nolint:gosec // Timing needs no secrecy.
 }
 
-// Sleep waits for d, and reports false if ctx ended first.
-func Sleep(ctx context.Context, d time.Duration) bool { return Await(ctx, time.After(d)) }
-
 // Await waits until c is sent to or closed, and reports false if ctx ended first.
 func Await[T any](ctx context.Context, c <-chan T) bool {
 	select {

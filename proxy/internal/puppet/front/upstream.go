@@ -229,7 +229,7 @@ func (f *Front) probeOutages(ctx context.Context) {
 		}
 		backoff := worker.Backoff{Max: 10 * time.Second}
 		for up := false; !up; up = f.answers(ctx) {
-			if !worker.Sleep(ctx, time.Second+backoff.Next()) {
+			if !flow.Sleep(ctx, time.Second+backoff.Next()) {
 				return
 			}
 		}

@@ -10,10 +10,10 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/base/subprocess"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
-	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
 const (
@@ -234,7 +234,7 @@ func (r *reloader) awaitLease(ctx context.Context) lease {
 			pause = time.Second
 			r.explain(pendingCheck, fmt.Errorf("the compiler waits for its turn to reload, which is at %s since the authority gives out none: %w", deadline.UTC().Format("15:04:05 UTC"), err))
 		}
-		worker.Sleep(ctx, pause)
+		flow.Sleep(ctx, pause)
 	}
 	return r.keepLease(ctx)
 }
@@ -261,7 +261,7 @@ func (r *reloader) keepLease(ctx context.Context) lease {
 	keeping, cancel := context.WithCancel(ctx)
 	var keeper sync.WaitGroup
 	keeper.Go(func() {
-		for worker.Sleep(keeping, leaseRenewal) {
+		for flow.Sleep(keeping, leaseRenewal) {
 			// A reload that has begun cannot be taken back, whatever the answer. The call
 			// is not cut short by the lease's end, or it could arrive after the one that gives the lease up.
 			_, _ = r.queue(ctx, false)

@@ -300,7 +300,7 @@ func (r *reloader) awaitReread(ctx context.Context, want *snapshot) {
 // await reports whether a witness saw the files loaded within limit, and went on seeing that for minProof.
 func (r *reloader) await(ctx context.Context, w *witness, limit time.Duration) bool {
 	var run streak
-	for began := time.Now(); worker.Sleep(ctx, reloadPoll); {
+	for began := time.Now(); flow.Sleep(ctx, reloadPoll); {
 		w.look(ctx)
 		if run.add(w.proven()) {
 			return true

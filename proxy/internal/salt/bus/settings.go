@@ -14,12 +14,12 @@ import (
 
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/base/subprocess"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
-	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
 // The releases of Salt whose files and events a frontend is tested with.
@@ -185,7 +185,7 @@ func (w *Watcher) checkRunning(settings *saltconfig.Master) error {
 // checkWorkers finds a master whose bus is well, but which answers no minion and no `salt` command.
 func (w *Watcher) checkWorkers(ctx context.Context) {
 	defer w.busProblems.Set(workersCheck, nil)
-	for w.opts.Settings.Requests != "" && worker.Sleep(ctx, interval) {
+	for w.opts.Settings.Requests != "" && flow.Sleep(ctx, interval) {
 		var silent error
 		// A port that is closed is that of a master which is starting, or ending.
 		if err := saltwire.Ping(ctx, w.opts.Settings.Requests, workerPatience); errors.Is(err, context.DeadlineExceeded) {

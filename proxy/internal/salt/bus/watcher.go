@@ -136,11 +136,11 @@ func (w *Watcher) Run(ctx context.Context) error {
 	defer helpers.Wait()
 	w.checkSettings()
 	helpers.Go(func() {
-		for worker.Sleep(ctx, interval) {
+		for flow.Sleep(ctx, interval) {
 			w.checkSettings()
 		}
 	})
-	for again := true; again; again = worker.Sleep(ctx, redial) {
+	for again := true; again; again = flow.Sleep(ctx, redial) {
 		if conn, err := w.dial(ctx); err == nil {
 			w.follow(ctx, conn)
 		} else if ctx.Err() == nil {
@@ -209,7 +209,7 @@ func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
 
 // checkPulse finds a master that hangs. Its socket stays open, and a quiet bus is usual.
 func (w *Watcher) checkPulse(ctx context.Context) {
-	for worker.Sleep(ctx, interval) {
+	for flow.Sleep(ctx, interval) {
 		alive := w.heard.Swap(false) || w.answers(ctx) || w.heard.Swap(false)
 		if ctx.Err() != nil {
 			return

@@ -165,7 +165,7 @@ func (m *Mirror) run(ctx context.Context, watcher *files.Watcher) (err error) {
 		m.opts.Logger.Warn("cannot watch Salt's key directories, so changes there are noticed late; on Linux, raise the fs.inotify limits", "cause", err)
 	}
 	helpers.Go(func() {
-		for worker.Sleep(ctx, m.timing.rescan) {
+		for flow.Sleep(ctx, m.timing.rescan) {
 			_ = m.watch(watcher) // Rescans cover a directory that is still missing.
 		}
 	})

@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -60,7 +61,7 @@ func (o *offerer) run(ctx context.Context) {
 	for {
 		if err := o.round(ctx, o.offered.take()); err != nil {
 			o.offered.keepAll()
-			if !worker.Sleep(ctx, backoff.Next()) {
+			if !flow.Sleep(ctx, backoff.Next()) {
 				return
 			}
 			continue
