@@ -16,6 +16,8 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
@@ -104,6 +106,38 @@ type Extension struct {
 
 // CLIAuth is the extension that makes its holder an admin of the Puppet CA API.
 func CLIAuth() Extension { return Extension{oidCLIAuth, "true"} }
+
+// MaxExtensionValue bounds, in bytes, a value that NewExtension takes.
+const MaxExtensionValue = 1024
+
+// NewExtension returns the extension that has one of Puppet's short names, or a dotted OID under
+// Puppet's arcs. It refuses pp_cli_auth, which would make an admin of a host.
+func NewExtension(name, value string) (Extension, error) {
+	e := Extension{Value: value}
+	if oid, err := x509.ParseOID(name); err == nil {
+		der, _ := oid.MarshalBinary() // It cannot fail.
+		der, _ = asn1.Marshal(asn1.RawValue{Tag: asn1.TagOID, Bytes: der})
+		_, _ = asn1.Unmarshal(der, &e.OID) // One that is too large stays nil, and is refused below.
+	}
+	short, _ := strings.CutPrefix(name, "pp_")
+	if i := slices.Index(registeredNames[:], short); i >= 0 && short != name {
+		e.OID = append(slices.Clone(registeredArc), i+1)
+	}
+	for member, known := range authorizationNames {
+		if "pp_"+known == name {
+			e.OID = append(slices.Clone(authorizationArc), member)
+		}
+	}
+	switch {
+	case !isPuppetExtension(e.OID):
+		return e, fmt.Errorf("%.80q is no Puppet extension; use a short name such as pp_role, or an OID under %s", name, privateArc)
+	case e.OID.Equal(oidCLIAuth):
+		return e, errors.New("pp_cli_auth would make an admin of a host; use `fleetpki token create --role admin` for that")
+	case len(value) > MaxExtensionValue || !utf8.ValidString(value) || strings.ContainsFunc(value, unicode.IsControl):
+		return e, fmt.Errorf("the value of %s must be UTF-8 text of up to %d bytes, without control characters", e.Name(), MaxExtensionValue)
+	}
+	return e, nil
+}
 
 // Name returns Puppet's short name for the extension, or else its dotted OID.
 func (e Extension) Name() string {

@@ -262,7 +262,7 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	a.ca = hierarchy.New(a.dir, a.commit, a.keys, a.signer, a.feed, a.listener, a.cluster)
 	a.masters = saltmaster.New(a.commit, a.keys, a.signer)
 	a.sessions = sessions.New(a.commit)
-	a.gate = admission.NewGate(a.commit, a.signer, a.now, func() *admission.Policy { return a.settings().Policy })
+	a.gate = admission.NewGate(a.commit, a.signer, a.now, func() *admission.Config { return a.settings().Config })
 	return a.cluster.Fetch(ctx)
 }
 

@@ -48,11 +48,11 @@ func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) 
 	if len(keys) > maxOffers {
 		return nil, errkind.Invalid.Errorf("one call offers %d keys at most; send them in batches", maxOffers)
 	}
-	policy := a.settings()
-	if err := policy.Limiter.AllowOffers(c.Grant.GetName(), a.now()); err != nil {
+	config := a.settings()
+	if err := config.Limiter.AllowOffers(c.Grant.GetName(), a.now()); err != nil {
 		return nil, err
 	}
-	offers, lists := make([]offer, len(keys)), policy.SaltLists()
+	offers, lists := make([]offer, len(keys)), config.SaltLists()
 	for i, key := range keys {
 		offers[i] = newOffer(string(key.GetId()), key.GetText(), lists)
 	}
@@ -62,7 +62,7 @@ func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) 
 	_, err := a.commit.Change(ctx, minion, func(tx *state.Tx) error {
 		for i, o := range offers {
 			if o.refusal == nil {
-				o.refusal = o.record(tx, a.gate, policy.Limiter, minion.Frontend)
+				o.refusal = o.record(tx, a.gate, config.Limiter, minion.Frontend)
 			}
 			results[i] = &pb.OfferResult{}
 			if o.refusal != nil {
@@ -121,13 +121,13 @@ func (o offer) install(tx *state.Tx, gate *admission.Gate, facts admission.Facts
 // EnrolMinion takes a Salt key from anyone, as a master would, and returns where
 // it stands. With the proof of a token, the key is accepted or the call fails.
 func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
-	policy := a.settings()
-	slot, err := policy.Limiter.Enter(ctx, c, a.now())
+	config := a.settings()
+	slot, err := config.Limiter.Enter(ctx, c, a.now())
 	if err != nil {
 		return nil, err
 	}
 	defer slot.Release()
-	o := newOffer(r.GetId(), []byte(r.GetPublicKey()), policy.SaltLists())
+	o := newOffer(r.GetId(), []byte(r.GetPublicKey()), config.SaltLists())
 	if o.refusal != nil {
 		return nil, a.commit.Refuse(ctx, c, pb.Kind_KIND_SALT, o.id, errkind.Invalid.Wrap(o.refusal))
 	}
@@ -140,7 +140,7 @@ func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinion
 	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) (err error) {
 		if r.GetProof() != nil {
 			err = o.install(tx, a.gate, facts)
-		} else if err = o.record(tx, a.gate, policy.Limiter, c.Frontend); err != nil && errkind.Of(err) != errkind.Exhausted {
+		} else if err = o.record(tx, a.gate, config.Limiter, c.Frontend); err != nil && errkind.Of(err) != errkind.Exhausted {
 			err = errkind.Conflict.Wrap(err)
 		}
 		reply.State = state.FindKey(tx.Minion(o.id), o.key.Identity).GetState()

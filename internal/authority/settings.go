@@ -15,23 +15,23 @@ const (
 
 // settings are the options in force that a reload can change. It replaces them whole.
 type settings struct {
-	*admission.Policy
+	*admission.Config
 	OCSPURL string
 }
 
 func (a *Authority) settings() *settings { return a.inForce.Load() }
 
-// PrepareReload checks the policy in opts, and returns what puts it in force.
-// Options that are not policy, such as Dir and Names, have no effect.
+// PrepareReload checks opts, and returns what puts them in force.
+// Those that only a start reads, such as Dir and Names, have no effect.
 func (a *Authority) PrepareReload(opts Options) (apply func(), err error) {
 	if opts, err = opts.normalized(); err != nil {
 		return nil, err
 	}
-	var old *admission.Policy
+	var old *admission.Config
 	if a.settings() != nil {
-		old = a.settings().Policy
+		old = a.settings().Config
 	}
-	policy, err := admission.NewPolicy(admission.Settings{
+	config, err := admission.NewConfig(admission.Settings{
 		OwnNames: a.names, PuppetAdmins: opts.PuppetAdmins,
 		AllowAltNames: opts.AllowAltNames, AllowAuthorizationExtensions: opts.AllowAuthorizationExtensions,
 		CertTTL: opts.CertTTL, RenewalTTL: opts.RenewalTTL, NoRenewal: opts.NoRenewal,
@@ -42,8 +42,8 @@ func (a *Authority) PrepareReload(opts Options) (apply func(), err error) {
 		return nil, err
 	}
 	return func() {
-		a.inForce.Store(&settings{policy, opts.OCSPURL})
-		for _, warning := range policy.Warnings() {
+		a.inForce.Store(&settings{config, opts.OCSPURL})
+		for _, warning := range config.Warnings() {
 			a.log.Warn("check the autosign policy", "cause", warning.GetCause(), "fix", warning.GetFix())
 		}
 	}, nil

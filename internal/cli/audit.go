@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
@@ -61,7 +62,7 @@ func parseMoment(text string) (time.Time, error) {
 			return t, nil
 		}
 	}
-	ago, err := cmdline.ParseDuration(text)
+	ago, err := display.ParseDuration(text)
 	if err != nil {
 		return time.Time{}, errors.New("write a date such as 2026-01-31, a time such as 2026-01-31T09:00:00Z, or a duration such as 7d")
 	}

@@ -53,7 +53,7 @@ func bootstrapFlags(keyType string, own ...cli.Flag) []cli.Flag {
 		cmdline.Flag("fingerprint", "", "trust the root with this `FINGERPRINT`, from \"fleetpki ca fingerprint\"", bootstrap.ParseFingerprint),
 		&cli.StringFlag{Name: "token-file", Usage: "the `FILE` that holds an agent's token, or - for stdin"},
 		cmdline.ChoiceFlag("key-type", keyType, "the `TYPE` of key to make, if there is none", "rsa-2048", "rsa-3072", "rsa-4096"),
-		cmdline.Flag("timeout", "10m", "stop waiting for the server or an admin after `DURATION`", cmdline.ParseDuration),
+		cmdline.Flag("timeout", "10m", "stop waiting for the server or an admin after `DURATION`", display.ParseDuration),
 	)
 }
 

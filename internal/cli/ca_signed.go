@@ -25,7 +25,7 @@ import (
 // signingFlags choose between the root's key here, and a root that is elsewhere.
 func signingFlags(ttl string) []cli.Flag {
 	return append(rootKeyFlags(),
-		cmdline.Flag("ttl", ttl, "what is signed here lasts for `DURATION` from now", cmdline.ParseDuration),
+		cmdline.Flag("ttl", ttl, "what is signed here lasts for `DURATION` from now", display.ParseDuration),
 		&cli.StringFlag{Name: "csr", Usage: "only write a request to `FILE`, for a root that is elsewhere"},
 		&cli.StringSliceFlag{Name: "chain", Usage: "install the certificates in `FILE`, which that root signed"},
 		&cli.StringSliceFlag{Name: "crl", Usage: "with --chain, also install the CRLs in `FILE`"},

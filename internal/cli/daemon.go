@@ -35,7 +35,7 @@ const ballastSize = 18 << 20
 
 func daemonFlags() []cli.Flag {
 	return []cli.Flag{
-		cmdline.Flag("stop-delay", "", "when told to stop, fail the health check but go on serving for `DURATION`", cmdline.ParseDuration),
+		cmdline.Flag("stop-delay", "", "when told to stop, fail the health check but go on serving for `DURATION`", display.ParseDuration),
 		cmdline.ChoiceFlag("log-level", "info", "the lowest `LEVEL` to log", "debug", "info", "warn", "error"),
 		cmdline.ChoiceFlag("log-format", "text", "the log's `FORMAT`", "text", "json"),
 	}

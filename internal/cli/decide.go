@@ -53,7 +53,7 @@ Examples:
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "all", Usage: "sign every request that waits"},
 			&cli.BoolFlag{Name: "allow-alt-names", Usage: "approve the alt names that the requests ask for"},
-			cmdline.Flag("ttl", "", "the certificates' `DURATION`, in place of the authority's --cert-ttl", cmdline.ParseDuration),
+			cmdline.Flag("ttl", "", "the certificates' `DURATION`, in place of the authority's --cert-ttl", display.ParseDuration),
 		},
 	})
 }
@@ -195,7 +195,7 @@ that fails does not stop the others, and a state that holds already is a success
 		&cli.BoolFlag{Name: "yes", Aliases: []string{"y"}, Usage: "do not ask before acting on a glob", Hidden: !v.withdraws},
 		&cli.BoolFlag{Name: "wait", Usage: "return once the decision is in force everywhere", Value: v.withdraws},
 		&cli.BoolFlag{Name: "no-wait", Usage: "only record the decision", Hidden: !v.withdraws},
-		cmdline.Flag("timeout", fmt.Sprint(defaultWait.Seconds(), "s"), "stop waiting, and fail, after `DURATION`", cmdline.ParseDuration),
+		cmdline.Flag("timeout", fmt.Sprint(defaultWait.Seconds(), "s"), "stop waiting, and fail, after `DURATION`", display.ParseDuration),
 	)
 	if v.withdraws {
 		command.Description += `

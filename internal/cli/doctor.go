@@ -149,7 +149,7 @@ Examples:
 			&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` by which agents dial the server, such as a load balancer's"},
 			cmdline.ChoiceFlag("certificate-revocation", puppetdoctor.RevocationChain, "the agent's `SETTING` of this name",
 				puppetdoctor.RevocationChain, puppetdoctor.RevocationLeaf, puppetdoctor.RevocationOff),
-			cmdline.Flag("timeout", "10s", "how long to wait for each answer, a `DURATION`", cmdline.ParseDuration),
+			cmdline.Flag("timeout", "10s", "how long to wait for each answer, a `DURATION`", display.ParseDuration),
 		},
 		Action: doctorPuppet,
 	}
@@ -214,7 +214,7 @@ Examples:
 			&cli.StringFlag{Name: "name", Usage: "the minion's `ID`"},
 			&cli.StringFlag{Name: "config", Usage: "the minion's configuration `FILE`, which can stand in for --pki-dir and --name"},
 			&cli.IntFlag{Name: "workers", Value: 5, Usage: "the master's worker_threads: send `N` probes, to meet a stuck one"},
-			cmdline.Flag("timeout", "10s", "wait `DURATION` for each reply", cmdline.ParseDuration),
+			cmdline.Flag("timeout", "10s", "wait `DURATION` for each reply", display.ParseDuration),
 		},
 		Action: func(c *cli.Context) error {
 			options, err := saltDoctorOptions(c)

@@ -38,7 +38,7 @@ Examples:
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "all", Usage: "list every state"},
 			&cli.StringSliceFlag{Name: "state", Usage: "list this `STATE`"},
-			cmdline.Flag("expiring", "", "list unrevoked certificates that end within `DURATION`", cmdline.ParseDuration),
+			cmdline.Flag("expiring", "", "list unrevoked certificates that end within `DURATION`", display.ParseDuration),
 			kindFlag(),
 		},
 		Action: func(c *cli.Context) error {

@@ -70,7 +70,7 @@ Examples:
 				cmdline.ChoiceFlag("kind", "", "limit an agent's token to one `KIND`", "puppet", "salt"),
 				&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address that the holder may be certified for"},
 				&cli.StringSliceFlag{Name: "pattern", Usage: "limit an admin to the hosts that match `GLOB`"},
-				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", cmdline.ParseDuration),
+				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", display.ParseDuration),
 				cmdline.Flag("uses", "1", "the token works `N` times", parseUses),
 				&cli.BoolFlag{Name: "replace", Usage: "when the token is used, revoke whoever holds the name"},
 				&cli.BoolFlag{Name: "salt-master", Usage: "let the frontend have its Salt master's key signed, which cannot be undone"},

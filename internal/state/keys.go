@@ -51,6 +51,10 @@ const (
 	handedOverPrefix = "handed-over/" // frontend, whose value is an epoch id
 	withdrawalPrefix = "withdrawal/"  // epoch id / "name" or "glob" / kind / name
 
+	policyKey         = "policy"
+	policyDigestKey   = "policy-digest"
+	attemptPrefix     = "attempt/"     // kind / slot
+	amendmentPrefix   = "amendment/"   // name
 	reservedPrefix    = "reserved/"    // name, whose value is a Unix time
 	compromisedPrefix = "compromised/" // key identity
 	// compromisedIndexedKey is present once that table covers what an earlier release revoked.

@@ -102,7 +102,7 @@ type Decision struct {
 
 // Context is what a decision depends on besides the store.
 type Context struct {
-	*Policy
+	*Config
 	Trust *state.Trust
 	// Earliest is before Now while the clock is in doubt. Nothing counts as ended until it has by then.
 	Now, Earliest time.Time

@@ -13,6 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/policy"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -27,17 +28,21 @@ type Gate struct {
 	commit *commit.Committer
 	signer *signer.Signer
 	now    func() time.Time
-	policy func() *Policy
+	config func() *Config
 	queue  policyQueue
+	stored policy.Stored
 }
 
-// NewGate returns a gate. policy gives the one in force.
-func NewGate(committer *commit.Committer, s *signer.Signer, now func() time.Time, policy func() *Policy) *Gate {
-	return &Gate{commit: committer, signer: s, now: now, policy: policy}
+// NewGate returns a gate. config gives the one in force.
+func NewGate(committer *commit.Committer, s *signer.Signer, now func() time.Time, config func() *Config) *Gate {
+	return &Gate{commit: committer, signer: s, now: now, config: config}
 }
+
+// Policy returns the policy file as v has it.
+func (g *Gate) Policy(v *state.View) (*policy.Policy, error) { return g.stored.In(v) }
 
 func (g *Gate) context() Context {
-	return Context{Policy: g.policy(), Trust: g.commit.DB.Trust(), Now: g.now(), Earliest: g.commit.Clock.Earliest()}
+	return Context{Config: g.config(), Trust: g.commit.DB.Trust(), Now: g.now(), Earliest: g.commit.Clock.Earliest()}
 }
 
 func (g *Gate) decide(v *state.View, c Candidate, facts Facts) Decision {

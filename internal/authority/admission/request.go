@@ -94,7 +94,7 @@ func (g *Gate) Submit(ctx context.Context, caller commit.Caller, r Request, slot
 	switch d, err := g.Certify(ctx, caller, c, facts); {
 	case d.Outcome == Hold && tokenRefusal != nil:
 		return g.hold(ctx, caller, r, tokenRefusal.Error(), tokenRefusal)
-	case d.Outcome == Hold && g.policy().autosign != nil:
+	case d.Outcome == Hold && g.config().autosign != nil:
 		return g.hold(ctx, caller, r, "not autosigned: "+err.Error(), nil)
 	case d.Outcome == Hold && (errkind.CodeOf(err) == CompromisedKey || errkind.CodeOf(err) == ReservedName):
 		return g.hold(ctx, caller, r, err.Error(), nil)
@@ -124,7 +124,7 @@ func (g *Gate) hold(ctx context.Context, caller commit.Caller, r Request, becaus
 		return err
 	}
 	_, err := g.commit.Change(ctx, caller, func(tx *state.Tx) error {
-		if err := cmp.Or(checkFree(&tx.View), g.policy().Limiter.CheckQuota(tx, pb.State_STATE_REQUESTED, len(r.DER) > bulkyRequestSize)); err != nil {
+		if err := cmp.Or(checkFree(&tx.View), g.config().Limiter.CheckQuota(tx, pb.State_STATE_REQUESTED, len(r.DER) > bulkyRequestSize)); err != nil {
 			return err
 		}
 		host := &pb.Host{
@@ -148,7 +148,7 @@ const replyTime = 2 * time.Second
 // askAutosign returns what the autosign setting makes of a request. A policy program may take seconds,
 // so the request gives up its slot meanwhile, and tokens and joins go ahead.
 func (g *Gate) askAutosign(ctx context.Context, caller commit.Caller, r Request, slot *Slot) (Autosign, error) {
-	autosign := g.policy().autosign
+	autosign := g.config().autosign
 	if autosign == nil || autosign.SignsAll() {
 		verdict := autosign.Decide(ctx, r.Request)
 		return Autosign{verdict.Sign, verdict.Reason}, nil

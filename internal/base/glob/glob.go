@@ -1,6 +1,8 @@
 package glob
 
 import (
+	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -84,14 +86,53 @@ func matchOne(p []rune, r rune) (width int, ok bool) {
 
 func inSet(set []rune, r rune) bool {
 	for len(set) > 0 {
-		low, high, width := set[0], set[0], 1
-		if len(set) >= 3 && set[1] == '-' {
-			high, width = set[2], 3
-		}
+		low, high, width := firstRange(set)
 		if low <= r && r <= high {
 			return true
 		}
 		set = set[width:]
 	}
 	return false
+}
+
+// Expression returns a regular expression, without anchors or groups, that matches what pattern does. It needs the flag s.
+func Expression(pattern string) string {
+	var text strings.Builder
+	for p := []rune(pattern); len(p) > 0; {
+		width, _ := matchOne(p, 0)
+		switch {
+		case width > 1:
+			text.WriteString(setExpression(p[1 : width-1]))
+		case p[0] == '*':
+			text.WriteString(".*")
+		case p[0] == '?':
+			text.WriteString(".")
+		default:
+			text.WriteString(regexp.QuoteMeta(string(p[0])))
+		}
+		p = p[width:]
+	}
+	return text.String()
+}
+
+func setExpression(set []rune) string {
+	// No text has a surrogate, which keeps a set of nothing but backward ranges well formed.
+	text := `[\x{D800}`
+	if set[0] == '!' {
+		text, set = `[^\x{D800}`, set[1:]
+	}
+	for len(set) > 0 {
+		low, high, width := firstRange(set)
+		if set = set[width:]; low <= high {
+			text += fmt.Sprintf(`\x{%x}-\x{%x}`, low, high)
+		}
+	}
+	return text + "]"
+}
+
+func firstRange(set []rune) (low, high rune, width int) {
+	if len(set) >= 3 && set[1] == '-' {
+		return set[0], set[2], 3
+	}
+	return set[0], set[0], 1
 }

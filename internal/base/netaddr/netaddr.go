@@ -1,6 +1,7 @@
 package netaddr
 
 import (
+	"fmt"
 	"net/netip"
 	"strings"
 )
@@ -24,4 +25,19 @@ func Network(address string) string {
 func IsLoopback(host string) bool {
 	address, err := netip.ParseAddr(host)
 	return err == nil && address.IsLoopback() || strings.EqualFold(strings.TrimSuffix(host, "."), "localhost")
+}
+
+// ParseNetwork reads a network such as 10.20.0.0/16, or one address.
+func ParseNetwork(text string) (netip.Prefix, error) {
+	if address, err := netip.ParseAddr(text); err == nil {
+		return netip.PrefixFrom(address.Unmap(), address.Unmap().BitLen()), nil
+	}
+	network, err := netip.ParsePrefix(text)
+	if err != nil || network.Addr().Is4In6() {
+		return network, fmt.Errorf("%.80q is no network; write one such as 10.20.0.0/16 or 2001:db8::/32", text)
+	}
+	if network != network.Masked() {
+		return network, fmt.Errorf("%s has bits set beyond its length; write %s for that network, or %s for the one address", text, network.Masked(), network.Addr())
+	}
+	return network, nil
 }

@@ -13,6 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/urfave/cli/v2"
+
+	"github.com/fleetpki/fleetpki/internal/base/display"
 )
 
 // run returns what the command saw of its flags and arguments.
@@ -28,7 +30,7 @@ func run(t *testing.T, args ...string) (string, error) {
 	}
 	serve := Configurable(&cli.Command{
 		Name:  "serve",
-		Flags: []cli.Flag{&cli.StringSliceFlag{Name: "name"}, &cli.BoolFlag{Name: "init"}, Flag("cert-ttl", "1h", "", ParseDuration)},
+		Flags: []cli.Flag{&cli.StringSliceFlag{Name: "name"}, &cli.BoolFlag{Name: "init"}, Flag("cert-ttl", "1h", "", display.ParseDuration)},
 		Action: func(c *cli.Context) error {
 			_, err := fmt.Fprintf(c.App.Writer, "%s|%t|%s", List(c, "name"), c.Bool("init"), Value[time.Duration](c, "cert-ttl"))
 			return err
@@ -170,12 +172,12 @@ func TestParseDuration(t *testing.T) {
 	for text, want := range map[string]time.Duration{
 		"90s": 90 * time.Second, "30d": 30 * day, "2y": 730 * day, "1w": 7 * day, "1.5d": 36 * time.Hour, "1y1d1h": 366*day + time.Hour,
 	} {
-		got, err := ParseDuration(text)
+		got, err := display.ParseDuration(text)
 		require.NoError(t, err, text)
 		assert.Equal(t, want, got, text)
 	}
 	for _, text := range []string{"", "30", "0", "0d", "-1h", "-1d", "d", "300y", "1 month"} {
-		_, err := ParseDuration(text)
+		_, err := display.ParseDuration(text)
 		assert.Error(t, err, text)
 	}
 }

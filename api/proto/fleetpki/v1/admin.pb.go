@@ -2389,7 +2389,11 @@ type CreateTokenRequest struct {
 	Uses    uint32 `protobuf:"varint,3,opt,name=uses,proto3" json:"uses,omitempty"`
 	Replace bool   `protobuf:"varint,4,opt,name=replace,proto3" json:"replace,omitempty"`
 	// Limits an agent's token to Puppet or Salt.
-	Kind          Kind `protobuf:"varint,5,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	Kind Kind `protobuf:"varint,5,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	// What an agent's token has the CA write, whatever the request asks.
+	Extensions map[string]string `protobuf:"bytes,6,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// For an agent's token: cert_ttl and retire_after.
+	Terms         *Terms `protobuf:"bytes,7,opt,name=terms,proto3" json:"terms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2457,6 +2461,20 @@ func (x *CreateTokenRequest) GetKind() Kind {
 		return x.Kind
 	}
 	return Kind_KIND_UNSPECIFIED
+}
+
+func (x *CreateTokenRequest) GetExtensions() map[string]string {
+	if x != nil {
+		return x.Extensions
+	}
+	return nil
+}
+
+func (x *CreateTokenRequest) GetTerms() *Terms {
+	if x != nil {
+		return x.Terms
+	}
+	return nil
 }
 
 type CreateTokenResponse struct {
@@ -2550,7 +2568,9 @@ type TokenInfo struct {
 	CreatedBy string                 `protobuf:"bytes,8,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
 	// What it can still admit. A host's token with no uses left stays usable while
 	// a name has yet to bring its key of the other kind.
-	Admits        []Kind `protobuf:"varint,9,rep,packed,name=admits,proto3,enum=fleetpki.v1.Kind" json:"admits,omitempty"`
+	Admits        []Kind            `protobuf:"varint,9,rep,packed,name=admits,proto3,enum=fleetpki.v1.Kind" json:"admits,omitempty"`
+	Extensions    map[string]string `protobuf:"bytes,10,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Terms         *Terms            `protobuf:"bytes,11,opt,name=terms,proto3" json:"terms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2644,6 +2664,20 @@ func (x *TokenInfo) GetCreatedBy() string {
 func (x *TokenInfo) GetAdmits() []Kind {
 	if x != nil {
 		return x.Admits
+	}
+	return nil
+}
+
+func (x *TokenInfo) GetExtensions() map[string]string {
+	if x != nil {
+		return x.Extensions
+	}
+	return nil
+}
+
+func (x *TokenInfo) GetTerms() *Terms {
+	if x != nil {
+		return x.Terms
 	}
 	return nil
 }
@@ -3638,19 +3672,26 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\tsame_crls\x18\t \x01(\bR\bsameCrls\x12\x1b\n" +
 	"\tsame_keys\x18\n" +
 	" \x01(\bR\bsameKeys\x127\n" +
-	"\tnot_after\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\xc0\x01\n" +
+	"\tnot_after\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\xfa\x02\n" +
 	"\x12CreateTokenRequest\x12(\n" +
 	"\x05grant\x18\x01 \x01(\v2\x12.fleetpki.v1.GrantR\x05grant\x12+\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x12\n" +
 	"\x04uses\x18\x03 \x01(\rR\x04uses\x12\x18\n" +
 	"\areplace\x18\x04 \x01(\bR\areplace\x12%\n" +
-	"\x04kind\x18\x05 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"\xb2\x01\n" +
+	"\x04kind\x18\x05 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12O\n" +
+	"\n" +
+	"extensions\x18\x06 \x03(\v2/.fleetpki.v1.CreateTokenRequest.ExtensionsEntryR\n" +
+	"extensions\x12(\n" +
+	"\x05terms\x18\a \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x1a=\n" +
+	"\x0fExtensionsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb2\x01\n" +
 	"\x13CreateTokenResponse\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x124\n" +
 	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x18\n" +
 	"\awarning\x18\x04 \x01(\tR\awarning\x12%\n" +
-	"\x04kind\x18\x05 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"\xb6\x02\n" +
+	"\x04kind\x18\x05 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"\xe7\x03\n" +
 	"\tTokenInfo\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12(\n" +
 	"\x05grant\x18\x02 \x01(\v2\x12.fleetpki.v1.GrantR\x05grant\x12-\n" +
@@ -3661,7 +3702,15 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\areplace\x18\a \x01(\bR\areplace\x12\x1d\n" +
 	"\n" +
 	"created_by\x18\b \x01(\tR\tcreatedBy\x12)\n" +
-	"\x06admits\x18\t \x03(\x0e2\x11.fleetpki.v1.KindR\x06admits\"%\n" +
+	"\x06admits\x18\t \x03(\x0e2\x11.fleetpki.v1.KindR\x06admits\x12F\n" +
+	"\n" +
+	"extensions\x18\n" +
+	" \x03(\v2&.fleetpki.v1.TokenInfo.ExtensionsEntryR\n" +
+	"extensions\x12(\n" +
+	"\x05terms\x18\v \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x1a=\n" +
+	"\x0fExtensionsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"%\n" +
 	"\x11ListTokensRequest\x12\x10\n" +
 	"\x03all\x18\x01 \x01(\bR\x03all\"D\n" +
 	"\x12ListTokensResponse\x12.\n" +
@@ -3772,7 +3821,7 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 50)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(Relation)(0),                       // 0: fleetpki.v1.Relation
 	(Result)(0),                         // 1: fleetpki.v1.Result
@@ -3829,46 +3878,49 @@ var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(*CountExpiriesResponse)(nil),       // 52: fleetpki.v1.CountExpiriesResponse
 	(*MonthCount)(nil),                  // 53: fleetpki.v1.MonthCount
 	nil,                                 // 54: fleetpki.v1.Entry.ExtensionsEntry
-	(Kind)(0),                           // 55: fleetpki.v1.Kind
-	(State)(0),                          // 56: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil),       // 57: google.protobuf.Timestamp
-	(*HistoryItem)(nil),                 // 58: fleetpki.v1.HistoryItem
-	(*durationpb.Duration)(nil),         // 59: google.protobuf.Duration
-	(*HealthFinding)(nil),               // 60: fleetpki.v1.HealthFinding
-	(*Report)(nil),                      // 61: fleetpki.v1.Report
-	(*Grant)(nil),                       // 62: fleetpki.v1.Grant
-	(*Record)(nil),                      // 63: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 64: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 65: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 66: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 67: fleetpki.v1.Master
+	nil,                                 // 55: fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	nil,                                 // 56: fleetpki.v1.TokenInfo.ExtensionsEntry
+	(Kind)(0),                           // 57: fleetpki.v1.Kind
+	(State)(0),                          // 58: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 59: google.protobuf.Timestamp
+	(*HistoryItem)(nil),                 // 60: fleetpki.v1.HistoryItem
+	(*durationpb.Duration)(nil),         // 61: google.protobuf.Duration
+	(*HealthFinding)(nil),               // 62: fleetpki.v1.HealthFinding
+	(*Report)(nil),                      // 63: fleetpki.v1.Report
+	(*Grant)(nil),                       // 64: fleetpki.v1.Grant
+	(*Terms)(nil),                       // 65: fleetpki.v1.Terms
+	(*Record)(nil),                      // 66: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 67: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 68: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 69: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 70: fleetpki.v1.Master
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	55, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	56, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	57, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	57, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	57, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	57, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	58, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	59, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	59, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	59, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
 	54, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	55, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	56, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	57, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	57, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	58, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	59, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
 	5,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	55, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	57, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
 	5,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	58, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	60, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
 	11, // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
 	11, // 14: fleetpki.v1.Selection.globs:type_name -> fleetpki.v1.Target
-	55, // 15: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	57, // 15: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
 	13, // 16: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	55, // 17: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	57, // 17: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
 	1,  // 18: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
 	14, // 19: fleetpki.v1.Outcome.remains:type_name -> fleetpki.v1.Remainder
-	55, // 20: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
-	56, // 21: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
+	57, // 20: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
+	58, // 21: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
 	0,  // 22: fleetpki.v1.Remainder.relation:type_name -> fleetpki.v1.Relation
 	10, // 23: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	59, // 24: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	61, // 24: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
 	12, // 25: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
 	10, // 26: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
 	12, // 27: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
@@ -3880,83 +3932,87 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	12, // 33: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
 	2,  // 34: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
 	27, // 35: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	57, // 36: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	59, // 36: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
 	32, // 37: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
 	33, // 38: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
 	34, // 39: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
 	31, // 40: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
-	60, // 41: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
+	62, // 41: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
 	30, // 42: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
 	3,  // 43: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
-	57, // 44: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	57, // 45: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	55, // 46: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	56, // 47: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	57, // 48: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	61, // 49: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	59, // 50: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	57, // 51: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	62, // 52: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	59, // 53: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	55, // 54: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
-	57, // 55: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	55, // 56: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
-	62, // 57: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	4,  // 58: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	57, // 59: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	55, // 60: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
-	37, // 61: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	37, // 62: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	55, // 63: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	63, // 64: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	64, // 65: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	65, // 66: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	33, // 67: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	44, // 68: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	66, // 69: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	67, // 70: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	66, // 71: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	53, // 72: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	57, // 73: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	6,  // 74: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	8,  // 75: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	15, // 76: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	17, // 77: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	19, // 78: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	21, // 79: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	23, // 80: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	25, // 81: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	28, // 82: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	35, // 83: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	38, // 84: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	40, // 85: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	42, // 86: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	45, // 87: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	47, // 88: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	49, // 89: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	51, // 90: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	7,  // 91: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	9,  // 92: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	16, // 93: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	18, // 94: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	20, // 95: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	22, // 96: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	24, // 97: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	26, // 98: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	29, // 99: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	36, // 100: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	39, // 101: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	41, // 102: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	43, // 103: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	46, // 104: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	48, // 105: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	50, // 106: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	52, // 107: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	91, // [91:108] is the sub-list for method output_type
-	74, // [74:91] is the sub-list for method input_type
-	74, // [74:74] is the sub-list for extension type_name
-	74, // [74:74] is the sub-list for extension extendee
-	0,  // [0:74] is the sub-list for field type_name
+	59, // 44: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	59, // 45: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	57, // 46: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	58, // 47: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	59, // 48: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	63, // 49: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	61, // 50: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	59, // 51: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	64, // 52: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	61, // 53: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	57, // 54: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
+	55, // 55: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	65, // 56: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
+	59, // 57: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	57, // 58: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
+	64, // 59: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	4,  // 60: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	59, // 61: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	57, // 62: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
+	56, // 63: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
+	65, // 64: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
+	37, // 65: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	37, // 66: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	57, // 67: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	66, // 68: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	67, // 69: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	68, // 70: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	33, // 71: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	44, // 72: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	69, // 73: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	70, // 74: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	69, // 75: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	53, // 76: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	59, // 77: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	6,  // 78: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	8,  // 79: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	15, // 80: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	17, // 81: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	19, // 82: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	21, // 83: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	23, // 84: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	25, // 85: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	28, // 86: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	35, // 87: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	38, // 88: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	40, // 89: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	42, // 90: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	45, // 91: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	47, // 92: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	49, // 93: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	51, // 94: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	7,  // 95: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	9,  // 96: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	16, // 97: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	18, // 98: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	20, // 99: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	22, // 100: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	24, // 101: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	26, // 102: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	29, // 103: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	36, // 104: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	39, // 105: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	41, // 106: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	43, // 107: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	46, // 108: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	48, // 109: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	50, // 110: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	52, // 111: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	95, // [95:112] is the sub-list for method output_type
+	78, // [78:95] is the sub-list for method input_type
+	78, // [78:78] is the sub-list for extension type_name
+	78, // [78:78] is the sub-list for extension extendee
+	0,  // [0:78] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -3974,7 +4030,7 @@ func file_fleetpki_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   50,
+			NumMessages:   52,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -1917,7 +1917,9 @@ type EnrolMinionRequest struct {
 	// Without one, the key waits for an admin.
 	Proof *TokenProof `protobuf:"bytes,3,opt,name=proof,proto3" json:"proof,omitempty"`
 	// The host's address. The server that the host called sets it.
-	Source        string `protobuf:"bytes,4,opt,name=source,proto3" json:"source,omitempty"`
+	Source string `protobuf:"bytes,4,opt,name=source,proto3" json:"source,omitempty"`
+	// In place of a proof: a JWT whose audience names this CA, id and key.
+	Identity      string `protobuf:"bytes,5,opt,name=identity,proto3" json:"identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1976,6 +1978,13 @@ func (x *EnrolMinionRequest) GetProof() *TokenProof {
 func (x *EnrolMinionRequest) GetSource() string {
 	if x != nil {
 		return x.Source
+	}
+	return ""
+}
+
+func (x *EnrolMinionRequest) GetIdentity() string {
+	if x != nil {
+		return x.Identity
 	}
 	return ""
 }
@@ -2312,13 +2321,14 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"{\n" +
 	"\x16RegisterMasterResponse\x12+\n" +
 	"\x06master\x18\x01 \x01(\v2\x13.fleetpki.v1.MasterR\x06master\x124\n" +
-	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning\"\x8a\x01\n" +
+	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning\"\xa6\x01\n" +
 	"\x12EnrolMinionRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x02 \x01(\tR\tpublicKey\x12-\n" +
 	"\x05proof\x18\x03 \x01(\v2\x17.fleetpki.v1.TokenProofR\x05proof\x12\x16\n" +
-	"\x06source\x18\x04 \x01(\tR\x06source\"?\n" +
+	"\x06source\x18\x04 \x01(\tR\x06source\x12\x1a\n" +
+	"\bidentity\x18\x05 \x01(\tR\bidentity\"?\n" +
 	"\x13EnrolMinionResponse\x12(\n" +
 	"\x05state\x18\x01 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\"E\n" +
 	"\x11AnswerOCSPRequest\x12\x18\n" +

@@ -54,6 +54,9 @@ const (
 	Action_ACTION_CA_ROTATED Action = 24
 	// The authority's clock is over a day from the last time that it knew, and was believed.
 	Action_ACTION_CLOCK_MOVED Action = 25
+	Action_ACTION_POLICY_SET  Action = 26
+	// An admin changed what a host gets with its next renewal.
+	Action_ACTION_AMENDED Action = 27
 )
 
 // Enum value maps for Action.
@@ -85,6 +88,8 @@ var (
 		23: "ACTION_CA_EXTENDED",
 		24: "ACTION_CA_ROTATED",
 		25: "ACTION_CLOCK_MOVED",
+		26: "ACTION_POLICY_SET",
+		27: "ACTION_AMENDED",
 	}
 	Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":       0,
@@ -113,6 +118,8 @@ var (
 		"ACTION_CA_EXTENDED":       23,
 		"ACTION_CA_ROTATED":        24,
 		"ACTION_CLOCK_MOVED":       25,
+		"ACTION_POLICY_SET":        26,
+		"ACTION_AMENDED":           27,
 	}
 )
 
@@ -635,7 +642,7 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"saltMaster\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xcd\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xf8\x04\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -663,7 +670,9 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x0eACTION_SETTLED\x10\x16\x12\x16\n" +
 	"\x12ACTION_CA_EXTENDED\x10\x17\x12\x15\n" +
 	"\x11ACTION_CA_ROTATED\x10\x18\x12\x16\n" +
-	"\x12ACTION_CLOCK_MOVED\x10\x19B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x12ACTION_CLOCK_MOVED\x10\x19\x12\x15\n" +
+	"\x11ACTION_POLICY_SET\x10\x1a\x12\x12\n" +
+	"\x0eACTION_AMENDED\x10\x1bB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_log_proto_rawDescOnce sync.Once

@@ -40,6 +40,9 @@ type Token struct {
 	// The serial of the admin's certificate that made it.
 	CreatorSerial []byte                 `protobuf:"bytes,9,opt,name=creator_serial,json=creatorSerial,proto3" json:"creator_serial,omitempty"`
 	Created       *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=created,proto3" json:"created,omitempty"`
+	// What an agent's token has the CA write, by short name or OID.
+	Extensions    map[string]string `protobuf:"bytes,11,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Terms         *Terms            `protobuf:"bytes,12,opt,name=terms,proto3" json:"terms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -144,6 +147,170 @@ func (x *Token) GetCreated() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Token) GetExtensions() map[string]string {
+	if x != nil {
+		return x.Extensions
+	}
+	return nil
+}
+
+func (x *Token) GetTerms() *Terms {
+	if x != nil {
+		return x.Terms
+	}
+	return nil
+}
+
+// Attempt is what a host last showed when no rule admitted it, for Explain.
+type Attempt struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Name   string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Time   *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
+	Source string                 `protobuf:"bytes,3,opt,name=source,proto3" json:"source,omitempty"`
+	// The identities under which its JWT held, and that JWT's payload.
+	Issuers []string `protobuf:"bytes,4,rep,name=issuers,proto3" json:"issuers,omitempty"`
+	Claims  []byte   `protobuf:"bytes,5,opt,name=claims,proto3" json:"claims,omitempty"`
+	// Why its JWT did not hold, or why it was not admitted all the same.
+	Refusal       string `protobuf:"bytes,6,opt,name=refusal,proto3" json:"refusal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Attempt) Reset() {
+	*x = Attempt{}
+	mi := &file_fleetpki_v1_private_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Attempt) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Attempt) ProtoMessage() {}
+
+func (x *Attempt) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_private_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Attempt.ProtoReflect.Descriptor instead.
+func (*Attempt) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Attempt) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Attempt) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Attempt) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+func (x *Attempt) GetIssuers() []string {
+	if x != nil {
+		return x.Issuers
+	}
+	return nil
+}
+
+func (x *Attempt) GetClaims() []byte {
+	if x != nil {
+		return x.Claims
+	}
+	return nil
+}
+
+func (x *Attempt) GetRefusal() string {
+	if x != nil {
+		return x.Refusal
+	}
+	return ""
+}
+
+// Amendment is what a host is to be certified as from its next renewal on.
+type Amendment struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The SHA-256 of the host's SubjectPublicKeyInfo, in hex. Another key under the name gets none of it.
+	KeyIdentity string   `protobuf:"bytes,1,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
+	AltNames    []string `protobuf:"bytes,2,rep,name=alt_names,json=altNames,proto3" json:"alt_names,omitempty"`
+	// By short name or OID.
+	Extensions    map[string]string `protobuf:"bytes,3,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Amendment) Reset() {
+	*x = Amendment{}
+	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Amendment) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Amendment) ProtoMessage() {}
+
+func (x *Amendment) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Amendment.ProtoReflect.Descriptor instead.
+func (*Amendment) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Amendment) GetKeyIdentity() string {
+	if x != nil {
+		return x.KeyIdentity
+	}
+	return ""
+}
+
+func (x *Amendment) GetAltNames() []string {
+	if x != nil {
+		return x.AltNames
+	}
+	return nil
+}
+
+func (x *Amendment) GetExtensions() map[string]string {
+	if x != nil {
+		return x.Extensions
+	}
+	return nil
+}
+
 // OpenLoss is a loss that has been handed over, and waits for an admin.
 type OpenLoss struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -160,7 +327,7 @@ type OpenLoss struct {
 
 func (x *OpenLoss) Reset() {
 	*x = OpenLoss{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[1]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -172,7 +339,7 @@ func (x *OpenLoss) String() string {
 func (*OpenLoss) ProtoMessage() {}
 
 func (x *OpenLoss) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[1]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -185,7 +352,7 @@ func (x *OpenLoss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenLoss.ProtoReflect.Descriptor instead.
 func (*OpenLoss) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{1}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *OpenLoss) GetLoss() *Loss {
@@ -233,7 +400,7 @@ type Withdrawal struct {
 
 func (x *Withdrawal) Reset() {
 	*x = Withdrawal{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -245,7 +412,7 @@ func (x *Withdrawal) String() string {
 func (*Withdrawal) ProtoMessage() {}
 
 func (x *Withdrawal) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -258,7 +425,7 @@ func (x *Withdrawal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Withdrawal.ProtoReflect.Descriptor instead.
 func (*Withdrawal) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{2}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Withdrawal) GetKind() Kind {
@@ -318,7 +485,7 @@ type Redemption struct {
 
 func (x *Redemption) Reset() {
 	*x = Redemption{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -330,7 +497,7 @@ func (x *Redemption) String() string {
 func (*Redemption) ProtoMessage() {}
 
 func (x *Redemption) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -343,7 +510,7 @@ func (x *Redemption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Redemption.ProtoReflect.Descriptor instead.
 func (*Redemption) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{3}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Redemption) GetCertificate() []byte {
@@ -377,7 +544,7 @@ type Refusals struct {
 
 func (x *Refusals) Reset() {
 	*x = Refusals{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -389,7 +556,7 @@ func (x *Refusals) String() string {
 func (*Refusals) ProtoMessage() {}
 
 func (x *Refusals) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -402,7 +569,7 @@ func (x *Refusals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Refusals.ProtoReflect.Descriptor instead.
 func (*Refusals) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{4}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Refusals) GetItems() []*HistoryItem {
@@ -431,7 +598,7 @@ type Login struct {
 
 func (x *Login) Reset() {
 	*x = Login{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -443,7 +610,7 @@ func (x *Login) String() string {
 func (*Login) ProtoMessage() {}
 
 func (x *Login) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -456,7 +623,7 @@ func (x *Login) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Login.ProtoReflect.Descriptor instead.
 func (*Login) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{5}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Login) GetEauth() string {
@@ -513,7 +680,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +692,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +705,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{6}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Session) GetLogin() *Login {
@@ -566,7 +733,7 @@ var File_fleetpki_v1_private_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf1\x02\n" +
+	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9e\x04\n" +
 	"\x05Token\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\x12(\n" +
@@ -580,7 +747,30 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\x04kind\x18\b \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12%\n" +
 	"\x0ecreator_serial\x18\t \x01(\fR\rcreatorSerial\x124\n" +
 	"\acreated\x18\n" +
-	" \x01(\v2\x1a.google.protobuf.TimestampR\acreated\"\xbb\x01\n" +
+	" \x01(\v2\x1a.google.protobuf.TimestampR\acreated\x12B\n" +
+	"\n" +
+	"extensions\x18\v \x03(\v2\".fleetpki.v1.Token.ExtensionsEntryR\n" +
+	"extensions\x12(\n" +
+	"\x05terms\x18\f \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x1a=\n" +
+	"\x0fExtensionsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb1\x01\n" +
+	"\aAttempt\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
+	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
+	"\x06source\x18\x03 \x01(\tR\x06source\x12\x18\n" +
+	"\aissuers\x18\x04 \x03(\tR\aissuers\x12\x16\n" +
+	"\x06claims\x18\x05 \x01(\fR\x06claims\x12\x18\n" +
+	"\arefusal\x18\x06 \x01(\tR\arefusal\"\xd2\x01\n" +
+	"\tAmendment\x12!\n" +
+	"\fkey_identity\x18\x01 \x01(\tR\vkeyIdentity\x12\x1b\n" +
+	"\talt_names\x18\x02 \x03(\tR\baltNames\x12F\n" +
+	"\n" +
+	"extensions\x18\x03 \x03(\v2&.fleetpki.v1.Amendment.ExtensionsEntryR\n" +
+	"extensions\x1a=\n" +
+	"\x0fExtensionsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbb\x01\n" +
 	"\bOpenLoss\x12%\n" +
 	"\x04loss\x18\x01 \x01(\v2\x11.fleetpki.v1.LossR\x04loss\x12\x1c\n" +
 	"\tfrontends\x18\x02 \x03(\tR\tfrontends\x129\n" +
@@ -627,40 +817,49 @@ func file_fleetpki_v1_private_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_private_proto_rawDescData
 }
 
-var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_fleetpki_v1_private_proto_goTypes = []any{
 	(*Token)(nil),                 // 0: fleetpki.v1.Token
-	(*OpenLoss)(nil),              // 1: fleetpki.v1.OpenLoss
-	(*Withdrawal)(nil),            // 2: fleetpki.v1.Withdrawal
-	(*Redemption)(nil),            // 3: fleetpki.v1.Redemption
-	(*Refusals)(nil),              // 4: fleetpki.v1.Refusals
-	(*Login)(nil),                 // 5: fleetpki.v1.Login
-	(*Session)(nil),               // 6: fleetpki.v1.Session
-	(*Grant)(nil),                 // 7: fleetpki.v1.Grant
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
-	(Kind)(0),                     // 9: fleetpki.v1.Kind
-	(*Loss)(nil),                  // 10: fleetpki.v1.Loss
-	(State)(0),                    // 11: fleetpki.v1.State
-	(*HistoryItem)(nil),           // 12: fleetpki.v1.HistoryItem
+	(*Attempt)(nil),               // 1: fleetpki.v1.Attempt
+	(*Amendment)(nil),             // 2: fleetpki.v1.Amendment
+	(*OpenLoss)(nil),              // 3: fleetpki.v1.OpenLoss
+	(*Withdrawal)(nil),            // 4: fleetpki.v1.Withdrawal
+	(*Redemption)(nil),            // 5: fleetpki.v1.Redemption
+	(*Refusals)(nil),              // 6: fleetpki.v1.Refusals
+	(*Login)(nil),                 // 7: fleetpki.v1.Login
+	(*Session)(nil),               // 8: fleetpki.v1.Session
+	nil,                           // 9: fleetpki.v1.Token.ExtensionsEntry
+	nil,                           // 10: fleetpki.v1.Amendment.ExtensionsEntry
+	(*Grant)(nil),                 // 11: fleetpki.v1.Grant
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(Kind)(0),                     // 13: fleetpki.v1.Kind
+	(*Terms)(nil),                 // 14: fleetpki.v1.Terms
+	(*Loss)(nil),                  // 15: fleetpki.v1.Loss
+	(State)(0),                    // 16: fleetpki.v1.State
+	(*HistoryItem)(nil),           // 17: fleetpki.v1.HistoryItem
 }
 var file_fleetpki_v1_private_proto_depIdxs = []int32{
-	7,  // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
-	8,  // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	9,  // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
-	8,  // 3: fleetpki.v1.Token.created:type_name -> google.protobuf.Timestamp
-	10, // 4: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
-	8,  // 5: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
-	11, // 6: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
-	9,  // 7: fleetpki.v1.Withdrawal.kind:type_name -> fleetpki.v1.Kind
-	12, // 8: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
-	5,  // 9: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
-	8,  // 10: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
-	8,  // 11: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	11, // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
+	12, // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	13, // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
+	12, // 3: fleetpki.v1.Token.created:type_name -> google.protobuf.Timestamp
+	9,  // 4: fleetpki.v1.Token.extensions:type_name -> fleetpki.v1.Token.ExtensionsEntry
+	14, // 5: fleetpki.v1.Token.terms:type_name -> fleetpki.v1.Terms
+	12, // 6: fleetpki.v1.Attempt.time:type_name -> google.protobuf.Timestamp
+	10, // 7: fleetpki.v1.Amendment.extensions:type_name -> fleetpki.v1.Amendment.ExtensionsEntry
+	15, // 8: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
+	12, // 9: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
+	16, // 10: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
+	13, // 11: fleetpki.v1.Withdrawal.kind:type_name -> fleetpki.v1.Kind
+	17, // 12: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
+	7,  // 13: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
+	12, // 14: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
+	12, // 15: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_private_proto_init() }
@@ -676,7 +875,7 @@ func file_fleetpki_v1_private_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_private_proto_rawDesc), len(file_fleetpki_v1_private_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -9,6 +9,7 @@ package fleetpkiv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -639,6 +640,7 @@ type Issuance struct {
 	GrantedUntil *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=granted_until,json=grantedUntil,proto3" json:"granted_until,omitempty"`
 	// The SHA-256 of the SubjectPublicKeyInfo in hex, unless the log holds the certificate whole, as it does a host's.
 	KeyIdentity   string `protobuf:"bytes,14,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
+	Terms         *Terms `protobuf:"bytes,15,opt,name=terms,proto3" json:"terms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -764,6 +766,133 @@ func (x *Issuance) GetKeyIdentity() string {
 	return ""
 }
 
+func (x *Issuance) GetTerms() *Terms {
+	if x != nil {
+		return x.Terms
+	}
+	return nil
+}
+
+// Terms are what a rule of the policy, or a token, has set for a host. Its renewals keep them.
+type Terms struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The name of the policy's rule that admitted it.
+	PolicyRule string `protobuf:"bytes,1,opt,name=policy_rule,json=policyRule,proto3" json:"policy_rule,omitempty"`
+	// How long each of its certificates lasts, in place of the authority's default.
+	CertTtl *durationpb.Duration `protobuf:"bytes,2,opt,name=cert_ttl,json=certTtl,proto3" json:"cert_ttl,omitempty"`
+	// A token's: it is cleaned once it has not been seen for so long. For a host
+	// that a rule admitted, the rule counts as it stands in the policy now.
+	RetireAfter   *durationpb.Duration `protobuf:"bytes,3,opt,name=retire_after,json=retireAfter,proto3" json:"retire_after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Terms) Reset() {
+	*x = Terms{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Terms) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Terms) ProtoMessage() {}
+
+func (x *Terms) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Terms.ProtoReflect.Descriptor instead.
+func (*Terms) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Terms) GetPolicyRule() string {
+	if x != nil {
+		return x.PolicyRule
+	}
+	return ""
+}
+
+func (x *Terms) GetCertTtl() *durationpb.Duration {
+	if x != nil {
+		return x.CertTtl
+	}
+	return nil
+}
+
+func (x *Terms) GetRetireAfter() *durationpb.Duration {
+	if x != nil {
+		return x.RetireAfter
+	}
+	return nil
+}
+
+// Entitlement lets a limited admin grant some values of a protected extension.
+type Entitlement struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Puppet's short name, or else the OID.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Globs.
+	Values        []string `protobuf:"bytes,2,rep,name=values,proto3" json:"values,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Entitlement) Reset() {
+	*x = Entitlement{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Entitlement) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Entitlement) ProtoMessage() {}
+
+func (x *Entitlement) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Entitlement.ProtoReflect.Descriptor instead.
+func (*Entitlement) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Entitlement) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Entitlement) GetValues() []string {
+	if x != nil {
+		return x.Values
+	}
+	return nil
+}
+
 // Grant says who holds a certificate or token, and what that allows.
 type Grant struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -776,14 +905,17 @@ type Grant struct {
 	// agent's token has those of the admin that made it.
 	Patterns []string `protobuf:"bytes,4,rep,name=patterns,proto3" json:"patterns,omitempty"`
 	// For a frontend: it may have one key of its Salt master signed.
-	SaltMaster    bool `protobuf:"varint,5,opt,name=salt_master,json=saltMaster,proto3" json:"salt_master,omitempty"`
+	SaltMaster bool `protobuf:"varint,5,opt,name=salt_master,json=saltMaster,proto3" json:"salt_master,omitempty"`
+	// For an admin with patterns: the protected extensions that it may grant. An
+	// agent's token has those of the admin that made it.
+	Extensions    []*Entitlement `protobuf:"bytes,6,rep,name=extensions,proto3" json:"extensions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Grant) Reset() {
 	*x = Grant{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -795,7 +927,7 @@ func (x *Grant) String() string {
 func (*Grant) ProtoMessage() {}
 
 func (x *Grant) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -808,7 +940,7 @@ func (x *Grant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Grant.ProtoReflect.Descriptor instead.
 func (*Grant) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{5}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Grant) GetRole() Role {
@@ -846,6 +978,13 @@ func (x *Grant) GetSaltMaster() bool {
 	return false
 }
 
+func (x *Grant) GetExtensions() []*Entitlement {
+	if x != nil {
+		return x.Extensions
+	}
+	return nil
+}
+
 // Revocation is one CRL entry.
 type Revocation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -858,7 +997,7 @@ type Revocation struct {
 
 func (x *Revocation) Reset() {
 	*x = Revocation{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -870,7 +1009,7 @@ func (x *Revocation) String() string {
 func (*Revocation) ProtoMessage() {}
 
 func (x *Revocation) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -883,7 +1022,7 @@ func (x *Revocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revocation.ProtoReflect.Descriptor instead.
 func (*Revocation) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{6}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Revocation) GetTime() *timestamppb.Timestamp {
@@ -911,7 +1050,7 @@ type Minion struct {
 
 func (x *Minion) Reset() {
 	*x = Minion{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -923,7 +1062,7 @@ func (x *Minion) String() string {
 func (*Minion) ProtoMessage() {}
 
 func (x *Minion) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -936,7 +1075,7 @@ func (x *Minion) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Minion.ProtoReflect.Descriptor instead.
 func (*Minion) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{7}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Minion) GetId() string {
@@ -968,14 +1107,16 @@ type SaltKey struct {
 	// An import found it accepted on a master, and did not accept it.
 	Disputed bool `protobuf:"varint,6,opt,name=disputed,proto3" json:"disputed,omitempty"`
 	// It was revoked as compromised.
-	Compromised   bool `protobuf:"varint,7,opt,name=compromised,proto3" json:"compromised,omitempty"`
+	Compromised bool `protobuf:"varint,7,opt,name=compromised,proto3" json:"compromised,omitempty"`
+	// Those on which it was last accepted.
+	Terms         *Terms `protobuf:"bytes,8,opt,name=terms,proto3" json:"terms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SaltKey) Reset() {
 	*x = SaltKey{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -987,7 +1128,7 @@ func (x *SaltKey) String() string {
 func (*SaltKey) ProtoMessage() {}
 
 func (x *SaltKey) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1000,7 +1141,7 @@ func (x *SaltKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SaltKey.ProtoReflect.Descriptor instead.
 func (*SaltKey) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SaltKey) GetIdentity() string {
@@ -1052,6 +1193,13 @@ func (x *SaltKey) GetCompromised() bool {
 	return false
 }
 
+func (x *SaltKey) GetTerms() *Terms {
+	if x != nil {
+		return x.Terms
+	}
+	return nil
+}
+
 // Master is the public key of the Salt master beside a frontend.
 type Master struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -1075,7 +1223,7 @@ type Master struct {
 
 func (x *Master) Reset() {
 	*x = Master{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1087,7 +1235,7 @@ func (x *Master) String() string {
 func (*Master) ProtoMessage() {}
 
 func (x *Master) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1100,7 +1248,7 @@ func (x *Master) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Master.ProtoReflect.Descriptor instead.
 func (*Master) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Master) GetFrontend() string {
@@ -1177,7 +1325,7 @@ type MasterSigning struct {
 
 func (x *MasterSigning) Reset() {
 	*x = MasterSigning{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1189,7 +1337,7 @@ func (x *MasterSigning) String() string {
 func (*MasterSigning) ProtoMessage() {}
 
 func (x *MasterSigning) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1202,7 +1350,7 @@ func (x *MasterSigning) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MasterSigning.ProtoReflect.Descriptor instead.
 func (*MasterSigning) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *MasterSigning) GetPublicKey() string {
@@ -1246,7 +1394,7 @@ type CRLSet struct {
 
 func (x *CRLSet) Reset() {
 	*x = CRLSet{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1258,7 +1406,7 @@ func (x *CRLSet) String() string {
 func (*CRLSet) ProtoMessage() {}
 
 func (x *CRLSet) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1271,7 +1419,7 @@ func (x *CRLSet) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CRLSet.ProtoReflect.Descriptor instead.
 func (*CRLSet) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *CRLSet) GetGeneration() uint64 {
@@ -1301,7 +1449,7 @@ type CRL struct {
 
 func (x *CRL) Reset() {
 	*x = CRL{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1313,7 +1461,7 @@ func (x *CRL) String() string {
 func (*CRL) ProtoMessage() {}
 
 func (x *CRL) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1326,7 +1474,7 @@ func (x *CRL) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CRL.ProtoReflect.Descriptor instead.
 func (*CRL) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CRL) GetIssuerId() string {
@@ -1368,7 +1516,7 @@ type Epoch struct {
 
 func (x *Epoch) Reset() {
 	*x = Epoch{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1380,7 +1528,7 @@ func (x *Epoch) String() string {
 func (*Epoch) ProtoMessage() {}
 
 func (x *Epoch) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1393,7 +1541,7 @@ func (x *Epoch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Epoch.ProtoReflect.Descriptor instead.
 func (*Epoch) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{13}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Epoch) GetId() string {
@@ -1442,7 +1590,7 @@ type Waiver struct {
 
 func (x *Waiver) Reset() {
 	*x = Waiver{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1454,7 +1602,7 @@ func (x *Waiver) String() string {
 func (*Waiver) ProtoMessage() {}
 
 func (x *Waiver) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1467,7 +1615,7 @@ func (x *Waiver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Waiver.ProtoReflect.Descriptor instead.
 func (*Waiver) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{14}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Waiver) GetEpochId() string {
@@ -1503,7 +1651,7 @@ type Loss struct {
 
 func (x *Loss) Reset() {
 	*x = Loss{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1515,7 +1663,7 @@ func (x *Loss) String() string {
 func (*Loss) ProtoMessage() {}
 
 func (x *Loss) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1528,7 +1676,7 @@ func (x *Loss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Loss.ProtoReflect.Descriptor instead.
 func (*Loss) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Loss) GetIssuance() *Issuance {
@@ -1570,7 +1718,7 @@ var File_fleetpki_v1_records_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x99\x03\n" +
+	"\x19fleetpki/v1/records.proto\x12\vfleetpki.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x99\x03\n" +
 	"\x06Record\x12*\n" +
 	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainH\x00R\x05chain\x12'\n" +
 	"\x04host\x18\x02 \x01(\v2\x11.fleetpki.v1.HostH\x00R\x04host\x123\n" +
@@ -1599,7 +1747,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\x8e\x04\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xb8\x04\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -1617,22 +1765,34 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\tauthority\x18\v \x01(\tR\tauthority\x12\x12\n" +
 	"\x04rule\x18\f \x01(\tR\x04rule\x12?\n" +
 	"\rgranted_until\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\fgrantedUntil\x12!\n" +
-	"\fkey_identity\x18\x0e \x01(\tR\vkeyIdentityJ\x04\b\t\x10\n" +
+	"\fkey_identity\x18\x0e \x01(\tR\vkeyIdentity\x12(\n" +
+	"\x05terms\x18\x0f \x01(\v2\x12.fleetpki.v1.TermsR\x05termsJ\x04\b\t\x10\n" +
 	"\"\x9c\x01\n" +
+	"\x05Terms\x12\x1f\n" +
+	"\vpolicy_rule\x18\x01 \x01(\tR\n" +
+	"policyRule\x124\n" +
+	"\bcert_ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\acertTtl\x12<\n" +
+	"\fretire_after\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\vretireAfter\"9\n" +
+	"\vEntitlement\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
+	"\x06values\x18\x02 \x03(\tR\x06values\"\xd6\x01\n" +
 	"\x05Grant\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
 	"\talt_names\x18\x03 \x03(\tR\baltNames\x12\x1a\n" +
 	"\bpatterns\x18\x04 \x03(\tR\bpatterns\x12\x1f\n" +
 	"\vsalt_master\x18\x05 \x01(\bR\n" +
-	"saltMaster\"T\n" +
+	"saltMaster\x128\n" +
+	"\n" +
+	"extensions\x18\x06 \x03(\v2\x18.fleetpki.v1.EntitlementR\n" +
+	"extensions\"T\n" +
 	"\n" +
 	"Revocation\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\x05R\x06reason\"B\n" +
 	"\x06Minion\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12(\n" +
-	"\x04keys\x18\x02 \x03(\v2\x14.fleetpki.v1.SaltKeyR\x04keys\"\xec\x01\n" +
+	"\x04keys\x18\x02 \x03(\v2\x14.fleetpki.v1.SaltKeyR\x04keys\"\x96\x02\n" +
 	"\aSaltKey\x12\x1a\n" +
 	"\bidentity\x18\x01 \x01(\tR\bidentity\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12(\n" +
@@ -1640,7 +1800,8 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x17\n" +
 	"\aseen_by\x18\x05 \x03(\tR\x06seenBy\x12\x1a\n" +
 	"\bdisputed\x18\x06 \x01(\bR\bdisputed\x12 \n" +
-	"\vcompromised\x18\a \x01(\bR\vcompromised\"\x96\x02\n" +
+	"\vcompromised\x18\a \x01(\bR\vcompromised\x12(\n" +
+	"\x05terms\x18\b \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\"\x96\x02\n" +
 	"\x06Master\x12\x1a\n" +
 	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12\x1a\n" +
@@ -1721,7 +1882,7 @@ func file_fleetpki_v1_records_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_records_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_fleetpki_v1_records_proto_goTypes = []any{
 	(Kind)(0),                     // 0: fleetpki.v1.Kind
 	(State)(0),                    // 1: fleetpki.v1.State
@@ -1731,51 +1892,59 @@ var file_fleetpki_v1_records_proto_goTypes = []any{
 	(*Host)(nil),                  // 5: fleetpki.v1.Host
 	(*Request)(nil),               // 6: fleetpki.v1.Request
 	(*Issuance)(nil),              // 7: fleetpki.v1.Issuance
-	(*Grant)(nil),                 // 8: fleetpki.v1.Grant
-	(*Revocation)(nil),            // 9: fleetpki.v1.Revocation
-	(*Minion)(nil),                // 10: fleetpki.v1.Minion
-	(*SaltKey)(nil),               // 11: fleetpki.v1.SaltKey
-	(*Master)(nil),                // 12: fleetpki.v1.Master
-	(*MasterSigning)(nil),         // 13: fleetpki.v1.MasterSigning
-	(*CRLSet)(nil),                // 14: fleetpki.v1.CRLSet
-	(*CRL)(nil),                   // 15: fleetpki.v1.CRL
-	(*Epoch)(nil),                 // 16: fleetpki.v1.Epoch
-	(*Waiver)(nil),                // 17: fleetpki.v1.Waiver
-	(*Loss)(nil),                  // 18: fleetpki.v1.Loss
-	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
+	(*Terms)(nil),                 // 8: fleetpki.v1.Terms
+	(*Entitlement)(nil),           // 9: fleetpki.v1.Entitlement
+	(*Grant)(nil),                 // 10: fleetpki.v1.Grant
+	(*Revocation)(nil),            // 11: fleetpki.v1.Revocation
+	(*Minion)(nil),                // 12: fleetpki.v1.Minion
+	(*SaltKey)(nil),               // 13: fleetpki.v1.SaltKey
+	(*Master)(nil),                // 14: fleetpki.v1.Master
+	(*MasterSigning)(nil),         // 15: fleetpki.v1.MasterSigning
+	(*CRLSet)(nil),                // 16: fleetpki.v1.CRLSet
+	(*CRL)(nil),                   // 17: fleetpki.v1.CRL
+	(*Epoch)(nil),                 // 18: fleetpki.v1.Epoch
+	(*Waiver)(nil),                // 19: fleetpki.v1.Waiver
+	(*Loss)(nil),                  // 20: fleetpki.v1.Loss
+	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
 }
 var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	4,  // 0: fleetpki.v1.Record.chain:type_name -> fleetpki.v1.Chain
 	5,  // 1: fleetpki.v1.Record.host:type_name -> fleetpki.v1.Host
 	7,  // 2: fleetpki.v1.Record.issuance:type_name -> fleetpki.v1.Issuance
-	10, // 3: fleetpki.v1.Record.minion:type_name -> fleetpki.v1.Minion
-	12, // 4: fleetpki.v1.Record.master:type_name -> fleetpki.v1.Master
-	13, // 5: fleetpki.v1.Record.master_signing:type_name -> fleetpki.v1.MasterSigning
-	16, // 6: fleetpki.v1.Record.epoch:type_name -> fleetpki.v1.Epoch
-	17, // 7: fleetpki.v1.Record.waiver:type_name -> fleetpki.v1.Waiver
+	12, // 3: fleetpki.v1.Record.minion:type_name -> fleetpki.v1.Minion
+	14, // 4: fleetpki.v1.Record.master:type_name -> fleetpki.v1.Master
+	15, // 5: fleetpki.v1.Record.master_signing:type_name -> fleetpki.v1.MasterSigning
+	18, // 6: fleetpki.v1.Record.epoch:type_name -> fleetpki.v1.Epoch
+	19, // 7: fleetpki.v1.Record.waiver:type_name -> fleetpki.v1.Waiver
 	6,  // 8: fleetpki.v1.Host.request:type_name -> fleetpki.v1.Request
-	19, // 9: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
-	8,  // 10: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
-	19, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
-	19, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
-	9,  // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
-	19, // 14: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
-	2,  // 15: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
-	19, // 16: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
-	11, // 17: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
-	1,  // 18: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
-	19, // 19: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
-	19, // 20: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
-	15, // 21: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	19, // 22: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
-	19, // 23: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
-	7,  // 24: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
-	11, // 25: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	21, // 9: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
+	10, // 10: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
+	21, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
+	21, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
+	11, // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
+	21, // 14: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
+	8,  // 15: fleetpki.v1.Issuance.terms:type_name -> fleetpki.v1.Terms
+	22, // 16: fleetpki.v1.Terms.cert_ttl:type_name -> google.protobuf.Duration
+	22, // 17: fleetpki.v1.Terms.retire_after:type_name -> google.protobuf.Duration
+	2,  // 18: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
+	9,  // 19: fleetpki.v1.Grant.extensions:type_name -> fleetpki.v1.Entitlement
+	21, // 20: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
+	13, // 21: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
+	1,  // 22: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
+	21, // 23: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
+	8,  // 24: fleetpki.v1.SaltKey.terms:type_name -> fleetpki.v1.Terms
+	21, // 25: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
+	17, // 26: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
+	21, // 27: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
+	21, // 28: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
+	7,  // 29: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
+	13, // 30: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
+	31, // [31:31] is the sub-list for method output_type
+	31, // [31:31] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }
@@ -1799,7 +1968,7 @@ func file_fleetpki_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_records_proto_rawDesc), len(file_fleetpki_v1_records_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   16,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -27,8 +27,8 @@ type Settings struct {
 	RequestRate                                 int
 }
 
-// Policy is the settings in force, with the files that they name. A reload replaces it whole.
-type Policy struct {
+// Config is the settings in force, with the files that they name. A reload replaces it whole.
+type Config struct {
 	Settings
 	// Limiter is for enrolments, and OCSPLimiter keeps a flood of OCSP requests from using that up.
 	Limiter, OCSPLimiter *Limiter
@@ -37,51 +37,51 @@ type Policy struct {
 	saltAutosign, saltAutoreject idlist.File
 }
 
-// NewPolicy returns the policy of some settings. old is the one that it is to replace, or nil.
-func NewPolicy(s Settings, old *Policy) (_ *Policy, err error) {
-	p := &Policy{Settings: s, Limiter: NewLimiter(s.RequestRate), OCSPLimiter: NewLimiter(s.RequestRate)}
-	p.saltAutosign.Path, p.saltAutoreject.Path = s.SaltAutosign, s.SaltAutoreject
-	if p.autosign, err = ca.NewAutosign(s.Autosign, s.AutosignTimeout); err != nil || old == nil {
-		return p, err
+// NewConfig returns the configuration of some settings. old is the one that it is to replace, or nil.
+func NewConfig(s Settings, old *Config) (_ *Config, err error) {
+	c := &Config{Settings: s, Limiter: NewLimiter(s.RequestRate), OCSPLimiter: NewLimiter(s.RequestRate)}
+	c.saltAutosign.Path, c.saltAutoreject.Path = s.SaltAutosign, s.SaltAutoreject
+	if c.autosign, err = ca.NewAutosign(s.Autosign, s.AutosignTimeout); err != nil || old == nil {
+		return c, err
 	}
 	if s.RequestRate == old.RequestRate {
-		p.Limiter, p.OCSPLimiter = old.Limiter, old.OCSPLimiter
+		c.Limiter, c.OCSPLimiter = old.Limiter, old.OCSPLimiter
 	}
-	return p, p.checkNewFiles(old)
+	return c, c.checkNewFiles(old)
 }
 
 // checkNewFiles keeps a mistyped path from replacing one that works.
-func (p *Policy) checkNewFiles(old *Policy) error {
+func (c *Config) checkNewFiles(old *Config) error {
 	var problems []error
-	if p.Autosign != old.Autosign && p.autosign != nil && !p.autosign.SignsAll() {
-		if info, err := os.Stat(p.Autosign); err != nil || !info.Mode().IsRegular() {
-			problems = append(problems, fmt.Errorf("--autosign: there is no file %q; write true, false or the path of one", p.Autosign))
+	if c.Autosign != old.Autosign && c.autosign != nil && !c.autosign.SignsAll() {
+		if info, err := os.Stat(c.Autosign); err != nil || !info.Mode().IsRegular() {
+			problems = append(problems, fmt.Errorf("--autosign: there is no file %q; write true, false or the path of one", c.Autosign))
 		}
 	}
-	if err := p.saltAutosign.Load().Problem; err != nil && p.SaltAutosign != old.SaltAutosign {
+	if err := c.saltAutosign.Load().Problem; err != nil && c.SaltAutosign != old.SaltAutosign {
 		problems = append(problems, fmt.Errorf("--salt-autosign: %w", err))
 	}
-	if err := p.saltAutoreject.Load().Problem; err != nil && p.SaltAutoreject != old.SaltAutoreject {
+	if err := c.saltAutoreject.Load().Problem; err != nil && c.SaltAutoreject != old.SaltAutoreject {
 		problems = append(problems, fmt.Errorf("--salt-autoreject: %w", err))
 	}
 	return errors.Join(problems...)
 }
 
 // Allows says which of the risky parts of a request the settings allow.
-func (p *Policy) Allows() ca.Policy {
-	return ca.Policy{AltNames: p.AllowAltNames, AuthorizationExtensions: p.AllowAuthorizationExtensions}
+func (c *Config) Allows() ca.Policy {
+	return ca.Policy{AltNames: c.AllowAltNames, AuthorizationExtensions: c.AllowAuthorizationExtensions}
 }
 
 // lifetime returns how long a host's certificate lasts, unless until comes first. Being able to renew
 // shortens nothing by itself: an agent that is switched off, or whose renewal cannot get through, would lapse.
-func (p *Policy) lifetime(renews bool, until time.Time) time.Duration {
+func (c *Config) lifetime(renews bool, until time.Time) time.Duration {
 	switch {
-	case p.RenewalTTL > 0 && renews && !p.NoRenewal:
-		return p.RenewalTTL
+	case c.RenewalTTL > 0 && renews && !c.NoRenewal:
+		return c.RenewalTTL
 	case !until.IsZero():
 		return math.MaxInt64
 	default:
-		return p.CertTTL
+		return c.CertTTL
 	}
 }
 
@@ -89,8 +89,8 @@ func (p *Policy) lifetime(renews bool, until time.Time) time.Duration {
 type SaltLists struct{ autosign, autoreject idlist.List }
 
 // SaltLists reads the lists, if their files have changed.
-func (p *Policy) SaltLists() SaltLists {
-	return SaltLists{p.saltAutosign.Load(), p.saltAutoreject.Load()}
+func (c *Config) SaltLists() SaltLists {
+	return SaltLists{c.saltAutosign.Load(), c.saltAutoreject.Load()}
 }
 
 // Judge returns what the lists make of an id. With reject, the facts' Reason is the line that rejects it.
@@ -106,8 +106,8 @@ func (l SaltLists) Judge(id string) (facts Autosign, reject bool) {
 }
 
 // Warnings returns what is wrong with the autosign settings and their files as they stand.
-func (p *Policy) Warnings() (warnings []*pb.Warning) {
-	if p.autosign.SignsAll() {
+func (c *Config) Warnings() (warnings []*pb.Warning) {
+	if c.autosign.SignsAll() {
 		warnings = append(warnings, &pb.Warning{
 			Kind:  pb.WarningKind_WARNING_KIND_AUTOSIGN_ALL,
 			Cause: "autosign is true, so whoever can reach the CA gets a certificate",
@@ -120,10 +120,10 @@ func (p *Policy) Warnings() (warnings []*pb.Warning) {
 			warnings = append(warnings, &pb.Warning{Kind: pb.WarningKind_WARNING_KIND_POLICY_FILE, Cause: prefix + cause, Fix: cmp.Or(fix, "see that the authority's user can read that file")})
 		}
 	}
-	for _, err := range p.autosign.Problems() {
+	for _, err := range c.autosign.Problems() {
 		warn("", err)
 	}
-	lists := p.SaltLists()
+	lists := c.SaltLists()
 	warn("--salt-autosign: ", lists.autosign.Problem)
 	warn("no Salt key is autosigned while --salt-autoreject has a fault: ", lists.autoreject.Problem)
 	return warnings
