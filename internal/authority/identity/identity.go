@@ -3,12 +3,13 @@ package identity
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"net/url"
 	"strings"
+	"time"
 
-	"github.com/fleetpki/fleetpki/internal/base/netaddr"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
+	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // Issuer is one entry under identities in the policy.
@@ -25,10 +26,20 @@ type Issuer struct {
 
 // Check says what is wrong with the entry, without dialling anything.
 func (i Issuer) Check() error {
-	if u, err := url.Parse(i.URL); i.JWKS == "" && (err != nil || u.Host == "" || u.Scheme != "https" && (u.Scheme != "http" || !netaddr.IsLoopback(u.Hostname()))) {
-		return errors.New("its keys would be fetched from the issuer, which is no https URL; correct that, or give them in jwks")
+	if strings.HasPrefix(i.Audience, token.AudiencePrefix) {
+		return fmt.Errorf("audiences that begin with %s are those of hosts; choose another", token.AudiencePrefix)
 	}
-	return nil
+	_, err := newKeySource(i, time.Now)
+	return err
+}
+
+// Audiences returns what a host's JWT may be for: one audience for each fingerprint that the host may have pinned.
+func Audiences(trust *state.Trust, claim token.Claim) []string {
+	var audiences []string
+	for _, pin := range peerid.Pins(trust.Chain.Root(), trust.Issuers, trust.Succession) {
+		audiences = append(audiences, claim.Audience(pin))
+	}
+	return audiences
 }
 
 // Verified is a JWT whose signature, issuer, audience and time hold.
@@ -37,6 +48,8 @@ type Verified struct {
 	Issuers []string
 	// JSON is the payload.
 	JSON []byte
+	// Issued is zero if the JWT does not say.
+	Issued, Expires time.Time
 
 	claims map[string]any
 }

@@ -107,3 +107,18 @@ func PinNames(p Pin, root, issuer *x509.Certificate, shown []*x509.Certificate) 
 	}
 	return slices.ContainsFunc(line, func(cert *x509.Certificate) bool { return ca.KeyHash(cert) == ca.KeyHash(issuer) })
 }
+
+// Pins returns each pin by which a host can know a fleet with these issuers. One that was
+// taken before a rotation is among them, as is one that was worked out from a later CA.
+func Pins(root *x509.Certificate, issuers, succession []*x509.Certificate) []Pin {
+	var pins []Pin
+	if slices.ContainsFunc(issuers, func(issuer *x509.Certificate) bool { return PinNames(ca.KeyHash(root), root, issuer, succession) }) {
+		pins = append(pins, ca.KeyHash(root))
+	}
+	for _, cert := range slices.Concat(issuers, succession) {
+		if pin := ofPair(root, cert); !slices.Contains(pins, pin) {
+			pins = append(pins, pin)
+		}
+	}
+	return pins
+}

@@ -6,4 +6,6 @@
 // the seed. They sign a [Claim], which binds the proof to one purpose, name and key. Only a
 // stock Puppet agent sends the token itself, as its challengePassword; [Within] and
 // [BlankOut] keep it out of what is stored.
+//
+// A host without a token shows a JWT from its platform, which [Claim.Audience] binds in the same way.
 package token

@@ -176,8 +176,10 @@ func DecodeProof(text string) *pb.TokenProof {
 // Within reports whether text holds a token, or most of one.
 func Within(text string) bool { return embedded.MatchString(text) }
 
-// Shown reports whether text seems to hold a token or the proof of one. It checks neither.
-func Shown(text string) bool { return Within(text) || strings.Contains(text, proofPrefix) }
+// Shown reports whether text seems to hold a token, the proof of one or an identity. It checks none of them.
+func Shown(text string) bool {
+	return Within(text) || strings.Contains(text, proofPrefix) || strings.Contains(text, identityPrefix)
+}
 
 // BlankOut returns a copy of der in which secret is overwritten. Lengths stay, so der still parses.
 func BlankOut(der []byte, secret string) []byte {
