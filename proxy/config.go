@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
 	"net/url"
 
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
@@ -33,6 +34,9 @@ type Config struct {
 	OCSPListen string
 	// MetricsListen, if set, is an address for /metrics, /healthz and /readyz, over plain HTTP.
 	MetricsListen string
+	// ProxyProtocolFrom are the load balancers that are believed when they name a
+	// client in a header of the PROXY protocol, at Listen and OCSPListen.
+	ProxyProtocolFrom []netip.Prefix
 
 	// PuppetUpstream, if set, is the URL of a compiler, which then gets every
 	// request that is not the CA's. Over https the frontend shows the certificate

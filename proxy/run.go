@@ -144,6 +144,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 		handler.Next, track = forwarder.Forward, forwarder.Track
 	}
 
+	balancers := listener.Balancers(config.ProxyProtocolFrom)
 	group, ctx := errgroup.WithContext(ctx)
 	for _, c := range health.components {
 		local.Observe(c.Observe)
@@ -160,11 +161,11 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	})
 	group.Go(func() error {
 		defer stopFollowing()
-		return listener.ServeHTTPS(ctx, port, credentials.server.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), config.Logger, listener.WithConnState(track))
+		return listener.ServeHTTPS(ctx, balancers.Believe(port, config.Logger), credentials.server.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), config.Logger, listener.WithConnState(track))
 	})
 	if ocspPort != nil {
 		group.Go(func() error {
-			return listener.ServeHTTP(ctx, ocspPort, monitor.HTTP("ocsp", puppetapi.OCSPRouteName, handler.OCSP()), config.Logger)
+			return listener.ServeHTTP(ctx, balancers.Believe(ocspPort, config.Logger), monitor.HTTP("ocsp", puppetapi.OCSPRouteName, handler.OCSP()), config.Logger)
 		})
 	}
 	monitor.WatchFrontend(health)

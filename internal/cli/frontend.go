@@ -43,6 +43,7 @@ Examples:
 			listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
 			ocspListenFlag(),
 			metricsListenFlag(),
+			balancersFlag(),
 			&cli.StringFlag{Name: "puppet-upstream", Usage: "end TLS for the compiler at this https `URL`; plain http is for loopback only"},
 			&cli.StringFlag{Name: "puppet-ssldir", Usage: "keep the compiler's CA bundle, CRLs, certificate and key in `DIR`"},
 			&cli.StringFlag{Name: "puppet-owner", Usage: "the `USER[:GROUP]` that owns those files", DefaultText: "the ssldir's owner, or puppet if that is root"},
@@ -65,6 +66,10 @@ func authorityFlag() cli.Flag {
 }
 
 func runFrontend(c *cli.Context) error {
+	balancers, err := listedBalancers(c)
+	if err != nil {
+		return err
+	}
 	config := proxy.Config{
 		Dir:               dataDir(c),
 		Authorities:       cmdline.List(c, "authority"),
@@ -72,6 +77,7 @@ func runFrontend(c *cli.Context) error {
 		Listen:            cmdline.Value[string](c, "listen"),
 		OCSPListen:        c.String("ocsp-listen"),
 		MetricsListen:     c.String("metrics-listen"),
+		ProxyProtocolFrom: balancers,
 		PuppetUpstream:    c.String("puppet-upstream"),
 		PuppetSSLDir:      c.String("puppet-ssldir"),
 		PuppetOwner:       c.String("puppet-owner"),

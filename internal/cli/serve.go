@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"strconv"
@@ -14,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -49,6 +51,7 @@ Examples:
 				listenFlag("grpc-listen", ":8141", "the `ADDRESS` for frontends and admins"),
 				ocspListenFlag(),
 				metricsListenFlag(),
+				balancersFlag(),
 				&cli.StringFlag{Name: "ocsp-url", Usage: "name this OCSP responder `URL` in the certificates of hosts"},
 				&cli.BoolFlag{Name: "allow-alt-names", Usage: "let requests with alt names be signed without approving them each time"},
 				&cli.BoolFlag{Name: "allow-authorization-extensions", Usage: "let requests with Puppet's authorization extensions be signed"},
@@ -77,6 +80,22 @@ func ocspListenFlag() cli.Flag {
 	return &cli.StringFlag{Name: "ocsp-listen", Usage: "also answer OCSP over plain HTTP at `ADDRESS`"}
 }
 
+func balancersFlag() cli.Flag {
+	return &cli.StringSliceFlag{Name: "proxy-protocol-from", Usage: "take clients' addresses from the PROXY headers of the load balancers in `CIDR`"}
+}
+
+func listedBalancers(c *cli.Context) ([]netip.Prefix, error) {
+	var networks []netip.Prefix
+	for _, text := range cmdline.List(c, "proxy-protocol-from") {
+		network, err := netaddr.ParseNetwork(text)
+		if err != nil {
+			return nil, cmdline.Usagef("--proxy-protocol-from: %v", err)
+		}
+		networks = append(networks, network)
+	}
+	return networks, nil
+}
+
 func parseRate(text string) (int, error) {
 	rate, err := strconv.Atoi(text)
 	if err != nil || rate < 0 {
@@ -97,6 +116,10 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 	saltAPI := server.SaltAPI{Listen: c.String("salt-api-listen"), AuthFile: c.String("salt-api-auth")}
 	if (saltAPI.Listen == "") != (saltAPI.AuthFile == "") {
 		return cmdline.Usagef("the salt-api needs both --salt-api-listen and --salt-api-auth")
+	}
+	balancers, err := listedBalancers(c)
+	if err != nil {
+		return err
 	}
 	secrets, err := keySecrets(c)
 	if err != nil {
@@ -133,6 +156,7 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 		OCSPListen:    c.String("ocsp-listen"),
 		MetricsListen: c.String("metrics-listen"),
 		SaltAPI:       saltAPI,
+		Balancers:     balancers,
 		OnReady: func(addresses server.Addresses) {
 			announceReady(c)
 			warnIfPassphraseIsUnused(c, secrets)

@@ -29,6 +29,8 @@ type Config struct {
 	// MetricsListen, if set, is for metrics, liveness and readiness over plain HTTP.
 	MetricsListen string
 	SaltAPI       SaltAPI
+	// Balancers are believed on every port but that of the metrics, where no address matters.
+	Balancers listener.Balancers
 	// OnReady, if set, is called once all ports answer.
 	OnReady func(Addresses)
 	// Reloader is optional.
@@ -84,20 +86,21 @@ func Run(ctx context.Context, config Config) (err error) {
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
+	balanced := func(port net.Listener) net.Listener { return config.Balancers.Believe(port, a.Logger()) }
 	handler := &puppetapi.Handler{Backend: puppetBackend{a, a.SaltMasters()}, Logger: a.Logger()}
 	group.Go(func() error {
-		return listener.ServeHTTPS(ctx, puppetPort, a.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), a.Logger())
+		return listener.ServeHTTPS(ctx, balanced(puppetPort), a.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), a.Logger())
 	})
 	if ocspPort != nil {
 		group.Go(func() error {
-			return listener.ServeHTTP(ctx, ocspPort, monitor.HTTP("ocsp", puppetapi.OCSPRouteName, handler.OCSP()), a.Logger())
+			return listener.ServeHTTP(ctx, balanced(ocspPort), monitor.HTTP("ocsp", puppetapi.OCSPRouteName, handler.OCSP()), a.Logger())
 		})
 	}
 	if saltAPI != nil {
 		saltAPI.Wrap(func(next http.Handler) http.Handler { return monitor.HTTP("salt-api", saltapi.RouteName, next) })
-		group.Go(func() error { return saltAPI.Serve(ctx, saltPort) })
+		group.Go(func() error { return saltAPI.Serve(ctx, balanced(saltPort)) })
 	}
-	group.Go(func() error { return grpcapi.Serve(ctx, grpcPort, a, monitor.GRPC()...) })
+	group.Go(func() error { return grpcapi.Serve(ctx, balanced(grpcPort), a, monitor.GRPC()...) })
 	group.Go(func() error {
 		a.Maintain(ctx)
 		return nil

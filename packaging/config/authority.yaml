@@ -7,6 +7,9 @@
 #listen: ":8140"
 #grpc-listen: ":8141"
 
+# Load balancers that send the PROXY protocol. List no other machine.
+#proxy-protocol-from: [10.0.0.5, 10.0.0.6]
+
 # Policy. Without these, every request waits for an admin.
 #autosign: /etc/fleetpki/autosign.conf
 #salt-autosign: /etc/fleetpki/salt-autosign.conf

@@ -7,6 +7,9 @@
 token-file: /etc/fleetpki/frontend.token
 #listen: ":8140"
 
+# Load balancers that send the PROXY protocol. List no other machine.
+#proxy-protocol-from: [10.0.0.5, 10.0.0.6]
+
 # Beside a Puppet compiler: end TLS for it, or have it reloaded for new files.
 #puppet-ssldir: /etc/puppetlabs/puppet/ssl
 #puppet-upstream: https://127.0.0.1:18140

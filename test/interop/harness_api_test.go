@@ -77,11 +77,16 @@ func (s *server) get(t *testing.T, path string) string {
 // submit sends a request for name, with a new key.
 func (s *server) submit(t *testing.T, name string) reply {
 	t.Helper()
+	return s.call(t, http.MethodPut, requestPath+name, newRequest(t, name))
+}
+
+func newRequest(t *testing.T, name string) string {
+	t.Helper()
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	require.NoError(t, err)
 	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: pkix.Name{CommonName: name}}, key)
 	require.NoError(t, err)
-	return s.call(t, http.MethodPut, requestPath+name, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: der})))
+	return string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: der}))
 }
 
 // enrol gets name a certificate, in PEM, for tests that need no real agent.

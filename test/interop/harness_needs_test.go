@@ -31,12 +31,13 @@ var programs = map[string][]string{
 	"chromium":     {"chromium"},
 	"slapd":        {"slapd", "slapadd", "openssl"},
 	"promtool":     {"promtool"},
+	"haproxy":      {"haproxy"},
 	"pepper":       {"salt-pepper"},
 	"salt":         {"salt-master", "salt-minion", "salt", "salt-call"},
 }
 
 // versionFlags are for the products that do not know --version.
-var versionFlags = map[string]string{"opensc": "--info", "slapd": "-VV"}
+var versionFlags = map[string]string{"opensc": "--info", "slapd": "-VV", "haproxy": "-v"}
 
 // skipped maps the name of a test to the reason.
 var skipped sync.Map

@@ -6,6 +6,9 @@
 // unauthenticated connection is closed, so that a flood cannot lock out hosts that have a
 // certificate.
 //
+// Behind [Balancers] a connection's source is the one in its PROXY header, which is read
+// before the limits or any server see the connection (balancers.go).
+//
 // [DelayStop] lets a server fail its health check for a while before it stops, so that a
 // balancer has time to send clients elsewhere.
 package listener

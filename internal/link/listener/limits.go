@@ -217,8 +217,10 @@ func (c *meteredConn) enter(phase http.ConnState) {
 }
 
 // SetLinger is that of the TCP connection, so that a revoked client can be cut off in the middle of a reply.
-func (c *meteredConn) SetLinger(seconds int) error {
-	if tcp, ok := c.Conn.(*net.TCPConn); ok {
+func (c *meteredConn) SetLinger(seconds int) error { return setLinger(c.Conn, seconds) }
+
+func setLinger(conn net.Conn, seconds int) error {
+	if tcp, ok := conn.(interface{ SetLinger(int) error }); ok {
 		return tcp.SetLinger(seconds)
 	}
 	return errors.ErrUnsupported
