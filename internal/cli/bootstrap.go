@@ -52,9 +52,26 @@ func bootstrapFlags(keyType string, own ...cli.Flag) []cli.Flag {
 		cmdline.Flag("server", "", "the Puppet port of the authority or a frontend, as `HOST:PORT`", parseBootstrapServer),
 		cmdline.Flag("fingerprint", "", "trust the root with this `FINGERPRINT`, from \"fleetpki ca fingerprint\"", bootstrap.ParseFingerprint),
 		&cli.StringFlag{Name: "token-file", Usage: "the `FILE` that holds an agent's token, or - for stdin"},
+		identityCommandFlag(),
 		cmdline.ChoiceFlag("key-type", keyType, "the `TYPE` of key to make, if there is none", "rsa-2048", "rsa-3072", "rsa-4096"),
 		cmdline.Flag("timeout", "10m", "stop waiting for the server or an admin after `DURATION`", display.ParseDuration),
 	)
+}
+
+func identityCommandFlag() cli.Flag {
+	return &cli.StringFlag{Name: "identity-command", Usage: "in place of a token, a shell `COMMAND` that prints a JWT for the audience in $FLEETPKI_AUDIENCE"}
+}
+
+func checkIdentityCommand(c *cli.Context) error {
+	switch {
+	case !c.IsSet("identity-command"):
+		return nil
+	case c.IsSet("token-file"):
+		return cmdline.Usagef("give --token-file or --identity-command, not both")
+	case strings.TrimSpace(c.String("identity-command")) == "":
+		return cmdline.Usagef("--identity-command is empty; give a command that prints a JWT")
+	}
+	return nil
 }
 
 func parseBootstrapServer(text string) (string, error) {
@@ -74,13 +91,20 @@ func parseBootstrapServer(text string) (string, error) {
 func bootstrapOptions(c *cli.Context, dirFlag string, checkName func(string) error) (bootstrap.Options, error) {
 	o := bootstrap.Options{
 		Server: cmdline.Value[string](c, "server"), Name: c.String("name"), Dir: absolute(c.String(dirFlag)),
-		Root:    cmdline.Value[[sha256.Size]byte](c, "fingerprint"),
-		KeyType: ca.KeyType(cmdline.Value[string](c, "key-type")),
-		Timeout: cmdline.Value[time.Duration](c, "timeout"),
-		Notef:   func(format string, args ...any) { ui.Notef(c, format, args...) },
+		IdentityCommand: c.String("identity-command"),
+		Root:            cmdline.Value[[sha256.Size]byte](c, "fingerprint"),
+		KeyType:         ca.KeyType(cmdline.Value[string](c, "key-type")),
+		Timeout:         cmdline.Value[time.Duration](c, "timeout"),
+		Notef:           func(format string, args ...any) { ui.Notef(c, format, args...) },
 	}
 	if o.Server == "" || o.Name == "" || c.String(dirFlag) == "" {
 		return o, cmdline.Usagef("bootstrap needs --server HOST:PORT, --%s DIR and --name NAME", dirFlag)
+	}
+	if err := checkIdentityCommand(c); err != nil {
+		return o, err
+	}
+	if !c.IsSet("fingerprint") && o.IdentityCommand != "" {
+		return o, cmdline.Usagef("say which CA to trust with --fingerprint FINGERPRINT, which `fleetpki ca fingerprint` prints")
 	}
 	if !c.IsSet("fingerprint") && !c.IsSet("token-file") {
 		return o, cmdline.Usagef("say which CA to trust, with --token-file FILE or --fingerprint FINGERPRINT")
@@ -117,12 +141,14 @@ func bootstrapPuppetCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "puppet",
 		Usage: "get a certificate, and fill an agent's ssldir",
-		Description: `With a token the certificate comes at once. With a fingerprint the request waits
-for autosign or an admin.
+		Description: `With a token, or an identity that a rule of the policy admits, the certificate comes
+at once. Otherwise the request waits for autosign or an admin. Run again with an
+identity, it renews a certificate that is past the middle of its life.
 
 Examples:
   fleetpki bootstrap puppet --server puppet:8140 --ssldir /etc/puppetlabs/puppet/ssl --name web1.example.com --token-file token
-  fleetpki bootstrap puppet --server puppet:8140 --ssldir /var/lib/puppet/ssl --name web1.example.com --fingerprint "$ROOT" --timeout 1h`,
+  fleetpki bootstrap puppet --server puppet:8140 --ssldir /var/lib/puppet/ssl --name web1.example.com --fingerprint "$ROOT" --timeout 1h
+  fleetpki bootstrap puppet --server puppet:8140 --ssldir /var/lib/puppet/ssl --name web1.example.com --fingerprint "$ROOT" --identity-command /usr/local/bin/print-jwt`,
 		Flags: bootstrapFlags("rsa-4096",
 			&cli.StringFlag{Name: "name", Usage: "the agent's `CERTNAME`"},
 			&cli.StringFlag{Name: "ssldir", Usage: "the `DIR` that \"puppet config print ssldir\" names"},
@@ -174,12 +200,14 @@ func bootstrapSaltCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "salt",
 		Usage: "have a key accepted, and fill a minion's pki_dir",
-		Description: `With a token the key is accepted at once. With a fingerprint it waits for an admin.
+		Description: `With a token, or an identity that a rule of the policy admits, the key is accepted
+at once. Otherwise it waits for an admin.
 --server is the Puppet port of the authority or a frontend, not a port of Salt's.
 
 Examples:
   fleetpki bootstrap salt --server salt:8140 --pki-dir /etc/salt/pki/minion --name web1.example.com --token-file token
-  fleetpki bootstrap salt --server salt:8140 --pki-dir /etc/salt/pki/minion --name web1.example.com --fingerprint "$ROOT"`,
+  fleetpki bootstrap salt --server salt:8140 --pki-dir /etc/salt/pki/minion --name web1.example.com --fingerprint "$ROOT"
+  fleetpki bootstrap salt --server salt:8140 --pki-dir /etc/salt/pki/minion --name web1.example.com --fingerprint "$ROOT" --identity-command /usr/local/bin/print-jwt`,
 		Flags: bootstrapFlags("rsa-2048",
 			&cli.StringFlag{Name: "name", Usage: "the minion's `ID`"},
 			&cli.StringFlag{Name: "pki-dir", Usage: "the `DIR` that the minion has as its pki_dir"},

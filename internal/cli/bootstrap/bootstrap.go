@@ -33,6 +33,8 @@ type Options struct {
 	Root [sha256.Size]byte
 	// Token is nil if an admin or autosign is to decide.
 	Token *token.Token
+	// IdentityCommand, in place of a token, prints a JWT for the policy's rules to decide on.
+	IdentityCommand string
 	// Name is the certname or minion id, which the caller has checked.
 	Name string
 	// Dir is the ssldir or pki_dir.

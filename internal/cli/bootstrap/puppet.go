@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"io/fs"
 	"net/http"
@@ -31,12 +32,14 @@ type PuppetOptions struct {
 // agent is one Puppet enrolment.
 type agent struct {
 	*server
-	dir *ssldir
-	key crypto.Signer
-	// request is in PEM.
+	dir        *ssldir
+	key        crypto.Signer
+	altNames   []string
+	attributes attributes
+	// request is the latest that was made, in PEM.
 	request []byte
-	// taken means that the server took request, and does not hold an earlier one.
-	taken bool
+	// taken is the one that the server took, if it did not hold an earlier one.
+	taken []byte
 }
 
 // Puppet gets the host a certificate, and fills its ssldir.
@@ -46,22 +49,25 @@ func Puppet(ctx context.Context, o PuppetOptions) (Result, error) {
 		return Result{}, err
 	}
 	// A token that was left there for a stock agent is proved like any other, and not sent.
-	if o.Token == nil && token.Within(attributes.password) {
+	if o.Token == nil && o.IdentityCommand == "" && token.Within(attributes.password) {
 		secret, err := token.Parse(attributes.password)
 		if err != nil {
 			return Result{}, fmt.Errorf("%s: %w", o.AttributesFile, err)
 		}
 		o.Token = &secret
 	}
-	a := &agent{dir: &ssldir{files{options: o.Options}}}
+	a := &agent{dir: &ssldir{files{options: o.Options}}, altNames: o.AltNames, attributes: attributes}
 	if a.server, err = connect(ctx, o.Options, a.dir.heldCRLs()); err != nil {
 		return Result{}, err
 	}
 	if a.key, err = a.dir.prepare(a.trust); err != nil {
 		return Result{}, err
 	}
-	if err := a.makeRequest(o.AltNames, attributes); err != nil {
-		return Result{}, err
+	// Even an enrolled host needs its request, to know the copy that an earlier run has left.
+	if o.IdentityCommand == "" {
+		if _, err := a.makeRequest(ctx); err != nil {
+			return Result{}, err
+		}
 	}
 	cert, err := a.enrol(ctx)
 	if err != nil {
@@ -76,22 +82,50 @@ func Puppet(ctx context.Context, o PuppetOptions) (Result, error) {
 		}
 	}
 	result := a.dir.result
-	result.Written = slices.DeleteFunc(result.Written, func(path string) bool { return path == a.dir.path(a.dir.requestFile()) })
+	result.Written = slices.DeleteFunc(result.Written, func(path string) bool {
+		return path == a.dir.path(a.dir.requestFile()) || path == a.dir.path(a.dir.noteFile())
+	})
 	result.Fingerprint = ca.Fingerprint(cert.Raw)
 	return result, nil
 }
 
-func (a *agent) makeRequest(altNames []string, attributes attributes) error {
-	if a.Token != nil {
-		publicKey, err := x509.MarshalPKIXPublicKey(a.key.Public())
-		if err != nil {
-			return err
-		}
-		attributes.password = token.EncodeProof(a.Token.Prove(token.PuppetClaim(a.Name, publicKey)))
+// makeRequest returns the request in PEM. It is the same each time, unless the JWT in it is another.
+func (a *agent) makeRequest(ctx context.Context) ([]byte, error) {
+	publicKey, err := x509.MarshalPKIXPublicKey(a.key.Public())
+	if err != nil {
+		return nil, err
 	}
-	der, err := newRequest(a.Name, altNames, attributes, a.key)
+	attributes, claim := a.attributes, token.PuppetClaim(a.Name, publicKey)
+	switch {
+	case a.IdentityCommand != "":
+		jwt, err := a.identity(ctx, claim)
+		if err != nil {
+			return nil, err
+		}
+		attributes.password = token.EncodeIdentity(jwt)
+	case a.request != nil:
+		return a.request, nil
+	case a.Token != nil:
+		attributes.password = token.EncodeProof(a.Token.Prove(claim))
+	}
+	der, err := newRequest(a.Name, a.altNames, attributes, a.key)
 	a.request = ca.EncodeRequest(der)
-	return err
+	return a.request, err
+}
+
+// submit sends the request. It is no error that the server has heard from this key before.
+func (a *agent) submit(ctx context.Context) (reply, error) {
+	r, err := a.call(ctx, http.MethodPut, puppetCA+"certificate_request/"+a.Name, func() ([]byte, error) { return a.makeRequest(ctx) })
+	switch {
+	case err != nil:
+	case r.status == http.StatusOK:
+		a.taken = a.request
+	case r.status != http.StatusBadRequest:
+		err = r.unexpected()
+	case r.reason != rpc.Repeat:
+		err = fmt.Errorf("the request was refused: %s", r.text())
+	}
+	return r, err
 }
 
 // enrol returns a certificate that has passed check.
@@ -101,24 +135,28 @@ func (a *agent) enrol(ctx context.Context) (*x509.Certificate, error) {
 		return nil, err
 	}
 	enrolled := held != nil && a.check(held) == nil
-	// A token may be there to replace the certificate.
-	if enrolled && a.Token == nil {
+	// A token may be there to replace the certificate, and an identity to renew it.
+	if enrolled && a.Token == nil && a.IdentityCommand == "" {
 		return held, nil
 	}
-	r, err := a.call(ctx, http.MethodPut, puppetCA+"certificate_request/"+a.Name, a.request)
+	// An admin may have amended the host. But until it is due, an outage of its issuer must not hold up its boot.
+	byIdentity := enrolled && a.IdentityCommand != ""
+	due := byIdentity && ca.RenewalDue(held, a.trust.chain.IssuerOf(held), time.Now())
+	a.impatient = byIdentity && !due
+	r, err := a.submit(ctx)
+	a.impatient = false
 	switch {
-	case err != nil:
-		return nil, err
-	case r.status == http.StatusOK:
-		a.taken = true
-	case r.status != http.StatusBadRequest:
-		return nil, r.unexpected()
-	case r.reason == rpc.Repeat:
+	case err == nil && due && r.reason == rpc.Repeat:
+		a.Notef("warning: the certificate ends at %s, and was not renewed; `fleetpki policy explain %s` says whether a rule fits", held.NotAfter.Format(time.RFC3339), a.Name)
+	case err == nil:
 	case enrolled && r.reason == rpc.TokenRefused:
 		a.Notef("warning: the host keeps the certificate that it has, as %s", r.text())
 		return held, nil
+	case byIdentity && !due && ctx.Err() == nil:
+		a.Notef("warning: the host keeps the certificate that it has, as %v", err)
+		return held, nil
 	default:
-		return nil, fmt.Errorf("the request was refused: %s", r.text())
+		return nil, err
 	}
 	cert, err := a.await(ctx)
 	if err != nil {
@@ -155,9 +193,6 @@ func (a *agent) check(cert *x509.Certificate) error {
 	return nil
 }
 
-// resendInterval is how often a waiting request is sent again, for the authority to decide on it afresh.
-const resendInterval = 10 * time.Second
-
 // await polls until the request is decided. It sends that again only just after it
 // has seen it waiting, since a request that was rejected would come back.
 func (a *agent) await(ctx context.Context) (*x509.Certificate, error) {
@@ -178,40 +213,53 @@ func (a *agent) await(ctx context.Context) (*x509.Certificate, error) {
 		if err != nil {
 			return nil, err
 		}
-		if a.taken || !a.dir.exists(a.dir.requestFile()) {
-			if err := a.dir.put(a.dir.requestFile(), a.request); err != nil {
-				return nil, err
-			}
-		}
 		if time.Since(sent) >= resendInterval {
-			// The next poll shows what came of it.
-			if _, err := a.call(ctx, http.MethodPut, puppetCA+"certificate_request/"+a.Name, a.request); err != nil {
+			// The next poll shows what came of it, unless it is the JWT that was refused.
+			if r, err := a.submit(ctx); err != nil && (r.status == 0 || a.IdentityCommand != "") {
 				return nil, err
 			}
 			sent = time.Now()
 		}
-		if err := a.wait(ctx, "an admin to run: "+command, 0); err != nil {
+		if err := a.wait(ctx, a.awaited(command), 0); err != nil {
 			return nil, err
 		}
 	}
 }
 
-// signCommand takes the fingerprint from the request that waits, which an earlier run or an agent may have sent.
+// signCommand takes the fingerprint from the request that waits, which an earlier run or an agent
+// may have sent, and leaves what a later run needs to do the same. It is empty if the host
+// cannot vouch for that request, and can still be admitted by a rule.
 func (a *agent) signCommand(waiting []byte) (string, error) {
 	copies := [][]byte{a.dir.read(a.dir.requestFile()), a.request}
-	if a.taken {
-		copies = copies[1:]
+	if a.taken != nil {
+		copies = [][]byte{a.taken}
+	} else if a.IdentityCommand != "" {
+		copies = copies[:1] // Without their JWTs, all of this host's requests look the same.
 	}
 	request, signed, err := ca.ParseWaitingRequest(a.Name, waiting, copies...)
-	if err != nil || !signed || !ca.SameKey(request.PublicKey, a.key.Public()) {
+	ours := err == nil && ca.SameKey(request.PublicKey, a.key.Public())
+	fingerprint, noted, _ := bytes.Cut(a.dir.read(a.dir.noteFile()), []byte("\n"))
+	switch {
+	case ours && a.taken == nil && bytes.Equal(noted, waiting):
+	case ours && signed:
+		fingerprint = []byte(ca.Fingerprint(request.DER))
+	case a.IdentityCommand != "":
+		return "", nil
+	default:
 		return "", fmt.Errorf("the request that waits for %s cannot be shown to come from this host; "+
 			"have an admin run `fleetpki reject --kind puppet %[1]s`, then run this again", a.Name)
 	}
-	words := []string{"fleetpki", "sign", a.Name, "--fingerprint", ca.Fingerprint(request.DER)}
+	switch {
+	case a.IdentityCommand != "" && a.taken != nil:
+		err = a.dir.overwrite(a.dir.noteFile(), fmt.Appendf(nil, "%s\n%s", fingerprint, waiting))
+	case a.IdentityCommand == "" && (a.taken != nil || !a.dir.exists(a.dir.requestFile())):
+		err = a.dir.put(a.dir.requestFile(), a.request)
+	}
+	words := []string{"fleetpki", "sign", a.Name, "--fingerprint", string(fingerprint)}
 	if len(request.AltNames.Besides(a.Name).Plain()) > 0 {
 		words = append(words, "--allow-alt-names")
 	}
-	return display.Shell(words...), nil
+	return display.Shell(words...), err
 }
 
 const (
@@ -225,6 +273,10 @@ type ssldir struct{ files }
 func (d *ssldir) hostFile(dir string) string { return filepath.Join(dir, d.options.Name+".pem") }
 
 func (d *ssldir) requestFile() string { return d.hostFile("certificate_requests") }
+
+// noteFile takes the place of requestFile for a request with a JWT, which must not be saved.
+// It has that request's fingerprint, and then the request as the server shows it.
+func (d *ssldir) noteFile() string { return d.requestFile() + ".fleetpki" }
 
 func (d *ssldir) heldCRLs() []*x509.RevocationList {
 	crls, _ := ca.ParseCRLs(d.read(crlFile)) // A damaged file is set aside later.
@@ -283,7 +335,10 @@ func (d *ssldir) finish(t *trust, cert *x509.Certificate, request []byte) error 
 	if err := d.put(d.hostFile("certs"), ca.EncodeCertificates(cert)); err != nil {
 		return err
 	}
-	if bytes.Equal(d.read(d.requestFile()), request) {
+	if err := os.Remove(d.path(d.noteFile())); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if request != nil && bytes.Equal(d.read(d.requestFile()), request) {
 		return os.Remove(d.path(d.requestFile()))
 	}
 	return d.setAside(d.requestFile())

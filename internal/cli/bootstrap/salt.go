@@ -88,15 +88,16 @@ func (f *files) putPublicKey(name string, public *rsa.PublicKey) (keystore.Key, 
 
 func (s *server) enrolMinion(ctx context.Context, key keystore.Key) error {
 	request := &pb.EnrolMinionRequest{Id: s.Name, PublicKey: key.Text}
+	publicKey, err := x509.MarshalPKIXPublicKey(key.Public())
+	if err != nil {
+		return err
+	}
+	claim := token.SaltClaim(s.Name, publicKey)
 	if s.Token != nil {
-		publicKey, err := x509.MarshalPKIXPublicKey(key.Public())
-		if err != nil {
-			return err
-		}
-		request.Proof = s.Token.Prove(token.SaltClaim(s.Name, publicKey))
+		request.Proof = s.Token.Prove(claim)
 	}
 	for {
-		state, err := s.offer(ctx, request)
+		state, err := s.offer(ctx, request, claim)
 		if err != nil {
 			return err
 		}
@@ -105,7 +106,7 @@ func (s *server) enrolMinion(ctx context.Context, key keystore.Key) error {
 		case pb.State_STATE_ACCEPTED:
 			return nil
 		case pb.State_STATE_PENDING:
-			err = s.wait(ctx, "an admin to run: "+s.adminCommand("accept", "--fingerprint", keystore.Fingerprint(key.Text)), 0)
+			err = s.wait(ctx, s.awaited(s.adminCommand("accept", "--fingerprint", keystore.Fingerprint(key.Text))), 0)
 		case pb.State_STATE_REJECTED:
 			err = fmt.Errorf("an admin rejected or revoked the key of %s; to enrol again, %s", display.Name(s.Name), fix)
 		case pb.State_STATE_DENIED:
@@ -126,12 +127,15 @@ func (s *server) adminCommand(verb string, flags ...string) string {
 	return display.Shell(slices.Concat([]string{"fleetpki", verb}, flags, []string{glob.Escape(s.Name)})...)
 }
 
-func (s *server) offer(ctx context.Context, request *pb.EnrolMinionRequest) (pb.State, error) {
-	body, err := protojson.Marshal(request)
-	if err != nil {
-		return 0, err
-	}
-	r, err := s.call(ctx, http.MethodPost, puppetapi.MinionKeyPath, body)
+func (s *server) offer(ctx context.Context, request *pb.EnrolMinionRequest, claim token.Claim) (pb.State, error) {
+	r, err := s.call(ctx, http.MethodPost, puppetapi.MinionKeyPath, func() (_ []byte, err error) {
+		if s.IdentityCommand != "" {
+			if request.Identity, err = s.identity(ctx, claim); err != nil {
+				return nil, err
+			}
+		}
+		return protojson.Marshal(request)
+	})
 	switch {
 	case err != nil:
 		return 0, err

@@ -44,7 +44,8 @@ const (
 type server struct {
 	Options
 	*waiter
-	trust *trust
+	trust         *trust
+	shownIdentity shownIdentity
 }
 
 type reply struct {
@@ -109,14 +110,14 @@ func (s *server) fetchIssuers(ctx context.Context, chain *ca.Chain) ([]*x509.Cer
 	if issuers := pinnedIssuers(chain, s.Root, nil); len(issuers) == len(chain.Certificates()) {
 		return issuers, nil
 	}
-	r, err := s.persist(ctx, http.MethodGet, successionPath, nil, nil)
+	r, err := s.persist(ctx, http.MethodGet, successionPath, noBody, nil)
 	// A CA that never rotated has none, and a server that withholds it gains nothing.
 	succession, _ := ca.ParseCertificates(r.body)
 	return pinnedIssuers(chain, s.Root, succession), err
 }
 
 func (s *server) fetchPublic(ctx context.Context, path string) (reply, error) {
-	r, err := s.persist(ctx, http.MethodGet, path, nil, nil)
+	r, err := s.persist(ctx, http.MethodGet, path, noBody, nil)
 	if err == nil && r.status != http.StatusOK {
 		err = fmt.Errorf("%s serves no CA; give --server the Puppet port of the authority or a frontend (%w)", s.Server, r.unexpected())
 	}
@@ -127,14 +128,19 @@ func (s *server) verifyPeer(cert *x509.Certificate) error {
 	return s.trust.verifyServer(cert, (&url.URL{Host: s.Server}).Hostname())
 }
 
+// body makes what is sent. It is asked for each attempt, since a JWT may not outlast an outage.
+type body func() ([]byte, error)
+
+func noBody() ([]byte, error) { return nil, nil }
+
 // call sends nothing until the peer of its own connection is verified.
-func (s *server) call(ctx context.Context, method, path string, body []byte) (reply, error) {
+func (s *server) call(ctx context.Context, method, path string, body body) (reply, error) {
 	return s.persist(ctx, method, path, body, func(state tls.ConnectionState) error { return s.verifyPeer(state.PeerCertificates[0]) })
 }
 
 // get returns what the server has at path. found is false after an error, a 404, or another of the statuses in absent.
 func (s *server) get(ctx context.Context, path string, absent ...int) (body []byte, found bool, err error) {
-	r, err := s.call(ctx, http.MethodGet, path, nil)
+	r, err := s.call(ctx, http.MethodGet, path, noBody)
 	if err != nil || r.status == http.StatusNotFound || slices.Contains(absent, r.status) {
 		return nil, false, err
 	}
@@ -145,9 +151,13 @@ func (s *server) get(ctx context.Context, path string, absent ...int) (body []by
 }
 
 // persist repeats a request until the server is there and not too busy for it.
-func (s *server) persist(ctx context.Context, method, path string, body []byte, verify func(tls.ConnectionState) error) (reply, error) {
+func (s *server) persist(ctx context.Context, method, path string, body body, verify func(tls.ConnectionState) error) (reply, error) {
 	for {
-		r, err := s.exchange(ctx, method, path, body, verify)
+		content, err := body()
+		if err != nil {
+			return reply{}, err
+		}
+		r, err := s.exchange(ctx, method, path, content, verify)
 		switch {
 		case err != nil && !isPassing(err):
 			return r, fmt.Errorf("%s: %w", s.Server, err)
@@ -174,7 +184,7 @@ func isPassing(err error) bool {
 }
 
 func (s *server) exchange(ctx context.Context, method, path string, body []byte, verify func(tls.ConnectionState) error) (reply, error) {
-	ctx, cancel := context.WithTimeout(ctx, min(max(time.Until(s.deadline), shortestCall), longestCall))
+	ctx, cancel := context.WithTimeout(ctx, s.callLimit())
 	defer cancel()
 	address := url.URL{Scheme: "https", Host: s.Server, Path: path}
 	request, err := http.NewRequestWithContext(ctx, method, address.String(), bytes.NewReader(body))
@@ -224,15 +234,24 @@ type waiter struct {
 	pause    time.Duration
 	shown    string
 	shownAt  time.Time
+	// impatient is set for a step that is not worth a second attempt.
+	impatient bool
 }
 
 func newWaiter(o Options) *waiter {
 	return &waiter{notef: o.Notef, deadline: time.Now().Add(o.Timeout), pause: shortestPause}
 }
 
+func (w *waiter) callLimit() time.Duration {
+	return min(max(time.Until(w.deadline), shortestCall), longestCall)
+}
+
 // wait sleeps until the next attempt is due, or fails if the time is up.
 // awaited completes the sentence "Waiting for ...".
 func (w *waiter) wait(ctx context.Context, awaited string, retryAfter time.Duration) error {
+	if w.impatient {
+		return fmt.Errorf("it would have to wait for %s", awaited)
+	}
 	left := time.Until(w.deadline)
 	if left <= 0 {
 		return fmt.Errorf("timed out, but the same command will carry on from here; it was waiting for %s", awaited)
