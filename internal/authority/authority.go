@@ -266,6 +266,9 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	return a.cluster.Fetch(ctx)
 }
 
+// Admission is the part that decides who gets in, and keeps the policy.
+func (a *Authority) Admission() *admission.Gate { return a.gate }
+
 // Close releases the store, the keys and the directory.
 func (a *Authority) Close() error {
 	return errors.Join(a.db.Close(), a.keys.Store.Close(), a.lock.Close())

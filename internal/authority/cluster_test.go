@@ -49,6 +49,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"the reload queue", testReloadQueueAtBoth},
 		{"one loses its database", testLostDatabase},
 		{"one has a Puppet admin", testPuppetAdminOfOne},
+		{"a policy holds at both", testPolicyAtBoth},
 		{"racing inits", testRacingInits},
 		{"import", testImportIntoDatabase},
 		{"restart", testDatabaseRestart},
@@ -503,4 +504,19 @@ func testPuppetAdminOfOne(t *testing.T, server *pgtest.Server) {
 	submit(t, a, "foreman")
 	all := &pb.Selection{Targets: []*pb.Target{{Name: "foreman", Matched: true}}}
 	assert.Equal(t, []pb.Result{refused}, results(outcomes(t)(a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: all}))))
+}
+
+func testPolicyAtBoth(t *testing.T, server *pgtest.Server) {
+	a, b := startPair(t, server.NewDatabase())
+	conn, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "root"})
+	for i, tt := range []struct {
+		names string
+		want  int
+	}{{"web*", http.StatusOK}, {"db*", http.StatusNotFound}} {
+		_, err := pb.NewPolicyServiceClient(conn).SetPolicy(t.Context(), &pb.SetPolicyRequest{Text: "rules: [{name: here, from: 127.0.0.0/8, names: '" + tt.names + "'}]"})
+		require.NoError(t, err)
+		name := fmt.Sprint("web", i)
+		submit(t, b, name)
+		assert.Equal(t, tt.want, b.Puppet().Get("certificate/"+name).Status)
+	}
 }

@@ -7,6 +7,7 @@
 // The use cases stand on parts, each a package below this one that never imports it:
 //
 //   - admission is the one decision that every host certificate and accepted key passes.
+//   - policy reads the rules that admission goes by, and identity verifies JWTs for them.
 //   - commit makes a change in a caller's name, if the clock and the disk allow.
 //   - signer holds the keys, and signs certificates, CRLs and OCSP responses.
 //   - feed is what frontends are sent, and what they report.

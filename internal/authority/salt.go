@@ -119,7 +119,7 @@ func (o offer) install(tx *state.Tx, gate *admission.Gate, facts admission.Facts
 }
 
 // EnrolMinion takes a Salt key from anyone, as a master would, and returns where
-// it stands. With the proof of a token, the key is accepted or the call fails.
+// it stands. With the proof of a token, or if a rule fits, the key is accepted or the call fails.
 func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
 	config := a.settings()
 	slot, err := config.Limiter.Enter(ctx, c, a.now())
@@ -135,10 +135,19 @@ func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinion
 	if err != nil {
 		return nil, err
 	}
-	facts := admission.VerifyToken(token.SaltClaim(o.id, publicKey), r.GetProof())
+	claim := token.SaltClaim(o.id, publicKey)
+	var facts admission.Facts
+	var ruled admission.ByRule
+	if r.GetProof() != nil {
+		facts = admission.VerifyToken(claim, r.GetProof())
+	} else if ruled, err = a.gate.MatchRules(ctx, c, pb.Kind_KIND_SALT, claim, r.GetIdentity(), slot); err != nil {
+		return nil, a.commit.NoteConflict(ctx, c, pb.Kind_KIND_SALT, o.id, err)
+	} else if ruled.Fits() && !o.autorejected {
+		facts = ruled
+	}
 	reply := &pb.EnrolMinionResponse{}
 	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) (err error) {
-		if r.GetProof() != nil {
+		if facts != nil {
 			err = o.install(tx, a.gate, facts)
 		} else if err = o.record(tx, a.gate, config.Limiter, c.Frontend); err != nil && errkind.Of(err) != errkind.Exhausted {
 			err = errkind.Conflict.Wrap(err)
@@ -146,6 +155,9 @@ func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinion
 		reply.State = state.FindKey(tx.Minion(o.id), o.key.Identity).GetState()
 		return err
 	})
+	if ruled.Fits() {
+		a.gate.NoteAttempt(ctx, ruled, err)
+	}
 	return reply, a.commit.NoteConflict(ctx, c, pb.Kind_KIND_SALT, o.id, err)
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -48,12 +49,12 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	if kind := r.GetKind(); kind != pb.Kind_KIND_UNSPECIFIED && !slices.Contains(admission.TokenKinds(&pb.Token{Grant: grant}), kind) {
 		return nil, errkind.Invalid.Errorf("--kind limits an agent's token to puppet or salt; leave it out for other roles")
 	}
-	if r.GetKind() == pb.Kind_KIND_SALT && len(grant.GetAltNames()) > 0 {
-		return nil, errkind.Invalid.Errorf("a Salt key has no alt names; leave out --alt-name")
+	if err := checkTerms(r); err != nil {
+		return nil, errkind.Invalid.Wrap(err)
 	}
 	if grant.GetRole() == pb.Role_ROLE_AGENT {
 		// One glob can match the text of another that is wider, so the limit is checked again on use.
-		grant.Patterns = c.Grant.GetPatterns()
+		grant.Patterns, grant.Extensions = c.Grant.GetPatterns(), c.Grant.GetExtensions()
 	}
 	if grant.GetSaltMaster() {
 		// Made now, so that minions can be given its public half before any master needs it.
@@ -65,10 +66,11 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	if err != nil {
 		return nil, err
 	}
-	reply := &pb.CreateTokenResponse{Token: secret.Reveal(), Id: token.ID(secret.PublicKey()), Expires: timestamppb.New(a.now().Add(ttl)), Kind: r.GetKind()}
+	reply := &pb.CreateTokenResponse{Token: secret.Reveal(), Id: token.ID(secret.PublicKey()), Expires: timestamppb.New(a.now().Add(ttl)), Kind: r.GetKind(), TermsKept: true}
 	record := &pb.Token{
 		PublicKey: secret.PublicKey(), Grant: grant, Created: timestamppb.New(a.now()), Expires: reply.GetExpires(),
 		Uses: cmp.Or(r.GetUses(), 1), Replace: r.GetReplace(), CreatedBy: c.Grant.GetName(), CreatorSerial: c.Peer.Issuance.GetSerial(), Kind: r.GetKind(),
+		Extensions: r.GetExtensions(), Terms: r.GetTerms(),
 	}
 	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if err := a.checkNameFree(&tx.View, record); err != nil {
@@ -80,8 +82,8 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 			for _, name := range append([]string{grant.GetName()}, grant.GetAltNames()...) {
 				tx.Reserve(name, record.GetExpires().AsTime())
 			}
-		} else if err := a.gate.CheckToken(&tx.View, c, grant); err != nil {
-			reply.Warning = err.Error()
+		} else if reply.Warning, err = a.gate.CheckToken(&tx.View, c, record); err != nil {
+			return err
 		}
 		tx.PutToken(reply.GetId(), record)
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_TOKEN_CREATED, Kind: admission.TokenKinds(record)[0], Name: grant.GetName(), Detail: describeToken(record)})
@@ -90,6 +92,22 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 		return nil, err
 	}
 	return reply, nil
+}
+
+// checkTerms refuses what a token would have no use for.
+func checkTerms(r *pb.CreateTokenRequest) error {
+	terms := r.GetTerms()
+	switch {
+	case r.GetGrant().GetRole() != pb.Role_ROLE_AGENT && (terms != nil || len(r.GetExtensions()) > 0):
+		return errors.New("--cert-ttl, --retire-after and extensions to write are for an agent's token")
+	case r.GetKind() == pb.Kind_KIND_SALT && len(r.GetGrant().GetAltNames()) > 0:
+		return errors.New("a Salt key has no alt names; leave out --alt-name")
+	case r.GetKind() == pb.Kind_KIND_SALT && (terms.GetCertTtl() != nil || len(r.GetExtensions()) > 0):
+		return errors.New("a Salt key has no extensions and no end; leave out --extension and --cert-ttl")
+	case terms.GetPolicyRule() != "" || terms.GetCertTtl().AsDuration() < 0 || terms.GetRetireAfter().AsDuration() < 0:
+		return errors.New("a token's terms are a positive cert_ttl and retire_after")
+	}
+	return nil
 }
 
 func describeToken(t *pb.Token) string {
@@ -105,6 +123,18 @@ func describeToken(t *pb.Token) string {
 	}
 	if patterns := t.GetGrant().GetPatterns(); len(patterns) > 0 {
 		text += ", limited to " + strings.Join(patterns, " ")
+	}
+	for _, name := range slices.Sorted(maps.Keys(t.GetExtensions())) {
+		text += fmt.Sprintf(", writing %s=%q", name, t.GetExtensions()[name])
+	}
+	for _, e := range t.GetGrant().GetExtensions() {
+		text += fmt.Sprintf(", entitled to %s=%q", e.GetName(), e.GetValues())
+	}
+	if ttl := t.GetTerms().GetCertTtl(); ttl != nil {
+		text += fmt.Sprintf(", for certificates of %s", ttl.AsDuration())
+	}
+	if silence := t.GetTerms().GetRetireAfter(); silence != nil {
+		text += fmt.Sprintf(", retiring after %s", silence.AsDuration())
 	}
 	if t.GetGrant().GetSaltMaster() {
 		text += ", with one Salt master key to be signed"
@@ -188,7 +218,7 @@ func (a *Authority) tokenInfo(v *state.View, t *pb.Token) *pb.TokenInfo {
 	info := &pb.TokenInfo{
 		Id: id, Grant: t.GetGrant(), State: admission.TokenState(v, t, a.now()), Expires: t.GetExpires(),
 		Uses: t.GetUses(), Used: v.Redemptions(id), Replace: t.GetReplace(), CreatedBy: t.GetCreatedBy(),
-		Admits: admission.StillAdmits(v, t, a.now()),
+		Admits: admission.StillAdmits(v, t, a.now()), Extensions: t.GetExtensions(), Terms: t.GetTerms(),
 	}
 	if len(info.GetAdmits()) > 0 {
 		info.State = pb.TokenState_TOKEN_STATE_USABLE
@@ -216,6 +246,13 @@ func vetGrant(asked *pb.Grant, uses uint32) (*pb.Grant, error) {
 	grant := &pb.Grant{
 		Role: asked.GetRole(), Name: strings.ToLower(asked.GetName()),
 		AltNames: ca.SortAltNames(asked.GetAltNames()).Plain(), Patterns: asked.GetPatterns(), SaltMaster: asked.GetSaltMaster(),
+	}
+	for _, entitled := range asked.GetExtensions() {
+		e, err := ca.NewExtension(entitled.GetName(), strings.Join(entitled.GetValues(), " "))
+		if err != nil {
+			return nil, err
+		}
+		grant.Extensions = append(grant.Extensions, &pb.Entitlement{Name: e.Name(), Values: entitled.GetValues()})
 	}
 	if err := checkGrantOptions(grant); err != nil {
 		return nil, err
@@ -250,7 +287,9 @@ func checkGrantOptions(grant *pb.Grant) error {
 		return errors.New("only a frontend has a Salt master; leave out --salt-master")
 	case role != pb.Role_ROLE_ADMIN && len(grant.GetPatterns()) > 0:
 		return errors.New("patterns limit an admin; leave out --pattern")
-	case len(grant.GetAltNames())+len(grant.GetPatterns()) > ca.MaxAltNames:
+	case len(grant.GetExtensions()) > 0 && len(grant.GetPatterns()) == 0:
+		return errors.New("only a limited admin is entitled to some values of an extension, since one without limits has all; add --pattern, such as '*'")
+	case len(grant.GetAltNames())+len(grant.GetPatterns())+len(grant.GetExtensions()) > ca.MaxAltNames:
 		return fmt.Errorf("a token takes %d alt names or patterns at most", ca.MaxAltNames)
 	case slices.ContainsFunc(grant.GetPatterns(), func(p string) bool { return p == "" || len(p) > 255 }):
 		return errors.New("a pattern must have 1 to 255 bytes")

@@ -54,6 +54,7 @@ Examples:
   (umask 077; fleetpki token create --role agent --name web1.example.com > token)
   fleetpki token create --role agent --name 'web*.example.com' --uses 50 --ttl 1d
   fleetpki token create --role agent --name db1.example.com --kind puppet --replace
+  fleetpki token create --role agent --name 'ci-*' --uses 500 --extension pp_role=ci --cert-ttl 7d --retire-after 2d
   (umask 077; fleetpki token create --role frontend --name master1.example.com --alt-name puppet > token)
   fleetpki token create --role admin --name alice --pattern '*.web.example.com' --ttl 1d`
 	return &cli.Command{
@@ -72,6 +73,9 @@ Examples:
 				&cli.StringSliceFlag{Name: "pattern", Usage: "limit an admin to the hosts that match `GLOB`"},
 				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", display.ParseDuration),
 				cmdline.Flag("uses", "1", "the token works `N` times", parseUses),
+				&cli.StringSliceFlag{Name: "extension", Usage: "have the CA write `KEY=VALUE` for an agent, or entitle a limited admin to that value, which may be a glob"},
+				cmdline.Flag("cert-ttl", "", "an agent's certificates last `DURATION`", display.ParseDuration),
+				cmdline.Flag("retire-after", "", "clean an agent that has not been seen for `DURATION`", display.ParseDuration),
 				&cli.BoolFlag{Name: "replace", Usage: "when the token is used, revoke whoever holds the name"},
 				&cli.BoolFlag{Name: "salt-master", Usage: "let the frontend have its Salt master's key signed, which cannot be undone"},
 			},
@@ -111,7 +115,7 @@ func createToken(c *cli.Context) error {
 		Replace: c.Bool("replace"),
 		Kind:    enumOf[pb.Kind](pb.Kind_value, "KIND_", cmdline.Value[string](c, "kind")),
 	}
-	if err := keepPrivate(os.Stdout); err != nil {
+	if err := cmp.Or(addTerms(c, request), keepPrivate(os.Stdout)); err != nil {
 		return err
 	}
 	return asAdmin(c, func(admin pb.AdminServiceClient) error {
@@ -122,8 +126,38 @@ func createToken(c *cli.Context) error {
 		if made.GetKind() != request.GetKind() {
 			return errors.New("the authority is of a release that ignores --kind, so the token is withheld; upgrade the authority")
 		}
+		if !made.GetTermsKept() && (c.IsSet("extension") || request.GetTerms() != nil) {
+			return errors.New("the authority is of a release that ignores --extension, --cert-ttl and --retire-after, so the token is withheld; upgrade the authority")
+		}
 		return printToken(c, request, made)
 	})
+}
+
+func addTerms(c *cli.Context, request *pb.CreateTokenRequest) (err error) {
+	duration := func(flag string) *durationpb.Duration {
+		if d := cmdline.Value[time.Duration](c, flag); d > 0 {
+			return durationpb.New(d)
+		}
+		return nil
+	}
+	if ttl, silence := duration("cert-ttl"), duration("retire-after"); ttl != nil || silence != nil {
+		request.Terms = &pb.Terms{CertTtl: ttl, RetireAfter: silence}
+	}
+	if request.GetGrant().GetRole() != pb.Role_ROLE_ADMIN {
+		request.Extensions, err = extensionFlags(c.StringSlice("extension"))
+		return err
+	}
+	// An admin may be entitled to several values of one extension.
+	for _, text := range c.StringSlice("extension") {
+		one, err := extensionFlags([]string{text})
+		if err != nil {
+			return err
+		}
+		for name, value := range one {
+			request.Grant.Extensions = append(request.Grant.Extensions, &pb.Entitlement{Name: name, Values: []string{value}})
+		}
+	}
+	return nil
 }
 
 func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateTokenResponse) error {
@@ -149,19 +183,23 @@ func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateT
 }
 
 type tokenInfoJSON struct {
-	ID         string   `json:"id"`
-	Role       string   `json:"role"`
-	Name       string   `json:"name"`
-	State      string   `json:"state"`
-	Expires    string   `json:"expires"`
-	Uses       uint32   `json:"uses"`
-	Used       uint64   `json:"used"`
-	AltNames   []string `json:"alt_names"`
-	Patterns   []string `json:"patterns"`
-	Replace    bool     `json:"replace"`
-	SaltMaster bool     `json:"salt_master"`
-	CreatedBy  string   `json:"created_by"`
-	Admits     []string `json:"admits"`
+	ID         string            `json:"id"`
+	Role       string            `json:"role"`
+	Name       string            `json:"name"`
+	State      string            `json:"state"`
+	Expires    string            `json:"expires"`
+	Uses       uint32            `json:"uses"`
+	Used       uint64            `json:"used"`
+	AltNames   []string          `json:"alt_names"`
+	Patterns   []string          `json:"patterns"`
+	Replace    bool              `json:"replace"`
+	SaltMaster bool              `json:"salt_master"`
+	CreatedBy  string            `json:"created_by"`
+	Admits     []string          `json:"admits"`
+	Extensions map[string]string `json:"extensions,omitempty"`
+	// These two are in seconds.
+	CertTTL     int64 `json:"cert_ttl,omitempty"`
+	RetireAfter int64 `json:"retire_after,omitempty"`
 }
 
 func newTokenInfoJSON(t *pb.TokenInfo) tokenInfoJSON {
@@ -170,7 +208,8 @@ func newTokenInfoJSON(t *pb.TokenInfo) tokenInfoJSON {
 		ID: t.GetId(), Role: display.Word(grant.GetRole()), Name: grant.GetName(), State: strings.TrimPrefix(display.Word(t.GetState()), "state_"),
 		Expires: timeText(t.GetExpires()), Uses: t.GetUses(), Used: t.GetUsed(), AltNames: ui.OrEmpty(grant.GetAltNames()),
 		Patterns: ui.OrEmpty(grant.GetPatterns()), Replace: t.GetReplace(), SaltMaster: grant.GetSaltMaster(), CreatedBy: t.GetCreatedBy(),
-		Admits: ui.Map(t.GetAdmits(), func(kind pb.Kind) string { return display.Word(kind) }),
+		Admits:     ui.Map(t.GetAdmits(), func(kind pb.Kind) string { return display.Word(kind) }),
+		Extensions: t.GetExtensions(), CertTTL: t.GetTerms().GetCertTtl().GetSeconds(), RetireAfter: t.GetTerms().GetRetireAfter().GetSeconds(),
 	}
 }
 

@@ -166,7 +166,7 @@ func (tx *Tx) WithClaims(id string, old *pb.Minion, claims keystore.Claims) *pb.
 	next := &pb.Minion{Id: id}
 	for _, claim := range claims {
 		was := FindKey(old, claim.Identity)
-		key := &pb.SaltKey{Identity: claim.Identity, Text: claim.Text, State: KeyState(claim.State), Since: was.GetSince(), SeenBy: was.GetSeenBy(), Terms: was.GetTerms()}
+		key := &pb.SaltKey{Identity: claim.Identity, Text: claim.Text, State: KeyState(claim.State), Since: was.GetSince(), SeenBy: was.GetSeenBy(), Terms: was.GetTerms(), Rule: was.GetRule()}
 		if key.GetState() != was.GetState() {
 			key.Since = timestamppb.New(tx.Now())
 		}

@@ -22,8 +22,9 @@ const (
 	otherMask = "-sha256 -sigopt rsa_padding_mode:pss -sigopt rsa_mgf1_md:sha512"
 )
 
-// keyPool has the keys of CAs, and those of hosts.
-type keyPool struct{ cas, hosts []pooledKey }
+// keyPool has the keys of CAs, and those of hosts. A host that is revoked has one of
+// its own, since a key that was revoked as compromised serves no other.
+type keyPool struct{ cas, hosts, revoked []pooledKey }
 
 func makeKeyPool(t *testing.T) keyPool {
 	t.Helper()
@@ -39,8 +40,9 @@ func makeKeyPool(t *testing.T) keyPool {
 		return keys
 	}
 	return keyPool{
-		cas:   generate(rsaKey, rsaKey, rsaKey, rsaKey, rsaKey, pssKey, boundPSSKey, "EC P-256", "EC P-256", "EC P-384", "EC P-521", edKey),
-		hosts: generate(rsaKey, "EC P-256"),
+		cas:     generate(rsaKey, rsaKey, rsaKey, rsaKey, rsaKey, pssKey, boundPSSKey, "EC P-256", "EC P-256", "EC P-384", "EC P-521", edKey),
+		hosts:   generate(rsaKey, "EC P-256"),
+		revoked: generate(rsaKey, "EC P-256"),
 	}
 }
 
@@ -93,7 +95,11 @@ func makeHierarchy(t *testing.T, seed uint64, keys keyPool) *hierarchy {
 	var inventory, index string
 	for i, name := range []string{"kept", "doomed", "gone"} {
 		host := &judgedHost{name: name + ".acme.test", want: valid, issuer: h.signer().file, javaMissesCRL: h.signer().otherText}
-		serial := h.addHost(host, pick(h, keys.hosts...), i)
+		pool := keys.hosts
+		if name == "gone" {
+			pool = keys.revoked
+		}
+		serial := h.addHost(host, pick(h, pool...), i)
 		inventory += fmt.Sprintf("0x%s 2020-01-01T00:00:00UTC 2049-01-01T00:00:00UTC /CN=%s\n", serial, host.name)
 		if name == "gone" {
 			host.want = revoked

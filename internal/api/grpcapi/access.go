@@ -163,6 +163,11 @@ var access = map[string][]pb.Role{
 	pb.AdminService_CountExpiries_FullMethodName:       admins,
 	pb.AdminService_ListMasters_FullMethodName:         admins,
 
+	pb.PolicyService_GetPolicy_FullMethodName: admins,
+	pb.PolicyService_SetPolicy_FullMethodName: admins,
+	pb.PolicyService_Explain_FullMethodName:   admins,
+	pb.PolicyService_Amend_FullMethodName:     admins,
+
 	pb.BackupService_Dump_FullMethodName:       admins,
 	pb.BackupService_ListLosses_FullMethodName: admins,
 	pb.BackupService_Settle_FullMethodName:     admins,

@@ -158,3 +158,24 @@ func (s service) ListLosses(ctx context.Context, r *pb.ListLossesRequest) (*pb.L
 func (s service) Settle(ctx context.Context, r *pb.SettleRequest) (*pb.SettleResponse, error) {
 	return s.authority.Recovery().Settle(ctx, callerOf(ctx), r)
 }
+
+// The PolicyService.
+
+func (s service) GetPolicy(ctx context.Context, _ *pb.GetPolicyRequest) (*pb.GetPolicyResponse, error) {
+	text, err := s.authority.Admission().PolicyText(ctx, callerOf(ctx))
+	return &pb.GetPolicyResponse{Text: text}, err
+}
+
+func (s service) SetPolicy(ctx context.Context, r *pb.SetPolicyRequest) (*pb.SetPolicyResponse, error) {
+	previous, err := s.authority.Admission().SetPolicy(ctx, callerOf(ctx), r.GetText(), r.GetDryRun())
+	return &pb.SetPolicyResponse{Previous: previous}, err
+}
+
+func (s service) Explain(ctx context.Context, r *pb.ExplainRequest) (*pb.ExplainResponse, error) {
+	explanations, err := s.authority.Admission().Explain(ctx, callerOf(ctx), r.GetName())
+	return &pb.ExplainResponse{Explanations: explanations}, err
+}
+
+func (s service) Amend(ctx context.Context, r *pb.AmendRequest) (*pb.AmendResponse, error) {
+	return s.authority.Admission().Amend(ctx, callerOf(ctx), r)
+}

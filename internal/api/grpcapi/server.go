@@ -63,6 +63,7 @@ func newServer(running context.Context, a *authority.Authority, options []grpc.S
 	pb.RegisterIdentityServiceServer(server, all)
 	pb.RegisterFrontendServiceServer(server, all)
 	pb.RegisterAdminServiceServer(server, all)
+	pb.RegisterPolicyServiceServer(server, all)
 	pb.RegisterAuditServiceServer(server, all)
 	pb.RegisterCAServiceServer(server, all)
 	pb.RegisterBackupServiceServer(server, all)
@@ -77,6 +78,7 @@ type service struct {
 	pb.UnimplementedFrontendServiceServer
 	pb.UnimplementedAdminServiceServer
 	pb.UnimplementedCAServiceServer
+	pb.UnimplementedPolicyServiceServer
 	pb.UnimplementedAuditServiceServer
 	pb.UnimplementedBackupServiceServer
 	authority *authority.Authority

@@ -72,16 +72,16 @@ func (c *Config) Allows() ca.Policy {
 	return ca.Policy{AltNames: c.AllowAltNames, AuthorizationExtensions: c.AllowAuthorizationExtensions}
 }
 
-// lifetime returns how long a host's certificate lasts, unless until comes first. Being able to renew
-// shortens nothing by itself: an agent that is switched off, or whose renewal cannot get through, would lapse.
-func (c *Config) lifetime(renews bool, until time.Time) time.Duration {
+// lifetime returns how long a host's certificate lasts, unless until comes first. own is what a rule or a token has set, or zero.
+// Being able to renew shortens nothing by itself: an agent that is switched off, or whose renewal cannot get through, would lapse.
+func (c *Config) lifetime(renews bool, until time.Time, own time.Duration) time.Duration {
 	switch {
 	case c.RenewalTTL > 0 && renews && !c.NoRenewal:
-		return c.RenewalTTL
+		return min(c.RenewalTTL, cmp.Or(own, c.RenewalTTL))
 	case !until.IsZero():
-		return math.MaxInt64
+		return cmp.Or(own, math.MaxInt64)
 	default:
-		return c.CertTTL
+		return cmp.Or(own, c.CertTTL)
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/policy"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -70,6 +71,8 @@ const (
 	CompromisedKey errkind.Code = "compromised-key"
 	// ReservedName is a name of an authority, a frontend or an admin.
 	ReservedName errkind.Code = "reserved-name"
+	// ProtectedExtension is one that only a rule, a token or an entitled admin can grant.
+	ProtectedExtension errkind.Code = "protected-extension"
 	// NameTaken is a name that another key holds or waits for, or that was revoked.
 	NameTaken errkind.Code = "name-taken"
 	// OutOfBounds is more than the CA, the settings or the admin can grant.
@@ -89,7 +92,7 @@ type Profile struct {
 // Decision is the answer to a candidate.
 type Decision struct {
 	Outcome Outcome
-	// Rule is what admits it: admin, token, autosign or compiler. A renewal keeps the first.
+	// Rule is what admits it: admin, token, policy, autosign or compiler. A renewal keeps the first.
 	Rule    string
 	Profile Profile
 	// Reason says why it is not admitted. It has a code, and names the fix.
@@ -103,7 +106,8 @@ type Decision struct {
 // Context is what a decision depends on besides the store.
 type Context struct {
 	*Config
-	Trust *state.Trust
+	Policy *policy.Policy
+	Trust  *state.Trust
 	// Earliest is before Now while the clock is in doubt. Nothing counts as ended until it has by then.
 	Now, Earliest time.Time
 }
@@ -124,7 +128,10 @@ type grant struct {
 
 	// subject is what to certify. kept is the part of it that the host was granted before, which is not judged again.
 	subject, kept ca.Subject
-	until         time.Time
+	// written are the extensions of subject that a rule or a token has set, whatever the host asked for.
+	written []ca.Extension
+	until   time.Time
+	terms   *pb.Terms
 	// allows says whether the rest may have alt names and authorization extensions.
 	allows ca.Policy
 	// onPurpose are the names that an admin wrote out. Only those may be reserved ones.
@@ -157,7 +164,7 @@ func Decide(v *state.View, x Context, c Candidate, facts Facts) Decision {
 		err = cmp.Or(g.checkInvariants(v, x, c), err)
 	}
 	if err == nil {
-		profile := Profile{Subject: g.subject, TTL: x.lifetime(c.renews, g.until), Until: g.until}
+		profile := Profile{Subject: g.subject, TTL: x.lifetime(c.renews, g.until, g.terms.GetCertTtl().AsDuration()), Until: g.until}
 		return Decision{Outcome: Admit, Rule: g.rule, Profile: profile, grant: g}
 	}
 	if errkind.CodeOf(err) == "" {
@@ -184,7 +191,7 @@ func (g grant) checkInvariants(v *state.View, x Context, c Candidate) error {
 	if c.kind == pb.Kind_KIND_SALT {
 		return g.checkMinionID(v, c)
 	}
-	return cmp.Or(g.checkCertname(v, x, c), OutOfBounds.Wrap(g.checkSubject(x)), g.checkReserved(v, x))
+	return cmp.Or(g.checkCertname(v, x, c), OutOfBounds.Wrap(g.checkSubject(x)), g.checkProtected(x), g.checkReserved(v, x))
 }
 
 // CheckKey refuses a key that was revoked as compromised. It does not say whose
@@ -207,11 +214,9 @@ func Names(s ca.Subject) []string {
 func (g grant) added() ca.Subject {
 	kept := Names(g.kept)
 	return ca.Subject{
-		Name:     g.subject.Name,
-		AltNames: ca.SortAltNames(slices.DeleteFunc(ca.SortAltNames(g.subject.AltNames.Plain()).Plain(), func(name string) bool { return slices.Contains(kept, name) })),
-		Extensions: slices.DeleteFunc(slices.Clone(g.subject.Extensions), func(e ca.Extension) bool {
-			return slices.ContainsFunc(g.kept.Extensions, func(k ca.Extension) bool { return k.OID.Equal(e.OID) })
-		}),
+		Name:       g.subject.Name,
+		AltNames:   ca.SortAltNames(slices.DeleteFunc(ca.SortAltNames(g.subject.AltNames.Plain()).Plain(), func(name string) bool { return slices.Contains(kept, name) })),
+		Extensions: without(g.subject.Extensions, g.kept.Extensions),
 	}
 }
 
@@ -221,7 +226,8 @@ func (g grant) checkSubject(x Context) error {
 		return errkind.Conflict.Errorf("an admin signed %s only until %s; to let it enrol again, run `fleetpki clean --kind puppet %[1]s`", g.subject.Name, g.until.Format(time.RFC3339))
 	}
 	added := g.added()
-	if err := cmp.Or(x.Trust.Chain.CheckNames(x.Trust.Issuers[0], g.subject), g.allows.Check(added)); err != nil {
+	asked := ca.Subject{Name: added.Name, AltNames: added.AltNames, Extensions: without(added.Extensions, g.written)}
+	if err := cmp.Or(x.Trust.Chain.CheckNames(x.Trust.Issuers[0], g.subject), g.allows.Check(asked)); err != nil {
 		return errkind.Invalid.Wrap(err)
 	}
 	// Such a certificate can match rules in Puppet's auth.conf, and so grant more than the admin itself has.
@@ -246,7 +252,7 @@ func (g grant) checkReserved(v *state.View, x Context) error {
 			kind = errkind.Forbidden
 		}
 		fix := "run `fleetpki sign " + g.subject.Name + "`"
-		if g.rule == ruleToken {
+		if g.rule != ruleAdmin && !g.holds {
 			fix = "have such an admin make a token that spells it out"
 		} else if len(g.subject.AltNames.Besides(g.subject.Name).Plain()) > 0 {
 			fix = "run `fleetpki sign --allow-alt-names " + g.subject.Name + "`"

@@ -3,7 +3,7 @@
 //
 //	evidence ── verify ──▶ facts ── Decide ──▶ admit with a profile | hold | try later | refuse
 //
-// The ways in differ only in their [Facts]: an admin's word, a token, autosign, a
+// The ways in differ only in their [Facts]: an admin's word, a token, a rule of the policy, autosign, a
 // certificate to renew, or a frontend that asks for its compiler. Each says what it
 // would grant. Decide then holds that grant against the invariants, which bind all alike:
 //
@@ -12,6 +12,7 @@
 //     admin without limits.
 //   - A certificate stays within the CA's name constraints, and within the alt names and
 //     extensions that are allowed.
+//   - An extension that the policy protects is granted only by a rule, a token or an entitled admin.
 //   - A limited admin, and each token that it makes, reaches only the names that it
 //     covers, and replaces only what it could have revoked.
 //   - A name that is held or revoked is not taken unless the facts allow that.

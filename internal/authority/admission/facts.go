@@ -18,6 +18,7 @@ const (
 	ruleAdmin    = "admin"
 	ruleAutosign = "autosign"
 	ruleToken    = "token"
+	rulePolicy   = "policy"
 	ruleCompiler = "compiler"
 )
 
@@ -89,24 +90,29 @@ func (f Renewal) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	if err := CheckKey(v, name, c.identity); err != nil {
 		return grant{}, err
 	}
-	if !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
+	if _, amended := nextSubject(v, current); !amended && !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
 		return grant{unchanged: true, current: current}, nil
 	}
-	return renewal(v, x, shown, current, c.subject)
+	return renewal(v, x, host, current)
 }
 
-// renewal grants a host its subject again, within the bounds that were recorded with its certificate.
-func renewal(v *state.View, x Context, bounds *pb.Issuance, current *x509.Certificate, subject ca.Subject) (grant, error) {
-	g := grant{rule: bounds.GetRule(), subject: subject, kept: subject, renews: true, forFrontend: bounds.GetForFrontend(), current: current}
+// renewal grants a host what its latest certificate has, within the bounds that were recorded with that.
+// An older one of the same key does not count, or it would bring back what an admin has amended.
+func renewal(v *state.View, x Context, host *pb.Host, current *x509.Certificate) (grant, error) {
+	bounds := v.ServedIssuance(host)
+	subject, amended := nextSubject(v, current)
+	g := grant{rule: bounds.GetRule(), terms: bounds.GetTerms(), subject: subject, kept: subject, renews: true, forFrontend: bounds.GetForFrontend(), current: current}
 	if until := bounds.GetGrantedUntil(); until != nil {
 		g.until = until.AsTime()
-		// An agent asks on every run once its end is near, and another certificate would last no longer.
-		if x.Now.Before(g.until) && g.until.Sub(current.NotAfter) < time.Second && ca.IssuedBy(current, x.Trust.Issuers[0]) {
-			g.unchanged = true
-			return g, nil
-		}
 	}
-	return g, CheckPace(v, bounds.GetGrant(), x.Now, x.Earliest)
+	// An agent asks on every run in its last 30 days. That is no reason for a certificate that would last hardly any longer.
+	ttl := g.terms.GetCertTtl().AsDuration()
+	atEnd := x.Now.Before(g.until) && g.until.Sub(current.NotAfter) < time.Second
+	fresh := ttl > 0 && current.NotAfter.Sub(x.Now) > ttl/10*9
+	if g.unchanged = (atEnd || fresh) && !amended && ca.IssuedBy(current, x.Trust.Issuers[0]); g.unchanged {
+		return g, nil
+	}
+	return g, CheckPace(v, &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: host.GetName()}, x.Now, x.Earliest)
 }
 
 // Compiler is a frontend that asks for the compiler beside it. The frontend's own token granted the names.
@@ -130,13 +136,13 @@ func (f Compiler) grant(v *state.View, x Context, c Candidate) (g grant, err err
 		if err != nil || !c.isKeyOf(host) {
 			return g, errkind.Conflict.Errorf("%s is certified for another key than the one in the compiler's ssldir; put that key back, or run `fleetpki clean --kind puppet %[1]s`", name)
 		}
-		if !ca.RenewalDue(current, x.Trust.Issuers[0], x.Now) {
+		if _, amended := nextSubject(v, current); !amended && !ca.RenewalDue(current, x.Trust.Issuers[0], x.Now) {
 			return grant{unchanged: true, current: current}, nil
 		}
-		subject = ca.SubjectOf(current)
-		if g, err = renewal(v, x, v.ServedIssuance(host), current, subject); err != nil {
+		if g, err = renewal(v, x, host, current); err != nil {
 			return g, err
 		}
+		subject = g.subject
 	default:
 		g.rule = ruleCompiler
 		if former, err := x509.ParseCertificate(handedOn.GetHandedOn()); err == nil && ca.SameKey(former.PublicKey, subject.PublicKey) {

@@ -13,6 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/identity"
 	"github.com/fleetpki/fleetpki/internal/authority/policy"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -25,28 +26,34 @@ const maxReason = 600
 
 // Gate carries out what Decide admits. It alone signs hosts and accepts Salt keys. It is safe for concurrent use.
 type Gate struct {
-	commit *commit.Committer
-	signer *signer.Signer
-	now    func() time.Time
-	config func() *Config
-	queue  policyQueue
-	stored policy.Stored
+	commit   *commit.Committer
+	signer   *signer.Signer
+	now      func() time.Time
+	config   func() *Config
+	queue    policyQueue
+	stored   policy.Stored
+	verifier *identity.Verifier
 }
 
 // NewGate returns a gate. config gives the one in force.
 func NewGate(committer *commit.Committer, s *signer.Signer, now func() time.Time, config func() *Config) *Gate {
-	return &Gate{commit: committer, signer: s, now: now, config: config}
+	return &Gate{commit: committer, signer: s, now: now, config: config, verifier: identity.NewVerifier(now)}
 }
 
 // Policy returns the policy file as v has it.
 func (g *Gate) Policy(v *state.View) (*policy.Policy, error) { return g.stored.In(v) }
 
-func (g *Gate) context() Context {
-	return Context{Config: g.config(), Trust: g.commit.DB.Trust(), Now: g.now(), Earliest: g.commit.Clock.Earliest()}
+func (g *Gate) context(v *state.View) (Context, error) {
+	p, err := g.Policy(v)
+	return Context{Config: g.config(), Policy: p, Trust: g.commit.DB.Trust(), Now: g.now(), Earliest: g.commit.Clock.Earliest()}, err
 }
 
 func (g *Gate) decide(v *state.View, c Candidate, facts Facts) Decision {
-	return Decide(v, g.context(), c, facts)
+	x, err := g.context(v)
+	if err != nil {
+		return Decision{Outcome: TryLater, Reason: err}
+	}
+	return Decide(v, x, c, facts)
 }
 
 // Signing is a host's admission between the signature and the commit.
@@ -101,9 +108,12 @@ func (s *Signing) Commit(tx *state.Tx) Decision {
 		tx.Log(&pb.Event{Action: pb.Action_ACTION_REQUESTED, Kind: c.kind, Name: name, Fingerprint: fingerprint})
 	}
 	issuance := s.signed.Issuance
-	issuance.Rule, issuance.ForFrontend = d.Rule, d.grant.forFrontend
+	issuance.Rule, issuance.Terms, issuance.ForFrontend = d.Rule, d.grant.terms, d.grant.forFrontend
 	if !d.Profile.Until.IsZero() {
 		issuance.GrantedUntil = timestamppb.New(d.Profile.Until)
+	}
+	if tx.Amendment(name) != nil {
+		tx.PutAmendment(name, nil) // It is in this certificate, or was for an earlier holder of the name.
 	}
 	d.Certificate = s.signed.Cert
 	s.signed.Record(tx, action, d.grant.detail)
@@ -136,16 +146,21 @@ func (g *Gate) Certify(ctx context.Context, caller commit.Caller, c Candidate, f
 
 // AcceptKey decides on the Salt key with an identity among claims. If that is admitted, claims become
 // the keys of the id, with that one accepted and the others rejected. Otherwise it writes nothing.
-func (g *Gate) AcceptKey(tx *state.Tx, id string, claims keystore.Claims, identity string, facts Facts) Decision {
-	d := g.decide(&tx.View, Minion(id, identity), facts)
+func (g *Gate) AcceptKey(tx *state.Tx, id string, claims keystore.Claims, keyIdentity string, facts Facts) Decision {
+	d := g.decide(&tx.View, Minion(id, keyIdentity), facts)
 	if d.Outcome != Admit {
 		return d
 	}
-	claims, err := claims.Accept(identity)
+	claims, err := claims.Accept(keyIdentity)
 	if err != nil {
 		return Decision{Outcome: Refuse, Reason: err}
 	}
-	putKeys(tx, tx.WithClaims(id, tx.Minion(id), claims), d.grant.detail)
+	old := tx.Minion(id)
+	next := tx.WithClaims(id, old, claims)
+	if key := state.AcceptedKey(next); state.AcceptedKey(old).GetIdentity() != keyIdentity {
+		key.Rule, key.Terms = d.Rule, d.grant.terms
+	}
+	putKeys(tx, next, d.grant.detail)
 	if d.grant.spend != nil {
 		d.grant.spend(tx, nil)
 	}

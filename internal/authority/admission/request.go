@@ -7,6 +7,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -33,6 +34,9 @@ type Request struct {
 	blanked bool
 	// token is nil if it showed neither a token nor the proof of one.
 	token *Token
+	// claim is its name and key, and jwt the identity that it showed for those, if any.
+	claim token.Claim
+	jwt   string
 }
 
 // ReadRequest reads the PEM that was submitted for a name.
@@ -51,7 +55,8 @@ func ReadRequest(name string, csr []byte) (Request, error) {
 	}
 	password, digest := request.ChallengePassword, sha256.Sum256(request.DER)
 	claim, proof := token.PuppetClaim(name, publicKey), token.DecodeProof(password)
-	r := Request{Request: request, digest: digest[:], blanked: token.Within(password)}
+	r := Request{Request: request, digest: digest[:], blanked: token.Within(password), claim: claim}
+	r.jwt, _ = token.DecodeIdentity(password)
 	if r.blanked {
 		if secret, err := token.Parse(password); err == nil {
 			proof = secret.Prove(claim)
@@ -70,22 +75,30 @@ func ReadRequest(name string, csr []byte) (Request, error) {
 	return r, nil
 }
 
-// Submit takes a request through the decision: by its token, or else by autosign. One that is held
+// Submit takes a request through the decision: by its token, the policy's rules, or else autosign. One that is held
 // is stored, and is decided afresh whenever its host sends it again. slot is the caller's, from the [Limiter].
 func (g *Gate) Submit(ctx context.Context, caller commit.Caller, r Request, slot *Slot) error {
 	c := Requester(r.Request, r.digest)
 	var tokenRefusal error
 	if r.token != nil {
-		_, err := g.Certify(ctx, caller, c, *r.token)
-		if err == nil || errkind.CodeOf(err) == rpc.Repeat {
-			// The token may have replaced a host, also in an earlier attempt that failed before the CRL was signed.
-			return cmp.Or(g.signer.RefreshCRLs(ctx), err)
-		}
+		_, err := g.enrol(ctx, caller, c, *r.token)
 		// Our own client shows a refusal to its user. A stock agent would hide it, so its request waits with the reason.
 		if errkind.CodeOf(err) != rpc.TokenRefused || !r.blanked {
 			return err
 		}
 		tokenRefusal = err
+	}
+	ruled, err := g.MatchRules(ctx, caller, c.kind, r.claim, r.jwt, slot)
+	if err != nil {
+		return err
+	}
+	if ruled.Fits() {
+		d, err := g.enrol(ctx, caller, c, ruled)
+		if d.Outcome == Hold {
+			return g.hold(ctx, caller, r, "the rule "+ruled.fit.Name+" fits, but "+err.Error(), tokenRefusal)
+		}
+		g.NoteAttempt(ctx, ruled, err)
+		return err
 	}
 	facts, err := g.askAutosign(ctx, caller, r, slot)
 	if err != nil {
@@ -94,15 +107,27 @@ func (g *Gate) Submit(ctx context.Context, caller commit.Caller, r Request, slot
 	switch d, err := g.Certify(ctx, caller, c, facts); {
 	case d.Outcome == Hold && tokenRefusal != nil:
 		return g.hold(ctx, caller, r, tokenRefusal.Error(), tokenRefusal)
+	case d.Outcome == Hold && r.jwt != "" && errkind.CodeOf(err) == NotGranted:
+		return g.hold(ctx, caller, r, fmt.Sprintf("%v; `fleetpki policy explain %s` says why", errNoRule, r.Name), nil)
 	case d.Outcome == Hold && g.config().autosign != nil:
 		return g.hold(ctx, caller, r, "not autosigned: "+err.Error(), nil)
-	case d.Outcome == Hold && (errkind.CodeOf(err) == CompromisedKey || errkind.CodeOf(err) == ReservedName):
+	case d.Outcome == Hold && slices.Contains([]errkind.Code{CompromisedKey, ReservedName, ProtectedExtension}, errkind.CodeOf(err)):
 		return g.hold(ctx, caller, r, err.Error(), nil)
 	case d.Outcome == Hold:
 		return g.hold(ctx, caller, r, "", nil)
 	default:
 		return withTokenRefusal(err, tokenRefusal)
 	}
+}
+
+// enrol is Certify for facts that can replace a host. When it returns, that one is on the CRL.
+func (g *Gate) enrol(ctx context.Context, caller commit.Caller, c Candidate, facts Facts) (Decision, error) {
+	d, err := g.Certify(ctx, caller, c, facts)
+	// An earlier attempt may have failed between its commit and the CRL.
+	if err == nil && d.grant.replaces || errkind.CodeOf(err) == rpc.Repeat {
+		err = cmp.Or(g.signer.RefreshCRLs(ctx), err)
+	}
+	return d, err
 }
 
 // withTokenRefusal adds why the token did not help to the refusal of a name that is taken.

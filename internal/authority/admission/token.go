@@ -70,6 +70,12 @@ func (f Token) grant(v *state.View, x Context, c Candidate) (grant, error) {
 		explain: u.explain(name),
 		spend:   func(tx *state.Tx, cert *x509.Certificate) { u.spend(tx, c, cert) },
 	}
+	written, err := ReadExtensions(u.token.GetExtensions())
+	if err != nil {
+		return g, err
+	}
+	g.write(written)
+	g.terms = u.token.GetTerms()
 	if strings.EqualFold(granted.GetName(), name) {
 		g.onPurpose = append(g.onPurpose, name)
 	}
@@ -80,7 +86,7 @@ func (f Token) grant(v *state.View, x Context, c Candidate) (grant, error) {
 		}
 	}
 	if c.kind == pb.Kind_KIND_PUPPET && g.replaces && host.GetRequest() == nil && c.isKeyOf(host) {
-		if err := g.keepSubject(host); err != nil {
+		if err := g.keepSubject(v, host); err != nil {
 			return g, err
 		}
 	}
@@ -95,7 +101,7 @@ func (f Token) grant(v *state.View, x Context, c Candidate) (grant, error) {
 // keepSubject is for a host that is replaced by itself. It has kept its key, so it is the same machine,
 // and its catalog depends on its extensions and alt names. It keeps those, although the
 // csr_attributes.yaml that once asked for them is often long gone.
-func (g *grant) keepSubject(host *pb.Host) error {
+func (g *grant) keepSubject(v *state.View, host *pb.Host) error {
 	cert, err := x509.ParseCertificate(host.GetCertificate())
 	if err != nil {
 		return err
@@ -108,16 +114,14 @@ func (g *grant) keepSubject(host *pb.Host) error {
 		return NotGranted.Wrap(errkind.Conflict.Errorf("%s keeps its key, so it must keep its extensions and alt names, but %w; "+
 			"to enrol it with only what it asks for, run `fleetpki clean --kind puppet %[1]s` and try again", host.GetName(), cause))
 	}
-	asked, had := g.subject, ca.SubjectOf(cert)
-	g.subject = ca.SubjectOf(cert)
-	for _, extension := range asked.Extensions {
-		switch i := slices.IndexFunc(had.Extensions, func(e ca.Extension) bool { return e.OID.Equal(extension.OID) }); {
-		case i < 0:
-			g.subject.Extensions = append(g.subject.Extensions, extension)
-		case had.Extensions[i].Value != extension.Value:
+	asked := g.subject
+	had, _ := nextSubject(v, cert)
+	for _, extension := range without(asked.Extensions, slices.Concat(had.Extensions, g.written)) {
+		if len(overwrite(had.Extensions, extension)) == len(had.Extensions) {
 			return errors.New("it asks for another value of " + extension.Name())
 		}
 	}
+	g.subject.AltNames, g.subject.Extensions = had.AltNames, overwrite(had.Extensions, asked.Extensions...)
 	if len(asked.AltNames.Plain()) > 0 {
 		g.subject.AltNames = ca.SortAltNames(slices.Concat(had.AltNames.Plain(), asked.AltNames.Plain()))
 	}
@@ -165,7 +169,7 @@ func (f Token) find(v *state.View, c Candidate) (*use, error) {
 
 // maker returns the admin that made the token, whose limits the token has.
 func (u *use) maker() commit.Caller {
-	return commit.Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: u.token.GetCreatedBy(), Patterns: u.token.GetGrant().GetPatterns()}}
+	return commit.Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: u.token.GetCreatedBy(), Patterns: u.token.GetGrant().GetPatterns(), Extensions: u.token.GetGrant().GetExtensions()}}
 }
 
 // open says why the token cannot admit this name's key of a kind now. If the name has been
@@ -313,8 +317,24 @@ func VoidedTokens(v *state.View) string {
 	return fmt.Sprintf(" (the authority was restored from a backup at %s, which voided every earlier token, so a new one is needed)", v.Epoch().GetBegan().AsTime().Format(time.RFC3339))
 }
 
-// CheckToken tells the maker of an agent's token of a reserved name that the token will not get for Puppet.
-func (g *Gate) CheckToken(v *state.View, maker commit.Caller, granted *pb.Grant) error {
-	subject := ca.Subject{Name: strings.ToLower(granted.GetName()), AltNames: ca.SortAltNames(granted.GetAltNames())}
-	return grant{rule: ruleToken, by: maker, subject: subject, onPurpose: Names(subject)}.checkReserved(v, g.context())
+// CheckToken fails if the maker of an agent's token may not grant its extensions. It warns of a reserved name, which the token will not get for Puppet.
+func (g *Gate) CheckToken(v *state.View, maker commit.Caller, t *pb.Token) (warning string, err error) {
+	x, err := g.context(v)
+	if err != nil {
+		return "", err
+	}
+	written, err := ReadExtensions(t.GetExtensions())
+	if err != nil {
+		return "", err
+	}
+	subject := ca.Subject{Name: strings.ToLower(t.GetGrant().GetName()), AltNames: ca.SortAltNames(t.GetGrant().GetAltNames())}
+	would := grant{rule: ruleToken, by: maker, subject: subject, onPurpose: Names(subject)}
+	would.write(written)
+	if maker.Limited() && slices.ContainsFunc(written, ca.Extension.IsAuthorization) {
+		return "", maker.RequireFullAdmin()
+	}
+	if reserved := would.checkReserved(v, x); reserved != nil {
+		warning = reserved.Error()
+	}
+	return warning, would.checkProtected(x)
 }

@@ -233,3 +233,14 @@ func foldFor(kind pb.Kind, name string) string {
 		return r
 	}, name)
 }
+
+// Identity returns the name of the identity that a rule asks for, if any.
+func (r *Rule) Identity() string { return r.identity }
+
+// HasClaims reports whether a rule asks anything of a JWT but its issuer.
+func (r *Rule) HasClaims() bool { return len(r.claims) > 0 }
+
+// Summary counts what the policy has.
+func (p *Policy) Summary() string {
+	return fmt.Sprintf("identities: %d, rules: %d, protected extensions: %d, admins: %d", len(p.Issuers), len(p.Rules), len(p.protected), len(p.admins))
+}

@@ -2,6 +2,7 @@ package glob_test
 
 import (
 	"flag"
+	"math/rand/v2"
 	"regexp"
 	"strings"
 	"testing"
@@ -78,5 +79,20 @@ func TestAnEscapedNameMatchesItselfAlone(t *testing.T) {
 	for _, pattern := range []string{"web*", "web[1]", "web[*]?", "web["} {
 		_, ok := glob.Unescape(pattern)
 		assert.False(t, ok, pattern)
+	}
+}
+
+func TestExpressionMatchesWhatItsPatternDoes(t *testing.T) {
+	dice := rand.New(rand.NewPCG(1, 2))
+	word := func(alphabet string) string {
+		letters, text := []rune(alphabet), ""
+		for range dice.IntN(7) {
+			text += string(letters[dice.IntN(len(letters))])
+		}
+		return text
+	}
+	for range 20_000 {
+		pattern, name := word(`ab*?[[]]!-^\é`), word("ab]-^!\\é\n")
+		assert.Equal(t, glob.Match(pattern, name), regexp.MustCompile(`(?s)\A`+glob.Expression(pattern)+`\z`).MatchString(name), "%q on %q", pattern, name)
 	}
 }

@@ -2485,7 +2485,9 @@ type CreateTokenResponse struct {
 	// Set when the token will not work as it stands.
 	Warning string `protobuf:"bytes,4,opt,name=warning,proto3" json:"warning,omitempty"`
 	// The limit that was applied. An earlier release applies none.
-	Kind          Kind `protobuf:"varint,5,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	Kind Kind `protobuf:"varint,5,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	// The token has the terms, extensions and entitlements that were asked for. An earlier release ignores them.
+	TermsKept     bool `protobuf:"varint,6,opt,name=terms_kept,json=termsKept,proto3" json:"terms_kept,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2553,6 +2555,13 @@ func (x *CreateTokenResponse) GetKind() Kind {
 		return x.Kind
 	}
 	return Kind_KIND_UNSPECIFIED
+}
+
+func (x *CreateTokenResponse) GetTermsKept() bool {
+	if x != nil {
+		return x.TermsKept
+	}
+	return false
 }
 
 // TokenInfo describes a token.
@@ -3685,13 +3694,15 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05terms\x18\a \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb2\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd1\x01\n" +
 	"\x13CreateTokenResponse\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x124\n" +
 	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x18\n" +
 	"\awarning\x18\x04 \x01(\tR\awarning\x12%\n" +
-	"\x04kind\x18\x05 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"\xe7\x03\n" +
+	"\x04kind\x18\x05 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x1d\n" +
+	"\n" +
+	"terms_kept\x18\x06 \x01(\bR\ttermsKept\"\xe7\x03\n" +
 	"\tTokenInfo\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12(\n" +
 	"\x05grant\x18\x02 \x01(\v2\x12.fleetpki.v1.GrantR\x05grant\x12-\n" +

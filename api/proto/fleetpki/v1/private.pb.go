@@ -254,10 +254,11 @@ type Amendment struct {
 	// The SHA-256 of the host's SubjectPublicKeyInfo, in hex. Another key under the name gets none of it.
 	KeyIdentity string   `protobuf:"bytes,1,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
 	AltNames    []string `protobuf:"bytes,2,rep,name=alt_names,json=altNames,proto3" json:"alt_names,omitempty"`
-	// By short name or OID.
-	Extensions    map[string]string `protobuf:"bytes,3,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// Those of its certificate that go, and then those that are set, by short name or OID.
+	RemovedExtensions []string          `protobuf:"bytes,4,rep,name=removed_extensions,json=removedExtensions,proto3" json:"removed_extensions,omitempty"`
+	Extensions        map[string]string `protobuf:"bytes,3,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Amendment) Reset() {
@@ -300,6 +301,13 @@ func (x *Amendment) GetKeyIdentity() string {
 func (x *Amendment) GetAltNames() []string {
 	if x != nil {
 		return x.AltNames
+	}
+	return nil
+}
+
+func (x *Amendment) GetRemovedExtensions() []string {
+	if x != nil {
+		return x.RemovedExtensions
 	}
 	return nil
 }
@@ -761,10 +769,11 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12\x18\n" +
 	"\aissuers\x18\x04 \x03(\tR\aissuers\x12\x16\n" +
 	"\x06claims\x18\x05 \x01(\fR\x06claims\x12\x18\n" +
-	"\arefusal\x18\x06 \x01(\tR\arefusal\"\xd2\x01\n" +
+	"\arefusal\x18\x06 \x01(\tR\arefusal\"\x81\x02\n" +
 	"\tAmendment\x12!\n" +
 	"\fkey_identity\x18\x01 \x01(\tR\vkeyIdentity\x12\x1b\n" +
-	"\talt_names\x18\x02 \x03(\tR\baltNames\x12F\n" +
+	"\talt_names\x18\x02 \x03(\tR\baltNames\x12-\n" +
+	"\x12removed_extensions\x18\x04 \x03(\tR\x11removedExtensions\x12F\n" +
 	"\n" +
 	"extensions\x18\x03 \x03(\v2&.fleetpki.v1.Amendment.ExtensionsEntryR\n" +
 	"extensions\x1a=\n" +

@@ -1108,8 +1108,9 @@ type SaltKey struct {
 	Disputed bool `protobuf:"varint,6,opt,name=disputed,proto3" json:"disputed,omitempty"`
 	// It was revoked as compromised.
 	Compromised bool `protobuf:"varint,7,opt,name=compromised,proto3" json:"compromised,omitempty"`
-	// Those on which it was last accepted.
+	// The terms and the rule by which it was last accepted, as in an Issuance.
 	Terms         *Terms `protobuf:"bytes,8,opt,name=terms,proto3" json:"terms,omitempty"`
+	Rule          string `protobuf:"bytes,9,opt,name=rule,proto3" json:"rule,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1198,6 +1199,13 @@ func (x *SaltKey) GetTerms() *Terms {
 		return x.Terms
 	}
 	return nil
+}
+
+func (x *SaltKey) GetRule() string {
+	if x != nil {
+		return x.Rule
+	}
+	return ""
 }
 
 // Master is the public key of the Salt master beside a frontend.
@@ -1792,7 +1800,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x06reason\x18\x02 \x01(\x05R\x06reason\"B\n" +
 	"\x06Minion\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12(\n" +
-	"\x04keys\x18\x02 \x03(\v2\x14.fleetpki.v1.SaltKeyR\x04keys\"\x96\x02\n" +
+	"\x04keys\x18\x02 \x03(\v2\x14.fleetpki.v1.SaltKeyR\x04keys\"\xaa\x02\n" +
 	"\aSaltKey\x12\x1a\n" +
 	"\bidentity\x18\x01 \x01(\tR\bidentity\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12(\n" +
@@ -1801,7 +1809,8 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\aseen_by\x18\x05 \x03(\tR\x06seenBy\x12\x1a\n" +
 	"\bdisputed\x18\x06 \x01(\bR\bdisputed\x12 \n" +
 	"\vcompromised\x18\a \x01(\bR\vcompromised\x12(\n" +
-	"\x05terms\x18\b \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\"\x96\x02\n" +
+	"\x05terms\x18\b \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x12\x12\n" +
+	"\x04rule\x18\t \x01(\tR\x04rule\"\x96\x02\n" +
 	"\x06Master\x12\x1a\n" +
 	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12\x1a\n" +

@@ -1,0 +1,270 @@
+package admission
+
+import (
+	"cmp"
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/identity"
+	"github.com/fleetpki/fleetpki/internal/authority/policy"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
+	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+// ByRule is what the policy's rules make of a host's identity and address.
+type ByRule struct {
+	policy *policy.Policy
+	host   policy.Host
+	fit    *policy.Fit
+}
+
+// Fits reports whether any rule does. Only then are these facts worth a decision.
+func (f ByRule) Fits() bool { return f.fit != nil }
+
+// MatchRules verifies a host's JWT, if it shows one, and finds the first rule that fits. claim has
+// the name and key that the JWT must be for. An issuer may be slow, so the request gives up its slot meanwhile.
+func (g *Gate) MatchRules(ctx context.Context, caller commit.Caller, kind pb.Kind, claim token.Claim, jwt string, slot *Slot) (f ByRule, err error) {
+	source, _ := netip.ParseAddr(caller.Source)
+	f.host = policy.Host{Kind: kind, Name: claim.Name, Source: source.Unmap().WithZone("")}
+	if err := g.commit.DB.View(ctx, func(v *state.View) (err error) {
+		f.policy, err = g.Policy(v)
+		return err
+	}); err != nil {
+		return f, err
+	}
+	if jwt != "" {
+		slot.Release()
+		if f.host.Identity, err = g.verifier.Verify(ctx, f.policy.Issuers, jwt, identity.Audiences(g.commit.DB.Trust(), claim)); err != nil {
+			g.NoteAttempt(ctx, f, err)
+			return f, err
+		}
+		if err := slot.acquire(ctx); err != nil {
+			return f, err
+		}
+	}
+	if f.fit = f.policy.Match(f.host); f.fit == nil && jwt != "" {
+		g.NoteAttempt(ctx, f, errNoRule)
+	}
+	return f, nil
+}
+
+var errNoRule = errors.New("no rule of the policy fits")
+
+func (f ByRule) grant(v *state.View, x Context, c Candidate) (grant, error) {
+	if f.policy != x.Policy {
+		return grant{}, errkind.Exhausted.Errorf("the policy changed just now; try again")
+	}
+	name, rule, proved := c.subject.Name, f.fit, f.host.Identity != nil
+	if g, held, err := f.again(v, x, c); held {
+		return g, err
+	}
+	if revokedSince(v, name, time.Time{}, x.Earliest) || c.kind == pb.Kind_KIND_SALT && state.FindKey(v.Minion(name), c.identity).GetState() == pb.State_STATE_REJECTED {
+		return grant{}, NameTaken.Wrap(errkind.Conflict.Errorf("the rule %s fits, but %q or its key was revoked or rejected, which no rule undoes; if the host may come back, have an admin run `%s`",
+			rule.Name, name, display.Shell("fleetpki", "clean", name)))
+	}
+	g := grant{
+		rule: rulePolicy, detail: "by the rule " + rule.Name + f.describe(), subject: c.subject, terms: &pb.Terms{PolicyRule: rule.Name},
+		allows: ca.Policy{AltNames: true, AuthorizationExtensions: x.AllowAuthorizationExtensions},
+		// Anyone can leave a request under a name, and that must not keep out a host that proves its right to it.
+		displaces: proved, replaces: rule.May(policy.Replace),
+		// Our own client shows a refusal to its user. A stock agent would hide it, so its request waits with the reason.
+		holds:   !proved,
+		explain: func(cause error) error { return errkind.Conflict.Errorf("the rule %s fits, but %w", rule.Name, cause) },
+	}
+	if rule.CertTTL > 0 {
+		g.terms.CertTtl = durationpb.New(rule.CertTTL)
+	}
+	if c.kind == pb.Kind_KIND_SALT {
+		return g, nil
+	}
+	written := rule.Extensions()
+	for _, e := range written {
+		if _, err := ca.NewExtension(e.Name(), e.Value); err != nil {
+			return g, err // What a claim has put into it is too long.
+		}
+	}
+	g.write(written)
+	for _, alt := range g.added().AltNames.Besides(name).Plain() {
+		if !rule.Covers(c.kind, alt) {
+			return g, fmt.Errorf("its names do not cover the alt name %q; add that to them, or ask without it", alt)
+		}
+	}
+	return g, nil
+}
+
+// again answers a host whose key holds the name already. One that proves its identity may renew that way, which Puppet 7 cannot do by itself.
+func (f ByRule) again(v *state.View, x Context, c Candidate) (g grant, held bool, err error) {
+	if c.kind == pb.Kind_KIND_SALT {
+		held = state.AcceptedKey(v.Minion(c.subject.Name)).GetIdentity() == c.identity
+		return grant{unchanged: held}, held, nil
+	}
+	host := v.Host(c.subject.Name)
+	if state.HostState(host) != pb.State_STATE_SIGNED || !c.isKeyOf(host) {
+		return g, false, nil
+	}
+	current, err := x509.ParseCertificate(host.GetCertificate())
+	if err != nil {
+		return g, true, err
+	}
+	if _, amended := nextSubject(v, current); f.host.Identity == nil || x.NoRenewal || !amended && !ca.RenewalDue(current, x.Trust.Issuers[0], x.Now) {
+		return g, true, c.checkFree(v, x.Earliest)
+	}
+	g, err = renewal(v, x, host, current)
+	g.detail = "by the rule " + f.fit.Name + f.describe()
+	return g, true, err
+}
+
+// describe completes the audit trail's "by the rule NAME".
+func (f ByRule) describe() string {
+	if who := f.host.Identity; who != nil && f.fit.Identity() != "" {
+		return commit.Clip(fmt.Sprintf(", as %q of %s", who.Subject(), f.fit.Identity()), maxReason)
+	}
+	return ", from " + f.host.Source.String()
+}
+
+// maxClaims bounds what is kept of a JWT for Explain.
+const maxClaims = 8 << 10
+
+// NoteAttempt keeps for Explain what a host showed, and why that did not admit it. It keeps the claims, but never the JWT.
+func (g *Gate) NoteAttempt(ctx context.Context, f ByRule, cause error) {
+	if cause == nil || errkind.CodeOf(cause) == rpc.Repeat {
+		return
+	}
+	attempt := &pb.Attempt{Name: f.host.Name, Refusal: commit.Clip(cause.Error(), maxReason)}
+	if f.host.Source.IsValid() {
+		attempt.Source = f.host.Source.String()
+	}
+	if who := f.host.Identity; who != nil && len(who.JSON) <= maxClaims {
+		attempt.Issuers, attempt.Claims = who.Issuers, who.JSON
+	} else if who != nil {
+		attempt.Refusal += fmt.Sprintf("; its claims are over %d KiB, so they were not kept, and the rules are shown without them", maxClaims>>10)
+	}
+	if _, err := g.commit.DB.Change(ctx, nil, func(tx *state.Tx) error {
+		attempt.Time = timestamppb.New(tx.Now())
+		tx.PutAttempt(f.host.Kind, attempt)
+		return nil
+	}); err != nil && ctx.Err() == nil {
+		g.commit.QuotaLog().Error("could not record why a host was not admitted", "error", err)
+	}
+}
+
+// PolicyText returns the policy file, which is empty if none was ever set.
+func (g *Gate) PolicyText(ctx context.Context, caller commit.Caller) (string, error) {
+	if err := caller.RequireFullAdmin(); err != nil {
+		return "", err
+	}
+	return state.Read(ctx, g.commit.DB, func(v *state.View) string { return string(v.PolicyText()) })
+}
+
+// SetPolicy replaces the policy file if text is a sound one, and returns the one that it replaces.
+func (g *Gate) SetPolicy(ctx context.Context, caller commit.Caller, text string, dryRun bool) (previous string, err error) {
+	if err := caller.RequireFullAdmin(); err != nil {
+		return "", err
+	}
+	next, err := policy.Parse([]byte(text))
+	if err != nil {
+		return "", errkind.Invalid.Errorf("%w; the policy stays as it was", err)
+	}
+	_, err = g.commit.Change(ctx, caller, func(tx *state.Tx) error {
+		if previous = string(tx.PolicyText()); previous != text && !dryRun {
+			tx.PutPolicy([]byte(text))
+			// The log goes to frontends, so it names the file by its digest, and does not hold it.
+			tx.Log(&pb.Event{Action: pb.Action_ACTION_POLICY_SET, Detail: fmt.Sprintf("SHA-256 %s (%s)", tx.PolicyDigest(), next.Summary())})
+		}
+		return nil
+	})
+	return previous, err
+}
+
+// Explain says, for Puppet and for Salt, what admitted a name, and what the rules make of its last request that was not admitted.
+func (g *Gate) Explain(ctx context.Context, caller commit.Caller, name string) (explanations []*pb.Explanation, err error) {
+	if err := caller.Require(pb.Role_ROLE_ADMIN); err != nil {
+		return nil, err
+	}
+	err = g.commit.DB.View(ctx, func(v *state.View) error {
+		p, err := g.Policy(v)
+		if err != nil {
+			return err
+		}
+		for _, h := range []policy.Host{{Kind: pb.Kind_KIND_PUPPET, Name: strings.ToLower(name)}, {Kind: pb.Kind_KIND_SALT, Name: name}} {
+			if e := explain(v, p, h); e != nil && caller.Covers(h.Name) {
+				explanations = append(explanations, e)
+			}
+		}
+		return nil
+	})
+	if err == nil && explanations == nil {
+		err = cmp.Or(caller.RequireNames(name), errkind.NotFound.Errorf("nothing is known of %.300q: it has no certificate, key or request, and no attempt of its is still kept", name))
+	}
+	return explanations, err
+}
+
+func explain(v *state.View, p *policy.Policy, h policy.Host) *pb.Explanation {
+	e, since, waiting := standing(v, h.Kind, h.Name)
+	attempt := v.Attempt(h.Kind, h.Name)
+	// What a host showed while it waited is of no interest once it is admitted, nor for a later request without an identity.
+	if attempt.GetTime().AsTime().Before(since) || waiting != nil && attempt.GetTime().AsTime().Before(waiting.GetTime().AsTime().Add(-time.Minute)) {
+		attempt = nil
+	}
+	if attempt = cmp.Or(attempt, waiting); attempt == nil {
+		if e.GetState() == pb.State_STATE_UNSPECIFIED {
+			return nil
+		}
+		return e
+	}
+	h.Source, _ = netip.ParseAddr(attempt.GetSource())
+	if attempt.GetClaims() != nil {
+		h.Identity, _ = identity.NewVerified(attempt.GetIssuers(), attempt.GetClaims()) // They were read once.
+	}
+	e.Asked, e.Source, e.Refusal, e.Identities = attempt.GetTime(), attempt.GetSource(), attempt.GetRefusal(), attempt.GetIssuers()
+	e.Claims, e.Rules = strings.ToValidUTF8(string(attempt.GetClaims()), "?"), p.Explain(h)
+	return e
+}
+
+// standing describes what holds a name, and since when it does. waiting is set if a request or a key waits under it.
+func standing(v *state.View, kind pb.Kind, name string) (e *pb.Explanation, since time.Time, waiting *pb.Attempt) {
+	e = &pb.Explanation{Kind: kind}
+	if kind == pb.Kind_KIND_PUPPET {
+		host := v.Host(name)
+		if e.State = state.HostState(host); e.GetState() == pb.State_STATE_REQUESTED {
+			waiting = &pb.Attempt{Time: host.GetSince(), Source: host.GetRequest().GetSource(), Refusal: host.GetRequest().GetHeldBecause()}
+		}
+		issuance := v.ServedIssuance(host)
+		e.AdmittedBy, e.Rule = issuance.GetRule(), issuance.GetTerms().GetPolicyRule()
+	} else {
+		for _, key := range v.Minion(name).GetKeys() {
+			if e.GetState() != pb.State_STATE_ACCEPTED {
+				e.State, e.AdmittedBy, e.Rule = key.GetState(), key.GetRule(), key.GetTerms().GetPolicyRule()
+			}
+			if key.GetState() == pb.State_STATE_PENDING || key.GetState() == pb.State_STATE_DENIED {
+				waiting = &pb.Attempt{Time: key.GetSince()}
+			}
+		}
+	}
+	admissions := []pb.Action{pb.Action_ACTION_SIGNED, pb.Action_ACTION_ACCEPTED, pb.Action_ACTION_IMPORTED}
+	for _, item := range v.History(name, math.MaxInt) {
+		if event := item.GetEvent(); event.GetKind() == kind && slices.Contains(admissions, event.GetAction()) {
+			since, e.Detail = item.GetTime().AsTime(), cmp.Or(event.GetDetail(), "by "+item.GetActor().GetName())
+		}
+	}
+	if e.GetAdmittedBy() == "" {
+		e.Detail = ""
+	}
+	return e, since, waiting
+}
