@@ -144,7 +144,7 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 			return err
 		}
 	}
-	d, err := a.signMember(&pb.Grant{Role: role, Name: localAdmin}, key.Public())
+	d, err := a.signMember(&pb.Grant{Role: role, Name: localAdmin}, key.Public(), memberTTL)
 	if err != nil {
 		return err
 	}

@@ -82,7 +82,7 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 		return j.earlier, a.signer.RefreshCRLs(ctx)
 	}
 	grant := j.token.GetGrant()
-	d, err := a.signMember(grant, request.PublicKey)
+	d, err := a.signMember(grant, request.PublicKey, memberTTL)
 	if err != nil {
 		return nil, err
 	}
@@ -185,7 +185,7 @@ func memberName(grant *pb.Grant) string {
 	return commit.Clip("fleetpki "+datadir.RoleName(grant.GetRole())+" "+grant.GetName(), maxCommonName)
 }
 
-func (a *Authority) signMember(grant *pb.Grant, key crypto.PublicKey) (signer.Unrecorded, error) {
+func (a *Authority) signMember(grant *pb.Grant, key crypto.PublicKey, ttl time.Duration) (signer.Unrecorded, error) {
 	subject := ca.Subject{
 		Name:      memberName(grant),
 		PublicKey: key,
@@ -194,7 +194,7 @@ func (a *Authority) signMember(grant *pb.Grant, key crypto.PublicKey) (signer.Un
 	if grant.GetRole() == pb.Role_ROLE_ADMIN && len(grant.GetPatterns()) == 0 {
 		subject.Extensions = []ca.Extension{ca.CLIAuth()}
 	}
-	return a.signer.Sign(subject, ca.Client, grant, memberTTL)
+	return a.signer.Sign(subject, ca.Client, grant, ttl)
 }
 
 // Renew issues a frontend's or an admin's certificate again, for the same
@@ -203,7 +203,10 @@ func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, err
 	if err := c.Require(pb.Role_ROLE_ADMIN, pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
 	}
-	d, err := a.signMember(c.Grant, c.Peer.Certificate.PublicKey)
+	if peerid.IsIdentityAdmin(c.Grant.GetName()) {
+		return nil, errkind.Forbidden.Errorf("the certificate of an admin by identity is not renewed; run `fleetpki login` again")
+	}
+	d, err := a.signMember(c.Grant, c.Peer.Certificate.PublicKey, memberTTL)
 	if err != nil {
 		return nil, err
 	}
@@ -292,10 +295,13 @@ func revokeMember(role pb.Role, reason int32) rule {
 		for _, t := range tokens {
 			revokeToken(tx, t)
 		}
+		barEarlierJWTs(tx, name)
 		ended := tx.RevokeAll(role, name, reason) + len(tokens)
 		const stopMaster = "its Salt master gets no further revocations, so stop that master"
 		v := done(ended > 0, "", "")
 		switch master := tx.Master(name); {
+		case peerid.IsIdentityAdmin(name):
+			v.message = "with a newer JWT it can log in again, so also remove it at its issuer, or from the policy"
 		case role != pb.Role_ROLE_FRONTEND:
 		case master.GetSignatureSha1() != "":
 			v.message = stopMaster + "; the signature on its key cannot be revoked, so if that key is stolen, set master_finger on every minion"

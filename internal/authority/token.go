@@ -20,6 +20,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -34,6 +35,9 @@ const (
 func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
 	if err := mayHandleToken(c, r.GetGrant()); err != nil {
 		return nil, err
+	}
+	if r.GetGrant().GetRole() == pb.Role_ROLE_ADMIN && peerid.IsIdentityAdmin(c.Grant.GetName()) {
+		return nil, errkind.Forbidden.Errorf("an admin by identity makes no admin's token, since that admin would outlast it; add an entry under admins in the policy, or make the token on the authority")
 	}
 	ttl := defaultTokenTTL
 	if r.GetTtl() != nil {

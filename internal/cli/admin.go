@@ -9,8 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/fleetpki/fleetpki/internal/link/token"
-
 	"github.com/fleetpki/fleetpki/internal/cli/saltkey"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 
@@ -44,6 +42,9 @@ func connectAsAdmin(c *cli.Context, use func(grpc.ClientConnInterface) error) er
 		return err
 	}
 	defer conn.Close()
+	if err := conn.CheckLogin(time.Now()); err != nil {
+		return err
+	}
 	renewAdmin(c.Context, c, conn)
 	return use(conn)
 }
@@ -145,48 +146,4 @@ func commandLine(c *cli.Context, words ...string) string {
 		program = "fleetpki"
 	}
 	return display.Shell(append([]string{program}, words...)...)
-}
-
-type loginJSON struct {
-	Name     string   `json:"name"`
-	Patterns []string `json:"patterns"`
-	Dir      string   `json:"dir"`
-}
-
-func loginCommand() *cli.Command {
-	return &cli.Command{
-		Name:  "login",
-		Usage: "become an admin on this machine",
-		Description: `Spends a token from "fleetpki token create --role admin" on a certificate, which
-the other commands then find in the data directory and keep renewed.
-
-Examples:
-  fleetpki login --authority ca.example.com:8141 --token-file token`,
-		Flags: []cli.Flag{
-			authorityFlag(),
-			&cli.StringFlag{Name: "token-file", Usage: "the `FILE` that holds the token, or - for stdin"},
-		},
-		Action: login,
-	}
-}
-
-func login(c *cli.Context) error {
-	authorities := cmdline.List(c, "authority")
-	if len(authorities) == 0 || !c.IsSet("token-file") {
-		return cmdline.Usagef("login needs both --authority HOST:PORT and --token-file FILE")
-	}
-	secret, err := token.Read(c.String("token-file"))
-	if err != nil {
-		return err
-	}
-	grant, err := client.Join(c.Context, dataDir(c), pb.Role_ROLE_ADMIN, authorities, secret)
-	if err != nil {
-		return err
-	}
-	scope := "every host"
-	if len(grant.GetPatterns()) > 0 {
-		scope = display.Names(grant.GetPatterns())
-	}
-	ui.Printf(c, "Logged in as %s, an admin of %s. To see what waits:\n  %s\n", display.Name(grant.GetName()), scope, commandLine(c, "list"))
-	return ui.JSON(c, loginJSON{grant.GetName(), ui.OrEmpty(grant.GetPatterns()), absolute(dataDir(c))})
 }

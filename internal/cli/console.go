@@ -46,6 +46,9 @@ func serveConsole(ctx context.Context, c *cli.Context) error {
 		return err
 	}
 	defer conn.Close()
+	if err := conn.CheckLogin(time.Now()); err != nil {
+		return err
+	}
 	l, err := listener.Listen(ctx, cmdline.Value[string](c, "listen"), "--listen")
 	if err != nil {
 		return err

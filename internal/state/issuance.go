@@ -52,8 +52,8 @@ func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
 	for serial := range v.suffixes(holderTable(role)+name+"\x00", "", "") {
 		keys = append(keys, issuancePrefix+serial)
 	}
-	// The authorities' own certificates run to hundreds, and every status reads them.
-	if role == pb.Role_ROLE_AUTHORITY {
+	// The authorities' own certificates run to hundreds, and every status reads them. So do those of a pipeline that logs in.
+	if role == pb.Role_ROLE_AUTHORITY || role == pb.Role_ROLE_ADMIN {
 		v.prefetch(keys)
 	}
 	var all []*pb.Issuance

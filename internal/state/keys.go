@@ -40,6 +40,7 @@ const (
 	redemptionPrefix = "redemption/" // token id / holder
 	renewalPrefix    = "renewal/"    // issuer id / serial of the certificate that was renewed
 	sessionPrefix    = "session/"    // SHA-256 of a session token
+	loginsPrefix     = "logins/"     // admin
 	jobPrefix        = "job/"        // jid
 	lapsePrefix      = "lapse/"      // Unix time / the key to delete then
 	refusalsPrefix   = "refusals/"   // slot

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"encoding/hex"
 	"fmt"
 	"hash/crc32"
@@ -57,6 +58,14 @@ func (tx *Tx) PutRedemption(tokenID, holder string, r *pb.Redemption) {
 func (tx *Tx) EndRedemption(tokenID, holder string) {
 	tx.w.Delete(redemptionPrefix + tokenID + "/" + holder)
 }
+
+// AdminLogins returns what is kept of an admin by identity, which may be an empty record.
+func (v *View) AdminLogins(name string) *pb.AdminLogins {
+	return cmp.Or(get[pb.AdminLogins](v, loginsPrefix+name), &pb.AdminLogins{})
+}
+
+// PutAdminLogins stores that, outside the log.
+func (tx *Tx) PutAdminLogins(name string, logins *pb.AdminLogins) { tx.put(loginsPrefix+name, logins) }
 
 // maxLapses is how many lapsed records each new one clears away, which is enough to keep up.
 const maxLapses = 16

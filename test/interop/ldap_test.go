@@ -82,7 +82,7 @@ func openLDAP(t *testing.T, dir, keys string) (*login.Backends, *bytes.Buffer) {
 	for key, node := range parsed {
 		nodes[key] = &node
 	}
-	backends, err := login.Open(map[string]map[string]*yaml.Node{"ldap": nodes}, dir, slog.New(slog.NewTextHandler(log, nil)))
+	backends, err := login.Open(map[string]map[string]*yaml.Node{"ldap": nodes}, dir, nil, slog.New(slog.NewTextHandler(log, nil)))
 	require.NoError(t, err)
 	return backends, log
 }

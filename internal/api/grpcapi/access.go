@@ -126,8 +126,10 @@ var (
 
 // access says who may call what. A method that is not listed is refused.
 var access = map[string][]pb.Role{
-	healthpb.Health_Check_FullMethodName:   anyone,
-	pb.IdentityService_Join_FullMethodName: anyone,
+	healthpb.Health_Check_FullMethodName:           anyone,
+	pb.IdentityService_Join_FullMethodName:         anyone,
+	pb.IdentityService_GetAudiences_FullMethodName: anyone,
+	pb.IdentityService_Login_FullMethodName:        anyone,
 
 	pb.IdentityService_Renew_FullMethodName: members,
 

@@ -88,6 +88,15 @@ func (s service) Join(ctx context.Context, r *pb.JoinRequest) (*pb.JoinResponse,
 	return s.authority.Join(ctx, callerOf(ctx), r)
 }
 
+func (s service) GetAudiences(ctx context.Context, _ *pb.GetAudiencesRequest) (*pb.GetAudiencesResponse, error) {
+	audiences, err := s.authority.LoginAudiences(ctx)
+	return &pb.GetAudiencesResponse{Audiences: audiences}, err
+}
+
+func (s service) Login(ctx context.Context, r *pb.LoginRequest) (*pb.LoginResponse, error) {
+	return s.authority.Login(ctx, callerOf(ctx), r)
+}
+
 func (s service) Renew(ctx context.Context, _ *pb.RenewRequest) (*pb.RenewResponse, error) {
 	return s.authority.Renew(ctx, callerOf(ctx))
 }

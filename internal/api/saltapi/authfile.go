@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -15,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/acl"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/login"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
+	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
@@ -43,7 +43,7 @@ type settings struct {
 	upstream *upstream.Client
 }
 
-func loadSettings(path string, logger *slog.Logger) (*settings, error) {
+func loadSettings(path string, a *authority.Authority) (*settings, error) {
 	data, err := textfile.ReadUTF8(path, maxAuthFile)
 	if err != nil {
 		return nil, fmt.Errorf("read the salt-api's auth file: %w", err)
@@ -52,12 +52,12 @@ func loadSettings(path string, logger *slog.Logger) (*settings, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	loaded, err := file.open(filepath.Dir(path), logger)
+	loaded, err := file.open(filepath.Dir(path), a)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	for _, warning := range loaded.policy.Warnings() {
-		logger.Warn("check a rule of the salt-api", "file", path, "problem", warning)
+		a.Logger().Warn("check a rule of the salt-api", "file", path, "problem", warning)
 	}
 	return loaded, nil
 }
@@ -140,12 +140,12 @@ func shapeAt(shape reflect.Type, key *yaml.Node) (reflect.Type, error) {
 	return nil, fmt.Errorf("line %d: unknown key %q%s", key.Line, key.Value, display.KeyHint(key.Value, known))
 }
 
-func (f *authFile) open(dir string, logger *slog.Logger) (s *settings, err error) {
+func (f *authFile) open(dir string, a *authority.Authority) (s *settings, err error) {
 	s = &settings{}
 	if s.policy, err = acl.Load(&f.ExternalAuth, f.AllowUnsafeRules); err != nil {
 		return nil, err
 	}
-	if s.backends, err = login.Open(s.policy.Backends(), dir, logger); err != nil {
+	if s.backends, err = login.Open(s.policy.Backends(), dir, a, a.Logger()); err != nil {
 		return nil, err
 	}
 	if s.hooks, err = newHooks(f.Hooks, dir); err != nil {
@@ -155,7 +155,7 @@ func (f *authFile) open(dir string, logger *slog.Logger) (s *settings, err error
 		return nil, err
 	}
 	if f.Upstream != nil {
-		if s.upstream, err = upstream.New(*f.Upstream, dir, logger); err != nil {
+		if s.upstream, err = upstream.New(*f.Upstream, dir, a.Logger()); err != nil {
 			return nil, errkind.Invalid.Errorf("upstream: %w", err)
 		}
 	}

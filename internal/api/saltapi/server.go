@@ -74,7 +74,7 @@ func (s *Server) findings() []*pb.HealthFinding {
 }
 
 func (s *Server) load() error {
-	loaded, err := loadSettings(s.authFile, s.authority.Logger())
+	loaded, err := loadSettings(s.authFile, s.authority)
 	if err != nil {
 		return err
 	}

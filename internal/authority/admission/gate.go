@@ -40,6 +40,9 @@ func NewGate(committer *commit.Committer, s *signer.Signer, now func() time.Time
 	return &Gate{commit: committer, signer: s, now: now, config: config, verifier: identity.NewVerifier(now)}
 }
 
+// Verifier returns what checks JWTs, so that hosts and people share their issuers' keys.
+func (g *Gate) Verifier() *identity.Verifier { return g.verifier }
+
 // Policy returns the policy file as v has it.
 func (g *Gate) Policy(v *state.View) (*policy.Policy, error) { return g.stored.In(v) }
 

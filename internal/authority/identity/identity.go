@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -87,3 +88,11 @@ func (v *Verified) Values(path ...string) []string {
 
 // Subject returns the claim sub.
 func (v *Verified) Subject() string { return strings.Join(v.Values("sub"), " ") }
+
+// User returns the claim email, or sub if there is none or its issuer says that anyone could have typed it.
+func (v *Verified) User() string {
+	if email := v.Values("email"); len(email) == 1 && email[0] != "" && !slices.Contains(v.Values("email_verified"), "false") {
+		return email[0]
+	}
+	return v.Subject()
+}

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -12,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/identity"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 // Policy is a parsed policy file. The zero Policy has no rules and protects nothing.
@@ -189,13 +191,14 @@ type adminEntry struct {
 }
 
 // MatchAdmin returns the grant of the first admin's entry that fits an identity, and how long that
-// lasts. The grant has no name unless the entry gives one. The error says why each entry does not fit.
+// lasts. The error says why each entry does not fit.
 func (p *Policy) MatchAdmin(who *identity.Verified) (grant *pb.Grant, ttl time.Duration, err error) {
 	reasons := []string{"no entry under admins in the policy fits this identity"}
 	for i, entry := range p.admins {
 		var why mismatch
 		if entry.match(who, &why, func(captured captures) bool {
-			grant = &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: captured.fill(entry.name), Patterns: captured.fillAll(entry.patterns)}
+			name := peerid.IdentityAdmin(entry.identity, cmp.Or(captured.fill(entry.name), who.User()))
+			grant = &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: name, Patterns: captured.fillAll(entry.patterns)}
 			for _, e := range entry.extensions {
 				grant.Extensions = append(grant.Extensions, &pb.Entitlement{Name: e.GetName(), Values: captured.fillAll(e.GetValues())})
 			}
@@ -208,6 +211,16 @@ func (p *Policy) MatchAdmin(who *identity.Verified) (grant *pb.Grant, ttl time.D
 		}
 	}
 	return nil, 0, errors.New(strings.Join(reasons, "; "))
+}
+
+// AdminAudiences returns those of the identities that admins' entries name, each once.
+func (p *Policy) AdminAudiences() (audiences []string) {
+	for _, entry := range p.admins {
+		if issuer, _ := p.Issuer(entry.identity); !slices.Contains(audiences, issuer.Audience) {
+			audiences = append(audiences, issuer.Audience)
+		}
+	}
+	return audiences
 }
 
 // namePattern is a glob over names, which may use captured values.

@@ -41,6 +41,9 @@ func (s *Store) Start(ctx context.Context, login *pb.Login) (string, *pb.Session
 	_, _ = rand.Read(raw) // It never returns an error.
 	secret, now := hex.EncodeToString(raw), s.commit.Clock.Now()
 	session := &pb.Session{Login: login, Start: timestamppb.New(now), Expires: timestamppb.New(now.Add(sessionTTL))}
+	if end := login.GetNotAfter(); end != nil && end.AsTime().Before(session.GetExpires().AsTime()) {
+		session.Expires = end
+	}
 	if _, err := s.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
 		tx.PutSession(digestOf(secret), session)
 		return nil

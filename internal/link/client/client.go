@@ -230,6 +230,9 @@ func (c *Client) RenewIfDue(ctx context.Context, now time.Time) (bool, error) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if peerid.OfIdentityAdmin(c.cert) {
+		return false, nil
+	}
 	if now.After(c.cert.NotAfter) {
 		return false, fmt.Errorf("%s expired on %s; if today really is %s, join again with a new token, and otherwise set this machine's clock",
 			c.dir.Certificate(c.role), c.cert.NotAfter.Format(time.DateOnly), now.Format(time.DateOnly))

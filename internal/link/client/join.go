@@ -27,6 +27,21 @@ import (
 // needs. It sends nothing to a server that is not the token's authority, and
 // is safe to repeat.
 func Join(ctx context.Context, dir string, role pb.Role, authorities []string, t token.Token) (*pb.Grant, error) {
+	return join(ctx, dir, role, authorities, t.Root(), func(service pb.IdentityServiceClient, csr, publicKey []byte) (joined, error) {
+		return service.Join(ctx, &pb.JoinRequest{Role: role, Csr: csr, Proof: t.Prove(token.JoinClaim(role, publicKey))})
+	})
+}
+
+// asking gets a certificate for a key, of which it has a request and the public half in DER.
+type asking func(service pb.IdentityServiceClient, csr, publicKey []byte) (joined, error)
+
+type joined interface {
+	GetCertificate() []byte
+	GetBundle() []byte
+	GetGrant() *pb.Grant
+}
+
+func join(ctx context.Context, dir string, role pb.Role, authorities []string, pin peerid.Pin, ask asking) (*pb.Grant, error) {
 	addresses, err := parseAddresses(authorities)
 	if err != nil {
 		return nil, errkind.Invalid.Wrap(err)
@@ -41,8 +56,8 @@ func Join(ctx context.Context, dir string, role pb.Role, authorities []string, t
 		return nil, err
 	}
 	var root atomic.Pointer[x509.Certificate]
-	reply, err := requestJoin(ctx, addresses, role, key, t, func(presented []*x509.Certificate) error {
-		path, err := verifyAuthority(presented, t.Root())
+	reply, err := requestJoin(addresses, key, ask, func(presented []*x509.Certificate) error {
+		path, err := verifyAuthority(presented, pin)
 		if err != nil {
 			return err
 		}
@@ -54,7 +69,7 @@ func Join(ctx context.Context, dir string, role pb.Role, authorities []string, t
 	}
 	chain, err := ca.ParseChain(reply.GetBundle())
 	if err != nil || ca.KeyHash(chain.Root()) != ca.KeyHash(root.Load()) {
-		return nil, errors.New("the authority sent a bundle that does not end in the token's root")
+		return nil, errors.New("the authority sent a bundle that does not end in the pinned root")
 	}
 	if err := WriteEndpoint(d, addresses); err != nil {
 		return nil, err
@@ -108,7 +123,7 @@ func checkSameFleet(d datadir.Dir, held, path, succession []*x509.Certificate) e
 	}) {
 		return nil
 	}
-	return fmt.Errorf("%s belongs to another CA than the token; use another --dir", string(d))
+	return fmt.Errorf("%s belongs to another CA than the token or fingerprint; use another --dir", string(d))
 }
 
 // joinKey is on disk before the token is spent, so that a retry shows the same key.
@@ -122,7 +137,7 @@ func joinKey(d datadir.Dir, role pb.Role) (crypto.Signer, error) {
 	return keyfile.ReadOrCreate(d.Key(role), ca.ECP256)
 }
 
-func requestJoin(ctx context.Context, addresses []string, role pb.Role, key crypto.Signer, t token.Token, verify func([]*x509.Certificate) error) (*pb.JoinResponse, error) {
+func requestJoin(addresses []string, key crypto.Signer, ask asking, verify func([]*x509.Certificate) error) (joined, error) {
 	csr, err := keyfile.Request(key)
 	if err != nil {
 		return nil, err
@@ -136,6 +151,5 @@ func requestJoin(ctx context.Context, addresses []string, role pb.Role, key cryp
 		return nil, err
 	}
 	defer func() { _ = anonymous.Close() }()
-	proof := t.Prove(token.JoinClaim(role, publicKey))
-	return pb.NewIdentityServiceClient(anonymous).Join(ctx, &pb.JoinRequest{Role: role, Csr: csr, Proof: proof})
+	return ask(pb.NewIdentityServiceClient(anonymous), csr, publicKey)
 }

@@ -27,7 +27,7 @@ import (
 // maxPresented allows a rotation every year of a century. It bounds the work that an unverified server can cause.
 const maxPresented = 128
 
-var errForeign = errors.New("its certificate comes from another CA; check the address, and that the token or --dir belongs to this authority")
+var errForeign = errors.New("its certificate comes from another CA; check the address, and that the token, fingerprint or --dir belongs to this authority")
 
 // ErrOutOfDate means that a server showed an authority's certificate which does not hold by this machine's clock.
 var ErrOutOfDate = errors.New("its certificate is not valid now")

@@ -32,6 +32,18 @@ func Member(role, name string) *url.URL {
 	return &url.URL{Scheme: scheme, Host: role, Path: "/" + name}
 }
 
+// IdentityAdmin is the name of an admin that an identity of the policy vouches for. No token can give
+// a name with a colon, and no identity has one, so such an admin passes for nobody else.
+func IdentityAdmin(identity, user string) string { return identity + ":" + user }
+
+// IsIdentityAdmin reports whether an admin's name is of that form. Its certificates are never renewed.
+func IsIdentityAdmin(name string) bool { return strings.Contains(name, ":") }
+
+// OfIdentityAdmin reports whether cert is such an admin's.
+func OfIdentityAdmin(cert *x509.Certificate) bool {
+	return slices.ContainsFunc(cert.URIs, func(uri *url.URL) bool { return Reserved(uri) && IsIdentityAdmin(Plain(uri).Path) })
+}
+
 // Reserved reports whether uri has the scheme of these names.
 func Reserved(uri *url.URL) bool { return uri.Scheme == scheme }
 

@@ -15,6 +15,9 @@ import (
 	"github.com/go-jose/go-jose/v4"
 	"github.com/go-jose/go-jose/v4/jwt"
 	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/link/client"
 )
 
 // Claims are the payload of a JWT.
@@ -33,6 +36,16 @@ type Issuer struct {
 
 	t   testing.TB
 	key atomic.Pointer[jose.JSONWebKey]
+}
+
+// UsePolicy sets the policy file.
+func (a *Authority) UsePolicy(text string) {
+	a.t.Helper()
+	conn, err := client.Open(a.Dir, pb.Role_ROLE_ADMIN, nil)
+	require.NoError(a.t, err)
+	defer conn.Close()
+	_, err = pb.NewPolicyServiceClient(conn).SetPolicy(a.t.Context(), &pb.SetPolicyRequest{Text: text})
+	require.NoError(a.t, err)
 }
 
 // NewIssuer returns an issuer without a server, whose JWKS goes into the policy.

@@ -290,6 +290,203 @@ func (x *RenewResponse) GetBundle() []byte {
 	return nil
 }
 
+type GetAudiencesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetAudiencesRequest) Reset() {
+	*x = GetAudiencesRequest{}
+	mi := &file_fleetpki_v1_identity_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetAudiencesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetAudiencesRequest) ProtoMessage() {}
+
+func (x *GetAudiencesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_identity_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetAudiencesRequest.ProtoReflect.Descriptor instead.
+func (*GetAudiencesRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_identity_proto_rawDescGZIP(), []int{5}
+}
+
+type GetAudiencesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In the order of the policy's entries.
+	Audiences     []string `protobuf:"bytes,1,rep,name=audiences,proto3" json:"audiences,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetAudiencesResponse) Reset() {
+	*x = GetAudiencesResponse{}
+	mi := &file_fleetpki_v1_identity_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetAudiencesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetAudiencesResponse) ProtoMessage() {}
+
+func (x *GetAudiencesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_identity_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetAudiencesResponse.ProtoReflect.Descriptor instead.
+func (*GetAudiencesResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_identity_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *GetAudiencesResponse) GetAudiences() []string {
+	if x != nil {
+		return x.Audiences
+	}
+	return nil
+}
+
+type LoginRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A PKCS#10 request in DER. Only its key is used.
+	Csr []byte `protobuf:"bytes,1,opt,name=csr,proto3" json:"csr,omitempty"`
+	// A JWT for its identity's audience.
+	Identity      string `protobuf:"bytes,2,opt,name=identity,proto3" json:"identity,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoginRequest) Reset() {
+	*x = LoginRequest{}
+	mi := &file_fleetpki_v1_identity_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoginRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoginRequest) ProtoMessage() {}
+
+func (x *LoginRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_identity_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoginRequest.ProtoReflect.Descriptor instead.
+func (*LoginRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_identity_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *LoginRequest) GetCsr() []byte {
+	if x != nil {
+		return x.Csr
+	}
+	return nil
+}
+
+func (x *LoginRequest) GetIdentity() string {
+	if x != nil {
+		return x.Identity
+	}
+	return ""
+}
+
+type LoginResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// DER.
+	Certificate []byte `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	// The CA bundle in PEM.
+	Bundle        []byte `protobuf:"bytes,2,opt,name=bundle,proto3" json:"bundle,omitempty"`
+	Grant         *Grant `protobuf:"bytes,3,opt,name=grant,proto3" json:"grant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoginResponse) Reset() {
+	*x = LoginResponse{}
+	mi := &file_fleetpki_v1_identity_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoginResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoginResponse) ProtoMessage() {}
+
+func (x *LoginResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_identity_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoginResponse.ProtoReflect.Descriptor instead.
+func (*LoginResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_identity_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *LoginResponse) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
+func (x *LoginResponse) GetBundle() []byte {
+	if x != nil {
+		return x.Bundle
+	}
+	return nil
+}
+
+func (x *LoginResponse) GetGrant() *Grant {
+	if x != nil {
+		return x.Grant
+	}
+	return nil
+}
+
 var File_fleetpki_v1_identity_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_identity_proto_rawDesc = "" +
@@ -310,10 +507,22 @@ const file_fleetpki_v1_identity_proto_rawDesc = "" +
 	"\fRenewRequest\"I\n" +
 	"\rRenewResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x16\n" +
-	"\x06bundle\x18\x02 \x01(\fR\x06bundle2\x8e\x01\n" +
+	"\x06bundle\x18\x02 \x01(\fR\x06bundle\"\x15\n" +
+	"\x13GetAudiencesRequest\"4\n" +
+	"\x14GetAudiencesResponse\x12\x1c\n" +
+	"\taudiences\x18\x01 \x03(\tR\taudiences\"<\n" +
+	"\fLoginRequest\x12\x10\n" +
+	"\x03csr\x18\x01 \x01(\fR\x03csr\x12\x1a\n" +
+	"\bidentity\x18\x02 \x01(\tR\bidentity\"s\n" +
+	"\rLoginResponse\x12 \n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x16\n" +
+	"\x06bundle\x18\x02 \x01(\fR\x06bundle\x12(\n" +
+	"\x05grant\x18\x03 \x01(\v2\x12.fleetpki.v1.GrantR\x05grant2\xa3\x02\n" +
 	"\x0fIdentityService\x12;\n" +
 	"\x04Join\x12\x18.fleetpki.v1.JoinRequest\x1a\x19.fleetpki.v1.JoinResponse\x12>\n" +
-	"\x05Renew\x12\x19.fleetpki.v1.RenewRequest\x1a\x1a.fleetpki.v1.RenewResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x05Renew\x12\x19.fleetpki.v1.RenewRequest\x1a\x1a.fleetpki.v1.RenewResponse\x12S\n" +
+	"\fGetAudiences\x12 .fleetpki.v1.GetAudiencesRequest\x1a!.fleetpki.v1.GetAudiencesResponse\x12>\n" +
+	"\x05Login\x12\x19.fleetpki.v1.LoginRequest\x1a\x1a.fleetpki.v1.LoginResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_identity_proto_rawDescOnce sync.Once
@@ -327,29 +536,38 @@ func file_fleetpki_v1_identity_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_identity_proto_rawDescData
 }
 
-var file_fleetpki_v1_identity_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_fleetpki_v1_identity_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_fleetpki_v1_identity_proto_goTypes = []any{
-	(*TokenProof)(nil),    // 0: fleetpki.v1.TokenProof
-	(*JoinRequest)(nil),   // 1: fleetpki.v1.JoinRequest
-	(*JoinResponse)(nil),  // 2: fleetpki.v1.JoinResponse
-	(*RenewRequest)(nil),  // 3: fleetpki.v1.RenewRequest
-	(*RenewResponse)(nil), // 4: fleetpki.v1.RenewResponse
-	(Role)(0),             // 5: fleetpki.v1.Role
-	(*Grant)(nil),         // 6: fleetpki.v1.Grant
+	(*TokenProof)(nil),           // 0: fleetpki.v1.TokenProof
+	(*JoinRequest)(nil),          // 1: fleetpki.v1.JoinRequest
+	(*JoinResponse)(nil),         // 2: fleetpki.v1.JoinResponse
+	(*RenewRequest)(nil),         // 3: fleetpki.v1.RenewRequest
+	(*RenewResponse)(nil),        // 4: fleetpki.v1.RenewResponse
+	(*GetAudiencesRequest)(nil),  // 5: fleetpki.v1.GetAudiencesRequest
+	(*GetAudiencesResponse)(nil), // 6: fleetpki.v1.GetAudiencesResponse
+	(*LoginRequest)(nil),         // 7: fleetpki.v1.LoginRequest
+	(*LoginResponse)(nil),        // 8: fleetpki.v1.LoginResponse
+	(Role)(0),                    // 9: fleetpki.v1.Role
+	(*Grant)(nil),                // 10: fleetpki.v1.Grant
 }
 var file_fleetpki_v1_identity_proto_depIdxs = []int32{
-	5, // 0: fleetpki.v1.JoinRequest.role:type_name -> fleetpki.v1.Role
-	0, // 1: fleetpki.v1.JoinRequest.proof:type_name -> fleetpki.v1.TokenProof
-	6, // 2: fleetpki.v1.JoinResponse.grant:type_name -> fleetpki.v1.Grant
-	1, // 3: fleetpki.v1.IdentityService.Join:input_type -> fleetpki.v1.JoinRequest
-	3, // 4: fleetpki.v1.IdentityService.Renew:input_type -> fleetpki.v1.RenewRequest
-	2, // 5: fleetpki.v1.IdentityService.Join:output_type -> fleetpki.v1.JoinResponse
-	4, // 6: fleetpki.v1.IdentityService.Renew:output_type -> fleetpki.v1.RenewResponse
-	5, // [5:7] is the sub-list for method output_type
-	3, // [3:5] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	9,  // 0: fleetpki.v1.JoinRequest.role:type_name -> fleetpki.v1.Role
+	0,  // 1: fleetpki.v1.JoinRequest.proof:type_name -> fleetpki.v1.TokenProof
+	10, // 2: fleetpki.v1.JoinResponse.grant:type_name -> fleetpki.v1.Grant
+	10, // 3: fleetpki.v1.LoginResponse.grant:type_name -> fleetpki.v1.Grant
+	1,  // 4: fleetpki.v1.IdentityService.Join:input_type -> fleetpki.v1.JoinRequest
+	3,  // 5: fleetpki.v1.IdentityService.Renew:input_type -> fleetpki.v1.RenewRequest
+	5,  // 6: fleetpki.v1.IdentityService.GetAudiences:input_type -> fleetpki.v1.GetAudiencesRequest
+	7,  // 7: fleetpki.v1.IdentityService.Login:input_type -> fleetpki.v1.LoginRequest
+	2,  // 8: fleetpki.v1.IdentityService.Join:output_type -> fleetpki.v1.JoinResponse
+	4,  // 9: fleetpki.v1.IdentityService.Renew:output_type -> fleetpki.v1.RenewResponse
+	6,  // 10: fleetpki.v1.IdentityService.GetAudiences:output_type -> fleetpki.v1.GetAudiencesResponse
+	8,  // 11: fleetpki.v1.IdentityService.Login:output_type -> fleetpki.v1.LoginResponse
+	8,  // [8:12] is the sub-list for method output_type
+	4,  // [4:8] is the sub-list for method input_type
+	4,  // [4:4] is the sub-list for extension type_name
+	4,  // [4:4] is the sub-list for extension extendee
+	0,  // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_identity_proto_init() }
@@ -364,7 +582,7 @@ func file_fleetpki_v1_identity_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_identity_proto_rawDesc), len(file_fleetpki_v1_identity_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,8 +19,10 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	IdentityService_Join_FullMethodName  = "/fleetpki.v1.IdentityService/Join"
-	IdentityService_Renew_FullMethodName = "/fleetpki.v1.IdentityService/Renew"
+	IdentityService_Join_FullMethodName         = "/fleetpki.v1.IdentityService/Join"
+	IdentityService_Renew_FullMethodName        = "/fleetpki.v1.IdentityService/Renew"
+	IdentityService_GetAudiences_FullMethodName = "/fleetpki.v1.IdentityService/GetAudiences"
+	IdentityService_Login_FullMethodName        = "/fleetpki.v1.IdentityService/Login"
 )
 
 // IdentityServiceClient is the client API for IdentityService service.
@@ -29,11 +31,16 @@ const (
 //
 // IdentityService gives frontends and admins the certificates that they call with.
 type IdentityServiceClient interface {
-	// Join spends a token. It is the only call that needs no client certificate.
+	// Join spends a token. It needs no client certificate.
 	// A retry with the same key returns the same certificate.
 	Join(ctx context.Context, in *JoinRequest, opts ...grpc.CallOption) (*JoinResponse, error)
-	// Renew issues the caller's certificate again, for the same key and grant.
+	// Renew issues the caller's certificate again, for the same key and grant. One from Login is never renewed.
 	Renew(ctx context.Context, in *RenewRequest, opts ...grpc.CallOption) (*RenewResponse, error)
+	// GetAudiences says what the JWT for Login can be for. It needs no client certificate.
+	GetAudiences(ctx context.Context, in *GetAudiencesRequest, opts ...grpc.CallOption) (*GetAudiencesResponse, error)
+	// Login makes a short-lived admin of whoever fits an entry under admins in the policy.
+	// It needs no client certificate. A retry with the same key returns the same certificate.
+	Login(ctx context.Context, in *LoginRequest, opts ...grpc.CallOption) (*LoginResponse, error)
 }
 
 type identityServiceClient struct {
@@ -64,17 +71,42 @@ func (c *identityServiceClient) Renew(ctx context.Context, in *RenewRequest, opt
 	return out, nil
 }
 
+func (c *identityServiceClient) GetAudiences(ctx context.Context, in *GetAudiencesRequest, opts ...grpc.CallOption) (*GetAudiencesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetAudiencesResponse)
+	err := c.cc.Invoke(ctx, IdentityService_GetAudiences_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *identityServiceClient) Login(ctx context.Context, in *LoginRequest, opts ...grpc.CallOption) (*LoginResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(LoginResponse)
+	err := c.cc.Invoke(ctx, IdentityService_Login_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // IdentityServiceServer is the server API for IdentityService service.
 // All implementations must embed UnimplementedIdentityServiceServer
 // for forward compatibility.
 //
 // IdentityService gives frontends and admins the certificates that they call with.
 type IdentityServiceServer interface {
-	// Join spends a token. It is the only call that needs no client certificate.
+	// Join spends a token. It needs no client certificate.
 	// A retry with the same key returns the same certificate.
 	Join(context.Context, *JoinRequest) (*JoinResponse, error)
-	// Renew issues the caller's certificate again, for the same key and grant.
+	// Renew issues the caller's certificate again, for the same key and grant. One from Login is never renewed.
 	Renew(context.Context, *RenewRequest) (*RenewResponse, error)
+	// GetAudiences says what the JWT for Login can be for. It needs no client certificate.
+	GetAudiences(context.Context, *GetAudiencesRequest) (*GetAudiencesResponse, error)
+	// Login makes a short-lived admin of whoever fits an entry under admins in the policy.
+	// It needs no client certificate. A retry with the same key returns the same certificate.
+	Login(context.Context, *LoginRequest) (*LoginResponse, error)
 	mustEmbedUnimplementedIdentityServiceServer()
 }
 
@@ -90,6 +122,12 @@ func (UnimplementedIdentityServiceServer) Join(context.Context, *JoinRequest) (*
 }
 func (UnimplementedIdentityServiceServer) Renew(context.Context, *RenewRequest) (*RenewResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Renew not implemented")
+}
+func (UnimplementedIdentityServiceServer) GetAudiences(context.Context, *GetAudiencesRequest) (*GetAudiencesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetAudiences not implemented")
+}
+func (UnimplementedIdentityServiceServer) Login(context.Context, *LoginRequest) (*LoginResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Login not implemented")
 }
 func (UnimplementedIdentityServiceServer) mustEmbedUnimplementedIdentityServiceServer() {}
 func (UnimplementedIdentityServiceServer) testEmbeddedByValue()                         {}
@@ -148,6 +186,42 @@ func _IdentityService_Renew_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _IdentityService_GetAudiences_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetAudiencesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(IdentityServiceServer).GetAudiences(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: IdentityService_GetAudiences_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(IdentityServiceServer).GetAudiences(ctx, req.(*GetAudiencesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _IdentityService_Login_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(LoginRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(IdentityServiceServer).Login(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: IdentityService_Login_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(IdentityServiceServer).Login(ctx, req.(*LoginRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // IdentityService_ServiceDesc is the grpc.ServiceDesc for IdentityService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -162,6 +236,14 @@ var IdentityService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Renew",
 			Handler:    _IdentityService_Renew_Handler,
+		},
+		{
+			MethodName: "GetAudiences",
+			Handler:    _IdentityService_GetAudiences_Handler,
+		},
+		{
+			MethodName: "Login",
+			Handler:    _IdentityService_Login_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -598,8 +598,10 @@ type Login struct {
 	PasswordStamp string `protobuf:"bytes,4,opt,name=password_stamp,json=passwordStamp,proto3" json:"password_stamp,omitempty"`
 	// The name as it was sent, and the client's address. With these the backend
 	// can be asked about the account again.
-	TypedName     string `protobuf:"bytes,5,opt,name=typed_name,json=typedName,proto3" json:"typed_name,omitempty"`
-	Source        string `protobuf:"bytes,6,opt,name=source,proto3" json:"source,omitempty"`
+	TypedName string `protobuf:"bytes,5,opt,name=typed_name,json=typedName,proto3" json:"typed_name,omitempty"`
+	Source    string `protobuf:"bytes,6,opt,name=source,proto3" json:"source,omitempty"`
+	// No session of this login lasts longer, if it is set.
+	NotAfter      *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=not_after,json=notAfter,proto3" json:"not_after,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -676,6 +678,85 @@ func (x *Login) GetSource() string {
 	return ""
 }
 
+func (x *Login) GetNotAfter() *timestamppb.Timestamp {
+	if x != nil {
+		return x.NotAfter
+	}
+	return nil
+}
+
+// AdminLogins is what is kept of one admin by identity.
+type AdminLogins struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// When it was last revoked. A JWT from before then is refused.
+	Revoked *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=revoked,proto3" json:"revoked,omitempty"`
+	// How many certificates it has had since a time, which is a day ago at most.
+	Count        uint32                 `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
+	CountedSince *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=counted_since,json=countedSince,proto3" json:"counted_since,omitempty"`
+	// The latest, in DER.
+	Certificate   []byte `protobuf:"bytes,4,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdminLogins) Reset() {
+	*x = AdminLogins{}
+	mi := &file_fleetpki_v1_private_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdminLogins) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdminLogins) ProtoMessage() {}
+
+func (x *AdminLogins) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_private_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdminLogins.ProtoReflect.Descriptor instead.
+func (*AdminLogins) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *AdminLogins) GetRevoked() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Revoked
+	}
+	return nil
+}
+
+func (x *AdminLogins) GetCount() uint32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+func (x *AdminLogins) GetCountedSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CountedSince
+	}
+	return nil
+}
+
+func (x *AdminLogins) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
 // Session is stored under the SHA-256 of its salt-api session token.
 type Session struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -688,7 +769,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_fleetpki_v1_private_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -700,7 +781,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_private_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_private_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -713,7 +794,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_private_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Session) GetLogin() *Login {
@@ -800,7 +881,7 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\rsalt_identity\x18\x02 \x01(\tR\fsaltIdentity\x12\x17\n" +
 	"\asalt_id\x18\x03 \x01(\tR\x06saltId\":\n" +
 	"\bRefusals\x12.\n" +
-	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05items\"\xa7\x01\n" +
+	"\x05items\x18\x01 \x03(\v2\x18.fleetpki.v1.HistoryItemR\x05items\"\xe0\x01\n" +
 	"\x05Login\x12\x14\n" +
 	"\x05eauth\x18\x01 \x01(\tR\x05eauth\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
@@ -808,7 +889,13 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\x0epassword_stamp\x18\x04 \x01(\tR\rpasswordStamp\x12\x1d\n" +
 	"\n" +
 	"typed_name\x18\x05 \x01(\tR\ttypedName\x12\x16\n" +
-	"\x06source\x18\x06 \x01(\tR\x06source\"\x9b\x01\n" +
+	"\x06source\x18\x06 \x01(\tR\x06source\x127\n" +
+	"\tnot_after\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\xbc\x01\n" +
+	"\vAdminLogins\x124\n" +
+	"\arevoked\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\arevoked\x12\x14\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\x12?\n" +
+	"\rcounted_since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\fcountedSince\x12 \n" +
+	"\vcertificate\x18\x04 \x01(\fR\vcertificate\"\x9b\x01\n" +
 	"\aSession\x12(\n" +
 	"\x05login\x18\x01 \x01(\v2\x12.fleetpki.v1.LoginR\x05login\x120\n" +
 	"\x05start\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x124\n" +
@@ -826,7 +913,7 @@ func file_fleetpki_v1_private_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_private_proto_rawDescData
 }
 
-var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_fleetpki_v1_private_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_fleetpki_v1_private_proto_goTypes = []any{
 	(*Token)(nil),                 // 0: fleetpki.v1.Token
 	(*Attempt)(nil),               // 1: fleetpki.v1.Attempt
@@ -836,39 +923,43 @@ var file_fleetpki_v1_private_proto_goTypes = []any{
 	(*Redemption)(nil),            // 5: fleetpki.v1.Redemption
 	(*Refusals)(nil),              // 6: fleetpki.v1.Refusals
 	(*Login)(nil),                 // 7: fleetpki.v1.Login
-	(*Session)(nil),               // 8: fleetpki.v1.Session
-	nil,                           // 9: fleetpki.v1.Token.ExtensionsEntry
-	nil,                           // 10: fleetpki.v1.Amendment.ExtensionsEntry
-	(*Grant)(nil),                 // 11: fleetpki.v1.Grant
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
-	(Kind)(0),                     // 13: fleetpki.v1.Kind
-	(*Terms)(nil),                 // 14: fleetpki.v1.Terms
-	(*Loss)(nil),                  // 15: fleetpki.v1.Loss
-	(State)(0),                    // 16: fleetpki.v1.State
-	(*HistoryItem)(nil),           // 17: fleetpki.v1.HistoryItem
+	(*AdminLogins)(nil),           // 8: fleetpki.v1.AdminLogins
+	(*Session)(nil),               // 9: fleetpki.v1.Session
+	nil,                           // 10: fleetpki.v1.Token.ExtensionsEntry
+	nil,                           // 11: fleetpki.v1.Amendment.ExtensionsEntry
+	(*Grant)(nil),                 // 12: fleetpki.v1.Grant
+	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
+	(Kind)(0),                     // 14: fleetpki.v1.Kind
+	(*Terms)(nil),                 // 15: fleetpki.v1.Terms
+	(*Loss)(nil),                  // 16: fleetpki.v1.Loss
+	(State)(0),                    // 17: fleetpki.v1.State
+	(*HistoryItem)(nil),           // 18: fleetpki.v1.HistoryItem
 }
 var file_fleetpki_v1_private_proto_depIdxs = []int32{
-	11, // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
-	12, // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	13, // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
-	12, // 3: fleetpki.v1.Token.created:type_name -> google.protobuf.Timestamp
-	9,  // 4: fleetpki.v1.Token.extensions:type_name -> fleetpki.v1.Token.ExtensionsEntry
-	14, // 5: fleetpki.v1.Token.terms:type_name -> fleetpki.v1.Terms
-	12, // 6: fleetpki.v1.Attempt.time:type_name -> google.protobuf.Timestamp
-	10, // 7: fleetpki.v1.Amendment.extensions:type_name -> fleetpki.v1.Amendment.ExtensionsEntry
-	15, // 8: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
-	12, // 9: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
-	16, // 10: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
-	13, // 11: fleetpki.v1.Withdrawal.kind:type_name -> fleetpki.v1.Kind
-	17, // 12: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
-	7,  // 13: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
-	12, // 14: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
-	12, // 15: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	12, // 0: fleetpki.v1.Token.grant:type_name -> fleetpki.v1.Grant
+	13, // 1: fleetpki.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	14, // 2: fleetpki.v1.Token.kind:type_name -> fleetpki.v1.Kind
+	13, // 3: fleetpki.v1.Token.created:type_name -> google.protobuf.Timestamp
+	10, // 4: fleetpki.v1.Token.extensions:type_name -> fleetpki.v1.Token.ExtensionsEntry
+	15, // 5: fleetpki.v1.Token.terms:type_name -> fleetpki.v1.Terms
+	13, // 6: fleetpki.v1.Attempt.time:type_name -> google.protobuf.Timestamp
+	11, // 7: fleetpki.v1.Amendment.extensions:type_name -> fleetpki.v1.Amendment.ExtensionsEntry
+	16, // 8: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
+	13, // 9: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
+	17, // 10: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
+	14, // 11: fleetpki.v1.Withdrawal.kind:type_name -> fleetpki.v1.Kind
+	18, // 12: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
+	13, // 13: fleetpki.v1.Login.not_after:type_name -> google.protobuf.Timestamp
+	13, // 14: fleetpki.v1.AdminLogins.revoked:type_name -> google.protobuf.Timestamp
+	13, // 15: fleetpki.v1.AdminLogins.counted_since:type_name -> google.protobuf.Timestamp
+	7,  // 16: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
+	13, // 17: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
+	13, // 18: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_private_proto_init() }
@@ -884,7 +975,7 @@ func file_fleetpki_v1_private_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_private_proto_rawDesc), len(file_fleetpki_v1_private_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   11,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

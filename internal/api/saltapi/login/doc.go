@@ -1,5 +1,5 @@
 // Package login checks the passwords of salt-api users against an htpasswd file, an LDAP
-// directory or PAM. Salt calls these backends "eauth".
+// directory or PAM, or takes a JWT for an identity of the policy. Salt calls these backends "eauth".
 //
 // [Open] takes each backend's settings from the auth file. [Backends.Login] passes an attempt
 // through the throttle, which slows down guessing, waits for one of the backend's slots, and

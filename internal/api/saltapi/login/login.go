@@ -22,6 +22,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/token"
 )
 
 const (
@@ -66,11 +67,11 @@ type Backends struct {
 
 // Open takes the ^keys of each backend, without the ^. Relative paths start at
 // baseDir. It contacts no server, so that a directory's outage stops no start.
-func Open(backends map[string]map[string]*yaml.Node, baseDir string, logger *slog.Logger) (*Backends, error) {
+func Open(backends map[string]map[string]*yaml.Node, baseDir string, identities Identities, logger *slog.Logger) (*Backends, error) {
 	rechecked, _ := lru.New[string, time.Time](maxRechecked) // It fails only for a size below 1.
 	b := &Backends{byName: map[string]backend{}, throttle: newThrottle(), rechecked: rechecked, logger: logger}
 	for _, name := range slices.Sorted(maps.Keys(backends)) {
-		opened, err := openBackend(name, settings{backends[name], baseDir})
+		opened, err := openBackend(name, settings{backends[name], baseDir}, identities)
 		if err != nil {
 			return nil, errkind.Invalid.Errorf("external_auth: %s: %w", name, err)
 		}
@@ -83,19 +84,21 @@ func Open(backends map[string]map[string]*yaml.Node, baseDir string, logger *slo
 // a reload buys no guesses. Call it before b is used.
 func (b *Backends) KeepFailuresOf(earlier *Backends) { b.throttle = earlier.throttle }
 
-func openBackend(name string, s settings) (b backend, err error) {
+func openBackend(name string, s settings, identities Identities) (b backend, err error) {
 	slots := remoteChecks
-	switch name {
-	case "file":
+	switch {
+	case isJWTBackend(name):
+		b.checker, err = openJWT(s, identities)
+	case name == "file":
 		// bcrypt may not take the processors from the CA.
 		slots = max(1, runtime.GOMAXPROCS(0)/2)
 		b.checker, err = openFile(s)
-	case "ldap":
+	case name == "ldap":
 		b.checker, err = openLDAP(s)
-	case "pam":
+	case name == "pam":
 		b.checker, err = openPAM(s)
 	default:
-		err = errors.New("there is no such backend; use file, ldap or pam")
+		err = errors.New("there is no such backend; use file, ldap, pam or jwt")
 	}
 	b.slots = semaphore.NewWeighted(int64(slots))
 	return b, err
@@ -163,7 +166,7 @@ func (b *Backends) check(ctx context.Context, chosen checker, a attempt) (*pb.Lo
 	if err != nil {
 		if errkind.Of(err) == errkind.Unauthenticated {
 			b.throttle.failed(a)
-		} else {
+		} else if !isJWTBackend(a.eauth) { // Each JWT is another password, and no guess.
 			b.throttle.undecided(a)
 		}
 		return nil, err
@@ -178,13 +181,17 @@ func (b *Backends) check(ctx context.Context, chosen checker, a attempt) (*pb.Lo
 // validate refuses what no backend should see: LDAP takes an empty password for
 // an anonymous bind, and C ends a string at a NUL.
 func (b *Backends) validate(a attempt) error {
+	longest := maxPassword
+	if isJWTBackend(a.eauth) {
+		longest = token.MaxJWTSize
+	}
 	switch _, configured := b.byName[a.eauth]; {
 	case !configured:
 		return errors.New("external_auth has no such backend")
 	case a.password == "":
 		return errors.New("the password is empty")
-	case len(a.password) > maxPassword || strings.ContainsRune(a.password, 0):
-		return fmt.Errorf("the password has a NUL or more than %d bytes", maxPassword)
+	case len(a.password) > longest || strings.ContainsRune(a.password, 0):
+		return fmt.Errorf("the password has a NUL or more than %d bytes", longest)
 	}
 	return checkName(a.name)
 }
@@ -209,7 +216,7 @@ func (b *Backends) Passwords() (Passwords, error) {
 }
 
 // StillKnown reports whether a session may go on: its backend is configured and, if that is
-// the file, has the password that the user logged in with. LDAP and PAM are left to Recheck.
+// the file, has the password that the user logged in with. The others are left to Recheck.
 func (b *Backends) StillKnown(login *pb.Login, passwords Passwords) bool {
 	chosen, configured := b.byName[login.GetEauth()]
 	if _, isFile := chosen.checker.(*fileBackend); !isFile {
@@ -235,9 +242,12 @@ type rechecker interface {
 
 var errNewPassword = errkind.Unauthenticated.Errorf("the account has changed since the login, as by a new password")
 
-// Recheck asks LDAP or PAM whether the account behind a session is still as it was. The
+// Recheck asks LDAP, PAM or the policy whether the account behind a session is still as it was. The
 // error is errkind.Unauthenticated if it is not, and errkind.Unavailable if that is unknown.
 func (b *Backends) Recheck(ctx context.Context, login *pb.Login) error {
+	if backend, ok := b.byName[login.GetEauth()].checker.(*jwtBackend); ok {
+		return b.noteRecheck(login, backend.stillHolds(ctx, login))
+	}
 	backend, ok := b.byName[login.GetEauth()].checker.(rechecker)
 	if !ok {
 		return nil
@@ -250,22 +260,30 @@ func (b *Backends) Recheck(ctx context.Context, login *pb.Login) error {
 	defer cancel()
 	done := b.rechecking.DoChan(key, func() (any, error) {
 		asked := time.Now()
-		switch err := backend.recheck(context.WithoutCancel(ctx), login); {
-		case err == nil:
+		err := backend.recheck(context.WithoutCancel(ctx), login)
+		if err == nil {
 			b.rechecked.Add(key, asked)
-			return nil, nil //nolint:nilnil // Only the error is shared.
-		case errkind.Of(err) == errkind.Unauthenticated:
-			b.logger.Warn("a salt-api session no longer holds", "eauth", login.GetEauth(), "user", login.GetName(), "reason", err.Error())
-			return nil, errRefused
-		default:
-			b.logger.Error("a salt-api session cannot be checked", "eauth", login.GetEauth(), "user", login.GetName(), "reason", err.Error())
-			return nil, errUnavailable
 		}
+		return nil, b.noteRecheck(login, err)
 	})
 	select {
 	case result := <-done:
 		return result.Err
 	case <-ctx.Done():
+		return errUnavailable
+	}
+}
+
+// noteRecheck logs why a session did not pass, and returns what its client may learn.
+func (b *Backends) noteRecheck(login *pb.Login, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errkind.Of(err) == errkind.Unauthenticated:
+		b.logger.Warn("a salt-api session no longer holds", "eauth", login.GetEauth(), "user", login.GetName(), "reason", err.Error())
+		return errRefused
+	default:
+		b.logger.Error("a salt-api session cannot be checked", "eauth", login.GetEauth(), "user", login.GetName(), "reason", err.Error())
 		return errUnavailable
 	}
 }

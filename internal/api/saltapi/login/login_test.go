@@ -51,7 +51,7 @@ func (f *fixture) open(backend, keys string) (err error) {
 	for key, node := range parsed {
 		nodes[key] = &node
 	}
-	f.Backends, err = Open(map[string]map[string]*yaml.Node{backend: nodes}, f.dir, slog.New(slog.NewTextHandler(&f.log, nil)))
+	f.Backends, err = Open(map[string]map[string]*yaml.Node{backend: nodes}, f.dir, nil, slog.New(slog.NewTextHandler(&f.log, nil)))
 	return err
 }
 
@@ -86,7 +86,7 @@ func TestOnlyTheLogSaysWhy(t *testing.T) {
 func TestBadSettingsNameTheFix(t *testing.T) {
 	const search = `basedn: "dc=example", filter: "uid={{ username }}", `
 	for _, tt := range []struct{ backend, keys, want string }{
-		{"auto", "", "use file, ldap or pam"},
+		{"auto", "", "use file, ldap, pam or jwt"},
 		{"file", "", "^filename is missing"},
 		{"file", "filename: absent", "fleetpki user add"},
 		{"file", "file_name: users", "use ^filename"},
