@@ -32,6 +32,7 @@ var programs = map[string][]string{
 	"slapd":        {"slapd", "slapadd", "openssl"},
 	"promtool":     {"promtool"},
 	"haproxy":      {"haproxy"},
+	"kubernetes":   {"kube-apiserver", "etcd", "openssl", "curl", "jq"},
 	"pepper":       {"salt-pepper"},
 	"salt":         {"salt-master", "salt-minion", "salt", "salt-call"},
 }
