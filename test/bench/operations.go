@@ -21,14 +21,15 @@ import (
 const ownHosts = 10
 
 type host struct {
-	name string
-	key  crypto.PublicKey
-	csr  []byte
+	name   string
+	key    crypto.PublicKey
+	csr    []byte
+	signer crypto.Signer
 }
 
 func newHost(name string, key crypto.Signer) (host, error) {
 	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: pkix.Name{CommonName: name}}, key)
-	return host{name, key.Public(), ca.EncodeRequest(der)}, err
+	return host{name, key.Public(), ca.EncodeRequest(der), key}, err
 }
 
 // newHosts returns the same hosts to every CA. Their keys are RSA, as an agent's
