@@ -25,6 +25,8 @@ const (
 	maxPatternFile = 16 << 20
 	// maxPolicyPrograms keeps a flood of requests from becoming a flood of processes.
 	maxPolicyPrograms = 16
+
+	programBusy = "the policy program was busy with other requests"
 )
 
 // Autosign is Puppet's autosign setting: true, false, or the path of a pattern
@@ -134,18 +136,36 @@ func (a *Autosign) ask(ctx context.Context, r *Request) Verdict {
 	waiting, cancel := context.WithTimeout(ctx, a.timeout)
 	defer cancel()
 	if a.running.Acquire(waiting, 1) != nil {
-		return Verdict{Reason: "the policy program was busy with other requests"}
+		return Verdict{Reason: programBusy}
 	}
 	defer a.running.Release(1)
-	output, err := subprocess.Run(ctx, a.timeout, EncodeRequest(r.DER), a.path, r.Name)
-	v := Verdict{Sign: err == nil, Reason: "the policy program agreed", Output: output}
+	v := a.run(ctx, r.Name, EncodeRequest(r.DER))
 	if r.ChallengePassword != "" {
-		v.Output = strings.ReplaceAll(output, r.ChallengePassword, "[challengePassword]")
+		v.Output = strings.ReplaceAll(v.Output, r.ChallengePassword, "[challengePassword]")
 		// A program that traces itself prints its input, which holds the password too.
 		for line := range strings.Lines(string(EncodeRequest(r.DER))) {
 			v.Output = strings.ReplaceAll(v.Output, strings.TrimSpace(line), "[request]")
 		}
 	}
+	return v
+}
+
+// RunProgram asks the policy program about something other than a Puppet request, such as a Salt key.
+// The caller has seen that the path is a program's. It waits for its turn as long as ctx lasts.
+func (a *Autosign) RunProgram(ctx context.Context, name string, input []byte) Verdict {
+	if a == nil || a.SignsAll() {
+		return Verdict{Reason: "there is no policy program"}
+	}
+	if a.running.Acquire(ctx, 1) != nil {
+		return Verdict{Reason: programBusy}
+	}
+	defer a.running.Release(1)
+	return a.run(ctx, name, input)
+}
+
+func (a *Autosign) run(ctx context.Context, name string, input []byte) Verdict {
+	output, err := subprocess.Run(ctx, a.timeout, input, a.path, name)
+	v := Verdict{Sign: err == nil, Reason: "the policy program agreed", Output: output}
 	_, declined := errors.AsType[*exec.ExitError](err)
 	switch {
 	case err == nil:

@@ -66,7 +66,7 @@ type Options struct {
 	Autosign string
 	// AutosignTimeout defaults to DefaultAutosignTimeout.
 	AutosignTimeout time.Duration
-	// SaltAutosign and SaltAutoreject are paths of lists of minion ids, in Salt's syntax.
+	// SaltAutosign and SaltAutoreject are paths of lists of minion ids, in Salt's syntax. The first may be a policy program's.
 	SaltAutosign, SaltAutoreject string
 	// OCSPURL, if set, goes into the certificates of hosts.
 	OCSPURL string
@@ -271,6 +271,9 @@ func (a *Authority) Admission() *admission.Gate { return a.gate }
 
 // Close releases the store, the keys and the directory.
 func (a *Authority) Close() error {
+	if a.gate != nil {
+		a.gate.Close()
+	}
 	return errors.Join(a.db.Close(), a.keys.Store.Close(), a.lock.Close())
 }
 

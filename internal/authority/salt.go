@@ -40,7 +40,7 @@ func newOffer(id string, text []byte, lists admission.SaltLists) offer {
 }
 
 // Offer records the keys that minions showed to a frontend's master, in one
-// transaction. A bad one is refused alone.
+// transaction. A bad one is refused alone. A policy program decides on them after the call.
 func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) ([]*pb.OfferResult, error) {
 	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
@@ -52,12 +52,21 @@ func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) 
 	if err := config.Limiter.AllowOffers(c.Grant.GetName(), a.now()); err != nil {
 		return nil, err
 	}
-	offers, lists := make([]offer, len(keys)), config.SaltLists()
-	for i, key := range keys {
-		offers[i] = newOffer(string(key.GetId()), key.GetText(), lists)
-	}
 	// The key comes from a minion: the frontend only passes it on.
 	minion := Caller{Peer: c.Peer, Frontend: c.Grant.GetName()}
+	offers, lists := make([]offer, len(keys)), config.SaltLists()
+	for i, key := range keys {
+		o := newOffer(string(key.GetId()), key.GetText(), lists)
+		if o.refusal == nil {
+			question, err := a.gate.QueueKey(ctx, minion, lists, o.id, o.key)
+			if err != nil && !errors.Is(err, admission.ErrProgramBusy) {
+				return nil, err
+			}
+			defer question.Ask() // After the commit.
+			o.refusal = err
+		}
+		offers[i] = o
+	}
 	results := make([]*pb.OfferResult, len(offers))
 	_, err := a.commit.Change(ctx, minion, func(tx *state.Tx) error {
 		for i, o := range offers {
@@ -67,7 +76,10 @@ func (a *Authority) Offer(ctx context.Context, c Caller, keys []*pb.OfferedKey) 
 			results[i] = &pb.OfferResult{}
 			if o.refusal != nil {
 				event := commit.Refusal(pb.Kind_KIND_SALT, o.id, o.refusal)
-				tx.PutRefusal(minion.Actor(), event)
+				// That would crowd out the program's own answers.
+				if !errors.Is(o.refusal, admission.ErrProgramBusy) {
+					tx.PutRefusal(minion.Actor(), event)
+				}
 				results[i].Refusal, results[i].Retry = event.GetDetail(), errkind.Of(o.refusal) == errkind.Exhausted
 			}
 		}
@@ -127,7 +139,8 @@ func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinion
 		return nil, err
 	}
 	defer slot.Release()
-	o := newOffer(r.GetId(), []byte(r.GetPublicKey()), config.SaltLists())
+	lists := config.SaltLists()
+	o := newOffer(r.GetId(), []byte(r.GetPublicKey()), lists)
 	if o.refusal != nil {
 		return nil, a.commit.Refuse(ctx, c, pb.Kind_KIND_SALT, o.id, errkind.Invalid.Wrap(o.refusal))
 	}
@@ -145,6 +158,12 @@ func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinion
 	} else if ruled.Fits() && !o.autorejected {
 		facts = ruled
 	}
+	var question *admission.Question
+	if facts == nil {
+		if question, err = a.gate.QueueKey(ctx, c, lists, o.id, o.key); err != nil {
+			return nil, err
+		}
+	}
 	reply := &pb.EnrolMinionResponse{}
 	_, err = a.commit.Change(ctx, c, func(tx *state.Tx) (err error) {
 		if facts != nil {
@@ -155,6 +174,10 @@ func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinion
 		reply.State = state.FindKey(tx.Minion(o.id), o.key.Identity).GetState()
 		return err
 	})
+	if question.Ask(); question != nil && err == nil {
+		question.Await(ctx, slot)
+		reply.State, err = state.Read(ctx, a.db, func(v *state.View) pb.State { return state.FindKey(v.Minion(o.id), o.key.Identity).GetState() })
+	}
 	if ruled.Fits() {
 		a.gate.NoteAttempt(ctx, ruled, err)
 	}

@@ -60,7 +60,7 @@ Examples:
 				&cli.BoolFlag{Name: "no-renewal", Usage: "do not let agents renew their certificates"},
 				&cli.StringFlag{Name: "autosign", Usage: "sign requests on arrival, by `RULE`: true, a pattern file or a policy program", DefaultText: "false"},
 				cmdline.Flag("autosign-timeout", authority.DefaultAutosignTimeout.String(), "kill a policy program after `DURATION`", display.ParseDuration),
-				&cli.StringFlag{Name: "salt-autosign", Usage: "accept the first key of each minion id that is listed in `FILE`"},
+				&cli.StringFlag{Name: "salt-autosign", Usage: "accept the first key of a minion id by `FILE`: a list of ids, or a policy program"},
 				&cli.StringFlag{Name: "salt-autoreject", Usage: "reject the keys of the minion ids that are listed in `FILE`"},
 				&cli.StringSliceFlag{Name: "puppet-admin", Usage: "let the host `CERTNAME` administer through the Puppet CA API, as a Foreman proxy does"},
 				cmdline.Flag("request-rate", strconv.Itoa(authority.DefaultRequestRate), "allow each source `N` requests a minute; 0 lifts the limits", parseRate),

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"path/filepath"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -33,7 +34,8 @@ type Config struct {
 	// Limiter is for enrolments, and OCSPLimiter keeps a flood of OCSP requests from using that up.
 	Limiter, OCSPLimiter *Limiter
 
-	autosign                     *ca.Autosign
+	// saltProgram runs the file of saltAutosign, whenever that is a program.
+	autosign, saltProgram        *ca.Autosign
 	saltAutosign, saltAutoreject idlist.File
 }
 
@@ -41,6 +43,16 @@ type Config struct {
 func NewConfig(s Settings, old *Config) (_ *Config, err error) {
 	c := &Config{Settings: s, Limiter: NewLimiter(s.RequestRate), OCSPLimiter: NewLimiter(s.RequestRate)}
 	c.saltAutosign.Path, c.saltAutoreject.Path = s.SaltAutosign, s.SaltAutoreject
+	if s.SaltAutosign != "" {
+		// As a whole path it cannot be read as true or false.
+		path, err := filepath.Abs(s.SaltAutosign)
+		if err != nil {
+			return nil, err
+		}
+		if c.saltProgram, err = ca.NewAutosign(path, s.AutosignTimeout); err != nil {
+			return nil, err
+		}
+	}
 	if c.autosign, err = ca.NewAutosign(s.Autosign, s.AutosignTimeout); err != nil || old == nil {
 		return c, err
 	}
@@ -58,7 +70,7 @@ func (c *Config) checkNewFiles(old *Config) error {
 			problems = append(problems, fmt.Errorf("--autosign: there is no file %q; write true, false or the path of one", c.Autosign))
 		}
 	}
-	if err := c.saltAutosign.Load().Problem; err != nil && c.SaltAutosign != old.SaltAutosign {
+	if err := c.SaltLists().autosign.Problem; err != nil && c.SaltAutosign != old.SaltAutosign {
 		problems = append(problems, fmt.Errorf("--salt-autosign: %w", err))
 	}
 	if err := c.saltAutoreject.Load().Problem; err != nil && c.SaltAutoreject != old.SaltAutoreject {
@@ -86,11 +98,29 @@ func (c *Config) lifetime(renews bool, until time.Time, own time.Duration) time.
 }
 
 // SaltLists are Salt's autosign and autoreject lists at one moment.
-type SaltLists struct{ autosign, autoreject idlist.List }
+type SaltLists struct {
+	autosign, autoreject idlist.List
+	// program means that a policy program stands in place of the autosign list.
+	program bool
+	config  *Config
+}
 
 // SaltLists reads the lists, if their files have changed.
 func (c *Config) SaltLists() SaltLists {
-	return SaltLists{c.saltAutosign.Load(), c.saltAutoreject.Load()}
+	l := SaltLists{autoreject: c.saltAutoreject.Load(), config: c}
+	if l.program, l.autosign.Problem = c.saltAutosign.IsProgram(); !l.program && l.autosign.Problem == nil {
+		l.autosign = c.saltAutosign.Load()
+	}
+	return l
+}
+
+// asksProgram reports whether a policy program has the say on an id. Autoreject comes first, as in Judge.
+func (l SaltLists) asksProgram(id string) bool {
+	if !l.program || l.autoreject.Problem != nil {
+		return false
+	}
+	_, rejected := l.autoreject.Match(id)
+	return !rejected
 }
 
 // Judge returns what the lists make of an id. With reject, the facts' Reason is the line that rejects it.

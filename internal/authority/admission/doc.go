@@ -18,7 +18,8 @@
 //   - A name that is held or revoked is not taken unless the facts allow that.
 //
 // Decide only reads. Whatever is slow, such as a policy program, runs before it in a
-// queue of its own. The [Gate] signs outside the store's write lock, decides again
+// queue of its own (saltprogram.go has that of Salt keys).
+// The [Gate] signs outside the store's write lock, decides again
 // inside it, and commits only if the profile is still the same.
 //
 // To add a rule that binds every way in, add a check to Decide in decide.go. To add a

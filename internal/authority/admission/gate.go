@@ -31,13 +31,16 @@ type Gate struct {
 	now      func() time.Time
 	config   func() *Config
 	queue    policyQueue
+	salt     saltQuestions
 	stored   policy.Stored
 	verifier *identity.Verifier
 }
 
 // NewGate returns a gate. config gives the one in force.
 func NewGate(committer *commit.Committer, s *signer.Signer, now func() time.Time, config func() *Config) *Gate {
-	return &Gate{commit: committer, signer: s, now: now, config: config, verifier: identity.NewVerifier(now)}
+	g := &Gate{commit: committer, signer: s, now: now, config: config, verifier: identity.NewVerifier(now)}
+	g.salt.working, g.salt.stop = context.WithCancel(context.Background())
+	return g
 }
 
 // Verifier returns what checks JWTs, so that hosts and people share their issuers' keys.

@@ -110,7 +110,7 @@ func TestOneFrontendAndRepeatsLeaveThePolicyQueueOpen(t *testing.T) {
 	var q policyQueue
 	fill := func(frontend string, repeat bool) (entered int, leave func()) {
 		for {
-			last, ok := q.enter(frontend, repeat)
+			last, ok := q.enter(frontend, maxAskingPerFrontend, repeat)
 			if !ok {
 				return entered, leave
 			}

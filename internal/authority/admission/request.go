@@ -186,25 +186,32 @@ func (g *Gate) askAutosign(ctx context.Context, caller commit.Caller, r Request,
 		// No answer of the program's could admit it, and Decide will say why.
 		return Autosign{Reason: "the name was not free when it asked"}, err
 	}
-	leave, ok := g.queue.enter(caller.Frontend, waits)
+	leave, ok := g.queue.enter(caller.Frontend, maxAskingPerFrontend, waits)
 	if !ok && waits {
 		return Autosign{Reason: "the policy program was busy with other requests"}, nil
 	} else if !ok {
 		return Autosign{}, errBusy
 	}
-	asking := ctx
-	if deadline, ok := ctx.Deadline(); ok {
-		var cancel context.CancelFunc
-		asking, cancel = context.WithDeadline(ctx, deadline.Add(-replyTime))
-		defer cancel()
-	}
+	asking, cancel := beforeReply(ctx)
+	defer cancel()
 	slot.Release()
 	verdict := autosign.Decide(asking, r.Request)
 	leave()
-	if verdict.Output != "" {
-		g.commit.QuotaLog().Info("the policy program printed", "name", r.Name, "output", verdict.Output)
-	}
+	g.logOutput(r.Name, verdict)
 	return Autosign{verdict.Sign, verdict.Reason}, slot.acquire(ctx)
+}
+
+func beforeReply(ctx context.Context) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		return context.WithDeadline(ctx, deadline.Add(-replyTime))
+	}
+	return context.WithCancel(ctx)
+}
+
+func (g *Gate) logOutput(name string, verdict ca.Verdict) {
+	if verdict.Output != "" {
+		g.commit.QuotaLog().Info("the policy program printed", "name", name, "output", verdict.Output)
+	}
 }
 
 // These bound the requests that run a policy program or wait to.
@@ -224,10 +231,10 @@ type policyQueue struct {
 	byFrontend map[string]int
 }
 
-func (q *policyQueue) enter(frontend string, repeat bool) (leave func(), ok bool) {
+func (q *policyQueue) enter(frontend string, share int, repeat bool) (leave func(), ok bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.total >= maxAsking || repeat && q.total >= maxAskingForRepeats || frontend != "" && q.byFrontend[frontend] >= maxAskingPerFrontend {
+	if q.total >= maxAsking || repeat && q.total >= maxAskingForRepeats || frontend != "" && q.byFrontend[frontend] >= share {
 		return nil, false
 	}
 	if q.byFrontend == nil {

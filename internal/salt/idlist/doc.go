@@ -3,5 +3,6 @@
 //
 // [File.Load] returns the list as it stands, and parses it again only after a change. Salt
 // passes over a faulty line in silence; here it becomes the list's Problem. Lines that are
-// plain ids are indexed, so that a long list is quick to match.
+// plain ids are indexed, so that a long list is quick to match. [File.IsProgram] tells a
+// policy program from a list.
 package idlist

@@ -42,7 +42,8 @@ type offerer struct {
 	*Mirror
 	// refused remembers the files not to offer again. They stay where they are,
 	// so that a minion which keeps sending one causes no further writes.
-	refused *lru.Cache[[sha256.Size]byte, struct{}]
+	refused   *lru.Cache[[sha256.Size]byte, struct{}]
+	reminders reminders
 	// What the current round left undone, and whether the last met a limit.
 	result              outcome
 	limited, wasLimited bool
@@ -50,7 +51,7 @@ type offerer struct {
 
 func newOfferer(m *Mirror) *offerer {
 	refused, _ := lru.New[[sha256.Size]byte, struct{}](maxRefusals) // It fails only for a size below one.
-	return &offerer{Mirror: m, refused: refused}
+	return &offerer{Mirror: m, refused: refused, reminders: newReminders(m.opts.Authority)}
 }
 
 func (o *offerer) run(ctx context.Context) {
@@ -144,10 +145,11 @@ func (o *offerer) submitLocal(ctx context.Context) error {
 }
 
 func (o *offerer) submit(ctx context.Context, files []*keyFile) error {
-	news, known, err := o.sort(ctx, files)
+	news, known, waiting, err := o.sort(ctx, files)
 	if err != nil {
 		return err
 	}
+	o.reminders.send(ctx, waiting)
 	o.discard(ctx, known)
 	for len(news) > 0 {
 		request, size := &pb.OfferRequest{}, 0
@@ -166,10 +168,10 @@ func (o *offerer) submit(ctx context.Context, files []*keyFile) error {
 	return nil
 }
 
-// sort finds the files that the authority has to hear of, and those that it has.
-func (o *offerer) sort(ctx context.Context, files []*keyFile) (news []offer, known []*keyFile, err error) {
+// sort finds the files that the authority has to hear of, and those that it has. Of these, it is to be reminded of waiting.
+func (o *offerer) sort(ctx context.Context, files []*keyFile) (news []offer, known []*keyFile, waiting []*pb.OfferedKey, err error) {
 	if len(files) == 0 {
-		return nil, nil, nil
+		return nil, nil, nil, nil
 	}
 	err = o.opts.Replica.View(ctx, func(v *state.View) error {
 		for _, f := range files {
@@ -187,13 +189,16 @@ func (o *offerer) sort(ctx context.Context, files []*keyFile) (news []offer, kno
 			case keyErr == nil && mirrored.Identity != key.Identity && holds(claims, key) &&
 				slices.Contains(state.FindKey(minion, key.Identity).GetSeenBy(), o.opts.Name):
 				known = append(known, f)
+				if f.state != keystore.Accepted && o.reminders.due(minion, time.Now()) {
+					waiting = append(waiting, &pb.OfferedKey{Id: []byte(f.id), Text: []byte(claims[0].Text)})
+				}
 			case !refused:
 				news = append(news, offer{f, sum})
 			}
 		}
 		return nil
 	})
-	return news, known, err
+	return news, known, waiting, err
 }
 
 // textOf stands in for a file that was too large to read, so that the authority can record that cause.
