@@ -153,7 +153,7 @@ func (a *Authority) CountExpiries(ctx context.Context, c Caller) (*pb.CountExpir
 		return nil, err
 	}
 	reply, now, byMonth := &pb.CountExpiriesResponse{}, a.now(), map[time.Time]uint64{}
-	err := a.eachHostEnd(ctx, c, func(_ string, _, end time.Time) {
+	err := a.eachHostEnd(ctx, c, func(_ *pb.Host, _, end time.Time) {
 		if now.After(end) {
 			reply.Expired++
 		} else {
@@ -257,20 +257,27 @@ func (c *expiryCount) take(ctx context.Context, a *Authority, caller Caller) (er
 			*names = append(*names, name)
 		}
 	}
-	return a.eachHostEnd(ctx, caller, func(name string, start, end time.Time) {
-		switch {
+	return a.eachHostEnd(ctx, caller, func(host *pb.Host, start, end time.Time) {
+		switch name := host.GetName(); {
 		case now.After(end):
 			add(&c.counts.Ended, &c.ended, name)
 		case believed && now.Before(start):
 			add(&c.postdatedCount, &c.postdated, name)
-		case end.Sub(now) < feed.ExpiryHorizon:
+		case end.Sub(now) < feed.ExpiryHorizon && !a.endsAsPlanned(ctx, host, end.Sub(now)):
 			add(&c.counts.Ending, &c.ending, name)
 		}
 	})
 }
 
+// endsAsPlanned is true of a host to which a rule or a token gave short certificates, while it has a third of one left.
+// It renews by half of that time, so until then an end within the horizon is no sign of trouble.
+func (a *Authority) endsAsPlanned(ctx context.Context, host *pb.Host, left time.Duration) bool {
+	ttl, err := state.Read(ctx, a.db, func(v *state.View) time.Duration { return v.ServedIssuance(host).GetTerms().GetCertTtl().AsDuration() })
+	return err == nil && ttl > 0 && left > ttl/3
+}
+
 // eachHostEnd visits the signed hosts that the caller covers. A certificate that cannot be read ends at the zero time.
-func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(name string, start, end time.Time)) error {
+func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(host *pb.Host, start, end time.Time)) error {
 	signed := state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: listPage}
 	return eachPage(ctx, a.db, signed, (*state.View).Hosts, (*pb.Host).GetName, c.Covers, func(hosts []*pb.Host) error {
 		for _, host := range hosts {
@@ -279,7 +286,7 @@ func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(name s
 				end = time.Time{}
 			}
 			start, _ := skim.NotBefore(host.GetCertificate())
-			visit(host.GetName(), start, end)
+			visit(host, start, end)
 		}
 		return ctx.Err()
 	})

@@ -117,6 +117,13 @@ func TestARuleWritesItsFactsWhateverTheHostAsks(t *testing.T) {
 	assert.Equal(t, "repeat", r.enrol("i-1", key).Header.Get(puppetapi.ReasonHeader))
 	assert.Contains(t, r.enrolMinion("i-1.test", key, vm("i-1")).Body, "STATE_ACCEPTED")
 
+	require.EventuallyWithT(t, func(c *assert.CollectT) {
+		status, err := r.Admin.Status(t.Context(), &pb.StatusRequest{})
+		require.NoError(c, err)
+		require.NotNil(c, status.GetHostExpiry())
+		assert.Zero(c, status.GetHostExpiry().GetEnding(), "a week's certificate is no fault on its first day")
+	}, time.Minute, 20*time.Millisecond)
+
 	reply, err := r.policy.Explain(t.Context(), &pb.ExplainRequest{Name: "i-1.test"})
 	require.NoError(t, err)
 	require.Len(t, reply.GetExplanations(), 2)

@@ -68,7 +68,7 @@ func Fleet(status *pb.StatusResponse, now time.Time) []Finding {
 		return append(findings, Verdicts(found...)...)
 	}
 	if hosts := status.GetHostExpiry(); hosts != nil && hosts.GetEnding()+hosts.GetEnded() == 0 {
-		findings = append(findings, LevelOK.Found("host-expiry", "no host's certificate has ended, or ends within three weeks"))
+		findings = append(findings, LevelOK.Found("host-expiry", "no host's certificate has ended, or is overdue for renewal"))
 	}
 	for _, frontend := range status.GetFrontends() {
 		if !slices.ContainsFunc(found, func(f *pb.HealthFinding) bool { return f.GetSubject() == frontend.GetName() }) {
