@@ -112,7 +112,8 @@ func TestAWaitingRequestLeavesItsFingerprintButNoJWT(t *testing.T) {
 	waiting := fleettest.Hosts(t, a)["web1"].GetFingerprint()
 	assert.Equal(t, []string{waiting, waiting}, fingerprints)
 	for _, dir := range []string{o.Dir, a.Dir} {
-		for name, text := range fleettest.FilesUnder(t, dir) {
+		for name := range fleettest.FilesUnder(t, dir) {
+			text := contentOf(t, name)
 			if block, _ := pem.Decode([]byte(text)); block != nil {
 				text += string(block.Bytes)
 			}
