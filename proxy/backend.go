@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/sighting"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -35,6 +36,7 @@ type puppetBackend struct {
 	authority pb.FrontendServiceClient
 	// authorityHosts are where admins are sent.
 	authorityHosts []string
+	sightings      sighting.Log
 
 	// stalled is set from a call that timed out until the authority answers
 	// again. The stream takes far longer to notice that packets are being lost.
@@ -48,7 +50,15 @@ func newPuppetBackend(conn *client.Client, h *health) *puppetBackend {
 
 func (b *puppetBackend) Trust() *state.Trust { return b.replica.Trust() }
 
+// Identify is for a request, and so counts as a sighting.
 func (b *puppetBackend) Identify(ctx context.Context, conn *tls.ConnectionState) (state.Peer, error) {
+	peer, err := b.recheck(ctx, conn)
+	b.sightings.NotePeer(peer.Certificate, peer.Issuance)
+	return peer, err
+}
+
+// recheck is Identify for a connection that may be idle.
+func (b *puppetBackend) recheck(ctx context.Context, conn *tls.ConnectionState) (state.Peer, error) {
 	if conn == nil || len(conn.PeerCertificates) == 0 {
 		return state.Peer{}, nil
 	}
@@ -82,6 +92,10 @@ func (b *puppetBackend) Renew(ctx context.Context, source string, der []byte) ([
 
 func (b *puppetBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
 	return forward(ctx, b, callTimeout, b.authority.EnrolMinion, r)
+}
+
+func (b *puppetBackend) Leave(ctx context.Context, r *pb.LeaveRequest) (*pb.LeaveResponse, error) {
+	return forward(ctx, b, callTimeout, b.authority.Leave, r)
 }
 
 // AnswerOCSP asks the authority, since a frontend holds no signing key.
@@ -201,6 +215,10 @@ func (l limitedBackend) Submit(ctx context.Context, source, name string, csr []b
 
 func (l limitedBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
 	return inSlot(ctx, l.enrolments, func() (*pb.EnrolMinionResponse, error) { return l.Backend.EnrolMinion(ctx, r) })
+}
+
+func (l limitedBackend) Leave(ctx context.Context, r *pb.LeaveRequest) (*pb.LeaveResponse, error) {
+	return inSlot(ctx, l.enrolments, func() (*pb.LeaveResponse, error) { return l.Backend.Leave(ctx, r) })
 }
 
 func (l limitedBackend) AnswerOCSP(ctx context.Context, source string, request []byte) ([]byte, error) {

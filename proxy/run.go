@@ -112,10 +112,13 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	local.Observe(func(replica.Update) { health.changed.Broadcast() })
 
 	credentials := newCredentials(env, clock, conn, local)
-	health.components = append(health.components, credentials, findAbandoned(config))
+	backend, abandoned := newPuppetBackend(conn, health), findAbandoned(config)
+	lookout := &lookout{env: env, log: &backend.sightings, mirrors: puppet.ssldir != nil && puppet.upstream == nil, abandoned: abandoned}
+	health.components = append(health.components, credentials, abandoned)
 	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
 	if master != nil {
-		watcher := bus.New(bus.Options{Env: env, Settings: master.settings, Reread: func() (*saltconfig.Master, error) { return saltSettings(config) }})
+		watcher := bus.New(bus.Options{Env: env, Settings: master.settings, Sightings: &backend.sightings, Reread: func() (*saltconfig.Master, error) { return saltSettings(config) }})
+		lookout.master = watcher
 		// Each amends what the one before it has put in a report.
 		health.components = append(health.components,
 			saltmirror.New(saltmirror.Options{Env: env, Master: master.mirrored, Replica: local, Rotated: func() time.Time { return watcher.State().Rotated }}),
@@ -132,12 +135,11 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 			Replica: local, Now: clock.now, RenewEvery: clock.renewEvery,
 		}))
 	}
-	backend := newPuppetBackend(conn, health)
 	handler := &puppetapi.Handler{Backend: limit(backend), Logger: config.Logger}
 	var track func(net.Conn, http.ConnState)
 	if puppet.upstream != nil {
 		forwarder := front.New(front.Options{
-			Env: env, Upstream: puppet.upstream, Identify: backend.Identify, Revision: local.Revision(),
+			Env: env, Upstream: puppet.upstream, Identify: backend.recheck, Revision: local.Revision(),
 			Identity: puppet.probe.Frontend, CompilerKey: puppet.key(name), Trust: local.Trust,
 		})
 		health.components = append(health.components, forwarder)
@@ -170,6 +172,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	}
 	monitor.WatchFrontend(health)
 	if health.awaitReady(ctx) {
+		group.Go(func() error { return lookout.run(ctx) })
 		config.Logger.Info("the frontend is ready", "name", name, "address", port.Addr().String())
 		if config.OnReady != nil {
 			config.OnReady(port.Addr().String())

@@ -24,6 +24,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
 	"github.com/fleetpki/fleetpki/internal/authority/owncert"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
+	"github.com/fleetpki/fleetpki/internal/authority/presence"
 	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/authority/saltmaster"
 	"github.com/fleetpki/fleetpki/internal/authority/sessions"
@@ -126,6 +127,7 @@ type Authority struct {
 	masters  *saltmaster.Masters
 	sessions *sessions.Store
 	gate     *admission.Gate
+	presence *presence.Presence
 
 	inForce atomic.Pointer[settings]
 	// news is broadcast when there is something to tell the other authorities of a database.
@@ -263,6 +265,7 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	a.masters = saltmaster.New(a.commit, a.keys, a.signer)
 	a.sessions = sessions.New(a.commit)
 	a.gate = admission.NewGate(a.commit, a.signer, a.now, func() *admission.Config { return a.settings().Config })
+	a.presence = presence.New(a.commit, a.signer, a.feed, a.cluster, a.gate)
 	return a.cluster.Fetch(ctx)
 }
 
@@ -311,6 +314,9 @@ func (a *Authority) Recovery() *recovery.Recovery { return a.recovery }
 // SaltMasters returns the keys of the Salt masters.
 func (a *Authority) SaltMasters() *saltmaster.Masters { return a.masters }
 
+// Presence returns what knows when hosts were last seen.
+func (a *Authority) Presence() *presence.Presence { return a.presence }
+
 // Sessions returns the logins to the salt-api.
 func (a *Authority) Sessions() *sessions.Store { return a.sessions }
 
@@ -320,9 +326,10 @@ func (a *Authority) Logger() *slog.Logger { return a.log }
 // Caller is whoever calls a use case.
 type Caller = commit.Caller
 
-// Identify returns the peer of a connection, unless its certificate no longer holds.
+// Identify returns the peer of a connection, unless its certificate no longer holds. For a host, that is a sighting.
 func (a *Authority) Identify(ctx context.Context, conn *tls.ConnectionState) (state.Peer, error) {
 	peer, err := a.db.Identify(ctx, conn)
+	a.presence.Note(peer)
 	if forgotten, ok := errors.AsType[*state.ForgottenError](err); ok {
 		// Unless that is on disk, the frontend must soon call again.
 		err = cmp.Or(a.recovery.NoteForgotten(ctx, forgotten), err)
@@ -363,4 +370,14 @@ func (a *Authority) AnswerOCSP(ctx context.Context, c Caller, der []byte) ([]byt
 		slot, err := a.settings().OCSPLimiter.Enter(ctx, c, a.now())
 		return slot.Release, err
 	})
+}
+
+// Leave takes anyone's request that a host be cleaned, within the rate limit of its address.
+func (a *Authority) Leave(ctx context.Context, c Caller, r *pb.LeaveRequest) (*pb.LeaveResponse, error) {
+	slot, err := a.settings().Limiter.Enter(ctx, c, a.now())
+	if err != nil {
+		return nil, err
+	}
+	defer slot.Release()
+	return a.presence.Leave(ctx, c, r)
 }

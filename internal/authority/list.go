@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/presence"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -33,6 +34,7 @@ var statesOfKind = map[pb.Kind][]pb.State{
 var errPageFull = errors.New("page full")
 
 // List sends the matching entries a page at a time. No transaction is open during send.
+// With not_seen it also sends the hosts that it passes over, which have Unknown set.
 func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send func([]*pb.Entry) error) error {
 	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
@@ -40,8 +42,18 @@ func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send 
 	if r.GetAfter() != "" && r.GetKind() == pb.Kind_KIND_UNSPECIFIED {
 		return errkind.Invalid.Errorf("each kind is listed in an order of its own; give the kind in which to go on after a name")
 	}
+	r, watch, err := a.prepareFilters(ctx, r)
+	if err != nil {
+		return err
+	}
+	sight := func(entries []*pb.Entry) ([]*pb.Entry, error) {
+		if len(entries) == 0 || r.GetNamesOnly() && watch == nil {
+			return entries, nil
+		}
+		return state.Read(ctx, a.db, func(v *state.View) []*pb.Entry { return withSightings(v, entries, r, watch) })
+	}
 	for _, kind := range hostKinds(r.GetKind()) {
-		l := &listing{caller: c, request: r, send: send}
+		l := &listing{caller: c, request: r, sight: sight, send: send}
 		err := a.listKind(ctx, kind, l)
 		if err == nil && r.GetWithLost() && statesOfKind[kind] != nil {
 			err = a.listLost(ctx, kind, l)
@@ -56,7 +68,7 @@ func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send 
 func (a *Authority) listKind(ctx context.Context, kind pb.Kind, l *listing) error {
 	span, possible := rangeOf(kind, l.request)
 	describeHost, describeMinion := a.hostEntry, minionEntries
-	if l.request.GetNamesOnly() && l.request.GetExpiresBefore() == nil {
+	if l.request.GetNamesOnly() && l.request.GetExpiresBefore() == nil && l.request.GetIssuer() == "" && len(l.request.GetExtensions()) == 0 {
 		describeHost, describeMinion = bareHostEntry, bareMinionEntries
 	}
 	switch {
@@ -138,6 +150,9 @@ func (a *Authority) Show(ctx context.Context, c Caller, r *pb.ShowRequest) (*pb.
 	reply := &pb.ShowResponse{}
 	err := a.db.View(ctx, func(v *state.View) error {
 		reply.Entries = flatMap(kinds, func(kind pb.Kind) []*pb.Entry { return a.entriesOf(v, kind, name) })
+		for _, e := range reply.GetEntries() {
+			e.LastSeen = presence.LastSeen(v, e)
+		}
 		history := slices.DeleteFunc(append(v.History(name, maxHistory), v.Refusals(name)...), func(item *pb.HistoryItem) bool {
 			return !slices.Contains(kinds, item.GetEvent().GetKind())
 		})
@@ -171,6 +186,7 @@ func (a *Authority) AcceptedIDs(ctx context.Context) ([]string, error) {
 type listing struct {
 	caller  Caller
 	request *pb.ListRequest
+	sight   func([]*pb.Entry) ([]*pb.Entry, error)
 	send    func([]*pb.Entry) error
 	names   uint32 // how many have been sent
 }
@@ -182,13 +198,13 @@ func (l *listing) wants(name string) bool {
 
 // emit sends the entries that match, and returns errPageFull once the limit is reached.
 func (l *listing) emit(entries []*pb.Entry) error {
-	entries = l.withinLimit(slices.DeleteFunc(entries, l.excludes))
-	if len(entries) == 0 {
-		return nil
+	entries, err := l.sight(slices.DeleteFunc(entries, l.excludes))
+	if entries = l.withinLimit(entries); len(entries) == 0 {
+		return err
 	}
 	for _, e := range entries {
 		if l.request.GetNamesOnly() {
-			*e = pb.Entry{Name: e.GetName(), Kind: e.GetKind(), State: e.GetState()}
+			*e = pb.Entry{Name: e.GetName(), Kind: e.GetKind(), State: e.GetState(), Unknown: e.GetUnknown()}
 		} else if !l.request.GetWithPem() {
 			e.Pem = ""
 		}
@@ -213,7 +229,7 @@ func (l *listing) excludes(e *pb.Entry) bool {
 	if end := l.request.GetExpiresBefore(); end != nil && (e.GetState() != pb.State_STATE_SIGNED || !e.GetNotAfter().AsTime().Before(end.AsTime())) {
 		return true
 	}
-	return len(l.request.GetStates()) > 0 && !slices.Contains(l.request.GetStates(), e.GetState())
+	return lacksTraits(e, l.request) || len(l.request.GetStates()) > 0 && !slices.Contains(l.request.GetStates(), e.GetState())
 }
 
 // withinLimit counts the names of entries, and cuts off those past the limit.
@@ -253,7 +269,7 @@ func certnameEntries(n state.Certname, describe func(*pb.Host) *pb.Entry) []*pb.
 	}
 	for _, issuance := range n.SerialOnly {
 		entries = append(entries, &pb.Entry{
-			Name: n.Name, Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_SIGNED, Serial: state.FormatSerial(issuance.GetSerial()), SerialOnly: true,
+			Name: n.Name, Kind: pb.Kind_KIND_PUPPET, State: pb.State_STATE_SIGNED, Serial: state.FormatSerial(issuance.GetSerial()), SerialOnly: true, Issuer: issuance.GetIssuerId(),
 			Since: issuance.GetNotBefore(), NotBefore: issuance.GetNotBefore(), NotAfter: issuance.GetNotAfter(),
 			Note: "only its serial is on record",
 		})
@@ -296,7 +312,7 @@ func (a *Authority) describeDER(e *pb.Entry, host *pb.Host) (ca.Subject, error) 
 		return ca.Subject{}, err
 	}
 	e.Serial, e.Pem = state.FormatSerial(cert.SerialNumber.Bytes()), string(ca.EncodeCertificate(cert.Raw))
-	e.NotBefore, e.NotAfter = timestamppb.New(cert.NotBefore), timestamppb.New(cert.NotAfter)
+	e.NotBefore, e.NotAfter, e.Issuer = timestamppb.New(cert.NotBefore), timestamppb.New(cert.NotAfter), a.issuerOf(cert)
 	if !host.GetRevoked() && a.now().After(cert.NotAfter) {
 		e.Note = "expired"
 	}
@@ -333,7 +349,7 @@ func (a *Authority) memberEntries(v *state.View, kind pb.Kind, name string) []*p
 		}
 		grant := issuance.GetGrant()
 		e := &pb.Entry{
-			Name: name, Kind: kind, State: pb.State_STATE_SIGNED, Serial: state.FormatSerial(issuance.GetSerial()),
+			Name: name, Kind: kind, State: pb.State_STATE_SIGNED, Serial: state.FormatSerial(issuance.GetSerial()), Issuer: issuance.GetIssuerId(),
 			Since:     timestamppb.New(issuance.GetNotBefore().AsTime().Add(ca.Backdate)),
 			NotBefore: issuance.GetNotBefore(), NotAfter: issuance.GetNotAfter(), AltNames: ca.SortAltNames(grant.GetAltNames()).Labelled(),
 		}

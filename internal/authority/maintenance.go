@@ -33,6 +33,7 @@ func (a *Authority) Maintain(ctx context.Context) {
 	var jobs sync.WaitGroup
 	defer jobs.Wait()
 	jobs.Go(func() { a.signer.WatchKeys(ctx) })
+	jobs.Go(func() { a.presence.Run(ctx) })
 	jobs.Go(func() {
 		a.cluster.Run(ctx, &a.news, func() []*pb.HealthFinding {
 			return append(warningFindings(a.settings().Warnings()), a.ownFindings()...)

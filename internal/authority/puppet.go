@@ -152,6 +152,7 @@ func (a *Authority) RenewHost(ctx context.Context, c Caller, der []byte) (*x509.
 	if err != nil {
 		return nil, err
 	}
+	a.presence.Note(peer)
 	c.Peer, c.Grant = peer, peer.Issuance.GetGrant()
 	renewal := admission.Renewal{Peer: peer}
 	decision, err := a.gate.Certify(ctx, c, renewal.Candidate(), renewal)

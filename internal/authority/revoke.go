@@ -32,12 +32,16 @@ func (a *Authority) Revoke(ctx context.Context, c Caller, s *pb.Selection, reaso
 
 // Clean revokes, and then frees each name.
 func (a *Authority) Clean(ctx context.Context, c Caller, s *pb.Selection) (*pb.Decision, error) {
-	return a.withdraw(ctx, c, s, cleaning, state.ReasonCessationOfOperation, rules{
+	return a.withdraw(ctx, c, s, cleaning, state.ReasonCessationOfOperation, cleanRules(c))
+}
+
+func cleanRules(c Caller) rules {
+	return rules{
 		pb.Kind_KIND_PUPPET:   cleanHost(c),
 		pb.Kind_KIND_SALT:     saltRule(keystore.Claims.Remove, putKeys),
 		pb.Kind_KIND_FRONTEND: revokeMember(pb.Role_ROLE_FRONTEND, state.ReasonCessationOfOperation),
 		pb.Kind_KIND_ADMIN:    revokeMember(pb.Role_ROLE_ADMIN, state.ReasonCessationOfOperation),
-	})
+	}
 }
 
 // reachHost finds the host that a revocation is about. An import can leave live

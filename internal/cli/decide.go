@@ -142,18 +142,21 @@ func cleanCommand() *cli.Command {
 		},
 		withdraws: true,
 		call: func(c *cli.Context, admin pb.AdminServiceClient, selection *pb.Selection) (decided, error) {
-			return admin.Clean(c.Context, &pb.CleanRequest{Selection: selection})
+			return admin.Clean(c.Context, &pb.CleanRequest{Selection: selection, NotSeen: notSeen(c)})
 		},
 	}.command(&cli.Command{
 		Name:      "clean",
 		Usage:     "revoke a host, then free its name",
-		ArgsUsage: "NAME...",
+		ArgsUsage: "NAME... | --not-seen DURATION | --expired",
 		Description: `Use it before a host is rebuilt, so that its new keys can enrol. The history stays.
+--not-seen and --expired select as in "fleetpki list", among the names if any are
+given, and ask first as a glob does.
 
 Examples:
   fleetpki clean web1.example.com
-  fleetpki clean 'ci-*' --kind salt --yes --no-wait`,
-		Flags: []cli.Flag{kindFlag()},
+  fleetpki clean 'ci-*' --kind salt --yes --no-wait
+  fleetpki clean --not-seen 30d --dry-run`,
+		Flags: append(goneFlags(), kindFlag(), &cli.BoolFlag{Name: "ignore-missing", Usage: "succeed for a name or a glob that matches nothing"}),
 	})
 }
 
@@ -218,7 +221,9 @@ func checkDecisionUsage(c *cli.Context) error {
 	switch all := c.Bool("all"); {
 	case all && c.NArg() > 0:
 		return cmdline.Usagef("give names or --all, not both")
-	case !all && c.NArg() == 0:
+	case selectsGone(c) && (c.IsSet("fingerprint") || chosenKind(c) == pb.Kind_KIND_FRONTEND || chosenKind(c) == pb.Kind_KIND_ADMIN):
+		return cmdline.Usagef("--not-seen and --expired select hosts; leave out --fingerprint, and any --kind but puppet or salt")
+	case !all && c.NArg() == 0 && !selectsGone(c):
 		return cmdline.Usagef("say what to %s: %s", c.Command.Name, c.Command.ArgsUsage)
 	case slices.Contains(c.Args().Slice(), ""):
 		return cmdline.Usagef("a name is empty; is a shell variable unset?")
@@ -247,6 +252,9 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 	decision, callErr := v.send(c, admin, plan)
 	if callErr != nil && len(decision.Outcomes) == 0 {
 		return callErr
+	}
+	if c.Bool("ignore-missing") {
+		plan.unmatched = withoutMissing(decision.Outcomes, plan.unmatched)
 	}
 	outcomes := slices.Concat(decision.Outcomes, plan.unmatched)
 	pruneRemains(c, chosenKind(c), outcomes)
@@ -310,7 +318,11 @@ func failures(outcomes []*pb.Outcome) error {
 }
 
 func (v verb) printOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
-	if len(outcomes) == 0 {
+	switch {
+	case len(outcomes) > 0:
+	case v.withdraws:
+		ui.Notef(c, "Nothing matches.")
+	default:
 		ui.Notef(c, "Nothing waits to be %s.", v.done)
 	}
 	var table display.Table
@@ -325,7 +337,7 @@ func (v verb) printOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
 			result = "would " + c.Command.Name
 		}
 		subject := cmp.Or(labelled("serial", o.GetSerial()), o.GetFingerprint())
-		table.Row(result, display.Word(o.GetKind()), display.Name(o.GetName()), clauses(subject, o.GetMessage()))
+		table.Row(result, cmp.Or(display.Word(o.GetKind()), "-"), display.Name(o.GetName()), clauses(subject, o.GetMessage()))
 	}
 	ui.Printf(c, "%s", &table)
 	printRemains(c, outcomes)

@@ -44,6 +44,9 @@ func (p *plan) add(key targetKey, matched bool) bool {
 
 // resolve only reads, so that nothing has changed if it fails or is not confirmed.
 func (v verb) resolve(c *cli.Context, admin pb.AdminServiceClient) (*plan, error) {
+	if selectsGone(c) {
+		return v.resolveGone(c, admin)
+	}
 	p := &plan{seen: map[targetKey]bool{}}
 	kind := cmp.Or(v.kind, chosenKind(c))
 	var matches []*pb.Entry
@@ -170,7 +173,11 @@ func confirm(c *cli.Context, entries []*pb.Entry) error {
 	}
 	action := c.Command.Name + " " + ui.Plural(len(names), "name")
 	if !ui.CanAsk() {
-		return cmdline.Usagef("a glob would %s, so nothing was changed; review them with --dry-run, then add --yes", action)
+		chooser := "a glob"
+		if selectsGone(c) {
+			chooser = "a filter"
+		}
+		return cmdline.Usagef("%s would %s, so nothing was changed; review them with --dry-run, then add --yes", chooser, action)
 	}
 	return ui.Confirm(c, fmt.Sprintf("%sThis will %s, and cannot be undone. Go on?", &table, action))
 }

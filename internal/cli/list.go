@@ -29,18 +29,22 @@ func listCommand() *cli.Command {
 		ArgsUsage: "[GLOB]",
 		Description: `Puppet's states are requested, signed and revoked. Salt's are pending, accepted,
 rejected and denied. By default, those that wait are listed: requested, pending
-and denied.
+and denied. A filter looks beyond those. --not-seen passes over the hosts that
+could not have been seen, and says how many and why.
 
 Examples:
   fleetpki list
   fleetpki list 'web*' --all --kind salt
-  fleetpki list --expiring 30d --json`,
-		Flags: []cli.Flag{
+  fleetpki list --expiring 30d --json
+  fleetpki list --not-seen 30d --extension pp_role=web`,
+		Flags: append([]cli.Flag{
 			&cli.BoolFlag{Name: "all", Usage: "list every state"},
 			&cli.StringSliceFlag{Name: "state", Usage: "list this `STATE`"},
 			cmdline.Flag("expiring", "", "list unrevoked certificates that end within `DURATION`", display.ParseDuration),
 			kindFlag(),
-		},
+			cmdline.Flag("issuer", "", "only certificates from the CA with this `ID`", parseIssuerID),
+			&cli.StringSliceFlag{Name: "extension", Usage: "only requests and certificates with the extension `KEY=VALUE`"},
+		}, goneFlags()...),
 		Action: func(c *cli.Context) error {
 			request, err := listRequest(c)
 			if err != nil {
@@ -60,7 +64,14 @@ func listRequest(c *cli.Context) (*pb.ListRequest, error) {
 	if c.NArg() > 1 {
 		return nil, cmdline.Usagef("list takes one pattern; quote it, as in 'web*', so that the shell leaves it alone")
 	}
-	request := &pb.ListRequest{Pattern: c.Args().First(), Kind: chosenKind(c)}
+	extensions, err := wantedExtensions(c)
+	if err != nil {
+		return nil, err
+	}
+	request := &pb.ListRequest{
+		Pattern: c.Args().First(), Kind: chosenKind(c),
+		NotSeen: notSeen(c), Expired: c.Bool("expired"), Issuer: cmdline.Value[string](c, "issuer"), Extensions: extensions,
+	}
 	for _, text := range cmdline.List(c, "state") {
 		state, err := cmdline.Choose(text, "requested", "signed", "revoked", "pending", "accepted", "rejected", "denied")
 		if err != nil {
@@ -80,7 +91,8 @@ func listRequest(c *cli.Context) (*pb.ListRequest, error) {
 // listsWaiting reports whether the default filter applies. It does not for frontends and admins, which never wait.
 func listsWaiting(c *cli.Context) bool {
 	kind := chosenKind(c)
-	return !c.Bool("all") && !c.IsSet("state") && !c.IsSet("expiring") && kind != pb.Kind_KIND_FRONTEND && kind != pb.Kind_KIND_ADMIN
+	filtered := selectsGone(c) || slices.ContainsFunc([]string{"state", "expiring", "issuer", "extension"}, c.IsSet)
+	return !c.Bool("all") && !filtered && kind != pb.Kind_KIND_FRONTEND && kind != pb.Kind_KIND_ADMIN
 }
 
 // streamJSON prints the entries as they arrive. It leaves the array open after a failure, so that no reader can take
@@ -88,7 +100,7 @@ func listsWaiting(c *cli.Context) bool {
 func streamJSON(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequest) error {
 	out := bufio.NewWriterSize(c.App.Writer, 64<<10)
 	before, end := "[\n", "[]\n"
-	err := eachEntry(c.Context, admin, request, func(entry *pb.Entry) error {
+	err := eachSelected(c, admin, request, func(entry *pb.Entry) error {
 		row, err := ui.EncodeJSON(newEntryJSON(entry))
 		if err != nil {
 			return err
@@ -105,14 +117,14 @@ func streamJSON(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListReq
 
 func listTable(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListRequest) error {
 	var table display.Table
-	table.Row("NAME", "KIND", "STATE", "SINCE", "EXPIRES", "FINGERPRINT", "NOTE")
+	table.Row("NAME", "KIND", "STATE", "SINCE", "EXPIRES", "FINGERPRINT", "LAST SEEN", "NOTE")
 	rows, contested := 0, map[string]bool{}
-	err := eachEntry(c.Context, admin, request, func(e *pb.Entry) error {
+	err := eachSelected(c, admin, request, func(e *pb.Entry) error {
 		if e.GetConflict() {
 			contested[e.GetName()] = true
 		}
 		table.Row(display.Name(e.GetName()), display.Word(e.GetKind()), display.Word(e.GetState()),
-			dateCell(e.GetSince()), dateCell(e.GetNotAfter()), nameCell(e.GetFingerprint()), remark(e))
+			dateCell(e.GetSince()), dateCell(e.GetNotAfter()), nameCell(e.GetFingerprint()), cmp.Or(timeText(e.GetLastSeen()), "-"), remark(e))
 		if rows++; rows%alignedRows == 0 {
 			ui.Printf(c, "%s", &table)
 			table = display.Table{}

@@ -66,6 +66,7 @@ Examples:
 			statusCommand(),
 			masterCommand(),
 			bootstrapCommand(),
+			leaveCommand(),
 			doctorCommand(),
 			caCommand(),
 			passphraseCommand(),

@@ -107,9 +107,11 @@ func printEntry(c *cli.Context, e *pb.Entry) {
 	facts := ui.Facts{
 		{"State", display.Word(e.GetState())},
 		{"Since", timeText(e.GetSince())},
+		{"Last seen", timeText(e.GetLastSeen())},
 		{"Fingerprint", e.GetFingerprint()},
 		{"Identity", e.GetIdentity()},
 		{"Serial", e.GetSerial()},
+		{"Issuer", e.GetIssuer()},
 		{"Valid from", timeText(e.GetNotBefore())},
 		{"Valid until", timeText(e.GetNotAfter())},
 		{"Alt names", display.Names(e.GetAltNames())},
@@ -140,6 +142,8 @@ type entryJSON struct {
 	Fingerprint string            `json:"fingerprint"`
 	Since       string            `json:"since,omitempty"`
 	Serial      string            `json:"serial,omitempty"`
+	LastSeen    string            `json:"last_seen,omitempty"`
+	Issuer      string            `json:"issuer,omitempty"`
 	NotBefore   string            `json:"not_before,omitempty"`
 	NotAfter    string            `json:"not_after,omitempty"`
 	AltNames    []string          `json:"alt_names,omitempty"`
@@ -161,6 +165,8 @@ func newEntryJSON(e *pb.Entry) entryJSON {
 		Fingerprint: e.GetFingerprint(),
 		Since:       timeText(e.GetSince()),
 		Serial:      e.GetSerial(),
+		LastSeen:    timeText(e.GetLastSeen()),
+		Issuer:      e.GetIssuer(),
 		NotBefore:   timeText(e.GetNotBefore()),
 		NotAfter:    timeText(e.GetNotAfter()),
 		AltNames:    e.GetAltNames(),

@@ -40,6 +40,10 @@ func (b puppetBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest
 	return b.Authority.EnrolMinion(ctx, commit.Anyone(r.GetSource()), r)
 }
 
+func (b puppetBackend) Leave(ctx context.Context, r *pb.LeaveRequest) (*pb.LeaveResponse, error) {
+	return b.Authority.Leave(ctx, commit.Anyone(r.GetSource()), r)
+}
+
 func (b puppetBackend) AnswerOCSP(ctx context.Context, source string, request []byte) ([]byte, error) {
 	return b.Authority.AnswerOCSP(ctx, commit.Anyone(source), request)
 }

@@ -52,6 +52,11 @@ const (
 	handedOverPrefix = "handed-over/" // frontend, whose value is an epoch id
 	withdrawalPrefix = "withdrawal/"  // epoch id / "name" or "glob" / kind / name
 
+	seenPrefix    = "seen/"    // kind / name
+	watchedPrefix = "watched/" // kind
+	// tokenRetireKey holds the shortest retire_after that any token has had.
+	tokenRetireKey = "token-retire-after"
+
 	policyKey         = "policy"
 	policyDigestKey   = "policy-digest"
 	attemptPrefix     = "attempt/"     // kind / slot
@@ -123,6 +128,9 @@ type Range struct {
 	States []pb.State
 	Limit  int
 }
+
+// NamesInRange returns a page of the names that have something in one of r.States.
+func (v *View) NamesInRange(r Range) []string { return v.names(hostPrefix, r) }
 
 // names returns the names of a range among the records under a prefix.
 func (v *View) names(records string, r Range) []string {

@@ -71,6 +71,7 @@ func (tx *Tx) applyMinion(minion *pb.Minion) {
 	tx.w.Put(keysDigestKey, digest)
 	if len(minion.GetKeys()) == 0 {
 		tx.w.Delete(minionPrefix + minion.GetId())
+		tx.w.Delete(seenKey(pb.Kind_KIND_SALT, minion.GetId()))
 		return
 	}
 	tx.put(minionPrefix+minion.GetId(), minion)

@@ -31,7 +31,12 @@ func (v *View) Tokens(after string) iter.Seq2[string, *pb.Token] {
 }
 
 // PutToken stores a token, outside the log.
-func (tx *Tx) PutToken(id string, token *pb.Token) { tx.put(tokenPrefix+id, token) }
+func (tx *Tx) PutToken(id string, token *pb.Token) {
+	tx.put(tokenPrefix+id, token)
+	if after, shortest := token.GetTerms().GetRetireAfter().AsDuration(), tx.ShortestTokenRetirement(); after > 0 && (shortest == 0 || after < shortest) {
+		tx.putNumber(tokenRetireKey, uint64(after))
+	}
+}
 
 // Redemption returns the use that a holder made of a token.
 func (v *View) Redemption(tokenID, holder string) *pb.Redemption {

@@ -146,6 +146,8 @@ var access = map[string][]pb.Role{
 	pb.FrontendService_RegisterMaster_FullMethodName:  frontends,
 	pb.FrontendService_EnrolMinion_FullMethodName:     frontends,
 	pb.FrontendService_AnswerOCSP_FullMethodName:      frontends,
+	pb.FrontendService_ReportSightings_FullMethodName: frontends,
+	pb.FrontendService_Leave_FullMethodName:           frontends,
 
 	pb.AdminService_List_FullMethodName:                admins,
 	pb.AdminService_Show_FullMethodName:                admins,

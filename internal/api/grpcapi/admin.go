@@ -10,7 +10,15 @@ import (
 
 func (s service) List(r *pb.ListRequest, stream pb.AdminService_ListServer) error {
 	return s.authority.List(stream.Context(), callerOf(stream.Context()), r, func(entries []*pb.Entry) error {
-		return stream.Send(&pb.ListResponse{Entries: entries})
+		page := &pb.ListResponse{Filtered: true}
+		for _, e := range entries {
+			if e.GetUnknown() == "" {
+				page.Entries = append(page.Entries, e)
+			} else {
+				page.PassedOver = append(page.PassedOver, e)
+			}
+		}
+		return stream.Send(page)
 	})
 }
 
@@ -39,6 +47,10 @@ func (s service) Revoke(ctx context.Context, r *pb.RevokeRequest) (*pb.RevokeRes
 }
 
 func (s service) Clean(ctx context.Context, r *pb.CleanRequest) (*pb.CleanResponse, error) {
+	if r.GetNotSeen() != nil {
+		decision, err := s.authority.CleanUnseen(ctx, callerOf(ctx), r)
+		return &pb.CleanResponse{Decision: decision}, err
+	}
 	decision, err := s.authority.Clean(ctx, callerOf(ctx), r.GetSelection())
 	return &pb.CleanResponse{Decision: decision}, err
 }

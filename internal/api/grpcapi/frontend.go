@@ -115,3 +115,11 @@ func (s service) AnswerOCSP(ctx context.Context, r *pb.AnswerOCSPRequest) (*pb.A
 func (s service) RegisterMaster(ctx context.Context, r *pb.RegisterMasterRequest) (*pb.RegisterMasterResponse, error) {
 	return s.authority.SaltMasters().Register(ctx, callerOf(ctx), r.GetPublicKey())
 }
+
+func (s service) ReportSightings(ctx context.Context, r *pb.ReportSightingsRequest) (*pb.ReportSightingsResponse, error) {
+	return s.authority.Presence().Report(ctx, callerOf(ctx), r)
+}
+
+func (s service) Leave(ctx context.Context, r *pb.LeaveRequest) (*pb.LeaveResponse, error) {
+	return s.authority.Leave(ctx, callerOf(ctx).Forwarding(r.GetSource()), r)
+}

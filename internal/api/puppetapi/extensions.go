@@ -23,11 +23,15 @@ const (
 	MasterKeyPath  = "/fleetpki/v1/master_key"
 )
 
+// LeavePath is what `fleetpki leave` calls.
+const LeavePath = "/fleetpki/v1/leave"
+
 // ownRoutes are the paths that Puppet does not have, but for OCSP. Anyone may call them.
 var ownRoutes = map[string]ownRoute{
 	MinionKeyPath:  {http.MethodPost, (*Handler).postMinionKey},
 	MasterSignPath: {http.MethodGet, (*Handler).getMasterSign},
 	MasterKeyPath:  {http.MethodGet, (*Handler).getMasterKey},
+	LeavePath:      {http.MethodPost, (*Handler).postLeave},
 }
 
 type ownRoute struct {
@@ -48,6 +52,29 @@ func (h *Handler) postMinionKey(c *call) error {
 	}
 	request.Source = c.source()
 	reply, err := h.Backend.EnrolMinion(c.context(), request)
+	if err != nil {
+		return err
+	}
+	if body, err = protojson.Marshal(reply); err == nil {
+		c.reply(http.StatusOK, "application/json", body)
+	}
+	return err
+}
+
+// maxLeaveRequest is ample for a name and the signature of the largest key.
+const maxLeaveRequest = 8 << 10
+
+func (h *Handler) postLeave(c *call) error {
+	body, err := c.body(maxLeaveRequest)
+	if err != nil {
+		return err
+	}
+	request := &pb.LeaveRequest{}
+	if (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(body, request) != nil {
+		return errkind.Invalid.Errorf("the body is not JSON with a kind, a name and a key_identity")
+	}
+	request.Source = c.source()
+	reply, err := h.Backend.Leave(c.context(), request)
 	if err != nil {
 		return err
 	}

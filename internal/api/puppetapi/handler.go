@@ -45,6 +45,8 @@ type Backend interface {
 	Renew(ctx context.Context, source string, der []byte) ([]byte, error)
 	// EnrolMinion takes the Salt key of a host that bootstraps, and returns where it stands.
 	EnrolMinion(context.Context, *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error)
+	// Leave takes the request of a host that asks to be cleaned.
+	Leave(context.Context, *pb.LeaveRequest) (*pb.LeaveResponse, error)
 	// MasterSigning returns the key that signs the keys of Salt masters, or nil.
 	MasterSigning(context.Context) (*pb.MasterSigning, error)
 	// SoleMaster returns the one key that all Salt masters have, or nil.

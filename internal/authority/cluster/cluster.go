@@ -40,6 +40,9 @@ const (
 
 // Cluster is an authority's view of the others on its database. On an embedded store there are none.
 type Cluster struct {
+	// Coverage gives what this authority has to tell of how well hosts are seen. It is set before Fetch or Run.
+	Coverage func() []*pb.Coverage
+
 	name     string
 	db       *state.DB
 	clock    *commit.Clock
@@ -195,7 +198,7 @@ func NameOf(dir datadir.Dir) string {
 }
 
 func (c *Cluster) ownNote() *pb.AuthorityNote {
-	return &pb.AuthorityNote{Name: cmp.Or(c.name, commit.OwnSubject), SignsFor: c.signer.SignsFor(), ServesUnder: c.listener.ServesUnder()}
+	return &pb.AuthorityNote{Name: cmp.Or(c.name, commit.OwnSubject), SignsFor: c.signer.SignsFor(), ServesUnder: c.listener.ServesUnder(), Coverage: c.Coverage()}
 }
 
 // liveListeners returns the server certificates by which a client would take someone for an authority.

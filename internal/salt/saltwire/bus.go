@@ -5,15 +5,23 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"strings"
 	"time"
 
 	"github.com/vmihailenco/msgpack/v5"
 	"github.com/vmihailenco/msgpack/v5/msgpcode"
 )
 
-// maxRotationSize is well above the size of the event that tells of a new
-// session key. Larger ones, such as jobs' returns, are passed over unread.
-const maxRotationSize = 512
+// headSize is well above the size of any tag with a minion's id, and of the event that tells
+// of a new session key. The rest of a larger event, such as a job's return, is passed over unread.
+const headSize = 512
+
+const authTag, presenceTag = "salt/auth", "salt/presence/present"
+
+// maxWholeSize has the tags of the events that are read beyond that.
+var maxWholeSize = map[string]int{authTag: 32 << 10, presenceTag: 16 << 20}
+
+var tagEnd = []byte("\n\n")
 
 // rotationFlags maps the tag of each such event to the key that is true in its
 // data. The second is a cluster's.
@@ -36,39 +44,56 @@ func NewBus(conn io.Reader) *Bus {
 	return &Bus{stream, msgpack.NewDecoder(stream)}
 }
 
-// Next waits for one event. If it says that the master has changed its session
-// key, rotated is when, and otherwise zero.
-func (b *Bus) Next() (rotated time.Time, err error) {
+// Event is what one event tells. Most tell nothing.
+type Event struct {
+	// Rotated is when the master changed its session key.
+	Rotated time.Time
+	// Minions have signed in, returned a job or are present. Key is the text of the key that signed in.
+	Minions []string
+	Key     string
+	// Listed means that they are all that the master finds present.
+	Listed bool
+}
+
+// Next waits for one event.
+func (b *Bus) Next() (event Event, err error) {
 	if _, err := b.decoder.PeekCode(); err != nil {
-		return rotated, err
+		return event, err
 	}
 	fields, err := b.decoder.DecodeMapLen()
 	if err != nil {
-		return rotated, ErrNoEvent
+		return event, ErrNoEvent
 	}
 	for range fields {
-		name, err := b.small()
+		name, err := b.value()
 		if err != nil {
-			return time.Time{}, err
+			return Event{}, err
 		}
-		value, err := b.small()
+		value, err := b.value()
 		if err != nil {
-			return time.Time{}, err
+			return Event{}, err
 		}
 		if string(name) == "body" {
-			rotated = rotationIn(value)
+			event = minionsIn(value)
+			event.Rotated = rotationIn(value)
 		}
 	}
-	return rotated, nil
+	return event, nil
 }
 
-// small passes over one value, and returns it if it is a short string.
-func (b *Bus) small() ([]byte, error) {
+// value passes over one value. If that is a string, it returns as much of it as is worth reading.
+func (b *Bus) value() (text []byte, err error) {
 	values, size, err := readHeader(b.decoder)
-	if err == nil && size > 0 && size <= maxRotationSize {
-		text := make([]byte, size)
-		_, err = io.ReadFull(b.stream, text)
-		return text, err
+	if err == nil && size > 0 {
+		var start []byte
+		if start, err = b.stream.Peek(min(size, headSize)); err == nil {
+			wanted := len(start)
+			if tag, _, _ := bytes.Cut(start, tagEnd); size <= maxWholeSize[string(tag)] {
+				wanted = size
+			}
+			text, size = make([]byte, wanted), size-wanted
+			_, err = io.ReadFull(b.stream, text)
+		}
 	}
 	for due := values; err == nil; due += values - 1 {
 		if _, err = b.stream.Discard(size); err != nil || due <= 0 {
@@ -76,11 +101,33 @@ func (b *Bus) small() ([]byte, error) {
 		}
 		values, size, err = readHeader(b.decoder)
 	}
-	return nil, err
+	return text, err
+}
+
+// minionsIn goes by the tag of a return, since the master writes the id there, and its data can be huge.
+func minionsIn(body []byte) Event {
+	tag, packed, whole := bytes.Cut(body, tagEnd)
+	var data struct {
+		Result  bool      `msgpack:"result"`
+		Act     string    `msgpack:"act"`
+		ID      string    `msgpack:"id"`
+		Pub     string    `msgpack:"pub"`
+		Present *[]string `msgpack:"present"`
+	}
+	switch parts := strings.Split(string(tag), "/"); {
+	case whole && len(parts) == 5 && parts[0] == "salt" && parts[1] == "job" && parts[3] == "ret":
+		return Event{Minions: parts[4:]}
+	case maxWholeSize[string(tag)] == 0 || !isWhole(packed) || msgpack.Unmarshal(packed, &data) != nil:
+	case string(tag) == authTag && data.Result && data.Act == "accept":
+		return Event{Minions: []string{data.ID}, Key: data.Pub}
+	case string(tag) == presenceTag && data.Present != nil:
+		return Event{Minions: *data.Present, Listed: true}
+	}
+	return Event{}
 }
 
 func rotationIn(body []byte) time.Time {
-	tag, packed, _ := bytes.Cut(body, []byte("\n\n"))
+	tag, packed, _ := bytes.Cut(body, tagEnd)
 	flag, known := rotationFlags[string(tag)]
 	var data map[string]any
 	if !known || !isWhole(packed) || msgpack.Unmarshal(packed, &data) != nil || data[flag] != true {

@@ -19,11 +19,11 @@ import (
 
 func readBus(stream io.Reader) (rotations []string, events int, err error) {
 	for bus := saltwire.NewBus(stream); ; events++ {
-		rotated, err := bus.Next()
+		event, err := bus.Next()
 		if err != nil {
 			return rotations, events, err
 		}
-		if !rotated.IsZero() {
+		if rotated := event.Rotated; !rotated.IsZero() {
 			rotations = append(rotations, rotated.Format(time.RFC3339Nano))
 		}
 	}

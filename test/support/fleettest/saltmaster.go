@@ -90,9 +90,14 @@ func (m *SaltMaster) Hang() (resume func()) {
 
 // Rotate tells of a session key that was made at a time.
 func (m *SaltMaster) Rotate(at time.Time) {
-	data, err := msgpack.Marshal(map[string]any{"rotate_aes_key": true, "_stamp": at.UTC().Format("2006-01-02T15:04:05.000000000")})
+	m.Fire("key", map[string]any{"rotate_aes_key": true, "_stamp": at.UTC().Format("2006-01-02T15:04:05.000000000")})
+}
+
+// Fire puts an event on the bus.
+func (m *SaltMaster) Fire(tag string, fields map[string]any) {
+	data, err := msgpack.Marshal(fields)
 	require.NoError(m.t, err)
-	message, err := msgpack.Marshal(map[string]any{"head": struct{}{}, "body": append([]byte("key\n\n"), data...)})
+	message, err := msgpack.Marshal(map[string]any{"head": struct{}{}, "body": append([]byte(tag+"\n\n"), data...)})
 	require.NoError(m.t, err)
 	m.mu.Lock()
 	defer m.mu.Unlock()

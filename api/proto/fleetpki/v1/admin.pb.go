@@ -347,7 +347,13 @@ type Entry struct {
 	Pem string `protobuf:"bytes,16,opt,name=pem,proto3" json:"pem,omitempty"`
 	// A live certificate of which only the serial and the dates are on record, as
 	// from an imported inventory. It has no fingerprint, and is revoked by its name.
-	SerialOnly    bool `protobuf:"varint,17,opt,name=serial_only,json=serialOnly,proto3" json:"serial_only,omitempty"`
+	SerialOnly bool `protobuf:"varint,17,opt,name=serial_only,json=serialOnly,proto3" json:"serial_only,omitempty"`
+	// Absent if this key has never been seen.
+	LastSeen *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=last_seen,json=lastSeen,proto3" json:"last_seen,omitempty"`
+	// The id of the CA that issued the certificate, if that is still in the bundle.
+	Issuer string `protobuf:"bytes,19,opt,name=issuer,proto3" json:"issuer,omitempty"`
+	// In passed_over: why nobody knows whether the host is gone.
+	Unknown       string `protobuf:"bytes,20,opt,name=unknown,proto3" json:"unknown,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -501,6 +507,27 @@ func (x *Entry) GetSerialOnly() bool {
 	return false
 }
 
+func (x *Entry) GetLastSeen() *timestamppb.Timestamp {
+	if x != nil {
+		return x.LastSeen
+	}
+	return nil
+}
+
+func (x *Entry) GetIssuer() string {
+	if x != nil {
+		return x.Issuer
+	}
+	return ""
+}
+
+func (x *Entry) GetUnknown() string {
+	if x != nil {
+		return x.Unknown
+	}
+	return ""
+}
+
 type ListRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A shell pattern over the whole name; empty matches all. A name equal to it matches too.
@@ -521,7 +548,15 @@ type ListRequest struct {
 	NamesOnly bool `protobuf:"varint,8,opt,name=names_only,json=namesOnly,proto3" json:"names_only,omitempty"`
 	// After each kind, also list the certificates and accepted keys that a restore
 	// lost and that are yet to be settled. Revoke and Clean reach those.
-	WithLost      bool `protobuf:"varint,9,opt,name=with_lost,json=withLost,proto3" json:"with_lost,omitempty"`
+	WithLost bool `protobuf:"varint,9,opt,name=with_lost,json=withLost,proto3" json:"with_lost,omitempty"`
+	// Only signed hosts and accepted keys whose machine is known to have been silent for so long.
+	NotSeen *durationpb.Duration `protobuf:"bytes,10,opt,name=not_seen,json=notSeen,proto3" json:"not_seen,omitempty"`
+	// Only unrevoked certificates that have ended by the authority's clock.
+	Expired bool `protobuf:"varint,11,opt,name=expired,proto3" json:"expired,omitempty"`
+	// Only certificates from the CA whose id starts with this.
+	Issuer string `protobuf:"bytes,12,opt,name=issuer,proto3" json:"issuer,omitempty"`
+	// Only requests and certificates with all of these, by short name or else by OID.
+	Extensions    map[string]string `protobuf:"bytes,13,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -619,9 +654,41 @@ func (x *ListRequest) GetWithLost() bool {
 	return false
 }
 
+func (x *ListRequest) GetNotSeen() *durationpb.Duration {
+	if x != nil {
+		return x.NotSeen
+	}
+	return nil
+}
+
+func (x *ListRequest) GetExpired() bool {
+	if x != nil {
+		return x.Expired
+	}
+	return false
+}
+
+func (x *ListRequest) GetIssuer() string {
+	if x != nil {
+		return x.Issuer
+	}
+	return ""
+}
+
+func (x *ListRequest) GetExtensions() map[string]string {
+	if x != nil {
+		return x.Extensions
+	}
+	return nil
+}
+
 type ListResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Entries       []*Entry               `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Entries []*Entry               `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
+	// The hosts that not_seen leaves out because they could not have been seen.
+	PassedOver []*Entry `protobuf:"bytes,2,rep,name=passed_over,json=passedOver,proto3" json:"passed_over,omitempty"`
+	// Always true. An earlier release ignores not_seen, expired, issuer and extensions.
+	Filtered      bool `protobuf:"varint,3,opt,name=filtered,proto3" json:"filtered,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -661,6 +728,20 @@ func (x *ListResponse) GetEntries() []*Entry {
 		return x.Entries
 	}
 	return nil
+}
+
+func (x *ListResponse) GetPassedOver() []*Entry {
+	if x != nil {
+		return x.PassedOver
+	}
+	return nil
+}
+
+func (x *ListResponse) GetFiltered() bool {
+	if x != nil {
+		return x.Filtered
+	}
+	return false
 }
 
 type ShowRequest struct {
@@ -1551,8 +1632,10 @@ func (x *RevokeResponse) GetDecision() *Decision {
 }
 
 type CleanRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Selection     *Selection             `protobuf:"bytes,1,opt,name=selection,proto3" json:"selection,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Selection *Selection             `protobuf:"bytes,1,opt,name=selection,proto3" json:"selection,omitempty"`
+	// If set, a target is cleaned only if ListRequest.not_seen would still select it.
+	NotSeen       *durationpb.Duration `protobuf:"bytes,2,opt,name=not_seen,json=notSeen,proto3" json:"not_seen,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1590,6 +1673,13 @@ func (*CleanRequest) Descriptor() ([]byte, []int) {
 func (x *CleanRequest) GetSelection() *Selection {
 	if x != nil {
 		return x.Selection
+	}
+	return nil
+}
+
+func (x *CleanRequest) GetNotSeen() *durationpb.Duration {
+	if x != nil {
+		return x.NotSeen
 	}
 	return nil
 }
@@ -3519,7 +3609,7 @@ var File_fleetpki_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9c\x05\n" +
+	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\x06\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
@@ -3542,10 +3632,13 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\bidentity\x18\x0f \x01(\tR\bidentity\x12\x10\n" +
 	"\x03pem\x18\x10 \x01(\tR\x03pem\x12\x1f\n" +
 	"\vserial_only\x18\x11 \x01(\bR\n" +
-	"serialOnly\x1a=\n" +
+	"serialOnly\x127\n" +
+	"\tlast_seen\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\blastSeen\x12\x16\n" +
+	"\x06issuer\x18\x13 \x01(\tR\x06issuer\x12\x18\n" +
+	"\aunknown\x18\x14 \x01(\tR\aunknown\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc0\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb1\x04\n" +
 	"\vListRequest\x12\x18\n" +
 	"\apattern\x18\x01 \x01(\tR\apattern\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12*\n" +
@@ -3556,9 +3649,22 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05limit\x18\a \x01(\rR\x05limit\x12\x1d\n" +
 	"\n" +
 	"names_only\x18\b \x01(\bR\tnamesOnly\x12\x1b\n" +
-	"\twith_lost\x18\t \x01(\bR\bwithLost\"<\n" +
+	"\twith_lost\x18\t \x01(\bR\bwithLost\x124\n" +
+	"\bnot_seen\x18\n" +
+	" \x01(\v2\x19.google.protobuf.DurationR\anotSeen\x12\x18\n" +
+	"\aexpired\x18\v \x01(\bR\aexpired\x12\x16\n" +
+	"\x06issuer\x18\f \x01(\tR\x06issuer\x12H\n" +
+	"\n" +
+	"extensions\x18\r \x03(\v2(.fleetpki.v1.ListRequest.ExtensionsEntryR\n" +
+	"extensions\x1a=\n" +
+	"\x0fExtensionsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8d\x01\n" +
 	"\fListResponse\x12,\n" +
-	"\aentries\x18\x01 \x03(\v2\x12.fleetpki.v1.EntryR\aentries\"H\n" +
+	"\aentries\x18\x01 \x03(\v2\x12.fleetpki.v1.EntryR\aentries\x123\n" +
+	"\vpassed_over\x18\x02 \x03(\v2\x12.fleetpki.v1.EntryR\n" +
+	"passedOver\x12\x1a\n" +
+	"\bfiltered\x18\x03 \x01(\bR\bfiltered\"H\n" +
 	"\vShowRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\"p\n" +
@@ -3613,9 +3719,10 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\tselection\x18\x01 \x01(\v2\x16.fleetpki.v1.SelectionR\tselection\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\x05R\x06reason\"C\n" +
 	"\x0eRevokeResponse\x121\n" +
-	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"D\n" +
+	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"z\n" +
 	"\fCleanRequest\x124\n" +
-	"\tselection\x18\x01 \x01(\v2\x16.fleetpki.v1.SelectionR\tselection\"B\n" +
+	"\tselection\x18\x01 \x01(\v2\x16.fleetpki.v1.SelectionR\tselection\x124\n" +
+	"\bnot_seen\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\anotSeen\"B\n" +
 	"\rCleanResponse\x121\n" +
 	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"f\n" +
 	"\fAwaitRequest\x12\x1a\n" +
@@ -3832,7 +3939,7 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(Relation)(0),                       // 0: fleetpki.v1.Relation
 	(Result)(0),                         // 1: fleetpki.v1.Result
@@ -3889,141 +3996,147 @@ var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(*CountExpiriesResponse)(nil),       // 52: fleetpki.v1.CountExpiriesResponse
 	(*MonthCount)(nil),                  // 53: fleetpki.v1.MonthCount
 	nil,                                 // 54: fleetpki.v1.Entry.ExtensionsEntry
-	nil,                                 // 55: fleetpki.v1.CreateTokenRequest.ExtensionsEntry
-	nil,                                 // 56: fleetpki.v1.TokenInfo.ExtensionsEntry
-	(Kind)(0),                           // 57: fleetpki.v1.Kind
-	(State)(0),                          // 58: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil),       // 59: google.protobuf.Timestamp
-	(*HistoryItem)(nil),                 // 60: fleetpki.v1.HistoryItem
+	nil,                                 // 55: fleetpki.v1.ListRequest.ExtensionsEntry
+	nil,                                 // 56: fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	nil,                                 // 57: fleetpki.v1.TokenInfo.ExtensionsEntry
+	(Kind)(0),                           // 58: fleetpki.v1.Kind
+	(State)(0),                          // 59: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 60: google.protobuf.Timestamp
 	(*durationpb.Duration)(nil),         // 61: google.protobuf.Duration
-	(*HealthFinding)(nil),               // 62: fleetpki.v1.HealthFinding
-	(*Report)(nil),                      // 63: fleetpki.v1.Report
-	(*Grant)(nil),                       // 64: fleetpki.v1.Grant
-	(*Terms)(nil),                       // 65: fleetpki.v1.Terms
-	(*Record)(nil),                      // 66: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 67: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 68: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 69: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 70: fleetpki.v1.Master
+	(*HistoryItem)(nil),                 // 62: fleetpki.v1.HistoryItem
+	(*HealthFinding)(nil),               // 63: fleetpki.v1.HealthFinding
+	(*Report)(nil),                      // 64: fleetpki.v1.Report
+	(*Grant)(nil),                       // 65: fleetpki.v1.Grant
+	(*Terms)(nil),                       // 66: fleetpki.v1.Terms
+	(*Record)(nil),                      // 67: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 68: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 69: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 70: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 71: fleetpki.v1.Master
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	57, // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	58, // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	59, // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	59, // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	59, // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	54, // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	57, // 6: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	58, // 7: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	59, // 8: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
-	5,  // 9: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	57, // 10: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
-	5,  // 11: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	60, // 12: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
-	11, // 13: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	11, // 14: fleetpki.v1.Selection.globs:type_name -> fleetpki.v1.Target
-	57, // 15: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
-	13, // 16: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	57, // 17: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
-	1,  // 18: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
-	14, // 19: fleetpki.v1.Outcome.remains:type_name -> fleetpki.v1.Remainder
-	57, // 20: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
-	58, // 21: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
-	0,  // 22: fleetpki.v1.Remainder.relation:type_name -> fleetpki.v1.Relation
-	10, // 23: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	61, // 24: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
-	12, // 25: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
-	10, // 26: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
-	12, // 27: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
-	10, // 28: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
-	12, // 29: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
-	10, // 30: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
-	12, // 31: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
-	10, // 32: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
-	12, // 33: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
-	2,  // 34: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
-	27, // 35: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	59, // 36: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
-	32, // 37: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
-	33, // 38: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
-	34, // 39: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	31, // 40: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
-	62, // 41: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
-	30, // 42: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
-	3,  // 43: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
-	59, // 44: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	59, // 45: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	57, // 46: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	58, // 47: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	59, // 48: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	63, // 49: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	61, // 50: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	59, // 51: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	64, // 52: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	61, // 53: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	57, // 54: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
-	55, // 55: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
-	65, // 56: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
-	59, // 57: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	57, // 58: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
-	64, // 59: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	4,  // 60: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	59, // 61: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	57, // 62: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
-	56, // 63: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
-	65, // 64: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
-	37, // 65: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	37, // 66: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	57, // 67: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	66, // 68: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	67, // 69: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	68, // 70: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	33, // 71: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	44, // 72: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	69, // 73: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	70, // 74: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	69, // 75: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	53, // 76: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	59, // 77: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	6,  // 78: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	8,  // 79: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	15, // 80: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	17, // 81: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	19, // 82: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	21, // 83: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	23, // 84: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	25, // 85: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	28, // 86: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	35, // 87: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	38, // 88: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	40, // 89: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	42, // 90: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	45, // 91: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	47, // 92: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	49, // 93: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	51, // 94: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	7,  // 95: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	9,  // 96: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	16, // 97: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	18, // 98: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	20, // 99: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	22, // 100: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	24, // 101: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	26, // 102: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	29, // 103: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	36, // 104: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	39, // 105: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	41, // 106: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	43, // 107: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	46, // 108: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	48, // 109: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	50, // 110: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	52, // 111: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	95, // [95:112] is the sub-list for method output_type
-	78, // [78:95] is the sub-list for method input_type
-	78, // [78:78] is the sub-list for extension type_name
-	78, // [78:78] is the sub-list for extension extendee
-	0,  // [0:78] is the sub-list for field type_name
+	58,  // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	59,  // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	60,  // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	60,  // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	60,  // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	54,  // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	60,  // 6: fleetpki.v1.Entry.last_seen:type_name -> google.protobuf.Timestamp
+	58,  // 7: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	59,  // 8: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	60,  // 9: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	61,  // 10: fleetpki.v1.ListRequest.not_seen:type_name -> google.protobuf.Duration
+	55,  // 11: fleetpki.v1.ListRequest.extensions:type_name -> fleetpki.v1.ListRequest.ExtensionsEntry
+	5,   // 12: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
+	5,   // 13: fleetpki.v1.ListResponse.passed_over:type_name -> fleetpki.v1.Entry
+	58,  // 14: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	5,   // 15: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
+	62,  // 16: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	11,  // 17: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
+	11,  // 18: fleetpki.v1.Selection.globs:type_name -> fleetpki.v1.Target
+	58,  // 19: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	13,  // 20: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
+	58,  // 21: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	1,   // 22: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
+	14,  // 23: fleetpki.v1.Outcome.remains:type_name -> fleetpki.v1.Remainder
+	58,  // 24: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
+	59,  // 25: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
+	0,   // 26: fleetpki.v1.Remainder.relation:type_name -> fleetpki.v1.Relation
+	10,  // 27: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
+	61,  // 28: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	12,  // 29: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
+	10,  // 30: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
+	12,  // 31: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
+	10,  // 32: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
+	12,  // 33: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
+	10,  // 34: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
+	12,  // 35: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
+	10,  // 36: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
+	61,  // 37: fleetpki.v1.CleanRequest.not_seen:type_name -> google.protobuf.Duration
+	12,  // 38: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
+	2,   // 39: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
+	27,  // 40: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
+	60,  // 41: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	32,  // 42: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
+	33,  // 43: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
+	34,  // 44: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
+	31,  // 45: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
+	63,  // 46: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
+	30,  // 47: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
+	3,   // 48: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
+	60,  // 49: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	60,  // 50: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	58,  // 51: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	59,  // 52: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	60,  // 53: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	64,  // 54: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	61,  // 55: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	60,  // 56: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	65,  // 57: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	61,  // 58: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	58,  // 59: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
+	56,  // 60: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	66,  // 61: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
+	60,  // 62: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	58,  // 63: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
+	65,  // 64: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	4,   // 65: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	60,  // 66: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	58,  // 67: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
+	57,  // 68: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
+	66,  // 69: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
+	37,  // 70: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	37,  // 71: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	58,  // 72: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	67,  // 73: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	68,  // 74: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	69,  // 75: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	33,  // 76: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	44,  // 77: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	70,  // 78: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	71,  // 79: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	70,  // 80: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	53,  // 81: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	60,  // 82: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	6,   // 83: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	8,   // 84: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	15,  // 85: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	17,  // 86: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	19,  // 87: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	21,  // 88: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	23,  // 89: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	25,  // 90: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	28,  // 91: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	35,  // 92: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	38,  // 93: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	40,  // 94: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	42,  // 95: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	45,  // 96: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	47,  // 97: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	49,  // 98: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	51,  // 99: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	7,   // 100: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	9,   // 101: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	16,  // 102: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	18,  // 103: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	20,  // 104: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	22,  // 105: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	24,  // 106: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	26,  // 107: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	29,  // 108: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	36,  // 109: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	39,  // 110: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	41,  // 111: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	43,  // 112: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	46,  // 113: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	48,  // 114: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	50,  // 115: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	52,  // 116: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	100, // [100:117] is the sub-list for method output_type
+	83,  // [83:100] is the sub-list for method input_type
+	83,  // [83:83] is the sub-list for extension type_name
+	83,  // [83:83] is the sub-list for extension extendee
+	0,   // [0:83] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -4041,7 +4154,7 @@ func file_fleetpki_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   52,
+			NumMessages:   53,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -2199,7 +2199,7 @@ var File_fleetpki_v1_frontend_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\n" +
-	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/identity.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
+	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/identity.proto\x1a\x15fleetpki/v1/log.proto\x1a\x1afleetpki/v1/presence.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
 	"\bPosition\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x12\n" +
 	"\x04hash\x18\x02 \x01(\fR\x04hash\"\x11\n" +
@@ -2350,7 +2350,7 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x04Hold\x12\x14\n" +
 	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +
-	"\vHOLD_BLOCKS\x10\x022\x8a\b\n" +
+	"\vHOLD_BLOCKS\x10\x022\xa8\t\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12I\n" +
@@ -2365,7 +2365,9 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x0eRegisterMaster\x12\".fleetpki.v1.RegisterMasterRequest\x1a#.fleetpki.v1.RegisterMasterResponse\x12P\n" +
 	"\vEnrolMinion\x12\x1f.fleetpki.v1.EnrolMinionRequest\x1a .fleetpki.v1.EnrolMinionResponse\x12M\n" +
 	"\n" +
-	"AnswerOCSP\x12\x1e.fleetpki.v1.AnswerOCSPRequest\x1a\x1f.fleetpki.v1.AnswerOCSPResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"AnswerOCSP\x12\x1e.fleetpki.v1.AnswerOCSPRequest\x1a\x1f.fleetpki.v1.AnswerOCSPResponse\x12\\\n" +
+	"\x0fReportSightings\x12#.fleetpki.v1.ReportSightingsRequest\x1a$.fleetpki.v1.ReportSightingsResponse\x12>\n" +
+	"\x05Leave\x12\x19.fleetpki.v1.LeaveRequest\x1a\x1a.fleetpki.v1.LeaveResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_frontend_proto_rawDescOnce sync.Once
@@ -2434,6 +2436,10 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*MasterSigning)(nil),           // 49: fleetpki.v1.MasterSigning
 	(*TokenProof)(nil),              // 50: fleetpki.v1.TokenProof
 	(State)(0),                      // 51: fleetpki.v1.State
+	(*ReportSightingsRequest)(nil),  // 52: fleetpki.v1.ReportSightingsRequest
+	(*LeaveRequest)(nil),            // 53: fleetpki.v1.LeaveRequest
+	(*ReportSightingsResponse)(nil), // 54: fleetpki.v1.ReportSightingsResponse
+	(*LeaveResponse)(nil),           // 55: fleetpki.v1.LeaveResponse
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	2,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
@@ -2479,21 +2485,25 @@ var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	31, // 40: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
 	33, // 41: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
 	35, // 42: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	4,  // 43: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	13, // 44: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	12, // 45: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
-	15, // 46: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	17, // 47: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	20, // 48: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	23, // 49: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	25, // 50: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	27, // 51: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	29, // 52: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
-	32, // 53: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	34, // 54: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	36, // 55: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	43, // [43:56] is the sub-list for method output_type
-	30, // [30:43] is the sub-list for method input_type
+	52, // 43: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
+	53, // 44: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
+	4,  // 45: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	13, // 46: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	12, // 47: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
+	15, // 48: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	17, // 49: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	20, // 50: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	23, // 51: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	25, // 52: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	27, // 53: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	29, // 54: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
+	32, // 55: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	34, // 56: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	36, // 57: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	54, // 58: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
+	55, // 59: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
+	45, // [45:60] is the sub-list for method output_type
+	30, // [30:45] is the sub-list for method input_type
 	30, // [30:30] is the sub-list for extension type_name
 	30, // [30:30] is the sub-list for extension extendee
 	0,  // [0:30] is the sub-list for field type_name
@@ -2507,6 +2517,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 	file_fleetpki_v1_health_proto_init()
 	file_fleetpki_v1_identity_proto_init()
 	file_fleetpki_v1_log_proto_init()
+	file_fleetpki_v1_presence_proto_init()
 	file_fleetpki_v1_records_proto_init()
 	file_fleetpki_v1_frontend_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}

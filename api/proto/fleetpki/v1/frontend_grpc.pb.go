@@ -32,6 +32,8 @@ const (
 	FrontendService_RegisterMaster_FullMethodName  = "/fleetpki.v1.FrontendService/RegisterMaster"
 	FrontendService_EnrolMinion_FullMethodName     = "/fleetpki.v1.FrontendService/EnrolMinion"
 	FrontendService_AnswerOCSP_FullMethodName      = "/fleetpki.v1.FrontendService/AnswerOCSP"
+	FrontendService_ReportSightings_FullMethodName = "/fleetpki.v1.FrontendService/ReportSightings"
+	FrontendService_Leave_FullMethodName           = "/fleetpki.v1.FrontendService/Leave"
 )
 
 // FrontendServiceClient is the client API for FrontendService service.
@@ -77,6 +79,10 @@ type FrontendServiceClient interface {
 	EnrolMinion(ctx context.Context, in *EnrolMinionRequest, opts ...grpc.CallOption) (*EnrolMinionResponse, error)
 	// AnswerOCSP forwards an OCSP request.
 	AnswerOCSP(ctx context.Context, in *AnswerOCSPRequest, opts ...grpc.CallOption) (*AnswerOCSPResponse, error)
+	// ReportSightings tells which hosts the frontend has seen, and whether it could have missed any.
+	ReportSightings(ctx context.Context, in *ReportSightingsRequest, opts ...grpc.CallOption) (*ReportSightingsResponse, error)
+	// Leave forwards the request of a host that runs `fleetpki leave`.
+	Leave(ctx context.Context, in *LeaveRequest, opts ...grpc.CallOption) (*LeaveResponse, error)
 }
 
 type frontendServiceClient struct {
@@ -232,6 +238,26 @@ func (c *frontendServiceClient) AnswerOCSP(ctx context.Context, in *AnswerOCSPRe
 	return out, nil
 }
 
+func (c *frontendServiceClient) ReportSightings(ctx context.Context, in *ReportSightingsRequest, opts ...grpc.CallOption) (*ReportSightingsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ReportSightingsResponse)
+	err := c.cc.Invoke(ctx, FrontendService_ReportSightings_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *frontendServiceClient) Leave(ctx context.Context, in *LeaveRequest, opts ...grpc.CallOption) (*LeaveResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(LeaveResponse)
+	err := c.cc.Invoke(ctx, FrontendService_Leave_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // FrontendServiceServer is the server API for FrontendService service.
 // All implementations must embed UnimplementedFrontendServiceServer
 // for forward compatibility.
@@ -275,6 +301,10 @@ type FrontendServiceServer interface {
 	EnrolMinion(context.Context, *EnrolMinionRequest) (*EnrolMinionResponse, error)
 	// AnswerOCSP forwards an OCSP request.
 	AnswerOCSP(context.Context, *AnswerOCSPRequest) (*AnswerOCSPResponse, error)
+	// ReportSightings tells which hosts the frontend has seen, and whether it could have missed any.
+	ReportSightings(context.Context, *ReportSightingsRequest) (*ReportSightingsResponse, error)
+	// Leave forwards the request of a host that runs `fleetpki leave`.
+	Leave(context.Context, *LeaveRequest) (*LeaveResponse, error)
 	mustEmbedUnimplementedFrontendServiceServer()
 }
 
@@ -323,6 +353,12 @@ func (UnimplementedFrontendServiceServer) EnrolMinion(context.Context, *EnrolMin
 }
 func (UnimplementedFrontendServiceServer) AnswerOCSP(context.Context, *AnswerOCSPRequest) (*AnswerOCSPResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method AnswerOCSP not implemented")
+}
+func (UnimplementedFrontendServiceServer) ReportSightings(context.Context, *ReportSightingsRequest) (*ReportSightingsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ReportSightings not implemented")
+}
+func (UnimplementedFrontendServiceServer) Leave(context.Context, *LeaveRequest) (*LeaveResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Leave not implemented")
 }
 func (UnimplementedFrontendServiceServer) mustEmbedUnimplementedFrontendServiceServer() {}
 func (UnimplementedFrontendServiceServer) testEmbeddedByValue()                         {}
@@ -550,6 +586,42 @@ func _FrontendService_AnswerOCSP_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FrontendService_ReportSightings_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ReportSightingsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).ReportSightings(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_ReportSightings_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).ReportSightings(ctx, req.(*ReportSightingsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _FrontendService_Leave_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(LeaveRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).Leave(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_Leave_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).Leave(ctx, req.(*LeaveRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // FrontendService_ServiceDesc is the grpc.ServiceDesc for FrontendService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -596,6 +668,14 @@ var FrontendService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "AnswerOCSP",
 			Handler:    _FrontendService_AnswerOCSP_Handler,
+		},
+		{
+			MethodName: "ReportSightings",
+			Handler:    _FrontendService_ReportSightings_Handler,
+		},
+		{
+			MethodName: "Leave",
+			Handler:    _FrontendService_Leave_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

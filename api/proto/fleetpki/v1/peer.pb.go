@@ -37,7 +37,9 @@ type AuthorityNote struct {
 	// The ids of the CAs whose keys it can sign with.
 	SignsFor []string `protobuf:"bytes,101,rep,name=signs_for,json=signsFor,proto3" json:"signs_for,omitempty"`
 	// The ids of the CAs that issued the server certificates which it shows.
-	ServesUnder   []string `protobuf:"bytes,102,rep,name=serves_under,json=servesUnder,proto3" json:"serves_under,omitempty"`
+	ServesUnder []string `protobuf:"bytes,102,rep,name=serves_under,json=servesUnder,proto3" json:"serves_under,omitempty"`
+	// How well its author, and the frontends that report to it, see hosts.
+	Coverage      []*Coverage `protobuf:"bytes,103,rep,name=coverage,proto3" json:"coverage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -114,18 +116,26 @@ func (x *AuthorityNote) GetServesUnder() []string {
 	return nil
 }
 
+func (x *AuthorityNote) GetCoverage() []*Coverage {
+	if x != nil {
+		return x.Coverage
+	}
+	return nil
+}
+
 var File_fleetpki_v1_peer_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x16fleetpki/v1/peer.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x18fleetpki/v1/health.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\x02\n" +
+	"\x16fleetpki/v1/peer.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/presence.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb9\x02\n" +
 	"\rAuthorityNote\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x129\n" +
 	"\tfrontends\x18\a \x03(\v2\x1b.fleetpki.v1.FrontendStatusR\tfrontends\x126\n" +
 	"\bfindings\x18\t \x03(\v2\x1a.fleetpki.v1.HealthFindingR\bfindings\x12\x12\n" +
 	"\x04name\x18d \x01(\tR\x04name\x12\x1b\n" +
 	"\tsigns_for\x18e \x03(\tR\bsignsFor\x12!\n" +
-	"\fserves_under\x18f \x03(\tR\vservesUnderB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\fserves_under\x18f \x03(\tR\vservesUnder\x121\n" +
+	"\bcoverage\x18g \x03(\v2\x15.fleetpki.v1.CoverageR\bcoverageB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_peer_proto_rawDescOnce sync.Once
@@ -145,16 +155,18 @@ var file_fleetpki_v1_peer_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil), // 1: google.protobuf.Timestamp
 	(*FrontendStatus)(nil),        // 2: fleetpki.v1.FrontendStatus
 	(*HealthFinding)(nil),         // 3: fleetpki.v1.HealthFinding
+	(*Coverage)(nil),              // 4: fleetpki.v1.Coverage
 }
 var file_fleetpki_v1_peer_proto_depIdxs = []int32{
 	1, // 0: fleetpki.v1.AuthorityNote.time:type_name -> google.protobuf.Timestamp
 	2, // 1: fleetpki.v1.AuthorityNote.frontends:type_name -> fleetpki.v1.FrontendStatus
 	3, // 2: fleetpki.v1.AuthorityNote.findings:type_name -> fleetpki.v1.HealthFinding
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	4, // 3: fleetpki.v1.AuthorityNote.coverage:type_name -> fleetpki.v1.Coverage
+	4, // [4:4] is the sub-list for method output_type
+	4, // [4:4] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_peer_proto_init() }
@@ -164,6 +176,7 @@ func file_fleetpki_v1_peer_proto_init() {
 	}
 	file_fleetpki_v1_admin_proto_init()
 	file_fleetpki_v1_health_proto_init()
+	file_fleetpki_v1_presence_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

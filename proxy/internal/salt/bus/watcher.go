@@ -16,6 +16,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/link/sighting"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -46,6 +47,8 @@ type Options struct {
 	worker.Env
 	// Settings are those that the frontend started with, with the master's id.
 	Settings *saltconfig.Master
+	// Sightings is told of each minion that shows itself.
+	Sightings *sighting.Log
 	// Reread returns them as they are now, with an empty id if it has to be derived.
 	Reread func() (*saltconfig.Master, error)
 }
@@ -78,6 +81,8 @@ type Watcher struct {
 
 	mu    sync.Mutex
 	state State
+	// The master has listed who is present from firstList to lastList, without a break.
+	firstList, lastList time.Time
 }
 
 // New returns a watcher that does nothing until Run.
@@ -191,8 +196,9 @@ func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
 	helpers.Go(func() { w.checkWorkers(following) })
 
 	for events := saltwire.NewBus(conn); ; {
-		rotated, err := events.Next()
+		event, err := events.Next()
 		if err != nil {
+			w.breakLists()
 			stop()
 			helpers.Wait()
 			if ctx.Err() == nil {
@@ -201,8 +207,9 @@ func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
 			return
 		}
 		w.heard.Store(true)
-		if !rotated.IsZero() {
-			w.update(func(s *State) { s.Rotated = rotated })
+		w.sight(event)
+		if !event.Rotated.IsZero() {
+			w.update(func(s *State) { s.Rotated = event.Rotated })
 		}
 	}
 }
@@ -217,6 +224,7 @@ func (w *Watcher) checkPulse(ctx context.Context) {
 		var hung error
 		if !alive {
 			hung = fmt.Errorf("the Salt master's event bus %s is open, but nothing answers there", w.opts.Settings.Bus.Address)
+			w.breakLists()
 		}
 		w.busProblems.Set(hungCheck, hung)
 		w.update(func(s *State) { s.Alive = alive })

@@ -1,0 +1,190 @@
+package presence
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/cluster"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/feed"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/link/sighting"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+const (
+	// jump is how far the date may move against elapsed time between two rounds.
+	jump = 500 * time.Millisecond
+	// rememberEvery is how often the watched time is stored. A break loses as much of it.
+	rememberEvery = 10 * time.Minute
+)
+
+var kinds = []pb.Kind{pb.Kind_KIND_PUPPET, pb.Kind_KIND_SALT}
+
+// Presence is one authority's part in watching the fleet. It is safe for concurrent use.
+type Presence struct {
+	db      *state.DB
+	clock   *commit.Clock
+	commit  *commit.Committer
+	signer  *signer.Signer
+	feed    *feed.Feed
+	cluster *cluster.Cluster
+	gate    *admission.Gate
+
+	own sighting.Log
+
+	mu sync.Mutex
+	// coverage is that of this authority, and of the frontends that have reported to it.
+	coverage map[place]*pb.Coverage
+}
+
+type place struct {
+	frontend string
+	kind     pb.Kind
+}
+
+// New returns a Presence that stores nothing of its own until Run.
+func New(m *commit.Committer, s *signer.Signer, f *feed.Feed, c *cluster.Cluster, g *admission.Gate) *Presence {
+	p := &Presence{db: m.DB, clock: m.Clock, commit: m, signer: s, feed: f, cluster: c, gate: g, coverage: map[place]*pb.Coverage{}}
+	c.Coverage = p.ownCoverage
+	return p
+}
+
+// Note records a request to this authority.
+func (p *Presence) Note(peer state.Peer) { p.own.NotePeer(peer.Certificate, peer.Issuance) }
+
+// now has no monotonic part, which would hide a jump.
+func (p *Presence) now() time.Time { return p.clock.Now().Round(0) }
+
+func (p *Presence) ownCoverage() []*pb.Coverage {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Values(p.coverage))
+}
+
+func (p *Presence) cover(c *pb.Coverage) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.coverage[place{c.GetFrontend(), c.GetKind()}] = c
+}
+
+// Run stores this authority's sightings and retires hosts, until ctx ends.
+func (p *Presence) Run(ctx context.Context) {
+	var jobs sync.WaitGroup
+	defer jobs.Wait()
+	jobs.Go(func() { p.keepRetiring(ctx) })
+	jobs.Go(func() {
+		for flow.Sleep(ctx, rememberEvery) {
+			_ = p.remember(ctx) // The next time makes up for a failure.
+		}
+	})
+	date, elapsed := p.now(), time.Now()
+	for again := true; again; again = flow.Sleep(ctx, sighting.Interval) {
+		lastDate, lastElapsed := date, elapsed
+		if date, elapsed = p.now(), time.Now(); (date.Sub(lastDate) - elapsed.Sub(lastElapsed)).Abs() > jump {
+			p.own.Break()
+			p.mu.Lock()
+			clear(p.coverage)
+			p.mu.Unlock()
+		}
+		unbroken := p.own.Pulse()
+		// While the store is away, no request can be identified.
+		if p.flush(ctx) != nil || p.db.CatchUp(ctx) != nil {
+			p.own.Break()
+			continue
+		}
+		for _, kind := range kinds {
+			p.cover(&pb.Coverage{Kind: kind, Vacant: kind == pb.Kind_KIND_SALT, Span: span(date.Add(-unbroken), date), Reported: timestamppb.New(date)})
+		}
+	}
+	parting, cancel := context.WithTimeout(context.WithoutCancel(ctx), sighting.Interval)
+	defer cancel()
+	_ = p.flush(parting) // What is lost falls into the break that the next start makes.
+}
+
+func (p *Presence) flush(ctx context.Context) error {
+	return p.own.Flush(func(batch []*pb.Sighting, _ bool) error { return p.store(ctx, batch, p.now()) })
+}
+
+// Report stores a frontend's sightings, and then takes its word for how well it sees.
+func (p *Presence) Report(ctx context.Context, c commit.Caller, r *pb.ReportSightingsRequest) (*pb.ReportSightingsResponse, error) {
+	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
+		return nil, err
+	}
+	if len(r.GetSightings()) > sighting.MaxBatch {
+		return nil, errkind.Invalid.Errorf("a call takes %d sightings at most; send them in batches", sighting.MaxBatch)
+	}
+	now := p.now()
+	if err := p.store(ctx, r.GetSightings(), now); err != nil {
+		return nil, err
+	}
+	for _, l := range r.GetLookouts() {
+		if !slices.Contains(kinds, l.GetKind()) {
+			continue
+		}
+		// Nobody knows how long the call was on its way, only that it set out after the last reply.
+		to := earlier(r.GetAfter().AsTime(), now.Add(-max(l.GetLag().AsDuration(), 0)))
+		p.cover(&pb.Coverage{
+			Frontend: c.Grant.GetName(), Kind: l.GetKind(), Blind: commit.Clip(l.GetBlind(), 300), Vacant: l.GetVacant(),
+			Span: span(now.Add(-max(l.GetUnbroken().AsDuration(), 0)), to), Reported: timestamppb.New(now),
+		})
+	}
+	return &pb.ReportSightingsResponse{Time: timestamppb.New(now)}, nil
+}
+
+// store keeps the sightings of keys that are admitted, and drops the others.
+func (p *Presence) store(ctx context.Context, batch []*pb.Sighting, now time.Time) error {
+	if len(batch) == 0 {
+		return nil
+	}
+	_, err := p.db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
+		names := map[pb.Kind][]string{}
+		for _, s := range batch {
+			names[s.GetKind()] = append(names[s.GetKind()], s.GetName())
+		}
+		for _, kind := range kinds {
+			tx.PrefetchSeen(kind, names[kind])
+		}
+		for _, s := range batch {
+			at, part := now.Add(-max(s.GetAge().AsDuration(), 0)), admitted(&tx.View, s.GetKind(), s.GetName())
+			// A sighting that names no key is that of the key which held the name at the time.
+			if part == nil || s.GetKeyIdentity() != part.identity && (s.GetKeyIdentity() != "" || at.Before(part.since)) {
+				continue
+			}
+			// A date in the future is from a clock that was ahead.
+			if held := part.seen.GetTime().AsTime(); held.After(at) && held.Before(now.Add(time.Minute)) {
+				at = held
+			}
+			tx.PutLastSeen(part.kind, part.name, &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(at), Listed: s.GetListed() || part.seen.GetListed()})
+		}
+		return nil
+	})
+	return err
+}
+
+func span(from, to time.Time) *pb.Span {
+	return &pb.Span{From: timestamppb.New(from), To: timestamppb.New(to)}
+}
+
+func earlier(x, y time.Time) time.Time {
+	if y.Before(x) {
+		return y
+	}
+	return x
+}
+
+func later(x, y time.Time) time.Time {
+	if y.After(x) {
+		return y
+	}
+	return x
+}

@@ -1,0 +1,105 @@
+package cli
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/cli/bootstrap"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
+	"github.com/fleetpki/fleetpki/internal/cli/ui"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+type leaveJSON struct {
+	Name string `json:"name"`
+	Kind string `json:"kind"`
+	// Cleaned is false if this host's key did not hold the name.
+	Cleaned bool `json:"cleaned"`
+}
+
+func leaveCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "leave",
+		Usage: "have this host cleaned, as it shuts down for good",
+		Description: `The host signs the request with its own key, and the rule that admitted it must
+have "may: [leave]". Give --ssldir for Puppet, --pki-dir for Salt, or both. It is
+safe to repeat, and exits 0 once the authority has recorded the decision.
+
+Examples:
+  fleetpki leave --server puppet:8140 --name web1.example.com --ssldir /etc/puppetlabs/puppet/ssl
+  fleetpki leave --server salt:8140 --name web1.example.com --pki-dir /etc/salt/pki/minion --fingerprint "$ROOT"`,
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "name", Usage: "the minion's id, and in lower case the agent's certname, as `NAME`"},
+			&cli.StringFlag{Name: "ssldir", Usage: "the `DIR` that \"puppet config print ssldir\" names"},
+			&cli.StringFlag{Name: "pki-dir", Usage: "the `DIR` that the minion has as its pki_dir"},
+			cmdline.Flag("server", "", "the Puppet port of the authority or a frontend, as `HOST:PORT`", parseBootstrapServer),
+			cmdline.Flag("fingerprint", "", "trust the root with this `FINGERPRINT`, in place of the CA in --ssldir", bootstrap.ParseFingerprint),
+			cmdline.Flag("timeout", "30s", "stop waiting for the server after `DURATION`", display.ParseDuration),
+		},
+		Action: leaveFleet,
+	}
+}
+
+func leaveOptions(c *cli.Context) (o bootstrap.Options, err error) {
+	o = bootstrap.Options{
+		Server: cmdline.Value[string](c, "server"), Name: c.String("name"),
+		Root: cmdline.Value[[sha256.Size]byte](c, "fingerprint"), Timeout: cmdline.Value[time.Duration](c, "timeout"),
+		Notef: func(format string, args ...any) { ui.Notef(c, format, args...) },
+	}
+	ssldir := c.String("ssldir")
+	if o.Server == "" || o.Name == "" || ssldir+c.String("pki-dir") == "" {
+		return o, cmdline.Usagef("leave needs --server HOST:PORT, --name NAME, and --ssldir DIR or --pki-dir DIR")
+	}
+	if err = keystore.CheckID(o.Name); err == nil && ssldir != "" {
+		err = ca.CheckName(state.FoldCase(o.Name))
+	}
+	switch {
+	case err != nil:
+		err = cmdline.Usagef("--name: %v", err)
+	case c.IsSet("fingerprint"):
+	case ssldir == "":
+		err = cmdline.Usagef("a minion's files do not say which CA to trust; give --fingerprint FINGERPRINT")
+	default:
+		o.Root, err = bootstrap.PinIn(ssldir)
+	}
+	return o, err
+}
+
+func leaveFleet(c *cli.Context) error {
+	o, err := leaveOptions(c)
+	if err != nil {
+		return err
+	}
+	results := []leaveJSON{}
+	var errs []error
+	for _, part := range []struct {
+		kind      pb.Kind
+		name, dir string
+	}{{pb.Kind_KIND_PUPPET, state.FoldCase(o.Name), c.String("ssldir")}, {pb.Kind_KIND_SALT, o.Name, c.String("pki-dir")}} {
+		if part.dir == "" {
+			continue
+		}
+		o.Name, o.Dir = part.name, absolute(part.dir)
+		kind, name := display.Word(part.kind), display.Name(part.name)
+		cleaned, err := bootstrap.Leave(c.Context, o, part.kind)
+		switch {
+		case err != nil:
+			errs = append(errs, fmt.Errorf("%s (%s): %w", name, kind, err))
+			continue
+		case cleaned:
+			ui.Printf(c, "%s (%s) has left\n", name, kind)
+		default:
+			ui.Printf(c, "%s (%s) is not enrolled with this host's key\n", name, kind)
+		}
+		results = append(results, leaveJSON{part.name, kind, cleaned})
+	}
+	return errors.Join(append(errs, ui.JSON(c, results))...)
+}
