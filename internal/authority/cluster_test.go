@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -50,6 +51,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"one loses its database", testLostDatabase},
 		{"one has a Puppet admin", testPuppetAdminOfOne},
 		{"a policy holds at both", testPolicyAtBoth},
+		{"sightings are shared", testSharedSightings},
 		{"racing inits", testRacingInits},
 		{"import", testImportIntoDatabase},
 		{"restart", testDatabaseRestart},
@@ -519,4 +521,22 @@ func testPolicyAtBoth(t *testing.T, server *pgtest.Server) {
 		submit(t, b, name)
 		assert.Equal(t, tt.want, b.Puppet().Get("certificate/"+name).Status)
 	}
+}
+
+func testSharedSightings(t *testing.T, server *pgtest.Server) {
+	a, b := startPair(t, server.NewDatabase())
+	require.Equal(t, http.StatusOK, b.Puppet(a.Enrol("db1")).Get("/puppet-ca/v1/expirations").Status)
+	soon(t, "the other authority knows of the visit", func() bool { return show(t, a, "db1").GetEntries()[0].GetLastSeen() != nil })
+
+	conn, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "root"})
+	_, err := pb.NewPolicyServiceClient(conn).SetPolicy(t.Context(), &pb.SetPolicyRequest{Text: "rules: [{name: web, from: 127.0.0.0/8, names: 'web*', retire_after: 1s}]"})
+	require.NoError(t, err)
+	require.Equal(t, http.StatusOK, a.Puppet().Submit("web1", fleettest.CSR(t, "web1", fleettest.NewKey(t))).Status)
+	soon(t, "it is retired", func() bool { return len(show(t, b, "web1").GetEntries()) == 0 })
+
+	b.Stop()
+	soon(t, "nobody knows what the other would have seen", func() bool {
+		return len(list(t, a.Admin, &pb.ListRequest{NotSeen: durationpb.New(time.Second)})) == 0
+	})
+	assert.Len(t, show(t, a, "web1").GetHistory(), 4, "requested, signed, revoked and cleaned, once each")
 }

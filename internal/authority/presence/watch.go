@@ -166,7 +166,7 @@ func (p *Presence) Watch(ctx context.Context) (*Watch, error) {
 // covers does not wait long for Salt, since a master lists its minions only once a minute.
 func (w *Watch) covers(t time.Time) bool {
 	puppet, salt := w.kinds[pb.Kind_KIND_PUPPET], w.kinds[pb.Kind_KIND_SALT]
-	return (puppet.blind != "" || !puppet.to.Before(t)) && (salt.blind != "" || !salt.to.Before(t) || salt.heard.Sub(t) > stale/3)
+	return (puppet.blind != "" || puppet.to.After(t)) && (salt.blind != "" || salt.to.After(t) || salt.heard.Sub(t) > stale/3)
 }
 
 // remember stores the watched time, so that it outlasts the next break.
