@@ -22,7 +22,9 @@ type condition struct {
 
 // claim holds if the JWT's value at path, or one item of it if that is a list, matches one of the patterns.
 type claim struct {
-	path     []string
+	path []string
+	// key is the path as one string.
+	key      string
 	patterns []pattern
 }
 
@@ -131,12 +133,13 @@ type pattern struct {
 	text     string
 	captures []string
 	ends     ends
+	plain    []string
 	// expression is nil for plain text.
 	expression *regexp.Regexp
 }
 
 func compilePattern(text string) (p pattern, err error) {
-	p = pattern{text: text, ends: endsOf(text)}
+	p = pattern{text: text, ends: endsOf(text), plain: plainParts(text)}
 	globs := captureName.Split(text, -1)
 	if len(globs) == 1 && !glob.IsPattern(text) {
 		return p, nil

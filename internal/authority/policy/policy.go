@@ -22,6 +22,7 @@ type Policy struct {
 	Rules   []*Rule
 
 	byName    map[string]*Rule
+	index     nameIndex
 	protected []string
 	admins    []adminEntry
 }
@@ -100,10 +101,9 @@ func (f *Fit) Covers(kind pb.Kind, name string) bool {
 
 // Match returns the first rule that fits a host, or nil.
 func (p *Policy) Match(h Host) *Fit {
-	lower := foldFor(pb.Kind_KIND_PUPPET, h.Name)
-	for _, rule := range p.Rules {
-		// Most rules of a long policy are passed over here, at the cost of comparing a few bytes.
-		if slices.ContainsFunc(rule.names, func(p namePattern) bool { return p.ends.enclose(lower) }) {
+	claims := sieve{h.Identity, map[string][]string{}}
+	for _, place := range p.index.candidates(foldFor(pb.Kind_KIND_PUPPET, h.Name)) {
+		if rule := p.Rules[place]; claims.mayHold(rule.claims) {
 			if fit, _ := rule.fit(h); fit != nil {
 				return fit
 			}
