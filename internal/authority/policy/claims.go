@@ -22,9 +22,7 @@ type condition struct {
 
 // claim holds if the JWT's value at path, or one item of it if that is a list, matches one of the patterns.
 type claim struct {
-	path []string
-	// key is the path as one string.
-	key      string
+	path     []string
 	patterns []pattern
 }
 
@@ -133,13 +131,12 @@ type pattern struct {
 	text     string
 	captures []string
 	ends     ends
-	plain    []string
 	// expression is nil for plain text.
 	expression *regexp.Regexp
 }
 
 func compilePattern(text string) (p pattern, err error) {
-	p = pattern{text: text, ends: endsOf(text), plain: plainParts(text)}
+	p = pattern{text: text, ends: endsOf(text)}
 	globs := captureName.Split(text, -1)
 	if len(globs) == 1 && !glob.IsPattern(text) {
 		return p, nil

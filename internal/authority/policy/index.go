@@ -1,82 +1,100 @@
 package policy
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
-	"github.com/fleetpki/fleetpki/internal/authority/identity"
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
 
-// nameIndex finds the rules whose names begin and end as a host's does, so that a long policy costs
-// little more than a short one. It only passes over rules that cannot fit: Rule.fit alone decides.
-type nameIndex struct {
-	// places has the rules' positions by the ends of their names.
-	places map[ends][]int
-	// shapes are the lengths that those ends come in, which in a fleet's names are few.
+// index finds the few rules that may fit a host, so that a long policy costs little more
+// than a short one. It only passes over rules that cannot fit: Rule.fit alone decides.
+type index struct {
+	// byEnds has the rules by the ends of their names, and shapes the lengths that those come in.
+	byEnds map[ends][]entry
 	shapes []shape
+	// paths are those of the claims that clues are about.
+	paths [][]string
 }
 
 type shape struct{ prefix, suffix int }
 
-func (x *nameIndex) add(place int, rule *Rule) {
-	if x.places == nil {
-		x.places = map[ends][]int{}
-	}
-	for _, name := range rule.names {
-		x.places[name.ends] = append(x.places[name.ends], place)
-		if s := (shape{len(name.ends.prefix), len(name.ends.suffix)}); !slices.Contains(x.shapes, s) {
-			x.shapes = append(x.shapes, s)
-		}
-	}
-}
-
-// candidates returns positions in the policy's order, for a name in lower case.
-func (x *nameIndex) candidates(name string) (places []int) {
-	for _, s := range x.shapes {
-		if max(s.prefix, s.suffix) <= len(name) {
-			places = append(places, x.places[ends{name[:s.prefix], name[len(name)-s.suffix:]}]...)
-		}
-	}
-	slices.Sort(places)
-	return slices.Compact(places)
-}
-
-// sieve passes over the rules whose claims want plain text that a JWT lacks. Many rules may
+// entry is a rule's position, and the clue that the fewest other rules have. Many rules may
 // share their names and differ only in an account or a role, and expressions are slow to run.
-type sieve struct {
-	who *identity.Verified
-	// values are those of the claims that were looked at, by claim.key.
-	values map[string][]string
+type entry struct {
+	place int
+	clue
 }
 
-func (s sieve) mayHold(claims []claim) bool {
-	for i := range claims {
-		if s.who == nil {
-			return true // Rule.fit says at once what a rule makes of no identity.
-		}
-		values, seen := s.values[claims[i].key]
-		if !seen {
-			values = s.who.Values(claims[i].path...)
-			s.values[claims[i].key] = values
-		}
-		if !slices.ContainsFunc(values, claims[i].mayMatch) {
-			return false
-		}
-	}
-	return true
+// clue is plain text that the claim at one of the paths must hold. The zero clue asks nothing.
+type clue struct {
+	path int
+	text string
 }
 
-func (c *claim) mayMatch(value string) bool {
-	for i := range c.patterns {
-		if !slices.ContainsFunc(c.patterns[i].plain, func(part string) bool { return !strings.Contains(value, part) }) {
-			return true
+func newIndex(rules []*Rule) index {
+	x := index{byEnds: map[ends][]entry{}}
+	clues, uses, paths := make([][]clue, len(rules)), map[clue]int{}, map[string]int{}
+	for place, rule := range rules {
+		for _, claim := range rule.claims {
+			// Of several alternatives, none is needed.
+			if len(claim.patterns) != 1 {
+				continue
+			}
+			key := fmt.Sprintf("%q", claim.path)
+			if _, known := paths[key]; !known {
+				paths[key], x.paths = len(x.paths), append(x.paths, claim.path)
+			}
+			for _, text := range plainParts(claim.patterns[0].text) {
+				clues[place] = append(clues[place], clue{paths[key], text})
+				uses[clue{paths[key], text}]++
+			}
 		}
 	}
-	return false
+	for place, rule := range rules {
+		e := entry{place: place}
+		if len(clues[place]) > 0 {
+			e.clue = slices.MinFunc(clues[place], func(a, b clue) int { return uses[a] - uses[b] })
+		}
+		for _, name := range rule.names {
+			x.byEnds[name.ends] = append(x.byEnds[name.ends], e)
+			if s := (shape{len(name.ends.prefix), len(name.ends.suffix)}); !slices.Contains(x.shapes, s) {
+				x.shapes = append(x.shapes, s)
+			}
+		}
+	}
+	return x
 }
 
 // plainParts returns text that every match of a pattern holds. It stops at a set, which is for package glob to read.
 func plainParts(pattern string) []string {
 	before, _, _ := strings.Cut(captureName.ReplaceAllString(pattern, "*"), "[")
 	return strings.FieldsFunc(before, func(r rune) bool { return r == '*' || r == '?' })
+}
+
+// candidates returns positions in the policy, in its order.
+func (x *index) candidates(h Host) (places []int) {
+	name, values := foldFor(pb.Kind_KIND_PUPPET, h.Name), map[int]string{}
+	holds := func(c clue) bool {
+		if c.text == "" || h.Identity == nil {
+			return true
+		}
+		if _, read := values[c.path]; !read {
+			values[c.path] = strings.Join(h.Identity.Values(x.paths[c.path]...), "\n")
+		}
+		return strings.Contains(values[c.path], c.text)
+	}
+	for _, s := range x.shapes {
+		if max(s.prefix, s.suffix) > len(name) {
+			continue
+		}
+		for _, e := range x.byEnds[ends{name[:s.prefix], name[len(name)-s.suffix:]}] {
+			if holds(e.clue) {
+				places = append(places, e.place)
+			}
+		}
+	}
+	slices.Sort(places)
+	return slices.Compact(places)
 }

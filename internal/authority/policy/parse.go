@@ -68,6 +68,7 @@ func Parse(text []byte) (*Policy, error) {
 	if r.err != nil {
 		return nil, r.err
 	}
+	r.policy.index = newIndex(r.policy.Rules)
 	return r.policy, nil
 }
 
@@ -223,7 +224,6 @@ func (r *reader) claims(c *condition, path []string, node *yaml.Node) {
 	for key, value := range r.entries(node) {
 		found = true
 		claim := claim{path: append(slices.Clip(path), key.Value)}
-		claim.key = fmt.Sprintf("%q", claim.path)
 		if len(claim.path) > maxDepth {
 			r.failf(key, "claims are nested more than %d deep", maxDepth)
 		} else if cmp.Or(value.Alias, value).Kind == yaml.MappingNode {
@@ -312,7 +312,6 @@ func (r *reader) rule(node *yaml.Node) {
 	case rule.identity == "" && rule.May(Replace):
 		r.failf(f["may"], "replace needs an identity, or anyone on that network could take any host's name")
 	}
-	r.policy.index.add(len(r.policy.Rules), rule)
 	r.policy.Rules, r.policy.byName[rule.Name] = append(r.policy.Rules, rule), rule
 }
 

@@ -22,7 +22,7 @@ type Policy struct {
 	Rules   []*Rule
 
 	byName    map[string]*Rule
-	index     nameIndex
+	index     index
 	protected []string
 	admins    []adminEntry
 }
@@ -101,12 +101,9 @@ func (f *Fit) Covers(kind pb.Kind, name string) bool {
 
 // Match returns the first rule that fits a host, or nil.
 func (p *Policy) Match(h Host) *Fit {
-	claims := sieve{h.Identity, map[string][]string{}}
-	for _, place := range p.index.candidates(foldFor(pb.Kind_KIND_PUPPET, h.Name)) {
-		if rule := p.Rules[place]; claims.mayHold(rule.claims) {
-			if fit, _ := rule.fit(h); fit != nil {
-				return fit
-			}
+	for _, place := range p.index.candidates(h) {
+		if fit, _ := p.Rules[place].fit(h); fit != nil {
+			return fit
 		}
 	}
 	return nil
