@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -26,7 +27,7 @@ func TestEveryValidPinGivesAnAudienceThatTheAuthorityTakes(t *testing.T) {
 		for _, pin := range pins {
 			hosts++
 			_, err := bootstrap.Salt(t.Context(), bootstrap.Options{
-				Server: a.PuppetAddress, Root: pin, IdentityCommand: command, Name: fmt.Sprint("web", hosts), Dir: dir, KeyType: ca.RSA2048, Notef: t.Logf,
+				Server: a.PuppetAddress, Root: pin, IdentityCommand: command, Name: fmt.Sprint("web", hosts), Dir: dir, KeyType: ca.RSA2048, Timeout: time.Minute, Notef: t.Logf,
 			})
 			require.NoError(t, err)
 		}

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -117,7 +116,7 @@ func TestAWaitingRequestLeavesItsFingerprintButNoJWT(t *testing.T) {
 			if block, _ := pem.Decode([]byte(text)); block != nil {
 				text += string(block.Bytes)
 			}
-			assert.False(t, strings.Contains(text, ".eyJ"), name)
+			assert.NotContains(t, text, ".eyJ", name)
 		}
 	}
 
