@@ -14,6 +14,7 @@
 //   - hierarchy extends and rotates the CAs.
 //   - owncert keeps the authority's own server certificates.
 //   - cluster knows of the other authorities on one database.
+//   - presence knows when hosts were last seen, and cleans those that are gone.
 //   - recovery gets back what a restore lost.
 //   - saltmaster vouches for the keys of Salt masters.
 //   - sessions keeps the logins to the salt-api.

@@ -13,6 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/presence"
+	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -85,6 +86,9 @@ func (a *Authority) CleanUnseen(ctx context.Context, c Caller, r *pb.CleanReques
 			switch gone, unknown := watch.Gone(&tx.View, kind, target.GetName(), r.GetNotSeen().AsDuration()); {
 			case unknown != "":
 				return misses("nobody knows any more whether it is gone: %s", unknown)
+			case gone && kind == pb.Kind_KIND_SALT && recovery.NamesKey(target.GetFingerprint(), state.AcceptedKey(tx.Minion(target.GetName()))):
+				// The keys that this one replaced go too, or the id would be left looking revoked.
+				return clean(tx, &pb.Target{Name: target.GetName(), Kind: kind})
 			case gone || tx.Host(target.GetName()) == nil && tx.Minion(target.GetName()) == nil:
 				return clean(tx, target)
 			default:

@@ -205,6 +205,24 @@ func TestACleanSparesAHostThatIsSeenAfterTheListing(t *testing.T) {
 	})
 }
 
+func TestCleaningAGoneMinionFreesAnIDThatWasReplaced(t *testing.T) {
+	inFleet(t, "may: [replace]", func(t *testing.T, f *fleet) {
+		f.join("fe1")
+		defer f.watch("fe1")()
+		for i := range 12 {
+			f.enrolMinion("web1", fleettest.SaltKey(t, i))
+		}
+		time.Sleep(time.Minute)
+		silence := durationpb.New(30 * time.Second)
+		listed := f.list(&pb.ListRequest{NotSeen: silence})
+		require.Len(t, listed, 1)
+		target := &pb.Target{Name: "web1", Kind: salt, Fingerprint: listed[0].GetIdentity()}
+		_, err := f.CleanUnseen(t.Context(), admin, &pb.CleanRequest{Selection: &pb.Selection{Targets: []*pb.Target{target}}, NotSeen: silence})
+		require.NoError(t, err)
+		assert.Empty(t, f.names())
+	})
+}
+
 func TestExpiredGoesByTheAuthoritysClock(t *testing.T) {
 	inFleet(t, "cert_ttl: 1h", func(t *testing.T, f *fleet) {
 		f.enrol("web1")
