@@ -178,20 +178,21 @@ func (f *fleet) token(r *pb.CreateTokenRequest) token.Token {
 	return secret
 }
 
-func (f *fleet) join(name string) {
+// join admits the frontend fe1.
+func (f *fleet) join() {
 	key := fleettest.NewKey(f.t)
 	csr, err := keyfile.Request(key)
 	require.NoError(f.t, err)
 	public, err := x509.MarshalPKIXPublicKey(key.Public())
 	require.NoError(f.t, err)
-	secret := f.token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: name}})
+	secret := f.token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1"}})
 	_, err = f.Join(f.t.Context(), anyone, &pb.JoinRequest{Role: pb.Role_ROLE_FRONTEND, Csr: csr, Proof: secret.Prove(token.JoinClaim(pb.Role_ROLE_FRONTEND, public))})
 	require.NoError(f.t, err)
 }
 
-// watch reports as a frontend does, each second. Its master lists the minions as present.
-func (f *fleet) watch(name string, present ...string) (end func()) {
-	caller, began := authority.Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: name}}, time.Now()
+// watch reports as fe1 would, each second. Its master lists the minions as present.
+func (f *fleet) watch(present ...string) (end func()) {
+	caller, began := authority.Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1"}}, time.Now()
 	return background(f.t, func(ctx context.Context) {
 		var after *timestamppb.Timestamp
 		for again := true; again; again = flow.Sleep(ctx, time.Second) {

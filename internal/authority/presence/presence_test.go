@@ -3,6 +3,7 @@ package presence_test
 import (
 	"crypto/rsa"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -47,8 +48,8 @@ func TestASightingBelongsToAKeyAndStaysOutOfTheLog(t *testing.T) {
 
 func TestAnIdleFleetWritesNothing(t *testing.T) {
 	inFleet(t, "retire_after: 5s", func(t *testing.T, f *fleet) {
-		f.join("fe1")
-		defer f.watch("fe1")()
+		f.join()
+		defer f.watch()()
 		before, err := os.ReadFile(datadir.Dir(f.dir).Store())
 		require.NoError(t, err)
 		time.Sleep(5 * time.Minute)
@@ -85,7 +86,7 @@ func TestRetireAfterIsTheRulesAsItStandsOrTheTokens(t *testing.T) {
 
 func TestWhatRetiringSpares(t *testing.T) {
 	inFleet(t, "retire_after: 1h", func(t *testing.T, f *fleet) {
-		f.join("fe1")
+		f.join()
 		for i, id := range []string{"Alive", "dead", "REVOKED", "half", "natted"} {
 			f.enrol(state.FoldCase(id))
 			f.enrolMinion(id, fleettest.SaltKey(t, i))
@@ -97,7 +98,7 @@ func TestWhatRetiringSpares(t *testing.T) {
 		frontend := authority.Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1"}}
 		_, err := f.Presence().Report(t.Context(), frontend, &pb.ReportSightingsRequest{Sightings: []*pb.Sighting{{Kind: salt, Name: "natted"}}})
 		require.NoError(t, err)
-		defer f.watch("fe1", "Alive")()
+		defer f.watch("Alive")()
 		f.setRule("web", "retire_after: 5s")
 		time.Sleep(20 * time.Second)
 		assert.ElementsMatch(t, []string{"alive", "Alive", "revoked", "REVOKED", "half", "half", "natted", "natted", "reserved"}, f.names())
@@ -118,17 +119,17 @@ func TestAHostThatCouldNotHaveBeenSeenIsNeverRetired(t *testing.T) {
 	}
 	for name, blind := range map[string]func(*testing.T, *fleet){
 		"a frontend that never reports, and is then revoked": func(t *testing.T, f *fleet) {
-			f.join("fe1")
+			f.join()
 			unknownFor(t, f, "the frontend fe1 reports no sightings")
 			f.revoke("fe1", pb.Kind_KIND_FRONTEND)
 		},
 		"a frontend that was away": func(t *testing.T, f *fleet) {
-			f.join("fe1")
-			end := f.watch("fe1")
+			f.join()
+			end := f.watch()
 			time.Sleep(5 * time.Second)
 			end()
 			unknownFor(t, f, "the frontend fe1 reports no sightings")
-			t.Cleanup(f.watch("fe1"))
+			t.Cleanup(f.watch())
 		},
 		"an authority that was down": func(_ *testing.T, f *fleet) {
 			f.stop()
@@ -207,8 +208,8 @@ func TestACleanSparesAHostThatIsSeenAfterTheListing(t *testing.T) {
 
 func TestCleaningAGoneMinionFreesAnIDThatWasReplaced(t *testing.T) {
 	inFleet(t, "may: [replace]", func(t *testing.T, f *fleet) {
-		f.join("fe1")
-		defer f.watch("fe1")()
+		f.join()
+		defer f.watch()()
 		for i := range 12 {
 			f.enrolMinion("web1", fleettest.SaltKey(t, i))
 		}
@@ -282,6 +283,7 @@ func TestAThousandHostsComeAndGoUnderFiftyNames(t *testing.T) {
 		for round := range rounds {
 			clear(live)
 			var hosts [names]host
+			var errs [names]error
 			var boots sync.WaitGroup
 			// In turn, a name's host leaves, dies and is retired, or lives until it is replaced.
 			const leaves, dies, lives, fates = 0, 1, 2, 3
@@ -289,14 +291,14 @@ func TestAThousandHostsComeAndGoUnderFiftyNames(t *testing.T) {
 				boots.Go(func() {
 					switch hosts[i] = f.enrol(fmt.Sprintf("web%d", i)); (i + round) % fates {
 					case leaves:
-						_, err := f.Leave(t.Context(), anyone, f.farewell(hosts[i]))
-						assert.NoError(t, err)
+						_, errs[i] = f.Leave(t.Context(), anyone, f.farewell(hosts[i]))
 					case dies:
 						f.visit(hosts[i])
 					}
 				})
 			}
 			boots.Wait()
+			require.NoError(t, errors.Join(errs[:]...))
 			for i, h := range hosts {
 				if (i+round)%fates == lives {
 					live[h.name] = h
