@@ -331,7 +331,7 @@ func minionEntries(minion *pb.Minion) []*pb.Entry {
 			e.Note = parsed.Warning()
 		}
 		if key.GetCompromised() {
-			e.Note = "this key was revoked as compromised, and is never accepted again; clean it, and give the minion a new one"
+			e.Note = "this key was revoked as compromised, for good; give the minion a new one, and clean this"
 		}
 		entries = append(entries, e)
 	}

@@ -205,11 +205,12 @@ func printExplanation(c *cli.Context, e explanationJSON) {
 		}
 	}
 	ui.Printf(c, "%s %s: %s\n", e.Kind, display.Name(c.Args().First()), cmp.Or(e.State, "not admitted"))
-	if e.Rule != "" {
+	switch {
+	case e.Rule != "":
 		line("It was admitted ", cmp.Or(e.Detail, "by the rule "+e.Rule))
-	} else if e.AdmittedBy != "" {
+	case e.AdmittedBy != "":
 		line("It was admitted by no rule, but as follows. ", e.AdmittedBy+": "+e.Detail)
-	} else if e.Asked == "" {
+	case e.Asked == "":
 		line("", "No rule admitted it. It was imported, or decided by an earlier release; see `"+commandLine(c, "show", c.Args().First())+"`.")
 	}
 	if e.Asked == "" {

@@ -50,8 +50,9 @@ func startFleet(t *testing.T, configure ...func(*authority.Options)) fleet {
 	return fleet{a, t, pb.NewFrontendServiceClient(conn)}
 }
 
-func (f fleet) admin(name string, patterns ...string) pb.AdminServiceClient {
-	conn, _ := f.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: name, Patterns: patterns})
+// limitedAdmin joins as alice.
+func (f fleet) limitedAdmin(patterns ...string) pb.AdminServiceClient {
+	conn, _ := f.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice", Patterns: patterns})
 	return pb.NewAdminServiceClient(conn)
 }
 
@@ -155,7 +156,7 @@ func TestAReservedNameIsGrantedOnlyOnPurpose(t *testing.T) {
 	f := startFleet(t, func(o *authority.Options) {
 		o.Names, o.PuppetAdmins, o.AllowAltNames = []string{"ca.test"}, []string{"foreman"}, true
 	})
-	limited := f.admin("alice", "*")
+	limited := f.limitedAdmin("*")
 	for i, reserved := range []string{"ca.test", "fe1", "puppet", "foreman", "alice"} {
 		for name, altNames := range map[string][]string{reserved: nil, fmt.Sprint("web", i): {strings.ToUpper(reserved)}} {
 			key := fleettest.NewKey(t)
@@ -175,7 +176,7 @@ func TestAReservedNameIsGrantedOnlyOnPurpose(t *testing.T) {
 
 func TestATokenGivesAReservedCertnameOnlyByItsName(t *testing.T) {
 	f, key := startFleet(t), fleettest.NewKey(t)
-	limited := f.admin("alice", "*")
+	limited := f.limitedAdmin("*")
 	assert.Contains(t, f.bootPuppet(f.token(f.Admin, "*", 5, false, "puppet"), "puppet", key).Body, "make a token that spells it out")
 	f.outcome(f.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "fe1", Kind: pb.Kind_KIND_FRONTEND}}}}))
 	assert.Contains(t, f.bootPuppet(f.token(limited, "puppet", 1, false), "puppet", key).Body, "is a name of", "agents still dial a revoked frontend")
@@ -260,7 +261,7 @@ func TestTheNamesOfAFrontendThatHasYetToJoinAreReserved(t *testing.T) {
 		f.ok(f.request(name, fleettest.NewKey(t)))
 		assert.Contains(t, f.sign(f.Admin, name, true).GetMessage(), "has yet to join")
 	}
-	made, err := f.admin("alice", "*").CreateToken(t.Context(), &pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: "lb"}})
+	made, err := f.limitedAdmin("*").CreateToken(t.Context(), &pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: "lb"}})
 	require.NoError(t, err)
 	assert.Contains(t, made.GetWarning(), "lb is a name of")
 }
@@ -276,7 +277,7 @@ func TestAKeyThatWasOnlyOfferedCannotBeCompromised(t *testing.T) {
 
 func TestALimitedAdminUndoesOnlyWhatItCouldHaveDone(t *testing.T) {
 	f := startFleet(t)
-	limited := f.admin("alice", "web*", "fe*")
+	limited := f.limitedAdmin("web*", "fe*")
 	f.Enrol("web1", func(r *x509.CertificateRequest) { r.DNSNames = []string{"db1"} })
 	f.Enrol("web2")
 	replace := func(name string) fleettest.Reply {
@@ -403,7 +404,7 @@ func TestSlowPolicyProgramsHoldUpNoTokenAndNoJoin(t *testing.T) {
 		return len(running) == 16
 	}, time.Minute, 20*time.Millisecond)
 	f.ok(f.bootPuppet(f.token(f.Admin, "web1", 1, false), "web1", fleettest.NewKey(t)))
-	f.admin("alice")
+	f.limitedAdmin("*")
 }
 
 func TestARevokedHostDoesNotReturnInAnotherLetterCase(t *testing.T) {
