@@ -120,7 +120,7 @@ func NewExtension(name, value string) (Extension, error) {
 		_, _ = asn1.Unmarshal(der, &e.OID) // One that is too large stays nil, and is refused below.
 	}
 	short, _ := strings.CutPrefix(name, "pp_")
-	if i := slices.Index(registeredNames[:], short); i >= 0 && short != name {
+	if i := slices.Index(registeredNames, short); i >= 0 && short != name {
 		e.OID = append(slices.Clone(registeredArc), i+1)
 	}
 	for member, known := range authorizationNames {

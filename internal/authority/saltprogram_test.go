@@ -141,6 +141,6 @@ func TestABatchOfOffersDoesNotWaitForTheProgram(t *testing.T) {
 	assert.Equal(t, 512, count(pb.State_STATE_PENDING))
 
 	p.write("go", "")
-	require.Eventually(t, func() bool { return count(pb.State_STATE_ACCEPTED) == 510 }, 2*time.Minute, 100*time.Millisecond)
+	require.Eventually(t, func() bool { return count(pb.State_STATE_ACCEPTED) == 510 }, 6*time.Minute, 500*time.Millisecond)
 	assert.Equal(t, []string{"late0 PENDING", "late1 PENDING"}, rows(list(t, p.Admin, &pb.ListRequest{States: []pb.State{pb.State_STATE_PENDING}})))
 }

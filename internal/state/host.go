@@ -90,6 +90,7 @@ func (tx *Tx) applyHost(host *pb.Host) {
 	tx.reindex(host.GetName(), hostStates(tx.Host(host.GetName())), states)
 	if len(states) == 0 {
 		tx.w.Delete(hostPrefix + host.GetName())
+		tx.PutAmendment(host.GetName(), nil)
 		tx.w.Delete(seenKey(pb.Kind_KIND_PUPPET, host.GetName()))
 		return
 	}

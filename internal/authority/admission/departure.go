@@ -2,7 +2,12 @@ package admission
 
 import (
 	"crypto/x509"
+	"slices"
 	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
@@ -33,12 +38,34 @@ func (g *Gate) CheckDeparture(v *state.View, name string) error {
 			return errForAdmin(name, "has a name of "+holder)
 		}
 	}
+	if hasLoss(v, name, func(*pb.Loss) bool { return true }) {
+		return errForAdmin(name, "has a decision that a restore lost")
+	}
+	if err := g.CheckUnrevoked(v, name); err != nil || !turnedAway(v.Minion(name)) {
+		return err
+	}
+	return errForAdmin(name, "has a Salt key that an admin revoked or rejected")
+}
+
+// hasLoss reports whether a restore has lost such a decision about a name, in any letter case, which is yet to be settled.
+func hasLoss(v *state.View, name string, wanted func(*pb.Loss) bool) bool {
 	for _, spelling := range v.LossSpellings(name) {
-		for range v.OpenLosses(spelling, "") {
-			return errForAdmin(name, "has a decision that a restore lost")
+		for open := range v.OpenLosses(spelling, "") {
+			if wanted(open.GetLoss()) {
+				return true
+			}
 		}
 	}
-	return g.CheckUnrevoked(v, name)
+	return false
+}
+
+// turnedAway reports whether an id has a rejected key, other than the one that its accepted key replaced by a rule or a token.
+func turnedAway(minion *pb.Minion) bool {
+	accepted := state.AcceptedKey(minion)
+	automatic := accepted.GetRule() == rulePolicy || accepted.GetRule() == ruleToken
+	return slices.ContainsFunc(minion.GetKeys(), func(key *pb.SaltKey) bool {
+		return key.GetState() == pb.State_STATE_REJECTED && (!automatic || !proto.Equal(key.GetSince(), accepted.GetSince()))
+	})
 }
 
 func errForAdmin(name, why string) error {

@@ -191,6 +191,18 @@ func TestNoRuleAdmitsARevokedOrReservedName(t *testing.T) {
 	r.ok(r.enrol("i-1", first))
 }
 
+func TestNoRuleGetsAroundADecisionOnTheOtherKeyOrKind(t *testing.T) {
+	r, first, second := startRuled(t, webRule+"    may: [replace]\n"), rsaKey(t), rsaKey(t)
+	r.offer("i-1.test", r.saltText(first))
+	r.outcome(r.Admin.Reject(t.Context(), &pb.RejectRequest{Selection: fleettest.Names("i-1.test")}))
+	assert.Contains(t, r.enrolMinion("i-1.test", second, vm("i-1")).Body, "no rule undoes", "it would erase the rejection")
+
+	r.ok(r.enrol("i-2", first))
+	r.ok(r.enrolMinion("i-2.test", first, vm("i-2")))
+	r.outcome(r.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "i-2.test", Kind: pb.Kind_KIND_SALT}}}}))
+	assert.Contains(t, r.enrol("i-2", first).Body, "no rule undoes")
+}
+
 func TestARuleForANetworkAdmitsStockAgents(t *testing.T) {
 	r := startRuled(t, `rules:
   - {name: elsewhere, from: 10.0.0.0/8, names: "*"}

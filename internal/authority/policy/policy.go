@@ -44,11 +44,12 @@ func (p *Policy) Protects(e ca.Extension) bool { return slices.Contains(p.protec
 // Right is something that a rule allows besides admission.
 type Right string
 
+// Replace lets a new key take over a name, and Leave lets a host clean itself. Accept and Delete are for a Salt master's requests.
 const (
-	// Replace lets a new key take over a name, and Leave lets a host clean itself.
-	Replace, Leave Right = "replace", "leave"
-	// Accept and Delete are for a Salt master's requests.
-	Accept, Delete Right = "accept", "delete"
+	Replace Right = "replace"
+	Leave   Right = "leave"
+	Accept  Right = "accept"
+	Delete  Right = "delete"
 )
 
 // Rule admits the hosts that meet its conditions.

@@ -105,13 +105,23 @@ func (w *Watch) Gone(v *state.View, kind pb.Kind, name string, d time.Duration) 
 	return unknown == "", unknown
 }
 
+const (
+	// listingGap is several of the minutes between a master's lists of who is present.
+	listingGap = 5 * time.Minute
+	// sessionKeyLife is a little over Salt's publish_session, after which a minion signs in again for its next job.
+	sessionKeyLife = 25 * time.Hour
+)
+
 func (w *Watch) doubt(p *part, d time.Duration) string {
 	watch := w.kinds[p.kind]
 	switch {
 	case watch.blind != "" || p.kind != pb.Kind_KIND_SALT:
-	case p.seen != nil && !p.seen.GetListed():
+	case p.seen != nil && p.seen.GetTime().AsTime().Sub(p.seen.GetListed().AsTime()) > listingGap:
 		// Salt tells who is present by matching addresses with grains, so such a minion may be connected all along.
-		return "the minion has called, but no master has ever listed it as present; see that minion_data_cache is on, and that no NAT is in between"
+		return "the minion has called, but no master listed it as present then; see that minion_data_cache is on, and that no NAT is in between"
+	case p.seen == nil && p.since.Before(watch.from) && watch.to.Sub(watch.from) < sessionKeyLife:
+		// It may have signed in during that break, and be one that no master can list.
+		return "the minion has never been seen, and was accepted before the latest break, which ended at " + watch.from.UTC().Format(time.RFC3339) + "; ask again a day after that"
 	case watch.to.Sub(p.last()) < d:
 		return "a Salt master has yet to list who is present; ask again after its loop_interval"
 	}

@@ -164,7 +164,11 @@ func (p *Presence) store(ctx context.Context, batch []*pb.Sighting, now time.Tim
 			if held := part.seen.GetTime().AsTime(); held.After(at) && held.Before(now.Add(time.Minute)) {
 				at = held
 			}
-			tx.PutLastSeen(part.kind, part.name, &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(at), Listed: s.GetListed() || part.seen.GetListed()})
+			seen := &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(at), Listed: part.seen.GetListed()}
+			if s.GetListed() {
+				seen.Listed = seen.GetTime()
+			}
+			tx.PutLastSeen(part.kind, part.name, seen)
 		}
 		return nil
 	})

@@ -165,6 +165,27 @@ func TestAHostThatCouldNotHaveBeenSeenIsNeverRetired(t *testing.T) {
 	}
 }
 
+func TestAMinionThatNoMasterCanListIsUnknown(t *testing.T) {
+	inFleet(t, "retire_after: 10s", func(t *testing.T, f *fleet) {
+		f.join()
+		sight := func(listed bool) {
+			frontend := authority.Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1"}}
+			_, err := f.Presence().Report(t.Context(), frontend, &pb.ReportSightingsRequest{Sightings: []*pb.Sighting{{Kind: salt, Name: "moved", Listed: listed}}})
+			require.NoError(t, err)
+		}
+		f.enrolMinion("moved", fleettest.SaltKey(t, 1))
+		f.enrolMinion("missed", fleettest.SaltKey(t, 2))
+		sight(true)
+		time.Sleep(6 * time.Minute)
+		sight(false) // It is behind NAT by now.
+		defer f.watch()()
+		time.Sleep(5 * time.Second)
+		f.enrolMinion("dead", fleettest.SaltKey(t, 3))
+		time.Sleep(time.Minute)
+		assert.Equal(t, []string{"missed", "moved"}, f.names())
+	})
+}
+
 func TestAMinionIsUnknownWithoutAFrontend(t *testing.T) {
 	inFleet(t, "retire_after: 5s", func(t *testing.T, f *fleet) {
 		f.enrolMinion("web1", fleettest.SaltKey(t, 1))

@@ -492,8 +492,8 @@ type LastSeen struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	KeyIdentity string                 `protobuf:"bytes,1,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
 	Time        *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
-	// A Salt master has listed it as present, then or before.
-	Listed        bool `protobuf:"varint,3,opt,name=listed,proto3" json:"listed,omitempty"`
+	// When a Salt master last listed it as present, if ever.
+	Listed        *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=listed,proto3" json:"listed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -542,11 +542,11 @@ func (x *LastSeen) GetTime() *timestamppb.Timestamp {
 	return nil
 }
 
-func (x *LastSeen) GetListed() bool {
+func (x *LastSeen) GetListed() *timestamppb.Timestamp {
 	if x != nil {
 		return x.Listed
 	}
-	return false
+	return nil
 }
 
 // LeaveRequest is also the JSON body of POST /fleetpki/v1/leave. A host sends it
@@ -719,11 +719,11 @@ const file_fleetpki_v1_presence_proto_rawDesc = "" +
 	"\x02to\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x02to\"M\n" +
 	"\aWatched\x12\x19\n" +
 	"\bepoch_id\x18\x01 \x01(\tR\aepochId\x12'\n" +
-	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"u\n" +
+	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"\x91\x01\n" +
 	"\bLastSeen\x12!\n" +
 	"\fkey_identity\x18\x01 \x01(\tR\vkeyIdentity\x12.\n" +
-	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
-	"\x06listed\x18\x03 \x01(\bR\x06listed\"\xa2\x01\n" +
+	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x122\n" +
+	"\x06listed\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x06listed\"\xa2\x01\n" +
 	"\fLeaveRequest\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
@@ -779,12 +779,13 @@ var file_fleetpki_v1_presence_proto_depIdxs = []int32{
 	10, // 13: fleetpki.v1.Span.to:type_name -> google.protobuf.Timestamp
 	5,  // 14: fleetpki.v1.Watched.spans:type_name -> fleetpki.v1.Span
 	10, // 15: fleetpki.v1.LastSeen.time:type_name -> google.protobuf.Timestamp
-	11, // 16: fleetpki.v1.LeaveRequest.kind:type_name -> fleetpki.v1.Kind
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	10, // 16: fleetpki.v1.LastSeen.listed:type_name -> google.protobuf.Timestamp
+	11, // 17: fleetpki.v1.LeaveRequest.kind:type_name -> fleetpki.v1.Kind
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_presence_proto_init() }
