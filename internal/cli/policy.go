@@ -215,6 +215,8 @@ func printExplanation(c *cli.Context, e explanationJSON) {
 		line("It was admitted ", cmp.Or(e.Detail, "by the rule "+e.Rule))
 	case e.AdmittedBy != "":
 		line("It was admitted by no rule, but as follows. ", e.AdmittedBy+": "+e.Detail)
+	case e.Detail != "":
+		line("It was ", e.Detail)
 	case e.Asked == "":
 		line("", "No rule admitted it. It was imported, or decided by an earlier release; see `"+commandLine(c, "show", c.Args().First())+"`.")
 	}

@@ -353,7 +353,8 @@ func CheckFreeing(v *state.View, by commit.Caller, host *pb.Host, now time.Time)
 func (g grant) checkMinionID(v *state.View, c Candidate) error {
 	minion := v.Minion(c.subject.Name)
 	if !g.replaces && holdsID(minion) {
-		return NameTaken.Wrap(errkind.Conflict.Errorf("another key has or had the id %q; accept the right one with `fleetpki accept --fingerprint`", c.subject.Name))
+		return NameTaken.Wrap(errkind.Conflict.Errorf("another key has or had the id %q; if the host was rebuilt, run `%s` and let it ask again",
+			c.subject.Name, display.Shell("fleetpki", "clean", "--kind", "salt", c.subject.Name)))
 	}
 	return OutOfBounds.Wrap(CheckReinstating(v, g.by, minion))
 }

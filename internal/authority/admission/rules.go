@@ -3,6 +3,7 @@ package admission
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -42,10 +43,13 @@ func (f ByRule) Fits() bool { return f.fit != nil }
 func (g *Gate) MatchRules(ctx context.Context, caller commit.Caller, kind pb.Kind, claim token.Claim, jwt string, slot *Slot) (f ByRule, err error) {
 	source, _ := netip.ParseAddr(caller.Source)
 	f.host = policy.Host{Kind: kind, Name: claim.Name, Source: source.Unmap().WithZone("")}
+	accepted := false
 	if err := g.commit.DB.View(ctx, func(v *state.View) (err error) {
+		// An accepted key has nothing to gain, and must not fail at boot because its issuer is away.
+		accepted = kind == pb.Kind_KIND_SALT && state.AcceptedKey(v.Minion(claim.Name)).GetIdentity() == fmt.Sprintf("%x", sha256.Sum256(claim.PublicKey))
 		f.policy, err = g.Policy(v)
 		return err
-	}); err != nil {
+	}); err != nil || accepted {
 		return f, err
 	}
 	if jwt != "" {
@@ -232,7 +236,7 @@ func explain(v *state.View, p *policy.Policy, h policy.Host) *pb.Explanation {
 		attempt = nil
 	}
 	if attempt = cmp.Or(attempt, waiting); attempt == nil {
-		if e.GetState() == pb.State_STATE_UNSPECIFIED {
+		if e.GetState() == pb.State_STATE_UNSPECIFIED && e.GetDetail() == "" {
 			return nil
 		}
 		return e
@@ -266,14 +270,19 @@ func standing(v *state.View, kind pb.Kind, name string) (e *pb.Explanation, sinc
 			}
 		}
 	}
-	admissions := []pb.Action{pb.Action_ACTION_SIGNED, pb.Action_ACTION_ACCEPTED, pb.Action_ACTION_IMPORTED}
+	admissions, free := []pb.Action{pb.Action_ACTION_SIGNED, pb.Action_ACTION_ACCEPTED, pb.Action_ACTION_IMPORTED}, e.GetState() == pb.State_STATE_UNSPECIFIED
 	for _, item := range v.History(name, math.MaxInt) {
-		if event := item.GetEvent(); event.GetKind() == kind && slices.Contains(admissions, event.GetAction()) {
-			since, e.Detail = item.GetTime().AsTime(), cmp.Or(event.GetDetail(), "by "+item.GetActor().GetName())
+		event, at := item.GetEvent(), item.GetTime().AsTime()
+		detail := cmp.Or(event.GetDetail(), "by "+item.GetActor().GetName())
+		switch {
+		case event.GetKind() != kind:
+		case slices.Contains(admissions, event.GetAction()):
+			if since = at; e.GetAdmittedBy() != "" {
+				e.Detail = detail
+			}
+		case free && event.GetAction() == pb.Action_ACTION_CLEANED:
+			since, e.Detail = at, "cleaned at "+at.UTC().Format(time.RFC3339)+": "+detail
 		}
-	}
-	if e.GetAdmittedBy() == "" {
-		e.Detail = ""
 	}
 	return e, since, waiting
 }

@@ -116,6 +116,7 @@ func TestARuleWritesItsFactsWhateverTheHostAsks(t *testing.T) {
 	assert.WithinDuration(t, time.Now().Add(7*24*time.Hour), cert.NotAfter, time.Hour)
 	assert.Equal(t, "repeat", r.enrol("i-1", key).Header.Get(puppetapi.ReasonHeader))
 	assert.Contains(t, r.enrolMinion("i-1.test", key, vm("i-1")).Body, "STATE_ACCEPTED")
+	assert.Contains(t, r.enrolMinion("i-1.test", key, fleettest.Claims{"iss": "https://away.test"}).Body, "STATE_ACCEPTED", "an accepted key needs no issuer")
 
 	require.EventuallyWithT(t, func(c *assert.CollectT) {
 		status, err := r.Admin.Status(t.Context(), &pb.StatusRequest{})

@@ -108,6 +108,8 @@ func (r *reader) text(node *yaml.Node) string {
 	}
 	if node.Value == "" {
 		r.failf(node, "this value is empty")
+	} else if node.Style == 0 && strings.IndexAny(node.Value, "“”‘’") == 0 {
+		r.failf(node, "%.80s has a word processor's quotes, which YAML takes for text; use straight ones", node.Value)
 	}
 	return node.Value
 }
@@ -263,6 +265,11 @@ func (r *reader) filled(node *yaml.Node, c condition) string {
 			r.failf(node, "no claim captures %s", used[0])
 		}
 	}
+	for _, name := range c.captures {
+		if strings.Contains(text, "$"+name) {
+			r.failf(node, "$%s would stay as it is written; write ${%[1]s}", name)
+		}
+	}
 	return text
 }
 
@@ -284,6 +291,9 @@ func (r *reader) rule(node *yaml.Node) {
 		rule.from = append(rule.from, network)
 	}
 	for _, item := range r.some(f["names"]) {
+		if strings.Contains(item.Value, ", ") {
+			r.failf(item, "%.80q would be one name; write a list, as in [a, b]", item.Value)
+		}
 		rule.names = append(rule.names, newNamePattern(r.filled(item, rule.condition)))
 	}
 	for key, value := range r.entries(f["extensions"]) {

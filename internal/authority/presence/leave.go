@@ -56,6 +56,10 @@ func (p *Presence) Leave(ctx context.Context, c commit.Caller, r *pb.LeaveReques
 func (p *Presence) leaver(v *state.View, r *pb.LeaveRequest) (*part, error) {
 	name := r.GetName()
 	part := admitted(v, r.GetKind(), name)
+	if part == nil && len(v.History(name, 1)) == 0 {
+		// A host that has left already is a success, but one that gives a wrong name must not think so.
+		return nil, errkind.Conflict.Errorf("no host was ever enrolled as %s; check --name, in which letter case matters for Salt", display.Name(name))
+	}
 	if part == nil {
 		return nil, p.gate.CheckUnrevoked(v, name)
 	}

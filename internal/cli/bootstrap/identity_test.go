@@ -157,6 +157,10 @@ func TestAnIdentityRenewsACertificateThatIsDue(t *testing.T) {
 	behind.Store(0)
 	_, err = Puppet(t.Context(), broken)
 	require.ErrorContains(t, err, "no JWT")
+	unfit := o
+	unfit.IdentityCommand = withIdentity(t, a, lab, nil).IdentityCommand
+	_, err = Puppet(t.Context(), unfit)
+	require.ErrorContains(t, err, "was not renewed", "a timer must not stay green until the host is locked out")
 	second, err := Puppet(t.Context(), o)
 	require.NoError(t, err)
 	assert.NotEqual(t, first.Fingerprint, second.Fingerprint)

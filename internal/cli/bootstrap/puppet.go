@@ -147,7 +147,7 @@ func (a *agent) enrol(ctx context.Context) (*x509.Certificate, error) {
 	a.impatient = false
 	switch {
 	case err == nil && due && r.reason == rpc.Repeat:
-		a.Notef("warning: the certificate ends at %s, and was not renewed; `fleetpki policy explain %s` says whether a rule fits", held.NotAfter.Format(time.RFC3339), a.Name)
+		return nil, fmt.Errorf("the certificate ends at %s, and was not renewed; `fleetpki policy explain %s` says whether a rule fits", held.NotAfter.Format(time.RFC3339), a.Name)
 	case err == nil:
 	case enrolled && r.reason == rpc.TokenRefused:
 		a.Notef("warning: the host keeps the certificate that it has, as %s", r.text())
@@ -184,6 +184,9 @@ func (a *agent) certificate(ctx context.Context) (*x509.Certificate, error) {
 
 func (a *agent) check(cert *x509.Certificate) error {
 	fix := fmt.Sprintf("use a token made with --replace, or have an admin run `fleetpki clean --kind puppet %s`", a.Name)
+	if a.IdentityCommand != "" {
+		fix = fmt.Sprintf("have a rule fit (`fleetpki policy explain %s` says why none does), or %s", a.Name, fix)
+	}
 	if cert.Subject.CommonName != a.Name || !ca.SameKey(cert.PublicKey, a.key.Public()) {
 		return fmt.Errorf("the certificate served for %s is for another key or name; if the host was rebuilt, %s", a.Name, fix)
 	}

@@ -300,7 +300,7 @@ type Explanation struct {
 	AdmittedBy string `protobuf:"bytes,3,opt,name=admitted_by,json=admittedBy,proto3" json:"admitted_by,omitempty"`
 	// The policy's rule, if one did.
 	Rule string `protobuf:"bytes,4,opt,name=rule,proto3" json:"rule,omitempty"`
-	// The audit trail's words for that admission.
+	// The audit trail's words for that admission, or if the name is free, for its last clean.
 	Detail string `protobuf:"bytes,5,opt,name=detail,proto3" json:"detail,omitempty"`
 	// The rest is about the last request that was not admitted, if that came later.
 	Asked      *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=asked,proto3" json:"asked,omitempty"`

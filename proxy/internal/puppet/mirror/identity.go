@@ -188,14 +188,15 @@ const (
 
 // certifyIfDue asks for a certificate if there is none that serves, or it is time to renew.
 func (m *Mirror) certifyIfDue(ctx context.Context, id identity, trust *state.Trust) {
-	cert := id.usable.cert
+	cert, link := id.usable.cert, m.opts.Replica.Link()
 	switch {
 	case cert != nil && !ca.RenewalDue(cert, trust.Issuers[0], m.opts.Now()):
 		m.refusal = nil
 		return
 	case cert != nil && ca.IssuedBy(cert, trust.Issuers[0]) && time.Since(m.grantedAt) < m.opts.RenewEvery:
 		return // The authority's clock may not agree that it is due.
-	case m.opts.Replica.Link() != replica.Live:
+	case link != replica.Live:
+		m.certifying.deferred = link != replica.Down
 		return // A replica that lags might not know that the key was revoked.
 	}
 	a := &m.certifying
@@ -214,8 +215,10 @@ func (m *Mirror) certifyIfDue(ctx context.Context, id identity, trust *state.Tru
 // attempt is the mirror's request for a certificate, of which one runs at a time.
 type attempt struct {
 	// answer is nil unless a request is running.
-	answer  chan certified
-	backoff worker.Backoff
+	answer chan certified
+	// deferred means that this round made no request, since the link to the authority is still coming up.
+	deferred bool
+	backoff  worker.Backoff
 	// retryAt is zero unless the last request failed.
 	retryAt time.Time
 }

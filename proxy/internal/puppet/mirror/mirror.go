@@ -150,6 +150,7 @@ func (m *Mirror) round(ctx context.Context) (rest time.Duration, failed bool) {
 		return 0, false
 	}
 	m.collectCertificate()
+	m.certifying.deferred = false
 	if m.nameChanged.Swap(false) {
 		m.certifying.retryAt = time.Time{}
 	}
@@ -164,7 +165,7 @@ func (m *Mirror) round(ctx context.Context) (rest time.Duration, failed bool) {
 		err = fmt.Errorf("cannot keep %s in step, and will try again: %w", m.dir.path, err)
 	}
 	m.problems.Set(ssldirCheck, err)
-	if unfinished := overtaken || m.certifying.running() && m.enrolling; !unfinished {
+	if unfinished := overtaken || m.enrolling && (m.certifying.running() || m.certifying.deferred); !unfinished {
 		m.opts.SetReady(&m.ready)
 	}
 	return m.certifying.shorten(rest), err != nil
