@@ -72,10 +72,10 @@ func TestMinionsAreSeenOnTheBus(t *testing.T) {
 	}
 	awaitVerdict(t, a, "dead", "presence_events")
 
-	began, stranger := time.Now(), fleettest.SaltKey(t, 9)
+	began, rival := time.Now(), fleettest.SaltKey(t, 9)
 	list := func() { f.master.Fire("salt/presence/present", map[string]any{"present": []string{"idles"}}) }
-	f.master.Fire("salt/auth", map[string]any{"id": "dead", "act": "denied", "result": false, "pub": stranger})
-	f.master.Fire("salt/auth", map[string]any{"id": "dead", "act": "accept", "result": true, "pub": stranger})
+	f.master.Fire("salt/auth", map[string]any{"id": "dead", "act": "denied", "result": false, "pub": rival})
+	f.master.Fire("salt/auth", map[string]any{"id": "dead", "act": "accept", "result": true, "pub": rival})
 	f.master.Fire("salt/auth", map[string]any{"id": "signs", "act": "accept", "result": true, "pub": fleettest.SaltKey(t, 0)})
 	f.master.Fire("salt/job/20260101000000000000/ret/returns", map[string]any{"return": strings.Repeat("x", 1<<20)})
 	list()
@@ -83,7 +83,9 @@ func TestMinionsAreSeenOnTheBus(t *testing.T) {
 		awaitSighting(t, a, id, began)
 	}
 	assert.Nil(t, show(t, a, "dead").GetEntries()[0].GetLastSeen())
-	awaitVerdict(t, a, "dead", "gone", list)
+	// It was accepted before the master began to list anyone.
+	awaitVerdict(t, a, "dead", "has never been seen", list)
+	awaitVerdict(t, a, "idles", "gone", func() { f.master.Fire("salt/presence/present", map[string]any{"present": []string{}}) })
 	f.master.Stop()
 	awaitVerdict(t, a, "dead", "event bus cannot be read")
 }
