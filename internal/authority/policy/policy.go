@@ -14,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/identity"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // Policy is a parsed policy file. The zero Policy has no rules and protects nothing.
@@ -229,7 +230,7 @@ type namePattern struct {
 }
 
 func newNamePattern(text string) namePattern {
-	return namePattern{text, endsOf(foldFor(pb.Kind_KIND_PUPPET, text))}
+	return namePattern{text, endsOf(state.FoldCase(text))}
 }
 
 // foldFor lowers a certname. It lowers only ASCII, since Unicode would make a k of the Kelvin sign in a claim.
@@ -237,12 +238,7 @@ func foldFor(kind pb.Kind, name string) string {
 	if kind != pb.Kind_KIND_PUPPET {
 		return name
 	}
-	return strings.Map(func(r rune) rune {
-		if 'A' <= r && r <= 'Z' {
-			return r + 'a' - 'A'
-		}
-		return r
-	}, name)
+	return state.FoldCase(name)
 }
 
 // Identity returns the name of the identity that a rule asks for, if any.
