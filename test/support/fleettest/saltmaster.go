@@ -21,11 +21,16 @@ type SaltMaster struct {
 	SockDir string
 
 	t        SaltMasterT
-	mu       sync.Mutex
-	port     net.Listener
-	readers  map[net.Conn]bool
-	hung     sync.RWMutex
 	cacheDir string
+	hung     sync.RWMutex
+
+	running sync.Mutex
+	port    net.Listener
+	// ended is closed once port accepts no more.
+	ended chan struct{}
+
+	mu      sync.Mutex
+	readers map[net.Conn]bool
 }
 
 // SaltMasterT is what a SaltMaster needs of a test.
@@ -51,18 +56,41 @@ func StartSaltMaster(t SaltMasterT, cacheDir string) *SaltMaster {
 func (m *SaltMaster) Start() {
 	port, err := net.Listen("unix", filepath.Join(m.SockDir, "master_event_pub.ipc"))
 	require.NoError(m.t, err)
-	m.port = port
+	ended := make(chan struct{})
+	m.running.Lock()
+	m.port, m.ended = port, ended
+	m.running.Unlock()
 	go func() {
+		defer close(ended)
 		for conn, err := port.Accept(); err == nil; conn, err = port.Accept() {
+			if conn.RemoteAddr().String() == m.marker() {
+				_ = conn.Close()
+				continue
+			}
+			m.mu.Lock()
+			m.readers[conn] = true
+			m.mu.Unlock()
 			go m.serve(conn)
 		}
 	}()
 }
 
+func (m *SaltMaster) marker() string { return filepath.Join(m.SockDir, "marker") }
+
+// awaitReaders returns once all who have connected are among the readers. A dial succeeds before
+// it is accepted, so we queue behind them, under an address by which Start knows us.
+func (m *SaltMaster) awaitReaders() {
+	m.running.Lock()
+	defer m.running.Unlock()
+	defer os.Remove(m.marker())
+	dialer := net.Dialer{LocalAddr: &net.UnixAddr{Net: "unix", Name: m.marker()}}
+	if conn, err := dialer.Dial("unix", m.port.Addr().String()); err == nil { // A bus that is closed has no readers.
+		_, _ = io.Copy(io.Discard, conn)
+		_ = conn.Close()
+	}
+}
+
 func (m *SaltMaster) serve(conn net.Conn) {
-	m.mu.Lock()
-	m.readers[conn] = true
-	m.mu.Unlock()
 	_, _ = io.Copy(io.Discard, conn)
 	m.hung.RLock()
 	defer m.hung.RUnlock()
@@ -74,7 +102,10 @@ func (m *SaltMaster) serve(conn net.Conn) {
 
 // Stop closes the bus, as a master that ends does.
 func (m *SaltMaster) Stop() {
+	m.running.Lock()
+	defer m.running.Unlock()
 	_ = m.port.Close()
+	<-m.ended // A connection that is being accepted must end too.
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for conn := range m.readers {
@@ -99,6 +130,7 @@ func (m *SaltMaster) Fire(tag string, fields map[string]any) {
 	require.NoError(m.t, err)
 	message, err := msgpack.Marshal(map[string]any{"head": struct{}{}, "body": append([]byte(tag+"\n\n"), data...)})
 	require.NoError(m.t, err)
+	m.awaitReaders()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for conn := range m.readers {
