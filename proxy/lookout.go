@@ -26,7 +26,8 @@ type lookout struct {
 	mirrors   bool
 	abandoned *abandoned
 	// master is nil without one.
-	master *bus.Watcher
+	master    *bus.Watcher
+	rollCalls rollCalls
 	// answered is the time in the authority's last reply.
 	answered *timestamppb.Timestamp
 }
@@ -35,6 +36,7 @@ type lookout struct {
 func (l *lookout) run(ctx context.Context) error {
 	var pulse sync.WaitGroup
 	defer pulse.Wait()
+	defer l.rollCalls.pings.Wait()
 	pulse.Go(func() {
 		for flow.Sleep(ctx, sighting.Interval) {
 			l.log.Pulse()
@@ -54,17 +56,18 @@ func (l *lookout) run(ctx context.Context) error {
 func (l *lookout) report(ctx context.Context, lookouts []*pb.Lookout) error {
 	after, began := l.answered, time.Now()
 	return l.log.Flush(func(batch []*pb.Sighting, last bool) error {
-		request := &pb.ReportSightingsRequest{Sightings: batch, After: after}
+		request := &pb.ReportSightingsRequest{Sightings: batch, After: after, Answers: l.rollCalls.ready()}
 		if last {
 			request.Lookouts = lookouts
 			for _, lookout := range lookouts {
 				lookout.Lag = durationpb.New(lookout.GetLag().AsDuration() + time.Since(began))
 			}
 		}
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
+		limited, cancel := context.WithTimeout(ctx, callTimeout)
 		defer cancel()
-		reply, err := l.env.Authority.ReportSightings(ctx, request)
+		reply, err := l.env.Authority.ReportSightings(limited, request)
 		if err == nil {
+			l.rollCalls.take(ctx, reply.GetRollCalls())
 			l.answered = reply.GetTime()
 		}
 		return err

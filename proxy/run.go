@@ -113,16 +113,21 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 
 	credentials := newCredentials(env, clock, conn, local)
 	backend, abandoned := newPuppetBackend(conn, health), findAbandoned(config)
-	lookout := &lookout{env: env, log: &backend.sightings, mirrors: puppet.ssldir != nil && puppet.upstream == nil, abandoned: abandoned}
+	lookout := &lookout{env: env, log: &backend.sightings, mirrors: puppet.ssldir != nil && puppet.upstream == nil, abandoned: abandoned, rollCalls: rollCalls{ping: noMaster}}
 	health.components = append(health.components, credentials, abandoned)
 	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
 	if master != nil {
-		watcher := bus.New(bus.Options{Env: env, Settings: master.settings, Sightings: &backend.sightings, Reread: func() (*saltconfig.Master, error) { return saltSettings(config) }})
+		var watcher *bus.Watcher
+		keys := saltmirror.New(saltmirror.Options{Env: env, Master: master.mirrored, Replica: local, Rotated: func() time.Time { return watcher.State().Rotated }})
+		watcher = bus.New(bus.Options{
+			Env: env, Settings: master.settings, Sightings: &backend.sightings, Hear: keys.Hear,
+			Reread: func() (*saltconfig.Master, error) { return saltSettings(config) },
+		})
+		// When the Salt extension's Ping goes into lookout.rollCalls.ping, other masters can delete minions that are dead here.
 		lookout.master = watcher
 		// Each amends what the one before it has put in a report.
 		health.components = append(health.components,
-			saltmirror.New(saltmirror.Options{Env: env, Master: master.mirrored, Replica: local, Rotated: func() time.Time { return watcher.State().Rotated }}),
-			watcher,
+			keys, watcher,
 			signing.New(signing.Options{Env: env, Files: master.files, Settings: master.settings, Hash: config.SaltSigningHash, Master: watcher, Grant: grant, Replica: local}))
 	}
 	if puppet.ssldir != nil {

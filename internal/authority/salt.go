@@ -191,6 +191,27 @@ func (a *Authority) Accept(ctx context.Context, c Caller, s *pb.Selection) (*pb.
 	})})
 }
 
+// Preseed accepts a key for the one id of a selection, whether or not its minion has offered it.
+// It takes the id from no accepted key, and undoes no revocation.
+func (a *Authority) Preseed(ctx context.Context, c Caller, s *pb.Selection, text string) (*pb.Decision, error) {
+	if len(s.GetTargets()) != 1 {
+		return nil, errkind.Invalid.Errorf("a public key belongs to one minion; give exactly one id")
+	}
+	o := newOffer(s.GetTargets()[0].GetName(), []byte(text), admission.SaltLists{})
+	if o.refusal != nil {
+		return nil, errkind.Invalid.Wrap(o.refusal)
+	}
+	return a.decide(ctx, c, s, rules{pb.Kind_KIND_SALT: func(tx *state.Tx, _ *pb.Target) verdict {
+		changes := state.AcceptedKey(tx.Minion(o.id)).GetIdentity() != o.key.Identity
+		if changes {
+			if err := o.install(tx, a.gate, admission.Admin{Caller: c, Detail: "a pre-seeded key", Preseeds: true}); err != nil {
+				return refused(err)
+			}
+		}
+		return done(changes, keystore.Fingerprint(state.AcceptedKey(tx.Minion(o.id)).GetText()), "")
+	}})
+}
+
 // AcceptNewKey accepts a key that an admin brings. It reports false, and changes
 // nothing, if the id has an accepted key that it was not told to replace.
 func (a *Authority) AcceptNewKey(ctx context.Context, c Caller, id, text string, replace bool) (stored bool, err error) {

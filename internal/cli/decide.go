@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/urfave/cli/v2"
@@ -12,9 +13,12 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
+	"github.com/fleetpki/fleetpki/keystore"
 )
 
 // reasonCodes are those of RFC 5280 that fit an end entity and are final.
@@ -66,7 +70,11 @@ func acceptCommand() *cli.Command {
 		holds:       []pb.State{pb.State_STATE_ACCEPTED},
 		picksWinner: true,
 		call: func(c *cli.Context, admin pb.AdminServiceClient, selection *pb.Selection) (decided, error) {
-			return admin.Accept(c.Context, &pb.AcceptRequest{Selection: selection})
+			text, err := publicKeyText(c)
+			if err != nil {
+				return nil, err
+			}
+			return admin.Accept(c.Context, &pb.AcceptRequest{Selection: selection, PublicKey: text})
 		},
 	}.command(&cli.Command{
 		Name:      "accept",
@@ -74,13 +82,36 @@ func acceptCommand() *cli.Command {
 		ArgsUsage: "ID... | --all",
 		Description: `Compare the fingerprint with "salt-call --local key.finger" on the minion. When
 rival keys claim an id, or its key was rejected, only --fingerprint accepts one.
+--public-key accepts a key before its minion has called, if the id is free.
 
 Examples:
   fleetpki accept web1.example.com --wait
   fleetpki accept web1.example.com --fingerprint 5c:1f:...
+  fleetpki accept web2.example.com --public-key minion.pub
   fleetpki accept --all`,
-		Flags: []cli.Flag{&cli.BoolFlag{Name: "all", Usage: "accept every pending key that has no rival"}},
+		Flags: []cli.Flag{
+			&cli.BoolFlag{Name: "all", Usage: "accept every pending key that has no rival"},
+			&cli.StringFlag{Name: "public-key", Usage: "pre-seed the key in `FILE`, the minion's minion.pub", TakesFile: true},
+		},
 	})
+}
+
+// publicKeyText is empty without --public-key. It reads the key here, so that a private one never leaves this machine.
+func publicKeyText(c *cli.Context) (string, error) {
+	if !c.IsSet("public-key") {
+		return "", nil
+	}
+	path := c.String("public-key")
+	text, err := textfile.ReadUTF8(path, keystore.MaxKeySize)
+	if err != nil {
+		return "", err
+	}
+	key, err := keystore.ParseKey(text)
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", path, err)
+	}
+	// A master compares texts, and a minion sends LF whatever its file has.
+	return strings.ReplaceAll(key.Text, "\r\n", "\n"), nil
 }
 
 func rejectCommand() *cli.Command {
@@ -229,6 +260,8 @@ func checkDecisionUsage(c *cli.Context) error {
 		return cmdline.Usagef("a name is empty; is a shell variable unset?")
 	case c.IsSet("fingerprint") && c.NArg() != 1:
 		return cmdline.Usagef("--fingerprint belongs to one host; give exactly one name")
+	case c.IsSet("public-key") && (c.NArg() != 1 || c.IsSet("fingerprint") || glob.IsPattern(c.Args().First())):
+		return cmdline.Usagef("--public-key belongs to one minion; give exactly one id, which is no glob, and no --fingerprint")
 	case c.Bool("no-wait") && (c.IsSet("wait") && c.Bool("wait") || c.IsSet("timeout")):
 		return cmdline.Usagef("--no-wait goes with neither --wait nor --timeout")
 	case c.IsSet("timeout") && !c.Bool("wait"):

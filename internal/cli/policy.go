@@ -123,9 +123,6 @@ func readPolicy(c *cli.Context) (string, *policy.Policy, error) {
 	}
 	retires := false
 	for _, rule := range p.Rules {
-		if rule.Master != "" {
-			ui.Notef(c, "warning: the rule %s admits nobody, since no frontend passes on its master's own requests", rule.Name)
-		}
 		if rule.RetireAfter > 0 && !retires {
 			ui.Notef(c, "note: retire_after goes by what authorities and frontends see, so a live host that calls only a server without a frontend would be cleaned")
 			retires = true

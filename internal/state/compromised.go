@@ -52,6 +52,15 @@ func (v *View) LastAdmittedKey(kind pb.Kind, name string) string {
 	return ""
 }
 
+// WasAccepted reports whether the log shows the Salt key with an identity as accepted under an id.
+func (v *View) WasAccepted(id, identity string) bool {
+	return slices.ContainsFunc(v.History(id, math.MaxInt), func(item *pb.HistoryItem) bool {
+		return slices.ContainsFunc(v.changeAt(item.GetRevision()).GetRecords(), func(record *pb.Record) bool {
+			return record.GetMinion().GetId() == id && AcceptedKey(record.GetMinion()).GetIdentity() == identity
+		})
+	})
+}
+
 // indexCompromised notes the keys that records revoke as compromised. It follows every change,
 // so it makes no difference whether an admin, an import or the recovery from a restore revoked them.
 func (tx *Tx) indexCompromised(records []*pb.Record) {

@@ -46,6 +46,7 @@ const (
 	refusalsPrefix   = "refusals/"   // slot
 	leapPrefix       = "clock-leap/" // field
 	reloadQueueKey   = "reload-queue"
+	rollCallsKey = "roll-calls"
 	lossPrefix       = "loss/"      // name NUL loss id
 	forgottenPrefix  = "forgotten/" // frontend NUL loss id
 	lossCountKey     = "loss-count"

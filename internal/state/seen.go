@@ -60,3 +60,15 @@ func (tx *Tx) PutWatched(kind pb.Kind, spans []*pb.Span) {
 func (v *View) ShortestTokenRetirement() time.Duration {
 	return time.Duration(v.number(tokenRetireKey)) //nolint:gosec // It was stored as signed.
 }
+
+// RollCalls returns those that wait for the Salt masters' answers.
+func (v *View) RollCalls() []*pb.RollCall { return get[pb.RollCalls](v, rollCallsKey).GetOpen() }
+
+// PutRollCalls replaces them, outside the log.
+func (tx *Tx) PutRollCalls(open []*pb.RollCall) {
+	if len(open) == 0 {
+		tx.w.Delete(rollCallsKey)
+		return
+	}
+	tx.put(rollCallsKey, &pb.RollCalls{Open: open})
+}

@@ -139,6 +139,7 @@ var access = map[string][]pb.Role{
 	pb.FrontendService_GetHost_FullMethodName:         frontends,
 	pb.FrontendService_Submit_FullMethodName:          frontends,
 	pb.FrontendService_Offer_FullMethodName:           frontends,
+	pb.FrontendService_RequestKeys_FullMethodName: frontends,
 	pb.FrontendService_CertifyListener_FullMethodName: frontends,
 	pb.FrontendService_CertifyCompiler_FullMethodName: frontends,
 	pb.FrontendService_QueueReload_FullMethodName:     frontends,

@@ -32,6 +32,10 @@ func (s service) Sign(ctx context.Context, r *pb.SignRequest) (*pb.SignResponse,
 }
 
 func (s service) Accept(ctx context.Context, r *pb.AcceptRequest) (*pb.AcceptResponse, error) {
+	if text := r.GetPublicKey(); text != "" {
+		decision, err := s.authority.Preseed(ctx, callerOf(ctx), r.GetSelection(), text)
+		return &pb.AcceptResponse{Decision: decision}, err
+	}
 	decision, err := s.authority.Accept(ctx, callerOf(ctx), r.GetSelection())
 	return &pb.AcceptResponse{Decision: decision}, err
 }

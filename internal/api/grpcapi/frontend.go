@@ -74,6 +74,10 @@ func (s service) Offer(ctx context.Context, r *pb.OfferRequest) (*pb.OfferRespon
 	return &pb.OfferResponse{Results: results}, err
 }
 
+func (s service) RequestKeys(ctx context.Context, r *pb.RequestKeysRequest) (*pb.RequestKeysResponse, error) {
+	return s.authority.RequestKeys(ctx, callerOf(ctx), r.GetRequests())
+}
+
 func (s service) CertifyListener(ctx context.Context, r *pb.CertifyListenerRequest) (*pb.CertifyListenerResponse, error) {
 	cert, err := s.authority.CertifyListener(ctx, callerOf(ctx), r.GetCsr())
 	if err != nil {

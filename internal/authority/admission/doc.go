@@ -4,7 +4,7 @@
 //	evidence ── verify ──▶ facts ── Decide ──▶ admit with a profile | hold | try later | refuse
 //
 // The ways in differ only in their [Facts]: an admin's word, a token, a rule of the policy, autosign, a
-// certificate to renew, or a frontend that asks for its compiler. Each says what it
+// certificate to renew, a frontend that asks for its compiler, or a Salt master's request. Each says what it
 // would grant. Decide then holds that grant against the invariants, which bind all alike:
 //
 //   - A key that was revoked as compromised is never admitted.

@@ -28,6 +28,8 @@ type Admin struct {
 	// Named says that the admin wrote out this host's name, and left it neither to a glob nor to "all".
 	Named         bool
 	AllowAltNames bool
+	// Preseeds says that the admin brings a Salt key for an id that it takes to be free.
+	Preseeds bool
 	// Until, if set, is the end that the admin gives the host.
 	Until time.Time
 	// Detail goes into the audit trail.
@@ -38,7 +40,7 @@ func (f Admin) grant(_ *state.View, x Context, c Candidate) (grant, error) {
 	g := grant{rule: ruleAdmin, detail: f.Detail, by: f.Caller, subject: c.subject, until: f.Until, allows: x.Allows()}
 	g.allows.AltNames = g.allows.AltNames || f.AllowAltNames
 	// An admin chooses among the keys of a Salt id, but signs only a request that waits.
-	g.replaces = c.kind == pb.Kind_KIND_SALT
+	g.replaces = c.kind == pb.Kind_KIND_SALT && !f.Preseeds
 	if f.Named {
 		g.onPurpose = Names(c.subject)
 	}

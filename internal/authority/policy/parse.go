@@ -317,6 +317,8 @@ func (r *reader) rule(node *yaml.Node) {
 		r.failf(f["name"], "another rule is named %s", rule.Name)
 	case rule.Master != "" && (rule.identity != "" || rule.from != nil || rule.extensions != nil || rule.CertTTL != 0):
 		r.failf(f["master"], "a master's rule takes no identity, from, extensions or cert_ttl")
+	case rule.Master != "" && rule.rights == nil:
+		r.failf(node, "the rule %s would allow its master nothing; add `may: [accept, delete]`, or one of those", rule.Name)
 	case rule.Master == "" && rule.identity == "" && rule.from == nil:
 		r.failf(node, "the rule %s would admit anyone; give it an identity, or a network in from", rule.Name)
 	case rule.identity == "" && rule.May(Replace):

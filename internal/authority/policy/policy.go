@@ -56,7 +56,7 @@ const (
 // Rule admits the hosts that meet its conditions.
 type Rule struct {
 	Name string
-	// Master, if set, names the frontend whose Salt master's requests this rule is for. It then fits no host's own.
+	// Master, if set, is a glob over the frontends whose Salt masters' requests this rule is for. It then fits no host's own.
 	Master string
 	// CertTTL and RetireAfter are zero unless the rule sets them.
 	CertTTL, RetireAfter time.Duration
@@ -106,6 +106,17 @@ func (p *Policy) Match(h Host) *Fit {
 	for _, place := range p.index.candidates(h) {
 		if fit, _ := p.Rules[place].fit(h); fit != nil {
 			return fit
+		}
+	}
+	return nil
+}
+
+// ForMaster returns the first rule that gives the Salt master beside a frontend a right over an id, or nil.
+func (p *Policy) ForMaster(frontend, id string, right Right) *Rule {
+	for _, place := range p.index.candidates(Host{Kind: pb.Kind_KIND_SALT, Name: id}) {
+		rule := p.Rules[place]
+		if rule.May(right) && glob.Match(state.FoldCase(rule.Master), state.FoldCase(frontend)) && (&Fit{Rule: rule}).Covers(pb.Kind_KIND_SALT, id) {
+			return rule
 		}
 	}
 	return nil

@@ -9,6 +9,8 @@
 // silence (watch.go). A restart, a standstill and a jump of the clock each begin a new span.
 // A machine is gone once all its parts, in Puppet and in Salt, have been silent (machine.go).
 //
+// Whether a minion is alive at this moment is found out by a roll call of the masters (rollcall.go).
+//
 // Hosts depart without an admin in two ways: by retire_after (retire.go), and at their own
 // request (leave.go). Both ask admission whether the name may be freed.
 package presence

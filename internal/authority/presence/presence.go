@@ -138,7 +138,8 @@ func (p *Presence) Report(ctx context.Context, c commit.Caller, r *pb.ReportSigh
 			Span: span(now.Add(-max(l.GetUnbroken().AsDuration(), 0)), to), Reported: timestamppb.New(now),
 		})
 	}
-	return &pb.ReportSightingsResponse{Time: timestamppb.New(now)}, nil
+	calls, err := p.takeAnswers(ctx, c.Grant.GetName(), r.GetAnswers())
+	return &pb.ReportSightingsResponse{Time: timestamppb.New(now), RollCalls: calls}, err
 }
 
 // store keeps the sightings of keys that are admitted, and drops the others.

@@ -305,7 +305,6 @@ func (o options) refusals() error {
 	}
 	refuse("auto_accept", option.isTrue, admits, central)
 	refuse("autosign_file", option.truthy, admits, central)
-	refuse("autosign_grains_dir", option.truthy, admits, central)
 	refuse("open_mode", option.isTrue, "the master would admit any key, revoked ones too", "remove it and restart the master")
 	refuse("keys.cache_driver", func(opt option) bool { return opt.text("") != "localfs_key" },
 		"this driver keeps no key files that a frontend could write", "set it to localfs_key and restart the master")

@@ -92,7 +92,7 @@ func TestPaths(t *testing.T) {
 
 func TestRefusalsNameTheFileAndTheOption(t *testing.T) {
 	for _, line := range []string{
-		"auto_accept: True", "auto_accept: YES", "auto_accept: !!bool 'yEs'", "open_mode: on", "autosign_file: /a", "autosign_grains_dir: /g",
+		"auto_accept: True", "auto_accept: YES", "auto_accept: !!bool 'yEs'", "open_mode: on", "autosign_file: /a",
 		"keys.cache_driver: mmap_key", "pki_dir:", "cachedir: [a]", "root_dir: here", "id: sdb://vault/id", "keysize: 999999",
 	} {
 		m, err := read(t, files{"master": "", "master.d/x.conf": "# a comment\n" + line})

@@ -16,10 +16,10 @@ import (
 // of a new session key. The rest of a larger event, such as a job's return, is passed over unread.
 const headSize = 512
 
-const authTag, presenceTag = "salt/auth", "salt/presence/present"
+const authTag, keyTag, presenceTag = "salt/auth", "salt/key", "salt/presence/present"
 
 // maxWholeSize has the tags of the events that are read beyond that.
-var maxWholeSize = map[string]int{authTag: 32 << 10, presenceTag: 16 << 20}
+var maxWholeSize = map[string]int{authTag: 32 << 10, keyTag: 1 << 10, presenceTag: 16 << 20}
 
 var tagEnd = []byte("\n\n")
 
@@ -53,6 +53,9 @@ type Event struct {
 	Key     string
 	// Listed means that they are all that the master finds present.
 	Listed bool
+	// Accepted is an id whose key the master or salt-key has accepted, and Removed one whose key salt-key has
+	// deleted or rejected. Destroyed names a machine whose key salt-cloud is about to remove.
+	Accepted, Removed, Destroyed string
 }
 
 // Next waits for one event.
@@ -117,9 +120,16 @@ func minionsIn(body []byte) Event {
 	switch parts := strings.Split(string(tag), "/"); {
 	case whole && len(parts) == 5 && parts[0] == "salt" && parts[1] == "job" && parts[3] == "ret":
 		return Event{Minions: parts[4:]}
+	case whole && len(parts) == 4 && parts[0] == "salt" && parts[1] == "cloud" && parts[3] == "destroyed":
+		return Event{Destroyed: parts[2]}
 	case maxWholeSize[string(tag)] == 0 || !isWhole(packed) || msgpack.Unmarshal(packed, &data) != nil:
 	case string(tag) == authTag && data.Result && data.Act == "accept":
-		return Event{Minions: []string{data.ID}, Key: data.Pub}
+		return Event{Minions: []string{data.ID}, Key: data.Pub, Accepted: data.ID}
+	// Salt 3008 says accepted and rejected.
+	case string(tag) == keyTag && strings.HasPrefix(data.Act, "accept"):
+		return Event{Accepted: data.ID}
+	case string(tag) == keyTag && (data.Act == "delete" || strings.HasPrefix(data.Act, "reject")):
+		return Event{Removed: data.ID}
 	case string(tag) == presenceTag && data.Present != nil:
 		return Event{Minions: *data.Present, Listed: true}
 	}

@@ -1359,8 +1359,10 @@ func (x *SignResponse) GetDecision() *Decision {
 }
 
 type AcceptRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Selection     *Selection             `protobuf:"bytes,1,opt,name=selection,proto3" json:"selection,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Selection *Selection             `protobuf:"bytes,1,opt,name=selection,proto3" json:"selection,omitempty"`
+	// The text of a key to accept for the one target, whether or not its minion has offered it.
+	PublicKey     string `protobuf:"bytes,2,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1400,6 +1402,13 @@ func (x *AcceptRequest) GetSelection() *Selection {
 		return x.Selection
 	}
 	return nil
+}
+
+func (x *AcceptRequest) GetPublicKey() string {
+	if x != nil {
+		return x.PublicKey
+	}
+	return ""
 }
 
 type AcceptResponse struct {
@@ -3706,9 +3715,11 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x0fallow_alt_names\x18\x02 \x01(\bR\rallowAltNames\x12+\n" +
 	"\x03ttl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"A\n" +
 	"\fSignResponse\x121\n" +
-	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"E\n" +
+	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"d\n" +
 	"\rAcceptRequest\x124\n" +
-	"\tselection\x18\x01 \x01(\v2\x16.fleetpki.v1.SelectionR\tselection\"C\n" +
+	"\tselection\x18\x01 \x01(\v2\x16.fleetpki.v1.SelectionR\tselection\x12\x1d\n" +
+	"\n" +
+	"public_key\x18\x02 \x01(\tR\tpublicKey\"C\n" +
 	"\x0eAcceptResponse\x121\n" +
 	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"E\n" +
 	"\rRejectRequest\x124\n" +

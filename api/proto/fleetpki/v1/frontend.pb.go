@@ -2199,7 +2199,7 @@ var File_fleetpki_v1_frontend_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\n" +
-	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/identity.proto\x1a\x15fleetpki/v1/log.proto\x1a\x1afleetpki/v1/presence.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
+	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/identity.proto\x1a\x1dfleetpki/v1/key_request.proto\x1a\x15fleetpki/v1/log.proto\x1a\x1afleetpki/v1/presence.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
 	"\bPosition\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x12\n" +
 	"\x04hash\x18\x02 \x01(\fR\x04hash\"\x11\n" +
@@ -2350,14 +2350,15 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x04Hold\x12\x14\n" +
 	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +
-	"\vHOLD_BLOCKS\x10\x022\xa8\t\n" +
+	"\vHOLD_BLOCKS\x10\x022\xfa\t\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12I\n" +
 	"\bHandOver\x12\x1c.fleetpki.v1.HandOverRequest\x1a\x1d.fleetpki.v1.HandOverResponse(\x01\x12D\n" +
 	"\aGetHost\x12\x1b.fleetpki.v1.GetHostRequest\x1a\x1c.fleetpki.v1.GetHostResponse\x12A\n" +
 	"\x06Submit\x12\x1a.fleetpki.v1.SubmitRequest\x1a\x1b.fleetpki.v1.SubmitResponse\x12>\n" +
-	"\x05Offer\x12\x19.fleetpki.v1.OfferRequest\x1a\x1a.fleetpki.v1.OfferResponse\x12\\\n" +
+	"\x05Offer\x12\x19.fleetpki.v1.OfferRequest\x1a\x1a.fleetpki.v1.OfferResponse\x12P\n" +
+	"\vRequestKeys\x12\x1f.fleetpki.v1.RequestKeysRequest\x1a .fleetpki.v1.RequestKeysResponse\x12\\\n" +
 	"\x0fCertifyListener\x12#.fleetpki.v1.CertifyListenerRequest\x1a$.fleetpki.v1.CertifyListenerResponse\x12J\n" +
 	"\tRenewHost\x12\x1d.fleetpki.v1.RenewHostRequest\x1a\x1e.fleetpki.v1.RenewHostResponse\x12\\\n" +
 	"\x0fCertifyCompiler\x12#.fleetpki.v1.CertifyCompilerRequest\x1a$.fleetpki.v1.CertifyCompilerResponse\x12P\n" +
@@ -2436,10 +2437,12 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*MasterSigning)(nil),           // 49: fleetpki.v1.MasterSigning
 	(*TokenProof)(nil),              // 50: fleetpki.v1.TokenProof
 	(State)(0),                      // 51: fleetpki.v1.State
-	(*ReportSightingsRequest)(nil),  // 52: fleetpki.v1.ReportSightingsRequest
-	(*LeaveRequest)(nil),            // 53: fleetpki.v1.LeaveRequest
-	(*ReportSightingsResponse)(nil), // 54: fleetpki.v1.ReportSightingsResponse
-	(*LeaveResponse)(nil),           // 55: fleetpki.v1.LeaveResponse
+	(*RequestKeysRequest)(nil),      // 52: fleetpki.v1.RequestKeysRequest
+	(*ReportSightingsRequest)(nil),  // 53: fleetpki.v1.ReportSightingsRequest
+	(*LeaveRequest)(nil),            // 54: fleetpki.v1.LeaveRequest
+	(*RequestKeysResponse)(nil),     // 55: fleetpki.v1.RequestKeysResponse
+	(*ReportSightingsResponse)(nil), // 56: fleetpki.v1.ReportSightingsResponse
+	(*LeaveResponse)(nil),           // 57: fleetpki.v1.LeaveResponse
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	2,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
@@ -2478,32 +2481,34 @@ var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	14, // 33: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
 	16, // 34: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
 	18, // 35: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	22, // 36: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	24, // 37: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	26, // 38: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	28, // 39: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
-	31, // 40: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	33, // 41: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	35, // 42: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	52, // 43: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
-	53, // 44: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
-	4,  // 45: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	13, // 46: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	12, // 47: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
-	15, // 48: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	17, // 49: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	20, // 50: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	23, // 51: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	25, // 52: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	27, // 53: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	29, // 54: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
-	32, // 55: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	34, // 56: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	36, // 57: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	54, // 58: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
-	55, // 59: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
-	45, // [45:60] is the sub-list for method output_type
-	30, // [30:45] is the sub-list for method input_type
+	52, // 36: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
+	22, // 37: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	24, // 38: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	26, // 39: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	28, // 40: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
+	31, // 41: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	33, // 42: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	35, // 43: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	53, // 44: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
+	54, // 45: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
+	4,  // 46: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	13, // 47: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	12, // 48: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
+	15, // 49: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	17, // 50: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	20, // 51: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	55, // 52: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
+	23, // 53: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	25, // 54: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	27, // 55: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	29, // 56: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
+	32, // 57: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	34, // 58: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	36, // 59: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	56, // 60: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
+	57, // 61: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
+	46, // [46:62] is the sub-list for method output_type
+	30, // [30:46] is the sub-list for method input_type
 	30, // [30:30] is the sub-list for extension type_name
 	30, // [30:30] is the sub-list for extension extendee
 	0,  // [0:30] is the sub-list for field type_name
@@ -2516,6 +2521,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 	}
 	file_fleetpki_v1_health_proto_init()
 	file_fleetpki_v1_identity_proto_init()
+	file_fleetpki_v1_key_request_proto_init()
 	file_fleetpki_v1_log_proto_init()
 	file_fleetpki_v1_presence_proto_init()
 	file_fleetpki_v1_records_proto_init()

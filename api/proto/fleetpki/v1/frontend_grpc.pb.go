@@ -25,6 +25,7 @@ const (
 	FrontendService_GetHost_FullMethodName         = "/fleetpki.v1.FrontendService/GetHost"
 	FrontendService_Submit_FullMethodName          = "/fleetpki.v1.FrontendService/Submit"
 	FrontendService_Offer_FullMethodName           = "/fleetpki.v1.FrontendService/Offer"
+	FrontendService_RequestKeys_FullMethodName     = "/fleetpki.v1.FrontendService/RequestKeys"
 	FrontendService_CertifyListener_FullMethodName = "/fleetpki.v1.FrontendService/CertifyListener"
 	FrontendService_RenewHost_FullMethodName       = "/fleetpki.v1.FrontendService/RenewHost"
 	FrontendService_CertifyCompiler_FullMethodName = "/fleetpki.v1.FrontendService/CertifyCompiler"
@@ -58,6 +59,10 @@ type FrontendServiceClient interface {
 	Submit(ctx context.Context, in *SubmitRequest, opts ...grpc.CallOption) (*SubmitResponse, error)
 	// Offer reports keys that minions presented to the frontend's Salt master.
 	Offer(ctx context.Context, in *OfferRequest, opts ...grpc.CallOption) (*OfferResponse, error)
+	// RequestKeys passes on what the automation of the frontend's Salt master asks
+	// for, which the policy decides. Before an accepted key goes, the other masters
+	// are asked whether its minion is alive, so the call may take half a minute.
+	RequestKeys(ctx context.Context, in *RequestKeysRequest, opts ...grpc.CallOption) (*RequestKeysResponse, error)
 	// CertifyListener issues a server certificate for the frontend's own names.
 	CertifyListener(ctx context.Context, in *CertifyListenerRequest, opts ...grpc.CallOption) (*CertifyListenerResponse, error)
 	// RenewHost forwards the renewal of a certificate that an agent showed.
@@ -162,6 +167,16 @@ func (c *frontendServiceClient) Offer(ctx context.Context, in *OfferRequest, opt
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(OfferResponse)
 	err := c.cc.Invoke(ctx, FrontendService_Offer_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *frontendServiceClient) RequestKeys(ctx context.Context, in *RequestKeysRequest, opts ...grpc.CallOption) (*RequestKeysResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RequestKeysResponse)
+	err := c.cc.Invoke(ctx, FrontendService_RequestKeys_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -280,6 +295,10 @@ type FrontendServiceServer interface {
 	Submit(context.Context, *SubmitRequest) (*SubmitResponse, error)
 	// Offer reports keys that minions presented to the frontend's Salt master.
 	Offer(context.Context, *OfferRequest) (*OfferResponse, error)
+	// RequestKeys passes on what the automation of the frontend's Salt master asks
+	// for, which the policy decides. Before an accepted key goes, the other masters
+	// are asked whether its minion is alive, so the call may take half a minute.
+	RequestKeys(context.Context, *RequestKeysRequest) (*RequestKeysResponse, error)
 	// CertifyListener issues a server certificate for the frontend's own names.
 	CertifyListener(context.Context, *CertifyListenerRequest) (*CertifyListenerResponse, error)
 	// RenewHost forwards the renewal of a certificate that an agent showed.
@@ -332,6 +351,9 @@ func (UnimplementedFrontendServiceServer) Submit(context.Context, *SubmitRequest
 }
 func (UnimplementedFrontendServiceServer) Offer(context.Context, *OfferRequest) (*OfferResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Offer not implemented")
+}
+func (UnimplementedFrontendServiceServer) RequestKeys(context.Context, *RequestKeysRequest) (*RequestKeysResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RequestKeys not implemented")
 }
 func (UnimplementedFrontendServiceServer) CertifyListener(context.Context, *CertifyListenerRequest) (*CertifyListenerResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CertifyListener not implemented")
@@ -456,6 +478,24 @@ func _FrontendService_Offer_Handler(srv interface{}, ctx context.Context, dec fu
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(FrontendServiceServer).Offer(ctx, req.(*OfferRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _FrontendService_RequestKeys_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RequestKeysRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).RequestKeys(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_RequestKeys_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).RequestKeys(ctx, req.(*RequestKeysRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -640,6 +680,10 @@ var FrontendService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Offer",
 			Handler:    _FrontendService_Offer_Handler,
+		},
+		{
+			MethodName: "RequestKeys",
+			Handler:    _FrontendService_RequestKeys_Handler,
 		},
 		{
 			MethodName: "CertifyListener",

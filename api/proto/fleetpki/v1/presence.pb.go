@@ -33,6 +33,7 @@ type ReportSightingsRequest struct {
 	Lookouts []*Lookout `protobuf:"bytes,2,rep,name=lookouts,proto3" json:"lookouts,omitempty"`
 	// The time of the last reply before these sightings were collected.
 	After         *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=after,proto3" json:"after,omitempty"`
+	Answers       []*RollAnswer          `protobuf:"bytes,4,rep,name=answers,proto3" json:"answers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -88,10 +89,19 @@ func (x *ReportSightingsRequest) GetAfter() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *ReportSightingsRequest) GetAnswers() []*RollAnswer {
+	if x != nil {
+		return x.Answers
+	}
+	return nil
+}
+
 type ReportSightingsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// By the authority's clock. The sightings are stored.
-	Time          *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
+	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
+	// Those that this frontend has yet to answer, with only their ids and minions.
+	RollCalls     []*RollCall `protobuf:"bytes,2,rep,name=roll_calls,json=rollCalls,proto3" json:"roll_calls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -133,6 +143,200 @@ func (x *ReportSightingsResponse) GetTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *ReportSightingsResponse) GetRollCalls() []*RollCall {
+	if x != nil {
+		return x.RollCalls
+	}
+	return nil
+}
+
+// RollCall asks Salt masters whether some minions are alive there.
+type RollCall struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// At most 500.
+	Minions []string `protobuf:"bytes,2,rep,name=minions,proto3" json:"minions,omitempty"`
+	// The frontends that are asked.
+	Frontends []string `protobuf:"bytes,3,rep,name=frontends,proto3" json:"frontends,omitempty"`
+	// By frontend.
+	Answers       map[string]*RollAnswer `protobuf:"bytes,4,rep,name=answers,proto3" json:"answers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Began         *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=began,proto3" json:"began,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RollCall) Reset() {
+	*x = RollCall{}
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RollCall) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RollCall) ProtoMessage() {}
+
+func (x *RollCall) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RollCall.ProtoReflect.Descriptor instead.
+func (*RollCall) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *RollCall) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *RollCall) GetMinions() []string {
+	if x != nil {
+		return x.Minions
+	}
+	return nil
+}
+
+func (x *RollCall) GetFrontends() []string {
+	if x != nil {
+		return x.Frontends
+	}
+	return nil
+}
+
+func (x *RollCall) GetAnswers() map[string]*RollAnswer {
+	if x != nil {
+		return x.Answers
+	}
+	return nil
+}
+
+func (x *RollCall) GetBegan() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Began
+	}
+	return nil
+}
+
+// RollAnswer is one master's.
+type RollAnswer struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	RollCallId string                 `protobuf:"bytes,1,opt,name=roll_call_id,json=rollCallId,proto3" json:"roll_call_id,omitempty"`
+	Alive      []string               `protobuf:"bytes,2,rep,name=alive,proto3" json:"alive,omitempty"`
+	// Why it could not find out, with the fix.
+	Failure       string `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RollAnswer) Reset() {
+	*x = RollAnswer{}
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RollAnswer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RollAnswer) ProtoMessage() {}
+
+func (x *RollAnswer) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RollAnswer.ProtoReflect.Descriptor instead.
+func (*RollAnswer) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *RollAnswer) GetRollCallId() string {
+	if x != nil {
+		return x.RollCallId
+	}
+	return ""
+}
+
+func (x *RollAnswer) GetAlive() []string {
+	if x != nil {
+		return x.Alive
+	}
+	return nil
+}
+
+func (x *RollAnswer) GetFailure() string {
+	if x != nil {
+		return x.Failure
+	}
+	return ""
+}
+
+// RollCalls are the open ones. They are stored outside the log, since a frontend may report to any authority.
+type RollCalls struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Open          []*RollCall            `protobuf:"bytes,1,rep,name=open,proto3" json:"open,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RollCalls) Reset() {
+	*x = RollCalls{}
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RollCalls) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RollCalls) ProtoMessage() {}
+
+func (x *RollCalls) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RollCalls.ProtoReflect.Descriptor instead.
+func (*RollCalls) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *RollCalls) GetOpen() []*RollCall {
+	if x != nil {
+		return x.Open
+	}
+	return nil
+}
+
 // Sighting is one sign of life.
 type Sighting struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -149,7 +353,7 @@ type Sighting struct {
 
 func (x *Sighting) Reset() {
 	*x = Sighting{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -161,7 +365,7 @@ func (x *Sighting) String() string {
 func (*Sighting) ProtoMessage() {}
 
 func (x *Sighting) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -174,7 +378,7 @@ func (x *Sighting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sighting.ProtoReflect.Descriptor instead.
 func (*Sighting) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{2}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Sighting) GetKind() Kind {
@@ -230,7 +434,7 @@ type Lookout struct {
 
 func (x *Lookout) Reset() {
 	*x = Lookout{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -242,7 +446,7 @@ func (x *Lookout) String() string {
 func (*Lookout) ProtoMessage() {}
 
 func (x *Lookout) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -255,7 +459,7 @@ func (x *Lookout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lookout.ProtoReflect.Descriptor instead.
 func (*Lookout) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{3}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Lookout) GetKind() Kind {
@@ -309,7 +513,7 @@ type Coverage struct {
 
 func (x *Coverage) Reset() {
 	*x = Coverage{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -321,7 +525,7 @@ func (x *Coverage) String() string {
 func (*Coverage) ProtoMessage() {}
 
 func (x *Coverage) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -334,7 +538,7 @@ func (x *Coverage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Coverage.ProtoReflect.Descriptor instead.
 func (*Coverage) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{4}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Coverage) GetFrontend() string {
@@ -390,7 +594,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -402,7 +606,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -415,7 +619,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{5}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Span) GetFrom() *timestamppb.Timestamp {
@@ -445,7 +649,7 @@ type Watched struct {
 
 func (x *Watched) Reset() {
 	*x = Watched{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -457,7 +661,7 @@ func (x *Watched) String() string {
 func (*Watched) ProtoMessage() {}
 
 func (x *Watched) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -470,7 +674,7 @@ func (x *Watched) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Watched.ProtoReflect.Descriptor instead.
 func (*Watched) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{6}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Watched) GetEpochId() string {
@@ -500,7 +704,7 @@ type LastSeen struct {
 
 func (x *LastSeen) Reset() {
 	*x = LastSeen{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -512,7 +716,7 @@ func (x *LastSeen) String() string {
 func (*LastSeen) ProtoMessage() {}
 
 func (x *LastSeen) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -525,7 +729,7 @@ func (x *LastSeen) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LastSeen.ProtoReflect.Descriptor instead.
 func (*LastSeen) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{7}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *LastSeen) GetKeyIdentity() string {
@@ -567,7 +771,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -579,7 +783,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -592,7 +796,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LeaveRequest) GetKind() Kind {
@@ -642,7 +846,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -654,7 +858,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -667,7 +871,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *LeaveResponse) GetEnrolment() []byte {
@@ -688,13 +892,33 @@ var File_fleetpki_v1_presence_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_presence_proto_rawDesc = "" +
 	"\n" +
-	"\x1afleetpki/v1/presence.proto\x12\vfleetpki.v1\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\x01\n" +
+	"\x1afleetpki/v1/presence.proto\x12\vfleetpki.v1\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe4\x01\n" +
 	"\x16ReportSightingsRequest\x123\n" +
 	"\tsightings\x18\x01 \x03(\v2\x15.fleetpki.v1.SightingR\tsightings\x120\n" +
 	"\blookouts\x18\x02 \x03(\v2\x14.fleetpki.v1.LookoutR\blookouts\x120\n" +
-	"\x05after\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05after\"I\n" +
+	"\x05after\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05after\x121\n" +
+	"\aanswers\x18\x04 \x03(\v2\x17.fleetpki.v1.RollAnswerR\aanswers\"\x7f\n" +
 	"\x17ReportSightingsResponse\x12.\n" +
-	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xad\x01\n" +
+	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x124\n" +
+	"\n" +
+	"roll_calls\x18\x02 \x03(\v2\x15.fleetpki.v1.RollCallR\trollCalls\"\x97\x02\n" +
+	"\bRollCall\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
+	"\aminions\x18\x02 \x03(\tR\aminions\x12\x1c\n" +
+	"\tfrontends\x18\x03 \x03(\tR\tfrontends\x12<\n" +
+	"\aanswers\x18\x04 \x03(\v2\".fleetpki.v1.RollCall.AnswersEntryR\aanswers\x120\n" +
+	"\x05began\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05began\x1aS\n" +
+	"\fAnswersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12-\n" +
+	"\x05value\x18\x02 \x01(\v2\x17.fleetpki.v1.RollAnswerR\x05value:\x028\x01\"^\n" +
+	"\n" +
+	"RollAnswer\x12 \n" +
+	"\froll_call_id\x18\x01 \x01(\tR\n" +
+	"rollCallId\x12\x14\n" +
+	"\x05alive\x18\x02 \x03(\tR\x05alive\x12\x18\n" +
+	"\afailure\x18\x03 \x01(\tR\afailure\"6\n" +
+	"\tRollCalls\x12)\n" +
+	"\x04open\x18\x01 \x03(\v2\x15.fleetpki.v1.RollCallR\x04open\"\xad\x01\n" +
 	"\bSighting\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
@@ -746,46 +970,56 @@ func file_fleetpki_v1_presence_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_presence_proto_rawDescData
 }
 
-var file_fleetpki_v1_presence_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_fleetpki_v1_presence_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_fleetpki_v1_presence_proto_goTypes = []any{
 	(*ReportSightingsRequest)(nil),  // 0: fleetpki.v1.ReportSightingsRequest
 	(*ReportSightingsResponse)(nil), // 1: fleetpki.v1.ReportSightingsResponse
-	(*Sighting)(nil),                // 2: fleetpki.v1.Sighting
-	(*Lookout)(nil),                 // 3: fleetpki.v1.Lookout
-	(*Coverage)(nil),                // 4: fleetpki.v1.Coverage
-	(*Span)(nil),                    // 5: fleetpki.v1.Span
-	(*Watched)(nil),                 // 6: fleetpki.v1.Watched
-	(*LastSeen)(nil),                // 7: fleetpki.v1.LastSeen
-	(*LeaveRequest)(nil),            // 8: fleetpki.v1.LeaveRequest
-	(*LeaveResponse)(nil),           // 9: fleetpki.v1.LeaveResponse
-	(*timestamppb.Timestamp)(nil),   // 10: google.protobuf.Timestamp
-	(Kind)(0),                       // 11: fleetpki.v1.Kind
-	(*durationpb.Duration)(nil),     // 12: google.protobuf.Duration
+	(*RollCall)(nil),                // 2: fleetpki.v1.RollCall
+	(*RollAnswer)(nil),              // 3: fleetpki.v1.RollAnswer
+	(*RollCalls)(nil),               // 4: fleetpki.v1.RollCalls
+	(*Sighting)(nil),                // 5: fleetpki.v1.Sighting
+	(*Lookout)(nil),                 // 6: fleetpki.v1.Lookout
+	(*Coverage)(nil),                // 7: fleetpki.v1.Coverage
+	(*Span)(nil),                    // 8: fleetpki.v1.Span
+	(*Watched)(nil),                 // 9: fleetpki.v1.Watched
+	(*LastSeen)(nil),                // 10: fleetpki.v1.LastSeen
+	(*LeaveRequest)(nil),            // 11: fleetpki.v1.LeaveRequest
+	(*LeaveResponse)(nil),           // 12: fleetpki.v1.LeaveResponse
+	nil,                             // 13: fleetpki.v1.RollCall.AnswersEntry
+	(*timestamppb.Timestamp)(nil),   // 14: google.protobuf.Timestamp
+	(Kind)(0),                       // 15: fleetpki.v1.Kind
+	(*durationpb.Duration)(nil),     // 16: google.protobuf.Duration
 }
 var file_fleetpki_v1_presence_proto_depIdxs = []int32{
-	2,  // 0: fleetpki.v1.ReportSightingsRequest.sightings:type_name -> fleetpki.v1.Sighting
-	3,  // 1: fleetpki.v1.ReportSightingsRequest.lookouts:type_name -> fleetpki.v1.Lookout
-	10, // 2: fleetpki.v1.ReportSightingsRequest.after:type_name -> google.protobuf.Timestamp
-	10, // 3: fleetpki.v1.ReportSightingsResponse.time:type_name -> google.protobuf.Timestamp
-	11, // 4: fleetpki.v1.Sighting.kind:type_name -> fleetpki.v1.Kind
-	12, // 5: fleetpki.v1.Sighting.age:type_name -> google.protobuf.Duration
-	11, // 6: fleetpki.v1.Lookout.kind:type_name -> fleetpki.v1.Kind
-	12, // 7: fleetpki.v1.Lookout.unbroken:type_name -> google.protobuf.Duration
-	12, // 8: fleetpki.v1.Lookout.lag:type_name -> google.protobuf.Duration
-	11, // 9: fleetpki.v1.Coverage.kind:type_name -> fleetpki.v1.Kind
-	5,  // 10: fleetpki.v1.Coverage.span:type_name -> fleetpki.v1.Span
-	10, // 11: fleetpki.v1.Coverage.reported:type_name -> google.protobuf.Timestamp
-	10, // 12: fleetpki.v1.Span.from:type_name -> google.protobuf.Timestamp
-	10, // 13: fleetpki.v1.Span.to:type_name -> google.protobuf.Timestamp
-	5,  // 14: fleetpki.v1.Watched.spans:type_name -> fleetpki.v1.Span
-	10, // 15: fleetpki.v1.LastSeen.time:type_name -> google.protobuf.Timestamp
-	10, // 16: fleetpki.v1.LastSeen.listed:type_name -> google.protobuf.Timestamp
-	11, // 17: fleetpki.v1.LeaveRequest.kind:type_name -> fleetpki.v1.Kind
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	5,  // 0: fleetpki.v1.ReportSightingsRequest.sightings:type_name -> fleetpki.v1.Sighting
+	6,  // 1: fleetpki.v1.ReportSightingsRequest.lookouts:type_name -> fleetpki.v1.Lookout
+	14, // 2: fleetpki.v1.ReportSightingsRequest.after:type_name -> google.protobuf.Timestamp
+	3,  // 3: fleetpki.v1.ReportSightingsRequest.answers:type_name -> fleetpki.v1.RollAnswer
+	14, // 4: fleetpki.v1.ReportSightingsResponse.time:type_name -> google.protobuf.Timestamp
+	2,  // 5: fleetpki.v1.ReportSightingsResponse.roll_calls:type_name -> fleetpki.v1.RollCall
+	13, // 6: fleetpki.v1.RollCall.answers:type_name -> fleetpki.v1.RollCall.AnswersEntry
+	14, // 7: fleetpki.v1.RollCall.began:type_name -> google.protobuf.Timestamp
+	2,  // 8: fleetpki.v1.RollCalls.open:type_name -> fleetpki.v1.RollCall
+	15, // 9: fleetpki.v1.Sighting.kind:type_name -> fleetpki.v1.Kind
+	16, // 10: fleetpki.v1.Sighting.age:type_name -> google.protobuf.Duration
+	15, // 11: fleetpki.v1.Lookout.kind:type_name -> fleetpki.v1.Kind
+	16, // 12: fleetpki.v1.Lookout.unbroken:type_name -> google.protobuf.Duration
+	16, // 13: fleetpki.v1.Lookout.lag:type_name -> google.protobuf.Duration
+	15, // 14: fleetpki.v1.Coverage.kind:type_name -> fleetpki.v1.Kind
+	8,  // 15: fleetpki.v1.Coverage.span:type_name -> fleetpki.v1.Span
+	14, // 16: fleetpki.v1.Coverage.reported:type_name -> google.protobuf.Timestamp
+	14, // 17: fleetpki.v1.Span.from:type_name -> google.protobuf.Timestamp
+	14, // 18: fleetpki.v1.Span.to:type_name -> google.protobuf.Timestamp
+	8,  // 19: fleetpki.v1.Watched.spans:type_name -> fleetpki.v1.Span
+	14, // 20: fleetpki.v1.LastSeen.time:type_name -> google.protobuf.Timestamp
+	14, // 21: fleetpki.v1.LastSeen.listed:type_name -> google.protobuf.Timestamp
+	15, // 22: fleetpki.v1.LeaveRequest.kind:type_name -> fleetpki.v1.Kind
+	3,  // 23: fleetpki.v1.RollCall.AnswersEntry.value:type_name -> fleetpki.v1.RollAnswer
+	24, // [24:24] is the sub-list for method output_type
+	24, // [24:24] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_presence_proto_init() }
@@ -800,7 +1034,7 @@ func file_fleetpki_v1_presence_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_presence_proto_rawDesc), len(file_fleetpki_v1_presence_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

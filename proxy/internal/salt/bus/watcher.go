@@ -49,6 +49,8 @@ type Options struct {
 	Settings *saltconfig.Master
 	// Sightings is told of each minion that shows itself.
 	Sightings *sighting.Log
+	// Hear is told of each event. It must not block.
+	Hear func(saltwire.Event)
 	// Reread returns them as they are now, with an empty id if it has to be derived.
 	Reread func() (*saltconfig.Master, error)
 }
@@ -208,6 +210,7 @@ func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
 		}
 		w.heard.Store(true)
 		w.sight(event)
+		w.opts.Hear(event)
 		if !event.Rotated.IsZero() {
 			w.update(func(s *State) { s.Rotated = event.Rotated })
 		}

@@ -10,5 +10,7 @@
 //  3. The ledger notes them as mirrored.
 //  4. If an accepted key has left, a dropfile has the master change its session key.
 //
+// What others do to those files may be meant, so it is first put to the authority (clerk.go).
+//
 // A revision is reported as in force only after the master's event of that change.
 package mirror

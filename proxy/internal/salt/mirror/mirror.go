@@ -60,6 +60,8 @@ type timing struct {
 	stuck time.Duration
 	// event is how long after a dropfile has gone the master may tell of its rotation.
 	event time.Duration
+	// calm is how long no key file must have vanished, before those that did are taken for all.
+	calm time.Duration
 	// fade is how long drift is reported.
 	fade time.Duration
 }
@@ -80,6 +82,11 @@ type Mirror struct {
 	// filed and enforced may be revisions of another log, and are not reported.
 	resets, resetsSeen atomic.Uint64
 
+	clerk *clerk
+	// reflected follows applied. offersDue numbers the calls of Settle, and offersDone is the last that a round of offers has followed.
+	reflected, offersDone progress
+	offersDue atomic.Uint64
+
 	// The rest is set up by Run.
 	ledger *ledger
 	cutoff *cutoff
@@ -91,14 +98,16 @@ type Mirror struct {
 
 // New returns a mirror that does nothing until Run.
 func New(opts Options) *Mirror {
-	return &Mirror{
+	m := &Mirror{
 		opts:     opts,
-		timing:   timing{rescan: 10 * time.Second, maxRest: 24 * time.Hour, writing: 2 * time.Second, stuck: opts.Master.loopInterval + 30*time.Second, event: 3 * time.Second, fade: time.Hour},
+		timing:   timing{rescan: 10 * time.Second, maxRest: 24 * time.Hour, writing: 2 * time.Second, stuck: opts.Master.loopInterval + 30*time.Second, event: 3 * time.Second, calm: time.Second, fade: time.Hour},
 		decided:  newQueue(),
 		offered:  newQueue(),
 		problems: opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MIRROR),
 		overdue:  opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MASTER),
 	}
+	m.clerk = newClerk(m)
+	return m
 }
 
 // Observe notes which minions an update touched.
@@ -159,6 +168,7 @@ func (m *Mirror) run(ctx context.Context, watcher *files.Watcher) (err error) {
 
 	var helpers sync.WaitGroup
 	defer helpers.Wait()
+	defer m.clerk.calls.Wait()
 	m.decided.addAll()
 	m.decided.reach(m.opts.Replica.Revision())
 	if err := m.watch(watcher); err != nil {
@@ -202,10 +212,14 @@ func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed
 		m.problems.Set(keyFilesCheck, fmt.Errorf("the Salt master's keys are not in step: %w", result.failure))
 	}
 	result.fail(m.enforce(ctx))
+	m.reflected.set(m.applied)
+	gathering := m.clerk.dispatch(ctx)
 	m.opts.SetReady(&m.ready)
 	switch rest = time.Until(m.sweepAt); {
 	case result.failure != nil:
 		return rest, true
+	case gathering:
+		return min(rest, gather), false
 	case m.cutoff.waiting():
 		return min(rest, dropfilePoll), false
 	case result.unfinished:
@@ -251,8 +265,14 @@ func (m *Mirror) watch(w *files.Watcher) error {
 
 func (m *Mirror) route(event fsnotify.Event) {
 	keys, id := m.opts.Master.keys, filepath.Base(event.Name)
+	gone := event.Has(fsnotify.Remove) || event.Has(fsnotify.Rename)
 	switch filepath.Dir(event.Name) {
-	case keys.Dir(keystore.Accepted), keys.Dir(keystore.Rejected):
+	case keys.Dir(keystore.Accepted):
+		if gone {
+			m.clerk.noteVanished(id)
+		}
+		m.decided.add(id)
+	case keys.Dir(keystore.Rejected):
 		m.decided.add(id)
 	case keys.Dir(keystore.Pending), keys.Dir(keystore.Denied):
 		if event.Has(fsnotify.Create) || event.Has(fsnotify.Write) {
@@ -261,6 +281,9 @@ func (m *Mirror) route(event fsnotify.Event) {
 	case m.opts.Master.permitDir():
 		m.decided.signal()
 	default: // A whole directory was moved or removed, or events were lost.
+		if gone || event.Name == "" {
+			m.clerk.noteVanished("")
+		}
 		m.decided.addAll()
 		if event.Name == "" {
 			m.offered.addAll()
@@ -364,7 +387,7 @@ var (
 	permitsCheck  = finding.Check{Code: "salt-permits", Level: finding.Fault, Fix: "empty that directory"}
 	driftCheck    = finding.Check{
 		Code: "salt-drift", Level: finding.Fault,
-		Fix: "decide with fleetpki instead of salt-key, and turn auto_accept and autosign off; this is listed for an hour, or until the frontend restarts",
+		Fix: "decide with fleetpki, or allow it by a rule with `master:` in the policy; this is listed for an hour, or until the frontend restarts",
 	}
 	cutoffCheck = finding.Check{Code: "salt-cutoff", Level: finding.Fault, Hold: finding.Blocks, Fix: "see that --salt-cache-dir is the master's cachedir, and that the frontend's user may write there"}
 	cacheCheck  = finding.Check{Code: "salt-cache", Level: finding.Fault, Fix: "remove what is in the way by hand, and see that the frontend's user may write to the master's cachedir"}

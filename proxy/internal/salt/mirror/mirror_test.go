@@ -48,6 +48,8 @@ type bench struct {
 
 	mu      sync.Mutex
 	offered []string
+	// requested has the ids of the requests, which are all refused.
+	requested []string
 }
 
 func newBench(t *testing.T) *bench {
@@ -83,6 +85,17 @@ func (b *bench) Offer(_ context.Context, request *pb.OfferRequest, _ ...grpc.Cal
 	for _, key := range request.GetKeys() {
 		b.offered = append(b.offered, string(key.GetText()))
 		reply.Results = append(reply.Results, b.answer(key))
+	}
+	return reply, nil
+}
+
+func (b *bench) RequestKeys(_ context.Context, request *pb.RequestKeysRequest, _ ...grpc.CallOption) (*pb.RequestKeysResponse, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	reply := &pb.RequestKeysResponse{}
+	for _, r := range request.GetRequests() {
+		b.requested = append(b.requested, r.GetId())
+		reply.Results = append(reply.Results, &pb.KeyResult{Refusal: "no rule"})
 	}
 	return reply, nil
 }

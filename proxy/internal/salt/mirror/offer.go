@@ -60,7 +60,12 @@ func (o *offerer) run(ctx context.Context) {
 	defer rescan.Stop()
 	o.offered.keepAll()
 	for {
-		if err := o.round(ctx, o.offered.take()); err != nil {
+		due := o.offersDue.Load()
+		w := o.offered.take()
+		w.all = w.all || due > o.offersDone.get()
+		err := o.round(ctx, w)
+		o.offersDone.set(due)
+		if err != nil {
 			o.offered.keepAll()
 			if !flow.Sleep(ctx, backoff.Next()) {
 				return
@@ -140,8 +145,28 @@ func (o *offerer) submitLocal(ctx context.Context) error {
 		}); err != nil {
 			return err
 		}
+		if err := o.requestLate(ctx, files); err != nil {
+			return err
+		}
 		return o.submit(ctx, files)
 	})
+}
+
+// requestLate asks for keys that were accepted locally and had to be undone, as during an outage. A rule may yet admit them.
+func (o *offerer) requestLate(ctx context.Context, files []*keyFile) error {
+	var requests []*pb.KeyRequest
+	err := o.opts.Replica.View(ctx, func(v *state.View) error {
+		for _, f := range files {
+			if _, decided := state.Claims(v.Minion(f.id)).Mirror(); !decided {
+				requests = append(requests, &pb.KeyRequest{Action: pb.KeyAction_KEY_ACTION_ACCEPT, Id: f.id, PublicKey: f.text, Unannounced: true})
+			}
+		}
+		return nil
+	})
+	if err == nil && requests != nil {
+		_, _, err = o.ask(ctx, requests, offerTimeout)
+	}
+	return err
 }
 
 func (o *offerer) submit(ctx context.Context, files []*keyFile) error {

@@ -55,6 +55,7 @@ func (m *Mirror) reconcileBatch(ctx context.Context, ids []string, result *outco
 		})
 	}
 	attempt(m.readFiles)
+	attempt(m.clerk.hold)
 	if err := m.writeAhead(ctx, plans); err != nil {
 		return err
 	}
@@ -83,7 +84,7 @@ func (m *Mirror) plans(ctx context.Context, ids []string) ([]*plan, error) {
 		for i, id := range ids {
 			claims := state.Claims(v.Minion(id))
 			claim, _ := claims.Mirror()
-			plans[i] = &plan{id: id, claims: claims, want: entryOf(claim)}
+			plans[i] = &plan{id: id, claims: claims, want: entryOf(claim), revision: v.Head().Revision}
 		}
 		return nil
 	})
@@ -97,7 +98,7 @@ func (m *Mirror) plans(ctx context.Context, ids []string) ([]*plan, error) {
 	})
 }
 
-var errUnfinished = errors.New("the master may still be writing the file")
+var errUnfinished = errors.New("the master may still be writing the file, or the authority deciding on it")
 
 func (m *Mirror) readFiles(p *plan) error {
 	for _, state := range decidedStates {
@@ -109,7 +110,7 @@ func (m *Mirror) readFiles(p *plan) error {
 			continue
 		}
 		// No decision ever waits for the master.
-		if p.want == (entry{}) && p.had == (entry{}) && m.unfinished(f) {
+		if p.had == p.want && p.want.state != keystore.Rejected && m.unfinished(f) {
 			return errUnfinished
 		}
 		p.files = append(p.files, f)
@@ -170,6 +171,9 @@ func (m *Mirror) noteApplied(p *plan) error {
 		m.problems.Note(unusableCheck, keyOf(p.id),
 			fmt.Errorf("the accepted key of %q has been set aside, since the authority cannot take it: %w", p.id, cause), m.timing.fade)
 	} else if what := p.drift(); what != "" && err == nil {
+		if p.refusal != "" {
+			what += " (" + p.refusal + ")"
+		}
 		m.drifted(p.id, what)
 	}
 	return err
@@ -260,6 +264,11 @@ type plan struct {
 	had, begun entry
 	// files is what the disk has among the decided keys.
 	files []*keyFile
+	// revision is the replica's.
+	revision uint64
+	// granted means that want follows from the files, by the authority's leave. refusal says why it does not.
+	granted bool
+	refusal string
 	// failure is why the files could not be changed.
 	failure error
 }
@@ -327,7 +336,7 @@ func (p *plan) drift() string {
 		return "was accepted locally, and has been set aside and offered to the authority"
 	}
 	for _, f := range p.files {
-		if !p.ours(f) {
+		if !p.ours(f) && !p.granted {
 			return "was written locally as " + string(f.state) + ", and has been set aside"
 		}
 	}

@@ -1,0 +1,235 @@
+package mirror
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
+	"github.com/fleetpki/fleetpki/keystore"
+)
+
+const (
+	// gather lets the event that tells of a change arrive, and changes that come together share a call.
+	gather = 100 * time.Millisecond
+	// admitTimeout is short, since the master lets that minion in meanwhile.
+	admitTimeout = 10 * time.Second
+	// maxSilent is how many key files may vanish together with no event, and still be taken for requests.
+	maxSilent = 3
+	// An event speaks for a change within eventLife. salt-cloud removes keys only once all its machines are destroyed.
+	eventLife, cloudEventLife = 5 * time.Second, 10 * time.Minute
+)
+
+// clerk turns what others do to the decided key files into requests to the authority. Stock salt-key,
+// salt-cloud and the master's autosign_grains_dir have no other hook. Such a change stays while the
+// authority decides, and is undone like any drift if it refuses or cannot be asked.
+//
+// A wiped or restored pki_dir must not be taken for a request. Salt tells of its own deletions on its
+// event bus. Without an event, only a few files that were seen to go, of many that stay, count as one.
+type clerk struct {
+	mirror *Mirror
+	calls  sync.WaitGroup
+	// announced has until when an event speaks for each change.
+	announced *lru.Cache[announcement, time.Time]
+
+	mu      sync.Mutex
+	tickets map[string]*ticket
+	// vanished has the accepted files that were seen to go, whether or not they have come back, and stirred is when the last did.
+	vanished map[string]struct{}
+	stirred  time.Time
+	// wiped is when files last vanished in bulk.
+	wiped time.Time
+}
+
+type announcement struct {
+	id      string
+	removal bool
+}
+
+// ticket is one change on its way through the authority.
+type ticket struct {
+	request *pb.KeyRequest
+	// replaces means that an accepted key would go, which takes a roll call.
+	replaces bool
+	opened   time.Time
+	sent     bool
+	// closed is when the answer came. Unless there is a refusal, the log has the decision by revision.
+	closed   time.Time
+	refusal  string
+	revision uint64
+}
+
+func (t *ticket) isRemoval() bool { return t.request.GetAction() != pb.KeyAction_KEY_ACTION_ACCEPT }
+
+func newClerk(m *Mirror) *clerk {
+	announced, _ := lru.New[announcement, time.Time](maxQueued) // It fails only for a size below one.
+	return &clerk{mirror: m, announced: announced, tickets: map[string]*ticket{}, vanished: map[string]struct{}{}}
+}
+
+// Hear notes what an event on the master's bus says was done to a key on purpose.
+func (m *Mirror) Hear(event saltwire.Event) {
+	for _, told := range []struct {
+		announcement
+		life time.Duration
+	}{{announcement{event.Accepted, false}, eventLife}, {announcement{event.Removed, true}, eventLife}, {announcement{event.Destroyed, true}, cloudEventLife}} {
+		if told.id != "" {
+			m.clerk.announced.Add(told.announcement, time.Now().Add(told.life))
+		}
+	}
+}
+
+func (c *clerk) isAnnounced(id string, removal bool, at time.Time) bool {
+	until, _ := c.announced.Peek(announcement{id, removal})
+	return at.Before(until)
+}
+
+// noteVanished is for an accepted key's file, or with an empty id, for a whole directory.
+func (c *clerk) noteVanished(id string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.stirred = time.Now(); id == "" || len(c.vanished) == maxQueued {
+		c.wiped = c.stirred
+		return
+	}
+	c.vanished[id] = struct{}{}
+}
+
+// request returns what the files of an id ask for, or nil. Nothing waits that
+// stands in the way of a decision, and nothing is asked about a key that was rejected.
+func (p *plan) request() *pb.KeyRequest {
+	if p.had != p.want || p.begun != (entry{}) || p.want.state == keystore.Rejected {
+		return nil
+	}
+	accepted, rejected := p.file(keystore.Accepted), p.file(keystore.Rejected)
+	held, _ := p.claims.Accepted()
+	switch text, local := p.acceptedLocally(); {
+	case local && rejected == nil:
+		return &pb.KeyRequest{Action: pb.KeyAction_KEY_ACTION_ACCEPT, Id: p.id, PublicKey: text}
+	case accepted != nil || p.want.state != keystore.Accepted:
+		return nil
+	case rejected == nil:
+		return &pb.KeyRequest{Action: pb.KeyAction_KEY_ACTION_DELETE, Id: p.id, PublicKey: held.Text}
+	case digest(rejected.text) == p.want.digest:
+		return &pb.KeyRequest{Action: pb.KeyAction_KEY_ACTION_REJECT, Id: p.id, PublicKey: held.Text}
+	default:
+		return nil
+	}
+}
+
+// hold returns errUnfinished while the files of a plan are to stay as they are.
+func (c *clerk) hold(p *plan) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if p.had != p.want || p.want.state != keystore.Accepted {
+		delete(c.vanished, p.id) // We remove these ourselves.
+	}
+	request, t := p.request(), c.tickets[p.id]
+	switch {
+	case request == nil:
+		p.granted = t != nil && t.sent && t.refusal == "" && p.had != p.want
+	case t == nil:
+		t = &ticket{request: request, replaces: p.want != (entry{}), opened: time.Now()}
+		// What went while the frontend was stopped may as well have been lost.
+		if len(c.tickets) == maxQueued || t.isRemoval() && !c.mirror.Ready() {
+			return nil
+		}
+		c.tickets[p.id] = t
+		return errUnfinished
+	case !t.sent:
+		t.request = request // It may have changed, as when a file is moved in two steps.
+		return errUnfinished
+	case t.closed.IsZero(), t.refusal == "" && p.revision < t.revision && time.Since(t.closed) < admitTimeout:
+		return errUnfinished
+	default:
+		p.refusal = t.refusal
+	}
+	delete(c.tickets, p.id)
+	return nil
+}
+
+// dispatch sends the requests that are due, and reports whether others are yet to be.
+func (c *clerk) dispatch(ctx context.Context) (more bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	calm := now.Sub(c.stirred) >= c.mirror.timing.calm
+	if now.Sub(c.stirred) >= gather && c.isBulk() {
+		c.wiped = now
+	}
+	wiped := now.Sub(c.wiped) < 5*c.mirror.timing.calm
+	due := map[time.Duration][]*ticket{}
+	for id, t := range c.tickets {
+		if t.sent {
+			continue
+		}
+		_, seen := c.vanished[id]
+		t.request.Unannounced = !c.isAnnounced(id, t.isRemoval(), t.opened)
+		switch silent := t.request.GetUnannounced() && t.replaces; {
+		case now.Sub(t.opened) < gather, silent && !wiped && !calm:
+			more = true
+		case silent && wiped:
+			c.close(t, "key files vanished in bulk, which is not taken for a request", 0)
+		case silent && t.isRemoval() && !seen:
+			c.close(t, "nobody saw it go, so that is not taken for a request", 0)
+		case t.replaces:
+			t.sent, due[requestTimeout] = true, append(due[requestTimeout], t)
+		default:
+			t.sent, due[admitTimeout] = true, append(due[admitTimeout], t)
+		}
+	}
+	for timeout, tickets := range due {
+		c.calls.Go(func() { c.send(ctx, tickets, timeout) })
+	}
+	if calm && !more {
+		clear(c.vanished)
+	}
+	return more || len(c.vanished) > 0
+}
+
+// isBulk reports whether more files have vanished with no event than maxSilent, or than are left.
+func (c *clerk) isBulk() bool {
+	silent := 0
+	for id := range c.vanished {
+		if !c.isAnnounced(id, true, c.stirred.Add(-eventLife)) {
+			silent++
+		}
+	}
+	if silent < 2 {
+		return false
+	}
+	left := 0
+	for id, err := range c.mirror.opts.Master.keys.IDs(keystore.Accepted) {
+		if _, cameBack := c.vanished[id]; err == nil && !cameBack {
+			left++
+		}
+		if left > maxSilent {
+			break
+		}
+	}
+	return silent > min(maxSilent, left)
+}
+
+func (c *clerk) send(ctx context.Context, tickets []*ticket, timeout time.Duration) {
+	requests := make([]*pb.KeyRequest, len(tickets))
+	for i, t := range tickets {
+		requests[i] = t.request
+	}
+	results, revision, err := c.mirror.ask(ctx, requests, timeout)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for i, t := range tickets {
+		if i < len(results) {
+			c.close(t, results[i].GetRefusal(), revision)
+		} else {
+			c.close(t, "the authority could not be asked: "+err.Error(), 0)
+		}
+	}
+}
+
+func (c *clerk) close(t *ticket, refusal string, revision uint64) {
+	t.sent, t.closed, t.refusal, t.revision = true, time.Now(), refusal, revision
+	c.mirror.decided.add(t.request.GetId())
+}
