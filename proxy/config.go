@@ -11,12 +11,17 @@ import (
 	"net/netip"
 	"net/url"
 
+	"github.com/fleetpki/fleetpki/internal/link/listener"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppet/front"
 	puppetmirror "github.com/fleetpki/fleetpki/proxy/internal/puppet/mirror"
 	saltmirror "github.com/fleetpki/fleetpki/proxy/internal/salt/mirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/salt/signing"
 )
+
+// ListenOff is the value of Listen for a frontend that serves no Puppet CA API.
+const ListenOff = listener.Off
 
 // Config describes a frontend.
 type Config struct {
@@ -28,7 +33,8 @@ type Config struct {
 	// TokenFile holds the token to join with, or is "-" for standard input. A
 	// frontend that has joined does not read it.
 	TokenFile string
-	// Listen is the address of the Puppet CA API, by default ":8140".
+	// Listen is the address of the Puppet CA API, by default ":8140". With
+	// [ListenOff] there is none, and hosts bootstrap at another server.
 	Listen string
 	// OCSPListen, if set, is an address at which OCSP is also answered over plain HTTP.
 	OCSPListen string
@@ -71,13 +77,15 @@ type Config struct {
 	SaltSockDir string
 	// SaltMasterID is that master's id, by default the one that Salt would find.
 	SaltMasterID string
+	// SaltKeys, if set, are globs of the only minion ids that this master is to serve.
+	SaltKeys []string
 	// SaltSigningHash is what the minions verify that master's signature with:
 	// SHA-1 by default, or SHA-224.
 	SaltSigningHash crypto.Hash
 
 	// Logger defaults to [slog.Default].
 	Logger *slog.Logger
-	// OnReady, if set, is called once with the listener's address, when the
+	// OnReady, if set, is called once with the listener's address or [ListenOff], when the
 	// replica is in place and every mirror has tried its first round.
 	OnReady func(address string)
 }
@@ -96,11 +104,13 @@ type compiler struct {
 	probe    puppetmirror.Probe
 }
 
-// findCompiler takes the address of the frontend's own listener.
+// findCompiler takes the address of the frontend's own listener, or nil.
 func findCompiler(config Config, own net.Addr) (c compiler, err error) {
 	switch {
 	case config.PuppetSSLDir == "" && (config.PuppetReload != "" || config.PuppetOwner != ""):
 		return c, errors.New("--puppet-reload and --puppet-owner concern a compiler's files; pass --puppet-ssldir too")
+	case config.PuppetUpstream != "" && config.Listen == ListenOff:
+		return c, errors.New("--puppet-upstream forwards what arrives at --listen; give that an address")
 	case config.PuppetReloadOnCRL && config.PuppetReload == "":
 		return c, errors.New("--puppet-reload-on-crl has no command to run; pass --puppet-reload too")
 	case config.PuppetProbe != "" && (config.PuppetSSLDir == "" || config.PuppetUpstream != ""):
@@ -151,6 +161,9 @@ func findSaltMaster(ctx context.Context, config Config) (*saltMaster, error) {
 	if hash := config.SaltSigningHash; hash != crypto.SHA1 && hash != crypto.SHA224 {
 		return nil, fmt.Errorf("minions verify SHA-1 and SHA-224, not %v", hash)
 	}
+	if err := idlist.Scope(config.SaltKeys).Check(); err != nil {
+		return nil, err
+	}
 	if settings.Refusals != nil {
 		return nil, settings.Refusals
 	}
@@ -184,8 +197,8 @@ func saltSettings(config Config) (settings *saltconfig.Master, err error) {
 		settings, err = saltconfig.ReadMaster(config.SaltConfig)
 	case config.SaltPKIDir != "":
 		settings, err = saltconfig.MasterAt(config.SaltPKIDir, config.SaltCacheDir)
-	case details != "":
-		err = errors.New("a Salt master's cache directory, socket directory or id is of no use without its keys; pass --salt-pki-dir too")
+	case details != "" || len(config.SaltKeys) > 0:
+		err = errors.New("a Salt master's cache directory, socket directory, id or scope is of no use without its keys; pass --salt-pki-dir too")
 	}
 	if settings == nil {
 		return nil, err

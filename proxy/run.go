@@ -56,11 +56,11 @@ func run(ctx context.Context, config Config, clock clock) (err error) {
 		return err
 	}
 	defer lock.Close()
-	port, err := listener.Listen(ctx, config.Listen, "--listen")
+	port, closePort, err := listener.ListenIfAsked(ctx, config.Listen, "--listen")
 	if err != nil {
 		return err
 	}
-	defer port.Close()
+	defer closePort()
 	ocspPort, release, err := listener.ListenIfAsked(ctx, config.OCSPListen, "--ocsp-listen")
 	if err != nil {
 		return err
@@ -75,7 +75,11 @@ func run(ctx context.Context, config Config, clock clock) (err error) {
 	if err != nil {
 		return err
 	}
-	puppet, err := findCompiler(config, port.Addr())
+	var own net.Addr
+	if port != nil {
+		own = port.Addr()
+	}
+	puppet, err := findCompiler(config, own)
 	if err != nil {
 		return err
 	}
@@ -118,9 +122,9 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
 	if master != nil {
 		var watcher *bus.Watcher
-		keys := saltmirror.New(saltmirror.Options{Env: env, Master: master.mirrored, Replica: local, Rotated: func() time.Time { return watcher.State().Rotated }})
+		keys := saltmirror.New(saltmirror.Options{Env: env, Master: master.mirrored, Scope: config.SaltKeys, Replica: local, Rotated: func() time.Time { return watcher.State().Rotated }})
 		watcher = bus.New(bus.Options{
-			Env: env, Settings: master.settings, Sightings: &backend.sightings, Hear: keys.Hear,
+			Env: env, Settings: master.settings, Scope: config.SaltKeys, Sightings: &backend.sightings, Hear: keys.Hear,
 			Reread: func() (*saltconfig.Master, error) { return saltSettings(config) },
 		})
 		// When the Salt extension's Ping goes into lookout.rollCalls.ping, other masters can delete minions that are dead here.
@@ -168,6 +172,10 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	})
 	group.Go(func() error {
 		defer stopFollowing()
+		if port == nil {
+			<-ctx.Done()
+			return nil
+		}
 		return listener.ServeHTTPS(ctx, balancers.Believe(port, config.Logger), credentials.server.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), config.Logger, listener.WithConnState(track))
 	})
 	if ocspPort != nil {
@@ -178,9 +186,9 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	monitor.WatchFrontend(health)
 	if health.awaitReady(ctx) {
 		group.Go(func() error { return lookout.run(ctx) })
-		config.Logger.Info("the frontend is ready", "name", name, "address", port.Addr().String())
+		config.Logger.Info("the frontend is ready", "name", name, "address", listener.Address(port))
 		if config.OnReady != nil {
-			config.OnReady(port.Addr().String())
+			config.OnReady(listener.Address(port))
 		}
 	}
 	return group.Wait()

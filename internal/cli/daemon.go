@@ -42,13 +42,24 @@ func daemonFlags() []cli.Flag {
 }
 
 func listenFlag(name, fallback, usage string) cli.Flag {
-	return cmdline.Flag(name, fallback, usage, func(address string) (string, error) {
-		_, port, splitErr := net.SplitHostPort(address)
-		if _, err := strconv.ParseUint(port, 10, 16); splitErr != nil || err != nil {
-			return "", errors.New("write :PORT or HOST:PORT, such as " + fallback)
+	return cmdline.Flag(name, fallback, usage, func(address string) (string, error) { return address, checkListen(address, fallback) })
+}
+
+func puppetListenFlag() cli.Flag {
+	return cmdline.Flag("listen", ":8140", "the `ADDRESS` of the Puppet CA API and of bootstrap, or off", func(address string) (string, error) {
+		if address == listener.Off {
+			return address, nil
 		}
-		return address, nil
+		return address, checkListen(address, ":8140, or off")
 	})
+}
+
+func checkListen(address, example string) error {
+	_, port, splitErr := net.SplitHostPort(address)
+	if _, err := strconv.ParseUint(port, 10, 16); splitErr != nil || err != nil {
+		return errors.New("write :PORT or HOST:PORT, such as " + example)
+	}
+	return nil
 }
 
 // runDaemon is untilSignal for a server that outlives SIGHUP, and that leaves its load balancer before it stops.

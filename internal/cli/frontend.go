@@ -35,12 +35,14 @@ Examples:
   fleetpki frontend --authority ca.example.com:8141 --token-file token --listen :8142 \
     --puppet-ssldir /etc/puppetlabs/puppet/ssl --puppet-reload 'systemctl reload puppetserver'
   fleetpki frontend --authority ca.example.com:8141 --token-file token --salt-config /etc/salt/master
+  fleetpki frontend --authority ca.example.com:8141 --token-file token --salt-config /etc/salt/master \
+    --salt-keys '*.eu.example.com' --listen off
   fleetpki frontend --authority ca.example.com:8141 --token-file token \
     --salt-pki-dir /etc/salt/pki/master --salt-cache-dir /var/cache/salt/master`,
 		Flags: append([]cli.Flag{
 			authorityFlag(),
 			&cli.StringFlag{Name: "token-file", Usage: "the `FILE` that holds the token, or - for stdin; ignored once joined"},
-			listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
+			puppetListenFlag(),
 			ocspListenFlag(),
 			metricsListenFlag(),
 			balancersFlag(),
@@ -55,6 +57,7 @@ Examples:
 			&cli.StringFlag{Name: "salt-cache-dir", Usage: "the Salt master's cachedir, `DIR`"},
 			&cli.StringFlag{Name: "salt-sock-dir", Usage: "the Salt master's sock_dir, `DIR`, which holds its event bus", DefaultText: "as in its config, or " + saltconfig.DefaultSockDir},
 			&cli.StringFlag{Name: "salt-master-id", Usage: "the Salt master's own `ID`", DefaultText: "the one that Salt finds"},
+			&cli.StringSliceFlag{Name: "salt-keys", Usage: "give the Salt master only the minions whose ids match `GLOB`; may be repeated", DefaultText: "all"},
 			cmdline.ChoiceFlag("salt-signing-algorithm", "sha1", "the `HASH` with which minions verify the master's signature", "sha1", "sha224"),
 		}, daemonFlags()...),
 		Action: withOneLog(runFrontend),
@@ -89,6 +92,7 @@ func runFrontend(c *cli.Context) error {
 		SaltCacheDir:      c.String("salt-cache-dir"),
 		SaltSockDir:       c.String("salt-sock-dir"),
 		SaltMasterID:      c.String("salt-master-id"),
+		SaltKeys:          cmdline.List(c, "salt-keys"),
 		Logger:            newLogger(c),
 		OnReady: func(address string) {
 			announceReady(c)
@@ -106,6 +110,10 @@ func runFrontend(c *cli.Context) error {
 		return cmdline.Usagef("say where the authority is, with --authority HOST:PORT")
 	case config.PuppetSSLDir == "" && (config.PuppetReload != "" || config.PuppetOwner != ""):
 		return cmdline.Usagef("--puppet-reload and --puppet-owner need --puppet-ssldir")
+	case config.PuppetUpstream != "" && config.Listen == proxy.ListenOff:
+		return cmdline.Usagef("--puppet-upstream needs an address for --listen")
+	case c.IsSet("salt-keys") && len(config.SaltKeys) == 0:
+		return cmdline.Usagef("--salt-keys is empty; give it a glob, or leave it out to give this master every key")
 	case config.PuppetReloadOnCRL && config.PuppetReload == "":
 		return cmdline.Usagef("--puppet-reload-on-crl needs --puppet-reload")
 	case config.PuppetProbe != "" && (config.PuppetSSLDir == "" || config.PuppetUpstream != ""):
@@ -114,8 +122,8 @@ func runFrontend(c *cli.Context) error {
 		return cmdline.Usagef("give either --salt-config, or --salt-pki-dir and --salt-cache-dir")
 	case (config.SaltPKIDir == "") != (config.SaltCacheDir == ""):
 		return cmdline.Usagef("give both --salt-pki-dir and --salt-cache-dir: a revocation needs both to take effect")
-	case config.SaltMasterID+config.SaltSockDir != "" && config.SaltPKIDir == "" && config.SaltConfig == "":
-		return cmdline.Usagef("--salt-master-id and --salt-sock-dir need --salt-config, or --salt-pki-dir and --salt-cache-dir")
+	case (config.SaltMasterID+config.SaltSockDir != "" || len(config.SaltKeys) > 0) && config.SaltPKIDir == "" && config.SaltConfig == "":
+		return cmdline.Usagef("--salt-keys, --salt-master-id and --salt-sock-dir need --salt-config, or --salt-pki-dir and --salt-cache-dir")
 	}
 	return runDaemon(c, func(ctx context.Context, hangup hangups) error {
 		defer announceStop(c)()

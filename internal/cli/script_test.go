@@ -116,7 +116,7 @@ func poll(ts *testscript.TestScript, what string, done func() bool) {
 }
 
 var (
-	puppetAddress = regexp.MustCompile(`(?:Puppet CA API +|"listen":")(127\.0\.0\.1:\d+)["\n]`)
+	puppetAddress = regexp.MustCompile(`(?:Puppet CA API +|"listen":")(127\.0\.0\.1:\d+|off)["\n]`)
 	grpcAddress   = regexp.MustCompile(`(?:gRPC +|"grpc_listen":")(127\.0\.0\.1:\d+)["\n]`)
 )
 

@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/listener"
 	"github.com/fleetpki/fleetpki/internal/server"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
@@ -47,7 +48,7 @@ Examples:
 			[]cli.Flag{&cli.BoolFlag{Name: "init", Usage: "create a CA first, unless the data directory has one"}},
 			initFlags(),
 			[]cli.Flag{
-				listenFlag("listen", ":8140", "the `ADDRESS` of the Puppet CA API"),
+				puppetListenFlag(),
 				listenFlag("grpc-listen", ":8141", "the `ADDRESS` for frontends and admins"),
 				ocspListenFlag(),
 				metricsListenFlag(),
@@ -183,26 +184,26 @@ func initIfAsked(c *cli.Context, secrets *custody.Secrets, database *postgres.UR
 }
 
 func printReady(c *cli.Context, addresses server.Addresses) {
-	host, port := reachable(addresses.Puppet)
 	ports := ui.Facts{{"Puppet CA API", addresses.Puppet}, {"gRPC", addresses.GRPC}}
 	if addresses.SaltAPI != "" {
 		ports.Add("salt-api", "https://"+addresses.SaltAPI)
 	}
-	ui.Printf(c, `The authority is ready.
-%s
-Next, enrol a Puppet agent. On the agent:
+	ui.Printf(c, "The authority is ready.\n%s\n", ports)
+	if addresses.Puppet != listener.Off {
+		host, port := reachable(addresses.Puppet)
+		ui.Printf(c, `Next, enrol a Puppet agent. On the agent:
   %s
 And here:
   %s
   %s
 
-To add a frontend beside a Puppet or Salt master, make it a token here:
+`, display.Shell("puppet", "ssl", "bootstrap", "--ca_server", host, "--ca_port", port), commandLine(c, "list"), commandLine(c, "sign", "NAME"))
+	}
+	ui.Printf(c, `To add a frontend beside a Puppet or Salt master, make it a token here:
   (umask 077; %s > token)
 And on that master:
   %s
 `,
-		ports, display.Shell("puppet", "ssl", "bootstrap", "--ca_server", host, "--ca_port", port),
-		commandLine(c, "list"), commandLine(c, "sign", "NAME"),
 		commandLine(c, "token", "create", "--role", "frontend", "--name", "master1.example.com"),
 		display.Shell("fleetpki", "frontend", "--authority", net.JoinHostPort(reachable(addresses.GRPC)), "--token-file", "token"))
 }

@@ -51,6 +51,8 @@ type saltMasterJSON struct {
 	// Signing is null if it is not known.
 	Signing      *bool  `json:"signing"`
 	LastRotation string `json:"last_rotation,omitempty"`
+	// Keys is absent if the master is given every key.
+	Keys []string `json:"keys,omitempty"`
 }
 
 type issuerJSON struct {
@@ -147,7 +149,7 @@ func newSaltMasterJSON(m *pb.SaltMasterStatus) *saltMasterJSON {
 	if m == nil {
 		return nil
 	}
-	return &saltMasterJSON{ID: m.GetId(), Alive: m.GetAlive(), Version: m.GetVersion(), Signing: m.Signing, LastRotation: timeText(m.GetLastRotation())}
+	return &saltMasterJSON{ID: m.GetId(), Alive: m.GetAlive(), Version: m.GetVersion(), Signing: m.Signing, LastRotation: timeText(m.GetLastRotation()), Keys: m.GetScope()}
 }
 
 func newHealthFindingJSON(f *pb.HealthFinding) healthFindingJSON {
@@ -189,12 +191,12 @@ func printIssuers(c *cli.Context, issuers []issuerJSON) {
 
 func printSaltMasters(c *cli.Context, frontends []frontendStatusJSON) {
 	frontends = slices.DeleteFunc(slices.Clone(frontends), func(f frontendStatusJSON) bool { return f.SaltMaster == nil })
-	ui.Section(c, "Salt masters", frontends, []string{"FRONTEND", "ID", "ALIVE", "VERSION", "SIGNING", "LAST ROTATION"}, func(f frontendStatusJSON) []string {
+	ui.Section(c, "Salt masters", frontends, []string{"FRONTEND", "ID", "ALIVE", "VERSION", "SIGNING", "LAST ROTATION", "KEYS"}, func(f frontendStatusJSON) []string {
 		m, signing := f.SaltMaster, "unknown"
 		if m.Signing != nil {
 			signing = yesNo(*m.Signing)
 		}
-		return []string{display.Name(f.Name), nameCell(m.ID), yesNo(m.Alive), cmp.Or(m.Version, "unknown"), signing, nameCell(m.LastRotation)}
+		return []string{display.Name(f.Name), nameCell(m.ID), yesNo(m.Alive), cmp.Or(m.Version, "unknown"), signing, nameCell(m.LastRotation), cmp.Or(strings.Join(ui.Map(m.Keys, display.Name), ","), "all")}
 	})
 }
 

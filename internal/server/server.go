@@ -22,7 +22,7 @@ import (
 // Config describes an authority and its ports.
 type Config struct {
 	Authority authority.Options
-	// Listen is for the Puppet CA API, and GRPCListen for frontends and admins.
+	// Listen is for the Puppet CA API, unless it is [listener.Off], and GRPCListen for frontends and admins.
 	Listen, GRPCListen string
 	// OCSPListen, if set, is for OCSP over plain HTTP.
 	OCSPListen string
@@ -54,11 +54,11 @@ func Run(ctx context.Context, config Config) (err error) {
 	}
 	defer func() { err = errors.Join(err, a.Close()) }()
 
-	puppetPort, err := listener.Listen(ctx, config.Listen, "--listen")
+	puppetPort, closePuppetPort, err := listener.ListenIfAsked(ctx, config.Listen, "--listen")
 	if err != nil {
 		return err
 	}
-	defer puppetPort.Close()
+	defer closePuppetPort()
 	grpcPort, err := listener.Listen(ctx, config.GRPCListen, "--grpc-listen")
 	if err != nil {
 		return err
@@ -69,7 +69,7 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	defer release()
-	addresses := Addresses{Puppet: puppetPort.Addr().String(), GRPC: grpcPort.Addr().String()}
+	addresses := Addresses{Puppet: listener.Address(puppetPort), GRPC: grpcPort.Addr().String()}
 	var saltAPI *saltapi.Server
 	var saltPort net.Listener
 	if config.SaltAPI.Listen != "" {
@@ -88,9 +88,11 @@ func Run(ctx context.Context, config Config) (err error) {
 	group, ctx := errgroup.WithContext(ctx)
 	balanced := func(port net.Listener) net.Listener { return config.Balancers.Believe(port, a.Logger()) }
 	handler := &puppetapi.Handler{Backend: puppetBackend{a, a.SaltMasters()}, Logger: a.Logger()}
-	group.Go(func() error {
-		return listener.ServeHTTPS(ctx, balanced(puppetPort), a.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), a.Logger())
-	})
+	if puppetPort != nil {
+		group.Go(func() error {
+			return listener.ServeHTTPS(ctx, balanced(puppetPort), a.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), a.Logger())
+		})
+	}
 	if ocspPort != nil {
 		group.Go(func() error {
 			return listener.ServeHTTP(ctx, balanced(ocspPort), monitor.HTTP("ocsp", puppetapi.OCSPRouteName, handler.OCSP()), a.Logger())

@@ -18,6 +18,8 @@ token-file: /etc/fleetpki/frontend.token
 
 # Beside a Salt master.
 #salt-config: /etc/salt/master
+# Give it only these minions. Where there is no Puppet, `listen` can be "off".
+#salt-keys: ["*.eu.example.com"]
 
 # Plain HTTP without a login: let only your monitoring reach it.
 #metrics-listen: 127.0.0.1:9141

@@ -14,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 )
 
 const maxProblems = 20
@@ -64,6 +65,9 @@ func vetReport(frontend string, report *pb.Report) {
 	report.Version, report.Problems = commit.Clip(report.GetVersion(), 100), report.GetProblems()[:min(len(report.GetProblems()), maxProblems)]
 	if master := report.GetSaltMaster(); master != nil {
 		master.Id, master.Version = commit.Clip(master.GetId(), 300), commit.Clip(master.GetVersion(), 100)
+		if idlist.Scope(master.GetScope()).Check() != nil {
+			master.Scope = nil
+		}
 	}
 	for _, problem := range report.GetProblems() {
 		problem.Text = commit.Clip(problem.GetText(), 2000)

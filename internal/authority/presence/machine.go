@@ -2,12 +2,14 @@ package presence
 
 import (
 	"cmp"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -116,6 +118,8 @@ func (w *Watch) doubt(p *part, d time.Duration) string {
 	watch := w.kinds[p.kind]
 	switch {
 	case watch.blind != "" || p.kind != pb.Kind_KIND_SALT:
+	case len(w.scopes) > 0 && !slices.ContainsFunc(w.scopes, func(s idlist.Scope) bool { return s.Has(p.name) }):
+		return "no master lets the minion in, so it may be knocking unseen; add its id to --salt-keys of its master's frontend"
 	case p.seen != nil && p.seen.GetTime().AsTime().Sub(p.seen.GetListed().AsTime()) > listingGap:
 		// Salt tells who is present by matching addresses with grains, so such a minion may be connected all along.
 		return "the minion has called, but no master listed it as present then; see that minion_data_cache is on, and that no NAT is in between"

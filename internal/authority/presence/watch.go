@@ -10,6 +10,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -27,6 +28,8 @@ const (
 type Watch struct {
 	now   time.Time
 	kinds map[pb.Kind]*watch
+	// scopes are those of the Salt masters.
+	scopes []idlist.Scope
 }
 
 // watch is that for one kind of host.
@@ -84,6 +87,11 @@ func (w *watch) doubt(last time.Time, d time.Duration) string {
 func (p *Presence) watchIn(v *state.View) *Watch {
 	all := &Watch{now: p.now(), kinds: map[pb.Kind]*watch{}}
 	notes, frontends, away := p.cluster.Notes(), p.feed.Statuses(v), p.cluster.Unknown(v)
+	for _, f := range frontends {
+		if master := f.GetReport().GetSaltMaster(); master != nil {
+			all.scopes = append(all.scopes, master.GetScope())
+		}
+	}
 	from := later(lastDeparture(v, all.now), v.Epoch().GetBegan().AsTime())
 	for _, kind := range kinds {
 		w := &watch{from: from, to: all.now, heard: all.now, before: v.Watched(kind)}

@@ -34,10 +34,21 @@ func Listen(ctx context.Context, address, flag string) (net.Listener, error) {
 	}
 }
 
-// ListenIfAsked is Listen for a port that is off while its address is empty. The
+// Off is the address of a port that is open by default, and is to stay closed.
+const Off = "off"
+
+// Address returns that of a listener, or Off for nil.
+func Address(l net.Listener) string {
+	if l == nil {
+		return Off
+	}
+	return l.Addr().String()
+}
+
+// ListenIfAsked is Listen for a port that is off while its address is empty or Off. The
 // listener is then nil. The caller calls release in either case.
 func ListenIfAsked(ctx context.Context, address, flag string) (l net.Listener, release func(), err error) {
-	if address == "" {
+	if address == "" || address == Off {
 		return nil, func() {}, nil
 	}
 	l, err = Listen(ctx, address, flag)

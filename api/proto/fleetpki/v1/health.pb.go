@@ -170,7 +170,9 @@ type SaltMasterStatus struct {
 	// Whether it sends minions the signature of its key; absent if that is not known.
 	Signing *bool `protobuf:"varint,4,opt,name=signing,proto3,oneof" json:"signing,omitempty"`
 	// When it last changed its session key, if the frontend saw that.
-	LastRotation  *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_rotation,json=lastRotation,proto3" json:"last_rotation,omitempty"`
+	LastRotation *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_rotation,json=lastRotation,proto3" json:"last_rotation,omitempty"`
+	// The globs of the ids whose keys it is given. Without any, it is given all.
+	Scope         []string `protobuf:"bytes,6,rep,name=scope,proto3" json:"scope,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -240,6 +242,13 @@ func (x *SaltMasterStatus) GetLastRotation() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *SaltMasterStatus) GetScope() []string {
+	if x != nil {
+		return x.Scope
+	}
+	return nil
+}
+
 var File_fleetpki_v1_health_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_health_proto_rawDesc = "" +
@@ -250,13 +259,14 @@ const file_fleetpki_v1_health_proto_rawDesc = "" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12(\n" +
 	"\x05level\x18\x03 \x01(\x0e2\x12.fleetpki.v1.LevelR\x05level\x12\x14\n" +
 	"\x05cause\x18\x04 \x01(\tR\x05cause\x12\x10\n" +
-	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xbe\x01\n" +
+	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xd4\x01\n" +
 	"\x10SaltMasterStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05alive\x18\x02 \x01(\bR\x05alive\x12\x18\n" +
 	"\aversion\x18\x03 \x01(\tR\aversion\x12\x1d\n" +
 	"\asigning\x18\x04 \x01(\bH\x00R\asigning\x88\x01\x01\x12?\n" +
-	"\rlast_rotation\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\flastRotationB\n" +
+	"\rlast_rotation\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\flastRotation\x12\x14\n" +
+	"\x05scope\x18\x06 \x03(\tR\x05scopeB\n" +
 	"\n" +
 	"\b_signing*U\n" +
 	"\x05Level\x12\x15\n" +

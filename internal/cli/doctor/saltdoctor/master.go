@@ -135,7 +135,8 @@ func (e *exam) failPending() {
 	}
 	e.fail("key-pending", cause,
 		"On a fleetpki authority:", e.acceptOwnKey(),
-		"Or on a stock master, if the first command shows "+e.fingerprints(e.public.Text)+":", e.saltKey("-f"), e.saltKey("-a"))
+		"Or on a stock master, if the first command shows "+e.fingerprints(e.public.Text)+":", e.saltKey("-f"), e.saltKey("-a"),
+		`If "fleetpki status" has the finding salt-key-outside for it, this master does not serve its id: point the minion at its own.`)
 }
 
 // failRefused has one reply for a rejected id, a denied key and a key that the

@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/link/sighting"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -47,6 +48,8 @@ type Options struct {
 	worker.Env
 	// Settings are those that the frontend started with, with the master's id.
 	Settings *saltconfig.Master
+	// Scope is reported with the master.
+	Scope idlist.Scope
 	// Sightings is told of each minion that shows itself.
 	Sightings *sighting.Log
 	// Hear is told of each event. It must not block.
@@ -127,7 +130,7 @@ func (w *Watcher) Ready() bool { return w.tried.Load() }
 // Amend describes the master. It comes after the mirror's, whose progress it may void.
 func (w *Watcher) Amend(report *pb.Report) {
 	state := w.State()
-	report.SaltMaster = &pb.SaltMasterStatus{Id: w.opts.Settings.ID, Alive: state.Alive, Version: state.Version}
+	report.SaltMaster = &pb.SaltMasterStatus{Id: w.opts.Settings.ID, Alive: state.Alive, Version: state.Version, Scope: w.opts.Scope}
 	if !state.Rotated.IsZero() {
 		report.SaltMaster.LastRotation = timestamppb.New(state.Rotated)
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -48,6 +49,8 @@ type Options struct {
 	Replica Replica
 	// Rotated returns when the master was last seen to change its session key.
 	Rotated func() time.Time
+	// Scope says which minions are this master's. It is given no other key, and offers none.
+	Scope idlist.Scope
 }
 
 // timing is how patient a mirror is.

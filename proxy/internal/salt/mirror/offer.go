@@ -47,6 +47,7 @@ type offerer struct {
 	// What the current round left undone, and whether the last met a limit.
 	result              outcome
 	limited, wasLimited bool
+	strangers           strangers
 }
 
 func newOfferer(m *Mirror) *offerer {
@@ -94,7 +95,7 @@ func (o *offerer) round(ctx context.Context, w work) error {
 	visit := func(ids []string) error { return o.submit(ctx, o.readOffered(ids)) }
 	var err error
 	if w.all {
-		o.wasLimited, o.limited = o.limited, false
+		o.wasLimited, o.limited, o.strangers = o.limited, false, strangers{}
 		if err = o.submitLocal(ctx); err == nil {
 			err = o.opts.Master.eachFile(offeredStates, visit)
 		}
@@ -104,6 +105,9 @@ func (o *offerer) round(ctx context.Context, w work) error {
 				break
 			}
 		}
+	}
+	if err == nil {
+		o.problems.Set(strangersCheck, o.strangers.describe(o.opts.Master))
 	}
 	switch kind, failure := errkind.Of(err), cmp.Or(err, o.result.failure); {
 	case kind == errkind.Unavailable || kind == errkind.Unauthenticated:
@@ -127,6 +131,8 @@ func (o *offerer) readOffered(ids []string) (files []*keyFile) {
 			case o.unfinished(f):
 				o.result.unfinished = true
 				o.offered.keep(id)
+			case !o.opts.Scope.Has(id):
+				o.strangers.add(id)
 			default:
 				files = append(files, f)
 			}

@@ -84,7 +84,11 @@ func (m *Mirror) plans(ctx context.Context, ids []string) ([]*plan, error) {
 		for i, id := range ids {
 			claims := state.Claims(v.Minion(id))
 			claim, _ := claims.Mirror()
-			plans[i] = &plan{id: id, claims: claims, want: entryOf(claim), revision: v.Head().Revision}
+			if m.opts.Scope.Has(id) {
+				plans[i] = &plan{id: id, claims: claims, want: entryOf(claim), revision: v.Head().Revision}
+			} else {
+				plans[i] = &plan{id: id, outside: true, elsewhere: entryOf(claim)}
+			}
 		}
 		return nil
 	})
@@ -175,6 +179,9 @@ func (m *Mirror) noteApplied(p *plan) error {
 			what += " (" + p.refusal + ")"
 		}
 		m.drifted(p.id, what)
+	} else if err == nil && p.outside && len(p.files) > 0 && p.had == (entry{}) && m.Ready() {
+		// In the first round, these are the keys that the master had before it was given a scope.
+		m.drifted(p.id, "was written locally, and has been removed, since it is outside --salt-keys")
 	}
 	return err
 }
@@ -262,6 +269,9 @@ type plan struct {
 	want   entry
 	// had is what was mirrored last, and begun what a run that was killed may have written since.
 	had, begun entry
+	// outside means that the id is not this master's. It then has no claims, and elsewhere is the file on its own masters.
+	outside   bool
+	elsewhere entry
 	// files is what the disk has among the decided keys.
 	files []*keyFile
 	// revision is the replica's.
@@ -281,7 +291,9 @@ func (p *plan) file(state keystore.State) *keyFile {
 }
 
 // ours reports whether f is what we wrote, or would write, as with keys that were imported.
-func (p *plan) ours(f *keyFile) bool { return f.is(p.had) || f.is(p.begun) || f.is(p.want) }
+func (p *plan) ours(f *keyFile) bool {
+	return f.is(p.had) || f.is(p.begun) || f.is(p.want) || f.is(p.elsewhere)
+}
 
 // begunOnDisk reports whether the run that was killed got as far as writing its file.
 func (p *plan) begunOnDisk() bool {
@@ -301,6 +313,9 @@ func (p *plan) cutsOff() bool {
 		return true
 	}
 	f := p.file(keystore.Accepted)
+	if f != nil && f.is(p.elsewhere) {
+		return true
+	}
 	if f == nil || p.ours(f) || f.text == "" && f.unreadable == nil {
 		return false
 	}
@@ -312,7 +327,7 @@ func (p *plan) cutsOff() bool {
 // acceptedLocally returns the text of a key that the master accepted on its own.
 func (p *plan) acceptedLocally() (string, bool) {
 	f := p.file(keystore.Accepted)
-	if f == nil || p.ours(f) {
+	if f == nil || p.ours(f) || p.outside {
 		return "", false
 	}
 	key, err := f.key()
@@ -362,7 +377,7 @@ func (m *Mirror) sweep(ctx context.Context, result *outcome) (visited int) {
 		err := m.opts.Replica.View(ctx, func(v *state.View) error {
 			ids = slices.DeleteFunc(ids, func(id string) bool {
 				_, mirrored := state.Claims(v.Minion(id)).Mirror()
-				return mirrored
+				return mirrored && m.opts.Scope.Has(id)
 			})
 			return nil
 		})
@@ -399,7 +414,7 @@ func (m *Mirror) eachDecided(ctx context.Context, visit func([]string)) error {
 			return err
 		}
 		page.After = ids[len(ids)-1]
-		visit(ids)
+		visit(slices.DeleteFunc(ids, func(id string) bool { return !m.opts.Scope.Has(id) }))
 	}
 }
 
