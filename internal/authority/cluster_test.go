@@ -52,6 +52,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"one has a Puppet admin", testPuppetAdminOfOne},
 		{"a policy holds at both", testPolicyAtBoth},
 		{"sightings are shared", testSharedSightings},
+		{"a roll call reaches the other's frontends", testRollCallAtBoth},
 		{"racing inits", testRacingInits},
 		{"import", testImportIntoDatabase},
 		{"restart", testDatabaseRestart},

@@ -68,6 +68,32 @@ func TestOnlyARotationIsOne(t *testing.T) {
 	}
 }
 
+func TestEventsTellWhatWasDoneToAKey(t *testing.T) {
+	for _, tt := range []struct {
+		tag, act string
+		want     saltwire.Event
+	}{
+		{"salt/key", "accept", saltwire.Event{Accepted: "web1"}},
+		{"salt/key", "accepted", saltwire.Event{Accepted: "web1"}},
+		{"salt/key", "delete", saltwire.Event{Removed: "web1"}},
+		{"salt/key", "reject", saltwire.Event{Removed: "web1"}},
+		{"salt/key", "rejected", saltwire.Event{Removed: "web1"}},
+		{"salt/key", "pend", saltwire.Event{}},
+		{"salt/auth", "reject", saltwire.Event{}},
+		{"salt/auth", "accept", saltwire.Event{Minions: []string{"web1"}, Accepted: "web1"}},
+		{"salt/cloud/vm1/destroyed", "", saltwire.Event{Destroyed: "vm1"}},
+		{"salt/cloud/vm1/created", "", saltwire.Event{}},
+	} {
+		data, err := msgpack.Marshal(map[string]any{"result": true, "act": tt.act, "id": "web1"})
+		require.NoError(t, err)
+		message, err := msgpack.Marshal(map[string]any{"body": append([]byte(tt.tag+"\n\n"), data...)})
+		require.NoError(t, err)
+		event, err := saltwire.NewBus(bytes.NewReader(message)).Next()
+		require.NoError(t, err)
+		assert.Equal(t, tt.want, event, "%s %s", tt.tag, tt.act)
+	}
+}
+
 func TestAHugeEventIsNotHeldInMemory(t *testing.T) {
 	const size = 64 << 20
 	stream := io.MultiReader(strings.NewReader("\x81\xa4body\xc6\x04\x00\x00\x00"), bytes.NewReader(make([]byte, size)), strings.NewReader("HTTP/1.1"))

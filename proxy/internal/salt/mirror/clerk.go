@@ -19,6 +19,8 @@ const (
 	admitTimeout = 10 * time.Second
 	// maxSilent is how many key files may vanish together with no event, and still be taken for requests.
 	maxSilent = 3
+	// eventDelay is how long a busy master may take to pass an event on.
+	eventDelay = 500 * time.Millisecond
 	// An event speaks for a change within eventLife. salt-cloud removes keys only once all its machines are destroyed.
 	eventLife, cloudEventLife = 5 * time.Second, 10 * time.Minute
 )
@@ -37,11 +39,16 @@ type clerk struct {
 
 	mu      sync.Mutex
 	tickets map[string]*ticket
-	// vanished has the accepted files that were seen to go, whether or not they have come back, and stirred is when the last did.
-	vanished map[string]struct{}
-	stirred  time.Time
+	// vanished has the accepted files that were seen to go, whether or not they have come back.
+	vanished map[string]vanishing
 	// wiped is when files last vanished in bulk.
 	wiped time.Time
+}
+
+type vanishing struct {
+	at time.Time
+	// foreign is set once it is clear that the mirror did not remove the file itself.
+	foreign bool
 }
 
 type announcement struct {
@@ -66,7 +73,7 @@ func (t *ticket) isRemoval() bool { return t.request.GetAction() != pb.KeyAction
 
 func newClerk(m *Mirror) *clerk {
 	announced, _ := lru.New[announcement, time.Time](maxQueued) // It fails only for a size below one.
-	return &clerk{mirror: m, announced: announced, tickets: map[string]*ticket{}, vanished: map[string]struct{}{}}
+	return &clerk{mirror: m, announced: announced, tickets: map[string]*ticket{}, vanished: map[string]vanishing{}}
 }
 
 // Hear notes what an event on the master's bus says was done to a key on purpose.
@@ -90,11 +97,11 @@ func (c *clerk) isAnnounced(id string, removal bool, at time.Time) bool {
 func (c *clerk) noteVanished(id string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.stirred = time.Now(); id == "" || len(c.vanished) == maxQueued {
-		c.wiped = c.stirred
+	if id == "" || len(c.vanished) == maxQueued {
+		c.wiped = time.Now()
 		return
 	}
-	c.vanished[id] = struct{}{}
+	c.vanished[id] = vanishing{at: time.Now()}
 }
 
 // request returns what the files of an id ask for, or nil. Nothing waits that
@@ -123,20 +130,21 @@ func (p *plan) request() *pb.KeyRequest {
 func (c *clerk) hold(p *plan) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if p.had != p.want || p.want.state != keystore.Accepted {
-		delete(c.vanished, p.id) // We remove these ourselves.
+	if v, seen := c.vanished[p.id]; seen && p.had == p.want && p.want.state == keystore.Accepted {
+		c.vanished[p.id] = vanishing{at: v.at, foreign: true}
+	} else {
+		delete(c.vanished, p.id)
 	}
 	request, t := p.request(), c.tickets[p.id]
 	switch {
 	case request == nil:
 		p.granted = t != nil && t.sent && t.refusal == "" && p.had != p.want
 	case t == nil:
-		t = &ticket{request: request, replaces: p.want != (entry{}), opened: time.Now()}
-		// What went while the frontend was stopped may as well have been lost.
-		if len(c.tickets) == maxQueued || t.isRemoval() && !c.mirror.Ready() {
+		// What changed while the frontend was stopped may as well have been lost or restored.
+		if len(c.tickets) == maxQueued || !c.mirror.Ready() {
 			return nil
 		}
-		c.tickets[p.id] = t
+		c.tickets[p.id] = &ticket{request: request, replaces: p.want != (entry{}), opened: time.Now()}
 		return errUnfinished
 	case !t.sent:
 		t.request = request // It may have changed, as when a file is moved in two steps.
@@ -154,12 +162,15 @@ func (c *clerk) hold(p *plan) error {
 func (c *clerk) dispatch(ctx context.Context) (more bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	now := time.Now()
-	calm := now.Sub(c.stirred) >= c.mirror.timing.calm
-	if now.Sub(c.stirred) >= gather && c.isBulk() {
+	now, patience := time.Now(), c.mirror.timing.calm
+	calm := true
+	for _, v := range c.vanished {
+		calm = calm && now.Sub(v.at) >= patience
+	}
+	if c.isBulk() {
 		c.wiped = now
 	}
-	wiped := now.Sub(c.wiped) < 5*c.mirror.timing.calm
+	wiped := now.Sub(c.wiped) < 5*patience
 	due := map[time.Duration][]*ticket{}
 	for id, t := range c.tickets {
 		if t.sent {
@@ -168,7 +179,7 @@ func (c *clerk) dispatch(ctx context.Context) (more bool) {
 		_, seen := c.vanished[id]
 		t.request.Unannounced = !c.isAnnounced(id, t.isRemoval(), t.opened)
 		switch silent := t.request.GetUnannounced() && t.replaces; {
-		case now.Sub(t.opened) < gather, silent && !wiped && !calm:
+		case now.Sub(t.opened) < gather, silent && !wiped && (!calm || now.Sub(t.opened) < patience):
 			more = true
 		case silent && wiped:
 			c.close(t, "key files vanished in bulk, which is not taken for a request", 0)
@@ -192,8 +203,8 @@ func (c *clerk) dispatch(ctx context.Context) (more bool) {
 // isBulk reports whether more files have vanished with no event than maxSilent, or than are left.
 func (c *clerk) isBulk() bool {
 	silent := 0
-	for id := range c.vanished {
-		if !c.isAnnounced(id, true, c.stirred.Add(-eventLife)) {
+	for id, v := range c.vanished {
+		if v.foreign && time.Since(v.at) > eventDelay && !c.isAnnounced(id, true, v.at) {
 			silent++
 		}
 	}

@@ -1,0 +1,97 @@
+package mirror
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
+)
+
+// startWithKeys mirrors web0 and on. With a calm of an hour, files go together however slowly a test removes them.
+func startWithKeys(t *testing.T, n int, calm time.Duration) *bench {
+	t.Helper()
+	b := newBench(t)
+	b.mirror.timing.calm = calm
+	b.start()
+	var revision uint64
+	for i := range n {
+		revision = b.decide(fmt.Sprint("web", i), fleettest.SaltKey(t, i), pb.State_STATE_ACCEPTED)
+	}
+	b.await(func() bool { return b.report().GetSaltFilesRevision() == revision })
+	return b
+}
+
+func (b *bench) remove(n int) {
+	for i := range n {
+		require.NoError(b.t, os.Remove(filepath.Join(b.pki, fmt.Sprint("minions/web", i))))
+	}
+}
+
+func (b *bench) awaitRepair(n int) {
+	for i := range n {
+		b.await(b.holds(fmt.Sprint("minions/web", i), fleettest.SaltKey(b.t, i)))
+	}
+}
+
+func (b *bench) requests() []string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clone(b.requested)
+}
+
+func TestFilesThatVanishInBulkAreNoRequests(t *testing.T) {
+	t.Parallel()
+	for name, tt := range map[string]struct {
+		keys int
+		lose func(*bench)
+	}{
+		"many of more":  {12, func(b *bench) { b.remove(4) }},
+		"most of a few": {3, func(b *bench) { b.remove(2) }},
+		"a backup that lacks one": {6, func(b *bench) {
+			b.remove(6)
+			for i := 1; i < 6; i++ {
+				b.write(fmt.Sprint("minions/web", i), fleettest.SaltKey(t, i))
+			}
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			b := startWithKeys(t, tt.keys, time.Hour)
+			tt.lose(b)
+			b.awaitRepair(tt.keys)
+			b.await(b.reports("vanished in bulk"))
+			assert.Empty(t, b.requests())
+		})
+	}
+}
+
+func TestAKeyThatGoesWithItsDirectoryIsNoRequest(t *testing.T) {
+	t.Parallel()
+	b := startWithKeys(t, 1, time.Second)
+	require.NoError(t, os.Rename(filepath.Join(b.pki, "minions"), filepath.Join(b.pki, "old")))
+	require.NoError(t, os.MkdirAll(filepath.Join(b.pki, "minions"), 0o700))
+	b.awaitRepair(1)
+	b.await(b.reports("not taken for a request"))
+	assert.Empty(t, b.requests())
+}
+
+func TestAnyNumberOfAnnouncedRemovalsAreRequests(t *testing.T) {
+	t.Parallel()
+	b := startWithKeys(t, 5, time.Hour)
+	for i := range 5 {
+		b.mirror.Hear(saltwire.Event{Destroyed: fmt.Sprint("web", i)})
+	}
+	b.remove(5)
+	b.awaitRepair(5)
+	b.await(b.reports("has been put back (no rule)"))
+	assert.ElementsMatch(t, []string{"web0", "web1", "web2", "web3", "web4"}, b.requests())
+}
