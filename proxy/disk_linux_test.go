@@ -63,7 +63,6 @@ func TestAFrontendThatStartsUnableToWriteIsNotReadyUntilItHasCaughtUp(t *testing
 	a := fleettest.StartAuthority(t)
 	f := startFrontend(t, a, "fe1")
 	f.stop()
-	f.config.Listen = f.address
 	a.Stop()
 
 	// A directory in the way stands for a full disk, which it would take privileges to make.

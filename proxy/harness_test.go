@@ -74,7 +74,7 @@ func newFrontend(t *testing.T, a *fleettest.Authority, name string) *frontend {
 		Dir:          filepath.Join(t.TempDir(), name),
 		Authorities:  []string{a.GRPCAddress},
 		TokenFile:    a.TokenFile(pb.Role_ROLE_FRONTEND, name, "127.0.0.1"),
-		Listen:       "127.0.0.1:0",
+		Listen:       fleettest.ReservePort(t),
 		SaltPKIDir:   fleettest.PKIDir(t),
 		SaltCacheDir: t.TempDir(),
 		SaltMasterID: name + "_master",

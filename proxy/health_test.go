@@ -61,7 +61,6 @@ func TestMembersThatRenewedUnderAWrongDateAreToldToJoinAgain(t *testing.T) {
 	f := startFrontend(t, a, "fe1")
 	_, alice := a.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "alice"})
 	f.stop()
-	f.config.Listen = f.address
 	a.Stop()
 
 	at := func(now time.Time) authority.Options {

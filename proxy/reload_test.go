@@ -170,11 +170,8 @@ func TestACompilerThatDoesNotAnswerIsAFinding(t *testing.T) {
 func TestACorrectedProbeAddressBringsAReload(t *testing.T) {
 	t.Parallel()
 	m, _ := startCompiler(t, habits{})
-	port, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	require.NoError(t, port.Close())
 	m.stop()
-	m.config.PuppetProbe = port.Addr().String()
+	m.config.PuppetProbe = fleettest.ReservePort(t)
 	m.compiler.set(habits{refuses: true})
 	m.start()
 	revision := m.revokeAgent()

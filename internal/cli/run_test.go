@@ -2,14 +2,14 @@ package cli
 
 import (
 	"io"
-	"net"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 	"github.com/urfave/cli/v2"
+
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 type fullDisk struct{}
@@ -27,14 +27,12 @@ func TestLostResultIsAFailure(t *testing.T) {
 }
 
 func TestEachFailedAttemptAtADatabaseIsAPlainLine(t *testing.T) {
-	closed, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	require.NoError(t, closed.Close())
-	url := "postgres://pki@" + closed.Addr().String() + "/pki?sslmode=prefer"
+	closed := fleettest.ReservePort(t)
+	url := "postgres://pki@" + closed + "/pki?sslmode=prefer"
 
 	var stderr strings.Builder
 	assert.Equal(t, exitFailure, run([]string{"init", "--dir", t.TempDir(), "--key-type", "ec-p256", "--store", url}, io.Discard, &stderr))
-	assert.Contains(t, stderr.String(), "\nfleetpki:   "+closed.Addr().String())
+	assert.Contains(t, stderr.String(), "\nfleetpki:   "+closed)
 	assert.NotContains(t, stderr.String(), `\t`)
 }
 

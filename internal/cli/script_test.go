@@ -134,6 +134,12 @@ func cmdStart(ts *testscript.TestScript, _ bool, args []string) {
 		server.Env = append(server.Env, args[0])
 	}
 	server.Dir, server.Args = ts.MkAbs("."), append(server.Args, args...)
+	for i, arg := range args {
+		// After a halt, a script may start a server there again, or count on a refusal.
+		if arg == "127.0.0.1:0" {
+			server.Args[i+1] = fleettest.ReservePort(scriptT{ts})
+		}
+	}
 	server.Stdout, server.Stderr = createFile(ts, name+".out"), createFile(ts, name+".log")
 	ts.Check(server.Start())
 	ts.Setenv(name+"_PID", strconv.Itoa(server.Process.Pid))

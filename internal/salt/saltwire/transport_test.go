@@ -50,10 +50,7 @@ func TestPeersThatAreNoMaster(t *testing.T) {
 }
 
 func TestStoppedMaster(t *testing.T) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	require.NoError(t, listener.Close())
-	_, err = Probe(t.Context(), Master{Address: listener.Addr().String()})
+	_, err := Probe(t.Context(), Master{Address: "127.0.0.1:0"}) // Nothing can listen there.
 	require.ErrorIs(t, err, ErrUnreachable)
 }
 

@@ -69,7 +69,7 @@ func (a *Authority) StartPeer(url string, configure ...func(*authority.Options))
 // ServeAuthority serves the CA in dir.
 func ServeAuthority(t testing.TB, dir string, configure ...func(*authority.Options)) *Authority {
 	t.Helper()
-	a := &Authority{Dir: dir, PuppetAddress: "127.0.0.1:0", GRPCAddress: "127.0.0.1:0", Options: authority.Options{Dir: dir}, t: t}
+	a := &Authority{Dir: dir, PuppetAddress: ReservePort(t), GRPCAddress: ReservePort(t), Options: authority.Options{Dir: dir}, t: t}
 	for _, change := range configure {
 		if change != nil {
 			change(&a.Options)

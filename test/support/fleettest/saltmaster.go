@@ -20,7 +20,7 @@ type SaltMaster struct {
 	// SockDir is short enough for the path of a socket, which a test's own directory may not be.
 	SockDir string
 
-	t        SaltMasterT
+	t        T
 	cacheDir string
 	hung     sync.RWMutex
 
@@ -33,14 +33,14 @@ type SaltMaster struct {
 	readers map[net.Conn]bool
 }
 
-// SaltMasterT is what a SaltMaster needs of a test.
-type SaltMasterT interface {
+// T is what a helper needs of a test, if a script may use it too.
+type T interface {
 	require.TestingT
 	Cleanup(func())
 }
 
 // StartSaltMaster opens a bus, which is closed when the test ends.
-func StartSaltMaster(t SaltMasterT, cacheDir string) *SaltMaster {
+func StartSaltMaster(t T, cacheDir string) *SaltMaster {
 	sockDir, err := os.MkdirTemp("", "sock")
 	require.NoError(t, err)
 	m := &SaltMaster{SockDir: sockDir, t: t, cacheDir: cacheDir, readers: map[net.Conn]bool{}}
