@@ -7,8 +7,6 @@ import (
 	"io"
 	"net"
 	"testing"
-
-	"github.com/stretchr/testify/require"
 )
 
 // relay is a network between two servers that a test can cut.
@@ -29,8 +27,12 @@ func startRelay(t *testing.T, target string) *relay {
 
 func (r *relay) mend() {
 	r.t.Helper()
-	listener, err := net.Listen("tcp", r.address)
-	require.NoError(r.t, err)
+	// A program that another test is just starting holds a copy of each socket, so a closed port may be taken a moment longer.
+	var listener net.Listener
+	eventually(r.t, func() (err error) {
+		listener, err = net.Listen("tcp", r.address)
+		return err
+	})
 	ctx, cancel := context.WithCancel(r.t.Context())
 	r.cut = func() {
 		cancel()
