@@ -102,13 +102,15 @@ func (s *standIn) reloadByHand() { writeFile(s.t, s.signal, "") }
 
 func (s *standIn) run() {
 	for flow.Sleep(s.t.Context(), 10*time.Millisecond) {
+		// The signal is taken first, so that it meets the habits that were set before it was given.
+		signalled := os.Remove(s.signal) == nil
 		s.mu.Lock()
 		h := s.habits
 		if info, err := os.Stat(filepath.Join(s.ssldir, crlFile)); err == nil && h.watches && s.config != nil && !info.ModTime().Equal(s.crlTime) {
 			s.readCRLs(s.config.Clone(), h)
 		}
 		s.mu.Unlock()
-		if os.Remove(s.signal) != nil || h.refuses || !flow.Sleep(s.t.Context(), h.lag) {
+		if !signalled || h.refuses || !flow.Sleep(s.t.Context(), h.lag) {
 			continue
 		}
 		began := time.Now()
