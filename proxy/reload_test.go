@@ -176,7 +176,7 @@ func TestACorrectedProbeAddressBringsAReload(t *testing.T) {
 	m.start()
 	revision := m.revokeAgent()
 	m.awaitStraggler(revision, "no compiler answers")
-	time.Sleep(4 * time.Second) // Long enough for the command to be put on record.
+	eventually(t, "the command is on record", func() bool { return m.log.count("reloaded the compiler") == 2 })
 
 	m.stop()
 	m.config.PuppetProbe = m.compiler.address
@@ -331,8 +331,8 @@ func TestWithoutTheAuthorityACompilerReloadsInItsSlot(t *testing.T) {
 	m, agent := startCompiler(t, habits{})
 	occupy(t, m.authority)
 	m.awaitStraggler(m.revokeAgent(), "waits for its turn")
+	stopped := time.Now() // The frontend may notice long before Stop returns.
 	m.authority.Stop()
-	stopped := time.Now()
 	m.awaitLog("the authority is unreachable")
 	eventually(t, "the compiler is reloaded", func() bool { return m.log.count("reloaded the compiler") == 2 })
 	assert.False(t, m.compiler.accepts(agent))
