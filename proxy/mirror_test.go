@@ -80,7 +80,13 @@ func (m *mirror) text(name string) string {
 	return string(text)
 }
 
-func (m *mirror) put(name string, text []byte) { writeFile(m.t, m.ssl(name), string(text)) }
+// put replaces a file in one step, since the mirror would rightly report one that it found empty.
+func (m *mirror) put(name string, text []byte) {
+	staged := filepath.Join(m.t.TempDir(), "staged")
+	writeFile(m.t, staged, string(text))
+	require.NoError(m.t, os.MkdirAll(filepath.Dir(m.ssl(name)), 0o755))
+	require.NoError(m.t, os.Rename(staged, m.ssl(name)))
+}
 
 func (m *mirror) putKey(key crypto.PrivateKey) {
 	text, err := keyfile.Encode(key.(crypto.Signer))
@@ -278,16 +284,24 @@ func TestACAThatTheCompilerMakesLaterIsReported(t *testing.T) {
 func TestAnSSLDirThatCannotBeWrittenBlocksARevocation(t *testing.T) {
 	t.Parallel()
 	m, agent := startCompiler(t, habits{})
-	away := filepath.Join(t.TempDir(), "away")
-	require.NoError(t, os.Rename(filepath.Dir(m.config.PuppetSSLDir), away))
-	writeFile(t, filepath.Dir(m.config.PuppetSSLDir), "")
+	parent, away, file := filepath.Dir(m.config.PuppetSSLDir), filepath.Join(t.TempDir(), "away"), filepath.Join(t.TempDir(), "file")
+	// The mirror would make a missing directory anew, so the path is never without something.
+	pointAt := func(target string) {
+		require.NoError(t, os.Symlink(target, parent+".next"))
+		require.NoError(t, os.Rename(parent+".next", parent))
+	}
+	m.stop()
+	require.NoError(t, os.Rename(parent, away))
+	pointAt(away)
+	m.start()
+	writeFile(t, file, "")
+	pointAt(file)
 	revision := m.revokeAgent()
 	assert.True(t, m.awaitStraggler(revision, "cannot keep").GetBlocked())
 	m.awaitFinding("puppet-ssldir", finding.Fault, "is a directory")
 	assert.Equal(t, http.StatusOK, m.Get("/status/v1/simple").Status)
 
-	require.NoError(t, os.Remove(filepath.Dir(m.config.PuppetSSLDir)))
-	require.NoError(t, os.Rename(away, filepath.Dir(m.config.PuppetSSLDir)))
+	pointAt(away)
 	m.awaitInForce(revision)
 	assert.False(t, m.compiler.accepts(agent))
 	m.awaitNoProblem()

@@ -181,7 +181,7 @@ func TestRescansMakeUpForMissedEvents(t *testing.T) {
 	b.await(b.enforces(b.decide("web1", key, pb.State_STATE_ACCEPTED)))
 	b.write("minions/web1", fleettest.SaltKey(t, 2))
 	b.await(b.holds("minions/web1", key))
-	require.NoError(t, os.RemoveAll(filepath.Join(b.pki, "minions")))
+	require.NoError(t, os.Rename(filepath.Join(b.pki, "minions"), filepath.Join(t.TempDir(), "minions")))
 	b.await(b.holds("minions/web1", key))
 }
 
