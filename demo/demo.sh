@@ -112,7 +112,7 @@ say "A revocation returns once both frontends enforce it."
 run fleetpki revoke web2
 
 say "No Salt master runs here to cut db1 off. So this one is recorded and mirrored, but fails, and says why."
-run fleetpki revoke db1 --timeout 2s && exit 1
+run fleetpki revoke db1 && exit 1
 run ls master1/pki/minions_rejected master2/pki/minions_rejected
 run fleetpki list --all
 run fleetpki status
