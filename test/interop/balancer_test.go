@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -34,12 +35,9 @@ func balance(t *testing.T, target, header string, checksHTTP bool) int {
 	config := strings.NewReplacer(":8140", loopback(port), "send-proxy-v2", header).Replace(strings.Join(lines, "\n"))
 	config = fmt.Sprintf("global\nnbthread 1\nmaxconn 100\n%s\noption log-health-checks\nserver only %s source %s\n", config, target, balancerAddress)
 	d := startDaemon(t, "haproxy", "haproxy", "-db", "-f", writeFile(t, t.TempDir(), "haproxy.cfg", config))
-	var log string
-	waitFor(t, "a health check", func() bool {
-		log = readFile(t, fmt.Sprintf("/proc/%d/fd/2", d.pid))
-		return strings.Contains(log, "status:")
-	}, d)
-	require.Contains(t, log, "succeeded")
+	// HAProxy gives a check two seconds, which a busy machine may miss.
+	passed := regexp.MustCompile(`succeeded.*status: \S+ UP`)
+	waitFor(t, "a health check to pass", func() bool { return passed.MatchString(readFile(t, fmt.Sprintf("/proc/%d/fd/2", d.pid))) }, d)
 	return port
 }
 

@@ -41,10 +41,11 @@ func (f *fleet) findings(t *testing.T) map[string]doctor.Finding {
 // becomesHealthy allows for a frontend's next look at its compiler.
 func (f *fleet) becomesHealthy(t *testing.T) {
 	t.Helper()
-	for deadline := time.Now().Add(time.Minute); len(f.findings(t)) > 0 && time.Now().Before(deadline); {
+	found := f.findings(t)
+	for deadline := time.Now().Add(patience); len(found) > 0 && time.Now().Before(deadline); found = f.findings(t) {
 		time.Sleep(200 * time.Millisecond)
 	}
-	require.Empty(t, f.findings(t))
+	require.Empty(t, found)
 }
 
 // startImportedFleet serves a CA that Puppet Server's own tool made.

@@ -190,7 +190,7 @@ func TestAReloadThatNginxDoesNotHonourFailsTheRevocation(t *testing.T) {
 			resume := resumingDialer(t, web.server, a)
 			require.True(t, admitted(t, resume(), a))
 
-			r := f.cli(t, "revoke", a.name, "--timeout", "25s")
+			r := f.cli(t, "revoke", a.name)
 			found := f.findings(t)
 			require.Contains(t, found, code)
 			r.fails(t, found[code].Fix)
