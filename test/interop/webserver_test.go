@@ -15,11 +15,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -92,7 +92,7 @@ func (w webServer) setUp(t *testing.T, f *fleet, port int, link string) webSite 
 	}
 	s := webSite{server: &server{name: w.program, port: freePort(t), bundle: f.authority.bundle}, dir: t.TempDir()}
 	s.frontend = f.addFrontend(t, "c1.example.com", "--puppet-ssldir", filepath.Join(s.dir, "ssl"), "--puppet-probe", loopback(s.port),
-		"--puppet-reload", fmt.Sprintf(`cd %q && kill -%s "$(cat pid)"`, s.dir, w.reloadSignal))
+		"--puppet-reload", fmt.Sprintf(`cd %q && test -e up && kill -%s "$(cat pid)"`, s.dir, w.reloadSignal))
 	w.start(t, s.server, s.dir, strings.NewReplacer(
 		"/etc/puppetlabs/puppet", s.dir,
 		linkDir, link,
@@ -101,6 +101,7 @@ func (w webServer) setUp(t *testing.T, f *fleet, port int, link string) webSite 
 		"isten 8140", "isten "+loopback(s.port),
 		"*:8140", loopback(s.port),
 	))
+	writeFile(t, s.dir, "up", "") // Apache writes its pid before it can take a signal.
 	f.becomesHealthy(t)
 	return s
 }
@@ -183,9 +184,14 @@ func TestAReloadThatNginxDoesNotHonourFailsTheRevocation(t *testing.T) {
 			configure := func(text string) {
 				writeFile(t, web.dir, "config", text)
 				require.NoError(t, syscall.Kill(web.pid, syscall.SIGHUP))
-				time.Sleep(time.Second) // nginx tells nobody when it is done.
 			}
+			// nginx tells nobody when it is done. It has then either refused the file or ended its old workers.
+			old := childrenOf(t, web.pid)
 			configure(strings.Replace(sound, mistake[0], mistake[1], 1))
+			waitFor(t, "nginx to reload", func() bool {
+				return strings.Contains(readFile(t, fmt.Sprintf("/proc/%d/fd/2", web.pid)), "[emerg]") ||
+					!slices.ContainsFunc(old, exists)
+			}, web.daemon)
 			a := f.bootstrapAgent(t, "web1")
 			resume := resumingDialer(t, web.server, a)
 			require.True(t, admitted(t, resume(), a))
@@ -201,6 +207,17 @@ func TestAReloadThatNginxDoesNotHonourFailsTheRevocation(t *testing.T) {
 			assert.False(t, admitted(t, resume(), a))
 		})
 	}
+}
+
+// childrenOf returns the directories in /proc of a process's children.
+func childrenOf(t *testing.T, pid int) []string {
+	t.Helper()
+	all, err := filepath.Glob("/proc/[0-9]*")
+	require.NoError(t, err)
+	return slices.DeleteFunc(all, func(dir string) bool {
+		status, _ := os.ReadFile(filepath.Join(dir, "status")) // It is gone if its process has ended.
+		return !strings.Contains(string(status), fmt.Sprintf("\nPPid:\t%d\n", pid))
+	})
 }
 
 // with returns the server with a change to its frame.
