@@ -68,8 +68,8 @@ func TestJoiningAgainReplacesTheServerCertificates(t *testing.T) {
 			writeFile(t, f.config.TokenFile, a.Token(&pb.CreateTokenRequest{Grant: grant, Replace: true}).Reveal())
 
 			f.start()
+			eventually(t, "it is replaced", func() bool { return !f.serverCertificate().Equal(old) })
 			cert := f.serverCertificate()
-			assert.False(t, cert.Equal(old))
 			for _, name := range append(grant.GetAltNames(), grant.GetName()) {
 				assert.NoError(t, cert.VerifyHostname(name))
 			}

@@ -229,7 +229,7 @@ func TestALogThatWentBackwardsIsNotFollowed(t *testing.T) {
 	f.stop()
 	a.Enrol("web2")
 	f.start()
-	assert.Equal(t, 2, f.log.count("history is not the one this frontend followed"))
+	eventually(t, "it is refused again", func() bool { return f.log.count("history is not the one this frontend followed") == 2 })
 	assert.True(t, f.Lists(host.Leaf))
 	assert.NoFileExists(t, f.pki("minions/minion1"))
 
