@@ -186,6 +186,9 @@ func (r *recorder) WriteHeader(code int) {
 	r.ResponseWriter.WriteHeader(code)
 }
 
+// RecordStatus is for a handler that has taken over the connection, and writes its reply itself.
+func (r *recorder) RecordStatus(code int) { r.status = code }
+
 // Unwrap keeps deadlines, flushing and WebSockets working.
 func (r *recorder) Unwrap() http.ResponseWriter { return r.ResponseWriter }
 

@@ -104,7 +104,9 @@ func TestTheManualsDeployScript(t *testing.T) {
 		}
 		if r.URL.Path == "/" {
 			body, _ := io.ReadAll(r.Body)
-			sent.Store(&body)
+			if bytes.Contains(body, []byte(`"jid"`)) {
+				sent.Store(&body)
+			}
 			r.Body = io.NopCloser(bytes.NewReader(body))
 		}
 		slowMaster(w, r)

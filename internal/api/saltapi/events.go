@@ -248,7 +248,7 @@ func sameUser(a, b *pb.Login) bool {
 const redacted = "REDACTED"
 
 var (
-	secretName = regexp.MustCompile(`(?i)^(?:priv|tok|aes|x-hub-signature.*)$|` +
+	secretName = regexp.MustCompile(`(?i)^(?:priv|tok|aes|x-hub-signature.*|webhook-signature)$|` +
 		`(?:token|password|passwd|passphrase|secret|authorization|cookie|(?:private|secret|api)[-_]?key)$`)
 	privateKey = regexp.MustCompile(`(?s)-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:-----END [A-Z ]*-----|$)`)
 	keyword    = regexp.MustCompile(`^([\w-]+)=`)

@@ -3,13 +3,17 @@ package saltapi
 import (
 	"crypto/hmac"
 	"crypto/sha256"
+	"encoding/base64"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"maps"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
+	"sync"
+	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
@@ -21,6 +25,11 @@ import (
 const (
 	githubHeader = "X-Hub-Signature-256"
 	gitlabHeader = "X-Gitlab-Token"
+	// GitLab signs as the Standard Webhooks specification says, with a token that has this prefix.
+	signatureHeader, deliveryHeader, timestampHeader = "Webhook-Signature", "Webhook-Id", "Webhook-Timestamp"
+	signingPrefix                                    = "whsec_"
+	// maxHookAge is how far the signed time of a hook may be from ours.
+	maxHookAge = 5 * time.Minute
 	// minSecretSize resists guessing, since wrong secrets are not throttled.
 	minSecretSize = 16
 )
@@ -32,7 +41,7 @@ func (x *exchange) receiveHook() error {
 	if err != nil {
 		return err
 	}
-	sender, err := x.hooks.authorize(x.request.Header, path, x.body, x.sessionUser)
+	sender, err := x.hooks.authorize(x.request.Header, path, x.body, time.Now(), x.sessionUser)
 	if err != nil {
 		return err
 	}
@@ -40,6 +49,19 @@ func (x *exchange) receiveHook() error {
 	if err != nil {
 		return err
 	}
+	fire := func() error { return x.fireHook(path, sender, post) }
+	if sender == nil && isSigned(x.request.Header, x.hooks.secrets[path]) {
+		err = x.server.deliveries.once(path+" "+x.request.Header.Get(deliveryHeader), time.Now(), fire)
+	} else {
+		err = fire()
+	}
+	if err != nil {
+		return err
+	}
+	return x.reply(http.StatusOK, object{"success": true})
+}
+
+func (x *exchange) fireHook(path string, sender *pb.Login, post lowstate.Value) error {
 	header, shown := http.Header{}, object{}
 	for name, values := range x.request.Header {
 		if !isSecret(name) {
@@ -57,15 +79,54 @@ func (x *exchange) receiveHook() error {
 		post = object{}
 	}
 	x.server.hub.publish(event{Tag: upstream.HookTag + path, Owner: sender, Data: object{"body": string(x.body), "post": post, "headers": shown}})
-	return x.reply(http.StatusOK, object{"success": true})
+	return nil
+}
+
+// deliveries remembers the ids of signed hooks for as long as their signatures are good.
+type deliveries struct {
+	mu    sync.Mutex
+	known map[string]*delivery
+}
+
+type delivery struct {
+	lastSeen time.Time
+	fired    bool
+}
+
+// once calls fire, unless an earlier hook with this id has been fired or may have been.
+func (d *deliveries) once(id string, now time.Time, fire func() error) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	maps.DeleteFunc(d.known, func(_ string, old *delivery) bool { return now.Sub(old.lastSeen) > 2*maxHookAge })
+	if earlier := d.known[id]; earlier != nil {
+		if earlier.lastSeen = now; earlier.fired {
+			return nil
+		}
+		return errkind.Conflict.Errorf("a hook with this webhook-id is under way, or may have reached a master; see /jobs for its reaction")
+	}
+	if d.known == nil {
+		d.known = map[string]*delivery{}
+	}
+	this := &delivery{lastSeen: now}
+	d.known[id] = this
+	d.mu.Unlock()
+	err := fire()
+	d.mu.Lock()
+	if this.fired = err == nil; errors.Is(err, upstream.ErrNothingRan) {
+		delete(d.known, id)
+	}
+	return err
 }
 
 // authorize lets a hook pass if it proves its path's secret, or else if its session is that of a listed user.
 // It returns that user, or nil for a signed hook.
-func (h *hooks) authorize(header http.Header, path string, body []byte, session func() (user, error)) (*pb.Login, error) {
-	if secret := h.secrets[path]; secret != nil && header.Get(githubHeader)+header.Get(gitlabHeader) != "" {
+func (h *hooks) authorize(header http.Header, path string, body []byte, now time.Time, session func() (user, error)) (*pb.Login, error) {
+	if isSigned(header, h.secrets[path]) {
+		return nil, checkSigned(header, body, h.secrets[path], now)
+	}
+	if secret := h.secrets[path]; secret != nil && header.Get(githubHeader)+header.Get(gitlabHeader)+header.Get(signatureHeader) != "" {
 		if !provesSecret(header, body, secret) {
-			return nil, errkind.Unauthenticated.Errorf("the hook's signature does not hold; give the sender the secret in this path's secret_file")
+			return nil, errkind.Unauthenticated.Errorf("the hook's signature does not hold; give the sender the secret in this path's secret_file, or put GitLab's signing token there")
 		}
 		return nil, nil
 	}
@@ -77,6 +138,38 @@ func (h *hooks) authorize(header http.Header, path string, body []byte, session 
 		return nil, errkind.Forbidden.Errorf("%q is not among the users of this hook; an administrator lists them under `hooks` in the auth file", u.login.GetName())
 	}
 	return u.login, nil
+}
+
+// signingKey returns the key in one of GitLab's signing tokens, or nil if the secret is none.
+func signingKey(secret []byte) []byte {
+	encoded, isToken := strings.CutPrefix(string(secret), signingPrefix)
+	key, err := base64.StdEncoding.DecodeString(encoded)
+	if !isToken || err != nil || len(key) < minSecretSize {
+		return nil
+	}
+	return key
+}
+
+// isSigned reports whether a hook is to be judged by GitLab's signature. GitLab sends an older secret token beside it.
+func isSigned(header http.Header, secret []byte) bool {
+	return header.Get(signatureHeader) != "" && signingKey(secret) != nil
+}
+
+func checkSigned(header http.Header, body, secret []byte, now time.Time) error {
+	id, timestamp := header.Get(deliveryHeader), header.Get(timestampHeader)
+	mac := hmac.New(sha256.New, signingKey(secret))
+	mac.Write([]byte(id + "." + timestamp + "."))
+	mac.Write(body)
+	want := []byte("v1," + base64.StdEncoding.EncodeToString(mac.Sum(nil)))
+	signatures := strings.Fields(strings.Join(header.Values(signatureHeader), " "))
+	if id == "" || !slices.ContainsFunc(signatures, func(sent string) bool { return hmac.Equal([]byte(sent), want) }) {
+		return errkind.Unauthenticated.Errorf("the hook's signature does not hold; put the sender's signing token into this path's secret_file")
+	}
+	sent, err := strconv.ParseInt(timestamp, 10, 64)
+	if err != nil || now.Sub(time.Unix(sent, 0)).Abs() > maxHookAge {
+		return errkind.Unauthenticated.Errorf("the hook's signed time is more than %.0f minutes from ours; set both clocks right, and send it again", maxHookAge.Minutes())
+	}
+	return nil
 }
 
 func provesSecret(header http.Header, body, secret []byte) bool {

@@ -1,10 +1,13 @@
 package saltapi
 
 import (
+	"encoding/base64"
+	"io"
 	"net/http"
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -74,7 +77,7 @@ func TestWhoMayFireAHook(t *testing.T) {
 		t.Run(tt.name, func(t *testing.T) {
 			path, err := upstream.HookPath(tt.path)
 			if err == nil {
-				_, err = hooks.authorize(tt.header, path, []byte(tt.body), as(tt.user))
+				_, err = hooks.authorize(tt.header, path, []byte(tt.body), time.Now(), as(tt.user))
 			}
 			if tt.refusal == "" {
 				require.NoError(t, err)
@@ -83,6 +86,55 @@ func TestWhoMayFireAHook(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestHookUnderASigningToken(t *testing.T) {
+	// The signature is from `openssl dgst -sha256 -hmac`, over "id-1.1700000000." and the body.
+	const good = "v1,zO00XX5MIoOEtC39BncO/qgdG4wJwLcRqx3Um+o7ZS0="
+	h := &hooks{secrets: map[string][]byte{"/git": []byte("whsec_" + base64.StdEncoding.EncodeToString([]byte(secret))), "/old": []byte(secret)}}
+	for _, tt := range []struct {
+		name, path, id, time, signature, body string
+		age                                   time.Duration
+		refusal                               string
+	}{
+		{"good", "/git", "id-1", "1700000000", good, body, maxHookAge, ""},
+		{"one of several", "/git", "id-1", "1700000000", "v1,AAAA " + good, body, 0, ""},
+		{"old", "/git", "id-1", "1700000000", good, body, maxHookAge + time.Second, "clocks"},
+		{"from the future", "/git", "id-1", "1700000000", good, body, -maxHookAge - time.Second, "clocks"},
+		{"time changed", "/git", "id-1", "1700000001", good, body, 0, "does not hold"},
+		{"id changed", "/git", "id-2", "1700000000", good, body, 0, "does not hold"},
+		{"body changed", "/git", "id-1", "1700000000", good, body + " ", 0, "does not hold"},
+		{"another version", "/git", "id-1", "1700000000", "v2" + good[2:], body, 0, "does not hold"},
+		{"the file holds no signing token", "/old", "id-1", "1700000000", good, body, 0, "signing token"},
+	} {
+		header := http.Header{"Webhook-Id": {tt.id}, "Webhook-Timestamp": {tt.time}, "Webhook-Signature": {tt.signature}}
+		_, err := h.authorize(header, tt.path, []byte(tt.body), time.Unix(1700000000, 0).Add(tt.age), as(nil))
+		if tt.refusal == "" {
+			require.NoError(t, err, tt.name)
+		} else {
+			require.ErrorContains(t, err, tt.refusal, tt.name)
+		}
+	}
+	_, err := h.authorize(http.Header{"Webhook-Signature": {good}, "X-Gitlab-Token": {secret}}, "/old", nil, time.Now(), as(nil))
+	require.NoError(t, err, "GitLab sends both while a site moves to signing")
+}
+
+func TestADeliveryIsFiredOnce(t *testing.T) {
+	var d deliveries
+	now, fired := time.Now(), 0
+	send := func(id string, outcome error) error {
+		return d.once(id, now, func() error { fired++; return outcome })
+	}
+	require.Error(t, send("a", upstream.ErrNothingRan))
+	require.NoError(t, send("a", nil))
+	require.NoError(t, send("a", nil))
+	require.Equal(t, 2, fired)
+	require.Error(t, send("b", io.ErrUnexpectedEOF))
+	require.Equal(t, errkind.Conflict, errkind.Of(send("b", nil)))
+	require.Equal(t, 3, fired)
+	now = now.Add(2*maxHookAge + time.Second)
+	require.NoError(t, send("c", nil))
+	require.Len(t, d.known, 1)
 }
 
 func TestBadHookConfiguration(t *testing.T) {

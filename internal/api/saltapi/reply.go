@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"mime"
 	"net/http"
 	"slices"
@@ -63,8 +64,32 @@ func (x *exchange) reply(status int, value lowstate.Value) error {
 func (x *exchange) send(status int, mediaType string, body []byte) {
 	x.writer.Header().Set("Content-Type", mediaType)
 	x.writer.Header().Set("Content-Length", strconv.Itoa(len(body)))
+	if status == http.StatusFailedDependency && x.sendWithReason(status, x.gaps.reason(), body) {
+		return
+	}
 	x.writer.WriteHeader(status)
 	_, _ = x.writer.Write(body) // Nobody is left to tell.
+}
+
+// sendWithReason puts words of our own into the status line, which is all that pepper shows of an error.
+// It takes over the connection, since net/http has fixed words, and reports whether it could: HTTP/2 has none.
+func (x *exchange) sendWithReason(status int, reason string, body []byte) bool {
+	conn, _, err := http.NewResponseController(x.writer).Hijack()
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	if counter, ok := x.writer.(interface{ RecordStatus(int) }); ok {
+		counter.RecordStatus(status)
+	}
+	response := http.Response{
+		StatusCode: status, Status: reason, ProtoMajor: 1, ProtoMinor: 1, Close: true,
+		Header: x.writer.Header(), ContentLength: int64(len(body)), Body: io.NopCloser(bytes.NewReader(body)),
+	}
+	if conn.SetWriteDeadline(time.Now().Add(bodyTimeout)) == nil {
+		_ = response.Write(conn) // Nobody is left to tell.
+	}
+	return true
 }
 
 func (x *exchange) fail(err error) {
@@ -82,6 +107,14 @@ func (x *exchange) fail(err error) {
 	} else {
 		body["return"] = x.server.explain(err)
 	}
+	if incomplete, ok := errors.AsType[incompleteError](err); ok {
+		// Unlike 503, this is no status after which a client or a proxy sends the call again by itself.
+		status, body["jid"], body["_links"] = http.StatusFailedDependency, incomplete.jid, jobLinks(incomplete.jid)
+		if incomplete.partial != nil {
+			body["partial"] = incomplete.partial
+		}
+	}
+	x.gaps.addTo(body)
 	if partial, ok := errors.AsType[partialError](err); ok && len(partial.completed) > 0 {
 		body["completed"] = partial.completed
 	}

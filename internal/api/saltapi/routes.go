@@ -33,6 +33,7 @@ type exchange struct {
 	// account pays for the body until the request, and the calls that it left in the background, are done.
 	account    *lowstate.Account
 	background sync.WaitGroup
+	gaps       gaps
 }
 
 type endpoint struct {

@@ -19,6 +19,8 @@ type job struct {
 	empty bool
 	// mayReinstate lets a key function undo a revocation.
 	mayReinstate bool
+	// census is set for a runner of the module manage that the authority answers.
+	census *census
 }
 
 func (x *exchange) runWithSession() error {
@@ -48,7 +50,7 @@ func (x *exchange) answer(results list, err error) error {
 	if err != nil {
 		return err
 	}
-	return x.reply(http.StatusOK, object{"return": results})
+	return x.reply(http.StatusOK, x.gaps.addTo(object{"return": results}))
 }
 
 func (x *exchange) runInSession(all ...lowstate.Fields) (list, error) {
@@ -93,6 +95,14 @@ func (x *exchange) authorize(u user, fields lowstate.Fields) (job, error) {
 		return job{}, errkind.Invalid.Errorf("%s needs a Salt master, and this salt-api has no upstream; name one under `upstream` in its auth file", first.Name)
 	case isKeyCall(call) && call.Async && returnsSecret(first):
 		return job{}, errkind.Invalid.Errorf("the private key from %s goes only into the reply; call it with the client wheel, not wheel_async", first.Name)
+	case isKeyCall(call):
+		return j, nil
+	}
+	if j.census, err = x.censusOf(call); err != nil {
+		return job{}, err
+	}
+	if call.Async && (j.census != nil || x.upstream.ReadsJobCaches(call)) {
+		return job{}, errkind.Invalid.Errorf("the answer of %s for the whole fleet is in no master's job cache; call it with the client runner, not runner_async", call.Functions[0].Name)
 	}
 	return j, nil
 }
@@ -125,16 +135,23 @@ func (x *exchange) run(j job) (lowstate.Value, error) {
 		return object{}, nil
 	case isKeyCall(j.call):
 		return x.runWheel(j), nil
+	case j.census != nil:
+		return x.runCensus(j)
 	}
-	result, err := x.upstream.Run(x.context(), j.call, func(jid string) error {
+	result, err := x.upstream.Run(x.context(), j.call, x.recordFor(j))
+	if err := x.showOwnersInResult(j, result.Value); err != nil {
+		return nil, err
+	}
+	return result.Value, x.judge(result, err)
+}
+
+// recordFor returns a function that makes the user of j the owner of a jid.
+func (x *exchange) recordFor(j job) func(jid string) error {
+	return func(jid string) error {
 		x.log("started a Salt job", j, "jid", jid)
 		// The job runs even if its caller has hung up.
 		return x.server.authority.Sessions().RecordJob(context.WithoutCancel(x.context()), jid, j.user.login)
-	})
-	if err != nil {
-		return nil, err
 	}
-	return result, x.showOwnersInResult(j, result)
 }
 
 // log leaves out the arguments, which may be secrets.
@@ -182,7 +199,7 @@ func (x *exchange) startJobs() error {
 	if jids != nil {
 		body["_links"] = jobLinks(jids...)
 	}
-	return x.reply(http.StatusAccepted, body)
+	return x.reply(http.StatusAccepted, x.gaps.addTo(body))
 }
 
 func (x *exchange) showJobs() error {
@@ -192,15 +209,15 @@ func (x *exchange) showJobs() error {
 	if err := x.mayReadJob(x.rest); err != nil {
 		return err
 	}
-	body, err := x.upstream.Job(x.context(), x.rest)
-	if err != nil {
+	result, err := x.upstream.Job(x.context(), x.rest)
+	body, _ := result.Value.(object)
+	if err := x.showOwners(body["info"], x.rest, recordDepth); err != nil {
 		return err
 	}
-	record, _ := body.(object)
-	if err := x.showOwners(record["info"], x.rest, recordDepth); err != nil {
+	if err := x.judge(result, err); err != nil {
 		return err
 	}
-	return x.reply(http.StatusOK, body)
+	return x.reply(http.StatusOK, x.gaps.addTo(body))
 }
 
 // mayReadJob lets users read their own jobs, since a timeout sends them there, and others by the rule for the runner.

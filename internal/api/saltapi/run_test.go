@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -30,8 +31,8 @@ func slowMaster(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(http.StatusNotFound)
 	case isJob:
 		_, _ = fmt.Fprintf(w, `{"info": [{"jid": %q, "User": "service"}], "return": [{"web1": {"User": 18446744073709551617}}]}`, jid)
-	case len(calls) == 0:
-		_, _ = io.WriteString(w, `{"return": []}`)
+	case calls[0].JID == "":
+		_, _ = io.WriteString(w, `{"return": [{}]}`)
 	case calls[0].Client == "local_async":
 		_, _ = fmt.Fprintf(w, `{"return": [{"jid": %q, "minions": ["web1"]}]}`, calls[0].JID)
 	default:
@@ -39,12 +40,18 @@ func slowMaster(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// upstreamAt starts a master, and returns the part of an auth file that names it.
-func upstreamAt(t *testing.T, handler http.HandlerFunc) string {
+// upstreamAt starts masters, and returns the part of an auth file that names them.
+func upstreamAt(t *testing.T, handlers ...http.HandlerFunc) string {
 	t.Helper()
-	master, dir := httptest.NewTLSServer(handler), t.TempDir()
-	t.Cleanup(master.Close)
-	return fmt.Sprintf("upstream: {urls: [%q], ca_file: %q, eauth: pam, username: service, password_file: %q}", master.URL,
+	var master *httptest.Server
+	var urls []string
+	for _, handler := range handlers {
+		master = httptest.NewTLSServer(handler)
+		t.Cleanup(master.Close)
+		urls = append(urls, strconv.Quote(master.URL))
+	}
+	dir := t.TempDir()
+	return fmt.Sprintf("upstream: {urls: [%s], ca_file: %q, eauth: pam, username: service, password_file: %q}", strings.Join(urls, ", "),
 		write(t, filepath.Join(dir, "ca.pem"), string(ca.EncodeCertificates(master.Certificate()))), write(t, filepath.Join(dir, "password"), password))
 }
 

@@ -38,6 +38,8 @@ type Server struct {
 	settings atomic.Pointer[settings]
 	reloaded chan struct{}
 	review   sessionReview
+	// deliveries outlast a reload.
+	deliveries deliveries
 
 	sessionPool, anonymousPool *lowstate.Pool
 	authorizing                *semaphore.Weighted

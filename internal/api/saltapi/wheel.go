@@ -381,12 +381,14 @@ func (a arguments) minionsNamed() (patterns []string) {
 	for _, value := range slices.AppendSeq(list{a["id_"]}, maps.Values(byState)) {
 		ids, _ := lowstate.Texts(value)
 		for _, id := range ids {
-			// A comma would end the pattern, so a wildcard stands for it.
-			patterns = append(patterns, strings.ReplaceAll(glob.Escape(id), ",", "?"))
+			patterns = append(patterns, patternOf(id))
 		}
 	}
 	return patterns
 }
+
+// patternOf returns a pattern that covers an id. A comma would end it, so a wildcard stands for that.
+func patternOf(id string) string { return strings.ReplaceAll(glob.Escape(id), ",", "?") }
 
 func (a arguments) flag(name string) (bool, error) { return lowstate.Flag(name, a[name]) }
 

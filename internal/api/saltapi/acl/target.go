@@ -9,6 +9,7 @@ import (
 	"strings"
 	"unicode"
 
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 )
 
@@ -288,6 +289,19 @@ func (e *target) decide(id string, unknown bool) bool {
 		return unknown
 	}
 	return e.matches(id)
+}
+
+// Reach returns the accepted ids that a call's target could match. Unless
+// it is exact, some of them may lack the grains or the like that it asks for.
+func Reach(call lowstate.Call, accepted []string) (ids []string, exact bool) {
+	expr := listTarget(call.IDs)
+	if call.TargetType != "list" {
+		var err error
+		if expr, err = parseTarget(call.Target, call.TargetType); err != nil {
+			return accepted, false
+		}
+	}
+	return expr.expand(accepted), !expr.needsFacts()
 }
 
 // expand returns those of accepted that e could match, whatever grains and pillar those minions have.

@@ -2,6 +2,7 @@ package upstream
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
@@ -13,6 +14,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -28,13 +30,15 @@ const (
 	// replyTimeout is for requests that do not wait for a job.
 	replyTimeout = time.Minute
 	// avoidFor is how long a server that failed is tried last.
-	avoidFor    = 30 * time.Second
-	maxFileSize = 1 << 20
+	avoidFor = 30 * time.Second
+	// secondChance is how long a call waits for such a server, if there are others.
+	secondChance = 3 * time.Second
+	maxFileSize  = 1 << 20
 )
 
 // Config is the upstream section of the auth file.
 type Config struct {
-	// URLs are tried in order.
+	// URLs has one entry for each master. What goes to one master only tries them in this order.
 	URLs []string `yaml:"urls"`
 	// CAFile verifies the servers. Without it the system's roots do.
 	CAFile       string `yaml:"ca_file"`
@@ -53,6 +57,8 @@ type Client struct {
 	// senderID tells the hooks that this client sent from the others on a bus.
 	senderID string
 	unnamed  unnamedJobs
+	// tallies holds a *tally for the jid of each synchronous job under way.
+	tallies sync.Map
 }
 
 // New checks the configuration and its files, without contacting any server.
@@ -136,16 +142,64 @@ func (c *Client) inOrder() []*server {
 	return slices.Concat(good, avoided)
 }
 
+// Masters returns the number of different URLs.
+func (c *Client) Masters() int {
+	urls := map[string]bool{}
+	for _, s := range c.servers {
+		urls[s.url] = true
+	}
+	return len(urls)
+}
+
+// ready checks that a server's master answers. A call that is sent to a dead master
+// fails slowly, and in a way that does not show whether it has run.
+func (c *Client) ready(ctx context.Context, s *server) error {
+	limit := loginTimeout
+	if s.avoided() && slices.ContainsFunc(c.servers, func(other *server) bool { return !other.avoided() }) {
+		limit = secondChance
+	}
+	err := s.pingMaster(ctx, limit)
+	if err == nil {
+		return nil
+	}
+	c.log.Warn("a salt-api upstream cannot be used", "error", err)
+	return notSentError{err}
+}
+
+// onEach calls do for all servers at once.
+func onEach[Out any](servers []*server, do func(*server) Out) []Out {
+	results := make([]Out, len(servers))
+	var calls sync.WaitGroup
+	for i, s := range servers {
+		calls.Go(func() { results[i] = do(s) })
+	}
+	calls.Wait()
+	return results
+}
+
 // onFirst tries one server after another, for as long as the call has provably not been sent.
-func (c *Client) onFirst(servers []*server, try func(*server) error) error {
-	var causes []string
-	for _, s := range servers {
-		err := try(s)
+func (c *Client) onFirst(ctx context.Context, try func(*server) error) error {
+	var causes []error
+	for _, s := range c.inOrder() {
+		err := c.ready(ctx, s)
+		if err == nil {
+			err = try(s)
+		}
 		if !notSent(err) {
 			return err
 		}
-		c.log.Warn("a salt-api upstream cannot be used", "error", err)
-		causes = append(causes, err.Error())
+		causes = append(causes, err)
 	}
-	return errkind.Unavailable.Errorf("no upstream salt-api took the call, so nothing ran: %s", strings.Join(causes, "; "))
+	return nothingRan(causes)
+}
+
+// ErrNothingRan marks a failure after which a call can safely be made again.
+var ErrNothingRan = errors.New("no upstream salt-api took the call, so nothing ran")
+
+func nothingRan(causes []error) error {
+	return errkind.Unavailable.Errorf("%w: %s", ErrNothingRan, joined(causes))
+}
+
+func joined(causes []error) string {
+	return strings.ReplaceAll(errors.Join(causes...).Error(), "\n", "; ")
 }

@@ -5,6 +5,8 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/sha256"
+	"fmt"
 	"io"
 	"maps"
 	"net/http"
@@ -26,7 +28,7 @@ const (
 	// maxEventSize is well over Salt's default max_event_size of 1 MiB.
 	maxEventSize = 16 << 20
 	maxHeld      = 256
-	// rememberedEvents bounds the search for an event that two URLs of one master both delivered.
+	// rememberedEvents bounds the search for an event that two servers both delivered.
 	rememberedEvents = 8192
 	firstPause       = 400 * time.Millisecond
 	longestPause     = 15 * time.Second
@@ -91,6 +93,12 @@ func (c *Client) Events(ctx context.Context, visit func(tag string, data map[str
 	seen, _ := lru.New[[2]string, bool](rememberedEvents) // It fails only for a size below 1.
 	isNew := func(e event) bool {
 		stamp, stamped := e.data["_stamp"].(string)
+		// Every master announces a job. Only one that has other minions for it says anything new.
+		if jid := JobOf(e.tag); jid != "" && (e.tag == jid || e.tag == "salt/job/"+jid+"/new" || e.tag == "salt/job/"+jid+"/publish") {
+			ids, _ := lowstate.Texts(e.data["minions"])
+			slices.Sort(ids)
+			stamp = fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q", ids)))
+		}
 		repeated, _ := seen.ContainsOrAdd([2]string{e.tag, stamp}, true)
 		return !stamped || !repeated
 	}
@@ -118,7 +126,7 @@ func (c *Client) follow(ctx context.Context, s *server, arrived chan<- event) {
 		b, err := s.listen(ctx)
 		if err == nil {
 			c.log.Info("relaying the events of a salt-api upstream", "url", s.url)
-			pause, err = firstPause, c.pass(ctx, b, arrived)
+			pause, err = firstPause, c.pass(ctx, s, b, arrived)
 		}
 		if ctx.Err() != nil {
 			return
@@ -132,12 +140,15 @@ func (c *Client) follow(ctx context.Context, s *server, arrived chan<- event) {
 	}
 }
 
-func (c *Client) pass(ctx context.Context, b *bus, arrived chan<- event) error {
+func (c *Client) pass(ctx context.Context, s *server, b *bus, arrived chan<- event) error {
 	defer b.close()
 	for {
 		e, err := b.next()
 		if err != nil {
 			return err
+		}
+		if t, waits := c.tallies.Load(JobOf(e.tag)); waits {
+			t.(*tally).hear(s, e)
 		}
 		if strings.HasPrefix(e.tag, "salt/run/") || strings.HasPrefix(e.tag, "salt/wheel/") {
 			e.after = c.unnamed.now()
@@ -207,66 +218,4 @@ func (u *unnamedJobs) now() []<-chan struct{} {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	return slices.Collect(maps.Keys(u.calls))
-}
-
-const (
-	// HookTag begins the tag of every hook event.
-	HookTag      = "salt/netapi/hook"
-	senderHeader = "X-Fleetpki-Sender"
-	maxHookPath  = 255
-)
-
-// A segment may not begin with two characters of punctuation: besides "..", that rules out "__class__"
-// and its spellings, which CherryPy would look up on its handler.
-var hookSegment = regexp.MustCompile(`^[._-]?[A-Za-z0-9][A-Za-z0-9._~@:+=,-]*$`)
-
-// connectionHeaders describe the sender's connection or ours, and not the hook.
-var connectionHeaders = []string{
-	"Accept-Encoding", "Connection", "Content-Encoding", "Content-Length", "Expect", "Host", "Keep-Alive",
-	"Origin", "Proxy-Connection", "Remote-Addr", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
-}
-
-// HookPath returns what follows /hook as "" or "/a/b", unless it could lead anywhere else.
-func HookPath(path string) (string, error) {
-	path = strings.Trim(path, "/")
-	if path == "" {
-		return "", nil
-	}
-	for segment := range strings.SplitSeq(path, "/") {
-		if len(path) > maxHookPath || !hookSegment.MatchString(segment) {
-			return "", errkind.Invalid.Errorf("%.80q is not a hook's path; use words of letters, digits, '.', '_' and '-' joined by '/', %d bytes at most", path, maxHookPath)
-		}
-	}
-	return "/" + path, nil
-}
-
-// Hook fires a hook on one server's bus. The header must hold no credentials.
-func (c *Client) Hook(ctx context.Context, path string, header http.Header, body []byte) error {
-	path, err := HookPath(path)
-	if err != nil {
-		return err
-	}
-	passed := http.Header{senderHeader: {c.senderID}}
-	for name, values := range header {
-		// WSGI reads "_" as "-", which would let a sender overwrite our headers.
-		if name = http.CanonicalHeaderKey(name); name != senderHeader && !strings.Contains(name, "_") {
-			passed[name] = values
-		}
-	}
-	for _, name := range connectionHeaders {
-		passed.Del(name)
-	}
-	return c.onFirst(c.inOrder(), func(s *server) error {
-		reply, err := s.fetch(ctx, request{method: http.MethodPost, path: "/hook" + path, header: passed, body: body}, replyTimeout)
-		if err == nil && reply["success"] != true {
-			return errkind.Unavailable.Errorf("the salt-api at %s could not put the hook on its bus; check that its salt-master is running", s.url)
-		}
-		return err
-	})
-}
-
-// isEcho reports whether an event is a hook that this client sent.
-func (c *Client) isEcho(e event) bool {
-	headers, _ := e.data["headers"].(map[string]lowstate.Value)
-	return strings.HasPrefix(e.tag, HookTag) && headers[senderHeader] == c.senderID
 }

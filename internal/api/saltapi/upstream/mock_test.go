@@ -11,6 +11,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -33,11 +34,12 @@ type object = map[string]lowstate.Value
 // salt is a stand-in for a stock salt-api.
 type salt struct {
 	*httptest.Server
-	// answer serves every request but logins, streams and empty lists of calls.
+	// answer serves every request but logins, streams and pings.
 	answer               func(w http.ResponseWriter, r *http.Request, call object)
 	logins, calls, buses atomic.Int32
 	token                atomic.Pointer[string]
 	lifetime             atomic.Int32
+	masterDead, syndics  atomic.Bool
 	listeners            sync.Map
 }
 
@@ -89,6 +91,12 @@ func (s *salt) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		s.stream(w, r)
 	case string(body) == "[]":
 		fmt.Fprint(w, `{"return": []}`)
+	case s.masterDead.Load():
+		w.WriteHeader(http.StatusInternalServerError)
+	case strings.Contains(string(body), `"tgt":[]`) && s.syndics.Load():
+		fmt.Fprintf(w, `{"return": [{"jid": %q, "minions": []}]}`, someJID)
+	case strings.Contains(string(body), `"tgt":[]`):
+		fmt.Fprint(w, `{"return": [{}]}`)
 	default:
 		s.calls.Add(1)
 		if json.Unmarshal(body, &calls) != nil {

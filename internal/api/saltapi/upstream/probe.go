@@ -85,10 +85,37 @@ func (s *server) probe(ctx context.Context) *pb.HealthFinding {
 		}
 		s.session.Store(current)
 	}
-	if err := s.ping(ctx); err != nil {
+	if s.hasSyndics.Load() && !s.avoided() {
+		// Such a master would file every ping as a job. An empty list of calls tries only its salt-api.
+		_, err = s.fetch(ctx, request{method: http.MethodPost, path: "/", body: []byte("[]")}, loginTimeout)
+	} else {
+		err = s.pingMaster(ctx, loginTimeout)
+	}
+	if err != nil {
 		return s.explain(err)
 	}
 	return nil
+}
+
+var errMasterSilent = errors.New("its salt-master does not answer")
+
+// pingMaster publishes to an empty list of minions, which runs nothing but takes an answer from the master
+// itself. Salt allows saltutil.find_job to every account, and assigns it a jid only if there are syndics.
+func (s *server) pingMaster(ctx context.Context, limit time.Duration) error {
+	reply, err := s.post(ctx, object{"client": "local_async", "fun": "saltutil.find_job", "arg": list{"0"}, "tgt": list{}, "tgt_type": "list"}, false, limit)
+	switch {
+	// A master that does not enable local_async cannot be asked.
+	case err == nil, !notSent(err) && hasStatus(err, http.StatusBadRequest):
+		s.hasSyndics.Store(reply["jid"] != nil || err != nil)
+		s.failedAt.Store(nil)
+		return nil
+	case !errors.Is(ctx.Err(), context.Canceled):
+		s.failedAt.Store(new(time.Now()))
+	}
+	if hasStatus(err, http.StatusInternalServerError) || !notSent(err) && errors.Is(err, context.DeadlineExceeded) {
+		return errkind.Unavailable.Errorf("the salt-api at %s takes calls, but %w; run `systemctl restart salt-master salt-api` there", s.url, errMasterSilent)
+	}
+	return err
 }
 
 func (s *server) explain(err error) *pb.HealthFinding {
@@ -106,6 +133,8 @@ func (s *server) explain(err error) *pb.HealthFinding {
 	case answer.status == http.StatusServiceUnavailable:
 		return replyCheck.Found(s.url, errkind.WithFix("on that master, run `systemctl start salt-master salt-api`",
 			"the salt-api answers 503, as it does while its master is down"))
+	case errors.Is(err, errMasterSilent):
+		return replyCheck.Found(s.url, errkind.WithFix("on that master, run `systemctl restart salt-master salt-api`", "the salt-api takes calls, but %w", errMasterSilent))
 	case answered:
 		return replyCheck.Foundf(s.url, "the salt-api answers %d %s", answer.status, http.StatusText(answer.status))
 	case errors.Is(err, errOddReply):

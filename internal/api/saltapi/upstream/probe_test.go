@@ -143,6 +143,10 @@ func TestEachFaultOfAnUpstreamIsFoundAndItsFixCuresIt(t *testing.T) {
 		{"no password", "upstream-login", "password_file", func(w *watched) { w.write("password", "") }, setPassword},
 		{"the account is gone", "upstream-login", "external_auth", answering(http.StatusUnauthorized), (*watched).mend},
 		{"its master is down", "upstream-reply", "systemctl start salt-master", answering(http.StatusServiceUnavailable), (*watched).mend},
+		{
+			"its master has crashed", "upstream-reply", "systemctl restart salt-master",
+			func(w *watched) { w.salt.masterDead.Store(true) }, func(w *watched) { w.salt.masterDead.Store(false) },
+		},
 		{"a wrong path", "upstream-reply", "upstream.urls", answering(http.StatusNotFound), (*watched).mend},
 		{"another web server", "upstream-reply", "upstream.urls", answering(http.StatusOK), (*watched).mend},
 	} {

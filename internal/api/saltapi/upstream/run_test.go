@@ -52,7 +52,7 @@ func TestLocalJobIsOwnedBeforeItIsSent(t *testing.T) {
 	result, err := c.Run(t.Context(), ping(), func(given string) error { jid = given; return nil })
 	require.NoError(t, err)
 	require.Regexp(t, `^\d{20}$`, jid)
-	require.Equal(t, object{"jid": jid, "big": json.Number(someJID), "odd": []lowstate.Value{nil, "NaN"}}, result)
+	require.Equal(t, object{"jid": jid, "big": json.Number(someJID), "odd": []lowstate.Value{nil, "NaN"}}, result.Value)
 }
 
 func TestTokenIsCachedAndRenewed(t *testing.T) {
@@ -77,14 +77,11 @@ func TestTokenIsCachedAndRenewed(t *testing.T) {
 func TestUnreachableServerIsPassedOver(t *testing.T) {
 	down, up := startSalt(t, replying(pong)), startSalt(t, replying(pong))
 	c := connect(t, down, up)
-	_, err := c.Run(t.Context(), ping(), ignore)
-	require.NoError(t, err)
 	down.Close()
-	background := ping()
-	background.Async = true
-	_, err = c.Run(t.Context(), background, ignore)
+	result, err := c.Run(t.Context(), ping(), ignore)
 	require.NoError(t, err)
-	require.EqualValues(t, 1, up.calls.Load())
+	require.Equal(t, object{"web1": true}, result.Value)
+	require.Contains(t, result.Unreachable, down.URL)
 	up.Close()
 	_, err = c.Run(t.Context(), ping(), ignore)
 	require.ErrorContains(t, err, "nothing ran")
@@ -111,7 +108,7 @@ func TestJobThatMayHaveRunIsNeverSentAgain(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := startSalt(t, func(w http.ResponseWriter, r *http.Request, _ object) { fail(w, r) })
-			_, err := connect(t, s, other).Run(t.Context(), ping(), ignore)
+			_, err := connect(t, s).Run(t.Context(), ping(), ignore)
 			require.ErrorContains(t, err, "/jobs/2")
 			require.NotContains(t, err.Error(), *s.token.Load())
 			require.EqualValues(t, 1, s.calls.Load())
@@ -152,51 +149,45 @@ func TestTimeoutYieldsTheJID(t *testing.T) {
 	}
 }
 
-func TestBatchesAreJoined(t *testing.T) {
-	batch := ping()
-	batch.Batch = "1"
-	result, err := connect(t, startSalt(t, replying(`{"return": [{"a": true}, {"b": false}]}`))).Run(t.Context(), batch, nil)
-	require.NoError(t, err)
-	require.Equal(t, object{"a": true, "b": false}, result)
-}
-
-// startCache starts a server that knows one job, and whose runners return that jid.
-func startCache(t *testing.T, jid string) *salt {
-	var s *salt
-	s = startSalt(t, func(w http.ResponseWriter, r *http.Request, _ object) {
-		switch r.URL.Path {
-		case "/":
-			s.fire("salt/run/20260102030405999999/ret", `{"return": "another runner's"}`)
-			s.fire("salt/run/"+someJID+"/ret", fmt.Sprintf(`{"return": {%q: true}}`, jid))
-			fmt.Fprintf(w, `{"return": [{"tag": "salt/run/%s"}]}`, someJID)
-		case "/jobs/" + jid:
-			fmt.Fprint(w, `{"info": [{}], "return": [{"web1": true}]}`)
-		default:
-			fmt.Fprint(w, `{"info": [{"Error": "no job"}], "return": [{}]}`)
-		}
-	})
-	return s
-}
-
-func TestJobIsFoundWhereItRan(t *testing.T) {
-	const first, second = "20260000000000000001", "20260000000000000002"
-	a, b := startCache(t, first), startCache(t, second)
-	c := connect(t, a, b)
-	for jid, want := range map[string]object{first: {"web1": true}, second: {"web1": true}, someJID: {}, "nosuch": {}} {
-		job, err := c.Job(t.Context(), jid)
-		require.NoError(t, err)
-		require.Equal(t, []lowstate.Value{want}, job.(object)["return"])
+func TestRunnerOutlivesItsEventStream(t *testing.T) {
+	const data = `{"jid": "` + someJID + `", "return": "done"}`
+	for name, cached := range map[string]bool{"it ends during the gap": true, "it ends later, with no job cache": false} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			var s *salt
+			s = startSalt(t, func(w http.ResponseWriter, r *http.Request, _ object) {
+				switch {
+				case r.URL.Path == "/":
+					s.write("")
+					fmt.Fprintf(w, `{"return": [{"tag": "salt/run/%s"}]}`, someJID)
+				case cached:
+					fmt.Fprintf(w, `{"info": [{}], "return": [{"m_master": %s}]}`, data)
+				default:
+					s.fire("salt/run/"+someJID+"/ret", data)
+				}
+			})
+			result, err := connect(t, s).Run(t.Context(), call(lowstate.Runner, "test.sleep"), ignore)
+			require.NoError(t, err)
+			require.Equal(t, "done", result.Value)
+		})
 	}
-	result, err := c.Run(t.Context(), call(lowstate.Runner, "jobs.lookup_jid", second), ignore)
-	require.NoError(t, err)
-	require.Equal(t, object{second: true}, result)
-	result, err = c.Run(t.Context(), call(lowstate.Runner, "jobs.list_jobs"), ignore)
-	require.NoError(t, err)
-	require.Equal(t, object{first: true, second: true}, result)
+}
 
-	_, err = c.Job(t.Context(), "../keys")
-	require.Equal(t, errkind.Invalid, errkind.Of(err))
-	b.Close()
-	_, err = c.Job(t.Context(), second)
-	require.Equal(t, errkind.Unavailable, errkind.Of(err), "a job on a master that is down is not unknown")
+func TestWhatGoesToOneMasterPassesOverADeadOne(t *testing.T) {
+	answer := replying(`{"success": true, "return": [{"tag": "salt/run/` + someJID + `"}]}`)
+	dead, second, third := startSalt(t, answer), startSalt(t, answer), startSalt(t, answer)
+	dead.masterDead.Store(true)
+	runner := call(lowstate.Runner, "state.orchestrate")
+	runner.Async = true
+	_, err := connect(t, dead, second, third).Run(t.Context(), runner, ignore)
+	require.NoError(t, err)
+	require.NoError(t, connect(t, dead, second, third).Hook(t.Context(), "deploy", nil, nil))
+	require.EqualValues(t, 2, second.calls.Load())
+
+	// A hook that may have arrived goes nowhere else.
+	lost := startSalt(t, func(http.ResponseWriter, *http.Request, object) { panic(http.ErrAbortHandler) })
+	err = connect(t, lost, third).Hook(t.Context(), "deploy", nil, nil)
+	require.Error(t, err)
+	require.NotErrorIs(t, err, upstream.ErrNothingRan)
+	require.Zero(t, third.calls.Load())
 }

@@ -32,6 +32,8 @@ type server struct {
 	account   account
 	session   atomic.Pointer[session]
 	failedAt  atomic.Pointer[time.Time]
+	// hasSyndics is Salt's order_masters, as the latest ping of the master showed it.
+	hasSyndics atomic.Bool
 	// finding is nil if the latest probe passed.
 	finding atomic.Pointer[pb.HealthFinding]
 
