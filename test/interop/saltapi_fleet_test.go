@@ -15,6 +15,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -28,7 +29,7 @@ const fleetRules = `
 external_auth:
   file:
     ^filename: users
-    alice: [test.ping, state.apply, '@jobs', '@manage', '@key']
+    alice: [test.ping, state.apply, '@jobs', '@manage', '@key', 'only-a': [cmd.run]]
     bob: ['@manage', 'only-a': [state.apply]]
     reactor: ['*': [state.apply]]
 hooks: {deploy: {secret_file: secret}}
@@ -39,14 +40,13 @@ upstream: {urls: [%q, %q], ca_file: stock.crt, eauth: file, username: gateway, p
 type spread struct {
 	*gateway
 	dir     string
-	masters [2]*master
+	masters [2]site
 	urls    [2]string
-	minions []saltDaemon
 }
 
 var spreadIDs = []string{"both", "only-a", "only-b"}
 
-// The steps share their masters, which are slow to start. The last ones stop a minion and a master.
+// The steps share their masters, which are slow to start. The last one ends a master.
 func TestSaltAPIReachesTheWholeFleet(t *testing.T) {
 	need(t, "salt")
 	need(t, "pepper")
@@ -109,23 +109,28 @@ func startSpread(t *testing.T) *spread {
 		})
 		writeFile(t, m.dir, "var/log/salt/api", "") // salt-api would make it as root, and then fail to write it.
 		giveTo(t, account, m.dir)
-		s.masters[i] = s.startSite(t, m, "--salt-config", filepath.Join(m.dir, "master")).master
+		s.masters[i] = s.startSite(t, m, "--salt-config", filepath.Join(m.dir, "master"))
 		s.daemons = append(s.daemons, startDaemon(t, "salt-api "+id, "salt-api", "-c", m.dir, "-l", "info"))
 	}
 	a, b := s.masters[0], s.masters[1]
 	for i, hosts := range [][]string{{a.host, b.host}, {a.host}, {b.host}} {
-		s.minions = append(s.minions, site{master: a}.startMinion(t, spreadIDs[i], settings{"master": hosts, "publish_port": publishPort, "multiprocessing": true}))
+		a.startMinion(t, spreadIDs[i], settings{"master": hosts, "publish_port": publishPort, "multiprocessing": true})
 	}
 	s.awaitPending(t, len(spreadIDs), s.daemons...)
 	s.cli(t, "accept", "--all").ok(t)
-	for i, m := range s.masters {
-		waitFor(t, "the minions of "+m.id, func() bool { return m.ping(t, "both") && m.ping(t, spreadIDs[i+1]) }, m.daemon)
-	}
+	s.awaitMinions(t)
 	waitFor(t, "the upstreams", func() bool { return !strings.Contains(s.cli(t, "status", "--json").stdout, "upstream-") }, s.daemons...)
 	roots := x509.NewCertPool()
 	require.True(t, roots.AppendCertsFromPEM([]byte(bundle)))
 	s.client = &http.Client{Timeout: patience, Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true}}
 	return s
+}
+
+func (s *spread) awaitMinions(t *testing.T) {
+	t.Helper()
+	for i, m := range s.masters {
+		waitFor(t, "the minions of "+m.id, func() bool { return m.ping(t, "both") && m.ping(t, spreadIDs[i+1]) }, m.daemon)
+	}
 }
 
 func (s *spread) pepper(t *testing.T, user string, args ...string) result {
@@ -204,13 +209,16 @@ func (s *spread) testDeadMinion(t *testing.T) {
 		return !exists(s.masters[0].pki("minions", "dead")) && !exists(s.masters[1].pki("minions", "dead"))
 	})
 	// The session keys change, and the minions sign in again.
-	s.awaitEnforced(t, &server{name: "master-a.example.test", daemon: s.daemons[0]}, &server{name: "master-b.example.test", daemon: s.daemons[1]})
-	waitFor(t, "the minions", func() bool { return s.masters[1].ping(t, "both") && s.masters[1].ping(t, "only-b") })
+	s.awaitEnforced(t, s.masters[0].frontend, s.masters[1].frontend)
+	s.awaitMinions(t)
 }
 
 func (s *spread) testDeadMaster(t *testing.T) {
-	s.masters[0].kill(t)
-	s.apply(t, "alice", "half", "*").fails(t, "masters not reached: "+s.urls[0]+"; no answer from: only-a")
+	// The master dies between publishing a job and getting its return. Its salt-api lives on.
+	named := "masters not reached: " + s.urls[0] + "; no answer from: only-a"
+	s.pepper(t, "alice", "only-a", "cmd.run", fmt.Sprint("kill -KILL -", s.masters[0].pid), "python_shell=True").fails(t, named)
+	waitFor(t, "the master to end", func() bool { return syscall.Kill(s.masters[0].pid, 0) != nil })
+	s.apply(t, "alice", "half", "*").fails(t, named)
 	assert.Equal(t, []string{"both", "only-b"}, s.ran("half"))
 	s.pepper(t, "alice", "--client", "runner", "manage.down", "removekeys=True").fails(t, s.urls[0])
 	assert.Len(t, s.list(t, "--state", "accepted"), len(spreadIDs))
