@@ -14,7 +14,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 const fleetRules = `
@@ -217,4 +219,21 @@ func TestManageAnswersForTheFleet(t *testing.T) {
 	assert.JSONEq(t, `{"minions": ["a", "b", "c", "gone2"]}`, f.keys(f.alice))
 	f.call(f.alice, remove+", tgt: 'id:c', tgt_type: grain", http.StatusOK)
 	assert.JSONEq(t, `{"minions": ["a", "b", "c"]}`, f.keys(f.alice))
+}
+
+func TestNoKeyIsRemovedWhileAMasterIsNotAmongTheURLs(t *testing.T) {
+	t.Parallel()
+	listed := &stockMaster{keys: []string{"a", "b"}, attached: []string{"a"}, jobs: map[string][]string{}}
+	f := twoMasters{api: startAPI(t, fleetRules+upstreamAt(t, listed.serve), func(a *fleettest.Authority) {
+		for n, name := range []string{"master1", "master2"} {
+			frontend, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: name})
+			_, err := pb.NewFrontendServiceClient(frontend).RegisterMaster(t.Context(), &pb.RegisterMasterRequest{PublicKey: []byte(fleettest.SaltKey(t, 2+n))})
+			require.NoError(t, err)
+		}
+	})}
+	alice := f.login("alice")
+	f.offer(listed.keys...)
+	f.wheel(alice, "fun: key.accept, match: '*'")
+	assert.Contains(t, f.call(alice, "client: runner, fun: manage.down, arg: [true]", http.StatusConflict), "upstream.urls")
+	assert.JSONEq(t, `{"minions": ["a", "b"]}`, f.keys(alice))
 }

@@ -55,9 +55,12 @@ func write(t *testing.T, path, text string) string {
 	return path
 }
 
-func startAPI(t *testing.T, config string) *api {
+func startAPI(t *testing.T, config string, prepare ...func(*fleettest.Authority)) *api {
 	t.Helper()
 	made, dir := fleettest.StartAuthority(t), t.TempDir()
+	for _, step := range prepare {
+		step(made)
+	}
 	made.Stop()
 	hash, err := bcrypt.GenerateFromPassword([]byte(password), bcrypt.MinCost)
 	require.NoError(t, err)

@@ -140,10 +140,13 @@ func TestTimeoutYieldsTheJID(t *testing.T) {
 		<-r.Context().Done()
 	})
 	config, dir := configure(t, s)
-	config.Timeout = 1
 	for _, slow := range []lowstate.Call{ping(), call(lowstate.Runner, "test.sleep")} {
 		var jid string
-		_, err := open(t, config, dir).Run(t.Context(), slow, func(given string) error { jid = given; return nil })
+		err := upstream.ErrNothingRan
+		// On a slow machine the time can be over before the call is sent.
+		for config.Timeout = 0.2; errors.Is(err, upstream.ErrNothingRan) && config.Timeout < patience.Seconds(); config.Timeout *= 2 {
+			_, err = open(t, config, dir).Run(t.Context(), slow, func(given string) error { jid = given; return nil })
+		}
 		require.ErrorIs(t, err, upstream.TimeoutError{JID: jid})
 		require.ErrorContains(t, err, "/jobs/"+jid)
 	}
