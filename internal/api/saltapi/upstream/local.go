@@ -62,7 +62,7 @@ func (c *Client) publish(ctx context.Context, call lowstate.Call, more object, s
 	defer t.mu.Unlock()
 	for s := range t.waiting {
 		go func() {
-			reply, err := s.post(sending, low, !call.Async, c.timeoutOf(call))
+			reply, err := s.whileAlive(sending, func(ctx context.Context) (object, error) { return s.post(ctx, low, !call.Async, c.timeoutOf(call)) })
 			t.take(s, call.Async, reply, err)
 		}()
 	}

@@ -1,14 +1,18 @@
 package upstream_test
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
 	"path"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/upstream"
 )
 
@@ -55,4 +59,28 @@ func TestCallEndsOnceTheBusesHaveEveryReturn(t *testing.T) {
 	require.ElementsMatch(t, []string{"new", "a", "b"}, []string{next(), next(), next()})
 	close(release)
 	require.Equal(t, object{"a": false, "b": false, "below": true}, (<-done).Value)
+}
+
+func TestCallDoesNotWaitForAMasterThatHasDied(t *testing.T) {
+	t.Parallel()
+	for _, waiting := range []lowstate.Call{ping(), call(lowstate.Runner, "test.sleep")} {
+		var s *salt
+		s = startSalt(t, func(w http.ResponseWriter, r *http.Request, call object) {
+			if s.masterDead.Store(true); call["client"] == "runner_async" {
+				fmt.Fprintf(w, `{"return": [{"tag": "salt/run/%s"}]}`, someJID)
+				return
+			}
+			<-r.Context().Done()
+		})
+		s.syndics.Store(true)
+		c := connect(t, s)
+		ctx, stop := context.WithCancel(t.Context())
+		var probes sync.WaitGroup
+		probes.Go(func() { c.Watch(ctx, 20*time.Millisecond) })
+		_, err := c.Run(ctx, waiting, ignore)
+		stop()
+		probes.Wait()
+		require.ErrorContains(t, err, "stopped answering")
+		require.ErrorContains(t, err, "/jobs/2")
+	}
 }

@@ -63,10 +63,40 @@ func (c *Client) Watch(ctx context.Context, pause time.Duration) {
 		probes.Go(func() {
 			for found := s.probe(ctx); ctx.Err() == nil; found = s.probe(ctx) {
 				s.finding.Store(found)
+				// One failure may be a master that is busy.
+				if isGone(found) && s.failedProbes.Add(1) > 1 {
+					s.lost.Broadcast()
+				}
 				flow.Sleep(ctx, pause)
 			}
 		})
 	}
+}
+
+func isGone(found *pb.HealthFinding) bool {
+	return found.GetCode() == string(reachCheck.Code) || found.GetCode() == string(replyCheck.Code)
+}
+
+// whileAlive calls wait, and cuts it short if the master is lost. A salt-api
+// whose master dies during a call may wait for it to come back, however long that takes.
+func (s *server) whileAlive(ctx context.Context, wait func(context.Context) (object, error)) (object, error) {
+	s.awaited.Add(1)
+	defer s.awaited.Add(-1)
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	lost := s.lost.Next()
+	go func() {
+		select {
+		case <-lost:
+			stop(errMasterSilent)
+		case <-ctx.Done():
+		}
+	}()
+	result, err := wait(ctx)
+	if err != nil && !notSent(err) && errors.Is(context.Cause(ctx), errMasterSilent) {
+		return nil, errkind.Unavailable.Errorf("the master at %s stopped answering during the job; run `systemctl restart salt-master salt-api` there", s.url)
+	}
+	return result, err
 }
 
 // probe pings the server, and returns what is wrong with it or nil. It
@@ -85,7 +115,7 @@ func (s *server) probe(ctx context.Context) *pb.HealthFinding {
 		}
 		s.session.Store(current)
 	}
-	if s.hasSyndics.Load() && !s.avoided() {
+	if s.hasSyndics.Load() && !s.avoided() && s.awaited.Load() == 0 {
 		// Such a master would file every ping as a job. An empty list of calls tries only its salt-api.
 		_, err = s.fetch(ctx, request{method: http.MethodPost, path: "/", body: []byte("[]")}, loginTimeout)
 	} else {
@@ -108,6 +138,7 @@ func (s *server) pingMaster(ctx context.Context, limit time.Duration) error {
 	case err == nil, !notSent(err) && hasStatus(err, http.StatusBadRequest):
 		s.hasSyndics.Store(reply["jid"] != nil || err != nil)
 		s.failedAt.Store(nil)
+		s.failedProbes.Store(0)
 		return nil
 	case !errors.Is(ctx.Err(), context.Canceled):
 		s.failedAt.Store(new(time.Now()))

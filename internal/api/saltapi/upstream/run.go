@@ -3,6 +3,7 @@ package upstream
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"net/http"
@@ -157,12 +158,18 @@ func (c *Client) awaitRunner(ctx context.Context, s *server, call lowstate.Call,
 	returned, missed := make(chan object, 2), make(chan struct{}, 1)
 	go s.hearReturn(ctx, first, jid, returned, missed)
 	go s.lookUpReturn(ctx, jid, returned, missed)
-	select {
-	case data := <-returned:
-		return data, nil
-	case <-ctx.Done():
-		return nil, errkind.Unavailable.Wrap(TimeoutError{jid})
+	data, err := s.whileAlive(ctx, func(ctx context.Context) (object, error) {
+		select {
+		case data := <-returned:
+			return data, nil
+		case <-ctx.Done():
+			return nil, errkind.Unavailable.Wrap(TimeoutError{jid})
+		}
+	})
+	if err != nil && !errors.Is(err, TimeoutError{jid}) {
+		return nil, fmt.Errorf("%w; if the runner has ended, it is at /jobs/%s", err, jid)
 	}
+	return data, err
 }
 
 // hearReturn waits on the bus b, which may be nil, for a runner's return. It wakes missed after each gap.

@@ -19,6 +19,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/api/saltapi/lowstate"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
 
@@ -34,6 +35,11 @@ type server struct {
 	failedAt  atomic.Pointer[time.Time]
 	// hasSyndics is Salt's order_masters, as the latest ping of the master showed it.
 	hasSyndics atomic.Bool
+	// awaited counts the calls that wait for a job, and lost tells them that the probes find the master gone.
+	awaited atomic.Int32
+	lost    flow.Signal
+	// failedProbes counts those since the master last answered.
+	failedProbes atomic.Int32
 	// finding is nil if the latest probe passed.
 	finding atomic.Pointer[pb.HealthFinding]
 
