@@ -124,6 +124,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/fleetpki/fleetpki/internal/salt
+            - github.com/fleetpki/fleetpki/integrations/salt
             - github.com/fleetpki/fleetpki/internal/link
             - github.com/fleetpki/fleetpki/internal/base
             - github.com/fleetpki/fleetpki/api/proto

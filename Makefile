@@ -6,6 +6,9 @@ GOLANGCI_LINT_VERSION      := v2.12.2
 NFPM_VERSION               := v2.48.0
 PROTOC_GEN_GO_VERSION      := v1.36.12
 PROTOC_GEN_GO_GRPC_VERSION := v1.6.2
+# These check the Salt extension. They come from conda-forge, or else from pip.
+RUFF_VERSION               := 0.16.9
+MYPY_VERSION               := 2.3.0
 
 TOOLS := $(CURDIR)/.tools
 
@@ -15,6 +18,7 @@ GOLANGCI_LINT := .tools/golangci-lint@$(GOLANGCI_LINT_VERSION)
 GEN_GO        := .tools/protoc-gen-go@$(PROTOC_GEN_GO_VERSION)
 GEN_GRPC      := .tools/protoc-gen-go-grpc@$(PROTOC_GEN_GO_GRPC_VERSION)
 PINNED_NFPM   := .tools/nfpm@$(NFPM_VERSION)
+PYTHON_LINT   := .tools/python@$(RUFF_VERSION)+$(MYPY_VERSION)
 
 $(BUF):           PACKAGE := github.com/bufbuild/buf/cmd/buf
 $(GOLANGCI_LINT): PACKAGE := github.com/golangci/golangci-lint/v2/cmd/golangci-lint
@@ -53,7 +57,7 @@ PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/d
 PAM_PACKAGE := ./internal/api/saltapi/login
 
 .DEFAULT_GOAL := build
-.PHONY: build dist manual reference run demo test test-pam interop faults-short faults fuzz bench lint generate check-generated tools help
+.PHONY: build dist manual reference run demo test test-pam interop faults-short faults fuzz bench lint lint-python generate check-generated tools help
 
 build: ## Build bin/fleetpki
 	go build -trimpath -buildvcs=auto -ldflags '$(STAMP)' -o bin/fleetpki ./cmd/fleetpki
@@ -98,7 +102,10 @@ fuzz: ## Run each fuzz target for FUZZTIME
 bench: build ## Measure the speed targets, also into bin/bench.json; BENCHFLAGS=--help lists the options
 	go run ./test/bench --json bin/bench.json $(BENCHFLAGS)
 
-lint: $(GOLANGCI_LINT) $(BUF) ## Run go vet, golangci-lint and buf lint
+lint-python: $(PYTHON_LINT) ## Run ruff and mypy on the Salt extension
+	cd integrations/salt && PATH="$(TOOLS)/python/bin:$$PATH" && ruff check && ruff format --diff && mypy
+
+lint: lint-python $(GOLANGCI_LINT) $(BUF) ## Run those, go vet, golangci-lint and buf lint
 	go vet -tags interop,faults ./...
 	.tools/golangci-lint run --build-tags interop,faults ./...
 	$(if $(filter 1,$(PAM_HEADERS)),.tools/golangci-lint run --build-tags pam $(PAM_PACKAGE),@echo "no PAM headers or no cgo: the pam tag is not linted" >&2)
@@ -122,7 +129,7 @@ check-generated: manual $(BUF) $(GEN_GO) $(GEN_GRPC) ## Fail if the reference or
 		echo "api/proto is out of date; run 'make generate' and commit the result" >&2; exit 1; \
 	fi
 
-tools: $(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC) $(PINNED_NFPM) ## Install the pinned tools into .tools
+tools: $(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC) $(PINNED_NFPM) $(PYTHON_LINT) ## Install the pinned tools into .tools
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -130,3 +137,9 @@ help: ## List these targets
 $(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC) $(PINNED_NFPM):
 	GOBIN="$(TOOLS)" go install $(PACKAGE)@$(lastword $(subst @, ,$@))
 	@rm -f $(firstword $(subst @, ,$@))@* && touch $@
+
+$(PYTHON_LINT):
+	rm -rf .tools/python .tools/python@*
+	micromamba create -q -y -p "$(TOOLS)/python" -c conda-forge ruff=$(RUFF_VERSION) mypy=$(MYPY_VERSION) || \
+		{ rm -rf .tools/python && python3 -m venv .tools/python && .tools/python/bin/pip install -q ruff==$(RUFF_VERSION) mypy==$(MYPY_VERSION); }
+	@touch $@

@@ -23,10 +23,12 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/listener"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
+	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppet/front"
 	puppetmirror "github.com/fleetpki/fleetpki/proxy/internal/puppet/mirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	"github.com/fleetpki/fleetpki/proxy/internal/salt/bus"
+	"github.com/fleetpki/fleetpki/proxy/internal/salt/extension"
 	saltmirror "github.com/fleetpki/fleetpki/proxy/internal/salt/mirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/salt/signing"
 	"github.com/fleetpki/fleetpki/proxy/internal/worker"
@@ -121,17 +123,30 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	health.components = append(health.components, credentials, abandoned)
 	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
 	if master != nil {
-		var watcher *bus.Watcher
-		keys := saltmirror.New(saltmirror.Options{Env: env, Master: master.mirrored, Scope: config.SaltKeys, Replica: local, Rotated: func() time.Time { return watcher.State().Rotated }})
+		var (
+			watcher  *bus.Watcher
+			extended *extension.Extension
+		)
+		keys := saltmirror.New(saltmirror.Options{
+			Env: env, Master: master.mirrored, Scope: config.SaltKeys, Replica: local,
+			Rotated: func() time.Time { return watcher.State().Rotated }, Hurry: func(enforced uint64) { extended.Hurry(enforced) },
+		})
 		watcher = bus.New(bus.Options{
-			Env: env, Settings: master.settings, Scope: config.SaltKeys, Sightings: &backend.sightings, Hear: keys.Hear,
+			Env: env, Settings: master.settings, Scope: config.SaltKeys, Sightings: &backend.sightings,
+			Hear: func(event saltwire.Event) {
+				keys.Hear(event)
+				extended.Hear(event)
+			},
 			Reread: func() (*saltconfig.Master, error) { return saltSettings(config) },
 		})
-		// When the Salt extension's Ping goes into lookout.rollCalls.ping, other masters can delete minions that are dead here.
-		lookout.master = watcher
+		extended = extension.New(extension.Options{
+			Env: env, Settings: master.settings, Scope: config.SaltKeys, Owner: master.mirrored.Owner(),
+			Master: watcher.State, Replica: local, Mirror: keys, Changed: health.Changed,
+		})
+		lookout.master, lookout.rollCalls.ping = watcher, extended.Ping
 		// Each amends what the one before it has put in a report.
 		health.components = append(health.components,
-			keys, watcher,
+			keys, watcher, extended,
 			signing.New(signing.Options{Env: env, Files: master.files, Settings: master.settings, Hash: config.SaltSigningHash, Master: watcher, Grant: grant, Replica: local}))
 	}
 	if puppet.ssldir != nil {

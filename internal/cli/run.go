@@ -65,6 +65,7 @@ Examples:
 			cleanCommand(),
 			statusCommand(),
 			masterCommand(),
+			setupCommand(),
 			bootstrapCommand(),
 			leaveCommand(),
 			doctorCommand(),

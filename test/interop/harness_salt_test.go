@@ -118,6 +118,13 @@ func (m *master) start(t *testing.T) {
 // its session key since. Only Salt 3006 logs that, so it searches the bus's bytes.
 func (m *master) countRotations(t *testing.T) func() int {
 	t.Helper()
+	heard := m.listen(t)
+	return func() int { return bytes.Count(heard(), []byte("rotate_aes_key")) }
+}
+
+// listen returns a function that gives all that the master's bus has carried since.
+func (m *master) listen(t *testing.T) func() []byte {
+	t.Helper()
 	var bus net.Conn
 	waitFor(t, "the event bus", func() bool {
 		bus, _ = net.Dial("unix", filepath.Join(m.dir, "sock", "master_event_pub.ipc"))
@@ -125,10 +132,10 @@ func (m *master) countRotations(t *testing.T) func() int {
 	}, m.daemon)
 	t.Cleanup(func() { _ = bus.Close() })
 	var heard bytes.Buffer
-	return func() int {
+	return func() []byte {
 		require.NoError(t, bus.SetReadDeadline(time.Now().Add(100*time.Millisecond)))
 		_, _ = heard.ReadFrom(bus) // The deadline ends it.
-		return bytes.Count(heard.Bytes(), []byte("rotate_aes_key"))
+		return heard.Bytes()
 	}
 }
 

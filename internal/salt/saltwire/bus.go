@@ -56,6 +56,8 @@ type Event struct {
 	// Accepted is an id whose key the master or salt-key has accepted, and Removed one whose key salt-key has
 	// deleted or rejected. Destroyed names a machine whose key salt-cloud is about to remove.
 	Accepted, Removed, Destroyed string
+	// Act is set for salt/key, and is "accept", "reject" or "delete".
+	Act string
 }
 
 // Next waits for one event.
@@ -127,9 +129,9 @@ func minionsIn(body []byte) Event {
 		return Event{Minions: []string{data.ID}, Key: data.Pub, Accepted: data.ID}
 	// Salt 3008 says accepted and rejected.
 	case string(tag) == keyTag && strings.HasPrefix(data.Act, "accept"):
-		return Event{Accepted: data.ID}
+		return Event{Accepted: data.ID, Act: "accept"}
 	case string(tag) == keyTag && (data.Act == "delete" || strings.HasPrefix(data.Act, "reject")):
-		return Event{Removed: data.ID}
+		return Event{Removed: data.ID, Act: strings.TrimSuffix(data.Act, "ed")}
 	case string(tag) == presenceTag && data.Present != nil:
 		return Event{Minions: *data.Present, Listed: true}
 	}

@@ -73,11 +73,11 @@ func TestEventsTellWhatWasDoneToAKey(t *testing.T) {
 		tag, act string
 		want     saltwire.Event
 	}{
-		{"salt/key", "accept", saltwire.Event{Accepted: "web1"}},
-		{"salt/key", "accepted", saltwire.Event{Accepted: "web1"}},
-		{"salt/key", "delete", saltwire.Event{Removed: "web1"}},
-		{"salt/key", "reject", saltwire.Event{Removed: "web1"}},
-		{"salt/key", "rejected", saltwire.Event{Removed: "web1"}},
+		{"salt/key", "accept", saltwire.Event{Accepted: "web1", Act: "accept"}},
+		{"salt/key", "accepted", saltwire.Event{Accepted: "web1", Act: "accept"}},
+		{"salt/key", "delete", saltwire.Event{Removed: "web1", Act: "delete"}},
+		{"salt/key", "reject", saltwire.Event{Removed: "web1", Act: "reject"}},
+		{"salt/key", "rejected", saltwire.Event{Removed: "web1", Act: "reject"}},
 		{"salt/key", "pend", saltwire.Event{}},
 		{"salt/auth", "reject", saltwire.Event{}},
 		{"salt/auth", "accept", saltwire.Event{Minions: []string{"web1"}, Accepted: "web1"}},

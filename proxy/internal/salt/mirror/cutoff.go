@@ -17,7 +17,8 @@ import (
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
-const dropfilePoll = 200 * time.Millisecond
+// The extension's engine answers a dropfile within moments, and a master without it within a minute.
+const firstDropfilePoll, dropfilePoll = 10 * time.Millisecond, 200 * time.Millisecond
 
 // cutoff has the master change its session key after an accepted key has left.
 // Until then, a minion that is connected still gets every job sent to '*'.
@@ -32,6 +33,7 @@ type cutoff struct {
 	timing timing
 	// rotated returns when the master was last seen to change its session key.
 	rotated func() time.Time
+	hurry   func(enforced uint64)
 
 	// onRecord means that the ledger may say that a rotation is pending, and staleCaches that it lists caches.
 	onRecord, staleCaches bool
@@ -56,7 +58,7 @@ const maxRemovals = 1000
 
 func newCutoff(ctx context.Context, m *Mirror) (*cutoff, error) {
 	pending, err := m.ledger.get(ctx, rotationKey)
-	c := &cutoff{master: m.opts.Master, ledger: m.ledger, timing: m.timing, rotated: m.opts.Rotated, onRecord: pending != "", staleCaches: true}
+	c := &cutoff{master: m.opts.Master, ledger: m.ledger, timing: m.timing, rotated: m.opts.Rotated, hurry: m.opts.Hurry, onRecord: pending != "", staleCaches: true}
 	if c.onRecord {
 		c.keyLeft(0)
 	}
@@ -93,6 +95,11 @@ func (c *cutoff) forget() {
 
 func (c *cutoff) waiting() bool { return len(c.pending) > 0 }
 
+// nextLook is the pause before the next look for the master's answer.
+func (c *cutoff) nextLook() time.Duration {
+	return min(max(time.Since(c.dropped)/4, firstDropfilePoll), dropfilePoll)
+}
+
 func (c *cutoff) dropfile() durable.File {
 	// Masters ignore or discard a dropfile with any other mode, owner or content.
 	return durable.File{Path: filepath.Join(c.master.cacheDir, ".dfn"), Data: []byte(c.master.id), Mode: 0o400, Owner: c.master.cacheOwner}
@@ -107,6 +114,9 @@ func (c *cutoff) advance(ctx context.Context, applied uint64) error {
 	if c.waiting() {
 		c.enforced = c.pending[0].before
 		c.filed = max(c.filed, c.enforced)
+		if err == nil && c.vanished.IsZero() && c.hurry != nil {
+			c.hurry(c.enforced)
+		}
 		return err
 	}
 	c.enforced = applied
@@ -168,6 +178,14 @@ func (c *cutoff) stuck() error {
 		return nil
 	}
 	return fmt.Errorf("the Salt master has not answered %s, which holds the id %q, with a new session key, so revoked minions that are connected still get jobs", c.dropfile().Path, c.master.id)
+}
+
+// Filed returns the revision that the key files reflect.
+func (m *Mirror) Filed() uint64 {
+	if m.resets.Load() != m.resetsSeen.Load() {
+		return 0
+	}
+	return m.filed.Load()
 }
 
 // cachePaths are where, in its cachedir, a master keeps what it knows of a minion.

@@ -51,6 +51,8 @@ type Options struct {
 	Rotated func() time.Time
 	// Scope says which minions are this master's. It is given no other key, and offers none.
 	Scope idlist.Scope
+	// Hurry, if set, is called for as long as a dropfile waits, with the revision that is in force. It must not block.
+	Hurry func(enforced uint64)
 }
 
 // timing is how patient a mirror is.
@@ -88,7 +90,7 @@ type Mirror struct {
 	clerk *clerk
 	// reflected follows applied. offersDue numbers the calls of Settle, and offersDone is the last that a round of offers has followed.
 	reflected, offersDone progress
-	offersDue atomic.Uint64
+	offersDue             atomic.Uint64
 
 	// The rest is set up by Run.
 	ledger *ledger
@@ -224,7 +226,7 @@ func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed
 	case gathering:
 		return min(rest, gather), false
 	case m.cutoff.waiting():
-		return min(rest, dropfilePoll), false
+		return min(rest, m.cutoff.nextLook()), false
 	case result.unfinished:
 		return min(rest, m.timing.writing/2), false
 	default:
