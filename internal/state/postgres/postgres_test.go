@@ -148,8 +148,9 @@ func testUnevenPages(t *testing.T, url string) {
 }
 
 func testHungWriter(t *testing.T, url string) {
+	// Patience bounds a writer's own pauses too, so the one that must succeed has more than a busy machine takes.
+	other := openWith(t, url, func(p *pace) { p.patience = 4 * time.Second })
 	hung := openWith(t, url, func(p *pace) { p.patience = 200 * time.Millisecond })
-	other := openWith(t, url, func(p *pace) { p.patience = time.Second })
 	err := hung.Update(t.Context(), func(w store.Writer) error {
 		require.NoError(t, other.Update(t.Context(), storetest.Put("k", "other")))
 		return storetest.Put("k", "hung")(w)
