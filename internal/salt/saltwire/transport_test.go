@@ -54,16 +54,21 @@ func TestStoppedMaster(t *testing.T) {
 	require.ErrorIs(t, err, ErrUnreachable)
 }
 
+// shortWait is waited out, and must leave a busy machine the time to get as far as the silence.
+const shortWait = 4 * time.Second
+
 func TestSilenceBeforeTheHandshakeTimesOut(t *testing.T) {
+	t.Parallel()
 	address := fake.Listen(t, func(conn net.Conn) { _, _ = io.Copy(io.Discard, conn) })
-	_, err := Probe(t.Context(), Master{Address: address, Timeout: time.Second})
+	_, err := Probe(t.Context(), Master{Address: address, Timeout: shortWait})
 	require.ErrorIs(t, err, errHandshake)
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 }
 
 func TestSilenceTimesOutWithoutARetry(t *testing.T) {
+	t.Parallel()
 	m := fake.Start(t, fake.Config{Key: privateKey(t, "master-3006"), Silent: true})
-	_, err := Probe(t.Context(), Master{Address: m.Address, Timeout: 2 * time.Second})
+	_, err := Probe(t.Context(), Master{Address: m.Address, Timeout: shortWait})
 	require.ErrorIs(t, err, ErrNoReply)
 	assert.Len(t, m.Requests(), 1)
 	requireNothingLeft(t, m)
