@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"os/exec"
 	"slices"
 	"strings"
 	"testing"
@@ -46,6 +47,9 @@ type automated struct {
 // The steps share their masters, which are slow to start, and each builds on the last.
 func TestTheAutomationOfTwoMasters(t *testing.T) {
 	need(t, "salt")
+	if _, err := exec.LookPath("salt-api"); err != nil {
+		skipLoudly(t, "salt-api is not on PATH")
+	}
 	t.Parallel()
 	a := startAutomated(t)
 	for _, step := range []func(*testing.T){a.react, a.removeTheDead, a.callTheWheel, a.loseTheFrontend, a.leave} {

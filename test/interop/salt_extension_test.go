@@ -22,6 +22,7 @@ func (f *fleet) extendedSite(t *testing.T, id string, more settings) site {
 	m := configureSigningMaster(t, id, "127.0.0.1", freePort(t), merged(settings{
 		"publish_port": freePort(t), "user": account.Username, "loop_interval": 3600, "worker_threads": 2,
 	}, more))
+	writeFile(t, m.dir, "var/log/salt/api", "") // A salt-api would make it as root, and then fail to write it.
 	giveTo(t, account, m.dir)
 	m.setUp(t).ok(t)
 	return f.startSite(t, m, "--salt-config", filepath.Join(m.dir, "master"))
