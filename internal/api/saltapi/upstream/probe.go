@@ -74,7 +74,7 @@ func (c *Client) Watch(ctx context.Context, pause time.Duration) {
 }
 
 func isGone(found *pb.HealthFinding) bool {
-	return found.GetCode() == string(reachCheck.Code) || found.GetCode() == string(replyCheck.Code)
+	return found.GetCode() == reachCheck.Code || found.GetCode() == replyCheck.Code
 }
 
 // whileAlive calls wait, and cuts it short if the master is lost. A salt-api
