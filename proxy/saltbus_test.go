@@ -41,6 +41,7 @@ func (f *frontend) restart() {
 	f.t.Helper()
 	f.stop()
 	if f.config.SaltConfig != "" {
+		defer func(pki, cache string) { f.config.SaltPKIDir, f.config.SaltCacheDir = pki, cache }(f.config.SaltPKIDir, f.config.SaltCacheDir)
 		f.config.SaltPKIDir, f.config.SaltCacheDir = "", ""
 	}
 	f.start()
@@ -225,7 +226,7 @@ func TestAMasterThatNeedsASignatureIsAFaultWithoutTheGrant(t *testing.T) {
 	const config = "master_sign_pubkey: yes\nmaster_use_pubkey_signature: yes"
 	f := newFrontend(t, a, "fe1")
 	f.startConfigured(root, config)
-	assert.Contains(t, f.awaitFindings("fault salt-signature-missing").GetFix(), "--name fe1 --salt-master --replace")
+	assert.Contains(t, f.awaitFindings("fault salt-signature-missing").GetFix(), "fleetpki master sign fe1")
 	assert.NoFileExists(t, f.pki("master.pem"))
 
 	f.stop()

@@ -89,7 +89,7 @@ func TestAMastersOwnFilesAreSetAsideAndItsLinkIsKept(t *testing.T) {
 	f.awaitKey(signatureFile, line)
 
 	writeFile(t, f.pki("salt1.pub"), fleettest.SaltKey(t, 2))
-	f.awaitProblem("its token was spent")
+	f.awaitProblem("fleetpki master sign signed1")
 	assert.Equal(t, line, readFile(t, f.pki(signatureFile)))
 }
 

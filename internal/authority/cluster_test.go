@@ -53,6 +53,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"a policy holds at both", testPolicyAtBoth},
 		{"sightings are shared", testSharedSightings},
 		{"a roll call reaches the other's frontends", testRollCallAtBoth},
+		{"a new master_sign key waits for both", testSigningRotationAtBoth},
 		{"racing inits", testRacingInits},
 		{"import", testImportIntoDatabase},
 		{"restart", testDatabaseRestart},

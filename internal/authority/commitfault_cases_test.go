@@ -174,7 +174,7 @@ func memberWrites(t *testing.T) []writeCase {
 			secret := r.tokenFor(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: frontendRole, Name: "fe1", SaltMaster: true}})
 			via := r.callerWith(r.must(r.joining(frontendRole, secret)))
 			return func() (*x509.Certificate, error) {
-				return failure(r.SaltMasters().Register(r.ctx, via, []byte(fleettest.SaltKey(r.t, 1))))
+				return failure(r.SaltMasters().Register(r.ctx, via, &pb.RegisterMasterRequest{PublicKey: []byte(fleettest.SaltKey(r.t, 1))}))
 			}
 		}},
 	}

@@ -16,6 +16,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/feed"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/version"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -82,6 +83,9 @@ func (a *Authority) spoolStore(ctx context.Context, spool io.Writer) error {
 				return err
 			}
 			header.IssuerKeys = append(header.IssuerKeys, key)
+		}
+		for _, public := range signer.MasterSigningKeys(v.MasterSigning()) {
+			header.MasterSigningKeys = append(header.MasterSigningKeys, signer.MasterSigningName(public))
 		}
 		if err := write(&pb.DumpResponse{Header: header}); err != nil {
 			return err

@@ -304,7 +304,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 			v.message = "with a newer JWT it can log in again, so also remove it at its issuer, or from the policy"
 		case role != pb.Role_ROLE_FRONTEND:
 		case master.GetSignatureSha1() != "":
-			v.message = stopMaster + "; the signature on its key cannot be revoked, so if that key is stolen, set master_finger on every minion"
+			v.message = stopMaster + "; the signature on its key cannot be revoked, so if that key is stolen, run `fleetpki master rotate-signing-key`"
 		case master != nil:
 			v.message = stopMaster
 		default:

@@ -200,7 +200,7 @@ func TestASignedMasterKeyOutlastsItsFrontend(t *testing.T) {
 		_, err := pb.NewFrontendServiceClient(conn).RegisterMaster(t.Context(), &pb.RegisterMasterRequest{PublicKey: []byte(fleettest.SaltKey(t, 1))})
 		require.NoError(t, err)
 		all := outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: machines(&pb.Target{Name: name})}))
-		assert.Equal(t, signed, strings.Contains(all[0].GetMessage(), "master_finger"), name)
+		assert.Equal(t, signed, strings.Contains(all[0].GetMessage(), "rotate-signing-key"), name)
 		assert.Contains(t, all[0].GetMessage(), "stop that master", name)
 	}
 }

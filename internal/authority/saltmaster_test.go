@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -15,11 +16,15 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/keystore"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
 
 func signingFrontend(a *fleettest.Authority, name string) pb.FrontendServiceClient {
@@ -65,7 +70,7 @@ func TestEachJoinBuysOneMasterSignature(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, master.GetSignatureSha1(), again.GetMaster().GetSignatureSha1())
 	_, err = register(t, via, second)
-	requireKind(t, err, errkind.Conflict, "--salt-master --replace")
+	requireKind(t, err, errkind.Conflict, "the one that is signed is")
 	assert.Equal(t, before, revision(t, a))
 
 	_, err = a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "fe1", Kind: pb.Kind_KIND_FRONTEND}}}})
@@ -141,4 +146,43 @@ func TestSaltLists(t *testing.T) {
 	offer(t, via, "web1", key)
 	offer(t, via, "web1", rival)
 	assert.Equal(t, []string{"web1 REJECTED", "web1 DENIED"}, rows(show(t, a, "web1").GetEntries()), "a list does not undo a revocation")
+}
+
+func TestAFrontendCannotOrderItsOwnRekey(t *testing.T) {
+	t.Parallel()
+	via := signingFrontend(fleettest.StartAuthority(t), "fe1")
+	for seed, order := range []pb.MasterOrder{pb.MasterOrder_MASTER_ORDER_REKEY, pb.MasterOrder_MASTER_ORDER_SIGN} {
+		_, err := register(t, via, fleettest.SaltKey(t, 9))
+		require.NoError(t, err)
+		_, err = via.RegisterMaster(t.Context(), &pb.RegisterMasterRequest{PublicKey: []byte(fleettest.SaltKey(t, seed)), Order: order})
+		requireKind(t, err, errkind.Conflict, "the master beside fe1")
+	}
+}
+
+func testSigningRotationAtBoth(t *testing.T, server *pgtest.Server) {
+	url := server.NewDatabase()
+	a := fleettest.StartAuthorityOn(t, url)
+	_, err := importSigning(t, a, ca.RSA2048)
+	require.NoError(t, err)
+	b := a.StartPeer(url)
+	step := func(at *fleettest.Authority, step pb.SigningStep) error {
+		_, err := at.Admin.RotateSigning(t.Context(), &pb.RotateSigningRequest{Step: step})
+		return err
+	}
+	const activate = pb.SigningStep_SIGNING_STEP_ACTIVATE
+	require.NoError(t, step(a, pb.SigningStep_SIGNING_STEP_BEGIN))
+	for _, at := range []*fleettest.Authority{a, b} {
+		require.Error(t, step(at, activate), "only one of them has the new key")
+	}
+
+	keys, err := a.Admin.ListMasters(t.Context(), &pb.ListMastersRequest{})
+	require.NoError(t, err)
+	name := signer.MasterSigningName(keys.GetSigning().GetNextKey())
+	key, err := os.ReadFile(custody.Path(datadir.Dir(a.Dir), name))
+	require.NoError(t, err)
+	require.NoError(t, durable.WriteFile(custody.Path(datadir.Dir(b.Dir), name), key, 0o600))
+	require.Eventually(t, func() bool { return step(a, activate) == nil }, time.Minute, 50*time.Millisecond)
+	reply, err := register(t, signingFrontend(b, "fe1"), fleettest.SaltKey(t, 1))
+	require.NoError(t, err)
+	assert.Equal(t, keys.GetSigning().GetNextKey(), reply.GetSigning().GetPublicKey())
 }

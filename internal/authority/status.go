@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/feed"
 	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
+	"github.com/fleetpki/fleetpki/internal/authority/saltmaster"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/version"
@@ -48,7 +49,7 @@ func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, e
 		} else {
 			reply.Counts = counts(v)
 		}
-		reply.Findings = slices.Concat(warningFindings(reply.GetWarnings()), a.ca.Findings(v, trust),
+		reply.Findings = slices.Concat(warningFindings(reply.GetWarnings()), a.ca.Findings(v, trust), saltmaster.Findings(v),
 			a.ownFindings(), a.cluster.Findings(v), a.feed.Findings(v, reply), findings)
 		return nil
 	})

@@ -112,6 +112,11 @@ func takeBackup(c *cli.Context) (err error) {
 			if keys, err = custody.ReadArchive(dir); err == nil {
 				err = keys.Check(header.GetIssuerIds(), header.GetIssuerKeys())
 			}
+			for _, name := range header.GetMasterSigningKeys() {
+				if err == nil && !keys.Holds(name) {
+					err = fmt.Errorf("%s is missing; another authority may have it, and if it is lost, `fleetpki master rotate-signing-key` replaces it", custody.Path(dir, name))
+				}
+			}
 			if err != nil {
 				return nil, fmt.Errorf("cannot back up the keys of %s: %w; mend that, or pass --no-keys", string(dir), err)
 			}

@@ -109,6 +109,16 @@ func (v *View) Master(frontend string) *pb.Master { return get[pb.Master](v, mas
 // MasterSigning returns the public half of the key that signs the keys of masters.
 func (v *View) MasterSigning() *pb.MasterSigning { return get[pb.MasterSigning](v, masterSigningKey) }
 
+// SigningOf is MasterSigning with the public key that signs one master, which differs once a rotation has moved that.
+func (v *View) SigningOf(master *pb.Master) *pb.MasterSigning {
+	signing := v.MasterSigning()
+	if master.GetMoved() && signing.GetNextKey() != "" {
+		signing.FormerKeys = append(signing.FormerKeys, signing.GetPublicKey())
+		signing.PublicKey, signing.Certificate = signing.GetNextKey(), nil
+	}
+	return signing
+}
+
 // SigningForMinions returns the signing key that a new minion is to verify by, or nil. It is
 // nil too while the masters cannot have a signature by it, since such a minion would refuse them.
 func (v *View) SigningForMinions(now time.Time) *pb.MasterSigning {
@@ -119,7 +129,7 @@ func (v *View) SigningForMinions(now time.Time) *pb.MasterSigning {
 	return signing
 }
 
-// PutMaster replaces a frontend's master. One without text removes it.
+// PutMaster replaces a frontend's master. One without text and order removes it.
 func (tx *Tx) PutMaster(master *pb.Master) {
 	tx.record(&pb.Record{Value: &pb.Record_Master{Master: master}})
 }
@@ -130,7 +140,7 @@ func (tx *Tx) PutMasterSigning(signing *pb.MasterSigning) {
 }
 
 func (tx *Tx) applyMaster(master *pb.Master) {
-	if master.GetText() == "" {
+	if master.GetText() == "" && master.GetOrder() == pb.MasterOrder_MASTER_ORDER_UNSPECIFIED {
 		tx.w.Delete(masterPrefix + master.GetFrontend())
 		return
 	}
@@ -141,7 +151,7 @@ func (tx *Tx) applyMaster(master *pb.Master) {
 func (v *View) LiveMasters(now time.Time) (masters []*pb.Master) {
 	for _, name := range v.Holders(pb.Role_ROLE_FRONTEND) {
 		master := v.Master(name)
-		if master != nil && slices.ContainsFunc(v.IssuedTo(pb.Role_ROLE_FRONTEND, name), func(i *pb.Issuance) bool { return IsLive(i, now) }) {
+		if master.GetText() != "" && slices.ContainsFunc(v.IssuedTo(pb.Role_ROLE_FRONTEND, name), func(i *pb.Issuance) bool { return IsLive(i, now) }) {
 			masters = append(masters, master)
 		}
 	}

@@ -131,7 +131,7 @@ func TestATokenThatWasAwayIsLoggedIntoAgain(t *testing.T) {
 	f.cli(t, "doctor").ok(t)
 }
 
-// signSaltMaster has the master_sign key made and used.
+// signSaltMaster has the master_sign key made, used and replaced.
 func signSaltMaster(t *testing.T, f *fleet) {
 	t.Helper()
 	pki, dir := t.TempDir(), t.TempDir()
@@ -147,6 +147,13 @@ func signSaltMaster(t *testing.T, f *fleet) {
 	frontend.start(t)
 	waitFor(t, "the master's key to be signed", func() bool {
 		return strings.Contains(f.cli(t, "master", "list", "--json").ok(t), `"signed":true`)
+	}, frontend.daemon)
+	f.cli(t, "master", "rotate-signing-key", "begin").ok(t)
+	f.cli(t, "master", "rotate-signing-key", "activate", "--force").ok(t)
+	next := f.cli(t, "master", "signing-key").ok(t)
+	waitFor(t, "the new signature", func() bool {
+		text, _ := os.ReadFile(filepath.Join(pki, "master_sign.pub"))
+		return string(text) == next
 	}, frontend.daemon)
 }
 
@@ -210,7 +217,7 @@ func TestOpenSSLReadsKeysUnderAPassphrase(t *testing.T) {
 	signSaltMaster(t, serveFleet(t, dir, "--key-passphrase-file", passphrase))
 	keys, err := filepath.Glob(filepath.Join(dir, "keys", "*"))
 	require.NoError(t, err)
-	require.Len(t, keys, 3, "the CA's, master_sign and the check")
+	require.Len(t, keys, 4, "the CA's, both master_sign keys and the check")
 	for _, key := range append(keys, filepath.Join(dir, "root-key.pem")) {
 		run(t, "openssl", "pkey", "-in", key, "-noout", "-passin", "file:"+passphrase).ok(t)
 		assert.NotZero(t, run(t, "openssl", "pkey", "-in", key, "-noout", "-passin", "pass:other").code, key)

@@ -34,6 +34,7 @@ var programs = map[string][]string{
 	"haproxy":      {"haproxy"},
 	"kubernetes":   {"kube-apiserver", "etcd", "openssl", "curl", "jq"},
 	"pepper":       {"salt-pepper"},
+	"syndic":       {"salt-syndic"},
 	"salt":         {"salt-master", "salt-minion", "salt", "salt-call"},
 }
 

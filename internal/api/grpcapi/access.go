@@ -139,7 +139,7 @@ var access = map[string][]pb.Role{
 	pb.FrontendService_GetHost_FullMethodName:         frontends,
 	pb.FrontendService_Submit_FullMethodName:          frontends,
 	pb.FrontendService_Offer_FullMethodName:           frontends,
-	pb.FrontendService_RequestKeys_FullMethodName: frontends,
+	pb.FrontendService_RequestKeys_FullMethodName:     frontends,
 	pb.FrontendService_CertifyListener_FullMethodName: frontends,
 	pb.FrontendService_CertifyCompiler_FullMethodName: frontends,
 	pb.FrontendService_QueueReload_FullMethodName:     frontends,
@@ -166,6 +166,9 @@ var access = map[string][]pb.Role{
 	pb.AdminService_ImportMinions_FullMethodName:       admins,
 	pb.AdminService_ImportMasterSigning_FullMethodName: admins,
 	pb.AdminService_CountExpiries_FullMethodName:       admins,
+	pb.AdminService_OrderMaster_FullMethodName:         admins,
+	pb.AdminService_RotateSigning_FullMethodName:       admins,
+	pb.AdminService_ListUnmoved_FullMethodName:         admins,
 	pb.AdminService_ListMasters_FullMethodName:         admins,
 
 	pb.PolicyService_GetPolicy_FullMethodName: admins,

@@ -97,6 +97,18 @@ func (s service) ListMasters(ctx context.Context, _ *pb.ListMastersRequest) (*pb
 	return s.authority.SaltMasters().List(ctx, callerOf(ctx))
 }
 
+func (s service) OrderMaster(ctx context.Context, r *pb.OrderMasterRequest) (*pb.OrderMasterResponse, error) {
+	return &pb.OrderMasterResponse{}, s.authority.SaltMasters().Order(ctx, callerOf(ctx), r)
+}
+
+func (s service) RotateSigning(ctx context.Context, r *pb.RotateSigningRequest) (*pb.RotateSigningResponse, error) {
+	return s.authority.SaltMasters().Rotate(ctx, callerOf(ctx), r)
+}
+
+func (s service) ListUnmoved(ctx context.Context, r *pb.ListUnmovedRequest) (*pb.ListUnmovedResponse, error) {
+	return s.authority.SaltMasters().Unmoved(ctx, callerOf(ctx), r.GetAfter())
+}
+
 func (s service) ImportMasterSigning(ctx context.Context, r *pb.ImportMasterSigningRequest) (*pb.ImportMasterSigningResponse, error) {
 	return s.authority.SaltMasters().ImportSigning(ctx, callerOf(ctx), r)
 }

@@ -117,7 +117,7 @@ func (s service) AnswerOCSP(ctx context.Context, r *pb.AnswerOCSPRequest) (*pb.A
 }
 
 func (s service) RegisterMaster(ctx context.Context, r *pb.RegisterMasterRequest) (*pb.RegisterMasterResponse, error) {
-	return s.authority.SaltMasters().Register(ctx, callerOf(ctx), r.GetPublicKey())
+	return s.authority.SaltMasters().Register(ctx, callerOf(ctx), r)
 }
 
 func (s service) ReportSightings(ctx context.Context, r *pb.ReportSightingsRequest) (*pb.ReportSightingsResponse, error) {

@@ -65,6 +65,7 @@ func vetReport(frontend string, report *pb.Report) {
 	report.Version, report.Problems = commit.Clip(report.GetVersion(), 100), report.GetProblems()[:min(len(report.GetProblems()), maxProblems)]
 	if master := report.GetSaltMaster(); master != nil {
 		master.Id, master.Version = commit.Clip(master.GetId(), 300), commit.Clip(master.GetVersion(), 100)
+		master.RekeyObstacle, master.SigningKey = commit.Clip(master.GetRekeyObstacle(), 1000), commit.Clip(master.GetSigningKey(), 100)
 		if idlist.Scope(master.GetScope()).Check() != nil {
 			master.Scope = nil
 		}

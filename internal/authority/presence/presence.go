@@ -165,7 +165,12 @@ func (p *Presence) store(ctx context.Context, batch []*pb.Sighting, now time.Tim
 			if held := part.seen.GetTime().AsTime(); held.After(at) && held.Before(now.Add(time.Minute)) {
 				at = held
 			}
-			seen := &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(at), Listed: part.seen.GetListed()}
+			seen := &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(at), Listed: part.seen.GetListed(), Signing: part.seen.GetSigning()}
+			// A batch is in no order, and a minion may have changed its answer within one.
+			said, before := now.Add(-max(s.GetAge().AsDuration(), 0)), seen.GetSigning().GetTime().AsTime()
+			if proof := s.GetSigning(); proof != nil && (!said.Before(before) || before.After(now.Add(time.Minute))) {
+				seen.Signing = &pb.SigningProof{KeyIdentity: commit.Clip(proof.GetKeyIdentity(), 100), Holds: proof.GetHolds(), Time: timestamppb.New(said)}
+			}
 			if s.GetListed() {
 				seen.Listed = seen.GetTime()
 			}

@@ -8,15 +8,14 @@ import (
 	"errors"
 	"net/url"
 	"slices"
-	"strings"
 	"time"
-
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/cluster"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/authority/feed"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
@@ -27,100 +26,18 @@ import (
 
 // Masters keeps the keys of the Salt masters, and the key that signs them. It is safe for concurrent use.
 type Masters struct {
-	db     *state.DB
-	clock  *commit.Clock
-	commit *commit.Committer
-	keys   *signer.Keyring
-	signer *signer.Signer
+	db      *state.DB
+	clock   *commit.Clock
+	commit  *commit.Committer
+	keys    *signer.Keyring
+	signer  *signer.Signer
+	feed    *feed.Feed
+	cluster *cluster.Cluster
 }
 
 // New returns the masters in the store that m commits to.
-func New(m *commit.Committer, keys *signer.Keyring, s *signer.Signer) *Masters {
-	return &Masters{db: m.DB, clock: m.Clock, commit: m, keys: keys, signer: s}
-}
-
-// Register records the key of a frontend's Salt master, and signs it if
-// the frontend's token said so. Minions trust a signed key for ever, so each
-// join buys one.
-func (m *Masters) Register(ctx context.Context, c commit.Caller, text []byte) (*pb.RegisterMasterResponse, error) {
-	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
-		return nil, err
-	}
-	key, err := keystore.ParseKey(text)
-	if err != nil {
-		return nil, errkind.Invalid.Errorf("master.pub: %w", err)
-	}
-	next := &pb.Master{Frontend: c.Grant.GetName(), Identity: key.Identity}
-	if next.Text, err = keystore.MasterText(key); err != nil {
-		return nil, err
-	}
-	if words := strings.Fields; !slices.Equal(words(key.Text), words(next.GetText())) {
-		next.Spelling = key.Text
-	}
-	reply := &pb.RegisterMasterResponse{Master: next}
-	if c.Grant.GetSaltMaster() {
-		if reply.Signing, err = m.signMaster(ctx, next); err != nil {
-			return nil, err
-		}
-	}
-	_, err = m.commit.Change(ctx, c, func(tx *state.Tx) (err error) {
-		reply.Master, err = putMaster(tx, next, reply.GetSigning())
-		return err
-	})
-	if errkind.Of(err) == errkind.Conflict {
-		return nil, m.commit.Refuse(ctx, c, pb.Kind_KIND_FRONTEND, c.Grant.GetName(), err)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if err := m.KeepEndorsement(ctx); err != nil {
-		m.commit.Log.Error("cannot vouch for the Salt master's key, and will try again in a minute", "error", err)
-	}
-	return reply, nil
-}
-
-// signMaster fills in the signatures, and returns the key that made them.
-func (m *Masters) signMaster(ctx context.Context, master *pb.Master) (*pb.MasterSigning, error) {
-	signing, err := state.Read(ctx, m.db, (*state.View).MasterSigning)
-	if err != nil {
-		return nil, err
-	}
-	private, err := m.keys.MasterSigner(signing)
-	if err != nil {
-		return nil, err
-	}
-	var sha1Err, sha224Err error
-	master.SignatureSha1, sha1Err = keystore.SignMaster(private, master.GetText(), crypto.SHA1)
-	master.SignatureSha224, sha224Err = keystore.SignMaster(private, master.GetText(), crypto.SHA224)
-	return signing, errors.Join(sha1Err, sha224Err)
-}
-
-// putMaster returns the record that holds once next, signed by signing if at all, is registered.
-func putMaster(tx *state.Tx, next *pb.Master, signing *pb.MasterSigning) (*pb.Master, error) {
-	switch held := tx.Master(next.GetFrontend()); {
-	case signing != nil && signing.GetPublicKey() != tx.MasterSigning().GetPublicKey():
-		return nil, errkind.Unavailable.Errorf("the master_sign key has just been replaced; try again")
-	case held.GetIdentity() == next.GetIdentity() && (signing != nil || held.GetSpelling() == next.GetSpelling()):
-		return held, nil
-	case held.GetSignatureSha1() != "":
-		return nil, errkind.Conflict.Errorf("the master beside %s has the key %s, but its token was spent on %s; put that key back, "+
-			"or join again with a token from `fleetpki token create --role frontend --name %[1]s --salt-master --replace`",
-			next.GetFrontend(), keystore.Fingerprint(next.GetText()), keystore.Fingerprint(held.GetText()))
-	}
-	next.Since = timestamppb.New(tx.Now())
-	event := &pb.Event{
-		Action: pb.Action_ACTION_MASTER_REGISTERED, Kind: pb.Kind_KIND_FRONTEND, Name: next.GetFrontend(),
-		Fingerprint: keystore.Fingerprint(next.GetText()),
-	}
-	if signing != nil {
-		event.Action, event.Detail = pb.Action_ACTION_MASTER_SIGNED, "by the master_sign key "+keystore.Fingerprint(signing.GetPublicKey())
-		held := tx.MasterSigning()
-		held.Used, signing.Used = true, true
-		tx.PutMasterSigning(held)
-	}
-	tx.PutMaster(next)
-	tx.Log(event)
-	return next, nil
+func New(m *commit.Committer, keys *signer.Keyring, s *signer.Signer, f *feed.Feed, c *cluster.Cluster) *Masters {
+	return &Masters{db: m.DB, clock: m.Clock, commit: m, keys: keys, signer: s, feed: f, cluster: c}
 }
 
 // List returns the keys of the Salt masters, and the key that signs them.
@@ -145,20 +62,26 @@ func masterSigningKey(private crypto.Signer) (keystore.Key, error) {
 	return keystore.ParseKey([]byte(text))
 }
 
+// generate makes a master_sign key, and returns its public half once the private one is durable.
+func (m *Masters) generate() (keystore.Key, error) {
+	private, err := m.keys.Store.Generate(ca.RSA3072, "master_sign")
+	if err != nil {
+		return keystore.Key{}, err
+	}
+	public, err := masterSigningKey(private)
+	if err != nil {
+		return public, err
+	}
+	return public, m.keys.SaveMasterSigningKey(public, private)
+}
+
 // EnsureSigning makes a master_sign key if there is none.
 func (m *Masters) EnsureSigning(ctx context.Context, c commit.Caller) error {
 	if held, err := state.Read(ctx, m.db, (*state.View).MasterSigning); held != nil || err != nil {
 		return err
 	}
-	private, err := m.keys.Store.Generate(ca.RSA3072, "master_sign")
+	public, err := m.generate()
 	if err != nil {
-		return err
-	}
-	public, err := masterSigningKey(private)
-	if err != nil {
-		return err
-	}
-	if err := m.keys.SaveMasterSigningKey(public, private); err != nil {
 		return err
 	}
 	_, err = m.commit.Change(ctx, c, func(tx *state.Tx) error {
@@ -195,9 +118,9 @@ func (m *Masters) ImportSigning(ctx context.Context, c commit.Caller, r *pb.Impo
 	reply := &pb.ImportMasterSigningResponse{Signing: &pb.MasterSigning{PublicKey: public.Text}}
 	check := func(v *state.View) error {
 		held := v.MasterSigning()
-		if reply.Changed = held.GetPublicKey() != public.Text; !reply.GetChanged() {
+		if reply.Changed = !slices.Contains(signer.MasterSigningKeys(held), public.Text); !reply.GetChanged() {
 			reply.Signing = held
-		} else if held.GetUsed() {
+		} else if held.GetUsed() || held.GetRotated() != nil {
 			return errkind.Conflict.Errorf("a master's key is already signed with the master_sign key %s, and minions trust only one; "+
 				"give them the one that `fleetpki master signing-key` prints", keystore.Fingerprint(held.GetPublicKey()))
 		}

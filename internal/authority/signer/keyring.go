@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"io"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -139,16 +140,24 @@ func (w watchedKey) Sign(random io.Reader, digest []byte, opts crypto.SignerOpts
 	return signature, nil
 }
 
-// masterSigningName comes from the key, so that none is ever overwritten.
-func masterSigningName(public keystore.Key) string { return "master_sign-" + public.Identity[:32] }
+// MasterSigningName is that of the file of a master_sign key. It comes from the key, so that none is ever overwritten.
+func MasterSigningName(publicText string) string {
+	public, _ := keystore.ParseKey([]byte(publicText)) // A key that is unreadable has no file.
+	return fmt.Sprintf("master_sign-%.32s", public.Identity)
+}
 
-// MasterSigningKey returns the private half of Salt's master_sign key.
-func (k *Keyring) MasterSigningKey(signing *pb.MasterSigning) (crypto.Signer, error) {
-	public, err := keystore.ParseKey([]byte(signing.GetPublicKey()))
+// MasterSigningKeys returns the master_sign key if there is one, and then the next during a rotation.
+func MasterSigningKeys(signing *pb.MasterSigning) []string {
+	return slices.DeleteFunc([]string{signing.GetPublicKey(), signing.GetNextKey()}, func(text string) bool { return text == "" })
+}
+
+// MasterSigningKey returns the private half of a master_sign key.
+func (k *Keyring) MasterSigningKey(publicText string) (crypto.Signer, error) {
+	public, err := keystore.ParseKey([]byte(publicText))
 	if err != nil {
 		return nil, fmt.Errorf("the stored master_sign key: %w", err)
 	}
-	name := masterSigningName(public)
+	name := MasterSigningName(publicText)
 	private, err := k.Store.Load(name)
 	if err != nil {
 		return nil, errkind.WithFix(fixLostKey, "no Salt master's key can be signed without the master_sign key: %w", err)
@@ -161,12 +170,12 @@ func (k *Keyring) MasterSigningKey(signing *pb.MasterSigning) (crypto.Signer, er
 
 // SaveMasterSigningKey stores a master_sign key durably.
 func (k *Keyring) SaveMasterSigningKey(public keystore.Key, private crypto.Signer) error {
-	return k.Store.Save(masterSigningName(public), private)
+	return k.Store.Save(MasterSigningName(public.Text), private)
 }
 
 // MasterSigner is MasterSigningKey for signing: its failures are handled as those of a CA's key are.
-func (k *Keyring) MasterSigner(signing *pb.MasterSigning) (crypto.Signer, error) {
-	key, err := k.MasterSigningKey(signing)
+func (k *Keyring) MasterSigner(publicText string) (crypto.Signer, error) {
+	key, err := k.MasterSigningKey(publicText)
 	if err != nil {
 		return nil, k.failed(err)
 	}
@@ -201,7 +210,7 @@ type keyHealth struct {
 }
 
 type keyReport struct {
-	// signsFor holds the ids of the CAs whose keys work.
+	// signsFor holds the ids of the CAs whose keys work, and the names of the master_sign keys that do.
 	signsFor []string
 	findings []*pb.HealthFinding
 }
@@ -266,8 +275,10 @@ func (s *Signer) tryKeys(signing *pb.MasterSigning) (report keyReport) {
 			report.signsFor = append(report.signsFor, ca.IssuerID(issuer))
 		}
 	}
-	if signing != nil {
-		works(s.keys.MasterSigningKey(signing))
+	for _, public := range MasterSigningKeys(signing) {
+		if works(s.keys.MasterSigningKey(public)) {
+			report.signsFor = append(report.signsFor, MasterSigningName(public))
+		}
 	}
 	return report
 }
@@ -289,7 +300,7 @@ func (s *Signer) takeKeyReport(report keyReport) {
 	s.news.Broadcast()
 }
 
-// SignsFor returns the ids of the CAs whose keys worked at the last check.
+// SignsFor returns the ids of the CAs, and the names of the master_sign keys, that worked at the last check.
 func (s *Signer) SignsFor() []string { return s.health.report().signsFor }
 
 // Findings names the keys that failed the last check.

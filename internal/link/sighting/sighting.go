@@ -32,6 +32,9 @@ type Key struct {
 	Name, Identity string
 	// Listed means that a Salt master named it as present.
 	Listed bool
+	// SigningKey is the identity of a master_sign key whose state it has returned, and Holds what that said.
+	SigningKey string
+	Holds      bool
 }
 
 // Log keeps the latest sighting of each key. The zero Log is empty, and safe for concurrent use.
@@ -108,6 +111,9 @@ func (l *Log) Flush(store func(batch []*pb.Sighting, last bool) error) error {
 		for key, at := range taken {
 			keys = append(keys, key)
 			batch = append(batch, &pb.Sighting{Kind: key.Kind, Name: key.Name, KeyIdentity: key.Identity, Listed: key.Listed, Age: durationpb.New(time.Since(at))})
+			if key.SigningKey != "" {
+				batch[len(batch)-1].Signing = &pb.SigningProof{KeyIdentity: key.SigningKey, Holds: key.Holds}
+			}
 			if len(batch) == MaxBatch {
 				break
 			}

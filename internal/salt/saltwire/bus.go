@@ -13,7 +13,7 @@ import (
 )
 
 // headSize is well above the size of any tag with a minion's id, and of the event that tells
-// of a new session key. The rest of a larger event, such as a job's return, is passed over unread.
+// of a new session key. The rest of a larger event, such as a highstate's return, is passed over unread.
 const headSize = 512
 
 const authTag, keyTag, presenceTag = "salt/auth", "salt/key", "salt/presence/present"
@@ -53,6 +53,9 @@ type Event struct {
 	Key     string
 	// Listed means that they are all that the master finds present.
 	Listed bool
+	// SigningKey is the identity of the key whose [SigningState] they have returned, and HoldsSigningKey its result.
+	SigningKey      string
+	HoldsSigningKey bool
 	// Accepted is an id whose key the master or salt-key has accepted, and Removed one whose key salt-key has
 	// deleted or rejected. Destroyed names a machine whose key salt-cloud is about to remove.
 	Accepted, Removed, Destroyed string
@@ -93,7 +96,7 @@ func (b *Bus) value() (text []byte, err error) {
 		var start []byte
 		if start, err = b.stream.Peek(min(size, headSize)); err == nil {
 			wanted := len(start)
-			if tag, _, _ := bytes.Cut(start, tagEnd); size <= maxWholeSize[string(tag)] {
+			if tag, _, _ := bytes.Cut(start, tagEnd); size <= maxWholeSize[string(tag)] || size <= maxReturnSize && bytes.Contains(tag, []byte("/ret/")) {
 				wanted = size
 			}
 			text, size = make([]byte, wanted), size-wanted
@@ -121,7 +124,8 @@ func minionsIn(body []byte) Event {
 	}
 	switch parts := strings.Split(string(tag), "/"); {
 	case whole && len(parts) == 5 && parts[0] == "salt" && parts[1] == "job" && parts[3] == "ret":
-		return Event{Minions: parts[4:]}
+		key, holds := signingKeyIn(packed)
+		return Event{Minions: parts[4:], SigningKey: key, HoldsSigningKey: holds}
 	case whole && len(parts) == 4 && parts[0] == "salt" && parts[1] == "cloud" && parts[3] == "destroyed":
 		return Event{Destroyed: parts[2]}
 	case maxWholeSize[string(tag)] == 0 || !isWhole(packed) || msgpack.Unmarshal(packed, &data) != nil:

@@ -3618,7 +3618,7 @@ var File_fleetpki_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\x06\n" +
+	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x18fleetpki/v1/master.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\x06\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
@@ -3916,7 +3916,7 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x12TOKEN_STATE_USABLE\x10\x01\x12\x15\n" +
 	"\x11TOKEN_STATE_SPENT\x10\x02\x12\x17\n" +
 	"\x13TOKEN_STATE_EXPIRED\x10\x03\x12\x17\n" +
-	"\x13TOKEN_STATE_REVOKED\x10\x042\xfb\t\n" +
+	"\x13TOKEN_STATE_REVOKED\x10\x042\xf7\v\n" +
 	"\fAdminService\x12=\n" +
 	"\x04List\x12\x18.fleetpki.v1.ListRequest\x1a\x19.fleetpki.v1.ListResponse0\x01\x12;\n" +
 	"\x04Show\x12\x18.fleetpki.v1.ShowRequest\x1a\x19.fleetpki.v1.ShowResponse\x12;\n" +
@@ -3934,7 +3934,10 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x06Export\x12\x1a.fleetpki.v1.ExportRequest\x1a\x1b.fleetpki.v1.ExportResponse0\x01\x12V\n" +
 	"\rImportMinions\x12!.fleetpki.v1.ImportMinionsRequest\x1a\".fleetpki.v1.ImportMinionsResponse\x12h\n" +
 	"\x13ImportMasterSigning\x12'.fleetpki.v1.ImportMasterSigningRequest\x1a(.fleetpki.v1.ImportMasterSigningResponse\x12P\n" +
-	"\vListMasters\x12\x1f.fleetpki.v1.ListMastersRequest\x1a .fleetpki.v1.ListMastersResponse\x12V\n" +
+	"\vListMasters\x12\x1f.fleetpki.v1.ListMastersRequest\x1a .fleetpki.v1.ListMastersResponse\x12P\n" +
+	"\vOrderMaster\x12\x1f.fleetpki.v1.OrderMasterRequest\x1a .fleetpki.v1.OrderMasterResponse\x12V\n" +
+	"\rRotateSigning\x12!.fleetpki.v1.RotateSigningRequest\x1a\".fleetpki.v1.RotateSigningResponse\x12P\n" +
+	"\vListUnmoved\x12\x1f.fleetpki.v1.ListUnmovedRequest\x1a .fleetpki.v1.ListUnmovedResponse\x12V\n" +
 	"\rCountExpiries\x12!.fleetpki.v1.CountExpiriesRequest\x1a\".fleetpki.v1.CountExpiriesResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
@@ -4024,6 +4027,12 @@ var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(*Minion)(nil),                      // 69: fleetpki.v1.Minion
 	(*MasterSigning)(nil),               // 70: fleetpki.v1.MasterSigning
 	(*Master)(nil),                      // 71: fleetpki.v1.Master
+	(*OrderMasterRequest)(nil),          // 72: fleetpki.v1.OrderMasterRequest
+	(*RotateSigningRequest)(nil),        // 73: fleetpki.v1.RotateSigningRequest
+	(*ListUnmovedRequest)(nil),          // 74: fleetpki.v1.ListUnmovedRequest
+	(*OrderMasterResponse)(nil),         // 75: fleetpki.v1.OrderMasterResponse
+	(*RotateSigningResponse)(nil),       // 76: fleetpki.v1.RotateSigningResponse
+	(*ListUnmovedResponse)(nil),         // 77: fleetpki.v1.ListUnmovedResponse
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	58,  // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
@@ -4125,26 +4134,32 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	45,  // 96: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
 	47,  // 97: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
 	49,  // 98: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	51,  // 99: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	7,   // 100: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	9,   // 101: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	16,  // 102: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	18,  // 103: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	20,  // 104: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	22,  // 105: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	24,  // 106: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	26,  // 107: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	29,  // 108: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	36,  // 109: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	39,  // 110: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	41,  // 111: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	43,  // 112: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	46,  // 113: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	48,  // 114: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	50,  // 115: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	52,  // 116: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	100, // [100:117] is the sub-list for method output_type
-	83,  // [83:100] is the sub-list for method input_type
+	72,  // 99: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
+	73,  // 100: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
+	74,  // 101: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
+	51,  // 102: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	7,   // 103: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	9,   // 104: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	16,  // 105: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	18,  // 106: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	20,  // 107: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	22,  // 108: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	24,  // 109: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	26,  // 110: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	29,  // 111: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	36,  // 112: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	39,  // 113: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	41,  // 114: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	43,  // 115: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	46,  // 116: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	48,  // 117: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	50,  // 118: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	75,  // 119: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
+	76,  // 120: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
+	77,  // 121: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
+	52,  // 122: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	103, // [103:123] is the sub-list for method output_type
+	83,  // [83:103] is the sub-list for method input_type
 	83,  // [83:83] is the sub-list for extension type_name
 	83,  // [83:83] is the sub-list for extension extendee
 	0,   // [0:83] is the sub-list for field type_name
@@ -4158,6 +4173,7 @@ func file_fleetpki_v1_admin_proto_init() {
 	file_fleetpki_v1_frontend_proto_init()
 	file_fleetpki_v1_health_proto_init()
 	file_fleetpki_v1_log_proto_init()
+	file_fleetpki_v1_master_proto_init()
 	file_fleetpki_v1_records_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{

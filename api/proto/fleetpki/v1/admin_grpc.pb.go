@@ -35,6 +35,9 @@ const (
 	AdminService_ImportMinions_FullMethodName       = "/fleetpki.v1.AdminService/ImportMinions"
 	AdminService_ImportMasterSigning_FullMethodName = "/fleetpki.v1.AdminService/ImportMasterSigning"
 	AdminService_ListMasters_FullMethodName         = "/fleetpki.v1.AdminService/ListMasters"
+	AdminService_OrderMaster_FullMethodName         = "/fleetpki.v1.AdminService/OrderMaster"
+	AdminService_RotateSigning_FullMethodName       = "/fleetpki.v1.AdminService/RotateSigning"
+	AdminService_ListUnmoved_FullMethodName         = "/fleetpki.v1.AdminService/ListUnmoved"
 	AdminService_CountExpiries_FullMethodName       = "/fleetpki.v1.AdminService/CountExpiries"
 )
 
@@ -79,6 +82,13 @@ type AdminServiceClient interface {
 	ImportMasterSigning(ctx context.Context, in *ImportMasterSigningRequest, opts ...grpc.CallOption) (*ImportMasterSigningResponse, error)
 	// ListMasters returns the keys that frontends registered for their Salt masters.
 	ListMasters(ctx context.Context, in *ListMastersRequest, opts ...grpc.CallOption) (*ListMastersResponse, error)
+	// OrderMaster allows a frontend one more signature of its master's key. The order
+	// stands in the master's record until the frontend has answered it.
+	OrderMaster(ctx context.Context, in *OrderMasterRequest, opts ...grpc.CallOption) (*OrderMasterResponse, error)
+	// RotateSigning takes one step towards a new master_sign key. Each may be repeated.
+	RotateSigning(ctx context.Context, in *RotateSigningRequest, opts ...grpc.CallOption) (*RotateSigningResponse, error)
+	// ListUnmoved returns a page of the accepted minions that are not known to hold the newest master_sign key.
+	ListUnmoved(ctx context.Context, in *ListUnmovedRequest, opts ...grpc.CallOption) (*ListUnmovedResponse, error)
 	// CountExpiries counts the signed Puppet hosts that the admin may see, by when their certificates end.
 	CountExpiries(ctx context.Context, in *CountExpiriesRequest, opts ...grpc.CallOption) (*CountExpiriesResponse, error)
 }
@@ -287,6 +297,36 @@ func (c *adminServiceClient) ListMasters(ctx context.Context, in *ListMastersReq
 	return out, nil
 }
 
+func (c *adminServiceClient) OrderMaster(ctx context.Context, in *OrderMasterRequest, opts ...grpc.CallOption) (*OrderMasterResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(OrderMasterResponse)
+	err := c.cc.Invoke(ctx, AdminService_OrderMaster_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) RotateSigning(ctx context.Context, in *RotateSigningRequest, opts ...grpc.CallOption) (*RotateSigningResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RotateSigningResponse)
+	err := c.cc.Invoke(ctx, AdminService_RotateSigning_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) ListUnmoved(ctx context.Context, in *ListUnmovedRequest, opts ...grpc.CallOption) (*ListUnmovedResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListUnmovedResponse)
+	err := c.cc.Invoke(ctx, AdminService_ListUnmoved_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *adminServiceClient) CountExpiries(ctx context.Context, in *CountExpiriesRequest, opts ...grpc.CallOption) (*CountExpiriesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CountExpiriesResponse)
@@ -338,6 +378,13 @@ type AdminServiceServer interface {
 	ImportMasterSigning(context.Context, *ImportMasterSigningRequest) (*ImportMasterSigningResponse, error)
 	// ListMasters returns the keys that frontends registered for their Salt masters.
 	ListMasters(context.Context, *ListMastersRequest) (*ListMastersResponse, error)
+	// OrderMaster allows a frontend one more signature of its master's key. The order
+	// stands in the master's record until the frontend has answered it.
+	OrderMaster(context.Context, *OrderMasterRequest) (*OrderMasterResponse, error)
+	// RotateSigning takes one step towards a new master_sign key. Each may be repeated.
+	RotateSigning(context.Context, *RotateSigningRequest) (*RotateSigningResponse, error)
+	// ListUnmoved returns a page of the accepted minions that are not known to hold the newest master_sign key.
+	ListUnmoved(context.Context, *ListUnmovedRequest) (*ListUnmovedResponse, error)
 	// CountExpiries counts the signed Puppet hosts that the admin may see, by when their certificates end.
 	CountExpiries(context.Context, *CountExpiriesRequest) (*CountExpiriesResponse, error)
 	mustEmbedUnimplementedAdminServiceServer()
@@ -397,6 +444,15 @@ func (UnimplementedAdminServiceServer) ImportMasterSigning(context.Context, *Imp
 }
 func (UnimplementedAdminServiceServer) ListMasters(context.Context, *ListMastersRequest) (*ListMastersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListMasters not implemented")
+}
+func (UnimplementedAdminServiceServer) OrderMaster(context.Context, *OrderMasterRequest) (*OrderMasterResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method OrderMaster not implemented")
+}
+func (UnimplementedAdminServiceServer) RotateSigning(context.Context, *RotateSigningRequest) (*RotateSigningResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RotateSigning not implemented")
+}
+func (UnimplementedAdminServiceServer) ListUnmoved(context.Context, *ListUnmovedRequest) (*ListUnmovedResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListUnmoved not implemented")
 }
 func (UnimplementedAdminServiceServer) CountExpiries(context.Context, *CountExpiriesRequest) (*CountExpiriesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CountExpiries not implemented")
@@ -682,6 +738,60 @@ func _AdminService_ListMasters_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_OrderMaster_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(OrderMasterRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).OrderMaster(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_OrderMaster_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).OrderMaster(ctx, req.(*OrderMasterRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_RotateSigning_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RotateSigningRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).RotateSigning(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_RotateSigning_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).RotateSigning(ctx, req.(*RotateSigningRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_ListUnmoved_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListUnmovedRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ListUnmoved(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ListUnmoved_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ListUnmoved(ctx, req.(*ListUnmovedRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AdminService_CountExpiries_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(CountExpiriesRequest)
 	if err := dec(in); err != nil {
@@ -754,6 +864,18 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListMasters",
 			Handler:    _AdminService_ListMasters_Handler,
+		},
+		{
+			MethodName: "OrderMaster",
+			Handler:    _AdminService_OrderMaster_Handler,
+		},
+		{
+			MethodName: "RotateSigning",
+			Handler:    _AdminService_RotateSigning_Handler,
+		},
+		{
+			MethodName: "ListUnmoved",
+			Handler:    _AdminService_ListUnmoved_Handler,
 		},
 		{
 			MethodName: "CountExpiries",

@@ -126,9 +126,11 @@ type BackupHeader struct {
 	Version string `protobuf:"bytes,6,opt,name=version,proto3" json:"version,omitempty"`
 	// The public key of each of issuer_ids as a key file yields it, in DER. An id is
 	// the hash of the key as its certificate has it, which differs for RSA-PSS.
-	IssuerKeys    [][]byte `protobuf:"bytes,7,rep,name=issuer_keys,json=issuerKeys,proto3" json:"issuer_keys,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	IssuerKeys [][]byte `protobuf:"bytes,7,rep,name=issuer_keys,json=issuerKeys,proto3" json:"issuer_keys,omitempty"`
+	// The names of the master_sign keys that are in use, or about to be.
+	MasterSigningKeys []string `protobuf:"bytes,8,rep,name=master_signing_keys,json=masterSigningKeys,proto3" json:"master_signing_keys,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *BackupHeader) Reset() {
@@ -206,6 +208,13 @@ func (x *BackupHeader) GetVersion() string {
 func (x *BackupHeader) GetIssuerKeys() [][]byte {
 	if x != nil {
 		return x.IssuerKeys
+	}
+	return nil
+}
+
+func (x *BackupHeader) GetMasterSigningKeys() []string {
+	if x != nil {
+		return x.MasterSigningKeys
 	}
 	return nil
 }
@@ -717,7 +726,7 @@ const file_fleetpki_v1_backup_proto_rawDesc = "" +
 	"\vDumpRequest\"t\n" +
 	"\fDumpResponse\x121\n" +
 	"\x06header\x18\x01 \x01(\v2\x19.fleetpki.v1.BackupHeaderR\x06header\x121\n" +
-	"\aentries\x18\x02 \x03(\v2\x17.fleetpki.v1.StoreEntryR\aentries\"\xf5\x01\n" +
+	"\aentries\x18\x02 \x03(\v2\x17.fleetpki.v1.StoreEntryR\aentries\"\xa5\x02\n" +
 	"\fBackupHeader\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x04R\brevision\x12)\n" +
@@ -727,7 +736,8 @@ const file_fleetpki_v1_backup_proto_rawDesc = "" +
 	"\x05names\x18\x05 \x03(\tR\x05names\x12\x18\n" +
 	"\aversion\x18\x06 \x01(\tR\aversion\x12\x1f\n" +
 	"\vissuer_keys\x18\a \x03(\fR\n" +
-	"issuerKeys\"4\n" +
+	"issuerKeys\x12.\n" +
+	"\x13master_signing_keys\x18\b \x03(\tR\x11masterSigningKeys\"4\n" +
 	"\n" +
 	"StoreEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x14\n" +

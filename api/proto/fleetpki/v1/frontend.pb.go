@@ -1812,8 +1812,10 @@ func (x *ReloadQueue) GetPlaces() []*ReloadQueue_Place {
 
 type RegisterMasterRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The content of master.pub.
-	PublicKey     []byte `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	// The content of master.pub, or for a rekey, what is to replace it.
+	PublicKey []byte `protobuf:"bytes,1,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	// The order that this answers, if any.
+	Order         MasterOrder `protobuf:"varint,2,opt,name=order,proto3,enum=fleetpki.v1.MasterOrder" json:"order,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1855,10 +1857,17 @@ func (x *RegisterMasterRequest) GetPublicKey() []byte {
 	return nil
 }
 
+func (x *RegisterMasterRequest) GetOrder() MasterOrder {
+	if x != nil {
+		return x.Order
+	}
+	return MasterOrder_MASTER_ORDER_UNSPECIFIED
+}
+
 type RegisterMasterResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Master *Master                `protobuf:"bytes,1,opt,name=master,proto3" json:"master,omitempty"`
-	// Present if the key is signed.
+	// Present if the key is signed. Its public_key is the one that signed, also during a rotation.
 	Signing       *MasterSigning `protobuf:"bytes,2,opt,name=signing,proto3" json:"signing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2315,10 +2324,11 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x124\n" +
 	"\arenewed\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\arenewed\x129\n" +
 	"\n" +
-	"turn_began\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\tturnBegan\"6\n" +
+	"turn_began\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\tturnBegan\"f\n" +
 	"\x15RegisterMasterRequest\x12\x1d\n" +
 	"\n" +
-	"public_key\x18\x01 \x01(\fR\tpublicKey\"{\n" +
+	"public_key\x18\x01 \x01(\fR\tpublicKey\x12.\n" +
+	"\x05order\x18\x02 \x01(\x0e2\x18.fleetpki.v1.MasterOrderR\x05order\"{\n" +
 	"\x16RegisterMasterResponse\x12+\n" +
 	"\x06master\x18\x01 \x01(\v2\x13.fleetpki.v1.MasterR\x06master\x124\n" +
 	"\asigning\x18\x02 \x01(\v2\x1a.fleetpki.v1.MasterSigningR\asigning\"\xa6\x01\n" +
@@ -2433,16 +2443,17 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*LogEntry)(nil),                // 45: fleetpki.v1.LogEntry
 	(*CRLSet)(nil),                  // 46: fleetpki.v1.CRLSet
 	(*Host)(nil),                    // 47: fleetpki.v1.Host
-	(*Master)(nil),                  // 48: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 49: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 50: fleetpki.v1.TokenProof
-	(State)(0),                      // 51: fleetpki.v1.State
-	(*RequestKeysRequest)(nil),      // 52: fleetpki.v1.RequestKeysRequest
-	(*ReportSightingsRequest)(nil),  // 53: fleetpki.v1.ReportSightingsRequest
-	(*LeaveRequest)(nil),            // 54: fleetpki.v1.LeaveRequest
-	(*RequestKeysResponse)(nil),     // 55: fleetpki.v1.RequestKeysResponse
-	(*ReportSightingsResponse)(nil), // 56: fleetpki.v1.ReportSightingsResponse
-	(*LeaveResponse)(nil),           // 57: fleetpki.v1.LeaveResponse
+	(MasterOrder)(0),                // 48: fleetpki.v1.MasterOrder
+	(*Master)(nil),                  // 49: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 50: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 51: fleetpki.v1.TokenProof
+	(State)(0),                      // 52: fleetpki.v1.State
+	(*RequestKeysRequest)(nil),      // 53: fleetpki.v1.RequestKeysRequest
+	(*ReportSightingsRequest)(nil),  // 54: fleetpki.v1.ReportSightingsRequest
+	(*LeaveRequest)(nil),            // 55: fleetpki.v1.LeaveRequest
+	(*RequestKeysResponse)(nil),     // 56: fleetpki.v1.RequestKeysResponse
+	(*ReportSightingsResponse)(nil), // 57: fleetpki.v1.ReportSightingsResponse
+	(*LeaveResponse)(nil),           // 58: fleetpki.v1.LeaveResponse
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	2,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
@@ -2469,49 +2480,50 @@ var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	19, // 21: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
 	21, // 22: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
 	38, // 23: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
-	48, // 24: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	49, // 25: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	50, // 26: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	51, // 27: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	40, // 28: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
-	40, // 29: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
-	3,  // 30: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	5,  // 31: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	11, // 32: fleetpki.v1.FrontendService.HandOver:input_type -> fleetpki.v1.HandOverRequest
-	14, // 33: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	16, // 34: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	18, // 35: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	52, // 36: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
-	22, // 37: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	24, // 38: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	26, // 39: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	28, // 40: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
-	31, // 41: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	33, // 42: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	35, // 43: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	53, // 44: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
-	54, // 45: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
-	4,  // 46: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	13, // 47: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	12, // 48: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
-	15, // 49: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	17, // 50: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	20, // 51: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	55, // 52: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
-	23, // 53: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	25, // 54: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	27, // 55: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	29, // 56: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
-	32, // 57: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	34, // 58: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	36, // 59: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	56, // 60: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
-	57, // 61: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
-	46, // [46:62] is the sub-list for method output_type
-	30, // [30:46] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	48, // 24: fleetpki.v1.RegisterMasterRequest.order:type_name -> fleetpki.v1.MasterOrder
+	49, // 25: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	50, // 26: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	51, // 27: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	52, // 28: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	40, // 29: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
+	40, // 30: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
+	3,  // 31: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	5,  // 32: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	11, // 33: fleetpki.v1.FrontendService.HandOver:input_type -> fleetpki.v1.HandOverRequest
+	14, // 34: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	16, // 35: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	18, // 36: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	53, // 37: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
+	22, // 38: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	24, // 39: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	26, // 40: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	28, // 41: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
+	31, // 42: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	33, // 43: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	35, // 44: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	54, // 45: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
+	55, // 46: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
+	4,  // 47: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	13, // 48: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	12, // 49: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
+	15, // 50: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	17, // 51: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	20, // 52: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	56, // 53: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
+	23, // 54: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	25, // 55: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	27, // 56: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	29, // 57: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
+	32, // 58: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	34, // 59: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	36, // 60: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	57, // 61: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
+	58, // 62: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
+	47, // [47:63] is the sub-list for method output_type
+	31, // [31:47] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }

@@ -78,7 +78,7 @@ type FrontendServiceClient interface {
 	QueueReload(ctx context.Context, in *QueueReloadRequest, opts ...grpc.CallOption) (*QueueReloadResponse, error)
 	// RegisterMaster records the public key of the frontend's Salt master, and
 	// signs it if the frontend's grant allows. A signature cannot be withdrawn, so
-	// another key then fails with FAILED_PRECONDITION until the frontend joins again.
+	// another key then fails with FAILED_PRECONDITION, unless it answers an admin's order.
 	RegisterMaster(ctx context.Context, in *RegisterMasterRequest, opts ...grpc.CallOption) (*RegisterMasterResponse, error)
 	// EnrolMinion forwards the key of a host that runs `fleetpki bootstrap salt`.
 	EnrolMinion(ctx context.Context, in *EnrolMinionRequest, opts ...grpc.CallOption) (*EnrolMinionResponse, error)
@@ -314,7 +314,7 @@ type FrontendServiceServer interface {
 	QueueReload(context.Context, *QueueReloadRequest) (*QueueReloadResponse, error)
 	// RegisterMaster records the public key of the frontend's Salt master, and
 	// signs it if the frontend's grant allows. A signature cannot be withdrawn, so
-	// another key then fails with FAILED_PRECONDITION until the frontend joins again.
+	// another key then fails with FAILED_PRECONDITION, unless it answers an admin's order.
 	RegisterMaster(context.Context, *RegisterMasterRequest) (*RegisterMasterResponse, error)
 	// EnrolMinion forwards the key of a host that runs `fleetpki bootstrap salt`.
 	EnrolMinion(context.Context, *EnrolMinionRequest) (*EnrolMinionResponse, error)

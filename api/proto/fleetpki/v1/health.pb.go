@@ -172,7 +172,13 @@ type SaltMasterStatus struct {
 	// When it last changed its session key, if the frontend saw that.
 	LastRotation *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_rotation,json=lastRotation,proto3" json:"last_rotation,omitempty"`
 	// The globs of the ids whose keys it is given. Without any, it is given all.
-	Scope         []string `protobuf:"bytes,6,rep,name=scope,proto3" json:"scope,omitempty"`
+	Scope []string `protobuf:"bytes,6,rep,name=scope,proto3" json:"scope,omitempty"`
+	// The frontend follows an admin's orders, and a rotation of the master_sign key.
+	TakesOrders bool `protobuf:"varint,7,opt,name=takes_orders,json=takesOrders,proto3" json:"takes_orders,omitempty"`
+	// Why the master cannot be given a new key, with the fix.
+	RekeyObstacle string `protobuf:"bytes,8,opt,name=rekey_obstacle,json=rekeyObstacle,proto3" json:"rekey_obstacle,omitempty"`
+	// The fingerprint of the master_sign.pub in its pki_dir when signing was judged.
+	SigningKey    string `protobuf:"bytes,9,opt,name=signing_key,json=signingKey,proto3" json:"signing_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -249,6 +255,27 @@ func (x *SaltMasterStatus) GetScope() []string {
 	return nil
 }
 
+func (x *SaltMasterStatus) GetTakesOrders() bool {
+	if x != nil {
+		return x.TakesOrders
+	}
+	return false
+}
+
+func (x *SaltMasterStatus) GetRekeyObstacle() string {
+	if x != nil {
+		return x.RekeyObstacle
+	}
+	return ""
+}
+
+func (x *SaltMasterStatus) GetSigningKey() string {
+	if x != nil {
+		return x.SigningKey
+	}
+	return ""
+}
+
 var File_fleetpki_v1_health_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_health_proto_rawDesc = "" +
@@ -259,14 +286,18 @@ const file_fleetpki_v1_health_proto_rawDesc = "" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12(\n" +
 	"\x05level\x18\x03 \x01(\x0e2\x12.fleetpki.v1.LevelR\x05level\x12\x14\n" +
 	"\x05cause\x18\x04 \x01(\tR\x05cause\x12\x10\n" +
-	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xd4\x01\n" +
+	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xbf\x02\n" +
 	"\x10SaltMasterStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05alive\x18\x02 \x01(\bR\x05alive\x12\x18\n" +
 	"\aversion\x18\x03 \x01(\tR\aversion\x12\x1d\n" +
 	"\asigning\x18\x04 \x01(\bH\x00R\asigning\x88\x01\x01\x12?\n" +
 	"\rlast_rotation\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\flastRotation\x12\x14\n" +
-	"\x05scope\x18\x06 \x03(\tR\x05scopeB\n" +
+	"\x05scope\x18\x06 \x03(\tR\x05scope\x12!\n" +
+	"\ftakes_orders\x18\a \x01(\bR\vtakesOrders\x12%\n" +
+	"\x0erekey_obstacle\x18\b \x01(\tR\rrekeyObstacle\x12\x1f\n" +
+	"\vsigning_key\x18\t \x01(\tR\n" +
+	"signingKeyB\n" +
 	"\n" +
 	"\b_signing*U\n" +
 	"\x05Level\x12\x15\n" +

@@ -126,7 +126,7 @@ type KeyRequest struct {
 	Action KeyAction              `protobuf:"varint,1,opt,name=action,proto3,enum=fleetpki.v1.KeyAction" json:"action,omitempty"`
 	Id     string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
 	// The text of the key that is meant. Without it, ACCEPT means the one key that
-	// waits, and the others mean every key of the id.
+	// waits, and the others mean every key of the id. So does DELETE of the accepted one.
 	PublicKey string `protobuf:"bytes,3,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
 	// Only a file tells of this request, and no event. A restored pki_dir looks
 	// the same, so it cannot bring back a key that was accepted before.

@@ -57,6 +57,10 @@ const (
 	Action_ACTION_POLICY_SET  Action = 26
 	// An admin changed what a host gets with its next renewal.
 	Action_ACTION_AMENDED Action = 27
+	// An admin allowed a frontend one more signature of a master's key.
+	Action_ACTION_MASTER_PERMITTED Action = 28
+	// One step of a rotation of the master_sign key, which the detail names.
+	Action_ACTION_SIGNING_KEY_ROTATED Action = 29
 )
 
 // Enum value maps for Action.
@@ -90,36 +94,40 @@ var (
 		25: "ACTION_CLOCK_MOVED",
 		26: "ACTION_POLICY_SET",
 		27: "ACTION_AMENDED",
+		28: "ACTION_MASTER_PERMITTED",
+		29: "ACTION_SIGNING_KEY_ROTATED",
 	}
 	Action_value = map[string]int32{
-		"ACTION_UNSPECIFIED":       0,
-		"ACTION_INITIALIZED":       1,
-		"ACTION_REQUESTED":         2,
-		"ACTION_OFFERED":           3,
-		"ACTION_REFUSED":           4,
-		"ACTION_SIGNED":            5,
-		"ACTION_ACCEPTED":          6,
-		"ACTION_REJECTED":          7,
-		"ACTION_REVOKED":           8,
-		"ACTION_CLEANED":           9,
-		"ACTION_RENEWED":           10,
-		"ACTION_JOINED":            11,
-		"ACTION_TOKEN_CREATED":     12,
-		"ACTION_RESPELLED":         13,
-		"ACTION_IMPORTED":          14,
-		"ACTION_EXPORTED":          15,
-		"ACTION_CRL_UPLOADED":      16,
-		"ACTION_TOKEN_REVOKED":     17,
-		"ACTION_MASTER_REGISTERED": 18,
-		"ACTION_MASTER_SIGNED":     19,
-		"ACTION_BACKED_UP":         20,
-		"ACTION_RESTORED":          21,
-		"ACTION_SETTLED":           22,
-		"ACTION_CA_EXTENDED":       23,
-		"ACTION_CA_ROTATED":        24,
-		"ACTION_CLOCK_MOVED":       25,
-		"ACTION_POLICY_SET":        26,
-		"ACTION_AMENDED":           27,
+		"ACTION_UNSPECIFIED":         0,
+		"ACTION_INITIALIZED":         1,
+		"ACTION_REQUESTED":           2,
+		"ACTION_OFFERED":             3,
+		"ACTION_REFUSED":             4,
+		"ACTION_SIGNED":              5,
+		"ACTION_ACCEPTED":            6,
+		"ACTION_REJECTED":            7,
+		"ACTION_REVOKED":             8,
+		"ACTION_CLEANED":             9,
+		"ACTION_RENEWED":             10,
+		"ACTION_JOINED":              11,
+		"ACTION_TOKEN_CREATED":       12,
+		"ACTION_RESPELLED":           13,
+		"ACTION_IMPORTED":            14,
+		"ACTION_EXPORTED":            15,
+		"ACTION_CRL_UPLOADED":        16,
+		"ACTION_TOKEN_REVOKED":       17,
+		"ACTION_MASTER_REGISTERED":   18,
+		"ACTION_MASTER_SIGNED":       19,
+		"ACTION_BACKED_UP":           20,
+		"ACTION_RESTORED":            21,
+		"ACTION_SETTLED":             22,
+		"ACTION_CA_EXTENDED":         23,
+		"ACTION_CA_ROTATED":          24,
+		"ACTION_CLOCK_MOVED":         25,
+		"ACTION_POLICY_SET":          26,
+		"ACTION_AMENDED":             27,
+		"ACTION_MASTER_PERMITTED":    28,
+		"ACTION_SIGNING_KEY_ROTATED": 29,
 	}
 )
 
@@ -642,7 +650,7 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"saltMaster\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xf8\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xb5\x05\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -672,7 +680,9 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x11ACTION_CA_ROTATED\x10\x18\x12\x16\n" +
 	"\x12ACTION_CLOCK_MOVED\x10\x19\x12\x15\n" +
 	"\x11ACTION_POLICY_SET\x10\x1a\x12\x12\n" +
-	"\x0eACTION_AMENDED\x10\x1bB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x0eACTION_AMENDED\x10\x1b\x12\x1b\n" +
+	"\x17ACTION_MASTER_PERMITTED\x10\x1c\x12\x1e\n" +
+	"\x1aACTION_SIGNING_KEY_ROTATED\x10\x1dB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_log_proto_rawDescOnce sync.Once

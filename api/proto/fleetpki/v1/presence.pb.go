@@ -346,7 +346,9 @@ type Sighting struct {
 	KeyIdentity string               `protobuf:"bytes,3,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
 	Age         *durationpb.Duration `protobuf:"bytes,4,opt,name=age,proto3" json:"age,omitempty"`
 	// A Salt master listed it as present.
-	Listed        bool `protobuf:"varint,5,opt,name=listed,proto3" json:"listed,omitempty"`
+	Listed bool `protobuf:"varint,5,opt,name=listed,proto3" json:"listed,omitempty"`
+	// It has returned the state of a master_sign key.
+	Signing       *SigningProof `protobuf:"bytes,6,opt,name=signing,proto3" json:"signing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -416,6 +418,76 @@ func (x *Sighting) GetListed() bool {
 	return false
 }
 
+func (x *Sighting) GetSigning() *SigningProof {
+	if x != nil {
+		return x.Signing
+	}
+	return nil
+}
+
+// SigningProof is a minion's word on its master_sign.pub.
+type SigningProof struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The SHA-256 of the SubjectPublicKeyInfo of the key that it was to hold, in hex.
+	KeyIdentity string `protobuf:"bytes,1,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
+	Holds       bool   `protobuf:"varint,2,opt,name=holds,proto3" json:"holds,omitempty"`
+	// The authority sets it.
+	Time          *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=time,proto3" json:"time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SigningProof) Reset() {
+	*x = SigningProof{}
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SigningProof) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SigningProof) ProtoMessage() {}
+
+func (x *SigningProof) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SigningProof.ProtoReflect.Descriptor instead.
+func (*SigningProof) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *SigningProof) GetKeyIdentity() string {
+	if x != nil {
+		return x.KeyIdentity
+	}
+	return ""
+}
+
+func (x *SigningProof) GetHolds() bool {
+	if x != nil {
+		return x.Holds
+	}
+	return false
+}
+
+func (x *SigningProof) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
 // Lookout says how well one place sees the hosts of one kind.
 type Lookout struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -434,7 +506,7 @@ type Lookout struct {
 
 func (x *Lookout) Reset() {
 	*x = Lookout{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -446,7 +518,7 @@ func (x *Lookout) String() string {
 func (*Lookout) ProtoMessage() {}
 
 func (x *Lookout) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -459,7 +531,7 @@ func (x *Lookout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lookout.ProtoReflect.Descriptor instead.
 func (*Lookout) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{6}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Lookout) GetKind() Kind {
@@ -513,7 +585,7 @@ type Coverage struct {
 
 func (x *Coverage) Reset() {
 	*x = Coverage{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +597,7 @@ func (x *Coverage) String() string {
 func (*Coverage) ProtoMessage() {}
 
 func (x *Coverage) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +610,7 @@ func (x *Coverage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Coverage.ProtoReflect.Descriptor instead.
 func (*Coverage) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{7}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Coverage) GetFrontend() string {
@@ -594,7 +666,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -606,7 +678,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -619,7 +691,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Span) GetFrom() *timestamppb.Timestamp {
@@ -649,7 +721,7 @@ type Watched struct {
 
 func (x *Watched) Reset() {
 	*x = Watched{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -661,7 +733,7 @@ func (x *Watched) String() string {
 func (*Watched) ProtoMessage() {}
 
 func (x *Watched) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -674,7 +746,7 @@ func (x *Watched) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Watched.ProtoReflect.Descriptor instead.
 func (*Watched) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Watched) GetEpochId() string {
@@ -697,14 +769,16 @@ type LastSeen struct {
 	KeyIdentity string                 `protobuf:"bytes,1,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
 	Time        *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
 	// When a Salt master last listed it as present, if ever.
-	Listed        *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=listed,proto3" json:"listed,omitempty"`
+	Listed *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=listed,proto3" json:"listed,omitempty"`
+	// The latest, if any.
+	Signing       *SigningProof `protobuf:"bytes,4,opt,name=signing,proto3" json:"signing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *LastSeen) Reset() {
 	*x = LastSeen{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -716,7 +790,7 @@ func (x *LastSeen) String() string {
 func (*LastSeen) ProtoMessage() {}
 
 func (x *LastSeen) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -729,7 +803,7 @@ func (x *LastSeen) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LastSeen.ProtoReflect.Descriptor instead.
 func (*LastSeen) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LastSeen) GetKeyIdentity() string {
@@ -753,6 +827,13 @@ func (x *LastSeen) GetListed() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *LastSeen) GetSigning() *SigningProof {
+	if x != nil {
+		return x.Signing
+	}
+	return nil
+}
+
 // LeaveRequest is also the JSON body of POST /fleetpki/v1/leave. A host sends it
 // without a signature first, to learn what to sign.
 type LeaveRequest struct {
@@ -771,7 +852,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -783,7 +864,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -796,7 +877,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *LeaveRequest) GetKind() Kind {
@@ -846,7 +927,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -858,7 +939,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_presence_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_presence_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -871,7 +952,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_presence_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *LeaveResponse) GetEnrolment() []byte {
@@ -918,13 +999,18 @@ const file_fleetpki_v1_presence_proto_rawDesc = "" +
 	"\x05alive\x18\x02 \x03(\tR\x05alive\x12\x18\n" +
 	"\afailure\x18\x03 \x01(\tR\afailure\"6\n" +
 	"\tRollCalls\x12)\n" +
-	"\x04open\x18\x01 \x03(\v2\x15.fleetpki.v1.RollCallR\x04open\"\xad\x01\n" +
+	"\x04open\x18\x01 \x03(\v2\x15.fleetpki.v1.RollCallR\x04open\"\xe2\x01\n" +
 	"\bSighting\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
 	"\fkey_identity\x18\x03 \x01(\tR\vkeyIdentity\x12+\n" +
 	"\x03age\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03age\x12\x16\n" +
-	"\x06listed\x18\x05 \x01(\bR\x06listed\"\xc2\x01\n" +
+	"\x06listed\x18\x05 \x01(\bR\x06listed\x123\n" +
+	"\asigning\x18\x06 \x01(\v2\x19.fleetpki.v1.SigningProofR\asigning\"w\n" +
+	"\fSigningProof\x12!\n" +
+	"\fkey_identity\x18\x01 \x01(\tR\vkeyIdentity\x12\x14\n" +
+	"\x05holds\x18\x02 \x01(\bR\x05holds\x12.\n" +
+	"\x04time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xc2\x01\n" +
 	"\aLookout\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x14\n" +
 	"\x05blind\x18\x02 \x01(\tR\x05blind\x125\n" +
@@ -943,11 +1029,12 @@ const file_fleetpki_v1_presence_proto_rawDesc = "" +
 	"\x02to\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x02to\"M\n" +
 	"\aWatched\x12\x19\n" +
 	"\bepoch_id\x18\x01 \x01(\tR\aepochId\x12'\n" +
-	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"\x91\x01\n" +
+	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"\xc6\x01\n" +
 	"\bLastSeen\x12!\n" +
 	"\fkey_identity\x18\x01 \x01(\tR\vkeyIdentity\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x122\n" +
-	"\x06listed\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x06listed\"\xa2\x01\n" +
+	"\x06listed\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x06listed\x123\n" +
+	"\asigning\x18\x04 \x01(\v2\x19.fleetpki.v1.SigningProofR\asigning\"\xa2\x01\n" +
 	"\fLeaveRequest\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
@@ -970,7 +1057,7 @@ func file_fleetpki_v1_presence_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_presence_proto_rawDescData
 }
 
-var file_fleetpki_v1_presence_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_fleetpki_v1_presence_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_fleetpki_v1_presence_proto_goTypes = []any{
 	(*ReportSightingsRequest)(nil),  // 0: fleetpki.v1.ReportSightingsRequest
 	(*ReportSightingsResponse)(nil), // 1: fleetpki.v1.ReportSightingsResponse
@@ -978,48 +1065,52 @@ var file_fleetpki_v1_presence_proto_goTypes = []any{
 	(*RollAnswer)(nil),              // 3: fleetpki.v1.RollAnswer
 	(*RollCalls)(nil),               // 4: fleetpki.v1.RollCalls
 	(*Sighting)(nil),                // 5: fleetpki.v1.Sighting
-	(*Lookout)(nil),                 // 6: fleetpki.v1.Lookout
-	(*Coverage)(nil),                // 7: fleetpki.v1.Coverage
-	(*Span)(nil),                    // 8: fleetpki.v1.Span
-	(*Watched)(nil),                 // 9: fleetpki.v1.Watched
-	(*LastSeen)(nil),                // 10: fleetpki.v1.LastSeen
-	(*LeaveRequest)(nil),            // 11: fleetpki.v1.LeaveRequest
-	(*LeaveResponse)(nil),           // 12: fleetpki.v1.LeaveResponse
-	nil,                             // 13: fleetpki.v1.RollCall.AnswersEntry
-	(*timestamppb.Timestamp)(nil),   // 14: google.protobuf.Timestamp
-	(Kind)(0),                       // 15: fleetpki.v1.Kind
-	(*durationpb.Duration)(nil),     // 16: google.protobuf.Duration
+	(*SigningProof)(nil),            // 6: fleetpki.v1.SigningProof
+	(*Lookout)(nil),                 // 7: fleetpki.v1.Lookout
+	(*Coverage)(nil),                // 8: fleetpki.v1.Coverage
+	(*Span)(nil),                    // 9: fleetpki.v1.Span
+	(*Watched)(nil),                 // 10: fleetpki.v1.Watched
+	(*LastSeen)(nil),                // 11: fleetpki.v1.LastSeen
+	(*LeaveRequest)(nil),            // 12: fleetpki.v1.LeaveRequest
+	(*LeaveResponse)(nil),           // 13: fleetpki.v1.LeaveResponse
+	nil,                             // 14: fleetpki.v1.RollCall.AnswersEntry
+	(*timestamppb.Timestamp)(nil),   // 15: google.protobuf.Timestamp
+	(Kind)(0),                       // 16: fleetpki.v1.Kind
+	(*durationpb.Duration)(nil),     // 17: google.protobuf.Duration
 }
 var file_fleetpki_v1_presence_proto_depIdxs = []int32{
 	5,  // 0: fleetpki.v1.ReportSightingsRequest.sightings:type_name -> fleetpki.v1.Sighting
-	6,  // 1: fleetpki.v1.ReportSightingsRequest.lookouts:type_name -> fleetpki.v1.Lookout
-	14, // 2: fleetpki.v1.ReportSightingsRequest.after:type_name -> google.protobuf.Timestamp
+	7,  // 1: fleetpki.v1.ReportSightingsRequest.lookouts:type_name -> fleetpki.v1.Lookout
+	15, // 2: fleetpki.v1.ReportSightingsRequest.after:type_name -> google.protobuf.Timestamp
 	3,  // 3: fleetpki.v1.ReportSightingsRequest.answers:type_name -> fleetpki.v1.RollAnswer
-	14, // 4: fleetpki.v1.ReportSightingsResponse.time:type_name -> google.protobuf.Timestamp
+	15, // 4: fleetpki.v1.ReportSightingsResponse.time:type_name -> google.protobuf.Timestamp
 	2,  // 5: fleetpki.v1.ReportSightingsResponse.roll_calls:type_name -> fleetpki.v1.RollCall
-	13, // 6: fleetpki.v1.RollCall.answers:type_name -> fleetpki.v1.RollCall.AnswersEntry
-	14, // 7: fleetpki.v1.RollCall.began:type_name -> google.protobuf.Timestamp
+	14, // 6: fleetpki.v1.RollCall.answers:type_name -> fleetpki.v1.RollCall.AnswersEntry
+	15, // 7: fleetpki.v1.RollCall.began:type_name -> google.protobuf.Timestamp
 	2,  // 8: fleetpki.v1.RollCalls.open:type_name -> fleetpki.v1.RollCall
-	15, // 9: fleetpki.v1.Sighting.kind:type_name -> fleetpki.v1.Kind
-	16, // 10: fleetpki.v1.Sighting.age:type_name -> google.protobuf.Duration
-	15, // 11: fleetpki.v1.Lookout.kind:type_name -> fleetpki.v1.Kind
-	16, // 12: fleetpki.v1.Lookout.unbroken:type_name -> google.protobuf.Duration
-	16, // 13: fleetpki.v1.Lookout.lag:type_name -> google.protobuf.Duration
-	15, // 14: fleetpki.v1.Coverage.kind:type_name -> fleetpki.v1.Kind
-	8,  // 15: fleetpki.v1.Coverage.span:type_name -> fleetpki.v1.Span
-	14, // 16: fleetpki.v1.Coverage.reported:type_name -> google.protobuf.Timestamp
-	14, // 17: fleetpki.v1.Span.from:type_name -> google.protobuf.Timestamp
-	14, // 18: fleetpki.v1.Span.to:type_name -> google.protobuf.Timestamp
-	8,  // 19: fleetpki.v1.Watched.spans:type_name -> fleetpki.v1.Span
-	14, // 20: fleetpki.v1.LastSeen.time:type_name -> google.protobuf.Timestamp
-	14, // 21: fleetpki.v1.LastSeen.listed:type_name -> google.protobuf.Timestamp
-	15, // 22: fleetpki.v1.LeaveRequest.kind:type_name -> fleetpki.v1.Kind
-	3,  // 23: fleetpki.v1.RollCall.AnswersEntry.value:type_name -> fleetpki.v1.RollAnswer
-	24, // [24:24] is the sub-list for method output_type
-	24, // [24:24] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	16, // 9: fleetpki.v1.Sighting.kind:type_name -> fleetpki.v1.Kind
+	17, // 10: fleetpki.v1.Sighting.age:type_name -> google.protobuf.Duration
+	6,  // 11: fleetpki.v1.Sighting.signing:type_name -> fleetpki.v1.SigningProof
+	15, // 12: fleetpki.v1.SigningProof.time:type_name -> google.protobuf.Timestamp
+	16, // 13: fleetpki.v1.Lookout.kind:type_name -> fleetpki.v1.Kind
+	17, // 14: fleetpki.v1.Lookout.unbroken:type_name -> google.protobuf.Duration
+	17, // 15: fleetpki.v1.Lookout.lag:type_name -> google.protobuf.Duration
+	16, // 16: fleetpki.v1.Coverage.kind:type_name -> fleetpki.v1.Kind
+	9,  // 17: fleetpki.v1.Coverage.span:type_name -> fleetpki.v1.Span
+	15, // 18: fleetpki.v1.Coverage.reported:type_name -> google.protobuf.Timestamp
+	15, // 19: fleetpki.v1.Span.from:type_name -> google.protobuf.Timestamp
+	15, // 20: fleetpki.v1.Span.to:type_name -> google.protobuf.Timestamp
+	9,  // 21: fleetpki.v1.Watched.spans:type_name -> fleetpki.v1.Span
+	15, // 22: fleetpki.v1.LastSeen.time:type_name -> google.protobuf.Timestamp
+	15, // 23: fleetpki.v1.LastSeen.listed:type_name -> google.protobuf.Timestamp
+	6,  // 24: fleetpki.v1.LastSeen.signing:type_name -> fleetpki.v1.SigningProof
+	16, // 25: fleetpki.v1.LeaveRequest.kind:type_name -> fleetpki.v1.Kind
+	3,  // 26: fleetpki.v1.RollCall.AnswersEntry.value:type_name -> fleetpki.v1.RollAnswer
+	27, // [27:27] is the sub-list for method output_type
+	27, // [27:27] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_presence_proto_init() }
@@ -1034,7 +1125,7 @@ func file_fleetpki_v1_presence_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_presence_proto_rawDesc), len(file_fleetpki_v1_presence_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -206,6 +206,58 @@ func (Role) EnumDescriptor() ([]byte, []int) {
 	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{2}
 }
 
+// MasterOrder pays for one more signature.
+type MasterOrder int32
+
+const (
+	MasterOrder_MASTER_ORDER_UNSPECIFIED MasterOrder = 0
+	// Of the key that the master has.
+	MasterOrder_MASTER_ORDER_SIGN MasterOrder = 1
+	// Of a new key.
+	MasterOrder_MASTER_ORDER_REKEY MasterOrder = 2
+)
+
+// Enum value maps for MasterOrder.
+var (
+	MasterOrder_name = map[int32]string{
+		0: "MASTER_ORDER_UNSPECIFIED",
+		1: "MASTER_ORDER_SIGN",
+		2: "MASTER_ORDER_REKEY",
+	}
+	MasterOrder_value = map[string]int32{
+		"MASTER_ORDER_UNSPECIFIED": 0,
+		"MASTER_ORDER_SIGN":        1,
+		"MASTER_ORDER_REKEY":       2,
+	}
+)
+
+func (x MasterOrder) Enum() *MasterOrder {
+	p := new(MasterOrder)
+	*p = x
+	return p
+}
+
+func (x MasterOrder) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (MasterOrder) Descriptor() protoreflect.EnumDescriptor {
+	return file_fleetpki_v1_records_proto_enumTypes[3].Descriptor()
+}
+
+func (MasterOrder) Type() protoreflect.EnumType {
+	return &file_fleetpki_v1_records_proto_enumTypes[3]
+}
+
+func (x MasterOrder) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use MasterOrder.Descriptor instead.
+func (MasterOrder) EnumDescriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{3}
+}
+
 // Record is one piece of public state, in the one form that it has on disk, on
 // the wire and in a replica. It replaces the record with the same key. A Host
 // with neither request nor certificate, a Minion with no keys, and a Master
@@ -1216,7 +1268,7 @@ type Master struct {
 	Text string `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
 	// The SHA-256 of the key's SubjectPublicKeyInfo, in hex.
 	Identity string `protobuf:"bytes,3,opt,name=identity,proto3" json:"identity,omitempty"`
-	// Lines for master_pubkey_signature. Both are empty unless the frontend's grant has salt_master.
+	// Lines for master_pubkey_signature. Both are empty unless the frontend's grant or an admin has had the key signed.
 	SignatureSha1   string                 `protobuf:"bytes,4,opt,name=signature_sha1,json=signatureSha1,proto3" json:"signature_sha1,omitempty"`
 	SignatureSha224 string                 `protobuf:"bytes,5,opt,name=signature_sha224,json=signatureSha224,proto3" json:"signature_sha224,omitempty"`
 	Since           *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=since,proto3" json:"since,omitempty"`
@@ -1224,7 +1276,13 @@ type Master struct {
 	// it is the fleet's only master key and nothing signs it. It may have been revoked since.
 	Certificate []byte `protobuf:"bytes,7,opt,name=certificate,proto3" json:"certificate,omitempty"`
 	// What master.pub held if that was not text, since minions compare spellings.
-	Spelling      string `protobuf:"bytes,8,opt,name=spelling,proto3" json:"spelling,omitempty"`
+	Spelling string `protobuf:"bytes,8,opt,name=spelling,proto3" json:"spelling,omitempty"`
+	// What an admin has asked of the frontend, until that has answered. A record with an order may lack a key.
+	Order MasterOrder `protobuf:"varint,9,opt,name=order,proto3,enum=fleetpki.v1.MasterOrder" json:"order,omitempty"`
+	// A signed key that takes this one's place when the master next stops.
+	Next *Master `protobuf:"bytes,10,opt,name=next,proto3" json:"next,omitempty"`
+	// The signatures are by the next master_sign key.
+	Moved         bool `protobuf:"varint,11,opt,name=moved,proto3" json:"moved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1315,6 +1373,27 @@ func (x *Master) GetSpelling() string {
 	return ""
 }
 
+func (x *Master) GetOrder() MasterOrder {
+	if x != nil {
+		return x.Order
+	}
+	return MasterOrder_MASTER_ORDER_UNSPECIFIED
+}
+
+func (x *Master) GetNext() *Master {
+	if x != nil {
+		return x.Next
+	}
+	return nil
+}
+
+func (x *Master) GetMoved() bool {
+	if x != nil {
+		return x.Moved
+	}
+	return false
+}
+
 // MasterSigning is the public half of the key that signs the keys of Salt masters.
 type MasterSigning struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1326,7 +1405,13 @@ type MasterSigning struct {
 	// a new host can take the key from any server.
 	Certificate []byte `protobuf:"bytes,3,opt,name=certificate,proto3" json:"certificate,omitempty"`
 	// The authority made it. Until it is used, then, no master sends a signature by it.
-	Generated     bool `protobuf:"varint,4,opt,name=generated,proto3" json:"generated,omitempty"`
+	Generated bool `protobuf:"varint,4,opt,name=generated,proto3" json:"generated,omitempty"`
+	// The key that is to replace it, during a rotation.
+	NextKey string `protobuf:"bytes,5,opt,name=next_key,json=nextKey,proto3" json:"next_key,omitempty"`
+	// The keys that were replaced or abandoned. A master's files may still show one.
+	FormerKeys []string `protobuf:"bytes,6,rep,name=former_keys,json=formerKeys,proto3" json:"former_keys,omitempty"`
+	// When a rotation was last begun or abandoned, which changed the key that minions are to hold.
+	Rotated       *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=rotated,proto3" json:"rotated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1387,6 +1472,27 @@ func (x *MasterSigning) GetGenerated() bool {
 		return x.Generated
 	}
 	return false
+}
+
+func (x *MasterSigning) GetNextKey() string {
+	if x != nil {
+		return x.NextKey
+	}
+	return ""
+}
+
+func (x *MasterSigning) GetFormerKeys() []string {
+	if x != nil {
+		return x.FormerKeys
+	}
+	return nil
+}
+
+func (x *MasterSigning) GetRotated() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Rotated
+	}
+	return nil
 }
 
 // CRLSet is the latest CRL of each CA, in no particular order. It is derived
@@ -1810,7 +1916,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\bdisputed\x18\x06 \x01(\bR\bdisputed\x12 \n" +
 	"\vcompromised\x18\a \x01(\bR\vcompromised\x12(\n" +
 	"\x05terms\x18\b \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x12\x12\n" +
-	"\x04rule\x18\t \x01(\tR\x04rule\"\x96\x02\n" +
+	"\x04rule\x18\t \x01(\tR\x04rule\"\x85\x03\n" +
 	"\x06Master\x12\x1a\n" +
 	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12\x1a\n" +
@@ -1819,13 +1925,21 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x10signature_sha224\x18\x05 \x01(\tR\x0fsignatureSha224\x120\n" +
 	"\x05since\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12 \n" +
 	"\vcertificate\x18\a \x01(\fR\vcertificate\x12\x1a\n" +
-	"\bspelling\x18\b \x01(\tR\bspelling\"\x82\x01\n" +
+	"\bspelling\x18\b \x01(\tR\bspelling\x12.\n" +
+	"\x05order\x18\t \x01(\x0e2\x18.fleetpki.v1.MasterOrderR\x05order\x12'\n" +
+	"\x04next\x18\n" +
+	" \x01(\v2\x13.fleetpki.v1.MasterR\x04next\x12\x14\n" +
+	"\x05moved\x18\v \x01(\bR\x05moved\"\xf4\x01\n" +
 	"\rMasterSigning\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\tR\tpublicKey\x12\x12\n" +
 	"\x04used\x18\x02 \x01(\bR\x04used\x12 \n" +
 	"\vcertificate\x18\x03 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tgenerated\x18\x04 \x01(\bR\tgenerated\"N\n" +
+	"\tgenerated\x18\x04 \x01(\bR\tgenerated\x12\x19\n" +
+	"\bnext_key\x18\x05 \x01(\tR\anextKey\x12\x1f\n" +
+	"\vformer_keys\x18\x06 \x03(\tR\n" +
+	"formerKeys\x124\n" +
+	"\arotated\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\arotated\"N\n" +
 	"\x06CRLSet\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +
@@ -1876,7 +1990,11 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
 	"ROLE_ADMIN\x10\x03\x12\x12\n" +
 	"\x0eROLE_AUTHORITY\x10\x04\x12\r\n" +
-	"\tROLE_USER\x10\x05B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\tROLE_USER\x10\x05*Z\n" +
+	"\vMasterOrder\x12\x1c\n" +
+	"\x18MASTER_ORDER_UNSPECIFIED\x10\x00\x12\x15\n" +
+	"\x11MASTER_ORDER_SIGN\x10\x01\x12\x16\n" +
+	"\x12MASTER_ORDER_REKEY\x10\x02B?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_records_proto_rawDescOnce sync.Once
@@ -1890,70 +2008,74 @@ func file_fleetpki_v1_records_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_records_proto_rawDescData
 }
 
-var file_fleetpki_v1_records_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_fleetpki_v1_records_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
 var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_fleetpki_v1_records_proto_goTypes = []any{
 	(Kind)(0),                     // 0: fleetpki.v1.Kind
 	(State)(0),                    // 1: fleetpki.v1.State
 	(Role)(0),                     // 2: fleetpki.v1.Role
-	(*Record)(nil),                // 3: fleetpki.v1.Record
-	(*Chain)(nil),                 // 4: fleetpki.v1.Chain
-	(*Host)(nil),                  // 5: fleetpki.v1.Host
-	(*Request)(nil),               // 6: fleetpki.v1.Request
-	(*Issuance)(nil),              // 7: fleetpki.v1.Issuance
-	(*Terms)(nil),                 // 8: fleetpki.v1.Terms
-	(*Entitlement)(nil),           // 9: fleetpki.v1.Entitlement
-	(*Grant)(nil),                 // 10: fleetpki.v1.Grant
-	(*Revocation)(nil),            // 11: fleetpki.v1.Revocation
-	(*Minion)(nil),                // 12: fleetpki.v1.Minion
-	(*SaltKey)(nil),               // 13: fleetpki.v1.SaltKey
-	(*Master)(nil),                // 14: fleetpki.v1.Master
-	(*MasterSigning)(nil),         // 15: fleetpki.v1.MasterSigning
-	(*CRLSet)(nil),                // 16: fleetpki.v1.CRLSet
-	(*CRL)(nil),                   // 17: fleetpki.v1.CRL
-	(*Epoch)(nil),                 // 18: fleetpki.v1.Epoch
-	(*Waiver)(nil),                // 19: fleetpki.v1.Waiver
-	(*Loss)(nil),                  // 20: fleetpki.v1.Loss
-	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
+	(MasterOrder)(0),              // 3: fleetpki.v1.MasterOrder
+	(*Record)(nil),                // 4: fleetpki.v1.Record
+	(*Chain)(nil),                 // 5: fleetpki.v1.Chain
+	(*Host)(nil),                  // 6: fleetpki.v1.Host
+	(*Request)(nil),               // 7: fleetpki.v1.Request
+	(*Issuance)(nil),              // 8: fleetpki.v1.Issuance
+	(*Terms)(nil),                 // 9: fleetpki.v1.Terms
+	(*Entitlement)(nil),           // 10: fleetpki.v1.Entitlement
+	(*Grant)(nil),                 // 11: fleetpki.v1.Grant
+	(*Revocation)(nil),            // 12: fleetpki.v1.Revocation
+	(*Minion)(nil),                // 13: fleetpki.v1.Minion
+	(*SaltKey)(nil),               // 14: fleetpki.v1.SaltKey
+	(*Master)(nil),                // 15: fleetpki.v1.Master
+	(*MasterSigning)(nil),         // 16: fleetpki.v1.MasterSigning
+	(*CRLSet)(nil),                // 17: fleetpki.v1.CRLSet
+	(*CRL)(nil),                   // 18: fleetpki.v1.CRL
+	(*Epoch)(nil),                 // 19: fleetpki.v1.Epoch
+	(*Waiver)(nil),                // 20: fleetpki.v1.Waiver
+	(*Loss)(nil),                  // 21: fleetpki.v1.Loss
+	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
 }
 var file_fleetpki_v1_records_proto_depIdxs = []int32{
-	4,  // 0: fleetpki.v1.Record.chain:type_name -> fleetpki.v1.Chain
-	5,  // 1: fleetpki.v1.Record.host:type_name -> fleetpki.v1.Host
-	7,  // 2: fleetpki.v1.Record.issuance:type_name -> fleetpki.v1.Issuance
-	12, // 3: fleetpki.v1.Record.minion:type_name -> fleetpki.v1.Minion
-	14, // 4: fleetpki.v1.Record.master:type_name -> fleetpki.v1.Master
-	15, // 5: fleetpki.v1.Record.master_signing:type_name -> fleetpki.v1.MasterSigning
-	18, // 6: fleetpki.v1.Record.epoch:type_name -> fleetpki.v1.Epoch
-	19, // 7: fleetpki.v1.Record.waiver:type_name -> fleetpki.v1.Waiver
-	6,  // 8: fleetpki.v1.Host.request:type_name -> fleetpki.v1.Request
-	21, // 9: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
-	10, // 10: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
-	21, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
-	21, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
-	11, // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
-	21, // 14: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
-	8,  // 15: fleetpki.v1.Issuance.terms:type_name -> fleetpki.v1.Terms
-	22, // 16: fleetpki.v1.Terms.cert_ttl:type_name -> google.protobuf.Duration
-	22, // 17: fleetpki.v1.Terms.retire_after:type_name -> google.protobuf.Duration
+	5,  // 0: fleetpki.v1.Record.chain:type_name -> fleetpki.v1.Chain
+	6,  // 1: fleetpki.v1.Record.host:type_name -> fleetpki.v1.Host
+	8,  // 2: fleetpki.v1.Record.issuance:type_name -> fleetpki.v1.Issuance
+	13, // 3: fleetpki.v1.Record.minion:type_name -> fleetpki.v1.Minion
+	15, // 4: fleetpki.v1.Record.master:type_name -> fleetpki.v1.Master
+	16, // 5: fleetpki.v1.Record.master_signing:type_name -> fleetpki.v1.MasterSigning
+	19, // 6: fleetpki.v1.Record.epoch:type_name -> fleetpki.v1.Epoch
+	20, // 7: fleetpki.v1.Record.waiver:type_name -> fleetpki.v1.Waiver
+	7,  // 8: fleetpki.v1.Host.request:type_name -> fleetpki.v1.Request
+	22, // 9: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
+	11, // 10: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
+	22, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
+	22, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
+	12, // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
+	22, // 14: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
+	9,  // 15: fleetpki.v1.Issuance.terms:type_name -> fleetpki.v1.Terms
+	23, // 16: fleetpki.v1.Terms.cert_ttl:type_name -> google.protobuf.Duration
+	23, // 17: fleetpki.v1.Terms.retire_after:type_name -> google.protobuf.Duration
 	2,  // 18: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
-	9,  // 19: fleetpki.v1.Grant.extensions:type_name -> fleetpki.v1.Entitlement
-	21, // 20: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
-	13, // 21: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
+	10, // 19: fleetpki.v1.Grant.extensions:type_name -> fleetpki.v1.Entitlement
+	22, // 20: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
+	14, // 21: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
 	1,  // 22: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
-	21, // 23: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
-	8,  // 24: fleetpki.v1.SaltKey.terms:type_name -> fleetpki.v1.Terms
-	21, // 25: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
-	17, // 26: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	21, // 27: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
-	21, // 28: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
-	7,  // 29: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
-	13, // 30: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
-	31, // [31:31] is the sub-list for method output_type
-	31, // [31:31] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	22, // 23: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
+	9,  // 24: fleetpki.v1.SaltKey.terms:type_name -> fleetpki.v1.Terms
+	22, // 25: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
+	3,  // 26: fleetpki.v1.Master.order:type_name -> fleetpki.v1.MasterOrder
+	15, // 27: fleetpki.v1.Master.next:type_name -> fleetpki.v1.Master
+	22, // 28: fleetpki.v1.MasterSigning.rotated:type_name -> google.protobuf.Timestamp
+	18, // 29: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
+	22, // 30: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
+	22, // 31: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
+	8,  // 32: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
+	14, // 33: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }
@@ -1976,7 +2098,7 @@ func file_fleetpki_v1_records_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_records_proto_rawDesc), len(file_fleetpki_v1_records_proto_rawDesc)),
-			NumEnums:      3,
+			NumEnums:      4,
 			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,

@@ -76,6 +76,9 @@ func (a Archive) InToken() bool { return a[archivedKeys+tokenFile] != nil }
 // Encrypted reports whether the key files have a passphrase of their own.
 func (a Archive) Encrypted() bool { return a[archivedKeys+checkName+keySuffix] != nil }
 
+// Holds reports whether it has the file of a key.
+func (a Archive) Holds(name string) bool { return a[archivedKeys+name+keySuffix] != nil }
+
 // Check sees that the archive holds only key files, and one for each issuer:
 // the right one, as far as can be told without a secret. An old backup lists no publicKeys.
 func (a Archive) Check(issuerIDs []string, publicKeys [][]byte) error {

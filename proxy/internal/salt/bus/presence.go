@@ -12,7 +12,7 @@ import (
 )
 
 func (w *Watcher) sight(event saltwire.Event) {
-	key := sighting.Key{Kind: pb.Kind_KIND_SALT, Listed: event.Listed}
+	key := sighting.Key{Kind: pb.Kind_KIND_SALT, Listed: event.Listed, SigningKey: event.SigningKey, Holds: event.HoldsSigningKey}
 	if event.Key != "" {
 		parsed, _ := keystore.ParseKey([]byte(event.Key)) // The master has accepted it, so without its identity it is the id's key.
 		key.Identity = parsed.Identity

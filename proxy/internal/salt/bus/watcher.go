@@ -9,6 +9,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -62,6 +63,8 @@ type Options struct {
 type State struct {
 	// Alive means that its event bus is open, and answers.
 	Alive bool
+	// Stopped means that nothing listens at that bus, which is more than that it does not answer.
+	Stopped bool
 	// Started is when it opened that bus, or zero if that is not known.
 	Started time.Time
 	// Rotated is when it was last seen to change its session key.
@@ -155,6 +158,7 @@ func (w *Watcher) Run(ctx context.Context) error {
 			w.follow(ctx, conn)
 		} else if ctx.Err() == nil {
 			w.lost(err)
+			w.update(func(s *State) { s.Stopped = errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) })
 		}
 	}
 	return nil
@@ -191,7 +195,7 @@ func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
 		started = info.ModTime()
 	}
 	// Nothing counts until the settings of this run have been checked.
-	w.update(func(s *State) { s.Alive, s.Started, s.inDoubt = true, started, true })
+	w.update(func(s *State) { s.Alive, s.Stopped, s.Started, s.inDoubt = true, false, started, true })
 	w.checkSettings()
 	w.busProblems.Set(downCheck, nil)
 	w.busProblems.Set(closedCheck, nil)

@@ -18,7 +18,8 @@ const requestTimeout = 40 * time.Second
 
 // Request passes on what the master's automation asks for, and returns once the key files show what came of it.
 func (m *Mirror) Request(ctx context.Context, requests []*pb.KeyRequest) ([]*pb.KeyResult, error) {
-	results, revision, err := m.ask(ctx, requests, requestTimeout)
+	outside := func(r *pb.KeyRequest) bool { return !m.opts.Scope.Has(r.GetId()) }
+	results, revision, err := m.ask(ctx, slices.DeleteFunc(slices.Clone(requests), outside), requestTimeout)
 	if err != nil {
 		return nil, err
 	}
@@ -26,6 +27,11 @@ func (m *Mirror) Request(ctx context.Context, requests []*pb.KeyRequest) ([]*pb.
 	defer cancel()
 	if !m.reflected.await(ctx, revision) {
 		return nil, errkind.Unavailable.Errorf("the authority has answered, but this master's key files do not show that yet; `fleetpki status` says why")
+	}
+	for i, r := range requests {
+		if outside(r) {
+			results = slices.Insert(results, i, &pb.KeyResult{Refusal: "the id is outside this frontend's --salt-keys; ask on its own master, or add it there"})
+		}
 	}
 	return results, nil
 }

@@ -5,7 +5,6 @@ import (
 	"crypto"
 	"errors"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -15,10 +14,10 @@ import (
 	"github.com/fleetpki/fleetpki/proxy/internal/files"
 
 	"github.com/fsnotify/fsnotify"
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
-	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
@@ -61,7 +60,7 @@ type Options struct {
 	Replica *replica.Replica
 }
 
-// Signer keeps one master's key registered, and signed if the grant allows.
+// Signer keeps one master's key registered, and signed if the grant or an admin allows.
 type Signer struct {
 	opts     Options
 	problems *worker.Board
@@ -70,13 +69,16 @@ type Signer struct {
 	// outdated means that the authority may now give another answer than last.
 	outdated atomic.Bool
 	last     answer
-	// signing is whether the master sends its signature, or nil if that is not known.
-	signing atomic.Pointer[bool]
+	// verdict has only the fields that say whether the master sends its signature, and by which key.
+	verdict atomic.Pointer[pb.SaltMasterStatus]
+	// trustsStop is when a bus that is closed comes to mean that the master is not about to open it.
+	trustsStop time.Time
 }
 
 // answer is the authority's last word on the key with an identity.
 type answer struct {
 	identity string
+	order    pb.MasterOrder
 	reply    *pb.RegisterMasterResponse
 	refusal  error
 }
@@ -103,7 +105,8 @@ func (s *Signer) Ready() bool { return s.ready.Load() }
 
 // Amend says what is wrong with the master's key. It comes after the watcher's.
 func (s *Signer) Amend(report *pb.Report) {
-	report.SaltMaster.Signing = s.signing.Load()
+	proto.Merge(report.SaltMaster, s.verdict.Load())
+	report.SaltMaster.TakesOrders, report.SaltMaster.RekeyObstacle = true, rekeyObstacle(s.opts.Master.State())
 	report.Problems = append(report.Problems, s.problems.List()...)
 }
 
@@ -118,6 +121,8 @@ func (s *Signer) Run(ctx context.Context) error {
 	if _, err := watcher.Add(filepath.Dir(s.opts.Files.Pair), filepath.Dir(s.opts.Files.Signatures[0])); err != nil {
 		s.opts.Logger.Warn("cannot watch the Salt master's own key, so changes to it are noticed late; on Linux, raise the fs.inotify limits", "cause", err)
 	}
+	s.trustsStop = time.Now().Add(startTime)
+	defer time.AfterFunc(startTime, s.signal).Stop()
 	round := func(ctx context.Context) (time.Duration, bool) { return rescan, !s.round(ctx) }
 	files.Loop(ctx, s.wake, rescan, round, s.opts.Replica.LinkChanged, s.opts.Master.Changed)
 	return nil
@@ -126,14 +131,25 @@ func (s *Signer) Run(ctx context.Context) error {
 // round reports false if it should be tried again soon.
 func (s *Signer) round(ctx context.Context) bool {
 	grant := s.opts.Grant(ctx)
-	signs := grant.GetSaltMaster()
+	known := &pb.RegisterMasterResponse{}
+	if err := s.opts.Replica.View(ctx, func(v *state.View) error {
+		known.Master = v.Master(s.opts.Name)
+		known.Signing = v.SigningOf(known.GetMaster())
+		return nil
+	}); err != nil {
+		s.problems.Set(keyCheck, err)
+		s.opts.SetReady(&s.ready)
+		return false
+	}
+	signs := grant.GetSaltMaster() || known.GetMaster().GetSignatureSha1() != "" || known.GetMaster().GetOrder() == signOrder
 	if grant != nil && !signs {
 		s.opts.SetReady(&s.ready)
 	}
 	if signs {
 		s.problems.Set(signingKeyCheck, s.opts.Files.checkNoSigningKey())
 	}
-	err := s.update(ctx, signs)
+	rekeyErr := s.rekey(ctx, known)
+	err := s.update(ctx, known, signs)
 	if ctx.Err() != nil {
 		return true
 	}
@@ -153,24 +169,24 @@ func (s *Signer) round(ctx context.Context) bool {
 	if grant != nil || !s.opts.Replica.Link().Up() {
 		s.opts.SetReady(&s.ready)
 	}
-	return err == nil && grant != nil
+	return err == nil && rekeyErr == nil && grant != nil
 }
 
-func (s *Signer) update(ctx context.Context, signs bool) error {
-	own := s.opts.Files
-	known := &pb.RegisterMasterResponse{}
-	if err := s.opts.Replica.View(ctx, func(v *state.View) error {
-		known.Master, known.Signing = v.Master(s.opts.Name), v.MasterSigning()
-		return nil
-	}); err != nil {
-		return err
+// update registers the key that the master has, and writes its signature. known is what the replica says.
+func (s *Signer) update(ctx context.Context, known *pb.RegisterMasterResponse, signs bool) error {
+	own, order := s.opts.Files, known.GetMaster().GetOrder()
+	if order != signOrder {
+		order = noOrder
 	}
 	if signs {
-		// This comes first, since the authority's key cannot be replaced once it has signed.
+		// This comes first, since no other key can be imported once the authority's has signed.
 		if err := s.checkSigners(known.GetSigning()); err != nil {
 			return err
 		}
-		if err := own.completePair(known.GetMaster().GetSignatureSha1() == "", s.opts.Logger); err != nil {
+		if !own.hasPair() && known.GetMaster().GetSignatureSha1() != "" && order != signOrder {
+			return errkind.WithFix("put it back, or have an admin run `"+s.command("rekey")+"`", "%s is gone, and only that key is signed", own.private())
+		}
+		if err := own.completePair(s.opts.Logger); err != nil {
 			return err
 		}
 	}
@@ -186,9 +202,11 @@ func (s *Signer) update(ctx context.Context, signs bool) error {
 			return err
 		}
 	}
-	reply, err := s.register(ctx, key)
-	if errkind.Of(err) == errkind.Unavailable && known.GetMaster().GetIdentity() == key.Identity {
-		reply, err = known, nil
+	reply, err := s.register(ctx, key, order)
+	for _, held := range []*pb.Master{known.GetMaster(), known.GetMaster().GetNext()} {
+		if errkind.Of(err) == errkind.Unavailable && held.GetIdentity() == key.Identity && (held.GetSignatureSha1() != "" || !signs) {
+			reply, err = &pb.RegisterMasterResponse{Master: held, Signing: known.GetSigning()}, nil
+		}
 	}
 	if err != nil || !signs {
 		return err
@@ -207,7 +225,20 @@ func (s *Signer) update(ctx context.Context, signs bool) error {
 // checkSigners fails if the master's minions may trust another signing key than the
 // authority's. To replace that, or its signature, would lock them all out.
 func (s *Signer) checkSigners(signing *pb.MasterSigning) error {
-	traces := s.opts.Settings.OtherSigners(signing.GetPublicKey())
+	// A rotation leaves one of the authority's other keys, or a signature by it, in the master's files.
+	ours := slices.Concat([]string{signing.GetNextKey()}, signing.GetFormerKeys(), []string{signing.GetPublicKey()})
+	var traces []saltconfig.Trace
+	for _, own := range ours {
+		traces = slices.DeleteFunc(s.opts.Settings.OtherSigners(own), func(trace saltconfig.Trace) bool {
+			return trace.Key != nil && slices.ContainsFunc(ours, func(text string) bool {
+				key, err := keystore.ParseKey([]byte(text))
+				return err == nil && key.Public().Equal(trace.Key)
+			})
+		})
+		if len(traces) == 0 && own != "" {
+			return nil
+		}
+	}
 	if len(traces) == 0 {
 		return nil
 	}
@@ -223,11 +254,11 @@ func (s *Signer) checkSigners(signing *pb.MasterSigning) error {
 }
 
 // register asks only if the answer may differ from the last.
-func (s *Signer) register(ctx context.Context, key keystore.Key) (*pb.RegisterMasterResponse, error) {
+func (s *Signer) register(ctx context.Context, key keystore.Key, order pb.MasterOrder) (*pb.RegisterMasterResponse, error) {
 	if s.outdated.Swap(false) {
 		s.last = answer{}
 	}
-	if s.last.identity == key.Identity {
+	if s.last.identity == key.Identity && s.last.order == order {
 		return s.last.reply, s.last.refusal
 	}
 	if !s.opts.Replica.Link().Up() {
@@ -235,72 +266,16 @@ func (s *Signer) register(ctx context.Context, key keystore.Key) (*pb.RegisterMa
 	}
 	limited, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	reply, err := s.opts.Authority.RegisterMaster(limited, &pb.RegisterMasterRequest{PublicKey: []byte(key.Text)})
+	reply, err := s.opts.Authority.RegisterMaster(limited, &pb.RegisterMasterRequest{PublicKey: []byte(key.Text), Order: order})
 	if err != nil {
 		fix := "read the log of each authority; with several, each needs the master_sign key in its keys directory"
 		if kind := errkind.Of(err); kind == errkind.Conflict || kind == errkind.Invalid {
-			fix = "put the master's earlier key pair back and restart it, or have the new key signed by joining again"
+			fix = "put the master's earlier key pair back and restart it, or if this key is meant, have an admin run `" + s.command("sign") + "`"
 		}
 		err = errkind.WithFix(fix, "the authority did not take the Salt master's key: %w", err)
 	}
 	if err == nil || errkind.Of(err) == errkind.Conflict {
-		s.last = answer{key.Identity, reply, err}
+		s.last = answer{key.Identity, order, reply, err}
 	}
 	return reply, err
-}
-
-// A signature on disk helps no minion unless the running master sends it.
-var (
-	unsentCheck = finding.Check{
-		Code: "salt-not-signing", Level: finding.Fault,
-		Fix: "once its minions verify signatures, set master_sign_pubkey and master_use_pubkey_signature to True, and restart salt-master",
-	}
-	restartCheck  = finding.Check{Code: "salt-restart-due", Level: finding.Fault, Fix: "restart salt-master"}
-	unseenCheck   = finding.Check{Code: "salt-signing", Level: finding.Unknown, Fix: "restart salt-master"}
-	unsignedCheck = finding.Check{Code: "salt-signature-missing", Level: finding.Fault}
-
-	servingChecks = []finding.Check{unsentCheck, restartCheck, unseenCheck, unsignedCheck}
-)
-
-// checkServing judges whether the master sends a signature. signs says that the authority signs its key.
-func (s *Signer) checkServing(signs bool) {
-	signing, found, err := s.judge(s.opts.Master.State(), signs)
-	s.problems.SetAmong(servingChecks, found, err)
-	if old := s.signing.Swap(signing); (old == nil) != (signing == nil) || old != nil && *old != *signing {
-		s.opts.OnChange()
-	}
-}
-
-// judge returns a nil verdict for what cannot be known. A master signs only its replies to accepted
-// minions, so it cannot be asked. But it reads its config and the signature only as it starts.
-func (s *Signer) judge(master bus.State, signs bool) (signing *bool, found finding.Check, err error) {
-	settings, own := master.Settings, s.opts.Files
-	switch {
-	case settings.File == "":
-		return nil, found, nil // The watcher says so.
-	case !signs && settings.SendsSignature && !slices.ContainsFunc(own.Signatures, durable.Exists):
-		return new(false), unsignedCheck, errkind.WithFix(
-			"join again, on an empty --dir, with a token from `fleetpki token create --role frontend --name "+s.opts.Name+" --salt-master --replace`",
-			"the Salt master does not start without a signature file, and this frontend may not have its key signed")
-	case !signs && settings.Signs:
-		return nil, found, nil // It signs, but with a key that is not the authority's concern.
-	case !signs:
-		return new(false), found, nil
-	case !settings.Signs:
-		return new(false), unsentCheck, errors.New("the Salt master's key is signed, but the master does not send that signature")
-	case !settings.SendsSignature:
-		return new(false), unsentCheck, errors.New("the Salt master signs with a master_sign.pem of its own, and makes a new one, which locks its minions out, if that file is gone")
-	case !master.Alive || !own.signed(s.opts.Hash):
-		return new(false), found, nil // Another finding says why.
-	case master.Started.IsZero():
-		return nil, unseenCheck, errkind.WithFix("remove ipc_mode from its config, and restart it and the frontend",
-			"nobody knows when the Salt master started, and so whether it has read the signature of its key")
-	}
-	if info, err := os.Stat(own.Signatures[0]); err == nil && info.ModTime().After(master.Started) {
-		return new(false), restartCheck, errors.New("the signature of the Salt master's key was written after the master started, so it does not send that one")
-	}
-	if settings.SigningSince.After(master.Started) {
-		return nil, unseenCheck, errors.New("the file that has the Salt master sign was changed after the master started, so it may not be signing")
-	}
-	return new(true), found, nil
 }
