@@ -115,11 +115,12 @@ func (p *plan) request() *pb.KeyRequest {
 	switch text, local := p.acceptedLocally(); {
 	case local && rejected == nil:
 		return &pb.KeyRequest{Action: pb.KeyAction_KEY_ACTION_ACCEPT, Id: p.id, PublicKey: text}
-	case accepted != nil || p.want.state != keystore.Accepted:
+	case local || p.want.state != keystore.Accepted:
 		return nil
-	case rejected == nil:
+	case accepted == nil && rejected == nil:
 		return &pb.KeyRequest{Action: pb.KeyAction_KEY_ACTION_DELETE, Id: p.id, PublicKey: held.Text}
-	case digest(rejected.text) == p.want.digest:
+	// A file that is being moved may be read in both places.
+	case rejected != nil && digest(rejected.text) == p.want.digest:
 		return &pb.KeyRequest{Action: pb.KeyAction_KEY_ACTION_REJECT, Id: p.id, PublicKey: held.Text}
 	default:
 		return nil

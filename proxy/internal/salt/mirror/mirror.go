@@ -276,6 +276,11 @@ func (m *Mirror) route(event fsnotify.Event) {
 		if gone {
 			m.clerk.noteVanished(id)
 		}
+		// Salt 3008 changes a file's mode just before it removes the file. To mend that at once would bring the file back.
+		if event.Op == fsnotify.Chmod {
+			time.AfterFunc(m.timing.writing, func() { m.decided.add(id) })
+			return
+		}
 		m.decided.add(id)
 	case keys.Dir(keystore.Rejected):
 		m.decided.add(id)
