@@ -23,7 +23,7 @@ import (
 func startExtended(t *testing.T, a *fleettest.Authority, name string, scope ...string) *frontend {
 	t.Helper()
 	f := newFrontend(t, a, name)
-	cacheDir, err := os.MkdirTemp("", "cache")
+	cacheDir, err := os.MkdirTemp("", "cache") //nolint:usetesting // That path holds the name of the test.
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		f.stop()

@@ -214,15 +214,15 @@ func (a *automated) callTheWheel(t *testing.T) {
 	var all map[string][]string
 	text, _ = a.wheel(t, "list_all", nil)
 	require.NoError(t, json.Unmarshal([]byte(text), &all), text)
-	assert.Contains(t, all["local"], "master.pub")
+	assert.Contains(t, all["local"], "master_sign.pub")
 	delete(all, "local")
 	assert.Equal(t, map[string][]string{
 		"minions": {"asg-1", "asg-2", "asg-3", "asg-6"}, "minions_pre": {"db1"}, "minions_rejected": {"asg-4"}, "minions_denied": {},
 	}, all)
 	text, _ = a.wheel(t, "master_key_str", nil)
 	assert.Contains(t, text, "BEGIN PUBLIC KEY")
-	text, _ = a.wheel(t, "finger_master", nil)
-	a.wheelReturns(t, text, "finger", settings{"match": "master.pub"})
+	text, _ = a.wheel(t, "finger", settings{"match": "master_sign.*"})
+	assert.Regexp(t, `"local": \{"master_sign.pub": "[0-9a-f:]{95}"`, text)
 	a.awaitEvents(t, "asg-4 "+a.rejected, "asg-[5] delete", "asg-3 "+a.accepted, "asg-6 "+a.accepted)
 }
 
