@@ -196,8 +196,10 @@ func (s *spread) testHook(t *testing.T) {
 }
 
 func (s *spread) testDeadMinion(t *testing.T) {
-	writeFile(t, s.masters[0].pki(), "minions_pre/dead", fleettest.SaltKey(t, 0))
-	giveTo(t, unprivileged(t), s.masters[0].pki())
+	// The frontend acts on the file at once, so it must be the master's before it is in place.
+	key := writeFile(t, s.dir, "dead", fleettest.SaltKey(t, 0))
+	giveTo(t, unprivileged(t), key)
+	require.NoError(t, os.Rename(key, s.masters[0].pki("minions_pre", "dead")))
 	s.awaitPending(t, 1)
 	s.cli(t, "accept", "dead").ok(t)
 	waitFor(t, "the key", func() bool { return exists(s.masters[1].pki("minions", "dead")) })
