@@ -39,7 +39,7 @@ func (r *rekeying) turnSigningOn(t *testing.T) {
 	writeFile(t, r.dir, "master.d/states.conf", "file_roots: {base: ["+filepath.Join(r.dir, "states")+"]}")
 	writeFile(t, r.dir, "states/master_sign.sls", "")
 	giveTo(t, account, r.dir)
-	r.master.start(t)
+	r.start(t)
 	r.frontend = r.addFrontend(t, "salt1.example.test", "--salt-config", filepath.Join(r.dir, "master"))
 	r.awaitMaster(t, `"signing":false`)
 
@@ -65,8 +65,8 @@ func (r *rekeying) awaitMaster(t *testing.T, text string) {
 // restart leaves no pause, as `systemctl restart` does not.
 func (r *rekeying) restart(t *testing.T) {
 	t.Helper()
-	r.master.stop(t)
-	r.master.start(t)
+	r.stop(t)
+	r.start(t)
 	r.awaitMaster(t, `"signing":true`)
 }
 
@@ -74,7 +74,7 @@ func (r *rekeying) restart(t *testing.T) {
 func (r *rekeying) awaitBoth(t *testing.T) {
 	t.Helper()
 	for _, minion := range []saltDaemon{r.usual, r.strict} {
-		waitFor(t, minion.id+" to get its pillar", func() bool { return r.ask(t, minion.id, "pillar.items") == "{}" }, minion.daemon, r.master.daemon)
+		waitFor(t, minion.id+" to get its pillar", func() bool { return r.ask(t, minion.id, "pillar.items") == "{}" }, minion.daemon, r.daemon)
 		assert.Equal(t, readFile(t, r.pki("master.pub")), readFile(t, minion.pki("minion_master.pub")))
 	}
 }

@@ -14,8 +14,8 @@ func TestASyndicAndItsTopMasterHoldOnlyTheirOwnMinions(t *testing.T) {
 	need(t, "salt")
 	need(t, "syndic")
 	t.Parallel()
-	f, account := startFleet(t), unprivileged(t)
-	top := configureMaster(t, "top", "127.0.0.1", freePort(t), settings{"publish_port": freePort(t), "order_masters": true, "user": account.Username})
+	f, account, publishPort := startFleet(t), unprivileged(t), freePort(t)
+	top := configureMaster(t, "top", "127.0.0.1", freePort(t), settings{"publish_port": publishPort, "order_masters": true, "user": account.Username})
 	giveTo(t, account, top.dir)
 	top.start(t)
 	below := startMaster(t, "syndic-eu", settings{"syndic_master": top.host, "syndic_master_port": top.port, "acceptance_wait_time": 1})
@@ -24,8 +24,9 @@ func TestASyndicAndItsTopMasterHoldOnlyTheirOwnMinions(t *testing.T) {
 	}
 	topFrontend, belowFrontend := beside(top, "syndic-*"), beside(below, "*.eu")
 
-	// A syndic reads the master's config, and takes its id and key from the minion's beside that.
-	own := configureSalt(t, "minion", below.id, top.minionSettings(), settings{"sock_dir": filepath.Join(below.dir, "sock"), "root_dir": below.dir})
+	// A syndic lays the minion's config over its master's, so that must say where each of the two masters publishes.
+	own := configureSalt(t, "minion", below.id, top.minionSettings(), settings{"sock_dir": filepath.Join(below.dir, "sock"), "root_dir": below.dir,
+		"pki_dir": filepath.Join(below.dir, "syndic-pki"), "publish_port": publishPort})
 	writeFile(t, below.dir, "minion", readFile(t, filepath.Join(own.dir, "minion")))
 	syndic := startDaemon(t, "syndic", "salt-syndic", "-c", below.dir, "-l", "info")
 	minion := startMinion(t, "web1.eu", below, nil)
@@ -50,8 +51,12 @@ func TestASyndicAndItsTopMasterHoldOnlyTheirOwnMinions(t *testing.T) {
 
 	rotations := below.countRotations(t)
 	belowFrontend.stop(t)
-	belowFrontend.args[len(belowFrontend.args)-1] = "db*.eu"
+	belowFrontend.args[len(belowFrontend.args)-1] = "bulk*"
 	belowFrontend.start(t)
+	// A master that has no key publishes no job.
+	leaveKeys(t, below.pki(), 1)
+	f.awaitPending(t, 1, belowFrontend.daemon)
+	f.cli(t, "accept", "--all").ok(t)
 	f.awaitEnforced(t, belowFrontend)
 	assert.Equal(t, 1, rotations())
 	traces := site{below, belowFrontend}.broadcast(t)

@@ -168,8 +168,7 @@ func (f *Feed) Findings(v *state.View, status *pb.StatusResponse) (findings []*p
 func frontendFindings(status *pb.StatusResponse, f *pb.FrontendStatus, generation uint64, waited time.Duration) (findings []*pb.HealthFinding) {
 	name, report := f.GetName(), f.GetReport()
 	if end := f.GetNotAfter(); !f.GetConnected() && end != nil && end.AsTime().Before(status.GetTime().AsTime()) {
-		findings = append(findings, expiryCheck.Found(name, errkind.WithFix(
-			"start it on an empty --dir with a new token, or if it is gone for good run `"+display.Shell("fleetpki", "revoke", "--kind", "frontend", name)+"`",
+		findings = append(findings, expiryCheck.Found(name, errkind.WithFix(fixRejoin(name),
 			"its certificate ended on %s, so it learns of no revocation", end.AsTime().Format(time.DateOnly))))
 	} else if !f.GetConnected() && !turnedAway(report) {
 		findings = append(findings, awayCheck.Found(name, errkind.WithFix(fixAway(name), "it is not connected, so it learns of no revocation")))

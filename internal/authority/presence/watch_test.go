@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 )
 
 func TestSilenceIsTheWatchedTimeSinceTheLastSighting(t *testing.T) {
@@ -23,4 +24,13 @@ func TestSilenceIsTheWatchedTimeSinceTheLastSighting(t *testing.T) {
 		assert.Empty(t, w.doubt(at(tt.last), want), name)
 		assert.NotEmpty(t, w.doubt(at(tt.last), want+time.Second), name)
 	}
+}
+
+func TestAMinionThatNoMasterServesIsNotKnownToBeSilent(t *testing.T) {
+	t.Parallel()
+	now := time.Date(2030, 1, 9, 0, 0, 0, 0, time.UTC)
+	from := now.Add(-48 * time.Hour)
+	w := &Watch{now: now, kinds: map[pb.Kind]*watch{pb.Kind_KIND_SALT: {from: from, to: now}}, scopes: []idlist.Scope{{"eu-*"}, {"us-*"}}}
+	assert.Empty(t, w.doubt(&part{kind: pb.Kind_KIND_SALT, name: "us-web", since: from}, time.Hour))
+	assert.Contains(t, w.doubt(&part{kind: pb.Kind_KIND_SALT, name: "db1", since: from}, time.Hour), "--salt-keys")
 }

@@ -208,7 +208,7 @@ func (e *exam) fetchSigningKey() string {
 func (e *exam) signAgain() []string {
 	digest := "-" + strings.ToLower(strings.ReplaceAll(e.master.Hash.String(), "-", ""))
 	return []string{
-		"Sign the key again. A fleetpki frontend does so when it starts. Without one, in the master's pki_dir:",
+		"Sign the key again. Beside a fleetpki frontend, \"fleetpki master sign NAME\" does that. Without one, in the master's pki_dir:",
 		indent + `key=$(tr -d '\r' < master.pub) && printf %s "$key" > master.pub`,
 		indent + "openssl dgst " + digest + " -sign master_sign.pem -out signature.bin master.pub &&" +
 			" openssl base64 -A -in signature.bin -out master_pubkey_signature && rm signature.bin",

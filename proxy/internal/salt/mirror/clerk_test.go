@@ -95,3 +95,16 @@ func TestAnyNumberOfAnnouncedRemovalsAreRequests(t *testing.T) {
 	b.await(b.reports("has been put back (no rule)"))
 	assert.ElementsMatch(t, []string{"web0", "web1", "web2", "web3", "web4"}, b.requests())
 }
+
+func TestARequestOutsideTheScopeIsRefusedUnasked(t *testing.T) {
+	t.Parallel()
+	b := newBench(t)
+	b.mirror.opts.Scope = []string{"eu-*"}
+	results, err := b.mirror.Request(t.Context(), []*pb.KeyRequest{{Id: "us-1"}, {Id: "eu-1"}, {Id: "us-2"}})
+	require.NoError(t, err)
+	require.Len(t, results, 3)
+	for i, want := range []string{"--salt-keys", "no rule", "--salt-keys"} {
+		assert.Contains(t, results[i].GetRefusal(), want)
+	}
+	assert.Equal(t, []string{"eu-1"}, b.requested)
+}
