@@ -46,7 +46,7 @@ const (
 	refusalsPrefix   = "refusals/"   // slot
 	leapPrefix       = "clock-leap/" // field
 	reloadQueueKey   = "reload-queue"
-	rollCallsKey = "roll-calls"
+	rollCallsKey     = "roll-calls"
 	lossPrefix       = "loss/"      // name NUL loss id
 	forgottenPrefix  = "forgotten/" // frontend NUL loss id
 	lossCountKey     = "loss-count"
