@@ -107,8 +107,8 @@ func TestTokenKeepsItsKeysAndItsPIN(t *testing.T) {
 	t.Run("no key can be extracted", func(t *testing.T) {
 		need(t, "opensc")
 		keys := run(t, "pkcs11-tool", "--module", softHSMModule, "--token-label", "fleet", "--pin", tokenPIN, "--list-objects", "--type", "privkey").ok(t)
-		assert.Equal(t, 3, strings.Count(keys, "Private Key Object"), keys)
-		assert.Equal(t, 3, strings.Count(keys, "never extractable"), keys)
+		assert.Equal(t, 4, strings.Count(keys, "Private Key Object"), keys)
+		assert.Equal(t, 4, strings.Count(keys, "never extractable"), keys)
 	})
 }
 
