@@ -16,7 +16,7 @@ import (
 func (c *Client) runBatches(ctx context.Context, call lowstate.Call, started func(jid string) error) (Result, error) {
 	// As in Salt, a deployment goes on if its caller hangs up.
 	ctx = context.WithoutCancel(ctx)
-	all, err := c.Ping(ctx, call, 0, started)
+	all, err := c.runLocal(ctx, pingOf(call), started)
 	if err != nil {
 		return all, errkind.Unavailable.Errorf("no batch was started, since the ping before the first one failed: %s", err.Error())
 	}

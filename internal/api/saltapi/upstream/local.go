@@ -17,8 +17,10 @@ type published struct {
 	Result
 	// lostTrack means that a master failed after it was sent the job, which silent minions may still be running.
 	lostTrack bool
-	// disputed are the silent minions that some master did not expect to answer.
-	disputed []string
+	// disputed has the silent minions that some master did not expect to answer, each with the masters that did.
+	disputed map[string][]*server
+	// answeredOn has the master to which each minion returned.
+	answeredOn map[string]*server
 }
 
 // publish sends a local call, with more fields for Salt's client, to every master under one jid.
@@ -37,7 +39,7 @@ func (c *Client) publish(ctx context.Context, call lowstate.Call, more object, s
 	}
 	t := &tally{
 		jid: NewJID(), changed: make(chan struct{}, 1), waiting: waiting, failures: failures,
-		expected: map[string]bool{}, returns: object{}, silentOn: map[string]int{},
+		expected: map[string]bool{}, returns: object{}, silentOn: map[string][]*server{}, answeredOn: map[string]*server{},
 	}
 	if len(waiting) == 0 {
 		return c.outcome(t, call)
@@ -92,7 +94,12 @@ func (c *Client) outcome(t *tally, call lowstate.Call) (job published, err error
 	} else {
 		job.Answered, job.Missing = slices.Sorted(maps.Keys(t.returns)), t.silent()
 		job.Value = returnsOf(t.returns, job.Missing, call.FullReturn)
-		job.disputed = slices.DeleteFunc(t.silent(), func(id string) bool { return t.silentOn[id] == t.replies })
+		job.disputed, job.answeredOn = map[string][]*server{}, maps.Clone(t.answeredOn)
+		for _, id := range job.Missing {
+			if len(t.silentOn[id]) < t.replies {
+				job.disputed[id] = slices.Clone(t.silentOn[id])
+			}
+		}
 	}
 	// Salt says nothing of a listed id that has no key.
 	for _, id := range call.IDs {
@@ -155,7 +162,7 @@ func (c *Client) runLocal(ctx context.Context, call lowstate.Call, started func(
 	return job.Result, err
 }
 
-// Ping tells which minions of a call's target are up. If gatherTimeout is not zero, it is Salt's gather_job_timeout.
+// Ping tells which minions of a call's target are up, and calls none missing that answers by its id. If gatherTimeout is not zero, it is Salt's gather_job_timeout.
 func (c *Client) Ping(ctx context.Context, call lowstate.Call, gatherTimeout int, started func(jid string) error) (Result, error) {
 	more := object{}
 	if gatherTimeout != 0 {
@@ -163,7 +170,11 @@ func (c *Client) Ping(ctx context.Context, call lowstate.Call, gatherTimeout int
 	}
 	job, err := c.publish(ctx, pingOf(call), more, started)
 	if err == nil {
-		err = c.dropBystanders(ctx, &job.Result, slices.Clone(job.Missing), more, started)
+		suspects := map[string][]*server{}
+		for _, id := range job.Missing {
+			suspects[id] = nil
+		}
+		err = c.dropBystanders(ctx, &job.Result, suspects, more, started)
 	}
 	return job.Result, err
 }
@@ -178,18 +189,20 @@ func pingOf(call lowstate.Call) lowstate.Call {
 // dropBystanders takes those suspects out of a result that were silent only because the job was not for them.
 // A master expects every minion whose grains and pillar it has not cached to match a target of
 // that kind, and it has none of the minions that listen to another. Such a minion answers a ping by its id.
-func (c *Client) dropBystanders(ctx context.Context, result *Result, suspects []string, more object, started func(jid string) error) error {
+// Each suspect comes with the masters that expected it. One that answers on such a master stays, since that has its grains.
+func (c *Client) dropBystanders(ctx context.Context, result *Result, suspects map[string][]*server, more object, started func(jid string) error) error {
 	if len(suspects) == 0 || slices.Contains([]string{"glob", "pcre", "list"}, result.Target.TargetType) {
 		return nil
 	}
-	ping, err := c.publish(ctx, pingOf(lowstate.Call{TargetType: "list", IDs: suspects}), more, started)
+	ping, err := c.publish(ctx, pingOf(lowstate.Call{TargetType: "list", IDs: slices.Sorted(maps.Keys(suspects))}), more, started)
 	result.alsoLacks(ping.Unreachable)
-	for _, id := range ping.Answered {
-		delete(result.Value.(object), id)
-	}
 	result.Missing = slices.DeleteFunc(result.Missing, func(id string) bool {
-		_, alive := slices.BinarySearch(ping.Answered, id)
-		return alive
+		own := ping.answeredOn[id]
+		if own == nil || slices.Contains(suspects[id], own) {
+			return false
+		}
+		delete(result.Value.(object), id)
+		return true
 	})
 	return err
 }

@@ -23,9 +23,11 @@ type tally struct {
 	expected map[string]bool
 	// returns are in the form of Salt's full_return.
 	returns object
-	// replies counts the masters that have replied, and silentOn those of them that waited in vain for a minion.
+	// replies counts the masters that have replied, and silentOn has those of them that waited in vain for a minion.
 	replies  int
-	silentOn map[string]int
+	silentOn map[string][]*server
+	// answeredOn has the master to which each minion returned.
+	answeredOn map[string]*server
 	// matched means that some master has started a local_async job.
 	matched bool
 }
@@ -61,7 +63,7 @@ func (t *tally) hear(s *server, e event) {
 					full[field] = e.data[field]
 				}
 			}
-			t.returns[id] = full
+			t.returns[id], t.answeredOn[id] = full, s
 		}
 	})
 }
@@ -81,9 +83,9 @@ func (t *tally) take(s *server, async bool, reply object, err error) {
 			for id, full := range reply {
 				// Under full_return, a bare false is Salt's word for a minion that did not answer.
 				if t.expected[id] = true; full != false {
-					t.returns[id] = full
+					t.returns[id], t.answeredOn[id] = full, s
 				} else {
-					t.silentOn[id]++
+					t.silentOn[id] = append(t.silentOn[id], s)
 				}
 			}
 		}
