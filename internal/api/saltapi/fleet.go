@@ -76,8 +76,12 @@ func (x *exchange) judge(result upstream.Result, err error) error {
 	if stopped, ok := errors.AsType[upstream.StoppedError](err); ok {
 		return incompleteError{errkind.Unavailable.Wrap(stopped), result.JID, result.Value}
 	}
-	if err != nil || len(result.Unreachable) == 0 || result.Target == nil {
+	if err != nil || result.Target == nil {
 		return err
+	}
+	if len(result.Unreachable) == 0 {
+		x.noteUnasked(result)
+		return nil
 	}
 	ids, exact := x.reach(*result.Target)
 	answered := slices.Sorted(slices.Values(result.Answered))
@@ -95,6 +99,24 @@ func (x *exchange) judge(result upstream.Result, err error) error {
 	return incompleteError{errkind.Unavailable.Errorf(
 		"the result lacks the minions of %s, which could not be reached; the other masters have taken the job, so repair that and then target only the minions that have no return in %s",
 		x.gaps.masters(), jobPath(result.JID)), result.JID, result.Value}
+}
+
+// noteUnasked names the accepted minions that a synchronous job was for, and that no master expected.
+// With --salt-keys, that is so if a minion's master is not among the upstreams, or if it has none.
+func (x *exchange) noteUnasked(result upstream.Result) {
+	call := *result.Target
+	// The upstream names the ids of a list itself.
+	if call.Client != lowstate.Local || call.Async || call.TargetType == "list" {
+		return
+	}
+	returns, _ := result.Value.(object)
+	if ids, exact := x.reach(call); exact {
+		for _, id := range ids {
+			if _, expected := returns[id]; !expected {
+				x.gaps.missing = append(x.gaps.missing, id)
+			}
+		}
+	}
 }
 
 // reach is [acl.Reach] over the accepted keys. It returns none if they cannot be read, which proves no result whole.

@@ -32,6 +32,8 @@ type stockMaster struct {
 	keys, attached []string
 	// dead fails every call, and dying those of test.echo once their minions have run them.
 	dead, dying atomic.Bool
+	// restarting has the minion a answer only jobs that name it in a list.
+	restarting atomic.Bool
 
 	mu sync.Mutex
 	// jobs holds the minions that each job was for, by jid. echoes are the jids of test.echo.
@@ -67,7 +69,7 @@ func (m *stockMaster) serve(w http.ResponseWriter, r *http.Request) {
 		grain, byGrain := strings.CutPrefix(call.Text("tgt"), "id:")
 		for _, id := range matched {
 			switch attached := slices.Contains(m.attached, id); {
-			case !attached:
+			case !attached, id == "a" && grain == id && m.restarting.Load():
 				value[id] = false
 			case !byGrain || grain == id:
 				value[id] = object{"ret": id != "b"}
@@ -179,6 +181,38 @@ func TestAResultThatLacksAMasterIsNoSuccess(t *testing.T) {
 			assert.Regexp(t, `^424 Incomplete; masters not reached: https://127[\d.:]+; no answer from: a$`, response.Status)
 		})
 	}
+}
+
+// scope has each master know only its own minions, as with --salt-keys.
+func (f twoMasters) scope() {
+	for _, m := range []*stockMaster{f.first, f.second} {
+		m.mu.Lock()
+		m.keys = m.attached
+		m.mu.Unlock()
+	}
+}
+
+func TestAMinionThatItsOwnMasterExpectedIsNoBystander(t *testing.T) {
+	t.Parallel()
+	f := startTwoMasters(t)
+	f.scope()
+	f.first.restarting.Store(true)
+	for _, client := range []string{"local", "local_batch, batch: 1"} {
+		assert.JSONEq(t, `{"return": [{"a": false}], "missing": ["a"]}`,
+			f.call(f.alice, "client: "+client+", tgt: 'id:a', tgt_type: grain, fun: test.echo", http.StatusOK))
+	}
+	assert.JSONEq(t, `{"return": [[]]}`, f.call(f.alice, "client: runner, fun: manage.down, tgt: 'id:a', tgt_type: grain", http.StatusOK))
+}
+
+func TestAMinionThatNoMasterWasAskedAboutIsNamed(t *testing.T) {
+	t.Parallel()
+	f := startTwoMasters(t, "elsewhere")
+	f.scope()
+	for _, client := range []string{"local", "local_batch, batch: 1"} {
+		assert.JSONEq(t, `{"return": [{"a": true, "b": false, "c": true}], "missing": ["elsewhere"]}`,
+			f.call(f.alice, "client: "+client+", tgt: '*', fun: test.echo", http.StatusOK))
+	}
+	assert.JSONEq(t, `{"return": [[]], "missing": ["elsewhere"]}`, f.call(f.alice, "client: runner, fun: manage.down", http.StatusOK))
 }
 
 func TestABatchsSizeHoldsAcrossMasters(t *testing.T) {
