@@ -19,8 +19,8 @@ const (
 	admitTimeout = 10 * time.Second
 	// maxSilent is how many key files may vanish together with no event, and still be taken for requests.
 	maxSilent = 3
-	// eventDelay is how long a busy master may take to pass an event on.
-	eventDelay = 500 * time.Millisecond
+	// eventDelay is how long a busy master may take to pass an event on. It must not exceed the mirror's calm.
+	eventDelay = time.Second
 	// An event speaks for a change within eventLife. salt-cloud removes keys only once all its machines are destroyed.
 	eventLife, cloudEventLife = 5 * time.Second, 10 * time.Minute
 )
@@ -171,16 +171,16 @@ func (c *clerk) dispatch(ctx context.Context) (more bool) {
 	if c.isBulk() {
 		c.wiped = now
 	}
-	wiped := now.Sub(c.wiped) < 5*patience
 	due := map[time.Duration][]*ticket{}
 	for id, t := range c.tickets {
 		if t.sent {
 			continue
 		}
 		_, seen := c.vanished[id]
+		wiped := t.opened.Sub(c.wiped) < 5*patience
 		t.request.Unannounced = !c.isAnnounced(id, t.isRemoval(), t.opened)
 		switch silent := t.request.GetUnannounced() && t.replaces; {
-		case now.Sub(t.opened) < gather, silent && !wiped && (!calm || now.Sub(t.opened) < patience):
+		case now.Sub(t.opened) < gather, silent && now.Sub(t.opened) < eventDelay, silent && !wiped && (!calm || now.Sub(t.opened) < patience):
 			more = true
 		case silent && wiped:
 			c.close(t, "key files vanished in bulk, which is not taken for a request", 0)

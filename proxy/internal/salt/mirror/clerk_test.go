@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -107,4 +108,20 @@ func TestARequestOutsideTheScopeIsRefusedUnasked(t *testing.T) {
 		assert.Contains(t, results[i].GetRefusal(), want)
 	}
 	assert.Equal(t, []string{"eu-1"}, b.requested)
+}
+
+func TestARemovalSoonAfterAWipeWaitsForItsEvent(t *testing.T) {
+	t.Parallel()
+	c := newBench(t).mirror.clerk
+	synctest.Test(t, func(t *testing.T) {
+		c.noteVanished("")
+		removal := &ticket{request: &pb.KeyRequest{Action: pb.KeyAction_KEY_ACTION_DELETE, Id: "web0"}, replaces: true, opened: time.Now()}
+		c.tickets["web0"] = removal
+		time.Sleep(eventDelay - time.Millisecond)
+		assert.True(t, c.dispatch(t.Context()))
+		c.mirror.Hear(saltwire.Event{Removed: "web0"})
+		c.dispatch(t.Context())
+		c.calls.Wait()
+		assert.Equal(t, "no rule", removal.refusal)
+	})
 }
