@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// rollCallTime allows for a master's wait for its minions, and for the way there and back.
-	rollCallTime = 20 * time.Second
+	// rollCallTime allows for the 25 seconds that a frontend gives its master's ping, and for the way there and back.
+	rollCallTime = 30 * time.Second
 	rollCallPoll = 100 * time.Millisecond
 	// maxRollCalls bounds the record that every frontend's report reads.
 	maxRollCalls = 32
