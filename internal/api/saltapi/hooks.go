@@ -109,9 +109,11 @@ func (d *deliveries) once(id string, now time.Time, fire func() error) error {
 	}
 	this := &delivery{lastSeen: now}
 	d.known[id] = this
-	d.mu.Unlock()
-	err := fire()
-	d.mu.Lock()
+	err := func() error {
+		d.mu.Unlock()
+		defer d.mu.Lock() // After a panic too, since the deferred Unlock would else end the process.
+		return fire()
+	}()
 	if this.fired = err == nil; errors.Is(err, upstream.ErrNothingRan) {
 		delete(d.known, id)
 	}

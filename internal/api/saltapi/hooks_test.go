@@ -149,3 +149,11 @@ func TestBadHookConfiguration(t *testing.T) {
 		require.ErrorContains(t, err, want)
 	}
 }
+
+func TestAPanicInAHookLeavesItsOutcomeUnknown(t *testing.T) {
+	t.Parallel()
+	var d deliveries
+	fire := func() error { panic("a bug") }
+	require.Panics(t, func() { _ = d.once("1", time.Time{}, fire) })
+	require.ErrorContains(t, d.once("1", time.Time{}, fire), "may have reached a master")
+}
