@@ -34,7 +34,8 @@ MODULES = ("engines/fleetpki.py", "runners/manage.py", "wheel/key.py")
 # These are in seconds.
 REDIAL = 0.2
 HEARTBEAT = 5
-MAX_PING = 10
+# Twice Salt's default timeout, since a minion may first have to sign in after a change of the session key.
+PING_TIME = 10
 # The reactor starts beside this engine, and misses what is fired before it listens.
 REACTOR_START = 5
 
@@ -158,16 +159,15 @@ class Engine:
 
     def ping(self, ids: list[str]) -> list[str]:
         """Return those that answer test.ping in time."""
-        patience = min(float(str(self.opts["timeout"])), MAX_PING)
         with salt.client.LocalClient(mopts=self.opts) as client:
-            job = client.pub(ids, "test.ping", tgt_type="list", timeout=MAX_PING, listen=True)
+            job = client.pub(ids, "test.ping", tgt_type="list", timeout=PING_TIME, listen=True)
             if not job:
                 raise RuntimeError("the master did not take the job")
             # A minion whose key this master lacks is sent nothing.
             asked = set(ids) & set(job["minions"])
             silent = set(asked)
             prefix = f"salt/job/{job['jid']}/ret/"
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + PING_TIME
             while silent and (left := deadline - time.monotonic()) > 0:
                 if event := client.event.get_event(wait=left, tag=prefix, match_type="startswith", full=True):
                     silent.discard(event["tag"][len(prefix) :])

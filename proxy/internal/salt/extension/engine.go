@@ -96,8 +96,8 @@ func (g *engine) carryOut(ctx context.Context, o order) (answer, error) {
 	}
 }
 
-// Ping publishes test.ping to these minions, and returns those that answered. It waits for the rest as
-// long as the master's timeout, but at most ten seconds. After an error, nothing is known of any.
+// Ping publishes test.ping to these minions, and returns those that answered. It waits ten seconds
+// for the rest. After an error, nothing is known of any.
 func (e *Extension) Ping(ctx context.Context, ids []string) (alive []string, err error) {
 	if len(ids) == 0 {
 		return nil, nil

@@ -2,6 +2,7 @@ package mirror
 
 import (
 	"context"
+	"os"
 	"sync"
 	"time"
 
@@ -43,6 +44,8 @@ type clerk struct {
 	vanished map[string]vanishing
 	// wiped is when files last vanished in bulk.
 	wiped time.Time
+	// dirTime is the time on the directory of accepted keys, as last seen.
+	dirTime time.Time
 }
 
 type vanishing struct {
@@ -168,7 +171,7 @@ func (c *clerk) dispatch(ctx context.Context) (more bool) {
 	for _, v := range c.vanished {
 		calm = calm && now.Sub(v.at) >= patience
 	}
-	if c.isBulk() {
+	if c.wasRestored() || c.isBulk() {
 		c.wiped = now
 	}
 	due := map[time.Duration][]*ticket{}
@@ -183,7 +186,7 @@ func (c *clerk) dispatch(ctx context.Context) (more bool) {
 		case now.Sub(t.opened) < gather, silent && now.Sub(t.opened) < eventDelay, silent && !wiped && (!calm || now.Sub(t.opened) < patience):
 			more = true
 		case silent && wiped:
-			c.close(t, "key files vanished in bulk, which is not taken for a request", 0)
+			c.close(t, "key files vanished in bulk, or a backup was put back, which is not taken for a request", 0)
 		case silent && t.isRemoval() && !seen:
 			c.close(t, "nobody saw it go, so that is not taken for a request", 0)
 		case t.replaces:
@@ -199,6 +202,18 @@ func (c *clerk) dispatch(ctx context.Context) (more bool) {
 		clear(c.vanished)
 	}
 	return more || len(c.vanished) > 0
+}
+
+// wasRestored reports whether the time on the directory has gone back since the last call. rsync, tar
+// and cp leave it so when they put a backup back, however few files that removes.
+func (c *clerk) wasRestored() bool {
+	info, err := os.Stat(c.mirror.opts.Master.keys.Dir(keystore.Accepted))
+	if err != nil {
+		return true
+	}
+	last := c.dirTime
+	c.dirTime = info.ModTime()
+	return c.dirTime.Before(last)
 }
 
 // isBulk reports whether more files have vanished with no event than maxSilent, or than are left.

@@ -57,6 +57,11 @@ func TestFilesThatVanishInBulkAreNoRequests(t *testing.T) {
 	}{
 		"many of more":  {12, func(b *bench) { b.remove(4) }},
 		"most of a few": {3, func(b *bench) { b.remove(2) }},
+		"one that rsync deletes": {6, func(b *bench) {
+			b.remove(1)
+			yesterday := time.Now().Add(-24 * time.Hour)
+			require.NoError(t, os.Chtimes(filepath.Join(b.pki, "minions"), yesterday, yesterday))
+		}},
 		"a backup that lacks one": {6, func(b *bench) {
 			b.remove(6)
 			for i := 1; i < 6; i++ {
