@@ -42,6 +42,7 @@ func TestKeyFilesThatOthersChangeAreRequests(t *testing.T) {
 	assert.NoDirExists(t, f.pki("fleetpki-set-aside"))
 
 	require.NoError(t, os.Remove(f.pki("minions_rejected/asg-2")))
+	f.awaitProblem("only an admin undoes")
 	f.awaitKey("minions_rejected/asg-2", fleettest.SaltKey(t, 1))
 	writeFile(t, f.pki("minions/asg-1"), fleettest.SaltKey(t, 0))
 	f.awaitProblem("may be from a restored pki_dir")

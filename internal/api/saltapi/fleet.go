@@ -20,6 +20,8 @@ const maxReason = 600
 type gaps struct {
 	missing     []string
 	unreachable map[string]string
+	// jid is that of the last job. pepper shows only the status line, and its user must not take that job for one that never ran.
+	jid string
 }
 
 func (g *gaps) addTo(body object) object {
@@ -43,6 +45,9 @@ func (g *gaps) masters() string { return strings.Join(slices.Sorted(maps.Keys(g.
 // reason is the gaps in one line of ASCII.
 func (g *gaps) reason() string {
 	text := "Incomplete"
+	if g.jid != "" {
+		text += ", but job " + g.jid + " has started: look it up before you repeat it"
+	}
 	if len(g.unreachable) > 0 {
 		text += "; masters not reached: " + g.masters()
 	}
@@ -68,7 +73,7 @@ func (e incompleteError) Unwrap() error { return e.error }
 // judge notes the gaps of an upstream's answer, and returns an error unless it holds for the whole fleet.
 // With a master unreachable, it holds only if every accepted minion that the target could match has answered.
 func (x *exchange) judge(result upstream.Result, err error) error {
-	x.gaps.missing = append(x.gaps.missing, result.Missing...)
+	x.gaps.missing, x.gaps.jid = append(x.gaps.missing, result.Missing...), result.JID
 	if x.gaps.unreachable == nil {
 		x.gaps.unreachable = map[string]string{}
 	}

@@ -178,7 +178,7 @@ func TestAResultThatLacksAMasterIsNoSuccess(t *testing.T) {
 			response, err := f.client.Do(request)
 			require.NoError(t, err)
 			require.NoError(t, response.Body.Close())
-			assert.Regexp(t, `^424 Incomplete; masters not reached: https://127[\d.:]+; no answer from: a$`, response.Status)
+			assert.Regexp(t, `^424 Incomplete, but job \d+ has started.*; masters not reached: https://127[\d.:]+; no answer from: a$`, response.Status)
 		})
 	}
 }

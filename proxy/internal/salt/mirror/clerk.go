@@ -18,8 +18,6 @@ const (
 	gather = 100 * time.Millisecond
 	// admitTimeout is short, since the master lets that minion in meanwhile.
 	admitTimeout = 10 * time.Second
-	// maxSilent is how many key files may vanish together with no event, and still be taken for requests.
-	maxSilent = 3
 	// eventDelay is how long a busy master may take to pass an event on. It must not exceed the mirror's calm.
 	eventDelay = time.Second
 	// An event speaks for a change within eventLife. salt-cloud removes keys only once all its machines are destroyed.
@@ -31,7 +29,7 @@ const (
 // authority decides, and is undone like any drift if it refuses or cannot be asked.
 //
 // A wiped or restored pki_dir must not be taken for a request. Salt tells of its own deletions on its
-// event bus. Without an event, only a few files that were seen to go, of many that stay, count as one.
+// event bus. Without an event, only a single file that was seen to go counts as one.
 type clerk struct {
 	mirror *Mirror
 	calls  sync.WaitGroup
@@ -139,6 +137,9 @@ func (c *clerk) hold(p *plan) error {
 	} else {
 		delete(c.vanished, p.id)
 	}
+	if p.had == p.want && p.want.state == keystore.Rejected {
+		p.refusal = "it is revoked or rejected, which only an admin undoes, with `fleetpki clean`"
+	}
 	request, t := p.request(), c.tickets[p.id]
 	switch {
 	case request == nil:
@@ -216,7 +217,7 @@ func (c *clerk) wasRestored() bool {
 	return c.dirTime.Before(last)
 }
 
-// isBulk reports whether more files have vanished with no event than maxSilent, or than are left.
+// isBulk reports whether several files have vanished with no event.
 func (c *clerk) isBulk() bool {
 	silent := 0
 	for id, v := range c.vanished {
@@ -224,19 +225,7 @@ func (c *clerk) isBulk() bool {
 			silent++
 		}
 	}
-	if silent < 2 {
-		return false
-	}
-	left := 0
-	for id, err := range c.mirror.opts.Master.keys.IDs(keystore.Accepted) {
-		if _, cameBack := c.vanished[id]; err == nil && !cameBack {
-			left++
-		}
-		if left > maxSilent {
-			break
-		}
-	}
-	return silent > min(maxSilent, left)
+	return silent > 1
 }
 
 func (c *clerk) send(ctx context.Context, tickets []*ticket, timeout time.Duration) {

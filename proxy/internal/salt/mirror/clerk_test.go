@@ -55,8 +55,7 @@ func TestFilesThatVanishInBulkAreNoRequests(t *testing.T) {
 		keys int
 		lose func(*bench)
 	}{
-		"many of more":  {12, func(b *bench) { b.remove(4) }},
-		"most of a few": {3, func(b *bench) { b.remove(2) }},
+		"two of many": {6, func(b *bench) { b.remove(2) }},
 		"one that rsync deletes": {6, func(b *bench) {
 			b.remove(1)
 			yesterday := time.Now().Add(-24 * time.Hour)

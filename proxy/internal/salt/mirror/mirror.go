@@ -397,7 +397,7 @@ var (
 	permitsCheck  = finding.Check{Code: "salt-permits", Level: finding.Fault, Fix: "empty that directory"}
 	driftCheck    = finding.Check{
 		Code: "salt-drift", Level: finding.Fault,
-		Fix: "decide with fleetpki, or allow it by a rule with `master:` in the policy; this is listed for an hour, or until the frontend restarts",
+		Fix: "decide with fleetpki; to leave that to the master, see its rules in the policy; this is listed for an hour, or until the frontend restarts",
 	}
 	cutoffCheck = finding.Check{Code: "salt-cutoff", Level: finding.Fault, Hold: finding.Blocks, Fix: "see that --salt-cache-dir is the master's cachedir, and that the frontend's user may write there"}
 	cacheCheck  = finding.Check{Code: "salt-cache", Level: finding.Fault, Fix: "remove what is in the way by hand, and see that the frontend's user may write to the master's cachedir"}
