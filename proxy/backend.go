@@ -62,6 +62,9 @@ func (b *puppetBackend) recheck(ctx context.Context, conn *tls.ConnectionState) 
 	if conn == nil || len(conn.PeerCertificates) == 0 {
 		return state.Peer{}, nil
 	}
+	if err := b.blocks.Check(conn.PeerCertificates[0]); err != nil {
+		return state.Peer{}, err
+	}
 	return b.replica.Identify(ctx, conn)
 }
 

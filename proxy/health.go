@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/proxy/internal/block"
 	puppetmirror "github.com/fleetpki/fleetpki/proxy/internal/puppet/mirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
 	saltmirror "github.com/fleetpki/fleetpki/proxy/internal/salt/mirror"
@@ -48,6 +49,7 @@ var (
 type health struct {
 	name       string
 	replica    *replica.Replica
+	blocks     *block.Blocks
 	components []component
 	changed    flow.Signal
 }
@@ -88,7 +90,7 @@ func (h *health) Report() *pb.Report {
 // Own adds to the report what the authority would find out by itself, if it were there to be asked.
 func (h *health) Own() *pb.OwnStatus {
 	report := h.Report()
-	own := &pb.OwnStatus{Name: h.name, Ready: h.Ready(), Connected: h.LinkUp(), Report: report}
+	own := &pb.OwnStatus{Name: h.name, Ready: h.Ready(), Connected: h.LinkUp(), Report: report, Blocks: h.blocks.Statuses(context.Background(), report)}
 	clockErr := h.replica.ClockFailure()
 	if clockErr != nil {
 		own.Findings = append(own.Findings, clockCheck.Found(h.name, clockErr))

@@ -24,6 +24,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
+	"github.com/fleetpki/fleetpki/proxy/internal/block"
 	"github.com/fleetpki/fleetpki/proxy/internal/puppet/front"
 	puppetmirror "github.com/fleetpki/fleetpki/proxy/internal/puppet/mirror"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -114,13 +115,18 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 		return err
 	}
 	defer local.Close()
-	health.replica = local
+	blocks, err := block.Open(env, local)
+	if err != nil {
+		return err
+	}
+	health.replica, health.blocks = local, blocks
 	local.Observe(func(replica.Update) { health.changed.Broadcast() })
 
 	credentials := newCredentials(env, clock, conn, local)
 	backend, abandoned := newPuppetBackend(conn, health), findAbandoned(config)
 	lookout := &lookout{env: env, log: &backend.sightings, mirrors: puppet.ssldir != nil && puppet.upstream == nil, abandoned: abandoned, rollCalls: rollCalls{ping: noMaster}}
-	health.components = append(health.components, credentials, abandoned)
+	health.components = append(health.components, credentials, abandoned, blocks)
+	blocks.Mirrors = lookout.mirrors || abandoned.puppet != nil
 	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
 	if master != nil {
 		var (
@@ -128,8 +134,8 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 			extended *extension.Extension
 		)
 		keys := saltmirror.New(saltmirror.Options{
-			Env: env, Master: master.mirrored, Scope: config.SaltKeys, Replica: local,
-			Rotated: func() time.Time { return watcher.State().Rotated }, Hurry: func(enforced uint64) { extended.Hurry(enforced) },
+			Env: env, Master: master.mirrored, Scope: config.SaltKeys, Blocked: blocks.HasMinion, Replica: local,
+			Rotated: func() time.Time { return watcher.State().Rotated }, Hurry: func(enforced uint64) { extended.Hurry(enforced, !blocks.Salt.Rechecked()) },
 		})
 		watcher = bus.New(bus.Options{
 			Env: env, Settings: master.settings, Scope: config.SaltKeys, Sightings: &backend.sightings,
@@ -143,6 +149,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 			Env: env, Settings: master.settings, Scope: config.SaltKeys, Owner: master.mirrored.Owner(),
 			Master: watcher.State, Replica: local, Mirror: keys, Changed: health.Changed,
 		})
+		blocks.Salt, blocks.Scope = keys, config.SaltKeys
 		lookout.master, lookout.rollCalls.ping = watcher, extended.Ping
 		// Each amends what the one before it has put in a report.
 		health.components = append(health.components,
@@ -167,7 +174,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 			Identity: puppet.probe.Frontend, CompilerKey: puppet.key(name), Trust: local.Trust,
 		})
 		health.components = append(health.components, forwarder)
-		handler.Next, track = forwarder.Forward, forwarder.Track
+		handler.Next, track, blocks.Cut = forwarder.Forward, forwarder.Track, forwarder.Cut
 	}
 
 	balancers := listener.Balancers(config.ProxyProtocolFrom)

@@ -105,7 +105,7 @@ func dataDir(c *cli.Context) string {
 // machine with the authority.
 func defaultDir(command *cli.Command) string {
 	name := "fleetpki"
-	if command.Name == "frontend" {
+	if slices.Contains([]string{"frontend", "block", "unblock"}, command.Name) {
 		name = "fleetpki-frontend"
 	}
 	system := filepath.Join("/var/lib", name)

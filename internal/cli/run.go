@@ -63,6 +63,8 @@ Examples:
 			amendCommand(),
 			revokeCommand(),
 			cleanCommand(),
+			blockCommand(),
+			unblockCommand(),
 			statusCommand(),
 			masterCommand(),
 			setupCommand(),

@@ -56,6 +56,13 @@ func testFrontMode(t *testing.T, f *fleet, front *server, compiler *puppetServer
 	bystander := front.dial(t, db)
 	bystander.catalog(t, db.name, nil, http.StatusOK)
 
+	fleetpki(t, front.dir, "block", web.name).ok(t)
+	web.isRefused(t, "blocked")
+	bystander.catalog(t, db.name, nil, http.StatusOK)
+	fleetpki(t, front.dir, "unblock", web.name).ok(t)
+	open = front.dial(t, web)
+	open.catalog(t, web.name, nil, http.StatusOK)
+
 	f.cli(t, "revoke", web.name).ok(t)
 	r, err := open.tryCatalog(t, web.name, nil)
 	require.Error(t, err, "the connection is still open, and answered %d", r.status)

@@ -77,6 +77,33 @@ func TestTheEngineCutsOffAtOnce(t *testing.T) {
 	assert.Empty(t, f.frontendStatus(t, s.frontend).Problems)
 }
 
+func TestABlockCutsOffAMinionWithoutTheAuthority(t *testing.T) {
+	need(t, "salt")
+	t.Parallel()
+	f := startFleet(t)
+	s := f.extendedSite(t, "salt1", nil)
+	stolen, bystander := s.startMinion(t, "web1", nil), s.startMinion(t, "db1", nil)
+	f.awaitPending(t, 2, stolen.daemon, bystander.daemon)
+	f.cli(t, "accept", "--all", "--wait").ok(t)
+	s.awaitAnswer(t, stolen)
+	s.awaitAnswer(t, bystander)
+	f.authority.kill(t)
+
+	// The second block shows that each gets a new session key at once.
+	for range 2 {
+		refusals := stolen.logged(t, "has rejected this minion's public key")
+		fleetpki(t, s.frontend.dir, "block", stolen.id).ok(t)
+		traces := s.broadcast(t)
+		waitFor(t, "the job to reach both", func() bool {
+			return exists(filepath.Join(traces, bystander.id)) &&
+				(exists(filepath.Join(traces, stolen.id)) || stolen.logged(t, "has rejected this minion's public key") > refusals)
+		}, stolen.daemon, bystander.daemon)
+		require.NoFileExists(t, filepath.Join(traces, stolen.id))
+		fleetpki(t, s.frontend.dir, "unblock", stolen.id).ok(t)
+		s.awaitAnswer(t, stolen)
+	}
+}
+
 func TestAMasterWithABrokenExtensionServesAndIsNamed(t *testing.T) {
 	need(t, "salt")
 	t.Parallel()

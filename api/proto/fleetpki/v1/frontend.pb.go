@@ -22,6 +22,61 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Reach is how a block stands at a compiler or a Salt master.
+type Reach int32
+
+const (
+	// There is none that would serve the host.
+	Reach_REACH_UNSPECIFIED Reach = 0
+	Reach_REACH_PENDING     Reach = 1
+	Reach_REACH_IN_FORCE    Reach = 2
+	// The frontend has no means to shut it out there.
+	Reach_REACH_BEYOND Reach = 3
+)
+
+// Enum value maps for Reach.
+var (
+	Reach_name = map[int32]string{
+		0: "REACH_UNSPECIFIED",
+		1: "REACH_PENDING",
+		2: "REACH_IN_FORCE",
+		3: "REACH_BEYOND",
+	}
+	Reach_value = map[string]int32{
+		"REACH_UNSPECIFIED": 0,
+		"REACH_PENDING":     1,
+		"REACH_IN_FORCE":    2,
+		"REACH_BEYOND":      3,
+	}
+)
+
+func (x Reach) Enum() *Reach {
+	p := new(Reach)
+	*p = x
+	return p
+}
+
+func (x Reach) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Reach) Descriptor() protoreflect.EnumDescriptor {
+	return file_fleetpki_v1_frontend_proto_enumTypes[0].Descriptor()
+}
+
+func (Reach) Type() protoreflect.EnumType {
+	return &file_fleetpki_v1_frontend_proto_enumTypes[0]
+}
+
+func (x Reach) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Reach.Descriptor instead.
+func (Reach) EnumDescriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{0}
+}
+
 // ProblemKind says which part of a frontend has a problem.
 type ProblemKind int32
 
@@ -45,21 +100,24 @@ const (
 	ProblemKind_PROBLEM_KIND_SALT_MASTER ProblemKind = 8
 	// With writing the replica, so it holds everything back.
 	ProblemKind_PROBLEM_KIND_DISK ProblemKind = 9
+	// With the hosts that are blocked there.
+	ProblemKind_PROBLEM_KIND_BLOCK ProblemKind = 10
 )
 
 // Enum value maps for ProblemKind.
 var (
 	ProblemKind_name = map[int32]string{
-		0: "PROBLEM_KIND_UNSPECIFIED",
-		1: "PROBLEM_KIND_PUPPET_MIRROR",
-		2: "PROBLEM_KIND_SALT_MIRROR",
-		3: "PROBLEM_KIND_LOST_HISTORY",
-		4: "PROBLEM_KIND_DRIFT",
-		5: "PROBLEM_KIND_PUPPET_FRONT",
-		6: "PROBLEM_KIND_SALT_SIGNING",
-		7: "PROBLEM_KIND_CREDENTIALS",
-		8: "PROBLEM_KIND_SALT_MASTER",
-		9: "PROBLEM_KIND_DISK",
+		0:  "PROBLEM_KIND_UNSPECIFIED",
+		1:  "PROBLEM_KIND_PUPPET_MIRROR",
+		2:  "PROBLEM_KIND_SALT_MIRROR",
+		3:  "PROBLEM_KIND_LOST_HISTORY",
+		4:  "PROBLEM_KIND_DRIFT",
+		5:  "PROBLEM_KIND_PUPPET_FRONT",
+		6:  "PROBLEM_KIND_SALT_SIGNING",
+		7:  "PROBLEM_KIND_CREDENTIALS",
+		8:  "PROBLEM_KIND_SALT_MASTER",
+		9:  "PROBLEM_KIND_DISK",
+		10: "PROBLEM_KIND_BLOCK",
 	}
 	ProblemKind_value = map[string]int32{
 		"PROBLEM_KIND_UNSPECIFIED":   0,
@@ -72,6 +130,7 @@ var (
 		"PROBLEM_KIND_CREDENTIALS":   7,
 		"PROBLEM_KIND_SALT_MASTER":   8,
 		"PROBLEM_KIND_DISK":          9,
+		"PROBLEM_KIND_BLOCK":         10,
 	}
 )
 
@@ -86,11 +145,11 @@ func (x ProblemKind) String() string {
 }
 
 func (ProblemKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_frontend_proto_enumTypes[0].Descriptor()
+	return file_fleetpki_v1_frontend_proto_enumTypes[1].Descriptor()
 }
 
 func (ProblemKind) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_frontend_proto_enumTypes[0]
+	return &file_fleetpki_v1_frontend_proto_enumTypes[1]
 }
 
 func (x ProblemKind) Number() protoreflect.EnumNumber {
@@ -99,7 +158,7 @@ func (x ProblemKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ProblemKind.Descriptor instead.
 func (ProblemKind) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{0}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{1}
 }
 
 // Hold says what a problem means for a decision that its part has yet to enforce.
@@ -139,11 +198,11 @@ func (x Hold) String() string {
 }
 
 func (Hold) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_frontend_proto_enumTypes[1].Descriptor()
+	return file_fleetpki_v1_frontend_proto_enumTypes[2].Descriptor()
 }
 
 func (Hold) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_frontend_proto_enumTypes[1]
+	return &file_fleetpki_v1_frontend_proto_enumTypes[2]
 }
 
 func (x Hold) Number() protoreflect.EnumNumber {
@@ -152,7 +211,7 @@ func (x Hold) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Hold.Descriptor instead.
 func (Hold) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{1}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{2}
 }
 
 // Position is a point in the log.
@@ -548,6 +607,7 @@ type OwnStatus struct {
 	Connected     bool             `protobuf:"varint,3,opt,name=connected,proto3" json:"connected,omitempty"`
 	Findings      []*HealthFinding `protobuf:"bytes,4,rep,name=findings,proto3" json:"findings,omitempty"`
 	Report        *Report          `protobuf:"bytes,5,opt,name=report,proto3" json:"report,omitempty"`
+	Blocks        []*BlockStatus   `protobuf:"bytes,6,rep,name=blocks,proto3" json:"blocks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -617,6 +677,83 @@ func (x *OwnStatus) GetReport() *Report {
 	return nil
 }
 
+func (x *OwnStatus) GetBlocks() []*BlockStatus {
+	if x != nil {
+		return x.Blocks
+	}
+	return nil
+}
+
+// BlockStatus says how far a frontend has shut a host out by its own operator's word.
+type BlockStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The replica has a live certificate or an accepted key of it.
+	Known         bool  `protobuf:"varint,2,opt,name=known,proto3" json:"known,omitempty"`
+	Puppet        Reach `protobuf:"varint,3,opt,name=puppet,proto3,enum=fleetpki.v1.Reach" json:"puppet,omitempty"`
+	Salt          Reach `protobuf:"varint,4,opt,name=salt,proto3,enum=fleetpki.v1.Reach" json:"salt,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BlockStatus) Reset() {
+	*x = BlockStatus{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BlockStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BlockStatus) ProtoMessage() {}
+
+func (x *BlockStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BlockStatus.ProtoReflect.Descriptor instead.
+func (*BlockStatus) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *BlockStatus) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *BlockStatus) GetKnown() bool {
+	if x != nil {
+		return x.Known
+	}
+	return false
+}
+
+func (x *BlockStatus) GetPuppet() Reach {
+	if x != nil {
+		return x.Puppet
+	}
+	return Reach_REACH_UNSPECIFIED
+}
+
+func (x *BlockStatus) GetSalt() Reach {
+	if x != nil {
+		return x.Salt
+	}
+	return Reach_REACH_UNSPECIFIED
+}
+
 // Problem is something about a frontend that an operator should look at.
 type Problem struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -632,7 +769,7 @@ type Problem struct {
 
 func (x *Problem) Reset() {
 	*x = Problem{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -644,7 +781,7 @@ func (x *Problem) String() string {
 func (*Problem) ProtoMessage() {}
 
 func (x *Problem) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -657,7 +794,7 @@ func (x *Problem) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Problem.ProtoReflect.Descriptor instead.
 func (*Problem) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Problem) GetKind() ProblemKind {
@@ -702,7 +839,7 @@ type Holdover struct {
 
 func (x *Holdover) Reset() {
 	*x = Holdover{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -714,7 +851,7 @@ func (x *Holdover) String() string {
 func (*Holdover) ProtoMessage() {}
 
 func (x *Holdover) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -727,7 +864,7 @@ func (x *Holdover) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holdover.ProtoReflect.Descriptor instead.
 func (*Holdover) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Holdover) GetLeftEpochIds() []string {
@@ -774,7 +911,7 @@ type UndoneRotation struct {
 
 func (x *UndoneRotation) Reset() {
 	*x = UndoneRotation{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -786,7 +923,7 @@ func (x *UndoneRotation) String() string {
 func (*UndoneRotation) ProtoMessage() {}
 
 func (x *UndoneRotation) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -799,7 +936,7 @@ func (x *UndoneRotation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndoneRotation.ProtoReflect.Descriptor instead.
 func (*UndoneRotation) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *UndoneRotation) GetIssuerId() string {
@@ -850,7 +987,7 @@ type HandOverRequest struct {
 
 func (x *HandOverRequest) Reset() {
 	*x = HandOverRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -862,7 +999,7 @@ func (x *HandOverRequest) String() string {
 func (*HandOverRequest) ProtoMessage() {}
 
 func (x *HandOverRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -875,7 +1012,7 @@ func (x *HandOverRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HandOverRequest.ProtoReflect.Descriptor instead.
 func (*HandOverRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *HandOverRequest) GetEpochId() string {
@@ -921,7 +1058,7 @@ type HandOverResponse struct {
 
 func (x *HandOverResponse) Reset() {
 	*x = HandOverResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -933,7 +1070,7 @@ func (x *HandOverResponse) String() string {
 func (*HandOverResponse) ProtoMessage() {}
 
 func (x *HandOverResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -946,7 +1083,7 @@ func (x *HandOverResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HandOverResponse.ProtoReflect.Descriptor instead.
 func (*HandOverResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
 }
 
 type WatchResponse struct {
@@ -962,7 +1099,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -974,7 +1111,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -987,7 +1124,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *WatchResponse) GetEntries() []*LogEntry {
@@ -1020,7 +1157,7 @@ type GetHostRequest struct {
 
 func (x *GetHostRequest) Reset() {
 	*x = GetHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1032,7 +1169,7 @@ func (x *GetHostRequest) String() string {
 func (*GetHostRequest) ProtoMessage() {}
 
 func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1045,7 +1182,7 @@ func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostRequest.ProtoReflect.Descriptor instead.
 func (*GetHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetHostRequest) GetName() string {
@@ -1064,7 +1201,7 @@ type GetHostResponse struct {
 
 func (x *GetHostResponse) Reset() {
 	*x = GetHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1076,7 +1213,7 @@ func (x *GetHostResponse) String() string {
 func (*GetHostResponse) ProtoMessage() {}
 
 func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1089,7 +1226,7 @@ func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostResponse.ProtoReflect.Descriptor instead.
 func (*GetHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetHostResponse) GetHost() *Host {
@@ -1112,7 +1249,7 @@ type SubmitRequest struct {
 
 func (x *SubmitRequest) Reset() {
 	*x = SubmitRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1124,7 +1261,7 @@ func (x *SubmitRequest) String() string {
 func (*SubmitRequest) ProtoMessage() {}
 
 func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1137,7 +1274,7 @@ func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitRequest.ProtoReflect.Descriptor instead.
 func (*SubmitRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *SubmitRequest) GetName() string {
@@ -1169,7 +1306,7 @@ type SubmitResponse struct {
 
 func (x *SubmitResponse) Reset() {
 	*x = SubmitResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1181,7 +1318,7 @@ func (x *SubmitResponse) String() string {
 func (*SubmitResponse) ProtoMessage() {}
 
 func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1194,7 +1331,7 @@ func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitResponse.ProtoReflect.Descriptor instead.
 func (*SubmitResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
 }
 
 type OfferRequest struct {
@@ -1207,7 +1344,7 @@ type OfferRequest struct {
 
 func (x *OfferRequest) Reset() {
 	*x = OfferRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1219,7 +1356,7 @@ func (x *OfferRequest) String() string {
 func (*OfferRequest) ProtoMessage() {}
 
 func (x *OfferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1232,7 +1369,7 @@ func (x *OfferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferRequest.ProtoReflect.Descriptor instead.
 func (*OfferRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *OfferRequest) GetKeys() []*OfferedKey {
@@ -1254,7 +1391,7 @@ type OfferedKey struct {
 
 func (x *OfferedKey) Reset() {
 	*x = OfferedKey{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1266,7 +1403,7 @@ func (x *OfferedKey) String() string {
 func (*OfferedKey) ProtoMessage() {}
 
 func (x *OfferedKey) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1279,7 +1416,7 @@ func (x *OfferedKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferedKey.ProtoReflect.Descriptor instead.
 func (*OfferedKey) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *OfferedKey) GetId() []byte {
@@ -1306,7 +1443,7 @@ type OfferResponse struct {
 
 func (x *OfferResponse) Reset() {
 	*x = OfferResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1318,7 +1455,7 @@ func (x *OfferResponse) String() string {
 func (*OfferResponse) ProtoMessage() {}
 
 func (x *OfferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1331,7 +1468,7 @@ func (x *OfferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResponse.ProtoReflect.Descriptor instead.
 func (*OfferResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *OfferResponse) GetResults() []*OfferResult {
@@ -1354,7 +1491,7 @@ type OfferResult struct {
 
 func (x *OfferResult) Reset() {
 	*x = OfferResult{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1366,7 +1503,7 @@ func (x *OfferResult) String() string {
 func (*OfferResult) ProtoMessage() {}
 
 func (x *OfferResult) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1379,7 +1516,7 @@ func (x *OfferResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResult.ProtoReflect.Descriptor instead.
 func (*OfferResult) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *OfferResult) GetRefusal() string {
@@ -1406,7 +1543,7 @@ type CertifyListenerRequest struct {
 
 func (x *CertifyListenerRequest) Reset() {
 	*x = CertifyListenerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1418,7 +1555,7 @@ func (x *CertifyListenerRequest) String() string {
 func (*CertifyListenerRequest) ProtoMessage() {}
 
 func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1431,7 +1568,7 @@ func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyListenerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *CertifyListenerRequest) GetCsr() []byte {
@@ -1451,7 +1588,7 @@ type CertifyListenerResponse struct {
 
 func (x *CertifyListenerResponse) Reset() {
 	*x = CertifyListenerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1463,7 +1600,7 @@ func (x *CertifyListenerResponse) String() string {
 func (*CertifyListenerResponse) ProtoMessage() {}
 
 func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1476,7 +1613,7 @@ func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyListenerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *CertifyListenerResponse) GetCertificate() []byte {
@@ -1498,7 +1635,7 @@ type RenewHostRequest struct {
 
 func (x *RenewHostRequest) Reset() {
 	*x = RenewHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1510,7 +1647,7 @@ func (x *RenewHostRequest) String() string {
 func (*RenewHostRequest) ProtoMessage() {}
 
 func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1523,7 +1660,7 @@ func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostRequest.ProtoReflect.Descriptor instead.
 func (*RenewHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *RenewHostRequest) GetCertificate() []byte {
@@ -1550,7 +1687,7 @@ type RenewHostResponse struct {
 
 func (x *RenewHostResponse) Reset() {
 	*x = RenewHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1562,7 +1699,7 @@ func (x *RenewHostResponse) String() string {
 func (*RenewHostResponse) ProtoMessage() {}
 
 func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1575,7 +1712,7 @@ func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostResponse.ProtoReflect.Descriptor instead.
 func (*RenewHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *RenewHostResponse) GetCertificate() []byte {
@@ -1595,7 +1732,7 @@ type CertifyCompilerRequest struct {
 
 func (x *CertifyCompilerRequest) Reset() {
 	*x = CertifyCompilerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1607,7 +1744,7 @@ func (x *CertifyCompilerRequest) String() string {
 func (*CertifyCompilerRequest) ProtoMessage() {}
 
 func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1620,7 +1757,7 @@ func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *CertifyCompilerRequest) GetCsr() []byte {
@@ -1640,7 +1777,7 @@ type CertifyCompilerResponse struct {
 
 func (x *CertifyCompilerResponse) Reset() {
 	*x = CertifyCompilerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1652,7 +1789,7 @@ func (x *CertifyCompilerResponse) String() string {
 func (*CertifyCompilerResponse) ProtoMessage() {}
 
 func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1665,7 +1802,7 @@ func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *CertifyCompilerResponse) GetCertificate() []byte {
@@ -1685,7 +1822,7 @@ type QueueReloadRequest struct {
 
 func (x *QueueReloadRequest) Reset() {
 	*x = QueueReloadRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1697,7 +1834,7 @@ func (x *QueueReloadRequest) String() string {
 func (*QueueReloadRequest) ProtoMessage() {}
 
 func (x *QueueReloadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1710,7 +1847,7 @@ func (x *QueueReloadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueReloadRequest.ProtoReflect.Descriptor instead.
 func (*QueueReloadRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *QueueReloadRequest) GetLeave() bool {
@@ -1730,7 +1867,7 @@ type QueueReloadResponse struct {
 
 func (x *QueueReloadResponse) Reset() {
 	*x = QueueReloadResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1742,7 +1879,7 @@ func (x *QueueReloadResponse) String() string {
 func (*QueueReloadResponse) ProtoMessage() {}
 
 func (x *QueueReloadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1755,7 +1892,7 @@ func (x *QueueReloadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueReloadResponse.ProtoReflect.Descriptor instead.
 func (*QueueReloadResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *QueueReloadResponse) GetAhead() []string {
@@ -1775,7 +1912,7 @@ type ReloadQueue struct {
 
 func (x *ReloadQueue) Reset() {
 	*x = ReloadQueue{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1787,7 +1924,7 @@ func (x *ReloadQueue) String() string {
 func (*ReloadQueue) ProtoMessage() {}
 
 func (x *ReloadQueue) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1800,7 +1937,7 @@ func (x *ReloadQueue) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReloadQueue.ProtoReflect.Descriptor instead.
 func (*ReloadQueue) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ReloadQueue) GetPlaces() []*ReloadQueue_Place {
@@ -1822,7 +1959,7 @@ type RegisterMasterRequest struct {
 
 func (x *RegisterMasterRequest) Reset() {
 	*x = RegisterMasterRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1834,7 +1971,7 @@ func (x *RegisterMasterRequest) String() string {
 func (*RegisterMasterRequest) ProtoMessage() {}
 
 func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1847,7 +1984,7 @@ func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterRequest.ProtoReflect.Descriptor instead.
 func (*RegisterMasterRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{29}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *RegisterMasterRequest) GetPublicKey() []byte {
@@ -1875,7 +2012,7 @@ type RegisterMasterResponse struct {
 
 func (x *RegisterMasterResponse) Reset() {
 	*x = RegisterMasterResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1887,7 +2024,7 @@ func (x *RegisterMasterResponse) String() string {
 func (*RegisterMasterResponse) ProtoMessage() {}
 
 func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1900,7 +2037,7 @@ func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterResponse.ProtoReflect.Descriptor instead.
 func (*RegisterMasterResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{30}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *RegisterMasterResponse) GetMaster() *Master {
@@ -1935,7 +2072,7 @@ type EnrolMinionRequest struct {
 
 func (x *EnrolMinionRequest) Reset() {
 	*x = EnrolMinionRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1947,7 +2084,7 @@ func (x *EnrolMinionRequest) String() string {
 func (*EnrolMinionRequest) ProtoMessage() {}
 
 func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1960,7 +2097,7 @@ func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionRequest.ProtoReflect.Descriptor instead.
 func (*EnrolMinionRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{31}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *EnrolMinionRequest) GetId() string {
@@ -2008,7 +2145,7 @@ type EnrolMinionResponse struct {
 
 func (x *EnrolMinionResponse) Reset() {
 	*x = EnrolMinionResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2020,7 +2157,7 @@ func (x *EnrolMinionResponse) String() string {
 func (*EnrolMinionResponse) ProtoMessage() {}
 
 func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2033,7 +2170,7 @@ func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionResponse.ProtoReflect.Descriptor instead.
 func (*EnrolMinionResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{32}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *EnrolMinionResponse) GetState() State {
@@ -2055,7 +2192,7 @@ type AnswerOCSPRequest struct {
 
 func (x *AnswerOCSPRequest) Reset() {
 	*x = AnswerOCSPRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2067,7 +2204,7 @@ func (x *AnswerOCSPRequest) String() string {
 func (*AnswerOCSPRequest) ProtoMessage() {}
 
 func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2080,7 +2217,7 @@ func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPRequest.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{33}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *AnswerOCSPRequest) GetRequest() []byte {
@@ -2107,7 +2244,7 @@ type AnswerOCSPResponse struct {
 
 func (x *AnswerOCSPResponse) Reset() {
 	*x = AnswerOCSPResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2119,7 +2256,7 @@ func (x *AnswerOCSPResponse) String() string {
 func (*AnswerOCSPResponse) ProtoMessage() {}
 
 func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2132,7 +2269,7 @@ func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPResponse.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{34}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *AnswerOCSPResponse) GetResponse() []byte {
@@ -2155,7 +2292,7 @@ type ReloadQueue_Place struct {
 
 func (x *ReloadQueue_Place) Reset() {
 	*x = ReloadQueue_Place{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2167,7 +2304,7 @@ func (x *ReloadQueue_Place) String() string {
 func (*ReloadQueue_Place) ProtoMessage() {}
 
 func (x *ReloadQueue_Place) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2180,7 +2317,7 @@ func (x *ReloadQueue_Place) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReloadQueue_Place.ProtoReflect.Descriptor instead.
 func (*ReloadQueue_Place) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28, 0}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{29, 0}
 }
 
 func (x *ReloadQueue_Place) GetFrontend() string {
@@ -2247,13 +2384,19 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\x10\n" +
 	"\x0e_salt_revisionB\x16\n" +
-	"\x14_salt_files_revision\"\xb8\x01\n" +
+	"\x14_salt_files_revision\"\xea\x01\n" +
 	"\tOwnStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\bR\x05ready\x12\x1c\n" +
 	"\tconnected\x18\x03 \x01(\bR\tconnected\x126\n" +
 	"\bfindings\x18\x04 \x03(\v2\x1a.fleetpki.v1.HealthFindingR\bfindings\x12+\n" +
-	"\x06report\x18\x05 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\"\xa8\x01\n" +
+	"\x06report\x18\x05 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\x120\n" +
+	"\x06blocks\x18\x06 \x03(\v2\x18.fleetpki.v1.BlockStatusR\x06blocks\"\x8b\x01\n" +
+	"\vBlockStatus\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05known\x18\x02 \x01(\bR\x05known\x12*\n" +
+	"\x06puppet\x18\x03 \x01(\x0e2\x12.fleetpki.v1.ReachR\x06puppet\x12&\n" +
+	"\x04salt\x18\x04 \x01(\x0e2\x12.fleetpki.v1.ReachR\x04salt\"\xa8\x01\n" +
 	"\aProblem\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.fleetpki.v1.ProblemKindR\x04kind\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x124\n" +
@@ -2345,7 +2488,12 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\fR\arequest\x12\x16\n" +
 	"\x06source\x18\x02 \x01(\tR\x06source\"0\n" +
 	"\x12AnswerOCSPResponse\x12\x1a\n" +
-	"\bresponse\x18\x01 \x01(\fR\bresponse*\xb1\x02\n" +
+	"\bresponse\x18\x01 \x01(\fR\bresponse*W\n" +
+	"\x05Reach\x12\x15\n" +
+	"\x11REACH_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rREACH_PENDING\x10\x01\x12\x12\n" +
+	"\x0eREACH_IN_FORCE\x10\x02\x12\x10\n" +
+	"\fREACH_BEYOND\x10\x03*\xc9\x02\n" +
 	"\vProblemKind\x12\x1c\n" +
 	"\x18PROBLEM_KIND_UNSPECIFIED\x10\x00\x12\x1e\n" +
 	"\x1aPROBLEM_KIND_PUPPET_MIRROR\x10\x01\x12\x1c\n" +
@@ -2356,7 +2504,9 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x19PROBLEM_KIND_SALT_SIGNING\x10\x06\x12\x1c\n" +
 	"\x18PROBLEM_KIND_CREDENTIALS\x10\a\x12\x1c\n" +
 	"\x18PROBLEM_KIND_SALT_MASTER\x10\b\x12\x15\n" +
-	"\x11PROBLEM_KIND_DISK\x10\t*>\n" +
+	"\x11PROBLEM_KIND_DISK\x10\t\x12\x16\n" +
+	"\x12PROBLEM_KIND_BLOCK\x10\n" +
+	"*>\n" +
 	"\x04Hold\x12\x14\n" +
 	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +
@@ -2392,138 +2542,143 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_frontend_proto_rawDescData
 }
 
-var file_fleetpki_v1_frontend_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_fleetpki_v1_frontend_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
-	(ProblemKind)(0),                // 0: fleetpki.v1.ProblemKind
-	(Hold)(0),                       // 1: fleetpki.v1.Hold
-	(*Position)(nil),                // 2: fleetpki.v1.Position
-	(*SnapshotRequest)(nil),         // 3: fleetpki.v1.SnapshotRequest
-	(*SnapshotResponse)(nil),        // 4: fleetpki.v1.SnapshotResponse
-	(*WatchRequest)(nil),            // 5: fleetpki.v1.WatchRequest
-	(*Report)(nil),                  // 6: fleetpki.v1.Report
-	(*OwnStatus)(nil),               // 7: fleetpki.v1.OwnStatus
-	(*Problem)(nil),                 // 8: fleetpki.v1.Problem
-	(*Holdover)(nil),                // 9: fleetpki.v1.Holdover
-	(*UndoneRotation)(nil),          // 10: fleetpki.v1.UndoneRotation
-	(*HandOverRequest)(nil),         // 11: fleetpki.v1.HandOverRequest
-	(*HandOverResponse)(nil),        // 12: fleetpki.v1.HandOverResponse
-	(*WatchResponse)(nil),           // 13: fleetpki.v1.WatchResponse
-	(*GetHostRequest)(nil),          // 14: fleetpki.v1.GetHostRequest
-	(*GetHostResponse)(nil),         // 15: fleetpki.v1.GetHostResponse
-	(*SubmitRequest)(nil),           // 16: fleetpki.v1.SubmitRequest
-	(*SubmitResponse)(nil),          // 17: fleetpki.v1.SubmitResponse
-	(*OfferRequest)(nil),            // 18: fleetpki.v1.OfferRequest
-	(*OfferedKey)(nil),              // 19: fleetpki.v1.OfferedKey
-	(*OfferResponse)(nil),           // 20: fleetpki.v1.OfferResponse
-	(*OfferResult)(nil),             // 21: fleetpki.v1.OfferResult
-	(*CertifyListenerRequest)(nil),  // 22: fleetpki.v1.CertifyListenerRequest
-	(*CertifyListenerResponse)(nil), // 23: fleetpki.v1.CertifyListenerResponse
-	(*RenewHostRequest)(nil),        // 24: fleetpki.v1.RenewHostRequest
-	(*RenewHostResponse)(nil),       // 25: fleetpki.v1.RenewHostResponse
-	(*CertifyCompilerRequest)(nil),  // 26: fleetpki.v1.CertifyCompilerRequest
-	(*CertifyCompilerResponse)(nil), // 27: fleetpki.v1.CertifyCompilerResponse
-	(*QueueReloadRequest)(nil),      // 28: fleetpki.v1.QueueReloadRequest
-	(*QueueReloadResponse)(nil),     // 29: fleetpki.v1.QueueReloadResponse
-	(*ReloadQueue)(nil),             // 30: fleetpki.v1.ReloadQueue
-	(*RegisterMasterRequest)(nil),   // 31: fleetpki.v1.RegisterMasterRequest
-	(*RegisterMasterResponse)(nil),  // 32: fleetpki.v1.RegisterMasterResponse
-	(*EnrolMinionRequest)(nil),      // 33: fleetpki.v1.EnrolMinionRequest
-	(*EnrolMinionResponse)(nil),     // 34: fleetpki.v1.EnrolMinionResponse
-	(*AnswerOCSPRequest)(nil),       // 35: fleetpki.v1.AnswerOCSPRequest
-	(*AnswerOCSPResponse)(nil),      // 36: fleetpki.v1.AnswerOCSPResponse
-	nil,                             // 37: fleetpki.v1.Report.CrlNumbersEntry
-	(*ReloadQueue_Place)(nil),       // 38: fleetpki.v1.ReloadQueue.Place
-	(*Record)(nil),                  // 39: fleetpki.v1.Record
-	(*timestamppb.Timestamp)(nil),   // 40: google.protobuf.Timestamp
-	(*Loss)(nil),                    // 41: fleetpki.v1.Loss
-	(*SaltMasterStatus)(nil),        // 42: fleetpki.v1.SaltMasterStatus
-	(*HealthFinding)(nil),           // 43: fleetpki.v1.HealthFinding
-	(*CRL)(nil),                     // 44: fleetpki.v1.CRL
-	(*LogEntry)(nil),                // 45: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 46: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 47: fleetpki.v1.Host
-	(MasterOrder)(0),                // 48: fleetpki.v1.MasterOrder
-	(*Master)(nil),                  // 49: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 50: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 51: fleetpki.v1.TokenProof
-	(State)(0),                      // 52: fleetpki.v1.State
-	(*RequestKeysRequest)(nil),      // 53: fleetpki.v1.RequestKeysRequest
-	(*ReportSightingsRequest)(nil),  // 54: fleetpki.v1.ReportSightingsRequest
-	(*LeaveRequest)(nil),            // 55: fleetpki.v1.LeaveRequest
-	(*RequestKeysResponse)(nil),     // 56: fleetpki.v1.RequestKeysResponse
-	(*ReportSightingsResponse)(nil), // 57: fleetpki.v1.ReportSightingsResponse
-	(*LeaveResponse)(nil),           // 58: fleetpki.v1.LeaveResponse
+	(Reach)(0),                      // 0: fleetpki.v1.Reach
+	(ProblemKind)(0),                // 1: fleetpki.v1.ProblemKind
+	(Hold)(0),                       // 2: fleetpki.v1.Hold
+	(*Position)(nil),                // 3: fleetpki.v1.Position
+	(*SnapshotRequest)(nil),         // 4: fleetpki.v1.SnapshotRequest
+	(*SnapshotResponse)(nil),        // 5: fleetpki.v1.SnapshotResponse
+	(*WatchRequest)(nil),            // 6: fleetpki.v1.WatchRequest
+	(*Report)(nil),                  // 7: fleetpki.v1.Report
+	(*OwnStatus)(nil),               // 8: fleetpki.v1.OwnStatus
+	(*BlockStatus)(nil),             // 9: fleetpki.v1.BlockStatus
+	(*Problem)(nil),                 // 10: fleetpki.v1.Problem
+	(*Holdover)(nil),                // 11: fleetpki.v1.Holdover
+	(*UndoneRotation)(nil),          // 12: fleetpki.v1.UndoneRotation
+	(*HandOverRequest)(nil),         // 13: fleetpki.v1.HandOverRequest
+	(*HandOverResponse)(nil),        // 14: fleetpki.v1.HandOverResponse
+	(*WatchResponse)(nil),           // 15: fleetpki.v1.WatchResponse
+	(*GetHostRequest)(nil),          // 16: fleetpki.v1.GetHostRequest
+	(*GetHostResponse)(nil),         // 17: fleetpki.v1.GetHostResponse
+	(*SubmitRequest)(nil),           // 18: fleetpki.v1.SubmitRequest
+	(*SubmitResponse)(nil),          // 19: fleetpki.v1.SubmitResponse
+	(*OfferRequest)(nil),            // 20: fleetpki.v1.OfferRequest
+	(*OfferedKey)(nil),              // 21: fleetpki.v1.OfferedKey
+	(*OfferResponse)(nil),           // 22: fleetpki.v1.OfferResponse
+	(*OfferResult)(nil),             // 23: fleetpki.v1.OfferResult
+	(*CertifyListenerRequest)(nil),  // 24: fleetpki.v1.CertifyListenerRequest
+	(*CertifyListenerResponse)(nil), // 25: fleetpki.v1.CertifyListenerResponse
+	(*RenewHostRequest)(nil),        // 26: fleetpki.v1.RenewHostRequest
+	(*RenewHostResponse)(nil),       // 27: fleetpki.v1.RenewHostResponse
+	(*CertifyCompilerRequest)(nil),  // 28: fleetpki.v1.CertifyCompilerRequest
+	(*CertifyCompilerResponse)(nil), // 29: fleetpki.v1.CertifyCompilerResponse
+	(*QueueReloadRequest)(nil),      // 30: fleetpki.v1.QueueReloadRequest
+	(*QueueReloadResponse)(nil),     // 31: fleetpki.v1.QueueReloadResponse
+	(*ReloadQueue)(nil),             // 32: fleetpki.v1.ReloadQueue
+	(*RegisterMasterRequest)(nil),   // 33: fleetpki.v1.RegisterMasterRequest
+	(*RegisterMasterResponse)(nil),  // 34: fleetpki.v1.RegisterMasterResponse
+	(*EnrolMinionRequest)(nil),      // 35: fleetpki.v1.EnrolMinionRequest
+	(*EnrolMinionResponse)(nil),     // 36: fleetpki.v1.EnrolMinionResponse
+	(*AnswerOCSPRequest)(nil),       // 37: fleetpki.v1.AnswerOCSPRequest
+	(*AnswerOCSPResponse)(nil),      // 38: fleetpki.v1.AnswerOCSPResponse
+	nil,                             // 39: fleetpki.v1.Report.CrlNumbersEntry
+	(*ReloadQueue_Place)(nil),       // 40: fleetpki.v1.ReloadQueue.Place
+	(*Record)(nil),                  // 41: fleetpki.v1.Record
+	(*timestamppb.Timestamp)(nil),   // 42: google.protobuf.Timestamp
+	(*Loss)(nil),                    // 43: fleetpki.v1.Loss
+	(*SaltMasterStatus)(nil),        // 44: fleetpki.v1.SaltMasterStatus
+	(*HealthFinding)(nil),           // 45: fleetpki.v1.HealthFinding
+	(*CRL)(nil),                     // 46: fleetpki.v1.CRL
+	(*LogEntry)(nil),                // 47: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 48: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 49: fleetpki.v1.Host
+	(MasterOrder)(0),                // 50: fleetpki.v1.MasterOrder
+	(*Master)(nil),                  // 51: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 52: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 53: fleetpki.v1.TokenProof
+	(State)(0),                      // 54: fleetpki.v1.State
+	(*RequestKeysRequest)(nil),      // 55: fleetpki.v1.RequestKeysRequest
+	(*ReportSightingsRequest)(nil),  // 56: fleetpki.v1.ReportSightingsRequest
+	(*LeaveRequest)(nil),            // 57: fleetpki.v1.LeaveRequest
+	(*RequestKeysResponse)(nil),     // 58: fleetpki.v1.RequestKeysResponse
+	(*ReportSightingsResponse)(nil), // 59: fleetpki.v1.ReportSightingsResponse
+	(*LeaveResponse)(nil),           // 60: fleetpki.v1.LeaveResponse
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
-	2,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	39, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
-	2,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
-	6,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	8,  // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
-	40, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
-	41, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
-	37, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
-	42, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
-	43, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
-	6,  // 10: fleetpki.v1.OwnStatus.report:type_name -> fleetpki.v1.Report
-	0,  // 11: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
-	43, // 12: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
-	1,  // 13: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
-	41, // 14: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
-	44, // 15: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
-	10, // 16: fleetpki.v1.Holdover.undone:type_name -> fleetpki.v1.UndoneRotation
-	41, // 17: fleetpki.v1.HandOverRequest.losses:type_name -> fleetpki.v1.Loss
-	45, // 18: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	46, // 19: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	47, // 20: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
-	19, // 21: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
-	21, // 22: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	38, // 23: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
-	48, // 24: fleetpki.v1.RegisterMasterRequest.order:type_name -> fleetpki.v1.MasterOrder
-	49, // 25: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	50, // 26: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	51, // 27: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	52, // 28: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	40, // 29: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
-	40, // 30: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
-	3,  // 31: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	5,  // 32: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	11, // 33: fleetpki.v1.FrontendService.HandOver:input_type -> fleetpki.v1.HandOverRequest
-	14, // 34: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	16, // 35: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	18, // 36: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	53, // 37: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
-	22, // 38: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	24, // 39: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	26, // 40: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	28, // 41: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
-	31, // 42: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	33, // 43: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	35, // 44: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	54, // 45: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
-	55, // 46: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
-	4,  // 47: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	13, // 48: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	12, // 49: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
-	15, // 50: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	17, // 51: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	20, // 52: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	56, // 53: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
-	23, // 54: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	25, // 55: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	27, // 56: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	29, // 57: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
-	32, // 58: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	34, // 59: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	36, // 60: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	57, // 61: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
-	58, // 62: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
-	47, // [47:63] is the sub-list for method output_type
-	31, // [31:47] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	3,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
+	41, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	3,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
+	7,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
+	10, // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
+	42, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	43, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
+	39, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
+	44, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
+	45, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
+	7,  // 10: fleetpki.v1.OwnStatus.report:type_name -> fleetpki.v1.Report
+	9,  // 11: fleetpki.v1.OwnStatus.blocks:type_name -> fleetpki.v1.BlockStatus
+	0,  // 12: fleetpki.v1.BlockStatus.puppet:type_name -> fleetpki.v1.Reach
+	0,  // 13: fleetpki.v1.BlockStatus.salt:type_name -> fleetpki.v1.Reach
+	1,  // 14: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
+	45, // 15: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
+	2,  // 16: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
+	43, // 17: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
+	46, // 18: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
+	12, // 19: fleetpki.v1.Holdover.undone:type_name -> fleetpki.v1.UndoneRotation
+	43, // 20: fleetpki.v1.HandOverRequest.losses:type_name -> fleetpki.v1.Loss
+	47, // 21: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	48, // 22: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	49, // 23: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	21, // 24: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
+	23, // 25: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
+	40, // 26: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
+	50, // 27: fleetpki.v1.RegisterMasterRequest.order:type_name -> fleetpki.v1.MasterOrder
+	51, // 28: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	52, // 29: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	53, // 30: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	54, // 31: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	42, // 32: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
+	42, // 33: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
+	4,  // 34: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	6,  // 35: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	13, // 36: fleetpki.v1.FrontendService.HandOver:input_type -> fleetpki.v1.HandOverRequest
+	16, // 37: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	18, // 38: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	20, // 39: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	55, // 40: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
+	24, // 41: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	26, // 42: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	28, // 43: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	30, // 44: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
+	33, // 45: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	35, // 46: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	37, // 47: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	56, // 48: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
+	57, // 49: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
+	5,  // 50: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	15, // 51: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	14, // 52: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
+	17, // 53: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	19, // 54: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	22, // 55: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	58, // 56: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
+	25, // 57: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	27, // 58: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	29, // 59: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	31, // 60: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
+	34, // 61: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	36, // 62: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	38, // 63: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	59, // 64: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
+	60, // 65: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
+	50, // [50:66] is the sub-list for method output_type
+	34, // [34:50] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }
@@ -2543,8 +2698,8 @@ func file_fleetpki_v1_frontend_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   37,
+			NumEnums:      3,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

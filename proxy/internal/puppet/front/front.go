@@ -124,16 +124,26 @@ func withdrawsTrust(record *pb.Record) bool {
 	return record.GetChain() != nil || record.GetIssuance().GetRevocation() != nil
 }
 
-// sweep ends every connection whose certificate no longer holds, busy or idle.
+// sweep enforces the updates so far.
 func (f *Front) sweep(ctx context.Context) {
-	var conns map[*tls.Conn]*tls.ConnectionState
 	f.mu.Lock()
-	revision := f.seen
-	if f.sweepDue {
-		conns, f.sweepDue = maps.Clone(f.conns), false
-	}
+	revision, due := f.seen, f.sweepDue
+	f.sweepDue = false
 	f.mu.Unlock()
+	if due {
+		f.Cut(ctx)
+	}
+	if ctx.Err() == nil {
+		f.enforced.Store(revision)
+		f.opts.OnChange()
+	}
+}
 
+// Cut ends every connection that Identify no longer passes, busy or idle.
+func (f *Front) Cut(ctx context.Context) {
+	f.mu.Lock()
+	conns := maps.Clone(f.conns)
+	f.mu.Unlock()
 	for conn, session := range conns {
 		_, err := f.opts.Identify(ctx, session)
 		if ctx.Err() != nil {
@@ -144,8 +154,6 @@ func (f *Front) sweep(ctx context.Context) {
 			f.opts.Logger.Info("closed a connection", "client", conn.RemoteAddr().String(), "cause", err)
 		}
 	}
-	f.enforced.Store(revision)
-	f.opts.OnChange()
 }
 
 // cut works below TLS, whose farewell could block, and drops what the kernel has yet to send.

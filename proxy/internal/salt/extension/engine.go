@@ -117,13 +117,13 @@ func (e *Extension) Ping(ctx context.Context, ids []string) (alive []string, err
 }
 
 // Hurry has the engine act on the dropfile that waits, if there is an engine. It does not block.
-// The revision is the last one that is in force without that.
+// The revision is the last one that is in force without that, and blocked says that a block waits for it.
 //
 // Each new session key has every minion sign in again. So only a person's decision always gets one
 // at once. Automation, which may remove keys one by one for hours, gets one in each loop_interval,
 // and leaves the others to the master's own round.
-func (e *Extension) Hurry(enforced uint64) {
-	if e.current().engine() != nil && (e.byPerson.Load() > enforced || e.unattended.Allow()) {
+func (e *Extension) Hurry(enforced uint64, blocked bool) {
+	if e.current().engine() != nil && (blocked || e.byPerson.Load() > enforced || e.unattended.Allow()) {
 		flow.Wake(e.hurry)
 	}
 }

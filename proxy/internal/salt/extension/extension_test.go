@@ -47,7 +47,7 @@ func TestAutomationGetsOneRotationInEachLoopInterval(t *testing.T) {
 		e.status.engines = []*engine{{}}
 		hurried := func(revision uint64, role pb.Role) bool {
 			e.decided(revision, role, pb.Action_ACTION_CLEANED)
-			e.Hurry(revision - 1)
+			e.Hurry(revision-1, false)
 			select {
 			case <-e.hurry:
 				return true

@@ -51,6 +51,8 @@ type Options struct {
 	Rotated func() time.Time
 	// Scope says which minions are this master's. It is given no other key, and offers none.
 	Scope idlist.Scope
+	// Blocked, if set, says whose accepted key is to be mirrored as a rejected one.
+	Blocked func(v *state.View, id string) bool
 	// Hurry, if set, is called for as long as a dropfile waits, with the revision that is in force. It must not block.
 	Hurry func(enforced uint64)
 }
@@ -92,6 +94,9 @@ type Mirror struct {
 	reflected, offersDone progress
 	offersDue             atomic.Uint64
 
+	// rechecksDue numbers the calls of Recheck, and rechecksDone is the last one that is in force.
+	rechecksDue, rechecksDone atomic.Uint64
+
 	// The rest is set up by Run.
 	ledger *ledger
 	cutoff *cutoff
@@ -112,6 +117,7 @@ func New(opts Options) *Mirror {
 		overdue:  opts.NewBoard(pb.ProblemKind_PROBLEM_KIND_SALT_MASTER),
 	}
 	m.clerk = newClerk(m)
+	m.rechecksDue.Store(1) // The first round looks at every id.
 	return m
 }
 
@@ -136,6 +142,16 @@ func (m *Mirror) Observe(update replica.Update) {
 	}
 	m.decided.reach(update.Revision)
 }
+
+// Recheck is for ids of which Blocked may now say otherwise.
+func (m *Mirror) Recheck(ids []string) {
+	m.decided.keep(ids...)
+	m.rechecksDue.Add(1)
+	m.decided.signal()
+}
+
+// Rechecked reports whether the key files have followed every Recheck, and the master has cut off those that left.
+func (m *Mirror) Rechecked() bool { return m.rechecksDone.Load() == m.rechecksDue.Load() }
 
 // Ready reports whether every key has been looked at once.
 func (m *Mirror) Ready() bool { return m.ready.Load() }
@@ -198,6 +214,7 @@ func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed
 		m.enforced.Store(0)
 		m.resetsSeen.Store(resets)
 	}
+	rechecks := m.rechecksDue.Load()
 	work := m.decided.take()
 	m.withdrawPermits()
 	var result outcome
@@ -210,7 +227,8 @@ func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed
 		return 0, false
 	}
 
-	if result.failure == nil {
+	inStep := result.failure == nil
+	if inStep {
 		m.applied = work.revision
 		m.problems.Set(keyFilesCheck, nil)
 	} else {
@@ -218,6 +236,9 @@ func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed
 	}
 	result.fail(m.enforce(ctx))
 	m.reflected.set(m.applied)
+	if inStep && !m.cutoff.waiting() {
+		m.rechecksDone.Store(rechecks)
+	}
 	gathering := m.clerk.dispatch(ctx)
 	m.opts.SetReady(&m.ready)
 	switch rest = time.Until(m.sweepAt); {

@@ -1,0 +1,258 @@
+package block
+
+import (
+	"cmp"
+	"context"
+	"crypto/x509"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/link/blocklist"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/salt/idlist"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/proxy/internal/replica"
+	"github.com/fleetpki/fleetpki/proxy/internal/worker"
+)
+
+const (
+	// poll is the time between looks at the list, each of which reads one small directory.
+	poll     = 200 * time.Millisecond
+	maxNamed = 5
+)
+
+var (
+	blockedCheck = finding.Check{
+		Code: "host-blocked", Level: finding.Fault,
+		Fix: "run `fleetpki revoke NAME`, which ends the block; if that is done or not wanted, run `fleetpki unblock NAME` on that machine",
+	}
+	listCheck = finding.Check{Code: "block-list", Level: finding.Fault, Fix: "see that the frontend's user may read and remove that file; if it is damaged, remove it and block the host again"}
+)
+
+// SaltMirror is the part of a Salt mirror that enforces blocks.
+type SaltMirror interface {
+	// Recheck has the keys of these ids looked at again, and Rechecked reports whether all that came of that is in force.
+	Recheck(ids []string)
+	Rechecked() bool
+}
+
+// Blocks is safe for concurrent use, once the exported fields are set.
+type Blocks struct {
+	// Cut ends the connections that no longer pass. It is nil unless agents reach a compiler through the frontend.
+	Cut func(context.Context)
+	// Mirrors means that agents reach a compiler past the frontend.
+	Mirrors bool
+	// Salt is nil without a master, and Scope says which minions are that master's.
+	Salt  SaltMirror
+	Scope idlist.Scope
+
+	env      worker.Env
+	replica  *replica.Replica
+	problems *worker.Board
+	// names are refused. Of those, the connections of applied have been cut, and their Salt keys queued.
+	names, applied atomic.Pointer[[]string]
+
+	mu sync.Mutex
+	// withdrawn has the blocked names that an admin has decided on since the last round.
+	withdrawn []string
+}
+
+// Open reads the list, so that no request is served without it.
+func Open(env worker.Env, local *replica.Replica) (*Blocks, error) {
+	b := &Blocks{env: env, replica: local, problems: env.NewBoard(pb.ProblemKind_PROBLEM_KIND_BLOCK)}
+	names, err := b.read()
+	if err != nil {
+		return nil, errkind.WithFix(listCheck.Fix, "%w", err)
+	}
+	b.names.Store(&names)
+	b.applied.Store(&names)
+	b.report(names)
+	return b, nil
+}
+
+func (b *Blocks) read() ([]string, error) {
+	names, err := blocklist.Names(datadir.Dir(b.env.Dir))
+	if err != nil {
+		return nil, fmt.Errorf("cannot read which hosts are blocked: %w", err)
+	}
+	return names, nil
+}
+
+func sameMachine(one, other string) bool { return state.FoldCase(one) == state.FoldCase(other) }
+
+// Check fails for a certificate of a blocked host.
+func (b *Blocks) Check(cert *x509.Certificate) error {
+	if slices.ContainsFunc(*b.names.Load(), func(name string) bool { return sameMachine(name, cert.Subject.CommonName) }) {
+		return errkind.Forbidden.Errorf("%q is blocked on this server; ask its admin", cert.Subject.CommonName)
+	}
+	return nil
+}
+
+// HasMinion reports whether a Salt id is blocked.
+func (b *Blocks) HasMinion(v *state.View, id string) bool {
+	return slices.ContainsFunc(*b.names.Load(), func(name string) bool { return covers(v, name, id) })
+}
+
+// covers lets a name stand for an id in another letter case, as `revoke` does, unless it is a minion's own.
+func covers(v *state.View, name, id string) bool {
+	return name == id || sameMachine(name, id) && state.AcceptedKey(v.Minion(name)) == nil
+}
+
+// holdings returns what would let a blocked host in.
+func holdings(v *state.View, name string) (certified bool, minions []string) {
+	for _, certname := range v.CertnameSpellings(name) {
+		certified = certified || len(v.LiveCertificates(pb.Role_ROLE_AGENT, certname, time.Now())) > 0
+	}
+	return certified, slices.DeleteFunc(v.MinionSpellings(name), func(id string) bool {
+		return !covers(v, name, id) || state.AcceptedKey(v.Minion(id)) == nil
+	})
+}
+
+// Ready is always true, since Open has read the list.
+func (*Blocks) Ready() bool { return true }
+
+// Amend tells the authority of the blocks, which hold nowhere else.
+func (b *Blocks) Amend(report *pb.Report) {
+	report.Problems = append(b.problems.List(), report.GetProblems()...)
+}
+
+// Observe notes an admin's revocation or clean of a blocked name.
+func (b *Blocks) Observe(update replica.Update) {
+	names := *b.names.Load()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, change := range update.Changes {
+		if role := change.GetActor().GetRole(); role != pb.Role_ROLE_ADMIN && role != pb.Role_ROLE_USER {
+			continue
+		}
+		for _, event := range change.GetEvents() {
+			if event.GetAction() != pb.Action_ACTION_REVOKED && event.GetAction() != pb.Action_ACTION_CLEANED {
+				continue
+			}
+			for _, name := range names {
+				if sameMachine(name, event.GetName()) && !slices.Contains(b.withdrawn, name) {
+					b.withdrawn = append(b.withdrawn, name)
+				}
+			}
+		}
+	}
+}
+
+// Run follows the list until ctx ends. While that cannot be read, the blocks stay as they were.
+func (b *Blocks) Run(ctx context.Context) error {
+	for flow.Sleep(ctx, poll) {
+		err := b.endWithdrawn(ctx)
+		names, readErr := b.read()
+		if readErr == nil {
+			b.apply(ctx, names)
+		}
+		b.problems.Set(listCheck, cmp.Or(readErr, err))
+	}
+	return nil
+}
+
+func (b *Blocks) endWithdrawn(ctx context.Context) error {
+	b.mu.Lock()
+	names := b.withdrawn
+	b.withdrawn = nil
+	b.mu.Unlock()
+	for _, name := range names {
+		ended := false
+		// If the replica cannot tell, the block stays.
+		_ = b.replica.View(ctx, func(v *state.View) error {
+			certified, minions := holdings(v, name)
+			ended = !certified && len(minions) == 0
+			return nil
+		})
+		if !ended {
+			continue
+		}
+		if err := blocklist.Remove(datadir.Dir(b.env.Dir), name); err != nil {
+			return fmt.Errorf("cannot end the block of %q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+func (b *Blocks) apply(ctx context.Context, names []string) {
+	old := *b.applied.Load()
+	if slices.Equal(old, names) {
+		return
+	}
+	b.names.Store(&names)
+	if b.Cut != nil {
+		b.Cut(ctx)
+	}
+	if b.Salt != nil {
+		var ids []string
+		if b.replica.View(ctx, func(v *state.View) error {
+			for _, name := range slices.Concat(old, names) {
+				ids = append(ids, v.MinionSpellings(name)...)
+			}
+			return nil
+		}) != nil {
+			return // The next round tries again.
+		}
+		b.Salt.Recheck(ids)
+	}
+	b.applied.Store(&names)
+	b.report(names)
+	b.env.Logger.Warn("the blocked hosts have changed", "blocked", names)
+}
+
+func (b *Blocks) report(names []string) {
+	if len(names) == 0 {
+		b.problems.Set(blockedCheck, nil)
+		return
+	}
+	var shown []string
+	for _, name := range names[:min(len(names), maxNamed)] {
+		shown = append(shown, display.Name(name))
+	}
+	if more := len(names) - len(shown); more > 0 {
+		shown = append(shown, fmt.Sprint("and ", more, " more"))
+	}
+	b.problems.Set(blockedCheck, fmt.Errorf("these hosts are blocked there, which shuts them out of no other place: %s", strings.Join(shown, ", ")))
+}
+
+// Statuses says how far each block is in force. The report is the frontend's present one.
+func (b *Blocks) Statuses(ctx context.Context, report *pb.Report) (statuses []*pb.BlockStatus) {
+	// A name is among these only once Rechecked has come to depend on it.
+	names := *b.applied.Load()
+	salt := pb.Reach_REACH_PENDING
+	// A master that may not be using its key files has enforced no revision.
+	if b.Salt != nil && b.Salt.Rechecked() && report.GetSaltRevision() > 0 {
+		salt = pb.Reach_REACH_IN_FORCE
+	}
+	for _, name := range names {
+		status := &pb.BlockStatus{Name: name}
+		if b.replica.View(ctx, func(v *state.View) error {
+			certified, minions := holdings(v, name)
+			status.Known = certified || len(minions) > 0
+			switch {
+			case certified && b.Cut != nil:
+				status.Puppet = pb.Reach_REACH_IN_FORCE
+			case certified && b.Mirrors:
+				status.Puppet = pb.Reach_REACH_BEYOND
+			}
+			if b.Salt != nil && slices.ContainsFunc(minions, b.Scope.Has) {
+				status.Salt = salt
+			} else if b.Salt == nil && report.SaltRevision != nil && len(minions) > 0 {
+				status.Salt = pb.Reach_REACH_PENDING // Its master was left out of its settings.
+			}
+			return nil
+		}) == nil {
+			statuses = append(statuses, status)
+		}
+	}
+	return statuses
+}
