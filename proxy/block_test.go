@@ -80,11 +80,12 @@ func TestOnlyAnAdminEndsABlock(t *testing.T) {
 	ask(pb.KeyAction_KEY_ACTION_ACCEPT)
 	f.awaitKey("minions_rejected/asg-1", key)
 
-	clean(t, f.authority, "asg-1")
+	clean(t, f.authority, "asg-1", "asg-2")
 	eventually(t, "the block has ended", func() bool {
 		names, err := blocklist.Names(dir)
-		return err == nil && slices.Equal(names, []string{"asg-2", "db1"})
+		return err == nil && slices.Equal(names, []string{"db1"})
 	})
+	assert.FileExists(t, f.pki("minions/ASG-2"))
 }
 
 // blockStatus waits until the frontend tells of its one block.
@@ -108,8 +109,7 @@ func TestBlockReach(t *testing.T) {
 	t.Parallel()
 	a := fleettest.StartAuthority(t)
 	a.Enrol("web1")
-	m := newMirror(t, a)
-	m.start()
+	m := startMirror(t, a)
 	require.NoError(t, blocklist.Add(datadir.Dir(m.config.Dir), "web1"))
 	assert.Equal(t, pb.Reach_REACH_BEYOND, m.blockStatus().GetPuppet(), "a mirrored CRL cannot be signed")
 

@@ -135,7 +135,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 		)
 		keys := saltmirror.New(saltmirror.Options{
 			Env: env, Master: master.mirrored, Scope: config.SaltKeys, Blocked: blocks.HasMinion, Replica: local,
-			Rotated: func() time.Time { return watcher.State().Rotated }, Hurry: func(enforced uint64) { extended.Hurry(enforced, !blocks.Salt.Rechecked()) },
+			Rotated: func() time.Time { return watcher.State().Rotated }, Hurry: func(enforced uint64) { extended.Hurry(enforced, blocks.AwaitsCutOff()) },
 		})
 		watcher = bus.New(bus.Options{
 			Env: env, Settings: master.settings, Scope: config.SaltKeys, Sightings: &backend.sightings,

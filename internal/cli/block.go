@@ -145,15 +145,19 @@ func block(c *cli.Context) error {
 // judgeBlock prints where a block is in force, and returns where it is not.
 func judgeBlock(c *cli.Context, name string, own *pb.OwnStatus, status *pb.BlockStatus) error {
 	shown := display.Name(name)
+	var errs []error
+	for _, id := range status.GetOtherIds() {
+		errs = append(errs, fmt.Errorf("the Salt master still lets in %s, which differs only in letter case; if that is this machine, run `%s`", display.Name(id), commandLine(c, "block", id)))
+	}
 	switch {
 	case status == nil:
 		return fmt.Errorf("the frontend has not taken it up; see `%s`, and restart it if it has been upgraded since it started", commandLine(c, "status"))
+	case errs != nil:
 	case !status.GetKnown():
 		return fmt.Errorf("this frontend knows no live certificate and no accepted key of %s; if the name is wrong or revoked already, run `%s`", shown, commandLine(c, "unblock", name))
 	case status.GetPuppet() == pb.Reach_REACH_UNSPECIFIED && status.GetSalt() == pb.Reach_REACH_UNSPECIFIED:
 		return fmt.Errorf("no compiler or Salt master that serves %s is behind this frontend; run the command beside those", shown)
 	}
-	var errs []error
 	switch status.GetPuppet() {
 	case pb.Reach_REACH_IN_FORCE:
 		ui.Printf(c, "%s is shut out of the compiler.\n", shown)

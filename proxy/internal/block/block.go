@@ -97,24 +97,18 @@ func (b *Blocks) Check(cert *x509.Certificate) error {
 	return nil
 }
 
-// HasMinion reports whether a Salt id is blocked.
-func (b *Blocks) HasMinion(v *state.View, id string) bool {
-	return slices.ContainsFunc(*b.names.Load(), func(name string) bool { return covers(v, name, id) })
-}
+// HasMinion reports whether a Salt id is blocked. Letter case matters, since ids that differ only in that may be two machines.
+func (b *Blocks) HasMinion(id string) bool { return slices.Contains(*b.names.Load(), id) }
 
-// covers lets a name stand for an id in another letter case, as `revoke` does, unless it is a minion's own.
-func covers(v *state.View, name, id string) bool {
-	return name == id || sameMachine(name, id) && state.AcceptedKey(v.Minion(name)) == nil
-}
+// AwaitsCutOff reports whether a block may be waiting for the Salt master's next session key.
+func (b *Blocks) AwaitsCutOff() bool { return len(*b.names.Load()) > 0 && !b.Salt.Rechecked() }
 
 // holdings returns what would let a blocked host in.
-func holdings(v *state.View, name string) (certified bool, minions []string) {
+func holdings(v *state.View, name string) (certified, accepted bool) {
 	for _, certname := range v.CertnameSpellings(name) {
 		certified = certified || len(v.LiveCertificates(pb.Role_ROLE_AGENT, certname, time.Now())) > 0
 	}
-	return certified, slices.DeleteFunc(v.MinionSpellings(name), func(id string) bool {
-		return !covers(v, name, id) || state.AcceptedKey(v.Minion(id)) == nil
-	})
+	return certified, state.AcceptedKey(v.Minion(name)) != nil
 }
 
 // Ready is always true, since Open has read the list.
@@ -160,27 +154,29 @@ func (b *Blocks) Run(ctx context.Context) error {
 	return nil
 }
 
-func (b *Blocks) endWithdrawn(ctx context.Context) error {
+// endWithdrawn keeps the names that it fails on for the next round.
+func (b *Blocks) endWithdrawn(ctx context.Context) (failure error) {
 	b.mu.Lock()
 	names := b.withdrawn
 	b.withdrawn = nil
 	b.mu.Unlock()
 	for _, name := range names {
-		ended := false
-		// If the replica cannot tell, the block stays.
-		_ = b.replica.View(ctx, func(v *state.View) error {
-			certified, minions := holdings(v, name)
-			ended = !certified && len(minions) == 0
+		var certified, accepted bool
+		err := b.replica.View(ctx, func(v *state.View) error {
+			certified, accepted = holdings(v, name)
 			return nil
 		})
-		if !ended {
-			continue
+		if err == nil && !certified && !accepted {
+			err = blocklist.Remove(datadir.Dir(b.env.Dir), name)
 		}
-		if err := blocklist.Remove(datadir.Dir(b.env.Dir), name); err != nil {
-			return fmt.Errorf("cannot end the block of %q: %w", name, err)
+		if err != nil {
+			failure = fmt.Errorf("cannot end the block of %q: %w", name, err)
+			b.mu.Lock()
+			b.withdrawn = append(b.withdrawn, name)
+			b.mu.Unlock()
 		}
 	}
-	return nil
+	return failure
 }
 
 func (b *Blocks) apply(ctx context.Context, names []string) {
@@ -193,16 +189,7 @@ func (b *Blocks) apply(ctx context.Context, names []string) {
 		b.Cut(ctx)
 	}
 	if b.Salt != nil {
-		var ids []string
-		if b.replica.View(ctx, func(v *state.View) error {
-			for _, name := range slices.Concat(old, names) {
-				ids = append(ids, v.MinionSpellings(name)...)
-			}
-			return nil
-		}) != nil {
-			return // The next round tries again.
-		}
-		b.Salt.Recheck(ids)
+		b.Salt.Recheck(slices.Concat(old, names))
 	}
 	b.applied.Store(&names)
 	b.report(names)
@@ -227,32 +214,37 @@ func (b *Blocks) report(names []string) {
 // Statuses says how far each block is in force. The report is the frontend's present one.
 func (b *Blocks) Statuses(ctx context.Context, report *pb.Report) (statuses []*pb.BlockStatus) {
 	// A name is among these only once Rechecked has come to depend on it.
-	names := *b.applied.Load()
-	salt := pb.Reach_REACH_PENDING
-	// A master that may not be using its key files has enforced no revision.
-	if b.Salt != nil && b.Salt.Rechecked() && report.GetSaltRevision() > 0 {
-		salt = pb.Reach_REACH_IN_FORCE
-	}
-	for _, name := range names {
-		status := &pb.BlockStatus{Name: name}
-		if b.replica.View(ctx, func(v *state.View) error {
-			certified, minions := holdings(v, name)
-			status.Known = certified || len(minions) > 0
-			switch {
-			case certified && b.Cut != nil:
-				status.Puppet = pb.Reach_REACH_IN_FORCE
-			case certified && b.Mirrors:
-				status.Puppet = pb.Reach_REACH_BEYOND
-			}
-			if b.Salt != nil && slices.ContainsFunc(minions, b.Scope.Has) {
-				status.Salt = salt
-			} else if b.Salt == nil && report.SaltRevision != nil && len(minions) > 0 {
-				status.Salt = pb.Reach_REACH_PENDING // Its master was left out of its settings.
-			}
+	for _, name := range *b.applied.Load() {
+		_ = b.replica.View(ctx, func(v *state.View) error { // Without a replica, nothing is known to be in force.
+			statuses = append(statuses, b.status(v, name, report))
 			return nil
-		}) == nil {
-			statuses = append(statuses, status)
-		}
+		})
 	}
 	return statuses
+}
+
+func (b *Blocks) status(v *state.View, name string, report *pb.Report) *pb.BlockStatus {
+	certified, accepted := holdings(v, name)
+	status := &pb.BlockStatus{Name: name, Known: certified || accepted}
+	switch {
+	case certified && b.Cut != nil:
+		status.Puppet = pb.Reach_REACH_IN_FORCE
+	case certified && b.Mirrors:
+		status.Puppet = pb.Reach_REACH_BEYOND
+	}
+	served := func(id string) bool { return b.Scope.Has(id) && state.AcceptedKey(v.Minion(id)) != nil }
+	switch {
+	case report.SaltRevision == nil:
+		return status
+	// A minion whose key has just gone gets jobs until the session key changes, too. A master
+	// that was left out of the settings, or may not be using its key files, has enforced no revision.
+	case b.Salt != nil && !b.Salt.Rechecked(), served(name) && report.GetSaltRevision() == 0:
+		status.Salt = pb.Reach_REACH_PENDING
+	case served(name):
+		status.Salt = pb.Reach_REACH_IN_FORCE
+	}
+	if !accepted {
+		status.OtherIds = slices.DeleteFunc(v.MinionSpellings(name), func(id string) bool { return !served(id) || b.HasMinion(id) })
+	}
+	return status
 }

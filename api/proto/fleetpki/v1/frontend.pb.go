@@ -689,9 +689,11 @@ type BlockStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The replica has a live certificate or an accepted key of it.
-	Known         bool  `protobuf:"varint,2,opt,name=known,proto3" json:"known,omitempty"`
-	Puppet        Reach `protobuf:"varint,3,opt,name=puppet,proto3,enum=fleetpki.v1.Reach" json:"puppet,omitempty"`
-	Salt          Reach `protobuf:"varint,4,opt,name=salt,proto3,enum=fleetpki.v1.Reach" json:"salt,omitempty"`
+	Known  bool  `protobuf:"varint,2,opt,name=known,proto3" json:"known,omitempty"`
+	Puppet Reach `protobuf:"varint,3,opt,name=puppet,proto3,enum=fleetpki.v1.Reach" json:"puppet,omitempty"`
+	Salt   Reach `protobuf:"varint,4,opt,name=salt,proto3,enum=fleetpki.v1.Reach" json:"salt,omitempty"`
+	// If the name is no minion's id: those in another letter case that the master lets in.
+	OtherIds      []string `protobuf:"bytes,5,rep,name=other_ids,json=otherIds,proto3" json:"other_ids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -752,6 +754,13 @@ func (x *BlockStatus) GetSalt() Reach {
 		return x.Salt
 	}
 	return Reach_REACH_UNSPECIFIED
+}
+
+func (x *BlockStatus) GetOtherIds() []string {
+	if x != nil {
+		return x.OtherIds
+	}
+	return nil
 }
 
 // Problem is something about a frontend that an operator should look at.
@@ -2391,12 +2400,13 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\tconnected\x18\x03 \x01(\bR\tconnected\x126\n" +
 	"\bfindings\x18\x04 \x03(\v2\x1a.fleetpki.v1.HealthFindingR\bfindings\x12+\n" +
 	"\x06report\x18\x05 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\x120\n" +
-	"\x06blocks\x18\x06 \x03(\v2\x18.fleetpki.v1.BlockStatusR\x06blocks\"\x8b\x01\n" +
+	"\x06blocks\x18\x06 \x03(\v2\x18.fleetpki.v1.BlockStatusR\x06blocks\"\xa8\x01\n" +
 	"\vBlockStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05known\x18\x02 \x01(\bR\x05known\x12*\n" +
 	"\x06puppet\x18\x03 \x01(\x0e2\x12.fleetpki.v1.ReachR\x06puppet\x12&\n" +
-	"\x04salt\x18\x04 \x01(\x0e2\x12.fleetpki.v1.ReachR\x04salt\"\xa8\x01\n" +
+	"\x04salt\x18\x04 \x01(\x0e2\x12.fleetpki.v1.ReachR\x04salt\x12\x1b\n" +
+	"\tother_ids\x18\x05 \x03(\tR\botherIds\"\xa8\x01\n" +
 	"\aProblem\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.fleetpki.v1.ProblemKindR\x04kind\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x124\n" +

@@ -106,9 +106,9 @@ func (c *clerk) noteVanished(id string) {
 }
 
 // request returns what the files of an id ask for, or nil. Nothing waits that
-// stands in the way of a decision, and nothing is asked about a key that was rejected.
+// stands in the way of a decision, and nothing is asked about a key that was rejected or blocked.
 func (p *plan) request() *pb.KeyRequest {
-	if p.had != p.want || p.begun != (entry{}) || p.want.state == keystore.Rejected {
+	if p.had != p.want || p.begun != (entry{}) || p.want.state == keystore.Rejected || p.blocked {
 		return nil
 	}
 	accepted, rejected := p.file(keystore.Accepted), p.file(keystore.Rejected)
@@ -137,7 +137,7 @@ func (c *clerk) hold(p *plan) error {
 	} else {
 		delete(c.vanished, p.id)
 	}
-	if p.had == p.want && p.want.state == keystore.Rejected {
+	if p.had == p.want && p.want.state == keystore.Rejected && !p.blocked {
 		p.refusal = "it is revoked or rejected, which only an admin undoes, with `fleetpki clean`"
 	}
 	request, t := p.request(), c.tickets[p.id]

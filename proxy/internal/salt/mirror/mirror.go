@@ -52,7 +52,7 @@ type Options struct {
 	// Scope says which minions are this master's. It is given no other key, and offers none.
 	Scope idlist.Scope
 	// Blocked, if set, says whose accepted key is to be mirrored as a rejected one.
-	Blocked func(v *state.View, id string) bool
+	Blocked func(id string) bool
 	// Hurry, if set, is called for as long as a dropfile waits, with the revision that is in force. It must not block.
 	Hurry func(enforced uint64)
 }

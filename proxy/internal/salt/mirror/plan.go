@@ -17,6 +17,8 @@ type plan struct {
 	// outside means that the id is not this master's. It then has no claims, and elsewhere is the file on its own masters.
 	outside   bool
 	elsewhere entry
+	// blocked means that the operator has shut the id out here.
+	blocked bool
 	// files is what the disk has among the decided keys.
 	files []*keyFile
 	// revision is the replica's.

@@ -83,12 +83,13 @@ func (m *Mirror) plans(ctx context.Context, ids []string) ([]*plan, error) {
 	err := m.opts.Replica.View(ctx, func(v *state.View) error {
 		for i, id := range ids {
 			claims := state.Claims(v.Minion(id))
-			if _, accepted := claims.Accepted(); accepted && m.opts.Blocked != nil && m.opts.Blocked(v, id) {
+			blocked := m.opts.Blocked != nil && m.opts.Blocked(id)
+			if _, accepted := claims.Accepted(); accepted && blocked {
 				claims, _ = claims.Revoke("") // It cannot fail with an accepted key.
 			}
 			claim, _ := claims.Mirror()
 			if m.opts.Scope.Has(id) {
-				plans[i] = &plan{id: id, claims: claims, want: entryOf(claim), revision: v.Head().Revision}
+				plans[i] = &plan{id: id, claims: claims, want: entryOf(claim), blocked: blocked, revision: v.Head().Revision}
 			} else {
 				plans[i] = &plan{id: id, outside: true, elsewhere: entryOf(claim)}
 			}
