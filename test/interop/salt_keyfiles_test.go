@@ -82,6 +82,8 @@ func TestStockToolsChangeKeysUnderARule(t *testing.T) {
 	s.awaitAnswer(t, minion)
 	assert.NotContains(t, f.cli(t, "show", "asg-1").ok(t), "cleaned")
 
+	// With its grain, the minion would be let in again within moments.
+	require.NoError(t, os.Remove(filepath.Join(m.dir, "grains", "autosign_key")))
 	run(t, "salt", "-c", m.dir, "--async", "asg-1", "saltutil.revoke_auth").ok(t)
 	waitFor(t, "the minion to give up its key", func() bool { return strings.Contains(f.cli(t, "show", "asg-1").stdout, "cleaned") }, m.daemon)
 }
