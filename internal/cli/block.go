@@ -94,7 +94,7 @@ func awaitBlock(c *cli.Context, dir datadir.Dir, name string, done func(*pb.OwnS
 			return own, status, nil
 		}
 		if !flow.Sleep(c.Context, blockPoll) {
-			return nil, nil, c.Context.Err()
+			return nil, nil, c.Err()
 		}
 	}
 }
