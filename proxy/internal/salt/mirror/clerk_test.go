@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -14,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
+	"github.com/fleetpki/fleetpki/keystore"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
@@ -128,4 +130,29 @@ func TestARemovalSoonAfterAWipeWaitsForItsEvent(t *testing.T) {
 		c.calls.Wait()
 		assert.Equal(t, "no rule", removal.refusal)
 	})
+}
+
+// racingDir loses a file just after it has been read, once it is armed.
+type racingDir struct {
+	keyDir
+	armed *atomic.Bool
+}
+
+func (d racingDir) Read(state keystore.State, id string) ([]byte, error) {
+	text, err := d.keyDir.Read(state, id)
+	if err == nil && d.armed.Swap(false) {
+		err = d.Remove(state, id)
+	}
+	return text, err
+}
+
+func TestARemovalDuringARoundIsNotUndoneInSilence(t *testing.T) {
+	t.Parallel()
+	b, armed := newBench(t), &atomic.Bool{}
+	b.mirror.opts.Master.keys = racingDir{b.mirror.opts.Master.keys, armed}
+	b.start()
+	revision := b.decide("web0", fleettest.SaltKey(t, 0), pb.State_STATE_ACCEPTED)
+	b.await(func() bool { return b.report().GetSaltFilesRevision() == revision })
+	armed.Store(true)
+	b.await(b.reports("was removed locally"))
 }

@@ -229,11 +229,28 @@ func (m *Mirror) write(ctx context.Context, p *plan) error {
 			return err
 		}
 	}
+	if f := p.file(claim.State); f != nil && p.had == p.want && f.is(p.want) && !m.needsMending(f, claim.Text) {
+		return nil
+	}
 	changed, err := m.opts.Master.keys.Write(claim.State, p.id, claim.Text)
 	if err != nil || !changed {
 		return err
 	}
 	return m.clearOffers(ctx, p)
+}
+
+// needsMending is for a file that was read as ours, and may only have the wrong mode or owner. One that has gone
+// since is left to the next round. To write it now would undo a deletion, with no request and no report.
+func (m *Mirror) needsMending(f *keyFile, text string) bool {
+	file := durable.File{Path: m.opts.Master.path(f), Data: keystore.FileText(text), Mode: 0o644, Owner: m.opts.Master.owner}
+	if current, _ := file.Current(); current { // Writing tells of any failure.
+		return false
+	}
+	if !durable.Exists(file.Path) {
+		m.decided.add(f.id)
+		return false
+	}
+	return true
 }
 
 // clearOffers removes what a decision has made obsolete, since on newer masters
