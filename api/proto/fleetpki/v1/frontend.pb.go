@@ -2354,7 +2354,7 @@ var File_fleetpki_v1_frontend_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\n" +
-	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/identity.proto\x1a\x1dfleetpki/v1/key_request.proto\x1a\x15fleetpki/v1/log.proto\x1a\x1afleetpki/v1/presence.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
+	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/identity.proto\x1a\x1dfleetpki/v1/key_request.proto\x1a\x15fleetpki/v1/log.proto\x1a\x1afleetpki/v1/presence.proto\x1a\x19fleetpki/v1/records.proto\x1a\x19fleetpki/v1/renewal.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
 	"\bPosition\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x12\n" +
 	"\x04hash\x18\x02 \x01(\fR\x04hash\"\x11\n" +
@@ -2520,7 +2520,8 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x04Hold\x12\x14\n" +
 	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +
-	"\vHOLD_BLOCKS\x10\x022\xfa\t\n" +
+	"\vHOLD_BLOCKS\x10\x022\xc0\n" +
+	"\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12I\n" +
@@ -2530,7 +2531,8 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x05Offer\x12\x19.fleetpki.v1.OfferRequest\x1a\x1a.fleetpki.v1.OfferResponse\x12P\n" +
 	"\vRequestKeys\x12\x1f.fleetpki.v1.RequestKeysRequest\x1a .fleetpki.v1.RequestKeysResponse\x12\\\n" +
 	"\x0fCertifyListener\x12#.fleetpki.v1.CertifyListenerRequest\x1a$.fleetpki.v1.CertifyListenerResponse\x12J\n" +
-	"\tRenewHost\x12\x1d.fleetpki.v1.RenewHostRequest\x1a\x1e.fleetpki.v1.RenewHostResponse\x12\\\n" +
+	"\tRenewHost\x12\x1d.fleetpki.v1.RenewHostRequest\x1a\x1e.fleetpki.v1.RenewHostResponse\x12D\n" +
+	"\aCheckIn\x12\x1b.fleetpki.v1.CheckInRequest\x1a\x1c.fleetpki.v1.CheckInResponse\x12\\\n" +
 	"\x0fCertifyCompiler\x12#.fleetpki.v1.CertifyCompilerRequest\x1a$.fleetpki.v1.CertifyCompilerResponse\x12P\n" +
 	"\vQueueReload\x12\x1f.fleetpki.v1.QueueReloadRequest\x1a .fleetpki.v1.QueueReloadResponse\x12Y\n" +
 	"\x0eRegisterMaster\x12\".fleetpki.v1.RegisterMasterRequest\x1a#.fleetpki.v1.RegisterMasterResponse\x12P\n" +
@@ -2611,11 +2613,13 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(*TokenProof)(nil),              // 53: fleetpki.v1.TokenProof
 	(State)(0),                      // 54: fleetpki.v1.State
 	(*RequestKeysRequest)(nil),      // 55: fleetpki.v1.RequestKeysRequest
-	(*ReportSightingsRequest)(nil),  // 56: fleetpki.v1.ReportSightingsRequest
-	(*LeaveRequest)(nil),            // 57: fleetpki.v1.LeaveRequest
-	(*RequestKeysResponse)(nil),     // 58: fleetpki.v1.RequestKeysResponse
-	(*ReportSightingsResponse)(nil), // 59: fleetpki.v1.ReportSightingsResponse
-	(*LeaveResponse)(nil),           // 60: fleetpki.v1.LeaveResponse
+	(*CheckInRequest)(nil),          // 56: fleetpki.v1.CheckInRequest
+	(*ReportSightingsRequest)(nil),  // 57: fleetpki.v1.ReportSightingsRequest
+	(*LeaveRequest)(nil),            // 58: fleetpki.v1.LeaveRequest
+	(*RequestKeysResponse)(nil),     // 59: fleetpki.v1.RequestKeysResponse
+	(*CheckInResponse)(nil),         // 60: fleetpki.v1.CheckInResponse
+	(*ReportSightingsResponse)(nil), // 61: fleetpki.v1.ReportSightingsResponse
+	(*LeaveResponse)(nil),           // 62: fleetpki.v1.LeaveResponse
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	3,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
@@ -2661,31 +2665,33 @@ var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	55, // 40: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
 	24, // 41: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
 	26, // 42: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	28, // 43: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	30, // 44: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
-	33, // 45: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	35, // 46: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	37, // 47: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	56, // 48: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
-	57, // 49: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
-	5,  // 50: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	15, // 51: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	14, // 52: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
-	17, // 53: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	19, // 54: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	22, // 55: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	58, // 56: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
-	25, // 57: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	27, // 58: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	29, // 59: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	31, // 60: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
-	34, // 61: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	36, // 62: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	38, // 63: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	59, // 64: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
-	60, // 65: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
-	50, // [50:66] is the sub-list for method output_type
-	34, // [34:50] is the sub-list for method input_type
+	56, // 43: fleetpki.v1.FrontendService.CheckIn:input_type -> fleetpki.v1.CheckInRequest
+	28, // 44: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	30, // 45: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
+	33, // 46: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	35, // 47: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	37, // 48: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	57, // 49: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
+	58, // 50: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
+	5,  // 51: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	15, // 52: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	14, // 53: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
+	17, // 54: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	19, // 55: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	22, // 56: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	59, // 57: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
+	25, // 58: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	27, // 59: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	60, // 60: fleetpki.v1.FrontendService.CheckIn:output_type -> fleetpki.v1.CheckInResponse
+	29, // 61: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	31, // 62: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
+	34, // 63: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	36, // 64: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	38, // 65: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	61, // 66: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
+	62, // 67: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
+	51, // [51:68] is the sub-list for method output_type
+	34, // [34:51] is the sub-list for method input_type
 	34, // [34:34] is the sub-list for extension type_name
 	34, // [34:34] is the sub-list for extension extendee
 	0,  // [0:34] is the sub-list for field type_name
@@ -2702,6 +2708,7 @@ func file_fleetpki_v1_frontend_proto_init() {
 	file_fleetpki_v1_log_proto_init()
 	file_fleetpki_v1_presence_proto_init()
 	file_fleetpki_v1_records_proto_init()
+	file_fleetpki_v1_renewal_proto_init()
 	file_fleetpki_v1_frontend_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -28,6 +28,7 @@ const (
 	FrontendService_RequestKeys_FullMethodName     = "/fleetpki.v1.FrontendService/RequestKeys"
 	FrontendService_CertifyListener_FullMethodName = "/fleetpki.v1.FrontendService/CertifyListener"
 	FrontendService_RenewHost_FullMethodName       = "/fleetpki.v1.FrontendService/RenewHost"
+	FrontendService_CheckIn_FullMethodName         = "/fleetpki.v1.FrontendService/CheckIn"
 	FrontendService_CertifyCompiler_FullMethodName = "/fleetpki.v1.FrontendService/CertifyCompiler"
 	FrontendService_QueueReload_FullMethodName     = "/fleetpki.v1.FrontendService/QueueReload"
 	FrontendService_RegisterMaster_FullMethodName  = "/fleetpki.v1.FrontendService/RegisterMaster"
@@ -67,6 +68,8 @@ type FrontendServiceClient interface {
 	CertifyListener(ctx context.Context, in *CertifyListenerRequest, opts ...grpc.CallOption) (*CertifyListenerResponse, error)
 	// RenewHost forwards the renewal of a certificate that an agent showed.
 	RenewHost(ctx context.Context, in *RenewHostRequest, opts ...grpc.CallOption) (*RenewHostResponse, error)
+	// CheckIn forwards the statement of a host that runs `fleetpki renew puppet`.
+	CheckIn(ctx context.Context, in *CheckInRequest, opts ...grpc.CallOption) (*CheckInResponse, error)
 	// CertifyCompiler returns a host certificate under the frontend's own name and
 	// alt names, for the compiler beside it. For the key of the name's current
 	// certificate it returns that one, or a renewal once it is due. It fails with
@@ -203,6 +206,16 @@ func (c *frontendServiceClient) RenewHost(ctx context.Context, in *RenewHostRequ
 	return out, nil
 }
 
+func (c *frontendServiceClient) CheckIn(ctx context.Context, in *CheckInRequest, opts ...grpc.CallOption) (*CheckInResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckInResponse)
+	err := c.cc.Invoke(ctx, FrontendService_CheckIn_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *frontendServiceClient) CertifyCompiler(ctx context.Context, in *CertifyCompilerRequest, opts ...grpc.CallOption) (*CertifyCompilerResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CertifyCompilerResponse)
@@ -303,6 +316,8 @@ type FrontendServiceServer interface {
 	CertifyListener(context.Context, *CertifyListenerRequest) (*CertifyListenerResponse, error)
 	// RenewHost forwards the renewal of a certificate that an agent showed.
 	RenewHost(context.Context, *RenewHostRequest) (*RenewHostResponse, error)
+	// CheckIn forwards the statement of a host that runs `fleetpki renew puppet`.
+	CheckIn(context.Context, *CheckInRequest) (*CheckInResponse, error)
 	// CertifyCompiler returns a host certificate under the frontend's own name and
 	// alt names, for the compiler beside it. For the key of the name's current
 	// certificate it returns that one, or a renewal once it is due. It fails with
@@ -360,6 +375,9 @@ func (UnimplementedFrontendServiceServer) CertifyListener(context.Context, *Cert
 }
 func (UnimplementedFrontendServiceServer) RenewHost(context.Context, *RenewHostRequest) (*RenewHostResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RenewHost not implemented")
+}
+func (UnimplementedFrontendServiceServer) CheckIn(context.Context, *CheckInRequest) (*CheckInResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CheckIn not implemented")
 }
 func (UnimplementedFrontendServiceServer) CertifyCompiler(context.Context, *CertifyCompilerRequest) (*CertifyCompilerResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CertifyCompiler not implemented")
@@ -536,6 +554,24 @@ func _FrontendService_RenewHost_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FrontendService_CheckIn_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckInRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).CheckIn(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_CheckIn_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).CheckIn(ctx, req.(*CheckInRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _FrontendService_CertifyCompiler_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(CertifyCompilerRequest)
 	if err := dec(in); err != nil {
@@ -692,6 +728,10 @@ var FrontendService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RenewHost",
 			Handler:    _FrontendService_RenewHost_Handler,
+		},
+		{
+			MethodName: "CheckIn",
+			Handler:    _FrontendService_CheckIn_Handler,
 		},
 		{
 			MethodName: "CertifyCompiler",

@@ -771,7 +771,9 @@ type LastSeen struct {
 	// When a Salt master last listed it as present, if ever.
 	Listed *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=listed,proto3" json:"listed,omitempty"`
 	// The latest, if any.
-	Signing       *SigningProof `protobuf:"bytes,4,opt,name=signing,proto3" json:"signing,omitempty"`
+	Signing *SigningProof `protobuf:"bytes,4,opt,name=signing,proto3" json:"signing,omitempty"`
+	// What a Puppet host last said that it holds. Only `fleetpki renew puppet` says.
+	Holding       *Holding `protobuf:"bytes,5,opt,name=holding,proto3" json:"holding,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -830,6 +832,13 @@ func (x *LastSeen) GetListed() *timestamppb.Timestamp {
 func (x *LastSeen) GetSigning() *SigningProof {
 	if x != nil {
 		return x.Signing
+	}
+	return nil
+}
+
+func (x *LastSeen) GetHolding() *Holding {
+	if x != nil {
+		return x.Holding
 	}
 	return nil
 }
@@ -973,7 +982,7 @@ var File_fleetpki_v1_presence_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_presence_proto_rawDesc = "" +
 	"\n" +
-	"\x1afleetpki/v1/presence.proto\x12\vfleetpki.v1\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe4\x01\n" +
+	"\x1afleetpki/v1/presence.proto\x12\vfleetpki.v1\x1a\x19fleetpki/v1/records.proto\x1a\x19fleetpki/v1/renewal.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe4\x01\n" +
 	"\x16ReportSightingsRequest\x123\n" +
 	"\tsightings\x18\x01 \x03(\v2\x15.fleetpki.v1.SightingR\tsightings\x120\n" +
 	"\blookouts\x18\x02 \x03(\v2\x14.fleetpki.v1.LookoutR\blookouts\x120\n" +
@@ -1029,12 +1038,13 @@ const file_fleetpki_v1_presence_proto_rawDesc = "" +
 	"\x02to\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x02to\"M\n" +
 	"\aWatched\x12\x19\n" +
 	"\bepoch_id\x18\x01 \x01(\tR\aepochId\x12'\n" +
-	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"\xc6\x01\n" +
+	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"\xf6\x01\n" +
 	"\bLastSeen\x12!\n" +
 	"\fkey_identity\x18\x01 \x01(\tR\vkeyIdentity\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x122\n" +
 	"\x06listed\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x06listed\x123\n" +
-	"\asigning\x18\x04 \x01(\v2\x19.fleetpki.v1.SigningProofR\asigning\"\xa2\x01\n" +
+	"\asigning\x18\x04 \x01(\v2\x19.fleetpki.v1.SigningProofR\asigning\x12.\n" +
+	"\aholding\x18\x05 \x01(\v2\x14.fleetpki.v1.HoldingR\aholding\"\xa2\x01\n" +
 	"\fLeaveRequest\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
@@ -1077,6 +1087,7 @@ var file_fleetpki_v1_presence_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil),   // 15: google.protobuf.Timestamp
 	(Kind)(0),                       // 16: fleetpki.v1.Kind
 	(*durationpb.Duration)(nil),     // 17: google.protobuf.Duration
+	(*Holding)(nil),                 // 18: fleetpki.v1.Holding
 }
 var file_fleetpki_v1_presence_proto_depIdxs = []int32{
 	5,  // 0: fleetpki.v1.ReportSightingsRequest.sightings:type_name -> fleetpki.v1.Sighting
@@ -1104,13 +1115,14 @@ var file_fleetpki_v1_presence_proto_depIdxs = []int32{
 	15, // 22: fleetpki.v1.LastSeen.time:type_name -> google.protobuf.Timestamp
 	15, // 23: fleetpki.v1.LastSeen.listed:type_name -> google.protobuf.Timestamp
 	6,  // 24: fleetpki.v1.LastSeen.signing:type_name -> fleetpki.v1.SigningProof
-	16, // 25: fleetpki.v1.LeaveRequest.kind:type_name -> fleetpki.v1.Kind
-	3,  // 26: fleetpki.v1.RollCall.AnswersEntry.value:type_name -> fleetpki.v1.RollAnswer
-	27, // [27:27] is the sub-list for method output_type
-	27, // [27:27] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	18, // 25: fleetpki.v1.LastSeen.holding:type_name -> fleetpki.v1.Holding
+	16, // 26: fleetpki.v1.LeaveRequest.kind:type_name -> fleetpki.v1.Kind
+	3,  // 27: fleetpki.v1.RollCall.AnswersEntry.value:type_name -> fleetpki.v1.RollAnswer
+	28, // [28:28] is the sub-list for method output_type
+	28, // [28:28] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_presence_proto_init() }
@@ -1119,6 +1131,7 @@ func file_fleetpki_v1_presence_proto_init() {
 		return
 	}
 	file_fleetpki_v1_records_proto_init()
+	file_fleetpki_v1_renewal_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -690,9 +690,11 @@ type Issuance struct {
 	Rule string `protobuf:"bytes,12,opt,name=rule,proto3" json:"rule,omitempty"`
 	// The end that an admin gave this host, which no renewal passes.
 	GrantedUntil *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=granted_until,json=grantedUntil,proto3" json:"granted_until,omitempty"`
-	// The SHA-256 of the SubjectPublicKeyInfo in hex, unless the log holds the certificate whole, as it does a host's.
-	KeyIdentity   string `protobuf:"bytes,14,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
-	Terms         *Terms `protobuf:"bytes,15,opt,name=terms,proto3" json:"terms,omitempty"`
+	// The SHA-256 of the SubjectPublicKeyInfo in hex, unless the log holds the certificate whole, as it does a Host's.
+	KeyIdentity string `protobuf:"bytes,14,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
+	Terms       *Terms `protobuf:"bytes,15,opt,name=terms,proto3" json:"terms,omitempty"`
+	// The certificate in DER, if it is for a host's new key. It becomes the Host's once that key has checked in.
+	AwaitsUse     []byte `protobuf:"bytes,16,opt,name=awaits_use,json=awaitsUse,proto3" json:"awaits_use,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -821,6 +823,13 @@ func (x *Issuance) GetKeyIdentity() string {
 func (x *Issuance) GetTerms() *Terms {
 	if x != nil {
 		return x.Terms
+	}
+	return nil
+}
+
+func (x *Issuance) GetAwaitsUse() []byte {
+	if x != nil {
+		return x.AwaitsUse
 	}
 	return nil
 }
@@ -1861,7 +1870,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xb8\x04\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xd7\x04\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -1880,7 +1889,9 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x04rule\x18\f \x01(\tR\x04rule\x12?\n" +
 	"\rgranted_until\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\fgrantedUntil\x12!\n" +
 	"\fkey_identity\x18\x0e \x01(\tR\vkeyIdentity\x12(\n" +
-	"\x05terms\x18\x0f \x01(\v2\x12.fleetpki.v1.TermsR\x05termsJ\x04\b\t\x10\n" +
+	"\x05terms\x18\x0f \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x12\x1d\n" +
+	"\n" +
+	"awaits_use\x18\x10 \x01(\fR\tawaitsUseJ\x04\b\t\x10\n" +
 	"\"\x9c\x01\n" +
 	"\x05Terms\x12\x1f\n" +
 	"\vpolicy_rule\x18\x01 \x01(\tR\n" +
