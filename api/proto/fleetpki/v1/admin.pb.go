@@ -2191,6 +2191,8 @@ type IssuerStatus struct {
 	CrlNumber     string                 `protobuf:"bytes,7,opt,name=crl_number,json=crlNumber,proto3" json:"crl_number,omitempty"`
 	CrlNextUpdate *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=crl_next_update,json=crlNextUpdate,proto3" json:"crl_next_update,omitempty"`
 	Revoked       uint32                 `protobuf:"varint,9,opt,name=revoked,proto3" json:"revoked,omitempty"`
+	// The --crl-ttl that its CRL was signed for, if any.
+	CrlTtl        *durationpb.Duration `protobuf:"bytes,10,opt,name=crl_ttl,json=crlTtl,proto3" json:"crl_ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2286,6 +2288,13 @@ func (x *IssuerStatus) GetRevoked() uint32 {
 		return x.Revoked
 	}
 	return 0
+}
+
+func (x *IssuerStatus) GetCrlTtl() *durationpb.Duration {
+	if x != nil {
+		return x.CrlTtl
+	}
+	return nil
 }
 
 // Count is the number of names in one state.
@@ -3769,7 +3778,7 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\aWarning\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.fleetpki.v1.WarningKindR\x04kind\x12\x14\n" +
 	"\x05cause\x18\x02 \x01(\tR\x05cause\x12\x10\n" +
-	"\x03fix\x18\x03 \x01(\tR\x03fix\"\xb5\x02\n" +
+	"\x03fix\x18\x03 \x01(\tR\x03fix\"\xe9\x02\n" +
 	"\fIssuerStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12\x19\n" +
@@ -3780,7 +3789,9 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"crl_number\x18\a \x01(\tR\tcrlNumber\x12B\n" +
 	"\x0fcrl_next_update\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\rcrlNextUpdate\x12\x18\n" +
-	"\arevoked\x18\t \x01(\rR\arevoked\"n\n" +
+	"\arevoked\x18\t \x01(\rR\arevoked\x122\n" +
+	"\acrl_ttl\x18\n" +
+	" \x01(\v2\x19.google.protobuf.DurationR\x06crlTtl\"n\n" +
 	"\x05Count\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\x12\x14\n" +
@@ -4086,83 +4097,84 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	3,   // 48: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
 	60,  // 49: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
 	60,  // 50: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	58,  // 51: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	59,  // 52: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	60,  // 53: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	64,  // 54: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	61,  // 55: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	60,  // 56: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	65,  // 57: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	61,  // 58: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	58,  // 59: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
-	56,  // 60: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
-	66,  // 61: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
-	60,  // 62: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	58,  // 63: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
-	65,  // 64: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	4,   // 65: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	60,  // 66: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	58,  // 67: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
-	57,  // 68: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
-	66,  // 69: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
-	37,  // 70: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	37,  // 71: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	58,  // 72: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	67,  // 73: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	68,  // 74: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	69,  // 75: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	33,  // 76: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	44,  // 77: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	70,  // 78: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	71,  // 79: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	70,  // 80: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	53,  // 81: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	60,  // 82: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	6,   // 83: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	8,   // 84: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	15,  // 85: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	17,  // 86: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	19,  // 87: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	21,  // 88: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	23,  // 89: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	25,  // 90: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	28,  // 91: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	35,  // 92: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	38,  // 93: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	40,  // 94: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	42,  // 95: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	45,  // 96: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	47,  // 97: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	49,  // 98: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	72,  // 99: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
-	73,  // 100: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
-	74,  // 101: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
-	51,  // 102: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	7,   // 103: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	9,   // 104: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	16,  // 105: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	18,  // 106: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	20,  // 107: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	22,  // 108: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	24,  // 109: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	26,  // 110: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	29,  // 111: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	36,  // 112: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	39,  // 113: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	41,  // 114: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	43,  // 115: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	46,  // 116: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	48,  // 117: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	50,  // 118: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	75,  // 119: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
-	76,  // 120: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
-	77,  // 121: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
-	52,  // 122: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	103, // [103:123] is the sub-list for method output_type
-	83,  // [83:103] is the sub-list for method input_type
-	83,  // [83:83] is the sub-list for extension type_name
-	83,  // [83:83] is the sub-list for extension extendee
-	0,   // [0:83] is the sub-list for field type_name
+	61,  // 51: fleetpki.v1.IssuerStatus.crl_ttl:type_name -> google.protobuf.Duration
+	58,  // 52: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	59,  // 53: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	60,  // 54: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	64,  // 55: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	61,  // 56: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	60,  // 57: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	65,  // 58: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	61,  // 59: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	58,  // 60: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
+	56,  // 61: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	66,  // 62: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
+	60,  // 63: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	58,  // 64: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
+	65,  // 65: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	4,   // 66: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	60,  // 67: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	58,  // 68: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
+	57,  // 69: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
+	66,  // 70: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
+	37,  // 71: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	37,  // 72: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	58,  // 73: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	67,  // 74: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	68,  // 75: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	69,  // 76: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	33,  // 77: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	44,  // 78: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	70,  // 79: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	71,  // 80: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	70,  // 81: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	53,  // 82: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	60,  // 83: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	6,   // 84: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	8,   // 85: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	15,  // 86: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	17,  // 87: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	19,  // 88: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	21,  // 89: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	23,  // 90: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	25,  // 91: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	28,  // 92: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	35,  // 93: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	38,  // 94: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	40,  // 95: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	42,  // 96: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	45,  // 97: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	47,  // 98: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	49,  // 99: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	72,  // 100: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
+	73,  // 101: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
+	74,  // 102: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
+	51,  // 103: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	7,   // 104: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	9,   // 105: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	16,  // 106: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	18,  // 107: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	20,  // 108: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	22,  // 109: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	24,  // 110: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	26,  // 111: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	29,  // 112: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	36,  // 113: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	39,  // 114: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	41,  // 115: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	43,  // 116: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	46,  // 117: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	48,  // 118: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	50,  // 119: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	75,  // 120: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
+	76,  // 121: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
+	77,  // 122: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
+	52,  // 123: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	104, // [104:124] is the sub-list for method output_type
+	84,  // [84:104] is the sub-list for method input_type
+	84,  // [84:84] is the sub-list for extension type_name
+	84,  // [84:84] is the sub-list for extension extendee
+	0,   // [0:84] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }

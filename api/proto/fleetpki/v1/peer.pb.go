@@ -9,6 +9,7 @@ package fleetpkiv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -39,7 +40,9 @@ type AuthorityNote struct {
 	// The ids of the CAs that issued the server certificates which it shows.
 	ServesUnder []string `protobuf:"bytes,102,rep,name=serves_under,json=servesUnder,proto3" json:"serves_under,omitempty"`
 	// How well its author, and the frontends that report to it, see hosts.
-	Coverage      []*Coverage `protobuf:"bytes,103,rep,name=coverage,proto3" json:"coverage,omitempty"`
+	Coverage []*Coverage `protobuf:"bytes,103,rep,name=coverage,proto3" json:"coverage,omitempty"`
+	// Its --crl-ttl, or zero for none. A release without that setting leaves this out.
+	CrlTtl        *durationpb.Duration `protobuf:"bytes,104,opt,name=crl_ttl,json=crlTtl,proto3" json:"crl_ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -123,11 +126,18 @@ func (x *AuthorityNote) GetCoverage() []*Coverage {
 	return nil
 }
 
+func (x *AuthorityNote) GetCrlTtl() *durationpb.Duration {
+	if x != nil {
+		return x.CrlTtl
+	}
+	return nil
+}
+
 var File_fleetpki_v1_peer_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x16fleetpki/v1/peer.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/presence.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb9\x02\n" +
+	"\x16fleetpki/v1/peer.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/presence.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\x02\n" +
 	"\rAuthorityNote\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x129\n" +
 	"\tfrontends\x18\a \x03(\v2\x1b.fleetpki.v1.FrontendStatusR\tfrontends\x126\n" +
@@ -135,7 +145,8 @@ const file_fleetpki_v1_peer_proto_rawDesc = "" +
 	"\x04name\x18d \x01(\tR\x04name\x12\x1b\n" +
 	"\tsigns_for\x18e \x03(\tR\bsignsFor\x12!\n" +
 	"\fserves_under\x18f \x03(\tR\vservesUnder\x121\n" +
-	"\bcoverage\x18g \x03(\v2\x15.fleetpki.v1.CoverageR\bcoverageB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\bcoverage\x18g \x03(\v2\x15.fleetpki.v1.CoverageR\bcoverage\x122\n" +
+	"\acrl_ttl\x18h \x01(\v2\x19.google.protobuf.DurationR\x06crlTtlB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_peer_proto_rawDescOnce sync.Once
@@ -156,17 +167,19 @@ var file_fleetpki_v1_peer_proto_goTypes = []any{
 	(*FrontendStatus)(nil),        // 2: fleetpki.v1.FrontendStatus
 	(*HealthFinding)(nil),         // 3: fleetpki.v1.HealthFinding
 	(*Coverage)(nil),              // 4: fleetpki.v1.Coverage
+	(*durationpb.Duration)(nil),   // 5: google.protobuf.Duration
 }
 var file_fleetpki_v1_peer_proto_depIdxs = []int32{
 	1, // 0: fleetpki.v1.AuthorityNote.time:type_name -> google.protobuf.Timestamp
 	2, // 1: fleetpki.v1.AuthorityNote.frontends:type_name -> fleetpki.v1.FrontendStatus
 	3, // 2: fleetpki.v1.AuthorityNote.findings:type_name -> fleetpki.v1.HealthFinding
 	4, // 3: fleetpki.v1.AuthorityNote.coverage:type_name -> fleetpki.v1.Coverage
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	5, // 4: fleetpki.v1.AuthorityNote.crl_ttl:type_name -> google.protobuf.Duration
+	5, // [5:5] is the sub-list for method output_type
+	5, // [5:5] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_peer_proto_init() }

@@ -1565,7 +1565,9 @@ type CRL struct {
 	IssuerId string                 `protobuf:"bytes,1,opt,name=issuer_id,json=issuerId,proto3" json:"issuer_id,omitempty"`
 	Der      []byte                 `protobuf:"bytes,2,opt,name=der,proto3" json:"der,omitempty"`
 	// The list holds every revocation up to this revision of the log.
-	Revision      uint64 `protobuf:"varint,3,opt,name=revision,proto3" json:"revision,omitempty"`
+	Revision uint64 `protobuf:"varint,3,opt,name=revision,proto3" json:"revision,omitempty"`
+	// The --crl-ttl that it was signed for, if any.
+	Ttl           *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1619,6 +1621,13 @@ func (x *CRL) GetRevision() uint64 {
 		return x.Revision
 	}
 	return 0
+}
+
+func (x *CRL) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
 }
 
 // Epoch is the stretch of the log since the latest restore. A store that was never restored has none.
@@ -1955,11 +1964,12 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +
 	"generation\x12$\n" +
-	"\x04crls\x18\x02 \x03(\v2\x10.fleetpki.v1.CRLR\x04crls\"P\n" +
+	"\x04crls\x18\x02 \x03(\v2\x10.fleetpki.v1.CRLR\x04crls\"}\n" +
 	"\x03CRL\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x10\n" +
 	"\x03der\x18\x02 \x01(\fR\x03der\x12\x1a\n" +
-	"\brevision\x18\x03 \x01(\x04R\brevision\"\xc4\x01\n" +
+	"\brevision\x18\x03 \x01(\x04R\brevision\x12+\n" +
+	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"\xc4\x01\n" +
 	"\x05Epoch\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1f\n" +
 	"\vearlier_ids\x18\x02 \x03(\tR\n" +
@@ -2078,15 +2088,16 @@ var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	15, // 27: fleetpki.v1.Master.next:type_name -> fleetpki.v1.Master
 	22, // 28: fleetpki.v1.MasterSigning.rotated:type_name -> google.protobuf.Timestamp
 	18, // 29: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	22, // 30: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
-	22, // 31: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
-	8,  // 32: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
-	14, // 33: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	23, // 30: fleetpki.v1.CRL.ttl:type_name -> google.protobuf.Duration
+	22, // 31: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
+	22, // 32: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
+	8,  // 33: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
+	14, // 34: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
+	35, // [35:35] is the sub-list for method output_type
+	35, // [35:35] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }
