@@ -56,12 +56,18 @@ func testFrontMode(t *testing.T, f *fleet, front *server, compiler *puppetServer
 	bystander := front.dial(t, db)
 	bystander.catalog(t, db.name, nil, http.StatusOK)
 
+	f.authority.kill(t)
 	fleetpki(t, front.dir, "block", web.name).ok(t)
 	web.isRefused(t, "blocked")
 	bystander.catalog(t, db.name, nil, http.StatusOK)
+	db.appliesCatalog(t, "db")
 	fleetpki(t, front.dir, "unblock", web.name).ok(t)
+	f.authority.start(t)
+	f.becomesHealthy(t)
 	open = front.dial(t, web)
 	open.catalog(t, web.name, nil, http.StatusOK)
+	bystander = front.dial(t, db)
+	bystander.catalog(t, db.name, nil, http.StatusOK)
 
 	f.cli(t, "revoke", web.name).ok(t)
 	r, err := open.tryCatalog(t, web.name, nil)
