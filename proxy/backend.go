@@ -18,6 +18,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/sighting"
+	"github.com/fleetpki/fleetpki/internal/link/statement"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -62,7 +63,7 @@ func (b *puppetBackend) recheck(ctx context.Context, conn *tls.ConnectionState) 
 	if conn == nil || len(conn.PeerCertificates) == 0 {
 		return state.Peer{}, nil
 	}
-	if err := b.blocks.Check(conn.PeerCertificates[0]); err != nil {
+	if err := b.blocks.Check(conn.PeerCertificates[0].Subject.CommonName); err != nil {
 		return state.Peer{}, err
 	}
 	return b.replica.Identify(ctx, conn)
@@ -91,6 +92,14 @@ func (b *puppetBackend) Submit(ctx context.Context, source, name string, csr []b
 func (b *puppetBackend) Renew(ctx context.Context, source string, der []byte) ([]byte, error) {
 	reply, err := forward(ctx, b, callTimeout, b.authority.RenewHost, &pb.RenewHostRequest{Certificate: der, Source: source})
 	return reply.GetCertificate(), err
+}
+
+func (b *puppetBackend) CheckIn(ctx context.Context, r *pb.CheckInRequest) (*pb.CheckInResponse, error) {
+	said, err := statement.ReadCheckIn(r)
+	if err = cmp.Or(err, b.blocks.Check(said.GetName())); err != nil {
+		return nil, err
+	}
+	return forward(ctx, b, callTimeout, b.authority.CheckIn, r)
 }
 
 func (b *puppetBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
@@ -218,6 +227,10 @@ func (l limitedBackend) Submit(ctx context.Context, source, name string, csr []b
 
 func (l limitedBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
 	return inSlot(ctx, l.enrolments, func() (*pb.EnrolMinionResponse, error) { return l.Backend.EnrolMinion(ctx, r) })
+}
+
+func (l limitedBackend) CheckIn(ctx context.Context, r *pb.CheckInRequest) (*pb.CheckInResponse, error) {
+	return inSlot(ctx, l.enrolments, func() (*pb.CheckInResponse, error) { return l.Backend.CheckIn(ctx, r) })
 }
 
 func (l limitedBackend) Leave(ctx context.Context, r *pb.LeaveRequest) (*pb.LeaveResponse, error) {

@@ -62,7 +62,9 @@ type Options struct {
 	CertTTL time.Duration
 	// RenewalTTL, if set, takes the place of CertTTL for agents that renew their certificate.
 	RenewalTTL time.Duration
-	NoRenewal  bool
+	// RenewalGrace defaults to DefaultRenewalGrace.
+	RenewalGrace time.Duration
+	NoRenewal    bool
 	// Autosign is true, false, or the path of a pattern file or a policy program.
 	Autosign string
 	// AutosignTimeout defaults to DefaultAutosignTimeout.

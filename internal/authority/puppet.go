@@ -134,31 +134,6 @@ func (s *signing) commit(tx *state.Tx, target *pb.Target) verdict {
 	return hostDone(true, tx.Host(host.GetName()))
 }
 
-// RenewHost issues an agent's certificate again, with the same key and
-// extensions. The old one stays valid. The transport has seen the agent use it.
-func (a *Authority) RenewHost(ctx context.Context, c Caller, der []byte) (*x509.Certificate, error) {
-	if a.settings().NoRenewal {
-		return nil, errkind.NotFound.Errorf("renewal is off on this authority")
-	}
-	shown, err := x509.ParseCertificate(der)
-	if err != nil {
-		return nil, errkind.Invalid.Errorf("the certificate to renew cannot be decoded")
-	}
-	// Unauthenticated would read as a fault of the frontend that forwards this.
-	peer, err := a.db.Recognize(ctx, shown)
-	if errkind.Of(err) == errkind.Unauthenticated {
-		return nil, errkind.Conflict.Wrap(err)
-	}
-	if err != nil {
-		return nil, err
-	}
-	a.presence.Note(peer)
-	c.Peer, c.Grant = peer, peer.Issuance.GetGrant()
-	renewal := admission.Renewal{Peer: peer}
-	decision, err := a.gate.Certify(ctx, c, renewal.Candidate(), renewal)
-	return decision.Certificate, a.commit.NoteConflict(ctx, c, pb.Kind_KIND_PUPPET, shown.Subject.CommonName, err)
-}
-
 // CertifyCompiler returns a host certificate under a frontend's own name, for the compiler beside it.
 func (a *Authority) CertifyCompiler(ctx context.Context, c Caller, csr []byte) (*x509.Certificate, error) {
 	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {

@@ -1,6 +1,7 @@
 package authority
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
@@ -34,7 +35,7 @@ func (a *Authority) PrepareReload(opts Options) (apply func(), err error) {
 	config, err := admission.NewConfig(admission.Settings{
 		OwnNames: a.names, PuppetAdmins: opts.PuppetAdmins,
 		AllowAltNames: opts.AllowAltNames, AllowAuthorizationExtensions: opts.AllowAuthorizationExtensions,
-		CertTTL: opts.CertTTL, RenewalTTL: opts.RenewalTTL, NoRenewal: opts.NoRenewal,
+		CertTTL: opts.CertTTL, RenewalTTL: opts.RenewalTTL, RenewalGrace: cmp.Or(opts.RenewalGrace, DefaultRenewalGrace), NoRenewal: opts.NoRenewal,
 		Autosign: opts.Autosign, SaltAutosign: opts.SaltAutosign, SaltAutoreject: opts.SaltAutoreject,
 		AutosignTimeout: opts.AutosignTimeout, RequestRate: opts.RequestRate,
 	}, old)

@@ -68,7 +68,9 @@ func leaveOptions(c *cli.Context) (o bootstrap.Options, err error) {
 	case ssldir == "":
 		err = cmdline.Usagef("a minion's files do not say which CA to trust; give --fingerprint FINGERPRINT")
 	default:
-		o.Root, err = bootstrap.PinIn(ssldir)
+		if err = o.TrustSSLDir(ssldir); err != nil {
+			err = fmt.Errorf("%w; check --ssldir, or give --fingerprint", err)
+		}
 	}
 	return o, err
 }

@@ -69,6 +69,7 @@ Examples:
 			masterCommand(),
 			setupCommand(),
 			bootstrapCommand(),
+			renewCommand(),
 			leaveCommand(),
 			doctorCommand(),
 			caCommand(),

@@ -58,6 +58,7 @@ Examples:
 				&cli.BoolFlag{Name: "allow-authorization-extensions", Usage: "let requests with Puppet's authorization extensions be signed"},
 				cmdline.Flag("cert-ttl", "5y", "the `DURATION` of a host's certificate", display.ParseDuration),
 				cmdline.Flag("renewal-ttl", "", "give agents that renew (Puppet 8.2 and later) certificates of this `DURATION`, in place of --cert-ttl", display.ParseDuration),
+				cmdline.Flag("renewal-grace", "30d", "let \"fleetpki renew puppet\" renew a certificate for this `DURATION` after it has ended", display.ParseDuration),
 				&cli.BoolFlag{Name: "no-renewal", Usage: "do not let agents renew their certificates"},
 				&cli.StringFlag{Name: "autosign", Usage: "sign requests on arrival, by `RULE`: true, a pattern file or a policy program", DefaultText: "false"},
 				cmdline.Flag("autosign-timeout", authority.DefaultAutosignTimeout.String(), "kill a policy program after `DURATION`", display.ParseDuration),
@@ -222,7 +223,7 @@ func reachable(address string) (host, port string) {
 
 // policyFlags are those that withPolicy reads, and so those that SIGHUP reloads.
 var policyFlags = []string{
-	"allow-alt-names", "allow-authorization-extensions", "cert-ttl", "renewal-ttl", "no-renewal", "autosign",
+	"allow-alt-names", "allow-authorization-extensions", "cert-ttl", "renewal-ttl", "renewal-grace", "no-renewal", "autosign",
 	"autosign-timeout", "salt-autosign", "salt-autoreject", "ocsp-url", "puppet-admin", "request-rate",
 }
 
@@ -231,6 +232,7 @@ func withPolicy(c *cli.Context, o authority.Options) authority.Options {
 	o.AllowAuthorizationExtensions = c.Bool("allow-authorization-extensions")
 	o.CertTTL = cmdline.Value[time.Duration](c, "cert-ttl")
 	o.RenewalTTL = cmdline.Value[time.Duration](c, "renewal-ttl")
+	o.RenewalGrace = cmdline.Value[time.Duration](c, "renewal-grace")
 	o.NoRenewal = c.Bool("no-renewal")
 	o.Autosign = c.String("autosign")
 	o.AutosignTimeout = cmdline.Value[time.Duration](c, "autosign-timeout")

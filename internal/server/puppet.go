@@ -36,6 +36,10 @@ func (b puppetBackend) Renew(ctx context.Context, source string, der []byte) ([]
 	return cert.Raw, nil
 }
 
+func (b puppetBackend) CheckIn(ctx context.Context, r *pb.CheckInRequest) (*pb.CheckInResponse, error) {
+	return b.Authority.CheckIn(ctx, commit.Anyone(r.GetSource()), r)
+}
+
 func (b puppetBackend) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
 	return b.Authority.EnrolMinion(ctx, commit.Anyone(r.GetSource()), r)
 }

@@ -14,6 +14,7 @@
 #autosign: /etc/fleetpki/autosign.conf
 #salt-autosign: /etc/fleetpki/salt-autosign.conf
 #cert-ttl: 5y
+#renewal-grace: 30d
 #puppet-admin: [foreman.example.com]
 
 # If the key files are encrypted.

@@ -107,6 +107,10 @@ func (s service) RenewHost(ctx context.Context, r *pb.RenewHostRequest) (*pb.Ren
 	return &pb.RenewHostResponse{Certificate: cert.Raw}, nil
 }
 
+func (s service) CheckIn(ctx context.Context, r *pb.CheckInRequest) (*pb.CheckInResponse, error) {
+	return s.authority.CheckIn(ctx, callerOf(ctx).Forwarding(r.GetSource()), r)
+}
+
 func (s service) EnrolMinion(ctx context.Context, r *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error) {
 	return s.authority.EnrolMinion(ctx, callerOf(ctx).Forwarding(r.GetSource()), r)
 }

@@ -2,6 +2,7 @@ package puppetapi
 
 import (
 	"cmp"
+	"context"
 	"encoding/base64"
 	"net/http"
 	"strings"
@@ -9,6 +10,8 @@ import (
 
 	"golang.org/x/crypto/ocsp"
 	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -41,40 +44,35 @@ type ownRoute struct {
 
 func isOCSP(path string) bool { return path == ocspPath || strings.HasPrefix(path, ocspPath+"/") }
 
+// maxStatement is ample for what a host signs, with a request and a signature of the largest key.
+const maxStatement = 16 << 10
+
 func (h *Handler) postMinionKey(c *call) error {
-	body, err := c.body(2 * keystore.MaxKeySize)
-	if err != nil {
-		return err
-	}
-	request := &pb.EnrolMinionRequest{}
-	if (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(body, request) != nil {
-		return errkind.Invalid.Errorf("the body is not JSON with an id and a public_key")
-	}
-	request.Source = c.source()
-	reply, err := h.Backend.EnrolMinion(c.context(), request)
-	if err != nil {
-		return err
-	}
-	if body, err = protojson.Marshal(reply); err == nil {
-		c.reply(http.StatusOK, "application/json", body)
-	}
-	return err
+	return exchange(c, 2*keystore.MaxKeySize, "an id and a public_key", &pb.EnrolMinionRequest{}, h.Backend.EnrolMinion)
 }
 
-// maxLeaveRequest is ample for a name and the signature of the largest key.
-const maxLeaveRequest = 8 << 10
-
 func (h *Handler) postLeave(c *call) error {
-	body, err := c.body(maxLeaveRequest)
+	return exchange(c, maxStatement, "a kind, a name and a key_identity", &pb.LeaveRequest{}, h.Backend.Leave)
+}
+
+// postCheckIn stands among Puppet's routes, so that a proxy for those passes it too.
+func (h *Handler) postCheckIn(c *call) error {
+	return exchange(c, maxStatement, "a statement and a signature", &pb.CheckInRequest{}, h.Backend.CheckIn)
+}
+
+// exchange serves a call whose body and reply are messages in JSON. The request's source
+// becomes the client's address, whatever the body says.
+func exchange[Request, Reply proto.Message](c *call, limit int64, fields string, request Request, serve func(context.Context, Request) (Reply, error)) error {
+	body, err := c.body(limit)
 	if err != nil {
 		return err
 	}
-	request := &pb.LeaveRequest{}
 	if (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(body, request) != nil {
-		return errkind.Invalid.Errorf("the body is not JSON with a kind, a name and a key_identity")
+		return errkind.Invalid.Errorf("the body is not JSON with %s", fields)
 	}
-	request.Source = c.source()
-	reply, err := h.Backend.Leave(c.context(), request)
+	message := request.ProtoReflect()
+	message.Set(message.Descriptor().Fields().ByName("source"), protoreflect.ValueOfString(c.source()))
+	reply, err := serve(c.context(), request)
 	if err != nil {
 		return err
 	}

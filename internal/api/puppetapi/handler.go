@@ -43,6 +43,8 @@ type Backend interface {
 	Submit(ctx context.Context, source, name string, csr []byte) error
 	// Renew returns a new certificate for the one that the agent at source showed, both in DER.
 	Renew(ctx context.Context, source string, der []byte) ([]byte, error)
+	// CheckIn takes the signed statement of a host that runs `fleetpki renew puppet`.
+	CheckIn(context.Context, *pb.CheckInRequest) (*pb.CheckInResponse, error)
 	// EnrolMinion takes the Salt key of a host that bootstraps, and returns where it stands.
 	EnrolMinion(context.Context, *pb.EnrolMinionRequest) (*pb.EnrolMinionResponse, error)
 	// Leave takes the request of a host that asks to be cleaned.
@@ -150,6 +152,7 @@ var routes = map[routeKey]route{
 	{http.MethodPut, "certificate_request/"}:         {public, (*Handler).putRequest},
 	{http.MethodGet, "certificate_revocation_list/"}: {public, (*Handler).getCRLs},
 	{http.MethodGet, "succession"}:                   {public, (*Handler).getSuccession},
+	{http.MethodPost, "check_in"}:                    {public, (*Handler).postCheckIn},
 
 	{http.MethodGet, "expirations"}:          {node, (*Handler).getExpirations},
 	{http.MethodPost, "certificate_renewal"}: {node, (*Handler).postRenewal},

@@ -21,7 +21,7 @@ type Settings struct {
 	// OwnNames are those that clients dial this authority by.
 	OwnNames, PuppetAdmins                      []string
 	AllowAltNames, AllowAuthorizationExtensions bool
-	CertTTL, RenewalTTL                         time.Duration
+	CertTTL, RenewalTTL, RenewalGrace           time.Duration
 	NoRenewal                                   bool
 	Autosign, SaltAutosign, SaltAutoreject      string
 	AutosignTimeout                             time.Duration

@@ -99,6 +99,8 @@ type Decision struct {
 	Reason error
 	// Certificate is the one that a host has once the outcome is Unchanged, or Admit is committed.
 	Certificate *x509.Certificate
+	// Limit says why a certificate that is near its end stays Unchanged.
+	Limit string
 
 	grant grant
 }
@@ -141,9 +143,12 @@ type grant struct {
 	// key's waiting request, and replaces revokes whatever holds the name.
 	renews, displaces, replaces bool
 	forFrontend                 bool
-	// unchanged says that there is nothing to do, and current is then the host's certificate.
+	// awaitsUse leaves the host as it is, since the certificate is for a key that it has yet to use.
+	awaitsUse bool
+	// unchanged says that there is nothing to do. current is then the host's certificate, and limit the decision's.
 	unchanged bool
 	current   *x509.Certificate
+	limit     string
 
 	// holds leaves a candidate waiting where other facts would refuse it.
 	holds bool
@@ -157,7 +162,7 @@ type grant struct {
 func Decide(v *state.View, x Context, c Candidate, facts Facts) Decision {
 	g, err := facts.grant(v, x, c)
 	if err == nil && g.unchanged {
-		return Decision{Outcome: Unchanged, Rule: g.rule, Certificate: g.current}
+		return Decision{Outcome: Unchanged, Rule: g.rule, Certificate: g.current, Limit: g.limit}
 	}
 	// A broken invariant says more to a waiting host's admin than that autosign did not apply.
 	if err == nil || g.holds {

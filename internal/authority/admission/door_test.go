@@ -27,6 +27,7 @@ var doors = map[string][]string{
 	"PutHost": {
 		"admission.Commit",
 		"admission.hold",
+		"admission.FinishRekey", // The gate has admitted the certificate that waited.
 		// These drop or revoke.
 		"authority.rejectHost", "authority.revokeHost", "state.FreeHost", "hierarchy.revokeUnder", "recovery.revokeAgain",
 		// These record what was decided elsewhere.

@@ -62,61 +62,6 @@ func (f Autosign) grant(_ *state.View, x Context, c Candidate) (grant, error) {
 	return g, nil
 }
 
-// retryWindow is how long a renewal that its agent never received is given out again.
-const retryWindow = 24 * time.Hour
-
-// Renewal is a live certificate that its agent has used. It gets what it had, and no more.
-type Renewal struct{ Peer state.Peer }
-
-// Candidate returns the host that the certificate is for.
-func (f Renewal) Candidate() Candidate {
-	c := Host(ca.SubjectOf(f.Peer.Certificate))
-	c.renews = true
-	return c
-}
-
-func (f Renewal) grant(v *state.View, x Context, c Candidate) (grant, error) {
-	name, shown := c.subject.Name, f.Peer.Issuance
-	host := v.Host(name)
-	// A name that was cleaned must not renew itself back into existence.
-	if shown.GetGrant().GetRole() != pb.Role_ROLE_AGENT || shown.GetGrant().GetName() != name || state.HostState(host) != pb.State_STATE_SIGNED {
-		return grant{}, errkind.Conflict.Errorf("%q is not on record as a signed host, so it cannot be renewed; enrol it again", name)
-	}
-	if err := ca.CheckName(name); err != nil {
-		return grant{}, errkind.Conflict.Errorf("this imported certificate cannot be renewed (%w); enrol the host under another certname", err)
-	}
-	current, err := x509.ParseCertificate(host.GetCertificate())
-	if err != nil || !ca.SameKey(current.PublicKey, c.subject.PublicKey) {
-		return grant{}, errkind.Conflict.Errorf("%s has since been certified for another key, so this one cannot be renewed; enrol it again", name)
-	}
-	if err := CheckKey(v, name, c.identity); err != nil {
-		return grant{}, err
-	}
-	if _, amended := nextSubject(v, current); !amended && !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
-		return grant{unchanged: true, current: current}, nil
-	}
-	return renewal(v, x, host, current)
-}
-
-// renewal grants a host what its latest certificate has, within the bounds that were recorded with that.
-// An older one of the same key does not count, or it would bring back what an admin has amended.
-func renewal(v *state.View, x Context, host *pb.Host, current *x509.Certificate) (grant, error) {
-	bounds := v.ServedIssuance(host)
-	subject, amended := nextSubject(v, current)
-	g := grant{rule: bounds.GetRule(), terms: bounds.GetTerms(), subject: subject, kept: subject, renews: true, forFrontend: bounds.GetForFrontend(), current: current}
-	if until := bounds.GetGrantedUntil(); until != nil {
-		g.until = until.AsTime()
-	}
-	// An agent asks on every run in its last 30 days. That is no reason for a certificate that would last hardly any longer.
-	ttl := g.terms.GetCertTtl().AsDuration()
-	atEnd := x.Now.Before(g.until) && g.until.Sub(current.NotAfter) < time.Second
-	fresh := ttl > 0 && current.NotAfter.Sub(x.Now) > ttl/10*9
-	if g.unchanged = (atEnd || fresh) && !amended && ca.IssuedBy(current, x.Trust.Issuers[0]); g.unchanged {
-		return g, nil
-	}
-	return g, CheckPace(v, &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: host.GetName()}, x.Now, x.Earliest)
-}
-
 // Compiler is a frontend that asks for the compiler beside it. The frontend's own token granted the names.
 type Compiler struct{ Frontend *pb.Grant }
 

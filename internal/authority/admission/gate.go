@@ -118,10 +118,15 @@ func (s *Signing) Commit(tx *state.Tx) Decision {
 	if !d.Profile.Until.IsZero() {
 		issuance.GrantedUntil = timestamppb.New(d.Profile.Until)
 	}
+	d.Certificate = s.signed.Cert
+	if d.grant.awaitsUse {
+		issuance.AwaitsUse, issuance.KeyIdentity = d.Certificate.Raw, state.KeyIdentity(d.Certificate.PublicKey)
+		s.signed.Record(tx, action, d.grant.detail)
+		return d
+	}
 	if tx.Amendment(name) != nil {
 		tx.PutAmendment(name, nil) // It is in this certificate, or was for an earlier holder of the name.
 	}
-	d.Certificate = s.signed.Cert
 	s.signed.Record(tx, action, d.grant.detail)
 	tx.PutHost(&pb.Host{Name: name, Certificate: d.Certificate.Raw, Since: timestamppb.New(tx.Now()), RequestDigest: digest})
 	if d.grant.spend != nil {

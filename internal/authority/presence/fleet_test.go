@@ -26,7 +26,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/identity"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
-	"github.com/fleetpki/fleetpki/internal/link/leave"
+	"github.com/fleetpki/fleetpki/internal/link/statement"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -140,7 +140,7 @@ func (f *fleet) farewell(h host) *pb.LeaveRequest {
 	request := &pb.LeaveRequest{Kind: h.kind, Name: h.name, KeyIdentity: state.KeyIdentity(h.key.Public())}
 	reply, err := f.Leave(f.t.Context(), anyone, request)
 	require.NoError(f.t, err)
-	request.Signature, err = leave.Sign(h.key, request, reply.GetEnrolment())
+	request.Signature, err = statement.Leave(request, reply.GetEnrolment()).Sign(h.key)
 	require.NoError(f.t, err)
 	return request
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/policy"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/leave"
+	"github.com/fleetpki/fleetpki/internal/link/statement"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
@@ -69,7 +69,7 @@ func (p *Presence) leaver(v *state.View, r *pb.LeaveRequest) (*part, error) {
 	if len(r.GetSignature()) == 0 {
 		return part, nil
 	}
-	if !leave.Verify(part.publicKey(), r, part.enrolment()) {
+	if !statement.Leave(r, part.enrolment()).Verify(part.publicKey(), r.GetSignature()) {
 		return nil, errkind.Conflict.Errorf("the request is not signed by the key of %s for its present enrolment; run `fleetpki leave` on that host again", display.Name(name))
 	}
 	rules, err := p.gate.Policy(v)

@@ -165,7 +165,7 @@ func (p *Presence) store(ctx context.Context, batch []*pb.Sighting, now time.Tim
 			if held := part.seen.GetTime().AsTime(); held.After(at) && held.Before(now.Add(time.Minute)) {
 				at = held
 			}
-			seen := &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(at), Listed: part.seen.GetListed(), Signing: part.seen.GetSigning()}
+			seen := &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(at), Listed: part.seen.GetListed(), Signing: part.seen.GetSigning(), Holding: part.seen.GetHolding()}
 			// A batch is in no order, and a minion may have changed its answer within one.
 			said, before := now.Add(-max(s.GetAge().AsDuration(), 0)), seen.GetSigning().GetTime().AsTime()
 			if proof := s.GetSigning(); proof != nil && (!said.Before(before) || before.After(now.Add(time.Minute))) {

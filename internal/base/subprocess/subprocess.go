@@ -22,9 +22,20 @@ var ErrTimeout = errors.New("it did not finish in time")
 // it kills the program and its children. Our own variables, which may hold
 // secrets, are not passed on. A failure status gives an *exec.ExitError.
 func Run(ctx context.Context, limit time.Duration, stdin []byte, program string, args ...string) (string, error) {
+	return runQuietly(ctx, limit, stdin, func(limited context.Context) *exec.Cmd {
+		return exec.CommandContext(limited, program, args...) //nolint:gosec // Running the operator's program is the job.
+	})
+}
+
+// RunLine is Run for a command line of the platform's shell.
+func RunLine(ctx context.Context, limit time.Duration, line string) (string, error) {
+	return runQuietly(ctx, limit, nil, func(limited context.Context) *exec.Cmd { return shell(limited, line) })
+}
+
+func runQuietly(ctx context.Context, limit time.Duration, stdin []byte, command func(context.Context) *exec.Cmd) (string, error) {
 	output := &head{limit: maxOutput}
 	err := run(ctx, limit, nil, func(limited context.Context) *exec.Cmd {
-		cmd := exec.CommandContext(limited, program, args...) //nolint:gosec // Running the operator's program is the job.
+		cmd := command(limited)
 		cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(stdin), output, output
 		killChildrenToo(cmd)
 		return cmd

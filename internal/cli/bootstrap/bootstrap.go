@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"crypto/rsa"
 	"crypto/sha256"
-	"crypto/x509"
 	"encoding/hex"
 	"encoding/pem"
 	"errors"
@@ -18,10 +17,13 @@ import (
 	"strings"
 	"time"
 
+	"go.step.sm/crypto/pemutil"
+
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 )
 
@@ -45,6 +47,26 @@ type Options struct {
 	Timeout time.Duration
 	// Notef shows one line of progress.
 	Notef func(format string, args ...any)
+
+	// held take the place of Root on a host that is enrolled.
+	held []peerid.Pin
+}
+
+// TrustSSLDir pins each CA that an agent's ssldir trusts, since during a rotation a server may be under any of
+// them. That is less than the agent accepts, which under a shared root is a server of any other CA too.
+func (o *Options) TrustSSLDir(dir string) error {
+	text, err := textfile.ReadRegular(filepath.Join(dir, bundleFile))
+	var chain *ca.Chain
+	if err == nil {
+		chain, err = ca.ParseChain(text)
+	}
+	if err != nil {
+		return fmt.Errorf("the agent's CA cannot be read (%w)", err)
+	}
+	for _, cert := range chain.Certificates() {
+		o.held = append(o.held, peerid.PinOf(chain.Root(), cert))
+	}
+	return nil
 }
 
 // Result describes an enrolled host.
@@ -135,10 +157,14 @@ func (f *files) overwrite(name string, data []byte) error {
 	if bytes.Equal(f.read(name), data) {
 		return nil
 	}
+	f.noteWritten(name)
+	return write(f.path(name), data, publicMode)
+}
+
+func (f *files) noteWritten(name string) {
 	if !slices.Contains(f.result.Written, f.path(name)) {
 		f.result.Written = append(f.result.Written, f.path(name))
 	}
-	return write(f.path(name), data, publicMode)
 }
 
 func (f *files) exists(name string) bool { return durable.Exists(f.path(name)) }
@@ -178,19 +204,14 @@ func (f *files) key(name string, mode fs.FileMode, passfile keyfile.Passfile) (c
 }
 
 func (f *files) createKey(path string, mode fs.FileMode, passfile keyfile.Passfile) error {
-	made, err := f.options.KeyType.Generate()
+	key, err := f.options.KeyType.Generate()
 	if err != nil {
 		return err
 	}
-	key, ok := made.(*rsa.PrivateKey)
-	if !ok {
+	if _, ok := key.(*rsa.PrivateKey); !ok {
 		return fmt.Errorf("a host's key must be RSA, not %s", f.options.KeyType)
 	}
-	text := pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})
-	password, err := passfile.Password()
-	if password != "" && err == nil {
-		text, err = keyfile.Encrypt(key, password)
-	}
+	text, err := encodeKey(key, passfile)
 	if err != nil {
 		return err
 	}
@@ -211,4 +232,20 @@ func (f *files) createKey(path string, mode fs.FileMode, passfile keyfile.Passfi
 	}
 	f.result.Written = append(f.result.Written, path)
 	return durable.SyncDir(filepath.Dir(path))
+}
+
+// encodeKey writes a key as an agent or a minion does, unless there is a password.
+func encodeKey(key crypto.Signer, passfile keyfile.Passfile) ([]byte, error) {
+	password, err := passfile.Password()
+	if err != nil {
+		return nil, err
+	}
+	if password != "" {
+		return keyfile.Encrypt(key, password)
+	}
+	block, err := pemutil.Serialize(key)
+	if err != nil {
+		return nil, err
+	}
+	return pem.EncodeToMemory(block), nil
 }

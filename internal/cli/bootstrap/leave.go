@@ -2,50 +2,27 @@ package bootstrap
 
 import (
 	"context"
-	"crypto"
 	"fmt"
 	"net/http"
-	"path/filepath"
 
 	"google.golang.org/protobuf/encoding/protojson"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
-	"github.com/fleetpki/fleetpki/internal/base/textfile"
-	"github.com/fleetpki/fleetpki/internal/link/keyfile"
-	"github.com/fleetpki/fleetpki/internal/link/leave"
-	"github.com/fleetpki/fleetpki/internal/link/peerid"
+	"github.com/fleetpki/fleetpki/internal/link/statement"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
-
-// PinIn returns the pin of the CA that an agent's ssldir trusts.
-func PinIn(dir string) (peerid.Pin, error) {
-	text, err := textfile.ReadRegular(filepath.Join(dir, bundleFile))
-	var chain *ca.Chain
-	if err == nil {
-		chain, err = ca.ParseChain(text)
-	}
-	if err != nil {
-		return peerid.Pin{}, fmt.Errorf("the agent's CA cannot be read (%w); check --ssldir, or give --fingerprint", err)
-	}
-	return peerid.PinOf(chain.Root(), chain.Certificates()[0]), nil
-}
 
 // Leave has the authority clean this host's certificate or Salt key. It reports false if the
 // key did not hold the name anyway. It changes no file.
 func Leave(ctx context.Context, o Options, kind pb.Kind) (cleaned bool, err error) {
-	dir, keyName, passfile := &ssldir{files{options: o}}, "minion.pem", keyfile.Passfile("")
+	dir, keyName := &ssldir{files{options: o}}, "minion.pem"
 	if kind == pb.Kind_KIND_PUPPET {
-		keyName, passfile = dir.hostFile("private_keys"), keyfile.PassfileOf(o.Dir)
+		keyName = dir.hostFile("private_keys")
 	}
-	var key crypto.Signer
-	text, err := textfile.ReadRegular(dir.path(keyName))
-	if err == nil {
-		key, err = passfile.Parse(text)
-	}
+	key, err := dir.readKey(keyName)
 	if err != nil {
-		return false, fmt.Errorf("the host's key cannot be read (%w); check --name and the directory, and run this as its owner", err)
+		return false, err
 	}
 	s, err := connect(ctx, o, dir.heldCRLs())
 	if err != nil {
@@ -56,7 +33,7 @@ func Leave(ctx context.Context, o Options, kind pb.Kind) (cleaned bool, err erro
 	if err != nil || len(answer.GetEnrolment()) == 0 {
 		return false, err
 	}
-	if request.Signature, err = leave.Sign(key, request, answer.GetEnrolment()); err != nil {
+	if request.Signature, err = statement.Leave(request, answer.GetEnrolment()).Sign(key); err != nil {
 		return false, err
 	}
 	answer, err = s.askToLeave(ctx, request)

@@ -306,10 +306,7 @@ func (d *ssldir) prepare(t *trust) (crypto.Signer, error) {
 }
 
 func (d *ssldir) putTrust(t *trust) error {
-	var crls []byte
-	for _, crl := range t.orderedCRLs() {
-		crls = append(crls, ca.EncodeCRL(crl.Raw)...)
-	}
+	crls := t.encodeCRLs()
 	if err := d.put(bundleFile, ca.EncodeCertificates(t.chain.Certificates()...)); err != nil {
 		return err
 	}

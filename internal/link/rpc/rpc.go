@@ -14,12 +14,14 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
-// Puppet's API has one status for every refusal, so bootstrap tells these two apart by their codes.
+// Puppet's API has one status for every refusal, so bootstrap tells these apart by their codes.
 const (
 	// Repeat refuses a request whose key already waits or is certified.
 	Repeat errkind.Code = "repeat"
 	// TokenRefused says that a host's token does not admit it.
 	TokenRefused errkind.Code = "token-refused"
+	// Blocked says that this frontend shuts the host out.
+	Blocked errkind.Code = "blocked"
 )
 
 var codeOf = map[errkind.Kind]codes.Code{

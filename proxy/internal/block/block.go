@@ -3,7 +3,6 @@ package block
 import (
 	"cmp"
 	"context"
-	"crypto/x509"
 	"fmt"
 	"slices"
 	"strings"
@@ -18,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/blocklist"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -89,10 +89,10 @@ func (b *Blocks) read() ([]string, error) {
 
 func sameMachine(one, other string) bool { return state.FoldCase(one) == state.FoldCase(other) }
 
-// Check fails for a certificate of a blocked host.
-func (b *Blocks) Check(cert *x509.Certificate) error {
-	if slices.ContainsFunc(*b.names.Load(), func(name string) bool { return sameMachine(name, cert.Subject.CommonName) }) {
-		return errkind.Forbidden.Errorf("%q is blocked on this server; ask its admin", cert.Subject.CommonName)
+// Check fails for the certname of a blocked host.
+func (b *Blocks) Check(certname string) error {
+	if slices.ContainsFunc(*b.names.Load(), func(name string) bool { return sameMachine(name, certname) }) {
+		return rpc.Blocked.Wrap(errkind.Forbidden.Errorf("%q is blocked on this server; ask its admin", certname))
 	}
 	return nil
 }
@@ -106,7 +106,8 @@ func (b *Blocks) AwaitsCutOff() bool { return len(*b.names.Load()) > 0 && !b.Sal
 // holdings returns what would let a blocked host in.
 func holdings(v *state.View, name string) (certified, accepted bool) {
 	for _, certname := range v.CertnameSpellings(name) {
-		certified = certified || len(v.LiveCertificates(pb.Role_ROLE_AGENT, certname, time.Now())) > 0
+		// A host whose certificate has ended may yet renew it.
+		certified = certified || state.HostState(v.Host(certname)) == pb.State_STATE_SIGNED || len(v.LiveCertificates(pb.Role_ROLE_AGENT, certname, time.Now())) > 0
 	}
 	return certified, state.AcceptedKey(v.Minion(name)) != nil
 }
