@@ -174,7 +174,8 @@ const (
 	// countWait is how long Status waits for a count, which then goes on without it.
 	countWait = 2 * time.Second
 	maxNamed  = 10
-	hostsFix  = "`fleetpki list --expiring 21d` shows them; `fleetpki clean NAME` those that are gone, and enrol the others again with `fleetpki token create --role agent --name NAME --replace`"
+	hostsFix  = "`fleetpki list --expiring 21d` shows them; `fleetpki clean NAME` those that are gone, and run `fleetpki renew puppet` on the others; " +
+		"where that is refused, enrol the host again with `fleetpki token create --role agent --name NAME --replace`"
 )
 
 var (

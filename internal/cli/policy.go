@@ -299,7 +299,7 @@ func amendHost(c *cli.Context) error {
 		}
 		ui.Printf(c, "The next renewal of %s has %s\n", display.Name(name), display.Text(cmp.Or(strings.Join(has, ", "), "no alt name and no extension")))
 		if result.Pending {
-			ui.Notef(c, "It does not have that yet, and its present certificate stays valid until %s.", timeText(reply.GetNotAfter()))
+			ui.Notef(c, "It gets that when it next runs `fleetpki renew puppet`, and its present certificate stays valid until %s.", timeText(reply.GetNotAfter()))
 		}
 		return ui.JSON(c, result)
 	})

@@ -235,7 +235,8 @@ func (e *exam) checkIdentity(ctx context.Context) *doctor.Finding {
 			fmt.Sprintf(`, or with a new CRL, "Certificate '%s' is revoked"`, cert.Subject), append([]string{"If the host should be let back in:"}, enrolAfresh(h.name)...)...)
 	case e.expired(cert):
 		return fault("host-expiry", fmt.Sprintf("the certificate of %s expired on %s", h.name, date(cert.NotAfter))+
-			says("The certificate '%s' has expired, verify time is synchronized", cert.Subject), enrolAfresh(h.name)...)
+			says("The certificate '%s' has expired, verify time is synchronized", cert.Subject),
+			append([]string{"If the CA is fleetpki, on the host: fleetpki renew puppet --server HOST:PORT --ssldir DIR --name " + display.Shell(h.name), "Otherwise, or if that is refused:"}, enrolAfresh(h.name)...)...)
 	case atCA != nil && !ca.SameKey(atCA.PublicKey, cert.PublicKey):
 		return fault("host-key", "the CA's certificate of "+h.name+" is for another key than this host's, so two hosts may share the name"+mismatch+" once it fetches that one",
 			append([]string{"If this is the host that should have the name:"}, enrolAfresh(h.name)...)...)
