@@ -263,7 +263,7 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	}
 	a.listener = owncert.Open(a.dir, name, a.names, a.commit, a.signer)
 	a.cluster = cluster.New(name, a.commit, a.signer, a.feed, a.listener)
-	a.ca = hierarchy.New(a.dir, a.commit, a.keys, a.signer, a.feed, a.listener, a.cluster)
+	a.ca = hierarchy.New(a.dir, a.commit, a.keys, a.signer, a.feed, a.listener, a.cluster, a.renewalGrace)
 	a.masters = saltmaster.New(a.commit, a.keys, a.signer, a.feed, a.cluster)
 	a.sessions = sessions.New(a.commit)
 	a.gate = admission.NewGate(a.commit, a.signer, a.now, func() *admission.Config { return a.settings().Config })

@@ -378,7 +378,7 @@ func TestRotationWithTwoAuthorities(t *testing.T) {
 
 func step(t *testing.T, a *fleettest.Authority, step pb.Step) error {
 	t.Helper()
-	_, err := caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, NoRevoke: true})
+	_, err := caService(t, a).RotateCA(t.Context(), &pb.RotateCARequest{Step: step, NoRevoke: true, AllowUnknown: true})
 	return err
 }
 

@@ -269,7 +269,7 @@ func caWrites() []writeCase {
 			return r.rotating(pb.Step_STEP_ABANDON, nil)
 		}},
 		{name: "activate", events: rotated, prepare: (*rig).activating},
-		{name: "retire", events: []string{"CRL_UPLOADED", "CA_ROTATED"}, prepare: (*rig).retiring},
+		{name: "retire", events: []string{"CRL_UPLOADED", "CA_ROTATED", "REVOKED auto1"}, live: -1, prepare: (*rig).retiring},
 		{
 			name: "retire a single root", singleRoot: true, prepare: (*rig).retiring,
 			events: []string{"REVOKED auto1", "REVOKED local", "REVOKED", "REVOKED", "CA_ROTATED"}, live: -4,

@@ -46,11 +46,20 @@ func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send 
 	if err != nil {
 		return err
 	}
+	judge, err := state.Read(ctx, a.db, a.ca.Judge)
+	if err != nil {
+		return err
+	}
 	sight := func(entries []*pb.Entry) ([]*pb.Entry, error) {
-		if len(entries) == 0 || r.GetNamesOnly() && watch == nil {
+		if len(entries) == 0 || r.GetNamesOnly() && watch == nil && r.GetIssuer() == "" && len(r.GetReadiness()) == 0 {
 			return entries, nil
 		}
-		return state.Read(ctx, a.db, func(v *state.View) []*pb.Entry { return withSightings(v, entries, r, watch) })
+		return state.Read(ctx, a.db, func(v *state.View) []*pb.Entry {
+			if entries = withSightings(v, entries, r, watch); len(entries) > 0 && entries[0].GetKind() == pb.Kind_KIND_PUPPET {
+				addStandings(v, judge, entries)
+			}
+			return slices.DeleteFunc(entries, func(e *pb.Entry) bool { return standsOtherwise(e, r) })
+		})
 	}
 	for _, kind := range hostKinds(r.GetKind()) {
 		l := &listing{caller: c, request: r, sight: sight, send: send}
@@ -68,7 +77,7 @@ func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send 
 func (a *Authority) listKind(ctx context.Context, kind pb.Kind, l *listing) error {
 	span, possible := rangeOf(kind, l.request)
 	describeHost, describeMinion := a.hostEntry, minionEntries
-	if l.request.GetNamesOnly() && l.request.GetExpiresBefore() == nil && l.request.GetIssuer() == "" && len(l.request.GetExtensions()) == 0 {
+	if l.request.GetNamesOnly() && l.request.GetExpiresBefore() == nil && len(l.request.GetExtensions()) == 0 {
 		describeHost, describeMinion = bareHostEntry, bareMinionEntries
 	}
 	switch {
@@ -96,7 +105,7 @@ func rangeOf(kind pb.Kind, r *pb.ListRequest) (state.Range, bool) {
 			span.States = append(span.States, s)
 		}
 	}
-	if kind == pb.Kind_KIND_SALT && r.GetExpiresBefore() != nil {
+	if kind == pb.Kind_KIND_SALT && r.GetExpiresBefore() != nil || kind != pb.Kind_KIND_PUPPET && len(r.GetReadiness()) > 0 {
 		return span, false
 	}
 	return span, len(r.GetStates()) == 0 || len(span.States) > 0 || statesOfKind[kind] == nil
@@ -153,6 +162,7 @@ func (a *Authority) Show(ctx context.Context, c Caller, r *pb.ShowRequest) (*pb.
 		for _, e := range reply.GetEntries() {
 			e.LastSeen = presence.LastSeen(v, e)
 		}
+		addStandings(v, a.ca.Judge(v), reply.GetEntries())
 		history := slices.DeleteFunc(append(v.History(name, maxHistory), v.Refusals(name)...), func(item *pb.HistoryItem) bool {
 			return !slices.Contains(kinds, item.GetEvent().GetKind())
 		})
@@ -312,7 +322,7 @@ func (a *Authority) describeDER(e *pb.Entry, host *pb.Host) (ca.Subject, error) 
 		return ca.Subject{}, err
 	}
 	e.Serial, e.Pem = state.FormatSerial(cert.SerialNumber.Bytes()), string(ca.EncodeCertificate(cert.Raw))
-	e.NotBefore, e.NotAfter, e.Issuer = timestamppb.New(cert.NotBefore), timestamppb.New(cert.NotAfter), a.issuerOf(cert)
+	e.NotBefore, e.NotAfter = timestamppb.New(cert.NotBefore), timestamppb.New(cert.NotAfter)
 	if !host.GetRevoked() && a.now().After(cert.NotAfter) {
 		e.Note = "expired"
 	}

@@ -1,9 +1,7 @@
 package authority
 
 import (
-	"bytes"
 	"context"
-	"crypto/x509"
 	"slices"
 	"strings"
 
@@ -11,9 +9,10 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
 	"github.com/fleetpki/fleetpki/internal/authority/presence"
 	"github.com/fleetpki/fleetpki/internal/authority/recovery"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -39,14 +38,45 @@ func (a *Authority) prepareFilters(ctx context.Context, r *pb.ListRequest) (_ *p
 	return r, watch, err
 }
 
-// lacksTraits reports whether an entry has another issuer or other extensions than a request asks for.
+// lacksTraits reports whether an entry has other extensions than a request asks for.
 func lacksTraits(e *pb.Entry, r *pb.ListRequest) bool {
 	for name, wanted := range r.GetExtensions() {
 		if value, ok := e.GetExtensions()[name]; !ok || value != wanted {
 			return true
 		}
 	}
-	return !strings.HasPrefix(e.GetIssuer(), r.GetIssuer())
+	return false
+}
+
+// addStandings adds to the Puppet hosts among entries what each holds, and where it stands with the CAs.
+func addStandings(v *state.View, judge hierarchy.Judge, entries []*pb.Entry) {
+	entries = slices.DeleteFunc(slices.Clone(entries), func(e *pb.Entry) bool {
+		return e.GetKind() != pb.Kind_KIND_PUPPET || e.GetState() == pb.State_STATE_REQUESTED
+	})
+	names := make([]string, len(entries))
+	for i, e := range entries {
+		names[i] = e.GetName()
+	}
+	for i, holder := range v.HoldersOf(names) {
+		e, served := entries[i], holder.Served
+		if e.GetState() == pb.State_STATE_SIGNED {
+			e.Readiness = judge.Readiness(holder)
+		}
+		if e.GetSerialOnly() {
+			continue
+		}
+		e.Holding, e.Issuer = holder.Seen.GetHolding(), served.GetIssuerId()
+		if judge.CutOff(served) {
+			e.Note = "its CA has left the bundle; run `" + display.Shell("fleetpki", "clean", "--kind", "puppet", e.GetName()) + "`, remove Puppet's ssldir there, and enrol it again"
+		}
+	}
+}
+
+// standsOtherwise reports whether an entry has another issuer or readiness than a request asks for.
+// A host has not left a CA for as long as it says that its certificate is from there.
+func standsOtherwise(e *pb.Entry, r *pb.ListRequest) bool {
+	held := e.GetState() == pb.State_STATE_SIGNED && strings.HasPrefix(e.GetHolding().GetIssuerId(), r.GetIssuer())
+	return !held && !strings.HasPrefix(e.GetIssuer(), r.GetIssuer()) || len(r.GetReadiness()) > 0 && !slices.Contains(r.GetReadiness(), e.GetReadiness())
 }
 
 // withSightings adds to the entries of one kind when each was last seen. With a watch, it keeps
@@ -97,20 +127,4 @@ func (a *Authority) CleanUnseen(ctx context.Context, c Caller, r *pb.CleanReques
 		}
 	}
 	return a.withdraw(ctx, c, r.GetSelection(), cleaning, state.ReasonCessationOfOperation, guarded)
-}
-
-// issuerOf returns the id of the CA in the bundle that issued a certificate, or nothing.
-func (a *Authority) issuerOf(cert *x509.Certificate) string {
-	issuers := a.Trust().Issuers
-	// Checking each signature would make a listing many times slower.
-	i := slices.IndexFunc(issuers, func(issuer *x509.Certificate) bool {
-		return len(cert.AuthorityKeyId) > 0 && bytes.Equal(cert.AuthorityKeyId, issuer.SubjectKeyId)
-	})
-	if i < 0 {
-		i = slices.IndexFunc(issuers, func(issuer *x509.Certificate) bool { return ca.IssuedBy(cert, issuer) })
-	}
-	if i < 0 {
-		return ""
-	}
-	return ca.IssuerID(issuers[i])
 }

@@ -87,7 +87,7 @@ func (a *Authority) maintainOnce(ctx context.Context) error {
 	}
 	a.signer.CheckKeys(ctx)
 	return errors.Join(clockErr, a.signer.RefreshCRLs(ctx), a.db.IndexEarlierCompromises(ctx), a.reserveAdmins(ctx),
-		a.ca.KeepSuccession(ctx), a.listener.KeepBundle(), a.listener.Keep(ctx), a.keepLocalAdmin(ctx), a.masters.KeepEndorsement(ctx))
+		a.ca.KeepSuccession(ctx), a.listener.KeepBundle(), a.listener.Keep(ctx), a.keepLocalAdmin(ctx), a.masters.KeepEndorsement(ctx), a.ca.MarkCutOff(ctx))
 }
 
 // reserveAdmins keeps the other authorities of a database from giving away the certnames that this one takes for admins.

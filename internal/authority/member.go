@@ -155,13 +155,10 @@ func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
 	if tx.Master(name) != nil {
 		tx.PutMaster(&pb.Master{Frontend: name})
 	}
-	host := tx.Host(name)
-	var issuance *pb.Issuance
-	if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
-		issuance = a.signer.IssuanceOf(&tx.View, cert)
-	}
+	compiler := tx.Holder(name)
+	host, issuance := compiler.Host, compiler.Served
 	switch {
-	case host.GetRevoked():
+	case host.GetRevoked() && !(replaces && a.ca.Judge(&tx.View).CutOff(issuance)):
 		// Revoking a frontend keeps its compiler's name taken, or autosign could give it to the thief.
 		if issuance.GetForFrontend() && !a.isMember(&tx.View, pb.Role_ROLE_FRONTEND, name) {
 			tx.FreeHost(name, state.ReasonSuperseded)

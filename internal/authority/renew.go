@@ -117,3 +117,11 @@ func (a *Authority) verifyCheckIn(ctx context.Context, r *pb.CheckInRequest, sai
 	}
 	return cert, awaitsUse, err
 }
+
+// renewalGrace is for how long a host whose certificate has ended can still come back.
+func (a *Authority) renewalGrace() time.Duration {
+	if a.settings().NoRenewal {
+		return 0
+	}
+	return a.settings().RenewalGrace
+}

@@ -68,7 +68,7 @@ func (a *Authority) OwnStatus(ctx context.Context) (_ *pb.StatusResponse, err er
 }
 
 // Ready reports whether this authority reaches its store, believes its clock, can be verified, and can
-// sign for each CA that has hosts. A CA that is only published has none, so its key may still be on its way.
+// sign for each CA that has hosts. A CA that has only been published has none, so its key may still be on its way.
 func (a *Authority) Ready(ctx context.Context) bool {
 	trust, err := a.db.CurrentTrust(ctx)
 	if err != nil || trust == nil || a.clock.Failure() != nil {

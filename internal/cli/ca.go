@@ -6,8 +6,6 @@ import (
 	"crypto/x509"
 	"encoding/hex"
 	"fmt"
-	"slices"
-	"strconv"
 
 	"github.com/urfave/cli/v2"
 	"google.golang.org/grpc"
@@ -15,7 +13,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/outsideca"
-	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -162,110 +159,4 @@ func installCRLs(c *cli.Context) error {
 		}
 		return showCA(c, service, caOutcome{true, "Installed the newer CRLs.", []string{"See that every agent fetches crl.pem again before its copy ends."}})
 	})
-}
-
-const dependentsShown = 20
-
-type caJSON struct {
-	fingerprintJSON
-	Changed     bool             `json:"changed"`
-	Stage       string           `json:"stage"`
-	Issuers     []issuerJSON     `json:"issuers"`
-	Behind      []stragglerJSON  `json:"frontends_behind"`
-	Authorities []stragglerJSON  `json:"authorities_behind"`
-	Dependents  []dependentsJSON `json:"dependents"`
-	Warnings    []string         `json:"warnings"`
-	Next        []string         `json:"next"`
-}
-
-type dependentsJSON struct {
-	Role  string   `json:"role"`
-	Count uint64   `json:"count"`
-	Names []string `json:"names"`
-}
-
-// caOutcome is what a command did, and what the operator must do because of it.
-type caOutcome struct {
-	changed bool
-	said    string
-	next    []string
-}
-
-func caShowCommand() *cli.Command {
-	return &cli.Command{
-		Name:  "show",
-		Usage: "describe the CAs, and what holds a rotation up",
-		Description: `During a rotation it lists what still depends on the old CA, and the next step.
-
-Examples:
-  fleetpki ca show
-  fleetpki ca show --json | jq -r '.dependents[] | select(.role == "agent") | .names[]'`,
-		Action: func(c *cli.Context) error {
-			return asCAAdmin(c, func(service pb.CAServiceClient) error { return showCA(c, service, caOutcome{}) })
-		},
-	}
-}
-
-func nextInRotation(c *cli.Context, stage pb.Stage) []string {
-	switch stage {
-	case pb.Stage_STAGE_PUBLISHED:
-		return []string{
-			"Give every agent the new certs/ca.pem and crl.pem. One without the new CRL stops at activation.",
-			"See that every compiler that ends TLS itself has been reloaded.",
-			"Then run: " + commandLine(c, "ca", "rotate", "activate"),
-		}
-	case pb.Stage_STAGE_ACTIVATED:
-		return []string{
-			"Frontends and their compilers move by themselves, and an admin with its next command.",
-			"Agents move when they renew. Enrol those that never do (Puppet 7) again.",
-			"Once nothing depends on the old CA, run: " + commandLine(c, "ca", "rotate", "retire"),
-		}
-	default:
-		return nil
-	}
-}
-
-// showCA prints the CA as it is after an outcome.
-func showCA(c *cli.Context, service pb.CAServiceClient, outcome caOutcome) error {
-	d, err := describeCA(c, service)
-	if err != nil {
-		return err
-	}
-	return printCA(c, d, outcome)
-}
-
-func printCA(c *cli.Context, d *pb.CADescription, outcome caOutcome) error {
-	prints, err := fingerprintsOf(d.GetChain())
-	if err != nil {
-		return err
-	}
-	shown := caJSON{
-		fingerprintJSON: prints, Changed: outcome.changed, Stage: display.Word(d.GetStage()),
-		Issuers: ui.Map(d.GetIssuers(), newIssuerJSON),
-		Behind:  ui.Map(d.GetStragglers(), newStragglerJSON), Authorities: ui.Map(d.GetAuthorities(), newStragglerJSON),
-		Dependents: ui.Map(d.GetDependents(), func(n *pb.Dependents) dependentsJSON {
-			return dependentsJSON{display.Word(n.GetRole()), n.GetCount(), nonEmpty(n.GetNames()...)}
-		}),
-		Warnings: ui.Map(d.GetWarnings(), warningText), Next: ui.OrEmpty(slices.Concat(outcome.next, nextInRotation(c, d.GetStage()))),
-	}
-	if outcome.said != "" {
-		ui.Printf(c, "%s\n\n", outcome.said)
-	}
-	ui.Printf(c, "CA\n%s", ui.Facts{{"Root fingerprint", shown.Root}, {"Bundle fingerprint", shown.Bundle}, {"Stage", shown.Stage}})
-	printIssuers(c, shown.Issuers)
-	behindRow := func(s stragglerJSON) []string { return []string{display.Name(s.Name), s.Reason} }
-	ui.Section(c, "Authorities that are not ready for the next step", shown.Authorities, nil, behindRow)
-	ui.Section(c, "Frontends that have yet to take the last step", shown.Behind, nil, behindRow)
-	ui.Section(c, "Still on the old CA", shown.Dependents, nil, dependentsRow)
-	ui.Lines(c, "Warnings", shown.Warnings)
-	ui.Lines(c, "Next", shown.Next)
-	return ui.JSON(c, shown)
-}
-
-func dependentsRow(d dependentsJSON) []string {
-	names := display.Names(d.Names[:min(len(d.Names), dependentsShown)])
-	if d.Count > dependentsShown {
-		names += fmt.Sprintf(" and %d more (see --json)", d.Count-dependentsShown)
-	}
-	return []string{d.Role, strconv.FormatUint(d.Count, 10), names}
 }

@@ -20,6 +20,7 @@ type puppetExportJSON struct {
 	hostCountsJSON
 	Serials          int  `json:"serials"`
 	LeftOut          int  `json:"requests_left_out"`
+	CutOff           int  `json:"cut_off_left_out"`
 	ChangedMeanwhile bool `json:"changed_meanwhile"`
 }
 
@@ -74,7 +75,7 @@ func exportPuppet(c *cli.Context) error {
 		}
 		return printPuppetExport(c, puppetExportJSON{
 			Dir: absolute(c.Args().First()), hostCountsJSON: hostCountsJSON{result.Signed, result.Revoked, result.Requested},
-			Serials: result.Serials, LeftOut: result.LeftOut, ChangedMeanwhile: result.Overtaken,
+			Serials: result.Serials, LeftOut: result.LeftOut, CutOff: result.CutOff, ChangedMeanwhile: result.Overtaken,
 		})
 	})
 }
@@ -85,6 +86,9 @@ func printPuppetExport(c *cli.Context, report puppetExportJSON) error {
 	}
 	if report.LeftOut > 0 {
 		ui.Notef(c, "note: left out %s, since a challengePassword is never stored. A stock agent sends its request again by itself.", ui.Plural(report.LeftOut, "waiting request"))
+	}
+	if report.CutOff > 0 {
+		ui.Notef(c, "note: left out %s whose CA has left the bundle, since Puppet Server would list those as signed. Their names are free there.", ui.Plural(report.CutOff, "revoked host"))
 	}
 	ui.Notef(c, "note: the certificates of admins and frontends stay valid under Puppet Server. Those of full admins, the data directory's too, have pp_cli_auth.")
 	ui.Printf(c, "Exported the CA, with its signing key unencrypted, to %s.\n%s\n", display.Name(report.Dir),

@@ -42,7 +42,9 @@ Examples:
 			&cli.StringSliceFlag{Name: "state", Usage: "list this `STATE`"},
 			cmdline.Flag("expiring", "", "list unrevoked certificates that end within `DURATION`", display.ParseDuration),
 			kindFlag(),
-			cmdline.Flag("issuer", "", "only certificates from the CA with this `ID`", parseIssuerID),
+			cmdline.Flag("issuer", "", "only certificates from the CA with this `ID`, and hosts that still hold one", parseIssuerID),
+			&cli.BoolFlag{Name: "lagging", Usage: "only Puppet hosts that last said that they lack a CA or its CRL"},
+			&cli.BoolFlag{Name: "unknown", Usage: "only Puppet hosts that have never said what they hold"},
 			&cli.StringSliceFlag{Name: "extension", Usage: "only requests and certificates with the extension `KEY=VALUE`"},
 		}, goneFlags()...),
 		Action: func(c *cli.Context) error {
@@ -79,6 +81,11 @@ func listRequest(c *cli.Context) (*pb.ListRequest, error) {
 		}
 		request.States = append(request.States, enumOf[pb.State](pb.State_value, "STATE_", state))
 	}
+	for _, readiness := range []pb.Readiness{pb.Readiness_READINESS_LAGGING, pb.Readiness_READINESS_UNKNOWN} {
+		if c.Bool(display.Word(readiness)) {
+			request.Readiness = append(request.Readiness, readiness)
+		}
+	}
 	if c.IsSet("expiring") {
 		request.ExpiresBefore = timestamppb.New(time.Now().Add(cmdline.Value[time.Duration](c, "expiring")))
 	}
@@ -91,7 +98,7 @@ func listRequest(c *cli.Context) (*pb.ListRequest, error) {
 // listsWaiting reports whether the default filter applies. It does not for frontends and admins, which never wait.
 func listsWaiting(c *cli.Context) bool {
 	kind := chosenKind(c)
-	filtered := selectsGone(c) || slices.ContainsFunc([]string{"state", "expiring", "issuer", "extension"}, c.IsSet)
+	filtered := selectsGone(c) || c.Bool("lagging") || c.Bool("unknown") || slices.ContainsFunc([]string{"state", "expiring", "issuer", "extension"}, c.IsSet)
 	return !c.Bool("all") && !filtered && kind != pb.Kind_KIND_FRONTEND && kind != pb.Kind_KIND_ADMIN
 }
 
@@ -172,7 +179,19 @@ func remark(e *pb.Entry) string {
 	if e.GetSerialOnly() {
 		serial = labelled("serial", e.GetSerial())
 	}
-	return clauses(warning, spelling, labelled("alt names", e.GetAltNames()...), extensions, labelled("seen by", e.GetSeenBy()...), serial, e.GetNote())
+	return clauses(warning, spelling, labelled("alt names", e.GetAltNames()...), extensions, labelled("seen by", e.GetSeenBy()...), serial, holdingRemark(e), e.GetNote())
+}
+
+// holdingRemark says what a host has yet to take up.
+func holdingRemark(e *pb.Entry) string {
+	switch held := e.GetHolding().GetIssuerId(); {
+	case e.GetReadiness() == pb.Readiness_READINESS_LAGGING:
+		return "lacks a CA or its CRL"
+	case e.GetState() == pb.State_STATE_SIGNED && held != "" && held != e.GetIssuer():
+		return "still holds a certificate of the CA " + display.Name(held)
+	default:
+		return ""
+	}
 }
 
 // printRivals lists the keys that claim id. It asks again, because the listing's filter may have left out the

@@ -42,7 +42,7 @@ var issuerIDStart = regexp.MustCompile(`^[0-9a-f]{8,32}$`)
 
 func parseIssuerID(text string) (string, error) {
 	if text = strings.ToLower(text); !issuerIDStart.MatchString(text) {
-		return "", errors.New("give a CA's id as `fleetpki ca show --json` prints it, or at least its first 8 hex digits")
+		return "", errors.New("give a CA's id as `fleetpki ca show` prints it, or at least its first 8 hex digits")
 	}
 	return text, nil
 }
@@ -79,7 +79,8 @@ func eachSelected(c *cli.Context, admin pb.AdminServiceClient, request *pb.ListR
 	}
 	unknown := map[string]map[string]bool{}
 	err = rpc.EachPage(stream, func(page *pb.ListResponse) error {
-		if isFiltered(request) && !page.GetFiltered() {
+		unjudged := len(request.GetReadiness()) > 0 && slices.ContainsFunc(page.GetEntries(), func(e *pb.Entry) bool { return e.GetReadiness() == pb.Readiness_READINESS_UNSPECIFIED })
+		if isFiltered(request) && !page.GetFiltered() || unjudged {
 			return errors.New("the authority's release does not know these filters; upgrade it")
 		}
 		for _, e := range page.GetPassedOver() {

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -119,6 +120,12 @@ func printEntry(c *cli.Context, e *pb.Entry) {
 	for _, name := range slices.Sorted(maps.Keys(e.GetExtensions())) {
 		facts.Add("Extension", display.Name(name)+" = "+display.Name(e.GetExtensions()[name]))
 	}
+	facts.Add("Readiness", display.Word(e.GetReadiness()))
+	if held := newHoldingJSON(e.GetHolding()); held != nil {
+		facts.Add("Checked in", held.Time)
+		facts.Add("Holds CAs", display.Names(held.CAs))
+		facts.Add("Holds certificate", "serial "+held.Serial+", issuer "+display.Name(held.Issuer))
+	}
 	facts.Add("Seen by", display.Names(e.GetSeenBy()))
 	facts.Add("Source", e.GetSource())
 	facts.Add("Note", e.GetNote())
@@ -144,6 +151,8 @@ type entryJSON struct {
 	Serial      string            `json:"serial,omitempty"`
 	LastSeen    string            `json:"last_seen,omitempty"`
 	Issuer      string            `json:"issuer,omitempty"`
+	Readiness   string            `json:"readiness,omitempty"`
+	Holds       *holdingJSON      `json:"holds,omitempty"`
 	NotBefore   string            `json:"not_before,omitempty"`
 	NotAfter    string            `json:"not_after,omitempty"`
 	AltNames    []string          `json:"alt_names,omitempty"`
@@ -157,6 +166,22 @@ type entryJSON struct {
 	PEM         string            `json:"pem,omitempty"`
 }
 
+// holdingJSON is what a host last said that its ssldir has.
+type holdingJSON struct {
+	Time string `json:"time"`
+	// CAs are those for which it has the CRL too.
+	CAs    []string `json:"cas"`
+	Issuer string   `json:"issuer"`
+	Serial string   `json:"serial"`
+}
+
+func newHoldingJSON(h *pb.Holding) *holdingJSON {
+	if h == nil {
+		return nil
+	}
+	return &holdingJSON{timeText(h.GetTime()), ui.Map(h.GetCas(), (*pb.HeldCA).GetId), h.GetIssuerId(), fmt.Sprintf("%X", h.GetSerial())}
+}
+
 func newEntryJSON(e *pb.Entry) entryJSON {
 	return entryJSON{
 		Name:        e.GetName(),
@@ -167,6 +192,8 @@ func newEntryJSON(e *pb.Entry) entryJSON {
 		Serial:      e.GetSerial(),
 		LastSeen:    timeText(e.GetLastSeen()),
 		Issuer:      e.GetIssuer(),
+		Readiness:   display.Word(e.GetReadiness()),
+		Holds:       newHoldingJSON(e.GetHolding()),
 		NotBefore:   timeText(e.GetNotBefore()),
 		NotAfter:    timeText(e.GetNotAfter()),
 		AltNames:    e.GetAltNames(),

@@ -180,12 +180,12 @@ func printStatus(c *cli.Context, s statusJSON) error {
 }
 
 func printIssuers(c *cli.Context, issuers []issuerJSON) {
-	ui.Section(c, "Issuers", issuers, []string{"SUBJECT", "ROLE", "SIGNS", "KEY", "EXPIRES", "REVOKED", "CRL EXPIRES"}, func(i issuerJSON) []string {
+	ui.Section(c, "Issuers", issuers, []string{"SUBJECT", "ROLE", "SIGNS", "KEY", "EXPIRES", "REVOKED", "CRL EXPIRES", "ID"}, func(i issuerJSON) []string {
 		role := "intermediate"
 		if i.Root {
 			role = "root"
 		}
-		return []string{i.Subject, role, yesNo(i.Active), i.KeyType, i.NotAfter, fmt.Sprint(i.Revoked), i.CRLNextUpdate}
+		return []string{i.Subject, role, yesNo(i.Active), i.KeyType, i.NotAfter, fmt.Sprint(i.Revoked), i.CRLNextUpdate, i.ID}
 	})
 }
 

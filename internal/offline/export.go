@@ -3,6 +3,7 @@ package offline
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"math/big"
@@ -11,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
@@ -36,6 +38,8 @@ type PuppetExport struct {
 	Signed, Revoked, Requested, Serials int
 	// LeftOut counts the waiting requests that had a challengePassword.
 	LeftOut int
+	// CutOff counts the revoked hosts of other CAs, which are left out, since Puppet Server would list them as signed.
+	CutOff int
 	// Overtaken is set if the authority changed during the export, which may then lack that change.
 	Overtaken bool
 }
@@ -46,9 +50,6 @@ func CheckKeyIsLocal(dir string) error {
 	if err == nil && !found {
 		return fmt.Errorf("%s is not the authority's data directory, and the CA's key never crosses the network; run this on the authority's machine, with its --dir", dir)
 	}
-	if err == nil && custody.InToken(datadir.Dir(dir)) {
-		return errors.New("the CA's key is in a PKCS#11 token and cannot leave it, and Puppet Server signs only with a key file; going back to it takes a new CA")
-	}
 	return err
 }
 
@@ -56,7 +57,7 @@ func CheckKeyIsLocal(dir string) error {
 // the admin's process: the records come from the authority, and the key from the disk.
 func ExportPuppet(ctx context.Context, admin pb.AdminServiceClient, opts PuppetExportOptions) (_ PuppetExport, err error) {
 	dir := datadir.Dir(opts.Dir)
-	keys, err := custody.OpenShared(ctx, dir, opts.Secrets)
+	keys, err := custody.OpenFiles(dir, opts.Secrets)
 	if err != nil {
 		return PuppetExport{}, err
 	}
@@ -83,11 +84,14 @@ type puppetExporter struct {
 	opts     PuppetExportOptions
 	out      *cadir.Writer
 	keys     *signer.Keyring
+	issuer   *x509.Certificate
 	issuerID string
-	crls     map[string][]byte
-	revision uint64
-	records  int
-	result   PuppetExport
+	// published is the CA that a rotation has added and that does not sign, if any.
+	published *x509.Certificate
+	crls      map[string][]byte
+	revision  uint64
+	records   int
+	result    PuppetExport
 }
 
 func (e *puppetExporter) putPage(page *pb.ExportResponse) (err error) {
@@ -100,7 +104,7 @@ func (e *puppetExporter) putPage(page *pb.ExportResponse) (err error) {
 		case *pb.Record_Host:
 			err = e.putHost(r.Host)
 		case *pb.Record_Issuance:
-			e.putIssuance(r.Issuance)
+			err = e.putIssuance(r.Issuance)
 		}
 		if err != nil {
 			return err
@@ -120,16 +124,30 @@ func (e *puppetExporter) putChain(stored *pb.Chain) error {
 	if err != nil {
 		return err
 	}
-	if n := len(stored.GetIssuerIds()); n != 1 {
-		return fmt.Errorf("this authority has %d issuing CAs, and Puppet Server can revoke under only one; retire the others first", n)
+	ids, bundle := stored.GetIssuerIds(), stored.GetBundle()
+	e.issuerID, e.issuer = ids[0], chain.Find(ids[0])
+	inToken := func(id string) bool { return custody.KeyInToken(datadir.Dir(e.opts.Dir), id) }
+	// The new CA of a rotation leads the bundle.
+	switch rotating, activated := len(ids) > 1, e.issuer == chain.Certificates()[0]; {
+	case rotating && activated:
+		ways := "finish the rotation with `fleetpki ca rotate retire`, or take it back with " + takeBack
+		if inToken(e.issuerID) || e.issuer.PublicKeyAlgorithm != x509.RSA {
+			ways = "it cannot sign with the new key, so take the rotation back with " + takeBack
+		}
+		return fmt.Errorf("two CAs may have hosts now, and Puppet Server can revoke under only one; %s", ways)
+	case inToken(e.issuerID):
+		return errors.New("the CA's key is in a PKCS#11 token and cannot leave it, and Puppet Server signs only with a key file; going back to it takes a new CA")
+	case rotating:
+		e.published, bundle = chain.Find(ids[1]), ca.EncodeCertificates(chain.Path(e.issuer)...)
 	}
-	e.issuerID = stored.GetIssuerIds()[0]
-	key, err := e.keys.KeyOf(chain.Find(e.issuerID))
+	key, err := e.keys.KeyOf(e.issuer)
 	if err != nil {
 		return err
 	}
-	return e.out.PutCA(stored.GetBundle(), key)
+	return e.out.PutCA(bundle, key)
 }
+
+const takeBack = "`fleetpki ca rotate deactivate` and, once the hosts have moved back, `fleetpki ca rotate abandon`"
 
 func (e *puppetExporter) putHost(host *pb.Host) error {
 	switch state.HostState(host) {
@@ -142,6 +160,10 @@ func (e *puppetExporter) putHost(host *pb.Host) error {
 		e.result.Requested++
 		return e.out.PutRequest(host.GetName(), host.GetRequest().GetDer(), host.GetSince().AsTime())
 	case pb.State_STATE_REVOKED:
+		if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil && !ca.IssuedBy(cert, e.issuer) {
+			e.result.CutOff++
+			return nil
+		}
 		e.result.Revoked++
 	default:
 		e.result.Signed++
@@ -150,12 +172,17 @@ func (e *puppetExporter) putHost(host *pb.Host) error {
 }
 
 // putIssuance gives lines to hosts alone: an import would take any other for a host's.
-func (e *puppetExporter) putIssuance(i *pb.Issuance) {
+func (e *puppetExporter) putIssuance(i *pb.Issuance) error {
 	serial := new(big.Int).SetBytes(i.GetSerial())
+	if e.published != nil && i.GetGrant().GetRole() == pb.Role_ROLE_AGENT && i.GetIssuerId() == ca.IssuerID(e.published) {
+		return fmt.Errorf("the new CA has signed for %s, and Puppet Server can revoke under only one; finish the rotation with `fleetpki ca rotate activate` and `retire`, or take it back with %s",
+			display.Name(i.GetGrant().GetName()), takeBack)
+	}
 	if i.GetIssuerId() != e.issuerID || i.GetGrant().GetRole() != pb.Role_ROLE_AGENT {
 		e.out.Reserve(serial)
-		return
+		return nil
 	}
 	e.result.Serials++
 	e.out.PutLine(cadir.Line{Serial: serial, NotBefore: i.GetNotBefore().AsTime(), NotAfter: i.GetNotAfter().AsTime(), Name: i.GetGrant().GetName()})
+	return nil
 }

@@ -46,12 +46,16 @@ func (v *View) Issuance(issuerID string, serial []byte) *pb.Issuance {
 	return get[pb.Issuance](v, issuancePrefix+serialKey(issuerID, serial))
 }
 
-// IssuedTo returns every certificate that a name has had in a role.
-func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
-	var keys []string
+func (v *View) issuanceKeys(role pb.Role, name string) (keys []string) {
 	for serial := range v.suffixes(holderTable(role)+name+"\x00", "", "") {
 		keys = append(keys, issuancePrefix+serial)
 	}
+	return keys
+}
+
+// IssuedTo returns every certificate that a name has had in a role.
+func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
+	keys := v.issuanceKeys(role, name)
 	// The authorities' own certificates run to hundreds, and every status reads them. So do those of a pipeline that logs in.
 	if role == pb.Role_ROLE_AUTHORITY || role == pb.Role_ROLE_ADMIN {
 		v.prefetch(keys)

@@ -66,6 +66,8 @@ const (
 	compromisedPrefix = "compromised/" // key identity
 	// compromisedIndexedKey is present once that table covers what an earlier release revoked.
 	compromisedIndexedKey = "compromised-indexed"
+	// cutOffDoneKey is present once the hosts of every CA that has left are marked as revoked.
+	cutOffDoneKey = "cut-off-done"
 )
 
 // present is the value of an index entry.

@@ -30,6 +30,8 @@ type Trust struct {
 	Chain *ca.Chain
 	// Issuers are the CAs whose leaves are ours. The first signs new ones.
 	Issuers []*x509.Certificate
+	// EarlyHosts are the certnames that the second of the Issuers signs for, ahead of its activation.
+	EarlyHosts []string
 	// Succession leads from the first issuer to the one that signs now; see package peerid.
 	Succession []*x509.Certificate
 	// ClientCAs holds the Issuers. A root above them may have other children.
@@ -41,6 +43,14 @@ type Trust struct {
 	// Lists are the CRLs by issuer id.
 	Lists      map[string]*List
 	Generation uint64
+}
+
+// SignerFor returns the CA that signs a host's next certificate.
+func (t *Trust) SignerFor(certname string) *x509.Certificate {
+	if slices.Contains(t.EarlyHosts, certname) {
+		return t.Issuers[len(t.Issuers)-1]
+	}
+	return t.Issuers[0]
 }
 
 // Pin returns the pin of the fleet's first CA, which names all that followed it.
@@ -146,7 +156,7 @@ func (db *DB) reloadTrust(ctx context.Context) (err error) {
 }
 
 func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error) {
-	t := &Trust{Bundle: Document{PEM: chain.GetBundle()}, Lists: map[string]*List{}, Generation: crls.GetGeneration()}
+	t := &Trust{Bundle: Document{PEM: chain.GetBundle()}, EarlyHosts: chain.GetEarlyHosts(), Lists: map[string]*List{}, Generation: crls.GetGeneration()}
 	if err := t.setChain(chain, previous); err != nil {
 		return nil, err
 	}

@@ -56,7 +56,7 @@ func TestFrontModeAsTheManualSetsItUp(t *testing.T) {
 	f.cli(t, "ca", "rotate", "publish").ok(t)
 	compiler.waitForStarts(t, 2)
 	f.becomesHealthy(t)
-	f.cli(t, "ca", "rotate", "activate").ok(t)
+	f.cli(t, "ca", "rotate", "activate", "--allow-unknown").ok(t)
 	compiler.waitForStarts(t, 3)
 	f.cli(t, "ca", "rotate", "retire", "--force").ok(t)
 	compiler.waitForStarts(t, 4)

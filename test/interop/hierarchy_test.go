@@ -110,7 +110,7 @@ func (tr *trial) run() {
 	}
 	publish.ok(t)
 	tr.judgeFiles("publish", tr.served("published"))
-	tr.cli(t, "ca", "rotate", "activate").ok(t)
+	tr.cli(t, "ca", "rotate", "activate", "--allow-unknown").ok(t)
 	veterans := len(tr.hosts)
 	tr.enrolTwo("late", tr.served("activated").bundle, "early.acme.test")
 	tr.judge("activate")

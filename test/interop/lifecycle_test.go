@@ -42,7 +42,7 @@ func TestAgentsOutliveExtensionAndRotation(t *testing.T) {
 	web.appliesCatalog(t, "web")
 	waitFor(t, "the frontend to have the bundle", func() bool { return len(f.showCA(t).Behind) == 0 }, front.daemon)
 
-	f.cli(t, "ca", "rotate", "activate").ok(t)
+	f.cli(t, "ca", "rotate", "activate", "--allow-unknown").ok(t)
 	newIssuer := parseCertificate(t, readFile(t, f.authority.bundle))
 	waitFor(t, "all but the agents to move", func() bool {
 		left := f.showCA(t).Dependents

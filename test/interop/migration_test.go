@@ -94,7 +94,7 @@ func (f *fleet) rotateUnder(t *testing.T, front *server, a *agent, other string)
 	a.appliesCatalog(t, "web")
 	waitFor(t, "the frontend to have the bundle", func() bool { return len(f.showCA(t).Behind) == 0 }, front.daemon)
 
-	f.cli(t, "ca", "rotate", "activate").ok(t)
+	f.cli(t, "ca", "rotate", "activate", "--allow-unknown").ok(t)
 	waitFor(t, "all but the hosts to move", func() bool { return len(f.showCA(t).Dependents) == 1 }, front.daemon)
 	a.appliesCatalog(t, "web")
 

@@ -69,7 +69,7 @@ func TestMirrorMode(t *testing.T) {
 
 		// The command only sends a signal, and the server rereads the new CRLs before it acts on that.
 		f.cli(t, "ca", "rotate", "publish").ok(t)
-		waitFor(t, "the rotation to go on", func() bool { return f.cli(t, "ca", "rotate", "activate").code == 0 }, compiler.daemon)
+		waitFor(t, "the rotation to go on", func() bool { return f.cli(t, "ca", "rotate", "activate", "--allow-unknown").code == 0 }, compiler.daemon)
 		assert.Equal(t, 2, compiler.reloads(t))
 		assert.Equal(t, "2", strings.TrimSpace(readFile(t, compiler.path("run/restart"))), "the server was back before the step passed")
 	})

@@ -232,7 +232,7 @@ func (g grant) checkSubject(x Context) error {
 	}
 	added := g.added()
 	asked := ca.Subject{Name: added.Name, AltNames: added.AltNames, Extensions: without(added.Extensions, g.written)}
-	if err := cmp.Or(x.Trust.Chain.CheckNames(x.Trust.Issuers[0], g.subject), g.allows.Check(asked)); err != nil {
+	if err := cmp.Or(x.Trust.Chain.CheckNames(x.Trust.SignerFor(g.subject.Name), g.subject), g.allows.Check(asked)); err != nil {
 		return errkind.Invalid.Wrap(err)
 	}
 	// Such a certificate can match rules in Puppet's auth.conf, and so grant more than the admin itself has.

@@ -83,7 +83,7 @@ func (f Compiler) grant(v *state.View, x Context, c Candidate) (g grant, err err
 		if err != nil || !c.isKeyOf(host) {
 			return g, errkind.Conflict.Errorf("%s is certified for another key than the one in the compiler's ssldir; put that key back, or run `fleetpki clean --kind puppet %[1]s`", name)
 		}
-		if _, amended := nextSubject(v, current); !amended && !ca.RenewalDue(current, x.Trust.Issuers[0], x.Now) {
+		if _, amended := nextSubject(v, current); !amended && !ca.RenewalDue(current, x.Trust.SignerFor(name), x.Now) {
 			return grant{unchanged: true, current: current}, nil
 		}
 		if g, err = renewal(v, x, host, current); err != nil {

@@ -36,7 +36,7 @@ func (f Renewal) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	if err != nil {
 		return grant{}, err
 	}
-	if _, amended := nextSubject(v, current); !amended && !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
+	if _, outdated := successor(v, x, host, current); !outdated && !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
 		return grant{unchanged: true, current: current}, nil
 	}
 	return renewal(v, x, host, current)
@@ -85,7 +85,7 @@ func successor(v *state.View, x Context, host *pb.Host, current *x509.Certificat
 	if until := bounds.GetGrantedUntil(); until != nil {
 		g.until = until.AsTime()
 	}
-	return g, amended || !ca.IssuedBy(current, x.Trust.Issuers[0])
+	return g, amended || !ca.IssuedBy(current, x.Trust.SignerFor(host.GetName()))
 }
 
 // atEnd reports whether the current certificate already lasts until the end that an admin gave the host, which has yet to come.
@@ -140,7 +140,7 @@ func (f CheckIn) endIsNear(v *state.View, x Context, g *grant) bool {
 		return false
 	case g.atEnd(x):
 		g.limit = "an admin has given the host that end, and no renewal passes it"
-	case !x.Trust.Issuers[0].NotAfter.After(end):
+	case !x.Trust.SignerFor(g.subject.Name).NotAfter.After(end):
 		g.limit = "its CA ends then too; have an admin run `fleetpki ca extend`"
 	default:
 		// A window that is longer than the lifetime would renew at each tick of the timer, so renewals are kept apart.

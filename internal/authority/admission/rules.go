@@ -129,7 +129,7 @@ func (f ByRule) again(v *state.View, x Context, c Candidate) (g grant, held bool
 	if err != nil {
 		return g, true, err
 	}
-	if _, amended := nextSubject(v, current); f.host.Identity == nil || x.NoRenewal || !amended && !ca.RenewalDue(current, x.Trust.Issuers[0], x.Now) {
+	if _, amended := nextSubject(v, current); f.host.Identity == nil || x.NoRenewal || !amended && !ca.RenewalDue(current, x.Trust.SignerFor(c.subject.Name), x.Now) {
 		return g, true, c.checkFree(v, x.Earliest)
 	}
 	g, err = renewal(v, x, host, current)

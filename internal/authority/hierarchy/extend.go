@@ -26,7 +26,7 @@ func (h *Hierarchy) Request(c commit.Caller, r *pb.RequestCARequest) ([]byte, er
 		if err := checkSteady(trust); err != nil {
 			return nil, err
 		}
-		key, err := h.newIssuerKey(r.GetKeyType())
+		key, err := h.newIssuerKey(r.GetKeyType(), r.GetInToken())
 		if err != nil {
 			return nil, err
 		}

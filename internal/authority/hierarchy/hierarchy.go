@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -19,6 +20,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/owncert"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
+	"github.com/fleetpki/fleetpki/internal/authority/signer/custody"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -35,11 +37,15 @@ type Hierarchy struct {
 	feed     *feed.Feed
 	listener *owncert.Listener
 	cluster  *cluster.Cluster
+	// renewalGrace gives for how long a host's certificate that has ended still renews.
+	renewalGrace func() time.Duration
+	// marking keeps a step and the maintenance that follows it from both going through the hosts.
+	marking sync.Mutex
 }
 
 // New returns the hierarchy in the store that m commits to.
-func New(dir datadir.Dir, m *commit.Committer, keys *signer.Keyring, s *signer.Signer, f *feed.Feed, l *owncert.Listener, c *cluster.Cluster) *Hierarchy {
-	return &Hierarchy{dir: dir, db: m.DB, clock: m.Clock, commit: m, keys: keys, signer: s, feed: f, listener: l, cluster: c}
+func New(dir datadir.Dir, m *commit.Committer, keys *signer.Keyring, s *signer.Signer, f *feed.Feed, l *owncert.Listener, c *cluster.Cluster, renewalGrace func() time.Duration) *Hierarchy {
+	return &Hierarchy{dir: dir, db: m.DB, clock: m.Clock, commit: m, keys: keys, signer: s, feed: f, listener: l, cluster: c, renewalGrace: renewalGrace}
 }
 
 func holdsRootKey(trust *state.Trust) bool {
@@ -51,7 +57,15 @@ func (h *Hierarchy) Chain(ctx context.Context, c commit.Caller) (*pb.Chain, erro
 	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return nil, err
 	}
-	return state.Read(ctx, h.db, (*state.View).Chain)
+	chain, err := state.Read(ctx, h.db, (*state.View).Chain)
+	if chain != nil {
+		chain.EarlyHosts = covered(c, chain.GetEarlyHosts())
+	}
+	return chain, err
+}
+
+func covered(c commit.Caller, names []string) []string {
+	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !c.Covers(name) })
 }
 
 // Describe tells of the chain, and of what holds a rotation up.
@@ -68,15 +82,23 @@ func (h *Hierarchy) Describe(ctx context.Context, c commit.Caller) (*pb.CADescri
 		Chain: chainRecord(trust.Bundle.PEM, trust.Issuers...), Issuers: IssuerStatuses(trust),
 		Stage: r.stage, Warnings: ExpiryWarnings(trust, h.clock.Now()),
 	}
-	d.Chain.Succession = rawCertificates(trust.Succession)
+	d.Chain.Succession, d.Chain.EarlyHosts = rawCertificates(trust.Succession), covered(c, trust.EarlyHosts)
 	if !holdsRootKey(trust) {
 		d.RootCrl = trust.Lists[ca.IssuerID(trust.Chain.Root())].Raw
 	}
+	if r.stage == pb.Stage_STAGE_STEADY {
+		return d, nil
+	}
+	n, err := h.takeCensus(ctx, c, trust, everyHost)
+	if err != nil {
+		return nil, err
+	}
+	d.Dependents, d.Lagging, d.Unknown, d.Unconfirmed = n.onOld, n.lagging, n.unknown, n.unconfirmed
+	if d.NewKeyInToken = custody.KeyInToken(h.dir, ca.IssuerID(r.new)); r.stage == pb.Stage_STAGE_PUBLISHED {
+		d.OnNew = n.onNew
+	}
 	return d, h.db.View(ctx, func(v *state.View) error {
-		if r.old != nil {
-			d.Stragglers, d.Dependents = h.behindRotation(v, trust), h.dependents(v, c, r)
-			d.Authorities = h.authoritiesBehind(v, r)
-		}
+		d.Stragglers, d.Authorities = h.behindRotation(v, trust), h.authoritiesBehind(v, r.new, r.stage == pb.Stage_STAGE_ACTIVATED)
 		return nil
 	})
 }

@@ -16,7 +16,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
 	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -26,6 +25,9 @@ type chainChange struct {
 	chain *ca.Chain
 	// issuers are as in state.Trust.
 	issuers []*x509.Certificate
+	// succession is nil unless the change is of who signs. Only then do earlyHosts count.
+	succession []*x509.Certificate
+	earlyHosts []string
 	// uploads are CRLs from outside, and own those that the authority has just signed.
 	uploads []*x509.RevocationList
 	own     []*pb.CRL
@@ -85,8 +87,11 @@ func (h *Hierarchy) checkIssuer(chain *ca.Chain, issuer *x509.Certificate) error
 func (h *Hierarchy) installChain(ctx context.Context, c commit.Caller, next chainChange) (changed bool, err error) {
 	trust := h.db.Trust()
 	record := chainRecord(trust.Bundle.PEM, next.issuers...)
-	if record.Succession, err = h.successionTo(trust, next.issuers[0]); err != nil {
-		return false, err
+	dropsIssuer := len(next.issuers) < len(trust.Issuers)
+	if record.Succession, record.EarlyHosts = rawCertificates(next.succession), next.earlyHosts; next.succession == nil {
+		if record.Succession = rawCertificates(trust.Succession); !dropsIssuer {
+			record.EarlyHosts = trust.EarlyHosts
+		}
 	}
 	// Provisioned values of ca_fingerprint depend on the bundle's very bytes.
 	if !slices.EqualFunc(next.chain.Certificates(), trust.Chain.Certificates(), (*x509.Certificate).Equal) {
@@ -106,6 +111,9 @@ func (h *Hierarchy) installChain(ctx context.Context, c commit.Caller, next chai
 		}
 		if changed = len(tx.Events()) > 0; !changed {
 			return nil
+		}
+		if dropsIssuer {
+			tx.PutCutOffPending(true)
 		}
 		tx.PutCRLs(next.own...)
 		tx.KeepCRLsOf(next.chain)
@@ -239,55 +247,9 @@ func crlAge(crl *x509.RevocationList) string {
 	return "number " + crl.Number.String()
 }
 
-// successionTo returns the succession, in DER, that ends in the CA that is to sign.
-// A CA that is only published gets no link, so one that is abandoned never fits a pin.
-func (h *Hierarchy) successionTo(trust *state.Trust, signer *x509.Certificate) ([][]byte, error) {
-	line, old := slices.Clone(trust.Succession), trust.Issuers[0]
-	if r := rotationOf(trust); r.old != nil {
-		old = r.old
-	}
-	linked := len(line) > 0 && ca.IssuerID(line[len(line)-1]) == ca.IssuerID(signer)
-	if !linked && ca.IssuerID(signer) != ca.IssuerID(old) {
-		issuer, err := h.keys.Issuer(old)
-		if err != nil {
-			return nil, err
-		}
-		link, err := peerid.Link(issuer, signer, h.clock.Earliest())
-		if err != nil {
-			return nil, err
-		}
-		if len(line) == 0 {
-			line = append(line, old)
-		}
-		line = append(line, link)
-	}
-	return rawCertificates(line), nil
-}
-
 func rawCertificates(certs []*x509.Certificate) (ders [][]byte) {
 	for _, cert := range certs {
 		ders = append(ders, cert.Raw)
 	}
 	return ders
-}
-
-// KeepSuccession adds the link of a rotation that was activated before links were kept.
-func (h *Hierarchy) KeepSuccession(ctx context.Context) error {
-	unlinked := func() bool {
-		r := rotationOf(h.db.Trust())
-		return r.stage == pb.Stage_STAGE_ACTIVATED && len(h.db.Trust().Succession) == 0 && h.clock.Now().Before(r.old.NotAfter)
-	}
-	if !unlinked() {
-		return nil
-	}
-	h.signer.TrustLock.Lock()
-	defer h.signer.TrustLock.Unlock()
-	if !unlinked() {
-		return nil
-	}
-	trust := h.db.Trust()
-	_, err := h.installChain(ctx, commit.Itself, chainChange{
-		chain: trust.Chain, issuers: trust.Issuers, action: pb.Action_ACTION_CA_ROTATED, detail: "the old CA vouched for the new one",
-	})
-	return err
 }

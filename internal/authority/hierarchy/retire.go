@@ -1,165 +1,144 @@
 package hierarchy
 
 import (
-	"bytes"
 	"context"
 	"crypto/x509"
 	"fmt"
 	"slices"
-	"strings"
-
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
-	"github.com/fleetpki/fleetpki/internal/link/datadir"
-	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
-const namesInRefusal = 10
+func (h *Hierarchy) retire(ctx context.Context, c commit.Caller, request *pb.RotateCARequest, n *census) (bool, error) {
+	switch r := rotationOf(h.db.Trust()); r.stage {
+	case pb.Stage_STAGE_PUBLISHED:
+		return false, errkind.Conflict.Errorf("%q still signs; run `fleetpki ca rotate activate` first", r.old.Subject.CommonName)
+	case pb.Stage_STAGE_ACTIVATED:
+		return h.endIssuer(ctx, c, request, n, "retired")
+	default:
+		return false, nil
+	}
+}
 
-func (h *Hierarchy) retire(ctx context.Context, c commit.Caller, request *pb.RotateCARequest) (bool, error) {
+// abandon takes the new CA out. One that has signed has holders and fits pins, so it must leave as a retired one does.
+func (h *Hierarchy) abandon(ctx context.Context, c commit.Caller, request *pb.RotateCARequest, n *census) (bool, error) {
+	trust := h.db.Trust()
+	r := rotationOf(trust)
+	if r.stage != pb.Stage_STAGE_PUBLISHED {
+		return false, checkSteady(trust)
+	}
+	if len(trust.EarlyHosts) > 0 && !request.GetForce() {
+		return false, errkind.Conflict.Errorf("%q signs for the hosts that move first; run `fleetpki ca rotate deactivate`, so that they move back", r.new.Subject.CommonName)
+	}
+	signed, err := h.newHasSigned(ctx, trust)
+	if err != nil {
+		return false, err
+	}
+	if signed {
+		return h.endIssuer(ctx, c, request, n, "abandoned")
+	}
+	return h.dropIssuer(ctx, c, r.new, r.old, "abandoned", nil)
+}
+
+// endIssuer takes out the CA that does not sign, and sees that its key is of no use under the root.
+func (h *Hierarchy) endIssuer(ctx context.Context, c commit.Caller, request *pb.RotateCARequest, n *census, verb string) (bool, error) {
 	_, uploads, err := parseSigned(request.GetSigned())
 	if err != nil {
 		return false, err
 	}
-	trust, force := h.db.Trust(), request.GetForce()
-	r := rotationOf(trust)
-	if r.stage == pb.Stage_STAGE_STEADY {
-		return false, nil
-	}
-	if r.stage == pb.Stage_STAGE_PUBLISHED {
-		return false, errkind.Conflict.Errorf("%q still signs; run `fleetpki ca rotate activate` first", r.old.Subject.CommonName)
-	}
-	if err := h.checkAuthorities(ctx, r, force, "no client could verify an authority that has not moved to the new CA"); err != nil {
-		return false, err
-	}
-	dependents, err := state.Read(ctx, h.db, func(v *state.View) []*pb.Dependents { return h.dependents(v, c, r) })
-	if err != nil {
-		return false, err
-	}
-	if len(dependents) > 0 && !force {
-		return false, errkind.Conflict.Errorf("certificates still depend on %q (%s); renew or revoke them, or pass --force to cut them off", r.old.Subject.CommonName, listDependents(dependents))
-	}
-	if err := h.checkFrontends(ctx, trust, force, "a compiler that has not reloaded may still show a certificate of the old CA"); err != nil {
-		return false, err
-	}
-	if !slices.Contains(trust.Chain.Path(r.new), r.old) {
-		if request.GetNoRevoke() {
-			return h.dropIssuer(ctx, c, r.old, r.new, "retired, without revoking it,", uploads)
+	trust := h.db.Trust()
+	stays, gone := trust.Issuers[0], trust.Issuers[1]
+	if !request.GetForce() {
+		if err := h.checkMoved(ctx, trust, n, request.GetAllowUnknown()); err != nil {
+			return false, err
 		}
+	}
+	// A single root is either the CA that leaves or the one above that, and its CRL is signed here.
+	var root *x509.Certificate
+	switch {
+	case slices.Contains(trust.Chain.Path(stays), gone):
+		// It stays trusted, and its CRL will follow no later revocation.
+		root, err = gone, h.revokeAllUnder(ctx, c, gone)
+	case request.GetNoRevoke():
+		return h.dropIssuer(ctx, c, gone, stays, verb+", without revoking it,", uploads)
+	case trust.Chain.IssuerOf(gone) == stays:
+		root, err = stays, h.revokeOwnIntermediate(ctx, c, gone, stays)
+	default:
 		if err := h.checkRevoked(ctx, trust, uploads); err != nil {
 			return false, err
 		}
-		return h.dropIssuer(ctx, c, r.old, r.new, "retired", uploads)
+		return h.dropIssuer(ctx, c, gone, stays, verb, uploads)
 	}
-	// A root stays trusted, and its CRL will follow no later revocation.
-	if err := h.revokeAllUnder(ctx, c, r.old); err != nil {
-		return false, err
-	}
-	last, err := h.signer.SignCRL(ctx, r.old)
 	if err != nil {
 		return false, err
 	}
-	return h.dropIssuer(ctx, c, r.old, r.new, "retired", nil, last)
-}
-
-const maxDependentNames = 10_000
-
-var holderRoles = []pb.Role{pb.Role_ROLE_AUTHORITY, pb.Role_ROLE_FRONTEND, pb.Role_ROLE_ADMIN, pb.Role_ROLE_AGENT}
-
-// dependents returns those that c may see of the holders that the old issuer's end would cut off.
-func (h *Hierarchy) dependents(v *state.View, c commit.Caller, r rotation) []*pb.Dependents {
-	oldID, newID := ca.IssuerID(r.old), ca.IssuerID(r.new)
-	var all []*pb.Dependents
-	for _, role := range holderRoles {
-		if c.Limited() && role != pb.Role_ROLE_AGENT {
-			continue
-		}
-		d := &pb.Dependents{Role: role}
-		for name := range v.HoldersUnder(role, oldID) {
-			if !c.Covers(name) || !dependsOn(v.LiveCertificates(role, name, h.clock.Now()), oldID, newID) {
-				continue
-			}
-			if d.Count++; d.GetCount() <= maxDependentNames {
-				d.Names = append(d.Names, name)
-			}
-		}
-		if d.GetCount() > 0 {
-			all = append(all, d)
-		}
+	crl, err := h.signer.SignCRL(ctx, root)
+	if err != nil {
+		return false, err
 	}
-	return all
+	return h.dropIssuer(ctx, c, gone, stays, verb, nil, crl)
 }
 
-// dependsOn reports whether a holder calls, or answers, with the old issuer's certificates alone.
-func dependsOn(live []*pb.Issuance, oldID, newID string) bool {
-	has := func(id string, listener bool) bool {
-		return slices.ContainsFunc(live, func(i *pb.Issuance) bool { return i.GetIssuerId() == id && i.GetListener() == listener })
+// checkMoved refuses to end the CA that does not sign while anybody may still depend on it.
+func (h *Hierarchy) checkMoved(ctx context.Context, trust *state.Trust, n *census, allowUnknown bool) error {
+	stays, gone, dependents := trust.Issuers[0], trust.Issuers[1], n.onNew
+	if gone == rotationOf(trust).old {
+		dependents = n.onOld
 	}
-	return has(oldID, false) && !has(newID, false) || has(oldID, true) && !has(newID, true)
-}
-
-func listDependents(dependents []*pb.Dependents) string {
-	var parts []string
-	for _, d := range dependents {
-		part := fmt.Sprintf("%s: %d", datadir.RoleName(d.GetRole()), d.GetCount())
-		if d.GetRole() != pb.Role_ROLE_AUTHORITY {
-			part += ", " + strings.Join(d.GetNames()[:min(len(d.GetNames()), namesInRefusal)], " ")
-		}
-		if d.GetCount() > namesInRefusal {
-			part += " ..."
-		}
-		parts = append(parts, part)
+	if err := h.checkAuthorities(ctx, stays, true, "no client could verify an authority that has not moved to the CA that signs"); err != nil {
+		return err
 	}
-	return strings.Join(parts, "; ")
+	if len(dependents) > 0 {
+		return errkind.Conflict.Errorf("certificates still depend on %q (%s); renew or revoke them, or pass --force to cut them off", gone.Subject.CommonName, listDependents(dependents))
+	}
+	if n.unconfirmed.GetCount() > 0 && !allowUnknown {
+		return errkind.Conflict.Errorf("some hosts were renewed, but nobody knows whether that reached them, so they may still depend on %q (%s); "+
+			"run `fleetpki renew puppet` on them, or look at the issuer of their certificates there and pass --allow-unknown", gone.Subject.CommonName, someOf(n.unconfirmed))
+	}
+	return h.checkFrontends(ctx, trust, "a compiler that has not reloaded may still show a certificate of the CA that leaves")
 }
 
-func (h *Hierarchy) revokeAllUnder(ctx context.Context, c commit.Caller, issuer *x509.Certificate) error {
-	id := ca.IssuerID(issuer)
-	for _, role := range holderRoles {
-		names, err := state.Read(ctx, h.db, func(v *state.View) []string { return slices.Collect(v.HoldersUnder(role, id)) })
-		if err != nil {
-			return err
-		}
-		for batch := range slices.Chunk(names, rpc.MaxTargets) {
-			// As itself, since the caller's own certificate may be among them.
-			if _, err := h.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
-				for _, name := range batch {
-					revokeUnder(tx, id, role, name, c.Grant.GetName())
-				}
-				return nil
-			}); err != nil {
-				return err
+// revokeOwnIntermediate puts each certificate that a CA has had on record as revoked by the root that signs here.
+func (h *Hierarchy) revokeOwnIntermediate(ctx context.Context, c commit.Caller, issuer, root *x509.Certificate) error {
+	certs, err := h.certificatesOf(ctx, issuer)
+	if err != nil {
+		return err
+	}
+	_, err = h.commit.Change(ctx, c, func(tx *state.Tx) error {
+		for _, cert := range certs {
+			if tx.Issuance(ca.IssuerID(root), cert.SerialNumber.Bytes()) == nil {
+				tx.Revoke(state.NewIssuance(cert, root, &pb.Grant{}), state.ReasonCessationOfOperation)
 			}
 		}
-	}
-	return nil
+		return nil
+	})
+	return err
 }
 
-func revokeUnder(tx *state.Tx, issuerID string, role pb.Role, name, admin string) {
-	old := slices.DeleteFunc(tx.UnrevokedCertificates(role, name), func(i *pb.Issuance) bool { return i.GetIssuerId() != issuerID })
-	for _, issuance := range old {
-		issuance.Revocation = &pb.Revocation{Time: timestamppb.New(tx.Now()), Reason: state.ReasonSuperseded}
-		tx.PutIssuance(issuance)
-		tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: state.KindOfRole[role], Name: name, Serial: state.FormatSerial(issuance.GetSerial()), Detail: admin + " retired its issuer"})
+// dropIssuer takes gone out of the bundle, with the CAs that were there for it alone.
+func (h *Hierarchy) dropIssuer(ctx context.Context, c commit.Caller, gone, stays *x509.Certificate, verb string, uploads []*x509.RevocationList, own ...*pb.CRL) (bool, error) {
+	held := h.db.Trust().Chain
+	among := func(path []*x509.Certificate, cert *x509.Certificate) bool {
+		return slices.ContainsFunc(path, func(link *x509.Certificate) bool { return ca.IssuerID(link) == ca.IssuerID(cert) })
 	}
-	if role != pb.Role_ROLE_AGENT || len(tx.LiveCertificates(role, name, tx.Earliest())) > 0 {
-		return
+	chain, err := chainOf(slices.DeleteFunc(slices.Clone(held.Certificates()), func(cert *x509.Certificate) bool {
+		return among(held.Path(gone), cert) && !among(held.Path(stays), cert)
+	}))
+	if err != nil {
+		return false, err
 	}
-	host := tx.Host(name)
-	cert, err := x509.ParseCertificate(host.GetCertificate())
-	if err == nil && !host.GetRevoked() && slices.ContainsFunc(old, func(i *pb.Issuance) bool { return bytes.Equal(i.GetSerial(), cert.SerialNumber.Bytes()) }) {
-		host.Revoked, host.Since = true, timestamppb.New(tx.Now())
-		tx.PutHost(host)
-	}
+	return h.installChain(ctx, c, chainChange{
+		chain: chain, issuers: []*x509.Certificate{stays}, uploads: uploads, own: own,
+		action: pb.Action_ACTION_CA_ROTATED, detail: fmt.Sprintf("%s the CA %q", verb, gone.Subject.CommonName),
+	})
 }
 
 // ToRevoke returns the certificates, in DER, that must be on the CRL of the CA
-// above them before the old issuer can be retired.
+// above them before the issuer that does not sign can leave.
 func (h *Hierarchy) ToRevoke(ctx context.Context, c commit.Caller) ([][]byte, error) {
 	if err := c.RequireFullAdmin(); err != nil {
 		return nil, err
@@ -168,28 +147,33 @@ func (h *Hierarchy) ToRevoke(ctx context.Context, c commit.Caller) ([][]byte, er
 	return rawCertificates(certs), err
 }
 
-// checkRevoked refuses to retire an issuer that clients would still reach from the root.
+// checkRevoked refuses to end an issuer that clients would still reach from the root.
 func (h *Hierarchy) checkRevoked(ctx context.Context, trust *state.Trust, uploads []*x509.RevocationList) error {
 	parent, certs, err := h.unrevoked(ctx, trust, uploads)
 	if err != nil || len(certs) == 0 {
 		return err
 	}
-	return errkind.Conflict.Errorf("the CRL of %q must revoke %q (serial %s), or whoever has the old key could still issue under it; "+
-		"pass that CA's key with --root-key, or its new CRL with --crl, or retire without revoking by --no-revoke",
+	return errkind.Conflict.Errorf("the CRL of %q must revoke %q (serial %s), or whoever has its key could still issue under it; "+
+		"pass that CA's key with --root-key, or its new CRL with --crl, or go on without revoking by --no-revoke",
 		parent.Subject.CommonName, certs[0].Subject.CommonName, ca.ListSerials(certs))
 }
 
-// unrevoked finds the highest CA that leaves the bundle with the old issuer, and
+// unrevoked finds the highest CA that leaves the bundle with the issuer that does not sign, and
 // returns its parent and those of its certificates that the parent's newest CRL
-// lacks. There are none for a root, which stays.
+// lacks. There are none for a root, which stays, for a CA that has never signed,
+// or if the parent's CRL is signed here.
 func (h *Hierarchy) unrevoked(ctx context.Context, trust *state.Trust, uploads []*x509.RevocationList) (parent *x509.Certificate, certs []*x509.Certificate, err error) {
-	r := rotationOf(trust)
-	if r.stage != pb.Stage_STAGE_ACTIVATED {
+	if len(trust.Issuers) == 1 {
 		return nil, nil, nil
 	}
-	path := trust.Chain.Path(r.old)
-	stays := slices.IndexFunc(path, func(cert *x509.Certificate) bool { return slices.Contains(trust.Chain.Path(r.new), cert) })
-	if stays < 1 {
+	if rotationOf(trust).stage == pb.Stage_STAGE_PUBLISHED {
+		if signed, err := h.newHasSigned(ctx, trust); !signed {
+			return nil, nil, err
+		}
+	}
+	path := trust.Chain.Path(trust.Issuers[1])
+	stays := slices.IndexFunc(path, func(cert *x509.Certificate) bool { return slices.Contains(trust.Chain.Path(trust.Issuers[0]), cert) })
+	if stays < 1 || path[stays] == trust.Issuers[0] {
 		return nil, nil, nil
 	}
 	parent = path[stays]

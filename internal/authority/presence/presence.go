@@ -171,6 +171,9 @@ func (p *Presence) store(ctx context.Context, batch []*pb.Sighting, now time.Tim
 			if proof := s.GetSigning(); proof != nil && (!said.Before(before) || before.After(now.Add(time.Minute))) {
 				seen.Signing = &pb.SigningProof{KeyIdentity: commit.Clip(proof.GetKeyIdentity(), 100), Holds: proof.GetHolds(), Time: timestamppb.New(said)}
 			}
+			if seen.ShownIssuerId = part.seen.GetShownIssuerId(); s.GetIssuerId() != "" && (said.Equal(at) || seen.GetShownIssuerId() == "") {
+				seen.ShownIssuerId = commit.Clip(s.GetIssuerId(), 100)
+			}
 			if s.GetListed() {
 				seen.Listed = seen.GetTime()
 			}

@@ -69,7 +69,11 @@ func (s *Signer) Sign(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl t
 
 func (s *Signer) sign(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl time.Duration, until time.Time) (Unrecorded, error) {
 	trust := s.db.Trust()
-	issuer, err := s.keys.Issuer(trust.Issuers[0])
+	signer := trust.Issuers[0]
+	if grant.GetRole() == pb.Role_ROLE_AGENT {
+		signer = trust.SignerFor(subject.Name)
+	}
+	issuer, err := s.keys.Issuer(signer)
 	if err != nil {
 		return Unrecorded{}, err
 	}

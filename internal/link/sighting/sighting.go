@@ -30,6 +30,8 @@ type Key struct {
 	Kind pb.Kind
 	// Identity is empty where the key is not known.
 	Name, Identity string
+	// Issuer is the id of the CA whose certificate a Puppet host showed, if that is known.
+	Issuer string
 	// Listed means that a Salt master named it as present.
 	Listed bool
 	// SigningKey is the identity of a master_sign key whose state it has returned, and Holds what that said.
@@ -61,7 +63,7 @@ func (l *Log) NotePeer(cert *x509.Certificate, issuance *pb.Issuance) {
 	if issuance == nil { // A replica may not have heard of it yet.
 		name = cert.Subject.CommonName
 	}
-	l.Note(Key{Kind: pb.Kind_KIND_PUPPET, Name: name, Identity: hex.EncodeToString(identity[:])})
+	l.Note(Key{Kind: pb.Kind_KIND_PUPPET, Name: name, Identity: hex.EncodeToString(identity[:]), Issuer: issuance.GetIssuerId()})
 }
 
 func (l *Log) put(key Key, at time.Time) {
@@ -110,7 +112,7 @@ func (l *Log) Flush(store func(batch []*pb.Sighting, last bool) error) error {
 		var batch []*pb.Sighting
 		for key, at := range taken {
 			keys = append(keys, key)
-			batch = append(batch, &pb.Sighting{Kind: key.Kind, Name: key.Name, KeyIdentity: key.Identity, Listed: key.Listed, Age: durationpb.New(time.Since(at))})
+			batch = append(batch, &pb.Sighting{Kind: key.Kind, Name: key.Name, KeyIdentity: key.Identity, IssuerId: key.Issuer, Listed: key.Listed, Age: durationpb.New(time.Since(at))})
 			if key.SigningKey != "" {
 				batch[len(batch)-1].Signing = &pb.SigningProof{KeyIdentity: key.SigningKey, Holds: key.Holds}
 			}

@@ -70,7 +70,7 @@ func (w *Writer) put(name string, data []byte, mode fs.FileMode) {
 func (w *Writer) PutCA(bundle []byte, key crypto.Signer) error {
 	rsaKey, ok := key.(*rsa.PrivateKey)
 	if !ok {
-		return fmt.Errorf("this CA's key is %s, and Puppet Server signs only with RSA, so it cannot take this CA over; its agents would have to enrol with a new one", ca.KeyTypeOf(key.Public()))
+		return fmt.Errorf("this CA's key is %s, and Puppet Server signs only with RSA, so it cannot take this CA over; first rotate to an RSA key, beginning with `fleetpki ca rotate publish --key-type %s`", ca.KeyTypeOf(key.Public()), ca.RSA4096)
 	}
 	certs, err := ca.ParseCertificates(bundle)
 	if err != nil {

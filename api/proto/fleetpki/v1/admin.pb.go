@@ -23,6 +23,65 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Readiness is whether a Puppet host has each CA that issues here, and its CRL.
+type Readiness int32
+
+const (
+	// It is no host that could still call.
+	Readiness_READINESS_UNSPECIFIED Readiness = 0
+	Readiness_READINESS_READY       Readiness = 1
+	Readiness_READINESS_LAGGING     Readiness = 2
+	// It has never said what it holds.
+	Readiness_READINESS_UNKNOWN Readiness = 3
+	// A frontend keeps its ssldir, and answers for it.
+	Readiness_READINESS_MIRRORED Readiness = 4
+)
+
+// Enum value maps for Readiness.
+var (
+	Readiness_name = map[int32]string{
+		0: "READINESS_UNSPECIFIED",
+		1: "READINESS_READY",
+		2: "READINESS_LAGGING",
+		3: "READINESS_UNKNOWN",
+		4: "READINESS_MIRRORED",
+	}
+	Readiness_value = map[string]int32{
+		"READINESS_UNSPECIFIED": 0,
+		"READINESS_READY":       1,
+		"READINESS_LAGGING":     2,
+		"READINESS_UNKNOWN":     3,
+		"READINESS_MIRRORED":    4,
+	}
+)
+
+func (x Readiness) Enum() *Readiness {
+	p := new(Readiness)
+	*p = x
+	return p
+}
+
+func (x Readiness) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Readiness) Descriptor() protoreflect.EnumDescriptor {
+	return file_fleetpki_v1_admin_proto_enumTypes[0].Descriptor()
+}
+
+func (Readiness) Type() protoreflect.EnumType {
+	return &file_fleetpki_v1_admin_proto_enumTypes[0]
+}
+
+func (x Readiness) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Readiness.Descriptor instead.
+func (Readiness) EnumDescriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{0}
+}
+
 // Relation is what ties a Remainder to the name of its Outcome.
 type Relation int32
 
@@ -63,11 +122,11 @@ func (x Relation) String() string {
 }
 
 func (Relation) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[0].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[1].Descriptor()
 }
 
 func (Relation) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[0]
+	return &file_fleetpki_v1_admin_proto_enumTypes[1]
 }
 
 func (x Relation) Number() protoreflect.EnumNumber {
@@ -76,7 +135,7 @@ func (x Relation) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Relation.Descriptor instead.
 func (Relation) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{0}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{1}
 }
 
 // Result sorts outcomes. The first two are successes.
@@ -124,11 +183,11 @@ func (x Result) String() string {
 }
 
 func (Result) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[1].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[2].Descriptor()
 }
 
 func (Result) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[1]
+	return &file_fleetpki_v1_admin_proto_enumTypes[2]
 }
 
 func (x Result) Number() protoreflect.EnumNumber {
@@ -137,7 +196,7 @@ func (x Result) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Result.Descriptor instead.
 func (Result) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{1}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{2}
 }
 
 // Enforcement says who must have acted on a change for it to be in force, so
@@ -182,11 +241,11 @@ func (x Enforcement) String() string {
 }
 
 func (Enforcement) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[2].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[3].Descriptor()
 }
 
 func (Enforcement) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[2]
+	return &file_fleetpki_v1_admin_proto_enumTypes[3]
 }
 
 func (x Enforcement) Number() protoreflect.EnumNumber {
@@ -195,7 +254,7 @@ func (x Enforcement) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Enforcement.Descriptor instead.
 func (Enforcement) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 // WarningKind lets a program tell warnings apart without reading their words.
@@ -244,11 +303,11 @@ func (x WarningKind) String() string {
 }
 
 func (WarningKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[3].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[4].Descriptor()
 }
 
 func (WarningKind) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[3]
+	return &file_fleetpki_v1_admin_proto_enumTypes[4]
 }
 
 func (x WarningKind) Number() protoreflect.EnumNumber {
@@ -257,7 +316,7 @@ func (x WarningKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use WarningKind.Descriptor instead.
 func (WarningKind) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 // TokenState says whether a token can still admit anyone.
@@ -300,11 +359,11 @@ func (x TokenState) String() string {
 }
 
 func (TokenState) Descriptor() protoreflect.EnumDescriptor {
-	return file_fleetpki_v1_admin_proto_enumTypes[4].Descriptor()
+	return file_fleetpki_v1_admin_proto_enumTypes[5].Descriptor()
 }
 
 func (TokenState) Type() protoreflect.EnumType {
-	return &file_fleetpki_v1_admin_proto_enumTypes[4]
+	return &file_fleetpki_v1_admin_proto_enumTypes[5]
 }
 
 func (x TokenState) Number() protoreflect.EnumNumber {
@@ -313,7 +372,7 @@ func (x TokenState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use TokenState.Descriptor instead.
 func (TokenState) EnumDescriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 // Entry is one request, certificate or Salt key, as an operator sees it.
@@ -350,10 +409,13 @@ type Entry struct {
 	SerialOnly bool `protobuf:"varint,17,opt,name=serial_only,json=serialOnly,proto3" json:"serial_only,omitempty"`
 	// Absent if this key has never been seen.
 	LastSeen *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=last_seen,json=lastSeen,proto3" json:"last_seen,omitempty"`
-	// The id of the CA that issued the certificate, if that is still in the bundle.
+	// The id of the CA that issued the certificate, also if that was retired.
 	Issuer string `protobuf:"bytes,19,opt,name=issuer,proto3" json:"issuer,omitempty"`
 	// In passed_over: why nobody knows whether the host is gone.
-	Unknown       string `protobuf:"bytes,20,opt,name=unknown,proto3" json:"unknown,omitempty"`
+	Unknown string `protobuf:"bytes,20,opt,name=unknown,proto3" json:"unknown,omitempty"`
+	// What a Puppet host last said that it holds.
+	Holding       *Holding  `protobuf:"bytes,21,opt,name=holding,proto3" json:"holding,omitempty"`
+	Readiness     Readiness `protobuf:"varint,22,opt,name=readiness,proto3,enum=fleetpki.v1.Readiness" json:"readiness,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -528,6 +590,20 @@ func (x *Entry) GetUnknown() string {
 	return ""
 }
 
+func (x *Entry) GetHolding() *Holding {
+	if x != nil {
+		return x.Holding
+	}
+	return nil
+}
+
+func (x *Entry) GetReadiness() Readiness {
+	if x != nil {
+		return x.Readiness
+	}
+	return Readiness_READINESS_UNSPECIFIED
+}
+
 type ListRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A shell pattern over the whole name; empty matches all. A name equal to it matches too.
@@ -553,10 +629,12 @@ type ListRequest struct {
 	NotSeen *durationpb.Duration `protobuf:"bytes,10,opt,name=not_seen,json=notSeen,proto3" json:"not_seen,omitempty"`
 	// Only unrevoked certificates that have ended by the authority's clock.
 	Expired bool `protobuf:"varint,11,opt,name=expired,proto3" json:"expired,omitempty"`
-	// Only certificates from the CA whose id starts with this.
+	// Only certificates from the CA whose id starts with this, and hosts that say that they still hold one.
 	Issuer string `protobuf:"bytes,12,opt,name=issuer,proto3" json:"issuer,omitempty"`
 	// Only requests and certificates with all of these, by short name or else by OID.
-	Extensions    map[string]string `protobuf:"bytes,13,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Extensions map[string]string `protobuf:"bytes,13,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Only Puppet hosts with one of these.
+	Readiness     []Readiness `protobuf:"varint,14,rep,packed,name=readiness,proto3,enum=fleetpki.v1.Readiness" json:"readiness,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -678,6 +756,13 @@ func (x *ListRequest) GetIssuer() string {
 func (x *ListRequest) GetExtensions() map[string]string {
 	if x != nil {
 		return x.Extensions
+	}
+	return nil
+}
+
+func (x *ListRequest) GetReadiness() []Readiness {
+	if x != nil {
+		return x.Readiness
 	}
 	return nil
 }
@@ -3627,7 +3712,7 @@ var File_fleetpki_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x18fleetpki/v1/master.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\x06\n" +
+	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x18fleetpki/v1/master.proto\x1a\x19fleetpki/v1/records.proto\x1a\x19fleetpki/v1/renewal.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\x06\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
@@ -3653,10 +3738,12 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"serialOnly\x127\n" +
 	"\tlast_seen\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\blastSeen\x12\x16\n" +
 	"\x06issuer\x18\x13 \x01(\tR\x06issuer\x12\x18\n" +
-	"\aunknown\x18\x14 \x01(\tR\aunknown\x1a=\n" +
+	"\aunknown\x18\x14 \x01(\tR\aunknown\x12.\n" +
+	"\aholding\x18\x15 \x01(\v2\x14.fleetpki.v1.HoldingR\aholding\x124\n" +
+	"\treadiness\x18\x16 \x01(\x0e2\x16.fleetpki.v1.ReadinessR\treadiness\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb1\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe7\x04\n" +
 	"\vListRequest\x12\x18\n" +
 	"\apattern\x18\x01 \x01(\tR\apattern\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12*\n" +
@@ -3674,7 +3761,8 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x06issuer\x18\f \x01(\tR\x06issuer\x12H\n" +
 	"\n" +
 	"extensions\x18\r \x03(\v2(.fleetpki.v1.ListRequest.ExtensionsEntryR\n" +
-	"extensions\x1a=\n" +
+	"extensions\x124\n" +
+	"\treadiness\x18\x0e \x03(\x0e2\x16.fleetpki.v1.ReadinessR\treadiness\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8d\x01\n" +
@@ -3896,7 +3984,13 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"MonthCount\x120\n" +
 	"\x05start\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x12\x14\n" +
-	"\x05hosts\x18\x02 \x01(\x04R\x05hosts*`\n" +
+	"\x05hosts\x18\x02 \x01(\x04R\x05hosts*\x81\x01\n" +
+	"\tReadiness\x12\x19\n" +
+	"\x15READINESS_UNSPECIFIED\x10\x00\x12\x13\n" +
+	"\x0fREADINESS_READY\x10\x01\x12\x15\n" +
+	"\x11READINESS_LAGGING\x10\x02\x12\x15\n" +
+	"\x11READINESS_UNKNOWN\x10\x03\x12\x16\n" +
+	"\x12READINESS_MIRRORED\x10\x04*`\n" +
 	"\bRelation\x12\x18\n" +
 	"\x14RELATION_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rRELATION_NAME\x10\x01\x12\x15\n" +
@@ -3963,218 +4057,223 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 	return file_fleetpki_v1_admin_proto_rawDescData
 }
 
-var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
+var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
 var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
-	(Relation)(0),                       // 0: fleetpki.v1.Relation
-	(Result)(0),                         // 1: fleetpki.v1.Result
-	(Enforcement)(0),                    // 2: fleetpki.v1.Enforcement
-	(WarningKind)(0),                    // 3: fleetpki.v1.WarningKind
-	(TokenState)(0),                     // 4: fleetpki.v1.TokenState
-	(*Entry)(nil),                       // 5: fleetpki.v1.Entry
-	(*ListRequest)(nil),                 // 6: fleetpki.v1.ListRequest
-	(*ListResponse)(nil),                // 7: fleetpki.v1.ListResponse
-	(*ShowRequest)(nil),                 // 8: fleetpki.v1.ShowRequest
-	(*ShowResponse)(nil),                // 9: fleetpki.v1.ShowResponse
-	(*Selection)(nil),                   // 10: fleetpki.v1.Selection
-	(*Target)(nil),                      // 11: fleetpki.v1.Target
-	(*Decision)(nil),                    // 12: fleetpki.v1.Decision
-	(*Outcome)(nil),                     // 13: fleetpki.v1.Outcome
-	(*Remainder)(nil),                   // 14: fleetpki.v1.Remainder
-	(*SignRequest)(nil),                 // 15: fleetpki.v1.SignRequest
-	(*SignResponse)(nil),                // 16: fleetpki.v1.SignResponse
-	(*AcceptRequest)(nil),               // 17: fleetpki.v1.AcceptRequest
-	(*AcceptResponse)(nil),              // 18: fleetpki.v1.AcceptResponse
-	(*RejectRequest)(nil),               // 19: fleetpki.v1.RejectRequest
-	(*RejectResponse)(nil),              // 20: fleetpki.v1.RejectResponse
-	(*RevokeRequest)(nil),               // 21: fleetpki.v1.RevokeRequest
-	(*RevokeResponse)(nil),              // 22: fleetpki.v1.RevokeResponse
-	(*CleanRequest)(nil),                // 23: fleetpki.v1.CleanRequest
-	(*CleanResponse)(nil),               // 24: fleetpki.v1.CleanResponse
-	(*AwaitRequest)(nil),                // 25: fleetpki.v1.AwaitRequest
-	(*AwaitResponse)(nil),               // 26: fleetpki.v1.AwaitResponse
-	(*Straggler)(nil),                   // 27: fleetpki.v1.Straggler
-	(*StatusRequest)(nil),               // 28: fleetpki.v1.StatusRequest
-	(*StatusResponse)(nil),              // 29: fleetpki.v1.StatusResponse
-	(*HostExpiry)(nil),                  // 30: fleetpki.v1.HostExpiry
-	(*Warning)(nil),                     // 31: fleetpki.v1.Warning
-	(*IssuerStatus)(nil),                // 32: fleetpki.v1.IssuerStatus
-	(*Count)(nil),                       // 33: fleetpki.v1.Count
-	(*FrontendStatus)(nil),              // 34: fleetpki.v1.FrontendStatus
-	(*CreateTokenRequest)(nil),          // 35: fleetpki.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),         // 36: fleetpki.v1.CreateTokenResponse
-	(*TokenInfo)(nil),                   // 37: fleetpki.v1.TokenInfo
-	(*ListTokensRequest)(nil),           // 38: fleetpki.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),          // 39: fleetpki.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),          // 40: fleetpki.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),         // 41: fleetpki.v1.RevokeTokenResponse
-	(*ExportRequest)(nil),               // 42: fleetpki.v1.ExportRequest
-	(*ExportResponse)(nil),              // 43: fleetpki.v1.ExportResponse
-	(*Finding)(nil),                     // 44: fleetpki.v1.Finding
-	(*ImportMinionsRequest)(nil),        // 45: fleetpki.v1.ImportMinionsRequest
-	(*ImportMinionsResponse)(nil),       // 46: fleetpki.v1.ImportMinionsResponse
-	(*ImportMasterSigningRequest)(nil),  // 47: fleetpki.v1.ImportMasterSigningRequest
-	(*ImportMasterSigningResponse)(nil), // 48: fleetpki.v1.ImportMasterSigningResponse
-	(*ListMastersRequest)(nil),          // 49: fleetpki.v1.ListMastersRequest
-	(*ListMastersResponse)(nil),         // 50: fleetpki.v1.ListMastersResponse
-	(*CountExpiriesRequest)(nil),        // 51: fleetpki.v1.CountExpiriesRequest
-	(*CountExpiriesResponse)(nil),       // 52: fleetpki.v1.CountExpiriesResponse
-	(*MonthCount)(nil),                  // 53: fleetpki.v1.MonthCount
-	nil,                                 // 54: fleetpki.v1.Entry.ExtensionsEntry
-	nil,                                 // 55: fleetpki.v1.ListRequest.ExtensionsEntry
-	nil,                                 // 56: fleetpki.v1.CreateTokenRequest.ExtensionsEntry
-	nil,                                 // 57: fleetpki.v1.TokenInfo.ExtensionsEntry
-	(Kind)(0),                           // 58: fleetpki.v1.Kind
-	(State)(0),                          // 59: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil),       // 60: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),         // 61: google.protobuf.Duration
-	(*HistoryItem)(nil),                 // 62: fleetpki.v1.HistoryItem
-	(*HealthFinding)(nil),               // 63: fleetpki.v1.HealthFinding
-	(*Report)(nil),                      // 64: fleetpki.v1.Report
-	(*Grant)(nil),                       // 65: fleetpki.v1.Grant
-	(*Terms)(nil),                       // 66: fleetpki.v1.Terms
-	(*Record)(nil),                      // 67: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 68: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 69: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 70: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 71: fleetpki.v1.Master
-	(*OrderMasterRequest)(nil),          // 72: fleetpki.v1.OrderMasterRequest
-	(*RotateSigningRequest)(nil),        // 73: fleetpki.v1.RotateSigningRequest
-	(*ListUnmovedRequest)(nil),          // 74: fleetpki.v1.ListUnmovedRequest
-	(*OrderMasterResponse)(nil),         // 75: fleetpki.v1.OrderMasterResponse
-	(*RotateSigningResponse)(nil),       // 76: fleetpki.v1.RotateSigningResponse
-	(*ListUnmovedResponse)(nil),         // 77: fleetpki.v1.ListUnmovedResponse
+	(Readiness)(0),                      // 0: fleetpki.v1.Readiness
+	(Relation)(0),                       // 1: fleetpki.v1.Relation
+	(Result)(0),                         // 2: fleetpki.v1.Result
+	(Enforcement)(0),                    // 3: fleetpki.v1.Enforcement
+	(WarningKind)(0),                    // 4: fleetpki.v1.WarningKind
+	(TokenState)(0),                     // 5: fleetpki.v1.TokenState
+	(*Entry)(nil),                       // 6: fleetpki.v1.Entry
+	(*ListRequest)(nil),                 // 7: fleetpki.v1.ListRequest
+	(*ListResponse)(nil),                // 8: fleetpki.v1.ListResponse
+	(*ShowRequest)(nil),                 // 9: fleetpki.v1.ShowRequest
+	(*ShowResponse)(nil),                // 10: fleetpki.v1.ShowResponse
+	(*Selection)(nil),                   // 11: fleetpki.v1.Selection
+	(*Target)(nil),                      // 12: fleetpki.v1.Target
+	(*Decision)(nil),                    // 13: fleetpki.v1.Decision
+	(*Outcome)(nil),                     // 14: fleetpki.v1.Outcome
+	(*Remainder)(nil),                   // 15: fleetpki.v1.Remainder
+	(*SignRequest)(nil),                 // 16: fleetpki.v1.SignRequest
+	(*SignResponse)(nil),                // 17: fleetpki.v1.SignResponse
+	(*AcceptRequest)(nil),               // 18: fleetpki.v1.AcceptRequest
+	(*AcceptResponse)(nil),              // 19: fleetpki.v1.AcceptResponse
+	(*RejectRequest)(nil),               // 20: fleetpki.v1.RejectRequest
+	(*RejectResponse)(nil),              // 21: fleetpki.v1.RejectResponse
+	(*RevokeRequest)(nil),               // 22: fleetpki.v1.RevokeRequest
+	(*RevokeResponse)(nil),              // 23: fleetpki.v1.RevokeResponse
+	(*CleanRequest)(nil),                // 24: fleetpki.v1.CleanRequest
+	(*CleanResponse)(nil),               // 25: fleetpki.v1.CleanResponse
+	(*AwaitRequest)(nil),                // 26: fleetpki.v1.AwaitRequest
+	(*AwaitResponse)(nil),               // 27: fleetpki.v1.AwaitResponse
+	(*Straggler)(nil),                   // 28: fleetpki.v1.Straggler
+	(*StatusRequest)(nil),               // 29: fleetpki.v1.StatusRequest
+	(*StatusResponse)(nil),              // 30: fleetpki.v1.StatusResponse
+	(*HostExpiry)(nil),                  // 31: fleetpki.v1.HostExpiry
+	(*Warning)(nil),                     // 32: fleetpki.v1.Warning
+	(*IssuerStatus)(nil),                // 33: fleetpki.v1.IssuerStatus
+	(*Count)(nil),                       // 34: fleetpki.v1.Count
+	(*FrontendStatus)(nil),              // 35: fleetpki.v1.FrontendStatus
+	(*CreateTokenRequest)(nil),          // 36: fleetpki.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),         // 37: fleetpki.v1.CreateTokenResponse
+	(*TokenInfo)(nil),                   // 38: fleetpki.v1.TokenInfo
+	(*ListTokensRequest)(nil),           // 39: fleetpki.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),          // 40: fleetpki.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),          // 41: fleetpki.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),         // 42: fleetpki.v1.RevokeTokenResponse
+	(*ExportRequest)(nil),               // 43: fleetpki.v1.ExportRequest
+	(*ExportResponse)(nil),              // 44: fleetpki.v1.ExportResponse
+	(*Finding)(nil),                     // 45: fleetpki.v1.Finding
+	(*ImportMinionsRequest)(nil),        // 46: fleetpki.v1.ImportMinionsRequest
+	(*ImportMinionsResponse)(nil),       // 47: fleetpki.v1.ImportMinionsResponse
+	(*ImportMasterSigningRequest)(nil),  // 48: fleetpki.v1.ImportMasterSigningRequest
+	(*ImportMasterSigningResponse)(nil), // 49: fleetpki.v1.ImportMasterSigningResponse
+	(*ListMastersRequest)(nil),          // 50: fleetpki.v1.ListMastersRequest
+	(*ListMastersResponse)(nil),         // 51: fleetpki.v1.ListMastersResponse
+	(*CountExpiriesRequest)(nil),        // 52: fleetpki.v1.CountExpiriesRequest
+	(*CountExpiriesResponse)(nil),       // 53: fleetpki.v1.CountExpiriesResponse
+	(*MonthCount)(nil),                  // 54: fleetpki.v1.MonthCount
+	nil,                                 // 55: fleetpki.v1.Entry.ExtensionsEntry
+	nil,                                 // 56: fleetpki.v1.ListRequest.ExtensionsEntry
+	nil,                                 // 57: fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	nil,                                 // 58: fleetpki.v1.TokenInfo.ExtensionsEntry
+	(Kind)(0),                           // 59: fleetpki.v1.Kind
+	(State)(0),                          // 60: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 61: google.protobuf.Timestamp
+	(*Holding)(nil),                     // 62: fleetpki.v1.Holding
+	(*durationpb.Duration)(nil),         // 63: google.protobuf.Duration
+	(*HistoryItem)(nil),                 // 64: fleetpki.v1.HistoryItem
+	(*HealthFinding)(nil),               // 65: fleetpki.v1.HealthFinding
+	(*Report)(nil),                      // 66: fleetpki.v1.Report
+	(*Grant)(nil),                       // 67: fleetpki.v1.Grant
+	(*Terms)(nil),                       // 68: fleetpki.v1.Terms
+	(*Record)(nil),                      // 69: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 70: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 71: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 72: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 73: fleetpki.v1.Master
+	(*OrderMasterRequest)(nil),          // 74: fleetpki.v1.OrderMasterRequest
+	(*RotateSigningRequest)(nil),        // 75: fleetpki.v1.RotateSigningRequest
+	(*ListUnmovedRequest)(nil),          // 76: fleetpki.v1.ListUnmovedRequest
+	(*OrderMasterResponse)(nil),         // 77: fleetpki.v1.OrderMasterResponse
+	(*RotateSigningResponse)(nil),       // 78: fleetpki.v1.RotateSigningResponse
+	(*ListUnmovedResponse)(nil),         // 79: fleetpki.v1.ListUnmovedResponse
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	58,  // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	59,  // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	60,  // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	60,  // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	60,  // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	54,  // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	60,  // 6: fleetpki.v1.Entry.last_seen:type_name -> google.protobuf.Timestamp
-	58,  // 7: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	59,  // 8: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	60,  // 9: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
-	61,  // 10: fleetpki.v1.ListRequest.not_seen:type_name -> google.protobuf.Duration
-	55,  // 11: fleetpki.v1.ListRequest.extensions:type_name -> fleetpki.v1.ListRequest.ExtensionsEntry
-	5,   // 12: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
-	5,   // 13: fleetpki.v1.ListResponse.passed_over:type_name -> fleetpki.v1.Entry
-	58,  // 14: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
-	5,   // 15: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	62,  // 16: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
-	11,  // 17: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
-	11,  // 18: fleetpki.v1.Selection.globs:type_name -> fleetpki.v1.Target
-	58,  // 19: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
-	13,  // 20: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	58,  // 21: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
-	1,   // 22: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
-	14,  // 23: fleetpki.v1.Outcome.remains:type_name -> fleetpki.v1.Remainder
-	58,  // 24: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
-	59,  // 25: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
-	0,   // 26: fleetpki.v1.Remainder.relation:type_name -> fleetpki.v1.Relation
-	10,  // 27: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	61,  // 28: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
-	12,  // 29: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
-	10,  // 30: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
-	12,  // 31: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
-	10,  // 32: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
-	12,  // 33: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
-	10,  // 34: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
-	12,  // 35: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
-	10,  // 36: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
-	61,  // 37: fleetpki.v1.CleanRequest.not_seen:type_name -> google.protobuf.Duration
-	12,  // 38: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
-	2,   // 39: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
-	27,  // 40: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	60,  // 41: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
-	32,  // 42: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
-	33,  // 43: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
-	34,  // 44: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	31,  // 45: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
-	63,  // 46: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
-	30,  // 47: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
-	3,   // 48: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
-	60,  // 49: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	60,  // 50: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	61,  // 51: fleetpki.v1.IssuerStatus.crl_ttl:type_name -> google.protobuf.Duration
-	58,  // 52: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	59,  // 53: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	60,  // 54: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	64,  // 55: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	61,  // 56: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	60,  // 57: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	65,  // 58: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	61,  // 59: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	58,  // 60: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
-	56,  // 61: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
-	66,  // 62: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
-	60,  // 63: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	58,  // 64: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
-	65,  // 65: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	4,   // 66: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	60,  // 67: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	58,  // 68: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
-	57,  // 69: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
-	66,  // 70: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
-	37,  // 71: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	37,  // 72: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	58,  // 73: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	67,  // 74: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	68,  // 75: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	69,  // 76: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	33,  // 77: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	44,  // 78: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	70,  // 79: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	71,  // 80: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	70,  // 81: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	53,  // 82: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	60,  // 83: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	6,   // 84: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	8,   // 85: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	15,  // 86: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	17,  // 87: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	19,  // 88: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	21,  // 89: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	23,  // 90: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	25,  // 91: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	28,  // 92: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	35,  // 93: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	38,  // 94: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	40,  // 95: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	42,  // 96: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	45,  // 97: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	47,  // 98: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	49,  // 99: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	72,  // 100: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
-	73,  // 101: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
-	74,  // 102: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
-	51,  // 103: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	7,   // 104: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	9,   // 105: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	16,  // 106: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	18,  // 107: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	20,  // 108: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	22,  // 109: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	24,  // 110: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	26,  // 111: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	29,  // 112: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	36,  // 113: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	39,  // 114: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	41,  // 115: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	43,  // 116: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	46,  // 117: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	48,  // 118: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	50,  // 119: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	75,  // 120: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
-	76,  // 121: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
-	77,  // 122: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
-	52,  // 123: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	104, // [104:124] is the sub-list for method output_type
-	84,  // [84:104] is the sub-list for method input_type
-	84,  // [84:84] is the sub-list for extension type_name
-	84,  // [84:84] is the sub-list for extension extendee
-	0,   // [0:84] is the sub-list for field type_name
+	59,  // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	60,  // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	61,  // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	61,  // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	61,  // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	55,  // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	61,  // 6: fleetpki.v1.Entry.last_seen:type_name -> google.protobuf.Timestamp
+	62,  // 7: fleetpki.v1.Entry.holding:type_name -> fleetpki.v1.Holding
+	0,   // 8: fleetpki.v1.Entry.readiness:type_name -> fleetpki.v1.Readiness
+	59,  // 9: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	60,  // 10: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	61,  // 11: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	63,  // 12: fleetpki.v1.ListRequest.not_seen:type_name -> google.protobuf.Duration
+	56,  // 13: fleetpki.v1.ListRequest.extensions:type_name -> fleetpki.v1.ListRequest.ExtensionsEntry
+	0,   // 14: fleetpki.v1.ListRequest.readiness:type_name -> fleetpki.v1.Readiness
+	6,   // 15: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
+	6,   // 16: fleetpki.v1.ListResponse.passed_over:type_name -> fleetpki.v1.Entry
+	59,  // 17: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	6,   // 18: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
+	64,  // 19: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	12,  // 20: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
+	12,  // 21: fleetpki.v1.Selection.globs:type_name -> fleetpki.v1.Target
+	59,  // 22: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	14,  // 23: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
+	59,  // 24: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	2,   // 25: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
+	15,  // 26: fleetpki.v1.Outcome.remains:type_name -> fleetpki.v1.Remainder
+	59,  // 27: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
+	60,  // 28: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
+	1,   // 29: fleetpki.v1.Remainder.relation:type_name -> fleetpki.v1.Relation
+	11,  // 30: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
+	63,  // 31: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	13,  // 32: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
+	11,  // 33: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
+	13,  // 34: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
+	11,  // 35: fleetpki.v1.RejectRequest.selection:type_name -> fleetpki.v1.Selection
+	13,  // 36: fleetpki.v1.RejectResponse.decision:type_name -> fleetpki.v1.Decision
+	11,  // 37: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
+	13,  // 38: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
+	11,  // 39: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
+	63,  // 40: fleetpki.v1.CleanRequest.not_seen:type_name -> google.protobuf.Duration
+	13,  // 41: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
+	3,   // 42: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
+	28,  // 43: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
+	61,  // 44: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	33,  // 45: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
+	34,  // 46: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
+	35,  // 47: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
+	32,  // 48: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
+	65,  // 49: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
+	31,  // 50: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
+	4,   // 51: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
+	61,  // 52: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	61,  // 53: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	63,  // 54: fleetpki.v1.IssuerStatus.crl_ttl:type_name -> google.protobuf.Duration
+	59,  // 55: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	60,  // 56: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	61,  // 57: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	66,  // 58: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	63,  // 59: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	61,  // 60: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	67,  // 61: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	63,  // 62: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	59,  // 63: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
+	57,  // 64: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	68,  // 65: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
+	61,  // 66: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	59,  // 67: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
+	67,  // 68: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	5,   // 69: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	61,  // 70: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	59,  // 71: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
+	58,  // 72: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
+	68,  // 73: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
+	38,  // 74: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	38,  // 75: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	59,  // 76: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	69,  // 77: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	70,  // 78: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	71,  // 79: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	34,  // 80: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	45,  // 81: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	72,  // 82: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	73,  // 83: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	72,  // 84: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	54,  // 85: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	61,  // 86: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	7,   // 87: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	9,   // 88: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	16,  // 89: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	18,  // 90: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	20,  // 91: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	22,  // 92: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	24,  // 93: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	26,  // 94: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	29,  // 95: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	36,  // 96: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	39,  // 97: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	41,  // 98: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	43,  // 99: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	46,  // 100: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	48,  // 101: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	50,  // 102: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	74,  // 103: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
+	75,  // 104: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
+	76,  // 105: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
+	52,  // 106: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	8,   // 107: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	10,  // 108: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	17,  // 109: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	19,  // 110: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	21,  // 111: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	23,  // 112: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	25,  // 113: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	27,  // 114: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	30,  // 115: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	37,  // 116: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	40,  // 117: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	42,  // 118: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	44,  // 119: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	47,  // 120: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	49,  // 121: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	51,  // 122: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	77,  // 123: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
+	78,  // 124: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
+	79,  // 125: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
+	53,  // 126: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	107, // [107:127] is the sub-list for method output_type
+	87,  // [87:107] is the sub-list for method input_type
+	87,  // [87:87] is the sub-list for extension type_name
+	87,  // [87:87] is the sub-list for extension extendee
+	0,   // [0:87] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -4187,12 +4286,13 @@ func file_fleetpki_v1_admin_proto_init() {
 	file_fleetpki_v1_log_proto_init()
 	file_fleetpki_v1_master_proto_init()
 	file_fleetpki_v1_records_proto_init()
+	file_fleetpki_v1_renewal_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
-			NumEnums:      5,
+			NumEnums:      6,
 			NumMessages:   53,
 			NumExtensions: 0,
 			NumServices:   1,

@@ -86,8 +86,13 @@ const (
 	Step_STEP_PUBLISH     Step = 1
 	Step_STEP_ACTIVATE    Step = 2
 	Step_STEP_RETIRE      Step = 3
-	// Takes back a publication that was never activated.
+	// Takes back a publication.
 	Step_STEP_ABANDON Step = 4
+	// Has the old issuer sign for everyone again.
+	Step_STEP_DEACTIVATE Step = 5
+	// Has the new issuer sign for the hosts in only. It is a step of its own,
+	// so that an earlier release cannot take it for the activation of all.
+	Step_STEP_ACTIVATE_ONLY Step = 6
 )
 
 // Enum value maps for Step.
@@ -98,13 +103,17 @@ var (
 		2: "STEP_ACTIVATE",
 		3: "STEP_RETIRE",
 		4: "STEP_ABANDON",
+		5: "STEP_DEACTIVATE",
+		6: "STEP_ACTIVATE_ONLY",
 	}
 	Step_value = map[string]int32{
-		"STEP_UNSPECIFIED": 0,
-		"STEP_PUBLISH":     1,
-		"STEP_ACTIVATE":    2,
-		"STEP_RETIRE":      3,
-		"STEP_ABANDON":     4,
+		"STEP_UNSPECIFIED":   0,
+		"STEP_PUBLISH":       1,
+		"STEP_ACTIVATE":      2,
+		"STEP_RETIRE":        3,
+		"STEP_ABANDON":       4,
+		"STEP_DEACTIVATE":    5,
+		"STEP_ACTIVATE_ONLY": 6,
 	}
 )
 
@@ -149,7 +158,16 @@ type CADescription struct {
 	Dependents []*Dependents `protobuf:"bytes,6,rep,name=dependents,proto3" json:"dependents,omitempty"`
 	Warnings   []*Warning    `protobuf:"bytes,7,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	// During a rotation: the authorities that are not known to be ready for its next step.
-	Authorities   []*Straggler `protobuf:"bytes,8,rep,name=authorities,proto3" json:"authorities,omitempty"`
+	Authorities []*Straggler `protobuf:"bytes,8,rep,name=authorities,proto3" json:"authorities,omitempty"`
+	// During a rotation: the hosts that lack the new issuer or its CRL, and those that have never said what they hold.
+	Lagging *Dependents `protobuf:"bytes,9,opt,name=lagging,proto3" json:"lagging,omitempty"`
+	Unknown *Dependents `protobuf:"bytes,10,opt,name=unknown,proto3" json:"unknown,omitempty"`
+	// The hosts that were renewed by the issuer that signs, and are not known to have taken that certificate.
+	Unconfirmed *Dependents `protobuf:"bytes,11,opt,name=unconfirmed,proto3" json:"unconfirmed,omitempty"`
+	// While the new issuer is only published: who has moved to it, early or before it was deactivated.
+	OnNew []*Dependents `protobuf:"bytes,12,rep,name=on_new,json=onNew,proto3" json:"on_new,omitempty"`
+	// During a rotation: this authority has the new issuer's key in a PKCS#11 token.
+	NewKeyInToken bool `protobuf:"varint,13,opt,name=new_key_in_token,json=newKeyInToken,proto3" json:"new_key_in_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -240,7 +258,42 @@ func (x *CADescription) GetAuthorities() []*Straggler {
 	return nil
 }
 
-// Dependents are the holders of one role whose certificates the old issuer signed.
+func (x *CADescription) GetLagging() *Dependents {
+	if x != nil {
+		return x.Lagging
+	}
+	return nil
+}
+
+func (x *CADescription) GetUnknown() *Dependents {
+	if x != nil {
+		return x.Unknown
+	}
+	return nil
+}
+
+func (x *CADescription) GetUnconfirmed() *Dependents {
+	if x != nil {
+		return x.Unconfirmed
+	}
+	return nil
+}
+
+func (x *CADescription) GetOnNew() []*Dependents {
+	if x != nil {
+		return x.OnNew
+	}
+	return nil
+}
+
+func (x *CADescription) GetNewKeyInToken() bool {
+	if x != nil {
+		return x.NewKeyInToken
+	}
+	return false
+}
+
+// Dependents are the holders of one role that hold a step of a rotation up.
 type Dependents struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Role  Role                   `protobuf:"varint,1,opt,name=role,proto3,enum=fleetpki.v1.Role" json:"role,omitempty"`
@@ -511,7 +564,7 @@ func (x *DescribeCARequest) GetToRevoke() bool {
 type DescribeCAResponse struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Description *CADescription         `protobuf:"bytes,1,opt,name=description,proto3" json:"description,omitempty"`
-	// In DER: the certificates that their issuer must revoke before the old CA can be retired.
+	// In DER: the certificates that their issuer must revoke before the CA that does not sign can leave.
 	ToRevoke      [][]byte `protobuf:"bytes,2,rep,name=to_revoke,json=toRevoke,proto3" json:"to_revoke,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -566,7 +619,9 @@ type RequestCARequest struct {
 	// Make the key of a new issuer. Otherwise the request is to extend the one that signs.
 	NewKey bool `protobuf:"varint,1,opt,name=new_key,json=newKey,proto3" json:"new_key,omitempty"`
 	// Empty means that of the issuer that signs.
-	KeyType       string `protobuf:"bytes,2,opt,name=key_type,json=keyType,proto3" json:"key_type,omitempty"`
+	KeyType string `protobuf:"bytes,2,opt,name=key_type,json=keyType,proto3" json:"key_type,omitempty"`
+	// Refuse unless the new key is made in a PKCS#11 token.
+	InToken       bool `protobuf:"varint,3,opt,name=in_token,json=inToken,proto3" json:"in_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -613,6 +668,13 @@ func (x *RequestCARequest) GetKeyType() string {
 		return x.KeyType
 	}
 	return ""
+}
+
+func (x *RequestCARequest) GetInToken() bool {
+	if x != nil {
+		return x.InToken
+	}
+	return false
 }
 
 type RequestCAResponse struct {
@@ -761,14 +823,20 @@ type RotateCARequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Step  Step                   `protobuf:"varint,1,opt,name=step,proto3,enum=fleetpki.v1.Step" json:"step,omitempty"`
 	// For publishing. If absent, an authority that has the root's key signs a new key for ttl.
-	// For retiring, the CRL that revokes the old issuer.
+	// For retiring and abandoning, the CRL that revokes the issuer that leaves.
 	Signed  *Signed              `protobuf:"bytes,2,opt,name=signed,proto3" json:"signed,omitempty"`
 	Ttl     *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	KeyType string               `protobuf:"bytes,4,opt,name=key_type,json=keyType,proto3" json:"key_type,omitempty"`
-	// Go on although an authority or a frontend is behind, or retire although the old issuer has dependents.
+	// Go on although an authority, a frontend or a host is behind, or the issuer that leaves has dependents.
 	Force bool `protobuf:"varint,5,opt,name=force,proto3" json:"force,omitempty"`
-	// Retire although the CA above the old issuer has not revoked it.
-	NoRevoke      bool `protobuf:"varint,6,opt,name=no_revoke,json=noRevoke,proto3" json:"no_revoke,omitempty"`
+	// Go on although the CA above the issuer that leaves has not revoked it.
+	NoRevoke bool `protobuf:"varint,6,opt,name=no_revoke,json=noRevoke,proto3" json:"no_revoke,omitempty"`
+	// Pass over the hosts of which nobody knows whether they are ready.
+	AllowUnknown bool `protobuf:"varint,7,opt,name=allow_unknown,json=allowUnknown,proto3" json:"allow_unknown,omitempty"`
+	// The certnames for STEP_ACTIVATE_ONLY.
+	Only []string `protobuf:"bytes,8,rep,name=only,proto3" json:"only,omitempty"`
+	// As in RequestCARequest, if the authority signs a new key.
+	InToken       bool `protobuf:"varint,9,opt,name=in_token,json=inToken,proto3" json:"in_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -841,6 +909,27 @@ func (x *RotateCARequest) GetForce() bool {
 func (x *RotateCARequest) GetNoRevoke() bool {
 	if x != nil {
 		return x.NoRevoke
+	}
+	return false
+}
+
+func (x *RotateCARequest) GetAllowUnknown() bool {
+	if x != nil {
+		return x.AllowUnknown
+	}
+	return false
+}
+
+func (x *RotateCARequest) GetOnly() []string {
+	if x != nil {
+		return x.Only
+	}
+	return nil
+}
+
+func (x *RotateCARequest) GetInToken() bool {
+	if x != nil {
+		return x.InToken
 	}
 	return false
 }
@@ -1071,7 +1160,7 @@ var File_fleetpki_v1_ca_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\n" +
-	"\x14fleetpki/v1/ca.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\"\x90\x03\n" +
+	"\x14fleetpki/v1/ca.proto\x12\vfleetpki.v1\x1a\x17fleetpki/v1/admin.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1egoogle/protobuf/duration.proto\"\x8a\x05\n" +
 	"\rCADescription\x12(\n" +
 	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainR\x05chain\x123\n" +
 	"\aissuers\x18\x02 \x03(\v2\x19.fleetpki.v1.IssuerStatusR\aissuers\x12(\n" +
@@ -1084,7 +1173,13 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"dependents\x18\x06 \x03(\v2\x17.fleetpki.v1.DependentsR\n" +
 	"dependents\x120\n" +
 	"\bwarnings\x18\a \x03(\v2\x14.fleetpki.v1.WarningR\bwarnings\x128\n" +
-	"\vauthorities\x18\b \x03(\v2\x16.fleetpki.v1.StragglerR\vauthorities\"_\n" +
+	"\vauthorities\x18\b \x03(\v2\x16.fleetpki.v1.StragglerR\vauthorities\x121\n" +
+	"\alagging\x18\t \x01(\v2\x17.fleetpki.v1.DependentsR\alagging\x121\n" +
+	"\aunknown\x18\n" +
+	" \x01(\v2\x17.fleetpki.v1.DependentsR\aunknown\x129\n" +
+	"\vunconfirmed\x18\v \x01(\v2\x17.fleetpki.v1.DependentsR\vunconfirmed\x12.\n" +
+	"\x06on_new\x18\f \x03(\v2\x17.fleetpki.v1.DependentsR\x05onNew\x12'\n" +
+	"\x10new_key_in_token\x18\r \x01(\bR\rnewKeyInToken\"_\n" +
 	"\n" +
 	"Dependents\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x14\n" +
@@ -1103,24 +1198,28 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\tto_revoke\x18\x01 \x01(\bR\btoRevoke\"o\n" +
 	"\x12DescribeCAResponse\x12<\n" +
 	"\vdescription\x18\x01 \x01(\v2\x1a.fleetpki.v1.CADescriptionR\vdescription\x12\x1b\n" +
-	"\tto_revoke\x18\x02 \x03(\fR\btoRevoke\"F\n" +
+	"\tto_revoke\x18\x02 \x03(\fR\btoRevoke\"a\n" +
 	"\x10RequestCARequest\x12\x17\n" +
 	"\anew_key\x18\x01 \x01(\bR\x06newKey\x12\x19\n" +
-	"\bkey_type\x18\x02 \x01(\tR\akeyType\"%\n" +
+	"\bkey_type\x18\x02 \x01(\tR\akeyType\x12\x19\n" +
+	"\bin_token\x18\x03 \x01(\bR\ainToken\"%\n" +
 	"\x11RequestCAResponse\x12\x10\n" +
 	"\x03csr\x18\x01 \x01(\fR\x03csr\"k\n" +
 	"\x0fExtendCARequest\x12+\n" +
 	"\x06signed\x18\x01 \x01(\v2\x13.fleetpki.v1.SignedR\x06signed\x12+\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\",\n" +
 	"\x10ExtendCAResponse\x12\x18\n" +
-	"\achanged\x18\x01 \x01(\bR\achanged\"\xe0\x01\n" +
+	"\achanged\x18\x01 \x01(\bR\achanged\"\xb4\x02\n" +
 	"\x0fRotateCARequest\x12%\n" +
 	"\x04step\x18\x01 \x01(\x0e2\x11.fleetpki.v1.StepR\x04step\x12+\n" +
 	"\x06signed\x18\x02 \x01(\v2\x13.fleetpki.v1.SignedR\x06signed\x12+\n" +
 	"\x03ttl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x19\n" +
 	"\bkey_type\x18\x04 \x01(\tR\akeyType\x12\x14\n" +
 	"\x05force\x18\x05 \x01(\bR\x05force\x12\x1b\n" +
-	"\tno_revoke\x18\x06 \x01(\bR\bnoRevoke\",\n" +
+	"\tno_revoke\x18\x06 \x01(\bR\bnoRevoke\x12#\n" +
+	"\rallow_unknown\x18\a \x01(\bR\fallowUnknown\x12\x12\n" +
+	"\x04only\x18\b \x03(\tR\x04only\x12\x19\n" +
+	"\bin_token\x18\t \x01(\bR\ainToken\",\n" +
 	"\x10RotateCAResponse\x12\x18\n" +
 	"\achanged\x18\x01 \x01(\bR\achanged\"(\n" +
 	"\x12InstallCRLsRequest\x12\x12\n" +
@@ -1135,13 +1234,15 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\x11STAGE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fSTAGE_STEADY\x10\x01\x12\x13\n" +
 	"\x0fSTAGE_PUBLISHED\x10\x02\x12\x13\n" +
-	"\x0fSTAGE_ACTIVATED\x10\x03*d\n" +
+	"\x0fSTAGE_ACTIVATED\x10\x03*\x91\x01\n" +
 	"\x04Step\x12\x14\n" +
 	"\x10STEP_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fSTEP_PUBLISH\x10\x01\x12\x11\n" +
 	"\rSTEP_ACTIVATE\x10\x02\x12\x0f\n" +
 	"\vSTEP_RETIRE\x10\x03\x12\x10\n" +
-	"\fSTEP_ABANDON\x10\x042\xb1\x04\n" +
+	"\fSTEP_ABANDON\x10\x04\x12\x13\n" +
+	"\x0fSTEP_DEACTIVATE\x10\x05\x12\x16\n" +
+	"\x12STEP_ACTIVATE_ONLY\x10\x062\xb1\x04\n" +
 	"\tCAService\x12G\n" +
 	"\bGetChain\x12\x1c.fleetpki.v1.GetChainRequest\x1a\x1d.fleetpki.v1.GetChainResponse\x12M\n" +
 	"\n" +
@@ -1201,33 +1302,37 @@ var file_fleetpki_v1_ca_proto_depIdxs = []int32{
 	3,  // 4: fleetpki.v1.CADescription.dependents:type_name -> fleetpki.v1.Dependents
 	22, // 5: fleetpki.v1.CADescription.warnings:type_name -> fleetpki.v1.Warning
 	21, // 6: fleetpki.v1.CADescription.authorities:type_name -> fleetpki.v1.Straggler
-	23, // 7: fleetpki.v1.Dependents.role:type_name -> fleetpki.v1.Role
-	19, // 8: fleetpki.v1.GetChainResponse.chain:type_name -> fleetpki.v1.Chain
-	2,  // 9: fleetpki.v1.DescribeCAResponse.description:type_name -> fleetpki.v1.CADescription
-	4,  // 10: fleetpki.v1.ExtendCARequest.signed:type_name -> fleetpki.v1.Signed
-	24, // 11: fleetpki.v1.ExtendCARequest.ttl:type_name -> google.protobuf.Duration
-	1,  // 12: fleetpki.v1.RotateCARequest.step:type_name -> fleetpki.v1.Step
-	4,  // 13: fleetpki.v1.RotateCARequest.signed:type_name -> fleetpki.v1.Signed
-	24, // 14: fleetpki.v1.RotateCARequest.ttl:type_name -> google.protobuf.Duration
-	5,  // 15: fleetpki.v1.CAService.GetChain:input_type -> fleetpki.v1.GetChainRequest
-	7,  // 16: fleetpki.v1.CAService.DescribeCA:input_type -> fleetpki.v1.DescribeCARequest
-	9,  // 17: fleetpki.v1.CAService.RequestCA:input_type -> fleetpki.v1.RequestCARequest
-	11, // 18: fleetpki.v1.CAService.ExtendCA:input_type -> fleetpki.v1.ExtendCARequest
-	13, // 19: fleetpki.v1.CAService.RotateCA:input_type -> fleetpki.v1.RotateCARequest
-	15, // 20: fleetpki.v1.CAService.InstallCRLs:input_type -> fleetpki.v1.InstallCRLsRequest
-	17, // 21: fleetpki.v1.CAService.ForgetAuthority:input_type -> fleetpki.v1.ForgetAuthorityRequest
-	6,  // 22: fleetpki.v1.CAService.GetChain:output_type -> fleetpki.v1.GetChainResponse
-	8,  // 23: fleetpki.v1.CAService.DescribeCA:output_type -> fleetpki.v1.DescribeCAResponse
-	10, // 24: fleetpki.v1.CAService.RequestCA:output_type -> fleetpki.v1.RequestCAResponse
-	12, // 25: fleetpki.v1.CAService.ExtendCA:output_type -> fleetpki.v1.ExtendCAResponse
-	14, // 26: fleetpki.v1.CAService.RotateCA:output_type -> fleetpki.v1.RotateCAResponse
-	16, // 27: fleetpki.v1.CAService.InstallCRLs:output_type -> fleetpki.v1.InstallCRLsResponse
-	18, // 28: fleetpki.v1.CAService.ForgetAuthority:output_type -> fleetpki.v1.ForgetAuthorityResponse
-	22, // [22:29] is the sub-list for method output_type
-	15, // [15:22] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	3,  // 7: fleetpki.v1.CADescription.lagging:type_name -> fleetpki.v1.Dependents
+	3,  // 8: fleetpki.v1.CADescription.unknown:type_name -> fleetpki.v1.Dependents
+	3,  // 9: fleetpki.v1.CADescription.unconfirmed:type_name -> fleetpki.v1.Dependents
+	3,  // 10: fleetpki.v1.CADescription.on_new:type_name -> fleetpki.v1.Dependents
+	23, // 11: fleetpki.v1.Dependents.role:type_name -> fleetpki.v1.Role
+	19, // 12: fleetpki.v1.GetChainResponse.chain:type_name -> fleetpki.v1.Chain
+	2,  // 13: fleetpki.v1.DescribeCAResponse.description:type_name -> fleetpki.v1.CADescription
+	4,  // 14: fleetpki.v1.ExtendCARequest.signed:type_name -> fleetpki.v1.Signed
+	24, // 15: fleetpki.v1.ExtendCARequest.ttl:type_name -> google.protobuf.Duration
+	1,  // 16: fleetpki.v1.RotateCARequest.step:type_name -> fleetpki.v1.Step
+	4,  // 17: fleetpki.v1.RotateCARequest.signed:type_name -> fleetpki.v1.Signed
+	24, // 18: fleetpki.v1.RotateCARequest.ttl:type_name -> google.protobuf.Duration
+	5,  // 19: fleetpki.v1.CAService.GetChain:input_type -> fleetpki.v1.GetChainRequest
+	7,  // 20: fleetpki.v1.CAService.DescribeCA:input_type -> fleetpki.v1.DescribeCARequest
+	9,  // 21: fleetpki.v1.CAService.RequestCA:input_type -> fleetpki.v1.RequestCARequest
+	11, // 22: fleetpki.v1.CAService.ExtendCA:input_type -> fleetpki.v1.ExtendCARequest
+	13, // 23: fleetpki.v1.CAService.RotateCA:input_type -> fleetpki.v1.RotateCARequest
+	15, // 24: fleetpki.v1.CAService.InstallCRLs:input_type -> fleetpki.v1.InstallCRLsRequest
+	17, // 25: fleetpki.v1.CAService.ForgetAuthority:input_type -> fleetpki.v1.ForgetAuthorityRequest
+	6,  // 26: fleetpki.v1.CAService.GetChain:output_type -> fleetpki.v1.GetChainResponse
+	8,  // 27: fleetpki.v1.CAService.DescribeCA:output_type -> fleetpki.v1.DescribeCAResponse
+	10, // 28: fleetpki.v1.CAService.RequestCA:output_type -> fleetpki.v1.RequestCAResponse
+	12, // 29: fleetpki.v1.CAService.ExtendCA:output_type -> fleetpki.v1.ExtendCAResponse
+	14, // 30: fleetpki.v1.CAService.RotateCA:output_type -> fleetpki.v1.RotateCAResponse
+	16, // 31: fleetpki.v1.CAService.InstallCRLs:output_type -> fleetpki.v1.InstallCRLsResponse
+	18, // 32: fleetpki.v1.CAService.ForgetAuthority:output_type -> fleetpki.v1.ForgetAuthorityResponse
+	26, // [26:33] is the sub-list for method output_type
+	19, // [19:26] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_ca_proto_init() }

@@ -459,8 +459,10 @@ type Report struct {
 	// is as far as the stock salt-key goes. It is never behind salt_revision.
 	SaltFilesRevision *uint64           `protobuf:"varint,14,opt,name=salt_files_revision,json=saltFilesRevision,proto3,oneof" json:"salt_files_revision,omitempty"`
 	SaltMaster        *SaltMasterStatus `protobuf:"bytes,15,opt,name=salt_master,json=saltMaster,proto3" json:"salt_master,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// It keeps the ssldir of the compiler that has its name.
+	KeepsSsldir   bool `protobuf:"varint,16,opt,name=keeps_ssldir,json=keepsSsldir,proto3" json:"keeps_ssldir,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
@@ -596,6 +598,13 @@ func (x *Report) GetSaltMaster() *SaltMasterStatus {
 		return x.SaltMaster
 	}
 	return nil
+}
+
+func (x *Report) GetKeepsSsldir() bool {
+	if x != nil {
+		return x.KeepsSsldir
+	}
+	return false
 }
 
 // OwnStatus is what a frontend tells `status` and `doctor` on its own machine.
@@ -2366,7 +2375,7 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\fWatchRequest\x12+\n" +
 	"\x05after\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\x05after\x12+\n" +
 	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\x12!\n" +
-	"\freports_only\x18\x03 \x01(\bR\vreportsOnly\"\xf8\x05\n" +
+	"\freports_only\x18\x03 \x01(\bR\vreportsOnly\"\x9b\x06\n" +
 	"\x06Report\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12%\n" +
 	"\x0ecrl_generation\x18\x02 \x01(\x04R\rcrlGeneration\x12(\n" +
@@ -2388,7 +2397,8 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x13crl_generation_seen\x18\r \x01(\x04R\x11crlGenerationSeen\x123\n" +
 	"\x13salt_files_revision\x18\x0e \x01(\x04H\x01R\x11saltFilesRevision\x88\x01\x01\x12>\n" +
 	"\vsalt_master\x18\x0f \x01(\v2\x1d.fleetpki.v1.SaltMasterStatusR\n" +
-	"saltMaster\x1a=\n" +
+	"saltMaster\x12!\n" +
+	"\fkeeps_ssldir\x18\x10 \x01(\bR\vkeepsSsldir\x1a=\n" +
 	"\x0fCrlNumbersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\x10\n" +

@@ -348,7 +348,9 @@ type Sighting struct {
 	// A Salt master listed it as present.
 	Listed bool `protobuf:"varint,5,opt,name=listed,proto3" json:"listed,omitempty"`
 	// It has returned the state of a master_sign key.
-	Signing       *SigningProof `protobuf:"bytes,6,opt,name=signing,proto3" json:"signing,omitempty"`
+	Signing *SigningProof `protobuf:"bytes,6,opt,name=signing,proto3" json:"signing,omitempty"`
+	// The CA of the certificate that a Puppet host showed, if that is known.
+	IssuerId      string `protobuf:"bytes,7,opt,name=issuer_id,json=issuerId,proto3" json:"issuer_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -423,6 +425,13 @@ func (x *Sighting) GetSigning() *SigningProof {
 		return x.Signing
 	}
 	return nil
+}
+
+func (x *Sighting) GetIssuerId() string {
+	if x != nil {
+		return x.IssuerId
+	}
+	return ""
 }
 
 // SigningProof is a minion's word on its master_sign.pub.
@@ -773,7 +782,9 @@ type LastSeen struct {
 	// The latest, if any.
 	Signing *SigningProof `protobuf:"bytes,4,opt,name=signing,proto3" json:"signing,omitempty"`
 	// What a Puppet host last said that it holds. Only `fleetpki renew puppet` says.
-	Holding       *Holding `protobuf:"bytes,5,opt,name=holding,proto3" json:"holding,omitempty"`
+	Holding *Holding `protobuf:"bytes,5,opt,name=holding,proto3" json:"holding,omitempty"`
+	// The CA of the certificate that a Puppet host last showed, if that is known.
+	ShownIssuerId string `protobuf:"bytes,6,opt,name=shown_issuer_id,json=shownIssuerId,proto3" json:"shown_issuer_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -841,6 +852,13 @@ func (x *LastSeen) GetHolding() *Holding {
 		return x.Holding
 	}
 	return nil
+}
+
+func (x *LastSeen) GetShownIssuerId() string {
+	if x != nil {
+		return x.ShownIssuerId
+	}
+	return ""
 }
 
 // LeaveRequest is also the JSON body of POST /fleetpki/v1/leave. A host sends it
@@ -1008,14 +1026,15 @@ const file_fleetpki_v1_presence_proto_rawDesc = "" +
 	"\x05alive\x18\x02 \x03(\tR\x05alive\x12\x18\n" +
 	"\afailure\x18\x03 \x01(\tR\afailure\"6\n" +
 	"\tRollCalls\x12)\n" +
-	"\x04open\x18\x01 \x03(\v2\x15.fleetpki.v1.RollCallR\x04open\"\xe2\x01\n" +
+	"\x04open\x18\x01 \x03(\v2\x15.fleetpki.v1.RollCallR\x04open\"\xff\x01\n" +
 	"\bSighting\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
 	"\fkey_identity\x18\x03 \x01(\tR\vkeyIdentity\x12+\n" +
 	"\x03age\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03age\x12\x16\n" +
 	"\x06listed\x18\x05 \x01(\bR\x06listed\x123\n" +
-	"\asigning\x18\x06 \x01(\v2\x19.fleetpki.v1.SigningProofR\asigning\"w\n" +
+	"\asigning\x18\x06 \x01(\v2\x19.fleetpki.v1.SigningProofR\asigning\x12\x1b\n" +
+	"\tissuer_id\x18\a \x01(\tR\bissuerId\"w\n" +
 	"\fSigningProof\x12!\n" +
 	"\fkey_identity\x18\x01 \x01(\tR\vkeyIdentity\x12\x14\n" +
 	"\x05holds\x18\x02 \x01(\bR\x05holds\x12.\n" +
@@ -1038,13 +1057,14 @@ const file_fleetpki_v1_presence_proto_rawDesc = "" +
 	"\x02to\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x02to\"M\n" +
 	"\aWatched\x12\x19\n" +
 	"\bepoch_id\x18\x01 \x01(\tR\aepochId\x12'\n" +
-	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"\xf6\x01\n" +
+	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"\x9e\x02\n" +
 	"\bLastSeen\x12!\n" +
 	"\fkey_identity\x18\x01 \x01(\tR\vkeyIdentity\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x122\n" +
 	"\x06listed\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x06listed\x123\n" +
 	"\asigning\x18\x04 \x01(\v2\x19.fleetpki.v1.SigningProofR\asigning\x12.\n" +
-	"\aholding\x18\x05 \x01(\v2\x14.fleetpki.v1.HoldingR\aholding\"\xa2\x01\n" +
+	"\aholding\x18\x05 \x01(\v2\x14.fleetpki.v1.HoldingR\aholding\x12&\n" +
+	"\x0fshown_issuer_id\x18\x06 \x01(\tR\rshownIssuerId\"\xa2\x01\n" +
 	"\fLeaveRequest\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +

@@ -449,8 +449,10 @@ type Chain struct {
 	// issuer id is the first 16 bytes of the SHA-256 of its public key, in hex.
 	IssuerIds []string `protobuf:"bytes,2,rep,name=issuer_ids,json=issuerIds,proto3" json:"issuer_ids,omitempty"`
 	// In DER: the certificate of the first CA that signed here, and then one for each
-	// rotation, in which the old CA vouches for the new one's key. Empty before any rotation.
-	Succession    [][]byte `protobuf:"bytes,3,rep,name=succession,proto3" json:"succession,omitempty"`
+	// change of signer, in which the old CA vouches for the new one's key. Empty before any rotation.
+	Succession [][]byte `protobuf:"bytes,3,rep,name=succession,proto3" json:"succession,omitempty"`
+	// The certnames that the second issuer signs for, ahead of its activation.
+	EarlyHosts    []string `protobuf:"bytes,4,rep,name=early_hosts,json=earlyHosts,proto3" json:"early_hosts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -502,6 +504,13 @@ func (x *Chain) GetIssuerIds() []string {
 func (x *Chain) GetSuccession() [][]byte {
 	if x != nil {
 		return x.Succession
+	}
+	return nil
+}
+
+func (x *Chain) GetEarlyHosts() []string {
+	if x != nil {
+		return x.EarlyHosts
 	}
 	return nil
 }
@@ -1860,14 +1869,16 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x0emaster_signing\x18\x06 \x01(\v2\x1a.fleetpki.v1.MasterSigningH\x00R\rmasterSigning\x12*\n" +
 	"\x05epoch\x18\a \x01(\v2\x12.fleetpki.v1.EpochH\x00R\x05epoch\x12-\n" +
 	"\x06waiver\x18\b \x01(\v2\x13.fleetpki.v1.WaiverH\x00R\x06waiverB\a\n" +
-	"\x05value\"^\n" +
+	"\x05value\"\x7f\n" +
 	"\x05Chain\x12\x16\n" +
 	"\x06bundle\x18\x01 \x01(\fR\x06bundle\x12\x1d\n" +
 	"\n" +
 	"issuer_ids\x18\x02 \x03(\tR\tissuerIds\x12\x1e\n" +
 	"\n" +
 	"succession\x18\x03 \x03(\fR\n" +
-	"succession\"\xdf\x01\n" +
+	"succession\x12\x1f\n" +
+	"\vearly_hosts\x18\x04 \x03(\tR\n" +
+	"earlyHosts\"\xdf\x01\n" +
 	"\x04Host\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
 	"\arequest\x18\x02 \x01(\v2\x14.fleetpki.v1.RequestR\arequest\x12 \n" +

@@ -30,8 +30,10 @@ const (
 
 // Keys are the signing keys of a data directory. They are safe for concurrent use.
 type Keys struct {
-	dir        datadir.Dir
-	token      *token
+	dir   datadir.Dir
+	token *token
+	// adopted stands in for token if the directory had none at the start.
+	adopted    adoptedToken
 	passphrase string
 	// opened maps a file's text to its key, since decrypting is slow by design.
 	opened sync.Map
@@ -86,25 +88,27 @@ func Open(ctx context.Context, dir datadir.Dir, secrets *Secrets) (*Keys, error)
 	if err := finishChange(dir); err != nil {
 		return nil, err
 	}
-	return OpenShared(ctx, dir, secrets)
-}
-
-// OpenShared is Open for reading beside a running authority, which holds the lock.
-func OpenShared(ctx context.Context, dir datadir.Dir, secrets *Secrets) (_ *Keys, err error) {
 	secrets = orNone(secrets)
-	k := &Keys{dir: dir}
-	if err := k.unlockFiles(secrets); err != nil {
+	k, err := OpenFiles(dir, secrets)
+	switch {
+	case err != nil:
+	case InToken(dir):
+		k.token, err = openOwnToken(ctx, dir, secrets)
+	case secrets.Token != nil:
+		err = fmt.Errorf("the keys of %s are files; leave out --kms, and move to a key in the token with `fleetpki ca rotate publish --kms URI`", string(dir))
+	}
+	if err != nil {
 		return nil, err
 	}
-	if secrets.Token != nil && !InToken(dir) {
-		return nil, fmt.Errorf("the keys of %s are files, and cannot move into a token; leave out --kms, or make a new CA with it", string(dir))
-	}
-	if InToken(dir) {
-		if k.token, err = openOwnToken(ctx, dir, secrets); err != nil {
-			return nil, err
-		}
-	}
 	return k, nil
+}
+
+// OpenFiles is for reading key files beside a running authority, which holds the lock.
+func OpenFiles(dir datadir.Dir, secrets *Secrets) (*Keys, error) {
+	secrets = orNone(secrets)
+	k := &Keys{dir: dir}
+	k.adopted.pin = secrets.PIN
+	return k, k.unlockFiles(secrets)
 }
 
 func (k *Keys) unlockFiles(secrets *Secrets) (err error) {
@@ -128,16 +132,12 @@ func (k *Keys) unlockFiles(secrets *Secrets) (err error) {
 }
 
 func openOwnToken(ctx context.Context, dir datadir.Dir, secrets *Secrets) (*token, error) {
-	text, err := textfile.Read(tokenPath(dir), maxFileSize)
+	remembered, err := rememberedToken(dir)
 	if errors.Is(err, fs.ErrNotExist) && secrets.Token != nil {
 		return openToken(ctx, secrets.Token, secrets)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("name the token with --kms: %w", err)
-	}
-	remembered, err := ParseTokenURI(string(text))
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", tokenPath(dir), err)
+		return nil, err
 	}
 	uri := *cmp.Or(secrets.Token, remembered)
 	uri.pinSource = remembered.pinSource
@@ -147,7 +147,7 @@ func openOwnToken(ctx context.Context, dir datadir.Dir, secrets *Secrets) (*toke
 // Close ends the use of the PKCS#11 token and its keys.
 func (k *Keys) Close() error {
 	if k.token == nil {
-		return nil
+		return k.adopted.close()
 	}
 	return k.token.close()
 }
@@ -171,8 +171,11 @@ func tokenPath(dir datadir.Dir) string { return filepath.Join(dir.SigningKeys(),
 // Generate makes a key for Save, in the PKCS#11 token if there is one. The label, a
 // word, tells the PKCS#11 token's operator what it is for.
 func (k *Keys) Generate(keyType ca.KeyType, label string) (crypto.Signer, error) {
-	if k.token != nil {
-		return k.token.generate(keyType, label)
+	switch token, err := k.currentToken(); {
+	case err != nil:
+		return nil, err
+	case token != nil:
+		return token.generate(keyType, label)
 	}
 	return keyType.Generate()
 }
@@ -206,19 +209,24 @@ func (k *Keys) decode(path string, text []byte) (key crypto.Signer, err error) {
 	if key, ok := k.opened.Load(string(text)); ok {
 		return key.(crypto.Signer), nil
 	}
-	switch object := reference.Find(text); {
-	case object == nil:
+	if object := reference.Find(text); object != nil {
+		key, err = k.findInToken(string(object))
+	} else {
 		key, err = keyfile.Decrypt(text, k.passphrase)
-	case k.token == nil:
-		err = fmt.Errorf("the key is in a token, but %s is missing; put the token's URI there", tokenPath(k.dir))
-	default:
-		key, err = k.token.find(string(object))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	k.opened.Store(string(text), key)
 	return key, nil
+}
+
+func (k *Keys) findInToken(object string) (crypto.Signer, error) {
+	token, err := k.currentToken()
+	if token == nil {
+		return nil, cmp.Or(err, fmt.Errorf("the key is in a token, but %s is missing; put the token's URI there", tokenPath(k.dir)))
+	}
+	return token.find(object)
 }
 
 // Forget removes the file of a key. An object in the PKCS#11 token stays.

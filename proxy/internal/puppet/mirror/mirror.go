@@ -112,6 +112,7 @@ func (m *Mirror) Ready() bool { return m.ready.Load() }
 
 // Amend holds a generation of CRLs back until it is in force on the compiler.
 func (m *Mirror) Amend(report *pb.Report) {
+	report.KeepsSsldir = true
 	report.CrlGeneration = min(report.GetCrlGeneration(), m.written.Load())
 	if m.reloader.enforces() {
 		report.CrlGeneration = min(report.GetCrlGeneration(), m.reloader.generation())
