@@ -16,9 +16,9 @@ import (
 )
 
 const (
-	// crlLifetime is long because Puppet 7 never refreshes a CRL, and an agent
-	// whose CRL has expired cannot fetch another.
-	crlLifetime = 5 * 365 * 24 * time.Hour
+	// CRLLifetime is that of SignCRL's lists. It is long because Puppet 7 never refreshes
+	// a CRL, and an agent whose CRL has expired cannot fetch another.
+	CRLLifetime = 5 * 365 * 24 * time.Hour
 	// crlRefresh keeps the CRL that a new agent fetches good for nearly its whole lifetime.
 	crlRefresh = 30 * 24 * time.Hour
 )
@@ -41,15 +41,25 @@ type Revoked struct {
 //
 // A root's list lasts as long as the root, whose key may be offline.
 func (i *Issuer) SignCRL(revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
-	return i.signCRLFrom(now.Add(-Backdate), revoked, previous, now)
+	return i.SignCRLUntil(revoked, previous, now, i.usualCRLEnd(now))
 }
 
-func (i *Issuer) signCRLFrom(thisUpdate time.Time, revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
-	// Following the clock keeps numbers growing even after a restore.
-	list := unsignedCRL{number: big.NewInt(now.UnixMilli()), thisUpdate: thisUpdate, nextUpdate: now.Add(crlLifetime)}
-	if IsRoot(i.cert) && i.cert.NotAfter.After(list.nextUpdate) {
-		list.nextUpdate = i.cert.NotAfter
+// SignCRLUntil is SignCRL for a list that ends at nextUpdate, even a root's.
+func (i *Issuer) SignCRLUntil(revoked []Revoked, previous *x509.RevocationList, now, nextUpdate time.Time) ([]byte, error) {
+	return i.signCRLBetween(now.Add(-Backdate), nextUpdate, revoked, previous, now)
+}
+
+func (i *Issuer) usualCRLEnd(now time.Time) time.Time {
+	end := now.Add(CRLLifetime)
+	if IsRoot(i.cert) && i.cert.NotAfter.After(end) {
+		return i.cert.NotAfter
 	}
+	return end
+}
+
+func (i *Issuer) signCRLBetween(thisUpdate, nextUpdate time.Time, revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
+	// Following the clock keeps numbers growing even after a restore.
+	list := unsignedCRL{number: big.NewInt(now.UnixMilli()), thisUpdate: thisUpdate, nextUpdate: nextUpdate}
 	if previous != nil && previous.Number != nil && previous.Number.Cmp(list.number) >= 0 {
 		list.number.Add(previous.Number, big.NewInt(1))
 	}
@@ -85,10 +95,17 @@ func crlEntries(revoked []Revoked, previous *x509.RevocationList, thisUpdate tim
 	}
 }
 
-// CRLDue reports whether crl should be signed again although nothing was revoked.
+// CRLDue reports whether a list from SignCRL should be signed again although nothing was revoked.
 // That includes one that is not valid yet, because the clock was ahead when it was signed.
 func CRLDue(crl *x509.RevocationList, now time.Time) bool {
 	return now.Before(crl.ThisUpdate) || now.After(crl.ThisUpdate.Add(crlRefresh)) || now.After(crl.NextUpdate.Add(-crlRefresh))
+}
+
+// CRLDueFor is CRLDue for a list that was signed to last for ttl. It is due after a quarter of that,
+// so that whoever fetches it can rely on most of its life, and also if a clock that was ahead made it last longer.
+func CRLDueFor(crl *x509.RevocationList, now time.Time, ttl time.Duration) bool {
+	left := crl.NextUpdate.Sub(now)
+	return now.Before(crl.ThisUpdate) || left < ttl-min(ttl/4, crlRefresh) || left-Backdate > ttl
 }
 
 // ResignCRL signs a list with the entries of previous.
@@ -112,7 +129,7 @@ func (i *Issuer) RevokeCAs(previous *x509.RevocationList, now time.Time, cas ...
 	if previous.ThisUpdate.After(thisUpdate) && !previous.ThisUpdate.After(now) {
 		thisUpdate = previous.ThisUpdate
 	}
-	return i.signCRLFrom(thisUpdate, revoked, previous, now)
+	return i.signCRLBetween(thisUpdate, i.usualCRLEnd(now), revoked, previous, now)
 }
 
 // ListSerials names certificates by their serials in hexadecimal, for whoever is to revoke them.

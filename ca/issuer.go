@@ -112,6 +112,9 @@ func leafTemplate(s Subject, usage Usage, cas constraints) (*x509.Certificate, e
 	if s.OCSPURL != "" {
 		template.OCSPServer = []string{s.OCSPURL}
 	}
+	if s.CRLURL != "" {
+		template.CRLDistributionPoints = []string{s.CRLURL}
+	}
 	if s.URI != nil {
 		template.URIs = []*url.URL{cas.uriFor(s.URI)}
 	}

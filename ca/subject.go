@@ -33,6 +33,8 @@ type Subject struct {
 	URI *url.URL
 	// OCSPURL, if set, is where others may ask whether the certificate still holds.
 	OCSPURL string
+	// CRLURL, if set, is where others may fetch the CRL of the certificate's issuer.
+	CRLURL string
 }
 
 // SubjectOf returns the subject that a renewal of cert would have. It leaves

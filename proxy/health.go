@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
@@ -42,12 +43,14 @@ type component interface {
 var (
 	linkCheck     = finding.Check{Code: "frontend-connection", Level: finding.Fault}
 	clockCheck    = finding.Check{Code: "frontend-clock", Level: finding.Fault}
+	crlCheck      = finding.Check{Code: "crl-expiry", Level: finding.Fault, Fix: "see that an authority runs and that this frontend reaches it; `fleetpki status` there says what else is wrong"}
 	startingCheck = finding.Check{Code: "frontend-starting", Level: finding.Unknown, Fix: "ask again in a moment; if it stays so, read its log"}
 )
 
 // health sums up the replica and the components, for load balancers and for the authority.
 type health struct {
 	name       string
+	now        func() time.Time
 	replica    *replica.Replica
 	blocks     *block.Blocks
 	components []component
@@ -113,8 +116,24 @@ func (h *health) Own() *pb.OwnStatus {
 	if report.SaltRevision != nil && report.GetSaltRevision() < report.GetRevision() {
 		own.Findings = append(own.Findings, finding.Pending.Foundf(h.name, "a decision that it holds is not yet in force on its Salt master"))
 	}
+	own.Findings = append(own.Findings, h.endingCRLs()...)
 	finding.Sort(own.GetFindings())
 	return own
+}
+
+// endingCRLs tells how long the fleet can outlive the authority, once that time is running out.
+func (h *health) endingCRLs() (findings []*pb.HealthFinding) {
+	trust := h.replica.Trust()
+	if trust == nil {
+		return nil
+	}
+	for _, issuer := range trust.Issuers {
+		if list := trust.Lists[ca.IssuerID(issuer)]; list.EndsSoon(h.now()) {
+			findings = append(findings, crlCheck.Foundf(h.name, "its CRL of %q ends on %s, and agents and compilers that hold it stop then",
+				issuer.Subject.CommonName, list.NextUpdate.UTC().Format(time.RFC3339)))
+		}
+	}
+	return findings
 }
 
 // awaitReady reports false if ctx ended first.

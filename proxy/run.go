@@ -108,7 +108,7 @@ func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 // serve wires the parts of a frontend that has joined, and runs them.
 func serve(ctx context.Context, config Config, clock clock, conn *client.Client, port, ocspPort net.Listener, master *saltMaster, puppet compiler, monitor *metrics.Monitor) error {
 	name := nameIn(conn.Certificate())
-	health := &health{name: name}
+	health := &health{name: name, now: clock.now}
 	env := worker.Env{Dir: config.Dir, Name: name, Authority: pb.NewFrontendServiceClient(conn), Logger: config.Logger, OnChange: health.changed.Broadcast}
 	local, err := replica.Open(ctx, replica.Options{Env: env, Reporter: health, Now: clock.now})
 	if err != nil {
@@ -202,7 +202,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	})
 	if ocspPort != nil {
 		group.Go(func() error {
-			return listener.ServeHTTP(ctx, balancers.Believe(ocspPort, config.Logger), monitor.HTTP("ocsp", puppetapi.OCSPRouteName, handler.OCSP()), config.Logger)
+			return listener.ServeHTTP(ctx, balancers.Believe(ocspPort, config.Logger), monitor.HTTP("ocsp", puppetapi.PlainRouteName, handler.Plain()), config.Logger)
 		})
 	}
 	monitor.WatchFrontend(health)

@@ -33,6 +33,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/link/crlpoint"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
@@ -73,6 +74,10 @@ type Options struct {
 	SaltAutosign, SaltAutoreject string
 	// OCSPURL, if set, goes into the certificates of hosts.
 	OCSPURL string
+	// CRLURL, if set, goes there too, with the issuer's id.
+	CRLURL string
+	// CRLTTL, if set, is how long the CRLs last that this authority signs.
+	CRLTTL time.Duration
 	// PuppetAdmins are the certnames that may administer through the Puppet CA API.
 	PuppetAdmins []string
 	// RequestRate is how many requests one address may submit in a minute. Zero
@@ -95,6 +100,12 @@ func (o Options) normalized() (Options, error) {
 	o.AutosignTimeout = cmp.Or(o.AutosignTimeout, DefaultAutosignTimeout)
 	if u, err := url.Parse(o.OCSPURL); o.OCSPURL != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || u.String() != o.OCSPURL) {
 		return o, errors.New("--ocsp-url must be a URL such as http://ca.example.com:8888/ocsp")
+	}
+	if err := crlpoint.Check(o.CRLURL); o.CRLURL != "" && err != nil {
+		return o, fmt.Errorf("--crl-url: %w", err)
+	}
+	if err := CheckCRLTTL(o.CRLTTL); o.CRLTTL != 0 && err != nil {
+		return o, fmt.Errorf("--crl-ttl: %w", err)
 	}
 	o.PuppetAdmins = slices.Clone(o.PuppetAdmins)
 	for i, name := range o.PuppetAdmins {
@@ -131,7 +142,9 @@ type Authority struct {
 	gate     *admission.Gate
 	presence *presence.Presence
 
-	inForce atomic.Pointer[settings]
+	inForce   atomic.Pointer[settings]
+	reloaded  flow.Signal
+	lastPoint atomic.Pointer[pointResult]
 	// news is broadcast when there is something to tell the other authorities of a database.
 	news         flow.Signal
 	outside      findingSources
@@ -254,7 +267,7 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 		}
 		a.disk = &commit.Disk{Dir: a.dir, DB: a.db}
 		a.commit = &commit.Committer{DB: a.db, Log: a.log, Clock: a.clock, Disk: a.disk, OnCommitted: opts.OnCommitted}
-		a.signer = signer.New(a.keys, a.commit, func() string { return a.settings().OCSPURL }, &a.news)
+		a.signer = signer.New(a.keys, a.commit, a.signerSettings, &a.news)
 		a.feed = feed.New(v, a.commit, a.signer, &a.news, opts.RedialTime)
 		a.recovery = recovery.New(v, a.commit, a.signer, a.feed, revokeToken)
 		return nil
@@ -263,6 +276,7 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	}
 	a.listener = owncert.Open(a.dir, name, a.names, a.commit, a.signer)
 	a.cluster = cluster.New(name, a.commit, a.signer, a.feed, a.listener)
+	a.cluster.CRLTTL = func() time.Duration { return a.settings().signing.CRLTTL }
 	a.ca = hierarchy.New(a.dir, a.commit, a.keys, a.signer, a.feed, a.listener, a.cluster, a.renewalGrace)
 	a.masters = saltmaster.New(a.commit, a.keys, a.signer, a.feed, a.cluster)
 	a.sessions = sessions.New(a.commit)

@@ -44,6 +44,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"revocations at both", testRevocationsAtBoth},
 		{"each revokes its own listener", testListenersAtBoth},
 		{"one has a wrong clock", testClocksAtBoth},
+		{"the shorter CRL holds at both", testCRLTTLAtBoth},
 		{"a CRL that is pending", testPendingCRL},
 		{"an overtaken change", testOvertaken},
 		{"reports and streams", testSharedReports},

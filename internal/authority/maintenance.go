@@ -28,12 +28,13 @@ const (
 )
 
 // Maintain renews the CRLs and the authority's own certificates until ctx ends.
-// It follows a change of the chain at once.
+// It follows a change of the chain or of the settings at once.
 func (a *Authority) Maintain(ctx context.Context) {
 	var jobs sync.WaitGroup
 	defer jobs.Wait()
 	jobs.Go(func() { a.signer.WatchKeys(ctx) })
 	jobs.Go(func() { a.presence.Run(ctx) })
+	jobs.Go(func() { a.watchDistributionPoint(ctx) })
 	jobs.Go(func() {
 		a.cluster.Run(ctx, &a.news, func() []*pb.HealthFinding {
 			return append(warningFindings(a.settings().Warnings()), a.ownFindings()...)
@@ -43,23 +44,24 @@ func (a *Authority) Maintain(ctx context.Context) {
 	defer ticker.Stop()
 	defer pulses.Stop()
 	var kept *ca.Chain
+	var keptBy *settings
 	for ctx.Err() == nil {
-		changed, mended := a.db.TrustChanged(), a.signer.Mended()
-		if chain := a.Trust().Chain; chain != kept || a.listener.Lost(ctx) {
-			kept = chain
+		changed, mended, reloaded := a.db.TrustChanged(), a.signer.Mended(), a.reloaded.Next()
+		if chain, settings := a.Trust().Chain, a.settings(); chain != kept || settings != keptBy || a.listener.Lost(ctx) {
+			kept, keptBy = chain, settings
 			if err := a.maintainOnce(ctx); err != nil && ctx.Err() == nil {
 				a.log.Error("maintenance failed, and will be tried again in a minute", "error", err)
 			}
 			a.news.Broadcast() // A rotation may be waiting to hear of this.
 		}
-		if a.awaitMaintenance(ctx, changed, mended, ticker.C, pulses.C) {
+		if a.awaitMaintenance(ctx, changed, reloaded, mended, ticker.C, pulses.C) {
 			kept = nil
 		}
 	}
 }
 
-// awaitMaintenance reports whether maintenance is due even if the chain is the same.
-func (a *Authority) awaitMaintenance(ctx context.Context, changed, mended <-chan struct{}, ticks, pulses <-chan time.Time) bool {
+// awaitMaintenance reports whether maintenance is due even if the chain and the settings are the same.
+func (a *Authority) awaitMaintenance(ctx context.Context, changed, reloaded, mended <-chan struct{}, ticks, pulses <-chan time.Time) bool {
 	for {
 		select {
 		case <-ticks:
@@ -71,6 +73,8 @@ func (a *Authority) awaitMaintenance(ctx context.Context, changed, mended <-chan
 			}
 		case <-mended:
 			return true
+		case <-reloaded:
+			return false
 		case <-changed:
 			return false
 		case <-ctx.Done():

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/signer"
 )
 
 const (
@@ -17,10 +18,17 @@ const (
 // settings are the options in force that a reload can change. It replaces them whole.
 type settings struct {
 	*admission.Config
-	OCSPURL string
+	signing signer.Settings
 }
 
 func (a *Authority) settings() *settings { return a.inForce.Load() }
+
+// signerSettings has the CRLs' lifetime on which the authorities of a database agree.
+func (a *Authority) signerSettings() signer.Settings {
+	agreed := a.settings().signing
+	agreed.CRLTTL = a.cluster.AgreedCRLTTL()
+	return agreed
+}
 
 // PrepareReload checks opts, and returns what puts them in force.
 // Those that only a start reads, such as Dir and Names, have no effect.
@@ -43,7 +51,12 @@ func (a *Authority) PrepareReload(opts Options) (apply func(), err error) {
 		return nil, err
 	}
 	return func() {
-		a.inForce.Store(&settings{config, opts.OCSPURL})
+		a.inForce.Store(&settings{config, signer.Settings{OCSPURL: opts.OCSPURL, CRLURL: opts.CRLURL, CRLTTL: opts.CRLTTL}})
+		a.reloaded.Broadcast()
+		if isShort(opts.CRLTTL) {
+			a.log.Warn("with this --crl-ttl, a Puppet agent stops once its copy of the CRL has ended, and the whole fleet if the authority is down for long",
+				"fix", "run `fleetpki renew puppet` from a timer on every host; `fleetpki status` names those that do not")
+		}
 		for _, warning := range config.Warnings() {
 			a.log.Warn("check the autosign policy", "cause", warning.GetCause(), "fix", warning.GetFix())
 		}

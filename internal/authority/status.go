@@ -120,7 +120,7 @@ func (a *Authority) AddFindings(source func() []*pb.HealthFinding) {
 
 // ownFindings are those about this process, which the other authorities of a database cannot see for themselves.
 func (a *Authority) ownFindings() []*pb.HealthFinding {
-	findings := slices.Concat(a.listener.Findings(), a.disk.Findings(), a.clock.Findings(), a.cluster.DatabaseFindings(), a.signer.Findings())
+	findings := slices.Concat(a.listener.Findings(), a.disk.Findings(), a.clock.Findings(), a.cluster.DatabaseFindings(), a.signer.Findings(), a.pointFindings())
 	a.outside.mu.Lock()
 	defer a.outside.mu.Unlock()
 	for _, source := range a.outside.sources {
@@ -192,6 +192,7 @@ type expiryCount struct {
 	// postdated are the first few of those whose certificates have yet to begin.
 	postdated      []string
 	postdatedCount uint64
+	holders        crlHolders
 	err            error
 	staleAt        time.Time
 }
@@ -215,7 +216,7 @@ func (a *Authority) hostFindings(ctx context.Context, c Caller) (*pb.HostExpiry,
 	if n := count.postdatedCount; n > 0 {
 		findings = append(findings, postdatedCheck.Foundf("hosts", "certificates were signed while the clock was ahead and are not valid yet, so these hosts are locked out: %d, such as %s", n, display.Names(count.postdated)))
 	}
-	return count.counts, findings
+	return count.counts, append(findings, count.holders.findings()...)
 }
 
 // expiryCounts are kept for each set of patterns that admins are limited to.
@@ -258,6 +259,9 @@ func (c *expiryCount) take(ctx context.Context, a *Authority, caller Caller) (er
 		if *count++; *count <= maxNamed {
 			*names = append(*names, name)
 		}
+	}
+	if err := c.holders.count(ctx, a, caller); err != nil {
+		return err
 	}
 	return a.eachHostEnd(ctx, caller, func(host *pb.Host, start, end time.Time) {
 		switch name := host.GetName(); {

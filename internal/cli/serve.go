@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -18,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
+	"github.com/fleetpki/fleetpki/internal/link/crlpoint"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
 	"github.com/fleetpki/fleetpki/internal/server"
@@ -54,6 +56,8 @@ Examples:
 				metricsListenFlag(),
 				balancersFlag(),
 				&cli.StringFlag{Name: "ocsp-url", Usage: "name this OCSP responder `URL` in the certificates of hosts"},
+				cmdline.Flag("crl-url", "", "name this CRL distribution point in the certificates of hosts: an http `URL` that leads to --ocsp-listen", parseCRLURL),
+				cmdline.Flag("crl-ttl", "", "let CRLs last for `DURATION`, in place of five years; a Puppet agent stops if its copy ends", parseCRLTTL),
 				&cli.BoolFlag{Name: "allow-alt-names", Usage: "let requests with alt names be signed without approving them each time"},
 				&cli.BoolFlag{Name: "allow-authorization-extensions", Usage: "let requests with Puppet's authorization extensions be signed"},
 				cmdline.Flag("cert-ttl", "5y", "the `DURATION` of a host's certificate", display.ParseDuration),
@@ -79,7 +83,7 @@ Examples:
 }
 
 func ocspListenFlag() cli.Flag {
-	return &cli.StringFlag{Name: "ocsp-listen", Usage: "also answer OCSP over plain HTTP at `ADDRESS`"}
+	return &cli.StringFlag{Name: "ocsp-listen", Usage: "also answer OCSP and serve CRLs over plain HTTP at `ADDRESS`"}
 }
 
 func balancersFlag() cli.Flag {
@@ -104,6 +108,13 @@ func parseRate(text string) (int, error) {
 		return 0, errors.New("write a whole number, or 0 for no limit")
 	}
 	return rate, nil
+}
+
+func parseCRLURL(text string) (string, error) { return text, crlpoint.Check(text) }
+
+func parseCRLTTL(text string) (time.Duration, error) {
+	ttl, err := display.ParseDuration(text)
+	return ttl, cmp.Or(err, authority.CheckCRLTTL(ttl))
 }
 
 func parseDate(text string) (string, error) {
@@ -224,7 +235,7 @@ func reachable(address string) (host, port string) {
 // policyFlags are those that withPolicy reads, and so those that SIGHUP reloads.
 var policyFlags = []string{
 	"allow-alt-names", "allow-authorization-extensions", "cert-ttl", "renewal-ttl", "renewal-grace", "no-renewal", "autosign",
-	"autosign-timeout", "salt-autosign", "salt-autoreject", "ocsp-url", "puppet-admin", "request-rate",
+	"autosign-timeout", "salt-autosign", "salt-autoreject", "ocsp-url", "crl-url", "crl-ttl", "puppet-admin", "request-rate",
 }
 
 func withPolicy(c *cli.Context, o authority.Options) authority.Options {
@@ -239,6 +250,8 @@ func withPolicy(c *cli.Context, o authority.Options) authority.Options {
 	o.SaltAutosign = c.String("salt-autosign")
 	o.SaltAutoreject = c.String("salt-autoreject")
 	o.OCSPURL = c.String("ocsp-url")
+	o.CRLURL = cmdline.Value[string](c, "crl-url")
+	o.CRLTTL = cmdline.Value[time.Duration](c, "crl-ttl")
 	o.PuppetAdmins = cmdline.List(c, "puppet-admin")
 	o.RequestRate = cmdline.Value[int](c, "request-rate")
 	return o

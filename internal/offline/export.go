@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math/big"
+	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -111,12 +112,30 @@ func (e *puppetExporter) putPage(page *pb.ExportResponse) (err error) {
 		}
 	}
 	for _, crl := range page.GetCrls().GetCrls() {
-		e.crls[crl.GetIssuerId()] = crl.GetDer()
+		if e.crls[crl.GetIssuerId()], err = e.lasting(crl); err != nil {
+			return err
+		}
 	}
 	if e.records += len(page.GetRecords()); e.opts.Progress != nil {
 		e.opts.Progress("records", e.records, 0)
 	}
 	return nil
+}
+
+// lasting signs a list of --crl-ttl again for the usual time, since Puppet Server would let it run out.
+func (e *puppetExporter) lasting(crl *pb.CRL) ([]byte, error) {
+	if crl.GetTtl() == nil || crl.GetIssuerId() != e.issuerID {
+		return crl.GetDer(), nil
+	}
+	short, err := ca.ParseCRL(crl.GetDer())
+	if err != nil {
+		return nil, err
+	}
+	issuer, err := e.keys.Issuer(e.issuer)
+	if err != nil {
+		return nil, err
+	}
+	return issuer.ResignCRL(short, time.Now())
 }
 
 func (e *puppetExporter) putChain(stored *pb.Chain) error {

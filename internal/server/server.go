@@ -24,7 +24,7 @@ type Config struct {
 	Authority authority.Options
 	// Listen is for the Puppet CA API, unless it is [listener.Off], and GRPCListen for frontends and admins.
 	Listen, GRPCListen string
-	// OCSPListen, if set, is for OCSP over plain HTTP.
+	// OCSPListen, if set, is for OCSP and CRLs over plain HTTP.
 	OCSPListen string
 	// MetricsListen, if set, is for metrics, liveness and readiness over plain HTTP.
 	MetricsListen string
@@ -95,7 +95,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	}
 	if ocspPort != nil {
 		group.Go(func() error {
-			return listener.ServeHTTP(ctx, balanced(ocspPort), monitor.HTTP("ocsp", puppetapi.OCSPRouteName, handler.OCSP()), a.Logger())
+			return listener.ServeHTTP(ctx, balanced(ocspPort), monitor.HTTP("ocsp", puppetapi.PlainRouteName, handler.Plain()), a.Logger())
 		})
 	}
 	if saltAPI != nil {

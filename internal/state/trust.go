@@ -86,6 +86,18 @@ type List struct {
 	Revoked int
 	// Revision is how far into the log the list reaches.
 	Revision uint64
+	// TTL is the --crl-ttl that it was signed for, or zero.
+	TTL time.Duration
+}
+
+// EndsSoon reports whether the list is so near its end that someone must act. That is early, because agents
+// must fetch a successor in time. A short list is replaced after a quarter of its life, so it is late at half.
+func (l *List) EndsSoon(now time.Time) bool {
+	horizon := 365 * 24 * time.Hour
+	if l.TTL > 0 {
+		horizon = min(horizon, l.TTL/2)
+	}
+	return !l.NextUpdate.IsZero() && l.NextUpdate.Sub(now) < horizon
 }
 
 // Trust returns the latest whole chain, or nil if there has been none.
@@ -172,7 +184,7 @@ func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error)
 		if err != nil {
 			return nil, err
 		}
-		t.Lists[id] = &List{list, entries, crl.GetRevision()}
+		t.Lists[id] = &List{list, entries, crl.GetRevision(), crl.GetTtl().AsDuration()}
 		texts = append(texts, ca.EncodeCRL(crl.GetDer()))
 	}
 	t.CRLs.PEM = slices.Concat(texts...)

@@ -17,6 +17,11 @@
 #renewal-grace: 30d
 #puppet-admin: [foreman.example.com]
 
+# For other services that trust this CA. A short crl-ttl stops the agents that do not refresh their CRL.
+#ocsp-listen: :8888
+#crl-url: http://ca.example.com:8888/ca.crl
+#crl-ttl: 7d
+
 # If the key files are encrypted.
 #key-passphrase-file: /etc/fleetpki/key-passphrase
 

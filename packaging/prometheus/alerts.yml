@@ -95,7 +95,7 @@ groups:
 
       # A frontend's own findings, the CAs and the hosts have the alerts above and below.
       - alert: FleetpkiFinding
-        expr: max without (instance) (fleetpki_findings{code=~"not-in-force|authority-.*|upstream-.*|frontend-(clock|version)", level!="warning"} or fleetpki_findings{level="unknown"}) > 0
+        expr: max without (instance) (fleetpki_findings{code=~"not-in-force|crl-(url|ttl-differs)|host-crl-expiry|authority-.*|upstream-.*|frontend-(clock|version)", level!="warning"} or fleetpki_findings{level="unknown"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -118,21 +118,35 @@ groups:
           summary: "The {{ $labels.position }} CA ends within 30 days."
           description: "Every certificate under it ends with it. Run `fleetpki ca extend`."
 
+      # A CRL of --crl-ttl is signed again after a quarter of its life, so it is late only at half.
       - alert: FleetpkiCRLExpiring
-        expr: min without (instance) (fleetpki_crl_expiry_timestamp_seconds) - time() < 90 * 86400
-        for: 15m
+        expr: >-
+          min without (instance) (fleetpki_crl_expiry_timestamp_seconds - time() < 90 * 86400
+          unless fleetpki_crl_expiry_timestamp_seconds - time() > fleetpki_crl_ttl_seconds / 2)
+        for: 5m
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.position }} CA's CRL ends within 90 days."
           description: "`fleetpki status` says how to get a new one."
 
       - alert: FleetpkiCRLAboutToExpire
-        expr: min without (instance) (fleetpki_crl_expiry_timestamp_seconds) - time() < 7 * 86400
-        for: 15m
+        expr: >-
+          min without (instance) (fleetpki_crl_expiry_timestamp_seconds - time() < 7 * 86400
+          unless fleetpki_crl_expiry_timestamp_seconds - time() > fleetpki_crl_ttl_seconds / 3)
+        for: 5m
         labels: {severity: critical}
         annotations:
           summary: "The {{ $labels.position }} CA's CRL ends within 7 days."
           description: "Agents that hold it stop then. `fleetpki status` says how to get a new one."
+
+      # A frontend can say so while no authority does.
+      - alert: FleetpkiFrontendCRLExpiring
+        expr: fleetpki_replica_findings{code="crl-expiry"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The CRL at {{ $labels.instance }} is running out."
+          description: "Agents and compilers that hold it stop then. Start the authority, or see that this frontend reaches it."
 
       - alert: FleetpkiFrontendDisconnected
         expr: max without (instance) (fleetpki_frontend_connected) == 0

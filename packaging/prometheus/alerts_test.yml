@@ -116,6 +116,25 @@ tests:
           - {labels: '{alertname="FleetpkiCRLExpiring", severity="warning", issuer="close"}', value: 1}
           - {labels: '{alertname="FleetpkiCRLAboutToExpire", severity="critical", issuer="close"}', value: 1}
 
+  - name: a short CRL alerts only once it is late
+    interval: 1m
+    input_series:
+      - {series: 'fleetpki_crl_expiry_timestamp_seconds{instance="a", issuer="kept"}', values: 3600x14 4500x14 5400x30}
+      - {series: 'fleetpki_crl_ttl_seconds{instance="a", issuer="kept"}', values: 3600x60}
+      - {series: 'fleetpki_crl_expiry_timestamp_seconds{instance="a", issuer="late"}', values: 3600x60}
+      - {series: 'fleetpki_crl_ttl_seconds{instance="a", issuer="late"}', values: 3600x60}
+      - {series: 'fleetpki_replica_findings{instance="f", code="crl-expiry", level="fault"}', values: _x30 1x30}
+    promql_expr_test:
+      - expr: ALERTS
+        eval_time: 29m
+        exp_samples: []
+      - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+        eval_time: 46m
+        exp_samples:
+          - {labels: '{alertname="FleetpkiCRLExpiring", severity="warning", issuer="late"}', value: 1}
+          - {labels: '{alertname="FleetpkiCRLAboutToExpire", severity="critical", issuer="late"}', value: 1}
+          - {labels: '{alertname="FleetpkiFrontendCRLExpiring", severity="critical", instance="f", code="crl-expiry", level="fault"}', value: 1}
+
   - name: a frontend needs only one authority, and one that is gone alerts once
     interval: 1m
     input_series:

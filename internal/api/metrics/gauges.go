@@ -55,6 +55,7 @@ var (
 
 	caExpiry   = newGauge("ca_expiry_timestamp_seconds", "When a CA's certificate ends.", "issuer", "position")
 	crlExpiry  = newGauge("crl_expiry_timestamp_seconds", "The nextUpdate of a CA's CRL.", "issuer", "position")
+	crlTTL     = newGauge("crl_ttl_seconds", "The --crl-ttl that a CA's CRL was signed for, if any.", "issuer", "position")
 	crlEntries = newGauge("crl_entries", "Certificates on a CA's CRL.", "issuer", "position")
 
 	frontendConnected = newGauge("frontend_connected", "Whether a frontend follows the log.", "frontend")
@@ -142,6 +143,9 @@ func (s scrape) issuers(issuers []*pb.IssuerStatus) {
 		}
 		s.set(caExpiry, float64(issuer.GetNotAfter().GetSeconds()), issuer.GetId(), position)
 		s.set(crlEntries, float64(issuer.GetRevoked()), issuer.GetId(), position)
+		if ttl := issuer.GetCrlTtl(); ttl != nil {
+			s.set(crlTTL, ttl.AsDuration().Seconds(), issuer.GetId(), position)
+		}
 		// An outside CA's CRL may have no end.
 		if end := issuer.GetCrlNextUpdate().GetSeconds(); end > 0 {
 			s.set(crlExpiry, float64(end), issuer.GetId(), position)

@@ -194,6 +194,8 @@ func (h *Handler) dispatch(c *call, endpoint string) (err error) {
 	switch {
 	case !listed:
 		return forbidden(c)
+	case r.role == node && c.peer.Certificate == nil && c.request.Header.Get("X-Client-Cert") != "":
+		return errkind.Forbidden.Errorf("this needs a client certificate from this CA, and X-Client-Cert counts only from a web server that shows a frontend's --puppet-link-cert")
 	case r.role == node && c.peer.Certificate == nil:
 		return errkind.Forbidden.Errorf("this needs a client certificate from this CA")
 	case r.role == admin:
@@ -228,9 +230,6 @@ func RouteName(r *http.Request) string {
 		return "other"
 	}
 }
-
-// OCSPRouteName is RouteName for the port that [Handler.OCSP] serves.
-func OCSPRouteName(*http.Request) string { return "ocsp" }
 
 var statusOf = map[errkind.Kind]int{
 	errkind.Internal:        http.StatusInternalServerError,

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -42,6 +43,8 @@ const (
 type Cluster struct {
 	// Coverage gives what this authority has to tell of how well hosts are seen. It is set before Fetch or Run.
 	Coverage func() []*pb.Coverage
+	// CRLTTL gives this authority's --crl-ttl, and is set as early.
+	CRLTTL func() time.Duration
 
 	name     string
 	db       *state.DB
@@ -198,7 +201,10 @@ func NameOf(dir datadir.Dir) string {
 }
 
 func (c *Cluster) ownNote() *pb.AuthorityNote {
-	return &pb.AuthorityNote{Name: cmp.Or(c.name, commit.OwnSubject), SignsFor: c.signer.SignsFor(), ServesUnder: c.listener.ServesUnder(), Coverage: c.Coverage()}
+	return &pb.AuthorityNote{
+		Name: cmp.Or(c.name, commit.OwnSubject), SignsFor: c.signer.SignsFor(), ServesUnder: c.listener.ServesUnder(), Coverage: c.Coverage(),
+		CrlTtl: durationpb.New(c.CRLTTL()),
+	}
 }
 
 // liveListeners returns the server certificates by which a client would take someone for an authority.
@@ -237,7 +243,7 @@ func (c *Cluster) Findings(v *state.View) (findings []*pb.HealthFinding) {
 	for _, note := range *c.peers.Load() {
 		findings = append(findings, note.GetFindings()...)
 	}
-	return append(findings, c.Unknown(v)...)
+	return slices.Concat(findings, c.crlTTLFindings(), c.Unknown(v))
 }
 
 // Forget revokes the server certificates of an authority that is away.

@@ -159,7 +159,12 @@ func (f *Feed) Findings(v *state.View, status *pb.StatusResponse) (findings []*p
 		if frontend.GetReport().GetCrlGeneration() < trust.Generation && listed > 0 {
 			oldest = min(oldest, listed)
 		}
-		findings = append(findings, frontendFindings(status, frontend, trust.Generation, now.Sub(v.TimeOf(oldest)))...)
+		waited := now.Sub(v.TimeOf(oldest))
+		// A short CRL is signed again many times a day, and each is then newer than any change.
+		if frontend.GetLag() == 0 && trust.Lists[ca.IssuerID(trust.Issuers[0])].TTL > 0 {
+			waited = min(waited, now.Sub(trust.CRLs.Since))
+		}
+		findings = append(findings, frontendFindings(status, frontend, trust.Generation, waited)...)
 	}
 	return findings
 }

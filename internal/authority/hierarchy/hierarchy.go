@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -115,6 +116,9 @@ func IssuerStatuses(trust *state.Trust) []*pb.IssuerStatus {
 			NotAfter: timestamppb.New(cert.NotAfter), CrlNextUpdate: timestamppb.New(list.NextUpdate),
 			Revoked: uint32(list.Revoked), //nolint:gosec // The length of a list that fits in memory.
 		}
+		if list.TTL > 0 {
+			status.CrlTtl = durationpb.New(list.TTL)
+		}
 		if list.Number != nil {
 			status.CrlNumber = list.Number.String()
 		}
@@ -123,8 +127,8 @@ func IssuerStatuses(trust *state.Trust) []*pb.IssuerStatus {
 	return statuses
 }
 
-// The warnings of an expiry come early, because agents must fetch a successor before the end.
-const caWarning, crlWarning = 2 * 365 * 24 * time.Hour, 365 * 24 * time.Hour
+// caWarning is early, because agents must fetch a successor before the end.
+const caWarning = 2 * 365 * 24 * time.Hour
 
 // ExpiryWarnings tells of the CAs and CRLs that end soon.
 func ExpiryWarnings(trust *state.Trust, now time.Time) []*pb.Warning {
@@ -144,10 +148,10 @@ func ExpiryWarnings(trust *state.Trust, now time.Time) []*pb.Warning {
 		} else if cert == trust.Chain.Root() {
 			fix = "run `fleetpki ca extend` with the root's key, or `fleetpki ca crl FILE` with a newer one"
 		}
-		if end := trust.Lists[id].NextUpdate; !end.IsZero() && end.Sub(now) < crlWarning {
+		if list := trust.Lists[id]; list.EndsSoon(now) {
 			warnings = append(warnings, &pb.Warning{
 				Kind:  pb.WarningKind_WARNING_KIND_CRL_EXPIRY,
-				Cause: fmt.Sprintf("the CRL of %q ends on %s, and agents that hold it stop then", name, end.Format(time.DateOnly)),
+				Cause: fmt.Sprintf("the CRL of %q ends on %s, and agents that hold it stop then", name, list.NextUpdate.UTC().Format(time.RFC3339)),
 				Fix:   fix,
 			})
 		}

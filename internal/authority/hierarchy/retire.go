@@ -76,7 +76,7 @@ func (h *Hierarchy) endIssuer(ctx context.Context, c commit.Caller, request *pb.
 	if err != nil {
 		return false, err
 	}
-	crl, err := h.signer.SignCRL(ctx, root)
+	crl, err := h.signer.SignLastCRL(ctx, root)
 	if err != nil {
 		return false, err
 	}

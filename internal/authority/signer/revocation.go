@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"golang.org/x/crypto/ocsp"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
@@ -62,17 +63,23 @@ func (s *Signer) tryCRLs(ctx context.Context) error {
 func (s *Signer) crlReaches(issuerID string, revision uint64) bool {
 	trust := s.db.Trust()
 	list := trust.Lists[issuerID]
-	return !IssuesLeaves(trust, issuerID) || list.Revision >= revision && !s.crlDue(list.RevocationList)
+	return !IssuesLeaves(trust, issuerID) || list.Revision >= revision && !s.crlDue(list)
 }
 
 // crlDue gives a list the benefit of any doubt about the time. Otherwise two authorities
 // that differ in that doubt could each find the other's list due, without end.
-func (s *Signer) crlDue(list *x509.RevocationList) bool {
+// A list with a lifetime of its own goes by the clock, since it must not end even if that is right.
+func (s *Signer) crlDue(list *state.List) bool {
+	if ttl := s.settings().CRLTTL; ttl != list.TTL {
+		return true
+	} else if ttl > 0 {
+		return ca.CRLDueFor(list.RevocationList, s.clock.Now(), ttl)
+	}
 	at := s.clock.Earliest()
 	if list.ThisUpdate.After(at) && !list.ThisUpdate.After(s.clock.Now()) {
 		at = list.ThisUpdate
 	}
-	return ca.CRLDue(list, at)
+	return ca.CRLDue(list.RevocationList, at)
 }
 
 func (s *Signer) refreshCRL(ctx context.Context, cert *x509.Certificate, needed uint64) error {
@@ -98,6 +105,15 @@ func (s *Signer) refreshCRL(ctx context.Context, cert *x509.Certificate, needed 
 
 // SignCRL signs the next list of an issuer. The caller holds TrustLock until that is stored.
 func (s *Signer) SignCRL(ctx context.Context, cert *x509.Certificate) (*pb.CRL, error) {
+	return s.signCRL(ctx, cert, s.settings().CRLTTL)
+}
+
+// SignLastCRL is SignCRL for a CA that stays trusted but signs no more, so that its list must not be short.
+func (s *Signer) SignLastCRL(ctx context.Context, cert *x509.Certificate) (*pb.CRL, error) {
+	return s.signCRL(ctx, cert, 0)
+}
+
+func (s *Signer) signCRL(ctx context.Context, cert *x509.Certificate, ttl time.Duration) (*pb.CRL, error) {
 	issuer, err := s.keys.Issuer(cert)
 	if err != nil {
 		return nil, err
@@ -115,7 +131,13 @@ func (s *Signer) SignCRL(ctx context.Context, cert *x509.Certificate) (*pb.CRL, 
 	}); err != nil {
 		return nil, err
 	}
-	crl.Der, err = issuer.SignCRL(revoked, state.AboveFloor(previous, epoch), s.clock.Earliest())
+	previous = state.AboveFloor(previous, epoch)
+	if from, length := s.clock.Span(ttl); ttl > 0 {
+		crl.Ttl = durationpb.New(ttl)
+		crl.Der, err = issuer.SignCRLUntil(revoked, previous, from, from.Add(length))
+	} else {
+		crl.Der, err = issuer.SignCRL(revoked, previous, from)
+	}
 	return crl, err
 }
 

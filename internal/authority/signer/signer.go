@@ -16,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/link/crlpoint"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -25,22 +26,30 @@ type Signer struct {
 	// is stored. It keeps out the other authorities of a database too.
 	TrustLock sync.Locker
 
-	keys    *Keyring
-	commit  *commit.Committer
-	db      *state.DB
-	clock   *commit.Clock
-	ocspURL func() string
-	news    *flow.Signal
+	keys     *Keyring
+	commit   *commit.Committer
+	db       *state.DB
+	clock    *commit.Clock
+	settings func() Settings
+	news     *flow.Signal
 
 	health      keyHealth
 	signingOCSP sync.Mutex
 	responses   *lru.Cache[ocspQuestion, ocspResponse]
 }
 
-// New returns a signer. ocspURL gives the URL that goes into the certificates of hosts, if any.
+// Settings are for other services that trust the CA. Each may be zero.
+type Settings struct {
+	// OCSPURL and CRLURL go into the certificates of hosts.
+	OCSPURL, CRLURL string
+	// CRLTTL takes the place of the lifetimes that [ca.Issuer.SignCRL] gives.
+	CRLTTL time.Duration
+}
+
+// New returns a signer, which asks for its settings each time.
 // It broadcasts on news when a key begins to fail, or works again.
-func New(keys *Keyring, committer *commit.Committer, ocspURL func() string, news *flow.Signal) *Signer {
-	s := &Signer{TrustLock: committer.DB.TrustLock(), keys: keys, commit: committer, db: committer.DB, clock: committer.Clock, ocspURL: ocspURL, news: news}
+func New(keys *Keyring, committer *commit.Committer, settings func() Settings, news *flow.Signal) *Signer {
+	s := &Signer{TrustLock: committer.DB.TrustLock(), keys: keys, commit: committer, db: committer.DB, clock: committer.Clock, settings: settings, news: news}
 	s.responses, _ = lru.New[ocspQuestion, ocspResponse](maxOCSPResponses) // It fails only for a size below one.
 	keys.onFailure = s.keyFailed
 	return s
@@ -55,7 +64,6 @@ type Unrecorded struct {
 
 // SignHost signs the certificate of a host, for the admission gate alone. It ends after ttl, or at until if that is set and comes first.
 func (s *Signer) SignHost(subject ca.Subject, ttl time.Duration, until time.Time) (Unrecorded, error) {
-	subject.OCSPURL = s.ocspURL()
 	return s.sign(subject, ca.Node, &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: subject.Name}, ttl, until)
 }
 
@@ -76,6 +84,10 @@ func (s *Signer) sign(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl t
 	issuer, err := s.keys.Issuer(signer)
 	if err != nil {
 		return Unrecorded{}, err
+	}
+	if usage == ca.Node {
+		settings := s.settings()
+		subject.OCSPURL, subject.CRLURL = settings.OCSPURL, crlpoint.Of(settings.CRLURL, issuer.Certificate())
 	}
 	from, length := s.clock.Span(ttl)
 	if !until.IsZero() {

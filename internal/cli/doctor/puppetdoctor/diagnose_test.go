@@ -108,6 +108,8 @@ var faultTests = []struct {
 		"crl", "[unable to get certificate CRL for CN=c1]", "rm -- ", (*fleet).fetchCRLs},
 	{"agent's CRL expired", agents, func(f *fleet) { f.write("crl.pem", f.interCRL(-3*day)) },
 		"crl-expiry", "The CRL issued by 'CN=Int' has expired, verify time is synchronized", "rm -- ", (*fleet).fetchCRLs},
+	{"agent's CRL is running out", []view{agent}, func(f *fleet) { f.write("crl.pem", f.interCRL(2*time.Hour-2*day)) },
+		"crl-expiry", "the agent stops then", "fleetpki renew puppet", (*fleet).fetchCRLs},
 	{"compiler refuses a sound agent", agents, func(f *fleet) { f.compiler.refuses = true },
 		"access", alertUnknown, "replace crl.pem", func(f *fleet) { f.compiler.refuses = false }},
 	{"compiler's CRL expired", []view{compiler}, func(f *fleet) { f.write("crl.pem", f.interCRL(-3*day)); f.compiler.refuses = true },

@@ -1,6 +1,7 @@
 package puppetdoctor
 
 import (
+	"cmp"
 	"crypto/x509"
 	"fmt"
 	"slices"
@@ -170,6 +171,7 @@ func (e *exam) checkCRLs() (finding *doctor.Finding) {
 			return f
 		}
 	}
+	var ending *doctor.Finding
 	for _, path := range e.trustedPaths() {
 		if path[0] == e.host.leaf() && e.issuerRetired(path[0]) {
 			continue // No CRL will come, and checkIdentity names the cause.
@@ -177,6 +179,9 @@ func (e *exam) checkCRLs() (finding *doctor.Finding) {
 		for _, issuer := range e.crlIssuers(path) {
 			if f := e.checkCRLOf(issuer, path[0]); f != nil {
 				return f
+			}
+			if f := e.checkCRLKeptUp(issuer); f != nil {
+				ending = f
 			}
 			if e.agentCRLs() != nil {
 				finding = sound("crl", "each CA in use has a current CRL")
@@ -186,7 +191,18 @@ func (e *exam) checkCRLs() (finding *doctor.Finding) {
 			}
 		}
 	}
-	return finding
+	return cmp.Or(ending, finding)
+}
+
+// checkCRLKeptUp finds a copy that is about to end although the CA has long had a later one.
+func (e *exam) checkCRLKeptUp(issuer *x509.Certificate) *doctor.Finding {
+	const horizon = 30 * 24 * time.Hour
+	held, served := e.host.crls.of(issuer), e.authority.crls.of(issuer)
+	if !e.datesCount || held == nil || served == nil || held.NextUpdate.IsZero() || held.NextUpdate.Sub(e.now) >= min(horizon, served.NextUpdate.Sub(e.now)/4) {
+		return nil
+	}
+	return fault("crl-expiry", fmt.Sprintf("%s has a CRL of %s that ends on %s, and the agent stops then", e.host.crlFile(), issuer.Subject, date(held.NextUpdate)),
+		"On this host, and each like it, now and from a timer: fleetpki renew puppet")
 }
 
 // checkCompilerCRLs follows Puppet Server, which needs the CRL of each client's issuer and of no other.
