@@ -36,7 +36,7 @@ type Config struct {
 	// Listen is the address of the Puppet CA API, by default ":8140". With
 	// [ListenOff] there is none, and hosts bootstrap at another server.
 	Listen string
-	// OCSPListen, if set, is an address at which OCSP is also answered over plain HTTP.
+	// OCSPListen, if set, is an address at which OCSP is also answered, and CRLs are served, over plain HTTP.
 	OCSPListen string
 	// MetricsListen, if set, is an address for /metrics, /healthz and /readyz, over plain HTTP.
 	MetricsListen string
@@ -63,6 +63,9 @@ type Config struct {
 	// PuppetProbe is the HOST:PORT at which the compiler ends TLS, by default
 	// "127.0.0.1:8140". It is for PuppetSSLDir without PuppetUpstream.
 	PuppetProbe string
+	// PuppetLinkCert, if set, is a file with the certificate of a web server that ends agents' TLS. Whoever
+	// shows it at Listen is believed about an agent's certificate. It is not for use with PuppetUpstream.
+	PuppetLinkCert string
 
 	// SaltConfig, if set, is the main configuration file of the Salt master to
 	// keep in step. It takes the place of SaltPKIDir and SaltCacheDir.
@@ -99,9 +102,10 @@ func (c Config) withDefaults() Config {
 
 // compiler is the Puppet compiler beside a frontend. Each field is empty without its mode.
 type compiler struct {
-	upstream *url.URL
-	ssldir   *puppetmirror.SSLDir
-	probe    puppetmirror.Probe
+	upstream  *url.URL
+	ssldir    *puppetmirror.SSLDir
+	probe     puppetmirror.Probe
+	webServer *webServer
 }
 
 // findCompiler takes the address of the frontend's own listener, or nil.
@@ -115,6 +119,13 @@ func findCompiler(config Config, own net.Addr) (c compiler, err error) {
 		return c, errors.New("--puppet-reload-on-crl has no command to run; pass --puppet-reload too")
 	case config.PuppetProbe != "" && (config.PuppetSSLDir == "" || config.PuppetUpstream != ""):
 		return c, errors.New("--puppet-probe is for a compiler that ends TLS itself; pass it with --puppet-ssldir, and without --puppet-upstream")
+	case config.PuppetLinkCert != "" && (config.PuppetUpstream != "" || config.Listen == ListenOff):
+		return c, errors.New("--puppet-link-cert is for a web server that passes the CA's paths to --listen; give that an address, and leave out --puppet-upstream")
+	}
+	if config.PuppetLinkCert != "" {
+		if c.webServer, err = readWebServer(config.PuppetLinkCert); err != nil {
+			return c, err
+		}
 	}
 	c.probe.Own, c.probe.Named = own, config.PuppetProbe != ""
 	if c.probe.Address, err = puppetmirror.ParseProbe(cmp.Or(config.PuppetProbe, puppetmirror.DefaultProbe)); err != nil {

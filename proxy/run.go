@@ -198,7 +198,11 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 			<-ctx.Done()
 			return nil
 		}
-		return listener.ServeHTTPS(ctx, balancers.Believe(port, config.Logger), credentials.server.TLSConfig(), monitor.HTTP("puppet", puppetapi.RouteName, handler), config.Logger, listener.WithConnState(track))
+		secure, served := credentials.server.TLSConfig(), http.Handler(handler)
+		if puppet.webServer != nil {
+			secure, served = puppet.webServer.admit(secure), puppet.webServer.relay(served, local.Trust)
+		}
+		return listener.ServeHTTPS(ctx, balancers.Believe(port, config.Logger), secure, monitor.HTTP("puppet", puppetapi.RouteName, served), config.Logger, listener.WithConnState(track))
 	})
 	if ocspPort != nil {
 		group.Go(func() error {

@@ -15,6 +15,7 @@ token-file: /etc/fleetpki/frontend.token
 #puppet-upstream: https://127.0.0.1:18140
 #puppet-reload: systemctl reload puppetserver
 #puppet-probe: 127.0.0.1:8140
+#puppet-link-cert: /etc/puppetlabs/link/cert.pem
 
 # Beside a Salt master.
 #salt-config: /etc/salt/master

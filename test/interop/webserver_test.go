@@ -92,6 +92,7 @@ func (w webServer) setUp(t *testing.T, f *fleet, port int, link string) webSite 
 	}
 	s := webSite{server: &server{name: w.program, port: freePort(t), bundle: f.authority.bundle}, dir: t.TempDir()}
 	s.frontend = f.addFrontend(t, "c1.example.com", "--puppet-ssldir", filepath.Join(s.dir, "ssl"), "--puppet-probe", loopback(s.port),
+		"--puppet-link-cert", filepath.Join(link, "cert.pem"),
 		"--puppet-reload", fmt.Sprintf(`cd %q && test -e up && kill -%s "$(cat pid)"`, s.dir, w.reloadSignal))
 	w.start(t, s.server, s.dir, strings.NewReplacer(
 		"/etc/puppetlabs/puppet", s.dir,
@@ -271,11 +272,7 @@ func (w webServer) test(t *testing.T) {
 	hopByHop := http.Header{"Connection": {"X-Client-Cert"}}
 	assert.Contains(t, web.dial(t, a).catalog(t, a.name, hopByHop, http.StatusOK), vouched, "an agent cannot shed its extensions")
 
-	for s, want := range map[*server]int{web: http.StatusForbidden, frontend: http.StatusOK} {
-		r, err := s.dial(t, a).try(t, http.MethodPost, "/puppet-ca/v1/certificate_renewal", "", nil)
-		require.NoError(t, err)
-		assert.Equal(t, want, r.status, "a renewal at %s: %s", s.name, r.body)
-	}
+	s.testRenewal(t, f, a)
 
 	resume := resumingDialer(t, web, a)
 	resume().catalog(t, a.name, nil, http.StatusOK)
@@ -284,6 +281,52 @@ func (w webServer) test(t *testing.T) {
 	r, _ := resume().tryCatalog(t, a.name, nil) // Apache refuses in the handshake, and nginx in a reply.
 	assert.NotContains(t, r.body, vouched, "a session from before the revocation")
 	web.dial(t, nil).catalog(t, a.name, nil, http.StatusOK)
+}
+
+// testRenewal sees that an agent renews its own certificate and no other, whatever headers it sends.
+func (s webSite) testRenewal(t *testing.T, f *fleet, a *agent) {
+	other := f.bootstrapAgent(t, "db1")
+	forged := http.Header{"X-Client-Verify": {"SUCCESS"}, "X-Client-Cert": {url.PathEscape(readFile(t, other.certificateFile()))}}
+	renew := func(at *server, as *agent, header http.Header) reply {
+		r, err := at.dial(t, as).try(t, http.MethodPost, "/puppet-ca/v1/certificate_renewal", "", header)
+		require.NoError(t, err)
+		return r
+	}
+	for _, at := range []*server{s.server, s.frontend} {
+		for _, header := range []http.Header{nil, forged, {"Connection": {"X-Client-Cert"}}} {
+			r := renew(at, a, header)
+			require.Equal(t, http.StatusOK, r.status, "at %s: %s", at.name, r.body)
+			assert.Equal(t, a.name, parseCertificate(t, r.body).Subject.CommonName)
+			assert.Equal(t, http.StatusForbidden, renew(at, nil, header).status, at.name)
+		}
+	}
+	before := other.certificate(t)
+	run(t, os.Getenv(binaryVariable), "renew", "puppet", "--server", fmt.Sprint("localhost:", s.port), "--ssldir", other.ssl(""), "--name", other.name, "--rekey").ok(t)
+	assert.NotEqual(t, before.RawSubjectPublicKeyInfo, other.certificate(t).RawSubjectPublicKeyInfo)
+
+	fleetpki(t, s.frontend.dir, "block", other.name) // It fails, since it cannot reach the compiler.
+	waitFor(t, "the block", func() bool { return renew(s.server, other, nil).status == http.StatusForbidden })
+	fleetpki(t, s.frontend.dir, "unblock", other.name).ok(t)
+	waitFor(t, "its end", func() bool { return renew(s.server, other, nil).status == http.StatusOK })
+}
+
+func TestPuppet8RenewsThroughTheManualsWebServers(t *testing.T) {
+	program := needPuppet8(t)
+	for _, w := range webServers {
+		t.Run(w.language, func(t *testing.T) {
+			f, web := w.setUpAlone(t)
+			compilers := filepath.Join(web.dir, "ssl/certs/c1.example.com.pem")
+			a := newAgent(t, "web1.example.test", web.port, shortKey)
+			a.program = program
+			first := f.enrolAgent(t, a).certificate(t)
+			// An interval longer than any lifetime makes the renewal due.
+			r := a.puppet(t, "ssl", "bootstrap", "--waitforcert", "0", "--hostcert_renewal_interval", "20y")
+			r.ok(t)
+			assert.NotEqual(t, first.SerialNumber, a.certificate(t).SerialNumber, r)
+			assert.Equal(t, a.certificate(t).Raw, firstBlock(t, web.get(t, certificatePath+a.name)))
+			assert.Equal(t, firstBlock(t, readFile(t, compilers)), firstBlock(t, web.get(t, certificatePath+web.frontend.name)))
+		})
+	}
 }
 
 // resumingDialer connects as an agent that offers its last TLS session again.
