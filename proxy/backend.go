@@ -63,6 +63,9 @@ func (b *puppetBackend) recheck(ctx context.Context, conn *tls.ConnectionState) 
 	if conn == nil || len(conn.PeerCertificates) == 0 {
 		return state.Peer{}, nil
 	}
+	if b.membership.over() != nil {
+		return state.Peer{}, errOutage
+	}
 	if err := b.blocks.Check(conn.PeerCertificates[0].Subject.CommonName); err != nil {
 		return state.Peer{}, err
 	}

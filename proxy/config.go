@@ -33,6 +33,9 @@ type Config struct {
 	// TokenFile holds the token to join with, or is "-" for standard input. A
 	// frontend that has joined does not read it.
 	TokenFile string
+	// Name is the one to join under, which the token must cover. It is for a pool's
+	// token, whose name is a glob, and there defaults to the host name.
+	Name string
 	// Listen is the address of the Puppet CA API, by default ":8140". With
 	// [ListenOff] there is none, and hosts bootstrap at another server.
 	Listen string

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/fleetpki/fleetpki/proxy/internal/files"
@@ -42,6 +43,8 @@ type credentials struct {
 	server  *servercert.Certificates
 	replica *replica.Replica
 	recheck chan struct{}
+	// held is conn's certificate, for those who cannot wait for a renewal that hangs.
+	held atomic.Pointer[x509.Certificate]
 
 	mu      sync.Mutex
 	checked bool
@@ -57,10 +60,12 @@ func newCredentials(env worker.Env, clock clock, conn *client.Client, r *replica
 		}
 		return crls
 	})
-	return &credentials{
+	c := &credentials{
 		Env: env, clock: clock, conn: conn, replica: r, recheck: make(chan struct{}, 1),
 		server: servercert.Open(datadir.Dir(env.Dir).Listener(), func() servercert.Trust { return r.Trust().ForListener() }),
 	}
+	c.held.Store(conn.Certificate())
+	return c
 }
 
 func (c *credentials) Observe(update replica.Update) {
@@ -96,7 +101,7 @@ func (c *credentials) Run(ctx context.Context) error {
 		}
 		err := c.renew(ctx)
 		c.record(err)
-		return c.renewEvery, err != nil
+		return min(c.renewEvery, lifetime(c.conn.Certificate())/10), err != nil
 	}, c.replica.LinkChanged)
 	return nil
 }
@@ -143,6 +148,7 @@ func (c *credentials) renewClient(ctx context.Context, now time.Time) error {
 	}
 	renewed, err := c.conn.RenewIfDue(ctx, now)
 	if renewed {
+		c.held.Store(c.conn.Certificate())
 		c.Logger.Info("renewed this frontend's certificate", "not_after", c.conn.Certificate().NotAfter)
 	}
 	return err
@@ -169,6 +175,11 @@ func (c *credentials) certify(ctx context.Context, key crypto.Signer) (*x509.Cer
 		return nil, err
 	}
 	return x509.ParseCertificate(reply.GetCertificate())
+}
+
+// lifetime is how long a certificate was issued for.
+func lifetime(cert *x509.Certificate) time.Duration {
+	return max(cert.NotAfter.Sub(cert.NotBefore)-ca.Backdate, time.Second)
 }
 
 // nameIn returns the name under which the authority knows the holder of a client certificate.

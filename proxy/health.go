@@ -53,6 +53,7 @@ type health struct {
 	now        func() time.Time
 	replica    *replica.Replica
 	blocks     *block.Blocks
+	membership *membership
 	components []component
 	changed    flow.Signal
 }
@@ -60,7 +61,9 @@ type health struct {
 // Ready reports whether this process can serve. An outage of the authority, a master or
 // a compiler does not end that. Being revoked does, and so does a disk or a clock that keeps it
 // from following, since the replica then stays as it is while the fleet moves on.
-func (h *health) Ready() bool { return h.started() && !h.replica.Revoked() && !h.stuck() }
+func (h *health) Ready() bool {
+	return h.started() && !h.replica.Revoked() && !h.stuck() && h.membership.over() == nil
+}
 
 func (h *health) stuck() bool { return h.replica.Unwritable() || h.replica.ClockFailure() != nil }
 
@@ -180,6 +183,14 @@ func (*abandoned) Run(context.Context) error { return nil }
 func (*abandoned) Observe(replica.Update) {}
 
 func (*abandoned) Ready() bool { return true }
+
+// CheckStopped fails for a master that the frontend no longer looks at.
+func (a *abandoned) CheckStopped(context.Context) error {
+	if a.salt != nil || a.puppet != nil {
+		return errors.New("a master or compiler that it used to keep in step was left out of its settings")
+	}
+	return nil
+}
 
 func (a *abandoned) Amend(report *pb.Report) {
 	if a.salt != nil {

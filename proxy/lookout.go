@@ -28,6 +28,8 @@ type lookout struct {
 	// master is nil without one.
 	master    *bus.Watcher
 	rollCalls rollCalls
+	// hearTime is told the authority's time.
+	hearTime func(time.Time)
 	// answered is the time in the authority's last reply.
 	answered *timestamppb.Timestamp
 }
@@ -69,6 +71,7 @@ func (l *lookout) report(ctx context.Context, lookouts []*pb.Lookout) error {
 		if err == nil {
 			l.rollCalls.take(ctx, reply.GetRollCalls())
 			l.answered = reply.GetTime()
+			l.hearTime(l.answered.AsTime())
 		}
 		return err
 	})

@@ -38,14 +38,19 @@ import (
 // Run runs a frontend until ctx ends, and then returns nil. It checks all that
 // is local before it joins, so that a mistake there spends no token. An
 // authority that cannot be reached is no error: Run keeps trying.
+//
+// A frontend of a pool leaves it when ctx ends, if nothing beside it serves on.
+// Run fails once such a frontend's certificate has ended or is refused.
 func Run(ctx context.Context, config Config) error {
-	return run(ctx, config.withDefaults(), clock{time.Now, time.Hour})
+	return run(ctx, config.withDefaults(), clock{time.Now, time.Hour, stopPatience})
 }
 
 // clock is what the dates of certificates and CRLs are held against, and how often renewals are considered.
 type clock struct {
 	now        func() time.Time
 	renewEvery time.Duration
+	// stopPatience is how long a frontend that is to leave its pool waits for its master and compiler to stop.
+	stopPatience time.Duration
 }
 
 func run(ctx context.Context, config Config, clock clock) (err error) {
@@ -87,7 +92,7 @@ func run(ctx context.Context, config Config, clock clock) (err error) {
 		return err
 	}
 
-	conn, err := connect(ctx, config)
+	conn, err := connect(ctx, config, clock)
 	if err != nil {
 		return err
 	}
@@ -124,7 +129,9 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 
 	credentials := newCredentials(env, clock, conn, local)
 	backend, abandoned := newPuppetBackend(conn, health), findAbandoned(config)
-	lookout := &lookout{env: env, log: &backend.sightings, mirrors: puppet.ssldir != nil && puppet.upstream == nil, abandoned: abandoned, rollCalls: rollCalls{ping: noMaster}}
+	membership := &membership{Env: env, clock: clock, pooled: inPool(config), credentials: credentials, replica: local, beside: []stoppable{abandoned}}
+	health.membership = membership
+	lookout := &lookout{env: env, hearTime: membership.hearTime, log: &backend.sightings, mirrors: puppet.ssldir != nil && puppet.upstream == nil, abandoned: abandoned, rollCalls: rollCalls{ping: noMaster}}
 	health.components = append(health.components, credentials, abandoned, blocks)
 	blocks.Mirrors = lookout.mirrors || abandoned.puppet != nil
 	grant := func(ctx context.Context) *pb.Grant { return credentials.issuance(ctx, conn.Certificate()).GetGrant() }
@@ -134,8 +141,10 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 			extended *extension.Extension
 		)
 		keys := saltmirror.New(saltmirror.Options{
-			Env: env, Master: master.mirrored, Scope: config.SaltKeys, Blocked: blocks.HasMinion, Replica: local,
-			Rotated: func() time.Time { return watcher.State().Rotated }, Hurry: func(enforced uint64) { extended.Hurry(enforced, blocks.AwaitsCutOff()) },
+			Env: env, Master: master.mirrored, Scope: config.SaltKeys, Replica: local,
+			Blocked: func(id string) bool { return blocks.HasMinion(id) || membership.out.Load() },
+			Rotated: func() time.Time { return watcher.State().Rotated },
+			Hurry:   func(enforced uint64) { extended.Hurry(enforced, blocks.AwaitsCutOff() || membership.out.Load()) },
 		})
 		watcher = bus.New(bus.Options{
 			Env: env, Settings: master.settings, Scope: config.SaltKeys, Sightings: &backend.sightings,
@@ -149,6 +158,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 			Env: env, Settings: master.settings, Scope: config.SaltKeys, Owner: master.mirrored.Owner(),
 			Master: watcher.State, Replica: local, Mirror: keys, Changed: health.Changed,
 		})
+		membership.beside, membership.salt = append(membership.beside, watcher), keys
 		blocks.Salt, blocks.Scope = keys, config.SaltKeys
 		lookout.master, lookout.rollCalls.ping = watcher, extended.Ping
 		// Each amends what the one before it has put in a report.
@@ -157,14 +167,18 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 			signing.New(signing.Options{Env: env, Files: master.files, Settings: master.settings, Hash: config.SaltSigningHash, Master: watcher, Grant: grant, Replica: local}))
 	}
 	if puppet.ssldir != nil {
-		health.components = append(health.components, puppetmirror.New(puppetmirror.Options{
+		ssldir := puppetmirror.New(puppetmirror.Options{
 			Env: env, SSLDir: puppet.ssldir, Reload: config.PuppetReload, ReloadOnCRL: config.PuppetReloadOnCRL, Probe: puppet.probe,
 			AltNames: func(ctx context.Context) []string {
 				own := grant(ctx)
 				return local.Trust().ServerNames(own).Besides(own.GetName()).Plain()
 			},
 			Replica: local, Now: clock.now, RenewEvery: clock.renewEvery,
-		}))
+		})
+		health.components = append(health.components, ssldir)
+		if puppet.upstream == nil {
+			membership.beside = append(membership.beside, ssldir)
+		}
 	}
 	handler := &puppetapi.Handler{Backend: limit(backend), Logger: config.Logger}
 	var track func(net.Conn, http.ConnState)
@@ -175,13 +189,13 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 		})
 		health.components = append(health.components, forwarder)
 		handler.Next, track, blocks.Cut = forwarder.Forward, forwarder.Track, forwarder.Cut
+		membership.beside, membership.cut = append(membership.beside, forwarder), forwarder.Cut
 	}
 
 	balancers := listener.Balancers(config.ProxyProtocolFrom)
 	group, ctx := errgroup.WithContext(ctx)
 	for _, c := range health.components {
 		local.Observe(c.Observe)
-		group.Go(func() error { return c.Run(ctx) })
 	}
 	// Requests that finish during a stop still need the link to the authority.
 	following, stopFollowing := context.WithCancel(context.WithoutCancel(ctx))
@@ -192,6 +206,17 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 		answerLocally(ctx, config, health)
 		return nil
 	})
+	serving, closePorts := context.WithCancel(ctx)
+	defer closePorts()
+	group.Go(func() error { return membership.watch(ctx, closePorts) })
+	monitor.WatchFrontend(health)
+	if !membership.awaitInStep(ctx) {
+		stopFollowing()
+		return membership.end(ctx, group.Wait())
+	}
+	for _, c := range health.components {
+		group.Go(func() error { return c.Run(ctx) })
+	}
 	group.Go(func() error {
 		defer stopFollowing()
 		if port == nil {
@@ -202,14 +227,13 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 		if puppet.webServer != nil {
 			secure, served = puppet.webServer.admit(secure), puppet.webServer.relay(served, local.Trust)
 		}
-		return listener.ServeHTTPS(ctx, balancers.Believe(port, config.Logger), secure, monitor.HTTP("puppet", puppetapi.RouteName, served), config.Logger, listener.WithConnState(track))
+		return listener.ServeHTTPS(serving, balancers.Believe(port, config.Logger), secure, monitor.HTTP("puppet", puppetapi.RouteName, served), config.Logger, listener.WithConnState(track))
 	})
 	if ocspPort != nil {
 		group.Go(func() error {
-			return listener.ServeHTTP(ctx, balancers.Believe(ocspPort, config.Logger), monitor.HTTP("ocsp", puppetapi.PlainRouteName, handler.Plain()), config.Logger)
+			return listener.ServeHTTP(serving, balancers.Believe(ocspPort, config.Logger), monitor.HTTP("ocsp", puppetapi.PlainRouteName, handler.Plain()), config.Logger)
 		})
 	}
-	monitor.WatchFrontend(health)
 	if health.awaitReady(ctx) {
 		group.Go(func() error { return lookout.run(ctx) })
 		config.Logger.Info("the frontend is ready", "name", name, "address", listener.Address(port))
@@ -217,7 +241,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 			config.OnReady(listener.Address(port))
 		}
 	}
-	return group.Wait()
+	return membership.end(ctx, group.Wait())
 }
 
 const (
@@ -226,10 +250,17 @@ const (
 	maxRetryDelay = 2 * time.Second
 )
 
-// connect opens the frontend's credentials, and joins first if it has none.
-func connect(ctx context.Context, config Config) (*client.Client, error) {
+// connect opens the frontend's credentials, and joins first if it has none, or has left its pool.
+func connect(ctx context.Context, config Config, clock clock) (*client.Client, error) {
 	conn, err := client.Open(config.Dir, pb.Role_ROLE_FRONTEND, config.Authorities)
-	if !errors.Is(err, fs.ErrNotExist) {
+	switch {
+	case err == nil && inPool(config) && hasLeft(ctx, config, conn, clock.now):
+		_ = conn.Close()
+		if config.TokenFile == "" || len(config.Authorities) == 0 {
+			return nil, fmt.Errorf("the frontend in %s is no longer in its pool; pass --authority and --token-file, and it joins again", config.Dir)
+		}
+		config.Logger.Info("this frontend is no longer in its pool, so it joins again")
+	case !errors.Is(err, fs.ErrNotExist):
 		return conn, err
 	}
 	if config.TokenFile == "" {
@@ -249,7 +280,7 @@ func join(ctx context.Context, config Config, t token.Token) error {
 	backoff := worker.Backoff{Max: maxRetryDelay}
 	for first := true; ; first = false {
 		attempt, cancel := context.WithTimeout(ctx, callTimeout)
-		grant, err := client.Join(attempt, config.Dir, pb.Role_ROLE_FRONTEND, config.Authorities, t)
+		grant, err := client.JoinAs(attempt, config.Dir, pb.Role_ROLE_FRONTEND, config.Authorities, t, config.Name)
 		cancel()
 		if err == nil {
 			config.Logger.Info("joined the authority", "name", grant.GetName())

@@ -55,6 +55,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"sightings are shared", testSharedSightings},
 		{"a roll call reaches the other's frontends", testRollCallAtBoth},
 		{"a new master_sign key waits for both", testSigningRotationAtBoth},
+		{"a pool spans both", testPoolAtBoth},
 		{"racing inits", testRacingInits},
 		{"import", testImportIntoDatabase},
 		{"restart", testDatabaseRestart},

@@ -30,6 +30,8 @@ type joining struct {
 	// holder is the digest of the key as the request spells it, and identity is the same for every spelling.
 	holder, identity string
 	token            *pb.Token
+	// grant is what the certificate is for: the token's own, or for a pool that with the frontend's name.
+	grant *pb.Grant
 	// earlier is the certificate that the same token already gave this key.
 	earlier []byte
 }
@@ -51,8 +53,11 @@ func (a *Authority) Join(ctx context.Context, c Caller, r *pb.JoinRequest) (*pb.
 		return nil, err
 	}
 	j.identity = state.KeyIdentity(request.PublicKey)
-	cert, err := a.join(ctx, c, j, request)
-	grant := j.token.GetGrant()
+	var cert []byte
+	if j.grant, err = grantFor(j.token, r); err == nil {
+		cert, err = a.join(ctx, c, j, request)
+	}
+	grant := j.grant
 	if kind := errkind.Of(err); kind == errkind.Unauthenticated || kind == errkind.Conflict {
 		return nil, a.commit.Refuse(ctx, c, state.KindOfRole[grant.GetRole()], grant.GetName(), err)
 	}
@@ -74,6 +79,12 @@ func (a *Authority) findJoin(ctx context.Context, r *pb.JoinRequest, publicKey [
 }
 
 func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x509.CertificateRequest) ([]byte, error) {
+	if j.grant.GetPool() != nil {
+		// The name's last holder may have lapsed only a moment ago.
+		if _, err := a.tendPools(ctx); err != nil {
+			return nil, err
+		}
+	}
 	if err := a.db.View(ctx, func(v *state.View) error { return a.checkJoin(v, j) }); err != nil {
 		return nil, err
 	}
@@ -81,8 +92,8 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 		// The first attempt may have failed between revoking the old holder and the CRL.
 		return j.earlier, a.signer.RefreshCRLs(ctx)
 	}
-	grant := j.token.GetGrant()
-	d, err := a.signMember(grant, request.PublicKey, memberTTL)
+	grant := j.grant
+	d, err := a.signMember(grant, request.PublicKey, lifetime(grant))
 	if err != nil {
 		return nil, err
 	}
@@ -98,6 +109,7 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 			tx.RevokeAll(grant.GetRole(), grant.GetName(), state.ReasonSuperseded)
 		}
 		d.Record(tx, pb.Action_ACTION_JOINED, "with token "+j.tokenID+" from "+j.token.GetCreatedBy())
+		tx.EndRedemption(j.tokenID, j.holder)
 		tx.PutRedemption(j.tokenID, j.holder, &pb.Redemption{Certificate: d.Cert.Raw})
 		j.earlier = d.Cert.Raw
 		return nil
@@ -118,7 +130,7 @@ func (a *Authority) checkJoin(v *state.View, j *joining) error {
 	if earlier := v.Redemption(j.tokenID, j.holder).GetCertificate(); a.signer.StillHolds(v, earlier) {
 		j.earlier = earlier
 		return nil
-	} else if earlier != nil {
+	} else if earlier != nil && j.grant.GetPool() == nil { // In a pool, one that has left spends another use.
 		return errkind.Unauthenticated.Errorf("the token is spent, and the certificate that it gave no longer holds; make a new one with `fleetpki token create`")
 	}
 	if v.Compromised(j.identity) {
@@ -126,6 +138,9 @@ func (a *Authority) checkJoin(v *state.View, j *joining) error {
 	}
 	if err := admission.CheckUsable(v, v.Token(j.tokenID), a.now()); err != nil {
 		return err
+	}
+	if j.grant.GetPool() != nil {
+		return a.checkPoolName(v, j.grant.GetName())
 	}
 	return a.checkNameFree(v, j.token)
 }
@@ -203,7 +218,7 @@ func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, err
 	if peerid.IsIdentityAdmin(c.Grant.GetName()) {
 		return nil, errkind.Forbidden.Errorf("the certificate of an admin by identity is not renewed; run `fleetpki login` again")
 	}
-	d, err := a.signMember(c.Grant, c.Peer.Certificate.PublicKey, memberTTL)
+	d, err := a.signMember(c.Grant, c.Peer.Certificate.PublicKey, lifetime(c.Grant))
 	if err != nil {
 		return nil, err
 	}
@@ -219,6 +234,9 @@ func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, err
 		}
 		d.Record(tx, pb.Action_ACTION_RENEWED, "")
 		tx.PutRenewal(c.Peer.Issuance, d.Cert.Raw)
+		if c.Grant.GetPool() != nil {
+			shelveEnded(tx, c.Grant.GetName())
+		}
 		return nil
 	}); err != nil {
 		return nil, err
@@ -239,11 +257,12 @@ func (a *Authority) CertifyListener(ctx context.Context, c Caller, csr []byte) (
 	if !slices.Contains(subject.AltNames.Plain(), subject.Name) {
 		subject.Name = memberName(c.Grant) // Clients hold a common name against the constraints too, if it looks like a host's.
 	}
-	return a.certifyListener(ctx, c, subject, memberTTL)
+	return a.certifyListener(ctx, c, subject, lifetime(c.Grant))
 }
 
 func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Subject, ttl time.Duration) (*x509.Certificate, error) {
 	grant := &pb.Grant{Role: c.Role(), Name: c.Grant.GetName(), AltNames: subject.AltNames.Besides(c.Grant.GetName()).Plain()}
+	grant.Pool = c.Grant.GetPool()
 	d, err := a.signer.Sign(subject, ca.Server, grant, ttl)
 	if err != nil {
 		return nil, err

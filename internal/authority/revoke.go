@@ -25,7 +25,7 @@ func (a *Authority) Revoke(ctx context.Context, c Caller, s *pb.Selection, reaso
 	return a.withdraw(ctx, c, s, revoking, reason, rules{
 		pb.Kind_KIND_PUPPET:   reachingCleaned(revokeHost(c, reason), reason),
 		pb.Kind_KIND_SALT:     reachingCleaned(revokeMinion(reason), reason),
-		pb.Kind_KIND_FRONTEND: revokeMember(pb.Role_ROLE_FRONTEND, reason),
+		pb.Kind_KIND_FRONTEND: reachingPool(revokeMember(pb.Role_ROLE_FRONTEND, reason), revoking, reason),
 		pb.Kind_KIND_ADMIN:    revokeMember(pb.Role_ROLE_ADMIN, reason),
 	})
 }
@@ -39,7 +39,7 @@ func cleanRules(c Caller) rules {
 	return rules{
 		pb.Kind_KIND_PUPPET:   cleanHost(c),
 		pb.Kind_KIND_SALT:     saltRule(keystore.Claims.Remove, putKeys),
-		pb.Kind_KIND_FRONTEND: revokeMember(pb.Role_ROLE_FRONTEND, state.ReasonCessationOfOperation),
+		pb.Kind_KIND_FRONTEND: reachingPool(revokeMember(pb.Role_ROLE_FRONTEND, state.ReasonCessationOfOperation), cleaning, state.ReasonCessationOfOperation),
 		pb.Kind_KIND_ADMIN:    revokeMember(pb.Role_ROLE_ADMIN, state.ReasonCessationOfOperation),
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -76,14 +77,19 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 		Uses: cmp.Or(r.GetUses(), 1), Replace: r.GetReplace(), CreatedBy: c.Grant.GetName(), CreatorSerial: c.Peer.Issuance.GetSerial(), Kind: r.GetKind(),
 		Extensions: r.GetExtensions(), Terms: r.GetTerms(),
 	}
+	names := append([]string{grant.GetName()}, grant.GetAltNames()...)
+	if isPool(grant) {
+		// A glob reserves no name: each is a frontend's from its join.
+		names, record.Terms = grant.GetAltNames(), &pb.Terms{CertTtl: cmp.Or(r.GetTerms().GetCertTtl(), durationpb.New(defaultPoolTTL))}
+	}
 	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		if err := a.checkNameFree(&tx.View, record); err != nil {
 			reply.Warning = err.Error()
 		} else if grant.GetRole() == pb.Role_ROLE_FRONTEND {
-			reply.Warning = hierarchy.NamesLeftOut(a.Trust(), append([]string{grant.GetName()}, grant.GetAltNames()...))
+			reply.Warning = hierarchy.NamesLeftOut(a.Trust(), names)
 		}
 		if grant.GetRole() != pb.Role_ROLE_AGENT {
-			for _, name := range append([]string{grant.GetName()}, grant.GetAltNames()...) {
+			for _, name := range names {
 				tx.Reserve(name, record.GetExpires().AsTime())
 			}
 		} else if reply.Warning, err = a.gate.CheckToken(&tx.View, c, record); err != nil {
@@ -102,8 +108,10 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 func checkTerms(r *pb.CreateTokenRequest) error {
 	terms := r.GetTerms()
 	switch {
+	case isPool(r.GetGrant()):
+		return checkPoolTerms(r)
 	case r.GetGrant().GetRole() != pb.Role_ROLE_AGENT && (terms != nil || len(r.GetExtensions()) > 0):
-		return errors.New("--cert-ttl, --retire-after and extensions to write are for an agent's token")
+		return errors.New("--cert-ttl, --retire-after and extensions to write are for an agent's token; a frontend's takes --cert-ttl if its --name is a glob")
 	case r.GetKind() == pb.Kind_KIND_SALT && len(r.GetGrant().GetAltNames()) > 0:
 		return errors.New("a Salt key has no alt names; leave out --alt-name")
 	case r.GetKind() == pb.Kind_KIND_SALT && (terms.GetCertTtl() != nil || len(r.GetExtensions()) > 0):
@@ -269,8 +277,11 @@ func vetGrant(asked *pb.Grant, uses uint32) (*pb.Grant, error) {
 		}
 		return grant, keystore.CheckID(grant.GetName())
 	case pb.Role_ROLE_FRONTEND:
+		if isPool(grant) {
+			return grant, checkPoolPattern(name)
+		}
 		if uses > 1 {
-			return nil, errors.New("a frontend's token names that one frontend; make a token for each")
+			return nil, errors.New("a frontend's token names that one frontend; make a token for each, or for a pool give --name a glob")
 		}
 		return grant, ca.CheckName(name)
 	case pb.Role_ROLE_ADMIN:

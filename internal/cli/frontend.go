@@ -42,6 +42,7 @@ Examples:
 		Flags: append([]cli.Flag{
 			authorityFlag(),
 			&cli.StringFlag{Name: "token-file", Usage: "the `FILE` that holds the token, or - for stdin; ignored once joined"},
+			&cli.StringFlag{Name: "name", Usage: "the `NAME` to join a pool under, which the token's glob must match", DefaultText: "the host name"},
 			puppetListenFlag(),
 			ocspListenFlag(),
 			metricsListenFlag(),
@@ -78,6 +79,7 @@ func runFrontend(c *cli.Context) error {
 		Dir:               dataDir(c),
 		Authorities:       cmdline.List(c, "authority"),
 		TokenFile:         c.String("token-file"),
+		Name:              c.String("name"),
 		Listen:            cmdline.Value[string](c, "listen"),
 		OCSPListen:        c.String("ocsp-listen"),
 		MetricsListen:     c.String("metrics-listen"),

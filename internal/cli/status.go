@@ -81,6 +81,8 @@ type frontendStatusJSON struct {
 	Source    string   `json:"source,omitempty"`
 	Version   string   `json:"version,omitempty"`
 	Problems  []string `json:"problems"`
+	// Pool is the id of the token by which it joined a pool.
+	Pool string `json:"pool,omitempty"`
 	// SaltMaster is absent if there is none, and while the frontend is away.
 	SaltMaster *saltMasterJSON `json:"salt_master,omitempty"`
 }
@@ -138,6 +140,7 @@ func newFrontendStatusJSON(f *pb.FrontendStatus) frontendStatusJSON {
 	status := frontendStatusJSON{
 		Name: f.GetName(), Connected: f.GetConnected(), Lag: f.GetLag(), LastSeen: timeText(f.GetLastSeen()),
 		Source: f.GetSource(), Version: f.GetReport().GetVersion(), Problems: ui.Map(f.GetReport().GetProblems(), (*pb.Problem).GetText),
+		Pool: f.GetPool().GetTokenId(),
 	}
 	if f.GetConnected() {
 		status.SaltMaster = newSaltMasterJSON(f.GetReport().GetSaltMaster())

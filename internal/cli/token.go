@@ -16,6 +16,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -56,6 +57,7 @@ Examples:
   fleetpki token create --role agent --name db1.example.com --kind puppet --replace
   fleetpki token create --role agent --name 'ci-*' --uses 500 --extension pp_role=ci --cert-ttl 7d --retire-after 2d
   (umask 077; fleetpki token create --role frontend --name master1.example.com --alt-name puppet > token)
+  fleetpki token create --role frontend --name 'compiler-*' --alt-name puppet --uses 500 --ttl 90d
   fleetpki token create --role admin --name alice --pattern '*.web.example.com' --ttl 1d`
 	return &cli.Command{
 		Name:        "token",
@@ -67,14 +69,14 @@ Examples:
 			Description: description,
 			Flags: []cli.Flag{
 				cmdline.ChoiceFlag("role", "", "the holder's `ROLE`", "agent", "frontend", "admin"),
-				&cli.StringFlag{Name: "name", Usage: "the holder's `NAME`; for an agent it may be a glob, and for a frontend it is what agents dial"},
+				&cli.StringFlag{Name: "name", Usage: "the holder's `NAME`; for a frontend it is what agents dial; a glob admits several agents, or a pool of frontends"},
 				cmdline.ChoiceFlag("kind", "", "limit an agent's token to one `KIND`", "puppet", "salt"),
 				&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address that the holder may be certified for"},
 				&cli.StringSliceFlag{Name: "pattern", Usage: "limit an admin to the hosts that match `GLOB`"},
 				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", display.ParseDuration),
 				cmdline.Flag("uses", "1", "the token works `N` times", parseUses),
 				&cli.StringSliceFlag{Name: "extension", Usage: "have the CA write `KEY=VALUE` for an agent, or entitle a limited admin to that value, which may be a glob"},
-				cmdline.Flag("cert-ttl", "", "an agent's certificates last `DURATION`", display.ParseDuration),
+				cmdline.Flag("cert-ttl", "", "the certificates of an agent, or of a pool's frontends, last `DURATION`; for a pool, 1h by default", display.ParseDuration),
 				cmdline.Flag("retire-after", "", "clean an agent that has not been seen for `DURATION`", display.ParseDuration),
 				&cli.BoolFlag{Name: "replace", Usage: "when the token is used, revoke whoever holds the name"},
 				&cli.BoolFlag{Name: "salt-master", Usage: "let the frontend have its Salt master's key signed, which cannot be undone"},
@@ -172,6 +174,9 @@ func printToken(c *cli.Context, request *pb.CreateTokenRequest, made *pb.CreateT
 		})
 	}
 	ui.Printf(c, "%s\n", made.GetToken())
+	if grant.GetRole() == pb.Role_ROLE_FRONTEND && glob.IsPattern(grant.GetName()) {
+		ui.Notef(c, "This is a pool's token. Each join spends a use, also after a restart, so it must be usable for as long as the pool starts frontends.")
+	}
 	ui.Notef(c, "Token %s admits the %s %s until %s. Save it to a file on that machine, and run there:",
 		made.GetId(), display.Word(grant.GetRole()), display.Name(grant.GetName()), expires)
 	for _, use := range tokenUses {

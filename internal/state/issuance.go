@@ -53,7 +53,7 @@ func (v *View) issuanceKeys(role pb.Role, name string) (keys []string) {
 	return keys
 }
 
-// IssuedTo returns every certificate that a name has had in a role.
+// IssuedTo returns every certificate that a name has had in a role, but for those that were shelved.
 func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
 	keys := v.issuanceKeys(role, name)
 	// The authorities' own certificates run to hundreds, and every status reads them. So do those of a pipeline that logs in.
@@ -65,6 +65,18 @@ func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
 		all = append(all, get[pb.Issuance](v, key))
 	}
 	return all
+}
+
+// LastCalling returns the one of a member's certificates for calling the authority that ends last, or nil.
+// Those of a predecessor that has left count only if there is no other, since they may have been longer.
+func LastCalling(issued []*pb.Issuance) (last *pb.Issuance) {
+	for _, i := range issued {
+		later := i.GetNotAfter().AsTime().After(last.GetNotAfter().AsTime())
+		if !i.GetListener() && (last == nil || last.GetLeft() && !i.GetLeft() || last.GetLeft() == i.GetLeft() && later) {
+			last = i
+		}
+	}
+	return last
 }
 
 // ServedIssuance returns the record of the certificate that is served for a host, or nil.
@@ -107,7 +119,7 @@ func (v *View) HoldersUnder(role pb.Role, issuerID string) iter.Seq[string] {
 func (v *View) IsServerName(name string, now time.Time) bool {
 	for serial := range v.suffixes(serverPrefix+name+"\x00", "", "") {
 		i := get[pb.Issuance](v, issuancePrefix+serial)
-		if reason := i.GetRevocation().GetReason(); reason != ReasonSuperseded && reason != ReasonCessationOfOperation && !now.After(i.GetNotAfter().AsTime()) {
+		if reason := i.GetRevocation().GetReason(); reason != ReasonSuperseded && reason != ReasonCessationOfOperation && !i.GetLeft() && !now.After(i.GetNotAfter().AsTime()) {
 			return true
 		}
 	}
@@ -144,10 +156,14 @@ func (tx *Tx) PutIssuance(i *pb.Issuance) {
 func (tx *Tx) applyIssuance(i *pb.Issuance) {
 	serial := serialKey(i.GetIssuerId(), i.GetSerial())
 	tx.put(issuancePrefix+serial, i)
-	tx.w.Put(holderTable(i.GetGrant().GetRole())+i.GetGrant().GetName()+"\x00"+serial, present)
+	index := func(key string) { tx.w.Put(key, present) }
+	if i.GetShelved() {
+		index = tx.w.Delete
+	}
+	index(holderTable(i.GetGrant().GetRole()) + i.GetGrant().GetName() + "\x00" + serial)
 	if grant := i.GetGrant(); grant.GetRole() == pb.Role_ROLE_FRONTEND || grant.GetRole() == pb.Role_ROLE_AUTHORITY {
 		for _, name := range append([]string{grant.GetName()}, grant.GetAltNames()...) {
-			tx.w.Put(serverPrefix+name+"\x00"+serial, present)
+			index(serverPrefix + name + "\x00" + serial)
 		}
 	}
 	if i.GetRevocation() != nil {

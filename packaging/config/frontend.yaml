@@ -7,6 +7,9 @@
 token-file: /etc/fleetpki/frontend.token
 #listen: ":8140"
 
+# The name to join a pool under, if the token has a glob. The default is the host name.
+#name: compiler-1
+
 # Load balancers that send the PROXY protocol. List no other machine.
 #proxy-protocol-from: [10.0.0.5, 10.0.0.6]
 

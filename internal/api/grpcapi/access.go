@@ -149,6 +149,7 @@ var access = map[string][]pb.Role{
 	pb.FrontendService_AnswerOCSP_FullMethodName:      frontends,
 	pb.FrontendService_ReportSightings_FullMethodName: frontends,
 	pb.FrontendService_CheckIn_FullMethodName:         frontends,
+	pb.FrontendService_Depart_FullMethodName:          frontends,
 	pb.FrontendService_Leave_FullMethodName:           frontends,
 
 	pb.AdminService_List_FullMethodName:                admins,

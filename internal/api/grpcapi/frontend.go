@@ -131,3 +131,7 @@ func (s service) ReportSightings(ctx context.Context, r *pb.ReportSightingsReque
 func (s service) Leave(ctx context.Context, r *pb.LeaveRequest) (*pb.LeaveResponse, error) {
 	return s.authority.Leave(ctx, callerOf(ctx).Forwarding(r.GetSource()), r)
 }
+
+func (s service) Depart(ctx context.Context, _ *pb.DepartRequest) (*pb.DepartResponse, error) {
+	return &pb.DepartResponse{}, s.authority.Depart(ctx, callerOf(ctx))
+}

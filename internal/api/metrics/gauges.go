@@ -159,7 +159,7 @@ func (s scrape) frontends(frontends []*pb.FrontendStatus) {
 		s.set(frontendLag, float64(f.GetLag()), f.GetName())
 		s.flag(frontendInStep, f.GetSameChain() && f.GetSameCrls() && f.GetSameKeys(), f.GetName())
 		s.set(frontendProblems, float64(len(f.GetReport().GetProblems())), f.GetName())
-		if end := f.GetNotAfter(); end != nil {
+		if end := f.GetNotAfter(); end != nil && f.GetPool() == nil { // In a pool the end is always near.
 			s.set(frontendExpiry, float64(end.GetSeconds()), f.GetName())
 		}
 	}

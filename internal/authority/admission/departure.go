@@ -47,6 +47,31 @@ func (g *Gate) CheckDeparture(v *state.View, name string) error {
 	return errForAdmin(name, "has a Salt key that an admin revoked or rejected")
 }
 
+// CheckUnclaimed fails unless a name is nobody's, so that a pool's token may give it to a frontend, whose
+// compiler then has it too. A request or a key that only waits claims nothing, since anyone can leave one.
+func (g *Gate) CheckUnclaimed(v *state.View, name string) error {
+	x, err := g.context(v)
+	if err != nil {
+		return err
+	}
+	holder := x.reservedFor(v, name)
+	certified := func(certname string) bool {
+		return v.Host(certname).GetCertificate() != nil || v.HoldsSerials(certname, x.Earliest)
+	}
+	switch {
+	case holder != "":
+	case len(v.IssuedTo(pb.Role_ROLE_ADMIN, name)) > 0:
+		holder = "a former admin"
+	case hasLoss(v, name, func(*pb.Loss) bool { return true }):
+		holder = "a host whose record a restore lost"
+	case slices.ContainsFunc(v.CertnameSpellings(name), certified), slices.ContainsFunc(v.MinionSpellings(name), func(id string) bool { return holdsID(v.Minion(id)) }):
+		holder = "a host that is enrolled or revoked"
+	default:
+		return nil
+	}
+	return errkind.Conflict.Errorf("%s is a name of %s, which a pool's token never takes; give this frontend another with --name", name, holder)
+}
+
 // hasLoss reports whether a restore has lost such a decision about a name, in any letter case, which is yet to be settled.
 func hasLoss(v *state.View, name string, wanted func(*pb.Loss) bool) bool {
 	for _, spelling := range v.LossSpellings(name) {

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
@@ -62,6 +64,9 @@ func (f Autosign) grant(_ *state.View, x Context, c Candidate) (grant, error) {
 	return g, nil
 }
 
+// minPoolCompilerTTL is longer than a frontend's own certificate in a pool, since each renewal costs the compiler a reload.
+const minPoolCompilerTTL = 24 * time.Hour
+
 // Compiler is a frontend that asks for the compiler beside it. The frontend's own token granted the names.
 type Compiler struct{ Frontend *pb.Grant }
 
@@ -99,6 +104,9 @@ func (f Compiler) grant(v *state.View, x Context, c Candidate) (g grant, err err
 	subject.AltNames = ca.SortAltNames(slices.Concat(subject.AltNames.Plain(), x.Trust.ServerNames(f.Frontend).Besides(name).Plain()))
 	// Anyone can leave a request under a name, and that must not lock the compiler out.
 	g.subject, g.kept, g.displaces, g.forFrontend, g.detail = subject, subject, true, true, "for its compiler"
+	if ttl := f.Frontend.GetPool().GetCertTtl(); ttl != nil {
+		g.terms = &pb.Terms{CertTtl: durationpb.New(max(ttl.AsDuration(), minPoolCompilerTTL))}
+	}
 	g.spend = func(tx *state.Tx, _ *x509.Certificate) {
 		if handedOn != nil {
 			handedOn.HandedOn = nil

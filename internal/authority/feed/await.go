@@ -137,7 +137,7 @@ func (g goal) straggler(status *pb.FrontendStatus) *pb.Straggler {
 		s.Reason += ", so a minion that is connected still gets jobs; a master looks for its dropfile once per loop_interval"
 	}
 	if !status.GetConnected() && !turnedAway(status.GetReport()) {
-		s.Reason, s.Blocked = fmt.Sprintf("it is not connected; %s", fixAway(status.GetName())), true
+		s.Reason, s.Blocked = fmt.Sprintf("it is not connected; %s", fixAway(status)), true
 	}
 	return s
 }
@@ -152,6 +152,11 @@ func turnedAway(report *pb.Report) bool {
 	})
 }
 
-func fixAway(frontend string) string {
+func fixAway(status *pb.FrontendStatus) string {
+	frontend := status.GetName()
+	if status.GetPool() != nil {
+		return fmt.Sprintf("it leaves its pool when its certificate ends, at %s; before that, start `fleetpki frontend` there, or if it is gone with its master and compiler run `%s`",
+			status.GetNotAfter().AsTime().Format(time.RFC3339), display.Shell("fleetpki", "clean", "--kind", "frontend", frontend))
+	}
 	return "start `fleetpki frontend` there and read its log, or if it is gone for good run `" + display.Shell("fleetpki", "revoke", "--kind", "frontend", frontend) + "`"
 }

@@ -2,6 +2,7 @@ package feed
 
 import (
 	"errors"
+	"maps"
 	"regexp"
 	"slices"
 	"sync"
@@ -135,6 +136,16 @@ func (b *board) status(name string) *pb.FrontendStatus {
 		status = row.status(name)
 	}
 	return proto.CloneOf(fresher(status, b.elsewhere[name]))
+}
+
+// KeepOnly forgets the reports of the frontends that are neither connected nor among names, which are sorted.
+func (f *Feed) KeepOnly(names []string) {
+	f.board.mu.Lock()
+	defer f.board.mu.Unlock()
+	maps.DeleteFunc(f.board.rows, func(name string, row *frontendRow) bool {
+		_, kept := slices.BinarySearch(names, name)
+		return !kept && row.streams == 0
+	})
 }
 
 // Own returns what was reported to this authority.

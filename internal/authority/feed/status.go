@@ -56,13 +56,14 @@ func (f *Feed) Statuses(v *state.View) []*pb.FrontendStatus {
 	names := slices.Concat(v.Holders(pb.Role_ROLE_FRONTEND), v.ForgottenFrontends())
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
-		lapsed, forgotten := lapsedCertificate(v, name, f.clock.Now()), v.LostCertificates(pb.Role_ROLE_FRONTEND, name)
+		issued, forgotten := v.IssuedTo(pb.Role_ROLE_FRONTEND, name), v.LostCertificates(pb.Role_ROLE_FRONTEND, name)
+		lapsed := lapsedCertificate(issued, f.clock.Now())
 		if lapsed == nil && len(forgotten) == 0 && len(v.LiveCertificates(pb.Role_ROLE_FRONTEND, name, f.clock.Now())) == 0 {
 			continue
 		}
 		status := f.board.status(name)
 		explainRestore(v, status, forgotten)
-		status.NotAfter = lapsed.GetNotAfter()
+		status.NotAfter, status.Pool = lapsed.GetNotAfter(), state.LastCalling(issued).GetGrant().GetPool()
 		enforced := status.GetReport().GetRevision()
 		if report := status.GetReport(); report != nil && report.SaltRevision != nil {
 			enforced = min(enforced, report.GetSaltRevision())
@@ -90,13 +91,9 @@ func (f *Feed) Statuses(v *state.View) []*pb.FrontendStatus {
 
 // lapsedCertificate returns the last certificate of a frontend that let it end. Such a
 // frontend cannot call, but may still be serving its master stale keys and CRLs. So it
-// counts as away until an admin revokes it, or it joins again.
-func lapsedCertificate(v *state.View, name string, now time.Time) (last *pb.Issuance) {
-	for _, issuance := range v.IssuedTo(pb.Role_ROLE_FRONTEND, name) {
-		if !issuance.GetListener() && issuance.GetNotAfter().AsTime().After(last.GetNotAfter().AsTime()) {
-			last = issuance
-		}
-	}
+// counts as away until an admin revokes it, it joins again, or it is taken out of its pool.
+func lapsedCertificate(issued []*pb.Issuance, now time.Time) *pb.Issuance {
+	last := state.LastCalling(issued)
 	if last.GetRevocation() != nil || state.IsLive(last, now) {
 		return nil
 	}
@@ -172,11 +169,11 @@ func (f *Feed) Findings(v *state.View, status *pb.StatusResponse) (findings []*p
 // frontendFindings compares a frontend with the authority. If it lacks anything, it has done so for waited.
 func frontendFindings(status *pb.StatusResponse, f *pb.FrontendStatus, generation uint64, waited time.Duration) (findings []*pb.HealthFinding) {
 	name, report := f.GetName(), f.GetReport()
-	if end := f.GetNotAfter(); !f.GetConnected() && end != nil && end.AsTime().Before(status.GetTime().AsTime()) {
+	if end := f.GetNotAfter(); !f.GetConnected() && end != nil && end.AsTime().Before(status.GetTime().AsTime()) && f.GetPool() == nil {
 		findings = append(findings, expiryCheck.Found(name, errkind.WithFix(fixRejoin(name),
 			"its certificate ended on %s, so it learns of no revocation", end.AsTime().Format(time.DateOnly))))
 	} else if !f.GetConnected() && !turnedAway(report) {
-		findings = append(findings, awayCheck.Found(name, errkind.WithFix(fixAway(name), "it is not connected, so it learns of no revocation")))
+		findings = append(findings, awayCheck.Found(name, errkind.WithFix(fixAway(f), "it is not connected, so it learns of no revocation")))
 	}
 	for _, problem := range report.GetProblems() {
 		findings = append(findings, problem.GetFinding())
@@ -201,8 +198,12 @@ func frontendFindings(status *pb.StatusResponse, f *pb.FrontendStatus, generatio
 	if skewed := finding.Clock("frontend-clock", name, f.GetClockSkew().AsDuration()); skewed != nil {
 		findings = append(findings, skewed)
 	}
-	if end := f.GetNotAfter().AsTime(); end.Sub(status.GetTime().AsTime()) < ExpiryHorizon {
-		findings = append(findings, expiryCheck.Foundf(name, "its certificate ends on %s, and has not been renewed", end.Format(time.DateOnly)))
+	horizon, layout := ExpiryHorizon, time.DateOnly
+	if pool := f.GetPool(); pool != nil {
+		horizon, layout = pool.GetCertTtl().AsDuration()/4, time.RFC3339
+	}
+	if end := f.GetNotAfter().AsTime(); end.Sub(status.GetTime().AsTime()) < horizon {
+		findings = append(findings, expiryCheck.Foundf(name, "its certificate ends on %s, and has not been renewed", end.Format(layout)))
 	}
 	return findings
 }

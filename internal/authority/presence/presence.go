@@ -68,6 +68,8 @@ func (p *Presence) now() time.Time { return p.clock.Now().Round(0) }
 func (p *Presence) ownCoverage() []*pb.Coverage {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	// The frontends of a pool come and go under ever new names.
+	maps.DeleteFunc(p.coverage, func(_ place, c *pb.Coverage) bool { return p.now().Sub(c.GetReported().AsTime()) > rememberEvery })
 	return slices.Collect(maps.Values(p.coverage))
 }
 

@@ -81,6 +81,11 @@ func (m *Masters) register(ctx context.Context, c commit.Caller, offered *pb.Mas
 		if !proto.Equal(held, tx.Master(offered.GetFrontend())) || signing.GetPublicKey() != tx.SigningOf(held).GetPublicKey() {
 			return errMeanwhile
 		}
+		if signs && !isOrdered(held, answers) {
+			if err := spendPoolSignature(tx, c.Grant.GetPool(), offered); err != nil {
+				return err
+			}
+		}
 		if !proto.Equal(held, record) {
 			offered.Since = timestamppb.New(tx.Now())
 			putMaster(tx, record, offered, signing)
@@ -93,10 +98,33 @@ func (m *Masters) register(ctx context.Context, c commit.Caller, offered *pb.Mas
 	return reply, err
 }
 
+func isOrdered(held *pb.Master, answers pb.MasterOrder) bool {
+	return answers != noOrder && answers == held.GetOrder()
+}
+
+// spendPoolSignature keeps a pool's token to one key, which its masters share. Otherwise
+// each master that has come and gone would leave a key behind that minions trust for ever.
+func spendPoolSignature(tx *state.Tx, pool *pb.Pool, offered *pb.Master) error {
+	if pool == nil {
+		return nil
+	}
+	t := tx.Token(pool.GetTokenId())
+	if t.GetSignedMaster() == offered.GetIdentity() {
+		return nil
+	}
+	if t == nil || t.GetRevoked() || t.GetSignedMaster() != "" {
+		return errkind.Conflict.Errorf("the token %s has only one master key signed, which all masters of its pool must share, and pays for no signature of the key %s beside %s",
+			pool.GetTokenId(), keystore.Fingerprint(offered.GetText()), offered.GetFrontend())
+	}
+	t.SignedMaster = offered.GetIdentity()
+	tx.PutToken(pool.GetTokenId(), t)
+	return nil
+}
+
 // withKey returns the record that follows from held once a key is offered, and whether that key is to be
 // signed first. answers is the order that the frontend has seen, and granted says that its token pays for a signature.
 func withKey(held, offered *pb.Master, answers pb.MasterOrder, granted bool) (record *pb.Master, signs bool, err error) {
-	ordered, same := answers != noOrder && answers == held.GetOrder(), held.GetIdentity() == offered.GetIdentity()
+	ordered, same := isOrdered(held, answers), held.GetIdentity() == offered.GetIdentity()
 	record = proto.CloneOf(held)
 	switch staged := held.GetNext().GetIdentity() == offered.GetIdentity(); {
 	case answers == rekeyOrder && (staged || same):

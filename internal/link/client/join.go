@@ -27,8 +27,14 @@ import (
 // needs. It sends nothing to a server that is not the token's authority, and
 // is safe to repeat.
 func Join(ctx context.Context, dir string, role pb.Role, authorities []string, t token.Token) (*pb.Grant, error) {
+	return JoinAs(ctx, dir, role, authorities, t, "")
+}
+
+// JoinAs is Join for a holder that asks for a name. Without one, it has the token's, or in a pool this host's.
+func JoinAs(ctx context.Context, dir string, role pb.Role, authorities []string, t token.Token, name string) (*pb.Grant, error) {
+	hostName, _ := os.Hostname() // Where one is needed, the authority's refusal says what to do.
 	return join(ctx, dir, role, authorities, t.Root(), func(service pb.IdentityServiceClient, csr, publicKey []byte) (joined, error) {
-		return service.Join(ctx, &pb.JoinRequest{Role: role, Csr: csr, Proof: t.Prove(token.JoinClaim(role, publicKey))})
+		return service.Join(ctx, &pb.JoinRequest{Role: role, Csr: csr, Proof: t.Prove(token.JoinClaim(role, publicKey)), Name: name, HostName: hostName})
 	})
 }
 
@@ -77,6 +83,11 @@ func join(ctx context.Context, dir string, role pb.Role, authorities []string, p
 	if err := durable.WriteFile(d.Bundle(), reply.GetBundle(), 0o644); err != nil {
 		return nil, err
 	}
+	if role == pb.Role_ROLE_FRONTEND {
+		if err := markPool(d, reply.GetGrant().GetPool() != nil); err != nil {
+			return nil, err
+		}
+	}
 	// The certificate comes last, because Open takes it as the sign that the role has joined.
 	if _, err = writeCertificate(d.Certificate(role), reply.GetCertificate(), key, chain); err != nil || role != pb.Role_ROLE_ADMIN {
 		return reply.GetGrant(), err
@@ -86,6 +97,13 @@ func join(ctx context.Context, dir string, role pb.Role, authorities []string, p
 		_ = errors.Join(c.askForChain(ctx), c.Close())
 	}
 	return reply.GetGrant(), nil
+}
+
+func markPool(d datadir.Dir, pooled bool) error {
+	if pooled {
+		return durable.WriteFile(d.PoolMark(), []byte("This frontend belongs to a pool.\n"), 0o644)
+	}
+	return os.RemoveAll(d.PoolMark())
 }
 
 // WriteEndpoint records where Open finds the authority.

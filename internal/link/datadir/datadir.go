@@ -39,6 +39,9 @@ func (d Dir) Certificate(role pb.Role) string { return d.file(RoleName(role), "c
 // Key is the private key of a role.
 func (d Dir) Key(role pb.Role) string { return d.file(RoleName(role), "key.pem") }
 
+// PoolMark exists if the frontend's certificate is that of a pool.
+func (d Dir) PoolMark() string { return d.file(RoleName(pb.Role_ROLE_FRONTEND), "pool") }
+
 // Listener holds the server certificates with their keys.
 func (d Dir) Listener() string { return d.file("tls") }
 

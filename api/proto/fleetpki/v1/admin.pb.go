@@ -2461,7 +2461,9 @@ type FrontendStatus struct {
 	SameCrls  bool `protobuf:"varint,9,opt,name=same_crls,json=sameCrls,proto3" json:"same_crls,omitempty"`
 	SameKeys  bool `protobuf:"varint,10,opt,name=same_keys,json=sameKeys,proto3" json:"same_keys,omitempty"`
 	// When its certificate for calling the authority ends.
-	NotAfter      *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=not_after,json=notAfter,proto3" json:"not_after,omitempty"`
+	NotAfter *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=not_after,json=notAfter,proto3" json:"not_after,omitempty"`
+	// Present if it belongs to a pool.
+	Pool          *Pool `protobuf:"bytes,12,opt,name=pool,proto3" json:"pool,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2573,6 +2575,13 @@ func (x *FrontendStatus) GetNotAfter() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *FrontendStatus) GetPool() *Pool {
+	if x != nil {
+		return x.Pool
+	}
+	return nil
+}
+
 type CreateTokenRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Grant *Grant                 `protobuf:"bytes,1,opt,name=grant,proto3" json:"grant,omitempty"`
@@ -2585,7 +2594,7 @@ type CreateTokenRequest struct {
 	Kind Kind `protobuf:"varint,5,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
 	// What an agent's token has the CA write, whatever the request asks.
 	Extensions map[string]string `protobuf:"bytes,6,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// For an agent's token: cert_ttl and retire_after.
+	// For an agent's token: cert_ttl and retire_after. For a pool's: cert_ttl.
 	Terms         *Terms `protobuf:"bytes,7,opt,name=terms,proto3" json:"terms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3883,7 +3892,7 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x05Count\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\x12\x14\n" +
-	"\x05names\x18\x03 \x01(\x04R\x05names\"\x9e\x03\n" +
+	"\x05names\x18\x03 \x01(\x04R\x05names\"\xc5\x03\n" +
 	"\x0eFrontendStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
 	"\tconnected\x18\x02 \x01(\bR\tconnected\x127\n" +
@@ -3898,7 +3907,8 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\tsame_crls\x18\t \x01(\bR\bsameCrls\x12\x1b\n" +
 	"\tsame_keys\x18\n" +
 	" \x01(\bR\bsameKeys\x127\n" +
-	"\tnot_after\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\xfa\x02\n" +
+	"\tnot_after\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\x12%\n" +
+	"\x04pool\x18\f \x01(\v2\x11.fleetpki.v1.PoolR\x04pool\"\xfa\x02\n" +
 	"\x12CreateTokenRequest\x12(\n" +
 	"\x05grant\x18\x01 \x01(\v2\x12.fleetpki.v1.GrantR\x05grant\x12+\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x12\n" +
@@ -4127,19 +4137,20 @@ var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(*HistoryItem)(nil),                 // 64: fleetpki.v1.HistoryItem
 	(*HealthFinding)(nil),               // 65: fleetpki.v1.HealthFinding
 	(*Report)(nil),                      // 66: fleetpki.v1.Report
-	(*Grant)(nil),                       // 67: fleetpki.v1.Grant
-	(*Terms)(nil),                       // 68: fleetpki.v1.Terms
-	(*Record)(nil),                      // 69: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 70: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 71: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 72: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 73: fleetpki.v1.Master
-	(*OrderMasterRequest)(nil),          // 74: fleetpki.v1.OrderMasterRequest
-	(*RotateSigningRequest)(nil),        // 75: fleetpki.v1.RotateSigningRequest
-	(*ListUnmovedRequest)(nil),          // 76: fleetpki.v1.ListUnmovedRequest
-	(*OrderMasterResponse)(nil),         // 77: fleetpki.v1.OrderMasterResponse
-	(*RotateSigningResponse)(nil),       // 78: fleetpki.v1.RotateSigningResponse
-	(*ListUnmovedResponse)(nil),         // 79: fleetpki.v1.ListUnmovedResponse
+	(*Pool)(nil),                        // 67: fleetpki.v1.Pool
+	(*Grant)(nil),                       // 68: fleetpki.v1.Grant
+	(*Terms)(nil),                       // 69: fleetpki.v1.Terms
+	(*Record)(nil),                      // 70: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 71: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 72: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 73: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 74: fleetpki.v1.Master
+	(*OrderMasterRequest)(nil),          // 75: fleetpki.v1.OrderMasterRequest
+	(*RotateSigningRequest)(nil),        // 76: fleetpki.v1.RotateSigningRequest
+	(*ListUnmovedRequest)(nil),          // 77: fleetpki.v1.ListUnmovedRequest
+	(*OrderMasterResponse)(nil),         // 78: fleetpki.v1.OrderMasterResponse
+	(*RotateSigningResponse)(nil),       // 79: fleetpki.v1.RotateSigningResponse
+	(*ListUnmovedResponse)(nil),         // 80: fleetpki.v1.ListUnmovedResponse
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	59,  // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
@@ -4203,77 +4214,78 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	66,  // 58: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
 	63,  // 59: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
 	61,  // 60: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	67,  // 61: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	63,  // 62: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	59,  // 63: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
-	57,  // 64: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
-	68,  // 65: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
-	61,  // 66: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	59,  // 67: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
-	67,  // 68: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	5,   // 69: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	61,  // 70: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	59,  // 71: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
-	58,  // 72: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
-	68,  // 73: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
-	38,  // 74: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	38,  // 75: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	59,  // 76: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	69,  // 77: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	70,  // 78: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	71,  // 79: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	34,  // 80: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	45,  // 81: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	72,  // 82: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	73,  // 83: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	72,  // 84: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	54,  // 85: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	61,  // 86: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	7,   // 87: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	9,   // 88: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	16,  // 89: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	18,  // 90: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	20,  // 91: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	22,  // 92: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	24,  // 93: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	26,  // 94: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	29,  // 95: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	36,  // 96: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	39,  // 97: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	41,  // 98: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	43,  // 99: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	46,  // 100: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	48,  // 101: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	50,  // 102: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	74,  // 103: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
-	75,  // 104: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
-	76,  // 105: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
-	52,  // 106: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	8,   // 107: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	10,  // 108: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	17,  // 109: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	19,  // 110: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	21,  // 111: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	23,  // 112: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	25,  // 113: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	27,  // 114: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	30,  // 115: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	37,  // 116: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	40,  // 117: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	42,  // 118: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	44,  // 119: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	47,  // 120: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	49,  // 121: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	51,  // 122: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	77,  // 123: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
-	78,  // 124: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
-	79,  // 125: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
-	53,  // 126: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	107, // [107:127] is the sub-list for method output_type
-	87,  // [87:107] is the sub-list for method input_type
-	87,  // [87:87] is the sub-list for extension type_name
-	87,  // [87:87] is the sub-list for extension extendee
-	0,   // [0:87] is the sub-list for field type_name
+	67,  // 61: fleetpki.v1.FrontendStatus.pool:type_name -> fleetpki.v1.Pool
+	68,  // 62: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	63,  // 63: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	59,  // 64: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
+	57,  // 65: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	69,  // 66: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
+	61,  // 67: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	59,  // 68: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
+	68,  // 69: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	5,   // 70: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	61,  // 71: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	59,  // 72: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
+	58,  // 73: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
+	69,  // 74: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
+	38,  // 75: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	38,  // 76: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	59,  // 77: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	70,  // 78: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	71,  // 79: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	72,  // 80: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	34,  // 81: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	45,  // 82: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	73,  // 83: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	74,  // 84: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	73,  // 85: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	54,  // 86: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	61,  // 87: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	7,   // 88: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	9,   // 89: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	16,  // 90: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	18,  // 91: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	20,  // 92: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	22,  // 93: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	24,  // 94: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	26,  // 95: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	29,  // 96: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	36,  // 97: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	39,  // 98: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	41,  // 99: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	43,  // 100: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	46,  // 101: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	48,  // 102: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	50,  // 103: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	75,  // 104: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
+	76,  // 105: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
+	77,  // 106: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
+	52,  // 107: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	8,   // 108: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	10,  // 109: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	17,  // 110: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	19,  // 111: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	21,  // 112: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	23,  // 113: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	25,  // 114: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	27,  // 115: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	30,  // 116: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	37,  // 117: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	40,  // 118: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	42,  // 119: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	44,  // 120: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	47,  // 121: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	49,  // 122: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	51,  // 123: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	78,  // 124: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
+	79,  // 125: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
+	80,  // 126: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
+	53,  // 127: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	108, // [108:128] is the sub-list for method output_type
+	88,  // [88:108] is the sub-list for method input_type
+	88,  // [88:88] is the sub-list for extension type_name
+	88,  // [88:88] is the sub-list for extension extendee
+	0,   // [0:88] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }

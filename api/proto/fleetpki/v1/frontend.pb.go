@@ -267,6 +267,78 @@ func (x *Position) GetHash() []byte {
 	return nil
 }
 
+type DepartRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DepartRequest) Reset() {
+	*x = DepartRequest{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DepartRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DepartRequest) ProtoMessage() {}
+
+func (x *DepartRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DepartRequest.ProtoReflect.Descriptor instead.
+func (*DepartRequest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{1}
+}
+
+type DepartResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DepartResponse) Reset() {
+	*x = DepartResponse{}
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DepartResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DepartResponse) ProtoMessage() {}
+
+func (x *DepartResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DepartResponse.ProtoReflect.Descriptor instead.
+func (*DepartResponse) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{2}
+}
+
 type SnapshotRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -275,7 +347,7 @@ type SnapshotRequest struct {
 
 func (x *SnapshotRequest) Reset() {
 	*x = SnapshotRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[1]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -287,7 +359,7 @@ func (x *SnapshotRequest) String() string {
 func (*SnapshotRequest) ProtoMessage() {}
 
 func (x *SnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[1]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -300,7 +372,7 @@ func (x *SnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotRequest.ProtoReflect.Descriptor instead.
 func (*SnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{1}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{3}
 }
 
 type SnapshotResponse struct {
@@ -317,7 +389,7 @@ type SnapshotResponse struct {
 
 func (x *SnapshotResponse) Reset() {
 	*x = SnapshotResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -329,7 +401,7 @@ func (x *SnapshotResponse) String() string {
 func (*SnapshotResponse) ProtoMessage() {}
 
 func (x *SnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[2]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -342,7 +414,7 @@ func (x *SnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotResponse.ProtoReflect.Descriptor instead.
 func (*SnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{2}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *SnapshotResponse) GetPosition() *Position {
@@ -380,7 +452,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -392,7 +464,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[3]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -405,7 +477,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{3}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *WatchRequest) GetAfter() *Position {
@@ -467,7 +539,7 @@ type Report struct {
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -479,7 +551,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[4]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -492,7 +564,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{4}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Report) GetRevision() uint64 {
@@ -623,7 +695,7 @@ type OwnStatus struct {
 
 func (x *OwnStatus) Reset() {
 	*x = OwnStatus{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -635,7 +707,7 @@ func (x *OwnStatus) String() string {
 func (*OwnStatus) ProtoMessage() {}
 
 func (x *OwnStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[5]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -648,7 +720,7 @@ func (x *OwnStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OwnStatus.ProtoReflect.Descriptor instead.
 func (*OwnStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{5}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *OwnStatus) GetName() string {
@@ -709,7 +781,7 @@ type BlockStatus struct {
 
 func (x *BlockStatus) Reset() {
 	*x = BlockStatus{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -721,7 +793,7 @@ func (x *BlockStatus) String() string {
 func (*BlockStatus) ProtoMessage() {}
 
 func (x *BlockStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[6]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -734,7 +806,7 @@ func (x *BlockStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BlockStatus.ProtoReflect.Descriptor instead.
 func (*BlockStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{6}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *BlockStatus) GetName() string {
@@ -787,7 +859,7 @@ type Problem struct {
 
 func (x *Problem) Reset() {
 	*x = Problem{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -799,7 +871,7 @@ func (x *Problem) String() string {
 func (*Problem) ProtoMessage() {}
 
 func (x *Problem) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[7]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -812,7 +884,7 @@ func (x *Problem) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Problem.ProtoReflect.Descriptor instead.
 func (*Problem) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{7}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Problem) GetKind() ProblemKind {
@@ -857,7 +929,7 @@ type Holdover struct {
 
 func (x *Holdover) Reset() {
 	*x = Holdover{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -869,7 +941,7 @@ func (x *Holdover) String() string {
 func (*Holdover) ProtoMessage() {}
 
 func (x *Holdover) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -882,7 +954,7 @@ func (x *Holdover) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holdover.ProtoReflect.Descriptor instead.
 func (*Holdover) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Holdover) GetLeftEpochIds() []string {
@@ -929,7 +1001,7 @@ type UndoneRotation struct {
 
 func (x *UndoneRotation) Reset() {
 	*x = UndoneRotation{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -941,7 +1013,7 @@ func (x *UndoneRotation) String() string {
 func (*UndoneRotation) ProtoMessage() {}
 
 func (x *UndoneRotation) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -954,7 +1026,7 @@ func (x *UndoneRotation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndoneRotation.ProtoReflect.Descriptor instead.
 func (*UndoneRotation) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *UndoneRotation) GetIssuerId() string {
@@ -1005,7 +1077,7 @@ type HandOverRequest struct {
 
 func (x *HandOverRequest) Reset() {
 	*x = HandOverRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1017,7 +1089,7 @@ func (x *HandOverRequest) String() string {
 func (*HandOverRequest) ProtoMessage() {}
 
 func (x *HandOverRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1030,7 +1102,7 @@ func (x *HandOverRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HandOverRequest.ProtoReflect.Descriptor instead.
 func (*HandOverRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *HandOverRequest) GetEpochId() string {
@@ -1076,7 +1148,7 @@ type HandOverResponse struct {
 
 func (x *HandOverResponse) Reset() {
 	*x = HandOverResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1088,7 +1160,7 @@ func (x *HandOverResponse) String() string {
 func (*HandOverResponse) ProtoMessage() {}
 
 func (x *HandOverResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1101,7 +1173,7 @@ func (x *HandOverResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HandOverResponse.ProtoReflect.Descriptor instead.
 func (*HandOverResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
 }
 
 type WatchResponse struct {
@@ -1117,7 +1189,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1129,7 +1201,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1142,7 +1214,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *WatchResponse) GetEntries() []*LogEntry {
@@ -1175,7 +1247,7 @@ type GetHostRequest struct {
 
 func (x *GetHostRequest) Reset() {
 	*x = GetHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1187,7 +1259,7 @@ func (x *GetHostRequest) String() string {
 func (*GetHostRequest) ProtoMessage() {}
 
 func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1200,7 +1272,7 @@ func (x *GetHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostRequest.ProtoReflect.Descriptor instead.
 func (*GetHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{13}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *GetHostRequest) GetName() string {
@@ -1219,7 +1291,7 @@ type GetHostResponse struct {
 
 func (x *GetHostResponse) Reset() {
 	*x = GetHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1231,7 +1303,7 @@ func (x *GetHostResponse) String() string {
 func (*GetHostResponse) ProtoMessage() {}
 
 func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1244,7 +1316,7 @@ func (x *GetHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetHostResponse.ProtoReflect.Descriptor instead.
 func (*GetHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{14}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *GetHostResponse) GetHost() *Host {
@@ -1267,7 +1339,7 @@ type SubmitRequest struct {
 
 func (x *SubmitRequest) Reset() {
 	*x = SubmitRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1279,7 +1351,7 @@ func (x *SubmitRequest) String() string {
 func (*SubmitRequest) ProtoMessage() {}
 
 func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1292,7 +1364,7 @@ func (x *SubmitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitRequest.ProtoReflect.Descriptor instead.
 func (*SubmitRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *SubmitRequest) GetName() string {
@@ -1324,7 +1396,7 @@ type SubmitResponse struct {
 
 func (x *SubmitResponse) Reset() {
 	*x = SubmitResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1336,7 +1408,7 @@ func (x *SubmitResponse) String() string {
 func (*SubmitResponse) ProtoMessage() {}
 
 func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1349,7 +1421,7 @@ func (x *SubmitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubmitResponse.ProtoReflect.Descriptor instead.
 func (*SubmitResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{16}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
 }
 
 type OfferRequest struct {
@@ -1362,7 +1434,7 @@ type OfferRequest struct {
 
 func (x *OfferRequest) Reset() {
 	*x = OfferRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1374,7 +1446,7 @@ func (x *OfferRequest) String() string {
 func (*OfferRequest) ProtoMessage() {}
 
 func (x *OfferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1387,7 +1459,7 @@ func (x *OfferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferRequest.ProtoReflect.Descriptor instead.
 func (*OfferRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{17}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *OfferRequest) GetKeys() []*OfferedKey {
@@ -1409,7 +1481,7 @@ type OfferedKey struct {
 
 func (x *OfferedKey) Reset() {
 	*x = OfferedKey{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1421,7 +1493,7 @@ func (x *OfferedKey) String() string {
 func (*OfferedKey) ProtoMessage() {}
 
 func (x *OfferedKey) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1434,7 +1506,7 @@ func (x *OfferedKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferedKey.ProtoReflect.Descriptor instead.
 func (*OfferedKey) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{18}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *OfferedKey) GetId() []byte {
@@ -1461,7 +1533,7 @@ type OfferResponse struct {
 
 func (x *OfferResponse) Reset() {
 	*x = OfferResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1473,7 +1545,7 @@ func (x *OfferResponse) String() string {
 func (*OfferResponse) ProtoMessage() {}
 
 func (x *OfferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[19]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1486,7 +1558,7 @@ func (x *OfferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResponse.ProtoReflect.Descriptor instead.
 func (*OfferResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{19}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *OfferResponse) GetResults() []*OfferResult {
@@ -1509,7 +1581,7 @@ type OfferResult struct {
 
 func (x *OfferResult) Reset() {
 	*x = OfferResult{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1521,7 +1593,7 @@ func (x *OfferResult) String() string {
 func (*OfferResult) ProtoMessage() {}
 
 func (x *OfferResult) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[20]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1534,7 +1606,7 @@ func (x *OfferResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OfferResult.ProtoReflect.Descriptor instead.
 func (*OfferResult) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{20}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *OfferResult) GetRefusal() string {
@@ -1561,7 +1633,7 @@ type CertifyListenerRequest struct {
 
 func (x *CertifyListenerRequest) Reset() {
 	*x = CertifyListenerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1573,7 +1645,7 @@ func (x *CertifyListenerRequest) String() string {
 func (*CertifyListenerRequest) ProtoMessage() {}
 
 func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[21]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1586,7 +1658,7 @@ func (x *CertifyListenerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyListenerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{21}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *CertifyListenerRequest) GetCsr() []byte {
@@ -1606,7 +1678,7 @@ type CertifyListenerResponse struct {
 
 func (x *CertifyListenerResponse) Reset() {
 	*x = CertifyListenerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1618,7 +1690,7 @@ func (x *CertifyListenerResponse) String() string {
 func (*CertifyListenerResponse) ProtoMessage() {}
 
 func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1631,7 +1703,7 @@ func (x *CertifyListenerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyListenerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyListenerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{22}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *CertifyListenerResponse) GetCertificate() []byte {
@@ -1653,7 +1725,7 @@ type RenewHostRequest struct {
 
 func (x *RenewHostRequest) Reset() {
 	*x = RenewHostRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1665,7 +1737,7 @@ func (x *RenewHostRequest) String() string {
 func (*RenewHostRequest) ProtoMessage() {}
 
 func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1678,7 +1750,7 @@ func (x *RenewHostRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostRequest.ProtoReflect.Descriptor instead.
 func (*RenewHostRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{23}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *RenewHostRequest) GetCertificate() []byte {
@@ -1705,7 +1777,7 @@ type RenewHostResponse struct {
 
 func (x *RenewHostResponse) Reset() {
 	*x = RenewHostResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1717,7 +1789,7 @@ func (x *RenewHostResponse) String() string {
 func (*RenewHostResponse) ProtoMessage() {}
 
 func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1730,7 +1802,7 @@ func (x *RenewHostResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewHostResponse.ProtoReflect.Descriptor instead.
 func (*RenewHostResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RenewHostResponse) GetCertificate() []byte {
@@ -1750,7 +1822,7 @@ type CertifyCompilerRequest struct {
 
 func (x *CertifyCompilerRequest) Reset() {
 	*x = CertifyCompilerRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1762,7 +1834,7 @@ func (x *CertifyCompilerRequest) String() string {
 func (*CertifyCompilerRequest) ProtoMessage() {}
 
 func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1775,7 +1847,7 @@ func (x *CertifyCompilerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerRequest.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *CertifyCompilerRequest) GetCsr() []byte {
@@ -1795,7 +1867,7 @@ type CertifyCompilerResponse struct {
 
 func (x *CertifyCompilerResponse) Reset() {
 	*x = CertifyCompilerResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1807,7 +1879,7 @@ func (x *CertifyCompilerResponse) String() string {
 func (*CertifyCompilerResponse) ProtoMessage() {}
 
 func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1820,7 +1892,7 @@ func (x *CertifyCompilerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertifyCompilerResponse.ProtoReflect.Descriptor instead.
 func (*CertifyCompilerResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *CertifyCompilerResponse) GetCertificate() []byte {
@@ -1840,7 +1912,7 @@ type QueueReloadRequest struct {
 
 func (x *QueueReloadRequest) Reset() {
 	*x = QueueReloadRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1852,7 +1924,7 @@ func (x *QueueReloadRequest) String() string {
 func (*QueueReloadRequest) ProtoMessage() {}
 
 func (x *QueueReloadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1865,7 +1937,7 @@ func (x *QueueReloadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueReloadRequest.ProtoReflect.Descriptor instead.
 func (*QueueReloadRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{27}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *QueueReloadRequest) GetLeave() bool {
@@ -1885,7 +1957,7 @@ type QueueReloadResponse struct {
 
 func (x *QueueReloadResponse) Reset() {
 	*x = QueueReloadResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1897,7 +1969,7 @@ func (x *QueueReloadResponse) String() string {
 func (*QueueReloadResponse) ProtoMessage() {}
 
 func (x *QueueReloadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1910,7 +1982,7 @@ func (x *QueueReloadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueReloadResponse.ProtoReflect.Descriptor instead.
 func (*QueueReloadResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{28}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *QueueReloadResponse) GetAhead() []string {
@@ -1930,7 +2002,7 @@ type ReloadQueue struct {
 
 func (x *ReloadQueue) Reset() {
 	*x = ReloadQueue{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1942,7 +2014,7 @@ func (x *ReloadQueue) String() string {
 func (*ReloadQueue) ProtoMessage() {}
 
 func (x *ReloadQueue) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1955,7 +2027,7 @@ func (x *ReloadQueue) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReloadQueue.ProtoReflect.Descriptor instead.
 func (*ReloadQueue) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{29}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ReloadQueue) GetPlaces() []*ReloadQueue_Place {
@@ -1977,7 +2049,7 @@ type RegisterMasterRequest struct {
 
 func (x *RegisterMasterRequest) Reset() {
 	*x = RegisterMasterRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1989,7 +2061,7 @@ func (x *RegisterMasterRequest) String() string {
 func (*RegisterMasterRequest) ProtoMessage() {}
 
 func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2002,7 +2074,7 @@ func (x *RegisterMasterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterRequest.ProtoReflect.Descriptor instead.
 func (*RegisterMasterRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{30}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *RegisterMasterRequest) GetPublicKey() []byte {
@@ -2030,7 +2102,7 @@ type RegisterMasterResponse struct {
 
 func (x *RegisterMasterResponse) Reset() {
 	*x = RegisterMasterResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2042,7 +2114,7 @@ func (x *RegisterMasterResponse) String() string {
 func (*RegisterMasterResponse) ProtoMessage() {}
 
 func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2055,7 +2127,7 @@ func (x *RegisterMasterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterMasterResponse.ProtoReflect.Descriptor instead.
 func (*RegisterMasterResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{31}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *RegisterMasterResponse) GetMaster() *Master {
@@ -2090,7 +2162,7 @@ type EnrolMinionRequest struct {
 
 func (x *EnrolMinionRequest) Reset() {
 	*x = EnrolMinionRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2102,7 +2174,7 @@ func (x *EnrolMinionRequest) String() string {
 func (*EnrolMinionRequest) ProtoMessage() {}
 
 func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2115,7 +2187,7 @@ func (x *EnrolMinionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionRequest.ProtoReflect.Descriptor instead.
 func (*EnrolMinionRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{32}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *EnrolMinionRequest) GetId() string {
@@ -2163,7 +2235,7 @@ type EnrolMinionResponse struct {
 
 func (x *EnrolMinionResponse) Reset() {
 	*x = EnrolMinionResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2175,7 +2247,7 @@ func (x *EnrolMinionResponse) String() string {
 func (*EnrolMinionResponse) ProtoMessage() {}
 
 func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2188,7 +2260,7 @@ func (x *EnrolMinionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolMinionResponse.ProtoReflect.Descriptor instead.
 func (*EnrolMinionResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{33}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *EnrolMinionResponse) GetState() State {
@@ -2210,7 +2282,7 @@ type AnswerOCSPRequest struct {
 
 func (x *AnswerOCSPRequest) Reset() {
 	*x = AnswerOCSPRequest{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2222,7 +2294,7 @@ func (x *AnswerOCSPRequest) String() string {
 func (*AnswerOCSPRequest) ProtoMessage() {}
 
 func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2235,7 +2307,7 @@ func (x *AnswerOCSPRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPRequest.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{34}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *AnswerOCSPRequest) GetRequest() []byte {
@@ -2262,7 +2334,7 @@ type AnswerOCSPResponse struct {
 
 func (x *AnswerOCSPResponse) Reset() {
 	*x = AnswerOCSPResponse{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2274,7 +2346,7 @@ func (x *AnswerOCSPResponse) String() string {
 func (*AnswerOCSPResponse) ProtoMessage() {}
 
 func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2287,7 +2359,7 @@ func (x *AnswerOCSPResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerOCSPResponse.ProtoReflect.Descriptor instead.
 func (*AnswerOCSPResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{35}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *AnswerOCSPResponse) GetResponse() []byte {
@@ -2310,7 +2382,7 @@ type ReloadQueue_Place struct {
 
 func (x *ReloadQueue_Place) Reset() {
 	*x = ReloadQueue_Place{}
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2322,7 +2394,7 @@ func (x *ReloadQueue_Place) String() string {
 func (*ReloadQueue_Place) ProtoMessage() {}
 
 func (x *ReloadQueue_Place) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_frontend_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_frontend_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2335,7 +2407,7 @@ func (x *ReloadQueue_Place) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReloadQueue_Place.ProtoReflect.Descriptor instead.
 func (*ReloadQueue_Place) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{29, 0}
+	return file_fleetpki_v1_frontend_proto_rawDescGZIP(), []int{31, 0}
 }
 
 func (x *ReloadQueue_Place) GetFrontend() string {
@@ -2366,7 +2438,9 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x1afleetpki/v1/frontend.proto\x12\vfleetpki.v1\x1a\x18fleetpki/v1/health.proto\x1a\x1afleetpki/v1/identity.proto\x1a\x1dfleetpki/v1/key_request.proto\x1a\x15fleetpki/v1/log.proto\x1a\x1afleetpki/v1/presence.proto\x1a\x19fleetpki/v1/records.proto\x1a\x19fleetpki/v1/renewal.proto\x1a\x1fgoogle/protobuf/timestamp.proto\":\n" +
 	"\bPosition\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x12\n" +
-	"\x04hash\x18\x02 \x01(\fR\x04hash\"\x11\n" +
+	"\x04hash\x18\x02 \x01(\fR\x04hash\"\x0f\n" +
+	"\rDepartRequest\"\x10\n" +
+	"\x0eDepartResponse\"\x11\n" +
 	"\x0fSnapshotRequest\"\x8f\x01\n" +
 	"\x10SnapshotResponse\x121\n" +
 	"\bposition\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\bposition\x12-\n" +
@@ -2530,8 +2604,7 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x04Hold\x12\x14\n" +
 	"\x10HOLD_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vHOLD_DELAYS\x10\x01\x12\x0f\n" +
-	"\vHOLD_BLOCKS\x10\x022\xc0\n" +
-	"\n" +
+	"\vHOLD_BLOCKS\x10\x022\x83\v\n" +
 	"\x0fFrontendService\x12I\n" +
 	"\bSnapshot\x12\x1c.fleetpki.v1.SnapshotRequest\x1a\x1d.fleetpki.v1.SnapshotResponse0\x01\x12B\n" +
 	"\x05Watch\x12\x19.fleetpki.v1.WatchRequest\x1a\x1a.fleetpki.v1.WatchResponse(\x010\x01\x12I\n" +
@@ -2550,7 +2623,8 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\n" +
 	"AnswerOCSP\x12\x1e.fleetpki.v1.AnswerOCSPRequest\x1a\x1f.fleetpki.v1.AnswerOCSPResponse\x12\\\n" +
 	"\x0fReportSightings\x12#.fleetpki.v1.ReportSightingsRequest\x1a$.fleetpki.v1.ReportSightingsResponse\x12>\n" +
-	"\x05Leave\x12\x19.fleetpki.v1.LeaveRequest\x1a\x1a.fleetpki.v1.LeaveResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x05Leave\x12\x19.fleetpki.v1.LeaveRequest\x1a\x1a.fleetpki.v1.LeaveResponse\x12A\n" +
+	"\x06Depart\x12\x1a.fleetpki.v1.DepartRequest\x1a\x1b.fleetpki.v1.DepartResponseB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_frontend_proto_rawDescOnce sync.Once
@@ -2565,143 +2639,147 @@ func file_fleetpki_v1_frontend_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_frontend_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
+var file_fleetpki_v1_frontend_proto_msgTypes = make([]protoimpl.MessageInfo, 40)
 var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	(Reach)(0),                      // 0: fleetpki.v1.Reach
 	(ProblemKind)(0),                // 1: fleetpki.v1.ProblemKind
 	(Hold)(0),                       // 2: fleetpki.v1.Hold
 	(*Position)(nil),                // 3: fleetpki.v1.Position
-	(*SnapshotRequest)(nil),         // 4: fleetpki.v1.SnapshotRequest
-	(*SnapshotResponse)(nil),        // 5: fleetpki.v1.SnapshotResponse
-	(*WatchRequest)(nil),            // 6: fleetpki.v1.WatchRequest
-	(*Report)(nil),                  // 7: fleetpki.v1.Report
-	(*OwnStatus)(nil),               // 8: fleetpki.v1.OwnStatus
-	(*BlockStatus)(nil),             // 9: fleetpki.v1.BlockStatus
-	(*Problem)(nil),                 // 10: fleetpki.v1.Problem
-	(*Holdover)(nil),                // 11: fleetpki.v1.Holdover
-	(*UndoneRotation)(nil),          // 12: fleetpki.v1.UndoneRotation
-	(*HandOverRequest)(nil),         // 13: fleetpki.v1.HandOverRequest
-	(*HandOverResponse)(nil),        // 14: fleetpki.v1.HandOverResponse
-	(*WatchResponse)(nil),           // 15: fleetpki.v1.WatchResponse
-	(*GetHostRequest)(nil),          // 16: fleetpki.v1.GetHostRequest
-	(*GetHostResponse)(nil),         // 17: fleetpki.v1.GetHostResponse
-	(*SubmitRequest)(nil),           // 18: fleetpki.v1.SubmitRequest
-	(*SubmitResponse)(nil),          // 19: fleetpki.v1.SubmitResponse
-	(*OfferRequest)(nil),            // 20: fleetpki.v1.OfferRequest
-	(*OfferedKey)(nil),              // 21: fleetpki.v1.OfferedKey
-	(*OfferResponse)(nil),           // 22: fleetpki.v1.OfferResponse
-	(*OfferResult)(nil),             // 23: fleetpki.v1.OfferResult
-	(*CertifyListenerRequest)(nil),  // 24: fleetpki.v1.CertifyListenerRequest
-	(*CertifyListenerResponse)(nil), // 25: fleetpki.v1.CertifyListenerResponse
-	(*RenewHostRequest)(nil),        // 26: fleetpki.v1.RenewHostRequest
-	(*RenewHostResponse)(nil),       // 27: fleetpki.v1.RenewHostResponse
-	(*CertifyCompilerRequest)(nil),  // 28: fleetpki.v1.CertifyCompilerRequest
-	(*CertifyCompilerResponse)(nil), // 29: fleetpki.v1.CertifyCompilerResponse
-	(*QueueReloadRequest)(nil),      // 30: fleetpki.v1.QueueReloadRequest
-	(*QueueReloadResponse)(nil),     // 31: fleetpki.v1.QueueReloadResponse
-	(*ReloadQueue)(nil),             // 32: fleetpki.v1.ReloadQueue
-	(*RegisterMasterRequest)(nil),   // 33: fleetpki.v1.RegisterMasterRequest
-	(*RegisterMasterResponse)(nil),  // 34: fleetpki.v1.RegisterMasterResponse
-	(*EnrolMinionRequest)(nil),      // 35: fleetpki.v1.EnrolMinionRequest
-	(*EnrolMinionResponse)(nil),     // 36: fleetpki.v1.EnrolMinionResponse
-	(*AnswerOCSPRequest)(nil),       // 37: fleetpki.v1.AnswerOCSPRequest
-	(*AnswerOCSPResponse)(nil),      // 38: fleetpki.v1.AnswerOCSPResponse
-	nil,                             // 39: fleetpki.v1.Report.CrlNumbersEntry
-	(*ReloadQueue_Place)(nil),       // 40: fleetpki.v1.ReloadQueue.Place
-	(*Record)(nil),                  // 41: fleetpki.v1.Record
-	(*timestamppb.Timestamp)(nil),   // 42: google.protobuf.Timestamp
-	(*Loss)(nil),                    // 43: fleetpki.v1.Loss
-	(*SaltMasterStatus)(nil),        // 44: fleetpki.v1.SaltMasterStatus
-	(*HealthFinding)(nil),           // 45: fleetpki.v1.HealthFinding
-	(*CRL)(nil),                     // 46: fleetpki.v1.CRL
-	(*LogEntry)(nil),                // 47: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 48: fleetpki.v1.CRLSet
-	(*Host)(nil),                    // 49: fleetpki.v1.Host
-	(MasterOrder)(0),                // 50: fleetpki.v1.MasterOrder
-	(*Master)(nil),                  // 51: fleetpki.v1.Master
-	(*MasterSigning)(nil),           // 52: fleetpki.v1.MasterSigning
-	(*TokenProof)(nil),              // 53: fleetpki.v1.TokenProof
-	(State)(0),                      // 54: fleetpki.v1.State
-	(*RequestKeysRequest)(nil),      // 55: fleetpki.v1.RequestKeysRequest
-	(*CheckInRequest)(nil),          // 56: fleetpki.v1.CheckInRequest
-	(*ReportSightingsRequest)(nil),  // 57: fleetpki.v1.ReportSightingsRequest
-	(*LeaveRequest)(nil),            // 58: fleetpki.v1.LeaveRequest
-	(*RequestKeysResponse)(nil),     // 59: fleetpki.v1.RequestKeysResponse
-	(*CheckInResponse)(nil),         // 60: fleetpki.v1.CheckInResponse
-	(*ReportSightingsResponse)(nil), // 61: fleetpki.v1.ReportSightingsResponse
-	(*LeaveResponse)(nil),           // 62: fleetpki.v1.LeaveResponse
+	(*DepartRequest)(nil),           // 4: fleetpki.v1.DepartRequest
+	(*DepartResponse)(nil),          // 5: fleetpki.v1.DepartResponse
+	(*SnapshotRequest)(nil),         // 6: fleetpki.v1.SnapshotRequest
+	(*SnapshotResponse)(nil),        // 7: fleetpki.v1.SnapshotResponse
+	(*WatchRequest)(nil),            // 8: fleetpki.v1.WatchRequest
+	(*Report)(nil),                  // 9: fleetpki.v1.Report
+	(*OwnStatus)(nil),               // 10: fleetpki.v1.OwnStatus
+	(*BlockStatus)(nil),             // 11: fleetpki.v1.BlockStatus
+	(*Problem)(nil),                 // 12: fleetpki.v1.Problem
+	(*Holdover)(nil),                // 13: fleetpki.v1.Holdover
+	(*UndoneRotation)(nil),          // 14: fleetpki.v1.UndoneRotation
+	(*HandOverRequest)(nil),         // 15: fleetpki.v1.HandOverRequest
+	(*HandOverResponse)(nil),        // 16: fleetpki.v1.HandOverResponse
+	(*WatchResponse)(nil),           // 17: fleetpki.v1.WatchResponse
+	(*GetHostRequest)(nil),          // 18: fleetpki.v1.GetHostRequest
+	(*GetHostResponse)(nil),         // 19: fleetpki.v1.GetHostResponse
+	(*SubmitRequest)(nil),           // 20: fleetpki.v1.SubmitRequest
+	(*SubmitResponse)(nil),          // 21: fleetpki.v1.SubmitResponse
+	(*OfferRequest)(nil),            // 22: fleetpki.v1.OfferRequest
+	(*OfferedKey)(nil),              // 23: fleetpki.v1.OfferedKey
+	(*OfferResponse)(nil),           // 24: fleetpki.v1.OfferResponse
+	(*OfferResult)(nil),             // 25: fleetpki.v1.OfferResult
+	(*CertifyListenerRequest)(nil),  // 26: fleetpki.v1.CertifyListenerRequest
+	(*CertifyListenerResponse)(nil), // 27: fleetpki.v1.CertifyListenerResponse
+	(*RenewHostRequest)(nil),        // 28: fleetpki.v1.RenewHostRequest
+	(*RenewHostResponse)(nil),       // 29: fleetpki.v1.RenewHostResponse
+	(*CertifyCompilerRequest)(nil),  // 30: fleetpki.v1.CertifyCompilerRequest
+	(*CertifyCompilerResponse)(nil), // 31: fleetpki.v1.CertifyCompilerResponse
+	(*QueueReloadRequest)(nil),      // 32: fleetpki.v1.QueueReloadRequest
+	(*QueueReloadResponse)(nil),     // 33: fleetpki.v1.QueueReloadResponse
+	(*ReloadQueue)(nil),             // 34: fleetpki.v1.ReloadQueue
+	(*RegisterMasterRequest)(nil),   // 35: fleetpki.v1.RegisterMasterRequest
+	(*RegisterMasterResponse)(nil),  // 36: fleetpki.v1.RegisterMasterResponse
+	(*EnrolMinionRequest)(nil),      // 37: fleetpki.v1.EnrolMinionRequest
+	(*EnrolMinionResponse)(nil),     // 38: fleetpki.v1.EnrolMinionResponse
+	(*AnswerOCSPRequest)(nil),       // 39: fleetpki.v1.AnswerOCSPRequest
+	(*AnswerOCSPResponse)(nil),      // 40: fleetpki.v1.AnswerOCSPResponse
+	nil,                             // 41: fleetpki.v1.Report.CrlNumbersEntry
+	(*ReloadQueue_Place)(nil),       // 42: fleetpki.v1.ReloadQueue.Place
+	(*Record)(nil),                  // 43: fleetpki.v1.Record
+	(*timestamppb.Timestamp)(nil),   // 44: google.protobuf.Timestamp
+	(*Loss)(nil),                    // 45: fleetpki.v1.Loss
+	(*SaltMasterStatus)(nil),        // 46: fleetpki.v1.SaltMasterStatus
+	(*HealthFinding)(nil),           // 47: fleetpki.v1.HealthFinding
+	(*CRL)(nil),                     // 48: fleetpki.v1.CRL
+	(*LogEntry)(nil),                // 49: fleetpki.v1.LogEntry
+	(*CRLSet)(nil),                  // 50: fleetpki.v1.CRLSet
+	(*Host)(nil),                    // 51: fleetpki.v1.Host
+	(MasterOrder)(0),                // 52: fleetpki.v1.MasterOrder
+	(*Master)(nil),                  // 53: fleetpki.v1.Master
+	(*MasterSigning)(nil),           // 54: fleetpki.v1.MasterSigning
+	(*TokenProof)(nil),              // 55: fleetpki.v1.TokenProof
+	(State)(0),                      // 56: fleetpki.v1.State
+	(*RequestKeysRequest)(nil),      // 57: fleetpki.v1.RequestKeysRequest
+	(*CheckInRequest)(nil),          // 58: fleetpki.v1.CheckInRequest
+	(*ReportSightingsRequest)(nil),  // 59: fleetpki.v1.ReportSightingsRequest
+	(*LeaveRequest)(nil),            // 60: fleetpki.v1.LeaveRequest
+	(*RequestKeysResponse)(nil),     // 61: fleetpki.v1.RequestKeysResponse
+	(*CheckInResponse)(nil),         // 62: fleetpki.v1.CheckInResponse
+	(*ReportSightingsResponse)(nil), // 63: fleetpki.v1.ReportSightingsResponse
+	(*LeaveResponse)(nil),           // 64: fleetpki.v1.LeaveResponse
 }
 var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	3,  // 0: fleetpki.v1.SnapshotResponse.position:type_name -> fleetpki.v1.Position
-	41, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
+	43, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	3,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
-	7,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	10, // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
-	42, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
-	43, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
-	39, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
-	44, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
-	45, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
-	7,  // 10: fleetpki.v1.OwnStatus.report:type_name -> fleetpki.v1.Report
-	9,  // 11: fleetpki.v1.OwnStatus.blocks:type_name -> fleetpki.v1.BlockStatus
+	9,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
+	12, // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
+	44, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	45, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
+	41, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
+	46, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
+	47, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
+	9,  // 10: fleetpki.v1.OwnStatus.report:type_name -> fleetpki.v1.Report
+	11, // 11: fleetpki.v1.OwnStatus.blocks:type_name -> fleetpki.v1.BlockStatus
 	0,  // 12: fleetpki.v1.BlockStatus.puppet:type_name -> fleetpki.v1.Reach
 	0,  // 13: fleetpki.v1.BlockStatus.salt:type_name -> fleetpki.v1.Reach
 	1,  // 14: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
-	45, // 15: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
+	47, // 15: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
 	2,  // 16: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
-	43, // 17: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
-	46, // 18: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
-	12, // 19: fleetpki.v1.Holdover.undone:type_name -> fleetpki.v1.UndoneRotation
-	43, // 20: fleetpki.v1.HandOverRequest.losses:type_name -> fleetpki.v1.Loss
-	47, // 21: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	48, // 22: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	49, // 23: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
-	21, // 24: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
-	23, // 25: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	40, // 26: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
-	50, // 27: fleetpki.v1.RegisterMasterRequest.order:type_name -> fleetpki.v1.MasterOrder
-	51, // 28: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	52, // 29: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	53, // 30: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	54, // 31: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	42, // 32: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
-	42, // 33: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
-	4,  // 34: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	6,  // 35: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	13, // 36: fleetpki.v1.FrontendService.HandOver:input_type -> fleetpki.v1.HandOverRequest
-	16, // 37: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	18, // 38: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	20, // 39: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	55, // 40: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
-	24, // 41: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	26, // 42: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	56, // 43: fleetpki.v1.FrontendService.CheckIn:input_type -> fleetpki.v1.CheckInRequest
-	28, // 44: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	30, // 45: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
-	33, // 46: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	35, // 47: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	37, // 48: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	57, // 49: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
-	58, // 50: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
-	5,  // 51: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	15, // 52: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	14, // 53: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
-	17, // 54: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	19, // 55: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	22, // 56: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	59, // 57: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
-	25, // 58: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	27, // 59: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	60, // 60: fleetpki.v1.FrontendService.CheckIn:output_type -> fleetpki.v1.CheckInResponse
-	29, // 61: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	31, // 62: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
-	34, // 63: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	36, // 64: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	38, // 65: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	61, // 66: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
-	62, // 67: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
-	51, // [51:68] is the sub-list for method output_type
-	34, // [34:51] is the sub-list for method input_type
+	45, // 17: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
+	48, // 18: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
+	14, // 19: fleetpki.v1.Holdover.undone:type_name -> fleetpki.v1.UndoneRotation
+	45, // 20: fleetpki.v1.HandOverRequest.losses:type_name -> fleetpki.v1.Loss
+	49, // 21: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	50, // 22: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	51, // 23: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	23, // 24: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
+	25, // 25: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
+	42, // 26: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
+	52, // 27: fleetpki.v1.RegisterMasterRequest.order:type_name -> fleetpki.v1.MasterOrder
+	53, // 28: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	54, // 29: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	55, // 30: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	56, // 31: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	44, // 32: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
+	44, // 33: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
+	6,  // 34: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	8,  // 35: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	15, // 36: fleetpki.v1.FrontendService.HandOver:input_type -> fleetpki.v1.HandOverRequest
+	18, // 37: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	20, // 38: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	22, // 39: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	57, // 40: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
+	26, // 41: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	28, // 42: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	58, // 43: fleetpki.v1.FrontendService.CheckIn:input_type -> fleetpki.v1.CheckInRequest
+	30, // 44: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	32, // 45: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
+	35, // 46: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	37, // 47: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	39, // 48: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	59, // 49: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
+	60, // 50: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
+	4,  // 51: fleetpki.v1.FrontendService.Depart:input_type -> fleetpki.v1.DepartRequest
+	7,  // 52: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	17, // 53: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	16, // 54: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
+	19, // 55: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	21, // 56: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	24, // 57: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	61, // 58: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
+	27, // 59: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	29, // 60: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	62, // 61: fleetpki.v1.FrontendService.CheckIn:output_type -> fleetpki.v1.CheckInResponse
+	31, // 62: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	33, // 63: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
+	36, // 64: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	38, // 65: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	40, // 66: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	63, // 67: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
+	64, // 68: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
+	5,  // 69: fleetpki.v1.FrontendService.Depart:output_type -> fleetpki.v1.DepartResponse
+	52, // [52:70] is the sub-list for method output_type
+	34, // [34:52] is the sub-list for method input_type
 	34, // [34:34] is the sub-list for extension type_name
 	34, // [34:34] is the sub-list for extension extendee
 	0,  // [0:34] is the sub-list for field type_name
@@ -2719,14 +2797,14 @@ func file_fleetpki_v1_frontend_proto_init() {
 	file_fleetpki_v1_presence_proto_init()
 	file_fleetpki_v1_records_proto_init()
 	file_fleetpki_v1_renewal_proto_init()
-	file_fleetpki_v1_frontend_proto_msgTypes[4].OneofWrappers = []any{}
+	file_fleetpki_v1_frontend_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_frontend_proto_rawDesc), len(file_fleetpki_v1_frontend_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   38,
+			NumMessages:   40,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

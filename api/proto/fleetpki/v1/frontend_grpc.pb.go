@@ -36,6 +36,7 @@ const (
 	FrontendService_AnswerOCSP_FullMethodName      = "/fleetpki.v1.FrontendService/AnswerOCSP"
 	FrontendService_ReportSightings_FullMethodName = "/fleetpki.v1.FrontendService/ReportSightings"
 	FrontendService_Leave_FullMethodName           = "/fleetpki.v1.FrontendService/Leave"
+	FrontendService_Depart_FullMethodName          = "/fleetpki.v1.FrontendService/Depart"
 )
 
 // FrontendServiceClient is the client API for FrontendService service.
@@ -91,6 +92,10 @@ type FrontendServiceClient interface {
 	ReportSightings(ctx context.Context, in *ReportSightingsRequest, opts ...grpc.CallOption) (*ReportSightingsResponse, error)
 	// Leave forwards the request of a host that runs `fleetpki leave`.
 	Leave(ctx context.Context, in *LeaveRequest, opts ...grpc.CallOption) (*LeaveResponse, error)
+	// Depart takes the caller out of its pool, and revokes its certificates and its compiler's.
+	// The caller vouches that nothing beside it serves hosts any more. It fails with
+	// FAILED_PRECONDITION for a frontend that is of no pool.
+	Depart(ctx context.Context, in *DepartRequest, opts ...grpc.CallOption) (*DepartResponse, error)
 }
 
 type frontendServiceClient struct {
@@ -286,6 +291,16 @@ func (c *frontendServiceClient) Leave(ctx context.Context, in *LeaveRequest, opt
 	return out, nil
 }
 
+func (c *frontendServiceClient) Depart(ctx context.Context, in *DepartRequest, opts ...grpc.CallOption) (*DepartResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DepartResponse)
+	err := c.cc.Invoke(ctx, FrontendService_Depart_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // FrontendServiceServer is the server API for FrontendService service.
 // All implementations must embed UnimplementedFrontendServiceServer
 // for forward compatibility.
@@ -339,6 +354,10 @@ type FrontendServiceServer interface {
 	ReportSightings(context.Context, *ReportSightingsRequest) (*ReportSightingsResponse, error)
 	// Leave forwards the request of a host that runs `fleetpki leave`.
 	Leave(context.Context, *LeaveRequest) (*LeaveResponse, error)
+	// Depart takes the caller out of its pool, and revokes its certificates and its compiler's.
+	// The caller vouches that nothing beside it serves hosts any more. It fails with
+	// FAILED_PRECONDITION for a frontend that is of no pool.
+	Depart(context.Context, *DepartRequest) (*DepartResponse, error)
 	mustEmbedUnimplementedFrontendServiceServer()
 }
 
@@ -399,6 +418,9 @@ func (UnimplementedFrontendServiceServer) ReportSightings(context.Context, *Repo
 }
 func (UnimplementedFrontendServiceServer) Leave(context.Context, *LeaveRequest) (*LeaveResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Leave not implemented")
+}
+func (UnimplementedFrontendServiceServer) Depart(context.Context, *DepartRequest) (*DepartResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Depart not implemented")
 }
 func (UnimplementedFrontendServiceServer) mustEmbedUnimplementedFrontendServiceServer() {}
 func (UnimplementedFrontendServiceServer) testEmbeddedByValue()                         {}
@@ -698,6 +720,24 @@ func _FrontendService_Leave_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FrontendService_Depart_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DepartRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FrontendServiceServer).Depart(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FrontendService_Depart_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FrontendServiceServer).Depart(ctx, req.(*DepartRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // FrontendService_ServiceDesc is the grpc.ServiceDesc for FrontendService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -760,6 +800,10 @@ var FrontendService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Leave",
 			Handler:    _FrontendService_Leave_Handler,
+		},
+		{
+			MethodName: "Depart",
+			Handler:    _FrontendService_Depart_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

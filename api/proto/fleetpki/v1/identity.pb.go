@@ -81,8 +81,12 @@ type JoinRequest struct {
 	// Frontend or admin; it must be the token's role.
 	Role Role `protobuf:"varint,1,opt,name=role,proto3,enum=fleetpki.v1.Role" json:"role,omitempty"`
 	// A PKCS#10 request in DER. Only its key is used.
-	Csr           []byte      `protobuf:"bytes,2,opt,name=csr,proto3" json:"csr,omitempty"`
-	Proof         *TokenProof `protobuf:"bytes,3,opt,name=proof,proto3" json:"proof,omitempty"`
+	Csr   []byte      `protobuf:"bytes,2,opt,name=csr,proto3" json:"csr,omitempty"`
+	Proof *TokenProof `protobuf:"bytes,3,opt,name=proof,proto3" json:"proof,omitempty"`
+	// The name that a frontend was told to have, which the token must cover.
+	Name string `protobuf:"bytes,4,opt,name=name,proto3" json:"name,omitempty"`
+	// Its name if it was told none, and the token has a glob.
+	HostName      string `protobuf:"bytes,5,opt,name=host_name,json=hostName,proto3" json:"host_name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -136,6 +140,20 @@ func (x *JoinRequest) GetProof() *TokenProof {
 		return x.Proof
 	}
 	return nil
+}
+
+func (x *JoinRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *JoinRequest) GetHostName() string {
+	if x != nil {
+		return x.HostName
+	}
+	return ""
 }
 
 type JoinResponse struct {
@@ -495,11 +513,13 @@ const file_fleetpki_v1_identity_proto_rawDesc = "" +
 	"\n" +
 	"TokenProof\x12\x1b\n" +
 	"\ttoken_key\x18\x01 \x01(\fR\btokenKey\x12\x1c\n" +
-	"\tsignature\x18\x02 \x01(\fR\tsignature\"u\n" +
+	"\tsignature\x18\x02 \x01(\fR\tsignature\"\xa6\x01\n" +
 	"\vJoinRequest\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x10\n" +
 	"\x03csr\x18\x02 \x01(\fR\x03csr\x12-\n" +
-	"\x05proof\x18\x03 \x01(\v2\x17.fleetpki.v1.TokenProofR\x05proof\"r\n" +
+	"\x05proof\x18\x03 \x01(\v2\x17.fleetpki.v1.TokenProofR\x05proof\x12\x12\n" +
+	"\x04name\x18\x04 \x01(\tR\x04name\x12\x1b\n" +
+	"\thost_name\x18\x05 \x01(\tR\bhostName\"r\n" +
 	"\fJoinResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x16\n" +
 	"\x06bundle\x18\x02 \x01(\fR\x06bundle\x12(\n" +

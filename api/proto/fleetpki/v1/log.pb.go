@@ -61,6 +61,8 @@ const (
 	Action_ACTION_MASTER_PERMITTED Action = 28
 	// One step of a rotation of the master_sign key, which the detail names.
 	Action_ACTION_SIGNING_KEY_ROTATED Action = 29
+	// A frontend of a pool stopped with all that it served, or its certificate ended. The detail says which.
+	Action_ACTION_LEFT Action = 30
 )
 
 // Enum value maps for Action.
@@ -96,6 +98,7 @@ var (
 		27: "ACTION_AMENDED",
 		28: "ACTION_MASTER_PERMITTED",
 		29: "ACTION_SIGNING_KEY_ROTATED",
+		30: "ACTION_LEFT",
 	}
 	Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":         0,
@@ -128,6 +131,7 @@ var (
 		"ACTION_AMENDED":             27,
 		"ACTION_MASTER_PERMITTED":    28,
 		"ACTION_SIGNING_KEY_ROTATED": 29,
+		"ACTION_LEFT":                30,
 	}
 )
 
@@ -650,7 +654,7 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"saltMaster\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xb5\x05\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xc6\x05\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ACTION_INITIALIZED\x10\x01\x12\x14\n" +
@@ -682,7 +686,8 @@ const file_fleetpki_v1_log_proto_rawDesc = "" +
 	"\x11ACTION_POLICY_SET\x10\x1a\x12\x12\n" +
 	"\x0eACTION_AMENDED\x10\x1b\x12\x1b\n" +
 	"\x17ACTION_MASTER_PERMITTED\x10\x1c\x12\x1e\n" +
-	"\x1aACTION_SIGNING_KEY_ROTATED\x10\x1dB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
+	"\x1aACTION_SIGNING_KEY_ROTATED\x10\x1d\x12\x0f\n" +
+	"\vACTION_LEFT\x10\x1eB?Z=github.com/fleetpki/fleetpki/api/proto/fleetpki/v1;fleetpkiv1b\x06proto3"
 
 var (
 	file_fleetpki_v1_log_proto_rawDescOnce sync.Once

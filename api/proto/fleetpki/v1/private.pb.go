@@ -41,8 +41,10 @@ type Token struct {
 	CreatorSerial []byte                 `protobuf:"bytes,9,opt,name=creator_serial,json=creatorSerial,proto3" json:"creator_serial,omitempty"`
 	Created       *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=created,proto3" json:"created,omitempty"`
 	// What an agent's token has the CA write, by short name or OID.
-	Extensions    map[string]string `protobuf:"bytes,11,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Terms         *Terms            `protobuf:"bytes,12,opt,name=terms,proto3" json:"terms,omitempty"`
+	Extensions map[string]string `protobuf:"bytes,11,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Terms      *Terms            `protobuf:"bytes,12,opt,name=terms,proto3" json:"terms,omitempty"`
+	// The identity of the one Salt master key that a pool's token has had signed.
+	SignedMaster  string `protobuf:"bytes,13,opt,name=signed_master,json=signedMaster,proto3" json:"signed_master,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -159,6 +161,13 @@ func (x *Token) GetTerms() *Terms {
 		return x.Terms
 	}
 	return nil
+}
+
+func (x *Token) GetSignedMaster() string {
+	if x != nil {
+		return x.SignedMaster
+	}
+	return ""
 }
 
 // Attempt is what a host last showed when no rule admitted it, for Explain.
@@ -822,7 +831,7 @@ var File_fleetpki_v1_private_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9e\x04\n" +
+	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\x04\n" +
 	"\x05Token\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\x12(\n" +
@@ -840,7 +849,8 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\n" +
 	"extensions\x18\v \x03(\v2\".fleetpki.v1.Token.ExtensionsEntryR\n" +
 	"extensions\x12(\n" +
-	"\x05terms\x18\f \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x1a=\n" +
+	"\x05terms\x18\f \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x12#\n" +
+	"\rsigned_master\x18\r \x01(\tR\fsignedMaster\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb1\x01\n" +

@@ -703,7 +703,11 @@ type Issuance struct {
 	KeyIdentity string `protobuf:"bytes,14,opt,name=key_identity,json=keyIdentity,proto3" json:"key_identity,omitempty"`
 	Terms       *Terms `protobuf:"bytes,15,opt,name=terms,proto3" json:"terms,omitempty"`
 	// The certificate in DER, if it is for a host's new key. It becomes the Host's once that key has checked in.
-	AwaitsUse     []byte `protobuf:"bytes,16,opt,name=awaits_use,json=awaitsUse,proto3" json:"awaits_use,omitempty"`
+	AwaitsUse []byte `protobuf:"bytes,16,opt,name=awaits_use,json=awaitsUse,proto3" json:"awaits_use,omitempty"`
+	// The frontend that held this has left its pool, or was cleaned, so a pool's token may give out its name again.
+	Left bool `protobuf:"varint,17,opt,name=left,proto3" json:"left,omitempty"`
+	// It is a pool's, has ended and no longer bears on its name, so it is found only by its serial.
+	Shelved       bool `protobuf:"varint,18,opt,name=shelved,proto3" json:"shelved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -843,6 +847,20 @@ func (x *Issuance) GetAwaitsUse() []byte {
 	return nil
 }
 
+func (x *Issuance) GetLeft() bool {
+	if x != nil {
+		return x.Left
+	}
+	return false
+}
+
+func (x *Issuance) GetShelved() bool {
+	if x != nil {
+		return x.Shelved
+	}
+	return false
+}
+
 // Terms are what a rule of the policy, or a token, has set for a host. Its renewals keep them.
 type Terms struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -967,7 +985,7 @@ func (x *Entitlement) GetValues() []string {
 type Grant struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Role  Role                   `protobuf:"varint,1,opt,name=role,proto3,enum=fleetpki.v1.Role" json:"role,omitempty"`
-	// In an agent's token it may be a glob.
+	// In an agent's or a pool's token it may be a glob.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// Further DNS names and addresses that the holder may be certified for.
 	AltNames []string `protobuf:"bytes,3,rep,name=alt_names,json=altNames,proto3" json:"alt_names,omitempty"`
@@ -978,7 +996,9 @@ type Grant struct {
 	SaltMaster bool `protobuf:"varint,5,opt,name=salt_master,json=saltMaster,proto3" json:"salt_master,omitempty"`
 	// For an admin with patterns: the protected extensions that it may grant. An
 	// agent's token has those of the admin that made it.
-	Extensions    []*Entitlement `protobuf:"bytes,6,rep,name=extensions,proto3" json:"extensions,omitempty"`
+	Extensions []*Entitlement `protobuf:"bytes,6,rep,name=extensions,proto3" json:"extensions,omitempty"`
+	// For a frontend that has joined by a token with a glob. The authority sets it.
+	Pool          *Pool `protobuf:"bytes,7,opt,name=pool,proto3" json:"pool,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1055,6 +1075,66 @@ func (x *Grant) GetExtensions() []*Entitlement {
 	return nil
 }
 
+func (x *Grant) GetPool() *Pool {
+	if x != nil {
+		return x.Pool
+	}
+	return nil
+}
+
+// Pool marks a frontend that has short certificates, and may leave by itself.
+type Pool struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TokenId       string                 `protobuf:"bytes,1,opt,name=token_id,json=tokenId,proto3" json:"token_id,omitempty"`
+	CertTtl       *durationpb.Duration   `protobuf:"bytes,2,opt,name=cert_ttl,json=certTtl,proto3" json:"cert_ttl,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pool) Reset() {
+	*x = Pool{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pool) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pool) ProtoMessage() {}
+
+func (x *Pool) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pool.ProtoReflect.Descriptor instead.
+func (*Pool) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Pool) GetTokenId() string {
+	if x != nil {
+		return x.TokenId
+	}
+	return ""
+}
+
+func (x *Pool) GetCertTtl() *durationpb.Duration {
+	if x != nil {
+		return x.CertTtl
+	}
+	return nil
+}
+
 // Revocation is one CRL entry.
 type Revocation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1067,7 +1147,7 @@ type Revocation struct {
 
 func (x *Revocation) Reset() {
 	*x = Revocation{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1079,7 +1159,7 @@ func (x *Revocation) String() string {
 func (*Revocation) ProtoMessage() {}
 
 func (x *Revocation) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[8]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1092,7 +1172,7 @@ func (x *Revocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revocation.ProtoReflect.Descriptor instead.
 func (*Revocation) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{8}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Revocation) GetTime() *timestamppb.Timestamp {
@@ -1120,7 +1200,7 @@ type Minion struct {
 
 func (x *Minion) Reset() {
 	*x = Minion{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1132,7 +1212,7 @@ func (x *Minion) String() string {
 func (*Minion) ProtoMessage() {}
 
 func (x *Minion) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[9]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1145,7 +1225,7 @@ func (x *Minion) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Minion.ProtoReflect.Descriptor instead.
 func (*Minion) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{9}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Minion) GetId() string {
@@ -1187,7 +1267,7 @@ type SaltKey struct {
 
 func (x *SaltKey) Reset() {
 	*x = SaltKey{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1199,7 +1279,7 @@ func (x *SaltKey) String() string {
 func (*SaltKey) ProtoMessage() {}
 
 func (x *SaltKey) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[10]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1212,7 +1292,7 @@ func (x *SaltKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SaltKey.ProtoReflect.Descriptor instead.
 func (*SaltKey) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{10}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SaltKey) GetIdentity() string {
@@ -1307,7 +1387,7 @@ type Master struct {
 
 func (x *Master) Reset() {
 	*x = Master{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1319,7 +1399,7 @@ func (x *Master) String() string {
 func (*Master) ProtoMessage() {}
 
 func (x *Master) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[11]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1332,7 +1412,7 @@ func (x *Master) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Master.ProtoReflect.Descriptor instead.
 func (*Master) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{11}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Master) GetFrontend() string {
@@ -1436,7 +1516,7 @@ type MasterSigning struct {
 
 func (x *MasterSigning) Reset() {
 	*x = MasterSigning{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1448,7 +1528,7 @@ func (x *MasterSigning) String() string {
 func (*MasterSigning) ProtoMessage() {}
 
 func (x *MasterSigning) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[12]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1461,7 +1541,7 @@ func (x *MasterSigning) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MasterSigning.ProtoReflect.Descriptor instead.
 func (*MasterSigning) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{12}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *MasterSigning) GetPublicKey() string {
@@ -1526,7 +1606,7 @@ type CRLSet struct {
 
 func (x *CRLSet) Reset() {
 	*x = CRLSet{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1538,7 +1618,7 @@ func (x *CRLSet) String() string {
 func (*CRLSet) ProtoMessage() {}
 
 func (x *CRLSet) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[13]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1551,7 +1631,7 @@ func (x *CRLSet) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CRLSet.ProtoReflect.Descriptor instead.
 func (*CRLSet) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{13}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CRLSet) GetGeneration() uint64 {
@@ -1583,7 +1663,7 @@ type CRL struct {
 
 func (x *CRL) Reset() {
 	*x = CRL{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1595,7 +1675,7 @@ func (x *CRL) String() string {
 func (*CRL) ProtoMessage() {}
 
 func (x *CRL) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[14]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1608,7 +1688,7 @@ func (x *CRL) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CRL.ProtoReflect.Descriptor instead.
 func (*CRL) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{14}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CRL) GetIssuerId() string {
@@ -1657,7 +1737,7 @@ type Epoch struct {
 
 func (x *Epoch) Reset() {
 	*x = Epoch{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1669,7 +1749,7 @@ func (x *Epoch) String() string {
 func (*Epoch) ProtoMessage() {}
 
 func (x *Epoch) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1682,7 +1762,7 @@ func (x *Epoch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Epoch.ProtoReflect.Descriptor instead.
 func (*Epoch) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Epoch) GetId() string {
@@ -1731,7 +1811,7 @@ type Waiver struct {
 
 func (x *Waiver) Reset() {
 	*x = Waiver{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1743,7 +1823,7 @@ func (x *Waiver) String() string {
 func (*Waiver) ProtoMessage() {}
 
 func (x *Waiver) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1756,7 +1836,7 @@ func (x *Waiver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Waiver.ProtoReflect.Descriptor instead.
 func (*Waiver) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{16}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Waiver) GetEpochId() string {
@@ -1792,7 +1872,7 @@ type Loss struct {
 
 func (x *Loss) Reset() {
 	*x = Loss{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1804,7 +1884,7 @@ func (x *Loss) String() string {
 func (*Loss) ProtoMessage() {}
 
 func (x *Loss) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1817,7 +1897,7 @@ func (x *Loss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Loss.ProtoReflect.Descriptor instead.
 func (*Loss) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{17}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Loss) GetIssuance() *Issuance {
@@ -1890,7 +1970,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\xd7\x04\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\x85\x05\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -1911,7 +1991,9 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\fkey_identity\x18\x0e \x01(\tR\vkeyIdentity\x12(\n" +
 	"\x05terms\x18\x0f \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x12\x1d\n" +
 	"\n" +
-	"awaits_use\x18\x10 \x01(\fR\tawaitsUseJ\x04\b\t\x10\n" +
+	"awaits_use\x18\x10 \x01(\fR\tawaitsUse\x12\x12\n" +
+	"\x04left\x18\x11 \x01(\bR\x04left\x12\x18\n" +
+	"\ashelved\x18\x12 \x01(\bR\ashelvedJ\x04\b\t\x10\n" +
 	"\"\x9c\x01\n" +
 	"\x05Terms\x12\x1f\n" +
 	"\vpolicy_rule\x18\x01 \x01(\tR\n" +
@@ -1920,7 +2002,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\fretire_after\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\vretireAfter\"9\n" +
 	"\vEntitlement\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
-	"\x06values\x18\x02 \x03(\tR\x06values\"\xd6\x01\n" +
+	"\x06values\x18\x02 \x03(\tR\x06values\"\xfd\x01\n" +
 	"\x05Grant\x12%\n" +
 	"\x04role\x18\x01 \x01(\x0e2\x11.fleetpki.v1.RoleR\x04role\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
@@ -1930,7 +2012,11 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"saltMaster\x128\n" +
 	"\n" +
 	"extensions\x18\x06 \x03(\v2\x18.fleetpki.v1.EntitlementR\n" +
-	"extensions\"T\n" +
+	"extensions\x12%\n" +
+	"\x04pool\x18\a \x01(\v2\x11.fleetpki.v1.PoolR\x04pool\"W\n" +
+	"\x04Pool\x12\x19\n" +
+	"\btoken_id\x18\x01 \x01(\tR\atokenId\x124\n" +
+	"\bcert_ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\acertTtl\"T\n" +
 	"\n" +
 	"Revocation\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
@@ -2041,7 +2127,7 @@ func file_fleetpki_v1_records_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_records_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_fleetpki_v1_records_proto_goTypes = []any{
 	(Kind)(0),                     // 0: fleetpki.v1.Kind
 	(State)(0),                    // 1: fleetpki.v1.State
@@ -2055,60 +2141,63 @@ var file_fleetpki_v1_records_proto_goTypes = []any{
 	(*Terms)(nil),                 // 9: fleetpki.v1.Terms
 	(*Entitlement)(nil),           // 10: fleetpki.v1.Entitlement
 	(*Grant)(nil),                 // 11: fleetpki.v1.Grant
-	(*Revocation)(nil),            // 12: fleetpki.v1.Revocation
-	(*Minion)(nil),                // 13: fleetpki.v1.Minion
-	(*SaltKey)(nil),               // 14: fleetpki.v1.SaltKey
-	(*Master)(nil),                // 15: fleetpki.v1.Master
-	(*MasterSigning)(nil),         // 16: fleetpki.v1.MasterSigning
-	(*CRLSet)(nil),                // 17: fleetpki.v1.CRLSet
-	(*CRL)(nil),                   // 18: fleetpki.v1.CRL
-	(*Epoch)(nil),                 // 19: fleetpki.v1.Epoch
-	(*Waiver)(nil),                // 20: fleetpki.v1.Waiver
-	(*Loss)(nil),                  // 21: fleetpki.v1.Loss
-	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
+	(*Pool)(nil),                  // 12: fleetpki.v1.Pool
+	(*Revocation)(nil),            // 13: fleetpki.v1.Revocation
+	(*Minion)(nil),                // 14: fleetpki.v1.Minion
+	(*SaltKey)(nil),               // 15: fleetpki.v1.SaltKey
+	(*Master)(nil),                // 16: fleetpki.v1.Master
+	(*MasterSigning)(nil),         // 17: fleetpki.v1.MasterSigning
+	(*CRLSet)(nil),                // 18: fleetpki.v1.CRLSet
+	(*CRL)(nil),                   // 19: fleetpki.v1.CRL
+	(*Epoch)(nil),                 // 20: fleetpki.v1.Epoch
+	(*Waiver)(nil),                // 21: fleetpki.v1.Waiver
+	(*Loss)(nil),                  // 22: fleetpki.v1.Loss
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
 }
 var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	5,  // 0: fleetpki.v1.Record.chain:type_name -> fleetpki.v1.Chain
 	6,  // 1: fleetpki.v1.Record.host:type_name -> fleetpki.v1.Host
 	8,  // 2: fleetpki.v1.Record.issuance:type_name -> fleetpki.v1.Issuance
-	13, // 3: fleetpki.v1.Record.minion:type_name -> fleetpki.v1.Minion
-	15, // 4: fleetpki.v1.Record.master:type_name -> fleetpki.v1.Master
-	16, // 5: fleetpki.v1.Record.master_signing:type_name -> fleetpki.v1.MasterSigning
-	19, // 6: fleetpki.v1.Record.epoch:type_name -> fleetpki.v1.Epoch
-	20, // 7: fleetpki.v1.Record.waiver:type_name -> fleetpki.v1.Waiver
+	14, // 3: fleetpki.v1.Record.minion:type_name -> fleetpki.v1.Minion
+	16, // 4: fleetpki.v1.Record.master:type_name -> fleetpki.v1.Master
+	17, // 5: fleetpki.v1.Record.master_signing:type_name -> fleetpki.v1.MasterSigning
+	20, // 6: fleetpki.v1.Record.epoch:type_name -> fleetpki.v1.Epoch
+	21, // 7: fleetpki.v1.Record.waiver:type_name -> fleetpki.v1.Waiver
 	7,  // 8: fleetpki.v1.Host.request:type_name -> fleetpki.v1.Request
-	22, // 9: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
+	23, // 9: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
 	11, // 10: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
-	22, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
-	22, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
-	12, // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
-	22, // 14: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
+	23, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
+	23, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
+	13, // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
+	23, // 14: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
 	9,  // 15: fleetpki.v1.Issuance.terms:type_name -> fleetpki.v1.Terms
-	23, // 16: fleetpki.v1.Terms.cert_ttl:type_name -> google.protobuf.Duration
-	23, // 17: fleetpki.v1.Terms.retire_after:type_name -> google.protobuf.Duration
+	24, // 16: fleetpki.v1.Terms.cert_ttl:type_name -> google.protobuf.Duration
+	24, // 17: fleetpki.v1.Terms.retire_after:type_name -> google.protobuf.Duration
 	2,  // 18: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
 	10, // 19: fleetpki.v1.Grant.extensions:type_name -> fleetpki.v1.Entitlement
-	22, // 20: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
-	14, // 21: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
-	1,  // 22: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
-	22, // 23: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
-	9,  // 24: fleetpki.v1.SaltKey.terms:type_name -> fleetpki.v1.Terms
-	22, // 25: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
-	3,  // 26: fleetpki.v1.Master.order:type_name -> fleetpki.v1.MasterOrder
-	15, // 27: fleetpki.v1.Master.next:type_name -> fleetpki.v1.Master
-	22, // 28: fleetpki.v1.MasterSigning.rotated:type_name -> google.protobuf.Timestamp
-	18, // 29: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	23, // 30: fleetpki.v1.CRL.ttl:type_name -> google.protobuf.Duration
-	22, // 31: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
-	22, // 32: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
-	8,  // 33: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
-	14, // 34: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
-	35, // [35:35] is the sub-list for method output_type
-	35, // [35:35] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	12, // 20: fleetpki.v1.Grant.pool:type_name -> fleetpki.v1.Pool
+	24, // 21: fleetpki.v1.Pool.cert_ttl:type_name -> google.protobuf.Duration
+	23, // 22: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
+	15, // 23: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
+	1,  // 24: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
+	23, // 25: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
+	9,  // 26: fleetpki.v1.SaltKey.terms:type_name -> fleetpki.v1.Terms
+	23, // 27: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
+	3,  // 28: fleetpki.v1.Master.order:type_name -> fleetpki.v1.MasterOrder
+	16, // 29: fleetpki.v1.Master.next:type_name -> fleetpki.v1.Master
+	23, // 30: fleetpki.v1.MasterSigning.rotated:type_name -> google.protobuf.Timestamp
+	19, // 31: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
+	24, // 32: fleetpki.v1.CRL.ttl:type_name -> google.protobuf.Duration
+	23, // 33: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
+	23, // 34: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
+	8,  // 35: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
+	15, // 36: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
+	37, // [37:37] is the sub-list for method output_type
+	37, // [37:37] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }
@@ -2132,7 +2221,7 @@ func file_fleetpki_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_records_proto_rawDesc), len(file_fleetpki_v1_records_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -18,6 +18,7 @@ import (
 	"strconv"
 	"time"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -110,6 +111,14 @@ func OpenIdentity(dir string) (*tls.Certificate, error) {
 const acceptFrontendAlone = "set client-auth to need and ssl-ca-cert to " + certificateFile + " in its webserver.conf, and reload it"
 
 var exposedCheck = finding.Check{Code: "puppet-upstream-exposed", Level: finding.Fault, Fix: acceptFrontendAlone}
+
+// CheckStopped fails if the compiler was last seen to accept others than the frontend, since it then serves on without it.
+func (f *Front) CheckStopped(context.Context) error {
+	if slices.ContainsFunc(f.problems.List(), func(p *pb.Problem) bool { return p.GetFinding().GetCode() == exposedCheck.Code }) {
+		return errors.New("its compiler accepts other clients than this frontend")
+	}
+	return nil
+}
 
 // clientCertificate answers a server's request for one.
 type clientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error)

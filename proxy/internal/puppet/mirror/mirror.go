@@ -86,7 +86,7 @@ func New(opts Options) *Mirror {
 		certifying: attempt{backoff: worker.Backoff{Max: time.Minute}},
 	}
 	m.reloader = &reloader{
-		opts: opts, probe: prober{opts.Probe, opts.Name}, ledger: &ledger{path: LedgerPath(opts.Dir), probe: opts.Probe.Address}, problems: m.problems,
+		opts: opts, probe: prober{opts.Probe, opts.Name, new(atomic.Bool)}, ledger: &ledger{path: LedgerPath(opts.Dir), probe: opts.Probe.Address}, problems: m.problems,
 		wakeups: make(chan struct{}, 1), wakeMirror: m.wake, backoff: worker.Backoff{Max: time.Minute},
 	}
 	return m
@@ -118,6 +118,24 @@ func (m *Mirror) Amend(report *pb.Report) {
 		report.CrlGeneration = min(report.GetCrlGeneration(), m.reloader.generation())
 	}
 	report.Problems = append(report.Problems, m.problems.List()...)
+}
+
+// CheckStopped fails unless the compiler, which ends TLS itself, is seen to have stopped. It is for after Run.
+// A closed port proves that only where the compiler was met, and not during a reload, which closes it too.
+func (m *Mirror) CheckStopped(ctx context.Context) error {
+	probe := m.reloader.probe
+	conn, seen := probe.connect(ctx, nil, nil)
+	if conn != nil {
+		conn.close()
+	}
+	switch {
+	case !seen.absent:
+		return fmt.Errorf("its compiler at %s has not stopped", probe.Address)
+	case !probe.met.Load():
+		return fmt.Errorf("its compiler may be starting or reloading, or listen elsewhere than at %s", probe.Address)
+	default:
+		return nil
+	}
 }
 
 // Run mirrors until ctx ends. It reports failures and tries again, so it returns none.

@@ -106,6 +106,8 @@ func distinct(names [][]byte) [][]byte {
 type prober struct {
 	Probe
 	name string
+	// met, unless it is nil, is set whenever a server takes a connection.
+	met *atomic.Bool
 }
 
 // look connects, offering session if it is not nil, and makes one request.
@@ -138,6 +140,9 @@ func (p prober) connect(ctx context.Context, identity *tls.Certificate, session 
 	if p.reachesOwn(raw) {
 		_ = raw.Close()
 		return nil, observation{err: errOwnListener, absent: true}
+	}
+	if p.met != nil {
+		p.met.Store(true)
 	}
 	conn := &probeConn{Conn: raw, host: p.name, release: context.AfterFunc(ctx, func() { _ = raw.Close() })}
 	var seen observation

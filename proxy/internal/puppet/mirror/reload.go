@@ -57,6 +57,7 @@ func (r *reloader) reload(ctx context.Context) {
 	}
 
 	failure := r.attend(ctx, w, lease)
+	r.probe.met.Store(ctx.Err() == nil && w.last.err == nil)
 	switch {
 	case ctx.Err() != nil:
 	case failure == nil:

@@ -83,7 +83,7 @@ type Watcher struct {
 	// A problem with the bus holds up only the cut-off; one with the settings, the key files too.
 	busProblems, settingsProblems *worker.Board
 	changed                       flow.Signal
-	tried, heard                  atomic.Bool
+	tried, heard, met             atomic.Bool
 
 	checking sync.Mutex // one reading of the settings at a time, so that the last one stands
 
@@ -158,7 +158,7 @@ func (w *Watcher) Run(ctx context.Context) error {
 			w.follow(ctx, conn)
 		} else if ctx.Err() == nil {
 			w.lost(err)
-			w.update(func(s *State) { s.Stopped = errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) })
+			w.update(func(s *State) { s.Stopped = isClosed(err) })
 		}
 	}
 	return nil
@@ -167,6 +167,32 @@ func (w *Watcher) Run(ctx context.Context) error {
 func (w *Watcher) dial(ctx context.Context) (net.Conn, error) {
 	bus := w.opts.Settings.Bus
 	return (&net.Dialer{Timeout: interval}).DialContext(ctx, bus.Network, bus.Address)
+}
+
+func isClosed(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED)
+}
+
+// CheckStopped fails unless the master is seen to have stopped: its bus was open once, and now that
+// and its request port are closed. A master is many processes, and its workers can outlive its bus.
+func (w *Watcher) CheckStopped(ctx context.Context) error {
+	settings := w.opts.Settings
+	for _, at := range [][2]string{{settings.Bus.Network, settings.Bus.Address}, {"tcp", settings.Requests}} {
+		if at[1] == "" {
+			continue
+		}
+		conn, err := (&net.Dialer{Timeout: interval}).DialContext(ctx, at[0], at[1])
+		if err == nil {
+			_ = conn.Close()
+		}
+		if !isClosed(err) {
+			return fmt.Errorf("its Salt master at %s has not stopped", at[1])
+		}
+	}
+	if !w.met.Load() {
+		return fmt.Errorf("its Salt master may be starting, or have another event bus than %s", settings.Bus.Address)
+	}
+	return nil
 }
 
 // lost records why the bus cannot be read.
@@ -190,6 +216,7 @@ func (w *Watcher) follow(ctx context.Context, conn net.Conn) {
 	defer stop()
 	context.AfterFunc(following, func() { _ = conn.Close() })
 
+	w.met.Store(true)
 	var started time.Time
 	if info, err := os.Stat(w.opts.Settings.Bus.Address); err == nil {
 		started = info.ModTime()
