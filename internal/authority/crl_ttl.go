@@ -30,7 +30,7 @@ func isShort(ttl time.Duration) bool { return ttl > 0 && ttl < ca.CRLLifetime }
 var (
 	unrefreshedCheck = finding.Check{
 		Code: "crl-unrefreshed", Level: finding.Warning,
-		Fix: "run `fleetpki renew puppet` from a timer on each, or leave out --crl-ttl",
+		Fix: "run `fleetpki renew puppet` from a timer on each; a longer --crl-ttl does not reach a copy that is out",
 	}
 	heldCRLCheck = finding.Check{
 		Code: "host-crl-expiry", Level: finding.Fault,

@@ -56,7 +56,7 @@ Examples:
 				metricsListenFlag(),
 				balancersFlag(),
 				&cli.StringFlag{Name: "ocsp-url", Usage: "name this OCSP responder `URL` in the certificates of hosts"},
-				cmdline.Flag("crl-url", "", "name this CRL distribution point in the certificates of hosts: an http `URL` that leads to --ocsp-listen", parseCRLURL),
+				&cli.StringFlag{Name: "crl-url", Usage: "name this CRL distribution point in the certificates of hosts: an http `URL` that leads to --ocsp-listen"},
 				cmdline.Flag("crl-ttl", "", "let CRLs last for `DURATION`, in place of five years; a Puppet agent stops if its copy ends", parseCRLTTL),
 				&cli.BoolFlag{Name: "allow-alt-names", Usage: "let requests with alt names be signed without approving them each time"},
 				&cli.BoolFlag{Name: "allow-authorization-extensions", Usage: "let requests with Puppet's authorization extensions be signed"},
@@ -110,8 +110,6 @@ func parseRate(text string) (int, error) {
 	return rate, nil
 }
 
-func parseCRLURL(text string) (string, error) { return text, crlpoint.Check(text) }
-
 func parseCRLTTL(text string) (time.Duration, error) {
 	ttl, err := display.ParseDuration(text)
 	return ttl, cmp.Or(err, authority.CheckCRLTTL(ttl))
@@ -129,6 +127,11 @@ func serve(ctx context.Context, c *cli.Context, hangup hangups) error {
 	saltAPI := server.SaltAPI{Listen: c.String("salt-api-listen"), AuthFile: c.String("salt-api-auth")}
 	if (saltAPI.Listen == "") != (saltAPI.AuthFile == "") {
 		return cmdline.Usagef("the salt-api needs both --salt-api-listen and --salt-api-auth")
+	}
+	if point := c.String("crl-url"); point != "" {
+		if err := crlpoint.Check(point); err != nil {
+			return cmdline.Usagef("--crl-url: %v", err)
+		}
 	}
 	balancers, err := listedBalancers(c)
 	if err != nil {
@@ -250,7 +253,7 @@ func withPolicy(c *cli.Context, o authority.Options) authority.Options {
 	o.SaltAutosign = c.String("salt-autosign")
 	o.SaltAutoreject = c.String("salt-autoreject")
 	o.OCSPURL = c.String("ocsp-url")
-	o.CRLURL = cmdline.Value[string](c, "crl-url")
+	o.CRLURL = c.String("crl-url")
 	o.CRLTTL = cmdline.Value[time.Duration](c, "crl-ttl")
 	o.PuppetAdmins = cmdline.List(c, "puppet-admin")
 	o.RequestRate = cmdline.Value[int](c, "request-rate")

@@ -76,7 +76,11 @@ func (h *Hierarchy) endIssuer(ctx context.Context, c commit.Caller, request *pb.
 	if err != nil {
 		return false, err
 	}
-	crl, err := h.signer.SignLastCRL(ctx, root)
+	sign := h.signer.SignCRL
+	if root == gone {
+		sign = h.signer.SignLastCRL
+	}
+	crl, err := sign(ctx, root)
 	if err != nil {
 		return false, err
 	}
