@@ -4,8 +4,10 @@ import (
 	"crypto"
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"net/http"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -17,8 +19,12 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/cli/bootstrap"
+	"github.com/fleetpki/fleetpki/internal/link/client"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/offline"
+	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
@@ -190,4 +196,52 @@ func TestAServerThatLagsHoldsTheFirstHostsUp(t *testing.T) {
 	frontend(a, "fe1")
 	first.AllowUnknown = true
 	requireKind(t, tryStep(t, a, first), errkind.Conflict, "fe1: it is not connected")
+}
+
+func TestAFrontendThatWasCutOffGetsItsCompilerBack(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	request, err := keyfile.Request(fleettest.NewKey(t))
+	require.NoError(t, err)
+	certify := func(via pb.FrontendServiceClient) {
+		_, err := via.CertifyCompiler(t.Context(), &pb.CertifyCompilerRequest{Csr: request})
+		require.NoError(t, err)
+	}
+	certify(frontend(a, "fe1"))
+	publishNext(t, a)
+	assert.Empty(t, describe(t, a).GetUnknown().GetNames(), "its frontend answers for a compiler")
+	stepAndSettle(t, a, pb.Step_STEP_ACTIVATE)
+	stepAndSettle(t, a, pb.Step_STEP_RETIRE)
+	require.Equal(t, pb.State_STATE_REVOKED, fleettest.HostStates(t, a)["fe1"])
+
+	dir := t.TempDir()
+	secret := a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1"}, Replace: true})
+	_, err = client.Join(t.Context(), dir, pb.Role_ROLE_FRONTEND, []string{a.GRPCAddress}, secret)
+	require.NoError(t, err)
+	conn, err := client.Open(dir, pb.Role_ROLE_FRONTEND, []string{a.GRPCAddress})
+	require.NoError(t, err)
+	defer conn.Close()
+	certify(pb.NewFrontendServiceClient(conn))
+}
+
+func TestHostsThatAnEarlierReleaseCutOffAreMarked(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	a.Enrol("web1")
+	publishNext(t, a)
+	stepAndSettle(t, a, pb.Step_STEP_ACTIVATE)
+	a.Enrol("web2")
+	a.Stop()
+
+	// It kept no succession, and changed only the chain.
+	chain := slices.Delete(chainIn(t, a.Dir), 1, 2)
+	db, err := state.OpenFile(t.Context(), datadir.Dir(a.Dir).Store(), time.Now)
+	require.NoError(t, err)
+	_, err = db.Change(t.Context(), nil, func(tx *state.Tx) error {
+		tx.PutChain(&pb.Chain{Bundle: ca.EncodeCertificates(chain...), IssuerIds: []string{ca.IssuerID(chain[0])}})
+		return nil
+	})
+	require.NoError(t, errors.Join(err, db.Close()))
+	a.Start()
+	assert.Equal(t, map[string]pb.State{"web1": pb.State_STATE_REVOKED, "web2": pb.State_STATE_SIGNED}, fleettest.HostStates(t, a))
 }

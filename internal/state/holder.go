@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"maps"
 	"slices"
+	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/state/skim"
@@ -76,10 +77,19 @@ func (v *View) holders(names []string, serials map[string][]string) []Holder {
 	return page
 }
 
-// CutOffPending reports whether a CA may have left whose hosts are still on record as signed.
-// That holds of a store in which an earlier release retired one, too.
-func (v *View) CutOffPending() bool {
-	return len(v.Chain().GetSuccession()) > 0 && v.r.Get(cutOffDoneKey) == nil
+// CutOffPending reports whether a CA other than the only issuer may have hosts that are still on record
+// as signed. That holds of a store in which an earlier release retired one, too.
+func (v *View) CutOffPending(issuerID string) bool {
+	if v.r.Get(cutOffDoneKey) != nil {
+		return false
+	}
+	// Issuances are in the order of their CAs, so another's would come first, or after all of this one's.
+	for _, after := range []string{"", issuerID + "/~"} {
+		if first := v.page(issuancePrefix, Range{After: after, Limit: 1}); len(first) > 0 && !strings.HasPrefix(first[0], issuerID) {
+			return true
+		}
+	}
+	return false
 }
 
 // PutCutOffPending stores that, outside the log.

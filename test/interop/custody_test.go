@@ -191,6 +191,24 @@ func TestOCSPWithTheKeyInAToken(t *testing.T) {
 	expect("unknown", "-serial", "0x1234")
 }
 
+func TestARotationMovesTheCAIntoAToken(t *testing.T) {
+	uri := newToken(t)
+	f := startFleet(t, "--key-type", "ec-p256")
+	// A failure leaves nothing that would keep the authority from starting.
+	f.cli(t, "ca", "rotate", "publish", "--kms", tokenURI).fails(t, "PIN is needed")
+	assert.NoFileExists(t, filepath.Join(f.authority.dir, "keys", "token"))
+
+	f.cli(t, "ca", "rotate", "publish", "--kms", uri).ok(t)
+	f.cli(t, "ca", "rotate", "activate").ok(t)
+	waitFor(t, "the old CA to be retired", func() bool {
+		return strings.Contains(f.cli(t, "ca", "rotate", "retire").stdout, "Retired")
+	}, f.authority.daemon)
+	f.authority.stop(t)
+	f.authority.start(t)
+	opensslVerify(t, writeFile(t, t.TempDir(), "host.pem", f.enrol(t, f.authority, "web1")), f.authority).ok(t)
+	f.cli(t, "export", "puppet", filepath.Join(t.TempDir(), "out")).fails(t, "cannot leave")
+}
+
 func TestExtendAndRotateWithTheKeysInAToken(t *testing.T) {
 	f := startFleet(t, "--kms", newToken(t), "--key-type", "ec-p256")
 	f.cli(t, "ca", "extend", "--ttl", "30y").ok(t)

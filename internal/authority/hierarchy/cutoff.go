@@ -23,7 +23,8 @@ func (h *Hierarchy) MarkCutOff(ctx context.Context) error {
 	if err != nil || len(trust.Issuers) > 1 {
 		return err
 	}
-	if pending, err := state.Read(ctx, h.db, (*state.View).CutOffPending); !pending || err != nil {
+	stays, now := ca.IssuerID(trust.Issuers[0]), h.clock.Earliest()
+	if pending, err := state.Read(ctx, h.db, func(v *state.View) bool { return v.CutOffPending(stays) }); !pending || err != nil {
 		return err
 	}
 	// The chain is read in the transaction, since a further rotation may begin meanwhile.
@@ -31,7 +32,6 @@ func (h *Hierarchy) MarkCutOff(ctx context.Context) error {
 		ids := v.Chain().GetIssuerIds()
 		return func(id string) bool { return !slices.Contains(ids, id) }
 	}
-	stays, now := ca.IssuerID(trust.Issuers[0]), h.clock.Earliest()
 	// Only what is listed as signed counts. The earlier certificates of a million hosts that moved need no entry in the log.
 	if err := h.revokeHosts(ctx, left, "its CA has left the bundle", func(holder state.Holder) bool {
 		if state.HostState(holder.Host) == pb.State_STATE_SIGNED {
