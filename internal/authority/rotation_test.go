@@ -245,3 +245,22 @@ func TestHostsThatAnEarlierReleaseCutOffAreMarked(t *testing.T) {
 	a.Start()
 	assert.Equal(t, map[string]pb.State{"web1": pb.State_STATE_REVOKED, "web2": pb.State_STATE_SIGNED}, fleettest.HostStates(t, a))
 }
+
+// The frontends and admins of earlier releases take a retired CA's key, wherever it is shown, for an impostor's.
+func TestARetiredCAIsShownOnlyToClientsThatAsk(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	old := chainIn(t, a.Dir)[0]
+	publishNext(t, a)
+	stepAndSettle(t, a, pb.Step_STEP_ACTIVATE)
+	rotate(t, a, pb.Step_STEP_RETIRE)
+	showsOld := func(protocols ...string) bool {
+		dialer := tls.Dialer{Config: &tls.Config{InsecureSkipVerify: true, NextProtos: protocols}}
+		conn, err := dialer.DialContext(t.Context(), "tcp", a.GRPCAddress)
+		require.NoError(t, err)
+		defer conn.Close()
+		return slices.ContainsFunc(conn.(*tls.Conn).ConnectionState().PeerCertificates, func(cert *x509.Certificate) bool { return ca.SameKey(cert.PublicKey, old.PublicKey) })
+	}
+	assert.False(t, showsOld("h2"))
+	assert.True(t, showsOld("h2", peerid.WantsSuccession))
+}

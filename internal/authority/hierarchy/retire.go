@@ -97,7 +97,7 @@ func (h *Hierarchy) checkMoved(ctx context.Context, trust *state.Trust, n *censu
 		return err
 	}
 	if len(dependents) > 0 {
-		return errkind.Conflict.Errorf("certificates still depend on %q (%s); renew or revoke them, or pass --force to cut them off", gone.Subject.CommonName, listDependents(dependents))
+		return errkind.Conflict.Errorf("certificates still depend on %q (%s); let them move (a host does with `fleetpki renew puppet`), revoke them, or pass --force to cut them off", gone.Subject.CommonName, listDependents(dependents))
 	}
 	if n.unconfirmed.GetCount() > 0 && !allowUnknown {
 		return errkind.Conflict.Errorf("some hosts were renewed, but nobody knows whether that reached them, so they may still depend on %q (%s); "+

@@ -22,6 +22,7 @@ import (
 	"google.golang.org/grpc/resolver/manual"
 
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 const (
@@ -52,6 +53,7 @@ type endpoint struct {
 func newEndpoint(address string, verify func(presented []*x509.Certificate) error, cert *tls.Certificate) (_ *endpoint, err error) {
 	config := &tls.Config{
 		MinVersion:         tls.VersionTLS13,
+		NextProtos:         []string{"h2", peerid.WantsSuccession},
 		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection checks the pinned CA and the URI instead of a host name.
 		VerifyConnection: func(state tls.ConnectionState) error {
 			if err := verify(state.PeerCertificates); err != nil {

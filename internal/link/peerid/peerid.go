@@ -65,6 +65,10 @@ func Has(cert *x509.Certificate, name *url.URL) bool {
 // Pin names a CA and its successors.
 type Pin = [sha256.Size]byte
 
+// WantsSuccession is the ALPN name by which a client asks to be shown the succession in the handshake. It is never
+// negotiated. A client of an earlier release refuses a server that shows a retired CA's key anywhere, so it must get none.
+const WantsSuccession = "fleetpki-succession"
+
 // linkTTL only has to be positive, since nobody looks at a link's dates.
 const linkTTL = 24 * time.Hour
 

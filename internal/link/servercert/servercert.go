@@ -16,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 )
 
 // fileSpace is ample for a key with its chain.
@@ -152,17 +153,20 @@ func (c *Certificates) TLSConfig() *tls.Config {
 	}
 }
 
-// TLSConfigWithSuccession also sends the succession, after the root. It is for
-// fleetpki's own clients, since others may refuse what is no part of the path.
+// TLSConfigWithSuccession also sends the succession, after the root, to the clients that
+// ask for it. Others may refuse what is no part of the path.
 func (c *Certificates) TLSConfigWithSuccession() *tls.Config {
 	return &tls.Config{
 		MinVersion: tls.VersionTLS12,
-		GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
+		GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 			config, err := c.currentConfig()
 			if err != nil {
 				return nil, err
 			}
-			succession := c.trust().Succession
+			var succession []*x509.Certificate
+			if slices.Contains(hello.SupportedProtos, peerid.WantsSuccession) {
+				succession = c.trust().Succession
+			}
 			config = config.Clone()
 			// crypto/tls can verify all that we issue, and its alert then tells the client why it was refused.
 			config.ClientAuth, config.VerifyConnection = tls.VerifyClientCertIfGiven, nil
