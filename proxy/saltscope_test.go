@@ -54,7 +54,7 @@ func TestAKeyOutsideTheScopeIsReportedAndNotOffered(t *testing.T) {
 	f.config.SaltKeys = []string{"eu-*"}
 	f.start()
 	writeFile(t, f.pki("minions_pre/us-web"), fleettest.SaltKey(t, 1))
-	assert.Contains(t, f.awaitFindings("warning salt-key-outside").GetCause(), `"us-web"`)
+	assert.Contains(t, f.awaitFindings("warning salt-key-outside").GetCause(), "not let in: us-web;")
 	f.knock("eu-web", fleettest.SaltKey(t, 2))
 	assert.Empty(t, states(t, a, "us-web"))
 

@@ -12,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/blocklist"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -243,4 +244,21 @@ func rejectHost(tx *state.Tx, target *pb.Target) verdict {
 	tx.PutHost(&pb.Host{Name: host.GetName()})
 	tx.Log(state.HostEvent(pb.Action_ACTION_REJECTED, host, ""))
 	return hostDone(true, host)
+}
+
+// admit is decide for rules that let hosts in. An outcome says where a block keeps its host out all the same.
+func (a *Authority) admit(ctx context.Context, c Caller, s *pb.Selection, r rules) (*pb.Decision, error) {
+	blocks, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Block { return a.feed.Blocks(v, c) })
+	if err != nil {
+		return nil, err
+	}
+	decision, err := a.decide(ctx, c, s, r)
+	for _, o := range decision.GetOutcomes() {
+		for _, block := range blocklist.Against(blocks, o) {
+			if isSuccess(o.GetResult()) {
+				o.Message = strings.TrimPrefix(o.GetMessage()+"; "+block.GetReason(), "; ")
+			}
+		}
+	}
+	return decision, err
 }

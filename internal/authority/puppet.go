@@ -67,7 +67,7 @@ func (a *Authority) Sign(ctx context.Context, c Caller, r *pb.SignRequest) (*pb.
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
-	return a.decide(ctx, c, selection, rules{pb.Kind_KIND_PUPPET: func(tx *state.Tx, target *pb.Target) verdict {
+	return a.admit(ctx, c, selection, rules{pb.Kind_KIND_PUPPET: func(tx *state.Tx, target *pb.Target) verdict {
 		return signings[target.GetName()].commit(tx, target)
 	}})
 }

@@ -186,7 +186,7 @@ func (a *Authority) EnrolMinion(ctx context.Context, c Caller, r *pb.EnrolMinion
 
 // Accept admits Salt keys that minions have offered.
 func (a *Authority) Accept(ctx context.Context, c Caller, s *pb.Selection) (*pb.Decision, error) {
-	return a.decide(ctx, c, s, rules{pb.Kind_KIND_SALT: saltRule(keystore.Claims.Accept, func(tx *state.Tx, old, next *pb.Minion, _ string) error {
+	return a.admit(ctx, c, s, rules{pb.Kind_KIND_SALT: saltRule(keystore.Claims.Accept, func(tx *state.Tx, old, next *pb.Minion, _ string) error {
 		return a.gate.AcceptKey(tx, old.GetId(), state.Claims(old), state.AcceptedKey(next).GetIdentity(), admission.Admin{Caller: c}).Reason
 	})})
 }
@@ -201,7 +201,7 @@ func (a *Authority) Preseed(ctx context.Context, c Caller, s *pb.Selection, text
 	if o.refusal != nil {
 		return nil, errkind.Invalid.Wrap(o.refusal)
 	}
-	return a.decide(ctx, c, s, rules{pb.Kind_KIND_SALT: func(tx *state.Tx, _ *pb.Target) verdict {
+	return a.admit(ctx, c, s, rules{pb.Kind_KIND_SALT: func(tx *state.Tx, _ *pb.Target) verdict {
 		changes := state.AcceptedKey(tx.Minion(o.id)).GetIdentity() != o.key.Identity
 		if changes {
 			if err := o.install(tx, a.gate, admission.Admin{Caller: c, Detail: "a pre-seeded key", Preseeds: true}); err != nil {

@@ -82,12 +82,18 @@ func (a *Authority) Ready(ctx context.Context) bool {
 	return !slices.Contains(a.listener.ServesUnder(), "")
 }
 
-// hideDrift words anew the problems that name a minion, which may be outside a limited admin's patterns.
+// hideDrift words anew the problems that name a host, which may be outside a limited admin's patterns.
 func hideDrift(frontends []*pb.FrontendStatus) {
 	for _, frontend := range frontends {
+		if report := frontend.GetReport(); report != nil {
+			report.Blocked = nil
+		}
 		for _, problem := range frontend.GetReport().GetProblems() {
 			if found := problem.GetFinding(); problem.GetKind() == pb.ProblemKind_PROBLEM_KIND_DRIFT {
 				found.Cause, found.Fix = "a file there was set aside or put back", "ask an admin without limits, who sees which"
+				problem.Text = finding.Text(found)
+			} else if problem.GetKind() == pb.ProblemKind_PROBLEM_KIND_BLOCK {
+				found.Cause, found.Fix = "hosts are blocked there", "ask an admin without limits, who sees which"
 				problem.Text = finding.Text(found)
 			}
 		}

@@ -34,6 +34,7 @@ var reasonCodes = map[string]int32{
 func signCommand() *cli.Command {
 	return verb{
 		done:    "signed",
+		admits:  true,
 		kind:    pb.Kind_KIND_PUPPET,
 		changes: []pb.State{pb.State_STATE_REQUESTED},
 		holds:   []pb.State{pb.State_STATE_SIGNED},
@@ -65,6 +66,7 @@ Examples:
 func acceptCommand() *cli.Command {
 	return verb{
 		done:        "accepted",
+		admits:      true,
 		kind:        pb.Kind_KIND_SALT,
 		changes:     []pb.State{pb.State_STATE_PENDING},
 		holds:       []pb.State{pb.State_STATE_ACCEPTED},
@@ -200,6 +202,8 @@ type verb struct {
 	changes, holds []pb.State
 	// withdraws makes a glob ask first, and the command wait unless it is told not to.
 	withdraws bool
+	// admits says that it lets hosts in.
+	admits bool
 	// picksWinner says that a fingerprint resolves a conflict between Salt keys.
 	picksWinner bool
 	call        func(*cli.Context, pb.AdminServiceClient, *pb.Selection) (decided, error)
@@ -297,7 +301,7 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 	report := decisionJSON{Action: c.Command.Name, DryRun: dryRun, Revision: decision.Revision, Outcomes: outcomesJSON(c, outcomes)}
 	var waitErr error
 	if c.Bool("wait") && !c.Bool("no-wait") && !dryRun && callErr == nil && slices.ContainsFunc(outcomes, succeeded) {
-		report.Wait, waitErr = awaitOutcomes(c, admin, decision.Revision, outcomes, cmdline.Value[time.Duration](c, "timeout"))
+		report.Wait, waitErr = awaitOutcomes(c, admin, decision.Revision, outcomes, v.admits, cmdline.Value[time.Duration](c, "timeout"))
 	}
 	return errors.Join(failures(outcomes), callErr, waitErr, ui.JSON(c, report))
 }

@@ -163,21 +163,17 @@ func showSigningRotation(c *cli.Context, admin pb.AdminServiceClient, changed bo
 		return []string{display.Name(m.Frontend), m.SignedBy, sends}
 	})
 	if m := r.Minions; m != nil {
-		ui.Lines(c, "Not moved", firstNames(m.NotMoved))
-		ui.Lines(c, "Unknown, as they have not returned the state", firstNames(m.Unknown))
+		ui.Lines(c, "Not moved", display.Few(m.NotMoved, minionsShown, len(m.NotMoved)))
+		ui.Lines(c, "Unknown, as they have not returned the state", display.Few(m.Unknown, minionsShown, len(m.Unknown)))
+		if max(len(m.NotMoved), len(m.Unknown)) > minionsShown {
+			ui.Notef(c, "--json lists them all.")
+		}
 	}
 	ui.Lines(c, "Next", r.advice(c))
 	return ui.JSON(c, r)
 }
 
-func firstNames(ids []string) []string {
-	const shown = 20
-	names := ui.Map(ids[:min(len(ids), shown)], display.Name)
-	if len(ids) > shown {
-		names = append(names, fmt.Sprintf("and %d more, which --json lists", len(ids)-shown))
-	}
-	return names
-}
+const minionsShown = 20
 
 func (r signingRotationJSON) advice(c *cli.Context) (lines []string) {
 	step := func(name string) string { return commandLine(c, "master", "rotate-signing-key", name) }

@@ -16,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
+	"github.com/fleetpki/fleetpki/internal/link/blocklist"
 )
 
 const (
@@ -59,7 +60,8 @@ type wait struct {
 }
 
 // awaitOutcomes waits for those who have to enforce the outcomes of a decision.
-func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64, outcomes []*pb.Outcome, timeout time.Duration) (*waitJSON, error) {
+// One that admits hosts is not in force where they are blocked.
+func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64, outcomes []*pb.Outcome, admits bool, timeout time.Duration) (*waitJSON, error) {
 	request := &pb.AwaitRequest{Revision: revision}
 	has := func(salt bool) bool {
 		return slices.ContainsFunc(outcomes, func(o *pb.Outcome) bool { return succeeded(o) && (o.GetKind() == pb.Kind_KIND_SALT) == salt })
@@ -71,6 +73,9 @@ func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64,
 	}
 	w := &wait{admin: admin, request: request, timeout: timeout, note: func(format string, args ...any) { ui.Notef(c, format, args...) }}
 	err := w.run(c.Context)
+	if err == nil && admits {
+		err = w.checkBlocks(outcomes)
+	}
 	frontends := int(w.last.GetFrontends())
 	if err == nil && frontends == 0 {
 		ui.Notef(c, "In force at the authority, which has no frontends.")
@@ -78,6 +83,22 @@ func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64,
 		ui.Notef(c, "In force on %s.", ui.Plural(frontends, "frontend"))
 	}
 	return &waitJSON{Enforced: err == nil, Frontends: frontends, Stragglers: ui.Map(w.last.GetStragglers(), newStragglerJSON)}, err
+}
+
+// checkBlocks makes stragglers of the frontends that block an admitted host.
+func (w *wait) checkBlocks(outcomes []*pb.Outcome) error {
+	errs := []error{errors.New("the decision is recorded, but it is not in force where a host is blocked")}
+	for _, o := range outcomes {
+		for _, s := range blocklist.Against(w.last.GetBlocks(), o) {
+			if succeeded(o) {
+				w.last.Stragglers, errs = append(w.last.Stragglers, s), append(errs, errors.New(display.Text(s.GetReason())))
+			}
+		}
+	}
+	if len(w.last.GetStragglers()) == 0 {
+		return nil
+	}
+	return errors.Join(errs...)
 }
 
 // awaitSaltFiles waits, in silence, for as much as the stock salt-key has done when it returns.

@@ -31,7 +31,13 @@ func (f *Feed) Await(ctx context.Context, c commit.Caller, r *pb.AwaitRequest, s
 	}
 	for sent := (*pb.AwaitResponse)(nil); ; {
 		reported, revoked := f.board.changed.Next(), f.db.Revoked()
-		next, err := state.Read(ctx, f.db, func(v *state.View) *pb.AwaitResponse { return f.progress(v, wanted) })
+		next, err := state.Read(ctx, f.db, func(v *state.View) *pb.AwaitResponse {
+			progress := f.progress(v, wanted)
+			if len(progress.GetStragglers()) == 0 {
+				progress.Blocks = f.Blocks(v, c)
+			}
+			return progress
+		})
 		if err != nil {
 			return err
 		}

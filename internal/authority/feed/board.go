@@ -14,6 +14,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/link/blocklist"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 )
@@ -64,6 +65,10 @@ func vetReport(frontend string, report *pb.Report) {
 		report.Losses, report.MoreLosses = nil, 0
 	}
 	report.Version, report.Problems = commit.Clip(report.GetVersion(), 100), report.GetProblems()[:min(len(report.GetProblems()), maxProblems)]
+	report.Blocked = blocklist.Reported(report.GetBlocked())
+	for i, name := range report.GetBlocked() {
+		report.Blocked[i] = commit.Clip(name, 255)
+	}
 	if master := report.GetSaltMaster(); master != nil {
 		master.Id, master.Version = commit.Clip(master.GetId(), 300), commit.Clip(master.GetVersion(), 100)
 		master.RekeyObstacle, master.SigningKey = commit.Clip(master.GetRekeyObstacle(), 1000), commit.Clip(master.GetSigningKey(), 100)

@@ -62,6 +62,23 @@ func Foreign(name string) bool {
 // Names returns the names, each as [Name] does, with commas between.
 func Names(names []string) string { return join(names, Name, ", ") }
 
+// Uncounted is the total of names that are known only to be more than those at hand.
+const Uncounted = -1
+
+// Few returns the first limit of the names, each as [Name] does, and then an item that counts the rest.
+// total is how many there are, of which names may hold only the first.
+func Few(names []string, limit, total int) (items []string) {
+	for _, name := range names[:min(len(names), limit)] {
+		items = append(items, Name(name))
+	}
+	if total == Uncounted {
+		items = append(items, "and more")
+	} else if more := total - len(items); more > 0 {
+		items = append(items, fmt.Sprintf("and %d more", more))
+	}
+	return items
+}
+
 // Shell returns a command line that a shell splits into exactly these words.
 // A word with hidden characters needs the $'...' of bash, zsh or POSIX 2024.
 func Shell(words ...string) string { return join(words, shellWord, " ") }

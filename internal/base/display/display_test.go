@@ -76,3 +76,12 @@ func TestTableAlignsByTerminalCells(t *testing.T) {
 		"e\u0301       denied   \\x1b[2J\n"+
 		long+"  denied\n", table.String())
 }
+
+func TestFew(t *testing.T) {
+	names := []string{"a", "b c", "d"}
+	assert.Empty(t, Few(nil, 2, 0))
+	assert.Equal(t, []string{"a", `"b c"`, "d"}, Few(names, 3, 3))
+	assert.Equal(t, []string{"a", "and 2 more"}, Few(names, 1, 3))
+	assert.Equal(t, []string{"a", "and 8 more"}, Few(names[:1], 2, 9))
+	assert.Equal(t, []string{"a", "and more"}, Few(names[:1], 2, Uncounted))
+}

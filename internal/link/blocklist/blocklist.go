@@ -8,7 +8,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
@@ -65,4 +68,34 @@ func Names(dir datadir.Dir) (names []string, err error) {
 	}
 	slices.Sort(names)
 	return names, nil
+}
+
+// MaxReported is how many names a frontend tells the authority of.
+const MaxReported = 200
+
+// Reported returns the names for a frontend's report, in which an empty one stands for all further.
+func Reported(names []string) []string {
+	if len(names) > MaxReported {
+		return append(slices.Clone(names[:MaxReported]), "")
+	}
+	return slices.Clone(names)
+}
+
+// Against says, for each frontend, how it keeps out the host of an outcome, and how to end that.
+func Against(blocks []*pb.Block, o *pb.Outcome) (stragglers []*pb.Straggler) {
+	for _, b := range blocks {
+		var reason string
+		switch name := b.GetName(); {
+		case b.GetKind() != o.GetKind(), name == "" && len(stragglers) > 0 && stragglers[len(stragglers)-1].GetName() == b.GetFrontend():
+			continue
+		case name == "":
+			reason = fmt.Sprintf("%s may be blocked at %s, which blocks more than %d hosts; run `%s` there", display.Name(o.GetName()), b.GetFrontend(), MaxReported, display.Shell("fleetpki", "unblock", o.GetName()))
+		case name == o.GetName(), o.GetKind() == pb.Kind_KIND_PUPPET && strings.EqualFold(name, o.GetName()):
+			reason = fmt.Sprintf("%s is blocked at %s, which keeps it out until `%s` is run there", display.Name(o.GetName()), b.GetFrontend(), display.Shell("fleetpki", "unblock", name))
+		default:
+			continue
+		}
+		stragglers = append(stragglers, &pb.Straggler{Name: b.GetFrontend(), Reason: reason, Blocked: true})
+	}
+	return stragglers
 }

@@ -118,6 +118,7 @@ func (*Blocks) Ready() bool { return true }
 // Amend tells the authority of the blocks, which hold nowhere else.
 func (b *Blocks) Amend(report *pb.Report) {
 	report.Problems = append(b.problems.List(), report.GetProblems()...)
+	report.Blocked = blocklist.Reported(*b.names.Load())
 }
 
 // Observe notes an admin's revocation or clean of a blocked name.
@@ -202,13 +203,7 @@ func (b *Blocks) report(names []string) {
 		b.problems.Set(blockedCheck, nil)
 		return
 	}
-	var shown []string
-	for _, name := range names[:min(len(names), maxNamed)] {
-		shown = append(shown, display.Name(name))
-	}
-	if more := len(names) - len(shown); more > 0 {
-		shown = append(shown, fmt.Sprint("and ", more, " more"))
-	}
+	shown := display.Few(names, maxNamed, len(names))
 	b.problems.Set(blockedCheck, fmt.Errorf("these hosts are blocked there, which shuts them out of no other place: %s", strings.Join(shown, ", ")))
 }
 

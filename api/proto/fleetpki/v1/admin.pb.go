@@ -1879,7 +1879,9 @@ type AwaitResponse struct {
 	// How many frontends there are.
 	Frontends uint32 `protobuf:"varint,1,opt,name=frontends,proto3" json:"frontends,omitempty"`
 	// Empty in the last message.
-	Stragglers    []*Straggler `protobuf:"bytes,2,rep,name=stragglers,proto3" json:"stragglers,omitempty"`
+	Stragglers []*Straggler `protobuf:"bytes,2,rep,name=stragglers,proto3" json:"stragglers,omitempty"`
+	// In the last message: the hosts that frontends keep out whatever was decided, of those that the caller covers.
+	Blocks        []*Block `protobuf:"bytes,3,rep,name=blocks,proto3" json:"blocks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1928,6 +1930,75 @@ func (x *AwaitResponse) GetStragglers() []*Straggler {
 	return nil
 }
 
+func (x *AwaitResponse) GetBlocks() []*Block {
+	if x != nil {
+		return x.Blocks
+	}
+	return nil
+}
+
+// Block is a host that a frontend's own operator has shut out there.
+type Block struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Frontend string                 `protobuf:"bytes,1,opt,name=frontend,proto3" json:"frontend,omitempty"`
+	Kind     Kind                   `protobuf:"varint,2,opt,name=kind,proto3,enum=fleetpki.v1.Kind" json:"kind,omitempty"`
+	// Empty if the frontend blocks more hosts than it tells of.
+	Name          string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Block) Reset() {
+	*x = Block{}
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Block) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Block) ProtoMessage() {}
+
+func (x *Block) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Block.ProtoReflect.Descriptor instead.
+func (*Block) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *Block) GetFrontend() string {
+	if x != nil {
+		return x.Frontend
+	}
+	return ""
+}
+
+func (x *Block) GetKind() Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Kind_KIND_UNSPECIFIED
+}
+
+func (x *Block) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
 // Straggler is a frontend that has yet to enforce a change.
 type Straggler struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -1941,7 +2012,7 @@ type Straggler struct {
 
 func (x *Straggler) Reset() {
 	*x = Straggler{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1953,7 +2024,7 @@ func (x *Straggler) String() string {
 func (*Straggler) ProtoMessage() {}
 
 func (x *Straggler) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[22]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1966,7 +2037,7 @@ func (x *Straggler) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Straggler.ProtoReflect.Descriptor instead.
 func (*Straggler) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Straggler) GetName() string {
@@ -1998,7 +2069,7 @@ type StatusRequest struct {
 
 func (x *StatusRequest) Reset() {
 	*x = StatusRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2010,7 +2081,7 @@ func (x *StatusRequest) String() string {
 func (*StatusRequest) ProtoMessage() {}
 
 func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[23]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2023,7 +2094,7 @@ func (x *StatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
 func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 type StatusResponse struct {
@@ -2049,7 +2120,7 @@ type StatusResponse struct {
 
 func (x *StatusResponse) Reset() {
 	*x = StatusResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2061,7 +2132,7 @@ func (x *StatusResponse) String() string {
 func (*StatusResponse) ProtoMessage() {}
 
 func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[24]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2074,7 +2145,7 @@ func (x *StatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
 func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *StatusResponse) GetVersion() string {
@@ -2159,7 +2230,7 @@ type HostExpiry struct {
 
 func (x *HostExpiry) Reset() {
 	*x = HostExpiry{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2171,7 +2242,7 @@ func (x *HostExpiry) String() string {
 func (*HostExpiry) ProtoMessage() {}
 
 func (x *HostExpiry) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[25]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2184,7 +2255,7 @@ func (x *HostExpiry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostExpiry.ProtoReflect.Descriptor instead.
 func (*HostExpiry) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *HostExpiry) GetEnding() uint64 {
@@ -2213,7 +2284,7 @@ type Warning struct {
 
 func (x *Warning) Reset() {
 	*x = Warning{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2225,7 +2296,7 @@ func (x *Warning) String() string {
 func (*Warning) ProtoMessage() {}
 
 func (x *Warning) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[26]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2238,7 +2309,7 @@ func (x *Warning) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Warning.ProtoReflect.Descriptor instead.
 func (*Warning) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Warning) GetKind() WarningKind {
@@ -2284,7 +2355,7 @@ type IssuerStatus struct {
 
 func (x *IssuerStatus) Reset() {
 	*x = IssuerStatus{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2296,7 +2367,7 @@ func (x *IssuerStatus) String() string {
 func (*IssuerStatus) ProtoMessage() {}
 
 func (x *IssuerStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[27]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2309,7 +2380,7 @@ func (x *IssuerStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssuerStatus.ProtoReflect.Descriptor instead.
 func (*IssuerStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *IssuerStatus) GetId() string {
@@ -2394,7 +2465,7 @@ type Count struct {
 
 func (x *Count) Reset() {
 	*x = Count{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2406,7 +2477,7 @@ func (x *Count) String() string {
 func (*Count) ProtoMessage() {}
 
 func (x *Count) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[28]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2419,7 +2490,7 @@ func (x *Count) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Count.ProtoReflect.Descriptor instead.
 func (*Count) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Count) GetKind() Kind {
@@ -2470,7 +2541,7 @@ type FrontendStatus struct {
 
 func (x *FrontendStatus) Reset() {
 	*x = FrontendStatus{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2482,7 +2553,7 @@ func (x *FrontendStatus) String() string {
 func (*FrontendStatus) ProtoMessage() {}
 
 func (x *FrontendStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[29]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2495,7 +2566,7 @@ func (x *FrontendStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FrontendStatus.ProtoReflect.Descriptor instead.
 func (*FrontendStatus) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *FrontendStatus) GetName() string {
@@ -2602,7 +2673,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2614,7 +2685,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[30]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2627,7 +2698,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *CreateTokenRequest) GetGrant() *Grant {
@@ -2696,7 +2767,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2708,7 +2779,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[31]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2721,7 +2792,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{31}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *CreateTokenResponse) GetToken() string {
@@ -2788,7 +2859,7 @@ type TokenInfo struct {
 
 func (x *TokenInfo) Reset() {
 	*x = TokenInfo{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2800,7 +2871,7 @@ func (x *TokenInfo) String() string {
 func (*TokenInfo) ProtoMessage() {}
 
 func (x *TokenInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[32]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2813,7 +2884,7 @@ func (x *TokenInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenInfo.ProtoReflect.Descriptor instead.
 func (*TokenInfo) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *TokenInfo) GetId() string {
@@ -2903,7 +2974,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2915,7 +2986,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[33]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2928,7 +2999,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ListTokensRequest) GetAll() bool {
@@ -2947,7 +3018,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2959,7 +3030,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[34]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2972,7 +3043,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{34}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ListTokensResponse) GetTokens() []*TokenInfo {
@@ -2991,7 +3062,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3003,7 +3074,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[35]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3016,7 +3087,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{35}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -3037,7 +3108,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3049,7 +3120,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[36]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3062,7 +3133,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{36}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *RevokeTokenResponse) GetChanged() bool {
@@ -3089,7 +3160,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3101,7 +3172,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[37]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3114,7 +3185,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{37}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ExportRequest) GetKind() Kind {
@@ -3139,7 +3210,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3151,7 +3222,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[38]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3164,7 +3235,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{38}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ExportResponse) GetRecords() []*Record {
@@ -3203,7 +3274,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3215,7 +3286,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[39]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3228,7 +3299,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{39}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Finding) GetCode() string {
@@ -3272,7 +3343,7 @@ type ImportMinionsRequest struct {
 
 func (x *ImportMinionsRequest) Reset() {
 	*x = ImportMinionsRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3284,7 +3355,7 @@ func (x *ImportMinionsRequest) String() string {
 func (*ImportMinionsRequest) ProtoMessage() {}
 
 func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[40]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3297,7 +3368,7 @@ func (x *ImportMinionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsRequest.ProtoReflect.Descriptor instead.
 func (*ImportMinionsRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{40}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ImportMinionsRequest) GetMinions() []*Minion {
@@ -3327,7 +3398,7 @@ type ImportMinionsResponse struct {
 
 func (x *ImportMinionsResponse) Reset() {
 	*x = ImportMinionsResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3339,7 +3410,7 @@ func (x *ImportMinionsResponse) String() string {
 func (*ImportMinionsResponse) ProtoMessage() {}
 
 func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[41]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3352,7 +3423,7 @@ func (x *ImportMinionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMinionsResponse.ProtoReflect.Descriptor instead.
 func (*ImportMinionsResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{41}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ImportMinionsResponse) GetImported() []*Count {
@@ -3388,7 +3459,7 @@ type ImportMasterSigningRequest struct {
 
 func (x *ImportMasterSigningRequest) Reset() {
 	*x = ImportMasterSigningRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3400,7 +3471,7 @@ func (x *ImportMasterSigningRequest) String() string {
 func (*ImportMasterSigningRequest) ProtoMessage() {}
 
 func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[42]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3413,7 +3484,7 @@ func (x *ImportMasterSigningRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningRequest.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{42}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ImportMasterSigningRequest) GetPrivateKey() []byte {
@@ -3441,7 +3512,7 @@ type ImportMasterSigningResponse struct {
 
 func (x *ImportMasterSigningResponse) Reset() {
 	*x = ImportMasterSigningResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3453,7 +3524,7 @@ func (x *ImportMasterSigningResponse) String() string {
 func (*ImportMasterSigningResponse) ProtoMessage() {}
 
 func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[43]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3466,7 +3537,7 @@ func (x *ImportMasterSigningResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportMasterSigningResponse.ProtoReflect.Descriptor instead.
 func (*ImportMasterSigningResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{43}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ImportMasterSigningResponse) GetChanged() bool {
@@ -3491,7 +3562,7 @@ type ListMastersRequest struct {
 
 func (x *ListMastersRequest) Reset() {
 	*x = ListMastersRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3503,7 +3574,7 @@ func (x *ListMastersRequest) String() string {
 func (*ListMastersRequest) ProtoMessage() {}
 
 func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[44]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3516,7 +3587,7 @@ func (x *ListMastersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersRequest.ProtoReflect.Descriptor instead.
 func (*ListMastersRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{44}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{45}
 }
 
 type ListMastersResponse struct {
@@ -3531,7 +3602,7 @@ type ListMastersResponse struct {
 
 func (x *ListMastersResponse) Reset() {
 	*x = ListMastersResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3543,7 +3614,7 @@ func (x *ListMastersResponse) String() string {
 func (*ListMastersResponse) ProtoMessage() {}
 
 func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[45]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3556,7 +3627,7 @@ func (x *ListMastersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMastersResponse.ProtoReflect.Descriptor instead.
 func (*ListMastersResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{45}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *ListMastersResponse) GetMasters() []*Master {
@@ -3581,7 +3652,7 @@ type CountExpiriesRequest struct {
 
 func (x *CountExpiriesRequest) Reset() {
 	*x = CountExpiriesRequest{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3593,7 +3664,7 @@ func (x *CountExpiriesRequest) String() string {
 func (*CountExpiriesRequest) ProtoMessage() {}
 
 func (x *CountExpiriesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[46]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3606,7 +3677,7 @@ func (x *CountExpiriesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CountExpiriesRequest.ProtoReflect.Descriptor instead.
 func (*CountExpiriesRequest) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{46}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{47}
 }
 
 type CountExpiriesResponse struct {
@@ -3621,7 +3692,7 @@ type CountExpiriesResponse struct {
 
 func (x *CountExpiriesResponse) Reset() {
 	*x = CountExpiriesResponse{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3633,7 +3704,7 @@ func (x *CountExpiriesResponse) String() string {
 func (*CountExpiriesResponse) ProtoMessage() {}
 
 func (x *CountExpiriesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[47]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3646,7 +3717,7 @@ func (x *CountExpiriesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CountExpiriesResponse.ProtoReflect.Descriptor instead.
 func (*CountExpiriesResponse) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{47}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *CountExpiriesResponse) GetExpired() uint64 {
@@ -3675,7 +3746,7 @@ type MonthCount struct {
 
 func (x *MonthCount) Reset() {
 	*x = MonthCount{}
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[48]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3687,7 +3758,7 @@ func (x *MonthCount) String() string {
 func (*MonthCount) ProtoMessage() {}
 
 func (x *MonthCount) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_admin_proto_msgTypes[48]
+	mi := &file_fleetpki_v1_admin_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3700,7 +3771,7 @@ func (x *MonthCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MonthCount.ProtoReflect.Descriptor instead.
 func (*MonthCount) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{48}
+	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *MonthCount) GetStart() *timestamppb.Timestamp {
@@ -3844,12 +3915,17 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"f\n" +
 	"\fAwaitRequest\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12:\n" +
-	"\venforcement\x18\x02 \x01(\x0e2\x18.fleetpki.v1.EnforcementR\venforcement\"e\n" +
+	"\venforcement\x18\x02 \x01(\x0e2\x18.fleetpki.v1.EnforcementR\venforcement\"\x91\x01\n" +
 	"\rAwaitResponse\x12\x1c\n" +
 	"\tfrontends\x18\x01 \x01(\rR\tfrontends\x126\n" +
 	"\n" +
 	"stragglers\x18\x02 \x03(\v2\x16.fleetpki.v1.StragglerR\n" +
-	"stragglers\"Q\n" +
+	"stragglers\x12*\n" +
+	"\x06blocks\x18\x03 \x03(\v2\x12.fleetpki.v1.BlockR\x06blocks\"^\n" +
+	"\x05Block\x12\x1a\n" +
+	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x12%\n" +
+	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\"Q\n" +
 	"\tStraggler\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x18\n" +
@@ -4068,7 +4144,7 @@ func file_fleetpki_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
+var file_fleetpki_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 54)
 var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(Readiness)(0),                      // 0: fleetpki.v1.Readiness
 	(Relation)(0),                       // 1: fleetpki.v1.Relation
@@ -4098,93 +4174,94 @@ var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(*CleanResponse)(nil),               // 25: fleetpki.v1.CleanResponse
 	(*AwaitRequest)(nil),                // 26: fleetpki.v1.AwaitRequest
 	(*AwaitResponse)(nil),               // 27: fleetpki.v1.AwaitResponse
-	(*Straggler)(nil),                   // 28: fleetpki.v1.Straggler
-	(*StatusRequest)(nil),               // 29: fleetpki.v1.StatusRequest
-	(*StatusResponse)(nil),              // 30: fleetpki.v1.StatusResponse
-	(*HostExpiry)(nil),                  // 31: fleetpki.v1.HostExpiry
-	(*Warning)(nil),                     // 32: fleetpki.v1.Warning
-	(*IssuerStatus)(nil),                // 33: fleetpki.v1.IssuerStatus
-	(*Count)(nil),                       // 34: fleetpki.v1.Count
-	(*FrontendStatus)(nil),              // 35: fleetpki.v1.FrontendStatus
-	(*CreateTokenRequest)(nil),          // 36: fleetpki.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),         // 37: fleetpki.v1.CreateTokenResponse
-	(*TokenInfo)(nil),                   // 38: fleetpki.v1.TokenInfo
-	(*ListTokensRequest)(nil),           // 39: fleetpki.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),          // 40: fleetpki.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),          // 41: fleetpki.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),         // 42: fleetpki.v1.RevokeTokenResponse
-	(*ExportRequest)(nil),               // 43: fleetpki.v1.ExportRequest
-	(*ExportResponse)(nil),              // 44: fleetpki.v1.ExportResponse
-	(*Finding)(nil),                     // 45: fleetpki.v1.Finding
-	(*ImportMinionsRequest)(nil),        // 46: fleetpki.v1.ImportMinionsRequest
-	(*ImportMinionsResponse)(nil),       // 47: fleetpki.v1.ImportMinionsResponse
-	(*ImportMasterSigningRequest)(nil),  // 48: fleetpki.v1.ImportMasterSigningRequest
-	(*ImportMasterSigningResponse)(nil), // 49: fleetpki.v1.ImportMasterSigningResponse
-	(*ListMastersRequest)(nil),          // 50: fleetpki.v1.ListMastersRequest
-	(*ListMastersResponse)(nil),         // 51: fleetpki.v1.ListMastersResponse
-	(*CountExpiriesRequest)(nil),        // 52: fleetpki.v1.CountExpiriesRequest
-	(*CountExpiriesResponse)(nil),       // 53: fleetpki.v1.CountExpiriesResponse
-	(*MonthCount)(nil),                  // 54: fleetpki.v1.MonthCount
-	nil,                                 // 55: fleetpki.v1.Entry.ExtensionsEntry
-	nil,                                 // 56: fleetpki.v1.ListRequest.ExtensionsEntry
-	nil,                                 // 57: fleetpki.v1.CreateTokenRequest.ExtensionsEntry
-	nil,                                 // 58: fleetpki.v1.TokenInfo.ExtensionsEntry
-	(Kind)(0),                           // 59: fleetpki.v1.Kind
-	(State)(0),                          // 60: fleetpki.v1.State
-	(*timestamppb.Timestamp)(nil),       // 61: google.protobuf.Timestamp
-	(*Holding)(nil),                     // 62: fleetpki.v1.Holding
-	(*durationpb.Duration)(nil),         // 63: google.protobuf.Duration
-	(*HistoryItem)(nil),                 // 64: fleetpki.v1.HistoryItem
-	(*HealthFinding)(nil),               // 65: fleetpki.v1.HealthFinding
-	(*Report)(nil),                      // 66: fleetpki.v1.Report
-	(*Pool)(nil),                        // 67: fleetpki.v1.Pool
-	(*Grant)(nil),                       // 68: fleetpki.v1.Grant
-	(*Terms)(nil),                       // 69: fleetpki.v1.Terms
-	(*Record)(nil),                      // 70: fleetpki.v1.Record
-	(*CRLSet)(nil),                      // 71: fleetpki.v1.CRLSet
-	(*Minion)(nil),                      // 72: fleetpki.v1.Minion
-	(*MasterSigning)(nil),               // 73: fleetpki.v1.MasterSigning
-	(*Master)(nil),                      // 74: fleetpki.v1.Master
-	(*OrderMasterRequest)(nil),          // 75: fleetpki.v1.OrderMasterRequest
-	(*RotateSigningRequest)(nil),        // 76: fleetpki.v1.RotateSigningRequest
-	(*ListUnmovedRequest)(nil),          // 77: fleetpki.v1.ListUnmovedRequest
-	(*OrderMasterResponse)(nil),         // 78: fleetpki.v1.OrderMasterResponse
-	(*RotateSigningResponse)(nil),       // 79: fleetpki.v1.RotateSigningResponse
-	(*ListUnmovedResponse)(nil),         // 80: fleetpki.v1.ListUnmovedResponse
+	(*Block)(nil),                       // 28: fleetpki.v1.Block
+	(*Straggler)(nil),                   // 29: fleetpki.v1.Straggler
+	(*StatusRequest)(nil),               // 30: fleetpki.v1.StatusRequest
+	(*StatusResponse)(nil),              // 31: fleetpki.v1.StatusResponse
+	(*HostExpiry)(nil),                  // 32: fleetpki.v1.HostExpiry
+	(*Warning)(nil),                     // 33: fleetpki.v1.Warning
+	(*IssuerStatus)(nil),                // 34: fleetpki.v1.IssuerStatus
+	(*Count)(nil),                       // 35: fleetpki.v1.Count
+	(*FrontendStatus)(nil),              // 36: fleetpki.v1.FrontendStatus
+	(*CreateTokenRequest)(nil),          // 37: fleetpki.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),         // 38: fleetpki.v1.CreateTokenResponse
+	(*TokenInfo)(nil),                   // 39: fleetpki.v1.TokenInfo
+	(*ListTokensRequest)(nil),           // 40: fleetpki.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),          // 41: fleetpki.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),          // 42: fleetpki.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),         // 43: fleetpki.v1.RevokeTokenResponse
+	(*ExportRequest)(nil),               // 44: fleetpki.v1.ExportRequest
+	(*ExportResponse)(nil),              // 45: fleetpki.v1.ExportResponse
+	(*Finding)(nil),                     // 46: fleetpki.v1.Finding
+	(*ImportMinionsRequest)(nil),        // 47: fleetpki.v1.ImportMinionsRequest
+	(*ImportMinionsResponse)(nil),       // 48: fleetpki.v1.ImportMinionsResponse
+	(*ImportMasterSigningRequest)(nil),  // 49: fleetpki.v1.ImportMasterSigningRequest
+	(*ImportMasterSigningResponse)(nil), // 50: fleetpki.v1.ImportMasterSigningResponse
+	(*ListMastersRequest)(nil),          // 51: fleetpki.v1.ListMastersRequest
+	(*ListMastersResponse)(nil),         // 52: fleetpki.v1.ListMastersResponse
+	(*CountExpiriesRequest)(nil),        // 53: fleetpki.v1.CountExpiriesRequest
+	(*CountExpiriesResponse)(nil),       // 54: fleetpki.v1.CountExpiriesResponse
+	(*MonthCount)(nil),                  // 55: fleetpki.v1.MonthCount
+	nil,                                 // 56: fleetpki.v1.Entry.ExtensionsEntry
+	nil,                                 // 57: fleetpki.v1.ListRequest.ExtensionsEntry
+	nil,                                 // 58: fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	nil,                                 // 59: fleetpki.v1.TokenInfo.ExtensionsEntry
+	(Kind)(0),                           // 60: fleetpki.v1.Kind
+	(State)(0),                          // 61: fleetpki.v1.State
+	(*timestamppb.Timestamp)(nil),       // 62: google.protobuf.Timestamp
+	(*Holding)(nil),                     // 63: fleetpki.v1.Holding
+	(*durationpb.Duration)(nil),         // 64: google.protobuf.Duration
+	(*HistoryItem)(nil),                 // 65: fleetpki.v1.HistoryItem
+	(*HealthFinding)(nil),               // 66: fleetpki.v1.HealthFinding
+	(*Report)(nil),                      // 67: fleetpki.v1.Report
+	(*Pool)(nil),                        // 68: fleetpki.v1.Pool
+	(*Grant)(nil),                       // 69: fleetpki.v1.Grant
+	(*Terms)(nil),                       // 70: fleetpki.v1.Terms
+	(*Record)(nil),                      // 71: fleetpki.v1.Record
+	(*CRLSet)(nil),                      // 72: fleetpki.v1.CRLSet
+	(*Minion)(nil),                      // 73: fleetpki.v1.Minion
+	(*MasterSigning)(nil),               // 74: fleetpki.v1.MasterSigning
+	(*Master)(nil),                      // 75: fleetpki.v1.Master
+	(*OrderMasterRequest)(nil),          // 76: fleetpki.v1.OrderMasterRequest
+	(*RotateSigningRequest)(nil),        // 77: fleetpki.v1.RotateSigningRequest
+	(*ListUnmovedRequest)(nil),          // 78: fleetpki.v1.ListUnmovedRequest
+	(*OrderMasterResponse)(nil),         // 79: fleetpki.v1.OrderMasterResponse
+	(*RotateSigningResponse)(nil),       // 80: fleetpki.v1.RotateSigningResponse
+	(*ListUnmovedResponse)(nil),         // 81: fleetpki.v1.ListUnmovedResponse
 }
 var file_fleetpki_v1_admin_proto_depIdxs = []int32{
-	59,  // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
-	60,  // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
-	61,  // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
-	61,  // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
-	61,  // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
-	55,  // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
-	61,  // 6: fleetpki.v1.Entry.last_seen:type_name -> google.protobuf.Timestamp
-	62,  // 7: fleetpki.v1.Entry.holding:type_name -> fleetpki.v1.Holding
+	60,  // 0: fleetpki.v1.Entry.kind:type_name -> fleetpki.v1.Kind
+	61,  // 1: fleetpki.v1.Entry.state:type_name -> fleetpki.v1.State
+	62,  // 2: fleetpki.v1.Entry.since:type_name -> google.protobuf.Timestamp
+	62,  // 3: fleetpki.v1.Entry.not_before:type_name -> google.protobuf.Timestamp
+	62,  // 4: fleetpki.v1.Entry.not_after:type_name -> google.protobuf.Timestamp
+	56,  // 5: fleetpki.v1.Entry.extensions:type_name -> fleetpki.v1.Entry.ExtensionsEntry
+	62,  // 6: fleetpki.v1.Entry.last_seen:type_name -> google.protobuf.Timestamp
+	63,  // 7: fleetpki.v1.Entry.holding:type_name -> fleetpki.v1.Holding
 	0,   // 8: fleetpki.v1.Entry.readiness:type_name -> fleetpki.v1.Readiness
-	59,  // 9: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
-	60,  // 10: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
-	61,  // 11: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
-	63,  // 12: fleetpki.v1.ListRequest.not_seen:type_name -> google.protobuf.Duration
-	56,  // 13: fleetpki.v1.ListRequest.extensions:type_name -> fleetpki.v1.ListRequest.ExtensionsEntry
+	60,  // 9: fleetpki.v1.ListRequest.kind:type_name -> fleetpki.v1.Kind
+	61,  // 10: fleetpki.v1.ListRequest.states:type_name -> fleetpki.v1.State
+	62,  // 11: fleetpki.v1.ListRequest.expires_before:type_name -> google.protobuf.Timestamp
+	64,  // 12: fleetpki.v1.ListRequest.not_seen:type_name -> google.protobuf.Duration
+	57,  // 13: fleetpki.v1.ListRequest.extensions:type_name -> fleetpki.v1.ListRequest.ExtensionsEntry
 	0,   // 14: fleetpki.v1.ListRequest.readiness:type_name -> fleetpki.v1.Readiness
 	6,   // 15: fleetpki.v1.ListResponse.entries:type_name -> fleetpki.v1.Entry
 	6,   // 16: fleetpki.v1.ListResponse.passed_over:type_name -> fleetpki.v1.Entry
-	59,  // 17: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
+	60,  // 17: fleetpki.v1.ShowRequest.kind:type_name -> fleetpki.v1.Kind
 	6,   // 18: fleetpki.v1.ShowResponse.entries:type_name -> fleetpki.v1.Entry
-	64,  // 19: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
+	65,  // 19: fleetpki.v1.ShowResponse.history:type_name -> fleetpki.v1.HistoryItem
 	12,  // 20: fleetpki.v1.Selection.targets:type_name -> fleetpki.v1.Target
 	12,  // 21: fleetpki.v1.Selection.globs:type_name -> fleetpki.v1.Target
-	59,  // 22: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
+	60,  // 22: fleetpki.v1.Target.kind:type_name -> fleetpki.v1.Kind
 	14,  // 23: fleetpki.v1.Decision.outcomes:type_name -> fleetpki.v1.Outcome
-	59,  // 24: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
+	60,  // 24: fleetpki.v1.Outcome.kind:type_name -> fleetpki.v1.Kind
 	2,   // 25: fleetpki.v1.Outcome.result:type_name -> fleetpki.v1.Result
 	15,  // 26: fleetpki.v1.Outcome.remains:type_name -> fleetpki.v1.Remainder
-	59,  // 27: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
-	60,  // 28: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
+	60,  // 27: fleetpki.v1.Remainder.kind:type_name -> fleetpki.v1.Kind
+	61,  // 28: fleetpki.v1.Remainder.state:type_name -> fleetpki.v1.State
 	1,   // 29: fleetpki.v1.Remainder.relation:type_name -> fleetpki.v1.Relation
 	11,  // 30: fleetpki.v1.SignRequest.selection:type_name -> fleetpki.v1.Selection
-	63,  // 31: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
+	64,  // 31: fleetpki.v1.SignRequest.ttl:type_name -> google.protobuf.Duration
 	13,  // 32: fleetpki.v1.SignResponse.decision:type_name -> fleetpki.v1.Decision
 	11,  // 33: fleetpki.v1.AcceptRequest.selection:type_name -> fleetpki.v1.Selection
 	13,  // 34: fleetpki.v1.AcceptResponse.decision:type_name -> fleetpki.v1.Decision
@@ -4193,99 +4270,101 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	11,  // 37: fleetpki.v1.RevokeRequest.selection:type_name -> fleetpki.v1.Selection
 	13,  // 38: fleetpki.v1.RevokeResponse.decision:type_name -> fleetpki.v1.Decision
 	11,  // 39: fleetpki.v1.CleanRequest.selection:type_name -> fleetpki.v1.Selection
-	63,  // 40: fleetpki.v1.CleanRequest.not_seen:type_name -> google.protobuf.Duration
+	64,  // 40: fleetpki.v1.CleanRequest.not_seen:type_name -> google.protobuf.Duration
 	13,  // 41: fleetpki.v1.CleanResponse.decision:type_name -> fleetpki.v1.Decision
 	3,   // 42: fleetpki.v1.AwaitRequest.enforcement:type_name -> fleetpki.v1.Enforcement
-	28,  // 43: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
-	61,  // 44: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
-	33,  // 45: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
-	34,  // 46: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
-	35,  // 47: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
-	32,  // 48: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
-	65,  // 49: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
-	31,  // 50: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
-	4,   // 51: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
-	61,  // 52: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	61,  // 53: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	63,  // 54: fleetpki.v1.IssuerStatus.crl_ttl:type_name -> google.protobuf.Duration
-	59,  // 55: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	60,  // 56: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	61,  // 57: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	66,  // 58: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	63,  // 59: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	61,  // 60: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	67,  // 61: fleetpki.v1.FrontendStatus.pool:type_name -> fleetpki.v1.Pool
-	68,  // 62: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	63,  // 63: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	59,  // 64: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
-	57,  // 65: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
-	69,  // 66: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
-	61,  // 67: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	59,  // 68: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
-	68,  // 69: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	5,   // 70: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	61,  // 71: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	59,  // 72: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
-	58,  // 73: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
-	69,  // 74: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
-	38,  // 75: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	38,  // 76: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	59,  // 77: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	70,  // 78: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	71,  // 79: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	72,  // 80: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	34,  // 81: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	45,  // 82: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	73,  // 83: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	74,  // 84: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	73,  // 85: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	54,  // 86: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	61,  // 87: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	7,   // 88: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	9,   // 89: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	16,  // 90: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	18,  // 91: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	20,  // 92: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	22,  // 93: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	24,  // 94: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	26,  // 95: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	29,  // 96: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	36,  // 97: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	39,  // 98: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	41,  // 99: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	43,  // 100: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	46,  // 101: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	48,  // 102: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	50,  // 103: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	75,  // 104: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
-	76,  // 105: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
-	77,  // 106: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
-	52,  // 107: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	8,   // 108: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	10,  // 109: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	17,  // 110: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	19,  // 111: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	21,  // 112: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	23,  // 113: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	25,  // 114: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	27,  // 115: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	30,  // 116: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	37,  // 117: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	40,  // 118: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	42,  // 119: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	44,  // 120: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	47,  // 121: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	49,  // 122: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	51,  // 123: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	78,  // 124: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
-	79,  // 125: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
-	80,  // 126: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
-	53,  // 127: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	108, // [108:128] is the sub-list for method output_type
-	88,  // [88:108] is the sub-list for method input_type
-	88,  // [88:88] is the sub-list for extension type_name
-	88,  // [88:88] is the sub-list for extension extendee
-	0,   // [0:88] is the sub-list for field type_name
+	29,  // 43: fleetpki.v1.AwaitResponse.stragglers:type_name -> fleetpki.v1.Straggler
+	28,  // 44: fleetpki.v1.AwaitResponse.blocks:type_name -> fleetpki.v1.Block
+	60,  // 45: fleetpki.v1.Block.kind:type_name -> fleetpki.v1.Kind
+	62,  // 46: fleetpki.v1.StatusResponse.time:type_name -> google.protobuf.Timestamp
+	34,  // 47: fleetpki.v1.StatusResponse.issuers:type_name -> fleetpki.v1.IssuerStatus
+	35,  // 48: fleetpki.v1.StatusResponse.counts:type_name -> fleetpki.v1.Count
+	36,  // 49: fleetpki.v1.StatusResponse.frontends:type_name -> fleetpki.v1.FrontendStatus
+	33,  // 50: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
+	66,  // 51: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
+	32,  // 52: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
+	4,   // 53: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
+	62,  // 54: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	62,  // 55: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	64,  // 56: fleetpki.v1.IssuerStatus.crl_ttl:type_name -> google.protobuf.Duration
+	60,  // 57: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	61,  // 58: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	62,  // 59: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	67,  // 60: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	64,  // 61: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	62,  // 62: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	68,  // 63: fleetpki.v1.FrontendStatus.pool:type_name -> fleetpki.v1.Pool
+	69,  // 64: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	64,  // 65: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	60,  // 66: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
+	58,  // 67: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	70,  // 68: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
+	62,  // 69: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	60,  // 70: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
+	69,  // 71: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	5,   // 72: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	62,  // 73: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	60,  // 74: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
+	59,  // 75: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
+	70,  // 76: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
+	39,  // 77: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	39,  // 78: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	60,  // 79: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	71,  // 80: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	72,  // 81: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	73,  // 82: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	35,  // 83: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	46,  // 84: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	74,  // 85: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	75,  // 86: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	74,  // 87: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	55,  // 88: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	62,  // 89: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	7,   // 90: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	9,   // 91: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	16,  // 92: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	18,  // 93: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	20,  // 94: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	22,  // 95: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	24,  // 96: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	26,  // 97: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	30,  // 98: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	37,  // 99: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	40,  // 100: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	42,  // 101: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	44,  // 102: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	47,  // 103: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	49,  // 104: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	51,  // 105: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	76,  // 106: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
+	77,  // 107: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
+	78,  // 108: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
+	53,  // 109: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	8,   // 110: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	10,  // 111: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	17,  // 112: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	19,  // 113: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	21,  // 114: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	23,  // 115: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	25,  // 116: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	27,  // 117: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	31,  // 118: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	38,  // 119: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	41,  // 120: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	43,  // 121: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	45,  // 122: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	48,  // 123: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	50,  // 124: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	52,  // 125: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	79,  // 126: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
+	80,  // 127: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
+	81,  // 128: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
+	54,  // 129: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	110, // [110:130] is the sub-list for method output_type
+	90,  // [90:110] is the sub-list for method input_type
+	90,  // [90:90] is the sub-list for extension type_name
+	90,  // [90:90] is the sub-list for extension extendee
+	0,   // [0:90] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }
@@ -4305,7 +4384,7 @@ func file_fleetpki_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_admin_proto_rawDesc), len(file_fleetpki_v1_admin_proto_rawDesc)),
 			NumEnums:      6,
-			NumMessages:   53,
+			NumMessages:   54,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -532,7 +532,9 @@ type Report struct {
 	SaltFilesRevision *uint64           `protobuf:"varint,14,opt,name=salt_files_revision,json=saltFilesRevision,proto3,oneof" json:"salt_files_revision,omitempty"`
 	SaltMaster        *SaltMasterStatus `protobuf:"bytes,15,opt,name=salt_master,json=saltMaster,proto3" json:"salt_master,omitempty"`
 	// It keeps the ssldir of the compiler that has its name.
-	KeepsSsldir   bool `protobuf:"varint,16,opt,name=keeps_ssldir,json=keepsSsldir,proto3" json:"keeps_ssldir,omitempty"`
+	KeepsSsldir bool `protobuf:"varint,16,opt,name=keeps_ssldir,json=keepsSsldir,proto3" json:"keeps_ssldir,omitempty"`
+	// The first 200 names that are blocked there. An empty one stands for any further.
+	Blocked       []string `protobuf:"bytes,17,rep,name=blocked,proto3" json:"blocked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -677,6 +679,13 @@ func (x *Report) GetKeepsSsldir() bool {
 		return x.KeepsSsldir
 	}
 	return false
+}
+
+func (x *Report) GetBlocked() []string {
+	if x != nil {
+		return x.Blocked
+	}
+	return nil
 }
 
 // OwnStatus is what a frontend tells `status` and `doctor` on its own machine.
@@ -2449,7 +2458,7 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\fWatchRequest\x12+\n" +
 	"\x05after\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\x05after\x12+\n" +
 	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\x12!\n" +
-	"\freports_only\x18\x03 \x01(\bR\vreportsOnly\"\x9b\x06\n" +
+	"\freports_only\x18\x03 \x01(\bR\vreportsOnly\"\xb5\x06\n" +
 	"\x06Report\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12%\n" +
 	"\x0ecrl_generation\x18\x02 \x01(\x04R\rcrlGeneration\x12(\n" +
@@ -2472,7 +2481,8 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x13salt_files_revision\x18\x0e \x01(\x04H\x01R\x11saltFilesRevision\x88\x01\x01\x12>\n" +
 	"\vsalt_master\x18\x0f \x01(\v2\x1d.fleetpki.v1.SaltMasterStatusR\n" +
 	"saltMaster\x12!\n" +
-	"\fkeeps_ssldir\x18\x10 \x01(\bR\vkeepsSsldir\x1a=\n" +
+	"\fkeeps_ssldir\x18\x10 \x01(\bR\vkeepsSsldir\x12\x18\n" +
+	"\ablocked\x18\x11 \x03(\tR\ablocked\x1a=\n" +
 	"\x0fCrlNumbersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\x10\n" +

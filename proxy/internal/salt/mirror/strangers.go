@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
@@ -16,8 +17,8 @@ var strangersCheck = finding.Check{
 // strangers are the first few ids outside the scope whose keys wait on this master. Such a key is not
 // offered, since a rule could then admit it to other masters, and its file stays as the evidence.
 type strangers struct {
-	ids  []string
-	more bool
+	ids   []string
+	total int
 }
 
 func (s *strangers) add(id string) {
@@ -25,8 +26,9 @@ func (s *strangers) add(id string) {
 	if known {
 		return
 	}
-	if s.ids = slices.Insert(s.ids, i, id); len(s.ids) > maxExamples {
-		s.ids, s.more = s.ids[:maxExamples], true
+	s.ids = slices.Insert(s.ids, i, id)
+	if s.total = len(s.ids); s.total > maxExamples {
+		s.ids, s.total = s.ids[:maxExamples], display.Uncounted
 	}
 }
 
@@ -35,13 +37,7 @@ func (s *strangers) describe(master *Master) error {
 	if len(s.ids) == 0 {
 		return nil
 	}
-	var names []string
-	for _, id := range s.ids {
-		names = append(names, fmt.Sprintf("%q", id))
-	}
-	if s.more {
-		names = append(names, "and more")
-	}
+	names := display.Few(s.ids, maxExamples, s.total)
 	return fmt.Errorf("minions outside --salt-keys have knocked at the Salt master, and are not let in: %s; their keys are in minions_pre or minions_denied of %s",
 		strings.Join(names, ", "), master.keys.Path())
 }
