@@ -24,7 +24,9 @@ import (
 const (
 	// stopPatience and departTimeout together fit into the half minute that Kubernetes gives a pod to stop.
 	stopPatience  = 10 * time.Second
-	departTimeout = 5 * time.Second
+	departTimeout = 15 * time.Second
+	// departRetries is how long it tries again while no authority can be reached.
+	departRetries = 3 * time.Second
 	poolPoll      = 100 * time.Millisecond
 )
 
@@ -203,9 +205,9 @@ func (m *membership) leave(ctx context.Context) {
 func (m *membership) depart(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, departTimeout)
 	defer cancel()
-	for backoff := (worker.Backoff{Max: time.Second}); ; {
+	for began, backoff := time.Now(), (worker.Backoff{Max: time.Second}); ; {
 		_, err := m.Authority.Depart(ctx, &pb.DepartRequest{})
-		if errkind.Of(err) != errkind.Unavailable || !flow.Sleep(ctx, backoff.Next()) {
+		if errkind.Of(err) != errkind.Unavailable || time.Since(began) > departRetries || !flow.Sleep(ctx, backoff.Next()) {
 			return err
 		}
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/proxy"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
@@ -76,26 +77,32 @@ func TestAPoolsFrontendLeavesOnlyWithItsSaltMaster(t *testing.T) {
 
 func TestAPoolsFrontendLeavesOnlyWithItsMirroredCompiler(t *testing.T) {
 	t.Parallel()
-	a := fleettest.StartAuthority(t)
-	agent := a.Enrol("web1")
-	m := &mirror{frontend: newPuppetFrontend(t, a)}
-	m.pooled()
-	m.config.PuppetSSLDir = filepath.Join(t.TempDir(), "ssl")
-	m.compiler = newStandIn(t, m.config.PuppetSSLDir, m.name)
-	m.compiler.set(habits{puppetServer: true, watches: true})
-	m.config.PuppetProbe, m.config.PuppetReload = m.compiler.address, fmt.Sprintf("touch %q", m.compiler.signal)
-	m.start()
-	eventually(t, "the compiler runs", func() bool { return m.log.count("reloaded the compiler") > 0 && m.compiler.accepts(agent) })
-	m.awaitFindings()
-	m.stop()
-	assert.True(t, m.isAwaited())
-
-	m.start()
-	m.awaitFindings()
-	m.compiler.stop()
-	m.stop()
-	assert.False(t, m.isAwaited())
-	assert.Empty(t, states(t, a, m.name))
+	for name, stops := range map[string]bool{"it stops": true, "it goes on": false} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			a := fleettest.StartAuthority(t)
+			agent, m := a.Enrol("web1"), &mirror{frontend: newPuppetFrontend(t, a)}
+			m.pooled()
+			m.config.PuppetSSLDir = filepath.Join(t.TempDir(), "ssl")
+			m.compiler = newStandIn(t, m.config.PuppetSSLDir, m.name)
+			m.compiler.set(habits{puppetServer: true, watches: true})
+			m.config.PuppetProbe, m.config.PuppetReload = m.compiler.address, fmt.Sprintf("touch %q", m.compiler.signal)
+			key, err := keyfile.Encode(fleettest.NewKey(t))
+			require.NoError(t, err)
+			m.put("private_keys/"+m.name+".pem", key)
+			m.start()
+			eventually(t, "the compiler runs", func() bool { return m.log.count("reloaded the compiler") > 0 && m.compiler.accepts(agent) })
+			// Once this is in force, the frontend has met the compiler.
+			m.awaitInForce(m.revokeAgent())
+			m.awaitFindings()
+			if stops {
+				m.compiler.stop()
+			}
+			m.stop()
+			assert.Equal(t, !stops, m.isAwaited())
+			assert.Equal(t, stops, len(states(t, a, m.name)) == 0)
+		})
+	}
 }
 
 func TestAPoolsFrontendComesBackAsANewOne(t *testing.T) {
@@ -148,7 +155,7 @@ func TestAPoolsFrontendStopsWithItsCertificate(t *testing.T) {
 
 	a.Stop()
 	ahead.Store(int64(2 * time.Hour))
-	eventually(t, "the master has a new session key", f.master.Maintain)
+	eventually(t, "the frontend has seen a new session key", func() bool { return !f.master.Maintain() && len(f.ended) > 0 })
 	err := f.awaitEnd()
 	assert.NoFileExists(t, f.pki("minions/web1"))
 	require.ErrorContains(t, err, "shut every minion out")
