@@ -17,7 +17,13 @@ import (
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
-func fetchCRL(t *testing.T, url, tag string) (*http.Response, []byte) {
+// replyHead is a reply without its body.
+type replyHead struct {
+	StatusCode int
+	Header     http.Header
+}
+
+func fetchCRL(t *testing.T, url, tag string) (replyHead, []byte) {
 	t.Helper()
 	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, url, nil)
 	require.NoError(t, err)
@@ -27,7 +33,7 @@ func fetchCRL(t *testing.T, url, tag string) (*http.Response, []byte) {
 	defer reply.Body.Close()
 	body, err := io.ReadAll(reply.Body)
 	require.NoError(t, err)
-	return reply, body
+	return replyHead{reply.StatusCode, reply.Header}, body
 }
 
 func TestADistributionPointAtAFrontend(t *testing.T) {

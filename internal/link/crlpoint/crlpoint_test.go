@@ -27,7 +27,7 @@ func TestEveryURLThatIsTakenLeadsToACRL(t *testing.T) {
 		"", "ca/crl", "https://ca/crl", "ldap://ca", "http://:80/crl", "http://ca:0/", "http://ca:70000/", "http://u:secret@ca/crl",
 		"http://ca/crl?", "http://ca/crl#a", "http://ca/a b", "http://cä/crl", "http://ca/ocsp", "http://ca/ocsp/crl", "http://ca/MAIN",
 	} {
-		assert.Error(t, crlpoint.Check(point), point)
+		require.Error(t, crlpoint.Check(point), point)
 	}
 	for _, path := range []string{"/ocsp/junk", "/MEIwQA%3D%3D", "//MEIwQA=="} {
 		assert.False(t, crlpoint.Asked(httptest.NewRequestWithContext(t.Context(), http.MethodGet, path, nil)), path)
