@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"math/big"
 	"path/filepath"
-	"slices"
 	"testing"
 	"time"
 
@@ -27,25 +26,27 @@ import (
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
-var benchMachines = flag.Int("machines", 100_000, "the size of BenchmarkRevokeMachines' fleet")
+var benchMachines = flag.Int("machines", 100_000, "the size of the benchmarks' fleet")
 
 func machineName(n int) string { return fmt.Sprintf("web%07d.example.test", n) }
 
+func machineSerial(n int) []byte { return fmt.Appendf(nil, "%016d", n) }
+
 // openWithMachines opens an authority whose hosts each have a certificate and a
-// Salt key of their own. The certificates are copies of one with the key changed,
+// Salt key of their own. The certificates are copies of one with the key and serial changed,
 // which is quick and breaks only their signatures.
 func openWithMachines(b *testing.B, machines int) *authority.Authority {
 	b.Helper()
 	key, err := ca.RSA4096.Generate()
 	require.NoError(b, err)
-	der, err := x509.CreateCertificate(nil, &x509.Certificate{SerialNumber: big.NewInt(1), NotAfter: time.Now().Add(day)}, &x509.Certificate{}, key.Public(), key)
+	der, err := x509.CreateCertificate(nil, &x509.Certificate{SerialNumber: new(big.Int).SetBytes(machineSerial(0)), NotAfter: time.Now().Add(day)}, &x509.Certificate{}, key.Public(), key)
 	require.NoError(b, err)
 	publicKey, err := x509.MarshalPKIXPublicKey(key.Public())
 	require.NoError(b, err)
 	inModulus, saltKey := bytes.Index(der, publicKey)+len(publicKey)/2, fleettest.SaltKey(b, 1)
 
 	dir := filepath.Join(b.TempDir(), "authority")
-	_, err = offline.Init(b.Context(), offline.InitOptions{Dir: dir, KeyType: ca.ECP256})
+	_, err = offline.Init(b.Context(), offline.InitOptions{Dir: dir, KeyType: ca.ECP256, SingleRoot: true})
 	require.NoError(b, err)
 	backend, err := bolt.Open(datadir.Dir(dir).Store())
 	require.NoError(b, err)
@@ -54,12 +55,12 @@ func openWithMachines(b *testing.B, machines int) *authority.Authority {
 	for first := 0; first < machines; first += rpc.MaxTargets {
 		var records []*pb.Record
 		for n := first; n < min(first+rpc.MaxTargets, machines); n++ {
-			name, cert := machineName(n), slices.Clone(der)
+			name, cert := machineName(n), bytes.Replace(der, machineSerial(0), machineSerial(n), 1)
 			binary.BigEndian.PutUint64(cert[inModulus:], uint64(n))
 			records = append(records,
 				&pb.Record{Value: &pb.Record_Host{Host: &pb.Host{Name: name, Certificate: cert}}},
 				&pb.Record{Value: &pb.Record_Issuance{Issuance: &pb.Issuance{
-					IssuerId: ca.IssuerID(db.Trust().Issuers[0]), Serial: fmt.Appendf(nil, "%016d", n),
+					IssuerId: ca.IssuerID(db.Trust().Issuers[0]), Serial: machineSerial(n),
 					Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: name}, NotAfter: timestamppb.New(time.Now().Add(day)),
 				}}},
 				&pb.Record{Value: &pb.Record_Minion{Minion: &pb.Minion{
@@ -94,5 +95,17 @@ func BenchmarkRevokeMachines(b *testing.B) {
 				}
 			})
 		}
+	}
+}
+
+// BenchmarkCensus shows what `ca show` and each step of a rotation cost in a large fleet.
+func BenchmarkCensus(b *testing.B) {
+	a, admin := openWithMachines(b, *benchMachines), authority.Caller{Grant: &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "admin"}}
+	_, err := a.CA().Rotate(b.Context(), admin, &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Ttl: thirtyYears})
+	require.NoError(b, err)
+	for b.Loop() {
+		described, err := a.CA().Describe(b.Context(), admin)
+		require.NoError(b, err)
+		require.EqualValues(b, *benchMachines, described.GetUnknown().GetCount())
 	}
 }
