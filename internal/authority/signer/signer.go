@@ -85,7 +85,7 @@ func (s *Signer) sign(subject ca.Subject, usage ca.Usage, grant *pb.Grant, ttl t
 	if err != nil {
 		return Unrecorded{}, err
 	}
-	if usage == ca.Node {
+	if grant.GetRole() == pb.Role_ROLE_AGENT {
 		settings := s.settings()
 		subject.OCSPURL, subject.CRLURL = settings.OCSPURL, crlpoint.Of(settings.CRLURL, issuer.Certificate())
 	}
