@@ -109,6 +109,8 @@ type compiler struct {
 	ssldir    *puppetmirror.SSLDir
 	probe     puppetmirror.Probe
 	webServer *webServer
+	// gate is always there, and holds nobody up in mirror mode.
+	gate *front.Gate
 }
 
 // findCompiler takes the address of the frontend's own listener, or nil.
@@ -130,6 +132,7 @@ func findCompiler(config Config, own net.Addr) (c compiler, err error) {
 			return c, err
 		}
 	}
+	c.gate = front.NewGate()
 	c.probe.Own, c.probe.Named = own, config.PuppetProbe != ""
 	if c.probe.Address, err = puppetmirror.ParseProbe(cmp.Or(config.PuppetProbe, puppetmirror.DefaultProbe)); err != nil {
 		return c, err

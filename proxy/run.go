@@ -169,6 +169,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	if puppet.ssldir != nil {
 		ssldir := puppetmirror.New(puppetmirror.Options{
 			Env: env, SSLDir: puppet.ssldir, Reload: config.PuppetReload, ReloadOnCRL: config.PuppetReloadOnCRL, Probe: puppet.probe,
+			Drain: puppet.gate.Shut,
 			AltNames: func(ctx context.Context) []string {
 				own := grant(ctx)
 				return local.Trust().ServerNames(own).Besides(own.GetName()).Plain()
@@ -185,7 +186,7 @@ func serve(ctx context.Context, config Config, clock clock, conn *client.Client,
 	if puppet.upstream != nil {
 		forwarder := front.New(front.Options{
 			Env: env, Upstream: puppet.upstream, Identify: backend.recheck, Revision: local.Revision(),
-			Identity: puppet.probe.Frontend, CompilerKey: puppet.key(name), Trust: local.Trust,
+			Identity: puppet.probe.Frontend, CompilerKey: puppet.key(name), Trust: local.Trust, Gate: puppet.gate,
 		})
 		health.components = append(health.components, forwarder)
 		handler.Next, track, blocks.Cut = forwarder.Forward, forwarder.Track, forwarder.Cut

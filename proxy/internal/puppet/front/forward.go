@@ -53,6 +53,18 @@ func (f *Front) Forward(w http.ResponseWriter, r *http.Request, peer state.Peer)
 		refuse(w, http.StatusBadRequest, "this server is no general proxy; ask for a path such as /puppet/v3/environments")
 		return
 	}
+	leave, waited, err := f.opts.Gate.enter(r)
+	if err != nil {
+		return
+	}
+	defer leave()
+	if waited && r.TLS != nil {
+		if _, err := f.opts.Identify(r.Context(), r.TLS); err != nil {
+			w.Header().Set("Connection", "close")
+			refuse(w, http.StatusForbidden, err.Error())
+			return
+		}
+	}
 	control, reply := http.NewResponseController(w), pacedWriter{w}
 	body := &pacedBody{ReadCloser: r.Body, setDeadline: control.SetReadDeadline, credit: clientPatience}
 	if r.ContentLength != 0 {

@@ -32,6 +32,8 @@ type Options struct {
 	Trust func() *state.Trust
 	// Identify fails for a connection whose certificate no longer holds.
 	Identify func(context.Context, *tls.ConnectionState) (state.Peer, error)
+	// Gate is shut by whoever reloads the compiler.
+	Gate *Gate
 	// Revision is where the replica stands before the first update.
 	Revision uint64
 }

@@ -101,7 +101,7 @@ func TestAgentsWaitOnlyForACompilerThatMayBeRestarting(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		upstream, err := ParseUpstream("http://127.0.0.1:1")
 		require.NoError(t, err)
-		f := New(Options{Upstream: upstream, Env: quiet})
+		f := New(Options{Upstream: upstream, Env: quiet, Gate: NewGate()})
 		f.transport.DialContext = func(context.Context, string, string) (net.Conn, error) { return nil, net.ErrClosed }
 		advice := func(path, userAgent string) string {
 			request, reply := httptest.NewRequest(http.MethodGet, path, nil), httptest.NewRecorder()

@@ -42,6 +42,8 @@ type Options struct {
 	ReloadOnCRL bool
 	Probe       Probe
 	Replica     *replica.Replica
+	// Drain keeps agents' requests from the compiler, where the frontend can, until resume is called.
+	Drain func(context.Context) (resume func())
 	// Now decides when a renewal is due, and RenewEvery is the least time between two.
 	Now        func() time.Time
 	RenewEvery time.Duration

@@ -257,7 +257,7 @@ func (r *reloader) slotDelay(ctx context.Context, cause error) time.Duration {
 	return time.Duration(rank) * slot
 }
 
-// keepLease renews the lease in the background.
+// keepLease renews the lease in the background, and has the compiler drained for as long as it lasts.
 func (r *reloader) keepLease(ctx context.Context) lease {
 	keeping, cancel := context.WithCancel(ctx)
 	var keeper sync.WaitGroup
@@ -268,9 +268,11 @@ func (r *reloader) keepLease(ctx context.Context) lease {
 			_, _ = r.queue(ctx, false)
 		}
 	})
+	resume := r.opts.Drain(ctx)
 	var once sync.Once
 	finish := func(leave bool) {
 		once.Do(func() {
+			resume()
 			cancel()
 			keeper.Wait()
 			if leave {
