@@ -100,6 +100,12 @@ func (r *renewer) run(ctx context.Context) (err error) {
 	if r.key, r.result.Certificate, err = r.dir.credentials(); err != nil {
 		return err
 	}
+	// The next change may be an agent's, or that of a run by hand. Only this note lets a later tick see it.
+	if r.options.Exec != "" && !r.dir.exists(r.dir.executedFile()) {
+		if err := r.dir.noteExecuted(r.dir.digest()); err != nil {
+			return err
+		}
+	}
 	if r.server, err = connect(ctx, *o, r.dir.heldCRLs()); err != nil {
 		return err
 	}
@@ -227,9 +233,6 @@ func (r *renewer) install(cert *x509.Certificate) (changed bool, err error) {
 	} else if renews {
 		steps = append(steps, func() error { return r.dir.replace(r.dir.hostFile("certs"), ca.EncodeCertificates(cert)) })
 	}
-	if len(steps) > 0 && r.options.Exec != "" && !r.dir.exists(r.dir.executedFile()) {
-		steps = slices.Insert(steps, 0, r.dir.noteExecuted(r.dir.digest()))
-	}
 	for _, step := range steps {
 		if err := step(); err != nil {
 			return false, err
@@ -244,14 +247,14 @@ func (r *renewer) install(cert *x509.Certificate) (changed bool, err error) {
 // commandIsDue reports whether the ssldir has changed since the command last succeeded. So the command makes
 // up for a run that was killed or in which it failed, and also follows what an agent has fetched by itself.
 func (r *renewer) commandIsDue() bool {
-	return r.options.Exec != "" && r.dir.exists(r.dir.executedFile()) && !bytes.Equal(r.dir.read(r.dir.executedFile()), r.dir.digest())
+	return r.options.Exec != "" && !bytes.Equal(r.dir.read(r.dir.executedFile()), r.dir.digest())
 }
 
 func (r *renewer) execute(ctx context.Context) (ran bool, err error) {
 	if !r.commandIsDue() {
 		return false, nil
 	}
-	note := r.dir.noteExecuted(r.dir.digest())
+	seen := r.dir.digest()
 	if output, err := subprocess.RunLine(ctx, execLimit, r.options.Exec); err != nil {
 		if output != "" {
 			err = fmt.Errorf("%w: %s", err, display.Text(output))
@@ -259,7 +262,7 @@ func (r *renewer) execute(ctx context.Context) (ran bool, err error) {
 		return false, fmt.Errorf("the files are in place, but --exec failed (%w); mend that, and the next run tries it again", err)
 	}
 	r.result.Executed = true
-	return true, note()
+	return true, r.dir.noteExecuted(seen)
 }
 
 // lock keeps out another run on the same ssldir. An agent's own lock is of no use for that: an agent that finds it taken fails.
@@ -343,10 +346,8 @@ func (d *ssldir) writeLike(model, name string, data []byte, stageDir string) err
 // executedFile has the digest of the files as the command last saw them.
 func (d *ssldir) executedFile() string { return filepath.Join("private", d.options.Name+".ran") }
 
-func (d *ssldir) noteExecuted(digest []byte) func() error {
-	return func() error {
-		return cmp.Or(d.mkdir("private", 0o750), write(d.path(d.executedFile()), digest, publicMode))
-	}
+func (d *ssldir) noteExecuted(digest []byte) error {
+	return cmp.Or(d.mkdir("private", 0o750), write(d.path(d.executedFile()), digest, publicMode))
 }
 
 // digest stands for the certificate, the bundle and the CRLs, however they are spelled.

@@ -101,13 +101,27 @@ func revokeAnother(t *testing.T, a *fleettest.Authority, name string) {
 func TestNothingChangesWhenNothingIsDue(t *testing.T) {
 	t.Parallel()
 	h := newTimerHost(t, fleettest.StartAuthority(t))
-	h.Exec = "false"
 	for _, name := range []string{bundleFile, crlFile} { // As an agent on Windows saves them.
 		require.NoError(t, os.WriteFile(h.path(name), bytes.ReplaceAll(h.read(name), []byte("\n"), []byte("\r\n")), 0o600))
 	}
 	before := h.tree()
 	assert.Equal(t, Renewed{Certificate: h.keyPair().Leaf}, h.tick())
 	assert.Equal(t, before, h.tree())
+
+	h.Exec = "false"
+	assert.Equal(t, Renewed{Certificate: h.keyPair().Leaf}, h.tick())
+	after := h.tree()
+	delete(after, "/private/web1.ran")
+	assert.Equal(t, before, after)
+}
+
+func TestTheCommandFollowsAFirstChangeThatTheTimerDidNotMake(t *testing.T) {
+	t.Parallel()
+	h := newTimerHost(t, fleettest.StartAuthority(t))
+	h.Exec = "true"
+	require.False(t, h.tick().Executed)
+	require.True(t, h.tick(rekeying, func(byHand *RenewOptions) { byHand.Exec = "" }).Rekeyed)
+	assert.True(t, h.tick().Executed, "the service still has the revoked key")
 }
 
 func TestTheCommandFollowsEachChangeUntilItSucceeds(t *testing.T) {
