@@ -1,6 +1,7 @@
 package bootstrap
 
 import (
+	"bytes"
 	"cmp"
 	"crypto"
 	"crypto/ecdsa"
@@ -18,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // A key and its certificate are two files, and an agent that finds one changed without the other stops for good.
@@ -39,9 +41,15 @@ func (d *ssldir) stage(parts ...string) string {
 // stagedKey returns the new key of a rekey that has begun, or nil. With begin, it makes one like the old key if there is none.
 // The key is on disk before anybody hears of it.
 func (d *ssldir) stagedKey(old crypto.Signer, begin bool) (key crypto.Signer, err error) {
-	name := d.stage("new", "private_keys")
+	name, replaces := d.stage("new", "private_keys"), []byte(state.KeyIdentity(old.Public()))
 	if d.exists(name) {
-		return d.readKey(name)
+		if bytes.Equal(d.read(d.stage("replaces")), replaces) {
+			return d.readKey(name)
+		}
+		// The host has enrolled again since. If that was for a theft, the thief has the staged key too.
+		if err := d.dropStage(); err != nil {
+			return nil, err
+		}
 	}
 	if !begin {
 		return nil, nil
@@ -58,7 +66,7 @@ func (d *ssldir) stagedKey(old crypto.Signer, begin bool) (key crypto.Signer, er
 		return nil, err
 	}
 	text, err := encodeKey(key, keyfile.PassfileOf(d.options.Dir))
-	if err = cmp.Or(err, d.mkdir(d.stage(), 0o750), d.mkdir(d.stage("new"), 0o750)); err != nil {
+	if err = cmp.Or(err, d.mkdir(d.stage(), 0o750), d.mkdir(d.stage("new"), 0o750), write(d.path(d.stage("replaces")), replaces, publicMode)); err != nil {
 		return nil, err
 	}
 	return key, d.writeLike(d.hostFile("private_keys"), name, text, "")

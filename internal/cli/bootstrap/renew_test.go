@@ -232,6 +232,24 @@ func TestARekeyThatStopsAfterAnyStepLeavesAPairThatWorks(t *testing.T) {
 	}
 }
 
+func TestAHostThatEnrolsAgainDoesNotMoveToTheKeyOfAnEarlierRekey(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	h := newTimerHost(t, a)
+	revoke(t, a, "web1")
+	_, err := h.try(rekeying)
+	require.ErrorContains(t, err, "is revoked")
+
+	_, err = a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: fleettest.Names("web1")})
+	require.NoError(t, err)
+	again := newTimerHost(t, a)
+	require.NoError(t, os.Rename(h.path(h.stage()), again.path(again.stage())))
+	enrolled := again.keyPair().Leaf
+	assert.False(t, again.tick().Rekeyed, "whoever stole the old key has the staged one too")
+	assert.Equal(t, enrolled, again.keyPair().Leaf)
+	assert.Len(t, again.tree(), 4)
+}
+
 func TestRekeyKeepsAKeyEncrypted(t *testing.T) {
 	t.Parallel()
 	h := newTimerHost(t, fleettest.StartAuthority(t))
