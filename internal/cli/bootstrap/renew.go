@@ -218,6 +218,9 @@ func (r *renewer) install(cert *x509.Certificate) (changed bool, err error) {
 		return false, fmt.Errorf("%s sent a certificate for another key or name; check --server", r.Server)
 	}
 	if err := r.trust.verifyOwn(cert); err != nil {
+		if r.refusal != nil && cert.Equal(r.result.Certificate) {
+			return false, nil // The refusal says why the host is left with a certificate that is of no use.
+		}
 		return false, fmt.Errorf("nothing was written, since the host's certificate %w", err)
 	}
 	var steps []func() error
@@ -277,7 +280,10 @@ func (d *ssldir) lock(ctx context.Context, limit time.Duration) (*flock.Flock, e
 	if errors.Is(err, context.DeadlineExceeded) {
 		return nil, fmt.Errorf("another `fleetpki renew` is still at work on %s; wait for it, or stop it", d.options.Dir)
 	}
-	return lock, err
+	if err != nil {
+		return nil, fmt.Errorf("the ssldir cannot be locked (%w); run this as its owner, or as root", err)
+	}
+	return lock, nil
 }
 
 // credentials returns the host's key and its certificate.

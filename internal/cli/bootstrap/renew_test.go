@@ -8,6 +8,7 @@ import (
 	"encoding/pem"
 	"io/fs"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
@@ -304,6 +305,7 @@ func TestAHostWhoseCertificateEndedRenewsWithinTheGrace(t *testing.T) {
 			before := h.tree()
 			if _, err := h.try(); tt.refusal != "" {
 				require.ErrorContains(t, err, tt.refusal)
+				assert.NotContains(t, err.Error(), "clock")
 				assert.Equal(t, before, h.tree())
 			} else {
 				require.NoError(t, err)
@@ -336,8 +338,11 @@ func TestAServerThatCannotBeBelievedChangesNothing(t *testing.T) {
 		require.NoError(t, err)
 		return protojson.Format(&pb.CheckInResponse{Certificate: certificate, Current: s.trust.holding()})
 	}
+	plain := httptest.NewServer(http.NotFoundHandler())
+	defer plain.Close()
 	before := h.tree()
 	for problem, server := range map[string]string{
+		"give --server the Puppet port":        plain.Listener.Addr().String(),
 		"is not the one in this host's ssldir": other.PuppetAddress,
 		"latest bundle and CRLs":               startRelay(t, a, cert, map[string]string{crlPath: stale}).address,
 		"its CRL from":                         startRelay(t, a, cert, map[string]string{crlPath: served(other, crlPath)}).address,

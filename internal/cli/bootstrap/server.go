@@ -117,8 +117,11 @@ func (s *server) fetchIssuers(ctx context.Context, chain *ca.Chain) ([]*x509.Cer
 
 func (s *server) fetchPublic(ctx context.Context, path string) (reply, error) {
 	r, err := s.persist(ctx, http.MethodGet, path, noBody, nil)
-	if err == nil && r.status != http.StatusOK {
-		err = fmt.Errorf("%s serves no CA; give --server the Puppet port of the authority or a frontend (%w)", s.Server, r.unexpected())
+	const fix = "give --server the Puppet port of the authority or a frontend"
+	if _, notTLS := errors.AsType[tls.RecordHeaderError](err); notTLS {
+		err = fmt.Errorf("%w; %s", err, fix)
+	} else if err == nil && r.status != http.StatusOK {
+		err = fmt.Errorf("%s serves no CA; %s (%w)", s.Server, fix, r.unexpected())
 	}
 	return r, err
 }
