@@ -109,7 +109,7 @@ func (a *Authority) verifyCheckIn(ctx context.Context, r *pb.CheckInRequest, sai
 	case state.HostState(host) != pb.State_STATE_SIGNED:
 		err = refusal("%s is not on record as a signed host; enrol it with `fleetpki bootstrap puppet`", name)
 	case cert == nil:
-		err = refusal("%s is certified for another key; if this is that host, run `fleetpki revoke %[1]s`, since somebody else may hold its name, and then clean it and enrol it again", name)
+		err = refusal("%s is certified for another key; if this is that host, run `fleetpki revoke --reason key-compromise %[1]s`, since somebody else may hold its name, and then clean it and enrol it again with a new key", name)
 	case !statement.CheckIn(r).Verify(cert.PublicKey, r.GetSignature()):
 		err = refusal("the statement is not signed by the key of %s; run `fleetpki renew puppet` on that host", name)
 	case now.Sub(said.GetTime().AsTime()).Abs() > ca.Backdate:

@@ -134,3 +134,39 @@ func TestNoCheckInPassesTheEndThatAnAdminGave(t *testing.T) {
 		assert.Contains(t, reply.GetRefusal(), "only until")
 	}
 }
+
+func TestAKeyCompromiseReachesTheKeyThatAThiefMovedFrom(t *testing.T) {
+	t.Parallel()
+	for _, cleanedFirst := range []bool{false, true} {
+		a := fleettest.StartAuthority(t)
+		via := frontend(a, "fe1")
+		move := func(old crypto.Signer) crypto.Signer {
+			next := fleettest.NewKey(t)
+			_, err := via.CheckIn(t.Context(), signedBy(t, old, rekeyTo(t, next, old)))
+			require.NoError(t, err)
+			reply, err := via.CheckIn(t.Context(), signedBy(t, next, nil))
+			require.NoError(t, err)
+			require.True(t, reply.GetRekeyed())
+			return next
+		}
+		clean := func() { outcomes(t)(a.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: fleettest.Names("web1")})) }
+		earlier := a.Enrol("web1").PrivateKey.(crypto.Signer)
+		move(earlier)
+		clean()
+		stolen := a.Enrol("web1").PrivateKey.(crypto.Signer)
+		move(move(stolen))
+		if cleanedFirst {
+			clean()
+		}
+		outcomes(t)(a.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1"), Reason: state.ReasonKeyCompromise}))
+
+		enrol := func(name string, key crypto.Signer) string {
+			a.Puppet().Submit(name, fleettest.CSR(t, name, key))
+			reply, err := a.Admin.Sign(t.Context(), &pb.SignRequest{Selection: fleettest.Names(name)})
+			require.NoError(t, err)
+			return reply.GetDecision().GetOutcomes()[0].GetMessage()
+		}
+		assert.Contains(t, enrol("web2", stolen), "compromised")
+		assert.NotContains(t, enrol("web3", earlier), "compromised", "that was an earlier holder of the name")
+	}
+}

@@ -23,7 +23,7 @@ func (a *Authority) Revoke(ctx context.Context, c Caller, s *pb.Selection, reaso
 		return nil, errkind.Invalid.Errorf("%d is not a reason to revoke a host; use 0, 1, 3, 4, 5 or 9", reason)
 	}
 	return a.withdraw(ctx, c, s, revoking, reason, rules{
-		pb.Kind_KIND_PUPPET:   reachingCleaned(revokeHost(c, reason), reason),
+		pb.Kind_KIND_PUPPET:   reachingRekeyed(reachingCleaned(revokeHost(c, reason), reason), reason),
 		pb.Kind_KIND_SALT:     reachingCleaned(revokeMinion(reason), reason),
 		pb.Kind_KIND_FRONTEND: reachingPool(revokeMember(pb.Role_ROLE_FRONTEND, reason), revoking, reason),
 		pb.Kind_KIND_ADMIN:    revokeMember(pb.Role_ROLE_ADMIN, reason),
@@ -115,6 +115,22 @@ func reachingCleaned(revoke rule, reason int32) rule {
 		if v.message = "the name was cleaned before, and the key that it had is never admitted again"; !tx.Compromised(identity) {
 			tx.PutCompromised(identity)
 			tx.Log(&pb.Event{Action: pb.Action_ACTION_REVOKED, Kind: target.GetKind(), Name: target.GetName(), Detail: "key compromise, of the key " + identity + " that it had until it was cleaned"})
+		}
+		return v
+	}
+}
+
+// reachingRekeyed extends a revocation for a leak to the keys that a host has moved from since it enrolled.
+// A thief may have made that move, and the real host would then enrol again with the stolen key.
+func reachingRekeyed(revoke rule, reason int32) rule {
+	return func(tx *state.Tx, target *pb.Target) verdict {
+		v := revoke(tx, target)
+		if reason != state.ReasonKeyCompromise || !isSuccess(v.result) || v.beside {
+			return v
+		}
+		for _, issuance := range tx.RekeyedFrom(target.GetName()) {
+			tx.Revoke(issuance, reason)
+			v.result = pb.Result_RESULT_CHANGED
 		}
 		return v
 	}

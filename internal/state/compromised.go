@@ -52,6 +52,29 @@ func (v *View) LastAdmittedKey(kind pb.Kind, name string) string {
 	return ""
 }
 
+// RekeyedFrom returns the certificates that a host's own rekeys have superseded since it was last signed.
+func (v *View) RekeyedFrom(name string) (superseded []*pb.Issuance) {
+	bySerial := map[string]*pb.Issuance{}
+	for _, i := range v.IssuedTo(pb.Role_ROLE_AGENT, name) {
+		if i.GetRevocation().GetReason() == ReasonSuperseded {
+			bySerial[FormatSerial(i.GetSerial())] = i
+		}
+	}
+	if len(bySerial) == 0 {
+		return nil
+	}
+	for _, item := range slices.Backward(v.History(name, math.MaxInt)) {
+		event := item.GetEvent()
+		if event.GetKind() == pb.Kind_KIND_PUPPET && event.GetAction() == pb.Action_ACTION_SIGNED {
+			break
+		}
+		if i := bySerial[event.GetSerial()]; i != nil && event.GetAction() == pb.Action_ACTION_REVOKED && item.GetActor().GetRole() == pb.Role_ROLE_AGENT {
+			superseded = append(superseded, i)
+		}
+	}
+	return superseded
+}
+
 // WasAccepted reports whether the log shows the Salt key with an identity as accepted under an id.
 func (v *View) WasAccepted(id, identity string) bool {
 	return slices.ContainsFunc(v.History(id, math.MaxInt), func(item *pb.HistoryItem) bool {
