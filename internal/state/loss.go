@@ -135,10 +135,15 @@ func (v *View) Resolved(loss *pb.Loss, now time.Time) bool {
 	if lost := loss.GetIssuance(); lost != nil {
 		known := v.Issuance(lost.GetIssuerId(), lost.GetSerial())
 		return known.GetRevocation() != nil || known != nil && !IsRevocation(loss) ||
-			lost.GetNotAfter() != nil && now.After(lost.GetNotAfter().AsTime()) || !slices.Contains(v.Chain().GetIssuerIds(), lost.GetIssuerId())
+			lost.GetNotAfter() != nil && now.After(lost.GetNotAfter().AsTime()) && !v.isRenewable(known) || !slices.Contains(v.Chain().GetIssuerIds(), lost.GetIssuerId())
 	}
 	key := FindKey(v.Minion(loss.GetMinionId()), loss.GetKey().GetIdentity())
 	return key == nil && loss.GetOnRecord() || key.GetState() == pb.State_STATE_REJECTED || key.GetState() == pb.State_STATE_ACCEPTED && !IsRevocation(loss)
+}
+
+// isRenewable reports whether a certificate is the latest of a host, which can renew by its key even after that has ended.
+func (v *View) isRenewable(i *pb.Issuance) bool {
+	return i.GetGrant().GetRole() == pb.Role_ROLE_AGENT && v.servedAs(i) != nil
 }
 
 // Losses returns what this replica knows and a restored one lacks.

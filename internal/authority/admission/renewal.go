@@ -123,11 +123,32 @@ func (f CheckIn) grant(v *state.View, x Context, c Candidate) (grant, error) {
 		return g, nil
 	case x.NoRenewal:
 		return g, errkind.Conflict.Errorf("%s is due a new certificate, but renewal is off on this authority; start that without --no-renewal, or %s", name, again)
-	case f.NewKey == nil:
-		return g, checkHostPace(v, x, name)
-	default:
+	case f.NewKey != nil:
 		return f.rekey(v, x, g)
+	case x.Now.After(current.NotAfter):
+		return g, cmp.Or(checkNoLostRevocation(v, name), checkHostPace(v, x, name))
+	default:
+		return g, checkHostPace(v, x, name)
 	}
+}
+
+// checkNoLostRevocation fails while a restore may have lost the revocation of a host. Made again, that reaches
+// the renewals of a live certificate, but neither a new key nor what follows a certificate that had ended.
+func checkNoLostRevocation(v *state.View, name string) error {
+	if v.Epoch() == nil {
+		return nil
+	}
+	for _, frontend := range v.Holders(pb.Role_ROLE_FRONTEND) {
+		if last := state.LastCalling(v.IssuedTo(pb.Role_ROLE_FRONTEND, frontend)); last != nil && last.GetRevocation() == nil && !v.HandedOver(frontend) {
+			return errkind.Conflict.Errorf("the authority was restored from a backup, and the frontend %s has yet to say which hosts were revoked after that; have an admin see `fleetpki status`, and try again", frontend)
+		}
+	}
+	if hasLoss(v, name, func(loss *pb.Loss) bool {
+		return loss.GetIssuance().GetRevocation() != nil && !v.Resolved(loss, time.Time{})
+	}) {
+		return errkind.Conflict.Errorf("a frontend says that a restore lost the revocation of %s; have an admin decide on that with `fleetpki settle`", name)
+	}
+	return nil
 }
 
 // endIsNear reports whether the end of the current certificate calls for another. If none could last longer, g says why.
@@ -158,7 +179,7 @@ func (f CheckIn) rekey(v *state.View, x Context, g grant) (grant, error) {
 	if ca.SameKey(f.NewKey, g.current.PublicKey) {
 		return g, errkind.Conflict.Errorf("%s has that key already; a rekey takes a new one", name)
 	}
-	if err := CheckKey(v, name, identity); err != nil {
+	if err := cmp.Or(CheckKey(v, name, identity), checkNoLostRevocation(v, name)); err != nil {
 		return g, err
 	}
 	if waiting := AwaitingUse(v, name, identity); waiting != nil && x.Now.Before(waiting.NotAfter) {

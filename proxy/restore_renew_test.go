@@ -1,0 +1,82 @@
+package proxy_test
+
+import (
+	"crypto"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/link/statement"
+	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/proxy"
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
+)
+
+// checkIn sends the authority a host's statement, which asks for a rekey if next is set.
+func checkIn(t *testing.T, a *fleettest.Authority, name string, key, next crypto.Signer) fleettest.Reply {
+	t.Helper()
+	said, request := &pb.CheckIn{Name: name, KeyIdentity: state.KeyIdentity(key.Public()), Time: timestamppb.Now()}, &pb.CheckInRequest{}
+	var err error
+	if next != nil {
+		said.NewKeyRequest, err = statement.NewKeyRequest(next, said.GetKeyIdentity())
+		require.NoError(t, err)
+	}
+	request.Statement, err = proto.Marshal(said)
+	require.NoError(t, err)
+	request.Signature, err = statement.CheckIn(request).Sign(key)
+	require.NoError(t, err)
+	body, err := protojson.Marshal(request)
+	require.NoError(t, err)
+	return a.Puppet().Do(http.MethodPost, "check_in", body)
+}
+
+func TestARevokedHostCannotCheckInPastARestore(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	stolen, honest := a.Enrol("stolen").PrivateKey.(crypto.Signer), a.Enrol("honest").PrivateKey.(crypto.Signer)
+	path := takeBackup(t, a)
+	revoke(t, a, fleettest.Names("stolen"))
+	f.awaitSameCRLs()
+	f.stop()
+	restore(t, a, path)
+
+	require.Contains(t, checkIn(t, a, "stolen", stolen, fleettest.NewKey(t)).Body, "fe1 has yet to say")
+	require.NotContains(t, checkIn(t, a, "honest", honest, nil).Body, "refusal")
+	f.start()
+	eventually(t, "another host can rekey", func() bool {
+		return !strings.Contains(checkIn(t, a, "honest", honest, fleettest.NewKey(t)).Body, "refusal")
+	})
+	require.Contains(t, checkIn(t, a, "stolen", stolen, fleettest.NewKey(t)).Body, "is revoked")
+}
+
+func TestARestoreGivesNoGraceToAHostThatWasRevoked(t *testing.T) {
+	t.Parallel()
+	var ahead atomic.Int64
+	now := func() time.Time { return time.Now().Add(time.Duration(ahead.Load())) }
+	a := fleettest.StartAuthority(t, func(o *authority.Options) { o.Now, o.CertTTL = now, time.Hour })
+	f := newFrontend(t, a, "fe1")
+	f.run = proxy.RunWithClock(now, time.Hour)
+	f.start()
+	stolen, honest := a.Enrol("stolen").PrivateKey.(crypto.Signer), a.Enrol("honest").PrivateKey.(crypto.Signer)
+	path := takeBackup(t, a)
+	ahead.Store(int64(2 * time.Hour))
+	revoke(t, a, fleettest.Names("stolen"))
+	f.awaitSameCRLs()
+	f.stop()
+	restore(t, a, path)
+
+	require.Contains(t, checkIn(t, a, "stolen", stolen, nil).Body, "fe1 has yet to say")
+	f.start()
+	eventually(t, "a host that only lapsed renews", func() bool { return !strings.Contains(checkIn(t, a, "honest", honest, nil).Body, "refusal") })
+	require.Contains(t, checkIn(t, a, "stolen", stolen, nil).Body, "is revoked")
+}
