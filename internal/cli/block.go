@@ -13,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/blocklist"
@@ -67,8 +68,9 @@ Examples:
 }
 
 func blockArguments(c *cli.Context) (dir datadir.Dir, name string, err error) {
-	if name = c.Args().First(); c.NArg() != 1 {
-		return "", "", cmdline.Usagef("give exactly one name; it is never a glob")
+	name, exact := glob.Unescape(c.Args().First())
+	if c.NArg() != 1 || !exact {
+		return "", "", cmdline.Usagef("give exactly one name, and no glob; for a minion whose id is web*, write 'web[*]'")
 	}
 	if keystore.CheckID(name) != nil {
 		return "", "", cmdline.Usagef("%.300q is neither a certname nor a minion's id", name)
@@ -147,14 +149,14 @@ func judgeBlock(c *cli.Context, name string, own *pb.OwnStatus, status *pb.Block
 	shown := display.Name(name)
 	var errs []error
 	for _, id := range status.GetOtherIds() {
-		errs = append(errs, fmt.Errorf("the Salt master still lets in %s, which differs only in letter case; if that is this machine, run `%s`", display.Name(id), commandLine(c, "block", id)))
+		errs = append(errs, fmt.Errorf("the Salt master still lets in %s, which differs only in letter case; if that is this machine, run `%s`", display.Name(id), commandLine(c, "block", glob.Escape(id))))
 	}
 	switch {
 	case status == nil:
 		return fmt.Errorf("the frontend has not taken it up; see `%s`, and restart it if it has been upgraded since it started", commandLine(c, "status"))
 	case errs != nil:
 	case !status.GetKnown():
-		return fmt.Errorf("this frontend knows no live certificate and no accepted key of %s; if the name is wrong or revoked already, run `%s`", shown, commandLine(c, "unblock", name))
+		return fmt.Errorf("this frontend knows no live certificate and no accepted key of %s; if the name is wrong or revoked already, run `%s`", shown, commandLine(c, "unblock", glob.Escape(name)))
 	case status.GetPuppet() == pb.Reach_REACH_UNSPECIFIED && status.GetSalt() == pb.Reach_REACH_UNSPECIFIED:
 		return fmt.Errorf("no compiler or Salt master that serves %s is behind this frontend; run the command beside those", shown)
 	}
@@ -176,7 +178,7 @@ func judgeBlock(c *cli.Context, name string, own *pb.OwnStatus, status *pb.Block
 		errs = append(errs, fmt.Errorf("the Salt master may still send jobs to %s: %s", shown, strings.Join(causes, "; ")))
 	default:
 	}
-	ui.Notef(c, "This holds at %s only. Block the host at each other frontend, and run `%s` once the authority is back.", display.Name(own.GetName()), display.Shell("fleetpki", "revoke", name))
+	ui.Notef(c, "This holds at %s only. Block the host at each other frontend, and run `%s` once the authority is back.", display.Name(own.GetName()), display.Shell("fleetpki", "revoke", glob.Escape(name)))
 	return errors.Join(errs...)
 }
 
@@ -197,7 +199,7 @@ func unblock(c *cli.Context) error {
 	}
 	for _, other := range own.GetBlocks() {
 		if strings.EqualFold(other.GetName(), name) {
-			return fmt.Errorf("%s is blocked under that spelling; run `%s`", display.Name(other.GetName()), commandLine(c, "unblock", other.GetName()))
+			return fmt.Errorf("%s is blocked under that spelling; run `%s`", display.Name(other.GetName()), commandLine(c, "unblock", glob.Escape(other.GetName())))
 		}
 	}
 	ui.Printf(c, "%s is not blocked at %s.\n", display.Name(name), display.Name(own.GetName()))

@@ -13,6 +13,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 )
@@ -89,9 +90,9 @@ func Against(blocks []*pb.Block, o *pb.Outcome) (stragglers []*pb.Straggler) {
 		case b.GetKind() != o.GetKind(), name == "" && len(stragglers) > 0 && stragglers[len(stragglers)-1].GetName() == b.GetFrontend():
 			continue
 		case name == "":
-			reason = fmt.Sprintf("%s may be blocked at %s, which blocks more than %d hosts; run `%s` there", display.Name(o.GetName()), b.GetFrontend(), MaxReported, display.Shell("fleetpki", "unblock", o.GetName()))
+			reason = fmt.Sprintf("%s may be blocked at %s, which blocks more than %d hosts; run `%s` there", display.Name(o.GetName()), b.GetFrontend(), MaxReported, display.Shell("fleetpki", "unblock", glob.Escape(o.GetName())))
 		case name == o.GetName(), o.GetKind() == pb.Kind_KIND_PUPPET && strings.EqualFold(name, o.GetName()):
-			reason = fmt.Sprintf("%s is blocked at %s, which keeps it out until `%s` is run there", display.Name(o.GetName()), b.GetFrontend(), display.Shell("fleetpki", "unblock", name))
+			reason = fmt.Sprintf("%s is blocked at %s, which keeps it out until `%s` is run there", display.Name(o.GetName()), b.GetFrontend(), display.Shell("fleetpki", "unblock", glob.Escape(name)))
 		default:
 			continue
 		}
