@@ -91,8 +91,9 @@ func (a *Authority) CheckIn(ctx context.Context, c Caller, r *pb.CheckInRequest)
 func (a *Authority) verifyCheckIn(ctx context.Context, r *pb.CheckInRequest, said *pb.CheckIn) (cert *x509.Certificate, awaitsUse bool, err error) {
 	name := said.GetName()
 	var host *pb.Host
+	var lost bool
 	if err := a.db.View(ctx, func(v *state.View) error {
-		host = v.Host(name)
+		host, lost = v.Host(name), len(v.LostCertificates(pb.Role_ROLE_AGENT, name)) > 0
 		if awaitsUse = state.HostIdentity(host) != said.GetKeyIdentity(); awaitsUse {
 			cert = admission.AwaitingUse(v, name, said.GetKeyIdentity())
 		} else {
@@ -104,6 +105,8 @@ func (a *Authority) verifyCheckIn(ctx context.Context, r *pb.CheckInRequest, sai
 	}
 	refusal := errkind.Conflict.Errorf
 	switch now := a.now(); {
+	case lost && (cert == nil || host.GetRevoked()):
+		err = refusal("a restore has lost a certificate of %s, as that of a rekey; have an admin run `fleetpki settle`, which lists it and says how to put it on record", name)
 	case host.GetRevoked():
 		err = refusal("the certificate of %s is revoked; to let it enrol again, run `fleetpki clean --kind puppet %[1]s`", name)
 	case state.HostState(host) != pb.State_STATE_SIGNED:
