@@ -15,7 +15,7 @@ var errEndOfTrail = errors.New("the end of the trail")
 
 // Trail sends the events that match, oldest first.
 func (a *Authority) Trail(ctx context.Context, c Caller, r *pb.TrailRequest, send func([]*pb.HistoryItem) error) error {
-	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.RequireReader(); err != nil {
 		return err
 	}
 	head, err := a.feed.Revision(ctx)
@@ -57,7 +57,7 @@ func onTrail(r *pb.TrailRequest, change *pb.Change, event *pb.Event) bool {
 
 // Verify checks the hash chain and the store's invariants, while changes go on.
 func (a *Authority) Verify(ctx context.Context, c Caller, anchor *pb.Position) (*pb.VerifyResponse, error) {
-	if err := c.RequireFullAdmin(); err != nil {
+	if err := c.RequireFullReader(); err != nil {
 		return nil, err
 	}
 	if !a.verifying.TryLock() {

@@ -18,6 +18,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/catalog"
 	"github.com/fleetpki/fleetpki/internal/authority/cluster"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/feed"
@@ -141,6 +142,7 @@ type Authority struct {
 	sessions *sessions.Store
 	gate     *admission.Gate
 	presence *presence.Presence
+	catalog  *catalog.Catalog
 
 	inForce   atomic.Pointer[settings]
 	reloaded  flow.Signal
@@ -282,6 +284,7 @@ func (a *Authority) assemble(ctx context.Context, at locate.Location, opts Optio
 	a.sessions = sessions.New(a.commit)
 	a.gate = admission.NewGate(a.commit, a.signer, a.now, func() *admission.Config { return a.settings().Config })
 	a.presence = presence.New(a.commit, a.signer, a.feed, a.cluster, a.gate)
+	a.catalog = a.newCatalog()
 	return a.cluster.Fetch(ctx)
 }
 

@@ -9,7 +9,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 
 	"github.com/fleetpki/fleetpki/ca"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
+	"github.com/fleetpki/fleetpki/internal/authority/catalog"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -61,9 +61,21 @@ func (h *crlHolders) count(ctx context.Context, a *Authority, c Caller) error {
 	if !isShort(ttl) {
 		return nil
 	}
-	ending := func(held *pb.HeldCA) bool {
-		end := held.GetCrlNextUpdate()
-		return signer.IssuesLeaves(trust, held.GetId()) && end != nil && end.AsTime().Sub(now) < ttl/4
+	// A compiler gets its CRLs from its frontend.
+	compilers, err := state.Read(ctx, a.db, func(v *state.View) []string { return v.Holders(pb.Role_ROLE_FRONTEND) })
+	if err != nil {
+		return err
+	}
+	soon := now.Add(ttl / 4).Unix()
+	visit := func(name string, crlEnd int64) {
+		if crlEnd != 0 && crlEnd < soon {
+			h.ending.add(name)
+		} else if crlEnd == 0 && !slices.Contains(compilers, name) {
+			h.unknown.add(name)
+		}
+	}
+	if err := a.catalog.EachCRLEnd(ctx, a.readerOf(c), visit); !errors.Is(err, catalog.ErrUnread) {
+		return err
 	}
 	signed := state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: listPage}
 	return eachPage(ctx, a.db, signed, (*state.View).Hosts, (*pb.Host).GetName, c.Covers, func(hosts []*pb.Host) error {
@@ -73,15 +85,8 @@ func (h *crlHolders) count(ctx context.Context, a *Authority, c Caller) error {
 		}
 		return a.db.View(ctx, func(v *state.View) error {
 			v.PrefetchSeen(pb.Kind_KIND_PUPPET, names)
-			// A compiler gets its CRLs from its frontend.
-			compilers := v.Holders(pb.Role_ROLE_FRONTEND)
 			for _, host := range hosts {
-				switch holding := v.LastSeen(pb.Kind_KIND_PUPPET, host.GetName(), state.HostIdentity(host)).GetHolding(); {
-				case slices.ContainsFunc(holding.GetCas(), ending):
-					h.ending.add(host.GetName())
-				case holding == nil && !slices.Contains(compilers, host.GetName()):
-					h.unknown.add(host.GetName())
-				}
+				visit(host.GetName(), catalog.CRLEnd(v.LastSeen(pb.Kind_KIND_PUPPET, host.GetName(), state.HostIdentity(host)).GetHolding()))
 			}
 			return nil
 		})

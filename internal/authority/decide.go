@@ -158,7 +158,7 @@ func (r rules) apply(tx *state.Tx, c Caller, target *pb.Target, further []part) 
 
 func mayReach(c Caller, kind pb.Kind, name string) error {
 	if _, isMember := memberRoles[kind]; isMember {
-		return c.RequireFullAdmin()
+		return c.RequireFullReader()
 	}
 	return c.RequireNames(name)
 }

@@ -181,7 +181,7 @@ func expiredCA(t *testing.T) string {
 func TestExtendBringsAnExpiredCABack(t *testing.T) {
 	dir := expiredCA(t)
 	require.NoError(t, authority.WhileStopped(t.Context(), authority.Options{Dir: dir}, func(a *authority.Authority, admin authority.Caller) error {
-		described, err := a.CA().Describe(t.Context(), admin)
+		described, err := a.CA().Describe(t.Context(), admin, true)
 		require.NoError(t, err)
 		assert.Contains(t, described.GetWarnings()[0].GetFix(), "`fleetpki ca extend`")
 		_, err = a.CA().Extend(t.Context(), admin, &pb.ExtendCARequest{Ttl: thirtyYears})

@@ -7,11 +7,13 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
 	"github.com/fleetpki/fleetpki/internal/authority/presence"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
@@ -36,7 +38,7 @@ var errPageFull = errors.New("page full")
 // List sends the matching entries a page at a time. No transaction is open during send.
 // With not_seen it also sends the hosts that it passes over, which have Unknown set.
 func (a *Authority) List(ctx context.Context, c Caller, r *pb.ListRequest, send func([]*pb.Entry) error) error {
-	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.RequireReader(); err != nil {
 		return err
 	}
 	if r.GetAfter() != "" && r.GetKind() == pb.Kind_KIND_UNSPECIFIED {
@@ -137,7 +139,7 @@ func flatMap[T any](records []T, entries func(T) []*pb.Entry) []*pb.Entry {
 }
 
 func (a *Authority) listMembers(ctx context.Context, kind pb.Kind, l *listing) error {
-	if err := l.caller.RequireFullAdmin(); err != nil {
+	if err := l.caller.RequireFullReader(); err != nil {
 		return err
 	}
 	entries, err := state.Read(ctx, a.db, func(v *state.View) []*pb.Entry {
@@ -153,16 +155,13 @@ func (a *Authority) listMembers(ctx context.Context, kind pb.Kind, l *listing) e
 // Show returns what is held under a name, and what has happened to it.
 func (a *Authority) Show(ctx context.Context, c Caller, r *pb.ShowRequest) (*pb.ShowResponse, error) {
 	name, kinds := r.GetName(), hostKinds(r.GetKind())
-	if err := cmp.Or(c.Require(pb.Role_ROLE_ADMIN), mayReach(c, r.GetKind(), name)); err != nil {
+	if err := cmp.Or(c.RequireReader(), mayReach(c, r.GetKind(), name)); err != nil {
 		return nil, err
 	}
 	reply := &pb.ShowResponse{}
 	err := a.db.View(ctx, func(v *state.View) error {
-		reply.Entries = flatMap(kinds, func(kind pb.Kind) []*pb.Entry { return a.entriesOf(v, kind, name) })
-		for _, e := range reply.GetEntries() {
-			e.LastSeen = presence.LastSeen(v, e)
-		}
-		addStandings(v, a.ca.Judge(v), reply.GetEntries())
+		describe := a.describer(v)
+		reply.Entries = flatMap(kinds, func(kind pb.Kind) []*pb.Entry { return describe(kind, name) })
 		history := slices.DeleteFunc(append(v.History(name, maxHistory), v.Refusals(name)...), func(item *pb.HistoryItem) bool {
 			return !slices.Contains(kinds, item.GetEvent().GetKind())
 		})
@@ -174,6 +173,19 @@ func (a *Authority) Show(ctx context.Context, c Caller, r *pb.ShowRequest) (*pb.
 		return nil
 	})
 	return reply, err
+}
+
+// describer returns what gives the entries of a name, with all that a listing says of them.
+func (a *Authority) describer(v *state.View) func(pb.Kind, string) []*pb.Entry {
+	judge := sync.OnceValue(func() hierarchy.Judge { return a.ca.Judge(v) })
+	return func(kind pb.Kind, name string) []*pb.Entry {
+		entries := a.entriesOf(v, kind, name)
+		for _, e := range entries {
+			presence.AddLastSeen(v, e)
+		}
+		addStandings(v, judge(), entries)
+		return entries
+	}
 }
 
 func (a *Authority) entriesOf(v *state.View, kind pb.Kind, name string) []*pb.Entry {
@@ -323,7 +335,7 @@ func (a *Authority) describeDER(e *pb.Entry, host *pb.Host) (ca.Subject, error) 
 	}
 	e.Serial, e.Pem = state.FormatSerial(cert.SerialNumber.Bytes()), string(ca.EncodeCertificate(cert.Raw))
 	e.NotBefore, e.NotAfter = timestamppb.New(cert.NotBefore), timestamppb.New(cert.NotAfter)
-	if !host.GetRevoked() && a.now().After(cert.NotAfter) {
+	if e.Expired = !host.GetRevoked() && a.now().After(cert.NotAfter); e.GetExpired() {
 		e.Note = "expired"
 	}
 	return ca.SubjectOf(cert), nil
@@ -372,6 +384,9 @@ func (a *Authority) memberEntries(v *state.View, kind pb.Kind, name string) []*p
 			e.Note = "expired"
 		} else if len(grant.GetPatterns()) > 0 {
 			e.Note = "limited to " + strings.Join(grant.GetPatterns(), " ")
+		}
+		if grant.GetRole() == pb.Role_ROLE_VIEWER {
+			e.Note = strings.TrimSuffix("viewer, "+e.GetNote(), ", ")
 		}
 		entries = append(entries, e)
 	}

@@ -60,7 +60,7 @@ func addStandings(v *state.View, judge hierarchy.Judge, entries []*pb.Entry) {
 	for i, holder := range v.HoldersOf(names) {
 		e, served := entries[i], holder.Served
 		if e.GetState() == pb.State_STATE_SIGNED {
-			e.Readiness = judge.Readiness(holder)
+			e.Readiness, e.Unmoved = judge.Readiness(holder), judge.Unmoved(holder)
 		}
 		if e.GetSerialOnly() {
 			continue
@@ -89,7 +89,7 @@ func withSightings(v *state.View, entries []*pb.Entry, r *pb.ListRequest, watch 
 	v.PrefetchSeen(entries[0].GetKind(), names)
 	return slices.DeleteFunc(entries, func(e *pb.Entry) bool {
 		gone := watch == nil
-		switch e.LastSeen = presence.LastSeen(v, e); {
+		switch presence.AddLastSeen(v, e); {
 		case gone:
 		case e.GetSerialOnly():
 			e.Unknown = "only the serial of its certificate is on record; clean it by its name"

@@ -47,6 +47,7 @@ identities:
 admins:
   - {identity: sso, claims: {groups: ops}, role: admin, ttl: 1h}
   - {identity: sso, claims: {groups: "team-${team}"}, role: admin, patterns: ["${team}*"]}
+  - {identity: sso, claims: {groups: auditors}, role: viewer}
   - {identity: ci, claims: {repository: "org/${repo}"}, role: admin, name: "${repo}", ttl: 10m}
 `, s.sso.URL, s.sso.JWKS()))
 	return s
@@ -71,6 +72,23 @@ func (s signOn) alice() string {
 }
 
 const aliceBySSO = "sso:alice@example.com"
+
+func TestAViewerByIdentityReadsAndIsRevokedAsOnePerson(t *testing.T) {
+	t.Parallel()
+	s := startSignOn(t, fleettest.StartAuthority)
+	viewer := pb.NewAdminServiceClient(s.open(t.TempDir(), s.sso.Sign("people", fleettest.Claims{"email": "alice@example.com", "groups": "auditors"})))
+	admin := pb.NewAdminServiceClient(s.open(t.TempDir(), s.alice()))
+	s.Enrol("web1")
+	assert.Len(t, list(t, viewer, &pb.ListRequest{}), 1)
+	_, err := viewer.Revoke(t.Context(), &pb.RevokeRequest{Selection: fleettest.Names("web1")})
+	requireKind(t, err, errkind.Forbidden, "role viewer")
+
+	outcomes(t)(s.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: aliceBySSO, Kind: pb.Kind_KIND_ADMIN}}}}))
+	for _, service := range []pb.AdminServiceClient{viewer, admin} {
+		_, err = service.Status(t.Context(), &pb.StatusRequest{})
+		requireKind(t, err, errkind.Unauthenticated, "revoked")
+	}
+}
 
 func TestAnAdminByIdentityIsNamedAfterIt(t *testing.T) {
 	t.Parallel()

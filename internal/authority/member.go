@@ -121,7 +121,7 @@ func (a *Authority) join(ctx context.Context, c Caller, j *joining, request *x50
 
 // checkJoin says why the token cannot be used now, or else looks for an earlier use by this key.
 func (a *Authority) checkJoin(v *state.View, j *joining) error {
-	if role := j.token.GetGrant().GetRole(); role != j.role {
+	if role := j.token.GetGrant().GetRole(); state.HolderRole(role) != state.HolderRole(j.role) {
 		return errkind.Unauthenticated.Errorf("this token is for the role %s, not %s; make one with `fleetpki token create --role %[2]s`", datadir.RoleName(role), datadir.RoleName(j.role))
 	}
 	if j.role == pb.Role_ROLE_ADMIN && j.token.GetGrant().GetName() == localAdmin { // Earlier releases made such tokens.
@@ -212,7 +212,7 @@ func (a *Authority) signMember(grant *pb.Grant, key crypto.PublicKey, ttl time.D
 // Renew issues a frontend's or an admin's certificate again, for the same
 // key and grant. A retry with the same certificate gets the same renewal.
 func (a *Authority) Renew(ctx context.Context, c Caller) (*pb.RenewResponse, error) {
-	if err := c.Require(pb.Role_ROLE_ADMIN, pb.Role_ROLE_FRONTEND); err != nil {
+	if err := c.Require(pb.Role_ROLE_ADMIN, pb.Role_ROLE_VIEWER, pb.Role_ROLE_FRONTEND); err != nil {
 		return nil, err
 	}
 	if peerid.IsIdentityAdmin(c.Grant.GetName()) {
@@ -300,7 +300,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 		name := target.GetName()
 		// With a token of its own, or one that it made, a revoked admin would be back at once.
 		tokens := unspentTokens(tx, func(t *pb.Token) bool {
-			return t.GetGrant().GetRole() == role && t.GetGrant().GetName() == name || role == pb.Role_ROLE_ADMIN && t.GetCreatedBy() == name
+			return state.HolderRole(t.GetGrant().GetRole()) == role && t.GetGrant().GetName() == name || role == pb.Role_ROLE_ADMIN && t.GetCreatedBy() == name
 		})
 		if len(tx.IssuedTo(role, name))+len(tx.LostCertificates(role, name))+len(tokens) == 0 {
 			return notFound

@@ -64,7 +64,7 @@ func (a *Authority) CheckIn(ctx context.Context, c Caller, r *pb.CheckInRequest)
 		}
 		awaitsUse, reply.Rekeyed = false, true
 	}
-	if err := a.presence.CheckIn(ctx, said); err != nil {
+	if err := a.presence.CheckIn(ctx, c.Frontend, said); err != nil {
 		return nil, err
 	}
 	if !awaitsUse {

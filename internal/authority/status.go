@@ -2,7 +2,7 @@ package authority
 
 import (
 	"context"
-	"maps"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/authority/catalog"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/feed"
 	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
@@ -28,14 +29,14 @@ import (
 
 // Status describes the authority, its CAs and its frontends.
 func (a *Authority) Status(ctx context.Context, c Caller) (*pb.StatusResponse, error) {
-	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.RequireReader(); err != nil {
 		return nil, err
 	}
 	a.feed.AwaitRedials(ctx)
 	a.disk.Probe(ctx)
 	trust := a.Trust()
 	reply := &pb.StatusResponse{
-		Version: version.String(), Time: timestamppb.New(a.now()),
+		Caller: c.Grant, Version: version.String(), Time: timestamppb.New(a.now()),
 		RootFingerprint: trust.RootFingerprint(), Issuers: hierarchy.IssuerStatuses(trust), Warnings: a.settings().Warnings(),
 	}
 	reply.Warnings = append(reply.Warnings, hierarchy.ExpiryWarnings(trust, a.now())...)
@@ -156,21 +157,10 @@ var warningChecks = map[pb.WarningKind]finding.Check{
 // CountExpiries counts the signed hosts that the caller covers, by the month in
 // which their latest certificates end. One that cannot be read counts as expired.
 func (a *Authority) CountExpiries(ctx context.Context, c Caller) (*pb.CountExpiriesResponse, error) {
-	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.RequireReader(); err != nil {
 		return nil, err
 	}
-	reply, now, byMonth := &pb.CountExpiriesResponse{}, a.now(), map[time.Time]uint64{}
-	err := a.eachHostEnd(ctx, c, func(_ *pb.Host, _, end time.Time) {
-		if now.After(end) {
-			reply.Expired++
-		} else {
-			byMonth[time.Date(end.Year(), end.Month(), 1, 0, 0, 0, 0, time.UTC)]++
-		}
-	})
-	for _, start := range slices.SortedFunc(maps.Keys(byMonth), time.Time.Compare) {
-		reply.Months = append(reply.Months, &pb.MonthCount{Start: timestamppb.New(start), Hosts: byMonth[start]})
-	}
-	return reply, err
+	return a.catalog.CountExpiries(ctx, a.readerOf(c))
 }
 
 const (
@@ -269,13 +259,13 @@ func (c *expiryCount) take(ctx context.Context, a *Authority, caller Caller) (er
 	if err := c.holders.count(ctx, a, caller); err != nil {
 		return err
 	}
-	return a.eachHostEnd(ctx, caller, func(host *pb.Host, start, end time.Time) {
-		switch name := host.GetName(); {
+	return a.eachHostEnd(ctx, caller, now.Add(feed.ExpiryHorizon), func(name string, start, end time.Time) {
+		switch {
 		case now.After(end):
 			add(&c.counts.Ended, &c.ended, name)
 		case believed && now.Before(start):
 			add(&c.postdatedCount, &c.postdated, name)
-		case end.Sub(now) < feed.ExpiryHorizon && !a.endsAsPlanned(ctx, host, end.Sub(now)):
+		case end.Sub(now) < feed.ExpiryHorizon && !a.endsAsPlanned(ctx, name, end.Sub(now)):
 			add(&c.counts.Ending, &c.ending, name)
 		}
 	})
@@ -283,13 +273,22 @@ func (c *expiryCount) take(ctx context.Context, a *Authority, caller Caller) (er
 
 // endsAsPlanned is true of a host to which a rule or a token gave short certificates, while it has a third of one left.
 // It renews by half of that time, so until then an end within the horizon is no sign of trouble.
-func (a *Authority) endsAsPlanned(ctx context.Context, host *pb.Host, left time.Duration) bool {
-	ttl, err := state.Read(ctx, a.db, func(v *state.View) time.Duration { return v.ServedIssuance(host).GetTerms().GetCertTtl().AsDuration() })
+func (a *Authority) endsAsPlanned(ctx context.Context, name string, left time.Duration) bool {
+	ttl, err := state.Read(ctx, a.db, func(v *state.View) time.Duration {
+		return v.ServedIssuance(v.Host(name)).GetTerms().GetCertTtl().AsDuration()
+	})
 	return err == nil && ttl > 0 && left > ttl/3
 }
 
-// eachHostEnd visits the signed hosts that the caller covers. A certificate that cannot be read ends at the zero time.
-func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(host *pb.Host, start, end time.Time)) error {
+// eachHostEnd visits the signed hosts that the caller covers, and may leave out those that are valid from now until a time.
+// A certificate that cannot be read ends at the zero time.
+func (a *Authority) eachHostEnd(ctx context.Context, c Caller, until time.Time, visit func(name string, start, end time.Time)) error {
+	if spans, err := a.catalog.Irregular(ctx, a.readerOf(c), until); !errors.Is(err, catalog.ErrUnread) {
+		for _, span := range spans {
+			visit(span.Name, span.Start, span.End)
+		}
+		return err
+	}
 	signed := state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: listPage}
 	return eachPage(ctx, a.db, signed, (*state.View).Hosts, (*pb.Host).GetName, c.Covers, func(hosts []*pb.Host) error {
 		for _, host := range hosts {
@@ -298,7 +297,7 @@ func (a *Authority) eachHostEnd(ctx context.Context, c Caller, visit func(host *
 				end = time.Time{}
 			}
 			start, _ := skim.NotBefore(host.GetCertificate())
-			visit(host, start, end)
+			visit(host.GetName(), start, end)
 		}
 		return ctx.Err()
 	})

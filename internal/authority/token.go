@@ -37,8 +37,8 @@ func (a *Authority) CreateToken(ctx context.Context, c Caller, r *pb.CreateToken
 	if err := mayHandleToken(c, r.GetGrant()); err != nil {
 		return nil, err
 	}
-	if r.GetGrant().GetRole() == pb.Role_ROLE_ADMIN && peerid.IsIdentityAdmin(c.Grant.GetName()) {
-		return nil, errkind.Forbidden.Errorf("an admin by identity makes no admin's token, since that admin would outlast it; add an entry under admins in the policy, or make the token on the authority")
+	if state.HolderRole(r.GetGrant().GetRole()) == pb.Role_ROLE_ADMIN && peerid.IsIdentityAdmin(c.Grant.GetName()) {
+		return nil, errkind.Forbidden.Errorf("an admin by identity makes no token for an admin or a viewer, who would outlast it; add an entry under admins in the policy, or make the token on the authority")
 	}
 	ttl := defaultTokenTTL
 	if r.GetTtl() != nil {
@@ -284,18 +284,20 @@ func vetGrant(asked *pb.Grant, uses uint32) (*pb.Grant, error) {
 			return nil, errors.New("a frontend's token names that one frontend; make a token for each, or for a pool give --name a glob")
 		}
 		return grant, ca.CheckName(name)
-	case pb.Role_ROLE_ADMIN:
+	case pb.Role_ROLE_ADMIN, pb.Role_ROLE_VIEWER:
 		if name == localAdmin {
 			return nil, errLocalReserved
 		}
 		return grant, ca.CheckName(strings.Replace(name, "@", ".", 1)) // people go by their e-mail address
 	default:
-		return nil, errors.New("a token is for an agent, a frontend or an admin; set --role")
+		return nil, errors.New("a token is for an agent, a frontend, an admin or a viewer; set --role")
 	}
 }
 
 func checkGrantOptions(grant *pb.Grant) error {
-	switch role := grant.GetRole(); {
+	switch role := state.HolderRole(grant.GetRole()); {
+	case grant.GetRole() == pb.Role_ROLE_VIEWER && len(grant.GetExtensions()) > 0:
+		return errors.New("a viewer grants nothing; leave out --extension")
 	case role == pb.Role_ROLE_ADMIN && len(grant.GetAltNames()) > 0:
 		return errors.New("an admin serves no names; leave out --alt-name")
 	case role != pb.Role_ROLE_FRONTEND && grant.GetSaltMaster():

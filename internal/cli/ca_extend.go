@@ -64,7 +64,7 @@ func runExtend(c *cli.Context) error {
 		reached = true
 		ui.Notef(c, "The authority is stopped, so this works on its store.")
 		return extender{
-			describe: func() (*pb.CADescription, error) { return a.CA().Describe(c.Context, admin) },
+			describe: func() (*pb.CADescription, error) { return a.CA().Describe(c.Context, admin, true) },
 			request:  func() ([]byte, error) { return a.CA().Request(admin, &pb.RequestCARequest{}) },
 			extend:   func(r *pb.ExtendCARequest) (bool, error) { return a.CA().Extend(c.Context, admin, r) },
 		}.run(c, signed)

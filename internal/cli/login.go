@@ -22,6 +22,7 @@ const signInTime = 5 * time.Minute
 
 type loginJSON struct {
 	Name     string   `json:"name"`
+	Role     string   `json:"role"`
 	Patterns []string `json:"patterns"`
 	Dir      string   `json:"dir"`
 	// Until is absent for a certificate that is kept renewed.
@@ -31,8 +32,8 @@ type loginJSON struct {
 func loginCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "login",
-		Usage: "become an admin on this machine",
-		Description: `Spends a token from "fleetpki token create --role admin" on a certificate, which
+		Usage: "become an admin or a viewer on this machine",
+		Description: `Spends a token from "fleetpki token create --role admin" (or viewer) on a certificate, which
 the other commands then find in the data directory and keep renewed.
 
 With an identity that fits an entry under admins in the policy, the certificate lasts
@@ -63,7 +64,7 @@ func login(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	result, scope := loginJSON{Name: grant.GetName(), Patterns: ui.OrEmpty(grant.GetPatterns()), Dir: absolute(dataDir(c))}, "every host"
+	result, scope := loginJSON{Name: grant.GetName(), Role: display.Word(grant.GetRole()), Patterns: ui.OrEmpty(grant.GetPatterns()), Dir: absolute(dataDir(c))}, "every host"
 	if len(grant.GetPatterns()) > 0 {
 		scope = display.Names(grant.GetPatterns())
 	}
@@ -75,7 +76,11 @@ func login(c *cli.Context) error {
 		result.Until = certs[0].NotAfter
 		scope += ", until " + result.Until.Format(time.RFC3339)
 	}
-	ui.Printf(c, "Logged in as %s, an admin of %s. To see what waits:\n  %s\n", display.Name(grant.GetName()), scope, commandLine(c, "list"))
+	role := "an admin"
+	if grant.GetRole() == pb.Role_ROLE_VIEWER {
+		role = "a viewer"
+	}
+	ui.Printf(c, "Logged in as %s, %s of %s. To see what waits:\n  %s\n", display.Name(grant.GetName()), role, scope, commandLine(c, "list"))
 	return ui.JSON(c, result)
 }
 

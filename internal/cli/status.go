@@ -175,7 +175,11 @@ func printStatus(c *cli.Context, s statusJSON) error {
 		ui.Lines(c, "Frontends", []string{"none"})
 	}
 	ui.Section(c, "Frontends", s.Frontends, []string{"NAME", "CONNECTED", "LAG", "LAST SEEN", "ADDRESS", "VERSION"}, func(f frontendStatusJSON) []string {
-		return []string{display.Name(f.Name), yesNo(f.Connected), fmt.Sprint(f.Lag), nameCell(f.LastSeen), nameCell(f.Source), nameCell(f.Version)}
+		lag := fmt.Sprint(f.Lag)
+		if f.LastSeen == "" {
+			lag = "unknown" // It has not said how far it has got.
+		}
+		return []string{display.Name(f.Name), yesNo(f.Connected), lag, nameCell(f.LastSeen), nameCell(f.Source), nameCell(f.Version)}
 	})
 	printSaltMasters(c, s.Frontends)
 	printHealthFindings(c, s.Findings)

@@ -21,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/link/token"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 type tokenJSON struct {
@@ -43,10 +44,11 @@ var tokenUses = []struct {
 	{role: pb.Role_ROLE_AGENT, kind: pb.Kind_KIND_SALT, command: "bootstrap salt --server HOST:PORT --pki-dir DIR --name ID"},
 	{role: pb.Role_ROLE_FRONTEND, command: "frontend --authority HOST:PORT"},
 	{role: pb.Role_ROLE_ADMIN, command: "login --authority HOST:PORT"},
+	{role: pb.Role_ROLE_VIEWER, command: "login --authority HOST:PORT"},
 }
 
 func tokenCommand() *cli.Command {
-	const description = `A token admits a host, a frontend or an admin, and tells it which CA to trust. It
+	const description = `A token admits a host, a frontend, an admin or a viewer, and tells it which CA to trust. It
 is a secret, and is printed once and alone, so that it can be redirected to a file.
 One use of an agent's token admits one name, to both Puppet and Salt unless --kind
 limits it to one.
@@ -58,7 +60,8 @@ Examples:
   fleetpki token create --role agent --name 'ci-*' --uses 500 --extension pp_role=ci --cert-ttl 7d --retire-after 2d
   (umask 077; fleetpki token create --role frontend --name master1.example.com --alt-name puppet > token)
   fleetpki token create --role frontend --name 'compiler-*' --alt-name puppet --uses 500 --ttl 90d
-  fleetpki token create --role admin --name alice --pattern '*.web.example.com' --ttl 1d`
+  fleetpki token create --role admin --name alice --pattern '*.web.example.com' --ttl 1d
+  fleetpki token create --role viewer --name helpdesk`
 	return &cli.Command{
 		Name:        "token",
 		Usage:       "make, list and revoke tokens for hosts, frontends and admins",
@@ -68,11 +71,11 @@ Examples:
 			Usage:       "make a token and print it",
 			Description: description,
 			Flags: []cli.Flag{
-				cmdline.ChoiceFlag("role", "", "the holder's `ROLE`", "agent", "frontend", "admin"),
+				cmdline.ChoiceFlag("role", "", "the holder's `ROLE`", "agent", "frontend", "admin", "viewer"),
 				&cli.StringFlag{Name: "name", Usage: "the holder's `NAME`; for a frontend it is what agents dial; a glob admits several agents, or a pool of frontends"},
 				cmdline.ChoiceFlag("kind", "", "limit an agent's token to one `KIND`", "puppet", "salt"),
 				&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address that the holder may be certified for"},
-				&cli.StringSliceFlag{Name: "pattern", Usage: "limit an admin to the hosts that match `GLOB`"},
+				&cli.StringSliceFlag{Name: "pattern", Usage: "limit an admin or a viewer to the hosts that match `GLOB`"},
 				cmdline.Flag("ttl", "1h", "the token expires after `DURATION`", display.ParseDuration),
 				cmdline.Flag("uses", "1", "the token works `N` times", parseUses),
 				&cli.StringSliceFlag{Name: "extension", Usage: "have the CA write `KEY=VALUE` for an agent, or entitle a limited admin to that value, which may be a glob"},
@@ -104,10 +107,10 @@ func createToken(c *cli.Context) error {
 	}
 	switch {
 	case grant.Role == pb.Role_ROLE_UNSPECIFIED:
-		return cmdline.Usagef("say what the token is for, with --role agent, --role frontend or --role admin")
+		return cmdline.Usagef("say what the token is for, with --role agent, --role frontend, --role admin or --role viewer")
 	case grant.Name == "":
 		return cmdline.Usagef("say who the token is for, with --name NAME")
-	case len(grant.Patterns) > 0 && grant.Role != pb.Role_ROLE_ADMIN:
+	case len(grant.Patterns) > 0 && state.HolderRole(grant.Role) != pb.Role_ROLE_ADMIN:
 		return cmdline.Usagef("--pattern limits an admin; an agent's glob goes in --name, and further names in --alt-name")
 	}
 	request := &pb.CreateTokenRequest{

@@ -39,7 +39,16 @@ func IsLive(i *pb.Issuance, now time.Time) bool {
 
 func serialKey(issuerID string, serial []byte) string { return fmt.Sprintf("%s/%x", issuerID, serial) }
 
-func holderTable(role pb.Role) string { return fmt.Sprintf("%s%d/", holderPrefix, role) }
+// HolderRole returns the role among whose holders those of a role are kept. A viewer is among the admins,
+// so that one name is one person, who is listed, revoked and moved to a new CA as a whole.
+func HolderRole(role pb.Role) pb.Role {
+	if role == pb.Role_ROLE_VIEWER {
+		return pb.Role_ROLE_ADMIN
+	}
+	return role
+}
+
+func holderTable(role pb.Role) string { return fmt.Sprintf("%s%d/", holderPrefix, HolderRole(role)) }
 
 // Issuance returns the record of a certificate.
 func (v *View) Issuance(issuerID string, serial []byte) *pb.Issuance {

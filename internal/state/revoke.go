@@ -86,7 +86,7 @@ func (v *View) LostCertificates(role pb.Role, name string) []*pb.Loss {
 	}
 	var lost []*pb.Loss
 	for l := range stored {
-		if loss := l.GetLoss(); LossName(loss) == name && loss.GetIssuance().GetGrant().GetRole() == role && !v.Knows(loss) {
+		if loss := l.GetLoss(); LossName(loss) == name && HolderRole(loss.GetIssuance().GetGrant().GetRole()) == HolderRole(role) && !v.Knows(loss) {
 			lost = append(lost, loss)
 		}
 	}
@@ -149,6 +149,7 @@ var KindOfRole = map[pb.Role]pb.Kind{
 	pb.Role_ROLE_AGENT:    pb.Kind_KIND_PUPPET,
 	pb.Role_ROLE_FRONTEND: pb.Kind_KIND_FRONTEND,
 	pb.Role_ROLE_ADMIN:    pb.Kind_KIND_ADMIN,
+	pb.Role_ROLE_VIEWER:   pb.Kind_KIND_ADMIN,
 }
 
 // MaxSerialBits is far more than any CA uses. RFC 5280 allows 160, but an imported host's may be longer.

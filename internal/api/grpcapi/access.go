@@ -118,10 +118,12 @@ func (g gate) encode(ctx context.Context, method string, err error) error {
 }
 
 var (
-	anyone    = []pb.Role{pb.Role_ROLE_UNSPECIFIED, pb.Role_ROLE_AGENT, pb.Role_ROLE_FRONTEND, pb.Role_ROLE_ADMIN}
-	members   = []pb.Role{pb.Role_ROLE_ADMIN, pb.Role_ROLE_FRONTEND}
+	anyone    = []pb.Role{pb.Role_ROLE_UNSPECIFIED, pb.Role_ROLE_AGENT, pb.Role_ROLE_FRONTEND, pb.Role_ROLE_ADMIN, pb.Role_ROLE_VIEWER}
+	members   = []pb.Role{pb.Role_ROLE_ADMIN, pb.Role_ROLE_VIEWER, pb.Role_ROLE_FRONTEND}
 	frontends = []pb.Role{pb.Role_ROLE_FRONTEND}
 	admins    = []pb.Role{pb.Role_ROLE_ADMIN}
+	// What readers may call changes nothing.
+	readers = []pb.Role{pb.Role_ROLE_ADMIN, pb.Role_ROLE_VIEWER}
 )
 
 // access says who may call what. A method that is not listed is refused.
@@ -152,41 +154,45 @@ var access = map[string][]pb.Role{
 	pb.FrontendService_Depart_FullMethodName:          frontends,
 	pb.FrontendService_Leave_FullMethodName:           frontends,
 
-	pb.AdminService_List_FullMethodName:                admins,
-	pb.AdminService_Show_FullMethodName:                admins,
+	pb.AdminService_List_FullMethodName:                readers,
+	pb.AdminService_Show_FullMethodName:                readers,
 	pb.AdminService_Sign_FullMethodName:                admins,
 	pb.AdminService_Accept_FullMethodName:              admins,
 	pb.AdminService_Reject_FullMethodName:              admins,
 	pb.AdminService_Revoke_FullMethodName:              admins,
 	pb.AdminService_Clean_FullMethodName:               admins,
-	pb.AdminService_Await_FullMethodName:               admins,
-	pb.AdminService_Status_FullMethodName:              admins,
+	pb.AdminService_Await_FullMethodName:               readers,
+	pb.AdminService_Status_FullMethodName:              readers,
 	pb.AdminService_CreateToken_FullMethodName:         admins,
 	pb.AdminService_ListTokens_FullMethodName:          admins,
 	pb.AdminService_RevokeToken_FullMethodName:         admins,
 	pb.AdminService_Export_FullMethodName:              admins,
 	pb.AdminService_ImportMinions_FullMethodName:       admins,
 	pb.AdminService_ImportMasterSigning_FullMethodName: admins,
-	pb.AdminService_CountExpiries_FullMethodName:       admins,
+	pb.AdminService_CountExpiries_FullMethodName:       readers,
 	pb.AdminService_OrderMaster_FullMethodName:         admins,
 	pb.AdminService_RotateSigning_FullMethodName:       admins,
-	pb.AdminService_ListUnmoved_FullMethodName:         admins,
-	pb.AdminService_ListMasters_FullMethodName:         admins,
+	pb.AdminService_ListUnmoved_FullMethodName:         readers,
+	pb.AdminService_ListMasters_FullMethodName:         readers,
 
-	pb.PolicyService_GetPolicy_FullMethodName: admins,
+	pb.BrowseService_FindHosts_FullMethodName:  readers,
+	pb.BrowseService_GetHosts_FullMethodName:   readers,
+	pb.BrowseService_FindEvents_FullMethodName: readers,
+
+	pb.PolicyService_GetPolicy_FullMethodName: readers,
 	pb.PolicyService_SetPolicy_FullMethodName: admins,
-	pb.PolicyService_Explain_FullMethodName:   admins,
+	pb.PolicyService_Explain_FullMethodName:   readers,
 	pb.PolicyService_Amend_FullMethodName:     admins,
 
 	pb.BackupService_Dump_FullMethodName:       admins,
-	pb.BackupService_ListLosses_FullMethodName: admins,
+	pb.BackupService_ListLosses_FullMethodName: readers,
 	pb.BackupService_Settle_FullMethodName:     admins,
 
-	pb.AuditService_Trail_FullMethodName:  admins,
-	pb.AuditService_Verify_FullMethodName: admins,
+	pb.AuditService_Trail_FullMethodName:  readers,
+	pb.AuditService_Verify_FullMethodName: readers,
 
-	pb.CAService_GetChain_FullMethodName:    admins,
-	pb.CAService_DescribeCA_FullMethodName:  admins,
+	pb.CAService_GetChain_FullMethodName:    readers,
+	pb.CAService_DescribeCA_FullMethodName:  readers,
 	pb.CAService_RequestCA_FullMethodName:   admins,
 	pb.CAService_ExtendCA_FullMethodName:    admins,
 	pb.CAService_RotateCA_FullMethodName:    admins,
@@ -204,6 +210,8 @@ func authorize(method string, role pb.Role) error {
 		return nil
 	case !listed:
 		return errkind.Forbidden.Errorf("nobody may call %.200q on this authority; if the client is a newer release, upgrade the authority", method)
+	case role == pb.Role_ROLE_VIEWER:
+		return errkind.Forbidden.Errorf("this certificate has the role viewer, which only reads hosts, findings, the policy and the audit trail; ask an admin to do this")
 	case role == pb.Role_ROLE_UNSPECIFIED:
 		return errkind.Unauthenticated.Errorf("%s needs the certificate of an admin or frontend; get one with a token from `fleetpki token create`", method)
 	default:

@@ -5,7 +5,10 @@ import (
 	"crypto/tls"
 	"fmt"
 	"net"
+	"net/http"
+	"path"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -20,6 +23,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
@@ -81,6 +85,32 @@ func TestEachRoleReachesOnlyItsOwnService(t *testing.T) {
 			assert.Equal(t, !slices.Contains(tt.allowed, method), denied, "%s calling %s got %s", name, method, code)
 		}
 		assert.Equal(t, codes.OK, call(t, tt.conn, healthpb.Health_Check_FullMethodName), name)
+	}
+}
+
+// A method that is added to any service is refused to a viewer, until it is listed here as one that changes nothing.
+func TestAViewerOnlyReads(t *testing.T) {
+	a := fleettest.StartAuthority(t)
+	_, dir := a.Join(&pb.Grant{Role: pb.Role_ROLE_VIEWER, Name: "auditor"})
+	cert := fleettest.Credentials(t, dir, pb.Role_ROLE_ADMIN)
+	conn, reached := dial(t, a, cert), []string{}
+	for _, service := range []*grpc.ServiceDesc{
+		&pb.AdminService_ServiceDesc, &pb.BrowseService_ServiceDesc, &pb.PolicyService_ServiceDesc, &pb.AuditService_ServiceDesc,
+		&pb.CAService_ServiceDesc, &pb.BackupService_ServiceDesc, &pb.FrontendService_ServiceDesc,
+	} {
+		for _, method := range methods(service) {
+			if call(t, conn, method) != codes.PermissionDenied {
+				reached = append(reached, path.Base(method))
+			}
+		}
+	}
+	assert.ElementsMatch(t, strings.Fields(`List Show Await Status CountExpiries ListUnmoved ListMasters FindHosts GetHosts FindEvents
+		GetPolicy Explain Trail Verify GetChain DescribeCA ListLosses`), reached)
+
+	assert.False(t, ca.SubjectOf(cert.Leaf).HasCLIAuth(), "a Puppet Server would take it for an admin")
+	a.Enrol("web1")
+	for method, path := range map[string]string{http.MethodDelete: "certificate_status/web1", http.MethodPost: "certificate_renewal", http.MethodPut: "clean"} {
+		assert.Equal(t, http.StatusForbidden, a.Puppet(cert).Do(method, path, []byte(`{"certnames":["web1"]}`)).Status, path)
 	}
 }
 

@@ -63,7 +63,10 @@ func (s service) Await(r *pb.AwaitRequest, stream pb.AdminService_AwaitServer) e
 	return s.authority.Feed().Await(stream.Context(), callerOf(stream.Context()), r, stream.Send)
 }
 
-func (s service) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.StatusResponse, error) {
+func (s service) Status(ctx context.Context, r *pb.StatusRequest) (*pb.StatusResponse, error) {
+	if r.GetBrowsing() {
+		s.authority.Browsing()
+	}
 	return s.authority.Status(ctx, callerOf(ctx))
 }
 
@@ -128,7 +131,7 @@ func (s service) GetChain(ctx context.Context, r *pb.GetChainRequest) (*pb.GetCh
 }
 
 func (s service) DescribeCA(ctx context.Context, r *pb.DescribeCARequest) (*pb.DescribeCAResponse, error) {
-	description, err := s.authority.CA().Describe(ctx, callerOf(ctx))
+	description, err := s.authority.CA().Describe(ctx, callerOf(ctx), !r.GetWithoutHosts())
 	reply := &pb.DescribeCAResponse{Description: description}
 	if err == nil && r.GetToRevoke() {
 		reply.ToRevoke, err = s.authority.CA().ToRevoke(ctx, callerOf(ctx))
@@ -206,4 +209,18 @@ func (s service) Explain(ctx context.Context, r *pb.ExplainRequest) (*pb.Explain
 
 func (s service) Amend(ctx context.Context, r *pb.AmendRequest) (*pb.AmendResponse, error) {
 	return s.authority.Admission().Amend(ctx, callerOf(ctx), r)
+}
+
+// The BrowseService.
+
+func (s service) FindHosts(ctx context.Context, r *pb.FindHostsRequest) (*pb.FindHostsResponse, error) {
+	return s.authority.FindHosts(ctx, callerOf(ctx), r)
+}
+
+func (s service) GetHosts(ctx context.Context, r *pb.GetHostsRequest) (*pb.GetHostsResponse, error) {
+	return s.authority.GetHosts(ctx, callerOf(ctx), r)
+}
+
+func (s service) FindEvents(ctx context.Context, r *pb.FindEventsRequest) (*pb.FindEventsResponse, error) {
+	return s.authority.FindEvents(ctx, callerOf(ctx), r)
 }

@@ -64,6 +64,7 @@ func newServer(running context.Context, a *authority.Authority, options []grpc.S
 	pb.RegisterFrontendServiceServer(server, all)
 	pb.RegisterAdminServiceServer(server, all)
 	pb.RegisterPolicyServiceServer(server, all)
+	pb.RegisterBrowseServiceServer(server, all)
 	pb.RegisterAuditServiceServer(server, all)
 	pb.RegisterCAServiceServer(server, all)
 	pb.RegisterBackupServiceServer(server, all)
@@ -79,6 +80,7 @@ type service struct {
 	pb.UnimplementedAdminServiceServer
 	pb.UnimplementedCAServiceServer
 	pb.UnimplementedPolicyServiceServer
+	pb.UnimplementedBrowseServiceServer
 	pb.UnimplementedAuditServiceServer
 	pb.UnimplementedBackupServiceServer
 	authority *authority.Authority

@@ -49,7 +49,7 @@ func (g *Gate) NoteAttempt(ctx context.Context, f ByRule, cause error) {
 
 // Explain says, for Puppet and for Salt, what admitted a name, and what the rules make of its last request that was not admitted.
 func (g *Gate) Explain(ctx context.Context, caller commit.Caller, name string) (explanations []*pb.Explanation, err error) {
-	if err := caller.Require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := caller.RequireReader(); err != nil {
 		return nil, err
 	}
 	err = g.commit.DB.View(ctx, func(v *state.View) error {
@@ -68,6 +68,15 @@ func (g *Gate) Explain(ctx context.Context, caller commit.Caller, name string) (
 		err = cmp.Or(caller.RequireNames(name), errkind.NotFound.Errorf("nothing is known of %.300q: it has no certificate, key or request, and no attempt of its is still kept", name))
 	}
 	return explanations, err
+}
+
+// ExplainIn is Explain for one kind, and for a caller that has checked who asks. It is nil if nothing is known.
+func (g *Gate) ExplainIn(v *state.View, kind pb.Kind, name string) (*pb.Explanation, error) {
+	p, err := g.Policy(v)
+	if err != nil {
+		return nil, err
+	}
+	return explain(v, p, policy.Host{Kind: kind, Name: name}), nil
 }
 
 func explain(v *state.View, p *policy.Policy, h policy.Host) *pb.Explanation {
@@ -119,7 +128,7 @@ func standing(v *state.View, kind pb.Kind, name string) (e *pb.Explanation, sinc
 		switch {
 		case event.GetKind() != kind:
 		case slices.Contains(admissions, event.GetAction()):
-			if since = at; e.GetAdmittedBy() != "" {
+			if since, e.Admission = at, item; e.GetAdmittedBy() != "" {
 				e.Detail = detail
 			}
 		case free && event.GetAction() == pb.Action_ACTION_CLEANED:

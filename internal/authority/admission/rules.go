@@ -147,7 +147,7 @@ func (f ByRule) describe() string {
 
 // PolicyText returns the policy file, which is empty if none was ever set.
 func (g *Gate) PolicyText(ctx context.Context, caller commit.Caller) (string, error) {
-	if err := caller.RequireFullAdmin(); err != nil {
+	if err := caller.RequireFullReader(); err != nil {
 		return "", err
 	}
 	return state.Read(ctx, g.commit.DB, func(v *state.View) string { return string(v.PolicyText()) })

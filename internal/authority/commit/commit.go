@@ -1,6 +1,7 @@
 package commit
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"slices"
@@ -174,15 +175,23 @@ func (c Caller) Require(roles ...pb.Role) error {
 	return errkind.Forbidden.Errorf("this needs the %s role; get a token for it with `fleetpki token create`", datadir.RoleName(roles[0]))
 }
 
+// RequireReader fails unless the caller is an admin or a viewer.
+func (c Caller) RequireReader() error { return c.Require(pb.Role_ROLE_ADMIN, pb.Role_ROLE_VIEWER) }
+
 // Limited reports whether the caller may act only on names that match its patterns.
 func (c Caller) Limited() bool { return len(c.Grant.GetPatterns()) > 0 }
 
 // RequireFullAdmin fails unless the caller is an admin without limits.
 func (c Caller) RequireFullAdmin() error {
+	return cmp.Or(c.Require(pb.Role_ROLE_ADMIN), c.RequireFullReader())
+}
+
+// RequireFullReader fails unless the caller is an admin or a viewer without limits.
+func (c Caller) RequireFullReader() error {
 	if c.Limited() {
-		return errkind.Forbidden.Errorf("the admin %s is limited to some hosts; ask an admin without limits to do this", c.Grant.GetName())
+		return errkind.Forbidden.Errorf("the %s %s is limited to some hosts; ask an admin without limits to do this", datadir.RoleName(c.Role()), c.Grant.GetName())
 	}
-	return c.Require(pb.Role_ROLE_ADMIN)
+	return c.RequireReader()
 }
 
 // Covers reports whether a name is within the caller's limits.

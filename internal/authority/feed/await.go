@@ -18,7 +18,7 @@ import (
 // Await sends the frontends that have yet to enforce a revision, whenever that
 // changes, and returns after sending none.
 func (f *Feed) Await(ctx context.Context, c commit.Caller, r *pb.AwaitRequest, send func(*pb.AwaitResponse) error) error {
-	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.RequireReader(); err != nil {
 		return err
 	}
 	f.AwaitRedials(ctx)
@@ -67,6 +67,8 @@ func (f *Feed) progress(v *state.View, wanted goal) *pb.AwaitResponse {
 		reply.Frontends++
 		if straggler := wanted.straggler(status); straggler != nil {
 			reply.Stragglers = append(reply.Stragglers, straggler)
+		} else {
+			reply.InForce = append(reply.InForce, status.GetName())
 		}
 	}
 	return reply

@@ -110,6 +110,15 @@ func (j Judge) dependence(holder state.Holder, issuerID string) (depends, unconf
 	}
 }
 
+// Unmoved reports whether a host would hold up the end of the issuer that does not sign.
+func (j Judge) Unmoved(holder state.Holder) bool {
+	if len(j.trust.Issuers) < 2 {
+		return false
+	}
+	depends, unconfirmed := j.dependence(holder, ca.IssuerID(j.trust.Issuers[1]))
+	return depends || unconfirmed
+}
+
 // census is where the fleet stands in a rotation. Its size does not grow with the fleet.
 type census struct {
 	// chain is the one that it was taken under.
@@ -130,7 +139,7 @@ func count(d *pb.Dependents, name string) {
 }
 
 // takeCensus counts the holders that c may see. It takes long in a large fleet, so it holds no lock.
-// Readiness is counted only for the hosts that concern the step.
+// Readiness is counted only for the hosts that concern the step. Without concerned, no host is read.
 func (h *Hierarchy) takeCensus(ctx context.Context, c commit.Caller, trust *state.Trust, concerned func(state.Holder) bool) (*census, error) {
 	r := rotationOf(trust)
 	n := &census{chain: trust.Chain, lagging: hostTally(), unknown: hostTally(), unconfirmed: hostTally()}
@@ -143,6 +152,9 @@ func (h *Hierarchy) takeCensus(ctx context.Context, c commit.Caller, trust *stat
 		return nil
 	}); err != nil {
 		return nil, err
+	}
+	if concerned == nil {
+		return n, nil
 	}
 	on, idle := map[string]*pb.Dependents{oldID: hostTally(), newID: hostTally()}, ca.IssuerID(trust.Issuers[1])
 	err := h.eachHolderPage(ctx, func(page []state.Holder) error {

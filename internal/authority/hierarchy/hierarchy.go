@@ -55,7 +55,7 @@ func holdsRootKey(trust *state.Trust) bool {
 
 // Chain returns the CA certificates.
 func (h *Hierarchy) Chain(ctx context.Context, c commit.Caller) (*pb.Chain, error) {
-	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.RequireReader(); err != nil {
 		return nil, err
 	}
 	chain, err := state.Read(ctx, h.db, (*state.View).Chain)
@@ -70,8 +70,8 @@ func covered(c commit.Caller, names []string) []string {
 }
 
 // Describe tells of the chain, and of what holds a rotation up.
-func (h *Hierarchy) Describe(ctx context.Context, c commit.Caller) (*pb.CADescription, error) {
-	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+func (h *Hierarchy) Describe(ctx context.Context, c commit.Caller, withHosts bool) (*pb.CADescription, error) {
+	if err := c.RequireReader(); err != nil {
 		return nil, err
 	}
 	trust := h.db.Trust()
@@ -90,7 +90,11 @@ func (h *Hierarchy) Describe(ctx context.Context, c commit.Caller) (*pb.CADescri
 	if r.stage == pb.Stage_STAGE_STEADY {
 		return d, nil
 	}
-	n, err := h.takeCensus(ctx, c, trust, everyHost)
+	concerned := everyHost
+	if !withHosts {
+		concerned = nil
+	}
+	n, err := h.takeCensus(ctx, c, trust, concerned)
 	if err != nil {
 		return nil, err
 	}

@@ -214,7 +214,7 @@ type revokedListeners struct {
 // Revoked returns the serials of the authorities' server certificates that are
 // on a CRL and have yet to end, and those CRLs in DER.
 func (l *Listener) Revoked(ctx context.Context, c commit.Caller) (serials, crls [][]byte, err error) {
-	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.RequireReader(); err != nil {
 		return nil, nil, err
 	}
 	trust, err := l.db.CurrentTrust(ctx)

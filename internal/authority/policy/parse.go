@@ -337,8 +337,11 @@ func (r *reader) admin(node *yaml.Node) {
 	if issuer, _ := r.policy.Issuer(entry.identity); issuer.Audience == "" {
 		r.failf(f["identity"], "the identity %s has no audience, so a JWT that was meant for another service would do; give it one", entry.identity)
 	}
-	if role := r.text(f["role"]); role != "admin" {
-		r.failf(cmp.Or(f["role"], node), "write `role: admin`, which is the only role")
+	if entry.role = map[string]pb.Role{"admin": pb.Role_ROLE_ADMIN, "viewer": pb.Role_ROLE_VIEWER}[r.text(f["role"])]; entry.role == pb.Role_ROLE_UNSPECIFIED {
+		r.failf(cmp.Or(f["role"], node), "write `role: admin`, or `role: viewer` for one who changes nothing")
+	}
+	if entry.role == pb.Role_ROLE_VIEWER && f["extensions"] != nil {
+		r.failf(f["extensions"], "a viewer grants nothing; leave out extensions")
 	}
 	if entry.ttl > maxAdminTTL {
 		r.failf(f["ttl"], "an admin by identity lasts 7d at most")

@@ -194,6 +194,7 @@ func (r *Rule) describe(h Host, why mismatch) string {
 // adminEntry makes an admin of whoever meets its condition. Its texts may use what that captures.
 type adminEntry struct {
 	condition
+	role       pb.Role
 	name       string
 	patterns   []string
 	extensions []*pb.Entitlement
@@ -208,7 +209,7 @@ func (p *Policy) MatchAdmin(who *identity.Verified) (grant *pb.Grant, ttl time.D
 		var why mismatch
 		if entry.match(who, &why, func(captured captures) bool {
 			name := peerid.IdentityAdmin(entry.identity, cmp.Or(captured.fill(entry.name), who.User()))
-			grant = &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: name, Patterns: captured.fillAll(entry.patterns)}
+			grant = &pb.Grant{Role: entry.role, Name: name, Patterns: captured.fillAll(entry.patterns)}
 			for _, e := range entry.extensions {
 				grant.Extensions = append(grant.Extensions, &pb.Entitlement{Name: e.GetName(), Values: captured.fillAll(e.GetValues())})
 			}

@@ -13,14 +13,14 @@ import (
 )
 
 // CheckIn stores a statement that the caller has verified, as a sighting and as what the host holds.
-func (p *Presence) CheckIn(ctx context.Context, said *pb.CheckIn) error {
+func (p *Presence) CheckIn(ctx context.Context, frontend string, said *pb.CheckIn) error {
 	now := p.now()
 	_, err := p.db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
 		part := admitted(&tx.View, pb.Kind_KIND_PUPPET, said.GetName())
 		if part == nil {
 			return nil
 		}
-		seen := &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(now), Holding: part.seen.GetHolding()}
+		seen := &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(now), Frontend: frontend, Holding: part.seen.GetHolding()}
 		// A replayed statement is older than the one on record, unless that came from a clock that was ahead.
 		before := seen.GetHolding().GetTime().AsTime()
 		if said.GetHolding() != nil && (said.GetTime().AsTime().After(before) || before.After(now.Add(time.Minute))) {

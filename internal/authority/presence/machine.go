@@ -5,8 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
-
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/salt/idlist"
@@ -72,16 +70,16 @@ func (p *part) clean(tx *state.Tx, why string) error {
 	return nil
 }
 
-// LastSeen returns when the key of an entry was last seen, or nil.
-func LastSeen(v *state.View, e *pb.Entry) *timestamppb.Timestamp {
+// AddLastSeen says in an entry when and where its key was last seen, if ever.
+func AddLastSeen(v *state.View, e *pb.Entry) {
+	var seen *pb.LastSeen
 	switch {
 	case e.GetKind() == pb.Kind_KIND_SALT:
-		return v.LastSeen(e.GetKind(), e.GetName(), e.GetIdentity()).GetTime()
+		seen = v.LastSeen(e.GetKind(), e.GetName(), e.GetIdentity())
 	case e.GetKind() == pb.Kind_KIND_PUPPET && !e.GetSerialOnly():
-		return v.LastSeen(e.GetKind(), e.GetName(), state.HostIdentity(v.Host(e.GetName()))).GetTime()
-	default:
-		return nil
+		seen = v.LastSeen(e.GetKind(), e.GetName(), state.HostIdentity(v.Host(e.GetName())))
 	}
+	e.LastSeen, e.SeenAt = seen.GetTime(), seen.GetFrontend()
 }
 
 // Gone reports whether the machine of a signed host or an accepted key is known to have been silent

@@ -114,7 +114,7 @@ func (p *Presence) Run(ctx context.Context) {
 }
 
 func (p *Presence) flush(ctx context.Context) error {
-	return p.own.Flush(func(batch []*pb.Sighting, _ bool) error { return p.store(ctx, batch, p.now()) })
+	return p.own.Flush(func(batch []*pb.Sighting, _ bool) error { return p.store(ctx, "", batch, p.now()) })
 }
 
 // Report stores a frontend's sightings, and then takes its word for how well it sees.
@@ -126,7 +126,7 @@ func (p *Presence) Report(ctx context.Context, c commit.Caller, r *pb.ReportSigh
 		return nil, errkind.Invalid.Errorf("a call takes %d sightings at most; send them in batches", sighting.MaxBatch)
 	}
 	now := p.now()
-	if err := p.store(ctx, r.GetSightings(), now); err != nil {
+	if err := p.store(ctx, c.Grant.GetName(), r.GetSightings(), now); err != nil {
 		return nil, err
 	}
 	for _, l := range r.GetLookouts() {
@@ -145,7 +145,7 @@ func (p *Presence) Report(ctx context.Context, c commit.Caller, r *pb.ReportSigh
 }
 
 // store keeps the sightings of keys that are admitted, and drops the others.
-func (p *Presence) store(ctx context.Context, batch []*pb.Sighting, now time.Time) error {
+func (p *Presence) store(ctx context.Context, frontend string, batch []*pb.Sighting, now time.Time) error {
 	if len(batch) == 0 {
 		return nil
 	}
@@ -175,6 +175,9 @@ func (p *Presence) store(ctx context.Context, batch []*pb.Sighting, now time.Tim
 			}
 			if seen.ShownIssuerId = part.seen.GetShownIssuerId(); s.GetIssuerId() != "" && (said.Equal(at) || seen.GetShownIssuerId() == "") {
 				seen.ShownIssuerId = commit.Clip(s.GetIssuerId(), 100)
+			}
+			if seen.Frontend = part.seen.GetFrontend(); said.Equal(at) {
+				seen.Frontend = frontend
 			}
 			if s.GetListed() {
 				seen.Listed = seen.GetTime()

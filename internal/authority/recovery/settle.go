@@ -23,7 +23,7 @@ import (
 
 // Losses lists a page of what is yet to be settled.
 func (rec *Recovery) Losses(ctx context.Context, c commit.Caller, r *pb.ListLossesRequest) (*pb.ListLossesResponse, error) {
-	if err := c.RequireFullAdmin(); err != nil {
+	if err := c.RequireFullReader(); err != nil {
 		return nil, err
 	}
 	return state.Read(ctx, rec.db, func(v *state.View) *pb.ListLossesResponse {

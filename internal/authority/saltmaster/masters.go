@@ -42,7 +42,7 @@ func New(m *commit.Committer, keys *signer.Keyring, s *signer.Signer, f *feed.Fe
 
 // List returns the keys of the Salt masters, and the key that signs them.
 func (m *Masters) List(ctx context.Context, c commit.Caller) (*pb.ListMastersResponse, error) {
-	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
+	if err := c.RequireReader(); err != nil {
 		return nil, err
 	}
 	return state.Read(ctx, m.db, func(v *state.View) *pb.ListMastersResponse {

@@ -19,7 +19,7 @@ const minionPage, maxExamples = 2000, 3
 
 // Unmoved returns a page of the minions that are not known to hold the newest master_sign key.
 func (m *Masters) Unmoved(ctx context.Context, c commit.Caller, after string) (*pb.ListUnmovedResponse, error) {
-	if err := c.RequireFullAdmin(); err != nil {
+	if err := c.RequireFullReader(); err != nil {
 		return nil, err
 	}
 	return state.Read(ctx, m.db, func(v *state.View) *pb.ListUnmovedResponse { return unmoved(v, after) })

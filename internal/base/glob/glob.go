@@ -136,3 +136,48 @@ func firstRange(set []rune) (low, high rune, width int) {
 	}
 	return set[0], set[0], 1
 }
+
+// Matcher is MatchAny for trying on many names. It is quickest for patterns whose only wildcard is the star.
+func Matcher(patterns ...string) func(name string) bool {
+	var starred [][]string
+	var others []string
+	for _, pattern := range patterns {
+		if parts := strings.Split(pattern, "*"); len(parts) > 1 && !strings.ContainsAny(pattern, "?[") {
+			starred = append(starred, parts)
+		} else {
+			others = append(others, pattern)
+		}
+	}
+	return func(name string) bool {
+		for _, parts := range starred {
+			if hasParts(name, parts) {
+				return true
+			}
+		}
+		for _, pattern := range others {
+			if strings.HasPrefix(name, Prefix(pattern)) && Match(pattern, name) {
+				return true
+			}
+		}
+		return false
+	}
+}
+
+// hasParts reports whether name starts with the first part, ends with the last, and has the others in between, in order.
+func hasParts(name string, parts []string) bool {
+	rest, ok := strings.CutPrefix(name, parts[0])
+	for i := 1; ok && i < len(parts)-1; i++ {
+		_, rest, ok = strings.Cut(rest, parts[i])
+	}
+	return ok && strings.HasSuffix(rest, parts[len(parts)-1])
+}
+
+// Searcher matches names, which must be in lower case, with what somebody typed into a search box in any
+// case. That is a pattern for the whole name, or else any part of it.
+func Searcher(search string) func(lowerName string) bool {
+	if search = strings.ToLower(search); !IsPattern(search) {
+		return func(name string) bool { return strings.Contains(name, search) }
+	}
+	matches := Matcher(search)
+	return func(name string) bool { return name == search || matches(name) }
+}

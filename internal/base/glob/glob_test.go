@@ -96,3 +96,19 @@ func TestExpressionMatchesWhatItsPatternDoes(t *testing.T) {
 		assert.Equal(t, glob.Match(pattern, name), regexp.MustCompile(`(?s)\A`+glob.Expression(pattern)+`\z`).MatchString(name), "%q on %q", pattern, name)
 	}
 }
+
+func TestAMatcherAgreesWithMatch(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	text := func(alphabet string) string {
+		letters := []rune(alphabet)
+		made := make([]rune, random.IntN(6))
+		for i := range made {
+			made[i] = letters[random.IntN(len(letters))]
+		}
+		return string(made)
+	}
+	for range 20_000 {
+		pattern, name := text("aé**?[]"), text("aaé[")
+		assert.Equal(t, glob.Match(pattern, name), glob.Matcher(pattern)(name), "%q on %q", pattern, name)
+	}
+}

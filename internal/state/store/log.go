@@ -58,14 +58,14 @@ func SetHead(w Writer, head Position) {
 // Append adds an entry to the log and returns its position.
 func Append(w Writer, payload []byte) Position {
 	head := Head(w).Next(payload)
-	w.Put(logKey(head.Revision), slices.Concat(head.Hash, payload))
+	w.Put(LogKey(head.Revision), slices.Concat(head.Hash, payload))
 	SetHead(w, head)
 	return head
 }
 
 // EntryAt returns the entry with this revision, if there is one.
 func EntryAt(r Reader, revision uint64) (Entry, bool) {
-	return entryOf(revision, r.Get(logKey(revision)))
+	return entryOf(revision, r.Get(LogKey(revision)))
 }
 
 func entryOf(revision uint64, value []byte) (Entry, bool) {
@@ -79,13 +79,14 @@ func entryOf(revision uint64, value []byte) (Entry, bool) {
 func Entries(r Reader, after uint64) iter.Seq[Entry] {
 	return func(yield func(Entry) bool) {
 		revision := after
-		for key, value := range r.Scan(logPrefix, logKey(after)) {
+		for key, value := range r.Scan(logPrefix, LogKey(after)) {
 			revision++
-			if entry, ok := entryOf(revision, value); !ok || key != logKey(revision) || !yield(entry) {
+			if entry, ok := entryOf(revision, value); !ok || key != LogKey(revision) || !yield(entry) {
 				return
 			}
 		}
 	}
 }
 
-func logKey(revision uint64) string { return fmt.Sprintf("%s%016x", logPrefix, revision) }
+// LogKey is where the entry with a revision is kept.
+func LogKey(revision uint64) string { return fmt.Sprintf("%s%016x", logPrefix, revision) }

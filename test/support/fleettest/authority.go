@@ -21,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/offline"
 	"github.com/fleetpki/fleetpki/internal/server"
+	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 )
 
@@ -135,9 +136,10 @@ func (a *Authority) TokenFile(role pb.Role, name string, altNames ...string) str
 func (a *Authority) Join(grant *pb.Grant) (*client.Client, string) {
 	a.t.Helper()
 	dir := a.t.TempDir()
-	_, err := client.Join(a.t.Context(), dir, grant.GetRole(), []string{a.GRPCAddress}, a.Token(&pb.CreateTokenRequest{Grant: grant}))
+	role := state.HolderRole(grant.GetRole())
+	_, err := client.Join(a.t.Context(), dir, role, []string{a.GRPCAddress}, a.Token(&pb.CreateTokenRequest{Grant: grant}))
 	require.NoError(a.t, err)
-	c, err := client.Open(dir, grant.GetRole(), nil)
+	c, err := client.Open(dir, role, nil)
 	require.NoError(a.t, err)
 	a.t.Cleanup(func() { _ = c.Close() })
 	return c, dir

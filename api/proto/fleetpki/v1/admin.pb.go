@@ -414,8 +414,14 @@ type Entry struct {
 	// In passed_over: why nobody knows whether the host is gone.
 	Unknown string `protobuf:"bytes,20,opt,name=unknown,proto3" json:"unknown,omitempty"`
 	// What a Puppet host last said that it holds.
-	Holding       *Holding  `protobuf:"bytes,21,opt,name=holding,proto3" json:"holding,omitempty"`
-	Readiness     Readiness `protobuf:"varint,22,opt,name=readiness,proto3,enum=fleetpki.v1.Readiness" json:"readiness,omitempty"`
+	Holding   *Holding  `protobuf:"bytes,21,opt,name=holding,proto3" json:"holding,omitempty"`
+	Readiness Readiness `protobuf:"varint,22,opt,name=readiness,proto3,enum=fleetpki.v1.Readiness" json:"readiness,omitempty"`
+	// The frontend that saw it last, unless the authority itself did.
+	SeenAt string `protobuf:"bytes,23,opt,name=seen_at,json=seenAt,proto3" json:"seen_at,omitempty"`
+	// During a rotation: it is not known to have left the issuer that does not sign.
+	Unmoved bool `protobuf:"varint,24,opt,name=unmoved,proto3" json:"unmoved,omitempty"`
+	// Its certificate is unrevoked, and has ended by the authority's clock.
+	Expired       bool `protobuf:"varint,25,opt,name=expired,proto3" json:"expired,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -602,6 +608,27 @@ func (x *Entry) GetReadiness() Readiness {
 		return x.Readiness
 	}
 	return Readiness_READINESS_UNSPECIFIED
+}
+
+func (x *Entry) GetSeenAt() string {
+	if x != nil {
+		return x.SeenAt
+	}
+	return ""
+}
+
+func (x *Entry) GetUnmoved() bool {
+	if x != nil {
+		return x.Unmoved
+	}
+	return false
+}
+
+func (x *Entry) GetExpired() bool {
+	if x != nil {
+		return x.Expired
+	}
+	return false
 }
 
 type ListRequest struct {
@@ -1881,7 +1908,9 @@ type AwaitResponse struct {
 	// Empty in the last message.
 	Stragglers []*Straggler `protobuf:"bytes,2,rep,name=stragglers,proto3" json:"stragglers,omitempty"`
 	// In the last message: the hosts that frontends keep out whatever was decided, of those that the caller covers.
-	Blocks        []*Block `protobuf:"bytes,3,rep,name=blocks,proto3" json:"blocks,omitempty"`
+	Blocks []*Block `protobuf:"bytes,3,rep,name=blocks,proto3" json:"blocks,omitempty"`
+	// The frontends that enforce it.
+	InForce       []string `protobuf:"bytes,4,rep,name=in_force,json=inForce,proto3" json:"in_force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1933,6 +1962,13 @@ func (x *AwaitResponse) GetStragglers() []*Straggler {
 func (x *AwaitResponse) GetBlocks() []*Block {
 	if x != nil {
 		return x.Blocks
+	}
+	return nil
+}
+
+func (x *AwaitResponse) GetInForce() []string {
+	if x != nil {
+		return x.InForce
 	}
 	return nil
 }
@@ -2062,7 +2098,9 @@ func (x *Straggler) GetBlocked() bool {
 }
 
 type StatusRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The caller asks again and again, as a console does, so the authority is to keep its hosts indexed.
+	Browsing      bool `protobuf:"varint,1,opt,name=browsing,proto3" json:"browsing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2097,6 +2135,13 @@ func (*StatusRequest) Descriptor() ([]byte, []int) {
 	return file_fleetpki_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
+func (x *StatusRequest) GetBrowsing() bool {
+	if x != nil {
+		return x.Browsing
+	}
+	return false
+}
+
 type StatusResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Version  string                 `protobuf:"bytes,1,opt,name=version,proto3" json:"version,omitempty"`
@@ -2113,7 +2158,9 @@ type StatusResponse struct {
 	// All that is wrong or unknown in the fleet, faults first.
 	Findings []*HealthFinding `protobuf:"bytes,9,rep,name=findings,proto3" json:"findings,omitempty"`
 	// Absent until the hosts have been counted.
-	HostExpiry    *HostExpiry `protobuf:"bytes,10,opt,name=host_expiry,json=hostExpiry,proto3" json:"host_expiry,omitempty"`
+	HostExpiry *HostExpiry `protobuf:"bytes,10,opt,name=host_expiry,json=hostExpiry,proto3" json:"host_expiry,omitempty"`
+	// Who the caller is.
+	Caller        *Grant `protobuf:"bytes,11,opt,name=caller,proto3" json:"caller,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2214,6 +2261,13 @@ func (x *StatusResponse) GetFindings() []*HealthFinding {
 func (x *StatusResponse) GetHostExpiry() *HostExpiry {
 	if x != nil {
 		return x.HostExpiry
+	}
+	return nil
+}
+
+func (x *StatusResponse) GetCaller() *Grant {
+	if x != nil {
+		return x.Caller
 	}
 	return nil
 }
@@ -3792,7 +3846,7 @@ var File_fleetpki_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x18fleetpki/v1/master.proto\x1a\x19fleetpki/v1/records.proto\x1a\x19fleetpki/v1/renewal.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\x06\n" +
+	"\x17fleetpki/v1/admin.proto\x12\vfleetpki.v1\x1a\x1afleetpki/v1/frontend.proto\x1a\x18fleetpki/v1/health.proto\x1a\x15fleetpki/v1/log.proto\x1a\x18fleetpki/v1/master.proto\x1a\x19fleetpki/v1/records.proto\x1a\x19fleetpki/v1/renewal.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xba\a\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
@@ -3820,7 +3874,10 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\x06issuer\x18\x13 \x01(\tR\x06issuer\x12\x18\n" +
 	"\aunknown\x18\x14 \x01(\tR\aunknown\x12.\n" +
 	"\aholding\x18\x15 \x01(\v2\x14.fleetpki.v1.HoldingR\aholding\x124\n" +
-	"\treadiness\x18\x16 \x01(\x0e2\x16.fleetpki.v1.ReadinessR\treadiness\x1a=\n" +
+	"\treadiness\x18\x16 \x01(\x0e2\x16.fleetpki.v1.ReadinessR\treadiness\x12\x17\n" +
+	"\aseen_at\x18\x17 \x01(\tR\x06seenAt\x12\x18\n" +
+	"\aunmoved\x18\x18 \x01(\bR\aunmoved\x12\x18\n" +
+	"\aexpired\x18\x19 \x01(\bR\aexpired\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe7\x04\n" +
@@ -3915,13 +3972,14 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\bdecision\x18\x01 \x01(\v2\x15.fleetpki.v1.DecisionR\bdecision\"f\n" +
 	"\fAwaitRequest\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12:\n" +
-	"\venforcement\x18\x02 \x01(\x0e2\x18.fleetpki.v1.EnforcementR\venforcement\"\x91\x01\n" +
+	"\venforcement\x18\x02 \x01(\x0e2\x18.fleetpki.v1.EnforcementR\venforcement\"\xac\x01\n" +
 	"\rAwaitResponse\x12\x1c\n" +
 	"\tfrontends\x18\x01 \x01(\rR\tfrontends\x126\n" +
 	"\n" +
 	"stragglers\x18\x02 \x03(\v2\x16.fleetpki.v1.StragglerR\n" +
 	"stragglers\x12*\n" +
-	"\x06blocks\x18\x03 \x03(\v2\x12.fleetpki.v1.BlockR\x06blocks\"^\n" +
+	"\x06blocks\x18\x03 \x03(\v2\x12.fleetpki.v1.BlockR\x06blocks\x12\x19\n" +
+	"\bin_force\x18\x04 \x03(\tR\ainForce\"^\n" +
 	"\x05Block\x12\x1a\n" +
 	"\bfrontend\x18\x01 \x01(\tR\bfrontend\x12%\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
@@ -3929,8 +3987,9 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\tStraggler\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x18\n" +
-	"\ablocked\x18\x03 \x01(\bR\ablocked\"\x0f\n" +
-	"\rStatusRequest\"\xe1\x03\n" +
+	"\ablocked\x18\x03 \x01(\bR\ablocked\"+\n" +
+	"\rStatusRequest\x12\x1a\n" +
+	"\bbrowsing\x18\x01 \x01(\bR\bbrowsing\"\x8d\x04\n" +
 	"\x0eStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n" +
@@ -3943,7 +4002,8 @@ const file_fleetpki_v1_admin_proto_rawDesc = "" +
 	"\bfindings\x18\t \x03(\v2\x1a.fleetpki.v1.HealthFindingR\bfindings\x128\n" +
 	"\vhost_expiry\x18\n" +
 	" \x01(\v2\x17.fleetpki.v1.HostExpiryR\n" +
-	"hostExpiry\":\n" +
+	"hostExpiry\x12*\n" +
+	"\x06caller\x18\v \x01(\v2\x12.fleetpki.v1.GrantR\x06caller\":\n" +
 	"\n" +
 	"HostExpiry\x12\x16\n" +
 	"\x06ending\x18\x01 \x01(\x04R\x06ending\x12\x14\n" +
@@ -4213,9 +4273,9 @@ var file_fleetpki_v1_admin_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),         // 64: google.protobuf.Duration
 	(*HistoryItem)(nil),                 // 65: fleetpki.v1.HistoryItem
 	(*HealthFinding)(nil),               // 66: fleetpki.v1.HealthFinding
-	(*Report)(nil),                      // 67: fleetpki.v1.Report
-	(*Pool)(nil),                        // 68: fleetpki.v1.Pool
-	(*Grant)(nil),                       // 69: fleetpki.v1.Grant
+	(*Grant)(nil),                       // 67: fleetpki.v1.Grant
+	(*Report)(nil),                      // 68: fleetpki.v1.Report
+	(*Pool)(nil),                        // 69: fleetpki.v1.Pool
 	(*Terms)(nil),                       // 70: fleetpki.v1.Terms
 	(*Record)(nil),                      // 71: fleetpki.v1.Record
 	(*CRLSet)(nil),                      // 72: fleetpki.v1.CRLSet
@@ -4283,88 +4343,89 @@ var file_fleetpki_v1_admin_proto_depIdxs = []int32{
 	33,  // 50: fleetpki.v1.StatusResponse.warnings:type_name -> fleetpki.v1.Warning
 	66,  // 51: fleetpki.v1.StatusResponse.findings:type_name -> fleetpki.v1.HealthFinding
 	32,  // 52: fleetpki.v1.StatusResponse.host_expiry:type_name -> fleetpki.v1.HostExpiry
-	4,   // 53: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
-	62,  // 54: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
-	62,  // 55: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
-	64,  // 56: fleetpki.v1.IssuerStatus.crl_ttl:type_name -> google.protobuf.Duration
-	60,  // 57: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
-	61,  // 58: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
-	62,  // 59: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
-	67,  // 60: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
-	64,  // 61: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
-	62,  // 62: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
-	68,  // 63: fleetpki.v1.FrontendStatus.pool:type_name -> fleetpki.v1.Pool
-	69,  // 64: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
-	64,  // 65: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	60,  // 66: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
-	58,  // 67: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
-	70,  // 68: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
-	62,  // 69: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
-	60,  // 70: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
-	69,  // 71: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
-	5,   // 72: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
-	62,  // 73: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
-	60,  // 74: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
-	59,  // 75: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
-	70,  // 76: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
-	39,  // 77: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
-	39,  // 78: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
-	60,  // 79: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
-	71,  // 80: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
-	72,  // 81: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
-	73,  // 82: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
-	35,  // 83: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
-	46,  // 84: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
-	74,  // 85: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	75,  // 86: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
-	74,  // 87: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	55,  // 88: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
-	62,  // 89: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
-	7,   // 90: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
-	9,   // 91: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
-	16,  // 92: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
-	18,  // 93: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
-	20,  // 94: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
-	22,  // 95: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
-	24,  // 96: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
-	26,  // 97: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
-	30,  // 98: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
-	37,  // 99: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
-	40,  // 100: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
-	42,  // 101: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
-	44,  // 102: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
-	47,  // 103: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
-	49,  // 104: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
-	51,  // 105: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
-	76,  // 106: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
-	77,  // 107: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
-	78,  // 108: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
-	53,  // 109: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
-	8,   // 110: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
-	10,  // 111: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
-	17,  // 112: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
-	19,  // 113: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
-	21,  // 114: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
-	23,  // 115: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
-	25,  // 116: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
-	27,  // 117: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
-	31,  // 118: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
-	38,  // 119: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
-	41,  // 120: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
-	43,  // 121: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
-	45,  // 122: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
-	48,  // 123: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
-	50,  // 124: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
-	52,  // 125: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
-	79,  // 126: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
-	80,  // 127: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
-	81,  // 128: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
-	54,  // 129: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
-	110, // [110:130] is the sub-list for method output_type
-	90,  // [90:110] is the sub-list for method input_type
-	90,  // [90:90] is the sub-list for extension type_name
-	90,  // [90:90] is the sub-list for extension extendee
-	0,   // [0:90] is the sub-list for field type_name
+	67,  // 53: fleetpki.v1.StatusResponse.caller:type_name -> fleetpki.v1.Grant
+	4,   // 54: fleetpki.v1.Warning.kind:type_name -> fleetpki.v1.WarningKind
+	62,  // 55: fleetpki.v1.IssuerStatus.not_after:type_name -> google.protobuf.Timestamp
+	62,  // 56: fleetpki.v1.IssuerStatus.crl_next_update:type_name -> google.protobuf.Timestamp
+	64,  // 57: fleetpki.v1.IssuerStatus.crl_ttl:type_name -> google.protobuf.Duration
+	60,  // 58: fleetpki.v1.Count.kind:type_name -> fleetpki.v1.Kind
+	61,  // 59: fleetpki.v1.Count.state:type_name -> fleetpki.v1.State
+	62,  // 60: fleetpki.v1.FrontendStatus.last_seen:type_name -> google.protobuf.Timestamp
+	68,  // 61: fleetpki.v1.FrontendStatus.report:type_name -> fleetpki.v1.Report
+	64,  // 62: fleetpki.v1.FrontendStatus.clock_skew:type_name -> google.protobuf.Duration
+	62,  // 63: fleetpki.v1.FrontendStatus.not_after:type_name -> google.protobuf.Timestamp
+	69,  // 64: fleetpki.v1.FrontendStatus.pool:type_name -> fleetpki.v1.Pool
+	67,  // 65: fleetpki.v1.CreateTokenRequest.grant:type_name -> fleetpki.v1.Grant
+	64,  // 66: fleetpki.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	60,  // 67: fleetpki.v1.CreateTokenRequest.kind:type_name -> fleetpki.v1.Kind
+	58,  // 68: fleetpki.v1.CreateTokenRequest.extensions:type_name -> fleetpki.v1.CreateTokenRequest.ExtensionsEntry
+	70,  // 69: fleetpki.v1.CreateTokenRequest.terms:type_name -> fleetpki.v1.Terms
+	62,  // 70: fleetpki.v1.CreateTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	60,  // 71: fleetpki.v1.CreateTokenResponse.kind:type_name -> fleetpki.v1.Kind
+	67,  // 72: fleetpki.v1.TokenInfo.grant:type_name -> fleetpki.v1.Grant
+	5,   // 73: fleetpki.v1.TokenInfo.state:type_name -> fleetpki.v1.TokenState
+	62,  // 74: fleetpki.v1.TokenInfo.expires:type_name -> google.protobuf.Timestamp
+	60,  // 75: fleetpki.v1.TokenInfo.admits:type_name -> fleetpki.v1.Kind
+	59,  // 76: fleetpki.v1.TokenInfo.extensions:type_name -> fleetpki.v1.TokenInfo.ExtensionsEntry
+	70,  // 77: fleetpki.v1.TokenInfo.terms:type_name -> fleetpki.v1.Terms
+	39,  // 78: fleetpki.v1.ListTokensResponse.tokens:type_name -> fleetpki.v1.TokenInfo
+	39,  // 79: fleetpki.v1.RevokeTokenResponse.token:type_name -> fleetpki.v1.TokenInfo
+	60,  // 80: fleetpki.v1.ExportRequest.kind:type_name -> fleetpki.v1.Kind
+	71,  // 81: fleetpki.v1.ExportResponse.records:type_name -> fleetpki.v1.Record
+	72,  // 82: fleetpki.v1.ExportResponse.crls:type_name -> fleetpki.v1.CRLSet
+	73,  // 83: fleetpki.v1.ImportMinionsRequest.minions:type_name -> fleetpki.v1.Minion
+	35,  // 84: fleetpki.v1.ImportMinionsResponse.imported:type_name -> fleetpki.v1.Count
+	46,  // 85: fleetpki.v1.ImportMinionsResponse.findings:type_name -> fleetpki.v1.Finding
+	74,  // 86: fleetpki.v1.ImportMasterSigningResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	75,  // 87: fleetpki.v1.ListMastersResponse.masters:type_name -> fleetpki.v1.Master
+	74,  // 88: fleetpki.v1.ListMastersResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	55,  // 89: fleetpki.v1.CountExpiriesResponse.months:type_name -> fleetpki.v1.MonthCount
+	62,  // 90: fleetpki.v1.MonthCount.start:type_name -> google.protobuf.Timestamp
+	7,   // 91: fleetpki.v1.AdminService.List:input_type -> fleetpki.v1.ListRequest
+	9,   // 92: fleetpki.v1.AdminService.Show:input_type -> fleetpki.v1.ShowRequest
+	16,  // 93: fleetpki.v1.AdminService.Sign:input_type -> fleetpki.v1.SignRequest
+	18,  // 94: fleetpki.v1.AdminService.Accept:input_type -> fleetpki.v1.AcceptRequest
+	20,  // 95: fleetpki.v1.AdminService.Reject:input_type -> fleetpki.v1.RejectRequest
+	22,  // 96: fleetpki.v1.AdminService.Revoke:input_type -> fleetpki.v1.RevokeRequest
+	24,  // 97: fleetpki.v1.AdminService.Clean:input_type -> fleetpki.v1.CleanRequest
+	26,  // 98: fleetpki.v1.AdminService.Await:input_type -> fleetpki.v1.AwaitRequest
+	30,  // 99: fleetpki.v1.AdminService.Status:input_type -> fleetpki.v1.StatusRequest
+	37,  // 100: fleetpki.v1.AdminService.CreateToken:input_type -> fleetpki.v1.CreateTokenRequest
+	40,  // 101: fleetpki.v1.AdminService.ListTokens:input_type -> fleetpki.v1.ListTokensRequest
+	42,  // 102: fleetpki.v1.AdminService.RevokeToken:input_type -> fleetpki.v1.RevokeTokenRequest
+	44,  // 103: fleetpki.v1.AdminService.Export:input_type -> fleetpki.v1.ExportRequest
+	47,  // 104: fleetpki.v1.AdminService.ImportMinions:input_type -> fleetpki.v1.ImportMinionsRequest
+	49,  // 105: fleetpki.v1.AdminService.ImportMasterSigning:input_type -> fleetpki.v1.ImportMasterSigningRequest
+	51,  // 106: fleetpki.v1.AdminService.ListMasters:input_type -> fleetpki.v1.ListMastersRequest
+	76,  // 107: fleetpki.v1.AdminService.OrderMaster:input_type -> fleetpki.v1.OrderMasterRequest
+	77,  // 108: fleetpki.v1.AdminService.RotateSigning:input_type -> fleetpki.v1.RotateSigningRequest
+	78,  // 109: fleetpki.v1.AdminService.ListUnmoved:input_type -> fleetpki.v1.ListUnmovedRequest
+	53,  // 110: fleetpki.v1.AdminService.CountExpiries:input_type -> fleetpki.v1.CountExpiriesRequest
+	8,   // 111: fleetpki.v1.AdminService.List:output_type -> fleetpki.v1.ListResponse
+	10,  // 112: fleetpki.v1.AdminService.Show:output_type -> fleetpki.v1.ShowResponse
+	17,  // 113: fleetpki.v1.AdminService.Sign:output_type -> fleetpki.v1.SignResponse
+	19,  // 114: fleetpki.v1.AdminService.Accept:output_type -> fleetpki.v1.AcceptResponse
+	21,  // 115: fleetpki.v1.AdminService.Reject:output_type -> fleetpki.v1.RejectResponse
+	23,  // 116: fleetpki.v1.AdminService.Revoke:output_type -> fleetpki.v1.RevokeResponse
+	25,  // 117: fleetpki.v1.AdminService.Clean:output_type -> fleetpki.v1.CleanResponse
+	27,  // 118: fleetpki.v1.AdminService.Await:output_type -> fleetpki.v1.AwaitResponse
+	31,  // 119: fleetpki.v1.AdminService.Status:output_type -> fleetpki.v1.StatusResponse
+	38,  // 120: fleetpki.v1.AdminService.CreateToken:output_type -> fleetpki.v1.CreateTokenResponse
+	41,  // 121: fleetpki.v1.AdminService.ListTokens:output_type -> fleetpki.v1.ListTokensResponse
+	43,  // 122: fleetpki.v1.AdminService.RevokeToken:output_type -> fleetpki.v1.RevokeTokenResponse
+	45,  // 123: fleetpki.v1.AdminService.Export:output_type -> fleetpki.v1.ExportResponse
+	48,  // 124: fleetpki.v1.AdminService.ImportMinions:output_type -> fleetpki.v1.ImportMinionsResponse
+	50,  // 125: fleetpki.v1.AdminService.ImportMasterSigning:output_type -> fleetpki.v1.ImportMasterSigningResponse
+	52,  // 126: fleetpki.v1.AdminService.ListMasters:output_type -> fleetpki.v1.ListMastersResponse
+	79,  // 127: fleetpki.v1.AdminService.OrderMaster:output_type -> fleetpki.v1.OrderMasterResponse
+	80,  // 128: fleetpki.v1.AdminService.RotateSigning:output_type -> fleetpki.v1.RotateSigningResponse
+	81,  // 129: fleetpki.v1.AdminService.ListUnmoved:output_type -> fleetpki.v1.ListUnmovedResponse
+	54,  // 130: fleetpki.v1.AdminService.CountExpiries:output_type -> fleetpki.v1.CountExpiriesResponse
+	111, // [111:131] is the sub-list for method output_type
+	91,  // [91:111] is the sub-list for method input_type
+	91,  // [91:91] is the sub-list for extension type_name
+	91,  // [91:91] is the sub-list for extension extendee
+	0,   // [0:91] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_admin_proto_init() }

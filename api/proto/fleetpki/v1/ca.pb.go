@@ -519,7 +519,9 @@ func (x *GetChainResponse) GetCrls() [][]byte {
 type DescribeCARequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Also fill to_revoke, which reads the whole log.
-	ToRevoke      bool `protobuf:"varint,1,opt,name=to_revoke,json=toRevoke,proto3" json:"to_revoke,omitempty"`
+	ToRevoke bool `protobuf:"varint,1,opt,name=to_revoke,json=toRevoke,proto3" json:"to_revoke,omitempty"`
+	// Count no hosts, which is what takes long in a large fleet.
+	WithoutHosts  bool `protobuf:"varint,2,opt,name=without_hosts,json=withoutHosts,proto3" json:"without_hosts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -557,6 +559,13 @@ func (*DescribeCARequest) Descriptor() ([]byte, []int) {
 func (x *DescribeCARequest) GetToRevoke() bool {
 	if x != nil {
 		return x.ToRevoke
+	}
+	return false
+}
+
+func (x *DescribeCARequest) GetWithoutHosts() bool {
+	if x != nil {
+		return x.WithoutHosts
 	}
 	return false
 }
@@ -1193,9 +1202,10 @@ const file_fleetpki_v1_ca_proto_rawDesc = "" +
 	"\x10GetChainResponse\x12(\n" +
 	"\x05chain\x18\x01 \x01(\v2\x12.fleetpki.v1.ChainR\x05chain\x12+\n" +
 	"\x11revoked_listeners\x18\x02 \x03(\fR\x10revokedListeners\x12\x12\n" +
-	"\x04crls\x18\x03 \x03(\fR\x04crls\"0\n" +
+	"\x04crls\x18\x03 \x03(\fR\x04crls\"U\n" +
 	"\x11DescribeCARequest\x12\x1b\n" +
-	"\tto_revoke\x18\x01 \x01(\bR\btoRevoke\"o\n" +
+	"\tto_revoke\x18\x01 \x01(\bR\btoRevoke\x12#\n" +
+	"\rwithout_hosts\x18\x02 \x01(\bR\fwithoutHosts\"o\n" +
 	"\x12DescribeCAResponse\x12<\n" +
 	"\vdescription\x18\x01 \x01(\v2\x1a.fleetpki.v1.CADescriptionR\vdescription\x12\x1b\n" +
 	"\tto_revoke\x18\x02 \x03(\fR\btoRevoke\"a\n" +

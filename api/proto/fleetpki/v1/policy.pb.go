@@ -311,7 +311,9 @@ type Explanation struct {
 	// Why it was not admitted then.
 	Refusal string `protobuf:"bytes,10,opt,name=refusal,proto3" json:"refusal,omitempty"`
 	// What each rule, as it stands now, makes of it.
-	Rules         []*RuleVerdict `protobuf:"bytes,11,rep,name=rules,proto3" json:"rules,omitempty"`
+	Rules []*RuleVerdict `protobuf:"bytes,11,rep,name=rules,proto3" json:"rules,omitempty"`
+	// The admission that detail is about, as the audit trail has it.
+	Admission     *HistoryItem `protobuf:"bytes,12,opt,name=admission,proto3" json:"admission,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -419,6 +421,13 @@ func (x *Explanation) GetRefusal() string {
 func (x *Explanation) GetRules() []*RuleVerdict {
 	if x != nil {
 		return x.Rules
+	}
+	return nil
+}
+
+func (x *Explanation) GetAdmission() *HistoryItem {
+	if x != nil {
+		return x.Admission
 	}
 	return nil
 }
@@ -646,7 +655,7 @@ var File_fleetpki_v1_policy_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_policy_proto_rawDesc = "" +
 	"\n" +
-	"\x18fleetpki/v1/policy.proto\x12\vfleetpki.v1\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
+	"\x18fleetpki/v1/policy.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
 	"\x10GetPolicyRequest\"'\n" +
 	"\x11GetPolicyResponse\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\tR\x04text\"?\n" +
@@ -658,7 +667,7 @@ const file_fleetpki_v1_policy_proto_rawDesc = "" +
 	"\x0eExplainRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"O\n" +
 	"\x0fExplainResponse\x12<\n" +
-	"\fexplanations\x18\x01 \x03(\v2\x18.fleetpki.v1.ExplanationR\fexplanations\"\xf7\x02\n" +
+	"\fexplanations\x18\x01 \x03(\v2\x18.fleetpki.v1.ExplanationR\fexplanations\"\xaf\x03\n" +
 	"\vExplanation\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12(\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x12.fleetpki.v1.StateR\x05state\x12\x1f\n" +
@@ -674,7 +683,8 @@ const file_fleetpki_v1_policy_proto_rawDesc = "" +
 	"\x06claims\x18\t \x01(\tR\x06claims\x12\x18\n" +
 	"\arefusal\x18\n" +
 	" \x01(\tR\arefusal\x12.\n" +
-	"\x05rules\x18\v \x03(\v2\x18.fleetpki.v1.RuleVerdictR\x05rules\"M\n" +
+	"\x05rules\x18\v \x03(\v2\x18.fleetpki.v1.RuleVerdictR\x05rules\x126\n" +
+	"\tadmission\x18\f \x01(\v2\x18.fleetpki.v1.HistoryItemR\tadmission\"M\n" +
 	"\vRuleVerdict\x12\x12\n" +
 	"\x04rule\x18\x01 \x01(\tR\x04rule\x12\x12\n" +
 	"\x04fits\x18\x02 \x01(\bR\x04fits\x12\x16\n" +
@@ -734,6 +744,7 @@ var file_fleetpki_v1_policy_proto_goTypes = []any{
 	(Kind)(0),                     // 12: fleetpki.v1.Kind
 	(State)(0),                    // 13: fleetpki.v1.State
 	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
+	(*HistoryItem)(nil),           // 15: fleetpki.v1.HistoryItem
 }
 var file_fleetpki_v1_policy_proto_depIdxs = []int32{
 	6,  // 0: fleetpki.v1.ExplainResponse.explanations:type_name -> fleetpki.v1.Explanation
@@ -741,22 +752,23 @@ var file_fleetpki_v1_policy_proto_depIdxs = []int32{
 	13, // 2: fleetpki.v1.Explanation.state:type_name -> fleetpki.v1.State
 	14, // 3: fleetpki.v1.Explanation.asked:type_name -> google.protobuf.Timestamp
 	7,  // 4: fleetpki.v1.Explanation.rules:type_name -> fleetpki.v1.RuleVerdict
-	10, // 5: fleetpki.v1.AmendRequest.set_extensions:type_name -> fleetpki.v1.AmendRequest.SetExtensionsEntry
-	11, // 6: fleetpki.v1.AmendResponse.extensions:type_name -> fleetpki.v1.AmendResponse.ExtensionsEntry
-	14, // 7: fleetpki.v1.AmendResponse.not_after:type_name -> google.protobuf.Timestamp
-	0,  // 8: fleetpki.v1.PolicyService.GetPolicy:input_type -> fleetpki.v1.GetPolicyRequest
-	2,  // 9: fleetpki.v1.PolicyService.SetPolicy:input_type -> fleetpki.v1.SetPolicyRequest
-	4,  // 10: fleetpki.v1.PolicyService.Explain:input_type -> fleetpki.v1.ExplainRequest
-	8,  // 11: fleetpki.v1.PolicyService.Amend:input_type -> fleetpki.v1.AmendRequest
-	1,  // 12: fleetpki.v1.PolicyService.GetPolicy:output_type -> fleetpki.v1.GetPolicyResponse
-	3,  // 13: fleetpki.v1.PolicyService.SetPolicy:output_type -> fleetpki.v1.SetPolicyResponse
-	5,  // 14: fleetpki.v1.PolicyService.Explain:output_type -> fleetpki.v1.ExplainResponse
-	9,  // 15: fleetpki.v1.PolicyService.Amend:output_type -> fleetpki.v1.AmendResponse
-	12, // [12:16] is the sub-list for method output_type
-	8,  // [8:12] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	15, // 5: fleetpki.v1.Explanation.admission:type_name -> fleetpki.v1.HistoryItem
+	10, // 6: fleetpki.v1.AmendRequest.set_extensions:type_name -> fleetpki.v1.AmendRequest.SetExtensionsEntry
+	11, // 7: fleetpki.v1.AmendResponse.extensions:type_name -> fleetpki.v1.AmendResponse.ExtensionsEntry
+	14, // 8: fleetpki.v1.AmendResponse.not_after:type_name -> google.protobuf.Timestamp
+	0,  // 9: fleetpki.v1.PolicyService.GetPolicy:input_type -> fleetpki.v1.GetPolicyRequest
+	2,  // 10: fleetpki.v1.PolicyService.SetPolicy:input_type -> fleetpki.v1.SetPolicyRequest
+	4,  // 11: fleetpki.v1.PolicyService.Explain:input_type -> fleetpki.v1.ExplainRequest
+	8,  // 12: fleetpki.v1.PolicyService.Amend:input_type -> fleetpki.v1.AmendRequest
+	1,  // 13: fleetpki.v1.PolicyService.GetPolicy:output_type -> fleetpki.v1.GetPolicyResponse
+	3,  // 14: fleetpki.v1.PolicyService.SetPolicy:output_type -> fleetpki.v1.SetPolicyResponse
+	5,  // 15: fleetpki.v1.PolicyService.Explain:output_type -> fleetpki.v1.ExplainResponse
+	9,  // 16: fleetpki.v1.PolicyService.Amend:output_type -> fleetpki.v1.AmendResponse
+	13, // [13:17] is the sub-list for method output_type
+	9,  // [9:13] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_policy_proto_init() }
@@ -764,6 +776,7 @@ func file_fleetpki_v1_policy_proto_init() {
 	if File_fleetpki_v1_policy_proto != nil {
 		return
 	}
+	file_fleetpki_v1_log_proto_init()
 	file_fleetpki_v1_records_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -785,6 +785,8 @@ type LastSeen struct {
 	Holding *Holding `protobuf:"bytes,5,opt,name=holding,proto3" json:"holding,omitempty"`
 	// The CA of the certificate that a Puppet host last showed, if that is known.
 	ShownIssuerId string `protobuf:"bytes,6,opt,name=shown_issuer_id,json=shownIssuerId,proto3" json:"shown_issuer_id,omitempty"`
+	// The frontend that saw it, unless the authority itself did.
+	Frontend      string `protobuf:"bytes,7,opt,name=frontend,proto3" json:"frontend,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -857,6 +859,13 @@ func (x *LastSeen) GetHolding() *Holding {
 func (x *LastSeen) GetShownIssuerId() string {
 	if x != nil {
 		return x.ShownIssuerId
+	}
+	return ""
+}
+
+func (x *LastSeen) GetFrontend() string {
+	if x != nil {
+		return x.Frontend
 	}
 	return ""
 }
@@ -1057,14 +1066,15 @@ const file_fleetpki_v1_presence_proto_rawDesc = "" +
 	"\x02to\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x02to\"M\n" +
 	"\aWatched\x12\x19\n" +
 	"\bepoch_id\x18\x01 \x01(\tR\aepochId\x12'\n" +
-	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"\x9e\x02\n" +
+	"\x05spans\x18\x02 \x03(\v2\x11.fleetpki.v1.SpanR\x05spans\"\xba\x02\n" +
 	"\bLastSeen\x12!\n" +
 	"\fkey_identity\x18\x01 \x01(\tR\vkeyIdentity\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x122\n" +
 	"\x06listed\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x06listed\x123\n" +
 	"\asigning\x18\x04 \x01(\v2\x19.fleetpki.v1.SigningProofR\asigning\x12.\n" +
 	"\aholding\x18\x05 \x01(\v2\x14.fleetpki.v1.HoldingR\aholding\x12&\n" +
-	"\x0fshown_issuer_id\x18\x06 \x01(\tR\rshownIssuerId\"\xa2\x01\n" +
+	"\x0fshown_issuer_id\x18\x06 \x01(\tR\rshownIssuerId\x12\x1a\n" +
+	"\bfrontend\x18\a \x01(\tR\bfrontend\"\xa2\x01\n" +
 	"\fLeaveRequest\x12%\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x11.fleetpki.v1.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +

@@ -157,6 +157,8 @@ const (
 	Role_ROLE_AUTHORITY   Role = 4
 	// Someone who logged in to the salt-api. No certificate has this role.
 	Role_ROLE_USER Role = 5
+	// Reads what an admin reads, and changes nothing. It is listed and revoked among the admins.
+	Role_ROLE_VIEWER Role = 6
 )
 
 // Enum value maps for Role.
@@ -168,6 +170,7 @@ var (
 		3: "ROLE_ADMIN",
 		4: "ROLE_AUTHORITY",
 		5: "ROLE_USER",
+		6: "ROLE_VIEWER",
 	}
 	Role_value = map[string]int32{
 		"ROLE_UNSPECIFIED": 0,
@@ -176,6 +179,7 @@ var (
 		"ROLE_ADMIN":       3,
 		"ROLE_AUTHORITY":   4,
 		"ROLE_USER":        5,
+		"ROLE_VIEWER":      6,
 	}
 )
 
@@ -2099,7 +2103,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\rSTATE_PENDING\x10\x04\x12\x12\n" +
 	"\x0eSTATE_ACCEPTED\x10\x05\x12\x12\n" +
 	"\x0eSTATE_REJECTED\x10\x06\x12\x10\n" +
-	"\fSTATE_DENIED\x10\a*r\n" +
+	"\fSTATE_DENIED\x10\a*\x83\x01\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -2108,7 +2112,8 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
 	"ROLE_ADMIN\x10\x03\x12\x12\n" +
 	"\x0eROLE_AUTHORITY\x10\x04\x12\r\n" +
-	"\tROLE_USER\x10\x05*Z\n" +
+	"\tROLE_USER\x10\x05\x12\x0f\n" +
+	"\vROLE_VIEWER\x10\x06*Z\n" +
 	"\vMasterOrder\x12\x1c\n" +
 	"\x18MASTER_ORDER_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11MASTER_ORDER_SIGN\x10\x01\x12\x16\n" +

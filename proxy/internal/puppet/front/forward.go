@@ -53,6 +53,11 @@ func (f *Front) Forward(w http.ResponseWriter, r *http.Request, peer state.Peer)
 		refuse(w, http.StatusBadRequest, "this server is no general proxy; ask for a path such as /puppet/v3/environments")
 		return
 	}
+	// Puppet Server lets any certificate write to its file bucket.
+	if peer.Issuance.GetGrant().GetRole() == pb.Role_ROLE_VIEWER {
+		refuse(w, http.StatusForbidden, "a viewer's certificate is not for a compiler; use a host's")
+		return
+	}
 	leave, waited, err := f.opts.Gate.enter(r)
 	if err != nil {
 		return

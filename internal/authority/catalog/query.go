@@ -1,0 +1,230 @@
+package catalog
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"slices"
+	"sort"
+	"strings"
+	"time"
+	"unique"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
+)
+
+// MaxPage is the most hosts that one page has.
+const MaxPage = 200
+
+// Reader is somebody who reads the catalog at some time.
+type Reader struct {
+	// Patterns, unless empty, limit the names that it sees.
+	Patterns []string
+	Now      time.Time
+}
+
+// filter is a request's conditions, in the form that is quickest to try on every row.
+type filter struct {
+	states, readiness    uint16
+	kind                 uint8
+	unmoved              bool
+	expired              *bool
+	endsFrom, endsBefore int64
+	seenFrom, seenBefore int64
+	now                  int64
+	search, covers       func(string) bool
+	issuer, master, fact member
+	// onlyTags says that every row passes fitsRest, unless it is serialOnly.
+	onlyTags bool
+}
+
+// member is a text that a set must have. Neighbours tend to have the same set, so it remembers its last answer.
+type member struct {
+	text string
+	last unique.Handle[string]
+	was  bool
+}
+
+func memberOf(text, end string) member {
+	if text == "" {
+		return member{}
+	}
+	return member{text: separator + text + end}
+}
+
+func (m *member) in(set unique.Handle[string]) bool {
+	if m.text != "" && set != m.last {
+		m.last, m.was = set, strings.Contains(set.Value(), m.text)
+	}
+	return m.text == "" || m.was
+}
+
+func seconds(t *timestamppb.Timestamp, absent int64) int64 {
+	if t == nil {
+		return absent
+	}
+	return t.GetSeconds()
+}
+
+func (reader Reader) filter(r *pb.FindHostsRequest) *filter {
+	f := &filter{
+		states: cmp.Or(maskOf(r.GetStates()...), math.MaxUint16), readiness: cmp.Or(maskOf(r.GetReadiness()...), math.MaxUint16), kind: uint8(r.GetKind()), //nolint:gosec // Another kind matches nothing.
+		endsFrom: seconds(r.GetEndsFrom(), math.MinInt64), endsBefore: seconds(r.GetEndsBefore(), never),
+		seenFrom: seconds(r.GetSeenFrom(), math.MinInt64), seenBefore: seconds(r.GetSeenBefore(), never), now: reader.Now.Unix(),
+		issuer: memberOf(r.GetIssuer(), separator), master: memberOf(r.GetMaster(), separator), fact: memberOf(r.GetFact(), "="),
+	}
+	if f.unmoved = r.GetUnmoved(); r != nil {
+		f.expired = r.Expired
+	}
+	if r.GetEndsFrom() != nil || r.GetEndsBefore() != nil {
+		f.states &= signed
+	}
+	if r.GetFactValue() != "" {
+		f.fact = memberOf(r.GetFact(), "="+r.GetFactValue()+separator)
+	}
+	if r.GetSearch() != "" {
+		f.search = glob.Searcher(r.GetSearch())
+	}
+	if len(reader.Patterns) > 0 {
+		f.covers = glob.Matcher(reader.Patterns...)
+	}
+	f.onlyTags = f.covers == nil && f.expired == nil && cmp.Or(r.GetEndsFrom(), r.GetEndsBefore(), r.GetSeenFrom(), r.GetSeenBefore()) == nil &&
+		r.GetSearch()+r.GetIssuer()+r.GetMaster()+r.GetFact() == ""
+	return f
+}
+
+// fits is false for a row that is free, which has no state.
+func (f *filter) fits(t *table, i int) bool {
+	tags := t.tags[i]
+	return tags.states&f.states != 0 && 1<<tags.readiness&f.readiness != 0 && (f.kind == 0 || tags.kind == f.kind) && (tags.unmoved || !f.unmoved) &&
+		(f.onlyTags && !tags.serialOnly || f.fitsRest(&t.rows[i]))
+}
+
+func (f *filter) fitsRest(r *row) bool {
+	return f.endsFrom <= r.end && (r.end < f.endsBefore || f.endsBefore == never) && f.seenFrom <= r.seen && r.seen < f.seenBefore &&
+		(f.expired == nil || *f.expired == (r.end < f.now)) && (!r.serialOnly || f.now <= r.end) &&
+		f.issuer.in(r.issuers) && f.master.in(r.masters) && f.fact.in(r.facts) &&
+		(f.search == nil || f.search(r.folded)) && (f.covers == nil || f.covers(r.name))
+}
+
+// Find returns a page of the hosts that match, with only their names and kinds.
+func (c *Catalog) Find(ctx context.Context, reader Reader, r *pb.FindHostsRequest) (*pb.FindHostsResponse, error) {
+	reply, f := &pb.FindHostsResponse{}, reader.filter(r)
+	by := ordering{by: r.GetOrder()}
+	if by.by == pb.Order_ORDER_FACT {
+		by.fact = r.GetFact()
+	}
+	return reply, c.await(ctx, func(t *table) {
+		matches := make([]uint64, len(t.rows)/64+1)
+		for i, tags := range t.tags {
+			if f.fits(t, i) {
+				matches[i/64] |= 1 << (i % 64)
+				reply.Total++
+				reply.Waiting += uint64(tags.waiting)
+			}
+		}
+		size := uint64(min(cmp.Or(r.GetPageSize(), MaxPage), MaxPage))
+		page := min(uint64(r.GetPage()), (max(reply.GetTotal(), 1)-1)/size)
+		reply.Page, reply.SightingsAsOf = uint32(page), timestamppb.New(t.readAt) //nolint:gosec // It is no more than was asked for.
+
+		if reply.GetTotal() == 0 {
+			return
+		}
+		// Backwards too, those without the value come last.
+		order, skip := t.order(by), page*size
+		valued := sort.Search(len(order), func(i int) bool { return by.number(&t.rows[order[i]]) == never })
+		for place := range order {
+			if r.GetDescending() && place < valued {
+				place = valued - 1 - place
+			}
+			switch i := order[place]; {
+			case matches[i/64]&(1<<(i%64)) == 0:
+			case skip > 0:
+				skip--
+			default:
+				reply.Hosts = append(reply.Hosts, &pb.HostView{Name: t.rows[i].name, Kind: pb.Kind(t.rows[i].kind)})
+				if uint64(len(reply.GetHosts())) == min(size, reply.GetTotal()-page*size) {
+					return
+				}
+			}
+		}
+	})
+}
+
+// Span is when the certificate of a signed host is valid.
+type Span struct {
+	Name       string
+	Start, End time.Time
+}
+
+// Irregular returns the signed hosts whose certificates end before a time or have yet to begin, by name.
+// It fails with ErrUnread if nobody browses, and starts no reading.
+func (c *Catalog) Irregular(ctx context.Context, reader Reader, before time.Time) (spans []Span, err error) {
+	f, limit := reader.filter(nil), before.Unix()
+	err = c.with(ctx, func(t *table) {
+		if t.latestStart >= f.now {
+			limit = never - 1
+		}
+		for _, i := range t.ending(math.MinInt64, limit+1) {
+			if r := &t.rows[i]; (r.end <= before.Unix() || r.start >= f.now) && r.states == signed && !r.serialOnly && f.fits(t, i) {
+				spans = append(spans, Span{r.name, time.Unix(r.start, 0), time.Unix(r.end, 0)})
+			}
+		}
+	})
+	slices.SortFunc(spans, func(x, y Span) int { return strings.Compare(x.Name, y.Name) })
+	return spans, err
+}
+
+// CRLEnd returns the Unix time at which the first of a host's CRLs ends, or zero if it has not said which it holds.
+func CRLEnd(holding *pb.Holding) int64 {
+	if holding == nil {
+		return 0
+	}
+	end := int64(never)
+	for _, held := range holding.GetCas() {
+		if at := held.GetCrlNextUpdate().GetSeconds(); at > 0 {
+			end = min(end, at)
+		}
+	}
+	return end
+}
+
+// EachCRLEnd visits each signed host with its [CRLEnd]. It fails as Irregular does.
+func (c *Catalog) EachCRLEnd(ctx context.Context, reader Reader, visit func(name string, crlEnd int64)) error {
+	f := reader.filter(nil)
+	return c.with(ctx, func(t *table) {
+		for i := range t.rows {
+			if r := &t.rows[i]; r.states == signed && !r.serialOnly && (f.covers == nil || f.covers(r.name)) {
+				visit(r.name, r.crlEnd)
+			}
+		}
+	})
+}
+
+// CountExpiries counts the signed hosts by the month in which their certificates end.
+func (c *Catalog) CountExpiries(ctx context.Context, reader Reader) (*pb.CountExpiriesResponse, error) {
+	reply, f := &pb.CountExpiriesResponse{}, reader.filter(nil)
+	return reply, c.await(ctx, func(t *table) {
+		count := func(rows []int) (n uint64) {
+			for _, i := range rows {
+				if f.fits(t, i) {
+					n++
+				}
+			}
+			return n
+		}
+		reply.Expired = count(t.ending(math.MinInt64, f.now))
+		for rest := t.ending(f.now, never); len(rest) > 0; {
+			end := time.Unix(t.rows[rest[0]].end, 0).UTC()
+			start := time.Date(end.Year(), end.Month(), 1, 0, 0, 0, 0, time.UTC)
+			month := t.ending(end.Unix(), start.AddDate(0, 1, 0).Unix())
+			if n := count(month); n > 0 {
+				reply.Months = append(reply.Months, &pb.MonthCount{Start: timestamppb.New(start), Hosts: n})
+			}
+			rest = rest[len(month):]
+		}
+	})
+}

@@ -1,0 +1,51 @@
+package catalog
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+func (t *table) sorted(by ordering) (rows []row) {
+	for _, i := range t.order(by) {
+		rows = append(rows, t.rows[i])
+	}
+	return rows
+}
+
+func TestATableThatFollowsChangesEqualsOneThatIsReadAfresh(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	orderings := []ordering{{pb.Order_ORDER_FACT, "pp_role"}}
+	for by := range pb.Order_ORDER_FACT {
+		orderings = append(orderings, ordering{by: by})
+	}
+	followed, held := &table{}, map[state.HostName][]*pb.Entry{}
+	for step := range 2000 {
+		host := state.HostName{Kind: pb.Kind(1 + random.Int32N(2)), Name: fmt.Sprint([]string{"web", "WEB"}[random.IntN(2)], random.IntN(20))}
+		held[host] = nil
+		for range random.IntN(3) {
+			held[host] = append(held[host], &pb.Entry{
+				Name: host.Name, Kind: host.Kind, State: pb.State(1 + random.Int32N(7)), Issuer: []string{"", "a", "b"}[random.IntN(3)], SeenAt: fmt.Sprint(random.IntN(3)),
+				NotAfter: &timestamppb.Timestamp{Seconds: random.Int64N(4)}, LastSeen: &timestamppb.Timestamp{Seconds: random.Int64N(4)},
+				Extensions: map[string]string{[]string{"pp_role", "pp_zone"}[random.IntN(2)]: fmt.Sprint(random.IntN(3))},
+			})
+		}
+		if followed.replace(host, held[host]); step%100 != 0 {
+			continue
+		}
+		fresh := &table{}
+		for _, entries := range held {
+			fresh.load(entries)
+		}
+		for _, by := range orderings {
+			require.Equal(t, fresh.sorted(by), followed.sorted(by), "step %d, %v", step, by)
+		}
+	}
+	require.LessOrEqual(t, len(followed.rows), 80, "rows are used again")
+}
