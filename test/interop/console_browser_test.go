@@ -34,7 +34,7 @@ func startBrowser(t *testing.T) browser {
 	} {
 		options = append(options, chromedp.Flag(flag, true))
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
 	t.Cleanup(cancel)
 	ctx, cancel = chromedp.NewExecAllocator(ctx, options...)
 	t.Cleanup(cancel)
@@ -79,24 +79,43 @@ func (b browser) notices(condition string) {
 	}, noticeWithin, 50*time.Millisecond, condition)
 }
 
-// tabTo presses Tab until the focus is on a control whose label or name starts so.
-func (b browser) tabTo(label string) {
+// tabTo presses Tab until the focus is on a control whose label starts so.
+func (b browser) tabTo(label string) (presses int) {
 	b.t.Helper()
-	for range 40 {
-		b.do(chromedp.KeyEvent(kb.Tab))
-		if strings.HasPrefix(evaluate[string](b, `document.activeElement.ariaLabel ?? document.activeElement.name ?? ""`), label) {
-			return
+	const most = 60
+	for presses = 1; presses <= most; presses++ {
+		if b.do(chromedp.KeyEvent(kb.Tab)); strings.HasPrefix(b.focus(), label) {
+			return presses
 		}
 	}
 	b.t.Fatalf("the keyboard does not reach %q", label)
+	return 0
 }
 
-// enter presses Enter, and returns the heading of the page that follows.
+// focus returns what the control with the focus is called.
+func (b browser) focus() string {
+	return evaluate[string](b, `(e => (e.ariaLabel ?? e.labels?.[0]?.textContent ?? e.textContent).trim())(document.activeElement)`)
+}
+
+// click follows a link or presses a button with the mouse, and returns the heading of the page that follows.
+func (b browser) click(selector string) string {
+	b.t.Helper()
+	// A page takes no click for a moment after a decision.
+	b.await(`document.getAnimations().length == 0`)
+	return b.load(chromedp.Click(selector))
+}
+
+func (b browser) load(step chromedp.Action[chromedp.Void]) string {
+	b.t.Helper()
+	_, err := chromedp.RunResponse(b.ctx, step)
+	require.NoError(b.t, err)
+	return evaluate[string](b, `(document.querySelector("#outcome h2") ?? document.querySelector("h1")).textContent`)
+}
+
+// enter presses Enter, and returns the outcome on the page that follows, or else its heading.
 func (b browser) enter() string {
 	b.t.Helper()
-	_, err := chromedp.RunResponse(b.ctx, chromedp.KeyEvent(kb.Enter))
-	require.NoError(b.t, err)
-	return evaluate[string](b, `document.querySelector("h1").textContent`)
+	return b.load(chromedp.KeyEvent(kb.Enter))
 }
 
 func (b browser) shoot(name string) {

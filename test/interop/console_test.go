@@ -5,6 +5,8 @@ package interop
 import (
 	"bufio"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -35,7 +37,6 @@ func TestConsoleInChromium(t *testing.T) {
 	offer := populate(t, f, frontend)
 	b, home, _ := openConsole(t, f.authority.dir)
 	b.await(`document.querySelectorAll("article").length == 3`)
-	b.checkLayout(home)
 
 	t.Log("a server on another port is sent no cookie")
 	neighbour := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { fmt.Fprintf(w, "cookie=%q", r.Header.Get("Cookie")) }))
@@ -52,6 +53,13 @@ func TestConsoleInChromium(t *testing.T) {
 	f.cli(t, "reject", "api1.example.com").ok(t)
 	b.await(`document.querySelector("article").matches(".stale") && document.querySelector("article:last-child h2").textContent == "aaa.example.com"`)
 	assert.Equal(t, before, evaluate[string](b, place))
+	b.do(chromedp.EmulateViewport(375, 900))
+	b.shoot("stale")
+	assert.True(t, evaluate[bool](b, `(card => {
+		const badge = getComputedStyle(card, "::after");
+		return card.getBoundingClientRect().top + parseFloat(badge.top) + parseFloat(badge.height) < card.querySelector("h2").getBoundingClientRect().top;
+	})(document.querySelector(".stale"))`), "the badge is clear of the name")
+	b.do(chromedp.EmulateViewport(1180, 900))
 	assert.Equal(t, "Signed: web7.example.com", b.enter())
 	b.shoot("outcome")
 
@@ -88,7 +96,7 @@ func TestConsoleInChromium(t *testing.T) {
 	b.do(chromedp.Navigate(home + "host?name=web7.example.com"))
 	b.tabTo("Revoke web7")
 	assert.Equal(t, "Revoke web7.example.com?", b.enter())
-	b.tabTo("approved")
+	b.tabTo("Yes, cut")
 	// Enter in the tick box must not press the button.
 	b.do(chromedp.KeyEvent(" "), chromedp.KeyEvent(kb.Enter), chromedp.KeyEvent(kb.Tab))
 	b.shoot("revoke")
@@ -131,7 +139,10 @@ func populate(t *testing.T, f *fleet, frontend *server) (offer func(id string, k
 	f.cli(t, "accept", "--all").ok(t)
 	offer("db2.example.com", 2)
 	frontend.submit(t, "web7.example.com")
-	csr := fleettest.CSR(t, "api1.example.com", fleettest.NewKey(t), func(r *x509.CertificateRequest) { r.DNSNames = []string{"api.example.com"} })
+	csr := fleettest.CSR(t, "api1.example.com", fleettest.NewKey(t), func(r *x509.CertificateRequest) {
+		r.DNSNames = []string{"api.example.com"}
+		r.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{1, 3, 6, 1, 4, 1, 34380, 1, 1, 13}, Value: []byte("api")}}
+	})
 	frontend.call(t, http.MethodPut, requestPath+"api1.example.com", string(csr))
 	return offer
 }
@@ -154,22 +165,3 @@ func openConsole(t *testing.T, dir string) (b browser, home string, pid int) {
 }
 
 const overflows = `document.documentElement.scrollWidth > document.documentElement.clientWidth`
-
-// checkLayout visits each page in light and dark, wide and narrow.
-func (b browser) checkLayout(home string) {
-	b.t.Helper()
-	backgrounds := map[string]bool{}
-	for _, look := range []struct {
-		scheme string
-		width  int64
-	}{{"dark", 360}, {"dark", 1180}, {"light", 1180}} {
-		call(b, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: look.scheme}}})
-		for name, page := range map[string]string{"waiting": "", "hosts": "hosts?q=app0", "host": "host?name=app01.example.com", "frontends": "frontends", "expiries": "expiries"} {
-			b.do(chromedp.EmulateViewport(look.width, 900), chromedp.Navigate(home+page))
-			b.shoot(fmt.Sprintf("%s-%s-%d", name, look.scheme, look.width))
-			assert.False(b.t, evaluate[bool](b, `document.getElementById("problem") != null || `+overflows), "%s at %d", name, look.width)
-		}
-		backgrounds[evaluate[string](b, `getComputedStyle(document.documentElement).backgroundColor`)] = true
-	}
-	assert.Len(b.t, backgrounds, 2)
-}

@@ -49,22 +49,21 @@ func TestConsoleUpdatesATableThatIsInUse(t *testing.T) {
 	b.notices(says("In step"))
 	assert.Equal(t, "master1.example.com", evaluate[string](b, `getSelection().toString()`))
 
-	t.Log("the focus stays with its host while rows come before it")
+	t.Log("the focus and a tick stay with their host while rows come before it")
 	b.do(chromedp.Navigate(home + "hosts"))
+	b.do(chromedp.Click("tbody input"))
 	evaluate[bool](b, `document.querySelector("tbody a").focus(), true`)
 	frontend.submit(t, "app1")
 	b.notices(says("app1"))
-	assert.Equal(t, "web1", evaluate[string](b, `document.activeElement.textContent`))
+	assert.Equal(t, "web1", b.focus())
+	assert.Equal(t, "Sign web1?", b.click("#selection button"))
 }
 
 func TestConsoleReportsADoubleClickAsOneDecision(t *testing.T) {
 	need(t, "chromium")
 	f := startFleet(t, "--key-type", "ec-p256")
 	offer := offerThrough(t, f, f.addFrontend(t, "master1.example.com"))
-	admin := t.TempDir()
-	token := writeFile(t, t.TempDir(), "token", f.cli(t, "token", "create", "--role", "admin", "--name", "remote").ok(t))
-	fleetpki(t, admin, "login", "--authority", farAway(t, f.grpc, 50*time.Millisecond), "--token-file", token).ok(t)
-	b, home, _ := openConsole(t, admin)
+	b, home, _ := openConsole(t, f.loginFarAway(t, "admin"))
 
 	// The second click comes while the first is being checked, is being stored, or has been stored.
 	for n, gap := range []time.Duration{30 * time.Millisecond, 140 * time.Millisecond, 230 * time.Millisecond} {
@@ -73,21 +72,21 @@ func TestConsoleReportsADoubleClickAsOneDecision(t *testing.T) {
 		f.authority.submit(t, name("spam"))
 		offer(name("db"), n)
 		for _, step := range []struct{ verb, name, heading, state string }{
-			{"sign", name("web"), "Signed", "signed"},
-			{"accept", name("db"), "Accepted", "accepted"},
+			{"admit", name("web"), "Signed", "signed"},
+			{"admit", name("db"), "Accepted", "accepted"},
 			{"reject", name("spam"), "Rejected", ""},
 			{"revoke", name("web"), "Revoked", "revoked"},
 		} {
 			b.do(chromedp.Navigate(home + "host?name=" + step.name))
 			if step.verb == "revoke" {
-				b.do(chromedp.Navigate(evaluate[string](b, `document.querySelector("a[href^=revoke]").href`)))
-				b.do(chromedp.Click("[name=approved]"))
+				b.click("[value=revoke]")
+				b.do(chromedp.Click("[name=confirmed]"))
 			}
 			// The page times the clicks, since the browser takes no commands while a form is being sent.
 			evaluate[int](b, fmt.Sprintf(`setTimeout(() => { const button = document.querySelector("[value=%s]"); button.click(); setTimeout(() => button.click(), %d) })`,
 				step.verb, gap.Milliseconds()))
 			b.await(`document.getElementById("outcome") != null`)
-			assert.Equal(t, step.heading+": "+step.name, evaluate[string](b, `document.querySelector("h1").textContent`), gap)
+			assert.Equal(t, step.heading+": "+step.name, evaluate[string](b, `document.querySelector("#outcome h2").textContent`), gap)
 			assert.Equal(t, step.state, f.states(t)[step.name])
 		}
 	}
@@ -142,14 +141,23 @@ func TestConsoleSaysWhenARevocationIsInForce(t *testing.T) {
 	frontend.stop(t)
 	b, home, _ := openConsole(t, f.authority.dir)
 	b.do(chromedp.Navigate(home + "host?name=web1"))
-	b.do(chromedp.Navigate(evaluate[string](b, `document.querySelector("a[href^=revoke]").href`)))
-	b.do(chromedp.Click("[name=approved]"))
+	b.click("[value=revoke]")
+	b.do(chromedp.Click("[name=confirmed]"))
 	b.do(chromedp.Click("[value=revoke]"))
 	const isGood = `document.getElementById("outcome").matches(".good")`
 	b.notices(says("not yet in force") + " && " + says("master1.example.com") + " && !" + isGood)
 	b.shoot("not in force")
 	frontend.start(t)
-	b.await(says("In force") + " && " + isGood)
+	b.await(says("In force at every frontend: master1.example.com") + " && !" + says("not yet") + " && " + isGood)
+}
+
+// loginFarAway returns the directory of an admin or a viewer whose authority is 50 ms away.
+func (f *fleet) loginFarAway(t *testing.T, role string) (dir string) {
+	t.Helper()
+	dir = t.TempDir()
+	token := writeFile(t, t.TempDir(), "token", f.cli(t, "token", "create", "--role", role, "--name", "remote").ok(t))
+	fleetpki(t, dir, "login", "--authority", farAway(t, f.grpc, 50*time.Millisecond), "--token-file", token).ok(t)
+	return dir
 }
 
 // farAway returns an address through which each byte takes so long to reach target, and as long to come back.

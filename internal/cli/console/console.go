@@ -2,29 +2,26 @@ package console
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"crypto/sha256"
 	"embed"
-	"encoding/hex"
 	"errors"
-	"fmt"
 	"html/template"
 	"log/slog"
 	"net"
 	"net/http"
 	"net/netip"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 	"unicode/utf8"
 
-	lru "github.com/hashicorp/golang-lru/v2"
 	"google.golang.org/grpc"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
 )
@@ -32,15 +29,17 @@ import (
 //go:embed static templates
 var files embed.FS
 
-// Console is one admin's session.
+// Console is the session of one admin or viewer.
 type Console struct {
-	admin       pb.AdminServiceClient
-	audit       pb.AuditServiceClient
-	listener    net.Listener
-	session     *session
-	outcomes    *lru.Cache[int, outcome]
-	lastSent    lastSent
-	nextOutcome int
+	admin    pb.AdminServiceClient
+	browse   pb.BrowseServiceClient
+	ca       pb.CAServiceClient
+	listener net.Listener
+	session  *session
+	// What a form sends is kept under an id, and has an address of its own. So a reload sends nothing again.
+	selections shelf[selection]
+	outcomes   shelf[outcome]
+	lastSent   lastSent
 }
 
 // New returns a console that calls the authority over conn. It refuses a listener that is not on loopback.
@@ -49,11 +48,35 @@ func New(conn grpc.ClientConnInterface, l net.Listener) (*Console, error) {
 	if err != nil {
 		return nil, err
 	}
-	outcomes, err := lru.New[int, outcome](keptOutcomes)
 	return &Console{
-		admin: pb.NewAdminServiceClient(conn), audit: pb.NewAuditServiceClient(conn),
-		listener: l, session: newSession(address, time.Now()), outcomes: outcomes,
-	}, err
+		admin: pb.NewAdminServiceClient(conn), browse: pb.NewBrowseServiceClient(conn), ca: pb.NewCAServiceClient(conn),
+		listener: l, session: newSession(address, time.Now()),
+	}, nil
+}
+
+// shelf keeps the latest values that were put on it. The zero shelf is empty, and safe for concurrent use.
+type shelf[T any] struct {
+	mu     sync.Mutex
+	values [100]T
+	next   int
+}
+
+func (s *shelf[T]) put(value T) (id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.values[s.next%len(s.values)] = value
+	s.next++
+	return strconv.Itoa(s.next - 1)
+}
+
+func (s *shelf[T]) get(id string) (value T, found bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n, err := strconv.Atoi(id)
+	if err != nil || n >= s.next || n < max(0, s.next-len(s.values)) {
+		return value, false
+	}
+	return s.values[n%len(s.values)], true
 }
 
 // ParseAddress checks that an address to listen on is on loopback. It takes no
@@ -78,11 +101,15 @@ func (c *Console) Serve(ctx context.Context, logger *slog.Logger) error {
 	pages.Handle("GET /{$}", c.page("waiting", c.waiting))
 	pages.Handle("GET /hosts", c.page("hosts", c.hosts))
 	pages.Handle("GET /host", c.page("host", c.host))
-	pages.Handle("GET /revoke", c.page("revoke", c.confirmRevocation))
-	pages.Handle("GET /frontends", c.page("frontends", frontends))
+	pages.Handle("GET /review", c.page("review", c.review))
+	pages.Handle("GET /frontends", c.page("frontends", titled("Frontends")))
+	pages.Handle("GET /health", c.page("health", titled("Health")))
 	pages.Handle("GET /expiries", c.page("expiries", c.expiries))
+	pages.Handle("GET /rotation", c.page("rotation", c.rotation))
+	pages.Handle("GET /audit", c.page("audit", c.audit))
+	pages.HandleFunc("POST /select", c.selectItems)
 	pages.HandleFunc("POST /decide", c.decide)
-	pages.HandleFunc("GET /outcome", c.showOutcome)
+	pages.HandleFunc("POST /changed", c.showChanged)
 	pages.HandleFunc("GET /edition", c.showEdition)
 
 	public := http.NewServeMux()
@@ -105,29 +132,63 @@ type view struct {
 	Title string
 	// Page is the name of the template, and is empty outside the session.
 	Page string
-	// Fleet is nil if the authority did not answer.
-	Fleet *fleet
+	// Fleet is nil if the authority gave no status, and Trouble then says why in a word or two.
+	Fleet   *fleet
+	Trouble string
 	// Edition is that of the status. The page fetches itself again while the authority's differs.
 	Edition string
+	Desk    desk
+	// Outcome is that of the decision which has led here, if any.
+	Outcome *outcomeNotice
 	// Content has a type of its own for each template.
 	Content any
 }
 
+// desk is what every form of a page needs.
+type desk struct {
+	// Decides is false for a viewer, who is shown no such form. The authority would refuse it anyway.
+	Decides bool
+	Token   string
+	// Here is the page's address, to which a decision leads back.
+	Here string
+}
+
 // filler gives a view its title and content.
 type filler func(ctx context.Context, query url.Values, v *view) error
+
+// titled is the filler of a page that needs only the status, which every view has.
+func titled(title string) filler {
+	return func(_ context.Context, _ url.Values, v *view) error {
+		v.Title = title
+		return nil
+	}
+}
 
 // page serves a template with what fill has found, or else says why it cannot.
 func (c *Console) page(name string, fill filler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		ctx, cancel := context.WithTimeout(r.Context(), callTimeout)
 		defer cancel()
-		// The status comes first, so that no change falls between the page and its revision.
-		v, err := c.newView(ctx, name)
-		if err == nil {
-			err = checkQuery(r.URL.Query())
+		query := r.URL.Query()
+		v := view{Page: name, Desk: desk{Token: c.session.formToken, Here: address(r.URL.Path, query)}}
+		// An outcome is shown also while the authority is down or hangs, which may be just what it has to say.
+		o, decided := c.outcomes.get(query.Get("outcome"))
+		patience := callTimeout
+		if o.unanswered {
+			patience = probeTimeout
 		}
+		// The status comes first, so that no change falls between the page and its revision.
+		status, err := c.status(ctx, patience)
 		if err == nil {
-			err = fill(ctx, r.URL.Query(), &v)
+			v.Fleet, v.Edition, v.Desk.Decides = &fleet{status}, edition(status), status.GetCaller().GetRole() == pb.Role_ROLE_ADMIN
+		} else {
+			v.Trouble = trouble(err)
+		}
+		if decided {
+			v.Outcome = &outcomeNotice{o, c.progress(ctx, &v, o.await)}
+		}
+		if err = cmp.Or(err, checkQuery(query)); err == nil {
+			err = fill(ctx, query, &v)
 		}
 		if err != nil {
 			renderProblem(w, v, err)
@@ -137,14 +198,25 @@ func (c *Console) page(name string, fill filler) http.Handler {
 	})
 }
 
-// newView returns a usable view even with an error.
-func (c *Console) newView(ctx context.Context, page string) (view, error) {
-	status, err := c.admin.Status(ctx, &pb.StatusRequest{})
-	v := view{Page: page, Edition: edition(status)}
-	if err == nil {
-		v.Fleet = &fleet{status}
+// address returns that of one of our pages, without the outcome and without what is empty.
+func address(path string, query url.Values) string {
+	kept := url.Values{}
+	for key := range query {
+		if key != "outcome" && query.Get(key) != "" {
+			kept.Set(key, query.Get(key))
+		}
 	}
-	return v, err
+	return strings.TrimSuffix("./"+strings.TrimPrefix(path, "/")+"?"+kept.Encode(), "?")
+}
+
+// with returns an address with other values for some keys, which come in pairs.
+func with(text string, pairs ...string) string {
+	path, rawQuery, _ := strings.Cut(text, "?")
+	query, _ := url.ParseQuery(rawQuery)
+	for pair := range slices.Chunk(pairs, 2) {
+		query.Set(pair[0], pair[1])
+	}
+	return address(strings.TrimPrefix(path, "."), query)
 }
 
 func checkQuery(query url.Values) error {
@@ -184,75 +256,4 @@ func render(w http.ResponseWriter, code int, name string, v view) {
 	w.Header().Set("Content-Type", "text/html; charset=utf-8")
 	w.WriteHeader(code)
 	_, _ = page.WriteTo(w)
-}
-
-// formats are the templates' functions. Escaping markup is not enough for
-// untrusted text: name and text also spell out what would hide or reorder it.
-var formats = template.FuncMap{
-	"name":    display.Name,
-	"text":    display.Text,
-	"foreign": display.Foreign,
-	"word":    word,
-	"number":  number,
-	"date":    formatTime("2006-01-02"),
-	"time":    formatTime("2006-01-02 15:04:05 UTC"),
-}
-
-// word is display.Word as prose, such as "token created".
-func word(value fmt.Stringer) string { return strings.ReplaceAll(display.Word(value), "_", " ") }
-
-func number(n uint64) string {
-	digits := strconv.FormatUint(n, 10)
-	for i := len(digits) - 3; i > 0; i -= 3 {
-		digits = digits[:i] + "," + digits[i:]
-	}
-	return digits
-}
-
-func formatTime(layout string) func(*timestamppb.Timestamp) string {
-	return func(t *timestamppb.Timestamp) string {
-		if t == nil {
-			return ""
-		}
-		return t.AsTime().Format(layout)
-	}
-}
-
-// probeTimeout is for calls whose silence is itself something to show. It is shorter than the
-// patience of static/live.js, so that a page can tell a hanging authority from a hanging console.
-const probeTimeout = 4 * time.Second
-
-// edition is a digest that changes whenever a page may have: with the log, and with the health
-// of the fleet, which changes without an entry in the log. It is empty without a status.
-func edition(status *pb.StatusResponse) string {
-	if status == nil {
-		return ""
-	}
-	sum := sha256.New()
-	fmt.Fprintln(sum, status.GetRevision())
-	for _, f := range status.GetFrontends() {
-		fmt.Fprintf(sum, "%q %t %d\n", f.GetName(), f.GetConnected(), f.GetLag())
-	}
-	for _, f := range status.GetFindings() {
-		fmt.Fprintf(sum, "%q %d %q %q\n", f.GetSubject(), f.GetLevel(), f.GetCause(), f.GetFix())
-	}
-	return hex.EncodeToString(sum.Sum(nil))
-}
-
-// showEdition is polled by each visible page. An answer is the page's evidence that the console
-// and the authority are both alive, and tells it whether to fetch itself again.
-func (c *Console) showEdition(w http.ResponseWriter, r *http.Request) {
-	ctx, cancel := context.WithTimeout(r.Context(), probeTimeout)
-	defer cancel()
-	status, err := c.admin.Status(ctx, &pb.StatusRequest{})
-	if err != nil {
-		cause := "The authority did not answer: " + err.Error()
-		if ctx.Err() != nil {
-			cause = fmt.Sprintf("The authority did not answer within %.0f seconds.", probeTimeout.Seconds())
-		}
-		http.Error(w, cause, http.StatusServiceUnavailable)
-		return
-	}
-	w.Header().Set("Content-Type", "text/plain")
-	fmt.Fprint(w, edition(status))
 }

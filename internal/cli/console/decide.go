@@ -3,22 +3,25 @@ package console
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
 
-// repeatWithin is how long the same form counts as another click of one decision.
-const repeatWithin = 10 * time.Second
-
-var pastTense = map[string]string{"sign": "signed", "accept": "accepted", "reject": "rejected", "revoke": "revoked"}
-
-type decided interface{ GetDecision() *pb.Decision }
+const (
+	// repeatWithin is how long the same form counts as another click of one decision.
+	repeatWithin = 10 * time.Second
+	// decisionTimeout allows for hundreds of signatures by a slow key.
+	decisionTimeout = 5 * time.Minute
+)
 
 // lastSent is the latest form that reached the authority, or may have. Its lock lets one decision
 // run at a time, so that a form that comes twice finds the first one finished.
@@ -26,180 +29,227 @@ type lastSent struct {
 	sync.Mutex
 	form    string
 	at      time.Time
-	outcome int
+	outcome string
 }
 
-// decide takes the name from the address, because a form's fields have their line breaks rewritten.
-// The outcome gets a page of its own, so that a reload sends nothing.
 func (c *Console) decide(w http.ResponseWriter, r *http.Request) {
 	// On a double click the browser drops the first request, whose decision may be on its way
 	// by then. It is seen through, since the second request has to report it.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), callTimeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), decisionTimeout)
 	defer cancel()
-	http.Redirect(w, r, c.session.path+"outcome?id="+strconv.Itoa(c.attempt(ctx, r)), http.StatusSeeOther)
+	s, err := readSelection(r)
+	v, verbErr := verbNamed(r.PostFormValue("verb"), kindsOf(s.items))
+	if err = cmp.Or(err, verbErr); err != nil {
+		c.leadBack(w, r, s.back, c.outcomes.put(failure("Nothing was done", s, err)))
+		return
+	}
+	c.leadBack(w, r, s.back, c.attempt(ctx, r, v, s))
+}
+
+// leadBack sends the browser to the page that it came from, with the notice of an outcome.
+func (c *Console) leadBack(w http.ResponseWriter, r *http.Request, back, outcomeID string) {
+	separator := "?"
+	if strings.Contains(back, "?") {
+		separator = "&"
+	}
+	http.Redirect(w, r, c.session.path+back[len("./"):]+separator+"outcome="+outcomeID, http.StatusSeeOther) //nolint:gosec // readSelection takes only our own pages.
 }
 
 // attempt returns the id of the outcome.
-func (c *Console) attempt(ctx context.Context, r *http.Request) int {
-	last := &c.lastSent
+func (c *Console) attempt(ctx context.Context, r *http.Request, v verb, s selection) string {
+	last, form := &c.lastSent, r.PostForm.Encode()
 	last.Lock()
 	defer last.Unlock()
-	verb, form := r.PostFormValue("verb"), r.URL.RawQuery+" "+r.PostForm.Encode()
-	o := outcome{Name: r.URL.Query().Get("name"), From: placeOf(r.URL.Query()), Title: "Not " + cmp.Or(pastTense[verb], "done")}
-	shown, err := c.review(ctx, r)
-	if err != nil {
-		if form == last.form && time.Since(last.at) < repeatWithin {
-			return last.outcome
-		}
-		if errkind.Of(err) == errkind.Conflict {
-			o.Title = "Nothing was done" // It may well be signed, by someone else.
-		}
-		o.Messages = []string{err.Error()}
-		return c.keep(o)
-	}
-	reply, err := c.send(ctx, r, shown)
-	switch kind := errkind.Of(err); {
-	case err == nil:
-		o.take(reply.GetDecision(), verb, shown)
-	case kind == errkind.Unavailable || kind == errkind.Internal:
-		o.Title, o.Messages = "The outcome is not known", []string{err.Error() + ". The decision may have been stored, so look at the host."}
-	default:
-		o.Messages = []string{err.Error()}
-	}
-	last.form, last.at, last.outcome = form, time.Now(), c.keep(o)
-	return last.outcome
-}
+	repeated := form == last.form && time.Since(last.at) < repeatWithin
 
-// take fills in what the authority answered.
-func (o *outcome) take(decision *pb.Decision, verb string, shown credential) {
-	o.await = &pb.AwaitRequest{Revision: decision.GetRevision(), Enforcement: pb.Enforcement_ENFORCEMENT_CERTIFICATES}
-	if shown.GetKind() == pb.Kind_KIND_SALT {
-		o.await.Enforcement = pb.Enforcement_ENFORCEMENT_SALT_KEYS
+	looking, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	cards, err := c.currentCards(looking, s.items, false)
+	o := outcome{at: s.items[0]}
+	var batch batch
+	if err == nil {
+		batch, err = o.check(r, v, s.items, cards)
 	}
-	for _, result := range decision.GetOutcomes() {
-		if message := result.GetMessage(); message != "" {
-			o.Messages = append(o.Messages, message)
-		}
-		o.Remains = append(o.Remains, result.GetRemains()...)
-		o.MoreRemain = o.MoreRemain || result.GetMoreRemain()
-		if result.GetName() != shown.GetName() || result.GetKind() != shown.GetKind() {
-			continue
-		}
-		o.Fingerprint, o.Serial = shown.GetFingerprint(), result.GetSerial()
-		if result.GetResult() == pb.Result_RESULT_CHANGED {
-			o.Recorded, o.Title = true, pastTense[verb]
-		} else if result.GetResult() == pb.Result_RESULT_UNCHANGED && !o.Recorded {
-			o.Recorded, o.Title = true, "Already "+pastTense[verb]
-		}
-	}
-}
-
-// review returns the credential that a form is about, if the host still is as
-// it was shown, and the admin has approved whatever needs it.
-func (c *Console) review(ctx context.Context, r *http.Request) (credential, error) {
-	query, verb := r.URL.Query(), r.PostFormValue("verb")
-	if err := checkQuery(query); err != nil {
-		return credential{}, err
-	}
-	card, err := c.currentCard(ctx, query.Get("name"), kindOf(query))
-	if err != nil {
-		return credential{}, err
-	}
-	shown, found := card.find(r.PostFormValue("pin"))
 	switch {
-	case !found || card.Seen() != r.PostFormValue("seen"):
-		return shown, errkind.Conflict.Errorf("This host has changed since it was shown: another key has come, or it has been decided. Look at it again.")
-	case approved(r):
-		return shown, nil
-	case verb == "sign" && len(shown.GetAltNames()) > 0:
-		return shown, errkind.Invalid.Errorf("The request asks for alt names. Tick the box to approve them.")
-	case verb == "accept" && shown.Displaces():
-		return shown, errkind.Invalid.Errorf("Another key is accepted for this id. Tick the box to replace it.")
-	case verb == "revoke":
-		return shown, errkind.Invalid.Errorf("Tick the box to confirm the revocation.")
+	case repeated && (err != nil || o.overtaken):
+		return last.outcome
+	case err != nil:
+		return c.outcomes.put(failure("Not "+v.done, s, err))
 	}
-	return shown, nil
-}
-
-func approved(r *http.Request) bool { return r.PostFormValue("approved") == "yes" }
-
-// send pins the decision, so that the authority checks it again as it commits.
-func (c *Console) send(ctx context.Context, r *http.Request, shown credential) (decided, error) {
-	selection := &pb.Selection{Targets: []*pb.Target{{Name: shown.GetName(), Kind: shown.GetKind(), Fingerprint: shown.Pin()}}}
-	switch verb := r.PostFormValue("verb"); verb {
-	case "sign":
-		return c.admin.Sign(ctx, &pb.SignRequest{Selection: selection, AllowAltNames: approved(r)})
-	case "accept":
-		return c.admin.Accept(ctx, &pb.AcceptRequest{Selection: selection})
-	case "reject":
-		return c.admin.Reject(ctx, &pb.RejectRequest{Selection: selection})
-	case "revoke":
-		reason, err := strconv.ParseInt(cmp.Or(r.PostFormValue("reason"), "0"), 10, 32)
-		if err != nil {
-			return nil, errkind.Invalid.Errorf("Choose a reason from the list.")
-		}
-		selection.WholeMachine = true // With a pin this revokes no more, but names what remains.
-		return c.admin.Revoke(ctx, &pb.RevokeRequest{Selection: selection, Reason: int32(reason)})
-	default:
-		return nil, errkind.Invalid.Errorf("%q is no decision; use the buttons of the page", verb)
+	o.send(ctx, c.admin, v, batch)
+	o.entitle(v, s.items)
+	id := c.outcomes.put(o)
+	if len(batch.targets) > 0 {
+		last.form, last.at, last.outcome = form, time.Now(), id
 	}
-}
-
-// outcome is what came of one decision.
-type outcome struct {
-	Name, Title         string
-	Messages            []string
-	Fingerprint, Serial string
-	From                place
-	// Recorded means that the authority has stored the decision. Whether it is in force is
-	// another matter, which await asks.
-	Recorded bool
-	await    *pb.AwaitRequest
-	// Remains are what a revocation left standing that may let the same machine in.
-	Remains    []*pb.Remainder
-	MoreRemain bool
-}
-
-// keptOutcomes is how many outcomes can still be shown again. Each has a page, so that a reload repeats no decision.
-const keptOutcomes = 100
-
-// keep returns the id of an outcome's page. The caller holds the lock of lastSent.
-func (c *Console) keep(o outcome) (id int) {
-	id = c.nextOutcome
-	c.nextOutcome++
-	c.outcomes.Add(id, o)
 	return id
 }
 
-type outcomePage struct {
-	outcome
-	// Progress is nil if nothing was recorded, or if the authority did not say how far it has got.
-	Progress *pb.AwaitResponse
+// batch is what goes to the authority.
+type batch struct {
+	targets []*pb.Target
+	reason  int32
 }
 
-func (p outcomePage) InForce() bool { return p.Progress != nil && len(p.Progress.GetStragglers()) == 0 }
+// check returns the items whose hosts still are as they were shown, and that have each approval that they need. It notes the others.
+func (o *outcome) check(r *http.Request, v verb, items []item, cards []*card) (b batch, _ error) {
+	if v.Warning != "" && r.PostFormValue("confirmed") != "yes" {
+		return b, errkind.Invalid.Errorf("tick the box to confirm it")
+	}
+	reason, err := strconv.ParseInt(cmp.Or(r.PostFormValue("reason"), "0"), 10, 32)
+	if err != nil {
+		return b, errkind.Invalid.Errorf("choose a reason from the list")
+	}
+	b.reason = int32(reason)
+	for i, it := range items {
+		credentials, approved := cards[i].Credentials(), slices.Contains(r.PostForm["approved"], it.encode())
+		shown := slices.IndexFunc(credentials, func(c credential) bool { return c.Pin() == it.pin })
+		refusal := ""
+		switch {
+		case shown < 0 || cards[i].Seen() != it.seen:
+			o.overtaken, refusal = true, "It has changed since it was shown: another key has come, or it has been decided. Look at it again."
+		case !v.applies(credentials[shown]):
+			refusal = v.unfit
+		case v.Name == admit && credentials[shown].Approval() != "" && !approved:
+			refusal = fmt.Sprintf("Tick the box %q first.", credentials[shown].Approval())
+		default:
+			b.targets = append(b.targets, credentials[shown].target(v.Name == admit && len(items) > 1 && !approved))
+			continue
+		}
+		o.Failed = append(o.Failed, line{Name: it.name, Kind: it.kind, Message: refusal})
+	}
+	return b, nil
+}
 
-// showOutcome works while the authority is down, which may be just what it has to say.
-func (c *Console) showOutcome(w http.ResponseWriter, r *http.Request) {
-	ctx, cancel := context.WithTimeout(r.Context(), probeTimeout)
-	defer cancel()
-	v, _ := c.newView(ctx, "outcome")
-	id, err := strconv.Atoi(r.URL.Query().Get("id"))
-	o, found := c.outcomes.Peek(id)
-	if err != nil || !found {
-		renderProblem(w, v, errkind.NotFound.Errorf("this outcome is no longer kept; the host's history has every decision"))
+type decided interface{ GetDecision() *pb.Decision }
+
+func (o *outcome) send(ctx context.Context, admin pb.AdminServiceClient, v verb, b batch) {
+	call := func(kind pb.Kind, send func(*pb.Selection) (decided, error)) {
+		targets := slices.DeleteFunc(slices.Clone(b.targets), func(t *pb.Target) bool { return kind != pb.Kind_KIND_UNSPECIFIED && t.GetKind() != kind })
+		if len(targets) > 0 {
+			reply, err := send(&pb.Selection{Targets: targets})
+			o.take(targets, reply.GetDecision(), err)
+		}
+	}
+	switch v.Name {
+	case admit:
+		// Each request with alt names has been approved, and its pin stands for those.
+		call(pb.Kind_KIND_PUPPET, func(s *pb.Selection) (decided, error) {
+			return admin.Sign(ctx, &pb.SignRequest{Selection: s, AllowAltNames: true})
+		})
+		call(pb.Kind_KIND_SALT, func(s *pb.Selection) (decided, error) { return admin.Accept(ctx, &pb.AcceptRequest{Selection: s}) })
+	default:
+		call(pb.Kind_KIND_UNSPECIFIED, func(s *pb.Selection) (decided, error) {
+			if v.Name == "reject" {
+				return admin.Reject(ctx, &pb.RejectRequest{Selection: s})
+			}
+			if s.WholeMachine = true; v.Name == "clean" { // With a kind this reaches no further, but names what remains.
+				return admin.Clean(ctx, &pb.CleanRequest{Selection: s})
+			}
+			return admin.Revoke(ctx, &pb.RevokeRequest{Selection: s, Reason: b.reason})
+		})
+	}
+}
+
+// outcome is what came of one form.
+type outcome struct {
+	Title string
+	// Message is about the whole form.
+	Message string
+	// Done are recorded at the authority. Whether they are in force is another matter, which await asks.
+	Done, Failed []line
+	await        *pb.AwaitRequest
+	// Remains are what a revocation left standing that may let the same machine in.
+	Remains    []*pb.Remainder
+	MoreRemain bool
+
+	// at is where the admin was.
+	at item
+	// overtaken says that a host had changed, unsure that the authority may have stored more than Done, and changed that it stored anything.
+	overtaken, unsure, changed bool
+	// unanswered says that the authority was away.
+	unanswered bool
+}
+
+func failure(title string, s selection, err error) outcome {
+	o := outcome{Title: title, Message: sentence(err.Error()), unanswered: errkind.Of(err) == errkind.Unavailable}
+	if len(s.items) > 0 {
+		o.at = s.items[0]
+	}
+	return o
+}
+
+func succeeded(o *pb.Outcome) bool {
+	return o.GetResult() == pb.Result_RESULT_CHANGED || o.GetResult() == pb.Result_RESULT_UNCHANGED
+}
+
+// take fills in what the authority answered for some targets.
+func (o *outcome) take(targets []*pb.Target, decision *pb.Decision, err error) {
+	if err != nil {
+		o.Message, o.unanswered = sentence(err.Error()), errkind.Of(err) == errkind.Unavailable
+		if kind := errkind.Of(err); kind == errkind.Unavailable || kind == errkind.Internal {
+			o.unsure, o.Message = true, o.Message+" The decision may have been stored, so look at the hosts."
+		}
+		for _, target := range targets {
+			o.Failed = append(o.Failed, line{Name: target.GetName(), Kind: target.GetKind()})
+		}
 		return
 	}
-	page := outcomePage{outcome: o}
-	if o.Recorded {
-		// The first message says how things stand now.
-		if progress, err := c.admin.Await(ctx, o.await); err == nil {
-			page.Progress, _ = progress.Recv()
+	for _, result := range decision.GetOutcomes() {
+		o.Remains, o.MoreRemain = append(o.Remains, result.GetRemains()...), o.MoreRemain || result.GetMoreRemain()
+		said := line{result.GetName(), result.GetKind(), result.GetMessage(), result.GetFingerprint(), result.GetSerial()}
+		if !succeeded(result) {
+			o.Failed = append(o.Failed, said)
+			continue
 		}
-		if !page.InForce() {
-			v.Edition = "" // The page fetches itself until it is.
-		}
+		o.Done, o.changed = append(o.Done, said), o.changed || result.GetResult() == pb.Result_RESULT_CHANGED
 	}
-	v.Title, v.Content = strings.ToUpper(o.Title[:1])+o.Title[1:], page
-	render(w, http.StatusOK, "outcome", v)
+	var kinds []pb.Kind
+	for _, done := range o.Done {
+		kinds = append(kinds, done.Kind)
+	}
+	if len(kinds) > 0 {
+		o.await = &pb.AwaitRequest{Revision: decision.GetRevision(), Enforcement: enforcementOf(kinds...)}
+	}
+}
+
+func (o *outcome) entitle(v verb, items []item) {
+	switch {
+	case o.unsure:
+		o.Title = "The outcome is not known"
+	case len(o.Done) == 0 && o.overtaken:
+		o.Title = "Nothing was done" // It may well be signed, by someone else.
+	case len(o.Done) == 0:
+		o.Title = "Not " + v.done
+	case !o.changed:
+		o.Title = "Already " + v.done
+	default:
+		o.Title = strings.TrimSuffix(sentence(v.done), ".")
+	}
+	switch {
+	case len(items) == 1:
+		o.Title += ": " + display.Name(items[0].name)
+	case len(o.Failed) == 0:
+		o.Title += fmt.Sprintf(": all %d", len(items))
+	case len(o.Done) > 0 && !o.unsure:
+		o.Title += fmt.Sprintf(": %d of %d", max(0, len(items)-len(o.Failed)), len(items))
+	}
+}
+
+// outcomeNotice is an outcome as it stands now. Progress is nil if nothing was recorded.
+type outcomeNotice struct {
+	outcome
+	Progress *progress
+}
+
+// Tone is good only for what is whole, and in force everywhere.
+func (n outcomeNotice) Tone() string {
+	switch {
+	case len(n.Done) == 0:
+		return "bad"
+	case n.Progress.Everywhere() && len(n.Failed)+len(n.Remains) == 0:
+		return "good"
+	default:
+		return "warn"
+	}
 }

@@ -1,10 +1,8 @@
 package console
 
 import (
-	"context"
-	"net/url"
+	"fmt"
 	"slices"
-	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
@@ -12,8 +10,6 @@ import (
 
 // fleet is the authority's status, with the sums that pages show.
 type fleet struct{ *pb.StatusResponse }
-
-func (f fleet) Waiting() uint64 { return f.count(waitingStates...) }
 
 func (f fleet) Signed() uint64 { return f.count(pb.State_STATE_SIGNED) }
 
@@ -27,9 +23,6 @@ func (f fleet) count(states ...pb.State) (names uint64) {
 	}
 	return names
 }
-
-// Examined is false for an authority of an earlier release, whose empty list of findings says nothing.
-func (f fleet) Examined() bool { return finding.Listed(f.StatusResponse) }
 
 // standing is a frontend's state in a word, and the class that colours it.
 type standing struct{ Word, Tone string }
@@ -45,8 +38,6 @@ func (f fleet) Standing(frontend *pb.FrontendStatus) standing {
 		return standing{"Not connected", "bad"}
 	case frontend.GetLag() > 0:
 		return standing{"Behind", "warn"}
-	case !f.Examined():
-		return standing{"Unknown", "warn"}
 	case i < 0:
 		return inStep
 	case f.GetFindings()[i].GetLevel() == finding.Fault:
@@ -68,71 +59,25 @@ func (f fleet) InStep() (n int) {
 	return n
 }
 
-// frontends needs only the status, which every view has.
-func frontends(_ context.Context, _ url.Values, v *view) error {
-	v.Title = "Frontends"
-	return nil
-}
-
-const (
-	fewestMonths, mostMonths = 12, 72
-	// soonMonths are highlighted, this one included.
-	soonMonths = 3
-	mostLabels = 6
-)
-
-// chart is the expiries from this month on. Its lengths are percentages, so that the picture scales and its text does not.
-type chart struct {
-	Bars                  []bar
-	Expired, Later, Total uint64
-	Peak                  bar
-	BarWidth              float64
-}
-
-type bar struct {
-	Month          time.Time
-	Hosts          uint64
-	X, Y, Height   float64
-	Soon, Labelled bool
-}
-
-func (c *Console) expiries(ctx context.Context, _ url.Values, v *view) error {
-	counts, err := c.admin.CountExpiries(ctx, &pb.CountExpiriesRequest{})
-	v.Title, v.Content = "Expiries", newChart(counts, v.Fleet.GetTime().AsTime())
-	return err
-}
-
-func newChart(counts *pb.CountExpiriesResponse, now time.Time) chart {
-	c := chart{Expired: counts.GetExpired()}
-	var hosts [mostMonths]uint64
-	months := fewestMonths
-	for _, count := range counts.GetMonths() {
-		start := count.GetStart().AsTime()
-		c.Total += count.GetHosts()
-		if i := max(0, (start.Year()-now.Year())*12+int(start.Month()-now.Month())); i < mostMonths {
-			hosts[i] += count.GetHosts()
-			months = max(months, i+1)
-		} else {
-			c.Later += count.GetHosts()
-		}
+// Lag is unknown for a frontend that has not said how far it has got since the authority started.
+func (fleet) Lag(frontend *pb.FrontendStatus) string {
+	if frontend.GetReport().GetRevision() == 0 {
+		return "Unknown"
 	}
-	slot, labelEvery := 100/float64(months), (months+mostLabels-1)/mostLabels
-	c.BarWidth = 0.8 * slot
-	for i, n := range hosts[:months] {
-		b := bar{
-			Month: time.Date(now.Year(), now.Month()+time.Month(i), 1, 0, 0, 0, 0, time.UTC), Hosts: n,
-			X: float64(i) * slot, Soon: i < soonMonths, Labelled: i%labelEvery == 0 && i+labelEvery <= months,
-		}
-		if c.Bars = append(c.Bars, b); n > c.Peak.Hosts {
-			c.Peak = b
-		}
+	return number(frontend.GetLag())
+}
+
+// FrontendFindings are those whose subject is a frontend.
+func (f fleet) FrontendFindings() []*pb.HealthFinding {
+	return slices.DeleteFunc(slices.Clone(f.GetFindings()), func(found *pb.HealthFinding) bool {
+		return !slices.ContainsFunc(f.GetFrontends(), func(frontend *pb.FrontendStatus) bool { return frontend.GetName() == found.GetSubject() })
+	})
+}
+
+// IssuerName returns the name of a CA, or the start of its id once it has left the bundle.
+func (f fleet) IssuerName(id string) string {
+	if i := slices.IndexFunc(f.GetIssuers(), func(issuer *pb.IssuerStatus) bool { return issuer.GetId() == id }); i >= 0 {
+		return f.GetIssuers()[i].GetSubject()
 	}
-	for i := range c.Bars {
-		if b := &c.Bars[i]; b.Hosts > 0 {
-			// One host must still show beside a hundred thousand.
-			b.Height = max(1.5, 100*float64(b.Hosts)/float64(c.Peak.Hosts))
-			b.Y = 100 - b.Height
-		}
-	}
-	return c
+	return fmt.Sprintf("%.8s", id)
 }

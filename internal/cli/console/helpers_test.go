@@ -5,6 +5,7 @@ import (
 	"html"
 	"io"
 	"log/slog"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/cookiejar"
@@ -31,8 +32,14 @@ type site struct {
 // newSite has not opened the link yet. Patterns limit the console's admin.
 func newSite(t *testing.T, patterns ...string) *site {
 	t.Helper()
+	return newSiteOf(t, &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "operator", Patterns: patterns})
+}
+
+func newSiteOf(t *testing.T, user *pb.Grant) *site {
+	t.Helper()
+	t.Parallel()
 	a := fleettest.StartAuthority(t)
-	admin, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: "operator", Patterns: patterns})
+	admin, _ := a.Join(user)
 	frontend, _ := a.Join(&pb.Grant{Role: pb.Role_ROLE_FRONTEND, Name: "fe1"})
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
@@ -100,23 +107,32 @@ func find(page, pattern string) []string {
 type form struct {
 	action string
 	fields url.Values
+	// approvals are the values of its boxes that approve.
+	approvals []string
 }
 
-func (s *site) forms(address string) []form {
-	s.t.Helper()
+func formsIn(page, action string) []form {
 	var forms []form
-	for _, markup := range strings.Split(s.page(address), `method="post"`)[1:] {
-		f := form{find(markup, `action="([^"]*)"`)[0], url.Values{}}
-		for _, name := range []string{"token", "pin", "seen"} {
-			f.fields.Set(name, find(markup, `name="`+name+`" value="([^"]*)"`)[0])
+	for _, markup := range find(page, `(?s)(<form[^>]* action="`+action+`".*?</form>)`) {
+		f := form{action, url.Values{}, find(markup, `name="approved" value="([^"]*)"`)}
+		for _, name := range []string{"token", "back", "item"} {
+			f.fields[name] = find(markup, `type="hidden" name="`+name+`" value="([^"]*)"`)
 		}
 		forms = append(forms, f)
 	}
 	return forms
 }
 
+// forms returns those of a page that decide.
+func (s *site) forms(address string) []form {
+	s.t.Helper()
+	return formsIn(s.page(address), "decide")
+}
+
+// approved ticks every box of a form.
 func (f form) approved() form {
-	f.fields.Set("approved", "yes")
+	f.fields = maps.Clone(f.fields)
+	f.fields["approved"], f.fields["confirmed"] = f.approvals, []string{"yes"}
 	return f
 }
 
@@ -125,6 +141,26 @@ func (s *site) press(f form, verb string) string {
 	s.t.Helper()
 	f.fields.Set("verb", verb)
 	return s.do(s.browser, s.request(s.t.Context(), http.MethodPost, f.action, f.fields)).Body
+}
+
+// review ticks every box of a list, and returns the page that reviews them.
+func (s *site) review(address, verb string) string {
+	s.t.Helper()
+	page := s.page(address)
+	f := formsIn(page, "select")[0]
+	f.fields["item"] = append(f.fields["item"], find(page, `form="selection" name="item" value="([^"]*)"`)...)
+	return s.press(f, verb)
+}
+
+// decideAll approves and confirms what a review offers.
+func (s *site) decideAll(address, verb string) string {
+	s.t.Helper()
+	return s.press(formsIn(s.review(address, verb), "decide")[0].approved(), verb)
+}
+
+// notice returns the outcome that a page shows.
+func notice(page string) string {
+	return strings.Join(find(page, `(?s)(<aside id="outcome".*</aside>)`), "")
 }
 
 func (s *site) offer(key int, ids ...string) {

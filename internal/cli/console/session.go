@@ -14,8 +14,9 @@ const (
 	// LinkLifetime is how long the link waits to be opened.
 	LinkLifetime = 10 * time.Minute
 
-	cookieName  = "fleetpki-console"
-	maxFormSize = 16 << 10
+	cookieName = "fleetpki-console"
+	// maxFormSize is for maxItems items with the longest names, each of them approved too.
+	maxFormSize = 1 << 20
 )
 
 var securityHeaders = map[string]string{

@@ -54,7 +54,7 @@ func TestADecisionNeedsEveryProof(t *testing.T) {
 	s := signedIn(t)
 	s.ask("web1")
 	f, session := s.forms("./")[0], s.console.session
-	f.fields.Set("verb", "sign")
+	f.fields.Set("verb", "admit")
 	client := &http.Client{CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 	post := func(change func(*http.Request)) int {
 		r := s.request(t.Context(), http.MethodPost, f.action, f.fields)

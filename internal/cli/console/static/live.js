@@ -31,12 +31,27 @@ function deferClicks(element) {
   return element;
 }
 
+/**
+ * Returns the digests of those cards whose hosts have changed.
+ * @param {Element[]} cards
+ */
+async function askChanged(cards) {
+  if (cards.length === 0) return [];
+  const body = new URLSearchParams({ token: document.body.dataset.token ?? "" });
+  cards.forEach((card) => body.append("item", card.getAttribute("data-item") ?? ""));
+  const reply = await fetch("changed", { method: "POST", body, signal: AbortSignal.timeout(patienceMilliseconds) });
+  if (!reply.ok) throw new Error(await reply.text());
+  return (await reply.text()).split("\n");
+}
+
 /** @param {Document} fresh */
-function updateCards(fresh) {
+async function updateCards(fresh) {
   const cards = document.getElementById("cards");
   if (!cards) return;
+  // A card that is missing from the fresh page may only have moved to another.
+  const changed = await askChanged([...cards.children].filter((card) => !fresh.getElementById(card.id)));
   for (const card of cards.children) {
-    card.classList.toggle("stale", !fresh.getElementById(card.id));
+    card.classList.toggle("stale", changed.includes(card.id.replace("card-", "")));
   }
   const arrived = [...fresh.querySelectorAll("article")].filter((card) => !document.getElementById(card.id));
   if (arrived.length === 0 || cards.children.length >= mostCards) return;
@@ -58,6 +73,7 @@ function patch(shown, next) {
   }
   for (const name of new Set([...shown.getAttributeNames(), ...next.getAttributeNames()])) {
     const value = next.getAttribute(name);
+    if (name === "open") continue; // That is the reader's to change.
     if (value === null) shown.removeAttribute(name);
     else shown.setAttribute(name, value);
   }
@@ -73,10 +89,13 @@ function patch(shown, next) {
 function updateParts(fresh) {
   for (const part of document.querySelectorAll("[data-live]")) {
     const next = fresh.getElementById(part.id);
-    const focused = part.querySelector("a:focus")?.getAttribute("href");
+    const [focused, ticked] = [part.querySelector(":focus"), [...part.querySelectorAll(":checked")].map((box) => box.id)];
+    const [id, href] = [focused?.id, focused?.getAttribute("href")];
     if (next) patch(part, next);
-    // The focus follows a link whose row has moved.
-    [...part.querySelectorAll("a")].find((link) => link.getAttribute("href") === focused)?.focus({ preventScroll: true });
+    // The ticks and the focus follow a host whose row has moved.
+    part.querySelectorAll("input").forEach((box) => (box.checked = ticked.includes(box.id)));
+    const target = id ? document.getElementById(id) : [...part.querySelectorAll("a")].find((link) => href && link.getAttribute("href") === href);
+    target?.focus({ preventScroll: true });
   }
 }
 
@@ -111,19 +130,22 @@ async function refresh() {
   const reply = await fetch(location.href, { signal: AbortSignal.timeout(pageMilliseconds) });
   const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
   // A page that is costly for the authority is asked for less often.
-  restUntil = Date.now() + Math.min(10 * (Date.now() - start), 10000);
+  restUntil = Date.now() + Math.min(2 * (Date.now() - start), 5000);
   const main = fresh.querySelector("main");
+  // Only a page that has just been loaded takes the focus.
+  fresh.querySelectorAll("[autofocus]").forEach((element) => element.removeAttribute("autofocus"));
   if (!reply.ok || !main) {
     showOutdated("Out of date", fresh.querySelector("#problem p")?.textContent ?? "It could not be made again.");
     return;
   }
+  await updateCards(fresh);
   edition = fresh.body.dataset.edition;
   heardAt = fetchedAt = Date.now();
   if (document.getElementById("problem")) {
     document.title = fresh.title;
     document.querySelector("main")?.replaceWith(deferClicks(main));
+    document.dispatchEvent(new Event("replaced"));
   }
-  updateCards(fresh);
   updateParts(fresh);
   document.body.classList.remove("outdated");
   say(document.getElementById("outdated"), "");
@@ -132,7 +154,11 @@ async function refresh() {
 async function poll() {
   const reply = await fetch("edition", { signal: AbortSignal.timeout(patienceMilliseconds) });
   const text = await reply.text();
-  if (reply.status === 503) return showOutdated("No authority", text.trim());
+  if (reply.status === 503) {
+    const [label, ...cause] = text.trim().split("\n");
+    restUntil = 0;
+    return showOutdated(label, cause.join(" "));
+  }
   if (!reply.ok) return showOutdated("Signed out", "The session has ended: open the link that fleetpki console printed last.");
   heardAt = Date.now();
   if ((text !== edition || heardAt - fetchedAt > renewMilliseconds) && heardAt >= restUntil) await refresh();
