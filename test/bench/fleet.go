@@ -7,6 +7,7 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/asn1"
 	"fmt"
 	"log"
 	"math/big"
@@ -25,6 +26,8 @@ import (
 const retiredHosts = "*.retired.test"
 
 var waitingNames = []string{"a.waiting.test", "b.waiting.test", "c.waiting.test", "d.waiting.test", "e.waiting.test"}
+
+var ppRole = asn1.ObjectIdentifier{1, 3, 6, 1, 4, 1, 34380, 1, 1, 13}
 
 func fleetName(n int) string {
 	return fmt.Sprintf("host%d.%s.test", n, [...]string{"live", "retired"}[n%2])
@@ -94,6 +97,7 @@ func (b *bench) fleetSource(size int) (string, error) {
 		inventory[n] = line.String() + "\n"
 		der, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{
 			SerialNumber: line.Serial, Subject: pkix.Name{CommonName: line.Name}, DNSNames: []string{line.Name}, NotBefore: from, NotAfter: until,
+			ExtraExtensions:       []pkix.Extension{{Id: ppRole, Value: fmt.Appendf(nil, "\x0c\x05role%d", n%10)}},
 			BasicConstraintsValid: true, KeyUsage: x509.KeyUsageDigitalSignature | x509.KeyUsageKeyEncipherment,
 			ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 		}, root, hostKey.Public(), key)

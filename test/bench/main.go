@@ -69,9 +69,9 @@ func parseFlags() options {
 	var o options
 	flag.StringVar(&o.binary, "binary", "bin/fleetpki", "the fleetpki `PROGRAM` to measure")
 	flag.StringVar(&o.dir, "dir", os.TempDir(), "work below `DIR`, which should be on the disk to measure")
-	flag.StringVar(&o.keep, "keep", "", "keep the fleets that target 5 imports in `DIR`, for later runs")
+	flag.StringVar(&o.keep, "keep", "", "keep the fleets that targets 5 and 9 import in `DIR`, for later runs")
 	flag.StringVar(&o.store, "store", "bbolt", "the `STORE`: bbolt, or postgres to start the machine's PostgreSQL")
-	flag.StringVar(&o.targets, "targets", "1,2,3,4,5,6,7,8", "the `NUMBERS` of the targets to measure")
+	flag.StringVar(&o.targets, "targets", "1,2,3,4,5,6,7,8,9", "the `NUMBERS` of the targets to measure")
 	flag.StringVar(&o.jsonFile, "json", "", "also write the report to `FILE` as JSON")
 	flag.IntVar(&o.clients, "clients", 32, "concurrent clients")
 	flag.IntVar(&o.fleet, "fleet", 1000, "hosts in the small fleet")
@@ -97,8 +97,8 @@ func parseFlags() options {
 
 func (o options) check() error {
 	for target := range strings.SplitSeq(o.targets, ",") {
-		if len(target) != 1 || target < "1" || target > "8" {
-			return fmt.Errorf("--targets takes numbers from 1 to 8 with commas, not %q", o.targets)
+		if len(target) != 1 || target < "1" || target > "9" {
+			return fmt.Errorf("--targets takes numbers from 1 to 9 with commas, not %q", o.targets)
 		}
 	}
 	switch {
@@ -140,7 +140,7 @@ func run(o options) (err error) {
 	for _, section := range []struct {
 		targets string
 		measure func(context.Context) error
-	}{{"134", b.measureRSA}, {"24", b.measureP256}, {"5", b.measureScale}, {"6", b.measureFrontends}, {"6", b.measureIdleSalt}, {"7", b.measureSaltKey}, {"8", b.measureIdentity}} {
+	}{{"134", b.measureRSA}, {"24", b.measureP256}, {"5", b.measureScale}, {"6", b.measureFrontends}, {"6", b.measureIdleSalt}, {"7", b.measureSaltKey}, {"8", b.measureIdentity}, {"9", b.measureConsole}} {
 		if o.wants(section.targets) && ctx.Err() == nil {
 			b.fail(section.measure(ctx))
 		}
