@@ -104,7 +104,7 @@ func BenchmarkCensus(b *testing.B) {
 	_, err := a.CA().Rotate(b.Context(), admin, &pb.RotateCARequest{Step: pb.Step_STEP_PUBLISH, Ttl: thirtyYears})
 	require.NoError(b, err)
 	for b.Loop() {
-		described, err := a.CA().Describe(b.Context(), admin)
+		described, err := a.CA().Describe(b.Context(), admin, true)
 		require.NoError(b, err)
 		require.EqualValues(b, *benchMachines, described.GetUnknown().GetCount())
 	}
