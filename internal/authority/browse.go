@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"sort"
 	"strings"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -148,24 +147,14 @@ func (a *Authority) FindEvents(ctx context.Context, c Caller, r *pb.FindEventsRe
 }
 
 // revisionsToSearch returns more than a call reads, or all that there are, newest first. whole says that they are those of a
-// name that was given whole, for which there is an index.
+// name that was given whole, for which there is an index. Dates narrow nothing here: a clock that was wrong leaves the log out of order.
 func revisionsToSearch(v *state.View, r *pb.FindEventsRequest) (revisions []uint64, whole bool) {
-	// The authority makes no change while its clock is behind the log, so the log is in order of time.
-	before := func(t *timestamppb.Timestamp) uint64 {
-		return uint64(sort.Search(int(v.Head().Revision), func(i int) bool { return !v.TimeOf(uint64(i) + 1).Before(t.AsTime()) })) //nolint:gosec // No log is that long.
-	}
-	oldest, newest := uint64(1), min(v.Head().Revision, cmp.Or(r.GetFrom().GetRevision(), v.Head().Revision))
-	if r.GetSince() != nil {
-		oldest = before(r.GetSince()) + 1
-	}
-	if r.GetUntil() != nil {
-		newest = min(newest, before(r.GetUntil()))
-	}
+	newest := min(v.Head().Revision, cmp.Or(r.GetFrom().GetRevision(), v.Head().Revision))
 	if revisions = v.RevisionsOf(r.GetSearch()); len(revisions) > 0 && !glob.IsPattern(r.GetSearch()) {
-		return slices.DeleteFunc(revisions, func(revision uint64) bool { return revision < oldest || revision > newest }), true
+		return slices.DeleteFunc(revisions, func(revision uint64) bool { return revision > newest }), true
 	}
 	revisions = nil
-	for revision := newest; revision >= oldest && len(revisions) <= readPerCall; revision-- {
+	for revision := newest; revision > 0 && len(revisions) <= readPerCall; revision-- {
 		revisions = append(revisions, revision)
 	}
 	return revisions, false

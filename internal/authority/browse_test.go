@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
@@ -82,4 +83,20 @@ func TestALongTrailIsSearchedInSteps(t *testing.T) {
 		assert.Equal(t, []string{"web0000"}, found)
 		assert.Equal(t, want, calls, search)
 	}
+}
+
+func TestASearchByDateFindsWhatFollowsAClockThatWasAhead(t *testing.T) {
+	t.Parallel()
+	now := stoppedClock()
+	tr := newTrail(t, func() time.Time { return time.Unix(now.Load(), 0) })
+	start := now.Load()
+	tr.log("web-before")
+	now.Store(start + 3*86400)
+	for range 8 {
+		tr.log("web-ahead")
+	}
+	now.Store(start)
+	tr.log("web-after")
+	found, _ := tr.find(&pb.FindEventsRequest{Search: "web", Until: timestamppb.New(time.Unix(start, 0).Add(day))})
+	assert.Equal(t, []string{"web-after", "web-before"}, found)
 }
