@@ -115,7 +115,7 @@ func (a *Authority) FindEvents(ctx context.Context, c Caller, r *pb.FindEventsRe
 	}
 	return state.Read(ctx, a.db, func(v *state.View) *pb.FindEventsResponse {
 		reply, named, acted := &pb.FindEventsResponse{}, glob.Searcher(r.GetSearch()), glob.Searcher(r.GetActor())
-		revisions, whole := revisionsToSearch(v, r)
+		revisions, whole := revisionsToSearch(v, c, r)
 		if whole {
 			named = func(folded string) bool { return folded == strings.ToLower(r.GetSearch()) }
 		}
@@ -148,9 +148,9 @@ func (a *Authority) FindEvents(ctx context.Context, c Caller, r *pb.FindEventsRe
 
 // revisionsToSearch returns more than a call reads, or all that there are, newest first. whole says that they are those of a
 // name that was given whole, for which there is an index. Dates narrow nothing here: a clock that was wrong leaves the log out of order.
-func revisionsToSearch(v *state.View, r *pb.FindEventsRequest) (revisions []uint64, whole bool) {
+func revisionsToSearch(v *state.View, c Caller, r *pb.FindEventsRequest) (revisions []uint64, whole bool) {
 	newest := min(v.Head().Revision, cmp.Or(r.GetFrom().GetRevision(), v.Head().Revision))
-	if revisions = v.RevisionsOf(r.GetSearch()); len(revisions) > 0 && !glob.IsPattern(r.GetSearch()) {
+	if revisions = v.RevisionsOf(r.GetSearch(), c.Covers); len(revisions) > 0 && !glob.IsPattern(r.GetSearch()) {
 		return slices.DeleteFunc(revisions, func(revision uint64) bool { return revision > newest }), true
 	}
 	revisions = nil

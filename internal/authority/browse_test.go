@@ -100,3 +100,17 @@ func TestASearchByDateFindsWhatFollowsAClockThatWasAhead(t *testing.T) {
 	found, _ := tr.find(&pb.FindEventsRequest{Search: "web", Until: timestamppb.New(time.Unix(start, 0).Add(day))})
 	assert.Equal(t, []string{"web-after", "web-before"}, found)
 }
+
+func TestASearchOfTheTrailTellsNothingOfOtherHosts(t *testing.T) {
+	t.Parallel()
+	tr := newTrail(t, time.Now)
+	tr.log("db1")
+	tr.log("web-db1", "web-db2")
+	search := func(name string) *pb.FindEventsResponse {
+		reply, err := tr.FindEvents(t.Context(), viewer("web*"), &pb.FindEventsRequest{Search: name})
+		require.NoError(t, err)
+		require.Len(t, reply.GetItems(), 1, name)
+		return reply
+	}
+	assert.Equal(t, search("db2").GetReached().AsTime(), search("db1").GetReached().AsTime())
+}

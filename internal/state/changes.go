@@ -43,11 +43,15 @@ func (v *View) ChangedHosts(after uint64, limit int) (map[HostName]bool, bool) {
 }
 
 // RevisionsOf returns those of the changes with an event for a name in any letter case, newest first.
-func (v *View) RevisionsOf(name string) (revisions []uint64) {
+// It passes over the spellings that are not wanted.
+func (v *View) RevisionsOf(name string, wanted func(string) bool) (revisions []uint64) {
 	if name == "" {
 		return nil
 	}
 	for _, spelling := range v.spellings(historyPrefix, "", FoldCase(name)) {
+		if !wanted(spelling) {
+			continue
+		}
 		for text := range v.suffixes(historyTable(spelling), "", "") {
 			revision, _ := strconv.ParseUint(text, 16, 64)
 			revisions = append(revisions, revision)
