@@ -37,6 +37,9 @@ func (a *Authority) FindHosts(ctx context.Context, c Caller, r *pb.FindHostsRequ
 	if err := cmp.Or(c.RequireReader(), checkSearch(r.GetSearch(), r.GetFact())); err != nil {
 		return nil, err
 	}
+	if pb.Order_name[int32(r.GetOrder())] == "" {
+		return nil, errkind.Invalid.Errorf("this authority cannot sort hosts in that order; upgrade fleetpki there")
+	}
 	reply, err := a.catalog.Find(ctx, a.readerOf(c), r)
 	if err != nil {
 		return nil, err

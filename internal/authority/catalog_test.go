@@ -109,3 +109,10 @@ func TestStatusFindsTheSameWithTheCatalog(t *testing.T) {
 	sign("added", 100*day)
 	await("4, such as added, ended, ending, sound")
 }
+
+// The catalog keeps each order that it is asked for.
+func TestAnUnknownOrderIsRefused(t *testing.T) {
+	t.Parallel()
+	_, err := browser(fleettest.StartAuthority(t)).FindHosts(t.Context(), &pb.FindHostsRequest{Order: 99})
+	requireKind(t, err, errkind.Invalid, "upgrade")
+}
