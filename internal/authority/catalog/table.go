@@ -63,7 +63,7 @@ func join(set []string) unique.Handle[string] {
 func newRow(entries []*pb.Entry) row {
 	first := entries[0]
 	r := row{name: first.GetName(), folded: strings.ToLower(first.GetName()), end: never}
-	r.kind, r.readiness, r.serialOnly = uint8(first.GetKind()), uint8(first.GetReadiness()), first.GetSerialOnly() //nolint:gosec // Both are small.
+	r.kind, r.serialOnly = uint8(first.GetKind()), first.GetSerialOnly() //nolint:gosec // It is small.
 	var issuers, masters, facts []string
 	for _, e := range entries {
 		if r.states |= maskOf(e.GetState()); maskOf(e.GetState())&waitingStates != 0 {
@@ -74,6 +74,8 @@ func newRow(entries []*pb.Entry) row {
 			r.start, r.end = e.GetNotBefore().GetSeconds(), end
 		}
 		r.unmoved, r.crlEnd = r.unmoved || e.GetUnmoved(), max(r.crlEnd, CRLEnd(e.GetHolding()))
+		// Only signed entries have one, and a request or a revoked host may come before them.
+		r.readiness = max(r.readiness, uint8(e.GetReadiness())) //nolint:gosec // It is small.
 		r.seen = max(r.seen, e.GetLastSeen().GetSeconds())
 		issuers = append(issuers, e.GetIssuer())
 		masters = append(append(masters, e.GetSeenBy()...), e.GetSeenAt())

@@ -49,3 +49,11 @@ func TestATableThatFollowsChangesEqualsOneThatIsReadAfresh(t *testing.T) {
 	}
 	require.LessOrEqual(t, len(followed.rows), 80, "rows are used again")
 }
+
+func TestACertificateBehindARequestCountsInARotation(t *testing.T) {
+	r := newRow([]*pb.Entry{
+		{Name: "web1", State: pb.State_STATE_REQUESTED},
+		{Name: "web1", State: pb.State_STATE_SIGNED, SerialOnly: true, Readiness: pb.Readiness_READINESS_UNKNOWN},
+	})
+	require.EqualValues(t, pb.Readiness_READINESS_UNKNOWN, r.readiness)
+}
