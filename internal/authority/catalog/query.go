@@ -192,11 +192,11 @@ func CRLEnd(holding *pb.Holding) int64 {
 	return end
 }
 
-// EachCRLEnd visits each signed host with its [CRLEnd]. It fails as Irregular does.
+// EachCRLEnd visits each signed host with its [CRLEnd], by name. It fails as Irregular does.
 func (c *Catalog) EachCRLEnd(ctx context.Context, reader Reader, visit func(name string, crlEnd int64)) error {
 	f := reader.filter(nil)
 	return c.with(ctx, func(t *table) {
-		for i := range t.rows {
+		for _, i := range t.order(ordering{}) {
 			if r := &t.rows[i]; r.states == signed && !r.serialOnly && (f.covers == nil || f.covers(r.name)) {
 				visit(r.name, r.crlEnd)
 			}

@@ -97,9 +97,9 @@ type ordering struct {
 func (o ordering) text(r *row) string {
 	switch o.by {
 	case pb.Order_ORDER_ISSUER:
-		return r.issuers.Value()
+		return strings.TrimSuffix(r.issuers.Value(), separator)
 	case pb.Order_ORDER_MASTER:
-		return r.masters.Value()
+		return strings.TrimSuffix(r.masters.Value(), separator)
 	case pb.Order_ORDER_FACT:
 		_, rest, _ := strings.Cut(r.facts.Value(), separator+o.fact+"=")
 		value, _, _ := strings.Cut(rest, separator)

@@ -57,3 +57,9 @@ func TestACertificateBehindARequestCountsInARotation(t *testing.T) {
 	})
 	require.EqualValues(t, pb.Readiness_READINESS_UNKNOWN, r.readiness)
 }
+
+func TestAMasterSortsBeforeThoseThatBeginWithItsName(t *testing.T) {
+	hosts := &table{}
+	hosts.load([]*pb.Entry{{Name: "a", SeenAt: "fe10"}, {Name: "b", SeenAt: "fe1"}})
+	require.Equal(t, []int{1, 0}, hosts.order(ordering{by: pb.Order_ORDER_MASTER}))
+}
