@@ -107,10 +107,12 @@ func (c *Catalog) read(ctx context.Context) (t *table, err error) {
 	return t, nil
 }
 
-// Keep says that somebody browses.
+// Keep says that somebody browses. It never waits: a long query would make the authority seem to hang.
 func (c *Catalog) Keep() {
 	c.used.Store(time.Now().Unix())
-	c.mu.Lock()
+	if !c.mu.TryLock() {
+		return
+	}
 	defer c.mu.Unlock()
 	if c.table == nil {
 		c.askForReading()
@@ -148,10 +150,11 @@ func (c *Catalog) await(ctx context.Context, fn func(*table)) error {
 	patience := time.After(readWait)
 	for {
 		finished := c.finished.Next()
-		c.Keep()
+		c.used.Store(time.Now().Unix())
 		if err := c.with(ctx, fn); err != ErrUnread { //nolint:errorlint // Nothing wraps it.
 			return err
 		}
+		c.askForReading()
 		select {
 		case <-finished:
 		case <-patience:
