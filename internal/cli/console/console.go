@@ -232,7 +232,11 @@ func renderProblem(w http.ResponseWriter, v view, err error) {
 	var code int
 	switch errkind.Of(err) {
 	case errkind.Unavailable, errkind.Exhausted:
-		code, v.Title = http.StatusServiceUnavailable, "The authority is not answering"
+		// Without an edition the page keeps fetching itself. Nothing in the status says when an index is ready.
+		code, v.Title, v.Edition = http.StatusServiceUnavailable, "The authority is not answering", ""
+		if v.Fleet != nil {
+			v.Title = "The authority is busy"
+		}
 	case errkind.Unauthenticated, errkind.Forbidden:
 		code, v.Title = http.StatusForbidden, "Not allowed"
 	case errkind.NotFound:

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"slices"
 	"strings"
@@ -20,6 +21,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
@@ -259,4 +261,11 @@ func TestAViewerSeesEveryPageAndNoDecision(t *testing.T) {
 	item = strings.Replace(item, "&p=&", "&p="+url.QueryEscape(find(s.page("./"), `class="fingerprint">([^<]+)`)[0])+"&", 1)
 	assert.Contains(t, notice(s.press(form{action: "decide", fields: url.Values{"token": {s.console.session.formToken}, "item": {item}}}, "admit")), "has the role viewer")
 	assert.Equal(t, []string{"requested"}, s.states("web1"))
+}
+
+func TestAPageThatWaitsForTheIndexFetchesItselfAgain(t *testing.T) {
+	w, status := httptest.NewRecorder(), &pb.StatusResponse{Caller: &pb.Grant{Name: "operator"}}
+	renderProblem(w, view{Page: "hosts", Fleet: &fleet{status}, Edition: edition(status)}, errkind.Unavailable.Errorf("it is indexing"))
+	assert.Contains(t, w.Body.String(), "<h1>The authority is busy</h1>")
+	assert.Contains(t, w.Body.String(), `data-edition=""`)
 }
