@@ -127,6 +127,15 @@ X-Client-DN: CN=db1
 	}
 }
 
+func TestAViewerDoesNotReachTheCompiler(t *testing.T) {
+	t.Parallel()
+	a := fleettest.StartAuthority(t)
+	f := startFront(t, a, func(_ http.ResponseWriter, r *http.Request) { assert.NotContains(t, r.URL.Path, "file_bucket_file") })
+	_, dir := a.Join(&pb.Grant{Role: pb.Role_ROLE_VIEWER, Name: "auditor"})
+	viewer := fleettest.Credentials(t, dir, pb.Role_ROLE_ADMIN)
+	assert.Equal(t, http.StatusForbidden, f.dial(viewer).ask("PUT /puppet/v3/file_bucket_file/md5/0 HTTP/1.1\nHost: puppet\n\n"))
+}
+
 func TestRequestsAndAnswersPassUnchanged(t *testing.T) {
 	t.Parallel()
 	a, heard := fleettest.StartAuthority(t), make(chan string, 1)

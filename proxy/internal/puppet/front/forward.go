@@ -19,6 +19,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
+	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -53,8 +54,7 @@ func (f *Front) Forward(w http.ResponseWriter, r *http.Request, peer state.Peer)
 		refuse(w, http.StatusBadRequest, "this server is no general proxy; ask for a path such as /puppet/v3/environments")
 		return
 	}
-	// Puppet Server lets any certificate write to its file bucket.
-	if peer.Issuance.GetGrant().GetRole() == pb.Role_ROLE_VIEWER {
+	if isViewer(peer) {
 		refuse(w, http.StatusForbidden, "a viewer's certificate is not for a compiler; use a host's")
 		return
 	}
@@ -155,6 +155,13 @@ func vouch(header http.Header, peer state.Peer) {
 	header.Set("X-Client-DN", peer.Certificate.Subject.String())
 	// Puppet Server refuses the "+" that QueryEscape writes for a space.
 	header.Set("X-Client-Cert", url.PathEscape(string(ca.EncodeCertificates(peer.Certificate))))
+}
+
+// isViewer goes by the certificate, whose record may not have reached the replica yet.
+func isViewer(peer state.Peer) bool {
+	return peer.Certificate != nil && slices.ContainsFunc(peer.Certificate.URIs, func(uri *url.URL) bool {
+		return peerid.Reserved(uri) && peerid.Plain(uri).Host == datadir.RoleName(pb.Role_ROLE_VIEWER)
+	})
 }
 
 // isAgent keeps admins and frontends from passing for the host of the same name.
