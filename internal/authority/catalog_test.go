@@ -15,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
 
 func browser(a *fleettest.Authority) pb.BrowseServiceClient {
@@ -115,4 +116,20 @@ func TestAnUnknownOrderIsRefused(t *testing.T) {
 	t.Parallel()
 	_, err := browser(fleettest.StartAuthority(t)).FindHosts(t.Context(), &pb.FindHostsRequest{Order: 99})
 	requireKind(t, err, errkind.Invalid, "upgrade")
+}
+
+func testCatalogAtBoth(t *testing.T, server *pgtest.Server) {
+	url := server.NewDatabase()
+	a := fleettest.StartAuthorityOn(t, url)
+	browse, signed := browser(a.StartPeer(url)), &pb.FindHostsRequest{States: []pb.State{pb.State_STATE_SIGNED}}
+	a.Enrol("web1")
+	assert.Equal(t, []string{"web1"}, findHosts(t, browse, signed))
+	a.Enrol("web2")
+	revokeNow(t, a, "web1")
+	assert.Equal(t, []string{"web2"}, findHosts(t, browse, signed))
+	for _, search := range []string{"WEB1", "*1"} {
+		events, err := browse.FindEvents(t.Context(), &pb.FindEventsRequest{Search: search, Action: pb.Action_ACTION_REVOKED})
+		require.NoError(t, err)
+		assert.Len(t, events.GetItems(), 1, search)
+	}
 }

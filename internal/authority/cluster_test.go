@@ -45,6 +45,7 @@ func TestOnPostgreSQL(t *testing.T) {
 		{"each revokes its own listener", testListenersAtBoth},
 		{"one has a wrong clock", testClocksAtBoth},
 		{"the shorter CRL holds at both", testCRLTTLAtBoth},
+		{"a catalog follows the other", testCatalogAtBoth},
 		{"a CRL that is pending", testPendingCRL},
 		{"an overtaken change", testOvertaken},
 		{"reports and streams", testSharedReports},
