@@ -84,13 +84,11 @@ func (a *Authority) GetHosts(ctx context.Context, c Caller, r *pb.GetHostsReques
 // describeHosts fills in hosts that have only a name and a kind.
 func (a *Authority) describeHosts(ctx context.Context, hosts []*pb.HostView, explain bool) error {
 	return a.db.View(ctx, func(v *state.View) (err error) {
-		names := map[pb.Kind][]string{}
-		for _, h := range hosts {
-			names[h.GetKind()] = append(names[h.GetKind()], h.GetName())
+		names := make([]state.HostName, len(hosts))
+		for i, h := range hosts {
+			names[i] = state.HostName{Kind: h.GetKind(), Name: h.GetName()}
 		}
-		for kind := range names {
-			v.PrefetchSeen(kind, names[kind])
-		}
+		v.PrefetchHosts(names)
 		describe := a.describer(v)
 		for _, h := range hosts {
 			h.Entries = describe(h.GetKind(), h.GetName())

@@ -16,6 +16,17 @@ type HostName struct {
 	Name string
 }
 
+// PrefetchHosts is PrefetchSeen for names of either kind.
+func (v *View) PrefetchHosts(hosts []HostName) {
+	names := map[pb.Kind][]string{}
+	for _, host := range hosts {
+		names[host.Kind] = append(names[host.Kind], host.Name)
+	}
+	for kind := range names {
+		v.PrefetchSeen(kind, names[kind])
+	}
+}
+
 // ChangedHosts returns the names whose records have changed after a revision. It reports
 // false if there are more than limit, or if the chain has changed too.
 func (v *View) ChangedHosts(after uint64, limit int) (map[HostName]bool, bool) {

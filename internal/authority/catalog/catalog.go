@@ -2,6 +2,8 @@ package catalog
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,7 +21,7 @@ const (
 	shortestRest = time.Second
 	// readWait is how long a query waits for a reading.
 	readWait = 10 * time.Second
-	// maxCatchUp is how many changed hosts are applied one by one. For more, a new reading is quicker.
+	// maxCatchUp is how many changed hosts are applied to the table. For more, a new reading is quicker.
 	maxCatchUp = 20_000
 )
 
@@ -175,6 +177,7 @@ func (c *Catalog) await(ctx context.Context, fn func(*table)) error {
 func (c *Catalog) catchUp(v *state.View) error {
 	changed, sound := v.ChangedHosts(c.table.revision, maxCatchUp)
 	rows, describe := map[state.HostName][]*pb.Entry{}, c.source.Describer(v)
+	v.PrefetchHosts(slices.Collect(maps.Keys(changed)))
 	for host := range changed {
 		rows[host] = describe(host.Kind, host.Name)
 	}
@@ -186,9 +189,7 @@ func (c *Catalog) catchUp(v *state.View) error {
 		c.askForReading()
 		return nil
 	}
-	for host, entries := range rows {
-		c.table.replace(host, entries)
-	}
+	c.table.replace(rows)
 	c.table.revision = v.Head().Revision
 	return nil
 }

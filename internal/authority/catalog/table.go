@@ -221,28 +221,43 @@ func (t *table) order(by ordering) []int {
 	return order
 }
 
-func (t *table) search(by ordering, r *row) (place int, found bool) {
-	return slices.BinarySearchFunc(t.order(by), r, func(i int, r *row) int { return by.compare(&t.rows[i], r) })
+// search returns where a row stands, or would stand, among some that are in an order.
+func (t *table) search(order []int, by ordering, r *row) (place int, found bool) {
+	return slices.BinarySearchFunc(order, r, func(i int, r *row) int { return by.compare(&t.rows[i], r) })
 }
 
-// replace gives a name the row of its entries, or none.
-func (t *table) replace(host state.HostName, entries []*pb.Entry) {
-	if place, found := t.search(ordering{}, &row{name: host.Name, folded: strings.ToLower(host.Name), tags: tags{kind: uint8(host.Kind)}}); found { //nolint:gosec // It is small.
-		i := t.orders[ordering{}][place]
-		for by, order := range t.orders {
-			place, _ := t.search(by, &t.rows[i])
-			t.orders[by] = slices.Delete(order, place, place+1)
+// replace gives each name the row of its entries, or none. It goes through each order once, however many there are.
+func (t *table) replace(changed map[state.HostName][]*pb.Entry) {
+	var gone, added []int
+	for host := range changed {
+		byName := t.order(ordering{})
+		if place, found := t.search(byName, ordering{}, &row{name: host.Name, folded: strings.ToLower(host.Name), tags: tags{kind: uint8(host.Kind)}}); found { //nolint:gosec // It is small.
+			gone = append(gone, byName[place])
 		}
+	}
+	for _, i := range gone {
 		t.put(i, row{})
-		t.free = append(t.free, i)
 	}
-	if len(entries) == 0 {
-		return
+	if t.free = append(t.free, gone...); len(gone) > 0 {
+		for by, order := range t.orders {
+			t.orders[by] = slices.DeleteFunc(order, func(i int) bool { return t.tags[i].states == 0 })
+		}
 	}
-	i := t.freeRow()
-	t.put(i, newRow(entries))
+	for _, entries := range changed {
+		if len(entries) > 0 {
+			added = append(added, t.freeRow())
+			t.put(added[len(added)-1], newRow(entries))
+		}
+	}
 	for by, order := range t.orders {
-		place, _ := t.search(by, &t.rows[i])
-		t.orders[by] = slices.Insert(order, place, i)
+		slices.SortFunc(added, func(i, j int) int { return by.compare(&t.rows[i], &t.rows[j]) })
+		// From the back, so that each row moves once.
+		end, merged := len(order), append(order, added...) //nolint:gocritic // It takes the place of order.
+		for n, i := range slices.Backward(added) {
+			place, _ := t.search(merged[:end], by, &t.rows[i])
+			copy(merged[place+n+1:], merged[place:end])
+			merged[place+n], end = i, place
+		}
+		t.orders[by] = merged
 	}
 }

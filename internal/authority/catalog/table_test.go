@@ -26,6 +26,7 @@ func TestATableThatFollowsChangesEqualsOneThatIsReadAfresh(t *testing.T) {
 		orderings = append(orderings, ordering{by: by})
 	}
 	followed, held := &table{}, map[state.HostName][]*pb.Entry{}
+	changed := map[state.HostName][]*pb.Entry{}
 	for step := range 2000 {
 		host := state.HostName{Kind: pb.Kind(1 + random.Int32N(2)), Name: fmt.Sprint([]string{"web", "WEB"}[random.IntN(2)], random.IntN(20))}
 		held[host] = nil
@@ -36,9 +37,11 @@ func TestATableThatFollowsChangesEqualsOneThatIsReadAfresh(t *testing.T) {
 				Extensions: map[string]string{[]string{"pp_role", "pp_zone"}[random.IntN(2)]: fmt.Sprint(random.IntN(3))},
 			})
 		}
-		if followed.replace(host, held[host]); step%100 != 0 {
+		if changed[host] = held[host]; random.IntN(10) != 0 {
 			continue
 		}
+		followed.replace(changed)
+		clear(changed)
 		fresh := &table{}
 		for _, entries := range held {
 			fresh.load(entries)
