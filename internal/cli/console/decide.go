@@ -77,12 +77,40 @@ func (c *Console) attempt(ctx context.Context, r *http.Request, v verb, s select
 		return c.outcomes.put(failure("Not "+v.done, s, err))
 	}
 	o.send(ctx, c.admin, v, batch)
+	if v.Warning != "" {
+		c.addOtherKinds(ctx, &o)
+	}
 	o.entitle(v, s.items)
 	id := c.outcomes.put(o)
 	if len(batch.targets) > 0 {
 		last.form, last.at, last.outcome = form, time.Now(), id
 	}
 	return id
+}
+
+// addOtherKinds names the Salt key that is left beside a withdrawn certificate of the same name, and the other
+// way round. The authority does not, since it takes a kind as the admin's choice, and here every decision has one.
+func (c *Console) addOtherKinds(ctx context.Context, o *outcome) {
+	other := map[pb.Kind]pb.Kind{pb.Kind_KIND_PUPPET: pb.Kind_KIND_SALT, pb.Kind_KIND_SALT: pb.Kind_KIND_PUPPET}
+	var items []item
+	for _, done := range o.Done {
+		items = append(items, item{name: done.Name, kind: other[done.Kind]})
+	}
+	if len(items) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	cards, err := c.currentCards(ctx, items, false)
+	if err != nil {
+		o.Message = "Whether these names still hold a certificate or a key is not known, so look at the hosts. " + sentence(err.Error())
+	}
+	for _, card := range cards {
+		named := slices.ContainsFunc(o.Remains, func(r *pb.Remainder) bool { return r.GetName() == card.GetName() && r.GetKind() == card.GetKind() })
+		if !named && slices.ContainsFunc(card.Credentials(), func(held credential) bool { return held.Trusted() && !held.GetExpired() }) {
+			o.Remains = append(o.Remains, &pb.Remainder{Name: card.GetName(), Kind: card.GetKind(), Relation: pb.Relation_RELATION_NAME})
+		}
+	}
 }
 
 // batch is what goes to the authority.
@@ -247,7 +275,7 @@ func (n outcomeNotice) Tone() string {
 	switch {
 	case len(n.Done) == 0:
 		return "bad"
-	case n.Progress.Everywhere() && len(n.Failed)+len(n.Remains) == 0:
+	case n.Progress.Everywhere() && len(n.Failed)+len(n.Remains) == 0 && n.Message == "":
 		return "good"
 	default:
 		return "warn"

@@ -217,3 +217,17 @@ func TestARevocationNamesWhatMayStillLetTheMachineIn(t *testing.T) {
 	assert.Regexp(t, `>WEB1<.*\shas this name, perhaps in another letter case`, page)
 	assert.Equal(t, []string{"accepted"}, s.states("WEB1"))
 }
+
+func TestARevocationOfOneKindNamesTheOther(t *testing.T) {
+	s := signedIn(t)
+	names := []string{"puppet1", "salt1", "both1"}
+	for i, name := range names {
+		s.Enrol(name)
+		s.offer(i, name)
+	}
+	_, err := s.Admin.Accept(t.Context(), &pb.AcceptRequest{Selection: fleettest.Names(names...)})
+	require.NoError(t, err)
+	assert.Regexp(t, `salt</span> .*>puppet1<.*\shas this name`, notice(s.decideAll("hosts?q=puppet1&kind=puppet", "revoke")))
+	assert.Regexp(t, `puppet</span> .*>salt1<.*\shas this name`, notice(s.decideAll("hosts?q=salt1&kind=salt", "clean")))
+	assert.NotContains(t, notice(s.decideAll("hosts?q=both1", "revoke")), "may still let")
+}
