@@ -126,6 +126,20 @@ func TestConsoleSignsFortyInThreePageLoads(t *testing.T) {
 	assert.InDelta(t, scrolled, evaluate[float64](b, `scrollY`), 50)
 	assert.Equal(t, 1, b.tabTo("Sign db71"))
 
+	t.Log("and after a review, cancelled or not, also when a request has come before that place")
+	for _, name := range []string{"db55", "db75"} {
+		evaluate[bool](b, fmt.Sprintf(`document.querySelector("[aria-label^='Select %s']").focus(), true`, name))
+		b.do(chromedp.KeyEvent(" "))
+	}
+	require.Equal(t, "Sign these 2?", b.enter())
+	b.click("#confirm a")
+	b.await(`document.activeElement.ariaLabel?.startsWith("Select db75") ?? false`)
+	b.do(chromedp.KeyEvent(" "))
+	require.Equal(t, "Sign db75?", b.enter())
+	f.authority.submit(t, "db60a")
+	require.Equal(t, "Signed: db75", b.click("#confirm button"))
+	b.await(`document.activeElement.ariaLabel?.startsWith("Select db76") ?? false`)
+
 	t.Log("a request that new ones push to the next page is not out of date")
 	b.do(chromedp.Navigate(home))
 	submit("app", 2)

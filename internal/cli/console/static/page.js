@@ -16,16 +16,31 @@ function offerTickAll() {
   }
 }
 
+/** Returns the labels of the tick boxes from the row or card with the focus onwards. */
+function ticksOnwards() {
+  const row = document.activeElement?.closest("article, tr");
+  const boxes = [...document.querySelectorAll("[type=checkbox][name=item]")];
+  return boxes.filter((box) => row && row.compareDocumentPosition(box) & Node.DOCUMENT_POSITION_FOLLOWING).map((box) => box.ariaLabel);
+}
+
+// The console marks a place by its number on the page, which arrivals shift, and knows nothing of a review that was cancelled.
 function keepPlace() {
-  const key = `scroll ${document.body.dataset.here}`;
-  document.addEventListener("submit", () => sessionStorage.setItem(key, String(scrollY)));
+  const key = `place ${document.body.dataset.here}`;
+  document.addEventListener("submit", (event) => {
+    if (!(event.target instanceof HTMLFormElement) || event.target.method !== "post") return;
+    sessionStorage.setItem(key, JSON.stringify({ top: scrollY, focused: document.activeElement?.ariaLabel, onwards: ticksOnwards() }));
+  });
+  const place = JSON.parse(sessionStorage.getItem(key) ?? "null");
+  sessionStorage.removeItem(key);
   const outcome = document.getElementById("outcome");
-  if (!outcome) return;
-  const target = /** @type {HTMLElement | null} */ (document.querySelector("[autofocus]"));
+  const controls = new Map([...document.querySelectorAll("main [aria-label]")].map((control) => [control.ariaLabel, control]));
+  // After a decision no button gets the focus, since a key that is held down would press it.
+  const label = [outcome ? null : place?.focused, ...(place?.onwards ?? [])].find((label) => controls.has(label));
+  const target = /** @type {HTMLElement | null} */ (controls.get(label) ?? document.querySelector("[autofocus]"));
   target?.focus({ preventScroll: true });
-  scrollTo(0, Number(sessionStorage.getItem(key) ?? scrollY));
+  if (place) scrollTo(0, place.top);
   target?.scrollIntoView({ block: "nearest" });
-  outcome.addEventListener("click", (event) => {
+  outcome?.addEventListener("click", (event) => {
     if (!(event.target instanceof Element) || event.target.id !== "dismiss") return;
     event.preventDefault();
     history.replaceState(null, "", document.body.dataset.here);
