@@ -203,7 +203,7 @@ func TestARevocationIsOnlyRecordedWhileAFrontendLacksIt(t *testing.T) {
 	_, err := s.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "fe1", Kind: pb.Kind_KIND_FRONTEND}}}})
 	require.NoError(t, err)
 	assert.Regexp(t, `(?s)message good.*only the authority enforces it`, notice(s.page("./?outcome=0")))
-	assert.Regexp(t, `(?s)message good.*It was revoked at`, s.page("host?name=web1"))
+	assert.Regexp(t, `(?s)message good.*Recorded as revoked at`, s.page("host?name=web1"))
 }
 
 func TestARevocationNamesWhatMayStillLetTheMachineIn(t *testing.T) {
