@@ -160,7 +160,7 @@ func openConsole(t *testing.T, dir string) (b browser, home string, pid int) {
 	require.NoError(t, err)
 	b = startBrowser(t)
 	b.do(chromedp.EmulateViewport(1180, 900), chromedp.Navigate(strings.TrimSpace(link)))
-	b.await(`document.getElementById("summary") != null`)
+	b.await(`document.getElementById("summary") != null && document.readyState == "complete"`) // Its scripts add controls.
 	return b, evaluate[string](b, `location.href`), console.Process.Pid
 }
 
