@@ -85,6 +85,11 @@ func TestEachConsolePageByMouseAndByKeyboard(t *testing.T) {
 	b.enter()
 	assert.Regexp(t, `app03.example.com.*\s+revoked`, evaluate[string](b, `document.querySelector("tbody tr").innerText`))
 
+	t.Log("a rotation is held up only by those that have yet to move")
+	f.cli(t, "ca", "rotate", "activate", "--force").ok(t)
+	b.do(chromedp.Navigate(home + "rotation"))
+	b.await(says("Yet to move") + " && " + says("Still on the old CA, frontend") + " && !" + says("Still on the old CA, authority"))
+
 	t.Log("a viewer has no button but Search")
 	b, home, _ = openConsole(t, f.loginFarAway(t, "viewer"))
 	for _, address := range []string{"", "hosts", "host?name=app01.example.com"} {
