@@ -132,7 +132,7 @@ func (o *outcome) check(r *http.Request, v verb, items []item, cards []*card) (b
 	for i, it := range items {
 		credentials, approved := cards[i].Credentials(), slices.Contains(r.PostForm["approved"], it.encode())
 		shown := slices.IndexFunc(credentials, func(c credential) bool { return c.Pin() == it.pin })
-		refusal := ""
+		var refusal string
 		switch {
 		case shown < 0 || cards[i].Seen() != it.seen:
 			o.overtaken, refusal = true, "It has changed since it was shown: another key has come, or it has been decided. Look at it again."
