@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
 )
 
 // maxClaims bounds what is kept of a JWT for Explain.
@@ -104,6 +105,7 @@ func explain(v *state.View, p *policy.Policy, h policy.Host) *pb.Explanation {
 // standing describes what holds a name, and since when it does. waiting is set if a request or a key waits under it.
 func standing(v *state.View, kind pb.Kind, name string) (e *pb.Explanation, since time.Time, waiting *pb.Attempt) {
 	e = &pb.Explanation{Kind: kind}
+	var rivals []string // by fingerprint
 	if kind == pb.Kind_KIND_PUPPET {
 		host := v.Host(name)
 		if e.State = state.HostState(host); e.GetState() == pb.State_STATE_REQUESTED {
@@ -119,6 +121,9 @@ func standing(v *state.View, kind pb.Kind, name string) (e *pb.Explanation, sinc
 			if key.GetState() == pb.State_STATE_PENDING || key.GetState() == pb.State_STATE_DENIED {
 				waiting = &pb.Attempt{Time: key.GetSince()}
 			}
+			if key.GetState() != pb.State_STATE_ACCEPTED {
+				rivals = append(rivals, keystore.Fingerprint(key.GetText()))
+			}
 		}
 	}
 	admissions, free := []pb.Action{pb.Action_ACTION_SIGNED, pb.Action_ACTION_ACCEPTED, pb.Action_ACTION_IMPORTED}, e.GetState() == pb.State_STATE_UNSPECIFIED
@@ -127,6 +132,7 @@ func standing(v *state.View, kind pb.Kind, name string) (e *pb.Explanation, sinc
 		detail := cmp.Or(event.GetDetail(), "by "+item.GetActor().GetName())
 		switch {
 		case event.GetKind() != kind:
+		case e.GetState() == pb.State_STATE_ACCEPTED && slices.Contains(rivals, event.GetFingerprint()): // An import brings those too.
 		case slices.Contains(admissions, event.GetAction()):
 			if since, e.Admission = at, item; e.GetAdmittedBy() != "" {
 				e.Detail = detail

@@ -210,8 +210,8 @@ func (c credential) Admission() string {
 	default:
 		by = cmp.Or(map[string]string{"token": "A token", "autosign": "Autosign", "compiler": "Its frontend"}[e.GetAdmittedBy()], "Not on record")
 	}
-	if event.GetDetail() != "" {
-		by += " (" + event.GetDetail() + ")"
+	if detail := strings.TrimLeft(strings.TrimPrefix(event.GetDetail(), "by the rule "+e.GetRule()), ", "); detail != "" {
+		by += " (" + detail + ")"
 	}
 	return by
 }

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 )
@@ -206,6 +207,10 @@ func (c *Console) hosts(ctx context.Context, query url.Values, v *view) (err err
 	name, value, _ := strings.Cut(query.Get("fact"), "=")
 	if page.Fact = strings.TrimSpace(name); page.Fact == "" && (value != "" || request.GetOrder() == pb.Order_ORDER_FACT) {
 		return errkind.Invalid.Errorf("that needs the name of a trusted fact, such as pp_role; go back, and write one under Fact")
+	}
+	// A certificate's facts go by their short names, where they have one.
+	if extension, _ := ca.NewExtension(page.Fact, ""); extension.OID != nil {
+		page.Fact = extension.Name()
 	}
 	request.Fact, request.FactValue = page.Fact, strings.TrimSpace(value)
 	page.listing, err = c.list(ctx, query, v, request)

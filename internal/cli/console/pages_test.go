@@ -84,7 +84,7 @@ func TestFiltersAndOrders(t *testing.T) {
 		"ends=30d": "app old", "ends=30d&show=trusted": "app", "ends=" + seen.Leaf.NotAfter.Format("2006-01"): "web1", "ends=from-2001-01&sort=ends": "app web1",
 		"seen=1h": "web1", "seen=never&kind=puppet": "app old", "seen=not-7d&q=web": "db-web WEB2",
 		"issuer=" + issuer[0]: "app old web1", "issuer=" + issuer[1]: "", "master=fe1": "db-web WEB2", "master=fe": "",
-		"fact=pp_role%3Dweb": "web1", "fact=pp_role%3Dw": "", "fact=pp_role&sort=fact": "web1 app", "fact=pp_role&sort=-fact": "app web1", "fact=pp_": "",
+		"fact=pp_role%3Dweb": "web1", "fact=1.3.6.1.4.1.34380.1.1.13%3Dweb": "web1", "fact=pp_role%3Dw": "", "fact=pp_role&sort=fact": "web1 app", "fact=pp_role&sort=-fact": "app web1", "fact=pp_": "",
 		"sort=ends": "old app web1 db-web WEB2", "sort=-ends": "web1 app old db-web WEB2", "sort=state": "db-web WEB2 app old web1",
 		"sort=-seen": "web1 WEB2 old db-web app", "sort=master": "db-web WEB2 app old web1", "sort=issuer": "app old web1 db-web WEB2",
 	} {
