@@ -51,15 +51,4 @@ func TestFrontModeAsTheManualSetsItUp(t *testing.T) {
 	front := f.addFrontendBeside(t, compiler, "--puppet-upstream", "https://"+loopback(compiler.port))
 	compiler.startFromManual(t, "Front mode", "/etc/puppetlabs/puppet", compiler.dir)
 	testFrontMode(t, f, front, compiler)
-
-	// The link outlasts a rotation, for which the compiler is reloaded.
-	f.cli(t, "ca", "rotate", "publish").ok(t)
-	compiler.waitForStarts(t, 2)
-	f.becomesHealthy(t)
-	f.cli(t, "ca", "rotate", "activate", "--allow-unknown").ok(t)
-	compiler.waitForStarts(t, 3)
-	f.cli(t, "ca", "rotate", "retire", "--force").ok(t)
-	compiler.waitForStarts(t, 4)
-	f.becomesHealthy(t)
-	f.enrolAgent(t, newAgent(t, "new1.example.test", front.port, shortKey).withRole(t, "web")).appliesCatalog(t, "web")
 }

@@ -22,6 +22,11 @@ const (
 	disabledCAService = "certificate-authority-disabled-service"
 )
 
+const consoleLogging = `<configuration>
+<appender name="console" class="ch.qos.logback.core.ConsoleAppender"><encoder><pattern>%date %level %message%n</pattern></encoder></appender>
+<root level="info"><appender-ref ref="console"/></root>
+</configuration>`
+
 // The analytics service is the one that checks for updates and sends telemetry.
 var analyticsService = regexp.MustCompile(`(?m)^.*analytics.*$`)
 
@@ -81,17 +86,15 @@ func (p *puppetServer) settings(t *testing.T, behindFrontend bool) settings {
 	for _, kind := range []string{"conf", "code", "var", "run", "log"} {
 		jruby["server-"+kind+"-dir"] = p.path(kind)
 	}
-	logging := writeFile(t, p.dir, "logging.xml", `<configuration>
-<appender name="console" class="ch.qos.logback.core.ConsoleAppender"><encoder><pattern>%date %level %message%n</pattern></encoder></appender>
-<root level="info"><appender-ref ref="console"/></root>
-</configuration>`)
+	logging := writeFile(t, p.dir, "logging.xml", consoleLogging)
 	return settings{
-		"webserver":     webserver,
-		"jruby-puppet":  jruby,
-		"authorization": settings{"allow-header-cert-info": behindFrontend},
-		"global":        settings{"logging-config": logging},
-		"metrics":       settings{"server-id": "test"},
-		"product":       settings{"check-for-updates": false},
-		"dropsonde":     settings{"enabled": false},
+		"webserver":             webserver,
+		"jruby-puppet":          jruby,
+		"authorization":         settings{"allow-header-cert-info": behindFrontend},
+		"certificate-authority": settings{"allow-subject-alt-names": true},
+		"global":                settings{"logging-config": logging},
+		"metrics":               settings{"server-id": "test"},
+		"product":               settings{"check-for-updates": false},
+		"dropsonde":             settings{"enabled": false},
 	}
 }

@@ -26,6 +26,7 @@ const (
 var programs = map[string][]string{
 	"puppet":       {"puppet", "openssl"},
 	"puppetserver": {"puppetserver", "java", "keytool"},
+	"puppetdb":     {"java", "puppetdb", "curl", "setpriv"},
 	"softhsm":      {"softhsm2-util", "openssl"},
 	"opensc":       {"opensc-tool", "pkcs11-tool"},
 	"chromium":     {"chromium"},

@@ -5,6 +5,7 @@ package interop
 import (
 	"crypto/x509"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -30,6 +31,14 @@ color = false
 %s
 `, name, port, strings.Join(lines, "\n")))
 	return a
+}
+
+// twin returns a copy of the agent as it is now, which later changes pass by.
+func (a *agent) twin(t *testing.T) *agent {
+	t.Helper()
+	twin := &agent{a.name, t.TempDir(), a.program}
+	run(t, "cp", "-a", a.dir+"/.", twin.dir).ok(t)
+	return twin
 }
 
 // shortKey spares the seconds that a 4096-bit key takes to make.
@@ -60,6 +69,12 @@ func (f *fleet) enrolAgent(t *testing.T, a *agent) *agent {
 	return a
 }
 
+// tick is what a host's timer runs, against the CA on a port.
+func (a *agent) tick(t *testing.T, port int) {
+	t.Helper()
+	run(t, os.Getenv(binaryVariable), "renew", "puppet", "--server", fmt.Sprint("localhost:", port), "--ssldir", a.ssl(""), "--name", a.name).ok(t)
+}
+
 // run is one whole agent run, which never falls back on a cached catalog.
 func (a *agent) run(t *testing.T) result {
 	t.Helper()
@@ -69,10 +84,14 @@ func (a *agent) run(t *testing.T) result {
 // appliesCatalog checks a run from plugin sync to report, and who the compiler took the agent for.
 func (a *agent) appliesCatalog(t *testing.T, role string) {
 	t.Helper()
-	r := a.run(t)
+	a.run(t).appliedAs(t, identity(a.name, role))
+}
+
+func (r result) appliedAs(t *testing.T, trusted string) {
+	t.Helper()
 	const changesApplied = 2
 	require.Equal(t, changesApplied, r.code, r)
-	require.Contains(t, r.stdout, identity(a.name, role), r)
+	require.Contains(t, r.stdout, trusted, r)
 	require.Contains(t, r.stdout, "plugin=downloaded", r)
 	require.NotContains(t, r.stderr, "Could not send report", r)
 }

@@ -27,10 +27,11 @@ type puppetServer struct {
 	tls *tls.Config
 }
 
-// A catalog tells what the compiler trusts about the agent, and whether plugin sync worked.
+// A catalog tells what the compiler trusts about the agent, whether plugin sync worked, and who compiled it.
 const (
-	manifest = `notify { 'whoami':
-  message => "<${trusted['certname']} is ${trusted['authenticated']} with ${trusted['extensions']}> plugin=${facts['plugin']}",
+	manifest = `$sorted = Hash($trusted['extensions'].keys.sort.map |$key| { [$key, $trusted['extensions'][$key]] })
+notify { 'whoami':
+  message => "<${trusted['certname']} is ${trusted['authenticated']} with ${sorted}> plugin=${facts['plugin']} compiler=${settings::certname}",
 }
 `
 	plugin = `Facter.add('plugin') { setcode { 'downloaded' } }`

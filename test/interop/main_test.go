@@ -8,8 +8,8 @@
 // A program that is not on PATH skips its tests. These variables change what runs:
 //
 //   - FLEETPKI_INTEROP_REQUIRE lists, with commas, the products that may not be
-//     skipped: puppet, puppetserver, salt, syndic, pepper, softhsm, opensc, slapd,
-//     chromium, promtool, haproxy, kubernetes.
+//     skipped: puppet, puppetserver, puppetdb, salt, syndic, pepper, softhsm, opensc,
+//     slapd, chromium, promtool, haproxy, kubernetes.
 //   - FLEETPKI_INTEROP_BINARY names a binary to test instead of a fresh build.
 //   - FLEETPKI_INTEROP_PUPPET8 names a Puppet 8 agent, if the one on PATH is older.
 //   - FLEETPKI_INTEROP_SCREENSHOTS names a directory for pictures of the console.

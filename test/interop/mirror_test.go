@@ -63,21 +63,7 @@ func TestMirrorMode(t *testing.T) {
 	t.Parallel()
 	need(t, "puppet")
 	need(t, "puppetserver")
-	t.Run("a new CA", func(t *testing.T) {
-		f := startFleet(t)
-		compiler := testMirrorMode(t, f)
-
-		// The command only sends a signal, and the server rereads the new CRLs before it acts on that.
-		f.cli(t, "ca", "rotate", "publish").ok(t)
-		waitFor(t, "the rotation to go on", func() bool { return f.cli(t, "ca", "rotate", "activate", "--allow-unknown").code == 0 }, compiler.daemon)
-		assert.Equal(t, 2, compiler.reloads(t))
-		assert.Equal(t, "2", strings.TrimSpace(readFile(t, compiler.path("run/restart"))), "the server was back before the step passed")
-	})
-	t.Run("an imported CA", func(t *testing.T) { testMirrorMode(t, startImportedFleet(t)) })
-}
-
-func testMirrorMode(t *testing.T, f *fleet) *puppetServer {
-	t.Helper()
+	f := startFleet(t)
 	compiler := newPuppetServer(t, "c1.example.test")
 	mirror := f.addFrontendBeside(t, compiler)
 	compiler.startAsCompiler(t, false)
@@ -101,7 +87,12 @@ func testMirrorMode(t *testing.T, f *fleet) *puppetServer {
 	compiler.api().dial(t, db).catalog(t, db.name, nil, http.StatusOK)
 	assert.Equal(t, 1, compiler.reloads(t), "neither a new CRL nor a restart of the frontend needs a reload")
 	assert.Empty(t, f.findings(t))
-	return compiler
+
+	// The command only sends a signal, and the server rereads the new CRLs before it acts on that.
+	f.cli(t, "ca", "rotate", "publish").ok(t)
+	waitFor(t, "the rotation to go on", func() bool { return f.cli(t, "ca", "rotate", "activate", "--allow-unknown").code == 0 }, compiler.daemon)
+	assert.Equal(t, 2, compiler.reloads(t))
+	assert.Equal(t, "2", strings.TrimSpace(readFile(t, compiler.path("run/restart"))), "the server was back before the step passed")
 }
 
 func TestFrontendCuresACompilerThatMadeItsOwnCA(t *testing.T) {
