@@ -378,11 +378,12 @@ func (a *Authority) memberEntries(v *state.View, kind pb.Kind, name string) []*p
 		if revocation := issuance.GetRevocation(); revocation != nil {
 			e.State, e.Since = pb.State_STATE_REVOKED, revocation.GetTime()
 		}
-		if issuance.GetLeft() && grant.GetPool() != nil {
+		switch {
+		case issuance.GetLeft() && grant.GetPool() != nil:
 			e.Note = "left its pool"
-		} else if a.now().After(issuance.GetNotAfter().AsTime()) {
+		case a.now().After(issuance.GetNotAfter().AsTime()):
 			e.Note = "expired"
-		} else if len(grant.GetPatterns()) > 0 {
+		case len(grant.GetPatterns()) > 0:
 			e.Note = "limited to " + strings.Join(grant.GetPatterns(), " ")
 		}
 		if grant.GetRole() == pb.Role_ROLE_VIEWER {

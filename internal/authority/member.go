@@ -173,7 +173,7 @@ func (a *Authority) succeedFrontend(tx *state.Tx, name string, replaces bool) {
 	compiler := tx.Holder(name)
 	host, issuance := compiler.Host, compiler.Served
 	switch {
-	case host.GetRevoked() && !(replaces && a.ca.Judge(&tx.View).CutOff(issuance)):
+	case host.GetRevoked() && (!replaces || !a.ca.Judge(&tx.View).CutOff(issuance)):
 		// Revoking a frontend keeps its compiler's name taken, or autosign could give it to the thief.
 		if issuance.GetForFrontend() && !a.isMember(&tx.View, pb.Role_ROLE_FRONTEND, name) {
 			tx.FreeHost(name, state.ReasonSuperseded)

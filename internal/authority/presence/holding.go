@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
@@ -20,7 +19,7 @@ func (p *Presence) CheckIn(ctx context.Context, frontend string, said *pb.CheckI
 		if part == nil {
 			return nil
 		}
-		seen := &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(now), Frontend: frontend, Holding: part.seen.GetHolding()}
+		seen := part.sighted(&pb.Sighting{}, frontend, now, now)
 		// A replayed statement is older than the one on record, unless that came from a clock that was ahead.
 		before := seen.GetHolding().GetTime().AsTime()
 		if said.GetHolding() != nil && (said.GetTime().AsTime().After(before) || before.After(now.Add(time.Minute))) {

@@ -1,12 +1,14 @@
 package presence
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
 	"sync"
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -150,43 +152,44 @@ func (p *Presence) store(ctx context.Context, frontend string, batch []*pb.Sight
 		return nil
 	}
 	_, err := p.db.Change(ctx, commit.Itself.Actor(), func(tx *state.Tx) error {
-		names := map[pb.Kind][]string{}
-		for _, s := range batch {
-			names[s.GetKind()] = append(names[s.GetKind()], s.GetName())
+		names := make([]state.HostName, len(batch))
+		for i, s := range batch {
+			names[i] = state.HostName{Kind: s.GetKind(), Name: s.GetName()}
 		}
-		for _, kind := range kinds {
-			tx.PrefetchSeen(kind, names[kind])
-		}
+		tx.PrefetchHosts(names)
 		for _, s := range batch {
 			at, part := now.Add(-max(s.GetAge().AsDuration(), 0)), admitted(&tx.View, s.GetKind(), s.GetName())
 			// A sighting that names no key is that of the key which held the name at the time.
-			if part == nil || s.GetKeyIdentity() != part.identity && (s.GetKeyIdentity() != "" || at.Before(part.since)) {
-				continue
+			if part != nil && (s.GetKeyIdentity() == part.identity || s.GetKeyIdentity() == "" && !at.Before(part.since)) {
+				tx.PutLastSeen(part.kind, part.name, part.sighted(s, frontend, at, now))
 			}
-			// A date in the future is from a clock that was ahead.
-			if held := part.seen.GetTime().AsTime(); held.After(at) && held.Before(now.Add(time.Minute)) {
-				at = held
-			}
-			seen := &pb.LastSeen{KeyIdentity: part.identity, Time: timestamppb.New(at), Listed: part.seen.GetListed(), Signing: part.seen.GetSigning(), Holding: part.seen.GetHolding()}
-			// A batch is in no order, and a minion may have changed its answer within one.
-			said, before := now.Add(-max(s.GetAge().AsDuration(), 0)), seen.GetSigning().GetTime().AsTime()
-			if proof := s.GetSigning(); proof != nil && (!said.Before(before) || before.After(now.Add(time.Minute))) {
-				seen.Signing = &pb.SigningProof{KeyIdentity: commit.Clip(proof.GetKeyIdentity(), 100), Holds: proof.GetHolds(), Time: timestamppb.New(said)}
-			}
-			if seen.ShownIssuerId = part.seen.GetShownIssuerId(); s.GetIssuerId() != "" && (said.Equal(at) || seen.GetShownIssuerId() == "") {
-				seen.ShownIssuerId = commit.Clip(s.GetIssuerId(), 100)
-			}
-			if seen.Frontend = part.seen.GetFrontend(); said.Equal(at) {
-				seen.Frontend = frontend
-			}
-			if s.GetListed() {
-				seen.Listed = seen.GetTime()
-			}
-			tx.PutLastSeen(part.kind, part.name, seen)
 		}
 		return nil
 	})
 	return err
+}
+
+// sighted returns the part's record with one more sighting. A batch is in no order, so that may be an earlier one.
+func (p *part) sighted(s *pb.Sighting, frontend string, at, now time.Time) *pb.LastSeen {
+	// A date in the future is from a clock that was ahead.
+	supersedes := func(held *timestamppb.Timestamp) bool {
+		return !at.Before(held.AsTime()) || held.AsTime().After(now.Add(time.Minute))
+	}
+	seen := proto.CloneOf(cmp.Or(p.seen, &pb.LastSeen{KeyIdentity: p.identity}))
+	latest := supersedes(seen.GetTime())
+	if latest {
+		seen.Time, seen.Frontend = timestamppb.New(at), frontend
+	}
+	if proof := s.GetSigning(); proof != nil && supersedes(seen.GetSigning().GetTime()) {
+		seen.Signing = &pb.SigningProof{KeyIdentity: commit.Clip(proof.GetKeyIdentity(), 100), Holds: proof.GetHolds(), Time: timestamppb.New(at)}
+	}
+	if s.GetIssuerId() != "" && (latest || seen.GetShownIssuerId() == "") {
+		seen.ShownIssuerId = commit.Clip(s.GetIssuerId(), 100)
+	}
+	if s.GetListed() {
+		seen.Listed = seen.GetTime()
+	}
+	return seen
 }
 
 func span(from, to time.Time) *pb.Span {
