@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 // consolePage is an address of the console, and a text that shows that it has found what it should.
@@ -28,6 +29,8 @@ func consolePages(size int) []consolePage {
 		{"Hosts", "hosts", fleetName(0)},
 		{"Hosts, the last page", "hosts?page=1000000", `<a id="next">`},
 		{"Hosts by part of a name", "hosts?q=RETIRED", fleetName(1)},
+		{"Hosts by part of a name, finding one", "hosts?q=" + some, some + "</bdi>"},
+		{"Hosts by end, finding none", "hosts?ends=7d", "No host matches"},
 		{"Hosts by a glob", "hosts?q=host1*.live.*", fleetName(10)},
 		{"Hosts by state", "hosts?show=trusted&sort=-state", ".test"},
 		{"Hosts by end", "hosts?sort=ends&ends=from-" + end.AddDate(-1, 0, 0).Format("2006-01"), ".test"},
@@ -54,7 +57,7 @@ type browser struct {
 	pids   []int
 }
 
-func (b browser) get(ctx context.Context, address string) (*http.Response, string, error) {
+func (b browser) get(ctx context.Context, address string) (http.Header, string, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
 		return nil, "", err
@@ -65,13 +68,16 @@ func (b browser) get(ctx context.Context, address string) (*http.Response, strin
 	}
 	defer response.Body.Close()
 	page, err := io.ReadAll(response.Body)
-	return response, string(page), err
+	if err == nil && response.StatusCode != http.StatusOK {
+		err = fmt.Errorf("the console answered %s", response.Status)
+	}
+	return response.Header, string(page), err
 }
 
 func (b browser) load(ctx context.Context, page consolePage) error {
-	response, text, err := b.get(ctx, b.home+page.address)
-	if err == nil && (response.StatusCode != http.StatusOK || !strings.Contains(text, page.shows)) {
-		err = fmt.Errorf("%s: the page has status %d, and does not show %q", page.what, response.StatusCode, page.shows)
+	_, text, err := b.get(ctx, b.home+page.address)
+	if err == nil && !strings.Contains(text, page.shows) {
+		err = fmt.Errorf("%s: the page does not show %q", page.what, page.shows)
 	}
 	return err
 }
@@ -126,13 +132,14 @@ func (b *bench) withConsole(ctx context.Context, f *fleet, use func(at browser, 
 		if err != nil {
 			return err
 		}
-		_, path, _ := strings.Cut(entered.Header.Get("Refresh"), "url=")
-		at.home = "http://" + entered.Request.Host + path
+		origin, _, _ := strings.Cut(link, "/enter")
+		_, path, _ := strings.Cut(entered.Get("Refresh"), "url=")
+		at.home = origin + path
 
 		log.Print("indexing ", f.label)
-		began := time.Now()
-		for err = at.load(ctx, consolePages(f.size)[0]); err != nil && time.Since(began) < patience; {
-			err = at.load(ctx, consolePages(f.size)[0])
+		began, first := time.Now(), consolePages(f.size)[0]
+		for err = at.load(ctx, first); err != nil && time.Since(began) < patience && flow.Sleep(ctx, 100*time.Millisecond); {
+			err = at.load(ctx, first)
 		}
 		if err != nil {
 			return err

@@ -37,7 +37,9 @@ type filter struct {
 	now                  int64
 	search, covers       func(string) bool
 	issuer, master, fact member
-	// onlyTags says that every row passes fitsRest, unless it is serialOnly.
+	// needs is what the sketch of a row that fits has at least.
+	needs sketch
+	// onlyTags says that every row passes fitsTexts.
 	onlyTags bool
 }
 
@@ -84,29 +86,29 @@ func (reader Reader) filter(r *pb.FindHostsRequest) *filter {
 	}
 	if r.GetFactValue() != "" {
 		f.fact = memberOf(r.GetFact(), "="+r.GetFactValue()+separator)
+		f.needs.add(r.GetFact() + "=" + r.GetFactValue())
 	}
-	if r.GetSearch() != "" {
+	f.needs.add(r.GetIssuer(), r.GetMaster(), r.GetFact())
+	if f.needs.addSearch(r.GetSearch()); r.GetSearch() != "" {
 		f.search = glob.Searcher(r.GetSearch())
 	}
 	if len(reader.Patterns) > 0 {
 		f.covers = glob.Matcher(reader.Patterns...)
 	}
-	f.onlyTags = f.covers == nil && f.expired == nil && cmp.Or(r.GetEndsFrom(), r.GetEndsBefore(), r.GetSeenFrom(), r.GetSeenBefore()) == nil &&
-		r.GetSearch()+r.GetIssuer()+r.GetMaster()+r.GetFact() == ""
+	f.onlyTags = f.covers == nil && r.GetSearch()+r.GetIssuer()+r.GetMaster()+r.GetFact() == ""
 	return f
 }
 
 // fits is false for a row that is free, which has no state.
 func (f *filter) fits(t *table, i int) bool {
-	tags := t.tags[i]
-	return tags.states&f.states != 0 && 1<<tags.readiness&f.readiness != 0 && (f.kind == 0 || tags.kind == f.kind) && (tags.unmoved || !f.unmoved) &&
-		(f.onlyTags && !tags.serialOnly || f.fitsRest(&t.rows[i]))
+	r := &t.tags[i]
+	return r.sketch.covers(&f.needs) && r.states&f.states != 0 && 1<<r.readiness&f.readiness != 0 && (f.kind == 0 || r.kind == f.kind) && (r.unmoved || !f.unmoved) &&
+		f.endsFrom <= r.end && (r.end < f.endsBefore || f.endsBefore == never) && f.seenFrom <= r.seen && r.seen < f.seenBefore &&
+		(f.expired == nil || *f.expired == (r.end < f.now)) && (!r.serialOnly || f.now <= r.end) && (f.onlyTags || f.fitsTexts(&t.rows[i]))
 }
 
-func (f *filter) fitsRest(r *row) bool {
-	return f.endsFrom <= r.end && (r.end < f.endsBefore || f.endsBefore == never) && f.seenFrom <= r.seen && r.seen < f.seenBefore &&
-		(f.expired == nil || *f.expired == (r.end < f.now)) && (!r.serialOnly || f.now <= r.end) &&
-		f.issuer.in(r.issuers) && f.master.in(r.masters) && f.fact.in(r.facts) &&
+func (f *filter) fitsTexts(r *row) bool {
+	return f.issuer.in(r.issuers) && f.master.in(r.masters) && f.fact.in(r.facts) &&
 		(f.search == nil || f.search(r.folded)) && (f.covers == nil || f.covers(r.name))
 }
 
@@ -119,11 +121,11 @@ func (c *Catalog) Find(ctx context.Context, reader Reader, r *pb.FindHostsReques
 	}
 	return reply, c.await(ctx, func(t *table) {
 		matches := make([]uint64, len(t.rows)/64+1)
-		for i, tags := range t.tags {
+		for i := range t.tags {
 			if f.fits(t, i) {
 				matches[i/64] |= 1 << (i % 64)
 				reply.Total++
-				reply.Waiting += uint64(tags.waiting)
+				reply.Waiting += uint64(t.tags[i].waiting)
 			}
 		}
 		size := uint64(min(cmp.Or(r.GetPageSize(), MaxPage), MaxPage))
@@ -221,7 +223,11 @@ func (c *Catalog) CountExpiries(ctx context.Context, reader Reader) (*pb.CountEx
 			end := time.Unix(t.rows[rest[0]].end, 0).UTC()
 			start := time.Date(end.Year(), end.Month(), 1, 0, 0, 0, 0, time.UTC)
 			month := t.ending(end.Unix(), start.AddDate(0, 1, 0).Unix())
-			if n := count(month); n > 0 {
+			n := uint64(len(month))
+			if f.covers != nil {
+				n = count(month)
+			}
+			if n > 0 {
 				reply.Months = append(reply.Months, &pb.MonthCount{Start: timestamppb.New(start), Hosts: n})
 			}
 			rest = rest[len(month):]

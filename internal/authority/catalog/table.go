@@ -18,15 +18,18 @@ import (
 type row struct {
 	// folded is the name in lower case. Both are empty in a row that is free.
 	name, folded string
-	// These are Unix times. end is that of the latest unrevoked certificate, and never if there is none.
-	start, end, seen, crlEnd int64
+	// These are Unix times.
+	start, crlEnd int64
 	// Each of these is a set, as join writes it. A fact is NAME=VALUE.
 	issuers, masters, facts unique.Handle[string]
 	tags
 }
 
-// tags are the small part of a row, which is all that the commonest filters look at.
+// tags are the small part of a row, by which a filter passes over most that it does not want.
 type tags struct {
+	sketch sketch
+	// These are Unix times. end is that of the latest unrevoked certificate, and never if there is none.
+	end, seen int64
 	// states has a bit for each state of an entry.
 	states, waiting uint16
 	kind, readiness uint8
@@ -62,7 +65,7 @@ func join(set []string) unique.Handle[string] {
 
 func newRow(entries []*pb.Entry) row {
 	first := entries[0]
-	r := row{name: first.GetName(), folded: strings.ToLower(first.GetName()), end: never}
+	r := row{name: first.GetName(), folded: strings.ToLower(first.GetName()), tags: tags{end: never}}
 	r.kind, r.serialOnly = uint8(first.GetKind()), first.GetSerialOnly() //nolint:gosec // It is small.
 	var issuers, masters, facts []string
 	for _, e := range entries {
@@ -81,8 +84,11 @@ func newRow(entries []*pb.Entry) row {
 		masters = append(append(masters, e.GetSeenBy()...), e.GetSeenAt())
 		for name, value := range e.GetExtensions() {
 			facts = append(facts, name+"="+value)
+			r.sketch.add(name)
 		}
 	}
+	r.sketch.addParts(r.folded)
+	r.sketch.add(slices.Concat(issuers, masters, facts)...)
 	r.issuers, r.masters, r.facts = join(issuers), join(masters), join(facts)
 	return r
 }

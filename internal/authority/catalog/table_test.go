@@ -3,12 +3,14 @@ package catalog
 import (
 	"fmt"
 	"math/rand/v2"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -65,4 +67,25 @@ func TestAMasterSortsBeforeThoseThatBeginWithItsName(t *testing.T) {
 	hosts := &table{}
 	hosts.load([]*pb.Entry{{Name: "a", SeenAt: "fe10"}, {Name: "b", SeenAt: "fe1"}})
 	require.Equal(t, []int{1, 0}, hosts.order(ordering{by: pb.Order_ORDER_MASTER}))
+}
+
+func TestASketchNeverHidesAHostThatASearchFinds(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	text := func(alphabet string, most int) (made string) {
+		for range 1 + random.IntN(most) {
+			made += string([]rune(alphabet)[random.IntN(len([]rune(alphabet)))])
+		}
+		return made
+	}
+	found := 0
+	for range 20_000 {
+		name, search, one := text("aAbÉ*[", 8), text("aaAbbé**?[]", 6), &table{}
+		one.load([]*pb.Entry{{Name: name, Kind: pb.Kind_KIND_SALT, State: pb.State_STATE_ACCEPTED}})
+		fits := Reader{}.filter(&pb.FindHostsRequest{Search: search}).fits(one, 0)
+		require.Equal(t, glob.Searcher(search)(strings.ToLower(name)), fits, "%q in %q", search, name)
+		if fits {
+			found++
+		}
+	}
+	require.Greater(t, found, 1000)
 }
