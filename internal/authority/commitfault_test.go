@@ -158,6 +158,9 @@ func (r *rig) eventsAfter(revision uint64) (events []string) {
 func (r *rig) countLive() (live int) {
 	require.NoError(r.t, r.db.View(r.ctx, func(v *state.View) error {
 		for role := range pb.Role_name {
+			if pb.Role(role) == pb.Role_ROLE_VIEWER {
+				continue // They are among the admins.
+			}
 			for _, name := range v.Holders(pb.Role(role)) {
 				live += len(slices.DeleteFunc(v.IssuedTo(pb.Role(role), name), func(i *pb.Issuance) bool { return !state.IsLive(i, time.Now()) }))
 			}

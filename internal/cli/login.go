@@ -22,9 +22,9 @@ const signInTime = 5 * time.Minute
 
 type loginJSON struct {
 	Name     string   `json:"name"`
-	Role     string   `json:"role"`
 	Patterns []string `json:"patterns"`
 	Dir      string   `json:"dir"`
+	Role     string   `json:"role"`
 	// Until is absent for a certificate that is kept renewed.
 	Until time.Time `json:"until,omitzero"`
 }
