@@ -63,7 +63,7 @@ func TestMonitoringAFleet(t *testing.T) {
 	auth := writeFile(t, t.TempDir(), "auth.yaml", "external_auth:\n  file:\n    ^filename: users\n    deploy: ['@wheel']\n")
 	require.NoError(t, os.WriteFile(filepath.Join(filepath.Dir(auth), "users"), nil, 0o600))
 	require.NoError(t, os.Chmod(auth, 0o600))
-	f := startFleet(t, "--key-type", "ec-p256", "--metrics-listen", atAuthority, "--salt-api-listen", loopback(saltAPI), "--salt-api-auth", auth)
+	f := startFleet(t, "--key-type", "ec-p256", "--crl-ttl", "90d", "--metrics-listen", atAuthority, "--salt-api-listen", loopback(saltAPI), "--salt-api-auth", auth)
 	frontend := f.addFrontend(t, "front1", "--metrics-listen", atFrontend)
 	f.enrol(t, frontend, "private-signed")
 	f.enrol(t, frontend, "private-revoked")
