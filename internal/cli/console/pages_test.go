@@ -62,8 +62,11 @@ func withRole(role string) func(*x509.CertificateRequest) {
 
 func (s *site) signFor(name string, ttl time.Duration, change ...func(*x509.CertificateRequest)) {
 	s.Puppet().Submit(name, fleettest.CSR(s.t, name, fleettest.NewKey(s.t), change...))
-	_, err := s.Admin.Sign(s.t.Context(), &pb.SignRequest{Selection: fleettest.Names(name), Ttl: durationpb.New(ttl)})
-	require.NoError(s.t, err)
+	// A short lifetime may be over before a busy machine has signed.
+	for s.states(name)[0] == "requested" {
+		_, err := s.Admin.Sign(s.t.Context(), &pb.SignRequest{Selection: fleettest.Names(name), Ttl: durationpb.New(ttl)})
+		require.NoError(s.t, err)
+	}
 }
 
 func TestFiltersAndOrders(t *testing.T) {
