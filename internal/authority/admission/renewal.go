@@ -36,8 +36,10 @@ func (f Renewal) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	if err != nil {
 		return grant{}, err
 	}
-	if _, outdated := successor(v, x, host, current); !outdated && !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
-		return grant{unchanged: true, current: current}, nil
+	if !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
+		if _, outdated := successor(v, x, host, current); !outdated {
+			return grant{unchanged: true, current: current}, nil
+		}
 	}
 	return renewal(v, x, host, current)
 }
