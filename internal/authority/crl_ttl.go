@@ -44,17 +44,6 @@ type crlHolders struct {
 	unknown, ending someHosts
 }
 
-type someHosts struct {
-	count int
-	first []string
-}
-
-func (s *someHosts) add(name string) {
-	if s.count++; s.count <= maxNamed {
-		s.first = append(s.first, name)
-	}
-}
-
 func (h *crlHolders) count(ctx context.Context, a *Authority, c Caller) error {
 	trust, now := a.Trust(), a.now()
 	ttl := trust.Lists[ca.IssuerID(trust.Issuers[0])].TTL

@@ -181,16 +181,25 @@ var (
 	uncountedCheck = finding.Check{Code: "host-expiry", Level: finding.Unknown, Fix: "ask again in a minute; if it stays so, read the authority's log"}
 )
 
+// someHosts counts hosts, and keeps the names of the first few.
+type someHosts struct {
+	count uint64
+	first []string
+}
+
+func (s *someHosts) add(name string) {
+	if s.count++; s.count <= maxNamed {
+		s.first = append(s.first, name)
+	}
+}
+
 // expiryCount is one count of the hosts whose certificates end soon, or have ended.
 type expiryCount struct {
-	counts        *pb.HostExpiry
-	ending, ended []string // the first few
-	// postdated are the first few of those whose certificates have yet to begin.
-	postdated      []string
-	postdatedCount uint64
-	holders        crlHolders
-	err            error
-	staleAt        time.Time
+	// postdated are those whose certificates have yet to begin.
+	ending, ended, postdated someHosts
+	holders                  crlHolders
+	err                      error
+	staleAt                  time.Time
 }
 
 // hostFindings returns nil counts if there are none yet.
@@ -203,16 +212,16 @@ func (a *Authority) hostFindings(ctx context.Context, c Caller) (*pb.HostExpiry,
 		return nil, []*pb.HealthFinding{uncountedCheck.Foundf("hosts", "the ends of their certificates cannot be counted: %w", count.err)}
 	}
 	var findings []*pb.HealthFinding
-	if n := count.counts.GetEnded(); n > 0 {
-		findings = append(findings, endedCheck.Foundf("hosts", "certificates have ended, so these hosts are locked out: %d, such as %s", n, display.Names(count.ended)))
+	if n := count.ended.count; n > 0 {
+		findings = append(findings, endedCheck.Foundf("hosts", "certificates have ended, so these hosts are locked out: %d, such as %s", n, display.Names(count.ended.first)))
 	}
-	if n := count.counts.GetEnding(); n > 0 {
-		findings = append(findings, endingCheck.Foundf("hosts", "certificates end within three weeks: %d, such as %s", n, display.Names(count.ending)))
+	if n := count.ending.count; n > 0 {
+		findings = append(findings, endingCheck.Foundf("hosts", "certificates end within three weeks: %d, such as %s", n, display.Names(count.ending.first)))
 	}
-	if n := count.postdatedCount; n > 0 {
-		findings = append(findings, postdatedCheck.Foundf("hosts", "certificates were signed while the clock was ahead and are not valid yet, so these hosts are locked out: %d, such as %s", n, display.Names(count.postdated)))
+	if n := count.postdated.count; n > 0 {
+		findings = append(findings, postdatedCheck.Foundf("hosts", "certificates were signed while the clock was ahead and are not valid yet, so these hosts are locked out: %d, such as %s", n, display.Names(count.postdated.first)))
 	}
-	return count.counts, append(findings, count.holders.findings()...)
+	return &pb.HostExpiry{Ending: count.ending.count, Ended: count.ended.count}, append(findings, count.holders.findings()...)
 }
 
 // expiryCounts are kept for each set of patterns that admins are limited to.
@@ -231,7 +240,7 @@ func (a *Authority) countExpiring(ctx context.Context, c Caller) *expiryCount {
 	}
 	select {
 	case result := <-a.expiryCounts.counting.DoChan(key, func() (any, error) {
-		next, began := &expiryCount{counts: &pb.HostExpiry{}}, time.Now()
+		next, began := &expiryCount{}, time.Now()
 		next.err = next.take(context.WithoutCancel(ctx), a, c)
 		// A quick count is not worth reusing, least of all when a busy machine only made it look slow.
 		if took := time.Since(began); took > countWait/4 {
@@ -251,22 +260,17 @@ func (c *expiryCount) take(ctx context.Context, a *Authority, caller Caller) (er
 	// This runs on a goroutine of its own, where a panic would end the process.
 	defer errkind.Recover(&err)
 	now, believed := a.now(), a.clock.Failure() == nil
-	add := func(count *uint64, names *[]string, name string) {
-		if *count++; *count <= maxNamed {
-			*names = append(*names, name)
-		}
-	}
 	if err := c.holders.count(ctx, a, caller); err != nil {
 		return err
 	}
 	return a.eachHostEnd(ctx, caller, now.Add(feed.ExpiryHorizon), func(name string, start, end time.Time) {
 		switch {
 		case now.After(end):
-			add(&c.counts.Ended, &c.ended, name)
+			c.ended.add(name)
 		case believed && now.Before(start):
-			add(&c.postdatedCount, &c.postdated, name)
+			c.postdated.add(name)
 		case end.Sub(now) < feed.ExpiryHorizon && !a.endsAsPlanned(ctx, name, end.Sub(now)):
-			add(&c.counts.Ending, &c.ending, name)
+			c.ending.add(name)
 		}
 	})
 }
