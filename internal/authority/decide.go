@@ -63,10 +63,6 @@ func misses(format string, args ...any) verdict {
 	return verdict{result: pb.Result_RESULT_REFUSED, message: fmt.Sprintf(format, args...), beside: true}
 }
 
-func isSuccess(result pb.Result) bool {
-	return result == pb.Result_RESULT_CHANGED || result == pb.Result_RESULT_UNCHANGED
-}
-
 func checkSelection(c Caller, s *pb.Selection) error {
 	if max(len(s.GetTargets()), len(s.GetGlobs())) > rpc.MaxTargets {
 		return errkind.Invalid.Errorf("a decision takes %d names at most; send them in batches", rpc.MaxTargets)
@@ -142,7 +138,7 @@ func (r rules) apply(tx *state.Tx, c Caller, target *pb.Target, further []part) 
 		case v.beside:
 			beside = append(beside, p.outcome(v))
 		case v.result != pb.Result_RESULT_NOT_FOUND:
-			outcomes, succeeded = append(outcomes, p.outcome(v)), succeeded || isSuccess(v.result)
+			outcomes, succeeded = append(outcomes, p.outcome(v)), succeeded || rpc.Succeeded(v.result)
 		}
 	}
 	if !succeeded {
@@ -255,7 +251,7 @@ func (a *Authority) admit(ctx context.Context, c Caller, s *pb.Selection, r rule
 	decision, err := a.decide(ctx, c, s, r)
 	for _, o := range decision.GetOutcomes() {
 		for _, block := range blocklist.Against(blocks, o) {
-			if isSuccess(o.GetResult()) {
+			if rpc.Succeeded(o.GetResult()) {
 				o.Message = strings.TrimPrefix(o.GetMessage()+"; "+block.GetReason(), "; ")
 			}
 		}

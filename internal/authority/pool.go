@@ -20,6 +20,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -167,7 +168,7 @@ func reachingPool(revoke rule, verb withdrawalVerb, reason int32) rule {
 		name := target.GetName()
 		pool := state.LastCalling(tx.IssuedTo(pb.Role_ROLE_FRONTEND, name)).GetGrant().GetPool()
 		v := revoke(tx, target)
-		if !isSuccess(v.result) {
+		if !rpc.Succeeded(v.result) {
 			return v
 		}
 		if markLeft(tx, name, verb == cleaning) && v.result != pb.Result_RESULT_CHANGED {

@@ -11,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/skim"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -73,7 +74,7 @@ func frontendsByName(v *state.View, now time.Time) map[string][]string {
 func (s *survey) addSpellings(v *state.View, o *pb.Outcome) {
 	for _, p := range s.spellings[state.FoldCase(o.GetName())] {
 		switch {
-		case p.name == o.GetName() && (o.GetKind() != pb.Kind_KIND_FRONTEND || !isSuccess(o.GetResult())):
+		case p.name == o.GetName() && (o.GetKind() != pb.Kind_KIND_FRONTEND || !rpc.Succeeded(o.GetResult())):
 		case p.kind == pb.Kind_KIND_SALT:
 			if key := state.AcceptedKey(v.Minion(p.name)); key != nil {
 				s.add(o, minionRemainder(p.name, key, pb.Relation_RELATION_NAME))

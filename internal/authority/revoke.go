@@ -125,7 +125,7 @@ func reachingCleaned(revoke rule, reason int32) rule {
 func reachingRekeyed(revoke rule, reason int32) rule {
 	return func(tx *state.Tx, target *pb.Target) verdict {
 		v := revoke(tx, target)
-		if reason != state.ReasonKeyCompromise || !isSuccess(v.result) || v.beside {
+		if reason != state.ReasonKeyCompromise || !rpc.Succeeded(v.result) || v.beside {
 			return v
 		}
 		for _, issuance := range tx.RekeyedFrom(target.GetName()) {
@@ -346,7 +346,7 @@ func (w *withdrawal) notingKeys(decide rule) rule {
 		p := part{target.GetKind(), target.GetName()}
 		held := heldKeys(&tx.View, target)
 		v := decide(tx, target)
-		if isSuccess(v.result) {
+		if rpc.Succeeded(v.result) {
 			w.keys[p] = append(w.keys[p], held...)
 		}
 		return v
@@ -382,7 +382,7 @@ func (w *withdrawal) reachingLost(decide rule) rule {
 			}
 		}
 		v := decide(tx, target)
-		if isSuccess(v.result) || target.GetFingerprint() == "" && (v.beside || v.result == pb.Result_RESULT_NOT_FOUND) {
+		if rpc.Succeeded(v.result) || target.GetFingerprint() == "" && (v.beside || v.result == pb.Result_RESULT_NOT_FOUND) {
 			w.note(tx, target, false)
 		}
 		return v

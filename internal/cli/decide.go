@@ -300,7 +300,7 @@ func (v verb) run(c *cli.Context, admin pb.AdminServiceClient) error {
 	}
 	report := decisionJSON{Action: c.Command.Name, DryRun: dryRun, Revision: decision.Revision, Outcomes: outcomesJSON(c, outcomes)}
 	var waitErr error
-	if c.Bool("wait") && !c.Bool("no-wait") && !dryRun && callErr == nil && slices.ContainsFunc(outcomes, succeeded) {
+	if c.Bool("wait") && !c.Bool("no-wait") && !dryRun && callErr == nil && slices.ContainsFunc(outcomes, func(o *pb.Outcome) bool { return rpc.Succeeded(o.GetResult()) }) {
 		report.Wait, waitErr = awaitOutcomes(c, admin, decision.Revision, outcomes, v.admits, cmdline.Value[time.Duration](c, "timeout"))
 	}
 	return errors.Join(failures(outcomes), callErr, waitErr, ui.JSON(c, report))
@@ -336,14 +336,10 @@ type outcomeJSON struct {
 	MoreRemain bool            `json:"more_remain,omitempty"`
 }
 
-func succeeded(o *pb.Outcome) bool {
-	return o.GetResult() == pb.Result_RESULT_CHANGED || o.GetResult() == pb.Result_RESULT_UNCHANGED
-}
-
 func failures(outcomes []*pb.Outcome) error {
 	var errs []error
 	for _, o := range outcomes {
-		if !succeeded(o) {
+		if !rpc.Succeeded(o.GetResult()) {
 			subject := display.Name(o.GetName())
 			if o.GetKind() != pb.Kind_KIND_UNSPECIFIED {
 				subject += " (" + display.Word(o.GetKind()) + ")"
@@ -366,7 +362,7 @@ func (v verb) printOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
 	for _, o := range outcomes {
 		result := v.done
 		switch {
-		case !succeeded(o):
+		case !rpc.Succeeded(o.GetResult()):
 			continue
 		case o.GetResult() == pb.Result_RESULT_UNCHANGED:
 			result = "already " + v.done

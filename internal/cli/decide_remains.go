@@ -11,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // remainderJSON is something that revoke or clean left standing. One outside the
@@ -32,7 +33,7 @@ type remainderJSON struct {
 func pruneRemains(c *cli.Context, onlyKind pb.Kind, outcomes []*pb.Outcome) {
 	decided, named := map[targetKey]bool{}, map[targetKey]bool{}
 	for _, o := range outcomes {
-		if succeeded(o) {
+		if rpc.Succeeded(o.GetResult()) {
 			decided[targetKey{name: o.GetName(), kind: o.GetKind()}] = true
 		}
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/blocklist"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 const (
@@ -64,7 +65,9 @@ type wait struct {
 func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64, outcomes []*pb.Outcome, admits bool, timeout time.Duration) (*waitJSON, error) {
 	request := &pb.AwaitRequest{Revision: revision}
 	has := func(salt bool) bool {
-		return slices.ContainsFunc(outcomes, func(o *pb.Outcome) bool { return succeeded(o) && (o.GetKind() == pb.Kind_KIND_SALT) == salt })
+		return slices.ContainsFunc(outcomes, func(o *pb.Outcome) bool {
+			return rpc.Succeeded(o.GetResult()) && (o.GetKind() == pb.Kind_KIND_SALT) == salt
+		})
 	}
 	if !has(true) {
 		request.Enforcement = pb.Enforcement_ENFORCEMENT_CERTIFICATES
@@ -90,7 +93,7 @@ func (w *wait) checkBlocks(outcomes []*pb.Outcome) error {
 	errs := []error{errors.New("the decision is recorded, but it is not in force where a host is blocked")}
 	for _, o := range outcomes {
 		for _, s := range blocklist.Against(w.last.GetBlocks(), o) {
-			if succeeded(o) {
+			if rpc.Succeeded(o.GetResult()) {
 				w.last.Stragglers, errs = append(w.last.Stragglers, s), append(errs, errors.New(display.Text(s.GetReason())))
 			}
 		}

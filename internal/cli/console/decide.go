@@ -14,6 +14,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 const (
@@ -207,10 +208,6 @@ func failure(title string, s selection, err error) outcome {
 	return o
 }
 
-func succeeded(o *pb.Outcome) bool {
-	return o.GetResult() == pb.Result_RESULT_CHANGED || o.GetResult() == pb.Result_RESULT_UNCHANGED
-}
-
 // take fills in what the authority answered for some targets.
 func (o *outcome) take(targets []*pb.Target, decision *pb.Decision, err error) {
 	if err != nil {
@@ -226,7 +223,7 @@ func (o *outcome) take(targets []*pb.Target, decision *pb.Decision, err error) {
 	for _, result := range decision.GetOutcomes() {
 		o.Remains, o.MoreRemain = append(o.Remains, result.GetRemains()...), o.MoreRemain || result.GetMoreRemain()
 		said := line{result.GetName(), result.GetKind(), result.GetMessage(), result.GetFingerprint(), result.GetSerial()}
-		if !succeeded(result) {
+		if !rpc.Succeeded(result.GetResult()) {
 			o.Failed = append(o.Failed, said)
 			continue
 		}

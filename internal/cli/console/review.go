@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // verb is a decision that the console takes.
@@ -210,7 +211,7 @@ func (c *Console) askForApprovals(ctx context.Context, proposals []*proposal) er
 	reply, err := c.admin.Sign(ctx, &pb.SignRequest{Selection: trial, AllowAltNames: true})
 	for _, o := range reply.GetDecision().GetOutcomes() {
 		i := slices.IndexFunc(proposals, func(p *proposal) bool { return p.GetName() == o.GetName() && p.GetKind() == pb.Kind_KIND_PUPPET })
-		if i >= 0 && !succeeded(o) {
+		if i >= 0 && !rpc.Succeeded(o.GetResult()) {
 			proposals[i].Tick, proposals[i].Caveat = "Approve this request as it is", "Without approval it is refused: "+withoutSigning(o.GetMessage())+"."
 		}
 	}

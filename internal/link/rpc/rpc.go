@@ -116,3 +116,8 @@ func Decide(ctx context.Context, decide Decider, targets []*pb.Target, record fu
 	}
 	return nil
 }
+
+// Succeeded reports whether a decision holds for its target, also if it did so before.
+func Succeeded(result pb.Result) bool {
+	return result == pb.Result_RESULT_CHANGED || result == pb.Result_RESULT_UNCHANGED
+}
