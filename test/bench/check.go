@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"math/big"
+	"runtime"
 	"slices"
 
 	"github.com/fleetpki/fleetpki/ca"
@@ -16,29 +17,42 @@ import (
 // checkIssued returns the serials of the certificates that the hosts were given.
 func (s *server) checkIssued(hosts []host, certificates [][]byte) ([]*big.Int, error) {
 	serials := make([]*big.Int, len(hosts))
+	err := each(runtime.GOMAXPROCS(0), len(hosts), func(_, n int) (err error) {
+		serials[n], err = s.checkCertificate(hosts[n], certificates[n])
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
 	owners := map[string]string{}
 	for n, h := range hosts {
-		certs, err := ca.ParseCertificates(certificates[n])
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", h.name, err)
-		}
-		cert := certs[0]
-		issuer := slices.IndexFunc(s.issuers, func(issuer *x509.Certificate) bool { return ca.IssuedBy(cert, issuer) })
-		switch owner := owners[cert.SerialNumber.String()]; {
-		case cert.Subject.CommonName != h.name:
-			return nil, fmt.Errorf("%s got the certificate of %q", h.name, cert.Subject.CommonName)
-		case !ca.SameKey(cert.PublicKey, h.key):
-			return nil, fmt.Errorf("%s got a certificate for another key", h.name)
-		case issuer < 0:
-			return nil, fmt.Errorf("the certificate of %s is not from this CA", h.name)
-		case ca.KeyTypeOf(s.issuers[issuer].PublicKey) != s.keyType:
-			return nil, fmt.Errorf("the CA that signed %s has no %s key", h.name, s.keyType)
-		case owner != "":
+		serial := serials[n].String()
+		if owner, taken := owners[serial]; taken {
 			return nil, fmt.Errorf("%s and %s have the same serial", owner, h.name)
 		}
-		serials[n], owners[cert.SerialNumber.String()] = cert.SerialNumber, h.name
+		owners[serial] = h.name
 	}
 	return serials, nil
+}
+
+func (s *server) checkCertificate(h host, text []byte) (*big.Int, error) {
+	certs, err := ca.ParseCertificates(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", h.name, err)
+	}
+	cert := certs[0]
+	issuer := slices.IndexFunc(s.issuers, func(issuer *x509.Certificate) bool { return ca.IssuedBy(cert, issuer) })
+	switch {
+	case cert.Subject.CommonName != h.name:
+		return nil, fmt.Errorf("%s got the certificate of %q", h.name, cert.Subject.CommonName)
+	case !ca.SameKey(cert.PublicKey, h.key):
+		return nil, fmt.Errorf("%s got a certificate for another key", h.name)
+	case issuer < 0:
+		return nil, fmt.Errorf("the certificate of %s is not from this CA", h.name)
+	case ca.KeyTypeOf(s.issuers[issuer].PublicKey) != s.keyType:
+		return nil, fmt.Errorf("the CA that signed %s has no %s key", h.name, s.keyType)
+	}
+	return cert.SerialNumber, nil
 }
 
 // checkCRLs returns the entries of CRLs that this CA has signed.
@@ -67,14 +81,21 @@ func (s *server) checkRevoked(serials []*big.Int, crls []string) error {
 		due[crl] = append(due[crl], serials[n])
 	}
 	for crl, serials := range due {
-		entries, err := s.checkCRLs([]byte(crl))
-		if err != nil {
+		if err := s.checkInCRL(serials, []byte(crl)); err != nil {
 			return err
 		}
-		for _, serial := range serials {
-			if !slices.ContainsFunc(entries, func(e x509.RevocationListEntry) bool { return e.SerialNumber.Cmp(serial) == 0 }) {
-				return fmt.Errorf("the revocation of serial %X was acknowledged, but the next CRL lacks it", serial)
-			}
+	}
+	return nil
+}
+
+func (s *server) checkInCRL(serials []*big.Int, crl []byte) error {
+	entries, err := s.checkCRLs(crl)
+	if err != nil {
+		return err
+	}
+	for _, serial := range serials {
+		if !slices.ContainsFunc(entries, func(e x509.RevocationListEntry) bool { return e.SerialNumber.Cmp(serial) == 0 }) {
+			return fmt.Errorf("the revocation of serial %X was acknowledged, but the next CRL lacks it", serial)
 		}
 	}
 	return nil
@@ -109,7 +130,7 @@ func checkList(body []byte, names []string, state string, others int) error {
 		}
 	}
 	if len(list) > len(names)+others {
-		return fmt.Errorf("%d hosts are listed for a fleet of %d; a peer must be new for each run", len(list), len(names))
+		return fmt.Errorf("%d hosts are listed for a fleet of %d; a peer must be new each time", len(list), len(names))
 	}
 	return nil
 }

@@ -5,6 +5,7 @@ package main
 import (
 	"crypto"
 	"crypto/rand"
+	"crypto/rsa"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/json"
@@ -96,14 +97,14 @@ func TestWrongStatusesAreCaught(t *testing.T) {
 func TestAMissIsNoFailure(t *testing.T) {
 	var r report
 	fast, slow := figure{Of: "fast", Value: 3000, Unit: "/s", ServerCPU: 0.25}, figure{Of: "slow", Value: 1000, Unit: "/s"}
-	r.compare(1, "a", goal{AtLeast: 3}, fast, slow, fast, figure{})
-	r.compare(2, "b", goal{AtMost: 1}, figure{}, slow)
-	r.limit(3, "c", slow, 1000)
-	r.limit(3, "c", fast, 1000)
+	r.compare("1", "a", goal{AtLeast: 3}, fast, slow, fast, figure{})
+	r.compare("2", "b", goal{AtMost: 1}, figure{}, slow)
+	r.limit("3", "c", slow, 1000)
+	r.limit("3", "d", fast, 1000)
 	var text strings.Builder
 	file := filepath.Join(t.TempDir(), "report.json")
 	require.NoError(t, r.publish(&text, file))
-	assert.Contains(t, text.String(), "| 1 | a | fast: 3000 /s (0.250 CPU-ms each) | slow: 1000 /s | 3.00 | ≥ 3 | met |\n")
+	assert.Contains(t, text.String(), "| 1 | a | fast: 3000 /s (0.250 CPU-ms each) | slow: 1000 /s | 3.00 | 3.00 | ≥ 3 | met |\n")
 
 	saved, err := os.ReadFile(file)
 	require.NoError(t, err)
@@ -117,6 +118,43 @@ func TestAMissIsNoFailure(t *testing.T) {
 
 	r.fail(errors.New("wrong answer"))
 	require.ErrorContains(t, r.publish(&text, ""), "wrong answer")
+}
+
+func TestAGoalMustHoldInEveryRun(t *testing.T) {
+	r := report{Setup: setup{Runs: 3}}
+	for what, values := range map[string][]float64{"always": {9, 7, 8}, "twice": {9, 11, 8}, "cut short": {9, 8}} {
+		for _, value := range values {
+			r.limit("churn", what, figure{Of: "ours", Value: value, Unit: "ms"}, 10)
+		}
+	}
+	r.limitOnce("growth", "size", figure{Of: "ours", Value: 5, Unit: "ms"}, 10)
+	var text strings.Builder
+	require.NoError(t, r.publish(&text, ""))
+	for _, want := range []string{
+		"| churn | always | ours: 8.00 ms | limit: 10.0 ms | 0.800 | 0.900, 0.700, 0.800 | ≤ 1 | met |",
+		"| 0.900 | 0.900, 1.10, 0.800 | ≤ 1 | missed |",
+		"| 0.900, 0.800 | ≤ 1 | not measured |",
+		"| 0.500 | measured once | ≤ 1 | met |",
+	} {
+		assert.Contains(t, text.String(), want)
+	}
+}
+
+func TestEachAgentHasAnRSA2048KeyOfItsOwn(t *testing.T) {
+	a, err := newAgents()
+	require.NoError(t, err)
+	moduli := map[string]bool{}
+	for range 2 {
+		hosts, err := a.next(20)
+		require.NoError(t, err)
+		for _, h := range hosts {
+			request, err := ca.ParseRequest(h.name, h.csr)
+			require.NoError(t, err)
+			require.Equal(t, ca.RSA2048, ca.KeyTypeOf(request.PublicKey))
+			moduli[request.PublicKey.(*rsa.PublicKey).N.String()] = true
+		}
+	}
+	assert.Len(t, moduli, 40)
 }
 
 func TestPeakHeap(t *testing.T) {

@@ -86,7 +86,7 @@ func (b browser) load(ctx context.Context, page consolePage) error {
 func (b *bench) measureConsole(ctx context.Context) error {
 	return b.withConsole(ctx, &fleet{size: b.fleet}, func(small browser, smallFirst figure) error {
 		return b.withConsole(ctx, &fleet{size: b.bigFleet}, func(large browser, largeFirst figure) error {
-			b.compare(9, "The first page, while the authority indexes its hosts", goal{}, largeFirst, smallFirst)
+			b.compare("9", "The first page, while the authority indexes its hosts", goal{}, largeFirst, smallFirst)
 			for i, page := range consolePages(0) {
 				rates, err := inTurns([]browser{large, small}, func(at browser, _ int) (figure, error) {
 					return rate(page.what, at.label, at.pids, func() (int, error) {
@@ -96,7 +96,7 @@ func (b *bench) measureConsole(ctx context.Context) error {
 				if err != nil {
 					return err
 				}
-				b.compare(9, page.what, goal{AtMost: 2}, rates[0].timeEach(), rates[1].timeEach())
+				b.compare("9", page.what, goal{AtMost: 2}, rates[0].timeEach(), rates[1].timeEach())
 			}
 			return nil
 		})
@@ -112,38 +112,43 @@ func (b *bench) withConsole(ctx context.Context, f *fleet, use func(at browser, 
 		if _, err := b.cli(ctx, authority, "ca", "rotate", "publish", "--key-type", string(ca.ECP256)); err != nil {
 			return err
 		}
-		cmd := command(ctx, nil, b.binary, "console", "--dir", authority.dir)
-		stdout, err := cmd.StdoutPipe()
-		if err != nil {
-			return err
-		}
-		console, err := b.startDaemon(cmd)
-		if err != nil {
-			return err
-		}
-		defer console.stop()
-		link, err := bufio.NewReader(stdout).ReadString('\n')
-		jar, jarErr := cookiejar.New(nil)
-		if err = errors.Join(err, jarErr); err != nil {
-			return err
-		}
-		at := browser{fleet: f, client: &http.Client{Jar: jar}, pids: append([]int{cmd.Process.Pid}, authority.pids...)}
-		entered, _, err := at.get(ctx, strings.TrimSpace(link))
-		if err != nil {
-			return err
-		}
-		origin, _, _ := strings.Cut(link, "/enter")
-		_, path, _ := strings.Cut(entered.Get("Refresh"), "url=")
-		at.home = origin + path
-
-		log.Print("indexing ", f.label)
-		began, first := time.Now(), consolePages(f.size)[0]
-		for err = at.load(ctx, first); err != nil && time.Since(began) < patience && flow.Sleep(ctx, 100*time.Millisecond); {
-			err = at.load(ctx, first)
-		}
-		if err != nil {
-			return err
-		}
-		return use(at, figure{Of: f.label, Value: milliseconds(time.Since(began)), Unit: "ms"})
+		return b.browse(ctx, authority, f, consolePages(f.size)[0], use)
 	})
+}
+
+// browse runs a console for as long as use takes, which begins once the first page shows what it should.
+func (b *bench) browse(ctx context.Context, authority *node, f *fleet, first consolePage, use func(at browser, firstPage figure) error) error {
+	cmd := command(ctx, nil, b.binary, "console", "--dir", authority.dir)
+	stdout, err := cmd.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	console, err := b.startDaemon(cmd)
+	if err != nil {
+		return err
+	}
+	defer console.stop()
+	link, err := bufio.NewReader(stdout).ReadString('\n')
+	jar, jarErr := cookiejar.New(nil)
+	if err = errors.Join(err, jarErr); err != nil {
+		return err
+	}
+	at := browser{fleet: f, client: &http.Client{Jar: jar}, pids: append([]int{cmd.Process.Pid}, authority.pids...)}
+	entered, _, err := at.get(ctx, strings.TrimSpace(link))
+	if err != nil {
+		return err
+	}
+	origin, _, _ := strings.Cut(link, "/enter")
+	_, path, _ := strings.Cut(entered.Get("Refresh"), "url=")
+	at.home = origin + path
+
+	log.Print("indexing ", f.label)
+	began := time.Now()
+	for err = at.load(ctx, first); err != nil && time.Since(began) < patience && flow.Sleep(ctx, 100*time.Millisecond); {
+		err = at.load(ctx, first)
+	}
+	if err != nil {
+		return err
+	}
+	return use(at, figure{Of: f.label, Value: milliseconds(time.Since(began)), Unit: "ms"})
 }

@@ -24,7 +24,7 @@ const (
 
 // measureFrontends covers target 6, but for Salt.
 func (b *bench) measureFrontends(ctx context.Context) error {
-	hosts, err := b.newHosts(b.revocations)
+	hosts, err := b.agents.next(b.revocations)
 	if err != nil {
 		return err
 	}
@@ -61,7 +61,7 @@ func (b *bench) measureFrontends(ctx context.Context) error {
 	}
 	watchers.close()
 	label := fmt.Sprint(b.frontends, " frontends")
-	b.limit(6, "From asking for a revocation to the last frontend's CRL, p99", figure{Of: label, Value: milliseconds(percentile(delays, 99)), Unit: "ms"}, spreadLimitMS)
+	b.limit("6", "From asking for a revocation to the last frontend's CRL, p99", figure{Of: label, Value: milliseconds(percentile(delays, 99)), Unit: "ms"}, spreadLimitMS)
 	return b.watchIdle(ctx, label, frontends...)
 }
 
@@ -111,7 +111,7 @@ func (b *bench) watchIdle(ctx context.Context, label string, frontends ...*node)
 	if slices.ContainsFunc(frontends, (*node).exited) {
 		return fmt.Errorf("%s: a frontend ended while idle", label)
 	}
-	b.limit(6, "CPU of an idle frontend", figure{Of: label, Value: 100 * share, Unit: "% of a core"}, idleLimit)
+	b.limit("6", "CPU of an idle frontend", figure{Of: label, Value: 100 * share, Unit: "% of a core"}, idleLimit)
 	return nil
 }
 

@@ -110,12 +110,12 @@ func (i issuer) vouch(hosts []host, root *x509.Certificate) ([]host, error) {
 
 // measureIdentity covers target 8. A P-256 CA signs so quickly that it hides nothing of what an identity costs.
 func (b *bench) measureIdentity(ctx context.Context) error {
-	b.fail(b.compareIdentity(ctx, ca.ECP256, p256Fleets*b.fleet))
+	b.fail(b.compareIdentity(ctx, ca.ECP256, 10*b.fleet))
 	return b.compareIdentity(ctx, ca.RSA4096, b.fleet)
 }
 
 func (b *bench) compareIdentity(ctx context.Context, keyType ca.KeyType, count int) error {
-	hosts, err := b.newHosts(count)
+	hosts, err := b.agents.next(count)
 	if err != nil {
 		return err
 	}
@@ -131,7 +131,7 @@ func (b *bench) compareIdentity(ctx context.Context, keyType ca.KeyType, count i
 	autosigning.name = "autosign"
 	servers, requests := []*server{autosigning.server}, map[*server][]host{autosigning.server: hosts}
 	for _, rules := range []int{1, manyRules} {
-		at, err := b.newSite()
+		at, err := b.newSite(b.database)
 		if err != nil {
 			return err
 		}
@@ -158,7 +158,7 @@ func (b *bench) compareIdentity(ctx context.Context, keyType ca.KeyType, count i
 		return f, err
 	})
 	for _, byIdentity := range rates[1:] {
-		b.compare(8, fmt.Sprint("Enrolment by identity, ", keyType), goal{AtLeast: 0.667}, byIdentity, rates[0])
+		b.compare("8", fmt.Sprint("Enrolment by identity, ", keyType), goal{AtLeast: 0.667}, byIdentity, rates[0])
 	}
 	return err
 }

@@ -97,6 +97,14 @@ func (f figure) timeEach() figure {
 	return f
 }
 
+// cpuEach turns a rate into the server's CPU time for one operation.
+func (f figure) cpuEach() figure {
+	if f.ServerCPU == 0 {
+		return figure{}
+	}
+	return figure{Of: f.Of, Value: f.ServerCPU, Unit: "CPU-ms"}
+}
+
 func milliseconds(d time.Duration) float64 { return d.Seconds() * 1000 }
 
 // percentile uses the nearest rank.

@@ -4,14 +4,10 @@ package main
 
 import (
 	"bytes"
-	"crypto"
-	"crypto/rand"
-	"crypto/x509"
-	"crypto/x509/pkix"
+	"crypto/tls"
 	"fmt"
 	"math/big"
 	"net/http"
-	"runtime"
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
@@ -19,37 +15,6 @@ import (
 
 // ownHosts is room in a list for the certificates of a CA's servers and admins.
 const ownHosts = 10
-
-type host struct {
-	name   string
-	key    crypto.PublicKey
-	csr    []byte
-	signer crypto.Signer
-}
-
-func newHost(name string, key crypto.Signer) (host, error) {
-	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: pkix.Name{CommonName: name}}, key)
-	return host{name, key.Public(), ca.EncodeRequest(der), key}, err
-}
-
-// newHosts returns the same hosts to every CA. Their keys are RSA, as an agent's
-// is, and they take turns with a few because each is slow to make.
-func (b *bench) newHosts(count int) (_ []host, err error) {
-	if count <= len(b.hosts) {
-		return b.hosts[:count], nil
-	}
-	var keys [7]crypto.Signer
-	for n := range keys {
-		if keys[n], err = ca.RSA2048.Generate(); err != nil {
-			return nil, err
-		}
-	}
-	b.hosts = make([]host, count)
-	return b.hosts, each(runtime.GOMAXPROCS(0), count, func(_, n int) (err error) {
-		b.hosts[n], err = newHost(fmt.Sprintf("%s-%d.bench.test", b.prefix, n), keys[n%len(keys)])
-		return err
-	})
-}
 
 func namesOf(hosts []host) []string {
 	names := make([]string, len(hosts))
@@ -67,8 +32,45 @@ func (b *bench) enrolInTurns(servers []*server, hosts []host) ([]figure, error) 
 	})
 }
 
-func shareOf(hosts []host, turn int) []host {
-	return hosts[turn*len(hosts)/turns : (turn+1)*len(hosts)/turns]
+func shareOf[T any](all []T, turn int) []T { return part(all, turn, turns) }
+
+// part returns the nth of so many equal parts.
+func part[T any](all []T, n, parts int) []T { return all[n*len(all)/parts : (n+1)*len(all)/parts] }
+
+// enrolNew enrols so many hosts that no CA has seen.
+func (b *bench) enrolNew(s *server, count int) (figure, error) {
+	hosts, err := b.agents.next(count)
+	if err != nil {
+		return figure{}, err
+	}
+	f, _, err := b.enrol(s, hosts)
+	return f, err
+}
+
+// enrol submits a host's request and fetches its certificate.
+func (c *client) enrol(s *server, h host) ([]byte, error) {
+	if _, err := c.do(s.request(http.MethodPut, "certificate_request/"+h.name, "text/plain", h.csr)); err != nil {
+		return nil, err
+	}
+	body, err := c.do(s.getPEM("certificate/" + h.name))
+	return bytes.Clone(body), err
+}
+
+// enrolAgent enrols a host, and returns the TLS settings with which it calls.
+func (s *server) enrolAgent(h host) (*tls.Config, error) {
+	c := &client{address: s.address, config: s.agent}
+	defer c.close()
+	text, err := c.enrol(s, h)
+	if err != nil {
+		return nil, err
+	}
+	certs, err := ca.ParseCertificates(text)
+	if err != nil {
+		return nil, err
+	}
+	config := s.agent.Clone()
+	config.Certificates = []tls.Certificate{{Certificate: [][]byte{certs[0].Raw}, PrivateKey: h.signer, Leaf: certs[0]}}
+	return config, nil
 }
 
 // enrol submits each host's request and fetches its certificate.

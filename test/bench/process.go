@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -114,13 +115,16 @@ type site struct {
 	dir string
 	// storeURL is empty for bbolt.
 	storeURL string
+	// storePIDs are the database's processes.
+	storePIDs []int
 }
 
-func (b *bench) newSite() (site, error) {
+// newSite returns a site on bbolt if there is no database.
+func (b *bench) newSite(db *database) (site, error) {
 	parent, err := os.MkdirTemp(b.work, "site")
 	s := site{dir: filepath.Join(parent, "data")}
-	if b.database != nil {
-		s.storeURL = b.database.NewDatabase()
+	if db != nil {
+		s.storeURL, s.storePIDs = db.NewDatabase(), db.pids
 	}
 	return s, err
 }
@@ -140,6 +144,14 @@ type node struct {
 	site
 	grpc    string
 	startUp time.Duration
+	// ownDir is a frontend's data directory.
+	ownDir string
+}
+
+// discard stops a node, and gives back the room that a frontend's replica takes.
+func (n *node) discard() {
+	n.stop()
+	_ = os.RemoveAll(n.ownDir) // What is left goes with the run's directory.
 }
 
 // startNode returns once fleetpki has said that it is ready. Clients get the trust and
@@ -178,16 +190,13 @@ func (b *bench) serve(ctx context.Context, at site, keyType ca.KeyType, env []st
 	if err != nil {
 		return nil, err
 	}
-	n.keyType = keyType
-	if b.database != nil {
-		n.pids = append(n.pids, b.database.pids...)
-	}
+	n.keyType, n.pids = keyType, append(n.pids, at.storePIDs...)
 	return n, nil
 }
 
 // newAuthority starts an authority with a new CA.
 func (b *bench) newAuthority(ctx context.Context, keyType ca.KeyType) (*node, error) {
-	at, err := b.newSite()
+	at, err := b.newSite(b.database)
 	if err != nil {
 		return nil, err
 	}
@@ -218,7 +227,17 @@ func (b *bench) newFrontend(ctx context.Context, authority *node, env []string, 
 		return nil, err
 	}
 	n.name, n.keyType, n.agent.ServerName = "frontend", authority.keyType, "localhost"
+	n.ownDir = filepath.Join(dir, "data")
 	return n, nil
+}
+
+// freePort is for a server that cannot choose its own.
+func freePort() (int, error) {
+	listener, err := net.Listen("tcp", anyPort)
+	if err != nil {
+		return 0, err
+	}
+	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
 }
 
 func writeFiles(dir string, files map[string]string) error {

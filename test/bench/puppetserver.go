@@ -99,12 +99,10 @@ func configurePuppetServer(dir string, port int) error {
 // startPuppetServer runs the packaged server on loopback, with a CA that it makes itself.
 func (b *bench) startPuppetServer(ctx context.Context) (*server, *daemon, error) {
 	log.Print("starting Puppet Server")
-	listener, err := net.Listen("tcp", anyPort)
+	port, err := freePort()
 	if err != nil {
 		return nil, nil, err
 	}
-	port := listener.Addr().(*net.TCPAddr).Port
-	listener.Close()
 	path := func(name string) string { return filepath.Join(b.work, "puppetserver", name) }
 	if err := configurePuppetServer(path(""), port); err != nil {
 		return nil, nil, err

@@ -15,6 +15,7 @@ import (
 	"regexp"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -61,6 +62,10 @@ type goal struct {
 	AtMost  float64 `json:"at_most,omitempty"`
 }
 
+func (g goal) missedBy(ratio float64) bool {
+	return g.AtLeast > 0 && ratio < g.AtLeast || g.AtMost > 0 && ratio > g.AtMost
+}
+
 func (g goal) String() string {
 	switch {
 	case g.AtLeast > 0:
@@ -71,14 +76,65 @@ func (g goal) String() string {
 	return "-"
 }
 
+// row has the figures of the run whose ratio is the median.
 type row struct {
-	Target  int     `json:"target"`
-	What    string  `json:"what"`
+	// Target is a number, or else Name tells the target.
+	Target int    `json:"target,omitempty"`
+	Name   string `json:"name"`
+	What   string `json:"what"`
+	sample
+	// Ratios are those of all runs, in their order.
+	Ratios  []float64 `json:"ratios,omitempty"`
+	Goal    goal      `json:"goal,omitzero"`
+	Verdict string    `json:"verdict,omitempty"`
+
+	samples []sample
+	// once says that the row is not repeated for each run.
+	once bool
+}
+
+// sample is what one run found.
+type sample struct {
 	Ours    figure  `json:"ours,omitzero"`
 	Against figure  `json:"against,omitzero"`
 	Ratio   float64 `json:"ratio"`
-	Goal    goal    `json:"goal,omitzero"`
-	Verdict string  `json:"verdict,omitempty"`
+}
+
+// judge meets a goal only if it held in every run, and none is lacking.
+func (r *row) judge(runs int) {
+	r.Ratios = nil
+	for _, s := range r.samples {
+		if s.Ours.Unit != "" && s.Against.Value > 0 {
+			r.Ratios = append(r.Ratios, s.Ratio)
+		}
+	}
+	r.sample = slices.SortedFunc(slices.Values(r.samples), func(a, b sample) int {
+		return cmp.Or(cmp.Compare(a.Ratio, b.Ratio), cmp.Compare(a.Ours.Value, b.Ours.Value))
+	})[len(r.samples)/2]
+	switch {
+	case r.Goal == goal{} && r.Ours.Unit != "":
+		r.Verdict = ""
+	case slices.ContainsFunc(r.Ratios, r.Goal.missedBy):
+		r.Verdict = missed
+	case len(r.Ratios) == 0, len(r.Ratios) < runs && !r.once:
+		r.Verdict = notMeasured
+	default:
+		r.Verdict = met
+	}
+}
+
+func (r *row) String() string {
+	ratio, spread := "-", "-"
+	if len(r.Ratios) > 0 {
+		ratio, spread = number(r.Ratio), number(r.Ratios[0])
+		for _, other := range r.Ratios[1:] {
+			spread += ", " + number(other)
+		}
+	}
+	if r.once {
+		spread = "measured once"
+	}
+	return fmt.Sprintf("| %s | %s | %s | %s | %s | %s | %s | %s |", r.Name, r.What, r.Ours, r.Against, ratio, spread, r.Goal, r.Verdict)
 }
 
 type setup struct {
@@ -87,41 +143,60 @@ type setup struct {
 	Version  string   `json:"version"`
 	Store    string   `json:"store"`
 	Clients  int      `json:"clients"`
+	Runs     int      `json:"runs"`
 	Flags    []string `json:"flags"`
 }
 
 type report struct {
 	Setup    setup    `json:"setup"`
-	Rows     []row    `json:"results"`
+	Rows     []*row   `json:"results"`
+	Notes    []string `json:"notes,omitempty"`
 	Failures []string `json:"failures,omitempty"`
 }
 
-// compare adds a row for each of the others, or one that says that there was none.
-func (r *report) compare(target int, what string, g goal, ours figure, others ...figure) {
+// compare adds a run to the row for each of the others, or to one that says that there was none.
+func (r *report) compare(target, what string, g goal, ours figure, others ...figure) {
 	if len(others) == 0 {
 		others = []figure{{}}
 	}
 	for _, other := range others {
-		result := row{Target: target, What: what, Ours: ours, Against: other, Goal: g, Verdict: notMeasured}
-		if ours.Unit != "" && other.Value > 0 {
-			result.Ratio = ours.Value / other.Value
-			switch {
-			case g == goal{}:
-				result.Verdict = ""
-			case g.AtLeast > 0 && result.Ratio < g.AtLeast, g.AtMost > 0 && result.Ratio > g.AtMost:
-				result.Verdict = missed
-			default:
-				result.Verdict = met
-			}
-		}
-		r.Rows = append(r.Rows, result)
+		r.add(target, what, g, ours, other)
 	}
 }
 
-// limit adds a row for a figure that has a fixed ceiling.
-func (r *report) limit(target int, what string, ours figure, ceiling float64) {
-	r.compare(target, what, goal{AtMost: 1}, ours, figure{Of: "limit", Value: ceiling, Unit: ours.Unit})
+// once is compare for what is not repeated in each run.
+func (r *report) once(target, what string, g goal, ours, other figure) {
+	r.add(target, what, g, ours, other).once = true
 }
+
+func (r *report) add(target, what string, g goal, ours, other figure) *row {
+	at := slices.IndexFunc(r.Rows, func(old *row) bool {
+		return old.Name == target && old.What == what && old.samples[0].Ours.Of == ours.Of && old.samples[0].Against.Of == other.Of
+	})
+	if at < 0 {
+		number, _ := strconv.Atoi(target) // A name gives zero.
+		at, r.Rows = len(r.Rows), append(r.Rows, &row{Target: number, Name: target, What: what, Goal: g})
+	}
+	s := sample{Ours: ours, Against: other}
+	if other.Value > 0 {
+		s.Ratio = ours.Value / other.Value
+	}
+	r.Rows[at].samples = append(r.Rows[at].samples, s)
+	return r.Rows[at]
+}
+
+// limit adds a run to the row of a figure that has a fixed ceiling.
+func (r *report) limit(target, what string, ours figure, ceiling float64) {
+	r.add(target, what, goal{AtMost: 1}, ours, figure{Of: "limit", Value: ceiling, Unit: ours.Unit})
+}
+
+// limitOnce is limit for what is not repeated in each run.
+func (r *report) limitOnce(target, what string, ours figure, ceiling float64) {
+	r.once(target, what, goal{AtMost: 1}, ours, figure{Of: "limit", Value: ceiling, Unit: ours.Unit})
+}
+
+// note says below the table how a target was measured.
+func (r *report) note(target, text string) { r.Notes = append(r.Notes, target+": "+text) }
 
 // fail records an error, if there is one, and lets the run go on.
 func (r *report) fail(err error) {
@@ -133,16 +208,18 @@ func (r *report) fail(err error) {
 
 // publish writes the report, and returns an error if anything failed.
 func (r *report) publish(w io.Writer, jsonFile string) error {
-	slices.SortStableFunc(r.Rows, func(a, b row) int { return cmp.Compare(a.Target, b.Target) })
+	order := targetNames()
+	slices.SortStableFunc(r.Rows, func(a, b *row) int { return cmp.Compare(slices.Index(order, a.Name), slices.Index(order, b.Name)) })
 	s := r.Setup
-	fmt.Fprintf(w, "%s on %s, %d clients. %s; load %.1f at the start.\n\n", s.Version, s.Store, s.Clients, s.Hardware, s.Load)
-	fmt.Fprint(w, "| Target | What | Figure | Against | Ratio | Goal | Result |\n|---|---|---|---|---|---|---|\n")
+	fmt.Fprintf(w, "%s on %s, %d clients. %s; load %.1f at the start.\n", s.Version, s.Store, s.Clients, s.Hardware, s.Load)
+	fmt.Fprintf(w, "Runs: %d. A row shows the median run, and a goal is met only if it holds in each.\n\n", s.Runs)
+	fmt.Fprint(w, "| Target | What | Figure | Against | Ratio | Each run | Goal | Result |\n|---|---|---|---|---|---|---|---|\n")
 	for _, row := range r.Rows {
-		ratio := number(row.Ratio)
-		if row.Verdict == notMeasured {
-			ratio = "-"
-		}
-		fmt.Fprintf(w, "| %d | %s | %s | %s | %s | %s | %s |\n", row.Target, row.What, row.Ours, row.Against, ratio, row.Goal, row.Verdict)
+		row.judge(s.Runs)
+		fmt.Fprintln(w, row)
+	}
+	for _, note := range r.Notes {
+		fmt.Fprintf(w, "\n%s\n", note)
 	}
 	if jsonFile != "" {
 		text, err := json.MarshalIndent(r, "", "  ")
@@ -180,5 +257,5 @@ func (b *bench) describeSetup(ctx context.Context) (setup, error) {
 		hardware += ", data in memory, where a sync costs nothing"
 	}
 	name, _, _ := strings.Cut(string(version), "\n")
-	return setup{hardware, float64(system.Loads[0]) / (1 << unix.SI_LOAD_SHIFT), name, b.store, b.clients, os.Args[1:]}, nil
+	return setup{hardware, float64(system.Loads[0]) / (1 << unix.SI_LOAD_SHIFT), name, b.store, b.clients, b.runs, os.Args[1:]}, nil
 }

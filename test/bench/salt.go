@@ -70,7 +70,8 @@ func (b *bench) measureIdleSalt(ctx context.Context) error {
 		if len(keys) != b.bigFleet {
 			return frontend.wrong("Salt mirror", fmt.Errorf("%d of %d keys are left", len(keys), b.bigFleet))
 		}
-		if err := b.watchIdle(ctx, fmt.Sprintf("beside %d Salt keys", b.bigFleet), frontend); err != nil {
+		label := fmt.Sprintf("beside %d Salt keys", b.bigFleet)
+		if err := b.eachRun(func(int) error { return b.watchIdle(ctx, label, frontend) }); err != nil {
 			return err
 		}
 		return checkWatched(ctx, filepath.Join(root, "pki/minions", keys[0].Name()))
@@ -92,30 +93,34 @@ func checkWatched(ctx context.Context, key string) error {
 
 // measureSaltKey covers target 7.
 func (b *bench) measureSaltKey(ctx context.Context) error {
-	what, tenTimesFaster := fmt.Sprintf("salt-key -L on %d keys", b.minions), goal{AtMost: 0.1}
 	return b.withMinions(ctx, b.minions, func(authority *node, root string) error {
-		ours, ourList, err := timeCommand(ctx, "fleetpki", authority.pids, b.binary, "salt-key", "-L", "--dir", authority.dir)
-		if err != nil {
-			return err
-		}
-		if n := bytes.Count(ourList, []byte(".test\n")); n != b.minions {
-			return authority.wrong(what, fmt.Errorf("it lists %d", n))
-		}
-		if _, missing := exec.LookPath("salt-key"); missing != nil {
-			log.Print("SKIPPED Salt: salt-key is not on PATH")
-			b.compare(7, what, tenTimesFaster, ours)
-			return nil //nolint:nilerr // Salt is optional.
-		}
-		theirs, theirList, err := timeCommand(ctx, "Salt", nil, "salt-key", "-L", "-c", root)
-		if err != nil {
-			return err
-		}
-		if !bytes.Equal(ourList, theirList) {
-			return authority.wrong(what, errors.New("its list is not Salt's"))
-		}
-		b.compare(7, what, tenTimesFaster, ours, theirs)
-		return nil
+		return b.eachRun(func(int) error { return b.compareSaltKey(ctx, authority, root) })
 	})
+}
+
+func (b *bench) compareSaltKey(ctx context.Context, authority *node, root string) error {
+	what, tenTimesFaster := fmt.Sprintf("salt-key -L on %d keys", b.minions), goal{AtMost: 0.1}
+	ours, ourList, err := timeCommand(ctx, "fleetpki", authority.pids, b.binary, "salt-key", "-L", "--dir", authority.dir)
+	if err != nil {
+		return err
+	}
+	if n := bytes.Count(ourList, []byte(".test\n")); n != b.minions {
+		return authority.wrong(what, fmt.Errorf("it lists %d", n))
+	}
+	if _, missing := exec.LookPath("salt-key"); missing != nil {
+		log.Print("SKIPPED Salt: salt-key is not on PATH")
+		b.compare("7", what, tenTimesFaster, ours)
+		return nil //nolint:nilerr // Salt is optional.
+	}
+	theirs, theirList, err := timeCommand(ctx, "Salt", nil, "salt-key", "-L", "-c", root)
+	if err != nil {
+		return err
+	}
+	if !bytes.Equal(ourList, theirList) {
+		return authority.wrong(what, errors.New("its list is not Salt's"))
+	}
+	b.compare("7", what, tenTimesFaster, ours, theirs)
+	return nil
 }
 
 // timeCommand returns the median time of a command and what it prints. The CPU is

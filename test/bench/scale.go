@@ -50,22 +50,26 @@ func (b *bench) measureScale(ctx context.Context) error {
 		}
 	}
 	flat := goal{AtMost: 1.5}
-	b.compare(5, "Time per P-256 enrolment", flat, large.enrol.timeEach(), small.enrol.timeEach())
-	b.compare(5, "Time per status read", flat, large.status.timeEach(), small.status.timeEach())
-	b.compare(5, "Time to list five waiting requests", flat, large.waiting.timeEach(), small.waiting.timeEach())
-	b.compare(5, "Start-up", flat, large.startUp, small.startUp)
-	b.limit(5, "Peak heap, import", large.importHeap, heapLimitMB)
-	b.limit(5, "Peak heap, full list", large.listHeap, heapLimitMB)
-	b.limit(5, "Peak heap, first sync: frontend", large.frontendHeap, heapLimitMB)
-	b.limit(5, "Peak heap, first sync: authority", large.snapshotHeap, heapLimitMB)
-	b.limit(5, "Peak heap, revoking half", large.revokeHeap, heapLimitMB)
-	b.compare(5, "One more revocation and its CRL, with half revoked", flat, large.revoke.timeEach(), large.bareCRL.timeEach())
-	b.compare(5, "One more revocation and its CRL, with half revoked", goal{}, large.revoke.timeEach(), large.ownCRL.timeEach())
-	b.compare(5, "Store growth per revocation, with half revoked", flat, large.growth, small.growth)
+	b.compare("5", "Time per P-256 enrolment", flat, large.enrol.timeEach(), small.enrol.timeEach())
+	b.compare("5", "Time per status read", flat, large.status.timeEach(), small.status.timeEach())
+	b.compare("5", "Time to list five waiting requests", flat, large.waiting.timeEach(), small.waiting.timeEach())
+	b.compare("5", "Start-up", flat, large.startUp, small.startUp)
+	b.limit("5", "Peak heap, import", large.importHeap, heapLimitMB)
+	b.limit("5", "Peak heap, full list", large.listHeap, heapLimitMB)
+	b.limit("5", "Peak heap, first sync: frontend", large.frontendHeap, heapLimitMB)
+	b.limit("5", "Peak heap, first sync: authority", large.snapshotHeap, heapLimitMB)
+	b.limit("5", "Peak heap, revoking half", large.revokeHeap, heapLimitMB)
+	b.compare("5", "One more revocation and its CRL, with half revoked", flat, large.revoke.timeEach(), large.bareCRL.timeEach())
+	b.compare("5", "One more revocation and its CRL, with half revoked", goal{}, large.revoke.timeEach(), large.ownCRL.timeEach())
+	b.compare("5", "Store growth per revocation, with half revoked", flat, large.growth, small.growth)
 	return nil
 }
 
 func (b *bench) importFleet(ctx context.Context, f *fleet) error {
+	return b.importInto(ctx, b.database, f)
+}
+
+func (b *bench) importInto(ctx context.Context, db *database, f *fleet) error {
 	f.label = fmt.Sprint(f.size, " hosts")
 	for _, n := range mathrand.Perm(f.size) {
 		f.names = append(f.names, fleetName(n))
@@ -74,7 +78,7 @@ func (b *bench) importFleet(ctx context.Context, f *fleet) error {
 	if err != nil {
 		return err
 	}
-	if f.site, err = b.newSite(); err != nil {
+	if f.site, err = b.newSite(db); err != nil {
 		return err
 	}
 	log.Print("importing ", f.label)
@@ -151,7 +155,7 @@ func (b *bench) traceFleet(ctx context.Context, f *fleet) error {
 }
 
 func (b *bench) loadFleets(ctx context.Context, small, large *fleet) error {
-	hosts, err := b.newHosts(b.fleet)
+	hosts, err := b.agents.next(b.fleet)
 	if err != nil {
 		return err
 	}

@@ -4,13 +4,17 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"go.etcd.io/bbolt"
 
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/state/store"
+	"github.com/fleetpki/fleetpki/internal/state/store/bolt"
 	"github.com/fleetpki/fleetpki/test/support/pgtest"
 )
 
@@ -21,7 +25,7 @@ type database struct {
 	stop func()
 }
 
-// startDatabase comes before any other process, so that PostgreSQL is the only child.
+// startDatabase must come while no other process runs, so that PostgreSQL is the only child.
 func startDatabase(ctx context.Context) *database {
 	t := &testContext{ctx: ctx}
 	server := pgtest.Start(t)
@@ -47,6 +51,41 @@ func (s site) storedBytes(ctx context.Context) (size int, err error) {
 			return nil
 		})
 	})
+	return size, err
+}
+
+// diskBytes is the room that the store takes.
+func (s site) diskBytes(ctx context.Context) (size int, err error) {
+	if s.storeURL == "" {
+		info, err := os.Stat(datadir.Dir(s.dir).Store())
+		if err != nil {
+			return 0, err
+		}
+		return int(info.Size()), nil
+	}
+	conn, err := pgx.Connect(ctx, s.storeURL)
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close(ctx)
+	err = conn.QueryRow(ctx, "SELECT pg_database_size(current_database())").Scan(&size)
+	return size, err
+}
+
+// logBytes counts the keys and values of the audit log, in the file of a stopped authority.
+func (s site) logBytes(ctx context.Context) (size int, err error) {
+	prefix := strings.TrimRight(store.LogKey(0), "0")
+	err = bolt.With(datadir.Dir(s.dir).Store(), func(db store.Backend) error {
+		return db.View(ctx, func(r store.Reader) error {
+			for key, value := range r.Scan(prefix, "") {
+				size += len(key) + len(value)
+			}
+			return nil
+		})
+	})
+	if err == nil && size == 0 {
+		err = fmt.Errorf("the store has no log under %q", prefix)
+	}
 	return size, err
 }
 

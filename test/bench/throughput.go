@@ -17,15 +17,16 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 )
 
-// p256Fleets is how many fleets a P-256 CA enrols, which gives target 4 its long list.
-const p256Fleets = 10
+// p256Fleets is how many fleets a P-256 CA enrols in each run, which gives target 4 its long list.
+const p256Fleets = 5
 
-// figures are those of one CA.
+// figures are those of one CA in one run.
 type figures struct{ enrol, bare, crl, longCRL, status, firstList, list, revoke figure }
 
-// measureRSA covers targets 1, 3 and 4.
+// measureRSA covers targets 1, 3 and 4. A peer cannot be made anew, so all CAs
+// stay for all runs, and each run adds a fleet to each.
 func (b *bench) measureRSA(ctx context.Context) error {
-	hosts, err := b.newHosts(b.fleet)
+	hosts, err := b.agents.next(b.runs * b.fleet)
 	if err != nil {
 		return err
 	}
@@ -37,41 +38,53 @@ func (b *bench) measureRSA(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	all := b.measureCAs(append([]*server{authority.server}, b.peersWith(ca.RSA4096)...), hosts, key)
+	all, err := b.measureCAs(append([]*server{authority.server}, b.peersWith(ca.RSA4096)...), hosts, key)
+	b.fail(err)
 	authority.stop()
 	// It runs alone, since a JVM goes on compiling after its turn.
 	all = append(all, b.measurePuppetServer(ctx, hosts, key)...)
-	ours, peers := all[0], orNoPeer(all[1:])
-	for _, peer := range peers {
-		if b.wants("1") {
-			b.compare(1, "RSA-4096 enrolment", goal{AtLeast: 2.5}, ours.enrol, peer.enrol)
-		}
-		if b.wants("3") {
-			b.compare(3, "Revocation, each with the next CRL", goal{AtLeast: 10}, ours.revoke, peer.revoke)
-		}
-		if b.wants("4") {
-			b.compare(4, "CRL fetches, none revoked", goal{AtLeast: 1}, ours.crl, peer.crl)
-			b.compare(4, "CRL fetches, all revoked", goal{AtLeast: 1}, ours.longCRL, peer.longCRL)
-			b.compare(4, "Status reads", goal{AtLeast: 1.5}, ours.status, peer.status)
-			b.compareLists(b.fleet, ours, peer)
-		}
+	for _, peer := range b.orNoPeer(all[1:]) {
+		b.compareRSA(len(hosts), all[0], peer)
 	}
 	if !b.wants("1") {
 		return nil
 	}
-	b.compare(1, "RSA-4096 enrolment", goal{AtLeast: 0.8}, ours.enrol, ours.bare)
 	return b.withFrontend(ctx, ca.RSA4096, func(frontend *server) error {
-		forwarded, _, err := b.enrol(frontend, hosts)
-		b.compare(1, "RSA-4096 enrolment through a frontend", goal{}, forwarded, ours.enrol)
-		return err
+		return b.eachRun(func(run int) error {
+			ours := all[0][run]
+			forwarded, _, err := b.enrol(frontend, part(hosts, run, b.runs))
+			b.compare("1", "RSA-4096 enrolment", goal{AtLeast: 0.8}, ours.enrol, ours.bare)
+			b.compare("1", "RSA-4096 enrolment through a frontend", goal{}, forwarded, ours.enrol)
+			return err
+		})
 	})
+}
+
+func (b *bench) compareRSA(hosts int, ourRuns, peerRuns []figures) {
+	for run, ours := range ourRuns {
+		peer := peerRuns[run]
+		if b.wants("1") {
+			b.compare("1", "RSA-4096 enrolment", goal{AtLeast: 2.5}, ours.enrol, peer.enrol)
+		}
+		if b.wants("3") {
+			b.compare("3", "Revocation, each with the next CRL", goal{AtLeast: 10}, ours.revoke, peer.revoke)
+		}
+		if b.wants("4") {
+			b.compare("4", "CRL fetches, none revoked", goal{AtLeast: 1}, ours.crl, peer.crl)
+			b.compare("4", fmt.Sprintf("CRL fetches, %d revoked", hosts), goal{AtLeast: 1}, ours.longCRL, peer.longCRL)
+			b.compare("4", "Status reads", goal{AtLeast: 1.5}, ours.status, peer.status)
+		}
+	}
+	if b.wants("4") {
+		b.compareLists(hosts, ourRuns, peerRuns)
+	}
 }
 
 func (b *bench) peersWith(keyType ca.KeyType) []*server {
 	return slices.DeleteFunc(slices.Clone(b.peers), func(peer *server) bool { return peer.keyType != keyType })
 }
 
-func (b *bench) measurePuppetServer(ctx context.Context, hosts []host, key crypto.Signer) []figures {
+func (b *bench) measurePuppetServer(ctx context.Context, hosts []host, key crypto.Signer) [][]figures {
 	if !b.puppetServer || !hasPuppetServer() {
 		return nil
 	}
@@ -80,57 +93,97 @@ func (b *bench) measurePuppetServer(ctx context.Context, hosts []host, key crypt
 		return nil
 	}
 	defer d.stop()
-	return b.measureCAs([]*server{s}, hosts, key)
+	all, err := b.measureCAs([]*server{s}, hosts, key)
+	b.fail(err)
+	return all
 }
 
-// orNoPeer returns empty figures if there is no peer, so that ours are still shown.
-func orNoPeer(peers []figures) []figures {
-	if len(peers) == 0 {
-		return []figures{{}}
-	}
-	return peers
-}
-
-// measureCAs has the servers enrol in turns, with each other and with bare signing by key.
-func (b *bench) measureCAs(servers []*server, hosts []host, key crypto.Signer) []figures {
-	serials, all := map[*server][]*big.Int{}, make([]figures, len(servers))
-	rates, err := inTurns(append([]*server{nil}, servers...), func(s *server, turn int) (figure, error) {
-		if s == nil {
-			return bareSigning(key, b.duration/3)
-		}
-		f, more, err := b.enrol(s, shareOf(hosts, turn))
-		serials[s] = append(serials[s], more...)
-		return f, err
-	})
-	if b.fail(err); err != nil {
-		return all
-	}
-	for i, s := range servers {
-		all[i] = b.measureEnrolled(s, namesOf(hosts), serials[s])
-		all[i].bare, all[i].enrol = rates[0], rates[i+1]
+// noFigures returns empty figures for so many CAs, by CA and then by run.
+func (b *bench) noFigures(servers int) [][]figures {
+	all := make([][]figures, servers)
+	for i := range all {
+		all[i] = make([]figures, b.runs)
 	}
 	return all
 }
 
-func (b *bench) measureEnrolled(s *server, names []string, serials []*big.Int) (f figures) {
-	if b.wants("4") {
-		f.crl = b.keepFigure(b.readCRL(s))
-		f.status = b.keepFigure(b.readStatus(s, names, b.duration))
-		f.firstList, f.list = b.keepFigure(s.listOnce(names)), b.keepFigure(b.listAll(s, names))
+// orNoPeer returns empty figures if there is no peer, so that ours are still shown.
+func (b *bench) orNoPeer(peers [][]figures) [][]figures {
+	if len(peers) == 0 {
+		return b.noFigures(1)
 	}
-	if b.wants("34") {
-		revocation, _, err := s.revoke(b.clients, names, serials)
-		f.revoke = b.keepFigure(revocation, err)
-	}
-	if b.wants("4") {
-		f.longCRL = b.keepFigure(b.readCRL(s))
-	}
-	return f
+	return peers
 }
 
-func (b *bench) compareLists(hosts int, ours, theirs figures) {
-	b.compare(4, fmt.Sprintf("First list of %d hosts", hosts), goal{}, ours.firstList, theirs.firstList)
-	b.compare(4, fmt.Sprintf("Repeated list of %d hosts", hosts), goal{AtLeast: 1.5}, ours.list, theirs.list)
+// measureCAs has the servers enrol in turns, with each other and with bare signing by key,
+// and then revoke in turns. It returns the figures by CA and then by run.
+func (b *bench) measureCAs(servers []*server, hosts []host, key crypto.Signer) ([][]figures, error) {
+	names, serials, all := namesOf(hosts), map[*server][]*big.Int{}, b.noFigures(len(servers))
+	err := b.eachRun(func(run int) error {
+		rates, err := inTurns(append([]*server{nil}, servers...), func(s *server, turn int) (figure, error) {
+			if s == nil {
+				return bareSigning(key, b.duration/6)
+			}
+			f, more, err := b.enrol(s, shareOf(part(hosts, run, b.runs), turn))
+			serials[s] = append(serials[s], more...)
+			return f, err
+		})
+		for i := range servers {
+			all[i][run].bare, all[i][run].enrol = rates[0], rates[i+1]
+		}
+		return err
+	})
+	if err != nil || !b.wants("3", "4") {
+		return all, err
+	}
+	b.measureReads(servers, all, func(s *server, f *figures) {
+		f.crl, f.status = b.keepFigure(b.readCRL(s)), b.keepFigure(b.readStatus(s, names, b.duration))
+	})
+	b.measureLists(servers, all, names)
+	err = b.eachRun(func(run int) error {
+		rates, err := inTurns(servers, func(s *server, turn int) (figure, error) {
+			f, _, err := s.revoke(b.clients, shareOf(part(names, run, b.runs), turn), shareOf(part(serials[s], run, b.runs), turn))
+			return f, err
+		})
+		for i := range servers {
+			all[i][run].revoke = rates[i]
+		}
+		return err
+	})
+	if err == nil {
+		b.measureReads(servers, all, func(s *server, f *figures) { f.longCRL = b.keepFigure(b.readCRL(s)) })
+	}
+	return all, err
+}
+
+// measureReads takes the servers in rotation, once for each run, if target 4 is wanted.
+func (b *bench) measureReads(servers []*server, all [][]figures, read func(*server, *figures)) {
+	if !b.wants("4") {
+		return
+	}
+	for run := range b.runs {
+		for i, s := range servers {
+			read(s, &all[i][run])
+		}
+	}
+}
+
+// measureLists has a first list only in the first run, since a peer cannot be restarted.
+func (b *bench) measureLists(servers []*server, all [][]figures, names []string) {
+	listed := map[*server]bool{}
+	b.measureReads(servers, all, func(s *server, f *figures) {
+		if !listed[s] {
+			f.firstList, listed[s] = b.keepFigure(s.listOnce(names)), true
+		}
+		f.list = b.keepFigure(b.listAll(s, names))
+	})
+}
+
+func (b *bench) compareLists(hosts int, ours, theirs []figures) {
+	b.once("4", fmt.Sprintf("First list of %d hosts", hosts), goal{}, ours[0].firstList, theirs[0].firstList)
+	for run := range ours {
+		b.compare("4", fmt.Sprintf("Repeated list of %d hosts", hosts), goal{AtLeast: 1.5}, ours[run].list, theirs[run].list)
+	}
 }
 
 // keepFigure lets the run go on after a measurement that failed.
@@ -141,7 +194,7 @@ func (b *bench) keepFigure(f figure, err error) figure {
 
 // measureP256 covers target 2, and target 4's long list.
 func (b *bench) measureP256(ctx context.Context) error {
-	hosts, err := b.newHosts(p256Fleets * b.fleet)
+	hosts, err := b.agents.next(b.runs * p256Fleets * b.fleet)
 	if err != nil {
 		return err
 	}
@@ -150,32 +203,26 @@ func (b *bench) measureP256(ctx context.Context) error {
 		return err
 	}
 	defer authority.stop()
-	return b.withFrontend(ctx, ca.ECP256, func(frontend *server) error {
-		servers := append([]*server{frontend, authority.server}, b.peersWith(ca.ECP256)...)
-		rates, err := b.enrolInTurns(servers, hosts)
-		if err != nil {
+	direct := append([]*server{authority.server}, b.peersWith(ca.ECP256)...)
+	err = b.withFrontend(ctx, ca.ECP256, func(frontend *server) error {
+		return b.eachRun(func(run int) error {
+			rates, err := b.enrolInTurns(append([]*server{frontend}, direct...), part(hosts, run, b.runs))
+			if forwarded, ours := rates[0], rates[1]; b.wants("2") {
+				b.compare("2", "P-256 enrolment", goal{AtLeast: 6}, ours, rates[2:]...)
+				b.compare("2", "P-256 enrolment through a frontend", goal{AtLeast: 0.5}, forwarded, ours)
+			}
 			return err
-		}
-		if forwarded, ours := rates[0], rates[1]; b.wants("2") {
-			b.compare(2, "P-256 enrolment", goal{AtLeast: 6}, ours, rates[2:]...)
-			b.compare(2, "P-256 enrolment through a frontend", goal{AtLeast: 0.5}, forwarded, ours)
-		}
-		if b.wants("4") {
-			b.measureLongLists(servers[1:], namesOf(hosts))
-		}
-		return nil
+		})
 	})
-}
-
-// measureLongLists compares the first of the servers with the others.
-func (b *bench) measureLongLists(servers []*server, names []string) {
-	lists := make([]figures, len(servers))
-	for i, s := range servers {
-		lists[i] = figures{firstList: b.keepFigure(s.listOnce(names)), list: b.keepFigure(b.listAll(s, names))}
+	if err != nil || !b.wants("4") {
+		return err
 	}
-	for _, peer := range orNoPeer(lists[1:]) {
-		b.compareLists(len(names), lists[0], peer)
+	lists := b.noFigures(len(direct))
+	b.measureLists(direct, lists, namesOf(hosts))
+	for _, peer := range b.orNoPeer(lists[1:]) {
+		b.compareLists(len(hosts), lists[0], peer)
 	}
+	return nil
 }
 
 // withFrontend runs a new authority and its frontend for as long as use takes. The CPU is that of both.

@@ -74,13 +74,23 @@ func newServer(t testing.TB) *Server {
 	return s
 }
 
-func findPrograms(t testing.TB) string {
-	t.Helper()
+// Installed reports whether Start has a server to start.
+func Installed() bool { return programDir() != "" }
+
+func programDir() string {
 	if found, _ := filepath.Glob("/usr/lib/postgresql/*/bin/initdb"); len(found) > 0 {
 		return filepath.Dir(found[len(found)-1])
 	}
 	if found, err := exec.LookPath("initdb"); err == nil {
 		return filepath.Dir(found)
+	}
+	return ""
+}
+
+func findPrograms(t testing.TB) string {
+	t.Helper()
+	if dir := programDir(); dir != "" {
+		return dir
 	}
 	const reason = "PostgreSQL's initdb is neither in /usr/lib/postgresql nor on PATH; install the postgresql package"
 	if slices.Contains(strings.Fields(strings.ReplaceAll(os.Getenv(requireVariable), ",", " ")), "postgres") {
