@@ -58,17 +58,20 @@ func (i *Issuer) usualCRLEnd(now time.Time) time.Time {
 }
 
 func (i *Issuer) signCRLBetween(thisUpdate, nextUpdate time.Time, revoked []Revoked, previous *x509.RevocationList, now time.Time) ([]byte, error) {
-	// Following the clock keeps numbers growing even after a restore.
-	list := unsignedCRL{number: big.NewInt(now.UnixMilli()), thisUpdate: thisUpdate, nextUpdate: nextUpdate}
-	if previous != nil && previous.Number != nil && previous.Number.Cmp(list.number) >= 0 {
-		list.number.Add(previous.Number, big.NewInt(1))
-	}
-	list.entries = crlEntries(revoked, previous, list.thisUpdate)
-	der, err := i.signList(list)
+	entries, err := encodeEntries(crlEntries(revoked, previous, thisUpdate))
 	if err != nil {
 		return nil, fmt.Errorf("sign the CRL of %q: %w", i.cert.Subject.CommonName, err)
 	}
-	return der, nil
+	return i.signList(unsignedCRL{nextNumber(previous, now), thisUpdate, nextUpdate, [][]byte{entries}})
+}
+
+// nextNumber follows the clock, which keeps numbers growing even after a restore.
+func nextNumber(previous *x509.RevocationList, now time.Time) *big.Int {
+	number := big.NewInt(now.UnixMilli())
+	if previous != nil && previous.Number != nil && previous.Number.Cmp(number) >= 0 {
+		number.Add(previous.Number, big.NewInt(1))
+	}
+	return number
 }
 
 func crlEntries(revoked []Revoked, previous *x509.RevocationList, thisUpdate time.Time) iter.Seq[Revoked] {
@@ -152,19 +155,30 @@ var (
 type unsignedCRL struct {
 	number                 *big.Int
 	thisUpdate, nextUpdate time.Time
-	entries                iter.Seq[Revoked]
+	// entries are in DER, in any number of stretches.
+	entries [][]byte
 }
 
-func (i *Issuer) signList(list unsignedCRL) ([]byte, error) {
+func (i *Issuer) signList(list unsignedCRL) (der []byte, err error) {
 	s, err := i.scheme()
-	if err != nil {
-		return nil, err
+	if err == nil {
+		der, err = list.encode(i.cert, s)
 	}
-	signed, err := list.encode(i.cert, s)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		der, err = i.seal(der)
 	}
-	return i.seal(signed)
+	if err != nil {
+		return nil, fmt.Errorf("sign the CRL of %q: %w", i.cert.Subject.CommonName, err)
+	}
+	return der, nil
+}
+
+func encodeEntries(entries iter.Seq[Revoked]) ([]byte, error) {
+	var b cryptobyte.Builder
+	for r := range entries {
+		addEntry(&b, r)
+	}
+	return b.Bytes()
 }
 
 func (l unsignedCRL) encode(issuer *x509.Certificate, s scheme) ([]byte, error) {
@@ -172,14 +186,12 @@ func (l unsignedCRL) encode(issuer *x509.Certificate, s scheme) ([]byte, error) 
 	if l.number.BitLen() >= 20*8 {
 		return nil, errors.New("its number has reached the limit of 20 octets")
 	}
-	var entryList, b cryptobyte.Builder
-	for r := range l.entries {
-		addEntry(&entryList, r)
+	size := 0
+	for _, stretch := range l.entries {
+		size += len(stretch)
 	}
-	entries, err := entryList.Bytes()
-	if err != nil {
-		return nil, err
-	}
+	const otherFields = 512
+	b := cryptobyte.NewBuilder(make([]byte, 0, size+len(issuer.RawSubject)+otherFields))
 	keyID := issuer.SubjectKeyId
 	if len(keyID) == 0 { // An old CA may have none.
 		keyID = keyIdentifier(issuer.RawSubjectPublicKeyInfo)
@@ -190,8 +202,12 @@ func (l unsignedCRL) encode(issuer *x509.Certificate, s scheme) ([]byte, error) 
 		b.AddBytes(issuer.RawSubject)
 		addTime(b, l.thisUpdate)
 		addTime(b, l.nextUpdate)
-		if len(entries) > 0 {
-			b.AddASN1(tags.SEQUENCE, func(b *cryptobyte.Builder) { b.AddBytes(entries) })
+		if size > 0 {
+			b.AddASN1(tags.SEQUENCE, func(b *cryptobyte.Builder) {
+				for _, stretch := range l.entries {
+					b.AddBytes(stretch)
+				}
+			})
 		}
 		b.AddASN1(tags.Tag(0).Constructed().ContextSpecific(), func(b *cryptobyte.Builder) {
 			b.AddASN1(tags.SEQUENCE, func(b *cryptobyte.Builder) {

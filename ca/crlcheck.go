@@ -123,18 +123,17 @@ var errMalformedCRL = errors.New("malformed CRL")
 // OutlineCRL reads the issuer, number and dates of a CRL, and counts its entries
 // without decoding them, which for a long list costs as much as signing it.
 func OutlineCRL(der []byte) (outline *x509.RevocationList, entries int, err error) {
-	var list, signed cryptobyte.String
-	if input := cryptobyte.String(der); !input.ReadASN1(&list, tags.SEQUENCE) || !list.ReadASN1(&signed, tags.SEQUENCE) {
-		return nil, 0, errMalformedCRL
+	kept, signature, listed, ok := splitCRL(der)
+	for ; ok && !listed.Empty(); entries++ {
+		ok = listed.SkipASN1(tags.SEQUENCE)
 	}
-	kept, entries, ok := cutEntries(signed)
 	if !ok {
 		return nil, 0, errMalformedCRL
 	}
 	var short cryptobyte.Builder
 	short.AddASN1(tags.SEQUENCE, func(b *cryptobyte.Builder) {
 		b.AddASN1(tags.SEQUENCE, func(b *cryptobyte.Builder) { b.AddBytes(kept) })
-		b.AddBytes(list)
+		b.AddBytes(signature)
 	})
 	shortDER, err := short.Bytes()
 	if err != nil {
@@ -147,28 +146,27 @@ func OutlineCRL(der []byte) (outline *x509.RevocationList, entries int, err erro
 	return &x509.RevocationList{Raw: der, Issuer: parsed.Issuer, Number: parsed.Number, ThisUpdate: parsed.ThisUpdate, NextUpdate: parsed.NextUpdate}, entries, nil
 }
 
-// cutEntries takes the entries out of the fields of a TBSCertList. They are its
-// third sequence, after the algorithm and the issuer (RFC 5280, section 5.1).
-func cutEntries(fields cryptobyte.String) (kept []byte, entries int, ok bool) {
+// splitCRL returns the fields of a TBSCertList but for its entries, the signature with its algorithm, and
+// the entries. Those are the third sequence, after the algorithm and the issuer (RFC 5280, section 5.1).
+func splitCRL(der cryptobyte.String) (kept []byte, signature, entries cryptobyte.String, ok bool) {
+	var fields cryptobyte.String
+	if !der.ReadASN1(&signature, tags.SEQUENCE) || !signature.ReadASN1(&fields, tags.SEQUENCE) {
+		return nil, nil, nil, false
+	}
 	for sequences := 0; !fields.Empty(); {
 		var field cryptobyte.String
 		var tag tags.Tag
 		if !fields.ReadAnyASN1Element(&field, &tag) {
-			return nil, 0, false
+			return nil, nil, nil, false
 		}
 		if tag == tags.SEQUENCE {
 			sequences++
 		}
 		if tag != tags.SEQUENCE || sequences != 3 {
 			kept = append(kept, field...)
-			continue
-		}
-		for ok = field.ReadASN1(&field, tags.SEQUENCE); ok && !field.Empty(); entries++ {
-			ok = field.SkipASN1(tags.SEQUENCE)
-		}
-		if !ok {
-			return nil, 0, false
+		} else if !field.ReadASN1(&entries, tags.SEQUENCE) {
+			return nil, nil, nil, false
 		}
 	}
-	return kept, entries, true
+	return kept, signature, entries, true
 }

@@ -55,7 +55,7 @@ func newCredentials(env worker.Env, clock clock, conn *client.Client, r *replica
 	conn.UseCRLs(func() (crls [][]byte) {
 		if trust := r.Trust(); trust != nil {
 			for _, issuer := range trust.Issuers {
-				crls = append(crls, trust.Lists[ca.IssuerID(issuer)].Raw)
+				crls = append(crls, trust.Lists[ca.IssuerID(issuer)].Raw())
 			}
 		}
 		return crls

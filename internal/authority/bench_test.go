@@ -103,7 +103,7 @@ func BenchmarkRevokeOneMore(b *testing.B) {
 	b.StopTimer()
 
 	issuer, key := a.Trust().Issuers[0], fleettest.NewKey(b)
-	crl, err := x509.ParseRevocationList(a.Trust().Lists[ca.IssuerID(issuer)].Raw)
+	crl, err := x509.ParseRevocationList(a.Trust().Lists[ca.IssuerID(issuer)].Raw())
 	require.NoError(b, err)
 	began := time.Now()
 	for range b.N {

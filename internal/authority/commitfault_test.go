@@ -179,7 +179,7 @@ func (r *rig) checkSound() {
 
 func (r *rig) checkServedCRLs() {
 	trust := r.Trust()
-	crls, err := ca.ParseCRLs(trust.CRLs.PEM)
+	crls, err := ca.ParseCRLs(trust.CRLs.PEM())
 	require.NoError(r.t, err)
 	require.NoError(r.t, r.db.View(r.ctx, func(v *state.View) error {
 		assert.Equal(r.t, string(v.Chain().GetBundle()), string(trust.Bundle.PEM), "the served bundle is the stored one")

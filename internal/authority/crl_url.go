@@ -86,7 +86,7 @@ func (w *pointWatch) look(ctx context.Context, point string, trust *state.Trust,
 	defer cancel()
 	for _, issuer := range trust.Issuers {
 		url := crlpoint.Of(point, issuer)
-		err := crlpoint.Verify(ctx, url, issuer, trust.Lists[ca.IssuerID(issuer)].RevocationList)
+		err := crlpoint.Verify(ctx, url, issuer, trust.Lists[ca.IssuerID(issuer)].WithRaw())
 		if err == nil {
 			continue
 		}

@@ -124,7 +124,7 @@ func TestExpiredEntriesLeaveTheCRL(t *testing.T) {
 		// It does not serve, since its server certificate would be from a client's future.
 		later, err := authority.Open(t.Context(), confirmed(a.Options))
 		require.NoError(t, err)
-		assert.Equal(t, listed, bytes.Contains(later.Trust().Lists[ca.IssuerID(later.Trust().Issuers[0])].Raw, cert.SerialNumber.Bytes()))
+		assert.Equal(t, listed, bytes.Contains(later.Trust().Lists[ca.IssuerID(later.Trust().Issuers[0])].Raw(), cert.SerialNumber.Bytes()))
 		require.NoError(t, later.Close())
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"iter"
 	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -100,7 +99,7 @@ func (db *DB) Revoked() <-chan struct{} { return db.revoked.Next() }
 // View runs fn on a consistent snapshot. fn must not wait for the network.
 func (db *DB) View(ctx context.Context, fn func(*View) error) error {
 	return db.store.View(ctx, func(r store.Reader) error {
-		v := &View{r: r}
+		v := &View{r: r, known: db.Trust()}
 		err := fn(v)
 		return cmp.Or(v.err, err)
 	})
@@ -153,7 +152,7 @@ func (db *DB) update(ctx context.Context, fn func(*Tx) error) error {
 	tx := &Tx{basis: db.basis.Load()}
 	completed := false
 	err := db.store.Update(ctx, func(w store.Writer) error {
-		tx.r, tx.w, tx.now = w, w, db.now()
+		tx.r, tx.w, tx.now, tx.known = w, w, db.now(), db.Trust()
 		err := fn(tx)
 		err = cmp.Or(tx.err, err)
 		completed = err == nil
@@ -186,6 +185,8 @@ type View struct {
 	r       store.Reader
 	err     error
 	decoded map[uint64]*pb.Change // by revision
+	// known is the Trust in memory, if any, whose pages of CRLs need not be read again.
+	known *Trust
 }
 
 // EmptyView returns a view of a store that holds nothing.
@@ -389,14 +390,14 @@ func (tx *Tx) touchTrust() {
 // it replaces, and reaches as far into the log.
 func (tx *Tx) checkLater(stored, next []*pb.CRL) {
 	for _, crl := range next {
-		i := slices.IndexFunc(stored, func(old *pb.CRL) bool { return old.GetIssuerId() == crl.GetIssuerId() })
-		if i < 0 || bytes.Equal(stored[i].GetDer(), crl.GetDer()) {
+		held := findCRL(stored, crl.GetIssuerId())
+		if held == nil || bytes.Equal(held.GetDer(), crl.GetDer()) && proto.Equal(held.GetPages(), crl.GetPages()) {
 			continue
 		}
-		old, _, oldErr := ca.OutlineCRL(stored[i].GetDer())
-		list, _, err := ca.OutlineCRL(crl.GetDer())
+		old, oldErr := outlineOf(held)
+		list, err := outlineOf(crl)
 		// The list of an outside CA has no revision.
-		behind := crl.GetRevision() != 0 && crl.GetRevision() < stored[i].GetRevision()
+		behind := crl.GetRevision() != 0 && crl.GetRevision() < held.GetRevision()
 		if behind || oldErr == nil && err == nil && ca.CompareCRLs(list, old) <= 0 {
 			tx.fail(ErrOvertaken)
 		}

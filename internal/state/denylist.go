@@ -104,16 +104,16 @@ func (r denyingReader) Get(key string) []byte {
 // to be served after previous, which may be nil.
 func (t *Trust) Keeping(lists map[string]*x509.RevocationList, previous *Trust, now time.Time) *Trust {
 	kept := *t
-	kept.Lists, kept.CRLs = maps.Clone(t.Lists), Document{}
+	kept.Lists = maps.Clone(t.Lists)
 	for _, cert := range t.Chain.Certificates() {
 		id := ca.IssuerID(cert)
 		if list := lists[id]; list != nil {
-			kept.Lists[id] = &List{RevocationList: list}
+			kept.Lists[id] = &List{RevocationList: list, pages: cutPages(list.Raw, nil)}
 			// Users tell by the generation that the CRLs have changed, so it must
 			// differ from the one that they see once the kept list is let go.
 			kept.Generation = t.Generation - 1
 		}
-		kept.CRLs.PEM = append(kept.CRLs.PEM, ca.EncodeCRL(kept.Lists[id].Raw)...)
 	}
+	kept.CRLs = textOf(&kept)
 	return kept.datedFrom(previous, now)
 }

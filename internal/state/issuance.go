@@ -159,6 +159,9 @@ func (tx *Tx) PutRenewal(old *pb.Issuance, der []byte) {
 
 // PutIssuance records a certificate, or its revocation, which is final.
 func (tx *Tx) PutIssuance(i *pb.Issuance) {
+	if i.GetRevocation() != nil {
+		tx.noteRevocation(i.GetIssuerId())
+	}
 	tx.record(&pb.Record{Value: &pb.Record_Issuance{Issuance: i}})
 }
 

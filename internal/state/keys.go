@@ -26,6 +26,7 @@ const (
 
 	// Derived from the public records, on the authority and on replicas.
 	crlsKey         = "crls"
+	crlPagePrefix   = "crl-page/" // issuer id / number
 	keysDigestKey   = "keys-digest"
 	statePrefix     = "state/"      // state / name
 	countPrefix     = "count/"      // state
@@ -36,6 +37,7 @@ const (
 
 	// The authority's alone.
 	historyPrefix    = "history/"    // name NUL revision
+	revokedInPrefix  = "revoked-in/" // issuer id
 	tokenPrefix      = "token/"      // token id
 	redemptionPrefix = "redemption/" // token id / holder
 	renewalPrefix    = "renewal/"    // issuer id / serial of the certificate that was renewed

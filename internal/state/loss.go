@@ -29,8 +29,8 @@ func (tx *Tx) applyEpoch(epoch *pb.Epoch) {
 
 // RaiseCRLGeneration puts the set of CRLs past a generation that frontends may have seen.
 func (tx *Tx) RaiseCRLGeneration(seen uint64) {
-	set := tx.CRLs()
-	tx.putCRLSet(&pb.CRLSet{Generation: max(set.GetGeneration(), seen) + 1, Crls: set.GetCrls()})
+	set := tx.StoredCRLs()
+	tx.putCRLSet(&pb.CRLSet{Generation: max(set.GetGeneration(), seen) + 1, Crls: set.GetCrls()}, newPages{})
 }
 
 // AboveFloor returns the list that the next CRL has to follow: previous, which

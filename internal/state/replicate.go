@@ -10,7 +10,6 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 )
@@ -89,10 +88,10 @@ func (db *DB) StartAt(ctx context.Context, p store.Position) error {
 }
 
 // Follow applies the next entries of the authority's log to a replica, and crls
-// unless nil, in one transaction. It returns the changes. It fails with a
+// unless nil, with their new pages, in one transaction. It returns the changes. It fails with a
 // Conflict if the entries do not continue the replica's history, or if a CRL
 // would go back.
-func (db *DB) Follow(ctx context.Context, entries []*pb.LogEntry, crls *pb.CRLSet) ([]*pb.Change, error) {
+func (db *DB) Follow(ctx context.Context, entries []*pb.LogEntry, crls *pb.CRLSet, pages ...[]byte) ([]*pb.Change, error) {
 	changes := make([]*pb.Change, len(entries))
 	err := db.update(ctx, func(tx *Tx) error {
 		for i, entry := range entries {
@@ -101,7 +100,7 @@ func (db *DB) Follow(ctx context.Context, entries []*pb.LogEntry, crls *pb.CRLSe
 				return err
 			}
 		}
-		return tx.followCRLs(crls)
+		return tx.followCRLs(crls, pages)
 	})
 	if err != nil {
 		return nil, err
@@ -122,27 +121,6 @@ func (tx *Tx) follow(entry *pb.LogEntry, change *pb.Change) error {
 	}
 	store.SetHead(tx.w, next)
 	tx.advanced = true
-	return nil
-}
-
-func (tx *Tx) followCRLs(next *pb.CRLSet) error {
-	if next == nil {
-		return nil
-	}
-	held := tx.CRLs()
-	if next.GetGeneration() == held.GetGeneration() {
-		return nil
-	}
-	if next.GetGeneration() < held.GetGeneration() {
-		return errkind.Conflict.Errorf("the authority sent older CRLs than this replica holds")
-	}
-	// Stored, an unreadable list would keep the replica from opening again.
-	for _, crl := range next.GetCrls() {
-		if _, _, err := ca.OutlineCRL(crl.GetDer()); err != nil {
-			return fmt.Errorf("the authority sent an unreadable CRL: %w", err)
-		}
-	}
-	tx.putCRLSet(next)
 	return nil
 }
 

@@ -39,7 +39,8 @@ type Trust struct {
 	// issued has the issuer of each certificate that was shown lately, by the certificate's SHA-256.
 	issued *lru.Cache[[sha256.Size]byte, *x509.Certificate]
 	// Bundle and CRLs are PEM, in the same order.
-	Bundle, CRLs Document
+	Bundle Document
+	CRLs   CRLText
 	// Lists are the CRLs by issuer id.
 	Lists      map[string]*List
 	Generation uint64
@@ -80,26 +81,6 @@ func (t *Trust) ServerNames(frontend *pb.Grant) ca.AltNames {
 	return t.Chain.Permitted(t.Issuers[0], ca.SortAltNames(append([]string{frontend.GetName()}, frontend.GetAltNames()...)))
 }
 
-// List is a CRL without its entries, which would only take up memory.
-type List struct {
-	*x509.RevocationList
-	Revoked int
-	// Revision is how far into the log the list reaches.
-	Revision uint64
-	// TTL is the --crl-ttl that it was signed for, or zero.
-	TTL time.Duration
-}
-
-// EndsSoon reports whether the list is so near its end that someone must act. That is early, because agents
-// must fetch a successor in time. A short list is replaced after a quarter of its life, so it is late at half.
-func (l *List) EndsSoon(now time.Time) bool {
-	horizon := 365 * 24 * time.Hour
-	if l.TTL > 0 {
-		horizon = min(horizon, l.TTL/2)
-	}
-	return !l.NextUpdate.IsZero() && l.NextUpdate.Sub(now) < horizon
-}
-
 // Trust returns the latest whole chain, or nil if there has been none.
 func (db *DB) Trust() *Trust { return db.trust.Load() }
 
@@ -109,85 +90,56 @@ func (db *DB) TrustChanged() <-chan struct{} { return db.trustChanged.Next() }
 // Chain returns the CA certificates.
 func (v *View) Chain() *pb.Chain { return get[pb.Chain](v, chainKey) }
 
-// CRLs returns the latest CRLs.
-func (v *View) CRLs() *pb.CRLSet { return get[pb.CRLSet](v, crlsKey) }
-
 // PutChain replaces the CA certificates. Each needs a CRL by the end of the transaction.
 func (tx *Tx) PutChain(chain *pb.Chain) { tx.record(&pb.Record{Value: &pb.Record_Chain{Chain: chain}}) }
-
-// PutCRLs replaces the CRLs of their issuers, and keeps the others. It makes no log entry.
-func (tx *Tx) PutCRLs(crls ...*pb.CRL) {
-	old := tx.CRLs()
-	if tx.basis != nil {
-		tx.checkLater(old.GetCrls(), crls)
-	}
-	kept := slices.DeleteFunc(old.GetCrls(), func(stored *pb.CRL) bool {
-		return slices.ContainsFunc(crls, func(crl *pb.CRL) bool { return crl.GetIssuerId() == stored.GetIssuerId() })
-	})
-	generation := max(old.GetGeneration()+1, uint64(max(tx.now.UnixMilli(), 0)))
-	tx.putCRLSet(&pb.CRLSet{Generation: generation, Crls: append(kept, crls...)})
-}
-
-// KeepCRLsOf drops the CRLs of the CAs that have left the chain.
-func (tx *Tx) KeepCRLsOf(chain *ca.Chain) {
-	set := tx.CRLs()
-	set.Crls = slices.DeleteFunc(set.GetCrls(), func(crl *pb.CRL) bool { return chain.Find(crl.GetIssuerId()) == nil })
-	set.Generation++
-	tx.putCRLSet(set)
-}
-
-func (tx *Tx) putCRLSet(set *pb.CRLSet) {
-	tx.touchTrust()
-	tx.put(crlsKey, set)
-}
 
 func (db *DB) reloadTrust(ctx context.Context) (err error) {
 	db.trustMu.Lock()
 	defer db.trustMu.Unlock()
 	defer func() { db.trustStale.Store(err != nil) }()
 
-	var chain *pb.Chain
-	var crls *pb.CRLSet
-	if err := db.View(ctx, func(v *View) error {
-		chain, crls = v.Chain(), v.CRLs()
+	var next *Trust
+	if err := db.View(ctx, func(v *View) (err error) {
+		v.prefetch([]string{chainKey, crlsKey})
+		chain := v.Chain()
+		if chain == nil {
+			return nil
+		}
+		// A replica that is catching up holds the chain or the CRLs ahead of the other for a moment.
+		if next, err = v.newTrust(chain, v.StoredCRLs()); err != nil && !errors.Is(err, errNotWhole) {
+			return fmt.Errorf("%w: the CA chain: %w", ErrDamaged, err)
+		}
 		return nil
-	}); err != nil || chain == nil {
+	}); err != nil || next == nil {
 		return err
-	}
-	next, err := newTrust(chain, crls, db.Trust())
-	if errors.Is(err, errNotWhole) {
-		// A replica that is catching up holds one ahead of the other for a moment.
-		return nil
-	}
-	if err != nil {
-		return fmt.Errorf("%w: the CA chain: %w", ErrDamaged, err)
 	}
 	db.trust.Store(next.datedFrom(db.Trust(), db.now()))
 	db.trustChanged.Broadcast()
 	return nil
 }
 
-func newTrust(chain *pb.Chain, crls *pb.CRLSet, previous *Trust) (*Trust, error) {
+func (v *View) newTrust(chain *pb.Chain, crls *pb.CRLSet) (_ *Trust, err error) {
 	t := &Trust{Bundle: Document{PEM: chain.GetBundle()}, EarlyHosts: chain.GetEarlyHosts(), Lists: map[string]*List{}, Generation: crls.GetGeneration()}
-	if err := t.setChain(chain, previous); err != nil {
+	if err := t.setChain(chain, v.known); err != nil {
 		return nil, err
 	}
-	var texts [][]byte
 	for _, cert := range t.Chain.Certificates() {
 		id := ca.IssuerID(cert)
-		i := slices.IndexFunc(crls.GetCrls(), func(crl *pb.CRL) bool { return crl.GetIssuerId() == id })
-		if i < 0 {
+		crl := findCRL(crls.GetCrls(), id)
+		if crl == nil {
 			return nil, errNotWhole
 		}
-		crl := crls.GetCrls()[i]
-		list, entries, err := ca.OutlineCRL(crl.GetDer())
-		if err != nil {
+		if t.Lists[id], err = v.list(crl); err != nil {
 			return nil, err
 		}
-		t.Lists[id] = &List{list, entries, crl.GetRevision(), crl.GetTtl().AsDuration()}
-		texts = append(texts, ca.EncodeCRL(crl.GetDer()))
 	}
-	t.CRLs.PEM = slices.Concat(texts...)
+	t.CRLs = textOf(t)
+	// Each page has been checked against the set, so under the same bundle the text is the authority's.
+	if told := crls.GetText(); told != nil {
+		if digest := sha256.Sum256(t.Bundle.PEM); bytes.Equal(digest[:], told.GetBundleDigest()) {
+			t.CRLs.digest = told.GetDigest
+		}
+	}
 	return t, nil
 }
 
@@ -253,11 +205,11 @@ type Document struct {
 // Digest returns the SHA-256 of a text of a Trust.
 func (d Document) Digest() []byte { return d.digest }
 
-// ChangedAfter reports whether a client that fetched at t may have another text. If the clock has been set
-// since the text was first served, Since is off by as much, so the time that has elapsed counts as well.
-func (d Document) ChangedAfter(t time.Time) bool {
+// ChangedAfter reports whether a client that fetched at t may have another text than the one whose serving began
+// at since. If the clock has been set meanwhile, since is off by as much, so the time that has elapsed counts as well.
+func ChangedAfter(since, t time.Time) bool {
 	now := time.Now()
-	return d.Since.After(t) || now.Round(0).Sub(t)-now.Sub(d.Since) > time.Second
+	return since.After(t) || now.Round(0).Sub(t)-now.Sub(since) > time.Second
 }
 
 // after readies a text to be served from now on, unless it is the same as previous.

@@ -87,6 +87,7 @@ func (db *DB) replay(ctx context.Context, scratch *DB) (head store.Position, err
 			if _, beyond := store.EntryAt(v.r, head.Revision+1); beyond || !head.Equal(v.Head()) {
 				return faultf(head.Revision, "the store's head is not the last entry of its log; it was altered after entry %d", head.Revision)
 			}
+			v.known = nil // It is the stored pages that are to be checked.
 			crls = v.CRLs()
 			return scratch.View(ctx, v.compare)
 		})
@@ -168,7 +169,7 @@ func (v *View) checkInvariants(crls *pb.CRLSet, now time.Time) error {
 			return faultf(0, "the minion %q has %d accepted keys", minion.GetId(), len(accepted))
 		}
 	}
-	trust, err := newTrust(v.Chain(), crls, nil)
+	trust, err := v.newTrust(v.Chain(), crls)
 	if err != nil {
 		return faultf(0, "the CA chain cannot be served: %v", err)
 	}
@@ -205,7 +206,7 @@ func (v *View) checkHost(host *pb.Host, now time.Time) error {
 
 func (v *View) checkCRL(chain *ca.Chain, cert *x509.Certificate, held *List, ours bool, now time.Time) error {
 	id, name := ca.IssuerID(cert), cert.Subject.CommonName
-	list, err := ca.ParseCRL(held.Raw)
+	list, err := ca.ParseCRL(held.Raw())
 	if err != nil || !cert.Equal(chain.IssuerOfCRL(list)) {
 		return faultf(0, "the CRL of %q does not carry its signature", name)
 	}

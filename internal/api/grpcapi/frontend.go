@@ -50,7 +50,7 @@ func (s service) Watch(stream pb.FrontendService_WatchServer) error {
 		<-ctx.Done()
 		return ctx.Err()
 	}
-	return s.authority.Feed().Follow(ctx, caller, first.GetAfter().GetRevision(), stream.Send)
+	return s.authority.Feed().Follow(ctx, caller, first, stream.Send)
 }
 
 func (s service) HandOver(stream pb.FrontendService_HandOverServer) error {

@@ -25,7 +25,7 @@ func (h *Handler) getCertificate(c *call) error {
 	if len(host.GetCertificate()) == 0 {
 		return errkind.NotFound.Errorf("the request of %s waits to be signed; an admin runs `fleetpki sign %[1]s`", c.key)
 	}
-	c.document(state.Document{PEM: ca.EncodeCertificate(host.GetCertificate()), Since: host.GetSince().AsTime()})
+	c.document(host.GetSince().AsTime(), ca.EncodeCertificate(host.GetCertificate()))
 	return nil
 }
 
@@ -33,7 +33,11 @@ func (h *Handler) getCRLs(c *call) error {
 	if c.key != "ca" {
 		return forbidden(c)
 	}
-	return h.getTrust(c, func(t *state.Trust) state.Document { return t.CRLs })
+	trust, err := h.trust(c)
+	if err == nil {
+		c.document(trust.CRLs.Since, trust.CRLs.Parts()...)
+	}
+	return err
 }
 
 // getSuccession is fleetpki's own. It stands among Puppet's routes so that a proxy for those passes it too.
@@ -46,7 +50,8 @@ func (h *Handler) getSuccession(c *call) error {
 func (h *Handler) getTrust(c *call, pick func(*state.Trust) state.Document) error {
 	trust, err := h.trust(c)
 	if err == nil {
-		c.document(pick(trust))
+		d := pick(trust)
+		c.document(d.Since, d.PEM)
 	}
 	return err
 }
@@ -62,15 +67,15 @@ func (h *Handler) trust(c *call) (*state.Trust, error) {
 
 // document answers a conditional GET. It compares at full precision: rounded to
 // the second, a change would be hidden from a client that fetched just before it.
-func (c *call) document(d state.Document) {
+func (c *call) document(since time.Time, text ...[]byte) {
 	if header := c.request.Header.Get("If-Modified-Since"); header != "" && !isAgent(c.request) {
 		// A date in the future comes from a wrong clock and proves nothing.
-		if held, err := http.ParseTime(header); err == nil && !d.ChangedAfter(held) && held.Before(time.Now().Add(5*time.Minute)) {
+		if held, err := http.ParseTime(header); err == nil && !state.ChangedAfter(since, held) && held.Before(time.Now().Add(5*time.Minute)) {
 			c.begin(http.StatusNotModified)
 			return
 		}
 	}
-	c.text(http.StatusOK, d.PEM)
+	c.reply(http.StatusOK, "text/plain", text...)
 }
 
 // isAgent picks out the clients whose date proves nothing. An agent dates its copy

@@ -264,13 +264,21 @@ func (h *Handler) fail(c *call, err error) {
 // text replies in plain text. Even an empty reply needs a type, for Puppet 3.
 func (c *call) text(status int, body []byte) { c.reply(status, "text/plain", body) }
 
-func (c *call) reply(status int, mediaType string, body []byte) {
+func (c *call) reply(status int, mediaType string, body ...[]byte) {
+	size := 0
+	for _, part := range body {
+		size += len(part)
+	}
 	header := c.Header()
 	header.Set("Content-Type", mediaType)
 	header.Set("X-Content-Type-Options", "nosniff")
-	header.Set("Content-Length", strconv.Itoa(len(body)))
+	header.Set("Content-Length", strconv.Itoa(size))
 	c.begin(status)
-	_ = c.stream(body) // A client that has gone needs no answer.
+	for _, part := range body {
+		if _, err := c.Write(part); err != nil { //nolint:gosec // Replies are never HTML.
+			return // A client that has gone needs no answer.
+		}
+	}
 }
 
 // begin sends the status. Even without a body, a client that does not read could hold the connection.

@@ -61,7 +61,7 @@ func (h *Handler) serveCRL(c *call) error {
 		c.begin(http.StatusNotModified)
 		return nil
 	}
-	c.reply(http.StatusOK, "application/pkix-crl", list.Raw)
+	c.reply(http.StatusOK, "application/pkix-crl", list.Raw())
 	return nil
 }
 

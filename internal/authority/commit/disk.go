@@ -61,7 +61,7 @@ func (d *Disk) Probe(ctx context.Context) {
 }
 
 func (d *Disk) spaceFailure() error {
-	return durable.CheckSpace(string(d.Dir), minFreeSpace+int64(len(d.DB.Trust().CRLs.PEM)))
+	return durable.CheckSpace(string(d.Dir), minFreeSpace+int64(d.DB.Trust().CRLs.Size()))
 }
 
 // Failure says why a write is likely to fail, or is nil.

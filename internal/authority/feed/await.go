@@ -30,7 +30,7 @@ func (f *Feed) Await(ctx context.Context, c commit.Caller, r *pb.AwaitRequest, s
 		wanted.generation = f.db.Trust().Generation
 	}
 	for sent := (*pb.AwaitResponse)(nil); ; {
-		reported, revoked := f.board.changed.Next(), f.db.Revoked()
+		reported, revoked, began := f.board.changed.Next(), f.db.Revoked(), time.Now()
 		next, err := state.Read(ctx, f.db, func(v *state.View) *pb.AwaitResponse {
 			progress := f.progress(v, wanted)
 			if len(progress.GetStragglers()) == 0 {
@@ -47,13 +47,36 @@ func (f *Feed) Await(ctx context.Context, c commit.Caller, r *pb.AwaitRequest, s
 			}
 			sent = next
 		}
+		if err := f.awaitNews(ctx, wanted, next.GetStragglers(), reported, revoked, min(lookPause*time.Since(began), time.Second)); err != nil {
+			return err
+		}
+	}
+}
+
+// lookPause is how many times as long as a look at all frontends took Await lets news gather before the next.
+const lookPause = 10
+
+// awaitNews returns once the stragglers have all reported the goal, or a pause after anything else has changed.
+// A look at every frontend for each report would cost the square of their number.
+func (f *Feed) awaitNews(ctx context.Context, wanted goal, stragglers []*pb.Straggler, reported, revoked <-chan struct{}, pause time.Duration) error {
+	var paused <-chan time.Time
+	for len(stragglers) > 0 {
 		select {
 		case <-reported:
 		case <-revoked:
+		case <-paused:
+			return nil
 		case <-ctx.Done():
 			return ctx.Err()
 		}
+		if reported, revoked = f.board.changed.Next(), nil; paused == nil {
+			paused = time.After(pause)
+		}
+		for len(stragglers) > 0 && wanted.straggler(f.board.status(stragglers[0].GetName())) == nil {
+			stragglers = stragglers[1:]
+		}
 	}
+	return nil
 }
 
 // Stragglers returns the frontends that have yet to enforce the certificates of a revision and a generation of CRLs.

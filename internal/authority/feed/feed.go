@@ -67,26 +67,32 @@ func (f *Feed) Snapshot(ctx context.Context, c commit.Caller, send func(*pb.Snap
 	}
 }
 
-// Follow sends a frontend the log after a revision, and the CRLs as they change, until ctx ends.
-func (f *Feed) Follow(ctx context.Context, c commit.Caller, revision uint64, send func(*pb.WatchResponse) error) error {
+// Follow sends a frontend the log after the position that it asks for, and the CRLs as they change, until ctx ends.
+func (f *Feed) Follow(ctx context.Context, c commit.Caller, r *pb.WatchRequest, send func(*pb.WatchResponse) error) error {
 	if err := c.Require(pb.Role_ROLE_FRONTEND); err != nil {
 		return err
 	}
+	revision, held := r.GetAfter().GetRevision(), r.GetHeldCrls()
 	var generation uint64
 	for {
 		changed, trustChanged := f.db.Changed(), f.db.TrustChanged()
 		page := &pb.WatchResponse{}
 		if err := f.db.View(ctx, func(v *state.View) error {
 			page.Entries, page.HeadRevision = v.Entries(revision, PageBytes), v.Head().Revision
-			if f.db.Trust().Generation > generation {
+			switch {
+			case f.db.Trust().Generation <= generation:
+			case held == nil: // An earlier release knows no pages.
 				page.Crls = v.CRLs()
+			default:
+				page.Crls, page.CrlPages = v.CRLsFor(held)
+				held = page.GetCrls()
 			}
 			return nil
 		}); err != nil {
 			return err
 		}
 		if len(page.GetEntries()) > 0 || page.GetCrls() != nil {
-			if err := send(page); err != nil {
+			if err := sendInParts(page, send); err != nil {
 				return err
 			}
 			revision, generation = revision+uint64(len(page.GetEntries())), max(generation, page.GetCrls().GetGeneration())
@@ -106,6 +112,18 @@ func (f *Feed) Follow(ctx context.Context, c commit.Caller, revision uint64, sen
 			return ctx.Err()
 		}
 	}
+}
+
+// sendInParts sends most pages of a whole CRL ahead of their message, so that the authority
+// does not hold a copy of a long list for each frontend.
+func sendInParts(message *pb.WatchResponse, send func(*pb.WatchResponse) error) error {
+	const pagesAtOnce = 6
+	for ; len(message.GetCrlPages()) > pagesAtOnce; message.CrlPages = message.GetCrlPages()[pagesAtOnce:] {
+		if err := send(&pb.WatchResponse{CrlPages: message.GetCrlPages()[:pagesAtOnce]}); err != nil {
+			return err
+		}
+	}
+	return send(message)
 }
 
 // CheckPosition returns a Conflict if a replica at p has followed another history.

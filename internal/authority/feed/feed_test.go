@@ -2,7 +2,9 @@ package feed
 
 import (
 	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -12,6 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 func TestAStragglerIsGivenOnlyWhatHoldsItBack(t *testing.T) {
@@ -133,4 +136,35 @@ func TestAFrontendSpeaksOnlyForItself(t *testing.T) {
 	}
 	assert.Equal(t, []string{"warning salt-drift", "fault frontend-problem", "fault frontend-problem"}, got)
 	assert.Equal(t, "the disk is full", report.GetProblems()[2].GetFinding().GetCause())
+}
+
+func TestAwaitLooksAgainOnceTheLastStragglerHasReportedOrAfterAPause(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		f := &Feed{board: board{rows: map[string]*frontendRow{}, news: &flow.Signal{}}}
+		report := func(name string, revision uint64) {
+			f.board.update(name, func(row *frontendRow) { row.report = &pb.Report{Revision: revision} })
+			synctest.Wait()
+		}
+		await := func(revision uint64) (looks *atomic.Bool) {
+			looks, reported := &atomic.Bool{}, f.board.changed.Next()
+			go func() {
+				looks.Store(f.awaitNews(t.Context(), goal{revision: revision}, []*pb.Straggler{{Name: "a"}, {Name: "b"}}, reported, nil, time.Second) == nil)
+			}()
+			return looks
+		}
+		looks := await(1)
+		report("b", 1)
+		assert.False(t, looks.Load())
+		report("a", 1)
+		assert.True(t, looks.Load())
+
+		looks = await(2)
+		time.Sleep(time.Minute)
+		assert.False(t, looks.Load(), "nothing has changed")
+		report("a", 2)
+		time.Sleep(time.Second)
+		synctest.Wait()
+		assert.True(t, looks.Load())
+	})
 }

@@ -85,7 +85,7 @@ func (h *Hierarchy) Describe(ctx context.Context, c commit.Caller, withHosts boo
 	}
 	d.Chain.Succession, d.Chain.EarlyHosts = rawCertificates(trust.Succession), covered(c, trust.EarlyHosts)
 	if !holdsRootKey(trust) {
-		d.RootCrl = trust.Lists[ca.IssuerID(trust.Chain.Root())].Raw
+		d.RootCrl = trust.Lists[ca.IssuerID(trust.Chain.Root())].Raw()
 	}
 	if r.stage == pb.Stage_STAGE_STEADY {
 		return d, nil

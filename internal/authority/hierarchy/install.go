@@ -128,7 +128,7 @@ func (h *Hierarchy) installChain(ctx context.Context, c commit.Caller, next chai
 func withoutServed(crls []*x509.RevocationList, trust *state.Trust) []*x509.RevocationList {
 	return slices.DeleteFunc(crls, func(crl *x509.RevocationList) bool {
 		issuer := trust.Chain.IssuerOfCRL(crl)
-		return issuer != nil && bytes.Equal(trust.Lists[ca.IssuerID(issuer)].Raw, crl.Raw)
+		return issuer != nil && bytes.Equal(trust.Lists[ca.IssuerID(issuer)].Raw(), crl.Raw)
 	})
 }
 

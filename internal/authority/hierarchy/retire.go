@@ -182,7 +182,7 @@ func (h *Hierarchy) unrevoked(ctx context.Context, trust *state.Trust, uploads [
 	}
 	parent = path[stays]
 	// A List of the Trust has no entries.
-	newest, err := ca.ParseCRL(trust.Lists[ca.IssuerID(parent)].Raw)
+	newest, err := ca.ParseCRL(trust.Lists[ca.IssuerID(parent)].Raw())
 	if err != nil {
 		return nil, nil, err
 	}

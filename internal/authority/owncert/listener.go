@@ -182,7 +182,7 @@ func (l *Listener) revokeReplaced(ctx context.Context, own, shown []string) erro
 		return err
 	}
 	// The admin of this directory then knows without asking.
-	return keepFile(l.dir.ListenerCRLs(), l.db.Trust().CRLs.PEM)
+	return keepFile(l.dir.ListenerCRLs(), l.db.Trust().CRLs.PEM())
 }
 
 // replaced returns the live server certificates that no authority should be showing.
@@ -237,7 +237,7 @@ func (l *Listener) Revoked(ctx context.Context, c commit.Caller) (serials, crls 
 		}
 	}
 	for _, issuer := range trust.Issuers {
-		crls = append(crls, trust.Lists[ca.IssuerID(issuer)].Raw)
+		crls = append(crls, trust.Lists[ca.IssuerID(issuer)].Raw())
 	}
 	return serials, crls, nil
 }

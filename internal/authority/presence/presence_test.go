@@ -75,7 +75,7 @@ func TestRetireAfterIsTheRulesAsItStandsOrTheTokens(t *testing.T) {
 		f.setRule("web", "retire_after: 5s")
 		time.Sleep(3 * time.Second)
 		assert.Empty(t, f.names())
-		assert.Contains(t, string(f.Trust().Lists[ca.IssuerID(f.Trust().Issuers[0])].Raw), string(dead.cert.SerialNumber.Bytes()), "the CRL")
+		assert.Contains(t, string(f.Trust().Lists[ca.IssuerID(f.Trust().Issuers[0])].Raw()), string(dead.cert.SerialNumber.Bytes()), "the CRL")
 		shown, err := f.Show(t.Context(), admin, &pb.ShowRequest{Name: "dead"})
 		require.NoError(t, err)
 		last := shown.GetHistory()[len(shown.GetHistory())-1]
@@ -338,7 +338,7 @@ func TestAThousandHostsComeAndGoUnderFiftyNames(t *testing.T) {
 				require.Equal(t, ca.Fingerprint(live[e.GetName()].cert.Raw), e.GetFingerprint())
 			}
 		}
-		crl, err := ca.ParseCRL(f.Trust().Lists[ca.IssuerID(f.Trust().Issuers[0])].Raw)
+		crl, err := ca.ParseCRL(f.Trust().Lists[ca.IssuerID(f.Trust().Issuers[0])].Raw())
 		require.NoError(t, err)
 		assert.Len(t, crl.RevokedCertificateEntries, names*rounds-len(live))
 	})

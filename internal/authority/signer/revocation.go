@@ -15,7 +15,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
-	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -119,23 +118,38 @@ func (s *Signer) signCRL(ctx context.Context, cert *x509.Certificate, ttl time.D
 		return nil, err
 	}
 	crl := &pb.CRL{IssuerId: ca.IssuerID(cert)}
-	var previous *x509.RevocationList
-	var revoked []ca.Revoked
-	if list := s.db.Trust().Lists[crl.GetIssuerId()]; list != nil {
-		previous, revoked = list.RevocationList, make([]ca.Revoked, 0, list.Revoked+rpc.MaxTargets)
-	}
-	var epoch *pb.Epoch
+	from, length := s.clock.Span(ttl)
+	var (
+		previous *x509.RevocationList
+		revoked  []ca.Revoked
+		extends  bool
+	)
 	if err := s.db.View(ctx, func(v *state.View) error {
-		crl.Revision, revoked, epoch = v.Head().Revision, slices.AppendSeq(revoked, v.Revocations(crl.GetIssuerId())), v.Epoch()
+		var list *state.List
+		listed := 0
+		if list, revoked, extends = v.Unlisted(crl.GetIssuerId()); list != nil {
+			previous, listed = list.RevocationList, list.Revoked
+		}
+		crl.Revision, previous = v.Head().Revision, state.AboveFloor(previous, v.Epoch())
+		if extends = extends && previous == list.RevocationList && ca.CRLExtendable(previous, from); extends {
+			previous = list.WithRaw()
+		} else {
+			revoked = slices.AppendSeq(make([]ca.Revoked, 0, listed+listed/8), v.Revocations(crl.GetIssuerId()))
+		}
 		return nil
 	}); err != nil {
 		return nil, err
 	}
-	previous = state.AboveFloor(previous, epoch)
-	if from, length := s.clock.Span(ttl); ttl > 0 {
-		crl.Ttl = durationpb.New(ttl)
-		crl.Der, err = issuer.SignCRLUntil(revoked, previous, from, from.Add(length))
-	} else {
+	var until time.Time
+	if ttl > 0 {
+		crl.Ttl, until = durationpb.New(ttl), from.Add(length)
+	}
+	switch {
+	case extends:
+		crl.Der, err = issuer.ExtendCRL(revoked, previous, from, until)
+	case ttl > 0:
+		crl.Der, err = issuer.SignCRLUntil(revoked, previous, from, until)
+	default:
 		crl.Der, err = issuer.SignCRL(revoked, previous, from)
 	}
 	return crl, err

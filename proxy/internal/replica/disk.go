@@ -58,7 +58,7 @@ func (r *Replica) probeDisk(ctx context.Context) {
 		return
 	}
 	path := filepath.Join(r.opts.Dir, probeFileName)
-	err := durable.WriteFile(path, make([]byte, minSpace+len(r.Trust().CRLs.PEM)), 0o600)
+	err := durable.WriteFile(path, make([]byte, minSpace+r.Trust().CRLs.Size()), 0o600)
 	if err == nil {
 		err = errors.Join(os.Remove(path), r.db.ProbeWrite(ctx))
 	}
@@ -124,7 +124,7 @@ func (r *Replica) reportOnly(ctx context.Context) {
 		head, _ = state.Read(ctx, r.db, (*state.View).Head)
 	}
 	for ok := true; ok; ok = flow.Sleep(ctx, maxReconnectDelay) {
-		stream, err := r.watch(ctx, head, true)
+		stream, err := r.watch(ctx, head, &pb.WatchRequest{ReportsOnly: true})
 		if err != nil {
 			continue
 		}

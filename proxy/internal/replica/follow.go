@@ -3,6 +3,7 @@ package replica
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"slices"
@@ -106,7 +107,11 @@ func (r *Replica) connect(ctx context.Context) (followed bool, err error) {
 		// A commit that failed was stored all the same.
 		r.publish(ctx, Update{Revision: head.Revision, Reset: true})
 	}
-	stream, err := r.watch(ctx, head, false)
+	held, err := state.Read(ctx, r.db, (*state.View).HeldCRLs)
+	if err != nil {
+		return false, err
+	}
+	stream, err := r.watch(ctx, head, &pb.WatchRequest{HeldCrls: held})
 	if err != nil {
 		return false, err
 	}
@@ -137,6 +142,8 @@ const (
 	reportGap = 20 * time.Millisecond
 	// heartbeat keeps the authority's idea of this frontend's clock fresh.
 	heartbeat = time.Minute
+	// maxCRLBytes is enough for a few million entries.
+	maxCRLBytes = 128 << 20
 )
 
 // stream is one Watch call: the log comes down, and reports go up.
@@ -147,7 +154,7 @@ type stream struct {
 	revision, head uint64
 }
 
-func (r *Replica) watch(ctx context.Context, after store.Position, reportsOnly bool) (*stream, error) {
+func (r *Replica) watch(ctx context.Context, after store.Position, first *pb.WatchRequest) (*stream, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	call, err := r.opts.Authority.Watch(ctx)
 	if err != nil {
@@ -155,9 +162,8 @@ func (r *Replica) watch(ctx context.Context, after store.Position, reportsOnly b
 		return nil, err
 	}
 	var sender sync.WaitGroup
-	sender.Go(func() {
-		sendReports(ctx, call, r.opts.Reporter, &pb.WatchRequest{After: &pb.Position{Revision: after.Revision, Hash: after.Hash}, ReportsOnly: reportsOnly})
-	})
+	first.After = &pb.Position{Revision: after.Revision, Hash: after.Hash}
+	sender.Go(func() { sendReports(ctx, call, r.opts.Reporter, first) })
 	return &stream{call: call, revision: after.Revision, close: func() {
 		cancel()
 		sender.Wait()
@@ -187,16 +193,33 @@ func sendReports(ctx context.Context, call pb.FrontendService_WatchClient, repor
 	}
 }
 
+// receive returns the next message, with the pages of CRLs that came ahead of it.
+func (s *stream) receive() (*pb.WatchResponse, error) {
+	var pages [][]byte
+	for size := 0; size <= maxCRLBytes; {
+		message, err := s.call.Recv()
+		if err != nil {
+			return nil, err
+		}
+		if pages = append(pages, message.GetCrlPages()...); len(message.GetCrlPages()) == 0 || message.GetCrls() != nil {
+			message.CrlPages = pages
+			return message, nil
+		}
+		size += proto.Size(message)
+	}
+	return nil, fmt.Errorf("the authority sent more than %d MiB of CRLs", maxCRLBytes>>20)
+}
+
 // applyNext waits for the next message and commits it to db.
 func (s *stream) applyNext(ctx context.Context, db *state.DB) ([]*pb.Change, error) {
-	message, err := s.call.Recv()
+	message, err := s.receive()
 	if errors.Is(err, io.EOF) {
 		return nil, errkind.Unavailable.Errorf("the authority ended the stream")
 	}
 	if err != nil {
 		return nil, err
 	}
-	changes, err := db.Follow(ctx, message.GetEntries(), message.GetCrls())
+	changes, err := db.Follow(ctx, message.GetEntries(), message.GetCrls(), message.GetCrlPages()...)
 	if err != nil {
 		return nil, err
 	}
@@ -262,7 +285,7 @@ func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err e
 		return err
 	}
 	// The pages were read at different times; the log between them evens that out.
-	stream, err := r.watch(ctx, start, false)
+	stream, err := r.watch(ctx, start, &pb.WatchRequest{HeldCrls: &pb.CRLSet{}})
 	if err != nil {
 		return err
 	}

@@ -114,7 +114,7 @@ func (r *Replica) handOverCRLs(ctx context.Context) error {
 	crls := slices.Clone(r.holdover.Load().GetCrls())
 	if r.Present() {
 		for _, list := range r.db.Trust().Lists {
-			crls = append(crls, &pb.CRL{Der: list.Raw})
+			crls = append(crls, &pb.CRL{Der: list.Raw()})
 		}
 	}
 	// The authority passes over what its own CAs have not signed.

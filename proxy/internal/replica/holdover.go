@@ -88,7 +88,7 @@ func (r *Replica) holdOver(ctx context.Context, path string, left []string) (err
 		}
 	}
 	for id, list := range r.db.Trust().Lists {
-		keep(id, list.Raw)
+		keep(id, list.Raw())
 	}
 	for _, issuer := range restored.Trust().Issuers {
 		// Without a sound one, the revocations under a CA that the restore brought back are only this frontend's word.
@@ -114,7 +114,7 @@ func (r *Replica) keepRetiredCRLs() {
 		if next.Lists[id] != nil {
 			continue
 		}
-		if err := durable.WriteFile(r.retiredCRLPath(id), list.Raw, 0o600); err != nil {
+		if err := durable.WriteFile(r.retiredCRLPath(id), list.Raw(), 0o600); err != nil {
 			r.opts.Logger.Warn("cannot keep the last CRL of a retired CA, which would prove its revocations after a restore", "cause", err)
 		}
 	}
@@ -271,11 +271,12 @@ func replaced(v *state.View, trust *state.Trust, held *pb.CRL, undone *pb.Undone
 		// The CA of a rotation that was undone may be published again.
 		return id != undone.GetIssuerId()
 	}
-	if bytes.Equal(next.Raw, held.GetDer()) {
+	der := next.Raw()
+	if bytes.Equal(der, held.GetDer()) {
 		return true
 	}
 	old, oldErr := ca.ParseCRL(held.GetDer())
-	list, err := ca.ParseCRL(next.Raw)
+	list, err := ca.ParseCRL(der)
 	if oldErr != nil || err != nil || ca.CompareCRLs(list, old) <= 0 {
 		return false
 	}

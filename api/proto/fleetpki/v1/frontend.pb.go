@@ -445,7 +445,10 @@ type WatchRequest struct {
 	// Sent with the first message, and again whenever it changes.
 	Report *Report `protobuf:"bytes,2,opt,name=report,proto3" json:"report,omitempty"`
 	// In the first message, it asks that nothing be sent: the frontend could not store it.
-	ReportsOnly   bool `protobuf:"varint,3,opt,name=reports_only,json=reportsOnly,proto3" json:"reports_only,omitempty"`
+	ReportsOnly bool `protobuf:"varint,3,opt,name=reports_only,json=reportsOnly,proto3" json:"reports_only,omitempty"`
+	// In the first message, it asks for long CRLs in pages, and describes those that the frontend has.
+	// Without it, each CRL is sent whole.
+	HeldCrls      *CRLSet `protobuf:"bytes,4,opt,name=held_crls,json=heldCrls,proto3" json:"held_crls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -499,6 +502,13 @@ func (x *WatchRequest) GetReportsOnly() bool {
 		return x.ReportsOnly
 	}
 	return false
+}
+
+func (x *WatchRequest) GetHeldCrls() *CRLSet {
+	if x != nil {
+		return x.HeldCrls
+	}
+	return nil
 }
 
 // Report says how far a frontend has enforced the authority's decisions.
@@ -1191,7 +1201,10 @@ type WatchResponse struct {
 	// Present in the first message, and whenever the set has changed.
 	Crls *CRLSet `protobuf:"bytes,2,opt,name=crls,proto3" json:"crls,omitempty"`
 	// The head of the log, so that a frontend knows when it has caught up.
-	HeadRevision  uint64 `protobuf:"varint,3,opt,name=head_revision,json=headRevision,proto3" json:"head_revision,omitempty"`
+	HeadRevision uint64 `protobuf:"varint,3,opt,name=head_revision,json=headRevision,proto3" json:"head_revision,omitempty"`
+	// The pages of crls that the set before did not have in the same place. If they are many,
+	// messages that hold nothing but pages come first.
+	CrlPages      [][]byte `protobuf:"bytes,4,rep,name=crl_pages,json=crlPages,proto3" json:"crl_pages,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1245,6 +1258,13 @@ func (x *WatchResponse) GetHeadRevision() uint64 {
 		return x.HeadRevision
 	}
 	return 0
+}
+
+func (x *WatchResponse) GetCrlPages() [][]byte {
+	if x != nil {
+		return x.CrlPages
+	}
+	return nil
 }
 
 type GetHostRequest struct {
@@ -2454,11 +2474,12 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\x10SnapshotResponse\x121\n" +
 	"\bposition\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\bposition\x12-\n" +
 	"\arecords\x18\x02 \x03(\v2\x13.fleetpki.v1.RecordR\arecords\x12\x19\n" +
-	"\bepoch_id\x18\x03 \x01(\tR\aepochId\"\x8b\x01\n" +
+	"\bepoch_id\x18\x03 \x01(\tR\aepochId\"\xbd\x01\n" +
 	"\fWatchRequest\x12+\n" +
 	"\x05after\x18\x01 \x01(\v2\x15.fleetpki.v1.PositionR\x05after\x12+\n" +
 	"\x06report\x18\x02 \x01(\v2\x13.fleetpki.v1.ReportR\x06report\x12!\n" +
-	"\freports_only\x18\x03 \x01(\bR\vreportsOnly\"\xb5\x06\n" +
+	"\freports_only\x18\x03 \x01(\bR\vreportsOnly\x120\n" +
+	"\theld_crls\x18\x04 \x01(\v2\x13.fleetpki.v1.CRLSetR\bheldCrls\"\xb5\x06\n" +
 	"\x06Report\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x12%\n" +
 	"\x0ecrl_generation\x18\x02 \x01(\x04R\rcrlGeneration\x12(\n" +
@@ -2523,11 +2544,12 @@ const file_fleetpki_v1_frontend_proto_rawDesc = "" +
 	"\fcrl_complete\x18\x03 \x01(\bR\vcrlComplete\x12)\n" +
 	"\x06losses\x18\x04 \x03(\v2\x11.fleetpki.v1.LossR\x06losses\x12\x1b\n" +
 	"\tcrls_only\x18\x05 \x01(\bR\bcrlsOnly\"\x12\n" +
-	"\x10HandOverResponse\"\x8e\x01\n" +
+	"\x10HandOverResponse\"\xab\x01\n" +
 	"\rWatchResponse\x12/\n" +
 	"\aentries\x18\x01 \x03(\v2\x15.fleetpki.v1.LogEntryR\aentries\x12'\n" +
 	"\x04crls\x18\x02 \x01(\v2\x13.fleetpki.v1.CRLSetR\x04crls\x12#\n" +
-	"\rhead_revision\x18\x03 \x01(\x04R\fheadRevision\"$\n" +
+	"\rhead_revision\x18\x03 \x01(\x04R\fheadRevision\x12\x1b\n" +
+	"\tcrl_pages\x18\x04 \x03(\fR\bcrlPages\"$\n" +
 	"\x0eGetHostRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"8\n" +
 	"\x0fGetHostResponse\x12%\n" +
@@ -2695,13 +2717,13 @@ var file_fleetpki_v1_frontend_proto_goTypes = []any{
 	nil,                             // 41: fleetpki.v1.Report.CrlNumbersEntry
 	(*ReloadQueue_Place)(nil),       // 42: fleetpki.v1.ReloadQueue.Place
 	(*Record)(nil),                  // 43: fleetpki.v1.Record
-	(*timestamppb.Timestamp)(nil),   // 44: google.protobuf.Timestamp
-	(*Loss)(nil),                    // 45: fleetpki.v1.Loss
-	(*SaltMasterStatus)(nil),        // 46: fleetpki.v1.SaltMasterStatus
-	(*HealthFinding)(nil),           // 47: fleetpki.v1.HealthFinding
-	(*CRL)(nil),                     // 48: fleetpki.v1.CRL
-	(*LogEntry)(nil),                // 49: fleetpki.v1.LogEntry
-	(*CRLSet)(nil),                  // 50: fleetpki.v1.CRLSet
+	(*CRLSet)(nil),                  // 44: fleetpki.v1.CRLSet
+	(*timestamppb.Timestamp)(nil),   // 45: google.protobuf.Timestamp
+	(*Loss)(nil),                    // 46: fleetpki.v1.Loss
+	(*SaltMasterStatus)(nil),        // 47: fleetpki.v1.SaltMasterStatus
+	(*HealthFinding)(nil),           // 48: fleetpki.v1.HealthFinding
+	(*CRL)(nil),                     // 49: fleetpki.v1.CRL
+	(*LogEntry)(nil),                // 50: fleetpki.v1.LogEntry
 	(*Host)(nil),                    // 51: fleetpki.v1.Host
 	(MasterOrder)(0),                // 52: fleetpki.v1.MasterOrder
 	(*Master)(nil),                  // 53: fleetpki.v1.Master
@@ -2722,77 +2744,78 @@ var file_fleetpki_v1_frontend_proto_depIdxs = []int32{
 	43, // 1: fleetpki.v1.SnapshotResponse.records:type_name -> fleetpki.v1.Record
 	3,  // 2: fleetpki.v1.WatchRequest.after:type_name -> fleetpki.v1.Position
 	9,  // 3: fleetpki.v1.WatchRequest.report:type_name -> fleetpki.v1.Report
-	12, // 4: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
-	44, // 5: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
-	45, // 6: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
-	41, // 7: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
-	46, // 8: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
-	47, // 9: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
-	9,  // 10: fleetpki.v1.OwnStatus.report:type_name -> fleetpki.v1.Report
-	11, // 11: fleetpki.v1.OwnStatus.blocks:type_name -> fleetpki.v1.BlockStatus
-	0,  // 12: fleetpki.v1.BlockStatus.puppet:type_name -> fleetpki.v1.Reach
-	0,  // 13: fleetpki.v1.BlockStatus.salt:type_name -> fleetpki.v1.Reach
-	1,  // 14: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
-	47, // 15: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
-	2,  // 16: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
-	45, // 17: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
-	48, // 18: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
-	14, // 19: fleetpki.v1.Holdover.undone:type_name -> fleetpki.v1.UndoneRotation
-	45, // 20: fleetpki.v1.HandOverRequest.losses:type_name -> fleetpki.v1.Loss
-	49, // 21: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
-	50, // 22: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
-	51, // 23: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
-	23, // 24: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
-	25, // 25: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
-	42, // 26: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
-	52, // 27: fleetpki.v1.RegisterMasterRequest.order:type_name -> fleetpki.v1.MasterOrder
-	53, // 28: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
-	54, // 29: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
-	55, // 30: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
-	56, // 31: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
-	44, // 32: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
-	44, // 33: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
-	6,  // 34: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
-	8,  // 35: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
-	15, // 36: fleetpki.v1.FrontendService.HandOver:input_type -> fleetpki.v1.HandOverRequest
-	18, // 37: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
-	20, // 38: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
-	22, // 39: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
-	57, // 40: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
-	26, // 41: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
-	28, // 42: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
-	58, // 43: fleetpki.v1.FrontendService.CheckIn:input_type -> fleetpki.v1.CheckInRequest
-	30, // 44: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
-	32, // 45: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
-	35, // 46: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
-	37, // 47: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
-	39, // 48: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
-	59, // 49: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
-	60, // 50: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
-	4,  // 51: fleetpki.v1.FrontendService.Depart:input_type -> fleetpki.v1.DepartRequest
-	7,  // 52: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
-	17, // 53: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
-	16, // 54: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
-	19, // 55: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
-	21, // 56: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
-	24, // 57: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
-	61, // 58: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
-	27, // 59: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
-	29, // 60: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
-	62, // 61: fleetpki.v1.FrontendService.CheckIn:output_type -> fleetpki.v1.CheckInResponse
-	31, // 62: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
-	33, // 63: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
-	36, // 64: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
-	38, // 65: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
-	40, // 66: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
-	63, // 67: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
-	64, // 68: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
-	5,  // 69: fleetpki.v1.FrontendService.Depart:output_type -> fleetpki.v1.DepartResponse
-	52, // [52:70] is the sub-list for method output_type
-	34, // [34:52] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	44, // 4: fleetpki.v1.WatchRequest.held_crls:type_name -> fleetpki.v1.CRLSet
+	12, // 5: fleetpki.v1.Report.problems:type_name -> fleetpki.v1.Problem
+	45, // 6: fleetpki.v1.Report.time:type_name -> google.protobuf.Timestamp
+	46, // 7: fleetpki.v1.Report.losses:type_name -> fleetpki.v1.Loss
+	41, // 8: fleetpki.v1.Report.crl_numbers:type_name -> fleetpki.v1.Report.CrlNumbersEntry
+	47, // 9: fleetpki.v1.Report.salt_master:type_name -> fleetpki.v1.SaltMasterStatus
+	48, // 10: fleetpki.v1.OwnStatus.findings:type_name -> fleetpki.v1.HealthFinding
+	9,  // 11: fleetpki.v1.OwnStatus.report:type_name -> fleetpki.v1.Report
+	11, // 12: fleetpki.v1.OwnStatus.blocks:type_name -> fleetpki.v1.BlockStatus
+	0,  // 13: fleetpki.v1.BlockStatus.puppet:type_name -> fleetpki.v1.Reach
+	0,  // 14: fleetpki.v1.BlockStatus.salt:type_name -> fleetpki.v1.Reach
+	1,  // 15: fleetpki.v1.Problem.kind:type_name -> fleetpki.v1.ProblemKind
+	48, // 16: fleetpki.v1.Problem.finding:type_name -> fleetpki.v1.HealthFinding
+	2,  // 17: fleetpki.v1.Problem.hold:type_name -> fleetpki.v1.Hold
+	46, // 18: fleetpki.v1.Holdover.losses:type_name -> fleetpki.v1.Loss
+	49, // 19: fleetpki.v1.Holdover.crls:type_name -> fleetpki.v1.CRL
+	14, // 20: fleetpki.v1.Holdover.undone:type_name -> fleetpki.v1.UndoneRotation
+	46, // 21: fleetpki.v1.HandOverRequest.losses:type_name -> fleetpki.v1.Loss
+	50, // 22: fleetpki.v1.WatchResponse.entries:type_name -> fleetpki.v1.LogEntry
+	44, // 23: fleetpki.v1.WatchResponse.crls:type_name -> fleetpki.v1.CRLSet
+	51, // 24: fleetpki.v1.GetHostResponse.host:type_name -> fleetpki.v1.Host
+	23, // 25: fleetpki.v1.OfferRequest.keys:type_name -> fleetpki.v1.OfferedKey
+	25, // 26: fleetpki.v1.OfferResponse.results:type_name -> fleetpki.v1.OfferResult
+	42, // 27: fleetpki.v1.ReloadQueue.places:type_name -> fleetpki.v1.ReloadQueue.Place
+	52, // 28: fleetpki.v1.RegisterMasterRequest.order:type_name -> fleetpki.v1.MasterOrder
+	53, // 29: fleetpki.v1.RegisterMasterResponse.master:type_name -> fleetpki.v1.Master
+	54, // 30: fleetpki.v1.RegisterMasterResponse.signing:type_name -> fleetpki.v1.MasterSigning
+	55, // 31: fleetpki.v1.EnrolMinionRequest.proof:type_name -> fleetpki.v1.TokenProof
+	56, // 32: fleetpki.v1.EnrolMinionResponse.state:type_name -> fleetpki.v1.State
+	45, // 33: fleetpki.v1.ReloadQueue.Place.renewed:type_name -> google.protobuf.Timestamp
+	45, // 34: fleetpki.v1.ReloadQueue.Place.turn_began:type_name -> google.protobuf.Timestamp
+	6,  // 35: fleetpki.v1.FrontendService.Snapshot:input_type -> fleetpki.v1.SnapshotRequest
+	8,  // 36: fleetpki.v1.FrontendService.Watch:input_type -> fleetpki.v1.WatchRequest
+	15, // 37: fleetpki.v1.FrontendService.HandOver:input_type -> fleetpki.v1.HandOverRequest
+	18, // 38: fleetpki.v1.FrontendService.GetHost:input_type -> fleetpki.v1.GetHostRequest
+	20, // 39: fleetpki.v1.FrontendService.Submit:input_type -> fleetpki.v1.SubmitRequest
+	22, // 40: fleetpki.v1.FrontendService.Offer:input_type -> fleetpki.v1.OfferRequest
+	57, // 41: fleetpki.v1.FrontendService.RequestKeys:input_type -> fleetpki.v1.RequestKeysRequest
+	26, // 42: fleetpki.v1.FrontendService.CertifyListener:input_type -> fleetpki.v1.CertifyListenerRequest
+	28, // 43: fleetpki.v1.FrontendService.RenewHost:input_type -> fleetpki.v1.RenewHostRequest
+	58, // 44: fleetpki.v1.FrontendService.CheckIn:input_type -> fleetpki.v1.CheckInRequest
+	30, // 45: fleetpki.v1.FrontendService.CertifyCompiler:input_type -> fleetpki.v1.CertifyCompilerRequest
+	32, // 46: fleetpki.v1.FrontendService.QueueReload:input_type -> fleetpki.v1.QueueReloadRequest
+	35, // 47: fleetpki.v1.FrontendService.RegisterMaster:input_type -> fleetpki.v1.RegisterMasterRequest
+	37, // 48: fleetpki.v1.FrontendService.EnrolMinion:input_type -> fleetpki.v1.EnrolMinionRequest
+	39, // 49: fleetpki.v1.FrontendService.AnswerOCSP:input_type -> fleetpki.v1.AnswerOCSPRequest
+	59, // 50: fleetpki.v1.FrontendService.ReportSightings:input_type -> fleetpki.v1.ReportSightingsRequest
+	60, // 51: fleetpki.v1.FrontendService.Leave:input_type -> fleetpki.v1.LeaveRequest
+	4,  // 52: fleetpki.v1.FrontendService.Depart:input_type -> fleetpki.v1.DepartRequest
+	7,  // 53: fleetpki.v1.FrontendService.Snapshot:output_type -> fleetpki.v1.SnapshotResponse
+	17, // 54: fleetpki.v1.FrontendService.Watch:output_type -> fleetpki.v1.WatchResponse
+	16, // 55: fleetpki.v1.FrontendService.HandOver:output_type -> fleetpki.v1.HandOverResponse
+	19, // 56: fleetpki.v1.FrontendService.GetHost:output_type -> fleetpki.v1.GetHostResponse
+	21, // 57: fleetpki.v1.FrontendService.Submit:output_type -> fleetpki.v1.SubmitResponse
+	24, // 58: fleetpki.v1.FrontendService.Offer:output_type -> fleetpki.v1.OfferResponse
+	61, // 59: fleetpki.v1.FrontendService.RequestKeys:output_type -> fleetpki.v1.RequestKeysResponse
+	27, // 60: fleetpki.v1.FrontendService.CertifyListener:output_type -> fleetpki.v1.CertifyListenerResponse
+	29, // 61: fleetpki.v1.FrontendService.RenewHost:output_type -> fleetpki.v1.RenewHostResponse
+	62, // 62: fleetpki.v1.FrontendService.CheckIn:output_type -> fleetpki.v1.CheckInResponse
+	31, // 63: fleetpki.v1.FrontendService.CertifyCompiler:output_type -> fleetpki.v1.CertifyCompilerResponse
+	33, // 64: fleetpki.v1.FrontendService.QueueReload:output_type -> fleetpki.v1.QueueReloadResponse
+	36, // 65: fleetpki.v1.FrontendService.RegisterMaster:output_type -> fleetpki.v1.RegisterMasterResponse
+	38, // 66: fleetpki.v1.FrontendService.EnrolMinion:output_type -> fleetpki.v1.EnrolMinionResponse
+	40, // 67: fleetpki.v1.FrontendService.AnswerOCSP:output_type -> fleetpki.v1.AnswerOCSPResponse
+	63, // 68: fleetpki.v1.FrontendService.ReportSightings:output_type -> fleetpki.v1.ReportSightingsResponse
+	64, // 69: fleetpki.v1.FrontendService.Leave:output_type -> fleetpki.v1.LeaveResponse
+	5,  // 70: fleetpki.v1.FrontendService.Depart:output_type -> fleetpki.v1.DepartResponse
+	53, // [53:71] is the sub-list for method output_type
+	35, // [35:53] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_frontend_proto_init() }

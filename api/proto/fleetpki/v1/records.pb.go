@@ -1602,8 +1602,10 @@ func (x *MasterSigning) GetRotated() *timestamppb.Timestamp {
 type CRLSet struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Grows with every change to the set.
-	Generation    uint64 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
-	Crls          []*CRL `protobuf:"bytes,2,rep,name=crls,proto3" json:"crls,omitempty"`
+	Generation uint64 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
+	Crls       []*CRL `protobuf:"bytes,2,rep,name=crls,proto3" json:"crls,omitempty"`
+	// Sent with CRLs that have pages. It spares each frontend hashing all of them for its report.
+	Text          *CRLTextDigest `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1652,6 +1654,66 @@ func (x *CRLSet) GetCrls() []*CRL {
 	return nil
 }
 
+func (x *CRLSet) GetText() *CRLTextDigest {
+	if x != nil {
+		return x.Text
+	}
+	return nil
+}
+
+// CRLTextDigest is the SHA-256 of a set's CRLs in PEM, in the order of one bundle.
+type CRLTextDigest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	BundleDigest  []byte                 `protobuf:"bytes,1,opt,name=bundle_digest,json=bundleDigest,proto3" json:"bundle_digest,omitempty"`
+	Digest        []byte                 `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CRLTextDigest) Reset() {
+	*x = CRLTextDigest{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CRLTextDigest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CRLTextDigest) ProtoMessage() {}
+
+func (x *CRLTextDigest) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CRLTextDigest.ProtoReflect.Descriptor instead.
+func (*CRLTextDigest) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *CRLTextDigest) GetBundleDigest() []byte {
+	if x != nil {
+		return x.BundleDigest
+	}
+	return nil
+}
+
+func (x *CRLTextDigest) GetDigest() []byte {
+	if x != nil {
+		return x.Digest
+	}
+	return nil
+}
+
 // CRL is one CA's revocation list.
 type CRL struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -1660,14 +1722,16 @@ type CRL struct {
 	// The list holds every revocation up to this revision of the log.
 	Revision uint64 `protobuf:"varint,3,opt,name=revision,proto3" json:"revision,omitempty"`
 	// The --crl-ttl that it was signed for, if any.
-	Ttl           *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	Ttl *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// In place of der, for a long list in a store or on its way to a frontend that has asked for pages.
+	Pages         *CRLPages `protobuf:"bytes,5,opt,name=pages,proto3" json:"pages,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CRL) Reset() {
 	*x = CRL{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1679,7 +1743,7 @@ func (x *CRL) String() string {
 func (*CRL) ProtoMessage() {}
 
 func (x *CRL) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[15]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1692,7 +1756,7 @@ func (x *CRL) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CRL.ProtoReflect.Descriptor instead.
 func (*CRL) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{15}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *CRL) GetIssuerId() string {
@@ -1723,6 +1787,92 @@ func (x *CRL) GetTtl() *durationpb.Duration {
 	return nil
 }
 
+func (x *CRL) GetPages() *CRLPages {
+	if x != nil {
+		return x.Pages
+	}
+	return nil
+}
+
+// CRLPages describes a CRL whose DER is kept and sent in pieces.
+type CRLPages struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The SHA-256 of each page, one after the other.
+	Digests []byte `protobuf:"bytes,1,opt,name=digests,proto3" json:"digests,omitempty"`
+	Entries uint32 `protobuf:"varint,2,opt,name=entries,proto3" json:"entries,omitempty"`
+	// In decimal, and empty if the list has none.
+	Number        string                 `protobuf:"bytes,3,opt,name=number,proto3" json:"number,omitempty"`
+	ThisUpdate    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=this_update,json=thisUpdate,proto3" json:"this_update,omitempty"`
+	NextUpdate    *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=next_update,json=nextUpdate,proto3" json:"next_update,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CRLPages) Reset() {
+	*x = CRLPages{}
+	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CRLPages) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CRLPages) ProtoMessage() {}
+
+func (x *CRLPages) ProtoReflect() protoreflect.Message {
+	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CRLPages.ProtoReflect.Descriptor instead.
+func (*CRLPages) Descriptor() ([]byte, []int) {
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *CRLPages) GetDigests() []byte {
+	if x != nil {
+		return x.Digests
+	}
+	return nil
+}
+
+func (x *CRLPages) GetEntries() uint32 {
+	if x != nil {
+		return x.Entries
+	}
+	return 0
+}
+
+func (x *CRLPages) GetNumber() string {
+	if x != nil {
+		return x.Number
+	}
+	return ""
+}
+
+func (x *CRLPages) GetThisUpdate() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ThisUpdate
+	}
+	return nil
+}
+
+func (x *CRLPages) GetNextUpdate() *timestamppb.Timestamp {
+	if x != nil {
+		return x.NextUpdate
+	}
+	return nil
+}
+
 // Epoch is the stretch of the log since the latest restore. A store that was never restored has none.
 type Epoch struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1741,7 +1891,7 @@ type Epoch struct {
 
 func (x *Epoch) Reset() {
 	*x = Epoch{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1753,7 +1903,7 @@ func (x *Epoch) String() string {
 func (*Epoch) ProtoMessage() {}
 
 func (x *Epoch) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[16]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1766,7 +1916,7 @@ func (x *Epoch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Epoch.ProtoReflect.Descriptor instead.
 func (*Epoch) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{16}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Epoch) GetId() string {
@@ -1815,7 +1965,7 @@ type Waiver struct {
 
 func (x *Waiver) Reset() {
 	*x = Waiver{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1827,7 +1977,7 @@ func (x *Waiver) String() string {
 func (*Waiver) ProtoMessage() {}
 
 func (x *Waiver) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[17]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1840,7 +1990,7 @@ func (x *Waiver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Waiver.ProtoReflect.Descriptor instead.
 func (*Waiver) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{17}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Waiver) GetEpochId() string {
@@ -1876,7 +2026,7 @@ type Loss struct {
 
 func (x *Loss) Reset() {
 	*x = Loss{}
-	mi := &file_fleetpki_v1_records_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1888,7 +2038,7 @@ func (x *Loss) String() string {
 func (*Loss) ProtoMessage() {}
 
 func (x *Loss) ProtoReflect() protoreflect.Message {
-	mi := &file_fleetpki_v1_records_proto_msgTypes[18]
+	mi := &file_fleetpki_v1_records_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1901,7 +2051,7 @@ func (x *Loss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Loss.ProtoReflect.Descriptor instead.
 func (*Loss) Descriptor() ([]byte, []int) {
-	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{18}
+	return file_fleetpki_v1_records_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Loss) GetIssuance() *Issuance {
@@ -2060,17 +2210,30 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\bnext_key\x18\x05 \x01(\tR\anextKey\x12\x1f\n" +
 	"\vformer_keys\x18\x06 \x03(\tR\n" +
 	"formerKeys\x124\n" +
-	"\arotated\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\arotated\"N\n" +
+	"\arotated\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\arotated\"~\n" +
 	"\x06CRLSet\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +
 	"generation\x12$\n" +
-	"\x04crls\x18\x02 \x03(\v2\x10.fleetpki.v1.CRLR\x04crls\"}\n" +
+	"\x04crls\x18\x02 \x03(\v2\x10.fleetpki.v1.CRLR\x04crls\x12.\n" +
+	"\x04text\x18\x03 \x01(\v2\x1a.fleetpki.v1.CRLTextDigestR\x04text\"L\n" +
+	"\rCRLTextDigest\x12#\n" +
+	"\rbundle_digest\x18\x01 \x01(\fR\fbundleDigest\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\fR\x06digest\"\xaa\x01\n" +
 	"\x03CRL\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x10\n" +
 	"\x03der\x18\x02 \x01(\fR\x03der\x12\x1a\n" +
 	"\brevision\x18\x03 \x01(\x04R\brevision\x12+\n" +
-	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"\xc4\x01\n" +
+	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12+\n" +
+	"\x05pages\x18\x05 \x01(\v2\x15.fleetpki.v1.CRLPagesR\x05pages\"\xd0\x01\n" +
+	"\bCRLPages\x12\x18\n" +
+	"\adigests\x18\x01 \x01(\fR\adigests\x12\x18\n" +
+	"\aentries\x18\x02 \x01(\rR\aentries\x12\x16\n" +
+	"\x06number\x18\x03 \x01(\tR\x06number\x12;\n" +
+	"\vthis_update\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"thisUpdate\x12;\n" +
+	"\vnext_update\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"nextUpdate\"\xc4\x01\n" +
 	"\x05Epoch\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1f\n" +
 	"\vearlier_ids\x18\x02 \x03(\tR\n" +
@@ -2132,7 +2295,7 @@ func file_fleetpki_v1_records_proto_rawDescGZIP() []byte {
 }
 
 var file_fleetpki_v1_records_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_fleetpki_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_fleetpki_v1_records_proto_goTypes = []any{
 	(Kind)(0),                     // 0: fleetpki.v1.Kind
 	(State)(0),                    // 1: fleetpki.v1.State
@@ -2153,12 +2316,14 @@ var file_fleetpki_v1_records_proto_goTypes = []any{
 	(*Master)(nil),                // 16: fleetpki.v1.Master
 	(*MasterSigning)(nil),         // 17: fleetpki.v1.MasterSigning
 	(*CRLSet)(nil),                // 18: fleetpki.v1.CRLSet
-	(*CRL)(nil),                   // 19: fleetpki.v1.CRL
-	(*Epoch)(nil),                 // 20: fleetpki.v1.Epoch
-	(*Waiver)(nil),                // 21: fleetpki.v1.Waiver
-	(*Loss)(nil),                  // 22: fleetpki.v1.Loss
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
+	(*CRLTextDigest)(nil),         // 19: fleetpki.v1.CRLTextDigest
+	(*CRL)(nil),                   // 20: fleetpki.v1.CRL
+	(*CRLPages)(nil),              // 21: fleetpki.v1.CRLPages
+	(*Epoch)(nil),                 // 22: fleetpki.v1.Epoch
+	(*Waiver)(nil),                // 23: fleetpki.v1.Waiver
+	(*Loss)(nil),                  // 24: fleetpki.v1.Loss
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 26: google.protobuf.Duration
 }
 var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	5,  // 0: fleetpki.v1.Record.chain:type_name -> fleetpki.v1.Chain
@@ -2167,42 +2332,46 @@ var file_fleetpki_v1_records_proto_depIdxs = []int32{
 	14, // 3: fleetpki.v1.Record.minion:type_name -> fleetpki.v1.Minion
 	16, // 4: fleetpki.v1.Record.master:type_name -> fleetpki.v1.Master
 	17, // 5: fleetpki.v1.Record.master_signing:type_name -> fleetpki.v1.MasterSigning
-	20, // 6: fleetpki.v1.Record.epoch:type_name -> fleetpki.v1.Epoch
-	21, // 7: fleetpki.v1.Record.waiver:type_name -> fleetpki.v1.Waiver
+	22, // 6: fleetpki.v1.Record.epoch:type_name -> fleetpki.v1.Epoch
+	23, // 7: fleetpki.v1.Record.waiver:type_name -> fleetpki.v1.Waiver
 	7,  // 8: fleetpki.v1.Host.request:type_name -> fleetpki.v1.Request
-	23, // 9: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
+	25, // 9: fleetpki.v1.Host.since:type_name -> google.protobuf.Timestamp
 	11, // 10: fleetpki.v1.Issuance.grant:type_name -> fleetpki.v1.Grant
-	23, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
-	23, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
+	25, // 11: fleetpki.v1.Issuance.not_before:type_name -> google.protobuf.Timestamp
+	25, // 12: fleetpki.v1.Issuance.not_after:type_name -> google.protobuf.Timestamp
 	13, // 13: fleetpki.v1.Issuance.revocation:type_name -> fleetpki.v1.Revocation
-	23, // 14: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
+	25, // 14: fleetpki.v1.Issuance.granted_until:type_name -> google.protobuf.Timestamp
 	9,  // 15: fleetpki.v1.Issuance.terms:type_name -> fleetpki.v1.Terms
-	24, // 16: fleetpki.v1.Terms.cert_ttl:type_name -> google.protobuf.Duration
-	24, // 17: fleetpki.v1.Terms.retire_after:type_name -> google.protobuf.Duration
+	26, // 16: fleetpki.v1.Terms.cert_ttl:type_name -> google.protobuf.Duration
+	26, // 17: fleetpki.v1.Terms.retire_after:type_name -> google.protobuf.Duration
 	2,  // 18: fleetpki.v1.Grant.role:type_name -> fleetpki.v1.Role
 	10, // 19: fleetpki.v1.Grant.extensions:type_name -> fleetpki.v1.Entitlement
 	12, // 20: fleetpki.v1.Grant.pool:type_name -> fleetpki.v1.Pool
-	24, // 21: fleetpki.v1.Pool.cert_ttl:type_name -> google.protobuf.Duration
-	23, // 22: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
+	26, // 21: fleetpki.v1.Pool.cert_ttl:type_name -> google.protobuf.Duration
+	25, // 22: fleetpki.v1.Revocation.time:type_name -> google.protobuf.Timestamp
 	15, // 23: fleetpki.v1.Minion.keys:type_name -> fleetpki.v1.SaltKey
 	1,  // 24: fleetpki.v1.SaltKey.state:type_name -> fleetpki.v1.State
-	23, // 25: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
+	25, // 25: fleetpki.v1.SaltKey.since:type_name -> google.protobuf.Timestamp
 	9,  // 26: fleetpki.v1.SaltKey.terms:type_name -> fleetpki.v1.Terms
-	23, // 27: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
+	25, // 27: fleetpki.v1.Master.since:type_name -> google.protobuf.Timestamp
 	3,  // 28: fleetpki.v1.Master.order:type_name -> fleetpki.v1.MasterOrder
 	16, // 29: fleetpki.v1.Master.next:type_name -> fleetpki.v1.Master
-	23, // 30: fleetpki.v1.MasterSigning.rotated:type_name -> google.protobuf.Timestamp
-	19, // 31: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
-	24, // 32: fleetpki.v1.CRL.ttl:type_name -> google.protobuf.Duration
-	23, // 33: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
-	23, // 34: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
-	8,  // 35: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
-	15, // 36: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
-	37, // [37:37] is the sub-list for method output_type
-	37, // [37:37] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	25, // 30: fleetpki.v1.MasterSigning.rotated:type_name -> google.protobuf.Timestamp
+	20, // 31: fleetpki.v1.CRLSet.crls:type_name -> fleetpki.v1.CRL
+	19, // 32: fleetpki.v1.CRLSet.text:type_name -> fleetpki.v1.CRLTextDigest
+	26, // 33: fleetpki.v1.CRL.ttl:type_name -> google.protobuf.Duration
+	21, // 34: fleetpki.v1.CRL.pages:type_name -> fleetpki.v1.CRLPages
+	25, // 35: fleetpki.v1.CRLPages.this_update:type_name -> google.protobuf.Timestamp
+	25, // 36: fleetpki.v1.CRLPages.next_update:type_name -> google.protobuf.Timestamp
+	25, // 37: fleetpki.v1.Epoch.began:type_name -> google.protobuf.Timestamp
+	25, // 38: fleetpki.v1.Epoch.backup_time:type_name -> google.protobuf.Timestamp
+	8,  // 39: fleetpki.v1.Loss.issuance:type_name -> fleetpki.v1.Issuance
+	15, // 40: fleetpki.v1.Loss.key:type_name -> fleetpki.v1.SaltKey
+	41, // [41:41] is the sub-list for method output_type
+	41, // [41:41] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_records_proto_init() }
@@ -2226,7 +2395,7 @@ func file_fleetpki_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fleetpki_v1_records_proto_rawDesc), len(file_fleetpki_v1_records_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   19,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -148,7 +148,7 @@ func (m *Mirror) remember(trust *state.Trust, issuer *x509.Certificate, list *x5
 func (m *Mirror) newestCRLs(trust *state.Trust) (text []byte) {
 	for _, cert := range trust.Chain.Certificates() {
 		id := ca.IssuerID(cert)
-		m.remember(trust, cert, trust.Lists[id].RevocationList)
+		m.remember(trust, cert, trust.Lists[id].WithRaw())
 		text = append(text, ca.EncodeCRL(m.newest[id].Raw)...)
 	}
 	return text
