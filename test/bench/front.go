@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"math"
 	"net"
 	"net/http"
 	"os"
@@ -201,7 +200,8 @@ func (b *bench) runAgents(s *server, agent *tls.Config) (figure, error) {
 	const what = "agent runs"
 	request := fmt.Appendf(nil, "GET /puppet/v3/catalog/%s?environment=production HTTP/1.1\r\nHost: %s\r\nAccept: application/json\r\n\r\n", agentName, agent.ServerName)
 	f, err := rate(what, s.name, s.pids, func() (int, error) {
-		return parallel(b.clients, math.MaxInt, b.duration/6, func(_, _ int) error {
+		count := max(b.fleet/10, 1)
+		return count, each(b.clients, count, func(_, _ int) error {
 			c := &client{address: s.address, config: agent}
 			defer c.close()
 			for range repliesPerRun {
