@@ -24,6 +24,10 @@ func (cas constraints) all(allow func(*x509.Certificate) bool) bool {
 	return !slices.ContainsFunc(cas, func(ca *x509.Certificate) bool { return !allow(ca) })
 }
 
+func (cas constraints) none() bool {
+	return cas.all(func(ca *x509.Certificate) bool { return extensionValue(ca, oidNameConstraints) == nil })
+}
+
 func (cas constraints) allowDNS(name string) bool {
 	return cas.all(func(ca *x509.Certificate) bool {
 		return allows(ca.PermittedDNSDomains, ca.ExcludedDNSDomains, func(domain string) bool {

@@ -12,6 +12,7 @@ import (
 	"math/big"
 	"net/url"
 	"time"
+	"unicode/utf8"
 
 	"github.com/smallstep/certificates/cas/apiv1"
 	"github.com/smallstep/certificates/cas/softcas"
@@ -83,7 +84,12 @@ func (i *Issuer) Issue(s Subject, usage Usage, now time.Time, ttl time.Duration)
 
 // CheckNames returns the error that Issue would have for the names of a host under this CA of the chain.
 func (c *Chain) CheckNames(issuer *x509.Certificate, host Subject) error {
-	_, err := leafTemplate(host, Node, c.Path(issuer))
+	// Every admission asks this twice, and hardly any CA has constraints.
+	path := constraints(c.Path(issuer))
+	if path.none() && utf8.ValidString(host.Name) {
+		return nil
+	}
+	_, err := leafTemplate(host, Node, path)
 	return err
 }
 

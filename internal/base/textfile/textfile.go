@@ -32,6 +32,10 @@ var lineEnds = strings.NewReplacer("\r\n\ufeff", "\n", "\n\ufeff", "\n", "\r\ufe
 
 // Normalize returns a copy of data that is decoded and has LF line endings.
 func Normalize(data []byte) []byte {
+	// Nearly all text is plain ASCII already, and a decoder's buffers cost ten times what a request is long.
+	if !slices.ContainsFunc(data, func(b byte) bool { return b == '\r' || b >= utf8.RuneSelf }) {
+		return append([]byte{}, data...)
+	}
 	text, _ := io.ReadAll(Decode(bytes.NewReader(data))) // The decoder replaces what is malformed, and never fails.
 	return []byte(lineEnds.Replace(string(text)))
 }
