@@ -207,6 +207,8 @@ func (c *Certificates) currentConfig() (*tls.Config, error) {
 		Certificates: certs,
 		ClientAuth:   tls.RequestClientCert,
 		ClientCAs:    trust.ClientCAs,
+		// Small first records help a browser to draw early. Our clients need whole replies, and each record is a system call.
+		DynamicRecordSizingDisabled: true,
 		VerifyConnection: func(conn tls.ConnectionState) error {
 			if len(conn.PeerCertificates) == 0 {
 				return nil

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -30,7 +31,24 @@ const (
 	answerTimeout = time.Hour
 	// retryAfter is about as long as a compiler takes to reload.
 	retryAfter = 20 * time.Second
+	// flushDelay is the longest that a part of a reply waits for the next, so that both go in one write.
+	flushDelay = 10 * time.Millisecond
 )
+
+// copyBuffer carries a reply from the compiler to the agent.
+type copyBuffer = [32 << 10]byte
+
+// bufferPool saves making one for each request.
+type bufferPool struct{ pool sync.Pool }
+
+func (p *bufferPool) Get() []byte {
+	if buffer, ok := p.pool.Get().(*copyBuffer); ok {
+		return buffer[:]
+	}
+	return new(copyBuffer)[:]
+}
+
+func (p *bufferPool) Put(buffer []byte) { p.pool.Put((*copyBuffer)(buffer)) }
 
 // newTransport uses no proxy of the environment's, and leaves compression to the two ends.
 func (f *Front) newTransport() *http.Transport {
@@ -86,7 +104,8 @@ func (f *Front) Forward(w http.ResponseWriter, r *http.Request, peer state.Peer)
 	r.Header.Del("Upgrade")
 	proxy := httputil.ReverseProxy{
 		Transport:     f.transport,
-		FlushInterval: -1,
+		FlushInterval: flushDelay,
+		BufferPool:    &f.buffers,
 		ErrorLog:      slog.NewLogLogger(f.opts.Logger.Handler(), slog.LevelDebug),
 		// Rewrite runs after the headers named in Connection are dropped, so ours cannot be.
 		Rewrite: func(request *httputil.ProxyRequest) { f.rewrite(request, peer) },

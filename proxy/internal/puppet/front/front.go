@@ -42,6 +42,7 @@ type Options struct {
 type Front struct {
 	opts             Options
 	transport        *http.Transport
+	buffers          bufferPool
 	problems         *worker.Board
 	updates, outages chan struct{}
 	// enforced is the last revision whose revoked connections are closed.
