@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -23,6 +24,8 @@ const (
 	readWait = 10 * time.Second
 	// maxCatchUp is how many changed hosts are applied to the table. For more, a new reading is quicker.
 	maxCatchUp = 20_000
+	// refreshBatch is how many rows of a new reading go into the table at once.
+	refreshBatch = 10_000
 )
 
 // Source describes hosts as a listing does.
@@ -82,31 +85,84 @@ func (c *Catalog) put(t *table, failure error) {
 	case <-c.wanted:
 	default:
 	}
-	c.table, c.failure = t, failure
+	if c.table, c.failure = t, failure; failure != nil {
+		c.table = nil
+	}
 	c.finished.Broadcast()
 }
+
+// errDropped ends the reading of a table that a query has found to be beyond catching up.
+var errDropped = errors.New("the table was dropped")
 
 // read takes many transactions. What changes meanwhile is in the log after the revision at which it began.
 func (c *Catalog) read(ctx context.Context) (t *table, err error) {
 	defer errkind.Recover(&err)
-	t = &table{readAt: time.Now()}
-	if t.revision, err = state.Read(ctx, c.db, func(v *state.View) uint64 { return v.Head().Revision }); err != nil {
+	began := time.Now()
+	revision, err := state.Read(ctx, c.db, func(v *state.View) uint64 { return v.Head().Revision })
+	if err != nil {
 		return nil, err
 	}
-	if err := c.source.All(ctx, func(entries []*pb.Entry) error {
+	c.mu.Lock()
+	t = c.table
+	c.mu.Unlock()
+	if t != nil {
+		err = c.refresh(ctx, t, revision, began)
+	} else {
+		t = &table{revision: revision, readAt: began}
+		err = c.fill(ctx, t)
+	}
+	if errors.Is(err, errDropped) {
+		return c.read(ctx)
+	}
+	return t, err
+}
+
+func (c *Catalog) fill(ctx context.Context, t *table) error {
+	err := c.source.All(ctx, func(entries []*pb.Entry) error {
 		t.load(entries)
 		return ctx.Err()
+	})
+	if err == nil {
+		// The usual orders are sorted here, and not while a query waits.
+		t.order(ordering{})
+		t.order(byEnd)
+	}
+	return err
+}
+
+// refresh reads into the table that is in use, since a second one would double the memory.
+func (c *Catalog) refresh(ctx context.Context, t *table, revision uint64, began time.Time) error {
+	change := func(fn func()) error {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.table != t {
+			return errDropped
+		}
+		// A query may have applied a change that is newer than what was read. The next one applies it again.
+		t.revision = min(t.revision, revision)
+		fn()
+		return ctx.Err()
+	}
+	if err := change(t.doubt); err != nil {
+		return err
+	}
+	var rows []row
+	if err := c.source.All(ctx, func(entries []*pb.Entry) error {
+		if rows = append(rows, newRows(entries)...); len(rows) < refreshBatch {
+			return ctx.Err()
+		}
+		return change(func() {
+			t.update(rows, nil)
+			rows = nil
+		})
 	}); err != nil {
-		return nil, err
+		return err
 	}
-	// The orders that are in use are sorted here, and not while a query waits.
-	c.mu.Lock()
-	inUse := c.table.orderings()
-	c.mu.Unlock()
-	for _, by := range append(inUse, ordering{}, byEnd) {
-		t.order(by)
-	}
-	return t, nil
+	return change(func() {
+		t.update(rows, nil)
+		t.dropUnconfirmed()
+		t.revision, t.readAt = revision, began
+	})
 }
 
 // Keep says that somebody browses. It never waits: a long query would make the authority seem to hang.

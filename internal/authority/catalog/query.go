@@ -37,10 +37,12 @@ type filter struct {
 	now                  int64
 	search, covers       func(string) bool
 	issuer, master, fact member
-	// needs is what the sketch of a row that fits has at least.
-	needs sketch
-	// onlyTags says that every row passes fitsTexts.
-	onlyTags bool
+	// The sketches of a row that fits have these at least.
+	parts   nameSketch
+	members memberSketch
+	// Neighbours tend to have the same traits, so it remembers its answer for the last.
+	last       unique.Handle[traits]
+	lastFitted bool
 }
 
 // member is a text that a set must have. Neighbours tend to have the same set, so it remembers its last answer.
@@ -86,30 +88,33 @@ func (reader Reader) filter(r *pb.FindHostsRequest) *filter {
 	}
 	if r.GetFactValue() != "" {
 		f.fact = memberOf(r.GetFact(), "="+r.GetFactValue()+separator)
-		f.needs.add(r.GetFact() + "=" + r.GetFactValue())
+		f.members.add(r.GetFact() + "=" + r.GetFactValue())
 	}
-	f.needs.add(r.GetIssuer(), r.GetMaster(), r.GetFact())
-	if f.needs.addSearch(r.GetSearch()); r.GetSearch() != "" {
+	f.members.add(r.GetIssuer(), r.GetMaster(), r.GetFact())
+	if f.parts.addSearch(r.GetSearch()); r.GetSearch() != "" {
 		f.search = glob.Searcher(r.GetSearch())
 	}
 	if len(reader.Patterns) > 0 {
 		f.covers = glob.Matcher(reader.Patterns...)
 	}
-	f.onlyTags = f.covers == nil && r.GetSearch()+r.GetIssuer()+r.GetMaster()+r.GetFact() == ""
 	return f
 }
 
-// fits is false for a row that is free, which has no state.
-func (f *filter) fits(t *table, i int) bool {
-	r := &t.tags[i]
-	return r.sketch.covers(&f.needs) && r.states&f.states != 0 && 1<<r.readiness&f.readiness != 0 && (f.kind == 0 || r.kind == f.kind) && (r.unmoved || !f.unmoved) &&
-		f.endsFrom <= r.end && (r.end < f.endsBefore || f.endsBefore == never) && f.seenFrom <= r.seen && r.seen < f.seenBefore &&
-		(f.expired == nil || *f.expired == (r.end < f.now)) && (!r.serialOnly || f.now <= r.end) && (f.onlyTags || f.fitsTexts(&t.rows[i]))
+func (f *filter) fits(r *row) bool {
+	if !r.parts.covers(&f.parts) || r.end < f.endsFrom || r.end >= f.endsBefore && f.endsBefore != never ||
+		r.seen < f.seenFrom || r.seen >= f.seenBefore || f.expired != nil && *f.expired != (r.end < f.now) {
+		return false
+	}
+	if r.shared != f.last {
+		f.last, f.lastFitted = r.shared, f.fitsTraits(r.shared.Value())
+	}
+	return f.lastFitted && (f.now <= r.end || !r.shared.Value().serialOnly) &&
+		(f.search == nil || f.search(r.folded())) && (f.covers == nil || f.covers(r.name()))
 }
 
-func (f *filter) fitsTexts(r *row) bool {
-	return f.issuer.in(r.issuers) && f.master.in(r.masters) && f.fact.in(r.facts) &&
-		(f.search == nil || f.search(r.folded)) && (f.covers == nil || f.covers(r.name))
+func (f *filter) fitsTraits(t traits) bool {
+	return t.members.covers(f.members) && t.states&f.states != 0 && 1<<t.readiness&f.readiness != 0 && (f.kind == 0 || t.kind == f.kind) && (t.unmoved || !f.unmoved) &&
+		f.issuer.in(t.issuers) && f.master.in(t.masters) && f.fact.in(t.facts)
 }
 
 // Find returns a page of the hosts that match, with only their names and kinds.
@@ -120,12 +125,12 @@ func (c *Catalog) Find(ctx context.Context, reader Reader, r *pb.FindHostsReques
 		by.fact = r.GetFact()
 	}
 	return reply, c.await(ctx, func(t *table) {
-		matches := make([]uint64, len(t.rows)/64+1)
-		for i := range t.tags {
-			if f.fits(t, i) {
+		matches := make([]uint64, len(t.marks)/64+1)
+		for i := range t.all {
+			if r := t.row(i); f.fits(r) {
 				matches[i/64] |= 1 << (i % 64)
 				reply.Total++
-				reply.Waiting += uint64(t.tags[i].waiting)
+				reply.Waiting += uint64(r.shared.Value().waiting)
 			}
 		}
 		size := uint64(min(cmp.Or(r.GetPageSize(), MaxPage), MaxPage))
@@ -137,7 +142,7 @@ func (c *Catalog) Find(ctx context.Context, reader Reader, r *pb.FindHostsReques
 		}
 		// Backwards too, those without the value come last.
 		order, skip := t.order(by), page*size
-		valued := sort.Search(len(order), func(i int) bool { return by.number(&t.rows[order[i]]) == never })
+		valued := sort.Search(len(order), func(i int) bool { return by.number(t.row(order[i])) == never })
 		for place := range order {
 			if r.GetDescending() && place < valued {
 				place = valued - 1 - place
@@ -147,7 +152,7 @@ func (c *Catalog) Find(ctx context.Context, reader Reader, r *pb.FindHostsReques
 			case skip > 0:
 				skip--
 			default:
-				reply.Hosts = append(reply.Hosts, &pb.HostView{Name: t.rows[i].name, Kind: pb.Kind(t.rows[i].kind)})
+				reply.Hosts = append(reply.Hosts, &pb.HostView{Name: t.row(i).name(), Kind: pb.Kind(t.row(i).shared.Value().kind)})
 				if uint64(len(reply.GetHosts())) == min(size, reply.GetTotal()-page*size) {
 					return
 				}
@@ -171,8 +176,8 @@ func (c *Catalog) Irregular(ctx context.Context, reader Reader, before time.Time
 			limit = never - 1
 		}
 		for _, i := range t.ending(math.MinInt64, limit+1) {
-			if r := &t.rows[i]; (r.end <= before.Unix() || r.start >= f.now) && r.states == signed && !r.serialOnly && f.fits(t, i) {
-				spans = append(spans, Span{r.name, time.Unix(r.start, 0), time.Unix(r.end, 0)})
+			if r := t.row(i); (r.end <= before.Unix() || r.start >= f.now) && r.isSignedHost() && f.fits(r) {
+				spans = append(spans, Span{r.name(), time.Unix(r.start, 0), time.Unix(r.end, 0)})
 			}
 		}
 	})
@@ -199,8 +204,8 @@ func (c *Catalog) EachCRLEnd(ctx context.Context, reader Reader, visit func(name
 	f := reader.filter(nil)
 	return c.with(ctx, func(t *table) {
 		for _, i := range t.order(ordering{}) {
-			if r := &t.rows[i]; r.states == signed && !r.serialOnly && (f.covers == nil || f.covers(r.name)) {
-				visit(r.name, r.crlEnd)
+			if r := t.row(i); r.isSignedHost() && (f.covers == nil || f.covers(r.name())) {
+				visit(r.name(), r.shared.Value().crlEnd)
 			}
 		}
 	})
@@ -210,9 +215,9 @@ func (c *Catalog) EachCRLEnd(ctx context.Context, reader Reader, visit func(name
 func (c *Catalog) CountExpiries(ctx context.Context, reader Reader) (*pb.CountExpiriesResponse, error) {
 	reply, f := &pb.CountExpiriesResponse{}, reader.filter(nil)
 	return reply, c.await(ctx, func(t *table) {
-		count := func(rows []int) (n uint64) {
+		count := func(rows []index) (n uint64) {
 			for _, i := range rows {
-				if f.fits(t, i) {
+				if f.fits(t.row(i)) {
 					n++
 				}
 			}
@@ -220,7 +225,7 @@ func (c *Catalog) CountExpiries(ctx context.Context, reader Reader) (*pb.CountEx
 		}
 		reply.Expired = count(t.ending(math.MinInt64, f.now))
 		for rest := t.ending(f.now, never); len(rest) > 0; {
-			end := time.Unix(t.rows[rest[0]].end, 0).UTC()
+			end := time.Unix(t.row(rest[0]).end, 0).UTC()
 			start := time.Date(end.Year(), end.Month(), 1, 0, 0, 0, 0, time.UTC)
 			month := t.ending(end.Unix(), start.AddDate(0, 1, 0).Unix())
 			n := uint64(len(month))

@@ -3,6 +3,7 @@ package catalog
 import (
 	"fmt"
 	"math/rand/v2"
+	"reflect"
 	"strings"
 	"testing"
 
@@ -16,7 +17,7 @@ import (
 
 func (t *table) sorted(by ordering) (rows []row) {
 	for _, i := range t.order(by) {
-		rows = append(rows, t.rows[i])
+		rows = append(rows, *t.row(i))
 	}
 	return rows
 }
@@ -52,7 +53,13 @@ func TestATableThatFollowsChangesEqualsOneThatIsReadAfresh(t *testing.T) {
 			require.Equal(t, fresh.sorted(by), followed.sorted(by), "step %d, %v", step, by)
 		}
 	}
-	require.LessOrEqual(t, len(followed.rows), 80, "rows are used again")
+	require.LessOrEqual(t, len(followed.marks), 80, "rows are used again")
+}
+
+func TestAMillionRowsTakeLittleMemory(t *testing.T) {
+	require.LessOrEqual(t, reflect.TypeFor[row]().Size(), uintptr(64))
+	hosts := newRows([]*pb.Entry{{Name: "a", Issuer: "ca", NotAfter: timestamppb.Now()}, {Name: "b", Issuer: "ca", LastSeen: timestamppb.Now()}})
+	require.Equal(t, hosts[0].shared, hosts[1].shared)
 }
 
 func TestACertificateBehindARequestCountsInARotation(t *testing.T) {
@@ -60,13 +67,13 @@ func TestACertificateBehindARequestCountsInARotation(t *testing.T) {
 		{Name: "web1", State: pb.State_STATE_REQUESTED},
 		{Name: "web1", State: pb.State_STATE_SIGNED, SerialOnly: true, Readiness: pb.Readiness_READINESS_UNKNOWN},
 	})
-	require.EqualValues(t, pb.Readiness_READINESS_UNKNOWN, r.readiness)
+	require.EqualValues(t, pb.Readiness_READINESS_UNKNOWN, r.shared.Value().readiness)
 }
 
 func TestAMasterSortsBeforeThoseThatBeginWithItsName(t *testing.T) {
 	hosts := &table{}
 	hosts.load([]*pb.Entry{{Name: "a", SeenAt: "fe10"}, {Name: "b", SeenAt: "fe1"}})
-	require.Equal(t, []int{1, 0}, hosts.order(ordering{by: pb.Order_ORDER_MASTER}))
+	require.Equal(t, []index{1, 0}, hosts.order(ordering{by: pb.Order_ORDER_MASTER}))
 }
 
 func TestASketchNeverHidesAHostThatASearchFinds(t *testing.T) {
@@ -81,7 +88,7 @@ func TestASketchNeverHidesAHostThatASearchFinds(t *testing.T) {
 	for range 20_000 {
 		name, search, one := text("aAbÉ*[", 8), text("aaAbbé**?[]", 6), &table{}
 		one.load([]*pb.Entry{{Name: name, Kind: pb.Kind_KIND_SALT, State: pb.State_STATE_ACCEPTED}})
-		fits := Reader{}.filter(&pb.FindHostsRequest{Search: search}).fits(one, 0)
+		fits := Reader{}.filter(&pb.FindHostsRequest{Search: search}).fits(one.row(0))
 		require.Equal(t, glob.Searcher(search)(strings.ToLower(name)), fits, "%q in %q", search, name)
 		if fits {
 			found++
