@@ -27,12 +27,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/listener"
 )
 
-// ballastSize is heap that a server holds and never touches, so it takes no memory.
-// The collector runs whenever the heap has doubled, which for the little that a
-// server really keeps would be every few dozen requests. A higher GOGC would
-// also multiply the peaks.
-const ballastSize = 18 << 20
-
 func daemonFlags() []cli.Flag {
 	return []cli.Flag{
 		cmdline.Flag("stop-delay", "", "when told to stop, fail the health check but go on serving for `DURATION`", display.ParseDuration),
@@ -70,6 +64,9 @@ func runDaemon(c *cli.Context, serve func(context.Context, hangups) error) error
 		}
 	}
 	defer runtime.KeepAlive(make([]byte, ballastSize))
+	if os.Getenv("GOGC") == "" {
+		paceCollector()
+	}
 	hangup := make(chan os.Signal, 1)
 	signal.Notify(hangup, syscall.SIGHUP)
 	return untilSignal(c.Context, func(ctx context.Context) error {
