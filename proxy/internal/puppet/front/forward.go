@@ -139,7 +139,7 @@ func (f *Front) rewrite(request *httputil.ProxyRequest, peer state.Peer) {
 		out.Opaque = in.RawPath
 	}
 	dropClaims(request.Out.Header)
-	vouch(request.Out.Header, peer)
+	f.vouch(request.Out.Header, peer)
 }
 
 // refuse sends a whole reply at once, without waiting for the rest of the request.
@@ -164,16 +164,27 @@ func dropClaims(header http.Header) {
 	}
 }
 
+// voucher is an agent's certificate as headers carry it.
+type voucher struct{ subject, certificate string }
+
+// keptVouchers is for the agents whose runs are under way, so that a run's requests share one.
+const keptVouchers = 512
+
 // vouch tells the compiler who the client is.
-func vouch(header http.Header, peer state.Peer) {
+func (f *Front) vouch(header http.Header, peer state.Peer) {
 	if !isAgent(peer) {
 		header.Set("X-Client-Verify", "NONE")
 		return
 	}
+	v, kept := f.vouchers.Get(peer.Certificate)
+	if !kept {
+		// Puppet Server refuses the "+" that QueryEscape writes for a space.
+		v = voucher{peer.Certificate.Subject.String(), url.PathEscape(string(ca.EncodeCertificates(peer.Certificate)))}
+		f.vouchers.Add(peer.Certificate, v)
+	}
 	header.Set("X-Client-Verify", "SUCCESS")
-	header.Set("X-Client-DN", peer.Certificate.Subject.String())
-	// Puppet Server refuses the "+" that QueryEscape writes for a space.
-	header.Set("X-Client-Cert", url.PathEscape(string(ca.EncodeCertificates(peer.Certificate))))
+	header.Set("X-Client-DN", v.subject)
+	header.Set("X-Client-Cert", v.certificate)
 }
 
 // isViewer goes by the certificate, whose record may not have reached the replica yet.

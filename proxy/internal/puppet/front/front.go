@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto"
 	"crypto/tls"
+	"crypto/x509"
 	"maps"
 	"net"
 	"net/http"
@@ -11,6 +12,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
@@ -43,6 +46,7 @@ type Front struct {
 	opts             Options
 	transport        *http.Transport
 	buffers          bufferPool
+	vouchers         *lru.Cache[*x509.Certificate, voucher]
 	problems         *worker.Board
 	updates, outages chan struct{}
 	// enforced is the last revision whose revoked connections are closed.
@@ -65,6 +69,7 @@ func New(opts Options) *Front {
 	}
 	f.enforced.Store(opts.Revision)
 	f.transport = f.newTransport()
+	f.vouchers, _ = lru.New[*x509.Certificate, voucher](keptVouchers) // It fails only for a size below one.
 	if opts.Identity == nil {
 		opts.Logger.Warn("the compiler speaks plain HTTP, so any user of this machine can pass for any agent; give --puppet-upstream an https:// URL, and set the compiler up as the manual says for front mode")
 	}
