@@ -41,7 +41,8 @@ func TestOnPostgreSQL(t *testing.T) {
 		name string
 		run  func(*testing.T, *pgtest.Server)
 	}{
-		{"revocations at both", testRevocationsAtBoth},
+		{"revocations at both", func(t *testing.T, server *pgtest.Server) { testRevocationsAtBoth(t, server, 0) }},
+		{"revocations at both beside a long CRL", func(t *testing.T, server *pgtest.Server) { testRevocationsAtBoth(t, server, 500) }},
 		{"each revokes its own listener", testListenersAtBoth},
 		{"one has a wrong clock", testClocksAtBoth},
 		{"the shorter CRL holds at both", testCRLTTLAtBoth},
@@ -125,8 +126,16 @@ func endOf(stream pb.FrontendService_WatchClient) error {
 	}
 }
 
-func testRevocationsAtBoth(t *testing.T, server *pgtest.Server) {
-	a, b := startPair(t, server.NewDatabase())
+func testRevocationsAtBoth(t *testing.T, server *pgtest.Server, earlier int) {
+	url := server.NewDatabase()
+	a, b := startPair(t, url)
+	_, err := stateAt(t, url).Change(t.Context(), &pb.Actor{}, func(tx *state.Tx) error {
+		for n := range earlier {
+			tx.PutIssuance(&pb.Issuance{IssuerId: tx.Chain().GetIssuerIds()[0], Serial: fmt.Appendf(nil, "%016d", n), Revocation: &pb.Revocation{Time: timestamppb.Now()}})
+		}
+		return nil
+	})
+	require.NoError(t, err)
 	pair, certs := []*fleettest.Authority{a, b}, make([]*x509.Certificate, 24)
 	for i := range certs {
 		certs[i] = pair[i/2%2].Enrol(fmt.Sprint("web", i)).Leaf
@@ -147,7 +156,7 @@ func testRevocationsAtBoth(t *testing.T, server *pgtest.Server) {
 		})
 	}
 	revokers.Wait()
-	assert.Len(t, a.Puppet().CRLs()[0].RevokedCertificateEntries, len(certs))
+	assert.Len(t, a.Puppet().CRLs()[0].RevokedCertificateEntries, earlier+len(certs))
 	assert.Equal(t, a.Puppet().CRLs()[0].Raw, b.Puppet().CRLs()[0].Raw)
 }
 

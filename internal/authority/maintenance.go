@@ -56,15 +56,15 @@ func (a *Authority) Maintain(ctx context.Context) {
 			}
 			a.news.Broadcast() // A rotation may be waiting to hear of this.
 		}
-		if a.awaitMaintenance(ctx, changed, reloaded, mended, ticker.C, pulses.C) {
+		if a.awaitMaintenance(ctx, kept, changed, reloaded, mended, ticker.C, pulses.C) {
 			kept = nil
 		}
 	}
 }
 
 // awaitMaintenance reports whether maintenance is due even if the chain and the settings are the same.
-func (a *Authority) awaitMaintenance(ctx context.Context, changed, reloaded, mended <-chan struct{}, ticks, pulses <-chan time.Time) bool {
-	for {
+func (a *Authority) awaitMaintenance(ctx context.Context, kept *ca.Chain, changed, reloaded, mended <-chan struct{}, ticks, pulses <-chan time.Time) bool {
+	for newCRL := false; ; {
 		select {
 		case <-ticks:
 			a.recovery.Prune(ctx)
@@ -73,12 +73,18 @@ func (a *Authority) awaitMaintenance(ctx context.Context, changed, reloaded, men
 			if a.clock.Moved() || a.disk.Recovered(ctx) {
 				return true
 			}
+			if newCRL {
+				return false
+			}
 		case <-mended:
 			return true
 		case <-reloaded:
 			return false
 		case <-changed:
-			return false
+			// Whether a CRL lists this authority's own certificate is asked once a pulse, and not for each revocation.
+			if changed, newCRL = a.db.TrustChanged(), true; a.Trust().Chain != kept {
+				return false
+			}
 		case <-ctx.Done():
 			return false
 		}

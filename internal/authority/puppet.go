@@ -189,7 +189,29 @@ func (a *Authority) Hosts(ctx context.Context, c Caller, states []pb.State, send
 	if err := c.Require(pb.Role_ROLE_ADMIN); err != nil {
 		return err
 	}
-	return eachPage(ctx, a.db, state.Range{States: states, Limit: listPage}, (*state.View).Hosts, (*pb.Host).GetName, c.Covers, send)
+	// The next page is read while one is sent, so that a database's time does not add to that.
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	pages := make(chan []*pb.Host)
+	var failure error
+	go func() {
+		defer close(pages)
+		defer errkind.Recover(&failure)
+		failure = eachPage(ctx, a.db, state.Range{States: states, Limit: listPage}, (*state.View).Hosts, (*pb.Host).GetName, c.Covers, func(page []*pb.Host) error {
+			select {
+			case pages <- page:
+				return nil
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+		})
+	}()
+	for page := range pages {
+		if err := send(page); err != nil {
+			return err
+		}
+	}
+	return failure
 }
 
 func digestOf(der []byte) []byte {

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"context"
 	"encoding/binary"
 	"slices"
 
@@ -37,6 +38,18 @@ func (tx *Tx) noteRevocation(issuerID string) {
 		value = binary.BigEndian.AppendUint64(value, revision)
 	}
 	tx.w.Put(revokedInPrefix+issuerID, value)
+}
+
+// LastRevocation is that of a View, which on a shared store needs no transaction.
+func (db *DB) LastRevocation(ctx context.Context, issuerID string) (uint64, error) {
+	if db.shared == nil {
+		return Read(ctx, db, func(v *View) uint64 { return v.LastRevocation(issuerID) })
+	}
+	value, err := db.shared.Get(ctx, revokedAtPrefix+issuerID)
+	if len(value) != word {
+		return 0, err
+	}
+	return binary.BigEndian.Uint64(value), err
 }
 
 // Unlisted returns an issuer's CRL, or nil if it has none, and what was revoked after that was signed. It reports

@@ -47,8 +47,7 @@ func (s *Signer) tryCRLs(ctx context.Context) error {
 		return err
 	}
 	for _, issuer := range trust.Issuers {
-		id := ca.IssuerID(issuer)
-		needed, err := state.Read(ctx, s.db, func(v *state.View) uint64 { return v.LastRevocation(id) })
+		needed, err := s.db.LastRevocation(ctx, ca.IssuerID(issuer))
 		if err != nil {
 			return err
 		}

@@ -160,7 +160,7 @@ func (t *transaction) finish(last *pgx.Batch, commits int64, limit time.Duration
 		late, limit = errSlowCommit, writeTimeout
 	}
 	s, conn, done := t.session, t.conn.Conn(), make(chan error, 1)
-	go func() { done <- s.commit(conn, last, commits) }()
+	go func() { done <- s.commit(conn, last, commits, t.standby.configured) }()
 	select {
 	case err := <-done:
 		return err
@@ -177,9 +177,12 @@ func (t *transaction) finish(last *pgx.Batch, commits int64, limit time.Duration
 }
 
 // commit has no deadline, since pgx would cancel the wait for the standby. The session's end breaks it off.
-func (s *session) commit(conn *pgx.Conn, last *pgx.Batch, commits int64) error {
+func (s *session) commit(conn *pgx.Conn, last *pgx.Batch, commits int64, waits bool) error {
 	ctx := context.WithoutCancel(s.ctx)
 	delete(conn.PgConn().CustomData(), warnedKey)
+	if !waits {
+		s.queueRecord(last, commits)
+	}
 	last.Queue(`COMMIT`)
 	err := conn.SendBatch(ctx, last).Close()
 	// The warning has no code of its own, and its text depends on the server's language.
@@ -189,17 +192,24 @@ func (s *session) commit(conn *pgx.Conn, last *pgx.Batch, commits int64) error {
 	if err != nil {
 		return err
 	}
-	s.advance(commits)
+	if s.advance(commits); !waits {
+		return nil
+	}
 	// A NOTIFY in the commit itself would hold up every other NOTIFY for as long as the standby takes.
 	record := batchOf(beginWriting, commitLazily)
-	record.Queue(`INSERT INTO fleetpki_confirmed (commits) VALUES ($1) ON CONFLICT (single) DO UPDATE SET commits = excluded.commits`, commits)
-	record.Queue(`SELECT pg_notify($1, $2)`, commitChannel, s.author)
+	s.queueRecord(record, commits)
 	record.Queue(`COMMIT`)
 	ctx, cancel := context.WithTimeout(ctx, s.pace.patience/2)
 	defer cancel()
 	// Without the record, the others confirm the commit for themselves.
 	_ = conn.SendBatch(ctx, record).Close()
 	return nil
+}
+
+// queueRecord tells the others of a commit that is confirmed, or that has no standby to wait for.
+func (s *session) queueRecord(batch *pgx.Batch, commits int64) {
+	batch.Queue(`INSERT INTO fleetpki_confirmed (commits) VALUES ($1) ON CONFLICT (single) DO UPDATE SET commits = excluded.commits`, commits)
+	batch.Queue(`SELECT pg_notify($1, $2)`, commitChannel, s.author)
 }
 
 func noteWarning(conn *pgconn.PgConn, notice *pgconn.Notice) {

@@ -39,6 +39,7 @@ type session struct {
 
 	author string
 	pace   pace
+	habits habits
 
 	// confirmed is the last commit that the standby is known to have.
 	confirmedMu sync.Mutex

@@ -36,6 +36,8 @@ type transaction struct {
 	// commits and standby are what a writer found when it began.
 	commits int64
 	standby standby
+	// habits is nil but for a writer.
+	habits *habits
 
 	cache  map[string][]byte
 	cached int
@@ -114,7 +116,10 @@ func (t *transaction) remember(key string, value []byte) {
 	t.cached += len(key) + len(value) + cacheOverhead
 }
 
-func (t *transaction) Get(key string) []byte {
+func (t *transaction) Get(key string) (value []byte) {
+	if t.habits != nil {
+		defer func() { t.habits.note(key, value) }()
+	}
 	if value, known := t.cache[key]; known {
 		return value
 	}
@@ -127,8 +132,20 @@ func (t *transaction) Get(key string) []byte {
 
 // Prefetch implements store.Prefetcher.
 func (t *transaction) Prefetch(keys []string) {
-	for some := range slices.Chunk(keys, maxCachedPairs) {
+	unknown := slices.DeleteFunc(slices.Clone(keys), func(key string) bool {
+		_, known := t.cache[key]
+		return known
+	})
+	for some := range slices.Chunk(unknown, maxCachedPairs) {
+		t.presumeAbsent(some)
 		t.read(selectKeys(some))
+	}
+}
+
+// presumeAbsent comes before the result of a query for these keys is remembered.
+func (t *transaction) presumeAbsent(keys []string) {
+	for _, key := range keys {
+		t.remember(key, nil)
 	}
 }
 
@@ -190,8 +207,10 @@ func selectKeys(keys []string) query {
 	return query{`SELECT found.* FROM unnest($1::bytea[]) AS wanted, LATERAL (SELECT key, value FROM fleetpki_data WHERE key = wanted LIMIT 1) AS found`, []any{raw}, 0}
 }
 
+// selectRange hides its limit from the planner. Without statistics, as after an import, that would
+// take a page for the whole range, and sort all the rest of the range for each page.
 func selectRange(from string, end []byte, limit int) query {
-	return query{`SELECT key, value FROM fleetpki_data WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3`, []any{[]byte(from), end, limit}, maxPageBytes}
+	return query{`SELECT key, value FROM fleetpki_data WHERE key >= $1 AND key < $2 ORDER BY key LIMIT (SELECT $3::bigint)`, []any{[]byte(from), end, limit}, maxPageBytes}
 }
 
 // queue adds the query to a batch, which puts its result in the place of pairs.
@@ -261,13 +280,25 @@ func (db *DB) write(ctx context.Context, fn func(*transaction) error) error {
 // lockHead begins the transaction. Under READ COMMITTED each statement after the lock sees the last writer's commit.
 func (t *transaction) lockHead(ctx context.Context, s *session, conn *pgxpool.Conn) error {
 	milliseconds := func(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
+	likely := s.habits.begin()
 	for round := 1; ; round++ {
 		batch := batchOf(beginWriting, commitSynchronously)
 		batch.Queue(limitWaits, milliseconds(s.pace.patience), milliseconds(s.pace.patience/roundsPerPatience))
 		s.queueStandby(batch, &t.standby)
 		batch.Queue(`SELECT FROM fleetpki_head FOR UPDATE`)
 		s.queueHead(batch, &t.commits)
+		var found []pair
+		if len(likely) > 0 {
+			selectKeys(likely).queue(batch, &found)
+		}
 		err := conn.SendBatch(ctx, batch).Close()
+		if err == nil {
+			t.habits = &s.habits
+			t.presumeAbsent(likely)
+			for _, p := range found {
+				t.remember(p.key, p.value)
+			}
+		}
 		if sqlState(err) != lockNotAvailable || round == lockRounds {
 			return err
 		}
