@@ -14,7 +14,8 @@
 //   - What only the authority has, outside the log: tokens, sessions, refusals.
 //
 // The chain and its CRLs are also kept parsed, as an immutable [Trust] that is
-// swapped after each change, since every handshake needs them.
+// swapped after each change, since every handshake needs them. A long CRL is kept
+// and sent in pages, of which a revocation changes only a few (crlpages.go).
 //
 // A restore from a backup begins a new epoch. A loss is a decision that the backup
 // lacks and a frontend remembers. The frontend enforces lost revocations with a

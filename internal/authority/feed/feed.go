@@ -23,6 +23,8 @@ const (
 	// each message costs each frontend a sync. A new CRL ends the wait, so a
 	// revocation mostly travels with its CRL.
 	gatherTime = 50 * time.Millisecond
+	// signingTime is how much longer a revocation waits for its CRL, which spares each frontend a second sync.
+	signingTime = 150 * time.Millisecond
 )
 
 // Feed is an authority's side of the link to its frontends. It is safe for concurrent use.
@@ -108,9 +110,22 @@ func (f *Feed) Follow(ctx context.Context, c commit.Caller, r *pb.WatchRequest, 
 		select {
 		case <-trustChanged:
 		case <-time.After(gatherTime):
+			f.awaitSigning(ctx, trustChanged)
 		case <-ctx.Done():
 			return ctx.Err()
 		}
+	}
+}
+
+// awaitSigning waits a moment for a CRL, if one is being signed here.
+func (f *Feed) awaitSigning(ctx context.Context, trustChanged <-chan struct{}) {
+	if !f.signer.Refreshing() {
+		return
+	}
+	select {
+	case <-trustChanged:
+	case <-time.After(signingTime):
+	case <-ctx.Done():
 	}
 }
 

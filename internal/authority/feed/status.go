@@ -58,7 +58,8 @@ func (f *Feed) Statuses(v *state.View) []*pb.FrontendStatus {
 	for _, name := range slices.Compact(names) {
 		issued, forgotten := v.IssuedTo(pb.Role_ROLE_FRONTEND, name), v.LostCertificates(pb.Role_ROLE_FRONTEND, name)
 		lapsed := lapsedCertificate(issued, f.clock.Now())
-		if lapsed == nil && len(forgotten) == 0 && len(v.LiveCertificates(pb.Role_ROLE_FRONTEND, name, f.clock.Now())) == 0 {
+		live := slices.DeleteFunc(slices.Clone(issued), func(i *pb.Issuance) bool { return !state.IsLive(i, f.clock.Now()) })
+		if lapsed == nil && len(forgotten) == 0 && len(live) == 0 {
 			continue
 		}
 		status := f.board.status(name)
@@ -73,7 +74,7 @@ func (f *Feed) Statuses(v *state.View) []*pb.FrontendStatus {
 		status.SameCrls = bytes.Equal(status.GetReport().GetCrlsDigest(), crls)
 		status.SameKeys = bytes.Equal(status.GetReport().GetKeysDigest(), keys)
 		var start time.Time
-		for _, issuance := range v.LiveCertificates(pb.Role_ROLE_FRONTEND, name, f.clock.Now()) {
+		for _, issuance := range live {
 			if !issuance.GetListener() && issuance.GetNotAfter().AsTime().After(status.GetNotAfter().AsTime()) {
 				start, status.NotAfter = issuance.GetNotBefore().AsTime(), issuance.GetNotAfter()
 			}

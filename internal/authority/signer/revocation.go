@@ -33,6 +33,9 @@ func (s *Signer) RefreshCRLs(ctx context.Context) error {
 	}
 }
 
+// Refreshing reports whether RefreshCRLs has found a list out of date, and has yet to store the next.
+func (s *Signer) Refreshing() bool { return s.refreshing.Load() > 0 }
+
 // ChangeAndRefresh commits a change that may revoke, and returns once the CRLs hold it.
 func (s *Signer) ChangeAndRefresh(ctx context.Context, c commit.Caller, fn func(*state.Tx) error) error {
 	if _, err := s.commit.Change(ctx, c, fn); err != nil {
@@ -85,6 +88,8 @@ func (s *Signer) refreshCRL(ctx context.Context, cert *x509.Certificate, needed 
 	if s.crlReaches(id, needed) {
 		return nil
 	}
+	s.refreshing.Add(1)
+	defer s.refreshing.Add(-1)
 	s.TrustLock.Lock()
 	defer s.TrustLock.Unlock()
 	if s.crlReaches(id, needed) {

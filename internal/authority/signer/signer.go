@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
@@ -33,6 +34,7 @@ type Signer struct {
 	settings func() Settings
 	news     *flow.Signal
 
+	refreshing  atomic.Int32
 	health      keyHealth
 	signingOCSP sync.Mutex
 	responses   *lru.Cache[ocspQuestion, ocspResponse]

@@ -216,3 +216,20 @@ func CheckWritable(dir string) error {
 	}
 	return errors.Join(probe.Close(), os.Remove(probe.Name()))
 }
+
+// Overwrite is WriteFile for a short file that changes often. If the length stays the same it writes in place, which
+// takes one sync and no change to the directory. That is as atomic as a write of one sector, which disks do not tear.
+func Overwrite(path string, data []byte, mode fs.FileMode) error {
+	const sector = 512
+	if info, err := os.Lstat(path); err != nil || !info.Mode().IsRegular() || info.Size() != int64(len(data)) || len(data) > sector {
+		return WriteFile(path, data, mode)
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY, mode)
+	if err != nil {
+		return WriteFile(path, data, mode)
+	}
+	if _, err = file.Write(data); err == nil {
+		err = syncData(file)
+	}
+	return File{Path: path}.explain(errors.Join(err, file.Close()))
+}

@@ -111,3 +111,12 @@ func TestSetAsideMovesADirectory(t *testing.T) {
 	requireContent(t, filepath.Join(to, "key.pem"), "key")
 	require.NoDirExists(t, ssl)
 }
+
+func TestOverwriteLeavesExactlyTheNewText(t *testing.T) {
+	t.Parallel()
+	path := filepath.Join(t.TempDir(), "mark")
+	for _, text := range []string{"first", "again", "longer text", "short"} {
+		require.NoError(t, durable.Overwrite(path, []byte(text), 0o600))
+		requireContent(t, path, text)
+	}
+}

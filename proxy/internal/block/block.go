@@ -26,7 +26,8 @@ import (
 
 const (
 	// poll is the time between looks at the list, each of which reads one small directory.
-	poll     = 200 * time.Millisecond
+	// A command that changes the list asks for Statuses next, which brings the next look forward.
+	poll     = time.Second
 	maxNamed = 5
 )
 
@@ -58,6 +59,7 @@ type Blocks struct {
 	env      worker.Env
 	replica  *replica.Replica
 	problems *worker.Board
+	look     chan struct{}
 	// names are refused. Of those, the connections of applied have been cut, and their Salt keys queued.
 	names, applied atomic.Pointer[[]string]
 
@@ -68,7 +70,7 @@ type Blocks struct {
 
 // Open reads the list, so that no request is served without it.
 func Open(env worker.Env, local *replica.Replica) (*Blocks, error) {
-	b := &Blocks{env: env, replica: local, problems: env.NewBoard(pb.ProblemKind_PROBLEM_KIND_BLOCK)}
+	b := &Blocks{env: env, replica: local, look: make(chan struct{}, 1), problems: env.NewBoard(pb.ProblemKind_PROBLEM_KIND_BLOCK)}
 	names, err := b.read()
 	if err != nil {
 		return nil, errkind.WithFix(listCheck.Fix, "%w", err)
@@ -137,6 +139,7 @@ func (b *Blocks) Observe(update replica.Update) {
 			for _, name := range names {
 				if sameMachine(name, event.GetName()) && !slices.Contains(b.withdrawn, name) {
 					b.withdrawn = append(b.withdrawn, name)
+					flow.Wake(b.look)
 				}
 			}
 		}
@@ -145,7 +148,13 @@ func (b *Blocks) Observe(update replica.Update) {
 
 // Run follows the list until ctx ends. While that cannot be read, the blocks stay as they were.
 func (b *Blocks) Run(ctx context.Context) error {
-	for flow.Sleep(ctx, poll) {
+	for {
+		select {
+		case <-b.look:
+		case <-time.After(poll):
+		case <-ctx.Done():
+			return nil
+		}
 		err := b.endWithdrawn(ctx)
 		names, readErr := b.read()
 		if readErr == nil {
@@ -153,7 +162,6 @@ func (b *Blocks) Run(ctx context.Context) error {
 		}
 		b.problems.Set(listCheck, cmp.Or(readErr, err))
 	}
-	return nil
 }
 
 // endWithdrawn keeps the names that it fails on for the next round.
@@ -209,6 +217,7 @@ func (b *Blocks) report(names []string) {
 
 // Statuses says how far each block is in force. The report is the frontend's present one.
 func (b *Blocks) Statuses(ctx context.Context, report *pb.Report) (statuses []*pb.BlockStatus) {
+	flow.Wake(b.look)
 	// A name is among these only once Rechecked has come to depend on it.
 	for _, name := range *b.applied.Load() {
 		_ = b.replica.View(ctx, func(v *state.View) error { // Without a replica, nothing is known to be in force.

@@ -172,16 +172,19 @@ func (r *Replica) watch(ctx context.Context, after store.Position, first *pb.Wat
 
 func sendReports(ctx context.Context, call pb.FrontendService_WatchClient, reporter Reporter, next *pb.WatchRequest) {
 	var sent *pb.Report
-	for {
+	for quietUntil := time.Now(); ; {
+		if wait := time.Until(quietUntil); wait > 0 && !flow.Sleep(ctx, wait) {
+			return
+		}
 		changed := reporter.Changed()
 		if report := reporter.Report(); !proto.Equal(report, sent) {
 			next.Report = proto.CloneOf(report)
 			next.Report.Time = timestamppb.Now()
 			// The receiving side learns why a send failed.
-			if call.Send(next) != nil || !flow.Sleep(ctx, reportGap) {
+			if call.Send(next) != nil {
 				return
 			}
-			sent, next = report, &pb.WatchRequest{}
+			sent, next, quietUntil = report, &pb.WatchRequest{}, time.Now().Add(reportGap)
 		}
 		select {
 		case <-changed:

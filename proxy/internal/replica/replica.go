@@ -295,7 +295,7 @@ func (r *Replica) raiseCheckpoint(update Update) {
 		return
 	}
 	// A revocation is enforced even so.
-	if err := durable.WriteFile(r.checkpointPath(), fmt.Appendf(nil, checkpointFormat, next.generation, next.revision), 0o600); err != nil {
+	if err := durable.Overwrite(r.checkpointPath(), fmt.Appendf(nil, checkpointFormat, next.generation, next.revision), 0o600); err != nil {
 		r.opts.Logger.Warn("cannot note how far the replica has come, so an older copy of it might go unnoticed", "cause", err)
 		return
 	}
