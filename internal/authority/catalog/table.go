@@ -49,7 +49,7 @@ func (t *table) row(i index) *row { return &t.chunks[i/chunkRows][i%chunkRows] }
 // all yields the places that have a row.
 func (t *table) all(yield func(index) bool) {
 	for i, m := range t.marks {
-		if m != free && !yield(index(i)) { //nolint:gosec // So many rows would not fit in memory.
+		if m != free && !yield(index(i)) {
 			return
 		}
 	}
