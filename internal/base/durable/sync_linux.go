@@ -6,4 +6,4 @@ import (
 )
 
 // syncData leaves out the file's times, for which the journal would have to be written.
-func syncData(file *os.File) error { return syscall.Fdatasync(int(file.Fd())) } //nolint:gosec // A descriptor is a small number.
+func syncData(file *os.File) error { return syscall.Fdatasync(int(file.Fd())) }
