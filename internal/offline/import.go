@@ -169,21 +169,18 @@ func (m *puppetImporter) run(ctx context.Context) error {
 		return err
 	}
 	m.next.continues = true
-	db, err := m.next.Open(ctx, time.Now)
-	if err != nil {
-		return err
-	}
-	err = db.View(ctx, func(v *state.View) error {
-		m.before = priorState{v, db.Trust(), m.issuerID}
-		if err := m.checkSameCA(); err != nil {
-			return err
-		}
-		if _, err := commit.StartClock(v, db.Trust(), func() time.Time { return m.now }, "", slog.New(slog.DiscardHandler)); err != nil {
-			return err
-		}
-		return m.readSource(ctx)
+	return inspect(ctx, m.next.Location, func(db *state.DB) error {
+		return db.View(ctx, func(v *state.View) error {
+			m.before = priorState{v, db.Trust(), m.issuerID}
+			if err := m.checkSameCA(); err != nil {
+				return err
+			}
+			if _, err := commit.StartClock(v, db.Trust(), func() time.Time { return m.now }, "", slog.New(slog.DiscardHandler)); err != nil {
+				return err
+			}
+			return m.readSource(ctx)
+		})
 	})
-	return errors.Join(err, db.Close())
 }
 
 // readSource takes certificates first, as they know more than the inventory,

@@ -148,7 +148,7 @@ func (m *puppetImporter) shareSerial(subject string, second *pb.Issuance, firstN
 		if second.GetNotAfter().AsTime().After(first.GetNotAfter().AsTime()) {
 			first.NotAfter = second.GetNotAfter()
 		}
-		// The index keeps both names; the record ends up as the first one's again.
+		// The index keeps both names; the record is the first one's. An earlier release's frontend takes the last that it gets.
 		second.Revocation = first.GetRevocation()
 		tx.PutIssuance(second)
 		tx.PutIssuance(first)

@@ -1,6 +1,7 @@
 package offline
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,9 +32,28 @@ type stagingStore struct {
 	// commits is how far a database had got when it was copied.
 	commits int64
 	db      *state.DB
+	// suffix, if set, keeps its file apart from that of the next store.
+	suffix string
 }
 
-func (s *stagingStore) path() string { return s.Dir.Store() + ".new" }
+func (s *stagingStore) path() string { return s.Dir.Store() + cmp.Or(s.suffix, ".new") }
+
+// inspect opens a store for a command that may promise to change nothing. The earlier
+// release must go on reading such a store, so a copy of it is migrated instead.
+func inspect(ctx context.Context, at locate.Location, use func(*state.DB) error) (err error) {
+	copied := &stagingStore{Location: at, continues: true, suffix: ".migrated"}
+	defer func() { err = errors.Join(err, copied.discard()) }()
+	// Whatever keeps this from telling, opening the store reports it with its fix.
+	if outdated, _ := at.Outdated(ctx); outdated {
+		err = copied.open(ctx)
+	} else {
+		copied.db, err = at.Open(ctx, time.Now)
+	}
+	if err != nil {
+		return err
+	}
+	return use(copied.db)
+}
 
 // change makes one log entry, in the authority's own name.
 func (s *stagingStore) change(ctx context.Context, writes ...func(*state.Tx)) error {

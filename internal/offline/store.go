@@ -10,6 +10,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
 	"github.com/fleetpki/fleetpki/internal/state/postgres"
 	"github.com/fleetpki/fleetpki/internal/state/store"
@@ -99,17 +100,20 @@ func (d *contentsDigest) read(r store.Reader) error {
 }
 
 // VerifyStopped checks the store of a directory whose authority does not run, or cannot. It needs no key.
-func VerifyStopped(ctx context.Context, path string, anchor *pb.Position) (_ *pb.VerifyResponse, err error) {
+func VerifyStopped(ctx context.Context, path string, anchor *pb.Position) (verdict *pb.VerifyResponse, err error) {
 	dir := datadir.Dir(path)
 	lock, err := dir.Lock(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer lock.Close()
-	db, err := locate.Open(ctx, dir)
+	at, err := locate.Store(dir, nil)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { err = errors.Join(err, db.Close()) }()
-	return db.Verify(ctx, path, anchor)
+	err = inspect(ctx, at, func(db *state.DB) (err error) {
+		verdict, err = db.Verify(ctx, path, anchor)
+		return err
+	})
+	return verdict, err
 }

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"iter"
 	"slices"
-	"strconv"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/state/store"
@@ -51,26 +50,6 @@ func (v *View) ChangedHosts(after uint64, limit int) (map[HostName]bool, bool) {
 		}
 	}
 	return changed, reached == v.Head().Revision
-}
-
-// RevisionsOf returns those of the changes with an event for a name in any letter case, newest first.
-// It passes over the spellings that are not wanted.
-func (v *View) RevisionsOf(name string, wanted func(string) bool) (revisions []uint64) {
-	if name == "" {
-		return nil
-	}
-	for _, spelling := range v.spellings(historyPrefix, "", FoldCase(name)) {
-		if !wanted(spelling) {
-			continue
-		}
-		for text := range v.suffixes(historyTable(spelling), "", "") {
-			revision, _ := strconv.ParseUint(text, 16, 64)
-			revisions = append(revisions, revision)
-		}
-	}
-	slices.Sort(revisions)
-	slices.Reverse(revisions)
-	return slices.Compact(revisions)
 }
 
 // changesAtOnce is how many entries a shared store is asked for in one query.

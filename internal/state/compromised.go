@@ -2,14 +2,15 @@ package state
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto"
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/hex"
-	"math"
 	"slices"
-	"strconv"
+
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 )
@@ -37,15 +38,13 @@ func (tx *Tx) PutCompromised(identity string) {
 
 // LastAdmittedKey returns the identity of the last key that the log shows as certified or accepted under a name, if any.
 func (v *View) LastAdmittedKey(kind pb.Kind, name string) string {
-	for _, item := range slices.Backward(v.History(name, math.MaxInt)) {
-		for _, record := range slices.Backward(v.changeAt(item.GetRevision()).GetRecords()) {
-			if key := AcceptedKey(record.GetMinion()); kind == pb.Kind_KIND_SALT && key != nil && record.GetMinion().GetId() == name {
-				return key.GetIdentity()
-			}
-			if host := record.GetHost(); kind == pb.Kind_KIND_PUPPET && host.GetName() == name {
-				if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
-					return KeyIdentity(cert.PublicKey)
-				}
+	for record := range v.recentRecords(name) {
+		if key := AcceptedKey(record.GetMinion()); kind == pb.Kind_KIND_SALT && key != nil && record.GetMinion().GetId() == name {
+			return key.GetIdentity()
+		}
+		if host := record.GetHost(); kind == pb.Kind_KIND_PUPPET && host.GetName() == name {
+			if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil {
+				return KeyIdentity(cert.PublicKey)
 			}
 		}
 	}
@@ -53,23 +52,24 @@ func (v *View) LastAdmittedKey(kind pb.Kind, name string) string {
 }
 
 // RekeyedFrom returns the certificates that a host's own rekeys have superseded since it was last signed.
+// It goes by the log, since their keys may outlive the records of those that have ended.
 func (v *View) RekeyedFrom(name string) (superseded []*pb.Issuance) {
-	bySerial := map[string]*pb.Issuance{}
-	for _, i := range v.IssuedTo(pb.Role_ROLE_AGENT, name) {
-		if i.GetRevocation().GetReason() == ReasonSuperseded {
-			bySerial[FormatSerial(i.GetSerial())] = i
-		}
-	}
-	if len(bySerial) == 0 {
-		return nil
-	}
-	for _, item := range slices.Backward(v.History(name, math.MaxInt)) {
+	seen := map[string]bool{}
+	for item := range v.Recent(name) {
 		event := item.GetEvent()
 		if event.GetKind() == pb.Kind_KIND_PUPPET && event.GetAction() == pb.Action_ACTION_SIGNED {
 			break
 		}
-		if i := bySerial[event.GetSerial()]; i != nil && event.GetAction() == pb.Action_ACTION_REVOKED && item.GetActor().GetRole() == pb.Role_ROLE_AGENT {
-			superseded = append(superseded, i)
+		if event.GetAction() != pb.Action_ACTION_REVOKED || item.GetActor().GetRole() != pb.Role_ROLE_AGENT || seen[event.GetSerial()] {
+			continue
+		}
+		seen[event.GetSerial()] = true
+		for _, record := range v.changeAt(item.GetRevision()).GetRecords() {
+			if logged := record.GetIssuance(); logged != nil && FormatSerial(logged.GetSerial()) == event.GetSerial() {
+				if i := cmp.Or(v.Issuance(logged.GetIssuerId(), logged.GetSerial()), proto.CloneOf(logged)); i.GetRevocation().GetReason() == ReasonSuperseded {
+					superseded = append(superseded, i)
+				}
+			}
 		}
 	}
 	return superseded
@@ -77,11 +77,12 @@ func (v *View) RekeyedFrom(name string) (superseded []*pb.Issuance) {
 
 // WasAccepted reports whether the log shows the Salt key with an identity as accepted under an id.
 func (v *View) WasAccepted(id, identity string) bool {
-	return slices.ContainsFunc(v.History(id, math.MaxInt), func(item *pb.HistoryItem) bool {
-		return slices.ContainsFunc(v.changeAt(item.GetRevision()).GetRecords(), func(record *pb.Record) bool {
-			return record.GetMinion().GetId() == id && AcceptedKey(record.GetMinion()).GetIdentity() == identity
-		})
-	})
+	for record := range v.recentRecords(id) {
+		if record.GetMinion().GetId() == id && AcceptedKey(record.GetMinion()).GetIdentity() == identity {
+			return true
+		}
+	}
+	return false
 }
 
 // indexCompromised notes the keys that records revoke as compromised. It follows every change,
@@ -102,23 +103,34 @@ func (tx *Tx) indexCompromised(records []*pb.Record) {
 		}
 	}
 	search := func(host *pb.Host) {
-		if wanted := serials[host.GetName()]; wanted != nil {
-			if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil && slices.ContainsFunc(wanted, func(s []byte) bool { return bytes.Equal(s, cert.SerialNumber.Bytes()) }) {
-				tx.PutCompromised(KeyIdentity(cert.PublicKey))
+		name := host.GetName()
+		if serials[name] == nil {
+			return
+		}
+		cert, err := x509.ParseCertificate(host.GetCertificate())
+		if err != nil {
+			return
+		}
+		if i := slices.IndexFunc(serials[name], func(s []byte) bool { return bytes.Equal(s, cert.SerialNumber.Bytes()) }); i >= 0 {
+			tx.PutCompromised(KeyIdentity(cert.PublicKey))
+			if serials[name] = slices.Delete(serials[name], i, i+1); len(serials[name]) == 0 {
+				delete(serials, name)
 			}
 		}
 	}
 	// A name may since have been cleaned or certified anew, and then only the log has the certificate.
 	// One entry can be about a whole imported fleet, so each is read once.
-	revisions := map[string]bool{}
+	var revisions []uint64
 	for name := range serials {
-		search(tx.Host(name))
-		for revision := range tx.suffixes(historyTable(name), "", "") {
-			revisions[revision] = true
+		if search(tx.Host(name)); serials[name] != nil {
+			revisions = slices.AppendSeq(revisions, tx.revisions(name))
 		}
 	}
-	for text := range revisions {
-		revision, _ := strconv.ParseUint(text, 16, 64)
+	slices.Sort(revisions)
+	for _, revision := range slices.Backward(slices.Compact(revisions)) {
+		if len(serials) == 0 {
+			return
+		}
 		for _, record := range tx.changeAt(revision).GetRecords() {
 			search(record.GetHost())
 		}

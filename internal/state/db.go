@@ -52,9 +52,9 @@ type DB struct {
 	watching     sync.WaitGroup
 }
 
-// Open takes over backend, which it closes on failure.
+// Open takes over backend, which it closes on failure. It migrates a store of the earlier format.
 func Open(ctx context.Context, backend store.Backend, now func() time.Time) (*DB, error) {
-	s, err := store.Open(ctx, backend)
+	s, err := store.Open(ctx, backend, migrate)
 	if err != nil {
 		return nil, err
 	}

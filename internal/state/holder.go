@@ -11,7 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state/skim"
 )
 
-// Holder is a certname with every certificate that it has had.
+// Holder is a certname with every certificate that it has on record.
 type Holder struct {
 	Name string
 	// Host is nil if the name is free, or only serials are on record.
@@ -43,7 +43,7 @@ func (v *View) holder(name string, issued []*pb.Issuance) Holder {
 
 // HostHolders returns, in order, a page of the certnames that have had a certificate. r.States does not apply.
 func (v *View) HostHolders(r Range) []Holder {
-	serials := v.serialsByName(r)
+	serials := v.serialsByName(r, "")
 	return v.holders(slices.Sorted(maps.Keys(serials)), serials)
 }
 
@@ -53,11 +53,11 @@ func (v *View) HoldersOf(names []string) []Holder {
 	if len(names) == 0 {
 		return nil
 	}
-	serials := v.serialsByName(Range{After: names[0], Limit: len(names)})
+	serials := v.serialsByName(Range{After: names[0], Limit: len(names)}, "")
 	maps.DeleteFunc(serials, func(name string, _ []string) bool { return !slices.Contains(names, name) })
 	for _, name := range names {
 		if serials[name] == nil {
-			serials[name] = v.issuanceKeys(pb.Role_ROLE_AGENT, name)
+			serials[name] = v.issuanceKeys(pb.Role_ROLE_AGENT, name, "")
 		}
 	}
 	return v.holders(names, serials)
@@ -68,11 +68,7 @@ func (v *View) holders(names []string, serials map[string][]string) []Holder {
 	v.PrefetchSeen(pb.Kind_KIND_PUPPET, names)
 	page := make([]Holder, len(names))
 	for i, name := range names {
-		issued := make([]*pb.Issuance, len(serials[name]))
-		for j, key := range serials[name] {
-			issued[j] = get[pb.Issuance](v, key)
-		}
-		page[i] = v.holder(name, issued)
+		page[i] = v.holder(name, v.issuances(serials[name]))
 	}
 	return page
 }

@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -119,7 +118,7 @@ type Certname struct {
 func (v *View) Certname(name string, now time.Time) Certname {
 	n := Certname{Name: name, Host: v.Host(name)}
 	if HostState(n.Host) != pb.State_STATE_SIGNED {
-		n.SerialOnly = slices.DeleteFunc(v.IssuedTo(pb.Role_ROLE_AGENT, name), func(i *pb.Issuance) bool { return !IsLive(i, now) })
+		n.SerialOnly = v.LiveCertificates(pb.Role_ROLE_AGENT, name, now)
 	}
 	return n
 }
@@ -129,7 +128,7 @@ func (v *View) Certname(name string, now time.Time) Certname {
 func (v *View) Certnames(r Range, now time.Time) []Certname {
 	hosts, serials := map[string]*pb.Host{}, map[string][]string{}
 	if len(r.States) == 0 || slices.Contains(r.States, pb.State_STATE_SIGNED) {
-		serials = v.serialsByName(r)
+		serials = v.serialsByName(r, unrevokedSection)
 	}
 	names := slices.Collect(maps.Keys(serials))
 	for _, host := range v.Hosts(r) {
@@ -156,8 +155,8 @@ func (v *View) Certnames(r Range, now time.Time) []Certname {
 	return page
 }
 
-// serialsByName returns the keys of the issuances of a page of certnames, in whatever state.
-func (v *View) serialsByName(r Range) map[string][]string {
+// serialsByName returns the keys of the issuances of a page of certnames, in whatever state. A name may have none in the section.
+func (v *View) serialsByName(r Range, section string) map[string][]string {
 	after := r.After
 	if after != "" {
 		after += "\x01" // Past the NUL that ends the name in each of its entries.
@@ -165,11 +164,15 @@ func (v *View) serialsByName(r Range) map[string][]string {
 	serials := map[string][]string{}
 	v.expect(2 * r.Limit)
 	for entry := range v.suffixes(holderTable(pb.Role_ROLE_AGENT), r.Prefix, after) {
-		name, serial, _ := strings.Cut(entry, "\x00")
-		if serials[name] == nil && len(serials) == r.Limit {
+		name, in, serial := splitEntry(entry)
+		keys, begun := serials[name]
+		if !begun && len(serials) == r.Limit {
 			break
 		}
-		serials[name] = append(serials[name], issuancePrefix+serial)
+		if section == "" || section == in {
+			keys = append(keys, issuancePrefix+serial)
+		}
+		serials[name] = keys
 	}
 	return serials
 }

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"crypto/x509"
 	"encoding/binary"
 	"encoding/hex"
@@ -48,32 +49,68 @@ func HolderRole(role pb.Role) pb.Role {
 	return role
 }
 
-func holderTable(role pb.Role) string { return fmt.Sprintf("%s%d/", holderPrefix, HolderRole(role)) }
+func holderTable(role pb.Role) string { return fmt.Sprintf("%s%d/", issuedPrefix, HolderRole(role)) }
 
 // Issuance returns the record of a certificate.
 func (v *View) Issuance(issuerID string, serial []byte) *pb.Issuance {
 	return get[pb.Issuance](v, issuancePrefix+serialKey(issuerID, serial))
 }
 
-func (v *View) issuanceKeys(role pb.Role, name string) (keys []string) {
-	for serial := range v.suffixes(holderTable(role)+name+"\x00", "", "") {
+// The index has a name's certificates in two sections, so that a decision need not read those that were revoked.
+// An empty section stands for both.
+const (
+	unrevokedSection = "\x00u"
+	revokedSection   = "\x00r"
+)
+
+func sectionOf(i *pb.Issuance) string {
+	if i.GetRevocation() != nil {
+		return revokedSection
+	}
+	return unrevokedSection
+}
+
+// splitEntry takes apart what follows the table in a key of that index.
+func splitEntry(entry string) (name, section, serial string) {
+	end := max(strings.IndexByte(entry, 0), 0)
+	next := min(end+len(revokedSection), len(entry))
+	return entry[:end], entry[end:next], entry[next:]
+}
+
+// issuanceKeys returns the keys of the records in a section of a name.
+func (v *View) issuanceKeys(role pb.Role, name, section string) (keys []string) {
+	for entry := range v.suffixes(holderTable(role), name+cmp.Or(section, "\x00"), "") {
+		_, _, serial := splitEntry(entry)
 		keys = append(keys, issuancePrefix+serial)
 	}
 	return keys
 }
 
-// IssuedTo returns every certificate that a name has had in a role, but for those that were shelved.
-func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance {
-	keys := v.issuanceKeys(role, name)
-	// The authorities' own certificates run to hundreds, and every status reads them. So do those of a pipeline that logs in.
-	if role == pb.Role_ROLE_AUTHORITY || role == pb.Role_ROLE_ADMIN {
-		v.prefetch(keys)
-	}
-	var all []*pb.Issuance
+// issuances passes over a serial that was pruned under the first of its two names.
+func (v *View) issuances(keys []string) (all []*pb.Issuance) {
 	for _, key := range keys {
-		all = append(all, get[pb.Issuance](v, key))
+		if i := get[pb.Issuance](v, key); i != nil {
+			all = append(all, i)
+		}
 	}
 	return all
+}
+
+func (v *View) issuedIn(role pb.Role, name, section string) []*pb.Issuance {
+	keys := v.issuanceKeys(role, name, section)
+	// A few are often in the transaction's cache already.
+	if len(keys) > fewKeys {
+		v.prefetch(keys)
+	}
+	return v.issuances(keys)
+}
+
+// IssuedTo returns the certificates on record of a name in a role, but for those that were shelved.
+func (v *View) IssuedTo(role pb.Role, name string) []*pb.Issuance { return v.issuedIn(role, name, "") }
+
+// HasIssued reports whether IssuedTo has any, without reading them.
+func (v *View) HasIssued(role pb.Role, name string) bool {
+	return len(v.page(holderTable(role), Range{Prefix: name + "\x00", Limit: 1})) > 0
 }
 
 // LastCalling returns the one of a member's certificates for calling the authority that ends last, or nil.
@@ -112,7 +149,7 @@ func (v *View) HoldersUnder(role pb.Role, issuerID string) iter.Seq[string] {
 	return func(yield func(string) bool) {
 		var last *string
 		for entry := range v.suffixes(holderTable(role), "", "") {
-			name, serial, _ := strings.Cut(entry, "\x00")
+			name, _, serial := splitEntry(entry)
 			if !strings.HasPrefix(serial, issuerID) || last != nil && *last == name {
 				continue
 			}
@@ -159,25 +196,45 @@ func (tx *Tx) PutRenewal(old *pb.Issuance, der []byte) {
 
 // PutIssuance records a certificate, or its revocation, which is final.
 func (tx *Tx) PutIssuance(i *pb.Issuance) {
-	if i.GetRevocation() != nil {
+	if i.GetRevocation() != nil && !i.GetPruned() {
 		tx.noteRevocation(i.GetIssuerId())
 	}
 	tx.record(&pb.Record{Value: &pb.Record_Issuance{Issuance: i}})
 }
 
 func (tx *Tx) applyIssuance(i *pb.Issuance) {
-	serial := serialKey(i.GetIssuerId(), i.GetSerial())
-	tx.put(issuancePrefix+serial, i)
+	serial, grant := serialKey(i.GetIssuerId(), i.GetSerial()), i.GetGrant()
+	holder := holderTable(grant.GetRole()) + grant.GetName()
+	// An import may find one serial under two names, and what it imports has no rule. The
+	// record stays the first name's, and the index leads from the second to that.
+	if grant.GetRole() == pb.Role_ROLE_AGENT && i.GetRule() == "" {
+		if first := tx.Issuance(i.GetIssuerId(), i.GetSerial()).GetGrant(); first != nil && first.GetName() != grant.GetName() {
+			tx.w.Put(holder+unrevokedSection+serial, present)
+			return
+		}
+	}
 	index := func(key string) { tx.w.Put(key, present) }
-	if i.GetShelved() {
+	if i.GetShelved() || i.GetPruned() {
 		index = tx.w.Delete
 	}
-	index(holderTable(i.GetGrant().GetRole()) + i.GetGrant().GetName() + "\x00" + serial)
-	if grant := i.GetGrant(); grant.GetRole() == pb.Role_ROLE_FRONTEND || grant.GetRole() == pb.Role_ROLE_AUTHORITY {
+	if grant != nil {
+		index(holder + sectionOf(i) + serial)
+	}
+	if i.GetRevocation() != nil {
+		tx.w.Delete(holder + unrevokedSection + serial)
+	}
+	if grant.GetRole() == pb.Role_ROLE_FRONTEND || grant.GetRole() == pb.Role_ROLE_AUTHORITY {
 		for _, name := range append([]string{grant.GetName()}, grant.GetAltNames()...) {
 			index(serverPrefix + name + "\x00" + serial)
 		}
 	}
+	if i.GetPruned() {
+		tx.w.Delete(issuancePrefix + serial)
+		tx.w.Delete(renewalPrefix + serial)
+		tx.w.Delete(revokedKey(i))
+		return
+	}
+	tx.put(issuancePrefix+serial, i)
 	if i.GetRevocation() != nil {
 		tx.indexRevocation(i)
 	}
@@ -236,9 +293,13 @@ func (tx *Tx) indexRevocation(i *pb.Issuance) {
 	for _, field := range []int64{r.Time.Unix(), r.NotAfter.Unix(), int64(r.Reason)} {
 		value = binary.BigEndian.AppendUint64(value, uint64(field)) //nolint:gosec // It is read back as signed.
 	}
-	tx.w.Put(revokedPrefix+i.GetIssuerId()+"/"+string(appendSerial(nil, serial)), append(value, serial...))
+	tx.w.Put(revokedKey(i), append(value, serial...))
 	tx.putNumber(revokedAtPrefix+i.GetIssuerId(), tx.Head().Revision+1)
 	tx.revokedSomething = true
+}
+
+func revokedKey(i *pb.Issuance) string {
+	return revokedPrefix + i.GetIssuerId() + "/" + string(appendSerial(nil, i.GetSerial()))
 }
 
 // appendSerial puts the length first, so that keys sort as the numbers do.

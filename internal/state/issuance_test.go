@@ -2,6 +2,7 @@ package state
 
 import (
 	"crypto"
+	"iter"
 	"math/big"
 	"slices"
 	"testing"
@@ -13,6 +14,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
 func TestRevocationsComeBackWholeAndInOrder(t *testing.T) {
@@ -83,4 +85,47 @@ func newTestKey(t *testing.T) crypto.Signer {
 	key, err := ca.ECP256.Generate()
 	require.NoError(t, err)
 	return key
+}
+
+// countingReader counts the keys that a decision reads.
+type countingReader struct {
+	store.Reader
+	keys *int
+}
+
+func (r countingReader) Get(key string) []byte {
+	*r.keys++
+	return r.Reader.Get(key)
+}
+
+func (r countingReader) Scan(prefix, after string) iter.Seq2[string, []byte] {
+	return func(yield func(string, []byte) bool) {
+		for key, value := range r.Reader.Scan(prefix, after) {
+			if *r.keys++; !yield(key, value) {
+				return
+			}
+		}
+	}
+}
+
+func TestADecisionReadsNoMoreOfANameThatWasOftenReused(t *testing.T) {
+	db, serial := openDB(t), 0
+	readAfter := func(cycles int) (keys int) {
+		for range cycles {
+			serial++
+			write(t, db, func(tx *Tx) {
+				tx.PutIssuance(&pb.Issuance{IssuerId: "ca", Serial: []byte{byte(serial)}, Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: "web1"}})
+				tx.FreeHost("web1", ReasonCessationOfOperation)
+			})
+		}
+		return read(t, db, func(v *View) int {
+			v.r = countingReader{v.r, &keys}
+			assert.False(t, v.HoldsSerials("web1", time.Now()))
+			assert.Empty(t, v.UnrevokedCertificates(pb.Role_ROLE_AGENT, "web1"))
+			assert.Empty(t, v.Certname("web1", time.Now()).SerialOnly)
+			assert.Len(t, v.History("web1", 1), 2)
+			return keys
+		})
+	}
+	assert.Equal(t, readAfter(2), readAfter(30))
 }

@@ -12,7 +12,7 @@ import (
 )
 
 // The layout of the store. A NUL ends a name wherever more follows, since no
-// name can hold one. Changing any of this needs a new format version.
+// name can hold one. Changing any of this needs a new format version, and a step in migrate.go.
 const (
 	// Public records.
 	chainKey         = "chain"
@@ -30,13 +30,13 @@ const (
 	keysDigestKey   = "keys-digest"
 	statePrefix     = "state/"      // state / name
 	countPrefix     = "count/"      // state
-	holderPrefix    = "holder/"     // role / name NUL issuer id / serial
+	issuedPrefix    = "issued/"     // role / name NUL section, issuer id / serial
 	serverPrefix    = "server/"     // name or address NUL issuer id / serial
 	revokedPrefix   = "revoked/"    // issuer id / length of the serial / serial
 	revokedAtPrefix = "revoked-at/" // issuer id
 
 	// The authority's alone.
-	historyPrefix    = "history/"    // name NUL revision
+	historyPrefix    = "trail/"      // name NUL inverted revision
 	revokedInPrefix  = "revoked-in/" // issuer id
 	tokenPrefix      = "token/"      // token id
 	redemptionPrefix = "redemption/" // token id / holder

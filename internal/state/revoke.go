@@ -24,7 +24,7 @@ const (
 // LiveCertificates returns the unexpired, unrevoked certificates of a name.
 func (v *View) LiveCertificates(role pb.Role, name string, now time.Time) []*pb.Issuance {
 	var live []*pb.Issuance
-	for _, issuance := range v.IssuedTo(role, name) {
+	for _, issuance := range v.issuedIn(role, name, unrevokedSection) {
 		if IsLive(issuance, now) {
 			live = append(live, issuance)
 		}
@@ -107,9 +107,6 @@ func (tx *Tx) RevokeLost(role pb.Role, name string, reason int32) int {
 	return len(lost)
 }
 
-// latestChanges bounds how much of a name's history is read inside the write lock.
-const latestChanges = 16
-
 // HoldsSerials reports whether a name without a host has a live certificate, or
 // had one until an admin revoked it. So such a revocation can be repeated, and
 // followed by a clean, like any other.
@@ -117,14 +114,13 @@ func (v *View) HoldsSerials(name string, now time.Time) bool {
 	if len(v.LostCertificates(pb.Role_ROLE_AGENT, name)) > 0 {
 		return true
 	}
-	issued := v.IssuedTo(pb.Role_ROLE_AGENT, name)
-	if len(issued) == 0 {
+	if !v.HasIssued(pb.Role_ROLE_AGENT, name) {
 		return false
 	}
-	if slices.ContainsFunc(issued, func(i *pb.Issuance) bool { return IsLive(i, now) }) {
+	if len(v.LiveCertificates(pb.Role_ROLE_AGENT, name, now)) > 0 {
 		return true
 	}
-	for _, item := range slices.Backward(v.History(name, latestChanges)) {
+	for item := range v.Recent(name) {
 		if event := item.GetEvent(); event.GetKind() == pb.Kind_KIND_PUPPET {
 			return event.GetAction() == pb.Action_ACTION_REVOKED && item.GetActor().GetRole() == pb.Role_ROLE_ADMIN
 		}

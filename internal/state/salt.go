@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"crypto/subtle"
 	"fmt"
-	"math"
 	"slices"
 	"time"
 
@@ -232,6 +231,9 @@ func AcceptedKey(minion *pb.Minion) *pb.SaltKey {
 	return FindKey(minion, accepted.Identity)
 }
 
+// latestChanges bounds how much of a name's history is read inside the write lock.
+const latestChanges = 16
+
 // SaltRevocations returns the recent revocations of an id's keys. Only these
 // tell a key that was once accepted from an unauthenticated client's, as both end up rejected.
 func (v *View) SaltRevocations(id string) []*pb.HistoryItem {
@@ -244,9 +246,11 @@ func (v *View) SaltRevocations(id string) []*pb.HistoryItem {
 // revoked from one that was never accepted, since both end up rejected.
 func (v *View) ReachedStateBy(id string, key *pb.SaltKey) (action pb.Action) {
 	fingerprint := keystore.Fingerprint(key.GetText())
-	for _, item := range slices.Backward(v.History(id, math.MaxInt)) {
-		switch event := item.GetEvent(); {
-		case event.GetKind() != pb.Kind_KIND_SALT || !item.GetTime().AsTime().Equal(key.GetSince().AsTime()) || event.GetAction() == pb.Action_ACTION_SETTLED:
+	for item := range v.Recent(id) {
+		switch event, then := item.GetEvent(), item.GetTime().AsTime().Equal(key.GetSince().AsTime()); {
+		case !then && action != pb.Action_ACTION_UNSPECIFIED:
+			return action
+		case event.GetKind() != pb.Kind_KIND_SALT || !then || event.GetAction() == pb.Action_ACTION_SETTLED:
 		case event.GetFingerprint() == fingerprint:
 			return event.GetAction()
 		case action != pb.Action_ACTION_REVOKED:

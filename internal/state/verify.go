@@ -25,7 +25,7 @@ const replayPage = 2 << 20
 // replayedTables are all that follows from the log alone.
 var replayedTables = []string{
 	chainKey, hostPrefix, issuancePrefix, minionPrefix, masterPrefix, masterSigningKey, epochKey, waiverPrefix,
-	keysDigestKey, statePrefix, countPrefix, holderPrefix, serverPrefix, revokedPrefix, revokedAtPrefix,
+	keysDigestKey, statePrefix, countPrefix, issuedPrefix, serverPrefix, revokedPrefix, revokedAtPrefix,
 }
 
 // Verify replays the log into a scratch file in dir, and checks that the result is this store
@@ -194,6 +194,8 @@ func (v *View) checkHost(host *pb.Host, now time.Time) error {
 	issued := v.IssuedTo(pb.Role_ROLE_AGENT, host.GetName())
 	i := slices.IndexFunc(issued, func(i *pb.Issuance) bool { return bytes.Equal(i.GetSerial(), cert.SerialNumber.Bytes()) })
 	switch {
+	case i < 0 && now.After(cert.NotAfter):
+		// An import gave its serial to another name too, under which it was pruned.
 	case i < 0:
 		return faultf(0, "the certificate of %q is not on record, so it cannot be revoked", host.GetName())
 	case host.GetRevoked() && IsLive(issued[i], now):

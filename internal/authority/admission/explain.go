@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -127,18 +126,23 @@ func standing(v *state.View, kind pb.Kind, name string) (e *pb.Explanation, sinc
 		}
 	}
 	admissions, free := []pb.Action{pb.Action_ACTION_SIGNED, pb.Action_ACTION_ACCEPTED, pb.Action_ACTION_IMPORTED}, e.GetState() == pb.State_STATE_UNSPECIFIED
-	for _, item := range v.History(name, math.MaxInt) {
+	cleaned := false
+	for item := range v.Recent(name) {
 		event, at := item.GetEvent(), item.GetTime().AsTime()
 		detail := cmp.Or(event.GetDetail(), "by "+item.GetActor().GetName())
 		switch {
 		case event.GetKind() != kind:
 		case e.GetState() == pb.State_STATE_ACCEPTED && slices.Contains(rivals, event.GetFingerprint()): // An import brings those too.
 		case slices.Contains(admissions, event.GetAction()):
-			if since, e.Admission = at, item; e.GetAdmittedBy() != "" {
+			if e.Admission = item; cleaned {
+				return e, since, waiting
+			}
+			if e.GetAdmittedBy() != "" {
 				e.Detail = detail
 			}
-		case free && event.GetAction() == pb.Action_ACTION_CLEANED:
-			since, e.Detail = at, "cleaned at "+at.UTC().Format(time.RFC3339)+": "+detail
+			return e, at, waiting
+		case free && !cleaned && event.GetAction() == pb.Action_ACTION_CLEANED:
+			cleaned, since, e.Detail = true, at, "cleaned at "+at.UTC().Format(time.RFC3339)+": "+detail
 		}
 	}
 	return e, since, waiting

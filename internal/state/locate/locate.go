@@ -90,6 +90,22 @@ func (l Location) Open(ctx context.Context, now func() time.Time) (*state.DB, er
 	return state.Open(ctx, db, now)
 }
 
+// Outdated reports whether Open would migrate the store.
+func (l Location) Outdated(ctx context.Context) (outdated bool, err error) {
+	look := func(backend store.Backend) error {
+		return backend.View(ctx, func(r store.Reader) error {
+			outdated = store.Outdated(r)
+			return nil
+		})
+	}
+	if l.Database == nil {
+		err = bolt.With(l.Dir.Store(), look)
+	} else {
+		err = postgres.With(ctx, l.Database, func(db *postgres.DB) error { return look(db) })
+	}
+	return outdated, err
+}
+
 // OpenFile is [state.OpenFile] for a store of an authority, whose damage takes a restore.
 func OpenFile(ctx context.Context, path string, now func() time.Time) (*state.DB, error) {
 	db, err := state.OpenFile(ctx, path, now)

@@ -101,7 +101,7 @@ func TestNothingIsToldThatTheStandbyCouldLack(t *testing.T) {
 		require.NoError(t, impatient.PostNote(t.Context(), []byte("alive")))
 		require.Eventually(t, func() bool { return impatient.Fault() != nil }, time.Minute, 20*time.Millisecond)
 		require.NoError(t, impatient.Close())
-		restarted, err := store.Open(t.Context(), openWith(t, at, hasty))
+		restarted, err := store.Open(t.Context(), openWith(t, at, hasty), nil)
 		require.NoError(t, err)
 		defer restarted.Close()
 		assert.Equal(t, "old", storetest.Contents(t, restarted, "")["k"])

@@ -90,7 +90,7 @@ func (db *DB) Versions(ctx context.Context, prefixes ...string) ([]int64, error)
 	versions := make([]int64, len(prefixes))
 	err := db.read(ctx, func(batch *pgx.Batch) {
 		for i, prefix := range prefixes {
-			batch.Queue(`SELECT coalesce(max(version), 0) FROM fleetpki_data WHERE key >= $1 AND key < $2`, []byte(prefix), beyond(prefix)).
+			batch.Queue(`SELECT coalesce(max(commit_no), 0) FROM fleetpki_data WHERE key >= $1 AND key < $2`, []byte(prefix), beyond(prefix)).
 				QueryRow(func(row pgx.Row) error { return row.Scan(&versions[i]) })
 		}
 	})

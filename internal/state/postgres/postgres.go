@@ -37,7 +37,7 @@ CREATE TABLE IF NOT EXISTS fleetpki_confirmed (single boolean PRIMARY KEY DEFAUL
 // Values are stored uncompressed: compressing a long CRL takes as long as signing it.
 const createStore = `DELETE FROM fleetpki_confirmed;
 CREATE TABLE IF NOT EXISTS fleetpki_head (single boolean PRIMARY KEY DEFAULT true CHECK (single), commits bigint NOT NULL);
-CREATE TABLE IF NOT EXISTS fleetpki_data (key bytea PRIMARY KEY, value bytea NOT NULL, version bigint NOT NULL);
+CREATE TABLE IF NOT EXISTS fleetpki_data (key bytea PRIMARY KEY, value bytea NOT NULL, commit_no bigint NOT NULL);
 ALTER TABLE fleetpki_data ALTER value SET STORAGE EXTERNAL;
 CREATE UNLOGGED TABLE IF NOT EXISTS fleetpki_notes (author text PRIMARY KEY, note bytea NOT NULL, posted timestamptz NOT NULL);
 INSERT INTO fleetpki_head (commits) VALUES (0) ON CONFLICT DO NOTHING;`
@@ -115,6 +115,21 @@ func createTables(ctx context.Context, _ *session, conn *pgxpool.Conn) error {
 		_, err = conn.Exec(ctx, beginCreating+`COMMIT`)
 	}
 	return err
+}
+
+// The release with format 1 names this column whenever it writes, or looks for another authority's change.
+const renameVersion = `DO $$ BEGIN
+IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = 'fleetpki_data'::regclass AND attname = 'version') THEN
+ALTER TABLE fleetpki_data RENAME version TO commit_no;
+END IF;
+END $$`
+
+// FenceEarlierRelease implements store.Shared.
+func (db *DB) FenceEarlierRelease(ctx context.Context) error {
+	return db.write(ctx, func(t *transaction) error {
+		t.fail(t.finish(batchOf(renameVersion, countCommit), t.commits+1, writeTimeout))
+		return nil
+	})
 }
 
 // Close implements store.Backend.
@@ -249,7 +264,7 @@ func (db *DB) fill(ctx context.Context, from store.Backend, prepare func(*transa
 			return err
 		}
 		// The notes say how far frontends had got in the log that is being replaced, which would mislead.
-		t.send(batchOf(`DELETE FROM fleetpki_notes`), writeTimeout)
+		t.send(batchOf(`DELETE FROM fleetpki_notes`, renameVersion), writeTimeout)
 		return from.View(ctx, func(r store.Reader) error {
 			t.commit(r.Scan("", ""), writeTimeout)
 			return nil
@@ -275,7 +290,7 @@ var (
 	errSilent     = errkind.WithFix(fixPrimary, "PostgreSQL's primary has stopped answering")
 	errReplaced   = errkind.WithFix("try again", "PostgreSQL was restarted or replaced during the call")
 
-	errNoHead = errkind.WithFix("put it back with INSERT INTO fleetpki_head (commits) SELECT max(version) FROM fleetpki_data", "the row of fleetpki_head was deleted")
+	errNoHead = errkind.WithFix("put it back with INSERT INTO fleetpki_head (commits) SELECT max(commit_no) FROM fleetpki_data", "the row of fleetpki_head was deleted")
 )
 
 // diagnoses name no address and no user, and have their own fix. Where the hosts of a URL fail in different ways, the first here tells most.

@@ -257,9 +257,11 @@ const limitWaits = `SELECT set_config('idle_in_transaction_session_timeout', $1,
 const endHungWriter = `SELECT pg_terminate_backend(pid) FROM pg_stat_activity
 WHERE backend_xid = (SELECT xmax FROM fleetpki_head) AND wait_event_type = 'Client' AND state_change < now() - $1::interval`
 
-const putPairs = `INSERT INTO fleetpki_data (key, value, version)
+const putPairs = `INSERT INTO fleetpki_data (key, value, commit_no)
 SELECT key, value, (SELECT commits + 1 FROM fleetpki_head) FROM unnest($1::bytea[], $2::bytea[]) AS written (key, value)
-ON CONFLICT (key) DO UPDATE SET value = excluded.value, version = excluded.version`
+ON CONFLICT (key) DO UPDATE SET value = excluded.value, commit_no = excluded.commit_no`
+
+const countCommit = `UPDATE fleetpki_head SET commits = commits + 1`
 
 // write runs fn as the only writer. Whether fn commits, refuses or finds nothing to do,
 // its result rests on what it read, and so counts only once the standby has that.
@@ -357,7 +359,7 @@ func (t *transaction) commit(pairs iter.Seq2[string, []byte], standbyLimit time.
 	}
 	if next.size > 0 {
 		last := next.batch()
-		last.Queue(`UPDATE fleetpki_head SET commits = commits + 1`)
+		last.Queue(countCommit)
 		t.fail(t.finish(last, t.commits+1, standbyLimit))
 	}
 }

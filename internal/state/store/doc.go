@@ -2,8 +2,8 @@
 // the hash-chained log of changes. It knows nothing of what the values mean.
 //
 // A [Backend] is the database itself: a bbolt file (package bolt), or PostgreSQL,
-// which is also [Shared] between processes. [Store] adds a format version and group
-// commit: updates that arrive during one sync share the next. Each runs on a [Buffer]
+// which is also [Shared] between processes. [Store] adds a format version, with its
+// [Migration], and group commit: updates that arrive during one sync share the next. Each runs on a [Buffer]
 // of its own, so that one that fails takes none of the others with it.
 //
 // The log is a range of keys in the same store, so an entry is committed together

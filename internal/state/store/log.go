@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"strings"
 )
 
 const (
@@ -90,3 +91,13 @@ func Entries(r Reader, after uint64) iter.Seq[Entry] {
 
 // LogKey is where the entry with a revision is kept.
 func LogKey(revision uint64) string { return fmt.Sprintf("%s%016x", logPrefix, revision) }
+
+// IsLogKey reports whether a key is that of an entry.
+func IsLogKey(key string) bool { return strings.HasPrefix(key, logPrefix) }
+
+// QuoteLog tells a Quoter that the value under key is also in the payload of an entry, from offset on.
+func QuoteLog(w Writer, key string, revision uint64, offset int) {
+	if quoter, ok := w.(Quoter); ok {
+		quoter.Quote(key, LogKey(revision), sha256.Size+offset)
+	}
+}

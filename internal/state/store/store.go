@@ -1,16 +1,12 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"iter"
 	"runtime"
-	"slices"
-	"strconv"
-	"strings"
 	"sync"
 )
 
@@ -60,6 +56,13 @@ type Prefetcher interface {
 	Expect(keys int)
 }
 
+// Quoter is a Writer that can keep one copy of bytes that are both a value and a part of the log.
+type Quoter interface {
+	// Quote says that the value which was just put under key is also in the value under
+	// logKey, from offset on. It makes no difference to what anybody reads.
+	Quote(key, logKey string, offset int)
+}
+
 // Shared is a Backend that other processes write to as well.
 type Shared interface {
 	Backend
@@ -73,6 +76,9 @@ type Shared interface {
 	Versions(ctx context.Context, prefixes ...string) ([]int64, error)
 	// Fault says why the database, though it answers, could confirm no write a moment ago. It does not block.
 	Fault() error
+	// FenceEarlierRelease makes the running processes of the release with the earlier format fail,
+	// since they look at the format only when they start. It may be repeated.
+	FenceEarlierRelease(ctx context.Context) error
 
 	// PostNote replaces this process's note to the others. Notes are not durable.
 	PostNote(ctx context.Context, text []byte) error
@@ -90,18 +96,11 @@ type Note struct {
 }
 
 const (
-	formatKey     = "meta/format"
-	formatVersion = 1
-	// movedFormat stands for the version in a store whose contents live on elsewhere.
-	movedFormat = "moved"
 	// maxGroup bounds how long the first change of a group waits for the last.
 	maxGroup = 256
 	// probeKey holds probeSize bytes for a moment, which is more than a usual change writes.
 	probeKey, probeSize = "meta/probe", 256 << 10
 )
-
-// ErrFormat means that a database is not in the format of this release.
-var ErrFormat = errors.New("the store cannot be read")
 
 // ErrClosed is returned by an Update that came after Close.
 var ErrClosed = errors.New("the store is closed")
@@ -124,49 +123,16 @@ type update struct {
 	done chan struct{}
 }
 
-// Open takes over backend, which it closes on failure. It stamps an empty
-// database with the current format, and refuses one in a format it does not know.
-func Open(ctx context.Context, backend Backend) (*Store, error) {
-	// A database that is stamped opens without the write lock, which a commit that waits for a standby may hold.
-	stamped := false
-	err := backend.View(ctx, func(r Reader) error {
-		stamped = string(r.Get(formatKey)) == strconv.Itoa(formatVersion)
-		return nil
-	})
-	if err == nil && !stamped {
-		err = backend.Update(ctx, checkFormat)
-	}
-	if err != nil {
-		return nil, errors.Join(err, backend.Close())
-	}
+// Open takes over backend, which it closes on failure. It stamps an empty database with the
+// current format, migrates one in the earlier format, and refuses one in a format it does not know.
+func Open(ctx context.Context, backend Backend, migrate Migration) (*Store, error) {
 	s := &Store{backend: backend, queue: make(chan *update), closing: make(chan struct{}), stopped: make(chan struct{})}
 	s.stop = sync.OnceFunc(func() { close(s.closing) })
 	go s.commitLoop(context.WithoutCancel(ctx))
+	if err := s.settleFormat(ctx, migrate); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
 	return s, nil
-}
-
-func checkFormat(w Writer) error {
-	stored := w.Get(formatKey)
-	if stored == nil {
-		for range w.Scan("", "") {
-			return fmt.Errorf("%w: it has data but no format version, so it is damaged or not ours; make a new data directory from a backup with `fleetpki restore`", ErrFormat)
-		}
-		w.Put(formatKey, []byte(strconv.Itoa(formatVersion)))
-		return nil
-	}
-	if string(stored) == movedFormat {
-		return fmt.Errorf("%w: it was moved to PostgreSQL and lacks what was revoked since; serve that database with --store", ErrFormat)
-	}
-	if version, err := strconv.Atoi(string(stored)); err != nil || version != formatVersion {
-		return fmt.Errorf("%w: it has format %q and this fleetpki reads format %d; run the release that wrote it, or a later one", ErrFormat, stored, formatVersion)
-	}
-	return nil
-}
-
-// MarkMoved is an update after which Open refuses the database.
-func MarkMoved(w Writer) error {
-	w.Put(formatKey, []byte(movedFormat))
-	return nil
 }
 
 // View runs fn on a consistent snapshot.
@@ -252,127 +218,4 @@ func (s *Store) commit(ctx context.Context, first *update) {
 		}
 		close(u.done)
 	}
-}
-
-// Buffer is a Writer that holds its writes back, and reads them over what a Reader has.
-type Buffer struct {
-	under  Reader
-	keys   []string          // sorted
-	added  []string          // not yet among keys
-	values map[string][]byte // nil for a deletion
-	err    error
-}
-
-// NewBuffer returns an empty buffer over a Reader.
-func NewBuffer(under Reader) *Buffer { return &Buffer{under: under, values: map[string][]byte{}} }
-
-// Err reports a write that no Backend could hold.
-func (b *Buffer) Err() error { return b.err }
-
-// Writes yields what was written, in the order of the keys. A deletion has a nil value.
-func (b *Buffer) Writes() iter.Seq2[string, []byte] {
-	return func(yield func(string, []byte) bool) {
-		for _, key := range b.sortedKeys() {
-			if !yield(key, b.values[key]) {
-				return
-			}
-		}
-	}
-}
-
-// Get implements Reader.
-func (b *Buffer) Get(key string) []byte {
-	if value, written := b.values[key]; written {
-		return value
-	}
-	return b.under.Get(key)
-}
-
-// Scan implements Reader.
-func (b *Buffer) Scan(prefix, after string) iter.Seq2[string, []byte] {
-	return func(yield func(string, []byte) bool) {
-		own := b.keysUnder(prefix, after)
-		yieldOwn := func() bool {
-			key := own[0]
-			own = own[1:]
-			return b.values[key] == nil || yield(key, b.values[key])
-		}
-		for key, value := range b.under.Scan(prefix, after) {
-			for len(own) > 0 && own[0] <= key {
-				if !yieldOwn() {
-					return
-				}
-			}
-			if _, written := b.values[key]; !written && !yield(key, value) {
-				return
-			}
-		}
-		for len(own) > 0 {
-			if !yieldOwn() {
-				return
-			}
-		}
-	}
-}
-
-func (b *Buffer) keysUnder(prefix, after string) []string {
-	keys := b.sortedKeys()
-	start, _ := slices.BinarySearch(keys, max(prefix, after+"\x00"))
-	end := start
-	for end < len(keys) && strings.HasPrefix(keys[end], prefix) {
-		end++
-	}
-	return slices.Clone(keys[start:end])
-}
-
-// sortedKeys sorts only when asked, so that a bulk write without scans moves no keys about.
-func (b *Buffer) sortedKeys() []string {
-	slices.Sort(b.added)
-	for _, key := range b.added {
-		i, _ := slices.BinarySearch(b.keys, key)
-		b.keys = slices.Insert(b.keys, i, key)
-	}
-	b.added = b.added[:0]
-	return b.keys
-}
-
-// Put implements Writer.
-func (b *Buffer) Put(key string, value []byte) {
-	if key == "" || len(key) > MaxKeySize || len(value) == 0 {
-		b.err = fmt.Errorf("the store cannot hold a value of %d bytes under the key %.64q, of %d bytes", len(value), key, len(key))
-		return
-	}
-	b.set(key, value)
-}
-
-// Delete implements Writer.
-func (b *Buffer) Delete(key string) {
-	if b.Get(key) != nil {
-		b.set(key, nil)
-	}
-}
-
-func (b *Buffer) set(key string, value []byte) {
-	if _, written := b.values[key]; !written {
-		b.added = append(b.added, key)
-	}
-	b.values[key] = value
-}
-
-// allOrNothing passes fn's writes on only if it succeeds, so that one failed
-// update does not spoil the others in its group.
-func allOrNothing(w Writer, fn func(Writer) error) error {
-	buffer := NewBuffer(w)
-	err := fn(buffer)
-	if err = cmp.Or(buffer.err, err); err != nil {
-		return err
-	}
-	for key, value := range buffer.Writes() {
-		if value == nil {
-			w.Delete(key)
-		} else {
-			w.Put(key, value)
-		}
-	}
-	return nil
 }

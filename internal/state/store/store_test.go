@@ -38,7 +38,7 @@ func open(t *testing.T) (*store.Store, *disk) {
 	backend, err := bolt.Open(filepath.Join(t.TempDir(), "store.db"))
 	require.NoError(t, err)
 	d := &disk{Backend: backend}
-	s, err := store.Open(t.Context(), d)
+	s, err := store.Open(t.Context(), d, nil)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.Close()) })
 	d.commits = 0

@@ -45,7 +45,7 @@ func (d Database) backend(t *testing.T) store.Backend {
 
 func (d Database) store(t *testing.T) *store.Store {
 	t.Helper()
-	s, err := store.Open(t.Context(), d.backend(t))
+	s, err := store.Open(t.Context(), d.backend(t), nil)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.Close()) })
 	return s

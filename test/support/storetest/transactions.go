@@ -108,13 +108,13 @@ func testFormat(t *testing.T, db Database) {
 	// Each step builds on what the one before left.
 	for _, tt := range []struct{ key, value, refusal string }{
 		{"host/web1", "x", "no format version"},
-		{"meta/format", "2", "run the release that wrote it"},
+		{"meta/format", "3", "run the release that wrote it"},
 		{"meta/format", "junk", `format "junk"`},
 	} {
 		backend := db.backend(t)
 		require.NoError(t, backend.Update(t.Context(), Put(tt.key, tt.value)))
 		before := Contents(t, backend, "")
-		_, err := store.Open(t.Context(), backend)
+		_, err := store.Open(t.Context(), backend, nil)
 		require.ErrorContains(t, err, tt.refusal)
 
 		backend = db.backend(t)

@@ -44,7 +44,9 @@ type Token struct {
 	Extensions map[string]string `protobuf:"bytes,11,rep,name=extensions,proto3" json:"extensions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Terms      *Terms            `protobuf:"bytes,12,opt,name=terms,proto3" json:"terms,omitempty"`
 	// The identity of the one Salt master key that a pool's token has had signed.
-	SignedMaster  string `protobuf:"bytes,13,opt,name=signed_master,json=signedMaster,proto3" json:"signed_master,omitempty"`
+	SignedMaster string `protobuf:"bytes,13,opt,name=signed_master,json=signedMaster,proto3" json:"signed_master,omitempty"`
+	// When it was found spent or revoked, ahead of its expiry. It is pruned a while after that.
+	Ended         *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=ended,proto3" json:"ended,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -168,6 +170,13 @@ func (x *Token) GetSignedMaster() string {
 		return x.SignedMaster
 	}
 	return ""
+}
+
+func (x *Token) GetEnded() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Ended
+	}
+	return nil
 }
 
 // Attempt is what a host last showed when no rule admitted it, for Explain.
@@ -831,7 +840,7 @@ var File_fleetpki_v1_private_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"\n" +
-	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\x04\n" +
+	"\x19fleetpki/v1/private.proto\x12\vfleetpki.v1\x1a\x15fleetpki/v1/log.proto\x1a\x19fleetpki/v1/records.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf5\x04\n" +
 	"\x05Token\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\x12(\n" +
@@ -850,7 +859,8 @@ const file_fleetpki_v1_private_proto_rawDesc = "" +
 	"extensions\x18\v \x03(\v2\".fleetpki.v1.Token.ExtensionsEntryR\n" +
 	"extensions\x12(\n" +
 	"\x05terms\x18\f \x01(\v2\x12.fleetpki.v1.TermsR\x05terms\x12#\n" +
-	"\rsigned_master\x18\r \x01(\tR\fsignedMaster\x1a=\n" +
+	"\rsigned_master\x18\r \x01(\tR\fsignedMaster\x120\n" +
+	"\x05ended\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\x05ended\x1a=\n" +
 	"\x0fExtensionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb1\x01\n" +
@@ -952,24 +962,25 @@ var file_fleetpki_v1_private_proto_depIdxs = []int32{
 	13, // 3: fleetpki.v1.Token.created:type_name -> google.protobuf.Timestamp
 	10, // 4: fleetpki.v1.Token.extensions:type_name -> fleetpki.v1.Token.ExtensionsEntry
 	15, // 5: fleetpki.v1.Token.terms:type_name -> fleetpki.v1.Terms
-	13, // 6: fleetpki.v1.Attempt.time:type_name -> google.protobuf.Timestamp
-	11, // 7: fleetpki.v1.Amendment.extensions:type_name -> fleetpki.v1.Amendment.ExtensionsEntry
-	16, // 8: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
-	13, // 9: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
-	17, // 10: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
-	14, // 11: fleetpki.v1.Withdrawal.kind:type_name -> fleetpki.v1.Kind
-	18, // 12: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
-	13, // 13: fleetpki.v1.Login.not_after:type_name -> google.protobuf.Timestamp
-	13, // 14: fleetpki.v1.AdminLogins.revoked:type_name -> google.protobuf.Timestamp
-	13, // 15: fleetpki.v1.AdminLogins.counted_since:type_name -> google.protobuf.Timestamp
-	7,  // 16: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
-	13, // 17: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
-	13, // 18: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	13, // 6: fleetpki.v1.Token.ended:type_name -> google.protobuf.Timestamp
+	13, // 7: fleetpki.v1.Attempt.time:type_name -> google.protobuf.Timestamp
+	11, // 8: fleetpki.v1.Amendment.extensions:type_name -> fleetpki.v1.Amendment.ExtensionsEntry
+	16, // 9: fleetpki.v1.OpenLoss.loss:type_name -> fleetpki.v1.Loss
+	13, // 10: fleetpki.v1.OpenLoss.held_since:type_name -> google.protobuf.Timestamp
+	17, // 11: fleetpki.v1.OpenLoss.held_from:type_name -> fleetpki.v1.State
+	14, // 12: fleetpki.v1.Withdrawal.kind:type_name -> fleetpki.v1.Kind
+	18, // 13: fleetpki.v1.Refusals.items:type_name -> fleetpki.v1.HistoryItem
+	13, // 14: fleetpki.v1.Login.not_after:type_name -> google.protobuf.Timestamp
+	13, // 15: fleetpki.v1.AdminLogins.revoked:type_name -> google.protobuf.Timestamp
+	13, // 16: fleetpki.v1.AdminLogins.counted_since:type_name -> google.protobuf.Timestamp
+	7,  // 17: fleetpki.v1.Session.login:type_name -> fleetpki.v1.Login
+	13, // 18: fleetpki.v1.Session.start:type_name -> google.protobuf.Timestamp
+	13, // 19: fleetpki.v1.Session.expires:type_name -> google.protobuf.Timestamp
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_fleetpki_v1_private_proto_init() }

@@ -679,7 +679,7 @@ func (x *Request) GetHeldBecause() string {
 	return ""
 }
 
-// Issuance is kept for every certificate ever issued. It binds a role to an
+// Issuance is kept for every certificate, until a while after it has ended. It binds a role to an
 // issuer and serial, so that no name in a certificate can confer one.
 type Issuance struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -711,7 +711,9 @@ type Issuance struct {
 	// The frontend that held this has left its pool, or was cleaned, so a pool's token may give out its name again.
 	Left bool `protobuf:"varint,17,opt,name=left,proto3" json:"left,omitempty"`
 	// It is a pool's, has ended and no longer bears on its name, so it is found only by its serial.
-	Shelved       bool `protobuf:"varint,18,opt,name=shelved,proto3" json:"shelved,omitempty"`
+	Shelved bool `protobuf:"varint,18,opt,name=shelved,proto3" json:"shelved,omitempty"`
+	// It ended long ago, and this deletes its record. The rest stays as it was, for a frontend that knows no pruning.
+	Pruned        bool `protobuf:"varint,19,opt,name=pruned,proto3" json:"pruned,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -861,6 +863,13 @@ func (x *Issuance) GetLeft() bool {
 func (x *Issuance) GetShelved() bool {
 	if x != nil {
 		return x.Shelved
+	}
+	return false
+}
+
+func (x *Issuance) GetPruned() bool {
+	if x != nil {
+		return x.Pruned
 	}
 	return false
 }
@@ -2124,7 +2133,7 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\x03der\x18\x01 \x01(\fR\x03der\x12\x1a\n" +
 	"\bfrontend\x18\x02 \x01(\tR\bfrontend\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12!\n" +
-	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\x85\x05\n" +
+	"\fheld_because\x18\x04 \x01(\tR\vheldBecause\"\x9d\x05\n" +
 	"\bIssuance\x12\x1b\n" +
 	"\tissuer_id\x18\x01 \x01(\tR\bissuerId\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\fR\x06serial\x12(\n" +
@@ -2147,7 +2156,8 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\n" +
 	"awaits_use\x18\x10 \x01(\fR\tawaitsUse\x12\x12\n" +
 	"\x04left\x18\x11 \x01(\bR\x04left\x12\x18\n" +
-	"\ashelved\x18\x12 \x01(\bR\ashelvedJ\x04\b\t\x10\n" +
+	"\ashelved\x18\x12 \x01(\bR\ashelved\x12\x16\n" +
+	"\x06pruned\x18\x13 \x01(\bR\x06prunedJ\x04\b\t\x10\n" +
 	"\"\x9c\x01\n" +
 	"\x05Terms\x12\x1f\n" +
 	"\vpolicy_rule\x18\x01 \x01(\tR\n" +

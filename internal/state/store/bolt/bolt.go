@@ -1,11 +1,10 @@
 package bolt
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"iter"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -24,6 +23,10 @@ import (
 
 // lockWait covers a predecessor that is still closing the file.
 const lockWait = time.Second
+
+// fillPercent is where a page is split. Keys that come in order, as revisions and many
+// hosts' names do, leave every page that full. Random keys lose little by it.
+const fillPercent = 0.75
 
 var (
 	// ErrLocked means that another process has the file open.
@@ -97,7 +100,9 @@ func (b *backend) View(ctx context.Context, fn func(store.Reader) error) error {
 			if c := b.latest.Load(); c != nil && c.id == tx.ID() {
 				<-c.ended
 			}
-			return fn(&transaction{bucket: tx.Bucket(bucketName)})
+			t := &transaction{bucket: tx.Bucket(bucketName)}
+			err := fn(t)
+			return cmp.Or(t.err, err)
 		})
 	})
 }
@@ -115,6 +120,7 @@ func (b *backend) Update(ctx context.Context, fn func(store.Writer) error) error
 			if err != nil {
 				return err
 			}
+			bucket.FillPercent = fillPercent
 			t := &transaction{bucket: bucket}
 			if err := fn(t); t.err != nil || err != nil {
 				return errors.Join(t.err, err)
@@ -129,47 +135,6 @@ func (b *backend) Update(ctx context.Context, fn func(store.Writer) error) error
 		return nil
 	}
 	return err
-}
-
-type transaction struct {
-	bucket  *bbolt.Bucket // nil in a file that was never written
-	written bool
-	err     error
-}
-
-func (t *transaction) Get(key string) []byte {
-	if t.bucket == nil {
-		return nil
-	}
-	if k, v := t.bucket.Cursor().Seek([]byte(key)); k != nil && string(k) == key {
-		return valueOf(t.bucket, k, v)
-	}
-	return nil
-}
-
-func (t *transaction) Scan(prefix, after string) iter.Seq2[string, []byte] {
-	return func(yield func(string, []byte) bool) {
-		if t.bucket == nil {
-			return
-		}
-		cursor, start := t.bucket.Cursor(), []byte(prefix)
-		for k, v := cursor.Seek([]byte(max(prefix, after))); k != nil && bytes.HasPrefix(k, start); k, v = cursor.Next() {
-			if key := string(k); key != after && !yield(key, valueOf(t.bucket, k, v)) {
-				return
-			}
-		}
-	}
-}
-
-func (t *transaction) Put(key string, value []byte) { t.note(put(t.bucket, []byte(key), value)) }
-
-func (t *transaction) Delete(key string) { t.note(remove(t.bucket, []byte(key))) }
-
-func (t *transaction) note(err error) {
-	t.written = true
-	if t.err == nil {
-		t.err = err
-	}
 }
 
 // catchDamage turns bbolt's ways of reporting a broken file, a panic or a memory
@@ -199,46 +164,4 @@ func panickedInBolt() bool {
 			return strings.HasPrefix(frame.Function, "go.etcd.io/bbolt")
 		}
 	}
-}
-
-// A value over maxInline bytes has a bucket to itself, under its key. bbolt keeps
-// two keys or more in a leaf and writes a leaf whole, so a long CRL would else be
-// written again with each change to the counter beside it.
-const maxInline = 8 << 10
-
-var largeKey = []byte("value")
-
-// valueOf completes what a cursor found, which is nil for a bucket.
-func valueOf(parent *bbolt.Bucket, key, found []byte) []byte {
-	if found != nil {
-		return found
-	}
-	if own := parent.Bucket(key); own != nil {
-		return own.Get(largeKey)
-	}
-	return nil
-}
-
-func put(parent *bbolt.Bucket, key, value []byte) error {
-	if len(value) <= maxInline {
-		if err := parent.Put(key, value); !errors.Is(err, bolterrors.ErrIncompatibleValue) {
-			return err
-		}
-		return errors.Join(parent.DeleteBucket(key), parent.Put(key, value))
-	}
-	if err := remove(parent, key); err != nil {
-		return err
-	}
-	own, err := parent.CreateBucket(key)
-	if err != nil {
-		return err
-	}
-	return own.Put(largeKey, value)
-}
-
-func remove(parent *bbolt.Bucket, key []byte) error {
-	if err := parent.Delete(key); !errors.Is(err, bolterrors.ErrIncompatibleValue) {
-		return err
-	}
-	return parent.DeleteBucket(key)
 }
