@@ -210,6 +210,7 @@ type rig struct {
 	db      *state.DB
 	backend faultyBackend
 	admin   authority.Caller
+	clock   clock
 }
 
 var anyone = commit.Anyone("192.0.2.1")
@@ -240,9 +241,11 @@ func newRig(t *testing.T, pristine string, database *postgres.URL) *rig {
 		_, err := offline.MoveStore(t.Context(), dir, database)
 		require.NoError(t, err)
 	}
-	a, err := authority.Open(t.Context(), authority.Options{Dir: dir, Autosign: autosign})
+	r, opts := &rig{t: t, ctx: t.Context(), dir: datadir.Dir(dir)}, authority.Options{Dir: dir, Autosign: autosign}
+	r.clock.install(&opts)
+	a, err := authority.Open(t.Context(), opts)
 	require.NoError(t, err)
-	r := &rig{Authority: a, t: t, ctx: t.Context(), dir: datadir.Dir(dir)}
+	r.Authority = a
 	r.db, err = a.WrapStore(r.ctx, func(backend store.Backend) store.Backend {
 		if shared, ok := backend.(store.Shared); ok {
 			return faultyDatabase{shared, &r.backend}

@@ -43,3 +43,6 @@ var InitDir func(ctx context.Context, dir string) error
 
 // Clock returns what the authority believes about the time.
 func (a *Authority) Clock() *commit.Clock { return a.clock }
+
+// Prune is one pass of what Maintain does now and then.
+func (a *Authority) Prune(ctx context.Context) error { return a.prune(ctx) }

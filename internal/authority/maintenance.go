@@ -36,6 +36,7 @@ func (a *Authority) Maintain(ctx context.Context) {
 	jobs.Go(func() { a.presence.Run(ctx) })
 	jobs.Go(func() { a.watchDistributionPoint(ctx) })
 	jobs.Go(func() { a.keepPools(ctx) })
+	jobs.Go(func() { a.keepPruned(ctx) })
 	jobs.Go(func() { a.catalog.Run(ctx) })
 	jobs.Go(func() {
 		a.cluster.Run(ctx, &a.news, func() []*pb.HealthFinding {

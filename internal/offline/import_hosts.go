@@ -163,7 +163,7 @@ func (m *puppetImporter) remarkOn(subject string, cert *x509.Certificate, issuan
 	case issuance.GetRevocation() != nil:
 		return
 	case m.now.After(cert.NotAfter):
-		m.note("expired", subject, "it expired on "+cert.NotAfter.Format(time.DateOnly), "imported; clean the name to let it enrol again")
+		m.note("expired", subject, "it expired on "+cert.NotAfter.Format(time.DateOnly), "imported; it can renew until the renewal grace is over, and then its name is freed")
 		return
 	case m.now.Before(cert.NotBefore):
 		m.note("not-yet-valid", subject, "it is valid only from "+cert.NotBefore.Format(time.RFC3339), "imported; check this machine's clock")

@@ -80,7 +80,7 @@ func StartClock(v *state.View, trust *state.Trust, clock func() time.Time, trust
 	}
 	by := now.Sub(w.believed)
 	if by.Abs() > clockSlack && (trusted == now.Format(time.DateOnly) || trusted == now.UTC().Format(time.DateOnly)) {
-		w.believed, w.leap, w.unlogged = now, state.Leap{}, &clockStep{by: by, confirmed: true}
+		w.believed, w.leap, w.unlogged = now, state.Leap{Until: now.Add(leapDoubt)}, &clockStep{by: by, confirmed: true}
 	}
 	return w, w.Failure()
 }
@@ -120,6 +120,16 @@ func errClock(now, believed time.Time) error {
 func (w *Clock) Failure() error {
 	_, err := w.judge()
 	return err
+}
+
+// Steady reports whether the clock is believed, and has made no step lately. Even a date that an admin confirmed may be wrong.
+func (w *Clock) Steady() bool {
+	if w.Failure() != nil {
+		return false
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return !w.believed.Before(w.leap.Until)
 }
 
 // Earliest returns the time that has surely come.

@@ -18,15 +18,13 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
+	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 const (
 	dirMode    = 0o750
 	keyMode    = 0o640
 	publicMode = 0o644
-	// counterBits keeps the next serial well inside the 32-bit integer that Puppet
-	// Server reads it into. Its counter never reaches a longer serial.
-	counterBits = 30
 	// serialGap clears the serials that an earlier Puppet CA used and left no trace of.
 	serialGap = 0x10000
 )
@@ -124,7 +122,7 @@ func (w *Writer) PutLine(line Line) {
 
 // Reserve keeps Puppet Server from using a serial again.
 func (w *Writer) Reserve(serial *big.Int) {
-	if serial.BitLen() <= counterBits {
+	if serial.BitLen() <= state.CounterBits {
 		w.highest = max(w.highest, serial.Int64())
 	}
 }

@@ -1,0 +1,53 @@
+package authority
+
+import (
+	"context"
+	"time"
+
+	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/state"
+)
+
+const (
+	// A pass reads every certificate's record. The pause after it is pruneRest times as long, within these bounds.
+	pruneRest                    = 1000
+	minPrunePause, maxPrunePause = time.Minute, time.Hour
+	// restoreDoubt is how long frontends get to tell of the renewals that a restore lost.
+	restoreDoubt = 7 * 24 * time.Hour
+)
+
+// keepPruned drops what has ended from the records, until ctx ends.
+func (a *Authority) keepPruned(ctx context.Context) {
+	for pause := minPrunePause; flow.Sleep(ctx, pause); {
+		began := time.Now()
+		if err := a.prune(ctx); err != nil && ctx.Err() == nil {
+			a.log.Warn("cannot drop the certificates and tokens that have ended, and will try again", "error", err)
+		}
+		pause = min(max(pruneRest*time.Since(began), minPrunePause), maxPrunePause)
+	}
+}
+
+// prune cannot be undone, so it waits out any doubt about the date, and about what a restore lost.
+func (a *Authority) prune(ctx context.Context) error {
+	now := a.now()
+	doubted, err := state.Read(ctx, a.db, func(v *state.View) bool {
+		return now.Before(v.Leap().Until) || v.Epoch() != nil && now.Before(v.Epoch().GetBegan().AsTime().Add(restoreDoubt))
+	})
+	// This comes after the reading of the clock, so that it has seen any step before that.
+	if err != nil || doubted || !a.clock.Steady() {
+		return err
+	}
+	pruning := state.Pruning{
+		// The grace counts even while renewal is off, since that may be turned on again.
+		DB: a.db, Now: now, Horizon: now.Add(-a.settings().RenewalGrace),
+		Admits: func(v *state.View, t *pb.Token) bool { return len(admission.StillAdmits(v, t, now)) > 0 },
+		Change: func(fn func(*state.Tx) error) error {
+			_, err := a.commit.Change(ctx, commit.Itself, fn)
+			return err
+		},
+	}
+	return pruning.Run(ctx)
+}
