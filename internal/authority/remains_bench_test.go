@@ -52,6 +52,7 @@ func openWithMachines(b *testing.B, machines int) *authority.Authority {
 	require.NoError(b, err)
 	db, err := state.Open(b.Context(), backend, time.Now)
 	require.NoError(b, err)
+	copied := &state.Copy{DB: db}
 	for first := 0; first < machines; first += rpc.MaxTargets {
 		var records []*pb.Record
 		for n := first; n < min(first+rpc.MaxTargets, machines); n++ {
@@ -67,8 +68,11 @@ func openWithMachines(b *testing.B, machines int) *authority.Authority {
 					Id: name, Keys: []*pb.SaltKey{{Identity: fmt.Sprintf("%064x", n), Text: saltKey, State: pb.State_STATE_ACCEPTED}},
 				}}})
 		}
-		require.NoError(b, db.Load(b.Context(), records))
+		require.NoError(b, copied.Load(b.Context(), records))
 	}
+	head, err := state.Read(b.Context(), db, (*state.View).Head)
+	require.NoError(b, err)
+	require.NoError(b, copied.Finish(b.Context(), head))
 	require.NoError(b, db.Close())
 	a, err := authority.Open(b.Context(), authority.Options{Dir: dir})
 	require.NoError(b, err)

@@ -31,7 +31,7 @@ func TestARequestThatWasStoredWholeIsReadWithoutItsPassword(t *testing.T) {
 	db, err := Open(t.Context(), backend, time.Now)
 	require.NoError(t, err)
 	defer db.Close()
-	require.NoError(t, db.Load(t.Context(), []*pb.Record{{Value: &pb.Record_Host{Host: &pb.Host{Name: "web1", Request: &pb.Request{Der: sent.DER}}}}}))
+	require.NoError(t, (&Copy{DB: db}).Load(t.Context(), []*pb.Record{{Value: &pb.Record_Host{Host: &pb.Host{Name: "web1", Request: &pb.Request{Der: sent.DER}}}}}))
 
 	alone, err := db.Host(t.Context(), "web1")
 	require.NoError(t, err)

@@ -69,24 +69,6 @@ func (v *View) RecordsOf(export pb.Kind, cursor string, maxBytes int) (records [
 	return records, cursor
 }
 
-// Load writes one page of a snapshot into a new replica.
-func (db *DB) Load(ctx context.Context, records []*pb.Record) error {
-	return db.update(ctx, func(tx *Tx) error {
-		for _, record := range records {
-			tx.apply(record)
-		}
-		return nil
-	})
-}
-
-// StartAt sets the position from which a replica that was loaded will Follow.
-func (db *DB) StartAt(ctx context.Context, p store.Position) error {
-	return db.update(ctx, func(tx *Tx) error {
-		store.SetHead(tx.w, p)
-		return nil
-	})
-}
-
 // Follow applies the next entries of the authority's log to a replica, and crls
 // unless nil, with their new pages, in one transaction. It returns the changes. It fails with a
 // Conflict if the entries do not continue the replica's history, or if a CRL

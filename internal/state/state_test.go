@@ -68,6 +68,15 @@ func randomChange(random *rand.Rand) func(*Tx) {
 			minion.Keys = append(minion.Keys, &pb.SaltKey{State: pb.State_STATE_PENDING + pb.State(random.IntN(4))})
 		}
 		tx.PutMinion(minion)
+		switch held := tx.IssuedTo(pb.Role_ROLE_AGENT, name); {
+		case len(held) == 0 || random.IntN(2) == 0:
+			tx.PutIssuance(&pb.Issuance{IssuerId: "ca", Serial: fmt.Append(nil, random.Uint64()), Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: name}})
+		case held[0].GetRevocation() == nil:
+			tx.Revoke(held[0], 0)
+		default:
+			held[0].Pruned = true
+			tx.PutIssuance(held[0])
+		}
 	}
 }
 
@@ -78,23 +87,23 @@ func TestSnapshotTakenDuringChangesConverges(t *testing.T) {
 		for range 20 {
 			write(t, authority, randomChange(random))
 		}
-		start := read(t, authority, (*View).Head)
+		start, copied := read(t, authority, (*View).Head), &Copy{DB: replica}
 		for cursor := ""; ; {
 			page := read(t, authority, func(v *View) (page []*pb.Record) {
-				page, cursor = v.Records(cursor, 1)
+				page, cursor = v.Records(cursor, 60)
 				return page
 			})
 			if len(page) == 0 {
 				break
 			}
-			require.NoError(t, replica.Load(t.Context(), page))
+			require.NoError(t, copied.Load(t.Context(), page))
 			write(t, authority, randomChange(random))
 		}
-		require.NoError(t, replica.StartAt(t.Context(), start))
+		require.NoError(t, copied.Finish(t.Context(), start))
 		_, err := replica.Follow(t.Context(), read(t, authority, func(v *View) []*pb.LogEntry { return v.Entries(start.Revision, 1<<20) }), nil)
 		require.NoError(t, err)
 
-		tables := []string{hostPrefix, minionPrefix, statePrefix, "meta/"}
+		tables := []string{hostPrefix, minionPrefix, statePrefix, issuancePrefix, issuedPrefix, "meta/"}
 		assert.Equal(t, dump(t, authority, tables...), dump(t, replica, tables...))
 		for s := pb.State_STATE_REQUESTED; s <= pb.State_STATE_DENIED; s++ {
 			assert.Len(t, dump(t, replica, stateKey(s, "")), int(read(t, replica, func(v *View) uint64 { return v.Count(s) })))

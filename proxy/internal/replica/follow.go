@@ -279,12 +279,13 @@ func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err e
 	}
 	defer func() { err = errors.Join(err, db.Close()) }()
 
-	first, last, err := loadPages(ctx, db, snapshot, left)
+	copied := &state.Copy{DB: db}
+	first, last, err := loadPages(ctx, copied, snapshot, left)
 	if err != nil {
 		return err
 	}
 	start := store.Position{Revision: first.GetRevision(), Hash: first.GetHash()}
-	if err := db.StartAt(ctx, start); err != nil {
+	if err := copied.Finish(ctx, start); err != nil {
 		return err
 	}
 	// The pages were read at different times; the log between them evens that out.
@@ -301,7 +302,7 @@ func (r *Replica) copyTo(ctx context.Context, path string, left []string) (err e
 	return nil
 }
 
-func loadPages(ctx context.Context, db *state.DB, snapshot pb.FrontendService_SnapshotClient, left []string) (first, last *pb.Position, err error) {
+func loadPages(ctx context.Context, into *state.Copy, snapshot pb.FrontendService_SnapshotClient, left []string) (first, last *pb.Position, err error) {
 	if err := rpc.EachPage(snapshot, func(page *pb.SnapshotResponse) error {
 		if slices.Contains(left, page.GetEpochId()) {
 			return errOldEpoch
@@ -309,7 +310,7 @@ func loadPages(ctx context.Context, db *state.DB, snapshot pb.FrontendService_Sn
 		if last = page.GetPosition(); first == nil {
 			first = last
 		}
-		return db.Load(ctx, page.GetRecords())
+		return into.Load(ctx, page.GetRecords())
 	}); err != nil {
 		return nil, nil, err
 	}
