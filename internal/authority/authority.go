@@ -238,6 +238,9 @@ func open(ctx context.Context, opts Options, lock io.Closer, keys *custody.Keys)
 	if err != nil {
 		return nil, err
 	}
+	if err := cluster.AwaitEarlierRelease(ctx, at, a.log); err != nil {
+		return nil, err
+	}
 	if a.db, err = at.Open(ctx, a.now); err != nil {
 		return nil, err
 	}

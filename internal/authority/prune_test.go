@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority"
+	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -162,17 +163,52 @@ func TestPruningAnImportedCAKeepsItsCounterAndItsRevokedNames(t *testing.T) {
 	old.Sign("ended", soon)
 	old.Issue("fileless", fleettest.NewKey(t).Public(), soon)
 	old.Issue("barred", fleettest.NewKey(t).Public(), soon)
+	old.Sign("salted", soon)
+	old.Sign("long-ended", func(c *x509.Certificate) { c.NotBefore, c.NotAfter = time.Now().Add(-99*day), time.Now().Add(-90*day) })
 	old.Sign("latest", soon)
 	fleettest.ImportChecked(t, old.Options(dir))
 	r := newRig(t, dir, nil)
 	r.must(r.deciding(r.revoke, fleettest.Names("barred"), changed))
+	_, err := r.db.Change(r.ctx, nil, func(tx *state.Tx) error {
+		tx.PutMinion(&pb.Minion{Id: "salted", Keys: []*pb.SaltKey{{Identity: "a", State: pb.State_STATE_REJECTED, Since: timestamppb.Now()}}})
+		return nil
+	})
+	require.NoError(t, err)
 
-	r.live(40)
-	assert.Equal(t, []string{"alive", "barred", "latest"}, r.certified())
-	assert.Equal(t, []string{"host/alive"}, keysOf(t, r.db, "host/"))
-	_, err := r.requesting("barred")()
+	r.live(6)
+	assert.Contains(t, r.certified(), "long-ended", "the date of the import may have been wrong")
+	r.live(34)
+	assert.Equal(t, []string{"alive", "barred", "latest", "salted"}, r.certified())
+	assert.Equal(t, []string{"host/alive", "host/salted"}, keysOf(t, r.db, "host/"))
+	_, err = r.requesting("barred")()
 	requireKind(t, err, errkind.Conflict, "fleetpki clean barred")
 	r.checkSound()
+}
+
+func TestPruningWaitsForWhatARestoreLost(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, pristineCA(t, false), nil)
+	r.frontend()
+	r.enrolFor("web1", fleettest.NewKey(t), time.Hour)
+	change := func(fn func(*state.Tx)) {
+		_, err := r.db.Change(r.ctx, nil, func(tx *state.Tx) error {
+			fn(tx)
+			return nil
+		})
+		require.NoError(t, err)
+	}
+	change(func(tx *state.Tx) { recovery.BeginEpoch(tx, r.Trust()) })
+	_, err := r.Clean(r.ctx, r.admin, fleettest.Names("unheard-of"))
+	require.NoError(t, err)
+	r.live(40)
+	assert.Equal(t, []string{"web1"}, r.certified(), "the frontend may remember its revocation")
+
+	change(func(tx *state.Tx) { tx.PutHandedOver("fe1") })
+	r.live(1)
+	assert.Empty(t, r.certified())
+	assert.NotEmpty(t, keysOf(t, r.db, "withdrawal/"))
+	r.live(365)
+	assert.Empty(t, keysOf(t, r.db, "withdrawal/"))
 }
 
 func TestAWrongDatePrunesNothing(t *testing.T) {

@@ -236,7 +236,11 @@ func (tx *Tx) followCRLs(next *pb.CRLSet, sent [][]byte) error {
 		return nil
 	}
 	held := tx.StoredCRLs()
-	if next.GetGeneration() == held.GetGeneration() {
+	// An earlier release stored its lists whole, and the authority counts on the pages that it has sent.
+	unpaged := func(crl *pb.CRL) bool {
+		return crl.GetPages() != nil && findCRL(held.GetCrls(), crl.GetIssuerId()).GetPages() == nil
+	}
+	if next.GetGeneration() == held.GetGeneration() && !slices.ContainsFunc(next.GetCrls(), unpaged) {
 		return nil
 	}
 	if next.GetGeneration() < held.GetGeneration() {

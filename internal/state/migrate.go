@@ -77,6 +77,10 @@ func moveHolders(tx *Tx, entries []string) {
 		if proto.Unmarshal(tx.r.Get(keys[i]), issuance) == nil && issuance.GetGrant().GetName() == name {
 			section = sectionOf(issuance)
 		}
+		if issuance.GetPruned() {
+			tx.applyIssuance(issuance) // A frontend of the earlier release took the deletion for a record.
+			continue
+		}
 		tx.w.Put(issuedPrefix+holder+section+serial, present)
 	}
 }

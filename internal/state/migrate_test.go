@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -145,6 +146,19 @@ func TestADatabaseOfFormat1MigratesAndShutsOutTheEarlierRelease(t *testing.T) {
 	testMigration(t, open)
 	_, err = earlier.Exec(t.Context(), itsQuery)
 	require.ErrorContains(t, err, `column "version" does not exist`)
+}
+
+func TestAMigratedReplicaDropsWhatWasPrunedMeanwhile(t *testing.T) {
+	t.Parallel()
+	record, err := proto.Marshal(&pb.Issuance{IssuerId: "ca", Serial: []byte{1}, Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: "web1"}, Pruned: true})
+	require.NoError(t, err)
+	backend, err := boltAt(t)()
+	require.NoError(t, err)
+	require.NoError(t, backend.Update(t.Context(), storetest.Put("meta/format", "1", "issuance/ca/01", string(record), "holder/1/web1\x00ca/01", "\x01")))
+	db, err := state.Open(t.Context(), backend, time.Now)
+	require.NoError(t, err)
+	defer db.Close()
+	assert.Equal(t, map[string]string{"meta/format": "2"}, storetest.Contents(t, backend, ""))
 }
 
 func TestALongMigrationLosesNothingBetweenItsSteps(t *testing.T) {

@@ -115,7 +115,17 @@ func (v *View) HandedOver(frontend string) bool {
 	return string(v.r.Get(handedOverPrefix+frontend)) == v.Epoch().GetId()
 }
 
-// PutHandedOver notes, outside the log, that it has.
+// AwaitedHandOver returns an unrevoked frontend that has yet to do so, if there is one.
+func (v *View) AwaitedHandOver() string {
+	for _, frontend := range v.Holders(pb.Role_ROLE_FRONTEND) {
+		if last := LastCalling(v.IssuedTo(pb.Role_ROLE_FRONTEND, frontend)); last != nil && last.GetRevocation() == nil && !v.HandedOver(frontend) {
+			return frontend
+		}
+	}
+	return ""
+}
+
+// PutHandedOver notes, outside the log, that a frontend has handed over.
 func (tx *Tx) PutHandedOver(frontend string) {
 	tx.w.Put(handedOverPrefix+frontend, []byte(tx.Epoch().GetId()))
 }

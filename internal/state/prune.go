@@ -13,7 +13,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/state/skim"
 )
 
 const (
@@ -32,6 +31,10 @@ type Pruning struct {
 	Now, Horizon time.Time
 	// Admits reports whether a token can still let anybody in.
 	Admits func(*View, *pb.Token) bool
+	// MayFree reports whether a name may be freed without an admin.
+	MayFree func(v *View, name string) bool
+	// MemberTTL is the longest that a frontend's certificate lasts.
+	MemberTTL time.Duration
 	// Change commits one batch.
 	Change func(func(*Tx) error) error
 
@@ -68,7 +71,7 @@ func (p *Pruning) Run(ctx context.Context) error {
 	for _, table := range []struct {
 		prefix string
 		judge  verdict
-	}{{tokenPrefix, p.token}, {redemptionPrefix, redemptionVerdict}, {loginsPrefix, loginsVerdict}, {reservedPrefix, p.reservation}} {
+	}{{tokenPrefix, p.token}, {redemptionPrefix, redemptionVerdict}, {loginsPrefix, loginsVerdict}, {reservedPrefix, p.reservation}, {withdrawalPrefix, p.withdrawal}} {
 		if err := p.sweep(ctx, table.prefix, table.judge); err != nil {
 			return err
 		}
@@ -134,8 +137,11 @@ func (p *Pruning) certificate(v *View, key string, value []byte) func(*Tx) {
 	// An export has Puppet Server go on counting from there, so that no serial is used twice.
 	isCounter := bytes.Equal(i.GetSerial(), p.counters[i.GetIssuerId()])
 	host := v.Host(name)
-	var served x509.Certificate
-	if !skim.Certificate(host.GetCertificate(), &served) || !bytes.Equal(served.SerialNumber.Bytes(), i.GetSerial()) {
+	served, err := x509.ParseCertificate(host.GetCertificate())
+	if err != nil && host.GetCertificate() != nil {
+		return nil // It may be this one.
+	}
+	if err != nil || !bytes.Equal(served.SerialNumber.Bytes(), i.GetSerial()) {
 		// Of a name that an import left without a host, the revoked serials are what bars it.
 		if isCounter || host == nil && i.GetRevocation() != nil && v.HoldsSerials(name, p.Now) {
 			return nil
@@ -143,7 +149,7 @@ func (p *Pruning) certificate(v *View, key string, value []byte) func(*Tx) {
 		return forget
 	}
 	// A revoked name is barred until an admin cleans it.
-	if host.GetRevoked() || len(v.LiveCertificates(pb.Role_ROLE_AGENT, name, p.Horizon)) > 0 {
+	if host.GetRevoked() || len(v.LiveCertificates(pb.Role_ROLE_AGENT, name, p.Horizon)) > 0 || !p.MayFree(v, name) {
 		return nil
 	}
 	return func(tx *Tx) {
@@ -189,7 +195,7 @@ func (p *Pruning) token(v *View, key string, value []byte) func(*Tx) {
 	case t == nil || p.pools[strings.TrimPrefix(key, tokenPrefix)]:
 		return nil
 	case t.GetExpires().AsTime().Before(p.Horizon), ended != nil && ended.AsTime().Before(p.Horizon):
-		return func(tx *Tx) { tx.w.Delete(key) }
+		return deleting(key)
 	case ended == nil && p.Now.Before(t.GetExpires().AsTime()) && !p.Admits(v, t):
 		return func(tx *Tx) {
 			t.Ended = timestamppb.New(tx.Now())
@@ -211,7 +217,7 @@ func redemptionVerdict(v *View, key string, value []byte) func(*Tx) {
 			return nil
 		}
 	}
-	return func(tx *Tx) { tx.w.Delete(key) }
+	return deleting(key)
 }
 
 // loginsVerdict drops what is kept of an admin by identity with its last certificate, unless it bars JWTs.
@@ -219,12 +225,24 @@ func loginsVerdict(v *View, key string, value []byte) func(*Tx) {
 	if decode[pb.AdminLogins](v, key, value).GetRevoked() != nil || v.HasIssued(pb.Role_ROLE_ADMIN, strings.TrimPrefix(key, loginsPrefix)) {
 		return nil
 	}
-	return func(tx *Tx) { tx.w.Delete(key) }
+	return deleting(key)
 }
 
 func (p *Pruning) reservation(v *View, key string, _ []byte) func(*Tx) {
 	if !v.ReservedUntil(strings.TrimPrefix(key, reservedPrefix)).Before(p.Horizon) {
 		return nil
 	}
-	return func(tx *Tx) { tx.w.Delete(key) }
+	return deleting(key)
 }
+
+// withdrawal drops those of earlier epochs, and the rest once no frontend from before the restore can still call.
+func (p *Pruning) withdrawal(v *View, key string, _ []byte) func(*Tx) {
+	epoch := v.Epoch()
+	if strings.HasPrefix(key, withdrawalPrefix+epoch.GetId()+"/") && (v.OpenLossCount() > 0 || p.Horizon.Before(epoch.GetBegan().AsTime().Add(p.MemberTTL))) {
+		return nil
+	}
+	return deleting(key)
+}
+
+// deleting drops a key that is outside the log.
+func deleting(key string) func(*Tx) { return func(tx *Tx) { tx.w.Delete(key) } }

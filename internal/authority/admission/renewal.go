@@ -140,10 +140,8 @@ func checkNoLostRevocation(v *state.View, name string) error {
 	if v.Epoch() == nil {
 		return nil
 	}
-	for _, frontend := range v.Holders(pb.Role_ROLE_FRONTEND) {
-		if last := state.LastCalling(v.IssuedTo(pb.Role_ROLE_FRONTEND, frontend)); last != nil && last.GetRevocation() == nil && !v.HandedOver(frontend) {
-			return errkind.Conflict.Errorf("the authority was restored from a backup, and the frontend %s has yet to say which hosts were revoked after that; have an admin see `fleetpki status`, and try again", frontend)
-		}
+	if frontend := v.AwaitedHandOver(); frontend != "" {
+		return errkind.Conflict.Errorf("the authority was restored from a backup, and the frontend %s has yet to say which hosts were revoked after that; have an admin see `fleetpki status`, and try again", frontend)
 	}
 	if hasLoss(v, name, func(loss *pb.Loss) bool {
 		return loss.GetIssuance().GetRevocation() != nil && !v.Resolved(loss, time.Time{})

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 	"sync"
 	"time"
 
@@ -150,10 +151,10 @@ func (c *checksum) toggle(key string, value []byte) {
 	if value == nil {
 		return
 	}
-	h := sha256.New()
-	fmt.Fprintf(h, "%d %s", len(key), key)
-	h.Write(value)
-	subtle.XORBytes(c[:], c[:], h.Sum(nil))
+	// A first sync hashes millions of entries, and nearly all fit on the stack.
+	text := strconv.AppendInt(make([]byte, 0, 2048), int64(len(key)), 10)
+	sum := sha256.Sum256(append(append(append(text, ' '), key...), value...))
+	subtle.XORBytes(c[:], c[:], sum[:])
 }
 
 func storedChecksum(r store.Reader) (sum checksum) {
