@@ -9,6 +9,7 @@ import (
 	"iter"
 	"math/big"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -38,7 +39,9 @@ func IsLive(i *pb.Issuance, now time.Time) bool {
 	return i != nil && i.GetRevocation() == nil && !now.After(i.GetNotAfter().AsTime())
 }
 
-func serialKey(issuerID string, serial []byte) string { return fmt.Sprintf("%s/%x", issuerID, serial) }
+func serialKey(issuerID string, serial []byte) string {
+	return issuerID + "/" + hex.EncodeToString(serial)
+}
 
 // HolderRole returns the role among whose holders those of a role are kept. A viewer is among the admins,
 // so that one name is one person, who is listed, revoked and moved to a new CA as a whole.
@@ -49,7 +52,9 @@ func HolderRole(role pb.Role) pb.Role {
 	return role
 }
 
-func holderTable(role pb.Role) string { return fmt.Sprintf("%s%d/", issuedPrefix, HolderRole(role)) }
+func holderTable(role pb.Role) string {
+	return issuedPrefix + strconv.Itoa(int(HolderRole(role))) + "/"
+}
 
 // Issuance returns the record of a certificate.
 func (v *View) Issuance(issuerID string, serial []byte) *pb.Issuance {

@@ -2,9 +2,9 @@ package state
 
 import (
 	"encoding/binary"
-	"fmt"
 	"iter"
 	"slices"
+	"strconv"
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -75,9 +75,9 @@ const (
 // present is the value of an index entry.
 var present = []byte{1}
 
-func stateKey(s pb.State, name string) string { return fmt.Sprintf("%s%d/%s", statePrefix, s, name) }
+func stateKey(s pb.State, name string) string { return statePrefix + strconv.Itoa(int(s)) + "/" + name }
 
-func countKey(s pb.State) string { return fmt.Sprintf("%s%d", countPrefix, s) }
+func countKey(s pb.State) string { return countPrefix + strconv.Itoa(int(s)) }
 
 // Count returns how many names have something in a state.
 func (v *View) Count(s pb.State) uint64 { return v.number(countKey(s)) }

@@ -117,10 +117,10 @@ func (b *Buffer) Delete(key string) {
 }
 
 func (b *Buffer) set(key string, value []byte) {
-	if _, written := b.values[key]; !written {
+	before := len(b.values)
+	if b.values[key] = value; len(b.values) > before {
 		b.added = append(b.added, key)
 	}
-	b.values[key] = value
 	delete(b.quotes, key)
 }
 
