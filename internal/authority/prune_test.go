@@ -82,6 +82,7 @@ func testPruning(t *testing.T, database *postgres.URL) {
 		keys[name] = fleettest.NewKey(t)
 		r.enrolFor(name, keys[name], 7*day)
 	}
+	cleaned := r.must(func() (*x509.Certificate, error) { return certificateOf(r.Host(r.ctx, "cleaned")) }).SerialNumber.Text(16)
 	r.must(r.deciding(r.revoke, fleettest.Names("revoked"), changed))
 	_, err := r.Revoke(r.ctx, r.admin, fleettest.Names("leaked"), state.ReasonKeyCompromise)
 	require.NoError(t, err)
@@ -96,14 +97,15 @@ func testPruning(t *testing.T, database *postgres.URL) {
 
 	r.live(6)
 	r.renew("renewing", keys["renewing"])
-	r.live(30)
+	r.live(1)
+	r.live(29)
 	assert.Equal(t, []string{"cleaned", "gone", "leaked", "renewing", "renewing", "revoked", "sleeper"}, r.certified(), "all is within the grace")
 	r.renew("sleeper", keys["sleeper"])
-	revoked := keysOf(t, r.db, "revoked/")
+	assert.Contains(t, strings.Join(keysOf(t, r.db, "revoked/"), " "), cleaned)
 	r.live(2)
 	assert.Equal(t, []string{"leaked", "renewing", "revoked", "sleeper"}, r.certified())
 	assert.Equal(t, []string{"host/renewing", "host/revoked", "host/sleeper"}, keysOf(t, r.db, "host/"))
-	assert.Len(t, keysOf(t, r.db, "revoked/"), len(revoked)-1)
+	assert.NotContains(t, strings.Join(keysOf(t, r.db, "revoked/"), " "), cleaned)
 	assert.Equal(t, []string{"token/" + token.ID(later.PublicKey())}, keysOf(t, r.db, "token/", "redemption/", "reserved/"))
 	r.checkSound()
 

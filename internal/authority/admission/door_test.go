@@ -29,7 +29,7 @@ var doors = map[string][]string{
 		"admission.hold",
 		"admission.FinishRekey", // The gate has admitted the certificate that waited.
 		// These drop or revoke.
-		"authority.rejectHost", "authority.revokeHost", "state.FreeHost", "hierarchy.revokeUnder", "recovery.revokeAgain",
+		"authority.rejectHost", "authority.revokeHost", "state.FreeHost", "state.certificate", "hierarchy.revokeUnder", "recovery.revokeAgain",
 		// These record what was decided elsewhere.
 		"recovery.putOnRecord", "offline.putHost", "offline.mergeRequest",
 	},

@@ -58,7 +58,7 @@ func TestNothingIsToldThatTheStandbyCouldLack(t *testing.T) {
 	start := func(t *testing.T) (*DB, string) {
 		at := ordinary(t, primary, primary.NewDatabase())
 		db := open(t, at)
-		eventually(t, func() error { return db.Update(t.Context(), storetest.Put("k", "old", "meta/format", "1")) })
+		eventually(t, func() error { return db.Update(t.Context(), storetest.Put("k", "old", "meta/format", "2")) })
 		return db, at
 	}
 
