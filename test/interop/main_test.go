@@ -11,6 +11,8 @@
 //     skipped: puppet, puppetserver, puppetdb, salt, syndic, pepper, softhsm, opensc,
 //     slapd, chromium, promtool, haproxy, kubernetes.
 //   - FLEETPKI_INTEROP_BINARY names a binary to test instead of a fresh build.
+//   - FLEETPKI_INTEROP_DEPLOY=1 runs the tests named TestDeploy, which boot machines.
+//   - FLEETPKI_INTEROP_PACKAGES names a directory of packages for them, instead of a fresh build.
 //   - FLEETPKI_INTEROP_PUPPET8 names a Puppet 8 agent, if the one on PATH is older.
 //   - FLEETPKI_INTEROP_SCREENSHOTS names a directory for pictures of the console.
 //   - FLEETPKI_CHECKS names a directory, absolute or from the project's root, of
