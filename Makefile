@@ -57,7 +57,7 @@ PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/d
 PAM_PACKAGE := ./internal/api/saltapi/login
 
 .DEFAULT_GOAL := build
-.PHONY: build dist manual reference run demo test test-pam interop faults-short faults fuzz bench lint lint-python generate check-generated tools help
+.PHONY: build dist manual reference run demo test test-pam interop deployments faults-short faults fuzz bench lint lint-python generate check-generated tools help
 
 build: ## Build bin/fleetpki
 	go build -trimpath -buildvcs=auto -ldflags '$(STAMP)' -o bin/fleetpki ./cmd/fleetpki
@@ -82,6 +82,9 @@ test-pam: ## Run the login tests against the PAM library, whose headers they nee
 
 interop: $(NEED_NFPM) ## Run the tests against the Puppet and Salt found on PATH
 	go test -tags interop -count=1 -v -timeout 25m ./test/interop/...
+
+deployments: $(NEED_NFPM) ## Install the packages on throwaway machines, by hand and with Puppet and Salt; needs root
+	FLEETPKI_INTEROP_DEPLOY=1 go test -tags interop -count=1 -v -timeout 60m -run '^TestDeploy' ./test/interop
 
 faults-short: ## Kill, starve and damage the binary a few times
 	go test -tags faults -count=1 -v ./test/faults
