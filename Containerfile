@@ -1,5 +1,5 @@
 # UNBUILT: no container engine has run this file, and no test does.
-# The binary is static, so it has neither PAM nor PKCS#11. See docs/installing.md.
+# The binary is static, so it has neither PAM nor PKCS#11. See docs/production.md.
 FROM golang:1.26 AS build
 WORKDIR /src
 COPY go.mod go.sum ./

@@ -90,7 +90,7 @@ faults-short: ## Kill, starve and damage the binary a few times
 	go test -tags faults -count=1 -v ./test/faults
 
 SEED := 1
-faults: ## The same at length, for the figures in docs/faults.md; SEED chooses the mixed run's faults
+faults: ## The same at length; SEED chooses the mixed run's faults
 	go test -tags faults -count=1 -v -parallel 8 -timeout 45m ./test/faults -long -skip TestMixedFaults
 	go test -tags faults -count=1 -v -timeout 45m ./test/faults -long -run TestMixedFaults -seed $(SEED)
 	go test -count=1 ./internal/authority -run TestEachCommitFails -long

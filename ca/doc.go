@@ -9,4 +9,8 @@
 // both ways. So use this package's [ParseCertificate], [IssuedBy], [SameName] and
 // [VerifyPath] on anything that another CA may have made. For the same reason, CRLs and
 // OCSP responses are encoded here.
+//
+// Certificates and CRLs pass zlint's RFC 5280 checks, with three exceptions. A host's EC key has
+// keyEncipherment, which is Puppet's profile. A name may be longer than X.509 and DNS allow, as Puppet's
+// may. And the authority's URI name has no domain, so that no host can ask for it.
 package ca

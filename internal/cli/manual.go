@@ -19,7 +19,14 @@ import (
 const referencePreface = "<!-- Generated from the code by `make generate`. Do not edit. -->\n# Reference\n\n" +
 	"Every command and flag. `fleetpki COMMAND --help` and the man pages add examples.\n" +
 	"Where a table has keys, they go into the YAML file of `--config`. A flag wins over\n" +
-	"a variable, and a variable over the file.\n\n"
+	"a variable, and a variable over the file.\n\n" + exitStatuses
+
+const exitStatuses = "## Exit statuses\n\n| Status | Meaning |\n|---|---|\n" +
+	"| 0 | The command succeeded. `status` exits 0 whatever it lists, and `doctor` if it finds only warnings. |\n" +
+	"| 1 | It failed, a decision is recorded but not in force everywhere, or `doctor` found a fault or could not run a check. |\n" +
+	"| 2 | The usage or the settings are wrong. Under systemd this includes a wrong PKCS#11 PIN, and the service is not restarted. |\n" +
+	"| 64 | The usage of `salt-key` is wrong, as in Salt. |\n\n" +
+	"Results go to standard output, and errors and progress to standard error.\n\n"
 
 var environment = []cmdline.Variable{
 	{Name: "FLEETPKI_DIR", Meaning: "as --dir. Without either, a user who cannot read the directory under /var/lib gets one of that name in their own configuration directory, such as ~/.config"},

@@ -1,9 +1,11 @@
 package cli
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -118,6 +120,31 @@ func TestManualLinksResolve(t *testing.T) {
 			}
 		}
 	}
+}
+
+// Comments, messages, alert rules and packaging name pages by their path from the project's root.
+func TestPagesThatTheSourceNamesExist(t *testing.T) {
+	pages, mentions := manualPages(t), 0
+	mention := regexp.MustCompile(`\b(docs/[\w-]+\.md)(?:#([\w-]+))?`)
+	require.NoError(t, filepath.WalkDir("../..", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() && slices.Contains([]string{".git", ".run", ".tools", "bin", "dist"}, entry.Name()) {
+			return fs.SkipDir
+		}
+		if err != nil || !entry.Type().IsRegular() {
+			return err
+		}
+		text, err := os.ReadFile(path)
+		if !bytes.Contains(text, []byte("docs/")) {
+			return err
+		}
+		for _, match := range mention.FindAllStringSubmatch(string(text), -1) {
+			mentions++
+			page, exists := pages[filepath.Join("../..", match[1])]
+			assert.True(t, exists && (match[2] == "" || slices.Contains(anchors(page), match[2])), "%s names %s", path, match[0])
+		}
+		return err
+	}))
+	assert.Positive(t, mentions)
 }
 
 func anchors(page manualtest.Page) (all []string) {

@@ -1,8 +1,17 @@
 //go:build faults && linux
 
 // Package faults kills, starves and damages the fleetpki binary on loopback, and
-// holds it to what it had acknowledged. Run it with `make faults-short`, or with
-// `make faults` for the figures in docs/faults.md.
+// holds it to what it had acknowledged. Run it with `make faults-short`, or at length
+// with `make faults`. It needs PostgreSQL and OpenSSL, and root for a tmpfs.
+//
+// Clients enrol, revoke and clean while things break. They keep a ledger of what was acknowledged,
+// and retry nothing. Afterwards each name must be in its last acknowledged state or in one asked for
+// since, each certificate that was served must be revocable, `audit verify` and `doctor` must pass,
+// and no server may have served an older CRL than before. The mixed run overlaps faults that a seed
+// chooses, has OpenSSL judge each ready frontend's CRLs, and fails unless the fleet makes progress.
+//
+// A kill leaves the kernel's cache whole, so it is no power cut. PostgreSQL's own disk is never full,
+// since a trigger fails its commits instead, and the Salt masters are simulated.
 //
 // FLEETPKI_CHECKS names a directory, absolute or from the project's root, that
 // holds the source of caload. That independent client then adds its load and its verdict.

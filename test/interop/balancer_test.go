@@ -25,7 +25,7 @@ const balancerAddress = "127.0.0.9"
 // balance starts HAProxy with the manual's lines, and returns its port once its health check has passed.
 func balance(t *testing.T, target, header string, checksHTTP bool) int {
 	t.Helper()
-	page, err := manualtest.Read("../../docs/compilers.md")
+	page, err := manualtest.Read("../../docs/haproxy.md")
 	require.NoError(t, err)
 	block := page.Blocks[slices.IndexFunc(page.Blocks, func(b manualtest.Block) bool { return b.Language == "haproxy" })]
 	lines := slices.DeleteFunc(block.Lines, func(line string) bool {

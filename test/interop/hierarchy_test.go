@@ -40,6 +40,9 @@ func (c *tally) add(outcome string) {
 }
 
 // A failed hierarchy logs how it was made. To repeat it, pass -seed with its number and -hierarchies 1.
+//
+// Of seeds 1 to 1,000, only 654 is known to fail. Two of its CAs have name constraints, and Java 17 drops
+// the second of two permitted domains when it merges them, so it refuses a name of ours that OpenSSL takes.
 func TestOpenSSLAndJavaAgreeWithUsUnderAnyHierarchy(t *testing.T) {
 	t.Parallel()
 	needPrograms(t, "openssl", "java")

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Every step here is one of docs/ca-life-cycle.md.
+// Every step here is one of docs/rotation.md.
 func TestAgentsOutliveExtensionAndRotation(t *testing.T) {
 	t.Parallel()
 	need(t, "puppet")

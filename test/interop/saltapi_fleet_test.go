@@ -64,7 +64,7 @@ func TestSaltAPIReachesTheWholeFleet(t *testing.T) {
 // manualBlock returns the file that the manual shows in a block whose first line is a comment with its path.
 func manualBlock(t *testing.T, path string) string {
 	t.Helper()
-	match := regexp.MustCompile("(?s)\n(?:# |{# )" + regexp.QuoteMeta(path) + "[^\n]*\n(.*?)```").FindStringSubmatch(readFile(t, "../../docs/salt-api-hooks.md"))
+	match := regexp.MustCompile("(?s)\n(?:# |{# )" + regexp.QuoteMeta(path) + "[^\n]*\n(.*?)```").FindStringSubmatch(readFile(t, "../../docs/salt-api.md"))
 	require.NotNil(t, match, path)
 	return match[1]
 }

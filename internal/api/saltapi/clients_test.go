@@ -111,8 +111,7 @@ func TestTheManualsDeployScript(t *testing.T) {
 		}
 		slowMaster(w, r)
 	})
-	access, _, _ := strings.Cut(block("yaml"), "upstream:")
-	a := startAPI(t, strings.Replace(access, "    deploy:", "    alice: ['@key']\n    bob:", 1)+master)
+	a := startAPI(t, strings.Replace(block("yaml"), "    deploy:", "    alice: ['@key']\n    bob:", 1)+master)
 	a.offer("web1", "db1")
 	a.wheel(a.login("alice"), "fun: key.accept, match: '*'")
 	script := strings.NewReplacer("ca.example.com:8000", a.address, "ca.pem", filepath.Join(a.dir, "ca.pem"), "=deploy", "=bob", "sleep 5", ":").Replace(block("bash"))

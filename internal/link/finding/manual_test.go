@@ -13,12 +13,9 @@ import (
 )
 
 func TestTheManualHasEveryCode(t *testing.T) {
-	var manual string
-	for _, page := range []string{"findings.md", "salt-api-upstream.md"} {
-		text, err := os.ReadFile(filepath.Join("../../../docs", page))
-		require.NoError(t, err)
-		manual += string(text)
-	}
+	page, err := os.ReadFile("../../../docs/findings.md")
+	require.NoError(t, err)
+	manual := string(page)
 	declared, codes := regexp.MustCompile(`Code: +"([a-z-]+)", Level:`), 0
 	for _, dir := range []string{"../../../cmd", "../../../internal", "../../../proxy"} {
 		require.NoError(t, filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {

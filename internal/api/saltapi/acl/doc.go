@@ -1,6 +1,6 @@
 // Package acl decides what a salt-api user may run, from external_auth rules in Salt's syntax.
 // The masters see one service account, so this is the only check of each user's rights.
-// docs/salt-api-acl.md is the reference.
+// docs/salt-api-access.md is the reference.
 //
 // [Load] parses the rules once into a [Policy], which never changes. It refuses a malformed
 // rule, and review.go refuses or warns about a dangerous one. [Policy.For] picks the [Rights]

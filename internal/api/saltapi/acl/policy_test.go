@@ -165,7 +165,7 @@ func TestTypicalUsers(t *testing.T) {
 }
 
 func TestManualsExample(t *testing.T) {
-	page, err := os.ReadFile("../../../../docs/salt-api-acl.md")
+	page, err := os.ReadFile("../../../../docs/salt-api-access.md")
 	require.NoError(t, err)
 	_, example, _ := strings.Cut(string(page), "```yaml")
 	example, _, _ = strings.Cut(example, "```")
