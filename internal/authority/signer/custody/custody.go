@@ -10,9 +10,11 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"syscall"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
+	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
@@ -181,7 +183,14 @@ func (k *Keys) Generate(keyType ca.KeyType, label string) (crypto.Signer, error)
 }
 
 // Save makes a key durable under a name that is safe in a path.
-func (k *Keys) Save(name string, key crypto.Signer) error { return k.write(Path(k.dir, name), key) }
+func (k *Keys) Save(name string, key crypto.Signer) error {
+	err := k.write(Path(k.dir, name), key)
+	if errors.Is(err, syscall.EROFS) {
+		// That is no fault: authorities in containers share their keys as a secret that is mounted.
+		return errkind.Conflict.Errorf("this needs a new key, but %s is read-only; do it at an authority whose keys/ can be written, and then copy the new file to the others", k.dir.SigningKeys())
+	}
+	return err
+}
 
 func (k *Keys) write(path string, key crypto.Signer) error {
 	if held, ok := key.(*tokenKey); ok {
