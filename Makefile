@@ -6,6 +6,7 @@ GOLANGCI_LINT_VERSION      := v2.12.2
 NFPM_VERSION               := v2.48.0
 PROTOC_GEN_GO_VERSION      := v1.36.12
 PROTOC_GEN_GO_GRPC_VERSION := v1.6.2
+UMOCI_VERSION              := v0.6.0
 # These check the Salt extension. They come from conda-forge, or else from pip.
 RUFF_VERSION               := 0.16.9
 MYPY_VERSION               := 2.3.0
@@ -18,6 +19,7 @@ GOLANGCI_LINT := .tools/golangci-lint@$(GOLANGCI_LINT_VERSION)
 GEN_GO        := .tools/protoc-gen-go@$(PROTOC_GEN_GO_VERSION)
 GEN_GRPC      := .tools/protoc-gen-go-grpc@$(PROTOC_GEN_GO_GRPC_VERSION)
 PINNED_NFPM   := .tools/nfpm@$(NFPM_VERSION)
+PINNED_UMOCI  := .tools/umoci@$(UMOCI_VERSION)
 PYTHON_LINT   := .tools/python@$(RUFF_VERSION)+$(MYPY_VERSION)
 
 $(BUF):           PACKAGE := github.com/bufbuild/buf/cmd/buf
@@ -33,12 +35,17 @@ GIT_VERSION = $(shell git describe --tags --exact-match --match 'v[0-9]*' 2>/dev
 RELEASE := $(if $(shell test -f .git && echo linked),$(GIT_VERSION))
 STAMP   := -X github.com/fleetpki/fleetpki/internal/base/version.release=$(RELEASE)
 
-# What `make dist` builds, and where. NFPM replaces the pinned tool, by an absolute path or a name on PATH.
+# What `make dist` builds, and where. NFPM and UMOCI replace the pinned tools, by an absolute path or a name on PATH.
 FORMATS   := deb rpm
 PLATFORMS := linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64
+IMAGES    := $(filter linux/%,$(PLATFORMS))
 DIST      := dist
 NFPM      ?=
 NEED_NFPM := $(if $(NFPM),,$(if $(FORMATS),$(PINNED_NFPM)))
+UMOCI      ?=
+NEED_UMOCI := $(if $(UMOCI),,$(if $(IMAGES),$(PINNED_UMOCI)))
+# The CAs that an image trusts. The system's own bundle would bring along those that were added to this machine.
+IMAGE_ROOTS := /usr/share/ca-certificates/mozilla/*.crt
 
 # The linter's cache stores absolute paths, so results from another checkout of the same
 # code would come back without their exclusions. Each checkout therefore has its own.
@@ -62,8 +69,9 @@ PAM_PACKAGE := ./internal/api/saltapi/login
 build: ## Build bin/fleetpki
 	go build -trimpath -buildvcs=auto -ldflags '$(STAMP)' -o bin/fleetpki ./cmd/fleetpki
 
-dist: $(NEED_NFPM) ## Build packages and static archives into dist; FORMATS and PLATFORMS narrow them
+dist: $(NEED_NFPM) $(NEED_UMOCI) ## Build packages, static archives and OCI images into dist; FORMATS, PLATFORMS and IMAGES narrow them
 	FORMATS="$(FORMATS)" PLATFORMS="$(PLATFORMS)" DIST="$(DIST)" STAMP="$(STAMP)" \
+	IMAGES="$(IMAGES)" IMAGE_ROOTS="$(IMAGE_ROOTS)" UMOCI="$(or $(UMOCI),$(TOOLS)/umoci)" \
 	NFPM="$(or $(NFPM),$(TOOLS)/nfpm)" PAM_HEADERS="$(PAM_HEADERS)" packaging/dist.sh
 
 PORT := 8140
@@ -83,7 +91,7 @@ test-pam: ## Run the login tests against the PAM library, whose headers they nee
 interop: $(NEED_NFPM) ## Run the tests against the Puppet and Salt found on PATH
 	go test -tags interop -count=1 -v -timeout 25m ./test/interop/...
 
-deployments: $(NEED_NFPM) ## Install the packages on throwaway machines, by hand and with Puppet and Salt; needs root
+deployments: $(NEED_NFPM) $(NEED_UMOCI) ## Deploy on throwaway machines, by hand and with Puppet, Salt and Helm; needs root
 	FLEETPKI_INTEROP_DEPLOY=1 go test -tags interop -count=1 -v -timeout 60m -run '^TestDeploy' ./test/interop
 
 faults-short: ## Kill, starve and damage the binary a few times
@@ -132,7 +140,7 @@ check-generated: manual $(BUF) $(GEN_GO) $(GEN_GRPC) ## Fail if the reference or
 		echo "api/proto is out of date; run 'make generate' and commit the result" >&2; exit 1; \
 	fi
 
-tools: $(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC) $(PINNED_NFPM) $(PYTHON_LINT) ## Install the pinned tools into .tools
+tools: $(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC) $(PINNED_NFPM) $(PINNED_UMOCI) $(PYTHON_LINT) ## Install the pinned tools into .tools
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -140,6 +148,13 @@ help: ## List these targets
 $(BUF) $(GOLANGCI_LINT) $(GEN_GO) $(GEN_GRPC) $(PINNED_NFPM):
 	GOBIN="$(TOOLS)" go install $(PACKAGE)@$(lastword $(subst @, ,$@))
 	@rm -f $(firstword $(subst @, ,$@))@* && touch $@
+
+# Its go.mod has a replace directive, which `go install` takes only from inside the module.
+$(PINNED_UMOCI): MODULE := github.com/opencontainers/umoci@$(UMOCI_VERSION)
+$(PINNED_UMOCI):
+	go mod download $(MODULE)
+	GOBIN="$(TOOLS)" go -C "$$(go list -m -f '{{.Dir}}' $(MODULE))" install -mod=readonly -buildvcs=false ./cmd/umoci
+	@rm -f .tools/umoci@* && touch $@
 
 $(PYTHON_LINT):
 	rm -rf .tools/python .tools/python@*
