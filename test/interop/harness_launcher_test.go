@@ -48,6 +48,12 @@ serverport = %d
 // launch runs the packaged server, with the packaged access rules, on loopback.
 func (p *puppetServer) launch(t *testing.T, service string, behindFrontend bool) {
 	t.Helper()
+	p.start(t, "java", p.javaArgs(t, service, behindFrontend)...)
+}
+
+// javaArgs writes the server's settings, and returns the arguments that start it with them.
+func (p *puppetServer) javaArgs(t *testing.T, service string, behindFrontend bool) []string {
+	t.Helper()
 	services := readFile(t, packagedConfig+"/services.d/bootstrap.cfg") + "\n" + readFile(t, packagedConfig+"/services.d/ca.cfg")
 	services = strings.ReplaceAll(analyticsService.ReplaceAllString(services, ""), caService, service)
 	for _, name := range []string{"conf.d/auth.conf", "conf.d/web-routes.conf"} {
@@ -63,12 +69,13 @@ func (p *puppetServer) launch(t *testing.T, service string, behindFrontend bool)
 	writeFile(t, p.dir, "conf.d/test.conf", string(text))
 	require.NoError(t, os.MkdirAll(p.path("tmp"), 0o700))
 
-	p.start(t, "java",
+	return []string{
 		// The server lives for a minute, so a quick start beats peak speed.
 		"-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx1g",
-		"-Djava.io.tmpdir="+p.path("tmp"), "-Djruby.lib=/usr/share/jruby/lib",
+		"-Djava.io.tmpdir=" + p.path("tmp"), "-Djruby.lib=/usr/share/jruby/lib",
 		"-jar", packagedJar, "--config", p.path("conf.d"), "--restart-file", p.path("run/restart"),
-		"--bootstrap-config", writeFile(t, p.dir, "services.cfg", services))
+		"--bootstrap-config", writeFile(t, p.dir, "services.cfg", services),
+	}
 }
 
 func (p *puppetServer) settings(t *testing.T, behindFrontend bool) settings {

@@ -34,13 +34,14 @@ var programs = map[string][]string{
 	"promtool":     {"promtool"},
 	"haproxy":      {"haproxy"},
 	"kubernetes":   {"kube-apiserver", "etcd", "openssl", "curl", "jq"},
+	"helm":         {"helm"},
 	"pepper":       {"salt-pepper"},
 	"syndic":       {"salt-syndic"},
 	"salt":         {"salt-master", "salt-minion", "salt", "salt-call"},
 }
 
 // versionFlags are for the products that do not know --version.
-var versionFlags = map[string]string{"opensc": "--info", "slapd": "-VV", "haproxy": "-v"}
+var versionFlags = map[string]string{"opensc": "--info", "slapd": "-VV", "haproxy": "-v", "helm": "version"}
 
 // skipped maps the name of a test to the reason.
 var skipped sync.Map

@@ -9,7 +9,7 @@
 //
 //   - FLEETPKI_INTEROP_REQUIRE lists, with commas, the products that may not be
 //     skipped: puppet, puppetserver, puppetdb, salt, syndic, pepper, softhsm, opensc,
-//     slapd, chromium, promtool, haproxy, kubernetes.
+//     slapd, chromium, promtool, haproxy, kubernetes, helm.
 //   - FLEETPKI_INTEROP_BINARY names a binary to test instead of a fresh build.
 //   - FLEETPKI_INTEROP_DEPLOY=1 runs the tests named TestDeploy, which boot machines.
 //   - FLEETPKI_INTEROP_PACKAGES names a directory of packages for them, instead of a fresh build.

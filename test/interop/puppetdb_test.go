@@ -4,7 +4,6 @@ package interop
 
 import (
 	"fmt"
-	"io"
 	"net"
 	"net/url"
 	"os"
@@ -172,22 +171,7 @@ func databaseOverTCP(t *testing.T) string {
 	socket := filepath.Join(database.Query().Get("host"), ".s.PGSQL."+database.Query().Get("port"))
 	listener, err := net.Listen("tcp", loopback(freePort(t)))
 	require.NoError(t, err)
-	t.Cleanup(func() { _ = listener.Close() })
-	pass := func(to, from net.Conn) {
-		defer to.Close()
-		_, _ = io.Copy(to, from)
-	}
-	go func() {
-		for client, err := listener.Accept(); err == nil; client, err = listener.Accept() {
-			server, err := net.Dial("unix", socket)
-			if err != nil {
-				_ = client.Close()
-				continue
-			}
-			go pass(server, client)
-			go pass(client, server)
-		}
-	}()
+	relay(t, listener, func() (net.Conn, error) { return net.Dial("unix", socket) })
 	return "//" + listener.Addr().String() + database.Path
 }
 

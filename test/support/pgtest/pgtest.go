@@ -42,6 +42,8 @@ type Server struct {
 	account  *syscall.SysProcAttr
 	running  *exec.Cmd
 	frozen   []int
+	// host is where it also listens over TCP, if anywhere.
+	host string
 }
 
 // Start makes and starts a server. If none is installed it skips the test, or
@@ -148,7 +150,7 @@ func (s *Server) Restart() {
 	log, err := os.Create(s.path("log"))
 	require.NoError(s.t, err)
 	defer log.Close()
-	cmd := s.command("postgres", "-k", s.dir, "-p", "5432", "-c", "listen_addresses=", "-c", "shared_buffers=32MB",
+	cmd := s.command("postgres", "-k", s.dir, "-p", "5432", "-c", "listen_addresses="+s.host, "-c", "shared_buffers=32MB",
 		"-c", "synchronous_commit=off", "-c", "wal_writer_delay=10s")
 	cmd.Stderr = log
 	require.NoError(s.t, cmd.Start())
@@ -157,6 +159,18 @@ func (s *Server) Restart() {
 		output, _ := os.ReadFile(log.Name())
 		require.FailNow(s.t, "PostgreSQL did not start", "%s", output)
 	}
+}
+
+// ServeTLS restarts the server, which then also listens at port 5432 of host, with a key and its certificate in PEM.
+func (s *Server) ServeTLS(host, key, certificate string) {
+	s.t.Helper()
+	require.NoError(s.t, os.WriteFile(s.path("data/server.key"), []byte(key), 0o600))
+	require.NoError(s.t, os.WriteFile(s.path("data/server.crt"), []byte(certificate), 0o600))
+	_, err := unprivileged(s.path("data/server.key"), s.path("data/server.crt"))
+	require.NoError(s.t, err)
+	s.Exec("ALTER SYSTEM SET ssl = on")
+	s.host = host
+	s.Restart()
 }
 
 // NewDatabase returns the URL of a new, empty database. It lists the other servers after this one.
