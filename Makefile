@@ -64,7 +64,7 @@ PAM_HEADERS = $(shell echo | $$(go env CC) -E -include security/pam_appl.h - >/d
 PAM_PACKAGE := ./internal/api/saltapi/login
 
 .DEFAULT_GOAL := build
-.PHONY: build dist manual reference run demo test test-pam interop deployments faults-short faults fuzz bench lint lint-python generate check-generated tools help
+.PHONY: build dist manual reference run demo test test-pam interop deployments faults-short faults fuzz bench lint lint-python lint-puppet generate check-generated tools help
 
 build: ## Build bin/fleetpki
 	go build -trimpath -buildvcs=auto -ldflags '$(STAMP)' -o bin/fleetpki ./cmd/fleetpki
@@ -116,7 +116,12 @@ bench: build ## Measure the speed targets, also into bin/bench.json; BENCHFLAGS=
 lint-python: $(PYTHON_LINT) ## Run ruff and mypy on the Salt extension
 	cd integrations/salt && PATH="$(TOOLS)/python/bin:$$PATH" && ruff check && ruff format --diff && mypy
 
-lint: lint-python $(GOLANGCI_LINT) $(BUF) ## Run those, go vet, golangci-lint and buf lint
+lint-puppet: ## Run Puppet's parser and puppet-lint on the Puppet module, if both are on PATH
+	@cd integrations/puppet && if command -v puppet >/dev/null && command -v puppet-lint >/dev/null; then set -ex; \
+		puppet parser validate --strict=error manifests types functions; puppet epp validate templates/*; puppet-lint --relative --fail-on-warnings .; \
+	else echo "no puppet or no puppet-lint: the Puppet module is not linted" >&2; fi
+
+lint: lint-python lint-puppet $(GOLANGCI_LINT) $(BUF) ## Run those, go vet, golangci-lint and buf lint
 	go vet -tags interop,faults ./...
 	.tools/golangci-lint run --build-tags interop,faults ./...
 	$(if $(filter 1,$(PAM_HEADERS)),.tools/golangci-lint run --build-tags pam $(PAM_PACKAGE),@echo "no PAM headers or no cgo: the pam tag is not linted" >&2)
