@@ -28,7 +28,7 @@ archive() (
   echo "building $name" >&2
   mkdir "$work/$name"
   build "$work/$name/fleetpki$(go env GOEXE)"
-  cp -R "$stage"/{LICENSE,*.md,docs,packaging,man1,completions} "$work/$name"
+  cp -R "$stage"/{LICENSE,*.md,docs,integrations,packaging,man1,completions} "$work/$name"
   cd "$work"
   if [[ $GOOS == windows ]]; then
     zip -qrX "$out/$name.zip" "$name"
@@ -103,6 +103,9 @@ read -r _ version _ < <("$stage/fleetpki" version)
 [[ $version == v[0-9]* ]] || die "the version would be $version; build in a Git clone, or pass one such as RELEASE=v1.2.3"
 
 cp -R LICENSE README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md docs packaging/{nfpm.yaml,config,scripts,systemd} "$stage"
+# What deploys fleetpki comes with it. The Salt extension is in the binary.
+cp -R integrations "$stage"
+rm -r "$stage/integrations/salt"
 # The manual links to the rules by this path.
 mkdir -p "$stage/packaging/prometheus"
 cp packaging/prometheus/alerts.yml "$stage/packaging/prometheus"

@@ -23,6 +23,7 @@ contents:
   - { src: completions/fleetpki.zsh, dst: /usr/share/zsh/site-functions/_fleetpki, packager: rpm }
   - { src: "*.md", dst: /usr/share/doc/fleetpki/ }
   - { src: packaging, dst: /usr/share/doc/fleetpki/packaging, type: tree }
+  - { src: integrations, dst: /usr/share/doc/fleetpki/integrations, type: tree }
   - { src: docs, dst: /usr/share/doc/fleetpki/docs, type: tree }
   - { src: LICENSE, dst: /usr/share/doc/fleetpki/copyright, packager: deb }
   - { src: LICENSE, dst: /usr/share/licenses/fleetpki/LICENSE, type: license, packager: rpm }

@@ -60,6 +60,7 @@ func TestPackage(t *testing.T) {
 		assert.ElementsMatch(t, []string{"/etc/fleetpki/authority.yaml", "/etc/fleetpki/frontend.yaml"},
 			strings.Fields(run(t, "dpkg-deb", "--info", debs[0], "conffiles").ok(t)))
 		assert.NoDirExists(t, root+"/var")
+		assert.FileExists(t, root+"/usr/share/doc/fleetpki/integrations/puppet/manifests/compiler.pp")
 		assert.FileExists(t, root+"/usr/share/man/man1/fleetpki-serve.1.gz")
 		assert.FileExists(t, root+"/usr/share/bash-completion/completions/fleetpki")
 	})
