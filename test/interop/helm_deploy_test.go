@@ -171,7 +171,7 @@ func TestDeployChartWithAnImportedCAAndSalt(t *testing.T) {
 	n.shell(t, inAuthority+`store forget "$(hostname):$PWD/ca"`).ok(t)
 
 	m := configureMaster(t, "salt", "0.0.0.0", 4506, settings{
-		"user": nil, "root_dir": "/tmp", "log_file": "/tmp/log", "master_sign_pubkey": true, "master_use_pubkey_signature": true,
+		"user": nil, "root_dir": "/srv/fleetpki", "log_file": "/srv/fleetpki/log", "master_sign_pubkey": true, "master_use_pubkey_signature": true,
 		"pki_dir": "/srv/fleetpki/pki", "cachedir": "/srv/fleetpki/cache", "sock_dir": "/srv/fleetpki/sock",
 	})
 	n.images["salt"] = hostImage(t, []string{"salt-master", "-c", "/config", "--user", "server"})
@@ -190,7 +190,7 @@ func TestDeployChartWithAnImportedCAAndSalt(t *testing.T) {
 		kubectl create configmap salt --from-file `+filepath.Join(m.dir, "master")+"\n"+helmUpgrade+"--values frontends.yaml").ok(t)
 	n.replacePod(t, "fleetpki-pool-1", "kubectl delete pod fleetpki-pool-1")
 	n.await(t, "the master's key to be signed", func() bool {
-		return strings.Contains(n.shell(t, inAuthority+"master list --json").ok(t), `"signed": true`)
+		return strings.Contains(n.shell(t, inAuthority+"master list --json").ok(t), `"signed":true`)
 	})
 
 	minion := configureSalt(t, "minion", "web1", settings{"master": n.addresses["fleetpki-salt"], "verify_master_pubkey_sign": true, "always_verify_signature": true})
