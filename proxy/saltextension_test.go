@@ -3,6 +3,8 @@
 package proxy_test
 
 import (
+	"crypto/rand"
+	"crypto/rsa"
 	"encoding/json"
 	"fmt"
 	"net"
@@ -16,7 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/fleetpki/fleetpki/integrations/salt"
+	"github.com/fleetpki/fleetpki/internal/salt/saltsetup"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
+	"github.com/fleetpki/fleetpki/test/support/saltwiretest"
 )
 
 // startExtended gives the master a cachedir that is short enough for the path of a socket.
@@ -240,4 +244,37 @@ func TestWheelCallsListWaitingKeysAndAskTheAuthority(t *testing.T) {
 	writeFile(t, f.pki("minions_pre/late"), fleettest.SaltKey(t, 4))
 	assert.ElementsMatch(t, []string{"minions/asg-1", "minions_pre/db1", "minions_pre/late"}, f.listKeys("*"))
 	assert.NotEmpty(t, f.callWheel(`{"call": "decide", "requests": [{"action": "delete", "id": "asg-1"}]}`).Error)
+}
+
+func TestAMasterIsReportedAsUnprovenUntilItAnswersAndRunsItsEngine(t *testing.T) {
+	t.Parallel()
+	f := startExtended(t, fleettest.StartAuthority(t), "fe1")
+	f.stop()
+	key, err := rsa.GenerateKey(rand.Reader, 2048)
+	require.NoError(t, err)
+	_, port, _ := net.SplitHostPort(saltwiretest.Start(t, saltwiretest.Config{Key: key, State: saltwiretest.Rejected}).Address)
+	f.config.SaltConfig = filepath.Join(t.TempDir(), "master")
+	writeFile(t, f.config.SaltConfig, fmt.Sprintf("pki_dir: %q\ncachedir: %q\ninterface: 127.0.0.1\nret_port: %s\n", f.config.SaltPKIDir, f.config.SaltCacheDir, port))
+	files, err := saltsetup.Files(f.config.SaltConfig)
+	require.NoError(t, err)
+	for _, file := range files {
+		require.NoError(t, file.Install())
+	}
+	f.restart()
+	await := func(what string, unanswered, withoutEngine bool) {
+		t.Helper()
+		eventually(t, what, func() bool {
+			master := f.saltMaster()
+			return master != nil && master.GetUnanswered() == unanswered && master.GetWithoutEngine() == withoutEngine
+		})
+	}
+
+	await("an answer", false, true)
+	leave := (&engine{}).joinStale(f)
+	assert.True(t, f.saltMaster().GetWithoutEngine(), "an engine of another release does not count")
+	leave()
+	(&engine{}).join(f, salt.Digest())
+	await("the engine", false, false)
+	f.master.Stop()
+	await("the answer to be forgotten", true, false)
 }

@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -18,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/doctor"
 	"github.com/fleetpki/fleetpki/internal/cli/doctor/puppetdoctor"
@@ -38,11 +40,16 @@ them. With a frontend's --dir it asks that frontend, and needs no authority. Its
 commands run on a host, and work without fleetpki too. It changes nothing, and
 exits 1 if it finds a fault, or if a check could not run.
 
+After a start, --wait asks again until all is well. With a frontend's --dir, its Salt
+master must then also have answered a request, and run the extension if it has that.
+
 Examples:
   fleetpki doctor
+  fleetpki doctor --dir /var/lib/fleetpki-frontend --wait 5m
   fleetpki doctor puppet --server puppet.example.com:8140
   fleetpki doctor salt --master salt.example.com:4506 --pki-dir /etc/salt/pki/minion --name web1`,
 		Subcommands: []*cli.Command{doctorPuppetCommand(), doctorSaltCommand()},
+		Flags:       []cli.Flag{cmdline.Flag("wait", "", "ask again for up to `DURATION`, until all is well", display.ParseDuration)},
 		Action:      doctorFleet,
 	}
 }
@@ -93,8 +100,19 @@ func whilePropagating(ask func() (done bool)) {
 }
 
 func doctorFleet(c *cli.Context) error {
+	deadline := time.Now().Add(cmdline.Value[time.Duration](c, "wait"))
+	for {
+		findings := diagnoseFleet(c)
+		well := !slices.ContainsFunc(findings, func(f doctor.Finding) bool { return !f.OK })
+		if well || !time.Now().Before(deadline) || !flow.Sleep(c.Context, min(time.Second, time.Until(deadline))) {
+			return printDiagnosis(c, findings)
+		}
+	}
+}
+
+func diagnoseFleet(c *cli.Context) []doctor.Finding {
 	if dir, ok := frontendDir(c); ok {
-		return doctorFrontend(c, dir)
+		return diagnoseFrontend(c, dir)
 	}
 	var status *pb.StatusResponse
 	if err := asAdmin(c, func(admin pb.AdminServiceClient) (err error) {
@@ -106,14 +124,14 @@ func doctorFleet(c *cli.Context) error {
 	}); err != nil {
 		cause, fix := errkind.CauseAndFix(err)
 		fix = cmp.Or(fix, "see that `fleetpki serve` runs, and its database if it has one, and that --dir is an admin's")
-		return printDiagnosis(c, []doctor.Finding{
+		return []doctor.Finding{
 			doctor.LevelFault.Found("authority", cause, fix+"; to examine a host instead, run `fleetpki doctor puppet` or `fleetpki doctor salt`"),
-		})
+		}
 	}
-	return printDiagnosis(c, doctor.Fleet(status, time.Now()))
+	return doctor.Fleet(status, time.Now())
 }
 
-func doctorFrontend(c *cli.Context, dir datadir.Dir) error {
+func diagnoseFrontend(c *cli.Context, dir datadir.Dir) []doctor.Finding {
 	var own *pb.OwnStatus
 	var failure *pb.HealthFinding
 	whilePropagating(func() bool {
@@ -122,9 +140,12 @@ func doctorFrontend(c *cli.Context, dir datadir.Dir) error {
 		return len(own.GetFindings()) == 0 || own.GetFindings()[0].GetCode() != finding.NotInForce
 	})
 	if failure != nil {
-		return printDiagnosis(c, doctor.Verdicts(failure))
+		return doctor.Verdicts(failure)
 	}
-	return printDiagnosis(c, doctor.Frontend(own))
+	if unproven := doctor.Unproven(own); c.IsSet("wait") && len(unproven) > 0 {
+		return append(doctor.Verdicts(own.GetFindings()...), unproven...)
+	}
+	return doctor.Frontend(own)
 }
 
 func doctorPuppetCommand() *cli.Command {

@@ -87,6 +87,24 @@ func Frontend(own *pb.OwnStatus) []Finding {
 	return []Finding{LevelOK.Found("frontend", cause).about(own.GetName())}
 }
 
+// Unproven returns what a frontend has yet to see of its Salt master. The frontend
+// itself keeps quiet about that for a while, since every master takes time to start.
+func Unproven(own *pb.OwnStatus) (findings []Finding) {
+	master := own.GetReport().GetSaltMaster()
+	lacks := func(code, cause string) {
+		if master.GetAlive() && !slices.ContainsFunc(own.GetFindings(), func(f *pb.HealthFinding) bool { return f.GetCode() == code }) {
+			findings = append(findings, LevelUnknown.Found(code, cause, "wait longer, or read the master's log and restart salt-master").about(own.GetName()))
+		}
+	}
+	if master.GetUnanswered() {
+		lacks("salt-master-busy", "the Salt master has yet to answer a request")
+	}
+	if master.GetWithoutEngine() {
+		lacks("salt-extension-down", "the Salt master does not yet run this version of the extension")
+	}
+	return findings
+}
+
 func masterRuns(report *pb.Report) string {
 	if master := report.GetSaltMaster(); master.GetAlive() {
 		return ", and the Salt master " + display.Name(master.GetId()) + " runs"

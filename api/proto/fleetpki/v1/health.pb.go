@@ -178,7 +178,11 @@ type SaltMasterStatus struct {
 	// Why the master cannot be given a new key, with the fix.
 	RekeyObstacle string `protobuf:"bytes,8,opt,name=rekey_obstacle,json=rekeyObstacle,proto3" json:"rekey_obstacle,omitempty"`
 	// The fingerprint of the master_sign.pub in its pki_dir when signing was judged.
-	SigningKey    string `protobuf:"bytes,9,opt,name=signing_key,json=signingKey,proto3" json:"signing_key,omitempty"`
+	SigningKey string `protobuf:"bytes,9,opt,name=signing_key,json=signingKey,proto3" json:"signing_key,omitempty"`
+	// Its workers can be asked, and have not answered since it started or since they last failed to.
+	Unanswered bool `protobuf:"varint,10,opt,name=unanswered,proto3" json:"unanswered,omitempty"`
+	// The extension is installed, and no engine of this frontend's version is connected.
+	WithoutEngine bool `protobuf:"varint,11,opt,name=without_engine,json=withoutEngine,proto3" json:"without_engine,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -276,6 +280,20 @@ func (x *SaltMasterStatus) GetSigningKey() string {
 	return ""
 }
 
+func (x *SaltMasterStatus) GetUnanswered() bool {
+	if x != nil {
+		return x.Unanswered
+	}
+	return false
+}
+
+func (x *SaltMasterStatus) GetWithoutEngine() bool {
+	if x != nil {
+		return x.WithoutEngine
+	}
+	return false
+}
+
 var File_fleetpki_v1_health_proto protoreflect.FileDescriptor
 
 const file_fleetpki_v1_health_proto_rawDesc = "" +
@@ -286,7 +304,7 @@ const file_fleetpki_v1_health_proto_rawDesc = "" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12(\n" +
 	"\x05level\x18\x03 \x01(\x0e2\x12.fleetpki.v1.LevelR\x05level\x12\x14\n" +
 	"\x05cause\x18\x04 \x01(\tR\x05cause\x12\x10\n" +
-	"\x03fix\x18\x05 \x01(\tR\x03fix\"\xbf\x02\n" +
+	"\x03fix\x18\x05 \x01(\tR\x03fix\"\x86\x03\n" +
 	"\x10SaltMasterStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05alive\x18\x02 \x01(\bR\x05alive\x12\x18\n" +
@@ -297,7 +315,12 @@ const file_fleetpki_v1_health_proto_rawDesc = "" +
 	"\ftakes_orders\x18\a \x01(\bR\vtakesOrders\x12%\n" +
 	"\x0erekey_obstacle\x18\b \x01(\tR\rrekeyObstacle\x12\x1f\n" +
 	"\vsigning_key\x18\t \x01(\tR\n" +
-	"signingKeyB\n" +
+	"signingKey\x12\x1e\n" +
+	"\n" +
+	"unanswered\x18\n" +
+	" \x01(\bR\n" +
+	"unanswered\x12%\n" +
+	"\x0ewithout_engine\x18\v \x01(\bR\rwithoutEngineB\n" +
 	"\n" +
 	"\b_signing*U\n" +
 	"\x05Level\x12\x15\n" +

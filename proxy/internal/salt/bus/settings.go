@@ -187,8 +187,10 @@ func (w *Watcher) checkWorkers(ctx context.Context) {
 	defer w.busProblems.Set(workersCheck, nil)
 	for w.opts.Settings.Requests != "" && flow.Sleep(ctx, interval) {
 		var silent error
+		err := saltwire.Ping(ctx, w.opts.Settings.Requests, workerPatience)
+		w.update(func(s *State) { s.answered = err == nil })
 		// A port that is closed is that of a master which is starting, or ending.
-		if err := saltwire.Ping(ctx, w.opts.Settings.Requests, workerPatience); errors.Is(err, context.DeadlineExceeded) {
+		if errors.Is(err, context.DeadlineExceeded) {
 			silent = fmt.Errorf("the Salt master has answered no request at %s within %s", w.opts.Settings.Requests, workerPatience)
 		}
 		w.busProblems.Set(workersCheck, silent)

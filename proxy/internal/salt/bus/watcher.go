@@ -73,6 +73,8 @@ type State struct {
 	Version string
 	// Settings is its configuration as last read.
 	Settings *saltconfig.Master
+	// answered means that its workers replied to the last request.
+	answered bool
 	// inDoubt means that it may not be using the files that the frontend keeps.
 	inDoubt bool
 }
@@ -134,6 +136,7 @@ func (w *Watcher) Ready() bool { return w.tried.Load() }
 func (w *Watcher) Amend(report *pb.Report) {
 	state := w.State()
 	report.SaltMaster = &pb.SaltMasterStatus{Id: w.opts.Settings.ID, Alive: state.Alive, Version: state.Version, Scope: w.opts.Scope}
+	report.SaltMaster.Unanswered = w.opts.Settings.Requests != "" && !state.answered
 	if !state.Rotated.IsZero() {
 		report.SaltMaster.LastRotation = timestamppb.New(state.Rotated)
 	}
@@ -204,7 +207,7 @@ func (w *Watcher) lost(cause error) {
 		err = fmt.Errorf("cannot read the Salt master's event bus %s: %w", w.opts.Settings.Bus.Address, cause)
 	}
 	w.busProblems.SetAmong([]finding.Check{downCheck, closedCheck, hungCheck}, found, err)
-	w.update(func(s *State) { s.Alive, s.Started = false, time.Time{} })
+	w.update(func(s *State) { s.Alive, s.answered, s.Started = false, false, time.Time{} })
 	w.opts.SetReady(&w.tried)
 }
 

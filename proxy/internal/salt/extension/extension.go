@@ -184,6 +184,9 @@ func (e *Extension) Ready() bool { return e.tried.Load() }
 // Amend says what is wrong with an extension that is installed.
 func (e *Extension) Amend(report *pb.Report) {
 	report.Problems = append(report.Problems, e.problems.List()...)
+	if g := e.current().engine(); report.SaltMaster != nil && (g == nil || g.greeting.Digest != salt.Digest()) {
+		report.SaltMaster.WithoutEngine = !e.installed().IsZero()
+	}
 }
 
 // Run serves until ctx ends.
