@@ -140,7 +140,9 @@ func TestDeployPuppetOnOneMachine(t *testing.T) {
 
 	t.Log("Services that run are not yet a compiler that works.")
 	master.sh(t, "fleetpki revoke --kind puppet --no-wait %s", master.name)
-	waitFor(t, "the fault", func() bool { return master.run(t, "fleetpki", "doctor", "--dir", "/var/lib/fleetpki-frontend").code != 0 })
+	waitFor(t, "the fault", func() bool {
+		return master.run(t, "fleetpki", "doctor", "--dir", "/var/lib/fleetpki-frontend").code != 0
+	})
 	master.apply(t, with(site, "timeout => 1")).fails(t, "does not list its environments")
 }
 
