@@ -82,8 +82,8 @@ demo: build ## Take a small fleet on loopback from request to revocation
 	@PATH="$(CURDIR)/bin:$$PATH" demo/demo.sh
 
 # Many tests spend their time waiting, so more of them run at once than there are cores.
-test: ## Run the tests that need only Go
-	go test $(RACE) -parallel 6 -timeout 20m ./...
+test: ## Run the tests that need only Go; ALL=1 adds the slow ones, PostgreSQL and the race detector
+	@go run ./test/summary $(if $(ALL),$(RACE),-short) -parallel 6 -timeout 20m ./...
 
 test-pam: ## Run the login tests against the PAM library, whose headers they need
 	CGO_ENABLED=1 go test $(RACE_FLAGS) -tags pam $(PAM_PACKAGE)

@@ -121,6 +121,7 @@ func TestAReloadThatDoesNotTakeHoldsTheRevocationBack(t *testing.T) {
 }
 
 func TestAServerOnOtherFilesIsReloadedOnceAndNeverCounts(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	m, agent := startCompiler(t, habits{})
 	m.compiler.set(habits{other: &agent})
@@ -136,6 +137,7 @@ func TestAServerOnOtherFilesIsReloadedOnceAndNeverCounts(t *testing.T) {
 }
 
 func TestAPuppetServerWithoutItsWatcherIsReloaded(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	m, agent := startCompiler(t, habits{puppetServer: true})
 	m.awaitInForce(m.revokeAgent())
@@ -327,6 +329,7 @@ func TestAFrontendSaysThatItWaitsForItsTurn(t *testing.T) {
 }
 
 func TestWithoutTheAuthorityACompilerReloadsInItsSlot(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	m, agent := startCompiler(t, habits{})
 	occupy(t, m.authority)

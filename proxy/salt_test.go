@@ -271,6 +271,7 @@ func TestADamagedLedgerCostsOneRotation(t *testing.T) {
 }
 
 func TestOneMinionEnrolsAgainAndAgain(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	a := fleettest.StartAuthority(t)
 	one, two := startFrontend(t, a, "fe1"), startFrontend(t, a, "fe2")
@@ -298,6 +299,7 @@ func TestOneMinionEnrolsAgainAndAgain(t *testing.T) {
 }
 
 func TestMoreKeysThanOneBatch(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	a := fleettest.StartAuthority(t)
 	one := newFrontend(t, a, "fe1")
@@ -402,6 +404,7 @@ func (f *frontend) knockAll(first, count int) []string {
 }
 
 func TestPKIDirsConvergeAfterFiftyEnrolmentsOfOneMinion(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	a, one, two := startPair(t)
 	for round := range 50 {
@@ -419,6 +422,7 @@ func TestPKIDirsConvergeAfterFiftyEnrolmentsOfOneMinion(t *testing.T) {
 }
 
 func TestPKIDirsConvergeAfterAStopMidway(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	a, one, two := startPair(t)
 	ids := one.knockAll(0, 600)
@@ -446,6 +450,7 @@ func TestPKIDirsConvergeAfterAStopMidway(t *testing.T) {
 }
 
 func TestPKIDirsConvergeAfterMissedFileEvents(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	a, one, two := startPair(t)
 	accept(t, a, fleettest.Names(one.knockAll(0, 3)...))
@@ -474,6 +479,7 @@ func TestPKIDirsConvergeAfterMissedFileEvents(t *testing.T) {
 }
 
 func TestPKIDirsConvergeOnTenThousandKeys(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	a, one, two := startPair(t)
 	const keys = 10_000

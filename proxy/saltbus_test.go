@@ -279,6 +279,7 @@ func TestWhatIsInTheWayOfTheMirrorIsAFaultUntilItGoes(t *testing.T) {
 }
 
 func TestWhatIsDoneToThePKIDirIsAFaultUntilItIsUndone(t *testing.T) {
+	fleettest.Slow(t)
 	t.Parallel()
 	f := startFrontend(t, fleettest.StartAuthority(t), "fe1")
 	f.enrolMinion("web1", fleettest.SaltKey(t, 1))

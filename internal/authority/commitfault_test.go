@@ -83,6 +83,7 @@ type writeCase struct {
 }
 
 func TestEachCommitFailsBothWays(t *testing.T) {
+	fleettest.Slow(t)
 	failEachCommit(t, everyWrite(t), func(t *testing.T, pristine string) *rig { return newRig(t, pristine, nil) })
 }
 

@@ -15,6 +15,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
 
 // runDemo runs the demo, and calls interrupt with its process id once hosts wait.
@@ -64,6 +66,7 @@ func TestDemo(t *testing.T) {
 }
 
 func TestDemoCleansUpWhenInterrupted(t *testing.T) {
+	fleettest.Slow(t)
 	for name, interrupt := range map[string]func(pid int) error{
 		"Ctrl-C":                      func(pid int) error { return syscall.Kill(-pid, syscall.SIGINT) },
 		"SIGTERM to the script alone": func(pid int) error { return syscall.Kill(pid, syscall.SIGTERM) },

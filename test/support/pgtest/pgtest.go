@@ -60,6 +60,10 @@ func Start(t testing.TB) *Server {
 // newServer returns a server that has no data directory yet.
 func newServer(t testing.TB) *Server {
 	t.Helper()
+	// The benchmark starts one too, and is no test.
+	if testing.Testing() && testing.Short() {
+		t.Skip("needs PostgreSQL; `make test ALL=1` runs it")
+	}
 	s := &Server{t: t, bin: findPrograms(t)}
 	// The path of t.TempDir is too long for a socket, and closed to other users.
 	dir, err := os.MkdirTemp("", "pgtest") //nolint:usetesting // See above.
