@@ -215,6 +215,11 @@ func TestDeployPuppetImportsItsOwnCA(t *testing.T) {
 	web.name = "web2.example.com"
 	web.sh(t, "puppet config set certname %s", web.name)
 	web.getsCatalog(t)
+
+	// The old directory is still there, and knows nothing of that revocation.
+	master.sh(t, "systemctl stop fleetpki-authority; mv /var/lib/fleetpki /var/lib/lost")
+	master.apply(t, importing(stockCADir)).fails(t, "fleetpki-authority")
+	master.sh(t, "test ! -e /var/lib/fleetpki/store.db")
 }
 
 func TestDeployPuppetRunsTwoAuthorities(t *testing.T) {

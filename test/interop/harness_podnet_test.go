@@ -4,6 +4,7 @@ package interop
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -71,13 +72,14 @@ func (n *network) dial(address string) (conn net.Conn, err error) {
 }
 
 // answers reports whether a GET at the pod's address gets 200.
-func (n *network) answers(t *testing.T, port int, path string) bool {
+func (n *network) answers(t *testing.T, scheme string, port int, path string) bool {
 	t.Helper()
 	client := http.Client{Timeout: patience, Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext:       func(_ context.Context, _, address string) (net.Conn, error) { return n.dial(address) },
+		TLSClientConfig:   &tls.Config{InsecureSkipVerify: true}, // A kubelet verifies nothing either.
 	}}
-	response, err := client.Get(fmt.Sprintf("http://%s:%d%s", podAddress, port, path))
+	response, err := client.Get(fmt.Sprintf("%s://%s:%d%s", scheme, podAddress, port, path))
 	return err == nil && response.Body.Close() == nil && response.StatusCode == http.StatusOK
 }
 

@@ -54,8 +54,8 @@ type containerSpec struct {
 
 type probeSpec struct {
 	HTTPGet struct {
-		Path string
-		Port int
+		Scheme, Path string
+		Port         int
 	}
 }
 
@@ -169,7 +169,7 @@ func (p *pod) windDown(t *testing.T) bool {
 
 func (p *pod) passes(t *testing.T, probe *probeSpec) bool {
 	t.Helper()
-	return probe == nil || p.network.answers(t, probe.HTTPGet.Port, probe.HTTPGet.Path)
+	return probe == nil || p.network.answers(t, cmp.Or(probe.HTTPGet.Scheme, "http"), probe.HTTPGet.Port, probe.HTTPGet.Path)
 }
 
 func (p *pod) volumeDir(volume volumeSpec) string {

@@ -61,8 +61,9 @@ func TestSaltFormulaRefusesAPillarThatItWouldMisread(t *testing.T) {
 		"{}":                      "fleetpki names no role",
 		"{master: {tokn: hush}}":  "fleetpki:master:tokn is unknown",
 		"{master: {token: hush}}": "fleetpki:master:settings:authority is missing",
-		"{master: {settings: {salt-keys: [1.10]}}}": "fleetpki:master:settings:salt-keys was not read as text",
-		"{authority: {files: {../passwd: hush}}}":   "fleetpki:authority:files:../passwd needs another name",
+		"{master: {settings: {salt-keys: [1.10]}}}":                   "fleetpki:master:settings:salt-keys was not read as text",
+		"{authority: {settings: {store: 'postgres://u:hush@db/ca'}}}": "fleetpki:authority:settings:store holds a password",
+		"{authority: {files: {../passwd: hush}}}":                     "fleetpki:authority:files:../passwd needs another name",
 	} {
 		refused := renderFormula(t, pillar)
 		refused.fails(t, complaint)

@@ -6,8 +6,8 @@ authority:
   # Turn this off for a release that has only frontends, and give each of them `settings.authority`.
   enabled: true
   replicas: 2
-  # Let a new image replace the authorities one at a time. Set it only for an upgrade that keeps the store's format.
-  rollingUpgrade: false
+  # The one image that may replace the authorities one at a time. Name it only if it keeps the store's format.
+  rollingUpgradeTo: ""
   # The names that clients outside the cluster dial. Those of the Service are added.
   names: []
   # The Secret that holds the files of the CA's keys/ directory.
@@ -58,6 +58,7 @@ frontendDefaults:
     log-format: json
   # Your compiler or master. These start once the frontend is ready, and stop before it. All of them share the
   # volume at /srv/fleetpki with it, so put the ssldir, or Salt's pki_dir, cachedir and sock_dir, below that.
+  # Give each a readinessProbe: the frontend is ready even while they do not serve.
   initContainers: []
   containers: []
   # Each pod claims this twice: for the frontend's identity and replica, and for /srv/fleetpki.

@@ -8,7 +8,7 @@
 # @param key_type The type of a new CA's keys.
 # @param listen The address of the Puppet CA API. Set it to `off` beside a compiler.
 # @param grpc_listen The address for frontends and admins.
-# @param key_passphrase The passphrase of the key files. Those of a new or imported CA are encrypted with it.
+# @param key_passphrase The passphrase of the key files. Those of a new or imported CA are encrypted with it. For any other, run `fleetpki passphrase` before you set or change this.
 # @param store The URL of a PostgreSQL database, without a password, in place of the embedded store.
 # @param store_password That database's password.
 # @param settings Any other keys of authority.yaml, such as `autosign` or `cert-ttl`.
@@ -31,6 +31,9 @@ class fleetpki::authority (
   }
   if $store and $store =~ /:\/\/[^\/@]*:[^\/]*@|password=/ {
     fail('Take the password out of fleetpki::authority::store, where logs would show it, and give it as store_password.')
+  }
+  if String($settings['kms']) =~ /pin-value=/ {
+    fail('Take the PIN out of the setting kms, where logs would show it, and name a file with pin-source.')
   }
   if $store_password and !$store {
     fail('fleetpki::authority::store_password needs store.')
@@ -61,11 +64,11 @@ class fleetpki::authority (
     'name'                => unless $names.empty { $names },
     'store'               => if $store_password { "${store}${separator}passfile=${password_file}" } else { $store },
     'key-passphrase-file' => if $key_passphrase { $passphrase_file },
-  }
+  } + $settings.filter |$key, $value| { $key == 'kms' }
   $own = { 'listen' => $listen, 'grpc-listen' => $grpc_listen, 'dir' => undef, 'init' => undef }
   fleetpki::config_file { '/etc/fleetpki/authority.yaml':
     command => 'serve',
-    content => fleetpki::config($shared + $own, $settings),
+    content => fleetpki::config($shared + $own, $settings - 'kms'),
     notify  => Service['fleetpki-authority'],
   }
 
@@ -75,7 +78,9 @@ class fleetpki::authority (
   } elsif $create {
     ['/usr/bin/fleetpki', 'init', "--key-type=${key_type}"] + $flags
   }
-  $stores = ['/var/lib/fleetpki/store.db', '/var/lib/fleetpki/store.url']
+  # The marker outlives the data directory. Without it, losing that would bring a new CA, or the imported one as it once was.
+  $marker = '/etc/fleetpki/ca-made'
+  $stores = ['/var/lib/fleetpki/store.db', '/var/lib/fleetpki/store.url', $marker]
   if $make_ca {
     exec { 'fleetpki: make the CA':
       command   => $make_ca,
@@ -94,5 +99,9 @@ class fleetpki::authority (
     enable    => true,
     provider  => systemd,
     subscribe => Package['fleetpki'],
+  }
+  -> file { $marker:
+    content => "This machine has had a CA, so none is made again. Use fleetpki restore, or remove this file to start afresh.\n",
+    mode    => '0644',
   }
 }

@@ -53,7 +53,7 @@ fleetpki-authority-file-{{ name }}:
 fleetpki-authority-init:
   cmd.run:
     - name: {{ words | join(" ") | yaml_dquote }}
-    - creates: /var/lib/fleetpki/ca.pem
+    - unless: test -e /var/lib/fleetpki/ca.pem || test -e /etc/fleetpki/ca-made
     - shell: /bin/sh
     - require: {{ ready | yaml }}
 {%-   do ready.append({"cmd": "fleetpki-authority-init"}) %}
@@ -64,3 +64,12 @@ fleetpki-authority-init:
 {#- This is not `doctor`, which would fail the run for a fault anywhere in the fleet. #}
 {%- set status = "fleetpki status --dir /var/lib/fleetpki" %}
 {{ check("fleetpki-authority-answers", status, status, [{"service": "fleetpki-authority-service"}]) }}
+
+# This outlives the data directory, so that losing that brings no new CA.
+fleetpki-authority-marker:
+  file.managed:
+    - name: /etc/fleetpki/ca-made
+    - contents: This machine has had a CA, so none is made again. Use fleetpki restore, or remove this file to start afresh.
+    - mode: "0644"
+    - require:
+      - service: fleetpki-authority-service

@@ -34,12 +34,12 @@ This looks at the pods, since those of a StatefulSet that was scaled down may st
 annotation, since an admission controller may rewrite a pod's image.
 */}}
 {{- define "fleetpki.checkUpgrade" }}
-{{- if and .Values.authority.replicas (not .Values.authority.rollingUpgrade) }}
+{{- if and .Values.authority.replicas (ne .Values.authority.rollingUpgradeTo .Values.image) }}
   {{- $own := printf "^%s-authority-[0-9]+$" (include "fleetpki.name" .) }}
   {{- range (lookup "v1" "Pod" .Release.Namespace "").items }}
     {{- $image := dig "annotations" "fleetpki/image" $.Values.image .metadata }}
     {{- if and (regexMatch $own .metadata.name) (ne $image $.Values.image) }}
-      {{- fail (printf "%s still runs %s, and a new store format needs every old authority stopped first; upgrade with authority.replicas=0 and wait until the pods are gone, or set authority.rollingUpgrade=true if the changelog names no new format" .metadata.name $image) }}
+      {{- fail (printf "%s still runs %s, and a new store format needs every old authority stopped first; upgrade with authority.replicas=0 and wait until the pods are gone, or set authority.rollingUpgradeTo to the new image if the changelog names no new format" .metadata.name $image) }}
     {{- end }}
   {{- end }}
 {{- end }}
