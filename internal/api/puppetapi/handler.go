@@ -297,7 +297,7 @@ func (c *call) stream(part []byte) error {
 		return nil
 	}
 	c.limitWrite()
-	_, err := c.Write(part) //nolint:gosec // Replies are plain text or JSON, never HTML.
+	_, err := c.Write(part) //nolint:gosec,nolintlint // Replies are plain text or JSON, never HTML.
 	return err
 }
 
