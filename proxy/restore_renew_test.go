@@ -2,6 +2,7 @@ package proxy_test
 
 import (
 	"crypto"
+	"crypto/tls"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -11,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -79,4 +81,36 @@ func TestARestoreGivesNoGraceToAHostThatWasRevoked(t *testing.T) {
 	f.start()
 	eventually(t, "a host that only lapsed renews", func() bool { return !strings.Contains(checkIn(t, a, "honest", honest, nil).Body, "refusal") })
 	require.Contains(t, checkIn(t, a, "stolen", stolen, nil).Body, "is revoked")
+}
+
+func TestAHostNewerThanTheBackupKeepsItsBarOrItsLifetime(t *testing.T) {
+	t.Parallel()
+	const week = 7 * 24 * time.Hour
+	a := fleettest.StartAuthority(t)
+	f := startFrontend(t, a, "fe1")
+	path, key := takeBackup(t, a), fleettest.NewKey(t)
+	secret := a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: "short"}, Terms: &pb.Terms{CertTtl: durationpb.New(week)}})
+	require.Equal(t, http.StatusOK, a.Puppet().Submit("short", fleettest.CSRWithPassword(t, "short", key, secret.Reveal())).Status)
+	short := a.Puppet().Certificate("short")
+	a.Enrol("revoked")
+	a.Enrol("cleaned")
+	revoke(t, a, fleettest.Names("revoked"))
+	clean(t, a, "cleaned")
+	f.awaitReplica()
+	f.awaitSameCRLs()
+	f.stop()
+	restore(t, a, path)
+	f.start()
+	eventually(t, "the revoked serial has its name", func() bool {
+		shown, err := a.Admin.Show(t.Context(), &pb.ShowRequest{Name: "revoked"})
+		return err == nil && len(shown.GetHistory()) > 0
+	})
+	settle(t, a, false, awaitLosses(t, a, 1)...)
+
+	require.Contains(t, a.Puppet().Submit("revoked", fleettest.CSR(t, "revoked", fleettest.NewKey(t))).Body, "fleetpki clean revoked")
+	a.Enrol("cleaned")
+	clean(t, a, "revoked")
+	a.Enrol("revoked")
+	renewed := renew(t, a, tls.Certificate{Certificate: [][]byte{short.Raw}, PrivateKey: key, Leaf: short})
+	require.WithinDuration(t, time.Now().Add(week), renewed.Leaf.NotAfter, time.Hour)
 }

@@ -207,6 +207,7 @@ func restoreBackup(c *cli.Context) error {
 	ui.Notef(c, "  - Hosts and admins that were revoked since are valid again at the authority, until a frontend reconnects and hands those revocations back.")
 	ui.Notef(c, "  - Certificates issued since still work, but cannot be renewed, and Salt keys accepted since are unknown.")
 	ui.Notef(c, "    Once the frontends have reconnected, `%s` mends those. Without a frontend, nothing remembers any of this.", commandLine(c, "settle", "--redo", "--all"))
+	ui.Notef(c, "  - The policy is the backup's. If it has changed since, set it again before hosts can reach the authority.")
 	ui.Notef(c, "  - All tokens and salt-api sessions are void. Frontends and admins that joined or renewed since must join again with a new token.")
 	ui.Notef(c, "  - The old authority must never run again.")
 	if len(restored.Keys) == 0 {

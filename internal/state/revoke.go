@@ -108,8 +108,8 @@ func (tx *Tx) RevokeLost(role pb.Role, name string, reason int32) int {
 }
 
 // HoldsSerials reports whether a name without a host has a live certificate, or
-// had one until an admin revoked it. So such a revocation can be repeated, and
-// followed by a clean, like any other.
+// had one until an admin revoked it, even if a restore lost the host. So such a revocation
+// can be repeated, and followed by a clean, like any other.
 func (v *View) HoldsSerials(name string, now time.Time) bool {
 	if len(v.LostCertificates(pb.Role_ROLE_AGENT, name)) > 0 {
 		return true
@@ -120,12 +120,30 @@ func (v *View) HoldsSerials(name string, now time.Time) bool {
 	if len(v.LiveCertificates(pb.Role_ROLE_AGENT, name, now)) > 0 {
 		return true
 	}
+	// A revocation that a restore lost is logged as made, and then as settled.
+	settling := false
 	for item := range v.Recent(name) {
-		if event := item.GetEvent(); event.GetKind() == pb.Kind_KIND_PUPPET {
-			return event.GetAction() == pb.Action_ACTION_REVOKED && item.GetActor().GetRole() == pb.Role_ROLE_ADMIN
+		switch event := item.GetEvent(); {
+		case event.GetKind() != pb.Kind_KIND_PUPPET:
+		case event.GetAction() == pb.Action_ACTION_SETTLED:
+			if settling = true; v.revokedToKeepOut(name, event.GetSerial()) {
+				return true
+			}
+		case event.GetAction() != pb.Action_ACTION_REVOKED:
+			return false
+		case !settling:
+			return item.GetActor().GetRole() == pb.Role_ROLE_ADMIN
 		}
 	}
 	return false
+}
+
+// revokedToKeepOut reports whether a certificate of a name was revoked, other than by a clean or a replacement.
+func (v *View) revokedToKeepOut(name, serial string) bool {
+	return slices.ContainsFunc(v.issuedIn(pb.Role_ROLE_AGENT, name, revokedSection), func(i *pb.Issuance) bool {
+		reason := i.GetRevocation().GetReason()
+		return FormatSerial(i.GetSerial()) == serial && reason != ReasonSuperseded && reason != ReasonCessationOfOperation
+	})
 }
 
 // FreeHost revokes the certificates of a name, and frees the name.

@@ -136,7 +136,7 @@ func explainAbsence(status *pb.FrontendStatus, problem *pb.Problem) {
 
 func fixRejoin(name string) string {
 	return fmt.Sprintf(
-		"make it a token with `%s`, remove only frontend/ from its --dir, and start it with that token; or if it is gone for good run `%s`",
+		"make it a token with `%s` and any --alt-name or --salt-master that it had, remove only frontend/ from its --dir, and start it with that token; or if it is gone for good run `%s`",
 		display.Shell("fleetpki", "token", "create", "--role", "frontend", "--replace", "--name", name), display.Shell("fleetpki", "revoke", "--kind", "frontend", name))
 }
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -138,6 +139,7 @@ func (rec *Recovery) vetLoss(v *state.View, reported *pb.Loss) *pb.Loss {
 		}
 		return &pb.Loss{MinionId: reported.GetMinionId(), OnRecord: reported.GetOnRecord(), Key: &pb.SaltKey{
 			Identity: key.Identity, Text: key.Text, State: reported.GetKey().GetState(), Compromised: reported.GetKey().GetCompromised(),
+			Rule: commit.Clip(reported.GetKey().GetRule(), 64), Terms: vetTerms(reported.GetKey().GetTerms(), 0),
 		}}
 	}
 	said := reported.GetIssuance()
@@ -161,6 +163,7 @@ func (rec *Recovery) vetLoss(v *state.View, reported *pb.Loss) *pb.Loss {
 			}
 			l.Issuance, l.Certificate = state.NewIssuance(cert, issuer, grant), cert.Raw
 			l.Issuance.ForFrontend, l.Issuance.Rule, l.Issuance.GrantedUntil = said.GetForFrontend(), commit.Clip(said.GetRule(), 64), said.GetGrantedUntil()
+			l.Issuance.Terms = vetTerms(said.GetTerms(), cert.NotAfter.Sub(cert.NotBefore))
 			if said.GetRevocation() != nil {
 				l.Issuance.KeyIdentity = state.KeyIdentity(cert.PublicKey) // The restored log does not have the certificate.
 			}
@@ -170,6 +173,22 @@ func (rec *Recovery) vetLoss(v *state.View, reported *pb.Loss) *pb.Loss {
 		l.Issuance.Revocation = lostRevocation(v, said.GetRevocation().GetTime().AsTime(), said.GetRevocation().GetReason())
 	}
 	return l
+}
+
+// vetTerms keeps what a rule or a token had set for a host, or its next renewal would
+// get the authority's whole lifetime. It grants no longer than the host's certificate shows.
+func vetTerms(said *pb.Terms, lifetime time.Duration) *pb.Terms {
+	if said == nil {
+		return nil
+	}
+	terms := &pb.Terms{PolicyRule: commit.Clip(said.GetPolicyRule(), 255)}
+	if ttl := min(said.GetCertTtl().AsDuration(), lifetime); ttl > 0 {
+		terms.CertTtl = durationpb.New(ttl)
+	}
+	if silence := said.GetRetireAfter().AsDuration(); silence > 0 {
+		terms.RetireAfter = durationpb.New(silence)
+	}
+	return terms
 }
 
 func certifiesHost(cert, issuer *x509.Certificate, said *pb.Issuance) bool {

@@ -226,6 +226,9 @@ func putLostKey(tx *state.Tx, loss *pb.Loss, to pb.State, detail string) {
 		claims = append(claims, state.Claims(&pb.Minion{Keys: []*pb.SaltKey{{Identity: key.GetIdentity(), Text: text, State: to}}})...)
 	}
 	next := tx.WithClaims(loss.GetMinionId(), minion, claims)
+	if accepted := state.AcceptedKey(next); to == pb.State_STATE_ACCEPTED && key.GetRule() != "" {
+		accepted.Rule, accepted.Terms = key.GetRule(), key.GetTerms()
+	}
 	events := state.KeyEvents(minion, next)
 	if len(events) > 0 {
 		tx.PutMinion(next)

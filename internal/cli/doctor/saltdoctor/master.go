@@ -214,6 +214,7 @@ func (e *exam) failUnsignedMaster() {
 	cause := "the minion verifies the master's key, but the master sends no signature of it"
 	fix := []string{
 		`Set "master_sign_pubkey: True" on the master; beside a fleetpki frontend, also "master_use_pubkey_signature: True".`,
+		"That master then locks out every minion that does not verify. Beside a frontend, it also needs `fleetpki master sign NAME`.",
 		restartMaster,
 		"Or, to do without signing, " + e.set("verify_master_pubkey_sign", "False") + " and restart the minion.",
 	}
