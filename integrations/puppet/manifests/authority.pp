@@ -8,7 +8,8 @@
 # @param key_type The type of a new CA's keys.
 # @param listen The address of the Puppet CA API. Set it to `off` beside a compiler.
 # @param grpc_listen The address for frontends and admins.
-# @param key_passphrase The passphrase of the key files. Those of a new or imported CA are encrypted with it. For any other, run `fleetpki passphrase` before you set or change this.
+# @param key_passphrase The passphrase of the key files. Those of a new or imported CA are encrypted with it.
+#   For any other, run `fleetpki passphrase` before you set or change this.
 # @param store The URL of a PostgreSQL database, without a password, in place of the embedded store.
 # @param store_password That database's password.
 # @param settings Any other keys of authority.yaml, such as `autosign` or `cert-ttl`.
