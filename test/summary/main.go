@@ -42,8 +42,8 @@ func run() error {
 	return cmd.Wait()
 }
 
-// logged is a line that a test logged. The last before a skip is its reason.
-var logged = regexp.MustCompile(`^\s+\S+\.go:\d+: (.*)`)
+// logged is a line that a test logged, or the line by which a script skips. The last before a skip is its reason.
+var logged = regexp.MustCompile(`^\s+\S+\.go:\d+: (.*)|> .*skip '(.*)'`)
 
 func summarize(events io.Reader, w io.Writer) error {
 	// running has the output so far by package and test, and skipped has tests by their reason.
@@ -90,7 +90,7 @@ func summarize(events io.Reader, w io.Writer) error {
 func reasonIn(output []string) string {
 	for _, line := range slices.Backward(output) {
 		if found := logged.FindStringSubmatch(line); found != nil {
-			return found[1]
+			return found[1] + found[2]
 		}
 	}
 	return "no reason given"
