@@ -63,13 +63,8 @@ func identityCommandFlag() cli.Flag {
 }
 
 func checkIdentityCommand(c *cli.Context) error {
-	switch {
-	case !c.IsSet("identity-command"):
-		return nil
-	case c.IsSet("token-file"):
+	if c.IsSet("identity-command") && c.IsSet("token-file") {
 		return cmdline.Usagef("give --token-file or --identity-command, not both")
-	case strings.TrimSpace(c.String("identity-command")) == "":
-		return cmdline.Usagef("--identity-command is empty; give a command that prints a JWT")
 	}
 	return nil
 }

@@ -246,9 +246,6 @@ func importSalt(c *cli.Context) error {
 	if c.NArg() == 0 || slices.Contains(c.Args().Slice(), "") {
 		return cmdline.Usagef("import salt takes the pki_dir of each master, such as /etc/salt/pki/master")
 	}
-	if c.IsSet("master-sign-key") && c.String("master-sign-key") == "" {
-		return cmdline.Usagef("--master-sign-key takes a file, such as master_sign.pem")
-	}
 	if c.IsSet("master-sign-key") && c.Bool("no-master-sign-key") {
 		return cmdline.Usagef("give --master-sign-key or --no-master-sign-key, not both")
 	}

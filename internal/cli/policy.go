@@ -186,18 +186,12 @@ func explainHost(c *cli.Context) error {
 }
 
 func newExplanationJSON(e *pb.Explanation) explanationJSON {
-	j := explanationJSON{
-		Kind: display.Word(e.GetKind()), AdmittedBy: e.GetAdmittedBy(), Rule: e.GetRule(), Detail: e.GetDetail(),
+	return explanationJSON{
+		Kind: display.Word(e.GetKind()), State: display.Word(e.GetState()), Asked: timeText(e.GetAsked()),
+		AdmittedBy: e.GetAdmittedBy(), Rule: e.GetRule(), Detail: e.GetDetail(),
 		Source: e.GetSource(), Identities: e.GetIdentities(), Claims: json.RawMessage(e.GetClaims()), Refusal: e.GetRefusal(),
 		Rules: ui.Map(e.GetRules(), func(v *pb.RuleVerdict) verdictJSON { return verdictJSON{v.GetRule(), v.GetFits(), v.GetReason()} }),
 	}
-	if e.GetState() != pb.State_STATE_UNSPECIFIED {
-		j.State = display.Word(e.GetState())
-	}
-	if e.GetAsked() != nil {
-		j.Asked = timeText(e.GetAsked())
-	}
-	return j
 }
 
 func printExplanation(c *cli.Context, e explanationJSON) {

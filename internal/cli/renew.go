@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"strings"
 	"time"
 
 	"github.com/urfave/cli/v2"
@@ -70,8 +69,6 @@ func renewPuppet(c *cli.Context) error {
 		return cmdline.Usagef("renew needs --server HOST:PORT, --ssldir DIR and --name NAME")
 	case !ca.CanHaveName(o.Name):
 		return cmdline.Usagef("--name: %v", ca.CheckName(o.Name))
-	case c.IsSet("exec") && strings.TrimSpace(o.Exec) == "":
-		return cmdline.Usagef("--exec is empty; give a command, or leave the flag out")
 	}
 	r, err := bootstrap.Renew(c.Context, o)
 	for _, path := range r.Written {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"crypto"
 	"crypto/rand"
-	"crypto/rsa"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/pem"
@@ -207,9 +206,6 @@ func (f *files) createKey(path string, mode fs.FileMode, passfile keyfile.Passfi
 	key, err := f.options.KeyType.Generate()
 	if err != nil {
 		return err
-	}
-	if _, ok := key.(*rsa.PrivateKey); !ok {
-		return fmt.Errorf("a host's key must be RSA, not %s", f.options.KeyType)
 	}
 	text, err := encodeKey(key, passfile)
 	if err != nil {

@@ -9,7 +9,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/urfave/cli/v2"
 	"go.yaml.in/yaml/v3"
@@ -175,8 +174,6 @@ func scalars(node *yaml.Node) (values []string, ok bool) {
 	}
 	return values, true
 }
-
-const day = 24 * time.Hour
 
 // Choose returns the choice that text spells, in any letter case and with
 // underscores for hyphens.

@@ -15,9 +15,9 @@ func (f fleet) Signed() uint64 { return f.count(pb.State_STATE_SIGNED) }
 
 func (f fleet) Accepted() uint64 { return f.count(pb.State_STATE_ACCEPTED) }
 
-func (f fleet) count(states ...pb.State) (names uint64) {
+func (f fleet) count(state pb.State) (names uint64) {
 	for _, count := range f.GetCounts() {
-		if slices.Contains(states, count.GetState()) {
+		if count.GetState() == state {
 			names += count.GetNames()
 		}
 	}

@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"math/big"
-	"net"
 	"time"
 
 	"github.com/vmihailenco/msgpack/v5"
@@ -104,10 +103,7 @@ func Probe(ctx context.Context, master Master) (Result, error) {
 }
 
 func ask(ctx context.Context, master Master, minion Minion) (Result, error) {
-	a, err := newAttempt(master, minion)
-	if err != nil {
-		return Result{}, err
-	}
+	a := newAttempt(master, minion)
 	request, err := a.request()
 	if err != nil {
 		return Result{}, err
@@ -128,14 +124,9 @@ func Ping(ctx context.Context, address string, timeout time.Duration) error {
 	return err
 }
 
-// Nothing was sent. A bad id or public key matches [keystore.ErrInvalidID] or
-// [keystore.ErrInvalidKey] instead.
-var (
-	// errSettings means that a [Master] cannot be used as it is.
-	errSettings = errors.New("invalid settings for the master")
-	// errKeyPair means that the minion could not decrypt what the master sends it.
-	errKeyPair = errors.New("minion.pem does not match minion.pub")
-)
+// errKeyPair means that nothing was sent, since the minion could not decrypt the reply.
+// A bad id or public key matches [keystore.ErrInvalidID] or [keystore.ErrInvalidKey] instead.
+var errKeyPair = errors.New("minion.pem does not match minion.pub")
 
 // No decision came back. A cancelled call returns its context's error instead.
 var (
@@ -245,35 +236,14 @@ type attempt struct {
 	nonce, token string
 }
 
-func newAttempt(master Master, minion Minion) (attempt, error) {
+func newAttempt(master Master, minion Minion) attempt {
 	master.Hash = cmp.Or(master.Hash, crypto.SHA1)
 	master.Timeout = cmp.Or(master.Timeout, defaultTimeout)
-	if err := master.check(); err != nil {
-		return attempt{}, err
-	}
 	a := attempt{master: master, minion: minion, nonce: hex.EncodeToString(randomBytes(nonceSize))}
 	if master.CachedKey != nil && minion.Key != nil {
 		a.token = base64.StdEncoding.EncodeToString(randomBytes(secretSize))
 	}
-	return a, nil
-}
-
-func (m Master) check() error {
-	if host, port, err := net.SplitHostPort(m.Address); err != nil || host == "" || port == "" {
-		return fmt.Errorf("%w: the address %q is not HOST:PORT, such as salt:4506", errSettings, m.Address)
-	}
-	if hashNames[m.Hash] == "" {
-		return fmt.Errorf("%w: Salt knows SHA-1 and SHA-224, not %v", errSettings, m.Hash)
-	}
-	if m.Timeout < 0 {
-		return fmt.Errorf("%w: the timeout is negative", errSettings)
-	}
-	for _, key := range []*keystore.Key{m.CachedKey, m.SigningKey} {
-		if key != nil && key.Public() == nil {
-			return fmt.Errorf("%w: a key is empty", errSettings)
-		}
-	}
-	return nil
+	return a
 }
 
 func (a attempt) request() ([]byte, error) {
@@ -286,7 +256,7 @@ func (a attempt) request() ([]byte, error) {
 		var err error
 		load.Token, err = rsa.EncryptOAEP(a.master.Hash.New(), rand.Reader, a.master.CachedKey.Public(), []byte(a.token), nil)
 		if err != nil {
-			return nil, fmt.Errorf("%w: cannot encrypt to the cached key: %w", errSettings, err)
+			return nil, fmt.Errorf("cannot encrypt to the cached key: %w", err)
 		}
 	}
 	return msgpack.Marshal(request{Enc: "clear", Version: protocolVersion, Load: load})

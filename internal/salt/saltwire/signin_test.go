@@ -1,7 +1,6 @@
 package saltwire
 
 import (
-	"cmp"
 	"crypto"
 	"strings"
 	"testing"
@@ -102,24 +101,18 @@ func TestBadRequestsAreNeverSent(t *testing.T) {
 	good := minionOf(t, "web1", "minion")
 	tests := []struct {
 		name   string
-		master Master
 		minion Minion
 		err    error
 	}{
-		{"id of 256 bytes", Master{}, minionOf(t, strings.Repeat("a", 256), "minion"), keystore.ErrInvalidID},
-		{"id that is not UTF-8", Master{}, minionOf(t, "\xff", "minion"), keystore.ErrInvalidID},
-		{"empty minion.pub", Master{}, Minion{"web1", "", good.Key}, keystore.ErrInvalidKey},
-		{"no minion.pem", Master{}, Minion{"web1", good.PublicText, nil}, errKeyPair},
-		{"other minion.pem", Master{}, Minion{"web1", good.PublicText, privateKey(t, "minion-other")}, errKeyPair},
-		{"no port", Master{Address: "127.0.0.1"}, good, errSettings},
-		{"unknown hash", Master{Hash: crypto.SHA256}, good, errSettings},
-		{"negative timeout", Master{Timeout: -1}, good, errSettings},
-		{"unparsed key", Master{CachedKey: &keystore.Key{}}, good, errSettings},
+		{"id of 256 bytes", minionOf(t, strings.Repeat("a", 256), "minion"), keystore.ErrInvalidID},
+		{"id that is not UTF-8", minionOf(t, "\xff", "minion"), keystore.ErrInvalidID},
+		{"empty minion.pub", Minion{"web1", "", good.Key}, keystore.ErrInvalidKey},
+		{"no minion.pem", Minion{"web1", good.PublicText, nil}, errKeyPair},
+		{"other minion.pem", Minion{"web1", good.PublicText, privateKey(t, "minion-other")}, errKeyPair},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
-			tt.master.Address = cmp.Or(tt.master.Address, m.Address)
-			_, err := SignIn(t.Context(), tt.master, tt.minion)
+			_, err := SignIn(t.Context(), Master{Address: m.Address}, tt.minion)
 			require.ErrorIs(t, err, tt.err)
 			assert.Empty(t, m.Requests())
 		})
