@@ -49,13 +49,30 @@ Examples:
 
 func bootstrapFlags(keyType string, own ...cli.Flag) []cli.Flag {
 	return append(own,
-		cmdline.Flag("server", "", "the Puppet port of the authority or a frontend, as `HOST:PORT`", parseBootstrapServer),
+		serverFlag(),
 		cmdline.Flag("fingerprint", "", "trust the root with this `FINGERPRINT`, from \"fleetpki ca fingerprint\"", bootstrap.ParseFingerprint),
 		&cli.StringFlag{Name: "token-file", Usage: "the `FILE` that holds an agent's token, or - for stdin"},
 		identityCommandFlag(),
 		cmdline.ChoiceFlag("key-type", keyType, "the `TYPE` of key to make, if there is none", "rsa-2048", "rsa-3072", "rsa-4096"),
 		cmdline.Flag("timeout", "10m", "stop waiting for the server or an admin after `DURATION`", display.ParseDuration),
 	)
+}
+
+func serverFlag() cli.Flag {
+	return cmdline.Flag("server", "", "the Puppet port of the authority or a frontend, as `HOST:PORT`", parseBootstrapServer)
+}
+
+func ssldirFlag() cli.Flag {
+	return &cli.StringFlag{Name: "ssldir", Usage: "the `DIR` that \"puppet config print ssldir\" names"}
+}
+
+// hostOptions reads the flags that bootstrap, renew and leave share.
+func hostOptions(c *cli.Context) bootstrap.Options {
+	return bootstrap.Options{
+		Server: cmdline.Value[string](c, "server"), Name: c.String("name"),
+		Root: cmdline.Value[[sha256.Size]byte](c, "fingerprint"), Timeout: cmdline.Value[time.Duration](c, "timeout"),
+		Notef: func(format string, args ...any) { ui.Notef(c, format, args...) },
+	}
 }
 
 func identityCommandFlag() cli.Flag {
@@ -84,14 +101,8 @@ func parseBootstrapServer(text string) (string, error) {
 }
 
 func bootstrapOptions(c *cli.Context, dirFlag string, checkName func(string) error) (bootstrap.Options, error) {
-	o := bootstrap.Options{
-		Server: cmdline.Value[string](c, "server"), Name: c.String("name"), Dir: absolute(c.String(dirFlag)),
-		IdentityCommand: c.String("identity-command"),
-		Root:            cmdline.Value[[sha256.Size]byte](c, "fingerprint"),
-		KeyType:         ca.KeyType(cmdline.Value[string](c, "key-type")),
-		Timeout:         cmdline.Value[time.Duration](c, "timeout"),
-		Notef:           func(format string, args ...any) { ui.Notef(c, format, args...) },
-	}
+	o := hostOptions(c)
+	o.Dir, o.IdentityCommand, o.KeyType = absolute(c.String(dirFlag)), c.String("identity-command"), ca.KeyType(cmdline.Value[string](c, "key-type"))
 	if o.Server == "" || o.Name == "" || c.String(dirFlag) == "" {
 		return o, cmdline.Usagef("bootstrap needs --server HOST:PORT, --%s DIR and --name NAME", dirFlag)
 	}
@@ -146,7 +157,7 @@ Examples:
   fleetpki bootstrap puppet --server puppet:8140 --ssldir /var/lib/puppet/ssl --name web1.example.com --fingerprint "$ROOT" --identity-command /usr/local/bin/print-jwt`,
 		Flags: bootstrapFlags("rsa-4096",
 			&cli.StringFlag{Name: "name", Usage: "the agent's `CERTNAME`"},
-			&cli.StringFlag{Name: "ssldir", Usage: "the `DIR` that \"puppet config print ssldir\" names"},
+			ssldirFlag(),
 			&cli.StringSliceFlag{Name: "alt-name", Usage: "another `NAME` or address to be certified for"},
 			&cli.StringFlag{Name: "csr-attributes", Usage: "the agent's csr_attributes.yaml, if that `FILE` is not in its usual place"},
 		),

@@ -18,6 +18,7 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
@@ -306,16 +307,10 @@ func minionConfigAbove(pkiDir string) (*saltconfig.Minion, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	if !isSameDir(pkiDir, config.PKIDir) {
+	if !durable.Same(pkiDir, config.PKIDir) {
 		return nil, nil
 	}
 	return config, nil
-}
-
-func isSameDir(a, b string) bool {
-	infoA, errA := os.Stat(a)
-	infoB, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
 
 type saltAuthority struct {

@@ -54,3 +54,10 @@ func yesNo(yes bool) string {
 	}
 	return "no"
 }
+
+func yesNoUnknown(yes *bool) string {
+	if yes == nil {
+		return "unknown"
+	}
+	return yesNo(*yes)
+}

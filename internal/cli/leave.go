@@ -1,10 +1,8 @@
 package cli
 
 import (
-	"crypto/sha256"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/urfave/cli/v2"
 
@@ -38,9 +36,9 @@ Examples:
   fleetpki leave --server salt:8140 --name web1.example.com --pki-dir /etc/salt/pki/minion --fingerprint "$ROOT"`,
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "name", Usage: "the minion's id, and in lower case the agent's certname, as `NAME`"},
-			&cli.StringFlag{Name: "ssldir", Usage: "the `DIR` that \"puppet config print ssldir\" names"},
+			ssldirFlag(),
 			&cli.StringFlag{Name: "pki-dir", Usage: "the `DIR` that the minion has as its pki_dir"},
-			cmdline.Flag("server", "", "the Puppet port of the authority or a frontend, as `HOST:PORT`", parseBootstrapServer),
+			serverFlag(),
 			cmdline.Flag("fingerprint", "", "trust the root with this `FINGERPRINT`, in place of the CA in --ssldir", bootstrap.ParseFingerprint),
 			cmdline.Flag("timeout", "30s", "stop waiting for the server after `DURATION`", display.ParseDuration),
 		},
@@ -49,11 +47,7 @@ Examples:
 }
 
 func leaveOptions(c *cli.Context) (o bootstrap.Options, err error) {
-	o = bootstrap.Options{
-		Server: cmdline.Value[string](c, "server"), Name: c.String("name"),
-		Root: cmdline.Value[[sha256.Size]byte](c, "fingerprint"), Timeout: cmdline.Value[time.Duration](c, "timeout"),
-		Notef: func(format string, args ...any) { ui.Notef(c, format, args...) },
-	}
+	o = hostOptions(c)
 	ssldir := c.String("ssldir")
 	if o.Server == "" || o.Name == "" || ssldir+c.String("pki-dir") == "" {
 		return o, cmdline.Usagef("leave needs --server HOST:PORT, --name NAME, and --ssldir DIR or --pki-dir DIR")

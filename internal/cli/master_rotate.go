@@ -156,11 +156,7 @@ func showSigningRotation(c *cli.Context, admin pb.AdminServiceClient, changed bo
 	}
 	ui.Printf(c, "master_sign key\n%s", facts)
 	ui.Section(c, "Masters", r.Masters, []string{"FRONTEND", "SIGNED BY", "SENDS THAT SIGNATURE"}, func(m rotatingMasterJSON) []string {
-		sends := "unknown"
-		if m.Sends != nil {
-			sends = yesNo(*m.Sends)
-		}
-		return []string{display.Name(m.Frontend), m.SignedBy, sends}
+		return []string{display.Name(m.Frontend), m.SignedBy, yesNoUnknown(m.Sends)}
 	})
 	if m := r.Minions; m != nil {
 		ui.Lines(c, "Not moved", display.Few(m.NotMoved, minionsShown, len(m.NotMoved)))

@@ -44,8 +44,8 @@ Examples:
   fleetpki renew puppet --server puppet:8140 --ssldir /etc/puppetlabs/puppet/ssl --name web1.example.com --rekey --exec 'systemctl reload nginx'`,
 			Flags: []cli.Flag{
 				&cli.StringFlag{Name: "name", Usage: "the agent's certname, as `NAME`"},
-				&cli.StringFlag{Name: "ssldir", Usage: "the `DIR` that \"puppet config print ssldir\" names"},
-				cmdline.Flag("server", "", "the Puppet port of the authority or a frontend, as `HOST:PORT`", parseBootstrapServer),
+				ssldirFlag(),
+				serverFlag(),
 				cmdline.Flag("within", "30d", "renew a certificate that ends within `DURATION`", display.ParseDuration),
 				&cli.BoolFlag{Name: "rekey", Usage: "move to a new key now, and have the old one revoked once the new one is in use"},
 				&cli.StringFlag{Name: "exec", Usage: "a shell `COMMAND` to run after a change, such as a service's reload"},
@@ -57,13 +57,8 @@ Examples:
 }
 
 func renewPuppet(c *cli.Context) error {
-	o := bootstrap.RenewOptions{
-		Options: bootstrap.Options{
-			Server: cmdline.Value[string](c, "server"), Name: state.FoldCase(c.String("name")), Dir: absolute(c.String("ssldir")),
-			Timeout: cmdline.Value[time.Duration](c, "timeout"), Notef: func(format string, args ...any) { ui.Notef(c, format, args...) },
-		},
-		Within: cmdline.Value[time.Duration](c, "within"), Rekey: c.Bool("rekey"), Exec: c.String("exec"),
-	}
+	o := bootstrap.RenewOptions{Options: hostOptions(c), Within: cmdline.Value[time.Duration](c, "within"), Rekey: c.Bool("rekey"), Exec: c.String("exec")}
+	o.Name, o.Dir = state.FoldCase(o.Name), absolute(c.String("ssldir"))
 	switch {
 	case o.Server == "" || o.Name == "" || c.String("ssldir") == "":
 		return cmdline.Usagef("renew needs --server HOST:PORT, --ssldir DIR and --name NAME")
@@ -91,5 +86,5 @@ func renewPuppet(c *cli.Context) error {
 	if r.Limit != "" {
 		ui.Notef(c, "warning: no renewal would last longer, since %s", r.Limit)
 	}
-	return ui.JSON(c, renewJSON{o.Name, ca.Fingerprint(r.Certificate.Raw), end, r.Renewed, r.Rekeyed, r.Executed, append([]string{}, r.Written...)})
+	return ui.JSON(c, renewJSON{o.Name, ca.Fingerprint(r.Certificate.Raw), end, r.Renewed, r.Rekeyed, r.Executed, ui.OrEmpty(r.Written)})
 }

@@ -199,11 +199,8 @@ func printIssuers(c *cli.Context, issuers []issuerJSON) {
 func printSaltMasters(c *cli.Context, frontends []frontendStatusJSON) {
 	frontends = slices.DeleteFunc(slices.Clone(frontends), func(f frontendStatusJSON) bool { return f.SaltMaster == nil })
 	ui.Section(c, "Salt masters", frontends, []string{"FRONTEND", "ID", "ALIVE", "VERSION", "SIGNING", "LAST ROTATION", "KEYS"}, func(f frontendStatusJSON) []string {
-		m, signing := f.SaltMaster, "unknown"
-		if m.Signing != nil {
-			signing = yesNo(*m.Signing)
-		}
-		return []string{display.Name(f.Name), nameCell(m.ID), yesNo(m.Alive), cmp.Or(m.Version, "unknown"), signing, nameCell(m.LastRotation), cmp.Or(strings.Join(ui.Map(m.Keys, display.Name), ","), "all")}
+		m := f.SaltMaster
+		return []string{display.Name(f.Name), nameCell(m.ID), yesNo(m.Alive), cmp.Or(m.Version, "unknown"), yesNoUnknown(m.Signing), nameCell(m.LastRotation), cmp.Or(strings.Join(ui.Map(m.Keys, display.Name), ","), "all")}
 	})
 }
 

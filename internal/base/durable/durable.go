@@ -109,6 +109,13 @@ func Exists(path string) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
+// Same reports whether two paths lead to one file or directory, which exists.
+func Same(one, other string) bool {
+	a, errA := os.Stat(one)
+	b, errB := os.Stat(other)
+	return errA == nil && errB == nil && os.SameFile(a, b)
+}
+
 // MkdirAll creates path and its missing parents with exactly this mode and,
 // unless it is nil, this owner. Directories that exist are left as they are.
 func MkdirAll(path string, mode fs.FileMode, owner *Owner) error {

@@ -22,6 +22,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
 const (
@@ -265,10 +266,8 @@ func (w *waiter) wait(ctx context.Context, awaited string, retryAfter time.Durat
 	pause := max(w.pause, min(retryAfter, longestRetryAfter))
 	pause += rand.N(pause / 4) //nolint:gosec // It only spreads out hosts that boot together.
 	w.pause = min(2*w.pause, longestPause)
-	select {
-	case <-ctx.Done():
+	if !flow.Sleep(ctx, min(pause, left)) {
 		return ctx.Err()
-	case <-time.After(min(pause, left)):
-		return nil
 	}
+	return nil
 }

@@ -36,7 +36,7 @@ func NewDropIn(mainFile, name string) (*DropIn, error) {
 		return nil, err
 	}
 	d := &DropIn{mainFile: mainFile, main: main}
-	for _, pattern := range d.defaultInclude() {
+	for _, pattern := range d.main.defaultInclude(masterInclude) {
 		pattern = within(filepath.Dir(mainFile), expandHome(pattern))
 		if dir := filepath.Dir(pattern); !glob.IsPattern(dir) && glob.Match(filepath.Base(pattern), name) {
 			d.Path = filepath.Join(dir, name)
@@ -46,17 +46,10 @@ func NewDropIn(mainFile, name string) (*DropIn, error) {
 	return nil, main["default_include"].finding("it takes in no file called "+name, "remove it, or make it a list that also has master.d/*.conf")
 }
 
-func (d *DropIn) defaultInclude() []string {
-	if given, ok := d.main["default_include"]; ok {
-		return given.list()
-	}
-	return []string{"master.d/*.conf"}
-}
-
 // Text returns the file's YAML. It fails if the master would not heed that.
 func (d *DropIn) Text(engine, moduleDir string) ([]byte, error) {
 	d.own = nil
-	others, err := d.included(d.mainFile, d.defaultInclude(), 0)
+	others, err := d.included(d.mainFile, d.main.defaultInclude(masterInclude), 0)
 	if err != nil {
 		return nil, err
 	}
@@ -95,7 +88,7 @@ func (d *DropIn) Text(engine, moduleDir string) ([]byte, error) {
 
 	d.own = own
 	final := options{}
-	for _, patterns := range [][]string{d.defaultInclude(), d.main["include"].list()} {
+	for _, patterns := range [][]string{d.main.defaultInclude(masterInclude), d.main["include"].list()} {
 		layer, err := d.included(d.mainFile, patterns, 0)
 		if err != nil {
 			return nil, err

@@ -25,6 +25,8 @@ import (
 const (
 	maxFileSize = 8 << 20
 	maxDepth    = 20
+	// masterInclude is the default_include of a master that sets none.
+	masterInclude = "master.d/*.conf"
 )
 
 // options holds the value that wins for each name.
@@ -40,17 +42,20 @@ func load(path, defaultInclude string, note func(path string)) (options, error) 
 	} else if mainErr != nil {
 		return nil, mainErr
 	}
-	patterns := []string{defaultInclude}
-	if given, ok := opts["default_include"]; ok {
-		patterns = given.list()
-	}
-	if err := opts.include(path, append(patterns, opts["include"].list()...), 0, note); err != nil {
+	if err := opts.include(path, append(opts.defaultInclude(defaultInclude), opts["include"].list()...), 0, note); err != nil {
 		return nil, err
 	}
 	if mainErr != nil && len(opts) == 0 {
 		return nil, mainErr
 	}
 	return opts, nil
+}
+
+func (o options) defaultInclude(fallback string) []string {
+	if given, ok := o["default_include"]; ok {
+		return given.list()
+	}
+	return []string{fallback}
 }
 
 func (o options) include(from string, patterns []string, depth int, note func(string)) error {

@@ -18,6 +18,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 )
@@ -101,7 +102,7 @@ func MasterAt(pkiDir, cacheDir string) (*Master, error) {
 		}
 		configured, _ := opts.pkiDir() // Where that would be a guess, the operator's word decides.
 		switch unset := !opts["pki_dir"].truthy() && slices.Contains(opts.underRoot(builtInPKIDirs), pkiDir); {
-		case sameDir(configured, pkiDir), unset && (inUse(pkiDir) || configured == ""):
+		case configured == pkiDir, durable.Same(configured, pkiDir), unset && (inUse(pkiDir) || configured == ""):
 			return opts.master(from, pkiDir, cacheDir), nil
 		case unset && inUse(configured):
 			return nil, errkind.WithFix("name that directory instead", "%s holds no keys, and the Salt master has its own in %s", pkiDir, configured)
@@ -135,19 +136,13 @@ func loadMaster(path string) (opts options, from source, err error) {
 	if from.file, err = filepath.Abs(path); err != nil {
 		return nil, from, err
 	}
-	opts, err = load(from.file, "master.d/*.conf", func(path string) {
+	opts, err = load(from.file, masterInclude, func(path string) {
 		// The master itself keeps its schedule in master.d.
 		if info, err := os.Stat(path); err == nil && info.Name() != "_schedule.conf" && info.ModTime().After(from.modified) {
 			from.modified = info.ModTime()
 		}
 	})
 	return opts, from, err
-}
-
-func sameDir(one, other string) bool {
-	a, errA := os.Stat(one)
-	b, errB := os.Stat(other)
-	return one == other || errA == nil && errB == nil && os.SameFile(a, b)
 }
 
 // pkiDir goes by the disk where the configuration names none: a frontend that
@@ -157,7 +152,7 @@ func (o options) pkiDir() (string, error) {
 		return o.rooted("pki_dir", ""), nil
 	}
 	both := o.underRoot(builtInPKIDirs)
-	if sameDir(both[0], both[1]) {
+	if durable.Same(both[0], both[1]) {
 		return both[0], nil
 	}
 	for _, evidence := range []func(string) bool{inUse, visible, func(dir string) bool { return visible(filepath.Dir(dir)) }} {

@@ -93,7 +93,7 @@ func (c *Change) Apply(ctx context.Context) (Listing, error) {
 		undecided[key.GetName()]++
 	}
 	err = c.send(ctx, keys, func(outcome *pb.Outcome) {
-		if result := outcome.GetResult(); result == pb.Result_RESULT_CHANGED || result == pb.Result_RESULT_UNCHANGED {
+		if rpc.Succeeded(outcome.GetResult()) {
 			undecided[outcome.GetName()]--
 		} else {
 			failures = append(failures, fmt.Errorf("%s: %s", display.Name(outcome.GetName()), outcome.GetMessage()))

@@ -6,7 +6,6 @@ import (
 	"crypto"
 	"crypto/rsa"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -14,6 +13,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/cli/doctor"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
@@ -114,12 +114,7 @@ func (e *exam) failWith(check string, err error) {
 	e.fail(check, cause, cmp.Or(fix, "read the master's log"))
 }
 
-func (e *exam) path(name string) string {
-	if filepath.IsAbs(name) {
-		return name
-	}
-	return filepath.Join(e.PKIDir, name)
-}
+func (e *exam) path(name string) string { return textfile.Resolve(e.PKIDir, name) }
 
 // algorithm spells a hash as signing_algorithm does.
 func algorithm(hash crypto.Hash) string {
