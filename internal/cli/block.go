@@ -149,14 +149,14 @@ func judgeBlock(c *cli.Context, name string, own *pb.OwnStatus, status *pb.Block
 	shown := display.Name(name)
 	var errs []error
 	for _, id := range status.GetOtherIds() {
-		errs = append(errs, fmt.Errorf("the Salt master still lets in %s, which differs only in letter case; if that is this machine, run `%s`", display.Name(id), commandLine(c, "block", glob.Escape(id))))
+		errs = append(errs, fmt.Errorf("the Salt master still lets in %s, which differs only in letter case; if that is this machine, run `%s`", display.Name(id), decisionLine(c, glob.Escape(id), "block")))
 	}
 	switch {
 	case status == nil:
 		return fmt.Errorf("the frontend has not taken it up; see `%s`, and restart it if it has been upgraded since it started", commandLine(c, "status"))
 	case errs != nil:
 	case !status.GetKnown():
-		return fmt.Errorf("this frontend knows no live certificate and no accepted key of %s; if the name is wrong or revoked already, run `%s`", shown, commandLine(c, "unblock", glob.Escape(name)))
+		return fmt.Errorf("this frontend knows no live certificate and no accepted key of %s; if the name is wrong or revoked already, run `%s`", shown, decisionLine(c, glob.Escape(name), "unblock"))
 	case status.GetPuppet() == pb.Reach_REACH_UNSPECIFIED && status.GetSalt() == pb.Reach_REACH_UNSPECIFIED:
 		return fmt.Errorf("no compiler or Salt master that serves %s is behind this frontend; run the command beside those", shown)
 	}
@@ -178,7 +178,7 @@ func judgeBlock(c *cli.Context, name string, own *pb.OwnStatus, status *pb.Block
 		errs = append(errs, fmt.Errorf("the Salt master may still send jobs to %s: %s", shown, strings.Join(causes, "; ")))
 	default:
 	}
-	ui.Notef(c, "This holds at %s only. Block the host at each other frontend, and run `%s` once the authority is back.", display.Name(own.GetName()), display.Shell("fleetpki", "revoke", glob.Escape(name)))
+	ui.Notef(c, "This holds at %s only. Block the host at each other frontend, and run `%s` once the authority is back.", display.Name(own.GetName()), display.Shell(display.EndingIn(glob.Escape(name), "fleetpki", "revoke")...))
 	return errors.Join(errs...)
 }
 
@@ -199,7 +199,7 @@ func unblock(c *cli.Context) error {
 	}
 	for _, other := range own.GetBlocks() {
 		if strings.EqualFold(other.GetName(), name) {
-			return fmt.Errorf("%s is blocked under that spelling; run `%s`", display.Name(other.GetName()), commandLine(c, "unblock", glob.Escape(other.GetName())))
+			return fmt.Errorf("%s is blocked under that spelling; run `%s`", display.Name(other.GetName()), decisionLine(c, glob.Escape(other.GetName()), "unblock"))
 		}
 	}
 	ui.Printf(c, "%s is not blocked at %s.\n", display.Name(name), display.Name(own.GetName()))

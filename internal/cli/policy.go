@@ -209,7 +209,7 @@ func printExplanation(c *cli.Context, e explanationJSON) {
 	case e.Detail != "":
 		line("It was ", e.Detail)
 	case e.Asked == "":
-		line("", "No rule admitted it. It was imported, or decided by an earlier release; see `"+commandLine(c, "show", c.Args().First())+"`.")
+		line("", "No rule admitted it. It was imported, or decided by an earlier release; see `"+decisionLine(c, c.Args().First(), "show")+"`.")
 	}
 	if e.Asked == "" {
 		return

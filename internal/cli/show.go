@@ -216,10 +216,7 @@ func adviseOnConflict(c *cli.Context, id string) {
 
 // decisionLine is commandLine for a command that ends in a name, which may look like a flag.
 func decisionLine(c *cli.Context, name string, words ...string) string {
-	if strings.HasPrefix(name, "-") {
-		words = append(words, "--")
-	}
-	return commandLine(c, append(words, name)...)
+	return commandLine(c, display.EndingIn(name, words...)...)
 }
 
 // extensionList returns each extension as NAME=VALUE, in the order of their names.

@@ -83,6 +83,14 @@ func Few(names []string, limit, total int) (items []string) {
 // A word with hidden characters needs the $'...' of bash, zsh or POSIX 2024.
 func Shell(words ...string) string { return join(words, shellWord, " ") }
 
+// EndingIn returns the words of a command, and then a name, after "--" if that would pass for a flag.
+func EndingIn(name string, words ...string) []string {
+	if strings.HasPrefix(name, "-") {
+		return slices.Concat(words, []string{"--", name})
+	}
+	return append(slices.Clip(words), name)
+}
+
 func join(words []string, quote func(string) string, separator string) string {
 	quoted := make([]string, len(words))
 	for i, word := range words {

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/fleetpki/fleetpki/internal/base/display"
@@ -47,10 +45,7 @@ func (s *server) awaited(command string) string {
 	if s.IdentityCommand == "" {
 		return "an admin to run: " + command
 	}
-	words := []string{"fleetpki", "policy", "explain", s.Name}
-	if strings.HasPrefix(s.Name, "-") {
-		words = slices.Insert(words, 3, "--")
-	}
+	words := display.EndingIn(s.Name, "fleetpki", "policy", "explain")
 	text := fmt.Sprintf("a rule of the policy to fit (`%s` says why none does)", display.Shell(words...))
 	if command != "" {
 		text += ", or for an admin to run: " + command

@@ -120,11 +120,8 @@ func (s *server) enrolMinion(ctx context.Context, key keystore.Key) error {
 	}
 }
 
-func (s *server) adminCommand(verb string, flags ...string) string {
-	if strings.HasPrefix(s.Name, "-") {
-		flags = append(flags, "--")
-	}
-	return display.Shell(slices.Concat([]string{"fleetpki", verb}, flags, []string{glob.Escape(s.Name)})...)
+func (s *server) adminCommand(words ...string) string {
+	return "fleetpki " + display.Shell(display.EndingIn(glob.Escape(s.Name), words...)...)
 }
 
 func (s *server) offer(ctx context.Context, request *pb.EnrolMinionRequest, claim token.Claim) (pb.State, error) {

@@ -90,13 +90,17 @@ func Against(blocks []*pb.Block, o *pb.Outcome) (stragglers []*pb.Straggler) {
 		case b.GetKind() != o.GetKind(), name == "" && len(stragglers) > 0 && stragglers[len(stragglers)-1].GetName() == b.GetFrontend():
 			continue
 		case name == "":
-			reason = fmt.Sprintf("%s may be blocked at %s, which blocks more than %d hosts; run `%s` there", display.Name(o.GetName()), b.GetFrontend(), MaxReported, display.Shell("fleetpki", "unblock", glob.Escape(o.GetName())))
+			reason = fmt.Sprintf("%s may be blocked at %s, which blocks more than %d hosts; run `%s` there", display.Name(o.GetName()), b.GetFrontend(), MaxReported, unblockLine(o.GetName()))
 		case name == o.GetName(), o.GetKind() == pb.Kind_KIND_PUPPET && strings.EqualFold(name, o.GetName()):
-			reason = fmt.Sprintf("%s is blocked at %s, which keeps it out until `%s` is run there", display.Name(o.GetName()), b.GetFrontend(), display.Shell("fleetpki", "unblock", glob.Escape(name)))
+			reason = fmt.Sprintf("%s is blocked at %s, which keeps it out until `%s` is run there", display.Name(o.GetName()), b.GetFrontend(), unblockLine(name))
 		default:
 			continue
 		}
 		stragglers = append(stragglers, &pb.Straggler{Name: b.GetFrontend(), Reason: reason, Blocked: true})
 	}
 	return stragglers
+}
+
+func unblockLine(name string) string {
+	return display.Shell(display.EndingIn(glob.Escape(name), "fleetpki", "unblock")...)
 }

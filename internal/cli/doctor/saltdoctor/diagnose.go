@@ -148,10 +148,7 @@ func (e *exam) saltKey(flag string) string {
 
 // fleetpki returns a command that ends in the minion's id, or in a glob for it.
 func (e *exam) fleetpki(id string, words ...string) string {
-	if strings.HasPrefix(id, "-") {
-		words = append(words, "--")
-	}
-	words = append(words, id)
+	words = display.EndingIn(id, words...)
 	if e.Authority == nil {
 		return command(slices.Concat([]string{"fleetpki"}, words)...)
 	}
