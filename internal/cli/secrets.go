@@ -69,7 +69,7 @@ func secretFile(flag, path string) (string, error) {
 // secretVariable drops the line ending that a secret from a file brings along.
 func secretVariable(name string) string { return strings.TrimRight(os.Getenv(name), "\r\n") }
 
-// hideSecretsFromChildren keeps a server's policy program from inheriting the secrets of the keys.
+// hideSecretsFromChildren is for the programs that a PKCS#11 module may start. Package subprocess keeps them from our own.
 func hideSecretsFromChildren() error {
 	return errors.Join(os.Unsetenv(custody.PassphraseVariable), os.Unsetenv(custody.PINVariable), os.Unsetenv(kmsVariable))
 }

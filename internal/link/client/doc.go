@@ -3,6 +3,7 @@
 //
 // [Join] spends an enrolment token for a certificate, once. From then on [Open] reads the
 // directory and returns a [Client], and [Client.RenewIfDue] keeps the certificate fresh.
+// [Login] gets an admin's certificate for a JWT instead, and that one is never renewed.
 //
 // A client does not trust a host name. It takes a server for the authority if the
 // certificate comes from the pinned CA and has the authority's URI name (see package

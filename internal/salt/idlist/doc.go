@@ -5,4 +5,6 @@
 // passes over a faulty line in silence; here it becomes the list's Problem. Lines that are
 // plain ids are indexed, so that a long list is quick to match. [File.IsProgram] tells a
 // policy program from a list.
+//
+// A [Scope] is a list of another kind: the globs of the ids that one master serves.
 package idlist

@@ -5,5 +5,6 @@
 //
 // [ReadMaster] tells a frontend where a master keeps its keys and its event bus, and which
 // settings would let minions in without the authority. [Master.OtherSigners] looks for
-// signing keys that minions may already trust. [ReadMinion] is for the doctor.
+// signing keys that minions may already trust. A [DropIn] adds to a master's lists without
+// hiding what they hold. [ReadMinion] is for the doctor.
 package saltconfig

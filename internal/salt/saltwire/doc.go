@@ -7,5 +7,6 @@
 //
 // [SignIn] and [Probe] build the request (signin.go), send it over one bounded connection
 // (transport.go), and check the reply (reply.go). A [Bus] picks out of a master's events
-// those that tell of a new session key.
+// those that tell of a new session key, of a minion that is alive, and of a key that the master
+// has decided on. It also reads the returns of the [SigningState] (signing.go).
 package saltwire
