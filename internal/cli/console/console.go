@@ -185,7 +185,7 @@ func (c *Console) page(name string, fill filler) http.Handler {
 			v.Trouble = trouble(err)
 		}
 		if decided {
-			v.Outcome = &outcomeNotice{o, c.progress(ctx, &v, o.await)}
+			v.Outcome = &outcomeNotice{o, c.progress(ctx, &v, o.await, o.admitted...)}
 		}
 		if err = cmp.Or(err, checkQuery(query)); err == nil {
 			err = fill(ctx, query, &v)

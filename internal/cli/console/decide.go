@@ -157,7 +157,7 @@ func (o *outcome) send(ctx context.Context, admin pb.AdminServiceClient, v verb,
 		targets := slices.DeleteFunc(slices.Clone(b.targets), func(t *pb.Target) bool { return kind != pb.Kind_KIND_UNSPECIFIED && t.GetKind() != kind })
 		if len(targets) > 0 {
 			reply, err := send(&pb.Selection{Targets: targets})
-			o.take(targets, reply.GetDecision(), err)
+			o.take(v, targets, reply.GetDecision(), err)
 		}
 	}
 	switch v.Name {
@@ -188,6 +188,8 @@ type outcome struct {
 	// Done are recorded at the authority. Whether they are in force is another matter, which await asks.
 	Done, Failed []line
 	await        *pb.AwaitRequest
+	// admitted are the authority's answers for the hosts that were let in.
+	admitted []*pb.Outcome
 	// Remains are what a revocation left standing that may let the same machine in.
 	Remains    []*pb.Remainder
 	MoreRemain bool
@@ -209,7 +211,7 @@ func failure(title string, s selection, err error) outcome {
 }
 
 // take fills in what the authority answered for some targets.
-func (o *outcome) take(targets []*pb.Target, decision *pb.Decision, err error) {
+func (o *outcome) take(v verb, targets []*pb.Target, decision *pb.Decision, err error) {
 	if err != nil {
 		o.Message, o.unanswered = sentence(err.Error()), errkind.Of(err) == errkind.Unavailable
 		if kind := errkind.Of(err); kind == errkind.Unavailable || kind == errkind.Internal {
@@ -228,6 +230,9 @@ func (o *outcome) take(targets []*pb.Target, decision *pb.Decision, err error) {
 			continue
 		}
 		o.Done, o.changed = append(o.Done, said), o.changed || result.GetResult() == pb.Result_RESULT_CHANGED
+		if v.Name == admit {
+			o.admitted = append(o.admitted, result)
+		}
 	}
 	var kinds []pb.Kind
 	for _, done := range o.Done {

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"context"
 	"crypto/x509"
 	"fmt"
 	"net/http"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
@@ -204,6 +206,28 @@ func TestARevocationIsOnlyRecordedWhileAFrontendLacksIt(t *testing.T) {
 	require.NoError(t, err)
 	assert.Regexp(t, `(?s)message good.*only the authority enforces it`, notice(s.page("./?outcome=0")))
 	assert.Regexp(t, `(?s)message good.*Recorded as revoked at`, s.page("host?name=web1"))
+}
+
+// blockingFleet answers for a fleet whose two frontends have every decision, and of which one blocks web1.
+type blockingFleet struct {
+	pb.AdminServiceClient
+	grpc.ClientStream
+}
+
+func (f blockingFleet) Await(context.Context, *pb.AwaitRequest, ...grpc.CallOption) (pb.AdminService_AwaitClient, error) {
+	return f, nil
+}
+
+func (blockingFleet) Recv() (*pb.AwaitResponse, error) {
+	return &pb.AwaitResponse{Frontends: 2, InForce: []string{"fe1", "fe2"}, Blocks: []*pb.Block{{Frontend: "fe1", Kind: pb.Kind_KIND_PUPPET, Name: "web1"}}}, nil
+}
+
+func TestAnAdmissionIsNotInForceWhereItsHostIsBlocked(t *testing.T) {
+	s := signedIn(t)
+	s.console.admin = blockingFleet{AdminServiceClient: s.console.admin}
+	s.ask("web1")
+	assert.Regexp(t, `(?s)message warn.*Not at fe1:.*unblock web1.*In force at fe2\.`, notice(s.press(s.forms("./")[0], "admit")))
+	assert.Regexp(t, `(?s)message good.*In force at every frontend`, notice(s.decideAll("host?name=web1", "revoke")))
 }
 
 func TestARevocationNamesWhatMayStillLetTheMachineIn(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/blocklist"
 )
 
 // probeTimeout is for calls whose silence is itself something to show. It is shorter than the
@@ -99,7 +100,7 @@ func (p *progress) Everywhere() bool {
 }
 
 // progress is nil without a request. Until the decision is in force everywhere, it has the page fetch itself again.
-func (c *Console) progress(ctx context.Context, v *view, r *pb.AwaitRequest) *progress {
+func (c *Console) progress(ctx context.Context, v *view, r *pb.AwaitRequest, admitted ...*pb.Outcome) *progress {
 	if r == nil {
 		return nil
 	}
@@ -110,6 +111,13 @@ func (c *Console) progress(ctx context.Context, v *view, r *pb.AwaitRequest) *pr
 		// The first message says how things stand now.
 		if stream, err := c.admin.Await(ctx, r); err == nil {
 			p.AwaitResponse, _ = stream.Recv()
+		}
+	}
+	// To let a host in is not in force where it is blocked.
+	for _, o := range admitted {
+		for _, s := range blocklist.Against(p.GetBlocks(), o) {
+			p.Stragglers = append(p.Stragglers, s)
+			p.InForce = slices.DeleteFunc(p.InForce, func(name string) bool { return name == s.GetName() })
 		}
 	}
 	if !p.Everywhere() {
