@@ -27,11 +27,7 @@ func AwaitEarlierRelease(ctx context.Context, at locate.Location, log *slog.Logg
 			if err != nil || !AnyServing(notes) {
 				return err
 			}
-			outdated := false
-			if err := db.View(ctx, func(r store.Reader) error {
-				outdated = store.Outdated(r)
-				return nil
-			}); err != nil || !outdated {
+			if outdated, err := store.Outdated(ctx, db); err != nil || !outdated {
 				return err
 			}
 			if time.Since(began) > upgradeWait {

@@ -92,11 +92,9 @@ func (l Location) Open(ctx context.Context, now func() time.Time) (*state.DB, er
 
 // Outdated reports whether Open would migrate the store.
 func (l Location) Outdated(ctx context.Context) (outdated bool, err error) {
-	look := func(backend store.Backend) error {
-		return backend.View(ctx, func(r store.Reader) error {
-			outdated = store.Outdated(r)
-			return nil
-		})
+	look := func(backend store.Backend) (err error) {
+		outdated, err = store.Outdated(ctx, backend)
+		return err
 	}
 	if l.Database == nil {
 		err = bolt.With(l.Dir.Store(), look)

@@ -25,7 +25,15 @@ var ErrFormat = errors.New("the store cannot be read")
 type Migration func(context.Context, *Store) error
 
 // Outdated reports whether Open would migrate a database.
-func Outdated(r Reader) bool {
+func Outdated(ctx context.Context, backend Backend) (outdated bool, err error) {
+	err = backend.View(ctx, func(r Reader) error {
+		outdated = isOutdated(r)
+		return nil
+	})
+	return outdated, err
+}
+
+func isOutdated(r Reader) bool {
 	format := string(r.Get(formatKey))
 	return format == earlierFormat || format == migratingFormat
 }
@@ -35,7 +43,7 @@ func (s *Store) settleFormat(ctx context.Context, migrate Migration) error {
 	// A database that is current opens without the write lock, which a commit that waits for a standby may hold.
 	var current, outdated bool
 	if err := s.View(ctx, func(r Reader) error {
-		current, outdated = string(r.Get(formatKey)) == currentFormat, Outdated(r)
+		current, outdated = string(r.Get(formatKey)) == currentFormat, isOutdated(r)
 		return nil
 	}); err != nil || current {
 		return err
@@ -50,7 +58,7 @@ func (s *Store) settleFormat(ctx context.Context, migrate Migration) error {
 	}
 	advance := func(to string) error {
 		return s.Update(ctx, func(w Writer) error {
-			if Outdated(w) {
+			if isOutdated(w) {
 				w.Put(formatKey, []byte(to))
 			}
 			return nil
