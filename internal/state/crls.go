@@ -134,14 +134,10 @@ func outlineOf(crl *pb.CRL) (*x509.RevocationList, error) {
 
 // PutCRLs replaces the CRLs of their issuers, and keeps the others. It makes no log entry.
 func (tx *Tx) PutCRLs(crls ...*pb.CRL) {
-	old, pages := tx.StoredCRLs(), newPages{}
-	stored, crls := tx.cut(old.GetCrls(), pages), tx.cut(crls, pages)
-	if tx.basis != nil {
-		tx.checkLater(stored, crls)
-	}
-	kept := slices.DeleteFunc(stored, func(crl *pb.CRL) bool { return findCRL(crls, crl.GetIssuerId()) != nil })
+	old := tx.StoredCRLs()
+	kept := slices.DeleteFunc(old.GetCrls(), func(crl *pb.CRL) bool { return findCRL(crls, crl.GetIssuerId()) != nil })
 	generation := max(old.GetGeneration()+1, uint64(max(tx.now.UnixMilli(), 0)))
-	tx.putCRLSet(&pb.CRLSet{Generation: generation, Crls: append(kept, crls...)}, pages)
+	tx.putCRLSet(&pb.CRLSet{Generation: generation, Crls: append(kept, crls...)}, newPages{})
 }
 
 // KeepCRLsOf drops the CRLs of the CAs that have left the chain.
@@ -189,6 +185,9 @@ func (tx *Tx) putCRLSet(set *pb.CRLSet, pages newPages) {
 	tx.touchTrust()
 	old := tx.StoredCRLs()
 	set = &pb.CRLSet{Generation: set.GetGeneration(), Crls: tx.cut(set.GetCrls(), pages), Text: set.GetText()}
+	if tx.basis != nil {
+		tx.checkLater(tx.cut(old.GetCrls(), pages), set.GetCrls())
+	}
 	for _, crl := range set.GetCrls() {
 		for n := range changedPages(crl, old) {
 			der := pages[pageDigest(crl, n)]

@@ -387,7 +387,7 @@ func (tx *Tx) touchTrust() {
 }
 
 // checkLater fails the transaction unless each CRL is later than the one that
-// it replaces, and reaches as far into the log.
+// it replaces, and reaches as far into the log. Both sets have been cut into pages.
 func (tx *Tx) checkLater(stored, next []*pb.CRL) {
 	for _, crl := range next {
 		held := findCRL(stored, crl.GetIssuerId())
