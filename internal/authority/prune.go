@@ -39,9 +39,10 @@ func (a *Authority) prune(ctx context.Context) error {
 		if epoch := v.Epoch(); epoch != nil && (now.Sub(epoch.GetBegan().AsTime()) < pruneDoubt || v.AwaitedHandOver() != "" || len(v.ForgottenFrontends()) > 0) {
 			return true
 		}
+		// The stored leap may be that of another authority, which this one's clock knows nothing of.
 		return now.Before(v.Leap().Until) || now.Sub(v.TimeOf(1)) < min(pruneDoubt, grace)
 	})
-	// This comes after the reading of the clock, so that it has seen any step before that.
+	// This comes after the reading of the clock, so that it has seen any step before that, even one that is not stored yet.
 	if err != nil || doubted || !a.clock.Steady() {
 		return err
 	}

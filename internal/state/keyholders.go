@@ -14,7 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state/skim"
 )
 
-// keyPage is how many records one transaction of a search by key reads.
+// keyPage is how many records one transaction of a scan of a whole table reads.
 const keyPage = 2048
 
 // The search picks these fields out of stored records, since decoding each
@@ -82,29 +82,22 @@ func (db *DB) MinionsWithKeys(ctx context.Context, identities map[string]bool, v
 	})
 }
 
-// scanAll visits every record of a table. visit must not wait for the network.
+// scanAll visits every record of a table, keyPage of them in each transaction. visit must not wait for the network.
 func (db *DB) scanAll(ctx context.Context, table string, visit func(v *View, key string, value []byte)) (err error) {
-	for after, more := "", true; more && err == nil; {
-		after, more, err = db.scanPage(ctx, table, after, visit)
+	for after, read := "", keyPage; read == keyPage && err == nil; {
+		read = 0
+		err = db.View(ctx, func(v *View) error {
+			v.expect(keyPage)
+			for key, value := range v.r.Scan(table, after) {
+				visit(v, key, value)
+				if after, read = key, read+1; read == keyPage {
+					break
+				}
+			}
+			return ctx.Err()
+		})
 	}
 	return err
-}
-
-// scanPage visits, in one transaction, some of the records of a table after a key. It returns the last key.
-func (db *DB) scanPage(ctx context.Context, table, after string, visit func(v *View, key string, value []byte)) (last string, more bool, err error) {
-	err = db.View(ctx, func(v *View) error {
-		v.expect(keyPage)
-		read := 0
-		for key, value := range v.r.Scan(table, after) {
-			visit(v, key, value)
-			if last, read = key, read+1; read == keyPage {
-				more = true
-				break
-			}
-		}
-		return ctx.Err()
-	})
-	return last, more, err
 }
 
 func fieldNumber(m proto.Message, name string) protowire.Number {

@@ -47,10 +47,19 @@ type Pruning struct {
 // A verdict returns how to drop a record, or nil if it stays. It is asked again inside the change.
 type verdict func(v *View, key string, value []byte) (drop func(*Tx))
 
+// on judges the record under a key, which may have gone since it was found.
+func (judge verdict) on(v *View, key string) (drop func(*Tx)) {
+	if value := v.r.Get(key); value != nil {
+		return judge(v, key, value)
+	}
+	return nil
+}
+
 // Run makes the pass. It may be cut short anywhere.
 func (p *Pruning) Run(ctx context.Context) error {
 	p.counters, p.pools = map[string][]byte{}, map[string]bool{}
-	due := false
+	// Only the whole table tells which serial is the counter, so what has ended is judged afterwards.
+	var ended []string
 	if err := p.DB.scanAll(ctx, issuancePrefix, func(v *View, key string, value []byte) {
 		i := decode[pb.Issuance](v, key, value)
 		if serial := new(big.Int).SetBytes(i.GetSerial()); serial.BitLen() <= CounterBits && serial.Cmp(new(big.Int).SetBytes(p.counters[i.GetIssuerId()])) > 0 {
@@ -59,14 +68,14 @@ func (p *Pruning) Run(ctx context.Context) error {
 		if pool := i.GetGrant().GetPool(); pool != nil && !i.GetLeft() {
 			p.pools[pool.GetTokenId()] = true
 		}
-		due = due || p.hasEnded(i)
+		if p.hasEnded(i) {
+			ended = append(ended, key)
+		}
 	}); err != nil {
 		return err
 	}
-	if due {
-		if err := p.sweep(ctx, issuancePrefix, p.certificate); err != nil {
-			return err
-		}
+	if err := p.dropDue(ctx, ended, p.certificate); err != nil {
+		return err
 	}
 	for _, table := range []struct {
 		prefix string
@@ -80,30 +89,37 @@ func (p *Pruning) Run(ctx context.Context) error {
 }
 
 func (p *Pruning) sweep(ctx context.Context, table string, judge verdict) error {
-	for after, more := "", true; more; {
-		var due []string
-		var err error
-		if after, more, err = p.DB.scanPage(ctx, table, after, func(v *View, key string, value []byte) {
-			if judge(v, key, value) != nil {
-				due = append(due, key)
-			}
-		}); err != nil {
-			return err
+	var due []string
+	if err := p.DB.scanAll(ctx, table, func(v *View, key string, value []byte) {
+		if judge(v, key, value) != nil {
+			due = append(due, key)
 		}
-		for keys := range slices.Chunk(due, pruneBatch) {
-			if err := p.Change(func(tx *Tx) error {
-				tx.prefetch(keys)
-				for _, key := range keys {
-					if value := tx.r.Get(key); value != nil {
-						if drop := judge(&tx.View, key, value); drop != nil {
-							drop(tx)
-						}
+	}); err != nil {
+		return err
+	}
+	return p.dropDue(ctx, due, judge)
+}
+
+// dropDue drops those of some records that are due. It takes the write lock only for a batch that has one.
+func (p *Pruning) dropDue(ctx context.Context, keys []string, judge verdict) error {
+	for batch := range slices.Chunk(keys, pruneBatch) {
+		due, err := Read(ctx, p.DB, func(v *View) []string {
+			v.prefetch(batch)
+			return slices.DeleteFunc(batch, func(key string) bool { return judge.on(v, key) == nil })
+		})
+		if len(due) > 0 {
+			err = p.Change(func(tx *Tx) error {
+				tx.prefetch(due)
+				for _, key := range due {
+					if drop := judge.on(&tx.View, key); drop != nil {
+						drop(tx)
 					}
 				}
 				return nil
-			}); err != nil {
-				return err
-			}
+			})
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return nil
