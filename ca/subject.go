@@ -123,11 +123,11 @@ func NewExtension(name, value string) (Extension, error) {
 	}
 	short, _ := strings.CutPrefix(name, "pp_")
 	if i := slices.Index(registeredNames, short); i >= 0 && short != name {
-		e.OID = append(slices.Clone(registeredArc), i+1)
+		e.OID = under(registeredArc, i+1)
 	}
 	for member, known := range authorizationNames {
 		if "pp_"+known == name {
-			e.OID = append(slices.Clone(authorizationArc), member)
+			e.OID = under(authorizationArc, member)
 		}
 	}
 	switch {

@@ -5,9 +5,7 @@ import (
 	"cmp"
 	"context"
 	"crypto"
-	"crypto/sha256"
 	"crypto/x509"
-	"encoding/hex"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -22,8 +20,7 @@ func KeyIdentity(key crypto.PublicKey) string {
 	if err != nil {
 		return ""
 	}
-	sum := sha256.Sum256(der)
-	return hex.EncodeToString(sum[:])
+	return string(appendIdentity(nil, der))
 }
 
 // Compromised reports whether the key with an identity was revoked as compromised.

@@ -128,7 +128,7 @@ func HistoryItems(revision uint64, change *pb.Change, wanted func(*pb.Event) boo
 	for _, record := range change.GetRecords() {
 		// A record is one or the other, so one of the names is empty.
 		for _, item := range granting[record.GetHost().GetName()+record.GetIssuance().GetGrant().GetName()] {
-			if serial, granted := grantedBy(record); granted != nil && fmt.Sprintf("%X", serial) == item.GetEvent().GetSerial() {
+			if serial, granted := grantedBy(record); granted != nil && FormatSerial(serial) == item.GetEvent().GetSerial() {
 				item.Granted = granted
 			}
 		}

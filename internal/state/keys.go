@@ -82,8 +82,10 @@ func countKey(s pb.State) string { return countPrefix + strconv.Itoa(int(s)) }
 // Count returns how many names have something in a state.
 func (v *View) Count(s pb.State) uint64 { return v.number(countKey(s)) }
 
-func (v *View) number(key string) uint64 {
-	if value := v.r.Get(key); len(value) == 8 {
+func (v *View) number(key string) uint64 { return decodeNumber(v.r.Get(key)) }
+
+func decodeNumber(value []byte) uint64 {
+	if len(value) == word {
 		return binary.BigEndian.Uint64(value)
 	}
 	return 0

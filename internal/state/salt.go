@@ -150,7 +150,7 @@ func (tx *Tx) applyMaster(master *pb.Master) {
 func (v *View) LiveMasters(now time.Time) (masters []*pb.Master) {
 	for _, name := range v.Holders(pb.Role_ROLE_FRONTEND) {
 		master := v.Master(name)
-		if master.GetText() != "" && slices.ContainsFunc(v.IssuedTo(pb.Role_ROLE_FRONTEND, name), func(i *pb.Issuance) bool { return IsLive(i, now) }) {
+		if master.GetText() != "" && len(v.LiveCertificates(pb.Role_ROLE_FRONTEND, name, now)) > 0 {
 			masters = append(masters, master)
 		}
 	}

@@ -46,10 +46,7 @@ func (db *DB) LastRevocation(ctx context.Context, issuerID string) (uint64, erro
 		return Read(ctx, db, func(v *View) uint64 { return v.LastRevocation(issuerID) })
 	}
 	value, err := db.shared.Get(ctx, revokedAtPrefix+issuerID)
-	if len(value) != word {
-		return 0, err
-	}
-	return binary.BigEndian.Uint64(value), err
+	return decodeNumber(value), err
 }
 
 // Unlisted returns an issuer's CRL, or nil if it has none, and what was revoked after that was signed. It reports
