@@ -26,7 +26,7 @@ type gaps struct {
 
 func (g *gaps) addTo(body object) object {
 	if len(g.missing) > 0 {
-		body["missing"] = upstream.Values(g.minions())
+		body["missing"] = lowstate.Values(g.minions())
 	}
 	if len(g.unreachable) > 0 {
 		causes := object{}

@@ -83,7 +83,7 @@ func (x *exchange) takeCensus(j job, name string) (lowstate.Value, error) {
 	// An id that no master has a key for is neither up nor down.
 	returns, _ := result.Value.(object)
 	down := slices.DeleteFunc(result.Missing, func(id string) bool { return returns[id] == nil })
-	up := upstream.Values(result.Answered)
+	up := lowstate.Values(result.Answered)
 	if result.Missing = nil; len(result.Unreachable) > 0 {
 		// The silent minions may be up on the master that was not reached, so no reply calls them down.
 		result.Value, result.Missing = object{"up": up}, down
@@ -99,11 +99,11 @@ func (x *exchange) takeCensus(j job, name string) (lowstate.Value, error) {
 	case name == manageUp:
 		return up, nil
 	case name == manageStatus:
-		return object{"up": up, "down": upstream.Values(down)}, nil
+		return object{"up": up, "down": lowstate.Values(down)}, nil
 	case j.census.removeKeys && len(down) > 0:
 		err = x.removeKeys(j.user, down)
 	}
-	return upstream.Values(down), err
+	return lowstate.Values(down), err
 }
 
 // removeKeys deletes the accepted keys of minions in the user's name: all of them, or none.
@@ -120,7 +120,7 @@ func (x *exchange) removeKeys(u user, ids []string) error {
 	if known, asked := len(masters.GetMasters()), x.upstream.Masters(); known > asked {
 		return errkind.Conflict.Errorf("no key was removed, since the fleet has %d Salt masters and only %d were asked; list each one's salt-api in `upstream.urls`, or delete the keys with key.delete", known, asked)
 	}
-	remove := lowstate.Function{Name: "key.delete_dict", Kwargs: object{matchParameter: object{"minions": upstream.Values(ids)}}}
+	remove := lowstate.Function{Name: "key.delete_dict", Kwargs: object{matchParameter: object{"minions": lowstate.Values(ids)}}}
 	_, err = x.newWheelJob(job{user: u, call: lowstate.Call{Client: lowstate.Wheel, Functions: []lowstate.Function{remove}}}).run(x.context())
 	return err
 }

@@ -124,11 +124,9 @@ func forbidden(client lowstate.Client, function, detail string) error {
 }
 
 func confine(call lowstate.Call, needs []scoped, accepted func() ([]string, error)) (run lowstate.Call, empty bool, err error) {
-	expr := listTarget(call.IDs)
-	if call.TargetType != "list" {
-		if expr, err = parseTarget(call.Target, call.TargetType); err != nil {
-			return run, false, errkind.Invalid.Errorf("tgt: %w", err)
-		}
+	expr, err := targetOf(call)
+	if err != nil {
+		return run, false, errkind.Invalid.Errorf("tgt: %w", err)
 	}
 	all, err := accepted()
 	if err != nil {

@@ -33,7 +33,15 @@ var (
 	}
 )
 
-// parseTarget reads a target of the given tgt_type. An empty type is glob.
+// targetOf reads the target of a call.
+func targetOf(call lowstate.Call) (*target, error) {
+	if call.TargetType == "list" {
+		return listTarget(call.IDs), nil
+	}
+	return parseTarget(call.Target, call.TargetType)
+}
+
+// parseTarget reads a target of any tgt_type but list. An empty type is glob.
 func parseTarget(text, targetType string) (*target, error) {
 	switch targetType {
 	case "", "glob":
@@ -43,8 +51,6 @@ func parseTarget(text, targetType string) (*target, error) {
 			return nil, err
 		}
 		return regexpTerm(text)
-	case "list":
-		return listTarget(strings.Split(text, ",")), nil
 	case "compound":
 		return parseCompound(text)
 	}
@@ -294,12 +300,9 @@ func (e *target) decide(id string, unknown bool) bool {
 // Reach returns the accepted ids that a call's target could match. Unless
 // it is exact, some of them may lack the grains or the like that it asks for.
 func Reach(call lowstate.Call, accepted []string) (ids []string, exact bool) {
-	expr := listTarget(call.IDs)
-	if call.TargetType != "list" {
-		var err error
-		if expr, err = parseTarget(call.Target, call.TargetType); err != nil {
-			return accepted, false
-		}
+	expr, err := targetOf(call)
+	if err != nil {
+		return accepted, false
 	}
 	return expr.expand(accepted), !expr.needsFacts()
 }

@@ -137,6 +137,15 @@ func Texts(value Value) ([]string, bool) {
 	return texts, value != nil
 }
 
+// Values returns ids as a list that a call or a reply can hold.
+func Values(ids []string) []Value {
+	values := make([]Value, len(ids))
+	for i, id := range ids {
+		values[i] = id
+	}
+	return values
+}
+
 // Flag reads a truth value, which forms and pepper send as text. An absent one is false.
 func Flag(name string, value Value) (bool, error) {
 	if flag, ok := value.(bool); ok || value == nil {

@@ -273,11 +273,7 @@ func (c Call) encodeTarget() Value {
 	if c.TargetType != listTarget {
 		return c.Target
 	}
-	ids := make([]Value, len(c.IDs))
-	for i, id := range c.IDs {
-		ids[i] = id
-	}
-	return ids
+	return Values(c.IDs)
 }
 
 // encodeArgs quotes a runner's words, which Salt reads as YAML unless they hold a #.

@@ -126,7 +126,7 @@ func startedJob(t *tally) object {
 	if !t.matched {
 		return object{}
 	}
-	return object{"jid": t.jid, "minions": Values(slices.Sorted(maps.Keys(t.expected)))}
+	return object{"jid": t.jid, "minions": lowstate.Values(slices.Sorted(maps.Keys(t.expected)))}
 }
 
 // returnsOf is Salt's answer to local, in which a minion that did not answer is false.
@@ -142,15 +142,6 @@ func returnsOf(returns object, silent []string, inFull bool) object {
 		all[id] = false
 	}
 	return all
-}
-
-// Values returns ids as a list that a reply can hold.
-func Values(ids []string) []lowstate.Value {
-	values := make(list, len(ids))
-	for i, id := range ids {
-		values[i] = id
-	}
-	return values
 }
 
 // runLocal runs a local or local_async call.
