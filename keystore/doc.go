@@ -10,4 +10,6 @@
 // [PKIDir] reads and writes the key directories of a stock salt-master.
 //
 // [Claims.Merge] brings what such masters hold into an id's claims.
+//
+// [SignMaster] and [VerifyMaster] make and check the signature on a master's own key.
 package keystore

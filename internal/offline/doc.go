@@ -2,9 +2,9 @@
 // from a backup, moves its store to PostgreSQL, and takes Puppet Server's CA
 // directory in and out. Package cadir knows the files of that directory.
 //
-// All but the export take the directory's lock, so no authority can run there
-// meanwhile. The export asks a running authority for the records, and needs the
-// directory only for the CA's key.
+// All but the export and the dry run of an import take the directory's lock, so no
+// authority can run there meanwhile. The export asks a running authority for the
+// records, and needs the directory only for the CA's key.
 //
 // Init, restore and import change all or nothing. They write to a staging store,
 // then put the keys in place, and install the staging store last. Until then the

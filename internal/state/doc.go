@@ -17,6 +17,8 @@
 // swapped after each change, since every handshake needs them. A long CRL is kept
 // and sent in pages, of which a revocation changes only a few (crlpages.go).
 //
+// [Pruning] drops the records that no decision needs any more. The log keeps them.
+//
 // A restore from a backup begins a new epoch. A loss is a decision that the backup
 // lacks and a frontend remembers. The frontend enforces lost revocations with a
 // [DenyList], and hands its losses to the authority, where they stay open until an

@@ -5,8 +5,8 @@
 // calls of unauthenticated clients, before any message is read. The gate (access.go) finds
 // the caller from its certificate and looks the method up in the access table, where an
 // unlisted method is refused; it also ends a stream whose certificate is revoked, and turns
-// errors into gRPC statuses. The method (admin.go, frontend.go) then unpacks the request and
-// calls one use case of the authority. Nothing is decided here.
+// errors into gRPC statuses. The method (admin.go, frontend.go, server.go) then unpacks the
+// request and calls the authority. Nothing is decided here.
 //
 // A new method needs its line in the access table, or nobody can call it.
 package grpcapi

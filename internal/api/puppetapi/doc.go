@@ -10,7 +10,8 @@
 //	agent.go       what agents call: certificates, requests, CRLs and renewal
 //	admin.go       what `puppetserver ca` calls to sign, revoke and clean
 //	hoststatus.go  its listings
-//	extensions.go  what Puppet does not have: OCSP, and the calls of `fleetpki bootstrap salt`
+//	extensions.go  what Puppet does not have: the calls of `fleetpki bootstrap`, `renew` and `leave`
+//	services.go    OCSP, and the plain HTTP port with the CRL distribution point
 //	health.go      /status/v1, for load balancers
 //	timeouts.go    why an enrolled agent gets a quick error rather than a slow answer
 package puppetapi

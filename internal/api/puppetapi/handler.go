@@ -60,7 +60,7 @@ type Backend interface {
 }
 
 // Handler serves /puppet-ca, its Puppet 3 URLs, the CA's status, /ocsp, and
-// what `fleetpki bootstrap` calls.
+// what fleetpki itself calls on a host.
 type Handler struct {
 	Backend Backend
 	Logger  *slog.Logger

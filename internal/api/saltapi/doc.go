@@ -7,8 +7,9 @@
 //  2. session.go finds its user, by a session token or by a password that package login checks.
 //  3. Package lowstate turns the body into calls, and run.go has package acl check each.
 //     None runs unless all are allowed.
-//  4. keys.go and wheel.go run a key function. Package upstream runs any other, on every
-//     master if it is for minions, and fleet.go judges a result that lacks a master.
+//  4. keys.go and wheel.go run a key function. manage.go tells which minions are up, where one
+//     master could not. Package upstream runs any other call, on every master if it is for
+//     minions, and fleet.go judges a result that lacks a master.
 //  5. reply.go writes the result or the error, as JSON or YAML.
 //
 // The hub (events.go) makes Salt's events out of the authority's change log, wheel calls,

@@ -158,7 +158,7 @@ const (
 	encryptedFormat = "2"
 	// WorkFactor is what age recommends: about a second and 256 MiB for each guess at a passphrase.
 	WorkFactor = 18
-	// maxFrame is enough for the CRLs of a million revocations, which are one value.
+	// maxFrame is enough for the CRLs of a million revocations, which are one value in a store of format 1.
 	maxFrame = 64 << 20
 )
 
