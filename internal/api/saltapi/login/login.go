@@ -104,7 +104,7 @@ func openBackend(name string, s settings, identities Identities) (b backend, err
 	return b, err
 }
 
-// Login checks a password sent from source, an address with or without a port.
+// Login checks a password sent from source, an address without a port.
 // Only the log has the reason for a failure. The error is errkind.Unauthenticated,
 // errkind.Exhausted when throttled, or errkind.Unavailable if the backend is down.
 func (b *Backends) Login(ctx context.Context, eauth, name, password, source string) (*pb.Login, error) {

@@ -18,7 +18,7 @@ const (
 	password = "open sesame"
 	// apacheHash is what `htpasswd -B -C 4` made of password.
 	apacheHash = "$2y$04$BIFmr60.JdARp5ionzHYoezcsVv5sw3BQacOvvmYq0gUHjwYyjM0K"
-	home       = "192.0.2.1:4000"
+	home       = "192.0.2.1"
 )
 
 type fixture struct {

@@ -3,11 +3,9 @@
 package login
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/user"
 	"path/filepath"
@@ -110,8 +108,7 @@ func (p *pamBackend) transact(a attempt, authenticate func(*pam.Transaction) err
 		return "", fmt.Errorf("start the PAM service %s: %w", p.service, err)
 	}
 	defer func() { _ = tx.End() }()
-	host, _, _ := net.SplitHostPort(a.source)
-	if err := tx.SetItem(pam.Rhost, cmp.Or(host, a.source)); err != nil {
+	if err := tx.SetItem(pam.Rhost, a.source); err != nil {
 		return "", err
 	}
 	if err := authenticate(tx); err != nil {

@@ -2,7 +2,6 @@ package login
 
 import (
 	"hash/maphash"
-	"net"
 	"strings"
 	"sync"
 	"time"
@@ -49,17 +48,9 @@ func newThrottle() *throttle {
 func (t *throttle) keys(a attempt) (pair, source, name uint64) {
 	// A directory ignores case, spaces and width, so they buy no further guesses.
 	folded := strings.Join(strings.Fields(cases.Fold().String(norm.NFKC.String(clip(a.name)))), "")
-	from, user := "from "+network(a.source), clip(a.eauth)+":"+folded
+	from, user := "from "+netaddr.Network(a.source), clip(a.eauth)+":"+folded
 	key := func(s subject) uint64 { return maphash.Comparable(t.seed, s) }
 	return key(subject{from, user}), key(subject{source: from}), key(subject{user: user})
-}
-
-// network drops the port, and the half of an IPv6 address that a host may choose.
-func network(source string) string {
-	if host, _, err := net.SplitHostPort(source); err == nil {
-		source = host
-	}
-	return netaddr.Network(source)
 }
 
 func (t *throttle) current(key uint64) tally {

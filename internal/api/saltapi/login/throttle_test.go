@@ -20,7 +20,7 @@ func TestGuessingOneNameStopsThatSourceForAWhile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := withFile(t)
 		for i := range pairLimit {
-			require.Equal(t, errRefused, f.try("ALICE", "wrong", fmt.Sprintf("[2001:db8::%d]:%d", i, 4000+i)))
+			require.Equal(t, errRefused, f.try("ALICE", "wrong", fmt.Sprintf("2001:db8::%d", i)))
 		}
 		require.Equal(t, errThrottled, f.try("alice", password, "2001:db8::ff"))
 		require.NoError(t, f.try("bob", password, "2001:db8::ff"))
