@@ -335,7 +335,6 @@ func TestADamagedCRLIsRepaired(t *testing.T) {
 	assert.Equal(t, []string{stray}, m.keptAside())
 	m.stop()
 	m.start()
-	m.expectReloads(1)
 	m.awaitNoProblem()
 }
 

@@ -149,6 +149,53 @@ func TestAPuppetServerWithoutItsWatcherIsReloaded(t *testing.T) {
 	m.awaitNoProblem()
 }
 
+func TestACompilerThatReadAWrongCRLReadsItAgain(t *testing.T) {
+	t.Parallel()
+	for name, h := range map[string]habits{"Puppet Server": {puppetServer: true, watches: true}, "a web server": {}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			m, agent := startCompiler(t, h)
+			older := m.text(crlFile)
+			m.awaitInForce(m.revokeAgent())
+
+			m.stop()
+			writeFile(t, m.ssl(crlFile), older)
+			m.compiler.reloadByHand()
+			eventually(t, "the compiler runs on the older list", func() bool { return m.compiler.accepts(agent) })
+			m.start()
+			eventually(t, "it has the newer one again", func() bool { return !m.compiler.accepts(agent) })
+			m.awaitNoProblem()
+		})
+	}
+}
+
+func TestACompilerThatOverwritesItsCRLAsItStarts(t *testing.T) {
+	fleettest.Slow(t)
+	t.Parallel()
+	for name, watches := range map[string]bool{"rereads it": true, "or is not reloaded for ever": false} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			h := habits{puppetServer: watches, watches: watches}
+			m, agent := startCompiler(t, h)
+			h.ownCRL = m.text(crlFile)
+			m.awaitInForce(m.revokeAgent())
+			m.compiler.set(h)
+			m.compiler.reloadByHand()
+			m.awaitProblem("an older list")
+			if !watches {
+				m.awaitFinding("puppet-crl-overwritten", finding.Unknown, "disable the compiler's own CA service")
+				m.awaitStraggler(0, "was overwritten during the reload")
+				m.compiler.set(habits{})
+				m.compiler.reloadByHand()
+			}
+			eventually(t, "the compiler has the newer list", func() bool { return !m.compiler.accepts(agent) })
+			m.awaitInForce(0)
+			assert.False(t, m.compiler.accepts(agent))
+			assert.Equal(t, map[bool]int{true: 1, false: 3}[watches], strings.Count(readFile(t, m.journal), "reloaded\n"))
+		})
+	}
+}
+
 func TestACompilerThatDoesNotAnswerIsAFinding(t *testing.T) {
 	t.Parallel()
 	m, _ := startCompiler(t, habits{})

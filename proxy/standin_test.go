@@ -40,6 +40,8 @@ type habits struct {
 	needsCertificate                       bool
 	// interrupts has a reload cut off the next handshake that offers a session, and keepsConnections no other.
 	interrupts, keepsConnections bool
+	// ownCRL, if set, is what a reload writes to crl.pem and reads, before its watcher starts.
+	ownCRL string
 	// status, if set, is that of every reply.
 	status int
 	// other, if set, is shown in place of the ssldir's certificate.
@@ -140,6 +142,9 @@ func (s *standIn) load(h habits, began time.Time) {
 	bundle, _ := os.ReadFile(filepath.Join(s.ssldir, bundleFile))
 	config.ClientCAs.AppendCertsFromPEM(bundle)
 	s.readCRLs(config, h)
+	if h.ownCRL != "" {
+		s.overwriteCRLs(config, h)
+	}
 	for _, conn := range s.conns {
 		if !h.keepsConnections {
 			_ = conn.Close()
@@ -152,12 +157,29 @@ func (s *standIn) load(h habits, began time.Time) {
 	}
 }
 
+// overwriteCRLs is Puppet Server with its CA service on, and at its worst: its watcher starts only after the repair.
+func (s *standIn) overwriteCRLs(config *tls.Config, h habits) {
+	path := filepath.Join(s.ssldir, crlFile)
+	writeFile(s.t, path, h.ownCRL)
+	s.useCRLs(config, h, []byte(h.ownCRL))
+	for flow.Sleep(s.t.Context(), 10*time.Millisecond) {
+		if info, err := os.Stat(path); err == nil && readFile(s.t, path) != h.ownCRL {
+			s.crlTime = info.ModTime()
+			return
+		}
+	}
+}
+
 // readCRLs completes a configuration and puts it in place. Like the real servers, it checks no CRL when it resumes a session.
 func (s *standIn) readCRLs(config *tls.Config, h habits) {
 	if info, err := os.Stat(filepath.Join(s.ssldir, crlFile)); err == nil {
 		s.crlTime = info.ModTime()
 	}
 	text, _ := os.ReadFile(filepath.Join(s.ssldir, crlFile))
+	s.useCRLs(config, h, text)
+}
+
+func (s *standIn) useCRLs(config *tls.Config, h habits, text []byte) {
 	lists, _ := ca.ParseCRLs(text)
 	config.VerifyConnection = func(state tls.ConnectionState) error {
 		for _, list := range lists {

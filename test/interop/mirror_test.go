@@ -110,8 +110,6 @@ func TestFrontendCuresACompilerThatMadeItsOwnCA(t *testing.T) {
 	// The compiler's CA service stays on, so its reload overwrites crl.pem once more.
 	f.addFrontendBeside(t, compiler)
 	compiler.waitForStarts(t, 2)
-	// If the repair falls between Jetty's reading of that file and the start of its watcher, only the next change is seen.
-	require.NoError(t, os.Chtimes(compiler.path("ssl/crl.pem"), time.Now(), time.Now()))
 	compiler.waitUntilServed(t, web, true)
 
 	web.appliesCatalog(t, "web")

@@ -243,7 +243,9 @@ func (m *Mirror) syncFrontend() error {
 	return err
 }
 
-func (m *Mirror) measure() *snapshot { return m.dir.measure(m.opts.Name) }
+func (m *Mirror) measure() *snapshot {
+	return m.dir.measure(m.opts.Name, m.reloader.ledger.repairs.Load())
+}
 
 // syncPair installs the key and certificate, and hands the files to the reloader if they are fit to be loaded.
 func (m *Mirror) syncPair(ctx context.Context, id identity, trust *state.Trust) (err error) {
@@ -334,6 +336,10 @@ var (
 		Code: "puppet-other-files", Level: finding.Fault, Hold: finding.Blocks,
 		Fix: "have that server read the files of --puppet-ssldir and reload it, or point --puppet-probe at the one that does",
 	}
+	overwrittenCheck = finding.Check{
+		Code: "puppet-crl-overwritten", Level: finding.Unknown, Hold: finding.Delays,
+		Fix: "disable the compiler's own CA service in services.d/ca.cfg, let nothing else manage that file, and restart the compiler",
+	}
 
-	reloadChecks = []finding.Check{dueCheck, pendingCheck, failedCheck, ignoredCheck, unseenCheck, sessionsCheck, otherFilesCheck}
+	reloadChecks = []finding.Check{dueCheck, pendingCheck, failedCheck, ignoredCheck, unseenCheck, sessionsCheck, otherFilesCheck, overwrittenCheck}
 )

@@ -58,8 +58,14 @@ func (r *reloader) reload(ctx context.Context) {
 
 	failure := r.attend(ctx, w, lease)
 	r.probe.met.Store(ctx.Err() == nil && w.last.err == nil)
-	switch {
+	switch newest := r.want.Load(); {
 	case ctx.Err() != nil:
+	case failure == nil && r.enforces() && newest != nil && newest.repairs != want.repairs:
+		// A Puppet Server whose CA service is on overwrites crl.pem as it starts, and would do so after every reload.
+		r.record(want.digests)
+		r.setWitness(nil)
+		r.differs, r.tried, r.retryAt = nil, newest.digests, time.Now().Add(never)
+		r.explain(overwrittenCheck, fmt.Errorf("%s was overwritten during the reload, so the compiler may hold another CRL", r.opts.SSLDir.crls()))
 	case failure == nil:
 		r.record(want.digests)
 		r.setWitness(nil)

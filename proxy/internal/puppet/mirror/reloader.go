@@ -66,7 +66,7 @@ type reloader struct {
 // offer tells of the files that are in place now.
 func (r *reloader) offer(want *snapshot) {
 	old := r.want.Swap(want)
-	if old == nil || want == nil || old.Identity != want.Identity {
+	if old == nil || want == nil || old.Identity != want.Identity || old.repairs != want.repairs {
 		r.opts.OnChange()
 	}
 	flow.Wake(r.wakeups)
@@ -77,9 +77,10 @@ func (r *reloader) enforces() bool { return !r.probe.Fronted || r.opts.ReloadOnC
 
 // generation returns the last CRLs that are in force. While a reload is due for a
 // bundle or a certificate none are, so that no step of a rotation gets ahead of it.
+// Nor are any after a repair, until the compiler is seen to have read them again.
 func (r *reloader) generation() uint64 {
 	want, inForce := r.want.Load(), r.inForce.Load()
-	if want == nil || inForce == nil || want.Identity != inForce.Identity {
+	if want == nil || inForce == nil || want.Identity != inForce.Identity || want.repairs != inForce.repairs {
 		return 0
 	}
 	return inForce.generation
@@ -173,7 +174,7 @@ func (r *reloader) loaded(want *snapshot) bool {
 }
 
 func (r *reloader) whyDue(want *snapshot) error {
-	cause, otherwise := "its CRL changed", "delete "+r.ledger.path
+	cause, otherwise := "its CRL changed or was repaired", "delete "+r.ledger.path
 	if r.differs != nil {
 		cause, otherwise = fmt.Sprintf("the server at %s %v", r.probe.Address, r.differs), otherFilesCheck.Fix
 	} else if r.ledger.get().Identity != want.Identity {

@@ -16,6 +16,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/fleetpki/fleetpki/proxy/internal/files"
@@ -233,14 +234,15 @@ type digests struct {
 type entry struct {
 	digests
 	// Probe is the address of the server that this is about.
-	Probe string `json:"probe,omitempty"`
+	Probe   string `json:"probe,omitempty"`
+	Repairs uint64 `json:"repairs,omitempty"`
 }
 
 // snapshot is the ssldir at one moment.
 type snapshot struct {
 	digests
-	// generation is that of the CRLs.
-	generation uint64
+	// generation is that of the CRLs, and repairs is the ledger's count.
+	generation, repairs uint64
 	// pair is the certificate with its chain and the key, and matching says that they belong together.
 	pair     tls.Certificate
 	matching bool
@@ -248,9 +250,9 @@ type snapshot struct {
 	subjects [][]byte
 }
 
-// measure counts a file that cannot be read as empty.
-func (d *SSLDir) measure(name string) *snapshot {
-	f := &snapshot{}
+// measure counts a file that cannot be read as empty. After each repair the same CRLs get another digest.
+func (d *SSLDir) measure(name string, repairs uint64) *snapshot {
+	f := &snapshot{repairs: repairs}
 	var parts []string
 	certificates := func(path string) []*x509.Certificate {
 		text, _ := read(path)
@@ -281,7 +283,7 @@ func (d *SSLDir) measure(name string) *snapshot {
 	f.digests = digests{
 		Identity:  digest(fmt.Append(public, parts)),
 		Handshake: digest(fmt.Append(nil, f.pair.Certificate, f.subjects)),
-		CRLs:      digest(crls),
+		CRLs:      digest(fmt.Append(crls, repairs)),
 	}
 	return f
 }
@@ -294,6 +296,9 @@ func LedgerPath(dir string) string { return filepath.Join(dir, "compiler-loaded.
 // the frontend ended. It is safe for concurrent use.
 type ledger struct {
 	path, probe string
+	// repairs counts the times that crl.pem was put right. The compiler may have
+	// read it while it was wrong, so each calls for as much proof as a new CRL.
+	repairs atomic.Uint64
 
 	mu     sync.Mutex
 	loaded *digests
@@ -313,16 +318,26 @@ func (l *ledger) open(measure func() *snapshot) error {
 	}
 	var kept entry
 	_ = json.Unmarshal(text, &kept) // A damaged ledger costs one reload.
-	loaded := kept.digests
-	if kept.Probe != "" && kept.Probe != l.probe {
-		loaded.CRLs = "" // What was seen at a wrong address says nothing of the server at the right one.
-	}
-	// The compiler may have started on files that changed while nobody watched.
-	if measure().Identity != loaded.Identity {
+	l.repairs.Store(kept.Repairs)
+	// The compiler may have started on files that changed while nobody watched,
+	// and what was seen at a wrong address says nothing of the server at the right one.
+	switch loaded, found := kept.digests, measure(); {
+	case found.Identity != loaded.Identity:
 		return l.write(digests{Handshake: loaded.Handshake})
+	case found.CRLs != loaded.CRLs, kept.Probe != "" && kept.Probe != l.probe:
+		return l.write(digests{Identity: loaded.Identity, Handshake: loaded.Handshake})
+	default:
+		l.loaded = &loaded
+		return nil
 	}
-	l.loaded = &loaded
-	return nil
+}
+
+// noteRepair takes effect even if it fails, like record.
+func (l *ledger) noteRepair() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.repairs.Add(1)
+	return l.write(*l.loaded)
 }
 
 func (l *ledger) get() digests {
@@ -340,7 +355,7 @@ func (l *ledger) record(loaded digests) error {
 }
 
 func (l *ledger) write(loaded digests) error {
-	text, err := json.Marshal(entry{loaded, l.probe})
+	text, err := json.Marshal(entry{loaded, l.probe, l.repairs.Load()})
 	if err == nil {
 		err = durable.WriteFile(l.path, text, 0o600)
 	}

@@ -59,6 +59,11 @@ func (m *Mirror) syncTrust(trust *state.Trust, bundle bundleFile) error {
 			return err
 		}
 	}
+	if held.fault != "" && m.installed != nil {
+		if err := m.reloader.ledger.noteRepair(); err != nil {
+			m.opts.Logger.Warn("cannot note that crl.pem needed repair, so reload the compiler if this frontend stops now", "cause", err)
+		}
+	}
 	want, onDisk := m.newestCRLs(trust), held.text
 	if !bytes.Equal(bundle.text, trust.Bundle.PEM) {
 		both := slices.Clone(want)
