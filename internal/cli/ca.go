@@ -133,7 +133,8 @@ func caCRLCommand() *cli.Command {
 		Name:      "crl",
 		Usage:     "install newer CRLs of the CAs whose keys are elsewhere",
 		ArgsUsage: "FILE...",
-		Description: `Each file is PEM or DER. One bad CRL refuses them all; an older one is ignored.
+		Description: `Each file is PEM or DER. One bad CRL refuses them all; an older one is ignored. A newer
+one needs a higher number, and must still list the CAs that were retired.
 
 Examples:
   fleetpki ca crl corporate-root.crl`,

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -31,24 +32,37 @@ func TestOpenSSLRefusesARetiredCA(t *testing.T) {
 				opensslVerify(t, path, f.authority).ok(t)
 			}
 
+			bundle, crl := readFile(t, f.authority.bundle), filepath.Join(dir, "root.crl")
+			writeFile(t, dir, "root.pem", bundle[strings.LastIndex(bundle, "-----BEGIN"):])
+			writeFile(t, dir, "index", "")
+			writeFile(t, dir, "config", fmt.Sprintf("[ca]\ndefault_ca=c\n[c]\ndatabase=%s/index\ncrlnumber=%[1]s/number\ndefault_md=sha256\ndefault_crl_days=900\nunique_subject=no\n", dir))
+			const root = "ca -config @config -cert @root.pem -keyfile @root-key.pem "
 			args := []string{"ca", "rotate", "retire", how}
 			switch how {
 			case "--root-key":
 				args = append(args, key)
 			case "--crl":
-				bundle := readFile(t, f.authority.bundle)
-				writeFile(t, dir, "root.pem", bundle[strings.LastIndex(bundle, "-----BEGIN"):])
-				writeFile(t, dir, "index", "")
 				writeFile(t, dir, "number", "7FFFFFFFFFFF\n")
-				writeFile(t, dir, "config", fmt.Sprintf("[ca]\ndefault_ca=c\n[c]\ndatabase=%s/index\ncrlnumber=%[1]s/number\ndefault_md=sha256\ndefault_crl_days=900\nunique_subject=no\n", dir))
-				const root = "ca -config @config -cert @root.pem -keyfile @root-key.pem "
-				args = append(args, filepath.Join(dir, "root.crl"))
+				args = append(args, crl)
 				openssl(t, dir, root+"-gencrl -out @root.crl")
 				f.cli(t, args...).fails(t, "must revoke")
 				openssl(t, dir, root+"-revoke "+old[0])
 				openssl(t, dir, root+"-gencrl -out @root.crl")
 			}
 			f.cli(t, args...).ok(t)
+			if how == "--root-key" {
+				// The root's own database knows neither the number of the list that was signed here, nor what that revokes.
+				writeFile(t, dir, "number", "00\n")
+				openssl(t, dir, root+"-gencrl -out @root.crl")
+				r := f.cli(t, "ca", "crl", crl)
+				r.fails(t, "a higher number")
+				writeFile(t, dir, "number", regexp.MustCompile(`write (\w+) into`).FindStringSubmatch(r.stderr)[1]+"\n")
+				openssl(t, dir, root+"-gencrl -out @root.crl")
+				f.cli(t, "ca", "crl", crl).fails(t, "leaves out the retired CA")
+				openssl(t, dir, root+"-revoke "+old[0])
+				openssl(t, dir, root+"-gencrl -out @root.crl")
+				assert.Contains(t, f.cli(t, "ca", "crl", crl).ok(t), "Installed")
+			}
 			for _, path := range old {
 				if r := opensslVerify(t, path, f.authority); how == "--no-revoke" {
 					r.ok(t)

@@ -198,9 +198,15 @@ func (h *Hierarchy) unrevoked(ctx context.Context, trust *state.Trust, uploads [
 }
 
 // certificatesOf returns every certificate that the bundle has ever held for a CA's key.
-// Each `ca extend` made another, with a serial of its own, and only the log remembers them.
+// Each `ca extend` made another, with a serial of its own.
 func (h *Hierarchy) certificatesOf(ctx context.Context, current *x509.Certificate) ([]*x509.Certificate, error) {
-	certs := []*x509.Certificate{current}
+	certs, err := h.everHeld(ctx)
+	return slices.DeleteFunc(certs, func(cert *x509.Certificate) bool { return ca.IssuerID(cert) != ca.IssuerID(current) }), err
+}
+
+// everHeld returns the certificates of the bundle, and then those that have left it. Only the log remembers them all.
+func (h *Hierarchy) everHeld(ctx context.Context) ([]*x509.Certificate, error) {
+	certs := slices.Clone(h.db.Trust().Chain.Certificates())
 	_, err := h.feed.EachChange(ctx, 0, func(revision uint64, change *pb.Change) error {
 		for _, record := range change.GetRecords() {
 			if record.GetChain() == nil {
@@ -211,7 +217,7 @@ func (h *Hierarchy) certificatesOf(ctx context.Context, current *x509.Certificat
 				return fmt.Errorf("%w: log entry %d: %w", state.ErrDamaged, revision, err)
 			}
 			for _, cert := range held {
-				if ca.IssuerID(cert) == ca.IssuerID(current) && !slices.ContainsFunc(certs, cert.Equal) {
+				if !slices.ContainsFunc(certs, cert.Equal) {
 					certs = append(certs, cert)
 				}
 			}
