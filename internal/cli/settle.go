@@ -14,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
 // handOverWait is how long a frontend gets to report what it has and a restored authority lacks.
@@ -36,7 +37,7 @@ func settleCommand() *cli.Command {
 		Description: `A restored authority reapplies by itself the revocations that a frontend's CRL
 proves. This lists the rest: Salt keys that were revoked or accepted, and
 certificates that were issued. The list is only what the frontends report,
-so read it before you act on it.
+so read it before you act on it. It exits 1 while a frontend has yet to report.
 
 Examples:
   fleetpki settle
@@ -89,23 +90,30 @@ func (s *settlement) awaitHandOvers(admin pb.AdminServiceClient) (incomplete, er
 		if err != nil {
 			return nil, err
 		}
-		var absent, busy []string
+		var busy []string
 		var stuck []error
 		s.members = map[string]bool{}
 		for _, f := range status.GetFrontends() {
 			s.members[f.GetName()] = f.GetNotAfter() != nil
 			problems := f.GetReport().GetProblems()
-			switch disk := slices.IndexFunc(problems, func(p *pb.Problem) bool { return p.GetKind() == pb.ProblemKind_PROBLEM_KIND_DISK }); {
+			disk := slices.IndexFunc(problems, func(p *pb.Problem) bool { return p.GetKind() == pb.ProblemKind_PROBLEM_KIND_DISK })
+			unheard := slices.IndexFunc(problems, func(p *pb.Problem) bool {
+				return p.GetFinding().GetCode() == finding.HandOver || p.GetFinding().GetCode() == finding.Forgotten
+			})
+			why := -1
+			switch {
 			case !f.GetConnected() && f.GetLastSeen() != nil && status.GetTime().AsTime().Sub(f.GetLastSeen().AsTime()).Abs() < time.Second:
 				// A frontend calls anew for each attempt to store the new epoch.
 				busy = append(busy, f.GetName())
-			case !f.GetConnected():
-				absent = append(absent, f.GetName())
-			case f.GetReport().GetMoreLosses() == 0:
+			case !f.GetConnected(), f.GetReport().GetMoreLosses() == 0:
+				why = unheard
 			case disk >= 0:
-				stuck = append(stuck, fmt.Errorf("%s has yet to hand over all that it remembers, so repeat this once it has: %s", display.Name(f.GetName()), display.Text(problems[disk].GetText())))
+				why = disk
 			default:
 				busy = append(busy, f.GetName())
+			}
+			if why >= 0 {
+				stuck = append(stuck, fmt.Errorf("%s has yet to hand over all that it remembers, so repeat this once it has: %s", display.Name(f.GetName()), display.Text(problems[why].GetText())))
 			}
 		}
 		if waited := time.Since(began); len(busy) > 0 && waited < handOverWait {
@@ -114,9 +122,6 @@ func (s *settlement) awaitHandOvers(admin pb.AdminServiceClient) (incomplete, er
 				told = true
 			}
 			continue
-		}
-		if len(absent) > 0 {
-			ui.Notef(s.c, "warning: not connected: %s. What only these remember is missing here, so repeat this once they are back.", display.Names(absent))
 		}
 		if len(busy) > 0 {
 			incomplete = fmt.Errorf("%s has yet to hand over all that it remembers; `fleetpki doctor` says why, so repeat this after that is cured", display.Names(busy))

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
 // pagedLosses lists one loss to a page, and notes which are settled.
@@ -83,4 +84,36 @@ func TestSettleDoesNotWaitForAFullDisk(t *testing.T) {
 	require.NoError(t, err)
 	require.ErrorContains(t, incomplete, "free some space")
 	require.Equal(t, 1, admin.asked)
+}
+
+// silentFrontend is an authority with one frontend that is not handing over.
+type silentFrontend struct {
+	pb.AdminServiceClient
+	status *pb.FrontendStatus
+}
+
+func (f silentFrontend) Status(context.Context, *pb.StatusRequest, ...grpc.CallOption) (*pb.StatusResponse, error) {
+	return &pb.StatusResponse{Frontends: []*pb.FrontendStatus{f.status}}, nil
+}
+
+func TestSettleIsCompleteOnlyOnceEveryFrontendHasHandedOver(t *testing.T) {
+	for _, tt := range []struct {
+		name, code          string
+		connected, complete bool
+	}{
+		{name: "away since the restore", code: finding.HandOver},
+		{name: "newer than the backup", code: finding.Forgotten},
+		{name: "of a release that cannot", code: finding.HandOver, connected: true},
+		{name: "away after it has", code: "puppet-drift", complete: true},
+	} {
+		report := &pb.Report{Problems: []*pb.Problem{{Text: "the reason", Finding: &pb.HealthFinding{Code: tt.code}}}}
+		s := &settlement{c: cli.NewContext(cli.NewApp(), nil, nil)}
+		incomplete, err := s.awaitHandOvers(silentFrontend{status: &pb.FrontendStatus{Name: "fe1", Connected: tt.connected, Report: report}})
+		require.NoError(t, err)
+		if tt.complete {
+			require.NoError(t, incomplete, tt.name)
+		} else {
+			require.ErrorContains(t, incomplete, "the reason", tt.name)
+		}
+	}
 }

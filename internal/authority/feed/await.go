@@ -179,7 +179,7 @@ func isOfDisk(p *pb.Problem) bool { return p.GetKind() == pb.ProblemKind_PROBLEM
 // turnedAway reports whether a frontend is not connected because of its history or a restore. Starting it would not help.
 func turnedAway(report *pb.Report) bool {
 	return slices.ContainsFunc(report.GetProblems(), func(p *pb.Problem) bool {
-		return slices.Contains([]string{finding.OtherHistory, forgottenCheck.Code, postdatedFrontendCheck.Code}, p.GetFinding().GetCode())
+		return slices.Contains([]string{finding.OtherHistory, finding.Forgotten, postdatedFrontendCheck.Code}, p.GetFinding().GetCode())
 	})
 }
 

@@ -39,7 +39,7 @@ var (
 )
 
 var (
-	forgottenCheck = finding.Check{Code: "restore-frontend", Level: finding.Fault, Hold: finding.Blocks}
+	forgottenCheck = finding.Check{Code: finding.Forgotten, Level: finding.Fault, Hold: finding.Blocks}
 	unheardCheck   = finding.Check{
 		Code: finding.HandOver, Level: finding.Unknown,
 		Fix: "see that it runs and read its log, which says so if the restore undid its certificate or a rotation",

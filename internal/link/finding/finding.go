@@ -35,6 +35,8 @@ const (
 	OtherHistory = "frontend-history"
 	// HandOver is a frontend that has yet to tell a restored authority what it remembers.
 	HandOver = "restore-handover"
+	// Forgotten is a frontend whose certificate a restore lost, so that it cannot tell.
+	Forgotten = "restore-frontend"
 )
 
 // Pending is the check behind NotInForce, which the authority and a frontend both make.
