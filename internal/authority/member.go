@@ -313,7 +313,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 		}
 		barEarlierJWTs(tx, name)
 		ended := tx.RevokeAll(role, name, reason) + len(tokens)
-		const stopMaster = "its Salt master gets no further revocations, so stop that master"
+		const stopMaster = "its Salt master keeps the keys that it has and gets no revocation, not even this one, so stop that master"
 		v := done(ended > 0, "", "")
 		switch master := tx.Master(name); {
 		case peerid.IsIdentityAdmin(name):
@@ -324,7 +324,7 @@ func revokeMember(role pb.Role, reason int32) rule {
 		case master != nil:
 			v.message = stopMaster
 		default:
-			v.message = "a master or compiler beside it gets no further revocations"
+			v.message = "a master or compiler beside it gets no revocation, not even this one"
 		}
 		return v
 	}
