@@ -3,6 +3,8 @@ package proxy_test
 import (
 	"crypto"
 	"crypto/tls"
+	"crypto/x509"
+	"fmt"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -16,9 +18,12 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/link/statement"
+	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
+	"github.com/fleetpki/fleetpki/keystore"
 	"github.com/fleetpki/fleetpki/proxy"
 	"github.com/fleetpki/fleetpki/test/support/fleettest"
 )
@@ -113,4 +118,35 @@ func TestAHostNewerThanTheBackupKeepsItsBarOrItsLifetime(t *testing.T) {
 	a.Enrol("revoked")
 	renewed := renew(t, a, tls.Certificate{Certificate: [][]byte{short.Raw}, PrivateKey: key, Leaf: short})
 	require.WithinDuration(t, time.Now().Add(week), renewed.Leaf.NotAfter, time.Hour)
+}
+
+func TestARuleGoesOnReplacingAMinionAfterARestore(t *testing.T) {
+	t.Parallel()
+	a, issuer := fleettest.StartAuthority(t), fleettest.NewIssuer(t, "https://issuer.test")
+	f := startFrontend(t, a, "fe1")
+	a.UsePolicy(fmt.Sprintf(`{identities: {lab: {issuer: %q, jwks: '%s'}}, rules: [{name: web, identity: lab, claims: {sub: vm}, names: "web*", may: [replace]}]}`, issuer.URL, issuer.JWKS()))
+	root := a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: "unused"}}).Root()
+	boot := func(id string, seed int) int {
+		key, err := keystore.ParseKey([]byte(fleettest.SaltKey(t, seed)))
+		require.NoError(t, err)
+		spki, err := x509.MarshalPKIXPublicKey(key.Public())
+		require.NoError(t, err)
+		jwt := issuer.Sign(token.SaltClaim(id, spki).Audience(root), fleettest.Claims{"sub": "vm"})
+		body, err := protojson.Marshal(&pb.EnrolMinionRequest{Id: id, PublicKey: key.Text, Identity: jwt})
+		require.NoError(t, err)
+		return a.Puppet().Do(http.MethodPost, puppetapi.MinionKeyPath, body).Status
+	}
+	// The backup has the first key of web1, and none of web2.
+	require.Equal(t, http.StatusOK, boot("web1", 0))
+	path := takeBackup(t, a)
+	require.Equal(t, []int{http.StatusOK, http.StatusOK, http.StatusOK}, []int{boot("web1", 1), boot("web2", 2), boot("web2", 3)})
+	f.awaitReplica()
+	f.stop()
+	restore(t, a, path)
+	f.start()
+	settle(t, a, false, awaitLosses(t, a, 4)...)
+
+	require.Equal(t, []int{http.StatusConflict, http.StatusConflict}, []int{boot("web1", 0), boot("web2", 2)}, "a replaced key stays out")
+	require.Equal(t, []int{http.StatusOK, http.StatusOK}, []int{boot("web1", 4), boot("web2", 5)})
+	requireSoundStore(t, a)
 }

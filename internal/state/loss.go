@@ -174,7 +174,11 @@ func (v *View) Losses(restored *View, now time.Time) []*pb.Loss {
 		for _, k := range minion.GetKeys() {
 			// An older decision is in the backup, so a difference is the new epoch's own doing.
 			if decided := k.GetState() == pb.State_STATE_ACCEPTED || k.GetState() == pb.State_STATE_REJECTED; decided && !k.GetSince().AsTime().Before(backedUp) {
-				add(&pb.Loss{MinionId: minion.GetId(), Key: k})
+				loss := &pb.Loss{MinionId: minion.GetId(), Key: k}
+				if k.GetState() == pb.State_STATE_ACCEPTED {
+					loss.ReplacedIdentity = ReplacedKey(minion).GetIdentity()
+				}
+				add(loss)
 			}
 		}
 	}

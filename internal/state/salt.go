@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -184,6 +185,16 @@ func (tx *Tx) WithClaims(id string, old *pb.Minion, claims keystore.Claims) *pb.
 		next.Keys = append(next.Keys, key)
 	}
 	return next
+}
+
+// ReplacedKey returns the key that was rejected in the change that accepted an id's present one, or nil.
+func ReplacedKey(minion *pb.Minion) *pb.SaltKey {
+	for _, key := range minion.GetKeys() {
+		if accepted := AcceptedKey(minion); accepted != nil && key.GetState() == pb.State_STATE_REJECTED && proto.Equal(key.GetSince(), accepted.GetSince()) {
+			return key
+		}
+	}
+	return nil
 }
 
 // KeyEvents describes the difference between two records of one id.

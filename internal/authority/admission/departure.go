@@ -7,8 +7,6 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -89,7 +87,7 @@ func turnedAway(minion *pb.Minion) bool {
 	accepted := state.AcceptedKey(minion)
 	automatic := accepted.GetRule() == rulePolicy || accepted.GetRule() == ruleToken
 	return slices.ContainsFunc(minion.GetKeys(), func(key *pb.SaltKey) bool {
-		return key.GetState() == pb.State_STATE_REJECTED && (!automatic || !proto.Equal(key.GetSince(), accepted.GetSince()))
+		return key.GetState() == pb.State_STATE_REJECTED && (!automatic || key != state.ReplacedKey(minion))
 	})
 }
 

@@ -137,7 +137,7 @@ func (rec *Recovery) vetLoss(v *state.View, reported *pb.Loss) *pb.Loss {
 		if err != nil || keystore.CheckID(reported.GetMinionId()) != nil {
 			return nil
 		}
-		return &pb.Loss{MinionId: reported.GetMinionId(), OnRecord: reported.GetOnRecord(), Key: &pb.SaltKey{
+		return &pb.Loss{MinionId: reported.GetMinionId(), OnRecord: reported.GetOnRecord(), ReplacedIdentity: commit.Clip(reported.GetReplacedIdentity(), 64), Key: &pb.SaltKey{
 			Identity: key.Identity, Text: key.Text, State: reported.GetKey().GetState(), Compromised: reported.GetKey().GetCompromised(),
 			Rule: commit.Clip(reported.GetKey().GetRule(), 64), Terms: vetTerms(reported.GetKey().GetTerms(), 0),
 		}}

@@ -228,6 +228,10 @@ func putLostKey(tx *state.Tx, loss *pb.Loss, to pb.State, detail string) {
 	next := tx.WithClaims(loss.GetMinionId(), minion, claims)
 	if accepted := state.AcceptedKey(next); to == pb.State_STATE_ACCEPTED && key.GetRule() != "" {
 		accepted.Rule, accepted.Terms = key.GetRule(), key.GetTerms()
+		// The key that it had replaced was held back earlier, and would pass for one that an admin had revoked.
+		if replaced := state.FindKey(next, loss.GetReplacedIdentity()); replaced != nil && !replaced.GetCompromised() {
+			replaced.Since = accepted.GetSince()
+		}
 	}
 	events := state.KeyEvents(minion, next)
 	if len(events) > 0 {

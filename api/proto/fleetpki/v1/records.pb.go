@@ -2028,9 +2028,11 @@ type Loss struct {
 	// As it was before the restore. A key that had been cleaned has no state.
 	Key *SaltKey `protobuf:"bytes,4,opt,name=key,proto3" json:"key,omitempty"`
 	// The restored store knew the certificate or key.
-	OnRecord      bool `protobuf:"varint,5,opt,name=on_record,json=onRecord,proto3" json:"on_record,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	OnRecord bool `protobuf:"varint,5,opt,name=on_record,json=onRecord,proto3" json:"on_record,omitempty"`
+	// The identity of the key that an accepted one had replaced, by a rule or a token.
+	ReplacedIdentity string `protobuf:"bytes,6,opt,name=replaced_identity,json=replacedIdentity,proto3" json:"replaced_identity,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Loss) Reset() {
@@ -2096,6 +2098,13 @@ func (x *Loss) GetOnRecord() bool {
 		return x.OnRecord
 	}
 	return false
+}
+
+func (x *Loss) GetReplacedIdentity() string {
+	if x != nil {
+		return x.ReplacedIdentity
+	}
+	return ""
 }
 
 var File_fleetpki_v1_records_proto protoreflect.FileDescriptor
@@ -2254,13 +2263,14 @@ const file_fleetpki_v1_records_proto_rawDesc = "" +
 	"\tcrl_floor\x18\x05 \x01(\fR\bcrlFloor\"<\n" +
 	"\x06Waiver\x12\x19\n" +
 	"\bepoch_id\x18\x01 \x01(\tR\aepochId\x12\x17\n" +
-	"\aloss_id\x18\x02 \x01(\tR\x06lossId\"\xbd\x01\n" +
+	"\aloss_id\x18\x02 \x01(\tR\x06lossId\"\xea\x01\n" +
 	"\x04Loss\x121\n" +
 	"\bissuance\x18\x01 \x01(\v2\x15.fleetpki.v1.IssuanceR\bissuance\x12 \n" +
 	"\vcertificate\x18\x02 \x01(\fR\vcertificate\x12\x1b\n" +
 	"\tminion_id\x18\x03 \x01(\tR\bminionId\x12&\n" +
 	"\x03key\x18\x04 \x01(\v2\x14.fleetpki.v1.SaltKeyR\x03key\x12\x1b\n" +
-	"\ton_record\x18\x05 \x01(\bR\bonRecord*_\n" +
+	"\ton_record\x18\x05 \x01(\bR\bonRecord\x12+\n" +
+	"\x11replaced_identity\x18\x06 \x01(\tR\x10replacedIdentity*_\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vKIND_PUPPET\x10\x01\x12\r\n" +
