@@ -22,6 +22,9 @@ import (
 // Agents tolerate no clock skew of their own accord.
 const Backdate = 24 * time.Hour
 
+// SignedAt returns when a certificate that is valid from notBefore was signed.
+func SignedAt(notBefore time.Time) time.Time { return notBefore.Add(Backdate) }
+
 // Usage is what a leaf certificate may be used for.
 type Usage int
 
@@ -201,6 +204,6 @@ func RenewalDue(cert, issuer *x509.Certificate, now time.Time) bool {
 	if !IssuedBy(cert, issuer) {
 		return true
 	}
-	signed := cert.NotBefore.Add(Backdate)
+	signed := SignedAt(cert.NotBefore)
 	return now.After(signed.Add(cert.NotAfter.Sub(signed)/2)) && issuer.NotAfter.After(cert.NotAfter)
 }

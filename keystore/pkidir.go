@@ -27,6 +27,9 @@ var keyDirNames = map[State]string{
 	Denied:   "minions_denied",
 }
 
+// Folder returns the name of the directory in a pki_dir that holds the keys in this state.
+func (s State) Folder() string { return keyDirNames[s] }
+
 // PKIDir is the pki_dir of a salt-master, which may be running. Its methods
 // are safe for concurrent use.
 type PKIDir struct {

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,7 +21,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
-	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/servercert"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -52,13 +50,11 @@ type credentials struct {
 }
 
 func newCredentials(env worker.Env, clock clock, conn *client.Client, r *replica.Replica) *credentials {
-	conn.UseCRLs(func() (crls [][]byte) {
+	conn.UseCRLs(func() [][]byte {
 		if trust := r.Trust(); trust != nil {
-			for _, issuer := range trust.Issuers {
-				crls = append(crls, trust.Lists[ca.IssuerID(issuer)].Raw())
-			}
+			return trust.OwnCRLs()
 		}
-		return crls
+		return nil
 	})
 	c := &credentials{
 		Env: env, clock: clock, conn: conn, replica: r, recheck: make(chan struct{}, 1),
@@ -156,12 +152,11 @@ func (c *credentials) renewClient(ctx context.Context, now time.Time) error {
 
 // issuance returns nil if the replica cannot tell, as for a certificate that is a moment old.
 func (c *credentials) issuance(ctx context.Context, cert *x509.Certificate) (issuance *pb.Issuance) {
-	if issuer := c.replica.Trust().Chain.IssuerOf(cert); issuer != nil {
-		_ = c.replica.View(ctx, func(v *state.View) error {
-			issuance = v.Issuance(ca.IssuerID(issuer), cert.SerialNumber.Bytes())
-			return nil
-		})
-	}
+	trust := c.replica.Trust()
+	_ = c.replica.View(ctx, func(v *state.View) error {
+		issuance = trust.IssuanceOf(v, cert)
+		return nil
+	})
 	return issuance
 }
 
@@ -179,18 +174,10 @@ func (c *credentials) certify(ctx context.Context, key crypto.Signer) (*x509.Cer
 
 // lifetime is how long a certificate was issued for.
 func lifetime(cert *x509.Certificate) time.Duration {
-	return max(cert.NotAfter.Sub(cert.NotBefore)-ca.Backdate, time.Second)
+	return max(cert.NotAfter.Sub(ca.SignedAt(cert.NotBefore)), time.Second)
 }
 
-// nameIn returns the name under which the authority knows the holder of a client certificate.
-func nameIn(cert *x509.Certificate) string {
-	if len(cert.URIs) == 0 {
-		return cert.Subject.CommonName
-	}
-	return strings.TrimPrefix(peerid.Plain(cert.URIs[0]).Path, "/")
-}
-
-// hasNames reports whether cert is for exactly the names of grant.
+// hasNames reports whether cert is for exactly these names.
 func hasNames(cert *x509.Certificate, names ca.AltNames) bool {
 	sorted := func(names ca.AltNames) []string { return slices.Sorted(slices.Values(names.Plain())) }
 	return slices.Equal(sorted(ca.SubjectOf(cert).AltNames), sorted(names))

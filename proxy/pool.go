@@ -15,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/proxy/internal/block"
 	"github.com/fleetpki/fleetpki/proxy/internal/replica"
@@ -67,7 +68,7 @@ func hasLeft(ctx context.Context, config Config, conn *client.Client, now func()
 	backoff := worker.Backoff{Max: maxRetryDelay}
 	for first := true; now().Before(conn.Certificate().NotAfter); first = false {
 		attempt, cancel := context.WithTimeout(ctx, callTimeout)
-		_, err := pb.NewFrontendServiceClient(conn).GetHost(attempt, &pb.GetHostRequest{Name: nameIn(conn.Certificate())})
+		_, err := pb.NewFrontendServiceClient(conn).GetHost(attempt, &pb.GetHostRequest{Name: peerid.MemberName(conn.Certificate())})
 		cancel()
 		switch kind := errkind.Of(err); {
 		case err == nil || kind == errkind.NotFound:

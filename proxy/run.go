@@ -21,6 +21,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/link/client"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/listener"
+	"github.com/fleetpki/fleetpki/internal/link/peerid"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/salt/saltconfig"
 	"github.com/fleetpki/fleetpki/internal/salt/saltwire"
@@ -112,7 +113,7 @@ func claimDir(ctx context.Context, dir datadir.Dir) (io.Closer, error) {
 
 // serve wires the parts of a frontend that has joined, and runs them.
 func serve(ctx context.Context, config Config, clock clock, conn *client.Client, port, ocspPort net.Listener, master *saltMaster, puppet compiler, monitor *metrics.Monitor) error {
-	name := nameIn(conn.Certificate())
+	name := peerid.MemberName(conn.Certificate())
 	health := &health{name: name, now: clock.now}
 	env := worker.Env{Dir: config.Dir, Name: name, Authority: pb.NewFrontendServiceClient(conn), Logger: config.Logger, OnChange: health.changed.Broadcast}
 	local, err := replica.Open(ctx, replica.Options{Env: env, Reporter: health, Now: clock.now})

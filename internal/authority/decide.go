@@ -181,7 +181,7 @@ func unknownName(v *state.View, c Caller, kinds []pb.Kind, name string) string {
 		return missing + fmt.Sprintf("; did you mean %q?", lower)
 	}
 	for kind, role := range memberRoles {
-		if !c.Limited() && len(v.IssuedTo(role, name)) > 0 {
+		if !c.Limited() && v.HasIssued(role, name) {
 			return missing + "; if you mean the " + kindNouns[kind] + ", add --kind " + kindNouns[kind]
 		}
 	}

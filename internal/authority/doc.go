@@ -13,6 +13,8 @@
 //   - feed is what frontends are sent, and what they report.
 //   - hierarchy extends and rotates the CAs.
 //   - owncert keeps the authority's own server certificates.
+//   - ownnames says which names those have.
+//   - catalog indexes the hosts in memory, while somebody browses them.
 //   - cluster knows of the other authorities on one database.
 //   - presence knows when hosts were last seen, and cleans those that are gone.
 //   - recovery gets back what a restore lost.

@@ -3,12 +3,8 @@ package authority
 import (
 	"context"
 	"errors"
-	"fmt"
-	"math"
 	"slices"
 	"strings"
-
-	"google.golang.org/protobuf/proto"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
@@ -45,9 +41,7 @@ func (a *Authority) ImportMinions(ctx context.Context, c Caller, r *pb.ImportMin
 	reply := &pb.ImportMinionsResponse{}
 	_, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
 		for _, id := range ids {
-			if err := importMinion(tx, id, seen[id], reply); err != nil {
-				return err
-			}
+			importMinion(tx, id, seen[id], reply)
 		}
 		if r.GetDryRun() {
 			return errDryRun
@@ -78,9 +72,8 @@ func sightingsOf(minion *pb.Minion) ([]keystore.Sighting, error) {
 	return seen, nil
 }
 
-func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.ImportMinionsResponse) error {
+func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.ImportMinionsResponse) {
 	old := tx.Minion(id)
-	var historyErr error
 	here, earlier := reopenImport(&tx.View, old, seen)
 	all := slices.Concat(earlier, seen)
 	for i, s := range all {
@@ -93,14 +86,7 @@ func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.I
 			})
 		}
 	}
-	claims, disputes := here.Merge(all, func(identity string) bool {
-		cleaned, err := wasCleaned(&tx.View, id, identity)
-		historyErr = errors.Join(historyErr, err)
-		return cleaned
-	})
-	if historyErr != nil {
-		return historyErr
-	}
+	claims, disputes := here.Merge(all, func(identity string) bool { return tx.WasCleaned(id, identity) })
 	for _, d := range disputes {
 		reply.Findings = append(reply.Findings, &pb.Finding{Code: d.Code, Subject: id, Cause: d.Cause, Action: d.Action})
 	}
@@ -130,7 +116,6 @@ func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.I
 	if changed {
 		tx.PutMinion(next)
 	}
-	return nil
 }
 
 // reopenImport returns what the authority holds under an id. If only imports have put it there,
@@ -139,7 +124,8 @@ func importMinion(tx *state.Tx, id string, seen []keystore.Sighting, reply *pb.I
 func reopenImport(v *state.View, old *pb.Minion, seen []keystore.Sighting) (here keystore.Claims, earlier []keystore.Sighting) {
 	here = state.Claims(old)
 	agrees := len(here) == 1 && !slices.ContainsFunc(seen, func(s keystore.Sighting) bool { return s.Key.Identity != here[0].Identity || s.State != here[0].State })
-	if old == nil || agrees || slices.ContainsFunc(v.History(old.GetId(), math.MaxInt), isSaltDecision) {
+	decisions := []pb.Action{pb.Action_ACTION_ACCEPTED, pb.Action_ACTION_REJECTED, pb.Action_ACTION_REVOKED, pb.Action_ACTION_CLEANED, pb.Action_ACTION_SETTLED}
+	if old == nil || agrees || v.HasSaltEvent(old.GetId(), decisions...) {
 		return here, nil
 	}
 	for i, key := range old.GetKeys() {
@@ -151,11 +137,6 @@ func reopenImport(v *state.View, old *pb.Minion, seen []keystore.Sighting) (here
 		here[i].State = keystore.Denied
 	}
 	return here, earlier
-}
-
-func isSaltDecision(item *pb.HistoryItem) bool {
-	decisions := []pb.Action{pb.Action_ACTION_ACCEPTED, pb.Action_ACTION_REJECTED, pb.Action_ACTION_REVOKED, pb.Action_ACTION_CLEANED, pb.Action_ACTION_SETTLED}
-	return item.GetEvent().GetKind() == pb.Kind_KIND_SALT && slices.Contains(decisions, item.GetEvent().GetAction())
 }
 
 func mastersOf(seen []keystore.Sighting, identity string) (masters []string) {
@@ -175,33 +156,4 @@ func countImported(reply *pb.ImportMinionsResponse, s pb.State) {
 		}
 	}
 	reply.Imported = append(reply.Imported, &pb.Count{Kind: pb.Kind_KIND_SALT, State: s, Names: 1})
-}
-
-// wasCleaned reports whether a key was ever removed from an id. It reads the
-// logged records, because an event's fingerprint would miss another spelling.
-func wasCleaned(v *state.View, id, identity string) (bool, error) {
-	history := slices.DeleteFunc(v.History(id, math.MaxInt), func(item *pb.HistoryItem) bool { return item.GetEvent().GetKind() != pb.Kind_KIND_SALT })
-	if !slices.ContainsFunc(history, func(item *pb.HistoryItem) bool { return item.GetEvent().GetAction() == pb.Action_ACTION_CLEANED }) {
-		return false, nil
-	}
-	held := false
-	for _, item := range slices.CompactFunc(history, func(a, b *pb.HistoryItem) bool { return a.GetRevision() == b.GetRevision() }) {
-		var change pb.Change
-		for _, entry := range v.Entries(item.GetRevision()-1, 1) {
-			if err := proto.Unmarshal(entry.GetChange(), &change); err != nil {
-				return false, fmt.Errorf("%w: log entry %d: %w", state.ErrDamaged, entry.GetRevision(), err)
-			}
-		}
-		for _, record := range change.GetRecords() {
-			if record.GetMinion().GetId() != id {
-				continue
-			}
-			holds := state.FindKey(record.GetMinion(), identity) != nil
-			if held && !holds {
-				return true, nil
-			}
-			held = holds
-		}
-	}
-	return false, nil
 }

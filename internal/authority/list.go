@@ -113,21 +113,13 @@ func rangeOf(kind pb.Kind, r *pb.ListRequest) (state.Range, bool) {
 	return span, len(r.GetStates()) == 0 || len(span.States) > 0 || statesOfKind[kind] == nil
 }
 
-// eachPage reads a range one short transaction at a time, and hands on the wanted records.
+// eachPage is [state.EachPage] for the records whose names are wanted.
 func eachPage[T any](ctx context.Context, db *state.DB, span state.Range,
 	read func(*state.View, state.Range) []T, name func(T) string, wanted func(string) bool, fn func([]T) error,
 ) error {
-	for {
-		page, err := state.Read(ctx, db, func(v *state.View) []T { return read(v, span) })
-		if err != nil || len(page) == 0 {
-			return err
-		}
-		last := len(page) < span.Limit
-		span.After = name(page[len(page)-1])
-		if err := fn(slices.DeleteFunc(page, func(record T) bool { return !wanted(name(record)) })); err != nil || last {
-			return err
-		}
-	}
+	return state.EachPage(ctx, db, span, read, name, func(page []T) error {
+		return fn(slices.DeleteFunc(page, func(record T) bool { return !wanted(name(record)) }))
+	})
 }
 
 func flatMap[T any](records []T, entries func(T) []*pb.Entry) []*pb.Entry {
@@ -372,7 +364,7 @@ func (a *Authority) memberEntries(v *state.View, kind pb.Kind, name string) []*p
 		grant := issuance.GetGrant()
 		e := &pb.Entry{
 			Name: name, Kind: kind, State: pb.State_STATE_SIGNED, Serial: state.FormatSerial(issuance.GetSerial()), Issuer: issuance.GetIssuerId(),
-			Since:     timestamppb.New(issuance.GetNotBefore().AsTime().Add(ca.Backdate)),
+			Since:     timestamppb.New(ca.SignedAt(issuance.GetNotBefore().AsTime())),
 			NotBefore: issuance.GetNotBefore(), NotAfter: issuance.GetNotAfter(), AltNames: ca.SortAltNames(grant.GetAltNames()).Labelled(),
 		}
 		if revocation := issuance.GetRevocation(); revocation != nil {

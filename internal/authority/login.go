@@ -167,7 +167,7 @@ func (a *Authority) servesAgain(v *state.View, der []byte, l login) bool {
 	if err != nil || !ca.SameKey(cert.PublicKey, l.key) || !ca.IssuedBy(cert, a.Trust().Issuers[0]) {
 		return false
 	}
-	issuance, left := a.signer.IssuanceOf(v, cert), cert.NotAfter.Sub(a.now())
+	issuance, left := a.db.Trust().IssuanceOf(v, cert), cert.NotAfter.Sub(a.now())
 	return state.IsLive(issuance, a.now()) && proto.Equal(issuance.GetGrant(), l.grant) && l.ttl-l.ttl/4 < left && left <= l.ttl
 }
 

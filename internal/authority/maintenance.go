@@ -137,7 +137,7 @@ func (a *Authority) keepLocalAdmin(ctx context.Context) error {
 	certs, certErr := keyfile.ReadCertificates(a.dir.Certificate(role))
 	sound := false
 	if keyErr == nil && certErr == nil && ca.SameKey(key.Public(), certs[0].PublicKey) {
-		issuance, err := state.Read(ctx, a.db, func(v *state.View) *pb.Issuance { return a.signer.IssuanceOf(v, certs[0]) })
+		issuance, err := state.Read(ctx, a.db, func(v *state.View) *pb.Issuance { return a.db.Trust().IssuanceOf(v, certs[0]) })
 		if err != nil {
 			return err
 		}

@@ -257,13 +257,9 @@ func (a *Authority) CertifyListener(ctx context.Context, c Caller, csr []byte) (
 	if !slices.Contains(subject.AltNames.Plain(), subject.Name) {
 		subject.Name = memberName(c.Grant) // Clients hold a common name against the constraints too, if it looks like a host's.
 	}
-	return a.certifyListener(ctx, c, subject, lifetime(c.Grant))
-}
-
-func (a *Authority) certifyListener(ctx context.Context, c Caller, subject ca.Subject, ttl time.Duration) (*x509.Certificate, error) {
 	grant := &pb.Grant{Role: c.Role(), Name: c.Grant.GetName(), AltNames: subject.AltNames.Besides(c.Grant.GetName()).Plain()}
 	grant.Pool = c.Grant.GetPool()
-	d, err := a.signer.Sign(subject, ca.Server, grant, ttl)
+	d, err := a.signer.Sign(subject, ca.Server, grant, lifetime(c.Grant))
 	if err != nil {
 		return nil, err
 	}

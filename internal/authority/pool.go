@@ -126,13 +126,10 @@ func (a *Authority) Depart(ctx context.Context, c Caller) error {
 	if c.Grant.GetPool() == nil {
 		return errkind.Conflict.Errorf("only a frontend of a pool leaves by itself; have an admin run `%s`", display.Shell("fleetpki", "revoke", "--kind", "frontend", c.Grant.GetName()))
 	}
-	if _, err := a.commit.Change(ctx, c, func(tx *state.Tx) error {
+	return a.signer.ChangeAndRefresh(ctx, c, func(tx *state.Tx) error {
 		leavePool(tx, c.Grant.GetName(), "it stopped, and saw that no master or compiler beside it serves on")
 		return nil
-	}); err != nil {
-		return err
-	}
-	return a.signer.RefreshCRLs(ctx)
+	})
 }
 
 func leavePool(tx *state.Tx, name, detail string) {
@@ -268,7 +265,7 @@ func (a *Authority) tendPools(ctx context.Context) (rest time.Duration, err erro
 	if err != nil || len(chores.lapsed)+len(chores.gone) == 0 {
 		return chores.rest, err
 	}
-	if _, err := a.commit.Change(ctx, commit.Itself, func(tx *state.Tx) error {
+	return chores.rest, a.signer.ChangeAndRefresh(ctx, commit.Itself, func(tx *state.Tx) error {
 		due := findPoolChores(&tx.View, tx.Earliest())
 		for _, name := range due.lapsed {
 			leavePool(tx, name, "its certificate ended; a Salt master, or a compiler in mirror mode, that has outlived it learns of no revocation, so see that none runs there")
@@ -277,8 +274,5 @@ func (a *Authority) tendPools(ctx context.Context) (rest time.Duration, err erro
 			shelveEnded(tx, name)
 		}
 		return nil
-	}); err != nil {
-		return 0, err
-	}
-	return chores.rest, a.signer.RefreshCRLs(ctx)
+	})
 }

@@ -169,7 +169,7 @@ func (a *Authority) PuppetAdmin(ctx context.Context, peer state.Peer, source str
 	c.Grant = &pb.Grant{Role: pb.Role_ROLE_ADMIN, Name: name}
 	return c, a.db.View(ctx, func(v *state.View) error {
 		// A revoked frontend counts too: whoever took it over still has the key.
-		if len(v.IssuedTo(pb.Role_ROLE_FRONTEND, name)) > 0 {
+		if v.HasIssued(pb.Role_ROLE_FRONTEND, name) {
 			return errkind.Forbidden.Errorf("a frontend has joined as %s and can read that host's key, so the host cannot act as an admin; use a certificate from `fleetpki login`", name)
 		}
 		return nil

@@ -9,8 +9,8 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
+	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/base/display"
-	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/skim"
@@ -134,13 +134,12 @@ func heldKeys(v *state.View, target *pb.Target) []heldKey {
 	}
 	var keys []heldKey
 	for _, key := range v.Minion(target.GetName()).GetKeys() {
-		fingerprint := keystore.Fingerprint(key.GetText())
-		switch pin := textfile.BareDigest(target.GetFingerprint()); {
-		case pin != "" && pin != key.GetIdentity() && pin != textfile.BareDigest(fingerprint):
+		switch {
+		case !recovery.NamesKey(target.GetFingerprint(), key):
 		case key.GetState() == pb.State_STATE_ACCEPTED:
 			keys = append(keys, heldKey{identity: key.GetIdentity()})
 		case key.GetState() == pb.State_STATE_REJECTED:
-			keys = append(keys, heldKey{identity: key.GetIdentity(), rejected: fingerprint})
+			keys = append(keys, heldKey{identity: key.GetIdentity(), rejected: keystore.Fingerprint(key.GetText())})
 		}
 	}
 	return keys

@@ -402,7 +402,7 @@ func (a *Authority) listLost(ctx context.Context, kind pb.Kind, l *listing) erro
 		return page
 	}
 	id := func(open *pb.OpenLoss) string { return state.OpenLossID(open.GetLoss()) }
-	return eachPage(ctx, a.db, state.Range{Limit: rpc.MaxTargets}, read, id, func(string) bool { return true }, func(page []*pb.OpenLoss) error {
+	return state.EachPage(ctx, a.db, state.Range{Limit: rpc.MaxTargets}, read, id, func(page []*pb.OpenLoss) error {
 		var entries []*pb.Entry
 		for _, open := range page {
 			loss, view := open.GetLoss(), recovery.Describe(open)

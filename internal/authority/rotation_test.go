@@ -82,10 +82,10 @@ func TestRetireWaitsUntilARenewalHasArrived(t *testing.T) {
 	require.Len(t, list(t, a.Admin, &pb.ListRequest{Issuer: next}), 2)
 	assert.Len(t, list(t, a.Admin, &pb.ListRequest{Issuer: old}), 1)
 	retire := &pb.RotateCARequest{Step: pb.Step_STEP_RETIRE, NoRevoke: true}
-	requireKind(t, tryStep(t, a, retire), errkind.Conflict, "(agent: 1, web1)")
+	requireKind(t, tryStep(t, a, retire), errkind.Conflict, "(agent: web1)")
 
 	checkIn(next)
-	requireKind(t, tryStep(t, a, retire), errkind.Conflict, "(1, stock1)")
+	requireKind(t, tryStep(t, a, retire), errkind.Conflict, "(stock1)")
 	retire.AllowUnknown = true
 	requireKind(t, tryStep(t, a, retire), errkind.Conflict, "fe1: it is not connected")
 
@@ -173,7 +173,7 @@ func TestASingleRootRevokesTheIntermediateThatItGivesUp(t *testing.T) {
 	require.Equal(t, http.StatusOK, a.Puppet(host).Do(http.MethodPost, "certificate_renewal", nil).Status)
 	stepAndSettle(t, a, pb.Step_STEP_DEACTIVATE)
 
-	requireKind(t, tryStep(t, a, &pb.RotateCARequest{Step: pb.Step_STEP_ABANDON}), errkind.Conflict, "(agent: 1, web1)")
+	requireKind(t, tryStep(t, a, &pb.RotateCARequest{Step: pb.Step_STEP_ABANDON}), errkind.Conflict, "(agent: web1)")
 	require.NoError(t, tryStep(t, a, &pb.RotateCARequest{Step: pb.Step_STEP_ABANDON, Force: true}))
 	assert.True(t, a.Puppet().Lists(next))
 	assert.True(t, a.Puppet().Lists(host.Leaf), "a host that is listed as revoked has no certificate that holds")

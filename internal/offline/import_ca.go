@@ -16,7 +16,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/hierarchy"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/offline/cadir"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/locate"
@@ -27,7 +26,7 @@ func (m *puppetImporter) checkSameCA() error {
 	if trust == nil {
 		return locate.ErrNoCA(m.next.Dir)
 	}
-	if !signer.IssuesLeaves(trust, m.issuerID) || ca.KeyHash(trust.Chain.Root()) != ca.KeyHash(m.source.Chain.Root()) {
+	if !trust.IssuesLeaves(m.issuerID) || ca.KeyHash(trust.Chain.Root()) != ca.KeyHash(m.source.Chain.Root()) {
 		return fmt.Errorf("%s already holds another CA, %q, and this one is %q; import into an empty --dir",
 			m.opts.Dir, trust.Issuers[0].Subject.CommonName, m.source.Signer.Subject.CommonName)
 	}
@@ -213,7 +212,7 @@ func (m *puppetImporter) crlFault(list *x509.RevocationList) string {
 
 func (m *puppetImporter) replacesCRL(id string, list *x509.RevocationList) bool {
 	trust := m.before.trust
-	return !signer.IssuesLeaves(trust, id) && m.crlFault(list) == "" && ca.CompareCRLs(list, trust.Lists[id].RevocationList) > 0
+	return !trust.IssuesLeaves(id) && m.crlFault(list) == "" && ca.CompareCRLs(list, trust.Lists[id].RevocationList) > 0
 }
 
 // ancestorCRL returns a list that agents accept: they check every link of the chain.

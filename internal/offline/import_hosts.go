@@ -227,7 +227,7 @@ func (m *puppetImporter) givesWay(held *pb.Host, cert *x509.Certificate) bool {
 // since returns when a host reached its state. A file's time is the more exact,
 // but counts only where it fits the signed one, since copying changes it.
 func (m *puppetImporter) since(cert *x509.Certificate, revocation *pb.Revocation, written time.Time) *timestamppb.Timestamp {
-	stated, slack := cert.NotBefore.Add(ca.Backdate), time.Minute
+	stated, slack := ca.SignedAt(cert.NotBefore), time.Minute
 	if revocation != nil {
 		// A backdated CRL gives its own date to every later revocation.
 		if stated = revocation.GetTime().AsTime(); m.ownCRL != nil && stated.Equal(m.ownCRL.ThisUpdate) {

@@ -105,8 +105,27 @@ func (db *DB) View(ctx context.Context, fn func(*View) error) error {
 	})
 }
 
+// Viewer is a DB, or a replica around one.
+type Viewer interface {
+	View(ctx context.Context, fn func(*View) error) error
+}
+
+// EachPage reads a range one short transaction at a time. None is open during visit.
+func EachPage[T any](ctx context.Context, db Viewer, span Range, read func(*View, Range) []T, name func(T) string, visit func([]T) error) error {
+	for {
+		page, err := Read(ctx, db, func(v *View) []T { return read(v, span) })
+		if err != nil || len(page) == 0 {
+			return err
+		}
+		span.After = name(page[len(page)-1])
+		if err := cmp.Or(ctx.Err(), visit(page)); err != nil || len(page) < span.Limit {
+			return err
+		}
+	}
+}
+
 // Read returns what fn finds in a consistent snapshot.
-func Read[T any](ctx context.Context, db *DB, fn func(*View) T) (T, error) {
+func Read[T any](ctx context.Context, db Viewer, fn func(*View) T) (T, error) {
 	var found T
 	err := db.View(ctx, func(v *View) error {
 		found = fn(v)

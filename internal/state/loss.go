@@ -74,7 +74,7 @@ func (e *ForgottenError) Unwrap() error {
 
 // IsUndone reports whether a CA was made in the time that the restore of an epoch lost.
 func IsUndone(issuer *x509.Certificate, epoch *pb.Epoch) bool {
-	made := issuer.NotBefore.Add(ca.Backdate)
+	made := ca.SignedAt(issuer.NotBefore)
 	return epoch != nil && !made.Before(epoch.GetBackupTime().AsTime().Truncate(time.Second)) && made.Before(epoch.GetBegan().AsTime())
 }
 

@@ -245,6 +245,36 @@ func AcceptedKey(minion *pb.Minion) *pb.SaltKey {
 // latestChanges bounds how much of a name's history is read inside the write lock.
 const latestChanges = 16
 
+// HasSaltEvent reports whether the log has one of these actions on a key of an id.
+func (v *View) HasSaltEvent(id string, actions ...pb.Action) bool {
+	for item := range v.Recent(id) {
+		if item.GetEvent().GetKind() == pb.Kind_KIND_SALT && slices.Contains(actions, item.GetEvent().GetAction()) {
+			return true
+		}
+	}
+	return false
+}
+
+// WasCleaned reports whether a key was ever removed from an id. It reads the
+// logged records, because an event's fingerprint would miss another spelling.
+func (v *View) WasCleaned(id, identity string) bool {
+	if !v.HasSaltEvent(id, pb.Action_ACTION_CLEANED) {
+		return false
+	}
+	goneLater := false
+	for record := range v.recentRecords(id) {
+		if record.GetMinion().GetId() != id {
+			continue
+		}
+		holds := FindKey(record.GetMinion(), identity) != nil
+		if holds && goneLater {
+			return true
+		}
+		goneLater = !holds
+	}
+	return false
+}
+
 // SaltRevocations returns the recent revocations of an id's keys. Only these
 // tell a key that was once accepted from an unauthenticated client's, as both end up rejected.
 func (v *View) SaltRevocations(id string) []*pb.HistoryItem {

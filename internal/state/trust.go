@@ -68,6 +68,28 @@ func (t *Trust) RootFingerprint() string {
 	return hex.EncodeToString(pin[:])
 }
 
+// IssuesLeaves reports whether id is that of a CA whose key signs certificates and CRLs at the authority.
+func (t *Trust) IssuesLeaves(id string) bool {
+	return slices.ContainsFunc(t.Issuers, func(cert *x509.Certificate) bool { return ca.IssuerID(cert) == id })
+}
+
+// OwnCRLs returns the CRLs of those CAs, in DER.
+func (t *Trust) OwnCRLs() (crls [][]byte) {
+	for _, issuer := range t.Issuers {
+		crls = append(crls, t.Lists[ca.IssuerID(issuer)].Raw())
+	}
+	return crls
+}
+
+// IssuanceOf returns the record of a certificate of this chain, or nil.
+func (t *Trust) IssuanceOf(v *View, cert *x509.Certificate) *pb.Issuance {
+	issuer := t.Chain.IssuerOf(cert)
+	if issuer == nil {
+		return nil
+	}
+	return v.Issuance(ca.IssuerID(issuer), cert.SerialNumber.Bytes())
+}
+
 // ForListener returns what a listener needs of t, which may be nil.
 func (t *Trust) ForListener() servercert.Trust {
 	if t == nil {

@@ -348,7 +348,7 @@ func CheckRevoking(by commit.Caller, host *pb.Host) error {
 func CheckFreeing(v *state.View, by commit.Caller, host *pb.Host, now time.Time) error {
 	// A compiler is revoked with its frontend, and that is beyond any limited admin.
 	const frontend = pb.Role_ROLE_FRONTEND
-	if name := host.GetName(); by.Limited() && host.GetRevoked() && len(v.IssuedTo(frontend, name)) > 0 && len(v.LiveCertificates(frontend, name, now)) == 0 {
+	if name := host.GetName(); by.Limited() && host.GetRevoked() && v.HasIssued(frontend, name) && len(v.LiveCertificates(frontend, name, now)) == 0 {
 		return fmt.Errorf("%s was revoked as a frontend, and %w", name, by.RequireFullAdmin())
 	}
 	return CheckRevoking(by, host)

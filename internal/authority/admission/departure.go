@@ -58,7 +58,7 @@ func (g *Gate) CheckUnclaimed(v *state.View, name string) error {
 	}
 	switch {
 	case holder != "":
-	case len(v.IssuedTo(pb.Role_ROLE_ADMIN, name)) > 0:
+	case v.HasIssued(pb.Role_ROLE_ADMIN, name):
 		holder = "a former admin"
 	case hasLoss(v, name, func(*pb.Loss) bool { return true }):
 		holder = "a host whose record a restore lost"
@@ -80,6 +80,16 @@ func hasLoss(v *state.View, name string, wanted func(*pb.Loss) bool) bool {
 		}
 	}
 	return false
+}
+
+// standsRevoked reports whether a name has a revocation, on record or lost by a restore, which no rule undoes.
+func standsRevoked(v *state.View, x Context, name string) bool {
+	return revokedSince(v, name, time.Time{}, x.Earliest) || hasLoss(v, name, state.IsRevocation)
+}
+
+// barred reports whether no rule may accept a key under an id. A new key drops the id's rejected ones, and would so clear the way for them.
+func barred(minion *pb.Minion, identity string) bool {
+	return turnedAway(minion) || state.FindKey(minion, identity).GetState() == pb.State_STATE_REJECTED
 }
 
 // turnedAway reports whether an id has a rejected key, other than the one that its accepted key replaced by a rule or a token.

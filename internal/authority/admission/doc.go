@@ -23,7 +23,7 @@
 // inside it, and commits only if the profile is still the same.
 //
 // To add a rule that binds every way in, add a check to Decide in decide.go. To add a
-// way in, add a kind of Facts to facts.go, and give it to the Gate from a use case.
+// way in, add a kind of Facts, and give it to the Gate from a use case.
 //
 // An import, `settle` and fleetpki's own certificates record rather than admit, and stand
 // outside. door_test.go lists them, and fails if any other code signs a host or accepts a key.

@@ -96,7 +96,7 @@ func (s *Signing) Commit(tx *state.Tx) Decision {
 	if d.Outcome != Admit {
 		return d
 	}
-	if !reflect.DeepEqual(d.Profile, s.Profile) || !signer.IssuesLeaves(s.gate.commit.DB.Trust(), s.signed.Issuance.GetIssuerId()) {
+	if !reflect.DeepEqual(d.Profile, s.Profile) || !s.gate.commit.DB.Trust().IssuesLeaves(s.signed.Issuance.GetIssuerId()) {
 		return Decision{Outcome: TryLater, Reason: errkind.Unavailable.Errorf("the certificate of %s changed just now; try again", name)}
 	}
 	host, action, digest := tx.Host(name), pb.Action_ACTION_SIGNED, c.requestDigest

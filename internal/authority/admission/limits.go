@@ -134,7 +134,7 @@ const MaxDailyIssues = 24
 func CheckPace(v *state.View, holder *pb.Grant, now, earliest time.Time) error {
 	today := 0
 	for _, issuance := range v.LiveCertificates(holder.GetRole(), holder.GetName(), now) {
-		if earliest.Sub(issuance.GetNotBefore().AsTime()) < 2*ca.Backdate {
+		if earliest.Sub(ca.SignedAt(issuance.GetNotBefore().AsTime())) < 24*time.Hour {
 			today++
 		}
 	}

@@ -2,7 +2,6 @@ package admission
 
 import (
 	"fmt"
-	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/policy"
@@ -31,8 +30,7 @@ func (f Master) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	switch {
 	case err != nil:
 		return grant{}, err
-	case revokedSince(v, id, time.Time{}, x.Earliest) || hasLoss(v, id, state.IsRevocation) || turnedAway(minion) ||
-		state.FindKey(minion, c.identity).GetState() == pb.State_STATE_REJECTED:
+	case standsRevoked(v, x, id), barred(minion, c.identity):
 		return grant{}, NameTaken.Wrap(fmt.Errorf("it was revoked or rejected, which no master undoes; if the host may come back, have an admin run `%s`", display.Shell("fleetpki", "clean", id)))
 	case f.Unannounced && v.WasAccepted(id, c.identity):
 		return grant{}, fmt.Errorf("this key was accepted and cleaned before, so its file may be from a restored pki_dir; if it is wanted, run `%s`", display.Shell("fleetpki", "accept", id))

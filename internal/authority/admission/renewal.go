@@ -36,7 +36,7 @@ func (f Renewal) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	if err != nil {
 		return grant{}, err
 	}
-	if !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(current.NotBefore.Add(ca.Backdate)) < retryWindow && x.Now.Before(current.NotAfter) {
+	if !current.Equal(f.Peer.Certificate) && x.Earliest.Sub(ca.SignedAt(current.NotBefore)) < retryWindow && x.Now.Before(current.NotAfter) {
 		if _, outdated := successor(v, x, host, current); !outdated {
 			return grant{unchanged: true, current: current}, nil
 		}
@@ -153,7 +153,7 @@ func checkNoLostRevocation(v *state.View, name string) error {
 
 // endIsNear reports whether the end of the current certificate calls for another. If none could last longer, g says why.
 func (f CheckIn) endIsNear(v *state.View, x Context, g *grant) bool {
-	end, signed := g.current.NotAfter, g.current.NotBefore.Add(ca.Backdate)
+	end, signed := g.current.NotAfter, ca.SignedAt(g.current.NotBefore)
 	switch {
 	case x.Now.After(end):
 		return true

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -73,17 +72,14 @@ func (f ByRule) grant(v *state.View, x Context, c Candidate) (grant, error) {
 		return NameTaken.Wrap(errkind.Conflict.Errorf("the rule %s fits, but %q or a key of it was revoked or rejected, which no rule undoes; if the host may come back, have an admin run `%s`",
 			rule.Name, name, display.Shell("fleetpki", "clean", name)))
 	}
-	if revokedSince(v, name, time.Time{}, x.Earliest) || hasLoss(v, name, state.IsRevocation) {
+	if standsRevoked(v, x, name) {
 		return grant{}, undoes()
 	}
 	if g, held, err := f.again(v, x, c); held {
 		return g, err
 	}
-	if c.kind == pb.Kind_KIND_SALT {
-		// A new key drops the id's rejected ones, and would so clear the way for them.
-		if minion := v.Minion(name); turnedAway(minion) || state.FindKey(minion, c.identity).GetState() == pb.State_STATE_REJECTED {
-			return grant{}, undoes()
-		}
+	if c.kind == pb.Kind_KIND_SALT && barred(v.Minion(name), c.identity) {
+		return grant{}, undoes()
 	}
 	g := grant{
 		rule: rulePolicy, detail: "by the rule " + rule.Name + f.describe(), subject: c.subject, terms: &pb.Terms{PolicyRule: rule.Name},

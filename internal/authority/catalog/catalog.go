@@ -177,12 +177,7 @@ func (c *Catalog) Keep() {
 	}
 }
 
-func (c *Catalog) askForReading() {
-	select {
-	case c.wanted <- struct{}{}:
-	default:
-	}
-}
+func (c *Catalog) askForReading() { flow.Wake(c.wanted) }
 
 // ErrUnread means that the catalog has yet to be read.
 var ErrUnread = errkind.Unavailable.Errorf("the authority is indexing its hosts, which takes about a minute for each million; try again shortly")

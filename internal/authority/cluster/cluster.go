@@ -186,12 +186,7 @@ func (c *Cluster) DatabaseFindings() []*pb.HealthFinding {
 	return nil
 }
 
-const unnamedPeer = "another authority"
-
-var (
-	peerAwayCheck    = finding.Check{Code: "authority-away", Level: finding.Unknown}
-	peerVersionCheck = finding.Check{Code: "authority-version", Level: finding.Unknown, Fix: "upgrade fleetpki on every authority, and restart it"}
-)
+var peerAwayCheck = finding.Check{Code: "authority-away", Level: finding.Unknown}
 
 // NameOf returns HOST:DIR, which stays the same over restarts and says where to look.
 func NameOf(dir datadir.Dir) string {
@@ -209,7 +204,7 @@ func (c *Cluster) ownNote() *pb.AuthorityNote {
 
 // liveListeners returns the server certificates by which a client would take someone for an authority.
 func (c *Cluster) liveListeners(v *state.View) []*pb.Issuance {
-	return slices.DeleteFunc(v.LiveCertificates(pb.Role_ROLE_AUTHORITY, "", c.clock.Now()), func(i *pb.Issuance) bool { return !signer.IssuesLeaves(c.db.Trust(), i.GetIssuerId()) })
+	return slices.DeleteFunc(v.LiveCertificates(pb.Role_ROLE_AUTHORITY, "", c.clock.Now()), func(i *pb.Issuance) bool { return !c.db.Trust().IssuesLeaves(i.GetIssuerId()) })
 }
 
 func (c *Cluster) serves(name string) bool {
@@ -231,9 +226,6 @@ func (c *Cluster) Unknown(v *state.View) (findings []*pb.HealthFinding) {
 		findings = append(findings, peerAwayCheck.Found(name, errkind.WithFix(
 			"start it, or if it is gone for good run `"+display.Shell("fleetpki", "store", "forget", name)+"`",
 			"it is stopped or does not reach the database, so nobody knows which keys it has")))
-	}
-	if c.serves("") {
-		findings = append(findings, peerVersionCheck.Foundf(unnamedPeer, "its release does not report which keys it has"))
 	}
 	return findings
 }

@@ -1,24 +1,19 @@
 package cluster
 
 import (
-	"cmp"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
-	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 )
 
 var crlTTLCheck = finding.Check{Code: "crl-ttl-differs", Level: finding.Fault, Fix: "give every authority the same --crl-ttl, and reload or restart it"}
 
 // AgreedCRLTTL returns the shortest --crl-ttl of the authorities that serve. If each went by its own, they would
-// replace each other's lists without end. So would a release without that setting, which therefore makes it zero.
+// replace each other's lists without end.
 func (c *Cluster) AgreedCRLTTL() time.Duration {
 	agreed := c.CRLTTL()
 	for _, note := range *c.peers.Load() {
-		if note.GetCrlTtl() == nil {
-			return 0
-		}
 		if theirs := note.GetCrlTtl().AsDuration(); agreed == 0 || theirs > 0 && theirs < agreed {
 			agreed = theirs
 		}
@@ -28,12 +23,8 @@ func (c *Cluster) AgreedCRLTTL() time.Duration {
 
 func (c *Cluster) crlTTLFindings() (findings []*pb.HealthFinding) {
 	for _, note := range *c.peers.Load() {
-		switch name := cmp.Or(note.GetName(), unnamedPeer); {
-		case note.GetCrlTtl().AsDuration() == c.CRLTTL():
-		case note.GetCrlTtl() == nil:
-			findings = append(findings, crlTTLCheck.Found(name, errkind.WithFix(peerVersionCheck.Fix, "its release has no --crl-ttl, so that setting has no effect while it serves")))
-		default:
-			findings = append(findings, crlTTLCheck.Foundf(name, "its --crl-ttl is not that of %s, so the shortest holds, and only while its authority serves", c.name))
+		if note.GetCrlTtl().AsDuration() != c.CRLTTL() {
+			findings = append(findings, crlTTLCheck.Foundf(note.GetName(), "its --crl-ttl is not that of %s, so the shortest holds, and only while its authority serves", c.name))
 		}
 	}
 	return findings

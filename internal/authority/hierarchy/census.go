@@ -1,7 +1,6 @@
 package hierarchy
 
 import (
-	"cmp"
 	"context"
 	"crypto/x509"
 	"fmt"
@@ -189,16 +188,7 @@ func withoutEmpty(tallies []*pb.Dependents) []*pb.Dependents {
 
 // eachHolderPage reads the hosts one short transaction at a time. None is open during visit.
 func (h *Hierarchy) eachHolderPage(ctx context.Context, visit func([]state.Holder) error) error {
-	for span := (state.Range{Limit: holderPage}); ; {
-		page, err := state.Read(ctx, h.db, func(v *state.View) []state.Holder { return v.HostHolders(span) })
-		if err != nil || len(page) == 0 {
-			return err
-		}
-		span.After = page[len(page)-1].Name
-		if err := cmp.Or(ctx.Err(), visit(page)); err != nil {
-			return err
-		}
-	}
+	return state.EachPage(ctx, h.db, state.Range{Limit: holderPage}, (*state.View).HostHolders, func(held state.Holder) string { return held.Name }, visit)
 }
 
 // membersOn returns the authorities, frontends and admins that call, or answer, with a certificate of one CA.
@@ -237,19 +227,12 @@ func latestIssuer(v *state.View, name string, live []*pb.Issuance, listener bool
 	return slices.MaxFunc(live, func(x, y *pb.Issuance) int { return x.GetNotBefore().AsTime().Compare(y.GetNotBefore().AsTime()) }).GetIssuerId()
 }
 
-// someOf gives a count, and the first few names.
+// someOf gives the first few names, or of authorities, which have none here, the count.
 func someOf(d *pb.Dependents) string {
-	text := fmt.Sprint(d.GetCount())
-	if d.GetRole() != pb.Role_ROLE_AUTHORITY {
-		text += ","
-		for _, name := range d.GetNames()[:min(len(d.GetNames()), namesInRefusal)] {
-			text += " " + display.Name(name)
-		}
+	if d.GetRole() == pb.Role_ROLE_AUTHORITY {
+		return fmt.Sprint(d.GetCount())
 	}
-	if d.GetCount() > namesInRefusal {
-		text += " ..."
-	}
-	return text
+	return strings.Join(display.Few(d.GetNames(), namesInRefusal, int(d.GetCount())), ", ") //nolint:gosec // A count of records.
 }
 
 func listDependents(dependents []*pb.Dependents) string {

@@ -10,7 +10,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -109,5 +108,5 @@ func revokeUnder(tx *state.Tx, ends func(issuerID string) bool, role pb.Role, na
 
 // CutOff reports whether a host's certificate was revoked because its CA has left.
 func (j Judge) CutOff(served *pb.Issuance) bool {
-	return served.GetRevocation().GetReason() == state.ReasonSuperseded && !signer.IssuesLeaves(j.trust, served.GetIssuerId())
+	return served.GetRevocation().GetReason() == state.ReasonSuperseded && !j.trust.IssuesLeaves(served.GetIssuerId())
 }

@@ -113,21 +113,20 @@ func (h *Hierarchy) checkNobodyStranded(ctx context.Context, held, next *ca.Chai
 		replaced := next.Find(ca.IssuerID(old))
 		return old.SerialNumber.Cmp(replaced.SerialNumber) != 0 || !ca.SameName(old.RawIssuer, replaced.RawIssuer)
 	}
-	for page := (state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: 1000}); slices.ContainsFunc(held.Certificates(), renumbered); {
-		hosts, err := state.Read(ctx, h.db, func(v *state.View) []*pb.Host { return v.Hosts(page) })
-		if err != nil || len(hosts) == 0 {
-			return err
-		}
+	if !slices.ContainsFunc(held.Certificates(), renumbered) {
+		return nil
+	}
+	signed := state.Range{States: []pb.State{pb.State_STATE_SIGNED}, Limit: holderPage}
+	return state.EachPage(ctx, h.db, signed, (*state.View).Hosts, (*pb.Host).GetName, func(hosts []*pb.Host) error {
 		for _, host := range hosts {
 			if cert, err := x509.ParseCertificate(host.GetCertificate()); err == nil && h.clock.Now().Before(cert.NotAfter) {
 				if err := check(cert); err != nil {
 					return err
 				}
 			}
-			page.After = host.GetName()
 		}
-	}
-	return nil
+		return nil
+	})
 }
 
 func (h *Hierarchy) ownRoot(trust *state.Trust) (*ca.Issuer, error) {

@@ -50,7 +50,7 @@ func New(dir datadir.Dir, m *commit.Committer, keys *signer.Keyring, s *signer.S
 }
 
 func holdsRootKey(trust *state.Trust) bool {
-	return signer.IssuesLeaves(trust, ca.IssuerID(trust.Chain.Root()))
+	return trust.IssuesLeaves(ca.IssuerID(trust.Chain.Root()))
 }
 
 // Chain returns the CA certificates.
@@ -147,7 +147,7 @@ func ExpiryWarnings(trust *state.Trust, now time.Time) []*pb.Warning {
 			})
 		}
 		fix := "get a newer one from that CA, and run `fleetpki ca crl FILE`"
-		if signer.IssuesLeaves(trust, id) {
+		if trust.IssuesLeaves(id) {
 			fix = "the authority's log says why it cannot sign a new one"
 		} else if cert == trust.Chain.Root() {
 			fix = "run `fleetpki ca extend` with the root's key, or `fleetpki ca crl FILE` with a newer one"

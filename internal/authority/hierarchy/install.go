@@ -11,7 +11,6 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/ownnames"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -131,7 +130,7 @@ func checkWhole(tx *state.Tx, chain *ca.Chain, before *state.Trust) error {
 	}
 	// The CRL that is held for a CA must also cover a certificate that is new below it.
 	for _, stored := range crls {
-		if signer.IssuesLeaves(before, stored.GetIssuerId()) {
+		if before.IssuesLeaves(stored.GetIssuerId()) {
 			continue
 		}
 		crl, err := ca.ParseCRL(stored.GetDer())

@@ -57,7 +57,6 @@ func (h *Hierarchy) authoritiesBehind(v *state.View, issuer *x509.Certificate, s
 	}
 	for _, note := range h.cluster.Notes() {
 		switch {
-		case note.GetName() == "":
 		case !slices.Contains(note.GetSignsFor(), id):
 			behind = append(behind, &pb.Straggler{Name: note.GetName(), Reason: fmt.Sprintf(
 				"it cannot sign with the %s key; copy %s there from the authority that made it, or see `fleetpki doctor`", key, h.keys.Store.FilesOf(id))})

@@ -12,7 +12,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -31,7 +30,7 @@ func (h *Hierarchy) InstallCRLs(ctx context.Context, c commit.Caller, ders [][]b
 	defer h.signer.TrustLock.Unlock()
 	trust := h.db.Trust()
 	for _, crl := range crls {
-		if issuer := trust.Chain.IssuerOfCRL(crl); issuer != nil && !signer.IssuesLeaves(trust, ca.IssuerID(issuer)) {
+		if issuer := trust.Chain.IssuerOfCRL(crl); issuer != nil && !trust.IssuesLeaves(ca.IssuerID(issuer)) {
 			if served := trust.Lists[ca.IssuerID(issuer)].RevocationList; ca.CompareCRLs(crl, served) < 0 && crl.ThisUpdate.After(served.ThisUpdate) {
 				return false, errkind.Invalid.Errorf("the CRL of %q has %s, and the one that is served has %s, so clients would take it for an older one; "+
 					"have it signed again with a higher number (for `openssl ca`, write %X into its crlnumber file)",

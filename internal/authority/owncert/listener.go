@@ -156,7 +156,7 @@ func lastsTooLong(notBefore, notAfter time.Time) bool {
 // It is false if the store cannot be read, since no new certificate could be recorded either.
 func (l *Listener) noLongerHolds(ctx context.Context, cert *x509.Certificate) bool {
 	holds, err := state.Read(ctx, l.db, func(v *state.View) bool {
-		issuance := l.signer.IssuanceOf(v, cert)
+		issuance := l.db.Trust().IssuanceOf(v, cert)
 		return state.IsLive(issuance, l.clock.Now()) && issuance.GetAuthority() == l.name
 	})
 	return err == nil && !holds
@@ -188,7 +188,7 @@ func (l *Listener) revokeReplaced(ctx context.Context, own, shown []string) erro
 // replaced returns the live server certificates that no authority should be showing.
 func (l *Listener) replaced(v *state.View, own, shown []string) []*pb.Issuance {
 	all, now := v.IssuedTo(pb.Role_ROLE_AUTHORITY, ""), l.clock.Now()
-	signed := func(i *pb.Issuance) time.Time { return i.GetNotBefore().AsTime().Add(ca.Backdate) }
+	signed := func(i *pb.Issuance) time.Time { return ca.SignedAt(i.GetNotBefore().AsTime()) }
 	long := func(i *pb.Issuance) bool { return lastsTooLong(i.GetNotBefore().AsTime(), i.GetNotAfter().AsTime()) }
 	// A store may hold year-long certificates that nobody noted. Every authority has had
 	// time to give up its own once the first short one is due for renewal.
@@ -196,7 +196,7 @@ func (l *Listener) replaced(v *state.View, own, shown []string) []*pb.Issuance {
 	restored := v.Epoch().GetBegan().AsTime().Truncate(time.Second)
 	return slices.DeleteFunc(all, func(i *pb.Issuance) bool {
 		serial := state.FormatSerial(i.GetSerial())
-		if !state.IsLive(i, now) || slices.Contains(shown, serial) || !signer.IssuesLeaves(l.db.Trust(), i.GetIssuerId()) {
+		if !state.IsLive(i, now) || slices.Contains(shown, serial) || !l.db.Trust().IssuesLeaves(i.GetIssuerId()) {
 			return true
 		}
 		over := l.db.Shared() == nil || slices.Contains(own, serial) || signed(i).Before(restored) || long(i) && longOnesAreOver
@@ -232,31 +232,20 @@ func (l *Listener) Revoked(ctx context.Context, c commit.Caller) (serials, crls 
 		known.generation, known.issuances = trust.Generation, slices.DeleteFunc(all, func(i *pb.Issuance) bool { return i.GetRevocation() == nil })
 	}
 	for _, issuance := range known.issuances {
-		if l.clock.Now().Before(issuance.GetNotAfter().AsTime()) && signer.IssuesLeaves(trust, issuance.GetIssuerId()) {
+		if l.clock.Now().Before(issuance.GetNotAfter().AsTime()) && trust.IssuesLeaves(issuance.GetIssuerId()) {
 			serials = append(serials, issuance.GetSerial())
 		}
 	}
-	for _, issuer := range trust.Issuers {
-		crls = append(crls, trust.Lists[ca.IssuerID(issuer)].Raw())
-	}
-	return serials, crls, nil
+	return serials, trust.OwnCRLs(), nil
 }
 
 // KeepBundle keeps the copies of the CA certificates in the data directory current.
 func (l *Listener) KeepBundle() error {
 	trust := l.db.Trust()
 	if len(trust.Succession) > 0 {
-		if err := keepFile(l.dir.Succession(), ca.EncodeCertificates(trust.Succession...)); err != nil {
+		if err := (durable.File{Path: l.dir.Succession(), Data: ca.EncodeCertificates(trust.Succession...), Mode: 0o644}).Keep(); err != nil {
 			return err
 		}
 	}
-	return keepFile(l.dir.Bundle(), trust.Bundle.PEM)
-}
-
-func keepFile(path string, data []byte) error {
-	file := durable.File{Path: path, Data: data, Mode: 0o644}
-	if current, err := file.Current(); current || err != nil {
-		return err
-	}
-	return file.Write()
+	return durable.File{Path: l.dir.Bundle(), Data: trust.Bundle.PEM, Mode: 0o644}.Keep()
 }

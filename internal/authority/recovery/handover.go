@@ -14,7 +14,6 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
-	"github.com/fleetpki/fleetpki/internal/authority/signer"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -215,7 +214,7 @@ func (rec *Recovery) reapplyCRL(ctx context.Context, c commit.Caller, der []byte
 	}
 	issuer := trust.Chain.IssuerOfCRL(crl)
 	id := ca.IssuerID(issuer)
-	if !signer.IssuesLeaves(trust, id) {
+	if !trust.IssuesLeaves(id) {
 		return nil
 	}
 	// The list may revoke the very frontend that sent it, and the rest of it holds all the same.
@@ -300,7 +299,7 @@ func ownGains(tx *state.Tx, role pb.Role, name string) []*pb.Issuance {
 	}
 	// The dates rule most out, which spares reading the log.
 	began := tx.Epoch().GetBegan().AsTime().Truncate(time.Second)
-	if live = slices.DeleteFunc(live, func(i *pb.Issuance) bool { return i.GetNotBefore().AsTime().Add(ca.Backdate).Before(began) }); len(live) == 0 {
+	if live = slices.DeleteFunc(live, func(i *pb.Issuance) bool { return ca.SignedAt(i.GetNotBefore().AsTime()).Before(began) }); len(live) == 0 {
 		return nil
 	}
 	gained := map[string]bool{}
@@ -331,7 +330,7 @@ func (rec *Recovery) withdrawTokens(tx *state.Tx, admin *pb.Issuance) (gains []*
 		id := token.ID(t.GetPublicKey())
 		for _, holder := range tx.Redeemers(id) {
 			if cert, err := x509.ParseCertificate(tx.Redemption(id, holder).GetCertificate()); err == nil && rec.signer.StillHolds(&tx.View, cert.Raw) {
-				gains = append(gains, rec.signer.IssuanceOf(&tx.View, cert))
+				gains = append(gains, rec.db.Trust().IssuanceOf(&tx.View, cert))
 			}
 		}
 	}

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"math/big"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -144,7 +143,7 @@ func (rec *Recovery) HearingUndone(base *tls.Config) *tls.Config {
 			}
 			// Only a CA of the chain may vouch for the date of an undone one. Others under a shared root could give any.
 			path := conn.VerifiedChains[0]
-			if len(path) > 1 && signer.IssuesLeaves(trust, ca.IssuerID(path[1])) || len(path) == 3 && state.IsUndone(path[1], rec.epoch) {
+			if len(path) > 1 && trust.IssuesLeaves(ca.IssuerID(path[1])) || len(path) == 3 && state.IsUndone(path[1], rec.epoch) {
 				return nil
 			}
 			return errors.New("the client's certificate is not from a CA of this authority")
@@ -157,7 +156,7 @@ func (rec *Recovery) HearingUndone(base *tls.Config) *tls.Config {
 // NoteForgotten stores a frontend that has shown a certificate which the restore lost.
 func (rec *Recovery) NoteForgotten(ctx context.Context, forgotten *state.ForgottenError) error {
 	cert := forgotten.Certificate
-	name := strings.TrimPrefix(peerid.Plain(cert.URIs[0]).Path, "/")
+	name := peerid.MemberName(cert)
 	if !peerid.Has(cert, peerid.Member(datadir.RoleName(pb.Role_ROLE_FRONTEND), name)) || name == "" {
 		return nil
 	}

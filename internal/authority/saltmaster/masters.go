@@ -201,7 +201,7 @@ func (m *Masters) endorseMaster(ctx context.Context) error {
 		sole = v.SoleMaster(m.clock.Now())
 		sound = m.endorses(sole.GetCertificate()) && m.signer.StillHolds(v, sole.GetCertificate())
 		today = len(slices.DeleteFunc(v.IssuedTo(pb.Role_ROLE_AUTHORITY, masterEndorsementHolder), func(i *pb.Issuance) bool {
-			return m.clock.Earliest().Sub(i.GetNotBefore().AsTime()) > 2*ca.Backdate
+			return m.clock.Earliest().Sub(ca.SignedAt(i.GetNotBefore().AsTime())) > 24*time.Hour
 		}))
 		return nil
 	}); err != nil || sound {

@@ -192,7 +192,7 @@ func (m *Masters) activate(v *state.View, k keys, r *pb.RotateSigningRequest) (s
 func (m *Masters) checkActivate(v *state.View, k keys, moving []*pb.Master, last bool) error {
 	name := signer.MasterSigningName(k.signing.GetNextKey())
 	for _, note := range m.cluster.Notes() {
-		if note.GetName() != "" && !slices.Contains(note.GetSignsFor(), name) {
+		if !slices.Contains(note.GetSignsFor(), name) {
 			return errkind.Conflict.Errorf("the authority %s cannot sign with the new key; copy %s there from the authority that made it, or pass --force", note.GetName(), custody.Path("", name))
 		}
 	}

@@ -1,4 +1,4 @@
-// Package signer is all that uses the CA's private keys. It decides nothing: its callers have.
+// Package signer holds the CA's private keys, and signs with them. It decides nothing: its callers have.
 //
 // The [Keyring] finds each key in custody and checks it against its certificate. It needs
 // no running authority. The [Signer] adds the store and the clock:

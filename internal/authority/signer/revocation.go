@@ -64,7 +64,7 @@ func (s *Signer) tryCRLs(ctx context.Context) error {
 func (s *Signer) crlReaches(issuerID string, revision uint64) bool {
 	trust := s.db.Trust()
 	list := trust.Lists[issuerID]
-	return !IssuesLeaves(trust, issuerID) || list.Revision >= revision && !s.crlDue(list)
+	return !trust.IssuesLeaves(issuerID) || list.Revision >= revision && !s.crlDue(list)
 }
 
 // crlDue gives a list the benefit of any doubt about the time. Otherwise two authorities
@@ -157,11 +157,6 @@ func (s *Signer) signCRL(ctx context.Context, cert *x509.Certificate, ttl time.D
 		crl.Der, err = issuer.SignCRL(revoked, previous, from)
 	}
 	return crl, err
-}
-
-// IssuesLeaves reports whether id is that of a CA whose key signs certificates and CRLs here.
-func IssuesLeaves(trust *state.Trust, id string) bool {
-	return slices.ContainsFunc(trust.Issuers, func(cert *x509.Certificate) bool { return ca.IssuerID(cert) == id })
 }
 
 const (

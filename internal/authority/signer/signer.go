@@ -122,17 +122,8 @@ func NewCAName(role string) string {
 	return "fleetpki " + role + " " + strings.ToLower(rand.Text()[:8])
 }
 
-// IssuanceOf returns the record of a certificate of ours, or nil.
-func (s *Signer) IssuanceOf(v *state.View, cert *x509.Certificate) *pb.Issuance {
-	issuer := s.db.Trust().Chain.IssuerOf(cert)
-	if issuer == nil {
-		return nil
-	}
-	return v.Issuance(ca.IssuerID(issuer), cert.SerialNumber.Bytes())
-}
-
 // StillHolds reports whether a certificate is on record, and neither revoked nor expired.
 func (s *Signer) StillHolds(v *state.View, der []byte) bool {
 	cert, err := x509.ParseCertificate(der)
-	return err == nil && state.IsLive(s.IssuanceOf(v, cert), s.clock.Now())
+	return err == nil && state.IsLive(s.db.Trust().IssuanceOf(v, cert), s.clock.Now())
 }

@@ -102,6 +102,14 @@ func (f File) Current() (bool, error) {
 	return bytes.Equal(data, f.Data), nil
 }
 
+// Keep writes the file unless it is current.
+func (f File) Keep() error {
+	if current, err := f.Current(); current || err != nil {
+		return err
+	}
+	return f.Write()
+}
+
 // Exists reports whether anything is at path. It is true when in doubt, so that
 // nothing is overwritten and reading the file reports the fault.
 func Exists(path string) bool {

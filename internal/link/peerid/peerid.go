@@ -32,6 +32,14 @@ func Member(role, name string) *url.URL {
 	return &url.URL{Scheme: scheme, Host: role, Path: "/" + name}
 }
 
+// MemberName returns the name that [Member] was given for the holder of cert.
+func MemberName(cert *x509.Certificate) string {
+	if len(cert.URIs) == 0 {
+		return cert.Subject.CommonName
+	}
+	return strings.TrimPrefix(Plain(cert.URIs[0]).Path, "/")
+}
+
 // IdentityAdmin is the name of an admin that an identity of the policy vouches for. No token can give
 // a name with a colon, and no identity has one, so such an admin passes for nobody else.
 func IdentityAdmin(identity, user string) string { return identity + ":" + user }

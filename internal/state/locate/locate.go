@@ -121,11 +121,7 @@ func (l Location) Remember() error {
 	if l.Database == nil {
 		return nil
 	}
-	file := durable.File{Path: l.Dir.StoreURL(), Data: []byte(l.Database.String() + "\n"), Mode: 0o644}
-	if current, err := file.Current(); current || err != nil {
-		return err
-	}
-	return file.Write()
+	return durable.File{Path: l.Dir.StoreURL(), Data: []byte(l.Database.String() + "\n"), Mode: 0o644}.Keep()
 }
 
 // HasCA reports whether the directory or the database holds a CA.

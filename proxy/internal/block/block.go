@@ -129,7 +129,7 @@ func (b *Blocks) Observe(update replica.Update) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, change := range update.Changes {
-		if role := change.GetActor().GetRole(); role != pb.Role_ROLE_ADMIN && role != pb.Role_ROLE_USER {
+		if !replica.ByPerson(change) {
 			continue
 		}
 		for _, event := range change.GetEvents() {

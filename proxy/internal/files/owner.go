@@ -14,6 +14,9 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 )
 
+// FrontendCertificate names the file by which a compiler in front mode knows the frontend.
+const FrontendCertificate = "fleetpki-frontend.pem"
+
 // ErrOtherUser means that the files are to be another user's, and only root can give files away.
 var ErrOtherUser = errors.New("run the frontend as that user or as root")
 

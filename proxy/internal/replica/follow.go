@@ -67,7 +67,7 @@ func (r *Replica) followUntilDamaged(ctx context.Context) error {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		if isDamage(err) && r.Present() {
+		if state.IsDamage(err) && r.Present() {
 			return err
 		}
 		if isWriteFailure(err) {

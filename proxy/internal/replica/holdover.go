@@ -127,7 +127,7 @@ func undoneRotation(old, restored *state.Trust) *pb.UndoneRotation {
 		id := ca.IssuerID(issuer)
 		lost := restored.Chain.Find(id) == nil || i == 0
 		if lost && id != ca.IssuerID(signer) && !issuer.NotBefore.Before(signer.NotBefore) && !slices.ContainsFunc(restored.Succession, func(link *x509.Certificate) bool { return ca.IssuerID(link) == id }) {
-			retired := !slices.ContainsFunc(old.Issuers, func(cert *x509.Certificate) bool { return ca.IssuerID(cert) == ca.IssuerID(signer) })
+			retired := !old.IssuesLeaves(ca.IssuerID(signer))
 			return &pb.UndoneRotation{IssuerId: id, IssuerName: issuer.Subject.CommonName, SignerId: ca.IssuerID(signer), Retired: retired}
 		}
 	}
@@ -260,7 +260,7 @@ func (r *Replica) release(ctx context.Context, update Update) {
 // surelyReached is a time that both this clock and the authority's have passed, so
 // that one wrong clock makes no revoked certificate count as expired.
 func (r *Replica) surelyReached(trust *state.Trust) time.Time {
-	return slices.MinFunc([]time.Time{r.opts.Now(), trust.Lists[ca.IssuerID(trust.Issuers[0])].ThisUpdate}, time.Time.Compare)
+	return slices.MinFunc([]time.Time{r.opts.Now(), trust.Dated()}, time.Time.Compare)
 }
 
 // replaced reports whether the replica's own CRL may be served in place of one that is held over.

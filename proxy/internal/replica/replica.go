@@ -51,6 +51,12 @@ type Update struct {
 	Reset bool
 }
 
+// ByPerson reports whether an admin or a user of the salt-api made a change, and no rule, token or host.
+func ByPerson(change *pb.Change) bool {
+	role := change.GetActor().GetRole()
+	return role == pb.Role_ROLE_ADMIN || role == pb.Role_ROLE_USER
+}
+
 // Touches reports whether the update may have changed a record for which match holds. A reset may have changed any.
 func (u Update) Touches(match func(*pb.Record) bool) bool {
 	return u.Reset || slices.ContainsFunc(u.Changes, func(change *pb.Change) bool { return slices.ContainsFunc(change.GetRecords(), match) })
@@ -98,7 +104,7 @@ func Open(ctx context.Context, opts Options) (*Replica, error) {
 	if err == nil {
 		err = r.load(ctx)
 	}
-	if isDamage(err) {
+	if state.IsDamage(err) {
 		err = r.setAside(err)
 	}
 	if err != nil {
@@ -155,10 +161,6 @@ func (r *Replica) openWhole(ctx context.Context) (_ *state.DB, revision uint64, 
 		return nil, 0, errors.Join(err, db.Close())
 	}
 	return db, head.Revision, nil
-}
-
-func isDamage(err error) bool {
-	return errors.Is(err, bolt.ErrDamaged) || errors.Is(err, state.ErrDamaged)
 }
 
 func (r *Replica) setAside(cause error) error {
@@ -229,7 +231,7 @@ func (r *Replica) use(fn func(*state.DB) error) error {
 		return errAbsent
 	}
 	err := fn(r.db)
-	if !isDamage(err) {
+	if !state.IsDamage(err) {
 		return err
 	}
 	select {

@@ -52,9 +52,8 @@ func (a *adoptedToken) open(uri *TokenURI) (*token, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A PIN that was refused is never tried again, since that would lock the PKCS#11 token.
 	attempt := [2]string{uri.address(), pin}
-	if attempt == a.tried && (errors.Is(a.failure, ErrWrongPIN) || errors.Is(a.failure, errLockedPIN)) {
+	if attempt == a.tried && pinRefused(a.failure) {
 		return nil, a.failure
 	}
 	if a.token != nil {

@@ -156,8 +156,7 @@ func (t *token) replace(failed *login) bool {
 	if !failed.hasSigned() && time.Since(t.attempted) < loginPause {
 		return false
 	}
-	// A PIN that was refused is never tried again, since that would lock the PKCS#11 token.
-	if errors.Is(t.failure, ErrWrongPIN) || errors.Is(t.failure, errLockedPIN) || errors.Is(t.failure, fs.ErrClosed) {
+	if pinRefused(t.failure) || errors.Is(t.failure, fs.ErrClosed) {
 		return false
 	}
 	if failed != nil {
@@ -265,8 +264,11 @@ func Check(key crypto.Signer) error {
 	}
 	digest := sha256.Sum256([]byte("fleetpki checks that this key signs"))
 	_, err := held.Sign(rand.Reader, digest[:], crypto.SHA256)
-	if errors.Is(err, ErrWrongPIN) || errors.Is(err, errLockedPIN) {
+	if pinRefused(err) {
 		return errkind.WithFix("restart that authority with the right PIN, since it does not try this one again", "%w", err)
 	}
 	return err
 }
+
+// pinRefused is true of a PIN that must not be tried again, since that would lock the PKCS#11 token.
+func pinRefused(err error) bool { return errors.Is(err, ErrWrongPIN) || errors.Is(err, errLockedPIN) }

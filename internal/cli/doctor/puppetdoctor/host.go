@@ -232,7 +232,7 @@ func (e *exam) checkIdentity(ctx context.Context) *doctor.Finding {
 			append([]string{h.replaceBundle()}, enrolAfresh(h.name)...)...)
 	case revokedIn(path, e.authority.crls, h.crls) != nil:
 		return fault("host-revoked", "the certificate of "+h.name+" is revoked"+says(alertUnknown)+
-			fmt.Sprintf(`, or with a new CRL, "Certificate '%s' is revoked"`, cert.Subject), append([]string{"If the host should be let back in:"}, enrolAfresh(h.name)...)...)
+			fmt.Sprintf(`, or behind a frontend "was revoked on", or with a new CRL, "Certificate '%s' is revoked"`, cert.Subject), append([]string{"If the host should be let back in:"}, enrolAfresh(h.name)...)...)
 	case e.expired(cert):
 		return fault("host-expiry", fmt.Sprintf("the certificate of %s expired on %s", h.name, date(cert.NotAfter))+
 			says("The certificate '%s' has expired, verify time is synchronized", cert.Subject),

@@ -26,6 +26,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
+	"github.com/fleetpki/fleetpki/proxy/internal/files"
 	"github.com/fleetpki/fleetpki/proxy/internal/worker"
 )
 
@@ -69,10 +70,7 @@ func checkUpstream(u *url.URL) error {
 	return nil
 }
 
-const (
-	certificateFile = "fleetpki-frontend.pem"
-	keyFile         = "compiler-client-key.pem"
-)
+const keyFile = "compiler-client-key.pem"
 
 // OpenIdentity returns the certificate that the frontend in dir shows to its
 // compiler, and makes it if need be.
@@ -82,7 +80,7 @@ const (
 // fleet's CA, under which every agent has one. It is trusted for as long as the
 // compiler has the file, so it has no end and outlasts every rotation of the CA.
 func OpenIdentity(dir string) (*tls.Certificate, error) {
-	keyPath, path := filepath.Join(dir, keyFile), filepath.Join(dir, certificateFile)
+	keyPath, path := filepath.Join(dir, keyFile), filepath.Join(dir, files.FrontendCertificate)
 	key, err := keyfile.ReadOrCreate(keyPath, ca.ECP256)
 	if err != nil {
 		return nil, err
@@ -108,7 +106,7 @@ func OpenIdentity(dir string) (*tls.Certificate, error) {
 	return &tls.Certificate{Certificate: [][]byte{der}, Leaf: cert, PrivateKey: key}, durable.WriteFile(path, ca.EncodeCertificates(cert), 0o644)
 }
 
-const acceptFrontendAlone = "set client-auth to need and ssl-ca-cert to " + certificateFile + " in its webserver.conf, and reload it"
+const acceptFrontendAlone = "set client-auth to need and ssl-ca-cert to " + files.FrontendCertificate + " in its webserver.conf, and reload it"
 
 var exposedCheck = finding.Check{Code: "puppet-upstream-exposed", Level: finding.Fault, Fix: acceptFrontendAlone}
 

@@ -155,10 +155,8 @@ func (m *Mirror) installPair(id identity, chain *ca.Chain) (err error) {
 	}
 	m.granted = nil
 	last := durable.File{Path: m.lastCertificate(), Data: certText, Mode: publicMode}
-	if current, _ := last.Current(); !current {
-		if err := last.Write(); err != nil {
-			return err
-		}
+	if err := last.Keep(); err != nil {
+		return err
 	}
 	return m.dropSpareKey()
 }

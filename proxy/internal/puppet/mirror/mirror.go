@@ -232,7 +232,7 @@ func (m *Mirror) sync(ctx context.Context) error {
 
 // syncFrontend gives a compiler in front mode the one certificate that it is to accept.
 func (m *Mirror) syncFrontend() error {
-	frontend, path := m.opts.Probe.Frontend, m.dir.join(frontendFile)
+	frontend, path := m.opts.Probe.Frontend, m.dir.join(files.FrontendCertificate)
 	if frontend == nil {
 		return nil
 	}

@@ -189,7 +189,7 @@ func (r *reloader) diagnose(w *witness) *reloadFailure {
 
 // runCommand puts a failed command's first words in its error, on one line.
 func runCommand(ctx context.Context, command string, limit time.Duration) error {
-	output, err := subprocess.Run(ctx, limit, nil, "sh", "-c", command)
+	output, err := subprocess.RunLine(ctx, limit, command)
 	if err != nil && output != "" {
 		return fmt.Errorf("%w: %.300s", err, strings.Join(strings.Fields(output), " "))
 	}

@@ -32,8 +32,6 @@ const (
 	keysDir  = "private_keys"
 	// serviceUser runs Puppet Server in Puppet's packages and in Debian's.
 	serviceUser = "puppet"
-	// frontendFile is the certificate by which a compiler in front mode knows the frontend.
-	frontendFile = "fleetpki-frontend.pem"
 
 	// Puppet Server insists on these modes, and exits if it cannot set them.
 	publicMode fs.FileMode = 0o644
@@ -49,7 +47,7 @@ var directoryModes = []struct {
 }{{".", 0o771}, {certsDir, 0o755}, {keysDir, 0o750}}
 
 // innocentNames may be in an ssldir that has neither keys nor a bundle.
-var innocentNames = []string{certsDir, files.AsideName, frontendFile, "crl.pem", "ca", "certificate_requests", "public_keys", "private", "lost+found"}
+var innocentNames = []string{certsDir, files.AsideName, files.FrontendCertificate, "crl.pem", "ca", "certificate_requests", "public_keys", "private", "lost+found"}
 
 // SSLDir is a compiler's ssldir.
 type SSLDir struct {
@@ -269,7 +267,7 @@ func (d *SSLDir) measure(name string, repairs uint64) *snapshot {
 	for _, cert := range chain {
 		f.pair.Certificate = append(f.pair.Certificate, cert.Raw)
 	}
-	certificates(d.join(frontendFile))
+	certificates(d.join(files.FrontendCertificate))
 	slices.Sort(parts)
 	f.subjects = distinct(f.subjects)
 	var public []byte

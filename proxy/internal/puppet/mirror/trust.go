@@ -140,7 +140,7 @@ func (m *Mirror) remember(trust *state.Trust, issuer *x509.Certificate, list *x5
 		older = ca.CompareCRLs(list, known) < 0
 		// The authority numbers its own lists and dates them a day back, so the date
 		// of an unnumbered one from before an import must not keep them out.
-		if (list.Number == nil) != (known.Number == nil) && slices.ContainsFunc(trust.Issuers, func(own *x509.Certificate) bool { return ca.IssuerID(own) == id }) {
+		if (list.Number == nil) != (known.Number == nil) && trust.IssuesLeaves(id) {
 			older = list.Number == nil
 		}
 	}

@@ -167,7 +167,7 @@ func (e *Extension) Observe(update replica.Update) {
 	for _, change := range update.Changes {
 		revision++
 		decided := e.decisionsIn(change, revision)
-		if role := change.GetActor().GetRole(); len(decided) > 0 && (role == pb.Role_ROLE_ADMIN || role == pb.Role_ROLE_USER) {
+		if len(decided) > 0 && replica.ByPerson(change) {
 			e.byPerson.Store(revision)
 		}
 		decisions = append(decisions, decided...)

@@ -23,10 +23,6 @@ const (
 	pageSize    = 1000
 )
 
-var folders = map[keystore.State]string{
-	keystore.Accepted: "minions", keystore.Pending: "minions_pre", keystore.Rejected: "minions_rejected", keystore.Denied: "minions_denied",
-}
-
 type key struct {
 	ID     string `json:"id"`
 	Folder string `json:"folder"`
@@ -70,7 +66,7 @@ func (e *Extension) keys(ctx context.Context, asked call) (found []key, err erro
 			claim.Text = ""
 		}
 		if e.opts.Scope.Has(id) {
-			found = append(found, key{id, folders[claim.State], claim.Text})
+			found = append(found, key{id, claim.State.Folder(), claim.Text})
 		}
 	}
 	// A reactor can call before the key that it was told of has reached the authority.
@@ -112,22 +108,14 @@ func (e *Extension) eachMinion(ctx context.Context, wanted matcher, visit func(*
 			return nil
 		})
 	}
-	for page := (state.Range{Limit: pageSize}); ; {
-		var minions []*pb.Minion
-		err := e.opts.Replica.View(ctx, func(v *state.View) error {
-			minions = v.Minions(page)
-			return nil
-		})
-		if err != nil || len(minions) == 0 {
-			return err
-		}
-		page.After = minions[len(minions)-1].GetId()
+	return state.EachPage(ctx, e.opts.Replica, state.Range{Limit: pageSize}, (*state.View).Minions, (*pb.Minion).GetId, func(minions []*pb.Minion) error {
 		for _, minion := range minions {
 			if wanted.matches(minion.GetId()) {
 				visit(minion)
 			}
 		}
-	}
+		return nil
+	})
 }
 
 // eachUnoffered visits the keys that still wait on the master's disk.

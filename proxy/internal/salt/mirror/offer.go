@@ -183,18 +183,14 @@ func (o *offerer) submit(ctx context.Context, files []*keyFile) error {
 	o.reminders.send(ctx, waiting)
 	o.discard(ctx, known)
 	for len(news) > 0 {
-		request, size := &pb.OfferRequest{}, 0
-		for _, next := range news[:min(len(news), batchSize)] {
-			text := o.textOf(next.keyFile)
-			request.Keys = append(request.Keys, &pb.OfferedKey{Id: []byte(next.id), Text: []byte(text)})
-			if size += len(text); size >= maxOfferBytes {
-				break
-			}
+		batch, request := firstBatch(news, func(next offer) int { return len(o.textOf(next.keyFile)) }), &pb.OfferRequest{}
+		for _, next := range batch {
+			request.Keys = append(request.Keys, &pb.OfferedKey{Id: []byte(next.id), Text: []byte(o.textOf(next.keyFile))})
 		}
-		if err := o.send(ctx, request, news[:len(request.Keys)]); err != nil {
+		if err := o.send(ctx, request, batch); err != nil {
 			return err
 		}
-		news = news[len(request.Keys):]
+		news = news[len(batch):]
 	}
 	return nil
 }

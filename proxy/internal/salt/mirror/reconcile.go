@@ -322,21 +322,17 @@ func (m *Mirror) sweep(ctx context.Context, result *outcome) (visited int) {
 }
 
 func (m *Mirror) eachDecided(ctx context.Context, visit func([]string)) error {
-	page := state.Range{States: []pb.State{pb.State_STATE_ACCEPTED, pb.State_STATE_REJECTED}, Limit: batchSize}
-	for {
+	decided := state.Range{States: []pb.State{pb.State_STATE_ACCEPTED, pb.State_STATE_REJECTED}, Limit: batchSize}
+	return state.EachPage(ctx, m.opts.Replica, decided, (*state.View).Minions, (*pb.Minion).GetId, func(minions []*pb.Minion) error {
 		var ids []string
-		err := m.opts.Replica.View(ctx, func(v *state.View) error {
-			for _, minion := range v.Minions(page) {
+		for _, minion := range minions {
+			if m.opts.Scope.Has(minion.GetId()) {
 				ids = append(ids, minion.GetId())
 			}
-			return nil
-		})
-		if err != nil || len(ids) == 0 {
-			return err
 		}
-		page.After = ids[len(ids)-1]
-		visit(slices.DeleteFunc(ids, func(id string) bool { return !m.opts.Scope.Has(id) }))
-	}
+		visit(ids)
+		return nil
+	})
 }
 
 // eachFile visits the names in some key directories, in batches without repeats.

@@ -50,13 +50,19 @@ func (m *Mirror) Settle(ctx context.Context) error {
 	return err
 }
 
+// firstBatch returns as many keys as one call to the authority takes.
+func firstBatch[T any](keys []T, size func(T) int) []T {
+	batch, total := keys[:min(len(keys), batchSize)], 0
+	if i := slices.IndexFunc(batch, func(key T) bool { total += size(key); return total > maxOfferBytes }); i > 0 {
+		return batch[:i]
+	}
+	return batch
+}
+
 // ask makes one call for each batch, and at least one.
 func (m *Mirror) ask(ctx context.Context, requests []*pb.KeyRequest, timeout time.Duration) (results []*pb.KeyResult, revision uint64, err error) {
 	for first := true; first || len(requests) > 0; first = false {
-		batch, size := requests[:min(len(requests), batchSize)], 0
-		if i := slices.IndexFunc(batch, func(r *pb.KeyRequest) bool { size += len(r.GetPublicKey()); return size > maxOfferBytes }); i > 0 {
-			batch = batch[:i]
-		}
+		batch := firstBatch(requests, func(r *pb.KeyRequest) int { return len(r.GetPublicKey()) })
 		limited, cancel := context.WithTimeout(ctx, timeout)
 		reply, err := m.opts.Authority.RequestKeys(limited, &pb.RequestKeysRequest{Requests: batch})
 		cancel()
