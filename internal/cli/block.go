@@ -32,10 +32,6 @@ type blockJSON struct {
 	Salt   string `json:"salt,omitempty"`
 }
 
-func blockTimeoutFlag() cli.Flag {
-	return cmdline.Flag("timeout", fmt.Sprint(defaultWait.Seconds(), "s"), "stop waiting, and fail, after `DURATION`", display.ParseDuration)
-}
-
 func blockCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "block",
@@ -48,7 +44,7 @@ is beyond it. The block lasts until "fleetpki unblock", or the real revocation.
 Examples:
   fleetpki block web1.example.com
   fleetpki block web1.example.com --dir /var/lib/fleetpki-frontend --no-wait`,
-		Flags:  []cli.Flag{&cli.BoolFlag{Name: "no-wait", Usage: "only record the block"}, blockTimeoutFlag()},
+		Flags:  []cli.Flag{&cli.BoolFlag{Name: "no-wait", Usage: "only record the block"}, timeoutFlag()},
 		Action: block,
 	}
 }
@@ -62,7 +58,7 @@ func unblockCommand() *cli.Command {
 
 Examples:
   fleetpki unblock web1.example.com`,
-		Flags:  []cli.Flag{blockTimeoutFlag()},
+		Flags:  []cli.Flag{timeoutFlag()},
 		Action: unblock,
 	}
 }

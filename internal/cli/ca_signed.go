@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 
 	"github.com/urfave/cli/v2"
 
@@ -38,8 +37,6 @@ func readSigned(c *cli.Context) (signed *pb.Signed, err error) {
 	switch {
 	case c.IsSet("csr") && c.IsSet("chain"):
 		return nil, cmdline.Usagef("give --csr first, and --chain once the request is signed")
-	case c.IsSet("csr") && c.String("csr") == "", slices.Contains(c.StringSlice("chain"), ""):
-		return nil, cmdline.Usagef("--csr and --chain need the name of a file")
 	case elsewhere && (c.IsSet("root-key") || c.IsSet("ttl")):
 		return nil, cmdline.Usagef("with --csr or --chain nothing is signed here; leave out --root-key and --ttl")
 	case c.IsSet("crl") && !c.IsSet("chain"):

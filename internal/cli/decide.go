@@ -119,7 +119,7 @@ func publicKeyText(c *cli.Context) (string, error) {
 func rejectCommand() *cli.Command {
 	return verb{
 		done:    "rejected",
-		changes: waitingStates,
+		changes: rpc.WaitingStates(),
 		holds:   []pb.State{pb.State_STATE_REJECTED},
 		call: func(c *cli.Context, admin pb.AdminServiceClient, selection *pb.Selection) (decided, error) {
 			return admin.Reject(c.Context, &pb.RejectRequest{Selection: selection})
@@ -233,7 +233,7 @@ that fails does not stop the others, and a state that holds already is a success
 		&cli.BoolFlag{Name: "yes", Aliases: []string{"y"}, Usage: "do not ask before acting on a glob", Hidden: !v.withdraws},
 		&cli.BoolFlag{Name: "wait", Usage: "return once the decision is in force everywhere", Value: v.withdraws},
 		&cli.BoolFlag{Name: "no-wait", Usage: "only record the decision", Hidden: !v.withdraws},
-		cmdline.Flag("timeout", fmt.Sprint(defaultWait.Seconds(), "s"), "stop waiting, and fail, after `DURATION`", display.ParseDuration),
+		timeoutFlag(),
 	)
 	if v.withdraws {
 		command.Description += `

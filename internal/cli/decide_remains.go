@@ -54,7 +54,7 @@ func pruneRemains(c *cli.Context, onlyKind pb.Kind, outcomes []*pb.Outcome) {
 	}
 }
 
-func waits(r *pb.Remainder) bool { return slices.Contains(waitingStates, r.GetState()) }
+func waits(r *pb.Remainder) bool { return slices.Contains(rpc.WaitingStates(), r.GetState()) }
 
 func printRemains(c *cli.Context, outcomes []*pb.Outcome) {
 	for _, o := range outcomes {

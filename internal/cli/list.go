@@ -15,12 +15,11 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // alignedRows is how many rows of a table are aligned, and so held in memory, together.
 const alignedRows = 2_000
-
-var waitingStates = []pb.State{pb.State_STATE_REQUESTED, pb.State_STATE_PENDING, pb.State_STATE_DENIED}
 
 func listCommand() *cli.Command {
 	return &cli.Command{
@@ -90,7 +89,7 @@ func listRequest(c *cli.Context) (*pb.ListRequest, error) {
 		request.ExpiresBefore = timestamppb.New(time.Now().Add(cmdline.Value[time.Duration](c, "expiring")))
 	}
 	if listsWaiting(c) {
-		request.States = waitingStates
+		request.States = rpc.WaitingStates()
 	}
 	return request, nil
 }

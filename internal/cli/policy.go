@@ -153,9 +153,7 @@ func setPolicy(c *cli.Context) error {
 			return err
 		}
 		result := policySetJSON{DryRun: c.Bool("dry-run"), Diff: string(diff.Diff("stored", []byte(reply.GetPrevious()), c.Args().First(), []byte(text)))}
-		for line := range strings.Lines(result.Diff) {
-			ui.Printf(c, "%s\n", display.Text(strings.TrimSuffix(line, "\n")))
-		}
+		ui.Diff(c, result.Diff)
 		switch result.Changed = result.Diff != ""; {
 		case !result.Changed:
 			ui.Notef(c, "The policy is that already.")

@@ -1,8 +1,6 @@
 package cli
 
 import (
-	"bytes"
-
 	"github.com/rogpeppe/go-internal/diff"
 	"github.com/urfave/cli/v2"
 
@@ -76,9 +74,7 @@ func setUpSalt(c *cli.Context) error {
 		before, after := file.Shown()
 		change := setupChangeJSON{file.Path, string(diff.Diff(file.Path, before, file.Path, after))}
 		result.Changes = append(result.Changes, change)
-		for line := range bytes.Lines([]byte(change.Diff)) {
-			ui.Printf(c, "%s\n", display.Text(string(bytes.TrimSuffix(line, []byte("\n")))))
-		}
+		ui.Diff(c, change.Diff)
 		if change.Diff == "" {
 			ui.Printf(c, "%s differs in its mode, its owner or the options of an engine.\n", display.Name(file.Path))
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/blocklist"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -29,6 +30,10 @@ const (
 	// blockedGrace lets a frontend or a master that is being restarted come back.
 	blockedGrace = 6 * time.Second
 )
+
+func timeoutFlag() cli.Flag {
+	return cmdline.Flag("timeout", fmt.Sprint(defaultWait.Seconds(), "s"), "stop waiting, and fail, after `DURATION`", display.ParseDuration)
+}
 
 type waitJSON struct {
 	Enforced   bool            `json:"enforced"`
@@ -63,17 +68,13 @@ type wait struct {
 // awaitOutcomes waits for those who have to enforce the outcomes of a decision.
 // One that admits hosts is not in force where they are blocked.
 func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64, outcomes []*pb.Outcome, admits bool, timeout time.Duration) (*waitJSON, error) {
-	request := &pb.AwaitRequest{Revision: revision}
-	has := func(salt bool) bool {
-		return slices.ContainsFunc(outcomes, func(o *pb.Outcome) bool {
-			return rpc.Succeeded(o.GetResult()) && (o.GetKind() == pb.Kind_KIND_SALT) == salt
-		})
+	var kinds []pb.Kind
+	for _, o := range outcomes {
+		if rpc.Succeeded(o.GetResult()) {
+			kinds = append(kinds, o.GetKind())
+		}
 	}
-	if !has(true) {
-		request.Enforcement = pb.Enforcement_ENFORCEMENT_CERTIFICATES
-	} else if !has(false) {
-		request.Enforcement = pb.Enforcement_ENFORCEMENT_SALT_KEYS
-	}
+	request := &pb.AwaitRequest{Revision: revision, Enforcement: rpc.EnforcementOf(kinds...)}
 	w := &wait{admin: admin, request: request, timeout: timeout, note: func(format string, args ...any) { ui.Notef(c, format, args...) }}
 	err := w.run(c.Context)
 	if err == nil && admits {

@@ -48,7 +48,6 @@ func TestSaltwireSignsInToARealMaster(t *testing.T) {
 		got, err := saltwire.SignIn(t.Context(), wireMaster(m, cached, nil), saltwire.Minion{ID: "web1", PublicText: public.Text, Key: private})
 		require.ErrorIs(t, err, want)
 		require.Equal(t, outcome, got.Outcome)
-		assert.Equal(t, cached != nil && want == nil, got.Authenticated)
 		return got
 	}
 
@@ -59,15 +58,15 @@ func TestSaltwireSignsInToARealMaster(t *testing.T) {
 	before := digests(t, m.pki())
 	probed, err := saltwire.Probe(t.Context(), wireMaster(m, &masterKey, nil))
 	require.NoError(t, err)
-	assert.Equal(t, saltwire.Result{Outcome: saltwire.Refused, Authenticated: true}, probed)
+	assert.Equal(t, saltwire.Result{Outcome: saltwire.Refused}, probed)
 	_, err = saltwire.Probe(t.Context(), wireMaster(m, stale, nil))
 	require.ErrorIs(t, err, saltwire.ErrReplySignature)
 	assert.Equal(t, before, digests(t, m.pki()), "a probe changes nothing")
 
 	require.NoError(t, os.Rename(m.pki("minions_pre", "web1"), m.pki("minions", "web1")))
 	assert.Equal(t, keystore.FileText(masterKey.Text), keystore.FileText(signIn(nil, saltwire.Accepted, nil).MasterKey))
-	assert.True(t, signIn(&masterKey, saltwire.Accepted, nil).TokenReturned)
-	assert.False(t, signIn(stale, saltwire.Accepted, saltwire.ErrMasterKeyChanged).TokenReturned)
+	signIn(&masterKey, saltwire.Accepted, nil)
+	signIn(stale, saltwire.Accepted, saltwire.ErrMasterKeyChanged)
 
 	require.NoError(t, os.Rename(m.pki("minions", "web1"), m.pki("minions_rejected", "web1")))
 	signIn(&masterKey, saltwire.Refused, nil)
@@ -110,7 +109,6 @@ func TestSaltwireVerifiesARealSignedMaster(t *testing.T) {
 			got, err := saltwire.SignIn(t.Context(), wireMaster(m, tt.cached, tt.signing), saltwire.Minion{ID: "web1", PublicText: public.Text, Key: private})
 			require.ErrorIs(t, err, tt.err)
 			assert.Equal(t, saltwire.Accepted, got.Outcome)
-			assert.Equal(t, tt.err == nil, got.Authenticated)
 			assert.Equal(t, text, got.MasterKey)
 			assert.Equal(t, signature, got.MasterSignature)
 		})

@@ -8,6 +8,7 @@ import (
 	"unique"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 // row is what one name holds of one kind. A million of them must fit beside an authority, so it has only what differs from host to host.
@@ -53,8 +54,7 @@ func (r *row) folded() string {
 
 const never = math.MaxInt64
 
-// waitingStates are those of a request or a key that waits for a decision.
-var waitingStates = maskOf(pb.State_STATE_REQUESTED, pb.State_STATE_PENDING, pb.State_STATE_DENIED)
+var waitingStates = maskOf(rpc.WaitingStates()...)
 
 var signed = maskOf(pb.State_STATE_SIGNED)
 

@@ -243,9 +243,13 @@ func (l *Listener) Revoked(ctx context.Context, c commit.Caller) (serials, crls 
 func (l *Listener) KeepBundle() error {
 	trust := l.db.Trust()
 	if len(trust.Succession) > 0 {
-		if err := (durable.File{Path: l.dir.Succession(), Data: ca.EncodeCertificates(trust.Succession...), Mode: 0o644}).Keep(); err != nil {
+		if err := keepFile(l.dir.Succession(), ca.EncodeCertificates(trust.Succession...)); err != nil {
 			return err
 		}
 	}
-	return durable.File{Path: l.dir.Bundle(), Data: trust.Bundle.PEM, Mode: 0o644}.Keep()
+	return keepFile(l.dir.Bundle(), trust.Bundle.PEM)
+}
+
+func keepFile(path string, data []byte) error {
+	return durable.File{Path: path, Data: data, Mode: 0o644}.Keep()
 }

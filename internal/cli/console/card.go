@@ -14,10 +14,10 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 var (
-	waitingStates   = []pb.State{pb.State_STATE_REQUESTED, pb.State_STATE_PENDING, pb.State_STATE_DENIED}
 	trustedStates   = []pb.State{pb.State_STATE_SIGNED, pb.State_STATE_ACCEPTED}
 	withdrawnStates = []pb.State{pb.State_STATE_REVOKED, pb.State_STATE_REJECTED}
 )
@@ -133,7 +133,7 @@ func (c credential) Standing() string {
 	return word(c.GetState())
 }
 
-func (c credential) Waits() bool { return slices.Contains(waitingStates, c.GetState()) }
+func (c credential) Waits() bool { return slices.Contains(rpc.WaitingStates(), c.GetState()) }
 
 func (c credential) Trusted() bool { return slices.Contains(trustedStates, c.GetState()) }
 

@@ -239,7 +239,7 @@ func (o *outcome) take(v verb, targets []*pb.Target, decision *pb.Decision, err 
 		kinds = append(kinds, done.Kind)
 	}
 	if len(kinds) > 0 {
-		o.await = &pb.AwaitRequest{Revision: decision.GetRevision(), Enforcement: enforcementOf(kinds...)}
+		o.await = &pb.AwaitRequest{Revision: decision.GetRevision(), Enforcement: rpc.EnforcementOf(kinds...)}
 	}
 }
 

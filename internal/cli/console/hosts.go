@@ -15,6 +15,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 const hostsPerPage = 50
@@ -57,10 +58,10 @@ type waitingPage struct {
 }
 
 func (c *Console) waiting(ctx context.Context, query url.Values, v *view) error {
-	l, err := c.list(ctx, query, v, &pb.FindHostsRequest{States: waitingStates, Explain: true})
+	l, err := c.list(ctx, query, v, &pb.FindHostsRequest{States: rpc.WaitingStates(), Explain: true})
 	all := l.FindHostsResponse
 	if err == nil && query.Get("q") != "" {
-		all, err = c.browse.FindHosts(ctx, &pb.FindHostsRequest{States: waitingStates, PageSize: 1})
+		all, err = c.browse.FindHosts(ctx, &pb.FindHostsRequest{States: rpc.WaitingStates(), PageSize: 1})
 	}
 	v.Title, v.Content = "Waiting", waitingPage{l, all.GetWaiting()}
 	return err
@@ -146,7 +147,7 @@ func (f fleet) filters() []*filter {
 	}
 	return []*filter{
 		{Key: "show", Label: "State", Choices: []choice{
-			inStates("waiting", "Waiting", nil, waitingStates...),
+			inStates("waiting", "Waiting", nil, rpc.WaitingStates()...),
 			inStates("trusted", "Signed or accepted", new(false), trustedStates...),
 			inStates("expired", "Expired", new(true)),
 			inStates("withdrawn", "Revoked or rejected", nil, withdrawnStates...),
@@ -256,7 +257,7 @@ func (c *Console) host(ctx context.Context, query url.Values, v *view) error {
 		}
 	}
 	if page.Revoked != nil {
-		page.Progress = c.progress(ctx, v, &pb.AwaitRequest{Revision: page.Revoked.GetRevision(), Enforcement: enforcementOf(kinds...)})
+		page.Progress = c.progress(ctx, v, &pb.AwaitRequest{Revision: page.Revoked.GetRevision(), Enforcement: rpc.EnforcementOf(kinds...)})
 	}
 	v.Title, v.Content = display.Name(name), page
 	return err

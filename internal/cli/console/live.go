@@ -125,15 +125,3 @@ func (c *Console) progress(ctx context.Context, v *view, r *pb.AwaitRequest, adm
 	}
 	return p
 }
-
-// enforcementOf says who must act on a decision about hosts of some kinds.
-func enforcementOf(kinds ...pb.Kind) pb.Enforcement {
-	switch puppet, salt := slices.Contains(kinds, pb.Kind_KIND_PUPPET), slices.Contains(kinds, pb.Kind_KIND_SALT); {
-	case !salt:
-		return pb.Enforcement_ENFORCEMENT_CERTIFICATES
-	case !puppet:
-		return pb.Enforcement_ENFORCEMENT_SALT_KEYS
-	default:
-		return pb.Enforcement_ENFORCEMENT_UNSPECIFIED
-	}
-}

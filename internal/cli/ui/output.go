@@ -97,6 +97,13 @@ func Lines(c *cli.Context, title string, lines []string) {
 	Section(c, title, lines, nil, func(line string) []string { return []string{line} })
 }
 
+// Diff prints a diff, whose lines may hold anything.
+func Diff(c *cli.Context, text string) {
+	for line := range strings.Lines(text) {
+		Printf(c, "%s\n", display.Text(strings.TrimSuffix(line, "\n")))
+	}
+}
+
 func table[T any](indent string, items []T, columns []string, row func(T) []string) string {
 	rows := display.Table{Indent: indent}
 	if columns != nil {

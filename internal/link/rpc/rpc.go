@@ -121,3 +121,20 @@ func Decide(ctx context.Context, decide Decider, targets []*pb.Target, record fu
 func Succeeded(result pb.Result) bool {
 	return result == pb.Result_RESULT_CHANGED || result == pb.Result_RESULT_UNCHANGED
 }
+
+// EnforcementOf says who must act on a decision about names of some kinds.
+func EnforcementOf(kinds ...pb.Kind) pb.Enforcement {
+	switch {
+	case !slices.Contains(kinds, pb.Kind_KIND_SALT):
+		return pb.Enforcement_ENFORCEMENT_CERTIFICATES
+	case !slices.ContainsFunc(kinds, func(kind pb.Kind) bool { return kind != pb.Kind_KIND_SALT }):
+		return pb.Enforcement_ENFORCEMENT_SALT_KEYS
+	default:
+		return pb.Enforcement_ENFORCEMENT_UNSPECIFIED
+	}
+}
+
+// WaitingStates are those of a request or a key that waits for a decision.
+func WaitingStates() []pb.State {
+	return []pb.State{pb.State_STATE_REQUESTED, pb.State_STATE_PENDING, pb.State_STATE_DENIED}
+}

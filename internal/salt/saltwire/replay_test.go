@@ -91,8 +91,6 @@ func TestCapturedReplies(t *testing.T) {
 			result, err := a.verify(data)
 			require.ErrorIs(t, err, want)
 			assert.Equal(t, c.Outcome, result.Outcome)
-			assert.Equal(t, want == nil, result.Authenticated)
-			assert.Equal(t, c.TokenEchoed, result.TokenReturned)
 			assert.Equal(t, c.PubSig, result.MasterSignature != "")
 			assert.Equal(t, c.FinalNewline, strings.HasSuffix(result.MasterKey, "\n"))
 			if c.Outcome == Accepted {
@@ -152,8 +150,7 @@ func FuzzReply(f *testing.F) {
 	f.Add(uint(0), []byte("\x81\xa4load\xc6\xff\xff\xff\xff"))
 	f.Fuzz(func(t *testing.T, i uint, data []byte) {
 		i %= uint(len(attempts))
-		result, err := attempts[i].verify(data)
-		require.Equal(t, err == nil, result.Authenticated)
+		_, err := attempts[i].verify(data)
 		if err == nil {
 			require.NotEmpty(t, signed[i])
 			require.Contains(t, string(data), signed[i])

@@ -86,7 +86,6 @@ func (r reply) observed() Result {
 	result := Result{Outcome: r.outcome, Notice: r.notice}
 	if r.outcome == Accepted {
 		result.MasterKey, result.MasterSignature = r.load.PubKey, r.load.PubSig
-		result.TokenReturned = r.load.Token != ""
 	}
 	return result
 }
@@ -121,10 +120,8 @@ func (a attempt) verify(data []byte) (Result, error) {
 		err = malformed("it does not refuse an invalid id")
 	case r.outcome == Accepted:
 		err = a.verifyAcceptance(r)
-		result.Authenticated = err == nil && (a.master.CachedKey != nil || a.master.SigningKey != nil)
 	default:
 		err = a.verifyEnvelope(r, a.master.CachedKey, fixCachedKey)
-		result.Authenticated = err == nil && a.master.CachedKey != nil
 	}
 	return result, err
 }

@@ -65,17 +65,10 @@ const (
 // secret. Its texts come from the network: escape them before printing.
 type Result struct {
 	Outcome Outcome
-	// Authenticated means that every check passed, under a key that was cached or
-	// signed. It is false on first contact with a master that is not signed, and
-	// without a cached key for any outcome but Accepted.
-	Authenticated bool
 	// MasterKey is the text of pub_key, which comes only with Accepted.
 	MasterKey string
 	// MasterSignature is pub_sig, for [keystore.VerifyMaster], or empty if absent.
 	MasterSignature string
-	// TokenReturned means that the reply echoed the sign-in token, a random value that the
-	// request carries encrypted to the cached key. Only Accepted can.
-	TokenReturned bool
 	// Notice is what the master said in place of a decision, such as "bad load".
 	Notice string
 }

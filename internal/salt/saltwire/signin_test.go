@@ -30,50 +30,49 @@ func TestSignIn(t *testing.T) {
 	cached, verifying, signed := Master{CachedKey: own}, Master{SigningKey: signing}, sign(own.Text, crypto.SHA1)
 
 	tests := []struct {
-		name          string
-		config        fake.Config
-		master        Master
-		outcome       Outcome
-		authenticated bool
-		err           error
+		name    string
+		config  fake.Config
+		master  Master
+		outcome Outcome
+		err     error
 	}{
-		{"first contact", fake.Config{}, Master{}, Accepted, false, nil},
-		{"known master", fake.Config{}, cached, Accepted, true, nil},
-		{"cached key saved on Windows", fake.Config{}, respell("\n", "\r\n"), Accepted, true, nil},
-		{"SHA-224", fake.Config{Hash: crypto.SHA224}, Master{CachedKey: own, Hash: crypto.SHA224}, Accepted, true, nil},
-		{"signed master", signed, verifying, Accepted, true, nil},
-		{"failover", signed, Master{CachedKey: other, SigningKey: signing}, Accepted, true, nil},
-		{"pending at an unknown master", fake.Config{State: fake.Pending}, verifying, Pending, false, nil},
-		{"pending", fake.Config{State: fake.Pending}, cached, Pending, true, nil},
-		{"rejected", fake.Config{State: fake.Rejected}, cached, Refused, true, nil},
-		{"full", fake.Config{State: fake.Full}, cached, Full, true, nil},
+		{"first contact", fake.Config{}, Master{}, Accepted, nil},
+		{"known master", fake.Config{}, cached, Accepted, nil},
+		{"cached key saved on Windows", fake.Config{}, respell("\n", "\r\n"), Accepted, nil},
+		{"SHA-224", fake.Config{Hash: crypto.SHA224}, Master{CachedKey: own, Hash: crypto.SHA224}, Accepted, nil},
+		{"signed master", signed, verifying, Accepted, nil},
+		{"failover", signed, Master{CachedKey: other, SigningKey: signing}, Accepted, nil},
+		{"pending at an unknown master", fake.Config{State: fake.Pending}, verifying, Pending, nil},
+		{"pending", fake.Config{State: fake.Pending}, cached, Pending, nil},
+		{"rejected", fake.Config{State: fake.Rejected}, cached, Refused, nil},
+		{"full", fake.Config{State: fake.Full}, cached, Full, nil},
 
-		{"broken master.pub", fake.Config{KeyText: "junk"}, cached, Accepted, false, errMasterKeyInvalid},
-		{"only the minion verifies", fake.Config{}, verifying, Accepted, false, ErrMasterSignatureMissing},
-		{"only the master signs", signed, cached, Accepted, false, ErrMasterSignatureUnexpected},
-		{"other signing key", signed, Master{SigningKey: other}, Accepted, false, ErrMasterSignature},
-		{"signed without the newline", sign(strings.TrimSpace(own.Text), crypto.SHA1), verifying, Accepted, false, ErrMasterSignature},
-		{"signed with the other hash", sign(own.Text, crypto.SHA224), verifying, Accepted, false, ErrMasterSignature},
-		{"master rebuilt", fake.Config{}, Master{CachedKey: other}, Accepted, false, ErrMasterKeyChanged},
-		{"cached key relabelled", fake.Config{}, respell("PUBLIC", "RSA PUBLIC"), Accepted, false, ErrMasterKeyRespelled},
-		{"master ignores SHA-224", fake.Config{}, Master{Hash: crypto.SHA224}, Accepted, false, ErrHash},
-		{"stale key while pending", fake.Config{State: fake.Pending}, Master{CachedKey: other}, Pending, false, ErrReplySignature},
-		{"master shows a key that it lacks", fake.Config{KeyText: other.Text}, Master{CachedKey: other}, Accepted, false, ErrReplySignature},
+		{"broken master.pub", fake.Config{KeyText: "junk"}, cached, Accepted, errMasterKeyInvalid},
+		{"only the minion verifies", fake.Config{}, verifying, Accepted, ErrMasterSignatureMissing},
+		{"only the master signs", signed, cached, Accepted, ErrMasterSignatureUnexpected},
+		{"other signing key", signed, Master{SigningKey: other}, Accepted, ErrMasterSignature},
+		{"signed without the newline", sign(strings.TrimSpace(own.Text), crypto.SHA1), verifying, Accepted, ErrMasterSignature},
+		{"signed with the other hash", sign(own.Text, crypto.SHA224), verifying, Accepted, ErrMasterSignature},
+		{"master rebuilt", fake.Config{}, Master{CachedKey: other}, Accepted, ErrMasterKeyChanged},
+		{"cached key relabelled", fake.Config{}, respell("PUBLIC", "RSA PUBLIC"), Accepted, ErrMasterKeyRespelled},
+		{"master ignores SHA-224", fake.Config{}, Master{Hash: crypto.SHA224}, Accepted, ErrHash},
+		{"stale key while pending", fake.Config{State: fake.Pending}, Master{CachedKey: other}, Pending, ErrReplySignature},
+		{"master shows a key that it lacks", fake.Config{KeyText: other.Text}, Master{CachedKey: other}, Accepted, ErrReplySignature},
 
 		// Each of these also breaks the later checks, which shows their order.
-		{"nonce", edit(func(l *fake.Load) { l.Nonce, l.AES, l.Sig, l.Token = "", nil, nil, nil }), cached, Accepted, false, errNonce},
-		{"session key", edit(func(l *fake.Load) { l.AES, l.Sig, l.Token = nil, nil, nil }), cached, Accepted, false, errSessionKey},
-		{"session key swapped", edit(func(l *fake.Load) { l.AES, l.Token = l.Token, nil }), cached, Accepted, false, errSessionSignature},
-		{"no token", edit(func(l *fake.Load) { l.Token = nil }), cached, Accepted, false, errTokenMissing},
-		{"other token", edit(func(l *fake.Load) { l.Token = l.AES }), cached, Accepted, false, errToken},
+		{"nonce", edit(func(l *fake.Load) { l.Nonce, l.AES, l.Sig, l.Token = "", nil, nil, nil }), cached, Accepted, errNonce},
+		{"session key", edit(func(l *fake.Load) { l.AES, l.Sig, l.Token = nil, nil, nil }), cached, Accepted, errSessionKey},
+		{"session key swapped", edit(func(l *fake.Load) { l.AES, l.Token = l.Token, nil }), cached, Accepted, errSessionSignature},
+		{"no token", edit(func(l *fake.Load) { l.Token = nil }), cached, Accepted, errTokenMissing},
+		{"other token", edit(func(l *fake.Load) { l.Token = l.AES }), cached, Accepted, errToken},
 
-		{"bare notice", raw("\xa8bad load"), cached, "", false, errDeclined},
-		{"unsigned notice", raw("\x81\xa4load\x81\xa3ret\xacbad enc algo"), cached, "", false, errDeclined},
-		{"unsigned decision", raw("\x81\xa4load\x81\xa3ret\xc3"), cached, Pending, false, errUnsigned},
-		{"null decision", raw("\x81\xa4load\x81\xa3ret\xc0"), cached, "", false, errMalformed},
-		{"empty map", raw("\x80"), cached, "", false, errMalformed},
-		{"not msgpack", raw("\xc1"), cached, "", false, errMalformed},
-		{"oversized", raw(strings.Repeat("x", maxReceived)), cached, "", false, errTooLarge},
+		{"bare notice", raw("\xa8bad load"), cached, "", errDeclined},
+		{"unsigned notice", raw("\x81\xa4load\x81\xa3ret\xacbad enc algo"), cached, "", errDeclined},
+		{"unsigned decision", raw("\x81\xa4load\x81\xa3ret\xc3"), cached, Pending, errUnsigned},
+		{"null decision", raw("\x81\xa4load\x81\xa3ret\xc0"), cached, "", errMalformed},
+		{"empty map", raw("\x80"), cached, "", errMalformed},
+		{"not msgpack", raw("\xc1"), cached, "", errMalformed},
+		{"oversized", raw(strings.Repeat("x", maxReceived)), cached, "", errTooLarge},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
@@ -82,7 +81,6 @@ func TestSignIn(t *testing.T) {
 			result, err := SignIn(t.Context(), tt.master, minion)
 			require.ErrorIs(t, err, tt.err)
 			assert.Equal(t, tt.outcome, result.Outcome)
-			assert.Equal(t, tt.authenticated, result.Authenticated)
 		})
 	}
 }
@@ -125,7 +123,7 @@ func TestProbe(t *testing.T) {
 	master := Master{Address: m.Address, CachedKey: publicKey(t, "master-3006"), Timeout: patience}
 	result, err := Probe(t.Context(), master)
 	require.NoError(t, err)
-	assert.Equal(t, Result{Outcome: Refused, Authenticated: true}, result)
+	assert.Equal(t, Result{Outcome: Refused}, result)
 
 	master.CachedKey = publicKey(t, "master-dev")
 	_, err = Probe(t.Context(), master)
