@@ -178,7 +178,7 @@ func (d *PKIDir) Write(state State, id, text string) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	file := durable.File{Path: path, Data: FileText(text), Mode: 0o644, Owner: d.owner, StageDir: d.stageDir()}
+	file := d.keyFile(path, text)
 	if current, err := file.Current(); err == nil && current {
 		return false, nil
 	}
@@ -189,6 +189,20 @@ func (d *PKIDir) Write(state State, id, text string) (bool, error) {
 		return false, d.unwritable(err)
 	}
 	return true, nil
+}
+
+// Holds reports whether [PKIDir.Write] would find nothing to change.
+func (d *PKIDir) Holds(state State, id, text string) bool {
+	path, err := d.entry(state, id)
+	if err != nil {
+		return false
+	}
+	current, _ := d.keyFile(path, text).Current() // Writing tells of any failure.
+	return current
+}
+
+func (d *PKIDir) keyFile(path, text string) durable.File {
+	return durable.File{Path: path, Data: FileText(text), Mode: 0o644, Owner: d.owner, StageDir: d.stageDir()}
 }
 
 // Remove deletes a key file. One that is already gone is not an error.

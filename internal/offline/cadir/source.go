@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/keyfile"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -159,19 +160,13 @@ func (s *Source) Holds(path string) bool {
 		if resolved, err := filepath.EvalSymlinks(path); err == nil {
 			path = resolved
 		}
-		if sameFile(path, s.Path) || sameFile(path, s.given) {
+		if durable.Same(path, s.Path) || durable.Same(path, s.given) {
 			return true
 		}
 		if path == filepath.Dir(path) {
 			return false
 		}
 	}
-}
-
-func sameFile(a, b string) bool {
-	infoA, errA := os.Stat(a)
-	infoB, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
 
 // RootKey returns the key of the root, or nil if it is kept elsewhere or is the signing key.

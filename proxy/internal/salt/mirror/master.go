@@ -40,6 +40,7 @@ type keyDir interface {
 	IDs(keystore.State) iter.Seq2[string, error]
 	Read(state keystore.State, id string) ([]byte, error)
 	Prepare() error
+	Holds(state keystore.State, id, text string) bool
 	Write(state keystore.State, id, text string) (bool, error)
 	Remove(state keystore.State, id string) error
 	SetAside(state keystore.State, id string) (string, error)

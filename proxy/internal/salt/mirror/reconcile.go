@@ -242,11 +242,10 @@ func (m *Mirror) write(ctx context.Context, p *plan) error {
 // needsMending is for a file that was read as ours, and may only have the wrong mode or owner. One that has gone
 // since is left to the next round. To write it now would undo a deletion, with no request and no report.
 func (m *Mirror) needsMending(f *keyFile, text string) bool {
-	file := durable.File{Path: m.opts.Master.path(f), Data: keystore.FileText(text), Mode: 0o644, Owner: m.opts.Master.owner}
-	if current, _ := file.Current(); current { // Writing tells of any failure.
+	if m.opts.Master.keys.Holds(f.state, f.id, text) {
 		return false
 	}
-	if !durable.Exists(file.Path) {
+	if !durable.Exists(m.opts.Master.path(f)) {
 		m.decided.add(f.id)
 		return false
 	}
