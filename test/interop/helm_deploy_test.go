@@ -204,6 +204,6 @@ func TestDeployChartWithAnImportedCAAndSalt(t *testing.T) {
 	n.shell(t, ping).fails(t, "rejected")
 
 	t.Log("An upgrade that keeps the format can replace one authority at a time.")
-	n.replacePod(t, "fleetpki-authority-0", helmUpgrade+"--set authority.rollingUpgrade=true,image="+nextImage)
+	n.replacePod(t, "fleetpki-authority-0", helmUpgrade+"--set authority.rollingUpgradeTo="+nextImage+",image="+nextImage)
 	n.becomesHealthy(t)
 }
