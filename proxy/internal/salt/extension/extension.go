@@ -141,6 +141,7 @@ func (e *Extension) update(change func(*status)) {
 	change(&e.status)
 	e.mu.Unlock()
 	e.changed.Broadcast()
+	e.opts.OnChange() // An engine that comes or goes is in the report even where that is no problem.
 }
 
 // noteFailure records how an order went. An engine that has gone is another finding.
