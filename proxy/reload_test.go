@@ -196,6 +196,22 @@ func TestACompilerThatOverwritesItsCRLAsItStarts(t *testing.T) {
 	}
 }
 
+func TestARepairDoesNotRepeatAReloadThatDidNotHelp(t *testing.T) {
+	fleettest.Slow(t)
+	t.Parallel()
+	m, agent := startCompiler(t, habits{})
+	older := m.text(crlFile)
+	m.awaitInForce(m.revokeAgent())
+	m.compiler.set(habits{other: &agent, ownCRL: older})
+	m.compiler.reloadByHand()
+	m.awaitFinding("puppet-other-files", finding.Fault, "read the files of --puppet-ssldir")
+
+	m.compiler.set(habits{})
+	m.compiler.reloadByHand()
+	m.awaitInForce(0)
+	assert.Equal(t, 3, strings.Count(readFile(t, m.journal), "reloaded\n"))
+}
+
 func TestACompilerThatDoesNotAnswerIsAFinding(t *testing.T) {
 	t.Parallel()
 	m, _ := startCompiler(t, habits{})

@@ -58,6 +58,7 @@ type Mirror struct {
 	reloader *reloader
 	workers  sync.WaitGroup
 
+	passed   flow.Signal
 	ready    atomic.Bool
 	observed atomic.Pointer[state.Trust]
 	// written is the generation of the CRLs in crl.pem.
@@ -89,7 +90,7 @@ func New(opts Options) *Mirror {
 	}
 	m.reloader = &reloader{
 		opts: opts, probe: prober{opts.Probe, opts.Name, new(atomic.Bool)}, ledger: &ledger{path: LedgerPath(opts.Dir), probe: opts.Probe.Address}, problems: m.problems,
-		wakeups: make(chan struct{}, 1), wakeMirror: m.wake, backoff: worker.Backoff{Max: time.Minute},
+		wakeups: make(chan struct{}, 1), wakeMirror: m.wake, awaitMirror: m.awaitPass, backoff: worker.Backoff{Max: time.Minute},
 	}
 	return m
 }
@@ -106,6 +107,17 @@ func (m *Mirror) Observe(update replica.Update) {
 }
 
 func (m *Mirror) wake() { flow.Wake(m.wakeups) }
+
+// awaitPass returns once the files have been looked at anew. The first pass to end may have begun too early.
+func (m *Mirror) awaitPass(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for range 2 {
+		passed := m.passed.Next()
+		m.wake()
+		worker.Await(ctx, passed)
+	}
+}
 
 // Ready reports whether the first round has been tried, with any request for a
 // first certificate, so that a compiler which starts afterwards finds its files.
@@ -167,6 +179,7 @@ func (m *Mirror) watch(dirs ...string) {
 }
 
 func (m *Mirror) round(ctx context.Context) (rest time.Duration, failed bool) {
+	defer m.passed.Broadcast()
 	if !m.opts.Replica.AwaitFresh(ctx) {
 		return 0, false
 	}

@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -47,7 +48,7 @@ func (r *reloader) reload(ctx context.Context) {
 		return
 	}
 	r.problems.Set(pendingCheck, nil)
-	if want.digests != r.tried {
+	if want.files != r.tried {
 		r.explain(pendingCheck, nil) // What stopped the last reload need not stop this one.
 	}
 	w := newWitness(ctx, r.probe, want)
@@ -58,13 +59,17 @@ func (r *reloader) reload(ctx context.Context) {
 
 	failure := r.attend(ctx, w, lease)
 	r.probe.met.Store(ctx.Err() == nil && w.last.err == nil)
-	switch newest := r.want.Load(); {
+	// A Puppet Server whose CA service is on overwrites crl.pem as it starts, and would do so after every reload.
+	r.awaitMirror(ctx)
+	overwritten := r.ledger.repairs.Load() != want.repairs
+	if overwritten {
+		r.setWitness(newWitness(ctx, r.probe, cmp.Or(r.want.Load(), want)))
+	}
+	switch {
 	case ctx.Err() != nil:
-	case failure == nil && r.enforces() && newest != nil && newest.repairs != want.repairs:
-		// A Puppet Server whose CA service is on overwrites crl.pem as it starts, and would do so after every reload.
+	case failure == nil && overwritten && r.enforces():
 		r.record(want.digests)
-		r.setWitness(nil)
-		r.differs, r.tried, r.retryAt = nil, newest.digests, time.Now().Add(never)
+		r.differs, r.tried, r.retryAt = nil, want.files, time.Now().Add(never)
 		r.explain(overwrittenCheck, fmt.Errorf("%s was overwritten during the reload, so the compiler may hold another CRL", r.opts.SSLDir.crls()))
 	case failure == nil:
 		r.record(want.digests)
@@ -75,7 +80,7 @@ func (r *reloader) reload(ctx context.Context) {
 		r.opts.Logger.Info("reloaded the compiler")
 	default:
 		r.explain(failure.check, failure.cause)
-		r.tried, r.retryAt = want.digests, time.Now().Add(time.Second+r.backoff.Next())
+		r.tried, r.retryAt = want.files, time.Now().Add(time.Second+r.backoff.Next())
 		if failure.final {
 			r.retryAt = time.Now().Add(never)
 		}

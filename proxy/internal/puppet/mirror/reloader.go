@@ -42,8 +42,9 @@ type reloader struct {
 	ledger   *ledger
 	problems *worker.Board
 	wakeups  chan struct{}
-	// wakeMirror has the mirror make another pass.
-	wakeMirror func()
+	// wakeMirror has the mirror make another pass, and awaitMirror also waits for that.
+	wakeMirror  func()
+	awaitMirror func(context.Context)
 	// reloading keeps the key and certificate as they are, so that no reload finds them mismatched.
 	reloading sync.Mutex
 	// want is nil while the ssldir is not fit to be loaded, and inForce the last that the compiler ran on.
@@ -136,7 +137,7 @@ func (r *reloader) round(ctx context.Context, want *snapshot) bool {
 	if rereads && (hung || seen.starting) {
 		return false
 	}
-	if r.opts.Reload != "" && (r.tried != want.digests || !hung && time.Now().After(r.retryAt)) {
+	if r.opts.Reload != "" && (r.tried != want.files || !hung && time.Now().After(r.retryAt)) {
 		r.reload(ctx)
 		flow.Wake(r.wakeups)
 		return false

@@ -239,6 +239,8 @@ type entry struct {
 // snapshot is the ssldir at one moment.
 type snapshot struct {
 	digests
+	// files are those digests but for the repairs, which tell whether a reload would be a mere repeat.
+	files digests
 	// generation is that of the CRLs, and repairs is the ledger's count.
 	generation, repairs uint64
 	// pair is the certificate with its chain and the key, and matching says that they belong together.
@@ -278,10 +280,13 @@ func (d *SSLDir) measure(name string, repairs uint64) *snapshot {
 	}
 	crls, _ := read(d.crls())
 	digest := func(text []byte) string { return fmt.Sprintf("%x", sha256.Sum256(text)) }
-	f.digests = digests{
+	f.files = digests{
 		Identity:  digest(fmt.Append(public, parts)),
 		Handshake: digest(fmt.Append(nil, f.pair.Certificate, f.subjects)),
-		CRLs:      digest(fmt.Append(crls, repairs)),
+		CRLs:      digest(crls),
+	}
+	if f.digests = f.files; repairs > 0 {
+		f.CRLs += fmt.Sprint("+", repairs)
 	}
 	return f
 }
