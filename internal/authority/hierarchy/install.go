@@ -82,6 +82,9 @@ func (h *Hierarchy) checkIssuer(chain *ca.Chain, issuer *x509.Certificate) error
 // installChain commits a chain together with its CRLs, and reports whether anything changed.
 func (h *Hierarchy) installChain(ctx context.Context, c commit.Caller, next chainChange) (changed bool, err error) {
 	trust := h.db.Trust()
+	if err := checkNumbers(next.uploads, trust); err != nil {
+		return false, err
+	}
 	record := chainRecord(trust.Bundle.PEM, next.issuers...)
 	dropsIssuer := len(next.issuers) < len(trust.Issuers)
 	if record.Succession, record.EarlyHosts = rawCertificates(next.succession), next.earlyHosts; next.succession == nil {

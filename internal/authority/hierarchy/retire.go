@@ -1,6 +1,7 @@
 package hierarchy
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"fmt"
@@ -68,7 +69,7 @@ func (h *Hierarchy) endIssuer(ctx context.Context, c commit.Caller, request *pb.
 	case trust.Chain.IssuerOf(gone) == stays:
 		root, err = stays, h.revokeOwnIntermediate(ctx, c, gone, stays)
 	default:
-		if err := h.checkRevoked(ctx, trust, uploads); err != nil {
+		if err := cmp.Or(checkNumbers(uploads, trust), h.checkRevoked(ctx, trust, uploads)); err != nil {
 			return false, err
 		}
 		return h.dropIssuer(ctx, c, gone, stays, verb, uploads)

@@ -16,8 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
-// InstallCRLs is UploadCRLs for lists in DER, and may be repeated. Puppet's route ignores a list
-// that is numbered below the one served. This refuses it if it was signed later, since it was meant to replace that one.
+// InstallCRLs is UploadCRLs for lists in DER, and may be repeated.
 func (h *Hierarchy) InstallCRLs(ctx context.Context, c commit.Caller, ders [][]byte) (changed bool, err error) {
 	if err := c.RequireFullAdmin(); err != nil {
 		return false, err
@@ -29,15 +28,6 @@ func (h *Hierarchy) InstallCRLs(ctx context.Context, c commit.Caller, ders [][]b
 	h.signer.TrustLock.Lock()
 	defer h.signer.TrustLock.Unlock()
 	trust := h.db.Trust()
-	for _, crl := range crls {
-		if issuer := trust.Chain.IssuerOfCRL(crl); issuer != nil && !trust.IssuesLeaves(ca.IssuerID(issuer)) {
-			if served := trust.Lists[ca.IssuerID(issuer)].RevocationList; ca.CompareCRLs(crl, served) < 0 && crl.ThisUpdate.After(served.ThisUpdate) {
-				return false, errkind.Invalid.Errorf("the CRL of %q has %s, and the one that is served has %s, so clients would take it for an older one; "+
-					"have it signed again with a higher number (for `openssl ca`, write %X into its crlnumber file)",
-					issuer.Subject.CommonName, crlAge(crl), crlAge(served), new(big.Int).Add(served.Number, big.NewInt(1)).Bytes())
-			}
-		}
-	}
 	return h.installChain(ctx, c, chainChange{chain: trust.Chain, issuers: trust.Issuers, uploads: crls})
 }
 
@@ -60,6 +50,21 @@ func (h *Hierarchy) UploadCRLs(ctx context.Context, c commit.Caller, text []byte
 	}
 	_, err = h.commit.Change(ctx, c, func(tx *state.Tx) error { return putAncestorCRLs(tx, trust.Chain, newest) })
 	return err
+}
+
+// checkNumbers refuses a list that was signed after the one that is served, and so is meant to
+// replace that, but has a lower number. Puppet's own route ignores such a list, as Puppet Server does.
+func checkNumbers(crls []*x509.RevocationList, trust *state.Trust) error {
+	for _, crl := range crls {
+		if issuer := trust.Chain.IssuerOfCRL(crl); issuer != nil && !trust.IssuesLeaves(ca.IssuerID(issuer)) {
+			if served := trust.Lists[ca.IssuerID(issuer)].RevocationList; ca.CompareCRLs(crl, served) < 0 && crl.ThisUpdate.After(served.ThisUpdate) {
+				return errkind.Invalid.Errorf("the CRL of %q has %s, and the one that is served has %s, so clients would take it for an older one; "+
+					"have it signed again with a higher number (for `openssl ca`, write %X into its crlnumber file)",
+					issuer.Subject.CommonName, crlAge(crl), crlAge(served), new(big.Int).Add(served.Number, big.NewInt(1)).Bytes())
+			}
+		}
+	}
+	return nil
 }
 
 // withoutServed lets the same files be given twice.
@@ -109,7 +114,7 @@ func (h *Hierarchy) checkStillRevoked(ctx context.Context, issuer *x509.Certific
 		return err
 	}
 	return errkind.Invalid.Errorf("the CRL of %q leaves out the retired CA %q (serial %s), so whoever has that key could issue under it again; "+
-		"have that serial revoked there too, and a new CRL signed", issuer.Subject.CommonName, revived[0].Subject.CommonName, ca.ListSerials(revived))
+		"have it revoked there too (its certificate is in any ca.pem from before it was retired), and a new CRL signed", issuer.Subject.CommonName, revived[0].Subject.CommonName, ca.ListSerials(revived))
 }
 
 func putAncestorCRLs(tx *state.Tx, chain *ca.Chain, newest map[*x509.Certificate]*x509.RevocationList) error {
