@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 
 	"github.com/fleetpki/fleetpki/ca"
@@ -97,7 +99,7 @@ func turnedAway(minion *pb.Minion) bool {
 	accepted := state.AcceptedKey(minion)
 	automatic := accepted.GetRule() == rulePolicy || accepted.GetRule() == ruleToken
 	return slices.ContainsFunc(minion.GetKeys(), func(key *pb.SaltKey) bool {
-		return key.GetState() == pb.State_STATE_REJECTED && (!automatic || key != state.ReplacedKey(minion))
+		return key.GetState() == pb.State_STATE_REJECTED && (!automatic || !proto.Equal(key.GetSince(), accepted.GetSince()))
 	})
 }
 
