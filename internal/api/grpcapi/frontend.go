@@ -40,9 +40,11 @@ func (s service) Watch(stream pb.FrontendService_WatchServer) error {
 	if err := s.authority.Recovery().OutrunCRLs(ctx, caller, first.GetReport()); err != nil {
 		return err
 	}
+	// The report comes first, or the frontend would for a moment be connected with nothing to hand over.
+	s.authority.Feed().Report(caller, first.GetReport())
 	defer s.authority.Feed().Attach(caller)()
 	go func() {
-		for message, err := first, error(nil); err == nil; message, err = stream.Recv() {
+		for message, err := stream.Recv(); err == nil; message, err = stream.Recv() {
 			s.authority.Feed().Report(caller, message.GetReport())
 		}
 	}()

@@ -2,7 +2,6 @@ package feed
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -40,10 +39,7 @@ var (
 
 var (
 	forgottenCheck = finding.Check{Code: finding.Forgotten, Level: finding.Fault, Hold: finding.Blocks}
-	unheardCheck   = finding.Check{
-		Code: finding.HandOver, Level: finding.Unknown,
-		Fix: "see that it runs and read its log, which says so if the restore undid its certificate or a rotation",
-	}
+	unheardCheck   = finding.Check{Code: finding.HandOver, Level: finding.Unknown}
 )
 
 var postdatedFrontendCheck = finding.Check{Code: "frontend-postdated", Level: finding.Fault, Hold: finding.Blocks}
@@ -118,7 +114,10 @@ func explainRestore(v *state.View, status *pb.FrontendStatus, forgotten []*pb.Lo
 		// A report with another certificate is an old one, or that of the machine which it replaced.
 		status.Connected, status.Report = false, nil
 	case !v.HandedOver(name):
-		problem = unheardCheck.Problem(pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, errors.New("it has not been heard since the restore, so revocations that only it remembers are missing"))
+		problem = unheardCheck.Problem(pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, errkind.WithFix(
+			"see that it runs and read its log, which says so if the restore undid its certificate or a rotation; or if it is gone for good run `"+
+				display.Shell("fleetpki", "revoke", "--kind", "frontend", name)+"`",
+			"it has not been heard since the restore, so revocations that only it remembers are missing"))
 	default:
 		return
 	}
