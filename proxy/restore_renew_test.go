@@ -136,11 +136,11 @@ func TestARuleGoesOnReplacingAMinionAfterARestore(t *testing.T) {
 		require.NoError(t, err)
 		return a.Puppet().Do(http.MethodPost, puppetapi.MinionKeyPath, body).Status
 	}
-	// The backup has the first key of web1, and none of web2.
-	require.Equal(t, http.StatusOK, boot("web1", 0))
+	// The backup has the first two keys of web1, and none of web2.
+	require.Equal(t, []int{http.StatusOK, http.StatusOK}, []int{boot("web1", 7), boot("web1", 0)})
 	// A rival's key, which is denied, must not count as one that an admin turned away.
 	f.knock("web1", fleettest.SaltKey(t, 6))
-	eventually(t, "the rival is on record", func() bool { return len(states(t, a, "web1")) == 2 })
+	eventually(t, "the rival is on record", func() bool { return len(states(t, a, "web1")) == 3 })
 	path := takeBackup(t, a)
 	require.Equal(t, []int{http.StatusOK, http.StatusOK, http.StatusOK}, []int{boot("web1", 1), boot("web2", 2), boot("web2", 3)})
 	f.awaitReplica()

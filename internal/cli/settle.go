@@ -78,7 +78,11 @@ func settle(c *cli.Context) error {
 		if err = errors.Join(append(s.refusals, incomplete, err)...); err != nil && len(s.losses) == 0 {
 			return err
 		}
-		return errors.Join(printLosses(c, s.losses), err)
+		err = errors.Join(printLosses(c, s.losses), err)
+		if c.Bool("redo") && slices.ContainsFunc(s.losses, func(l *pb.ReportedLoss) bool { return l.GetState() == pb.State_STATE_ACCEPTED }) {
+			ui.Notef(c, "A minion that was rejected meanwhile has exited, so start those that do not answer.")
+		}
+		return err
 	})
 }
 

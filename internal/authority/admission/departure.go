@@ -94,12 +94,16 @@ func barred(minion *pb.Minion, identity string) bool {
 	return turnedAway(minion) || state.FindKey(minion, identity).GetState() == pb.State_STATE_REJECTED
 }
 
+// Automatic reports whether a rule or a token admitted a Salt key.
+func Automatic(key *pb.SaltKey) bool {
+	return key.GetRule() == rulePolicy || key.GetRule() == ruleToken
+}
+
 // turnedAway reports whether an id has a rejected key, other than the one that its accepted key replaced by a rule or a token.
 func turnedAway(minion *pb.Minion) bool {
 	accepted := state.AcceptedKey(minion)
-	automatic := accepted.GetRule() == rulePolicy || accepted.GetRule() == ruleToken
 	return slices.ContainsFunc(minion.GetKeys(), func(key *pb.SaltKey) bool {
-		return key.GetState() == pb.State_STATE_REJECTED && (!automatic || !proto.Equal(key.GetSince(), accepted.GetSince()))
+		return key.GetState() == pb.State_STATE_REJECTED && (!Automatic(accepted) || !proto.Equal(key.GetSince(), accepted.GetSince()))
 	})
 }
 

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
@@ -173,7 +174,11 @@ func (rec *Recovery) settle(tx *state.Tx, c commit.Caller, l *pb.OpenLoss, view 
 	case !state.IsRevocation(loss) && tx.Compromised(loss.GetKey().GetIdentity()):
 		return errors.New("this key was revoked as compromised; use --let-stand, and give the minion a new key")
 	case !state.IsRevocation(loss):
-		putLostKey(tx, loss, pb.State_STATE_ACCEPTED, "")
+		how := "by a decision that a restore lost"
+		if rule := loss.GetKey().GetTerms().GetPolicyRule(); rule != "" {
+			how = "by the rule " + rule + ", before a restore"
+		}
+		putLostKey(tx, loss, pb.State_STATE_ACCEPTED, how)
 	case loss.GetKey().GetState() == pb.State_STATE_UNSPECIFIED && loss.GetOnRecord():
 		putLostKey(tx, loss, pb.State_STATE_UNSPECIFIED, "")
 	default:
@@ -228,9 +233,13 @@ func putLostKey(tx *state.Tx, loss *pb.Loss, to pb.State, detail string) {
 	next := tx.WithClaims(loss.GetMinionId(), minion, claims)
 	if accepted := state.AcceptedKey(next); to == pb.State_STATE_ACCEPTED && key.GetRule() != "" {
 		accepted.Rule, accepted.Terms = key.GetRule(), key.GetTerms()
-		// The key that it had replaced was held back earlier, and would pass for one that an admin had revoked.
-		if replaced := state.FindKey(next, loss.GetReplacedIdentity()); replaced != nil && !replaced.GetCompromised() {
-			replaced.Since = accepted.GetSince()
+		// A rule or a token took the id from the key that is named as replaced, and from all that the backup has
+		// as rejected. Without the new key's date those would pass for keys that an admin turned away, and bar the id.
+		for _, other := range next.GetKeys() {
+			inBackup := !other.GetSince().AsTime().After(tx.Epoch().GetBackupTime().AsTime())
+			if admission.Automatic(accepted) && (inBackup || other.GetIdentity() == loss.GetReplacedIdentity() && !other.GetCompromised()) {
+				other.Since = accepted.GetSince()
+			}
 		}
 	}
 	events := state.KeyEvents(minion, next)
