@@ -60,6 +60,9 @@ func TestOpenSSLRefusesARetiredCA(t *testing.T) {
 				openssl(t, dir, root+"-gencrl -out @root.crl")
 				f.cli(t, "ca", "crl", crl).fails(t, "leaves out the retired CA")
 				openssl(t, dir, root+"-revoke "+old[0])
+				writeFile(t, dir, "unnumbered", strings.Replace(readFile(t, dir+"/config"), "crlnumber=", "unused=", 1))
+				openssl(t, dir, strings.Replace(root, "@config", "@unnumbered", 1)+"-gencrl -out @root.crl")
+				f.cli(t, "ca", "crl", crl).fails(t, "a higher number")
 				openssl(t, dir, root+"-gencrl -out @root.crl")
 				assert.Contains(t, f.cli(t, "ca", "crl", crl).ok(t), "Installed")
 			}

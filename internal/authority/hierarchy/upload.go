@@ -58,13 +58,17 @@ func checkNumbers(crls []*x509.RevocationList, trust *state.Trust) error {
 	for _, crl := range crls {
 		if issuer := trust.Chain.IssuerOfCRL(crl); issuer != nil && !trust.IssuesLeaves(ca.IssuerID(issuer)) {
 			if served := trust.Lists[ca.IssuerID(issuer)].RevocationList; ca.CompareCRLs(crl, served) < 0 && crl.ThisUpdate.After(served.ThisUpdate) {
-				return errkind.Invalid.Errorf("the CRL of %q has %s, and the one that is served has %s, so clients would take it for an older one; "+
-					"have it signed again with a higher number (for `openssl ca`, write %X into its crlnumber file)",
-					issuer.Subject.CommonName, crlAge(crl), crlAge(served), new(big.Int).Add(served.Number, big.NewInt(1)).Bytes())
+				return errkind.Invalid.Errorf("the CRL of %q %w", issuer.Subject.CommonName, errNumber(served))
 			}
 		}
 	}
 	return nil
+}
+
+// errNumber completes the sentence "The CRL ...".
+func errNumber(served *x509.RevocationList) error {
+	return fmt.Errorf("needs a higher number than the one that is served, which has %s, or clients would keep that one; "+
+		"have it signed again (for `openssl ca`, set crlnumber in its config, and write %X into that file)", served.Number, new(big.Int).Add(served.Number, big.NewInt(1)).Bytes())
 }
 
 // withoutServed lets the same files be given twice.
@@ -114,7 +118,7 @@ func (h *Hierarchy) checkStillRevoked(ctx context.Context, issuer *x509.Certific
 		return err
 	}
 	return errkind.Invalid.Errorf("the CRL of %q leaves out the retired CA %q (serial %s), so whoever has that key could issue under it again; "+
-		"have it revoked there too (its certificate is in any ca.pem from before it was retired), and a new CRL signed", issuer.Subject.CommonName, revived[0].Subject.CommonName, ca.ListSerials(revived))
+		"have it revoked there too (copy the certificate with that name out of a ca.pem from before it was retired), and a new CRL signed", issuer.Subject.CommonName, revived[0].Subject.CommonName, ca.ListSerials(revived))
 }
 
 func putAncestorCRLs(tx *state.Tx, chain *ca.Chain, newest map[*x509.Certificate]*x509.RevocationList) error {
@@ -134,11 +138,15 @@ func putAncestorCRL(tx *state.Tx, chain *ca.Chain, issuer *x509.Certificate, crl
 		if stored.GetIssuerId() != id {
 			continue
 		}
-		if held, err := ca.ParseCRL(stored.GetDer()); err == nil && ca.CompareCRLs(held, crl) >= 0 {
-			if ca.CompareCRLs(held, crl) == 0 {
-				return fmt.Errorf("has %s, which is the one already served; send a later one", crlAge(crl))
-			}
+		switch held, err := ca.ParseCRL(stored.GetDer()); {
+		case err != nil:
+		case ca.CompareCRLs(held, crl) == 0:
+			return fmt.Errorf("has %s, which is the one already served; send a later one", crlAge(crl))
+		case ca.CompareCRLs(held, crl) > 0:
 			return nil
+		case held.Number != nil && crl.Number == nil:
+			// Any number could follow it, and a client that missed it would keep a list with a higher one.
+			return errNumber(held)
 		}
 	}
 	if err := chain.CheckCRL(crl, tx.Now()); err != nil {
