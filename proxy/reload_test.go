@@ -169,6 +169,24 @@ func TestACompilerThatReadAWrongCRLReadsItAgain(t *testing.T) {
 	}
 }
 
+func TestACRLThatWasChangedBackUnwatchedIsReadAgain(t *testing.T) {
+	t.Parallel()
+	m, agent := startCompiler(t, habits{})
+	older := m.text(crlFile)
+	m.awaitInForce(m.revokeAgent())
+	newer := m.text(crlFile)
+
+	m.stop()
+	writeFile(t, m.ssl(crlFile), older)
+	m.compiler.reloadByHand()
+	eventually(t, "the compiler runs on the older list", func() bool { return m.compiler.accepts(agent) })
+	time.Sleep(20 * time.Millisecond) // The clock of the file system is coarse.
+	writeFile(t, m.ssl(crlFile), newer)
+	require.NoError(t, os.Chtimes(m.ssl(crlFile), time.Time{}, time.Now().Add(-time.Hour)))
+	m.start()
+	eventually(t, "it has the newer one again", func() bool { return !m.compiler.accepts(agent) })
+}
+
 func TestACompilerThatOverwritesItsCRLAsItStarts(t *testing.T) {
 	fleettest.Slow(t)
 	t.Parallel()

@@ -8,6 +8,9 @@ import (
 	"io/fs"
 	"os"
 	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // SyncDir puts the creations, renames and removals made in dir on disk.
@@ -60,4 +63,13 @@ func setDirAccess(path string, mode fs.FileMode, owner *Owner) error {
 		return err
 	}
 	return errors.Join(setAccess(d, mode, owner), d.Close())
+}
+
+// Changed returns when a file was last written or put in place, which no copy can date back. It is zero if that is not known.
+func Changed(path string) time.Time {
+	var stat unix.Stat_t
+	if unix.Stat(path, &stat) != nil {
+		return time.Time{}
+	}
+	return time.Unix(stat.Ctim.Unix())
 }

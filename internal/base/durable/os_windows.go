@@ -3,6 +3,7 @@ package durable
 import (
 	"io/fs"
 	"os"
+	"time"
 )
 
 // SyncDir only checks that dir exists: Windows cannot sync a directory.
@@ -22,3 +23,12 @@ func hasAccess(info fs.FileInfo, mode fs.FileMode, _ *Owner) bool {
 func setAccess(f *os.File, mode fs.FileMode, _ *Owner) error { return f.Chmod(mode) }
 
 func setDirAccess(string, fs.FileMode, *Owner) error { return nil }
+
+// Changed returns when a file was last written. It is zero if that is not known.
+func Changed(path string) time.Time {
+	info, err := os.Stat(path)
+	if err != nil {
+		return time.Time{}
+	}
+	return info.ModTime()
+}

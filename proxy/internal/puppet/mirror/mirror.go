@@ -89,7 +89,7 @@ func New(opts Options) *Mirror {
 		certifying: attempt{backoff: worker.Backoff{Max: time.Minute}},
 	}
 	m.reloader = &reloader{
-		opts: opts, probe: prober{opts.Probe, opts.Name, new(atomic.Bool)}, ledger: &ledger{path: LedgerPath(opts.Dir), probe: opts.Probe.Address}, problems: m.problems,
+		opts: opts, probe: prober{opts.Probe, opts.Name, new(atomic.Bool)}, ledger: &ledger{path: LedgerPath(opts.Dir), probe: opts.Probe.Address, crls: opts.SSLDir.crls()}, problems: m.problems,
 		wakeups: make(chan struct{}, 1), wakeMirror: m.wake, awaitMirror: m.awaitPass, backoff: worker.Backoff{Max: time.Minute},
 	}
 	return m

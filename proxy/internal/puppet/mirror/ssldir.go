@@ -298,7 +298,7 @@ func LedgerPath(dir string) string { return filepath.Join(dir, "compiler-loaded.
 // disk before any file changes, so a reload is due while the two differ, however
 // the frontend ended. It is safe for concurrent use.
 type ledger struct {
-	path, probe string
+	path, probe, crls string
 	// repairs counts the times that crl.pem was put right. The compiler may have
 	// read it while it was wrong, so each calls for as much proof as a new CRL.
 	repairs atomic.Uint64
@@ -322,12 +322,12 @@ func (l *ledger) open(measure func() *snapshot) error {
 	var kept entry
 	_ = json.Unmarshal(text, &kept) // A damaged ledger costs one reload.
 	l.repairs.Store(kept.Repairs)
-	// The compiler may have started on files that changed while nobody watched,
+	// The compiler may have read files that changed while nobody watched, even if they were changed back,
 	// and what was seen at a wrong address says nothing of the server at the right one.
 	switch loaded, found := kept.digests, measure(); {
 	case found.Identity != loaded.Identity:
 		return l.write(digests{Handshake: loaded.Handshake})
-	case found.CRLs != loaded.CRLs, kept.Probe != "" && kept.Probe != l.probe:
+	case found.CRLs != loaded.CRLs, durable.Changed(l.crls).After(durable.Changed(l.path)), kept.Probe != "" && kept.Probe != l.probe:
 		return l.write(digests{Identity: loaded.Identity, Handshake: loaded.Handshake})
 	default:
 		l.loaded = &loaded
