@@ -18,6 +18,9 @@ import (
 
 func TestSaltKeyPrintsWhatSaltDoes(t *testing.T) {
 	need(t, "salt")
+	if strings.Contains(run(t, "salt-key", "--version").stdout, " 3008.") {
+		skipLoudly(t, "the salt-key of Salt 3008 has another order and other fingerprints than the earlier ones, which ours follows")
+	}
 	me, err := user.Current()
 	require.NoError(t, err)
 	root := shortTempDir(t)

@@ -10,6 +10,7 @@ import (
 	"encoding/pem"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -53,7 +54,7 @@ func TestSaltwireSignsInToARealMaster(t *testing.T) {
 
 	signIn(nil, saltwire.Pending, nil)
 	signIn(&masterKey, saltwire.Pending, nil)
-	assert.Equal(t, public.Text, readFile(t, m.pki("minions_pre", "web1")))
+	assert.Equal(t, strings.TrimSpace(public.Text), strings.TrimSpace(readFile(t, m.pki("minions_pre", "web1"))))
 
 	before := digests(t, m.pki())
 	probed, err := saltwire.Probe(t.Context(), wireMaster(m, &masterKey, nil))
@@ -87,6 +88,7 @@ func TestSaltwireVerifiesARealSignedMaster(t *testing.T) {
 	writeFile(t, pki, "master.pem", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(masterPrivate)})))
 	writeFile(t, pki, "master.pub", text)
 	writeFile(t, pki, "master_pubkey_signature", signature)
+	writeFile(t, pki, "master-a_pubkey_signature", signature) // Salt 3008 names it after the master.
 	m := startMaster(t, "master-a", settings{
 		"root_dir": root, "pki_dir": pki, // Salt moves a pki_dir that is not below root_dir.
 		"auto_accept": true, "master_sign_pubkey": true, "master_use_pubkey_signature": true,
