@@ -107,12 +107,23 @@ func (h *Hierarchy) checkStillRevoked(ctx context.Context, issuer *x509.Certific
 		return nil
 	}
 	served, err := ca.ParseCRL(list.Raw())
-	if err != nil || ca.CompareCRLs(crl, served) <= 0 || len(served.RevokedCertificateEntries) == 0 {
+	if err != nil || ca.CompareCRLs(crl, served) <= 0 {
 		return err
+	}
+	// Most lists keep every entry. That spares reading the whole log while TrustLock holds new CRLs up.
+	dropped := map[string]bool{}
+	for _, entry := range served.RevokedCertificateEntries {
+		dropped[entry.SerialNumber.String()] = true
+	}
+	for _, entry := range crl.RevokedCertificateEntries {
+		delete(dropped, entry.SerialNumber.String())
+	}
+	if len(dropped) == 0 {
+		return nil
 	}
 	revived, err := h.everHeld(ctx)
 	revived = slices.DeleteFunc(revived, func(cert *x509.Certificate) bool {
-		return !ca.Lists(served, cert) || ca.Lists(crl, cert) || !ca.IssuedBy(cert, issuer) || h.clock.Now().After(cert.NotAfter)
+		return !dropped[cert.SerialNumber.String()] || !ca.IssuedBy(cert, issuer) || h.clock.Now().After(cert.NotAfter)
 	})
 	if err != nil || len(revived) == 0 {
 		return err
