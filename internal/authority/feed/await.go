@@ -189,5 +189,5 @@ func fixAway(status *pb.FrontendStatus) string {
 		return fmt.Sprintf("it leaves its pool when its certificate ends, at %s; before that, start `fleetpki frontend` there, or if it is gone with its master and compiler run `%s`",
 			status.GetNotAfter().AsTime().Format(time.RFC3339), display.Shell("fleetpki", "clean", "--kind", "frontend", frontend))
 	}
-	return "start `fleetpki frontend` there and read its log, or if it is gone for good run `" + display.Shell("fleetpki", "revoke", "--kind", "frontend", frontend) + "`"
+	return "start `fleetpki frontend` there and read its log, " + orRevoke(frontend)
 }

@@ -115,8 +115,7 @@ func explainRestore(v *state.View, status *pb.FrontendStatus, forgotten []*pb.Lo
 		status.Connected, status.Report = false, nil
 	case !v.HandedOver(name):
 		problem = unheardCheck.Problem(pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY, errkind.WithFix(
-			"see that it runs and read its log, which says so if the restore undid its certificate or a rotation; or if it is gone for good run `"+
-				display.Shell("fleetpki", "revoke", "--kind", "frontend", name)+"`",
+			"see that it runs and read its log, which says so if the restore undid its certificate or a rotation; "+orRevoke(name),
 			"it has not been heard since the restore, so revocations that only it remembers are missing"))
 	default:
 		return
@@ -135,8 +134,13 @@ func explainAbsence(status *pb.FrontendStatus, problem *pb.Problem) {
 
 func fixRejoin(name string) string {
 	return fmt.Sprintf(
-		"make it a token with `%s` and any --alt-name or --salt-master that it had, remove only frontend/ from its --dir, and start it with that token; or if it is gone for good run `%s`",
-		display.Shell("fleetpki", "token", "create", "--role", "frontend", "--replace", "--name", name), display.Shell("fleetpki", "revoke", "--kind", "frontend", name))
+		"make it a token with `%s` and any --alt-name or --salt-master that it had, remove only frontend/ from its --dir, and start it with that token; %s",
+		display.Shell("fleetpki", "token", "create", "--role", "frontend", "--replace", "--name", name), orRevoke(name))
+}
+
+// orRevoke ends the fix for a frontend that is away.
+func orRevoke(name string) string {
+	return "or if it is gone for good run `" + display.Shell("fleetpki", "revoke", "--kind", "frontend", name) + "`"
 }
 
 // Findings judges the CRLs and each frontend of a status.
