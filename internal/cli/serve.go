@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -198,15 +199,16 @@ func initIfAsked(c *cli.Context, secrets *custody.Secrets, database *postgres.UR
 	return &created, nil
 }
 
+// printReady writes once, so that a script that waits for any line of the banner finds all of it.
 func printReady(c *cli.Context, addresses server.Addresses) {
 	ports := ui.Facts{{"Puppet CA API", addresses.Puppet}, {"gRPC", addresses.GRPC}}
 	if addresses.SaltAPI != "" {
 		ports.Add("salt-api", "https://"+addresses.SaltAPI)
 	}
-	ui.Printf(c, "The authority is ready.\n%s\n", ports)
+	var enrolment string
 	if addresses.Puppet != listener.Off {
 		host, port := reachable(addresses.Puppet)
-		ui.Printf(c, `Next, enrol a Puppet agent. On the agent:
+		enrolment = fmt.Sprintf(`Next, enrol a Puppet agent. On the agent:
   %s
 And here:
   %s
@@ -214,11 +216,14 @@ And here:
 
 `, display.Shell("puppet", "ssl", "bootstrap", "--ca_server", host, "--ca_port", port), commandLine(c, "list"), commandLine(c, "sign", "NAME"))
 	}
-	ui.Printf(c, `To add a frontend beside a Puppet or Salt master, make it a token here:
+	ui.Printf(c, `The authority is ready.
+%s
+%sTo add a frontend beside a Puppet or Salt master, make it a token here:
   (umask 077; %s > token)
 And on that master:
   %s
 `,
+		ports, enrolment,
 		commandLine(c, "token", "create", "--role", "frontend", "--name", "master1.example.com"),
 		display.Shell("fleetpki", "frontend", "--authority", net.JoinHostPort(reachable(addresses.GRPC)), "--token-file", "token"))
 }
