@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io/fs"
 	"net"
-	"net/url"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/cli/bootstrap"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
@@ -87,17 +87,11 @@ func checkIdentityCommand(c *cli.Context) error {
 }
 
 func parseBootstrapServer(text string) (string, error) {
-	address, err := url.Parse("https://" + text)
-	if err != nil || address.Host != text || ca.CheckAltName(address.Hostname()) != nil {
-		return "", errors.New("write HOST:PORT, such as puppet.example.com:8140")
+	host, port, ok := netaddr.Split(text, "8140")
+	if !ok || ca.CheckAltName(host) != nil {
+		return "", errors.New("write HOST:PORT with a port from 1 to 65535, such as puppet.example.com:8140")
 	}
-	if address.Port() == "" {
-		return net.JoinHostPort(address.Hostname(), "8140"), nil
-	}
-	if _, err := strconv.ParseUint(address.Port(), 10, 16); err != nil {
-		return "", errors.New("a port is 65535 at most")
-	}
-	return text, nil
+	return net.JoinHostPort(host, port), nil
 }
 
 func bootstrapOptions(c *cli.Context, dirFlag string, checkName func(string) error) (bootstrap.Options, error) {

@@ -9,7 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -21,6 +20,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/doctor"
 	"github.com/fleetpki/fleetpki/internal/cli/doctor/puppetdoctor"
@@ -196,21 +196,11 @@ func doctorPuppet(c *cli.Context) error {
 }
 
 func parseDoctorAddress(text string) (string, error) {
-	host, port, ok := splitAddress(strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(text), "https://"), "/"), "8140")
+	host, port, ok := netaddr.Split(strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(text), "https://"), "/"), "8140")
 	if !ok || ca.CheckAltName(strings.TrimSuffix(host, ".")) != nil {
 		return "", errors.New("want HOST or HOST:PORT, such as puppet.example.com:8140")
 	}
 	return net.JoinHostPort(host, port), nil
-}
-
-// splitAddress reads HOST or HOST:PORT, and reports whether the port can be dialled.
-func splitAddress(text, defaultPort string) (host, port string, ok bool) {
-	host, port, err := net.SplitHostPort(text)
-	if err != nil {
-		host, port = strings.Trim(text, "[]"), defaultPort
-	}
-	number, err := strconv.ParseUint(port, 10, 16)
-	return host, port, err == nil && number != 0
 }
 
 const maxSaltWorkers = 1000
@@ -258,7 +248,7 @@ Examples:
 }
 
 func parseSaltMaster(text string) (string, error) {
-	host, port, ok := splitAddress(text, "4506")
+	host, port, ok := netaddr.Split(text, "4506")
 	if !ok || host == "" || strings.ContainsAny(host, "/ ") {
 		return "", errors.New("use HOST or HOST:PORT, such as salt.example.com:4506")
 	}

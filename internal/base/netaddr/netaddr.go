@@ -2,7 +2,9 @@ package netaddr
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
+	"strconv"
 	"strings"
 )
 
@@ -40,4 +42,19 @@ func ParseNetwork(text string) (netip.Prefix, error) {
 		return network, fmt.Errorf("%s has bits set beyond its length; write %s for that network, or %s for the one address", text, network.Masked(), network.Addr())
 	}
 	return network, nil
+}
+
+// Split reads HOST:PORT, or HOST if there is a default port, and reports whether the port can be dialled.
+func Split(text, defaultPort string) (host, port string, ok bool) {
+	host, port, err := net.SplitHostPort(text)
+	if err != nil {
+		host, port = strings.Trim(text, "[]"), defaultPort
+	}
+	return host, port, CanDial(port)
+}
+
+// CanDial reports whether a port is a number from 1 to 65535. Only a listener can ask for port 0.
+func CanDial(port string) bool {
+	number, err := strconv.ParseUint(port, 10, 16)
+	return err == nil && number != 0
 }

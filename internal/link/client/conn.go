@@ -10,7 +10,6 @@ import (
 	"net"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -23,6 +22,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
@@ -134,11 +134,8 @@ func (c *conn) whyUnconnected(lastCause string) error {
 func parseAddresses(lists []string) ([]string, error) {
 	var addresses []string
 	for _, address := range strings.FieldsFunc(strings.Join(lists, ","), func(r rune) bool { return r == ',' || r == ' ' }) {
-		host, port, err := net.SplitHostPort(address)
-		if err != nil {
-			host, port = strings.Trim(address, "[]"), defaultPort
-		}
-		if _, err := strconv.ParseUint(port, 10, 16); err != nil || host == "" || strings.Contains(address, "/") {
+		host, port, ok := netaddr.Split(address, defaultPort)
+		if !ok || host == "" || strings.Contains(address, "/") {
 			return nil, fmt.Errorf("%q is not an authority's address; write HOST:PORT, such as pki.example.com:%s", address, defaultPort)
 		}
 		addresses = append(addresses, net.JoinHostPort(host, port))

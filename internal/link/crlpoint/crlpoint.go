@@ -12,10 +12,10 @@ import (
 	"io"
 	"net/http"
 	"net/url"
-	"strconv"
 	"strings"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 const issuerKey = "issuer"
@@ -31,7 +31,7 @@ func Check(point string) error {
 	case isOCSP(u.Path):
 		return errors.New("that path is answered as OCSP; use one such as /ca.crl")
 	}
-	if port, err := strconv.ParseUint(cmp.Or(u.Port(), "80"), 10, 16); err != nil || port == 0 {
+	if !netaddr.CanDial(cmp.Or(u.Port(), "80")) {
 		return errors.New("give it a port from 1 to 65535")
 	}
 	return nil

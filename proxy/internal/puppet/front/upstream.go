@@ -15,7 +15,6 @@ import (
 	"net/url"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"time"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
@@ -54,7 +53,6 @@ func Address(upstream *url.URL) string {
 }
 
 func checkUpstream(u *url.URL) error {
-	port, err := strconv.ParseUint(u.Port(), 10, 16)
 	switch {
 	case u.User != nil:
 		return errors.New("must not hold credentials")
@@ -62,7 +60,7 @@ func checkUpstream(u *url.URL) error {
 		return errors.New("must begin with https:// and a host")
 	case u.Scheme == "http" && !netaddr.IsLoopback(u.Hostname()):
 		return errors.New("must be https off loopback, or catalogs would travel unencrypted and whoever reaches that port could pass for any agent")
-	case u.Port() != "" && (err != nil || port == 0):
+	case u.Port() != "" && !netaddr.CanDial(u.Port()):
 		return errors.New("has a port outside 1 to 65535")
 	case u.Path != "" && u.Path != "/" || u.RawQuery != "" || u.Fragment != "":
 		return errors.New("must have no path or query")

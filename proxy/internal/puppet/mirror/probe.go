@@ -14,11 +14,12 @@ import (
 	"net/http"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 const (
@@ -48,8 +49,8 @@ type Probe struct {
 
 // ParseProbe reads HOST:PORT, or :PORT for loopback.
 func ParseProbe(text string) (string, error) {
-	host, port, err := net.SplitHostPort(text)
-	if number, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil || number == 0 {
+	host, port, ok := netaddr.Split(text, "")
+	if !ok {
 		return "", fmt.Errorf("--puppet-probe must be the HOST:PORT at which the compiler ends TLS, as in %s", DefaultProbe)
 	}
 	if host == "" {
