@@ -15,6 +15,8 @@ import (
 	"golang.org/x/text/encoding/charmap"
 	utf16 "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/encoding/unicode/utf32"
+
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 // maxNameLength keeps NAME.pem, and Puppet's temporary names for it, a valid file name.
@@ -44,17 +46,7 @@ func CheckAltName(name string) error {
 	return checkDNSName(name)
 }
 
-func checkDNSName(name string) error { return checkLabels(lowerASCII(name)) }
-
-// lowerASCII leaves other letters alone, some of which strings.ToLower would turn into ASCII.
-func lowerASCII(text string) string {
-	return strings.Map(func(r rune) rune {
-		if 'A' <= r && r <= 'Z' {
-			return r + 'a' - 'A'
-		}
-		return r
-	}, text)
-}
+func checkDNSName(name string) error { return checkLabels(netaddr.FoldCase(name)) }
 
 func checkLabels(name string) error {
 	if len(name) > maxNameLength {
@@ -222,5 +214,5 @@ func canonicalName(der []byte) (parts []string) {
 
 func foldASCII(text string) string {
 	words := strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune(" \t\n\v\f\r", r) })
-	return lowerASCII(strings.Join(words, " "))
+	return netaddr.FoldCase(strings.Join(words, " "))
 }

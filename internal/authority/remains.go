@@ -11,6 +11,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/internal/state/skim"
@@ -40,7 +41,7 @@ func (a *Authority) findRemains(ctx context.Context, w *withdrawal, outcomes []*
 				continue
 			}
 			s.addSpellings(v, o)
-			for _, name := range frontends[state.FoldCase(o.GetName())] {
+			for _, name := range frontends[netaddr.FoldCase(o.GetName())] {
 				s.add(o, &pb.Remainder{
 					Name: name, Kind: pb.Kind_KIND_FRONTEND, State: pb.State_STATE_SIGNED,
 					Relation: pb.Relation_RELATION_FRONTEND, Forbidden: w.caller.Limited(),
@@ -72,7 +73,7 @@ func frontendsByName(v *state.View, now time.Time) map[string][]string {
 // addSpellings reports what is still admitted under an outcome's name in another
 // letter case. Beside a frontend, the same spelling counts too.
 func (s *survey) addSpellings(v *state.View, o *pb.Outcome) {
-	for _, p := range s.spellings[state.FoldCase(o.GetName())] {
+	for _, p := range s.spellings[netaddr.FoldCase(o.GetName())] {
 		switch {
 		case p.name == o.GetName() && (o.GetKind() != pb.Kind_KIND_FRONTEND || !rpc.Succeeded(o.GetResult())):
 		case p.kind == pb.Kind_KIND_SALT:

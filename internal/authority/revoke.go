@@ -12,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/admission"
 	"github.com/fleetpki/fleetpki/internal/authority/recovery"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
 	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
@@ -204,7 +205,7 @@ func (a *Authority) withdraw(ctx context.Context, c Caller, s *pb.Selection, ver
 	// Only the names are looked up outside the write lock. What they hold is read inside.
 	for _, target := range s.GetTargets() {
 		if err := a.db.View(ctx, func(v *state.View) error {
-			w.spellings[state.FoldCase(target.GetName())] = spellingsOf(v, target.GetName())
+			w.spellings[netaddr.FoldCase(target.GetName())] = spellingsOf(v, target.GetName())
 			return nil
 		}); err != nil {
 			return nil, err
@@ -223,7 +224,7 @@ func (a *Authority) withdraw(ctx context.Context, c Caller, s *pb.Selection, ver
 
 func spellingsOf(v *state.View, name string) []part {
 	// A waiting request is in lower case, and has no certificate to be found by.
-	parts := []part{{pb.Kind_KIND_PUPPET, state.FoldCase(name)}}
+	parts := []part{{pb.Kind_KIND_PUPPET, netaddr.FoldCase(name)}}
 	for _, certname := range v.CertnameSpellings(name) {
 		if certname != parts[0].name {
 			parts = append(parts, part{pb.Kind_KIND_PUPPET, certname})
@@ -253,7 +254,7 @@ func (w *withdrawal) decide(tx *state.Tx, target *pb.Target) []*pb.Outcome {
 	case kind == pb.Kind_KIND_UNSPECIFIED && w.wholeMachine:
 		further, guess = w.otherSpellings(tx, name)
 		if !w.caller.Limited() && (w.namesMachine(tx, name) || state.AcceptedKey(tx.Minion(name)) != nil) {
-			w.note(tx, &pb.Target{Name: state.FoldCase(name)}, false)
+			w.note(tx, &pb.Target{Name: netaddr.FoldCase(name)}, false)
 		}
 		if w.verb == revoking && !w.caller.Limited() && hasJoined(tx, name) {
 			further = append(further, part{pb.Kind_KIND_FRONTEND, name})
@@ -278,7 +279,7 @@ func hasJoined(tx *state.Tx, frontend string) bool {
 // in another letter case. guess means that it has an accepted Salt key under one
 // of several ids, and nothing says which.
 func (w *withdrawal) otherSpellings(tx *state.Tx, name string) (parts []part, guess bool) {
-	all := w.spellings[state.FoldCase(name)]
+	all := w.spellings[netaddr.FoldCase(name)]
 	others := slices.DeleteFunc(slices.Clone(all), func(p part) bool { return p.name == name })
 	if len(others) == 0 {
 		return nil, false

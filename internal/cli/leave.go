@@ -9,10 +9,10 @@ import (
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/cli/bootstrap"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
-	"github.com/fleetpki/fleetpki/internal/state"
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
@@ -53,7 +53,7 @@ func leaveOptions(c *cli.Context) (o bootstrap.Options, err error) {
 		return o, cmdline.Usagef("leave needs --server HOST:PORT, --name NAME, and --ssldir DIR or --pki-dir DIR")
 	}
 	if err = keystore.CheckID(o.Name); err == nil && ssldir != "" {
-		err = ca.CheckName(state.FoldCase(o.Name))
+		err = ca.CheckName(netaddr.FoldCase(o.Name))
 	}
 	switch {
 	case err != nil:
@@ -79,7 +79,7 @@ func leaveFleet(c *cli.Context) error {
 	for _, part := range []struct {
 		kind      pb.Kind
 		name, dir string
-	}{{pb.Kind_KIND_PUPPET, state.FoldCase(o.Name), c.String("ssldir")}, {pb.Kind_KIND_SALT, o.Name, c.String("pki-dir")}} {
+	}{{pb.Kind_KIND_PUPPET, netaddr.FoldCase(o.Name), c.String("ssldir")}, {pb.Kind_KIND_SALT, o.Name, c.String("pki-dir")}} {
 		if part.dir == "" {
 			continue
 		}

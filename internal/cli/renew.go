@@ -7,10 +7,10 @@ import (
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/cli/bootstrap"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
-	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 type renewJSON struct {
@@ -58,7 +58,7 @@ Examples:
 
 func renewPuppet(c *cli.Context) error {
 	o := bootstrap.RenewOptions{Options: hostOptions(c), Within: cmdline.Value[time.Duration](c, "within"), Rekey: c.Bool("rekey"), Exec: c.String("exec")}
-	o.Name, o.Dir = state.FoldCase(o.Name), absolute(c.String("ssldir"))
+	o.Name, o.Dir = netaddr.FoldCase(o.Name), absolute(c.String("ssldir"))
 	switch {
 	case o.Server == "" || o.Name == "" || c.String("ssldir") == "":
 		return cmdline.Usagef("renew needs --server HOST:PORT, --ssldir DIR and --name NAME")

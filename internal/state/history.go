@@ -11,6 +11,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
@@ -40,7 +41,7 @@ func (v *View) RevisionsOf(name string, wanted func(string) bool) (revisions []u
 	if name == "" {
 		return nil
 	}
-	for _, spelling := range v.spellings(historyPrefix, "", FoldCase(name)) {
+	for _, spelling := range v.spellings(historyPrefix, "", netaddr.FoldCase(name)) {
 		if wanted(spelling) {
 			revisions = slices.AppendSeq(revisions, v.revisions(spelling))
 		}

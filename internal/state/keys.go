@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/state/store"
 )
 
@@ -202,27 +203,15 @@ func (v *View) expect(keys int) {
 // fewKeys is how many keys under one prefix are compared rather than narrowed down further.
 const fewKeys = 16
 
-// FoldCase puts a name's ASCII letters in lower case, as DNS compares them.
-// Other letters stay, so that no look-alike folds into a host's name.
-func FoldCase(name string) string {
-	folded := []byte(name)
-	for i, b := range folded {
-		if 'A' <= b && b <= 'Z' {
-			folded[i] += 'a' - 'A'
-		}
-	}
-	return string(folded)
-}
-
 // MinionSpellings returns the Salt ids that are name in any letter case.
 func (v *View) MinionSpellings(name string) []string {
-	return v.spellings(minionPrefix, "", FoldCase(name))
+	return v.spellings(minionPrefix, "", netaddr.FoldCase(name))
 }
 
 // CertnameSpellings returns the certnames that are name in any letter case, and
 // have had a certificate. Only an import brings any that are not in lower case.
 func (v *View) CertnameSpellings(name string) []string {
-	return v.spellings(holderTable(pb.Role_ROLE_AGENT), "", FoldCase(name))
+	return v.spellings(holderTable(pb.Role_ROLE_AGENT), "", netaddr.FoldCase(name))
 }
 
 // spellings returns the names in a table that start with prefix and fold to
@@ -249,7 +238,7 @@ func (v *View) spellings(table, prefix, folded string) []string {
 func (v *View) firstSpellings(table, prefix, folded string, limit int) (found []string, all bool) {
 	v.expect(limit)
 	for entry := range v.suffixes(table, prefix, "") {
-		if name, _, _ := strings.Cut(entry, "\x00"); FoldCase(name) == folded && (len(found) == 0 || found[len(found)-1] != name) {
+		if name, _, _ := strings.Cut(entry, "\x00"); netaddr.FoldCase(name) == folded && (len(found) == 0 || found[len(found)-1] != name) {
 			found = append(found, name)
 		}
 		if limit--; limit == 0 {

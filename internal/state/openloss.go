@@ -11,6 +11,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 )
 
 // The authority keeps the losses that frontends have handed over, outside the log. Those of
@@ -138,7 +139,7 @@ func (v *View) LossSpellings(name string) []string {
 	if v.OpenLossCount() == 0 {
 		return nil
 	}
-	return v.spellings(lossPrefix, "", FoldCase(name))
+	return v.spellings(lossPrefix, "", netaddr.FoldCase(name))
 }
 
 func (v *View) withdrawalKey(kind pb.Kind, name string) string {
@@ -162,7 +163,7 @@ func (tx *Tx) PutWithdrawal(w *pb.Withdrawal) {
 // Withdrawal returns one that has reached a name since the latest restore, or nil.
 // One of no kind reaches its name in any letter case.
 func (v *View) Withdrawal(kind pb.Kind, name string) *pb.Withdrawal {
-	for _, key := range []string{v.withdrawalKey(kind, name), v.withdrawalKey(pb.Kind_KIND_UNSPECIFIED, FoldCase(name))} {
+	for _, key := range []string{v.withdrawalKey(kind, name), v.withdrawalKey(pb.Kind_KIND_UNSPECIFIED, netaddr.FoldCase(name))} {
 		if w := get[pb.Withdrawal](v, key); w != nil {
 			return w
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
 
@@ -29,7 +30,7 @@ func (g *Gate) CheckDeparture(v *state.View, name string) error {
 	if err != nil {
 		return err
 	}
-	names := []string{state.FoldCase(name)}
+	names := []string{netaddr.FoldCase(name)}
 	if cert, err := x509.ParseCertificate(v.Host(name).GetCertificate()); err == nil {
 		names = append(names, Names(ca.SubjectOf(cert))...)
 	}

@@ -5,6 +5,7 @@ import (
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/salt/idlist"
 	"github.com/fleetpki/fleetpki/internal/state"
 )
@@ -17,7 +18,7 @@ func (f *Feed) Blocks(v *state.View, c commit.Caller) (blocks []*pb.Block) {
 	for _, status := range f.Statuses(v) {
 		master := status.GetReport().GetSaltMaster()
 		for _, name := range status.GetReport().GetBlocked() {
-			if name != "" && !c.Covers(name) && !c.Covers(state.FoldCase(name)) {
+			if name != "" && !c.Covers(name) && !c.Covers(netaddr.FoldCase(name)) {
 				continue
 			}
 			blocks = append(blocks, &pb.Block{Frontend: status.GetName(), Kind: pb.Kind_KIND_PUPPET, Name: name})

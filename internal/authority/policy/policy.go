@@ -13,8 +13,8 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority/identity"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/link/peerid"
-	"github.com/fleetpki/fleetpki/internal/state"
 )
 
 // Policy is a parsed policy file. The zero Policy has no rules and protects nothing.
@@ -115,7 +115,7 @@ func (p *Policy) Match(h Host) *Fit {
 func (p *Policy) ForMaster(frontend, id string, right Right) *Rule {
 	for _, place := range p.index.candidates(Host{Kind: pb.Kind_KIND_SALT, Name: id}) {
 		rule := p.Rules[place]
-		if rule.May(right) && glob.Match(state.FoldCase(rule.Master), state.FoldCase(frontend)) && (&Fit{Rule: rule}).Covers(pb.Kind_KIND_SALT, id) {
+		if rule.May(right) && glob.Match(netaddr.FoldCase(rule.Master), netaddr.FoldCase(frontend)) && (&Fit{Rule: rule}).Covers(pb.Kind_KIND_SALT, id) {
 			return rule
 		}
 	}
@@ -242,7 +242,7 @@ type namePattern struct {
 }
 
 func newNamePattern(text string) namePattern {
-	return namePattern{text, endsOf(state.FoldCase(text))}
+	return namePattern{text, endsOf(netaddr.FoldCase(text))}
 }
 
 // foldFor lowers a certname. It lowers only ASCII, since Unicode would make a k of the Kelvin sign in a claim.
@@ -250,7 +250,7 @@ func foldFor(kind pb.Kind, name string) string {
 	if kind != pb.Kind_KIND_PUPPET {
 		return name
 	}
-	return state.FoldCase(name)
+	return netaddr.FoldCase(name)
 }
 
 // Identity returns the name of the identity that a rule asks for, if any.

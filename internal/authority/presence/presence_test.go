@@ -19,6 +19,7 @@ import (
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/authority"
 	"github.com/fleetpki/fleetpki/internal/authority/recovery"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -88,7 +89,7 @@ func TestWhatRetiringSpares(t *testing.T) {
 	inFleet(t, "retire_after: 1h", func(t *testing.T, f *fleet) {
 		f.join()
 		for i, id := range []string{"Alive", "dead", "REVOKED", "half", "natted"} {
-			f.enrol(state.FoldCase(id))
+			f.enrol(netaddr.FoldCase(id))
 			f.enrolMinion(id, fleettest.SaltKey(t, i))
 		}
 		f.enrol("reserved")

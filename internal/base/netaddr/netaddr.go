@@ -58,3 +58,15 @@ func CanDial(port string) bool {
 	number, err := strconv.ParseUint(port, 10, 16)
 	return err == nil && number != 0
 }
+
+// FoldCase puts a name's ASCII letters in lower case, as DNS compares them.
+// Other letters stay, so that no look-alike folds into a host's name.
+func FoldCase(name string) string {
+	folded := []byte(name)
+	for i, b := range folded {
+		if 'A' <= b && b <= 'Z' {
+			folded[i] += 'a' - 'A'
+		}
+	}
+	return string(folded)
+}

@@ -22,3 +22,8 @@ func TestSplitTakesOnlyAPortThatCanBeDialled(t *testing.T) {
 	_, _, ok := Split("ca", "")
 	assert.False(t, ok, "there is no default port")
 }
+
+func TestNoLookAlikeFoldsIntoASCII(t *testing.T) {
+	assert.Equal(t, "web-1.example.com", FoldCase("WEB-1.Example.com"))
+	assert.Equal(t, "\u212aube\xff", FoldCase("\u212aUBE\xff"), "the Kelvin sign is no k")
+}

@@ -14,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/link/blocklist"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/finding"
@@ -89,7 +90,7 @@ func (b *Blocks) read() ([]string, error) {
 	return names, nil
 }
 
-func sameMachine(one, other string) bool { return state.FoldCase(one) == state.FoldCase(other) }
+func sameMachine(one, other string) bool { return netaddr.FoldCase(one) == netaddr.FoldCase(other) }
 
 // Check fails for the certname of a blocked host.
 func (b *Blocks) Check(certname string) error {
