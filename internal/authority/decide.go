@@ -251,9 +251,7 @@ func (a *Authority) admit(ctx context.Context, c Caller, s *pb.Selection, r rule
 	decision, err := a.decide(ctx, c, s, r)
 	for _, o := range decision.GetOutcomes() {
 		for _, block := range blocklist.Against(blocks, o) {
-			if rpc.Succeeded(o.GetResult()) {
-				o.Message = strings.TrimPrefix(o.GetMessage()+"; "+block.GetReason(), "; ")
-			}
+			o.Message = strings.TrimPrefix(o.GetMessage()+"; "+block.GetReason(), "; ")
 		}
 	}
 	return decision, err

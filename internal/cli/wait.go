@@ -92,12 +92,8 @@ func awaitOutcomes(c *cli.Context, admin pb.AdminServiceClient, revision uint64,
 // checkBlocks makes stragglers of the frontends that block an admitted host.
 func (w *wait) checkBlocks(outcomes []*pb.Outcome) error {
 	errs := []error{errors.New("the decision is recorded, but it is not in force where a host is blocked")}
-	for _, o := range outcomes {
-		for _, s := range blocklist.Against(w.last.GetBlocks(), o) {
-			if rpc.Succeeded(o.GetResult()) {
-				w.last.Stragglers, errs = append(w.last.Stragglers, s), append(errs, errors.New(display.Text(s.GetReason())))
-			}
-		}
+	for _, s := range blocklist.Against(w.last.GetBlocks(), outcomes...) {
+		w.last.Stragglers, errs = append(w.last.Stragglers, s), append(errs, errors.New(display.Text(s.GetReason())))
 	}
 	if len(w.last.GetStragglers()) == 0 {
 		return nil

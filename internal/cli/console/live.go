@@ -114,11 +114,9 @@ func (c *Console) progress(ctx context.Context, v *view, r *pb.AwaitRequest, adm
 		}
 	}
 	// To let a host in is not in force where it is blocked.
-	for _, o := range admitted {
-		for _, s := range blocklist.Against(p.GetBlocks(), o) {
-			p.Stragglers = append(p.Stragglers, s)
-			p.InForce = slices.DeleteFunc(p.InForce, func(name string) bool { return name == s.GetName() })
-		}
+	for _, s := range blocklist.Against(p.GetBlocks(), admitted...) {
+		p.Stragglers = append(p.Stragglers, s)
+		p.InForce = slices.DeleteFunc(p.InForce, func(name string) bool { return name == s.GetName() })
 	}
 	if !p.Everywhere() {
 		v.Edition = ""

@@ -16,6 +16,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/glob"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
+	"github.com/fleetpki/fleetpki/internal/link/rpc"
 )
 
 const suffix = ".block"
@@ -82,8 +83,17 @@ func Reported(names []string) []string {
 	return slices.Clone(names)
 }
 
-// Against says, for each frontend, how it keeps out the host of an outcome, and how to end that.
-func Against(blocks []*pb.Block, o *pb.Outcome) (stragglers []*pb.Straggler) {
+// Against says, for each frontend, how it keeps out the hosts that a decision let in, and how to end that.
+func Against(blocks []*pb.Block, outcomes ...*pb.Outcome) (stragglers []*pb.Straggler) {
+	for _, o := range outcomes {
+		if rpc.Succeeded(o.GetResult()) {
+			stragglers = append(stragglers, againstHost(blocks, o)...)
+		}
+	}
+	return stragglers
+}
+
+func againstHost(blocks []*pb.Block, o *pb.Outcome) (stragglers []*pb.Straggler) {
 	for _, b := range blocks {
 		var reason string
 		switch name := b.GetName(); {

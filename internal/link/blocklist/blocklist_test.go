@@ -23,9 +23,10 @@ func TestAHostBeyondTheReportMayBeBlocked(t *testing.T) {
 		return blocks
 	}
 	for id, want := range map[string]string{"web1": "web1 is blocked at a", "web204": "web204 may be blocked at a"} {
-		found := Against(blocksOf(names), &pb.Outcome{Name: id, Kind: pb.Kind_KIND_SALT})
+		found := Against(blocksOf(names), &pb.Outcome{Name: id, Kind: pb.Kind_KIND_SALT, Result: pb.Result_RESULT_CHANGED})
 		require.Len(t, found, 1)
 		assert.Contains(t, found[0].GetReason(), want)
 	}
-	assert.Empty(t, Against(blocksOf(names[:MaxReported]), &pb.Outcome{Name: "WEB1", Kind: pb.Kind_KIND_SALT}))
+	assert.Empty(t, Against(blocksOf(names[:MaxReported]), &pb.Outcome{Name: "WEB1", Kind: pb.Kind_KIND_SALT, Result: pb.Result_RESULT_CHANGED}))
+	assert.Empty(t, Against(blocksOf(names), &pb.Outcome{Name: "web1", Kind: pb.Kind_KIND_SALT, Result: pb.Result_RESULT_REFUSED}))
 }
