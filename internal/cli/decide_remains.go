@@ -133,8 +133,13 @@ func remedy(c *cli.Context, o *pb.Outcome, r *pb.Remainder) (advice, command str
 	return advice + ", ask an admin without limits to run:", display.Shell(slices.Concat([]string{"fleetpki"}, words, []string{"--", name})...)
 }
 
-// warnOfSaltRemains is for salt-key, whose result has no place for what remains.
-func warnOfSaltRemains(c *cli.Context, outcomes []*pb.Outcome) {
+// warnOfSaltOutcomes is for salt-key, whose result has no place for a block or for what remains.
+func warnOfSaltOutcomes(c *cli.Context, outcomes []*pb.Outcome) {
+	for _, o := range outcomes {
+		if rpc.Succeeded(o.GetResult()) && o.GetMessage() != "" {
+			ui.Notef(c, "warning: %s", o.GetMessage())
+		}
+	}
 	pruneRemains(c, pb.Kind_KIND_SALT, outcomes)
 	printRemains(c, outcomes)
 }

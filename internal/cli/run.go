@@ -76,7 +76,7 @@ Examples:
 			passphraseCommand(),
 			importCommand(),
 			exportCommand(),
-			saltkey.Command(saltkey.Admin{Connect: asAdmin, AwaitFiles: awaitSaltFiles, WarnOfRemains: warnOfSaltRemains}),
+			saltkey.Command(saltkey.Admin{Connect: asAdmin, AwaitFiles: awaitSaltFiles, Warn: warnOfSaltOutcomes}),
 			backupCommand(),
 			restoreCommand(),
 			settleCommand(),

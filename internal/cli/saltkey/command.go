@@ -41,8 +41,8 @@ type Admin struct {
 	Connect func(c *cli.Context, use func(pb.AdminServiceClient) error) error
 	// AwaitFiles returns once every master's key files have a revision.
 	AwaitFiles func(ctx context.Context, admin pb.AdminServiceClient, revision uint64) error
-	// WarnOfRemains names what may still let in the machines whose keys were removed.
-	WarnOfRemains func(*cli.Context, []*pb.Outcome)
+	// Warn names what may still let in the machines whose keys were removed, or keep out those that were accepted.
+	Warn func(*cli.Context, []*pb.Outcome)
 }
 
 // Command returns the command. It needs the flag --dir, which it sets from its own options.
@@ -118,8 +118,8 @@ func (s *call) query(c *cli.Context, authority keylist.Authority) (err error) {
 }
 
 func (a Admin) change(c *cli.Context, s *call, admin pb.AdminServiceClient, verb keylist.Verb) error {
-	authority := &remainsCollector{Authority: keylist.Remote(admin)}
-	defer func() { a.WarnOfRemains(c, authority.outcomes) }()
+	authority := &outcomeCollector{Authority: keylist.Remote(admin)}
+	defer func() { a.Warn(c, authority.outcomes) }()
 	include := keylist.Include{
 		Accepted: s.has("include-accepted") || s.has("include-all") && verb == keylist.Reject,
 		Rejected: s.has("include-rejected") || s.has("include-all") && verb == keylist.Accept,
@@ -219,24 +219,28 @@ func askToProceed(c *cli.Context, verb keylist.Verb) (bool, error) {
 	return false, unanswered
 }
 
-// remainsCollector keeps the outcomes, which say what remains of each machine. Each
-// target is one Salt key, so asking for the whole machine ends no more.
-type remainsCollector struct {
+// outcomeCollector keeps the outcomes, which say what remains of each machine and where
+// one is blocked. Each target is one Salt key, so asking for the whole machine ends no more.
+type outcomeCollector struct {
 	keylist.Authority
 	outcomes []*pb.Outcome
 }
 
-func (r *remainsCollector) Revoke(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
+func (r *outcomeCollector) Accept(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
+	return r.keep(r.Authority.Accept(ctx, selection))
+}
+
+func (r *outcomeCollector) Revoke(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
 	selection.WholeMachine = true
 	return r.keep(r.Authority.Revoke(ctx, selection))
 }
 
-func (r *remainsCollector) Clean(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
+func (r *outcomeCollector) Clean(ctx context.Context, selection *pb.Selection) (*pb.Decision, error) {
 	selection.WholeMachine = true
 	return r.keep(r.Authority.Clean(ctx, selection))
 }
 
-func (r *remainsCollector) keep(decision *pb.Decision, err error) (*pb.Decision, error) {
+func (r *outcomeCollector) keep(decision *pb.Decision, err error) (*pb.Decision, error) {
 	r.outcomes = append(r.outcomes, decision.GetOutcomes()...)
 	return decision, err
 }
