@@ -88,20 +88,20 @@ func TestOnlyAnAdminEndsABlock(t *testing.T) {
 	assert.FileExists(t, f.pki("minions/ASG-2"))
 }
 
-// blockStatus waits until the frontend tells of its one block.
-func (f *frontend) blockStatus() *pb.BlockStatus {
+// awaitBlocks waits until the frontend tells of so many blocks.
+func (f *frontend) awaitBlocks(count int) []*pb.BlockStatus {
 	f.t.Helper()
 	own := &pb.OwnStatus{}
-	eventually(f.t, "the block is taken up", func() bool {
+	eventually(f.t, "the list of blocks is taken up", func() bool {
 		conn, err := net.Dial("unix", datadir.Dir(f.config.Dir).StatusSocket())
 		if err != nil {
 			return false
 		}
 		defer conn.Close()
 		reply, err := io.ReadAll(conn)
-		return err == nil && proto.Unmarshal(reply, own) == nil && len(own.GetBlocks()) == 1
+		return err == nil && proto.Unmarshal(reply, own) == nil && len(own.GetBlocks()) == count
 	})
-	return own.GetBlocks()[0]
+	return own.GetBlocks()
 }
 
 // Its name is short, since it is part of a socket's path.
@@ -111,16 +111,43 @@ func TestBlockReach(t *testing.T) {
 	a.Enrol("web1")
 	m := startMirror(t, a)
 	require.NoError(t, blocklist.Add(datadir.Dir(m.config.Dir), "web1"))
-	assert.Equal(t, pb.Reach_REACH_BEYOND, m.blockStatus().GetPuppet(), "a mirrored CRL cannot be signed")
+	assert.Equal(t, pb.Reach_REACH_BEYOND, m.awaitBlocks(1)[0].GetPuppet(), "a mirrored CRL cannot be signed")
 
 	f := startFrontend(t, a, "fe1")
 	f.enrolMinion("web1", fleettest.SaltKey(t, 1))
 	f.awaitEnforced()
 	require.NoError(t, blocklist.Add(datadir.Dir(f.config.Dir), "web1"))
 	f.awaitDropfile()
-	assert.Equal(t, pb.Reach_REACH_PENDING, f.blockStatus().GetSalt(), "the session key is still the old one")
+	assert.Equal(t, pb.Reach_REACH_PENDING, f.awaitBlocks(1)[0].GetSalt(), "the session key is still the old one")
 	eventually(t, "the minion is cut off", func() bool {
 		f.master.Maintain()
-		return f.blockStatus().GetSalt() == pb.Reach_REACH_IN_FORCE
+		return f.awaitBlocks(1)[0].GetSalt() == pb.Reach_REACH_IN_FORCE
 	})
+}
+
+// Its name is short for the same reason.
+func TestBlockEnd(t *testing.T) {
+	t.Parallel()
+	f := startFrontend(t, fleettest.StartAuthority(t), "fe1")
+	dir, key := datadir.Dir(f.config.Dir), fleettest.SaltKey(t, 1)
+	f.enrolMinion("web1", key)
+	require.NoError(t, blocklist.Add(dir, "web1"))
+	eventually(t, "the minion is cut off", func() bool {
+		f.master.Maintain()
+		return f.awaitBlocks(1)[0].GetSalt() == pb.Reach_REACH_IN_FORCE
+	})
+
+	// The key has nowhere to go back to.
+	require.NoError(t, os.Remove(f.pki("minions")))
+	writeFile(t, f.pki("minions"), "")
+	require.NoError(t, blocklist.Remove(dir, "web1"))
+	eventually(t, "the block is being lifted", func() bool { return f.awaitBlocks(1)[0].GetSalt() == pb.Reach_REACH_PENDING })
+	f.awaitProblem("not in step")
+	f.awaitProblem("blocked there")
+
+	require.NoError(t, os.Remove(f.pki("minions")))
+	require.NoError(t, os.MkdirAll(f.pki("minions"), 0o700))
+	f.awaitBlocks(0)
+	assert.Equal(t, key, readFile(t, f.pki("minions/web1")))
+	assert.NoFileExists(t, f.pki("minions_rejected/web1"))
 }

@@ -42,8 +42,10 @@ var (
 
 // SaltMirror is the part of a Salt mirror that enforces blocks.
 type SaltMirror interface {
-	// Recheck has the keys of these ids looked at again, and Rechecked reports whether all that came of that is in force.
+	// Recheck has the keys of these ids looked at again. Refiled reports whether their
+	// files have followed, and Rechecked whether all that came of that is in force.
 	Recheck(ids []string)
+	Refiled() bool
 	Rechecked() bool
 }
 
@@ -63,6 +65,8 @@ type Blocks struct {
 	look     chan struct{}
 	// names are refused. Of those, the connections of applied have been cut, and their Salt keys queued.
 	names, applied atomic.Pointer[[]string]
+	// reported are the applied names, and those whose block has ended while the Salt master's key files may still keep them out.
+	reported atomic.Pointer[[]string]
 
 	mu sync.Mutex
 	// withdrawn has the blocked names that an admin has decided on since the last round.
@@ -78,6 +82,7 @@ func Open(env worker.Env, local *replica.Replica) (*Blocks, error) {
 	}
 	b.names.Store(&names)
 	b.applied.Store(&names)
+	b.reported.Store(&names)
 	b.report(names)
 	return b, nil
 }
@@ -121,7 +126,7 @@ func (*Blocks) Ready() bool { return true }
 // Amend tells the authority of the blocks, which hold nowhere else.
 func (b *Blocks) Amend(report *pb.Report) {
 	report.Problems = append(b.problems.List(), report.GetProblems()...)
-	report.Blocked = blocklist.Reported(*b.names.Load())
+	report.Blocked = blocklist.Reported(*b.reported.Load())
 }
 
 // Observe notes an admin's revocation or clean of a blocked name.
@@ -161,6 +166,7 @@ func (b *Blocks) Run(ctx context.Context) error {
 		if readErr == nil {
 			b.apply(ctx, names)
 		}
+		b.updateReported()
 		b.problems.Set(listCheck, cmp.Or(readErr, err))
 	}
 }
@@ -203,8 +209,21 @@ func (b *Blocks) apply(ctx context.Context, names []string) {
 		b.Salt.Recheck(slices.Concat(old, names))
 	}
 	b.applied.Store(&names)
-	b.report(names)
 	b.env.Logger.Warn("the blocked hosts have changed", "blocked", names)
+}
+
+// updateReported keeps `unblock` and `accept --wait` from succeeding before a minion's key is back in its place.
+func (b *Blocks) updateReported() {
+	old, names := *b.reported.Load(), *b.applied.Load()
+	if b.Salt != nil && !b.Salt.Refiled() {
+		names = slices.Concat(old, names)
+		slices.Sort(names)
+		names = slices.Compact(names)
+	}
+	if !slices.Equal(old, names) {
+		b.reported.Store(&names)
+		b.report(names)
+	}
 }
 
 func (b *Blocks) report(names []string) {
@@ -220,7 +239,11 @@ func (b *Blocks) report(names []string) {
 func (b *Blocks) Statuses(ctx context.Context, report *pb.Report) (statuses []*pb.BlockStatus) {
 	flow.Wake(b.look)
 	// A name is among these only once Rechecked has come to depend on it.
-	for _, name := range *b.applied.Load() {
+	for _, name := range *b.reported.Load() {
+		if !slices.Contains(*b.applied.Load(), name) {
+			statuses = append(statuses, &pb.BlockStatus{Name: name, Known: true, Salt: pb.Reach_REACH_PENDING})
+			continue
+		}
 		_ = b.replica.View(ctx, func(v *state.View) error { // Without a replica, nothing is known to be in force.
 			statuses = append(statuses, b.status(v, name, report))
 			return nil

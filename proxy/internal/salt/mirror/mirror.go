@@ -93,8 +93,8 @@ type Mirror struct {
 	reflected, offersDone progress
 	offersDue             atomic.Uint64
 
-	// rechecksDue numbers the calls of Recheck, and rechecksDone is the last one that is in force.
-	rechecksDue, rechecksDone atomic.Uint64
+	// rechecksDue numbers the calls of Recheck. Of those, rechecksFiled is the last that the key files have followed, and rechecksDone the last that is in force.
+	rechecksDue, rechecksFiled, rechecksDone atomic.Uint64
 
 	// The rest is set up by Run.
 	ledger *ledger
@@ -149,7 +149,10 @@ func (m *Mirror) Recheck(ids []string) {
 	m.decided.signal()
 }
 
-// Rechecked reports whether the key files have followed every Recheck, and the master has cut off those that left.
+// Refiled reports whether the key files have followed every Recheck.
+func (m *Mirror) Refiled() bool { return m.rechecksFiled.Load() == m.rechecksDue.Load() }
+
+// Rechecked reports whether the master has also cut off those that left.
 func (m *Mirror) Rechecked() bool { return m.rechecksDone.Load() == m.rechecksDue.Load() }
 
 // Ready reports whether every key has been looked at once.
@@ -229,6 +232,7 @@ func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed
 	inStep := result.failure == nil
 	if inStep {
 		m.applied = work.revision
+		m.rechecksFiled.Store(rechecks)
 		m.problems.Set(keyFilesCheck, nil)
 	} else {
 		m.problems.Set(keyFilesCheck, fmt.Errorf("the Salt master's keys are not in step: %w", result.failure))
