@@ -14,6 +14,7 @@ import (
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/cli/cmdline"
 	"github.com/fleetpki/fleetpki/internal/cli/ui"
 	"github.com/fleetpki/fleetpki/internal/link/blocklist"
@@ -194,7 +195,7 @@ func unblock(c *cli.Context) error {
 		return fmt.Errorf("the block is off the record, but the frontend has not lifted it: %w", err)
 	}
 	for _, other := range own.GetBlocks() {
-		if strings.EqualFold(other.GetName(), name) {
+		if netaddr.FoldCase(other.GetName()) == netaddr.FoldCase(name) {
 			return fmt.Errorf("%s is blocked under that spelling; run `%s`", display.Name(other.GetName()), decisionLine(c, glob.Escape(other.GetName()), "unblock"))
 		}
 	}

@@ -8,12 +8,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
 	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/glob"
+	"github.com/fleetpki/fleetpki/internal/base/netaddr"
 	"github.com/fleetpki/fleetpki/internal/base/textfile"
 	"github.com/fleetpki/fleetpki/internal/link/datadir"
 	"github.com/fleetpki/fleetpki/internal/link/rpc"
@@ -101,7 +101,7 @@ func againstHost(blocks []*pb.Block, o *pb.Outcome) (stragglers []*pb.Straggler)
 			continue
 		case name == "":
 			reason = fmt.Sprintf("%s may be blocked at %s, which blocks more than %d hosts; run `%s` there", display.Name(o.GetName()), b.GetFrontend(), MaxReported, unblockLine(o.GetName()))
-		case name == o.GetName(), o.GetKind() == pb.Kind_KIND_PUPPET && strings.EqualFold(name, o.GetName()):
+		case name == o.GetName(), o.GetKind() == pb.Kind_KIND_PUPPET && netaddr.FoldCase(name) == netaddr.FoldCase(o.GetName()):
 			reason = fmt.Sprintf("%s is blocked at %s, which keeps it out until `%s` is run there", display.Name(o.GetName()), b.GetFrontend(), unblockLine(name))
 		default:
 			continue
