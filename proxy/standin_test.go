@@ -24,6 +24,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/fleetpki/fleetpki/ca"
+	"github.com/fleetpki/fleetpki/internal/base/durable"
 	"github.com/fleetpki/fleetpki/internal/base/flow"
 )
 
@@ -160,7 +161,7 @@ func (s *standIn) load(h habits, began time.Time) {
 // overwriteCRLs is Puppet Server with its CA service on, and at its worst: its watcher starts only after the repair.
 func (s *standIn) overwriteCRLs(config *tls.Config, h habits) {
 	path := filepath.Join(s.ssldir, crlFile)
-	writeFile(s.t, path, h.ownCRL)
+	require.NoError(s.t, durable.WriteFile(path, []byte(h.ownCRL), 0o644))
 	s.useCRLs(config, h, []byte(h.ownCRL))
 	for flow.Sleep(s.t.Context(), 10*time.Millisecond) {
 		if info, err := os.Stat(path); err == nil && readFile(s.t, path) != h.ownCRL {
