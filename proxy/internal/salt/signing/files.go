@@ -106,6 +106,9 @@ func (f *Files) install(reply *pb.RegisterMasterResponse, hash crypto.Hash, logg
 	if _, err := f.put(logger, f.SigningPair+".pub", signing); err != nil {
 		return false, err
 	}
+	if err := f.checkUnchanged(master.GetText()); err != nil {
+		return false, err
+	}
 	var changed bool
 	if public != "" {
 		if changed, err = f.put(logger, public, master.GetText()); err != nil {
@@ -120,6 +123,19 @@ func (f *Files) install(reply *pb.RegisterMasterResponse, hash crypto.Hash, logg
 		}
 	}
 	return changed, nil
+}
+
+// checkUnchanged spares a key that the master or an admin has written while the authority was signing the one before it.
+func (f *Files) checkUnchanged(signed string) error {
+	key, err := keystore.ParseKey([]byte(signed))
+	if err != nil {
+		return err
+	}
+	held, err := readKey(f.public())
+	if err == nil && held.Identity != key.Identity {
+		return errkind.WithFix("wait for the frontend to look at it again", "%s changed while its key was being signed", f.public())
+	}
+	return err
 }
 
 // resolvePublic returns the file behind master.pub, which Salt 3008 makes a link.
