@@ -57,6 +57,7 @@ type frontend struct {
 	authority *fleettest.Authority
 	name      string
 	address   string
+	port      string
 	config    proxy.Config
 	run       func(context.Context, proxy.Config) error
 	log       *logBuffer
@@ -69,12 +70,12 @@ type frontend struct {
 
 func newFrontend(t *testing.T, a *fleettest.Authority, name string) *frontend {
 	t.Helper()
-	f := &frontend{t: t, authority: a, name: name, run: proxy.Run, log: &logBuffer{}}
+	f := &frontend{t: t, authority: a, name: name, run: proxy.Run, log: &logBuffer{}, port: fleettest.ReservePort(t)}
 	f.config = proxy.Config{
 		Dir:          filepath.Join(t.TempDir(), name),
 		Authorities:  []string{a.GRPCAddress},
 		TokenFile:    a.TokenFile(pb.Role_ROLE_FRONTEND, name, "127.0.0.1"),
-		Listen:       fleettest.ReservePort(t),
+		Listen:       f.port,
 		SaltPKIDir:   fleettest.PKIDir(t),
 		SaltCacheDir: t.TempDir(),
 		SaltMasterID: name + "_master",
@@ -112,6 +113,7 @@ func (f *frontend) await() error {
 	case err := <-f.ended:
 		f.cancel()
 		f.cancel = nil
+		fleettest.AwaitClosed(f.t, f.port)
 		return errors.Join(errors.New("the frontend ended"), err)
 	case <-time.After(patience):
 		return errors.New("the frontend neither became ready nor ended")
@@ -134,6 +136,7 @@ func (f *frontend) stop() {
 		f.cancel()
 		f.cancel = nil
 		require.NoError(f.t, <-f.ended)
+		fleettest.AwaitClosed(f.t, f.port)
 	}
 }
 

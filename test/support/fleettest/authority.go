@@ -100,6 +100,8 @@ func (a *Authority) Start() {
 		cancel()
 		require.NoError(a.t, admin.Close())
 		require.NoError(a.t, <-ended)
+		AwaitClosed(a.t, config.Listen)
+		AwaitClosed(a.t, config.GRPCListen)
 	}
 	require.NoError(a.t, err)
 	a.Admin = pb.NewAdminServiceClient(admin)
