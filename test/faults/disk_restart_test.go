@@ -5,7 +5,6 @@ package faults
 import (
 	"os"
 	"path/filepath"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -22,7 +21,7 @@ func TestAnAuthorityRestartsOnAFullDisk(t *testing.T) {
 	f.authority.kill()
 	// This gives the start something to write that it can do without.
 	require.NoError(t, os.Remove(filepath.Join(f.authority.dir, "listener-serials")))
-	require.ErrorIs(t, os.WriteFile(filepath.Join(disk, "ballast"), make([]byte, 32<<20), 0o600), syscall.ENOSPC)
+	fillDisk(t, disk)
 
 	f.authority.start()
 	_, err = f.get(f.authority.server, crlPath)
