@@ -38,7 +38,7 @@ func TestKeyFilesThatOthersChangeAreRequests(t *testing.T) {
 	require.NoError(t, os.Remove(f.pki("minions/asg-1")))
 	f.awaitStates("asg-1")
 	assert.Positive(t, f.awaitEnforced())
-	assert.Zero(t, f.log.count("code=salt-drift"))
+	assert.Zero(t, f.log.count("undid a local change"))
 	assert.NoDirExists(t, f.pki("fleetpki-set-aside"))
 
 	require.NoError(t, os.Remove(f.pki("minions_rejected/asg-2")))
