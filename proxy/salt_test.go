@@ -412,7 +412,7 @@ func TestPKIDirsConvergeAfterFiftyEnrolmentsOfOneMinion(t *testing.T) {
 		key := fleettest.SaltKey(t, round/2)
 		near := []*frontend{one, two}[round%2]
 		// The other frontend may be rounds behind, and is not waited for.
-		near.awaitReplica()
+		near.awaitEnforced()
 		near.enrolMinion("web1", key)
 		clean(t, a, "web1")
 	}

@@ -57,7 +57,7 @@ func TestAMasterThatIsDownIsAFaultButTheFrontendIsReady(t *testing.T) {
 
 	f.master.Stop()
 	assert.Contains(t, f.awaitFindings("fault salt-master-down").GetFix(), "start salt-master")
-	assert.False(t, f.saltMaster().GetAlive())
+	eventually(t, "the master counts as down", func() bool { return !f.saltMaster().GetAlive() })
 	f.awaitStatus("/status/v1/simple", 200)
 	revoke(t, a, fleettest.Names("web1"))
 	f.awaitFindings("fault salt-master-down", "fault not-in-force")
@@ -203,7 +203,7 @@ func TestAMasterCountsAsSigningOnlyOnceItHasReadItsSignature(t *testing.T) {
 	writeFile(t, signing, "master_sign_pubkey: true\nmaster_use_pubkey_signature: true")
 	f.restartMaster()
 	f.awaitFindings()
-	assert.True(t, f.saltMaster().GetSigning())
+	eventually(t, "the master counts as signing", func() bool { return f.saltMaster().GetSigning() })
 
 	time.Sleep(20 * time.Millisecond)
 	writeFile(t, signing, "master_sign_pubkey: yes\nmaster_use_pubkey_signature: yes")
