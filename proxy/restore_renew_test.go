@@ -126,7 +126,7 @@ func TestARuleGoesOnReplacingAMinionAfterARestore(t *testing.T) {
 	f := startFrontend(t, a, "fe1")
 	a.UsePolicy(fmt.Sprintf(`{identities: {lab: {issuer: %q, jwks: '%s'}}, rules: [{name: web, identity: lab, claims: {sub: vm}, names: "web*", may: [replace]}]}`, issuer.URL, issuer.JWKS()))
 	root := a.Token(&pb.CreateTokenRequest{Grant: &pb.Grant{Role: pb.Role_ROLE_AGENT, Name: "unused"}}).Root()
-	boot := func(id string, seed int) int {
+	enrol := func(id string, seed int) fleettest.Reply {
 		key, err := keystore.ParseKey([]byte(fleettest.SaltKey(t, seed)))
 		require.NoError(t, err)
 		spki, err := x509.MarshalPKIXPublicKey(key.Public())
@@ -134,8 +134,9 @@ func TestARuleGoesOnReplacingAMinionAfterARestore(t *testing.T) {
 		jwt := issuer.Sign(token.SaltClaim(id, spki).Audience(root), fleettest.Claims{"sub": "vm"})
 		body, err := protojson.Marshal(&pb.EnrolMinionRequest{Id: id, PublicKey: key.Text, Identity: jwt})
 		require.NoError(t, err)
-		return a.Puppet().Do(http.MethodPost, puppetapi.MinionKeyPath, body).Status
+		return a.Puppet().Do(http.MethodPost, puppetapi.MinionKeyPath, body)
 	}
+	boot := func(id string, seed int) int { return enrol(id, seed).Status }
 	// The backup has the first two keys of web1, and none of web2.
 	require.Equal(t, []int{http.StatusOK, http.StatusOK}, []int{boot("web1", 7), boot("web1", 0)})
 	// A rival's key, which is denied, must not count as one that an admin turned away.
@@ -147,7 +148,9 @@ func TestARuleGoesOnReplacingAMinionAfterARestore(t *testing.T) {
 	f.stop()
 	restore(t, a, path)
 	f.start()
-	settle(t, a, false, awaitLosses(t, a, 4)...)
+	losses := awaitLosses(t, a, 4)
+	require.Contains(t, enrol("web1", 4).Body, "fleetpki settle")
+	settle(t, a, false, losses...)
 
 	require.Equal(t, []int{http.StatusConflict, http.StatusConflict}, []int{boot("web1", 0), boot("web2", 2)}, "a replaced key stays out")
 	require.Equal(t, []int{http.StatusOK, http.StatusOK}, []int{boot("web1", 4), boot("web2", 5)})

@@ -1,6 +1,7 @@
 package authority
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -262,8 +263,10 @@ func saltRule(decision func(claims keystore.Claims, fingerprint string) (keystor
 			}
 			return done(closed, fingerprint, "")
 		}
-		// When one key wins and others lose, the decision was about the winner.
-		about := max(0, slices.IndexFunc(events, func(e *pb.Event) bool { return e.GetAction() == pb.Action_ACTION_ACCEPTED }))
-		return done(true, events[about].GetFingerprint(), "")
+		// Of several keys, the decision was about the one that is let in, or else the one that no longer is.
+		if was, now := state.AcceptedKey(minion), state.AcceptedKey(next); was.GetIdentity() != now.GetIdentity() {
+			return done(true, keystore.Fingerprint(cmp.Or(now, was).GetText()), "")
+		}
+		return done(true, events[0].GetFingerprint(), "")
 	}
 }

@@ -90,6 +90,19 @@ func standsRevoked(v *state.View, x Context, name string) bool {
 	return revokedSince(v, name, time.Time{}, x.Earliest) || hasLoss(v, name, state.IsRevocation)
 }
 
+// wayBack tells a candidate whose name stands revoked, or whose key is barred, what an admin can do.
+func wayBack(v *state.View, c Candidate) string {
+	name := c.subject.Name
+	if hasLoss(v, name, state.IsRevocation) {
+		return "a restore has lost that decision, so have an admin run `fleetpki settle`, and do as it says"
+	}
+	fix := "if the host may come back, have an admin run `" + display.Shell("fleetpki", "clean", name) + "`"
+	if held := state.AcceptedKey(v.Minion(name)); c.kind == pb.Kind_KIND_SALT && held != nil && held.GetIdentity() != c.identity {
+		fix += ", which also cuts off the other machine that has this id now"
+	}
+	return fix
+}
+
 // barred reports whether no rule may accept a key under an id. A new key drops the id's rejected ones, and would so clear the way for them.
 func barred(minion *pb.Minion, identity string) bool {
 	return turnedAway(minion) || state.FindKey(minion, identity).GetState() == pb.State_STATE_REJECTED

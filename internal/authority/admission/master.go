@@ -31,7 +31,7 @@ func (f Master) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	case err != nil:
 		return grant{}, err
 	case standsRevoked(v, x, id), barred(minion, c.identity):
-		return grant{}, NameTaken.Wrap(fmt.Errorf("it was revoked or rejected, which no master undoes; if the host may come back, have an admin run `%s`", display.Shell("fleetpki", "clean", id)))
+		return grant{}, NameTaken.Wrap(fmt.Errorf("it was revoked or rejected, which no master undoes; %s", wayBack(v, c)))
 	case f.Unannounced && v.WasAccepted(id, c.identity):
 		return grant{}, fmt.Errorf("this key was accepted and cleaned before, so its file may be from a restored pki_dir; if it is wanted, run `%s`", display.Shell("fleetpki", "accept", id))
 	}

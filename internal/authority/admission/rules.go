@@ -15,7 +15,6 @@ import (
 	"github.com/fleetpki/fleetpki/internal/authority/commit"
 	"github.com/fleetpki/fleetpki/internal/authority/identity"
 	"github.com/fleetpki/fleetpki/internal/authority/policy"
-	"github.com/fleetpki/fleetpki/internal/base/display"
 	"github.com/fleetpki/fleetpki/internal/base/errkind"
 	"github.com/fleetpki/fleetpki/internal/link/token"
 	"github.com/fleetpki/fleetpki/internal/state"
@@ -69,8 +68,7 @@ func (f ByRule) grant(v *state.View, x Context, c Candidate) (grant, error) {
 	}
 	name, rule, proved := c.subject.Name, f.fit, f.host.Identity != nil
 	undoes := func() error {
-		return NameTaken.Wrap(errkind.Conflict.Errorf("the rule %s fits, but %q or a key of it was revoked or rejected, which no rule undoes; if the host may come back, have an admin run `%s`",
-			rule.Name, name, display.Shell("fleetpki", "clean", name)))
+		return NameTaken.Wrap(errkind.Conflict.Errorf("the rule %s fits, but %q or a key of it was revoked or rejected, which no rule undoes; %s", rule.Name, name, wayBack(v, c)))
 	}
 	if standsRevoked(v, x, name) {
 		return grant{}, undoes()

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/fleetpki/fleetpki/api/proto/fleetpki/v1"
+	"github.com/fleetpki/fleetpki/keystore"
 
 	"github.com/fleetpki/fleetpki/ca"
 	"github.com/fleetpki/fleetpki/internal/api/puppetapi"
@@ -180,13 +181,20 @@ func TestNoRuleAdmitsARevokedOrReservedName(t *testing.T) {
 	r.ok(r.enrol("i-1", second))
 	assert.True(t, r.Puppet().Lists(old))
 	r.ok(r.enrolMinion("I-2.test", second, vm("I-2")))
-	assert.Contains(t, r.enrolMinion("I-2.test", first, vm("I-2")).Body, "no rule undoes", "the key that was replaced")
+	assert.Regexp(t, "no rule undoes.*cuts off the other machine", r.enrolMinion("I-2.test", first, vm("I-2")).Body, "the key that was replaced")
+	trial := fleettest.Names("I-2.test")
+	trial.DryRun = true
+	cleaned, err := r.Admin.Clean(t.Context(), &pb.CleanRequest{Selection: trial})
+	require.NoError(t, err)
+	assert.Equal(t, keystore.Fingerprint(r.saltText(second)), cleaned.GetDecision().GetOutcomes()[0].GetFingerprint(), "a clean names the key that it cuts off")
 
 	r.revoke("i-1.test", 0)
 	r.revoke("I-2.test", 0)
 	for _, id := range []string{"i-1", "i-2"} {
 		assert.Contains(t, r.enrol(id, first).Body, "no rule undoes")
-		assert.Contains(t, r.enrolMinion(id+".test", first, vm(id)).Body, "no rule undoes")
+		refusal := r.enrolMinion(id+".test", first, vm(id)).Body
+		assert.Contains(t, refusal, "no rule undoes")
+		assert.NotContains(t, refusal, "other machine")
 	}
 	require.Equal(t, changed, r.clean(r.Admin, "i-1.test"))
 	r.ok(r.enrol("i-1", first))
