@@ -200,5 +200,8 @@ func unblock(c *cli.Context) error {
 		}
 	}
 	ui.Printf(c, "%s is not blocked at %s.\n", display.Name(name), display.Name(own.GetName()))
+	if own.GetReport().GetSaltMaster() != nil {
+		ui.Notef(c, "A stock minion quits when it is refused, so start it again if it has.")
+	}
 	return ui.JSON(c, blockJSON{Name: name})
 }
