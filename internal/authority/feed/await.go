@@ -22,7 +22,7 @@ func (f *Feed) Await(ctx context.Context, c commit.Caller, r *pb.AwaitRequest, s
 		return err
 	}
 	f.AwaitRedials(ctx)
-	wanted := goal{revision: r.GetRevision(), by: r.GetEnforcement()}
+	wanted := goal{revision: r.GetRevision(), by: r.GetEnforcement(), now: true}
 	if wanted.needsCRLs() {
 		if err := f.signer.RefreshCRLs(ctx); err != nil {
 			return err
@@ -81,7 +81,7 @@ func (f *Feed) awaitNews(ctx context.Context, wanted goal, stragglers []*pb.Stra
 
 // Stragglers returns the frontends that have yet to enforce the certificates of a revision and a generation of CRLs.
 func (f *Feed) Stragglers(v *state.View, revision, generation uint64) []*pb.Straggler {
-	return f.progress(v, goal{revision, generation, pb.Enforcement_ENFORCEMENT_CERTIFICATES}).GetStragglers()
+	return f.progress(v, goal{revision: revision, generation: generation, by: pb.Enforcement_ENFORCEMENT_CERTIFICATES}).GetStragglers()
 }
 
 func (f *Feed) progress(v *state.View, wanted goal) *pb.AwaitResponse {
@@ -110,6 +110,8 @@ type goal struct {
 	// generation is that of the CRLs, or zero if they do not matter.
 	revision, generation uint64
 	by                   pb.Enforcement
+	// now means that the last report of a frontend that is away does not do, since nobody has watched its master's files since.
+	now bool
 }
 
 func (g goal) needsCRLs() bool {
@@ -135,6 +137,8 @@ func (g goal) lack(status *pb.FrontendStatus) (what string, part pb.ProblemKind)
 		return "it does not serve the new CRL yet", pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY
 	case report.GetCrlGeneration() < g.generation:
 		return "the new CRL is not yet in force on its compiler", pb.ProblemKind_PROBLEM_KIND_PUPPET_MIRROR
+	case g.now && !status.GetConnected():
+		return "it is not connected", pb.ProblemKind_PROBLEM_KIND_LOST_HISTORY
 	case report.SaltRevision == nil || report.GetSaltRevision() >= g.revision || g.by == pb.Enforcement_ENFORCEMENT_CERTIFICATES:
 		return "", 0
 	case report.GetSaltFilesRevision() < g.revision:

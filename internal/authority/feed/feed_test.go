@@ -58,7 +58,7 @@ func TestAStragglerIsGivenOnlyWhatHoldsItBack(t *testing.T) {
 	}
 	for _, tt := range tests {
 		tt.report.Problems = problems
-		got := goal{revision, generation, tt.by}.straggler(&pb.FrontendStatus{Connected: true, SameCrls: tt.sameCRLs, Report: tt.report})
+		got := goal{revision: revision, generation: generation, by: tt.by}.straggler(&pb.FrontendStatus{Connected: true, SameCrls: tt.sameCRLs, Report: tt.report})
 		assert.Regexp(t, tt.want, got.GetReason(), tt.name)
 		assert.Equal(t, tt.blocked, got.GetBlocked(), tt.name)
 	}
