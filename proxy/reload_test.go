@@ -171,20 +171,42 @@ func TestACompilerThatReadAWrongCRLReadsItAgain(t *testing.T) {
 
 func TestACRLThatWasChangedBackUnwatchedIsReadAgain(t *testing.T) {
 	t.Parallel()
-	m, agent := startCompiler(t, habits{})
-	older := m.text(crlFile)
-	m.awaitInForce(m.revokeAgent())
-	newer := m.text(crlFile)
+	for name, swap := range map[string]func(m *mirror, older string) (undo func()){
+		"the file": func(m *mirror, older string) func() {
+			newer := m.text(crlFile)
+			writeFile(m.t, m.ssl(crlFile), older)
+			return func() {
+				writeFile(m.t, m.ssl(crlFile), newer)
+				require.NoError(m.t, os.Chtimes(m.ssl(crlFile), time.Time{}, time.Now().Add(-time.Hour)))
+			}
+		},
+		"the ssldir": func(m *mirror, older string) func() {
+			ssldir := m.config.PuppetSSLDir
+			require.NoError(m.t, os.Rename(ssldir, ssldir+".good"))
+			require.NoError(m.t, os.CopyFS(ssldir, os.DirFS(ssldir+".good")))
+			writeFile(m.t, m.ssl(crlFile), older)
+			return func() {
+				require.NoError(m.t, os.Rename(ssldir, ssldir+".bad"))
+				require.NoError(m.t, os.Rename(ssldir+".good", ssldir))
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			m, agent := startCompiler(t, habits{})
+			older := m.text(crlFile)
+			m.awaitInForce(m.revokeAgent())
 
-	m.stop()
-	writeFile(t, m.ssl(crlFile), older)
-	m.compiler.reloadByHand()
-	eventually(t, "the compiler runs on the older list", func() bool { return m.compiler.accepts(agent) })
-	time.Sleep(20 * time.Millisecond) // The clock of the file system is coarse.
-	writeFile(t, m.ssl(crlFile), newer)
-	require.NoError(t, os.Chtimes(m.ssl(crlFile), time.Time{}, time.Now().Add(-time.Hour)))
-	m.start()
-	eventually(t, "it has the newer one again", func() bool { return !m.compiler.accepts(agent) })
+			m.stop()
+			undo := swap(m, older)
+			m.compiler.reloadByHand()
+			eventually(t, "the compiler runs on the older list", func() bool { return m.compiler.accepts(agent) })
+			time.Sleep(20 * time.Millisecond) // The clock of the file system is coarse.
+			undo()
+			m.start()
+			eventually(t, "it has the newer one again", func() bool { return !m.compiler.accepts(agent) })
+		})
+	}
 }
 
 func TestACompilerThatOverwritesItsCRLAsItStarts(t *testing.T) {

@@ -65,11 +65,11 @@ func setDirAccess(path string, mode fs.FileMode, owner *Owner) error {
 	return errors.Join(setAccess(d, mode, owner), d.Close())
 }
 
-// Changed returns when a file was last written or put in place, which no copy can date back. It is zero if that is not known.
+// Changed returns when a file, or the link to it, was last written or put in place, which no copy can date back. It is zero if that is not known.
 func Changed(path string) time.Time {
-	var stat unix.Stat_t
-	if unix.Stat(path, &stat) != nil {
+	var file, link unix.Stat_t
+	if unix.Stat(path, &file) != nil || unix.Lstat(path, &link) != nil {
 		return time.Time{}
 	}
-	return time.Unix(stat.Ctim.Unix())
+	return time.Unix(0, max(file.Ctim.Nano(), link.Ctim.Nano()))
 }

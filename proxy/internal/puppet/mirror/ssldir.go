@@ -327,12 +327,20 @@ func (l *ledger) open(measure func() *snapshot) error {
 	switch loaded, found := kept.digests, measure(); {
 	case found.Identity != loaded.Identity:
 		return l.write(digests{Handshake: loaded.Handshake})
-	case found.CRLs != loaded.CRLs, durable.Changed(l.crls).After(durable.Changed(l.path)), kept.Probe != "" && kept.Probe != l.probe:
+	case found.CRLs != loaded.CRLs, l.touched(), kept.Probe != "" && kept.Probe != l.probe:
 		return l.write(digests{Identity: loaded.Identity, Handshake: loaded.Handshake})
 	default:
 		l.loaded = &loaded
 		return nil
 	}
+}
+
+// touched reports whether crl.pem, or the whole ssldir, may have been another since the ledger was written.
+// An agent's lock file changes the ssldir at each run, but only a move changes its parent too.
+func (l *ledger) touched() bool {
+	since := func(path string) bool { return durable.Changed(path).After(durable.Changed(l.path)) }
+	ssldir := filepath.Dir(l.crls)
+	return since(l.crls) || since(ssldir) && since(filepath.Dir(ssldir))
 }
 
 // noteRepair takes effect even if it fails, like record.
