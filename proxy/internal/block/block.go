@@ -42,10 +42,10 @@ var (
 
 // SaltMirror is the part of a Salt mirror that enforces blocks.
 type SaltMirror interface {
-	// Recheck has the keys of these ids looked at again. Refiled reports whether their
-	// files have followed, and Rechecked whether all that came of that is in force.
+	// Recheck has the keys of these ids looked at again. Refiled reports whether the files
+	// of one have followed, and Rechecked whether all that came of that is in force.
 	Recheck(ids []string)
-	Refiled() bool
+	Refiled(id string) bool
 	Rechecked() bool
 }
 
@@ -126,7 +126,7 @@ func (*Blocks) Ready() bool { return true }
 // Amend tells the authority of the blocks, which hold nowhere else.
 func (b *Blocks) Amend(report *pb.Report) {
 	report.Problems = append(b.problems.List(), report.GetProblems()...)
-	report.Blocked = blocklist.Reported(*b.reported.Load())
+	report.Blocked = blocklist.Reported(union(*b.names.Load(), *b.reported.Load()))
 }
 
 // Observe notes an admin's revocation or clean of a blocked name.
@@ -214,16 +214,16 @@ func (b *Blocks) apply(ctx context.Context, names []string) {
 
 // updateReported keeps `unblock` and `accept --wait` from succeeding before a minion's key is back in its place.
 func (b *Blocks) updateReported() {
-	old, names := *b.reported.Load(), *b.applied.Load()
-	if b.Salt != nil && !b.Salt.Refiled() {
-		names = slices.Concat(old, names)
-		slices.Sort(names)
-		names = slices.Compact(names)
-	}
-	if !slices.Equal(old, names) {
+	old := *b.reported.Load()
+	unfiled := slices.DeleteFunc(slices.Clone(old), func(name string) bool { return b.Salt == nil || b.Salt.Refiled(name) })
+	if names := union(*b.applied.Load(), unfiled); !slices.Equal(old, names) {
 		b.reported.Store(&names)
 		b.report(names)
 	}
+}
+
+func union(one, other []string) []string {
+	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(one, other))))
 }
 
 func (b *Blocks) report(names []string) {

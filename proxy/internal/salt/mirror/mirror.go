@@ -93,8 +93,9 @@ type Mirror struct {
 	reflected, offersDone progress
 	offersDue             atomic.Uint64
 
-	// rechecksDue numbers the calls of Recheck. Of those, rechecksFiled is the last that the key files have followed, and rechecksDone the last that is in force.
-	rechecksDue, rechecksFiled, rechecksDone atomic.Uint64
+	// rechecksDue numbers the calls of Recheck, and rechecksDone is the last one that is in force.
+	rechecksDue, rechecksDone atomic.Uint64
+	lastRound                 atomic.Pointer[outcome]
 
 	// The rest is set up by Run.
 	ledger *ledger
@@ -149,10 +150,13 @@ func (m *Mirror) Recheck(ids []string) {
 	m.decided.signal()
 }
 
-// Refiled reports whether the key files have followed every Recheck.
-func (m *Mirror) Refiled() bool { return m.rechecksFiled.Load() == m.rechecksDue.Load() }
+// Refiled reports whether the key files of an id have followed every Recheck.
+func (m *Mirror) Refiled(id string) bool {
+	round := m.lastRound.Load()
+	return round != nil && round.rechecks == m.rechecksDue.Load() && !slices.Contains(round.undone, id)
+}
 
-// Rechecked reports whether the master has also cut off those that left.
+// Rechecked reports whether all key files have followed every Recheck, and the master has cut off those that left.
 func (m *Mirror) Rechecked() bool { return m.rechecksDone.Load() == m.rechecksDue.Load() }
 
 // Ready reports whether every key has been looked at once.
@@ -216,10 +220,9 @@ func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed
 		m.enforced.Store(0)
 		m.resetsSeen.Store(resets)
 	}
-	rechecks := m.rechecksDue.Load()
+	result := outcome{rechecks: m.rechecksDue.Load()}
 	work := m.decided.take()
 	m.withdrawPermits()
-	var result outcome
 	m.reconcile(ctx, work.ids, &result)
 	if work.all || !time.Now().Before(m.sweepAt) {
 		keys := m.sweep(ctx, &result)
@@ -229,10 +232,10 @@ func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed
 		return 0, false
 	}
 
+	m.lastRound.Store(new(result))
 	inStep := result.failure == nil
 	if inStep {
 		m.applied = work.revision
-		m.rechecksFiled.Store(rechecks)
 		m.problems.Set(keyFilesCheck, nil)
 	} else {
 		m.problems.Set(keyFilesCheck, fmt.Errorf("the Salt master's keys are not in step: %w", result.failure))
@@ -240,7 +243,7 @@ func (m *Mirror) applyDecisions(ctx context.Context) (rest time.Duration, failed
 	result.fail(m.enforce(ctx))
 	m.reflected.set(m.applied)
 	if inStep && !m.cutoff.waiting() {
-		m.rechecksDone.Store(rechecks)
+		m.rechecksDone.Store(result.rechecks)
 	}
 	gathering := m.clerk.dispatch(ctx)
 	m.opts.SetReady(&m.ready)

@@ -327,6 +327,9 @@ func TestAKeyThatCannotBeWrittenHoldsTheRevisionBack(t *testing.T) {
 	revision := b.decide("web2", key, pb.State_STATE_ACCEPTED)
 	b.await(b.holds("minions/web2", key))
 	assert.Zero(t, b.report().GetSaltRevision())
+	b.mirror.Recheck([]string{"web1", "web2"})
+	b.await(func() bool { return b.mirror.Refiled("web2") })
+	assert.False(t, b.mirror.Refiled("web1"))
 
 	require.NoError(t, os.Remove(filepath.Join(b.pki, "fleetpki-set-aside")))
 	b.await(func() bool { return b.report().GetSaltRevision() == revision })

@@ -16,8 +16,12 @@ import (
 	"github.com/fleetpki/fleetpki/keystore"
 )
 
-// outcome is what a round left undone. Those ids are back in the queue.
+// outcome is what a round left undone.
 type outcome struct {
+	// rechecks is the last call of Recheck whose ids the round took.
+	rechecks uint64
+	// undone are the ids that are back in the queue.
+	undone     []string
 	failure    error
 	unfinished bool
 }
@@ -29,9 +33,14 @@ func (m *Mirror) reconcile(ctx context.Context, ids []string, result *outcome) {
 	for batch := range slices.Chunk(ids, batchSize) {
 		if err := m.reconcileBatch(ctx, batch, result); err != nil {
 			result.fail(err)
-			m.decided.keep(batch...)
+			m.putBack(result, batch...)
 		}
 	}
+}
+
+func (m *Mirror) putBack(result *outcome, ids ...string) {
+	m.decided.keep(ids...)
+	result.undone = append(result.undone, ids...)
 }
 
 func (m *Mirror) reconcileBatch(ctx context.Context, ids []string, result *outcome) error {
@@ -49,7 +58,7 @@ func (m *Mirror) reconcileBatch(ctx context.Context, ids []string, result *outco
 				result.fail(err)
 			}
 			if err != nil {
-				m.decided.keep(p.id)
+				m.putBack(result, p.id)
 			}
 			return err != nil
 		})
