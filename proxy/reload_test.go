@@ -169,6 +169,17 @@ func TestACompilerThatReadAWrongCRLReadsItAgain(t *testing.T) {
 	}
 }
 
+// swapDir puts a copy with other CRLs in the place of a directory.
+func (m *mirror) swapDir(dir, crls string) (undo func()) {
+	require.NoError(m.t, os.Rename(dir, dir+".good"))
+	require.NoError(m.t, os.CopyFS(dir, os.DirFS(dir+".good")))
+	writeFile(m.t, m.ssl(crlFile), crls)
+	return func() {
+		require.NoError(m.t, os.Rename(dir, dir+".bad"))
+		require.NoError(m.t, os.Rename(dir+".good", dir))
+	}
+}
+
 func TestACRLThatWasChangedBackUnwatchedIsReadAgain(t *testing.T) {
 	t.Parallel()
 	for name, swap := range map[string]func(m *mirror, older string) (undo func()){
@@ -180,16 +191,8 @@ func TestACRLThatWasChangedBackUnwatchedIsReadAgain(t *testing.T) {
 				require.NoError(m.t, os.Chtimes(m.ssl(crlFile), time.Time{}, time.Now().Add(-time.Hour)))
 			}
 		},
-		"the ssldir": func(m *mirror, older string) func() {
-			ssldir := m.config.PuppetSSLDir
-			require.NoError(m.t, os.Rename(ssldir, ssldir+".good"))
-			require.NoError(m.t, os.CopyFS(ssldir, os.DirFS(ssldir+".good")))
-			writeFile(m.t, m.ssl(crlFile), older)
-			return func() {
-				require.NoError(m.t, os.Rename(ssldir, ssldir+".bad"))
-				require.NoError(m.t, os.Rename(ssldir+".good", ssldir))
-			}
-		},
+		"the ssldir": func(m *mirror, older string) func() { return m.swapDir(m.config.PuppetSSLDir, older) },
+		"its parent": func(m *mirror, older string) func() { return m.swapDir(filepath.Dir(m.config.PuppetSSLDir), older) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -155,6 +155,8 @@ func (m *Mirror) CheckStopped(ctx context.Context) error {
 // Run mirrors until ctx ends. It reports failures and tries again, so it returns none.
 func (m *Mirror) Run(ctx context.Context) error {
 	defer m.workers.Wait()
+	// The watch ends with ctx, however long a reload then takes to be given up.
+	defer m.reloader.ledger.close()
 	ours := append(m.dir.directories(), m.dir.bundle(), m.dir.crls(), m.dir.certificate(m.opts.Name), m.dir.key(m.opts.Name), m.dir.join("ca"))
 	wakeSoon := files.Debounce(writerGrace, m.wake)
 	m.watcher = files.Watch(m.opts.Logger, func(event fsnotify.Event) {

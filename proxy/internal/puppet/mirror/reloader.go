@@ -175,7 +175,7 @@ func (r *reloader) loaded(want *snapshot) bool {
 }
 
 func (r *reloader) whyDue(want *snapshot) error {
-	cause, otherwise := "its CRL changed or was repaired", "delete "+r.ledger.path+", which is taken as your word that it has reloaded"
+	cause, otherwise := "its CRL changed, was repaired, or may have been swapped while the frontend was stopped", "delete "+r.ledger.path+", which is taken as your word that it has reloaded"
 	if r.differs != nil {
 		cause, otherwise = fmt.Sprintf("the server at %s %v", r.probe.Address, r.differs), otherFilesCheck.Fix
 	} else if r.ledger.get().Identity != want.Identity {

@@ -335,12 +335,29 @@ func (l *ledger) open(measure func() *snapshot) error {
 	}
 }
 
-// touched reports whether crl.pem, or the whole ssldir, may have been another since the ledger was written.
-// An agent's lock file changes the ssldir at each run, but only a move changes its parent too.
+// touched reports whether crl.pem may have been another file since the ledger was written or closed.
+// To move a directory above it changes both that directory and its parent, which little else does at once.
 func (l *ledger) touched() bool {
-	since := func(path string) bool { return durable.Changed(path).After(durable.Changed(l.path)) }
-	ssldir := filepath.Dir(l.crls)
-	return since(l.crls) || since(ssldir) && since(filepath.Dir(ssldir))
+	closed := durable.Changed(l.path)
+	since := func(path string) bool { return durable.Changed(path).After(closed) }
+	resolved, _ := filepath.EvalSymlinks(l.crls) // One that is missing differs from the ledger anyway.
+	for _, path := range []string{l.crls, resolved} {
+		for dir := filepath.Dir(path); dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+			if since(dir) && since(filepath.Dir(dir)) {
+				return true
+			}
+		}
+	}
+	return since(l.crls)
+}
+
+// close marks the end of the time in which the files were watched. If that fails, the next start doubts more.
+func (l *ledger) close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.loaded != nil {
+		_ = os.Chtimes(l.path, time.Time{}, time.Now())
+	}
 }
 
 // noteRepair takes effect even if it fails, like record.
