@@ -22,7 +22,9 @@ func (f *Feed) Await(ctx context.Context, c commit.Caller, r *pb.AwaitRequest, s
 		return err
 	}
 	f.AwaitRedials(ctx)
-	wanted := goal{revision: r.GetRevision(), by: r.GetEnforcement(), now: true}
+	wanted := goal{revision: r.GetRevision(), by: r.GetEnforcement()}
+	// salt-key promises only that the files have had the change, and waits even if no key matches.
+	wanted.now = wanted.by != pb.Enforcement_ENFORCEMENT_SALT_FILES
 	if wanted.needsCRLs() {
 		if err := f.signer.RefreshCRLs(ctx); err != nil {
 			return err
