@@ -145,10 +145,10 @@ func TestConsoleSaysWhenARevocationIsInForce(t *testing.T) {
 	b.do(chromedp.Click("[name=confirmed]"))
 	b.do(chromedp.Click("[value=revoke]"))
 	const isGood = `document.getElementById("outcome").matches(".good")`
-	b.notices(says("not yet in force") + " && " + says("master1.example.com") + " && !" + isGood)
+	b.notices(says("not known to be in force") + " && " + says("master1.example.com") + " && !" + isGood)
 	b.shoot("not in force")
 	frontend.start(t)
-	b.await(says("In force at every frontend: master1.example.com") + " && !" + says("not yet") + " && " + isGood)
+	b.await(says("In force at every frontend: master1.example.com") + " && !" + says("not known to be") + " && " + isGood)
 }
 
 // loginFarAway returns the directory of an admin or a viewer whose authority is 50 ms away.

@@ -199,7 +199,7 @@ func TestARequestThatCameBackIsDecidedAgain(t *testing.T) {
 func TestARevocationIsOnlyRecordedWhileAFrontendLacksIt(t *testing.T) {
 	s := signedIn(t)
 	s.Enrol("web1")
-	const lacking = `(?s)message warn.*recorded, but not yet in force.*Not at fe1:`
+	const lacking = `(?s)message warn.*recorded, but not known to be in force.*Not confirmed at fe1:`
 	assert.Regexp(t, lacking, notice(s.decideAll("host?name=web1", "revoke")))
 	assert.Regexp(t, lacking, s.page("host?name=web1"))
 	_, err := s.Admin.Revoke(t.Context(), &pb.RevokeRequest{Selection: &pb.Selection{Targets: []*pb.Target{{Name: "fe1", Kind: pb.Kind_KIND_FRONTEND}}}})
@@ -226,7 +226,7 @@ func TestAnAdmissionIsNotInForceWhereItsHostIsBlocked(t *testing.T) {
 	s := signedIn(t)
 	s.console.admin = blockingFleet{AdminServiceClient: s.console.admin}
 	s.ask("web1")
-	assert.Regexp(t, `(?s)message warn.*Not at fe1:.*unblock web1.*In force at fe2\.`, notice(s.press(s.forms("./")[0], "admit")))
+	assert.Regexp(t, `(?s)message warn.*Not confirmed at fe1:.*unblock web1.*In force at fe2\.`, notice(s.press(s.forms("./")[0], "admit")))
 	assert.Regexp(t, `(?s)message good.*In force at every frontend`, notice(s.decideAll("host?name=web1", "revoke")))
 }
 
