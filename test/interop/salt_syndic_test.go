@@ -44,7 +44,7 @@ func TestASyndicAndItsTopMasterHoldOnlyTheirOwnMinions(t *testing.T) {
 	}
 	stray.start(t)
 	waitFor(t, "the stranger to be reported", func() bool {
-		return strings.Contains(strings.Join(f.frontendStatus(t, topFrontend).Problems, ""), `not let in: "web1.eu"`)
+		return strings.Contains(strings.Join(f.frontendStatus(t, topFrontend).Problems, ""), "not let in: web1.eu;")
 	}, stray.daemon)
 	assert.NoFileExists(t, top.pki("minions", minion.id))
 	stray.kill(t)
